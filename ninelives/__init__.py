@@ -1,0 +1,1 @@
+"""An LLM inference engine that no request can kill or wedge."""

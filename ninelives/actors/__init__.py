@@ -1,0 +1,1 @@
+"""Mailbox, timer and restart budget. Nothing here knows of models."""

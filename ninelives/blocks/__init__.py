@@ -1,0 +1,1 @@
+"""The block-pool actor: pages, leases and the prefix index."""

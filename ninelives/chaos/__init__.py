@@ -1,0 +1,1 @@
+"""The chaos harness: a deterministic simulator and a live run against a real server."""

@@ -1,0 +1,1 @@
+"""Settings, and the resolver that turns them into a deployment before anything loads."""

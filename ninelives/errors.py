@@ -1,0 +1,37 @@
+"""Every error that ninelives raises on purpose."""
+
+
+class NinelivesError(Exception):
+    """The base of the errors below."""
+
+
+class StartupError(NinelivesError):
+    """The settings or the model's files cannot work. The message is one sentence that says why."""
+
+
+class InvalidRequest(NinelivesError, ValueError):
+    """The request is at fault, and nothing was held for it. `param` names the field, if one is to blame."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class RequestFailed(NinelivesError):
+    """This request could not be finished. The engine and its other requests carry on."""
+
+
+class RequestQuarantined(RequestFailed):
+    """This request crashes the engine whenever it runs, so it must not be sent again."""
+
+
+class EngineBusy(NinelivesError):
+    """The engine cannot take the request now. Trying again later is safe."""
+
+
+class EngineFailed(NinelivesError):
+    """The engine has given up or was closed, and will serve nothing more."""
+
+
+class InvariantError(NinelivesError):
+    """A bug in ninelives, caught by a check. A supervisor contains it, and users never receive it."""

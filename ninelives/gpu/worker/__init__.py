@@ -1,0 +1,1 @@
+"""The worker process: a synchronous loop that executes plans."""

@@ -1,0 +1,1 @@
+"""The aiohttp server, built on the public Engine alone."""

@@ -1,0 +1,1 @@
+"""The scheduler actor: queues, the token budget and preemption."""

@@ -1,0 +1,1 @@
+"""Model shapes and capacity arithmetic, as data."""
