@@ -1,0 +1,13 @@
+"""The kernel interface and its backends. A backend is imported only when it is chosen."""
+
+from typing import Any
+
+from ninelives.gpu.kernels.interface import Kernels
+from ninelives.specs.worker import Backend
+
+
+def open_kernels(backend: Backend) -> Kernels[Any]:
+    """Make a backend ready to run. The first call in a process does the slow part."""
+    from ninelives.gpu.kernels.reference import ReferenceKernels
+
+    return ReferenceKernels()

@@ -1,0 +1,132 @@
+"""The tensors of a safetensors checkpoint, each of which must be taken or knowingly skipped."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from ninelives.errors import StartupError
+from ninelives.gpu.weights.stored import Stored
+from ninelives.specs.model import Dtype
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_DTYPES: dict[str, Dtype] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[_Count, ...]
+    data_offsets: tuple[_Count, _Count]
+
+
+class _Found(msgspec.Struct):
+    path: Path
+    data_start: int
+    entry: _Entry
+
+    @property
+    def size_bytes(self) -> int:
+        return self.entry.data_offsets[1] - self.entry.data_offsets[0]
+
+
+class Checkpoint:
+    """Opening one reads only the headers. Every method raises StartupError for files that cannot work."""
+
+    def __init__(self, folder: Path) -> None:
+        self._left = _read_shards(folder) if _is_sharded(folder) else _read_header(folder / _SINGLE)
+
+    @property
+    def left_bytes(self) -> int:
+        """The size of the tensors that were neither taken nor skipped."""
+        return sum(found.size_bytes for found in self._left.values())
+
+    def skip(self, is_needless: Callable[[str], bool]) -> None:
+        self._left = {name: found for name, found in self._left.items() if not is_needless(name)}
+
+    def take(self, name: str, *shape: int) -> Stored:
+        found = self._left.pop(name, None)
+        if found is None:
+            raise StartupError(f"The checkpoint lacks the tensor {name}, which config.json calls for.")
+        entry = found.entry
+        if entry.shape != shape:
+            raise StartupError(
+                f"The tensor {name} has the shape {list(entry.shape)}, but config.json implies {list(shape)}."
+            )
+        if entry.dtype not in _DTYPES:
+            raise StartupError(f"The tensor {name} is stored as {entry.dtype}; use BF16, F16 or F32 weights.")
+        stored = Stored(found.path, found.data_start + entry.data_offsets[0], shape, _DTYPES[entry.dtype])
+        if stored.size_bytes != found.size_bytes:
+            raise StartupError(
+                f"{found.path} is damaged: it gives {name} {found.size_bytes} bytes instead of "
+                f"{stored.size_bytes}; download it again."
+            )
+        return stored
+
+    def check_all_taken(self) -> None:
+        if self._left:
+            others = f" (and {len(self._left) - 1} more)" if len(self._left) > 1 else ""
+            raise StartupError(
+                f"The checkpoint holds the tensor {min(self._left)}{others}, "
+                "which the model in config.json has no use for."
+            )
+
+
+def _is_sharded(folder: Path) -> bool:
+    return (folder / _INDEX).exists() and not (folder / _SINGLE).exists()
+
+
+def _read_shards(folder: Path) -> dict[str, _Found]:
+    index = folder / _INDEX
+    try:
+        homes = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise StartupError(f"{index} is not a readable index ({error}); download it again.") from None
+    shards = {}
+    for file in sorted(set(homes.values())):
+        if Path(file).name != file or "\0" in file:
+            raise StartupError(f"{index} names {file!r}, which is not a file in its own folder.")
+        shards[file] = _read_header(folder / file)
+    tensors = {name: found for shard in shards.values() for name, found in shard.items()}
+    for name, file in homes.items():
+        if name not in shards[file]:
+            raise StartupError(f"{index} places the tensor {name} in {file}, which does not hold it.")
+        tensors[name] = shards[file][name]
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, _Found]:
+    try:
+        size_bytes = path.stat().st_size
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if length > _MAX_HEADER_BYTES:
+                raise StartupError(f"{path} is not a safetensors file; download it again.")
+            _check_size(path, size_bytes, 8 + length)
+            header = msgspec.json.decode(file.read(length), type=dict[str, object])
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _Entry])
+    except FileNotFoundError:
+        raise StartupError(f"The weights file {path} is missing; download it again.") from None
+    except OSError as error:
+        raise StartupError(f"The weights file {path} cannot be read: {error.strerror}.") from None
+    except (ValueError, msgspec.DecodeError):
+        raise StartupError(f"{path} has a damaged header; download it again.") from None
+    data_bytes = max((entry.data_offsets[1] for entry in entries.values()), default=0)
+    _check_size(path, size_bytes, 8 + length + data_bytes)
+    return {name: _Found(path, 8 + length, entry) for name, entry in entries.items()}
+
+
+def _check_size(path: Path, size_bytes: int, needed_bytes: int) -> None:
+    if size_bytes < needed_bytes:
+        raise StartupError(
+            f"{path} is truncated: it has {size_bytes:,} bytes and needs at least {needed_bytes:,}; "
+            "download it again."
+        )

@@ -1,0 +1,101 @@
+"""A small stand-in for the host, which drives a Runner with plans."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from ninelives.gpu.worker.runner import Runner
+from ninelives.messages import Opening, Plan, Row, RowResult, Sampling, Score
+from ninelives.specs.model import read_spec
+from ninelives.specs.worker import WorkerSpec
+
+BACKENDS = ["reference", "cpu"]
+SCORED = Sampling(seed=3, logprobs=3, prompt_logprobs=3)
+
+
+def worker_spec(folder: Path, kernels: str = "cpu", **changes) -> WorkerSpec:
+    settings = {"dtype": "float32", "page_size": 16, "num_pages": 128, "max_length": 512}
+    model = read_spec(AutoConfig.from_pretrained(folder).to_dict())
+    settings |= {"max_step_tokens": 2048} | changes
+    return WorkerSpec(folder=str(folder), model=model, kernels=kernels, **settings)
+
+
+def load(spec: WorkerSpec) -> Runner:
+    return Runner(spec, lambda done, total: None)
+
+
+def random_tokens(count: int, seed: int = 0, below: int = 256) -> list[int]:
+    return random.Random(seed).choices(range(10, below), k=count)
+
+
+def oracle_logprobs(folder: Path | str, logs: Sequence[Sequence[int]]) -> list[torch.Tensor]:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return [model(torch.tensor([log])).logits[0].log_softmax(1) for log in logs]
+
+
+@dataclass
+class Request:
+    tokens: list[int]
+    sampling: Sampling = SCORED
+    prompt_length: int = 0
+    lease: int | None = None
+    computed: int = 0
+    pages: list[int] = field(default_factory=list)
+    scores: dict[int, Score] = field(default_factory=dict)  # by position
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.tokens)
+        self.prompt_length = self.prompt_length or len(self.tokens)
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+
+class Host:
+    """Hands out pages in a shuffled order, and never the same one twice."""
+
+    def __init__(self, folder: Path, kernels: str = "cpu", **changes) -> None:
+        self.spec = worker_spec(folder, kernels, **changes)
+        self.runner = load(self.spec)
+        self._free = random.Random(0).sample(range(self.spec.num_pages), self.spec.num_pages)
+        self._leases = 0
+
+    def step(self, requests: Sequence[Request], chunk: int = 10**6) -> list[RowResult]:
+        openings, rows = [], []
+        for request in requests:
+            known = len(request.pages)
+            if request.lease is None:
+                request.lease, known = self._leases, 0
+                self._leases += 1
+                tokens = tuple(request.tokens)
+                openings.append(Opening(request.lease, tokens, request.prompt_length, request.sampling, 1))
+            end = min(len(request.tokens), request.computed + chunk)
+            while len(request.pages) * self.spec.page_size < end:
+                request.pages.append(self._free.pop())
+            rows.append(Row(request.lease, request.computed, end, tuple(request.pages[known:])))
+        results = self.runner.execute(Plan(0, 0, [], openings, rows)).rows
+        for request, row, result in zip(requests, rows, results, strict=True):
+            request.computed = row.end
+            request.scores.update(enumerate(result.prompt_scores or [], row.start + 1))
+            if result.score is not None:
+                request.scores[row.end] = result.score
+            if result.token is not None:
+                request.tokens.append(result.token)
+        return results
+
+    def generate(self, requests: Sequence[Request], count: int, chunk: int = 10**6) -> None:
+        while running := [request for request in requests if len(request.output) < count]:
+            assert not any(result.fault for result in self.step(running, chunk))
+
+    def after_hit(self, donor: Request, pages: int) -> Request:
+        """The donor's prompt again, starting after its first pages."""
+        prompt = donor.tokens[: donor.prompt_length]
+        return Request(
+            prompt, donor.sampling, computed=pages * self.spec.page_size, pages=donor.pages[:pages]
+        )
