@@ -8,6 +8,10 @@ from ninelives.specs.worker import Backend
 
 def open_kernels(backend: Backend) -> Kernels[Any]:
     """Make a backend ready to run. The first call in a process does the slow part."""
+    if backend == "cpu":
+        from ninelives.gpu.kernels.cpu.backend import CpuKernels
+
+        return CpuKernels()
     from ninelives.gpu.kernels.reference import ReferenceKernels
 
     return ReferenceKernels()

@@ -1,0 +1,56 @@
+"""The paged KV pool. A page is [layer][head], with keys as [dim][token], then values as [token][dim]."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ninelives.gpu.kernels import machine
+from ninelives.gpu.kernels.cpu.encoding import ATTEND, KINDS, SLACK, STORE_KV, padded
+from ninelives.gpu.kernels.cpu.stream import Rows, Stream
+from ninelives.gpu.kernels.interface import CacheShape, Span
+from ninelives.specs.model import DTYPE_BYTES
+
+_GROUP_TOKENS = 24  # of one span, in a task; whole tiles for any number of query heads
+_TABLE_BYTES = 1024  # of scratch, for a tile's addresses and sums
+
+
+class PagedCache:
+    def __init__(self, stream: Stream, shape: CacheShape) -> None:
+        self._stream = stream
+        self._shape = shape
+        self._layer_bytes = (
+            2 * shape.num_kv_heads * shape.head_dim * shape.page_size * DTYPE_BYTES[shape.dtype]
+        )
+        self._page_bytes = shape.num_layers * self._layer_bytes
+        self._pool = machine.reserve(shape.num_pages * self._page_bytes + 4 * SLACK)
+
+    def attention(self, spans: Sequence[Span]) -> Callable[[int, Rows], Rows]:
+        stream, shape = self._stream, self._shape
+        groups, row = [], 0
+        for span in spans:
+            pages = stream.hold(span.pages)
+            for start in range(span.start, span.end, _GROUP_TOKENS):
+                groups.append((row + start - span.start, start, min(_GROUP_TOKENS, span.end - start), pages))
+            row += span.end - span.start
+        scores_stride = padded(max(span.end for span in spans) + SLACK)
+        row_floats = scores_stride + 2 * padded(shape.head_dim)
+        stream.need_scratch(_TABLE_BYTES + 4 * stream.tiles.attention_rows * row_floats)
+        table, pool = np.array(groups, np.int64), self._pool.ctypes.data
+        common = (
+            len(groups) * shape.num_kv_heads, stream.hold(table), len(groups), KINDS[shape.dtype],
+            self._page_bytes, shape.page_size, shape.num_heads, shape.num_kv_heads, shape.head_dim,
+        )  # fmt: skip
+
+        def attend(layer: int, qkv: Rows) -> Rows:
+            y = stream.rows(qkv.count, shape.num_heads * shape.head_dim)
+            base = pool + layer * self._layer_bytes
+            stream.push(STORE_KV, *common, base, qkv.address, qkv.stride)
+            stream.push(ATTEND, *common, base, qkv.address, qkv.stride, y.address, y.stride, scores_stride)
+            return y
+
+        return attend
+
+    def zero(self, pages: Sequence[int]) -> None:
+        self._stream.finish()
+        for page in pages:
+            self._pool[page * self._page_bytes : (page + 1) * self._page_bytes] = 0

@@ -1,0 +1,98 @@
+"""Finds the kernels' machine code in the user's cache, has it compiled if need be, and loads it."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import importlib.metadata
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import llvmlite
+import msgspec
+from llvmlite import binding
+
+from ninelives.errors import StartupError
+from ninelives.gpu.kernels.cpu.encoding import ENTRY
+from ninelives.gpu.kernels.cpu.target import TARGET_VARIABLE, Target, host_target
+
+_SOURCES = Path(__file__).parent.parent
+_COMPILER = "ninelives.gpu.kernels.cpu.native.build"
+_SEAL_BYTES = hashlib.sha256().digest_size
+
+
+class Library:
+    def __init__(self, target: Target) -> None:
+        self.tiles = target.tiles
+        code = cached_code(target)
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target.machine())
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        self.run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)(self._engine.get_function_address(ENTRY))
+
+
+@functools.cache
+def _load(target: Target) -> Library:
+    return Library(target)
+
+
+def host_library() -> Library:
+    return _load(host_target())
+
+
+def cache_path(target: Target) -> Path:
+    """A name that changes with the CPU, the compiler and every kernel source."""
+    key = hashlib.sha256(repr((target, llvmlite.__version__, importlib.metadata.version("numba"))).encode())
+    for source in [_SOURCES / "draw.py", *sorted((_SOURCES / "cpu").rglob("*.py"))]:
+        key.update(hashlib.sha256(source.read_bytes()).digest())
+    return _cache_folder() / "kernels" / f"{target.cpu}-{key.hexdigest()[:32]}.bin"
+
+
+def cached_code(target: Target) -> bytes:
+    """Return the object file. A cache that is damaged or cannot be written only costs a compile."""
+    try:
+        path = cache_path(target)
+    except RuntimeError:  # a user with no home folder
+        return compile_code(target)
+    with contextlib.suppress(OSError):
+        sealed = path.read_bytes()
+        if sealed[:_SEAL_BYTES] == hashlib.sha256(sealed[_SEAL_BYTES:]).digest():
+            return sealed[_SEAL_BYTES:]
+    code = compile_code(target)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # The rename is atomic, so racing processes each see a whole file or none.
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(hashlib.sha256(code).digest() + code)
+            draft.replace(path)
+    return code
+
+
+def compile_code(target: Target, form: str = "object") -> bytes:
+    """Compile to an "object" or to "assembly", in a child so that the compiler's memory goes with it."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    environment |= {
+        TARGET_VARIABLE: msgspec.json.encode(target).decode(),
+        "NUMBA_OPT": "0",  # the whole program is optimised once, for the target
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    command = [sys.executable, "-P", "-m", _COMPILER, form]
+    with tempfile.NamedTemporaryFile() as output:
+        done = subprocess.run(
+            [*command, output.name], env=environment, stdin=subprocess.DEVNULL, capture_output=True
+        )
+        if done.returncode:
+            last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            reason = last or f"exit status {done.returncode}"
+            raise StartupError(f"The cpu kernels did not compile ({reason}); use --kernels reference.")
+        return output.read()
+
+
+def _cache_folder() -> Path:
+    if chosen := os.environ.get("NINELIVES_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ninelives"

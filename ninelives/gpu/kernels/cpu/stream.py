@@ -1,0 +1,118 @@
+"""A queue of instructions, the threads that run it, and the memory that it works in.
+
+Python only writes instructions down. A whole forward pass then runs in one native call a thread.
+"""
+
+import queue
+import struct
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninelives.gpu.kernels import machine
+from ninelives.gpu.kernels.cpu.encoding import INSTRUCTION_WORDS, SLACK, padded
+from ninelives.gpu.kernels.cpu.library import Library
+
+_PACKERS = [
+    struct.Struct(f"{count}q{8 * (INSTRUCTION_WORDS - count)}x").pack
+    for count in range(INSTRUCTION_WORDS + 1)
+]
+_ARENA_BYTES = 256 << 20
+_LINE_BYTES = 64
+_Job = tuple[tuple[int, ...], object]  # the entry's arguments, and what must outlive the call
+
+
+class Rows:
+    """Activations. Instructions run in order, so the memory may be lent again as soon as this is dropped."""
+
+    __slots__ = ("_home", "address", "count", "stride", "width")
+
+    def __init__(self, home: list[int], count: int, width: int, stride: int) -> None:
+        self._home = home
+        self.address = home.pop()
+        self.count = count
+        self.width = width
+        self.stride = stride
+
+    def __del__(self) -> None:
+        self._home.append(self.address)
+
+
+class Stream:
+    def __init__(self, library: Library, threads: int) -> None:
+        self.tiles = library.tiles
+        self._run = library.run
+        self._instructions: list[bytes] = []
+        self._held: list[object] = []
+        self._blocks: list[NDArray[np.uint8]] = []
+        self._free: list[list[int]] = [[] for _ in range(64)]  # addresses, by the log of their size
+        self._arena: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._scratch = [machine.reserve(1) for _ in range(threads)]
+        self._scratch_addresses = [block.ctypes.data for block in self._scratch]
+        self._inboxes: list[queue.SimpleQueue[_Job | None]] = [
+            queue.SimpleQueue() for _ in range(threads - 1)
+        ]
+        for inbox in self._inboxes:
+            threading.Thread(target=_assist, args=(self._run, inbox), name="kernels", daemon=True).start()
+            weakref.finalize(self, inbox.put, None)
+
+    def push(self, *words: int) -> None:
+        self._instructions.append(_PACKERS[len(words)](*words))
+
+    def hold(self, array: NDArray[Any]) -> int:
+        """Return the address of the array's values, which stays valid until the queue has run."""
+        if not array.size:
+            return 0
+        array = np.ascontiguousarray(array)
+        self._held.append(array)
+        return array.ctypes.data
+
+    def rows(self, count: int, width: int) -> Rows:
+        stride = padded(width)
+        order = (4 * (count * stride + SLACK)).bit_length()
+        if not self._free[order]:
+            self._blocks.append(machine.reserve(1 << order))
+            self._free[order].append(self._blocks[-1].ctypes.data)
+        return Rows(self._free[order], count, width, stride)
+
+    def keep(self, size_bytes: int) -> NDArray[np.uint8]:
+        """Return zeros that live as long as the stream. Neighbours share huge pages."""
+        if size_bytes > len(self._arena):
+            self._arena = machine.reserve(max(size_bytes, _ARENA_BYTES))
+            self._blocks.append(self._arena)
+        kept, self._arena = self._arena[:size_bytes], self._arena[size_bytes + -size_bytes % _LINE_BYTES :]
+        return kept
+
+    def need_scratch(self, size_bytes: int) -> None:
+        """Give every thread at least this much."""
+        if size_bytes > len(self._scratch[0]):
+            self._scratch = [machine.reserve(2 * size_bytes) for _ in self._scratch]
+            self._scratch_addresses = [block.ctypes.data for block in self._scratch]
+
+    def finish(self) -> None:
+        """Run what is queued. A thread that wakes late finds no task left, and nobody waits for it."""
+        if not self._instructions:
+            return
+        count, threads = len(self._instructions), len(self._scratch)
+        program = np.frombuffer(b"".join(self._instructions), np.int64)
+        counters = np.zeros((threads + 1, count + _LINE_BYTES // 8), np.int64)
+        shared = (program.ctypes.data, count, counters.ctypes.data, counters.shape[1], threads)
+        for thread, inbox in enumerate(self._inboxes, 1):
+            inbox.put(((*shared, thread, self._scratch_addresses[thread]), (program, counters)))
+        try:
+            self._run(*shared, 0, self._scratch_addresses[0])
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        self._instructions.clear()
+        self._held.clear()
+
+
+def _assist(run: Callable[..., None], inbox: "queue.SimpleQueue[_Job | None]") -> None:
+    while job := inbox.get():
+        run(*job[0])

@@ -1,0 +1,51 @@
+"""The CPU to compile for, and the tile shapes that fit its registers."""
+
+import os
+
+import msgspec
+from llvmlite import binding
+
+from ninelives.errors import StartupError
+
+TARGET_VARIABLE = "NINELIVES_KERNEL_TARGET"  # tells the compiling process its target
+
+
+class Tiles(msgspec.Struct, frozen=True):
+    lanes: int  # fp32 values in a vector
+    matmul_rows: int  # by two vectors
+    attention_rows: int
+    attention_vectors: int
+
+
+AVX512 = Tiles(lanes=16, matmul_rows=12, attention_rows=6, attention_vectors=4)  # 24 sums in 32 registers
+AVX2 = Tiles(lanes=8, matmul_rows=6, attention_rows=6, attention_vectors=2)  # 12 sums in 16 registers
+NEON = Tiles(lanes=8, matmul_rows=6, attention_rows=6, attention_vectors=2)  # 12 sums in 16 register pairs
+
+
+class Target(msgspec.Struct, frozen=True):
+    triple: str
+    cpu: str
+    features: str
+
+    @property
+    def tiles(self) -> Tiles:
+        if self.triple.startswith(("aarch64", "arm64")):
+            return NEON
+        features = set(self.features.split(","))
+        if not self.triple.startswith("x86_64") or not {"+avx2", "+fma", "+f16c"} <= features:
+            raise StartupError("The cpu kernels need AVX2, FMA and F16C, or NEON; use --kernels reference.")
+        return AVX512 if "+avx512f" in features else AVX2
+
+    def machine(self) -> binding.TargetMachine:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+        return binding.Target.from_triple(self.triple).create_target_machine(
+            self.cpu, self.features, opt=3, codemodel="jitdefault", jit=True
+        )
+
+
+def host_target() -> Target:
+    """This machine, unless Numba's own variables describe a lesser one."""
+    cpu = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
+    features = os.environ.get("NUMBA_CPU_FEATURES") or binding.get_host_cpu_features().flatten()
+    return Target(binding.get_process_triple(), cpu, features)

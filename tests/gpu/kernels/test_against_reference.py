@@ -1,0 +1,163 @@
+"""Each `cpu` kernel against the reference, on widths that fit no vector, in memory full of NaN."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from ninelives.gpu.kernels.cpu.backend import CpuKernels
+from ninelives.gpu.kernels.draw import NO_TOKEN, NON_FINITE, Draw, noise_key
+from ninelives.gpu.kernels.interface import CacheShape, Span
+from ninelives.gpu.kernels.reference import ReferenceKernels
+from ninelives.gpu.weights.stored import Stored
+
+DTYPES = ["float32", "bfloat16", "float16"]
+
+
+@pytest.fixture
+def backends():
+    cpu = CpuKernels(threads=3)
+    poison = [
+        cpu.upload(np.full((1 << order, 16), np.nan, np.float32)) for order in range(14) for _ in range(4)
+    ]
+    cpu.finite(poison[0])
+    return cpu, ReferenceKernels()
+
+
+@pytest.fixture
+def store(tmp_path):
+    def write(values, dtype):
+        path = tmp_path / str(len(list(tmp_path.iterdir())))
+        narrow = torch.from_numpy(values).to(getattr(torch, dtype))
+        path.write_bytes(bytes(8) + narrow.view(torch.uint8).numpy().tobytes())
+        return Stored(path, 8, values.shape, dtype)
+
+    return write
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def assert_agree(backends, compute):
+    ours, expected = (kernels.download(compute(kernels)) for kernels in backends)
+    np.testing.assert_allclose(ours, expected, rtol=1e-5, atol=2e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 1, 1), (13, 37, 33), (110, 2101, 47), (5, 64, 64)])
+def test_projections(backends, store, dtype, rows, depth, width):
+    weights = [store(noise(width, depth, seed=seed) / depth**0.5, dtype) for seed in (1, 2)]
+    biases = [store(noise(width, seed=seed), dtype) for seed in (1, 2)]
+    x, residual, tokens = noise(rows, depth), noise(rows, 2 * width), np.arange(2 * width)[::-1].copy()
+    assert_agree(backends, lambda k: k.linear(weights, biases)(k.upload(x), add=k.upload(residual)))
+    assert_agree(backends, lambda k: k.linear(weights[:1], [])(k.upload(x)))
+    assert_agree(backends, lambda k: k.swiglu(weights, biases)(k.upload(x)))
+    assert_agree(backends, lambda k: k.linear(weights, []).lookup(tokens))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_tile_height_gives_the_same_bits(backends, store, dtype):
+    cpu, x = backends[0], noise(40, 1100)
+    linear = cpu.linear([store(noise(70, 1100), dtype)], [])
+    whole = cpu.download(linear(cpu.upload(x)))
+    for rows in range(1, 26):
+        assert np.array_equal(cpu.download(linear(cpu.upload(x[-rows:]))), whole[-rows:])
+
+
+def test_parts_of_different_dtypes_fuse(backends, store):
+    weights = [store(noise(9, 20, seed=seed), dtype) for seed, dtype in enumerate(DTYPES)]
+    assert_agree(backends, lambda k: k.linear(weights, [])(k.upload(noise(3, 20))))
+
+
+def test_silu_holds_at_the_extremes(backends, store):
+    weights = [store(np.array([row], np.float32), "float32") for row in ([1, 0], [0, 1])]
+    x = np.array([[gate, 1] for gate in (-1e30, -100, -87, -20, -1e-30, 0, 20, 100, 1e30)], np.float32)
+    assert_agree(backends, lambda k: k.swiglu(weights, [])(k.upload(x)))
+
+
+@pytest.mark.parametrize("width", [1, 15, 16, 17, 100])
+def test_norm_rope_and_take(backends, width):
+    x, angles = noise(19, 6 * width), noise(19, width)
+    assert_agree(backends, lambda k: k.rms_norm(noise(width), 0.01)(k.upload(x[:, :width])))
+    assert_agree(backends, lambda k: k.rope(np.cos(angles), np.sin(angles), 2)(k.upload(x)))
+    assert_agree(backends, lambda k: k.take(k.upload(x), np.array([18, 0, 0, 7])))
+
+
+def test_finite_sees_every_column(backends):
+    x = noise(40, 37)
+    x[range(37), range(37)] = ([np.nan, np.inf, -np.inf] * 13)[:37]
+    for kernels in backends:
+        assert kernels.finite(kernels.upload(x)).tolist() == [False] * 37 + [True] * 3
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("page_size", "heads", "kv_heads", "head_dim"),
+    [(1, 1, 1, 2), (5, 7, 1, 22), (16, 6, 2, 64), (17, 2, 2, 130), (100, 4, 2, 16)],
+)
+def test_attention_ignores_stale_cells(backends, dtype, page_size, heads, kv_heads, head_dim):
+    count, width = -(-90 // page_size), (heads + 2 * kv_heads) * head_dim
+    sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": head_dim, "page_size": page_size}
+    shape = CacheShape(num_layers=2, num_pages=2 * count, dtype=dtype, **sizes)
+    caches = {kernels: kernels.kv_cache(shape) for kernels in backends}
+    pages, cells = np.random.default_rng(0).permutation(2 * count), 2 * count * page_size
+    for kernels, cache in caches.items():
+        attend = cache.attention([Span(0, cells, pages)])
+        for layer in range(2):
+            attend(layer, kernels.upload(np.full((cells, width), np.nan, np.float32)))
+    for step in [((0, 1), (0, 53)), ((1, 3), (53, 54)), ((3, 90), (54, 59))]:
+        spans = [Span(*step[0], pages[:count]), Span(*step[1], pages[count:])]
+        qkv = noise(sum(end - start for start, end in step), width)
+        assert_agree(backends, lambda k, s=spans, x=qkv: caches[k].attention(s)(1, k.upload(x)))
+
+
+def random_draw(rng: random.Random, vocab: int) -> Draw:
+    def some_ids(chance):
+        return np.array(rng.sample(range(vocab), rng.randint(1, vocab) * (rng.random() < chance)), np.int64)
+
+    biased, seen = some_ids(0.3), some_ids(0.5)
+    return Draw(
+        key=noise_key(rng.getrandbits(64), rng.randrange(1000)),
+        temperature=rng.choice([0, 1e-37, 0.3, 1, 1, 2, 1e300]),
+        top_k=rng.choice([0, 0, 1, 5, 40, vocab - 1]),
+        top_p=rng.choice([1, 1, 1e-30, rng.random()]),
+        min_p=rng.choice([0, 0, 0, 1, rng.random()]),
+        repetition=rng.choice([1, 0.5, 1.3, 1e-30, 1e30]),
+        presence=rng.uniform(-2, 2),
+        frequency=rng.uniform(-2, 2),
+        allowed=some_ids(0.3),
+        banned=some_ids(0.3),
+        bias_ids=biased,
+        bias=np.array([rng.uniform(-5, 5) for _ in biased]),
+        seen_ids=seen,
+        seen_counts=np.array([rng.randrange(3) for _ in seen], np.int64),
+    )
+
+
+@pytest.mark.parametrize("vocab", [1, 2, 16, 37, 1001])
+def test_both_backends_pick_the_same_tokens(backends, vocab):
+    rng, logits = random.Random(vocab), 3 * noise(400, vocab)
+    logits[::3] = logits[::3].round()  # ties
+    logits[7, -1] = np.nan
+    draws = [random_draw(rng, vocab) for _ in logits]
+    draws[8].banned = np.arange(vocab)
+    ours, expected = (kernels.sample(kernels.upload(logits), draws) for kernels in backends)
+    assert ours == expected
+    assert ours[7:9] == [NON_FINITE, NO_TOKEN]
+
+
+@pytest.mark.parametrize("vocab", [1, 21, 1001])
+def test_scores(backends, vocab):
+    logits = 3 * noise(30, vocab)
+    logits[::3] = logits[::3].round()
+    logits[1], logits[-1, 0] = 0, -np.inf
+    tokens, counts = np.arange(30) * 7 % vocab, np.minimum(np.arange(30), vocab)
+    ours, expected = (kernels.score(kernels.upload(logits), tokens, counts) for kernels in backends)
+    assert ours.pop() is expected.pop() is None
+    for one, other in zip(ours, expected, strict=True):
+        assert (one.rank, one.top_ids) == (other.rank, other.top_ids)
+        assert [one.logprob, *one.top_logprobs] == pytest.approx(
+            [other.logprob, *other.top_logprobs], abs=1e-5
+        )
