@@ -105,7 +105,7 @@ def _soften(scores: Pointer, count: int, end: int) -> float:
         weights = exp(load_first(scores, index, count - index, -math.inf) - top)
         store(scores, index, weights)
         total = total + weights
-    return lane_sum(total)
+    return float(lane_sum(total))
 
 
 @kernel

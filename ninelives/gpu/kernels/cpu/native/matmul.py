@@ -11,12 +11,12 @@ from ninelives.gpu.kernels.cpu.native.language import (
     size_of,
     words,
 )
-from ninelives.gpu.kernels.cpu.native.tiles import MATMUL_ROWS, PANEL, panel_tile
+from ninelives.gpu.kernels.cpu.native.tiles import MATMUL_ROWS, PANEL, SQUARE, panel_tile, transpose
 from ninelives.gpu.kernels.cpu.native.vectors import LANES, Vector, exp, larger, load, splat, store, where
 
 _STRETCH = 1024  # inputs; this much of a panel stays in cache while a block's tiles pass over it
-_PACK_STRETCH = 64
-_AHEAD_BYTES = 2048
+# One row reads fast enough to keep the hardware's prefetcher running. Taller tiles must ask far ahead.
+_NEAR_BYTES, _FAR_BYTES = 512, 8192
 
 
 @kernel
@@ -26,18 +26,24 @@ def _place(kind: int, column: int) -> int:
 
 @kernel
 def pack(arguments: int, panel: int, scratch: int) -> None:
+    """`sources` holds the address of each column's weights, or 0 for a spare column, which stays zero."""
     sources, weights, kind, depth = words(arguments, 4)
-    target = weights + panel * depth * PANEL * size_of(kind)
-    for first in range(0, depth, _PACK_STRETCH):
-        last = min(depth, first + _PACK_STRETCH)
-        for column in range(PANEL):
-            source, place = ints(sources)[panel * PANEL + column], _place(kind, column)
-            if source and kind == FLOAT32:
-                for k in range(first, last):
-                    longs(target)[k * PANEL + place] = longs(source)[k]
-            elif source:
-                for k in range(first, last):
-                    shorts(target)[k * PANEL + place] = shorts(source)[k]
+    size, by_place, whole = size_of(kind), ints(scratch), depth - depth % SQUARE
+    target = weights + panel * depth * PANEL * size
+    for column in range(PANEL):
+        source = ints(sources)[panel * PANEL + column]
+        by_place[_place(kind, column)] = source
+        if not source:
+            whole = 0
+    for k in range(0, whole, SQUARE):
+        for place in range(0, PANEL, SQUARE):
+            transpose(size, scratch + 8 * place, k, target + (k * PANEL + place) * size)
+    for place in range(PANEL):
+        for k in range(whole, depth if by_place[place] else 0):
+            if kind == FLOAT32:
+                longs(target)[k * PANEL + place] = longs(by_place[place])[k]
+            else:
+                shorts(target)[k * PANEL + place] = shorts(by_place[place])[k]
 
 
 @kernel
@@ -64,7 +70,9 @@ def _multiply(kind: int, rows: int, x: int, x_step: int, panel: int, depth: int,
         start, end = depth * stretch // stretches, depth * (stretch + 1) // stretches
         weights = panel + start * row_bytes
         # Several tiles share the fetching of the next stretch, so that memory works while they compute.
-        ahead = weights + _AHEAD_BYTES if tiles == 1 else panel + end * row_bytes
+        ahead = (
+            weights + (_NEAR_BYTES if rows == 1 else _FAR_BYTES) if tiles == 1 else panel + end * row_bytes
+        )
         for tile in range(tiles):
             low, high = rows * tile // tiles, rows * (tile + 1) // tiles
             inputs, homes = x + low * x_step + 4 * start, sums + 4 * low * PANEL

@@ -95,7 +95,7 @@ def _adjust(desk: Desk, vocab: int, draw: int) -> None:
 @kernel
 def _ordered(rung: int) -> float:
     """The finite floats, numbered in rising order with zero at 0."""
-    return from_bits(rung) if rung >= 0 else -from_bits(-rung)
+    return float(from_bits(rung) if rung >= 0 else -from_bits(-rung))
 
 
 @kernel
@@ -103,7 +103,7 @@ def _mass_from(desk: Desk, count: int, cut: float) -> float:
     zero = mass = splat(0.0)
     for index in range(0, count, LANES):
         mass = mass + where(load(desk.values, index) >= splat(cut), load(desk.weights, index), zero)
-    return lane_sum(mass)
+    return float(lane_sum(mass))
 
 
 @kernel

@@ -14,6 +14,7 @@ from ninelives.gpu.kernels.cpu.encoding import BFLOAT16, FLOAT16, FLOAT32
 from ninelives.gpu.kernels.cpu.native.language import (
     F32,
     I16,
+    I32,
     I64,
     INT,
     INTS,
@@ -29,6 +30,7 @@ MATMUL_ROWS = TARGET.tiles.matmul_rows
 ATTENTION_ROWS = TARGET.tiles.attention_rows
 ATTENTION_VECTORS = TARGET.tiles.attention_vectors
 PANEL = 2 * LANES
+SQUARE = 8  # the side of a block that is transposed in registers
 
 _SIZES = {FLOAT32: 4, BFLOAT16: 2, FLOAT16: 2}
 
@@ -52,7 +54,7 @@ def _plus(b: Builder, address: Value, count: Value, step: Value) -> Value:
 
 
 def _fetch(b: Builder, address: Value, shape: Value) -> Value:
-    return b.load(b.inttoptr(address, shape.as_pointer()), align=2)
+    return b.load(b.inttoptr(address, shape.as_pointer()), align=1)
 
 
 def _widen(b: Builder, kind: int, address: Value) -> Value:
@@ -150,3 +152,22 @@ def _page_tile(prefetches: int) -> Callable[..., None]:
 
 key_tile = _page_tile(prefetches=ATTENTION_VECTORS)
 value_tile = _page_tile(prefetches=1)
+
+
+@primitive(types.void, INT, INT, INT, INT)
+def transpose(b: Builder, size: Value, sources: Value, k: Value, target: Value) -> None:
+    """Write elements k onwards of SQUARE listed rows as columns of a panel. `size` is 2 or 4 bytes."""
+    picks = ir.VectorType(I32, SQUARE)
+    zips = [picks([half + i // 2 + i % 2 * SQUARE for i in range(SQUARE)]) for half in (0, SQUARE // 2)]
+    with b.if_else(b.icmp_signed("==", size, I64(2))) as branches:
+        for branch, known_size in zip(branches, (2, 4), strict=True):
+            with branch:
+                line = ir.VectorType(ir.IntType(8 * known_size), SQUARE)
+                starts = [_fetch(b, b.add(sources, I64(8 * i)), I64) for i in range(SQUARE)]
+                lines = [_fetch(b, _plus(b, start, k, size), line) for start in starts]
+                for _ in range(SQUARE.bit_length() - 1):
+                    pairs = zip(lines[: SQUARE // 2], lines[SQUARE // 2 :], strict=True)
+                    lines = [b.shuffle_vector(x, y, order) for x, y in pairs for order in zips]
+                for i, values in enumerate(lines):
+                    home = b.add(target, I64(i * PANEL * known_size))
+                    b.store(values, b.inttoptr(home, line.as_pointer()), align=2)

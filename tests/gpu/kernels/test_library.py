@@ -1,0 +1,99 @@
+"""The cache of machine code, and the instruction sets that the kernels are built for."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Barrier
+
+import pytest
+from msgspec.structs import replace
+
+from ninelives.errors import StartupError
+from ninelives.gpu.kernels.cpu import library
+from ninelives.gpu.kernels.cpu.target import AVX2, AVX512, NEON, Target, host_target
+
+HASWELL = Target("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c")
+SKYLAKE = replace(HASWELL, cpu="skylake-avx512", features=HASWELL.features + ",+avx512f")
+ARM = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+CODE = b"machine code"
+
+
+@pytest.fixture
+def compiles(tmp_path, monkeypatch):
+    """An empty cache, and the list of targets that a stand-in compiler was asked for."""
+    asked = []
+    monkeypatch.setenv("NINELIVES_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(library, "compile_code", lambda target: asked.append(target) or CODE)
+    return asked
+
+
+def test_code_is_compiled_once_for_each_cpu(compiles):
+    assert [library.cached_code(target) for target in (HASWELL, ARM, HASWELL, ARM)] == [CODE] * 4
+    assert compiles == [HASWELL, ARM]
+    assert library.cache_path(HASWELL) != library.cache_path(replace(HASWELL, features=SKYLAKE.features))
+
+
+@pytest.mark.parametrize("source", ["draw.py", "cpu/encoding.py", "cpu/target.py", "cpu/native/tiles.py"])
+def test_an_edit_of_a_source_changes_the_key(tmp_path, monkeypatch, source):
+    before = library.cache_path(HASWELL)
+    monkeypatch.setattr(library, "_SOURCES", shutil.copytree(library._SOURCES, tmp_path / "copy"))
+    assert library.cache_path(HASWELL) == before
+    (library._SOURCES / source).write_text("edited")
+    assert library.cache_path(HASWELL) != before
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])
+def test_a_damaged_cache_is_rebuilt(compiles, damage):
+    library.cached_code(HASWELL)
+    path = library.cache_path(HASWELL)
+    path.write_bytes(damage(path.read_bytes()))
+    assert library.cached_code(HASWELL) == library.cached_code(HASWELL) == CODE
+    assert len(compiles) == 2
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(compiles, tmp_path):
+    (tmp_path / "cache").write_text("a file is in the way")
+    assert library.cached_code(HASWELL) == CODE
+
+
+def test_two_first_starts_may_race(compiles, monkeypatch):
+    both_compiling = Barrier(2, timeout=60)
+    monkeypatch.setattr(library, "compile_code", lambda target: (both_compiling.wait(), CODE)[1])
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(library.cached_code, [HASWELL] * 2)) == [CODE] * 2
+    assert list(library.cache_path(HASWELL).parent.iterdir()) == [library.cache_path(HASWELL)]
+    assert library.cached_code(HASWELL) == CODE
+
+
+def test_tiles_follow_the_instruction_set():
+    assert (SKYLAKE.tiles, HASWELL.tiles) == (AVX512, AVX2)
+    assert ARM.tiles is NEON
+    with pytest.raises(StartupError, match="use --kernels reference"):
+        library.Library(replace(HASWELL, features="+avx,-avx2"))
+
+
+def test_a_failed_compile_is_one_sentence():
+    with pytest.raises(StartupError, match=r"did not compile \(.*need AVX2"):
+        library.compile_code(replace(HASWELL, features="+sse2"))
+
+
+def test_the_kernels_compile_to_neon():
+    assembly = library.compile_code(ARM, "assembly").decode()
+    blocks = re.split(r"^\.LBB\w+:", assembly, flags=re.MULTILINE)
+    tiles = [block for block in blocks if "prfm" in block and len(re.findall(r"fmla\s+v\d+\.4s", block)) == 24]
+    assert len(tiles) >= 9  # the tallest tile of three kernels in three dtypes
+
+
+def test_the_kernels_are_right_on_the_plainest_cpu_of_this_architecture():
+    plainest = HASWELL if host_target().triple.startswith("x86_64") else ARM
+    environment = os.environ | {"NUMBA_CPU_NAME": plainest.cpu, "NUMBA_CPU_FEATURES": plainest.features}
+    here = Path(__file__).parent
+    files = [here / "test_against_reference.py", here.parent / "worker" / "test_invariance.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert library.cache_path(replace(plainest, triple=host_target().triple)).exists()

@@ -1,0 +1,75 @@
+"""On the `cpu` kernels, a request's tokens and logprobs do not depend on how it was scheduled."""
+
+import pytest
+
+from ninelives.gpu.kernels import machine
+from ninelives.messages import Sampling
+from tests.gpu.worker.driving import Host, Request, random_tokens
+from tests.support.tiny import write_tiny
+
+PROMPT = random_tokens(150)
+OUTPUT = 20
+SAMPLING = Sampling(
+    seed=2**64 - 1, top_k=50, top_p=0.95, repetition_penalty=1.2, frequency_penalty=0.5, presence_penalty=0.5,
+    logprobs=4, prompt_logprobs=4,
+)  # fmt: skip
+
+
+@pytest.fixture(scope="module", params=["float32", "bfloat16", "float16"])
+def open_host(request, tmp_path_factory):
+    folder = write_tiny(tmp_path_factory.mktemp("model"), "llama3", dtype=request.param, intermediate_size=1100)
+    return lambda **changes: Host(folder, dtype=request.param, **changes)
+
+
+@pytest.fixture(scope="module")
+def alone(open_host):
+    return run(open_host())
+
+
+def run(host, others=(), chunk=10**6):
+    request = Request(PROMPT, SAMPLING)
+    host.generate([*others[:3], request, *others[3:]], OUTPUT, chunk)
+    assert len(request.scores) == len(PROMPT) + OUTPUT - 1
+    return request
+
+
+def assert_same(request, alone):
+    assert (request.tokens, request.scores) == (alone.tokens, alone.scores)
+
+
+@pytest.mark.parametrize("company", [1, 6, 16])
+def test_in_any_batch(open_host, alone, company):
+    others = [Request(random_tokens(1 + 7 * index, index + 1)) for index in range(company)]
+    assert_same(run(open_host(), others, chunk=64), alone)
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 7, 16, 149])
+def test_under_any_chunking(open_host, alone, chunk):
+    assert_same(run(open_host(), chunk=chunk), alone)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_with_any_number_of_threads(open_host, alone, monkeypatch, threads):
+    monkeypatch.setattr(machine, "thread_count", lambda: threads)
+    assert_same(run(open_host()), alone)
+
+
+@pytest.mark.parametrize("page_size", [1, 3, 17, 256])
+def test_with_any_page_size(open_host, alone, page_size):
+    assert_same(run(open_host(page_size=page_size, num_pages=170)), alone)
+
+
+def test_when_decoded_tokens_are_recomputed_as_prefill(open_host, alone):
+    request = Request(alone.tokens[:-8], SAMPLING, prompt_length=len(PROMPT))
+    open_host().generate([request], OUTPUT)
+    assert request.tokens == alone.tokens
+    assert len(request.scores) == len(PROMPT) - 1 + 8
+    assert request.scores == {position: alone.scores[position] for position in request.scores}
+
+
+def test_after_a_cache_hit(open_host, alone):
+    host = open_host()
+    request = host.after_hit(run(host, chunk=5), pages=9)
+    host.generate([request], OUTPUT)
+    assert request.tokens == alone.tokens
+    assert request.scores == {position: score for position, score in alone.scores.items() if position > 144}
