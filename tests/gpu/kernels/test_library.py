@@ -84,7 +84,9 @@ def test_a_failed_compile_is_one_sentence():
 def test_the_kernels_compile_to_neon():
     assembly = library.compile_code(ARM, "assembly").decode()
     blocks = re.split(r"^\.LBB\w+:", assembly, flags=re.MULTILINE)
-    tiles = [block for block in blocks if "prfm" in block and len(re.findall(r"fmla\s+v\d+\.4s", block)) == 24]
+    tiles = [
+        block for block in blocks if "prfm" in block and len(re.findall(r"fmla\s+v\d+\.4s", block)) == 24
+    ]
     assert len(tiles) >= 9  # the tallest tile of three kernels in three dtypes
 
 

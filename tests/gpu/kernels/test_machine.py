@@ -46,7 +46,9 @@ def test_omp_num_threads_can_only_lower_the_count(cgroups, monkeypatch, value, e
     assert machine.thread_count() == expected
 
 
-@pytest.mark.parametrize(("membership", "file"), [("0::/", "memory.max"), (V1, "memory/memory.limit_in_bytes")])
+@pytest.mark.parametrize(
+    ("membership", "file"), [("0::/", "memory.max"), (V1, "memory/memory.limit_in_bytes")]
+)
 def test_memory_follows_the_limit(cgroups, membership, file):
     cgroups(membership, {file: "4096"})
     assert machine.available_bytes() == 4096

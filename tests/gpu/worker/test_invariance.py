@@ -17,7 +17,9 @@ SAMPLING = Sampling(
 
 @pytest.fixture(scope="module", params=["float32", "bfloat16", "float16"])
 def open_host(request, tmp_path_factory):
-    folder = write_tiny(tmp_path_factory.mktemp("model"), "llama3", dtype=request.param, intermediate_size=1100)
+    folder = write_tiny(
+        tmp_path_factory.mktemp("model"), "llama3", dtype=request.param, intermediate_size=1100
+    )
     return lambda **changes: Host(folder, dtype=request.param, **changes)
 
 

@@ -158,7 +158,10 @@ def test_a_faulted_page_is_zeroed_when_it_is_fresh_and_kept_when_it_is_cached(ru
 
 def test_a_refused_allocation_is_a_memory_error_and_the_runner_carries_on(runner, backend, monkeypatch):
     (expected,) = execute(runner, [opening(0)], [Row(0, 0, 10, (0, 1, 2))])
-    too_much = {"reference": lambda x: torch.empty(2**60), "cpu": lambda x: runner._kernels._stream.rows(2**50, 1)}
+    too_much = {
+        "reference": lambda x: torch.empty(2**60),
+        "cpu": lambda x: runner._kernels._stream.rows(2**50, 1),
+    }
     with monkeypatch.context() as patch:
         patch.setattr(runner._stepper._model, "norm", too_much[backend])
         with pytest.raises(MemoryError):
@@ -169,7 +172,9 @@ def test_a_refused_allocation_is_a_memory_error_and_the_runner_carries_on(runner
 @pytest.mark.parametrize(("page_size", "num_pages", "max_length"), [(1, 1, 2), (1, 3, 9), (16, 1, 512)])
 def test_the_canary_repeats_in_any_pool(folder, page_size, num_pages, max_length):
     sizes = {"page_size": page_size, "num_pages": num_pages, "max_length": max_length, "max_step_tokens": 1}
-    first, second, oracle = (load(worker_spec(folder, k, **sizes)).canary() for k in ("cpu", "cpu", "reference"))
+    first, second, oracle = (
+        load(worker_spec(folder, k, **sizes)).canary() for k in ("cpu", "cpu", "reference")
+    )
     assert len(first) >= 3
     assert first == second == pytest.approx(oracle, abs=1e-4)
 
