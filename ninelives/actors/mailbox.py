@@ -1,0 +1,44 @@
+"""Serial delivery among actors that share one thread."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from ninelives.errors import InvariantError
+from ninelives.messages import Message
+
+Handler = Callable[[Message], Iterable[Message]]
+"""An actor's `handle`: it takes one message and returns the messages that it sends."""
+
+MAX_EXCHANGE = 100_000
+
+
+class Mailbox:
+    """Routes messages by type, first in first out, one at a time."""
+
+    def __init__(self, routes: Mapping[type[Message], Handler]) -> None:
+        self._routes = routes
+        self._queue: deque[Message] = deque()
+        self._busy = False
+
+    def exchange(self, message: Message) -> Iterator[Message]:
+        """Deliver a message and all that follows from it. Yield those with no route here, as they come.
+
+        A handler's exception ends the exchange and drops what was queued: its supervisor takes over.
+        """
+        self._queue.append(message)
+        if self._busy:
+            return
+        self._busy = True
+        try:
+            for _ in range(MAX_EXCHANGE):
+                if not self._queue:
+                    return
+                message = self._queue.popleft()
+                if handle := self._routes.get(type(message)):
+                    self._queue.extend(handle(message))
+                else:
+                    yield message
+            raise InvariantError(f"the actors exchanged {MAX_EXCHANGE} messages without coming to rest")
+        finally:
+            self._busy = False
+            self._queue.clear()

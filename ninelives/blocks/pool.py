@@ -1,0 +1,189 @@
+"""The block-pool actor. It lends pages to leases, and it alone knows their numbers."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import chain, islice
+
+import msgspec
+
+from ninelives.blocks.pages import Pages
+from ninelives.blocks.prefixes import page_digests, root_digest
+from ninelives.messages import (
+    Application,
+    Commit,
+    Message,
+    Release,
+    Reserve,
+    Reserved,
+    Retire,
+    Revoked,
+    Row,
+    Want,
+)
+from ninelives.specs.capacity import Capacity
+
+AUDITED_PAGES_PER_STEP = 256  # an idle pool is audited once enough steps have passed to pay for it
+
+
+class PoolCounts(msgspec.Struct, frozen=True):
+    total: int
+    free: int
+    held: int
+    cached: int
+    draining: int
+
+
+@dataclass(slots=True)
+class Lease:
+    pages: list[int]
+    peak_pages: int
+    committed_pages: int
+    digest: bytes  # of the last committed page
+    last_step: int = 0  # set on release
+
+
+class BlockPool:
+    accepts = (Reserve, Retire, Release)
+
+    def __init__(self, epoch: int, capacity: Capacity, *, prefix_caching: bool) -> None:
+        self._epoch = epoch
+        self._capacity = capacity
+        self._prefix_caching = prefix_caching
+        self._pages = Pages(capacity.num_pages)
+        self._leases: dict[int, Lease] = {}
+        self._draining: list[Lease] = []
+        self._retired_step = 0
+        self._audited_step = 0
+        self._turned_away = (-1, 0)  # a lease that did not fit, and the pages available then
+
+    def handle(self, message: Message) -> list[Message]:
+        effects: list[Message] = []
+        match message:
+            case Reserve():
+                effects = self._reserve(message)
+            case Retire():
+                effects = self._retire(message)
+            case Release():
+                self._release(message)
+        self._pages.check()
+        unaudited = (self._retired_step - self._audited_step) * AUDITED_PAGES_PER_STEP
+        if not self._leases and not self._draining and unaudited >= self._pages.total:
+            self.audit()
+        return effects
+
+    def counts(self) -> PoolCounts:
+        pages, draining = self._pages, self._draining_pages()
+        return PoolCounts(pages.total, pages.free, len(pages.users) - draining, pages.cached, draining)
+
+    def audit(self) -> None:
+        self._audited_step = self._retired_step
+        leases = chain(self._leases.values(), self._draining)
+        self._pages.audit(chain.from_iterable(lease.pages for lease in leases))
+
+    def _reserve(self, message: Reserve) -> list[Message]:
+        effects: list[Message] = []
+        rows: list[Row] = []
+        missing = 0
+        for want in message.wants:
+            lease, pages = self._leases.get(want.lease), self._capacity.pages_for(want.end)
+            if lease is None or pages > lease.peak_pages:
+                limit = lease.peak_pages if lease else 0
+                effects.append(
+                    Revoked(self._epoch, want.lease, f"it wants {pages} pages and may hold {limit}")
+                )
+            elif pages - len(lease.pages) > self._pages.available:
+                missing += pages - len(lease.pages)
+            else:
+                rows.append(self._grow(lease, want, pages))
+        if not missing:
+            rows += self._admit(message.applications, message.spare_tokens)
+        short = missing > 0 and missing > self._pages.available + self._draining_pages()
+        return [*effects, Reserved(self._epoch, rows, short)]
+
+    def _grow(self, lease: Lease, want: Want, pages: int) -> Row:
+        """Hold at least so many pages. Holding more already is legal."""
+        if pages <= len(lease.pages):
+            return Row(want.lease, want.start, want.end, ())
+        taken = tuple(self._pages.take() for _ in range(pages - len(lease.pages)))
+        lease.pages += taken
+        return Row(want.lease, want.start, want.end, taken)
+
+    def _admit(self, applications: list[Application], spare_tokens: int) -> list[Row]:
+        rows = []
+        for application in applications:
+            lease = self._open(application) if spare_tokens else None
+            if lease is None:
+                break
+            start = len(lease.pages) * self._capacity.page_size
+            end = min(len(application.tokens), start + spare_tokens)
+            self._grow(lease, Want(application.lease, start, end), self._capacity.pages_for(end))
+            rows.append(Row(application.lease, start, end, tuple(lease.pages)))
+            spare_tokens -= end - start
+        return rows
+
+    def _open(self, application: Application) -> Lease | None:
+        """Lease the cached prefix, if the rest of the log would fit beside it as things stand."""
+        if self._turned_away == (application.lease, self._pages.available) and self._leases:
+            return None  # nothing has changed, so a long prompt is not hashed again at every step
+        hits, digest = self._match(application)
+        in_use = sum(page in self._pages.users for page in hits)
+        if self._capacity.pages_for(len(application.tokens)) - in_use > self._pages.available:
+            self._turned_away = (application.lease, self._pages.available)
+            return None
+        for page in hits:
+            self._pages.share(page)
+        lease = Lease(hits, self._capacity.peak_pages(application.max_length), len(hits), digest)
+        self._leases[application.lease] = lease
+        return lease
+
+    def _match(self, application: Application) -> tuple[list[int], bytes]:
+        size, last = self._capacity.page_size, root_digest(application.salt)
+        hits = []
+        for digest in islice(page_digests(last, application.tokens, size), application.max_cached // size):
+            if (page := self._pages.find(digest)) is None:
+                break
+            hits.append(page)
+            last = digest
+        return hits, last
+
+    def _retire(self, message: Retire) -> list[Message]:
+        self._retired_step = message.step
+        refusals = [self._commit(commit) for commit in message.commits if self._prefix_caching]
+        self._drain()
+        return [refusal for refusal in refusals if refusal]
+
+    def _commit(self, commit: Commit) -> Revoked | None:
+        lease, size = self._leases.get(commit.lease), self._capacity.page_size
+        if lease is None or commit.start != lease.committed_pages * size:
+            return Revoked(self._epoch, commit.lease, f"a commit at {commit.start} does not follow its last")
+        if commit.start + len(commit.tokens) > len(lease.pages) * size:
+            return Revoked(self._epoch, commit.lease, f"a commit runs past its {len(lease.pages)} pages")
+        for digest in page_digests(lease.digest, commit.tokens, size):
+            self._pages.publish(lease.pages[lease.committed_pages], digest)
+            lease.committed_pages += 1
+            lease.digest = digest
+        return None
+
+    def _release(self, message: Release) -> None:
+        if (lease := self._leases.pop(message.lease, None)) is None:
+            return
+        if message.spoiled:
+            for page in lease.pages:
+                self._pages.unpublish(page)
+        lease.last_step = message.last_step
+        self._draining.append(lease)
+        self._drain()
+
+    def _drain(self) -> None:
+        leases, self._draining = self._draining, []
+        for lease in leases:
+            if lease.last_step > self._retired_step:
+                self._draining.append(lease)
+                continue
+            for page in reversed(lease.pages):  # so that a prefix outlives what follows it
+                self._pages.give_back(page)
+
+    def _draining_pages(self) -> int:
+        """Pages that only released leases use, and that are therefore on their way back."""
+        uses = Counter(chain.from_iterable(lease.pages for lease in self._draining))
+        return sum(self._pages.users.get(page) == count for page, count in uses.items())

@@ -1,0 +1,16 @@
+"""Names for pages. A digest stands for a salt and every token up to the end of one page."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
+
+
+def root_digest(salt: str) -> bytes:
+    return sha256(b"\x00" + salt.encode()).digest()
+
+
+def page_digests(parent: bytes, tokens: Sequence[int], page_size: int) -> Iterator[bytes]:
+    """Yield a digest for each whole page of `tokens`, which follow the page named `parent`."""
+    for end in range(page_size, len(tokens) + 1, page_size):
+        parent = sha256(b"\x01" + parent + array("I", tokens[end - page_size : end]).tobytes()).digest()
+        yield parent

@@ -1,0 +1,162 @@
+"""Keeps one loaded worker and one warm spare, and says how a worker was lost."""
+
+import asyncio
+import math
+import signal
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import msgspec
+
+from ninelives.actors.deadline import Deadline
+from ninelives.messages import (
+    Dying,
+    Exited,
+    Load,
+    Loaded,
+    Message,
+    Plan,
+    Starting,
+    ToWorker,
+    WorkerLost,
+    WorkerReady,
+)
+from ninelives.specs.worker import WorkerSpec
+
+MIN_SILENCE_S = 20.0  # imports can hold back a heartbeat for seconds
+MAX_START_S = 3600.0
+SPARE_RETRY_S = 2.0
+CANARY_TOLERANCE = 0.05  # GPU kernels may sum in another order at each start
+OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+class Worker(Protocol):
+    """A worker at the far end of some transport. It never calls its listener from within these methods."""
+
+    pid: int
+
+    def listen(self, listener: Callable[[Message], None]) -> None: ...
+    def send(self, message: ToWorker) -> None: ...
+    def kill(self) -> None: ...
+
+
+class WorkerKeeper:
+    """Posts `WorkerReady`, then the worker's results, then `WorkerLost` once its process is gone."""
+
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        launch: Callable[[], Worker],
+        post: Callable[[Message], None],
+        *,
+        warm_spare: bool,
+        step_timeout_s: float,
+    ) -> None:
+        self.worker: Worker | None = None
+        self.spare: Worker | None = None
+        self._load = Load(msgspec.msgpack.encode(spec))
+        self._launch = launch
+        self._post = post
+        self._warm_spare = warm_spare
+        self._silence_s = max(step_timeout_s, MIN_SILENCE_S)
+        self._loop = asyncio.get_running_loop()
+        self._silence = Deadline(lambda: self.abandon(WorkerLost("worker hung", "it fell silent")))
+        self._spare_retry = Deadline(self._warm)
+        self._start_due = 0.0
+        self._is_loaded = False
+        self._loss: WorkerLost | None = None  # known before the process is gone
+        self._canary: list[float] | None = None
+
+    def start(self) -> None:
+        """Load a worker: the spare if there is one."""
+        self._is_loaded, self._loss = False, None
+        self._spare_retry.clear()
+        try:
+            self.worker, self.spare = self.spare or self._listen_to_new(), None
+        except OSError as error:
+            loss = WorkerLost("worker failed to start", f"A worker process cannot be started: {error}.")
+            self._loop.call_soon(self._post, loss)
+            return
+        self._start_due = self._loop.time() + MAX_START_S
+        self._silence.set(self._silence_s)
+        self.worker.send(self._load)
+
+    def send(self, plan: Plan) -> None:
+        if self.worker is not None:
+            self.worker.send(plan)
+
+    def abandon(self, loss: WorkerLost) -> None:
+        """Kill the worker. The loss is posted when it has gone, and its memory with it."""
+        if self.worker is not None:
+            self._loss = self._loss or loss
+            self.worker.kill()
+
+    def close(self) -> None:
+        self._silence.clear()
+        self._spare_retry.clear()
+        workers, self.worker, self.spare = (self.worker, self.spare), None, None
+        for worker in workers:
+            if worker is not None:
+                worker.kill()
+
+    def _listen_to_new(self) -> Worker:
+        worker = self._launch()
+        worker.listen(partial(self._hear, worker))
+        return worker
+
+    def _warm(self) -> None:
+        if self._warm_spare and self.spare is None:
+            try:
+                self.spare = self._listen_to_new()
+            except OSError:
+                self._spare_retry.set(SPARE_RETRY_S)
+
+    def _hear(self, worker: Worker, message: Message) -> None:
+        if worker is self.spare and isinstance(message, Exited):
+            self.spare = None
+            self._spare_retry.set(SPARE_RETRY_S)
+        if worker is not self.worker:
+            return
+        match message:
+            case Exited():
+                self._lose(message.code)
+            case _ if self._loss:
+                pass  # a worker that was given up has nothing more to say
+            case Dying():
+                self._loss = WorkerLost("worker crashed", message.reason)
+            case Starting():
+                self._silence.set(min(self._silence_s, self._start_due - self._loop.time()))
+                if self._loop.time() > self._start_due:
+                    self.abandon(WorkerLost("worker hung", f"it took over {MAX_START_S:.0f} s to load"))
+                self._post(message)
+            case Loaded():
+                self._check_canary(message.canary)
+            case _:
+                self._post(message)
+
+    def _check_canary(self, canary: list[float]) -> None:
+        self._silence.clear()
+        known = self._canary or canary
+        if not all(map(math.isfinite, canary)):
+            self.abandon(WorkerLost("worker crashed", "The model's output is not finite; check its weights."))
+        elif len(known) != len(canary) or math.dist(known, canary) > CANARY_TOLERANCE:
+            self.abandon(WorkerLost("worker crashed", "its answer to the canary is not the first worker's"))
+        else:
+            self._canary, self._is_loaded = known, True
+            self._post(WorkerReady())
+            if self.worker is not None:
+                self._warm()
+
+    def _lose(self, code: int) -> None:
+        self._silence.clear()
+        self.worker = None
+        loss = self._loss or _explain(code)
+        self._post(loss if self._is_loaded else WorkerLost("worker failed to start", loss.detail))
+
+
+def _explain(code: int) -> WorkerLost:
+    if code >= 0:
+        return WorkerLost("worker crashed", f"it exited with status {code}")
+    cause = f"it got signal {-code} ({signal.strsignal(-code)})"
+    return WorkerLost("worker killed" if -code in OUTSIDE_SIGNALS else "worker crashed", cause)

@@ -1,0 +1,143 @@
+"""Worker processes as the host sees them: started by exec, spoken to over a socket pair."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import anyio
+import msgspec
+
+from ninelives.errors import InvariantError
+from ninelives.gpu import wire
+from ninelives.messages import Dying, Exited, Message, ToWorker
+
+EXIT_WAIT_S = 10.0
+POLL_S = 0.005
+
+
+class WorkerProcess:
+    """One child. Its listener hears its messages, and last of all one `Exited`."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._reader = wire.FrameReader(wire.FROM_WORKER)
+        self._unsent = bytearray()  # at most the plans in flight
+        self._listener: Callable[[Message], None] = lambda message: None
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(False)
+        search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        with theirs, contextlib.ExitStack() as on_error:
+            on_error.enter_context(self._socket)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", *arguments, str(theirs.fileno()), str(os.getpid())],
+                env=os.environ | {"PYTHONPATH": search_path},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the host to handle
+            )
+            on_error.pop_all()
+        self.pid = self._process.pid
+
+    @property
+    def has_exited(self) -> bool:
+        return self._process.poll() is not None
+
+    def listen(self, listener: Callable[[Message], None]) -> None:
+        self._listener = listener
+        self._loop.add_reader(self._socket, self._read)
+
+    def send(self, message: ToWorker) -> None:
+        if self._is_connected:
+            self._unsent += wire.frame(message)
+            self._write()
+
+    def kill(self) -> None:
+        if not self.has_exited:  # until it is reaped, its id cannot be another's
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self._disconnect()
+
+    @property
+    def _is_connected(self) -> bool:
+        return self._socket.fileno() >= 0
+
+    def _write(self) -> None:
+        try:
+            del self._unsent[: self._socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()  # it is dead, and the reader is about to find out how
+        if self._unsent:
+            self._loop.add_writer(self._socket, self._write)
+        else:
+            self._loop.remove_writer(self._socket.fileno())
+
+    def _read(self) -> None:
+        try:
+            data = self._socket.recv(wire.READ_BYTES)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self._disconnect()
+            return
+        try:
+            messages = list(self._reader.feed(data))
+        except (msgspec.DecodeError, InvariantError) as error:
+            self._listener(Dying(f"it sent a damaged message: {error}"))
+            self.kill()
+            return
+        for message in messages:
+            self._listener(message)
+
+    def _disconnect(self) -> None:
+        if self._is_connected:
+            self._loop.remove_reader(self._socket)
+            self._loop.remove_writer(self._socket)
+            self._socket.close()
+            self._loop.call_soon(self._reap, self._loop.time() + EXIT_WAIT_S)
+
+    def _reap(self, due: float) -> None:
+        if self.has_exited:
+            self._listener(Exited(self._process.returncode))
+        elif self._loop.time() < due:
+            self._loop.call_later(POLL_S, self._reap, due)
+        else:
+            self.kill()
+            self._listener(Exited(-signal.SIGKILL))
+
+
+class Processes:
+    """Starts workers, and leaves none behind."""
+
+    def __init__(self, *arguments: str) -> None:
+        self._arguments = arguments  # a module and its own arguments
+        self._started: list[WorkerProcess] = []
+        self._early: WorkerProcess | None = None
+
+    def launch_early(self) -> None:
+        """Let the first worker do its imports while the host reads the model's files."""
+        self._early = self.launch()
+
+    def launch(self) -> WorkerProcess:
+        worker, self._early = self._early, None
+        if worker is None:
+            worker = WorkerProcess(self._arguments)
+            self._started = [other for other in self._started if not other.has_exited] + [worker]
+        return worker
+
+    async def aclose(self) -> None:
+        for worker in self._started:
+            worker.kill()
+        with anyio.move_on_after(EXIT_WAIT_S, shield=True):
+            for worker in self._started:
+                while not worker.has_exited:  # noqa: ASYNC110 (a child's exit has no portable event)
+                    await anyio.sleep(POLL_S)

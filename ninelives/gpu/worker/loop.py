@@ -1,0 +1,127 @@
+"""The worker's life: warm up, wait for a model, load it, then execute plans until the host goes."""
+
+import ctypes
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn, Protocol
+
+import msgspec
+
+from ninelives.actors.report import describe
+from ninelives.errors import StartupError
+from ninelives.gpu import wire
+from ninelives.messages import Dying, Load, Loaded, Message, OutOfMemory, Plan, Starting, StepResult, ToWorker
+from ninelives.specs.worker import WorkerSpec
+
+HEARTBEAT_S = 0.25
+PR_SET_PDEATHSIG = 1
+
+
+class Device(Protocol):
+    def canary(self) -> list[float]: ...
+    def execute(self, plan: Plan) -> StepResult: ...
+
+
+OpenDevice = Callable[[WorkerSpec, Callable[[int, int], None]], Device]
+
+
+class Executor:
+    """Answers plans. A step is never retried in place, so one that runs out of memory ends its epoch."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._ended_epoch = -1
+
+    def answer(self, plan: Plan) -> StepResult | OutOfMemory | None:
+        if plan.epoch == self._ended_epoch:
+            return None
+        try:
+            return self._device.execute(plan)
+        except MemoryError:
+            self._ended_epoch = plan.epoch
+            return OutOfMemory(plan.epoch)
+
+
+class Host:
+    """The worker's end of the socket."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._progress = Starting(0, 0)
+
+    def send(self, message: Message) -> None:
+        self._socket.sendall(wire.frame(message))
+
+    def messages(self) -> Iterator[ToWorker]:
+        reader = wire.FrameReader(wire.TO_WORKER)
+        while data := self._socket.recv(wire.READ_BYTES):
+            yield from reader.feed(data)
+
+    def report(self, done_bytes: int, total_bytes: int) -> None:
+        self._progress = Starting(done_bytes, total_bytes)
+
+    @contextmanager
+    def heartbeat(self) -> Iterator[None]:
+        """Show that a long start is not a frozen one. Nothing else may send meanwhile."""
+        done = threading.Event()
+
+        def beat() -> None:
+            with suppress(OSError):
+                while not done.wait(HEARTBEAT_S):
+                    self.send(self._progress)
+
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+
+def run(warm_up: Callable[[], OpenDevice]) -> NoReturn:
+    """Be a worker. The last two arguments of the command are the socket and the host's process id."""
+    descriptor, host_pid = map(int, sys.argv[-2:])
+    _die_with(host_pid)
+    host = Host(descriptor)
+    try:
+        _serve(host, warm_up)
+    except ConnectionError:
+        pass
+    except Exception as error:
+        with suppress(OSError):
+            host.send(Dying(str(error) if isinstance(error, StartupError) else describe(error)))
+        os._exit(1)
+    os._exit(0)
+
+
+def _serve(host: Host, warm_up: Callable[[], OpenDevice]) -> None:
+    with host.heartbeat():
+        open_device = warm_up()
+    executor = None
+    for message in host.messages():
+        if isinstance(message, Load):
+            with host.heartbeat():
+                device = open_device(msgspec.msgpack.decode(message.spec, type=WorkerSpec), host.report)
+                canary = device.canary()
+            gc.freeze()  # a full collection over torch's objects would stall a step
+            executor = Executor(device)
+            host.send(Loaded(canary))
+        elif executor and (answer := executor.answer(message)):
+            host.send(answer)
+
+
+def _die_with(host_pid: int) -> None:
+    """A closed socket ends an idle worker anywhere. On Linux the kernel also ends a busy or frozen one."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != host_pid:
+        os._exit(0)

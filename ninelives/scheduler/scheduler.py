@@ -1,0 +1,187 @@
+"""The scheduler actor. It chooses the rows of each step, and whom to preempt when pages run out."""
+
+from bisect import bisect_left, insort
+from itertools import count
+from operator import attrgetter
+
+import msgspec
+
+from ninelives.errors import InvariantError
+from ninelives.messages import (
+    Admission,
+    Commit,
+    Deliver,
+    Job,
+    Launch,
+    Message,
+    Opening,
+    Output,
+    Plan,
+    Recall,
+    Release,
+    RequestEvent,
+    Reserve,
+    Reserved,
+    Retire,
+    Retired,
+    Revoked,
+    Row,
+    Submit,
+    Want,
+    Withdraw,
+)
+from ninelives.scheduler.sequence import Sequence
+
+MAX_ADMISSIONS_PER_STEP = 64  # keeps a step's cost independent of the queue's length
+
+_rank = attrgetter("rank")
+
+
+class Policy(msgspec.Struct, frozen=True, kw_only=True):
+    max_running: int
+    max_steps_in_flight: int
+    page_size: int
+    by_priority: bool
+
+
+class Scheduler:
+    """A step is made in one exchange: `Reserve` to the pool, `Reserved` back, `Launch` to the device."""
+
+    accepts = (Submit, Withdraw, Reserved, Revoked, Retired)
+
+    def __init__(self, epoch: int, policy: Policy, step_tokens: int) -> None:
+        self.step_tokens = step_tokens
+        self._epoch = epoch
+        self._policy = policy
+        self._lease_ids = count(1)
+        self._by_request: dict[int, Sequence] = {}
+        self._by_lease: dict[int, Sequence] = {}
+        self._waiting: list[Sequence] = []  # both lists are sorted by rank
+        self._running: list[Sequence] = []
+        self._closings: list[int] = []
+        self._step = 0
+        self._steps_in_flight = 0
+        self._reserving = False
+        self._admitting = True  # false from a preemption until its victim has its place in the queue again
+
+    def handle(self, message: Message) -> list[Message]:
+        effects: list[Message] = []
+        match message:
+            case Submit():
+                self._admitting = True
+                for job in message.jobs:
+                    self._enqueue(job)
+            case Withdraw():
+                self._admitting = True
+                for request in message.requests:
+                    if sequence := self._by_request.get(request):
+                        effects.append(self._drop(sequence))
+            case Revoked():
+                if sequence := self._by_lease.get(message.lease):
+                    recall = Recall(sequence.job.request, "lease revoked", message.reason)
+                    effects = [self._drop(sequence), Deliver([recall])]
+            case Retired():
+                effects = self._retire(message)
+            case Reserved():
+                self._reserving = False
+                effects = self._launch(message)
+                if not effects:
+                    return []  # the pool has nothing to give until a step retires or a request leaves
+        return effects + self._reserve()
+
+    def _enqueue(self, job: Job) -> None:
+        if job.request in self._by_request:
+            raise InvariantError(f"request {job.request} was submitted twice")
+        sequence = Sequence(job, next(self._lease_ids), by_priority=self._policy.by_priority)
+        self._by_request[job.request] = self._by_lease[sequence.lease] = sequence
+        insort(self._waiting, sequence, key=_rank)
+
+    def _drop(self, sequence: Sequence, *, spoiled: bool = False) -> Release:
+        del self._by_request[sequence.job.request], self._by_lease[sequence.lease]
+        if sequence.last_step:
+            _remove(self._running, sequence)
+            self._closings.append(sequence.lease)
+        else:
+            _remove(self._waiting, sequence)
+        return Release(self._epoch, sequence.lease, sequence.last_step, spoiled)
+
+    def _reserve(self) -> list[Message]:
+        if self._reserving or self._steps_in_flight >= self._policy.max_steps_in_flight:
+            return []
+        wants = []
+        spare = self.step_tokens
+        active = [sequence for sequence in self._running if not sequence.is_finishing]
+        # Rows of one token go first, so that a long prompt never starves the streams.
+        for sequence in sorted(active, key=lambda sequence: sequence.length - sequence.planned > 1):
+            if not spare:
+                break
+            end = min(sequence.length, sequence.planned + spare)
+            wants.append(Want(sequence.lease, sequence.planned, end))
+            spare -= end - sequence.planned
+        seats = min(self._policy.max_running - len(self._running), spare, MAX_ADMISSIONS_PER_STEP)
+        applications = [sequence.application() for sequence in self._waiting[:seats] if self._admitting]
+        if not wants and not applications:
+            return []
+        self._reserving = True
+        return [Reserve(self._epoch, wants, applications, spare)]
+
+    def _launch(self, reserved: Reserved) -> list[Message]:
+        effects: list[Message] = []
+        events: list[RequestEvent] = []
+        if reserved.short and (victim := self._victim()):
+            self._admitting = False
+            effects.append(self._drop(victim))
+            events.append(Recall(victim.job.request, "preempted"))
+        if rows := [row for row in reserved.rows if row.lease in self._by_lease]:
+            effects.append(self._plan(rows, events))
+        if events:
+            effects.append(Deliver(events))
+        return effects
+
+    def _victim(self) -> Sequence | None:
+        """The last in rank, but never the oldest, so that some request always finishes."""
+        if any(sequence.is_finishing for sequence in self._running):
+            return None  # pages are about to come back
+        oldest = min(self._running, key=lambda sequence: sequence.job.request, default=None)
+        return next((sequence for sequence in reversed(self._running) if sequence is not oldest), None)
+
+    def _plan(self, rows: list[Row], events: list[RequestEvent]) -> Launch:
+        self._step += 1
+        self._steps_in_flight += 1
+        openings: list[Opening] = []
+        requests = []
+        for row in rows:
+            sequence = self._by_lease[row.lease]
+            if not sequence.last_step:
+                _remove(self._waiting, sequence)
+                insort(self._running, sequence, key=_rank)
+                openings.append(sequence.open(row.start))
+                events.append(Admission(sequence.job.request, row.start))
+            sequence.launch(row, self._step)
+            requests.append(sequence.job.request)
+        closings, self._closings = self._closings, []
+        return Launch(self._epoch, Plan(self._epoch, self._step, closings, openings, rows), requests)
+
+    def _retire(self, retired: Retired) -> list[Message]:
+        self._steps_in_flight -= 1
+        plan = retired.launch.plan
+        releases: list[Message] = []
+        commits: list[Commit] = []
+        outputs: list[RequestEvent] = []
+        for row, result in zip(plan.rows, retired.results, strict=True):
+            sequence = self._by_lease.get(row.lease)
+            if sequence is None:
+                continue  # its request ended, or was preempted, while the step was in flight
+            outputs.append(Output(sequence.job.request, row.end, result))
+            if result.fault:
+                releases.append(self._drop(sequence, spoiled=True))
+                continue
+            if result.token is not None:
+                sequence.append(result.token)
+            if commit := sequence.commit(row.end, self._policy.page_size):
+                commits.append(commit)
+        return [Retire(self._epoch, plan.step, commits), *releases, Deliver(outputs)]
+
+
+def _remove(ranked: list[Sequence], sequence: Sequence) -> None:
+    del ranked[bisect_left(ranked, sequence.rank, key=_rank)]

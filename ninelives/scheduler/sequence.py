@@ -1,0 +1,65 @@
+"""The scheduler's view of one request, for the life of one lease."""
+
+from ninelives.messages import Application, Commit, Job, Opening, Row
+
+
+class Sequence:
+    """Prefill and decode are one rule: compute until `planned` catches up with `length`."""
+
+    __slots__ = (
+        "committed",
+        "job",
+        "last_step",
+        "lease",
+        "length",
+        "max_length",
+        "planned",
+        "rank",
+        "tokens",
+    )
+
+    def __init__(self, job: Job, lease: int, *, by_priority: bool) -> None:
+        self.job = job
+        self.lease = lease
+        self.rank = (job.priority if by_priority else 0, job.request)  # the lowest is served first
+        self.tokens: list[int] = []  # the log, as far as retired steps have shown it
+        self.length = len(job.tokens)  # of the log, once the steps in flight are done
+        self.max_length = job.max_length
+        self.planned = 0  # positions that are computed, or will be by the steps in flight
+        self.committed = 0  # positions that the pool has been told of
+        self.last_step = 0
+
+    @property
+    def is_finishing(self) -> bool:
+        """It needs no more rows, and its request is about to withdraw it."""
+        return self.length >= self.max_length
+
+    def application(self) -> Application:
+        job = self.job
+        # Logits come from the position before, so that one is computed even if it is cached.
+        first_wanted = job.score_from if job.score_from < job.prompt_length else len(job.tokens)
+        return Application(self.lease, job.tokens, job.max_length, first_wanted - 1, job.salt)
+
+    def open(self, cached_tokens: int) -> Opening:
+        job = self.job
+        self.tokens = list(job.tokens)
+        self.committed = cached_tokens
+        return Opening(self.lease, job.tokens, job.prompt_length, job.sampling, job.score_from)
+
+    def launch(self, row: Row, step: int) -> None:
+        self.planned = row.end
+        self.last_step = step
+        if row.end == self.length:
+            self.length += 1
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        if token in self.job.sampling.stop_token_ids:
+            self.max_length = len(self.tokens)
+
+    def commit(self, computed: int, page_size: int) -> Commit | None:
+        start, end = self.committed, computed - computed % page_size
+        if end <= start:
+            return None
+        self.committed = end
+        return Commit(self.lease, start, self.tokens[start:end])
