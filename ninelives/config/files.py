@@ -1,0 +1,94 @@
+"""Finds a model's files, in a folder or on the hub, and reads its configuration."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from ninelives.config.settings import EngineSettings
+from ninelives.errors import StartupError
+from ninelives.specs.model import ModelSpec, check_architecture, read_spec
+
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+WEIGHT_FILES = ["*.safetensors"]
+
+
+def fetch(model: str, settings: EngineSettings, patterns: list[str]) -> Path:
+    """Return the model's folder, with the files that match. A hub id is downloaded, or found in the cache."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path.absolute()
+    if path.exists() or model.startswith(("/", ".", "~")):
+        raise StartupError(f"{model} is not a folder; give the folder that holds config.json, or a hub id.")
+
+    from huggingface_hub import errors, snapshot_download
+    from tqdm.auto import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]  # generic only in its stubs
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            options.update(disable=not sys.stderr.isatty(), leave=False, delay=0.5)
+            super().__init__(*args, **options)
+
+    try:
+        folder = snapshot_download(
+            model,
+            revision=settings.revision,
+            cache_dir=settings.download_dir,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*", "consolidated*"],
+            tqdm_class=Bar,
+        )
+    except errors.GatedRepoError:
+        raise StartupError(f"{model} is gated; accept its terms on the hub and set HF_TOKEN.") from None
+    except errors.RevisionNotFoundError:
+        raise StartupError(f"{model} has no revision {settings.revision}.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise StartupError(f"{model} is neither a folder nor a model that the hub lets you read.") from None
+    except Exception as error:
+        raise StartupError(
+            f"{model} is not a folder, and cannot be downloaded: {first_line(error)}"
+        ) from None
+    return Path(folder)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise StartupError(f"{path} is missing.") from None
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{path} cannot be read as JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise StartupError(f"{path} does not hold a JSON object.")
+    return value
+
+
+def read_model(folder: Path) -> tuple[ModelSpec, dict[str, Any]]:
+    """Return the model's spec, and its generation settings with every end-of-text id in `eos_token_id`."""
+    raw = read_json(folder / "config.json")
+    check_architecture(raw)
+
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.for_model(**raw).to_dict()
+    except Exception as error:
+        raise StartupError(f"{folder / 'config.json'} is not valid: {first_line(error)}") from None
+    path = folder / "generation_config.json"
+    generation = read_json(path) if path.exists() else {}
+    ends = [source.get("eos_token_id") for source in (raw, generation)]
+    generation["eos_token_id"] = [i for end in ends for i in (end if isinstance(end, list) else [end])]
+    return read_spec(config), generation
+
+
+def first_line(error: Exception) -> str:
+    """Another library's complaint, cut down to end one sentence of ours."""
+    words = " ".join(str(error).split()) or type(error).__name__
+    return words.split(". ")[0][:300].rstrip(".") + "."
+
+
+def weight_bytes(folder: Path) -> int:
+    """An estimate for sizing the cache. The worker is the one to say which files are missing or damaged."""
+    paths = [path for path in folder.glob("*.safetensors") if not path.name.startswith("consolidated")]
+    return sum(path.stat().st_size for path in paths if path.exists())

@@ -1,0 +1,123 @@
+"""Every setting, declared once. The flags, `--help`, the library's arguments and the docs come from here."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from ninelives.errors import StartupError
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+SecondsOrZero = Annotated[float, Meta(ge=0, le=1e9)]
+
+
+def _doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """Engine"""
+
+    served_model_name: Annotated[
+        tuple[str, ...], _doc("Names in the API. Replies and metrics carry the first. Default: the model.")
+    ] = ()
+    revision: Annotated[str | None, _doc("Branch, tag or commit on the hub.")] = None
+    download_dir: Annotated[str | None, _doc("Where downloads go. Default: the hub's cache.")] = None
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
+        _doc("Width of the KV cache, and the least width of activations. Weights keep their stored width."),
+    ] = "auto"
+    kernels: Annotated[
+        Literal["auto", "reference", "cpu", "triton", "flashinfer"],
+        _doc("Kernel backend. `triton` and `flashinfer` are not built yet, and are refused."),
+    ] = "auto"
+    max_model_len: Annotated[
+        Count | None, _doc("Longest prompt plus output. Default: the model's, or what fits the KV cache.")
+    ] = None
+    max_num_seqs: Annotated[Count, _doc("Most requests that run at once.")] = 256
+    max_num_batched_tokens: Annotated[Count, _doc("Most tokens in one step.")] = 256
+    max_num_queued_reqs: Annotated[
+        Annotated[int, Meta(ge=0)], _doc("Most requests beyond `--max-num-seqs`. More get a 503.")
+    ] = 8192
+    max_logprobs: Annotated[
+        Annotated[int, Meta(ge=0, le=1024)], _doc("Most alternatives that a request may ask for, per token.")
+    ] = 20
+    block_size: Annotated[Annotated[int, Meta(ge=1, le=4096)], _doc("Tokens in a KV page.")] = 16
+    kv_cache_memory_bytes: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        _doc("Size of the KV cache. Default: 4 GiB, or less if memory is short or no load could fill it."),
+    ] = None
+    num_gpu_blocks_override: Annotated[Count | None, _doc("Size of the KV cache, in pages.")] = None
+    enable_prefix_caching: Annotated[bool, _doc("Reuse the pages of prefixes seen before.")] = True
+    scheduling_policy: Annotated[
+        Literal["fcfs", "priority"], _doc("Serve by arrival, or by the request's `priority`, lowest first.")
+    ] = "fcfs"
+    async_scheduling: Annotated[bool, _doc("Keep two steps in flight.")] = True
+    seed: Annotated[int | None, _doc("Makes the seeds of unseeded requests repeat from run to run.")] = None
+    step_timeout: Annotated[
+        Seconds | None,
+        _doc(
+            "Seconds with no progress that make a hang. Default: "
+            "`VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS`, or 300."
+        ),
+    ] = None
+    queue_timeout: Annotated[Seconds, _doc("Seconds that a request may wait for its first step.")] = 3600.0
+    warm_spare: Annotated[bool, _doc("Keep a spare worker with its imports done, to shorten restarts.")] = (
+        True
+    )
+
+
+class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """Server"""
+
+    host: Annotated[
+        str | None, _doc("Address to listen on. Default: 127.0.0.1, or 0.0.0.0 inside Kubernetes.")
+    ] = None
+    port: Annotated[Annotated[int, Meta(ge=0, le=65535)], _doc("Port to listen on.")] = 8000
+    api_key: Annotated[
+        tuple[Annotated[str, Meta(min_length=1)], ...],
+        _doc("Keys that clients must present. Default: `VLLM_API_KEY`, or none."),
+    ] = ()
+    enable_prompt_tokens_details: Annotated[bool, _doc("Report `cached_tokens` in `usage`.")] = False
+    sse_keep_alive_interval: Annotated[
+        SecondsOrZero, _doc("Seconds of silence after which a stream gets a comment. 0 sends none.")
+    ] = 10.0
+    write_timeout: Annotated[Seconds, _doc("Seconds after which a client that reads nothing is dropped.")] = (
+        300.0
+    )
+    shutdown_timeout: Annotated[SecondsOrZero, _doc("Seconds that SIGTERM waits for open requests.")] = 30.0
+
+
+Settings = TypeVar("Settings", EngineSettings, ServerSettings)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def read_settings(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
+    """Check settings given by name. None asks for the default."""
+    fields = {field.name: field for field in msgspec.structs.fields(kind)}
+    checked = {}
+    for name, value in values.items():
+        if name not in fields:
+            hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, fields, 1))
+            raise StartupError(f"There is no setting {name}{hint or '.'}")
+        if value is None:
+            continue
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if isinstance(value, str) and fields[name].default == ():
+            value = (value,)
+        try:
+            checked[name] = msgspec.convert(value, fields[name].type)
+        except msgspec.ValidationError as error:
+            reason = re.sub(r" - at .*", "", str(error))
+            shown = "its value" if name == "api_key" else repr(value)
+            raise StartupError(f"{flag(name)} cannot be {shown}: {reason}.") from None
+    return kind(**checked)

@@ -1,0 +1,45 @@
+"""One epoch of a core: a scheduler, a block pool and a GPU-step actor that live and die together."""
+
+from dataclasses import dataclass
+
+from ninelives.actors.mailbox import Mailbox
+from ninelives.blocks.pool import BlockPool
+from ninelives.config.resolve import Deployment
+from ninelives.core.inquest import Span
+from ninelives.gpu.step import GpuStep
+from ninelives.scheduler.scheduler import Policy, Scheduler
+
+
+@dataclass(frozen=True)
+class Cast:
+    """The classes that play a core's actors. The chaos harness hands in faulty ones."""
+
+    scheduler: type[Scheduler] = Scheduler
+    pool: type[BlockPool] = BlockPool
+    gpu: type[GpuStep] = GpuStep
+
+
+class Epoch:
+    def __init__(self, number: int, deployment: Deployment, step_tokens: int, cast: Cast) -> None:
+        settings = deployment.settings
+        policy = Policy(
+            max_running=settings.max_num_seqs,
+            max_steps_in_flight=2 if settings.async_scheduling else 1,
+            page_size=deployment.capacity.page_size,
+            by_priority=settings.scheduling_policy == "priority",
+        )
+        self.number = number
+        self.scheduler = cast.scheduler(number, policy, step_tokens)
+        self.pool = cast.pool(number, deployment.capacity, prefix_caching=settings.enable_prefix_caching)
+        self.gpu = cast.gpu()
+        actors = (self.scheduler, self.pool, self.gpu)
+        self.mailbox = Mailbox({kind: actor.handle for actor in actors for kind in actor.accepts})
+
+    def spans(self) -> dict[int, Span]:
+        """The requests in the unretired steps, and where their rows end."""
+        spans: dict[int, Span] = {}
+        for launch in self.gpu.unretired:
+            for request, row in zip(launch.requests, launch.plan.rows, strict=True):
+                earlier = spans.get(request)
+                spans[request] = (earlier[0], max(earlier[1], row.end)) if earlier else (row.end, row.end)
+        return spans

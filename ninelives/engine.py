@@ -1,0 +1,168 @@
+"""The public Engine."""
+
+import os
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from typing import Any
+
+import anyio
+import anyio.to_thread
+
+from ninelives.config import files
+from ninelives.config.resolve import Deployment, choose_kernels, resolve, spare_memory_bytes
+from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.gpu.process import Processes
+from ninelives.lifecycle.request import Request
+from ninelives.lifecycle.results import Result
+from ninelives.lifecycle.stream import Stream
+from ninelives.lifecycle.validation import Validator, ValidRequest
+from ninelives.observe.log import log
+from ninelives.observe.status import Status
+from ninelives.text.tokenizer import Tokenizer, load_tokenizer
+from ninelives.tree import Tree
+
+Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
+Messages = Sequence[Mapping[str, Any]]
+
+WORKER_COMMAND = ("ninelives.gpu.worker",)
+INLINE_SIZE = 2048  # characters or token ids; a larger input is prepared in a thread
+PREPARING_THREADS = 4
+
+
+class Engine:
+    """A model behind supervised actors. Get one from `Engine.open`, and use it on that event loop.
+
+    The options of a call are those of docs/api.md, by name. Bad input raises InvalidRequest.
+    """
+
+    def __init__(
+        self, deployment: Deployment, tokenizer: Tokenizer, generation: Mapping[str, Any], tree: Tree
+    ) -> None:
+        self._deployment = deployment
+        self._tokenizer = tokenizer
+        self._validator = Validator(deployment, tokenizer, generation)
+        self._tree = tree
+        self._threads = anyio.CapacityLimiter(PREPARING_THREADS)
+
+    @staticmethod
+    def open(model: str | os.PathLike[str], **flags: Any) -> AbstractAsyncContextManager["Engine"]:
+        """Serve a hub id or a folder until the block ends. `flags` are the engine flags of `ninelives serve`.
+
+        Raises StartupError if the flags or the model cannot work. No process outlives the block.
+        """
+        return open_engine(os.fspath(model), read_settings(EngineSettings, flags))
+
+    @property
+    def model(self) -> str:
+        """The hub id or folder."""
+        return self._deployment.model
+
+    @property
+    def served_model_names(self) -> tuple[str, ...]:
+        return self._deployment.names
+
+    @property
+    def max_model_len(self) -> int:
+        return self._deployment.worker.max_length
+
+    async def generate(self, prompt: Prompt, **options: Any) -> Result:
+        """Continue a text or a list of token ids, or each of a list of them."""
+        async with self.stream(prompt, **options) as stream:
+            return await stream.result()
+
+    async def chat(self, messages: Messages, **options: Any) -> Result:
+        """Answer a conversation, rendered by the model's chat template."""
+        async with self.stream_chat(messages, **options) as stream:
+            return await stream.result()
+
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+        """`generate`, delta by delta."""
+        return self._stream(partial(self._validator.completion, prompt, options), _is_small(prompt))
+
+    def stream_chat(self, messages: Messages, **options: Any) -> Stream:
+        """`chat`, delta by delta."""
+        is_small = _is_small(messages) and not options.get("chat_template_kwargs")
+        return self._stream(partial(self._validator.chat, messages, options), is_small)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of these tokens, special ones included."""
+        self._validator.check_token_ids(token_ids, "token_ids")
+        return self._tokenizer.decode(token_ids)
+
+    def status(self) -> Status:
+        """Workers, pool, requests and recent incidents. It never waits for a step."""
+        return self._tree.status()
+
+    def metrics(self) -> str:
+        """The metrics in Prometheus' text format."""
+        return self._tree.metrics.render(self.status())
+
+    async def wait_failed(self) -> str:
+        """Wait until the engine has given up or been closed, and return why."""
+        await self._tree.ended.wait()
+        return self._tree.failure
+
+    def _stream(self, validate: Callable[[], list[ValidRequest]], is_small: bool) -> Stream:
+        async def start() -> list[Request]:
+            self._tree.requests.begin_preparing()
+            try:
+                valids = (
+                    validate()
+                    if is_small
+                    else await anyio.to_thread.run_sync(validate, limiter=self._threads)
+                )
+            finally:
+                self._tree.requests.end_preparing()
+            return self._tree.submit(valids)
+
+        return Stream(start, self._tree.stop, self._tokenizer, self._deployment.settings.queue_timeout)
+
+
+@asynccontextmanager
+async def open_engine(
+    model: str, settings: EngineSettings, worker_command: Sequence[str] = WORKER_COMMAND
+) -> AsyncIterator[Engine]:
+    """`Engine.open`, for the commands. The chaos harness hands in a worker of its own."""
+    processes = Processes(*worker_command, choose_kernels(settings))
+    try:
+        processes.launch_early()
+        deployment, tokenizer, generation = await anyio.to_thread.run_sync(
+            _read_files, model, settings, abandon_on_cancel=True
+        )
+        for notice in deployment.notices:
+            log.warning(notice)
+        tree = Tree(deployment, tokenizer, processes.launch)
+        try:
+            engine = Engine(deployment, tokenizer, generation, tree)
+            await tree.start()
+            yield engine
+        finally:
+            tree.close()
+    finally:
+        await processes.aclose()
+
+
+def _read_files(model: str, settings: EngineSettings) -> tuple[Deployment, Tokenizer, dict[str, Any]]:
+    """Settings are resolved twice: to refuse them before a long download, then with the weights' size."""
+    folder = files.fetch(model, settings, files.SMALL_FILES)
+    spec, generation = files.read_model(folder)
+    tokenizer, eos = load_tokenizer(folder)
+    generation["eos_token_id"].append(eos)
+    resolve(model, folder, spec, settings, spare_memory_bytes(0))
+    folder = files.fetch(model, settings, files.SMALL_FILES + files.WEIGHT_FILES)
+    spare_bytes = spare_memory_bytes(files.weight_bytes(folder))
+    return resolve(model, folder, spec, settings, spare_bytes), tokenizer, generation
+
+
+def _is_small(value: object, depth: int = 0) -> bool:
+    """Whether preparing an input takes less time than handing it to a thread."""
+    if isinstance(value, str):
+        return len(value) <= INLINE_SIZE >> depth
+    if isinstance(value, Mapping) and len(value) <= 4:
+        value = list(value.values())
+    if not isinstance(value, list | tuple):
+        return not isinstance(value, Mapping)
+    if depth == 0 and len(value) <= INLINE_SIZE and set(map(type, value)) == {int}:
+        return True
+    return depth < 2 and len(value) <= 8 and all(_is_small(item, depth + 1) for item in value)

@@ -1,0 +1,63 @@
+"""What a request may ask for, declared once for the library and for HTTP, with the limits of each field."""
+
+import sys
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from ninelives.config.fields import Natural, read_field
+from ninelives.errors import InvalidRequest
+
+MAX_N = 128
+MAX_CHOICES = 1024  # prompts times n
+MAX_STOPS = 256
+MAX_STOP_CHARS = 1024
+MAX_LISTED_TOKENS = 1024  # in logit_bias and stop_token_ids
+MAX_ALLOWED_TOKENS = 65_536
+MAX_SALT_CHARS = 1024
+
+_FINITE = sys.float_info.max
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
+_Bias = Annotated[float, Meta(ge=-_FINITE, le=_FINITE)]
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    max_tokens: Natural | None = None
+    min_tokens: Natural = 0
+    n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
+    seed: int | None = None
+    temperature: Annotated[float, Meta(ge=0, le=_FINITE)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = 0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Meta(gt=0, le=_FINITE)] = 1.0
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    logit_bias: Annotated[dict[int, _Bias], Meta(max_length=MAX_LISTED_TOKENS)] = {}
+    allowed_token_ids: Annotated[list[int], Meta(min_length=1, max_length=MAX_ALLOWED_TOKENS)] | None = None
+    ignore_eos: bool = False
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOPS)] = []
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_LISTED_TOKENS)] = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: Natural | None = None
+    prompt_logprobs: Natural | None = None
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
+    cache_salt: Annotated[str, Meta(max_length=MAX_SALT_CHARS)] = ""
+    add_special_tokens: bool | None = None  # by default, for a prompt but not for a chat
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+_TYPES = {field.name: field.type for field in msgspec.structs.fields(Options)}
+
+
+def read_options(values: Mapping[str, Any]) -> Options:
+    """Check each field's type and range. None asks for the default."""
+    if unknown := values.keys() - _TYPES.keys():
+        raise InvalidRequest(f"There is no option {min(unknown)}.", min(unknown))
+    return Options(**{name: read_field(name, v, _TYPES[name]) for name, v in values.items() if v is not None})

@@ -1,0 +1,130 @@
+"""The request actor. Its log is the truth; all that a core and a worker hold is a cache of it."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from ninelives.errors import (
+    EngineBusy,
+    InvariantError,
+    NinelivesError,
+    RequestFailed,
+    RequestQuarantined,
+)
+from ninelives.lifecycle.states import Move, State, after
+from ninelives.lifecycle.validation import ValidRequest
+from ninelives.messages import Admission, Conviction, Job, Output, Recall, RequestEvent, Score
+from ninelives.text.detokenizer import Detokenizer
+from ninelives.text.stops import StopScanner
+from ninelives.text.tokenizer import Tokenizer
+
+FinishReason = Literal["stop", "length"]
+
+
+class Request:
+    def __init__(self, number: int, valid: ValidRequest, tokenizer: Tokenizer, now: float) -> None:
+        self.id = number
+        self.valid = valid
+        self.state = State.PREPARING
+        self.on_change: Callable[[], None] = lambda: None
+
+        # The log only grows, and readers keep their own cursors into it.
+        self.tokens: list[int] = []
+        self.texts: list[str] = []  # what each token released
+        self.scores: list[Score] = []
+        self.prompt_scores: list[Score] = []  # from the prompt's second token on
+
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
+        self.error: NinelivesError | None = None
+        self.cached_tokens = 0
+
+        self.arrived_at = now
+        self.admitted_at: float | None = None
+        self.first_token_at: float | None = None
+        self.last_token_at = now
+
+        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=valid.skip_special_tokens)
+        self._stops = StopScanner(valid.stops, keep_match=valid.include_stop)
+        self._was_revoked = False
+
+    def job(self) -> Job:
+        valid = self.valid
+        scoring = valid.sampling.prompt_logprobs is not None
+        return Job(
+            request=self.id,
+            priority=valid.priority,
+            tokens=valid.prompt + tuple(self.tokens),
+            prompt_length=len(valid.prompt),
+            max_length=len(valid.prompt) + max(valid.max_tokens, 1),
+            score_from=1 + len(self.prompt_scores) if scoring else len(valid.prompt),
+            sampling=valid.sampling,
+            salt=valid.salt,
+        )
+
+    def handle(self, event: RequestEvent, now: float) -> None:
+        """Raises a NinelivesError for a fault that ends this request."""
+        match event:
+            case Output():
+                self.state = after(self.state, Move.ADVANCE)
+                self._advance(event, now)
+            case Admission():
+                self.state = after(self.state, Move.ADMIT)
+                if self.admitted_at is None:
+                    self.admitted_at, self.cached_tokens = now, event.cached_tokens
+            case Recall():
+                self.state = after(self.state, Move.RECALL)
+                if event.cause == "lease revoked" and self._was_revoked:
+                    raise RequestFailed(f"The request's lease was revoked twice: {event.detail}.")
+                self._was_revoked |= event.cause == "lease revoked"
+            case Conviction(proven=True):
+                raise RequestQuarantined(
+                    "This request crashes the engine whenever it runs; do not repeat it."
+                )
+            case Conviction():
+                raise EngineBusy("The engine crashed while this request ran alone; try it again later.")
+
+    def _advance(self, output: Output, now: float) -> None:
+        result, valid = output.result, self.valid
+        if result.fault:
+            raise RequestFailed(f"The model failed on this request: {result.fault}.")
+        if result.prompt_scores:
+            self.prompt_scores += result.prompt_scores
+        if result.token is None:
+            return
+        if output.end != len(valid.prompt) + len(self.tokens):
+            raise InvariantError(f"a token came for position {output.end}, which is not the end of the log")
+        if self.first_token_at is None:
+            self.first_token_at = now
+        self.last_token_at = now
+        if valid.max_tokens == 0:
+            self._finish("length", None)  # only the prompt's scores were wanted
+            return
+        text, reason, stop = self._read(result.token)
+        self.tokens.append(result.token)
+        self.texts.append(text)
+        if result.score:
+            self.scores.append(result.score)
+        if reason:
+            self._finish(reason, stop)
+
+    def _read(self, token: int) -> tuple[str, FinishReason | None, str | int | None]:
+        """Return the text that a new token releases, and why it ends the request, if it does."""
+        valid, count = self.valid, len(self.tokens) + 1
+        is_stop = token in valid.sampling.stop_token_ids
+        is_last = is_stop or count == valid.max_tokens
+        piece = "" if is_stop and not valid.include_stop else self._detokenizer.push(token)
+        if is_last:
+            piece += self._detokenizer.flush()
+        text, stop = self._stops.push(piece, armed=count > valid.sampling.min_tokens)
+        if stop is not None:
+            return text, "stop", stop
+        if not is_last:
+            return text, None, None
+        text += self._stops.flush()
+        if is_stop:
+            return text, "stop", None if token in valid.eos_token_ids else token
+        return text, "length", None
+
+    def _finish(self, reason: FinishReason, stop: str | int | None) -> None:
+        self.finish_reason, self.stop_reason = reason, stop
+        self.state = after(self.state, Move.FINISH)

@@ -1,0 +1,188 @@
+"""A reader of requests' logs. The engine never waits for it, and it holds nothing but cursors."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import msgspec
+
+from ninelives.errors import EngineBusy, NinelivesError
+from ninelives.lifecycle.request import Request
+from ninelives.lifecycle.results import Choice, Delta, Logprob, Result, Usage
+from ninelives.lifecycle.states import State
+from ninelives.messages import Score
+from ninelives.text.tokenizer import Tokenizer
+
+MAX_DELTA_TOKENS = 128  # a reader that lags catches up in pieces, and lets the loop run between them
+
+
+@dataclass(slots=True)
+class _Cursor:
+    request: Request
+    tokens: int = 0
+    prompt_scores: int = 0
+
+
+class Stream:
+    """The deltas of one call. Use it with `async with`, then iterate.
+
+    Entering validates and queues the call, and raises InvalidRequest, EngineBusy, RequestQuarantined or
+    EngineFailed with nothing held. Iterating raises RequestFailed, EngineBusy or EngineFailed once the
+    tokens from before the failure have been read. Leaving frees whatever has not finished.
+    """
+
+    def __init__(
+        self,
+        start: Callable[[], Awaitable[list[Request]]],
+        stop: Callable[[Sequence[Request], NinelivesError | None], None],
+        tokenizer: Tokenizer,
+        queue_timeout_s: float,
+    ) -> None:
+        self._start: Callable[[], Awaitable[list[Request]]] | None = start
+        self._stop = stop
+        self._piece = tokenizer.piece
+        self._queue_timeout_s = queue_timeout_s
+        self._requests: list[Request] = []
+        self._open: dict[int, _Cursor] = {}
+        self._changed: dict[int, None] = {}  # an ordered set of choices
+        self._wake = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_lagging = False
+
+    @property
+    def request_ids(self) -> list[int]:
+        """The engine's id for each choice, as incidents name them."""
+        return [request.id for request in self._requests]
+
+    @property
+    def prompt_token_ids(self) -> list[tuple[int, ...]]:
+        """The prompt of each choice."""
+        return [request.valid.prompt for request in self._requests]
+
+    @property
+    def usage(self) -> Usage:
+        """Counts the tokens that have been read so far."""
+        firsts = [request for request in self._requests if request.valid.sample == 0]
+        unread = sum(len(cursor.request.tokens) - cursor.tokens for cursor in self._open.values())
+        return Usage(
+            prompt_tokens=sum(len(request.valid.prompt) for request in firsts),
+            completion_tokens=sum(len(request.tokens) for request in self._requests) - unread,
+            cached_tokens=sum(request.cached_tokens for request in firsts),
+        )
+
+    async def __aenter__(self) -> Self:
+        start, self._start = self._start, None
+        if start is None:
+            raise RuntimeError("A stream can be entered only once.")
+        self._requests = await start()
+        if error := next((request.error for request in self._requests if request.error), None):
+            self._stop(self._requests, None)
+            raise error
+        for index, request in enumerate(self._requests):
+            self._open[index] = _Cursor(request)
+            request.on_change = partial(self._notice, index)
+        self._timer = asyncio.get_running_loop().call_later(self._queue_timeout_s, self._expire)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._stop(self._requests, None)
+        for request in self._requests:
+            request.on_change = lambda: None  # breaks the cycle, so that the log is freed at once
+
+    def __aiter__(self) -> Self:
+        if not self._requests:
+            raise RuntimeError("Enter the stream with `async with` before iterating.")
+        return self
+
+    async def __anext__(self) -> Delta:
+        while self._open:
+            if self._is_lagging:
+                self._is_lagging = False
+                await asyncio.sleep(0)
+            if not self._changed:
+                self._wake.clear()
+                await self._wake.wait()
+            elif delta := self._read(next(iter(self._changed))):
+                return delta
+        raise StopAsyncIteration
+
+    async def result(self) -> Result:
+        """Read the rest of the stream, and fold it."""
+        choices = [Choice(index=i, prompt_token_ids=list(ids)) for i, ids in enumerate(self.prompt_token_ids)]
+        texts: list[list[str]] = [[] for _ in choices]
+        async for delta in self:
+            choice = choices[delta.index]
+            texts[delta.index].append(delta.text)
+            choice.token_ids += delta.token_ids
+            choice.logprobs += delta.logprobs
+            choice.prompt_logprobs += delta.prompt_logprobs
+            if delta.finish_reason:
+                choice.text = "".join(texts[delta.index])
+                choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
+        return Result(**msgspec.structs.asdict(choices[0]), choices=choices, usage=self.usage)
+
+    def _notice(self, index: int) -> None:
+        if error := self._requests[index].error:
+            # The call fails as a whole, so its other choices must not run on behind a slow reader.
+            asyncio.get_running_loop().call_soon(self._stop, self._requests, error)
+        self._changed[index] = None
+        self._wake.set()
+
+    def _expire(self) -> None:
+        if all(request.admitted_at is None for request in self._requests):
+            error = EngineBusy(
+                f"The request waited {self._queue_timeout_s:g} s in the queue; try again later."
+            )
+            self._stop(self._requests, error)
+
+    def _read(self, index: int) -> Delta | None:
+        del self._changed[index]
+        cursor = self._open[index]
+        request, delta = cursor.request, Delta(index=index)
+        if scores := request.prompt_scores[cursor.prompt_scores : cursor.prompt_scores + MAX_DELTA_TOKENS]:
+            first = 1 + cursor.prompt_scores
+            delta.prompt_logprobs = self._logprobs(request.valid.prompt[first : first + len(scores)], scores)
+            cursor.prompt_scores += len(scores)
+        if cursor.prompt_scores == len(request.prompt_scores):
+            span = slice(cursor.tokens, cursor.tokens + MAX_DELTA_TOKENS)
+            delta.text, delta.token_ids = "".join(request.texts[span]), request.tokens[span]
+            if request.scores:
+                delta.logprobs = self._logprobs(delta.token_ids, request.scores[span])
+            cursor.tokens += len(delta.token_ids)
+
+        has_news = bool(delta.token_ids or delta.prompt_logprobs)
+        if cursor.prompt_scores < len(request.prompt_scores) or cursor.tokens < len(request.tokens):
+            self._changed[index], self._is_lagging = None, True
+        elif request.state is State.FINISHED:
+            del self._open[index]
+            delta.finish_reason, delta.stop_reason = request.finish_reason, request.stop_reason
+            return delta
+        elif request.state is State.CANCELLED:
+            del self._open[index]
+        elif request.error:
+            self._changed[index] = None
+            if not has_news:
+                raise request.error
+        return delta if has_news else None
+
+    def _logprobs(self, token_ids: Sequence[int], scores: list[Score]) -> list[Logprob]:
+        piece = self._piece
+        return [
+            Logprob(
+                token_id,
+                piece(token_id),
+                score.logprob,
+                score.rank,
+                tuple(
+                    Logprob(other, piece(other), logprob, rank)
+                    for rank, (other, logprob) in enumerate(
+                        zip(score.top_ids, score.top_logprobs, strict=True), 1
+                    )
+                ),
+            )
+            for token_id, score in zip(token_ids, scores, strict=True)
+        ]

@@ -1,0 +1,203 @@
+"""The request supervisor: one exception boundary for each request, and one exit path for all of them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count
+from typing import Literal
+
+from ninelives.actors.report import describe
+from ninelives.errors import (
+    EngineBusy,
+    EngineFailed,
+    InvalidRequest,
+    NinelivesError,
+    RequestFailed,
+    RequestQuarantined,
+)
+from ninelives.lifecycle.request import Request
+from ninelives.lifecycle.states import ENDED, Move, State, after
+from ninelives.lifecycle.validation import ValidRequest
+from ninelives.messages import (
+    Conviction,
+    Deliver,
+    Ended,
+    GaveUp,
+    Incident,
+    Message,
+    Output,
+    Progress,
+    Recall,
+    RequestEvent,
+    Submit,
+    Withdraw,
+)
+from ninelives.text.tokenizer import Tokenizer
+
+
+class RequestSupervisor:
+    accepts = (Deliver, GaveUp)
+
+    def __init__(
+        self, tokenizer: Tokenizer, limit: int, clock: Callable[[], float], actor: type[Request] = Request
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._limit = limit
+        self._clock = clock
+        self._actor = actor
+        self._ids = count(1)
+        self._live: dict[int, Request] = {}
+        self._states: Counter[State] = Counter()
+        self._closed_because: str | None = None
+
+    def counts(self) -> dict[str, int]:
+        """Requests by state. The ended states count all that ever ended."""
+        return {state.value: self._states[state] for state in State}
+
+    def begin_preparing(self) -> None:
+        """Hold a place for a call whose input is still being tokenized."""
+        self._check_room(1)
+        self._states[State.PREPARING] += 1
+
+    def end_preparing(self) -> None:
+        self._states[State.PREPARING] -= 1
+
+    def spawn(self, valids: Sequence[ValidRequest]) -> tuple[list[Request], Submit]:
+        """Start all of these, or none."""
+        if len(valids) > self._limit:
+            raise InvalidRequest(f"n makes {len(valids)} choices; this engine holds {self._limit}.", "n")
+        self._check_room(len(valids))
+        requests = [self._actor(next(self._ids), valid, self._tokenizer, self._clock()) for valid in valids]
+        submit = Submit([request.job() for request in requests])
+        for request in requests:
+            request.state = after(request.state, Move.SUBMIT)
+            self._live[request.id] = request
+        self._states[State.QUEUED] += len(requests)
+        return requests, submit
+
+    def stop(self, requests: Iterable[Request], error: NinelivesError | None = None) -> list[Message]:
+        """Cancel these requests, or fail them with `error`. Those that have ended are left alone."""
+        live = [request for request in requests if request.id in self._live]
+        effects: list[Message] = [self._end(request, request.state, error) for request in live]
+        return [Withdraw([request.id for request in live]), *effects] if live else []
+
+    def handle(self, message: Message) -> list[Message]:
+        match message:
+            case Deliver():
+                return self._deliver(message.events)
+            case GaveUp():
+                self._closed_because = self._closed_because or message.reason
+                return self.stop(list(self._live.values()), EngineFailed(message.reason))
+        return []
+
+    def _check_room(self, wanted: int) -> None:
+        if self._closed_because:
+            raise EngineFailed(self._closed_because)
+        if len(self._live) + self._states[State.PREPARING] + wanted > self._limit:
+            raise EngineBusy(f"The engine is at its limit of {self._limit} open requests; try again shortly.")
+
+    def _deliver(self, events: list[RequestEvent]) -> list[Message]:
+        now, tally = self._clock(), _Tally()
+        reports: list[Message] = []
+        ended, jobs = [], {}
+        for event in events:
+            request = self._live.get(event.request)
+            if request is None:
+                continue
+            before, error = request.state, None
+            try:
+                tally.note(request, event, now)
+                request.handle(event, now)
+                if isinstance(event, Recall):
+                    jobs[request.id] = request.job()
+            except Exception as exception:
+                error = _as_failure(exception)
+                reports += _incidents(event, exception)
+            else:
+                if isinstance(event, Recall) and event.cause == "lease revoked":
+                    reports.append(Incident(event.cause, event.detail, [request.id]))
+            if error or request.state in ENDED:
+                ended.append(request.id)
+                jobs.pop(request.id, None)
+                reports.append(self._end(request, before, error))
+            elif request.state is before:
+                request.on_change()
+            else:
+                self._states[before] -= 1
+                self._states[request.state] += 1
+        requests: list[Message] = [Withdraw(ended)] if ended else []
+        if jobs:
+            requests.append(Submit(list(jobs.values())))
+        return [*requests, tally.progress(), *reports]
+
+    def _end(self, request: Request, before: State, error: NinelivesError | None) -> Ended:
+        """The one exit. It calls none of the request's own code, which may be what failed."""
+        del self._live[request.id]
+        if error or request.state is not State.FINISHED:
+            request.state = after(before, Move.FAIL if error else Move.CANCEL)
+            request.error, request.finish_reason = error, None
+        self._states[before] -= 1
+        self._states[request.state] += 1
+        request.on_change()
+
+        now = self._clock()
+        admitted = now if request.admitted_at is None else request.admitted_at
+        first = now if request.first_token_at is None else request.first_token_at
+        unfinished: Literal["error", "abort"] = "error" if error else "abort"
+        return Ended(
+            reason=request.finish_reason or unfinished,
+            prompt_tokens=len(request.valid.prompt),
+            cached_tokens=request.cached_tokens,
+            output_tokens=len(request.tokens),
+            max_tokens=request.valid.max_tokens,
+            queued_s=admitted - request.arrived_at,
+            prefill_s=first - admitted,
+            decode_s=now - first,
+        )
+
+
+class _Tally:
+    """Sums up one delivery, so that the metrics cost one message a step."""
+
+    def __init__(self) -> None:
+        self._prompt_tokens = self._cached_tokens = self._preempted = self._resumed = 0
+        self._first_waits_s: list[float] = []
+        self._gaps_s: list[float] = []
+
+    def note(self, request: Request, event: RequestEvent, now: float) -> None:
+        if isinstance(event, Output) and event.result.token is not None:
+            if request.first_token_at is not None:
+                self._gaps_s.append(now - request.last_token_at)
+                return
+            self._prompt_tokens += len(request.valid.prompt)
+            self._cached_tokens += request.cached_tokens
+            if request.valid.max_tokens:
+                self._first_waits_s.append(now - request.arrived_at)
+        elif isinstance(event, Recall) and request.state is State.RUNNING:
+            self._preempted += event.cause == "preempted"
+            self._resumed += event.cause in ("recovery", "lease revoked")
+
+    def progress(self) -> Progress:
+        return Progress(
+            self._prompt_tokens,
+            self._cached_tokens,
+            self._first_waits_s,
+            self._gaps_s,
+            self._preempted,
+            self._resumed,
+        )
+
+
+def _as_failure(exception: Exception) -> NinelivesError:
+    if isinstance(exception, RequestFailed | EngineBusy):
+        return exception.with_traceback(None)
+    return RequestFailed(f"An internal error ended this request: {type(exception).__name__}.")
+
+
+def _incidents(event: RequestEvent, exception: Exception) -> list[Incident]:
+    if isinstance(event, Conviction):
+        if event.is_repeat:
+            return []
+        cause = "request quarantined" if isinstance(exception, RequestQuarantined) else "request turned away"
+        return [Incident(cause, "it crashed the core while it ran alone", [event.request])]
+    detail = str(exception) if isinstance(exception, RequestFailed) else describe(exception)
+    return [Incident("request failed", detail, [event.request])]

@@ -1,0 +1,194 @@
+"""The one gate. Whatever passes it can be encoded, fits the pool, and always has a token to pick."""
+
+import hashlib
+import random
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from ninelives.config.resolve import Deployment
+from ninelives.errors import InvalidRequest, StartupError
+from ninelives.lifecycle.options import MAX_CHOICES, Options, read_options
+from ninelives.messages import Sampling
+from ninelives.text.chat import render_chat
+from ninelives.text.tokenizer import Tokenizer
+
+MAX_BIAS = 100.0
+MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True, slots=True)
+class ValidRequest:
+    """One choice of one prompt. Only a Validator makes these, and the engine takes nothing else."""
+
+    prompt: tuple[int, ...]
+    sample: int  # which of the prompt's n
+    max_tokens: int
+    sampling: Sampling
+    eos_token_ids: frozenset[int]  # the stop tokens that the model brought
+    stops: tuple[str, ...]  # sorted
+    include_stop: bool
+    skip_special_tokens: bool
+    priority: int
+    salt: str
+
+
+class Validator:
+    """Knows the model. It changes no state but its source of seeds, so it may run in a thread."""
+
+    def __init__(self, deployment: Deployment, tokenizer: Tokenizer, generation: Mapping[str, Any]) -> None:
+        self._tokenizer = tokenizer
+        self._capacity = deployment.capacity
+        self._max_length = deployment.worker.max_length
+        self._vocab_size = deployment.worker.model.vocab_size
+        self._max_logprobs = deployment.settings.max_logprobs
+        self._seeds = random.Random(deployment.settings.seed)
+        ends = generation.get("eos_token_id", ())
+        self._eos = frozenset(i for i in ends if isinstance(i, int) and 0 <= i < self._vocab_size)
+        self._defaults = {name: generation.get(name) for name in MODEL_DEFAULTS}
+        self._defaults["max_tokens"] = generation.get("max_new_tokens")
+        try:
+            read_options(self._defaults)
+        except InvalidRequest as error:
+            raise StartupError(f"generation_config.json cannot be used: {error}") from None
+
+    def completion(self, prompt: object, values: Mapping[str, Any]) -> list[ValidRequest]:
+        """`prompt` is a text, a list of token ids, or a list of either."""
+        options = self._options(values)
+        is_batch = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple)
+        prompts = prompt if is_batch and isinstance(prompt, list | tuple) else [prompt]
+        if len(prompts) * options.n > MAX_CHOICES:
+            raise InvalidRequest(
+                f"prompt and n make {len(prompts) * options.n} choices; the limit is {MAX_CHOICES}.", "prompt"
+            )
+        special = options.add_special_tokens is not False
+        return self._choices((self._tokens(one, "prompt", special) for one in prompts), options)
+
+    def chat(self, messages: object, values: Mapping[str, Any]) -> list[ValidRequest]:
+        options = self._options(values)
+        text = render_chat(
+            self._tokenizer.template,
+            messages,
+            add_generation_prompt=options.add_generation_prompt,
+            continue_final_message=options.continue_final_message,
+            variables=options.chat_template_kwargs,
+        )
+        return self._choices([self._tokens(text, "messages", bool(options.add_special_tokens))], options)
+
+    def _options(self, values: Mapping[str, Any]) -> Options:
+        return read_options(self._defaults | {name: v for name, v in values.items() if v is not None})
+
+    def _tokens(self, prompt: object, field: str, add_special_tokens: bool) -> tuple[int, ...]:
+        if isinstance(prompt, str):
+            _check_text([prompt], field)
+            if self._tokenizer.surely_exceeds(prompt, self._max_length):
+                raise self._too_long(self._max_length + 1, " That count is a lower bound.")
+            prompt = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        if not isinstance(prompt, list | tuple):
+            raise InvalidRequest(f"{field} must be a text, a list of token ids, or a list of either.", field)
+        if not prompt:
+            raise InvalidRequest(f"{field} is empty.", field)
+        if len(prompt) > self._max_length:
+            raise self._too_long(len(prompt))
+        self.check_token_ids(prompt, field)
+        return tuple(prompt)
+
+    def check_token_ids(self, token_ids: Collection[Any], field: str) -> None:
+        if token_ids and (
+            set(map(type, token_ids)) != {int} or min(token_ids) < 0 or max(token_ids) >= self._vocab_size
+        ):
+            raise InvalidRequest(f"{field} must hold token ids from 0 to {self._vocab_size - 1}.", field)
+
+    def _too_long(self, length: int, remark: str = "", *, maximum: int | None = None) -> InvalidRequest:
+        # LiteLLM, langchain and Claude Code each recognise one part of this wording.
+        return InvalidRequest(
+            f"This model's maximum context length is {self._max_length} tokens. "
+            f"The prompt is too long: {length} tokens > {maximum or self._max_length} maximum.{remark}",
+            "input_tokens",
+        )
+
+    def _choices(self, prompts: Iterable[tuple[int, ...]], options: Options) -> list[ValidRequest]:
+        eos = frozenset() if options.ignore_eos else self._eos
+        sampling = self._sampling(options, eos)
+        stops = tuple(sorted({options.stop} if isinstance(options.stop, str) else set(options.stop)))
+        _check_text(stops, "stop")
+        _check_text([options.cache_salt], "cache_salt")
+        return [
+            ValidRequest(
+                prompt=prompt,
+                sample=sample,
+                max_tokens=self._max_tokens(len(prompt), options),
+                sampling=msgspec.structs.replace(sampling, seed=self._seed(options.seed, sample)),
+                eos_token_ids=eos,
+                stops=stops,
+                include_stop=options.include_stop_str_in_output,
+                skip_special_tokens=options.skip_special_tokens,
+                priority=options.priority,
+                salt=options.cache_salt,
+            )
+            for prompt in prompts
+            for sample in range(options.n)
+        ]
+
+    def _max_tokens(self, prompt_length: int, options: Options) -> int:
+        room = self._max_length - prompt_length
+        if options.max_tokens == 0 and options.prompt_logprobs is None:
+            raise InvalidRequest("max_tokens must be at least 1, unless the prompt is scored.", "max_tokens")
+        max_tokens = room if options.max_tokens is None else min(room, options.max_tokens)
+        peak = self._capacity.peak_pages(prompt_length + max(max_tokens, 1))
+        if (room == 0 and options.max_tokens != 0) or peak > self._capacity.num_pages:
+            raise self._too_long(prompt_length, " The reply needs one token.", maximum=self._max_length - 1)
+        if options.min_tokens > max_tokens:
+            raise InvalidRequest(
+                f"min_tokens is more than the {max_tokens} that max_tokens and the context allow.",
+                "min_tokens",
+            )
+        return max_tokens
+
+    def _sampling(self, options: Options, eos: frozenset[int]) -> Sampling:
+        for field in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+            self.check_token_ids(getattr(options, field) or (), field)
+        stop_ids = eos.union(options.stop_token_ids)
+        allowed = set(options.allowed_token_ids or ())
+        if options.min_tokens and (allowed <= stop_ids if allowed else len(stop_ids) == self._vocab_size):
+            raise InvalidRequest("min_tokens leaves no token to pick: each allowed one stops.", "min_tokens")
+        return Sampling(
+            temperature=options.temperature,
+            top_k=options.top_k if 0 < options.top_k < self._vocab_size else 0,
+            top_p=options.top_p,
+            min_p=options.min_p,
+            repetition_penalty=options.repetition_penalty,
+            presence_penalty=options.presence_penalty,
+            frequency_penalty=options.frequency_penalty,
+            logit_bias=tuple((i, max(-MAX_BIAS, min(b, MAX_BIAS))) for i, b in options.logit_bias.items()),
+            allowed_token_ids=tuple(sorted(allowed)),
+            stop_token_ids=tuple(sorted(stop_ids)),
+            min_tokens=options.min_tokens,
+            logprobs=self._alternatives(options.logprobs, "logprobs"),
+            prompt_logprobs=self._alternatives(options.prompt_logprobs, "prompt_logprobs"),
+        )
+
+    def _alternatives(self, count: int | None, field: str) -> int | None:
+        if count is not None and count > self._max_logprobs:
+            raise InvalidRequest(
+                f"{field} is over the limit of {self._max_logprobs} (--max-logprobs).", field
+            )
+        return count and min(count, self._vocab_size)
+
+    def _seed(self, seed: int | None, sample: int) -> int:
+        if seed is None:
+            return self._seeds.getrandbits(64)
+        if not -(2**63) <= seed < 2**64:
+            raise InvalidRequest("seed must fit in 64 bits.", "seed")
+        return int.from_bytes(hashlib.blake2b(f"{seed} {sample}".encode(), digest_size=8).digest())
+
+
+def _check_text(texts: Sequence[str], field: str) -> None:
+    try:
+        for text in texts:
+            if not text.isascii():
+                text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{field} holds a lone surrogate, which is not text.", field) from None

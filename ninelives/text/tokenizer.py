@@ -1,0 +1,108 @@
+"""Text to token ids, and token ids to bytes."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import tokenizers
+
+from ninelives.config.files import first_line, read_json
+from ninelives.errors import StartupError
+
+Template = Callable[..., object]
+"""transformers' `apply_chat_template`, which renders in a sandbox."""
+
+SLICE_CHARS = 1 << 16
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others as U+0100 onwards."""
+    hidden = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
+    visible = {chr(byte): byte for byte in range(256) if byte not in hidden}
+    return visible | {chr(0x100 + index): byte for index, byte in enumerate(hidden)}
+
+
+_BYTE_OF = _byte_alphabet()
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, template: Template | None = None) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self.template = template
+        self._backend = backend
+        self._added = {index: token.content for index, token in backend.get_added_tokens_decoder().items()}
+        self.special_ids = frozenset(
+            index for index, token in backend.get_added_tokens_decoder().items() if token.special
+        )
+        self._is_byte_level = backend.decoder is not None and "ByteLevel" in json.dumps(
+            json.loads(backend.decoder.__getstate__())
+        )
+        self._longest_token = max(map(len, backend.get_vocab()))
+        self._pieces: dict[int, bytes] = {}
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # The batch call is the one that releases the GIL.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def surely_exceeds(self, text: str, limit: int) -> bool:
+        """Tell a hopeless text from a possible one, at a cost that follows the limit and not the text."""
+        if len(text) > limit * self._longest_token:
+            return True
+        if len(text) <= 4 * SLICE_CHARS:
+            return False
+        tokens = 0
+        for start in range(0, len(text), SLICE_CHARS):
+            part = text[start : start + SLICE_CHARS]
+            # A cut can turn one token into many, but into no more than it has characters.
+            tokens += len(self.encode(part, add_special_tokens=False)) - 2 * self._longest_token
+            if tokens > limit:
+                return True
+        return False
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return str(self._backend.decode(list(token_ids), skip_special_tokens=False))
+
+    def piece(self, token_id: int) -> bytes:
+        """The bytes that a token adds in the middle of a text. A padding row of the embedding adds none."""
+        piece = self._pieces.get(token_id)
+        if piece is None:
+            piece = self._pieces[token_id] = self._spell(token_id)
+        return piece
+
+    def _spell(self, token_id: int) -> bytes:
+        if token_id in self._added:
+            return str(self._added[token_id]).encode()
+        token: str | None = self._backend.id_to_token(token_id)
+        if token is None:
+            return b""
+        if self._is_byte_level:
+            return (
+                bytes(map(_BYTE_OF.__getitem__, token)) if set(token) <= _BYTE_OF.keys() else token.encode()
+            )
+        if byte := _BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(byte[1])
+        if self._backend.decoder is None:
+            return f" {token}".encode()
+        return str(self._backend.decoder.decode(["a", token]))[1:].encode()
+
+
+def load_tokenizer(folder: Path) -> tuple[Tokenizer, int | None]:
+    """Return the folder's tokenizer and its end-of-text id."""
+    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+        raise StartupError(f"{folder / 'tokenizer.json'} is missing.")
+
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        template = loaded.apply_chat_template if loaded.chat_template else None
+        return Tokenizer(loaded.backend_tokenizer, template), loaded.eos_token_id
+    except Exception as error:
+        for path in sorted(folder.glob("*.json")):
+            read_json(path)  # names the file, if one is damaged
+        raise StartupError(f"The tokenizer in {folder} cannot be loaded: {first_line(error)}") from None
