@@ -1,0 +1,108 @@
+"""Reads a JSON body within stated limits, at a cost to the event loop that the client cannot raise."""
+
+import asyncio
+import json
+from typing import Any
+
+import numpy as np
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+
+from ninelives import EngineBusy, InvalidRequest
+from ninelives.http.errors import HttpError
+from ninelives.http.service import SERVICE
+
+MAX_BODY_BYTES = 32 << 20
+MAX_BUFFERED_BYTES = 512 << 20  # over all large bodies at once
+SMALL_BODY_BYTES = 1 << 16
+MAX_DEPTH = 64
+MAX_CONTAINERS = 100_000  # arrays, objects and keys
+MAX_VALUES = 1_100_000  # room for a prompt of a million token ids
+MAX_BARE_BYTES = 8 << 20  # outside strings and spaces; long integers are slow to parse
+READ_TIMEOUT_S = 120.0
+
+_SLICE_BYTES = 1 << 17
+
+
+class ShapeCheck:
+    """Counts a JSON text's structure as it arrives. Decoding holds the GIL, so it has to be cheap."""
+
+    def __init__(self) -> None:
+        self._in_string = False
+        self._carry = b""  # a backslash whose partner has yet to come
+        self._depth = self._containers = self._values = self._bare_bytes = 0
+
+    def feed(self, data: bytes) -> None:
+        data = (self._carry + data).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._carry = b"\\" if data.endswith(b"\\") else b""
+        if not data:
+            return
+        text = np.frombuffer(data, np.uint8)
+        quoted = np.logical_xor.accumulate(text == ord('"')) ^ self._in_string
+        self._in_string = bool(quoted[-1])
+        bare = text[~quoted & (text > ord(" "))]
+        opens = (bare == ord("[")) | (bare == ord("{"))
+        closes = (bare == ord("]")) | (bare == ord("}"))
+        depths = self._depth + np.cumsum(opens.astype(np.int32) - closes, dtype=np.int32)
+        self._containers += int(opens.sum() + (bare == ord(":")).sum())
+        self._values += int((bare == ord(",")).sum())
+        self._bare_bytes += len(bare)
+        for count, limit, what in (
+            (int(depths.max(initial=0)), MAX_DEPTH, "levels of nesting"),
+            (self._containers, MAX_CONTAINERS, "arrays, objects and keys"),
+            (self._values, MAX_VALUES, "values"),
+            (self._bare_bytes, MAX_BARE_BYTES, "bytes outside strings"),
+        ):
+            if count > limit:
+                raise InvalidRequest(f"The body has more than {limit} {what}.", "body")
+        if len(depths):
+            self._depth = int(depths[-1])
+
+
+async def read_json(request: web.Request) -> dict[str, Any]:
+    """Return the body's fields, less those that are null."""
+    if request.content_type != "application/json":
+        raise InvalidRequest("The Content-Type must be application/json.", "Content-Type")
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise _too_large()
+    try:
+        async with asyncio.timeout(READ_TIMEOUT_S):
+            data = await _read(request)
+    except TimeoutError:
+        raise HttpError(
+            408, "RequestTimeoutError", f"The body took over {READ_TIMEOUT_S:g} s to arrive."
+        ) from None
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise InvalidRequest("The body is cut short, or its encoding is damaged.", "body") from None
+    try:
+        # This decoder lets NaN and lone surrogates through, so that validation can name their field.
+        body = json.loads(data.decode("utf-8-sig", "surrogatepass"))
+    except ValueError as error:
+        raise InvalidRequest(f"The body is not valid JSON: {error!s:.200}.", "body") from None
+    if not isinstance(body, dict):
+        raise InvalidRequest("The body must be a JSON object.", "body")
+    return {name: value for name, value in body.items() if value is not None}
+
+
+async def _read(request: web.Request) -> bytearray:
+    service, shape, data = request.app[SERVICE], ShapeCheck(), bytearray()
+    try:
+        while chunk := await request.content.read(_SLICE_BYTES):
+            data += chunk
+            service.body_bytes += len(chunk)
+            if len(data) > MAX_BODY_BYTES:
+                raise _too_large()
+            shape.feed(chunk)
+            if len(data) > SMALL_BODY_BYTES:
+                if service.body_bytes > MAX_BUFFERED_BYTES:
+                    raise EngineBusy("Too many large bodies are arriving at once; try again shortly.")
+                await asyncio.sleep(0)
+        return data
+    finally:
+        service.body_bytes -= len(data)
+
+
+def _too_large() -> HttpError:
+    return HttpError(
+        413, "PayloadTooLargeError", f"The body is over the limit of {MAX_BODY_BYTES} bytes.", "body"
+    )

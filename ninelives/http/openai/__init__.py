@@ -1,0 +1,1 @@
+"""OpenAI's protocols, each a translation of the engine's deltas."""

@@ -1,0 +1,71 @@
+"""POST /v1/completions"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from ninelives import Choice, Delta, InvalidRequest, Logprob, Stream
+from ninelives.config.fields import Natural
+from ninelives.http.openai.call import Call, Json, value_of
+
+DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionCall(Call):
+    id_prefix = "cmpl"
+    reply_object = chunk_object = "text_completion"
+
+    def open(self) -> Stream:
+        self._offsets: dict[int, int] = {}  # for each choice begun, where its next token's text starts
+        self._top: int | None = self.field("logprobs", Natural, None)
+        options = {"max_tokens": DEFAULT_MAX_TOKENS} | self.options | {"logprobs": self._top}
+        if self.echo and (self._top is not None or options["max_tokens"] == 0):
+            options["prompt_logprobs"] = max(self._top or 0, self.prompt_logprobs or 0)
+        return self.engine.stream(self.body.get("prompt", ""), **options)
+
+    def in_own_terms(self, error: InvalidRequest) -> InvalidRequest:
+        if error.param == "prompt_logprobs" and self.prompt_logprobs is None:
+            return InvalidRequest(str(error).replace("prompt_logprobs", "logprobs"), "logprobs")
+        return error
+
+    def whole(self, choice: Choice) -> Json:
+        return self._choice(choice, choice.prompt_token_ids) | {"prompt_logprobs": self.scored_prompt(choice)}
+
+    def parts(self, delta: Delta, stream: Stream) -> Iterator[tuple[Json, Json]]:
+        is_first = delta.index not in self._offsets
+        if is_first or delta.text or delta.finish_reason or self._top is not None or self.shows_token_ids:
+            yield self._choice(delta, stream.prompt_token_ids[delta.index] if is_first else ()), {}
+
+    def _choice(self, delta: Delta, prompt: Sequence[int]) -> Json:
+        """`prompt` is given with a choice's first delta, and empty after it."""
+        echoed = self._prompt_text(delta.index, prompt) if self.echo and prompt else ""
+        self._offsets.setdefault(delta.index, 0)
+        return self.ending(delta) | {
+            "text": echoed + delta.text,
+            "logprobs": None if self._top is None else self._logprobs(delta, prompt),
+            "prompt_token_ids": prompt if prompt and self.shows_token_ids else None,
+        }
+
+    def _prompt_text(self, index: int, token_ids: Sequence[int]) -> str:
+        given = self.body["prompt"]
+        if isinstance(given, list) and not isinstance(given[0], int):
+            given = given[index // self.body.get("n", 1)]
+        return given if isinstance(given, str) else self.engine.detokenize(token_ids)
+
+    def _logprobs(self, delta: Delta, prompt: Sequence[int]) -> Json:
+        entries = delta.prompt_logprobs + delta.logprobs if self.echo else delta.logprobs
+        values: list[float | None] = [value_of(entry) for entry in entries]
+        tops: list[dict[str, float] | None] = [self._alternatives(entry) for entry in entries]
+        if self.echo and prompt:  # nothing comes before the first token, so it has no score
+            first = Logprob(prompt[0], self.engine.detokenize(prompt[:1]).encode(), 0.0, 1)
+            entries, values, tops = [first, *entries], [None, *values], [None, *tops]
+        offsets = list(accumulate((len(entry.text) for entry in entries), initial=self._offsets[delta.index]))
+        self._offsets[delta.index] = offsets.pop()
+        tokens = [self.spell(entry) for entry in entries]
+        return {"tokens": tokens, "token_logprobs": values, "top_logprobs": tops, "text_offset": offsets}
+
+    def _alternatives(self, entry: Logprob) -> dict[str, float]:
+        """Parts of characters all read as U+FFFD. The likeliest of them keeps that key."""
+        alternatives: dict[str, float] = {}
+        for one in (*entry.top[: self._top], entry):
+            alternatives.setdefault(self.spell(one), value_of(one))
+        return alternatives

@@ -1,0 +1,93 @@
+"""The server's life: listen, load, serve, drain, stop."""
+
+import asyncio
+import gc
+import ipaddress
+import os
+import signal
+from contextlib import AbstractAsyncContextManager
+
+import anyio
+import msgspec
+from aiohttp import web
+
+from ninelives import Engine, EngineFailed, StartupError
+from ninelives.config.settings import ServerSettings
+from ninelives.http.app import make_app
+from ninelives.http.service import Service
+from ninelives.observe.log import log
+
+BACKLOG = 4096
+IDLE_CONNECTION_S = 75.0
+LAST_WORDS_S = 2.0  # for the handlers to send their errors, once the engine has ended
+
+
+async def serve(opening: AbstractAsyncContextManager[Engine], settings: ServerSettings) -> None:
+    """Serve until SIGTERM or SIGINT. Raises StartupError, or EngineFailed if the engine gives up."""
+    service = Service(_with_environment(settings))
+    runner = web.AppRunner(
+        make_app(service),
+        handler_cancellation=True,  # a disconnect frees its request, streamed or not
+        access_log=None,
+        keepalive_timeout=IDLE_CONNECTION_S,
+        shutdown_timeout=LAST_WORDS_S,
+    )
+    await runner.setup()
+    try:
+        url = await _listen(runner, service.settings)  # before loading, so that a taken port is told at once
+        with anyio.CancelScope() as scope:
+            _stop_on_signals(service, scope)
+            async with opening as engine:
+                service.loaded = engine
+                gc.freeze()  # a full collection over the imported libraries would stall every stream
+                log.info("Application startup complete.", url=url, max_model_len=engine.max_model_len)
+                raise EngineFailed(await engine.wait_failed())
+    finally:
+        with anyio.move_on_after(LAST_WORDS_S):
+            await service.idle.wait()
+        await runner.cleanup()
+
+
+def _with_environment(settings: ServerSettings) -> ServerSettings:
+    in_pod = "KUBERNETES_SERVICE_HOST" in os.environ  # where loopback would fail every probe
+    key = os.environ.get("VLLM_API_KEY")
+    return msgspec.structs.replace(
+        settings,
+        host=settings.host or ("0.0.0.0" if in_pod else "127.0.0.1"),
+        api_key=settings.api_key or ((key,) if key else ()),
+    )
+
+
+async def _listen(runner: web.AppRunner, settings: ServerSettings) -> str:
+    try:
+        await web.TCPSite(runner, settings.host, settings.port, backlog=BACKLOG).start()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise StartupError(
+            f"Cannot listen on {settings.host} port {settings.port} ({reason}); use another --host or --port."
+        ) from None
+    host, port = runner.addresses[0][:2]
+    if not settings.api_key and not ipaddress.ip_address(host).is_loopback:
+        log.warning("Anyone who can reach this address can use the server; set --api-key.", host=host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    log.info("listening", url=url)
+    return url
+
+
+def _stop_on_signals(service: Service, scope: anyio.CancelScope) -> None:
+    """The first signal drains, up to the timeout. A second one stops at once."""
+    loop = asyncio.get_running_loop()
+    waiters: list[asyncio.Task[object]] = []  # the loop holds tasks only weakly
+
+    def stop() -> None:
+        if service.is_draining:
+            scope.cancel()
+            return
+        service.is_draining = True
+        log.info("draining", timeout_s=service.settings.shutdown_timeout)
+        scope.deadline = loop.time() + service.settings.shutdown_timeout
+        waiters.append(loop.create_task(service.idle.wait()))
+        waiters[0].add_done_callback(lambda _: scope.cancel())
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop)

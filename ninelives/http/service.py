@@ -1,0 +1,45 @@
+"""What the handlers share: the settings, the engine once it is up, and the calls in progress."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from aiohttp import web
+
+from ninelives import Engine, EngineBusy
+from ninelives.config.settings import ServerSettings
+
+
+class Service:
+    def __init__(self, settings: ServerSettings) -> None:
+        self.settings = settings
+        self.loaded: Engine | None = None
+        self.is_draining = False
+        self.body_bytes = 0  # of the bodies being read or decoded
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._calls = 0
+
+    @property
+    def engine(self) -> Engine:
+        if self.loaded is None:
+            raise EngineBusy("The model is still loading; try again shortly.")
+        return self.loaded
+
+    @contextmanager
+    def call(self) -> Iterator[Engine]:
+        """A piece of work that a drain waits for."""
+        engine = self.engine
+        if self.is_draining:
+            raise EngineBusy("The server is shutting down; try another.")
+        self._calls += 1
+        self.idle.clear()
+        try:
+            yield engine
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                self.idle.set()
+
+
+SERVICE = web.AppKey("service", Service)
