@@ -1,0 +1,13 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.tiny import write_tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny Llama with a tokenizer and a chat template."""
+    return write_tiny(tmp_path_factory.mktemp("tiny"))

@@ -1,0 +1,40 @@
+"""Opens engines for tests. Recovery must not hide bugs, so a calm test fails if anything was recovered."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import msgspec
+
+import ninelives
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RECOVERY_COUNTS = ("worker_restarts", "core_restarts", "requests_resumed", "requests_quarantined")
+
+
+def check_calm(status):
+    """`status` is `Engine.status()` as builtins, or the JSON of `/engine`."""
+    assert {name: status[name] for name in RECOVERY_COUNTS} == dict.fromkeys(RECOVERY_COUNTS, 0)
+    assert status["incidents"] == []
+
+
+def is_at_rest(status):
+    pool, requests = status["pool"], status["requests"]
+    is_whole = pool["free"] + pool["cached"] == pool["total"]
+    return is_whole and not (requests["preparing"] or requests["queued"] or requests["running"])
+
+
+async def until(condition, timeout_s=60):
+    async with asyncio.timeout(timeout_s):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+@asynccontextmanager
+async def open_engine(model, *, calm=True, **flags):
+    """`Engine.open`. The pool must end whole and, if `calm`, nothing may have been recovered."""
+    async with ninelives.Engine.open(model, **({"warm_spare": not calm} | flags)) as engine:
+        yield engine
+        if engine.status().state != "failed":
+            await until(lambda: is_at_rest(msgspec.to_builtins(engine.status())))
+        if calm:
+            check_calm(msgspec.to_builtins(engine.status()))
