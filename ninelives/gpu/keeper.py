@@ -13,6 +13,7 @@ from ninelives.actors.deadline import Deadline
 from ninelives.messages import (
     Dying,
     Exited,
+    Incident,
     Load,
     Loaded,
     Message,
@@ -27,6 +28,7 @@ from ninelives.specs.worker import WorkerSpec
 MIN_SILENCE_S = 20.0  # imports can hold back a heartbeat for seconds
 MAX_START_S = 3600.0
 SPARE_RETRY_S = 2.0
+MAX_SPARE_RETRY_S = 300.0
 CANARY_TOLERANCE = 0.05  # GPU kernels may sum in another order at each start
 OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -63,6 +65,7 @@ class WorkerKeeper:
         self._loop = asyncio.get_running_loop()
         self._silence = Deadline(lambda: self.abandon(WorkerLost("worker hung", "it fell silent")))
         self._spare_retry = Deadline(self._warm)
+        self._spare_retry_s = SPARE_RETRY_S
         self._start_due = 0.0
         self._is_loaded = False
         self._loss: WorkerLost | None = None  # known before the process is gone
@@ -72,6 +75,7 @@ class WorkerKeeper:
         """Load a worker: the spare if there is one."""
         self._is_loaded, self._loss = False, None
         self._spare_retry.clear()
+        self._spare_retry_s = SPARE_RETRY_S
         try:
             self.worker, self.spare = self.spare or self._listen_to_new(), None
         except OSError as error:
@@ -109,13 +113,19 @@ class WorkerKeeper:
         if self._warm_spare and self.spare is None:
             try:
                 self.spare = self._listen_to_new()
-            except OSError:
-                self._spare_retry.set(SPARE_RETRY_S)
+            except OSError as error:
+                self._lose_spare(f"it cannot be started: {error}")
+
+    def _lose_spare(self, detail: str) -> None:
+        """Each try costs seconds of imports, so a spare that keeps dying is tried ever less often."""
+        self.spare = None
+        self._spare_retry.set(self._spare_retry_s)
+        self._spare_retry_s = min(2 * self._spare_retry_s, MAX_SPARE_RETRY_S)
+        self._post(Incident("spare lost", detail, []))
 
     def _hear(self, worker: Worker, message: Message) -> None:
         if worker is self.spare and isinstance(message, Exited):
-            self.spare = None
-            self._spare_retry.set(SPARE_RETRY_S)
+            self._lose_spare(_explain(message.code).detail)
         if worker is not self.worker:
             return
         match message:
