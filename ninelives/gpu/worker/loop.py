@@ -89,7 +89,7 @@ class Host:
 def run(warm_up: Callable[[], OpenDevice]) -> NoReturn:
     """Be a worker. The last two arguments of the command are the socket and the host's process id."""
     descriptor, host_pid = map(int, sys.argv[-2:])
-    _die_with(host_pid)
+    die_with(host_pid)
     host = Host(descriptor)
     try:
         _serve(host, warm_up)
@@ -118,7 +118,7 @@ def _serve(host: Host, warm_up: Callable[[], OpenDevice]) -> None:
             host.send(answer)
 
 
-def _die_with(host_pid: int) -> None:
+def die_with(host_pid: int) -> None:
     """A closed socket ends an idle worker anywhere. On Linux the kernel also ends a busy or frozen one."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if sys.platform == "linux":

@@ -1,0 +1,93 @@
+"""The seeded requests of a run. Each has one right answer, which the calm run records."""
+
+import json
+from random import Random
+from typing import Any, NamedTuple
+
+from ninelives.chaos.live.marks import BLANK
+
+Json = dict[str, Any]
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MAX_MODEL_LEN = 512  # holds every call below, even at a token a character
+
+_PREFIXES = (
+    "You are the keeper of a lighthouse on a cold northern coast. You have seen forty winters of storms and "
+    "wrecks, and you answer every question slowly, in long sentences, with a story from the sea.",
+    "The following is a page from an old encyclopedia for curious children. It explains how things work in "
+    "plain words, gives one example from daily life, and never leaves a question half answered.",
+    "Answer at length.",
+)
+_ASKS = ("Tell me about", "Write a story about", "List five facts about", "Explain to a child")
+_TOPICS = ("cats", "the tides", "a broken clock", "bread", "café crème ☕", "prime numbers", "東京", "bees")
+_SAMPLINGS: tuple[Json, ...] = (
+    {"temperature": 0},
+    {"temperature": 0.8, "top_p": 0.9},
+    {"temperature": 1.0, "top_k": 40, "min_p": 0.02},
+)
+_PENALTIES: tuple[Json, ...] = (
+    {},
+    {"repetition_penalty": 1.2},
+    {},
+    {"presence_penalty": 0.6, "frequency_penalty": 0.4},
+    {},
+)
+
+
+class Call(NamedTuple):
+    name: str
+    path: str
+    body: Json
+
+    def with_fields(self, **fields: object) -> "Call":
+        return self._replace(body=self.body | fields)
+
+
+CARRIER = Call(
+    "carrier",
+    COMPLETIONS,
+    {"prompt": " ".join(_PREFIXES[:2]), "max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 1}
+    | BLANK,
+)
+"""The call that the harness marks for a fault."""
+
+BAD_BODIES: tuple[tuple[str, bytes, int], ...] = (
+    (COMPLETIONS, b'{"prompt": "cut sho', 400),
+    (COMPLETIONS, b'{"prompt": "hi", "temperature": NaN}', 400),
+    (COMPLETIONS, b'{"prompt": "hi", "max_tokens": -1}', 400),
+    (COMPLETIONS, b'{"prompt": [99999999999999999999999]}', 400),
+    (COMPLETIONS, b'{"prompt": "\\ud800"}', 400),
+    (COMPLETIONS, b'{"prompt": "hi", "logit_bias": {"-5": 1}}', 400),
+    (COMPLETIONS, json.dumps({"prompt": [5] * (MAX_MODEL_LEN + 1)}).encode(), 400),
+    (COMPLETIONS, b'{"prompt": "hi", "model": "no such model"}', 404),
+    (CHAT, b'{"messages": []}', 400),
+    (CHAT, b'{"messages": [{"content": 7}]}', 400),
+    (CHAT, b"[" * 200, 400),
+)
+"""Each with the status that must refuse it."""
+
+
+def make_catalogue(seed: int, size: int) -> list[Call]:
+    """Features come round at coprime periods, so that a short catalogue has them all and a long one mixes."""
+    random = Random(seed)
+    return [_make_call(index, random) for index in range(size)]
+
+
+def _make_call(index: int, random: Random) -> Call:
+    prefix, ask = random.choice(_PREFIXES), f"{random.choice(_ASKS)} {random.choice(_TOPICS)}."
+    body = {"max_tokens": random.randint(24, 80), "seed": random.getrandbits(32)}
+    fields: Json = body | _SAMPLINGS[index % 3] | _PENALTIES[index % 5]
+    if index % 7 in (1, 5):
+        fields |= {"n": 2 + index % 2, "temperature": 0.9}
+    if index % 7 in (2, 6):
+        fields |= {"stop": [". ", "\n\n", " and the"], "min_tokens": 8}
+    else:
+        fields["ignore_eos"] = random.random() < 0.7
+    top = random.choice((None, 0, 3))
+    if index % 2:
+        return Call(
+            f"completion {index}", COMPLETIONS, fields | {"prompt": f"{prefix}\n{ask}", "logprobs": top}
+        )
+    messages = [{"role": "system", "content": prefix}, {"role": "user", "content": ask}]
+    fields |= {"messages": messages, "logprobs": top is not None, "top_logprobs": top}
+    return Call(f"chat {index}", CHAT, fields)

@@ -1,0 +1,161 @@
+"""Injects faults one at a time, and holds the server to what it must make of each.
+
+A fault waits until the last one is over, which takes a useful step. So the budget of restarts is always
+full when one begins, none spends more than four, and no probe is struck twice: both would rightly fail
+requests that this harness calls innocent.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from itertools import count, cycle
+from random import Random
+from signal import SIGKILL, SIGSEGV, SIGSTOP, Signals
+from typing import NamedTuple
+
+from ninelives.chaos.live.catalogue import CARRIER, Call
+from ninelives.chaos.live.client import Reply
+from ninelives.chaos.live.marks import Mark, Trouble
+from ninelives.chaos.live.record import Fault, Record
+from ninelives.chaos.live.server import Server
+from ninelives.chaos.live.traffic import Traffic
+from ninelives.core.inquest import CONVICTION_WINDOW_S, MAX_CONVICTIONS
+from ninelives.messages import Incident
+from ninelives.observe.status import Status
+
+RECOVERY_TIMEOUT_S = 300.0
+POISON_GAP_S = CONVICTION_WINDOW_S / (MAX_CONVICTIONS - 2)  # any faster, and suspects are turned away untried
+FITTING_STEP_TOKENS = 40
+
+KILLED, CRASHED, HUNG, UNBORN = "worker killed", "worker crashed", "worker hung", "worker failed to start"
+_POISONS: dict[Trouble, str] = {"segfault": CRASHED, "sigkill": KILLED, "hang": HUNG, "raise": CRASHED}
+
+
+class Kind(NamedTuple):
+    name: str
+    inject: Callable[[Fault], Awaitable[None]]
+    causes: tuple[str, ...]  # of the incidents that it may lead to
+    most_incidents: int
+
+
+class Injector:
+    def __init__(self, server: Server, traffic: Traffic, record: Record) -> None:
+        self._server = server
+        self._traffic = traffic
+        self._record = record
+        self._random = Random(f"{record.options.seed} faults")
+        self._salts = count()
+        self._seen: list[Incident] = []
+        self._timeout_s = RECOVERY_TIMEOUT_S + record.options.step_timeout_s
+
+    async def run(self) -> None:
+        record, options = self._record, self._record.options
+        for kind in self._kinds():
+            await asyncio.sleep(options.gap_s * self._random.uniform(0.5, 1.5))
+            await self.check_quiet()
+            if record.now_s() >= options.duration_s:
+                return
+            fault = Fault(kind.name, record.now_s())
+            record.faults.append(fault)
+            await kind.inject(fault)
+            fault.incidents = await self._settle()
+            fault.ended_s = record.now_s()
+            causes = [incident.cause for incident in fault.incidents]
+            if len(causes) > kind.most_incidents or not set(causes) <= set(kind.causes):
+                record.accuse("unexplained", f"{kind.name} led to {', '.join(causes)}")
+            if len(causes) < fault.hits:
+                record.accuse("mishandled", f"{kind.name} hit {fault.hits} workers, but led to {causes}")
+
+    async def check_quiet(self) -> None:
+        """Recovery must not hide a bug, so an incident that nobody asked for is an offence."""
+        for incident in await self._settle():
+            self._record.accuse("unexplained", f"{incident.cause}: {incident.detail}")
+
+    def _kinds(self) -> Iterator[Kind]:
+        """Rounds of every kind in a seeded order, so that a run of any length is evenly mixed."""
+        kinds = [
+            Kind("SIGKILL", partial(self._strike, SIGKILL), (KILLED,), 1),
+            Kind("SIGSEGV", partial(self._strike, SIGSEGV), (CRASHED,), 1),
+            Kind("SIGSTOP", partial(self._strike, SIGSTOP), (HUNG,), 1),
+            Kind("kill during a reload", self._kill_reload, (KILLED, UNBORN), 2),
+            Kind("kill during a probe", self._kill_probe, (CRASHED, KILLED), 2),
+            Kind("kill of spare and worker", self._kill_both, ("spare lost", KILLED), 2),
+            Kind("out of memory", self._exhaust, ("out of memory",), 8),
+            Kind("non-finite logits", self._spoil, ("request failed",), 1),
+        ]
+        poisons, poison_due_s = cycle(_POISONS.items()), 0.0
+        while True:
+            for kind in self._random.sample(kinds, len(kinds)):
+                yield kind
+                if self._record.now_s() >= poison_due_s:
+                    trouble, cause = next(poisons)
+                    poison_due_s = self._record.now_s() + POISON_GAP_S
+                    causes = (cause, "request quarantined")
+                    yield Kind(f"poison: {trouble}", partial(self._poison, trouble), causes, 5)
+
+    async def _settle(self) -> list[Incident]:
+        """Wait until no recovery is under way, and return the incidents since the last call."""
+        status = await self._server.wait_for("recover", _is_settled, self._timeout_s)
+        seen, self._seen = self._seen, status.incidents
+        return [incident for incident in status.incidents if incident not in seen]
+
+    async def _strike(self, number: Signals, fault: Fault) -> None:
+        """Signal the worker, and return once it has a successor."""
+        status = await self._server.wait_for("start a worker", lambda now: now.workers, self._timeout_s)
+        if self._server.signal(status.workers[0].pid, number):
+            fault.hits += 1
+            await self._server.wait_for(
+                "replace its worker", lambda now: now.workers not in ([], status.workers), self._timeout_s
+            )
+
+    async def _kill_reload(self, fault: Fault) -> None:
+        await self._strike(SIGKILL, fault)
+        await self._strike(SIGKILL, fault)
+
+    async def _kill_probe(self, fault: Fault) -> None:
+        await self._strike(SIGSEGV, fault)
+        await self._server.wait_for(
+            "run a suspect", lambda now: now.requests["running"] or _is_settled(now), self._timeout_s
+        )
+        await self._strike(SIGKILL, fault)
+
+    async def _kill_both(self, fault: Fault) -> None:
+        status = await self._server.wait_for("start a spare", lambda now: now.spares, self._timeout_s)
+        self._server.signal(status.spares[0].pid, SIGKILL)
+        await self._server.wait_for(
+            "miss its spare", lambda now: now.spares != status.spares, self._timeout_s
+        )
+        await self._strike(SIGKILL, fault)
+
+    async def _exhaust(self, fault: Fault) -> None:
+        call = self._marked(Mark("out of memory", FITTING_STEP_TOKENS))
+        self._traffic.require(call, await self._traffic.ask(call, stream=True))
+
+    async def _spoil(self, fault: Fault) -> None:
+        call = self._marked(Mark("non-finite", self._random.randrange(5)))
+        self._expect(fault, await self._traffic.ask(call, stream=self._random.random() < 0.5), 500)
+        twin = CARRIER.with_fields(cache_salt=call.body["cache_salt"])  # it would hit any page that was kept
+        self._traffic.require(twin, await self._traffic.ask(twin, stream=False))
+
+    async def _poison(self, trouble: Trouble, fault: Fault) -> None:
+        call = self._marked(Mark(trouble, self._random.randrange(5)))
+        fault.hits += 1
+        self._expect(fault, await self._traffic.ask(call, stream=self._random.random() < 0.5), 422)
+        before = await self._server.wait_for("recover", _is_settled, self._timeout_s)
+        self._expect(fault, await self._traffic.ask(call, stream=False), 422)
+        if (await self._server.status()).worker_restarts != before.worker_restarts:
+            self._record.accuse("mishandled", f"the repeat of {fault.name} crashed a worker")
+
+    def _marked(self, mark: Mark) -> Call:
+        """A new salt makes a new request, which neither the cache nor the quarantine has seen."""
+        return CARRIER.with_fields(**mark.fields(), cache_salt=f"mark {next(self._salts)}")
+
+    def _expect(self, fault: Fault, reply: Reply, code: int) -> None:
+        is_final = reply.status == 200 or reply.should_retry == "false"
+        if reply.broken or not reply.error or reply.error["code"] != code or not is_final:
+            got = f"{reply.failure or 'an answer'} (x-should-retry: {reply.should_retry})"
+            self._record.accuse("mishandled", f"{fault.name} got {got}, not a final {code}")
+
+
+def _is_settled(status: Status) -> bool:
+    return status.state == "serving" and all(incident.recovery_s is not None for incident in status.incidents)

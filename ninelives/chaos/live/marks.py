@@ -1,0 +1,30 @@
+"""How a request asks the harness's worker for a fault. To any other worker a mark is a plain logit bias."""
+
+from typing import Literal, NamedTuple, get_args
+
+from ninelives.messages import Sampling
+
+Trouble = Literal["segfault", "hang", "raise", "sigkill", "non-finite", "out of memory"]
+TROUBLES: tuple[Trouble, ...] = get_args(Trouble)
+
+# Every bias here is low enough to rule the token out, so a marked request and its blank twin answer alike.
+_TOKEN = 7
+_FIRST_BIAS = 64
+_AMOUNTS = 1024
+BLANK = {"logit_bias": {str(_TOKEN): -100.0}}
+
+
+class Mark(NamedTuple):
+    """`amount` is how many tokens come out first or, for "out of memory", the largest step that fits."""
+
+    trouble: Trouble
+    amount: int = 0
+
+    def fields(self) -> dict[str, dict[str, float]]:
+        bias = _FIRST_BIAS + TROUBLES.index(self.trouble) + self.amount / _AMOUNTS
+        return {"logit_bias": {str(_TOKEN): -bias}}
+
+
+def read_mark(sampling: Sampling) -> Mark | None:
+    index, fraction = divmod(-dict(sampling.logit_bias).get(_TOKEN, 0.0) - _FIRST_BIAS, 1)
+    return Mark(TROUBLES[int(index)], round(fraction * _AMOUNTS)) if 0 <= index < len(TROUBLES) else None

@@ -1,0 +1,77 @@
+"""What a run was asked to do, and all that it saw. Times are seconds since the faults began."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ninelives.messages import Incident
+from ninelives.observe.status import Status
+
+MAX_EXAMPLES = 10
+
+Offence = Literal["lost", "changed", "mishandled", "unexplained", "broken"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    model: str
+    duration_s: float = 600.0
+    seed: int = 0
+    clients: int = 8
+    calls: int = 30
+    pages: int = 40
+    gap_s: float = 2.0
+    step_timeout_s: float = 6.0
+    faults_per_minute: float = 3.0
+
+
+@dataclass
+class Fault:
+    name: str
+    began_s: float
+    ended_s: float | None = None
+    hits: int = 0  # signals that reached the serving worker, or 1 for a poison request
+    pause_s: float = 0.0  # the longest that any one stream waited for a token
+    incidents: list[Incident] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Sample:
+    at_s: float
+    tokens: int  # generated since the server started
+    host_bytes: int
+    worker_bytes: int | None
+    is_healthy: bool
+
+
+@dataclass
+class Record:
+    options: Options
+    calm_tokens_per_s: float = 0.0
+    elapsed_s: float = 0.0
+    samples: list[Sample] = field(default_factory=list)  # the sampling period bounds them
+    faults: list[Fault] = field(default_factory=list)
+    traffic: Counter[str] = field(default_factory=Counter)
+    offences: Counter[Offence] = field(default_factory=Counter)
+    examples: dict[Offence, list[str]] = field(default_factory=dict)
+    open_files: list[int] = field(default_factory=list)  # of the host at rest, before and after
+    final: Status | None = None
+    origin: float = field(default_factory=time.monotonic)
+
+    @property
+    def worker_faults(self) -> int:
+        return sum(fault.hits for fault in self.faults)
+
+    def now_s(self) -> float:
+        return time.monotonic() - self.origin
+
+    def accuse(self, offence: Offence, detail: str) -> None:
+        self.offences[offence] += 1
+        if self.offences[offence] <= MAX_EXAMPLES:
+            self.examples.setdefault(offence, []).append(f"at {self.now_s():.1f} s: {detail:.600}")
+
+    def note_gap(self, since_s: float) -> None:
+        """A stream got a token, its first since `since_s`. The wait is charged to the last fault it spans."""
+        if self.faults and ((fault := self.faults[-1]).ended_s is None or since_s < fault.ended_s):
+            fault.pause_s = max(fault.pause_s, self.now_s() - since_s)

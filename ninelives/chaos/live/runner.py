@@ -1,0 +1,52 @@
+"""The real runner, made to fail on marked requests."""
+
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Callable
+
+from ninelives.chaos.live.marks import Trouble, read_mark
+from ninelives.gpu.worker.runner import Runner
+from ninelives.gpu.worker.step import Work
+from ninelives.messages import Plan, Row, StepResult
+from ninelives.specs.worker import WorkerSpec
+
+
+class FaultyRunner(Runner):
+    def __init__(self, pace_s: float, spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> None:
+        super().__init__(spec, on_progress)
+        self._pace_s = pace_s
+        self._step_tokens = 0
+
+    def execute(self, plan: Plan) -> StepResult:
+        time.sleep(self._pace_s)
+        self._step_tokens = sum(row.end - row.start for row in plan.rows)
+        return super().execute(plan)
+
+    def _begin(self, row: Row) -> Work:
+        work = super()._begin(row)
+        mark = read_mark(work.lease.sampling)
+        if mark is None:
+            return work
+        if mark.trouble == "out of memory":
+            if self._step_tokens > mark.amount:
+                raise MemoryError
+        elif row.end >= work.lease.prompt_length + mark.amount:
+            _strike(mark.trouble, work)
+        return work
+
+
+def _strike(trouble: Trouble, work: Work) -> None:
+    match trouble:
+        case "segfault":
+            ctypes.string_at(0)
+        case "hang":
+            while True:  # until the watchdog kills it
+                time.sleep(60)
+        case "sigkill":  # as the kernel does to a process that outgrows its memory
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "raise":
+            raise RuntimeError("a poison request")
+        case "non-finite":  # the row is not computed, so its pages hold junk that nobody may reuse
+            work.fault = "non-finite logits"

@@ -1,0 +1,108 @@
+"""Judges a run's record against each promise."""
+
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
+
+from ninelives.chaos.live.record import Offence, Record
+from ninelives.observe.status import Status
+
+MIB = 1 << 20
+HOST_GROWTH_BYTES = 8 * MIB
+WORKER_GROWTH = 0.1  # a worker's size depends on which pages and buffers it has touched
+SPARE_FILES = 4  # a spare's socket, and connections that are still closing
+
+
+class Check(NamedTuple):
+    promise: str
+    holds: bool
+    evidence: str
+    examples: Sequence[str] = ()
+
+
+def is_at_rest(status: Status) -> bool:
+    pool, requests = status.pool, status.requests
+    is_whole = pool.free + pool.cached == pool.total and not pool.held and not pool.draining
+    return is_whole and not (requests["preparing"] or requests["queued"] or requests["running"])
+
+
+def judge(record: Record) -> list[Check]:
+    traffic, options = record.traffic, record.options
+
+    def none_of(offence: Offence, promise: str, among: str, *, was_tried: object = True) -> Check:
+        count = record.offences[offence]
+        evidence = f"{count:,} {offence}, {among}"
+        return Check(promise, not count and bool(was_tried), evidence, record.examples.get(offence, ()))
+
+    finished, compared = traffic["calls finished"], traffic["tokens compared"]
+    incidents = sum(len(fault.incidents) for fault in record.faults)
+    wanted = options.faults_per_minute * options.duration_s / 60
+    unhealthy = sum(not sample.is_healthy for sample in record.samples)
+    return [
+        none_of("lost", "No innocent request is lost", f"{finished:,} finished", was_tried=finished),
+        none_of("changed", "No token changes", f"{compared:,} tokens compared", was_tried=compared),
+        none_of(
+            "mishandled", "Bad and poison requests fail alone", f"{traffic['bad requests']:,} bad ones sent"
+        ),
+        none_of("unexplained", "Every incident was injected", f"{incidents:,} incidents"),
+        Check(
+            "The server lives through it",
+            not record.offences["broken"],
+            f"/health was 200 in {len(record.samples) - unhealthy:,} of {len(record.samples):,} probes",
+            record.examples.get("broken", ()),
+        ),
+        _check_pool(record.final),
+        _check_memory(record),
+        Check(
+            "The fault rate is met",
+            record.worker_faults >= wanted,
+            f"{record.worker_faults} worker faults, at least {wanted:g} wanted",
+        ),
+    ]
+
+
+def summarise(record: Record, checks: Sequence[Check]) -> str:
+    lines = []
+    for check in checks:
+        lines.append(f"{'ok  ' if check.holds else 'FAIL'}  {check.promise}: {check.evidence}.")
+        lines += [f"        {example}" for example in check.examples]
+    lines.append(", ".join(f"{count:,} {name}" for name, count in tally(record).items()) + ".")
+    return "\n".join(lines)
+
+
+def tally(record: Record) -> dict[str, int]:
+    """What a run did, beyond what its checks say."""
+    counts = {
+        name: record.traffic[name] for name in ("disconnects", "stalled reads", "keep-alives", "preemptions")
+    }
+    if final := record.final:
+        counts["worker restarts"] = final.worker_restarts
+        counts["requests resumed"] = final.requests_resumed
+        counts["requests quarantined"] = final.requests_quarantined
+    return counts
+
+
+def _check_pool(final: Status | None) -> Check:
+    if final is None:
+        return Check("The pool ends whole", False, "the run did not reach its end")
+    pool = final.pool
+    left = sum(final.requests[state] for state in ("preparing", "queued", "running"))
+    evidence = f"{pool.free} free and {pool.cached} cached of {pool.total} pages, {left} requests open"
+    return Check("The pool ends whole", is_at_rest(final), evidence)
+
+
+def _check_memory(record: Record) -> Check:
+    """The second quarter against the last. In the first, allocators and caches are still filling."""
+    quarter = len(record.samples) // 4
+    if not quarter or len(record.open_files) < 2:
+        return Check("Memory is flat", False, "the run ended too soon to tell")
+    early, late = (median(s.host_bytes for s in record.samples[at:][:quarter]) for at in (quarter, -quarter))
+    before, after = record.open_files
+    holds = late - early <= HOST_GROWTH_BYTES and after - before <= SPARE_FILES
+    evidence = f"host {early / MIB:.1f} to {late / MIB:.1f} MiB, open files {before} to {after}"
+    sizes = [sample.worker_bytes for sample in record.samples if sample.worker_bytes]
+    if half := len(sizes) // 2:
+        first, second = max(sizes[:half]), max(sizes[half:])
+        holds = holds and second <= first * (1 + WORKER_GROWTH)
+        evidence += f", worker's peak {first / MIB:.0f} to {second / MIB:.0f} MiB"
+    return Check("Memory is flat", holds, evidence)

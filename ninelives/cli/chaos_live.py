@@ -1,0 +1,78 @@
+"""`ninelives chaos live`"""
+
+import argparse
+import asyncio
+import math
+import signal
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ninelives.chaos.live.record import Options
+from ninelives.errors import StartupError
+
+SERVER_COMMAND = ("ninelives.cli.chaos_server",)
+
+# For each field of Options: its flag, its least value and its help.
+_FLAGS: dict[str, tuple[str, float, str]] = {
+    "duration_s": ("--duration", 1, "Seconds for which new faults begin."),
+    "seed": ("--seed", 0, "Picks the calls and the order of the faults."),
+    "clients": ("--clients", 1, "Clients that call without a break."),
+    "calls": ("--calls", 1, "Different calls, each answered first with no faults."),
+    "pages": ("--pages", 32, "The server's KV pages. Few of them make it preempt."),
+    "gap_s": ("--gap", 0, "Mean seconds from one recovery to the next fault."),
+    "step_timeout_s": (
+        "--step-timeout",
+        0.1,
+        "The server's watchdog, in seconds. Raise it for a slow model.",
+    ),
+    "faults_per_minute": ("--faults-per-minute", 0, "The run fails with fewer worker faults than this."),
+}
+
+
+def add_command(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="A hub id or a folder.")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="Where to write the report, as HTML.")
+    for name, (flag, least, text) in _FLAGS.items():
+        default = getattr(Options, name)
+        parser.add_argument(
+            flag,
+            dest=name,
+            type=_at_least(type(default), least),
+            default=default,
+            metavar="N" if isinstance(default, int) else "X",
+            help=f"{text} Default: {default:g}.",
+        )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace, server_command: Sequence[str] = SERVER_COMMAND) -> int:
+    from ninelives.chaos.live import report, verdict
+    from ninelives.chaos.live.run import run_live  # aiohttp is slow to import, and --help has no need of it
+
+    options = Options(model=arguments.model, **{name: getattr(arguments, name) for name in _FLAGS})
+    if arguments.report:  # a path that cannot be written is told before the run, and an old verdict goes
+        _write(arguments.report, "This run has not finished.\n")
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    record = asyncio.run(run_live(options, server_command))
+    checks = verdict.judge(record)
+    print(verdict.summarise(record, checks))
+    if arguments.report:
+        _write(arguments.report, report.render(record, checks))
+        print(f"The report is in {arguments.report}.")
+    return 0 if all(check.holds for check in checks) else 1
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise StartupError(f"Cannot write {path} ({error.strerror}); use another --report.") from None
+
+
+def _at_least(kind: Callable[[str], float], least: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a finite number of at least {least:g}")
+        return value
+
+    return number
