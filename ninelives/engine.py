@@ -24,6 +24,7 @@ from ninelives.tree import Tree
 
 Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
 Messages = Sequence[Mapping[str, Any]]
+Validate = Callable[[], list[ValidRequest]]
 
 WORKER_COMMAND = ("ninelives.gpu.worker",)
 INLINE_SIZE = 2048  # characters or token ids; a larger input is prepared in a thread
@@ -103,15 +104,14 @@ class Engine:
         await self._tree.ended.wait()
         return self._tree.failure
 
-    def _stream(self, validate: Callable[[], list[ValidRequest]], is_small: bool) -> Stream:
+    async def _prepare(self, validate: Validate, is_small: bool) -> list[ValidRequest]:
+        return validate() if is_small else await anyio.to_thread.run_sync(validate, limiter=self._threads)
+
+    def _stream(self, validate: Validate, is_small: bool) -> Stream:
         async def start() -> list[Request]:
             self._tree.requests.begin_preparing()
             try:
-                valids = (
-                    validate()
-                    if is_small
-                    else await anyio.to_thread.run_sync(validate, limiter=self._threads)
-                )
+                valids = await self._prepare(validate, is_small)
             finally:
                 self._tree.requests.end_preparing()
             return self._tree.submit(valids)

@@ -32,6 +32,7 @@ class Tree:
         launch: Callable[[], Worker],
         cast: Cast = Cast(),  # noqa: B008 (it is frozen)
         request_actor: type[Request] = Request,
+        recorder: type[Recorder] = Recorder,
     ) -> None:
         settings = deployment.settings
         self.metrics = Metrics(deployment)
@@ -49,7 +50,7 @@ class Tree:
         limit = settings.max_num_seqs + settings.max_num_queued_reqs
         self.requests = RequestSupervisor(tokenizer, limit, asyncio.get_running_loop().time, request_actor)
         self.core = Core(deployment, self._keeper, self.post, cast)
-        self._recorder = Recorder(self.metrics)
+        self._recorder = recorder(self.metrics)
         actors = (self.requests, self.core, self._recorder)
         routes = {kind: actor.handle for actor in actors for kind in actor.accepts}
         self._mailbox = Mailbox(routes | {Starting: self._show, WorkerReady: self._ready, GaveUp: self._end})

@@ -28,7 +28,7 @@ Span = tuple[int, int] | None
 
 @dataclass(slots=True)
 class _Record:
-    through: int | None = None  # None: through the token after next, once the log is seen again
+    through: int | None = None  # the position to pass; None until the log is seen again
     strikes: int = 0
     lone_crashes: int = 0
     lone_position: int | None = None
@@ -75,8 +75,10 @@ class Inquest:
         return None
 
     def see(self, job: Job) -> None:
-        if (record := self._records.get(job.request)) and record.through is None:
-            record.through = len(job.tokens) + 1
+        """A replay is a prefill. If the fault came later than that, passing takes a decode step as well."""
+        record = self._records.get(job.request)
+        if record and (record.through is None or record.through >= job.prompt_length):
+            record.through = max(record.through or 0, len(job.tokens) + 1)
 
     def has_passed(self, request: int, end: int) -> bool:
         record = self._records.get(request)

@@ -81,6 +81,10 @@ class Core:
             return "stuck" if self._clock() - self._down_since > self._recovery_limit_s else "recovering"
         return self._phase
 
+    @property
+    def restarts_in_a_row(self) -> int:
+        return self._budget.spent
+
     def open_incidents(self) -> list[Incident]:
         return [incident for _, incident in self._open_incidents]
 
@@ -252,6 +256,7 @@ class Core:
             job = self._jobs[suspect]
             conviction = self._inquest.judge(job, spans[suspect], self._clock(), from_outside=from_outside)
         self._is_explained = not spans.keys() <= self._jobs.keys()
+        at_once = at_once or self._budget.spent > 0  # a second fault with no useful step in between
         self._inquest.implicate({r: span for r, span in spans.items() if r in self._jobs}, at_once=at_once)
         if conviction:
             self._effects.append(Deliver([conviction]))

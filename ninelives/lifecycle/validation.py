@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import msgspec
 
 from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest, StartupError
-from ninelives.lifecycle.options import MAX_CHOICES, Options, read_options
+from ninelives.lifecycle.options import MAX_BATCH_SIZE, MAX_CHOICES, MAX_LOGPROB_VALUES, Options, read_options
 from ninelives.messages import Sampling
 from ninelives.text.chat import render_chat
 from ninelives.text.tokenizer import Tokenizer
@@ -63,8 +63,7 @@ class Validator:
             raise InvalidRequest(
                 f"prompt and n make {len(prompts) * options.n} choices; the limit is {MAX_CHOICES}.", "prompt"
             )
-        special = options.add_special_tokens is not False
-        return self._choices((self._tokens(one, "prompt", special) for one in prompts), options)
+        return self._choices(self._batch(prompts, options.add_special_tokens is not False), options)
 
     def chat(self, messages: object, values: Mapping[str, Any]) -> list[ValidRequest]:
         options = self._options(values)
@@ -79,6 +78,18 @@ class Validator:
 
     def _options(self, values: Mapping[str, Any]) -> Options:
         return read_options(self._defaults | {name: v for name, v in values.items() if v is not None})
+
+    def _batch(self, prompts: Sequence[object], add_special_tokens: bool) -> Iterator[tuple[int, ...]]:
+        sizes = [len(one) if isinstance(one, str | list | tuple) else 0 for one in prompts]
+        if len(prompts) > 1 and sum(sizes) > MAX_BATCH_SIZE:
+            raise InvalidRequest(
+                f"prompt lists {sum(sizes)} characters and token ids; the limit is {MAX_BATCH_SIZE}.",
+                "prompt",
+            )
+        # The empty and the longest are the likeliest to be refused, and need not wait for the rest.
+        order = sorted(range(len(prompts)), key=lambda i: (sizes[i] > 0, -sizes[i]))
+        tokens = {i: self._tokens(prompts[i], "prompt", add_special_tokens) for i in order}
+        yield from (tokens[i] for i in range(len(prompts)))
 
     def _tokens(self, prompt: object, field: str, add_special_tokens: bool) -> tuple[int, ...]:
         if isinstance(prompt, str):
@@ -115,7 +126,7 @@ class Validator:
         stops = tuple(sorted({options.stop} if isinstance(options.stop, str) else set(options.stop)))
         _check_text(stops, "stop")
         _check_text([options.cache_salt], "cache_salt")
-        return [
+        choices = [
             ValidRequest(
                 prompt=prompt,
                 sample=sample,
@@ -131,6 +142,8 @@ class Validator:
             for prompt in prompts
             for sample in range(options.n)
         ]
+        _check_logprob_values(choices, sampling)
+        return choices
 
     def _max_tokens(self, prompt_length: int, options: Options) -> int:
         room = self._max_length - prompt_length
@@ -182,7 +195,27 @@ class Validator:
             return self._seeds.getrandbits(64)
         if not -(2**63) <= seed < 2**64:
             raise InvalidRequest("seed must fit in 64 bits.", "seed")
-        return int.from_bytes(hashlib.blake2b(f"{seed} {sample}".encode(), digest_size=8).digest())
+        return sample_seed(seed, sample)
+
+
+def sample_seed(seed: int, sample: int) -> int:
+    """The key of one of a prompt's n samples."""
+    return int.from_bytes(hashlib.blake2b(f"{seed} {sample}".encode(), digest_size=8).digest())
+
+
+def _check_logprob_values(choices: Sequence[ValidRequest], sampling: Sampling) -> None:
+    """The host keeps every value until the call ends, so a small request could ask for gigabytes."""
+    for field, alternatives, positions in (
+        ("logprobs", sampling.logprobs, sum(choice.max_tokens for choice in choices)),
+        ("prompt_logprobs", sampling.prompt_logprobs, sum(len(choice.prompt) for choice in choices)),
+    ):
+        values = 0 if alternatives is None else positions * (1 + alternatives)
+        if len(choices) > 1 and values > MAX_LOGPROB_VALUES:
+            raise InvalidRequest(
+                f"{field} asks for up to {values} values over {len(choices)} choices; the limit is "
+                f"{MAX_LOGPROB_VALUES}. Ask for fewer alternatives, choices or tokens.",
+                field,
+            )
 
 
 def _check_text(texts: Sequence[str], field: str) -> None:

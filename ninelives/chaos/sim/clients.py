@@ -1,0 +1,163 @@
+"""Simulated users of the public Engine. Each judges what it received against the oracle."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ninelives import (
+    Choice,
+    Delta,
+    Engine,
+    EngineBusy,
+    EngineFailed,
+    InvalidRequest,
+    NinelivesError,
+    RequestFailed,
+    RequestQuarantined,
+    Status,
+    Stream,
+)
+from ninelives.chaos.sim import model
+from ninelives.chaos.sim.ledger import Ledger
+from ninelives.chaos.sim.model import Mark
+from ninelives.chaos.sim.scenario import Call, Scenario
+from ninelives.lifecycle.validation import sample_seed
+
+_FAILS_ALONE = (Mark.NON_FINITE, Mark.RAISE_IN_REQUEST, Mark.ILLEGAL_WANT)
+_MAY_FINISH = (None, Mark.CRASH_IN_DECODE, Mark.ILLEGAL_WANT)  # the last two, if they need few rows
+
+
+@dataclass
+class Clients:
+    engine: Engine
+    scenario: Scenario
+    ledger: Ledger
+    glitched_seeds: set[int]  # requests that a passing fault has hit, and that may therefore fail
+    revoked_seeds: set[int]
+
+    async def visit(self, call: Call) -> None:
+        await asyncio.sleep(call.arrives_s)
+        self.ledger.requests += call.options["n"]
+        choices = [Choice(index=index) for index in range(call.options["n"])]
+        error = None
+        stream = self.engine.stream(call.prompt, **call.options)
+        try:
+            with suppress(TimeoutError):
+                await self._read(call, stream, choices)
+        except NinelivesError as raised:
+            error = raised
+        self.ledger.note(f"call {call.number} (requests {stream.request_ids}) ends: {error or 'well'}")
+        for choice in choices:
+            self._judge_output(call, choice)
+        if error:
+            await self._judge_error(call, error)
+        elif call.leaves_after_s is None:
+            self._require(call, all(choice.finish_reason for choice in choices), "never finished")
+            self._require(call, call.mark in _MAY_FINISH and not call.is_invalid, "should have failed")
+        if call.has_own_salt and len(choices) == 1:
+            self._require(call, stream.usage.cached_tokens == 0, "hit another tenant's pages")
+
+    async def _read(self, call: Call, stream: Stream, choices: list[Choice]) -> None:
+        async with asyncio.timeout(call.leaves_after_s):
+            before = None
+            try:
+                async with stream:
+                    self.ledger.note(f"call {call.number} is requests {stream.request_ids}: {call}")
+                    try:
+                        async for delta in stream:
+                            self._fold(call, choices[delta.index], delta)
+                            if call.reads_every_s:
+                                await asyncio.sleep(call.reads_every_s)
+                    except asyncio.CancelledError:
+                        before = self.engine.status()
+                        raise
+            except asyncio.CancelledError:
+                self._note_cancellation(before)
+                raise
+
+    def _note_cancellation(self, before: Status | None) -> None:
+        after = self.engine.status().requests
+        if before is None:
+            when = "while preparing"
+        elif after["cancelled"] == before.requests["cancelled"]:
+            when = "after the end"
+        elif before.state == "recovering":
+            when = "while recovering"
+        else:
+            when = "while running" if after["running"] < before.requests["running"] else "while queued"
+        self.ledger.reach(f"cancelled {when}")
+
+    def _fold(self, call: Call, choice: Choice, delta: Delta) -> None:
+        self._require(call, not choice.finish_reason, "went on after its end")
+        choice.text += delta.text
+        choice.token_ids += delta.token_ids
+        choice.logprobs += delta.logprobs
+        choice.prompt_logprobs += delta.prompt_logprobs
+        choice.finish_reason = delta.finish_reason
+
+    def _judge_output(self, call: Call, choice: Choice) -> None:
+        """What was delivered begins the oracle's answer, and is all of it if the choice finished."""
+        if call.is_invalid:
+            return
+        options, prompt = call.options, call.prompt
+        ends = {model.END_OF_TEXT, *options["stop_token_ids"]}
+        max_tokens = min(options["max_tokens"], self.engine.max_model_len - len(prompt))
+        seed = sample_seed(options["seed"], choice.index)
+        tokens = model.continuation(prompt, seed, max_tokens, options.get("min_tokens", 0), ends)
+        stops = ends | set(map(ord, options.get("stop", ())))
+        tokens = tokens[: next((i + 1 for i, token in enumerate(tokens) if token in stops), len(tokens))]
+        has_stopped = bool(tokens) and tokens[-1] in stops
+        logprobs = [model.logprob_after(cell) for cell in model.cells_of(prompt + tokens)[:-1]]
+        expected: tuple[Sequence[object], ...] = (
+            tokens,
+            bytes(tokens[: len(tokens) - has_stopped]).decode(errors="replace"),
+            logprobs[len(prompt) - 1 :] if options["logprobs"] is not None else [],
+            logprobs[: len(prompt) - 1] if "prompt_logprobs" in options else [],
+        )
+        received: tuple[Sequence[object], ...] = (
+            choice.token_ids,
+            choice.text,
+            [entry.logprob for entry in choice.logprobs],
+            [entry.logprob for entry in choice.prompt_logprobs],
+        )
+        names = ("tokens", "text", "logprobs", "prompt logprobs")
+        for name, whole, part in zip(names, expected, received, strict=True):
+            is_right = part == (whole if choice.finish_reason else whole[: len(part)])
+            self._require(call, is_right, f"got wrong {name}")
+        reason = "stop" if has_stopped else "length"
+        self._require(call, choice.finish_reason in (None, reason), "got a wrong finish reason")
+
+    async def _judge_error(self, call: Call, error: NinelivesError) -> None:
+        settings = self.scenario.deployment.settings
+        seeds = {sample_seed(call.options["seed"], sample) for sample in range(call.options["n"])}
+        match error:
+            case InvalidRequest():
+                self.ledger.reach("invalid request")
+                is_deserved = call.is_invalid
+            case RequestQuarantined():
+                is_deserved = call.mark not in (None, *_FAILS_ALONE)
+                await self._repeat(call)
+            case RequestFailed():
+                is_deserved = call.mark in _FAILS_ALONE or bool(
+                    seeds & (self.glitched_seeds | self.revoked_seeds)
+                )
+            case EngineBusy() if "in the queue" in str(error):
+                self.ledger.reach("queue timeout")
+                is_deserved = settings.queue_timeout < 60
+            case EngineBusy() if "open requests" in str(error):
+                self.ledger.reach("queue full")
+                is_deserved = settings.max_num_queued_reqs < 100
+            case EngineBusy():
+                is_deserved = call.mark is not None
+            case _:
+                is_deserved = isinstance(error, EngineFailed) and self.scenario.weather == "doomed"
+        self._require(call, is_deserved, f"was innocent, and failed: {error!r}")
+
+    async def _repeat(self, call: Call) -> None:
+        with suppress(RequestQuarantined, EngineBusy, EngineFailed):
+            async with self.engine.stream(call.prompt, **call.options | {"seed": None}):
+                self._require(call, False, "was let in again after its conviction")
+
+    def _require(self, call: Call, condition: object, violation: str) -> None:
+        self.ledger.require(condition, f"call {call.number} {violation}")

@@ -1,0 +1,40 @@
+"""What one simulated run did, and what went wrong in it."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, field
+
+# Each is counted where it is seen to happen, and a long run must reach them all.
+BRANCHES = (
+    "worker killed", "worker crashed", "worker hung", "worker failed to start", "canary refused",
+    "spare promoted", "spare lost", "cold restart", "fault during a probe", "probe passed",
+    "request quarantined", "repeat refused", "request turned away", "gave up",
+    "core raised", "core stalled", "audit failed", "lease revoked", "lease revoked twice",
+    "out of memory", "non-finite row", "request raised", "stale reply", "preempted", "cache hit",
+    "invalid request", "queue full", "queue timeout",
+    "cancelled while preparing", "cancelled while queued", "cancelled while running",
+    "cancelled while recovering", "cancelled after the end",
+)  # fmt: skip
+
+
+@dataclass
+class Ledger:
+    seed: int
+    trace: list[str] | None = None
+    violations: list[str] = field(default_factory=list)
+    branches: Counter[str] = field(default_factory=Counter)
+    provoked: Counter[str] = field(default_factory=Counter)  # incidents that the harness caused, by cause
+    requests: int = 0
+    steps: int = 0
+
+    def note(self, text: str) -> None:
+        if self.trace is not None:
+            self.trace.append(f"{asyncio.get_running_loop().time():9.3f}  {text}")
+
+    def reach(self, branch: str) -> None:
+        self.branches[branch] += 1
+
+    def require(self, condition: object, violation: str) -> None:
+        if not condition:
+            self.violations.append(violation)
+            self.note(f"VIOLATION: {violation}")

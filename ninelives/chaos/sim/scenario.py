@@ -1,0 +1,125 @@
+"""Draws a deployment and its traffic from a seed, favouring tiny pools and awkward sizes."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from typing import Any, Literal
+
+from ninelives.chaos.sim.model import BYTES, VOCAB_SIZE, Mark
+from ninelives.config.resolve import Deployment, resolve
+from ninelives.config.settings import EngineSettings
+from ninelives.specs.model import ModelSpec, RopeSpec
+
+MAX_LENGTH = 72
+STEP_TIMEOUT_S = 2.0
+
+Weather = Literal["calm", "stormy", "attacked", "doomed"]
+"""No faults; faults that pass; a flood of poison; or a machine that breaks for good."""
+
+_SPEC = ModelSpec(
+    family="hashes",
+    vocab_size=VOCAB_SIZE,
+    hidden_size=1,
+    num_layers=1,
+    num_heads=1,
+    num_kv_heads=1,
+    head_dim=1,
+    mlp_width=1,
+    norm_eps=0.0,
+    rope=RopeSpec(rope_theta=1.0),
+    max_length=MAX_LENGTH,
+    tie_embeddings=True,
+    stored_dtype="float32",
+)
+
+
+@dataclass
+class Call:
+    number: int
+    arrives_s: float
+    prompt: list[int]
+    options: dict[str, Any]
+    mark: Mark | None = None
+    is_invalid: bool = False
+    has_own_salt: bool = False
+    leaves_after_s: float | None = None
+    reads_every_s: float = 0.0
+
+
+@dataclass
+class Scenario:
+    weather: Weather
+    deployment: Deployment
+    duration_s: float  # over which the calls arrive
+    calls: list[Call] = field(default_factory=list)
+
+
+def draw_scenario(random: Random) -> Scenario:
+    weathers: list[Weather] = ["calm", "stormy", "attacked", "doomed"]
+    (weather,) = random.choices(weathers, [15, 79, 2, 4])
+    scenario = Scenario(weather, _draw_deployment(random), random.choice([0.3, 2.0, 6.0]))
+    prefixes = [_draw_tokens(random, random.randrange(40)) for _ in range(3)]
+    poison_rate = {"calm": 0.0, "attacked": 0.6}.get(weather, random.choice([0.0, 0.04, 0.1]))
+    for number in range(random.randint(18, 28)):
+        call = _draw_call(random, number, scenario, random.choice(prefixes))
+        if random.random() < poison_rate:
+            call.mark = Mark.CRASH if weather == "attacked" else random.choice(list(Mark))
+            call.prompt[random.randrange(len(call.prompt))] = int(call.mark)
+        elif random.random() < 0.04:
+            call.is_invalid = True
+            call.prompt = random.choice([[], [VOCAB_SIZE], [1] * scenario.deployment.worker.max_length])
+            call.options["max_tokens"] = 1
+        scenario.calls.append(call)
+    return scenario
+
+
+def _draw_deployment(random: Random) -> Deployment:
+    page_size = random.choice([1, 2, 3, 4, 8, 16])
+    settings = EngineSettings(
+        block_size=page_size,
+        num_gpu_blocks_override=random.choice([32, 48, 72, 72, 100, 160, 320]) // page_size,
+        max_num_seqs=random.choice([1, 2, 4, 8, 32]),
+        max_num_batched_tokens=random.choice([1, 3, 7, 16, 16, 64, 64, 256]),
+        max_num_queued_reqs=random.choice([8, 8192, 8192, 8192]),
+        queue_timeout=random.choice([1.0, 3600.0, 3600.0, 3600.0, 3600.0]),
+        enable_prefix_caching=random.random() < 0.85,
+        scheduling_policy="priority" if random.random() < 0.3 else "fcfs",
+        async_scheduling=random.random() < 0.8,
+        warm_spare=random.random() < 0.7,
+        step_timeout=STEP_TIMEOUT_S,
+    )
+    return resolve("hashes", Path(), _SPEC, settings, spare_bytes=1 << 30)
+
+
+def _draw_tokens(random: Random, count: int) -> list[int]:
+    return [random.randrange(1, BYTES) for _ in range(count)]
+
+
+def _draw_call(random: Random, number: int, scenario: Scenario, prefix: list[int]) -> Call:
+    max_length = scenario.deployment.worker.max_length
+    prompt = (prefix + _draw_tokens(random, random.choice([0, 1, 2, 5, 20])))[: max_length - 1] or [1]
+    options: dict[str, Any] = {
+        "seed": number,
+        "max_tokens": random.choice([1, 2, 5, 12, 20, 30, 1000]),
+        "n": random.choice([1, 1, 1, 1, 2, 3]),
+        "priority": random.randrange(3),
+        "logprobs": random.choice([None, 0]),
+        "stop_token_ids": _draw_tokens(random, random.choice([0, 0, 8])),
+        "cache_salt": random.choice(["", "", "", "tenant"]),
+    }
+    match random.randrange(10):
+        case 0:
+            options["min_tokens"] = min(options["max_tokens"], max_length - len(prompt), 6)
+        case 1:
+            options["stop"] = list("aeiou")
+        case 2:
+            options |= {"prompt_logprobs": 0, "max_tokens": random.choice([0, 4])}
+    call = Call(number, random.uniform(0, scenario.duration_s), prompt, options)
+    if random.random() < 0.1:
+        call.has_own_salt, options["cache_salt"] = True, str(number)
+    if random.random() < 0.15:
+        call.leaves_after_s = random.choice([0.005, 0.1, 1.0]) * random.random()
+    if random.random() < 0.1:
+        call.reads_every_s = random.choice([0.05, 2.0])
+        call.leaves_after_s = random.choice([None, 3 * call.reads_every_s])
+    return call

@@ -1,0 +1,68 @@
+"""The simulator must be able to fail. Each case plants a bug in the real source of one function."""
+
+import inspect
+import textwrap
+
+import pytest
+
+from ninelives.blocks.pages import Pages
+from ninelives.blocks.pool import BlockPool
+from ninelives.chaos.sim.run import simulate
+from ninelives.core.inquest import Inquest
+from ninelives.core.supervisor import Core
+from ninelives.gpu.keeper import WorkerKeeper
+from ninelives.gpu.step import GpuStep
+from ninelives.lifecycle.request import Request
+from ninelives.lifecycle.supervisor import RequestSupervisor
+from ninelives.scheduler.scheduler import Scheduler
+from ninelives.scheduler.sequence import Sequence
+
+BUGS = {
+    "an early free": (BlockPool._drain, "lease.last_step > self._retired_step", "False"),
+    "a double free": (BlockPool._release, "self._leases.pop(", "self._leases.get("),
+    "a shared page freed by its first user": (Pages.give_back, "self.users[page] > 1", "False"),
+    "a leak on cancel": (RequestSupervisor.stop, "Withdraw([request.id for request in live]), ", ""),
+    "publishing before retirement": (
+        Scheduler._retire,
+        "sequence.commit(row.end,",
+        "sequence.commit(min(sequence.planned, len(sequence.tokens)),",
+    ),
+    "an evicted page left in the index": (Pages.take, "self.unpublish(page)", "pass"),
+    "a hit across salts": (BlockPool._match, "root_digest(application.salt)", "root_digest('')"),
+    "a hit that skips scoring": (Sequence.application, "first_wanted - 1", "len(job.tokens) - 1"),
+    "caching a non-finite row": (Scheduler._retire, "if result.fault:", "if False:"),
+    "a repeated token on resume": (Request.job, "tuple(self.tokens)", "tuple(self.tokens[:-1])"),
+    "the output taken for prompt on resume": (
+        Request.job,
+        "prompt_length=len(valid.prompt)",
+        "prompt_length=len(valid.prompt) + len(self.tokens)",
+    ),
+    "a preempted request forgotten": (
+        Scheduler._launch,
+        'events.append(Recall(victim.job.request, "preempted"))',
+        "pass",
+    ),
+    "a reply from an old epoch believed": (Core._hear, "reply.epoch != self.epoch.number", "False"),
+    "a repeated reply believed": (GpuStep.handle, "if message.step > self._retired_step", "if True"),
+    "conviction at the first lone crash": (Inquest.judge, "position == record.lone_position", "True"),
+    "a quarantine that forgets": (Inquest.is_quarantined, "bool(self._quarantine) and", "False and"),
+    "a watchdog that never barks": (Core._settle, "if not self._watchdog.is_set:", "if False:"),
+    "a wrong canary accepted": (WorkerKeeper._check_canary, "self._canary or canary", "canary"),
+}
+
+
+def plant(monkeypatch, function, right, wrong):
+    source = textwrap.dedent(inspect.getsource(function))
+    assert source.count(right) == 1
+    scope = {}
+    exec(source.replace(right, wrong), function.__globals__, scope)
+    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught_within_200_seeds(bug, monkeypatch):
+    with monkeypatch.context() as patch:
+        plant(patch, *BUGS[bug])
+        seed = next((seed for seed in range(200) if simulate(seed).violations), None)
+    assert seed is not None
+    assert simulate(seed).violations == []

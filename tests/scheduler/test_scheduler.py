@@ -1,0 +1,80 @@
+"""The scheduler with a real pool. The test plays the device."""
+
+from collections import deque
+
+from ninelives.actors.mailbox import Mailbox
+from ninelives.blocks.pool import BlockPool
+from ninelives.messages import Job, Launch, Recall, Retired, RowResult, Sampling, Submit
+from ninelives.scheduler.scheduler import Policy, Scheduler
+from ninelives.specs.capacity import Capacity
+
+
+class Bench:
+    def __init__(self, *, pages=64, step_tokens=16, seats=8, by_priority=False):
+        policy = Policy(max_running=seats, max_steps_in_flight=2, page_size=4, by_priority=by_priority)
+        pool = BlockPool(1, Capacity(page_size=4, num_pages=pages), prefix_caching=False)
+        actors = Scheduler(1, policy, step_tokens), pool
+        self.mailbox = Mailbox({kind: actor.handle for actor in actors for kind in actor.accepts})
+        self.in_flight = deque()
+        self.lengths = {}
+        self.steps = []  # for each, {request: tokens}
+        self.preempted = []
+
+    def post(self, message):
+        for effect in self.mailbox.exchange(message):
+            if isinstance(effect, Launch):
+                self.in_flight.append(effect)
+                rows = zip(effect.requests, effect.plan.rows, strict=True)
+                self.steps.append({request: row.end - row.start for request, row in rows})
+            else:
+                self.preempted += [event.request for event in effect.events if isinstance(event, Recall)]
+
+    def submit(self, *prompts):
+        """Each is (request, length, priority)."""
+        self.lengths |= {request: length for request, length, _ in prompts}
+        jobs = [Job(r, priority, (r,) * n, n, n + 50, n, Sampling(), "") for r, n, priority in prompts]
+        self.post(Submit(jobs))
+
+    def retire(self, steps=1):
+        for _ in range(steps):
+            launch = self.in_flight.popleft()
+            rows = zip(launch.requests, launch.plan.rows, strict=True)
+            self.post(
+                Retired(1, launch, [RowResult(7 if row.end >= self.lengths[r] else None) for r, row in rows])
+            )
+
+
+def test_the_second_step_is_planned_before_the_first_returns():
+    bench = Bench()
+    bench.submit((1, 5, 0))
+    assert bench.steps == [{1: 5}, {1: 1}]
+
+
+def test_a_long_prompt_is_chunked_around_running_streams():
+    bench = Bench()
+    bench.submit((1, 5, 0))
+    bench.submit((2, 40, 0))
+    bench.retire(4)
+    assert bench.steps[2:] == [{1: 1, 2: 15}, {1: 1, 2: 15}, {1: 1, 2: 10}, {1: 1, 2: 1}]
+
+
+def test_priority_orders_the_queue_only_under_that_policy():
+    for by_priority, first in ((False, 1), (True, 3)):
+        bench = Bench(seats=1, by_priority=by_priority)
+        bench.submit((1, 2, 5), (2, 2, 0), (3, 2, -1))
+        assert list(bench.steps[0]) == [first]
+
+
+def test_one_shortage_preempts_one_request_and_it_is_the_newest():
+    bench = Bench(pages=6, step_tokens=64)
+    bench.submit((1, 8, 0), (2, 5, 0), (3, 5, 0))
+    bench.retire(2)
+    assert bench.preempted == [3]
+    assert 1 in bench.steps[-1]
+
+
+def test_the_oldest_request_is_never_preempted_even_at_the_worst_priority():
+    bench = Bench(pages=4, step_tokens=64, by_priority=True)
+    bench.submit((1, 8, 9), (2, 8, 0))
+    bench.retire(2)
+    assert bench.preempted == [2]
