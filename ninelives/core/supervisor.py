@@ -255,7 +255,7 @@ class Core:
         if suspect is not None and is_lone:
             job = self._jobs[suspect]
             conviction = self._inquest.judge(job, spans[suspect], self._clock(), from_outside=from_outside)
-        self._is_explained = not spans.keys() <= self._jobs.keys()
+        self._is_explained |= not spans.keys() <= self._jobs.keys()
         at_once = at_once or self._budget.spent > 0  # a second fault with no useful step in between
         self._inquest.implicate({r: span for r, span in spans.items() if r in self._jobs}, at_once=at_once)
         if conviction:
