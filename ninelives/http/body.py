@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import numpy as np
@@ -59,15 +61,30 @@ class ShapeCheck:
             self._depth = int(depths[-1])
 
 
-async def read_json(request: web.Request) -> dict[str, Any]:
-    """Return the body's fields, less those that are null."""
+@asynccontextmanager
+async def json_body(request: web.Request) -> AsyncIterator[dict[str, Any]]:
+    """The body's fields, less those that are null.
+
+    They count against MAX_BUFFERED_BYTES inside the block and are dropped after it. A full queue of
+    requests could not each keep a large body.
+    """
+    service, data = request.app[SERVICE], bytearray()
+    try:
+        fields = await _read_fields(request, data)
+        yield fields
+        fields.clear()
+    finally:
+        service.body_bytes -= len(data)
+
+
+async def _read_fields(request: web.Request, data: bytearray) -> dict[str, Any]:
     if request.content_type != "application/json":
         raise InvalidRequest("The Content-Type must be application/json.", "Content-Type")
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise _too_large()
     try:
         async with asyncio.timeout(READ_TIMEOUT_S):
-            data = await _read(request)
+            await _read(request, data)
     except TimeoutError:
         raise HttpError(
             408, "RequestTimeoutError", f"The body took over {READ_TIMEOUT_S:g} s to arrive."
@@ -84,22 +101,18 @@ async def read_json(request: web.Request) -> dict[str, Any]:
     return {name: value for name, value in body.items() if value is not None}
 
 
-async def _read(request: web.Request) -> bytearray:
-    service, shape, data = request.app[SERVICE], ShapeCheck(), bytearray()
-    try:
-        while chunk := await request.content.read(_SLICE_BYTES):
-            data += chunk
-            service.body_bytes += len(chunk)
-            if len(data) > MAX_BODY_BYTES:
-                raise _too_large()
-            shape.feed(chunk)
-            if len(data) > SMALL_BODY_BYTES:
-                if service.body_bytes > MAX_BUFFERED_BYTES:
-                    raise EngineBusy("Too many large bodies are arriving at once; try again shortly.")
-                await asyncio.sleep(0)
-        return data
-    finally:
-        service.body_bytes -= len(data)
+async def _read(request: web.Request, data: bytearray) -> None:
+    service, shape = request.app[SERVICE], ShapeCheck()
+    while chunk := await request.content.read(_SLICE_BYTES):
+        data += chunk
+        service.body_bytes += len(chunk)
+        if len(data) > MAX_BODY_BYTES:
+            raise _too_large()
+        shape.feed(chunk)
+        if len(data) > SMALL_BODY_BYTES:
+            if service.body_bytes > MAX_BUFFERED_BYTES:
+                raise EngineBusy("Too many large bodies are arriving at once; try again shortly.")
+            await asyncio.sleep(0)
 
 
 def _too_large() -> HttpError:

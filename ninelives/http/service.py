@@ -15,7 +15,7 @@ class Service:
         self.settings = settings
         self.loaded: Engine | None = None
         self.is_draining = False
-        self.body_bytes = 0  # of the bodies being read or decoded
+        self.body_bytes = 0  # of the bodies being read, decoded or validated
         self.idle = asyncio.Event()
         self.idle.set()
         self._calls = 0

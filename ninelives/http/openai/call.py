@@ -4,6 +4,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator
+from contextlib import AsyncExitStack
 from typing import Any, ClassVar
 
 import anyio.to_thread
@@ -12,7 +13,7 @@ from aiohttp import web
 
 from ninelives import Choice, Delta, Engine, InvalidRequest, Logprob, Result, Stream, Usage
 from ninelives.config.fields import Natural, read_field
-from ninelives.http.body import read_json
+from ninelives.http.body import json_body
 from ninelives.http.errors import HttpError
 from ninelives.http.replies import encode, send_events, send_json
 from ninelives.http.service import SERVICE
@@ -30,7 +31,7 @@ ENGINE_FIELDS = (
 REFUSED_FIELDS = (
     "tools", "functions", "documents", "chat_template", "thinking_token_budget", "suffix", "bad_words",
     "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar",
-    "truncate_prompt_tokens", "use_beam_search", "prompt_embeds", "kv_transfer_params",
+    "truncate_prompt_tokens", "use_beam_search", "prompt_embeds", "kv_transfer_params", "audio",
 )  # fmt: skip
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 INLINE_LOGPROBS = 256  # a plain reply with more is built in a thread
@@ -70,14 +71,18 @@ class Call(ABC):
         service = request.app[SERVICE]
         with service.call() as engine:
             shown = service.settings.enable_prompt_tokens_details
-            call = cls(await read_json(request), engine, cached_tokens_shown=shown)
-            try:
-                async with call.open() as stream:
-                    if call.is_streamed:
-                        return await send_events(request, call._chunks(stream))
-                    result = await stream.result()
-            except InvalidRequest as error:
-                raise call.in_own_terms(error) from None
+            async with AsyncExitStack() as held:
+                async with json_body(request) as body:
+                    call = cls(body, engine, cached_tokens_shown=shown)
+                    try:
+                        stream = await held.enter_async_context(call.open())
+                    except InvalidRequest as error:
+                        raise call.in_own_terms(error) from None
+                    if call.echo:
+                        call.keep_echo()
+                if call.is_streamed:
+                    return await send_events(request, call._chunks(stream))
+                result = await stream.result()
             head = call._head(stream, call.reply_object)
             if sum(len(c.logprobs) + len(c.prompt_logprobs) for c in result.choices) <= INLINE_LOGPROBS:
                 return await send_json(request, call._reply(head, result))
@@ -85,6 +90,10 @@ class Call(ABC):
 
     @abstractmethod
     def open(self) -> Stream: ...
+
+    @abstractmethod
+    def keep_echo(self) -> None:
+        """Take what the reply repeats from the body, which is valid by now and about to be dropped."""
 
     @abstractmethod
     def whole(self, choice: Choice) -> Json:

@@ -15,6 +15,7 @@ class ChatCall(Call):
 
     def open(self) -> Stream:
         body = self.body
+        self._echoed = ""
         self._begun: set[int] = set()
         self._has_logprobs: bool = self.field("logprobs", bool, False)
         if body.get("top_logprobs") and not self._has_logprobs:
@@ -23,6 +24,14 @@ class ChatCall(Call):
         options["max_tokens"] = body.get("max_completion_tokens", body.get("max_tokens"))
         options["logprobs"] = body.get("top_logprobs", 0) if self._has_logprobs else None
         return self.engine.stream_chat(body.get("messages", ()), **options)
+
+    def keep_echo(self) -> None:
+        last = self.body["messages"][-1]
+        content = last.get("content") if last["role"] == "assistant" else None
+        self._echoed = "\n".join(
+            part if isinstance(part, str) else part["refusal" if part["type"] == "refusal" else "text"]
+            for part in (content if isinstance(content, list) else [content or ""])
+        )
 
     def in_own_terms(self, error: InvalidRequest) -> InvalidRequest:
         own = {"logprobs": "top_logprobs", "max_tokens": "max_completion_tokens"}.get(error.param or "")
@@ -33,7 +42,7 @@ class ChatCall(Call):
     def whole(self, choice: Choice) -> Json:
         message: Json = {
             "role": "assistant",
-            "content": self._echoed() + choice.text,
+            "content": self._echoed + choice.text,
             "refusal": None,
             "tool_calls": [],
         }
@@ -50,7 +59,7 @@ class ChatCall(Call):
             # The role waits for the first token, because benchmarks time the first chunk.
             shows_prompt = self.shows_token_ids and not self._begun
             self._begun.add(delta.index)
-            role = {"role": "assistant", "content": self._echoed()}
+            role = {"role": "assistant", "content": self._echoed}
             first = {"index": delta.index, "delta": role, "logprobs": None, "finish_reason": None}
             yield first, {"prompt_token_ids": stream.prompt_token_ids[0]} if shows_prompt else {}
         if delta.text or delta.finish_reason or delta.logprobs or self.shows_token_ids:
@@ -58,15 +67,6 @@ class ChatCall(Call):
                 self.ending(delta) | {"delta": {"content": delta.text}, "logprobs": self._logprobs(delta)},
                 {},
             )
-
-    def _echoed(self) -> str:
-        last = self.body["messages"][-1]
-        if not self.echo or last["role"] != "assistant":
-            return ""
-        content = last.get("content") or ""
-        if isinstance(content, list):
-            return "\n".join(part if isinstance(part, str) else str(part.get("text", "")) for part in content)
-        return str(content)
 
     def _logprobs(self, delta: Delta) -> Json | None:
         if not self._has_logprobs:

@@ -22,6 +22,10 @@ class CompletionCall(Call):
             options["prompt_logprobs"] = max(self._top or 0, self.prompt_logprobs or 0)
         return self.engine.stream(self.body.get("prompt", ""), **options)
 
+    def keep_echo(self) -> None:
+        given = self.body.get("prompt", "")
+        self._prompts = given if isinstance(given, list) and not isinstance(given[0], int) else [given]
+
     def in_own_terms(self, error: InvalidRequest) -> InvalidRequest:
         if error.param == "prompt_logprobs" and self.prompt_logprobs is None:
             return InvalidRequest(str(error).replace("prompt_logprobs", "logprobs"), "logprobs")
@@ -46,9 +50,7 @@ class CompletionCall(Call):
         }
 
     def _prompt_text(self, index: int, token_ids: Sequence[int]) -> str:
-        given = self.body["prompt"]
-        if isinstance(given, list) and not isinstance(given[0], int):
-            given = given[index // self.body.get("n", 1)]
+        given = self._prompts[index // self.options.get("n", 1)]
         return given if isinstance(given, str) else self.engine.detokenize(token_ids)
 
     def _logprobs(self, delta: Delta, prompt: Sequence[int]) -> Json:
