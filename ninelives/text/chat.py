@@ -8,6 +8,7 @@ from ninelives.errors import InvalidRequest
 from ninelives.text.tokenizer import Template
 
 MAX_MESSAGES = 10_000
+RENDERER_NAMES = ("self", "messages", "conversations")
 
 
 def render_chat(
@@ -30,7 +31,7 @@ def render_chat(
             "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
         )
     # These would reach the renderer and not the template. One of them replaces the template.
-    if reserved := variables.keys() & {*inspect.signature(template).parameters, "messages", "conversations"}:
+    if reserved := variables.keys() & {*inspect.signature(template).parameters, *RENDERER_NAMES}:
         raise InvalidRequest(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
     try:
         rendered = template(
