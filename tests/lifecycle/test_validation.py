@@ -1,0 +1,96 @@
+"""Whatever passes the gate, the real worker serves. Whatever does not is refused by name."""
+
+import asyncio
+import math
+import random
+
+import pytest
+
+from ninelives import InvalidRequest
+from ninelives.lifecycle import options as limits
+from ninelives.lifecycle.options import Options
+from tests.lifecycle.extremes import EXTREMES
+from tests.support.engines import open_engine
+from tests.support.tiny import write_tiny
+
+FIELDS = Options.__struct_fields__
+MESSAGES = [{"role": "user", "content": "Hi"}]
+NOT_JSON = [
+    b"a",
+    {3},
+    (3, 4),
+    range(3),
+    object(),
+    {3: 1},
+    {3.5: 1},
+    {(1,): 1},
+    {None: 1},
+    {10**5000: 1},
+    10**5000,
+]
+
+
+async def blamed(call, subject, /, **options):
+    """The field that the refusal names, or None if the call was served."""
+    try:
+        result = await call(subject, **{"max_tokens": 3} | options)
+    except InvalidRequest as error:
+        assert error.param in str(error) or error.param == "input_tokens"
+        assert len(str(error)) < 500
+        return error.param
+    for choice in result.choices:
+        assert choice.finish_reason in ("stop", "length")
+        assert all(math.isfinite(entry.logprob) for entry in choice.logprobs + choice.prompt_logprobs)
+    return None
+
+
+async def test_every_extreme_option_is_refused_by_name_or_served_alone_and_in_combination(tiny):
+    values, served = EXTREMES + NOT_JSON, {}
+    async with open_engine(tiny, max_model_len=32) as engine:
+        for call, subject in ((engine.generate, "Hi"), (engine.chat, MESSAGES)):
+            for field in FIELDS:
+                params = await asyncio.gather(*(blamed(call, subject, **{field: v}) for v in values))
+                assert set(params) == {None, field}, field
+                served[field] = [v for v, param in zip(values, params, strict=True) if param is None]
+
+        for call, field in ((engine.generate, "prompt"), (engine.chat, "messages")):
+            subjects = values + [[{"role": "user", key: v}] for key in ("role", "content") for v in values]
+            params = await asyncio.gather(*(blamed(call, subject) for subject in subjects))
+            assert set(params) == {None, field, "input_tokens"}
+
+        draw = random.Random(0)
+        mixes = [{f: draw.choice(served[f]) for f in draw.sample(FIELDS, 14)} for _ in range(400)]
+        params = await asyncio.gather(*(blamed(engine.generate, "Hi", **mix) for mix in mixes))
+        assert params.count(None) > 300
+        assert set(params) <= {None, "min_tokens", "max_tokens"}
+
+
+async def test_each_limit_admits_its_bound_and_refuses_one_more(tmp_path):
+    folder = write_tiny(tmp_path, vocab_size=1100, max_position_embeddings=4096)
+    async with open_engine(folder) as engine:
+        for field, bound, make in (
+            ("n", limits.MAX_N, int),
+            ("logprobs", 20, int),
+            ("prompt_logprobs", 20, int),
+            ("stop", limits.MAX_STOPS, lambda count: [f"stop {i}" for i in range(count)]),
+            ("stop", limits.MAX_STOP_CHARS, lambda count: "s" * count),
+            ("stop_token_ids", limits.MAX_LISTED_TOKENS, lambda count: list(range(count))),
+            ("logit_bias", limits.MAX_LISTED_TOKENS, lambda count: dict.fromkeys(range(count), 1)),
+            ("allowed_token_ids", limits.MAX_ALLOWED_TOKENS, lambda count: [5] * count),
+            ("allowed_token_ids", 1099, lambda token: [token]),
+            ("cache_salt", limits.MAX_SALT_CHARS, lambda count: "s" * count),
+        ):
+            assert await blamed(engine.generate, "Hi", **{field: make(bound)}) is None
+            assert await blamed(engine.generate, "Hi", **{field: make(bound + 1)}) == field
+
+        for prompts, beyond, options, field in (
+            ([[5]] * limits.MAX_CHOICES, [5], {}, "prompt"),
+            ([[5] * 4000] * 524, [5] * 4000, {}, "prompt"),
+            ([[5]] * 64, [5], {"max_tokens": 2048, "logprobs": 15}, "logprobs"),
+            ([[5] * 2048] * 64, [5], {"prompt_logprobs": 15}, "prompt_logprobs"),
+        ):
+            async with engine.stream(prompts, **options):
+                pass
+            with pytest.raises(InvalidRequest, match="the limit is") as refusal:
+                await engine.generate([*prompts, beyond], **options)
+            assert refusal.value.param == field
