@@ -39,7 +39,9 @@ class WorkerProcess:
                 env=os.environ | {"PYTHONPATH": search_path},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the host to handle
+                # Its own group, because Ctrl-C is for the host to handle. But the host's session, because the
+                # kernel then wakes and hangs up a frozen worker when the host dies, even before `die_with`.
+                process_group=0,
             )
             on_error.pop_all()
         self.pid = self._process.pid

@@ -90,6 +90,7 @@ def run(warm_up: Callable[[], OpenDevice]) -> NoReturn:
     """Be a worker. The last two arguments of the command are the socket and the host's process id."""
     descriptor, host_pid = map(int, sys.argv[-2:])
     die_with(host_pid)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # to a terminal it is a background job, yet it may print
     host = Host(descriptor)
     try:
         _serve(host, warm_up)
