@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import math
-import signal
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -52,7 +51,6 @@ def run(arguments: argparse.Namespace, server_command: Sequence[str] = SERVER_CO
     options = Options(model=arguments.model, **{name: getattr(arguments, name) for name in _FLAGS})
     if arguments.report:  # a path that cannot be written is told before the run, and an old verdict goes
         _write(arguments.report, "This run has not finished.\n")
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     record = asyncio.run(run_live(options, server_command))
     checks = verdict.judge(record)
     print(verdict.summarise(record, checks))

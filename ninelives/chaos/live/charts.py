@@ -68,9 +68,9 @@ class _Panel:
                 yield f'<path class="area" d="{path}V{self.bottom}H{self.x(points[0][0])}Z"/>'
             yield f'<path class="line {style}" d="{path}"/>'
 
-    def label(self, points: Sequence[Point], text: str) -> Iterator[str]:
+    def label(self, points: Sequence[Point], text: str, *, is_above: bool) -> Iterator[str]:
         if points:
-            x, y = WIDTH - RIGHT - 4, self.y(points[-1][1]) + 16
+            x, y = WIDTH - RIGHT - 4, self.y(points[-1][1]) + (-8 if is_above else 18)
             yield f'<text class="name" x="{x}" y="{y}" text-anchor="end">{escape(text)}</text>'
 
 
@@ -88,7 +88,9 @@ def timeline(record: Record) -> str:
     parts = [*speed.frame(faults), *speed.line(rates, "speed", is_filled=True), *pauses.frame(())]
     parts += [pauses.box(fault, "bar", min(pauses.y(fault.pause_s), pauses.bottom - 2)) for fault in faults]
     parts += [*memory.frame(()), *memory.line(worker, "worker"), *memory.line(host, "host")]
-    parts += [*memory.label(worker, "serving worker"), *memory.label(host, "host")]
+    is_host_larger = not worker or host[-1][1] > worker[-1][1]
+    parts += memory.label(worker, "serving worker", is_above=not is_host_larger)
+    parts += memory.label(host, "host", is_above=is_host_larger)
     step_s = _round_step(span_s / 12)
     for at_s in (step_s * index for index in range(int(span_s / step_s) + 1)):
         parts.append(

@@ -50,7 +50,7 @@ def render(record: Record, checks: Sequence[Check]) -> str:
         f"{options.pages} KV pages · step timeout {options.step_timeout_s:g} s · seed {options.seed}"
     )
     legend = "".join(f'<span><i class="{key}"></i>{escape(name)}</span>' for key, name in FAMILIES.items())
-    counts = ", ".join(f"{count:,} {name}" for name, count in tally(record).items())
+    counts = ", ".join(f"{name} {count:,}" for name, count in tally(record).items())
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width,initial-scale=1">
@@ -59,9 +59,10 @@ def render(record: Record, checks: Sequence[Check]) -> str:
 <p>ninelives chaos live</p><h1 class="{"bad" if failed else "good"}">{verdict}</h1><p>{escape(setting)}</p>
 <div class="figures">{_figures(record)}</div>
 <section><h2>Timeline</h2><p class="legend">{legend}</p>{timeline(record)}
-<p>A band runs from a fault to the first useful step after it. A pause is what a client saw, so it includes
-the watchdog's deadline, the probes of suspects and any wait for pages. The calm run, with fewer clients and
-an empty cache, made {record.calm_tokens_per_s:,.0f} tokens a second.</p></section>
+<p>A band runs from a fault, or the sending of a request that causes one, to the end of its recovery. A pause
+is what a client saw: it includes the watchdog's deadline, the probes of suspects and any wait for pages, and
+one that spans two faults is charged to the later. The calm run, which began with an empty cache,
+made {record.calm_tokens_per_s:,.0f} tokens a second.</p></section>
 <section><h2>Checks</h2>{_checks(checks)}<p>Also seen: {escape(counts)}.</p></section>
 <section><h2>Faults by kind</h2>{_kinds(record.faults)}</section>
 <section><details><summary>Every fault</summary>{_faults(record.faults)}</details></section>

@@ -66,7 +66,9 @@ def summarise(record: Record, checks: Sequence[Check]) -> str:
     for check in checks:
         lines.append(f"{'ok  ' if check.holds else 'FAIL'}  {check.promise}: {check.evidence}.")
         lines += [f"        {example}" for example in check.examples]
-    lines.append(", ".join(f"{count:,} {name}" for name, count in tally(record).items()) + ".")
+    lines.append(
+        "Also seen: " + ", ".join(f"{name} {count:,}" for name, count in tally(record).items()) + "."
+    )
     return "\n".join(lines)
 
 

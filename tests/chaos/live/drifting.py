@@ -1,0 +1,31 @@
+"""A server whose replacement workers forget the penalties, as a careless resume would.
+
+It is its own worker module too: the host starts a worker with a pace as its first argument.
+"""
+
+import sys
+
+import msgspec
+
+from ninelives.chaos.live.runner import FaultyRunner
+from ninelives.gpu.worker.loop import run
+
+
+class Forgetful(FaultyRunner):
+    def execute(self, plan):
+        if plan.epoch > 1:
+            plan = msgspec.structs.replace(plan, openings=[_without_penalties(one) for one in plan.openings])
+        return super().execute(plan)
+
+
+def _without_penalties(opening):
+    plain = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+    return msgspec.structs.replace(opening, sampling=msgspec.structs.replace(opening.sampling, **plain))
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "0.0":
+        run(lambda: lambda spec, on_progress: Forgetful(0, spec, on_progress))
+    from ninelives.cli.chaos_server import main
+
+    main("tests.chaos.live.drifting")

@@ -1,0 +1,118 @@
+"""Each check of a live run can fail, alone, and the report shows it safely."""
+
+import copy
+import dataclasses
+from collections import Counter
+from xml.etree import ElementTree
+
+import msgspec
+import pytest
+
+from ninelives.chaos.live.client import Answer, Reply, difference
+from ninelives.chaos.live.record import Fault, Options, Record, Sample
+from ninelives.chaos.live.report import render
+from ninelives.chaos.live.verdict import MIB, judge
+from ninelives.messages import Incident
+from ninelives.observe.status import Status
+
+HOSTILE = "<script>alert('&')</script>"
+
+
+def status(held=0, running=0):
+    pool = {"total": 40, "free": 30 - held, "cached": 10, "held": held, "draining": 0}
+    counts = dict.fromkeys(
+        ("worker_restarts", "core_restarts", "requests_resumed", "requests_quarantined"), 0
+    )
+    rest = {"state": "serving", "epoch": 4, "workers": [], "spares": [], "incidents": [], "pool": pool}
+    return msgspec.convert(
+        counts | rest | {"requests": {"preparing": 0, "queued": 0, "running": running}}, Status
+    )
+
+
+def good_record():
+    return Record(
+        Options(model="tiny", duration_s=60),
+        elapsed_s=61,
+        samples=[Sample(second, 100 * second, 300 * MIB, 400 * MIB, True) for second in range(60)],
+        faults=[Fault("SIGKILL", 10 * index, 10 * index + 2, hits=1) for index in range(3)],
+        traffic=Counter({"calls finished": 50, "tokens compared": 2000}),
+        open_files=[10, 10],
+        final=status(),
+    )
+
+
+def leak(record, name, bytes_a_second):
+    record.samples = [
+        dataclasses.replace(one, **{name: getattr(one, name) + one.at_s * bytes_a_second})
+        for one in record.samples
+    ]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "promise"),
+    [
+        (lambda record: record.accuse("lost", "503"), "No innocent request is lost"),
+        (lambda record: record.traffic.pop("calls finished"), "No innocent request is lost"),
+        (lambda record: record.accuse("changed", "token 3"), "No token changes"),
+        (lambda record: record.traffic.pop("tokens compared"), "No token changes"),
+        (lambda record: record.accuse("mishandled", "200"), "Bad and poison requests fail alone"),
+        (lambda record: record.accuse("unexplained", "core raised"), "Every incident was injected"),
+        (lambda record: record.accuse("broken", "it exited"), "The server lives through it"),
+        (lambda record: setattr(record, "final", status(held=1)), "The pool ends whole"),
+        (lambda record: setattr(record, "final", status(running=1)), "The pool ends whole"),
+        (lambda record: setattr(record, "final", None), "The pool ends whole"),
+        (lambda record: leak(record, "host_bytes", MIB // 2), "Memory is flat"),
+        (lambda record: leak(record, "worker_bytes", 2 * MIB), "Memory is flat"),
+        (lambda record: setattr(record, "open_files", [10, 30]), "Memory is flat"),
+        (lambda record: record.samples.clear(), "Memory is flat"),
+        (lambda record: record.faults.pop(), "The fault rate is met"),
+    ],
+)
+def test_each_broken_promise_fails_its_own_check(spoil, promise):
+    record = good_record()
+    assert all(check.holds for check in judge(record))
+    spoil(record)
+    assert [check.promise for check in judge(record) if not check.holds] == [promise]
+    assert "1 of 8 checks failed" in render(record, judge(record))
+
+
+CALM = Reply(200, answers={0: Answer([1, 2, 3], "abc", [-0.1, -0.2, -0.3], ("length", None))})
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"tokens": [1, 2, 2, 3]}, "token 2"),
+        ({"tokens": [1, 2]}, "token 2"),
+        ({"tokens": [1, 2, 3, 4]}, "token 3"),
+        ({"text": "aXc"}, "character 1"),
+        ({"logprobs": [-0.1, -0.2, -0.3000001]}, "logprob 2"),
+        ({"ending": None}, "ended with None"),
+    ],
+)
+def test_any_departure_from_the_calm_answer_is_named(change, complaint):
+    assert difference(copy.deepcopy(CALM), CALM) is None
+    assert complaint in difference(
+        Reply(200, answers={0: dataclasses.replace(CALM.answers[0], **change)}), CALM
+    )
+
+
+def test_only_a_reply_that_was_cut_short_may_stop_early():
+    def cut(*tokens):
+        return Reply(200, answers={0: Answer(list(tokens))}, is_abandoned=True)
+
+    assert difference(cut(1, 2), CALM) is None
+    assert "token 1" in difference(cut(1, 3), CALM)
+    assert "choices" in difference(Reply(200), CALM)
+
+
+def test_the_report_escapes_all_text_and_fetches_nothing():
+    record = good_record()
+    record.options = Options(model=HOSTILE)
+    record.faults.append(Fault(HOSTILE, 50, incidents=[Incident(HOSTILE, HOSTILE, [1])]))
+    record.accuse("changed", HOSTILE)
+    page = render(record, judge(record))
+    assert "&lt;script&gt;" in page
+    assert not any(word in page for word in ("<script", "src=", "href=", "url(", "@import"))
+    svg = ElementTree.fromstring(page[page.index("<svg") : page.index("</svg>") + len("</svg>")])
+    assert sum("band" in rect.get("class") for rect in svg.iter("rect")) == len(record.faults)
