@@ -57,7 +57,9 @@ def run_server(model, *flags, calm=True, wait=True, command=SERVE, env=None):
     key = {"x-api-key": flags[flags.index("--api-key") + 1]} if "--api-key" in flags else {}
     words = [*command, str(model), "--port", "0", *(["--no-warm-spare"] if calm else []), *flags]
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen([sys.executable, "-m", *words], stdout=log, stderr=log, env=env)
+        process = subprocess.Popen(
+            [sys.executable, "-m", *words], stdout=log, stderr=log, env=env, start_new_session=True
+        )
         server = Server(process, Path(log.name))
         try:
             server.url = server.wait_for(
