@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from ninelives.actors.report import describe
 from ninelives.messages import Ended, Incident, Message, Progress
 from ninelives.observe.log import log
 from ninelives.observe.metrics import Metrics
@@ -20,6 +21,13 @@ class Recorder:
         self._metrics = metrics
 
     def handle(self, message: Message) -> list[Message]:
+        try:
+            self._record(message)
+        except Exception as error:  # a lost figure must not cost a stream
+            log.error("recorder raised", error=describe(error))
+        return []
+
+    def _record(self, message: Message) -> None:
         match message:
             case Progress():
                 self.resumed += message.resumed
@@ -38,4 +46,3 @@ class Recorder:
                     requests_touched=len(message.requests),
                     recovery_s=message.recovery_s and round(message.recovery_s, 3),
                 )
-        return []
