@@ -1,11 +1,13 @@
 """Reads a JSON body within stated limits, at a cost to the event loop that the client cannot raise."""
 
 import asyncio
+import codecs
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
+import msgspec
 import numpy as np
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -15,15 +17,16 @@ from ninelives.http.errors import HttpError
 from ninelives.http.service import SERVICE
 
 MAX_BODY_BYTES = 32 << 20
-MAX_BUFFERED_BYTES = 512 << 20  # over all large bodies at once
+MAX_BUFFERED_BYTES = 256 << 20  # over all large bodies at once
 SMALL_BODY_BYTES = 1 << 16
 MAX_DEPTH = 64
-MAX_CONTAINERS = 100_000  # arrays, objects and keys
+MAX_OBJECTS = 150_000  # arrays, objects and strings, keys included
 MAX_VALUES = 1_100_000  # room for a prompt of a million token ids
 MAX_BARE_BYTES = 8 << 20  # outside strings and spaces; long integers are slow to parse
 READ_TIMEOUT_S = 120.0
 
 _SLICE_BYTES = 1 << 17
+_LENIENT_BYTES = 1 << 19
 
 
 class ShapeCheck:
@@ -32,7 +35,7 @@ class ShapeCheck:
     def __init__(self) -> None:
         self._in_string = False
         self._carry = b""  # a backslash whose partner has yet to come
-        self._depth = self._containers = self._values = self._bare_bytes = 0
+        self._depth = self._objects = self._values = self._bare_bytes = 0
 
     def feed(self, data: bytes) -> None:
         data = (self._carry + data).replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -46,12 +49,12 @@ class ShapeCheck:
         opens = (bare == ord("[")) | (bare == ord("{"))
         closes = (bare == ord("]")) | (bare == ord("}"))
         depths = self._depth + np.cumsum(opens.astype(np.int32) - closes, dtype=np.int32)
-        self._containers += int(opens.sum() + (bare == ord(":")).sum())
+        self._objects += int(opens.sum() + (bare == ord('"')).sum())  # only a closing quote is bare
         self._values += int((bare == ord(",")).sum())
         self._bare_bytes += len(bare)
         for count, limit, what in (
             (int(depths.max(initial=0)), MAX_DEPTH, "levels of nesting"),
-            (self._containers, MAX_CONTAINERS, "arrays, objects and keys"),
+            (self._objects, MAX_OBJECTS, "arrays, objects and strings"),
             (self._values, MAX_VALUES, "values"),
             (self._bare_bytes, MAX_BARE_BYTES, "bytes outside strings"),
         ):
@@ -92,9 +95,8 @@ async def _read_fields(request: web.Request, data: bytearray) -> dict[str, Any]:
     except (web.RequestPayloadError, HttpProcessingError):
         raise InvalidRequest("The body is cut short, or its encoding is damaged.", "body") from None
     try:
-        # This decoder lets NaN and lone surrogates through, so that validation can name their field.
-        body = json.loads(data.decode("utf-8-sig", "surrogatepass"))
-    except ValueError as error:
+        body = _decode(data)
+    except (ValueError, msgspec.DecodeError) as error:
         raise InvalidRequest(f"The body is not valid JSON: {error!s:.200}.", "body") from None
     if not isinstance(body, dict):
         raise InvalidRequest("The body must be a JSON object.", "body")
@@ -113,6 +115,16 @@ async def _read(request: web.Request, data: bytearray) -> None:
             if service.body_bytes > MAX_BUFFERED_BYTES:
                 raise EngineBusy("Too many large bodies are arriving at once; try again shortly.")
             await asyncio.sleep(0)
+
+
+def _decode(data: bytearray) -> object:
+    try:
+        return msgspec.json.decode(memoryview(data)[3:] if data.startswith(codecs.BOM_UTF8) else data)
+    except msgspec.DecodeError:
+        if len(data) > _LENIENT_BYTES:
+            raise
+    # This decoder is slower, but lets NaN and lone surrogates through, so that validation names their field.
+    return json.loads(data.decode("utf-8-sig"))
 
 
 def _too_large() -> HttpError:

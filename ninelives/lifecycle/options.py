@@ -12,7 +12,7 @@ from ninelives.errors import InvalidRequest
 
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
-MAX_BATCH_SIZE = 1 << 21  # characters and token ids, over a list of several prompts
+MAX_BATCH_SIZE = 1 << 20  # characters and token ids, over a list of several prompts
 MAX_LOGPROB_VALUES = 1 << 21  # over a call of several choices; the context bounds a single one
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1024

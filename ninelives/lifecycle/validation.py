@@ -77,7 +77,14 @@ class Validator:
         return self._choices([self._tokens(text, "messages", bool(options.add_special_tokens))], options)
 
     def _options(self, values: Mapping[str, Any]) -> Options:
-        return read_options(self._defaults | {name: v for name, v in values.items() if v is not None})
+        options = read_options(self._defaults | {name: v for name, v in values.items() if v is not None})
+        if options.max_tokens == 0 and options.prompt_logprobs is None:
+            raise InvalidRequest("max_tokens must be at least 1, unless the prompt is scored.", "max_tokens")
+        if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+            raise InvalidRequest("min_tokens is more than max_tokens.", "min_tokens")
+        if options.seed is not None and not -(2**63) <= options.seed < 2**64:
+            raise InvalidRequest("seed must fit in 64 bits.", "seed")
+        return options
 
     def _batch(self, prompts: Sequence[object], add_special_tokens: bool) -> Iterator[tuple[int, ...]]:
         sizes = [len(one) if isinstance(one, str | list | tuple) else 0 for one in prompts]
@@ -86,8 +93,10 @@ class Validator:
                 f"prompt lists {sum(sizes)} characters and token ids; the limit is {MAX_BATCH_SIZE}.",
                 "prompt",
             )
-        # The empty and the longest are the likeliest to be refused, and need not wait for the rest.
-        order = sorted(range(len(prompts)), key=lambda i: (sizes[i] > 0, -sizes[i]))
+        # A refusal need not wait for tokenizing: first what is cheap to check, then the longest texts.
+        order = sorted(
+            range(len(prompts)), key=lambda i: (sizes[i] > 0 and isinstance(prompts[i], str), -sizes[i])
+        )
         tokens = {i: self._tokens(prompts[i], "prompt", add_special_tokens) for i in order}
         yield from (tokens[i] for i in range(len(prompts)))
 
@@ -147,17 +156,12 @@ class Validator:
 
     def _max_tokens(self, prompt_length: int, options: Options) -> int:
         room = self._max_length - prompt_length
-        if options.max_tokens == 0 and options.prompt_logprobs is None:
-            raise InvalidRequest("max_tokens must be at least 1, unless the prompt is scored.", "max_tokens")
         max_tokens = room if options.max_tokens is None else min(room, options.max_tokens)
         peak = self._capacity.peak_pages(prompt_length + max(max_tokens, 1))
         if (room == 0 and options.max_tokens != 0) or peak > self._capacity.num_pages:
             raise self._too_long(prompt_length, " The reply needs one token.", maximum=self._max_length - 1)
         if options.min_tokens > max_tokens:
-            raise InvalidRequest(
-                f"min_tokens is more than the {max_tokens} that max_tokens and the context allow.",
-                "min_tokens",
-            )
+            raise InvalidRequest(f"min_tokens is more than the {room} that the context allows.", "min_tokens")
         return max_tokens
 
     def _sampling(self, options: Options, eos: frozenset[int]) -> Sampling:
@@ -193,8 +197,6 @@ class Validator:
     def _seed(self, seed: int | None, sample: int) -> int:
         if seed is None:
             return self._seeds.getrandbits(64)
-        if not -(2**63) <= seed < 2**64:
-            raise InvalidRequest("seed must fit in 64 bits.", "seed")
         return sample_seed(seed, sample)
 
 

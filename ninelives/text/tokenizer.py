@@ -13,7 +13,7 @@ from ninelives.errors import StartupError
 Template = Callable[..., object]
 """transformers' `apply_chat_template`, which renders in a sandbox."""
 
-SLICE_CHARS = 1 << 16
+SLICE_CHARS = 1 << 15
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -53,7 +53,7 @@ class Tokenizer:
         """Tell a hopeless text from a possible one, at a cost that follows the limit and not the text."""
         if len(text) > limit * self._longest_token:
             return True
-        if len(text) <= 4 * SLICE_CHARS:
+        if len(text) <= (4 if text.isascii() else 1) * SLICE_CHARS:  # a character can make four tokens
             return False
         tokens = 0
         for start in range(0, len(text), SLICE_CHARS):

@@ -85,7 +85,7 @@ async def test_each_limit_admits_its_bound_and_refuses_one_more(tmp_path):
 
         for prompts, beyond, options, field in (
             ([[5]] * limits.MAX_CHOICES, [5], {}, "prompt"),
-            ([[5] * 4000] * 524, [5] * 4000, {}, "prompt"),
+            ([[5] * 4000] * 262, [5] * 4000, {}, "prompt"),
             ([[5]] * 64, [5], {"max_tokens": 2048, "logprobs": 15}, "logprobs"),
             ([[5] * 2048] * 64, [5], {"prompt_logprobs": 15}, "prompt_logprobs"),
         ):
