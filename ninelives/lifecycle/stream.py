@@ -72,6 +72,10 @@ class Stream:
             cached_tokens=sum(request.cached_tokens for request in firsts),
         )
 
+    def piece(self, token_id: int) -> bytes:
+        """A token's bytes, as in a Logprob. A prompt's first token has no Logprob to give them."""
+        return self._piece(token_id)
+
     async def __aenter__(self) -> Self:
         start, self._start = self._start, None
         if start is None:

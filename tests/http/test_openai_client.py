@@ -86,7 +86,14 @@ def test_an_echoed_prompt_is_scored_as_transformers_scores_it(client, tokenizer)
 
 
 def test_a_completion_reads_the_same_plain_and_streamed(client, tokenizer):
-    ask = {"model": "smol", "prompt": [STORY, "One, two,"], "n": 2, "seed": 3, "echo": True, "logprobs": 2}
+    ask = {
+        "model": "smol",
+        "prompt": [STORY, "東京: one, two,"],
+        "n": 2,
+        "seed": 3,
+        "echo": True,
+        "logprobs": 2,
+    }
     ask["extra_body"] = {"return_token_ids": True, "ignore_eos": True, "skip_special_tokens": False}
     plain = client.completions.create(**ask)
     parts = [chunk.choices[0] for chunk in client.completions.create(stream=True, **ask)]

@@ -1,7 +1,7 @@
 """POST /v1/completions"""
 
+import codecs
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 
 from ninelives import Choice, Delta, InvalidRequest, Logprob, Stream
 from ninelives.config.fields import Natural
@@ -10,17 +10,31 @@ from ninelives.http.openai.call import Call, Json, value_of
 DEFAULT_MAX_TOKENS = 16
 
 
+class Offsets:
+    """Where each token starts in a choice's text. The tokens that share a character share its offset."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._chars = 0
+
+    def place(self, piece: bytes) -> int:
+        start = self._chars
+        self._chars += len(self._decoder.decode(piece))
+        return start
+
+
 class CompletionCall(Call):
     id_prefix = "cmpl"
     reply_object = chunk_object = "text_completion"
 
     def open(self) -> Stream:
-        self._offsets: dict[int, int] = {}  # for each choice begun, where its next token's text starts
+        self._offsets: dict[int, Offsets] = {}  # for each choice begun
         self._top: int | None = self.field("logprobs", Natural, None)
         options = {"max_tokens": DEFAULT_MAX_TOKENS} | self.options | {"logprobs": self._top}
         if self.echo and (self._top is not None or options["max_tokens"] == 0):
             options["prompt_logprobs"] = max(self._top or 0, self.prompt_logprobs or 0)
-        return self.engine.stream(self.body.get("prompt", ""), **options)
+        self._stream = self.engine.stream(self.body.get("prompt", ""), **options)
+        return self._stream
 
     def keep_echo(self) -> None:
         given = self.body.get("prompt", "")
@@ -42,7 +56,8 @@ class CompletionCall(Call):
     def _choice(self, delta: Delta, prompt: Sequence[int]) -> Json:
         """`prompt` is given with a choice's first delta, and empty after it."""
         echoed = self._prompt_text(delta.index, prompt) if self.echo and prompt else ""
-        self._offsets.setdefault(delta.index, 0)
+        if prompt:
+            self._offsets[delta.index] = Offsets()
         return self.ending(delta) | {
             "text": echoed + delta.text,
             "logprobs": None if self._top is None else self._logprobs(delta, prompt),
@@ -58,10 +73,9 @@ class CompletionCall(Call):
         values: list[float | None] = [value_of(entry) for entry in entries]
         tops: list[dict[str, float] | None] = [self._alternatives(entry) for entry in entries]
         if self.echo and prompt:  # nothing comes before the first token, so it has no score
-            first = Logprob(prompt[0], self.engine.detokenize(prompt[:1]).encode(), 0.0, 1)
+            first = Logprob(prompt[0], self._stream.piece(prompt[0]), 0.0, 1)
             entries, values, tops = [first, *entries], [None, *values], [None, *tops]
-        offsets = list(accumulate((len(entry.text) for entry in entries), initial=self._offsets[delta.index]))
-        self._offsets[delta.index] = offsets.pop()
+        offsets = [self._offsets[delta.index].place(entry.piece) for entry in entries]
         tokens = [self.spell(entry) for entry in entries]
         return {"tokens": tokens, "token_logprobs": values, "top_logprobs": tops, "text_offset": offsets}
 
