@@ -1,7 +1,8 @@
 """Finds a model's files, in a folder or on the hub, and reads its configuration."""
 
 import json
-import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,23 +23,17 @@ def fetch(model: str, settings: EngineSettings, patterns: list[str]) -> Path:
         raise StartupError(f"{model} is not a folder; give the folder that holds config.json, or a hub id.")
 
     from huggingface_hub import errors, snapshot_download
-    from tqdm.auto import tqdm
-
-    class Bar(tqdm):  # type: ignore[type-arg]  # generic only in its stubs
-        def __init__(self, *args: Any, **options: Any) -> None:
-            options.pop("name", None)
-            options.update(disable=not sys.stderr.isatty(), leave=False, delay=0.5)
-            super().__init__(*args, **options)
 
     try:
-        folder = snapshot_download(
-            model,
-            revision=settings.revision,
-            cache_dir=settings.download_dir,
-            allow_patterns=patterns,
-            ignore_patterns=["*/*", "consolidated*"],
-            tqdm_class=Bar,
-        )
+        with _one_bar() as relay:
+            folder = snapshot_download(
+                model,
+                revision=settings.revision,
+                cache_dir=settings.download_dir,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*", "consolidated*"],
+                tqdm_class=relay,
+            )
     except errors.GatedRepoError:
         raise StartupError(f"{model} is gated; accept its terms on the hub and set HF_TOKEN.") from None
     except errors.RevisionNotFoundError:
@@ -50,6 +45,31 @@ def fetch(model: str, settings: EngineSettings, patterns: list[str]) -> Path:
             f"{model} is not a folder, and cannot be downloaded: {first_line(error)}"
         ) from None
     return Path(folder)
+
+
+@contextmanager
+def _one_bar() -> Iterator[Any]:
+    """A class for the hub's bars that feeds one of ours. Its own show even when nothing is fetched."""
+    from tqdm import tqdm
+
+    counters: list[Any] = []  # of bytes received and of bytes written
+
+    class Relay(tqdm):  # type: ignore[type-arg]  # generic only in its stubs
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            options["disable"] = True
+            super().__init__(*args, **options)
+            if options.get("unit") == "B":
+                counters.append(self)
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            if n and any(self is counter for counter in counters):
+                bar.total = min((counter.total for counter in counters if counter.total), default=0)
+                bar.update(min(max(counter.n for counter in counters), bar.total) - bar.n)
+
+    with tqdm(desc="Downloading", unit="B", unit_scale=True, delay=0.5, miniters=1, disable=None) as bar:
+        yield Relay
 
 
 def read_json(path: Path) -> dict[str, Any]:

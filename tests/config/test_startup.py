@@ -1,11 +1,14 @@
 """Settings and files are resolved, or refused with a way out, before any weight loads."""
 
+import sys
+
 import pytest
 
 from ninelives import Engine, StartupError
-from ninelives.config.files import read_model
+from ninelives.config.files import SMALL_FILES, fetch, read_model
 from ninelives.config.resolve import GIB, STEP_TIMEOUT_VARIABLE, resolve
 from ninelives.config.settings import EngineSettings, read_settings
+from tests.support.engines import SMOL
 from tests.support.tiny import write_tiny
 
 PAGE_BYTES = 16 * 2 * 2 * 2 * 12 * 4  # tokens, key and value, layers, KV heads, head width, fp32
@@ -91,3 +94,11 @@ async def test_a_path_that_is_not_a_folder_is_never_taken_for_a_hub_id(tiny):
         with pytest.raises(StartupError, match="is not a folder; give"):
             async with Engine.open(path):
                 pass
+
+
+def test_a_model_in_the_cache_shows_no_download_bar(capsys, monkeypatch):
+    fetch(SMOL, EngineSettings(), SMALL_FILES)
+    capsys.readouterr()
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert (fetch(SMOL, EngineSettings(), SMALL_FILES) / "config.json").exists()
+    assert capsys.readouterr().err == ""
