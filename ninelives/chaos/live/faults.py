@@ -83,7 +83,7 @@ class Injector:
             Kind("out of memory", self._exhaust, ("out of memory",), 8),
             Kind("non-finite logits", self._spoil, ("request failed",), 1),
         ]
-        poisons, poison_due_s = cycle(_POISONS.items()), 0.0
+        poisons, poison_due_s = cycle(self._random.sample(list(_POISONS.items()), len(_POISONS))), 0.0
         while True:
             for kind in self._random.sample(kinds, len(kinds)):
                 yield kind

@@ -32,7 +32,7 @@ class Fault:
     began_s: float
     ended_s: float | None = None
     hits: int = 0  # signals that reached the serving worker, or 1 for a poison request
-    pause_s: float = 0.0  # the longest that any one stream waited for a token
+    pause_s: float = 0.0  # the longest that any one stream waited for a token, up to the next fault
     incidents: list[Incident] = field(default_factory=list)
 
 
@@ -50,6 +50,7 @@ class Record:
     options: Options
     calm_tokens_per_s: float = 0.0
     elapsed_s: float = 0.0
+    longest_pause_s: float = 0.0  # of any stream, over however many faults
     samples: list[Sample] = field(default_factory=list)  # the sampling period bounds them
     faults: list[Fault] = field(default_factory=list)
     traffic: Counter[str] = field(default_factory=Counter)
@@ -72,6 +73,11 @@ class Record:
             self.examples.setdefault(offence, []).append(f"at {self.now_s():.1f} s: {detail:.600}")
 
     def note_gap(self, since_s: float) -> None:
-        """A stream got a token, its first since `since_s`. The wait is charged to the last fault it spans."""
-        if self.faults and ((fault := self.faults[-1]).ended_s is None or since_s < fault.ended_s):
-            fault.pause_s = max(fault.pause_s, self.now_s() - since_s)
+        """A stream got a token, its first since `since_s`. Each fault is charged its part of the wait."""
+        until_s = self.now_s()
+        self.longest_pause_s = max(self.longest_pause_s, until_s - since_s)
+        for fault in reversed(self.faults):
+            if fault.ended_s is not None and fault.ended_s <= since_s:
+                break
+            fault.pause_s = max(fault.pause_s, until_s - max(since_s, fault.began_s))
+            until_s = fault.began_s

@@ -60,9 +60,10 @@ def render(record: Record, checks: Sequence[Check]) -> str:
 <div class="figures">{_figures(record)}</div>
 <section><h2>Timeline</h2><p class="legend">{legend}</p>{timeline(record)}
 <p>A band runs from a fault, or the sending of a request that causes one, to the end of its recovery. A pause
-is what a client saw: it includes the watchdog's deadline, the probes of suspects and any wait for pages, and
-one that spans two faults is charged to the later. The calm run, which began with an empty cache,
-made {record.calm_tokens_per_s:,.0f} tokens a second.</p></section>
+is what a client saw: it includes the watchdog's deadline, the probes of suspects and any wait for pages.
+One that spans several faults is split among them; the longest of all lasted {record.longest_pause_s:.1f} s.
+The calm run, which began with an empty cache, made {record.calm_tokens_per_s:,.0f} tokens a second.</p>
+</section>
 <section><h2>Checks</h2>{_checks(checks)}<p>Also seen: {escape(counts)}.</p></section>
 <section><h2>Faults by kind</h2>{_kinds(record.faults)}</section>
 <section><details><summary>Every fault</summary>{_faults(record.faults)}</details></section>

@@ -1,6 +1,7 @@
 """One live run from start to end: the server, the calm pass, the faults, and the wait for rest."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -79,9 +80,12 @@ async def _watch(server: Server, record: Record) -> None:
                 f"{record.worker_faults} worker faults, {calls} calls, {offences} offences", False
             )
             bar.update(min(record.now_s(), duration_s) - bar.n)
-            for fault in record.faults[shown:-1]:  # a fault's pause is known once the next has begun
-                bar.write(f"{fault.began_s:6.1f} s  {fault.name}; longest pause {fault.pause_s:.1f} s")
-                shown += 1
+            for fault in record.faults[shown:]:
+                if fault.ended_s is not None:
+                    took_s = fault.ended_s - fault.began_s
+                    bar.write(f"{fault.began_s:6.1f} s  {fault.name}, over in {took_s:.1f} s")
+                    shown += 1
+            sys.stdout.flush()
             await asyncio.sleep(max(MIN_SAMPLE_GAP_S, duration_s / MAX_SAMPLES))
 
 

@@ -116,3 +116,10 @@ def test_the_report_escapes_all_text_and_fetches_nothing():
     assert not any(word in page for word in ("<script", "src=", "href=", "url(", "@import"))
     svg = ElementTree.fromstring(page[page.index("<svg") : page.index("</svg>") + len("</svg>")])
     assert sum("band" in rect.get("class") for rect in svg.iter("rect")) == len(record.faults)
+
+
+def test_a_pause_is_split_among_the_faults_that_it_spans(monkeypatch):
+    record = good_record()  # its faults last from 0 to 2, 10 to 12 and 20 to 22
+    monkeypatch.setattr(record, "now_s", lambda: 23)
+    record.note_gap(9)
+    assert ([fault.pause_s for fault in record.faults], record.longest_pause_s) == ([0, 10, 3], 14)
