@@ -66,6 +66,10 @@ class Opening(Record, frozen=True):
     prompt_length: int
     sampling: Sampling
     score_from: int  # the first prompt position that still needs a score; `prompt_length` for none
+    slot: int = -1  # holds the lease's live recurrent state; -1 for a model with none
+    # A slot with the state after exactly the first row's `start` tokens, copied into `slot` before that row.
+    # -1 zeroes `slot`, and the row starts at 0. All of a plan's copies read before any slot is written.
+    checkpoint: int = -1
 
 
 class Row(Record, frozen=True):
@@ -80,6 +84,9 @@ class Row(Record, frozen=True):
     start: int
     end: int
     new_pages: tuple[int, ...]  # extends the lease's page table; the first row's include the cached ones
+    # (position, slot) pairs, rising, with start < position <= end. The slot gets the state after `position`
+    # tokens.
+    saves: tuple[tuple[int, int], ...] = ()
 
 
 class Plan(CoreMessage, frozen=True):

@@ -77,8 +77,9 @@ def read_model(folder: Path) -> tuple[ModelSpec, dict[str, Any]]:
         raise StartupError(f"{folder / 'config.json'} is not valid: {first_line(error)}") from None
     path = folder / "generation_config.json"
     generation = read_json(path) if path.exists() else {}
-    ends = [source.get("eos_token_id") for source in (raw, generation)]
-    generation["eos_token_id"] = [i for end in ends for i in (end if isinstance(end, list) else [end])]
+    ends = [source.get("eos_token_id") for source in (raw, raw.get("text_config") or {}, generation)]
+    listed = [end if isinstance(end, list) else [end] for end in ends if end is not None]
+    generation["eos_token_id"] = [token for tokens in listed for token in tokens]
     return read_spec(config), generation
 
 

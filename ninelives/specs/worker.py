@@ -18,3 +18,5 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     num_pages: int
     max_length: int  # positions stay below this
     max_step_tokens: int
+    num_slots: int = 0  # of recurrent state, for live states and checkpoints alike
+    load_format: Literal["safetensors", "dummy"] = "safetensors"  # dummy makes up seeded weights

@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.support import tiny_quant, tiny_qwen
+
 END_OF_TEXT, IM_START, IM_END = 0, 1, 2
 _SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _WORDS = ["Ġthe", "Ġand", "Ġof", "Ġto", "Ġis", "Ġcat", "Ġtime", "Ġupon", "Once", "Hello", "user", "assistant"]
@@ -50,6 +52,7 @@ _KINDS: dict[str, dict[str, Any]] = {
         | _STRETCHED,
     },
     "yarn": {"head_dim": 22, "rope_parameters": {"rope_type": "yarn"} | _STRETCHED},
+    **tiny_qwen.KINDS,
 }
 
 
@@ -60,20 +63,39 @@ def write_tiny(
     dtype: str = "float32",
     shards: int = 1,
     seed: int = 0,
+    conditional: bool | None = None,
+    quant: str | None = None,
+    experts: str = "mixed",
     **config_overrides: Any,
 ) -> Path:
-    """Write a model of the kind llama, qwen2, llama3 or yarn into `folder`, and return the folder."""
+    """Write a model into `folder`, and return the folder.
+
+    `kind` is llama, qwen2, llama3, yarn, qwen3, qwen3_moe, qwen3_5 or qwen3_5_moe. A Qwen3.5 is `conditional`
+    unless told otherwise: it has a nested configuration, a vision tower and an MTP head. `quant` is a key of
+    `tiny_quant.CONFIGS`. Unquantised `experts` are "mixed" (fused in every other layer) or as "published".
+    """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     vocab_size = _write_tokenizer(folder) + 6
     config = _COMMON | {"vocab_size": vocab_size, "dtype": dtype} | _KINDS[kind] | config_overrides
-    _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", {"eos_token_id": config["eos_token_id"]})
-    generator = torch.Generator().manual_seed(seed)
-    tensors = {
-        name: _noise(name, shape, generator).to(getattr(torch, dtype))
-        for name, shape in _shapes(config).items()
-    }
+    generator, layers = torch.Generator().manual_seed(seed), config["num_hidden_layers"]
+    is_hybrid = kind.startswith("qwen3_5")
+    if kind in tiny_qwen.KINDS:
+        conditional = is_hybrid and conditional is not False
+        tensors = tiny_qwen.draw_tensors(config, conditional, generator)
+        config = tiny_qwen.published_config(config, conditional)
+    else:
+        tensors = {
+            name: _noise(name, shape, generator).to(getattr(torch, dtype))
+            for name, shape in _shapes(config).items()
+        }
+    if quant:
+        tensors = tiny_quant.quantise(tensors, quant, generator)
+        config["quantization_config"] = tiny_quant.CONFIGS[quant]
+    elif experts == "mixed" or is_hybrid:
+        tiny_qwen.fuse_experts(tensors, range(0, layers, 2 if experts == "mixed" else 1))
+    _write_json(folder / "config.json", config)
     _write_weights(folder, tensors, shards)
     return folder
 
