@@ -35,6 +35,7 @@ class Tensor(msgspec.Struct, frozen=True):
     role: Role
     held_bytes: int  # by a worker, for one copy
     copies: int = 1
+    depth: int = 0  # for scales: the inputs of their projection
 
     @property
     def size_bytes(self) -> int:
@@ -193,11 +194,11 @@ def _quantised(quant: QuantSpec, name: str, width: int, depth: int) -> Iterator[
     if quant.method == "fp8":
         blocks = (-(-width // quant.block_rows), groups)
         yield Tensor(f"{name}.weight", (width, depth), "float8_e4m3fn", "fp8", width * depth)
-        yield Tensor(f"{name}.weight_scale_inv", blocks, "bfloat16", "fp8 scales", scales_bytes)
+        yield Tensor(f"{name}.weight_scale_inv", blocks, "bfloat16", "fp8 scales", scales_bytes, depth=depth)
     else:
         yield Tensor(
             f"{name}.qweight", (depth // INPUTS_PER_WORD, width), "int32", "int4", width * depth // 2
         )
-        yield Tensor(f"{name}.scales", (groups, width), "float16", "int4 scales", scales_bytes)
+        yield Tensor(f"{name}.scales", (groups, width), "float16", "int4 scales", scales_bytes, depth=depth)
         yield Tensor(f"{name}.qzeros", (groups, -(-width // INPUTS_PER_WORD)), "int32", "zeros", 0)
         yield Tensor(f"{name}.g_idx", (depth,), "int32", "groups", 4 * depth * quant.act_order)

@@ -5,18 +5,19 @@ A call that returns a `T` may merely queue its work. Work runs in the order of t
 returns host values waits for it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ninelives.gpu.kernels.draw import Draw, Ids
+from ninelives.gpu.weights.quantised import Weight
 from ninelives.gpu.weights.stored import Stored
 from ninelives.messages import Score
-from ninelives.specs.model import Dtype
+from ninelives.specs.model import Dtype, RecurrentSpec
 
 T = TypeVar("T")
 Floats = NDArray[np.float32]
@@ -29,6 +30,8 @@ class Span:
     start: int
     end: int
     pages: Ids
+    slot: int = -1  # holds the recurrent state at `start`, and is left holding that at `end`
+    saves: Sequence[tuple[int, int]] = ()  # rising positions, each with a slot that gets the state there
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,12 +45,28 @@ class CacheShape:
     dtype: Dtype
 
 
+class Expert(NamedTuple):
+    gate: Weight
+    up: Weight
+    down: Weight
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeltaWeights(Generic[T]):
+    """The small parameters of one Gated DeltaNet layer."""
+
+    taps: T  # [taps, channels]; the last row is for the current token
+    decay: T  # [2, value heads]: exp(A_log), then dt_bias
+    gain: T  # [1, value_dim], of the output's norm
+    eps: float
+
+
 class Linear(Protocol[T]):
     def __call__(self, x: T, add: T | None = None) -> T:
         """Return x Wᵀ + b, plus `add`."""
 
     def lookup(self, tokens: Ids) -> T:
-        """Return rows of W, so that a tied embedding is held once."""
+        """Return rows of a W of one plain weight, so that a tied embedding is held once."""
 
 
 class KvCache(Protocol[T]):
@@ -61,23 +80,62 @@ class KvCache(Protocol[T]):
     def zero(self, pages: Sequence[int]) -> None: ...
 
 
-class Kernels(Protocol[T]):
-    def linear(self, weights: Sequence[Stored], biases: Sequence[Stored]) -> Linear[T]:
-        """Load the weights, each [width, depth], stacked into one W. There is a bias for each, or none."""
+class StatePool(Protocol[T]):
+    def recurrence(self, spans: Sequence[Span]) -> Callable[[int, DeltaWeights[T], T], T]:
+        """Return one step's Gated DeltaNet, a function of a layer's index, its weights and its rows.
 
-    def swiglu(self, weights: Sequence[Stored], biases: Sequence[Stored]) -> Callable[[T], T]:
+        The rows are [q | k | v | z | b | a], and may be overwritten. q, k and v are rounded to the pool's
+        dtype, convolved, and passed through silu. q and k are scaled to unit length, and q by key_dim ** -0.5
+        more. Then, for each value head and token:
+
+            S ← S · exp(-exp(A_log) · softplus(a + dt_bias));  S ← S + k (sigmoid(b) · (v - Sᵀk))ᵀ
+
+        The result is rms_norm(Sᵀq) · silu(z). Spans and their saves must name distinct slots.
+        """
+
+    def initialise(self, sources: Mapping[int, int]) -> None:
+        """Fill each slot from its source, or with zeros for -1. Every source is read as it was before."""
+
+
+class Experts(Protocol[T]):
+    def __call__(self, x: T, logits: T, add: T) -> T:
+        """Return `add` plus the outputs of each row's likeliest experts, weighted by softmax(logits)."""
+
+
+class Kernels(Protocol[T]):
+    def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear[T]:
+        """Load the weights, each [width, depth], stacked into one W. There is a bias for each, or none.
+
+        Each stays in its own format, and is widened only while it is used.
+        """
+
+    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Callable[[T], T]:
         """Load a gate and an up projection, and return x ↦ silu(gate(x)) · up(x)."""
+
+    def experts(self, experts: Sequence[Expert], per_token: int, renormalise: bool) -> Experts[T]:
+        """Load the experts, each x ↦ down(silu(gate(x)) · up(x)). Renormalised weights sum to 1."""
 
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[T], T]: ...
 
-    def rope(self, cos: Floats, sin: Floats, heads: int) -> Callable[[T], T]:
+    def head_norm(self, weights: Floats, eps: float) -> Callable[[T], T]:
+        """Return an RMS norm of each row's first heads, by weights [heads, head_dim]. It may overwrite."""
+
+    def sigmoid_gate(self, x: T, gates: T) -> T:
+        """Return x · sigmoid(gates), which may overwrite x. `gates` is as wide as x, or one column."""
+
+    def columns(self, x: T, chosen: Ids) -> T: ...
+
+    def rope(self, cos: Floats, sin: Floats, heads: int, head_dim: int) -> Callable[[T], T]:
         """Return one step's rotation of each row's first `heads` heads, which may overwrite its input.
 
-        `cos` and `sin` are [rows, head_dim / 2]. Element i of a head pairs with element i + head_dim / 2.
+        `cos` and `sin` are [rows, n]. For i below n, element i of a head pairs with element i + n.
         """
 
     def kv_cache(self, shape: CacheShape) -> KvCache[T]:
         """Reserve a pool. Host memory is touched only as pages are used."""
+
+    def state_pool(self, shape: RecurrentSpec, num_slots: int, dtype: Dtype) -> StatePool[T]:
+        """Reserve a pool. Host memory is touched only as slots are used."""
 
     def take(self, x: T, rows: Ids) -> T: ...
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Generic, Protocol
 
 from ninelives.gpu.kernels.draw import Ids
-from ninelives.gpu.kernels.interface import KvCache, Span, T
+from ninelives.gpu.kernels.interface import KvCache, Span, StatePool, T
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,8 +17,16 @@ class Batch:
     spans: Sequence[Span]
 
 
+@dataclass(frozen=True, slots=True)
+class Pools(Generic[T]):
+    """What the layers remember between steps."""
+
+    kv: KvCache[T]
+    states: StatePool[T]
+
+
 class Model(Protocol[T]):
-    def forward(self, batch: Batch, cache: KvCache[T]) -> T:
+    def forward(self, batch: Batch, pools: Pools[T]) -> T:
         """Return the final hidden state of every token."""
 
     def logits(self, hidden: T) -> T: ...

@@ -2,8 +2,8 @@
 
 from typing import Generic
 
-from ninelives.gpu.kernels.interface import KvCache, T
-from ninelives.gpu.models.interface import Batch
+from ninelives.gpu.kernels.interface import T
+from ninelives.gpu.models.interface import Batch, Pools
 from ninelives.gpu.models.rope import Angles
 from ninelives.gpu.weights.loader import Loader
 from ninelives.specs.model import ModelSpec
@@ -30,15 +30,15 @@ class Llama(Generic[T]):
         self.spec = spec
         self.kernels = load.kernels
         self.angles = Angles(spec.rope, spec.head_dim)
-        self.embedding = load.linear({"model.embed_tokens": vocab}, hidden)
+        self.embedding = load.embedding("model.embed_tokens", vocab, hidden)
         self.layers = [Layer(spec, load, f"model.layers.{index}") for index in range(spec.num_layers)]
         self.norm = load.rms_norm("model.norm", hidden, spec.norm_eps)
         self.head = self.embedding if spec.tie_embeddings else load.linear({"lm_head": vocab}, hidden)
 
-    def forward(self, batch: Batch, cache: KvCache[T]) -> T:
+    def forward(self, batch: Batch, pools: Pools[T]) -> T:
         cos, sin = self.angles.at(batch.positions)
-        rotate = self.kernels.rope(cos, sin, self.spec.num_heads + self.spec.num_kv_heads)
-        attend = cache.attention(batch.spans)
+        rotate = self.kernels.rope(cos, sin, self.spec.num_heads + self.spec.num_kv_heads, self.spec.head_dim)
+        attend = pools.kv.attention(batch.spans)
         x = self.embedding.lookup(batch.tokens)
         for index, layer in enumerate(self.layers):
             qkv = rotate(layer.qkv(layer.attention_norm(x)))

@@ -1,19 +1,26 @@
 """The tensors of a safetensors checkpoint, each of which must be taken or knowingly skipped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 import msgspec
 
 from ninelives.errors import StartupError
-from ninelives.gpu.weights.stored import Stored
-from ninelives.specs.model import Dtype
+from ninelives.gpu.weights.stored import FLOAT_DTYPES, Stored
+from ninelives.specs.tensors import StoredDtype
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_DTYPES: dict[str, Dtype] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DTYPES: dict[str, StoredDtype] = {
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "I32": "int32",
+}
+_SPELLINGS = {dtype: spelling for spelling, dtype in _DTYPES.items()}
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -36,37 +43,49 @@ class _Found(msgspec.Struct):
     def size_bytes(self) -> int:
         return self.entry.data_offsets[1] - self.entry.data_offsets[0]
 
+    def stored(self, name: str, dtypes: Sequence[StoredDtype]) -> Stored:
+        entry = self.entry
+        if _DTYPES.get(entry.dtype) not in dtypes:
+            wanted = " or ".join(_SPELLINGS[dtype] for dtype in dtypes)
+            raise StartupError(f"The tensor {name} is stored as {entry.dtype}; it must be {wanted}.")
+        stored = Stored(self.path, self.data_start + entry.data_offsets[0], entry.shape, _DTYPES[entry.dtype])
+        if stored.size_bytes != self.size_bytes:
+            raise StartupError(
+                f"{self.path} is damaged: it gives {name} {self.size_bytes} bytes instead of "
+                f"{stored.size_bytes}; download it again."
+            )
+        return stored
+
 
 class Checkpoint:
-    """Opening one reads only the headers. Every method raises StartupError for files that cannot work."""
+    """Every method raises StartupError for files that cannot work."""
 
-    def __init__(self, folder: Path) -> None:
-        self._left = _read_shards(folder) if _is_sharded(folder) else _read_header(folder / _SINGLE)
+    def __init__(self, tensors: Mapping[str, _Found | Stored]) -> None:
+        self._left = dict(tensors)
+        self.left_bytes = sum(found.size_bytes for found in tensors.values())  # neither taken nor skipped
 
-    @property
-    def left_bytes(self) -> int:
-        """The size of the tensors that were neither taken nor skipped."""
-        return sum(found.size_bytes for found in self._left.values())
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        """Read only the headers."""
+        return cls(_read_shards(folder) if _is_sharded(folder) else _read_header(folder / _SINGLE))
+
+    def has(self, name: str) -> bool:
+        return name in self._left
 
     def skip(self, is_needless: Callable[[str], bool]) -> None:
-        self._left = {name: found for name, found in self._left.items() if not is_needless(name)}
+        for name in list(filter(is_needless, self._left)):
+            self.left_bytes -= self._left.pop(name).size_bytes
 
-    def take(self, name: str, *shape: int) -> Stored:
+    def take(self, name: str, *shape: int, dtypes: Sequence[StoredDtype] = FLOAT_DTYPES) -> Stored:
         found = self._left.pop(name, None)
         if found is None:
             raise StartupError(f"The checkpoint lacks the tensor {name}, which config.json calls for.")
-        entry = found.entry
-        if entry.shape != shape:
+        self.left_bytes -= found.size_bytes
+        stored = found if isinstance(found, Stored) else found.stored(name, dtypes)
+        if stored.shape != shape:
             raise StartupError(
-                f"The tensor {name} has the shape {list(entry.shape)}, but config.json implies {list(shape)}."
-            )
-        if entry.dtype not in _DTYPES:
-            raise StartupError(f"The tensor {name} is stored as {entry.dtype}; use BF16, F16 or F32 weights.")
-        stored = Stored(found.path, found.data_start + entry.data_offsets[0], shape, _DTYPES[entry.dtype])
-        if stored.size_bytes != found.size_bytes:
-            raise StartupError(
-                f"{found.path} is damaged: it gives {name} {found.size_bytes} bytes instead of "
-                f"{stored.size_bytes}; download it again."
+                f"The tensor {name} has the shape {list(stored.shape)}, "
+                f"but config.json implies {list(shape)}."
             )
         return stored
 

@@ -3,22 +3,25 @@
 import errno
 import math
 import mmap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ninelives.errors import StartupError
-from ninelives.specs.model import DTYPE_BYTES, Dtype
+from ninelives.specs.tensors import STORED_BYTES, StoredDtype
 
-# numpy has no bfloat16, so such values travel as their bits.
-CARRIERS: dict[Dtype, type[np.generic]] = {
+# numpy has no bfloat16 or FP8, so such values travel as their bits.
+CARRIERS: dict[StoredDtype, type[np.generic]] = {
     "float32": np.float32,
     "float16": np.float16,
     "bfloat16": np.uint16,
+    "float8_e4m3fn": np.uint8,
+    "int32": np.int32,
 }
+FLOAT_DTYPES: tuple[StoredDtype, ...] = ("bfloat16", "float16", "float32")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,11 +29,17 @@ class Stored:
     path: Path
     offset: int
     shape: tuple[int, ...]
-    dtype: Dtype
+    dtype: StoredDtype
 
     @property
     def size_bytes(self) -> int:
-        return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
+        return math.prod(self.shape) * STORED_BYTES[self.dtype]
+
+    def matrices(self, width: int) -> list[Self]:
+        """Cut the rows, over all leading axes, into matrices of `width` rows each."""
+        shape = (width, self.shape[-1])
+        step = math.prod(shape) * STORED_BYTES[self.dtype]
+        return [replace(self, offset=self.offset + at, shape=shape) for at in range(0, self.size_bytes, step)]
 
     def view(self) -> NDArray[Any]:
         """Map the values, read-only. Their pages leave the process when the array is dropped."""

@@ -1,14 +1,16 @@
 """Checks a plan before any of it is applied. The kernels trust every index that passes here."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from ninelives.errors import InvariantError
 from ninelives.gpu.worker.lease import Lease
+from ninelives.gpu.worker.slots import SlotTags
 from ninelives.messages import Opening, Plan, Row
 from ninelives.specs.worker import WorkerSpec
 
 
-def check_plan(plan: Plan, leases: Mapping[int, Lease], spec: WorkerSpec) -> dict[int, Lease]:
+def check_plan(plan: Plan, leases: Mapping[int, Lease], tags: SlotTags, spec: WorkerSpec) -> dict[int, Lease]:
     """Return the leases that the plan opens, or raise InvariantError. No message holds a token id."""
     opened: dict[int, Lease] = {}
     for opening in plan.openings:
@@ -24,6 +26,8 @@ def check_plan(plan: Plan, leases: Mapping[int, Lease], spec: WorkerSpec) -> dic
         raise InvariantError(f"Step {plan.step}: a lease has more than one row.")
     if (count := sum(row.end - row.start for row in plan.rows)) > spec.max_step_tokens:
         raise InvariantError(f"Step {plan.step}: {count} tokens exceed the limit of {spec.max_step_tokens}.")
+    if problem := tags.problem([(row, opened.get(row.lease) or leases[row.lease]) for row in plan.rows]):
+        raise InvariantError(f"Step {plan.step}: {problem}.")
     return opened
 
 
@@ -42,6 +46,12 @@ def _opening_problem(opening: Opening, spec: WorkerSpec) -> str | None:
             return f"has a token outside the vocabulary of {vocab_size} in its {name}"
     if min(sampling.top_k, sampling.logprobs or 0, sampling.prompt_logprobs or 0) < 0:
         return "asks for a negative number of tokens"
+    count = _usable_slots(spec)
+    if spec.model.recurrent.layers:
+        if not (0 <= opening.slot < count and -1 <= opening.checkpoint < count):
+            return f"has slot {opening.slot} and checkpoint {opening.checkpoint} in a pool of {count}"
+    elif (opening.slot, opening.checkpoint) != (-1, -1):
+        return "names a slot, but the model has no recurrent state"
     return None
 
 
@@ -56,7 +66,19 @@ def _row_problem(row: Row, lease: Lease, spec: WorkerSpec) -> str | None:
         return f"has a page outside the pool of {spec.num_pages}"
     if (count := len(lease.pages.values) + len(row.new_pages)) * spec.page_size < row.end:
         return f"has {count} pages of {spec.page_size} tokens, too few for {row.end} positions"
+    if row.saves:
+        positions, slots = zip(*row.saves, strict=True)
+        if positions[-1] > row.end or any(a >= b for a, b in pairwise((row.start, *positions))):
+            return (
+                f"saves at {list(positions)}, which do not rise within its row from {row.start} to {row.end}"
+            )
+        if not _all_below(slots, _usable_slots(spec)):
+            return f"saves to a slot outside the pool of {_usable_slots(spec)}"
     return None
+
+
+def _usable_slots(spec: WorkerSpec) -> int:
+    return spec.num_slots if spec.model.recurrent.layers else 0
 
 
 def _all_below(values: Sequence[int], limit: int) -> bool:

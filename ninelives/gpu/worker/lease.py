@@ -33,11 +33,14 @@ class Growing:
 
 class Lease:
     def __init__(self, opening: Opening) -> None:
+        self.id = opening.lease
         self.sampling = sampling = opening.sampling
         self.prompt_length = opening.prompt_length
         self.score_from = opening.prompt_length if sampling.prompt_logprobs is None else opening.score_from
         self.tokens = list(opening.tokens)
         self.pages = Growing()
+        self.slot = opening.slot
+        self.checkpoint = opening.checkpoint
         self.end: int | None = None  # of the last row
         self.fault: Fault | None = None
         self._draw = _first_draw(sampling)

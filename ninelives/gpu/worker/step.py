@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from ninelives.gpu.kernels.draw import NO_TOKEN, NON_FINITE, Ids
-from ninelives.gpu.kernels.interface import Kernels, KvCache, Span, T
-from ninelives.gpu.models.interface import Batch, Model
+from ninelives.gpu.kernels.interface import Kernels, Span, T
+from ninelives.gpu.models.interface import Batch, Model, Pools
 from ninelives.gpu.worker.lease import Fault, Lease
 from ninelives.messages import RowResult, Score
 
@@ -24,6 +24,7 @@ class Work:
     lease: Lease
     start: int
     end: int
+    saves: Sequence[tuple[int, int]] = ()
     offset: int = 0  # position p lies in the batch's row p + offset
     token: int | None = None
     score: Score | None = None
@@ -37,14 +38,14 @@ class Work:
 
 
 class Stepper(Generic[T]):
-    def __init__(self, kernels: Kernels[T], model: Model[T], cache: KvCache[T], vocab_size: int) -> None:
+    def __init__(self, kernels: Kernels[T], model: Model[T], pools: Pools[T], vocab_size: int) -> None:
         self._kernels = kernels
         self._model = model
-        self._cache = cache
+        self._pools = pools
         self._vocab_size = vocab_size
 
     def compute(self, rows: Sequence[Work]) -> None:
-        hidden = self._model.forward(_gather(rows), self._cache)
+        hidden = self._model.forward(_gather(rows), self._pools)
         finite = self._kernels.finite(hidden)
         if not finite.all():
             for row in rows:
@@ -98,7 +99,7 @@ def _gather(rows: Sequence[Work]) -> Batch:
         row.offset = len(tokens) - row.start
         tokens += row.lease.tokens[row.start : row.end]
         positions += range(row.start, row.end)
-    spans = [Span(row.start, row.end, row.lease.pages.values) for row in rows]
+    spans = [Span(row.start, row.end, row.lease.pages.values, row.lease.slot, row.saves) for row in rows]
     return Batch(_ids(tokens), _ids(positions), spans)
 
 

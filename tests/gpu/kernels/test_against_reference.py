@@ -50,11 +50,11 @@ def assert_agree(backends, compute):
 def test_projections(backends, store, dtype, rows, depth, width):
     weights = [store(noise(width, depth, seed=seed) / depth**0.5, dtype) for seed in (1, 2)]
     biases = [store(noise(width, seed=seed), dtype) for seed in (1, 2)]
-    x, residual, tokens = noise(rows, depth), noise(rows, 2 * width), np.arange(2 * width)[::-1].copy()
+    x, residual, tokens = noise(rows, depth), noise(rows, 2 * width), np.arange(width)[::-1].copy()
     assert_agree(backends, lambda k: k.linear(weights, biases)(k.upload(x), add=k.upload(residual)))
     assert_agree(backends, lambda k: k.linear(weights[:1], [])(k.upload(x)))
     assert_agree(backends, lambda k: k.swiglu(weights, biases)(k.upload(x)))
-    assert_agree(backends, lambda k: k.linear(weights, []).lookup(tokens))
+    assert_agree(backends, lambda k: k.linear(weights[:1], []).lookup(tokens))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -81,7 +81,7 @@ def test_silu_holds_at_the_extremes(backends, store):
 def test_norm_rope_and_take(backends, width):
     x, angles = noise(19, 6 * width), noise(19, width)
     assert_agree(backends, lambda k: k.rms_norm(noise(width), 0.01)(k.upload(x[:, :width])))
-    assert_agree(backends, lambda k: k.rope(np.cos(angles), np.sin(angles), 2)(k.upload(x)))
+    assert_agree(backends, lambda k: k.rope(np.cos(angles), np.sin(angles), 2, 2 * width)(k.upload(x)))
     assert_agree(backends, lambda k: k.take(k.upload(x), np.array([18, 0, 0, 7])))
 
 

@@ -19,6 +19,24 @@ TINY = {
     "yarn-untruncated": ("yarn", {"rope_parameters": YARN | {"truncate": False, "beta_fast": 4.0}}),
     "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}}),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6, "head_dim": 80}),
+    "llama-gptq": ("llama", {"quant": "gptq_asym", "intermediate_size": 104, "attention_bias": True}),
+    "qwen3": ("qwen3", {"dtype": "bfloat16"}),
+    "qwen3-biases-fp8": ("qwen3", {"attention_bias": True, "quant": "fp8"}),
+    "qwen3-act-order": ("qwen3", {"quant": "gptq_act_order"}),
+    "qwen3_moe": ("qwen3_moe", {}),
+    "qwen3_moe-partly-dense": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+    "qwen3_moe-fp8": ("qwen3_moe", {"quant": "fp8", "decoder_sparse_step": 2}),
+    "qwen3_moe-gptq": ("qwen3_moe", {"quant": "gptq_zero7"}),
+    "qwen3_5": ("qwen3_5", {"dtype": "bfloat16", "shards": 3}),
+    "qwen3_5-text": ("qwen3_5", {"conditional": False, "linear_conv_kernel_dim": 3}),
+    "qwen3_5-fp8": ("qwen3_5", {"quant": "fp8"}),
+    "qwen3_5-gptq": ("qwen3_5", {"quant": "gptq"}),
+    "qwen3_5_moe": ("qwen3_5_moe", {"dtype": "bfloat16"}),
+    "qwen3_5_moe-text-v2": ("qwen3_5_moe", {"conditional": False, "quant": "gptq_v2"}),
+    **{
+        f"qwen3_5_moe-{quant}": ("qwen3_5_moe", {"quant": quant, "dtype": "bfloat16"})
+        for quant in ("fp8", "gptq", "gptq_asym", "gptq_act_order")
+    },
 }
 PROSE = (
     "The harbour town woke slowly that morning. Fishing boats came back one after another, low in the water, "
@@ -45,7 +63,7 @@ def largest_error(folder: Path, requests: list[Request]) -> float:
 
 
 def serve_cold_and_cached(host: Host, prompts: list[list[int]]) -> list[Request]:
-    requests = [Request(prompt) for prompt in prompts]
+    requests = [Request(prompt, save_at=[17 * host.spec.page_size]) for prompt in prompts]
     host.generate(requests, 3, chunk=140)
     assert all(list(request.scores) == list(range(1, len(request.tokens))) for request in requests)
     cached = host.after_hit(requests[-1], 17)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
+from ninelives.config.files import read_model
 from ninelives.gpu.worker.runner import Runner
 from ninelives.messages import Opening, Plan, Row, RowResult, Sampling, Score
-from ninelives.specs.model import read_spec
 from ninelives.specs.worker import WorkerSpec
+from tests.support.tiny_oracle import load_oracle
 
 BACKENDS = ["reference", "cpu"]
 SCORED = Sampling(seed=3, logprobs=3, prompt_logprobs=3)
@@ -19,8 +19,8 @@ SCORED = Sampling(seed=3, logprobs=3, prompt_logprobs=3)
 
 def worker_spec(folder: Path, kernels: str = "cpu", **changes) -> WorkerSpec:
     settings = {"dtype": "float32", "page_size": 16, "num_pages": 128, "max_length": 512}
-    model = read_spec(AutoConfig.from_pretrained(folder).to_dict())
-    settings |= {"max_step_tokens": 2048} | changes
+    model, _ = read_model(Path(folder))
+    settings |= {"max_step_tokens": 2048, "num_slots": 32 if model.recurrent.layers else 0} | changes
     return WorkerSpec(folder=str(folder), model=model, kernels=kernels, **settings)
 
 
@@ -33,7 +33,7 @@ def random_tokens(count: int, seed: int = 0, below: int = 256) -> list[int]:
 
 
 def oracle_logprobs(folder: Path | str, logs: Sequence[Sequence[int]]) -> list[torch.Tensor]:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = load_oracle(folder)
     with torch.no_grad():
         return [model(torch.tensor([log])).logits[0].log_softmax(1) for log in logs]
 
@@ -47,6 +47,9 @@ class Request:
     computed: int = 0
     pages: list[int] = field(default_factory=list)
     scores: dict[int, Score] = field(default_factory=dict)  # by position
+    save_at: Sequence[int] = ()  # positions, for a model with recurrent state
+    saved: dict[int, int] = field(default_factory=dict)  # slots by position
+    checkpoint: int = -1
 
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)
@@ -58,12 +61,13 @@ class Request:
 
 
 class Host:
-    """Hands out pages in a shuffled order, and never the same one twice."""
+    """Hands out pages and slots in a shuffled order, and never the same one twice."""
 
     def __init__(self, folder: Path, kernels: str = "cpu", **changes) -> None:
         self.spec = worker_spec(folder, kernels, **changes)
         self.runner = load(self.spec)
         self._free = random.Random(0).sample(range(self.spec.num_pages), self.spec.num_pages)
+        self._slots = random.Random(0).sample(range(self.spec.num_slots), self.spec.num_slots)
         self._leases = 0
 
     def step(self, requests: Sequence[Request], chunk: int = 10**6) -> list[RowResult]:
@@ -74,11 +78,17 @@ class Host:
                 request.lease, known = self._leases, 0
                 self._leases += 1
                 tokens = tuple(request.tokens)
-                openings.append(Opening(request.lease, tokens, request.prompt_length, request.sampling, 1))
+                state = (self._slots.pop() if self.spec.num_slots else -1, request.checkpoint)
+                openings.append(
+                    Opening(request.lease, tokens, request.prompt_length, request.sampling, 1, *state)
+                )
             end = min(len(request.tokens), request.computed + chunk)
             while len(request.pages) * self.spec.page_size < end:
                 request.pages.append(self._free.pop())
-            rows.append(Row(request.lease, request.computed, end, tuple(request.pages[known:])))
+            due = [at for at in request.save_at if request.computed < at <= end and self.spec.num_slots]
+            saves = tuple((position, self._slots.pop()) for position in due)
+            request.saved.update(saves)
+            rows.append(Row(request.lease, request.computed, end, tuple(request.pages[known:]), saves))
         results = self.runner.execute(Plan(0, 0, [], openings, rows)).rows
         for request, row, result in zip(requests, rows, results, strict=True):
             request.computed = row.end
@@ -95,7 +105,8 @@ class Host:
 
     def after_hit(self, donor: Request, pages: int) -> Request:
         """The donor's prompt again, starting after its first pages."""
-        prompt = donor.tokens[: donor.prompt_length]
+        prompt, start = donor.tokens[: donor.prompt_length], pages * self.spec.page_size
+        checkpoint = donor.saved.get(start, -1)
         return Request(
-            prompt, donor.sampling, computed=pages * self.spec.page_size, pages=donor.pages[:pages]
+            prompt, donor.sampling, computed=start, pages=donor.pages[:pages], checkpoint=checkpoint
         )

@@ -9,15 +9,18 @@ from numpy.typing import NDArray
 
 from ninelives.gpu.kernels import machine
 from ninelives.gpu.kernels.cpu import encoding
-from ninelives.gpu.kernels.cpu.encoding import ROWS_PER_TASK, padded
+from ninelives.gpu.kernels.cpu.encoding import float_bits, padded, row_tasks
 from ninelives.gpu.kernels.cpu.kv_cache import PagedCache
 from ninelives.gpu.kernels.cpu.library import host_library
-from ninelives.gpu.kernels.cpu.matrix import Matrix
+from ninelives.gpu.kernels.cpu.matrix import Experts, Linear, Swiglu
+from ninelives.gpu.kernels.cpu.state_pool import SlotPool
 from ninelives.gpu.kernels.cpu.stream import Rows, Stream
 from ninelives.gpu.kernels.draw import Draw, Ids
-from ninelives.gpu.kernels.interface import CacheShape, Floats
+from ninelives.gpu.kernels.interface import CacheShape, Expert, Floats
+from ninelives.gpu.weights.quantised import Weight
 from ninelives.gpu.weights.stored import Stored
 from ninelives.messages import Score
+from ninelives.specs.model import Dtype, RecurrentSpec
 
 _DRAW = struct.Struct(f"Q{encoding.DRAW_WORDS - 1}q{encoding.DRAW_REALS}d")
 _SAMPLER_BYTES_PER_TOKEN = 20  # of scratch: three fp32 arrays and one of ids
@@ -27,32 +30,62 @@ class CpuKernels:
     def __init__(self, threads: int | None = None) -> None:
         self._stream = Stream(host_library(), threads or machine.thread_count())
 
-    def linear(self, weights: Sequence[Stored], biases: Sequence[Stored]) -> Matrix:
-        return Matrix(self._stream, weights, biases, gated=False)
+    def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
+        return Linear(self._stream, weights, biases)
 
-    def swiglu(self, weights: Sequence[Stored], biases: Sequence[Stored]) -> Matrix:
-        return Matrix(self._stream, weights, biases, gated=True)
+    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Swiglu:
+        return Swiglu(self._stream, weights, biases)
+
+    def experts(self, experts: Sequence[Expert], per_token: int, renormalise: bool) -> Experts:
+        return Experts(self._stream, experts, per_token, renormalise)
 
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[Rows], Rows]:
-        stream, gain, eps_bits = self._stream, self.upload(weight[None]), int(np.float32(eps).view(np.int32))
+        stream, gain, eps_bits = self._stream, self.upload(weight[None]), float_bits(eps)
 
         def norm(x: Rows) -> Rows:
             y = stream.rows(x.count, x.width)
             stream.push(
-                encoding.RMS_NORM, -(-x.count // ROWS_PER_TASK), x.address, x.stride, x.count, x.width,
+                encoding.RMS_NORM, row_tasks(x.count), x.address, x.stride, x.count, x.width,
                 gain.address, eps_bits, y.address,
             )  # fmt: skip
             return y
 
         return norm
 
-    def rope(self, cos: Floats, sin: Floats, heads: int) -> Callable[[Rows], Rows]:
+    def head_norm(self, weights: Floats, eps: float) -> Callable[[Rows], Rows]:
+        stream, gains, eps_bits = self._stream, self.upload(weights), float_bits(eps)
+
+        def norm(x: Rows) -> Rows:
+            stream.push(
+                encoding.HEAD_NORM, row_tasks(x.count), x.address, x.stride, x.count, gains.count,
+                gains.width, gains.address, gains.stride, eps_bits,
+            )  # fmt: skip
+            return x
+
+        return norm
+
+    def sigmoid_gate(self, x: Rows, gates: Rows) -> Rows:
+        self._stream.push(
+            encoding.GATE, row_tasks(x.count), x.address, x.stride, x.count, x.width, gates.address,
+            gates.stride, gates.width,
+        )  # fmt: skip
+        return x
+
+    def columns(self, x: Rows, chosen: Ids) -> Rows:
+        stream, y = self._stream, self._stream.rows(x.count, len(chosen))
+        stream.push(
+            encoding.COLUMNS, row_tasks(x.count), x.address, x.stride, x.count, y.width, stream.hold(chosen),
+            y.address, y.stride,
+        )  # fmt: skip
+        return y
+
+    def rope(self, cos: Floats, sin: Floats, heads: int, head_dim: int) -> Callable[[Rows], Rows]:
         stream, angles = self._stream, self.upload(np.hstack([cos, sin]))
 
         def rotate(x: Rows) -> Rows:
             stream.push(
-                encoding.ROPE, -(-x.count // ROWS_PER_TASK), x.address, x.stride, x.count, heads,
-                angles.address, angles.stride, angles.width,
+                encoding.ROPE, row_tasks(x.count), x.address, x.stride, x.count, heads,
+                angles.address, angles.stride, cos.shape[1], head_dim,
             )  # fmt: skip
             return x
 
@@ -61,6 +94,9 @@ class CpuKernels:
     def kv_cache(self, shape: CacheShape) -> PagedCache:
         return PagedCache(self._stream, shape)
 
+    def state_pool(self, shape: RecurrentSpec, num_slots: int, dtype: Dtype) -> SlotPool:
+        return SlotPool(self._stream, shape, num_slots, dtype)
+
     def take(self, x: Rows, rows: Ids) -> Rows:
         y = self._stream.rows(len(rows), x.width)
         self._copy(x.address, x.stride, rows, y.width, y.address, y.stride)
@@ -68,7 +104,7 @@ class CpuKernels:
 
     def finite(self, x: Rows) -> NDArray[np.bool_]:
         stream, flags = self._stream, np.empty(x.count, np.int64)
-        tasks = -(-x.count // ROWS_PER_TASK)
+        tasks = row_tasks(x.count)
         stream.push(encoding.FINITE, tasks, x.address, x.stride, x.count, x.width, stream.hold(flags))
         stream.finish()
         return flags.astype(np.bool_)
@@ -122,7 +158,7 @@ class CpuKernels:
         self._stream.finish()
 
     def _copy(self, source: int, stride: int, rows: Ids, width: int, target: int, target_stride: int) -> None:
-        stream, tasks = self._stream, -(-len(rows) // ROWS_PER_TASK)
+        stream, tasks = self._stream, row_tasks(len(rows))
         stream.push(
             encoding.TAKE, tasks, source, stride, len(rows), width, stream.hold(rows), target, target_stride
         )

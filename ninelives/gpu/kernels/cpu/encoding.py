@@ -5,22 +5,45 @@ kernel unpacks. Activations are fp32 rows whose stride leaves room for whole vec
 a kernel may read and write there, and must let nothing that it reads there reach a result.
 """
 
-from ninelives.specs.model import Dtype
+import struct
 
 ENTRY = "ninelives_run"
 INSTRUCTION_WORDS = 16
 
 MATMUL, PACK, LOOKUP, RMS_NORM, ROPE, TAKE, FINITE, STORE_KV, ATTEND, SAMPLE, SCORE = range(11)
+HEAD_NORM, GATE, COLUMNS, CONVOLVE, DELTA, ROUTE, GROUP, COMBINE = range(11, 19)
 
-FLOAT32, BFLOAT16, FLOAT16 = range(3)
-KINDS: dict[Dtype, int] = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16}
+FLOAT32, BFLOAT16, FLOAT16, FP8, INT4 = range(5)
+KINDS: dict[str, int] = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16}
+FP8_GAIN = 256  # the ratio of the exponent biases of fp16 and e4m3; held scales include it
 
 SLACK = 32  # elements that a kernel may overrun; two of the widest vectors
 ROWS_PER_TASK = 8  # in the kernels that treat each row by itself
 GROUP_WORDS = 4  # of attention: first row, first position, tokens, address of the page table
+# A matrix: its first panel's weights, the step between panels, its kind, depth and group size, its first
+# panel's scales, then its inputs' groups and its bias, or 0.
+MATRIX_WORDS = 8
+BLOCK_WORDS = 3  # of the experts' schedule: first row, end row, expert
+SPAN_WORDS = 4  # of the recurrence: first row, address of the live slot, address and number of its stops
+STOP_WORDS = 2  # the row to stop before, and the address of the slot that gets the state there
+WIDENED_INPUTS = 128  # of a quantised panel, at a time
+CHANNELS_PER_TASK = 512  # of the convolution
+DELTA_TOKENS = 32  # that pass over a strip of state together
 DRAW_WORDS, DRAW_REALS = 12, 6
 
 
 def padded(count: int) -> int:
     """The stride for rows of `count` values: an odd number of cache lines, so rows share no cache set."""
     return (count + SLACK - 1) // SLACK * SLACK + SLACK // 2
+
+
+def row_tasks(rows: int) -> int:
+    return -(-rows // ROWS_PER_TASK)
+
+
+def bits_of_kind(kind: int) -> int:
+    return 32 if kind == FLOAT32 else 8 if kind == FP8 else 4 if kind == INT4 else 16
+
+
+def float_bits(value: float) -> int:
+    return int.from_bytes(struct.pack("<f", value), "little")

@@ -1,75 +1,146 @@
-"""A weight matrix in panels, and the products with it."""
+"""Products with weights in panels: projections, gated pairs and routed experts."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ninelives.gpu.kernels.cpu.encoding import KINDS, LOOKUP, MATMUL, PACK
+from ninelives.gpu.kernels.cpu import panels
+from ninelives.gpu.kernels.cpu.encoding import (
+    BLOCK_WORDS,
+    COMBINE,
+    GROUP,
+    LOOKUP,
+    MATMUL,
+    ROUTE,
+    TAKE,
+    WIDENED_INPUTS,
+    padded,
+    row_tasks,
+)
+from ninelives.gpu.kernels.cpu.panels import Panels
 from ninelives.gpu.kernels.cpu.stream import Rows, Stream
 from ninelives.gpu.kernels.draw import Ids
+from ninelives.gpu.kernels.interface import Expert
+from ninelives.gpu.weights.quantised import Weight
 from ninelives.gpu.weights.stored import Stored
-from ninelives.specs.model import DTYPE_BYTES
 
 _BLOCK_BYTES = 384 << 10  # of input rows, which stay in the L2 cache while every panel passes
 _FEWEST_BLOCK_TILES = 4  # below this, the weights' trips from memory would cost more than the cache saves
 
 
-class Matrix:
-    """A panel is two vectors of outputs, stored input by input. A gated one holds a gate and an up vector."""
+class _Product:
+    """Matrices of one shape, one for each expert if there are experts. A set of two is a gate and an up."""
 
-    def __init__(
-        self, stream: Stream, weights: Sequence[Stored], biases: Sequence[Stored], *, gated: bool
-    ) -> None:
+    def __init__(self, stream: Stream, sets: Sequence[Sequence[Panels]], block_rows: int = 0) -> None:
+        first, tile_rows = sets[0][0], stream.tiles.matmul_rows
         self._stream = stream
-        self._gated = gated
-        self._depth = weights[0].shape[1]
-        self._width = weights[0].shape[0] if gated else sum(part.shape[0] for part in weights)
-        is_mixed = any(part.dtype != weights[0].dtype for part in weights)
-        dtype = "float32" if is_mixed else weights[0].dtype
-        self._kind = KINDS[dtype]
-        parts = [part.widened() if is_mixed else part.view() for part in weights]
-        sources = self._arrange(
-            [stream.hold(part) + part.strides[0] * np.arange(len(part)) for part in parts]
-        )
-        self._panels = len(sources)
-        self._address = stream.keep(sources.size * self._depth * DTYPE_BYTES[dtype]).ctypes.data
-        self._bias_address = 0
-        if biases:
-            bias = stream.keep(4 * sources.size).view(np.float32)
-            bias[:] = self._arrange([part.widened() for part in biases]).ravel()
-            self._bias_address = bias.ctypes.data
-        tile_rows = stream.tiles.matmul_rows
-        self._block_rows = tile_rows * max(_FEWEST_BLOCK_TILES, _BLOCK_BYTES // (4 * self._depth * tile_rows))
-        stream.need_scratch(4 * self._block_rows * sources.shape[1])
-        stream.push(PACK, self._panels, stream.hold(sources), self._address, self._kind, self._depth)
-        stream.finish()
+        self._members = len(sets[0])
+        self._panels = first.count
+        self.width, self.depth = first.width, first.depth
+        self.address = panels.load(stream, sets)
+        fitting = tile_rows * max(_FEWEST_BLOCK_TILES, _BLOCK_BYTES // (4 * first.depth * tile_rows))
+        self.block_rows = block_rows or fitting
+        stream.need_scratch(8 * stream.tiles.lanes * (WIDENED_INPUTS + self._members * self.block_rows))
+
+    def push(self, x: Rows, y: Rows, column: int = 0, add: Rows | None = None) -> None:
+        self.push_blocks(x, y, -(-x.count // self.block_rows), 0, column, add)
+
+    def push_blocks(
+        self, x: Rows, y: Rows, blocks: int, schedule: int, column: int = 0, add: Rows | None = None
+    ) -> None:
+        self._stream.push(
+            MATMUL, blocks * self._panels, x.address, x.stride, x.count, blocks, schedule,
+            self.address, self._members, self._panels, self.width,
+            0 if add is None else add.address + 4 * column, y.address + 4 * column, y.stride,
+        )  # fmt: skip
+
+
+class Linear:
+    """Neighbouring plain weights of one dtype make one product. Any other weight makes its own."""
+
+    def __init__(self, stream: Stream, weights: Sequence[Weight], biases: Sequence[Stored]) -> None:
+        self._stream = stream
+        self._products: list[tuple[int, _Product]] = []
+        self._width = 0
+        formats = [part.dtype if isinstance(part, Stored) else index for index, part in enumerate(weights)]
+        for _, members in groupby(range(len(weights)), formats.__getitem__):
+            run = list(members)
+            stacked = Panels(stream, weights[run[0] : run[-1] + 1], biases[run[0] : run[-1] + 1])
+            self._products.append((self._width, _Product(stream, [[stacked]])))
+            self._width += stacked.width
 
     def __call__(self, x: Rows, add: Rows | None = None) -> Rows:
         y = self._stream.rows(x.count, self._width)
-        blocks = -(-x.count // self._block_rows)
-        self._stream.push(
-            MATMUL, blocks * self._panels, x.address, x.stride, x.count, blocks,
-            self._address, self._kind, self._depth, self._panels, self._bias_address, self._gated,
-            0 if add is None else add.address, y.address, y.stride,
-        )  # fmt: skip
+        for column, product in self._products:
+            product.push(x, y, column, add)
         return y
 
     def lookup(self, tokens: Ids) -> Rows:
-        stream = self._stream
-        y = stream.rows(len(tokens), self._depth)
-        stream.push(
-            LOOKUP, y.count, stream.hold(tokens), self._address, self._kind, self._depth, y.address, y.stride
-        )
+        stream, ((_, product),) = self._stream, self._products
+        y = stream.rows(len(tokens), product.depth)
+        stream.push(LOOKUP, y.count, stream.hold(tokens), product.address, y.address, y.stride)
         return y
 
-    def _arrange(self, parts: Sequence[NDArray[np.generic]]) -> NDArray[np.generic]:
-        """Lay out one value an output as [panel, column], with zeros in the spare columns."""
-        lanes = self._stream.tiles.lanes
-        if self._gated:
-            return np.hstack([_in_rows_of(lanes, part) for part in parts])
-        return _in_rows_of(2 * lanes, np.concatenate(parts))
+
+class Swiglu:
+    def __init__(self, stream: Stream, weights: Sequence[Weight], biases: Sequence[Stored]) -> None:
+        self._stream = stream
+        pair = [Panels(stream, [weight], biases[index : index + 1]) for index, weight in enumerate(weights)]
+        self._product = _Product(stream, [pair])
+
+    def __call__(self, x: Rows) -> Rows:
+        y = self._stream.rows(x.count, self._product.width)
+        self._product.push(x, y)
+        return y
 
 
-def _in_rows_of(width: int, values: NDArray[np.generic]) -> NDArray[np.generic]:
-    return np.concatenate([values, np.zeros(-len(values) % width, values.dtype)]).reshape(-1, width)
+class Experts:
+    """A step's (token, expert) pairs are sorted by expert, so that each expert's weights are read once."""
+
+    def __init__(self, stream: Stream, experts: Sequence[Expert], per_token: int, renormalise: bool) -> None:
+        self._stream = stream
+        self._count = len(experts)
+        self._per_token = per_token
+        self._renormalise = renormalise
+        self._inner = _Product(stream, [[Panels(stream, [e.gate]), Panels(stream, [e.up])] for e in experts])
+        self._down = _Product(stream, [[Panels(stream, [e.down])] for e in experts], self._inner.block_rows)
+        stream.need_scratch(8 * padded(self._count))
+
+    def __call__(self, x: Rows, logits: Rows, add: Rows) -> Rows:
+        stream, count, per_token, block_rows = (
+            self._stream,
+            self._count,
+            self._per_token,
+            self._inner.block_rows,
+        )
+        pairs = x.count * per_token
+        blocks = min(count, pairs) + pairs // block_rows  # at most
+        chosen = stream.hold(np.empty(4 * pairs + BLOCK_WORDS * blocks, np.int64))
+        weights, places, sources, schedule = (chosen + 8 * pairs * part for part in range(1, 5))
+        stream.push(
+            ROUTE, row_tasks(x.count), logits.address, logits.stride, x.count, count, per_token,
+            self._renormalise, chosen, weights,
+        )  # fmt: skip
+        stream.push(GROUP, 1, chosen, pairs, per_token, count, block_rows, places, sources, schedule, blocks)
+        # The inputs are spent once `inner` is computed, so the outputs take their place.
+        grouped, inner = stream.rows(pairs, x.width), stream.rows(pairs, self._inner.width)
+        stream.push(
+            TAKE,
+            row_tasks(pairs),
+            x.address,
+            x.stride,
+            pairs,
+            x.width,
+            sources,
+            grouped.address,
+            grouped.stride,
+        )
+        self._inner.push_blocks(grouped, inner, blocks, schedule)
+        self._down.push_blocks(inner, grouped, blocks, schedule)
+        y = stream.rows(x.count, x.width)
+        stream.push(
+            COMBINE, row_tasks(x.count), grouped.address, y.stride, x.count, x.width, per_token, places,
+            weights, add.address, y.address,
+        )  # fmt: skip
+        return y

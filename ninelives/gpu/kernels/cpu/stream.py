@@ -45,6 +45,7 @@ class Rows:
 class Stream:
     def __init__(self, library: Library, threads: int) -> None:
         self.tiles = library.tiles
+        self.threads = threads
         self._run = library.run
         self._instructions: list[bytes] = []
         self._held: list[object] = []

@@ -8,35 +8,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from ninelives.gpu.kernels import machine
 from ninelives.gpu.kernels.draw import Draw, Ids
-from ninelives.gpu.kernels.interface import CacheShape, Floats, Span
+from ninelives.gpu.kernels.interface import CacheShape, Expert, Floats, Span
 from ninelives.gpu.kernels.reference import sampling
+from ninelives.gpu.kernels.reference.projections import Experts, Linear, Swiglu
+from ninelives.gpu.kernels.reference.recurrence import StatePool
+from ninelives.gpu.weights.quantised import Weight
 from ninelives.gpu.weights.stored import Stored
 from ninelives.messages import Score
-from ninelives.specs.model import DTYPE_BYTES
+from ninelives.specs.model import DTYPE_BYTES, Dtype, RecurrentSpec
 
-_WIDENED_ELEMENTS = 1 << 20  # of a weight, at a time
 _QUERY_ROWS = 128  # of a span, at a time
-
-
-class _Linear:
-    def __init__(self, weights: Sequence[Stored], biases: Sequence[Stored]) -> None:
-        parts = [torch.from_numpy(part.view().copy()).view(getattr(torch, part.dtype)) for part in weights]
-        self._weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-        self._bias = torch.cat([torch.from_numpy(part.widened()) for part in biases]) if biases else None
-
-    def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
-        slices = torch.split(self._weight, max(1, _WIDENED_ELEMENTS // x.shape[1]))
-        y = torch.cat([x @ part.float().T for part in slices], dim=1)
-        if self._bias is not None:
-            y += self._bias
-        return y if add is None else y + add
-
-    def lookup(self, tokens: Ids) -> Tensor:
-        return self._weight[torch.from_numpy(tokens)].float()
 
 
 class _KvCache:
@@ -83,32 +67,49 @@ class ReferenceKernels:
     def __init__(self) -> None:
         torch.set_num_threads(machine.thread_count())
 
-    def linear(self, weights: Sequence[Stored], biases: Sequence[Stored]) -> _Linear:
-        return _Linear(weights, biases)
+    def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
+        return Linear(weights, biases)
 
-    def swiglu(self, weights: Sequence[Stored], biases: Sequence[Stored]) -> Callable[[Tensor], Tensor]:
-        both = _Linear(weights, biases)
+    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Swiglu:
+        return Swiglu(weights, biases)
 
-        def swiglu(x: Tensor) -> Tensor:
-            gate, up = both(x).chunk(2, dim=1)
-            return functional.silu(gate) * up
-
-        return swiglu
+    def experts(self, experts: Sequence[Expert], per_token: int, renormalise: bool) -> Experts:
+        return Experts(experts, per_token, renormalise)
 
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[Tensor], Tensor]:
         gain = torch.from_numpy(weight)
         return lambda x: x * torch.rsqrt(x.square().mean(1, keepdim=True) + eps) * gain
 
-    def rope(self, cos: Floats, sin: Floats, heads: int) -> Callable[[Tensor], Tensor]:
+    def head_norm(self, weights: Floats, eps: float) -> Callable[[Tensor], Tensor]:
+        gains = torch.from_numpy(weights)
+
+        def norm(x: Tensor) -> Tensor:
+            heads = x[:, : gains.numel()].reshape(len(x), *gains.shape)
+            normed = heads * torch.rsqrt(heads.square().mean(2, keepdim=True) + eps) * gains
+            return torch.cat([normed.flatten(1), x[:, gains.numel() :]], dim=1)
+
+        return norm
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return x * gates.sigmoid()
+
+    def columns(self, x: Tensor, chosen: Ids) -> Tensor:
+        return x[:, torch.from_numpy(chosen)]
+
+    def rope(self, cos: Floats, sin: Floats, heads: int, head_dim: int) -> Callable[[Tensor], Tensor]:
         c, s = torch.from_numpy(cos)[:, None], torch.from_numpy(sin)[:, None]
-        width = heads * 2 * cos.shape[1]
+        width, half = heads * head_dim, cos.shape[1]
 
         def rotate(x: Tensor) -> Tensor:
-            a, b = x[:, :width].reshape(len(x), heads, -1).chunk(2, dim=2)
-            turned = torch.cat([a * c - b * s, b * c + a * s], dim=2)
+            parts = x[:, :width].reshape(len(x), heads, head_dim)
+            a, b, rest = parts[..., :half], parts[..., half : 2 * half], parts[..., 2 * half :]
+            turned = torch.cat([a * c - b * s, b * c + a * s, rest], dim=2)
             return torch.cat([turned.flatten(1), x[:, width:]], dim=1)
 
         return rotate
+
+    def state_pool(self, shape: RecurrentSpec, num_slots: int, dtype: Dtype) -> StatePool:
+        return StatePool(shape, num_slots, dtype)
 
     def kv_cache(self, shape: CacheShape) -> _KvCache:
         return _KvCache(shape)

@@ -134,6 +134,7 @@ def emit_prefetch(b: Builder, address: Value) -> None:
 
 prefetch = primitive(types.void, INT)(emit_prefetch)
 padded = kernel(encoding.padded)
+bits_of_kind = kernel(encoding.bits_of_kind)
 
 
 @kernel

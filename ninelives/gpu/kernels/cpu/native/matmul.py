@@ -1,7 +1,15 @@
 """Packs weights into panels, multiplies by them, and reads rows back out of them."""
 
-from ninelives.gpu.kernels.cpu.encoding import BFLOAT16, FLOAT32
+from ninelives.gpu.kernels.cpu.encoding import (
+    BFLOAT16,
+    BLOCK_WORDS,
+    FLOAT32,
+    FP8,
+    MATRIX_WORDS,
+    WIDENED_INPUTS,
+)
 from ninelives.gpu.kernels.cpu.native.language import (
+    bits_of_kind,
     floats,
     ints,
     kernel,
@@ -11,8 +19,9 @@ from ninelives.gpu.kernels.cpu.native.language import (
     size_of,
     words,
 )
+from ninelives.gpu.kernels.cpu.native.quantised import SHORT_ROWS, short_tile, widen
 from ninelives.gpu.kernels.cpu.native.tiles import MATMUL_ROWS, PANEL, SQUARE, panel_tile, transpose
-from ninelives.gpu.kernels.cpu.native.vectors import LANES, Vector, exp, larger, load, splat, store, where
+from ninelives.gpu.kernels.cpu.native.vectors import LANES, gated, load, store, store_first
 
 _STRETCH = 1024  # inputs; this much of a panel stays in cache while a block's tiles pass over it
 # One row reads fast enough to keep the hardware's prefetcher running. Taller tiles must ask far ahead.
@@ -27,9 +36,9 @@ def _place(kind: int, column: int) -> int:
 @kernel
 def pack(arguments: int, panel: int, scratch: int) -> None:
     """`sources` holds the address of each column's weights, or 0 for a spare column, which stays zero."""
-    sources, weights, kind, depth = words(arguments, 4)
+    sources, weights, step, kind, depth = words(arguments, 5)
     size, by_place, whole = size_of(kind), ints(scratch), depth - depth % SQUARE
-    target = weights + panel * depth * PANEL * size
+    target = weights + panel * step
     for column in range(PANEL):
         source = ints(sources)[panel * PANEL + column]
         by_place[_place(kind, column)] = source
@@ -48,59 +57,77 @@ def pack(arguments: int, panel: int, scratch: int) -> None:
 
 @kernel
 def lookup(arguments: int, row: int, scratch: int) -> None:
-    tokens, weights, kind, depth, y, y_stride = words(arguments, 6)
+    tokens, matrix, y, y_stride = words(arguments, 4)
+    weights, step, kind, depth = words(matrix, 4)
     token = ints(tokens)[row]
-    first = token // PANEL * depth * PANEL + _place(kind, token % PANEL)
+    panel, place = weights + token // PANEL * step, _place(kind, token % PANEL)
     for k in range(depth):
-        floats(y)[row * y_stride + k] = read(kind, weights, first + k * PANEL)
+        floats(y)[row * y_stride + k] = read(kind, panel, place + k * PANEL)
 
 
 @kernel
-def _silu(x: Vector) -> Vector:
-    zero, one = splat(0.0), splat(1.0)
-    decay = exp(zero - larger(x, zero - x))
-    return x * where(x < zero, decay, one) / (one + decay)
-
-
-@kernel
-def _multiply(kind: int, rows: int, x: int, x_step: int, panel: int, depth: int, sums: int) -> None:
-    row_bytes, tiles = PANEL * size_of(kind), (rows + MATMUL_ROWS - 1) // MATMUL_ROWS
-    stretches, pace = (depth + _STRETCH - 1) // _STRETCH, (row_bytes + tiles - 1) // tiles
-    for stretch in range(stretches):
-        start, end = depth * stretch // stretches, depth * (stretch + 1) // stretches
-        weights = panel + start * row_bytes
-        # Several tiles share the fetching of the next stretch, so that memory works while they compute.
-        ahead = (
-            weights + (_NEAR_BYTES if rows == 1 else _FAR_BYTES) if tiles == 1 else panel + end * row_bytes
-        )
+def _multiply(matrix: int, panel: int, rows: int, x: int, x_step: int, sums: int, widened: int) -> None:
+    """Set sums[rows][PANEL] to the rows' products with one panel."""
+    first, step, kind, depth, group, scales, groups = words(matrix, 7)
+    row_bytes, tiles = PANEL * bits_of_kind(kind) // 8, (rows + MATMUL_ROWS - 1) // MATMUL_ROWS
+    stretches, start = (depth + _STRETCH - 1) // _STRETCH, 0
+    distance = _NEAR_BYTES if rows == 1 and kind < FP8 else _FAR_BYTES
+    while start < depth:
+        weights, tile_kind, resume = first + panel * step + start * row_bytes, kind, start > 0
+        if kind < FP8:
+            count = min((depth + stretches - 1) // stretches, depth - start)
+            # Several tiles share the fetching of the next stretch, so that memory works while they compute.
+            ahead, pace = (
+                weights + (distance if tiles == 1 else count * row_bytes),
+                (row_bytes + tiles - 1) // tiles,
+            )
+        else:
+            count = min(WIDENED_INPUTS, group - start % group, depth - start)
+            at = scales + panel * step + (0 if groups else 4 * PANEL * (start // group))
+            if rows <= SHORT_ROWS and not groups:
+                short_tile(kind, rows, x + 4 * start, x_step, weights, count, sums, resume, at, distance)
+                start += count
+                continue
+            widen(kind, weights, count, at, groups + 4 * start if groups else 0, widened, distance)
+            weights, tile_kind, ahead, pace = widened, FLOAT32, widened, 0
         for tile in range(tiles):
             low, high = rows * tile // tiles, rows * (tile + 1) // tiles
             inputs, homes = x + low * x_step + 4 * start, sums + 4 * low * PANEL
-            panel_tile(kind, high - low, inputs, x_step, weights, end - start, homes, start > 0, ahead, pace)
-            ahead += pace * (end - start)
+            panel_tile(tile_kind, high - low, inputs, x_step, weights, count, homes, resume, ahead, pace)
+            ahead += pace * count
+        start += count
 
 
 @kernel
 def matmul(arguments: int, task: int, scratch: int) -> None:
-    """One block of rows by one panel, then the bias, and the gate or the residual."""
-    x, x_stride, rows, blocks, weights, kind, depth, panels, bias, gated, add, y, y_stride = words(
-        arguments, 13
+    """One block of rows by one panel, then the bias, and the gate or the residual.
+
+    With two members, the matrix is a gate and the next one its up projection. With a schedule, each block
+    names its rows and its expert, whose matrices follow those of the expert before.
+    """
+    x, x_stride, rows, blocks, schedule, matrix, members, panels, width, add, y, y_stride = words(
+        arguments, 12
     )
     block, panel = task // panels, task % panels
     first, last = rows * block // blocks, rows * (block + 1) // blocks
-    weights += panel * depth * PANEL * size_of(kind)
-    _multiply(kind, last - first, x + 4 * first * x_stride, 4 * x_stride, weights, depth, scratch)
+    if schedule:
+        first, last, expert = words(schedule + 8 * BLOCK_WORDS * block, BLOCK_WORDS)
+        matrix += 8 * MATRIX_WORDS * members * expert
+    sums, size = scratch + 4 * WIDENED_INPUTS * PANEL, (last - first) * PANEL
+    for member in range(members if size else 0):
+        own, homes = matrix + 8 * MATRIX_WORDS * member, sums + 4 * member * size
+        _multiply(own, panel, last - first, x + 4 * first * x_stride, 4 * x_stride, homes, scratch)
+        bias = ints(own)[MATRIX_WORDS - 1]
+        for index in range(0, size if bias else 0, LANES):
+            term = load(floats(bias), panel * PANEL + index % PANEL)
+            store(floats(homes), index, load(floats(homes), index) + term)
+    left = width - panel * PANEL
     for row in range(first, last):
-        sums = floats(scratch + 4 * (row - first) * PANEL)
-        left, right = load(sums, 0), load(sums, LANES)
-        if bias:
-            left = left + load(floats(bias), panel * PANEL)
-            right = right + load(floats(bias), panel * PANEL + LANES)
-        if gated:
-            store(floats(y), row * y_stride + panel * LANES, _silu(left) * right)
-            continue
-        index = row * y_stride + panel * PANEL
-        if add:
-            left, right = left + load(floats(add), index), right + load(floats(add), index + LANES)
-        store(floats(y), index, left)
-        store(floats(y), index + LANES, right)
+        for column in range(0, min(PANEL, left), LANES):
+            source, index = (row - first) * PANEL + column, row * y_stride + panel * PANEL + column
+            value = load(floats(sums), source)
+            if members == 2:
+                value = gated(value, value) * load(floats(sums), size + source)
+            if add:
+                value = value + load(floats(add), index)
+            store_first(floats(y), index, left - column, value)

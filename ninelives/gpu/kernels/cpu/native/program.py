@@ -6,7 +6,7 @@ did them: a thread that has lost its core delays only the one task in its hands.
 """
 
 from ninelives.gpu.kernels.cpu import encoding
-from ninelives.gpu.kernels.cpu.native import attention, matmul, rowwise, sampling
+from ninelives.gpu.kernels.cpu.native import attention, matmul, recurrence, routing, rowwise, sampling
 from ninelives.gpu.kernels.cpu.native.language import acquire, fetch_add, ints, kernel, sleep_us, yield_core
 
 _SPINS = 30_000  # tens of microseconds, about one task of a decode step
@@ -38,6 +38,22 @@ def _perform(operation: int, arguments: int, task: int, scratch: int) -> None:
         sampling.sample(arguments, task, scratch)
     elif operation == encoding.SCORE:
         sampling.score(arguments, task, scratch)
+    elif operation == encoding.HEAD_NORM:
+        rowwise.head_norm(arguments, task, scratch)
+    elif operation == encoding.GATE:
+        rowwise.gate(arguments, task, scratch)
+    elif operation == encoding.COLUMNS:
+        rowwise.columns(arguments, task, scratch)
+    elif operation == encoding.CONVOLVE:
+        recurrence.convolve(arguments, task, scratch)
+    elif operation == encoding.DELTA:
+        recurrence.delta(arguments, task, scratch)
+    elif operation == encoding.ROUTE:
+        routing.route(arguments, task, scratch)
+    elif operation == encoding.GROUP:
+        routing.group(arguments, task, scratch)
+    elif operation == encoding.COMBINE:
+        routing.combine(arguments, task, scratch)
 
 
 @kernel

@@ -4,7 +4,7 @@ Each sum is one chain of fused multiply-adds in one lane. It is therefore the sa
 and the same when the chain is paused in memory and taken up again.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from llvmlite import ir
 from numba import types
@@ -24,7 +24,7 @@ from ninelives.gpu.kernels.cpu.native.language import (
     emit_prefetch,
     primitive,
 )
-from ninelives.gpu.kernels.cpu.native.vectors import LANES, VF32, VI32, fma, splat
+from ninelives.gpu.kernels.cpu.native.vectors import LANES, VECTOR, VF32, VI32, fma, splat
 
 MATMUL_ROWS = TARGET.tiles.matmul_rows
 ATTENTION_ROWS = TARGET.tiles.attention_rows
@@ -33,13 +33,16 @@ PANEL = 2 * LANES
 SQUARE = 8  # the side of a block that is transposed in registers
 
 _SIZES = {FLOAT32: 4, BFLOAT16: 2, FLOAT16: 2}
+Steps = Callable[[Value], Iterable[Sequence[Value]]]  # emits one turn of a loop: each input's weights
 
 
-def _each_shape(b: Builder, kind: Value, rows: Value, most_rows: int) -> Iterator[tuple[int, int]]:
+def each_shape(
+    b: Builder, kind: Value, kinds: Sequence[int], rows: Value, most_rows: int
+) -> Iterator[tuple[int, int]]:
     """Branch on the kind and the height, and yield each pair with the builder inside its branch."""
     after = b.append_basic_block()
     switch = b.switch(b.add(b.mul(kind, I64(most_rows)), rows), after)
-    for known_kind in _SIZES:
+    for known_kind in kinds:
         for known_rows in range(1, most_rows + 1):
             block = b.append_basic_block()
             switch.add_case(I64(known_kind * most_rows + known_rows), block)
@@ -49,30 +52,39 @@ def _each_shape(b: Builder, kind: Value, rows: Value, most_rows: int) -> Iterato
     b.position_at_end(after)
 
 
-def _plus(b: Builder, address: Value, count: Value, step: Value) -> Value:
+def plus(b: Builder, address: Value, count: Value, step: Value) -> Value:
     return b.add(address, b.mul(count, step))
 
 
-def _fetch(b: Builder, address: Value, shape: Value) -> Value:
+def fetch(b: Builder, address: Value, shape: Value) -> Value:
     return b.load(b.inttoptr(address, shape.as_pointer()), align=1)
 
 
 def _widen(b: Builder, kind: int, address: Value) -> Value:
     if kind == FLOAT32:
-        return _fetch(b, address, VF32)
+        return fetch(b, address, VF32)
     if kind == FLOAT16:
-        return b.fpext(_fetch(b, address, ir.VectorType(ir.HalfType(), LANES)), VF32)
-    bits = b.zext(_fetch(b, address, ir.VectorType(I16, LANES)), VI32)
+        return b.fpext(fetch(b, address, ir.VectorType(ir.HalfType(), LANES)), VF32)
+    bits = b.zext(fetch(b, address, ir.VectorType(I16, LANES)), VI32)
     return b.bitcast(b.shl(bits, VI32([16] * LANES)), VF32)
 
 
-def _accumulate(
+@primitive(VECTOR, INT, INT)
+def load_stored(b: Builder, kind: Value, address: Value) -> Value:
+    vector = cgutils.alloca_once_value(b, VF32(None))
+    for known_kind, _ in each_shape(b, kind, list(_SIZES), I64(1), 1):
+        b.store(_widen(b, known_kind, address), vector)
+    return b.load(vector)
+
+
+def accumulate(
     b: Builder,
     inputs: Sequence[Value],
     homes: Sequence[Sequence[Value]],
     resume: Value,
     depth: Value,
-    weights_at: Callable[[Value], Sequence[Value]],
+    weights_at: Steps,
+    inputs_per_turn: int = 1,
 ) -> None:
     """Emit the loop. `inputs` are the rows' addresses and `homes` those of their sums, stored in order."""
     pointers = [[b.inttoptr(home, VF32.as_pointer()) for home in row] for row in homes]
@@ -82,29 +94,28 @@ def _accumulate(
         for total, pointer in pairs:
             b.store(b.load(pointer, align=4), total)
     rows = [b.inttoptr(address, F32.as_pointer()) for address in inputs]
-    with cgutils.for_range(b, depth) as loop:
-        weights = weights_at(loop.index)
-        for row, totals in zip(rows, sums, strict=True):
-            x = splat(b, b.load(b.gep(row, [loop.index])))
-            for total, weight in zip(totals, weights, strict=True):
-                b.store(fma(b, x, weight, b.load(total)), total)
+    with cgutils.for_range(b, b.sdiv(depth, I64(inputs_per_turn))) as loop:
+        for place, weights in enumerate(weights_at(loop.index)):
+            k = plus(b, I64(place), loop.index, I64(inputs_per_turn))
+            for row, totals in zip(rows, sums, strict=True):
+                x = splat(b, b.load(b.gep(row, [k])))
+                for total, weight in zip(totals, weights, strict=True):
+                    b.store(fma(b, x, weight, b.load(total)), total)
     for total, pointer in pairs:
         b.store(b.load(total), pointer, align=4)
 
 
-def _panel_reader(
-    b: Builder, kind: int, panel: Value, ahead: Value, pace: Value
-) -> Callable[[Value], list[Value]]:
-    def weights_at(k: Value) -> list[Value]:
-        address, wanted = _plus(b, panel, k, I64(PANEL * _SIZES[kind])), _plus(b, ahead, k, pace)
+def _panel_reader(b: Builder, kind: int, panel: Value, ahead: Value, pace: Value) -> Steps:
+    def weights_at(k: Value) -> list[list[Value]]:
+        address, wanted = plus(b, panel, k, I64(PANEL * _SIZES[kind])), plus(b, ahead, k, pace)
         for line in range(0, PANEL * _SIZES[kind], 64):
             emit_prefetch(b, b.add(wanted, I64(line)))
         if kind != BFLOAT16:
-            return [_widen(b, kind, b.add(address, I64(half * LANES * _SIZES[kind]))) for half in range(2)]
+            return [[_widen(b, kind, b.add(address, I64(half * LANES * _SIZES[kind]))) for half in range(2)]]
         # The two vectors are interleaved, so that each is one shift or one mask away from fp32.
-        both = _fetch(b, address, VI32)
+        both = fetch(b, address, VI32)
         low, high = b.shl(both, VI32([16] * LANES)), b.and_(both, VI32([-(1 << 16)] * LANES))
-        return [b.bitcast(low, VF32), b.bitcast(high, VF32)]
+        return [[b.bitcast(low, VF32), b.bitcast(high, VF32)]]
 
     return weights_at
 
@@ -115,19 +126,19 @@ def panel_tile(
     sums: Value, resume: Value, ahead: Value, pace: Value,
 ) -> None:  # fmt: skip
     """Multiply rows by a panel into sums[rows][PANEL], while prefetching `pace` bytes a step from `ahead`."""
-    for known_kind, known_rows in _each_shape(b, kind, rows, MATMUL_ROWS):
-        inputs = [_plus(b, x, I64(r), x_step) for r in range(known_rows)]
+    for known_kind, known_rows in each_shape(b, kind, list(_SIZES), rows, MATMUL_ROWS):
+        inputs = [plus(b, x, I64(r), x_step) for r in range(known_rows)]
         homes = [[b.add(sums, I64(4 * (r * PANEL + v * LANES))) for v in range(2)] for r in range(known_rows)]
-        _accumulate(b, inputs, homes, resume, depth, _panel_reader(b, known_kind, panel, ahead, pace))
+        accumulate(b, inputs, homes, resume, depth, _panel_reader(b, known_kind, panel, ahead, pace))
 
 
 def _page_reader(
     b: Builder, kind: int, columns: Sequence[Value], step: Value, ahead: Sequence[Value]
-) -> Callable[[Value], list[Value]]:
-    def weights_at(k: Value) -> list[Value]:
+) -> Steps:
+    def weights_at(k: Value) -> list[list[Value]]:
         for address in ahead:
-            emit_prefetch(b, _plus(b, address, k, step))
-        return [_widen(b, kind, _plus(b, address, k, step)) for address in columns]
+            emit_prefetch(b, plus(b, address, k, step))
+        return [[_widen(b, kind, plus(b, address, k, step)) for address in columns]]
 
     return weights_at
 
@@ -142,10 +153,10 @@ def _page_tile(prefetches: int) -> Callable[..., None]:
         count = ATTENTION_VECTORS
         listed = [b.load(b.gep(table, [I64(index)])) for index in range(2 * count + prefetches)]
         columns, sums, ahead = listed[:count], listed[count : 2 * count], listed[2 * count :]
-        for known_kind, known_rows in _each_shape(b, kind, rows, ATTENTION_ROWS):
-            inputs = [_plus(b, x, I64(r), x_step) for r in range(known_rows)]
-            homes = [[_plus(b, home, I64(r), sums_step) for home in sums] for r in range(known_rows)]
-            _accumulate(b, inputs, homes, resume, depth, _page_reader(b, known_kind, columns, step, ahead))
+        for known_kind, known_rows in each_shape(b, kind, list(_SIZES), rows, ATTENTION_ROWS):
+            inputs = [plus(b, x, I64(r), x_step) for r in range(known_rows)]
+            homes = [[plus(b, home, I64(r), sums_step) for home in sums] for r in range(known_rows)]
+            accumulate(b, inputs, homes, resume, depth, _page_reader(b, known_kind, columns, step, ahead))
 
     return primitive(types.void, *[INT] * 4, INTS, *[INT] * 3, types.boolean)(page_tile)
 
@@ -163,8 +174,8 @@ def transpose(b: Builder, size: Value, sources: Value, k: Value, target: Value) 
         for branch, known_size in zip(branches, (2, 4), strict=True):
             with branch:
                 line = ir.VectorType(ir.IntType(8 * known_size), SQUARE)
-                starts = [_fetch(b, b.add(sources, I64(8 * i)), I64) for i in range(SQUARE)]
-                lines = [_fetch(b, _plus(b, start, k, size), line) for start in starts]
+                starts = [fetch(b, b.add(sources, I64(8 * i)), I64) for i in range(SQUARE)]
+                lines = [fetch(b, plus(b, start, k, size), line) for start in starts]
                 for _ in range(SQUARE.bit_length() - 1):
                     pairs = zip(lines[: SQUARE // 2], lines[SQUARE // 2 :], strict=True)
                     lines = [b.shuffle_vector(x, y, order) for x, y in pairs for order in zips]

@@ -163,6 +163,23 @@ def store_first(pointer: Pointer, index: int, count: int, vector: Vector) -> Non
 
 
 @kernel
+def sum_of_squares(values: Pointer, count: int) -> Any:
+    squares = splat(0.0)
+    for index in range(0, count, LANES):
+        vector = load_first(values, index, count - index, 0.0)
+        squares = fma(vector, vector, squares)
+    return lane_sum(squares)
+
+
+@kernel
+def gated(x: Vector, gate: Vector) -> Vector:
+    """x · sigmoid(gate), with no overflow at either end."""
+    zero, one = splat(0.0), splat(1.0)
+    decay = exp(zero - larger(gate, zero - gate))
+    return x * where(gate < zero, decay, one) / (one + decay)
+
+
+@kernel
 def largest(values: Pointer, count: int) -> Any:
     top = splat(-math.inf)
     for index in range(0, count, LANES):

@@ -1,0 +1,80 @@
+"""The pool of recurrent state. A slot is [layer], with the matrices, then the window as [token][channel].
+
+A head's matrix lies in strips of two vectors of values, each [key][value]. A strip stays in the L1 cache
+while a run of tokens passes over it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from ninelives.gpu.kernels import machine
+from ninelives.gpu.kernels.cpu.encoding import (
+    CHANNELS_PER_TASK,
+    CONVOLVE,
+    DELTA,
+    DELTA_TOKENS,
+    KINDS,
+    float_bits,
+    padded,
+)
+from ninelives.gpu.kernels.cpu.stream import Rows, Stream
+from ninelives.gpu.kernels.interface import DeltaWeights, Span
+from ninelives.gpu.kernels.slots import initialise_slots
+from ninelives.specs.model import DTYPE_BYTES, Dtype, RecurrentSpec
+
+_LINE_BYTES = 64
+
+
+class SlotPool:
+    def __init__(self, stream: Stream, shape: RecurrentSpec, num_slots: int, dtype: Dtype) -> None:
+        self._stream = stream
+        self._shape = shape
+        self._kind = KINDS[dtype]
+        strip = 2 * stream.tiles.lanes
+        self._matrices_bytes = (
+            4 * shape.value_heads * shape.key_dim * (shape.value_dim + -shape.value_dim % strip)
+        )
+        window_bytes = (shape.taps - 1) * shape.channels * DTYPE_BYTES[dtype]
+        self._layer_bytes = self._matrices_bytes + window_bytes + -window_bytes % _LINE_BYTES
+        self._slot_bytes = len(shape.layers) * self._layer_bytes
+        self._pool = machine.reserve(num_slots * self._slot_bytes).reshape(num_slots, self._slot_bytes)
+        stream.need_scratch(4 * shape.taps * CHANNELS_PER_TASK)
+        stream.need_scratch(4 * DELTA_TOKENS * (2 + 2 * padded(shape.key_dim) + padded(shape.value_dim)))
+
+    def initialise(self, sources: Mapping[int, int]) -> None:
+        self._stream.finish()
+        initialise_slots(self._pool, sources)
+
+    def recurrence(self, spans: Sequence[Span]) -> Callable[[int, DeltaWeights[Rows], Rows], Rows]:
+        stream, shape, table = self._stream, self._shape, self._describe(spans)
+        parts = -(-shape.channels // CHANNELS_PER_TASK)
+
+        def recur(layer: int, weights: DeltaWeights[Rows], x: Rows) -> Rows:
+            offset, y = layer * self._layer_bytes, stream.rows(x.count, shape.value_width)
+            stream.push(
+                CONVOLVE, len(spans) * parts, table, len(spans), offset + self._matrices_bytes, x.address,
+                x.stride, shape.channels, self._kind, shape.taps, weights.taps.address, weights.taps.stride,
+            )  # fmt: skip
+            stream.push(
+                DELTA, len(spans) * shape.value_heads, table, len(spans), offset, x.address, x.stride,
+                y.address, y.stride, shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim,
+                weights.decay.address, weights.gain.address, float_bits(weights.eps),
+            )  # fmt: skip
+            return y
+
+        return recur
+
+    def _describe(self, spans: Sequence[Span]) -> int:
+        """Return the address of a table of spans, each with its stops: its saves, then its end."""
+        stops: list[tuple[int, int]] = []
+        pool, heads, row = self._pool.ctypes.data, [], 0
+        for span in spans:
+            live = pool + span.slot * self._slot_bytes
+            heads.append((row, live, len(stops), len(span.saves) + 1))
+            for position, slot in (*span.saves, (span.end, span.slot)):
+                stops.append((row + position - span.start, pool + slot * self._slot_bytes))
+            row += span.end - span.start
+        table, listed = np.array(heads, np.int64), np.array(stops, np.int64)
+        table[:, 2] = self._stream.hold(listed) + listed.strides[0] * table[:, 2]
+        return self._stream.hold(table)

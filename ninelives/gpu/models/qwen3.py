@@ -1,0 +1,160 @@
+"""The Qwen3 and Qwen3.5 decoders. A layer has attention or Gated DeltaNet, then one MLP or routed experts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic
+
+import numpy as np
+
+from ninelives.gpu.kernels.interface import DeltaWeights, T
+from ninelives.gpu.models.interface import Batch, Pools
+from ninelives.gpu.models.rope import Angles
+from ninelives.gpu.weights.loader import Loader
+from ninelives.specs.model import ModelSpec
+from ninelives.specs.tensors import NESTED_ROOT, TEXT_ROOT
+
+
+@dataclass(frozen=True, slots=True)
+class Step(Generic[T]):
+    """The operations that depend on a step's positions."""
+
+    rotate: Callable[[T], T]
+    attend: Callable[[int, T], T]
+    recur: Callable[[int, DeltaWeights[T], T], T]
+
+
+class Attention(Generic[T]):
+    def __init__(self, spec: ModelSpec, load: Loader[T], name: str, index: int) -> None:
+        dim, hidden = spec.head_dim, spec.hidden_size
+        q, kv = spec.num_heads * dim, spec.num_kv_heads * dim
+        widths = {f"{name}.q_proj": q * (1 + spec.attention_gate), f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+        gains = [load.floats(f"{name}.{part}_norm.weight", dim) + spec.norm_offset for part in "qk"]
+        self.kernels = load.kernels
+        self.index = index  # among the attention layers
+        self.is_gated = spec.attention_gate
+        self.qkv = load.linear(widths, hidden, bias=spec.qkv_bias)
+        self.norm = self.kernels.head_norm(
+            np.repeat(gains, [spec.num_heads, spec.num_kv_heads], 0), spec.norm_eps
+        )
+        self.out = load.linear({f"{name}.o_proj": hidden}, q, bias=spec.out_bias)
+        # A gated q_proj gives each head's query, then that head's gate.
+        pairs = np.arange(2 * q).reshape(spec.num_heads, 2, dim)
+        self.qkv_columns = np.concatenate([pairs[:, 0].ravel(), 2 * q + np.arange(2 * kv)])
+        self.gate_columns = pairs[:, 1].ravel()
+
+    def __call__(self, x: T, step: Step[T], add: T) -> T:
+        projected = self.qkv(x)
+        qkv = self.kernels.columns(projected, self.qkv_columns) if self.is_gated else projected
+        y = step.attend(self.index, step.rotate(self.norm(qkv)))
+        if self.is_gated:
+            y = self.kernels.sigmoid_gate(y, self.kernels.columns(projected, self.gate_columns))
+        return self.out(y, add=add)
+
+
+class DeltaNet(Generic[T]):
+    def __init__(self, spec: ModelSpec, load: Loader[T], name: str, index: int) -> None:
+        shape, upload = spec.recurrent, load.kernels.upload
+        widths = {
+            "qkv": shape.channels,
+            "z": shape.value_width,
+            "b": shape.value_heads,
+            "a": shape.value_heads,
+        }
+        log_rates, biases = (
+            load.floats(f"{name}.{part}", shape.value_heads) for part in ("A_log", "dt_bias")
+        )
+        self.index = index  # among the recurrent layers
+        self.weights = DeltaWeights(
+            taps=upload(load.floats(f"{name}.conv1d.weight", shape.channels, 1, shape.taps)[:, 0].T),
+            decay=upload(np.stack([np.exp(log_rates), biases])),
+            gain=upload(load.floats(f"{name}.norm.weight", shape.value_dim)[None]),
+            eps=spec.norm_eps,
+        )
+        modules = {f"{name}.in_proj_{part}": width for part, width in widths.items()}
+        self.project = load.linear(modules, spec.hidden_size)
+        self.out = load.linear({f"{name}.out_proj": spec.hidden_size}, shape.value_width)
+
+    def __call__(self, x: T, step: Step[T], add: T) -> T:
+        return self.out(step.recur(self.index, self.weights, self.project(x)), add=add)
+
+
+class Mlp(Generic[T]):
+    def __init__(self, load: Loader[T], name: str, hidden: int, width: int) -> None:
+        self.swiglu = load.swiglu(f"{name}.gate_proj", f"{name}.up_proj", width, hidden, bias=False)
+        self.down = load.linear({f"{name}.down_proj": hidden}, width)
+
+    def __call__(self, x: T, add: T) -> T:
+        return self.down(self.swiglu(x), add=add)
+
+
+class SharedExpert(Generic[T]):
+    def __init__(self, load: Loader[T], name: str, hidden: int, width: int) -> None:
+        self.kernels = load.kernels
+        self.mlp = Mlp(load, name, hidden, width)
+        self.gate = load.linear({f"{name}_gate": 1}, hidden)
+
+    def __call__(self, x: T, add: T) -> T:
+        # The gate is one number a token, so it may come before the linear `down`.
+        return self.mlp.down(self.kernels.sigmoid_gate(self.mlp.swiglu(x), self.gate(x)), add=add)
+
+
+class Mixture(Generic[T]):
+    def __init__(self, spec: ModelSpec, load: Loader[T], name: str) -> None:
+        hidden, shared = spec.hidden_size, spec.experts.shared_width
+        self.router = load.linear({f"{name}.gate": spec.experts.count}, hidden)
+        self.shared = SharedExpert(load, f"{name}.shared_expert", hidden, shared) if shared else None
+        self.experts = load.experts(f"{name}.experts", spec.experts, hidden)
+
+    def __call__(self, x: T, add: T) -> T:
+        return self.experts(x, self.router(x), self.shared(x, add) if self.shared else add)
+
+
+class Layer(Generic[T]):
+    def __init__(self, spec: ModelSpec, load: Loader[T], name: str, index: int) -> None:
+        self.mixer_norm, self.mlp_norm = (
+            load.rms_norm(f"{name}.{part}_layernorm", spec.hidden_size, spec.norm_eps, spec.norm_offset)
+            for part in ("input", "post_attention")
+        )
+        recurrent_before = sum(layer < index for layer in spec.recurrent.layers)
+        self.mixer = (
+            DeltaNet(spec, load, f"{name}.linear_attn", recurrent_before)
+            if index in spec.recurrent.layers
+            else Attention(spec, load, f"{name}.self_attn", index - recurrent_before)
+        )
+        self.mlp = (
+            Mixture(spec, load, f"{name}.mlp")
+            if index in spec.experts.layers
+            else Mlp(load, f"{name}.mlp", spec.hidden_size, spec.mlp_width)
+        )
+
+    def __call__(self, x: T, step: Step[T]) -> T:
+        x = self.mixer(self.mixer_norm(x), step, add=x)
+        return self.mlp(self.mlp_norm(x), add=x)
+
+
+class Qwen3(Generic[T]):
+    def __init__(self, spec: ModelSpec, load: Loader[T]) -> None:
+        vocab, hidden = spec.vocab_size, spec.hidden_size
+        root = NESTED_ROOT if load.has(f"{NESTED_ROOT}.embed_tokens.weight") else TEXT_ROOT
+        self.spec = spec
+        self.kernels = load.kernels
+        self.angles = Angles(spec.rope, spec.rotary_dim)
+        self.embedding = load.embedding(f"{root}.embed_tokens", vocab, hidden)
+        self.layers = [Layer(spec, load, f"{root}.layers.{index}", index) for index in range(spec.num_layers)]
+        self.norm = load.rms_norm(f"{root}.norm", hidden, spec.norm_eps, spec.norm_offset)
+        self.head = self.embedding if spec.tie_embeddings else load.linear({"lm_head": vocab}, hidden)
+
+    def forward(self, batch: Batch, pools: Pools[T]) -> T:
+        spec, (cos, sin) = self.spec, self.angles.at(batch.positions)
+        step = Step(
+            rotate=self.kernels.rope(cos, sin, spec.num_heads + spec.num_kv_heads, spec.head_dim),
+            attend=pools.kv.attention(batch.spans),
+            recur=pools.states.recurrence(batch.spans),
+        )
+        x = self.embedding.lookup(batch.tokens)
+        for layer in self.layers:
+            x = layer(x, step)
+        return self.norm(x)
+
+    def logits(self, hidden: T) -> T:
+        return self.head(hidden)
