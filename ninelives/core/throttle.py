@@ -23,3 +23,5 @@ class Throttle:
         if self.step_tokens < self._full and self._useful_steps >= self._patience:
             self.step_tokens = min(2 * self.step_tokens, self._full)
             self._useful_steps, self._has_grown = 0, True
+        elif self._useful_steps >= 2 * self._patience:  # the full budget has held, so the shortage is over
+            self._patience, self._has_grown = FIRST_PATIENCE, False

@@ -62,3 +62,12 @@ def test_the_step_budget_is_won_back_more_slowly_after_each_relapse():
             next(n for n in range(1, 999) if throttle.note_useful_step() or throttle.step_tokens == 64)
         )
     assert waits == [FIRST_PATIENCE, 2 * FIRST_PATIENCE, 4 * FIRST_PATIENCE]
+
+
+def test_a_shortage_long_past_is_not_held_against_the_step_budget():
+    throttle = Throttle(64)
+    for _ in range(5):
+        throttle.shrink(64)
+        for step in range(3 * FIRST_PATIENCE):
+            throttle.note_useful_step()
+            assert (throttle.step_tokens == 64) == (step + 1 >= FIRST_PATIENCE)
