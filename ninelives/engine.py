@@ -8,10 +8,13 @@ from typing import Any
 
 import anyio
 import anyio.to_thread
+from msgspec.structs import replace
 
 from ninelives.config import files
-from ninelives.config.resolve import Deployment, choose_kernels, resolve, spare_memory_bytes
+from ninelives.config.memory import machine_memory
+from ninelives.config.resolve import Deployment, choose_kernels, resolve
 from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.errors import StartupError
 from ninelives.gpu.process import Processes
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import Result
@@ -19,7 +22,7 @@ from ninelives.lifecycle.stream import Stream
 from ninelives.lifecycle.validation import Validator, ValidRequest
 from ninelives.observe.log import log
 from ninelives.observe.status import Status
-from ninelives.text.tokenizer import Tokenizer, load_tokenizer
+from ninelives.text.tokenizer import Tokenizer, byte_tokenizer, has_tokenizer, load_tokenizer
 from ninelives.tree import Tree
 
 Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
@@ -144,15 +147,23 @@ async def open_engine(
 
 
 def _read_files(model: str, settings: EngineSettings) -> tuple[Deployment, Tokenizer, dict[str, Any]]:
-    """Settings are resolved twice: to refuse them before a long download, then with the weights' size."""
+    """The weights come last, so that whatever can be refused is refused before a long download."""
     folder = files.fetch(model, settings, files.SMALL_FILES)
     spec, generation = files.read_model(folder)
-    tokenizer, eos = load_tokenizer(folder)
+    deployment = resolve(model, folder, spec, settings, machine_memory())
+    text_folder = folder
+    if settings.tokenizer:
+        text_folder = files.fetch(settings.tokenizer, replace(settings, revision=None), files.SMALL_FILES)
+    if settings.load_format == "dummy" and not settings.tokenizer and not has_tokenizer(folder):
+        deployment.notices.append("The model has no tokenizer, so each byte of a text is one token.")
+        tokenizer, eos = byte_tokenizer(), None
+    else:
+        tokenizer, eos = load_tokenizer(text_folder)
     generation["eos_token_id"].append(eos)
-    resolve(model, folder, spec, settings, spare_memory_bytes(0))
-    folder = files.fetch(model, settings, files.SMALL_FILES + files.WEIGHT_FILES)
-    spare_bytes = spare_memory_bytes(files.weight_bytes(folder))
-    return resolve(model, folder, spec, settings, spare_bytes), tokenizer, generation
+    everything = files.SMALL_FILES + files.WEIGHT_FILES
+    if settings.load_format != "dummy" and files.fetch(model, settings, everything) != folder:
+        raise StartupError(f"{model} changed on the hub while it was being fetched; start again.")
+    return deployment, tokenizer, generation
 
 
 def _is_small(value: object, depth: int = 0) -> bool:

@@ -169,6 +169,7 @@ class Job(Record, frozen=True):
     score_from: int
     sampling: Sampling
     salt: str
+    anchor: int = 0  # where the conversation's next turn is expected to leave this prompt; 0 if unknown
 
 
 class Submit(Message, frozen=True):
@@ -245,6 +246,8 @@ class Application(Record, frozen=True):
     max_length: int
     max_cached: int  # a hit must stop here
     salt: str
+    prompt_length: int = 0  # this and the anchor say where checkpoints of recurrent state are worth taking
+    anchor: int = 0
 
 
 class Reserve(CoreMessage, frozen=True):
@@ -256,6 +259,7 @@ class Reserve(CoreMessage, frozen=True):
 class Reserved(CoreMessage, frozen=True):
     rows: list[Row]  # the wants that were met, then the first rows of new leases
     short: bool  # some want cannot be met, even once the draining pages are back
+    slots: dict[int, tuple[int, int]]  # for a new lease with recurrent state: `Opening`'s slot and checkpoint
 
 
 class Revoked(CoreMessage, frozen=True):

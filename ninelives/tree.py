@@ -90,6 +90,7 @@ class Tree:
             workers=[WorkerStatus(0, worker.pid)] if worker else [],
             spares=[SpareStatus(spare.pid)] if spare else [],
             pool=self.core.epoch.pool.counts(),
+            slots=self.core.epoch.pool.slot_counts(),
             requests=self.requests.counts(),
             worker_restarts=self.core.restarts["worker"],
             core_restarts=self.core.restarts["core"],

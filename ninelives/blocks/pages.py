@@ -56,10 +56,15 @@ class Pages:
         return self._page_of.get(digest)
 
     def publish(self, page: int, digest: bytes) -> None:
-        """Index a page in use. If another page has the same contents already, that one stays."""
-        if digest not in self._page_of:
-            self._page_of[digest] = page
-            self._digest_of[page] = digest
+        """Index a page in use. It replaces an idle twin, which could be evicted from under what follows."""
+        twin = self._page_of.get(digest)
+        if twin is not None:
+            if twin in self.users:
+                return
+            del self._cached[twin], self._digest_of[twin]
+            self._free.append(twin)
+        self._page_of[digest] = page
+        self._digest_of[page] = digest
 
     def unpublish(self, page: int) -> None:
         if (digest := self._digest_of.pop(page, None)) is not None:

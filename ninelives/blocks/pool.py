@@ -1,4 +1,4 @@
-"""The block-pool actor. It lends pages to leases, and it alone knows their numbers."""
+"""The block-pool actor. It lends pages and state slots to leases, and it alone knows their numbers."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import msgspec
 
 from ninelives.blocks.pages import Pages
 from ninelives.blocks.prefixes import page_digests, root_digest
+from ninelives.blocks.slots import Holding, Slots
 from ninelives.messages import (
     Application,
     Commit,
@@ -33,12 +34,20 @@ class PoolCounts(msgspec.Struct, frozen=True):
     draining: int
 
 
+class SlotCounts(msgspec.Struct, frozen=True):
+    total: int
+    free: int
+    held: int  # by leases, live or draining
+    cached: int  # checkpoints
+
+
 @dataclass(slots=True)
 class Lease:
     pages: list[int]
     peak_pages: int
     committed_pages: int
     digest: bytes  # of the last committed page
+    holding: Holding | None  # None for a model with no recurrent state
     last_step: int = 0  # set on release
 
 
@@ -50,6 +59,7 @@ class BlockPool:
         self._capacity = capacity
         self._prefix_caching = prefix_caching
         self._pages = Pages(capacity.num_pages)
+        self._slots = Slots(capacity.num_slots, capacity.page_size)
         self._leases: dict[int, Lease] = {}
         self._draining: list[Lease] = []
         self._retired_step = 0
@@ -66,6 +76,7 @@ class BlockPool:
             case Release():
                 self._release(message)
         self._pages.check()
+        self._slots.check()
         unaudited = (self._retired_step - self._audited_step) * AUDITED_PAGES_PER_STEP
         if not self._leases and not self._draining and unaudited >= self._pages.total:
             self.audit()
@@ -75,9 +86,14 @@ class BlockPool:
         pages, draining = self._pages, self._draining_pages()
         return PoolCounts(pages.total, pages.free, len(pages.users) - draining, pages.cached, draining)
 
+    def slot_counts(self) -> SlotCounts:
+        slots = self._slots
+        return SlotCounts(slots.total, slots.free, slots.total - slots.available, slots.cached)
+
     def audit(self) -> None:
         self._audited_step = self._retired_step
-        leases = chain(self._leases.values(), self._draining)
+        leases = [*self._leases.values(), *self._draining]
+        self._slots.audit(lease.holding for lease in leases if lease.holding)
         self._pages.audit(chain.from_iterable(lease.pages for lease in leases))
 
     def _reserve(self, message: Reserve) -> list[Message]:
@@ -95,10 +111,21 @@ class BlockPool:
                 missing += pages - len(lease.pages)
             else:
                 rows.append(self._grow(lease, want, pages))
-        if not missing:
-            rows += self._admit(message.applications, message.spare_tokens)
+        firsts = [] if missing else self._admit(message.applications, message.spare_tokens)
+        slots = {}
+        for row in firsts:
+            if holding := self._leases[row.lease].holding:
+                slots[row.lease] = holding.slot, holding.restored_from
+        rows += firsts
+        if self._slots.total and self._prefix_caching:  # last, so that checkpoints get only what is left
+            rows = [self._with_saves(row) for row in rows]
         short = missing > 0 and missing > self._pages.available + self._draining_pages()
-        return [*effects, Reserved(self._epoch, rows, short)]
+        return [*effects, Reserved(self._epoch, rows, short, slots)]
+
+    def _with_saves(self, row: Row) -> Row:
+        holding = self._leases[row.lease].holding
+        saves = holding and self._slots.plan_saves(holding, row.start, row.end)
+        return msgspec.structs.replace(row, saves=saves) if saves else row
 
     def _grow(self, lease: Lease, want: Want, pages: int) -> Row:
         """Hold at least so many pages. Holding more already is legal."""
@@ -123,28 +150,38 @@ class BlockPool:
 
     def _open(self, application: Application) -> Lease | None:
         """Lease the cached prefix, if the rest of the log would fit beside it as things stand."""
+        if self._slots.total and not self._slots.available:
+            return None
         if self._turned_away == (application.lease, self._pages.available) and self._leases:
             return None  # nothing has changed, so a long prompt is not hashed again at every step
-        hits, digest = self._match(application)
+        root = root_digest(application.salt)
+        matched = self._match(application, root)
+        digests = list(matched)
+        depth = self._slots.deepest(digests) if self._slots.total else len(digests)
+        hits = list(matched.values())[:depth]
         in_use = sum(page in self._pages.users for page in hits)
         if self._capacity.pages_for(len(application.tokens)) - in_use > self._pages.available:
             self._turned_away = (application.lease, self._pages.available)
             return None
         for page in hits:
             self._pages.share(page)
-        lease = Lease(hits, self._capacity.peak_pages(application.max_length), len(hits), digest)
-        self._leases[application.lease] = lease
+        lease = self._leases[application.lease] = Lease(
+            pages=hits,
+            peak_pages=self._capacity.peak_pages(application.max_length),
+            committed_pages=depth,
+            digest=digests[depth - 1] if depth else root,
+            holding=self._slots.open(application, digests, depth) if self._slots.total else None,
+        )
         return lease
 
-    def _match(self, application: Application) -> tuple[list[int], bytes]:
-        size, last = self._capacity.page_size, root_digest(application.salt)
-        hits = []
-        for digest in islice(page_digests(last, application.tokens, size), application.max_cached // size):
+    def _match(self, application: Application, root: bytes) -> dict[bytes, int]:
+        """The indexed pages that the log begins with, in order."""
+        size, matched = self._capacity.page_size, {}
+        for digest in islice(page_digests(root, application.tokens, size), application.max_cached // size):
             if (page := self._pages.find(digest)) is None:
                 break
-            hits.append(page)
-            last = digest
-        return hits, last
+            matched[digest] = page
+        return matched
 
     def _retire(self, message: Retire) -> list[Message]:
         self._retired_step = message.step
@@ -162,6 +199,8 @@ class BlockPool:
             self._pages.publish(lease.pages[lease.committed_pages], digest)
             lease.committed_pages += 1
             lease.digest = digest
+            if lease.holding:
+                self._slots.commit(lease.holding, lease.committed_pages * size, digest)
         return None
 
     def _release(self, message: Release) -> None:
@@ -170,6 +209,8 @@ class BlockPool:
         if message.spoiled:
             for page in lease.pages:
                 self._pages.unpublish(page)
+            if lease.holding:
+                self._slots.spoil(lease.holding)
         lease.last_step = message.last_step
         self._draining.append(lease)
         self._drain()
@@ -182,6 +223,8 @@ class BlockPool:
                 continue
             for page in reversed(lease.pages):  # so that a prefix outlives what follows it
                 self._pages.give_back(page)
+            if lease.holding:
+                self._slots.give_back(lease.holding)
 
     def _draining_pages(self) -> int:
         """Pages that only released leases use, and that are therefore on their way back."""

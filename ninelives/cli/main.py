@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from ninelives.cli import chaos, serve
+from ninelives.cli import chaos, plan, serve
 from ninelives.cli.flags import with_dashes
 from ninelives.errors import NinelivesError
 from ninelives.observe.log import configure_logging
@@ -26,6 +26,7 @@ def make_parser() -> Parser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     serve.add_command(commands.add_parser("serve", help="Serve a model over HTTP."))
+    plan.add_command(commands.add_parser("plan", help="Show what serve would do, without loading."))
     chaos.add_command(commands.add_parser("chaos", help="Prove that faults lose nothing."))
     return parser
 

@@ -20,12 +20,17 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
+def model_of(arguments: argparse.Namespace) -> str:
+    model: str | None = arguments.model or arguments.model_flag
+    if not model:
+        raise StartupError("Name a model: a hub id or a folder.")
+    return model
+
+
 def run(arguments: argparse.Namespace, worker_command: Sequence[str] = WORKER_COMMAND) -> int:
     from ninelives.http.server import serve  # aiohttp is slow to import, and --help has no need of it
 
-    model = arguments.model or arguments.model_flag
-    if not model:
-        raise StartupError("Name a model to serve: a hub id or a folder.")
+    model = model_of(arguments)
     server, engine = read_flags(arguments, ServerSettings), read_flags(arguments, EngineSettings)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # each open stream is a socket, and the usual limit is 1,024

@@ -107,9 +107,3 @@ def first_line(error: Exception) -> str:
     """Another library's complaint, cut down to end one sentence of ours."""
     words = " ".join(str(error).split()) or type(error).__name__
     return words.split(". ")[0][:300].rstrip(".") + "."
-
-
-def weight_bytes(folder: Path) -> int:
-    """An estimate for sizing the cache. The worker is the one to say which files are missing or damaged."""
-    paths = [path for path in folder.glob("*.safetensors") if not path.name.startswith("consolidated")]
-    return sum(path.stat().st_size for path in paths if path.exists())

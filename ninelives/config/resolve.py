@@ -1,21 +1,19 @@
 """Turns settings into a deployment, or refuses them, before any weight is loaded."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import psutil
 
+from ninelives.config.memory import Memory
+from ninelives.config.pools import Findings, Sizes, size_pools
 from ninelives.config.settings import EngineSettings, read_settings
 from ninelives.errors import StartupError
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.model import Dtype, ModelSpec
+from ninelives.specs.tensors import weight_bytes
 from ninelives.specs.worker import Backend, WorkerSpec
 
-GIB = 1 << 30
-DEFAULT_KV_BYTES = 4 * GIB
-PROCESS_BYTES = GIB  # the worker and its spare, apart from weights and caches
 DEFAULT_STEP_TIMEOUT_S = 300.0
 STEP_TIMEOUT_VARIABLE = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
 
@@ -35,6 +33,7 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     settings: EngineSettings
     worker: WorkerSpec
     capacity: Capacity
+    sizes: Sizes
     step_timeout_s: float
     notices: list[str]  # each default that had to move, and why
 
@@ -44,34 +43,29 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def choose_kernels(settings: EngineSettings) -> Backend:
-    match settings.kernels:
-        case "auto" | "cpu":
-            return "cpu"
-        case "reference":
-            return "reference"
-    raise StartupError(f"The {settings.kernels} kernels are not built yet; use cpu or reference.")
+    return "reference" if settings.kernels == "reference" else "cpu"
 
 
 def resolve(
-    model: str, folder: Path, spec: ModelSpec, settings: EngineSettings, spare_bytes: int
+    model: str, folder: Path, spec: ModelSpec, settings: EngineSettings, memory: Memory
 ) -> Deployment:
-    """`spare_bytes` is the memory that the weights leave free."""
-    dtype = _DTYPES.get(settings.dtype, spec.stored_dtype)
+    """Raises one StartupError with a sentence for each setting that cannot work."""
+    findings = Findings()
+    if settings.kernels in ("triton", "flashinfer"):
+        findings.problems.append(f"The {settings.kernels} kernels are not built yet; use cpu or reference.")
     max_length = settings.max_model_len or spec.max_length
     if not 2 <= max_length <= spec.max_length:
-        raise StartupError(f"--max-model-len is {max_length}; this model takes 2 to {spec.max_length}.")
-    page_bytes = settings.block_size * spec.kv_bytes_per_token(dtype)
-    capacity = _size_pool(settings, max_length, page_bytes, spare_bytes)
-    notices = []
-    if (peak := capacity.peak_pages(max_length)) > capacity.num_pages:
-        shortfall = f"{max_length} tokens need {peak} KV pages and the cache has {capacity.num_pages}"
-        if settings.max_model_len:
-            raise StartupError(
-                f"{shortfall}; lower --max-model-len to {capacity.longest_log} "
-                f"or raise --kv-cache-memory-bytes to {peak * page_bytes}."
-            )
-        max_length = capacity.longest_log
-        notices.append(f"--max-model-len is lowered to {max_length}, because {shortfall}.")
+        findings.problems.append(f"--max-model-len is {max_length}; this model takes 2 to {spec.max_length}.")
+        max_length = max(2, min(max_length, spec.max_length))
+    dtype = _DTYPES.get(settings.dtype, spec.stored_dtype)
+    sizes = Sizes(
+        weight_bytes(spec), settings.block_size * spec.kv_bytes_per_token(dtype), spec.state_bytes(dtype)
+    )
+    capacity = size_pools(settings, sizes, max_length, memory, findings)
+    max_length = _fit_context(max_length, capacity, sizes, settings, findings)
+    step_timeout_s = _step_timeout_s(settings, findings)
+    if findings.problems:
+        raise StartupError(" ".join(findings.problems))
     worker = WorkerSpec(
         folder=str(folder),
         model=spec,
@@ -81,61 +75,48 @@ def resolve(
         num_pages=capacity.num_pages,
         max_length=max_length,
         max_step_tokens=min(settings.max_num_batched_tokens, capacity.longest_log),
+        num_slots=capacity.num_slots,
+        load_format="dummy" if settings.load_format == "dummy" else "safetensors",
     )
     return Deployment(
         model=model,
         settings=settings,
         worker=worker,
         capacity=capacity,
-        step_timeout_s=_step_timeout_s(settings),
-        notices=notices,
+        sizes=sizes,
+        step_timeout_s=step_timeout_s,
+        notices=findings.notices,
     )
 
 
-def spare_memory_bytes(weight_bytes: int) -> int:
-    """What is left for caches, by the machine's count and by the container's."""
-    available: int = psutil.virtual_memory().available
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            allowed = int(Path("/sys/fs/cgroup", limit).read_text())
-            available = min(available, allowed - psutil.Process().memory_info().rss)
-    if available < weight_bytes + PROCESS_BYTES:
-        raise StartupError(
-            f"The weights and workers take {(weight_bytes + PROCESS_BYTES) / GIB:.1f} GiB, "
-            f"but only {available / GIB:.1f} GiB of memory is available."
-        )
-    return available - weight_bytes - PROCESS_BYTES
-
-
-def _size_pool(settings: EngineSettings, max_length: int, page_bytes: int, spare_bytes: int) -> Capacity:
-    one_page = Capacity(page_size=settings.block_size, num_pages=1)
+def _fit_context(
+    max_length: int, capacity: Capacity, sizes: Sizes, settings: EngineSettings, findings: Findings
+) -> int:
+    peak = capacity.peak_pages(max_length)
+    if not 0 < capacity.num_pages < peak:
+        return max_length
+    shortfall = f"{max_length} tokens need {peak} KV pages and the cache has {capacity.num_pages}"
+    if not settings.max_model_len:
+        findings.notices.append(f"--max-model-len is lowered to {capacity.longest_log}, because {shortfall}.")
+        return capacity.longest_log
+    needed_bytes = peak * sizes.page_bytes + capacity.num_slots * sizes.slot_bytes
     if settings.num_gpu_blocks_override:
-        pages = settings.num_gpu_blocks_override
+        way_out = f" or raise --num-gpu-blocks-override to {peak}"
     elif settings.kv_cache_memory_bytes:
-        pages = settings.kv_cache_memory_bytes // page_bytes
+        way_out = f" or raise --kv-cache-memory-bytes to {needed_bytes}"
     else:
-        peak = one_page.peak_pages(max_length)
-        pages = min(DEFAULT_KV_BYTES, spare_bytes // 2) // page_bytes
-        pages = min(pages, peak * max(settings.max_num_seqs, 16))  # some room for prefixes, at the least
-        if settings.max_model_len:  # a default gives way to what the user set
-            pages = max(pages, min(peak, spare_bytes // page_bytes))
-    if pages < 1:
-        raise StartupError(f"One KV page takes {page_bytes} bytes; set --kv-cache-memory-bytes to more.")
-    if pages * page_bytes > spare_bytes:
-        raise StartupError(
-            f"A KV cache of {pages} pages takes {pages * page_bytes / GIB:.1f} GiB, but the weights leave "
-            f"{spare_bytes / GIB:.1f} GiB of memory; use at most {spare_bytes // page_bytes} pages."
-        )
-    return msgspec.structs.replace(one_page, num_pages=pages)
+        way_out = ", as the memory holds no more"
+    findings.problems.append(f"{shortfall}; lower --max-model-len to {capacity.longest_log}{way_out}.")
+    return max_length
 
 
-def _step_timeout_s(settings: EngineSettings) -> float:
+def _step_timeout_s(settings: EngineSettings, findings: Findings) -> float:
     text = os.environ.get(STEP_TIMEOUT_VARIABLE)
     if text and not settings.step_timeout:
         try:
             settings = read_settings(EngineSettings, {"step_timeout": float(text)})
         except (ValueError, StartupError):
-            raise StartupError(
+            findings.problems.append(
                 f"{STEP_TIMEOUT_VARIABLE} is {text!r}; use a positive number of seconds."
-            ) from None
+            )
     return settings.step_timeout or DEFAULT_STEP_TIMEOUT_S

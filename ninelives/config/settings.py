@@ -28,6 +28,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = ()
     revision: Annotated[str | None, _doc("Branch, tag or commit on the hub.")] = None
     download_dir: Annotated[str | None, _doc("Where downloads go. Default: the hub's cache.")] = None
+    tokenizer: Annotated[str | None, _doc("Hub id or folder of the tokenizer. Default: the model.")] = None
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"], _doc("`dummy` makes up weights, to try sizes and speeds.")
+    ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
         _doc("Width of the KV cache, and the least width of activations. Weights keep their stored width."),
@@ -50,9 +54,19 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     block_size: Annotated[Annotated[int, Meta(ge=1, le=4096)], _doc("Tokens in a KV page.")] = 16
     kv_cache_memory_bytes: Annotated[
         Annotated[int, Meta(ge=1)] | None,
-        _doc("Size of the KV cache. Default: 4 GiB, or less if memory is short or no load could fill it."),
+        _doc(
+            "Size of the KV cache and the state slots together. Default: 4 GiB, less if memory is short or "
+            "no load could fill it, more if other flags need it."
+        ),
     ] = None
     num_gpu_blocks_override: Annotated[Count | None, _doc("Size of the KV cache, in pages.")] = None
+    num_state_slots: Annotated[
+        Count | None, _doc("Slots for a hybrid's live states and checkpoints. Default: up to half the cache.")
+    ] = None
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        _doc("Share of the device's memory to fill, weights included. On a CPU that is the machine's."),
+    ] = None
     enable_prefix_caching: Annotated[bool, _doc("Reuse the pages of prefixes seen before.")] = True
     scheduling_policy: Annotated[
         Literal["fcfs", "priority"], _doc("Serve by arrival, or by the request's `priority`, lowest first.")

@@ -16,6 +16,7 @@ from ninelives.messages import Score
 from ninelives.text.tokenizer import Tokenizer
 
 MAX_DELTA_TOKENS = 128  # a reader that lags catches up in pieces, and lets the loop run between them
+MIN_REQUEUED_S = 3600.0  # a short queue timeout must not end a stream that waits out a recovery
 
 
 @dataclass(slots=True)
@@ -87,7 +88,7 @@ class Stream:
         for index, request in enumerate(self._requests):
             self._open[index] = _Cursor(request)
             request.on_change = partial(self._notice, index)
-        self._timer = asyncio.get_running_loop().call_later(self._queue_timeout_s, self._expire)
+        self._expire_in(self._queue_timeout_s, None)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -136,12 +137,21 @@ class Stream:
         self._changed[index] = None
         self._wake.set()
 
-    def _expire(self) -> None:
-        if all(request.admitted_at is None for request in self._requests):
-            error = EngineBusy(
-                f"The request waited {self._queue_timeout_s:g} s in the queue; try again later."
+    def _expire(self, waited_s: float, tokens_before: int | None) -> None:
+        """End a call that never began, or that a priority has kept waiting ever since it was preempted."""
+        requests = self._requests
+        tokens = sum(len(request.tokens) for request in requests)
+        has_begun = any(request.admitted_at is not None for request in requests)
+        is_running = any(request.state is State.RUNNING for request in requests)
+        if not has_begun or (tokens == tokens_before and not is_running):
+            self._stop(
+                requests, EngineBusy(f"The request waited {waited_s:g} s in the queue; try again later.")
             )
-            self._stop(self._requests, error)
+        else:
+            self._expire_in(max(self._queue_timeout_s, MIN_REQUEUED_S), tokens)
+
+    def _expire_in(self, delay_s: float, tokens: int | None) -> None:
+        self._timer = asyncio.get_running_loop().call_later(delay_s, self._expire, delay_s, tokens)
 
     def _read(self, index: int) -> Delta | None:
         del self._changed[index]

@@ -12,6 +12,7 @@ from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest, StartupError
 from ninelives.lifecycle.options import MAX_BATCH_SIZE, MAX_CHOICES, MAX_LOGPROB_VALUES, Options, read_options
 from ninelives.messages import Sampling
+from ninelives.text.anchor import kept_by_next_turn, shared_length
 from ninelives.text.chat import render_chat
 from ninelives.text.tokenizer import Tokenizer
 
@@ -33,6 +34,7 @@ class ValidRequest:
     skip_special_tokens: bool
     priority: int
     salt: str
+    anchor: int
 
 
 class Validator:
@@ -41,6 +43,7 @@ class Validator:
     def __init__(self, deployment: Deployment, tokenizer: Tokenizer, generation: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._capacity = deployment.capacity
+        self._needs_anchors = deployment.capacity.num_slots > 0 and deployment.settings.enable_prefix_caching
         self._max_length = deployment.worker.max_length
         self._vocab_size = deployment.worker.model.vocab_size
         self._max_logprobs = deployment.settings.max_logprobs
@@ -74,7 +77,12 @@ class Validator:
             continue_final_message=options.continue_final_message,
             variables=options.chat_template_kwargs,
         )
-        return self._choices([self._tokens(text, "messages", bool(options.add_special_tokens))], options)
+        special = bool(options.add_special_tokens)
+        prompt, anchor = self._tokens(text, "messages", special), 0
+        if self._needs_anchors:
+            kept = kept_by_next_turn(self._tokenizer.template, messages, text, options.chat_template_kwargs)
+            anchor = shared_length(prompt, tuple(self._tokenizer.encode(kept, add_special_tokens=special)))
+        return self._choices([prompt], options, anchor)
 
     def _options(self, values: Mapping[str, Any]) -> Options:
         options = read_options(self._defaults | {name: v for name, v in values.items() if v is not None})
@@ -129,7 +137,9 @@ class Validator:
             "input_tokens",
         )
 
-    def _choices(self, prompts: Iterable[tuple[int, ...]], options: Options) -> list[ValidRequest]:
+    def _choices(
+        self, prompts: Iterable[tuple[int, ...]], options: Options, anchor: int = 0
+    ) -> list[ValidRequest]:
         eos = frozenset() if options.ignore_eos else self._eos
         sampling = self._sampling(options, eos)
         stops = tuple(sorted({options.stop} if isinstance(options.stop, str) else set(options.stop)))
@@ -147,6 +157,7 @@ class Validator:
                 skip_special_tokens=options.skip_special_tokens,
                 priority=options.priority,
                 salt=options.cache_salt,
+                anchor=anchor,
             )
             for prompt in prompts
             for sample in range(options.n)

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from ninelives.blocks.pool import PoolCounts
+from ninelives.blocks.pool import PoolCounts, SlotCounts
 from ninelives.messages import Incident
 
 
@@ -22,7 +22,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     epoch: int
     workers: list[WorkerStatus]
     spares: list[SpareStatus]
-    pool: PoolCounts
+    pool: PoolCounts  # KV pages
+    slots: SlotCounts  # recurrent state
     requests: dict[str, int]  # by state; the ended states count all that ever ended
     worker_restarts: int
     core_restarts: int

@@ -133,7 +133,7 @@ class Scheduler:
             effects.append(self._drop(victim))
             events.append(Recall(victim.job.request, "preempted"))
         if rows := [row for row in reserved.rows if row.lease in self._by_lease]:
-            effects.append(self._plan(rows, events))
+            effects.append(self._plan(rows, reserved.slots, events))
         if events:
             effects.append(Deliver(events))
         return effects
@@ -145,7 +145,7 @@ class Scheduler:
         oldest = min(self._running, key=lambda sequence: sequence.job.request, default=None)
         return next((sequence for sequence in reversed(self._running) if sequence is not oldest), None)
 
-    def _plan(self, rows: list[Row], events: list[RequestEvent]) -> Launch:
+    def _plan(self, rows: list[Row], slots: dict[int, tuple[int, int]], events: list[RequestEvent]) -> Launch:
         self._step += 1
         self._steps_in_flight += 1
         openings: list[Opening] = []
@@ -155,7 +155,7 @@ class Scheduler:
             if not sequence.last_step:
                 _remove(self._waiting, sequence)
                 insort(self._running, sequence, key=_rank)
-                openings.append(sequence.open(row.start))
+                openings.append(sequence.open(row.start, slots.get(row.lease, ())))
                 events.append(Admission(sequence.job.request, row.start))
             sequence.launch(row, self._step)
             requests.append(sequence.job.request)

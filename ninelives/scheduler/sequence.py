@@ -38,13 +38,15 @@ class Sequence:
         job = self.job
         # Logits come from the position before, so that one is computed even if it is cached.
         first_wanted = job.score_from if job.score_from < job.prompt_length else len(job.tokens)
-        return Application(self.lease, job.tokens, job.max_length, first_wanted - 1, job.salt)
+        return Application(
+            self.lease, job.tokens, job.max_length, first_wanted - 1, job.salt, job.prompt_length, job.anchor
+        )
 
-    def open(self, cached_tokens: int) -> Opening:
+    def open(self, cached_tokens: int, slots: tuple[int, ...]) -> Opening:
         job = self.job
         self.tokens = list(job.tokens)
         self.committed = cached_tokens
-        return Opening(self.lease, job.tokens, job.prompt_length, job.sampling, job.score_from)
+        return Opening(self.lease, job.tokens, job.prompt_length, job.sampling, job.score_from, *slots)
 
     def launch(self, row: Row, step: int) -> None:
         self.planned = row.end

@@ -6,6 +6,7 @@ import msgspec
 class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     page_size: int
     num_pages: int
+    num_slots: int = 0  # of recurrent state; a request of a model that has any needs one
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

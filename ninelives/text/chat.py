@@ -1,13 +1,16 @@
 """Renders a conversation through the model's chat template."""
 
 import inspect
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ninelives.errors import InvalidRequest
 from ninelives.text.tokenizer import Template
 
 MAX_MESSAGES = 10_000
+MAX_PARSED_CHARS = 1 << 20  # of one tool call's arguments; parsing holds the GIL
 RENDERER_NAMES = ("self", "messages", "conversations")
 
 
@@ -55,7 +58,24 @@ def _flatten(message: object, where: str) -> dict[str, Any]:
         content = "\n".join(_text_of(part, f"{where}.content[{i}]") for i, part in enumerate(content))
     if not isinstance(content, str | None):
         raise InvalidRequest(f"{where}.content must be text or a list of text parts.", "messages")
-    return {**message, "content": content or ""}
+    flat = {**message, "content": content or ""}
+    if isinstance(calls := message.get("tool_calls"), list):
+        flat["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+    return flat
+
+
+def _with_parsed_arguments(call: object) -> object:
+    """Clients send a call's arguments as JSON text, sometimes broken. Qwen3.5's template needs a mapping."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(call, Mapping) or not isinstance(function, Mapping):
+        return call
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str) and len(arguments) <= MAX_PARSED_CHARS:
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    if not isinstance(arguments, Mapping):
+        arguments = {"arguments": arguments}
+    return {**call, "function": {**function, "arguments": arguments}}
 
 
 def _text_of(part: object, where: str) -> str:

@@ -91,9 +91,23 @@ class Tokenizer:
         return str(self._backend.decoder.decode(["a", token]))[1:].encode()
 
 
+def byte_tokenizer() -> Tokenizer:
+    """For a model that has none of its own: the ids 0 to 255 are the bytes."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.Sequence(
+        [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
+    )
+    return Tokenizer(backend)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
+
+
 def load_tokenizer(folder: Path) -> tuple[Tokenizer, int | None]:
     """Return the folder's tokenizer and its end-of-text id."""
-    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+    if not has_tokenizer(folder):
         raise StartupError(f"{folder / 'tokenizer.json'} is missing.")
 
     from transformers import AutoTokenizer

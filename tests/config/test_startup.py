@@ -6,8 +6,11 @@ import pytest
 
 from ninelives import Engine, StartupError
 from ninelives.config.files import SMALL_FILES, fetch, read_model
-from ninelives.config.resolve import GIB, STEP_TIMEOUT_VARIABLE, resolve
+from ninelives.config.memory import GIB, Memory
+from ninelives.config.pools import RESERVED_BYTES
+from ninelives.config.resolve import STEP_TIMEOUT_VARIABLE, resolve
 from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.specs.tensors import weight_bytes
 from tests.support.engines import SMOL
 from tests.support.tiny import write_tiny
 
@@ -15,7 +18,9 @@ PAGE_BYTES = 16 * 2 * 2 * 2 * 12 * 4  # tokens, key and value, layers, KV heads,
 
 
 def resolved(folder, spare_bytes=GIB, **flags):
-    return resolve("tiny", folder, read_model(folder)[0], read_settings(EngineSettings, flags), spare_bytes)
+    spec, _ = read_model(folder)
+    size = weight_bytes(spec) + RESERVED_BYTES + spare_bytes
+    return resolve("tiny", folder, spec, read_settings(EngineSettings, flags), Memory(size, size))
 
 
 def test_the_cache_is_sized_by_pages_then_bytes_then_memory(tiny):

@@ -19,7 +19,7 @@ def check_calm(status):
 
 def is_at_rest(status):
     pool, requests = status["pool"], status["requests"]
-    is_whole = pool["free"] + pool["cached"] == pool["total"]
+    is_whole = pool["free"] + pool["cached"] == pool["total"] and not status["slots"]["held"]
     return is_whole and not (requests["preparing"] or requests["queued"] or requests["running"])
 
 

@@ -23,6 +23,7 @@ class Check(NamedTuple):
 def is_at_rest(status: Status) -> bool:
     pool, requests = status.pool, status.requests
     is_whole = pool.free + pool.cached == pool.total and not pool.held and not pool.draining
+    is_whole = is_whole and not status.slots.held
     return is_whole and not (requests["preparing"] or requests["queued"] or requests["running"])
 
 

@@ -1,4 +1,4 @@
-"""A fake device with memory. It reads and writes through page tables, as a real one does."""
+"""A fake device with memory. It reads and writes through page tables and slots, as a real one does."""
 
 import signal
 from dataclasses import dataclass, field
@@ -39,6 +39,7 @@ class _Lease:
 class FakeDevice:
     def __init__(self, spec: WorkerSpec, conditions: Conditions) -> None:
         self.cells = [model.NAN] * (spec.num_pages * spec.page_size)
+        self.states = [model.NAN] * spec.num_slots
         self._page_size = spec.page_size
         self._conditions = conditions
         self._epoch = 0
@@ -55,6 +56,10 @@ class FakeDevice:
         for opening in plan.openings:
             mark = next((i for i, token in enumerate(opening.tokens) if token >= model.BYTES), None)
             self._leases[opening.lease] = _Lease(opening, list(opening.tokens), mark)
+        restored = [0 if one.checkpoint < 0 else self.states[one.checkpoint] for one in plan.openings]
+        for opening, state in zip(plan.openings, restored, strict=True):
+            if self.states:
+                self.states[opening.slot] = state
         limit = self._conditions.max_step_tokens
         if limit and sum(row.end - row.start for row in plan.rows) > limit:
             raise MemoryError
@@ -78,7 +83,23 @@ class FakeDevice:
         for position in range(row.start, row.end):
             cell = memory[lease.addresses[position]] = model.next_cell(cell, lease.tokens[position])
         cells = [memory[address] for address in lease.addresses[: row.end]]
+        if self.states:
+            self._recur(lease, row, cells)
         return _read_out(lease, row, cells)
+
+    def _recur(self, lease: _Lease, row: Row, cells: list[int]) -> None:
+        """The state runs the same chain as the cells, from its own past. The row reads it in their place."""
+        state, saves = self.states[lease.opening.slot], dict(row.saves)
+        for position in range(row.start, row.end):
+            state = model.next_cell(state, lease.tokens[position])
+            if cells[position] == model.NAN:
+                state = model.NAN
+            cells[position] = state
+            if position + 1 in saves:
+                self.states[saves.pop(position + 1)] = state
+        self.states[lease.opening.slot] = state
+        if saves:
+            raise ValueError(f"{row} saves outside its span")
 
 
 def _take_poison(lease: _Lease, row: Row) -> None:

@@ -1,13 +1,13 @@
 """Runs one seed: inject faults, stop them, then require that every promise was kept."""
 
 import asyncio
+import dataclasses
 from collections import Counter
 from functools import cache
 from random import Random
 from typing import Any
 
 import anyio
-import tokenizers
 
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.clients import Clients
@@ -22,7 +22,7 @@ from ninelives.engine import Engine, Validate
 from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages import Incident, Message
 from ninelives.observe.recorder import Recorder
-from ninelives.text.tokenizer import Tokenizer
+from ninelives.text.tokenizer import byte_tokenizer
 from ninelives.tree import Tree
 
 TIME_LIMIT_S = 900.0  # virtual
@@ -30,12 +30,14 @@ SETTLE_S = 100.0  # enough to wait out a frozen worker, and then to refill the r
 PREPARE_S = 0.002
 
 _VERDICTS = ("request quarantined", "request turned away")  # the clients judge these
+_tokenizer = cache(byte_tokenizer)
 
 
 class _SimulatedEngine(Engine):
     async def _prepare(self, validate: Validate, is_small: bool) -> list[ValidRequest]:
         await asyncio.sleep(PREPARE_S)  # in place of a thread
-        return validate()
+        # In place of a chat template, which would put each turn's anchor shortly before its prompt's end.
+        return [dataclasses.replace(valid, anchor=max(0, len(valid.prompt) - 6)) for valid in validate()]
 
 
 def simulate(seed: int, *, trace: bool = False) -> Ledger:
@@ -106,6 +108,7 @@ def _check_end(scenario: Scenario, tree: Tree, ledger: Ledger) -> None:
     require(
         status.pool.free + status.pool.cached == status.pool.total, f"the pool is not whole: {status.pool}"
     )
+    require(not status.slots.held, f"the slots are not whole: {status.slots}")
     require(not tree.core.open_incidents(), "a fault was never closed")
     require(not tree.core.restarts_in_a_row, "the restart budget was never refilled")
     require(bool(status.spares) == scenario.deployment.settings.warm_spare, "the spare is not as configured")
@@ -128,9 +131,3 @@ def _recorder(ledger: Ledger, incidents: Counter[str]) -> type[Recorder]:
             return []
 
     return WatchedRecorder
-
-
-@cache
-def _tokenizer() -> Tokenizer:
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(model.BYTES)}
-    return Tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [])))

@@ -5,10 +5,13 @@ from pathlib import Path
 from random import Random
 from typing import Any, Literal
 
+import msgspec
+
 from ninelives.chaos.sim.model import BYTES, VOCAB_SIZE, Mark
+from ninelives.config.memory import GIB, Memory
 from ninelives.config.resolve import Deployment, resolve
 from ninelives.config.settings import EngineSettings
-from ninelives.specs.model import ModelSpec, RopeSpec
+from ninelives.specs.model import ModelSpec, RecurrentSpec, RopeSpec
 
 MAX_LENGTH = 72
 STEP_TIMEOUT_S = 2.0
@@ -20,10 +23,11 @@ _SPEC = ModelSpec(
     family="hashes",
     vocab_size=VOCAB_SIZE,
     hidden_size=1,
-    num_layers=1,
+    num_layers=2,
     num_heads=1,
     num_kv_heads=1,
-    head_dim=1,
+    head_dim=2,
+    rotary_dim=2,
     mlp_width=1,
     norm_eps=0.0,
     rope=RopeSpec(rope_theta=1.0),
@@ -31,6 +35,7 @@ _SPEC = ModelSpec(
     tie_embeddings=True,
     stored_dtype="float32",
 )
+_HYBRID_SPEC = msgspec.structs.replace(_SPEC, recurrent=RecurrentSpec(layers=(0,)))
 
 
 @dataclass
@@ -78,6 +83,7 @@ def _draw_deployment(random: Random) -> Deployment:
     settings = EngineSettings(
         block_size=page_size,
         num_gpu_blocks_override=random.choice([32, 48, 72, 72, 100, 160, 320]) // page_size,
+        num_state_slots=random.choice([1, 2, 3, 5, 8, 40]),
         max_num_seqs=random.choice([1, 2, 4, 8, 32]),
         max_num_batched_tokens=random.choice([1, 3, 7, 16, 16, 64, 64, 256]),
         max_num_queued_reqs=random.choice([8, 8192, 8192, 8192]),
@@ -88,7 +94,8 @@ def _draw_deployment(random: Random) -> Deployment:
         warm_spare=random.random() < 0.7,
         step_timeout=STEP_TIMEOUT_S,
     )
-    return resolve("hashes", Path(), _SPEC, settings, spare_bytes=1 << 30)
+    spec = random.choice([_SPEC, _HYBRID_SPEC])
+    return resolve("hashes", Path(), spec, settings, Memory(8 * GIB, 8 * GIB))
 
 
 def _draw_tokens(random: Random, count: int) -> list[int]:

@@ -4,12 +4,12 @@ import asyncio
 import signal
 from collections import deque
 from collections.abc import Callable
-from itertools import chain, count
+from itertools import count
 from random import Random
 
 import msgspec
 
-from ninelives.chaos.sim import model
+from ninelives.chaos.sim.audit import PlanAudit
 from ninelives.chaos.sim.device import Conditions, Death, FakeDevice
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.gpu import wire
@@ -52,7 +52,7 @@ class FakeWorker:
         self._to_host = wire.FrameReader(wire.FROM_WORKER)
         self._inbox: deque[ToWorker] = deque()
         self._is_dead = False
-        self._loaded: tuple[FakeDevice, Executor, PlanAudit] | None = None
+        self._loaded: tuple[Executor, PlanAudit] | None = None
 
     def listen(self, listener: Callable[[Message], None]) -> None:
         self._listener = listener
@@ -65,7 +65,7 @@ class FakeWorker:
                     was_warm = self._launched_at < self._loop.time()
                     self._ledger.reach("spare promoted" if was_warm else "cold restart")
             elif self._loaded:
-                self._loaded[2].check(received, self._inbox, self._loaded[0].cells)
+                self._loaded[1].check(received, self._inbox)
             self._inbox.append(received)
             if len(self._inbox) == 1:
                 self._schedule()
@@ -125,7 +125,7 @@ class FakeWorker:
                 raise Death(signal.SIGSEGV)
             self._ledger.provoked["worker failed to start"] += 1
             return Loaded([value - 1 for value in device.canary()])
-        self._loaded = device, Executor(device), PlanAudit(spec, self._ledger)
+        self._loaded = Executor(device), PlanAudit(spec, device, self._ledger)
         self._ledger.note(f"worker {self.pid} is loaded")
         return Loaded(device.canary())
 
@@ -138,37 +138,7 @@ class FakeWorker:
                 f"{row.lease}:{row.start}-{row.end}{list(row.new_pages) or ''}" for row in plan.rows
             )
             self._ledger.note(f"epoch {plan.epoch} step {plan.step} runs lease:span[pages] {rows}")
-        answer = self._loaded[1].answer(plan)
+        answer = self._loaded[0].answer(plan)
         if isinstance(answer, OutOfMemory):
             self._ledger.provoked.update(["out of memory", "worker crashed"])
         return answer
-
-
-class PlanAudit:
-    """Checks a plan as it is sent, for the errors that a device which runs its steps in order would hide."""
-
-    def __init__(self, spec: WorkerSpec, ledger: Ledger) -> None:
-        self._spec = spec
-        self._ledger = ledger
-        self._tables: dict[tuple[int, int], list[int]] = {}
-
-    def check(self, plan: Plan, waiting: deque[ToWorker], cells: list[int]) -> None:
-        require, size = self._ledger.require, self._spec.page_size
-        unfinished = [other for other in waiting if isinstance(other, Plan) and other.epoch == plan.epoch]
-        require(len(unfinished) < 2, "more than two steps are in flight")
-        tokens = sum(row.end - row.start for row in plan.rows)
-        require(tokens <= self._spec.max_step_tokens, "a step is over its budget")
-        openings = {opening.lease: opening for opening in plan.openings}
-        growing = [row for row in plan.rows if row.new_pages]
-        tables = (self._tables[plan.epoch, row.lease] for other in unfinished for row in other.rows)
-        in_flight = set(chain.from_iterable(tables)) if growing else set()
-        for row in growing:
-            cached = row.start // size if row.lease in openings else 0
-            is_apart = in_flight.isdisjoint(row.new_pages[cached:])
-            require(is_apart, f"lease {row.lease} got a page that a step in flight still uses")
-            self._tables.setdefault((plan.epoch, row.lease), []).extend(row.new_pages)
-            if cached:
-                found = [cells[page * size + i] for page in row.new_pages[:cached] for i in range(size)]
-                expected = model.cells_of(openings[row.lease].tokens[: row.start])
-                require(found == expected, f"lease {row.lease} hit pages that do not hold its prefix")
-                require(model.NAN not in found, f"lease {row.lease} hit non-finite pages")

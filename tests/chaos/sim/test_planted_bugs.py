@@ -7,6 +7,7 @@ import pytest
 
 from ninelives.blocks.pages import Pages
 from ninelives.blocks.pool import BlockPool
+from ninelives.blocks.slots import Slots
 from ninelives.chaos.sim.run import simulate
 from ninelives.core.inquest import Inquest
 from ninelives.core.supervisor import Core
@@ -28,7 +29,7 @@ BUGS = {
         "sequence.commit(min(sequence.planned, len(sequence.tokens)),",
     ),
     "an evicted page left in the index": (Pages.take, "self.unpublish(page)", "pass"),
-    "a hit across salts": (BlockPool._match, "root_digest(application.salt)", "root_digest('')"),
+    "a hit across salts": (BlockPool._open, "root_digest(application.salt)", "root_digest('')"),
     "a hit that skips scoring": (Sequence.application, "first_wanted - 1", "len(job.tokens) - 1"),
     "caching a non-finite row": (Scheduler._retire, "if result.fault:", "if False:"),
     "a repeated token on resume": (Request.job, "tuple(self.tokens)", "tuple(self.tokens[:-1])"),
@@ -47,6 +48,29 @@ BUGS = {
     "conviction at the first lone crash": (Inquest.judge, "position == record.lone_position", "True"),
     "a quarantine that forgets": (Inquest.is_quarantined, "bool(self._quarantine) and", "False and"),
     "a watchdog that never barks": (Core._settle, "if not self._watchdog.is_set:", "if False:"),
+    "a live slot freed before it has drained": (
+        BlockPool._release,
+        "lease.last_step = message.last_step",
+        "lease.last_step = message.last_step\n"
+        "    if lease.holding: self._slots.give_back(lease.holding); lease.holding = None",
+    ),
+    "a slot leaked with an unfinished checkpoint": (Slots.give_back, ", *holding.saves.values()", ""),
+    "a slot that keeps its last owner's state": (Slots.open, "if hit_pages else -1", "if hit_pages else 0"),
+    "a hit on KV past the deepest checkpoint": (
+        BlockPool._open,
+        "list(matched.values())[:depth]",
+        "list(matched.values())",
+    ),
+    "a checkpoint taken at the row's end": (
+        Slots.plan_saves,
+        "saves.append((position,",
+        "saves.append((end,",
+    ),
+    "the live slot published as a checkpoint": (
+        Slots.commit,
+        "self._checkpoints[digest] = slot",
+        "self._checkpoints[digest], holding.slot = holding.slot, slot",
+    ),
     "a wrong canary accepted": (WorkerKeeper._check_canary, "self._canary or canary", "canary"),
 }
 

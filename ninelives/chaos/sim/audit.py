@@ -1,0 +1,65 @@
+"""Checks each plan as it is sent, for the errors that a device which runs its steps in order would hide."""
+
+from collections.abc import Iterable
+from itertools import chain
+
+from ninelives.chaos.sim import model
+from ninelives.chaos.sim.device import FakeDevice
+from ninelives.chaos.sim.ledger import Ledger
+from ninelives.messages import Opening, Plan, Row, ToWorker
+from ninelives.specs.worker import WorkerSpec
+
+
+class PlanAudit:
+    def __init__(self, spec: WorkerSpec, device: FakeDevice, ledger: Ledger) -> None:
+        self._spec = spec
+        self._device = device
+        self._ledger = ledger
+        self._tables: dict[int, list[int]] = {}  # by lease; an opening starts one afresh
+        self._slots: dict[int, int] = {}
+
+    def check(self, plan: Plan, waiting: Iterable[ToWorker]) -> None:
+        require = self._ledger.require
+        unfinished = [other for other in waiting if isinstance(other, Plan) and other.epoch == plan.epoch]
+        require(len(unfinished) < 2, "more than two steps are in flight")
+        require(
+            sum(row.end - row.start for row in plan.rows) <= self._spec.max_step_tokens, "a step is too big"
+        )
+        in_flight = [row for other in unfinished for row in other.rows]
+        openings = {opening.lease: opening for opening in plan.openings}
+        if growing := [row for row in plan.rows if row.new_pages]:
+            busy = set(chain.from_iterable(self._tables[row.lease] for row in in_flight))
+            for row in growing:
+                cached = self._check_hit(row, openings[row.lease]) if row.lease in openings else 0
+                require(busy.isdisjoint(row.new_pages[cached:]), f"lease {row.lease} got a page still in use")
+                self._tables[row.lease] += row.new_pages
+        if self._spec.num_slots:
+            self._check_slots(plan, in_flight)
+
+    def _check_hit(self, row: Row, opening: Opening) -> int:
+        """What a hit reads must be there already: only retired steps are published. Returns its pages."""
+        size, require = self._spec.page_size, self._ledger.require
+        self._tables[row.lease], self._slots[row.lease] = [], opening.slot
+        pages = row.new_pages[: row.start // size]
+        found = [self._device.cells[page * size + i] for page in pages for i in range(size)]
+        expected = model.cells_of(opening.tokens[: row.start])
+        require(found == expected, f"lease {row.lease} hit pages that do not hold its prefix")
+        require(model.NAN not in found, f"lease {row.lease} hit non-finite pages")
+        if opening.checkpoint >= 0:
+            self._ledger.reach(
+                "checkpoint consumed" if opening.checkpoint == opening.slot else "checkpoint restored"
+            )
+            state = self._device.states[opening.checkpoint]
+            require([state] == expected[-1:], f"lease {row.lease} hit a checkpoint that is not of its prefix")
+        return len(pages)
+
+    def _check_slots(self, plan: Plan, in_flight: list[Row]) -> None:
+        saves = [slot for row in plan.rows for _, slot in row.saves]
+        fresh = saves + [opening.slot for opening in plan.openings]
+        if not fresh:
+            return
+        self._ledger.branches["checkpoint saved"] += len(saves)
+        busy = {slot for row in in_flight for _, slot in row.saves}
+        busy.update(self._slots[row.lease] for row in in_flight)
+        is_apart = busy.isdisjoint(fresh) and len(set(fresh)) == len(fresh)
+        self._ledger.require(is_apart, f"step {plan.step} got a slot that is still in use")

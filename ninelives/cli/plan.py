@@ -1,0 +1,100 @@
+"""`ninelives plan`: what `serve` would do, from config.json alone."""
+
+import argparse
+import json
+import re
+from decimal import Decimal
+from typing import Any
+
+from ninelives.cli import serve
+from ninelives.cli.flags import read_flags
+from ninelives.config import files
+from ninelives.config.memory import Memory, format_bytes, machine_memory
+from ninelives.config.resolve import Deployment, resolve
+from ninelives.config.settings import EngineSettings, ServerSettings
+from ninelives.specs.operations import kernel_table
+
+_MEMORY = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(iB|B)?|B?)")
+
+
+def add_command(parser: argparse.ArgumentParser) -> None:
+    serve.add_command(parser)
+    parser.add_argument(
+        "--device-memory",
+        type=memory_size,
+        metavar="SIZE",
+        help="Plan for a dedicated device of this size, such as 80GiB. Default: this machine.",
+    )
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    parser.set_defaults(run=run)
+
+
+def memory_size(text: str) -> int:
+    size = _MEMORY.fullmatch(text)
+    if size is None or not Decimal(size[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GiB, 80GB or 512MiB")
+    base: int = 1000 if size[3] == "B" else 1024
+    return int(Decimal(size[1]) * base ** " KMGT".index(size[2] or " "))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    model = serve.model_of(arguments)
+    read_flags(arguments, ServerSettings)
+    settings = read_flags(arguments, EngineSettings)
+    folder = files.fetch(model, settings, ["config.json"])
+    spec, _ = files.read_model(folder)
+    size = arguments.device_memory
+    memory = Memory(size, size, is_dedicated=True) if size else machine_memory()
+    plan = describe(resolve(model, folder, spec, settings, memory), memory)
+    print(json.dumps(plan, indent=2) if arguments.json else render(plan))
+    return 0
+
+
+def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
+    worker, capacity, sizes = deployment.worker, deployment.capacity, deployment.sizes
+    running = min(deployment.settings.max_num_seqs, capacity.num_slots or deployment.settings.max_num_seqs)
+    return {
+        "model": deployment.model,
+        "dtype": worker.dtype,
+        "max_model_len": worker.max_length,
+        "max_num_seqs": running,
+        "max_num_batched_tokens": worker.max_step_tokens,
+        "full_length_requests": min(running, capacity.num_pages // capacity.peak_pages(worker.max_length)),
+        "ranks": 1,
+        "per_rank": {
+            "memory_bytes": memory.total_bytes,
+            "weight_bytes": sizes.weight_bytes,
+            "kv_bytes": capacity.num_pages * sizes.page_bytes,
+            "kv_pages": capacity.num_pages,
+            "page_tokens": capacity.page_size,
+            "state_bytes": capacity.num_slots * sizes.slot_bytes,
+            "state_slots": capacity.num_slots,
+        },
+        "backend": worker.kernels,
+        "kernels": kernel_table(worker.model, worker.kernels),
+        "notices": deployment.notices,
+    }
+
+
+def render(plan: dict[str, Any]) -> str:
+    rank = plan["per_rank"]
+    pages = f"{rank['kv_pages']:,} pages of {rank['page_tokens']} tokens"
+    sections = {
+        f"Memory per rank ({plan['ranks']} rank of {format_bytes(rank['memory_bytes'])})": {
+            "weights": format_bytes(rank["weight_bytes"]),
+            "KV cache": f"{format_bytes(rank['kv_bytes'])} in {plan['dtype']}: {pages}",
+            "recurrent state": f"{format_bytes(rank['state_bytes'])}: {rank['state_slots']:,} slots",
+        },
+        "Capacity": {
+            "context": f"{plan['max_model_len']:,} tokens",
+            "full-length requests": f"{plan['full_length_requests']:,} at once",
+            "short requests": f"{plan['max_num_seqs']:,} at once",
+            "step": f"{plan['max_num_batched_tokens']:,} tokens",
+        },
+        f"Kernels ({plan['backend']})": plan["kernels"],
+    }
+    lines = [plan["model"]]
+    for title, rows in sections.items():
+        lines += ["", title, *(f"  {name:<22}{value}" for name, value in rows.items())]
+    lines += ["", "Defaults moved", *(f"  {notice}" for notice in plan["notices"] or ["none"])]
+    return "\n".join(lines)

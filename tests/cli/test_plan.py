@@ -1,0 +1,83 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ninelives import StartupError
+from ninelives.cli.main import make_parser
+from tests.support.engines import open_engine
+from tests.support.tiny import write_tiny
+
+REAL = Path(__file__).parents[3] / "shared" / "qwen"
+GIB = 1 << 30
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(folder, *flags):
+        arguments = make_parser().parse_args(["plan", str(folder), *map(str, flags)])
+        assert arguments.run(arguments) == 0
+        printed = capsys.readouterr().out
+        return json.loads(printed) if "--json" in flags else printed
+
+    return run
+
+
+@pytest.fixture
+def bare(tmp_path):
+    """Only the config.json of a hybrid. In fp32 a page is 9,216 bytes and a slot 44,832."""
+    whole = write_tiny(tmp_path / "whole", "qwen3_5_moe", quant="fp8")
+    (tmp_path / "bare").mkdir()
+    return Path(shutil.copy(whole / "config.json", tmp_path / "bare")).parent
+
+
+async def test_serving_does_what_the_plan_says(plan, bare):
+    planned = plan(bare, "--kv-cache-memory-bytes", 400_000, "--json")
+    rank = planned["per_rank"]
+    assert (rank["state_bytes"], rank["kv_bytes"]) == (rank["state_slots"] * 44_832, rank["kv_pages"] * 9_216)
+    assert 400_000 - 9_216 < rank["state_bytes"] + rank["kv_bytes"] <= 400_000
+    async with open_engine(bare.parent / "whole", kv_cache_memory_bytes=400_000) as engine:
+        status = engine.status()
+        assert (status.pool.total, status.slots.total) == (rank["kv_pages"], rank["state_slots"])
+        assert engine.max_model_len == planned["max_model_len"] < 512
+
+
+def test_the_plan_names_kernels_and_each_default_that_moved(plan, bare):
+    text = plan(bare, "--num-gpu-blocks-override", 8, "--num-state-slots", 3, "--port", 1)
+    for line in ("fp8 matmul", "recurrence", "experts", "lowered to 129", "At most 3 requests"):
+        assert line in text
+
+
+def test_settings_that_cannot_work_are_refused_together_with_values_that_can(plan, bare):
+    flags = ["--max-model-len", 500, "--kv-cache-memory-bytes", 200_000, "--num-state-slots", 2]
+    with pytest.raises(StartupError) as raised:
+        plan(bare, *flags, "--kernels", "triton")
+    message = str(raised.value)
+    assert "use cpu or reference" in message
+    assert "lower --max-model-len to 177 or raise --kv-cache-memory-bytes to 384576" in message
+    assert plan(bare, *flags, "--max-model-len", 177, "--json")["full_length_requests"] == 1
+    assert plan(bare, *flags, "--kv-cache-memory-bytes", 384_576, "--json")["full_length_requests"] == 1
+
+
+def test_default_slots_give_way_to_the_context_that_the_user_set(plan, bare):
+    flags = ["--kv-cache-memory-bytes", 400_000, "--json"]
+    default, given = plan(bare, *flags), plan(bare, *flags, "--max-model-len", 512)
+    assert given["max_model_len"] == 512
+    assert given["per_rank"]["state_slots"] < default["per_rank"]["state_slots"]
+
+
+def test_a_device_too_small_for_the_weights_is_refused(plan, bare):
+    with pytest.raises(StartupError, match=r"only 460\.8 MiB of memory is available"):
+        plan(bare, "--device-memory", "512MiB")
+
+
+@pytest.mark.skipif(not REAL.exists(), reason="the published configs are not here")
+def test_a_real_config_fills_its_share_of_the_device(plan, tmp_path):
+    shutil.copy(REAL / "Qwen3.5-27B.config.json", tmp_path / "config.json")
+    planned = plan(tmp_path, "--device-memory", "80GiB", "--max-model-len", 131072, "--json")
+    rank = planned["per_rank"]
+    assert rank["kv_bytes"] == rank["kv_pages"] * 16 * 65_536
+    assert rank["state_bytes"] == rank["state_slots"] * (150_994_944 + 2_949_120)
+    assert 70 * GIB < rank["weight_bytes"] + rank["kv_bytes"] + rank["state_bytes"] < 72 * GIB
+    assert planned["full_length_requests"] == 1

@@ -1,0 +1,37 @@
+"""No wait in the queue is endless. The test plays the core, on a virtual clock."""
+
+import asyncio
+
+import pytest
+
+from ninelives import EngineBusy, Stream
+from ninelives.chaos.sim.clock import VirtualLoop
+from ninelives.lifecycle.stream import MIN_REQUEUED_S
+from ninelives.lifecycle.supervisor import RequestSupervisor
+from ninelives.lifecycle.validation import ValidRequest
+from ninelives.messages import Admission, Deliver, Recall, Sampling
+from ninelives.text.tokenizer import byte_tokenizer
+
+VALID = ValidRequest((1,), 0, 9, Sampling(), frozenset(), (), False, True, 0, "", 0)
+
+
+async def wait_in_vain(events):
+    clock, tokenizer = asyncio.get_running_loop().time, byte_tokenizer()
+    supervisor = RequestSupervisor(tokenizer, 9, clock)
+
+    async def start():
+        return supervisor.spawn([VALID])[0]
+
+    async with Stream(start, supervisor.stop, tokenizer, queue_timeout_s=5) as stream:
+        supervisor.handle(Deliver(events))
+        with pytest.raises(EngineBusy, match="in the queue"):
+            await anext(stream)
+    return clock()
+
+
+@pytest.mark.parametrize(
+    ("events", "ends_at"), [([], 5), ([Admission(1, 0), Recall(1, "preempted")], 5 + MIN_REQUEUED_S)]
+)
+def test_a_request_that_is_never_admitted_or_never_readmitted_fails(events, ends_at):
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        assert runner.run(wait_in_vain(events)) == ends_at
