@@ -75,12 +75,12 @@ async def _listen(runner: web.AppRunner, settings: ServerSettings) -> str:
 
 
 def _stop_on_signals(service: Service, scope: anyio.CancelScope) -> None:
-    """The first signal drains, up to the timeout. A second one stops at once."""
+    """The first signal drains, up to the timeout. A second one, or one during loading, stops at once."""
     loop = asyncio.get_running_loop()
     waiters: list[asyncio.Task[object]] = []  # the loop holds tasks only weakly
 
     def stop() -> None:
-        if service.is_draining:
+        if service.is_draining or service.loaded is None:
             scope.cancel()
             return
         service.is_draining = True
