@@ -47,7 +47,7 @@ class Tree:
             warm_spare=settings.warm_spare,
             step_timeout_s=deployment.step_timeout_s,
         )
-        limit = settings.max_num_seqs + settings.max_num_queued_reqs
+        limit = deployment.max_running + settings.max_num_queued_reqs
         self.requests = RequestSupervisor(tokenizer, limit, asyncio.get_running_loop().time, request_actor)
         self.core = Core(deployment, self._keeper, self.post, cast)
         self._recorder = recorder(self.metrics)

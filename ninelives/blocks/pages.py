@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
+from itertools import takewhile
 
 from ninelives.errors import InvariantError
 
@@ -52,8 +53,9 @@ class Pages:
         else:
             self._free.append(page)
 
-    def find(self, digest: bytes) -> int | None:
-        return self._page_of.get(digest)
+    def find(self, digests: Iterable[bytes]) -> list[int]:
+        """The pages with these contents, up to the first that is not indexed."""
+        return [self._page_of[digest] for digest in takewhile(self._page_of.__contains__, digests)]
 
     def publish(self, page: int, digest: bytes) -> None:
         """Index a page in use. It replaces an idle twin, which could be evicted from under what follows."""

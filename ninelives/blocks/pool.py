@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 
 import msgspec
 
@@ -64,7 +64,7 @@ class BlockPool:
         self._draining: list[Lease] = []
         self._retired_step = 0
         self._audited_step = 0
-        self._turned_away = (-1, 0)  # a lease that did not fit, and the pages available then
+        self._hashed: tuple[int, list[bytes]] = (-1, [])
 
     def handle(self, message: Message) -> list[Message]:
         effects: list[Message] = []
@@ -152,16 +152,15 @@ class BlockPool:
         """Lease the cached prefix, if the rest of the log would fit beside it as things stand."""
         if self._slots.total and not self._slots.available:
             return None
-        if self._turned_away == (application.lease, self._pages.available) and self._leases:
-            return None  # nothing has changed, so a long prompt is not hashed again at every step
-        root = root_digest(application.salt)
-        matched = self._match(application, root)
-        digests = list(matched)
-        depth = self._slots.deepest(digests) if self._slots.total else len(digests)
-        hits = list(matched.values())[:depth]
+        path = self._path(application)
+        reachable = path[: application.max_cached // self._capacity.page_size]
+        matched = self._pages.find(reachable)
+        depth = self._slots.deepest(path[: len(matched)]) if self._slots.total else len(matched)
+        if self._slots.is_coming(reachable[depth:]):
+            return None
+        hits = matched[:depth]
         in_use = sum(page in self._pages.users for page in hits)
         if self._capacity.pages_for(len(application.tokens)) - in_use > self._pages.available:
-            self._turned_away = (application.lease, self._pages.available)
             return None
         for page in hits:
             self._pages.share(page)
@@ -169,19 +168,19 @@ class BlockPool:
             pages=hits,
             peak_pages=self._capacity.peak_pages(application.max_length),
             committed_pages=depth,
-            digest=digests[depth - 1] if depth else root,
-            holding=self._slots.open(application, digests, depth) if self._slots.total else None,
+            digest=path[depth - 1] if depth else root_digest(application.salt),
+            holding=self._slots.open(application, path, len(matched), depth) if self._slots.total else None,
         )
         return lease
 
-    def _match(self, application: Application, root: bytes) -> dict[bytes, int]:
-        """The indexed pages that the log begins with, in order."""
-        size, matched = self._capacity.page_size, {}
-        for digest in islice(page_digests(root, application.tokens, size), application.max_cached // size):
-            if (page := self._pages.find(digest)) is None:
-                break
-            matched[digest] = page
-        return matched
+    def _path(self, application: Application) -> list[bytes]:
+        """The digests of its pages. The last are remembered, since the queue's head may wait for long."""
+        if self._prefix_caching and self._hashed[0] != application.lease:
+            digests = page_digests(
+                root_digest(application.salt), application.tokens, self._capacity.page_size
+            )
+            self._hashed = application.lease, list(digests)
+        return self._hashed[1]
 
     def _retire(self, message: Retire) -> list[Message]:
         self._retired_step = message.step
@@ -209,8 +208,8 @@ class BlockPool:
         if message.spoiled:
             for page in lease.pages:
                 self._pages.unpublish(page)
-            if lease.holding:
-                self._slots.spoil(lease.holding)
+        if lease.holding:
+            self._slots.release(lease.holding, spoiled=message.spoiled)
         lease.last_step = message.last_step
         self._draining.append(lease)
         self._drain()

@@ -2,20 +2,26 @@
 
 State cannot be cut back to an earlier token as KV can, so a prefix hits only where a checkpoint was taken.
 A checkpoint stands at the end of a page, under that page's digest, and never changes. It is best effort: a
-live state always takes its slot. Landmarks are the places where a later request is expected to diverge.
+live state always takes its slot.
 """
 
-from collections import OrderedDict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from ninelives.blocks.checkpoints import Checkpoints, Kind
 from ninelives.errors import InvariantError
 from ninelives.messages import Application
 
-BRANCH_TOKENS = 32  # matched KV that runs this far past the deepest checkpoint marks a branch point
-CUE_TOKENS = 16  # in a tool loop, the next call may rewrite this much of the cue that ends a prompt
-PREFILL_TOKENS = 4096  # between the checkpoints of a long prompt
-TRAIL_TOKENS = 48  # one checkpoint trails the output by less than this, for tool loops and preemption
+
+@dataclass(frozen=True)
+class Spacing:
+    """Distances between checkpoints, in tokens."""
+
+    worth: int = 32  # a second checkpoint, or a wait for one, must save this much
+    cue: int = 16  # in a tool loop, the next call may rewrite this much of a prompt's end
+    prompt: int = 4096
+    trail: int = 48
 
 
 @dataclass(slots=True)
@@ -25,20 +31,26 @@ class Holding:
     slot: int
     restored_from: int  # a slot, or -1
     prompt_length: int
-    landmarks: list[int]  # positions, the most valuable first
-    kept: list[bytes]  # the landmarks that it found or made
+    path: Sequence[bytes]  # the digests of its log when it opened
+    claims: dict[int, bytes]  # the landmarks that it has yet to make, by position, the most valuable first
+    kept: list[bytes]  # the landmarks that it wants, whoever makes them
+    hit: bytes | None
+    branch: bytes | None
     trail: bytes | None = None
-    made: list[bytes] = field(default_factory=list)  # the checkpoints of its prompt that are no landmarks
+    spares: list[bytes] = field(default_factory=list)
     saves: dict[int, int] = field(default_factory=dict)  # slots being written, by position
 
 
 class Slots:
     def __init__(self, total: int, page_size: int) -> None:
         self.total = total
+        self.spacing = Spacing()
         self._page_size = page_size
         self._free = list(range(total - 1, -1, -1))
-        self._checkpoints: OrderedDict[bytes, int] = OrderedDict()  # the first is evicted first
+        self._checkpoints = Checkpoints(total)
         self._lent = 0
+        self._claimed: set[bytes] = set()
+        self._paths: Counter[bytes] = Counter()  # of the open leases, computed or not
 
     @property
     def free(self) -> int:
@@ -56,63 +68,108 @@ class Slots:
         """How many of these matched pages a checkpoint vouches for."""
         return next((n for n in range(len(digests), 0, -1) if digests[n - 1] in self._checkpoints), 0)
 
-    def open(self, application: Application, digests: Sequence[bytes], hit_pages: int) -> Holding:
-        size, length = self._page_size, len(application.tokens)
-        wanted = [min(application.anchor, length - 1), application.prompt_length - 1]
-        if 0 < application.anchor < application.prompt_length - CUE_TOKENS:
-            wanted.append(application.prompt_length - CUE_TOKENS)
-        if (len(digests) - hit_pages) * size >= BRANCH_TOKENS:
-            wanted.append(len(digests) * size)
-        pages = dict.fromkeys(position // size for position in wanted)
-        # A tool loop hits far past its turn's anchor, which the next turn will need. So that is kept too.
-        kept = [digests[page - 1] for page in (*pages, hit_pages) if 0 < page <= hit_pages]
-        source = self._checkpoints[digests[hit_pages - 1]] if hit_pages else -1
-        self._touch(kept)
-        landmarks = [page * size for page in pages if page > hit_pages]
-        return Holding(self._take(), source, application.prompt_length, landmarks, kept)
+    def is_coming(self, beyond_hit: Sequence[bytes]) -> bool:
+        """Whether a running lease is about to make a checkpoint that is worth waiting for."""
+        return not self._claimed.isdisjoint(beyond_hit[(self.spacing.worth - 1) // self._page_size :])
+
+    def open(self, application: Application, path: Sequence[bytes], matched: int, hit: int) -> Holding:
+        """Of the pages of `path`, the first `matched` are in the index and the first `hit` are taken."""
+        size = self._page_size
+        while matched < min(len(path), application.max_cached // size) and path[matched] in self._paths:
+            matched += 1
+        branch = matched if (matched - hit) * size >= self.spacing.worth else 0
+        pages = [
+            page for page in dict.fromkeys([*self._landmarks(application), branch]) if 0 < page <= len(path)
+        ]
+        claims = {page * size: path[page - 1] for page in pages if page > hit}
+        claims = {at: one for at, one in claims.items() if one not in self._claimed}
+        # A tool loop hits far past its turn's anchor, and any chat far past its system prompt. Both are kept.
+        kept = [path[page - 1] for page in pages] + [
+            one for one in path[:hit] if one in self._checkpoints.branches
+        ]
+        found = path[hit - 1] if hit else None
+        source = self._checkpoints.slot_of(found) if found else -1
+        self._touch([*kept, found] if found else kept)
+        self._claimed.update(claims.values())
+        self._paths.update(path)
+        shared = path[branch - 1] if branch else None
+        return Holding(self._take(), source, application.prompt_length, path, claims, kept, found, shared)
+
+    def _landmarks(self, application: Application) -> list[int]:
+        """In pages. An anchor near the prompt's end serves a repeat of the prompt too."""
+        end, anchor = application.prompt_length - 1, application.anchor
+        if not anchor:
+            positions = [end]
+        elif end - anchor < self.spacing.worth:
+            positions = [min(anchor, end)]
+        else:
+            positions = [anchor, end - self.spacing.cue]
+        return [position // self._page_size for position in positions]
 
     def plan_saves(self, holding: Holding, start: int, end: int) -> tuple[tuple[int, int], ...]:
         """Lend slots for the checkpoints that a row passes, as far as there are any."""
-        if end // self._page_size == start // self._page_size:
+        size = self._page_size
+        if end // size == start // size:
             return ()
-        landmarks = [position for position in holding.landmarks if start < position <= end]
-        grain = TRAIL_TOKENS if end > holding.prompt_length else PREFILL_TOKENS
-        grain = max(1, grain // self._page_size) * self._page_size
+        is_output = end > holding.prompt_length
+        grain = max(1, (self.spacing.trail if is_output else self.spacing.prompt) // size) * size
         latest = end - end % grain
-        is_due = latest > start and (latest > holding.prompt_length or end <= holding.prompt_length)
-        saves = []
-        for position in dict.fromkeys([*landmarks, latest] if is_due else landmarks):
+        positions = [position for position in holding.claims if start < position <= end]
+        if latest > max(start, holding.prompt_length if is_output else 0) and latest not in positions:
+            positions.append(latest)
+        for position in positions:
             self._touch(holding.kept)
-            only_own = not self._free and next(iter(self._checkpoints), None) in holding.kept
-            if self.available and (position in landmarks or not only_own):
+            if self._free or self._may_evict(holding, position):
                 holding.saves[position] = self._take()
-                saves.append((position, holding.saves[position]))
-        return tuple(sorted(saves))
+            elif position in holding.claims:
+                self._claimed.remove(holding.claims.pop(position))
+        return tuple((at, holding.saves[at]) for at in sorted(positions) if at in holding.saves)
+
+    def _may_evict(self, holding: Holding, position: int) -> bool:
+        victim = self._checkpoints.next_victim()
+        if position in holding.claims:
+            return victim is not None
+        if position <= holding.prompt_length:
+            return self._checkpoints.kind_of(victim) is Kind.SPARE  # so that one long prompt flushes nothing
+        return victim is not None and victim not in holding.kept
 
     def commit(self, holding: Holding, position: int, digest: bytes) -> None:
         """The page that ends at `position` has been computed. So has the checkpoint there, if any."""
         if (slot := holding.saves.pop(position, None)) is None:
             return
         self._lent -= 1
-        is_new = digest not in self._checkpoints
+        checkpoints, is_new = self._checkpoints, digest not in self._checkpoints
         if is_new:
-            self._checkpoints[digest] = slot
+            checkpoints.add(digest, slot, Kind.SPARE)
         else:
             self._free.append(slot)
-        if position in holding.landmarks:
-            holding.kept.append(digest)
+        if position in holding.claims:
+            self._claimed.remove(holding.claims.pop(position))
+            checkpoints.touch(digest, Kind.LANDMARK)
+            if digest == holding.branch:
+                checkpoints.branches.add(digest)
+            if holding.hit and holding.hit not in holding.kept:
+                checkpoints.touch(holding.hit, Kind.SPARE)  # its conversation has moved on
         elif is_new and position > holding.prompt_length:
-            self._evict([holding.trail])
+            if checkpoints.kind_of(holding.trail) is Kind.TRAIL:
+                self._evict([holding.trail])
+            checkpoints.touch(digest, Kind.TRAIL)
             holding.trail = digest
         elif is_new:
-            holding.made.append(digest)
-            self._checkpoints.move_to_end(digest, last=False)  # so that one long prompt flushes nothing
+            holding.spares.append(digest)
 
-    def spoil(self, holding: Holding) -> None:
-        self._evict([*holding.kept, *holding.made, holding.trail])
+    def release(self, holding: Holding, *, spoiled: bool) -> None:
+        """The lease will make nothing more. Its slots come back once it has drained."""
+        self._claimed.difference_update(holding.claims.values())
+        for digest in holding.path:
+            self._paths[digest] -= 1
+            if not self._paths[digest]:
+                del self._paths[digest]
+        self._touch(holding.kept)
+        if spoiled:
+            self._evict([*holding.kept, *holding.spares, holding.hit, holding.trail])
 
     def give_back(self, holding: Holding) -> None:
-        self._touch([*holding.kept, holding.trail])
         self._free += [holding.slot, *holding.saves.values()]
         self._lent -= 1 + len(holding.saves)
 
@@ -124,20 +181,23 @@ class Slots:
 
     def audit(self, holdings: Iterable[Holding]) -> None:
         lent = [slot for holding in holdings for slot in (holding.slot, *holding.saves.values())]
-        if sorted([*self._free, *self._checkpoints.values(), *lent]) != list(range(self.total)):
+        if sorted([*self._free, *self._checkpoints.slots(), *lent]) != list(range(self.total)):
             raise InvariantError("the slots in use are not those that the leases hold")
+        if not lent and (self._claimed or self._paths):
+            raise InvariantError("a checkpoint is promised, but no lease is open")
 
     def _take(self) -> int:
+        if not self._free:
+            self._evict([self._checkpoints.next_victim()])
         self._lent += 1
-        return self._free.pop() if self._free else self._checkpoints.popitem(last=False)[1]
+        return self._free.pop()
 
-    def _touch(self, digests: Sequence[bytes | None]) -> None:
+    def _touch(self, landmarks: Sequence[bytes]) -> None:
         """Put these last in line for eviction, and the first of them last of all."""
-        for digest in reversed(digests):
-            if digest is not None and digest in self._checkpoints:
-                self._checkpoints.move_to_end(digest)
+        for digest in reversed(landmarks):
+            self._checkpoints.touch(digest, Kind.LANDMARK)
 
     def _evict(self, digests: Iterable[bytes | None]) -> None:
         for digest in digests:
             if digest is not None and digest in self._checkpoints:
-                self._free.append(self._checkpoints.pop(digest))
+                self._free.append(self._checkpoints.remove(digest))

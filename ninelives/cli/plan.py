@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
     worker, capacity, sizes = deployment.worker, deployment.capacity, deployment.sizes
-    running = min(deployment.settings.max_num_seqs, capacity.num_slots or deployment.settings.max_num_seqs)
+    running = deployment.max_running
     return {
         "model": deployment.model,
         "dtype": worker.dtype,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ninelives.config.memory import GIB, Memory, format_bytes
-from ninelives.config.settings import EngineSettings
+from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings
 from ninelives.specs.capacity import Capacity
 
 DEFAULT_CACHE_BYTES = 4 * GIB  # on a machine that has other work too
@@ -11,6 +11,7 @@ DEFAULT_UTILIZATION = 0.9  # of a dedicated device
 RESERVED_BYTES = GIB  # for the workers' own code and scratch
 SLOTS_PER_REQUEST = 4  # its live state, and checkpoints at its anchor, its prompt's end and its output's
 MIN_PLANNED_REQUESTS = 16  # caches are sized for at least so many, which leaves room for prefixes
+USEFUL_CONTEXT = 8192  # advice leaves room for this much, where it can
 
 
 @dataclass
@@ -25,50 +26,62 @@ class Sizes:
     page_bytes: int
     slot_bytes: int  # 0 for a model with no recurrent state
 
+    def cache_bytes(self, pages: int, slots: int) -> int:
+        return pages * self.page_bytes + slots * self.slot_bytes
+
 
 def size_pools(
     settings: EngineSettings, sizes: Sizes, max_length: int, memory: Memory, findings: Findings
-) -> Capacity:
-    """What the user set is met first, then the defaults take their share of what is left."""
+) -> Capacity | None:
+    """What the user set is met first, then the defaults take what is left. None if that cannot be done."""
     room = _room(settings, sizes, memory, findings)
+    if not room:
+        return None
+    given_bytes = None if settings.num_gpu_blocks_override else settings.kv_cache_memory_bytes
+    if given_bytes and given_bytes > room:
+        findings.problems.append(
+            f"The weights leave {format_bytes(room)} of memory; lower --kv-cache-memory-bytes to {room}."
+        )
+    ceiling = min(given_bytes or room, room)
     peak = Capacity(page_size=settings.block_size, num_pages=0).peak_pages(max_length)
-    requests = max(settings.max_num_seqs, MIN_PLANNED_REQUESTS)
     least_pages = settings.num_gpu_blocks_override or (peak if settings.max_model_len else 1)
-    least_slots = settings.num_state_slots or 1
-    if not settings.num_state_slots and settings.max_num_seqs != EngineSettings().max_num_seqs:
-        least_slots = settings.max_num_seqs
+    least_slots = (settings.num_state_slots or settings.max_num_seqs or 1) if sizes.slot_bytes else 0
+    if sizes.cache_bytes(least_pages, least_slots) > ceiling:
+        findings.problems.append(_shortfall(settings, sizes, least_pages, least_slots, peak, ceiling, room))
+        return None
 
-    least = least_pages * sizes.page_bytes + least_slots * sizes.slot_bytes
-    takes_all = memory.is_dedicated or settings.gpu_memory_utilization
-    default = room if takes_all else min(DEFAULT_CACHE_BYTES, room // 2)
-    budget = settings.kv_cache_memory_bytes or max(default, min(least, room))
-
-    slots = 0
-    if sizes.slot_bytes:
-        share = min(SLOTS_PER_REQUEST * requests, budget // 2 // sizes.slot_bytes)
-        beside_context = (budget - peak * sizes.page_bytes) // sizes.slot_bytes
-        if beside_context >= MIN_PLANNED_REQUESTS:  # then the full context is worth more than further slots
-            share = min(share, beside_context)
-        fitting = (budget - least_pages * sizes.page_bytes) // sizes.slot_bytes
-        slots = settings.num_state_slots or max(1, min(max(share, least_slots), fitting))
-    pages = (budget - slots * sizes.slot_bytes) // sizes.page_bytes
-    pages = settings.num_gpu_blocks_override or (
-        pages if settings.kv_cache_memory_bytes else min(pages, peak * requests)
+    takes_all = given_bytes or memory.is_dedicated or settings.gpu_memory_utilization
+    budget = ceiling if takes_all else min(DEFAULT_CACHE_BYTES, room // 2)
+    requests = max(settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS, MIN_PLANNED_REQUESTS)
+    slots = _default_slots(sizes, budget, peak, requests)
+    pages = min(
+        (budget - min(slots, settings.num_state_slots or slots) * sizes.slot_bytes) // sizes.page_bytes,
+        peak * requests,
     )
-    capacity = Capacity(page_size=settings.block_size, num_pages=pages, num_slots=slots)
-    if room > 0:
-        _check(capacity, settings, sizes, room, findings)
-    return capacity
+    pages = settings.num_gpu_blocks_override or max(pages, least_pages)
+    if sizes.slot_bytes:  # over the ceiling, slots for checkpoints give way first, and then pages
+        fitting = (ceiling - pages * sizes.page_bytes) // sizes.slot_bytes
+        slots = settings.num_state_slots or max(least_slots, min(max(slots, 2 * least_slots), fitting))
+    fitting = (ceiling - slots * sizes.slot_bytes) // sizes.page_bytes
+    pages = fitting if given_bytes else min(pages, fitting)
+    return Capacity(page_size=settings.block_size, num_pages=pages, num_slots=slots)
+
+
+def _default_slots(sizes: Sizes, budget: int, peak: int, requests: int) -> int:
+    if not sizes.slot_bytes:
+        return 0
+    slots = min(SLOTS_PER_REQUEST * requests, budget // 2 // sizes.slot_bytes)
+    beside_context = (budget - peak * sizes.page_bytes) // sizes.slot_bytes
+    # Past a few slots, the full context is worth more than further ones.
+    return max(1, min(slots, beside_context) if beside_context >= MIN_PLANNED_REQUESTS else slots)
 
 
 def _room(settings: EngineSettings, sizes: Sizes, memory: Memory, findings: Findings) -> int:
     share = settings.gpu_memory_utilization or (DEFAULT_UTILIZATION if memory.is_dedicated else 1.0)
     allowed = min(memory.available_bytes, int(share * memory.total_bytes))
-    room = allowed - sizes.weight_bytes - RESERVED_BYTES
-    least = sizes.page_bytes + sizes.slot_bytes
-    if room >= least:
-        return room
-    needed = sizes.weight_bytes + RESERVED_BYTES + least
+    needed = sizes.weight_bytes + RESERVED_BYTES + sizes.cache_bytes(1, 1)
+    if allowed >= needed:
+        return allowed - sizes.weight_bytes - RESERVED_BYTES
     way_out = "use more memory, or a smaller or quantised model"
     if needed <= memory.available_bytes:
         way_out = (
@@ -81,24 +94,28 @@ def _room(settings: EngineSettings, sizes: Sizes, memory: Memory, findings: Find
     return 0
 
 
-def _check(capacity: Capacity, settings: EngineSettings, sizes: Sizes, room: int, findings: Findings) -> None:
-    pages, slots = capacity.num_pages, capacity.num_slots
-    state_bytes = slots * sizes.slot_bytes
-    cache_bytes = max(pages, 1) * sizes.page_bytes + state_bytes
-    if cache_bytes > room:
-        what = f"{max(pages, 1)} pages" + (f" and {slots} state slots" if slots else "")
-        fitting = (room - state_bytes) // sizes.page_bytes
-        most = f"{fitting} pages" if fitting > 0 else f"{(room - sizes.page_bytes) // sizes.slot_bytes} slots"
-        findings.problems.append(
-            f"A KV cache of {what} takes {format_bytes(cache_bytes)}, but the weights leave "
-            f"{format_bytes(room)} of memory; use at most {most}."
-        )
-    elif pages < 1:
-        findings.problems.append(
-            f"The smallest cache takes {cache_bytes} bytes; set --kv-cache-memory-bytes to that or more."
-        )
-    elif 0 < slots < settings.max_num_seqs:
-        findings.notices.append(
-            f"At most {slots} requests run at once, not {settings.max_num_seqs}, because each needs a state "
-            f"slot of {format_bytes(sizes.slot_bytes)} and the cache has {slots}."
-        )
+def _shortfall(
+    settings: EngineSettings, sizes: Sizes, pages: int, slots: int, peak: int, ceiling: int, room: int
+) -> str:
+    """Say what is needed, and each change of one flag that would be enough."""
+    size, needed, ways = settings.block_size, sizes.cache_bytes(pages, slots), []
+    if (fitting := (ceiling - slots * sizes.slot_bytes) // sizes.page_bytes) > 0:
+        if not settings.num_gpu_blocks_override:
+            ways.append(f"lower --max-model-len to {Capacity(page_size=size, num_pages=fitting).longest_log}")
+        elif fitting >= peak or not settings.max_model_len:
+            ways.append(f"lower --num-gpu-blocks-override to {fitting}")
+    if slots > 1:
+        is_fixed = settings.num_gpu_blocks_override or settings.max_model_len
+        left = pages if is_fixed else max(1, min(USEFUL_CONTEXT // size, ceiling // 2 // sizes.page_bytes))
+        if (fitting := (ceiling - left * sizes.page_bytes) // sizes.slot_bytes) > 0:
+            ways.append(
+                f"lower --{'num-state-slots' if settings.num_state_slots else 'max-num-seqs'} to {fitting}"
+            )
+    if needed <= room:
+        ways.append(f"raise --kv-cache-memory-bytes to {needed}")
+    what = f"{pages} KV pages" + (f" and {slots} state slots" if slots else "")
+    advice = " or ".join(ways) or "lower both the context and the number of requests"
+    return (
+        f"These settings need {what}, which take {format_bytes(needed)}, but the cache can have "
+        f"{format_bytes(ceiling)}; {advice}."
+    )

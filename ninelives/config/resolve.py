@@ -5,9 +5,9 @@ from pathlib import Path
 
 import msgspec
 
-from ninelives.config.memory import Memory
+from ninelives.config.memory import Memory, format_bytes
 from ninelives.config.pools import Findings, Sizes, size_pools
-from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings, read_settings
 from ninelives.errors import StartupError
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.model import Dtype, ModelSpec
@@ -15,6 +15,7 @@ from ninelives.specs.tensors import weight_bytes
 from ninelives.specs.worker import Backend, WorkerSpec
 
 DEFAULT_STEP_TIMEOUT_S = 300.0
+MAX_HYBRID_PAGE_SIZE = 64  # checkpoints stand at the ends of pages
 STEP_TIMEOUT_VARIABLE = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
 
 _DTYPES: dict[str, Dtype] = {
@@ -34,6 +35,7 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     worker: WorkerSpec
     capacity: Capacity
     sizes: Sizes
+    max_running: int
     step_timeout_s: float
     notices: list[str]  # each default that had to move, and why
 
@@ -62,9 +64,14 @@ def resolve(
         weight_bytes(spec), settings.block_size * spec.kv_bytes_per_token(dtype), spec.state_bytes(dtype)
     )
     capacity = size_pools(settings, sizes, max_length, memory, findings)
-    max_length = _fit_context(max_length, capacity, sizes, settings, findings)
+    if capacity:
+        max_length = _fit_context(max_length, capacity, settings, findings)
+    if sizes.slot_bytes and settings.enable_prefix_caching and settings.block_size > MAX_HYBRID_PAGE_SIZE:
+        findings.problems.append(
+            f"A hybrid's prefix cache needs small pages; lower --block-size to {MAX_HYBRID_PAGE_SIZE}."
+        )
     step_timeout_s = _step_timeout_s(settings, findings)
-    if findings.problems:
+    if findings.problems or not capacity:
         raise StartupError(" ".join(findings.problems))
     worker = WorkerSpec(
         folder=str(folder),
@@ -84,30 +91,37 @@ def resolve(
         worker=worker,
         capacity=capacity,
         sizes=sizes,
+        max_running=_max_running(capacity, sizes, settings, findings),
         step_timeout_s=step_timeout_s,
         notices=findings.notices,
     )
 
 
-def _fit_context(
-    max_length: int, capacity: Capacity, sizes: Sizes, settings: EngineSettings, findings: Findings
-) -> int:
-    peak = capacity.peak_pages(max_length)
-    if not 0 < capacity.num_pages < peak:
+def _fit_context(max_length: int, capacity: Capacity, settings: EngineSettings, findings: Findings) -> int:
+    peak, longest = capacity.peak_pages(max_length), capacity.longest_log
+    if peak <= capacity.num_pages:
         return max_length
     shortfall = f"{max_length} tokens need {peak} KV pages and the cache has {capacity.num_pages}"
-    if not settings.max_model_len:
-        findings.notices.append(f"--max-model-len is lowered to {capacity.longest_log}, because {shortfall}.")
-        return capacity.longest_log
-    needed_bytes = peak * sizes.page_bytes + capacity.num_slots * sizes.slot_bytes
-    if settings.num_gpu_blocks_override:
-        way_out = f" or raise --num-gpu-blocks-override to {peak}"
-    elif settings.kv_cache_memory_bytes:
-        way_out = f" or raise --kv-cache-memory-bytes to {needed_bytes}"
+    if settings.max_model_len:
+        findings.problems.append(
+            f"{shortfall}; lower --max-model-len to {longest}, or give the cache more pages."
+        )
     else:
-        way_out = ", as the memory holds no more"
-    findings.problems.append(f"{shortfall}; lower --max-model-len to {capacity.longest_log}{way_out}.")
-    return max_length
+        findings.notices.append(f"--max-model-len is lowered to {longest}, because {shortfall}.")
+    return longest
+
+
+def _max_running(capacity: Capacity, sizes: Sizes, settings: EngineSettings, findings: Findings) -> int:
+    wanted, slots = settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS, capacity.num_slots
+    # By default, a full batch leaves a quarter of the slots to checkpoints.
+    most = slots if settings.max_num_seqs else slots - slots // 4
+    if not slots or wanted <= most:
+        return wanted
+    findings.notices.append(
+        f"--max-num-seqs is lowered to {most}, because each request needs a state slot of "
+        f"{format_bytes(sizes.slot_bytes)} and the cache has {slots}."
+    )
+    return most
 
 
 def _step_timeout_s(settings: EngineSettings, findings: Findings) -> float:

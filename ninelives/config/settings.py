@@ -11,6 +11,8 @@ from msgspec import Meta
 
 from ninelives.errors import StartupError
 
+DEFAULT_MAX_NUM_SEQS = 256
+
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 SecondsOrZero = Annotated[float, Meta(ge=0, le=1e9)]
@@ -43,7 +45,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: Annotated[
         Count | None, _doc("Longest prompt plus output. Default: the model's, or what fits the KV cache.")
     ] = None
-    max_num_seqs: Annotated[Count, _doc("Most requests that run at once.")] = 256
+    max_num_seqs: Annotated[
+        Count | None,
+        _doc("Most requests that run at once. Default: 256, or what a hybrid's state slots allow."),
+    ] = None
     max_num_batched_tokens: Annotated[Count, _doc("Most tokens in one step.")] = 256
     max_num_queued_reqs: Annotated[
         Annotated[int, Meta(ge=0)], _doc("Most requests beyond `--max-num-seqs`. More get a 503.")

@@ -23,7 +23,7 @@ class Epoch:
     def __init__(self, number: int, deployment: Deployment, step_tokens: int, cast: Cast) -> None:
         settings = deployment.settings
         policy = Policy(
-            max_running=settings.max_num_seqs,
+            max_running=deployment.max_running,
             max_steps_in_flight=2 if settings.async_scheduling else 1,
             page_size=deployment.capacity.page_size,
             by_priority=settings.scheduling_policy == "priority",

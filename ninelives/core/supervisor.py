@@ -28,6 +28,7 @@ from ninelives.messages import (
     Plan,
     Recall,
     RequestEvent,
+    Sampling,
     Stalled,
     StepResult,
     Submit,
@@ -40,6 +41,9 @@ from ninelives.scheduler.scheduler import MAX_ADMISSIONS_PER_STEP
 MAX_RESTARTS = 5  # in a row, with no useful step
 CALM_S = 60.0  # an idle worker that lives this long has done all that was asked of it
 MAX_OPEN_INCIDENTS = 32
+
+# A request that nobody sent, and that is known to be harmless. Real ids start at 1.
+CONTROL = Job(0, 0, tokens=(0,), prompt_length=1, max_length=2, score_from=1, sampling=Sampling(), salt="")
 
 CoreState = Literal["starting", "serving", "recovering", "stuck", "failed"]
 
@@ -66,6 +70,7 @@ class Core:
         self._inquest = Inquest()
         self._budget = RestartBudget(MAX_RESTARTS)
         self._is_explained = False  # a request that may have caused the last restarts is gone
+        self._control_epoch = 0  # in which CONTROL is running, if it is
         self._watchdog = Deadline(lambda: post(Stalled()))
         self._calm = Deadline(self._budget.refill)
         self._phase: Literal["starting", "up", "down", "failed"] = "starting"
@@ -153,13 +158,22 @@ class Core:
         self._new_epoch("out of memory", f"a step of {tokens} tokens did not fit")
 
     def _admit(self) -> None:
-        """Let the lobby in: everyone, or the suspect alone once the device is empty."""
-        if self._phase != "up" or not self._lobby:
+        """Let the lobby in: everyone, or the suspect alone once the device is empty.
+
+        Restarts that a request seems to explain are forgiven only if CONTROL gets through. On a machine that
+        fails every step, one innocent request after another would otherwise take the blame.
+        """
+        if self._phase != "up" or self._control_epoch == self.epoch.number:
             return
-        suspect = self._inquest.suspect
-        if suspect is None:
+        suspect, is_empty = self._inquest.suspect, not self._scheduled and not self.epoch.gpu.unretired
+        self._is_explained &= self._budget.spent > 0
+        if self._is_explained and is_empty:
+            self._control_epoch = self.epoch.number
+            self._run(Submit([CONTROL]))
+            return
+        if suspect is None and self._lobby:
             jobs, self._lobby = list(self._lobby.values()), {}
-        elif suspect in self._lobby and not self.epoch.gpu.unretired:
+        elif suspect in self._lobby and is_empty:
             jobs = [self._lobby.pop(suspect)]
         else:
             return
@@ -179,7 +193,10 @@ class Core:
         except Exception as error:
             self._rebuild("core raised", describe(error))
             return
-        if suspect in self._scheduled and suspect != self._inquest.suspect:
+        if self._control_epoch == self.epoch.number and not self._budget.spent:
+            self._control_epoch = 0
+            self._run(Withdraw([CONTROL.request]))
+        elif suspect in self._scheduled and suspect != self._inquest.suspect:
             del self._scheduled[suspect]
             self._effects.append(Deliver([Recall(suspect, "probe passed")]))
             self._run(Withdraw([suspect]))
@@ -187,7 +204,9 @@ class Core:
     def _observe(self, events: list[RequestEvent], *, is_probe: bool) -> None:
         is_useful, has_records = False, self._inquest.has_records
         for event in events:
-            if isinstance(event, Output):
+            if isinstance(event, Output) and event.request == CONTROL.request:
+                self._budget.refill()
+            elif isinstance(event, Output):
                 is_useful = is_useful or event.result.token is not None
                 if has_records and self._inquest.has_passed(event.request, event.end):
                     self._inquest.forget(event.request)
@@ -205,10 +224,7 @@ class Core:
             self._watchdog.clear()
             self._calm.clear()
             return
-        if self._is_explained:  # and the canary has passed, so the machine is not to blame
-            self._is_explained = False
-            self._budget.refill()
-        if self._jobs or self.epoch.gpu.unretired:
+        if self._jobs or self.epoch.gpu.unretired or self._control_epoch == self.epoch.number:
             self._calm.clear()
             if not self._watchdog.is_set:
                 self._watchdog.set(self._deployment.step_timeout_s)
@@ -240,7 +256,7 @@ class Core:
     def _rebuild(self, cause: str, detail: str) -> None:
         """The worker and its weights stay. A request can matter as it runs, nears admission or arrives."""
         requests = sorted(self._scheduled, key=lambda request: (self._jobs[request].priority, request))
-        near = self._deployment.settings.max_num_seqs + MAX_ADMISSIONS_PER_STEP
+        near = self._deployment.max_running + MAX_ADMISSIONS_PER_STEP
         by_age = sorted(requests)
         implicated = dict.fromkeys(requests[:near] + by_age[:near] + by_age[-MAX_ADMISSIONS_PER_STEP:])
         if self._blame(cause, detail, implicated, from_outside=False, at_once=False):
@@ -249,7 +265,7 @@ class Core:
     def _blame(
         self, cause: str, detail: str, spans: dict[int, Span], from_outside: bool, *, at_once: bool
     ) -> bool:
-        """Start a new epoch, and charge the fault to a suspect or to the budget. Return whether to go on."""
+        """Start a new epoch, and charge the fault to the suspects and the budget. Return whether to go on."""
         suspect, conviction = self._inquest.suspect, None
         is_lone = list(spans) == [suspect]
         if suspect is not None and is_lone:
@@ -263,7 +279,8 @@ class Core:
         self._new_epoch(cause, detail)
         if conviction:
             self._forget(conviction.request)
-        elif (from_outside or not is_lone) and not self._budget.try_spend():
+        is_being_judged = conviction or (is_lone and not from_outside)  # which takes three crashes at most
+        if not self._budget.try_spend() and not is_being_judged:
             self._give_up(
                 f"The engine gave up after {MAX_RESTARTS} restarts with no useful step ({cause}: {detail})."
             )

@@ -25,6 +25,7 @@ MAX_VALUES = 1_100_000  # room for a prompt of a million token ids
 MAX_BARE_BYTES = 8 << 20  # outside strings and spaces; long integers are slow to parse
 READ_TIMEOUT_S = 120.0
 
+_CROWDED = "Too many large bodies are arriving at once; try again shortly."
 _SLICE_BYTES = 1 << 17
 _LENIENT_BYTES = 1 << 19
 
@@ -85,15 +86,21 @@ async def _read_fields(request: web.Request, data: bytearray) -> dict[str, Any]:
         raise InvalidRequest("The Content-Type must be application/json.", "Content-Type")
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise _too_large()
+    uploads, deadline = request.app[SERVICE].uploads, asyncio.timeout(READ_TIMEOUT_S)
     try:
-        async with asyncio.timeout(READ_TIMEOUT_S):
+        async with deadline:
+            uploads[deadline] = data
             await _read(request, data)
     except TimeoutError:
+        if deadline not in uploads:
+            raise EngineBusy(_CROWDED) from None
         raise HttpError(
             408, "RequestTimeoutError", f"The body took over {READ_TIMEOUT_S:g} s to arrive."
         ) from None
     except (web.RequestPayloadError, HttpProcessingError):
         raise InvalidRequest("The body is cut short, or its encoding is damaged.", "body") from None
+    finally:
+        uploads.pop(deadline, None)
     try:
         body = _decode(data)
     except (ValueError, msgspec.DecodeError) as error:
@@ -113,8 +120,19 @@ async def _read(request: web.Request, data: bytearray) -> None:
         shape.feed(chunk)
         if len(data) > SMALL_BODY_BYTES:
             if service.body_bytes > MAX_BUFFERED_BYTES:
-                raise EngineBusy("Too many large bodies are arriving at once; try again shortly.")
+                _make_room(service.uploads, data)
             await asyncio.sleep(0)
+
+
+def _make_room(uploads: dict[asyncio.Timeout, bytearray], mine: bytearray) -> None:
+    """The largest upload gives way, so that a few stalled ones cannot shut out everyone else."""
+    largest = max(
+        (one for one in uploads if not one.expired()), key=lambda one: len(uploads[one]), default=None
+    )
+    if largest is None or len(uploads[largest]) <= len(mine):
+        raise EngineBusy(_CROWDED)
+    del uploads[largest]
+    largest.reschedule(0)
 
 
 def _decode(data: bytearray) -> object:

@@ -16,6 +16,7 @@ class Service:
         self.loaded: Engine | None = None
         self.is_draining = False
         self.body_bytes = 0  # of the bodies being read, decoded or validated
+        self.uploads: dict[asyncio.Timeout, bytearray] = {}  # the bodies being read, by their deadline
         self.idle = asyncio.Event()
         self.idle.set()
         self._calls = 0

@@ -16,6 +16,7 @@ MAX_BATCH_SIZE = 1 << 20  # characters and token ids, over a list of several pro
 MAX_LOGPROB_VALUES = 1 << 21  # over a call of several choices; the context bounds a single one
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1024
+MAX_STOPS_CHARS = 4096  # in all; the search for them runs on the event loop, at every token
 MAX_LISTED_TOKENS = 1024  # in logit_bias and stop_token_ids
 MAX_ALLOWED_TOKENS = 65_536
 MAX_SALT_CHARS = 1024

@@ -33,6 +33,8 @@ from ninelives.messages import (
 )
 from ninelives.text.tokenizer import Tokenizer
 
+MAX_HELD_VALUES = 1 << 25  # token ids in all open requests; about 1.3 GiB of Python integers
+
 
 class RequestSupervisor:
     accepts = (Deliver, GaveUp)
@@ -47,6 +49,7 @@ class RequestSupervisor:
         self._ids = count(1)
         self._live: dict[int, Request] = {}
         self._states: Counter[State] = Counter()
+        self._held_values = 0
         self._closed_because: str | None = None
 
     def counts(self) -> dict[str, int]:
@@ -66,12 +69,16 @@ class RequestSupervisor:
         if len(valids) > self._limit:
             raise InvalidRequest(f"n makes {len(valids)} choices; this engine holds {self._limit}.", "n")
         self._check_room(len(valids))
+        values = sum(valid.held_values for valid in valids)
+        if self._live and self._held_values + values > MAX_HELD_VALUES:
+            raise EngineBusy(f"The open requests hold over {MAX_HELD_VALUES} token ids; try again shortly.")
         requests = [self._actor(next(self._ids), valid, self._tokenizer, self._clock()) for valid in valids]
         submit = Submit([request.job() for request in requests])
         for request in requests:
             request.state = after(request.state, Move.SUBMIT)
             self._live[request.id] = request
         self._states[State.QUEUED] += len(requests)
+        self._held_values += values
         return requests, submit
 
     def stop(self, requests: Iterable[Request], error: NinelivesError | None = None) -> list[Message]:
@@ -132,6 +139,7 @@ class RequestSupervisor:
     def _end(self, request: Request, before: State, error: NinelivesError | None) -> Ended:
         """The one exit. It calls none of the request's own code, which may be what failed."""
         del self._live[request.id]
+        self._held_values -= request.valid.held_values
         if error or request.state is not State.FINISHED:
             request.state = after(before, Move.FAIL if error else Move.CANCEL)
             request.error, request.finish_reason = error, None

@@ -10,7 +10,14 @@ import msgspec
 
 from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest, StartupError
-from ninelives.lifecycle.options import MAX_BATCH_SIZE, MAX_CHOICES, MAX_LOGPROB_VALUES, Options, read_options
+from ninelives.lifecycle.options import (
+    MAX_BATCH_SIZE,
+    MAX_CHOICES,
+    MAX_LOGPROB_VALUES,
+    MAX_STOPS_CHARS,
+    Options,
+    read_options,
+)
 from ninelives.messages import Sampling
 from ninelives.text.anchor import kept_by_next_turn, shared_length
 from ninelives.text.chat import render_chat
@@ -35,6 +42,13 @@ class ValidRequest:
     priority: int
     salt: str
     anchor: int
+
+    @property
+    def held_values(self) -> int:
+        """A measure of the memory that it holds while it waits. A prompt's other samples share it."""
+        sampling = self.sampling
+        lists = (self.prompt, sampling.allowed_token_ids, sampling.stop_token_ids, sampling.logit_bias)
+        return 0 if self.sample else sum(map(len, lists))
 
 
 class Validator:
@@ -143,6 +157,8 @@ class Validator:
         eos = frozenset() if options.ignore_eos else self._eos
         sampling = self._sampling(options, eos)
         stops = tuple(sorted({options.stop} if isinstance(options.stop, str) else set(options.stop)))
+        if sum(map(len, stops)) > MAX_STOPS_CHARS:
+            raise InvalidRequest(f"stop has more than {MAX_STOPS_CHARS} characters in all.", "stop")
         _check_text(stops, "stop")
         _check_text([options.cache_salt], "cache_salt")
         choices = [

@@ -16,7 +16,7 @@ def saved(row):
 
 
 def test_the_anchor_gets_the_last_slot_before_the_prompts_end_does():
-    for slots, positions in ((1, []), (2, [32]), (3, [32, 96])):
+    for slots, positions in ((1, []), (2, [32]), (3, [32, 80])):
         (reserved,) = make_pool(slots).handle(Reserve(1, [], [apply(1, 100, anchor=40)], 999))
         assert saved(reserved.rows[0]) == positions
 

@@ -45,7 +45,7 @@ async def test_serving_does_what_the_plan_says(plan, bare):
 
 def test_the_plan_names_kernels_and_each_default_that_moved(plan, bare):
     text = plan(bare, "--num-gpu-blocks-override", 8, "--num-state-slots", 3, "--port", 1)
-    for line in ("fp8 matmul", "recurrence", "experts", "lowered to 129", "At most 3 requests"):
+    for line in ("fp8 matmul", "recurrence", "experts", "lowered to 129", "--max-num-seqs is lowered to 3"):
         assert line in text
 
 

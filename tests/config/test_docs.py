@@ -15,6 +15,7 @@ from ninelives.http.app import OPEN_PATHS, make_app
 from ninelives.http.openai.call import REFUSED_FIELDS
 from ninelives.http.service import Service
 from ninelives.lifecycle import options
+from ninelives.lifecycle.supervisor import MAX_HELD_VALUES
 from ninelives.text.chat import MAX_MESSAGES
 from tests.support.engines import open_engine
 
@@ -84,4 +85,5 @@ def test_the_routes_refused_fields_and_limits_match_the_code():
         options.MAX_BATCH_SIZE,
         options.MAX_CHOICES,
         options.MAX_LOGPROB_VALUES,
+        MAX_HELD_VALUES,
     ]

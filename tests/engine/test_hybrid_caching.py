@@ -1,5 +1,6 @@
 """A hybrid's prefix cache hits within 64 tokens of where it could, and a hit changes nothing but latency."""
 
+import asyncio
 import operator
 import random
 from itertools import accumulate
@@ -105,3 +106,23 @@ async def test_each_turn_hits_where_it_diverges_also_after_a_tool_loop(hybrid, n
         assert max(lost) > 1000  # the template really did drop the loop's reasoning
         cold = await engine.chat(messages, cache_salt="cold", **OPTIONS)
         assert cold.logprobs == result.logprobs
+
+
+async def test_requests_that_arrive_together_share_a_prefix_from_the_third_on(hybrid):
+    async with open_engine(hybrid) as engine:
+        calls = [engine.generate(tokens(0, 1000) + tokens(seed, 90), **OPTIONS) for seed in range(1, 7)]
+        results = await asyncio.gather(*calls)
+    assert [result.usage.cached_tokens for result in results[2:]] == [992] * 4
+
+
+async def test_many_conversations_and_their_system_prompt_outlast_one_another(hybrid):
+    (hybrid / "chat_template.jinja").write_text(FORGETFUL)
+    chats = [[{"role": "system", "content": words(0, 300)}] for _ in range(13)]
+    async with open_engine(hybrid, num_state_slots=20) as engine:
+        before = {}
+        for user in [*range(12)] * 3 + [0] * 25 + [1, 12]:
+            chats[user].append({"role": "user", "content": words(f"{user} {len(chats[user])}", 80)})
+            result = await engine.chat(chats[user], **OPTIONS | {"max_tokens": 50})
+            chats[user].append({"role": "assistant", "content": "ok"})
+            assert result.usage.cached_tokens > before.get(user, 300 if user > 1 else 0) - 64
+            before[user] = len(result.prompt_token_ids)

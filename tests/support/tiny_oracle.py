@@ -13,8 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 def load_oracle(folder: Path | str) -> PreTrainedModel:
     """Return the language model, with its quantised weights multiplied out."""
-    raw = json.loads(Path(folder, "config.json").read_text())
-    if not raw["model_type"].startswith("qwen3") and "quantization_config" not in raw:
+    raw = json.loads(Path(folder, "config.json").read_text()) if Path(folder).is_dir() else {}
+    if not raw.get("model_type", "").startswith("qwen3") and "quantization_config" not in raw:
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     quantisation = raw.pop("quantization_config", None)
     text = raw.get("text_config", raw) | {"tie_word_embeddings": raw["tie_word_embeddings"]}

@@ -24,6 +24,8 @@ from ninelives.chaos.sim.model import Mark
 from ninelives.chaos.sim.scenario import Call, Scenario
 from ninelives.lifecycle.validation import sample_seed
 
+ANCHOR_GAP = 6  # in place of a chat template, each prompt's anchor stands this far before its end
+
 _FAILS_ALONE = (Mark.NON_FINITE, Mark.RAISE_IN_REQUEST, Mark.ILLEGAL_WANT)
 _MAY_FINISH = (None, Mark.CRASH_IN_DECODE, Mark.ILLEGAL_WANT)  # the last two, if they need few rows
 
@@ -57,6 +59,24 @@ class Clients:
             self._require(call, call.mark in _MAY_FINISH and not call.is_invalid, "should have failed")
         if call.has_own_salt and len(choices) == 1:
             self._require(call, stream.usage.cached_tokens == 0, "hit another tenant's pages")
+
+    async def check_hits(self) -> None:
+        """On an idle engine with room, a repeat hits, and so does a shared prefix's third request."""
+        deployment = self.scenario.deployment
+        size, slots = deployment.capacity.page_size, deployment.capacity.num_slots
+        if (
+            not deployment.settings.enable_prefix_caching
+            or 0 < slots < 8
+            or deployment.capacity.longest_log < 100
+        ):
+            return
+        hits = []
+        for rest in (2, 2, 3, 4):
+            result = await self.engine.generate([1] * 33 + [rest] * 25, max_tokens=1, cache_salt="hits")
+            hits.append(result.usage.cached_tokens)
+        self.ledger.reach("hits checked")
+        self.ledger.require(hits[1] >= (58 - ANCHOR_GAP) // size * size, "a repeated prompt missed the cache")
+        self.ledger.require(hits[3] == 33 // size * size, "a shared prefix missed the cache")
 
     async def _read(self, call: Call, stream: Stream, choices: list[Choice]) -> None:
         async with asyncio.timeout(call.leaves_after_s):
@@ -131,12 +151,13 @@ class Clients:
     async def _judge_error(self, call: Call, error: NinelivesError) -> None:
         settings = self.scenario.deployment.settings
         seeds = {sample_seed(call.options["seed"], sample) for sample in range(call.options["n"])}
+        is_doomed = self.scenario.weather == "doomed"  # then the first to crash alone takes the blame
         match error:
             case InvalidRequest():
                 self.ledger.reach("invalid request")
                 is_deserved = call.is_invalid
             case RequestQuarantined():
-                is_deserved = call.mark not in (None, *_FAILS_ALONE)
+                is_deserved = is_doomed or call.mark not in (None, *_FAILS_ALONE)
                 await self._repeat(call)
             case RequestFailed():
                 is_deserved = call.mark in _FAILS_ALONE or bool(
@@ -149,9 +170,9 @@ class Clients:
                 self.ledger.reach("queue full")
                 is_deserved = settings.max_num_queued_reqs < 100
             case EngineBusy():
-                is_deserved = call.mark is not None
+                is_deserved = is_doomed or call.mark is not None
             case _:
-                is_deserved = isinstance(error, EngineFailed) and self.scenario.weather == "doomed"
+                is_deserved = isinstance(error, EngineFailed) and is_doomed
         self._require(call, is_deserved, f"was innocent, and failed: {error!r}")
 
     async def _repeat(self, call: Call) -> None:

@@ -23,6 +23,7 @@ class Conditions:
     """What is wrong with the machine just now. It outlives any one worker."""
 
     max_step_tokens: int | None = None
+    fatal: signal.Signals | None = None  # ends the worker at every step
     glitches: int = 0  # rows that will come out non-finite
     glitched_seeds: set[int] = field(default_factory=set)
 
@@ -49,6 +50,8 @@ class FakeDevice:
         return CANARY
 
     def execute(self, plan: Plan) -> StepResult:
+        if self._conditions.fatal:
+            raise Death(self._conditions.fatal)
         if plan.epoch != self._epoch:
             self._epoch, self._leases = plan.epoch, {}
         for lease in plan.closings:

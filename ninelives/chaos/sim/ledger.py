@@ -11,7 +11,7 @@ BRANCHES = (
     "request quarantined", "repeat refused", "request turned away", "gave up",
     "core raised", "core stalled", "audit failed", "lease revoked", "lease revoked twice",
     "out of memory", "non-finite row", "request raised", "stale reply", "preempted", "cache hit",
-    "checkpoint saved", "checkpoint restored", "checkpoint consumed",
+    "checkpoint saved", "checkpoint restored", "checkpoint consumed", "hits checked",
     "invalid request", "queue full", "queue timeout",
     "cancelled while preparing", "cancelled while queued", "cancelled while running",
     "cancelled while recovering", "cancelled after the end",

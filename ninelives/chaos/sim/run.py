@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 from collections import Counter
+from contextlib import suppress
 from functools import cache
 from random import Random
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import anyio
 
 from ninelives.chaos.sim import model
-from ninelives.chaos.sim.clients import Clients
+from ninelives.chaos.sim.clients import ANCHOR_GAP, Clients
 from ninelives.chaos.sim.clock import Deadlock, VirtualLoop
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.saboteurs import Saboteurs
@@ -19,6 +20,7 @@ from ninelives.chaos.sim.storm import Storm
 from ninelives.chaos.sim.workers import Machine
 from ninelives.core.supervisor import MAX_RESTARTS
 from ninelives.engine import Engine, Validate
+from ninelives.errors import NinelivesError
 from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages import Incident, Message
 from ninelives.observe.recorder import Recorder
@@ -36,8 +38,9 @@ _tokenizer = cache(byte_tokenizer)
 class _SimulatedEngine(Engine):
     async def _prepare(self, validate: Validate, is_small: bool) -> list[ValidRequest]:
         await asyncio.sleep(PREPARE_S)  # in place of a thread
-        # In place of a chat template, which would put each turn's anchor shortly before its prompt's end.
-        return [dataclasses.replace(valid, anchor=max(0, len(valid.prompt) - 6)) for valid in validate()]
+        return [
+            dataclasses.replace(valid, anchor=max(0, len(valid.prompt) - ANCHOR_GAP)) for valid in validate()
+        ]
 
 
 def simulate(seed: int, *, trace: bool = False) -> Ledger:
@@ -81,6 +84,11 @@ async def _run(ledger: Ledger) -> None:
         await asyncio.wait([task])
         if not task.cancelled():
             task.result()
+    if scenario.weather == "calm":
+        await clients.check_hits()
+    for token in range(1, 3) if scenario.weather == "doomed" else ():  # a broken step shows only under load
+        with suppress(NinelivesError):
+            await engine.generate([token], max_tokens=1)
     await asyncio.sleep(SETTLE_S)
 
     _check_end(scenario, tree, ledger)

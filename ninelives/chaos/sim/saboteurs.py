@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ninelives.blocks.pool import BlockPool
+from ninelives.blocks.pool import BlockPool, Lease
+from ninelives.blocks.slots import Spacing
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark
 from ninelives.core.epoch import Cast
@@ -16,6 +17,7 @@ from ninelives.messages import (
     Message,
     Output,
     Recall,
+    Release,
     RequestEvent,
     Reserve,
     Retire,
@@ -23,6 +25,7 @@ from ninelives.messages import (
 )
 from ninelives.scheduler.scheduler import Scheduler
 
+SPACING = Spacing(worth=4, cue=2, prompt=16, trail=6)  # in proportion to the simulator's short logs
 HOST_FAULTS = ("scheduler raises", "pool raises", "pool leaks a page", "pool falls silent", "illegal want")
 
 
@@ -36,7 +39,7 @@ class Saboteurs:
 
     ledger: Ledger
     armed: str | None = None
-    silent_epoch: int | None = None  # its stall shows only when the watchdog runs out
+    sick_epoch: int | None = None  # a stall or a leak takes a while to show
     revoked: set[int] = field(default_factory=set)  # seeds of the requests that lost a lease twice
 
     def fires(self, fault: str, cause: str) -> bool:
@@ -77,24 +80,37 @@ def _pool(saboteurs: Saboteurs) -> type[BlockPool]:
         marked: frozenset[int] = frozenset()
 
         def handle(self, message: Message) -> list[Message]:
+            self._slots.spacing = SPACING
             if saboteurs.fires("pool raises", "core raised"):
                 raise Sabotage
             can_leak = isinstance(message, Retire) and 0 < self._pages.available <= self._pages.total <= 256
             if can_leak and saboteurs.fires("pool leaks a page", "core raised"):
                 saboteurs.ledger.provoked["core stalled"] += 1  # if a request needs the whole pool
-                self.is_leaky = True
+                self.is_leaky, saboteurs.sick_epoch = True, self._epoch
                 self._pages.take()
             if isinstance(message, Reserve):
                 if saboteurs.fires("pool falls silent", "core stalled"):
-                    saboteurs.silent_epoch = message.epoch
+                    saboteurs.sick_epoch = message.epoch
                     return []
                 self.marked |= {one.lease for one in message.applications if Mark.ILLEGAL_WANT in one.tokens}
                 if self.marked or saboteurs.armed:
                     message = msgspec.structs.replace(message, wants=list(map(self._tamper, message.wants)))
+            spoiled = (
+                self._leases.get(message.lease) if isinstance(message, Release) and message.spoiled else None
+            )
             effects = super().handle(message)
+            if spoiled:
+                self._check_scrubbed(spoiled)
             if not self.is_leaky:
                 self.audit()
             return effects
+
+        def _check_scrubbed(self, lease: Lease) -> None:
+            is_indexed = not self._pages._digest_of.keys().isdisjoint(lease.pages)
+            has_state = lease.holding and self._slots.deepest(lease.holding.kept)
+            saboteurs.ledger.require(
+                not is_indexed and not has_state, "part of a non-finite row stays cached"
+            )
 
         def _tamper(self, want: Want) -> Want:
             if want.lease in self.marked:

@@ -35,8 +35,12 @@ class Storm:
 
     def doom(self) -> None:
         """Break the machine for good."""
-        self._ledger.note("no worker will start again")
-        self._machine.bad_starts = 1 << 30
+        if self._random.random() < 0.5:
+            self._ledger.note("no worker will start again")
+            self._machine.bad_starts = 1 << 30
+        else:
+            self._ledger.note("workers will pass the canary, and die at every step")
+            self._machine.conditions.fatal = self._random.choice([signal.SIGKILL, signal.SIGSEGV])
         if worker := self._worker():
             worker.strike(signal.SIGKILL)
 
@@ -55,19 +59,19 @@ class Storm:
         """At most one stray fault falls into a recovery, and only once the last has shown itself."""
         worker = self._worker()
         is_pending = self._saboteurs.armed or self._machine.bad_starts or not (worker and worker.is_running)
-        is_stalled = self._saboteurs.silent_epoch == self._tree.core.epoch.number
-        return not is_pending and not is_stalled and self._unrecovered() <= 1
+        is_sick = self._saboteurs.sick_epoch == self._tree.core.epoch.number
+        return not is_pending and not is_sick and self._unrecovered() <= 1
 
     def _unrecovered(self) -> int:
         return max(len(self._tree.core.open_incidents()), self._tree.core.restarts_in_a_row)
 
     def _strike(self) -> None:
         random, worker, status = self._random, self._worker(), self._tree.status()
-        if status.state == "recovering" and status.requests["running"]:
-            self._ledger.reach("fault during a probe")
         if worker is None or random.random() < 0.4:
             self._saboteurs.armed = random.choice(HOST_FAULTS)
             return
+        if status.state == "recovering" and status.requests["running"]:
+            self._ledger.reach("fault during a probe")
         worker.strike(random.choice(_SIGNALS))
         if not self._unrecovered() and random.random() < 0.15:
             self._machine.bad_starts = 1
@@ -89,5 +93,5 @@ class Storm:
                 worker.reply(worker.last_reply)
             case 6:
                 for spare in self._tree.status().spares:
-                    self._ledger.provoked["spare lost"] += 1
+                    self._ledger.provoked.update(["spare lost", "worker failed to start"])  # if promoted
                     machine.workers[spare.pid].kill()

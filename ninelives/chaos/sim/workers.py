@@ -76,7 +76,7 @@ class FakeWorker:
     def strike(self, number: signal.Signals) -> None:
         """A signal that the host did not send."""
         self._ledger.note(f"worker {self.pid} gets {number.name}")
-        self._ledger.provoked.update([_CAUSES[number], "worker failed to start"])
+        self._ledger.provoked[_CAUSES[number] if self._loaded else "worker failed to start"] += 1
         self.is_running = False
         if number != signal.SIGSTOP:
             self._exit(number)
@@ -140,5 +140,6 @@ class FakeWorker:
             self._ledger.note(f"epoch {plan.epoch} step {plan.step} runs lease:span[pages] {rows}")
         answer = self._loaded[0].answer(plan)
         if isinstance(answer, OutOfMemory):
-            self._ledger.provoked.update(["out of memory", "worker crashed"])
+            tokens = sum(row.end - row.start for row in plan.rows)
+            self._ledger.provoked["out of memory" if tokens > 1 else "worker crashed"] += 1
         return answer
