@@ -118,7 +118,10 @@ class Core:
                 self._replace_worker(message)
             case Stalled():
                 self._break_stall()
-        self._admit()
+        epoch = None
+        while epoch is not self.epoch:  # admission itself may end an epoch; the budget bounds that
+            epoch = self.epoch
+            self._admit()
         self._settle()
         effects, self._effects = self._effects, []
         return effects
