@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from ninelives.config.files import read_model
 from ninelives.specs.tensors import manifest, weight_bytes
@@ -53,9 +55,6 @@ def test_the_manifest_adds_up_to_the_published_totals(tmp_path, name, form, coun
 @needs_real
 @pytest.mark.parametrize("name", ["0.6B", "8B", "32B", "30B-A3B"])
 def test_a_qwen3_manifest_has_the_parameters_that_transformers_builds(tmp_path, name):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
     spec, _ = read_real(tmp_path, f"Qwen3-{name}")
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))

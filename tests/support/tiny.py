@@ -96,7 +96,7 @@ def write_tiny(
     elif experts == "mixed" or is_hybrid:
         tiny_qwen.fuse_experts(tensors, range(0, layers, 2 if experts == "mixed" else 1))
     _write_json(folder / "config.json", config)
-    _write_weights(folder, tensors, shards)
+    write_weights(folder, tensors, shards)
     return folder
 
 
@@ -155,7 +155,7 @@ def _noise(name: str, shape: tuple[int, ...], generator: torch.Generator) -> tor
     return 0.3 * noise if name.endswith(".bias") else 1 + 0.2 * noise
 
 
-def _write_weights(folder: Path, tensors: dict[str, torch.Tensor], shards: int) -> None:
+def write_weights(folder: Path, tensors: dict[str, torch.Tensor], shards: int) -> None:
     if shards == 1:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         return

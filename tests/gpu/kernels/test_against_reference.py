@@ -8,9 +8,12 @@ import torch
 
 from ninelives.gpu.kernels.cpu.backend import CpuKernels
 from ninelives.gpu.kernels.draw import NO_TOKEN, NON_FINITE, Draw, noise_key
-from ninelives.gpu.kernels.interface import CacheShape, Span
+from ninelives.gpu.kernels.interface import CacheShape, DeltaWeights, Expert, Span
 from ninelives.gpu.kernels.reference import ReferenceKernels
+from ninelives.gpu.weights.quantised import Fp8, Int4
 from ninelives.gpu.weights.stored import Stored
+from ninelives.specs.model import RecurrentSpec
+from ninelives.specs.quantisation import QuantSpec
 
 DTYPES = ["float32", "bfloat16", "float16"]
 
@@ -71,6 +74,116 @@ def test_parts_of_different_dtypes_fuse(backends, store):
     assert_agree(backends, lambda k: k.linear(weights, [])(k.upload(noise(3, 20))))
 
 
+def quantised(store, form, width, depth, group_size):
+    rng = np.random.default_rng([width, depth])
+    quant = QuantSpec(
+        method="fp8" if form == "fp8" else "gptq", block_rows=24, group_size=group_size, symmetric=False
+    )
+    size = quant.group_for(depth)
+    groups = -(-depth // size)
+    if form == "fp8":
+        codes = store(np.clip(100 * noise(width, depth), -448, 448), "float8_e4m3fn")
+        return Fp8(quant, codes, store(noise(-(-width // 24), groups) / (100 * depth**0.5), "float32"))
+    codes, zeros = (
+        store(rng.integers(-(2**31), 2**31, shape), "int32")
+        for shape in ((depth // 8, width), (groups, -(-width // 8)))
+    )
+    order = store(rng.permutation(depth) // size, "int32") if form == "shuffled" else None
+    return Int4("", quant, codes, store(noise(groups, width) / (7 * depth**0.5), "float16"), zeros, order)
+
+
+@pytest.mark.parametrize("form", ["fp8", "int4", "shuffled"])
+@pytest.mark.parametrize(
+    ("depth", "width", "group_size"), [(8, 1, 128), (392, 70, 128), (1104, 33, -1), (400, 64, 168)]
+)
+def test_quantised_projections_agree_and_give_the_same_bits_at_every_height(
+    backends, store, form, depth, width, group_size
+):
+    cpu, x, residual = backends[0], noise(40, depth), noise(40, 2 * width)
+    weights = [
+        quantised(store, form, width, depth, group_size),
+        store(noise(width, depth) / depth**0.5, "bfloat16"),
+    ]
+    biases = [store(noise(width, seed=seed), "float16") for seed in (1, 2)]
+    assert_agree(backends, lambda k: k.linear(weights, biases)(k.upload(x), add=k.upload(residual)))
+    assert_agree(backends, lambda k: k.swiglu(weights[::-1], biases)(k.upload(x)))
+    linear = cpu.linear(weights[:1], [])
+    whole = cpu.download(linear(cpu.upload(x)))
+    for rows in range(1, 14):
+        assert np.array_equal(cpu.download(linear(cpu.upload(x[-rows:]))), whole[-rows:])
+
+
+def test_every_fp8_number_widens_exactly(backends, store):
+    codes = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8)
+    values = codes.view(torch.float8_e4m3fn).float().numpy().reshape(-1, 2)
+    quant = QuantSpec(method="fp8", block_rows=128, group_size=128)
+    weight = Fp8(quant, store(values, "float8_e4m3fn"), store(np.ones((1, 1), np.float32), "bfloat16"))
+    for kernels in backends:
+        products = kernels.linear([weight], [])(kernels.upload(np.eye(2, dtype=np.float32)))
+        assert np.array_equal(kernels.download(products), values.T)
+
+
+@pytest.mark.parametrize(
+    ("rows", "count", "per_token", "renormalise"),
+    [(1, 1, 1, True), (1, 37, 5, False), (130, 3, 2, True), (20, 40, 40, True)],
+)
+def test_experts(backends, store, rows, count, per_token, renormalise):
+    hidden, width = (
+        2101 if rows > 100 else 45,
+        19,
+    )  # at the greater width, an expert's rows make several blocks
+    shapes = [(width, hidden), (width, hidden), (hidden, width)]
+    experts = [
+        Expert(
+            *(
+                store(noise(*shape, seed=3 * e + i) / shape[1] ** 0.5, "bfloat16")
+                for i, shape in enumerate(shapes)
+            )
+        )
+        for e in range(count)
+    ]
+    inputs = [noise(rows, hidden), 3 * noise(rows, count), noise(rows, hidden, seed=1)]
+    assert_agree(backends, lambda k: k.experts(experts, per_token, renormalise)(*map(k.upload, inputs)))
+    inputs[1][0, -1] = np.nan
+    for kernels in backends:
+        y = kernels.experts(experts, per_token, renormalise)(*map(kernels.upload, inputs))
+        assert kernels.finite(y).tolist() == [False] + [True] * (rows - 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("key_heads", "heads", "key_dim", "dim", "taps"), [(1, 1, 1, 1, 1), (2, 6, 21, 37, 4), (2, 2, 128, 64, 2)]
+)
+def test_recurrence_ignores_what_a_slot_held(backends, dtype, key_heads, heads, key_dim, dim, taps):
+    shape = RecurrentSpec(
+        layers=(0, 1), key_heads=key_heads, value_heads=heads, key_dim=key_dim, value_dim=dim, taps=taps
+    )
+    width = shape.channels + shape.value_width + 2 * heads
+    pools = {kernels: kernels.state_pool(shape, 4, dtype) for kernels in backends}
+
+    def recur(kernels, spans, x):
+        small = {
+            "taps": noise(taps, shape.channels),
+            "decay": abs(noise(2, heads)) / 9,
+            "gain": noise(1, dim),
+        }
+        weights = DeltaWeights(eps=0.01, **{name: kernels.upload(values) for name, values in small.items()})
+        return pools[kernels].recurrence(spans)(1, weights, kernels.upload(x))
+
+    for kernels in backends:
+        recur(
+            kernels, [Span(0, 5, None, slot) for slot in range(4)], np.full((20, width), np.nan, np.float32)
+        )
+    for sources, spans in [
+        ({0: -1, 1: -1}, [Span(0, 1, None, 0), Span(0, 70, None, 1, [(2, 2), (70, 3)])]),
+        ({1: 2}, [Span(70, 71, None, 3), Span(2, 9, None, 1), Span(1, 3, None, 0)]),
+    ]:
+        for pool in pools.values():
+            pool.initialise(sources)
+        x = noise(sum(span.end - span.start for span in spans), width)
+        assert_agree(backends, lambda k, s=spans, x=x: recur(k, s, x))
+
+
 def test_silu_holds_at_the_extremes(backends, store):
     weights = [store(np.array([row], np.float32), "float32") for row in ([1, 0], [0, 1])]
     x = np.array([[gate, 1] for gate in (-1e30, -100, -87, -20, -1e-30, 0, 20, 100, 1e30)], np.float32)
@@ -82,6 +195,11 @@ def test_norm_rope_and_take(backends, width):
     x, angles = noise(19, 6 * width), noise(19, width)
     assert_agree(backends, lambda k: k.rms_norm(noise(width), 0.01)(k.upload(x[:, :width])))
     assert_agree(backends, lambda k: k.rope(np.cos(angles), np.sin(angles), 2, 2 * width)(k.upload(x)))
+    assert_agree(backends, lambda k: k.rope(np.cos(angles), np.sin(angles), 2, 3 * width)(k.upload(x)))
+    assert_agree(backends, lambda k: k.head_norm(noise(5, width), 0.01)(k.upload(x)))
+    assert_agree(backends, lambda k: k.sigmoid_gate(k.upload(x), k.upload(50 * x[::-1])))
+    assert_agree(backends, lambda k: k.sigmoid_gate(k.upload(x), k.upload(angles[:, :1])))
+    assert_agree(backends, lambda k: k.columns(k.upload(x), np.arange(6 * width)[::-2].copy()))
     assert_agree(backends, lambda k: k.take(k.upload(x), np.array([18, 0, 0, 7])))
 
 

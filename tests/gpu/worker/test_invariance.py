@@ -13,14 +13,22 @@ SAMPLING = Sampling(
     seed=2**64 - 1, top_k=50, top_p=0.95, repetition_penalty=1.2, frequency_penalty=0.5, presence_penalty=0.5,
     logprobs=4, prompt_logprobs=4,
 )  # fmt: skip
+MODELS = {
+    **{
+        dtype: ("llama3", {"dtype": dtype, "intermediate_size": 1100})
+        for dtype in ("float32", "bfloat16", "float16")
+    },
+    "hybrid": ("qwen3_5_moe", {"dtype": "bfloat16"}),
+    "hybrid-fp8": ("qwen3_5_moe", {"dtype": "float16", "quant": "fp8"}),
+    "hybrid-gptq": ("qwen3_5_moe", {"dtype": "float32", "quant": "gptq_asym"}),
+}
 
 
-@pytest.fixture(scope="module", params=["float32", "bfloat16", "float16"])
+@pytest.fixture(scope="module", params=MODELS)
 def open_host(request, tmp_path_factory):
-    folder = write_tiny(
-        tmp_path_factory.mktemp("model"), "llama3", dtype=request.param, intermediate_size=1100
-    )
-    return lambda **changes: Host(folder, dtype=request.param, **changes)
+    kind, settings = MODELS[request.param]
+    folder = write_tiny(tmp_path_factory.mktemp("model"), kind, **settings)
+    return lambda **changes: Host(folder, dtype=settings["dtype"], **changes)
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +36,8 @@ def alone(open_host):
     return run(open_host())
 
 
-def run(host, others=(), chunk=10**6):
-    request = Request(PROMPT, SAMPLING)
+def run(host, others=(), chunk=10**6, save_at=()):
+    request = Request(PROMPT, SAMPLING, save_at=save_at)
     host.generate([*others[:3], request, *others[3:]], OUTPUT, chunk)
     assert len(request.scores) == len(PROMPT) + OUTPUT - 1
     return request
@@ -69,9 +77,13 @@ def test_when_decoded_tokens_are_recomputed_as_prefill(open_host, alone):
     assert request.scores == {position: alone.scores[position] for position in request.scores}
 
 
-def test_after_a_cache_hit(open_host, alone):
-    host = open_host()
-    request = host.after_hit(run(host, chunk=5), pages=9)
-    host.generate([request], OUTPUT)
-    assert request.tokens == alone.tokens
-    assert request.scores == {position: score for position, score in alone.scores.items() if position > 144}
+@pytest.mark.parametrize("chunk", [5, 48], ids=["saved in mid-chunk", "saved at a chunk's end"])
+def test_after_a_cache_hit(open_host, alone, chunk):
+    host = open_host(page_size=1, num_pages=400)
+    donor = run(host, chunk=chunk, save_at=[1, 144])
+    assert_same(donor, alone)
+    for start in donor.save_at:
+        request = host.after_hit(donor, pages=start)
+        host.generate([request], OUTPUT)
+        assert request.tokens == alone.tokens
+        assert request.scores == {at: score for at, score in alone.scores.items() if at > start}

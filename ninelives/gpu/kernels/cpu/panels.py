@@ -16,7 +16,7 @@ from ninelives.gpu.kernels.cpu.stream import Stream
 from ninelives.gpu.weights.quantised import Fp8, Int4, Weight
 from ninelives.gpu.weights.stored import Stored
 
-_BATCH_BYTES = 64 << 20  # mapped at a time, unless one set is larger
+_BATCH_BYTES = 8 << 20  # mapped at a time, unless one set is larger
 _BATCH_MATRICES = 32  # each mapping holds a file open
 
 
