@@ -3,15 +3,19 @@
 from typing import Any
 
 from ninelives.gpu.kernels.interface import Kernels
+from ninelives.specs.model import Dtype
 from ninelives.specs.worker import Backend
 
 
-def open_kernels(backend: Backend) -> Kernels[Any]:
-    """Make a backend ready to run. The first call in a process does the slow part."""
+def open_kernels(backend: Backend, dtype: Dtype = "float32") -> Kernels[Any]:
+    """Make a backend ready to run, with activations no narrower than `dtype`.
+
+    The first call in a process does the slow part.
+    """
     if backend == "cpu":
         from ninelives.gpu.kernels.cpu.backend import CpuKernels
 
-        return CpuKernels()
+        return CpuKernels(dtype)
     from ninelives.gpu.kernels.reference import ReferenceKernels
 
     return ReferenceKernels()

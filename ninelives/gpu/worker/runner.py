@@ -34,7 +34,7 @@ class Runner:
 
     def __init__(self, spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> None:
         self._spec = spec
-        self._kernels = open_kernels(spec.kernels)
+        self._kernels = open_kernels(spec.kernels, spec.dtype)
         self._cache = _reserve_cache(spec, self._kernels)
         self._states = _reserve_states(spec, self._kernels)
         model = _load_model(spec, self._kernels, on_progress)

@@ -69,6 +69,19 @@ def test_every_tile_height_gives_the_same_bits(backends, store, dtype):
         assert np.array_equal(cpu.download(linear(cpu.upload(x[-rows:]))), whole[-rows:])
 
 
+@pytest.mark.parametrize(("depth", "width"), [(2, 1), (37, 33), (2102, 47)])
+def test_bfloat16_products_are_exact_for_bfloat16_inputs(backends, store, depth, width):
+    cpu, x = CpuKernels("bfloat16", threads=3), torch.from_numpy(noise(110, depth)).bfloat16().float().numpy()
+    weights = [store(noise(width, depth, seed=seed) / depth**0.5, "bfloat16") for seed in (1, 2)]
+    assert_agree((cpu, backends[1]), lambda k: k.linear(weights, [])(k.upload(x)))
+    assert_agree((cpu, backends[1]), lambda k: k.swiglu(weights, [])(k.upload(x)))
+    assert_agree((cpu, backends[1]), lambda k: k.linear(weights[:1], []).lookup(np.arange(width)))
+    linear, wide = cpu.linear(weights, []), noise(40, depth)
+    whole = cpu.download(linear(cpu.upload(wide)))
+    for rows in range(1, 26):
+        assert np.array_equal(cpu.download(linear(cpu.upload(wide[-rows:]))), whole[-rows:])
+
+
 def test_parts_of_different_dtypes_fuse(backends, store):
     weights = [store(noise(9, 20, seed=seed), dtype) for seed, dtype in enumerate(DTYPES)]
     assert_agree(backends, lambda k: k.linear(weights, [])(k.upload(noise(3, 20))))

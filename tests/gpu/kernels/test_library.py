@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from ninelives.errors import StartupError
 from ninelives.gpu.kernels.cpu import library
-from ninelives.gpu.kernels.cpu.target import AVX2, AVX512, NEON, Target, host_target
+from ninelives.gpu.kernels.cpu.target import AVX2, AVX512, NEON, ZEN, Target, host_target
 
 HASWELL = Target("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c")
 SKYLAKE = replace(HASWELL, cpu="skylake-avx512", features=HASWELL.features + ",+avx512f")
@@ -72,6 +72,8 @@ def test_two_first_starts_may_race(compiles, monkeypatch):
 def test_tiles_follow_the_instruction_set():
     assert (SKYLAKE.tiles, HASWELL.tiles) == (AVX512, AVX2)
     assert ARM.tiles is NEON
+    with_bf16 = replace(SKYLAKE, features=SKYLAKE.features + ",+avx512bf16")
+    assert (with_bf16.tiles, replace(with_bf16, cpu="znver4").tiles) == (AVX512, ZEN)
     with pytest.raises(StartupError, match="use --kernels reference"):
         library.Library(replace(HASWELL, features="+avx,-avx2"))
 

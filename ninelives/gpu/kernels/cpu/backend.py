@@ -27,8 +27,8 @@ _SAMPLER_BYTES_PER_TOKEN = 20  # of scratch: three fp32 arrays and one of ids
 
 
 class CpuKernels:
-    def __init__(self, threads: int | None = None) -> None:
-        self._stream = Stream(host_library(), threads or machine.thread_count())
+    def __init__(self, dtype: Dtype = "float32", threads: int | None = None) -> None:
+        self._stream = Stream(host_library(), threads or machine.thread_count(), dtype == "bfloat16")
 
     def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
         return Linear(self._stream, weights, biases)

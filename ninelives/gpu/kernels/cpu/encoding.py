@@ -11,9 +11,10 @@ ENTRY = "ninelives_run"
 INSTRUCTION_WORDS = 16
 
 MATMUL, PACK, LOOKUP, RMS_NORM, ROPE, TAKE, FINITE, STORE_KV, ATTEND, SAMPLE, SCORE = range(11)
-HEAD_NORM, GATE, COLUMNS, CONVOLVE, DELTA, ROUTE, GROUP, COMBINE = range(11, 19)
+HEAD_NORM, GATE, COLUMNS, CONVOLVE, DELTA, ROUTE, GROUP, COMBINE, NARROW = range(11, 20)
 
-FLOAT32, BFLOAT16, FLOAT16, FP8, INT4 = range(5)
+# PAIRS is bf16 with two inputs in each 32 bits, on both sides of a product. Its depth counts pairs.
+FLOAT32, BFLOAT16, FLOAT16, PAIRS, FP8, INT4 = range(6)
 KINDS: dict[str, int] = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16}
 FP8_GAIN = 256  # the ratio of the exponent biases of fp16 and e4m3; held scales include it
 
@@ -42,7 +43,9 @@ def row_tasks(rows: int) -> int:
 
 
 def bits_of_kind(kind: int) -> int:
-    return 32 if kind == FLOAT32 else 8 if kind == FP8 else 4 if kind == INT4 else 16
+    if kind >= FP8:
+        return 8 if kind == FP8 else 4
+    return 16 if BFLOAT16 <= kind <= FLOAT16 else 32
 
 
 def float_bits(value: float) -> int:

@@ -12,6 +12,7 @@ from ninelives.gpu.kernels.cpu.encoding import (
     GROUP,
     LOOKUP,
     MATMUL,
+    NARROW,
     ROUTE,
     TAKE,
     WIDENED_INPUTS,
@@ -38,8 +39,13 @@ class _Product:
         self._members = len(sets[0])
         self._panels = first.count
         self.width, self.depth = first.width, first.depth
+        matrices = [matrix for members in sets for matrix in members]
+        self._is_paired = stream.uses_pairs and all(matrix.can_pair for matrix in matrices)
+        for matrix in matrices:
+            matrix.is_paired = self._is_paired
         self.address = panels.load(stream, sets)
-        fitting = tile_rows * max(_FEWEST_BLOCK_TILES, _BLOCK_BYTES // (4 * first.depth * tile_rows))
+        tile_bytes = tile_rows * first.depth * (2 if self._is_paired else 4)
+        fitting = tile_rows * max(_FEWEST_BLOCK_TILES, _BLOCK_BYTES // tile_bytes)
         self.block_rows = block_rows or fitting
         stream.need_scratch(8 * stream.tiles.lanes * (WIDENED_INPUTS + self._members * self.block_rows))
 
@@ -49,6 +55,18 @@ class _Product:
     def push_blocks(
         self, x: Rows, y: Rows, blocks: int, schedule: int, column: int = 0, add: Rows | None = None
     ) -> None:
+        if self._is_paired:
+            wide, x = x, self._stream.rows(x.count, x.width // 2)
+            self._stream.push(
+                NARROW,
+                row_tasks(x.count),
+                wide.address,
+                wide.stride,
+                x.count,
+                wide.width,
+                x.address,
+                x.stride,
+            )
         self._stream.push(
             MATMUL, blocks * self._panels, x.address, x.stride, x.count, blocks, schedule,
             self.address, self._members, self._panels, self.width,

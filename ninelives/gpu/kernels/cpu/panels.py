@@ -11,13 +11,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ninelives.gpu.kernels.cpu.encoding import FLOAT16, FP8, FP8_GAIN, INT4, KINDS, PACK, bits_of_kind
+from ninelives.gpu.kernels.cpu.encoding import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FP8,
+    FP8_GAIN,
+    INT4,
+    KINDS,
+    PACK,
+    PAIRS,
+    bits_of_kind,
+)
 from ninelives.gpu.kernels.cpu.stream import Stream
 from ninelives.gpu.weights.quantised import Fp8, Int4, Weight
 from ninelives.gpu.weights.stored import Stored
 
 _BATCH_BYTES = 8 << 20  # mapped at a time, unless one set is larger
 _BATCH_MATRICES = 32  # each mapping holds a file open
+_CARRIERS_OF_TWO = {FP8: FLOAT16, PAIRS: FLOAT32}  # two inputs are transposed as one wider value
 
 
 class Panels:
@@ -27,6 +39,7 @@ class Panels:
         first, self._columns = parts[0], 2 * stream.tiles.lanes
         self._parts = parts
         self._biases = biases
+        self.is_paired = False
         self.width, self.depth = sum(part.shape[0] for part in parts), first.shape[1]
         self.count = -(-self.width // self._columns)
         if isinstance(first, Stored):
@@ -38,6 +51,10 @@ class Panels:
             )
             self._header_bytes = 4 * self._columns * -(-self.depth // self._group)
         self.panel_bytes = self._header_bytes + self._columns * self.depth * bits_of_kind(self._kind) // 8
+
+    @property
+    def can_pair(self) -> bool:
+        return self._kind == BFLOAT16 and self.depth % 2 == 0
 
     def read(self, home: NDArray[np.uint8]) -> tuple[list[NDArray[Any]], NDArray[np.int32] | None]:
         """Fill what is a plain copy into `home` [panel, byte]. Any thread may call this.
@@ -65,19 +82,28 @@ class Panels:
     ) -> list[int]:
         """Queue the transposition, and return the matrix's descriptor."""
         scales, step, columns = home.ctypes.data, home.strides[0], self.count * self._columns
-        codes = scales + self._header_bytes
+        codes, kind = scales + self._header_bytes, PAIRS if self.is_paired else self._kind
         if rows:
             sources = np.zeros(columns, np.int64)
             sources[: self.width] = np.concatenate(
                 [stream.hold(part) + part.strides[0] * np.arange(len(part)) for part in rows]
             )
-            # Two FP8 inputs travel as one 16-bit value.
-            kind, depth = (FLOAT16, self.depth // 2) if self._kind == FP8 else (self._kind, self.depth)
-            stream.push(PACK, self.count, stream.hold(sources), codes, step, kind, depth)
+            carrier = _CARRIERS_OF_TWO.get(kind)
+            packing = (kind, self.depth) if carrier is None else (carrier, self.depth // 2)
+            stream.push(PACK, self.count, stream.hold(sources), codes, step, *packing)
         groups = 0 if order is None else _kept(stream, order, self.depth)
         biases = [part.widened() for part in self._biases]
         bias = _kept(stream, np.concatenate(biases), columns) if biases else 0
-        return [codes, step, self._kind, self.depth, self._group, scales, groups, bias]
+        return [
+            codes,
+            step,
+            kind,
+            self.depth // 2 if self.is_paired else self.depth,
+            self._group,
+            scales,
+            groups,
+            bias,
+        ]
 
     def _spread(self, words: NDArray[np.int32], home: NDArray[np.uint8]) -> None:
         """Copy [row, output] to [panel, row, column]."""

@@ -43,8 +43,9 @@ class Rows:
 
 
 class Stream:
-    def __init__(self, library: Library, threads: int) -> None:
+    def __init__(self, library: Library, threads: int, may_narrow: bool) -> None:
         self.tiles = library.tiles
+        self.uses_pairs = may_narrow and library.tiles.has_pairs
         self.threads = threads
         self._run = library.run
         self._instructions: list[bytes] = []

@@ -15,9 +15,11 @@ class Tiles(msgspec.Struct, frozen=True):
     matmul_rows: int  # by two vectors
     attention_rows: int
     attention_vectors: int
+    has_pairs: bool = False  # one instruction multiplies two bf16 inputs, as fast as one in fp32
 
 
 AVX512 = Tiles(lanes=16, matmul_rows=12, attention_rows=6, attention_vectors=4)  # 24 sums in 32 registers
+ZEN = msgspec.structs.replace(AVX512, has_pairs=True)
 AVX2 = Tiles(lanes=8, matmul_rows=6, attention_rows=6, attention_vectors=2)  # 12 sums in 16 registers
 NEON = Tiles(lanes=8, matmul_rows=6, attention_rows=6, attention_vectors=2)  # 12 sums in 16 register pairs
 
@@ -34,6 +36,8 @@ class Target(msgspec.Struct, frozen=True):
         features = set(self.features.split(","))
         if not self.triple.startswith("x86_64") or not {"+avx2", "+fma", "+f16c"} <= features:
             raise StartupError("The cpu kernels need AVX2, FMA and F16C, or NEON; use --kernels reference.")
+        if self.cpu.startswith("znver") and {"+avx512f", "+avx512bf16"} <= features:
+            return ZEN
         return AVX512 if "+avx512f" in features else AVX2
 
     def machine(self) -> binding.TargetMachine:

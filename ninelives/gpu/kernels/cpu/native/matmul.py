@@ -6,6 +6,7 @@ from ninelives.gpu.kernels.cpu.encoding import (
     FLOAT32,
     FP8,
     MATRIX_WORDS,
+    PAIRS,
     WIDENED_INPUTS,
 )
 from ninelives.gpu.kernels.cpu.native.language import (
@@ -62,7 +63,13 @@ def lookup(arguments: int, row: int, scratch: int) -> None:
     token = ints(tokens)[row]
     panel, place = weights + token // PANEL * step, _place(kind, token % PANEL)
     for k in range(depth):
-        floats(y)[row * y_stride + k] = read(kind, panel, place + k * PANEL)
+        if kind == PAIRS:
+            for half in range(2):
+                floats(y)[row * y_stride + 2 * k + half] = read(
+                    BFLOAT16, panel, 2 * (place + k * PANEL) + half
+                )
+        else:
+            floats(y)[row * y_stride + k] = read(kind, panel, place + k * PANEL)
 
 
 @kernel

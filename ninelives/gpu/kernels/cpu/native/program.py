@@ -18,6 +18,8 @@ _NAP_US = 50
 def _perform(operation: int, arguments: int, task: int, scratch: int) -> None:
     if operation == encoding.MATMUL:
         matmul.matmul(arguments, task, scratch)
+    elif operation == encoding.NARROW:
+        rowwise.narrow(arguments, task, scratch)
     elif operation == encoding.PACK:
         matmul.pack(arguments, task, scratch)
     elif operation == encoding.LOOKUP:

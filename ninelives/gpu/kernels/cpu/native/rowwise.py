@@ -2,8 +2,8 @@
 
 import math
 
-from ninelives.gpu.kernels.cpu.encoding import ROWS_PER_TASK
-from ninelives.gpu.kernels.cpu.native.language import floats, from_bits, ints, kernel, words
+from ninelives.gpu.kernels.cpu.encoding import BFLOAT16, ROWS_PER_TASK
+from ninelives.gpu.kernels.cpu.native.language import floats, from_bits, ints, kernel, words, write
 from ninelives.gpu.kernels.cpu.native.vectors import (
     LANES,
     gated,
@@ -86,6 +86,15 @@ def take(arguments: int, task: int, scratch: int) -> None:
         source, target = floats(x + 4 * ints(chosen)[row] * x_stride), floats(y + 4 * row * y_stride)
         for index in range(width):
             target[index] = source[index]
+
+
+@kernel
+def narrow(arguments: int, task: int, scratch: int) -> None:
+    x, x_stride, rows, width, y, y_stride = words(arguments, 6)
+    for row in rows_of(task, rows):
+        source, target = floats(x + 4 * row * x_stride), y + 4 * row * y_stride
+        for index in range(width):
+            write(BFLOAT16, target, index, source[index])
 
 
 @kernel

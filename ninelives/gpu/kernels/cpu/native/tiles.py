@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ninelives.gpu.kernels.cpu.encoding import BFLOAT16, FLOAT16, FLOAT32
+from ninelives.gpu.kernels.cpu.encoding import BFLOAT16, FLOAT16, FLOAT32, PAIRS
 from ninelives.gpu.kernels.cpu.native.language import (
     F32,
     I16,
@@ -21,6 +21,7 @@ from ninelives.gpu.kernels.cpu.native.language import (
     TARGET,
     Builder,
     Value,
+    call,
     emit_prefetch,
     primitive,
 )
@@ -33,6 +34,7 @@ PANEL = 2 * LANES
 SQUARE = 8  # the side of a block that is transposed in registers
 
 _SIZES = {FLOAT32: 4, BFLOAT16: 2, FLOAT16: 2}
+_PANEL_KINDS = [*_SIZES, *[PAIRS] * TARGET.tiles.has_pairs]
 Steps = Callable[[Value], Iterable[Sequence[Value]]]  # emits one turn of a loop: each input's weights
 
 
@@ -85,6 +87,7 @@ def accumulate(
     depth: Value,
     weights_at: Steps,
     inputs_per_turn: int = 1,
+    multiply_add: Callable[..., Value] = fma,
 ) -> None:
     """Emit the loop. `inputs` are the rows' addresses and `homes` those of their sums, stored in order."""
     pointers = [[b.inttoptr(home, VF32.as_pointer()) for home in row] for row in homes]
@@ -100,9 +103,16 @@ def accumulate(
             for row, totals in zip(rows, sums, strict=True):
                 x = splat(b, b.load(b.gep(row, [k])))
                 for total, weight in zip(totals, weights, strict=True):
-                    b.store(fma(b, x, weight, b.load(total)), total)
+                    b.store(multiply_add(b, x, weight, b.load(total)), total)
     for total, pointer in pairs:
         b.store(b.load(total), pointer, align=4)
+
+
+def _add_pairs(b: Builder, x: Value, weights: Value, sums: Value) -> Value:
+    """Each lane of `x` and `weights` holds two bf16 values, and both products join that lane's chain."""
+    return call(
+        b, "llvm.x86.avx512bf16.dpbf16ps.512", VF32, sums, b.bitcast(x, VI32), b.bitcast(weights, VI32)
+    )
 
 
 def _panel_reader(b: Builder, kind: int, panel: Value, ahead: Value, pace: Value) -> Steps:
@@ -126,10 +136,13 @@ def panel_tile(
     sums: Value, resume: Value, ahead: Value, pace: Value,
 ) -> None:  # fmt: skip
     """Multiply rows by a panel into sums[rows][PANEL], while prefetching `pace` bytes a step from `ahead`."""
-    for known_kind, known_rows in each_shape(b, kind, list(_SIZES), rows, MATMUL_ROWS):
+    for known_kind, known_rows in each_shape(b, kind, _PANEL_KINDS, rows, MATMUL_ROWS):
         inputs = [plus(b, x, I64(r), x_step) for r in range(known_rows)]
         homes = [[b.add(sums, I64(4 * (r * PANEL + v * LANES))) for v in range(2)] for r in range(known_rows)]
-        accumulate(b, inputs, homes, resume, depth, _panel_reader(b, known_kind, panel, ahead, pace))
+        read_as, multiply_add = (FLOAT32, _add_pairs) if known_kind == PAIRS else (known_kind, fma)
+        accumulate(
+            b, inputs, homes, resume, depth, _panel_reader(b, read_as, panel, ahead, pace), 1, multiply_add
+        )
 
 
 def _page_reader(
