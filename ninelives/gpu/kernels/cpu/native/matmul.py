@@ -21,7 +21,7 @@ from ninelives.gpu.kernels.cpu.native.language import (
     words,
 )
 from ninelives.gpu.kernels.cpu.native.quantised import SHORT_ROWS, short_tile, widen
-from ninelives.gpu.kernels.cpu.native.tiles import MATMUL_ROWS, PANEL, SQUARE, panel_tile, transpose
+from ninelives.gpu.kernels.cpu.native.tiles import MATMUL_ROWS, PANEL, SQUARE, panel_tile, row_tile, transpose
 from ninelives.gpu.kernels.cpu.native.vectors import LANES, gated, load, store, store_first
 
 _STRETCH = 1024  # inputs; this much of a panel stays in cache while a block's tiles pass over it
@@ -78,24 +78,21 @@ def _multiply(matrix: int, panel: int, rows: int, x: int, x_step: int, sums: int
     first, step, kind, depth, group, scales, groups = words(matrix, 7)
     row_bytes, tiles = PANEL * bits_of_kind(kind) // 8, (rows + MATMUL_ROWS - 1) // MATMUL_ROWS
     stretches, start = (depth + _STRETCH - 1) // _STRETCH, 0
-    distance = _NEAR_BYTES if rows == 1 and kind < FP8 else _FAR_BYTES
     while start < depth:
         weights, tile_kind, resume = first + panel * step + start * row_bytes, kind, start > 0
         if kind < FP8:
             count = min((depth + stretches - 1) // stretches, depth - start)
             # Several tiles share the fetching of the next stretch, so that memory works while they compute.
-            ahead, pace = (
-                weights + (distance if tiles == 1 else count * row_bytes),
-                (row_bytes + tiles - 1) // tiles,
-            )
+            ahead = weights + (_FAR_BYTES if tiles == 1 else count * row_bytes)
+            pace = (row_bytes + tiles - 1) // tiles
         else:
             count = min(WIDENED_INPUTS, group - start % group, depth - start)
             at = scales + panel * step + (0 if groups else 4 * PANEL * (start // group))
             if rows <= SHORT_ROWS and not groups:
-                short_tile(kind, rows, x + 4 * start, x_step, weights, count, sums, resume, at, distance)
+                short_tile(kind, rows, x + 4 * start, x_step, weights, count, sums, resume, at, _FAR_BYTES)
                 start += count
                 continue
-            widen(kind, weights, count, at, groups + 4 * start if groups else 0, widened, distance)
+            widen(kind, weights, count, at, groups + 4 * start if groups else 0, widened, _FAR_BYTES)
             weights, tile_kind, ahead, pace = widened, FLOAT32, widened, 0
         for tile in range(tiles):
             low, high = rows * tile // tiles, rows * (tile + 1) // tiles
@@ -123,7 +120,24 @@ def matmul(arguments: int, task: int, scratch: int) -> None:
     sums, size = scratch + 4 * WIDENED_INPUTS * PANEL, (last - first) * PANEL
     for member in range(members if size else 0):
         own, homes = matrix + 8 * MATRIX_WORDS * member, sums + 4 * member * size
-        _multiply(own, panel, last - first, x + 4 * first * x_stride, 4 * x_stride, homes, scratch)
+        weights, step, kind, depth = words(own, 4)
+        weights, inputs = weights + panel * step, x + 4 * first * x_stride
+        # One row needs no blocking, and memory would stand idle while that was worked out.
+        if size == PANEL and kind < FP8:
+            row_tile(
+                kind,
+                1,
+                inputs,
+                0,
+                weights,
+                depth,
+                homes,
+                False,
+                weights + _NEAR_BYTES,
+                PANEL * bits_of_kind(kind) // 8,
+            )
+        else:
+            _multiply(own, panel, last - first, inputs, 4 * x_stride, homes, scratch)
         bias = ints(own)[MATRIX_WORDS - 1]
         for index in range(0, size if bias else 0, LANES):
             term = load(floats(bias), panel * PANEL + index % PANEL)

@@ -140,19 +140,27 @@ def _panel_reader(b: Builder, kind: int, panel: Value, ahead: Value, pace: Value
     return weights_at
 
 
-@primitive(types.void, *[INT] * 7, types.boolean, INT, INT)
-def panel_tile(
-    b: Builder, kind: Value, rows: Value, x: Value, x_step: Value, panel: Value, depth: Value,
-    sums: Value, resume: Value, ahead: Value, pace: Value,
-) -> None:  # fmt: skip
-    """Multiply rows by a panel into sums[rows][PANEL], while prefetching `pace` bytes a step from `ahead`."""
-    for known_kind, known_rows in each_shape(b, kind, _PANEL_KINDS, rows, MATMUL_ROWS):
-        inputs = [plus(b, x, I64(r), x_step) for r in range(known_rows)]
-        homes = [[b.add(sums, I64(4 * (r * PANEL + v * LANES))) for v in range(2)] for r in range(known_rows)]
-        read_as, multiply_add = (FLOAT32, _add_pairs) if known_kind == PAIRS else (known_kind, fma)
-        accumulate(
-            b, inputs, homes, resume, depth, _panel_reader(b, read_as, panel, ahead, pace), 1, multiply_add
-        )
+def _panel_tile(most_rows: int) -> Callable[..., None]:
+    """Multiplies rows by a panel into sums[rows][PANEL], prefetching `pace` bytes a step from `ahead`."""
+
+    def panel_tile(
+        b: Builder, kind: Value, rows: Value, x: Value, x_step: Value, panel: Value, depth: Value,
+        sums: Value, resume: Value, ahead: Value, pace: Value,
+    ) -> None:  # fmt: skip
+        for known_kind, known_rows in each_shape(b, kind, _PANEL_KINDS, rows, most_rows):
+            inputs = [plus(b, x, I64(r), x_step) for r in range(known_rows)]
+            homes = [
+                [b.add(sums, I64(4 * (r * PANEL + v * LANES))) for v in range(2)] for r in range(known_rows)
+            ]
+            read_as, multiply_add = (FLOAT32, _add_pairs) if known_kind == PAIRS else (known_kind, fma)
+            reader = _panel_reader(b, read_as, panel, ahead, pace)
+            accumulate(b, inputs, homes, resume, depth, reader, multiply_add=multiply_add)
+
+    return primitive(types.void, *[INT] * 7, types.boolean, INT, INT)(panel_tile)
+
+
+panel_tile = _panel_tile(MATMUL_ROWS)
+row_tile = _panel_tile(1)
 
 
 def _page_reader(
