@@ -16,8 +16,9 @@ class RestartBudget:
         self.spent += 1
         return True
 
-    def refill(self) -> None:
-        self.spent = 0
+    def refill(self, at_least: int | None = None) -> None:
+        """To the full, or only until so many restarts are left."""
+        self.spent = 0 if at_least is None else min(self.spent, self.limit - at_least)
 
 
 class RateLimit:

@@ -39,6 +39,7 @@ from ninelives.messages import (
 from ninelives.scheduler.scheduler import MAX_ADMISSIONS_PER_STEP
 
 MAX_RESTARTS = 5  # in a row, with no useful step
+CONTROL_TRIES = 2  # restarts left after a conviction, so that one stray kill then is not the last straw
 CALM_S = 60.0  # an idle worker that lives this long has done all that was asked of it
 MAX_OPEN_INCIDENTS = 32
 
@@ -287,6 +288,8 @@ class Core:
             self._give_up(
                 f"The engine gave up after {MAX_RESTARTS} restarts with no useful step ({cause}: {detail})."
             )
+        if conviction:
+            self._budget.refill(at_least=CONTROL_TRIES)
         return self._phase != "failed"
 
     def _new_epoch(self, cause: str, detail: str) -> None:

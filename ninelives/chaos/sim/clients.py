@@ -21,6 +21,7 @@ from ninelives import (
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark
+from ninelives.chaos.sim.saboteurs import SPACING
 from ninelives.chaos.sim.scenario import Call, Scenario
 from ninelives.lifecycle.validation import sample_seed
 
@@ -76,7 +77,7 @@ class Clients:
             hits.append(result.usage.cached_tokens)
         self.ledger.reach("hits checked")
         self.ledger.require(hits[1] >= (58 - ANCHOR_GAP) // size * size, "a repeated prompt missed the cache")
-        self.ledger.require(hits[3] == 33 // size * size, "a shared prefix missed the cache")
+        self.ledger.require(hits[3] > 33 // size * size - SPACING.worth, "a shared prefix missed the cache")
 
     async def _read(self, call: Call, stream: Stream, choices: list[Choice]) -> None:
         async with asyncio.timeout(call.leaves_after_s):

@@ -57,8 +57,8 @@ class Storm:
 
     def _may_strike(self) -> bool:
         """At most one stray fault falls into a recovery, and only once the last has shown itself."""
-        worker = self._worker()
-        is_pending = self._saboteurs.armed or self._machine.bad_starts or not (worker and worker.is_running)
+        is_dying = not self._worker() or not all(one.is_running for one in self._machine.workers.values())
+        is_pending = self._saboteurs.armed or self._machine.bad_starts or is_dying
         is_sick = self._saboteurs.sick_epoch == self._tree.core.epoch.number
         return not is_pending and not is_sick and self._unrecovered() <= 1
 
@@ -91,7 +91,7 @@ class Storm:
                 self._ledger.note("the last reply comes again")
                 self._ledger.reach("stale reply")
                 worker.reply(worker.last_reply)
-            case 6:
+            case 6 if self._may_strike():
                 for spare in self._tree.status().spares:
                     self._ledger.provoked.update(["spare lost", "worker failed to start"])  # if promoted
                     machine.workers[spare.pid].kill()
