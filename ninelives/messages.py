@@ -158,6 +158,13 @@ class WorkerLost(Message, frozen=True):
 # Requests to a core
 
 
+class Hints(Record, frozen=True):
+    """Where later prompts are expected to leave this one, so that state is worth saving. 0 is unknown."""
+
+    anchor: int = 0  # the conversation's next turn
+    preamble: int = 0  # other conversations with the same system prompt
+
+
 class Job(Record, frozen=True):
     """A request as it stands now: all that a core needs to carry on with it."""
 
@@ -169,7 +176,7 @@ class Job(Record, frozen=True):
     score_from: int
     sampling: Sampling
     salt: str
-    anchor: int = 0  # where the conversation's next turn is expected to leave this prompt; 0 if unknown
+    hints: Hints = Hints()
 
 
 class Submit(Message, frozen=True):
@@ -246,8 +253,8 @@ class Application(Record, frozen=True):
     max_length: int
     max_cached: int  # a hit must stop here
     salt: str
-    prompt_length: int = 0  # this and the anchor say where checkpoints of recurrent state are worth taking
-    anchor: int = 0
+    prompt_length: int = 0
+    hints: Hints = Hints()
 
 
 class Reserve(CoreMessage, frozen=True):

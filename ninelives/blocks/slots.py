@@ -35,7 +35,7 @@ class Holding:
     claims: dict[int, bytes]  # the landmarks that it has yet to make, by position, the most valuable first
     kept: list[bytes]  # the landmarks that it wants, whoever makes them
     hit: bytes | None
-    branch: bytes | None
+    branches: list[bytes]  # those of its landmarks that other conversations share
     trail: bytes | None = None
     spares: list[bytes] = field(default_factory=list)
     saves: dict[int, int] = field(default_factory=dict)  # slots being written, by position
@@ -77,9 +77,12 @@ class Slots:
         size = self._page_size
         while matched < min(len(path), application.max_cached // size) and path[matched] in self._paths:
             matched += 1
-        branch = matched if (matched - hit) * size >= self.spacing.worth else 0
+        shared = (matched, min(application.hints.preamble // size, len(path)))
+        branches = [page for page in shared if (page - hit) * size >= self.spacing.worth]
         pages = [
-            page for page in dict.fromkeys([*self._landmarks(application), branch]) if 0 < page <= len(path)
+            page
+            for page in dict.fromkeys([*self._landmarks(application), *branches])
+            if 0 < page <= len(path)
         ]
         claims = {page * size: path[page - 1] for page in pages if page > hit}
         claims = {at: one for at, one in claims.items() if one not in self._claimed}
@@ -92,12 +95,12 @@ class Slots:
         self._touch([*kept, found] if found else kept)
         self._claimed.update(claims.values())
         self._paths.update(path)
-        shared = path[branch - 1] if branch else None
-        return Holding(self._take(), source, application.prompt_length, path, claims, kept, found, shared)
+        forks = [path[page - 1] for page in branches]
+        return Holding(self._take(), source, application.prompt_length, path, claims, kept, found, forks)
 
     def _landmarks(self, application: Application) -> list[int]:
         """In pages. An anchor near the prompt's end serves a repeat of the prompt too."""
-        end, anchor = application.prompt_length - 1, application.anchor
+        end, anchor = application.prompt_length - 1, application.hints.anchor
         if not anchor:
             positions = [end]
         elif end - anchor < self.spacing.worth:
@@ -146,7 +149,7 @@ class Slots:
         if position in holding.claims:
             self._claimed.remove(holding.claims.pop(position))
             checkpoints.touch(digest, Kind.LANDMARK)
-            if digest == holding.branch:
+            if digest in holding.branches:
                 checkpoints.branches.add(digest)
             if holding.hit and holding.hit not in holding.kept:
                 checkpoints.touch(holding.hit, Kind.SPARE)  # its conversation has moved on

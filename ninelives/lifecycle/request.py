@@ -59,7 +59,7 @@ class Request:
             score_from=1 + len(self.prompt_scores) if scoring else len(valid.prompt),
             sampling=valid.sampling,
             salt=valid.salt,
-            anchor=valid.anchor,
+            hints=valid.hints,
         )
 
     def handle(self, event: RequestEvent, now: float) -> None:

@@ -18,12 +18,13 @@ from ninelives.lifecycle.options import (
     Options,
     read_options,
 )
-from ninelives.messages import Sampling
-from ninelives.text.anchor import kept_by_next_turn, shared_length
+from ninelives.messages import Hints, Sampling
+from ninelives.text.anchor import kept_by_later_prompts, shared_length
 from ninelives.text.chat import render_chat
 from ninelives.text.tokenizer import Tokenizer
 
 MAX_BIAS = 100.0
+_NO_HINTS = Hints()
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -41,7 +42,7 @@ class ValidRequest:
     skip_special_tokens: bool
     priority: int
     salt: str
-    anchor: int
+    hints: Hints
 
     @property
     def held_values(self) -> int:
@@ -57,7 +58,7 @@ class Validator:
     def __init__(self, deployment: Deployment, tokenizer: Tokenizer, generation: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._capacity = deployment.capacity
-        self._needs_anchors = deployment.capacity.num_slots > 0 and deployment.settings.enable_prefix_caching
+        self._needs_hints = deployment.capacity.num_slots > 0 and deployment.settings.enable_prefix_caching
         self._max_length = deployment.worker.max_length
         self._vocab_size = deployment.worker.model.vocab_size
         self._max_logprobs = deployment.settings.max_logprobs
@@ -92,11 +93,12 @@ class Validator:
             variables=options.chat_template_kwargs,
         )
         special = bool(options.add_special_tokens)
-        prompt, anchor = self._tokens(text, "messages", special), 0
-        if self._needs_anchors:
-            kept = kept_by_next_turn(self._tokenizer.template, messages, text, options.chat_template_kwargs)
-            anchor = shared_length(prompt, tuple(self._tokenizer.encode(kept, add_special_tokens=special)))
-        return self._choices([prompt], options, anchor)
+        prompt = self._tokens(text, "messages", special)
+        if not self._needs_hints:
+            return self._choices([prompt], options)
+        starts = kept_by_later_prompts(self._tokenizer.template, messages, text, options.chat_template_kwargs)
+        encoded = (tuple(self._tokenizer.encode(start, add_special_tokens=special)) for start in starts)
+        return self._choices([prompt], options, Hints(*(shared_length(prompt, start) for start in encoded)))
 
     def _options(self, values: Mapping[str, Any]) -> Options:
         options = read_options(self._defaults | {name: v for name, v in values.items() if v is not None})
@@ -152,7 +154,7 @@ class Validator:
         )
 
     def _choices(
-        self, prompts: Iterable[tuple[int, ...]], options: Options, anchor: int = 0
+        self, prompts: Iterable[tuple[int, ...]], options: Options, hints: Hints = _NO_HINTS
     ) -> list[ValidRequest]:
         eos = frozenset() if options.ignore_eos else self._eos
         sampling = self._sampling(options, eos)
@@ -173,7 +175,7 @@ class Validator:
                 skip_special_tokens=options.skip_special_tokens,
                 priority=options.priority,
                 salt=options.cache_salt,
-                anchor=anchor,
+                hints=hints,
             )
             for prompt in prompts
             for sample in range(options.n)

@@ -39,7 +39,7 @@ class Sequence:
         # Logits come from the position before, so that one is computed even if it is cached.
         first_wanted = job.score_from if job.score_from < job.prompt_length else len(job.tokens)
         return Application(
-            self.lease, job.tokens, job.max_length, first_wanted - 1, job.salt, job.prompt_length, job.anchor
+            self.lease, job.tokens, job.max_length, first_wanted - 1, job.salt, job.prompt_length, job.hints
         )
 
     def open(self, cached_tokens: int, slots: tuple[int, ...]) -> Opening:

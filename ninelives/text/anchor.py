@@ -1,4 +1,4 @@
-"""Finds where a conversation's next turn will leave this turn's prompt.
+"""Finds where later chat prompts will leave this one.
 
 Some templates drop earlier reasoning, so the next prompt diverges before this one ends: a few tokens before
 it, or at the start of a whole tool loop. Recurrent state can resume there only if it was saved there.
@@ -6,6 +6,7 @@ it, or at the start of a whole tool loop. Recurrent state can resume there only 
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from ninelives.errors import InvalidRequest
@@ -15,21 +16,22 @@ from ninelives.text.tokenizer import Template
 _NEXT_TURN = ({"role": "assistant", "content": "a"}, {"role": "user", "content": "b"})
 
 
-def kept_by_next_turn(
+def kept_by_later_prompts(
     template: Template | None, messages: Any, prompt: str, variables: Mapping[str, Any]
-) -> str:
-    """The start of `prompt` that the next user turn will repeat. It is empty if there is no telling."""
-    try:
-        later = render_chat(
-            template,
-            [*messages, *_NEXT_TURN],
-            add_generation_prompt=True,
-            continue_final_message=False,
-            variables=variables,
-        )
-    except InvalidRequest:
-        return ""
-    return prompt[: shared_length(prompt, later)]
+) -> tuple[str, str]:
+    """The starts of `prompt` that the next turn, and a new conversation, will repeat. Empty if unknown."""
+
+    def kept_by(later: list[Any]) -> str:
+        try:
+            text = render_chat(
+                template, later, add_generation_prompt=True, continue_final_message=False, variables=variables
+            )
+        except InvalidRequest:
+            return ""
+        return prompt[: shared_length(prompt, text)]
+
+    system = takewhile(lambda message: message["role"] == "system", messages)
+    return kept_by([*messages, *_NEXT_TURN]), kept_by([*system, _NEXT_TURN[-1]])
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:

@@ -1,5 +1,5 @@
 from ninelives.blocks.pool import BlockPool
-from ninelives.messages import Application, Commit, Release, Reserve, Retire
+from ninelives.messages import Application, Commit, Hints, Release, Reserve, Retire
 from ninelives.specs.capacity import Capacity
 
 
@@ -8,7 +8,7 @@ def make_pool(slots):
 
 
 def apply(lease, length, anchor=0):
-    return Application(lease, tuple(range(lease, lease + length)), 500, length - 1, "", length, anchor)
+    return Application(lease, tuple(range(lease, lease + length)), 500, length - 1, "", length, Hints(anchor))
 
 
 def saved(row):

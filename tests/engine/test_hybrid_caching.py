@@ -126,3 +126,14 @@ async def test_many_conversations_and_their_system_prompt_outlast_one_another(hy
             chats[user].append({"role": "assistant", "content": "ok"})
             assert result.usage.cached_tokens > before.get(user, 300 if user > 1 else 0) - 64
             before[user] = len(result.prompt_token_ids)
+
+
+async def test_a_second_conversation_hits_the_system_prompt_that_the_first_never_left(hybrid):
+    system, reply = {"role": "system", "content": words(0, 300)}, {"role": "assistant", "content": "ok"}
+    one, two, other = ({"role": "user", "content": words(seed, 200)} for seed in (1, 2, 3))
+    async with open_engine(hybrid, **FLAGS) as engine:
+        for messages in ([system, one], [system, one, reply, two], [system, other]):
+            result = await engine.chat(messages, **OPTIONS)
+        cold = await engine.chat([system, other], cache_salt="cold", **OPTIONS)
+    assert result.usage.cached_tokens > 300 - 64
+    assert result.logprobs == cold.logprobs

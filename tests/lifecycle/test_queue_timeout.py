@@ -9,10 +9,10 @@ from ninelives.chaos.sim.clock import VirtualLoop
 from ninelives.lifecycle.stream import MIN_REQUEUED_S
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.lifecycle.validation import ValidRequest
-from ninelives.messages import Admission, Deliver, Recall, Sampling
+from ninelives.messages import Admission, Deliver, Hints, Recall, Sampling
 from ninelives.text.tokenizer import byte_tokenizer
 
-VALID = ValidRequest((1,), 0, 9, Sampling(), frozenset(), (), False, True, 0, "", 0)
+VALID = ValidRequest((1,), 0, 9, Sampling(), frozenset(), (), False, True, 0, "", Hints())
 
 
 async def wait_in_vain(events):

@@ -22,7 +22,7 @@ from ninelives.core.supervisor import MAX_RESTARTS
 from ninelives.engine import Engine, Validate
 from ninelives.errors import NinelivesError
 from ninelives.lifecycle.validation import ValidRequest
-from ninelives.messages import Incident, Message
+from ninelives.messages import Hints, Incident, Message
 from ninelives.observe.recorder import Recorder
 from ninelives.text.tokenizer import byte_tokenizer
 from ninelives.tree import Tree
@@ -39,7 +39,8 @@ class _SimulatedEngine(Engine):
     async def _prepare(self, validate: Validate, is_small: bool) -> list[ValidRequest]:
         await asyncio.sleep(PREPARE_S)  # in place of a thread
         return [
-            dataclasses.replace(valid, anchor=max(0, len(valid.prompt) - ANCHOR_GAP)) for valid in validate()
+            dataclasses.replace(valid, hints=Hints(max(0, len(valid.prompt) - ANCHOR_GAP)))
+            for valid in validate()
         ]
 
 
