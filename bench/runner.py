@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 
 from ninelives.config.files import read_model
 from ninelives.gpu.worker.runner import Runner, warm_up
-from ninelives.messages import Opening, Plan, Row, Sampling
+from ninelives.messages.steps import Opening, Plan, Row, Sampling
 from ninelives.specs.worker import WorkerSpec
 
 PAGE_SIZE = 16

@@ -8,21 +8,16 @@ from typing import Any
 
 import anyio
 import anyio.to_thread
-from msgspec.structs import replace
 
-from ninelives.config import files
-from ninelives.config.memory import machine_memory
-from ninelives.config.resolve import Deployment, choose_kernels, resolve
+from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
-from ninelives.errors import StartupError
-from ninelives.gpu.process import Processes
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import Result
 from ninelives.lifecycle.stream import Stream
 from ninelives.lifecycle.validation import Validator, ValidRequest
-from ninelives.observe.log import log
 from ninelives.observe.status import Status
-from ninelives.text.tokenizer import Tokenizer, byte_tokenizer, has_tokenizer, load_tokenizer
+from ninelives.startup import start_tree
+from ninelives.text.tokenizer import Tokenizer
 from ninelives.tree import Tree
 
 Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
@@ -127,43 +122,10 @@ async def open_engine(
     model: str, settings: EngineSettings, worker_command: Sequence[str] = WORKER_COMMAND
 ) -> AsyncIterator[Engine]:
     """`Engine.open`, for the commands. The chaos harness hands in a worker of its own."""
-    processes = Processes(*worker_command, choose_kernels(settings))
-    try:
-        processes.launch_early()
-        deployment, tokenizer, generation = await anyio.to_thread.run_sync(
-            _read_files, model, settings, abandon_on_cancel=True
-        )
-        for notice in deployment.notices:
-            log.warning(notice)
-        tree = Tree(deployment, tokenizer, processes.launch)
-        try:
-            engine = Engine(deployment, tokenizer, generation, tree)
-            await tree.start()
-            yield engine
-        finally:
-            tree.close()
-    finally:
-        await processes.aclose()
-
-
-def _read_files(model: str, settings: EngineSettings) -> tuple[Deployment, Tokenizer, dict[str, Any]]:
-    """The weights come last, so that whatever can be refused is refused before a long download."""
-    folder = files.fetch(model, settings, files.SMALL_FILES)
-    spec, generation = files.read_model(folder)
-    deployment = resolve(model, folder, spec, settings, machine_memory())
-    text_folder = folder
-    if settings.tokenizer:
-        text_folder = files.fetch(settings.tokenizer, replace(settings, revision=None), files.SMALL_FILES)
-    if settings.load_format == "dummy" and not settings.tokenizer and not has_tokenizer(folder):
-        deployment.notices.append("The model has no tokenizer, so each byte of a text is one token.")
-        tokenizer, eos = byte_tokenizer(), None
-    else:
-        tokenizer, eos = load_tokenizer(text_folder)
-    generation["eos_token_id"].append(eos)
-    everything = files.SMALL_FILES + files.WEIGHT_FILES
-    if settings.load_format != "dummy" and files.fetch(model, settings, everything) != folder:
-        raise StartupError(f"{model} changed on the hub while it was being fetched; start again.")
-    return deployment, tokenizer, generation
+    async with start_tree(model, settings, worker_command) as (tree, prepared):
+        engine = Engine(*prepared, tree)
+        await tree.start()
+        yield engine
 
 
 def _is_small(value: object, depth: int = 0) -> bool:

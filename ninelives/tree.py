@@ -16,7 +16,9 @@ from ninelives.gpu.keeper import Worker, WorkerKeeper
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.lifecycle.validation import ValidRequest
-from ninelives.messages import GaveUp, Message, Starting, WorkerReady
+from ninelives.messages.base import Message
+from ninelives.messages.requests import GaveUp
+from ninelives.messages.workers import Starting, WorkerReady
 from ninelives.observe.log import log
 from ninelives.observe.metrics import Metrics
 from ninelives.observe.recorder import Recorder

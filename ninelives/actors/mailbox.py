@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ninelives.errors import InvariantError
-from ninelives.messages import Message
+from ninelives.messages.base import Message
 
 Handler = Callable[[Message], Iterable[Message]]
 """An actor's `handle`: it takes one message and returns the messages that it sends."""

@@ -9,18 +9,17 @@ import msgspec
 from ninelives.blocks.pages import Pages
 from ninelives.blocks.prefixes import page_digests, root_digest
 from ninelives.blocks.slots import Holding, Slots
-from ninelives.messages import (
+from ninelives.messages.base import Message
+from ninelives.messages.scheduling import (
     Application,
     Commit,
-    Message,
     Release,
     Reserve,
     Reserved,
     Retire,
     Revoked,
-    Row,
-    Want,
 )
+from ninelives.messages.steps import Row
 from ninelives.specs.capacity import Capacity
 
 AUDITED_PAGES_PER_STEP = 256  # an idle pool is audited once enough steps have passed to pay for it
@@ -55,6 +54,7 @@ class BlockPool:
     accepts = (Reserve, Retire, Release)
 
     def __init__(self, epoch: int, capacity: Capacity, *, prefix_caching: bool) -> None:
+        self.surpluses = 0  # wants for fewer pages than the lease held, as after rejected drafts
         self._epoch = epoch
         self._capacity = capacity
         self._prefix_caching = prefix_caching
@@ -101,7 +101,7 @@ class BlockPool:
         rows: list[Row] = []
         missing = 0
         for want in message.wants:
-            lease, pages = self._leases.get(want.lease), self._capacity.pages_for(want.end)
+            lease, pages = self._leases.get(want.lease), self._capacity.pages_for(want.end + want.slack)
             if lease is None or pages > lease.peak_pages:
                 limit = lease.peak_pages if lease else 0
                 effects.append(
@@ -110,8 +110,12 @@ class BlockPool:
             elif pages - len(lease.pages) > self._pages.available:
                 missing += pages - len(lease.pages)
             else:
-                rows.append(self._grow(lease, want, pages))
-        firsts = [] if missing else self._admit(message.applications, message.spare_tokens)
+                self.surpluses += pages < len(lease.pages)
+                rows.append(Row(want.lease, want.start, want.end, self._grow(lease, pages), (), want.slack))
+        firsts = [] if missing else self._admit(message)
+        if not missing and (wishes := {want.lease: want.drafts for want in message.wants if want.drafts}):
+            spare_tokens = message.spare_tokens - sum(row.end - row.start for row in firsts)
+            rows = self._with_drafts(rows, wishes, spare_tokens)
         slots = {}
         for row in firsts:
             if holding := self._leases[row.lease].holding:
@@ -124,26 +128,40 @@ class BlockPool:
 
     def _with_saves(self, row: Row) -> Row:
         holding = self._leases[row.lease].holding
-        saves = holding and self._slots.plan_saves(holding, row.start, row.end)
+        saves = holding and self._slots.plan_saves(holding, row.start, row.reach)
         return msgspec.structs.replace(row, saves=saves) if saves else row
 
-    def _grow(self, lease: Lease, want: Want, pages: int) -> Row:
-        """Hold at least so many pages. Holding more already is legal."""
+    def _with_drafts(self, rows: list[Row], wishes: dict[int, int], spare_tokens: int) -> list[Row]:
+        """Share the tokens evenly, since a row's first draft is the likeliest to be accepted."""
+        size, share, granted = self._capacity.page_size, spare_tokens // len(wishes), []
+        for row in rows:
+            lease = self._leases[row.lease]
+            room = min(len(lease.pages) + self._pages.available, lease.peak_pages) * size - row.reach
+            if drafts := min(wishes.get(row.lease, 0), share, room):
+                pages = row.new_pages + self._grow(lease, self._capacity.pages_for(row.reach + drafts))
+                row = Row(row.lease, row.start, row.end, pages, (), row.slack, drafts)
+            granted.append(row)
+        return granted
+
+    def _grow(self, lease: Lease, pages: int) -> tuple[int, ...]:
+        """Hold at least so many pages, and return the new ones. Holding more already is legal."""
         if pages <= len(lease.pages):
-            return Row(want.lease, want.start, want.end, ())
+            return ()
         taken = tuple(self._pages.take() for _ in range(pages - len(lease.pages)))
         lease.pages += taken
-        return Row(want.lease, want.start, want.end, taken)
+        return taken
 
-    def _admit(self, applications: list[Application], spare_tokens: int) -> list[Row]:
-        rows = []
-        for application in applications:
-            lease = self._open(application) if spare_tokens else None
+    def _admit(self, message: Reserve) -> list[Row]:
+        rows: list[Row] = []
+        spare_tokens = message.spare_tokens
+        for application in message.applications:
+            fits = spare_tokens >= (1 if message.may_chunk else len(application.tokens))
+            lease = self._open(application) if fits else None
             if lease is None:
                 break
             start = len(lease.pages) * self._capacity.page_size
             end = min(len(application.tokens), start + spare_tokens)
-            self._grow(lease, Want(application.lease, start, end), self._capacity.pages_for(end))
+            self._grow(lease, self._capacity.pages_for(end))
             rows.append(Row(application.lease, start, end, tuple(lease.pages)))
             spare_tokens -= end - start
         return rows

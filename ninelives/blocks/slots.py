@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from ninelives.blocks.checkpoints import Checkpoints, Kind
 from ninelives.errors import InvariantError
-from ninelives.messages import Application
+from ninelives.messages.scheduling import Application
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Holding:
     kept: list[bytes]  # the landmarks that it wants, whoever makes them
     hit: bytes | None
     branches: list[bytes]  # those of its landmarks that other conversations share
+    horizon: int = 0  # saves are planned up to this position
     trail: bytes | None = None
     spares: list[bytes] = field(default_factory=list)
     saves: dict[int, int] = field(default_factory=dict)  # slots being written, by position
@@ -110,8 +111,9 @@ class Slots:
         return [position // self._page_size for position in positions]
 
     def plan_saves(self, holding: Holding, start: int, end: int) -> tuple[tuple[int, int], ...]:
-        """Lend slots for the checkpoints that a row passes, as far as there are any."""
-        size = self._page_size
+        """Lend slots for the checkpoints that a row may be the first to pass, as far as there are any."""
+        size, start = self._page_size, max(start, holding.horizon)
+        end = holding.horizon = max(start, end)
         if end // size == start // size:
             return ()
         is_output = end > holding.prompt_length

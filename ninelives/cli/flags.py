@@ -1,6 +1,7 @@
 """Makes command-line flags from a settings struct."""
 
 import argparse
+import json
 import re
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
@@ -67,6 +68,8 @@ def _parsing(described: inspect.Type) -> dict[str, Any]:
             return {"type": float, "metavar": "X"}
         case inspect.LiteralType():
             return {"choices": described.values}
+        case inspect.DictType():
+            return {"type": json.loads, "metavar": "JSON"}
         case inspect.VarTupleType():
             return {"nargs": "+", "metavar": "TEXT"}
     return {"metavar": "TEXT"}

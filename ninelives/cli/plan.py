@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     read_flags(arguments, ServerSettings)
     settings = read_flags(arguments, EngineSettings)
     folder = files.fetch(model, settings, ["config.json"])
-    spec, _ = files.read_model(folder)
+    spec, _ = files.read_model(folder, settings)
     size = arguments.device_memory
     memory = Memory(size, size, is_dedicated=True) if size else machine_memory()
     plan = describe(resolve(model, folder, spec, settings, memory), memory)

@@ -84,7 +84,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_model(folder: Path) -> tuple[ModelSpec, dict[str, Any]]:
+def read_model(folder: Path, settings: EngineSettings | None = None) -> tuple[ModelSpec, dict[str, Any]]:
     """Return the model's spec, and its generation settings with every end-of-text id in `eos_token_id`."""
     raw = read_json(folder / "config.json")
     check_architecture(raw)

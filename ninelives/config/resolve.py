@@ -5,14 +5,16 @@ from pathlib import Path
 
 import msgspec
 
+from ninelives.config.backend import choose_kernels, default_step_tokens, fit_to_backend
 from ninelives.config.memory import Memory, format_bytes
 from ninelives.config.pools import Findings, Sizes, size_pools
 from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings, read_settings
+from ninelives.config.speculation import resolve_speculation
 from ninelives.errors import StartupError
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.model import Dtype, ModelSpec
 from ninelives.specs.tensors import weight_bytes
-from ninelives.specs.worker import Backend, WorkerSpec
+from ninelives.specs.worker import WorkerSpec
 
 DEFAULT_STEP_TIMEOUT_S = 300.0
 MAX_HYBRID_PAGE_SIZE = 64  # checkpoints stand at the ends of pages
@@ -44,17 +46,13 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
         return self.settings.served_model_name or (self.model,)
 
 
-def choose_kernels(settings: EngineSettings) -> Backend:
-    return "reference" if settings.kernels == "reference" else "cpu"
-
-
 def resolve(
     model: str, folder: Path, spec: ModelSpec, settings: EngineSettings, memory: Memory
 ) -> Deployment:
     """Raises one StartupError with a sentence for each setting that cannot work."""
     findings = Findings()
-    if settings.kernels in ("triton", "flashinfer"):
-        findings.problems.append(f"The {settings.kernels} kernels are not built yet; use cpu or reference.")
+    speculation = resolve_speculation(settings.speculative_config, spec, findings)
+    spec = msgspec.structs.replace(spec, loads_mtp=speculation is not None and speculation.method == "mtp")
     max_length = settings.max_model_len or spec.max_length
     if not 2 <= max_length <= spec.max_length:
         findings.problems.append(f"--max-model-len is {max_length}; this model takes 2 to {spec.max_length}.")
@@ -71,7 +69,7 @@ def resolve(
             f"A hybrid's prefix cache needs small pages; lower --block-size to {MAX_HYBRID_PAGE_SIZE}."
         )
     step_timeout_s = _step_timeout_s(settings, findings)
-    if findings.problems or not capacity:
+    if not capacity:
         raise StartupError(" ".join(findings.problems))
     worker = WorkerSpec(
         folder=str(folder),
@@ -81,10 +79,14 @@ def resolve(
         page_size=capacity.page_size,
         num_pages=capacity.num_pages,
         max_length=max_length,
-        max_step_tokens=min(settings.max_num_batched_tokens, capacity.longest_log),
+        max_step_tokens=_step_tokens(settings, max_length, capacity, findings),
         num_slots=capacity.num_slots,
         load_format="dummy" if settings.load_format == "dummy" else "safetensors",
+        speculation=speculation,
     )
+    worker = fit_to_backend(worker, settings, findings)
+    if findings.problems:
+        raise StartupError(" ".join(findings.problems))
     return Deployment(
         model=model,
         settings=settings,
@@ -109,6 +111,18 @@ def _fit_context(max_length: int, capacity: Capacity, settings: EngineSettings, 
     else:
         findings.notices.append(f"--max-model-len is lowered to {longest}, because {shortfall}.")
     return longest
+
+
+def _step_tokens(settings: EngineSettings, max_length: int, capacity: Capacity, findings: Findings) -> int:
+    given = settings.max_num_batched_tokens
+    if settings.enable_chunked_prefill:
+        return min(given or default_step_tokens(settings), capacity.longest_log)
+    if given and given < max_length:
+        findings.problems.append(
+            f"Without chunked prefill a step must hold a whole prompt; "
+            f"raise --max-num-batched-tokens to {max_length}."
+        )
+    return min(given or max(max_length, default_step_tokens(settings)), capacity.longest_log)
 
 
 def _max_running(capacity: Capacity, sizes: Sizes, settings: EngineSettings, findings: Findings) -> int:

@@ -49,7 +49,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         Count | None,
         _doc("Most requests that run at once. Default: 256, or what a hybrid's state slots allow."),
     ] = None
-    max_num_batched_tokens: Annotated[Count, _doc("Most tokens in one step.")] = 256
+    max_num_batched_tokens: Annotated[
+        Count | None, _doc("Most tokens in one step. Default: 256 on a CPU, more on a GPU.")
+    ] = None
     max_num_queued_reqs: Annotated[
         Annotated[int, Meta(ge=0)], _doc("Most requests beyond `--max-num-seqs`. More get a 503.")
     ] = 8192
@@ -89,6 +91,41 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     warm_spare: Annotated[bool, _doc("Keep a spare worker with its imports done, to shorten restarts.")] = (
         True
     )
+    speculative_config: Annotated[
+        dict[str, Any] | None,
+        _doc(
+            "Draft and verify: `method` (`mtp` or `ngram`), `num_speculative_tokens`, "
+            "`prompt_lookup_min` and `prompt_lookup_max`."
+        ),
+    ] = None
+    tensor_parallel_size: Annotated[Count, _doc("Ranks that share each layer of one replica.")] = 1
+    enable_expert_parallel: Annotated[bool, _doc("Give each rank whole experts, in place of slices.")] = False
+    data_parallel_size: Annotated[Count, _doc("Replicas of the model, behind one port.")] = 1
+    distributed_executor_backend: Annotated[
+        Literal["mp", "uni", "ray"], _doc("Run the ranks as child processes, or on a Ray cluster.")
+    ] = "mp"
+    model_loader_extra_config: Annotated[
+        dict[str, Any] | None, _doc("`enable_multithread_load` and `num_threads`, for loading weights.")
+    ] = None
+    enforce_eager: Annotated[bool, _doc("Capture no CUDA graphs.")] = False
+    compilation_config: Annotated[
+        dict[str, Any] | None, _doc("`cudagraph_capture_sizes`: the steps to capture, in tokens.")
+    ] = None
+    chat_template: Annotated[str | None, _doc("A template, or its file. Default: the tokenizer's.")] = None
+    chat_template_content_format: Annotated[
+        Literal["auto", "string", "openai"], _doc("Whether the template gets content as text or as parts.")
+    ] = "auto"
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any] | None, _doc("Variables for the chat template. A request's own win.")
+    ] = None
+    enable_auto_tool_choice: Annotated[bool, _doc("Let the model decide whether to call a tool.")] = False
+    tool_call_parser: Annotated[
+        Literal["qwen3_coder", "qwen3_xml", "hermes"] | None, _doc("How the model writes tool calls.")
+    ] = None
+    reasoning_parser: Annotated[
+        Literal["qwen3"] | None, _doc("Report the model's thinking apart from its answer.")
+    ] = None
+    enable_chunked_prefill: Annotated[bool, _doc("Cut long prompts to fit a step's budget.")] = True
 
 
 class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -110,6 +147,12 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
         300.0
     )
     shutdown_timeout: Annotated[SecondsOrZero, _doc("Seconds that SIGTERM waits for open requests.")] = 30.0
+    enable_request_id_headers: Annotated[bool, _doc("Put `X-Request-Id` on replies.")] = False
+    enable_force_include_usage: Annotated[bool, _doc("End every stream with its usage.")] = False
+    reasoning_fields: Annotated[
+        Literal["both", "reasoning", "reasoning_content"],
+        _doc("The names under which a chat carries thinking."),
+    ] = "both"
 
 
 Settings = TypeVar("Settings", EngineSettings, ServerSettings)

@@ -27,6 +27,8 @@ class Epoch:
             max_steps_in_flight=2 if settings.async_scheduling else 1,
             page_size=deployment.capacity.page_size,
             by_priority=settings.scheduling_policy == "priority",
+            drafts=deployment.worker.speculation.drafts if deployment.worker.speculation else 0,
+            chunks_prompts=settings.enable_chunked_prefill,
         )
         self.number = number
         self.scheduler = cast.scheduler(number, policy, step_tokens)

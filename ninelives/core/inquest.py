@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import msgspec
 
 from ninelives.actors.budget import RateLimit
-from ninelives.messages import Conviction, Job
+from ninelives.messages.requests import Conviction, Job
 
 MAX_LONE_CRASHES = 3  # convicts a request whose crashes move from one position to the next
 MAX_CONVICTIONS = 10

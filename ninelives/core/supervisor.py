@@ -15,27 +15,22 @@ from ninelives.core.epoch import Cast, Epoch
 from ninelives.core.inquest import Inquest, Span
 from ninelives.core.throttle import Throttle
 from ninelives.gpu.keeper import WorkerKeeper
-from ninelives.messages import (
+from ninelives.messages.base import CoreMessage, Message
+from ninelives.messages.reports import Incident
+from ninelives.messages.requests import (
     Conviction,
-    CoreMessage,
     Deliver,
     GaveUp,
-    Incident,
     Job,
-    Message,
-    OutOfMemory,
     Output,
-    Plan,
     Recall,
     RequestEvent,
-    Sampling,
     Stalled,
-    StepResult,
     Submit,
     Withdraw,
-    WorkerLost,
-    WorkerReady,
 )
+from ninelives.messages.steps import OutOfMemory, Plan, Sampling, StepResult
+from ninelives.messages.workers import WorkerLost, WorkerReady
 from ninelives.scheduler.scheduler import MAX_ADMISSIONS_PER_STEP
 
 MAX_RESTARTS = 5  # in a row, with no useful step
@@ -211,7 +206,7 @@ class Core:
             if isinstance(event, Output) and event.request == CONTROL.request:
                 self._budget.refill()
             elif isinstance(event, Output):
-                is_useful = is_useful or event.result.token is not None
+                is_useful = is_useful or bool(event.result.tokens)
                 if has_records and self._inquest.has_passed(event.request, event.end):
                     self._inquest.forget(event.request)
             elif isinstance(event, Recall):

@@ -10,14 +10,14 @@ from typing import Protocol
 import msgspec
 
 from ninelives.actors.deadline import Deadline
-from ninelives.messages import (
+from ninelives.messages.base import Message
+from ninelives.messages.reports import Incident
+from ninelives.messages.steps import Plan
+from ninelives.messages.workers import (
     Dying,
     Exited,
-    Incident,
     Load,
     Loaded,
-    Message,
-    Plan,
     Starting,
     ToWorker,
     WorkerLost,

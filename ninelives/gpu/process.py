@@ -15,7 +15,8 @@ import msgspec
 
 from ninelives.errors import InvariantError
 from ninelives.gpu import wire
-from ninelives.messages import Dying, Exited, Message, ToWorker
+from ninelives.messages.base import Message
+from ninelives.messages.workers import Dying, Exited, ToWorker
 
 EXIT_WAIT_S = 10.0
 POLL_S = 0.005

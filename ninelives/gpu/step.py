@@ -3,7 +3,9 @@
 from collections import deque
 
 from ninelives.errors import InvariantError
-from ninelives.messages import Launch, Message, Retired, StepResult
+from ninelives.messages.base import Message
+from ninelives.messages.scheduling import Launch, Retired
+from ninelives.messages.steps import StepResult
 
 
 class GpuStep:

@@ -7,7 +7,8 @@ from typing import Generic, TypeVar
 import msgspec
 
 from ninelives.errors import InvariantError
-from ninelives.messages import FromWorker, Message, ToWorker
+from ninelives.messages.base import Message
+from ninelives.messages.workers import FromWorker, ToWorker
 
 MAX_FRAME_BYTES = 1 << 30
 READ_BYTES = 1 << 18

@@ -20,10 +20,12 @@ MAX_STOPS_CHARS = 4096  # in all; the search for them runs on the event loop, at
 MAX_LISTED_TOKENS = 1024  # in logit_bias and stop_token_ids
 MAX_ALLOWED_TOKENS = 65_536
 MAX_SALT_CHARS = 1024
+MAX_LABEL_CHARS = 1024
 
 _FINITE = sys.float_info.max
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
+_Label = Annotated[str, Meta(max_length=MAX_LABEL_CHARS)]
 _Bias = Annotated[float, Meta(ge=-_FINITE, le=_FINITE)]
 
 
@@ -54,6 +56,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    request_id: _Label = ""  # a label for logs and traces
+    trace_headers: Annotated[dict[_Label, _Label], Meta(max_length=2)] = {}  # traceparent and tracestate
+    session_id: _Label = ""
+    data_parallel_rank: Natural | None = None
 
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Options)}

@@ -12,7 +12,8 @@ from ninelives.errors import (
 )
 from ninelives.lifecycle.states import Move, State, after
 from ninelives.lifecycle.validation import ValidRequest
-from ninelives.messages import Admission, Conviction, Job, Output, Recall, RequestEvent, Score
+from ninelives.messages.requests import Admission, Conviction, Job, Output, Recall, RequestEvent
+from ninelives.messages.steps import Score
 from ninelives.text.detokenizer import Detokenizer
 from ninelives.text.stops import StopScanner
 from ninelives.text.tokenizer import Tokenizer
@@ -37,6 +38,7 @@ class Request:
         self.stop_reason: str | int | None = None
         self.error: NinelivesError | None = None
         self.cached_tokens = 0
+        self.replica = 0  # where it last ran
 
         self.arrived_at = now
         self.admitted_at: float | None = None
@@ -60,6 +62,8 @@ class Request:
             sampling=valid.sampling,
             salt=valid.salt,
             hints=valid.hints,
+            replica=valid.replica,
+            session=valid.session,
         )
 
     def handle(self, event: RequestEvent, now: float) -> None:
@@ -70,6 +74,7 @@ class Request:
                 self._advance(event, now)
             case Admission():
                 self.state = after(self.state, Move.ADMIT)
+                self.replica = event.replica
                 if self.admitted_at is None:
                     self.admitted_at, self.cached_tokens = now, event.cached_tokens
             case Recall():
@@ -90,7 +95,7 @@ class Request:
             raise RequestFailed(f"The model failed on this request: {result.fault}.")
         if result.prompt_scores:
             self.prompt_scores += result.prompt_scores
-        if result.token is None:
+        if not result.tokens:
             return
         if output.end != len(valid.prompt) + len(self.tokens):
             raise InvariantError(f"a token came for position {output.end}, which is not the end of the log")
@@ -100,13 +105,14 @@ class Request:
         if valid.max_tokens == 0:
             self._finish("length", None)  # only the prompt's scores were wanted
             return
-        text, reason, stop = self._read(result.token)
-        self.tokens.append(result.token)
-        self.texts.append(text)
-        if result.score:
-            self.scores.append(result.score)
-        if reason:
-            self._finish(reason, stop)
+        for index, token in enumerate(result.tokens):
+            text, reason, stop = self._read(token)
+            self.tokens.append(token)
+            self.texts.append(text)
+            self.scores += result.scores[index : index + 1]
+            if reason:
+                self._finish(reason, stop)
+                return  # a stop string may end it before the last accepted draft
 
     def _read(self, token: int) -> tuple[str, FinishReason | None, str | int | None]:
         """Return the text that a new token releases, and why it ends the request, if it does."""

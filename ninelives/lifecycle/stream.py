@@ -12,7 +12,7 @@ from ninelives.errors import EngineBusy, NinelivesError
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import Choice, Delta, Logprob, Result, Usage
 from ninelives.lifecycle.states import State
-from ninelives.messages import Score
+from ninelives.messages.steps import Score
 from ninelives.text.tokenizer import Tokenizer
 
 MAX_DELTA_TOKENS = 128  # a reader that lags catches up in pieces, and lets the loop run between them

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
-from typing import Literal
 
 from ninelives.actors.report import describe
 from ninelives.errors import (
@@ -14,18 +13,16 @@ from ninelives.errors import (
     RequestFailed,
     RequestQuarantined,
 )
+from ninelives.lifecycle.reports import Tally, ending
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.states import ENDED, Move, State, after
 from ninelives.lifecycle.validation import ValidRequest
-from ninelives.messages import (
+from ninelives.messages.base import Message
+from ninelives.messages.reports import Ended, Incident
+from ninelives.messages.requests import (
     Conviction,
     Deliver,
-    Ended,
     GaveUp,
-    Incident,
-    Message,
-    Output,
-    Progress,
     Recall,
     RequestEvent,
     Submit,
@@ -103,17 +100,18 @@ class RequestSupervisor:
             raise EngineBusy(f"The engine is at its limit of {self._limit} open requests; try again shortly.")
 
     def _deliver(self, events: list[RequestEvent]) -> list[Message]:
-        now, tally = self._clock(), _Tally()
+        now, tally = self._clock(), Tally()
         reports: list[Message] = []
         ended, jobs = [], {}
         for event in events:
             request = self._live.get(event.request)
             if request is None:
                 continue
-            before, error = request.state, None
+            before, length, error = request.state, len(request.tokens), None
             try:
                 tally.note(request, event, now)
                 request.handle(event, now)
+                tally.note_tokens(request, len(request.tokens) - length)
                 if isinstance(event, Recall):
                     jobs[request.id] = request.job()
             except Exception as exception:
@@ -134,7 +132,7 @@ class RequestSupervisor:
         requests: list[Message] = [Withdraw(ended)] if ended else []
         if jobs:
             requests.append(Submit(list(jobs.values())))
-        return [*requests, tally.progress(), *reports]
+        return [*requests, *tally.progress(), *reports]
 
     def _end(self, request: Request, before: State, error: NinelivesError | None) -> Ended:
         """The one exit. It calls none of the request's own code, which may be what failed."""
@@ -146,53 +144,7 @@ class RequestSupervisor:
         self._states[before] -= 1
         self._states[request.state] += 1
         request.on_change()
-
-        now = self._clock()
-        admitted = now if request.admitted_at is None else request.admitted_at
-        first = now if request.first_token_at is None else request.first_token_at
-        unfinished: Literal["error", "abort"] = "error" if error else "abort"
-        return Ended(
-            reason=request.finish_reason or unfinished,
-            prompt_tokens=len(request.valid.prompt),
-            cached_tokens=request.cached_tokens,
-            output_tokens=len(request.tokens),
-            max_tokens=request.valid.max_tokens,
-            queued_s=admitted - request.arrived_at,
-            prefill_s=first - admitted,
-            decode_s=now - first,
-        )
-
-
-class _Tally:
-    """Sums up one delivery, so that the metrics cost one message a step."""
-
-    def __init__(self) -> None:
-        self._prompt_tokens = self._cached_tokens = self._preempted = self._resumed = 0
-        self._first_waits_s: list[float] = []
-        self._gaps_s: list[float] = []
-
-    def note(self, request: Request, event: RequestEvent, now: float) -> None:
-        if isinstance(event, Output) and event.result.token is not None:
-            if request.first_token_at is not None:
-                self._gaps_s.append(now - request.last_token_at)
-                return
-            self._prompt_tokens += len(request.valid.prompt)
-            self._cached_tokens += request.cached_tokens
-            if request.valid.max_tokens:
-                self._first_waits_s.append(now - request.arrived_at)
-        elif isinstance(event, Recall) and request.state is State.RUNNING:
-            self._preempted += event.cause == "preempted"
-            self._resumed += event.cause in ("recovery", "lease revoked")
-
-    def progress(self) -> Progress:
-        return Progress(
-            self._prompt_tokens,
-            self._cached_tokens,
-            self._first_waits_s,
-            self._gaps_s,
-            self._preempted,
-            self._resumed,
-        )
+        return ending(request, self._clock())
 
 
 def _as_failure(exception: Exception) -> NinelivesError:

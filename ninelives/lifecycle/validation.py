@@ -18,7 +18,8 @@ from ninelives.lifecycle.options import (
     Options,
     read_options,
 )
-from ninelives.messages import Hints, Sampling
+from ninelives.messages.requests import Hints
+from ninelives.messages.steps import Sampling
 from ninelives.text.anchor import kept_by_later_prompts, shared_length
 from ninelives.text.chat import render_chat
 from ninelives.text.tokenizer import Tokenizer
@@ -43,6 +44,11 @@ class ValidRequest:
     priority: int
     salt: str
     hints: Hints
+    samples: int = 1  # the prompt's n
+    label: str = ""  # the client's own id for the call
+    trace_headers: tuple[tuple[str, str], ...] = ()
+    session: str = ""
+    replica: int | None = None
 
     @property
     def held_values(self) -> int:
@@ -62,6 +68,7 @@ class Validator:
         self._max_length = deployment.worker.max_length
         self._vocab_size = deployment.worker.model.vocab_size
         self._max_logprobs = deployment.settings.max_logprobs
+        self._replicas = deployment.settings.data_parallel_size
         self._seeds = random.Random(deployment.settings.seed)
         ends = generation.get("eos_token_id", ())
         self._eos = frozenset(i for i in ends if isinstance(i, int) and 0 <= i < self._vocab_size)
@@ -108,6 +115,8 @@ class Validator:
             raise InvalidRequest("min_tokens is more than max_tokens.", "min_tokens")
         if options.seed is not None and not -(2**63) <= options.seed < 2**64:
             raise InvalidRequest("seed must fit in 64 bits.", "seed")
+        if (options.data_parallel_rank or 0) >= self._replicas:
+            raise InvalidRequest(f"data_parallel_rank must be below {self._replicas}.", "data_parallel_rank")
         return options
 
     def _batch(self, prompts: Sequence[object], add_special_tokens: bool) -> Iterator[tuple[int, ...]]:
@@ -162,7 +171,8 @@ class Validator:
         if sum(map(len, stops)) > MAX_STOPS_CHARS:
             raise InvalidRequest(f"stop has more than {MAX_STOPS_CHARS} characters in all.", "stop")
         _check_text(stops, "stop")
-        _check_text([options.cache_salt], "cache_salt")
+        for field in ("cache_salt", "request_id", "session_id"):
+            _check_text([getattr(options, field)], field)
         choices = [
             ValidRequest(
                 prompt=prompt,
@@ -176,6 +186,11 @@ class Validator:
                 priority=options.priority,
                 salt=options.cache_salt,
                 hints=hints,
+                samples=options.n,
+                label=options.request_id,
+                trace_headers=tuple(options.trace_headers.items()),
+                session=options.session_id,
+                replica=options.data_parallel_rank,
             )
             for prompt in prompts
             for sample in range(options.n)

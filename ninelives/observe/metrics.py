@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from ninelives.config.resolve import Deployment
-from ninelives.messages import Ended, Incident, Progress
+from ninelives.messages.reports import Ended, Incident, Progress
 from ninelives.observe.status import Status
 
 # fmt: off
@@ -54,6 +54,9 @@ class Metrics:
         self._labels = {"model_name": deployment.names[0], "engine": "0"}
         self._prompt_tokens = self._cached_tokens = self._output_tokens = self._preemptions = 0
         self._endings = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
+        self._drafts = self._draft_tokens = 0
+        positions = deployment.worker.speculation.drafts if deployment.worker.speculation else 0
+        self._accepted = Counter(dict.fromkeys(map(str, range(positions)), 0))
         self._faults: Counter[str] = Counter()
         longest = deployment.worker.max_length
         tokens = [edge for power in range(10) for m in (1, 2, 5) if (edge := m * 10**power) <= longest]
@@ -76,7 +79,12 @@ class Metrics:
     def record_progress(self, progress: Progress) -> None:
         self._prompt_tokens += progress.prompt_tokens
         self._cached_tokens += progress.cached_tokens
-        self._output_tokens += len(progress.first_token_waits_s) + len(progress.token_gaps_s)
+        self._output_tokens += progress.output_tokens
+        for drafted, accepted in progress.drafts:
+            self._drafts += 1
+            self._draft_tokens += drafted
+            for position in range(accepted):
+                self._accepted[str(position)] += 1
         self._preemptions += progress.preempted
         self._histograms["vllm:time_to_first_token_seconds"].observe(*progress.first_token_waits_s)
         self._histograms["vllm:inter_token_latency_seconds"].observe(*progress.token_gaps_s)
@@ -139,6 +147,9 @@ class Metrics:
             ("vllm:prefix_cache_queries", "Prompt tokens looked up in the cache.", queries),
             ("vllm:prefix_cache_hits", "Prompt tokens found in the cache.", self._cached_tokens),
             ("vllm:prompt_tokens_cached", "Prompt tokens found in the cache.", self._cached_tokens),
+            ("vllm:spec_decode_num_drafts", "Rows that verified drafts.", self._drafts),
+            ("vllm:spec_decode_num_draft_tokens", "Drafts verified.", self._draft_tokens),
+            ("vllm:spec_decode_num_accepted_tokens", "Drafts accepted.", self._accepted.total()),
             ("ninelives:worker_restarts", "Workers replaced.", status.worker_restarts),
             ("ninelives:core_restarts", "Cores rebuilt around a live worker.", status.core_restarts),
             (
@@ -151,6 +162,12 @@ class Metrics:
             yield self._family(CounterMetricFamily, name, documentation, value)
         for name, documentation, label, counts in (
             ("vllm:request_success", "Requests ended, for any reason.", "finished_reason", self._endings),
+            (
+                "vllm:spec_decode_num_accepted_tokens_per_pos",
+                "Drafts accepted, by their place in the row.",
+                "position",
+                self._accepted,
+            ),
             ("ninelives:faults", "Faults, by cause.", "cause", self._faults),
         ):
             family = CounterMetricFamily(name, documentation, labels=[*self._labels, label])

@@ -3,7 +3,8 @@
 from collections import deque
 
 from ninelives.actors.report import describe
-from ninelives.messages import Ended, Incident, Message, Progress
+from ninelives.messages.base import Message
+from ninelives.messages.reports import Ended, Incident, Progress
 from ninelives.observe.log import log
 from ninelives.observe.metrics import Metrics
 

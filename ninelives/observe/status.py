@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from ninelives.blocks.pool import PoolCounts, SlotCounts
-from ninelives.messages import Incident
+from ninelives.messages.reports import Incident
 
 
 class WorkerStatus(msgspec.Struct, frozen=True):

@@ -7,29 +7,28 @@ from operator import attrgetter
 import msgspec
 
 from ninelives.errors import InvariantError
-from ninelives.messages import (
+from ninelives.messages.base import Message
+from ninelives.messages.requests import (
     Admission,
-    Commit,
     Deliver,
     Job,
-    Launch,
-    Message,
-    Opening,
     Output,
-    Plan,
     Recall,
-    Release,
     RequestEvent,
+    Submit,
+    Withdraw,
+)
+from ninelives.messages.scheduling import (
+    Commit,
+    Launch,
+    Release,
     Reserve,
     Reserved,
     Retire,
     Retired,
     Revoked,
-    Row,
-    Submit,
-    Want,
-    Withdraw,
 )
+from ninelives.messages.steps import Opening, Plan, Row
 from ninelives.scheduler.sequence import Sequence
 
 MAX_ADMISSIONS_PER_STEP = 64  # keeps a step's cost independent of the queue's length
@@ -42,6 +41,8 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     max_steps_in_flight: int
     page_size: int
     by_priority: bool
+    drafts: int = 0  # the most in one row
+    chunks_prompts: bool = True
 
 
 class Scheduler:
@@ -116,14 +117,20 @@ class Scheduler:
             if not spare:
                 break
             end = min(sequence.length, sequence.planned + spare)
-            wants.append(Want(sequence.lease, sequence.planned, end))
+            wants.append(sequence.want(end, self._policy.drafts))
             spare -= end - sequence.planned
         seats = min(self._policy.max_running - len(self._running), spare, MAX_ADMISSIONS_PER_STEP)
         applications = [sequence.application() for sequence in self._waiting[:seats] if self._admitting]
         if not wants and not applications:
             return []
         self._reserving = True
-        return [Reserve(self._epoch, wants, applications, spare)]
+        return [Reserve(self._epoch, wants, applications, spare, self._may_chunk())]
+
+    def _may_chunk(self) -> bool:
+        """Whatever the policy, a prompt is cut if no step could hold it, as when memory has run short."""
+        if self._policy.chunks_prompts or not self._waiting:
+            return True
+        return len(self._waiting[0].job.tokens) > self.step_tokens
 
     def _launch(self, reserved: Reserved) -> list[Message]:
         effects: list[Message] = []
@@ -155,7 +162,7 @@ class Scheduler:
             if not sequence.last_step:
                 _remove(self._waiting, sequence)
                 insort(self._running, sequence, key=_rank)
-                openings.append(sequence.open(row.start, slots.get(row.lease, ())))
+                openings.append(sequence.open(row.start, *slots.get(row.lease, ())))
                 events.append(Admission(sequence.job.request, row.start))
             sequence.launch(row, self._step)
             requests.append(sequence.job.request)
@@ -172,13 +179,13 @@ class Scheduler:
             sequence = self._by_lease.get(row.lease)
             if sequence is None:
                 continue  # its request ended, or was preempted, while the step was in flight
-            outputs.append(Output(sequence.job.request, row.end, result))
+            end = len(sequence.tokens) if result.tokens else row.end
+            outputs.append(Output(sequence.job.request, end, result))
             if result.fault:
                 releases.append(self._drop(sequence, spoiled=True))
                 continue
-            if result.token is not None:
-                sequence.append(result.token)
-            if commit := sequence.commit(row.end, self._policy.page_size):
+            computed = sequence.retire(row, result.tokens)
+            if commit := sequence.commit(computed, self._policy.page_size):
                 commits.append(commit)
         return [Retire(self._epoch, plan.step, commits), *releases, Deliver(outputs)]
 

@@ -1,6 +1,8 @@
 """The scheduler's view of one request, for the life of one lease."""
 
-from ninelives.messages import Application, Commit, Job, Opening, Row
+from ninelives.messages.requests import Job
+from ninelives.messages.scheduling import Application, Commit, Want
+from ninelives.messages.steps import Opening, Row
 
 
 class Sequence:
@@ -15,6 +17,7 @@ class Sequence:
         "max_length",
         "planned",
         "rank",
+        "slack",
         "tokens",
     )
 
@@ -23,7 +26,10 @@ class Sequence:
         self.lease = lease
         self.rank = (job.priority if by_priority else 0, job.request)  # the lowest is served first
         self.tokens: list[int] = []  # the log, as far as retired steps have shown it
-        self.length = len(job.tokens)  # of the log, once the steps in flight are done
+        self.length = len(
+            job.tokens
+        )  # of the log, once the steps in flight are done and have accepted no draft
+        self.slack = 0  # drafts in flight
         self.max_length = job.max_length
         self.planned = 0  # positions that are computed, or will be by the steps in flight
         self.committed = 0  # positions that the pool has been told of
@@ -42,22 +48,47 @@ class Sequence:
             self.lease, job.tokens, job.max_length, first_wanted - 1, job.salt, job.prompt_length, job.hints
         )
 
-    def open(self, cached_tokens: int, slots: tuple[int, ...]) -> Opening:
+    def open(self, cached_tokens: int, slot: int = -1, checkpoint: int = -1) -> Opening:
         job = self.job
         self.tokens = list(job.tokens)
         self.committed = cached_tokens
-        return Opening(self.lease, job.tokens, job.prompt_length, job.sampling, job.score_from, *slots)
+        return Opening(
+            self.lease,
+            job.tokens,
+            job.prompt_length,
+            job.sampling,
+            job.score_from,
+            slot,
+            checkpoint,
+            job.max_length,
+        )
+
+    def want(self, end: int, drafts: int) -> Want:
+        """Only a row that follows a sampled token has drafts, and no row reaches the log's last token."""
+        if not drafts or self.length == len(self.job.tokens):
+            return Want(self.lease, self.planned, end)
+        room = self.max_length - 1 - end
+        slack = min(self.slack, room)
+        return Want(self.lease, self.planned, end, slack, min(drafts, room - slack))
 
     def launch(self, row: Row, step: int) -> None:
+        self.slack += row.drafts
         self.planned = row.end
         self.last_step = step
         if row.end == self.length:
             self.length += 1
 
-    def append(self, token: int) -> None:
-        self.tokens.append(token)
-        if token in self.job.sampling.stop_token_ids:
+    def retire(self, row: Row, tokens: tuple[int, ...]) -> int:
+        """Take in a row's tokens, and return how many positions are now known to be computed."""
+        self.slack -= row.drafts
+        if not tokens:  # a chunk of the prompt, or a row past the end of the log
+            return row.end if row.end < len(self.job.tokens) else self.committed
+        self.tokens += tokens
+        self.length += len(tokens) - 1
+        self.planned += len(tokens) - 1
+        if tokens[-1] in self.job.sampling.stop_token_ids:
             self.max_length = len(self.tokens)
+        return len(self.tokens) - 1
 
     def commit(self, computed: int, page_size: int) -> Commit | None:
         start, end = self.committed, computed - computed % page_size

@@ -101,13 +101,18 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     quant: QuantSpec | None = None
     vision: VisionSpec | None = None
     mtp_layers: int = 0
+    loads_mtp: bool = False  # the head makes drafts, so its weights and its layer of KV are held
 
     @property
     def attention_layers(self) -> int:
         return self.num_layers - len(self.recurrent.layers)
 
+    @property
+    def kv_layers(self) -> int:
+        return self.attention_layers + self.loads_mtp
+
     def kv_bytes_per_token(self, dtype: Dtype) -> int:
-        return 2 * self.attention_layers * self.num_kv_heads * self.head_dim * DTYPE_BYTES[dtype]
+        return 2 * self.kv_layers * self.num_kv_heads * self.head_dim * DTYPE_BYTES[dtype]
 
     def state_bytes(self, dtype: Dtype) -> int:
         """One slot: for each recurrent layer, fp32 matrices and a convolution window in `dtype`."""

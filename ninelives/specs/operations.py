@@ -1,8 +1,8 @@
 """The operations of a model's forward pass, and the kernel that a backend has for each."""
 
+from ninelives.specs.device import Backend
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.tensors import manifest
-from ninelives.specs.worker import Backend
 
 _KERNELS: dict[str, dict[Backend, str]] = {
     "matmul": {"cpu": "panel matmul", "reference": "torch matmul"},

@@ -48,7 +48,8 @@ class Tensor(msgspec.Struct, frozen=True):
 def is_skipped(spec: ModelSpec, name: str) -> bool:
     """Tell whether a checkpoint may hold this tensor although text generation has no use for it."""
     return (
-        name.startswith(("model.visual.", "visual.", "mtp."))
+        name.startswith(("model.visual.", "visual."))
+        or (name.startswith("mtp.") and not spec.loads_mtp)
         or name.endswith("rotary_emb.inv_freq")
         or (spec.tie_embeddings and name == "lm_head.weight")
     )

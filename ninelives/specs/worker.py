@@ -4,9 +4,9 @@ from typing import Literal
 
 import msgspec
 
+from ninelives.specs.device import Backend, DeviceSpec
 from ninelives.specs.model import Dtype, ModelSpec
-
-Backend = Literal["reference", "cpu"]
+from ninelives.specs.speculation import Speculation
 
 
 class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -20,3 +20,14 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     max_step_tokens: int
     num_slots: int = 0  # of recurrent state, for live states and checkpoints alike
     load_format: Literal["safetensors", "dummy"] = "safetensors"  # dummy makes up seeded weights
+    speculation: Speculation | None = None
+    vocabulary: bytes = b""  # the tokenizer, as grammars need it
+    device: DeviceSpec = DeviceSpec()
+    rank: int = 0
+    ranks: int = 1
+    device_index: int = 0  # among the GPUs that its process sees
+
+    @property
+    def local(self) -> ModelSpec:
+        """The heads and widths that this rank computes."""
+        return self.model

@@ -3,7 +3,7 @@ import pytest
 from ninelives.actors.mailbox import Mailbox
 from ninelives.actors.report import describe
 from ninelives.errors import InvariantError
-from ninelives.messages import Dying, Exited
+from ninelives.messages.workers import Dying, Exited
 
 
 def test_a_message_posted_by_a_handler_waits_for_it_to_return():

@@ -2,7 +2,8 @@ import pytest
 
 from ninelives.blocks.pool import BlockPool, PoolCounts
 from ninelives.errors import InvariantError
-from ninelives.messages import Application, Commit, Release, Reserve, Retire, Revoked, Row, Want
+from ninelives.messages.scheduling import Application, Commit, Release, Reserve, Retire, Revoked, Want
+from ninelives.messages.steps import Row
 from ninelives.specs.capacity import Capacity
 
 

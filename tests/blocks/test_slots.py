@@ -1,5 +1,6 @@
 from ninelives.blocks.pool import BlockPool
-from ninelives.messages import Application, Commit, Hints, Release, Reserve, Retire
+from ninelives.messages.requests import Hints
+from ninelives.messages.scheduling import Application, Commit, Release, Reserve, Retire
 from ninelives.specs.capacity import Capacity
 
 

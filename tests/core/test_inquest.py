@@ -2,7 +2,8 @@ import msgspec
 
 from ninelives.core.inquest import MAX_CONVICTIONS, QUARANTINE_S, Inquest
 from ninelives.core.throttle import FIRST_PATIENCE, Throttle
-from ninelives.messages import Conviction, Job, Sampling
+from ninelives.messages.requests import Conviction, Job
+from ninelives.messages.steps import Sampling
 
 
 def job(request, tokens=(1, 2, 3), salt=""):

@@ -9,7 +9,8 @@ from ninelives.chaos.sim.clock import VirtualLoop
 from ninelives.lifecycle.stream import MIN_REQUEUED_S
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.lifecycle.validation import ValidRequest
-from ninelives.messages import Admission, Deliver, Hints, Recall, Sampling
+from ninelives.messages.requests import Admission, Deliver, Hints, Recall
+from ninelives.messages.steps import Sampling
 from ninelives.text.tokenizer import byte_tokenizer
 
 VALID = ValidRequest((1,), 0, 9, Sampling(), frozenset(), (), False, True, 0, "", Hints())

@@ -4,7 +4,9 @@ from collections import deque
 
 from ninelives.actors.mailbox import Mailbox
 from ninelives.blocks.pool import BlockPool
-from ninelives.messages import Job, Launch, Recall, Retired, RowResult, Sampling, Submit
+from ninelives.messages.requests import Job, Recall, Submit
+from ninelives.messages.scheduling import Launch, Retired
+from ninelives.messages.steps import RowResult, Sampling
 from ninelives.scheduler.scheduler import Policy, Scheduler
 from ninelives.specs.capacity import Capacity
 
@@ -40,7 +42,7 @@ class Bench:
             launch = self.in_flight.popleft()
             rows = zip(launch.requests, launch.plan.rows, strict=True)
             self.post(
-                Retired(1, launch, [RowResult(7 if row.end >= self.lengths[r] else None) for r, row in rows])
+                Retired(1, launch, [RowResult((7,) if row.end >= self.lengths[r] else ()) for r, row in rows])
             )
 
 

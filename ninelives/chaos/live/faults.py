@@ -20,7 +20,7 @@ from ninelives.chaos.live.record import Fault, Record
 from ninelives.chaos.live.server import Server
 from ninelives.chaos.live.traffic import Traffic
 from ninelives.core.inquest import CONVICTION_WINDOW_S, MAX_CONVICTIONS
-from ninelives.messages import Incident
+from ninelives.messages.reports import Incident
 from ninelives.observe.status import Status
 
 RECOVERY_TIMEOUT_S = 300.0

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, get_args
 
-from ninelives.messages import Sampling
+from ninelives.messages.steps import Sampling
 
 Trouble = Literal["segfault", "hang", "raise", "sigkill", "non-finite", "out of memory"]
 TROUBLES: tuple[Trouble, ...] = get_args(Trouble)

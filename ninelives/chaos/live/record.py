@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ninelives.messages import Incident
+from ninelives.messages.reports import Incident
 from ninelives.observe.status import Status
 
 MAX_EXAMPLES = 10

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from ninelives.chaos.live.marks import Trouble, read_mark
 from ninelives.gpu.worker.runner import Runner
-from ninelives.gpu.worker.step import Work
-from ninelives.messages import Plan, Row, StepResult
+from ninelives.gpu.worker.work import Work
+from ninelives.messages.steps import Plan, Row, StepResult
 from ninelives.specs.worker import WorkerSpec
 
 
@@ -32,7 +32,7 @@ class FaultyRunner(Runner):
         if mark.trouble == "out of memory":
             if self._step_tokens > mark.amount:
                 raise MemoryError
-        elif row.end >= work.lease.prompt_length + mark.amount:
+        elif work.end >= work.lease.prompt_length + mark.amount:
             _strike(mark.trouble, work)
         return work
 

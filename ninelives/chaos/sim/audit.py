@@ -6,7 +6,8 @@ from itertools import chain
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.device import FakeDevice
 from ninelives.chaos.sim.ledger import Ledger
-from ninelives.messages import Opening, Plan, Row, ToWorker
+from ninelives.messages.steps import Opening, Plan, Row
+from ninelives.messages.workers import ToWorker
 from ninelives.specs.worker import WorkerSpec
 
 

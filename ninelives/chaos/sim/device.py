@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.model import Mark
-from ninelives.messages import Opening, Plan, Row, RowResult, Score, StepResult
+from ninelives.messages.steps import Opening, Plan, Row, RowResult, Score, StepResult
 from ninelives.specs.worker import WorkerSpec
 
 CANARY = [-1.0, -2.0]
@@ -134,4 +134,4 @@ def _read_out(lease: _Lease, row: Row, cells: list[int]) -> RowResult:
     token = model.pick(cells, sampling.seed, sampling.stop_token_ids if is_early else ())
     lease.tokens.append(token)
     score = None if sampling.logprobs is None else Score(model.logprob_after(cells[-1]), 1, [], [])
-    return RowResult(token, score, scores or None)
+    return RowResult((token,), (score,) if score else (), scores or None)

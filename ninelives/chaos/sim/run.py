@@ -22,7 +22,9 @@ from ninelives.core.supervisor import MAX_RESTARTS
 from ninelives.engine import Engine, Validate
 from ninelives.errors import NinelivesError
 from ninelives.lifecycle.validation import ValidRequest
-from ninelives.messages import Hints, Incident, Message
+from ninelives.messages.base import Message
+from ninelives.messages.reports import Incident
+from ninelives.messages.requests import Hints
 from ninelives.observe.recorder import Recorder
 from ninelives.text.tokenizer import byte_tokenizer
 from ninelives.tree import Tree

@@ -10,19 +10,9 @@ from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark
 from ninelives.core.epoch import Cast
 from ninelives.lifecycle.request import Request
-from ninelives.messages import (
-    Admission,
-    Conviction,
-    Launch,
-    Message,
-    Output,
-    Recall,
-    Release,
-    RequestEvent,
-    Reserve,
-    Retire,
-    Want,
-)
+from ninelives.messages.base import Message
+from ninelives.messages.requests import Admission, Conviction, Output, Recall, RequestEvent
+from ninelives.messages.scheduling import Launch, Release, Reserve, Retire, Want
 from ninelives.scheduler.scheduler import Scheduler
 
 SPACING = Spacing(worth=4, cue=2, prompt=16, trail=6)  # in proportion to the simulator's short logs

@@ -6,7 +6,7 @@ from random import Random
 
 from ninelives.chaos.sim.saboteurs import HOST_FAULTS, Saboteurs
 from ninelives.chaos.sim.workers import FakeWorker, Machine
-from ninelives.messages import Loaded
+from ninelives.messages.workers import Loaded
 from ninelives.tree import Tree
 
 _SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGSEGV, signal.SIGSTOP)

@@ -14,7 +14,9 @@ from ninelives.chaos.sim.device import Conditions, Death, FakeDevice
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.gpu import wire
 from ninelives.gpu.worker.loop import Executor
-from ninelives.messages import Exited, Load, Loaded, Message, OutOfMemory, Plan, ToWorker
+from ninelives.messages.base import Message
+from ninelives.messages.steps import OutOfMemory, Plan
+from ninelives.messages.workers import Exited, Load, Loaded, ToWorker
 from ninelives.specs.worker import WorkerSpec
 
 _CAUSES = {signal.SIGKILL: "worker killed", signal.SIGSEGV: "worker crashed", signal.SIGSTOP: "worker hung"}

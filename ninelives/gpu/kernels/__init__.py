@@ -3,8 +3,8 @@
 from typing import Any
 
 from ninelives.gpu.kernels.interface import Kernels
+from ninelives.specs.device import Backend
 from ninelives.specs.model import Dtype
-from ninelives.specs.worker import Backend
 
 
 def open_kernels(backend: Backend, dtype: Dtype = "float32") -> Kernels[Any]:

@@ -1,6 +1,6 @@
 """The definition of keyed sampling, which every backend follows.
 
-1. Tokens outside `allowed` are dropped, `bias` is added, and `banned` tokens are dropped.
+1. Tokens outside `allowed` or `mask` are dropped, `bias` is added, and `banned` tokens are dropped.
 2. A seen token's logit is divided by the repetition penalty if positive, else multiplied by it. One that
    was output `count` times then loses `count * frequency + presence`. Results are held to ±LOGIT_LIMIT.
 3. Temperature 0 picks the largest logit, and the lowest id among equals.
@@ -10,12 +10,13 @@
 5. The pick is the largest z - log(-log(u)), where u is `uniforms(noise_key(seed, position), id)`.
 """
 
-from dataclasses import dataclass, field
-
+import msgspec
 import numpy as np
+from msgspec import field
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int64]
+Mask = NDArray[np.int32]  # token i is bit i % 32 of word i // 32; it covers the vocabulary
 
 NON_FINITE = -1
 NO_TOKEN = -2
@@ -33,8 +34,7 @@ def _no_ids() -> Ids:
     return _NO_IDS
 
 
-@dataclass(slots=True, kw_only=True)
-class Draw:
+class Draw(msgspec.Struct, kw_only=True, gc=False):
     """One row's pick. The ids within `bias_ids`, and within `seen_ids`, are distinct."""
 
     key: int
@@ -46,6 +46,7 @@ class Draw:
     presence: float = 0.0
     frequency: float = 0.0
     allowed: Ids = field(default_factory=_no_ids)  # empty allows all
+    mask: Mask | None = None
     banned: Ids = field(default_factory=_no_ids)
     bias_ids: Ids = field(default_factory=_no_ids)
     bias: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))

@@ -1,8 +1,8 @@
 """What every backend offers to the model files and the runner.
 
 `T` is a backend's own type for activations: a matrix with one row a token. Callers only hand it back.
-A call that returns a `T` may merely queue its work. Work runs in the order of the calls, and a call that
-returns host values waits for it.
+Token ids are a `T` too, of one column. Calls may merely queue their work, which runs in their order. Only
+`download`, and the call of a `Later`, wait for it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,11 +16,14 @@ from numpy.typing import NDArray
 from ninelives.gpu.kernels.draw import Draw, Ids
 from ninelives.gpu.weights.quantised import Weight
 from ninelives.gpu.weights.stored import Stored
-from ninelives.messages import Score
+from ninelives.messages.steps import Score
 from ninelives.specs.model import Dtype, RecurrentSpec
 
 T = TypeVar("T")
 Floats = NDArray[np.float32]
+_Value = TypeVar("_Value")
+Later = Callable[[], _Value]
+"""Values on their way to the host. One wait brings all that were asked for before it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,9 @@ class Span:
     pages: Ids
     slot: int = -1  # holds the recurrent state at `start`, and is left holding that at `end`
     saves: Sequence[tuple[int, int]] = ()  # rising positions, each with a slot that gets the state there
+    is_tentative: bool = (
+        False  # it holds drafts, so it has no saves, and leaves its slot alone until `commit`
+    )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,17 +71,24 @@ class Linear(Protocol[T]):
     def __call__(self, x: T, add: T | None = None) -> T:
         """Return x Wᵀ + b, plus `add`."""
 
-    def lookup(self, tokens: Ids) -> T:
-        """Return rows of a W of one plain weight, so that a tied embedding is held once."""
+    def lookup(self, tokens: T) -> T:
+        """Return rows of a W of one plain weight, so that a tied embedding is held once.
+
+        A negative id, which is a sampler's fault, reads row 0.
+        """
 
 
 class KvCache(Protocol[T]):
-    def attention(self, spans: Sequence[Span]) -> Callable[[int, T], T]:
+    def attention(self, spans: Sequence[Span], *, skip_first: bool = False) -> Callable[[int, T], T]:
         """Return one step's causal attention, a function of a layer's index and its rows [q | k | v].
 
         It stores k and v first and reads them back in the cache's dtype, so that a token sees the same
-        values whichever step wrote them. What lies past a span's end never reaches a result.
+        values whichever step wrote them. What lies past a span's end never reaches a result. With
+        `skip_first`, no span starts at position 0, and no token attends to it.
         """
+
+    def writer(self, spans: Sequence[Span]) -> Callable[[int, T], None]:
+        """Return the half of `attention` that stores k and v."""
 
     def zero(self, pages: Sequence[int]) -> None: ...
 
@@ -91,6 +104,13 @@ class StatePool(Protocol[T]):
             S ← S · exp(-exp(A_log) · softplus(a + dt_bias));  S ← S + k (sigmoid(b) · (v - Sᵀk))ᵀ
 
         The result is rms_norm(Sᵀq) · silu(z). Spans and their saves must name distinct slots.
+        """
+
+    def commit(self, spans: Sequence[Span]) -> None:
+        """Apply the accepted tokens of the last `recurrence` to the slots, in every layer.
+
+        `spans` are its tentative spans, in order, each cut to what was accepted, which may be nothing, and
+        now with its saves. The pool has kept those tokens' inputs, and no state of any of them.
         """
 
     def initialise(self, sources: Mapping[int, int]) -> None:
@@ -139,16 +159,26 @@ class Kernels(Protocol[T]):
 
     def take(self, x: T, rows: Ids) -> T: ...
 
-    def finite(self, x: T) -> NDArray[np.bool_]:
+    def put(self, target: T, rows: Ids, source: T) -> None:
+        """Overwrite distinct rows of `target` with the first rows of `source`, which is another matrix."""
+
+    def join(self, left: T, right: T) -> T:
+        """Return the rows side by side."""
+
+    def ids(self, tokens: Ids) -> T: ...
+
+    def read(self, tokens: T) -> Later[list[int]]: ...
+
+    def finite(self, x: T) -> Later[NDArray[np.bool_]]:
         """Tell for each row whether all of it is finite."""
 
-    def sample(self, logits: T, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: T, draws: Sequence[Draw]) -> T:
         """Give each row its token as `Draw` defines it, or NON_FINITE or NO_TOKEN. The logits are kept."""
 
-    def score(self, logits: T, tokens: Ids, counts: Ids) -> list[Score | None]:
+    def score(self, logits: T, tokens: T, counts: Ids) -> Later[list[Score | None]]:
         """Score each row's token beside its `count` likeliest; a row that is not finite gets None.
 
-        Among equal logits the lower id is listed first, and all share the best rank.
+        So does a negative id. Among equal logits the lower id is listed first, and all share the best rank.
         """
 
     def upload(self, values: Floats) -> T: ...

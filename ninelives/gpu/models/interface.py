@@ -1,6 +1,6 @@
 """What the runner gives to a model, and what it expects of one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol
 
@@ -9,10 +9,10 @@ from ninelives.gpu.kernels.interface import KvCache, Span, StatePool, T
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class Batch(Generic[T]):
     """The tokens of one step, span after span."""
 
-    tokens: Ids
+    tokens: T
     positions: Ids
     spans: Sequence[Span]
 
@@ -25,8 +25,24 @@ class Pools(Generic[T]):
     states: StatePool[T]
 
 
+class DraftHead(Protocol[T]):
+    """Multi-token prediction. The entry at a position pairs its token with the hidden state before it."""
+
+    def remember(self, batch: Batch[T], previous: T, pools: Pools[T]) -> None:
+        """Store the entries' keys and values."""
+
+    def predict(self, batch: Batch[T], previous: T, pools: Pools[T]) -> T:
+        """Store them too, and return hidden states that stand in for the model's own at those positions."""
+
+
 class Model(Protocol[T]):
-    def forward(self, batch: Batch, pools: Pools[T]) -> T:
-        """Return the final hidden state of every token."""
+    @property
+    def draft_head(self) -> DraftHead[T] | None: ...
+
+    def stage(self, batch: Batch[T], pools: Pools[T]) -> Callable[[], T]:
+        """Hand a step's inputs to the backend. Return its forward pass, which gives every final hidden state.
+
+        That pass calls nothing but kernels on what was staged, so a device may capture and replay it.
+        """
 
     def logits(self, hidden: T) -> T: ...

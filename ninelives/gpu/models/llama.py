@@ -1,5 +1,6 @@
 """The Llama decoder. Qwen2 is the same, with biases on q, k and v."""
 
+from collections.abc import Callable
 from typing import Generic
 
 from ninelives.gpu.kernels.interface import T
@@ -25,6 +26,8 @@ class Layer(Generic[T]):
 
 
 class Llama(Generic[T]):
+    draft_head = None
+
     def __init__(self, spec: ModelSpec, load: Loader[T]) -> None:
         vocab, hidden = spec.vocab_size, spec.hidden_size
         self.spec = spec
@@ -35,16 +38,20 @@ class Llama(Generic[T]):
         self.norm = load.rms_norm("model.norm", hidden, spec.norm_eps)
         self.head = self.embedding if spec.tie_embeddings else load.linear({"lm_head": vocab}, hidden)
 
-    def forward(self, batch: Batch, pools: Pools[T]) -> T:
+    def stage(self, batch: Batch[T], pools: Pools[T]) -> Callable[[], T]:
         cos, sin = self.angles.at(batch.positions)
         rotate = self.kernels.rope(cos, sin, self.spec.num_heads + self.spec.num_kv_heads, self.spec.head_dim)
         attend = pools.kv.attention(batch.spans)
-        x = self.embedding.lookup(batch.tokens)
-        for index, layer in enumerate(self.layers):
-            qkv = rotate(layer.qkv(layer.attention_norm(x)))
-            x = layer.out(attend(index, qkv), add=x)
-            x = layer.down(layer.swiglu(layer.mlp_norm(x)), add=x)
-        return self.norm(x)
+
+        def forward() -> T:
+            x = self.embedding.lookup(batch.tokens)
+            for index, layer in enumerate(self.layers):
+                qkv = rotate(layer.qkv(layer.attention_norm(x)))
+                x = layer.out(attend(index, qkv), add=x)
+                x = layer.down(layer.swiglu(layer.mlp_norm(x)), add=x)
+            return self.norm(x)
+
+        return forward
 
     def logits(self, hidden: T) -> T:
         return self.head(hidden)

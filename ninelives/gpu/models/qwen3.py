@@ -6,6 +6,7 @@ from typing import Generic
 
 import numpy as np
 
+from ninelives.errors import InvariantError, StartupError
 from ninelives.gpu.kernels.interface import DeltaWeights, T
 from ninelives.gpu.models.interface import Batch, Pools
 from ninelives.gpu.models.rope import Angles
@@ -44,11 +45,14 @@ class Attention(Generic[T]):
 
     def __call__(self, x: T, step: Step[T], add: T) -> T:
         projected = self.qkv(x)
-        qkv = self.kernels.columns(projected, self.qkv_columns) if self.is_gated else projected
-        y = step.attend(self.index, step.rotate(self.norm(qkv)))
+        y = step.attend(self.index, step.rotate(self.heads(projected)))
         if self.is_gated:
             y = self.kernels.sigmoid_gate(y, self.kernels.columns(projected, self.gate_columns))
         return self.out(y, add=add)
+
+    def heads(self, projected: T) -> T:
+        """Return [q | k | v], normed and not yet rotated."""
+        return self.norm(self.kernels.columns(projected, self.qkv_columns) if self.is_gated else projected)
 
 
 class DeltaNet(Generic[T]):
@@ -143,18 +147,74 @@ class Qwen3(Generic[T]):
         self.layers = [Layer(spec, load, f"{root}.layers.{index}", index) for index in range(spec.num_layers)]
         self.norm = load.rms_norm(f"{root}.norm", hidden, spec.norm_eps, spec.norm_offset)
         self.head = self.embedding if spec.tie_embeddings else load.linear({"lm_head": vocab}, hidden)
+        self.draft_head = Mtp(self, load) if spec.loads_mtp else None
 
-    def forward(self, batch: Batch, pools: Pools[T]) -> T:
-        spec, (cos, sin) = self.spec, self.angles.at(batch.positions)
+    def stage(self, batch: Batch[T], pools: Pools[T]) -> Callable[[], T]:
         step = Step(
-            rotate=self.kernels.rope(cos, sin, spec.num_heads + spec.num_kv_heads, spec.head_dim),
-            attend=pools.kv.attention(batch.spans),
-            recur=pools.states.recurrence(batch.spans),
+            self.rotation(batch), pools.kv.attention(batch.spans), pools.states.recurrence(batch.spans)
         )
-        x = self.embedding.lookup(batch.tokens)
-        for layer in self.layers:
-            x = layer(x, step)
-        return self.norm(x)
+
+        def forward() -> T:
+            x = self.embedding.lookup(batch.tokens)
+            for layer in self.layers:
+                x = layer(x, step)
+            return self.norm(x)
+
+        return forward
+
+    def rotation(self, batch: Batch[T]) -> Callable[[T], T]:
+        spec, (cos, sin) = self.spec, self.angles.at(batch.positions)
+        return self.kernels.rope(cos, sin, spec.num_heads + spec.num_kv_heads, spec.head_dim)
 
     def logits(self, hidden: T) -> T:
         return self.head(hidden)
+
+
+class Mtp(Generic[T]):
+    """Qwen3.5's draft head: one more attention layer. Position 0 has no state before it, and so no entry."""
+
+    def __init__(self, model: Qwen3[T], load: Loader[T]) -> None:
+        spec, hidden, name = model.spec, model.spec.hidden_size, "mtp.layers.0"
+        if not load.has("mtp.fc.weight"):
+            raise StartupError(
+                "The speculative method mtp needs the mtp.* head, and this checkpoint has no mtp.fc.weight; "
+                "use the method ngram."
+            )
+        norms = (
+            "mtp.pre_fc_norm_embedding",
+            "mtp.pre_fc_norm_hidden",
+            f"{name}.input_layernorm",
+            f"{name}.post_attention_layernorm",
+            "mtp.norm",
+        )
+        self.model = model
+        self.token_norm, self.previous_norm, self.mixer_norm, self.mlp_norm, self.norm = (
+            load.rms_norm(norm, hidden, spec.norm_eps, spec.norm_offset) for norm in norms
+        )
+        self.fc = load.linear({"mtp.fc": hidden}, 2 * hidden)
+        self.attention = Attention(spec, load, f"{name}.self_attn", spec.attention_layers)
+        self.mlp = (
+            Mixture(spec, load, f"{name}.mlp")
+            if spec.experts.layers
+            else Mlp(load, f"{name}.mlp", hidden, spec.mlp_width)
+        )
+
+    def remember(self, batch: Batch[T], previous: T, pools: Pools[T]) -> None:
+        qkv = self.attention.heads(self.attention.qkv(self.mixer_norm(self._entries(batch, previous))))
+        pools.kv.writer(batch.spans)(self.attention.index, self.model.rotation(batch)(qkv))
+
+    def predict(self, batch: Batch[T], previous: T, pools: Pools[T]) -> T:
+        step = Step(
+            self.model.rotation(batch), pools.kv.attention(batch.spans, skip_first=True), _no_recurrence
+        )
+        x = self._entries(batch, previous)
+        x = self.attention(self.mixer_norm(x), step, add=x)
+        return self.norm(self.mlp(self.mlp_norm(x), add=x))
+
+    def _entries(self, batch: Batch[T], previous: T) -> T:
+        tokens = self.token_norm(self.model.embedding.lookup(batch.tokens))
+        return self.fc(self.model.kernels.join(tokens, self.previous_norm(previous)))
+
+
+def _no_recurrence(layer: int, weights: DeltaWeights[T], x: T) -> T:
+    raise InvariantError("the draft head has no recurrent layer")

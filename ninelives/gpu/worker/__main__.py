@@ -5,7 +5,7 @@ import sys
 import msgspec
 
 from ninelives.gpu.worker.loop import OpenDevice, run
-from ninelives.specs.worker import Backend
+from ninelives.specs.device import Backend
 
 
 def warm_up() -> OpenDevice:

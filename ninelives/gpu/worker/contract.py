@@ -6,7 +6,7 @@ from itertools import pairwise
 from ninelives.errors import InvariantError
 from ninelives.gpu.worker.lease import Lease
 from ninelives.gpu.worker.slots import SlotTags
-from ninelives.messages import Opening, Plan, Row
+from ninelives.messages.steps import Opening, Plan, Row
 from ninelives.specs.worker import WorkerSpec
 
 
@@ -24,7 +24,7 @@ def check_plan(plan: Plan, leases: Mapping[int, Lease], tags: SlotTags, spec: Wo
             raise InvariantError(f"Step {plan.step}: lease {row.lease} {problem}.")
     if len({row.lease for row in plan.rows}) < len(plan.rows):
         raise InvariantError(f"Step {plan.step}: a lease has more than one row.")
-    if (count := sum(row.end - row.start for row in plan.rows)) > spec.max_step_tokens:
+    if (count := sum(row.end - row.start + row.drafts for row in plan.rows)) > spec.max_step_tokens:
         raise InvariantError(f"Step {plan.step}: {count} tokens exceed the limit of {spec.max_step_tokens}.")
     if problem := tags.problem([(row, opened.get(row.lease) or leases[row.lease]) for row in plan.rows]):
         raise InvariantError(f"Step {plan.step}: {problem}.")
@@ -56,24 +56,36 @@ def _opening_problem(opening: Opening, spec: WorkerSpec) -> str | None:
 
 
 def _row_problem(row: Row, lease: Lease, spec: WorkerSpec) -> str | None:
-    if lease.end is not None and row.start != lease.end:
-        return f"has a row that starts at {row.start}, but its last row ended at {lease.end}"
-    # A faulted lease's log stops growing, while the host may already have planned beyond it.
-    limit = spec.max_length if lease.fault else min(spec.max_length, len(lease.tokens))
-    if not 0 <= row.start < row.end <= limit:
-        return f"has a row from {row.start} to {row.end}, which is empty or outside 0 to {limit}"
+    if min(row.slack, row.drafts) < 0 or not 0 <= row.start < row.end <= row.reach <= spec.max_length:
+        return f"has a row from {row.start} to {row.reach}, which is empty or outside 0 to {spec.max_length}"
+    if not lease.is_over and (problem := _place_problem(row, lease)):
+        return problem
     if not _all_below(row.new_pages, spec.num_pages):
         return f"has a page outside the pool of {spec.num_pages}"
-    if (count := len(lease.pages.values) + len(row.new_pages)) * spec.page_size < row.end:
-        return f"has {count} pages of {spec.page_size} tokens, too few for {row.end} positions"
+    if (count := len(lease.pages.values) + len(row.new_pages)) * spec.page_size < row.reach:
+        return f"has {count} pages of {spec.page_size} tokens, too few for {row.reach} positions"
     if row.saves:
         positions, slots = zip(*row.saves, strict=True)
-        if positions[-1] > row.end or any(a >= b for a, b in pairwise((row.start, *positions))):
+        floor = lease.saves[-1][0] if lease.saves else row.start if lease.is_over else lease.start_of(row)
+        if positions[-1] > row.reach or any(a >= b for a, b in pairwise((floor, *positions))):
             return (
-                f"saves at {list(positions)}, which do not rise within its row from {row.start} to {row.end}"
+                f"saves at {list(positions)}, which do not rise "
+                f"within its row from {row.start} to {row.reach}"
             )
         if not _all_below(slots, _usable_slots(spec)):
             return f"saves to a slot outside the pool of {_usable_slots(spec)}"
+    return None
+
+
+def _place_problem(row: Row, lease: Lease) -> str | None:
+    start = lease.start_of(row)
+    end = start + row.end - row.start
+    if not row.start <= start <= row.start + row.slack:
+        return f"has a row that starts at {row.start}, but its last row ended at {lease.end}"
+    if end > len(lease.tokens):
+        return f"has a row from {start} to {end}, which is empty or outside 0 to {len(lease.tokens)}"
+    if row.drafts and not (end == start + 1 == len(lease.tokens) > lease.prompt_length):
+        return f"has drafts in a row from {start} to {end}, which does not follow a sampled token"
     return None
 
 

@@ -1,14 +1,13 @@
 """The worker's copy of one lease: its log, its page table and what its penalties have seen."""
 
+import copy
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 
 from ninelives.gpu.kernels.draw import Draw, Ids, noise_key
-from ninelives.messages import Opening, Sampling
-
-Fault = Literal["non-finite logits", "no token to pick"]
+from ninelives.gpu.worker.constraint import Constraint
+from ninelives.messages.steps import Fault, Opening, Row, Sampling
 
 _SMALLEST_FP32 = float(np.finfo(np.float32).tiny)
 # Already at this penalty the seen tokens are wholly preferred or shunned, and they keep their order.
@@ -41,10 +40,14 @@ class Lease:
         self.pages = Growing()
         self.slot = opening.slot
         self.checkpoint = opening.checkpoint
-        self.end: int | None = None  # of the last row
+        self.end: int | None = None  # of what is computed
+        self.saves: list[tuple[int, int]] = []  # those that no row has reached yet
+        self.constraint: Constraint | None = None
+        self.may_draft = True
+        self._max_length = opening.max_length
+        self._has_ended = False
         self.fault: Fault | None = None
         self._draw = _first_draw(sampling)
-        self._stops = self._draw.banned
         self._is_penalised = (self._draw.repetition, self._draw.presence, self._draw.frequency) != (1, 0, 0)
         self._seen: dict[int, int] = {}  # a token's place in the two arrays below
         self._seen_ids, self._seen_counts = Growing(), Growing()
@@ -53,18 +56,50 @@ class Lease:
             places = [self._seen[token] for token in opening.tokens[self.prompt_length :]]
             np.add.at(self._seen_counts.values, np.array(places, np.int64), 1)
 
-    def append(self, token: int) -> None:
-        self.tokens.append(token)
-        if self._is_penalised:
-            self._see((token,))
-            self._seen_counts.values[self._seen[token]] += 1
+    @property
+    def is_over(self) -> bool:
+        """The host may have planned further rows, which compute nothing."""
+        return self._has_ended or self.fault is not None
 
-    def next_draw(self) -> Draw:
-        """Describe the pick of the token after the log. The result is valid until the log grows."""
-        draw, position = self._draw, len(self.tokens)
+    @property
+    def looks_back(self) -> bool:
+        """Whether a draw depends on the values of the tokens before it."""
+        return self._is_penalised or self.constraint is not None
+
+    def start_of(self, row: Row) -> int:
+        return row.start if self.end is None else self.end
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        if not tokens:
+            return
+        self.tokens += tokens
+        self._has_ended = tokens[-1] in self.sampling.stop_token_ids or len(self.tokens) >= self._max_length
+        if self.constraint and not self._has_ended:
+            self.constraint.advance(tokens)
+        if self._is_penalised:
+            self._see(tokens)
+            for token in tokens:
+                self._seen_counts.values[self._seen[token]] += 1
+
+    def draws(self, drafts: Sequence[int]) -> list[Draw]:
+        """Describe the pick after the log, and after each draft as if it were accepted.
+
+        A grammar may end the list early, and leaves it empty if it has failed.
+        """
+        masks = self.constraint.masks(drafts) if self.constraint else [None] * (1 + len(drafts))
+        draws = [self.draw(ahead) for ahead in range(len(masks))]
+        for ahead, (draw, mask) in enumerate(zip(draws, masks, strict=True)):
+            draw.mask = mask
+            if ahead and self._is_penalised:
+                draw.seen_ids, draw.seen_counts = _with_token(draws[ahead - 1], drafts[ahead - 1])
+        return draws
+
+    def draw(self, ahead: int) -> Draw:
+        """The pick so many tokens after the next, with the log's penalties. Valid until the log grows."""
+        draw, position = copy.copy(self._draw), len(self.tokens) + ahead
         draw.key = noise_key(self.sampling.seed, position)
-        may_stop = position - self.prompt_length >= self.sampling.min_tokens
-        draw.banned = self._stops[:0] if may_stop else self._stops
+        if position - self.prompt_length >= self.sampling.min_tokens:
+            draw.banned = draw.banned[:0]
         draw.seen_ids, draw.seen_counts = self._seen_ids.values, self._seen_counts.values
         return draw
 
@@ -77,6 +112,13 @@ class Lease:
         self._seen.update({token: place for place, token in enumerate(new, len(self._seen))})
         self._seen_ids.extend(new)
         self._seen_counts.extend([0] * len(new))
+
+
+def _with_token(draw: Draw, token: int) -> tuple[Ids, Ids]:
+    is_same = draw.seen_ids == token
+    if is_same.any():
+        return draw.seen_ids, draw.seen_counts + is_same
+    return np.append(draw.seen_ids, token), np.append(draw.seen_counts, 1)
 
 
 def _first_draw(sampling: Sampling) -> Draw:

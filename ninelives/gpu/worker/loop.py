@@ -16,7 +16,9 @@ import msgspec
 from ninelives.actors.report import describe
 from ninelives.errors import StartupError
 from ninelives.gpu import wire
-from ninelives.messages import Dying, Load, Loaded, Message, OutOfMemory, Plan, Starting, StepResult, ToWorker
+from ninelives.messages.base import Message
+from ninelives.messages.steps import OutOfMemory, Plan, StepResult
+from ninelives.messages.workers import Dying, Load, Loaded, Starting, ToWorker
 from ninelives.specs.worker import WorkerSpec
 
 HEARTBEAT_S = 0.25

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ninelives.gpu.worker.lease import Lease
-from ninelives.messages import Row
+from ninelives.messages.steps import Row
 
 Saves = Sequence[tuple[int, int]]
 
@@ -18,10 +18,10 @@ class SlotTags:
         """Say why these rows cannot run as one step, if they cannot."""
         written: Counter[int] = Counter()
         for row, lease in rows:
-            if lease.slot >= 0 and not lease.fault:
+            if lease.slot >= 0 and not lease.is_over:
                 if problem := self._start_problem(row, lease):
-                    return f"lease {row.lease} starts at {row.start}, but {problem}"
-                written.update([lease.slot, *(slot for _, slot in row.saves)])
+                    return f"lease {row.lease} starts at {lease.start_of(row)}, but {problem}"
+                written.update([lease.slot, *(slot for _, slot in (*lease.saves, *row.saves))])
         twice = [slot for slot, count in written.items() if count > 1]
         return f"slot {twice[0]} is written twice" if twice else None
 
@@ -46,7 +46,7 @@ class SlotTags:
         position = self._positions.get(slot)
         if position is None:
             return f"slot {slot} holds no state"
-        if position != row.start:
+        if position != lease.start_of(row):
             return f"slot {slot} holds the state at {position}"
         if not is_first and self._owners.get(slot) != lease.id:
             return f"slot {slot} was overwritten"

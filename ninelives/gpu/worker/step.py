@@ -1,107 +1,152 @@
-"""Computes one step: the forward pass, then prompt scores and new tokens. It changes no lease."""
+"""Computes one step: drafts, the forward pass, then prompt scores and new tokens. It changes no log.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+All of that is queued before anything is read, so a step waits for the device once. It waits once more if
+the device drafts for a row whose penalties or grammar must see the drafts.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
-import numpy as np
+from ninelives.gpu.kernels.draw import NO_TOKEN, NON_FINITE, Draw
+from ninelives.gpu.kernels.interface import Later, T
+from ninelives.gpu.worker.drafts.interface import Column, Drafter
+from ninelives.gpu.worker.setup import Rig
+from ninelives.gpu.worker.work import Work, as_ids, gather
+from ninelives.messages.steps import Fault, Score
 
-from ninelives.gpu.kernels.draw import NO_TOKEN, NON_FINITE, Ids
-from ninelives.gpu.kernels.interface import Kernels, Span, T
-from ninelives.gpu.models.interface import Batch, Model, Pools
-from ninelives.gpu.worker.lease import Fault, Lease
-from ninelives.messages import RowResult, Score
-
-_LOGITS_BYTES = 32 << 20  # held at a time
+LOGITS_BYTES = 32 << 20  # held at a time
 _FAULTS: dict[int, Fault] = {NON_FINITE: "non-finite logits", NO_TOKEN: "no token to pick"}
 _Item = TypeVar("_Item")
-
-
-@dataclass(slots=True)
-class Work:
-    """A row, and its result as that takes shape."""
-
-    lease: Lease
-    start: int
-    end: int
-    saves: Sequence[tuple[int, int]] = ()
-    offset: int = 0  # position p lies in the batch's row p + offset
-    token: int | None = None
-    score: Score | None = None
-    prompt_scores: list[Score] = field(default_factory=list)
-    fault: Fault | None = None
-
-    def result(self) -> RowResult:
-        if self.fault:
-            return RowResult(fault=self.fault)
-        return RowResult(self.token, self.score, self.prompt_scores or None)
+_Finish = Callable[[], None]  # waits for the device, and fills in the rows
 
 
 class Stepper(Generic[T]):
-    def __init__(self, kernels: Kernels[T], model: Model[T], pools: Pools[T], vocab_size: int) -> None:
-        self._kernels = kernels
-        self._model = model
-        self._pools = pools
+    def __init__(self, rig: Rig[T], drafter: Drafter[T] | None, vocab_size: int) -> None:
+        self._kernels = rig.kernels
+        self._model = rig.model
+        self._pools = rig.pools
+        self._drafter = drafter
         self._vocab_size = vocab_size
 
+    def initialise(self, sources: Mapping[int, int]) -> None:
+        """Fill each slot from a checkpoint, or with nothing for -1."""
+        self._pools.states.initialise(sources)
+        if self._drafter:
+            self._drafter.initialise(sources)
+
     def compute(self, rows: Sequence[Work]) -> None:
-        hidden = self._model.forward(_gather(rows), self._pools)
-        finite = self._kernels.finite(hidden)
-        if not finite.all():
-            for row in rows:
-                if not finite[row.start + row.offset : row.end + row.offset].all():
-                    row.fault = "non-finite logits"
+        self._pass(rows, self._drafter.propose(rows) if self._drafter else [])
+        # A draft may be what failed, and a draft must change nothing. Its row has written no state yet.
+        if failed := [row for row in rows if row.fault and row.drafts]:
+            for row in failed:
+                row.drafts, row.tokens, row.scores, row.fault, row.lease.may_draft = [], [], [], None, False
+            self._pass(failed, [])
+
+    def _pass(self, rows: Sequence[Work], columns: Sequence[Column[T]]) -> None:
+        finishes = [self._read_drafts(index, column) for index, column in enumerate(columns)]
+        if columns and any(row.lease.looks_back for row in columns[0].rows):
+            while finishes:
+                finishes.pop()()
+            columns = []
+        batch = gather(rows, self._kernels)
+        for index, column in enumerate(columns):
+            places = as_ids(row.offset + row.end + index for row in column.rows)
+            self._kernels.put(batch.tokens, places, column.tokens)
+        hidden = self._model.stage(batch, self._pools)()
+        finishes.append(self._check(hidden, rows))
         wanted = [(row, p) for row in rows for p in row.lease.scored_positions(row.start, row.end)]
-        for positions in self._slices(wanted):
-            self._score_prompts(hidden, positions)
-        for last in self._slices([row for row in rows if row.end == len(row.lease.tokens) and not row.fault]):
-            self._sample(hidden, last)
+        finishes += [self._score_prompts(hidden, positions) for positions in self._slices(wanted)]
+        finishes += [self._sample(hidden, picks) for picks in self._slices(_picks(rows))]
+        for finish in finishes:
+            finish()
+        if tentative := [row.span(row.computed) for row in rows if row.drafts and row.lease.slot >= 0]:
+            self._pools.states.commit(tentative)
+        if self._drafter:
+            self._drafter.learn(rows, batch, hidden)
 
-    def _score_prompts(self, hidden: T, positions: Sequence[tuple[Work, int]]) -> None:
+    def _read_drafts(self, index: int, column: Column[T]) -> _Finish:
+        tokens = self._kernels.read(column.tokens)
+
+        def finish() -> None:
+            for row, token in zip(column.rows, tokens(), strict=True):
+                row.drafts[index] = max(token, 0)  # as a lookup reads a sampler's fault
+
+        return finish
+
+    def _check(self, hidden: T, rows: Sequence[Work]) -> _Finish:
+        flags = self._kernels.finite(hidden)
+
+        def finish() -> None:
+            finite = flags()
+            for row in () if finite.all() else rows:
+                if not finite[row.start + row.offset : row.end + row.offset + len(row.drafts)].all():
+                    row.fault = "non-finite logits"
+
+        return finish
+
+    def _score_prompts(self, hidden: T, positions: Sequence[tuple[Work, int]]) -> _Finish:
         logits = self._logits(hidden, [row.offset + position - 1 for row, position in positions])
-        tokens = [row.lease.tokens[position] for row, position in positions]
-        counts = [row.lease.sampling.prompt_logprobs for row, _ in positions]
-        for (row, _), score in zip(positions, self._scores(logits, tokens, counts), strict=True):
-            if score is None:
-                row.fault = "non-finite logits"
-            else:
-                row.prompt_scores.append(score)
+        tokens = self._kernels.ids(as_ids(row.lease.tokens[position] for row, position in positions))
+        scores = self._scores(logits, tokens, [row.lease.sampling.prompt_logprobs for row, _ in positions])
 
-    def _sample(self, hidden: T, rows: Sequence[Work]) -> None:
-        logits = self._logits(hidden, [row.offset + row.end - 1 for row in rows])
-        tokens = self._kernels.sample(logits, [row.lease.next_draw() for row in rows])
-        for row, token in zip(rows, tokens, strict=True):
-            row.token, row.fault = token, _FAULTS.get(token)
-        asked = [i for i, row in enumerate(rows) if row.lease.sampling.logprobs is not None and not row.fault]
-        if asked:
-            if len(asked) < len(rows):
-                logits = self._kernels.take(logits, _ids(asked))
-            counts = [rows[i].lease.sampling.logprobs for i in asked]
-            for i, score in zip(asked, self._scores(logits, [tokens[i] for i in asked], counts), strict=True):
-                rows[i].score = score
+        def finish() -> None:
+            for (row, _), score in zip(positions, scores(), strict=True):
+                if score is None:
+                    row.fault = "non-finite logits"
+                else:
+                    row.prompt_scores.append(score)
+
+        return finish
+
+    def _sample(self, hidden: T, picks: Sequence[tuple[Work, int, Draw]]) -> _Finish:
+        kernels = self._kernels
+        logits = self._logits(hidden, [row.offset + row.end - 1 + ahead for row, ahead, _ in picks])
+        sampled = kernels.sample(logits, [draw for _, _, draw in picks])
+        tokens, counts = kernels.read(sampled), [row.lease.sampling.logprobs for row, _, _ in picks]
+        asked = [index for index, count in enumerate(counts) if count is not None]
+        if 0 < len(asked) < len(picks):
+            logits, sampled = (kernels.take(both, as_ids(asked)) for both in (logits, sampled))
+        scores = self._scores(logits, sampled, [counts[index] for index in asked]) if asked else list
+
+        def finish() -> None:
+            by_pick = dict(zip(asked, scores(), strict=True))
+            for index, ((row, ahead, _), token) in enumerate(zip(picks, tokens(), strict=True)):
+                if not row.fault and _follows_accepted(row, ahead):
+                    row.fault = _FAULTS.get(token)
+                    row.tokens.append(token)
+                    if score := by_pick.get(index):
+                        row.scores.append(score)
+
+        return finish
 
     def _logits(self, hidden: T, rows: list[int]) -> T:
-        return self._model.logits(self._kernels.take(hidden, _ids(rows)))
+        return self._model.logits(self._kernels.take(hidden, as_ids(rows)))
 
-    def _scores(self, logits: T, tokens: list[int], counts: list[int | None]) -> list[Score | None]:
-        held = [min(count or 0, self._vocab_size) for count in counts]
-        return self._kernels.score(logits, _ids(tokens), _ids(held))
+    def _scores(self, logits: T, tokens: T, counts: list[int | None]) -> Later[list[Score | None]]:
+        return self._kernels.score(
+            logits, tokens, as_ids(min(count or 0, self._vocab_size) for count in counts)
+        )
 
     def _slices(self, items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:
-        size = max(1, _LOGITS_BYTES // (4 * self._vocab_size))
+        size = max(1, LOGITS_BYTES // (4 * self._vocab_size))
         return (items[first : first + size] for first in range(0, len(items), size))
 
 
-def _gather(rows: Sequence[Work]) -> Batch:
-    tokens: list[int] = []
-    positions: list[int] = []
+def _picks(rows: Sequence[Work]) -> list[tuple[Work, int, Draw]]:
+    """Each token to sample, with the number of drafts before it."""
+    picks: list[tuple[Work, int, Draw]] = []
     for row in rows:
-        row.offset = len(tokens) - row.start
-        tokens += row.lease.tokens[row.start : row.end]
-        positions += range(row.start, row.end)
-    spans = [Span(row.start, row.end, row.lease.pages.values, row.lease.slot, row.saves) for row in rows]
-    return Batch(_ids(tokens), _ids(positions), spans)
+        if row.end == len(row.lease.tokens):
+            draws = row.lease.draws(row.drafts)
+            picks += ((row, ahead, draw) for ahead, draw in enumerate(draws))
+            if not draws:
+                row.fault = "grammar failed"
+    return picks
 
 
-def _ids(values: list[int]) -> Ids:
-    return np.array(values, np.int64)
+def _follows_accepted(row: Work, ahead: int) -> bool:
+    """A draft is accepted only if it is the token that the model itself picked, and not the log's last."""
+    if not ahead:
+        return True
+    draft = row.drafts[ahead - 1]
+    return row.tokens[ahead - 1 :] == [draft] and draft not in row.lease.sampling.stop_token_ids

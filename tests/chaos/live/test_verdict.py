@@ -12,7 +12,7 @@ from ninelives.chaos.live.client import Answer, Reply, difference
 from ninelives.chaos.live.record import Fault, Options, Record, Sample
 from ninelives.chaos.live.report import render
 from ninelives.chaos.live.verdict import MIB, judge
-from ninelives.messages import Incident
+from ninelives.messages.reports import Incident
 from ninelives.observe.status import Status
 
 HOSTILE = "<script>alert('&')</script>"

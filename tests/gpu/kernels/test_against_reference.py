@@ -24,7 +24,7 @@ def backends():
     poison = [
         cpu.upload(np.full((1 << order, 16), np.nan, np.float32)) for order in range(14) for _ in range(4)
     ]
-    cpu.finite(poison[0])
+    cpu.download(poison[0])
     return cpu, ReferenceKernels()
 
 
@@ -57,7 +57,7 @@ def test_projections(backends, store, dtype, rows, depth, width):
     assert_agree(backends, lambda k: k.linear(weights, biases)(k.upload(x), add=k.upload(residual)))
     assert_agree(backends, lambda k: k.linear(weights[:1], [])(k.upload(x)))
     assert_agree(backends, lambda k: k.swiglu(weights, biases)(k.upload(x)))
-    assert_agree(backends, lambda k: k.linear(weights[:1], []).lookup(tokens))
+    assert_agree(backends, lambda k: k.linear(weights[:1], []).lookup(k.ids(tokens)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -75,7 +75,7 @@ def test_bfloat16_products_are_exact_for_bfloat16_inputs(backends, store, depth,
     weights = [store(noise(width, depth, seed=seed) / depth**0.5, "bfloat16") for seed in (1, 2)]
     assert_agree((cpu, backends[1]), lambda k: k.linear(weights, [])(k.upload(x)))
     assert_agree((cpu, backends[1]), lambda k: k.swiglu(weights, [])(k.upload(x)))
-    assert_agree((cpu, backends[1]), lambda k: k.linear(weights[:1], []).lookup(np.arange(width)))
+    assert_agree((cpu, backends[1]), lambda k: k.linear(weights[:1], []).lookup(k.ids(np.arange(width))))
     linear, wide = cpu.linear(weights, []), noise(40, depth)
     whole = cpu.download(linear(cpu.upload(wide)))
     for rows in range(1, 26):
@@ -160,7 +160,7 @@ def test_experts(backends, store, rows, count, per_token, renormalise):
     inputs[1][0, -1] = np.nan
     for kernels in backends:
         y = kernels.experts(experts, per_token, renormalise)(*map(kernels.upload, inputs))
-        assert kernels.finite(y).tolist() == [False] + [True] * (rows - 1)
+        assert kernels.finite(y)().tolist() == [False] + [True] * (rows - 1)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -220,7 +220,7 @@ def test_finite_sees_every_column(backends):
     x = noise(40, 37)
     x[range(37), range(37)] = ([np.nan, np.inf, -np.inf] * 13)[:37]
     for kernels in backends:
-        assert kernels.finite(kernels.upload(x)).tolist() == [False] * 37 + [True] * 3
+        assert kernels.finite(kernels.upload(x))().tolist() == [False] * 37 + [True] * 3
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -260,6 +260,7 @@ def random_draw(rng: random.Random, vocab: int) -> Draw:
         frequency=rng.uniform(-2, 2),
         allowed=some_ids(0.3),
         banned=some_ids(0.3),
+        mask=rng.choice([None, np.frombuffer(rng.randbytes(4 * -(-vocab // 32)), np.int32)]),
         bias_ids=biased,
         bias=np.array([rng.uniform(-5, 5) for _ in biased]),
         seen_ids=seen,
@@ -274,7 +275,7 @@ def test_both_backends_pick_the_same_tokens(backends, vocab):
     logits[7, -1] = np.nan
     draws = [random_draw(rng, vocab) for _ in logits]
     draws[8].banned = np.arange(vocab)
-    ours, expected = (kernels.sample(kernels.upload(logits), draws) for kernels in backends)
+    ours, expected = (k.read(k.sample(k.upload(logits), draws))() for k in backends)
     assert ours == expected
     assert ours[7:9] == [NON_FINITE, NO_TOKEN]
 
@@ -285,7 +286,7 @@ def test_scores(backends, vocab):
     logits[::3] = logits[::3].round()
     logits[1], logits[-1, 0] = 0, -np.inf
     tokens, counts = np.arange(30) * 7 % vocab, np.minimum(np.arange(30), vocab)
-    ours, expected = (kernels.score(kernels.upload(logits), tokens, counts) for kernels in backends)
+    ours, expected = (k.score(k.upload(logits), k.ids(tokens), counts)() for k in backends)
     assert ours.pop() is expected.pop() is None
     for one, other in zip(ours, expected, strict=True):
         assert (one.rank, one.top_ids) == (other.rank, other.top_ids)

@@ -9,7 +9,7 @@ import torch
 
 from ninelives.config.files import read_model
 from ninelives.gpu.worker.runner import Runner
-from ninelives.messages import Opening, Plan, Row, RowResult, Sampling, Score
+from ninelives.messages.steps import Opening, Plan, Row, RowResult, Sampling, Score
 from ninelives.specs.worker import WorkerSpec
 from tests.support.tiny_oracle import load_oracle
 
@@ -93,10 +93,8 @@ class Host:
         for request, row, result in zip(requests, rows, results, strict=True):
             request.computed = row.end
             request.scores.update(enumerate(result.prompt_scores or [], row.start + 1))
-            if result.score is not None:
-                request.scores[row.end] = result.score
-            if result.token is not None:
-                request.tokens.append(result.token)
+            request.scores.update(enumerate(result.scores, row.end))
+            request.tokens += result.tokens
         return results
 
     def generate(self, requests: Sequence[Request], count: int, chunk: int = 10**6) -> None:

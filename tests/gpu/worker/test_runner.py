@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from ninelives.errors import InvariantError, StartupError
 from ninelives.gpu.worker import step
-from ninelives.messages import Opening, Plan, Row, RowResult, Sampling
+from ninelives.messages.steps import Opening, Plan, Row, RowResult, Sampling
 from tests.gpu.worker.driving import BACKENDS, SCORED, Host, Request, load, random_tokens, worker_spec
 from tests.support.tiny import write_tiny
 
@@ -105,7 +105,7 @@ def test_prompt_scores_cover_exactly_the_wanted_positions(runner):
     rows = [Row(0, 0, 4, (0, 1, 2)), Row(0, 4, 7, ()), Row(0, 7, 10, ()), Row(0, 10, 11, ())]
     results = [execute(runner, [], [row])[0] for row in rows]
     assert [len(result.prompt_scores or ()) for result in results] == [0, 3, 2, 0]
-    assert [result.token is not None for result in results] == [False, False, True, True]
+    assert [bool(result.tokens) for result in results] == [False, False, True, True]
 
 
 def test_logits_are_held_in_slices(folder, monkeypatch):
@@ -114,7 +114,7 @@ def test_logits_are_held_in_slices(folder, monkeypatch):
     host.generate(whole, 2)
     model = host.runner._stepper._model
     monkeypatch.setattr(model, "logits", lambda hidden: heights.append(hidden.count) or model.head(hidden))
-    monkeypatch.setattr(step, "_LOGITS_BYTES", 3 * 4 * host.spec.model.vocab_size)
+    monkeypatch.setattr(step, "LOGITS_BYTES", 3 * 4 * host.spec.model.vocab_size)
     host.generate(sliced, 2)
     assert max(heights) == 3
     assert [request.scores for request in sliced] == [request.scores for request in whole]
@@ -126,8 +126,8 @@ def test_a_non_finite_row_faults_alone_and_repeats_its_fault(runner, end):
     (expected,) = execute(runner, [opening(2)], [Row(2, 0, 10, (5, 6, 7))])
     faulted, sound = execute(runner, openings, [Row(1, 0, end, (3,)), Row(0, 0, 10, (0, 1, 2))])
     assert faulted == NON_FINITE
-    assert sound.token == expected.token
-    assert sound.score.logprob == pytest.approx(expected.score.logprob, abs=1e-5)
+    assert sound.tokens == expected.tokens
+    assert sound.scores[0].logprob == pytest.approx(expected.scores[0].logprob, abs=1e-5)
     assert execute(runner, [], [Row(1, end, 5, (4,))]) == [NON_FINITE]
 
 
@@ -151,7 +151,7 @@ def test_a_faulted_page_is_zeroed_when_it_is_fresh_and_kept_when_it_is_cached(ru
     assert execute(runner, [opening(1, (*LOG[:4], *[POISON] * 4))], [Row(1, 4, 8, (0, 2))]) == [NON_FINITE]
     assert stored_pages(runner)[2].isnan().all()
     (result,) = execute(runner, [opening(0, LOG[:5])], [Row(0, 4, 5, (0, 2))], epoch=1)
-    assert result.score.logprob == pytest.approx(expected.score.logprob, abs=1e-5)
+    assert result.scores[0].logprob == pytest.approx(expected.scores[0].logprob, abs=1e-5)
     assert stored_pages(runner)[2].isfinite().all()
     assert (stored_pages(runner)[2] == 0).float().mean() == 0.75
 

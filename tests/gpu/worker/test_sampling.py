@@ -7,7 +7,7 @@ import transformers
 
 from ninelives.gpu.kernels import open_kernels
 from ninelives.gpu.worker.lease import Lease
-from ninelives.messages import Opening, Sampling
+from ninelives.messages.steps import Opening, Sampling
 from tests.gpu.worker.driving import BACKENDS, Host, Request, oracle_logprobs, random_tokens
 from tests.support.tiny import write_tiny
 
@@ -27,8 +27,8 @@ def folder(tmp_path_factory):
 
 
 def pick(backend, leases):
-    kernels, draws = open_kernels(backend), [lease.next_draw() for lease in leases]
-    return kernels.sample(kernels.upload(np.tile(LOGITS, (len(draws), 1))), draws)
+    kernels, draws = open_kernels(backend), [lease.draw(0) for lease in leases]
+    return kernels.read(kernels.sample(kernels.upload(np.tile(LOGITS, (len(draws), 1))), draws))()
 
 
 def seeded(count, output=(), **settings):

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from ninelives.errors import InvariantError, StartupError
-from ninelives.messages import Opening, Plan, Row
+from ninelives.messages.steps import Opening, Plan, Row
 from tests.gpu.worker.driving import BACKENDS, SCORED, load, oracle_logprobs, random_tokens, worker_spec
 from tests.support.tiny import write_tiny
 
@@ -35,7 +35,7 @@ def execute(runner, openings, rows, *, epoch=0, closings=()):
 
 
 def logprobs(result):
-    return [score.logprob for score in (*(result.prompt_scores or ()), result.score)]
+    return [score.logprob for score in (*(result.prompt_scores or ()), *result.scores)]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -46,7 +46,9 @@ def test_short_prompts_on_a_used_slot_match_transformers(folder, backend):
         (result,) = execute(
             runner, [opening(0, 2, tokens=prompt)], [first_row(0, 0, len(prompt))], closings=[0]
         )
-        wanted = [float(row[token]) for row, token in zip(expected, (*prompt[1:], result.token), strict=True)]
+        wanted = [
+            float(row[token]) for row, token in zip(expected, (*prompt[1:], *result.tokens), strict=True)
+        ]
         assert logprobs(result) == pytest.approx(wanted, abs=1e-3)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +17,13 @@ from ninelives.gpu.kernels.cpu.matrix import Experts, Linear, Swiglu
 from ninelives.gpu.kernels.cpu.state_pool import SlotPool
 from ninelives.gpu.kernels.cpu.stream import Rows, Stream
 from ninelives.gpu.kernels.draw import Draw, Ids
-from ninelives.gpu.kernels.interface import CacheShape, Expert, Floats
+from ninelives.gpu.kernels.interface import CacheShape, Expert, Floats, Later
 from ninelives.gpu.weights.quantised import Weight
 from ninelives.gpu.weights.stored import Stored
-from ninelives.messages import Score
+from ninelives.messages.steps import Score
 from ninelives.specs.model import Dtype, RecurrentSpec
 
+_Value = TypeVar("_Value")
 _DRAW = struct.Struct(f"Q{encoding.DRAW_WORDS - 1}q{encoding.DRAW_REALS}d")
 _SAMPLER_BYTES_PER_TOKEN = 20  # of scratch: three fp32 arrays and one of ids
 
@@ -98,53 +100,60 @@ class CpuKernels:
         return SlotPool(self._stream, shape, num_slots, dtype)
 
     def take(self, x: Rows, rows: Ids) -> Rows:
-        y = self._stream.rows(len(rows), x.width)
-        self._copy(x.address, x.stride, rows, y.width, y.address, y.stride)
+        return self._stream.take(x, rows)
+
+    def put(self, target: Rows, rows: Ids, source: Rows) -> None:
+        self._stream.push(
+            encoding.PUT, row_tasks(len(rows)), source.address, source.stride, len(rows), source.width,
+            self._stream.hold(rows), target.address, target.stride,
+        )  # fmt: skip
+
+    def join(self, left: Rows, right: Rows) -> Rows:
+        y, rows = self._stream.rows(left.count, left.width + right.width), np.arange(left.count)
+        for x, column in ((left, 0), (right, left.width)):
+            self._stream.copy(x.address, x.stride, rows, x.width, y.address + 4 * column, y.stride)
         return y
 
-    def finite(self, x: Rows) -> NDArray[np.bool_]:
+    def ids(self, tokens: Ids) -> Rows:
+        return self.upload(tokens.astype(np.float32)[:, None])
+
+    def read(self, tokens: Rows) -> Later[list[int]]:
+        values = self._fetch(tokens)
+        return self._later(lambda: [int(token) for token in values[:, 0].tolist()])
+
+    def finite(self, x: Rows) -> Later[NDArray[np.bool_]]:
         stream, flags = self._stream, np.empty(x.count, np.int64)
         tasks = row_tasks(x.count)
         stream.push(encoding.FINITE, tasks, x.address, x.stride, x.count, x.width, stream.hold(flags))
-        stream.finish()
-        return flags.astype(np.bool_)
+        return self._later(lambda: flags.astype(np.bool_))
 
-    def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[int]:
-        stream, tokens = self._stream, np.empty(logits.count, np.int64)
+    def sample(self, logits: Rows, draws: Sequence[Draw]) -> Rows:
+        stream, tokens = self._stream, self._stream.rows(logits.count, 1)
         table = stream.hold(np.frombuffer(b"".join(map(self._encode, draws)), np.int64))
         stream.need_scratch(_SAMPLER_BYTES_PER_TOKEN * padded(logits.width))
         stream.push(
-            encoding.SAMPLE, logits.count, logits.address, logits.stride, logits.width, table,
-            stream.hold(tokens),
-        )  # fmt: skip
-        stream.finish()
-        return [int(token) for token in tokens.tolist()]
+            encoding.SAMPLE, logits.count, logits.address, logits.stride, logits.width, table, tokens.address
+        )
+        return tokens
 
-    def score(self, logits: Rows, tokens: Ids, counts: Ids) -> list[Score | None]:
+    def score(self, logits: Rows, tokens: Rows, counts: Ids) -> Later[list[Score | None]]:
         # Column 0 is for the token itself: its rank, or 0 in a row that is not finite, and its logprob.
         stream, shape = self._stream, (logits.count, 1 + int(counts.max()))
         ids, logprobs = np.zeros(shape, np.int64), np.zeros(shape, np.float32)
         stream.need_scratch(_SAMPLER_BYTES_PER_TOKEN * padded(logits.width))
         stream.push(
-            encoding.SCORE, logits.count, logits.address, logits.stride, logits.width, stream.hold(tokens),
+            encoding.SCORE, logits.count, logits.address, logits.stride, logits.width, tokens.address,
             stream.hold(counts), stream.hold(ids), stream.hold(logprobs), shape[1],
         )  # fmt: skip
-        stream.finish()
-        return [
-            Score(values[0], numbers[0], numbers[1 : count + 1], values[1 : count + 1])
-            if numbers[0]
-            else None
-            for numbers, values, count in zip(ids.tolist(), logprobs.tolist(), counts.tolist(), strict=True)
-        ]
+        return self._later(lambda: list(map(_score, ids.tolist(), logprobs.tolist(), counts.tolist())))
 
     def upload(self, values: Floats) -> Rows:
         y, source = self._stream.rows(*values.shape), self._stream.hold(values.astype(np.float32))
-        self._copy(source, y.width, np.arange(y.count), y.width, y.address, y.stride)
+        self._stream.copy(source, y.width, np.arange(y.count), y.width, y.address, y.stride)
         return y
 
     def download(self, x: Rows) -> Floats:
-        values = np.empty((x.count, x.width), np.float32)
-        self._copy(x.address, x.stride, np.arange(x.count), x.width, self._stream.hold(values), x.width)
+        values = self._fetch(x)
         self._stream.finish()
         return values
 
@@ -157,11 +166,18 @@ class CpuKernels:
             raise
         self._stream.finish()
 
-    def _copy(self, source: int, stride: int, rows: Ids, width: int, target: int, target_stride: int) -> None:
-        stream, tasks = self._stream, row_tasks(len(rows))
-        stream.push(
-            encoding.TAKE, tasks, source, stride, len(rows), width, stream.hold(rows), target, target_stride
-        )
+    def _fetch(self, x: Rows) -> Floats:
+        """The array is filled once the queue has run."""
+        stream, values = self._stream, np.empty((x.count, x.width), np.float32)
+        stream.copy(x.address, x.stride, np.arange(x.count), x.width, stream.hold(values), x.width)
+        return values
+
+    def _later(self, convert: Callable[[], _Value]) -> Later[_Value]:
+        def wait() -> _Value:
+            self._stream.finish()
+            return convert()
+
+        return wait
 
     def _encode(self, draw: Draw) -> bytes:
         hold = self._stream.hold
@@ -169,5 +185,14 @@ class CpuKernels:
             draw.key, draw.top_k, hold(draw.allowed), len(draw.allowed), hold(draw.banned), len(draw.banned),
             hold(draw.bias_ids), hold(draw.bias), len(draw.bias_ids),
             hold(draw.seen_ids), hold(draw.seen_counts), len(draw.seen_ids),
+            0 if draw.mask is None else hold(draw.mask),
             draw.temperature, draw.top_p, draw.min_p, draw.repetition, draw.presence, draw.frequency,
         )  # fmt: skip
+
+
+def _score(numbers: list[int], logprobs: list[float], count: int) -> Score | None:
+    return (
+        Score(logprobs[0], numbers[0], numbers[1 : count + 1], logprobs[1 : count + 1])
+        if numbers[0]
+        else None
+    )

@@ -2,7 +2,8 @@
 
 An instruction is a row of 64-bit words: the operation, its number of tasks, then the arguments that its
 kernel unpacks. Activations are fp32 rows whose stride leaves room for whole vectors past their width, so
-a kernel may read and write there, and must let nothing that it reads there reach a result.
+a kernel may read and write there, and must let nothing that it reads there reach a result. Token
+ids are rows of one value, which fp32 holds exactly.
 """
 
 import struct
@@ -11,7 +12,7 @@ ENTRY = "ninelives_run"
 INSTRUCTION_WORDS = 16
 
 MATMUL, PACK, LOOKUP, RMS_NORM, ROPE, TAKE, FINITE, STORE_KV, ATTEND, SAMPLE, SCORE = range(11)
-HEAD_NORM, GATE, COLUMNS, CONVOLVE, DELTA, ROUTE, GROUP, COMBINE, NARROW = range(11, 20)
+HEAD_NORM, GATE, COLUMNS, CONVOLVE, DELTA, ROUTE, GROUP, COMBINE, NARROW, PUT = range(11, 21)
 
 # PAIRS is bf16 with two inputs in each 32 bits, on both sides of a product. Its depth counts pairs.
 FLOAT32, BFLOAT16, FLOAT16, PAIRS, FP8, INT4 = range(6)
@@ -20,17 +21,17 @@ FP8_GAIN = 256  # the ratio of the exponent biases of fp16 and e4m3; held scales
 
 SLACK = 32  # elements that a kernel may overrun; two of the widest vectors
 ROWS_PER_TASK = 8  # in the kernels that treat each row by itself
-GROUP_WORDS = 4  # of attention: first row, first position, tokens, address of the page table
+GROUP_WORDS = 5  # of attention: first row, first position, tokens, the page table, whether to skip position 0
 # A matrix: its first panel's weights, the step between panels, its kind, depth and group size, its first
 # panel's scales, then its inputs' groups and its bias, or 0.
 MATRIX_WORDS = 8
 BLOCK_WORDS = 3  # of the experts' schedule: first row, end row, expert
 SPAN_WORDS = 4  # of the recurrence: first row, address of the live slot, address and number of its stops
-STOP_WORDS = 2  # the row to stop before, and the address of the slot that gets the state there
+STOP_WORDS = 2  # the row to stop before, and the address of the slot that gets the state there, or 0
 WIDENED_INPUTS = 128  # of a quantised panel, at a time
 CHANNELS_PER_TASK = 512  # of the convolution
 DELTA_TOKENS = 32  # that pass over a strip of state together
-DRAW_WORDS, DRAW_REALS = 12, 6
+DRAW_WORDS, DRAW_REALS = 13, 6
 
 
 def padded(count: int) -> int:

@@ -24,22 +24,11 @@ class PagedCache:
         self._page_bytes = shape.num_layers * self._layer_bytes
         self._pool = machine.reserve(shape.num_pages * self._page_bytes + 4 * SLACK)
 
-    def attention(self, spans: Sequence[Span]) -> Callable[[int, Rows], Rows]:
-        stream, shape = self._stream, self._shape
-        groups, row = [], 0
-        for span in spans:
-            pages = stream.hold(span.pages)
-            for start in range(span.start, span.end, _GROUP_TOKENS):
-                groups.append((row + start - span.start, start, min(_GROUP_TOKENS, span.end - start), pages))
-            row += span.end - span.start
-        scores_stride = padded(max(span.end for span in spans) + SLACK)
+    def attention(self, spans: Sequence[Span], *, skip_first: bool = False) -> Callable[[int, Rows], Rows]:
+        stream, shape, common = self._stream, self._shape, self._describe(spans, skip_first)
+        scores_stride, pool = padded(max(span.end for span in spans) + SLACK), self._pool.ctypes.data
         row_floats = scores_stride + 2 * padded(shape.head_dim)
         stream.need_scratch(_TABLE_BYTES + 4 * stream.tiles.attention_rows * row_floats)
-        table, pool = np.array(groups, np.int64), self._pool.ctypes.data
-        common = (
-            len(groups) * shape.num_kv_heads, stream.hold(table), len(groups), KINDS[shape.dtype],
-            self._page_bytes, shape.page_size, shape.num_heads, shape.num_kv_heads, shape.head_dim,
-        )  # fmt: skip
 
         def attend(layer: int, qkv: Rows) -> Rows:
             y = stream.rows(qkv.count, shape.num_heads * shape.head_dim)
@@ -50,7 +39,29 @@ class PagedCache:
 
         return attend
 
+    def writer(self, spans: Sequence[Span]) -> Callable[[int, Rows], None]:
+        common, pool = self._describe(spans, False), self._pool.ctypes.data
+        return lambda layer, qkv: self._stream.push(
+            STORE_KV, *common, pool + layer * self._layer_bytes, qkv.address, qkv.stride
+        )
+
     def zero(self, pages: Sequence[int]) -> None:
         self._stream.finish()
         for page in pages:
             self._pool[page * self._page_bytes : (page + 1) * self._page_bytes] = 0
+
+    def _describe(self, spans: Sequence[Span], skip_first: bool) -> tuple[int, ...]:
+        """Return the words that storing and attending share."""
+        stream, shape = self._stream, self._shape
+        groups, row = [], 0
+        for span in spans:
+            pages = stream.hold(span.pages)
+            for start in range(span.start, span.end, _GROUP_TOKENS):
+                length = min(_GROUP_TOKENS, span.end - start)
+                groups.append((row + start - span.start, start, length, pages, skip_first))
+            row += span.end - span.start
+        return (
+            len(groups) * shape.num_kv_heads, stream.hold(np.array(groups, np.int64)), len(groups),
+            KINDS[shape.dtype], self._page_bytes, shape.page_size, shape.num_heads, shape.num_kv_heads,
+            shape.head_dim,
+        )  # fmt: skip

@@ -21,7 +21,6 @@ from ninelives.gpu.kernels.cpu.encoding import (
 )
 from ninelives.gpu.kernels.cpu.panels import Panels
 from ninelives.gpu.kernels.cpu.stream import Rows, Stream
-from ninelives.gpu.kernels.draw import Ids
 from ninelives.gpu.kernels.interface import Expert
 from ninelives.gpu.weights.quantised import Weight
 from ninelives.gpu.weights.stored import Stored
@@ -94,10 +93,10 @@ class Linear:
             product.push(x, y, column, add)
         return y
 
-    def lookup(self, tokens: Ids) -> Rows:
+    def lookup(self, tokens: Rows) -> Rows:
         stream, ((_, product),) = self._stream, self._products
-        y = stream.rows(len(tokens), product.depth)
-        stream.push(LOOKUP, y.count, stream.hold(tokens), product.address, y.address, y.stride)
+        y = stream.rows(tokens.count, product.depth)
+        stream.push(LOOKUP, y.count, tokens.address, product.address, y.address, y.stride)
         return y
 
 

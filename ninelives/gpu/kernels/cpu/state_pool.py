@@ -40,13 +40,41 @@ class SlotPool:
         self._slot_bytes = len(shape.layers) * self._layer_bytes
         self._pool = machine.reserve(num_slots * self._slot_bytes).reshape(num_slots, self._slot_bytes)
         stream.need_scratch(4 * shape.taps * CHANNELS_PER_TASK)
-        stream.need_scratch(4 * DELTA_TOKENS * (2 + 2 * padded(shape.key_dim) + padded(shape.value_dim)))
+        run_bytes = 4 * DELTA_TOKENS * (2 + 2 * padded(shape.key_dim) + padded(shape.value_dim))
+        stream.need_scratch(run_bytes + self._matrices_bytes // shape.value_heads)
+        self._kept: list[tuple[int, DeltaWeights[Rows], Rows]] = []  # each layer's tentative rows
+        self._kept_firsts: list[int] = []  # where each tentative span begins in them
 
     def initialise(self, sources: Mapping[int, int]) -> None:
         self._stream.finish()
         initialise_slots(self._pool, sources)
 
     def recurrence(self, spans: Sequence[Span]) -> Callable[[int, DeltaWeights[Rows], Rows], Rows]:
+        recur, rows, row = self._recurrence(spans), list[int](), 0
+        self._kept, self._kept_firsts = [], []
+        for span in spans:
+            if span.is_tentative:
+                self._kept_firsts.append(len(rows))
+                rows += range(row, row + span.end - span.start)
+            row += span.end - span.start
+        tentative = np.array(rows, np.int64)
+
+        def keep_and_recur(layer: int, weights: DeltaWeights[Rows], x: Rows) -> Rows:
+            self._kept.append((layer, weights, self._stream.take(x, tentative)))
+            return recur(layer, weights, x)
+
+        return keep_and_recur if rows else recur
+
+    def commit(self, spans: Sequence[Span]) -> None:
+        """The accepted tokens take the path of any others, so they leave the same bits."""
+        pairs = zip(self._kept_firsts, spans, strict=True)
+        if rows := [first + index for first, span in pairs for index in range(span.end - span.start)]:
+            recur, accepted = self._recurrence(spans), np.array(rows, np.int64)
+            for layer, weights, kept in self._kept:
+                recur(layer, weights, self._stream.take(kept, accepted))
+        self._kept = []
+
+    def _recurrence(self, spans: Sequence[Span]) -> Callable[[int, DeltaWeights[Rows], Rows], Rows]:
         stream, shape, table = self._stream, self._shape, self._describe(spans)
         parts = -(-shape.channels // CHANNELS_PER_TASK)
 
@@ -73,7 +101,8 @@ class SlotPool:
             live = pool + span.slot * self._slot_bytes
             heads.append((row, live, len(stops), len(span.saves) + 1))
             for position, slot in (*span.saves, (span.end, span.slot)):
-                stops.append((row + position - span.start, pool + slot * self._slot_bytes))
+                target = 0 if span.is_tentative else pool + slot * self._slot_bytes
+                stops.append((row + position - span.start, target))
             row += span.end - span.start
         table, listed = np.array(heads, np.int64), np.array(stops, np.int64)
         table[:, 2] = self._stream.hold(listed) + listed.strides[0] * table[:, 2]

@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninelives.gpu.kernels import machine
-from ninelives.gpu.kernels.cpu.encoding import INSTRUCTION_WORDS, SLACK, padded
+from ninelives.gpu.kernels.cpu.encoding import INSTRUCTION_WORDS, SLACK, TAKE, padded, row_tasks
 from ninelives.gpu.kernels.cpu.library import Library
+from ninelives.gpu.kernels.draw import Ids
 
 _PACKERS = [
     struct.Struct(f"{count}q{8 * (INSTRUCTION_WORDS - count)}x").pack
@@ -80,6 +81,15 @@ class Stream:
             self._blocks.append(machine.reserve(1 << order))
             self._free[order].append(self._blocks[-1].ctypes.data)
         return Rows(self._free[order], count, width, stride)
+
+    def take(self, x: Rows, rows: Ids) -> Rows:
+        y = self.rows(len(rows), x.width)
+        self.copy(x.address, x.stride, rows, y.width, y.address, y.stride)
+        return y
+
+    def copy(self, source: int, stride: int, rows: Ids, width: int, target: int, target_stride: int) -> None:
+        tasks = row_tasks(len(rows))
+        self.push(TAKE, tasks, source, stride, len(rows), width, self.hold(rows), target, target_stride)
 
     def keep(self, size_bytes: int) -> NDArray[np.uint8]:
         """Return zeros that live as long as the stream. Neighbours share huge pages."""

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ninelives.gpu.kernels import machine
 from ninelives.gpu.kernels.draw import Draw, Ids
-from ninelives.gpu.kernels.interface import CacheShape, Expert, Floats, Span
+from ninelives.gpu.kernels.interface import CacheShape, Expert, Floats, Later, Span
 from ninelives.gpu.kernels.reference import sampling
 from ninelives.gpu.kernels.reference.projections import Experts, Linear, Swiglu
 from ninelives.gpu.kernels.reference.recurrence import StatePool
 from ninelives.gpu.weights.quantised import Weight
 from ninelives.gpu.weights.stored import Stored
-from ninelives.messages import Score
+from ninelives.messages.steps import Score
 from ninelives.specs.model import DTYPE_BYTES, Dtype, RecurrentSpec
 
 _QUERY_ROWS = 128  # of a span, at a time
@@ -30,28 +30,38 @@ class _KvCache:
         memory = machine.reserve(math.prod(sizes) * DTYPE_BYTES[shape.dtype])
         self._pool = torch.from_numpy(memory).view(getattr(torch, shape.dtype)).view(sizes)
 
-    def attention(self, spans: Sequence[Span]) -> Callable[[int, Tensor], Tensor]:
-        size = self._shape.page_size
-        cells = []
-        for span in spans:
-            positions = torch.arange(span.end)
-            cells.append(torch.from_numpy(span.pages)[positions // size] * size + positions % size)
+    def attention(
+        self, spans: Sequence[Span], *, skip_first: bool = False
+    ) -> Callable[[int, Tensor], Tensor]:
+        write, cells = self.writer(spans), [self._cells(span, int(skip_first)) for span in spans]
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
+            write(layer, qkv)
             parts = torch.split(qkv, [span.end - span.start for span in spans])
             return torch.cat([self._attend(layer, *pair) for pair in zip(parts, cells, strict=True)])
 
         return attend
 
+    def writer(self, spans: Sequence[Span]) -> Callable[[int, Tensor], None]:
+        shape, cells = self._shape, torch.cat([self._cells(span, span.start) for span in spans])
+
+        def write(layer: int, qkv: Tensor) -> None:
+            pool, both = self._pool.flatten(0, 1)[:, layer], qkv[:, shape.num_heads * shape.head_dim :]
+            pool[cells] = both.reshape(len(qkv), *pool.shape[1:]).to(pool.dtype)
+
+        return write
+
     def zero(self, pages: Sequence[int]) -> None:
         self._pool[list(pages)] = 0
+
+    def _cells(self, span: Span, first: int) -> Tensor:
+        positions, size = torch.arange(first, span.end), self._shape.page_size
+        return torch.from_numpy(span.pages)[positions // size] * size + positions % size
 
     def _attend(self, layer: int, qkv: Tensor, cells: Tensor) -> Tensor:
         shape, start = self._shape, len(cells) - len(qkv)
         heads = qkv.view(len(qkv), -1, shape.head_dim)
-        pool = self._pool.flatten(0, 1)[:, layer]
-        pool[cells[start:]] = heads[:, shape.num_heads :].reshape(len(qkv), *pool.shape[1:]).to(pool.dtype)
-        keys, values = pool[cells].float().unbind(1)
+        keys, values = self._pool.flatten(0, 1)[cells, layer].float().unbind(1)
         queries = heads[:, : shape.num_heads].reshape(len(qkv), shape.num_kv_heads, -1, shape.head_dim)
         positions = torch.arange(len(cells))
         outputs = []
@@ -117,14 +127,27 @@ class ReferenceKernels:
     def take(self, x: Tensor, rows: Ids) -> Tensor:
         return x[torch.from_numpy(rows)]
 
-    def finite(self, x: Tensor) -> NDArray[np.bool_]:
-        return x.isfinite().all(1).numpy()
+    def put(self, target: Tensor, rows: Ids, source: Tensor) -> None:
+        target[torch.from_numpy(rows)] = source[: len(rows)]
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return [sampling.sample(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        return torch.cat([left, right], dim=1)
 
-    def score(self, logits: Tensor, tokens: Ids, counts: Ids) -> list[Score | None]:
-        return [sampling.score(*row) for row in zip(logits, tokens.tolist(), counts.tolist(), strict=True)]
+    def ids(self, tokens: Ids) -> Tensor:
+        return torch.tensor(tokens)[:, None]
+
+    def read(self, tokens: Tensor) -> Later[list[int]]:
+        return tokens[:, 0].clone().tolist
+
+    def finite(self, x: Tensor) -> Later[NDArray[np.bool_]]:
+        return x.isfinite().all(1).numpy
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        return torch.tensor([[sampling.sample(row, draw)] for row, draw in zip(logits, draws, strict=True)])
+
+    def score(self, logits: Tensor, tokens: Tensor, counts: Ids) -> Later[list[Score | None]]:
+        rows = zip(logits, tokens[:, 0].tolist(), counts.tolist(), strict=True)
+        return [sampling.score(*row) for row in rows].copy
 
     def upload(self, values: Floats) -> Tensor:
         return torch.tensor(values)

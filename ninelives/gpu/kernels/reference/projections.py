@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ninelives.gpu.kernels.draw import Ids
 from ninelives.gpu.kernels.interface import Expert
 from ninelives.gpu.weights.quantised import Fp8, Int4, Weight
 from ninelives.gpu.weights.stored import Stored
@@ -59,9 +58,9 @@ class Linear:
             y += self._bias
         return y if add is None else y + add
 
-    def lookup(self, tokens: Ids) -> Tensor:
+    def lookup(self, tokens: Tensor) -> Tensor:
         ((read, _),) = self._parts
-        return read(torch.from_numpy(tokens))
+        return read(tokens[:, 0].clamp(min=0))
 
     def _slices(self, rows: int) -> Iterator[Tensor]:
         return (read(slice(at, at + rows)) for read, width in self._parts for at in range(0, width, rows))

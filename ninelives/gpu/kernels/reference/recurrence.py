@@ -18,6 +18,7 @@ class StatePool:
     def __init__(self, shape: RecurrentSpec, num_slots: int, dtype: Dtype) -> None:
         self._shape = shape
         self._dtype = getattr(torch, dtype)
+        self._kept: list[tuple[int, DeltaWeights[Tensor], list[Tensor]]] = []  # by layer, then by span
         layers = len(shape.layers)
         sizes = (
             4 * shape.key_dim * shape.value_width,
@@ -32,11 +33,20 @@ class StatePool:
         initialise_slots(self._windows, sources)
 
     def recurrence(self, spans: Sequence[Span]) -> Callable[[int, DeltaWeights[Tensor], Tensor], Tensor]:
+        self._kept = []
+
         def recur(layer: int, weights: DeltaWeights[Tensor], x: Tensor) -> Tensor:
-            parts = torch.split(x, [span.end - span.start for span in spans])
-            return torch.cat([self._recur(layer, weights, *pair) for pair in zip(parts, spans, strict=True)])
+            parts = list(zip(torch.split(x, [span.end - span.start for span in spans]), spans, strict=True))
+            self._kept.append((layer, weights, [rows.clone() for rows, span in parts if span.is_tentative]))
+            return torch.cat([self._recur(layer, weights, *pair) for pair in parts])
 
         return recur
+
+    def commit(self, spans: Sequence[Span]) -> None:
+        for layer, weights, kept in self._kept:
+            for rows, span in zip(kept, spans, strict=True):
+                if span.end > span.start:
+                    self._recur(layer, weights, rows[: span.end - span.start], span)
 
     def _state(self, slot: int, layer: int) -> tuple[Tensor, Tensor]:
         shape = self._shape
@@ -50,6 +60,8 @@ class StatePool:
     def _recur(self, layer: int, weights: DeltaWeights[Tensor], x: Tensor, span: Span) -> Tensor:
         shape, heads = self._shape, self._shape.value_heads
         state, window = self._state(span.slot, layer)
+        if span.is_tentative:
+            state, window = state.clone(), window.clone()
         inputs, z, b, a = torch.split(x, [shape.channels, shape.value_width, heads, heads], dim=1)
         history = torch.cat([window.float(), inputs.to(self._dtype).float()])
         q, k, v = self._split(functional.silu((history.unfold(0, shape.taps, 1) * weights.taps.T).sum(2)))

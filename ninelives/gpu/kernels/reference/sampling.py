@@ -2,11 +2,12 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ninelives.gpu.kernels.draw import LOGIT_LIMIT, NO_TOKEN, NON_FINITE, Draw, uniforms
-from ninelives.messages import Score
+from ninelives.messages.steps import Score
 
 
 def sample(raw: Tensor, draw: Draw) -> int:
@@ -32,7 +33,7 @@ def sample(raw: Tensor, draw: Draw) -> int:
 
 
 def score(logits: Tensor, token: int, count: int) -> Score | None:
-    if not logits.isfinite().all():
+    if token < 0 or not logits.isfinite().all():
         return None
     logprobs = logits.log_softmax(0)
     top = logits.argsort(descending=True, stable=True)[:count] if count else torch.empty(0, dtype=torch.long)
@@ -51,6 +52,9 @@ def _adjusted(raw: Tensor, draw: Draw) -> Tensor:
     # Dropping comes last here, since holding a value to the limit would undo it.
     if len(draw.allowed):
         logits[~torch.isin(torch.arange(len(raw)), torch.from_numpy(draw.allowed))] = -math.inf
+    if draw.mask is not None:
+        bits = np.unpackbits(draw.mask.view(np.uint8), count=len(raw), bitorder="little")
+        logits[torch.from_numpy(bits == 0)] = -math.inf
     logits[torch.from_numpy(draw.banned)] = -math.inf
     return logits
 

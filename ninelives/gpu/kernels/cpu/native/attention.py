@@ -43,6 +43,7 @@ class Head(NamedTuple):
     page_bytes: int
     page_size: int
     dim: int
+    skips_first: int
 
 
 @kernel
@@ -50,9 +51,9 @@ def _open(arguments: int, task: int) -> tuple[Head, int, int, int, int]:
     """Return the task's head and its index, and the group's first row, first position and length."""
     groups, count, kind, page_bytes, page_size, _, _, dim, layer = words(arguments, 9)
     index = task // count
-    row, start, length, pages = words(groups + 8 * GROUP_WORDS * (task % count), GROUP_WORDS)
+    row, start, length, pages, skips = words(groups + 8 * GROUP_WORDS * (task % count), GROUP_WORDS)
     base = layer + index * 2 * dim * page_size * size_of(kind)
-    return Head(kind, base, pages, page_bytes, page_size, dim), index, row, start, length
+    return Head(kind, base, pages, page_bytes, page_size, dim, skips), index, row, start, length
 
 
 @kernel
@@ -142,6 +143,8 @@ def attend(arguments: int, task: int, scratch: int) -> None:
                 store(floats(queries), r * width + d, load(query, d) * scale)
         _score(head, rows, queries, end, scores, stride, table)
         for r in range(rows):
+            if head.skips_first:
+                floats(scores)[r * stride] = -math.inf
             totals[r] = _soften(floats(scores + 4 * r * stride), start + (first + r) // sharing + 1, end)
         _blend(head, rows, scores, stride, end, sums, table)
         for r in range(rows):

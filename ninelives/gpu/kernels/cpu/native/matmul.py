@@ -15,6 +15,7 @@ from ninelives.gpu.kernels.cpu.native.language import (
     ints,
     kernel,
     longs,
+    padded,
     read,
     shorts,
     size_of,
@@ -60,7 +61,7 @@ def pack(arguments: int, panel: int, scratch: int) -> None:
 def lookup(arguments: int, row: int, scratch: int) -> None:
     tokens, matrix, y, y_stride = words(arguments, 4)
     weights, step, kind, depth = words(matrix, 4)
-    token = ints(tokens)[row]
+    token = max(0, int(floats(tokens)[row * padded(1)]))
     panel, place = weights + token // PANEL * step, _place(kind, token % PANEL)
     for k in range(depth):
         if kind == PAIRS:

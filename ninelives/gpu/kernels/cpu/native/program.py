@@ -30,6 +30,8 @@ def _perform(operation: int, arguments: int, task: int, scratch: int) -> None:
         rowwise.rope(arguments, task, scratch)
     elif operation == encoding.TAKE:
         rowwise.take(arguments, task, scratch)
+    elif operation == encoding.PUT:
+        rowwise.put(arguments, task, scratch)
     elif operation == encoding.FINITE:
         rowwise.finite(arguments, task, scratch)
     elif operation == encoding.STORE_KV:

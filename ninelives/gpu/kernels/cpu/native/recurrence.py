@@ -81,7 +81,7 @@ def convolve(arguments: int, task: int, scratch: int) -> None:
                 store_first(values, channel, width - channel, gated(total, total))
                 prefetch(x + 4 * ((row + 2) * stride + first + channel))
             row, oldest = row + 1, (oldest + 1) % taps
-        for tap in range(taps - 1):
+        for tap in range(taps - 1 if slot else 0):
             _copy(scratch + (oldest + tap) % taps * line, slot + offset + tap * channels * size, width * size)
 
 
@@ -170,6 +170,10 @@ def delta(arguments: int, task: int, scratch: int) -> None:
     run = Run(scratch, queries, queries + vectors_bytes, queries + 2 * vectors_bytes, key_dim, dim)
     head_bytes = 4 * key_dim * (dim + -dim % PANEL)
     offset += head * head_bytes
+    state = live + offset
+    if not words(stops, STOP_WORDS)[1]:  # a tentative span works on one head's copy, in the cache
+        state = run.outputs + 4 * DELTA_TOKENS * padded(dim)
+        _copy(live + offset, state, head_bytes)
     for stop in range(count):
         end, slot = words(stops + 8 * STOP_WORDS * stop, STOP_WORDS)
         while row < end:
@@ -178,9 +182,9 @@ def delta(arguments: int, task: int, scratch: int) -> None:
                 _prepare(arguments, head, row + token, run, token)
             for column in range(0, dim, PANEL):
                 for token in range(tokens):
-                    _advance(live + offset + 4 * key_dim * column, run, token, column)
+                    _advance(state + 4 * key_dim * column, run, token, column)
             for token in range(tokens):
                 _emit(arguments, head, row + token, run, token)
             row += tokens
-        if slot != live:
+        if slot and slot != live:
             _copy(live + offset, slot + offset, head_bytes)

@@ -89,6 +89,15 @@ def take(arguments: int, task: int, scratch: int) -> None:
 
 
 @kernel
+def put(arguments: int, task: int, scratch: int) -> None:
+    x, x_stride, rows, width, places, y, y_stride = words(arguments, 7)
+    for row in rows_of(task, rows):
+        source, target = floats(x + 4 * row * x_stride), floats(y + 4 * ints(places)[row] * y_stride)
+        for index in range(width):
+            target[index] = source[index]
+
+
+@kernel
 def narrow(arguments: int, task: int, scratch: int) -> None:
     x, x_stride, rows, width, y, y_stride = words(arguments, 6)
     for row in rows_of(task, rows):

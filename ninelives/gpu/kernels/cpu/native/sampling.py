@@ -18,6 +18,7 @@ from ninelives.gpu.kernels.cpu.native.language import (
     from_bits,
     ints,
     kernel,
+    longs,
     padded,
     words,
 )
@@ -71,7 +72,7 @@ def _held(value: float) -> float:
 
 @kernel
 def _adjust(desk: Desk, vocab: int, draw: int) -> None:
-    _, _, allowed, allows, banned, bans, biased, bias, biases, seen, counts, sightings = words(
+    _, _, allowed, allows, banned, bans, biased, bias, biases, seen, counts, sightings, mask = words(
         draw, DRAW_WORDS
     )
     reals, logits = doubles(draw + 8 * DRAW_WORDS), desk.logits
@@ -88,6 +89,9 @@ def _adjust(desk: Desk, vocab: int, draw: int) -> None:
             store(logits, index, splat(-math.inf))
         for i in range(allows):
             logits[ints(allowed)[i]] = desk.values[ints(allowed)[i]]
+    for token in range(vocab if mask else 0):
+        if not longs(mask)[token >> 5] >> (token & 31) & 1:
+            logits[token] = -math.inf
     for i in range(bans):
         logits[ints(banned)[i]] = -math.inf
 
@@ -196,19 +200,20 @@ def _pick(desk: Desk, vocab: int, top: float, draw: int) -> int:
 def sample(arguments: int, row: int, scratch: int) -> None:
     logits, stride, vocab, draws, tokens = words(arguments, 5)
     raw, draw = floats(logits + 4 * row * stride), draws + 8 * row * (DRAW_WORDS + DRAW_REALS)
+    picked = floats(tokens + 4 * row * padded(1))
     if not is_finite(raw, vocab):
-        ints(tokens)[row] = NON_FINITE
+        picked[0] = NON_FINITE
         return
     desk = _lay_out(raw, vocab, LOGIT_LIMIT, scratch)
     _adjust(desk, vocab, draw)
     top = largest(desk.logits, vocab)
     if top == -math.inf:
-        ints(tokens)[row] = NO_TOKEN
+        picked[0] = NO_TOKEN
     elif doubles(draw + 8 * DRAW_WORDS)[0] == 0:
         _list_from(desk, vocab, top)
-        ints(tokens)[row] = desk.ids[0]
+        picked[0] = desk.ids[0]
     else:
-        ints(tokens)[row] = _pick(desk, vocab, top, draw)
+        picked[0] = _pick(desk, vocab, top, draw)
 
 
 @kernel
@@ -227,9 +232,13 @@ def _list_top(desk: Desk, vocab: int, count: int, ids: Pointer) -> None:
 @kernel
 def score(arguments: int, row: int, scratch: int) -> None:
     logits, stride, vocab, tokens, counts, all_ids, all_logprobs, columns = words(arguments, 8)
-    raw, token, count = floats(logits + 4 * row * stride), ints(tokens)[row], ints(counts)[row]
+    raw, token, count = (
+        floats(logits + 4 * row * stride),
+        int(floats(tokens)[row * padded(1)]),
+        ints(counts)[row],
+    )
     ids, logprobs = ints(all_ids + 8 * row * columns), floats(all_logprobs + 4 * row * columns)
-    if not is_finite(raw, vocab):
+    if token < 0 or not is_finite(raw, vocab):
         return
     top, own = largest(raw, vocab), splat(raw[token])
     mass = above = splat(0.0)

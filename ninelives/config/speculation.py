@@ -1,0 +1,86 @@
+"""`--speculative-config`: vLLM's keys, and what they come to for one model."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+from ninelives.config.pools import Findings
+from ninelives.specs.model import ModelSpec
+from ninelives.specs.speculation import Speculation
+
+MAX_DRAFTS = 32
+MAX_MATCH = 64
+SHORTEST_MATCH, LONGEST_MATCH = 2, 5
+MTP_METHODS = ("mtp", "qwen3_5_mtp", "qwen3_next_mtp")
+NGRAM_METHODS = ("ngram", "[ngram]", "ngram_gpu")
+
+_Match = Annotated[int, msgspec.Meta(ge=1, le=MAX_MATCH)]
+
+
+class _Config(msgspec.Struct, frozen=True):
+    method: str | None = None
+    model: str | None = None  # older command lines name the n-gram method here
+    num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAFTS)] | None = None
+    prompt_lookup_min: _Match | None = None
+    prompt_lookup_max: _Match | None = None
+
+
+def resolve_speculation(
+    values: Mapping[str, Any] | None, spec: ModelSpec, findings: Findings
+) -> Speculation | None:
+    """Drafts cannot change an answer, so a method or a key that is not built is a notice and no refusal."""
+    if not values:
+        return None
+    try:
+        config = msgspec.convert(values, _Config)
+    except msgspec.ValidationError as error:
+        findings.problems.append(f"--speculative-config cannot be used: {str(error).replace('$.', '')}.")
+        return None
+    method = config.method or (
+        config.model if config.model in NGRAM_METHODS else config.model and "draft_model"
+    )
+    if not method:
+        findings.problems.append('--speculative-config needs a "method": mtp or ngram.')
+        return None
+    if method not in MTP_METHODS + NGRAM_METHODS:
+        findings.notices.append(
+            f"The speculative method {method!r:.40} is not built, so decoding runs without drafts, and "
+            "slower than it would with them; mtp and ngram are built."
+        )
+        return None
+    if ignored := sorted(values.keys() - _Config.__struct_fields__):
+        findings.notices.append(f"These keys of --speculative-config have no effect: {', '.join(ignored)}.")
+    return _mtp(config, spec, findings) if method in MTP_METHODS else _ngram(config, findings)
+
+
+def _mtp(config: _Config, spec: ModelSpec, findings: Findings) -> Speculation | None:
+    if spec.mtp_layers == 1 and spec.recurrent.layers:
+        return Speculation(method="mtp", drafts=config.num_speculative_tokens or 1)
+    found = f"gives {spec.mtp_layers} mtp_num_hidden_layers" if spec.mtp_layers else "declares no mtp.* head"
+    findings.problems.append(
+        f"The speculative method mtp needs a Qwen3.5 hybrid with a head of one layer, and this model's "
+        f"config.json {found}; use the method ngram."
+    )
+    return None
+
+
+def _ngram(config: _Config, findings: Findings) -> Speculation | None:
+    shortest = config.prompt_lookup_min or min(SHORTEST_MATCH, config.prompt_lookup_max or MAX_MATCH)
+    longest = config.prompt_lookup_max or max(LONGEST_MATCH, shortest)
+    if shortest > longest:
+        findings.problems.append(
+            f"prompt_lookup_min is {shortest}, above prompt_lookup_max, which is {longest}."
+        )
+    elif not config.num_speculative_tokens:
+        findings.problems.append(
+            f"The speculative method ngram needs num_speculative_tokens, from 1 to {MAX_DRAFTS}."
+        )
+    else:
+        return Speculation(
+            method="ngram",
+            drafts=config.num_speculative_tokens,
+            shortest_match=shortest,
+            longest_match=longest,
+        )
+    return None

@@ -1,0 +1,16 @@
+"""Where drafts come from. A drafter can change how fast tokens come, and never which."""
+
+from ninelives.gpu.kernels.interface import T
+from ninelives.gpu.worker.drafts.interface import Drafter
+from ninelives.gpu.worker.drafts.mtp import MtpDrafter
+from ninelives.gpu.worker.drafts.ngram import NgramDrafter
+from ninelives.gpu.worker.drafts.pace import Pace
+from ninelives.gpu.worker.setup import Rig
+from ninelives.specs.worker import WorkerSpec
+
+
+def open_drafter(spec: WorkerSpec, rig: Rig[T]) -> Drafter[T] | None:
+    if spec.speculation is None:
+        return None
+    pace, head = Pace(spec.device.step_cost_tokens), rig.model.draft_head
+    return MtpDrafter(spec, rig, head, pace) if head else NgramDrafter(spec.speculation, pace)

@@ -1,0 +1,39 @@
+"""Loads one rank's weights into a backend."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ninelives.config.memory import format_bytes
+from ninelives.errors import StartupError
+from ninelives.gpu.kernels.interface import Kernels
+from ninelives.gpu.models import FAMILIES
+from ninelives.gpu.models.interface import Model
+from ninelives.gpu.weights.checkpoint import Checkpoint
+from ninelives.gpu.weights.dummy import dummy_checkpoint
+from ninelives.gpu.weights.loader import Loader
+from ninelives.specs.tensors import is_skipped
+from ninelives.specs.worker import WorkerSpec
+
+
+def load_model(
+    spec: WorkerSpec, kernels: Kernels[Any], on_progress: Callable[[int, int], None], free_bytes: int
+) -> Model[Any]:
+    is_dummy = spec.load_format == "dummy"
+    checkpoint = dummy_checkpoint(spec.model) if is_dummy else Checkpoint.open(Path(spec.folder))
+    checkpoint.skip(lambda name: is_skipped(spec.model, name))
+    size_bytes = checkpoint.left_bytes
+    shortage = f"There is too little memory for {format_bytes(size_bytes)} of weights"
+    if size_bytes > free_bytes:
+        raise StartupError(
+            f"{shortage}, with {format_bytes(free_bytes)} available; free some or use a smaller model."
+        )
+    try:
+        with kernels.guard():
+            model = FAMILIES[spec.model.family](
+                spec.model, Loader(checkpoint, spec.model.quant, kernels, on_progress)
+            )
+    except MemoryError:
+        raise StartupError(f"{shortage}; free some or use a smaller model.") from None
+    checkpoint.check_all_taken()
+    return model

@@ -1,0 +1,73 @@
+"""What the request supervisor tells the recorder."""
+
+from typing import Literal
+
+from ninelives.lifecycle.request import Request
+from ninelives.lifecycle.states import State
+from ninelives.messages.reports import Ended, Progress
+from ninelives.messages.requests import Output, Recall, RequestEvent
+
+
+class Tally:
+    """Sums up one delivery, which comes from one replica, so that the metrics cost one message a step."""
+
+    def __init__(self) -> None:
+        self._prompt_tokens = self._cached_tokens = self._output_tokens = 0
+        self._preempted = self._resumed = self._replica = 0
+        self._first_waits_s: list[float] = []
+        self._gaps_s: list[float] = []
+        self._drafts: list[tuple[int, int]] = []
+
+    def note(self, request: Request, event: RequestEvent, now: float) -> None:
+        """Call it before the request handles the event."""
+        if isinstance(event, Output) and event.result.tokens:
+            if event.result.drafted:
+                self._drafts.append((event.result.drafted, len(event.result.tokens) - 1))
+            if request.first_token_at is not None:
+                self._gaps_s.append(now - request.last_token_at)
+                return
+            self._prompt_tokens += len(request.valid.prompt)
+            self._cached_tokens += request.cached_tokens
+            if request.valid.max_tokens:
+                self._first_waits_s.append(now - request.arrived_at)
+        elif isinstance(event, Recall) and request.state is State.RUNNING:
+            self._replica = request.replica
+            self._preempted += event.cause == "preempted"
+            self._resumed += event.cause in ("recovery", "lease revoked")
+
+    def note_tokens(self, request: Request, count: int) -> None:
+        if count:
+            self._output_tokens += count
+            self._replica = request.replica
+
+    def progress(self) -> list[Progress]:
+        return [
+            Progress(
+                self._prompt_tokens,
+                self._cached_tokens,
+                self._first_waits_s,
+                self._gaps_s,
+                self._preempted,
+                self._resumed,
+                self._output_tokens,
+                self._drafts,
+                self._replica,
+            )
+        ]
+
+
+def ending(request: Request, now: float) -> Ended:
+    admitted = now if request.admitted_at is None else request.admitted_at
+    first = now if request.first_token_at is None else request.first_token_at
+    unfinished: Literal["error", "abort"] = "error" if request.error else "abort"
+    return Ended(
+        reason=request.finish_reason or unfinished,
+        prompt_tokens=len(request.valid.prompt),
+        cached_tokens=request.cached_tokens,
+        output_tokens=len(request.tokens),
+        max_tokens=request.valid.max_tokens,
+        queued_s=admitted - request.arrived_at,
+        prefill_s=first - admitted,
+        decode_s=now - first,
+        replica=request.replica,
+    )

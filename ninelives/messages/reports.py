@@ -1,0 +1,45 @@
+"""To whoever keeps the metrics and the log."""
+
+import time
+from typing import Literal
+
+import msgspec
+
+from ninelives.messages.base import Message
+
+
+class Progress(Message, frozen=True):
+    """What one delivery changed."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    first_token_waits_s: list[float]
+    token_gaps_s: list[float]
+    preempted: int
+    resumed: int
+    output_tokens: int
+    drafts: list[tuple[int, int]]  # for each row that verified some: how many, and how many it accepted
+    replica: int = 0
+
+
+class Ended(Message, frozen=True):
+    reason: Literal["stop", "length", "abort", "error"]
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    max_tokens: int
+    queued_s: float
+    prefill_s: float
+    decode_s: float
+    replica: int = 0
+
+
+class Incident(Message, frozen=True, array_like=False, tag=False):
+    """One fault, sent once it is over. It never holds a user's text or tokens."""
+
+    cause: str
+    detail: str
+    requests: list[int]  # those it touched
+    recovery_s: float | None = 0.0  # None while the engine has not recovered
+    unix_time: float = msgspec.field(default_factory=time.time)
+    replica: int = 0

@@ -1,0 +1,87 @@
+"""Between the requests and a core."""
+
+from typing import Literal
+
+from ninelives.messages.base import Message, Record
+from ninelives.messages.steps import RowResult, Sampling
+
+# Requests to a core
+
+
+class Hints(Record, frozen=True):
+    """Where later prompts are expected to leave this one, so that state is worth saving. 0 is unknown."""
+
+    anchor: int = 0  # the conversation's next turn
+    preamble: int = 0  # other conversations with the same system prompt
+
+
+class Job(Record, frozen=True):
+    """A request as it stands now: all that a core needs to carry on with it."""
+
+    request: int  # ids rise with arrival
+    priority: int
+    tokens: tuple[int, ...]
+    prompt_length: int
+    max_length: int  # of the log
+    score_from: int
+    sampling: Sampling
+    salt: str
+    hints: Hints = Hints()
+    replica: int | None = None  # the one that the client asked for
+    session: str = ""  # requests that share one prefer the same replica
+
+
+class Submit(Message, frozen=True):
+    jobs: list[Job]
+
+
+class Withdraw(Message, frozen=True):
+    """Forget these requests and release their leases. Unknown ones are legal."""
+
+    requests: list[int]
+
+
+class Stalled(Message, frozen=True):
+    """The core's watchdog ran out."""
+
+
+# A core to requests
+
+
+class Admission(Record, frozen=True):
+    request: int
+    cached_tokens: int
+    replica: int = 0
+
+
+class Output(Record, frozen=True):
+    request: int
+    end: int  # where the row truly ended, which is the position of its first token
+    result: RowResult
+
+
+class Recall(Record, frozen=True):
+    """The core has dropped the request and its lease. It must submit itself again, from its log."""
+
+    request: int
+    cause: Literal["preempted", "lease revoked", "recovery", "probe passed"]
+    detail: str = ""
+
+
+class Conviction(Record, frozen=True):
+    """The request crashes the core. Unless that is `proven`, it is only turned away for now."""
+
+    request: int
+    proven: bool
+    is_repeat: bool = False  # of a request convicted before, so that this one cost no crash
+
+
+RequestEvent = Admission | Output | Recall | Conviction
+
+
+class Deliver(Message, frozen=True):
+    events: list[RequestEvent]
+
+
+class GaveUp(Message, frozen=True):
+    reason: str

@@ -1,0 +1,106 @@
+"""A step: what a worker is asked to compute, and its answer."""
+
+from typing import Literal
+
+from ninelives.messages.base import CoreMessage, Record
+from ninelives.messages.grammar import Grammar
+
+Fault = Literal["non-finite logits", "no token to pick", "grammar failed"]
+
+
+class Sampling(Record, frozen=True):
+    """How to pick tokens. Every value was validated, and a token can always be picked."""
+
+    seed: int = 0  # in [0, 2**64)
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off; otherwise below the vocabulary's size
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # counts prompt and output
+    presence_penalty: float = 0.0  # counts output
+    frequency_penalty: float = 0.0  # counts output
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    allowed_token_ids: tuple[int, ...] = ()  # empty allows all
+    stop_token_ids: tuple[int, ...] = ()  # never picked before `min_tokens` tokens are out
+    min_tokens: int = 0
+    logprobs: int | None = None  # how many alternatives to report for each output token
+    prompt_logprobs: int | None = None  # the same for each prompt token
+    grammar: Grammar | None = None
+
+
+class Score(Record, frozen=True):
+    """The model's raw opinion of one position, before temperature, bias and penalties."""
+
+    logprob: float  # of the token that stands there
+    rank: int  # of that token; the likeliest has rank 1
+    top_ids: list[int]  # likeliest first
+    top_logprobs: list[float]
+
+
+class Opening(Record, frozen=True):
+    """All that a worker must know of a lease. It comes once, in the plan of the lease's first row."""
+
+    lease: int
+    tokens: tuple[int, ...]  # the log so far
+    prompt_length: int
+    sampling: Sampling
+    score_from: int  # the first prompt position that still needs a score; `prompt_length` for none
+    slot: int = -1  # holds the lease's live recurrent state; -1 for a model with none
+    # A slot with the state after exactly the first row's `start` tokens, copied into `slot` before that row.
+    # -1 zeroes `slot`, and the row starts at 0. All of a plan's copies read before any slot is written.
+    checkpoint: int = -1
+    max_length: int = 2**31  # of the log
+
+
+class Row(Record, frozen=True):
+    """Compute the positions `start` to `end` of a lease, `end` excluded.
+
+    A lease's first row starts after its cached prefix, and each later one where the last ended. A row that
+    reaches the end of the log samples a token. The worker appends that token to its own copy of the log,
+    so the next row can be planned before the host has seen it. Once the log has ended, at a stop token or
+    at its greatest length, a row computes nothing.
+
+    The host plans as if every draft in flight were rejected. Each one that was accepted moves the row on by
+    a position, and only the worker knows by how many.
+    """
+
+    lease: int
+    start: int
+    end: int
+    new_pages: tuple[int, ...]  # extends the lease's page table; the first row's include the cached ones
+    # (position, slot) pairs, rising, with start < position <= reach. The slot gets the state after `position`
+    # tokens, from this row or from whichever later one gets that far.
+    saves: tuple[tuple[int, int], ...] = ()
+    slack: int = 0  # the most that the row can have moved on
+    drafts: int = 0  # the most that may be verified after its token
+
+    @property
+    def reach(self) -> int:
+        """No position from here on is written."""
+        return self.end + self.slack + self.drafts
+
+
+class Plan(CoreMessage, frozen=True):
+    """One step. The first plan of a new epoch makes the worker forget every lease."""
+
+    step: int
+    closings: list[int]  # leases to forget first; unknown ones are legal
+    openings: list[Opening]
+    rows: list[Row]
+
+
+class RowResult(Record, frozen=True):
+    tokens: tuple[int, ...] = ()  # if the row reached the end of the log: the accepted drafts, then one more
+    scores: tuple[Score, ...] = ()  # of the tokens, if asked for
+    prompt_scores: list[Score] | None = None  # of the wanted positions in (start, end]
+    fault: Fault | None = None  # the lease's later rows repeat it
+    drafted: int = 0  # how many drafts were verified
+
+
+class StepResult(CoreMessage, frozen=True):
+    step: int
+    rows: list[RowResult]  # in the plan's order
+
+
+class OutOfMemory(CoreMessage, frozen=True):
+    """A step ran out of memory. The worker lives, and ignores the rest of the epoch."""
