@@ -5,29 +5,15 @@ import hmac
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ninelives.http import operations
 from ninelives.http.errors import translate
-from ninelives.http.openai.chat import ChatCall
-from ninelives.http.openai.completions import CompletionCall
+from ninelives.http.routes import OPEN_PATHS, ROUTES
 from ninelives.http.service import SERVICE, Service
-
-OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
 
 
 def make_app(service: Service) -> web.Application:
     app = web.Application(middlewares=[_contain_errors, _require_key])
     app[SERVICE] = service
-    app.add_routes(
-        [
-            web.post("/v1/chat/completions", ChatCall.handle),
-            web.post("/v1/completions", CompletionCall.handle),
-            web.get("/v1/models", operations.models),
-            web.get("/health", operations.health),
-            web.get("/ready", operations.ready),
-            web.get("/metrics", operations.metrics),
-            web.get("/engine", operations.status),
-        ]
-    )
+    app.add_routes(ROUTES)
     return app
 
 

@@ -48,3 +48,12 @@ async def models(request: web.Request) -> web.Response:
     return web.json_response(
         {"object": "list", "data": [{"id": name} | card for name in engine.served_model_names]}
     )
+
+
+ROUTES = [
+    web.get("/v1/models", models),
+    web.get("/health", health),
+    web.get("/ready", ready),
+    web.get("/metrics", metrics),
+    web.get("/engine", status),
+]
