@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -19,12 +19,16 @@ MAX_STOP_CHARS = 1024
 MAX_STOPS_CHARS = 4096  # in all; the search for them runs on the event loop, at every token
 MAX_LISTED_TOKENS = 1024  # in logit_bias and stop_token_ids
 MAX_ALLOWED_TOKENS = 65_536
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARS = 256
+MAX_TOOLS = 1024
 MAX_SALT_CHARS = 1024
 MAX_LABEL_CHARS = 1024
 
 _FINITE = sys.float_info.max
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
+_Word = Annotated[str, Meta(min_length=1, max_length=MAX_BAD_WORD_CHARS)]
 _Label = Annotated[str, Meta(max_length=MAX_LABEL_CHARS)]
 _Bias = Annotated[float, Meta(ge=-_FINITE, le=_FINITE)]
 
@@ -43,19 +47,32 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     frequency_penalty: _Penalty = 0.0
     logit_bias: Annotated[dict[int, _Bias], Meta(max_length=MAX_LISTED_TOKENS)] = {}
     allowed_token_ids: Annotated[list[int], Meta(min_length=1, max_length=MAX_ALLOWED_TOKENS)] | None = None
+    bad_words: Annotated[list[_Word], Meta(max_length=MAX_BAD_WORDS)] = []
     ignore_eos: bool = False
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOPS)] = []
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_LISTED_TOKENS)] = []
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
     logprobs: Natural | None = None
     prompt_logprobs: Natural | None = None
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
     cache_salt: Annotated[str, Meta(max_length=MAX_SALT_CHARS)] = ""
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
     add_special_tokens: bool | None = None  # by default, for a prompt but not for a chat
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    documents: list[dict[str, Any]] = []
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    structured_outputs: dict[str, Any] = {}
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    thinking_token_budget: Annotated[int, Meta(ge=-1)] | None = None
+    include_reasoning: bool = True
+    parse_reasoning: bool | None = None  # by default, for a chat but not for a prompt
     request_id: _Label = ""  # a label for logs and traces
     trace_headers: Annotated[dict[_Label, _Label], Meta(max_length=2)] = {}  # traceparent and tracestate
     session_id: _Label = ""

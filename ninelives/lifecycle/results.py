@@ -1,8 +1,10 @@
 """What a caller receives."""
 
+from typing import Any, Literal
+
 import msgspec
 
-from ninelives.lifecycle.request import FinishReason
+from ninelives.text.parts import ToolCall as ToolCall
 
 
 class Logprob(msgspec.Struct, frozen=True, gc=False):
@@ -20,14 +22,19 @@ class Logprob(msgspec.Struct, frozen=True, gc=False):
 
 
 class Delta(msgspec.Struct, kw_only=True):
-    """What one choice has added since its last delta. Deltas add up to the choice."""
+    """What one choice has added since its last delta. Deltas add up to the choice.
+
+    A choice gives all its reasoning, then all its text, then its tool calls one by one.
+    """
 
     index: int  # of the choice: the prompt's index times n, plus the sample's
+    reasoning: str = ""
     text: str = ""
+    tool_calls: list[ToolCall] = []
     token_ids: list[int] = []
     logprobs: list[Logprob] = []  # one for each token, if asked for
     prompt_logprobs: list[Logprob] = []  # from the prompt's second token on; all come before any output
-    finish_reason: FinishReason | None = None  # set on the choice's last delta
+    finish_reason: Literal["stop", "length", "tool_calls"] | None = None  # set on the choice's last delta
     stop_reason: str | int | None = None  # the request's own stop string or token, if one ended it
 
 
@@ -41,6 +48,7 @@ class Usage(msgspec.Struct, frozen=True):
     prompt_tokens: int  # each prompt counts once, whatever n is
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0  # among the completion tokens
 
 
 class Result(Choice, kw_only=True):
@@ -48,3 +56,10 @@ class Result(Choice, kw_only=True):
 
     choices: list[Choice]
     usage: Usage
+
+
+class Rendered(msgspec.Struct, frozen=True):
+    """A call that is ready to run: `generate(token_ids, **options)` gives the same answer."""
+
+    token_ids: list[int]
+    options: dict[str, Any]
