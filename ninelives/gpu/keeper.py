@@ -36,8 +36,8 @@ OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 class Worker(Protocol):
     """A worker at the far end of some transport. It never calls its listener from within these methods."""
 
-    pid: int
-
+    @property
+    def pid(self) -> int: ...
     def listen(self, listener: Callable[[Message], None]) -> None: ...
     def send(self, message: ToWorker) -> None: ...
     def kill(self) -> None: ...
@@ -125,12 +125,12 @@ class WorkerKeeper:
 
     def _hear(self, worker: Worker, message: Message) -> None:
         if worker is self.spare and isinstance(message, Exited):
-            self._lose_spare(_explain(message.code).detail)
+            self._lose_spare(explain(message).detail)
         if worker is not self.worker:
             return
         match message:
             case Exited():
-                self._lose(message.code)
+                self._lose(message)
             case _ if self._loss:
                 pass  # a worker that was given up has nothing more to say
             case Dying():
@@ -158,15 +158,17 @@ class WorkerKeeper:
             if self.worker is not None:
                 self._warm()
 
-    def _lose(self, code: int) -> None:
+    def _lose(self, exited: Exited) -> None:
         self._silence.clear()
         self.worker = None
-        loss = self._loss or _explain(code)
+        loss = self._loss or explain(exited)
         self._post(loss if self._is_loaded else WorkerLost("worker failed to start", loss.detail))
 
 
-def _explain(code: int) -> WorkerLost:
-    if code >= 0:
+def explain(exited: Exited) -> WorkerLost:
+    if exited.loss:
+        return exited.loss
+    if (code := exited.code) >= 0:
         return WorkerLost("worker crashed", f"it exited with status {code}")
     cause = f"it got signal {-code} ({signal.strsignal(-code)})"
     return WorkerLost("worker killed" if -code in OUTSIDE_SIGNALS else "worker crashed", cause)

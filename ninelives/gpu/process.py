@@ -15,6 +15,8 @@ import msgspec
 
 from ninelives.errors import InvariantError
 from ninelives.gpu import wire
+from ninelives.gpu.group import as_one
+from ninelives.gpu.keeper import Worker
 from ninelives.messages.base import Message
 from ninelives.messages.workers import Dying, Exited, ToWorker
 
@@ -128,9 +130,19 @@ class Processes:
 
     def launch_early(self) -> None:
         """Let the first worker do its imports while the host reads the model's files."""
-        self._early = self.launch()
+        self._early = self._launch_rank()
 
-    def launch(self) -> WorkerProcess:
+    def launch(self, ranks: int = 1) -> Worker:
+        """Raises OSError, and then leaves no rank running."""
+        workers: list[WorkerProcess] = []
+        with contextlib.ExitStack() as on_error:
+            for _ in range(ranks):
+                workers.append(self._launch_rank())
+                on_error.callback(workers[-1].kill)
+            on_error.pop_all()
+        return as_one(workers)
+
+    def _launch_rank(self) -> WorkerProcess:
         worker, self._early = self._early, None
         if worker is None:
             worker = WorkerProcess(self._arguments)

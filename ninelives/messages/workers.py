@@ -6,8 +6,23 @@ from ninelives.messages.base import Message
 from ninelives.messages.steps import OutOfMemory, Plan, StepResult
 
 
+class Join(Message, frozen=True):
+    """The first message to a rank that has peers. Rank 0 answers it with a `Rendezvous`."""
+
+    rank: int
+    ranks: int
+
+
+class Rendezvous(Message, frozen=True):
+    """Where the ranks of one group find each other. It is already listening."""
+
+    address: str
+    port: int
+
+
 class Load(Message, frozen=True):
     spec: bytes  # an encoded WorkerSpec
+    rendezvous: Rendezvous | None = None  # for a rank that has peers
 
 
 class Starting(Message, frozen=True):
@@ -27,15 +42,17 @@ class Dying(Message, frozen=True):
     reason: str
 
 
-ToWorker = Load | Plan
-FromWorker = Starting | Loaded | StepResult | OutOfMemory | Dying
+class Stranded(Message, frozen=True):
+    """The last words of a rank whose collective failed, which is a peer's doing or the network's."""
+
+    reason: str
+
+
+ToWorker = Join | Load | Plan
+FromWorker = Rendezvous | Starting | Loaded | StepResult | OutOfMemory | Dying | Stranded
 
 
 # The keeper of the workers to its core
-
-
-class Exited(Message, frozen=True):
-    code: int  # negative for a signal
 
 
 class WorkerReady(Message, frozen=True):
@@ -45,3 +62,10 @@ class WorkerReady(Message, frozen=True):
 class WorkerLost(Message, frozen=True):
     cause: Literal["worker killed", "worker crashed", "worker hung", "worker failed to start"]
     detail: str
+
+
+class Exited(Message, frozen=True):
+    """A transport's last message: the worker has gone, and its memory with it."""
+
+    code: int  # negative for a signal
+    loss: WorkerLost | None = None  # if the transport knows more than the code tells

@@ -117,7 +117,7 @@ def _serve(host: Host, warm_up: Callable[[], OpenDevice]) -> None:
             gc.freeze()  # a full collection over torch's objects would stall a step
             executor = Executor(device)
             host.send(Loaded(canary))
-        elif executor and (answer := executor.answer(message)):
+        elif isinstance(message, Plan) and executor and (answer := executor.answer(message)):
             host.send(answer)
 
 

@@ -1,0 +1,213 @@
+"""Makes the ranks of one replica look like one worker. They live and die together.
+
+Rank 0 opens a rendezvous on a port of the kernel's choosing, and the load waits here until that is known. A
+step is answered once every rank has answered it alike.
+
+When a rank is lost, its peers fail or hang in their next collective, and the host may hear of them first. So
+the group listens a moment longer, and blames the loss that best explains the others.
+"""
+
+import signal
+from collections import deque
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from functools import partial
+
+import msgspec
+
+from ninelives.actors.deadline import Deadline
+from ninelives.gpu.keeper import Worker, explain
+from ninelives.messages.base import Message
+from ninelives.messages.steps import OutOfMemory, StepResult
+from ninelives.messages.workers import (
+    Dying,
+    Exited,
+    Join,
+    Load,
+    Loaded,
+    Rendezvous,
+    Starting,
+    Stranded,
+    ToWorker,
+    WorkerLost,
+)
+from ninelives.specs.worker import WorkerSpec
+
+OUT_OF_MEMORY_WAIT_S = 2.0  # for the other ranks to run out as well
+
+
+class _Evidence(IntEnum):
+    """How well a loss explains the others."""
+
+    STRANDED = 1
+    CRASH = 2
+    CERTAIN = 3  # a blow from outside, or what the group itself found
+
+
+_WAIT_S = {_Evidence.STRANDED: 2.0, _Evidence.CRASH: 0.1}  # for a better explanation
+
+
+def as_one(workers: Sequence[Worker], devices: Sequence[int] | None = None) -> Worker:
+    """`devices` is each rank's `device_index`. Without it they count up from the spec's."""
+    return workers[0] if len(workers) == 1 else WorkerGroup(workers, devices)
+
+
+def pids_of(worker: Worker | None) -> list[int]:
+    """By rank."""
+    if isinstance(worker, WorkerGroup):
+        return [rank.pid for rank in worker.ranks]
+    return [worker.pid] if worker else []
+
+
+class WorkerGroup:
+    """Its listener hears what one worker would say, and one `Exited` when every rank has gone."""
+
+    def __init__(self, ranks: Sequence[Worker], devices: Sequence[int] | None = None) -> None:
+        self.ranks = ranks
+        self._devices = devices
+        self._listener: Callable[[Message], None] = lambda message: None
+        self._rendezvous: Rendezvous | None = None
+        self._load: Load | None = None  # while it waits for the rendezvous
+        self._progress = [Starting(0, 0)] * len(ranks)
+        self._silent: set[int] = set()  # since the last heartbeat that was passed on
+        self._answers: list[deque[Message]] = [deque() for _ in ranks]  # at most the plans in flight
+        self._stragglers = Deadline(self._give_up_on_memory)
+        self._alive = set(range(len(ranks)))
+        self._failed: set[int] = set()
+        self._verdict: tuple[_Evidence, WorkerLost] | None = None
+        self._inquiry = Deadline(self.kill)
+        self._is_killed = False
+
+    @property
+    def pid(self) -> int:
+        return self.ranks[0].pid
+
+    def listen(self, listener: Callable[[Message], None]) -> None:
+        self._listener = listener
+        for rank, worker in enumerate(self.ranks):
+            worker.listen(partial(self._hear, rank))
+            worker.send(Join(rank, len(self.ranks)))
+
+    def send(self, message: ToWorker) -> None:
+        if not self._is_whole:
+            return
+        if isinstance(message, Load):
+            self._load = message
+            self._send_load()
+        else:
+            for worker in self.ranks:
+                worker.send(message)
+
+    def kill(self) -> None:
+        self._is_killed = True
+        self._stragglers.clear()
+        self._inquiry.clear()
+        for worker in self.ranks:
+            worker.kill()
+
+    @property
+    def _is_whole(self) -> bool:
+        return not (self._is_killed or self._verdict)
+
+    def _send_load(self) -> None:
+        if self._load is None or self._rendezvous is None:
+            return
+        spec, self._load = msgspec.msgpack.decode(self._load.spec, type=WorkerSpec), None
+        self._silent = set(self._alive)
+        for rank, worker in enumerate(self.ranks):
+            device = self._devices[rank] if self._devices else spec.device_index + rank
+            own = msgspec.structs.replace(spec, rank=rank, ranks=len(self.ranks), device_index=device)
+            worker.send(Load(msgspec.msgpack.encode(own), self._rendezvous))
+
+    def _hear(self, rank: int, message: Message) -> None:
+        match message:
+            case Exited():
+                self._bury(rank, message)
+            case Dying():
+                self._fail(rank, _Evidence.CRASH, WorkerLost("worker crashed", message.reason))
+            case Stranded():
+                detail = f"it lost touch with its peers: {message.reason}"
+                self._fail(rank, _Evidence.STRANDED, WorkerLost("worker killed", detail))
+            case _ if not self._is_whole:
+                pass
+            case Rendezvous():
+                self._rendezvous = message
+                self._send_load()
+            case Starting():
+                self._beat(rank, message)
+            case _:
+                self._collect(rank, message)
+
+    def _beat(self, rank: int, progress: Starting) -> None:
+        """The group has a heartbeat only while each rank that it waits for has one."""
+        self._progress[rank] = progress
+        self._silent.discard(rank)
+        if self._rendezvous is None:
+            if rank == 0:
+                self._listener(progress)
+        elif all(self._answers[other] for other in self._silent):
+            self._silent = set(self._alive)
+            is_known = all(each.total_bytes for each in self._progress)
+            done_bytes = sum(each.done_bytes for each in self._progress)
+            total_bytes = sum(each.total_bytes for each in self._progress)
+            self._listener(Starting(done_bytes, total_bytes) if is_known else Starting(0, 0))
+
+    def _collect(self, rank: int, answer: Message) -> None:
+        self._answers[rank].append(answer)
+        if all(self._answers):
+            self._pass_on()
+        if self._is_whole and self._shortage() and not self._stragglers.is_set:
+            self._stragglers.set(OUT_OF_MEMORY_WAIT_S)
+
+    def _pass_on(self) -> None:
+        first = _gist(self._answers[0][0])
+        odd = [rank for rank, answers in enumerate(self._answers) if _gist(answers[0]) != first]
+        if not odd:
+            self._stragglers.clear()
+            answer, *_ = [answers.popleft() for answers in self._answers]
+            self._listener(answer)
+        elif self._shortage():
+            self._give_up_on_memory()
+        else:
+            loss = WorkerLost("worker crashed", "its answer differs from that of rank 0")
+            self._fail(odd[0], _Evidence.CERTAIN, loss)
+
+    def _shortage(self) -> tuple[int, OutOfMemory] | None:
+        for rank, answers in enumerate(self._answers):
+            if answers and isinstance(answer := answers[0], OutOfMemory):
+                return rank, answer
+        return None
+
+    def _give_up_on_memory(self) -> None:
+        """A rank that ran out alone has left its peers in a collective. The step shrinks all the same."""
+        if self._is_whole and (shortage := self._shortage()):
+            rank, answer = shortage
+            self._fail(rank, _Evidence.CERTAIN, WorkerLost("worker killed", "it alone ran out of memory"))
+            self._listener(answer)
+
+    def _fail(self, rank: int, evidence: _Evidence, loss: WorkerLost) -> None:
+        """Only a rank's first word counts, and nothing that follows the group's own kill."""
+        if self._is_killed or rank in self._failed:
+            return
+        self._failed.add(rank)
+        if self._verdict is None or evidence > self._verdict[0]:
+            is_sentence = loss.detail.endswith(".")
+            detail = f"{'Rank' if is_sentence else 'rank'} {rank}: {loss.detail}"
+            self._verdict = evidence, WorkerLost(loss.cause, detail)
+            self._inquiry.set(_WAIT_S.get(evidence, 0.0))
+        if evidence == _Evidence.CERTAIN or len(self._failed) == len(self.ranks):
+            self.kill()
+
+    def _bury(self, rank: int, exited: Exited) -> None:
+        loss = explain(exited)
+        self._fail(rank, _Evidence.CERTAIN if loss.cause == "worker killed" else _Evidence.CRASH, loss)
+        self._alive.discard(rank)
+        if not self._alive:
+            self._listener(Exited(-signal.SIGKILL, self._verdict[1] if self._verdict else None))
+
+
+def _gist(answer: Message) -> object:
+    """What the ranks must agree on: all that changes a log. The keeper judges the canary."""
+    if isinstance(answer, StepResult):
+        return answer.epoch, answer.step, [(row.tokens, row.fault, row.drafted) for row in answer.rows]
+    return Loaded if isinstance(answer, Loaded) else answer
