@@ -22,7 +22,7 @@ from ninelives.messages.workers import Starting, WorkerReady
 from ninelives.observe.log import log
 from ninelives.observe.metrics import Metrics
 from ninelives.observe.recorder import Recorder
-from ninelives.observe.status import SpareStatus, Status, WorkerStatus
+from ninelives.observe.status import ReplicaStatus, Status, WorkerStatus
 from ninelives.text.tokenizer import Tokenizer
 
 
@@ -86,11 +86,24 @@ class Tree:
 
     def status(self) -> Status:
         worker, spare = self._keeper.worker, self._keeper.spare
+        core, counts = self.core, self.requests.counts()
+        replica = ReplicaStatus(
+            replica=0,
+            state=core.state,
+            epoch=core.epoch.number,
+            pool=core.epoch.pool.counts(),
+            slots=core.epoch.pool.slot_counts(),
+            running=counts["running"],
+            waiting=counts["queued"],
+            worker_restarts=core.restarts["worker"],
+            core_restarts=core.restarts["core"],
+        )
         return Status(
+            replicas=[replica],
             state=self.core.state,
             epoch=self.core.epoch.number,
-            workers=[WorkerStatus(0, worker.pid)] if worker else [],
-            spares=[SpareStatus(spare.pid)] if spare else [],
+            workers=[WorkerStatus(replica=0, rank=0, pid=worker.pid)] if worker else [],
+            spares=[WorkerStatus(replica=0, rank=0, pid=spare.pid)] if spare else [],
             pool=self.core.epoch.pool.counts(),
             slots=self.core.epoch.pool.slot_counts(),
             requests=self.requests.counts(),

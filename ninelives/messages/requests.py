@@ -76,7 +76,14 @@ class Conviction(Record, frozen=True):
     is_repeat: bool = False  # of a request convicted before, so that this one cost no crash
 
 
-RequestEvent = Admission | Output | Recall | Conviction
+class Refusal(Record, frozen=True):
+    """No replica may run the request, though it has not been found at fault."""
+
+    request: int
+    reason: str
+
+
+RequestEvent = Admission | Output | Recall | Conviction | Refusal
 
 
 class Deliver(Message, frozen=True):

@@ -7,23 +7,37 @@ import msgspec
 from ninelives.blocks.pool import PoolCounts, SlotCounts
 from ninelives.messages.reports import Incident
 
+State = Literal["serving", "recovering", "starting", "stuck", "failed"]  # the best first
 
-class WorkerStatus(msgspec.Struct, frozen=True):
+
+class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
+    replica: int
     rank: int
     pid: int
 
 
-class SpareStatus(msgspec.Struct, frozen=True):
-    pid: int
+class ReplicaStatus(msgspec.Struct, frozen=True, kw_only=True):
+    replica: int
+    state: State
+    epoch: int
+    pool: PoolCounts  # KV pages
+    slots: SlotCounts  # recurrent state
+    running: int  # requests that hold a lease
+    waiting: int
+    worker_restarts: int
+    core_restarts: int
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
-    state: Literal["starting", "serving", "recovering", "stuck", "failed"]
-    epoch: int
+    """The counts are totals over the replicas."""
+
+    state: State  # of the replica that is best off
+    epoch: int  # 1, and one more for each recovery
+    replicas: list[ReplicaStatus]
     workers: list[WorkerStatus]
-    spares: list[SpareStatus]
-    pool: PoolCounts  # KV pages
-    slots: SlotCounts  # recurrent state
+    spares: list[WorkerStatus]
+    pool: PoolCounts
+    slots: SlotCounts
     requests: dict[str, int]  # by state; the ended states count all that ever ended
     worker_restarts: int
     core_restarts: int

@@ -97,6 +97,10 @@ def changes(before, after):
     return {name: value for name, value in found.items() if value}
 
 
+def pids(workers):
+    return [worker["pid"] for worker in workers]
+
+
 def worker_pid(server):
     return server.status()["workers"][0]["pid"]
 

@@ -18,6 +18,7 @@ from tests.faults.harness import (
     frozen,
     harness_engine,
     kill,
+    pids,
     spare_pid,
     status_of,
     worker_pid,
@@ -67,7 +68,7 @@ async def test_a_worker_killed_while_it_loads_is_replaced_too(server, calm):
     streams = await Streams(server.url, CALLS).grow()
     with frozen(spare):
         kill(pid)
-        await until(lambda: server.status()["workers"] == [{"rank": 0, "pid": spare}])
+        await until(lambda: pids(server.status()["workers"]) == [spare])
         kill(spare)
     assert await streams.answers() == calm
     assert changes(before, server.status())["causes"] == ["worker killed", "worker failed to start"]
@@ -78,7 +79,7 @@ async def test_a_dead_spare_is_reported_and_replaced_and_touches_nobody(server, 
     streams = await Streams(server.url, CALLS).grow()
     kill(spare)
     assert await streams.answers() == calm
-    await until(lambda: server.status()["spares"] not in ([], [{"pid": spare}]))
+    await until(lambda: pids(server.status()["spares"]) not in ([], [spare]))
     assert changes(before, server.status()) == {"causes": ["spare lost"]}
 
 
@@ -106,7 +107,7 @@ async def test_a_fault_is_one_log_event_and_shows_in_the_metrics_and_the_status(
     assert growth["requests_resumed_total"] == CHOICES
     assert growth["core_restarts_total"] == growth["requests_quarantined_total"] == 0
     after = server.status()
-    assert after["workers"] == [{"rank": 0, "pid": spare}]
+    assert pids(after["workers"]) == [spare]
     assert after["epoch"] == before["epoch"] + 1
     assert after["incidents"][-1]["requests"] == event["requests"]
     assert SECRET not in server.log() + str(after)
