@@ -24,7 +24,8 @@ class PlanAudit:
         unfinished = [other for other in waiting if isinstance(other, Plan) and other.epoch == plan.epoch]
         require(len(unfinished) < 2, "more than two steps are in flight")
         require(
-            sum(row.end - row.start for row in plan.rows) <= self._spec.max_step_tokens, "a step is too big"
+            sum(row.end - row.start + row.drafts for row in plan.rows) <= self._spec.max_step_tokens,
+            "a step is too big",
         )
         in_flight = [row for other in unfinished for row in other.rows]
         openings = {opening.lease: opening for opening in plan.openings}

@@ -35,6 +35,8 @@ class _Lease:
     mark: int | None  # where the prompt's mark is
     addresses: list[int] = field(default_factory=list)  # of each position's cell
     end: int | None = None
+    saves: dict[int, int] = field(default_factory=dict)  # slots by position, until a row gets there
+    last_result: RowResult | None = None  # of every further row, once the log has ended or failed
 
 
 class FakeDevice:
@@ -69,47 +71,71 @@ class FakeDevice:
         return StepResult(plan.epoch, plan.step, [self._compute(row) for row in plan.rows])
 
     def _compute(self, row: Row) -> RowResult:
-        lease, memory, size = self._leases[row.lease], self.cells, self._page_size
-        if lease.end not in (None, row.start) or not row.start < row.end:
-            raise ValueError(f"lease {row.lease} ended at {lease.end}, and its next row is {row}")
-        lease.end = row.end
+        lease, size = self._leases[row.lease], self._page_size
         for page in row.new_pages:
             lease.addresses += range(page * size, (page + 1) * size)
-        if lease.mark is not None and lease.mark < row.end:
-            _take_poison(lease, row)
-
-        cell = memory[lease.addresses[row.start - 1]] if row.start else 0
-        if self._conditions.glitches:
+        if lease.last_result:
+            return lease.last_result
+        start = row.start if lease.end is None else lease.end
+        end = start + row.end - row.start
+        if not row.start <= start <= row.start + row.slack or not start < end <= len(lease.tokens):
+            raise ValueError(f"lease {row.lease} ended at {lease.end}, and its next row is {row}")
+        if row.reach > min(len(lease.addresses), lease.opening.max_length - 1):
+            raise ValueError(f"{row} reaches past its pages or its log")
+        if not all(start < position <= row.reach for position, _ in row.saves):
+            raise ValueError(f"{row} saves outside its span")
+        lease.saves.update(row.saves)
+        if lease.mark is not None and lease.mark < end:
+            _take_poison(lease, start)
+        is_glitched = self._conditions.glitches > 0
+        if is_glitched:
             self._conditions.glitches -= 1
             self._conditions.glitched_seeds.add(lease.opening.sampling.seed)
-            cell = model.NAN
-        for position in range(row.start, row.end):
-            cell = memory[lease.addresses[position]] = model.next_cell(cell, lease.tokens[position])
-        cells = [memory[address] for address in lease.addresses[: row.end]]
-        if self.states:
-            self._recur(lease, row, cells)
-        return _read_out(lease, row, cells)
+        result = self._advance(lease, start, end, is_glitched)
+        return self._verify(lease, row.drafts, result) if row.drafts and result.tokens else result
 
-    def _recur(self, lease: _Lease, row: Row, cells: list[int]) -> None:
+    def _verify(self, lease: _Lease, allowance: int, first: RowResult) -> RowResult:
+        """Some requests draft well and some never do. Every draft leaves a cell, accepted or not."""
+        end, seed = len(lease.tokens) - 1, lease.opening.sampling.seed
+        dice = hash((seed, end, lease.opening.lease)) // 7
+        drafted = max(1, allowance - dice % 2)
+        tokens, scores = first.tokens, first.scores
+        for _ in range(min(drafted, dice // 2 % (1 + seed % 8))):
+            if not lease.last_result:
+                more = self._advance(lease, len(lease.tokens) - 1, len(lease.tokens), False)
+                tokens, scores = tokens + more.tokens, scores + more.scores
+        for position in range(len(lease.tokens) - 1, end + drafted):
+            self.cells[lease.addresses[position]] = model.REJECTED
+        return RowResult(tokens, scores, drafted=drafted)
+
+    def _advance(self, lease: _Lease, start: int, end: int, is_glitched: bool) -> RowResult:
+        memory, lease.end = self.cells, end
+        cell = model.NAN if is_glitched else memory[lease.addresses[start - 1]] if start else 0
+        for position in range(start, end):
+            cell = memory[lease.addresses[position]] = model.next_cell(cell, lease.tokens[position])
+        cells = [memory[address] for address in lease.addresses[:end]]
+        if self.states:
+            self._recur(lease, start, cells)
+        return _read_out(lease, start, cells)
+
+    def _recur(self, lease: _Lease, start: int, cells: list[int]) -> None:
         """The state runs the same chain as the cells, from its own past. The row reads it in their place."""
-        state, saves = self.states[lease.opening.slot], dict(row.saves)
-        for position in range(row.start, row.end):
+        state = self.states[lease.opening.slot]
+        for position in range(start, len(cells)):
             state = model.next_cell(state, lease.tokens[position])
             if cells[position] == model.NAN:
                 state = model.NAN
             cells[position] = state
-            if position + 1 in saves:
-                self.states[saves.pop(position + 1)] = state
+            if position + 1 in lease.saves:
+                self.states[lease.saves.pop(position + 1)] = state
         self.states[lease.opening.slot] = state
-        if saves:
-            raise ValueError(f"{row} saves outside its span")
 
 
-def _take_poison(lease: _Lease, row: Row) -> None:
+def _take_poison(lease: _Lease, start: int) -> None:
     match lease.tokens[lease.mark or 0]:
         case Mark.CRASH:
             raise Death(signal.SIGSEGV)
-        case Mark.CRASH_IN_DECODE if row.start >= len(lease.opening.tokens):
+        case Mark.CRASH_IN_DECODE if start >= len(lease.opening.tokens):
             raise Death(signal.SIGSEGV)
         case Mark.HANG:
             raise Death(signal.SIGSTOP)
@@ -119,19 +145,19 @@ def _take_poison(lease: _Lease, row: Row) -> None:
             raise MemoryError
 
 
-def _read_out(lease: _Lease, row: Row, cells: list[int]) -> RowResult:
-    opening, sampling = lease.opening, lease.opening.sampling
-    is_last = row.end == len(lease.tokens)
+def _read_out(lease: _Lease, start: int, cells: list[int]) -> RowResult:
+    opening, sampling, end = lease.opening, lease.opening.sampling, len(cells)
     if model.NAN in cells:
-        if is_last:
-            lease.tokens.append(model.END_OF_TEXT)  # for the row that may be in flight already
-        return RowResult(fault="non-finite logits")
-    wanted = range(max(row.start + 1, opening.score_from), min(row.end + 1, opening.prompt_length))
+        lease.last_result = RowResult(fault="non-finite logits")
+        return lease.last_result
+    wanted = range(max(start + 1, opening.score_from), min(end + 1, opening.prompt_length))
     scores = [Score(model.logprob_after(cells[position - 1]), 1, [], []) for position in wanted]
-    if not is_last:
+    if end < len(lease.tokens):
         return RowResult(prompt_scores=scores or None)
-    is_early = row.end - opening.prompt_length < sampling.min_tokens
+    is_early = end - opening.prompt_length < sampling.min_tokens
     token = model.pick(cells, sampling.seed, sampling.stop_token_ids if is_early else ())
     lease.tokens.append(token)
-    score = None if sampling.logprobs is None else Score(model.logprob_after(cells[-1]), 1, [], [])
-    return RowResult((token,), (score,) if score else (), scores or None)
+    if token in sampling.stop_token_ids or len(lease.tokens) == opening.max_length:
+        lease.last_result = RowResult()
+    own = () if sampling.logprobs is None else (Score(model.logprob_after(cells[-1]), 1, [], []),)
+    return RowResult((token,), own, scores or None)

@@ -12,6 +12,7 @@ BRANCHES = (
     "core raised", "core stalled", "audit failed", "lease revoked", "lease revoked twice",
     "out of memory", "non-finite row", "request raised", "stale reply", "preempted", "cache hit",
     "checkpoint saved", "checkpoint restored", "checkpoint consumed", "hits checked",
+    "draft accepted", "draft rejected", "more pages held than needed",
     "invalid request", "queue full", "queue timeout",
     "cancelled while preparing", "cancelled while queued", "cancelled while running",
     "cancelled while recovering", "cancelled after the end",

@@ -12,6 +12,7 @@ END_OF_TEXT = 0
 BYTES = 256
 VOCAB_SIZE = 272
 NAN = -1  # no hash is negative
+REJECTED = 13  # what a wrong draft leaves in its cell
 
 
 class Mark(IntEnum):

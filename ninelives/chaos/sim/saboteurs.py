@@ -89,6 +89,8 @@ def _pool(saboteurs: Saboteurs) -> type[BlockPool]:
                 self._leases.get(message.lease) if isinstance(message, Release) and message.spoiled else None
             )
             effects = super().handle(message)
+            saboteurs.ledger.branches["more pages held than needed"] += self.surpluses
+            self.surpluses = 0
             if spoiled:
                 self._check_scrubbed(spoiled)
             if not self.is_leaky:
@@ -128,6 +130,9 @@ def _request(saboteurs: Saboteurs) -> type[Request]:
                 ledger.reach("request raised")
                 ledger.provoked["request failed"] += 1
                 raise Sabotage
+            elif drafted := event.result.drafted:
+                ledger.branches["draft accepted"] += len(event.result.tokens) - 1
+                ledger.branches["draft rejected"] += drafted + 1 - len(event.result.tokens)
             super().handle(event, now)
 
         def _watch(self, event: RequestEvent) -> None:

@@ -80,12 +80,14 @@ def draw_scenario(random: Random) -> Scenario:
 
 def _draw_deployment(random: Random) -> Deployment:
     page_size = random.choice([1, 2, 3, 4, 8, 16])
+    step_tokens = random.choice([1, 3, 7, 16, 16, 64, 64, 256])
+    drafts = random.choice([0, 1, 3, 3, 6])
     settings = EngineSettings(
         block_size=page_size,
         num_gpu_blocks_override=random.choice([32, 48, 72, 72, 100, 160, 320]) // page_size,
         num_state_slots=random.choice([1, 2, 3, 5, 8, 40]),
         max_num_seqs=random.choice([1, 2, 4, 8, 32]),
-        max_num_batched_tokens=random.choice([1, 3, 7, 16, 16, 64, 64, 256]),
+        max_num_batched_tokens=step_tokens,
         max_num_queued_reqs=random.choice([8, 8192, 8192, 8192]),
         queue_timeout=random.choice([1.0, 3600.0, 3600.0, 3600.0, 3600.0]),
         enable_prefix_caching=random.random() < 0.85,
@@ -93,6 +95,8 @@ def _draw_deployment(random: Random) -> Deployment:
         async_scheduling=random.random() < 0.8,
         warm_spare=random.random() < 0.7,
         step_timeout=STEP_TIMEOUT_S,
+        speculative_config={"method": "ngram", "num_speculative_tokens": drafts} if drafts else None,
+        enable_chunked_prefill=step_tokens < MAX_LENGTH or random.random() < 0.7,
     )
     spec = random.choice([_SPEC, _HYBRID_SPEC])
     return resolve("hashes", Path(), spec, settings, Memory(8 * GIB, 8 * GIB))

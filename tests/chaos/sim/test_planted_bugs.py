@@ -25,7 +25,7 @@ BUGS = {
     "a leak on cancel": (RequestSupervisor.stop, "Withdraw([request.id for request in live]), ", ""),
     "publishing before retirement": (
         Scheduler._retire,
-        "sequence.commit(row.end,",
+        "sequence.commit(computed,",
         "sequence.commit(min(sequence.planned, len(sequence.tokens)),",
     ),
     "an evicted page left in the index": (Pages.take, "self.unpublish(page)", "pass"),
@@ -79,6 +79,26 @@ BUGS = {
         "self._run(Submit([CONTROL]))",
         "self._budget.refill(); self._control_epoch = 0; self._admit()",
     ),
+    "needing fewer pages taken for a violation": (
+        BlockPool._reserve,
+        "pages > lease.peak_pages",
+        "not len(lease.pages) <= pages <= lease.peak_pages",
+    ),
+    "rejected drafts not rolled back": (
+        Sequence.retire,
+        "self.planned += len(tokens) - 1",
+        "self.planned += row.drafts",
+    ),
+    "rejected drafts published": (Sequence.retire, "return len(self.tokens) - 1", "return len(self.tokens)"),
+    "drafts in flight forgotten": (Sequence.launch, "self.slack += row.drafts", "self.slack = row.drafts"),
+    "no pages for the drafts in flight": (BlockPool._reserve, "want.end + want.slack", "want.end"),
+    "drafts past the end of the log": (Sequence.want, "min(drafts, room - slack)", "drafts"),
+    "a checkpoint planned again after a rejection": (
+        Slots.plan_saves,
+        "max(start, holding.horizon)",
+        "start",
+    ),
+    "accepted drafts read past a stop string": (Request._advance, "return  # a stop string", "pass  #"),
     "a wrong canary accepted": (WorkerKeeper._check_canary, "self._canary or canary", "canary"),
 }
 
