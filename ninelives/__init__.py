@@ -1,6 +1,8 @@
 """An LLM inference engine that no request can kill or wedge. These names are the whole public library."""
 
-from ninelives.engine import Engine
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from ninelives.errors import (
     EngineBusy,
     EngineFailed,
@@ -10,9 +12,6 @@ from ninelives.errors import (
     RequestQuarantined,
     StartupError,
 )
-from ninelives.lifecycle.results import Choice, Delta, Logprob, Result, Usage
-from ninelives.lifecycle.stream import Stream
-from ninelives.observe.status import Status
 
 __all__ = [
     "Choice",
@@ -23,11 +22,30 @@ __all__ = [
     "InvalidRequest",
     "Logprob",
     "NinelivesError",
+    "Rendered",
     "RequestFailed",
     "RequestQuarantined",
     "Result",
     "StartupError",
     "Status",
     "Stream",
+    "ToolCall",
     "Usage",
 ]
+
+if TYPE_CHECKING:
+    from ninelives.engine import Engine
+    from ninelives.lifecycle.results import Choice, Delta, Logprob, Rendered, Result, ToolCall, Usage
+    from ninelives.lifecycle.stream import Stream
+    from ninelives.observe.status import Status
+else:
+    _HOMES = {"Engine": "engine", "Stream": "lifecycle.stream", "Status": "observe.status"}
+
+    def __getattr__(name: str) -> object:
+        """Import on first use: `--help` and the workers pass through here, and need none of the host."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'lifecycle.results')}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

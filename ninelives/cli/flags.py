@@ -1,75 +1,150 @@
-"""Makes command-line flags from a settings struct."""
+"""Makes the flags from the settings, and reads a value as it was typed."""
 
 import argparse
-import json
 import re
-from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import inspect
 
-from ninelives.config.settings import Settings, flag, read_settings
+from ninelives.cli.foreign import FOREIGN, Takes
+from ninelives.cli.parser import Note
+from ninelives.config.settings import Declared, EngineSettings, ServerSettings, Settings, declared, flag
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgtKMGT])")
+SETTINGS = declared(EngineSettings) | declared(ServerSettings)
 
-
-class Flag(NamedTuple):
-    name: str
-    type: inspect.Type
-    default: object
-    help: str
-
-
-def describe_flags(kind: type[msgspec.Struct]) -> Iterator[Flag]:
-    for field in msgspec.structs.fields(kind):
-        described = inspect.type_info(field.type)
-        text = ""
-        if isinstance(described, inspect.Metadata):
-            text, described = (described.extra_json_schema or {})["description"], described.type
-        if isinstance(described, inspect.UnionType):
-            described = next(one for one in described.types if not isinstance(one, inspect.NoneType))
-        yield Flag(field.name, described, field.default, text)
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)([kmgtKMGT])")
+_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_NARGS: dict[Takes, Any] = {"switch": 0, "value": None, "json": None, "values": "+"}
+_FOREIGN_FLAGS = (
+    "vLLM's other common flags are known too. One that cannot change an answer gets a notice, and the rest "
+    "are refused by name."
+)
 
 
-def add_flags(parser: argparse.ArgumentParser, kind: type[msgspec.Struct]) -> None:
-    group = parser.add_argument_group(kind.__doc__)
-    for one in describe_flags(kind):
-        shown = "" if one.default in (None, ()) else f" Default: {one.default}."
-        text = (one.help + shown).replace("`", "").replace("%", "%%")
-        group.add_argument(flag(one.name), help=text, **_parsing(one.type))
+def _takes(setting: Declared) -> Takes:
+    kinds: dict[type, Takes] = {
+        inspect.BoolType: "switch",
+        inspect.DictType: "json",
+        inspect.VarTupleType: "values",
+    }
+    return kinds.get(type(setting.type), "value")
 
 
-def read_flags(arguments: argparse.Namespace, kind: type[Settings]) -> Settings:
-    return read_settings(kind, {name: getattr(arguments, name) for name in kind.__struct_fields__})
+TAKES: dict[str, Takes] = {
+    "model": "value",
+    **{name: _takes(setting) for name, setting in SETTINGS.items()},
+    **{name: row.takes for name, row in FOREIGN.items()},
+}
 
 
-def with_dashes(words: Sequence[str]) -> list[str]:
-    """`--a_b=c_d` is `--a-b=c_d`."""
-    return [re.sub(r"^--[^=]+", lambda name: name[0].replace("_", "-"), word) for word in words]
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage, parser.epilog = "%(prog)s MODEL [flags]", _FOREIGN_FLAGS
+    parser.set_defaults(given=[], problems=[])
+    parser.add_argument("model_word", nargs="?", metavar="MODEL", help="A hub id or a folder.")
+    parser.add_argument("--model", action=Note, help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--config", action=Note, metavar="FILE", help="A YAML file of flags. The command line beats it."
+    )
+    titles = dict.fromkeys(setting.title for setting in SETTINGS.values())
+    groups = {title: parser.add_argument_group(title) for title in titles}
+    for name, setting in SETTINGS.items():
+        shown = "" if setting.default in (None, ()) else f" Default: {str(setting.default).lower()}."
+        text = (setting.description + shown).replace("`", "").replace("%", "%%")
+        _add(groups[setting.title], name, setting.short, help=text, metavar=_metavar(setting))
+    for name, row in FOREIGN.items():
+        _add(parser, name, row.short, help=argparse.SUPPRESS)
 
 
-def integer(text: str) -> int:
+def _add(group: argparse._ActionsContainer, name: str, short: str, **shown: str) -> None:
+    spellings = [flag(name), *([flag(f"no_{name}")] if TAKES[name] == "switch" else [])]
+    group.add_argument(*spellings, *filter(None, [short]), action=Note, nargs=_NARGS[TAKES[name]], **shown)
+
+
+def _metavar(setting: Declared) -> str:
+    if isinstance(setting.type, inspect.LiteralType):
+        return "{" + ",".join(map(str, setting.type.values)) + "}"
+    names: dict[type, str] = {inspect.IntType: "N", inspect.FloatType: "X", inspect.DictType: "JSON"}
+    return names.get(type(setting.type), "TEXT")
+
+
+def read_value(name: str, texts: list[str]) -> Any:
+    """Raises ValueError with what the flag takes."""
+    if TAKES[name] == "values":
+        with suppress(msgspec.DecodeError, UnicodeError):  # vLLM's CORS flags take a JSON list
+            return texts if len(texts) != 1 else msgspec.json.decode(texts[0], type=list[str])
+        return texts
+    if len(texts) != 1:
+        raise ValueError("one value")
+    text, setting = texts[0], SETTINGS.get(name)
+    if TAKES[name] == "switch":
+        if text.strip().lower() not in _TRUTHS:
+            raise ValueError("true or false")
+        return _TRUTHS[text.strip().lower()]
+    if TAKES[name] == "json":
+        return _json_object(text)
+    if setting is None or text in setting.unset:
+        return text
+    if isinstance(setting.type, inspect.IntType):
+        return _integer(text.strip())
+    if isinstance(setting.type, inspect.FloatType):
+        with suppress(ValueError):
+            return float(text)
+        raise ValueError("a number such as 0.5")
+    return text
+
+
+def _integer(text: str) -> int:
     """As in vLLM, `1k` is 1000 and `1K` is 1024."""
     if size := _SIZE.fullmatch(text):
         base: int = 1024 if size[2].isupper() else 1000
         return int(Decimal(size[1]) * base ** (1 + "kmgt".index(size[2].lower())))
-    return int(text)
+    with suppress(ValueError):
+        return int(text)
+    raise ValueError("a whole number such as 4096, 4k or 4K")
 
 
-def _parsing(described: inspect.Type) -> dict[str, Any]:
-    match described:
-        case inspect.BoolType():
-            return {"action": argparse.BooleanOptionalAction}
-        case inspect.IntType():
-            return {"type": integer, "metavar": "N"}
-        case inspect.FloatType():
-            return {"type": float, "metavar": "X"}
-        case inspect.LiteralType():
-            return {"choices": described.values}
-        case inspect.DictType():
-            return {"type": json.loads, "metavar": "JSON"}
-        case inspect.VarTupleType():
-            return {"nargs": "+", "metavar": "TEXT"}
-    return {"metavar": "TEXT"}
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ValueError(f"a JSON object ({error})") from None
+
+
+def set_key(values: dict[str, Any], key: str, texts: list[str]) -> None:
+    """`a.b` sets one value inside a JSON flag, and `a.b+` appends to a list. Raises ValueError."""
+    *parents, last = key.replace("-", "_").removesuffix("+").split(".")
+    for parent in parents:
+        values = values.setdefault(parent, {})
+        if not isinstance(values, dict):
+            raise ValueError(f"no key inside {parent}, which is not an object")
+    if len(texts) != 1 or not texts[0] or texts[0].startswith("--"):
+        raise ValueError("one value")
+    value = _json_or_text(texts[0])
+    if not key.endswith("+"):
+        values[last] = value
+    elif not isinstance(items := values.setdefault(last, []), list):
+        raise ValueError(f"no more items, as {last} is not a list")
+    elif isinstance(value, str):
+        items += map(_json_or_text, value.split(","))
+    else:
+        items += value if isinstance(value, list) else [value]
+
+
+def _json_or_text(text: str) -> object:
+    if text in ("True", "False"):
+        return text == "True"
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        if text.startswith(("{", "[")):
+            raise ValueError(f"JSON ({error})") from None
+        return text
+
+
+def read_flags(arguments: argparse.Namespace, kind: type[Settings]) -> Settings:
+    from ninelives.cli.line import read_line
+
+    return next(one for one in read_line(arguments) if isinstance(one, kind))

@@ -1,44 +1,60 @@
-"""The entry point. It picks a command, and turns an error into one sentence and an exit status."""
+"""The entry point. It picks a command, and turns an error into one message and an exit status."""
 
 import argparse
 import logging
 import os
 import sys
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Collection
+from importlib import import_module
+from typing import Any, NoReturn
 
-from ninelives.cli import chaos, plan, serve
-from ninelives.cli.flags import with_dashes
+from ninelives.cli.parser import Parser
 from ninelives.errors import NinelivesError
-from ninelives.observe.log import configure_logging
+
+__all__ = ["Parser", "main", "make_parser", "run_and_exit"]
 
 INTERRUPTED = 130
 
+# Each has a module of that name here, with an `add_command`.
+COMMANDS = {
+    "serve": "Serve a model over HTTP.",
+    "plan": "Show what serve would do, without loading.",
+    "chaos": "Prove that faults lose nothing.",
+}
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}; see --help.\n")
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(version("ninelives"))
+        parser.exit()
 
 
-def make_parser() -> Parser:
+def make_parser(wanted: Collection[str] = COMMANDS) -> Parser:
+    """Only the wanted commands are imported, which keeps `--help` quick."""
     parser = Parser(
         prog="ninelives", description="An LLM inference engine that no request can kill or wedge."
     )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    serve.add_command(commands.add_parser("serve", help="Serve a model over HTTP."))
-    plan.add_command(commands.add_parser("plan", help="Show what serve would do, without loading."))
-    chaos.add_command(commands.add_parser("chaos", help="Prove that faults lose nothing."))
+    for name, text in COMMANDS.items():
+        command = commands.add_parser(name, help=text, description=text)
+        if name in wanted:
+            import_module(f"ninelives.cli.{name.replace('-', '_')}").add_command(command)
     return parser
 
 
 def main() -> NoReturn:
-    arguments = make_parser().parse_args(with_dashes(sys.argv[1:]))
+    arguments = make_parser(sys.argv[1:3]).parse_args()
     run_and_exit(lambda: arguments.run(arguments))
 
 
 def run_and_exit(command: Callable[[], int]) -> NoReturn:
-    configure_logging()
+    from ninelives.observe.log import configure_logging
+
     try:
+        configure_logging()
         status = command()
     except NinelivesError as error:
         print(f"ninelives: {error}", file=sys.stderr)

@@ -4,10 +4,11 @@ import difflib
 import os
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, inspect
 
 from ninelives.errors import StartupError
 
@@ -16,170 +17,279 @@ DEFAULT_MAX_NUM_SEQS = 256
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 SecondsOrZero = Annotated[float, Meta(ge=0, le=1e9)]
+Words = tuple[Annotated[str, Meta(min_length=1)], ...]
+Json = dict[str, Any] | None
 
 
-def _doc(text: str) -> Meta:
-    return Meta(description=text)
+def _doc(group: str, text: str, **extra: object) -> Meta:
+    """`short` is a short flag, `unset` holds spellings of the default, and a `secret` is never shown."""
+    return Meta(title=group, description=text, extra=extra)
+
+
+_model = partial(_doc, "Model")
+_memory = partial(_doc, "Memory")
+_scheduling = partial(_doc, "Scheduling")
+_speed = partial(_doc, "Speed and scale")
+_chat = partial(_doc, "Chat and tools")
+_logs = partial(_doc, "Logs and traces")
+_server = partial(_doc, "Server")
+_security = partial(_doc, "Security")
 
 
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
-    """Engine"""
+    """What `Engine.open` and `ninelives serve` both take."""
 
     served_model_name: Annotated[
-        tuple[str, ...], _doc("Names in the API. Replies and metrics carry the first. Default: the model.")
+        Words, _model("Names in the API. Replies and metrics carry the first. Default: the model.")
     ] = ()
-    revision: Annotated[str | None, _doc("Branch, tag or commit on the hub.")] = None
-    download_dir: Annotated[str | None, _doc("Where downloads go. Default: the hub's cache.")] = None
-    tokenizer: Annotated[str | None, _doc("Hub id or folder of the tokenizer. Default: the model.")] = None
+    revision: Annotated[str | None, _model("Branch, tag or commit on the hub.")] = None
+    download_dir: Annotated[str | None, _model("Where downloads go. Default: the hub's cache.")] = None
+    tokenizer: Annotated[str | None, _model("Hub id or folder of the tokenizer. Default: the model.")] = None
     load_format: Annotated[
-        Literal["auto", "safetensors", "dummy"], _doc("`dummy` makes up weights, to try sizes and speeds.")
+        Literal["auto", "safetensors", "dummy", "rfork"],
+        _model("`dummy` makes up weights, to try sizes and speeds. The others read the model's files."),
     ] = "auto"
+    model_loader_extra_config: Annotated[
+        Json, _model("`enable_multithread_load` and `num_threads`, for loading weights.")
+    ] = None
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
-        _doc("Width of the KV cache, and the least width of activations. Weights keep their stored width."),
+        _model("Width of the KV cache, and the least width of activations. Weights keep their stored width."),
     ] = "auto"
-    kernels: Annotated[
-        Literal["auto", "reference", "cpu", "triton", "flashinfer"],
-        _doc("Kernel backend. `triton` and `flashinfer` are not built yet, and are refused."),
+    quantization: Annotated[
+        Literal["fp8", "gptq", "gptq_marlin", "moe_wna16"] | None,
+        _model("Refuse a checkpoint of another format. All but `fp8` mean GPTQ.", short="-q", unset=["None"]),
+    ] = None
+    hf_overrides: Annotated[Json, _model("Values laid over `config.json`, such as rope scaling.")] = None
+    generation_config: Annotated[
+        str, _model("Sampling defaults: `auto` for the model's, `vllm` for neutral ones, or a folder's.")
     ] = "auto"
+    override_generation_config: Annotated[Json, _model("Values laid over those sampling defaults.")] = None
+    seed: Annotated[int | None, _model("Makes the seeds of unseeded requests repeat from run to run.")] = None
+
     max_model_len: Annotated[
-        Count | None, _doc("Longest prompt plus output. Default: the model's, or what fits the KV cache.")
-    ] = None
-    max_num_seqs: Annotated[
         Count | None,
-        _doc("Most requests that run at once. Default: 256, or what a hybrid's state slots allow."),
+        _memory(
+            "Longest prompt plus output. Default, also as `auto` or `-1`: the model's, or what fits.",
+            unset=["auto", -1],
+        ),
     ] = None
-    max_num_batched_tokens: Annotated[
-        Count | None, _doc("Most tokens in one step. Default: 256 on a CPU, more on a GPU.")
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        _memory("Share of the device's memory to fill, weights included. On a CPU that is the machine's."),
     ] = None
-    max_num_queued_reqs: Annotated[
-        Annotated[int, Meta(ge=0)], _doc("Most requests beyond `--max-num-seqs`. More get a 503.")
-    ] = 8192
-    max_logprobs: Annotated[
-        Annotated[int, Meta(ge=0, le=1024)], _doc("Most alternatives that a request may ask for, per token.")
-    ] = 20
-    block_size: Annotated[Annotated[int, Meta(ge=1, le=4096)], _doc("Tokens in a KV page.")] = 16
     kv_cache_memory_bytes: Annotated[
         Annotated[int, Meta(ge=1)] | None,
-        _doc(
+        _memory(
             "Size of the KV cache and the state slots together. Default: 4 GiB, less if memory is short or "
             "no load could fill it, more if other flags need it."
         ),
     ] = None
-    num_gpu_blocks_override: Annotated[Count | None, _doc("Size of the KV cache, in pages.")] = None
+    num_gpu_blocks_override: Annotated[Count | None, _memory("Size of the KV cache, in pages.")] = None
+    block_size: Annotated[Annotated[int, Meta(ge=1, le=4096)], _memory("Tokens in a KV page.")] = 16
     num_state_slots: Annotated[
-        Count | None, _doc("Slots for a hybrid's live states and checkpoints. Default: up to half the cache.")
+        Count | None,
+        _memory("Slots for a hybrid's live states and checkpoints. Default: up to half the cache."),
     ] = None
-    gpu_memory_utilization: Annotated[
-        Annotated[float, Meta(gt=0, le=1)] | None,
-        _doc("Share of the device's memory to fill, weights included. On a CPU that is the machine's."),
+    enable_prefix_caching: Annotated[bool, _memory("Reuse the pages of prefixes seen before.")] = True
+
+    max_num_seqs: Annotated[
+        Count | None,
+        _scheduling("Most requests that run at once. Default: 256, or what a hybrid's state slots allow."),
     ] = None
-    enable_prefix_caching: Annotated[bool, _doc("Reuse the pages of prefixes seen before.")] = True
+    max_num_batched_tokens: Annotated[
+        Count | None, _scheduling("Most tokens in one step. Default: 256 on a CPU, more on a GPU.")
+    ] = None
+    max_num_queued_reqs: Annotated[
+        Annotated[int, Meta(ge=0)], _scheduling("Most requests beyond `--max-num-seqs`. More get a 503.")
+    ] = 8192
+    max_logprobs: Annotated[
+        Annotated[int, Meta(ge=0, le=1024)],
+        _scheduling("Most alternatives that a request may ask for, per token."),
+    ] = 20
+    enable_chunked_prefill: Annotated[bool, _scheduling("Cut long prompts to fit a step's budget.")] = True
     scheduling_policy: Annotated[
-        Literal["fcfs", "priority"], _doc("Serve by arrival, or by the request's `priority`, lowest first.")
+        Literal["fcfs", "priority"],
+        _scheduling("Serve by arrival, or by the request's `priority`, lowest first."),
     ] = "fcfs"
-    async_scheduling: Annotated[bool, _doc("Keep two steps in flight.")] = True
-    seed: Annotated[int | None, _doc("Makes the seeds of unseeded requests repeat from run to run.")] = None
+    async_scheduling: Annotated[bool, _scheduling("Keep two steps in flight.")] = True
+    queue_timeout: Annotated[Seconds, _scheduling("Seconds that a request may wait to start.")] = 3600.0
     step_timeout: Annotated[
         Seconds | None,
-        _doc(
+        _scheduling(
             "Seconds with no progress that make a hang. Default: "
             "`VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS`, or 300."
         ),
     ] = None
-    queue_timeout: Annotated[Seconds, _doc("Seconds that a request may wait for its first step.")] = 3600.0
-    warm_spare: Annotated[bool, _doc("Keep a spare worker with its imports done, to shorten restarts.")] = (
-        True
-    )
+
+    tensor_parallel_size: Annotated[Count, _speed("Ranks that share each layer.", short="-tp")] = 1
+    enable_expert_parallel: Annotated[
+        bool, _speed("Give each rank whole experts, in place of slices.", short="-ep")
+    ] = False
+    data_parallel_size: Annotated[Count, _speed("Replicas of the model, behind one port.", short="-dp")] = 1
+    distributed_executor_backend: Annotated[
+        Literal["mp", "uni", "ray"], _speed("Run the ranks as child processes, or on a Ray cluster.")
+    ] = "mp"
+    warm_spare: Annotated[bool, _speed("Keep a spare worker, to shorten restarts.")] = True
     speculative_config: Annotated[
-        dict[str, Any] | None,
-        _doc(
+        Json,
+        _speed(
             "Draft and verify: `method` (`mtp` or `ngram`), `num_speculative_tokens`, "
-            "`prompt_lookup_min` and `prompt_lookup_max`."
+            "`prompt_lookup_min` and `prompt_lookup_max`.",
+            short="-sc",
         ),
     ] = None
-    tensor_parallel_size: Annotated[Count, _doc("Ranks that share each layer of one replica.")] = 1
-    enable_expert_parallel: Annotated[bool, _doc("Give each rank whole experts, in place of slices.")] = False
-    data_parallel_size: Annotated[Count, _doc("Replicas of the model, behind one port.")] = 1
-    distributed_executor_backend: Annotated[
-        Literal["mp", "uni", "ray"], _doc("Run the ranks as child processes, or on a Ray cluster.")
-    ] = "mp"
-    model_loader_extra_config: Annotated[
-        dict[str, Any] | None, _doc("`enable_multithread_load` and `num_threads`, for loading weights.")
-    ] = None
-    enforce_eager: Annotated[bool, _doc("Capture no CUDA graphs.")] = False
+    kernels: Annotated[
+        Literal["auto", "reference", "cpu", "triton", "flashinfer"], _speed("Kernel backend.")
+    ] = "auto"
+    enforce_eager: Annotated[bool, _speed("Capture no CUDA graphs.")] = False
     compilation_config: Annotated[
-        dict[str, Any] | None, _doc("`cudagraph_capture_sizes`: the steps to capture, in tokens.")
+        Json, _speed("`cudagraph_capture_sizes`: the steps to capture, in tokens.", short="-cc")
     ] = None
-    chat_template: Annotated[str | None, _doc("A template, or its file. Default: the tokenizer's.")] = None
+
+    chat_template: Annotated[str | None, _chat("A template, or its file. Default: the tokenizer's.")] = None
     chat_template_content_format: Annotated[
-        Literal["auto", "string", "openai"], _doc("Whether the template gets content as text or as parts.")
+        Literal["auto", "string", "openai"], _chat("Whether the template gets content as text or as parts.")
     ] = "auto"
     default_chat_template_kwargs: Annotated[
-        dict[str, Any] | None, _doc("Variables for the chat template. A request's own win.")
+        Json, _chat("Variables for the chat template. A request's own win.")
     ] = None
-    enable_auto_tool_choice: Annotated[bool, _doc("Let the model decide whether to call a tool.")] = False
+    enable_auto_tool_choice: Annotated[bool, _chat("Let the model decide whether to call a tool.")] = False
     tool_call_parser: Annotated[
-        Literal["qwen3_coder", "qwen3_xml", "hermes"] | None, _doc("How the model writes tool calls.")
+        Literal["qwen3_coder", "qwen3_xml", "hermes"] | None, _chat("How the model writes tool calls.")
     ] = None
     reasoning_parser: Annotated[
-        Literal["qwen3"] | None, _doc("Report the model's thinking apart from its answer.")
+        Literal["qwen3"] | None, _chat("Report the model's thinking apart from its answer.")
     ] = None
-    enable_chunked_prefill: Annotated[bool, _doc("Cut long prompts to fit a step's budget.")] = True
+
+    enable_log_requests: Annotated[
+        bool, _logs("Log each request's settings, sizes and times, but not its text.")
+    ] = False
+    disable_log_stats: Annotated[bool, _logs("Log no throughput line. The metrics stay.")] = False
+    otlp_traces_endpoint: Annotated[
+        str | None, _logs("Send a span for each request to this collector. Needs the `otlp` extra.")
+    ] = None
 
 
 class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
-    """Server"""
+    """What only `ninelives serve` takes."""
 
     host: Annotated[
-        str | None, _doc("Address to listen on. Default: 127.0.0.1, or 0.0.0.0 inside Kubernetes.")
+        str | None, _server("Address to listen on. Default: 127.0.0.1, or 0.0.0.0 inside Kubernetes.")
     ] = None
-    port: Annotated[Annotated[int, Meta(ge=0, le=65535)], _doc("Port to listen on.")] = 8000
-    api_key: Annotated[
-        tuple[Annotated[str, Meta(min_length=1)], ...],
-        _doc("Keys that clients must present. Default: `VLLM_API_KEY`, or none."),
-    ] = ()
-    enable_prompt_tokens_details: Annotated[bool, _doc("Report `cached_tokens` in `usage`.")] = False
-    sse_keep_alive_interval: Annotated[
-        SecondsOrZero, _doc("Seconds of silence after which a stream gets a comment. 0 sends none.")
-    ] = 10.0
-    write_timeout: Annotated[Seconds, _doc("Seconds after which a client that reads nothing is dropped.")] = (
-        300.0
-    )
-    shutdown_timeout: Annotated[SecondsOrZero, _doc("Seconds that SIGTERM waits for open requests.")] = 30.0
-    enable_request_id_headers: Annotated[bool, _doc("Put `X-Request-Id` on replies.")] = False
-    enable_force_include_usage: Annotated[bool, _doc("End every stream with its usage.")] = False
+    port: Annotated[Annotated[int, Meta(ge=0, le=65535)], _server("Port to listen on.")] = 8000
+    root_path: Annotated[
+        str | None, _server("A proxy's path prefix. Every route answers with it and without it.")
+    ] = None
+    enable_prompt_tokens_details: Annotated[bool, _server("Report `cached_tokens` in `usage`.")] = False
+    enable_request_id_headers: Annotated[bool, _server("Put `X-Request-Id` on replies.")] = False
+    enable_force_include_usage: Annotated[bool, _server("End every stream with its usage.")] = False
     reasoning_fields: Annotated[
         Literal["both", "reasoning", "reasoning_content"],
-        _doc("The names under which a chat carries thinking."),
+        _server("The names under which a chat carries thinking."),
     ] = "both"
+    sse_keep_alive_interval: Annotated[
+        SecondsOrZero, _server("Seconds of silence after which a stream gets a keep-alive. 0 sends none.")
+    ] = 10.0
+    write_timeout: Annotated[
+        Seconds, _server("Seconds after which a client that reads nothing is dropped.")
+    ] = 300.0
+    shutdown_timeout: Annotated[SecondsOrZero, _server("Seconds that SIGTERM waits for requests.")] = 30.0
+
+    api_key: Annotated[
+        Words, _security("Keys that clients must present. Default: `VLLM_API_KEY`, or none.", secret=True)
+    ] = ()
+    ssl_certfile: Annotated[str | None, _security("Serve HTTPS with this PEM certificate chain.")] = None
+    ssl_keyfile: Annotated[str | None, _security("Its private key, unless that file holds it too.")] = None
+    ssl_ca_certs: Annotated[str | None, _security("The authorities that sign clients' certificates.")] = None
+    ssl_cert_reqs: Annotated[
+        Annotated[int, Meta(ge=0, le=2)],
+        _security("A client's certificate is ignored (0), checked if it is sent (1), or required (2)."),
+    ] = 0
+    ssl_ciphers: Annotated[str | None, _security("OpenSSL's list of ciphers, for TLS 1.2.")] = None
+    allowed_origins: Annotated[
+        Words, _security("Origins whose pages may call the server, or `*`. Default: none, so CORS is off.")
+    ] = ()
+    allowed_methods: Annotated[Words, _security("Methods that those pages may use. Default: all.")] = ()
+    allowed_headers: Annotated[Words, _security("Headers that those pages may send. Default: all.")] = ()
+    allow_credentials: Annotated[bool, _security("Let those pages send cookies.")] = False
+
+    uvicorn_log_level: Annotated[
+        Literal["critical", "error", "warning", "info", "debug", "trace"],
+        _logs("Level of the access log, where a 4xx is a warning, a 5xx an error and the rest info."),
+    ] = "info"
+    disable_uvicorn_access_log: Annotated[bool, _logs("Keep no access log.")] = False
+    disable_access_log_for_endpoints: Annotated[
+        Words, _logs("Paths to leave out of the access log, with commas or spaces between.")
+    ] = ()
 
 
 Settings = TypeVar("Settings", EngineSettings, ServerSettings)
+
+
+class Declared(msgspec.Struct, frozen=True, kw_only=True):
+    """One setting's declaration, taken apart."""
+
+    name: str
+    annotation: Any
+    type: inspect.Type  # less its None
+    default: object
+    title: str
+    description: str
+    short: str = ""
+    unset: list[object] = []
+    secret: bool = False
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def declared(kind: type[msgspec.Struct]) -> dict[str, Declared]:
+    found = {}
+    for field in msgspec.structs.fields(kind):
+        meta, bare = field.type.__metadata__[-1], inspect.type_info(field.type)
+        while isinstance(bare, inspect.Metadata | inspect.UnionType):
+            bare = bare.type if isinstance(bare, inspect.Metadata) else bare.types[0]
+        found[field.name] = Declared(
+            name=field.name,
+            annotation=field.type,
+            type=bare,
+            default=field.default,
+            title=meta.title,
+            description=meta.description,
+            **meta.extra,
+        )
+    return found
+
+
 def read_settings(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
-    """Check settings given by name. None asks for the default."""
-    fields = {field.name: field for field in msgspec.structs.fields(kind)}
-    checked = {}
+    """Check settings given by name. None asks for the default. One StartupError names every bad one."""
+    known, checked, problems = declared(kind), {}, []
     for name, value in values.items():
-        if name not in fields:
-            hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, fields, 1))
-            raise StartupError(f"There is no setting {name}{hint or '.'}")
-        if value is None:
-            continue
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        if isinstance(value, str) and fields[name].default == ():
-            value = (value,)
-        try:
-            checked[name] = msgspec.convert(value, fields[name].type)
-        except msgspec.ValidationError as error:
-            reason = re.sub(r" - at .*", "", str(error))
-            shown = "its value" if name == "api_key" else repr(value)
-            raise StartupError(f"{flag(name)} cannot be {shown}: {reason}.") from None
+        if name not in known:
+            hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
+            problems.append(f"There is no setting {name}{hint or '.'}")
+        elif value is not None and value not in known[name].unset:
+            try:
+                checked[name] = _check(known[name], value)
+            except StartupError as error:
+                problems.append(str(error))
+    if problems:
+        raise StartupError(" ".join(problems))
     return kind(**checked)
+
+
+def _check(setting: Declared, value: object) -> object:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, str) and setting.default == ():
+        value = (value,)
+    try:
+        return msgspec.convert(value, setting.annotation)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        reason = ": " + re.sub(r" - at .*", "", str(error))
+        if isinstance(setting.type, inspect.LiteralType):
+            reason = f"; use one of {', '.join(map(str, setting.type.values))}"
+        shown = "its value" if setting.secret else f"{value!r:.200}"
+        raise StartupError(f"{flag(setting.name)} cannot be {shown}{reason}.") from None

@@ -9,9 +9,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ninelives.cli.flags import read_flags, with_dashes
-from ninelives.cli.main import make_parser
-from ninelives.config.settings import EngineSettings
 from tests.support.tiny import write_tiny
 
 
@@ -25,19 +22,6 @@ def refusal(*words):
     assert sentence.endswith(".")
     assert ". " not in sentence
     return sentence
-
-
-def test_flags_are_spelled_as_in_vllm():
-    line = "serve m --max_model_len=2K --kv-cache-memory-bytes 1.5g --no-enable-prefix-caching --dtype half"
-    line += " --served-model-name a_b c --block-size 8 --block-size 32"
-    assert read_flags(make_parser().parse_args(with_dashes(line.split())), EngineSettings) == EngineSettings(
-        max_model_len=2048,
-        kv_cache_memory_bytes=1_500_000_000,
-        enable_prefix_caching=False,
-        dtype="half",
-        served_model_name=("a_b", "c"),
-        block_size=32,
-    )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,90 @@
+"""vLLM's flags that are no settings here. Each gets a notice if it cannot change an answer, or is refused."""
+
+from typing import Literal, NamedTuple
+
+Takes = Literal["switch", "value", "values", "json"]
+
+
+class Foreign(NamedTuple):
+    name: str
+    takes: Takes
+    is_refused: bool
+    reason: str
+    fine: tuple[str, ...] = ()  # values that ask for what happens anyway, and pass in silence
+    short: str = ""
+
+
+def _notice(reason: str, **flags: Takes) -> list[Foreign]:
+    return [Foreign(name, takes, False, reason) for name, takes in flags.items()]
+
+
+def _refuse(reason: str, **flags: Takes) -> list[Foreign]:
+    return [Foreign(name, takes, True, reason) for name, takes in flags.items()]
+
+
+_USE_RAY = "to span machines, use --distributed-executor-backend ray"
+
+_ROWS = [
+    *_notice("no code from a model is ever run", trust_remote_code="switch", code_revision="value"),
+    *_notice(
+        "a hybrid's state is checkpointed whenever prefix caching is on",
+        mamba_cache_mode="value",
+        mamba_block_size="value",
+    ),
+    *_notice(
+        "only text is served, and no media is ever fetched or read",
+        language_model_only="switch",
+        limit_mm_per_prompt="json",
+        media_io_kwargs="json",
+        mm_processor_kwargs="json",
+        mm_processor_cache_gb="value",
+        mm_processor_cache_type="value",
+        mm_encoder_tp_mode="value",
+        skip_mm_profiling="switch",
+        allowed_media_domains="values",
+        allowed_local_media_path="value",
+    ),
+    *_notice("it tunes another platform", additional_config="json"),
+    *_notice(
+        "a span for each request comes with --otlp-traces-endpoint",
+        token_level_profiling="switch",
+        collect_detailed_traces="values",
+    ),
+    *_notice("there is no custom all-reduce", disable_custom_all_reduce="switch"),
+    *_notice("--kernels picks the kernels", attention_backend="value"),
+    *_notice("nothing is compiled by level; --enforce-eager turns graphs off", optimization_level="value"),
+    *_notice("a preempted request is recomputed, and never swapped", swap_space="value"),
+    *_notice("llguidance enforces every grammar", guided_decoding_backend="value"),
+    *_notice("requests are logged only with --enable-log-requests", disable_log_requests="switch"),
+    *_notice("no log holds a request's text", max_log_len="value", enable_log_outputs="switch"),
+    *_notice("--reasoning-parser is enough", enable_reasoning="switch"),
+    *_notice("one process serves HTTP", api_server_count="value", disable_frontend_multiprocessing="switch"),
+    *_notice("those routes always work", enable_server_load_tracking="switch", enable_scale_out="switch"),
+    *_notice("prefixes are always hashed with SHA-256", prefix_caching_hash_algo="value"),
+    *_refuse(
+        "LoRA is not built; merge the adapter into the weights",
+        enable_lora="switch",
+        lora_modules="values",
+        max_loras="value",
+        max_lora_rank="value",
+    ),
+    Foreign("pipeline_parallel_size", "value", True, "use --tensor-parallel-size", ("1",), "-pp"),
+    Foreign("nnodes", "value", True, _USE_RAY, ("1",), "-n"),
+    Foreign("node_rank", "value", True, _USE_RAY, ("0",), "-r"),
+    *_refuse(_USE_RAY, master_addr="value", master_port="value"),
+    Foreign("kv_cache_dtype", "value", True, "the cache has the width of --dtype; use auto", ("auto",)),
+    Foreign("cpu_offload_gb", "value", True, "weights stay on the device; use more ranks", ("0", "0.0")),
+    Foreign("tokenizer_mode", "value", True, "use auto, hf or slow", ("auto", "hf", "slow")),
+    Foreign("task", "value", True, "only generation is served", ("auto", "generate")),
+    Foreign("runner", "value", True, "only generation is served", ("auto", "generate")),
+    *_refuse("the KV cache is never sent elsewhere", kv_transfer_config="json"),
+    *_refuse("no outside code runs in the server; use a proxy", middleware="value"),
+    *_refuse("tool parsers are built in; see --tool-call-parser", tool_parser_plugin="value"),
+    *_refuse("a request cannot bring a template; use --chat-template", trust_request_chat_template="switch"),
+    *_refuse("it would change replies in an unknown way; see --reasoning-parser", reasoning_padding="value"),
+    *_refuse("give the rope settings in --hf-overrides", rope_scaling="json", rope_theta="value"),
+    *_refuse("set HF_TOKEN instead", hf_token="value"),
+    *_refuse("certificates are read once; restart to renew them", enable_ssl_refresh="switch"),
+]
+
+FOREIGN = {row.name: row for row in _ROWS}

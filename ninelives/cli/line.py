@@ -1,0 +1,97 @@
+"""Turns a parsed command line into settings. Whatever is wrong with it is told in one error."""
+
+import argparse
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ninelives.cli.flags import SETTINGS, TAKES, read_value, set_key
+from ninelives.cli.foreign import FOREIGN
+from ninelives.cli.parser import Given
+from ninelives.config.settings import EngineSettings, ServerSettings, Settings, flag, read_settings
+from ninelives.errors import StartupError
+
+_NAME_A_MODEL = "Name a model, before the flags: a hub id or a folder."
+
+
+class CommandLine(NamedTuple):
+    model: str
+    engine: EngineSettings
+    server: ServerSettings
+    notices: list[str]
+
+
+def read_line(arguments: argparse.Namespace) -> CommandLine:
+    """The command line beats `--config`, which beats the defaults. Raises StartupError."""
+    reading = _Reading(arguments.problems)
+    given: list[Given] = arguments.given
+    for path in (one.values[0] for one in given if one.name == "config"):
+        from ninelives.cli.config_file import read_config  # most command lines need no YAML
+
+        reading.take(read_config(path, reading.problems))
+    reading.take(one for one in given if one.name != "config")
+    if any(one.name == "model" for one in given):
+        reading.notices.append("--model works, but the model belongs right after the command.")
+        if arguments.model_word not in (None, reading.values.get("model")) and not arguments.problems:
+            reading.problems.append("The model is named twice; drop --model.")
+    model = arguments.model_word or reading.values.get("model")
+    if not model and not reading.problems:  # or an unknown flag may have taken it for its value
+        reading.problems.append(_NAME_A_MODEL)
+    engine, server = reading.settings(EngineSettings), reading.settings(ServerSettings)
+    reading.judge_foreign()
+    if reading.problems:
+        raise StartupError(" ".join(dict.fromkeys(reading.problems)))
+    if engine.load_format == "rfork":
+        reading.notices.append("--load-format rfork asks no peer: the weights come from the model's files.")
+    return CommandLine(str(model), engine, server, list(dict.fromkeys(reading.notices)))
+
+
+class _Reading:
+    def __init__(self, problems: Iterable[str]) -> None:
+        self.values: dict[str, Any] = {}
+        self.problems = list(problems)
+        self.notices: list[str] = []
+
+    def take(self, source: Iterable[Given]) -> None:
+        """Lay one source over the last. A dotted key changes one value of what is there."""
+        seen = set()
+        for one in sorted(source, key=lambda one: bool(one.key)):
+            spelling = flag(one.name) + (f".{one.key}" if one.key else "")
+            if spelling in seen and not one.key.endswith("+"):
+                self.notices.append(f"{spelling} is given more than once; the last one counts.")
+            seen.add(spelling)
+            try:
+                self._take(one)
+            except ValueError as error:
+                is_secret = one.name not in SETTINGS or SETTINGS[one.name].secret
+                shown = "" if is_secret else f", not {' '.join(one.values)!r:.80}"
+                self.problems.append(f"{spelling}{one.where} takes {error}{shown}.")
+
+    def _take(self, one: Given) -> None:
+        if one.key and TAKES[one.name] != "json":
+            raise ValueError("no dotted key")
+        if one.key:
+            set_key(self.values.setdefault(one.name, {}), one.key, one.values)
+        elif one.name == "limit_mm_per_prompt":  # it once took image=4, and is not used
+            self.values[one.name] = {}
+        else:
+            value = read_value(one.name, one.values)
+            self.values[one.name] = not value if one.is_negated else value
+
+    def settings(self, kind: type[Settings]) -> Settings:
+        try:
+            return read_settings(kind, {name: self.values.get(name) for name in kind.__struct_fields__})
+        except StartupError as error:
+            self.problems.append(str(error))
+            return kind()
+
+    def judge_foreign(self) -> None:
+        for name, value in self.values.items():
+            row = FOREIGN.get(name)
+            if row is None or value is False or value in row.fine:
+                continue
+            if row.is_refused:
+                shown = f" {value:.40}" if row.fine else ""
+                self.problems.append(f"{flag(name)}{shown} is refused: {row.reason}.")
+            else:
+                keys = f" ({', '.join(value)})" if value and isinstance(value, dict) else ""
+                self.notices.append(f"{flag(name)}{keys} has no effect: {row.reason}.")
