@@ -3,6 +3,7 @@
 from aiohttp import web
 
 from ninelives.http import operations
+from ninelives.http.headers import add_request_id
 from ninelives.http.openai.chat import ChatCall
 from ninelives.http.openai.completions import CompletionCall
 
@@ -15,3 +16,8 @@ ROUTES = [
 OPEN_PATHS = frozenset(
     {"/health", "/ready", "/ping", "/metrics", "/version", "/load", "/get_load", "/openapi.json", "/docs"}
 )
+
+
+def install(app: web.Application) -> None:
+    app.add_routes(ROUTES)
+    app.on_response_prepare.append(add_request_id)
