@@ -1,23 +1,125 @@
-"""What depends on the device: the kernels, and the size of a step."""
+"""What depends on the device: the kernels, the size of a step, and the steps that become graphs."""
 
+import importlib.metadata
+import importlib.util
+import os
+from typing import Annotated
+
+import msgspec
+from msgspec.structs import replace
+
+from ninelives.config.cards import visible_cards
 from ninelives.config.pools import Findings
-from ninelives.config.settings import EngineSettings
-from ninelives.specs.device import Backend
+from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings
+from ninelives.specs.device import CUDA_BACKENDS, Backend, DeviceSpec
+from ninelives.specs.operations import objection, operations, padded_width
 from ninelives.specs.worker import WorkerSpec
 
 CPU_STEP_TOKENS = 256
+GPU_STEP_TOKENS = 8192
+SMALL_GPU_STEP_TOKENS = 2048  # a step's activations would take too much of a small card
+SMALL_GPU_BYTES = 64 << 30
+GPU_STEP_COST_TOKENS = 128  # an estimate, from data sheets' ratios of arithmetic to bandwidth
+LEAST_CAPABILITY = 80  # the first with bfloat16
+MAX_GRAPH_TOKENS = 512  # by default; past it, launches are a small part of a step
+MAX_GRAPH_SIZES = 256
+SIZES_KEY = "cudagraph_capture_sizes"
+
+_Sizes = Annotated[list[Annotated[int, msgspec.Meta(ge=1)]], msgspec.Meta(max_length=MAX_GRAPH_SIZES)]
 
 
 def choose_kernels(settings: EngineSettings) -> Backend:
-    return "reference" if settings.kernels == "reference" else "cpu"
+    if settings.kernels != "auto":
+        return settings.kernels
+    if not visible_cards() or _why_not_cuda():
+        return "cpu"
+    return "flashinfer" if importlib.util.find_spec("flashinfer") else "triton"
+
+
+def is_interpreted() -> bool:
+    """Whether Triton runs its kernels on the CPU. The values are those that Triton takes for true."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def is_on_cuda(backend: Backend) -> bool:
+    return backend in CUDA_BACKENDS and not is_interpreted()
 
 
 def default_step_tokens(settings: EngineSettings) -> int:
-    return CPU_STEP_TOKENS
+    if not is_on_cuda(choose_kernels(settings)):
+        return CPU_STEP_TOKENS
+    is_small = any(0 < card.total_bytes < SMALL_GPU_BYTES for card in visible_cards())
+    return SMALL_GPU_STEP_TOKENS if is_small else GPU_STEP_TOKENS
 
 
 def fit_to_backend(worker: WorkerSpec, settings: EngineSettings, findings: Findings) -> WorkerSpec:
     """Settle what only the backend decides."""
-    if settings.kernels in ("triton", "flashinfer"):
-        findings.problems.append(f"The {settings.kernels} kernels are not built yet; use cpu or reference.")
+    rows = min(settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS, worker.max_step_tokens)
+    rows = min(rows, worker.num_slots or rows)
+    sizes = _graph_sizes(worker, rows, settings, findings)
+    device = DeviceSpec(
+        max_rows=rows, max_logprobs=settings.max_logprobs, is_named=settings.kernels != "auto"
+    )
+    cards = visible_cards()
+    if is_on_cuda(worker.kernels):
+        device = replace(
+            device,
+            step_cost_tokens=GPU_STEP_COST_TOKENS,
+            capability=cards[0].capability if cards else 0,
+            graph_sizes=() if settings.enforce_eager else sizes,
+        )
+    elif settings.kernels == "auto" and cards and (reason := _why_not_cuda()):
+        findings.notices.append(
+            f"The model runs on the CPU and not on the {cards[0].name}, because {reason}."
+        )
+    worker = replace(worker, device=device)
+    if worker.kernels == "flashinfer":
+        findings.notices += _flashinfer_notices(worker)
     return worker
+
+
+def _why_not_cuda() -> str | None:
+    capability = visible_cards()[0].capability
+    if 0 < capability < LEAST_CAPABILITY:
+        return f"its compute capability is {capability / 10} and the kernels need {LEAST_CAPABILITY / 10}"
+    if importlib.metadata.version("torch").endswith("+cpu"):
+        return "this torch is a build for the CPU; install one for CUDA"
+    if not importlib.util.find_spec("triton"):
+        return "Triton is missing; install ninelives[cuda]"
+    return None
+
+
+def _graph_sizes(
+    worker: WorkerSpec, rows: int, settings: EngineSettings, findings: Findings
+) -> tuple[int, ...]:
+    """No size is kept beyond the first that holds the largest step of decoding and verifying."""
+    config = settings.compilation_config or {}
+    if ignored := sorted(config.keys() - {SIZES_KEY}):
+        findings.notices.append(f"These keys of --compilation-config have no effect: {', '.join(ignored)}.")
+    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 128, 16), *range(128, MAX_GRAPH_TOKENS + 1, 32)]
+    if config.get(SIZES_KEY) is not None:
+        try:
+            sizes = msgspec.convert(config[SIZES_KEY], _Sizes)
+        except msgspec.ValidationError:
+            findings.problems.append(
+                f"{SIZES_KEY} of --compilation-config must list up to {MAX_GRAPH_SIZES} positive integers."
+            )
+    largest = min(
+        rows * (1 + (worker.speculation.drafts if worker.speculation else 0)), worker.max_step_tokens
+    )
+    return tuple(sorted({min(size, largest) for size in sizes}))
+
+
+def _flashinfer_notices(worker: WorkerSpec) -> list[str]:
+    notices = [
+        f"Triton serves the {operation} in place of FlashInfer, because {reason}."
+        for operation in operations(worker.local)
+        if operation in ("attention", "experts") and (reason := objection(worker, operation))
+    ]
+    width, padded = worker.local.experts.width, padded_width(worker)
+    if worker.local.experts.layers and padded > width:
+        where = "" if worker.device.capability else " on a card of compute capability 10"
+        notices.append(
+            f"Each expert's width of {width} is padded with zeros to {padded}{where}, as FlashInfer needs."
+        )
+    return notices

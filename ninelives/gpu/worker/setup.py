@@ -24,7 +24,7 @@ class Rig(Generic[T]):
 
 def set_up(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> Rig[Any]:
     """Raises StartupError. The pools come first, because they fail sooner."""
-    kernels = open_kernels(spec.kernels, spec.dtype)
+    kernels = open_kernels(spec.kernels, spec.dtype, spec.device_index)
     pools = Pools(_reserve_cache(spec, kernels), _reserve_states(spec, kernels))
     return Rig(kernels, load_model(spec, kernels, on_progress, machine.available_bytes()), pools)
 

@@ -1,0 +1,61 @@
+"""The NVIDIA cards of this machine, as the driver's own tool lists them. It does not initialise CUDA."""
+
+import functools
+import os
+import shutil
+import subprocess
+
+import msgspec
+
+QUERY_TIMEOUT_S = 30.0
+_QUERY = ("--query-gpu=uuid,compute_cap,memory.total,memory.free,name", "--format=csv,noheader,nounits")
+
+
+class Card(msgspec.Struct, frozen=True):
+    name: str
+    capability: int  # 90 for compute capability 9.0
+    total_bytes: int  # 0 where the driver does not say
+    free_bytes: int
+
+
+def visible_cards() -> list[Card]:
+    """Those that CUDA_VISIBLE_DEVICES leaves. CUDA may number unlike cards otherwise."""
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    tool = shutil.which("nvidia-smi")
+    cards = _listed(tool) if tool and chosen != "" else {}
+    if chosen is None or not cards:
+        return list(cards.values())
+    visible, uuids = [], list(cards)
+    for entry in map(str.strip, chosen.split(",")):
+        if entry.startswith("MIG-"):  # a slice of some card, whose size only CUDA tells
+            return [msgspec.structs.replace(cards[uuids[0]], total_bytes=0, free_bytes=0)]
+        matches = [uuid for uuid in uuids if entry.startswith("GPU-") and uuid.startswith(entry)]
+        if entry.isdecimal():
+            matches = uuids[int(entry) :][:1]
+        if len(matches) != 1:  # CUDA, too, stops at the first entry that names no card
+            break
+        visible.append(cards[matches[0]])
+    return visible
+
+
+@functools.cache
+def _listed(tool: str) -> dict[str, Card]:
+    try:
+        done = subprocess.run(
+            [tool, *_QUERY],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=QUERY_TIMEOUT_S,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return {}
+    rows = [line.split(", ", 4) for line in done.stdout.decode(errors="replace").splitlines()]
+    return {
+        uuid: Card(name, _number(capability.replace(".", "")), _number(total) << 20, _number(free) << 20)
+        for uuid, capability, total, free, name in (row for row in rows if len(row) == 5)
+    }
+
+
+def _number(text: str) -> int:
+    return int(text) if text.isdecimal() else 0

@@ -1,0 +1,66 @@
+"""The shapes that FlashInfer's kernels take, as data, so that the rest is routed before any weight loads."""
+
+import msgspec
+
+from ninelives.specs.model import Dtype
+
+ATTENTION_DTYPES: tuple[Dtype, ...] = ("bfloat16", "float16")
+ATTENTION_HEAD_DIMS = (64, 128, 256)
+MAX_PADDED_SHARE = 1.5  # padding is held and read like weights, so past this Triton is the better choice
+
+
+class FusedExperts(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    capabilities: tuple[int, ...]
+    dtypes: tuple[Dtype, ...]  # of the activations; the weights are held in the same
+    hidden_multiple: int
+    width_multiple: int
+
+    def padded(self, width: int) -> int:
+        return -(-width // self.width_multiple) * self.width_multiple
+
+
+# Its weights lie in blocks of 64 values, but its launcher asks for widths of twice that.
+BLOCK_EXPERTS = FusedExperts(
+    name="trtllm", capabilities=(100, 103), dtypes=("bfloat16",), hidden_multiple=128, width_multiple=128
+)
+CUTLASS_EXPERTS = FusedExperts(
+    name="cutlass",
+    capabilities=(89, 90, 120, 121),
+    dtypes=("bfloat16", "float16"),
+    hidden_multiple=8,
+    width_multiple=8,
+)
+
+
+def attention_objection(head_dim: int, dtype: Dtype) -> str | None:
+    """Say why FlashInfer does not take this attention, if it does not."""
+    if dtype not in ATTENTION_DTYPES:
+        return f"it takes no {dtype}"
+    if head_dim not in ATTENTION_HEAD_DIMS:
+        return f"it takes heads of {', '.join(map(str, ATTENTION_HEAD_DIMS))} values, and not {head_dim}"
+    return None
+
+
+def fused_experts(
+    hidden: int, width: int, dtype: Dtype, capability: int, *, is_quantised: bool
+) -> FusedExperts | str:
+    """Return the kernel for experts of this per-rank width, or why there is none.
+
+    For a card that is not known, that is the kernel with the strictest limits.
+    """
+    if is_quantised:
+        return "its kernels for quantised weights would round the activations too"
+    kernels = [
+        one for one in (BLOCK_EXPERTS, CUTLASS_EXPERTS) if not capability or capability in one.capabilities
+    ]
+    if not kernels:
+        return f"it has no kernel for compute capability {capability / 10}"
+    kernel = next((one for one in kernels if dtype in one.dtypes), None)
+    if kernel is None:
+        return f"it takes no {dtype}"
+    if hidden % kernel.hidden_multiple:
+        return f"the hidden size {hidden} is not a multiple of {kernel.hidden_multiple}"
+    if kernel.padded(width) > MAX_PADDED_SHARE * width:
+        return f"the width {width} would have to be padded to {kernel.padded(width)}"
+    return kernel
