@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ninelives.config.cards import visible_cards
+from ninelives.config.memory import GIB, Memory, card_memory, machine_memory
 from ninelives.config.pools import Findings
 from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings
 from ninelives.specs.device import CUDA_BACKENDS, Backend, DeviceSpec
@@ -18,11 +19,12 @@ from ninelives.specs.worker import WorkerSpec
 CPU_STEP_TOKENS = 256
 GPU_STEP_TOKENS = 8192
 SMALL_GPU_STEP_TOKENS = 2048  # a step's activations would take too much of a small card
-SMALL_GPU_BYTES = 64 << 30
+SMALL_GPU_BYTES = 64 * GIB
 GPU_STEP_COST_TOKENS = 128  # an estimate, from data sheets' ratios of arithmetic to bandwidth
 LEAST_CAPABILITY = 80  # the first with bfloat16
 MAX_GRAPH_TOKENS = 512  # by default; past it, launches are a small part of a step
 MAX_GRAPH_SIZES = 256
+UNKNOWN_CARD = Memory(1024 * GIB, 1024 * GIB, is_dedicated=True)  # so large that it refuses nothing
 SIZES_KEY = "cudagraph_capture_sizes"
 
 _Sizes = Annotated[list[Annotated[int, msgspec.Meta(ge=1)]], msgspec.Meta(max_length=MAX_GRAPH_SIZES)]
@@ -43,6 +45,13 @@ def is_interpreted() -> bool:
 
 def is_on_cuda(backend: Backend) -> bool:
     return backend in CUDA_BACKENDS and not is_interpreted()
+
+
+def expected_memory(settings: EngineSettings) -> Memory:
+    """One worker's device, before anything has been measured on it."""
+    if not is_on_cuda(choose_kernels(settings)):
+        return machine_memory()
+    return card_memory(settings.tensor_parallel_size * settings.data_parallel_size) or UNKNOWN_CARD
 
 
 def default_step_tokens(settings: EngineSettings) -> int:

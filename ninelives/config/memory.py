@@ -6,6 +6,8 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from ninelives.config.cards import visible_cards
+
 GIB = 1 << 30
 
 
@@ -13,6 +15,7 @@ class Memory(msgspec.Struct, frozen=True):
     total_bytes: int
     available_bytes: int
     is_dedicated: bool = False  # a device that serves this model and nothing else
+    reserved_bytes: int | None = None  # what a worker takes beside its weights and pools, if measured
 
 
 def machine_memory() -> Memory:
@@ -23,6 +26,14 @@ def machine_memory() -> Memory:
         with suppress(OSError, ValueError):
             total = min(total, int(Path("/sys/fs/cgroup", limit).read_text()))
     return Memory(total, min(available, total - psutil.Process().memory_info().rss))
+
+
+def card_memory(count: int) -> Memory | None:
+    """That of the least of the first cards, if the driver tells it."""
+    cards = visible_cards()[:count]
+    if not cards or not all(card.total_bytes for card in cards):
+        return None
+    return Memory(min(card.total_bytes for card in cards), min(card.free_bytes for card in cards), True)
 
 
 def format_bytes(size: int) -> str:
