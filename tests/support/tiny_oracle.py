@@ -25,7 +25,7 @@ def load_oracle(folder: Path | str) -> PreTrainedModel:
         for name, tensor in load_file(path).items()
         if not name.startswith(("mtp.", "model.visual."))
     }
-    tensors = _with_experts_stacked(_dequantised(tensors, quantisation))
+    tensors = with_experts_stacked(_dequantised(tensors, quantisation))
     if raw["tie_word_embeddings"]:
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
     model.load_state_dict(tensors, strict=True)
@@ -52,7 +52,7 @@ def _nibbles(words: Tensor) -> Tensor:
     return torch.stack([octets % 16, octets // 16], -1).flatten(1)
 
 
-def _with_experts_stacked(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def with_experts_stacked(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     for prefix in {found[1] for name in tensors if (found := re.match(r"(.*\.experts)\.\d", name))}:
         experts = range(len(tensors[prefix.replace(".experts", ".gate.weight")]))
         gate, up, down = (

@@ -214,6 +214,12 @@ def test_norm_rope_and_take(backends, width):
     assert_agree(backends, lambda k: k.sigmoid_gate(k.upload(x), k.upload(angles[:, :1])))
     assert_agree(backends, lambda k: k.columns(k.upload(x), np.arange(6 * width)[::-2].copy()))
     assert_agree(backends, lambda k: k.take(k.upload(x), np.array([18, 0, 0, 7])))
+    assert_agree(backends, lambda k: k.join(k.upload(angles), k.upload(x)))
+    for kernels in backends:
+        target, expected = kernels.upload(x), x.copy()
+        kernels.put(target, np.array([18, 0, 7]), kernels.upload(-x))
+        expected[[18, 0, 7]] = -x[:3]
+        assert np.array_equal(kernels.download(target), expected)
 
 
 def test_finite_sees_every_column(backends):
@@ -242,6 +248,10 @@ def test_attention_ignores_stale_cells(backends, dtype, page_size, heads, kv_hea
         spans = [Span(*step[0], pages[:count]), Span(*step[1], pages[count:])]
         qkv = noise(sum(end - start for start, end in step), width)
         assert_agree(backends, lambda k, s=spans, x=qkv: caches[k].attention(s)(1, k.upload(x)))
+    for kernels, cache in caches.items():
+        cache.writer([Span(0, 3, pages)])(0, kernels.upload(noise(3, width)))
+    spans, qkv = [Span(3, 40, pages)], noise(37, width)
+    assert_agree(backends, lambda k: caches[k].attention(spans, skip_first=True)(0, k.upload(qkv)))
 
 
 def random_draw(rng: random.Random, vocab: int) -> Draw:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from ninelives.config.files import read_model
 from ninelives.gpu.worker.runner import Runner
@@ -20,6 +21,8 @@ SCORED = Sampling(seed=3, logprobs=3, prompt_logprobs=3)
 def worker_spec(folder: Path, kernels: str = "cpu", **changes) -> WorkerSpec:
     settings = {"dtype": "float32", "page_size": 16, "num_pages": 128, "max_length": 512}
     model, _ = read_model(Path(folder))
+    if speculation := changes.get("speculation"):
+        model = replace(model, loads_mtp=speculation.method == "mtp")
     settings |= {"max_step_tokens": 2048, "num_slots": 32 if model.recurrent.layers else 0} | changes
     return WorkerSpec(folder=str(folder), model=model, kernels=kernels, **settings)
 
@@ -70,7 +73,7 @@ class Host:
         self._slots = random.Random(0).sample(range(self.spec.num_slots), self.spec.num_slots)
         self._leases = 0
 
-    def step(self, requests: Sequence[Request], chunk: int = 10**6) -> list[RowResult]:
+    def step(self, requests: Sequence[Request], chunk: int = 10**6, drafts: int = 0) -> list[RowResult]:
         openings, rows = [], []
         for request in requests:
             known = len(request.pages)
@@ -83,15 +86,20 @@ class Host:
                     Opening(request.lease, tokens, request.prompt_length, request.sampling, 1, *state)
                 )
             end = min(len(request.tokens), request.computed + chunk)
-            while len(request.pages) * self.spec.page_size < end:
+            while len(request.pages) * self.spec.page_size < end + drafts:
                 request.pages.append(self._free.pop())
-            due = [at for at in request.save_at if request.computed < at <= end and self.spec.num_slots]
+            due = [
+                at for at in request.save_at if request.computed < at <= end + drafts and self.spec.num_slots
+            ]
+            due = [at for at in due if at not in request.saved]
             saves = tuple((position, self._slots.pop()) for position in due)
             request.saved.update(saves)
-            rows.append(Row(request.lease, request.computed, end, tuple(request.pages[known:]), saves))
+            rows.append(
+                Row(request.lease, request.computed, end, tuple(request.pages[known:]), saves, 0, drafts)
+            )
         results = self.runner.execute(Plan(0, 0, [], openings, rows)).rows
         for request, row, result in zip(requests, rows, results, strict=True):
-            request.computed = row.end
+            request.computed = row.end + len(result.tokens[1:])
             request.scores.update(enumerate(result.prompt_scores or [], row.start + 1))
             request.scores.update(enumerate(result.scores, row.end))
             request.tokens += result.tokens
