@@ -7,14 +7,14 @@ from ninelives.gpu.worker.drafts.pace import Pace
 ALWAYS_DRAFTING = (__name__,)
 
 
-def count_all(pace, lease, kinds, least_chance):
-    return len(list(kinds))
+def choose_all(pace, rows, offers, head_share=0.0):
+    return {row: len(list(kinds)) for row, kinds in offers.items()}
 
 
 def always_draft(monkeypatch):
-    monkeypatch.setattr(Pace, "count", count_all)
+    monkeypatch.setattr(Pace, "choose", choose_all)
 
 
 if __name__ == "__main__":
-    Pace.count = count_all
+    Pace.choose = choose_all
     runpy.run_module("ninelives.gpu.worker", run_name="__main__")

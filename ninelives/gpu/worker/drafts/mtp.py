@@ -78,12 +78,9 @@ class MtpDrafter(Generic[T]):
     def _choose(self, rows: Sequence[Work]) -> list[Work]:
         """Give the rows their placeholders, and return those that have some, the longest first."""
         allowed = [row for row in rows if row.allowance and row.lease.may_draft]
-        if not allowed:
-            return []
-        cost = 1 + HEAD_SHARE * (1 + self._pace.step_cost_tokens / len(allowed))
-        least_chance = cost * self._pace.plain_yield(rows)
+        counts = self._pace.choose(rows, {row: repeat(_KIND, row.allowance) for row in allowed}, HEAD_SHARE)
         for row in allowed:
-            row.drafts = [0] * self._pace.count(row.lease, repeat(_KIND, row.allowance), least_chance)
+            row.drafts = [0] * counts[row]
         if idle := [row.lease for row in allowed if not row.drafts]:
             self._pace.fade(idle, _KIND)
         return sorted((row for row in allowed if row.drafts), key=lambda row: -len(row.drafts))

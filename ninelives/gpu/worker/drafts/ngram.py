@@ -57,7 +57,7 @@ class NgramDrafter(Generic[T]):
         """A lookup keeps nothing in slots."""
 
     def propose(self, rows: Sequence[Work]) -> list[Column[T]]:
-        least_chance, self._guesses = self._pace.plain_yield(rows), []
+        self._guesses = []
         for row in rows:
             lease = row.lease
             if not (row.allowance and lease.may_draft):
@@ -68,8 +68,10 @@ class NgramDrafter(Generic[T]):
                 # A match near the end is a loop, which the guesses go round again.
                 guesses = list(islice(cycle(lease.tokens[start : start + row.allowance]), row.allowance))
                 kinds = [min(length + index, self._longest) for index in range(row.allowance)]
-                row.drafts = guesses[: self._pace.count(lease, kinds, least_chance)]
                 self._guesses.append((row, kinds, guesses))
+        counts = self._pace.choose(rows, {row: kinds for row, kinds, _ in self._guesses})
+        for row, _, guesses in self._guesses:
+            row.drafts = guesses[: counts[row]]
         return []
 
     def learn(self, rows: Sequence[Work], batch: Batch[T], hidden: T) -> None:

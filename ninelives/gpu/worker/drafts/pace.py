@@ -1,19 +1,21 @@
 """Decides how many drafts pay for themselves.
 
-A step costs a fixed amount, for reading the weights, plus one unit a token. A draft pays if its chance of
-being accepted, for each unit that it costs, beats the tokens a unit that the step yields without it. So a
-lone stream drafts on long odds, and a full batch only on near certainty. No clock is read, because the
-ranks of a group must decide alike.
+A step of a few tokens costs what reading the weights does, and a step of many costs their arithmetic. In
+units of one token's arithmetic, hypot(`step_cost_tokens`, tokens) fits both ends and the knee. The drafts are
+taken, likeliest first, for as long as they raise the tokens expected for each unit. So a lone stream drafts
+on long odds, and a full batch hardly at all. No clock is read, because all ranks must decide alike.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from ninelives.gpu.worker.lease import Lease
 from ninelives.gpu.worker.work import Work
 
+DRAFT_COST = 0.25  # beyond its token: its own logits, draw and attention
 HOPE = 0.9  # the chance of a kind of draft that nobody has tried
 PRIOR_TRIES = 2.0  # the weight of that hope in the worker's record, and of that record in a lease's
 LEASE_MEMORY, WORKER_MEMORY = 0.9, 0.99  # what is left of a record after one more try
@@ -36,23 +38,29 @@ class Pace:
     """A drafter sorts its drafts into kinds, and each kind has a record of its own."""
 
     def __init__(self, step_cost_tokens: int) -> None:
-        self.step_cost_tokens = step_cost_tokens
+        self._step_cost_tokens = step_cost_tokens
         self._worker: defaultdict[int, _Record] = defaultdict(_Record)
         self._leases: WeakKeyDictionary[Lease, defaultdict[int, _Record]] = WeakKeyDictionary()
 
-    def plain_yield(self, rows: Sequence[Work]) -> float:
-        tokens = sum(row.end - row.start for row in rows)
-        return tokens / (self.step_cost_tokens + tokens)
+    def choose(
+        self, rows: Sequence[Work], offers: Mapping[Work, Iterable[int]], head_share: float = 0.0
+    ) -> Counter[Work]:
+        """Return how many drafts each row should verify. `offers` has the kind of each that it could.
 
-    def count(self, lease: Lease, kinds: Iterable[int], least_chance: float) -> int:
-        """How many of these drafts, in a row, are all accepted with at least that chance."""
-        records, chance, count = self._records(lease), 1.0, 0
-        for kind in kinds:
-            chance *= records[kind].chance(self._worker[kind].chance(HOPE))
-            if chance < least_chance:
-                break
-            count += 1
-        return count
+        `head_share` is the cost of a pass that makes drafts, as a share of the model's own.
+        """
+        drafts = [draft for row, kinds in offers.items() for draft in self._chances(row, kinds)]
+        drafts.sort(key=lambda draft: -draft[0])
+        tokens = sum(row.end - row.start for row in rows)
+        expected, extra, passes = float(tokens), 0.0, Counter[int]()
+        best, best_count = tokens / self._cost(tokens), 0
+        for count, (chance, depth, _) in enumerate(drafts, 1):
+            passes[depth] += 1
+            expected += chance
+            extra += DRAFT_COST + head_share * (self._cost(passes[depth]) - self._cost(passes[depth] - 1))
+            if (rate := expected / (self._cost(tokens + count) + extra)) > best:
+                best, best_count = rate, count
+        return Counter(row for _, _, row in drafts[:best_count])
 
     def judge(self, row: Work, kinds: Iterable[int], guesses: Sequence[int]) -> None:
         """Record the guesses against the row's tokens, up to the first miss."""
@@ -67,6 +75,16 @@ class Pace:
         """For a drafter that learns only by trying: an old verdict wears off, and it tries again."""
         for record in (self._worker[kind], *(self._records(lease)[kind] for lease in leases)):
             record.update(FADING, 0, 0)
+
+    def _cost(self, tokens: int) -> float:
+        return math.hypot(self._step_cost_tokens, tokens) if tokens else 0.0
+
+    def _chances(self, row: Work, kinds: Iterable[int]) -> Iterator[tuple[float, int, Work]]:
+        """A draft is accepted only if all before it are."""
+        records, chance = self._records(row.lease), 1.0
+        for depth, kind in enumerate(kinds):
+            chance *= records[kind].chance(self._worker[kind].chance(HOPE))
+            yield chance, depth, row
 
     def _records(self, lease: Lease) -> defaultdict[int, _Record]:
         if lease not in self._leases:

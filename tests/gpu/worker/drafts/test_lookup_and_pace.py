@@ -26,15 +26,17 @@ def decoding():
     return Work(Lease(Opening(0, (1, 2), 1, Sampling(), 1)), 1, 2, tokens=[7])
 
 
-def count(pace, row, batch=1):
-    return pace.count(row.lease, repeat(0, 8), pace.plain_yield([row] * batch))
+def count(pace, row, batch=1, head_share=0.0):
+    rows = [row, *(decoding() for _ in range(batch - 1))]
+    return pace.choose(rows, {one: repeat(0, 8) for one in rows}, head_share)[row]
 
 
-def test_a_fuller_batch_drafts_less():
+def test_a_fuller_batch_or_a_dearer_head_drafts_less():
     pace, row = Pace(16), decoding()
-    counts = [count(pace, row, batch) for batch in (1, 16, 64, 256)]
+    counts = [count(pace, row, batch) for batch in (1, 4, 12, 64)]
     assert counts == sorted(set(counts), reverse=True)
     assert (counts[0], counts[-1]) == (8, 0)
+    assert 0 < count(pace, row, head_share=0.5) < 8
 
 
 def test_misses_stop_a_lease_from_drafting_and_hits_bring_it_back():
@@ -42,17 +44,17 @@ def test_misses_stop_a_lease_from_drafting_and_hits_bring_it_back():
     for _ in range(40):
         pace.judge(missing, repeat(0), [8])
         pace.judge(hitting, repeat(0), [7])
-    assert (count(pace, missing, 4), count(pace, hitting, 4)) == (0, 8)
+    assert (count(pace, missing, 4), count(pace, hitting)) == (0, 8)
     for _ in range(10):
         pace.judge(missing, repeat(0), [7])
-    assert count(pace, missing, 4) >= 3
+    assert count(pace, missing) >= 3
 
 
 def test_a_new_lease_starts_from_the_workers_record_which_fades_without_tries():
     pace, old, new = Pace(16), decoding(), decoding()
     for _ in range(100):
         pace.judge(old, repeat(0), [8])
-    assert count(pace, new) == 0
+    assert count(pace, new, head_share=0.1) == 0
     for _ in range(200):
         pace.fade([new.lease], 0)
-    assert count(pace, new) > 0
+    assert count(pace, new, head_share=0.1) > 0
