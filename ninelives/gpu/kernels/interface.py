@@ -132,8 +132,14 @@ class Kernels(Protocol[T]):
     def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Callable[[T], T]:
         """Load a gate and an up projection, and return x ↦ silu(gate(x)) · up(x)."""
 
-    def experts(self, experts: Sequence[Expert], per_token: int, renormalise: bool) -> Experts[T]:
-        """Load the experts, each x ↦ down(silu(gate(x)) · up(x)). Renormalised weights sum to 1."""
+    def experts(
+        self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0
+    ) -> Experts[T]:
+        """Load the experts, each x ↦ down(silu(gate(x)) · up(x)). Renormalised weights sum to 1.
+
+        They answer to the logits from `first` on. Any other expert is another rank's: it is chosen and
+        weighted as usual, and adds nothing here.
+        """
 
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[T], T]: ...
 

@@ -38,8 +38,10 @@ class CpuKernels:
     def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Swiglu:
         return Swiglu(self._stream, weights, biases)
 
-    def experts(self, experts: Sequence[Expert], per_token: int, renormalise: bool) -> Experts:
-        return Experts(self._stream, experts, per_token, renormalise)
+    def experts(
+        self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0
+    ) -> Experts:
+        return Experts(self._stream, experts, per_token, renormalise, first)
 
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[Rows], Rows]:
         stream, gain, eps_bits = self._stream, self.upload(weight[None]), float_bits(eps)

@@ -115,31 +115,36 @@ class Swiglu:
 class Experts:
     """A step's (token, expert) pairs are sorted by expert, so that each expert's weights are read once."""
 
-    def __init__(self, stream: Stream, experts: Sequence[Expert], per_token: int, renormalise: bool) -> None:
+    def __init__(
+        self, stream: Stream, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int
+    ) -> None:
         self._stream = stream
-        self._count = len(experts)
+        self._held = (first, first + len(experts))
         self._per_token = per_token
         self._renormalise = renormalise
         self._inner = _Product(stream, [[Panels(stream, [e.gate]), Panels(stream, [e.up])] for e in experts])
         self._down = _Product(stream, [[Panels(stream, [e.down])] for e in experts], self._inner.block_rows)
-        stream.need_scratch(8 * padded(self._count))
 
     def __call__(self, x: Rows, logits: Rows, add: Rows) -> Rows:
         stream, count, per_token, block_rows = (
             self._stream,
-            self._count,
+            logits.width,
             self._per_token,
             self._inner.block_rows,
         )
+        stream.need_scratch(8 * padded(count))
         pairs = x.count * per_token
-        blocks = min(count, pairs) + pairs // block_rows  # at most
+        blocks = min(self._held[1] - self._held[0], pairs) + pairs // block_rows  # at most
         chosen = stream.hold(np.empty(4 * pairs + BLOCK_WORDS * blocks, np.int64))
         weights, places, sources, schedule = (chosen + 8 * pairs * part for part in range(1, 5))
         stream.push(
             ROUTE, row_tasks(x.count), logits.address, logits.stride, x.count, count, per_token,
             self._renormalise, chosen, weights,
         )  # fmt: skip
-        stream.push(GROUP, 1, chosen, pairs, per_token, count, block_rows, places, sources, schedule, blocks)
+        stream.push(
+            GROUP, 1, chosen, pairs, per_token, count, block_rows, places, sources, schedule, blocks,
+            *self._held,
+        )  # fmt: skip
         # The inputs are spent once `inner` is computed, so the outputs take their place.
         grouped, inner = stream.rows(pairs, x.width), stream.rows(pairs, self._inner.width)
         stream.push(

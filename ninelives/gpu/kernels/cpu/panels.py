@@ -49,7 +49,8 @@ class Panels:
                 FP8 if isinstance(first, Fp8) else INT4,
                 first.quant.group_for(self.depth),
             )
-            self._header_bytes = 4 * self._columns * -(-self.depth // self._group)
+            scales = first.block_scales.shape[1] if isinstance(first, Fp8) else first.group_scales.shape[0]
+            self._header_bytes = 4 * self._columns * scales
         self.panel_bytes = self._header_bytes + self._columns * self.depth * bits_of_kind(self._kind) // 8
 
     @property

@@ -83,8 +83,10 @@ class ReferenceKernels:
     def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Swiglu:
         return Swiglu(weights, biases)
 
-    def experts(self, experts: Sequence[Expert], per_token: int, renormalise: bool) -> Experts:
-        return Experts(experts, per_token, renormalise)
+    def experts(
+        self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0
+    ) -> Experts:
+        return Experts(experts, per_token, renormalise, first)
 
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[Tensor], Tensor]:
         gain = torch.from_numpy(weight)

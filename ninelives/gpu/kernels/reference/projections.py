@@ -76,8 +76,11 @@ class Swiglu:
 
 
 class Experts:
-    def __init__(self, experts: Sequence[Expert], per_token: int, renormalise: bool) -> None:
-        self._experts = [(Swiglu([gate, up], []), Linear([down], [])) for gate, up, down in experts]
+    def __init__(self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0) -> None:
+        self._experts = {
+            number: (Swiglu([gate, up], []), Linear([down], []))
+            for number, (gate, up, down) in enumerate(experts, first)
+        }
         self._per_token = per_token
         self._renormalise = renormalise
 
@@ -86,7 +89,7 @@ class Experts:
         if self._renormalise:
             weights = weights / weights.sum(1, keepdim=True)
         y = add.clone()
-        for expert in sorted(set(chosen.flatten().tolist())):
+        for expert in sorted(self._experts.keys() & chosen.flatten().tolist()):
             rows, ranks = torch.where(chosen == expert)
             swiglu, down = self._experts[expert]
             y[rows] += weights[rows, ranks, None] * down(swiglu(x[rows]))

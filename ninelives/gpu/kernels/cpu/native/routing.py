@@ -44,8 +44,13 @@ def route(arguments: int, task: int, scratch: int) -> None:
 
 @kernel
 def group(arguments: int, task: int, scratch: int) -> None:
-    """Give each pair its place in the order of experts, each place its token, and each block its rows."""
-    chosen, pairs, per_token, experts, block_rows, places, sources, schedule, blocks = words(arguments, 9)
+    """Give each pair its place in the order of experts, each place its token, and each block its rows.
+
+    Only the experts from `low` to `high` are held here. The others get no block, and their pairs no place.
+    """
+    chosen, pairs, per_token, experts, block_rows, places, sources, schedule, blocks, low, high = words(
+        arguments, 11
+    )
     cursors, entries, place, word = ints(scratch), ints(schedule), 0, 0
     for expert in range(experts):
         cursors[expert] = 0
@@ -53,18 +58,19 @@ def group(arguments: int, task: int, scratch: int) -> None:
         cursors[ints(chosen)[pair]] += 1
     for expert in range(experts):
         count = cursors[expert]
-        pieces = (count + block_rows - 1) // block_rows
+        pieces = (count + block_rows - 1) // block_rows if low <= expert < high else 0
         for piece in range(pieces):
             entries[word] = place + count * piece // pieces
             entries[word + 1] = place + count * (piece + 1) // pieces
-            entries[word + 2] = expert
+            entries[word + 2] = expert - low
             word += BLOCK_WORDS
         cursors[expert], place = place, place + count
     for spare in range(word, blocks * BLOCK_WORDS):
         entries[spare] = 0
     for pair in range(pairs):
         expert = ints(chosen)[pair]
-        ints(places)[pair], ints(sources)[cursors[expert]] = cursors[expert], pair // per_token
+        ints(places)[pair] = cursors[expert] if low <= expert < high else -1
+        ints(sources)[cursors[expert]] = pair // per_token
         cursors[expert] += 1
 
 
@@ -76,6 +82,7 @@ def combine(arguments: int, task: int, scratch: int) -> None:
         for index in range(0, width, LANES):
             total = splat(0.0)
             for pair in range(row * per_token, (row + 1) * per_token):
-                output = load(floats(outputs), ints(places)[pair] * stride + index)
-                total = fma(splat(floats(weights)[pair]), output, total)
+                if ints(places)[pair] >= 0:
+                    output = load(floats(outputs), ints(places)[pair] * stride + index)
+                    total = fma(splat(floats(weights)[pair]), output, total)
             store(floats(y), row * stride + index, total + load(floats(add), row * stride + index))
