@@ -18,22 +18,15 @@ from functools import partial
 
 from ninelives.chaos.live.server import Server, start_server
 
-SOURCE = """def summarise(orders, tax_rate):
-    totals = {}
-    for order in orders:
-        if order["status"] == "cancelled":
-            continue
-        price = order["quantity"] * order["unit_price"]
-        if order.get("coupon"):
-            price -= min(price, order["coupon"]["amount"])
-        customer = order["customer"].strip().lower()
-        totals[customer] = totals.get(customer, 0) + price * (1 + tax_rate)
-    ranked = sorted(totals.items(), key=lambda pair: pair[1], reverse=True)
-    for place, (customer, total) in enumerate(ranked, 1):
-        print(f"{place:>3}. {customer:<20} {total:10.2f}")
-    return ranked
-"""
-TASK = f"Add type hints and a docstring to this function. Reply with the code only.\n\n{SOURCE}"
+TASK = (
+    "Dear Anna,\n\nThank you for you're letter of last week. The committee met on Tuesday and agreed to "
+    "postpone the vote until the new budget is published. We has asked the treasurer to send the figures to "
+    "every member before the end of the month. The library will stay open during the repairs, but the "
+    "reading room on the second floor will be closed for three weeks. If you wants to borrow the projector "
+    "for the summer lecture, please tell the caretaker by Friday. The next meeting is on Tuesday at seven, "
+    "in the usual room, and I hope that you can come.\n\nBest wishes,\nTom\n\n"
+    "Rewrite this letter with the grammar mistakes corrected."
+)
 SETTLE_S = 3.0  # for the spares to finish their imports
 
 

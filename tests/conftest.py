@@ -1,7 +1,11 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from tests.support.tiny import write_tiny
+
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # so that `auto` means the CPU on a machine with a card too
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
