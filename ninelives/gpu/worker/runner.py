@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ninelives.errors import StartupError
-from ninelives.gpu.kernels import open_kernels
+from ninelives.gpu.kernels import warm_up as warm_up
 from ninelives.gpu.worker.constraint import Grammars
 from ninelives.gpu.worker.contract import check_plan
 from ninelives.gpu.worker.drafts import open_drafter
@@ -13,16 +13,10 @@ from ninelives.gpu.worker.slots import SlotTags
 from ninelives.gpu.worker.step import Stepper
 from ninelives.gpu.worker.work import Work
 from ninelives.messages.steps import Opening, Plan, Row, Sampling, StepResult
-from ninelives.specs.device import Backend
 from ninelives.specs.worker import WorkerSpec
 
 _CANARY_TOKENS = (1, 2, 3, 5)
 _CANARY_SAMPLING = Sampling(seed=9, top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=2, prompt_logprobs=0)
-
-
-def warm_up(kernels: Backend) -> None:
-    """Do all that needs no model: import the backend, and load or compile its kernels."""
-    open_kernels(kernels)
 
 
 class Runner:
