@@ -1,6 +1,6 @@
 """Profiles the cpu kernels on one thread: where a step's time goes, by operation.
 
-python bench/kernels.py [--model ID_OR_FOLDER] [--repeats 3] [ROWSxCONTEXTxTOKENS ...]
+python bench/operations.py [--model ID_OR_FOLDER] [--repeats 3] [ROWSxCONTEXTxTOKENS ...]
 
 A workload is one step in which each of ROWS leases computes TOKENS tokens after CONTEXT that they all share.
 Each instruction counts with its fastest run, in CPU time, so other work on the machine matters little.
