@@ -22,6 +22,7 @@ __all__ = [
     "InvalidRequest",
     "Logprob",
     "NinelivesError",
+    "Options",
     "Rendered",
     "RequestFailed",
     "RequestQuarantined",
@@ -35,11 +36,17 @@ __all__ = [
 
 if TYPE_CHECKING:
     from ninelives.engine import Engine
+    from ninelives.lifecycle.options import Options
     from ninelives.lifecycle.results import Choice, Delta, Logprob, Rendered, Result, ToolCall, Usage
     from ninelives.lifecycle.stream import Stream
     from ninelives.observe.status import Status
 else:
-    _HOMES = {"Engine": "engine", "Stream": "lifecycle.stream", "Status": "observe.status"}
+    _HOMES = {
+        "Engine": "engine",
+        "Options": "lifecycle.options",
+        "Stream": "lifecycle.stream",
+        "Status": "observe.status",
+    }
 
     def __getattr__(name: str) -> object:
         """Import on first use: `--help` and the workers pass through here, and need none of the host."""

@@ -30,7 +30,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), None)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def read_config(path: str, problems: list[str]) -> list[Given]:
@@ -64,9 +64,9 @@ def _text(path: str) -> str:
 def _read(text: str, path: str, problems: list[str]) -> Iterator[Given]:
     loader = _Loader("")
     documents = [node for node in yaml.compose_all(text, _Loader) if node.tag != _NULL]
-    if len(documents) > 1 or not all(isinstance(node, yaml.MappingNode) for node in documents):
-        raise ValueError("it must be one mapping, with lines such as `port: 8000`")
     for document in documents:
+        if len(documents) > 1 or not isinstance(document, yaml.MappingNode):
+            raise ValueError("it must be one mapping, with lines such as `port: 8000`")
         loader.flatten_mapping(document)
         for key, node in document.value:
             where = f" ({path}, line {key.start_mark.line + 1})"

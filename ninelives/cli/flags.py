@@ -58,7 +58,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         _add(parser, name, row.short, help=argparse.SUPPRESS)
 
 
-def _add(group: argparse._ActionsContainer, name: str, short: str, **shown: str) -> None:
+def _add(group: argparse._ActionsContainer, name: str, short: str, **shown: Any) -> None:
     spellings = [flag(name), *([flag(f"no_{name}")] if TAKES[name] == "switch" else [])]
     group.add_argument(*spellings, *filter(None, [short]), action=Note, nargs=_NARGS[TAKES[name]], **shown)
 

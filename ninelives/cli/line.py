@@ -1,13 +1,20 @@
 """Turns a parsed command line into settings. Whatever is wrong with it is told in one error."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ninelives.cli.flags import SETTINGS, TAKES, read_value, set_key
 from ninelives.cli.foreign import FOREIGN
 from ninelives.cli.parser import Given
-from ninelives.config.settings import EngineSettings, ServerSettings, Settings, flag, read_settings
+from ninelives.config.settings import (
+    GENERATION_KEYS,
+    EngineSettings,
+    ServerSettings,
+    Settings,
+    flag,
+    read_settings,
+)
 from ninelives.errors import StartupError
 
 _NAME_A_MODEL = "Name a model, before the flags: a hub id or a folder."
@@ -40,9 +47,18 @@ def read_line(arguments: argparse.Namespace) -> CommandLine:
     reading.judge_foreign()
     if reading.problems:
         raise StartupError(" ".join(dict.fromkeys(reading.problems)))
+    notices = dict.fromkeys([*reading.notices, *_idle_values(engine, server)])
+    return CommandLine(str(model), engine, server, list(notices))
+
+
+def _idle_values(engine: EngineSettings, server: ServerSettings) -> Iterator[str]:
     if engine.load_format == "rfork":
-        reading.notices.append("--load-format rfork asks no peer: the weights come from the model's files.")
-    return CommandLine(str(model), engine, server, list(dict.fromkeys(reading.notices)))
+        yield "--load-format rfork asks no peer: the weights come from the model's files."
+    if idle := [key for key in engine.override_generation_config or {} if key not in GENERATION_KEYS]:
+        yield f"As in vLLM, these keys of --override-generation-config have no effect: {', '.join(idle)}."
+    for name in ("allowed_methods", "allowed_headers", "allow_credentials"):
+        if getattr(server, name) and not server.allowed_origins:
+            yield f"{flag(name)} has no effect: CORS is off without --allowed-origins."
 
 
 class _Reading:

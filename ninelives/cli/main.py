@@ -51,12 +51,13 @@ def main() -> NoReturn:
 
 
 def run_and_exit(command: Callable[[], int]) -> NoReturn:
-    from ninelives.observe.log import configure_logging
+    from ninelives.observe.console import configure_logging
 
     try:
         configure_logging()
         status = command()
     except NinelivesError as error:
+        logging.shutdown()  # so that this is the last line
         print(f"ninelives: {error}", file=sys.stderr)
         status = 1
     except KeyboardInterrupt:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ninelives.config.overrides import override
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.specs.model import ModelSpec, check_architecture, read_spec
@@ -86,21 +87,51 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_model(folder: Path, settings: EngineSettings | None = None) -> tuple[ModelSpec, dict[str, Any]]:
     """Return the model's spec, and its generation settings with every end-of-text id in `eos_token_id`."""
-    raw = read_json(folder / "config.json")
-    check_architecture(raw)
+    settings = settings or EngineSettings()
+    raw = override(read_json(folder / "config.json"), settings.hf_overrides or {})
+    try:
+        check_architecture(raw)
+    except StartupError as error:
+        if "auto_map" not in raw:
+            raise
+        raise StartupError(f"{error} Its own code is never run, even with --trust-remote-code.") from None
 
     from transformers import AutoConfig
 
     try:
         config = AutoConfig.for_model(**raw).to_dict()
     except Exception as error:
-        raise StartupError(f"{folder / 'config.json'} is not valid: {first_line(error)}") from None
-    path = folder / "generation_config.json"
-    generation = read_json(path) if path.exists() else {}
-    ends = [source.get("eos_token_id") for source in (raw, raw.get("text_config") or {}, generation)]
+        changed = " with --hf-overrides" if settings.hf_overrides else ""
+        raise StartupError(f"{folder / 'config.json'}{changed} is not valid: {first_line(error)}") from None
+    spec = read_spec(config)
+    _check_quantisation(spec, settings.quantization)
+    return spec, _generation(folder, raw, settings)
+
+
+def _check_quantisation(spec: ModelSpec, asked: str | None) -> None:
+    stored = spec.quant.method if spec.quant else None
+    if asked and stored != ("fp8" if asked == "fp8" else "gptq"):
+        raise StartupError(
+            f"--quantization is {asked}, but the checkpoint is {stored or 'not quantised'} and weights are "
+            "never converted; drop the flag, or use a checkpoint of that format."
+        )
+
+
+def _generation(folder: Path, raw: dict[str, Any], settings: EngineSettings) -> dict[str, Any]:
+    """The end-of-text ids are the model's, wherever the sampling defaults come from."""
+    path, source = folder / "generation_config.json", settings.generation_config
+    own = read_json(path) if path.exists() else {}
+    chosen = dict(settings.override_generation_config or {})
+    if source not in ("auto", "vllm"):
+        elsewhere = Path(source).expanduser()
+        chosen = read_json(elsewhere if elsewhere.is_file() else elsewhere / path.name) | chosen
+    defaults = (own if source == "auto" else {}) | chosen
+    ends = [one.get("eos_token_id") for one in (raw, raw.get("text_config") or {}, own)]
     listed = [end if isinstance(end, list) else [end] for end in ends if end is not None]
-    generation["eos_token_id"] = [token for tokens in listed for token in tokens]
-    return read_spec(config), generation
+    return defaults | {
+        "eos_token_id": [token for tokens in listed for token in tokens],
+        "output_limit": chosen.get("max_new_tokens"),  # the operator's is a cap, and the model's a default
+    }
 
 
 def first_line(error: Exception) -> str:

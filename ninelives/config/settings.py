@@ -13,6 +13,7 @@ from msgspec import Meta, inspect
 from ninelives.errors import StartupError
 
 DEFAULT_MAX_NUM_SEQS = 256
+GENERATION_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
@@ -64,7 +65,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     generation_config: Annotated[
         str, _model("Sampling defaults: `auto` for the model's, `vllm` for neutral ones, or a folder's.")
     ] = "auto"
-    override_generation_config: Annotated[Json, _model("Values laid over those sampling defaults.")] = None
+    override_generation_config: Annotated[
+        Json, _model("Values laid over those defaults. `max_new_tokens` caps every request.")
+    ] = None
     seed: Annotated[int | None, _model("Makes the seeds of unseeded requests repeat from run to run.")] = None
 
     max_model_len: Annotated[
@@ -76,13 +79,16 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
-        _memory("Share of the device's memory to fill, weights included. On a CPU that is the machine's."),
+        _memory(
+            "Share of the device's memory to fill, weights included. On a CPU that is the machine's. "
+            "Default: 0.9 on a card."
+        ),
     ] = None
     kv_cache_memory_bytes: Annotated[
         Annotated[int, Meta(ge=1)] | None,
         _memory(
-            "Size of the KV cache and the state slots together. Default: 4 GiB, less if memory is short or "
-            "no load could fill it, more if other flags need it."
+            "Size of the KV cache and the state slots together. Default: all that is left on a card. On a "
+            "CPU 4 GiB, less if memory is short or no load could fill it, more if other flags need it."
         ),
     ] = None
     num_gpu_blocks_override: Annotated[Count | None, _memory("Size of the KV cache, in pages.")] = None
@@ -140,7 +146,11 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = None
     kernels: Annotated[
-        Literal["auto", "reference", "cpu", "triton", "flashinfer"], _speed("Kernel backend.")
+        Literal["auto", "reference", "cpu", "triton", "flashinfer"],
+        _speed(
+            "Kernel backend. `auto` takes a CUDA card if there is one, and replaces a kernel that fails its "
+            "check. A named backend is refused instead."
+        ),
     ] = "auto"
     enforce_eager: Annotated[bool, _speed("Capture no CUDA graphs.")] = False
     compilation_config: Annotated[
@@ -216,7 +226,7 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     uvicorn_log_level: Annotated[
         Literal["critical", "error", "warning", "info", "debug", "trace"],
-        _logs("Level of the access log, where a 4xx is a warning, a 5xx an error and the rest info."),
+        _logs("The access log has each call at `info`, probes too at `debug`, and nothing above `info`."),
     ] = "info"
     disable_uvicorn_access_log: Annotated[bool, _logs("Keep no access log.")] = False
     disable_access_log_for_endpoints: Annotated[
@@ -280,7 +290,7 @@ def read_settings(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
     return kind(**checked)
 
 
-def _check(setting: Declared, value: object) -> object:
+def _check(setting: Declared, value: object) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, str) and setting.default == ():

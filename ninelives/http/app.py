@@ -1,20 +1,44 @@
-"""The routes, and what stands before them all: the error boundary and the API key."""
+"""The application, and what stands before every route: the access log, the error boundary, CORS, the key."""
 
+import hashlib
 import hmac
+import re
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from ninelives import StartupError
+from ninelives.http import access, cors
 from ninelives.http.errors import translate
-from ninelives.http.routes import OPEN_PATHS, ROUTES
-from ninelives.http.service import SERVICE, Service
+from ninelives.http.routes import OPEN_PATHS, install
+from ninelives.http.service import SERVICE, Service, route_of
 
 
 def make_app(service: Service) -> web.Application:
-    app = web.Application(middlewares=[_contain_errors, _require_key])
+    """Raises StartupError for settings that cannot work."""
+    app = web.Application()
     app[SERVICE] = service
-    app.add_routes(ROUTES)
+    access.install(app)
+    app.middlewares.append(_contain_errors)
+    cors.install(app)  # before the key, which a preflight never carries
+    app.middlewares.append(_require_key)
+    install(app)
+    if root := service.root_path:
+        _mount_again(app, root)
     return app
+
+
+def _mount_again(app: web.Application, root: str) -> None:
+    """Some proxies strip their prefix and some pass it on."""
+    routes = [
+        (one.method, one.resource.canonical, one.handler) for one in app.router.routes() if one.resource
+    ]
+    paths = {path for _, path, _ in routes}
+    if not re.fullmatch(r"(/[\w~-][\w.~-]*)+", root, re.ASCII) or any(root + path in paths for path in paths):
+        raise StartupError(f"--root-path cannot be {root!r}; use a plain path of its own, such as /llm.")
+    for method, path, handler in routes:
+        resource = app.router.add_route(method, root + path, handler).resource
+        app[SERVICE].mounted[resource] = path
 
 
 @web.middleware
@@ -22,7 +46,7 @@ async def _contain_errors(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except ConnectionError:
-        return web.Response(status=499)  # the client has gone, and will not see this
+        return web.Response(status=access.CLIENT_GONE)
     except Exception as error:
         return translate(error).response()
 
@@ -30,13 +54,16 @@ async def _contain_errors(request: web.Request, handler: Handler) -> web.StreamR
 @web.middleware
 async def _require_key(request: web.Request, handler: Handler) -> web.StreamResponse:
     keys = request.app[SERVICE].settings.api_key
-    if keys and request.path not in OPEN_PATHS:
+    if keys and route_of(request) not in OPEN_PATHS:
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
         offered = (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-        if not sum(hmac.compare_digest(_raw(one), _raw(key)) for one in offered for key in keys):
-            return web.json_response({"error": "Unauthorized"}, status=401)
+        wanted = [_digest(key) for key in keys]
+        if not sum(hmac.compare_digest(one, key) for one in map(_digest, offered) for key in wanted):
+            challenge = {"WWW-Authenticate": "Bearer"}
+            return web.json_response({"error": "Unauthorized"}, status=401, headers=challenge)
     return await handler(request)
 
 
-def _raw(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
+def _digest(text: str) -> bytes:
+    """Digests are all of one length, so that a comparison's time tells nothing of a key's."""
+    return hashlib.sha256(text.encode(errors="surrogateescape")).digest()

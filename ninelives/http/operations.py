@@ -1,40 +1,91 @@
-"""The routes for probes, scrapers and operators. None of them waits for a step."""
+"""The routes for probes, scrapers, balancers and operators. None of them waits for a step."""
 
+import importlib.metadata
+import secrets
 import time
 
 from aiohttp import web
 
+from ninelives.http.access import ACCESS
+from ninelives.http.errors import DO_NOT_RETRY, HttpError
 from ninelives.http.replies import encode
 from ninelives.http.service import SERVICE
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+VERSION = importlib.metadata.version("ninelives")
 
 _STARTED = int(time.time())
+_PERMISSION = {
+    "id": f"modelperm-{secrets.token_hex(8)}",
+    "object": "model_permission",
+    "created": _STARTED,
+    "allow_create_engine": False,
+    "allow_sampling": True,
+    "allow_logprobs": True,
+    "allow_search_indices": False,
+    "allow_view": True,
+    "allow_fine_tuning": False,
+    "organization": "*",
+    "group": None,
+    "is_blocking": False,
+}
 
 
 async def health(request: web.Request) -> web.Response:
-    """Is a restart of the whole server needed? Not while it serves, or recovers within its deadline."""
+    """200 while the engine serves, or recovers within its deadline. Otherwise it needs a restart."""
     state = request.app[SERVICE].engine.status().state
     return web.Response(status=200 if state in ("serving", "recovering") else 503)
 
 
 async def ready(request: web.Request) -> web.Response:
-    """Would a request run now?"""
+    """200 if a request would run now."""
     service = request.app[SERVICE]
     is_ready = service.engine.status().state == "serving" and not service.is_draining
     return web.Response(status=200 if is_ready else 503)
 
 
 async def metrics(request: web.Request) -> web.Response:
-    text = request.app[SERVICE].engine.metrics()
+    """The metrics, in Prometheus' text format."""
+    text = request.app[SERVICE].engine.metrics() + request.app[ACCESS].render()
     return web.Response(body=text.encode(), headers={"Content-Type": PROMETHEUS_TEXT})
 
 
 async def status(request: web.Request) -> web.Response:
+    """Replicas, workers, pools, requests and recent incidents."""
     return web.Response(body=encode(request.app[SERVICE].engine.status()), content_type="application/json")
 
 
+async def version(request: web.Request) -> web.Response:
+    """The version of ninelives."""
+    return web.json_response({"version": VERSION})
+
+
+async def server_load(request: web.Request) -> web.Response:
+    """How many calls are in progress."""
+    service = request.app[SERVICE]
+    _ = service.engine  # a server that is still loading must not look idle
+    return web.json_response({"server_load": service.calls})
+
+
+async def engine_load(request: web.Request) -> web.Response:
+    """How many requests run or wait, one for each choice, as vllm-router asks."""
+    requests = request.app[SERVICE].engine.status().requests
+    return web.json_response({"load": requests["preparing"] + requests["queued"] + requests["running"]})
+
+
+async def scale(request: web.Request) -> web.Response:
+    """Refused: the number of replicas is fixed at the start."""
+    message = "Elastic scaling is not built; restart with another --data-parallel-size."
+    raise HttpError(501, "NotImplementedError", message, headers=DO_NOT_RETRY)
+
+
+async def is_scaling(request: web.Request) -> web.Response:
+    """Always false, as scaling never starts."""
+    return web.json_response({"is_scaling_elastic_ep": False})
+
+
 async def models(request: web.Request) -> web.Response:
+    """The served model, under each of its names."""
     engine = request.app[SERVICE].engine
     card = {
         "object": "model",
@@ -43,7 +94,7 @@ async def models(request: web.Request) -> web.Response:
         "root": engine.model,
         "parent": None,
         "max_model_len": engine.max_model_len,
-        "permission": [],
+        "permission": [_PERMISSION],
     }
     return web.json_response(
         {"object": "list", "data": [{"id": name} | card for name in engine.served_model_names]}
@@ -54,6 +105,13 @@ ROUTES = [
     web.get("/v1/models", models),
     web.get("/health", health),
     web.get("/ready", ready),
+    web.get("/ping", health),
+    web.post("/ping", health),
     web.get("/metrics", metrics),
     web.get("/engine", status),
+    web.get("/version", version),
+    web.get("/load", server_load),
+    web.get("/get_load", engine_load),
+    web.post("/scale_elastic_ep", scale),
+    web.post("/is_scaling_elastic_ep", is_scaling),
 ]

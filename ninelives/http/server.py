@@ -5,6 +5,8 @@ import gc
 import ipaddress
 import os
 import signal
+import ssl
+from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 
 import anyio
@@ -15,7 +17,8 @@ from ninelives import Engine, EngineFailed, StartupError
 from ninelives.config.settings import ServerSettings
 from ninelives.http.app import make_app
 from ninelives.http.service import Service
-from ninelives.observe.log import log
+from ninelives.http.tls import make_context
+from ninelives.observe.log import log, server_log
 
 BACKLOG = 4096
 IDLE_CONNECTION_S = 75.0
@@ -24,7 +27,7 @@ LAST_WORDS_S = 2.0  # for the handlers to send their errors, once the engine has
 
 async def serve(opening: AbstractAsyncContextManager[Engine], settings: ServerSettings) -> None:
     """Serve until SIGTERM or SIGINT. Raises StartupError, or EngineFailed if the engine gives up."""
-    service = Service(_with_environment(settings))
+    service = Service(with_environment(settings))
     runner = web.AppRunner(
         make_app(service),
         handler_cancellation=True,  # a disconnect frees its request, streamed or not
@@ -40,7 +43,7 @@ async def serve(opening: AbstractAsyncContextManager[Engine], settings: ServerSe
             async with opening as engine:
                 service.loaded = engine
                 gc.freeze()  # a full collection over the imported libraries would stall every stream
-                log.info("Application startup complete.", url=url, max_model_len=engine.max_model_len)
+                server_log.info("Application startup complete.", url=url, max_model_len=engine.max_model_len)
                 raise EngineFailed(await engine.wait_failed())
     finally:
         with anyio.move_on_after(LAST_WORDS_S):
@@ -48,9 +51,9 @@ async def serve(opening: AbstractAsyncContextManager[Engine], settings: ServerSe
         await runner.cleanup()
 
 
-def _with_environment(settings: ServerSettings) -> ServerSettings:
+def with_environment(settings: ServerSettings) -> ServerSettings:
     in_pod = "KUBERNETES_SERVICE_HOST" in os.environ  # where loopback would fail every probe
-    key = os.environ.get("VLLM_API_KEY")
+    key = os.environ.get("VLLM_API_KEY", "").strip()  # a secret made from a file ends in a line break
     return msgspec.structs.replace(
         settings,
         host=settings.host or ("0.0.0.0" if in_pod else "127.0.0.1"),
@@ -59,19 +62,27 @@ def _with_environment(settings: ServerSettings) -> ServerSettings:
 
 
 async def _listen(runner: web.AppRunner, settings: ServerSettings) -> str:
+    tls = make_context(settings)
     try:
-        await web.TCPSite(runner, settings.host, settings.port, backlog=BACKLOG).start()
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        await web.TCPSite(runner, settings.host, settings.port, backlog=BACKLOG, ssl_context=tls).start()
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number) if number > 0 else getattr(error, "strerror", None) or error
         raise StartupError(
             f"Cannot listen on {settings.host} port {settings.port} ({reason}); use another --host or --port."
         ) from None
     host, port = runner.addresses[0][:2]
-    if not settings.api_key and not ipaddress.ip_address(host).is_loopback:
-        log.warning("Anyone who can reach this address can use the server; set --api-key.", host=host)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    log.info("listening", url=url)
+    warn_if_exposed([address[0] for address in runner.addresses], settings)
+    url = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    server_log.info("listening", url=url)
     return url
+
+
+def warn_if_exposed(hosts: Iterable[str], settings: ServerSettings) -> None:
+    is_guarded = settings.api_key or settings.ssl_cert_reqs == ssl.CERT_REQUIRED
+    for host in hosts:
+        if not is_guarded and not ipaddress.ip_address(host).is_loopback:
+            log.warning("Anyone who can reach this address can use the server; set --api-key.", host=host)
 
 
 def _stop_on_signals(service: Service, scope: anyio.CancelScope) -> None:

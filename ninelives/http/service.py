@@ -19,7 +19,9 @@ class Service:
         self.uploads: dict[asyncio.Timeout, bytearray] = {}  # the bodies being read, by their deadline
         self.idle = asyncio.Event()
         self.idle.set()
-        self._calls = 0
+        self.calls = 0  # in progress
+        self.root_path = "/" + path if (path := (settings.root_path or "").strip("/")) else ""
+        self.mounted: dict[web.AbstractResource | None, str] = {}  # the routes under it, and their own paths
 
     @property
     def engine(self) -> Engine:
@@ -33,14 +35,20 @@ class Service:
         engine = self.engine
         if self.is_draining:
             raise EngineBusy("The server is shutting down; try another.")
-        self._calls += 1
+        self.calls += 1
         self.idle.clear()
         try:
             yield engine
         finally:
-            self._calls -= 1
-            if not self._calls:
+            self.calls -= 1
+            if not self.calls:
                 self.idle.set()
 
 
 SERVICE = web.AppKey("service", Service)
+
+
+def route_of(request: web.Request) -> str | None:
+    """The path of the route as its table has it, with no --root-path. None if no route matched."""
+    resource = request.match_info.route.resource
+    return None if resource is None else request.app[SERVICE].mounted.get(resource, resource.canonical)

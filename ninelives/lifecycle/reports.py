@@ -4,7 +4,7 @@ from typing import Literal
 
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.states import State
-from ninelives.messages.reports import Ended, Progress
+from ninelives.messages.reports import Arrived, Ended, Progress
 from ninelives.messages.requests import Output, Recall, RequestEvent
 
 
@@ -21,6 +21,7 @@ class Tally:
     def note(self, request: Request, event: RequestEvent, now: float) -> None:
         """Call it before the request handles the event."""
         if isinstance(event, Output) and event.result.tokens:
+            self._replica = request.replica
             if event.result.drafted:
                 self._drafts.append((event.result.drafted, len(event.result.tokens) - 1))
             if request.first_token_at is not None:
@@ -56,16 +57,32 @@ class Tally:
         ]
 
 
+def arrival(request: Request) -> Arrived:
+    valid, sampling = request.valid, request.valid.sampling
+    return Arrived(
+        request=request.id,
+        label=valid.label,
+        sample=valid.sample,
+        samples=valid.samples,
+        prompt_tokens=len(valid.prompt),
+        max_tokens=valid.max_tokens,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        seed=sampling.seed,
+        trace_headers=valid.trace_headers,
+    )
+
+
 def ending(request: Request, now: float) -> Ended:
     admitted = now if request.admitted_at is None else request.admitted_at
     first = now if request.first_token_at is None else request.first_token_at
     unfinished: Literal["error", "abort"] = "error" if request.error else "abort"
     return Ended(
+        arrived=arrival(request),
         reason=request.finish_reason or unfinished,
-        prompt_tokens=len(request.valid.prompt),
         cached_tokens=request.cached_tokens,
         output_tokens=len(request.tokens),
-        max_tokens=request.valid.max_tokens,
         queued_s=admitted - request.arrived_at,
         prefill_s=first - admitted,
         decode_s=now - first,

@@ -22,12 +22,27 @@ class Progress(Message, frozen=True):
     replica: int = 0
 
 
-class Ended(Message, frozen=True):
-    reason: Literal["stop", "length", "abort", "error"]
+class Arrived(Message, frozen=True):
+    """One choice of one prompt. The choices of a prompt have consecutive numbers."""
+
+    request: int
+    label: str  # the client's own id for the call
+    sample: int
+    samples: int
     prompt_tokens: int
+    max_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int
+    trace_headers: tuple[tuple[str, str], ...]
+
+
+class Ended(Message, frozen=True):
+    arrived: Arrived
+    reason: Literal["stop", "length", "abort", "error"]
     cached_tokens: int
     output_tokens: int
-    max_tokens: int
     queued_s: float
     prefill_s: float
     decode_s: float

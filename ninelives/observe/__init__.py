@@ -1,1 +1,1 @@
-"""What operators see: metrics and the incident log."""
+"""What operators see: metrics, logs and traces."""

@@ -1,28 +1,33 @@
-"""The project's structlog logger. It ends in the standard `ninelives` logger, which embedders configure."""
+"""The project's loggers. They end in the standard `ninelives` logger, which embedders configure."""
 
 import logging
-import sys
+from typing import Any
 
 import structlog
 
-log: structlog.stdlib.BoundLogger = structlog.wrap_logger(logging.getLogger("ninelives"))
+
+class Event(dict[str, Any]):
+    """A record's message. Under any formatter it is one line, whatever its values hold."""
+
+    def __str__(self) -> str:
+        fields = (f"{name}={value!r}" for name, value in self.items() if name != "event")
+        return " ".join([one_line(str(self.get("event", ""))), *fields])
 
 
-def configure_logging() -> None:
-    """For commands: readable lines on a terminal, JSON otherwise. Both escape line breaks in values."""
-    readable = structlog.dev.ConsoleRenderer(repr_native_str=True, pad_event_to=0, sort_keys=False)
-    shared: list[structlog.typing.Processor] = [
-        structlog.processors.add_log_level,
-        structlog.processors.TimeStamper(fmt="%H:%M:%S" if sys.stderr.isatty() else "iso", utc=False),
-        structlog.processors.format_exc_info,
-    ]
-    structlog.configure(processors=[*shared, structlog.stdlib.ProcessorFormatter.wrap_for_formatter])
-    handler = logging.StreamHandler()
-    handler.setFormatter(
-        structlog.stdlib.ProcessorFormatter(
-            foreign_pre_chain=shared,
-            processor=readable if sys.stderr.isatty() else structlog.processors.JSONRenderer(),
-        )
-    )
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.getLogger("ninelives").setLevel(logging.INFO)
+def one_line(text: str) -> str:
+    """Escape line breaks, terminal controls and whatever else cannot be printed."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _as_record(_: object, __: str, fields: structlog.typing.EventDict) -> Any:
+    options = {"exc_info": fields.pop("exc_info", None)}
+    return (Event(fields),), options
+
+
+def _logger(name: str) -> structlog.stdlib.BoundLogger:
+    processors: list[structlog.typing.Processor] = [structlog.stdlib.filter_by_level, _as_record]
+    return structlog.stdlib.BoundLogger(logging.getLogger(name), processors, {})
+
+
+log = _logger("ninelives")
+server_log = _logger("ninelives.http")  # the lines that are uvicorn's in vLLM

@@ -1,10 +1,11 @@
-"""The actor that turns reports into metrics and log events."""
+"""The actor that turns reports into metrics, log events and spans."""
 
 from collections import deque
+from collections.abc import Callable, Sequence
 
 from ninelives.actors.report import describe
 from ninelives.messages.base import Message
-from ninelives.messages.reports import Ended, Incident, Progress
+from ninelives.messages.reports import Arrived, Ended, Incident, Progress
 from ninelives.observe.log import log
 from ninelives.observe.metrics import Metrics
 
@@ -13,13 +14,16 @@ MAX_NAMED_REQUESTS = 256
 
 
 class Recorder:
-    accepts = (Progress, Ended, Incident)
+    accepts = (Arrived, Progress, Ended, Incident)
 
     def __init__(self, metrics: Metrics) -> None:
+        self.metrics = metrics
         self.incidents: deque[Incident] = deque(maxlen=RECENT_INCIDENTS)
         self.resumed = 0
         self.quarantined = 0
-        self._metrics = metrics
+        self.logs_requests = False
+        self.trace: Callable[[Sequence[Ended]], None] | None = None
+        self._choices: dict[int, list[Ended]] = {}  # by a prompt's first request, until its last has ended
 
     def handle(self, message: Message) -> list[Message]:
         try:
@@ -32,18 +36,68 @@ class Recorder:
         match message:
             case Progress():
                 self.resumed += message.resumed
-                self._metrics.record_progress(message)
+                self.metrics.record_progress(message)
+            case Arrived() if self.logs_requests:
+                _log_arrival(message)
             case Ended():
-                self._metrics.record_end(message)
+                self._end(message)
             case Incident():
                 self.quarantined += message.cause == "request quarantined"
                 self.incidents.append(message)
-                self._metrics.record_incident(message)
-                log.warning(
-                    "fault",
-                    cause=message.cause,
-                    detail=message.detail,
-                    requests=message.requests[:MAX_NAMED_REQUESTS],
-                    requests_touched=len(message.requests),
-                    recovery_s=message.recovery_s and round(message.recovery_s, 3),
-                )
+                self.metrics.record_incident(message)
+                _log_incident(message)
+
+    def _end(self, ended: Ended) -> None:
+        first = ended.arrived.request - ended.arrived.sample
+        choices = self._choices.setdefault(first, [])
+        choices.append(ended)
+        if len(choices) >= ended.arrived.samples:
+            del self._choices[first]
+            self.metrics.record_choices(choices)
+        self.metrics.record_end(ended)
+        if self.logs_requests:
+            _log_end(ended)
+        if self.trace and first not in self._choices:
+            self.trace(choices)
+
+
+def _log_arrival(arrived: Arrived) -> None:
+    log.info(
+        "request arrived",
+        request_id=arrived.label,
+        request=arrived.request,
+        prompt_tokens=arrived.prompt_tokens,
+        max_tokens=arrived.max_tokens,
+        n=arrived.samples,
+        temperature=arrived.temperature,
+        top_p=arrived.top_p,
+        top_k=arrived.top_k,
+        seed=arrived.seed,
+    )
+
+
+def _log_end(ended: Ended) -> None:
+    log.info(
+        "request ended",
+        request_id=ended.arrived.label,
+        request=ended.arrived.request,
+        reason=ended.reason,
+        replica=ended.replica,
+        cached_tokens=ended.cached_tokens,
+        output_tokens=ended.output_tokens,
+        queued_s=round(ended.queued_s, 3),
+        prefill_s=round(ended.prefill_s, 3),
+        decode_s=round(ended.decode_s, 3),
+    )
+
+
+def _log_incident(incident: Incident) -> None:
+    log.warning(
+        "fault",
+        cause=incident.cause,
+        detail=incident.detail,
+        replica=incident.replica,
+        requests=incident.requests[:MAX_NAMED_REQUESTS],
+        requests_touched=len(incident.requests),
+        recovery_s=incident.recovery_s and round(incident.recovery_s, 3),
+    )

@@ -1,0 +1,124 @@
+"""The access log and the http_ metrics: one line and one count for each call."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from aiohttp import hdrs, web
+from aiohttp.http_exceptions import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from ninelives.config.settings import ServerSettings
+from ninelives.http.headers import request_id
+from ninelives.http.service import SERVICE, route_of
+from ninelives.observe.exposition import Family, Histogram, labels
+from ninelives.observe.log import server_log
+
+CLIENT_GONE = 499  # before any reply; nobody sees it but the log
+MAX_PATH_CHARS = 200
+
+# Polled many times a second. They are not counted, and are logged only at the level debug.
+PROBES = frozenset({"/health", "/ready", "/ping", "/metrics", "/version", "/load", "/get_load", "/engine"})
+
+# The names and edges of prometheus-fastapi-instrumentator, which vLLM mounts.
+CALLS = Family("http_requests_total", "counter", "Calls, by handler, method and status, such as 5xx.")
+DURATIONS = Family("http_request_duration_seconds", "histogram", "A call's time, by handler and method.")
+FINE_DURATIONS = Family("http_request_duration_highr_seconds", "histogram", "The same, in finer buckets.")
+_EDGES_S = (0.1, 0.5, 1)
+_FINE_EDGES_S = (
+    0.01,
+    0.025,
+    0.05,
+    0.075,
+    0.1,
+    0.25,
+    0.5,
+    0.75,
+    *(n / 2 for n in range(2, 11)),
+    7.5,
+    10,
+    30,
+    60,
+)
+
+_SENT_STATUS = web.RequestKey("sent_status", int)
+
+
+class Access:
+    def __init__(self, settings: ServerSettings) -> None:
+        level = settings.uvicorn_log_level
+        self._is_logging = not settings.disable_uvicorn_access_log and level in ("info", "debug", "trace")
+        listed = (
+            path.strip() for word in settings.disable_access_log_for_endpoints for path in word.split(",")
+        )
+        self._unlogged = frozenset(listed) | (PROBES if level == "info" else frozenset())
+        self._calls = Counter[tuple[str, str, int]]()
+        self._durations: dict[tuple[str, str], Histogram] = {}
+        self._fine_durations = Histogram(_FINE_EDGES_S)
+
+    def record(self, request: web.Request, status: int, duration_s: float) -> None:
+        route = route_of(request)
+        if route not in PROBES:
+            # A client chooses no label, or it could grow the metrics without bound.
+            key = route or "none", request.method if request.method in hdrs.METH_ALL else "OTHER"
+            if key not in self._durations:
+                self._durations[key] = Histogram(_EDGES_S, handler=key[0], method=key[1])
+            self._calls[*key, status // 100] += 1
+            self._durations[key].observe(duration_s)
+            self._fine_durations.observe(duration_s)
+        if self._is_logging and route not in self._unlogged and request.path not in self._unlogged:
+            server_log.info(
+                "call",
+                method=request.method,
+                path=request.rel_url.raw_path[:MAX_PATH_CHARS],  # the query may hold a key
+                status=status,
+                duration_s=round(duration_s, 3),
+                client=request.remote,
+                request_id=request_id(request),
+            )
+
+    def render(self) -> str:
+        return (
+            CALLS.render(self._call_lines())
+            + DURATIONS.render(one.render(DURATIONS.name) for one in self._durations.values())
+            + FINE_DURATIONS.render([self._fine_durations.render(FINE_DURATIONS.name)])
+        )
+
+    def _call_lines(self) -> Iterator[str]:
+        for (handler, method, kind), count in self._calls.items():
+            yield f"{CALLS.name}{labels(handler=handler, method=method, status=f'{kind}xx')} {count}.0\n"
+
+
+ACCESS = web.AppKey("access", Access)
+
+
+def install(app: web.Application) -> None:
+    app[ACCESS] = Access(app[SERVICE].settings)
+    app.middlewares.append(_watch)
+    app.on_response_prepare.append(_note_status)
+    logging.getLogger("aiohttp.server").addFilter(_without_the_request)
+
+
+@web.middleware
+async def _watch(request: web.Request, handler: Handler) -> web.StreamResponse:
+    began, status = time.monotonic(), CLIENT_GONE
+    try:
+        response = await handler(request)
+        status = response.status
+        return response
+    finally:
+        request.app[ACCESS].record(request, request.get(_SENT_STATUS, status), time.monotonic() - began)
+
+
+async def _note_status(request: web.Request, response: web.StreamResponse) -> None:
+    request[_SENT_STATUS] = response.status
+
+
+def _without_the_request(record: logging.LogRecord) -> bool:
+    """aiohttp logs what is not HTTP as an error of its own, quoting the line, which may hold a key."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, HttpProcessingError):
+        server_log.info("a client sent what is not HTTP", fault=type(error).__name__)
+        return False
+    return True

@@ -1,0 +1,54 @@
+"""Prometheus' text format.
+
+Balancers scrape every 50 ms, on the loop that serves the streams. prometheus_client would build and escape
+every sample each time, and turns to files when PROMETHEUS_MULTIPROC_DIR is set. Here labels are written once,
+and a histogram only when it has changed.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+
+class Family(NamedTuple):
+    name: str  # as on the wire
+    type: Literal["gauge", "counter", "histogram"]
+    help: str
+
+    def render(self, series: Iterable[str]) -> str:
+        return f"# HELP {self.name} {self.help}\n# TYPE {self.name} {self.type}\n{''.join(series)}"
+
+
+def labels(**values: object) -> str:
+    """Sorted, as vLLM's are, for the tools that match on a line's text."""
+    text = ",".join(f'{name}="{str(value).translate(_ESCAPES)}"' for name, value in sorted(values.items()))
+    return f"{{{text.encode(errors='replace').decode()}}}" if text else ""
+
+
+class Histogram:
+    def __init__(self, edges: Sequence[float], **named: object) -> None:
+        self._edges = edges
+        self._labels = labels(**named)
+        self._buckets = [labels(**named, le=edge) for edge in (*map(float, edges), "+Inf")]
+        self._counts = [0] * len(self._buckets)
+        self._total = 0.0
+        self._texts: dict[str, str] = {}  # by name, until the next observation
+
+    def observe(self, *values: float) -> None:
+        for value in values:
+            self._counts[bisect_left(self._edges, value)] += 1
+        if values:
+            self._total += sum(values)
+            self._texts.clear()
+
+    def render(self, name: str) -> str:
+        if name not in self._texts:
+            counts = list(accumulate(self._counts))
+            lines = [f"{name}_bucket{le} {n}.0\n" for le, n in zip(self._buckets, counts, strict=True)]
+            lines.append(f"{name}_count{self._labels} {counts[-1]}.0\n")
+            lines.append(f"{name}_sum{self._labels} {self._total}\n")
+            self._texts[name] = "".join(lines)
+        return self._texts[name]

@@ -1,0 +1,78 @@
+"""The engine's metrics, under vLLM's names and with its bucket edges, so that its dashboards keep working."""
+
+from ninelives.observe.exposition import Family
+
+# fmt: off
+FIRST_TOKEN_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40,
+                 80, 160, 640, 2560)
+TOKEN_GAP_S = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+REQUEST_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+RECOVERY_S = (0.01, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
+# fmt: on
+STEP_TOKENS = (1, *(2**power for power in range(3, 15)))
+LENGTHS = tuple(m * 10**power for power in range(10) for m in (1, 2, 5))  # cut at the model's length
+
+_GAUGES = {
+    "vllm:num_requests_running": "Requests that hold a lease.",
+    "vllm:num_requests_waiting": "Requests in the queue.",
+    "vllm:num_requests_waiting_by_reason": "The same by reason: capacity, or deferred while it recovers.",
+    "vllm:kv_cache_usage_perc": "Share of pages in use, 0 to 1. A cached prefix alone is no use.",
+    "vllm:cache_config_info": "The KV cache's settings, such as block_size and num_gpu_blocks.",
+    "vllm:engine_sleep_state": "By sleep_state. It is always awake.",
+    "ninelives:replica_up": "1 while the replica serves.",
+}
+_COUNTERS = {
+    "vllm:prompt_tokens_total": "Prompt tokens served.",
+    "vllm:prompt_tokens_by_source_total": "The same by source: computed, or found in the cache.",
+    "vllm:prompt_tokens_cached_total": "Prompt tokens found in the cache.",
+    "vllm:generation_tokens_total": "Tokens generated.",
+    "vllm:request_success_total": "Requests ended, by finished_reason: stop, length, abort or error.",
+    "vllm:num_preemptions_total": "Leases dropped for want of pages.",
+    "vllm:prefix_cache_queries_total": "Prompt tokens looked up in the cache.",
+    "vllm:prefix_cache_hits_total": "Prompt tokens found in the cache.",
+    "vllm:spec_decode_num_drafts_total": "Rows that verified drafts.",
+    "vllm:spec_decode_num_draft_tokens_total": "Drafts verified.",
+    "vllm:spec_decode_num_accepted_tokens_total": "Drafts accepted.",
+    "vllm:spec_decode_num_accepted_tokens_per_pos_total": "Drafts accepted, by position in the row.",
+    "ninelives:faults_total": "Faults, by cause.",
+    "ninelives:worker_restarts_total": "Workers replaced.",
+    "ninelives:core_restarts_total": "Cores rebuilt around a live worker.",
+    "ninelives:requests_resumed_total": "Running requests replayed after a fault.",
+    "ninelives:requests_quarantined_total": "Requests convicted of a crash.",
+}
+_HISTOGRAMS: dict[str, tuple[str, tuple[float, ...]]] = {
+    "vllm:time_to_first_token_seconds": ("Arrival to first token.", FIRST_TOKEN_S),
+    "vllm:inter_token_latency_seconds": ("One step's tokens to the next's.", TOKEN_GAP_S),
+    "vllm:request_time_per_output_token_seconds": ("A request's mean gap between tokens.", TOKEN_GAP_S),
+    "vllm:e2e_request_latency_seconds": ("Arrival to end.", REQUEST_S),
+    "vllm:request_queue_time_seconds": ("Arrival to first step.", REQUEST_S),
+    "vllm:request_inference_time_seconds": ("First step to end.", REQUEST_S),
+    "vllm:request_prefill_time_seconds": ("First step to first token.", REQUEST_S),
+    "vllm:request_decode_time_seconds": ("First token to end.", REQUEST_S),
+    "vllm:request_prompt_tokens": ("Prompt length.", LENGTHS),
+    "vllm:request_generation_tokens": ("Output length.", LENGTHS),
+    "vllm:request_max_num_generation_tokens": ("The longest output of a prompt's choices.", LENGTHS),
+    "vllm:request_params_max_tokens": ("Output limit.", LENGTHS),
+    "vllm:request_params_n": ("Choices for one prompt.", (1, 2, 5, 10, 20)),
+    "vllm:request_prefill_kv_computed_tokens": ("Prompt tokens not cached.", LENGTHS),
+    "vllm:iteration_tokens_total": ("A step's new tokens, and those of the prompts it ended.", STEP_TOKENS),
+    "ninelives:recovery_seconds": ("A fault to the next useful step.", RECOVERY_S),
+}
+
+EDGES = {name: edges for name, (_, edges) in _HISTOGRAMS.items()}
+OLD_NAMES = {
+    "vllm:gpu_cache_usage_perc": "vllm:kv_cache_usage_perc",
+    "vllm:gpu_prefix_cache_queries_total": "vllm:prefix_cache_queries_total",
+    "vllm:gpu_prefix_cache_hits_total": "vllm:prefix_cache_hits_total",
+    "vllm:time_per_output_token_seconds": "vllm:inter_token_latency_seconds",
+}
+
+_CURRENT = {
+    **{name: Family(name, "gauge", text) for name, text in _GAUGES.items()},
+    **{name: Family(name, "counter", text) for name, text in _COUNTERS.items()},
+    **{name: Family(name, "histogram", text) for name, (text, _) in _HISTOGRAMS.items()},
+}
+FAMILIES = [
+    *_CURRENT.values(),
+    *(Family(old, _CURRENT[new].type, f"The old name of {new}.") for old, new in OLD_NAMES.items()),
+]
