@@ -6,13 +6,17 @@ import re
 from decimal import Decimal
 from typing import Any
 
+import msgspec
+
 from ninelives.cli import serve
-from ninelives.cli.flags import read_flags
+from ninelives.cli.line import read_line
 from ninelives.config import files
-from ninelives.config.memory import Memory, format_bytes, machine_memory
+from ninelives.config.backend import UNKNOWN_CARD, expected_memory
+from ninelives.config.memory import Memory, format_bytes
+from ninelives.config.ranks import describe_shares
 from ninelives.config.resolve import Deployment, resolve
-from ninelives.config.settings import EngineSettings, ServerSettings
-from ninelives.specs.operations import kernel_table
+from ninelives.errors import StartupError
+from ninelives.specs.operations import chosen_kernels
 
 _MEMORY = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(iB|B)?|B?)")
 
@@ -23,7 +27,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
         "--device-memory",
         type=memory_size,
         metavar="SIZE",
-        help="Plan for a dedicated device of this size, such as 80GiB. Default: this machine.",
+        help="Plan for one dedicated device of this size a rank, such as 80GiB. Default: this machine.",
     )
     parser.add_argument("--json", action="store_true", help="Print JSON.")
     parser.set_defaults(run=run)
@@ -38,14 +42,15 @@ def memory_size(text: str) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    model = serve.model_of(arguments)
-    read_flags(arguments, ServerSettings)
-    settings = read_flags(arguments, EngineSettings)
+    model, settings, _, notices = read_line(arguments)
     folder = files.fetch(model, settings, ["config.json"])
     spec, _ = files.read_model(folder, settings)
     size = arguments.device_memory
-    memory = Memory(size, size, is_dedicated=True) if size else machine_memory()
+    memory = Memory(size, size, is_dedicated=True) if size else expected_memory(settings)
+    if memory is UNKNOWN_CARD:
+        raise StartupError("No GPU tells its size here; give --device-memory, such as 80GiB.")
     plan = describe(resolve(model, folder, spec, settings, memory), memory)
+    plan["notices"] = notices + plan["notices"]
     print(json.dumps(plan, indent=2) if arguments.json else render(plan))
     return 0
 
@@ -60,9 +65,14 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
         "max_num_seqs": running,
         "max_num_batched_tokens": worker.max_step_tokens,
         "full_length_requests": min(running, capacity.num_pages // capacity.peak_pages(worker.max_length)),
-        "ranks": 1,
+        "speculation": msgspec.to_builtins(worker.speculation),
+        "replicas": deployment.settings.data_parallel_size,
+        "ranks": worker.ranks,
+        "executor": deployment.settings.distributed_executor_backend,
+        "expert_parallel": worker.expert_parallel,
+        "shares": describe_shares(worker.model, worker.shares) if worker.ranks > 1 else {},
         "per_rank": {
-            "memory_bytes": memory.total_bytes,
+            "memory_bytes": memory.total_bytes // sizes.sharers,
             "weight_bytes": sizes.weight_bytes,
             "kv_bytes": capacity.num_pages * sizes.page_bytes,
             "kv_pages": capacity.num_pages,
@@ -71,7 +81,7 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
             "state_slots": capacity.num_slots,
         },
         "backend": worker.kernels,
-        "kernels": kernel_table(worker.model, worker.kernels),
+        "kernels": chosen_kernels(worker),
         "notices": deployment.notices,
     }
 
@@ -79,22 +89,32 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
 def render(plan: dict[str, Any]) -> str:
     rank = plan["per_rank"]
     pages = f"{rank['kv_pages']:,} pages of {rank['page_tokens']} tokens"
+    drafts = plan["speculation"]
     sections = {
-        f"Memory per rank ({plan['ranks']} rank of {format_bytes(rank['memory_bytes'])})": {
+        "Workers": {
+            "replicas": plan["replicas"],
+            "ranks in each": plan["ranks"],
+            "in all": f"{plan['replicas'] * plan['ranks']}, "
+            + ("on Ray" if plan["executor"] == "ray" else "on this machine"),
+        },
+        "A rank's share": plan["shares"],
+        f"Memory per rank (of {format_bytes(rank['memory_bytes'])})": {
             "weights": format_bytes(rank["weight_bytes"]),
             "KV cache": f"{format_bytes(rank['kv_bytes'])} in {plan['dtype']}: {pages}",
             "recurrent state": f"{format_bytes(rank['state_bytes'])}: {rank['state_slots']:,} slots",
         },
-        "Capacity": {
+        "Capacity of a replica": {
             "context": f"{plan['max_model_len']:,} tokens",
             "full-length requests": f"{plan['full_length_requests']:,} at once",
             "short requests": f"{plan['max_num_seqs']:,} at once",
             "step": f"{plan['max_num_batched_tokens']:,} tokens",
+            "drafts": f"{drafts['method']}, up to {drafts['drafts']} a step" if drafts else "none",
         },
         f"Kernels ({plan['backend']})": plan["kernels"],
     }
     lines = [plan["model"]]
     for title, rows in sections.items():
-        lines += ["", title, *(f"  {name:<22}{value}" for name, value in rows.items())]
-    lines += ["", "Defaults moved", *(f"  {notice}" for notice in plan["notices"] or ["none"])]
+        if rows:
+            lines += ["", title, *(f"  {name:<22}{value}" for name, value in rows.items())]
+    lines += ["", "Notices", *(f"  {notice}" for notice in plan["notices"] or ["none"])]
     return "\n".join(lines)

@@ -9,6 +9,7 @@ from ninelives.specs.capacity import Capacity
 DEFAULT_CACHE_BYTES = 4 * GIB  # on a machine that has other work too
 DEFAULT_UTILIZATION = 0.9  # of a dedicated device
 RESERVED_BYTES = GIB  # for the workers' own code and scratch
+NEIGHBOUR_BYTES = GIB // 2  # for each further worker on a machine, as they share their code
 SLOTS_PER_REQUEST = 4  # its live state, and checkpoints at its anchor, its prompt's end and its output's
 MIN_PLANNED_REQUESTS = 16  # caches are sized for at least so many, which leaves room for prefixes
 USEFUL_CONTEXT = 8192  # advice leaves room for this much, where it can
@@ -22,9 +23,12 @@ class Findings:
 
 @dataclass(frozen=True)
 class Sizes:
+    """Of the rank that holds the most."""
+
     weight_bytes: int
     page_bytes: int
     slot_bytes: int  # 0 for a model with no recurrent state
+    sharers: int = 1  # the workers that draw on one memory, in equal parts
 
     def cache_bytes(self, pages: int, slots: int) -> int:
         return pages * self.page_bytes + slots * self.slot_bytes
@@ -51,7 +55,7 @@ def size_pools(
         return None
 
     takes_all = given_bytes or memory.is_dedicated or settings.gpu_memory_utilization
-    budget = ceiling if takes_all else min(DEFAULT_CACHE_BYTES, room // 2)
+    budget = ceiling if takes_all else min(DEFAULT_CACHE_BYTES // sizes.sharers, room // 2)
     requests = max(settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS, MIN_PLANNED_REQUESTS)
     slots = _default_slots(sizes, budget, peak, requests)
     pages = min(
@@ -79,16 +83,22 @@ def _default_slots(sizes: Sizes, budget: int, peak: int, requests: int) -> int:
 def _room(settings: EngineSettings, sizes: Sizes, memory: Memory, findings: Findings) -> int:
     share = settings.gpu_memory_utilization or (DEFAULT_UTILIZATION if memory.is_dedicated else 1.0)
     allowed = min(memory.available_bytes, int(share * memory.total_bytes))
-    needed = sizes.weight_bytes + RESERVED_BYTES + sizes.cache_bytes(1, 1)
+    reserved = RESERVED_BYTES + (sizes.sharers - 1) * NEIGHBOUR_BYTES
+    if memory.reserved_bytes is not None:
+        reserved = sizes.sharers * memory.reserved_bytes
+    weights = sizes.sharers * sizes.weight_bytes
+    needed = weights + reserved + sizes.sharers * sizes.cache_bytes(1, 1)
     if allowed >= needed:
-        return allowed - sizes.weight_bytes - RESERVED_BYTES
-    way_out = "use more memory, or a smaller or quantised model"
+        return (allowed - weights - reserved) // sizes.sharers
+    more = "a larger --tensor-parallel-size" if memory.is_dedicated else "more memory"
+    way_out = f"use {more}, or a smaller or quantised model"
     if needed <= memory.available_bytes:
         way_out = (
             f"raise --gpu-memory-utilization to {min(1.0, needed / memory.total_bytes + 0.01):.2f} or more"
         )
+    whose = f" of the {sizes.sharers} workers on this machine" if sizes.sharers > 1 else ""
     findings.problems.append(
-        f"The weights take {format_bytes(sizes.weight_bytes)}, and serving takes {format_bytes(needed)}, "
+        f"The weights{whose} take {format_bytes(weights)}, and serving takes {format_bytes(needed)}, "
         f"but only {format_bytes(allowed)} of memory is available; {way_out}."
     )
     return 0

@@ -8,15 +8,18 @@ import msgspec
 from ninelives.config.backend import choose_kernels, default_step_tokens, fit_to_backend
 from ninelives.config.memory import Memory, format_bytes
 from ninelives.config.pools import Findings, Sizes, size_pools
+from ninelives.config.ranks import count_neighbours, resolve_load_threads, resolve_ranks
 from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings, read_settings
 from ninelives.config.speculation import resolve_speculation
 from ninelives.errors import StartupError
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.model import Dtype, ModelSpec
+from ninelives.specs.sharding import share_out
 from ninelives.specs.tensors import weight_bytes
 from ninelives.specs.worker import WorkerSpec
 
 DEFAULT_STEP_TIMEOUT_S = 300.0
+MAX_START_S = 3600.0
 MAX_HYBRID_PAGE_SIZE = 64  # checkpoints stand at the ends of pages
 STEP_TIMEOUT_VARIABLE = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
 
@@ -53,14 +56,14 @@ def resolve(
     findings = Findings()
     speculation = resolve_speculation(settings.speculative_config, spec, findings)
     spec = msgspec.structs.replace(spec, loads_mtp=speculation is not None and speculation.method == "mtp")
-    max_length = settings.max_model_len or spec.max_length
-    if not 2 <= max_length <= spec.max_length:
-        findings.problems.append(f"--max-model-len is {max_length}; this model takes 2 to {spec.max_length}.")
-        max_length = max(2, min(max_length, spec.max_length))
+    max_length = _asked_length(spec, settings, findings)
+    load_threads = resolve_load_threads(settings.model_loader_extra_config, findings)
+    step_timeout_s = _step_timeout_s(settings, findings)
+    by_expert = resolve_ranks(spec, settings, findings)
+    if by_expert is None:
+        raise StartupError(" ".join(findings.problems))
     dtype = _DTYPES.get(settings.dtype, spec.stored_dtype)
-    sizes = Sizes(
-        weight_bytes(spec), settings.block_size * spec.kv_bytes_per_token(dtype), spec.state_bytes(dtype)
-    )
+    sizes = _sizes(spec, settings, dtype, by_expert, memory)
     capacity = size_pools(settings, sizes, max_length, memory, findings)
     if capacity:
         max_length = _fit_context(max_length, capacity, settings, findings)
@@ -68,7 +71,6 @@ def resolve(
         findings.problems.append(
             f"A hybrid's prefix cache needs small pages; lower --block-size to {MAX_HYBRID_PAGE_SIZE}."
         )
-    step_timeout_s = _step_timeout_s(settings, findings)
     if not capacity:
         raise StartupError(" ".join(findings.problems))
     worker = WorkerSpec(
@@ -83,6 +85,11 @@ def resolve(
         num_slots=capacity.num_slots,
         load_format="dummy" if settings.load_format == "dummy" else "safetensors",
         speculation=speculation,
+        ranks=settings.tensor_parallel_size,
+        expert_parallel=by_expert,
+        neighbours=count_neighbours(settings),
+        load_threads=load_threads,
+        patience_s=MAX_START_S + step_timeout_s,
     )
     worker = fit_to_backend(worker, settings, findings)
     if findings.problems:
@@ -96,6 +103,24 @@ def resolve(
         max_running=_max_running(capacity, sizes, settings, findings),
         step_timeout_s=step_timeout_s,
         notices=findings.notices,
+    )
+
+
+def _asked_length(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> int:
+    length = settings.max_model_len or spec.max_length
+    if not 2 <= length <= spec.max_length:
+        findings.problems.append(f"--max-model-len is {length}; this model takes 2 to {spec.max_length}.")
+    return max(2, min(length, spec.max_length))
+
+
+def _sizes(spec: ModelSpec, settings: EngineSettings, dtype: Dtype, by_expert: bool, memory: Memory) -> Sizes:
+    share = share_out(spec, settings.tensor_parallel_size, by_expert)[0]
+    local = share.narrow(spec)
+    return Sizes(
+        weight_bytes(spec, share),
+        settings.block_size * local.kv_bytes_per_token(dtype),
+        local.state_bytes(dtype),
+        1 if memory.is_dedicated else count_neighbours(settings),
     )
 
 

@@ -10,6 +10,7 @@ from typing import Protocol
 import msgspec
 
 from ninelives.actors.deadline import Deadline
+from ninelives.config.resolve import MAX_START_S
 from ninelives.messages.base import Message
 from ninelives.messages.reports import Incident
 from ninelives.messages.steps import Plan
@@ -26,7 +27,6 @@ from ninelives.messages.workers import (
 from ninelives.specs.worker import WorkerSpec
 
 MIN_SILENCE_S = 20.0  # imports can hold back a heartbeat for seconds
-MAX_START_S = 3600.0
 SPARE_RETRY_S = 2.0
 MAX_SPARE_RETRY_S = 300.0
 CANARY_TOLERANCE = 0.05  # GPU kernels may sum in another order at each start

@@ -6,6 +6,7 @@ import msgspec
 
 from ninelives.specs.device import Backend, DeviceSpec
 from ninelives.specs.model import Dtype, ModelSpec
+from ninelives.specs.sharding import Share, share_out
 from ninelives.specs.speculation import Speculation
 
 
@@ -25,9 +26,25 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     device: DeviceSpec = DeviceSpec()
     rank: int = 0
     ranks: int = 1
+    expert_parallel: bool = False  # a rank holds whole experts, and not a slice of each
     device_index: int = 0  # among the GPUs that its process sees
+    neighbours: int = 1  # the workers that share this machine's threads, itself included
+    load_threads: int = 0  # that read the weights ahead of the backend
+    patience_s: float = 3600.0  # for a collective. The host's deadlines come first, and explain more.
+
+    @property
+    def shares(self) -> list[Share]:
+        """By rank."""
+        return share_out(self.model, self.ranks, self.expert_parallel)
+
+    @property
+    def share(self) -> Share:
+        return self.shares[self.rank]
 
     @property
     def local(self) -> ModelSpec:
         """The heads and widths that this rank computes."""
-        return self.model
+        return self.share.narrow(self.model)
+
+    def each_rank(self) -> list["WorkerSpec"]:
+        return [msgspec.structs.replace(self, rank=rank) for rank in range(self.ranks)]

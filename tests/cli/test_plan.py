@@ -52,9 +52,9 @@ def test_the_plan_names_kernels_and_each_default_that_moved(plan, bare):
 def test_settings_that_cannot_work_are_refused_together_with_values_that_can(plan, bare):
     flags = ["--max-model-len", 500, "--kv-cache-memory-bytes", 200_000, "--num-state-slots", 2]
     with pytest.raises(StartupError) as raised:
-        plan(bare, *flags, "--kernels", "triton")
+        plan(bare, *flags, "--speculative-config", '{"method": "ngram"}')
     message = str(raised.value)
-    assert "use cpu or reference" in message
+    assert "needs num_speculative_tokens" in message
     assert "lower --max-model-len to 177 or raise --kv-cache-memory-bytes to 384576" in message
     assert plan(bare, *flags, "--max-model-len", 177, "--json")["full_length_requests"] == 1
     assert plan(bare, *flags, "--kv-cache-memory-bytes", 384_576, "--json")["full_length_requests"] == 1

@@ -18,6 +18,7 @@ class FaultyRunner(Runner):
         super().__init__(spec, on_progress)
         self._pace_s = pace_s
         self._step_tokens = 0
+        self._is_struck = spec.rank == spec.ranks - 1  # one rank fails, and leaves the rest in a collective
 
     def execute(self, plan: Plan) -> StepResult:
         time.sleep(self._pace_s)
@@ -32,7 +33,9 @@ class FaultyRunner(Runner):
         if mark.trouble == "out of memory":
             if self._step_tokens > mark.amount:
                 raise MemoryError
-        elif work.end >= work.lease.prompt_length + mark.amount:
+        elif work.end >= work.lease.prompt_length + mark.amount and (
+            self._is_struck or mark.trouble == "non-finite"
+        ):
             _strike(mark.trouble, work)
         return work
 

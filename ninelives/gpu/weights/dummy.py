@@ -27,12 +27,13 @@ class Drawn(Stored):
     tensor: Tensor
     model: ModelSpec
 
-    def view(self) -> NDArray[Any]:
+    def read(self, rows: slice, columns: slice | None = None) -> NDArray[Any]:
         """Each row is the last one moved along by a value, so a tensor costs little more than its copy."""
         generator = np.random.default_rng([zlib.crc32(self.path.name.encode()), self.offset])
         width = self.shape[-1]
         values = self._draw(generator, math.prod(self.shape[:-1]) + width - 1)
-        return sliding_window_view(values, width).copy().reshape(self.shape)
+        chosen = sliding_window_view(values, width).reshape(self.shape)[rows]
+        return (chosen[:, columns] if columns else chosen).copy()
 
     def _draw(self, generator: np.random.Generator, count: int) -> NDArray[Any]:
         if self.model.quant and self.dtype not in FLOAT_DTYPES:
@@ -61,8 +62,9 @@ def _moments(tensor: Tensor, spec: ModelSpec) -> tuple[float, float]:
             return 0.0, 1 / math.sqrt(tensor.shape[-1])
         case "norm":
             return 1.0 if ".linear_attn." in tensor.name else 1 - spec.norm_offset, 0.1
-        case "fp8 scales" | "int4 scales":
-            scale = 1 / ((_FP8_RMS if tensor.role == "fp8 scales" else _INT4_RMS) * math.sqrt(tensor.depth))
+        case "fp8 scales" | "int4 scales" if tensor.inputs:
+            codes = _FP8_RMS if tensor.role == "fp8 scales" else _INT4_RMS
+            scale = 1 / (codes * math.sqrt(tensor.inputs.whole))
             return scale, 0.1 * scale
     return 0.0, 0.3
 

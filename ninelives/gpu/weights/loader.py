@@ -1,21 +1,49 @@
-"""Turns named tensors into a backend's operations, and reports the progress."""
+"""Turns one rank's slices of named tensors into a backend's operations, and reports the progress."""
 
-from collections.abc import Callable, Mapping
-from typing import Generic, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Generic, Protocol, TypeVar, cast
+
+import numpy as np
 
 from ninelives.errors import StartupError
-from ninelives.gpu.kernels.interface import Expert, Experts, Floats, Kernels, Linear, T
+from ninelives.gpu.kernels.interface import Expert, Floats, Kernels, Linear, T
 from ninelives.gpu.weights.checkpoint import Checkpoint
 from ninelives.gpu.weights.quantised import Fp8, Int4, Weight
+from ninelives.gpu.weights.slices import Rows, read_ahead, runs_of, slice_of
 from ninelives.gpu.weights.stored import Stored
 from ninelives.specs.model import ExpertsSpec
 from ninelives.specs.quantisation import INPUTS_PER_WORD, QuantSpec
+from ninelives.specs.sharding import Cut, Share
 
 _Loaded = TypeVar("_Loaded")
 
 
+class Block(Protocol[T]):
+    def __call__(self, x: T, add: T | None = None) -> T:
+        """Return a function of x, plus `add`."""
+
+
+class Peers(Protocol[T]):
+    """The other ranks. All must make the same calls in the same order, and get the same bits back."""
+
+    def sum(self, part: T, add: T | None) -> T:
+        """Return the sum of every rank's part, plus `add`. The part may be overwritten."""
+
+    def side_by_side(self, part: T, widths: Sequence[int]) -> T: ...
+
+    def lookup(self, table: Linear[T], held: Cut, tokens: T) -> T:
+        """Fetch each token's row from the rank that holds it."""
+
+    def zeros_like(self, x: T) -> T: ...
+
+
 class Loader(Generic[T]):
-    """Each module's format follows from the tensors that it has, never from a list or another module."""
+    """Each module's format follows from the tensors that it has, never from a list or another module.
+
+    A size given as a `Cut` loads only that run. A projection whose inputs are cut gives a part of its result,
+    which `summed` completes.
+    """
 
     def __init__(
         self,
@@ -23,8 +51,17 @@ class Loader(Generic[T]):
         quant: QuantSpec | None,
         kernels: Kernels[T],
         on_progress: Callable[[int, int], None],
+        *,
+        shares: Sequence[Share],
+        rank: int,
+        peers: Peers[T] | None,
+        readers: Executor | None,
     ) -> None:
         self.kernels = kernels
+        self.share = shares[rank]
+        self._vocab_widths = [share.vocab.size for share in shares]
+        self._peers = peers
+        self._readers = readers
         self._checkpoint = checkpoint
         self._quant = quant
         self._on_progress = on_progress
@@ -33,19 +70,57 @@ class Loader(Generic[T]):
     def has(self, name: str) -> bool:
         return self._checkpoint.has(name)
 
-    def embedding(self, name: str, vocab_size: int, width: int) -> Linear[T]:
-        weight = self._checkpoint.take(f"{name}.weight", vocab_size, width)
-        return self._reported(self.kernels.linear([weight], []))
+    def summed(self, part: Block[T]) -> Block[T]:
+        """The residual is added after the sum, so that it is rounded once however many ranks there are."""
+        peers = self._peers
+        return part if peers is None else lambda x, add=None: peers.sum(part(x), add)
 
-    def linear(self, widths: Mapping[str, int], depth: int, *, bias: bool = False) -> Linear[T]:
+    def vocabulary(self, name: str, hidden: int, *, tied: bool) -> tuple[Callable[[T], T], Callable[[T], T]]:
+        """Load the embedding and the head. Both give whole results."""
+        peers, held, widths = self._peers, self.share.vocab, self._vocab_widths
+        rows = slice_of(self._checkpoint.take(f"{name}.weight", held.whole, hidden), held, Cut.all(hidden))
+        table = self._load([rows], lambda: self.kernels.linear([rows], []))
+        head = table if tied else self.linear({"lm_head": held}, hidden)
+        if peers is None:
+            return table.lookup, head
+        return lambda tokens: peers.lookup(table, held, tokens), lambda x: peers.side_by_side(head(x), widths)
+
+    def linear(self, widths: Mapping[str, Rows], depth: int | Cut, *, bias: bool = False) -> Linear[T]:
         """Load one projection whose output is that of the named modules, side by side."""
-        return self._reported(self.kernels.linear(*self._modules(widths, depth, bias)))
+        weights, biases = self._modules(widths, depth, bias)
+        return self._load(weights, lambda: self.kernels.linear(weights, biases))
 
-    def swiglu(self, gate: str, up: str, width: int, depth: int, *, bias: bool) -> Callable[[T], T]:
-        return self._reported(self.kernels.swiglu(*self._modules({gate: width, up: width}, depth, bias)))
+    def swiglu(self, gate: str, up: str, width: Cut, depth: int, *, bias: bool) -> Callable[[T], T]:
+        weights, biases = self._modules({gate: width, up: width}, depth, bias)
+        return self._load(weights, lambda: self.kernels.swiglu(weights, biases))
 
-    def experts(self, name: str, spec: ExpertsSpec, hidden: int) -> Experts[T]:
-        """Load experts that are stored fused, one by one, or with one projection each way."""
+    def experts(self, name: str, spec: ExpertsSpec, hidden: int) -> Callable[[T, T, T | None], T]:
+        """The result is this rank's part: of every expert, or from the experts that it holds."""
+        held, width, across, peers = self.share.experts, self.share.expert, Cut.all(hidden), self._peers
+        experts = [
+            Expert(slice_of(gate, width, across), slice_of(up, width, across), slice_of(down, across, width))
+            for gate, up, down in self._whole_experts(name, spec, hidden)[held.start : held.stop]
+        ]
+        mix = self._load(
+            [weight for expert in experts for weight in expert],
+            lambda: self.kernels.experts(experts, spec.per_token, spec.renormalise, held.start),
+        )
+
+        def routed(x: T, logits: T, add: T | None) -> T:
+            return mix(x, logits, peers.zeros_like(x) if peers and add is None else cast(T, add))
+
+        return routed
+
+    def rms_norm(self, name: str, width: int, eps: float, offset: float = 0.0) -> Callable[[T], T]:
+        return self.kernels.rms_norm(self.floats(f"{name}.weight", width) + offset, eps)
+
+    def floats(self, name: str, rows: Rows, *rest: int) -> Floats:
+        runs = runs_of(rows)
+        stored = self._checkpoint.take(name, runs[0].whole, *rest)
+        return self._load([], lambda: np.concatenate([_run(stored, run).widened() for run in runs]))
+
+    def _whole_experts(self, name: str, spec: ExpertsSpec, hidden: int) -> list[Expert]:
+        """They may be stored fused, one by one, or with one projection each way. Nothing is read yet."""
         take, count, width = self._checkpoint.take, spec.count, spec.width
         both: list[Weight] = []
         downs: list[Weight] = []
@@ -59,25 +134,24 @@ class Loader(Generic[T]):
         else:
             names = (f"{name}.{expert}.down_proj" for expert in range(count))
             downs += self._modules(dict.fromkeys(names, hidden), width, bias=False)[0]
-        experts = [Expert(*parts) for parts in zip(both[::2], both[1::2], downs, strict=True)]
-        return self._reported(self.kernels.experts(experts, spec.per_token, spec.renormalise))
-
-    def rms_norm(self, name: str, width: int, eps: float, offset: float = 0.0) -> Callable[[T], T]:
-        return self.kernels.rms_norm(self.floats(f"{name}.weight", width) + offset, eps)
-
-    def floats(self, name: str, *shape: int) -> Floats:
-        return self._reported(self._checkpoint.take(name, *shape).widened())
+        return [Expert(*parts) for parts in zip(both[::2], both[1::2], downs, strict=True)]
 
     def _modules(
-        self, widths: Mapping[str, int], depth: int, bias: bool
+        self, widths: Mapping[str, Rows], depth: int | Cut, bias: bool
     ) -> tuple[list[Weight], list[Stored]]:
-        weights, biases = [], []
-        for name, width in widths.items():
-            weights.append(self._weight(name, width, depth))
+        (inputs,) = runs_of(depth)
+        weights: list[Weight] = []
+        biases: list[Stored] = []
+        for name, rows in widths.items():
+            runs = runs_of(rows)
+            weight = self._weight(name, runs[0].whole, inputs.whole)
+            weights += (slice_of(weight, run, inputs) for run in runs)
             if bias:
-                biases.append(self._checkpoint.take(f"{name}.bias", width))
-            elif isinstance(weights[-1], Int4) and self.has(f"{name}.bias"):
-                self._drop_zero_bias(f"{name}.bias", width)
+                stored = self._checkpoint.take(f"{name}.bias", runs[0].whole)
+                if inputs.start == 0:  # a sum of parts must hold it once
+                    biases += (_run(stored, run) for run in runs)
+            elif isinstance(weight, Int4) and self.has(f"{name}.bias"):
+                self._drop_zero_bias(f"{name}.bias", runs[0].whole)
         return weights, biases
 
     def _drop_zero_bias(self, name: str, width: int) -> None:
@@ -117,6 +191,16 @@ class Loader(Generic[T]):
             raise StartupError(f"{name} has {depth} inputs, but {method} needs a multiple of {multiple}.")
         return quant, -(-depth // quant.group_for(depth))
 
-    def _reported(self, loaded: _Loaded) -> _Loaded:
-        self._on_progress(self._total_bytes - self._checkpoint.left_bytes, self._total_bytes)
+    def _load(self, weights: Sequence[Weight], build: Callable[[], _Loaded]) -> _Loaded:
+        if self._readers:
+            read_ahead(weights, self._readers)
+        loaded = build()
+        ranks = len(self._vocab_widths)
+        self._on_progress(
+            (self._total_bytes - self._checkpoint.left_bytes) // ranks, self._total_bytes // ranks
+        )
         return loaded
+
+
+def _run(stored: Stored, run: Cut) -> Stored:
+    return stored.part(range(run.start, run.stop))

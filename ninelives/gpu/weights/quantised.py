@@ -36,6 +36,7 @@ class Int4:
     group_scales: Stored  # [groups, width], in 16 bits
     zeros: Stored  # [groups, width / 8], packed along the outputs
     groups: Stored | None  # [depth]
+    first_zero: int = 0  # the place of the first output in the first word of `zeros`
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -51,7 +52,8 @@ class Int4:
         symmetric, so a symmetric model's stored points are only checked.
         """
         words = self.zeros.view()
-        stored = (words[:, :, None] >> _SHIFTS & 15).reshape(len(words), -1)[:, : self.shape[0]]
+        stored = (words[:, :, None] >> _SHIFTS & 15).reshape(len(words), -1)
+        stored = stored[:, self.first_zero : self.first_zero + self.shape[0]]
         if not self.quant.symmetric:
             points: NDArray[np.uint8] = (stored + self.quant.zero_shift).astype(np.uint8) & 15
             return points
@@ -62,7 +64,10 @@ class Int4:
         return np.full(stored.shape, _MIDDLE, np.uint8)
 
     def input_groups(self) -> NDArray[np.int32] | None:
-        """Return each input's group, or None if the groups are consecutive runs."""
+        """Return each input's group, or None if the groups are consecutive runs.
+
+        A rank's slice of shuffled inputs keeps every group of the whole, however few of them it has of each.
+        """
         if self.groups is None:
             return None
         groups, depth, count = self.groups.view(), self.shape[1], self.group_scales.shape[0]

@@ -1,6 +1,8 @@
 """Loads one rank's weights into a backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +13,63 @@ from ninelives.gpu.models import FAMILIES
 from ninelives.gpu.models.interface import Model
 from ninelives.gpu.weights.checkpoint import Checkpoint
 from ninelives.gpu.weights.dummy import dummy_checkpoint
-from ninelives.gpu.weights.loader import Loader
+from ninelives.gpu.weights.loader import Loader, Peers
 from ninelives.specs.tensors import is_skipped
 from ninelives.specs.worker import WorkerSpec
 
 
 def load_model(
-    spec: WorkerSpec, kernels: Kernels[Any], on_progress: Callable[[int, int], None], free_bytes: int
+    spec: WorkerSpec,
+    kernels: Kernels[Any],
+    on_progress: Callable[[int, int], None],
+    free_bytes: int,
+    *,
+    alone: bool = False,
 ) -> Model[Any]:
+    """A rank that is `alone` computes on its own shapes, to be checked or measured, and talks to nobody."""
     is_dummy = spec.load_format == "dummy"
     checkpoint = dummy_checkpoint(spec.model) if is_dummy else Checkpoint.open(Path(spec.folder))
     checkpoint.skip(lambda name: is_skipped(spec.model, name))
-    size_bytes = checkpoint.left_bytes
+    size_bytes = checkpoint.left_bytes // spec.ranks
     shortage = f"There is too little memory for {format_bytes(size_bytes)} of weights"
     if size_bytes > free_bytes:
         raise StartupError(
             f"{shortage}, with {format_bytes(free_bytes)} available; free some or use a smaller model."
         )
     try:
-        with kernels.guard():
-            model = FAMILIES[spec.model.family](
-                spec.model, Loader(checkpoint, spec.model.quant, kernels, on_progress)
+        with kernels.guard(), _readers(0 if is_dummy else spec.load_threads) as readers:
+            loader = Loader(
+                checkpoint,
+                spec.model.quant,
+                kernels,
+                on_progress,
+                shares=spec.shares,
+                rank=spec.rank,
+                peers=_peers(spec, kernels, alone),
+                readers=readers,
             )
+            model = FAMILIES[spec.model.family](spec.model, loader)
     except MemoryError:
         raise StartupError(f"{shortage}; free some or use a smaller model.") from None
     checkpoint.check_all_taken()
     return model
+
+
+def _peers(spec: WorkerSpec, kernels: Kernels[Any], alone: bool) -> Peers[Any] | None:
+    if spec.ranks == 1:
+        return None
+    from ninelives.gpu.worker.peers import AbsentPeers, TorchPeers  # they import torch
+
+    return (AbsentPeers if alone else TorchPeers)(kernels, spec.ranks)
+
+
+@contextmanager
+def _readers(threads: int) -> Iterator[Executor | None]:
+    if not threads:
+        yield None
+        return
+    readers = ThreadPoolExecutor(threads, "reading")
+    try:
+        yield readers
+    finally:
+        readers.shutdown(cancel_futures=True)

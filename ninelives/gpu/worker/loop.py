@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NoReturn, Protocol
+from typing import TYPE_CHECKING, NoReturn, Protocol
 
 import msgspec
 
@@ -18,11 +18,18 @@ from ninelives.errors import StartupError
 from ninelives.gpu import wire
 from ninelives.messages.base import Message
 from ninelives.messages.steps import OutOfMemory, Plan, StepResult
-from ninelives.messages.workers import Dying, Load, Loaded, Starting, ToWorker
+from ninelives.messages.workers import Dying, Join, Load, Loaded, Starting, Stranded, ToWorker
 from ninelives.specs.worker import WorkerSpec
+
+if TYPE_CHECKING:
+    from ninelives.gpu.worker.peers import Meeting
 
 HEARTBEAT_S = 0.25
 PR_SET_PDEATHSIG = 1
+
+
+class PeerLost(Exception):
+    """A collective has failed, so this rank can do nothing more."""
 
 
 class Device(Protocol):
@@ -100,25 +107,51 @@ def run(warm_up: Callable[[], OpenDevice]) -> NoReturn:
         pass
     except Exception as error:
         with suppress(OSError):
-            host.send(Dying(str(error) if isinstance(error, StartupError) else describe(error)))
+            host.send(_last_words(error))
         os._exit(1)
     os._exit(0)
 
 
+def _last_words(error: Exception) -> Message:
+    if isinstance(error, PeerLost):
+        return Stranded(str(error))
+    return Dying(str(error) if isinstance(error, StartupError) else describe(error))
+
+
 def _serve(host: Host, warm_up: Callable[[], OpenDevice]) -> None:
     with host.heartbeat():
-        open_device = warm_up()
-    executor = None
+        from ninelives.gpu.kernels import machine  # slow, as it brings numpy
+
+        open_device, threads = warm_up(), machine.thread_count()
+    executor, meeting = None, None
     for message in host.messages():
-        if isinstance(message, Load):
+        if isinstance(message, Join):
+            meeting = _join(host, message)
+        elif isinstance(message, Load):
+            spec = msgspec.msgpack.decode(message.spec, type=WorkerSpec)
+            os.environ["OMP_NUM_THREADS"] = str(max(1, threads // spec.neighbours))
             with host.heartbeat():
-                device = open_device(msgspec.msgpack.decode(message.spec, type=WorkerSpec), host.report)
+                if meeting and message.rendezvous:
+                    meeting.attend(message.rendezvous, spec)
+                device = open_device(spec, host.report)
                 canary = device.canary()
             gc.freeze()  # a full collection over torch's objects would stall a step
             executor = Executor(device)
             host.send(Loaded(canary))
-        elif isinstance(message, Plan) and executor and (answer := executor.answer(message)):
+        elif executor and (answer := executor.answer(message)):
+            if meeting and isinstance(answer, OutOfMemory):
+                meeting.drain()
             host.send(answer)
+
+
+def _join(host: Host, join: Join) -> "Meeting":
+    with host.heartbeat():
+        from ninelives.gpu.worker.peers import Meeting  # only a rank with peers pays for torch
+
+        meeting = Meeting(join)
+    if meeting.rendezvous:
+        host.send(meeting.rendezvous)
+    return meeting
 
 
 def die_with(host_pid: int) -> None:

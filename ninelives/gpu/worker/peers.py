@@ -1,0 +1,166 @@
+"""A rank's collectives: gloo for tensors on the host, NCCL for those on a GPU. Only tensors cross.
+
+A worker with no peers never imports this, and so needs no torch.
+"""
+
+import ipaddress
+import os
+import socket
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Generic, cast
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor, distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from ninelives.config.backend import is_on_cuda
+from ninelives.errors import StartupError
+from ninelives.gpu.kernels.interface import Kernels, Linear, T
+from ninelives.gpu.worker.loop import PeerLost
+from ninelives.messages.workers import Join, Rendezvous
+from ninelives.specs.sharding import Cut
+from ninelives.specs.worker import WorkerSpec
+
+ADDRESS_VARIABLE = "NINELIVES_RANK_ADDRESS"  # set by a transport whose ranks lie on several machines
+LOOPBACK = "127.0.0.1"
+MEETING_TIMEOUT = timedelta(hours=1)  # a peer may still be compiling its kernels
+
+
+class Meeting:
+    """How a process comes to be a rank. It may load one model after another with the same peers."""
+
+    def __init__(self, join: Join) -> None:
+        self._join = join
+        self._store: TCPStore | None = None
+        self.rendezvous: Rendezvous | None = None
+        address = os.environ.get(ADDRESS_VARIABLE, LOOPBACK)
+        _confine(address)
+        if join.rank == 0:
+            # Left to itself, the store would listen on every interface.
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            listener = socket.create_server((address, 0), family=family)
+            self.rendezvous = Rendezvous(address, listener.getsockname()[1])
+            self._store = self._open_store(self.rendezvous, listener.detach())
+
+    def attend(self, rendezvous: Rendezvous, spec: WorkerSpec) -> None:
+        if distributed.is_initialized():
+            return
+        try:
+            distributed.init_process_group(
+                "nccl" if is_on_cuda(spec.kernels) else "gloo",
+                store=self._store or self._open_store(rendezvous, None),
+                rank=self._join.rank,
+                world_size=self._join.ranks,
+                timeout=timedelta(seconds=spec.patience_s),
+            )
+        except RuntimeError as error:
+            raise PeerLost(_first_line(error)) from None
+
+    def drain(self) -> None:
+        """Wait for the collectives that were queued. Ranks that all get past this are still in step."""
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            torch.cuda.synchronize()
+
+    def _open_store(self, rendezvous: Rendezvous, listener: int | None) -> TCPStore:
+        return TCPStore(
+            rendezvous.address,
+            rendezvous.port,
+            is_master=listener is not None,
+            timeout=MEETING_TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener,
+        )
+
+
+class TorchPeers(Generic[T]):
+    """On a GPU nothing here waits for the device, so a CUDA graph can capture it."""
+
+    def __init__(self, kernels: Kernels[T], ranks: int) -> None:
+        self._kernels = kernels
+        self._ranks = ranks
+        probe = kernels.upload(np.zeros((1, 1), np.float32))
+        self._is_torch = isinstance(probe, Tensor)
+        if not self._is_torch:
+            torch.set_num_threads(1)  # its idle threads would spin, and starve those of the kernels
+        self.sum(probe, None)  # NCCL connects and takes its memory at the first collective
+
+    def sum(self, part: T, add: T | None) -> T:
+        total = self._total(self._tensor(part))
+        return self._own(total if add is None else total.add_(self._tensor(add)))
+
+    def side_by_side(self, part: T, widths: Sequence[int]) -> T:
+        own = self._tensor(part)
+        parts = self._gather(torch.nn.functional.pad(own, (0, max(widths) - own.shape[1])))
+        return self._own(torch.cat([each[:, :width] for each, width in zip(parts, widths, strict=True)], 1))
+
+    def lookup(self, table: Linear[T], held: Cut, tokens: T) -> T:
+        places = self._tensor(tokens).clamp(min=0) - held.start
+        own = places.clamp(0, held.size - 1)
+        rows = self._tensor(table.lookup(self._own(own)))
+        return self._own(self._total(rows.masked_fill(own != places, 0)))
+
+    def zeros_like(self, x: T) -> T:
+        return self._own(torch.zeros_like(self._tensor(x)))
+
+    def _total(self, part: Tensor) -> Tensor:
+        if part.is_cuda:
+            part = part.contiguous()
+            distributed.all_reduce(part)
+            return part
+        # The order of gloo's own sum depends on the tensor's size, and so a row's result would on its batch.
+        total, *others = self._gather(part)
+        for other in others:
+            total += other
+        return total
+
+    def _gather(self, part: Tensor) -> list[Tensor]:
+        part = part.contiguous()
+        parts = list(part.new_empty(self._ranks, *part.shape).unbind())
+        try:
+            distributed.all_gather(parts, part)
+        except RuntimeError as error:
+            if part.is_cuda:  # there a lost peer is a hang, and an error is this rank's own
+                raise
+            raise PeerLost(_first_line(error)) from None
+        return parts
+
+    def _tensor(self, x: T) -> Tensor:
+        return cast(Tensor, x) if self._is_torch else torch.from_numpy(self._kernels.download(x))
+
+    def _own(self, tensor: Tensor) -> T:
+        return cast(T, tensor) if self._is_torch else self._kernels.upload(tensor.numpy())
+
+
+class AbsentPeers(TorchPeers[T]):
+    """Every result has its shape and takes its memory, and no other rank is asked."""
+
+    def _total(self, part: Tensor) -> Tensor:
+        return part
+
+    def _gather(self, part: Tensor) -> list[Tensor]:
+        return list(part.repeat(self._ranks, 1, 1).unbind())
+
+
+def _confine(address: str) -> None:
+    """Have gloo and NCCL listen on the interface of this address, and leave failures to the host."""
+    interface = _interface_of(address)
+    for name, value in {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}.items():
+        if ipaddress.ip_address(address).is_loopback or name not in os.environ:
+            os.environ[name] = value
+    os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # it would listen on a fixed port
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # a survivor that aborted would pass for the cause
+
+
+def _interface_of(address: str) -> str:
+    wanted = LOOPBACK if ipaddress.ip_address(address).is_loopback else address
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == wanted for each in addresses):
+            return name
+    raise StartupError(f"No network interface of this machine has the address {wanted}.")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".")

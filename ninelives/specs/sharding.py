@@ -1,0 +1,141 @@
+"""Which heads, channels, experts and tokens each rank of a replica holds.
+
+Shares may be uneven, so nothing is padded. Rank 0 has the largest of each. Whatever is not cut here, such as
+norms and routers, every rank holds whole.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ninelives.specs.model import ModelSpec
+from ninelives.specs.quantisation import INPUTS_PER_WORD, QuantSpec
+
+PLAIN_BLOCK = 128  # kernels like unquantised widths in multiples of this
+PLAIN_GRAIN = 16  # and are content with these
+MAX_IMBALANCE = 1 / 16  # by which the widest share may exceed the mean, to keep larger blocks whole
+
+
+class Cut(NamedTuple):
+    """One rank's run of an axis."""
+
+    start: int
+    stop: int
+    whole: int
+    unit: int = 0  # every rank's start is a multiple of it; 0 if all start at 0
+
+    @classmethod
+    def all(cls, whole: int) -> "Cut":
+        return cls(0, whole, whole)
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def is_whole(self) -> bool:
+        return self.size == self.whole
+
+    def times(self, factor: int) -> "Cut":
+        return Cut(*(factor * value for value in self))
+
+    def block(self, size: int) -> int:
+        """The largest part of a block of scales that no rank's edge cuts through."""
+        return size if size >= self.whole else math.gcd(size, self.unit)
+
+
+class Share(NamedTuple):
+    heads: Cut
+    kv_heads: Cut
+    value_heads: Cut  # of the Gated DeltaNet
+    key_heads: Cut
+    mlp: Cut
+    experts: Cut  # by their numbers
+    expert: Cut  # the width of each
+    shared: Cut  # the width of the shared expert
+    vocab: Cut
+
+    def narrow(self, spec: ModelSpec) -> ModelSpec:
+        """The rank's heads and widths. It still routes among all experts, and samples among all tokens."""
+        return replace(
+            spec,
+            num_heads=self.heads.size,
+            num_kv_heads=self.kv_heads.size,
+            mlp_width=self.mlp.size,
+            recurrent=replace(
+                spec.recurrent, key_heads=self.key_heads.size, value_heads=self.value_heads.size
+            ),
+            experts=replace(spec.experts, width=self.expert.size, shared_width=self.shared.size),
+        )
+
+
+class Indivisible(ValueError):
+    """The ranks cannot share something. The message names it."""
+
+
+def share_out(spec: ModelSpec, ranks: int, by_expert: bool = False) -> list[Share]:
+    """Return each rank's share, or raise Indivisible."""
+    recurrent, experts, quant = spec.recurrent, spec.experts, spec.quant
+    heads = _heads(spec.num_heads, spec.num_kv_heads, ranks, "attention heads", "KV heads")
+
+    def uncut(whole: int) -> list[Cut]:
+        return [Cut.all(whole)] * ranks
+
+    linear_heads = uncut(recurrent.value_heads), uncut(recurrent.key_heads)
+    if recurrent.layers:
+        linear_heads = _heads(recurrent.value_heads, recurrent.key_heads, ranks, "linear heads", "key heads")
+    mlp, numbers, expert = uncut(spec.mlp_width), uncut(experts.count), uncut(experts.width)
+    if len(experts.layers) < spec.num_layers:
+        mlp = _width(spec.mlp_width, ranks, quant, "an MLP")
+    if experts.layers and by_expert:
+        if experts.count < ranks:
+            raise Indivisible(f"{experts.count} experts")
+        numbers = _deal(experts.count, ranks, 1)
+    elif experts.layers:
+        expert = _width(experts.width, ranks, quant, "an expert")
+    shared = (
+        _width(experts.shared_width, ranks, quant, "a shared expert") if experts.shared_width else uncut(0)
+    )
+    vocab = _width(spec.vocab_size, ranks, None, "a vocabulary")
+    axes = (*heads, *linear_heads, mlp, numbers, expert, shared, vocab)
+    return [Share(*cuts) for cuts in zip(*axes, strict=True)]
+
+
+def grain_of(quant: QuantSpec | None) -> int:
+    """So many inputs are packed together, and cannot be parted."""
+    return 1 if quant is None else 2 if quant.method == "fp8" else INPUTS_PER_WORD
+
+
+def _heads(count: int, sources: int, ranks: int, name: str, source_name: str) -> tuple[list[Cut], list[Cut]]:
+    """A rank has whole groups of heads, or else an equal part of one group and a copy of its source."""
+    if ranks <= sources:
+        groups = _deal(sources, ranks, 1)
+        return [cut.times(count // sources) for cut in groups], groups
+    if ranks % sources or count % ranks:
+        raise Indivisible(f"{count} {name} with {sources} {source_name}")
+    return _deal(count, ranks, 1), [
+        cut for cut in _deal(sources, sources, 1) for _ in range(ranks // sources)
+    ]
+
+
+def _width(whole: int, ranks: int, quant: QuantSpec | None, name: str) -> list[Cut]:
+    """Cut at the edges of the largest blocks that leave the ranks about even."""
+    if ranks == 1 or (quant is None and whole % (ranks * PLAIN_GRAIN) == 0):
+        return _deal(whole, ranks, 1)
+    block = quant.group_size if quant and 0 < quant.group_size < whole else PLAIN_BLOCK
+    units = [unit for unit in range(block, 0, -grain_of(quant)) if block % unit == 0]
+    ways = [_deal(whole, ranks, unit) for unit in units if -(-whole // unit) >= ranks]
+    if not ways:
+        raise Indivisible(f"{name} that is {whole} wide")
+    most = max((1 + MAX_IMBALANCE) * whole / ranks, ways[-1][0].size)
+    return next(cuts for cuts in ways if cuts[0].size <= most)
+
+
+def _deal(whole: int, ranks: int, unit: int) -> list[Cut]:
+    each, spare = divmod(-(-whole // unit), ranks)
+    starts: Sequence[int] = [0, *accumulate(unit * (each + (rank < spare)) for rank in range(ranks - 1))]
+    common = math.gcd(*starts)
+    return [Cut(start, stop, whole, common) for start, stop in zip(starts, [*starts[1:], whole], strict=True)]
