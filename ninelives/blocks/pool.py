@@ -1,6 +1,6 @@
 """The block-pool actor. It lends pages and state slots to leases, and it alone knows their numbers."""
 
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass
 from itertools import chain
 
@@ -9,6 +9,7 @@ import msgspec
 from ninelives.blocks.pages import Pages
 from ninelives.blocks.prefixes import page_digests, root_digest
 from ninelives.blocks.slots import Holding, Slots
+from ninelives.errors import InvariantError
 from ninelives.messages.base import Message
 from ninelives.messages.scheduling import (
     Application,
@@ -47,6 +48,7 @@ class Lease:
     committed_pages: int
     digest: bytes  # of the last committed page
     holding: Holding | None  # None for a model with no recurrent state
+    promised: deque[bytes]  # the pages of its log that it has yet to commit, if pages alone make a hit
     last_step: int = 0  # set on release
 
 
@@ -62,6 +64,7 @@ class BlockPool:
         self._slots = Slots(capacity.num_slots, capacity.page_size)
         self._leases: dict[int, Lease] = {}
         self._draining: list[Lease] = []
+        self._promised = Counter[bytes]()
         self._retired_step = 0
         self._audited_step = 0
         self._hashed: tuple[int, list[bytes]] = (-1, [])
@@ -94,6 +97,8 @@ class BlockPool:
         self._audited_step = self._retired_step
         leases = [*self._leases.values(), *self._draining]
         self._slots.audit(lease.holding for lease in leases if lease.holding)
+        if self._promised and not self._leases:
+            raise InvariantError("a page is promised, but no lease is open")
         self._pages.audit(chain.from_iterable(lease.pages for lease in leases))
 
     def _reserve(self, message: Reserve) -> list[Message]:
@@ -174,7 +179,7 @@ class BlockPool:
         reachable = path[: application.max_cached // self._capacity.page_size]
         matched = self._pages.find(reachable)
         depth = self._slots.deepest(path[: len(matched)]) if self._slots.total else len(matched)
-        if self._slots.is_coming(reachable[depth:]):
+        if self._is_coming(reachable[depth:]):
             return None
         hits = matched[:depth]
         in_use = sum(page in self._pages.users for page in hits)
@@ -188,8 +193,23 @@ class BlockPool:
             committed_pages=depth,
             digest=path[depth - 1] if depth else root_digest(application.salt),
             holding=self._slots.open(application, path, len(matched), depth) if self._slots.total else None,
+            promised=deque(() if self._slots.total else path[depth:]),
         )
+        self._promised.update(lease.promised)
         return lease
+
+    def _is_coming(self, beyond_hit: list[bytes]) -> bool:
+        """Whether a running lease is about to lengthen the hit by enough to wait for, and not repeat."""
+        if self._slots.total:
+            return self._slots.is_coming(beyond_hit)
+        enough = (self._slots.spacing.worth - 1) // self._capacity.page_size
+        return enough < len(beyond_hit) and beyond_hit[enough] in self._promised
+
+    def _settle_promise(self, lease: Lease) -> None:
+        digest = lease.promised.popleft()
+        self._promised[digest] -= 1
+        if not self._promised[digest]:
+            del self._promised[digest]
 
     def _path(self, application: Application) -> list[bytes]:
         """The digests of its pages. The last are remembered, since the queue's head may wait for long."""
@@ -216,6 +236,8 @@ class BlockPool:
             self._pages.publish(lease.pages[lease.committed_pages], digest)
             lease.committed_pages += 1
             lease.digest = digest
+            if lease.promised:
+                self._settle_promise(lease)
             if lease.holding:
                 self._slots.commit(lease.holding, lease.committed_pages * size, digest)
         return None
@@ -226,6 +248,8 @@ class BlockPool:
         if message.spoiled:
             for page in lease.pages:
                 self._pages.unpublish(page)
+        while lease.promised:
+            self._settle_promise(lease)
         if lease.holding:
             self._slots.release(lease.holding, spoiled=message.spoiled)
         lease.last_step = message.last_step

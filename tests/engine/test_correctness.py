@@ -127,3 +127,10 @@ async def test_frequencies_follow_transformers_with_defaults_from_generation_con
         assert len(counts) > 1
         for token, mean in enumerate((1024 * logits[0].softmax(0)).tolist()):
             assert abs(counts[token] - mean) <= (4 * math.sqrt(mean) + 1 if mean else 0)
+
+
+async def test_a_prefix_is_computed_once_for_requests_that_arrive_together(tiny):
+    shared = list(range(10, 210))
+    async with open_engine(tiny, max_num_batched_tokens=64) as engine:
+        results = await asyncio.gather(*(engine.generate([*shared, own], max_tokens=2) for own in range(6)))
+    assert [result.usage.cached_tokens for result in results] == [0] + [192] * 5
