@@ -1,18 +1,19 @@
 """The public Engine."""
 
 import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 import anyio.to_thread
 
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.lifecycle.grammars import GrammarChecker
 from ninelives.lifecycle.request import Request
-from ninelives.lifecycle.results import Result
+from ninelives.lifecycle.results import Rendered, Result
 from ninelives.lifecycle.stream import Stream
 from ninelives.lifecycle.validation import Validator, ValidRequest
 from ninelives.observe.status import Status
@@ -23,16 +24,25 @@ from ninelives.tree import Tree
 Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
 Messages = Sequence[Mapping[str, Any]]
 Validate = Callable[[], list[ValidRequest]]
+T = TypeVar("T")
 
 WORKER_COMMAND = ("ninelives.gpu.worker",)
 INLINE_SIZE = 2048  # characters or token ids; a larger input is prepared in a thread
 PREPARING_THREADS = 4
+_BULKY_OPTIONS = (
+    "chat_template_kwargs",
+    "documents",
+    "tools",
+    "tool_choice",
+    "structured_outputs",
+    "bad_words",
+)
 
 
 class Engine:
     """A model behind supervised actors. Get one from `Engine.open`, and use it on that event loop.
 
-    The options of a call are those of docs/api.md, by name. Bad input raises InvalidRequest.
+    The options of a call are those of docs/library.md, by name. Bad input raises InvalidRequest.
     """
 
     def __init__(
@@ -41,6 +51,7 @@ class Engine:
         self._deployment = deployment
         self._tokenizer = tokenizer
         self._validator = Validator(deployment, tokenizer, generation)
+        self._grammars = GrammarChecker(deployment.worker.vocabulary)
         self._tree = tree
         self._threads = anyio.CapacityLimiter(PREPARING_THREADS)
 
@@ -77,17 +88,48 @@ class Engine:
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """`generate`, delta by delta."""
-        return self._stream(partial(self._validator.completion, prompt, options), _is_small(prompt))
+        return self._stream(partial(self._validator.completion, prompt, options), _is_light(prompt, options))
 
     def stream_chat(self, messages: Messages, **options: Any) -> Stream:
         """`chat`, delta by delta."""
-        is_small = _is_small(messages) and not options.get("chat_template_kwargs")
-        return self._stream(partial(self._validator.chat, messages, options), is_small)
+        return self._stream(partial(self._validator.chat, messages, options), _is_light(messages, options))
+
+    async def render(self, prompt: Prompt, **options: Any) -> list[Rendered]:
+        """Check a call to `generate` without running it, and resolve each of its prompts."""
+        valids = await self._admit(
+            partial(self._validator.completion, prompt, options), _is_light(prompt, options)
+        )
+        return self._validator.rendered(valids, options, is_chat=False)
+
+    async def render_chat(self, messages: Messages, **options: Any) -> Rendered:
+        """Check a call to `chat` without running it, and resolve it into a call to `generate`."""
+        valids = await self._admit(
+            partial(self._validator.chat, messages, options), _is_light(messages, options)
+        )
+        return self._validator.rendered(valids, options, is_chat=True)[0]
+
+    async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The text need not fit the context."""
+        with self._preparing():
+            return await self._run(
+                partial(self._validator.tokenize, text, add_special_tokens), _is_small(text)
+            )
+
+    async def tokenize_chat(self, messages: Messages, **options: Any) -> list[int]:
+        """The prompt of a chat, which need not fit the context."""
+        with self._preparing():
+            work = partial(self._validator.tokenize_chat, messages, options)
+            return await self._run(work, _is_light(messages, options))
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these tokens, special ones included."""
         self._validator.check_token_ids(token_ids, "token_ids")
         return self._tokenizer.decode(token_ids)
+
+    def token_strings(self, token_ids: Sequence[int]) -> list[str]:
+        """Each token as the vocabulary spells it."""
+        self._validator.check_token_ids(token_ids, "token_ids")
+        return list(map(self._tokenizer.name_of, token_ids))
 
     def status(self) -> Status:
         """Workers, pool, requests and recent incidents. It never waits for a step."""
@@ -102,17 +144,30 @@ class Engine:
         await self._tree.ended.wait()
         return self._tree.failure
 
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        self._tree.requests.begin_preparing()
+        try:
+            yield
+        finally:
+            self._tree.requests.end_preparing()
+
+    async def _run(self, work: Callable[[], T], is_small: bool) -> T:
+        return work() if is_small else await anyio.to_thread.run_sync(work, limiter=self._threads)
+
     async def _prepare(self, validate: Validate, is_small: bool) -> list[ValidRequest]:
-        return validate() if is_small else await anyio.to_thread.run_sync(validate, limiter=self._threads)
+        return await self._run(validate, is_small)
+
+    async def _admit(self, validate: Validate, is_small: bool) -> list[ValidRequest]:
+        with self._preparing():
+            valids = await self._prepare(validate, is_small)
+            if recipe := valids[0].recipe:
+                await self._grammars.check(recipe)
+        return valids
 
     def _stream(self, validate: Validate, is_small: bool) -> Stream:
         async def start() -> list[Request]:
-            self._tree.requests.begin_preparing()
-            try:
-                valids = await self._prepare(validate, is_small)
-            finally:
-                self._tree.requests.end_preparing()
-            return self._tree.submit(valids)
+            return self._tree.submit(await self._admit(validate, is_small))
 
         return Stream(start, self._tree.stop, self._tokenizer, self._deployment.settings.queue_timeout)
 
@@ -125,7 +180,12 @@ async def open_engine(
     async with start_tree(model, settings, worker_command) as (tree, prepared):
         engine = Engine(*prepared, tree)
         await tree.start()
-        yield engine
+        async with aclosing(engine._grammars):
+            yield engine
+
+
+def _is_light(subject: object, options: Mapping[str, Any]) -> bool:
+    return _is_small(subject) and not any(options.get(name) for name in _BULKY_OPTIONS)
 
 
 def _is_small(value: object, depth: int = 0) -> bool:

@@ -10,7 +10,7 @@ class StartupError(NinelivesError):
 
 
 class InvalidRequest(NinelivesError, ValueError):
-    """The request is at fault, and nothing was held for it. `param` names the field, if one is to blame."""
+    """The request is at fault, and nothing is held for it. `param` names the field, if one is to blame."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)

@@ -1,10 +1,11 @@
 """The request actor. Its log is the truth; all that a core and a worker hold is a cache of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from ninelives.errors import (
     EngineBusy,
+    InvalidRequest,
     InvariantError,
     NinelivesError,
     RequestFailed,
@@ -12,11 +13,14 @@ from ninelives.errors import (
 )
 from ninelives.lifecycle.states import Move, State, after
 from ninelives.lifecycle.validation import ValidRequest
-from ninelives.messages.requests import Admission, Conviction, Job, Output, Recall, RequestEvent
+from ninelives.messages.requests import Admission, Conviction, Job, Output, Recall, Refusal, RequestEvent
 from ninelives.messages.steps import Score
 from ninelives.text.detokenizer import Detokenizer
+from ninelives.text.grammars.recipe import field_of
+from ninelives.text.splitter import Splitter
 from ninelives.text.stops import StopScanner
 from ninelives.text.tokenizer import Tokenizer
+from ninelives.text.tools import ToolCall
 
 FinishReason = Literal["stop", "length"]
 
@@ -31,6 +35,8 @@ class Request:
         # The log only grows, and readers keep their own cursors into it.
         self.tokens: list[int] = []
         self.texts: list[str] = []  # what each token released
+        self.reasonings: list[str] = []  # likewise, but only with a splitter
+        self.calls: list[Sequence[ToolCall]] = []
         self.scores: list[Score] = []
         self.prompt_scores: list[Score] = []  # from the prompt's second token on
 
@@ -45,6 +51,7 @@ class Request:
         self.first_token_at: float | None = None
         self.last_token_at = now
 
+        self.splitter = Splitter(valid.layout) if valid.layout else None
         self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=valid.skip_special_tokens)
         self._stops = StopScanner(valid.stops, keep_match=valid.include_stop)
         self._was_revoked = False
@@ -88,9 +95,18 @@ class Request:
                 )
             case Conviction():
                 raise EngineBusy("The engine crashed while this request ran alone; try it again later.")
+            case Refusal():
+                raise EngineBusy(event.reason)
 
     def _advance(self, output: Output, now: float) -> None:
         result, valid = output.result, self.valid
+        if result.fault == "grammar failed":
+            field = field_of(valid.recipe)
+            raise InvalidRequest(
+                f"{field} cannot be enforced past {len(self.tokens)} tokens: the grammar is too complex "
+                "there, or has a dead end. Simplify it.",
+                field,
+            )
         if result.fault:
             raise RequestFailed(f"The model failed on this request: {result.fault}.")
         if result.prompt_scores:
@@ -107,6 +123,8 @@ class Request:
             return
         for index, token in enumerate(result.tokens):
             text, reason, stop = self._read(token)
+            if self.splitter:
+                text, reason = self._split(self.splitter, text, reason, stop)
             self.tokens.append(token)
             self.texts.append(text)
             self.scores += result.scores[index : index + 1]
@@ -122,7 +140,9 @@ class Request:
         piece = "" if is_stop and not valid.include_stop else self._detokenizer.push(token)
         if is_last:
             piece += self._detokenizer.flush()
-        text, stop = self._stops.push(piece, armed=count > valid.sampling.min_tokens)
+        if self.splitter:
+            self.splitter.expect(token, piece)
+        text, stop = self._stops.push(piece, armed=count > valid.min_tokens)
         if stop is not None:
             return text, "stop", stop
         if not is_last:
@@ -131,6 +151,14 @@ class Request:
         if is_stop:
             return text, "stop", None if token in valid.eos_token_ids else token
         return text, "length", None
+
+    def _split(
+        self, splitter: Splitter, text: str, reason: FinishReason | None, stop: str | int | None
+    ) -> tuple[str, FinishReason | None]:
+        parts = splitter.split(text, is_last=reason is not None, is_whole=reason == "stop" and stop is None)
+        self.reasonings.append(parts.reasoning)
+        self.calls.append(parts.calls)
+        return parts.text, "stop" if splitter.is_done else reason
 
     def _finish(self, reason: FinishReason, stop: str | int | None) -> None:
         self.finish_reason, self.stop_reason = reason, stop

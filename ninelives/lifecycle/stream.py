@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Self
 
 import msgspec
@@ -13,6 +14,7 @@ from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import Choice, Delta, Logprob, Result, Usage
 from ninelives.lifecycle.states import State
 from ninelives.messages.steps import Score
+from ninelives.text.calls import fold_calls
 from ninelives.text.tokenizer import Tokenizer
 
 MAX_DELTA_TOKENS = 128  # a reader that lags catches up in pieces, and lets the loop run between them
@@ -31,7 +33,8 @@ class Stream:
 
     Entering validates and queues the call, and raises InvalidRequest, EngineBusy, RequestQuarantined or
     EngineFailed with nothing held. Iterating raises RequestFailed, EngineBusy or EngineFailed once the
-    tokens from before the failure have been read. Leaving frees whatever has not finished.
+    tokens from before the failure have been read, or InvalidRequest if a grammar proves too complex on the
+    way. Leaving frees whatever has not finished.
     """
 
     def __init__(
@@ -66,11 +69,17 @@ class Stream:
     def usage(self) -> Usage:
         """Counts the tokens that have been read so far."""
         firsts = [request for request in self._requests if request.valid.sample == 0]
-        unread = sum(len(cursor.request.tokens) - cursor.tokens for cursor in self._open.values())
+        read = [
+            self._open[i].tokens if i in self._open else len(r.tokens) for i, r in enumerate(self._requests)
+        ]
+        splitters = (request.splitter for request in self._requests)
         return Usage(
             prompt_tokens=sum(len(request.valid.prompt) for request in firsts),
-            completion_tokens=sum(len(request.tokens) for request in self._requests) - unread,
+            completion_tokens=sum(read),
             cached_tokens=sum(request.cached_tokens for request in firsts),
+            reasoning_tokens=sum(
+                min(n, s.reasoning_tokens) for n, s in zip(read, splitters, strict=True) if s
+            ),
         )
 
     def piece(self, token_id: int) -> bytes:
@@ -119,14 +128,18 @@ class Stream:
         """Read the rest of the stream, and fold it."""
         choices = [Choice(index=i, prompt_token_ids=list(ids)) for i, ids in enumerate(self.prompt_token_ids)]
         texts: list[list[str]] = [[] for _ in choices]
+        reasonings: list[list[str]] = [[] for _ in choices]
         async for delta in self:
             choice = choices[delta.index]
+            reasonings[delta.index].append(delta.reasoning)
+            choice.tool_calls += delta.tool_calls
             texts[delta.index].append(delta.text)
             choice.token_ids += delta.token_ids
             choice.logprobs += delta.logprobs
             choice.prompt_logprobs += delta.prompt_logprobs
             if delta.finish_reason:
-                choice.text = "".join(texts[delta.index])
+                choice.reasoning, choice.text = "".join(reasonings[delta.index]), "".join(texts[delta.index])
+                choice.tool_calls = fold_calls(choice.tool_calls)
                 choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
         return Result(**msgspec.structs.asdict(choices[0]), choices=choices, usage=self.usage)
 
@@ -164,6 +177,9 @@ class Stream:
         if cursor.prompt_scores == len(request.prompt_scores):
             span = slice(cursor.tokens, cursor.tokens + MAX_DELTA_TOKENS)
             delta.text, delta.token_ids = "".join(request.texts[span]), request.tokens[span]
+            if request.splitter:
+                delta.reasoning = "".join(request.reasonings[span])
+                delta.tool_calls = fold_calls(chain.from_iterable(request.calls[span]))
             if request.scores:
                 delta.logprobs = self._logprobs(delta.token_ids, request.scores[span])
             cursor.tokens += len(delta.token_ids)
@@ -174,6 +190,9 @@ class Stream:
         elif request.state is State.FINISHED:
             del self._open[index]
             delta.finish_reason, delta.stop_reason = request.finish_reason, request.stop_reason
+            has_calls = request.splitter and request.splitter.has_calls
+            if has_calls and (delta.finish_reason, delta.stop_reason) == ("stop", None):
+                delta.finish_reason = "tool_calls"
             return delta
         elif request.state is State.CANCELLED:
             del self._open[index]

@@ -24,6 +24,7 @@ from ninelives.messages.requests import (
     Deliver,
     GaveUp,
     Recall,
+    Refusal,
     RequestEvent,
     Submit,
     Withdraw,
@@ -116,10 +117,10 @@ class RequestSupervisor:
                     jobs[request.id] = request.job()
             except Exception as exception:
                 error = _as_failure(exception)
-                reports += _incidents(event, exception)
+                reports += _incidents(event, exception, request.replica)
             else:
                 if isinstance(event, Recall) and event.cause == "lease revoked":
-                    reports.append(Incident(event.cause, event.detail, [request.id]))
+                    reports.append(Incident(event.cause, event.detail, [request.id], replica=request.replica))
             if error or request.state in ENDED:
                 ended.append(request.id)
                 jobs.pop(request.id, None)
@@ -148,16 +149,20 @@ class RequestSupervisor:
 
 
 def _as_failure(exception: Exception) -> NinelivesError:
-    if isinstance(exception, RequestFailed | EngineBusy):
+    if isinstance(exception, RequestFailed | EngineBusy | InvalidRequest):
         return exception.with_traceback(None)
     return RequestFailed(f"An internal error ended this request: {type(exception).__name__}.")
 
 
-def _incidents(event: RequestEvent, exception: Exception) -> list[Incident]:
-    if isinstance(event, Conviction):
-        if event.is_repeat:
-            return []
+def _incidents(event: RequestEvent, exception: Exception, replica: int) -> list[Incident]:
+    if isinstance(exception, InvalidRequest) or (isinstance(event, Conviction) and event.is_repeat):
+        return []
+    if isinstance(event, Refusal):
+        cause, detail = "request turned away", "its replica gave up while it was a suspect"
+    elif isinstance(event, Conviction):
         cause = "request quarantined" if isinstance(exception, RequestQuarantined) else "request turned away"
-        return [Incident(cause, "it crashed the core while it ran alone", [event.request])]
-    detail = str(exception) if isinstance(exception, RequestFailed) else describe(exception)
-    return [Incident("request failed", detail, [event.request])]
+        detail = "it crashed the core while it ran alone"
+    else:
+        cause = "request failed"
+        detail = str(exception) if isinstance(exception, RequestFailed) else describe(exception)
+    return [Incident(cause, detail, [event.request], replica=replica)]

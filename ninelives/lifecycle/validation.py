@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,23 +10,32 @@ import msgspec
 
 from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest, StartupError
+from ninelives.lifecycle.answers import Answers
 from ninelives.lifecycle.options import (
-    MAX_BATCH_SIZE,
-    MAX_CHOICES,
     MAX_LOGPROB_VALUES,
+    MAX_RECIPES_CHARS,
     MAX_STOPS_CHARS,
     Options,
     read_options,
 )
+from ninelives.lifecycle.prompts import Prompts, Tokens, check_text, check_token_ids
+from ninelives.lifecycle.results import Rendered
+from ninelives.messages.grammar import Grammar
 from ninelives.messages.requests import Hints
 from ninelives.messages.steps import Sampling
-from ninelives.text.anchor import kept_by_later_prompts, shared_length
-from ninelives.text.chat import render_chat
+from ninelives.text.splitter import Layout
 from ninelives.text.tokenizer import Tokenizer
+from ninelives.text.tools import read_tools
 
 MAX_BIAS = 100.0
 _NO_HINTS = Hints()
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# What has done its work once there are token ids, and what labels one call.
+_NOT_RENDERED = (
+    "truncate_prompt_tokens", "truncation_side", "add_special_tokens", "add_generation_prompt",
+    "continue_final_message", "chat_template_kwargs", "documents", "reasoning_effort", "request_id",
+    "trace_headers",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,22 +58,33 @@ class ValidRequest:
     trace_headers: tuple[tuple[str, str], ...] = ()
     session: str = ""
     replica: int | None = None
+    layout: Layout | None = None  # None if the output is all text
+
+    @property
+    def recipe(self) -> str:
+        """A helper must pass it before a worker sees it."""
+        return self.sampling.grammar.recipe if self.sampling.grammar else ""
+
+    @property
+    def min_tokens(self) -> int:
+        return (self.sampling.grammar or self.sampling).min_tokens
 
     @property
     def held_values(self) -> int:
         """A measure of the memory that it holds while it waits. A prompt's other samples share it."""
         sampling = self.sampling
         lists = (self.prompt, sampling.allowed_token_ids, sampling.stop_token_ids, sampling.logit_bias)
-        return 0 if self.sample else sum(map(len, lists))
+        words = sampling.grammar.bad_words if sampling.grammar else ()
+        return 0 if self.sample else sum(map(len, (*lists, *words))) + len(self.recipe) // 8
 
 
 class Validator:
     """Knows the model. It changes no state but its source of seeds, so it may run in a thread."""
 
     def __init__(self, deployment: Deployment, tokenizer: Tokenizer, generation: Mapping[str, Any]) -> None:
-        self._tokenizer = tokenizer
+        self._prompts = Prompts(deployment, tokenizer)
+        self._answers = Answers(deployment, tokenizer)
         self._capacity = deployment.capacity
-        self._needs_hints = deployment.capacity.num_slots > 0 and deployment.settings.enable_prefix_caching
         self._max_length = deployment.worker.max_length
         self._vocab_size = deployment.worker.model.vocab_size
         self._max_logprobs = deployment.settings.max_logprobs
@@ -82,33 +102,40 @@ class Validator:
     def completion(self, prompt: object, values: Mapping[str, Any]) -> list[ValidRequest]:
         """`prompt` is a text, a list of token ids, or a list of either."""
         options = self._options(values)
-        is_batch = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple)
-        prompts = prompt if is_batch and isinstance(prompt, list | tuple) else [prompt]
-        if len(prompts) * options.n > MAX_CHOICES:
-            raise InvalidRequest(
-                f"prompt and n make {len(prompts) * options.n} choices; the limit is {MAX_CHOICES}.", "prompt"
-            )
-        return self._choices(self._batch(prompts, options.add_special_tokens is not False), options)
+        return self._choices(self._prompts.batch(prompt, options), options)
 
     def chat(self, messages: object, values: Mapping[str, Any]) -> list[ValidRequest]:
-        options = self._options(values)
-        text = render_chat(
-            self._tokenizer.template,
-            messages,
-            add_generation_prompt=options.add_generation_prompt,
-            continue_final_message=options.continue_final_message,
-            variables=options.chat_template_kwargs,
-        )
-        special = bool(options.add_special_tokens)
-        prompt = self._tokens(text, "messages", special)
-        if not self._needs_hints:
-            return self._choices([prompt], options)
-        starts = kept_by_later_prompts(self._tokenizer.template, messages, text, options.chat_template_kwargs)
-        encoded = (tuple(self._tokenizer.encode(start, add_special_tokens=special)) for start in starts)
-        return self._choices([prompt], options, Hints(*(shared_length(prompt, start) for start in encoded)))
+        options = self._options(values, is_chat=True)
+        prompt, hints = self._prompts.chat(messages, options)
+        return self._choices([prompt], options, hints)
 
-    def _options(self, values: Mapping[str, Any]) -> Options:
-        options = read_options(self._defaults | {name: v for name, v in values.items() if v is not None})
+    def tokenize(self, text: object, add_special_tokens: bool) -> list[int]:
+        return self._prompts.tokenize(text, "prompt", add_special_tokens)
+
+    def tokenize_chat(self, messages: object, values: Mapping[str, Any]) -> list[int]:
+        options = read_options(values)
+        read_tools(options.tools)
+        return self._prompts.tokenize_chat(messages, options)
+
+    def rendered(
+        self, valids: Sequence[ValidRequest], values: Mapping[str, Any], is_chat: bool
+    ) -> list[Rendered]:
+        """Describe the call that made `valids` by its token ids, and the options that matter."""
+        defaults = msgspec.structs.asdict(Options())
+        options = {
+            name: value
+            for name, value in msgspec.structs.asdict(self._options(values, is_chat=is_chat)).items()
+            if name in MODEL_DEFAULTS or (name not in _NOT_RENDERED and value != defaults[name])
+        }
+        firsts = (valid for valid in valids if valid.sample == 0)
+        return [Rendered(list(valid.prompt), options | {"max_tokens": valid.max_tokens}) for valid in firsts]
+
+    def check_token_ids(self, token_ids: Sequence[Any], field: str) -> None:
+        check_token_ids(token_ids, self._vocab_size, field)
+
+    def _options(self, values: Mapping[str, Any], *, is_chat: bool = False) -> Options:
+        given = {name: value for name, value in values.items() if value is not None}
+        options = read_options(self._defaults | {"parse_reasoning": is_chat or None} | given)
         if options.max_tokens == 0 and options.prompt_logprobs is None:
             raise InvalidRequest("max_tokens must be at least 1, unless the prompt is scored.", "max_tokens")
         if options.max_tokens is not None and options.min_tokens > options.max_tokens:
@@ -119,83 +146,42 @@ class Validator:
             raise InvalidRequest(f"data_parallel_rank must be below {self._replicas}.", "data_parallel_rank")
         return options
 
-    def _batch(self, prompts: Sequence[object], add_special_tokens: bool) -> Iterator[tuple[int, ...]]:
-        sizes = [len(one) if isinstance(one, str | list | tuple) else 0 for one in prompts]
-        if len(prompts) > 1 and sum(sizes) > MAX_BATCH_SIZE:
-            raise InvalidRequest(
-                f"prompt lists {sum(sizes)} characters and token ids; the limit is {MAX_BATCH_SIZE}.",
-                "prompt",
-            )
-        # A refusal need not wait for tokenizing: first what is cheap to check, then the longest texts.
-        order = sorted(
-            range(len(prompts)), key=lambda i: (sizes[i] > 0 and isinstance(prompts[i], str), -sizes[i])
-        )
-        tokens = {i: self._tokens(prompts[i], "prompt", add_special_tokens) for i in order}
-        yield from (tokens[i] for i in range(len(prompts)))
-
-    def _tokens(self, prompt: object, field: str, add_special_tokens: bool) -> tuple[int, ...]:
-        if isinstance(prompt, str):
-            _check_text([prompt], field)
-            if self._tokenizer.surely_exceeds(prompt, self._max_length):
-                raise self._too_long(self._max_length + 1, " That count is a lower bound.")
-            prompt = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
-        if not isinstance(prompt, list | tuple):
-            raise InvalidRequest(f"{field} must be a text, a list of token ids, or a list of either.", field)
-        if not prompt:
-            raise InvalidRequest(f"{field} is empty.", field)
-        if len(prompt) > self._max_length:
-            raise self._too_long(len(prompt))
-        self.check_token_ids(prompt, field)
-        return tuple(prompt)
-
-    def check_token_ids(self, token_ids: Collection[Any], field: str) -> None:
-        if token_ids and (
-            set(map(type, token_ids)) != {int} or min(token_ids) < 0 or max(token_ids) >= self._vocab_size
-        ):
-            raise InvalidRequest(f"{field} must hold token ids from 0 to {self._vocab_size - 1}.", field)
-
-    def _too_long(self, length: int, remark: str = "", *, maximum: int | None = None) -> InvalidRequest:
-        # LiteLLM, langchain and Claude Code each recognise one part of this wording.
-        return InvalidRequest(
-            f"This model's maximum context length is {self._max_length} tokens. "
-            f"The prompt is too long: {length} tokens > {maximum or self._max_length} maximum.{remark}",
-            "input_tokens",
-        )
-
     def _choices(
-        self, prompts: Iterable[tuple[int, ...]], options: Options, hints: Hints = _NO_HINTS
+        self, prompts: Sequence[Tokens], options: Options, hints: Hints = _NO_HINTS
     ) -> list[ValidRequest]:
-        eos = frozenset() if options.ignore_eos else self._eos
-        sampling = self._sampling(options, eos)
-        stops = tuple(sorted({options.stop} if isinstance(options.stop, str) else set(options.stop)))
-        if sum(map(len, stops)) > MAX_STOPS_CHARS:
-            raise InvalidRequest(f"stop has more than {MAX_STOPS_CHARS} characters in all.", "stop")
-        _check_text(stops, "stop")
+        stops = _stop_strings(options)
         for field in ("cache_salt", "request_id", "session_id"):
-            _check_text([getattr(options, field)], field)
-        choices = [
-            ValidRequest(
-                prompt=prompt,
-                sample=sample,
-                max_tokens=self._max_tokens(len(prompt), options),
-                sampling=msgspec.structs.replace(sampling, seed=self._seed(options.seed, sample)),
-                eos_token_ids=eos,
-                stops=stops,
-                include_stop=options.include_stop_str_in_output,
-                skip_special_tokens=options.skip_special_tokens,
-                priority=options.priority,
-                salt=options.cache_salt,
-                hints=hints,
-                samples=options.n,
-                label=options.request_id,
-                trace_headers=tuple(options.trace_headers.items()),
-                session=options.session_id,
-                replica=options.data_parallel_rank,
+            check_text([getattr(options, field)], field)
+        demands = self._answers.demands(options, self._eos.union(options.stop_token_ids))
+        eos = frozenset() if options.ignore_eos and not demands.grammar.recipe else self._eos
+        common, choices = self._sampling(options, eos), list[ValidRequest]()
+        for prompt in prompts:
+            grammar, layout = self._answers.shape(prompt, options, demands)
+            sampling = _under(grammar, common, options) if grammar else common
+            choices += (
+                ValidRequest(
+                    prompt=prompt,
+                    sample=sample,
+                    max_tokens=self._max_tokens(len(prompt), options),
+                    sampling=msgspec.structs.replace(sampling, seed=self._seed(options.seed, sample)),
+                    eos_token_ids=eos,
+                    stops=stops,
+                    include_stop=options.include_stop_str_in_output,
+                    skip_special_tokens=options.skip_special_tokens,
+                    priority=options.priority,
+                    salt=options.cache_salt,
+                    hints=hints,
+                    samples=options.n,
+                    label=options.request_id,
+                    trace_headers=tuple(options.trace_headers.items()),
+                    session=options.session_id,
+                    replica=options.data_parallel_rank,
+                    layout=layout,
+                )
+                for sample in range(options.n)
             )
-            for prompt in prompts
-            for sample in range(options.n)
-        ]
-        _check_logprob_values(choices, sampling)
+        _check_logprob_values(choices, common)
+        _check_grammar_size(choices)
         return choices
 
     def _max_tokens(self, prompt_length: int, options: Options) -> int:
@@ -203,14 +189,15 @@ class Validator:
         max_tokens = room if options.max_tokens is None else min(room, options.max_tokens)
         peak = self._capacity.peak_pages(prompt_length + max(max_tokens, 1))
         if (room == 0 and options.max_tokens != 0) or peak > self._capacity.num_pages:
-            raise self._too_long(prompt_length, " The reply needs one token.", maximum=self._max_length - 1)
+            remark = " The reply needs one token."
+            raise self._prompts.too_long(prompt_length, remark, maximum=self._max_length - 1)
         if options.min_tokens > max_tokens:
             raise InvalidRequest(f"min_tokens is more than the {room} that the context allows.", "min_tokens")
         return max_tokens
 
     def _sampling(self, options: Options, eos: frozenset[int]) -> Sampling:
         for field in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
-            self.check_token_ids(getattr(options, field) or (), field)
+            check_token_ids(getattr(options, field) or (), self._vocab_size, field)
         stop_ids = eos.union(options.stop_token_ids)
         allowed = set(options.allowed_token_ids or ())
         if options.min_tokens and (allowed <= stop_ids if allowed else len(stop_ids) == self._vocab_size):
@@ -264,10 +251,29 @@ def _check_logprob_values(choices: Sequence[ValidRequest], sampling: Sampling) -
             )
 
 
-def _check_text(texts: Sequence[str], field: str) -> None:
-    try:
-        for text in texts:
-            if not text.isascii():
-                text.encode()
-    except UnicodeEncodeError:
-        raise InvalidRequest(f"{field} holds a lone surrogate, which is not text.", field) from None
+def _check_grammar_size(choices: Sequence[ValidRequest]) -> None:
+    """Each choice takes its own copy to the worker."""
+    if (size := len(choices) * len(choices[0].recipe)) > MAX_RECIPES_CHARS:
+        raise InvalidRequest(
+            f"The grammar has {size} characters over the prompts and n; the limit is {MAX_RECIPES_CHARS}.",
+            "n",
+        )
+
+
+def _stop_strings(options: Options) -> tuple[str, ...]:
+    stops = tuple(sorted({options.stop} if isinstance(options.stop, str) else set(options.stop)))
+    if sum(map(len, stops)) > MAX_STOPS_CHARS:
+        raise InvalidRequest(f"stop has more than {MAX_STOPS_CHARS} characters in all.", "stop")
+    check_text(stops, "stop")
+    return stops
+
+
+def _under(grammar: Grammar, sampling: Sampling, options: Options) -> Sampling:
+    """The grammar takes over holding off the stop tokens, as only it knows when nothing else may follow."""
+    grammar = msgspec.structs.replace(
+        grammar,
+        stops=sampling.stop_token_ids,
+        min_tokens=sampling.min_tokens,
+        ignore_eos=options.ignore_eos and bool(grammar.recipe),
+    )
+    return msgspec.structs.replace(sampling, grammar=grammar, min_tokens=0)

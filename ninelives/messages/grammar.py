@@ -3,5 +3,24 @@
 from ninelives.messages.base import Record
 
 
+class Thinking(Record, frozen=True):
+    """The tokens that set a model's thinking apart from its answer."""
+
+    opener: int
+    closer: int
+    is_open: bool  # the prompt has opened it; otherwise only the first output token can
+    call: int | None = None  # begins a tool call, which ends the thinking too
+    gap: tuple[int, ...] = ()  # forced after the closer, and no part of the answer
+    budget: int | None = None  # the closer is forced after so many tokens
+
+
 class Grammar(Record, frozen=True):
-    source: str
+    """All that makes the choice of a token depend on the output before it."""
+
+    recipe: str = ""  # for the answer, in text/grammars/recipe.py's form; empty leaves it free
+    thinking: Thinking | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    stops: tuple[int, ...] = ()  # may be picked only where the recipe is satisfied
+    # These hold off the stops for as long as the recipe allows another token.
+    min_tokens: int = 0
+    ignore_eos: bool = False

@@ -5,33 +5,30 @@ it, or at the start of a whole tool loop. Recurrent state can resume there only 
 """
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
-from itertools import takewhile
-from typing import Any
+from collections.abc import Sequence
 
 from ninelives.errors import InvalidRequest
-from ninelives.text.chat import render_chat
-from ninelives.text.tokenizer import Template
+from ninelives.text.chat import ChatTemplate, Context
+from ninelives.text.history import Message, leading_system
 
-_NEXT_TURN = ({"role": "assistant", "content": "a"}, {"role": "user", "content": "b"})
+_NEXT_TURN: tuple[Message, ...] = (
+    {"role": "assistant", "content": ["a"]},
+    {"role": "user", "content": ["b"]},
+)
 
 
 def kept_by_later_prompts(
-    template: Template | None, messages: Any, prompt: str, variables: Mapping[str, Any]
+    template: ChatTemplate, messages: list[Message], prompt: str, context: Context
 ) -> tuple[str, str]:
     """The starts of `prompt` that the next turn, and a new conversation, will repeat. Empty if unknown."""
 
-    def kept_by(later: list[Any]) -> str:
+    def kept_by(later: list[Message]) -> str:
         try:
-            text = render_chat(
-                template, later, add_generation_prompt=True, continue_final_message=False, variables=variables
-            )
+            return prompt[: shared_length(prompt, template.render(later, context))]
         except InvalidRequest:
             return ""
-        return prompt[: shared_length(prompt, text)]
 
-    system = takewhile(lambda message: message["role"] == "system", messages)
-    return kept_by([*messages, *_NEXT_TURN]), kept_by([*system, _NEXT_TURN[-1]])
+    return kept_by([*messages, *_NEXT_TURN]), kept_by([*leading_system(messages), _NEXT_TURN[-1]])
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:

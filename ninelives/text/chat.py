@@ -1,93 +1,98 @@
 """Renders a conversation through the model's chat template."""
 
 import inspect
-import json
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from ninelives.errors import InvalidRequest
-from ninelives.text.tokenizer import Template
+from ninelives.config.settings import EngineSettings
+from ninelives.errors import InvalidRequest, StartupError
+from ninelives.text.history import Message, with_a_user, with_one_system
 
-MAX_MESSAGES = 10_000
-MAX_PARSED_CHARS = 1 << 20  # of one tool call's arguments; parsing holds the GIL
+Apply = Callable[..., object]
+"""transformers' `apply_chat_template`, which renders in a sandbox."""
+
 RENDERER_NAMES = ("self", "messages", "conversations")
+_PROBE = "a probing text"
 
 
-def render_chat(
-    template: Template | None,
-    messages: object,
-    *,
-    add_generation_prompt: bool,
-    continue_final_message: bool,
-    variables: Mapping[str, Any],
-) -> str:
-    if not isinstance(messages, list | tuple) or not 1 <= len(messages) <= MAX_MESSAGES:
-        raise InvalidRequest(f"messages must be a list of 1 to {MAX_MESSAGES} messages.", "messages")
-    conversation = [_flatten(message, f"messages[{index}]") for index, message in enumerate(messages)]
-    if template is None:
-        raise InvalidRequest(
-            "This model has no chat template; send a prompt instead of messages.", "messages"
-        )
-    if add_generation_prompt and continue_final_message:
-        raise InvalidRequest(
-            "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
-        )
-    # These would reach the renderer and not the template. One of them replaces the template.
-    if reserved := variables.keys() & {*inspect.signature(template).parameters, *RENDERER_NAMES}:
-        raise InvalidRequest(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
-    try:
-        rendered = template(
-            conversation,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            **variables,
-        )
-    except Exception as error:
-        raise InvalidRequest(f"The chat template refused the messages: {error!s:.300}", "messages") from None
-    return str(rendered)
+class Context(NamedTuple):
+    """What a template gets beside the messages."""
+
+    variables: Mapping[str, Any] = {}
+    tools: Sequence[Mapping[str, Any]] = ()
+    documents: Sequence[Mapping[str, Any]] = ()
 
 
-def _flatten(message: object, where: str) -> dict[str, Any]:
-    """Templates expect text for content, and some silently drop a list of parts."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InvalidRequest(f"{where} must be an object with a role.", "messages")
-    content = message.get("content")
-    if isinstance(content, list):
-        content = "\n".join(_text_of(part, f"{where}.content[{i}]") for i, part in enumerate(content))
-    if not isinstance(content, str | None):
-        raise InvalidRequest(f"{where}.content must be text or a list of text parts.", "messages")
-    flat = {**message, "content": content or ""}
-    if isinstance(calls := message.get("tool_calls"), list):
-        flat["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
-    return flat
+class ChatTemplate:
+    """It finds out by trial what its template takes, and changes a conversation only where it must."""
 
+    def __init__(self, apply: Apply, settings: EngineSettings) -> None:
+        self._apply = apply
+        # These would reach the renderer and not the template. One of them replaces the template.
+        self._reserved = {*inspect.signature(apply).parameters, *RENDERER_NAMES}
+        self._defaults = settings.default_chat_template_kwargs or {}
+        if reserved := self._reserved.intersection(self._defaults):
+            raise StartupError(f"--default-chat-template-kwargs cannot set {min(reserved)}.")
+        content_format = settings.chat_template_content_format
+        self._takes_parts = content_format == "openai"
+        if content_format == "auto" and not self._shows("user"):
+            self._takes_parts = True
+            self._takes_parts = self._shows("user")
+        self._takes_late_system = self._shows("user", "assistant", "system")
+        self._needs_user = not self._shows("system")
 
-def _with_parsed_arguments(call: object) -> object:
-    """Clients send a call's arguments as JSON text, sometimes broken. Qwen3.5's template needs a mapping."""
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(call, Mapping) or not isinstance(function, Mapping):
-        return call
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str) and len(arguments) <= MAX_PARSED_CHARS:
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
-    if not isinstance(arguments, Mapping):
-        arguments = {"arguments": arguments}
-    return {**call, "function": {**function, "arguments": arguments}}
-
-
-def _text_of(part: object, where: str) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type") if isinstance(part, Mapping) else None
-    if isinstance(part, Mapping) and isinstance(kind, str):
-        if kind not in ("text", "input_text", "output_text", "refusal"):
+    def render(
+        self,
+        messages: list[Message],
+        context: Context,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> str:
+        if add_generation_prompt and continue_final_message:
             raise InvalidRequest(
-                f"{where} has type {kind!r:.40}, but image, audio, video and file inputs are not supported.",
-                "messages",
+                "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
             )
-        if isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
-            return text
-    raise InvalidRequest(f"{where} must be an object with a type and a text.", "messages")
+        if reserved := self._reserved.intersection(context.variables):
+            raise InvalidRequest(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
+        if not self._takes_late_system:
+            messages = with_one_system(messages)
+        if self._needs_user:
+            messages = with_a_user(messages)
+        try:
+            return self._render(messages, context, add_generation_prompt, continue_final_message)
+        except Exception as error:
+            raise InvalidRequest(
+                f"The chat template refused the messages: {error!s:.300}", "messages"
+            ) from None
+
+    def _render(self, messages: list[Message], context: Context, opens: bool, continues: bool) -> str:
+        rendered = self._apply(
+            [message | {"content": self._content(message["content"])} for message in messages],
+            tools=list(context.tools) or None,
+            documents=list(context.documents) or None,
+            tokenize=False,
+            add_generation_prompt=opens,
+            continue_final_message=continues,
+            **{**self._defaults, **context.variables},
+        )
+        return str(rendered)
+
+    def _content(self, texts: list[str]) -> object:
+        return [{"type": "text", "text": text} for text in texts] if self._takes_parts else "\n".join(texts)
+
+    def _shows(self, *roles: str) -> bool:
+        """Whether the last message of such a conversation appears in the prompt."""
+        from jinja2 import TemplateSyntaxError
+
+        messages = [{"role": role, "content": ["a"]} for role in roles[:-1]]
+        try:
+            return _PROBE in self._render(
+                [*messages, {"role": roles[-1], "content": [_PROBE]}], Context(), True, False
+            )
+        except TemplateSyntaxError as error:
+            raise StartupError(
+                f"The chat template has an error in line {error.lineno}: {error.message}"
+            ) from None
+        except Exception:
+            return False

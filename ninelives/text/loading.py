@@ -3,24 +3,43 @@
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from ninelives.config import files
 from ninelives.config.resolve import Deployment
+from ninelives.errors import StartupError
+from ninelives.text.grammars.recipe import Vocabulary
+from ninelives.text.thinking import CLOSER, OPENER
 from ninelives.text.tokenizer import Tokenizer, byte_tokenizer, has_tokenizer, load_tokenizer
 
 
 class Text(NamedTuple):
     tokenizer: Tokenizer
     end_of_text: int | None
-    vocabulary: bytes = b""  # for `WorkerSpec`
+    vocabulary: bytes  # for `WorkerSpec`
 
 
 def load_text(folder: Path, deployment: Deployment) -> Text:
-    settings = deployment.settings
+    settings, size = deployment.settings, deployment.worker.model.vocab_size
+    if settings.enable_auto_tool_choice and not settings.tool_call_parser:
+        raise StartupError("--enable-auto-tool-choice needs --tool-call-parser.")
     if settings.tokenizer:
         folder = files.fetch(settings.tokenizer, replace(settings, revision=None), files.SMALL_FILES)
-    elif settings.load_format == "dummy" and not has_tokenizer(folder):
+    if settings.load_format == "dummy" and not settings.tokenizer and not has_tokenizer(folder):
         deployment.notices.append("The model has no tokenizer, so each byte of a text is one token.")
-        return Text(byte_tokenizer(), None)
-    return Text(*load_tokenizer(folder))
+        tokenizer, end_of_text = byte_tokenizer(), None
+    else:
+        tokenizer, end_of_text = load_tokenizer(folder, settings)
+        if settings.reasoning_parser and not tokenizer.marks(size, OPENER, CLOSER):
+            raise StartupError(
+                f"--reasoning-parser {settings.reasoning_parser} needs the tokens {OPENER} and {CLOSER}, "
+                "which this model lacks."
+            )
+    return Text(tokenizer, end_of_text, pack_vocabulary(tokenizer, size))
+
+
+def pack_vocabulary(tokenizer: Tokenizer, size: int) -> bytes:
+    """Grammars see each token as the bytes that the detokenizer gives it, whatever kind the tokenizer is."""
+    specials = sorted(token for token in tokenizer.special_ids if token < size)
+    return msgspec.msgpack.encode(Vocabulary(tokenizer.pieces(size), specials))

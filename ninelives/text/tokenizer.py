@@ -2,16 +2,16 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import tokenizers
 
 from ninelives.config.files import first_line, read_json
+from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
-
-Template = Callable[..., object]
-"""transformers' `apply_chat_template`, which renders in a sandbox."""
+from ninelives.text.chat import ChatTemplate
+from ninelives.text.tools import CALL_CLOSER, CALL_OPENER
 
 SLICE_CHARS = 1 << 15
 
@@ -29,14 +29,16 @@ _BYTE_OF = _byte_alphabet()
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, template: Template | None = None) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
         backend.no_truncation()
         backend.no_padding()
-        self.template = template
+        self.template: ChatTemplate | None = None
         self._backend = backend
         self._added = {index: token.content for index, token in backend.get_added_tokens_decoder().items()}
         self.special_ids = frozenset(
-            index for index, token in backend.get_added_tokens_decoder().items() if token.special
+            index
+            for index, token in backend.get_added_tokens_decoder().items()
+            if token.special and token.content not in (CALL_OPENER, CALL_CLOSER)  # parsers read those as text
         )
         self._is_byte_level = backend.decoder is not None and "ByteLevel" in json.dumps(
             json.loads(backend.decoder.__getstate__())
@@ -66,6 +68,19 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=False))
+
+    def marks(self, vocab_size: int, *names: str) -> list[int]:
+        """The ids of these tokens, or none unless the model has them all."""
+        found = map(self._backend.token_to_id, names)
+        ids = [index for index in found if index is not None and index < vocab_size]
+        return ids if len(ids) == len(names) else []
+
+    def name_of(self, token_id: int) -> str:
+        """As the vocabulary spells it."""
+        return self._backend.id_to_token(token_id) or ""
+
+    def pieces(self, count: int) -> list[bytes]:
+        return [self._spell(token_id) for token_id in range(count)]
 
     def piece(self, token_id: int) -> bytes:
         """The bytes that a token adds in the middle of a text. A padding row of the embedding adds none."""
@@ -105,8 +120,9 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
 
 
-def load_tokenizer(folder: Path) -> tuple[Tokenizer, int | None]:
-    """Return the folder's tokenizer and its end-of-text id."""
+def load_tokenizer(folder: Path, settings: EngineSettings | None = None) -> tuple[Tokenizer, int | None]:
+    """Return the folder's tokenizer and its end-of-text id. No code from the folder is run."""
+    settings = settings or EngineSettings()
     if not has_tokenizer(folder):
         raise StartupError(f"{folder / 'tokenizer.json'} is missing.")
 
@@ -114,9 +130,22 @@ def load_tokenizer(folder: Path) -> tuple[Tokenizer, int | None]:
 
     try:
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-        template = loaded.apply_chat_template if loaded.chat_template else None
-        return Tokenizer(loaded.backend_tokenizer, template), loaded.eos_token_id
+        tokenizer = Tokenizer(loaded.backend_tokenizer)
     except Exception as error:
         for path in sorted(folder.glob("*.json")):
             read_json(path)  # names the file, if one is damaged
         raise StartupError(f"The tokenizer in {folder} cannot be loaded: {first_line(error)}") from None
+    if settings.chat_template:
+        loaded.chat_template = _read_template(settings.chat_template)
+    if loaded.chat_template:
+        tokenizer.template = ChatTemplate(loaded.apply_chat_template, settings)
+    return tokenizer, loaded.eos_token_id
+
+
+def _read_template(given: str) -> str:
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        return Path(given).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"--chat-template is neither a template nor a readable file: {error}") from None

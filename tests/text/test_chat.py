@@ -1,22 +1,29 @@
-from functools import partial
+import json
+import shutil
 
 import pytest
 
-from ninelives import InvalidRequest
-from ninelives.text.chat import MAX_MESSAGES, render_chat
+from ninelives import InvalidRequest, StartupError
+from ninelives.config.settings import EngineSettings
+from ninelives.text.chat import Context
+from ninelives.text.history import MAX_MESSAGES, read_messages
 from ninelives.text.tokenizer import load_tokenizer
+from tests.text.support import Host
 
 HELLO = {"role": "user", "content": "Hello"}
 
 
+def load(folder, **flags):
+    return load_tokenizer(folder, EngineSettings(**flags))[0].template
+
+
 @pytest.fixture(scope="module")
 def template(tiny):
-    return load_tokenizer(tiny)[0].template
+    return load(tiny)
 
 
-def render(template, messages, **changes):
-    options = {"add_generation_prompt": True, "continue_final_message": False, "variables": {}}
-    return render_chat(template, messages, **options | changes)
+def render(template, messages, variables=(), **changes):
+    return template.render(read_messages(messages), Context(dict(variables)), **changes)
 
 
 def test_text_parts_are_joined_and_missing_content_is_empty(template):
@@ -32,11 +39,31 @@ def test_a_final_message_can_be_left_open(template):
     assert text == "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\nOnce"
 
 
-def test_variables_reach_the_template(template):
-    def greeting(conversation, **options):
-        return template(conversation, chat_template="{{ mood }} {{ messages[0].content }}", **options)
+def test_the_variables_of_a_request_beat_the_defaults(tiny):
+    template = load(tiny, chat_template="{{ a }} {{ b }}", default_chat_template_kwargs={"a": 1, "b": 2})
+    assert render(template, [HELLO], variables={"b": 3}) == "1 3"
 
-    assert render(greeting, [HELLO], variables={"mood": "Glad"}) == "Glad Hello"
+
+def test_a_template_comes_from_a_file_or_is_refused_at_the_start(tiny, tmp_path):
+    (tmp_path / "own.jinja").write_text("\ufeff{{ messages[0].content }}!")
+    assert render(load(tiny, chat_template=str(tmp_path / "own.jinja")), [HELLO]) == "Hello!"
+    for flags, words in (
+        ({"chat_template": str(tmp_path / "missing.jinja")}, "missing.jinja"),
+        ({"chat_template": "a\n{% if %}"}, "line 2"),
+        ({"default_chat_template_kwargs": {"chat_template": "x"}}, "cannot set chat_template"),
+    ):
+        with pytest.raises(StartupError, match=words):
+            load(tiny, **flags)
+
+
+def test_content_is_given_as_the_template_needs_it(tiny):
+    messages = [{"role": "user", "content": ["a", "b"]}]
+    looping = "{% for part in messages[-1].content %}[{{ part.text }}]{% endfor %}"
+    assert render(load(tiny, chat_template=looping), messages) == "[a][b]"
+    for content_format, text in (("auto", "True"), ("string", "True"), ("openai", "False")):
+        source = "{{ messages[0].content is string }} {{ messages[0].content }}"
+        template = load(tiny, chat_template=source, chat_template_content_format=content_format)
+        assert render(template, messages).startswith(text)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +76,7 @@ def test_variables_reach_the_template(template):
         ([{"role": "user", "content": 5}], {}, "messages", "messages[0].content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "messages", "image_url"),
         ([{"role": "user", "content": [{"type": "text"}]}], {}, "messages", "content[0]"),
+        ([{"role": "assistant", "tool_calls": [{"id": "a"}]}], {}, "messages", "tool_calls[0]"),
         ([HELLO], {"continue_final_message": True}, "continue_final_message", "add_generation_prompt"),
         ([HELLO], {"variables": {"chat_template": "x"}}, "chat_template_kwargs", "chat_template"),
         ([HELLO], {"variables": {"tokenize": True}}, "chat_template_kwargs", "tokenize"),
@@ -62,8 +90,34 @@ def test_a_bad_conversation_is_refused_by_name(template, messages, changes, para
     assert words in str(refusal.value)
 
 
-def test_a_missing_or_objecting_template_is_a_bad_request(template):
+def test_a_missing_or_objecting_template_is_a_bad_request(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     with pytest.raises(InvalidRequest, match="no chat template"):
-        render(None, [HELLO])
+        Host(folder).valid()
     with pytest.raises(InvalidRequest, match="roles must alternate"):
-        render(partial(template, chat_template="{{ raise_exception('roles must alternate') }}"), [HELLO])
+        render(load(tiny, chat_template="{{ raise_exception('roles must alternate') }}"), [HELLO])
+
+
+def test_a_template_is_sandboxed_and_text_is_never_a_template(tiny, template, tmp_path):
+    escape = f"{{{{ cycler.__init__.__globals__.os.mkdir('{tmp_path / 'escaped'}') }}}}"
+    with pytest.raises(InvalidRequest, match="unsafe"):
+        render(load(tiny, chat_template=escape), [HELLO])
+    assert escape in render(template, [{"role": "user", "content": escape}])
+    with pytest.raises(InvalidRequest, match="no option chat_template"):
+        Host(tiny).valid(chat_template=escape)
+    assert not (tmp_path / "escaped").exists()
+
+
+def test_the_code_in_a_models_folder_is_never_run(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "own.py").write_text(f"import os\nos.mkdir({str(tmp_path / 'ran')!r})")
+    for name, classes in (
+        ("config.json", {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}),
+        ("tokenizer_config.json", {"AutoTokenizer": ["own.Slow", "own.Fast"]}),
+    ):
+        (folder / name).write_text(
+            json.dumps(json.loads((folder / name).read_text()) | {"auto_map": classes})
+        )
+    assert "Hello" in Host(folder).prompt([HELLO])
+    assert not (tmp_path / "ran").exists()

@@ -1,27 +1,177 @@
-"""Follows a lease's output through its grammar, beside the sampler."""
+"""Follows a lease's output through its grammar, thinking budget and bad words, beside the sampler.
 
-from collections.abc import Sequence
-from typing import Protocol
+A matcher's fuel depends on what it has computed before. So the lease's own matcher computes one mask for each
+token of the output and nothing else, and drafts are tried on a copy: they cannot change where it fails.
+"""
 
-from ninelives.errors import InvariantError
+import copy
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache, partial
+from typing import Self
+
+import numpy as np
+from llguidance import LLMatcher
+
 from ninelives.gpu.kernels.draw import Mask
 from ninelives.messages.grammar import Grammar
 from ninelives.specs.worker import WorkerSpec
+from ninelives.text.grammars.matcher import Matchers
+from ninelives.text.thinking import Thought
+
+MAX_COMPILED = 32
+
+Fresh = Callable[[], LLMatcher | None]
+"""Gives a matcher at the start of its grammar, or None if that does not compile."""
 
 
-class Constraint(Protocol):
+class Grammars:
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._vocabulary = spec.vocabulary
+        self._vocab_size = spec.model.vocab_size
+        self._compiled = lru_cache(MAX_COMPILED)(self._compile)
+
+    def open(self, grammar: Grammar, output: Sequence[int]) -> "Constraint":
+        return Constraint(grammar, self._vocab_size, partial(self._fresh, grammar.recipe), output)
+
+    @cached_property
+    def _matchers(self) -> Matchers:
+        """Built by the first request that needs it, so that starts and restarts do not wait for it."""
+        return Matchers(self._vocabulary)
+
+    def _compile(self, recipe: str) -> LLMatcher | None:
+        try:
+            return self._matchers.compile(recipe)
+        except Exception:
+            return None
+
+    def _fresh(self, recipe: str) -> LLMatcher | None:
+        compiled = self._compiled(recipe)
+        return compiled and compiled.deep_copy()
+
+
+class Constraint:
+    def __init__(self, grammar: Grammar, vocab_size: int, fresh: Fresh, output: Sequence[int]) -> None:
+        self._grammar = grammar
+        self._fresh = fresh
+        self._vocab_size = vocab_size
+        self._everything = _mask_of(np.arange(vocab_size), vocab_size)
+        self._stops = _mask_of(grammar.stops, vocab_size)
+        self._bad_ends: dict[tuple[int, ...], list[int]] = {}  # by the tokens before them
+        for word in grammar.bad_words:
+            self._bad_ends.setdefault(word[:-1], []).append(word[-1])
+        self._bad_lengths = {len(start) for start in self._bad_ends}
+        self._output = list(output)
+        self._scout: tuple[list[int], _Place] | None = None  # the drafts that a copy has followed
+        self._is_resumed = bool(output)
+        self._place = self._replay(with_masks=False)
+
     def masks(self, drafts: Sequence[int]) -> Sequence[Mask | None]:
         """Say what may follow the output, and then each draft for as long as the grammar allows them.
 
         None allows everything. No masks at all mean that the grammar has failed. Nothing is consumed.
         """
+        if self._place.has_failed() and self._is_resumed:
+            # Resuming skips the masks of old tokens, whose work may be what this one had relied on.
+            self._is_resumed, self._place = False, self._replay(with_masks=True)
+        place, masks = self._place, list[Mask | None]()
+        for ahead in range(len(drafts) + 1):
+            if place.has_failed():
+                break
+            masks.append(mask := self._mask(place, drafts[:ahead]))
+            if ahead == len(drafts) or not self._may_follow(mask, drafts[ahead]):
+                break
+            place = place if ahead else place.copy()
+            place.take(drafts[ahead])
+            self._scout = list(drafts[: ahead + 1]), place
+        return masks
 
-    def advance(self, tokens: Sequence[int]) -> None: ...
+    def advance(self, tokens: Sequence[int]) -> None:
+        self._output += tokens
+        scout, self._scout = self._scout, None
+        if scout and scout[0] == list(tokens[: len(scout[0])]):
+            self._place, tokens = scout[1], tokens[len(scout[0]) :]
+        for token in tokens:
+            self._place.take(token)
+
+    def _replay(self, *, with_masks: bool) -> "_Place":
+        place = _Place(self._grammar, self._fresh() if self._grammar.recipe else None)
+        for token in self._output:
+            place.take(token, with_mask=with_masks)
+        return place
+
+    def _may_follow(self, mask: Mask | None, token: int) -> bool:
+        return not _has(self._stops, token) and (mask is None or _has(mask, token))
+
+    def _mask(self, place: "_Place", drafts: Sequence[int]) -> Mask | None:
+        grammar, thought = self._grammar, place.thought
+        if thought and thought.forced is not None:
+            return _mask_of([thought.forced], self._vocab_size)
+        is_early = len(self._output) + len(drafts) < grammar.min_tokens
+        banned = self._bad_tokens(drafts)
+        if not (grammar.recipe or is_early or banned):
+            return None
+        if (parsed := place.parsed()) is None:
+            others, may_stop = self._everything & ~self._stops, not grammar.recipe
+        else:
+            others = parsed[: len(self._stops)] & self._everything & ~self._stops
+            may_stop = _has(parsed, self._vocab_size)
+        if grammar.recipe and grammar.thinking and thought and thought.phase != "over":
+            mark = grammar.thinking.closer if thought.phase == "thinking" else grammar.thinking.opener
+            others |= _mask_of([mark], self._vocab_size)
+        # The recipe outranks what would leave no token to pick.
+        if may_stop and not ((is_early or grammar.ignore_eos) and others.any()):
+            others |= self._stops
+        if banned and (kept := others & ~_mask_of(banned, self._vocab_size)).any():
+            return kept
+        return others
+
+    def _bad_tokens(self, drafts: Sequence[int]) -> list[int]:
+        if not self._bad_ends:
+            return []
+        tail = (*self._output[-1 - max(self._bad_lengths) :], *drafts)
+        starts = (tail[len(tail) - length :] for length in self._bad_lengths if length <= len(tail))
+        return [token for start in starts for token in self._bad_ends.get(start, ())]
 
 
-class Grammars:
-    def __init__(self, spec: WorkerSpec) -> None:
-        self._spec = spec
+class _Place:
+    """A position in the thinking, and then in the grammar."""
 
-    def open(self, grammar: Grammar, output: Sequence[int]) -> Constraint:
-        raise InvariantError("no request can have a grammar")
+    def __init__(self, grammar: Grammar, matcher: LLMatcher | None) -> None:
+        self.thought = Thought(grammar.thinking) if grammar.thinking else None
+        self._is_missing = bool(grammar.recipe) and matcher is None
+        self._matcher = matcher
+        self._parsed: Mask | None = None
+
+    def copy(self) -> Self:
+        other = copy.copy(self)
+        other.thought, other._matcher = copy.copy(self.thought), self._matcher and self._matcher.deep_copy()
+        return other
+
+    def has_failed(self) -> bool:
+        self.parsed()
+        return self._is_missing or (self._matcher is not None and self._matcher.is_error())
+
+    def parsed(self) -> Mask | None:
+        """The matcher's mask, unless the output is free here."""
+        if self._matcher is None or (self.thought and self.thought.phase == "thinking"):
+            return None
+        if self._parsed is None:
+            self._parsed = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+        return self._parsed
+
+    def take(self, token: int, *, with_mask: bool = True) -> None:
+        if (self.thought is None or self.thought.take(token) == "answer") and self._matcher:
+            if with_mask:
+                self.parsed()
+            self._matcher.consume_token(token)
+            self._parsed = None
+
+
+def _mask_of(tokens: Sequence[int] | np.ndarray, vocab_size: int) -> Mask:
+    bits = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
+    bits[np.asarray(tokens, np.int64)] = True
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+def _has(mask: Mask, token: int) -> bool:
+    return bool(mask[token >> 5] >> (token & 31) & 1)

@@ -1,0 +1,146 @@
+"""From a call's prompt or messages to token ids."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from ninelives.config.resolve import Deployment
+from ninelives.errors import InvalidRequest
+from ninelives.lifecycle.options import MAX_BATCH_SIZE, MAX_CHOICES, MAX_TOKENIZED, Options
+from ninelives.messages.requests import Hints
+from ninelives.text.anchor import kept_by_later_prompts, shared_length
+from ninelives.text.chat import ChatTemplate, Context
+from ninelives.text.history import Message, read_messages
+from ninelives.text.tokenizer import Tokenizer
+
+Tokens = tuple[int, ...]
+
+
+class Prompts:
+    def __init__(self, deployment: Deployment, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._max_length = deployment.worker.max_length
+        self._vocab_size = deployment.worker.model.vocab_size
+        self._needs_hints = deployment.capacity.num_slots > 0 and deployment.settings.enable_prefix_caching
+
+    def batch(self, prompt: object, options: Options) -> list[Tokens]:
+        """`prompt` is a text, a list of token ids, or a list of either."""
+        is_batch = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple)
+        prompts = prompt if is_batch and isinstance(prompt, list | tuple) else [prompt]
+        if len(prompts) * options.n > MAX_CHOICES:
+            raise InvalidRequest(
+                f"prompt and n make {len(prompts) * options.n} choices; the limit is {MAX_CHOICES}.", "prompt"
+            )
+        sizes = [len(one) if isinstance(one, str | list | tuple) else 0 for one in prompts]
+        if len(prompts) > 1 and sum(sizes) > MAX_BATCH_SIZE:
+            raise InvalidRequest(
+                f"prompt lists {sum(sizes)} characters and token ids; the limit is {MAX_BATCH_SIZE}.",
+                "prompt",
+            )
+        # A refusal need not wait for tokenizing: first what is cheap to check, then the longest texts.
+        order = sorted(
+            range(len(prompts)), key=lambda i: (sizes[i] > 0 and isinstance(prompts[i], str), -sizes[i])
+        )
+        special = options.add_special_tokens is not False
+        tokens = {i: self._fitted(prompts[i], "prompt", special, options) for i in order}
+        return [tokens[i] for i in range(len(prompts))]
+
+    def chat(self, messages: object, options: Options) -> tuple[Tokens, Hints]:
+        conversation, special = read_messages(messages), bool(options.add_special_tokens)
+        text = self._render(conversation, options)
+        prompt = self._fitted(text, "messages", special, options)
+        if not self._needs_hints:
+            return prompt, Hints()
+        starts = kept_by_later_prompts(self._template(), conversation, text, _context(options))
+        encoded = (tuple(self._tokenizer.encode(start, add_special_tokens=special)) for start in starts)
+        return prompt, Hints(*(shared_length(prompt, start) for start in encoded))
+
+    def tokenize_chat(self, messages: object, options: Options) -> list[int]:
+        text = self._render(read_messages(messages), options)
+        return self.tokenize(text, "messages", bool(options.add_special_tokens))
+
+    def tokenize(self, text: object, field: str, add_special_tokens: bool) -> list[int]:
+        """Whether or not it fits the context."""
+        if not isinstance(text, str):
+            raise InvalidRequest(f"{field} must be a text.", field)
+        check_text([text], field)
+        if self._tokenizer.surely_exceeds(text, limit := max(MAX_TOKENIZED, self._max_length)):
+            raise InvalidRequest(f"{field} has more than {limit} tokens, which is the limit.", field)
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def too_long(self, length: int, remark: str = "", *, maximum: int | None = None) -> InvalidRequest:
+        # LiteLLM, langchain and Claude Code each recognise one part of this wording.
+        return InvalidRequest(
+            f"This model's maximum context length is {self._max_length} tokens. "
+            f"The prompt is too long: {length} tokens > {maximum or self._max_length} maximum.{remark}",
+            "input_tokens",
+        )
+
+    def _template(self) -> ChatTemplate:
+        if self._tokenizer.template is None:
+            raise InvalidRequest(
+                "This model has no chat template; send a prompt instead of messages, or set --chat-template.",
+                "messages",
+            )
+        return self._tokenizer.template
+
+    def _render(self, conversation: list[Message], options: Options) -> str:
+        return self._template().render(
+            conversation,
+            _context(options),
+            add_generation_prompt=options.add_generation_prompt,
+            continue_final_message=options.continue_final_message,
+        )
+
+    def _fitted(self, prompt: object, field: str, add_special_tokens: bool, options: Options) -> Tokens:
+        kept = self._kept(options)
+        if isinstance(prompt, str) and kept:
+            prompt = self.tokenize(prompt, field, add_special_tokens)
+        elif isinstance(prompt, str):
+            check_text([prompt], field)
+            if self._tokenizer.surely_exceeds(prompt, self._max_length):
+                raise self.too_long(self._max_length + 1, " That count is a lower bound.")
+            prompt = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        if not isinstance(prompt, list | tuple):
+            raise InvalidRequest(f"{field} must be a text, a list of token ids, or a list of either.", field)
+        if not prompt:
+            raise InvalidRequest(f"{field} is empty.", field)
+        tokens: Sequence[Any] = prompt
+        if kept:
+            tokens = tokens[-kept:] if options.truncation_side == "left" else tokens[:kept]
+        if len(tokens) > self._max_length:
+            raise self.too_long(len(tokens))
+        check_token_ids(tokens, self._vocab_size, field)
+        return tuple(tokens)
+
+    def _kept(self, options: Options) -> int | None:
+        """-1 keeps as much as leaves room for `max_tokens`, or else for one token."""
+        count, reply = options.truncate_prompt_tokens, options.max_tokens
+        if count == 0:
+            raise InvalidRequest(
+                "truncate_prompt_tokens must be -1, or at least 1.", "truncate_prompt_tokens"
+            )
+        if count == -1:
+            return self._max_length - (1 if reply is None or reply >= self._max_length else reply)
+        return count
+
+
+def _context(options: Options) -> Context:
+    effort = options.reasoning_effort
+    implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    return Context(implied | options.chat_template_kwargs, options.tools, options.documents)
+
+
+def check_token_ids(token_ids: Collection[Any], vocab_size: int, field: str) -> None:
+    if token_ids and (
+        set(map(type, token_ids)) != {int} or min(token_ids) < 0 or max(token_ids) >= vocab_size
+    ):
+        raise InvalidRequest(f"{field} must hold token ids from 0 to {vocab_size - 1}.", field)
+
+
+def check_text(texts: Iterable[str], field: str) -> None:
+    try:
+        for text in texts:
+            if not text.isascii():
+                text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{field} holds a lone surrogate, which is not text.", field) from None

@@ -1,0 +1,206 @@
+"""Parses the tool calls out of an answer, as it streams.
+
+    json  <tool_call>\\n{"name": "f", "arguments": {"a": 1}}\\n</tool_call>
+    xml   <tool_call>\\n<function=f>\\n<parameter=a>\\n1\\n</parameter>\\n</function>\\n</tool_call>
+    bare  {"name": "f", "arguments": {"a": 1}}
+
+A call exists from the moment that its name is known. Markup that never gets so far is text after all.
+"""
+
+import json
+from collections.abc import Iterable
+from itertools import groupby
+
+from ninelives.text.reader import Reader, Reading, Sink, discard
+from ninelives.text.tools import CALL_CLOSER, CALL_OPENER, NAME, Calling, ToolCall
+from ninelives.text.values import ValueWriter, parameter_types, quoted
+
+FUNCTION, FUNCTION_END = "<function=", "</function>"
+PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
+
+_EXACT_ENDS = (f"\n{PARAMETER_END}",)
+_LOOSE_ENDS = (*_EXACT_ENDS, PARAMETER_END, f"\n{PARAMETER}", f"\n{FUNCTION_END}")  # models forget the tag
+
+
+class CallParser:
+    """Text that follows a call is dropped, and so is the whitespace before one."""
+
+    def __init__(self, calling: Calling) -> None:
+        self.count = 0  # of calls begun
+        self.is_done = False  # the one call that was allowed is over
+        self._calling = calling
+        self._reader = Reader()
+        self._is_whole = False
+        self._texts: list[str] = []
+        self._spaces: list[str] = []
+        self._pieces: list[ToolCall] = []
+        self._parse = self._answer()
+
+    def push(self, text: str) -> tuple[str, list[ToolCall]]:
+        self._reader.unread += text
+        next(self._parse, None)
+        texts, pieces, self._texts, self._pieces = self._texts, self._pieces, [], []
+        return "".join(texts), fold_calls(pieces)
+
+    def finish(self, text: str, *, is_whole: bool) -> tuple[str, list[ToolCall]]:
+        """Arguments that were cut short stay unclosed, so that nobody takes them for the model's intent."""
+        self._reader.has_ended, self._is_whole = True, is_whole
+        return self.push(text)
+
+    def _answer(self) -> Reading[None]:
+        calling, reader = self._calling, self._reader
+        is_loose = calling.form == "xml" and not calling.is_enforced
+        openers = (CALL_OPENER, FUNCTION) if is_loose else (CALL_OPENER,)
+        if calling.form == "bare":
+            while not self.is_done and (yield from reader.skip_space()):
+                yield from self._call(reader.take(1))
+        elif calling.rest != "format" or (yield from self._begins_with_a_call()):
+            while not self.is_done and (opener := (yield from reader.until(openers, self._say))):
+                yield from self._call(opener)
+            self._texts += () if self.count else self._spaces
+
+    def _begins_with_a_call(self) -> Reading[bool]:
+        """Otherwise the answer is in the request's format, where a tag is only text."""
+        reader = self._reader
+        if (yield from reader.accept(CALL_OPENER)):
+            reader.put_back(CALL_OPENER)
+            return True
+        while (yield from reader.peek()):
+            self._texts.append(reader.take(len(reader.unread)))
+        return False
+
+    def _say(self, text: str) -> None:
+        if self.count or self._calling.rest != "text":
+            return
+        if words := text.rstrip():
+            self._texts += (*self._spaces, words)
+            self._spaces.clear()
+        self._spaces.append(text[len(words) :])
+
+    def _call(self, opener: str) -> Reading[None]:
+        reader, count = self._reader, self.count
+        reader.record = markup = [opener]
+        if opener == CALL_OPENER:
+            yield from reader.skip_space()
+        if opener == FUNCTION:
+            yield from self._function(must_be_known=True)
+        elif opener == "{" or (yield from reader.accept("{")):
+            yield from self._object()
+        elif self._calling.form == "xml" and (yield from reader.accept(FUNCTION)):
+            yield from self._function(must_be_known=False)
+        reader.record = None
+        if self.count == count:
+            self._say("".join(markup))
+        else:
+            self.is_done = self._calling.is_single and not reader.is_spent
+
+    def _begin(self, name: str) -> None:
+        self._reader.record = None
+        self._pieces.append(ToolCall(self.count, name))
+        self.count += 1
+
+    def _write(self, text: str) -> None:
+        if text:
+            self._pieces.append(ToolCall(self.count - 1, "", text))
+
+    def _function(self, *, must_be_known: bool) -> Reading[None]:
+        reader, name = self._reader, (yield from self._label())
+        tool = self._calling.tools.get(name)
+        if not NAME.fullmatch(name) or (must_be_known and tool is None):
+            return
+        self._begin(name)
+        self._write("{")
+        separator, mark = "", ""
+        while True:
+            if mark not in (PARAMETER, FUNCTION_END):
+                mark = yield from reader.until((PARAMETER, FUNCTION_END, CALL_CLOSER))
+            if mark != PARAMETER:
+                break
+            key, mark = (yield from self._label()), ""
+            if key:
+                self._write(f"{separator}{quoted(key)}: ")
+                types = parameter_types((tool and tool.parameters) or {}, key)
+                separator, mark = ", ", (yield from self._value(ValueWriter(types, self._write)))
+        if mark or self._is_whole:
+            self._write("}")
+
+    def _label(self) -> Reading[str]:
+        parts: list[str] = []
+        mark = yield from self._reader.until((">", "\n"), parts.append)
+        return "".join(parts) if mark == ">" else ""
+
+    def _value(self, writer: ValueWriter) -> Reading[str]:
+        yield from self._reader.accept("\n")
+        ends = _EXACT_ENDS if self._calling.is_enforced else _LOOSE_ENDS
+        mark = yield from self._reader.until(ends, writer.push)
+        if mark or self._is_whole:
+            writer.close()
+        return mark.lstrip()
+
+    def _object(self) -> Reading[None]:
+        """The name nearly always comes first. Arguments that come before it must wait for it."""
+        reader, count = self._reader, self.count
+        early: list[str] = []
+        has_arguments = False
+        while (yield from reader.skip_space()) == '"':
+            key = yield from self._string()
+            yield from reader.skip_space()
+            if not (yield from reader.accept(":")):
+                break
+            first = yield from reader.skip_space()
+            if key == "name" and first == '"' and self.count == count:
+                if not NAME.fullmatch(name := (yield from self._string())):
+                    return
+                self._begin(name)
+                self._write("".join(early))
+            elif key in ("arguments", "parameters") and first in ("{", '"') and not has_arguments:
+                has_arguments = True
+                yield from self._arguments(first, self._write if self.count > count else early.append)
+            else:
+                yield from self._json(discard)
+            yield from reader.skip_space()
+            yield from reader.accept(",")
+        yield from reader.accept("}")
+        if self.count > count and not has_arguments and (self._is_whole or not reader.is_spent):
+            self._write("{}")
+
+    def _arguments(self, first: str, sink: Sink) -> Reading[None]:
+        if first == "{":
+            yield from self._json(sink)
+        else:  # JSON within a string, as a history may have shown it
+            sink((yield from self._string()) or "{}")
+
+    def _string(self) -> Reading[str]:
+        parts: list[str] = []
+        yield from self._json(parts.append)
+        try:
+            return str(json.loads("".join(parts), strict=False)).encode(errors="replace").decode()
+        except ValueError:
+            return ""
+
+    def _json(self, sink: Sink) -> Reading[None]:
+        """Pass one value on. One whose brackets do not balance ends at the call's closing tag."""
+        reader, depth = self._reader, 0
+        while mark := (yield from reader.until(('"', "{", "[", "}", "]", ",", CALL_CLOSER), sink)):
+            if mark == CALL_CLOSER or (not depth and mark in "}],"):
+                reader.put_back(mark)
+                return
+            sink(mark)
+            depth += (mark in "{[") - (mark in "}]")
+            while mark == '"' and (inner := (yield from reader.until(('"', "\\"), sink))):
+                sink(inner)
+                if inner == '"':
+                    break
+                yield from reader.peek()
+                sink(reader.take(1))
+            if not depth:
+                return
+
+
+def fold_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
+    """Join the pieces of each call."""
+    calls = []
+    for index, group in groupby(pieces, lambda piece: piece.index):
+        own = list(group)
+        calls.append(ToolCall(index, own[0].name, "".join(piece.arguments for piece in own)))
+    return calls

@@ -1,0 +1,116 @@
+"""`python -m ninelives.text.grammars.helper`: tries each grammar in a fork, where it can hurt nobody.
+
+Its input is the vocabulary and then one `Trial` after another, each behind its length. It answers each with a
+line of JSON, and ends when its input does.
+"""
+
+import os
+import random
+import resource
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
+import psutil
+from llguidance import LLMatcher
+
+from ninelives.text.grammars.matcher import Matchers
+from ninelives.text.grammars.trial import HEADER, MAX_COMPILE_S, MAX_MEMORY_BYTES, Trial, Verdict
+
+STACK_BYTES = 2 << 20  # these two are far below a worker's, so what passes here cannot overflow there
+RECURSION_LIMIT = 500
+WALK_TOKENS = 32
+
+
+def main() -> None:
+    frames = _frames()
+    if (vocabulary := next(frames, None)) is None:
+        return
+    matchers = Matchers(vocabulary)
+    for frame in frames:
+        verdict = _try_in_a_fork(matchers, msgspec.msgpack.decode(frame, type=Trial))
+        with suppress(BrokenPipeError):
+            os.write(sys.stdout.fileno(), msgspec.json.encode(verdict) + b"\n")
+
+
+def _frames() -> Iterator[bytes]:
+    while len(header := sys.stdin.buffer.read(HEADER.size)) == HEADER.size:
+        (size,) = HEADER.unpack(header)
+        if len(frame := sys.stdin.buffer.read(size)) == size:
+            yield frame
+
+
+def _try_in_a_fork(matchers: Matchers, trial: Trial) -> Verdict:
+    ours, theirs = os.pipe()
+    if not (pid := os.fork()):
+        _be_the_fork(matchers, trial, theirs)
+    os.close(theirs)
+    with os.fdopen(ours, "rb") as pipe:
+        reason = pipe.read().decode(errors="replace")
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if code == 0:
+        return Verdict("bad", reason) if reason else Verdict("good")
+    if code in (-signal.SIGPROF, -signal.SIGKILL):
+        return Verdict("slow" if code == -signal.SIGPROF else "disturbed")
+    return Verdict("bad", f"it is nested too deeply, or needs more than {MAX_MEMORY_BYTES >> 20} MiB")
+
+
+def _be_the_fork(matchers: Matchers, trial: Trial, pipe: int) -> NoReturn:
+    try:
+        _confine(trial.cpu_s)
+        try:
+            _try(matchers, trial.recipe)
+        except (RecursionError, MemoryError):
+            os._exit(1)
+        except Exception as error:
+            reason = " ".join(str(error).split()) or type(error).__name__
+            os.write(pipe, reason[:300].encode(errors="replace"))
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def _confine(cpu_s: float) -> None:
+    """The deadline is in processor time, so that a busy machine does not change the verdict."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    sys.setrecursionlimit(RECURSION_LIMIT)
+    for kind, limit in (
+        (resource.RLIMIT_AS, psutil.Process().memory_info().vms + MAX_MEMORY_BYTES),
+        (resource.RLIMIT_STACK, STACK_BYTES),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        with suppress(ValueError, OSError):  # it is lower already, or the system has no such limit
+            resource.setrlimit(kind, (limit, limit))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_PROF, cpu_s)
+
+
+def _try(matchers: Matchers, recipe: str) -> None:
+    start = time.process_time()
+    matcher = matchers.compile(recipe)
+    if time.process_time() - start > MAX_COMPILE_S:
+        raise ValueError(f"it takes more than {MAX_COMPILE_S} s to compile")
+    _walk(matcher, matchers.end)
+
+
+def _walk(matcher: LLMatcher, end: int) -> None:
+    """Some grammars compile at once, and run out of fuel a few tokens in. A late dead end is let pass."""
+    draw = random.Random(0)
+    for step in range(WALK_TOKENS):
+        mask = int.from_bytes(matcher.compute_bitmask(), "little")
+        if matcher.is_error() and (not step or "NoExtension" not in matcher.get_error()):
+            raise ValueError(matcher.get_error().replace("NoExtensionBias", "no text matches it"))
+        mask &= (1 << end) - 1
+        if matcher.is_error() or not mask:
+            return
+        skipped = draw.randrange(mask.bit_length())
+        mask >>= skipped
+        matcher.consume_token(skipped + (mask & -mask).bit_length() - 1)
+
+
+if __name__ == "__main__":
+    main()

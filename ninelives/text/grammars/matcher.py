@@ -1,0 +1,44 @@
+"""llguidance's matchers, as the helper tries them and the worker runs them."""
+
+from types import SimpleNamespace
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from ninelives.text.grammars.lark import write_grammar
+from ninelives.text.grammars.recipe import Vocabulary, read_recipe
+
+# The fuel of one token's mask, and the memory of one matcher.
+LIMITS = LLParserLimits(
+    step_lexer_fuel=200_000, step_max_items=50_000, max_lexer_states=100_000, verbose_errors=False
+)
+
+
+class Matchers:
+    """Their end-of-text token is `end`, one past the model's last, as each request has its own stops."""
+
+    def __init__(self, packed_vocabulary: bytes) -> None:
+        vocabulary = msgspec.msgpack.decode(packed_vocabulary, type=Vocabulary)
+        self.end = len(vocabulary.pieces)
+        wrapper = TokenizerWrapper(
+            _Spelling(
+                tokens=[*vocabulary.pieces, b"<end of the grammar>"],
+                special_token_ids=[*vocabulary.specials, self.end],
+                eos_token_id=self.end,
+                bos_token_id=None,
+            )
+        )
+        self._tokenizer = LLTokenizer(wrapper)
+
+    def compile(self, recipe: str) -> LLMatcher:
+        """Raises ValueError, or whatever else a bad recipe makes it raise."""
+        matcher = LLMatcher(self._tokenizer, write_grammar(read_recipe(recipe)), log_level=0, limits=LIMITS)
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        return matcher
+
+
+class _Spelling(SimpleNamespace):
+    def __call__(self, text: bytes) -> list[int]:
+        """llguidance tokenizes only to force tokens, which the grammars turn off."""
+        return []

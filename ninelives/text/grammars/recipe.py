@@ -1,0 +1,71 @@
+"""A grammar as a request gives it. The host checks only its shape and size, and never compiles it."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from ninelives.config.fields import read_field
+from ninelives.errors import InvalidRequest
+from ninelives.text.tools import Calling
+
+MAX_RECIPE_CHARS = 1 << 20
+KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+
+
+class Vocabulary(msgspec.Struct, frozen=True, array_like=True):
+    pieces: list[bytes]  # one for each row of the model's head
+    specials: list[int]
+
+
+class Format(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """`structured_outputs`, with exactly one of the kinds."""
+
+    json: dict[str, Any] | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    grammar: str | None = None
+    structural_tag: dict[str, Any] | str | None = None
+    disable_any_whitespace: bool = False
+
+
+class Recipe(msgspec.Struct, frozen=True):
+    format: Format | None
+    calling: Calling | None
+
+
+def read_format(values: Mapping[str, Any]) -> Format | None:
+    """Clients send every field that they know, with null or false for those that they do not use."""
+    given = {name: value for name, value in values.items() if value is not None and value is not False}
+    if not given:
+        return None
+    read: Format = read_field("structured_outputs", given, Format)
+    if len(given.keys() & KINDS) != 1:
+        raise InvalidRequest(
+            f"structured_outputs needs exactly one of {', '.join(KINDS)}.", "structured_outputs"
+        )
+    return read
+
+
+def write_recipe(recipe: Recipe) -> str:
+    field = "structured_outputs" if recipe.format else "tools"
+    try:
+        text = json.dumps(msgspec.to_builtins(recipe), ensure_ascii=False, allow_nan=False)
+        text.encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{field} cannot be written as JSON: {error!s:.200}.", field) from None
+    if len(text) > MAX_RECIPE_CHARS:
+        raise InvalidRequest(f"{field} has {len(text)} characters; the limit is {MAX_RECIPE_CHARS}.", field)
+    return text
+
+
+def read_recipe(text: str) -> Recipe:
+    return msgspec.json.decode(text, type=Recipe)
+
+
+def field_of(text: str) -> str:
+    """The option to blame for a written recipe."""
+    return "tools" if text.startswith('{"format": null') else "structured_outputs"

@@ -1,0 +1,128 @@
+"""Brings the conversations that clients send into the shape that chat templates take.
+
+Appending to a conversation never changes how its answered turns come out, so the prefix cache keeps them.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import groupby, takewhile
+from typing import Any
+
+from ninelives.errors import InvalidRequest
+
+MAX_MESSAGES = 10_000
+MAX_PARSED_CHARS = 1 << 20  # of one tool call's arguments; parsing holds the GIL
+
+Message = dict[str, Any]
+"""Its content is a list of texts."""
+
+_ROLES = {"developer": "system", "function": "tool"}
+_REASONING_NAMES = ("reasoning_content", "reasoning")
+
+
+def read_messages(messages: object) -> list[Message]:
+    if not isinstance(messages, list | tuple) or not 1 <= len(messages) <= MAX_MESSAGES:
+        raise InvalidRequest(f"messages must be a list of 1 to {MAX_MESSAGES} messages.", "messages")
+    read = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    return list(_with_results_in_order(read))
+
+
+def leading_system(messages: list[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message["role"] == "system", messages))
+
+
+def with_one_system(messages: list[Message]) -> list[Message]:
+    """Merge the leading system messages, and fold each later one into the user's or tool's turn beside it.
+
+    Moving it to the front would change the whole prompt. As a user's turn of its own, it would end a tool
+    loop, and the template would drop that loop's reasoning.
+    """
+    leading = leading_system(messages)
+    texts = [text for message in leading for text in message["content"]]
+    folded = [leading[0] | {"content": texts}] if leading else []
+    waiting: list[str] = []
+    for message in messages[len(leading) :]:
+        if message["role"] == "system":
+            (folded[-1]["content"] if folded[-1]["role"] != "assistant" else waiting).extend(
+                message["content"]
+            )
+            continue
+        if waiting and message["role"] == "assistant":
+            folded.append({"role": "user", "content": waiting})
+            waiting = []
+        folded.append(message | {"content": waiting + message["content"]})
+        waiting = []
+    return [*folded, {"role": "user", "content": waiting}] if waiting else folded
+
+
+def with_a_user(messages: list[Message]) -> list[Message]:
+    if any(message["role"] == "user" for message in messages):
+        return messages
+    leading = leading_system(messages)
+    return [*leading, {"role": "user", "content": []}, *messages[len(leading) :]]
+
+
+def _message(message: object, where: str) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
+        raise InvalidRequest(f"{where} must be an object with a role.", "messages")
+    content, calls = message.get("content"), message.get("tool_calls")
+    if not isinstance(content, str | list | None):
+        raise InvalidRequest(f"{where}.content must be text or a list of text parts.", "messages")
+    if not isinstance(calls, list | None):
+        raise InvalidRequest(f"{where}.tool_calls must be a list.", "messages")
+    parts = [content] if isinstance(content, str) else content or []
+    read = {key: value for key, value in message.items() if key not in ("tool_calls", *_REASONING_NAMES)}
+    read["role"] = _ROLES.get(role, role)
+    read["content"] = [_text_of(part, f"{where}.content[{i}]") for i, part in enumerate(parts)]
+    if calls:
+        read["tool_calls"] = [_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
+    for name in _REASONING_NAMES:
+        if isinstance(reasoning := message.get(name), str) and reasoning:
+            return read | dict.fromkeys(_REASONING_NAMES, reasoning)
+    return read
+
+
+def _call(call: object, where: str) -> dict[str, Any]:
+    """Clients send a call's arguments as JSON text, sometimes broken. Qwen3.5's template needs a mapping."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not (
+        isinstance(call, Mapping) and isinstance(function, Mapping) and isinstance(function.get("name"), str)
+    ):
+        raise InvalidRequest(f"{where} must be an object with a function that has a name.", "messages")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str) and len(arguments) <= MAX_PARSED_CHARS:
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments, strict=False)
+    if not isinstance(arguments, Mapping):
+        arguments = {} if arguments is None else {"arguments": arguments}
+    return {**call, "function": {**function, "arguments": arguments}}
+
+
+def _text_of(part: object, where: str) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    if isinstance(part, Mapping) and isinstance(kind, str):
+        if kind not in ("text", "input_text", "output_text", "refusal"):
+            raise InvalidRequest(
+                f"{where} has type {kind!r:.40}, but image, audio, video and file inputs are not supported.",
+                "messages",
+            )
+        if isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
+            return text
+    raise InvalidRequest(f"{where} must be an object with a type and a text.", "messages")
+
+
+def _with_results_in_order(messages: list[Message]) -> Iterator[Message]:
+    """Templates leave out the ids, so only its place ties a result to its call."""
+    places: dict[str, int] = {}
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        ids = [message.get("tool_call_id") for message in run]
+        if not is_result:
+            ids = [call.get("id") for call in run[-1].get("tool_calls", ())]
+            places = {one: place for place, one in enumerate(ids) if isinstance(one, str)}
+        elif all(isinstance(one, str) and one in places for one in ids):
+            run.sort(key=lambda message: places[message["tool_call_id"]])
+        yield from run

@@ -1,0 +1,79 @@
+"""Lets a parser be written as if its whole input were there. A generator yields to wait for more."""
+
+import re
+from collections.abc import Callable, Generator
+from functools import cache
+from typing import TypeVar
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+
+def discard(text: str) -> None:
+    pass
+
+
+class Reader:
+    """No result depends on how the input was split."""
+
+    def __init__(self) -> None:
+        self.unread = ""
+        self.has_ended = False
+        self.is_spent = False  # a read has wanted more than there will ever be
+        self.record: list[str] | None = None  # while it is a list, it gets all that is read
+
+    def take(self, count: int) -> str:
+        text, self.unread = self.unread[:count], self.unread[count:]
+        if self.record is not None:
+            self.record.append(text)
+        return text
+
+    def put_back(self, taken: str) -> None:
+        """Undo the last `take`."""
+        self.unread = taken + self.unread
+        if self.record:
+            self.record.pop()
+
+    def peek(self) -> Reading[str]:
+        """The next character, or nothing at the end."""
+        while not self.unread and not self.has_ended:
+            yield
+        self.is_spent |= not self.unread
+        return self.unread[:1]
+
+    def skip_space(self) -> Reading[str]:
+        """Read whitespace, and peek at what follows."""
+        while (character := (yield from self.peek())).isspace():
+            self.take(len(self.unread) - len(self.unread.lstrip()))
+        return character
+
+    def accept(self, word: str) -> Reading[bool]:
+        """Read this word, if it comes next."""
+        while len(self.unread) < len(word) and word.startswith(self.unread) and not self.has_ended:
+            yield
+        return self.unread.startswith(word) and bool(self.take(len(word)))
+
+    def until(self, marks: tuple[str, ...], sink: Sink = discard) -> Reading[str]:
+        """Hand the text before the first mark to `sink` as it comes. Return the mark, or nothing at the end.
+
+        One mark may lie within another only at its end.
+        """
+        whole, begun, longest = _patterns(marks)
+        while not (match := whole.search(self.unread)):
+            size = len(self.unread)
+            held = None if self.has_ended else begun.search(self.unread, max(0, size - longest))
+            sink(self.take(held.start() if held else size))
+            if self.has_ended:
+                self.is_spent = True
+                return ""
+            yield
+        sink(self.take(match.start()))
+        return self.take(len(match[0]))
+
+
+@cache
+def _patterns(marks: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
+    starts = (mark[:length] for mark in marks for length in range(len(mark)))
+    begun = "|".join(map(re.escape, starts))
+    return re.compile("|".join(map(re.escape, marks))), re.compile(rf"(?:{begun})\Z"), max(map(len, marks))

@@ -1,0 +1,67 @@
+"""Splits an output into reasoning, text and tool calls."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ninelives.messages.grammar import Thinking
+from ninelives.text.calls import CallParser
+from ninelives.text.thinking import Part, Thought
+from ninelives.text.tools import Calling, ToolCall
+
+
+class Layout(NamedTuple):
+    """What an output may hold beside text."""
+
+    thinking: Thinking | None
+    shows_reasoning: bool
+    calling: Calling | None
+
+
+class Parts(NamedTuple):
+    reasoning: str
+    text: str
+    calls: Sequence[ToolCall]
+
+
+class Splitter:
+    """Tokens decide what is thinking. But stop strings hold text back, so a token's text may come later."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.reasoning_tokens = 0  # they are the output's first
+        self._thought = Thought(layout.thinking) if layout.thinking else None
+        self._shows_reasoning = layout.shows_reasoning
+        self._parser = CallParser(layout.calling) if layout.calling else None
+        self._awaited: deque[tuple[Part, int]] = (
+            deque()
+        )  # characters of each part that come before the answer
+
+    @property
+    def is_done(self) -> bool:
+        """The one call that was allowed has been made."""
+        return self._parser is not None and self._parser.is_done
+
+    @property
+    def has_calls(self) -> bool:
+        return self._parser is not None and self._parser.count > 0
+
+    def expect(self, token: int, text: str) -> None:
+        """Note a new token, and the text that it adds."""
+        if self._thought and (part := self._thought.take(token)) != "answer":
+            self.reasoning_tokens += 1
+            self._awaited.append((part, len(text)))
+
+    def split(self, text: str, *, is_last: bool, is_whole: bool) -> Parts:
+        """Take the text that has been released."""
+        reasoning = ""
+        while self._awaited and text:
+            part, length = self._awaited.popleft()
+            if length > len(text):
+                self._awaited.appendleft((part, length - len(text)))
+            if part == "reasoning" and self._shows_reasoning:
+                reasoning += text[:length]
+            text = text[length:]
+        if self._parser is None:
+            return Parts(reasoning, text, ())
+        answer = self._parser.finish(text, is_whole=is_whole) if is_last else self._parser.push(text)
+        return Parts(reasoning, *answer)
