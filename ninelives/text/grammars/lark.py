@@ -51,7 +51,7 @@ def write_grammar(recipe: Recipe) -> str:
 def _format(asked: Format) -> str:
     style = _ONE_LINE if asked.disable_any_whitespace else _SPACED
     if asked.regex is not None:
-        return f"start: /{regex_to_lark(asked.regex)}/" if asked.regex else 'start: ""'
+        return f"start: /{regex_to_lark(asked.regex, 'd')}/" if asked.regex else 'start: ""'
     if asked.choice is not None:
         return f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, asked.choice))}"
     if asked.grammar is not None:
