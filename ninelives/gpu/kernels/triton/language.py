@@ -1,0 +1,46 @@
+"""What the kernels share.
+
+Three rules hold in all of them, and the interpreter would hide a breach of the first two:
+- Threads may hold copies of one value, so a barrier stands between a load and a store to the same place.
+- Products of fp32 say `ieee`, or the chip would round their inputs to tf32.
+- An index becomes 64-bit before it is multiplied by the size of a row, a page, a slot or an expert.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+IS_INTERPRETED: bool = triton.knobs.runtime.interpret
+LEAST_TILE = 16  # of any side of a `tl.dot`
+
+
+def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
+    """Declare a kernel. No value of a `varying` integer makes Triton compile it again."""
+    declare: Callable[[Callable[..., None]], Any] = triton.jit(do_not_specialize=varying)
+    return declare
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """Declare a function that kernels call."""
+    return triton.jit(function)
+
+
+def covering(size: int, least: int = 1) -> int:
+    """Return the smallest power of two that holds `size`, since a tile has no other sides."""
+    return max(1 << (size - 1).bit_length(), least)
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+@inline
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@inline
+def silu(x: tl.tensor) -> tl.tensor:
+    return x / (1 + tl.exp(-x))
