@@ -25,7 +25,7 @@ def write_cells(
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     cell = tl.load(cells + row).to(tl.int64)
-    inside = (columns < WIDTH) & (cell >= 0)
+    inside = columns < tl.where(cell >= 0, WIDTH, 0)
     source = qkv + row * (QUERIES + 2 * WIDTH) + QUERIES + columns
     target = pool + (cell // PAGE * 2 * PAGE + cell % PAGE) * WIDTH + columns
     tl.store(target, tl.load(source, inside), inside)

@@ -54,8 +54,10 @@ class TritonKernels:
     def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Callable[[Tensor], Tensor]:
         return Linear(self._on, weights, biases).gated
 
-    def experts(self, experts: Sequence[Expert | None], per_token: int, renormalise: bool) -> Experts:
-        return Experts(self._on, experts, per_token, renormalise)
+    def experts(
+        self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0
+    ) -> Experts:
+        return Experts(self._on, experts, per_token, renormalise, first)
 
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[Tensor], Tensor]:
         return rowwise.Norm(self._on, weight[None], eps, in_place=False)

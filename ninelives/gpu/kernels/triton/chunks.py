@@ -65,7 +65,7 @@ def solve_chunks(
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """All that needs no state: G, (I + A)⁻¹ β, and the decayed Q Kᵀ. An entry is a first token and a count."""
+    """All that needs no state: G, (I + A)⁻¹ β, and the decayed Q Kᵀ. An entry is a first token, a count."""
     entry, head, lanes = chunks + 2 * tl.program_id(0), tl.program_id(1), tl.arange(0, CHUNK)
     tokens, live = tl.load(entry).to(tl.int64) + lanes, lanes < tl.load(entry + 1)
     i, j, keys = lanes[:, None], lanes[None, :], tl.arange(0, TILE_KEY)[None, :]

@@ -49,14 +49,14 @@ class _Bank:
 
 class Experts:
     def __init__(
-        self, device: Device, experts: Sequence[Expert | None], per_token: int, renormalise: bool
+        self, device: Device, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int
     ) -> None:
         banks: dict[tuple[Format, ...], dict[int, Expert]] = defaultdict(dict)
         for index, expert in enumerate(experts):
-            if expert is not None:
-                banks[tuple(format_of(weight, device) for weight in expert)][index] = expert
+            banks[tuple(format_of(weight, device) for weight in expert)][index] = expert
         self._banks = [_Bank(device, formats, members, len(experts)) for formats, members in banks.items()]
-        self._held = device.constant(np.array([expert is not None for expert in experts], np.int32))
+        self._first = first
+        self._held = len(experts)
         self._device = device
         self._per_token = per_token
         self._renormalise = renormalise
@@ -78,13 +78,13 @@ class Experts:
         is_sorted = rows > _UNSORTED_ROWS
         # Routing is uneven, so a tile holds twice an expert's mean share.
         height = tile_height(self._device, blocks(2 * pairs, count)) if is_sorted else LEAST_TILE
-        tiles = min(pairs, pairs // height + count) if is_sorted else pairs
+        tiles = min(pairs, pairs // height + self._held) if is_sorted else pairs
         schedule = self._device.empty(1 + tiles * (height + 1), dtype=torch.int32)
         choose_experts[rows,](
-            *(logits, self._held, chosen, weights, schedule, count, self._per_token, self._renormalise),
-            *(0 if is_sorted else height, covering(count), covering(self._per_token)),
+            *(logits, chosen, weights, schedule, self._first, self._held, count, self._per_token),
+            *(self._renormalise, 0 if is_sorted else height, covering(count), covering(self._per_token)),
             num_warps=1,
         )
         if is_sorted:
-            schedule_pairs[count,](chosen, schedule, pairs, height, _BLOCK)
+            schedule_pairs[self._held,](chosen, schedule, pairs, height, _BLOCK)
         return Routed(schedule, tiles, height)

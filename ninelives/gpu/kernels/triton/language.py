@@ -4,6 +4,8 @@ Three rules hold in all of them, and the interpreter would hide a breach of the 
 - Threads may hold copies of one value, so a barrier stands between a load and a store to the same place.
 - Products of fp32 say `ieee`, or the chip would round their inputs to tf32.
 - An index becomes 64-bit before it is multiplied by the size of a row, a page, a slot or an expert.
+
+The interpreter cannot combine a scalar condition with a mask, so such a condition moves the mask's bound.
 """
 
 from collections.abc import Callable

@@ -142,7 +142,7 @@ def multiply_tiles(
         entry, is_used = schedule + 1 + tile * (HEIGHT + 1), tile < tl.load(schedule)
         expert = tl.load(entry, is_used, -1)
         matrix = tl.load(places + expert, expert >= 0, -1).to(tl.int64)
-        pairs = tl.load(entry + 1 + lanes, is_used, -1)
+        pairs = tl.load(entry + 1 + lanes, lanes < tl.where(is_used, HEIGHT, 0), -1)
         targets, sources, live = pairs.to(tl.int64), (pairs // fan).to(tl.int64), pairs >= 0
     if matrix >= 0:
         RESULTS: tl.constexpr = WIDTH // 2 if IS_GATED else WIDTH
@@ -152,9 +152,10 @@ def multiply_tiles(
         if IS_GATED:
             outputs += each % 2 * results
         steps = (depth + DEPTH - 1) // DEPTH
+        rows = codes + (matrix * width + outputs) * length
+        scale_rows = (matrix * scale_count + outputs // rows_per_scale) * group_count
         total = _product(
-            x + sources * depth, live, codes + (matrix * width + outputs) * length, scales, zeros, groups, order,
-            (matrix * scale_count + outputs // rows_per_scale) * group_count, matrix,
+            x + sources * depth, live, rows, scales, zeros, groups, order, scale_rows, matrix,
             steps * split // splits, steps * (split + 1) // splits, depth, length, run, HEIGHT, WIDTH, DEPTH,
         )  # fmt: skip
         total = tl.trans(total)

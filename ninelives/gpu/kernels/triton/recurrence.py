@@ -76,7 +76,8 @@ def convolve(
                 saved = windows + (save * LAYERS + layer) * SIZE + (tap - 1) * CHANNELS + channels
                 tl.store(saved, values, inside & (save >= 0))
         tl.store(mixed + ((row + tokens) * deep + depth) * CHANNELS + channels, silu(total), inside)
-        is_kept = (lanes < TAPS - 1) & (channels < CHANNELS) & (ahead == 0) & (tl.load(entry + 3) == 0)
+        moves_window = (ahead == 0) & (tl.load(entry + 3) == 0)
+        is_kept = (lanes < tl.where(moves_window, TAPS - 1, 0)) & (channels < CHANNELS)
         last = _history(inputs, window, count - (TAPS - 1) + lanes, is_kept, deep * width, CHANNELS, TAPS)
         tl.debug_barrier()
         tl.store(window + lanes * CHANNELS, last, is_kept)
@@ -160,7 +161,7 @@ def keep_inputs(
     """Copy tentative rows without their z, which no state depends on."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     place = tl.load(places + row).to(tl.int64)
-    inside = (columns < WIDTH) & (place >= 0)
+    inside = columns < tl.where(place >= 0, WIDTH, 0)
     values = tl.load(
         x + row * (WIDTH + SKIPPED) + tl.where(columns < CHANNELS, columns, columns + SKIPPED), inside
     )

@@ -11,13 +11,14 @@ from ninelives.gpu.kernels.triton.language import kernel
 _LOWEST = tl.constexpr(-3e38)
 
 
-@kernel()
+@kernel("first", "held")
 def choose_experts(
     logits: tl.tensor,
-    held: tl.tensor,
     chosen: tl.tensor,
     weights: tl.tensor,
     schedule: tl.tensor,
+    first: tl.tensor,
+    held: tl.tensor,
     COUNT: tl.constexpr,
     PER_TOKEN: tl.constexpr,
     RENORMALISE: tl.constexpr,
@@ -25,7 +26,7 @@ def choose_experts(
     TILE_COUNT: tl.constexpr,
     TILE_CHOICES: tl.constexpr,
 ) -> None:
-    """An expert that is not `held` is chosen as -1. With OWN_HEIGHT each pair gets a tile of its own."""
+    """Choices count from `first`, and one that is not held is -1. With OWN_HEIGHT, each pair is a tile."""
     row, experts, ranks = tl.program_id(0), tl.arange(0, TILE_COUNT), tl.arange(0, TILE_CHOICES)
     raw = tl.load(logits + row.to(tl.int64) * COUNT + experts, experts < COUNT, float("-inf")).to(tl.float32)
     peak = tl.max(raw, 0)
@@ -42,7 +43,7 @@ def choose_experts(
     if RENORMALISE:
         shares /= tl.sum(shares, 0)
     pairs, inside = row * PER_TOKEN + ranks, ranks < PER_TOKEN
-    picks = tl.where(tl.load(held + picks) != 0, picks, -1)
+    picks = tl.where((picks >= first) & (picks < first + held), picks - first, -1)
     tl.store(chosen + pairs, picks, inside)
     tl.store(weights + pairs, shares, inside)
     if OWN_HEIGHT > 0:
@@ -95,6 +96,7 @@ def sum_choices(
     total = tl.load(add + row * width + columns, inside, 0.0).to(tl.float32)
     for rank in tl.static_range(PER_TOKEN):
         pair = row * PER_TOKEN + rank
-        result = tl.load(results + pair * width + columns, inside & (tl.load(chosen + pair) >= 0), 0.0)
+        is_made = columns < tl.where(tl.load(chosen + pair) >= 0, width, 0)
+        result = tl.load(results + pair * width + columns, is_made, 0.0)
         total += tl.load(weights + pair) * result.to(tl.float32)
     tl.store(out + row * width + columns, total, inside)

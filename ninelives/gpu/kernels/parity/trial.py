@@ -1,0 +1,134 @@
+"""Makes a case's inputs, runs both backends on them, and judges the results."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.overrides import TorchFunctionMode
+
+from ninelives.gpu.kernels.interface import Floats, Kernels
+from ninelives.gpu.kernels.reference import ReferenceKernels
+from ninelives.gpu.weights.quantised import Fp8, Int4, Weight
+from ninelives.gpu.weights.stored import CARRIERS, Stored
+from ninelives.specs.model import Dtype
+from ninelives.specs.quantisation import QuantSpec
+from ninelives.specs.tensors import StoredDtype
+
+Backend = Kernels[Any]
+# Of a value's size plus the result's typical size. In 16 bits that is eight roundings.
+_TOLERANCES: dict[Dtype, float] = {"float32": 5e-5, "float16": 2**-8, "bfloat16": 2**-5}
+
+
+class Mismatch(Exception):
+    """A backend's result is not the reference's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Held(Stored):
+    """A tensor that lies in memory."""
+
+    values: NDArray[Any]
+
+    def view(self) -> NDArray[Any]:
+        return self.values
+
+
+class _Poison(TorchFunctionMode):
+    """Fills new memory with NaN or a wild integer, so that a value shows if nothing writes it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.empty and result.numel():
+            result.view(-1).view(torch.uint8).fill_(0xFF if result.is_floating_point() else 0x7F)
+        return result
+
+
+class Trial:
+    def __init__(self, kernels: Backend, dtype: Dtype) -> None:
+        self.kernels = kernels
+        self.reference: Backend = ReferenceKernels()
+        self.dtype = dtype
+        self.rng = np.random.default_rng(0)
+
+    def noise(self, *shape: int, spread: float = 1.0) -> Floats:
+        """Values that the dtype holds exactly, so that both backends start alike."""
+        values = torch.from_numpy(self.rng.standard_normal(shape, np.float32) * np.float32(spread))
+        return values.to(getattr(torch, self.dtype)).float().numpy()
+
+    def stored(self, values: NDArray[Any], dtype: StoredDtype | None = None) -> Stored:
+        dtype = dtype or self.dtype
+        narrow = torch.from_numpy(values).to(getattr(torch, dtype))
+        return Held(Path(), 0, values.shape, dtype, narrow.view(torch.uint8).numpy().view(CARRIERS[dtype]))
+
+    def weight(self, form: str, width: int, depth: int, group_size: int = 128) -> Weight:
+        """`form` is plain, narrow (bfloat16), fp8, int4, asymmetric, act-order or sliced act-order."""
+        if form in ("plain", "narrow"):
+            return self.stored(
+                self.noise(width, depth, spread=depth**-0.5), "bfloat16" if form == "narrow" else None
+            )
+        if form == "fp8":
+            quant = QuantSpec(method="fp8", block_rows=24, group_size=group_size)
+            codes = self.stored(self.noise(width, depth, spread=100).clip(-448, 448), "float8_e4m3fn")
+            sizes = (math.ceil(width / 24), math.ceil(depth / quant.group_for(depth)))
+            return Fp8(quant, codes, self.stored(self._scales(sizes, 100 * depth**0.5), "float32"))
+        quant = QuantSpec(method="gptq", group_size=group_size, symmetric=form == "int4", zero_shift=1)
+        groups = self.rng.permutation(depth) // quant.group_for(depth)
+        count = int(groups.max()) + 1
+        if form == "sliced act-order":  # a rank's inputs fall unevenly into the whole matrix's groups
+            groups, count = self.rng.integers(0, 2 * count, depth), 2 * count
+        words, zeros = (
+            self.rng.integers(-(2**31), 2**31, sizes)
+            for sizes in ((depth // 8, width), (count, -(-width // 8)))
+        )
+        return Int4(
+            form,
+            quant,
+            self.stored(words, "int32"),
+            self.stored(self._scales((count, width), 7 * depth**0.5), "float16"),
+            self.stored(np.full_like(zeros, 0x77777777) if quant.symmetric else zeros, "int32"),
+            self.stored(groups, "int32") if form.endswith("act-order") else None,
+        )
+
+    def both(self, compute: Callable[[Backend], Any]) -> tuple[Any, Any]:
+        """Return the backend's result, computed in poisoned memory, and the reference's."""
+        with self.poisoned():
+            ours = compute(self.kernels)
+        return ours, compute(self.reference)
+
+    @contextlib.contextmanager
+    def poisoned(self) -> Iterator[None]:
+        with self.kernels.guard(), _Poison():
+            yield
+
+    def agree(self, what: str, compute: Callable[[Backend], Any]) -> None:
+        self.close(what, *self.both(lambda kernels: kernels.download(compute(kernels))))
+
+    def close(self, what: str, ours: Floats, expected: Floats) -> None:
+        self.same(f"the shape of {what}", ours.shape, expected.shape)
+        allowed = _TOLERANCES[self.dtype] * (np.abs(expected) + np.sqrt(np.mean(np.square(expected))))
+        wrong = np.argwhere(~(np.abs(ours - expected) <= allowed))
+        if len(wrong):
+            at = tuple(wrong[0].tolist())
+            raise Mismatch(
+                f"{what}: {len(wrong)} of {ours.size} values differ; at {at}, {ours[at]} for {expected[at]}"
+            )
+
+    def same(self, what: str, ours: object, expected: object) -> None:
+        if ours != expected:
+            raise Mismatch(f"{what}: {ours} for {expected}")
+
+    def _scales(self, shape: tuple[int, int], divisor: float) -> NDArray[np.float64]:
+        return self.rng.uniform(0.3, 1.7, shape) / divisor
+
+
+Case = Callable[[Trial], None]
+
+
+def bound(case: Callable[..., None], *sizes: object) -> Case:
+    return lambda trial: case(trial, *sizes)
