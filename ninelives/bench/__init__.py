@@ -1,0 +1,1 @@
+"""`ninelives bench`: times any OpenAI-compatible servers, through HTTP alone."""
