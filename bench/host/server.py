@@ -1,0 +1,15 @@
+"""`python -m bench.host.server MODEL --step-log FILE`: `ninelives serve`, with the paced worker."""
+
+import os
+
+from ninelives.cli import serve
+from ninelives.cli.main import Parser, run_and_exit
+from ninelives.gpu.worker.loop import die_with
+
+if __name__ == "__main__":
+    die_with(os.getppid())
+    parser = Parser(prog="bench.host.server")
+    serve.add_command(parser)
+    parser.add_argument("--step-log", required=True)
+    arguments = parser.parse_args()
+    run_and_exit(lambda: serve.run(arguments, ("bench.host.worker", arguments.step_log)))
