@@ -162,7 +162,7 @@ class Engine:
         with self._preparing():
             valids = await self._prepare(validate, is_small)
             if recipe := valids[0].recipe:
-                await self._grammars.check(recipe)
+                await self._grammars.check(recipe, len(valids))
         return valids
 
     def _stream(self, validate: Validate, is_small: bool) -> Stream:

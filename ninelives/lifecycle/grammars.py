@@ -24,6 +24,9 @@ HELPER = "ninelives.text.grammars.helper"
 QUICK_S, SLOW_S = 0.1, 1.5  # of processor time
 ANSWER_S = 30.0  # for a helper to start and answer on a busy machine
 QUEUE_S = 20.0
+CHEAP_S = 0.02  # to compile; a dearer grammar is rationed, as the worker's other requests wait for it
+MAX_COMPILE_S = 0.5  # for all the choices of a call with a dear grammar
+DEAR_SHARE = 0.25  # of a worker's time
 MAX_WAITING = 128  # in each lane
 MAX_VERDICTS = 4096
 
@@ -86,23 +89,30 @@ class _Lane:
 class GrammarChecker:
     def __init__(self, vocabulary: bytes) -> None:
         self._quick, self._slow = _Lane(vocabulary, QUICK_S), _Lane(vocabulary, SLOW_S)
-        self._reasons: OrderedDict[bytes, str] = OrderedDict()  # to refuse; empty for a good grammar
-        self._trials: dict[bytes, asyncio.Task[None]] = {}
+        self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()
+        self._trials: dict[bytes, asyncio.Task[Verdict]] = {}
+        self._next_dear_at = 0.0
         self._is_closed = False
 
-    async def check(self, recipe: str) -> None:
-        """Raises InvalidRequest or EngineBusy. Calls with one grammar share a trial, which outlives them."""
-        key = hashlib.sha256(recipe.encode()).digest()
-        if key not in self._reasons:
-            if not self._is_closed:
-                await asyncio.wait([trial := self._trials.get(key) or self._begin(key, recipe)])
-            if self._is_closed:
-                raise EngineFailed("The engine was closed.")
-            trial.result()
-        self._reasons.move_to_end(key)
-        if reason := self._reasons[key]:
-            field = field_of(recipe)
-            raise InvalidRequest(f"{field} cannot be enforced: {reason.rstrip('.')}.", field)
+    async def check(self, recipe: str, choices: int) -> None:
+        """Raises InvalidRequest or EngineBusy."""
+        verdict, field = await self._verdict(recipe), field_of(recipe)
+        if verdict.outcome != "good":
+            reason = verdict.reason.rstrip(".") or f"it takes more than {SLOW_S} s to compile and try"
+            raise InvalidRequest(f"{field} cannot be enforced: {reason}.", field)
+        if verdict.compile_s <= CHEAP_S:
+            return
+        if (cost_s := choices * verdict.compile_s) > MAX_COMPILE_S:
+            raise InvalidRequest(
+                f"{field} cannot be enforced: it takes {cost_s:.2f} s to compile for {choices} choices, and "
+                f"the limit is {MAX_COMPILE_S} s. Simplify it, or ask for fewer choices.",
+                field,
+            )
+        now = asyncio.get_running_loop().time()
+        if (wait_s := max(self._next_dear_at - now, 0.0)) > QUEUE_S:
+            raise EngineBusy("Too many large grammars are waiting for the worker; try again shortly.")
+        self._next_dear_at = now + wait_s + cost_s / DEAR_SHARE
+        await asyncio.sleep(wait_s)
 
     async def aclose(self) -> None:
         self._is_closed = True
@@ -114,8 +124,20 @@ class GrammarChecker:
             await self._quick.stop()
             await self._slow.stop()
 
-    def _begin(self, key: bytes, recipe: str) -> asyncio.Task[None]:
-        def forget(trial: asyncio.Task[None]) -> None:
+    async def _verdict(self, recipe: str) -> Verdict:
+        """Calls with one grammar share a trial, which outlives them."""
+        key = hashlib.sha256(recipe.encode()).digest()
+        if verdict := self._verdicts.get(key):
+            self._verdicts.move_to_end(key)
+            return verdict
+        if not self._is_closed:
+            await asyncio.wait([trial := self._trials.get(key) or self._begin(key, recipe)])
+        if self._is_closed:
+            raise EngineFailed("The engine was closed.")
+        return trial.result()
+
+    def _begin(self, key: bytes, recipe: str) -> asyncio.Task[Verdict]:
+        def forget(trial: asyncio.Task[Verdict]) -> None:
             del self._trials[key]
             if not trial.cancelled():
                 trial.exception()  # its callers may all have left
@@ -124,14 +146,14 @@ class GrammarChecker:
         trial.add_done_callback(forget)
         return trial
 
-    async def _try(self, key: bytes, recipe: str) -> None:
+    async def _try(self, key: bytes, recipe: str) -> Verdict:
         verdict = await self._quick.judge(recipe)
         if verdict.outcome == "slow":
             verdict = await self._slow.judge(recipe)
-        reason = verdict.reason or f"it takes more than {SLOW_S} s to compile and try"
-        self._reasons[key] = "" if verdict.outcome == "good" else reason
-        if len(self._reasons) > MAX_VERDICTS:
-            self._reasons.popitem(last=False)
+        self._verdicts[key] = verdict
+        if len(self._verdicts) > MAX_VERDICTS:
+            self._verdicts.popitem(last=False)
+        return verdict
 
 
 async def _start_helper() -> asyncio.subprocess.Process:

@@ -94,10 +94,13 @@ class Validator:
         self._eos = frozenset(i for i in ends if isinstance(i, int) and 0 <= i < self._vocab_size)
         self._defaults = {name: generation.get(name) for name in MODEL_DEFAULTS}
         self._defaults["max_tokens"] = generation.get("max_new_tokens")
+        self._output_limit = generation.get("output_limit")
         try:
             read_options(self._defaults)
         except InvalidRequest as error:
-            raise StartupError(f"generation_config.json cannot be used: {error}") from None
+            raise StartupError(
+                f"generation_config.json or --override-generation-config cannot be used: {error}"
+            ) from None
 
     def completion(self, prompt: object, values: Mapping[str, Any]) -> list[ValidRequest]:
         """`prompt` is a text, a list of token ids, or a list of either."""
@@ -187,12 +190,15 @@ class Validator:
     def _max_tokens(self, prompt_length: int, options: Options) -> int:
         room = self._max_length - prompt_length
         max_tokens = room if options.max_tokens is None else min(room, options.max_tokens)
+        max_tokens = min(max_tokens, self._output_limit or max_tokens)
         peak = self._capacity.peak_pages(prompt_length + max(max_tokens, 1))
         if (room == 0 and options.max_tokens != 0) or peak > self._capacity.num_pages:
             remark = " The reply needs one token."
             raise self._prompts.too_long(prompt_length, remark, maximum=self._max_length - 1)
         if options.min_tokens > max_tokens:
-            raise InvalidRequest(f"min_tokens is more than the {room} that the context allows.", "min_tokens")
+            raise InvalidRequest(
+                f"min_tokens is more than the {max_tokens} that the reply may have.", "min_tokens"
+            )
         return max_tokens
 
     def _sampling(self, options: Options, eos: frozenset[int]) -> Sampling:

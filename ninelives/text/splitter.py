@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ninelives.messages.grammar import Thinking
 from ninelives.text.calls import CallParser
 from ninelives.text.thinking import Part, Thought
-from ninelives.text.tools import Calling, ToolCall
+from ninelives.text.tools import CALL_OPENER, Calling, ToolCall
 
 
 class Layout(NamedTuple):
@@ -47,9 +47,14 @@ class Splitter:
 
     def expect(self, token: int, text: str) -> None:
         """Note a new token, and the text that it adds."""
-        if self._thought and (part := self._thought.take(token)) != "answer":
+        if self._thought is None:
+            return
+        was_thinking = self._thought.phase == "thinking"
+        if (part := self._thought.take(token)) != "answer":
             self.reasoning_tokens += 1
             self._awaited.append((part, len(text)))
+        elif was_thinking:  # a call ends it, and a broken character before the tag is no part of the answer
+            self._awaited.append(("markup", max(text.find(CALL_OPENER), 0)))
 
     def split(self, text: str, *, is_last: bool, is_whole: bool) -> Parts:
         """Take the text that has been released."""

@@ -1,12 +1,13 @@
 """Follows a lease's output through its grammar, thinking budget and bad words, beside the sampler.
 
-A matcher's fuel depends on what it has computed before. So the lease's own matcher computes one mask for each
-token of the output and nothing else, and drafts are tried on a copy: they cannot change where it fails.
+What a mask costs depends on the masks that its matcher has computed before, and llguidance's copies share
+that memory. So each lease compiles a matcher of its own, which sees the output and nothing else. Drafts are
+tried on a second one. Neither drafts nor other requests can then change where the fuel runs out.
 """
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -18,20 +19,17 @@ from ninelives.specs.worker import WorkerSpec
 from ninelives.text.grammars.matcher import Matchers
 from ninelives.text.thinking import Thought
 
-MAX_COMPILED = 32
-
 Fresh = Callable[[], LLMatcher | None]
-"""Gives a matcher at the start of its grammar, or None if that does not compile."""
+"""Compiles a matcher, or gives None if it cannot."""
 
 
 class Grammars:
     def __init__(self, spec: WorkerSpec) -> None:
         self._vocabulary = spec.vocabulary
         self._vocab_size = spec.model.vocab_size
-        self._compiled = lru_cache(MAX_COMPILED)(self._compile)
 
     def open(self, grammar: Grammar, output: Sequence[int]) -> "Constraint":
-        return Constraint(grammar, self._vocab_size, partial(self._fresh, grammar.recipe), output)
+        return Constraint(grammar, self._vocab_size, partial(self._compile, grammar.recipe), output)
 
     @cached_property
     def _matchers(self) -> Matchers:
@@ -43,10 +41,6 @@ class Grammars:
             return self._matchers.compile(recipe)
         except Exception:
             return None
-
-    def _fresh(self, recipe: str) -> LLMatcher | None:
-        compiled = self._compiled(recipe)
-        return compiled and compiled.deep_copy()
 
 
 class Constraint:
@@ -61,7 +55,7 @@ class Constraint:
             self._bad_ends.setdefault(word[:-1], []).append(word[-1])
         self._bad_lengths = {len(start) for start in self._bad_ends}
         self._output = list(output)
-        self._scout: tuple[list[int], _Place] | None = None  # the drafts that a copy has followed
+        self._scout: _Place | None = None  # made for the first draft
         self._is_resumed = bool(output)
         self._place = self._replay(with_masks=False)
 
@@ -70,28 +64,36 @@ class Constraint:
 
         None allows everything. No masks at all mean that the grammar has failed. Nothing is consumed.
         """
-        if self._place.has_failed() and self._is_resumed:
-            # Resuming skips the masks of old tokens, whose work may be what this one had relied on.
-            self._is_resumed, self._place = False, self._replay(with_masks=True)
-        place, masks = self._place, list[Mask | None]()
-        for ahead in range(len(drafts) + 1):
+        if self._has_failed():
+            return []
+        place, masks = None, [self._mask(self._place, ())]
+        for ahead, draft in enumerate(drafts, 1):
+            if not self._may_follow(masks[-1], draft):
+                break
+            self._scout = self._scout or self._replay(with_masks=False)
+            place = place or self._scout.copy()
+            place.take(draft, with_mask=False)
             if place.has_failed():
                 break
-            masks.append(mask := self._mask(place, drafts[:ahead]))
-            if ahead == len(drafts) or not self._may_follow(mask, drafts[ahead]):
-                break
-            place = place if ahead else place.copy()
-            place.take(drafts[ahead])
-            self._scout = list(drafts[: ahead + 1]), place
+            masks.append(self._mask(place, drafts[:ahead]))
         return masks
 
-    def advance(self, tokens: Sequence[int]) -> None:
-        self._output += tokens
-        scout, self._scout = self._scout, None
-        if scout and scout[0] == list(tokens[: len(scout[0])]):
-            self._place, tokens = scout[1], tokens[len(scout[0]) :]
-        for token in tokens:
+    def advance(self, tokens: Sequence[int]) -> int:
+        """Take the picked tokens, and return how many stand: the fuel may run out amid accepted drafts."""
+        for count, token in enumerate(tokens):
+            if self._has_failed():
+                return count
+            self._output.append(token)
             self._place.take(token)
+            if self._scout:
+                self._scout.take(token, with_mask=False)
+        return len(tokens)
+
+    def _has_failed(self) -> bool:
+        if self._is_resumed and self._place.has_failed():
+            # Resuming skips the masks of old tokens, whose work may be what this one had relied on.
+            self._is_resumed, self._place = False, self._replay(with_masks=True)
+        return self._place.has_failed()
 
     def _replay(self, *, with_masks: bool) -> "_Place":
         place = _Place(self._grammar, self._fresh() if self._grammar.recipe else None)
@@ -100,7 +102,11 @@ class Constraint:
         return place
 
     def _may_follow(self, mask: Mask | None, token: int) -> bool:
-        return not _has(self._stops, token) and (mask is None or _has(mask, token))
+        return (
+            0 <= token < self._vocab_size
+            and not _has(self._stops, token)
+            and (mask is None or _has(mask, token))
+        )
 
     def _mask(self, place: "_Place", drafts: Sequence[int]) -> Mask | None:
         grammar, thought = self._grammar, place.thought

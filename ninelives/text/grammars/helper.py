@@ -19,7 +19,7 @@ import psutil
 from llguidance import LLMatcher
 
 from ninelives.text.grammars.matcher import Matchers
-from ninelives.text.grammars.trial import HEADER, MAX_COMPILE_S, MAX_MEMORY_BYTES, Trial, Verdict
+from ninelives.text.grammars.trial import HEADER, MAX_MEMORY_BYTES, Trial, Verdict
 
 STACK_BYTES = 2 << 20  # these two are far below a worker's, so what passes here cannot overflow there
 RECURSION_LIMIT = 500
@@ -50,10 +50,10 @@ def _try_in_a_fork(matchers: Matchers, trial: Trial) -> Verdict:
         _be_the_fork(matchers, trial, theirs)
     os.close(theirs)
     with os.fdopen(ours, "rb") as pipe:
-        reason = pipe.read().decode(errors="replace")
+        answer = pipe.read()
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if code == 0:
-        return Verdict("bad", reason) if reason else Verdict("good")
+        return msgspec.json.decode(answer, type=Verdict)
     if code in (-signal.SIGPROF, -signal.SIGKILL):
         return Verdict("slow" if code == -signal.SIGPROF else "disturbed")
     return Verdict("bad", f"it is nested too deeply, or needs more than {MAX_MEMORY_BYTES >> 20} MiB")
@@ -62,13 +62,7 @@ def _try_in_a_fork(matchers: Matchers, trial: Trial) -> Verdict:
 def _be_the_fork(matchers: Matchers, trial: Trial, pipe: int) -> NoReturn:
     try:
         _confine(trial.cpu_s)
-        try:
-            _try(matchers, trial.recipe)
-        except (RecursionError, MemoryError):
-            os._exit(1)
-        except Exception as error:
-            reason = " ".join(str(error).split()) or type(error).__name__
-            os.write(pipe, reason[:300].encode(errors="replace"))
+        os.write(pipe, msgspec.json.encode(_try(matchers, trial.recipe)))
         os._exit(0)
     finally:
         os._exit(1)
@@ -89,12 +83,18 @@ def _confine(cpu_s: float) -> None:
     signal.setitimer(signal.ITIMER_PROF, cpu_s)
 
 
-def _try(matchers: Matchers, recipe: str) -> None:
-    start = time.process_time()
-    matcher = matchers.compile(recipe)
-    if time.process_time() - start > MAX_COMPILE_S:
-        raise ValueError(f"it takes more than {MAX_COMPILE_S} s to compile")
-    _walk(matcher, matchers.end)
+def _try(matchers: Matchers, recipe: str) -> Verdict:
+    try:
+        start = time.process_time()
+        matcher = matchers.compile(recipe)
+        compile_s = time.process_time() - start
+        _walk(matcher, matchers.end)
+    except (RecursionError, MemoryError):
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).replace("<non-verbose/>", "").split()) or type(error).__name__
+        return Verdict("bad", reason[:300].encode(errors="replace").decode())
+    return Verdict("good", compile_s=compile_s)
 
 
 def _walk(matcher: LLMatcher, end: int) -> None:

@@ -6,7 +6,6 @@ from typing import Literal
 import msgspec
 
 HEADER = struct.Struct("<I")
-MAX_COMPILE_S = 0.5  # of processor time; a worker's step must wait for the same work
 MAX_MEMORY_BYTES = 512 << 20
 
 
@@ -18,3 +17,4 @@ class Trial(msgspec.Struct, frozen=True):
 class Verdict(msgspec.Struct, frozen=True):
     outcome: Literal["good", "bad", "slow", "disturbed"]
     reason: str = ""
+    compile_s: float = 0.0  # of processor time, which a worker spends again on each choice

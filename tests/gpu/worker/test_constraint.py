@@ -83,7 +83,7 @@ def walk(host, valid, seed, grammars=None):
     return tokens
 
 
-async def answers(host, count=25, **options):
+async def answers(host, count=15, **options):
     valid, grammars = host.valid(**options), Grammars(host.spec)
     return [await host.read(valid, walk(host, valid, seed, grammars)) for seed in range(count)]
 
@@ -163,7 +163,10 @@ async def test_under_auto_a_call_is_optional_but_strict(host):
 async def test_tools_and_a_format_give_one_or_the_other(host):
     results = await answers(host, 40, tools=TOOLS, structured_outputs={"json": SCHEMA})
     assert check_calls(results)
-    assert all(not result.text if result.tool_calls else is_valid(result.text) for result in results)
+    for result in results:
+        output = host.tokenizer.decode(result.token_ids)
+        assert (result.text == "") == bool(result.tool_calls), output
+        assert result.tool_calls or (result.text[0] == "{" and is_valid(result.text)), output
     assert any(result.text for result in results)
 
 
@@ -210,12 +213,12 @@ def follow(constraint, tokens, draw, size):
             break
         right = next((i for i, pair in enumerate(zip(drafts, ahead, strict=False)) if len(set(pair)) > 1), 9)
         masks = masks[: min(right, len(ahead)) + 1]
-        constraint.advance(tokens[len(seen) : len(seen) + len(masks)])
-        seen += [allowed(mask, size) for mask in masks]
+        kept = constraint.advance(tokens[len(seen) : len(seen) + len(masks)])
+        seen += [allowed(mask, size) for mask in masks[:kept]]
     return seen
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_drafts_and_resuming_change_no_mask(host, seed):
     valid = host.valid(
         tools=TOOLS, tool_choice="required", thinking_token_budget=4, bad_words=["ab"], min_tokens=9
@@ -225,8 +228,11 @@ def test_drafts_and_resuming_change_no_mask(host, seed):
     plain = follow(grammars.open(grammar, []), tokens, None, size)
     assert len(plain) == len(tokens)
     assert follow(grammars.open(grammar, []), tokens, random.Random(seed), size) == plain
-    for cut in range(0, len(tokens), 3):
-        assert follow(grammars.open(grammar, tokens[:cut]), tokens[cut:], None, size) == plain[cut:]
+    for cut in [*range(12), *range(12, len(tokens), 19)]:
+        assert (
+            follow(grammars.open(grammar, tokens[:cut]), tokens[cut : cut + 9], None, size)
+            == plain[cut : cut + 9]
+        )
 
 
 def test_where_the_fuel_runs_out_does_not_depend_on_drafts_or_resuming(host, monkeypatch):

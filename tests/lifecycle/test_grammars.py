@@ -1,0 +1,176 @@
+"""Bad grammars end in a helper process, and nobody else notices."""
+
+import asyncio
+import os
+import re
+import signal
+import sys
+from contextlib import aclosing, suppress
+
+import msgspec
+import psutil
+import pytest
+
+from ninelives import EngineBusy, EngineFailed, InvalidRequest
+from ninelives.lifecycle import grammars
+from ninelives.lifecycle.grammars import HELPER, GrammarChecker
+from ninelives.text.grammars.recipe import Format, Recipe, Vocabulary, write_recipe
+from tests.support.engines import open_engine, until
+from tests.text.support import tool
+
+BYTES = msgspec.msgpack.encode(Vocabulary([bytes([byte]) for byte in range(256)], []))
+DOUBLING = {f"d{i}": {"allOf": [{"anyOf": [{"$ref": f"#/$defs/d{i + 1}"}] * 3}] * 3} for i in range(30)}
+EXPLOSIVE = {"json": {"$ref": "#/$defs/d0", "$defs": DOUBLING | {"d30": {"type": "object"}}}}
+SLOW = {
+    "grammar": 'root ::= "a"\n' + "".join(f'r{i} ::= r{i + 1} "a"\n' for i in range(9000)) + 'r9000 ::= "a"'
+}
+BAD = [
+    {"json": "{"},
+    {"json": {"type": "colour"}},
+    {"json": {"type": "integer", "minimum": 2, "maximum": 1}},
+    {"json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}},
+    {"json": {"$ref": "#"}},
+    {"json": {"$ref": "other.json"}},
+    {"regex": "(?=a)b"},
+    {"regex": r"[^\s\S]"},
+    {"regex": "(" * 100_000 + "a" + ")" * 100_000},
+    {"grammar": "start: " + "(" * 100_000 + '"a"' + ")" * 100_000},
+    {"grammar": "root ::= " + "(" * 100_000 + '"a"' + ")" * 100_000},
+    {"grammar": "start: A0\n" + "".join(f'A{i}: "a" A{i + 1}\n' for i in range(40_000)) + 'A40000: "a"'},
+    {"grammar": "start: missing"},
+    {"grammar": "start: start"},
+    {"grammar": "start: s\ns: s s s s | s s | /./"},
+    {"structural_tag": {"type": "structural_tag", "format": {}}},
+    EXPLOSIVE,
+    SLOW,
+]
+
+
+def recipe(**asked):
+    return write_recipe(Recipe(Format(**asked), None))
+
+
+def helpers(parent=None):
+    found = []
+    for child in psutil.Process(parent).children():
+        with suppress(psutil.Error):
+            found += [child] if HELPER in child.cmdline() else []
+    return found
+
+
+async def test_bad_grammars_are_refused_while_others_are_served(tiny):
+    async def refusal(**options):
+        with pytest.raises(InvalidRequest, match="cannot be enforced") as caught:
+            await engine.generate("a", **options)
+        assert len(str(caught.value)) < 400
+        return caught.value.param
+
+    good = {"structured_outputs": {"regex": "[a-z]{40}"}, "seed": 1}
+    async with open_engine(tiny) as engine:
+        await engine.generate("a", max_tokens=1)
+        assert not helpers()
+        alone = await engine.generate("a", **good)
+        assert re.fullmatch("[a-z]{40}", alone.text)
+        *params, beside = await asyncio.gather(
+            *(refusal(structured_outputs=asked) for asked in BAD), engine.generate("a", **good)
+        )
+        assert (set(params), beside.text) == ({"structured_outputs"}, alone.text)
+
+        odd = {"type": "array", "uniqueItems": True, "maxItems": 0}
+        assert await refusal(tools=[tool("f", strict=True, a=odd)], tool_choice="required") == "tools"
+        assert (await engine.generate("a", tools=[tool("f", a=odd)], tool_choice="required")).tool_calls
+    assert not helpers()
+
+
+async def test_a_grammar_that_runs_out_of_fuel_late_fails_its_own_request_alone(tiny):
+    late = {"grammar": 'start: "' + "x" * 60 + '" s\ns: s s s s | s s | /./'}
+    async with open_engine(tiny) as engine:
+        text = ""
+        with pytest.raises(InvalidRequest, match="cannot be enforced past"):
+            async with engine.stream("a", structured_outputs=late, ignore_eos=True) as stream:
+                async for delta in stream:
+                    text += delta.text
+        assert text.startswith("x" * 60)
+        assert (await engine.generate("a", structured_outputs=late, max_tokens=5)).text == "xxxxx"
+
+
+async def test_an_ordinary_grammar_overtakes_the_slow_ones_and_the_queue_is_bounded(monkeypatch):
+    monkeypatch.setattr(grammars, "MAX_WAITING", 4)
+    checker = GrammarChecker(BYTES)
+    async with aclosing(checker):
+        slow = [recipe(grammar=SLOW["grammar"] + " " * i) for i in range(5)]
+        checks = [asyncio.create_task(checker.check(one, 1)) for one in slow]
+        with pytest.raises(EngineBusy, match="4 grammars are waiting"):
+            await checks.pop()
+        await until(lambda: len(helpers()) == 2)
+        await checker.check(recipe(regex="a"), 1)
+        assert not checks[-1].done()
+    assert isinstance((await asyncio.gather(*checks, return_exceptions=True))[-1], EngineFailed)
+    assert not helpers()
+
+
+async def test_a_killed_or_frozen_helper_is_replaced_and_verdicts_are_kept(monkeypatch):
+    monkeypatch.setattr(grammars, "MAX_VERDICTS", 2)
+    async with aclosing(GrammarChecker(BYTES)) as checker:
+        await checker.check(recipe(regex="a"), 1)
+        helpers()[0].kill()
+        await checker.check(recipe(regex="b"), 1)
+        (frozen,) = helpers()
+        frozen.suspend()
+        await checker.check(recipe(regex="a"), 1)
+        assert helpers() == [frozen]
+
+        monkeypatch.setattr(grammars, "ANSWER_S", 0.2)
+        leaver = asyncio.create_task(checker.check(recipe(regex="("), 1))
+        await asyncio.sleep(0.05)
+        monkeypatch.setattr(grammars, "ANSWER_S", 30)
+        leaver.cancel()
+        await checker.check(recipe(regex="c"), 1)
+        assert not frozen.is_running()
+        with pytest.raises(InvalidRequest):
+            await checker.check(recipe(regex="("), 1)
+        assert len(checker._verdicts) == 2
+
+
+async def test_a_dear_grammar_is_rationed(monkeypatch):
+    monkeypatch.setattr(grammars, "CHEAP_S", 0)
+    monkeypatch.setattr(grammars, "DEAR_SHARE", 1e-9)
+    async with aclosing(GrammarChecker(BYTES)) as checker:
+        with pytest.raises(InvalidRequest, match="fewer choices"):
+            await checker.check(recipe(regex="a"), 10**9)
+        await checker.check(recipe(regex="a"), 1)
+        with pytest.raises(EngineBusy):
+            await checker.check(recipe(regex="a"), 1)
+
+
+HOST = """
+import asyncio, sys
+from ninelives.lifecycle.grammars import GrammarChecker
+
+async def main():
+    await (checker := GrammarChecker(bytes.fromhex(sys.argv[1]))).check(sys.argv[2], 1)
+    print(flush=True)
+    await asyncio.sleep(60)
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+async def test_a_helper_dies_with_its_host(is_frozen):
+    arguments = ("-c", HOST, BYTES.hex(), recipe(regex="a"))
+    host = await asyncio.create_subprocess_exec(sys.executable, *arguments, stdout=asyncio.subprocess.PIPE)
+    await host.stdout.readline()
+    (helper,) = helpers(host.pid)
+    if is_frozen:
+        helper.suspend()
+        await until(lambda: helper.status() == psutil.STATUS_STOPPED)
+    os.kill(host.pid, signal.SIGKILL)
+    await host.wait()
+
+    def is_gone():
+        with suppress(psutil.NoSuchProcess):
+            return helper.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    await until(is_gone)
