@@ -10,6 +10,7 @@ from ninelives.gpu.kernels.cpu.backend import CpuKernels
 from ninelives.gpu.kernels.draw import NO_TOKEN, NON_FINITE, Draw, noise_key
 from ninelives.gpu.kernels.interface import CacheShape, DeltaWeights, Expert, Span
 from ninelives.gpu.kernels.reference import ReferenceKernels
+from ninelives.gpu.weights.int8 import Int8
 from ninelives.gpu.weights.quantised import Fp8, Int4
 from ninelives.gpu.weights.stored import Stored
 from ninelives.specs.model import RecurrentSpec
@@ -49,7 +50,9 @@ def assert_agree(backends, compute):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 1, 1), (13, 37, 33), (110, 2101, 47), (5, 64, 64)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "width"), [(1, 1, 1), (13, 37, 33), (110, 2101, 47), (5, 64, 64), (1, 70, 857)]
+)
 def test_projections(backends, store, dtype, rows, depth, width):
     weights = [store(noise(width, depth, seed=seed) / depth**0.5, dtype) for seed in (1, 2)]
     biases = [store(noise(width, seed=seed), dtype) for seed in (1, 2)]
@@ -61,6 +64,27 @@ def test_projections(backends, store, dtype, rows, depth, width):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("depth", "width"), [(1, 1), (37, 33), (1101, 420)])
+def test_int8_weights_are_the_nearest_multiples_of_one_scale_an_output(backends, store, dtype, depth, width):
+    (cpu, reference), values = backends, noise(2, width, depth) / depth**0.5
+    values[0, 0] = 0
+    plain = [store(one, dtype) for one in values]
+    weights, biases = [Int8.of(one) for one in plain], [store(noise(width), dtype)] * 2
+    held = [cpu.download(cpu.linear([one], []).lookup(cpu.ids(np.arange(width)))) for one in weights]
+    for rounded, exact in zip(held, (one.widened() for one in plain), strict=True):
+        scales = np.maximum(abs(exact).max(1, keepdims=True), 1e-30) / 127
+        assert abs((rounded - exact) / scales).max() < 0.5001
+        assert abs(rounded / scales - (rounded / scales).round()).max() < 1e-4
+    widened, x = [store(one, "float32") for one in held], noise(15, depth)
+    for kind in ("linear", "swiglu"):
+        ours = getattr(cpu, kind)(weights, biases)
+        whole, expected = cpu.download(ours(cpu.upload(x))), getattr(reference, kind)(widened, biases)
+        np.testing.assert_allclose(whole, expected(reference.upload(x)), rtol=1e-5, atol=2e-5)
+        for rows in (1, 2, 7):
+            assert np.array_equal(cpu.download(ours(cpu.upload(x[-rows:]))), whole[-rows:])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_every_tile_height_gives_the_same_bits(backends, store, dtype):
     cpu, x = backends[0], noise(40, 1100)
     linear = cpu.linear([store(noise(70, 1100), dtype)], [])
@@ -69,7 +93,7 @@ def test_every_tile_height_gives_the_same_bits(backends, store, dtype):
         assert np.array_equal(cpu.download(linear(cpu.upload(x[-rows:]))), whole[-rows:])
 
 
-@pytest.mark.parametrize(("depth", "width"), [(2, 1), (37, 33), (2102, 47)])
+@pytest.mark.parametrize(("depth", "width"), [(2, 1), (37, 33), (2102, 47), (96, 870)])
 def test_bfloat16_products_are_exact_for_bfloat16_inputs(backends, store, depth, width):
     cpu, x = CpuKernels("bfloat16", threads=3), torch.from_numpy(noise(110, depth)).bfloat16().float().numpy()
     weights = [store(noise(width, depth, seed=seed) / depth**0.5, "bfloat16") for seed in (1, 2)]

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from ninelives.errors import StartupError
 from ninelives.gpu.kernels.cpu import library
-from ninelives.gpu.kernels.cpu.target import AVX2, AVX512, NEON, ZEN, Target, host_target
+from ninelives.gpu.kernels.cpu.target import AMX, AVX2, AVX512, NEON, ZEN, Target, host_target
 
 HASWELL = Target("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c")
 SKYLAKE = replace(HASWELL, cpu="skylake-avx512", features=HASWELL.features + ",+avx512f")
@@ -83,6 +83,7 @@ def test_a_failed_compile_is_one_sentence():
         library.compile_code(replace(HASWELL, features="+sse2"))
 
 
+@pytest.mark.slow
 def test_the_kernels_compile_to_neon():
     assembly = library.compile_code(ARM, "assembly").decode()
     blocks = re.split(r"^\.LBB\w+:", assembly, flags=re.MULTILINE)
@@ -92,12 +93,39 @@ def test_the_kernels_compile_to_neon():
     assert len(tiles) >= 9  # the tallest tile of three kernels in three dtypes
 
 
+def run_kernel_tests(files, **variables):
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider"]
+    command += [Path(__file__).parent / file for file in files]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.slow
 def test_the_kernels_are_right_on_the_plainest_cpu_of_this_architecture():
     plainest = HASWELL if host_target().triple.startswith("x86_64") else ARM
-    environment = os.environ | {"NUMBA_CPU_NAME": plainest.cpu, "NUMBA_CPU_FEATURES": plainest.features}
-    here = Path(__file__).parent
-    files = [here / "test_against_reference.py", here.parent / "worker" / "test_invariance.py"]
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    files = ["test_against_reference.py", "../worker/test_invariance.py"]
+    run_kernel_tests(files, NUMBA_CPU_NAME=plainest.cpu, NUMBA_CPU_FEATURES=plainest.features)
     assert library.cache_path(replace(plainest, triple=host_target().triple)).exists()
+
+
+def test_amx_is_used_only_when_asked_for_and_present():
+    sapphire = replace(SKYLAKE, features=SKYLAKE.features + ",+avx512bf16,+amx-tile,+amx-bf16")
+    assert (sapphire.tiles, replace(sapphire, amx="1").tiles) == (AVX512, AMX)
+    with pytest.raises(StartupError, match="has no AMX"):
+        library.Library(replace(SKYLAKE, amx="1"))
+
+
+@pytest.mark.slow
+def test_the_kernels_compile_to_amx():
+    features = SKYLAKE.features + ",+avx512bf16,+amx-tile,+amx-bf16"
+    assembly = library.compile_code(
+        replace(SKYLAKE, cpu="sapphirerapids", features=features, amx="1"), "assembly"
+    )
+    products = re.findall(r"tdpbf16ps\s+%tmm(\d), %tmm(\d), %tmm(\d)", assembly.decode())
+    assert {"".join(tiles) for tiles in products} == {"640", "741", "652", "753"}
+    assert b"ldtilecfg" in assembly
+
+
+@pytest.mark.slow
+def test_the_kernels_are_right_with_the_bf16_instructions_emulated():
+    run_kernel_tests(["test_against_reference.py"], NINELIVES_AMX="emulate")

@@ -12,10 +12,11 @@ ENTRY = "ninelives_run"
 INSTRUCTION_WORDS = 16
 
 MATMUL, PACK, LOOKUP, RMS_NORM, ROPE, TAKE, FINITE, STORE_KV, ATTEND, SAMPLE, SCORE = range(11)
-HEAD_NORM, GATE, COLUMNS, CONVOLVE, DELTA, ROUTE, GROUP, COMBINE, NARROW, PUT = range(11, 21)
+HEAD_NORM, GATE, COLUMNS, CONVOLVE, DELTA, ROUTE, GROUP, COMBINE, NARROW, PUT, QUANTISE = range(11, 22)
 
 # PAIRS is bf16 with two inputs in each 32 bits, on both sides of a product. Its depth counts pairs.
-FLOAT32, BFLOAT16, FLOAT16, PAIRS, FP8, INT4 = range(6)
+# The kinds before FP8 are plain: one has no scale, or for INT8 one for each output, applied to its sum.
+FLOAT32, BFLOAT16, FLOAT16, PAIRS, INT8, FP8, INT4 = range(7)
 KINDS: dict[str, int] = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16}
 FP8_GAIN = 256  # the ratio of the exponent biases of fp16 and e4m3; held scales include it
 
@@ -23,7 +24,7 @@ SLACK = 32  # elements that a kernel may overrun; two of the widest vectors
 ROWS_PER_TASK = 8  # in the kernels that treat each row by itself
 GROUP_WORDS = 5  # of attention: first row, first position, tokens, the page table, whether to skip position 0
 # A matrix: its first panel's weights, the step between panels, its kind, depth and group size, its first
-# panel's scales, then its inputs' groups and its bias, or 0.
+# scales, then its inputs' groups and its bias, or 0.
 MATRIX_WORDS = 8
 BLOCK_WORDS = 3  # of the experts' schedule: first row, end row, expert
 SPAN_WORDS = 4  # of the recurrence: first row, address of the live slot, address and number of its stops
@@ -44,8 +45,8 @@ def row_tasks(rows: int) -> int:
 
 
 def bits_of_kind(kind: int) -> int:
-    if kind >= FP8:
-        return 8 if kind == FP8 else 4
+    if kind >= INT8:
+        return 4 if kind == INT4 else 8
     return 16 if BFLOAT16 <= kind <= FLOAT16 else 32
 
 

@@ -1,6 +1,7 @@
 """The paged KV pool. A page is [layer][head], with keys as [dim][token], then values as [token][dim]."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -53,13 +54,13 @@ class PagedCache:
     def _describe(self, spans: Sequence[Span], skip_first: bool) -> tuple[int, ...]:
         """Return the words that storing and attending share."""
         stream, shape = self._stream, self._shape
-        groups, row = [], 0
-        for span in spans:
+        groups, firsts = [], accumulate((span.end - span.start for span in spans), initial=0)
+        # Leases that share a prefix become neighbours, so that a head's pages come from memory only once.
+        for span, row in sorted(zip(spans, firsts, strict=False), key=lambda pair: pair[0].pages[0]):
             pages = stream.hold(span.pages)
             for start in range(span.start, span.end, _GROUP_TOKENS):
                 length = min(_GROUP_TOKENS, span.end - start)
                 groups.append((row + start - span.start, start, length, pages, skip_first))
-            row += span.end - span.start
         return (
             len(groups) * shape.num_kv_heads, stream.hold(np.array(groups, np.int64)), len(groups),
             KINDS[shape.dtype], self._page_bytes, shape.page_size, shape.num_heads, shape.num_kv_heads,

@@ -17,21 +17,30 @@ from llvmlite import binding
 
 from ninelives.errors import StartupError
 from ninelives.gpu.kernels.cpu.encoding import ENTRY
-from ninelives.gpu.kernels.cpu.target import TARGET_VARIABLE, Target, host_target
+from ninelives.gpu.kernels.cpu.target import AMX_VARIABLE, TARGET_VARIABLE, Target, host_target
 
 _SOURCES = Path(__file__).parent.parent
 _COMPILER = "ninelives.gpu.kernels.cpu.native.build"
+_TILE_PERMISSION = (158, 0x1023, 18)  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 _SEAL_BYTES = hashlib.sha256().digest_size
 
 
 class Library:
     def __init__(self, target: Target) -> None:
         self.tiles = target.tiles
+        if self.tiles.has_amx and not target.is_emulated:
+            _ask_for_tiles()
         code = cached_code(target)
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target.machine())
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self.run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)(self._engine.get_function_address(ENTRY))
+
+
+def _ask_for_tiles() -> None:
+    """Linux lets a process use the tile registers only once it has asked."""
+    if sys.platform != "linux" or ctypes.CDLL(None).syscall(*map(ctypes.c_long, _TILE_PERMISSION)):
+        raise StartupError(f"The system does not grant the use of AMX; unset {AMX_VARIABLE}.")
 
 
 @functools.cache
@@ -80,6 +89,9 @@ def compile_code(target: Target, form: str = "object") -> bytes:
         "NUMBA_OPT": "0",  # the whole program is optimised once, for the target
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
+    if target.triple.partition("-")[0] == binding.get_process_triple().partition("-")[0]:
+        # Numba also compiles each kernel for itself, and fails on an instruction that its CPU lacks.
+        environment |= {"NUMBA_CPU_NAME": target.cpu, "NUMBA_CPU_FEATURES": target.features}
     command = [sys.executable, "-P", "-m", _COMPILER, form]
     with tempfile.NamedTemporaryFile() as output:
         done = subprocess.run(

@@ -27,6 +27,7 @@ from ninelives.gpu.weights.stored import Stored
 
 _BLOCK_BYTES = 384 << 10  # of input rows, which stay in the L2 cache while every panel passes
 _FEWEST_BLOCK_TILES = 4  # below this, the weights' trips from memory would cost more than the cache saves
+_FEWEST_TWIN_PANELS = 8  # for each thread; with fewer, tasks of two panels would be shared unevenly
 
 
 class _Product:
@@ -66,9 +67,12 @@ class _Product:
                 x.address,
                 x.stride,
             )
+        is_wide = self._panels >= _FEWEST_TWIN_PANELS * self._stream.threads
+        run = 2 if x.count == self._members == 1 and is_wide and not schedule else 1
+        runs = -(-self._panels // run)
         self._stream.push(
-            MATMUL, blocks * self._panels, x.address, x.stride, x.count, blocks, schedule,
-            self.address, self._members, self._panels, self.width,
+            MATMUL, blocks * runs, x.address, x.stride, x.count, blocks, schedule,
+            self.address, self._members, runs, run, self.width,
             0 if add is None else add.address + 4 * column, y.address + 4 * column, y.stride,
         )  # fmt: skip
 
@@ -80,7 +84,7 @@ class Linear:
         self._stream = stream
         self._products: list[tuple[int, _Product]] = []
         self._width = 0
-        formats = [part.dtype if isinstance(part, Stored) else index for index, part in enumerate(weights)]
+        formats = [panels.stack_key(part) or index for index, part in enumerate(weights)]
         for _, members in groupby(range(len(weights)), formats.__getitem__):
             run = list(members)
             stacked = Panels(stream, weights[run[0] : run[-1] + 1], biases[run[0] : run[-1] + 1])

@@ -18,12 +18,16 @@ from ninelives.gpu.kernels.cpu.encoding import (
     FP8,
     FP8_GAIN,
     INT4,
+    INT8,
     KINDS,
     PACK,
     PAIRS,
+    QUANTISE,
     bits_of_kind,
+    padded,
 )
 from ninelives.gpu.kernels.cpu.stream import Stream
+from ninelives.gpu.weights.int8 import Int8
 from ninelives.gpu.weights.quantised import Fp8, Int4, Weight
 from ninelives.gpu.weights.stored import Stored
 
@@ -43,7 +47,8 @@ class Panels:
         self.width, self.depth = sum(part.shape[0] for part in parts), first.shape[1]
         self.count = -(-self.width // self._columns)
         if isinstance(first, Stored):
-            self._kind, self._group, self._header_bytes = KINDS[first.dtype], self.depth, 0
+            self._kind = INT8 if isinstance(first, Int8) else KINDS[first.dtype]
+            self._group, self._header_bytes = self.depth, 0
         else:
             self._kind, self._group = (
                 FP8 if isinstance(first, Fp8) else INT4,
@@ -89,9 +94,15 @@ class Panels:
             sources[: self.width] = np.concatenate(
                 [stream.hold(part) + part.strides[0] * np.arange(len(part)) for part in rows]
             )
-            carrier = _CARRIERS_OF_TWO.get(kind)
-            packing = (kind, self.depth) if carrier is None else (carrier, self.depth // 2)
-            stream.push(PACK, self.count, stream.hold(sources), codes, step, *packing)
+            common, carrier = (self.count, stream.hold(sources), codes, step), _CARRIERS_OF_TWO.get(kind)
+            if isinstance(first := self._parts[0], Int8):
+                scales = stream.keep(4 * columns).ctypes.data
+                stream.need_scratch(4 * padded(self.depth))
+                stream.push(QUANTISE, *common, KINDS[first.dtype], self.depth, scales)
+            elif carrier is None:
+                stream.push(PACK, *common, kind, self.depth)
+            else:
+                stream.push(PACK, *common, carrier, self.depth // 2)
         groups = 0 if order is None else _kept(stream, order, self.depth)
         biases = [part.widened() for part in self._biases]
         bias = _kept(stream, np.concatenate(biases), columns) if biases else 0
@@ -114,6 +125,11 @@ class Panels:
             words[:, : self.width - rest].reshape(len(words), whole, self._columns).swapaxes(0, 1)
         )
         target[whole:, :, :rest] = words[:, self.width - rest :]
+
+
+def stack_key(weight: Weight) -> tuple[str, bool] | None:
+    """Neighbours with the same key may be stacked. A stored quantised weight has none."""
+    return (weight.dtype, isinstance(weight, Int8)) if isinstance(weight, Stored) else None
 
 
 def load(stream: Stream, sets: Sequence[Sequence[Panels]]) -> int:

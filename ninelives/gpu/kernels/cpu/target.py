@@ -8,6 +8,7 @@ from llvmlite import binding
 from ninelives.errors import StartupError
 
 TARGET_VARIABLE = "NINELIVES_KERNEL_TARGET"  # tells the compiling process its target
+AMX_VARIABLE = "NINELIVES_AMX"
 
 
 class Tiles(msgspec.Struct, frozen=True):
@@ -16,10 +17,12 @@ class Tiles(msgspec.Struct, frozen=True):
     attention_rows: int
     attention_vectors: int
     has_pairs: bool = False  # one instruction multiplies two bf16 inputs, as fast as one in fp32
+    has_amx: bool = False  # those products run on tile registers
 
 
 AVX512 = Tiles(lanes=16, matmul_rows=12, attention_rows=6, attention_vectors=4)  # 24 sums in 32 registers
 ZEN = msgspec.structs.replace(AVX512, has_pairs=True)
+AMX = msgspec.structs.replace(ZEN, has_amx=True)
 AVX2 = Tiles(lanes=8, matmul_rows=6, attention_rows=6, attention_vectors=2)  # 12 sums in 16 registers
 NEON = Tiles(lanes=8, matmul_rows=6, attention_rows=6, attention_vectors=2)  # 12 sums in 16 register pairs
 
@@ -28,14 +31,26 @@ class Target(msgspec.Struct, frozen=True):
     triple: str
     cpu: str
     features: str
+    amx: str = ""  # the value of AMX_VARIABLE
+
+    @property
+    def is_emulated(self) -> bool:
+        """The bf16 instructions are spelled in plain ones, so that any CPU can test the code around them."""
+        return self.amx == "emulate"
 
     @property
     def tiles(self) -> Tiles:
+        if self.is_emulated:
+            return AMX
         if self.triple.startswith(("aarch64", "arm64")):
             return NEON
         features = set(self.features.split(","))
         if not self.triple.startswith("x86_64") or not {"+avx2", "+fma", "+f16c"} <= features:
             raise StartupError("The cpu kernels need AVX2, FMA and F16C, or NEON; use --kernels reference.")
+        if self.amx == "1":
+            if not {"+amx-tile", "+amx-bf16", "+avx512bf16"} <= features:
+                raise StartupError(f"{AMX_VARIABLE} is 1, but this CPU has no AMX for bf16; unset it.")
+            return AMX
         if self.cpu.startswith("znver") and {"+avx512f", "+avx512bf16"} <= features:
             return ZEN
         return AVX512 if "+avx512f" in features else AVX2
@@ -52,4 +67,4 @@ def host_target() -> Target:
     """This machine, unless Numba's own variables describe a lesser one."""
     cpu = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
     features = os.environ.get("NUMBA_CPU_FEATURES") or binding.get_host_cpu_features().flatten()
-    return Target(binding.get_process_triple(), cpu, features)
+    return Target(binding.get_process_triple(), cpu, features, os.environ.get(AMX_VARIABLE, ""))

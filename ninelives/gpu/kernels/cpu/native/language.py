@@ -23,7 +23,7 @@ Value = Any  # of LLVM, while code is being emitted
 Builder = Any
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 INT, REAL = types.int64, types.float32
 INTS, FLOATS = types.CPointer(INT), types.CPointer(REAL)
 
@@ -69,6 +69,7 @@ def _pointer_to(element: Any, stored_as: Any) -> Callable[[int], Pointer]:
 ints = _pointer_to(INT, I64)
 floats = _pointer_to(REAL, F32)
 doubles = _pointer_to(types.float64, ir.DoubleType())
+octets = _pointer_to(types.int8, I8)
 shorts = _pointer_to(types.uint16, I16)
 longs = _pointer_to(types.uint32, I32)
 
@@ -128,7 +129,7 @@ def sleep_us(b: Builder, duration: Value) -> None:
 
 def emit_prefetch(b: Builder, address: Value) -> None:
     """Ask for a line in the L2 cache. Any address is legal."""
-    pointer = b.inttoptr(address, ir.IntType(8).as_pointer())
+    pointer = b.inttoptr(address, I8.as_pointer())
     call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
 

@@ -1,76 +1,28 @@
-"""Packs weights into panels, multiplies by them, and reads rows back out of them."""
+"""Multiplies rows by weights in panels."""
 
 from ninelives.gpu.kernels.cpu.encoding import (
-    BFLOAT16,
     BLOCK_WORDS,
     FLOAT32,
     FP8,
+    INT8,
     MATRIX_WORDS,
-    PAIRS,
     WIDENED_INPUTS,
 )
+from ninelives.gpu.kernels.cpu.native import amx
 from ninelives.gpu.kernels.cpu.native.language import (
+    Pointer,
     bits_of_kind,
     floats,
-    ints,
     kernel,
-    longs,
-    padded,
-    read,
-    shorts,
-    size_of,
     words,
 )
 from ninelives.gpu.kernels.cpu.native.quantised import SHORT_ROWS, short_tile, widen
-from ninelives.gpu.kernels.cpu.native.tiles import MATMUL_ROWS, PANEL, SQUARE, panel_tile, row_tile, transpose
-from ninelives.gpu.kernels.cpu.native.vectors import LANES, gated, load, store, store_first
+from ninelives.gpu.kernels.cpu.native.tiles import MATMUL_ROWS, PANEL, panel_tile, row_tile, twin_tile
+from ninelives.gpu.kernels.cpu.native.vectors import LANES, Vector, gated, load, store_first
 
 _STRETCH = 1024  # inputs; this much of a panel stays in cache while a block's tiles pass over it
 # One row reads fast enough to keep the hardware's prefetcher running. Taller tiles must ask far ahead.
 _NEAR_BYTES, _FAR_BYTES = 512, 8192
-
-
-@kernel
-def _place(kind: int, column: int) -> int:
-    return column % LANES * 2 + column // LANES if kind == BFLOAT16 else column
-
-
-@kernel
-def pack(arguments: int, panel: int, scratch: int) -> None:
-    """`sources` holds the address of each column's weights, or 0 for a spare column, which stays zero."""
-    sources, weights, step, kind, depth = words(arguments, 5)
-    size, by_place, whole = size_of(kind), ints(scratch), depth - depth % SQUARE
-    target = weights + panel * step
-    for column in range(PANEL):
-        source = ints(sources)[panel * PANEL + column]
-        by_place[_place(kind, column)] = source
-        if not source:
-            whole = 0
-    for k in range(0, whole, SQUARE):
-        for place in range(0, PANEL, SQUARE):
-            transpose(size, scratch + 8 * place, k, target + (k * PANEL + place) * size)
-    for place in range(PANEL):
-        for k in range(whole, depth if by_place[place] else 0):
-            if kind == FLOAT32:
-                longs(target)[k * PANEL + place] = longs(by_place[place])[k]
-            else:
-                shorts(target)[k * PANEL + place] = shorts(by_place[place])[k]
-
-
-@kernel
-def lookup(arguments: int, row: int, scratch: int) -> None:
-    tokens, matrix, y, y_stride = words(arguments, 4)
-    weights, step, kind, depth = words(matrix, 4)
-    token = max(0, int(floats(tokens)[row * padded(1)]))
-    panel, place = weights + token // PANEL * step, _place(kind, token % PANEL)
-    for k in range(depth):
-        if kind == PAIRS:
-            for half in range(2):
-                floats(y)[row * y_stride + 2 * k + half] = read(
-                    BFLOAT16, panel, 2 * (place + k * PANEL) + half
-                )
-        else:
-            floats(y)[row * y_stride + k] = read(kind, panel, place + k * PANEL)
 
 
 @kernel
@@ -104,52 +56,65 @@ def _multiply(matrix: int, panel: int, rows: int, x: int, x_step: int, sums: int
 
 
 @kernel
+def _sum(matrix: int, panel: int, rows: int, x: int, x_step: int, sums: int, scratch: int) -> None:
+    weights, step, kind, depth = words(matrix, 4)
+    weights += panel * step
+    if amx.takes(kind, depth):
+        amx.multiply(weights, depth, rows, x, x_step, sums, scratch)
+    elif (
+        rows == 1 and kind < FP8
+    ):  # it needs no blocking, and memory would stand idle while that was worked out
+        pace = PANEL * bits_of_kind(kind) // 8
+        row_tile(kind, 1, x, 0, weights, depth, sums, False, weights + _NEAR_BYTES, pace)
+    else:
+        _multiply(matrix, panel, rows, x, x_step, sums, scratch)
+
+
+@kernel
+def _output(matrix: int, column: int, sums: Pointer, index: int) -> Vector:
+    _, _, kind, _, _, scales, _, bias = words(matrix, MATRIX_WORDS)
+    value = load(sums, index)
+    if kind == INT8:
+        value = value * load(floats(scales), column)
+    return value + load(floats(bias), column) if bias else value
+
+
+@kernel
 def matmul(arguments: int, task: int, scratch: int) -> None:
     """One block of rows by one panel, then the bias, and the gate or the residual.
 
     With two members, the matrix is a gate and the next one its up projection. With a schedule, each block
-    names its rows and its expert, whose matrices follow those of the expert before.
+    names its rows and its expert, whose matrices follow those of the expert before. A lone row may take a
+    `run` of two panels.
     """
-    x, x_stride, rows, blocks, schedule, matrix, members, panels, width, add, y, y_stride = words(
-        arguments, 12
+    x, x_stride, rows, blocks, schedule, matrix, members, runs, run, width, add, y, y_stride = words(
+        arguments, 13
     )
-    block, panel = task // panels, task % panels
+    block, panel = task // runs, task % runs * run
     first, last = rows * block // blocks, rows * (block + 1) // blocks
     if schedule:
         first, last, expert = words(schedule + 8 * BLOCK_WORDS * block, BLOCK_WORDS)
         matrix += 8 * MATRIX_WORDS * members * expert
-    sums, size = scratch + 4 * WIDENED_INPUTS * PANEL, (last - first) * PANEL
-    for member in range(members if size else 0):
-        own, homes = matrix + 8 * MATRIX_WORDS * member, sums + 4 * member * size
-        weights, step, kind, depth = words(own, 4)
-        weights, inputs = weights + panel * step, x + 4 * first * x_stride
-        # One row needs no blocking, and memory would stand idle while that was worked out.
-        if size == PANEL and kind < FP8:
-            row_tile(
-                kind,
-                1,
-                inputs,
-                0,
-                weights,
-                depth,
-                homes,
-                False,
-                weights + _NEAR_BYTES,
-                PANEL * bits_of_kind(kind) // 8,
-            )
-        else:
-            _multiply(own, panel, last - first, inputs, 4 * x_stride, homes, scratch)
-        bias = ints(own)[MATRIX_WORDS - 1]
-        for index in range(0, size if bias else 0, LANES):
-            term = load(floats(bias), panel * PANEL + index % PANEL)
-            store(floats(homes), index, load(floats(homes), index) + term)
-    left = width - panel * PANEL
+    sums, size, left = scratch + 4 * WIDENED_INPUTS * PANEL, (last - first) * PANEL, width - panel * PANEL
+    # A task's second half is its up projection or its second panel, if it has either.
+    other, inputs = matrix + 8 * MATRIX_WORDS * (members - 1), x + 4 * first * x_stride
+    other_panel = panel + 1 if run == 2 and left > PANEL else panel
+    (weights, step, kind, depth), (other_weights, _, other_kind) = words(matrix, 4), words(other, 3)
+    halves = 2 if other != matrix or other_panel != panel else 1
+    if halves == 2 and size == PANEL and kind == other_kind and kind < FP8 and not amx.takes(kind, depth):
+        twin_tile(
+            kind, inputs, weights + panel * step, other_weights + other_panel * step, depth, sums, _NEAR_BYTES
+        )
+    else:
+        for half in range(halves if size else 0):
+            own, own_panel = (other, other_panel) if half else (matrix, panel)
+            _sum(own, own_panel, last - first, inputs, 4 * x_stride, sums + 4 * half * size, scratch)
     for row in range(first, last):
-        for column in range(0, min(PANEL, left), LANES):
-            source, index = (row - first) * PANEL + column, row * y_stride + panel * PANEL + column
-            value = load(floats(sums), source)
+        for column in range(0, min(run * PANEL, left), LANES):
+            source, output = (row - first) * PANEL + column, panel * PANEL + column
+            value = _output(matrix, output, floats(sums), source)
             if members == 2:
-                value = gated(value, value) * load(floats(sums), size + source)
+                value = gated(value, value) * _output(other, output, floats(sums), size + source)
             if add:
-                value = value + load(floats(add), index)
-            store_first(floats(y), index, left - column, value)
+                value = value + load(floats(add), row * y_stride + output)
+            store_first(floats(y), row * y_stride + output, left - column, value)

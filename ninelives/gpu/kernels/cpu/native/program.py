@@ -6,7 +6,15 @@ did them: a thread that has lost its core delays only the one task in its hands.
 """
 
 from ninelives.gpu.kernels.cpu import encoding
-from ninelives.gpu.kernels.cpu.native import attention, matmul, recurrence, routing, rowwise, sampling
+from ninelives.gpu.kernels.cpu.native import (
+    attention,
+    matmul,
+    packing,
+    recurrence,
+    routing,
+    rowwise,
+    sampling,
+)
 from ninelives.gpu.kernels.cpu.native.language import acquire, fetch_add, ints, kernel, sleep_us, yield_core
 
 _SPINS = 30_000  # tens of microseconds, about one task of a decode step
@@ -21,9 +29,11 @@ def _perform(operation: int, arguments: int, task: int, scratch: int) -> None:
     elif operation == encoding.NARROW:
         rowwise.narrow(arguments, task, scratch)
     elif operation == encoding.PACK:
-        matmul.pack(arguments, task, scratch)
+        packing.pack(arguments, task, scratch)
+    elif operation == encoding.QUANTISE:
+        packing.quantise(arguments, task, scratch)
     elif operation == encoding.LOOKUP:
-        matmul.lookup(arguments, task, scratch)
+        packing.lookup(arguments, task, scratch)
     elif operation == encoding.RMS_NORM:
         rowwise.rms_norm(arguments, task, scratch)
     elif operation == encoding.ROPE:

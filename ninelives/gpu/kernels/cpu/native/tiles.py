@@ -10,9 +10,10 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ninelives.gpu.kernels.cpu.encoding import BFLOAT16, FLOAT16, FLOAT32, PAIRS
+from ninelives.gpu.kernels.cpu.encoding import BFLOAT16, FLOAT16, FLOAT32, INT8, PAIRS, bits_of_kind
 from ninelives.gpu.kernels.cpu.native.language import (
     F32,
+    I8,
     I16,
     I32,
     I64,
@@ -34,7 +35,7 @@ PANEL = 2 * LANES
 SQUARE = 8  # the side of a block that is transposed in registers
 
 _SIZES = {FLOAT32: 4, BFLOAT16: 2, FLOAT16: 2}
-_PANEL_KINDS = [*_SIZES, *[PAIRS] * TARGET.tiles.has_pairs]
+_PANEL_KINDS = [*_SIZES, INT8, *[PAIRS] * TARGET.tiles.has_pairs]
 Steps = Callable[[Value], Iterable[Sequence[Value]]]  # emits one turn of a loop: each input's weights
 
 
@@ -65,6 +66,8 @@ def fetch(b: Builder, address: Value, shape: Value) -> Value:
 def _widen(b: Builder, kind: int, address: Value) -> Value:
     if kind == FLOAT32:
         return fetch(b, address, VF32)
+    if kind == INT8:
+        return b.sitofp(b.sext(fetch(b, address, ir.VectorType(I8, LANES)), VI32), VF32)
     if kind == FLOAT16:
         return b.fpext(fetch(b, address, ir.VectorType(ir.HalfType(), LANES)), VF32)
     bits = b.zext(fetch(b, address, ir.VectorType(I16, LANES)), VI32)
@@ -118,24 +121,33 @@ def accumulate(
         b.store(b.load(total), pointer, align=4)
 
 
+def _halves(b: Builder, both: Value) -> list[Value]:
+    """Widen the low and the high bf16 value of each lane."""
+    low, high = b.shl(both, VI32([16] * LANES)), b.and_(both, VI32([-(1 << 16)] * LANES))
+    return [b.bitcast(low, VF32), b.bitcast(high, VF32)]
+
+
 def _add_pairs(b: Builder, x: Value, weights: Value, sums: Value) -> Value:
     """Each lane of `x` and `weights` holds two bf16 values, and both products join that lane's chain."""
+    if TARGET.is_emulated:
+        (x_low, x_high), (low, high) = (_halves(b, b.bitcast(both, VI32)) for both in (x, weights))
+        return fma(b, x_low, low, fma(b, x_high, high, sums))
     return call(
         b, "llvm.x86.avx512bf16.dpbf16ps.512", VF32, sums, b.bitcast(x, VI32), b.bitcast(weights, VI32)
     )
 
 
 def _panel_reader(b: Builder, kind: int, panel: Value, ahead: Value, pace: Value) -> Steps:
+    size = bits_of_kind(kind) // 8
+
     def weights_at(k: Value) -> list[list[Value]]:
-        address, wanted = plus(b, panel, k, I64(PANEL * _SIZES[kind])), plus(b, ahead, k, pace)
-        for line in range(0, PANEL * _SIZES[kind], 64):
+        address, wanted = plus(b, panel, k, I64(PANEL * size)), plus(b, ahead, k, pace)
+        for line in range(0, PANEL * size, 64):
             emit_prefetch(b, b.add(wanted, I64(line)))
         if kind != BFLOAT16:
-            return [[_widen(b, kind, b.add(address, I64(half * LANES * _SIZES[kind]))) for half in range(2)]]
+            return [[_widen(b, kind, b.add(address, I64(half * LANES * size))) for half in range(2)]]
         # The two vectors are interleaved, so that each is one shift or one mask away from fp32.
-        both = fetch(b, address, VI32)
-        low, high = b.shl(both, VI32([16] * LANES)), b.and_(both, VI32([-(1 << 16)] * LANES))
-        return [[b.bitcast(low, VF32), b.bitcast(high, VF32)]]
+        return [_halves(b, fetch(b, address, VI32))]
 
     return weights_at
 
@@ -161,6 +173,23 @@ def _panel_tile(most_rows: int) -> Callable[..., None]:
 
 panel_tile = _panel_tile(MATMUL_ROWS)
 row_tile = _panel_tile(1)
+
+
+@primitive(types.void, *[INT] * 7)
+def twin_tile(
+    b: Builder, kind: Value, x: Value, first: Value, second: Value, depth: Value, sums: Value, distance: Value
+) -> None:
+    """One row by two panels, into sums[2][PANEL]. One panel's two chains would wait on their own latency."""
+    homes = [[b.add(sums, I64(4 * v * LANES)) for v in range(4)]]
+    for known_kind, _ in each_shape(b, kind, _PANEL_KINDS, I64(1), 1):
+        read_as, multiply_add = (FLOAT32, _add_pairs) if known_kind == PAIRS else (known_kind, fma)
+        pace = I64(PANEL * bits_of_kind(known_kind) // 8)
+        readers = [_panel_reader(b, read_as, at, b.add(at, distance), pace) for at in (first, second)]
+
+        def both(k: Value, readers: Sequence[Steps] = readers) -> list[list[Value]]:
+            return [[vector for reader in readers for vectors in reader(k) for vector in vectors]]
+
+        accumulate(b, [x], homes, ir.IntType(1)(0), depth, both, multiply_add=multiply_add)
 
 
 def _page_reader(
