@@ -74,8 +74,6 @@ class Lease:
             return
         self.tokens += tokens
         self._has_ended = tokens[-1] in self.sampling.stop_token_ids or len(self.tokens) >= self._max_length
-        if self.constraint and not self._has_ended:
-            self.constraint.advance(tokens)
         if self._is_penalised:
             self._see(tokens)
             for token in tokens:

@@ -59,6 +59,10 @@ class Stepper(Generic[T]):
         finishes += [self._sample(hidden, picks) for picks in self._slices(_picks(rows))]
         for finish in finishes:
             finish()
+        for row in rows:
+            if row.lease.constraint and not row.fault:  # its fuel must run out where it would without drafts
+                kept = row.lease.constraint.advance(row.tokens)
+                del row.tokens[kept:], row.scores[kept:]
         if tentative := [row.span(row.computed) for row in rows if row.drafts and row.lease.slot >= 0]:
             self._pools.states.commit(tentative)
         if self._drafter:
