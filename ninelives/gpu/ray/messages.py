@@ -1,0 +1,71 @@
+"""Between the host and its Ray driver. A child is a process on some node, under a number of the host's."""
+
+import msgspec
+
+from ninelives.messages.base import Message
+from ninelives.messages.workers import Exited
+
+# The host to the driver
+
+
+class Connect(Message, frozen=True):
+    """Join the cluster, and reserve a placement group for each replica."""
+
+    replicas: int
+    ranks: int
+    bundle: dict[str, float]  # what a rank reserves
+    timeout_s: float  # for a place to be found, now and after the loss of a node
+    environment: dict[str, str]  # for the children, where their node does not say otherwise
+    threads: int
+
+
+class Spawn(Message, frozen=True):
+    child: int
+    replica: int
+    rank: int
+    arguments: list[str]  # a module and its own arguments
+    stdin: bytes | None = None  # makes it a plain command, which answers on its standard output
+
+
+class Kill(Message, frozen=True):
+    child: int
+
+
+# Either way
+
+
+class Carry(Message, frozen=True):
+    """Part of the stream to or from a child."""
+
+    child: int
+    data: bytes
+
+
+# The driver to the host
+
+
+class Connected(Message, frozen=True):
+    shortfall: str  # what the cluster lacks just now, if anything
+
+
+class Reserved(Message, frozen=True):
+    problem: str  # why not, if not
+    has_joined: bool = True
+
+
+class Spawned(Message, frozen=True):
+    child: int
+    pid: int
+    node: str
+
+
+class Gone(Message, frozen=True):
+    child: int
+    exited: Exited
+
+
+ToDriver = Connect | Spawn | Kill | Carry
+FromDriver = Connected | Reserved | Spawned | Carry | Gone
+
+TO_DRIVER: msgspec.msgpack.Decoder[ToDriver] = msgspec.msgpack.Decoder(ToDriver)
+FROM_DRIVER: msgspec.msgpack.Decoder[FromDriver] = msgspec.msgpack.Decoder(FromDriver)

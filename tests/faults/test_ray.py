@@ -1,0 +1,154 @@
+"""The ranks run on a real Ray cluster, and its nodes are lost under open streams."""
+
+import asyncio
+import ipaddress
+import socket
+import sys
+
+import psutil
+import pytest
+
+import ninelives
+from ninelives.config.settings import EngineSettings
+from ninelives.gpu.launcher import open_launcher
+from ninelives.gpu.ray import cluster as transport
+from tests.faults.harness import (
+    HARNESS,
+    Streams,
+    calm_answers,
+    changes,
+    eight_calls,
+    harness_engine,
+    is_gone,
+    kill,
+    serving,
+    status_of,
+)
+from tests.faults.ray_cluster import QUIET, ray_cluster
+from tests.support.engines import open_engine, until
+from tests.support.servers import run_server
+
+pytestmark = pytest.mark.slow
+
+CALLS = eight_calls()
+ON_RAY = {"distributed_executor_backend": "ray"}
+
+
+@pytest.fixture(scope="module")
+def shared_cluster():
+    with ray_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster, monkeypatch):
+    """A head, and two nodes with room for one rank each."""
+    while len(shared_cluster.nodes) < 3:
+        shared_cluster.add_node()
+    for name, value in shared_cluster.environment.items():
+        monkeypatch.setenv(name, value)
+    return shared_cluster
+
+
+def running(processes, word):
+    return [one for one in processes if not is_gone(one) and word in " ".join(one.cmdline())]
+
+
+async def test_a_lost_node_and_a_lost_driver_cost_no_token_and_nothing_outlives_the_host(tiny, cluster):
+    async with harness_engine(tiny, warm_spare=False) as local, serving(local) as (url, _):
+        right = await Streams(url, CALLS).answers()
+    flags = ("--pace", 0.01, "--distributed-executor-backend", "ray")
+    with run_server(tiny, *flags, calm=False, command=HARNESS) as server:
+        assert await calm_answers(server, CALLS) == right
+        server.wait_for(lambda: [spare for spare in server.status()["spares"] if spare["pid"]])
+        host, before = psutil.Process(server.process.pid), server.status()
+        (driver,) = host.children()
+        assert not any("_raylet" in library.path for library in host.memory_maps())
+        for process in (host, driver, *cluster.processes()):
+            for connection in process.net_connections():
+                for end in filter(None, (connection.laddr, connection.raddr)):
+                    assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback, process.cmdline()
+
+        streams = await Streams(server.url, CALLS).grow()
+        cluster.remove_node(before["workers"][0]["node"])
+        assert await streams.answers() == right
+        after = server.status()
+        assert changes(before, after)["requests_resumed"] == 9
+        assert after["workers"][0]["node"] in cluster.nodes
+
+        streams = await Streams(server.url, CALLS).grow()
+        kill(driver.pid)
+        assert await streams.answers() == right
+        assert changes(after, server.status())["requests_resumed"] == 9
+
+        family = host.children() + running(cluster.processes(), "ninelives.chaos.live.worker")
+        assert len(family) >= 2
+        server.process.kill()
+        await until(lambda: all(map(is_gone, family)))
+
+
+async def test_two_ranks_on_two_nodes_wait_for_a_new_node_when_one_is_lost(tiny, cluster):
+    flags = {"tensor_parallel_size": 2, "warm_spare": False} | ON_RAY
+    async with harness_engine(tiny, pace_s=0.01, **flags) as engine, serving(engine) as (url, _):
+        calm, before = await Streams(url, CALLS).answers(), status_of(engine)
+        first, second = (worker.node for worker in engine.status().workers)
+        assert first != second
+        streams = await Streams(url, CALLS).grow()
+        cluster.remove_node(second)
+        await until(lambda: engine.status().state == "recovering")
+        third = await asyncio.to_thread(cluster.add_node)
+        answers = await streams.answers()
+        assert [[choice.tokens for choice in one.values()] for one in answers] == [
+            [choice.tokens for choice in one.values()] for one in calm
+        ]
+        assert [worker.node for worker in engine.status().workers] == [first, third]
+        assert changes(before, status_of(engine))["requests_resumed"] == 9
+    assert not running(cluster.processes(), "ninelives.chaos.live.worker")
+
+
+async def test_the_streams_of_a_lost_node_move_to_the_replica_on_another(tiny, cluster):
+    flags = {"data_parallel_size": 2, "warm_spare": False} | ON_RAY
+    async with harness_engine(tiny, pace_s=0.01, **flags) as engine, serving(engine) as (url, _):
+        calm = await Streams(url, CALLS).answers()
+        streams = await Streams(url, CALLS).grow()
+        assert engine.status().replicas[0].running
+        cluster.remove_node(engine.status().workers[0].node)
+        assert await streams.answers() == calm
+        assert [replica.state for replica in engine.status().replicas] == ["recovering", "serving"]
+
+
+async def test_a_command_runs_beside_the_first_rank(cluster):
+    for settings in (EngineSettings(), EngineSettings(**ON_RAY)):
+        async with open_launcher(settings, ["this"]) as launch:
+            assert await launch.run(["json.tool", "--compact"], b'{"a": [1, 2]}') == (0, b'{"a":[1,2]}\n')
+
+
+async def test_a_cluster_that_is_too_small_is_refused_with_the_numbers(tiny, cluster):
+    with pytest.raises(
+        ninelives.StartupError, match=r"within 1 s: they need 3 CPUs, and the cluster has \d free"
+    ):
+        async with open_engine(tiny, data_parallel_size=3, step_timeout=1, **ON_RAY):
+            pass
+
+
+@pytest.mark.parametrize(("address", "words"), [("local", "would start a cluster"), (None, "No Ray cluster")])
+async def test_no_cluster_is_ever_started(tiny, monkeypatch, address, words):
+    others = set(psutil.Process().children(recursive=True))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        for name, value in (
+            QUIET | {"RAY_ADDRESS": address or f"127.0.0.1:{silent.getsockname()[1]}"}
+        ).items():
+            monkeypatch.setenv(name, value)
+        if not address:
+            monkeypatch.setattr(transport, "CONNECT_TIMEOUT_S", 5)
+        with pytest.raises(ninelives.StartupError, match=words):
+            async with open_engine(tiny, **ON_RAY):
+                pass
+    assert set(psutil.Process().children(recursive=True)) <= others
+
+
+async def test_without_ray_the_error_names_the_extra(tiny, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ninelives.StartupError, match=r"install ninelives\[ray\]"):
+        async with open_engine(tiny, **ON_RAY):
+            pass
