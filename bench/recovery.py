@@ -1,6 +1,8 @@
 """Measures, through HTTP, the longest pause that streams see when the worker of a default server is killed.
 
 python bench/recovery.py [MODEL] [--streams 8] [--rounds 5] [--kills 3] [-- FLAGS OF `ninelives serve`]
+
+With `-- --data-parallel-size 2`, each kill strikes the replica that has the most streams.
 """
 
 import argparse
@@ -14,6 +16,7 @@ from itertools import pairwise
 from ninelives.chaos.live.catalogue import CHAT, Call
 from ninelives.chaos.live.client import Reply, difference, send
 from ninelives.chaos.live.server import Server, start_server
+from ninelives.observe.status import Status
 
 TOPICS = ("cats", "the tides", "a clock", "bread", "bees", "a lighthouse", "the moon", "a long journey")
 FIRST_KILL_TOKENS = 64
@@ -31,8 +34,12 @@ def make_calls(streams: int, kills: int) -> list[Call]:
     ]
 
 
+def is_whole(status: Status) -> bool:
+    return all(replica.state == "serving" for replica in status.replicas)
+
+
 async def run_round(server: Server, calls: list[Call], kills: int) -> tuple[list[Reply], list[float]]:
-    """Kill again as soon as every stream has had a token from the new worker. Return each kill's pause."""
+    """Kill again as soon as every stream has had another token. Return each kill's pause."""
     arrivals: list[list[float]] = [[] for _ in calls]
     counts, killed_at = [0] * len(calls), []
 
@@ -49,16 +56,20 @@ async def run_round(server: Server, calls: list[Call], kills: int) -> tuple[list
         for _ in range(kills):
             while any(count < least for count, least in zip(counts, wanted, strict=True)):  # noqa: ASYNC110
                 await asyncio.sleep(0.005)
-            before = await server.status()
+            before = await server.wait_for("recover", is_whole, TIMEOUT_S)
+            busiest = max(before.replicas, key=lambda replica: replica.running)
+            if not busiest.running:
+                break  # they finished while the last victim was restarting
+            victim = next(worker for worker in before.workers if worker.replica == busiest.replica)
             killed_at.append(time.monotonic())
-            if not server.signal(before.workers[0].pid, signal.SIGKILL):
+            if not server.signal(victim.pid, signal.SIGKILL):
                 sys.exit("The worker was gone before it could be killed.")
             await server.wait_for("see its worker die", lambda now, e=before.epoch: now.epoch > e, TIMEOUT_S)
             wanted = [count + 1 for count in counts]
         done = await replies
     gaps = [gap for times in arrivals for gap in pairwise(times)]
     spans = pairwise([*killed_at, time.monotonic()])
-    return done, [max(b - a for a, b in gaps if began < b <= ended) for began, ended in spans]
+    return done, [max((b - a for a, b in gaps if began < b <= ended), default=0) for began, ended in spans]
 
 
 async def measure(arguments: argparse.Namespace) -> None:

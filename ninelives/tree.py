@@ -2,27 +2,35 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NoReturn
 
+from msgspec.structs import replace
 from tqdm import tqdm
 
 from ninelives.actors.mailbox import Mailbox
 from ninelives.actors.report import describe
 from ninelives.config.resolve import Deployment
 from ninelives.core.epoch import Cast
+from ninelives.core.quarantine import Quarantine
+from ninelives.core.router import Router
 from ninelives.core.supervisor import Core
 from ninelives.errors import NinelivesError, StartupError
+from ninelives.gpu.group import WorkerGroup
 from ninelives.gpu.keeper import Worker, WorkerKeeper
+from ninelives.lifecycle.reports import arrival
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.base import Message
+from ninelives.messages.reports import Incident
 from ninelives.messages.requests import GaveUp
+from ninelives.messages.steps import StepResult
 from ninelives.messages.workers import Starting, WorkerReady
 from ninelives.observe.log import log
 from ninelives.observe.metrics import Metrics
 from ninelives.observe.recorder import Recorder
-from ninelives.observe.status import ReplicaStatus, Status, WorkerStatus
+from ninelives.observe.status import ReplicaStatus, Status, WorkerStatus, best_state, total
 from ninelives.text.tokenizer import Tokenizer
 
 
@@ -31,35 +39,33 @@ class Tree:
         self,
         deployment: Deployment,
         tokenizer: Tokenizer,
-        launch: Callable[[], Worker],
+        launch: Callable[[int], Worker],  # takes the replica's number
         cast: Cast = Cast(),  # noqa: B008 (it is frozen)
         request_actor: type[Request] = Request,
         recorder: type[Recorder] = Recorder,
     ) -> None:
-        settings = deployment.settings
+        settings, clock = deployment.settings, asyncio.get_running_loop().time
+        replicas, quarantine = range(settings.data_parallel_size), Quarantine()
         self.metrics = Metrics(deployment)
         self.failure = ""
         self.ended = asyncio.Event()
         self._started = asyncio.Event()
+        self._loading = dict.fromkeys(replicas, 0)  # the bytes read by each that has yet to start
         self._bar: tqdm[NoReturn] | None = None
-        self._keeper = WorkerKeeper(
-            deployment.worker,
-            launch,
-            self.post,
-            warm_spare=settings.warm_spare,
-            step_timeout_s=deployment.step_timeout_s,
-        )
-        limit = deployment.max_running + settings.max_num_queued_reqs
-        self.requests = RequestSupervisor(tokenizer, limit, asyncio.get_running_loop().time, request_actor)
-        self.core = Core(deployment, self._keeper, self.post, cast)
-        self._recorder = recorder(self.metrics)
-        actors = (self.requests, self.core, self._recorder)
+        self.cores = [self._make_core(replica, deployment, launch, quarantine, cast) for replica in replicas]
+        router = Router(deployment, self.cores, quarantine, clock)
+        self._tell = router.hear if len(replicas) > 1 else Core.handle
+        limit = deployment.max_running * len(replicas) + settings.max_num_queued_reqs
+        self.requests = RequestSupervisor(tokenizer, limit, clock, request_actor)
+        self.recorder = recorder(self.metrics)
+        actors = (self.requests, router, self.recorder)
         routes = {kind: actor.handle for actor in actors for kind in actor.accepts}
-        self._mailbox = Mailbox(routes | {Starting: self._show, WorkerReady: self._ready, GaveUp: self._end})
+        self._mailbox = Mailbox(routes | {GaveUp: self._end})
 
     async def start(self) -> None:
-        """Load the first worker. The keeper's deadlines bound the wait."""
-        self._keeper.start()
+        """Load every replica. The keepers' deadlines bound the wait."""
+        for core in self.cores:
+            core.keeper.start()
         await self._started.wait()
         if self.failure:
             raise StartupError(self.failure)
@@ -69,73 +75,122 @@ class Tree:
 
     def post(self, *messages: Message) -> None:
         try:
-            for message in messages:
-                for stray in self._mailbox.exchange(message):
-                    log.error("message without a route", kind=type(stray).__name__)
+            for stray in self._mailbox.exchange(*messages):
+                log.error("message without a route", kind=type(stray).__name__)
         except Exception as error:
-            # A supervisor itself has failed, and there is none above it. Nobody may be left waiting.
-            self._end(GaveUp(f"A supervisor failed: {describe(error)}."))
+            self._collapse(error)
 
     def submit(self, valids: Sequence[ValidRequest]) -> list[Request]:
         requests, submit = self.requests.spawn(valids)
-        self.post(submit)
+        self.post(*map(arrival, requests), submit)
         return requests
 
     def stop(self, requests: Sequence[Request], error: NinelivesError | None) -> None:
         self.post(*self.requests.stop(requests, error))
 
     def status(self) -> Status:
-        worker, spare = self._keeper.worker, self._keeper.spare
-        core, counts = self.core, self.requests.counts()
-        replica = ReplicaStatus(
-            replica=0,
-            state=core.state,
-            epoch=core.epoch.number,
-            pool=core.epoch.pool.counts(),
-            slots=core.epoch.pool.slot_counts(),
-            running=counts["running"],
-            waiting=counts["queued"],
-            worker_restarts=core.restarts["worker"],
-            core_restarts=core.restarts["core"],
-        )
+        replicas = [_replica_status(core) for core in self.cores]
+        unclosed = [incident for core in self.cores for incident in core.open_incidents()]
         return Status(
-            replicas=[replica],
-            state=self.core.state,
-            epoch=self.core.epoch.number,
-            workers=[WorkerStatus(replica=0, rank=0, pid=worker.pid)] if worker else [],
-            spares=[WorkerStatus(replica=0, rank=0, pid=spare.pid)] if spare else [],
-            pool=self.core.epoch.pool.counts(),
-            slots=self.core.epoch.pool.slot_counts(),
+            state=best_state(replicas),
+            epoch=1 + sum(replica.epoch - 1 for replica in replicas),
+            replicas=replicas,
+            workers=[one for core in self.cores for one in _processes(core.replica, core.keeper.worker)],
+            spares=[one for core in self.cores for one in _processes(core.replica, core.keeper.spare)],
+            pool=total([replica.pool for replica in replicas]),
+            slots=total([replica.slots for replica in replicas]),
             requests=self.requests.counts(),
-            worker_restarts=self.core.restarts["worker"],
-            core_restarts=self.core.restarts["core"],
-            requests_resumed=self._recorder.resumed,
-            requests_quarantined=self._recorder.quarantined,
-            incidents=[*self._recorder.incidents, *self.core.open_incidents()],
+            worker_restarts=sum(replica.worker_restarts for replica in replicas),
+            core_restarts=sum(replica.core_restarts for replica in replicas),
+            requests_resumed=self.recorder.resumed,
+            requests_quarantined=self.recorder.quarantined,
+            incidents=[*self.recorder.incidents, *unclosed],
         )
 
-    def _show(self, message: Message) -> list[Message]:
-        if isinstance(message, Starting) and message.total_bytes and not self._started.is_set():
-            if self._bar is None:
-                self._bar = tqdm(
-                    desc="Loading weights", total=message.total_bytes, unit="B", unit_scale=True, disable=None
-                )
-            self._bar.update(message.done_bytes - self._bar.n)
-        return []
+    def _make_core(
+        self,
+        replica: int,
+        deployment: Deployment,
+        launch: Callable[[int], Worker],
+        quarantine: Quarantine,
+        cast: Cast,
+    ) -> Core:
+        post = partial(self._hear, replica)
+        keeper = WorkerKeeper(
+            replace(deployment.worker, device_index=replica * deployment.worker.ranks),
+            partial(launch, replica),
+            post,
+            warm_spare=deployment.settings.warm_spare,
+            step_timeout_s=deployment.step_timeout_s,
+        )
+        return Core(replica, deployment, keeper, quarantine, post, cast)
 
-    def _ready(self, message: Message) -> list[Message]:
-        if self._bar is not None and not self._started.is_set():
+    def _hear(self, replica: int, message: Message) -> None:
+        """From a keeper or a watchdog. Both speak from the event loop, so never within an exchange."""
+        try:
+            match message:
+                case StepResult():
+                    pass
+                case Starting():
+                    return self._show(replica, message)
+                case Incident():
+                    return self.post(replace(message, replica=replica))
+                case WorkerReady():
+                    self._note_ready(replica)
+            self.post(*self._tell(self.cores[replica], message))
+        except Exception as error:
+            self._collapse(error)
+
+    def _show(self, replica: int, progress: Starting) -> None:
+        if progress.total_bytes and replica in self._loading and not self._started.is_set():
+            size = progress.total_bytes * len(self.cores)
+            if self._bar is None:
+                self._bar = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, disable=None)
+            self._loading[replica] = progress.done_bytes
+            unread = sum(progress.total_bytes - done for done in self._loading.values())
+            self._bar.update(size - unread - self._bar.n)
+
+    def _note_ready(self, replica: int) -> None:
+        if self._loading.pop(replica, None) is None or self._loading:
+            return
+        if self._bar is not None:
             self._bar.update((self._bar.total or 0) - self._bar.n)
             self._bar.close()
         self._started.set()
-        return self.core.handle(message)
+
+    def _collapse(self, error: Exception) -> None:
+        """A supervisor itself has failed, and there is none above it. Nobody may be left waiting."""
+        self._end(GaveUp(f"A supervisor failed: {describe(error)}."))
 
     def _end(self, message: Message) -> list[Message]:
         if isinstance(message, GaveUp):
             self.failure = self.failure or message.reason
         if self._bar is not None:
             self._bar.close()
-        self.core.close()
+        for core in self.cores:
+            core.close()
         self._started.set()
         self.ended.set()
         return self.requests.handle(message)
+
+
+def _replica_status(core: Core) -> ReplicaStatus:
+    return ReplicaStatus(
+        replica=core.replica,
+        state=core.state,
+        epoch=core.epoch.number,
+        pool=core.epoch.pool.counts(),
+        slots=core.epoch.pool.slot_counts(),
+        running=core.running,
+        waiting=len(core.jobs) - core.running,
+        worker_restarts=core.restarts["worker"],
+        core_restarts=core.restarts["core"],
+    )
+
+
+def _processes(replica: int, worker: Worker | None) -> list[WorkerStatus]:
+    ranks = worker.ranks if isinstance(worker, WorkerGroup) else [worker] if worker else []
+    return [
+        WorkerStatus(replica=replica, rank=rank, pid=one.pid, node=getattr(one, "node", ""))
+        for rank, one in enumerate(ranks)
+    ]

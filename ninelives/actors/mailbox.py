@@ -20,12 +20,12 @@ class Mailbox:
         self._queue: deque[Message] = deque()
         self._busy = False
 
-    def exchange(self, message: Message) -> Iterator[Message]:
-        """Deliver a message and all that follows from it. Yield those with no route here, as they come.
+    def exchange(self, *messages: Message) -> Iterator[Message]:
+        """Deliver messages and all that follows from them. Yield those with no route here, as they come.
 
         A handler's exception ends the exchange and drops what was queued: its supervisor takes over.
         """
-        self._queue.append(message)
+        self._queue.extend(messages)
         if self._busy:
             return
         self._busy = True

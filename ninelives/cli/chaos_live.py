@@ -18,6 +18,8 @@ _FLAGS: dict[str, tuple[str, float, str]] = {
     "clients": ("--clients", 1, "Clients that call without a break."),
     "calls": ("--calls", 1, "Different calls, each answered first with no faults."),
     "pages": ("--pages", 32, "The server's KV pages. Few of them make it preempt."),
+    "ranks": ("--tensor-parallel-size", 1, "Ranks in each replica. A fault strikes one of them."),
+    "replicas": ("--data-parallel-size", 1, "Replicas. A fault strikes one of them."),
     "gap_s": ("--gap", 0, "Mean seconds from one recovery to the next fault."),
     "step_timeout_s": (
         "--step-timeout",

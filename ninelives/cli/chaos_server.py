@@ -4,7 +4,8 @@ import os
 from typing import NoReturn
 
 from ninelives.cli import serve
-from ninelives.cli.main import Parser, run_and_exit
+from ninelives.cli.main import run_and_exit
+from ninelives.cli.parser import Parser
 from ninelives.gpu.worker.loop import die_with
 
 

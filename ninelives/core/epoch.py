@@ -1,5 +1,6 @@
 """One epoch of a core: a scheduler, a block pool and a GPU-step actor that live and die together."""
 
+from collections import deque
 from dataclasses import dataclass
 
 from ninelives.actors.mailbox import Mailbox
@@ -7,6 +8,7 @@ from ninelives.blocks.pool import BlockPool
 from ninelives.config.resolve import Deployment
 from ninelives.core.inquest import Span
 from ninelives.gpu.step import GpuStep
+from ninelives.messages.requests import Job
 from ninelives.scheduler.scheduler import Policy, Scheduler
 
 
@@ -34,8 +36,16 @@ class Epoch:
         self.scheduler = cast.scheduler(number, policy, step_tokens)
         self.pool = cast.pool(number, deployment.capacity, prefix_caching=settings.enable_prefix_caching)
         self.gpu = cast.gpu()
+        self.departed: deque[tuple[int, Job]] = deque()  # withdrawn, with the last step that may name each
         actors = (self.scheduler, self.pool, self.gpu)
         self.mailbox = Mailbox({kind: actor.handle for actor in actors for kind in actor.accepts})
+
+    def note_departure(self, job: Job) -> None:
+        """A request that has gone may still be what crashes a step in flight."""
+        if unretired := self.gpu.unretired:
+            while self.departed and self.departed[0][0] < unretired[0].plan.step:
+                self.departed.popleft()
+            self.departed.append((unretired[-1].plan.step, job))
 
     def spans(self) -> dict[int, Span]:
         """The requests in the unretired steps, and where their rows end."""

@@ -1,4 +1,4 @@
-"""Finds the request that crashes a core, and remembers it.
+"""Finds the request that crashes a core.
 
 Errors surface late, so every request in an unretired step is implicated in a fault. That is a strike. A
 request becomes a suspect at its second strike, or at once if the fault came from within. Suspects are then
@@ -7,20 +7,13 @@ in ordinary service, clears the record. There is no bisection: a probe that pass
 and one that fails costs a reload.
 """
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import msgspec
-
-from ninelives.actors.budget import RateLimit
+from ninelives.core.quarantine import Quarantine
 from ninelives.messages.requests import Conviction, Job
 
 MAX_LONE_CRASHES = 3  # convicts a request whose crashes move from one position to the next
-MAX_CONVICTIONS = 10
-CONVICTION_WINDOW_S = 600.0
-QUARANTINE_S = 3600.0
-MAX_QUARANTINED = 1024
 
 Span = tuple[int, int] | None
 """Where a request's first and last unretired rows end, or None if the fault was not in a step."""
@@ -32,72 +25,60 @@ class _Record:
     strikes: int = 0
     lone_crashes: int = 0
     lone_position: int | None = None
+    stays: bool = False  # on its replica, because it may be the cause
 
 
 class Inquest:
-    def __init__(self) -> None:
-        self._records: dict[int, _Record] = {}
+    def __init__(self, quarantine: Quarantine, replica: int) -> None:
+        self.records: dict[int, _Record] = {}
         self._suspects: dict[int, None] = {}  # an ordered set; the first is being probed
-        self._convictions = RateLimit(MAX_CONVICTIONS, CONVICTION_WINDOW_S)
-        self._quarantine: dict[bytes, float] = {}  # when each fingerprint is forgiven
+        self._quarantine = quarantine
+        self._replica = replica
 
     @property
     def suspect(self) -> int | None:
         """The only request that may run now, if there is one."""
         return next(iter(self._suspects), None)
 
-    @property
-    def has_records(self) -> bool:
-        return bool(self._records)
-
-    def implicate(self, spans: Mapping[int, Span], *, at_once: bool) -> None:
+    def implicate(self, spans: Mapping[int, Span], *, at_once: bool, may_leave: bool = False) -> None:
         for request, span in spans.items():
-            record = self._records.setdefault(request, _Record())
+            record = self.records.setdefault(request, _Record())
             record.strikes += 1
             record.through = span and max(span[1], record.through or 0)
             if at_once or record.strikes > 1:
                 self._suspects[request] = None
+            record.stays |= not may_leave or request in self._suspects
+
+    def detain(self, spans: Mapping[int, Span]) -> None:
+        """Keep them from other replicas until they have passed, but hold nothing against them."""
+        for request, span in spans.items():
+            record = self.records.setdefault(request, _Record())
+            record.through, record.stays = span and max(span[1], record.through or 0), True
 
     def judge(self, job: Job, span: Span, now: float, *, from_outside: bool) -> Conviction | None:
         """The suspect was alone when a fault struck. Once may be chance; twice at one position is not."""
-        record = self._records[job.request]
+        record = self.records[job.request]
         position = span[0] if span else len(job.tokens)
         record.lone_crashes += not from_outside
         if position == record.lone_position or record.lone_crashes >= MAX_LONE_CRASHES:
-            self._convictions.record(now)
-            self._quarantine[fingerprint(job)] = now + QUARANTINE_S
-            if len(self._quarantine) > MAX_QUARANTINED:
-                del self._quarantine[next(iter(self._quarantine))]
+            self._quarantine.bar(job, self._replica, now)
             return Conviction(job.request, proven=True)
         record.lone_position = position
-        if not from_outside and self._convictions.is_reached(now):
+        if not from_outside and self._quarantine.convictions.is_reached(now):
             return Conviction(job.request, proven=False)  # under attack, no reload is spent on proof
         return None
 
     def see(self, job: Job) -> None:
         """A replay is a prefill. If the fault came later than that, passing takes a decode step as well."""
-        record = self._records.get(job.request)
+        record = self.records.get(job.request)
         if record and (record.through is None or record.through >= job.prompt_length):
             record.through = max(record.through or 0, len(job.tokens) + 1)
 
     def has_passed(self, request: int, end: int) -> bool:
-        record = self._records.get(request)
+        record = self.records.get(request)
         return record is not None and record.through is not None and end >= record.through
 
     def forget(self, request: int) -> bool:
         """Return whether the request had a record."""
         self._suspects.pop(request, None)
-        return self._records.pop(request, None) is not None
-
-    def is_quarantined(self, job: Job, now: float) -> bool:
-        while self._quarantine and next(iter(self._quarantine.values())) <= now:
-            del self._quarantine[next(iter(self._quarantine))]
-        return bool(self._quarantine) and fingerprint(job) in self._quarantine
-
-
-def fingerprint(job: Job) -> bytes:
-    """A repeat gets a new seed, so the seed is left out. The salt keeps one tenant from barring another."""
-    sampling = msgspec.structs.replace(job.sampling, seed=0)
-    return hashlib.sha256(
-        msgspec.msgpack.encode((job.tokens[: job.prompt_length], sampling, job.salt))
-    ).digest()
+        return self.records.pop(request, None) is not None

@@ -13,14 +13,16 @@ from ninelives.actors.report import describe
 from ninelives.config.resolve import Deployment
 from ninelives.core.epoch import Cast, Epoch
 from ninelives.core.inquest import Inquest, Span
+from ninelives.core.quarantine import Quarantine, are_twins
 from ninelives.core.throttle import Throttle
 from ninelives.gpu.keeper import WorkerKeeper
 from ninelives.messages.base import CoreMessage, Message
 from ninelives.messages.reports import Incident
 from ninelives.messages.requests import (
+    Admission,
     Conviction,
+    CoreFailed,
     Deliver,
-    GaveUp,
     Job,
     Output,
     Recall,
@@ -47,28 +49,37 @@ CoreState = Literal["starting", "serving", "recovering", "stuck", "failed"]
 class Core:
     """A request is in the lobby, or with the scheduler, or on its way back from a recall."""
 
-    accepts = (Submit, Withdraw, StepResult, OutOfMemory, WorkerReady, WorkerLost, Stalled)
-
     def __init__(
-        self, deployment: Deployment, keeper: WorkerKeeper, post: Callable[[Message], None], cast: Cast
+        self,
+        replica: int,
+        deployment: Deployment,
+        keeper: WorkerKeeper,
+        quarantine: Quarantine,
+        post: Callable[[Message], None],
+        cast: Cast,
     ) -> None:
+        self.replica = replica
         self.restarts: Counter[str] = Counter()
         self._open_incidents: list[tuple[float, Incident]] = []
         self._deployment = deployment
-        self._keeper = keeper
+        self.keeper = keeper
+        self._quarantine = quarantine
         self._cast = cast
         self._clock = asyncio.get_running_loop().time
         self._throttle = Throttle(deployment.worker.max_step_tokens)
         self.epoch = Epoch(1, deployment, self._throttle.step_tokens, cast)
-        self._jobs: dict[int, Job] = {}  # of every live request, as last submitted
-        self._lobby: dict[int, Job] = {}
+        self.jobs: dict[int, Job] = {}  # of every live request, as last submitted
+        self.lobby: dict[int, Job] = {}
         self._scheduled: dict[int, None] = {}
-        self._inquest = Inquest()
+        self.waiting: dict[int, None] = {}  # those of the scheduled that hold no lease
+        self.inquest = Inquest(quarantine, replica)
+        self._convicts: list[Job] = []  # since the last step that showed the machine to work
         self._budget = RestartBudget(MAX_RESTARTS)
         self._is_explained = False  # a request that may have caused the last restarts is gone
         self._control_epoch = 0  # in which CONTROL is running, if it is
+        self._shortage_epoch = 0  # the last that began because memory ran out
         self._watchdog = Deadline(lambda: post(Stalled()))
-        self._calm = Deadline(self._budget.refill)
+        self._calm = Deadline(self._trust_machine)
         self._phase: Literal["starting", "up", "down", "failed"] = "starting"
         self._down_since = self._clock()
         self._recovery_limit_s = deployment.step_timeout_s
@@ -77,10 +88,23 @@ class Core:
     @property
     def state(self) -> CoreState:
         if self._phase == "up":
-            return "serving" if self._inquest.suspect is None else "recovering"
+            return "serving" if self.inquest.suspect is None else "recovering"
         if self._phase == "down":
             return "stuck" if self._clock() - self._down_since > self._recovery_limit_s else "recovering"
         return self._phase
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a request would be let in now."""
+        return self._phase == "up" and self._control_epoch != self.epoch.number and not self.inquest.suspect
+
+    @property
+    def has_failed(self) -> bool:
+        return self._phase == "failed"
+
+    @property
+    def running(self) -> int:
+        return len(self._scheduled) - len(self.waiting)
 
     @property
     def restarts_in_a_row(self) -> int:
@@ -89,16 +113,22 @@ class Core:
     def open_incidents(self) -> list[Incident]:
         return [incident for _, incident in self._open_incidents]
 
+    def hand_over(self, request: int, heir: "Core") -> None:
+        """Pass on its strike, so that what kills one replica is a suspect when it kills the next."""
+        if record := self.inquest.records.get(request):
+            heir.inquest.records[request] = record
+        self._forget(request)
+
     def close(self) -> None:
         self._phase = "failed"
         self._watchdog.clear()
         self._calm.clear()
-        self._keeper.close()
+        self.keeper.close()
 
     def handle(self, message: Message) -> list[Message]:
         """The next plan leaves for the worker in here, before any of the effects reaches a request."""
-        if self._phase == "failed":
-            return []
+        if self._phase == "failed" and not isinstance(message, Submit | Withdraw):
+            return []  # the lobby stays open, and the router empties it
         match message:
             case Submit():
                 self._receive(message.jobs)
@@ -124,21 +154,31 @@ class Core:
 
     def _receive(self, jobs: list[Job]) -> None:
         for job in jobs:
-            if self._inquest.is_quarantined(job, self._clock()):
+            if self._quarantine.is_barred(job, self._clock()):
                 self._effects.append(Deliver([Conviction(job.request, proven=True, is_repeat=True)]))
             else:
-                self._jobs[job.request] = self._lobby[job.request] = job
-                self._inquest.see(job)
+                self.jobs[job.request] = self.lobby[job.request] = job
+                self.inquest.see(job)
 
     def _withdraw(self, requests: list[int]) -> None:
         for request in requests:
+            if job := self.jobs.get(request):
+                self._see_off(job)
             self._forget(request)
-        self._run(Withdraw(requests))
+        if self._phase != "failed":
+            self._run(Withdraw(requests))
+
+    def _see_off(self, job: Job) -> None:
+        """A client that gives up on a poison request is likely to send it again."""
+        if (record := self.inquest.records.get(job.request)) and record.stays:
+            self._quarantine.confine(job, self.replica, self._clock())
+        else:
+            self.epoch.note_departure(job)
 
     def _forget(self, request: int) -> None:
-        for place in (self._jobs, self._lobby, self._scheduled):
+        for place in (self.jobs, self.lobby, self._scheduled, self.waiting):
             place.pop(request, None)
-        self._is_explained |= self._inquest.forget(request)
+        self._is_explained |= self.inquest.forget(request)
 
     def _hear(self, reply: CoreMessage) -> None:
         if self._watchdog.is_set:
@@ -151,10 +191,14 @@ class Core:
         rows = self.epoch.gpu.unretired[0].plan.rows
         tokens = sum(row.end - row.start for row in rows)
         if tokens == 1:
-            self._keeper.abandon(WorkerLost("worker crashed", "it ran out of memory on a step of one token"))
+            self.keeper.abandon(WorkerLost("worker crashed", "it ran out of memory on a step of one token"))
             return
         self._throttle.shrink(tokens)
+        spans = self.epoch.spans()
+        self.inquest.detain(self._live(spans))
+        self._confine_departed(spans)
         self._new_epoch("out of memory", f"a step of {tokens} tokens did not fit")
+        self._shortage_epoch = self.epoch.number
 
     def _admit(self) -> None:
         """Let the lobby in: everyone, or the suspect alone once the device is empty.
@@ -164,28 +208,29 @@ class Core:
         """
         if self._phase != "up" or self._control_epoch == self.epoch.number:
             return
-        suspect, is_empty = self._inquest.suspect, not self._scheduled and not self.epoch.gpu.unretired
+        suspect, is_empty = self.inquest.suspect, not self._scheduled and not self.epoch.gpu.unretired
         self._is_explained &= self._budget.spent > 0
         if self._is_explained and is_empty:
             self._control_epoch = self.epoch.number
             self._run(Submit([CONTROL]))
             return
-        if suspect is None and self._lobby:
-            jobs, self._lobby = list(self._lobby.values()), {}
-        elif suspect in self._lobby and is_empty:
-            jobs = [self._lobby.pop(suspect)]
+        if suspect is None and self.lobby:
+            jobs, self.lobby = list(self.lobby.values()), {}
+        elif suspect in self.lobby and is_empty:
+            jobs = [self.lobby.pop(suspect)]
         else:
             return
-        self._scheduled.update(dict.fromkeys(job.request for job in jobs))
+        for job in jobs:
+            self._scheduled[job.request] = self.waiting[job.request] = None
         self._run(Submit(jobs))
 
     def _run(self, message: Message) -> None:
         """The exception boundary around the scheduler, the pool and the GPU-step actor."""
-        suspect = self._inquest.suspect
+        suspect = self.inquest.suspect
         try:
             for effect in self.epoch.mailbox.exchange(message):
                 if isinstance(effect, Plan):
-                    self._keeper.send(effect)
+                    self.keeper.send(effect)
                 elif isinstance(effect, Deliver):
                     self._observe(effect.events, is_probe=suspect is not None)
                     self._effects.append(effect)
@@ -195,27 +240,37 @@ class Core:
         if self._control_epoch == self.epoch.number and not self._budget.spent:
             self._control_epoch = 0
             self._run(Withdraw([CONTROL.request]))
-        elif suspect in self._scheduled and suspect != self._inquest.suspect:
+        elif suspect in self._scheduled and suspect != self.inquest.suspect:
             del self._scheduled[suspect]
             self._effects.append(Deliver([Recall(suspect, "probe passed")]))
             self._run(Withdraw([suspect]))
 
     def _observe(self, events: list[RequestEvent], *, is_probe: bool) -> None:
-        is_useful, has_records = False, self._inquest.has_records
+        is_useful, has_records = False, bool(self.inquest.records)
         for event in events:
             if isinstance(event, Output) and event.request == CONTROL.request:
-                self._budget.refill()
+                self._trust_machine()
             elif isinstance(event, Output):
                 is_useful = is_useful or bool(event.result.tokens)
-                if has_records and self._inquest.has_passed(event.request, event.end):
-                    self._inquest.forget(event.request)
+                if has_records and self.inquest.has_passed(event.request, event.end):
+                    self.inquest.forget(event.request)
+            elif isinstance(event, Admission):
+                self.waiting.pop(event.request, None)
+                if self.replica:
+                    events[events.index(event)] = Admission(event.request, event.cached_tokens, self.replica)
             elif isinstance(event, Recall):
                 self._scheduled.pop(event.request, None)
+                self.waiting.pop(event.request, None)
         if is_useful and not is_probe:
-            self._budget.refill()
+            if self._budget.spent:
+                self._trust_machine()
             self._throttle.note_useful_step()
             self.epoch.scheduler.step_tokens = self._throttle.step_tokens
             self._close_incidents(recovered=True)
+
+    def _trust_machine(self) -> None:
+        self._budget.refill()
+        self._convicts.clear()
 
     def _settle(self) -> None:
         """Set the timers for what the core now waits on."""
@@ -223,12 +278,13 @@ class Core:
             self._watchdog.clear()
             self._calm.clear()
             return
-        if self._jobs or self.epoch.gpu.unretired or self._control_epoch == self.epoch.number:
+        if self.jobs or self.epoch.gpu.unretired or self._control_epoch == self.epoch.number:
             self._calm.clear()
             if not self._watchdog.is_set:
                 self._watchdog.set(self._deployment.step_timeout_s)
             return
         self._watchdog.clear()
+        self.epoch.departed.clear()
         self._close_incidents(recovered=True)
         if self._budget.spent and not self._calm.is_set:
             self._calm.set(CALM_S)
@@ -236,7 +292,7 @@ class Core:
     def _break_stall(self) -> None:
         detail = f"no step retired for {self._deployment.step_timeout_s:g} s"
         if self.epoch.gpu.unretired:
-            self._keeper.abandon(WorkerLost("worker hung", detail))
+            self.keeper.abandon(WorkerLost("worker hung", detail))
         else:
             self._rebuild("core stalled", detail)
 
@@ -248,13 +304,20 @@ class Core:
         if self._phase == "up":
             self._phase, self._down_since = "down", self._clock()
         from_outside = loss.cause == "worker killed"
-        if self._blame(loss.cause, loss.detail, self.epoch.spans(), from_outside, at_once=not from_outside):
-            self.restarts["worker"] += 1
-            self._keeper.start()
+        if from_outside and self._shortage_epoch == self.epoch.number and self._open_incidents:
+            # A rank that runs out alone takes its group along. The halving of the step bounds these restarts.
+            self.inquest.detain(self._live(self.epoch.spans()))
+            self._new_epoch(loss.cause, loss.detail)
+        elif not self._blame(
+            loss.cause, loss.detail, self.epoch.spans(), from_outside, at_once=not from_outside
+        ):
+            return
+        self.restarts["worker"] += 1
+        self.keeper.start()
 
     def _rebuild(self, cause: str, detail: str) -> None:
         """The worker and its weights stay. A request can matter as it runs, nears admission or arrives."""
-        requests = sorted(self._scheduled, key=lambda request: (self._jobs[request].priority, request))
+        requests = sorted(self._scheduled, key=lambda request: (self.jobs[request].priority, request))
         near = self._deployment.max_running + MAX_ADMISSIONS_PER_STEP
         by_age = sorted(requests)
         implicated = dict.fromkeys(requests[:near] + by_age[:near] + by_age[-MAX_ADMISSIONS_PER_STEP:])
@@ -265,36 +328,64 @@ class Core:
         self, cause: str, detail: str, spans: dict[int, Span], from_outside: bool, *, at_once: bool
     ) -> bool:
         """Start a new epoch, and charge the fault to the suspects and the budget. Return whether to go on."""
-        suspect, conviction = self._inquest.suspect, None
+        suspect, conviction = self.inquest.suspect, None
         is_lone = list(spans) == [suspect]
         if suspect is not None and is_lone:
-            job = self._jobs[suspect]
-            conviction = self._inquest.judge(job, spans[suspect], self._clock(), from_outside=from_outside)
-        self._is_explained |= not spans.keys() <= self._jobs.keys()
+            job = self.jobs[suspect]
+            conviction = self.inquest.judge(job, spans[suspect], self._clock(), from_outside=from_outside)
+        self._is_explained |= not spans.keys() <= self.jobs.keys()
         at_once = at_once or self._budget.spent > 0  # a second fault with no useful step in between
-        self._inquest.implicate({r: span for r, span in spans.items() if r in self._jobs}, at_once=at_once)
-        if conviction:
-            self._effects.append(Deliver([conviction]))
+        may_leave = from_outside and not at_once
+        self.inquest.implicate(self._live(spans), at_once=at_once, may_leave=may_leave)
+        if not may_leave:
+            self._confine_departed(spans)
+        condemned = self._condemn(conviction) if conviction else []
         self._new_epoch(cause, detail)
-        if conviction:
-            self._forget(conviction.request)
+        for request in condemned:
+            self._forget(request)
         is_being_judged = conviction or (is_lone and not from_outside)  # which takes three crashes at most
         if not self._budget.try_spend() and not is_being_judged:
+            who = (
+                f"Replica {self.replica}"
+                if self._deployment.settings.data_parallel_size > 1
+                else "The engine"
+            )
             self._give_up(
-                f"The engine gave up after {MAX_RESTARTS} restarts with no useful step ({cause}: {detail})."
+                f"{who} gave up after {MAX_RESTARTS} restarts with no useful step ({cause}: {detail})."
             )
         if conviction:
             self._budget.refill(at_least=CONTROL_TRIES)
         return self._phase != "failed"
 
+    def _live(self, spans: dict[int, Span]) -> dict[int, Span]:
+        return {request: span for request, span in spans.items() if request in self.jobs}
+
+    def _confine_departed(self, spans: dict[int, Span]) -> None:
+        for _, job in self.epoch.departed:
+            if job.request in spans:
+                self._quarantine.confine(job, self.replica, self._clock())
+
+    def _condemn(self, conviction: Conviction) -> list[int]:
+        """Its twins share its fate, or each would crash a worker in its turn. Return them all."""
+        convict = self.jobs[conviction.request]
+        if conviction.proven:
+            self._convicts.append(convict)
+        else:
+            self._quarantine.confine(convict, self.replica, self._clock())
+        twins = [job for job in self.jobs.values() if job is not convict and are_twins(job, convict)]
+        repeats = [Conviction(job.request, conviction.proven, is_repeat=True) for job in twins]
+        self._effects.append(Deliver([conviction, *repeats]))
+        return [job.request for job in (convict, *twins)]
+
     def _new_epoch(self, cause: str, detail: str) -> None:
-        touched, self._scheduled = list(self._scheduled), {}
+        touched, self._scheduled, self.waiting = list(self._scheduled), {}, {}
         self.epoch = Epoch(self.epoch.number + 1, self._deployment, self._throttle.step_tokens, self._cast)
         self._watchdog.clear()
         self._effects.append(Deliver([Recall(request, "recovery") for request in touched]))
         if len(self._open_incidents) >= MAX_OPEN_INCIDENTS:
             self._close_incidents(recovered=False)
-        self._open_incidents.append((self._clock(), Incident(cause, detail, touched, recovery_s=None)))
+        incident = Incident(cause, detail, touched, recovery_s=None, replica=self.replica)
+        self._open_incidents.append((self._clock(), incident))
 
     def _close_incidents(self, *, recovered: bool) -> None:
         for began, incident in self._open_incidents:
@@ -303,6 +394,9 @@ class Core:
         self._open_incidents.clear()
 
     def _give_up(self, reason: str) -> None:
-        self.close()
+        """A machine that fails every step convicts the innocent, so its last verdicts are void."""
+        for convict in self._convicts:
+            self._quarantine.pardon(convict)
         self._close_incidents(recovered=False)
-        self._effects.append(GaveUp(reason))
+        self._effects.append(CoreFailed(self.replica, reason, at_start=self._phase == "starting"))
+        self.close()

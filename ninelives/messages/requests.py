@@ -90,5 +90,13 @@ class Deliver(Message, frozen=True):
     events: list[RequestEvent]
 
 
+class CoreFailed(Message, frozen=True):
+    """To the router: one replica has given up."""
+
+    replica: int
+    reason: str
+    at_start: bool
+
+
 class GaveUp(Message, frozen=True):
     reason: str

@@ -1,6 +1,7 @@
 """A snapshot of the engine, as `Engine.status` and `GET /engine` give it."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, TypeVar, get_args
 
 import msgspec
 
@@ -8,12 +9,14 @@ from ninelives.blocks.pool import PoolCounts, SlotCounts
 from ninelives.messages.reports import Incident
 
 State = Literal["serving", "recovering", "starting", "stuck", "failed"]  # the best first
+Counts = TypeVar("Counts", PoolCounts, SlotCounts)
 
 
 class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
     replica: int
     rank: int
-    pid: int
+    pid: int  # on its node; 0 while Ray looks for one
+    node: str = ""  # Ray's id for it
 
 
 class ReplicaStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,3 +47,11 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     requests_resumed: int
     requests_quarantined: int
     incidents: list[Incident]  # the latest, oldest first
+
+
+def best_state(replicas: Sequence[ReplicaStatus]) -> State:
+    return min((replica.state for replica in replicas), key=get_args(State).index)
+
+
+def total(counts: Sequence[Counts]) -> Counts:
+    return type(counts[0])(*map(sum, zip(*map(msgspec.structs.astuple, counts), strict=True)))

@@ -1,6 +1,7 @@
 import msgspec
 
-from ninelives.core.inquest import MAX_CONVICTIONS, QUARANTINE_S, Inquest
+from ninelives.core.inquest import Inquest
+from ninelives.core.quarantine import MAX_CONVICTIONS, QUARANTINE_S, Quarantine
 from ninelives.core.throttle import FIRST_PATIENCE, Throttle
 from ninelives.messages.requests import Conviction, Job
 from ninelives.messages.steps import Sampling
@@ -16,7 +17,7 @@ def convict(inquest, culprit, now=0.0):
 
 
 def test_a_first_death_from_outside_makes_no_suspect_but_a_second_strike_does():
-    inquest = Inquest()
+    inquest = Inquest(Quarantine(), 0)
     inquest.implicate({1: (5, 6), 2: (5, 6)}, at_once=False)
     assert inquest.suspect is None
     inquest.implicate({2: (5, 6)}, at_once=False)
@@ -24,13 +25,13 @@ def test_a_first_death_from_outside_makes_no_suspect_but_a_second_strike_does():
 
 
 def test_stray_kills_at_different_positions_convict_nobody():
-    inquest = Inquest()
+    inquest = Inquest(Quarantine(), 0)
     inquest.implicate({1: (9, 9)}, at_once=True)
     assert not any(inquest.judge(job(1), (end, end), 0, from_outside=True) for end in range(1, 9))
 
 
 def test_a_request_that_crashes_only_in_decode_cannot_pass_by_prefill():
-    inquest = Inquest()
+    inquest = Inquest(Quarantine(), 0)
     inquest.implicate({1: (4, 4)}, at_once=True)
     inquest.see(msgspec.structs.replace(job(1), tokens=(1, 2, 3, 4)))
     assert not inquest.has_passed(1, 4)
@@ -38,16 +39,17 @@ def test_a_request_that_crashes_only_in_decode_cannot_pass_by_prefill():
 
 
 def test_a_conviction_bars_repeats_for_a_while_and_within_one_tenant():
-    inquest = Inquest()
+    quarantine = Quarantine()
+    inquest = Inquest(quarantine, 0)
     assert convict(inquest, job(1)) == [None, Conviction(1, proven=True)]
-    assert inquest.is_quarantined(job(2), 1)
-    assert not inquest.is_quarantined(job(3, tokens=(1, 2)), 1)
-    assert not inquest.is_quarantined(job(4, salt="other"), 1)
-    assert not inquest.is_quarantined(job(5), QUARANTINE_S)
+    assert quarantine.is_barred(job(2), 1)
+    assert not quarantine.is_barred(job(3, tokens=(1, 2)), 1)
+    assert not quarantine.is_barred(job(4, salt="other"), 1)
+    assert not quarantine.is_barred(job(5), QUARANTINE_S)
 
 
 def test_past_the_rate_limit_no_reload_is_spent_on_proof():
-    inquest = Inquest()
+    inquest = Inquest(Quarantine(), 0)
     for request in range(MAX_CONVICTIONS):
         convict(inquest, job(request, tokens=(request,)))
     assert convict(inquest, job(99))[0] == Conviction(99, proven=False)

@@ -38,6 +38,7 @@ class Call(NamedTuple):
     name: str
     path: str
     body: Json
+    replica: int | None = None  # a pin
 
     def with_fields(self, **fields: object) -> "Call":
         return self._replace(body=self.body | fields)

@@ -75,7 +75,8 @@ async def send(
     reply = Reply()
     try:
         body = call.body | {"stream": stream, "return_token_ids": True}
-        async with session.post(call.path, json=body) as response:
+        headers = {} if call.replica is None else {"X-data-parallel-rank": str(call.replica)}
+        async with session.post(call.path, json=body, headers=headers) as response:
             reply.status, reply.should_retry = response.status, response.headers.get("x-should-retry")
             if stall_s and response.connection and (transport := response.connection.transport):
                 transport.pause_reading()

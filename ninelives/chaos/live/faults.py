@@ -19,9 +19,9 @@ from ninelives.chaos.live.marks import Mark, Trouble
 from ninelives.chaos.live.record import Fault, Record
 from ninelives.chaos.live.server import Server
 from ninelives.chaos.live.traffic import Traffic
-from ninelives.core.inquest import CONVICTION_WINDOW_S, MAX_CONVICTIONS
+from ninelives.core.quarantine import CONVICTION_WINDOW_S, MAX_CONVICTIONS
 from ninelives.messages.reports import Incident
-from ninelives.observe.status import Status
+from ninelives.observe.status import Status, WorkerStatus
 
 RECOVERY_TIMEOUT_S = 300.0
 POISON_GAP_S = CONVICTION_WINDOW_S / (MAX_CONVICTIONS - 2)  # any faster, and suspects are turned away untried
@@ -45,6 +45,7 @@ class Injector:
         self._record = record
         self._random = Random(f"{record.options.seed} faults")
         self._salts = count()
+        self._replica = 0  # that the fault under way strikes
         self._seen: list[Incident] = []
         self._timeout_s = RECOVERY_TIMEOUT_S + record.options.step_timeout_s
 
@@ -55,6 +56,7 @@ class Injector:
             await self.check_quiet()
             if record.now_s() >= options.duration_s:
                 return
+            self._replica = self._random.randrange(options.replicas)
             fault = Fault(kind.name, record.now_s())
             record.faults.append(fault)
             await kind.inject(fault)
@@ -100,13 +102,15 @@ class Injector:
         return [incident for incident in status.incidents if incident not in seen]
 
     async def _strike(self, number: Signals, fault: Fault) -> None:
-        """Signal the worker, and return once it has a successor."""
-        status = await self._server.wait_for("start a worker", lambda now: now.workers, self._timeout_s)
-        if self._server.signal(status.workers[0].pid, number):
+        """Signal one rank, and return once its group has a successor."""
+        wait_for = partial(self._server.wait_for, timeout_s=self._timeout_s)
+        ranks = self._own((await wait_for("start a worker", lambda now: self._own(now.workers))).workers)
+        if self._server.signal(self._random.choice(ranks), number):
             fault.hits += 1
-            await self._server.wait_for(
-                "replace its worker", lambda now: now.workers not in ([], status.workers), self._timeout_s
-            )
+            await wait_for("replace its worker", lambda now: self._own(now.workers) not in ([], ranks))
+
+    def _own(self, workers: list[WorkerStatus]) -> list[int]:
+        return [worker.pid for worker in workers if worker.replica == self._replica]
 
     async def _kill_reload(self, fault: Fault) -> None:
         await self._strike(SIGKILL, fault)
@@ -115,16 +119,17 @@ class Injector:
     async def _kill_probe(self, fault: Fault) -> None:
         await self._strike(SIGSEGV, fault)
         await self._server.wait_for(
-            "run a suspect", lambda now: now.requests["running"] or _is_settled(now), self._timeout_s
+            "run a suspect",
+            lambda now: now.replicas[self._replica].running or _is_settled(now),
+            self._timeout_s,
         )
         await self._strike(SIGKILL, fault)
 
     async def _kill_both(self, fault: Fault) -> None:
-        status = await self._server.wait_for("start a spare", lambda now: now.spares, self._timeout_s)
-        self._server.signal(status.spares[0].pid, SIGKILL)
-        await self._server.wait_for(
-            "miss its spare", lambda now: now.spares != status.spares, self._timeout_s
-        )
+        wait_for = partial(self._server.wait_for, timeout_s=self._timeout_s)
+        ranks = self._own((await wait_for("start a spare", lambda now: self._own(now.spares))).spares)
+        self._server.signal(self._random.choice(ranks), SIGKILL)
+        await wait_for("miss its spare", lambda now: self._own(now.spares) != ranks)
         await self._strike(SIGKILL, fault)
 
     async def _exhaust(self, fault: Fault) -> None:
@@ -158,4 +163,5 @@ class Injector:
 
 
 def _is_settled(status: Status) -> bool:
-    return status.state == "serving" and all(incident.recovery_s is not None for incident in status.incidents)
+    are_serving = all(replica.state == "serving" for replica in status.replicas)
+    return are_serving and all(incident.recovery_s is not None for incident in status.incidents)

@@ -21,6 +21,8 @@ class Options:
     clients: int = 8
     calls: int = 30
     pages: int = 40
+    ranks: int = 1
+    replicas: int = 1
     gap_s: float = 2.0
     step_timeout_s: float = 6.0
     faults_per_minute: float = 3.0

@@ -47,6 +47,7 @@ def render(record: Record, checks: Sequence[Check]) -> str:
     verdict = f"{failed} of {len(checks)} checks failed" if failed else "Every check passed"
     setting = (
         f"{options.model} · {record.elapsed_s:.0f} s · {options.clients} clients · "
+        f"{options.replicas} \N{MULTIPLICATION SIGN} {options.ranks} ranks · "
         f"{options.pages} KV pages · step timeout {options.step_timeout_s:g} s · seed {options.seed}"
     )
     legend = "".join(f'<span><i class="{key}"></i>{escape(name)}</span>' for key, name in FAMILIES.items())

@@ -29,6 +29,8 @@ async def run_live(options: Options, server_command: Sequence[str]) -> Record:
         "--max-model-len": MAX_MODEL_LEN,
         "--num-gpu-blocks-override": options.pages,
         "--max-num-batched-tokens": STEP_TOKENS,
+        "--tensor-parallel-size": options.ranks,
+        "--data-parallel-size": options.replicas,
         "--step-timeout": options.step_timeout_s,
         "--sse-keep-alive-interval": KEEP_ALIVE_S,
     }

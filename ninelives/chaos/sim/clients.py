@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ninelives import (
     Choice,
@@ -38,6 +38,9 @@ class Clients:
     ledger: Ledger
     glitched_seeds: set[int]  # requests that a passing fault has hit, and that may therefore fail
     revoked_seeds: set[int]
+    wronged: list[Call] = field(default_factory=list)  # innocent, but convicted by a broken machine
+    repeats: list[asyncio.Task[None]] = field(default_factory=list)
+    _victims: dict[int, set[int]] = field(default_factory=dict)  # the replicas that each call took down
 
     async def visit(self, call: Call) -> None:
         await asyncio.sleep(call.arrives_s)
@@ -60,6 +63,43 @@ class Clients:
             self._require(call, call.mark in _MAY_FINISH and not call.is_invalid, "should have failed")
         if call.has_own_salt and len(choices) == 1:
             self._require(call, stream.usage.cached_tokens == 0, "hit another tenant's pages")
+
+    def note_poisoning(self, seed: int, replica: int) -> None:
+        """Poison takes down one replica, or two if it looks like an outside kill. Its repeats add none."""
+        call = next(call for call in self.scenario.calls if seed in _seeds(call))
+        is_first = call.number not in self._victims
+        victims = self._victims.setdefault(call.number, set())
+        victims.add(replica)
+        is_contained = len(victims) <= 1 + (call.mark is Mark.KILL) or self.scenario.breaks_machines
+        self._require(call, is_contained, f"took down replicas {sorted(victims)}")
+        if is_first and call.mark is not Mark.KILL and call.number % 2:
+            self.repeats.append(asyncio.create_task(self._send_again(call)))
+
+    async def check_pardons(self) -> None:
+        for call in self.wronged:
+            self.ledger.reach("convict pardoned")
+            with suppress(RequestFailed):
+                async with self.engine.stream(call.prompt, **call.options):
+                    continue
+            self._require(call, False, "is still barred, though its replica was at fault")
+
+    async def check_routes(self) -> None:
+        """On an idle engine, strangers spread evenly, a session keeps to its replica, and a pin holds."""
+        replicas = len(self.engine.status().replicas)
+        if replicas == 1 or self.scenario.deployment.settings.max_num_queued_reqs < 100:
+            return
+        self.ledger.reach("routes checked")
+
+        async def loads(prompts: list[list[int]], **options: object) -> list[int]:
+            async with self.engine.stream(prompts, max_tokens=9, **options):
+                return [one.running + one.waiting for one in self.engine.status().replicas]
+
+        require, prompts = self.ledger.require, [[token] for token in range(1, 2 * replicas + 1)]
+        async with self.engine.stream(prompts[:2], max_tokens=9, ignore_eos=True, data_parallel_rank=0):
+            require(set(await loads(prompts[2:])) == {2}, "requests were not shared by load")
+        first = await loads(prompts[:1], session_id="own")
+        require(await loads(prompts[1:2], session_id="own") == first, "a session changed its replica")
+        require((await loads(prompts, data_parallel_rank=1))[1] == len(prompts), "a pin did not hold")
 
     async def check_hits(self) -> None:
         """On an idle engine with room, a repeat hits, and so does a shared prefix's third request."""
@@ -151,18 +191,20 @@ class Clients:
 
     async def _judge_error(self, call: Call, error: NinelivesError) -> None:
         settings = self.scenario.deployment.settings
-        seeds = {sample_seed(call.options["seed"], sample) for sample in range(call.options["n"])}
-        is_doomed = self.scenario.weather == "doomed"  # then the first to crash alone takes the blame
+        is_doomed = self.scenario.breaks_machines  # then the first to crash alone takes the blame
         match error:
             case InvalidRequest():
                 self.ledger.reach("invalid request")
                 is_deserved = call.is_invalid
             case RequestQuarantined():
                 is_deserved = is_doomed or call.mark not in (None, *_FAILS_ALONE)
-                await self._repeat(call)
+                if self.scenario.weather != "crippled":
+                    await self._repeat(call)
+                elif call.mark is None:
+                    self.wronged.append(call)
             case RequestFailed():
                 is_deserved = call.mark in _FAILS_ALONE or bool(
-                    seeds & (self.glitched_seeds | self.revoked_seeds)
+                    _seeds(call) & (self.glitched_seeds | self.revoked_seeds)
                 )
             case EngineBusy() if "in the queue" in str(error):
                 self.ledger.reach("queue timeout")
@@ -173,13 +215,25 @@ class Clients:
             case EngineBusy():
                 is_deserved = is_doomed or call.mark is not None
             case _:
-                is_deserved = isinstance(error, EngineFailed) and is_doomed
+                is_deserved = isinstance(error, EngineFailed) and self.scenario.weather == "doomed"
         self._require(call, is_deserved, f"was innocent, and failed: {error!r}")
 
     async def _repeat(self, call: Call) -> None:
         with suppress(RequestQuarantined, EngineBusy, EngineFailed):
             async with self.engine.stream(call.prompt, **call.options | {"seed": None}):
-                self._require(call, False, "was let in again after its conviction")
+                is_pardoned = any(one.state == "failed" for one in self.engine.status().replicas)
+                self._require(call, is_pardoned, "was let in again after its conviction")
+
+    async def _send_again(self, call: Call) -> None:
+        """As a client does that has lost patience, here while the inquest is under way."""
+        self.ledger.reach("poison sent again")
+        await asyncio.sleep(call.number / 100)
+        with suppress(NinelivesError):
+            await self.engine.generate(call.prompt, **call.options)
 
     def _require(self, call: Call, condition: object, violation: str) -> None:
         self.ledger.require(condition, f"call {call.number} {violation}")
+
+
+def _seeds(call: Call) -> set[int]:
+    return {sample_seed(call.options["seed"], sample) for sample in range(call.options["n"])}

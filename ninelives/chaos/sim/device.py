@@ -20,12 +20,16 @@ class Death(Exception):
 
 @dataclass
 class Conditions:
-    """What is wrong with the machine just now. It outlives any one worker."""
+    """What is wrong with one replica's machine just now. It outlives any one worker."""
 
-    max_step_tokens: int | None = None
-    fatal: signal.Signals | None = None  # ends the worker at every step
+    glitched_seeds: set[int]
     glitches: int = 0  # rows that will come out non-finite
-    glitched_seeds: set[int] = field(default_factory=set)
+    max_step_tokens: int | None = None
+    is_lopsided: bool = False  # only one rank runs out of memory
+    dissents: bool = False  # one rank will get the next step wrong
+    fatal: signal.Signals | None = None  # ends the worker at every step
+    bad_starts: int = 0  # the next so many loads crash, or answer the canary wrongly
+    loads: int = 0
 
 
 @dataclass(slots=True)
@@ -43,6 +47,7 @@ class FakeDevice:
     def __init__(self, spec: WorkerSpec, conditions: Conditions) -> None:
         self.cells = [model.NAN] * (spec.num_pages * spec.page_size)
         self.states = [model.NAN] * spec.num_slots
+        self.culprit: int | None = None  # the seed of the poison that stopped its last step
         self._page_size = spec.page_size
         self._conditions = conditions
         self._epoch = 0
@@ -52,6 +57,7 @@ class FakeDevice:
         return CANARY
 
     def execute(self, plan: Plan) -> StepResult:
+        self.culprit = None
         if self._conditions.fatal:
             raise Death(self._conditions.fatal)
         if plan.epoch != self._epoch:
@@ -86,7 +92,9 @@ class FakeDevice:
             raise ValueError(f"{row} saves outside its span")
         lease.saves.update(row.saves)
         if lease.mark is not None and lease.mark < end:
+            self.culprit = lease.opening.sampling.seed
             _take_poison(lease, start)
+            self.culprit = None
         is_glitched = self._conditions.glitches > 0
         if is_glitched:
             self._conditions.glitches -= 1

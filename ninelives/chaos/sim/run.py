@@ -5,6 +5,7 @@ import dataclasses
 from collections import Counter
 from contextlib import suppress
 from functools import cache
+from itertools import product
 from random import Random
 from typing import Any
 
@@ -15,8 +16,9 @@ from ninelives.chaos.sim.clients import ANCHOR_GAP, Clients
 from ninelives.chaos.sim.clock import Deadlock, VirtualLoop
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.saboteurs import Saboteurs
-from ninelives.chaos.sim.scenario import Scenario, draw_scenario
+from ninelives.chaos.sim.scenario import STEP_TIMEOUT_S, Scenario, draw_scenario
 from ninelives.chaos.sim.storm import Storm
+from ninelives.chaos.sim.watch import WatchedTree
 from ninelives.chaos.sim.workers import Machine
 from ninelives.core.supervisor import MAX_RESTARTS
 from ninelives.engine import Engine, Validate
@@ -33,7 +35,7 @@ TIME_LIMIT_S = 900.0  # virtual
 SETTLE_S = 100.0  # enough to wait out a frozen worker, and then to refill the restart budget
 PREPARE_S = 0.002
 
-_VERDICTS = ("request quarantined", "request turned away")  # the clients judge these
+_VERDICTS = ("request quarantined", "request turned away", "replica gave up")  # judged elsewhere
 _tokenizer = cache(byte_tokenizer)
 
 
@@ -65,36 +67,24 @@ async def _run(ledger: Ledger) -> None:
     asyncio.get_running_loop().set_exception_handler(escaped)
     random = Random(ledger.seed)
     scenario = draw_scenario(random)
-    ledger.note(f"{scenario.weather} weather on {scenario.deployment.settings}")
-    machine, saboteurs = Machine(random, ledger), Saboteurs(ledger)
+    deployment = scenario.deployment
+    ledger.note(f"{scenario.weather} weather on {deployment.worker.ranks} ranks and {deployment.settings}")
+    machine, saboteurs = Machine(random, ledger, deployment), Saboteurs(ledger)
     incidents = Counter[str]()
     actors = saboteurs.cast(), saboteurs.request_actor(), _recorder(ledger, incidents)
-    tree = Tree(scenario.deployment, _tokenizer(), machine.launch, *actors)
-    engine = _SimulatedEngine(scenario.deployment, _tokenizer(), {"eos_token_id": [model.END_OF_TEXT]}, tree)
+    tree = WatchedTree(deployment, _tokenizer(), machine.launch, *actors)
+    tree.ledger = ledger
+    engine = _SimulatedEngine(deployment, _tokenizer(), {"eos_token_id": [model.END_OF_TEXT]}, tree)
     await tree.start()
 
-    clients = Clients(engine, scenario, ledger, machine.conditions.glitched_seeds, saboteurs.revoked)
-    tasks = [asyncio.create_task(clients.visit(call)) for call in scenario.calls]
-    storm = Storm(random, tree, machine, saboteurs)
-    if scenario.weather in ("stormy", "doomed"):
-        await storm.blow(scenario.duration_s * (2 if scenario.weather == "stormy" else random.random()))
-    if scenario.weather == "doomed":
-        storm.doom()
-    await asyncio.wait(tasks, timeout=TIME_LIMIT_S)
-    for call, task in zip(scenario.calls, tasks, strict=True):  # one by one: a task group's order varies
-        ledger.require(task.done(), f"call {call.number} was still waiting after {TIME_LIMIT_S:g} s")
-        task.cancel()
-        await asyncio.wait([task])
-        if not task.cancelled():
-            task.result()
-    if scenario.weather == "calm":
-        await clients.check_hits()
-    for token in range(1, 3) if scenario.weather == "doomed" else ():  # a broken step shows only under load
-        with suppress(NinelivesError):
-            await engine.generate([token], max_tokens=1)
+    clients = Clients(engine, scenario, ledger, machine.glitched_seeds, saboteurs.revoked)
+    machine.on_poisoned = clients.note_poisoning
+    broken = await _live_through(scenario, clients, Storm(random, tree, machine, saboteurs), random)
     await asyncio.sleep(SETTLE_S)
+    await clients.check_pardons()
+    await asyncio.sleep(1)
 
-    _check_end(scenario, tree, ledger)
+    _check_end(scenario, tree, ledger, broken)
     for cause, count in incidents.items():
         is_explained = cause in _VERDICTS or count <= ledger.provoked[cause]
         ledger.require(is_explained, f"{cause} {count} times, {ledger.provoked[cause]} of them provoked")
@@ -103,26 +93,63 @@ async def _run(ledger: Ledger) -> None:
     ledger.require(not machine.workers, "a worker outlived the engine")
 
 
-def _check_end(scenario: Scenario, tree: Tree, ledger: Ledger) -> None:
+async def _live_through(scenario: Scenario, clients: Clients, storm: Storm, random: Random) -> list[int]:
+    """Return the replicas that were broken for good."""
+    replicas, broken = scenario.deployment.settings.data_parallel_size, []
+    tasks = [asyncio.create_task(clients.visit(call)) for call in scenario.calls]
+    if scenario.weather == "stormy":
+        await storm.blow(2 * scenario.duration_s)
+    elif scenario.breaks_machines:
+        await storm.blow(random.random() * scenario.duration_s)
+        broken = random.sample(range(replicas), replicas - (scenario.weather == "crippled"))
+        storm.doom(broken)
+    await _join(tasks, clients.ledger)
+    await asyncio.sleep(2 * STEP_TIMEOUT_S)  # poison whose client has left may be noticed only now
+    await _join(clients.repeats, clients.ledger)
+    if scenario.weather == "calm":
+        await clients.check_hits()
+        await clients.check_routes()
+    for replica, token in product(broken, (1, 2)):  # a broken step shows only under load
+        await asyncio.sleep(2 * STEP_TIMEOUT_S)
+        with suppress(NinelivesError):
+            await clients.engine.generate([token, replica], max_tokens=1, data_parallel_rank=replica)
+    return broken
+
+
+async def _join(tasks: list[asyncio.Task[None]], ledger: Ledger) -> None:
+    if tasks:
+        await asyncio.wait(tasks, timeout=TIME_LIMIT_S)
+    for number, task in enumerate(tasks):  # one by one: a task group's order varies
+        ledger.require(task.done(), f"call {number} was still waiting after {TIME_LIMIT_S:g} s")
+        task.cancel()
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+
+def _check_end(scenario: Scenario, tree: Tree, ledger: Ledger, broken: list[int]) -> None:
     status, require = tree.status(), ledger.require
+    is_left = any(status.requests[state] for state in ("preparing", "queued", "running"))
     require(
-        not any(status.requests[state] for state in ("preparing", "queued", "running")), "a request is left"
+        not is_left and not any(one.running or one.waiting for one in status.replicas), "a request is left"
     )
     if scenario.weather == "doomed":
-        require(
-            "gave up" in tree.failure, f"a broken machine did not make the engine give up: {tree.failure}"
-        )
-        require(status.worker_restarts + status.core_restarts >= MAX_RESTARTS, "the engine gave up early")
+        require("gave up" in tree.failure, f"broken machines did not end the engine: {tree.failure}")
         ledger.reach("gave up")
-        return
-    require(status.state == "serving", f"the engine ended up {status.state}: {tree.failure}")
-    require(
-        status.pool.free + status.pool.cached == status.pool.total, f"the pool is not whole: {status.pool}"
-    )
-    require(not status.slots.held, f"the slots are not whole: {status.slots}")
-    require(not tree.core.open_incidents(), "a fault was never closed")
-    require(not tree.core.restarts_in_a_row, "the restart budget was never refilled")
-    require(bool(status.spares) == scenario.deployment.settings.warm_spare, "the spare is not as configured")
+    else:
+        require(status.state == "serving", f"the engine ended up {status.state}: {tree.failure}")
+    for one, core in zip(status.replicas, tree.cores, strict=True):
+        wanted = "failed" if one.replica in broken else "serving"
+        require(one.state == wanted, f"replica {one.replica} ended up {one.state}")
+        if one.replica in broken:
+            require(one.worker_restarts + one.core_restarts >= MAX_RESTARTS, "a replica gave up early")
+            continue
+        require(one.pool.free + one.pool.cached == one.pool.total, f"the pool is not whole: {one.pool}")
+        require(not one.slots.held, f"the slots are not whole: {one.slots}")
+        require(not core.open_incidents(), "a fault was never closed")
+        require(not core.restarts_in_a_row, "the restart budget was never refilled")
+        has_spare = any(spare.replica == one.replica for spare in status.spares)
+        require(has_spare == scenario.deployment.settings.warm_spare, "the spare is not as configured")
     if scenario.weather == "calm":
         require(status.epoch == 1 and not status.requests_resumed, "something was recovered in calm weather")
 
@@ -132,7 +159,8 @@ def _recorder(ledger: Ledger, incidents: Counter[str]) -> type[Recorder]:
         def handle(self, message: Message) -> list[Message]:
             if not isinstance(message, Incident):
                 return super().handle(message)
-            ledger.note(f"incident: {message.cause} ({message.detail}), requests {message.requests}")
+            touched = f"replica {message.replica}, requests {message.requests}"
+            ledger.note(f"incident: {message.cause} ({message.detail}), {touched}")
             incidents[message.cause] += 1
             ledger.reach(message.cause)
             if "canary" in message.detail:

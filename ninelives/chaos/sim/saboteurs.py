@@ -11,7 +11,7 @@ from ninelives.chaos.sim.model import Mark
 from ninelives.core.epoch import Cast
 from ninelives.lifecycle.request import Request
 from ninelives.messages.base import Message
-from ninelives.messages.requests import Admission, Conviction, Output, Recall, RequestEvent
+from ninelives.messages.requests import Admission, Conviction, Output, Recall, Refusal, RequestEvent
 from ninelives.messages.scheduling import Launch, Release, Reserve, Retire, Want
 from ninelives.scheduler.scheduler import Scheduler
 
@@ -29,7 +29,7 @@ class Saboteurs:
 
     ledger: Ledger
     armed: str | None = None
-    sick_epoch: int | None = None  # a stall or a leak takes a while to show
+    sick_pool: BlockPool | None = None  # a stall or a leak takes a while to show
     revoked: set[int] = field(default_factory=set)  # seeds of the requests that lost a lease twice
 
     def fires(self, fault: str, cause: str) -> bool:
@@ -76,11 +76,11 @@ def _pool(saboteurs: Saboteurs) -> type[BlockPool]:
             can_leak = isinstance(message, Retire) and 0 < self._pages.available <= self._pages.total <= 256
             if can_leak and saboteurs.fires("pool leaks a page", "core raised"):
                 saboteurs.ledger.provoked["core stalled"] += 1  # if a request needs the whole pool
-                self.is_leaky, saboteurs.sick_epoch = True, self._epoch
+                self.is_leaky, saboteurs.sick_pool = True, self
                 self._pages.take()
             if isinstance(message, Reserve):
                 if saboteurs.fires("pool falls silent", "core stalled"):
-                    saboteurs.sick_epoch = message.epoch
+                    saboteurs.sick_pool = self
                     return []
                 self.marked |= {one.lease for one in message.applications if Mark.ILLEGAL_WANT in one.tokens}
                 if self.marked or saboteurs.armed:
@@ -137,6 +137,8 @@ def _request(saboteurs: Saboteurs) -> type[Request]:
 
         def _watch(self, event: RequestEvent) -> None:
             ledger.note(repr(event))
+            if isinstance(event, Admission) and self.valid.replica not in (None, event.replica):
+                ledger.reach("pin yielded")
             match event:
                 case Admission() if event.cached_tokens:
                     ledger.reach("cache hit")
@@ -150,5 +152,7 @@ def _request(saboteurs: Saboteurs) -> type[Request]:
                         saboteurs.revoked.add(self.valid.sampling.seed)
                 case Conviction(is_repeat=True):
                     ledger.reach("repeat refused")
+                case Refusal():
+                    ledger.reach("suspect refused")
 
     return WatchedRequest

@@ -14,10 +14,10 @@ from ninelives.config.settings import EngineSettings
 from ninelives.specs.model import ModelSpec, RecurrentSpec, RopeSpec
 
 MAX_LENGTH = 72
-STEP_TIMEOUT_S = 2.0
+STEP_TIMEOUT_S = 2.5  # a group takes 2 s to settle why it failed
 
-Weather = Literal["calm", "stormy", "attacked", "doomed"]
-"""No faults; faults that pass; a flood of poison; or a machine that breaks for good."""
+Weather = Literal["calm", "stormy", "attacked", "doomed", "crippled"]
+"""No faults; faults that pass; a flood of poison; or machines that break for good, all or all but one."""
 
 _SPEC = ModelSpec(
     family="hashes",
@@ -58,11 +58,16 @@ class Scenario:
     duration_s: float  # over which the calls arrive
     calls: list[Call] = field(default_factory=list)
 
+    @property
+    def breaks_machines(self) -> bool:
+        return self.weather in ("doomed", "crippled")
+
 
 def draw_scenario(random: Random) -> Scenario:
-    weathers: list[Weather] = ["calm", "stormy", "attacked", "doomed"]
-    (weather,) = random.choices(weathers, [15, 79, 2, 4])
-    scenario = Scenario(weather, _draw_deployment(random), random.choice([0.3, 2.0, 6.0]))
+    weathers: list[Weather] = ["calm", "stormy", "attacked", "doomed", "crippled"]
+    (weather,) = random.choices(weathers, [15, 73, 2, 4, 6])
+    replicas = random.choice([2, 3] if weather == "crippled" else [1, 1, 1, 2, 2, 3])
+    scenario = Scenario(weather, _draw_deployment(random, replicas), random.choice([0.3, 2.0, 6.0]))
     prefixes = [_draw_tokens(random, random.randrange(40)) for _ in range(3)]
     poison_rate = {"calm": 0.0, "attacked": 0.6}.get(weather, random.choice([0.0, 0.04, 0.1]))
     for number in range(random.randint(18, 28)):
@@ -78,7 +83,7 @@ def draw_scenario(random: Random) -> Scenario:
     return scenario
 
 
-def _draw_deployment(random: Random) -> Deployment:
+def _draw_deployment(random: Random, replicas: int) -> Deployment:
     page_size = random.choice([1, 2, 3, 4, 8, 16])
     step_tokens = random.choice([1, 3, 7, 16, 16, 64, 64, 256])
     drafts = random.choice([0, 1, 3, 3, 6])
@@ -95,11 +100,14 @@ def _draw_deployment(random: Random) -> Deployment:
         async_scheduling=random.random() < 0.8,
         warm_spare=random.random() < 0.7,
         step_timeout=STEP_TIMEOUT_S,
+        data_parallel_size=replicas,
         speculative_config={"method": "ngram", "num_speculative_tokens": drafts} if drafts else None,
         enable_chunked_prefill=step_tokens < MAX_LENGTH or random.random() < 0.7,
     )
     spec = random.choice([_SPEC, _HYBRID_SPEC])
-    return resolve("hashes", Path(), spec, settings, Memory(8 * GIB, 8 * GIB))
+    deployment = resolve("hashes", Path(), spec, settings, Memory(64 * GIB, 64 * GIB))
+    ranks = random.choice([1, 1, 1, 2, 3])  # past the resolver, since a hash has no heads to share
+    return msgspec.structs.replace(deployment, worker=msgspec.structs.replace(deployment.worker, ranks=ranks))
 
 
 def _draw_tokens(random: Random, count: int) -> list[int]:
@@ -125,6 +133,10 @@ def _draw_call(random: Random, number: int, scenario: Scenario, prefix: list[int
             options["stop"] = list("aeiou")
         case 2:
             options |= {"prompt_logprobs": 0, "max_tokens": random.choice([0, 4])}
+        case 3:
+            options["data_parallel_rank"] = random.randrange(scenario.deployment.settings.data_parallel_size)
+        case 4:
+            options["session_id"] = random.choice("ab")
     call = Call(number, random.uniform(0, scenario.duration_s), prompt, options)
     if random.random() < 0.1:
         call.has_own_salt, options["cache_salt"] = True, str(number)

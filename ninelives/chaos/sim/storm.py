@@ -1,11 +1,14 @@
-"""Injects faults at random, also during recovery, but never so many that the engine may give up."""
+"""Injects faults at random, also during recovery, but never so many that a replica may give up."""
 
 import asyncio
 import signal
+from collections.abc import Iterable
 from random import Random
 
 from ninelives.chaos.sim.saboteurs import HOST_FAULTS, Saboteurs
-from ninelives.chaos.sim.workers import FakeWorker, Machine
+from ninelives.chaos.sim.workers import FakeGroup, Machine
+from ninelives.core.supervisor import Core
+from ninelives.gpu.keeper import Worker
 from ninelives.messages.workers import Loaded
 from ninelives.tree import Tree
 
@@ -15,7 +18,7 @@ _SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGSEGV, signal.SIGSTOP)
 class Storm:
     def __init__(self, random: Random, tree: Tree, machine: Machine, saboteurs: Saboteurs) -> None:
         self._random = random
-        self._tree = tree
+        self._cores = tree.cores
         self._machine = machine
         self._saboteurs = saboteurs
         self._ledger = machine.ledger
@@ -25,73 +28,101 @@ class Storm:
         end, gap_s = loop.time() + duration_s, self._random.choice([0.1, 0.4, 1.5])
         while loop.time() < end:
             await asyncio.sleep(self._random.expovariate(1 / gap_s))
+            core = self._random.choice(self._cores)
             if self._random.random() < 0.3:
-                await self._wait_for_a_probe()
-            self._disturb()
+                core = await self._wait_for_a_probe() or core
+            self._disturb(core)
             if self._may_strike():
-                self._strike()
+                self._strike(core)
         self._saboteurs.armed = None
-        self._machine.conditions.max_step_tokens = None
+        for conditions in self._machine.conditions:
+            conditions.max_step_tokens, conditions.dissents = None, False
 
-    def doom(self) -> None:
-        """Break the machine for good."""
-        if self._random.random() < 0.5:
-            self._ledger.note("no worker will start again")
-            self._machine.bad_starts = 1 << 30
-        else:
-            self._ledger.note("workers will pass the canary, and die at every step")
-            self._machine.conditions.fatal = self._random.choice([signal.SIGKILL, signal.SIGSEGV])
-        if worker := self._worker():
-            worker.strike(signal.SIGKILL)
+    def doom(self, replicas: Iterable[int]) -> None:
+        """Break these for good."""
+        for replica in replicas:
+            conditions = self._machine.conditions[replica]
+            number = self._random.choice([signal.SIGKILL, signal.SIGSEGV, signal.SIGSEGV])
+            if self._random.random() < 0.5:
+                self._ledger.note(f"no worker of replica {replica} will start again")
+                conditions.bad_starts = 1 << 30
+                if group := self._group(self._cores[replica].keeper.worker):
+                    self._random.choice(group.ranks).strike(number)
+            else:
+                self._ledger.note(f"workers of replica {replica} will pass the canary, and die at every step")
+                conditions.fatal = number
 
-    async def _wait_for_a_probe(self) -> None:
+    async def _wait_for_a_probe(self) -> Core | None:
         """Probes are brief, and chance alone would seldom hit one."""
         for _ in range(100):
-            status = self._tree.status()
-            if status.state != "recovering" or status.requests["running"]:
-                return
+            recovering = [core for core in self._cores if core.state == "recovering"]
+            if not recovering or recovering[0].running:
+                return next(iter(recovering), None)
             await asyncio.sleep(0.01)
+        return None
 
-    def _worker(self) -> FakeWorker | None:
-        return next((self._machine.workers[one.pid] for one in self._tree.status().workers), None)
+    def _group(self, worker: Worker | None) -> FakeGroup | None:
+        rank = self._machine.workers.get(worker.pid) if worker else None
+        return rank.group if rank else None
 
     def _may_strike(self) -> bool:
         """At most one stray fault falls into a recovery, and only once the last has shown itself."""
-        is_dying = not self._worker() or not all(one.is_running for one in self._machine.workers.values())
-        is_pending = self._saboteurs.armed or self._machine.bad_starts or is_dying
-        is_sick = self._saboteurs.sick_epoch == self._tree.core.epoch.number
-        return not is_pending and not is_sick and self._unrecovered() <= 1
+        machine = self._machine
+        is_dying = not all(core.keeper.worker for core in self._cores) or not all(
+            rank.group.is_running for rank in machine.workers.values()
+        )
+        is_pending = self._saboteurs.armed or any(
+            one.bad_starts or one.dissents for one in machine.conditions
+        )
+        is_sick = any(core.epoch.pool is self._saboteurs.sick_pool for core in self._cores)
+        return not (is_dying or is_pending or is_sick) and self._unrecovered() <= 1
 
     def _unrecovered(self) -> int:
-        return max(len(self._tree.core.open_incidents()), self._tree.core.restarts_in_a_row)
+        return sum(max(len(core.open_incidents()), core.restarts_in_a_row) for core in self._cores)
 
-    def _strike(self) -> None:
-        random, worker, status = self._random, self._worker(), self._tree.status()
-        if worker is None or random.random() < 0.4:
+    def _strike(self, core: Core) -> None:
+        random, group = self._random, self._group(core.keeper.worker)
+        conditions, dice = self._machine.conditions[core.replica], random.random()
+        if group is None or dice < 0.35:
             self._saboteurs.armed = random.choice(HOST_FAULTS)
-            return
-        if status.state == "recovering" and status.requests["running"]:
-            self._ledger.reach("fault during a probe")
-        worker.strike(random.choice(_SIGNALS))
-        if not self._unrecovered() and random.random() < 0.15:
-            self._machine.bad_starts = 1
+        elif dice < 0.45 and len(group.ranks) > 1:
+            conditions.dissents = True
+        elif dice > 0.88 and not self._unrecovered():
+            self._lose_node(random.choice([[core], self._cores]), random.randrange(len(group.ranks)))
+        else:
+            if core.state == "recovering" and core.running:
+                self._ledger.reach("fault during a probe")
+            random.choice(group.ranks).strike(random.choice(_SIGNALS))
+            if not self._unrecovered() and random.random() < 0.15:
+                conditions.bad_starts = 1
 
-    def _disturb(self) -> None:
-        """Faults that cost no restart."""
-        random, machine, worker = self._random, self._machine, self._worker()
+    def _lose_node(self, cores: list[Core], rank: int) -> None:
+        """It holds this rank of each of these replicas, and of their spares."""
+        self._ledger.reach("node lost")
+        for core in cores:
+            if group := self._group(core.keeper.worker):
+                group.provoke("worker killed")
+                group.ranks[rank].lose_node()
+            if spare := self._group(core.keeper.spare):
+                self._ledger.provoked.update(["spare lost", "worker failed to start"])  # if promoted
+                spare.ranks[rank].lose_node()
+
+    def _disturb(self, core: Core) -> None:
+        """Faults that spend no restart."""
+        random, group = self._random, self._group(core.keeper.worker)
+        conditions = self._machine.conditions[core.replica]
         match random.randrange(12):
             case 0:
-                machine.conditions.max_step_tokens = random.choice([1, 2, 5, 20])
-                self._ledger.note(f"memory fits {machine.conditions.max_step_tokens} tokens a step")
+                conditions.max_step_tokens = random.choice([1, 2, 5, 20])
+                self._ledger.note(f"replica {core.replica} fits {conditions.max_step_tokens} tokens a step")
             case 1 | 2:
-                machine.conditions.max_step_tokens = None
+                conditions.max_step_tokens, conditions.is_lopsided = None, random.random() < 0.5
             case 3:
-                machine.conditions.glitches = 1
-            case 4 | 5 if worker and worker.is_running and not isinstance(worker.last_reply, Loaded | None):
+                conditions.glitches = 1
+            case 4 | 5 if group and group.is_running and not isinstance(group.last_reply, Loaded | None):
                 self._ledger.note("the last reply comes again")
                 self._ledger.reach("stale reply")
-                worker.reply(worker.last_reply)
-            case 6 if self._may_strike():
-                for spare in self._tree.status().spares:
-                    self._ledger.provoked.update(["spare lost", "worker failed to start"])  # if promoted
-                    machine.workers[spare.pid].kill()
+                group.reply(group.last_reply)
+            case 6 if self._may_strike() and (spare := self._group(core.keeper.spare)):
+                self._ledger.provoked.update(["spare lost", "worker failed to start"])  # if promoted
+                random.choice(spare.ranks).kill()

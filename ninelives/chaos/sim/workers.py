@@ -12,12 +12,26 @@ import msgspec
 from ninelives.chaos.sim.audit import PlanAudit
 from ninelives.chaos.sim.device import Conditions, Death, FakeDevice
 from ninelives.chaos.sim.ledger import Ledger
+from ninelives.config.resolve import Deployment
 from ninelives.gpu import wire
+from ninelives.gpu.group import as_one
+from ninelives.gpu.keeper import Worker
 from ninelives.gpu.worker.loop import Executor
 from ninelives.messages.base import Message
-from ninelives.messages.steps import OutOfMemory, Plan
-from ninelives.messages.workers import Exited, Load, Loaded, ToWorker
+from ninelives.messages.steps import OutOfMemory, Plan, RowResult, StepResult
+from ninelives.messages.workers import (
+    Exited,
+    Join,
+    Load,
+    Loaded,
+    Rendezvous,
+    Stranded,
+    ToWorker,
+    WorkerLost,
+)
 from ninelives.specs.worker import WorkerSpec
+
+LAG_S = 0.0005  # of the last rank's answer; less than any step takes
 
 _CAUSES = {signal.SIGKILL: "worker killed", signal.SIGSEGV: "worker crashed", signal.SIGSTOP: "worker hung"}
 
@@ -25,81 +39,163 @@ _CAUSES = {signal.SIGKILL: "worker killed", signal.SIGSEGV: "worker crashed", si
 class Machine:
     """Launches the workers, and holds what they have in common."""
 
-    def __init__(self, random: Random, ledger: Ledger) -> None:
+    def __init__(self, random: Random, ledger: Ledger, deployment: Deployment) -> None:
         self.random = random
         self.ledger = ledger
-        self.conditions = Conditions()
-        self.workers: dict[int, FakeWorker] = {}  # until the host has heard of their exit
-        self.bad_starts = 0  # the next so many loads crash, or answer the canary wrongly
-        self.loads = 0
-        self._pids = count(1)
+        self.ranks = deployment.worker.ranks
+        self.glitched_seeds: set[int] = set()
+        self.conditions = [
+            Conditions(self.glitched_seeds) for _ in range(deployment.settings.data_parallel_size)
+        ]
+        self.workers: dict[int, FakeRank] = {}  # until the host has heard of their exit
+        self.on_poisoned: Callable[[int, int], None] = lambda seed, replica: None  # once the host knows
+        self.pids = count(1)
 
-    def launch(self) -> "FakeWorker":
-        worker = FakeWorker(next(self._pids), self)
-        self.workers[worker.pid] = worker
-        return worker
+    def launch(self, replica: int) -> Worker:
+        return as_one(FakeGroup(self, replica).ranks)
 
 
-class FakeWorker:
-    def __init__(self, pid: int, machine: Machine) -> None:
-        self.pid = pid
+class FakeRank:
+    """One process."""
+
+    def __init__(self, group: "FakeGroup", rank: int) -> None:
+        self.group = group
+        self.pid = next(group.machine.pids)
         self.is_running = True
-        self.last_reply: Message | None = None
-        self._machine = machine
-        self._ledger = machine.ledger
+        self.is_dead = False
+        self.received = 0  # loads and plans
+        self._rank = rank
+        self._machine = group.machine
         self._loop = asyncio.get_running_loop()
-        self._launched_at = self._loop.time()
         self._listener: Callable[[Message], None] = lambda message: None
         self._to_worker = wire.FrameReader(wire.TO_WORKER)
         self._to_host = wire.FrameReader(wire.FROM_WORKER)
-        self._inbox: deque[ToWorker] = deque()
-        self._is_dead = False
-        self._loaded: tuple[Executor, PlanAudit] | None = None
+        self._machine.workers[self.pid] = self
 
     def listen(self, listener: Callable[[Message], None]) -> None:
         self._listener = listener
 
     def send(self, message: ToWorker) -> None:
-        for received in self._to_worker.feed(wire.frame(message)):
-            if isinstance(received, Load):
-                self._machine.loads += 1
-                if self._machine.loads > 1:
-                    was_warm = self._launched_at < self._loop.time()
-                    self._ledger.reach("spare promoted" if was_warm else "cold restart")
-            elif self._loaded:
-                self._loaded[1].check(received, self._inbox)
-            self._inbox.append(received)
-            if len(self._inbox) == 1:
-                self._schedule()
+        if isinstance(message, Join):
+            if message.rank == 0:
+                self._soon(0.1, lambda: self.say(Rendezvous("127.0.0.1", self.pid)))
+            return
+        self.received += 1
+        if isinstance(message, Load):
+            self._check_load(message)
+        if self._rank == 0:
+            for received in self._to_worker.feed(wire.frame(message)):
+                self.group.receive(received)
 
     def kill(self) -> None:
-        self._exit(signal.SIGKILL)
+        self.exit(Exited(-signal.SIGKILL))
 
     def strike(self, number: signal.Signals) -> None:
         """A signal that the host did not send."""
-        self._ledger.note(f"worker {self.pid} gets {number.name}")
-        self._ledger.provoked[_CAUSES[number] if self._loaded else "worker failed to start"] += 1
+        self._machine.ledger.note(f"worker {self.pid} (replica {self.group.replica}) gets {number.name}")
+        self.group.provoke(_CAUSES[number])
         self.is_running = False
+        if len(self.group.ranks) > 1:
+            self._machine.ledger.reach("one rank frozen" if number == signal.SIGSTOP else "one rank died")
         if number != signal.SIGSTOP:
-            self._exit(number)
+            self.exit(Exited(-number))
+            self.group.strand()
+
+    def lose_node(self) -> None:
+        """Nobody is left to tell, so the host hears of it late."""
+        self._machine.ledger.note(f"worker {self.pid} (replica {self.group.replica}) loses its node")
+        self.exit(Exited(-signal.SIGKILL, WorkerLost("worker killed", "its node was lost")), within_s=1.0)
+        self.group.strand()
+
+    def be_stranded(self) -> None:
+        if self.is_running:
+            self._machine.ledger.reach("rank stranded")
+            self.say(Stranded("a peer hung up"))
+            self.exit(Exited(1))
+
+    def say(self, message: Message) -> None:
+        if self.is_running:
+            for received in self._to_host.feed(wire.frame(message)):
+                self._listener(received)
+
+    def exit(self, exited: Exited, within_s: float = 0.05) -> None:
+        if not self.is_dead:
+            self.is_dead, self.is_running = True, False
+            self._soon(within_s, lambda: self._be_reaped(exited))
+
+    def _be_reaped(self, exited: Exited) -> None:
+        del self._machine.workers[self.pid]
+        self._listener(exited)
+        if not any(rank.pid in self._machine.workers for rank in self.group.ranks):
+            self.group.name_culprit()
+
+    def _check_load(self, load: Load) -> None:
+        spec, ranks = msgspec.msgpack.decode(load.spec, type=WorkerSpec), self.group.ranks
+        device = self.group.replica * len(ranks) + self._rank
+        port = load.rendezvous.port if load.rendezvous else None
+        require = self._machine.ledger.require
+        require((spec.rank, spec.device_index) == (self._rank, device), "a rank got another's device")
+        require(port == (ranks[0].pid if len(ranks) > 1 else None), "a rank got another group's rendezvous")
+
+    def _soon(self, within_s: float, act: Callable[[], None]) -> None:
+        self._loop.call_later(self._machine.random.uniform(0.001, within_s), act)
+
+
+class FakeGroup:
+    """The ranks of one launch. They work in lockstep on one device, so none gets on while another cannot."""
+
+    def __init__(self, machine: Machine, replica: int) -> None:
+        self.machine = machine
+        self.replica = replica
+        self.ranks = [FakeRank(self, rank) for rank in range(machine.ranks)]
+        self.last_reply: Message | None = None
+        self.is_stuck = False  # in a collective that one rank has left
+        self._conditions = machine.conditions[replica]
+        self._ledger = machine.ledger
+        self._loop = asyncio.get_running_loop()
+        self._launched_at = self._loop.time()
+        self._inbox: deque[Load | Plan] = deque()
+        self._loaded: tuple[Executor, PlanAudit, FakeDevice] | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return not self.is_stuck and all(rank.is_running for rank in self.ranks)
+
+    def receive(self, message: ToWorker) -> None:
+        if isinstance(message, Join):
+            return
+        if isinstance(message, Load):
+            self._conditions.loads += 1
+            if self._conditions.loads > 1:
+                was_warm = self._launched_at + 0.1 < self._loop.time()
+                self._ledger.reach("spare promoted" if was_warm else "cold restart")
+        elif self._loaded:
+            self._loaded[1].check(message, self._inbox)
+        self._inbox.append(message)
+        if len(self._inbox) == 1:
+            self._schedule()
+
+    def provoke(self, cause: str) -> None:
+        self._ledger.provoked[cause if self._loaded else "worker failed to start"] += 1
+
+    def strand(self) -> None:
+        """The peers of a dead rank fail or hang in their collective. The host may hear of them first."""
+        for rank in self.ranks:
+            if rank.is_running and self._inbox and self.machine.random.random() < 0.6:
+                self._loop.call_later(self.machine.random.uniform(0, 0.02), rank.be_stranded)
 
     def reply(self, message: Message) -> None:
         self.last_reply = message
-        for received in self._to_host.feed(wire.frame(message)):
-            self._listener(received)
+        for rank in self.ranks:
+            rank.say(message)
 
-    def _exit(self, number: signal.Signals) -> None:
-        if not self._is_dead:
-            self._is_dead, self.is_running = True, False
-            self._loop.call_later(self._machine.random.uniform(0.001, 0.05), self._be_reaped, number)
-
-    def _be_reaped(self, number: signal.Signals) -> None:
-        del self._machine.workers[self.pid]
-        self._listener(Exited(-number))
+    def name_culprit(self) -> None:
+        if self._loaded and (seed := self._loaded[2].culprit) is not None:
+            self.machine.on_poisoned(seed, self.replica)
 
     def _schedule(self) -> None:
         longest_s = 0.5 if isinstance(self._inbox[0], Load) else 0.02
-        self._loop.call_later(self._machine.random.uniform(0.001, longest_s), self._work)
+        self._loop.call_later(self.machine.random.uniform(0.001, longest_s), self._work)
 
     def _work(self) -> None:
         if not self.is_running:
@@ -110,25 +206,53 @@ class FakeWorker:
         try:
             answer = self._load(message) if isinstance(message, Load) else self._execute(message)
         except Death as death:
-            self.strike(death.signal)
+            self._inbox.append(message)
+            self.machine.random.choice(self.ranks).strike(death.signal)
         except (LookupError, ValueError) as error:
             self._ledger.require(False, f"the device cannot run a plan: {error!r}")
-            self._exit(signal.SIGABRT)
+            self.ranks[0].exit(Exited(-signal.SIGABRT))
         else:
-            if answer:
+            if answer and len(self.ranks) > 1:
+                self._answer_by_rank(answer)
+            elif answer:
                 self.reply(answer)
+
+    def _answer_by_rank(self, answer: Message) -> None:
+        self._ledger.require(len({rank.received for rank in self.ranks}) == 1, "a rank missed a message")
+        odd, own = self.machine.random.choice(self.ranks), answer
+        if isinstance(answer, OutOfMemory) and self._conditions.is_lopsided:
+            self._ledger.reach("one rank out of memory")
+            self._ledger.provoked["worker killed"] += 1
+            self.is_stuck = True
+            odd.say(answer)
+            return
+        if isinstance(answer, StepResult) and self._conditions.dissents:
+            self._ledger.reach("ranks disagreed")
+            self._ledger.provoked["worker crashed"] += 1
+            self._conditions.dissents, self.is_stuck = False, True
+            own = StepResult(answer.epoch, answer.step, [RowResult((1, 1))] * len(answer.rows))
+        self.last_reply = None
+        for rank in self.ranks:
+            if rank is not odd:
+                rank.say(answer)
+        self._loop.call_later(LAG_S, self._finish_answer, odd, own)
+
+    def _finish_answer(self, last: FakeRank, answer: Message) -> None:
+        self.last_reply = answer
+        last.say(answer)
 
     def _load(self, load: Load) -> Message:
         spec = msgspec.msgpack.decode(load.spec, type=WorkerSpec)
-        device = FakeDevice(spec, self._machine.conditions)
-        if self._machine.bad_starts:
-            self._machine.bad_starts -= 1
-            if self._machine.random.random() < 0.5:
+        device = FakeDevice(spec, self._conditions)
+        if self._conditions.bad_starts:
+            self._conditions.bad_starts -= 1
+            if self.machine.random.random() < 0.5:
                 raise Death(signal.SIGSEGV)
             self._ledger.provoked["worker failed to start"] += 1
+            self.is_stuck = True
             return Loaded([value - 1 for value in device.canary()])
-        self._loaded = Executor(device), PlanAudit(spec, device, self._ledger)
-        self._ledger.note(f"worker {self.pid} is loaded")
+        self._loaded = Executor(device), PlanAudit(spec, device, self._ledger), device
+        self._ledger.note(f"worker {self.ranks[0].pid} (replica {self.replica}) is loaded")
         return Loaded(device.canary())
 
     def _execute(self, plan: Plan) -> Message | None:
@@ -139,7 +263,8 @@ class FakeWorker:
             rows = " ".join(
                 f"{row.lease}:{row.start}-{row.end}{list(row.new_pages) or ''}" for row in plan.rows
             )
-            self._ledger.note(f"epoch {plan.epoch} step {plan.step} runs lease:span[pages] {rows}")
+            where = f"replica {self.replica} epoch {plan.epoch} step {plan.step}"
+            self._ledger.note(f"{where} runs lease:span[pages] {rows}")
         answer = self._loaded[0].answer(plan)
         if isinstance(answer, OutOfMemory):
             tokens = sum(row.end - row.start for row in plan.rows)

@@ -46,6 +46,19 @@ def test_a_short_run_passes_writes_its_report_and_leaves_nothing_behind(tiny, tm
     assert "poison: " in page
 
 
+@pytest.mark.slow
+def test_a_run_passes_on_two_replicas_of_two_ranks(tiny):
+    sizes = ("--tensor-parallel-size", 2, "--data-parallel-size", 2)
+    with live(
+        tiny, "--duration", 30, *QUICK, *sizes, "--step-timeout", 10, "--faults-per-minute", 1
+    ) as process:
+        family = family_once_faults_begin(process)
+        output = process.stdout.read()
+        assert process.wait() == 0, output
+    assert len(family) >= 5
+    assert all(map(is_gone, family))
+
+
 def test_a_server_that_changes_tokens_on_resume_fails_the_run(tiny, capsys, monkeypatch, request):
     monkeypatch.chdir(request.config.rootpath)
     arguments = make_parser().parse_args(["chaos", "live", str(tiny), "--duration", "4", *QUICK])

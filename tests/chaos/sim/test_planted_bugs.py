@@ -10,13 +10,17 @@ from ninelives.blocks.pool import BlockPool
 from ninelives.blocks.slots import Slots
 from ninelives.chaos.sim.run import simulate
 from ninelives.core.inquest import Inquest
+from ninelives.core.quarantine import Quarantine
+from ninelives.core.router import Router
 from ninelives.core.supervisor import Core
+from ninelives.gpu.group import WorkerGroup
 from ninelives.gpu.keeper import WorkerKeeper
 from ninelives.gpu.step import GpuStep
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.scheduler.scheduler import Scheduler
 from ninelives.scheduler.sequence import Sequence
+from ninelives.tree import Tree
 
 BUGS = {
     "an early free": (BlockPool._drain, "lease.last_step > self._retired_step", "False"),
@@ -46,7 +50,7 @@ BUGS = {
     "a reply from an old epoch believed": (Core._hear, "reply.epoch != self.epoch.number", "False"),
     "a repeated reply believed": (GpuStep.handle, "if message.step > self._retired_step", "if True"),
     "conviction at the first lone crash": (Inquest.judge, "position == record.lone_position", "True"),
-    "a quarantine that forgets": (Inquest.is_quarantined, "bool(self._quarantine) and", "False and"),
+    "a quarantine that forgets": (Quarantine.is_barred, "bool(barred) and", "False and"),
     "a watchdog that never barks": (Core._settle, "if not self._watchdog.is_set:", "if False:"),
     "a live slot freed before it has drained": (
         BlockPool._release,
@@ -100,6 +104,44 @@ BUGS = {
     ),
     "accepted drafts read past a stop string": (Request._advance, "return  # a stop string", "pass  #"),
     "a wrong canary accepted": (WorkerKeeper._check_canary, "self._canary or canary", "canary"),
+    "streams that wait for the restart": (Router._rebalance, "effects += self._evacuate(core)", "pass"),
+    "a suspect moved": (Inquest.implicate, "not may_leave or request in self._suspects", "False"),
+    "a suspect's repeat sent elsewhere": (Router._tie, "ties.held.get(party.fingerprint)", "None"),
+    "the choices of a call split up": (
+        Router._welcome,
+        'groupby(jobs, attrgetter("tokens"))',
+        "((job.request, [job]) for job in jobs)",
+    ),
+    "a strike left behind": (Core.hand_over, "heir.inquest.records[request] = record", "pass"),
+    "a suspect forgotten when its client leaves": (Core._see_off, "and record.stays", "and False"),
+    "a request moved with a row in flight": (Router._idle_parties, "core.epoch.spans()", "()"),
+    "a moved request left with its old scheduler": (
+        Router._hand_over,
+        "source.handle(Withdraw([job.request for job in jobs])) + ",
+        "",
+    ),
+    "a quarantine for each replica": (Tree._make_core, "keeper, quarantine,", "keeper, Quarantine(),"),
+    "one replica that ends the engine": (Router._mourn, "all(core.has_failed", "any(core.has_failed"),
+    "suspects left with a replica that gave up": (Router._evacuate, "if refusals:", "if False:"),
+    "a broken machine's verdict upheld": (Core._give_up, "self._quarantine.pardon(convict)", "pass"),
+    "a route that ignores load": (Router._place, "REQUEST_TOKENS * self._loads[core] - saved", "-saved"),
+    "a route that ignores the cache": (Router._place, "if self._has_caches", "if False"),
+    "a session forgotten": (Router._place, "if job.session:", "if False:"),
+    "a pin ignored": (Router._options, "party.job.replica is not None", "False"),
+    "a pin held while its replica is down": (
+        Router._options,
+        "and self._cores[party.job.replica].is_open",
+        "",
+    ),
+    "an admission under the wrong replica": (Core._observe, "if self.replica:", "if False:"),
+    "replicas that share a device": (Tree._make_core, "replica * deployment.worker.ranks", "0"),
+    "a lone rank's shortage held against the budget": (
+        Core._hear,
+        "_epoch = self.epoch.number",
+        "_epoch = 0",
+    ),
+    "a step that one rank never gets": (WorkerGroup.send, "in self.ranks:", "in self.ranks[:1]:"),
+    "one rank's answer believed": (WorkerGroup._pass_on, "if not odd:", "if not self._shortage():"),
 }
 
 
