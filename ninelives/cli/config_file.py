@@ -18,6 +18,7 @@ MAX_FILE_BYTES = 1 << 20
 _NULL = "tag:yaml.org,2002:null"
 _UNREADABLE = "\N{REPLACEMENT CHARACTER}"
 _CURLY_QUOTES = tuple("\u2018\u201c\u201e\u00ab")
+_GAPS = re.compile(r"^\s*(-\s+)?([\w.+-]+\s*:\s+)?|\s(?=#)")  # before a value, and before a comment
 _SHORTS = {row.short[1:]: name for name, row in (SETTINGS | FOREIGN).items() if row.short}
 _MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -55,10 +56,20 @@ def _text(path: str) -> str:
     encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8")
     # A comment in another encoding does no harm. A value is refused where it is read.
     text = data.decode(encoding, errors="replace").replace("\ufeff", "").rstrip("\x1a\0")
-    text = re.sub(r"\r+\n?", "\n", text)
-    # Editors and web pages leave tabs and no-break spaces where YAML takes only spaces.
-    gaps = r"^[ \t\xa0]+|[ \t\xa0]+$|(?<=[\w+]:)[ \t\xa0]+"
-    return re.sub(gaps, lambda gap: re.sub(r"[\t\xa0]", " ", gap[0]), text, flags=re.MULTILINE)
+    return "\n".join(_with_plain_spaces(re.split(r"\r*\n|\r", text)))
+
+
+def _with_plain_spaces(lines: list[str]) -> Iterator[str]:
+    """Editors and web pages leave tabs and no-break spaces where YAML takes only spaces."""
+    block_depth = None  # of the key whose block of text this is, in which every character counts
+    for line in lines:
+        depth = len(line) - len(line.lstrip())
+        if block_depth is not None and (depth > block_depth or not line.strip()):
+            yield line
+            continue
+        line = _GAPS.sub(lambda gap: re.sub(r"\s", " ", gap[0]), line.rstrip())
+        block_depth = depth if re.search(r": +[|>][-+\d]*( +#.*)?$", line) else None
+        yield line
 
 
 def _read(text: str, path: str, problems: list[str]) -> Iterator[Given]:
@@ -79,6 +90,8 @@ def _read(text: str, path: str, problems: list[str]) -> Iterator[Given]:
             elif node.tag == _NULL and not inner:
                 if TAKES[name] == "switch" or (name in SETTINGS and SETTINGS[name].title == "Security"):
                     problems.append(f"{flag(name)}{where} has no value; give one, or remove the line.")
+            elif isinstance(node, yaml.MappingNode) and TAKES[name] != "json":
+                problems.append(f"{flag(name)}{where} takes no mapping; quote a value that starts with {{.")
             elif fault := _fault(texts := _texts(node, loader, is_json=bool(inner))):
                 problems.append(f"{flag(name)}{where} {fault}.")
             else:

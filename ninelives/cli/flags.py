@@ -11,7 +11,7 @@ from msgspec import inspect
 
 from ninelives.cli.foreign import FOREIGN, Takes
 from ninelives.cli.parser import Note
-from ninelives.config.settings import Declared, EngineSettings, ServerSettings, Settings, declared, flag
+from ninelives.config.settings import Declared, EngineSettings, ServerSettings, declared, flag
 
 SETTINGS = declared(EngineSettings) | declared(ServerSettings)
 
@@ -74,7 +74,9 @@ def read_value(name: str, texts: list[str]) -> Any:
     """Raises ValueError with what the flag takes."""
     if TAKES[name] == "values":
         with suppress(msgspec.DecodeError, UnicodeError):  # vLLM's CORS flags take a JSON list
-            return texts if len(texts) != 1 else msgspec.json.decode(texts[0], type=list[str])
+            texts = texts if len(texts) != 1 else msgspec.json.decode(texts[0], type=list[str])
+        if not texts and name == "api_key":  # or a template that lost its secret would open the server
+            raise ValueError("one key at least")
         return texts
     if len(texts) != 1:
         raise ValueError("one value")
@@ -142,9 +144,3 @@ def _json_or_text(text: str) -> object:
         if text.startswith(("{", "[")):
             raise ValueError(f"JSON ({error})") from None
         return text
-
-
-def read_flags(arguments: argparse.Namespace, kind: type[Settings]) -> Settings:
-    from ninelives.cli.line import read_line
-
-    return next(one for one in read_line(arguments) if isinstance(one, kind))

@@ -19,6 +19,7 @@ INTERRUPTED = 130
 COMMANDS = {
     "serve": "Serve a model over HTTP.",
     "plan": "Show what serve would do, without loading.",
+    "bench": "Time any OpenAI-compatible servers.",
     "chaos": "Prove that faults lose nothing.",
 }
 
@@ -46,7 +47,7 @@ def make_parser(wanted: Collection[str] = COMMANDS) -> Parser:
 
 
 def main() -> NoReturn:
-    arguments = make_parser(sys.argv[1:3]).parse_args()
+    arguments = make_parser(sys.argv[1:2]).parse_args()
     run_and_exit(lambda: arguments.run(arguments))
 
 

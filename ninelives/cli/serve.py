@@ -1,11 +1,10 @@
 """`ninelives serve`"""
 
 import argparse
-import resource
 from collections.abc import Sequence
-from contextlib import suppress
 
 from ninelives.cli.flags import add_flags
+from ninelives.cli.limits import allow_many_sockets
 from ninelives.cli.line import CommandLine, read_line
 from ninelives.cli.parser import Parser
 
@@ -34,12 +33,6 @@ def run(arguments: argparse.Namespace, worker_command: Sequence[str] | None = No
 
     for notice in line.notices:
         log.warning(notice)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # each open stream is a socket, and the usual limit is 1,024
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_sockets()
     asyncio.run(serve(open_engine(line.model, line.engine, worker_command or WORKER_COMMAND), line.server))
     return 0
-
-
-def model_of(arguments: argparse.Namespace) -> str:
-    return read_line(arguments).model

@@ -69,7 +69,6 @@ def arrival(request: Request) -> Arrived:
         temperature=sampling.temperature,
         top_p=sampling.top_p,
         top_k=sampling.top_k,
-        seed=sampling.seed,
         trace_headers=valid.trace_headers,
     )
 

@@ -34,7 +34,6 @@ class Arrived(Message, frozen=True):
     temperature: float
     top_p: float
     top_k: int
-    seed: int
     trace_headers: tuple[tuple[str, str], ...]
 
 

@@ -20,7 +20,7 @@ def one_line(text: str) -> str:
 
 
 def _as_record(_: object, __: str, fields: structlog.typing.EventDict) -> Any:
-    options = {"exc_info": fields.pop("exc_info", None)}
+    options = {"exc_info": fields.pop("exc_info", None), "stacklevel": 4}  # past structlog's frames
     return (Event(fields),), options
 
 

@@ -72,7 +72,6 @@ def _log_arrival(arrived: Arrived) -> None:
         temperature=arrived.temperature,
         top_p=arrived.top_p,
         top_k=arrived.top_k,
-        seed=arrived.seed,
     )
 
 

@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save_file
 from tests.support.tiny import write_tiny
 
 
-def refusal(*words):
+def refusal(*words, levels=("info",)):
     command = [sys.executable, "-m", "ninelives", "serve", "--port", "0", *map(str, words)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=180)
     assert done.returncode in (1, 2)
     *events, sentence = (done.stdout + done.stderr).splitlines()
-    assert all(json.loads(event)["level"] == "info" for event in events)
+    assert all(json.loads(event)["level"] in levels for event in events)
     assert sentence.startswith("ninelives")
     assert sentence.endswith(".")
     assert ". " not in sentence
@@ -63,3 +63,8 @@ def test_an_unexplained_tensor_is_named(tmp_path):
     tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
     save_file(tensors | {"model.layers.0.extra.weight": torch.ones(3)}, weights)
     assert "model.layers.0.extra.weight" in refusal(tmp_path)
+
+
+def test_rfork_with_no_weights_to_read_is_refused(tmp_path):
+    (write_tiny(tmp_path) / "model.safetensors").unlink()
+    assert "safetensors" in refusal(tmp_path, "--load-format", "rfork", levels=("info", "warning"))

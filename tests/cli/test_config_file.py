@@ -1,0 +1,118 @@
+"""`--config`: a file as people really save it reads the same as a clean one."""
+
+import codecs
+
+import pytest
+
+from ninelives import StartupError
+from ninelives.cli.serve import read_words
+
+CLEAN = """# café
+model: org/model
+port: 8848
+served-model-name:
+  - 1.10
+  - no
+api-key: 0123
+max-model-len: 32K
+enable-prefix-caching: false
+enforce-eager: true
+speculative-config:
+  method: ngram
+  num_speculative_tokens: 3
+hf-overrides: '{"rope_theta": 1000000.0}'
+"""
+SAME = [
+    *["org/model", "--port", "8848", "--served-model-name", "1.10", "no", "--api-key", "0123"],
+    *["--max-model-len", "32768", "--no-enable-prefix-caching", "--enforce-eager"],
+    *["-sc", '{"method": "ngram", "num_speculative_tokens": 3}', "--hf-overrides", '{"rope_theta": 1e6}'],
+]
+SAVED = {
+    "clean": CLEAN.encode(),
+    "bom and crlf": codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").encode(),
+    "cr": CLEAN.replace("\n", "\r").encode(),
+    "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "a comment in latin-1": CLEAN.encode("latin-1"),
+    "underscores": CLEAN.replace("max-model-len", "max_model_len").replace("e-config", "e_config").encode(),
+    "leading dashes": CLEAN.replace("port:", "--port:").replace("speculative-config", "-sc").encode(),
+    "tabs": CLEAN.replace("  ", "\t").replace(": ", ":\t").encode(),
+    "no-break spaces": CLEAN.replace("  ", "\xa0\xa0").replace("t: ", "t:\xa0").encode(),
+    "trailing spaces": CLEAN.replace("\n", " \t\n\n").encode(),
+    "document marks": f"---\n{CLEAN}---\n".encode(),
+    "no last line break": CLEAN.rstrip().encode(),
+    "ctrl-z": CLEAN.encode() + b"\x1a",
+    "quoted": CLEAN.replace("8848", '"8848"').replace("false", "'False'").replace("true", "yes").encode(),
+    "negated": CLEAN.replace("enable-prefix-caching: false", "no-enable-prefix-caching: true").encode(),
+    "dotted": CLEAN.replace(
+        """hf-overrides: '{"rope_theta": 1000000.0}'""", "hf-overrides.rope_theta: 1e6"
+    ).encode(),
+    "null": (CLEAN + "seed:\nrevision: null\n").encode(),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(data, *words):
+        (tmp_path / "serve.yaml").write_bytes(data if isinstance(data, bytes) else data.encode())
+        return read_words([*words, "--config", str(tmp_path / "serve.yaml")])
+
+    return run
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_file_reads_the_same_however_it_was_saved(read, how):
+    assert read(SAVED[how]) == read_words(SAME)
+
+
+def test_the_command_line_beats_the_file_with_no_notice(read):
+    line = read(CLEAN, "other", "--port", "1", "--enable-prefix-caching", "-sc.method", "mtp")
+    assert (line.model, line.server.port, line.engine.enable_prefix_caching) == ("other", 1, True)
+    assert line.engine.speculative_config == {"method": "mtp", "num_speculative_tokens": 3}
+    assert (line.engine.max_model_len, line.notices) == (32768, [])
+
+
+def test_a_repeated_key_and_an_idle_one_get_their_notices(read):
+    line = read("block-size: 8\nblock_size: 32\nswap-space: 4\nenable-lora: false", "m")
+    assert line.engine.block_size == 32
+    assert [notice.split()[0] for notice in line.notices] == ["--block-size", "--swap-space"]
+
+
+def test_a_template_keeps_its_own_spacing(read):
+    template = "{{ a }}:\t \n\t{{ b }} \n"
+    block = "".join(f"  {line}\n" for line in template.splitlines())
+    assert read(f"chat-template: |\n{block}port: 1\n", "m").engine.chat_template == template
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("port: 1\nmax-modle-len: 4", "serve.yaml, line 2); did you mean --max-model-len?"),
+        ("enable-lora: true\nport: many", "--enable-lora is refused"),
+        ("port: [1, 2]", "line 1) takes one value"),
+        ("enforce-eager: maybe", "takes true or false"),
+        ("enforce-eager:", "has no value"),
+        ("api-key:", "has no value"),
+        ("api-key: []", "--api-key"),
+        ("api-key: {a: b}", "--api-key"),
+        ("revision: “main”", "curly quotes"),
+        ("revision: café".encode("latin-1"), "save the file as UTF-8"),
+        ("port: 1\n  host: [", "not valid YAML at line 2"),
+        ("port=1", "one mapping"),
+        ("port: 1\n---\nport: 2", "one mapping"),
+        ("config: other.yaml", "There is no flag --config"),
+        ("hf-overrides: {a: !!python/name:os.getpid ''}", "not valid YAML"),
+        ("hf-overrides: &a {b: *a}", "cannot be used"),
+        pytest.param("a: " + "[" * 5000, "cannot be used", id="deep"),
+        pytest.param("#" * (2 << 20), "over the limit", id="huge"),
+    ],
+)
+def test_a_bad_file_is_explained(read, text, words):
+    with pytest.raises(StartupError) as raised:
+        read(text, "m")
+    assert words in str(raised.value)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(StartupError, match=r"absent\.yaml cannot be read: No such file"):
+        read_words(["m", "--config", str(tmp_path / "absent.yaml")])
