@@ -110,10 +110,10 @@ def read_model(folder: Path, settings: EngineSettings | None = None) -> tuple[Mo
 
 def _check_quantisation(spec: ModelSpec, asked: str | None) -> None:
     stored = spec.quant.method if spec.quant else None
-    if asked and stored != ("fp8" if asked == "fp8" else "gptq"):
+    if asked and stored != {"fp8": "fp8", "int8": None}.get(asked, "gptq"):
         raise StartupError(
-            f"--quantization is {asked}, but the checkpoint is {stored or 'not quantised'} and weights are "
-            "never converted; drop the flag, or use a checkpoint of that format."
+            f"--quantization is {asked}, but the checkpoint is {stored or 'not quantised'}; "
+            "drop the flag, or use another checkpoint."
         )
 
 

@@ -58,8 +58,13 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         _model("Width of the KV cache, and the least width of activations. Weights keep their stored width."),
     ] = "auto"
     quantization: Annotated[
-        Literal["fp8", "gptq", "gptq_marlin", "moe_wna16"] | None,
-        _model("Refuse a checkpoint of another format. All but `fp8` mean GPTQ.", short="-q", unset=["None"]),
+        Literal["fp8", "gptq", "gptq_marlin", "moe_wna16", "int8"] | None,
+        _model(
+            "`int8` quantises plain weights as they load, on the CPU. The others only check that the "
+            "checkpoint is FP8, or GPTQ.",
+            short="-q",
+            unset=["None"],
+        ),
     ] = None
     hf_overrides: Annotated[Json, _model("Values laid over `config.json`, such as rope scaling.")] = None
     generation_config: Annotated[
