@@ -19,6 +19,7 @@ from ninelives.messages.scheduling import (
     Reserved,
     Retire,
     Revoked,
+    Want,
 )
 from ninelives.messages.steps import Row
 from ninelives.specs.capacity import Capacity
@@ -52,6 +53,15 @@ class Lease:
     last_step: int = 0  # set on release
 
 
+@dataclass(slots=True)
+class Applicant:
+    """The last lease that was applied for. It is remembered, since the queue's head may wait for long."""
+
+    lease: int
+    path: list[bytes]  # the digests of its pages
+    needed_pages: int = 0  # at its last try
+
+
 class BlockPool:
     accepts = (Reserve, Retire, Release)
 
@@ -67,7 +77,7 @@ class BlockPool:
         self._promised = Counter[bytes]()
         self._retired_step = 0
         self._audited_step = 0
-        self._hashed: tuple[int, list[bytes]] = (-1, [])
+        self._applicant = Applicant(-1, [])
 
     def handle(self, message: Message) -> list[Message]:
         effects: list[Message] = []
@@ -102,21 +112,7 @@ class BlockPool:
         self._pages.audit(chain.from_iterable(lease.pages for lease in leases))
 
     def _reserve(self, message: Reserve) -> list[Message]:
-        effects: list[Message] = []
-        rows: list[Row] = []
-        missing = 0
-        for want in message.wants:
-            lease, pages = self._leases.get(want.lease), self._capacity.pages_for(want.end + want.slack)
-            if lease is None or pages > lease.peak_pages:
-                limit = lease.peak_pages if lease else 0
-                effects.append(
-                    Revoked(self._epoch, want.lease, f"it wants {pages} pages and may hold {limit}")
-                )
-            elif pages - len(lease.pages) > self._pages.available:
-                missing += pages - len(lease.pages)
-            else:
-                self.surpluses += pages < len(lease.pages)
-                rows.append(Row(want.lease, want.start, want.end, self._grow(lease, pages), (), want.slack))
+        rows, refusals, missing = self._meet(message.wants)
         firsts = [] if missing else self._admit(message)
         if not missing and (wishes := {want.lease: want.drafts for want in message.wants if want.drafts}):
             spare_tokens = message.spare_tokens - sum(row.end - row.start for row in firsts)
@@ -127,9 +123,29 @@ class BlockPool:
                 slots[row.lease] = holding.slot, holding.restored_from
         rows += firsts
         if self._slots.total and self._prefix_caching:  # last, so that checkpoints get only what is left
-            rows = [self._with_saves(row) for row in rows]
+            size = self._capacity.page_size
+            rows = [self._with_saves(row) if row.reach // size > row.start // size else row for row in rows]
         short = missing > 0 and missing > self._pages.available + self._draining_pages()
-        return [*effects, Reserved(self._epoch, rows, short, slots)]
+        return [*refusals, Reserved(self._epoch, rows, short, slots)]
+
+    def _meet(self, wants: list[Want]) -> tuple[list[Row], list[Revoked], int]:
+        """Return a row for each want that is met, the illegal ones, and the pages that the others lack."""
+        rows, refusals, missing, size = [], [], 0, self._capacity.page_size
+        for want in wants:
+            lease, reach = self._leases.get(want.lease), want.end + want.slack
+            if lease and 0 <= len(lease.pages) * size - reach < size:  # most rows end in the last page held
+                rows.append(Row(want.lease, want.start, want.end, (), (), want.slack))
+                continue
+            pages = self._capacity.pages_for(reach)
+            if lease is None or pages > lease.peak_pages:
+                reason = f"it wants {pages} pages and may hold {lease.peak_pages if lease else 0}"
+                refusals.append(Revoked(self._epoch, want.lease, reason))
+            elif pages - len(lease.pages) > self._pages.available:
+                missing += pages - len(lease.pages)
+            else:
+                self.surpluses += pages < len(lease.pages)
+                rows.append(Row(want.lease, want.start, want.end, self._grow(lease, pages), (), want.slack))
+        return rows, refusals, missing
 
     def _with_saves(self, row: Row) -> Row:
         holding = self._leases[row.lease].holding
@@ -152,20 +168,22 @@ class BlockPool:
         """Hold at least so many pages, and return the new ones. Holding more already is legal."""
         if pages <= len(lease.pages):
             return ()
-        taken = tuple(self._pages.take() for _ in range(pages - len(lease.pages)))
+        taken = tuple([self._pages.take() for _ in range(pages - len(lease.pages))])
         lease.pages += taken
         return taken
 
     def _admit(self, message: Reserve) -> list[Row]:
         rows: list[Row] = []
-        spare_tokens = message.spare_tokens
+        spare_tokens, allowance = message.spare_tokens, message.allowance
         for application in message.applications:
             fits = spare_tokens >= (1 if message.may_chunk else len(application.tokens))
-            lease = self._open(application) if fits else None
+            lease = self._open(application) if fits and not (allowance and allowance.is_spent) else None
             if lease is None:
                 break
             start = len(lease.pages) * self._capacity.page_size
             end = min(len(application.tokens), start + spare_tokens)
+            if allowance:
+                end, allowance = allowance.take(start, end)
             self._grow(lease, self._capacity.pages_for(end))
             rows.append(Row(application.lease, start, end, tuple(lease.pages)))
             spare_tokens -= end - start
@@ -175,7 +193,11 @@ class BlockPool:
         """Lease the cached prefix, if the rest of the log would fit beside it as things stand."""
         if self._slots.total and not self._slots.available:
             return None
-        path = self._path(application)
+        if self._applicant.lease != application.lease:
+            self._applicant = Applicant(application.lease, self._path(application))
+        if self._applicant.needed_pages > self._pages.available:
+            return None
+        path = self._applicant.path
         reachable = path[: application.max_cached // self._capacity.page_size]
         matched = self._pages.find(reachable)
         depth = self._slots.deepest(path[: len(matched)]) if self._slots.total else len(matched)
@@ -183,7 +205,8 @@ class BlockPool:
             return None
         hits = matched[:depth]
         in_use = sum(page in self._pages.users for page in hits)
-        if self._capacity.pages_for(len(application.tokens)) - in_use > self._pages.available:
+        self._applicant.needed_pages = self._capacity.pages_for(len(application.tokens)) - in_use
+        if self._applicant.needed_pages > self._pages.available:
             return None
         for page in hits:
             self._pages.share(page)
@@ -212,18 +235,15 @@ class BlockPool:
             del self._promised[digest]
 
     def _path(self, application: Application) -> list[bytes]:
-        """The digests of its pages. The last are remembered, since the queue's head may wait for long."""
-        if self._prefix_caching and self._hashed[0] != application.lease:
-            digests = page_digests(
-                root_digest(application.salt), application.tokens, self._capacity.page_size
-            )
-            self._hashed = application.lease, list(digests)
-        return self._hashed[1]
+        if not self._prefix_caching:
+            return []
+        return list(page_digests(root_digest(application.salt), application.tokens, self._capacity.page_size))
 
     def _retire(self, message: Retire) -> list[Message]:
         self._retired_step = message.step
         refusals = [self._commit(commit) for commit in message.commits if self._prefix_caching]
-        self._drain()
+        leases, self._draining = self._draining, []
+        self._drain(leases)
         return [refusal for refusal in refusals if refusal]
 
     def _commit(self, commit: Commit) -> Revoked | None:
@@ -253,11 +273,9 @@ class BlockPool:
         if lease.holding:
             self._slots.release(lease.holding, spoiled=message.spoiled)
         lease.last_step = message.last_step
-        self._draining.append(lease)
-        self._drain()
+        self._drain([lease])
 
-    def _drain(self) -> None:
-        leases, self._draining = self._draining, []
+    def _drain(self, leases: list[Lease]) -> None:
         for lease in leases:
             if lease.last_step > self._retired_step:
                 self._draining.append(lease)

@@ -1,10 +1,35 @@
 """Within a core: the scheduler, the block pool and the GPU-step actor."""
 
+import math
+
 from ninelives.messages.base import CoreMessage, Record
 from ninelives.messages.requests import Hints
 from ninelives.messages.steps import Plan, Row, RowResult
 
+MIN_CHUNK = 8  # tokens; fewer would take as long, which is the time to read the weights
+
 # The scheduler and the block pool
+
+
+class Allowance(Record, frozen=True):
+    """The arithmetic that one step may still spend on prompts while streams wait for it, in FLOPs."""
+
+    left: float
+    per_token: float
+    per_context: float  # for each position before a token
+
+    @property
+    def is_spent(self) -> bool:
+        return self.left <= 0
+
+    def take(self, start: int, end: int) -> tuple[int, "Allowance"]:
+        """Cut a chunk where the allowance runs out. Return its end, and what is left after it."""
+        first, growth = self.per_token + self.per_context * start, self.per_context
+        # A chunk of n tokens costs n * first + n * n * growth / 2.
+        affordable = 2 * self.left / (first + math.sqrt(first * first + 2 * growth * self.left))
+        count = min(end - start, max(MIN_CHUNK, math.ceil(affordable)))
+        left = self.left - count * (first + count * growth / 2)
+        return start + count, Allowance(left, self.per_token, growth)
 
 
 class Want(Record, frozen=True):
@@ -34,6 +59,7 @@ class Reserve(CoreMessage, frozen=True):
     applications: list[Application]  # in order, and only if every want is met
     spare_tokens: int  # what the step's budget leaves for the applications, and then for drafts
     may_chunk: bool = True  # otherwise an application waits for a step that holds its whole log
+    allowance: Allowance | None = None  # what the wants leave of it, if streams are running
 
 
 class Reserved(CoreMessage, frozen=True):

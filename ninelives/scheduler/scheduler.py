@@ -19,6 +19,7 @@ from ninelives.messages.requests import (
     Withdraw,
 )
 from ninelives.messages.scheduling import (
+    Allowance,
     Commit,
     Launch,
     Release,
@@ -43,6 +44,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     by_priority: bool
     drafts: int = 0  # the most in one row
     chunks_prompts: bool = True
+    allowance: Allowance | None = None  # for the prompts of a step that has streams in it
 
 
 class Scheduler:
@@ -109,22 +111,30 @@ class Scheduler:
     def _reserve(self) -> list[Message]:
         if self._reserving or self._steps_in_flight >= self._policy.max_steps_in_flight:
             return []
-        wants = []
-        spare = self.step_tokens
-        active = [sequence for sequence in self._running if not sequence.is_finishing]
         # Rows of one token go first, so that a long prompt never starves the streams.
-        for sequence in sorted(active, key=lambda sequence: sequence.length - sequence.planned > 1):
-            if not spare:
+        wants, prompts, drafts = [], [], self._policy.drafts
+        for sequence in self._running:
+            if sequence.length - sequence.planned > 1:
+                prompts.append(sequence)
+            elif sequence.length < sequence.max_length:
+                wants.append(sequence.want(sequence.length, drafts))
+        del wants[self.step_tokens :]
+        spare = self.step_tokens - len(wants)
+        allowance = self._policy.allowance if wants else None
+        for sequence in prompts:
+            if not spare or (allowance and allowance.is_spent):
                 break
             end = min(sequence.length, sequence.planned + spare)
-            wants.append(sequence.want(end, self._policy.drafts))
+            if allowance:
+                end, allowance = allowance.take(sequence.planned, end)
+            wants.append(sequence.want(end, drafts))
             spare -= end - sequence.planned
         seats = min(self._policy.max_running - len(self._running), spare, MAX_ADMISSIONS_PER_STEP)
         applications = [sequence.application() for sequence in self._waiting[:seats] if self._admitting]
         if not wants and not applications:
             return []
         self._reserving = True
-        return [Reserve(self._epoch, wants, applications, spare, self._may_chunk())]
+        return [Reserve(self._epoch, wants, applications, spare, self._may_chunk(), allowance)]
 
     def _may_chunk(self) -> bool:
         """Whatever the policy, a prompt is cut if no step could hold it, as when memory has run short."""
@@ -171,7 +181,7 @@ class Scheduler:
 
     def _retire(self, retired: Retired) -> list[Message]:
         self._steps_in_flight -= 1
-        plan = retired.launch.plan
+        plan, page_size = retired.launch.plan, self._policy.page_size
         releases: list[Message] = []
         commits: list[Commit] = []
         outputs: list[RequestEvent] = []
@@ -179,14 +189,13 @@ class Scheduler:
             sequence = self._by_lease.get(row.lease)
             if sequence is None:
                 continue  # its request ended, or was preempted, while the step was in flight
-            end = len(sequence.tokens) if result.tokens else row.end
-            outputs.append(Output(sequence.job.request, end, result))
+            outputs.append(Output(sequence.job.request, sequence.known if result.tokens else row.end, result))
             if result.fault:
                 releases.append(self._drop(sequence, spoiled=True))
                 continue
             computed = sequence.retire(row, result.tokens)
-            if commit := sequence.commit(computed, self._policy.page_size):
-                commits.append(commit)
+            if computed - sequence.committed >= page_size:
+                commits.append(sequence.commit(computed, page_size))
         return [Retire(self._epoch, plan.step, commits), *releases, Deliver(outputs)]
 
 

@@ -11,24 +11,24 @@ class Sequence:
     __slots__ = (
         "committed",
         "job",
+        "known",
         "last_step",
         "lease",
         "length",
         "max_length",
+        "output",
         "planned",
         "rank",
         "slack",
-        "tokens",
     )
 
     def __init__(self, job: Job, lease: int, *, by_priority: bool) -> None:
         self.job = job
         self.lease = lease
         self.rank = (job.priority if by_priority else 0, job.request)  # the lowest is served first
-        self.tokens: list[int] = []  # the log, as far as retired steps have shown it
-        self.length = len(
-            job.tokens
-        )  # of the log, once the steps in flight are done and have accepted no draft
+        self.output: list[int] = []  # what retired steps have added to the job's log
+        self.known = len(job.tokens)  # the length of the log with that
+        self.length = self.known  # and with the steps in flight, if they accept no draft
         self.slack = 0  # drafts in flight
         self.max_length = job.max_length
         self.planned = 0  # positions that are computed, or will be by the steps in flight
@@ -50,7 +50,6 @@ class Sequence:
 
     def open(self, cached_tokens: int, slot: int = -1, checkpoint: int = -1) -> Opening:
         job = self.job
-        self.tokens = list(job.tokens)
         self.committed = cached_tokens
         return Opening(
             self.lease,
@@ -83,16 +82,18 @@ class Sequence:
         self.slack -= row.drafts
         if not tokens:  # a chunk of the prompt, or a row past the end of the log
             return row.end if row.end < len(self.job.tokens) else self.committed
-        self.tokens += tokens
-        self.length += len(tokens) - 1
-        self.planned += len(tokens) - 1
+        self.output += tokens
+        self.known += len(tokens)
+        if row.drafts:
+            self.length += len(tokens) - 1
+            self.planned += len(tokens) - 1
         if tokens[-1] in self.job.sampling.stop_token_ids:
-            self.max_length = len(self.tokens)
-        return len(self.tokens) - 1
+            self.max_length = self.known
+        return self.known - 1
 
-    def commit(self, computed: int, page_size: int) -> Commit | None:
-        start, end = self.committed, computed - computed % page_size
-        if end <= start:
-            return None
-        self.committed = end
-        return Commit(self.lease, start, self.tokens[start:end])
+    def commit(self, computed: int, page_size: int) -> Commit:
+        """The whole pages that are computed, and that the pool has not been told of."""
+        start, given = self.committed, self.job.tokens
+        end = self.committed = computed - computed % page_size
+        made = self.output[max(0, start - len(given)) : max(0, end - len(given))]
+        return Commit(self.lease, start, [*given[start:end], *made])

@@ -101,3 +101,15 @@ def test_the_pool_finds_a_leak_once_it_is_idle():
     pool._pages.take()
     with pytest.raises(InvariantError, match="leases hold"):
         serve(pool, 1, range(5), 1)
+
+
+def test_a_head_that_does_not_fit_is_not_looked_up_again_until_it_could(monkeypatch):
+    pool, lookups = make_pool(), []
+    admit(pool, 1, range(12))
+    admit(pool, 2, range(100, 112))
+    find = pool._pages.find
+    monkeypatch.setattr(pool._pages, "find", lambda digests: lookups.append(digests) or find(digests))
+    assert [admit(pool, 3, range(200, 220)) for _ in range(5)] == [None] * 5
+    assert len(lookups) == 1
+    pool.handle(Release(1, 1, last_step=0))
+    assert admit(pool, 3, range(200, 220)).end == 20

@@ -53,7 +53,7 @@ async def test_needing_fewer_pages_than_are_held_costs_nothing(hybrid, monkeypat
 
     def watched_retire(sequence, row, tokens):
         if tokens and row.drafts:
-            kept, written = len(sequence.tokens) + len(tokens) - 1, len(sequence.tokens) + row.drafts
+            kept, written = sequence.known + len(tokens) - 1, sequence.known + row.drafts
             rejections_at_edges.append(-(-written // PAGE) > -(-kept // PAGE))
         return retire(sequence, row, tokens)
 

@@ -5,15 +5,21 @@ from collections import deque
 from ninelives.actors.mailbox import Mailbox
 from ninelives.blocks.pool import BlockPool
 from ninelives.messages.requests import Job, Recall, Submit
-from ninelives.messages.scheduling import Launch, Retired
+from ninelives.messages.scheduling import Allowance, Launch, Retired
 from ninelives.messages.steps import RowResult, Sampling
 from ninelives.scheduler.scheduler import Policy, Scheduler
 from ninelives.specs.capacity import Capacity
 
 
 class Bench:
-    def __init__(self, *, pages=64, step_tokens=16, seats=8, by_priority=False):
-        policy = Policy(max_running=seats, max_steps_in_flight=2, page_size=4, by_priority=by_priority)
+    def __init__(self, *, pages=64, step_tokens=16, seats=8, by_priority=False, allowance=None):
+        policy = Policy(
+            max_running=seats,
+            max_steps_in_flight=2,
+            page_size=4,
+            by_priority=by_priority,
+            allowance=allowance,
+        )
         pool = BlockPool(1, Capacity(page_size=4, num_pages=pages), prefix_caching=False)
         actors = Scheduler(1, policy, step_tokens), pool
         self.mailbox = Mailbox({kind: actor.handle for actor in actors for kind in actor.accepts})
@@ -58,6 +64,21 @@ def test_a_long_prompt_is_chunked_around_running_streams():
     bench.submit((2, 40, 0))
     bench.retire(4)
     assert bench.steps[2:] == [{1: 1, 2: 15}, {1: 1, 2: 15}, {1: 1, 2: 10}, {1: 1, 2: 1}]
+
+
+def test_beside_a_stream_chunks_shrink_as_the_context_grows():
+    bench = Bench(pages=256, step_tokens=100, allowance=Allowance(1000, per_token=10, per_context=1))
+    bench.submit((1, 5, 0))
+    bench.submit((2, 150, 0), (3, 20, 0))
+    bench.retire(12)
+    assert [step[2] for step in bench.steps[2:12]] == [36, 19, 14, 12, 11, 10, 9, 8, 8, 8]
+    assert all(step[1] == 1 and 3 not in step for step in bench.steps[2:12])
+
+
+def test_prompts_that_hold_up_no_stream_get_the_whole_budget():
+    bench = Bench(pages=256, step_tokens=100, allowance=Allowance(1000, per_token=10, per_context=1))
+    bench.submit((1, 250, 0))
+    assert bench.steps == [{1: 100}, {1: 100}]
 
 
 def test_priority_orders_the_queue_only_under_that_policy():

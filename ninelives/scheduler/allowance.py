@@ -1,0 +1,36 @@
+"""How much of a prompt a CPU can compute between two tokens of a stream, without freezing it."""
+
+from ninelives.config.backend import is_on_cuda
+from ninelives.config.resolve import Deployment
+from ninelives.messages.scheduling import Allowance
+from ninelives.specs.model import ModelSpec
+
+PAUSE_S = 0.9
+THREAD_FLOPS = 50e9  # a second: what the kernels reach on a slow server core
+
+
+def default_allowance(deployment: Deployment, threads: int) -> Allowance | None:
+    """`threads` are the machine's. None where a step's budget is the user's word, or is short in any case."""
+    settings, worker = deployment.settings, deployment.worker
+    if settings.max_num_batched_tokens or not settings.enable_chunked_prefill or is_on_cuda(worker.kernels):
+        return None
+    model, own_threads = worker.local, max(1, threads // worker.neighbours)
+    return Allowance(PAUSE_S * THREAD_FLOPS * own_threads, _token_flops(model), _context_flops(model))
+
+
+def _token_flops(model: ModelSpec) -> int:
+    """Two for each weight that a prompt's token meets. It does not meet the head."""
+    recurrent, experts = model.recurrent, model.experts
+    heads = (2 + model.attention_gate) * model.num_heads + 2 * model.num_kv_heads
+    width = (
+        model.attention_layers * heads * model.head_dim
+        + len(recurrent.layers) * (recurrent.channels + 2 * recurrent.value_width)
+        + len(experts.layers) * 3 * (experts.per_token * experts.width + experts.shared_width)
+        + (model.num_layers - len(experts.layers)) * 3 * model.mlp_width
+    )
+    return 2 * model.hidden_size * width
+
+
+def _context_flops(model: ModelSpec) -> int:
+    """What each earlier position adds to that: a key and a value for every head."""
+    return 4 * model.attention_layers * model.num_heads * model.head_dim

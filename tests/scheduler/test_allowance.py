@@ -1,0 +1,56 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from ninelives.config import files
+from ninelives.config.memory import GIB, Memory
+from ninelives.config.resolve import resolve
+from ninelives.config.settings import EngineSettings
+from ninelives.messages.scheduling import MIN_CHUNK, Allowance
+from ninelives.scheduler.allowance import default_allowance
+from ninelives.specs.tensors import manifest
+from tests.support.tiny import write_tiny
+
+
+def deploy(folder, **flags):
+    settings = EngineSettings(kernels="cpu", **flags)
+    spec, _ = files.read_model(folder, settings)
+    return resolve("tiny", folder, spec, settings, Memory(64 * GIB, 64 * GIB))
+
+
+@given(
+    st.integers(1, 10**6), st.integers(1, 999), st.integers(0, 9), st.integers(0, 999), st.integers(1, 999)
+)
+def test_a_chunk_ends_with_the_token_that_spends_the_allowance(left, per_token, per_context, start, count):
+    def cost(end):
+        return sum(per_token + per_context * (position + 0.5) for position in range(start, end))
+
+    end, rest = Allowance(left, per_token, per_context).take(start, start + count)
+    assert rest.left == left - cost(end)
+    assert start + min(count, MIN_CHUNK) <= end <= start + count
+    assert rest.is_spent or end == start + count
+    assert cost(end - 1) <= left or end <= start + MIN_CHUNK
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "qwen3_5", "qwen3_5_moe"])
+def test_a_token_costs_two_flops_for_each_weight_that_it_meets(kind, tmp_path):
+    deployment = deploy(write_tiny(tmp_path, kind))
+    model, weights = deployment.worker.model, 0
+    for tensor in manifest(model):
+        if tensor.role == "matrix" and ".layers." in tensor.name and not tensor.name.startswith("mtp."):
+            share = model.experts.per_token / model.experts.count if ".experts." in tensor.name else 1
+            weights += share * tensor.copies * math.prod(tensor.shape)
+    # The routers and the gates of recurrent layers are too narrow to count.
+    assert 0.93 * 2 * weights < default_allowance(deployment, 1).per_token <= 2 * weights
+
+
+def test_it_follows_the_threads_and_gives_way_to_the_users_flags(tiny):
+    deployment = deploy(tiny)
+    assert default_allowance(deployment, 6).left == 6 * default_allowance(deployment, 1).left
+    shared = replace(deployment, worker=replace(deployment.worker, neighbours=3))
+    assert default_allowance(shared, 6) == default_allowance(deployment, 2)
+    assert default_allowance(deploy(tiny, max_num_batched_tokens=256), 2) is None
+    assert default_allowance(deploy(tiny, enable_chunked_prefill=False), 2) is None
