@@ -103,6 +103,8 @@ async def _read_fields(request: web.Request, data: bytearray) -> dict[str, Any]:
         uploads.pop(deadline, None)
     try:
         body = _decode(data)
+    except InvalidRequest:
+        raise
     except (ValueError, msgspec.DecodeError) as error:
         raise InvalidRequest(f"The body is not valid JSON: {error!s:.200}.", "body") from None
     if not isinstance(body, dict):
@@ -141,8 +143,16 @@ def _decode(data: bytearray) -> object:
     except msgspec.DecodeError:
         if len(data) > _LENIENT_BYTES:
             raise
-    # This decoder is slower, but lets NaN and lone surrogates through, so that validation names their field.
-    return json.loads(data.decode("utf-8-sig"))
+    # This decoder is slower, but lets NaN and lone surrogates through, so that a refusal names their field.
+    body = json.loads(data.decode("utf-8-sig"))
+    for name, value in body.items() if isinstance(body, dict) else ():
+        try:
+            msgspec.json.encode(value)
+        except UnicodeEncodeError:
+            raise InvalidRequest(
+                f"{name:.200} holds a lone surrogate, which is not text.", name[:200]
+            ) from None
+    return body
 
 
 def _too_large() -> HttpError:

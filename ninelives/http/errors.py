@@ -1,6 +1,7 @@
 """Every error as a status, headers and a body in OpenAI's shape."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -26,9 +27,9 @@ class HttpError(Exception):
         error = {"message": self.message, "type": self.type, "param": self.param, "code": self.status}
         return json.dumps({"error": error}).encode()
 
-    def response(self) -> web.Response:
+    def response(self, body: Callable[["HttpError"], bytes] = body) -> web.Response:
         return web.Response(
-            body=self.body(), status=self.status, headers=self.headers, content_type="application/json"
+            body=body(self), status=self.status, headers=self.headers, content_type="application/json"
         )
 
 

@@ -1,23 +1,96 @@
 """The table of routes, and which of them need no API key."""
 
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
 from aiohttp import web
 
-from ninelives.http import operations
+from ninelives import InvalidRequest
+from ninelives.http import openapi, operations, tokens
+from ninelives.http.anthropic import messages
+from ninelives.http.endpoint import Answer, Call, Endpoint, serve
+from ninelives.http.errors import HttpError
+from ninelives.http.fields import Json
 from ninelives.http.headers import add_request_id
-from ninelives.http.openai.chat import ChatCall
-from ninelives.http.openai.completions import CompletionCall
-
-ROUTES = [
-    web.post("/v1/chat/completions", ChatCall.handle),
-    web.post("/v1/completions", CompletionCall.handle),
-    *operations.ROUTES,
-]
+from ninelives.http.openai import chat, completions, generate
+from ninelives.http.replies import send_json
+from ninelives.http.responses import routes as responses
+from ninelives.http.responses.store import STORE, Store
 
 OPEN_PATHS = frozenset(
     {"/health", "/ready", "/ping", "/metrics", "/version", "/load", "/get_load", "/openapi.json", "/docs"}
 )
+ENDPOINTS: Mapping[str, Endpoint[Any]] = {
+    "/v1/chat/completions": chat.chat,
+    "/v1/completions": completions.complete,
+    "/v1/responses": responses.create,
+    "/v1/messages": messages.create,
+    "/v1/messages/count_tokens": messages.count_tokens,
+    "/tokenize": tokens.tokenize,
+    "/detokenize": tokens.detokenize,
+    "/v1/chat/completions/render": generate.render_chat,
+    "/v1/completions/render": generate.render_completion,
+    "/inference/v1/generate": generate.generate,
+}
+INVOKED: Mapping[str, Endpoint[Any]] = {  # by the field that tells
+    "messages": chat.chat,
+    "prompt": completions.complete,
+    "input": responses.create,
+    "token_ids": generate.generate,
+}
+
+
+async def invoke(request: web.Request) -> web.StreamResponse:
+    """SageMaker's one route: a chat, a completion, a response or token ids, by the body's shape."""
+
+    async def begin(call: Call, fields: Json) -> Answer:
+        for field, endpoint in INVOKED.items():
+            if field in fields:
+                return await endpoint.open(call, fields)
+        raise InvalidRequest(f"The body needs one of the fields {', '.join(INVOKED)}.", "body")
+
+    return await serve(request, begin)
+
+
+async def schema(request: web.Request) -> web.StreamResponse:
+    """This API in OpenAPI 3.1."""
+    return await send_json(request, _manual().json)
+
+
+async def docs(request: web.Request) -> web.Response:
+    """A page to read and try this API. It loads nothing from elsewhere."""
+    return _manual().page()
+
+
+async def oauth2_redirect(request: web.Request) -> web.Response:
+    raise HttpError(501, "NotImplementedError", "There is no OAuth2 here; /docs takes the API key itself.")
+
+
+ROUTES = [
+    *(web.post(path, endpoint.handle) for path, endpoint in ENDPOINTS.items()),
+    web.post("/invocations", invoke),
+    web.get("/v1/responses/{response_id}", responses.retrieve),
+    web.delete("/v1/responses/{response_id}", responses.delete),
+    web.post("/v1/responses/{response_id}/cancel", responses.cancel),
+    *operations.ROUTES,
+    web.get("/openapi.json", schema),
+    web.get("/docs", docs),
+    web.get("/redoc", docs),
+    web.get("/docs/oauth2-redirect", oauth2_redirect),
+]
+REFUSED_PATHS = frozenset({"/docs/oauth2-redirect", "/scale_elastic_ep"})  # they answer 501
 
 
 def install(app: web.Application) -> None:
+    store = app[STORE] = Store()
     app.add_routes(ROUTES)
     app.on_response_prepare.append(add_request_id)
+    app.on_cleanup.append(lambda _: store.close())
+
+
+@cache
+def _manual() -> openapi.Manual:
+    bodies = {path: [endpoint] for path, endpoint in ENDPOINTS.items()}
+    served = [route for route in ROUTES if route.path not in REFUSED_PATHS]
+    return openapi.Manual(served, bodies | {"/invocations": [*INVOKED.values()]}, OPEN_PATHS)

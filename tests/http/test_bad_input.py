@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from ninelives.http import body as limits
-from ninelives.http.openai.call import ENGINE_FIELDS, REFUSED_FIELDS
-from ninelives.http.openai.chat import TEMPLATE_FIELDS
+from ninelives.http.fields import REFUSED_FIELDS, SHARED_OPTIONS
+from ninelives.http.routes import ENDPOINTS
 from tests.http.clients import (
     CHAT,
     COMPLETIONS,
@@ -28,19 +28,8 @@ from tests.support.servers import run_server
 from tests.support.tiny import IM_END, write_tiny
 
 PLACES = 160
-COMMON = [
-    "model",
-    "stream",
-    "stream_options",
-    "echo",
-    "logprobs",
-    "best_of",
-    "response_format",
-    "tool_choice",
-]
-COMMON += ["return_token_ids", "return_tokens_as_token_ids", "user", *ENGINE_FIELDS, *REFUSED_FIELDS[:2]]
 SMALL = {"prompt": "Hi", "max_tokens": 1}
-ENDLESS = {"prompt": "Hi", "messages": HELLO, "max_tokens": 30_000, "ignore_eos": True}
+ENDLESS = {"input": "Hi", "messages": HELLO, "max_tokens": 30_000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -52,32 +41,38 @@ def server(tmp_path_factory):
         assert len(server.events()) == len(server.log().splitlines())
 
 
-@pytest.mark.parametrize(
-    ("path", "base", "own"),
-    [
-        (COMPLETIONS, {"prompt": "Hi", "echo": True, "logprobs": 1}, ["prompt"]),
-        (
-            CHAT,
-            {"messages": HELLO, "stream": True, "logprobs": True},
-            ["messages", "top_logprobs", "max_completion_tokens", *TEMPLATE_FIELDS],
-        ),
-    ],
-    ids=["completions", "chat"],
-)
-async def test_every_extreme_field_is_refused_by_name_or_served_beside_a_stream(server, path, base, own):
-    base = base | {"max_tokens": 2, "logit_bias": {IM_END: 100}}
+SHORT = {"logit_bias": {IM_END: 100}}
+NAMES = ("model", "previous_response_id")
+BASES = {
+    COMPLETIONS: {"prompt": "Hi", "echo": True, "logprobs": 1, "max_tokens": 2} | SHORT,
+    CHAT: {"messages": HELLO, "stream": True, "logprobs": True, "max_tokens": 2} | SHORT,
+    "/v1/responses": {"input": "Hi", "stream": True, "max_output_tokens": 2} | SHORT,
+    "/v1/messages": {"messages": HELLO, "max_tokens": 2} | SHORT,
+    "/tokenize": {"messages": HELLO},
+    "/detokenize": {},
+    "/inference/v1/generate": {"token_ids": [5], "sampling_params": {"max_tokens": 2}},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", BASES)
+async def test_every_extreme_field_is_refused_by_name_or_served_beside_a_stream(server, path):
+    kind = ENDPOINTS[path].body_type
+    fields = {*kind.__struct_fields__, *kind.passed} - {"sampling_params", "background"}
+    if path != COMPLETIONS:  # the engine checks these, whichever way they come
+        fields -= set(SHARED_OPTIONS) - {"request_id", "temperature"}
     async with connect(server) as client, beside_a_stream(client):
-        for field in COMMON + own:
-            replies = await asyncio.gather(*(post(client, path, base | {field: v}) for v in EXTREMES))
+        for field in sorted(fields):
+            replies = await asyncio.gather(*(post(client, path, BASES[path] | {field: v}) for v in EXTREMES))
             for value, reply in zip(EXTREMES, replies, strict=True):
                 case = f"{field} = {value!r:.60}: {reply.text:.300}"
                 if reply.status == 200:
-                    is_streamed = reply.headers["Content-Type"] == "text/event-stream"
-                    assert (reply.chunks()[-1] if is_streamed else reply.json())["choices"], case
+                    assert '"error":{' not in reply.text.replace(" ", ""), case
                 else:
-                    assert reply.status == 400 or (field, reply.status) == ("model", 404), case
-                    assert reply.error()["param"] == field, case
-                    assert field in reply.error()["message"], case
+                    assert reply.status == 400 or (reply.status == 404 and field in NAMES), case
+                    error = reply.json()["error"]
+                    assert error.get("param", field).partition(".")[0] == field, case
+                    assert field in error["message"] or reply.status == 404, case
 
 
 async def test_a_field_that_would_change_the_answer_is_refused_and_an_empty_or_unknown_one_is_not(server):
@@ -165,14 +160,15 @@ async def test_a_waiting_request_does_not_keep_its_body(server):
         assert {reply.status for reply in await asyncio.gather(*waiting)} == {200}
 
 
-@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, "/v1/responses", "/v1/messages"])
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_disconnect_frees_its_request_without_another_step(server, path, stream):
     def tokens_made():
         return metrics(server)["vllm:generation_tokens_total"]
 
+    own = {"prompt": "Hi"} if path == COMPLETIONS else {}
     start, cancelled = tokens_made(), server.status()["requests"]["cancelled"]
-    _, writer = await send_raw(server, path, ENDLESS | {"stream": stream})
+    _, writer = await send_raw(server, path, ENDLESS | {"stream": stream} | own)
     server.wait_for(lambda: tokens_made() > start)
     with paused_worker(server):
         before = tokens_made()

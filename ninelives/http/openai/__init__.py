@@ -1,1 +1,1 @@
-"""OpenAI's protocols, each a translation of the engine's deltas."""
+"""The protocols that answer in choices: chat, completions, and vLLM's routes for token ids."""

@@ -1,82 +1,137 @@
 """POST /v1/chat/completions"""
 
+import secrets
 from collections.abc import Iterator
+from typing import Annotated, ClassVar
 
-from ninelives import Choice, Delta, InvalidRequest, Logprob, Result, Stream
-from ninelives.http.openai.call import Call, Json, value_of
+from ninelives import Choice, Delta, InvalidRequest, Result, Stream, ToolCall
+from ninelives.config.fields import Natural
+from ninelives.http.endpoint import Answer, Call, endpoint
+from ninelives.http.fields import Json, doc
+from ninelives.http.openai.choices import scored_prompt
+from ninelives.http.openai.common import OpenAIBody, OpenAIReply
+from ninelives.http.pieces import logprob_entry
 
-TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "chat_template_kwargs")
+TEMPLATE_OPTIONS = (
+    "add_generation_prompt", "continue_final_message", "chat_template_kwargs", "documents", "tools",
+    "tool_choice", "reasoning_effort",
+)  # fmt: skip
+
+Messages = Annotated[
+    list[Json],
+    doc(
+        "Each has a `role` and a `content` of text or text parts. An assistant's may have `reasoning` and "
+        "`tool_calls`, and a tool's has a `tool_call_id`.",
+        [{"role": "user", "content": "Hello"}],
+    ),
+]
 
 
-class ChatCall(Call):
-    id_prefix = "chatcmpl"
-    reply_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
+class ChatBody(OpenAIBody, kw_only=True):
+    passed: ClassVar = (*OpenAIBody.passed, *TEMPLATE_OPTIONS, "parallel_tool_calls", "include_reasoning")
 
-    def open(self) -> Stream:
-        body = self.body
-        self._echoed = ""
-        self._begun: set[int] = set()
-        self._has_logprobs: bool = self.field("logprobs", bool, False)
-        if body.get("top_logprobs") and not self._has_logprobs:
+    messages: Messages
+    max_completion_tokens: Annotated[Natural | None, doc("Takes the place of `max_tokens`.")] = None
+    logprobs: bool = False
+    top_logprobs: Natural = 0
+
+    def options(self, passed: Json) -> Json:
+        if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-        options = self.options | {name: body[name] for name in TEMPLATE_FIELDS if name in body}
-        options["max_tokens"] = body.get("max_completion_tokens", body.get("max_tokens"))
-        options["logprobs"] = body.get("top_logprobs", 0) if self._has_logprobs else None
-        return self.engine.stream_chat(body.get("messages", ()), **options)
+        options = super().options(passed) | {"logprobs": self.top_logprobs if self.logprobs else None}
+        if self.max_completion_tokens is not None:
+            options["max_tokens"] = self.max_completion_tokens
+        return options
 
-    def keep_echo(self) -> None:
-        last = self.body["messages"][-1]
+    def own_names(self) -> dict[str, str]:
+        limit = {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
+        return super().own_names() | {"logprobs": "top_logprobs"} | limit
+
+    def prefill(self) -> str:
+        """The text of a final assistant message. The engine has checked its form by now."""
+        last = self.messages[-1]
         content = last.get("content") if last["role"] == "assistant" else None
-        self._echoed = "\n".join(
+        return "\n".join(
             part if isinstance(part, str) else part["refusal" if part["type"] == "refusal" else "text"]
             for part in (content if isinstance(content, list) else [content or ""])
         )
 
-    def in_own_terms(self, error: InvalidRequest) -> InvalidRequest:
-        own = {"logprobs": "top_logprobs", "max_tokens": "max_completion_tokens"}.get(error.param or "")
-        if error.param and own in self.body and self._has_logprobs | (error.param == "max_tokens"):
-            return InvalidRequest(str(error).replace(error.param, own, 1), own)
-        return error
+
+@endpoint(ChatBody)
+async def chat(call: Call, body: ChatBody, passed: Json) -> Answer:
+    """Answer a conversation."""
+    stream = await call.enter(call.engine.stream_chat(body.messages, **body.options(passed)))
+    choice = passed.get("tool_choice")
+    is_named = isinstance(choice, dict) and choice.get("type") != "allowed_tools"
+    return ChatReply(call, body, stream, has_named_tool=is_named).send
+
+
+class ChatReply(OpenAIReply):
+    id_prefix = "chatcmpl-"
+    reply_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, call: Call, body: ChatBody, stream: Stream, *, has_named_tool: bool) -> None:
+        super().__init__(call, body, stream)
+        names = call.settings.reasoning_fields
+        self._reasoning_fields = ("reasoning", "reasoning_content") if names == "both" else (names,)
+        self._echoed = body.prefill() if body.echo else ""
+        self._has_logprobs = body.logprobs
+        self._has_named_tool = has_named_tool
+        self._begun: set[int] = set()
 
     def whole(self, choice: Choice) -> Json:
+        text = self._echoed + choice.text
         message: Json = {
             "role": "assistant",
-            "content": self._echoed + choice.text,
+            "content": (text or None) if choice.tool_calls else text,
             "refusal": None,
-            "tool_calls": [],
+            "tool_calls": [_first_piece(call) for call in choice.tool_calls],
+            **dict.fromkeys(self._reasoning_fields, choice.reasoning or None),
         }
-        return self.ending(choice) | {"message": message, "logprobs": self._logprobs(choice)}
+        return self.ending(choice) | {"message": message}
 
     def beside_choices(self, result: Result) -> Json:
         return {
-            "prompt_logprobs": self.scored_prompt(result),
+            "prompt_logprobs": scored_prompt(result, self.prompt_logprobs),
             "prompt_token_ids": result.prompt_token_ids if self.shows_token_ids else None,
         }
 
-    def parts(self, delta: Delta, stream: Stream) -> Iterator[tuple[Json, Json]]:
+    def parts(self, delta: Delta) -> Iterator[tuple[Json, Json]]:
+        bare = {"index": delta.index, "logprobs": None, "finish_reason": None}
         if delta.index not in self._begun:
             # The role waits for the first token, because benchmarks time the first chunk.
             shows_prompt = self.shows_token_ids and not self._begun
             self._begun.add(delta.index)
             role = {"role": "assistant", "content": self._echoed}
-            first = {"index": delta.index, "delta": role, "logprobs": None, "finish_reason": None}
-            yield first, {"prompt_token_ids": stream.prompt_token_ids[0]} if shows_prompt else {}
-        if delta.text or delta.finish_reason or delta.logprobs or self.shows_token_ids:
-            yield (
-                self.ending(delta) | {"delta": {"content": delta.text}, "logprobs": self._logprobs(delta)},
-                {},
-            )
+            extra = {"prompt_token_ids": self.stream.prompt_token_ids[0]} if shows_prompt else {}
+            yield bare | {"delta": role}, extra
+        changes = self._changes(delta)
+        if changes or delta.finish_reason or delta.logprobs or self.shows_token_ids:
+            *earlier, last = changes or [{"content": ""}]
+            yield from ((bare | {"delta": change}, {}) for change in earlier)
+            yield self.ending(delta) | {"delta": last}, {}
 
-    def _logprobs(self, delta: Delta) -> Json | None:
-        if not self._has_logprobs:
-            return None
-        return {
-            "content": [
-                self._entry(entry) | {"top_logprobs": [self._entry(other) for other in entry.top]}
-                for entry in delta.logprobs
-            ]
-        }
+    def ending(self, delta: Delta) -> Json:
+        ending = super().ending(delta)
+        if self._has_named_tool and delta.finish_reason == "tool_calls":
+            ending["finish_reason"] = "stop"
+        entries = [logprob_entry(entry, self.spells_ids) for entry in delta.logprobs]
+        return ending | {"logprobs": {"content": entries} if self._has_logprobs else None}
 
-    def _entry(self, logprob: Logprob) -> Json:
-        return {"token": self.spell(logprob), "logprob": value_of(logprob), "bytes": list(logprob.piece)}
+    def _changes(self, delta: Delta) -> list[Json]:
+        """A chunk holds one kind of output, since some clients read only the first kind that they find."""
+        changes: list[Json] = []
+        if delta.reasoning:
+            changes.append(dict.fromkeys(self._reasoning_fields, delta.reasoning))
+        if delta.text:
+            changes.append({"content": delta.text})
+        for call in delta.tool_calls:
+            piece = _first_piece(call) if call.name else {"function": {"arguments": call.arguments}}
+            changes.append({"tool_calls": [{"index": call.index, **piece}]})
+        return changes
+
+
+def _first_piece(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": f"chatcmpl-tool-{secrets.token_hex(12)}", "type": "function", "function": function}

@@ -2,12 +2,56 @@
 
 import codecs
 from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
 
-from ninelives import Choice, Delta, InvalidRequest, Logprob, Stream
+from ninelives import Choice, Delta, Logprob, Stream
 from ninelives.config.fields import Natural
-from ninelives.http.openai.call import Call, Json, value_of
+from ninelives.http.endpoint import Answer, Call, endpoint
+from ninelives.http.fields import Json, doc
+from ninelives.http.openai.choices import scored_prompt
+from ninelives.http.openai.common import OpenAIBody, OpenAIReply
+from ninelives.http.pieces import spell, value_of
 
 DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionBody(OpenAIBody, kw_only=True):
+    prompt: Annotated[
+        str | list[int | str | list[int]], doc("A text, token ids, or a list of either.", "Once upon")
+    ]
+    logprobs: Annotated[Natural | None, doc("Score each token, with this many alternatives.")] = None
+
+    @property
+    def unchecked_prompt(self) -> Any:
+        """The engine refuses a list that mixes token ids with prompts."""
+        return self.prompt
+
+    @property
+    def prompts(self) -> list[Any]:
+        prompt = self.prompt
+        return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
+
+    def options(self, passed: Json) -> Json:
+        options: Json = {
+            "max_tokens": DEFAULT_MAX_TOKENS,
+            **super().options(passed),
+            "logprobs": self.logprobs,
+        }
+        if self.echo and (self.logprobs is not None or options["max_tokens"] == 0):
+            options["prompt_logprobs"] = max(self.logprobs or 0, self.prompt_logprobs or 0)
+        return options
+
+    def own_names(self) -> dict[str, str]:
+        return super().own_names() | ({"prompt_logprobs": "logprobs"} if self.prompt_logprobs is None else {})
+
+
+@endpoint(CompletionBody)
+async def complete(call: Call, body: CompletionBody, passed: Json) -> Answer:
+    """Continue a prompt, or score it."""
+    stream = await call.enter(call.engine.stream(body.unchecked_prompt, **body.options(passed)))
+    is_cut = "truncate_prompt_tokens" in passed
+    texts = [one if body.echo and isinstance(one, str) and not is_cut else None for one in body.prompts]
+    return CompletionReply(call, body, stream, texts).send
 
 
 class Offsets:
@@ -23,39 +67,31 @@ class Offsets:
         return start
 
 
-class CompletionCall(Call):
-    id_prefix = "cmpl"
+class CompletionReply(OpenAIReply):
+    id_prefix = "cmpl-"
     reply_object = chunk_object = "text_completion"
 
-    def open(self) -> Stream:
+    def __init__(self, call: Call, body: CompletionBody, stream: Stream, texts: list[str | None]) -> None:
+        """`texts` has each prompt as it is to be echoed, or None to read it from its tokens."""
+        super().__init__(call, body, stream)
+        self._echo = body.echo
+        self._top = body.logprobs
+        self._texts = texts
+        self._samples = len(stream.request_ids) // len(texts)
         self._offsets: dict[int, Offsets] = {}  # for each choice begun
-        self._top: int | None = self.field("logprobs", Natural, None)
-        options = {"max_tokens": DEFAULT_MAX_TOKENS} | self.options | {"logprobs": self._top}
-        if self.echo and (self._top is not None or options["max_tokens"] == 0):
-            options["prompt_logprobs"] = max(self._top or 0, self.prompt_logprobs or 0)
-        self._stream = self.engine.stream(self.body.get("prompt", ""), **options)
-        return self._stream
-
-    def keep_echo(self) -> None:
-        given = self.body.get("prompt", "")
-        self._prompts = given if isinstance(given, list) and not isinstance(given[0], int) else [given]
-
-    def in_own_terms(self, error: InvalidRequest) -> InvalidRequest:
-        if error.param == "prompt_logprobs" and self.prompt_logprobs is None:
-            return InvalidRequest(str(error).replace("prompt_logprobs", "logprobs"), "logprobs")
-        return error
 
     def whole(self, choice: Choice) -> Json:
-        return self._choice(choice, choice.prompt_token_ids) | {"prompt_logprobs": self.scored_prompt(choice)}
+        scores = scored_prompt(choice, self.prompt_logprobs)
+        return self._choice(choice, choice.prompt_token_ids) | {"prompt_logprobs": scores}
 
-    def parts(self, delta: Delta, stream: Stream) -> Iterator[tuple[Json, Json]]:
+    def parts(self, delta: Delta) -> Iterator[tuple[Json, Json]]:
         is_first = delta.index not in self._offsets
         if is_first or delta.text or delta.finish_reason or self._top is not None or self.shows_token_ids:
-            yield self._choice(delta, stream.prompt_token_ids[delta.index] if is_first else ()), {}
+            yield self._choice(delta, self.stream.prompt_token_ids[delta.index] if is_first else ()), {}
 
     def _choice(self, delta: Delta, prompt: Sequence[int]) -> Json:
         """`prompt` is given with a choice's first delta, and empty after it."""
-        echoed = self._prompt_text(delta.index, prompt) if self.echo and prompt else ""
+        echoed = self._prompt_text(delta.index, prompt) if self._echo and prompt else ""
         if prompt:
             self._offsets[delta.index] = Offsets()
         return self.ending(delta) | {
@@ -65,23 +101,23 @@ class CompletionCall(Call):
         }
 
     def _prompt_text(self, index: int, token_ids: Sequence[int]) -> str:
-        given = self._prompts[index // self.options.get("n", 1)]
-        return given if isinstance(given, str) else self.engine.detokenize(token_ids)
+        text = self._texts[index // self._samples]
+        return self.call.engine.detokenize(token_ids) if text is None else text
 
     def _logprobs(self, delta: Delta, prompt: Sequence[int]) -> Json:
-        entries = delta.prompt_logprobs + delta.logprobs if self.echo else delta.logprobs
+        entries = delta.prompt_logprobs + delta.logprobs if self._echo else delta.logprobs
         values: list[float | None] = [value_of(entry) for entry in entries]
         tops: list[dict[str, float] | None] = [self._alternatives(entry) for entry in entries]
-        if self.echo and prompt:  # nothing comes before the first token, so it has no score
-            first = Logprob(prompt[0], self._stream.piece(prompt[0]), 0.0, 1)
+        if self._echo and prompt:  # nothing comes before the first token, so it has no score
+            first = Logprob(prompt[0], self.stream.piece(prompt[0]), 0.0, 1)
             entries, values, tops = [first, *entries], [None, *values], [None, *tops]
         offsets = [self._offsets[delta.index].place(entry.piece) for entry in entries]
-        tokens = [self.spell(entry) for entry in entries]
+        tokens = [spell(entry, self.spells_ids) for entry in entries]
         return {"tokens": tokens, "token_logprobs": values, "top_logprobs": tops, "text_offset": offsets}
 
     def _alternatives(self, entry: Logprob) -> dict[str, float]:
         """Parts of characters all read as U+FFFD. The likeliest of them keeps that key."""
         alternatives: dict[str, float] = {}
         for one in (*entry.top[: self._top], entry):
-            alternatives.setdefault(self.spell(one), value_of(one))
+            alternatives.setdefault(spell(one, self.spells_ids), value_of(one))
         return alternatives

@@ -1,6 +1,11 @@
-"""The official `openai` package against a real server process and a real model."""
+"""The official `openai` and `anthropic` packages against a real server process and a real model."""
 
+import json
+from typing import Literal
+
+import anthropic
 import openai
+import pydantic
 import pytest
 from transformers import AutoTokenizer
 
@@ -13,6 +18,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = "Once upon a time there was a small café in 東京"
+RESULT = "The capital is Paris."
+GREEDY = {"extra_body": {"temperature": 0}}
+
+
+class Capital(pydantic.BaseModel):
+    city: Literal["Paris", "Oslo", "Rome"]
+    is_large: bool
 
 
 @pytest.fixture(scope="module")
@@ -28,9 +40,22 @@ def client(server):
         yield client
 
 
+@pytest.fixture
+def claude(server):
+    with anthropic.Anthropic(base_url=server.url, api_key="secret", max_retries=0) as client:
+        yield client
+
+
 @pytest.fixture(scope="module")
 def tokenizer():
     return AutoTokenizer.from_pretrained(SMOL)
+
+
+@pytest.fixture(scope="module")
+def length_with_result(tokenizer):
+    """The model is too small to use a tool's result, but the second prompt must have room for one."""
+    history = [*QUESTION, {"role": "assistant", "content": ""}, {"role": "tool", "content": RESULT}]
+    return len(tokenizer.apply_chat_template(history, add_generation_prompt=True, return_dict=False))
 
 
 def test_a_chat_reads_the_same_plain_and_streamed(client, tokenizer):
@@ -127,6 +152,113 @@ def test_a_prefilled_answer_is_continued_echoed_and_scored(client):
     assert [int(key) for entry in reply.prompt_logprobs[1:] for key in entry] == reply.prompt_token_ids[1:]
 
 
+def test_each_api_parses_a_typed_answer_and_all_give_the_same(client, claude):
+    ask = {"model": "smol", **GREEDY}
+    parsed = (
+        client.chat.completions.parse(messages=QUESTION, response_format=Capital, **ask).choices[0].message
+    )
+    assert parsed.parsed.city == "Paris"
+    with client.chat.completions.stream(messages=QUESTION, response_format=Capital, **ask) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == parsed.parsed
+    assert client.responses.parse(input=QUESTION, text_format=Capital, **ask).output_parsed == parsed.parsed
+    with client.responses.stream(input=QUESTION, text_format=Capital, **ask) as stream:
+        assert stream.get_final_response().output_parsed == parsed.parsed
+    with claude.messages.stream(messages=QUESTION, output_format=Capital, max_tokens=99, **ask) as stream:
+        assert stream.get_final_message().parsed_output == parsed.parsed
+
+
+def test_each_old_and_new_way_to_ask_for_a_format_is_obeyed(client):
+    def answer(**fields):
+        ask = {"model": "smol", "messages": QUESTION, "temperature": 0, "max_tokens": 40}
+        return client.chat.completions.create(extra_body=fields, **ask).choices[0].message.content
+
+    assert answer(guided_choice=["red", "blue"]) in ("red", "blue")
+    assert answer(guided_regex="[0-9]{3}").isdigit()
+    assert answer(guided_grammar='root ::= "x" "y"') == answer(structured_outputs={"regex": "xy"}) == "xy"
+    assert answer(guided_json=json.dumps({"enum": [12]})) == "12"
+    assert answer(response_format={"type": "json_object"}).startswith("{")
+
+
+def test_a_forced_tool_loop_runs_on_chat(client, length_with_result):
+    ask = {"model": "smol", "tools": [openai.pydantic_function_tool(Capital)], "max_tokens": 60, **GREEDY}
+    with client.chat.completions.stream(
+        messages=QUESTION, tool_choice="required", parallel_tool_calls=False, **ask
+    ) as stream:
+        (first,) = stream.get_final_completion().choices
+    (asked,) = first.message.tool_calls
+    assert (first.finish_reason, type(asked.function.parsed_arguments)) == ("tool_calls", Capital)
+    result = {"role": "tool", "tool_call_id": asked.id, "content": RESULT}
+    history = [*QUESTION, first.message, result]
+    ask |= {"max_tokens": 4, "stream_options": {"include_usage": True}, "tool_choice": "none"}
+    with client.chat.completions.stream(messages=history, **ask) as stream:
+        second = stream.until_done().current_completion_snapshot
+    assert second.choices[0].message.content and not second.choices[0].message.tool_calls
+    assert second.usage.prompt_tokens >= length_with_result
+
+
+def test_a_forced_tool_loop_runs_on_responses(client, length_with_result):
+    ask = {
+        "model": "smol",
+        "tools": [openai.pydantic_function_tool(Capital)],
+        "max_output_tokens": 60,
+        **GREEDY,
+    }
+    with client.responses.stream(
+        input=QUESTION, tool_choice={"type": "function", "name": "Capital"}, **ask
+    ) as stream:
+        first = stream.get_final_response()
+    (asked,) = first.output
+    assert type(asked.parsed_arguments) is Capital
+    result = {"type": "function_call_output", "call_id": asked.call_id, "output": RESULT}
+    ask["max_output_tokens"] = 4
+    with client.responses.stream(
+        input=[result], previous_response_id=first.id, tool_choice="none", **ask
+    ) as stream:
+        second = stream.get_final_response()
+    assert second.output_text and second.usage.input_tokens >= length_with_result
+
+
+def test_a_forced_tool_loop_runs_on_messages(claude, length_with_result):
+    tool = {"name": "capital", "input_schema": Capital.model_json_schema() | {"additionalProperties": False}}
+    ask = {"model": "smol", "tools": [tool], "max_tokens": 60, **GREEDY}
+    with claude.messages.stream(
+        messages=QUESTION, tool_choice={"type": "tool", "name": "capital"}, **ask
+    ) as stream:
+        first = stream.get_final_message()
+    (asked,) = first.content
+    assert (first.stop_reason, asked.name) == ("tool_use", "capital")
+    Capital.model_validate(asked.input)
+    result = {"type": "tool_result", "tool_use_id": asked.id, "content": RESULT}
+    history = [
+        *QUESTION,
+        {"role": "assistant", "content": first.content},
+        {"role": "user", "content": [result]},
+    ]
+    ask["max_tokens"] = 4
+    with claude.messages.stream(messages=history, tool_choice={"type": "none"}, **ask) as stream:
+        second = stream.get_final_message()
+    assert second.content[0].text
+    assert second.usage.input_tokens + second.usage.cache_read_input_tokens >= length_with_result
+
+
+def test_tokens_are_counted_and_spelled_as_transformers_does(server, client, tokenizer):
+    def ask(path, **body):
+        return client.post(server.url + path, body=body, cast_to=object)
+
+    ids = tokenizer.encode(STORY)
+    assert ask("/tokenize", prompt=STORY, return_token_strs=True) == {
+        "count": len(ids),
+        "max_model_len": 1000,
+        "tokens": ids,
+        "token_strs": tokenizer.convert_ids_to_tokens(ids),
+    }
+    assert ask("/detokenize", model="alias", tokens=ids) == {"prompt": STORY}
+    assert ask("/tokenize", prompt="")["tokens"] == []
+    for opens in (True, False):
+        expected = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=opens, return_dict=False)
+        assert ask("/tokenize", messages=QUESTION, add_generation_prompt=opens)["tokens"] == expected
+
+
 def test_models_are_listed_under_every_served_name(client):
     assert [(model.id, model.max_model_len) for model in client.models.list()] == [
         ("smol", 1000),
@@ -142,7 +274,7 @@ def test_errors_arrive_as_the_clients_own_exceptions(client, stream):
         ({"temperature": -1}, openai.BadRequestError, "temperature"),
         ({"max_completion_tokens": -1}, openai.BadRequestError, "max_completion_tokens"),
         ({"logprobs": True, "top_logprobs": 21}, openai.BadRequestError, "top_logprobs"),
-        ({"response_format": {"type": "json_object"}}, openai.BadRequestError, "response_format"),
+        ({"response_format": {"type": "yaml"}}, openai.BadRequestError, "response_format"),
         ({"messages": [{"role": "user", "content": "word " * 1000}]}, openai.BadRequestError, "input_tokens"),
     ):
         with pytest.raises(kind) as refusal:

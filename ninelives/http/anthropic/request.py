@@ -1,0 +1,217 @@
+"""A Messages request, and the chat that it stands for."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+
+from ninelives import InvalidRequest
+from ninelives.config.fields import Natural, read_field
+from ninelives.http.fields import REFUSED_FIELDS, SHARED_OPTIONS, Body, Json, doc, not_text
+from ninelives.http.openai.common import constrain
+
+# Claude Code puts a hash of each request in this block, which would end every hit in the prefix cache.
+BILLING_HEADER = "x-anthropic-billing-header"
+
+
+class Block(msgspec.Struct):
+    """Any block of content. Its type says which of the other fields count."""
+
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    is_error: bool | None = None
+    content: "str | list[Block] | dict[str, Any] | None" = None
+    tool_name: str | None = None
+    title: str | None = None
+    source: Any = None
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether it holds what only Anthropic can read, or the work of a tool that Anthropic hosts."""
+        is_hosted = self.type in ("server_tool_use", "mcp_tool_use") or self.type.endswith("_tool_result")
+        return is_hosted or self.type == "redacted_thinking"
+
+
+class Message(msgspec.Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+
+
+class Tool(msgspec.Struct):
+    name: str = ""
+    type: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.input_schema is None and self.type not in (None, "custom")
+
+    def function(self) -> Json:
+        fields = {"description": self.description, "parameters": self.input_schema, "strict": self.strict}
+        given = {name: value for name, value in fields.items() if value is not None}
+        return {"type": "function", "function": {"name": self.name, **given}}
+
+
+class ToolChoice(msgspec.Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+    def options(self) -> Json:
+        named = {"type": "function", "function": {"name": self.name or ""}}
+        choice = {"any": "required", "tool": named}.get(self.type, self.type)
+        return {"tool_choice": choice, "parallel_tool_calls": not self.disable_parallel_tool_use}
+
+
+class Thinking(msgspec.Struct):
+    type: Annotated[str, doc("`disabled` turns thinking off, and any other type on.")]
+    budget_tokens: Natural | None = None
+    display: str | None = None
+
+
+class OutputFormat(msgspec.Struct):
+    type: Literal["json_schema"]
+    schema: Json
+
+
+class OutputConfig(msgspec.Struct):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class CountBody(Body, kw_only=True):
+    passed: ClassVar[tuple[str, ...]] = ("chat_template_kwargs",)
+    refused: ClassVar = (*REFUSED_FIELDS, "mcp_servers")
+
+    messages: Annotated[
+        list[Message], doc("A final assistant message is continued.", [{"role": "user", "content": "Hello"}])
+    ]
+    system: str | list[Block] = ""
+    tools: list[Tool] = []  # noqa: RUF012
+    tool_choice: ToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+
+    def chat(self, passed: Json) -> tuple[list[Json], Json]:
+        """The engine's messages and options."""
+        if not self.messages:
+            raise InvalidRequest("messages must hold at least one message.", "messages")
+        messages = [*_system(self.system, "system")]
+        messages += [turn for message in self.messages for turn in _turns(message)]
+        options = passed | {"tools": [tool.function() for tool in self.tools if not tool.is_hosted]}
+        options |= self.tool_choice.options() if self.tool_choice else {}
+        options["reasoning_effort"] = self.output_config.effort if self.output_config else None
+        if thinking := self.thinking:
+            is_on = thinking.type != "disabled"
+            options["reasoning_effort"] = (options["reasoning_effort"] or "high") if is_on else "none"
+            options["include_reasoning"] = thinking.display != "omitted"
+            if thinking.budget_tokens is not None:
+                options["thinking_token_budget"] = thinking.budget_tokens
+        if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+            if messages[-1]["content"]:
+                options |= {"continue_final_message": True, "add_generation_prompt": False}
+            else:
+                messages.pop()
+        return messages, options
+
+    def own_names(self) -> dict[str, str]:
+        return {"reasoning_effort": "output_config.effort"}
+
+
+class MessagesBody(CountBody, kw_only=True):
+    passed: ClassVar = (*CountBody.passed, *SHARED_OPTIONS)
+
+    max_tokens: Annotated[int, msgspec.Meta(ge=1), doc("Clamped to what the context leaves.", 64)]
+    stop_sequences: list[str] = []  # noqa: RUF012
+    stream: Annotated[bool, doc("Answer in server-sent events.")] = False
+    output_format: Annotated[OutputFormat | None, doc("The earlier name of `output_config.format`.")] = None
+
+    def chat(self, passed: Json) -> tuple[list[Json], Json]:
+        messages, options = super().chat(passed)
+        for field, output in self._formats().items():
+            constrain(options, {"json": output.schema}, field)
+        return messages, options | {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
+
+    def own_names(self) -> dict[str, str]:
+        field = next(iter(self._formats()), "structured_outputs")
+        return super().own_names() | {"stop": "stop_sequences", "structured_outputs": field}
+
+    def _formats(self) -> dict[str, OutputFormat]:
+        newer = self.output_config.format if self.output_config else None
+        both = {"output_format": self.output_format, "output_config.format": newer}
+        return {field: output for field, output in both.items() if output}
+
+
+def _blocks(content: str | list[Block]) -> list[Block]:
+    blocks = [Block("text", text=content)] if isinstance(content, str) else content
+    return [block for block in blocks if not block.is_hidden]
+
+
+def _system(content: str | list[Block], field: str) -> Iterator[Json]:
+    texts = [_text(block, field) for block in _blocks(content)]
+    # A proxy may have joined the blocks, so only the header's own line goes.
+    texts = [text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text for text in texts]
+    if text := "\n".join(filter(None, texts)):
+        yield {"role": "system", "content": text}
+
+
+def _turns(message: Message) -> Iterator[Json]:
+    blocks = _blocks(message.content)
+    if message.role == "system":
+        yield from _system(blocks, "messages")
+    elif message.role == "assistant":
+        yield _assistant(blocks)
+    else:
+        results = [block for block in blocks if block.type == "tool_result"]
+        for result in results:
+            text = ("Error: " if result.is_error else "") + _inner_text(result, "messages")
+            yield {"role": "tool", "tool_call_id": result.tool_use_id or "", "content": text}
+        if len(results) < len(blocks) or not results:
+            texts = (_text(block, "messages") for block in blocks if block.type != "tool_result")
+            yield {"role": "user", "content": "\n".join(texts)}
+
+
+def _assistant(blocks: list[Block]) -> Json:
+    texts = (_text(block, "messages") for block in blocks if block.type not in ("thinking", "tool_use"))
+    turn: Json = {"role": "assistant", "content": "\n".join(texts)}
+    if reasoning := "".join(block.thinking or "" for block in blocks if block.type == "thinking"):
+        turn["reasoning"] = reasoning
+    if calls := [block for block in blocks if block.type == "tool_use"]:
+        turn["tool_calls"] = [
+            {"id": one.id or "", "type": "function", "function": {"name": one.name, "arguments": one.input}}
+            for one in calls
+        ]
+    return turn
+
+
+def _text(block: Block, field: str) -> str:
+    source = block.source if isinstance(block.source, dict) else {}
+    match block.type, source.get("type"):
+        case "text", _ if block.text is not None:
+            return block.text
+        case "tool_reference", _:
+            return f"The tool {block.tool_name} is available."
+        case "search_result", _:
+            body = _inner_text(block, field)
+        case "document", "text":
+            body = read_field(field, source.get("data"), str)
+        case "document", "content":
+            body = _inner_text(read_field(field, source, Block), field)
+        case "text" | "thinking" | "tool_use" | "tool_result", _:
+            raise InvalidRequest(f"{field} holds a {block.type} block that is empty or out of place.", field)
+        case _:
+            raise not_text(block.type, field)
+    return f"{block.title}\n{body}" if block.title else body
+
+
+def _inner_text(block: Block, field: str) -> str:
+    if isinstance(block.content, dict):
+        raise InvalidRequest(f"The content of a block in {field} must be text or a list of blocks.", field)
+    return "\n".join(_text(inner, field) for inner in _blocks(block.content or ""))

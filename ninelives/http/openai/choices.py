@@ -1,0 +1,108 @@
+"""The way from deltas to a reply made of choices, plain or streamed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from typing import Annotated
+
+import anyio.to_thread
+import msgspec
+from aiohttp import web
+
+from ninelives import Choice, Delta, InvalidRequest, Result, Stream, Usage
+from ninelives.http.endpoint import Call
+from ninelives.http.fields import Body, Json, doc
+from ninelives.http.pieces import value_of
+from ninelives.http.replies import DONE, encode, frame, send_events, send_json
+
+INLINE_LOGPROBS = 256  # a plain reply with more is built in a thread
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class StreamedBody(Body, kw_only=True):
+    stream: Annotated[bool, doc("Answer in server-sent events.")] = False
+    stream_options: StreamOptions | None = None
+
+    def check_streaming(self, options: Json) -> None:
+        if self.stream_options is not None and not self.stream:
+            raise InvalidRequest("stream_options needs stream to be true.", "stream_options")
+        if options.get("prompt_logprobs") is not None and self.stream:
+            raise InvalidRequest("prompt_logprobs cannot be streamed.", "prompt_logprobs")
+
+
+class ChoicesReply(ABC):
+    """A protocol says how to write a choice, and what stands around the choices."""
+
+    def __init__(self, call: Call, body: StreamedBody, stream: Stream) -> None:
+        self.call = call
+        self.stream = stream
+        self._is_streamed = body.stream
+        asked = body.stream_options or StreamOptions()
+        self._ends_with_usage = asked.include_usage or call.settings.enable_force_include_usage
+        self._has_running_usage = asked.continuous_usage_stats
+
+    @abstractmethod
+    def head(self, *, is_chunk: bool) -> Json: ...
+
+    @abstractmethod
+    def whole(self, choice: Choice) -> Json:
+        """A choice of a plain reply."""
+
+    @abstractmethod
+    def parts(self, delta: Delta) -> Iterator[tuple[Json, Json]]:
+        """For each chunk that a delta makes: its choice, and any fields for the chunk itself."""
+
+    def beside_choices(self, result: Result) -> Json:
+        return {}
+
+    async def send(self) -> web.StreamResponse:
+        request = self.call.request
+        if self._is_streamed:
+            return await send_events(request, self._chunks())
+        result = await self.stream.result()
+        if sum(len(c.logprobs) + len(c.prompt_logprobs) for c in result.choices) <= INLINE_LOGPROBS:
+            return await send_json(request, self._reply(result))
+        return await send_json(request, await anyio.to_thread.run_sync(self._reply, result))
+
+    def _usage(self, usage: Usage) -> Json:
+        shows_cached = self.call.settings.enable_prompt_tokens_details
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens} if shows_cached else None,
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        }
+
+    def _reply(self, result: Result) -> bytes:
+        choices = [msgspec.Raw(encode(self.whole(choice))) for choice in result.choices]
+        rest = {"choices": choices, "usage": self._usage(result.usage), "kv_transfer_params": None}
+        return encode(self.head(is_chunk=False) | rest | self.beside_choices(result))
+
+    async def _chunks(self) -> AsyncGenerator[bytes]:
+        head, stream = self.head(is_chunk=True), self.stream
+        async for delta in stream:
+            for choice, extra in self.parts(delta):
+                chunk = {**head, "choices": [choice], **extra}
+                if self._ends_with_usage:
+                    chunk["usage"] = self._usage(stream.usage) if self._has_running_usage else None
+                yield frame(chunk)
+        if self._ends_with_usage:
+            yield frame({**head, "choices": [], "usage": self._usage(stream.usage)})
+        yield DONE
+
+
+def scored_prompt(choice: Choice, alternatives: int | None) -> Sequence[Json | None] | None:
+    """vLLM's `prompt_logprobs`: by token id, for every position but the first."""
+    if alternatives is None:
+        return None
+    return [None] + [
+        {
+            str(one.token_id): {"logprob": value_of(one), "rank": one.rank, "decoded_token": one.text}
+            for one in (*entry.top[:alternatives], entry)
+        }
+        for entry in choice.prompt_logprobs
+    ]

@@ -1,0 +1,123 @@
+"""What chat and completions share: their common fields, and the head of their replies."""
+
+import time
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+
+from ninelives import Delta, InvalidRequest, Stream
+from ninelives.config.fields import Natural
+from ninelives.http.endpoint import Call
+from ninelives.http.fields import SHARED_OPTIONS, Json, doc
+from ninelives.http.openai.choices import ChoicesReply, StreamedBody
+
+# The fields that came before `structured_outputs`, and the key that each stands for.
+GUIDES = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "structural_tag": "structural_tag",
+}
+
+
+class NamedSchema(msgspec.Struct):
+    schema: Json | None = None
+
+
+class ResponseFormat(msgspec.Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: NamedSchema | None = None
+    # A structural tag has these two, or the third.
+    structures: list[Json] | None = None
+    triggers: list[str] | None = None
+    format: Json | None = None
+
+    def structure(self) -> Json:
+        match self.type:
+            case "json_schema":
+                return json_structure(
+                    self.json_schema.schema if self.json_schema else None, "response_format"
+                )
+            case "json_object":
+                return {"json_object": True}
+            case "structural_tag":
+                return {"structural_tag": msgspec.to_builtins(self)}
+        return {}
+
+
+class OpenAIBody(StreamedBody, kw_only=True):
+    passed: ClassVar[tuple[str, ...]] = (*SHARED_OPTIONS, "max_tokens", "n", "stop", "add_special_tokens")
+
+    echo: Annotated[bool, doc("Put the prompt first, or in a chat a final assistant message.")] = False
+    prompt_logprobs: Annotated[Natural | None, doc("Score the prompt, with this many alternatives.")] = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: Annotated[bool, doc("Write tokens in logprobs as `token_id:N`.")] = False
+    best_of: Annotated[int, doc("1, or the same as `n`.")] = 1
+    response_format: ResponseFormat | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    structural_tag: Json | str | None = None
+
+    def options(self, passed: Json) -> Json:
+        options = passed | {"prompt_logprobs": self.prompt_logprobs}
+        self.check_streaming(options)
+        if self.best_of not in (1, options.get("n")):
+            raise InvalidRequest("best_of is not supported; leave it out, or make it equal to n.", "best_of")
+        for field, structure in self._structures().items():
+            constrain(options, structure, field)
+        return options
+
+    def own_names(self) -> dict[str, str]:
+        asked = [field for field in GUIDES if getattr(self, field) is not None]
+        if self.response_format and self.response_format.type != "text":
+            asked.append("response_format")
+        return {"structured_outputs": asked[0]} if asked else {}
+
+    def _structures(self) -> dict[str, Json]:
+        guides = {field: {key: v} for field, key in GUIDES.items() if (v := getattr(self, field)) is not None}
+        return guides | {"response_format": self.response_format.structure() if self.response_format else {}}
+
+
+def json_structure(schema: Json | None, field: str) -> Json:
+    if schema is None:
+        raise InvalidRequest(f"{field} has the type json_schema, but no schema.", field)
+    return {"json": schema}
+
+
+def constrain(options: Json, structure: Json, field: str) -> None:
+    """Add what a protocol's own field asks for. `structured_outputs` may hold settings beside it."""
+    if not structure:
+        return
+    given: Any = options.get("structured_outputs") or {}
+    if not isinstance(given, dict) or any(given.get(key) for key in ("json_object", *GUIDES.values())):
+        raise InvalidRequest(f"{field} comes with another format for the output; give only one.", field)
+    options["structured_outputs"] = given | structure
+
+
+class OpenAIReply(ChoicesReply):
+    id_prefix: ClassVar[str]
+    reply_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, call: Call, body: OpenAIBody, stream: Stream) -> None:
+        super().__init__(call, body, stream)
+        self.id = call.reply_id(self.id_prefix, stream)
+        self.shows_token_ids = body.return_token_ids
+        self.spells_ids = body.return_tokens_as_token_ids
+        self.prompt_logprobs = body.prompt_logprobs
+        self._created = int(time.time())
+
+    def head(self, *, is_chunk: bool) -> Json:
+        kind = self.chunk_object if is_chunk else self.reply_object
+        return {"id": self.id, "object": kind, "created": self._created, "model": self.call.model}
+
+    def ending(self, delta: Delta) -> Json:
+        return {
+            "index": delta.index,
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+            "token_ids": delta.token_ids if self.shows_token_ids else None,
+        }

@@ -1,0 +1,196 @@
+"""A response as it grows. Its events and its final object come from one state, so they always agree."""
+
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+import msgspec
+
+from ninelives import Delta, Usage
+from ninelives.http.errors import HttpError
+from ninelives.http.fields import Json
+from ninelives.http.pieces import Piece, logprob_entry, pieces
+from ninelives.http.replies import encode, named_frame
+from ninelives.http.responses.tools import CustomInput, Target
+
+Status = Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
+
+# For each type of item: the prefix of its id, the stem of its events, and the field that holds its text.
+_FORMS = {
+    "reasoning": ("rs", "response.reasoning_text", "text"),
+    "message": ("msg", "response.output_text", "text"),
+    "function_call": ("fc", "response.function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc", "response.custom_tool_call_input", "input"),
+}
+
+
+class _Item:
+    def __init__(self, piece: Piece, target: Target) -> None:
+        self.kind = piece.kind
+        self.custom = CustomInput() if piece.kind == "call" and target.is_custom else None
+        call_type = "custom_tool_call" if self.custom else "function_call"
+        self.type = {"reasoning": "reasoning", "text": "message"}.get(piece.kind, call_type)
+        prefix, self.stem, self.field = _FORMS[self.type]
+        token = secrets.token_hex(12)
+        self.id, self._call_id = f"{prefix}_{token}", f"call_{token}"
+        self.target = target
+        self.status: Status = "in_progress"
+        self.texts: list[str] = []
+        self.logprobs: list[msgspec.Raw] = []
+
+    def part(self) -> Json:
+        if self.kind == "reasoning":
+            return {"type": "reasoning_text", "text": "".join(self.texts)}
+        return {
+            "type": "output_text",
+            "text": "".join(self.texts),
+            "annotations": [],
+            "logprobs": self.logprobs,
+        }
+
+    def json(self) -> Json:
+        head = {"id": self.id, "type": self.type, "status": self.status}
+        if self.kind == "call":
+            namespace = {"namespace": self.target.namespace} if self.target.namespace else {}
+            call = {"call_id": self._call_id, "name": self.target.name, self.field: "".join(self.texts)}
+            return head | call | namespace
+        own: Json = {"summary": []} if self.kind == "reasoning" else {"role": "assistant"}
+        return head | own | {"content": [self.part()] if self.texts else []}
+
+
+class Response:
+    """Each change gives its events to `emit`, if there is one, as frames."""
+
+    def __init__(self, model: str, repeated: Json, targets: Mapping[str, Target]) -> None:
+        self.id = f"resp_{secrets.token_hex(16)}"  # never the client's, since it opens the stored response
+        self.status: Status = "queued"
+        self.emit: Callable[[bytes], None] | None = None
+        self._head = {"id": self.id, "object": "response", "created_at": int(time.time()), "model": model}
+        self._repeated = {name: msgspec.Raw(encode(value)) for name, value in repeated.items()}
+        self._targets = targets
+        self._ending: Json = dict.fromkeys(("completed_at", "incomplete_details", "error", "usage"))
+        self._items: list[_Item] = []
+        self._logprobs: list[msgspec.Raw] = []  # of tokens whose text is held back
+        self._events = 0
+
+    @property
+    def is_over(self) -> bool:
+        return self.status not in ("queued", "in_progress")
+
+    @property
+    def repeated_bytes(self) -> int:
+        return sum(map(len, self._repeated.values()))
+
+    def output(self) -> list[Json]:
+        return [item.json() for item in self._items]
+
+    def json(self) -> Json:
+        return self._head | {"status": self.status, "output": self.output()} | self._ending | self._repeated
+
+    def create(self) -> None:
+        self._tell("response.created")
+
+    def begin(self) -> None:
+        self.status = "in_progress"
+        self.beat()
+
+    def beat(self) -> None:
+        if not self.is_over:
+            self._tell("response.in_progress")
+
+    def feed(self, delta: Delta, usage: Usage) -> None:
+        """`usage` counts this delta too."""
+        if answered := min(len(delta.logprobs), usage.completion_tokens - usage.reasoning_tokens):
+            self._logprobs += [msgspec.Raw(encode(logprob_entry(one))) for one in delta.logprobs[-answered:]]
+        for piece in pieces(delta):
+            if piece.name or not self._items or piece.kind != self._items[-1].kind:
+                self._close_item("completed")
+                self._open_item(piece)
+            item = self._items[-1]
+            self._add(item, item.custom.feed(piece.text) if item.custom else piece.text)
+        if delta.finish_reason:
+            self._finish(delta.finish_reason == "length", usage)
+
+    def fail(self, error: HttpError) -> None:
+        """Codex needs the code to be a string, and compacts its history on this one."""
+        other = "invalid_prompt" if error.status < 500 else "server_error"
+        code = "context_length_exceeded" if error.param == "input_tokens" else other
+        self._abandon("failed", "response.failed", {"code": code, "message": error.message})
+
+    def cancel(self) -> None:
+        self._abandon("cancelled", "response.incomplete", None)
+
+    def _abandon(self, status: Status, event: str, error: Json | None) -> None:
+        """An open item gets no event for its end, because a client would run a call that it marks as done."""
+        if not self.is_over:
+            self.status, self._ending["error"] = status, error
+            for item in self._items[-1:]:
+                item.status = "incomplete"
+            self._tell(event)
+
+    def _finish(self, is_cut: bool, usage: Usage) -> None:
+        """A cut answer also ends in `response.completed`, since clients take any other end for an error."""
+        if not is_cut and all(item.kind == "reasoning" for item in self._items):
+            self._close_item("completed")
+            self._open_item(Piece("text", ""))  # an empty answer is still an answer
+            self._items[-1].texts.append("")
+        self.status = "incomplete" if is_cut else "completed"
+        if self._items and self._items[-1].kind == "text":
+            self._items[-1].logprobs += self._logprobs
+        self._close_item(self.status)
+        self._ending["incomplete_details"] = {"reason": "max_output_tokens"} if is_cut else None
+        self._ending["completed_at"] = None if is_cut else int(time.time())
+        self._ending["usage"] = {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        }
+        self._tell("response.completed")
+
+    def _open_item(self, piece: Piece) -> None:
+        item = _Item(piece, self._targets.get(piece.name) or Target(piece.name))
+        self._items.append(item)
+        self._event("response.output_item.added", output_index=len(self._items) - 1, item=item.json())
+        if item.kind != "call":
+            self._item_event("response.content_part.added", part=item.part())
+
+    def _add(self, item: _Item, text: str) -> None:
+        if not text:
+            return
+        item.texts.append(text)
+        if item.kind == "text":
+            item.logprobs += self._logprobs
+            self._item_event(f"{item.stem}.delta", delta=text, logprobs=self._logprobs)
+            self._logprobs = []
+        else:
+            self._item_event(f"{item.stem}.delta", delta=text)
+
+    def _close_item(self, status: Status) -> None:
+        if not self._items:
+            return
+        item = self._items[-1]
+        if item.custom:
+            self._add(item, item.custom.finish())
+        item.status, item.texts = status, ["".join(item.texts)]
+        own: Json = {"message": {"logprobs": item.logprobs}, "function_call": {"name": item.target.name}}
+        self._item_event(f"{item.stem}.done", **{item.field: item.texts[0]}, **own.get(item.type, {}))
+        if item.kind != "call":
+            self._item_event("response.content_part.done", part=item.part())
+        self._event("response.output_item.done", output_index=len(self._items) - 1, item=item.json())
+
+    def _item_event(self, event: str, /, **fields: object) -> None:
+        item = self._items[-1]
+        content = {} if item.kind == "call" else {"content_index": 0}
+        self._event(event, item_id=item.id, output_index=len(self._items) - 1, **content, **fields)
+
+    def _tell(self, event: str) -> None:
+        if self.emit:
+            self._event(event, response=self.json())
+
+    def _event(self, event: str, /, **fields: object) -> None:
+        if self.emit:
+            self.emit(named_frame(event, sequence_number=self._events, **fields))
+            self._events += 1

@@ -1,0 +1,181 @@
+"""A Responses request, and the chat that it stands for."""
+
+from collections.abc import Iterable
+from typing import Annotated, ClassVar, Literal
+
+import msgspec
+from msgspec import Meta
+
+from ninelives import InvalidRequest
+from ninelives.config.fields import Natural
+from ninelives.http.fields import REFUSED_FIELDS, SHARED_OPTIONS, Body, Json, doc, not_text
+from ninelives.http.openai.common import constrain, json_structure
+from ninelives.http.responses.tools import Target, flat_name, flatten, flatten_choice
+
+TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
+HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
+
+_Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
+
+
+class Part(msgspec.Struct, omit_defaults=True):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Item(msgspec.Struct, omit_defaults=True):
+    """Any item of a conversation. Its type says which of the other fields count."""
+
+    type: str | None = None
+    role: Literal["user", "assistant", "system", "developer"] | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | Json | None = None
+    input: str | None = None
+    output: str | list[Part] | None = None
+
+
+class TextFormat(msgspec.Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    description: str | None = None
+    schema: Json | None = None
+    strict: bool | None = None
+
+
+class Text(msgspec.Struct):
+    format: TextFormat | None = None
+
+
+class Reasoning(msgspec.Struct):
+    effort: str | None = None
+
+
+class ResponsesBody(Body, kw_only=True):
+    passed: ClassVar = (*SHARED_OPTIONS, "stop", "chat_template_kwargs", "include_reasoning")
+    refused: ClassVar = (*REFUSED_FIELDS, "conversation", "prompt")
+
+    input: Annotated[str | list[Item], doc("A user's text, or the items of a conversation.", "Hello")]
+    instructions: Annotated[str | None, doc("A system message. A later response does not inherit it.")] = None
+    previous_response_id: Annotated[str | None, doc("Carry on from this stored response.")] = None
+    tools: Annotated[list[Json], doc("Of the types `function`, `custom` and `namespace`.")] = []  # noqa: RUF012
+    tool_choice: Literal["none", "auto", "required"] | Json = "auto"
+    parallel_tool_calls: bool = True
+    text: Text | None = None
+    reasoning: Reasoning | None = None
+    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    truncation: Annotated[Literal["auto", "disabled"], doc("`auto` cuts a prompt that is too long.")] = (
+        "disabled"
+    )
+    include: Annotated[list[str], doc("`message.output_text.logprobs` counts.")] = []  # noqa: RUF012
+    top_logprobs: Natural = 0
+    metadata: Annotated[_Metadata, Meta(max_length=16)] = {}  # noqa: RUF012
+    stream: Annotated[bool, doc("Answer in server-sent events.")] = False
+    store: Annotated[bool, doc("Keep the response in memory, for as long as there is room.")] = True
+    background: Annotated[bool, doc("Run on without the client. Needs `store`.")] = False
+
+    def options(self, passed: Json) -> tuple[Json, dict[str, Target]]:
+        """The engine's options, and the tool behind each name that the model may call."""
+        if self.background and not self.store:
+            raise InvalidRequest("background needs store to be true.", "background")
+        tools, targets = flatten(self.tools)
+        has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        options = passed | {
+            "tools": tools,
+            "tool_choice": flatten_choice(self.tool_choice, targets),
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "max_tokens": self.max_output_tokens,
+            "reasoning_effort": self.reasoning.effort if self.reasoning else None,
+            "logprobs": self.top_logprobs if has_logprobs else None,
+        }
+        if self.truncation == "auto":
+            options.setdefault("truncate_prompt_tokens", -1)
+        if self._format.type == "json_schema":
+            constrain(options, json_structure(self._format.schema, "text.format"), "text.format")
+        elif self._format.type == "json_object":
+            constrain(options, {"json_object": True}, "text.format")
+        return options, targets
+
+    def repeated(self, passed: Json) -> Json:
+        """The fields that a response repeats from its request."""
+        names = ("instructions", "previous_response_id", "tools", "tool_choice", "parallel_tool_calls")
+        more = (
+            "reasoning",
+            "max_output_tokens",
+            "truncation",
+            "top_logprobs",
+            "metadata",
+            "store",
+            "background",
+        )
+        sampling = {name: passed.get(name) for name in ("temperature", "top_p")}
+        return {name: getattr(self, name) for name in names + more} | sampling | {"text": Text(self._format)}
+
+    def own_names(self) -> dict[str, str]:
+        names = {"messages": "input", "max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}
+        formats = {} if self._format.type == "text" else {"structured_outputs": "text.format"}
+        return names | {"reasoning_effort": "reasoning.effort"} | formats
+
+    @property
+    def items(self) -> list[Item]:
+        return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    @property
+    def _format(self) -> TextFormat:
+        return (self.text and self.text.format) or TextFormat("text")
+
+
+def to_messages(items: Iterable[Item]) -> list[Json]:
+    """One assistant turn is several items, and a template needs it as one message."""
+    messages: list[Json] = []
+    for item in items:
+        match item.type or "message":
+            case "message" if item.role == "assistant":
+                _turn(messages, after=())["content"].append(_text(item.content))
+            case "message" if item.role:
+                messages.append({"role": item.role, "content": _text(item.content)})
+            case "reasoning":
+                if text := _text(item.content) or _text(item.summary):
+                    _turn(messages, after=("reasoning", "content", "tool_calls"))["reasoning"] = text
+            case "function_call" | "custom_tool_call":
+                _turn(messages, after=()).setdefault("tool_calls", []).append(_call(item))
+            case "function_call_output" | "custom_tool_call_output":
+                messages.append(
+                    {"role": "tool", "tool_call_id": item.call_id or "", "content": _text(item.output)}
+                )
+            case "message":
+                raise InvalidRequest("input holds a message with no role.", "input")
+            case kind if kind not in HOSTED_CALLS:
+                raise InvalidRequest(
+                    f"input holds an item of type {kind!r:.40}, which is not supported.", "input"
+                )
+    for message in messages:
+        if message["role"] == "assistant":
+            message["content"] = "\n".join(filter(None, message["content"]))
+    return messages
+
+
+def _turn(messages: list[Json], after: tuple[str, ...]) -> Json:
+    """The assistant's open turn, or a new one if that already has any of the fields `after`."""
+    if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, after)):
+        messages.append({"role": "assistant", "content": []})
+    return messages[-1]
+
+
+def _call(item: Item) -> Json:
+    arguments = {"input": item.input or ""} if item.type == "custom_tool_call" else item.arguments
+    function = {"name": flat_name(item.name or "", item.namespace), "arguments": arguments}
+    return {"id": item.call_id or "", "type": "function", "function": function}
+
+
+def _text(content: str | list[Part] | None) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    for part in content:
+        if part.type not in TEXT_PARTS:
+            raise not_text(part.type, "input")
+    return "\n".join(part.text or part.refusal or "" for part in content)

@@ -1,0 +1,62 @@
+"""POST /tokenize and /detokenize"""
+
+from typing import Annotated, ClassVar
+
+import anyio.to_thread
+
+from ninelives import InvalidRequest
+from ninelives.http.endpoint import Answer, Call, endpoint
+from ninelives.http.fields import Body, Json, doc
+from ninelives.http.openai.chat import TEMPLATE_OPTIONS, Messages
+
+MAX_SPELLED_TOKENS = 1 << 17  # or the context, if that is longer; spelling them holds the GIL
+INLINE_TOKENS = 2048  # more are spelled in a thread
+
+
+class TokenizeBody(Body, kw_only=True):
+    passed: ClassVar = TEMPLATE_OPTIONS
+
+    prompt: Annotated[str | None, doc("Give this or `messages`.", "Once upon")] = None
+    messages: Messages | None = None
+    add_special_tokens: Annotated[bool | None, doc("By default, for a prompt but not for a chat.")] = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body, kw_only=True):
+    tokens: Annotated[list[int], doc("Token ids.", [1, 2, 3])]
+
+    def own_names(self) -> dict[str, str]:
+        return {"token_ids": "tokens"}
+
+
+@endpoint(TokenizeBody)
+async def tokenize(call: Call, body: TokenizeBody, passed: Json) -> Answer:
+    """The token ids of a text, or of a chat as its template renders it."""
+    engine, special = call.engine, body.add_special_tokens
+    if body.prompt is not None and body.messages is None:
+        tokens = await engine.tokenize(body.prompt, add_special_tokens=special is not False)
+    elif body.messages is not None and body.prompt is None:
+        tokens = await engine.tokenize_chat(body.messages, **passed, add_special_tokens=special)
+    else:
+        raise InvalidRequest("Give one of prompt and messages.", "prompt")
+    strings = None
+    if body.return_token_strs:
+        _check_count(call, tokens, "return_token_strs")
+        strings = await anyio.to_thread.run_sync(engine.token_strings, tokens)
+    reply = {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens}
+    return call.answer(reply | {"token_strs": strings})
+
+
+@endpoint(DetokenizeBody)
+async def detokenize(call: Call, body: DetokenizeBody, passed: Json) -> Answer:
+    """The text of token ids, special ones included."""
+    _check_count(call, body.tokens, "tokens")
+    if len(body.tokens) <= INLINE_TOKENS:
+        return call.answer({"prompt": call.engine.detokenize(body.tokens)})
+    return call.answer({"prompt": await anyio.to_thread.run_sync(call.engine.detokenize, body.tokens)})
+
+
+def _check_count(call: Call, tokens: list[int], field: str) -> None:
+    limit = max(MAX_SPELLED_TOKENS, call.engine.max_model_len)
+    if len(tokens) > limit:
+        raise InvalidRequest(f"{field} asks to spell {len(tokens)} tokens; the limit is {limit}.", field)
