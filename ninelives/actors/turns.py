@@ -1,0 +1,34 @@
+"""Spreads a burst of work over passes of the event loop."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+
+class Turns:
+    """First come, first served, and only so many in a pass.
+
+    The loop reads its sockets only between passes. A step that woke all its readers at once, or a crowd that
+    arrived at once, would keep a worker's result unread, and the worker idle, until the last had been served.
+    """
+
+    def __init__(self, per_pass: int) -> None:
+        self._per_pass = per_pass
+        self._queue: deque[Callable[[], object]] = deque()  # about one entry for each open call
+
+    def call(self, wake: Callable[[], object]) -> None:
+        """`wake` must not raise, or ask for a turn."""
+        if not self._queue:
+            asyncio.get_running_loop().call_soon(self._serve)
+        self._queue.append(wake)
+
+    async def wait(self) -> None:
+        turn = asyncio.Event()
+        self.call(turn.set)
+        await turn.wait()
+
+    def _serve(self) -> None:
+        for _ in range(min(self._per_pass, len(self._queue))):
+            self._queue.popleft()()
+        if self._queue:
+            asyncio.get_running_loop().call_soon(self._serve)
