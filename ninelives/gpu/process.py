@@ -14,7 +14,7 @@ import anyio
 import msgspec
 
 from ninelives.errors import InvariantError
-from ninelives.gpu import wire
+from ninelives.gpu import oom, wire
 from ninelives.gpu.group import as_one
 from ninelives.gpu.keeper import Worker
 from ninelives.messages.base import Message
@@ -32,6 +32,8 @@ class WorkerProcess:
         self._reader = wire.FrameReader(wire.FROM_WORKER)
         self._unsent = bytearray()  # at most the plans in flight
         self._listener: Callable[[Message], None] = lambda message: None
+        self._oom_kills = oom.count_kills()
+        self._was_killed = False
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
@@ -64,6 +66,7 @@ class WorkerProcess:
 
     def kill(self) -> None:
         if not self.has_exited:  # until it is reaped, its id cannot be another's
+            self._was_killed = True
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
         self._disconnect()
@@ -112,7 +115,9 @@ class WorkerProcess:
 
     def _reap(self, due: float) -> None:
         if self.has_exited:
-            self._listener(Exited(self._process.returncode))
+            code = self._process.returncode
+            is_oom = code == -signal.SIGKILL and not self._was_killed and oom.count_kills() > self._oom_kills
+            self._listener(Exited(code, oom.LOSS if is_oom else None))
         elif self._loop.time() < due:
             self._loop.call_later(POLL_S, self._reap, due)
         else:

@@ -1,0 +1,31 @@
+"""A real worker process, as the host hears of its end."""
+
+import asyncio
+import itertools
+import os
+import signal
+from contextlib import aclosing
+
+import pytest
+
+from ninelives.gpu import oom
+from ninelives.gpu.process import Processes
+from ninelives.messages.workers import Exited
+
+
+@pytest.mark.parametrize(
+    ("kills", "by_host", "loss"), [(0, False, None), (1, False, oom.LOSS), (1, True, None)]
+)
+async def test_a_sigkill_is_the_kernels_if_its_count_of_kills_has_risen(monkeypatch, kills, by_host, loss):
+    monkeypatch.setattr(oom, "count_kills", itertools.count(5, kills).__next__)
+    heard = asyncio.Queue()
+    async with aclosing(Processes("ninelives.gpu.worker", "cpu")) as processes, asyncio.timeout(60):
+        worker = processes.launch()
+        worker.listen(heard.put_nowait)
+        if by_host:
+            worker.kill()
+        else:
+            os.kill(worker.pid, signal.SIGKILL)
+        while not isinstance(message := await heard.get(), Exited):
+            pass
+    assert message == Exited(-signal.SIGKILL, loss)
