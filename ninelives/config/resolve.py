@@ -55,7 +55,8 @@ def resolve(
     """Raises one StartupError with a sentence for each setting that cannot work."""
     findings = Findings()
     speculation = resolve_speculation(settings.speculative_config, spec, findings)
-    spec = msgspec.structs.replace(spec, loads_mtp=speculation is not None and speculation.method == "mtp")
+    loads_mtp = speculation is not None and speculation.method == "mtp"
+    spec = msgspec.structs.replace(spec, loads_mtp=loads_mtp, holds_int8=_holds_int8(settings, findings))
     max_length = _asked_length(spec, settings, findings)
     load_threads = resolve_load_threads(settings.model_loader_extra_config, findings)
     step_timeout_s = _step_timeout_s(settings, findings)
@@ -104,6 +105,14 @@ def resolve(
         step_timeout_s=step_timeout_s,
         notices=findings.notices,
     )
+
+
+def _holds_int8(settings: EngineSettings, findings: Findings) -> bool:
+    if settings.quantization == "int8" and (kernels := choose_kernels(settings)) != "cpu":
+        findings.problems.append(
+            f"--quantization int8 needs the cpu kernels, and not {kernels}; use an FP8 or GPTQ checkpoint."
+        )
+    return settings.quantization == "int8"
 
 
 def _asked_length(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> int:

@@ -102,6 +102,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     vision: VisionSpec | None = None
     mtp_layers: int = 0
     loads_mtp: bool = False  # the head makes drafts, so its weights and its layer of KV are held
+    holds_int8: bool = False  # plain matrices are quantised as they load
 
     @property
     def attention_layers(self) -> int:

@@ -24,6 +24,7 @@ STORED_BYTES: dict[StoredDtype, int] = {
 }
 Role = Literal["matrix", "norm", "vector", "fp8", "fp8 scales", "int4", "int4 scales", "zeros", "groups"]
 TEXT_ROOT, NESTED_ROOT = "model", "model.language_model"
+_DECIDING = (".mlp.gate", ".shared_expert_gate", ".in_proj_a", ".in_proj_b")
 _EACH = "*"  # stands for an expert's number
 
 
@@ -54,6 +55,11 @@ def is_skipped(spec: ModelSpec, name: str) -> bool:
         or name.endswith("rotary_emb.inv_freq")
         or (spec.tie_embeddings and name == "lm_head.weight")
     )
+
+
+def is_int8(spec: ModelSpec, module: str) -> bool:
+    """Routers and gates stay as they are stored: they are small, and a slight error changes much."""
+    return spec.holds_int8 and not module.endswith(_DECIDING)
 
 
 def manifest(spec: ModelSpec, share: Share | None = None) -> list[Tensor]:
@@ -189,6 +195,8 @@ class _Layout:
 
     def _matrix(self, name: str, *shape: int) -> Tensor:
         dtype = self._spec.stored_dtype
+        if is_int8(self._spec, name.removesuffix(".weight")):
+            return Tensor(name, shape, dtype, "matrix", math.prod(shape[:-1]) * (shape[-1] + 4))
         return Tensor(name, shape, dtype, "matrix", math.prod(shape) * STORED_BYTES[dtype])
 
     def _vector(self, name: str, *shape: int) -> Tensor:

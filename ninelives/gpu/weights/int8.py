@@ -21,5 +21,5 @@ class Int8(Stored):
     def of(cls, source: Stored) -> Self:
         return cls(source.path, source.offset, source.shape, source.dtype, source)
 
-    def view(self) -> NDArray[Any]:
-        return self.source.view()
+    def read(self, rows: slice, columns: slice | None = None) -> NDArray[Any]:
+        return self.source.read(rows, columns)

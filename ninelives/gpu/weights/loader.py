@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from typing import Generic, Protocol, TypeVar, cast
 
 import numpy as np
@@ -9,12 +10,14 @@ import numpy as np
 from ninelives.errors import StartupError
 from ninelives.gpu.kernels.interface import Expert, Floats, Kernels, Linear, T
 from ninelives.gpu.weights.checkpoint import Checkpoint
+from ninelives.gpu.weights.int8 import Int8
 from ninelives.gpu.weights.quantised import Fp8, Int4, Weight
 from ninelives.gpu.weights.slices import Rows, read_ahead, runs_of, slice_of
 from ninelives.gpu.weights.stored import Stored
-from ninelives.specs.model import ExpertsSpec
+from ninelives.specs.model import ExpertsSpec, ModelSpec
 from ninelives.specs.quantisation import INPUTS_PER_WORD, QuantSpec
 from ninelives.specs.sharding import Cut, Share
+from ninelives.specs.tensors import is_int8
 
 _Loaded = TypeVar("_Loaded")
 
@@ -48,7 +51,7 @@ class Loader(Generic[T]):
     def __init__(
         self,
         checkpoint: Checkpoint,
-        quant: QuantSpec | None,
+        spec: ModelSpec,
         kernels: Kernels[T],
         on_progress: Callable[[int, int], None],
         *,
@@ -63,7 +66,7 @@ class Loader(Generic[T]):
         self._peers = peers
         self._readers = readers
         self._checkpoint = checkpoint
-        self._quant = quant
+        self._spec = spec
         self._on_progress = on_progress
         self._total_bytes = checkpoint.left_bytes
 
@@ -78,7 +81,8 @@ class Loader(Generic[T]):
     def vocabulary(self, name: str, hidden: int, *, tied: bool) -> tuple[Callable[[T], T], Callable[[T], T]]:
         """Load the embedding and the head. Both give whole results."""
         peers, held, widths = self._peers, self.share.vocab, self._vocab_widths
-        rows = slice_of(self._checkpoint.take(f"{name}.weight", held.whole, hidden), held, Cut.all(hidden))
+        whole = self._checkpoint.take(f"{name}.weight", held.whole, hidden)
+        rows = self._held(name, whole, held, Cut.all(hidden))
         table = self._load([rows], lambda: self.kernels.linear([rows], []))
         head = table if tied else self.linear({"lm_head": held}, hidden)
         if peers is None:
@@ -97,8 +101,9 @@ class Loader(Generic[T]):
     def experts(self, name: str, spec: ExpertsSpec, hidden: int) -> Callable[[T, T, T | None], T]:
         """The result is this rank's part: of every expert, or from the experts that it holds."""
         held, width, across, peers = self.share.experts, self.share.expert, Cut.all(hidden), self._peers
+        own = partial(self._held, name)
         experts = [
-            Expert(slice_of(gate, width, across), slice_of(up, width, across), slice_of(down, across, width))
+            Expert(own(gate, width, across), own(up, width, across), own(down, across, width))
             for gate, up, down in self._whole_experts(name, spec, hidden)[held.start : held.stop]
         ]
         mix = self._load(
@@ -128,12 +133,12 @@ class Loader(Generic[T]):
             both += take(f"{name}.gate_up_proj", count, 2 * width, hidden).matrices(width)
         else:
             names = (f"{name}.{expert}.{part}_proj" for expert in range(count) for part in ("gate", "up"))
-            both += self._modules(dict.fromkeys(names, width), hidden, bias=False)[0]
+            both += (self._unbiased(module, width, hidden) for module in names)
         if self.has(f"{name}.down_proj"):
             downs += take(f"{name}.down_proj", count, hidden, width).matrices(hidden)
         else:
             names = (f"{name}.{expert}.down_proj" for expert in range(count))
-            downs += self._modules(dict.fromkeys(names, hidden), width, bias=False)[0]
+            downs += (self._unbiased(module, hidden, width) for module in names)
         return [Expert(*parts) for parts in zip(both[::2], both[1::2], downs, strict=True)]
 
     def _modules(
@@ -144,22 +149,26 @@ class Loader(Generic[T]):
         biases: list[Stored] = []
         for name, rows in widths.items():
             runs = runs_of(rows)
-            weight = self._weight(name, runs[0].whole, inputs.whole)
-            weights += (slice_of(weight, run, inputs) for run in runs)
+            weight = (self._weight if bias else self._unbiased)(name, runs[0].whole, inputs.whole)
+            weights += (self._held(name, weight, run, inputs) for run in runs)
             if bias:
                 stored = self._checkpoint.take(f"{name}.bias", runs[0].whole)
                 if inputs.start == 0:  # a sum of parts must hold it once
                     biases += (_run(stored, run) for run in runs)
-            elif isinstance(weight, Int4) and self.has(f"{name}.bias"):
-                self._drop_zero_bias(f"{name}.bias", runs[0].whole)
         return weights, biases
 
-    def _drop_zero_bias(self, name: str, width: int) -> None:
+    def _held(self, name: str, weight: Weight, outputs: Cut, inputs: Cut) -> Weight:
+        own = slice_of(weight, outputs, inputs)
+        return Int8.of(own) if isinstance(own, Stored) and is_int8(self._spec, name) else own
+
+    def _unbiased(self, name: str, width: int, depth: int) -> Weight:
         """Some GPTQ tools give every module a bias, whether or not the model has one."""
-        if self._checkpoint.take(name, width).widened().any():
+        weight, bias = self._weight(name, width, depth), f"{name}.bias"
+        if isinstance(weight, Int4) and self.has(bias) and self._checkpoint.take(bias, width).widened().any():
             raise StartupError(
-                f"The tensor {name} is not zero, but the model in config.json has no such bias."
+                f"The tensor {bias} is not zero, but the model in config.json has no such bias."
             )
+        return weight
 
     def _weight(self, name: str, width: int, depth: int) -> Weight:
         take = self._checkpoint.take
@@ -182,7 +191,7 @@ class Loader(Generic[T]):
 
     def _format(self, name: str, method: str, depth: int, multiple: int) -> tuple[QuantSpec, int]:
         """Return the declared format of a quantised module, and its number of groups."""
-        quant = self._quant
+        quant = self._spec.quant
         if quant is None or quant.method != method:
             raise StartupError(
                 f"{name} is stored as {method}, but config.json has no such quantization_config."

@@ -14,6 +14,7 @@ from ninelives.gpu.models.interface import Model
 from ninelives.gpu.weights.checkpoint import Checkpoint
 from ninelives.gpu.weights.dummy import dummy_checkpoint
 from ninelives.gpu.weights.loader import Loader, Peers
+from ninelives.specs.model import DTYPE_BYTES
 from ninelives.specs.tensors import is_skipped
 from ninelives.specs.worker import WorkerSpec
 
@@ -31,6 +32,8 @@ def load_model(
     checkpoint = dummy_checkpoint(spec.model) if is_dummy else Checkpoint.open(Path(spec.folder))
     checkpoint.skip(lambda name: is_skipped(spec.model, name))
     size_bytes = checkpoint.left_bytes // spec.ranks
+    if spec.model.holds_int8:
+        size_bytes //= DTYPE_BYTES[spec.model.stored_dtype]
     shortage = f"There is too little memory for {format_bytes(size_bytes)} of weights"
     if size_bytes > free_bytes:
         raise StartupError(
@@ -40,7 +43,7 @@ def load_model(
         with kernels.guard(), _readers(0 if is_dummy else spec.load_threads) as readers:
             loader = Loader(
                 checkpoint,
-                spec.model.quant,
+                spec.model,
                 kernels,
                 on_progress,
                 shares=spec.shares,
