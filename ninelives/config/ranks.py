@@ -111,7 +111,10 @@ def _choose(spec: ModelSpec, ranks: int, by_expert: bool) -> tuple[bool, str | N
     try:
         share = _checked_share(spec, ranks, by_expert)
     except Indivisible as error:
-        _checked_share(spec, ranks, not by_expert)
+        try:
+            _checked_share(spec, ranks, not by_expert)
+        except Indivisible:
+            raise error from None
         way = "a slice of every expert" if by_expert else "whole experts"
         return not by_expert, f"Each rank holds {way}, because {ranks} ranks cannot divide {error}."
     if (cut := _quantised_inputs(spec, share).get("experts")) and spec.experts.count >= ranks:

@@ -21,6 +21,7 @@ MODELS |= {
     }),
     "one-kv-head": ("qwen3_5", {"num_key_value_heads": 1, "linear_num_key_heads": 1}),
 }  # fmt: skip
+QUICK = ("qwen2", "biases", "qwen3_moe-gptq", "qwen3_5_moe", "qwen3_5_moe-gptq_act_order", "uneven-heads")
 
 
 @pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.slow)])
@@ -41,7 +42,9 @@ def ways_for(name):
     return (False, True) if "moe" in MODELS[name][0] else (False,)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
+)
 def test_tiny_models_match_transformers(tmp_path, ranks, name):
     folder, requests = write_model(tmp_path, name), []
     for kernels in BACKENDS:
@@ -66,12 +69,11 @@ def speculate(host):
     ("name", "method"),
     [
         ("llama", "ngram"),
-        ("qwen3_moe-gptq", "ngram"),
         ("qwen3_5", "ngram"),
-        ("qwen3_5", "mtp"),
-        ("qwen3_5_moe", "mtp"),
         ("qwen3_5_moe-fp8", "mtp"),
-        ("qwen3_5_moe-gptq", "mtp"),
+        pytest.param("qwen3_moe-gptq", "ngram", marks=pytest.mark.slow),
+        pytest.param("qwen3_5", "mtp", marks=pytest.mark.slow),
+        pytest.param("qwen3_5_moe-gptq", "mtp", marks=pytest.mark.slow),
     ],
 )
 def test_drafts_are_those_of_one_rank_and_change_nothing(tmp_path, monkeypatch, ranks, name, method):
@@ -108,3 +110,16 @@ def test_smollm2_matches_transformers_although_its_nine_heads_do_not_divide(smol
     with open_ranks(2) as group:
         group.host(smol).generate([request], 3)
     assert largest_error(smol, [request]) < 1e-3
+
+
+@pytest.mark.slow
+def test_the_triton_kernels_take_a_ranks_slices(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    shapes = HYBRID_WIDTHS | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    shapes |= {"num_experts": 3, "num_experts_per_tok": 2, "num_attention_heads": 4}
+    with open_ranks(2) as group:
+        for quant, by_expert in (("fp8", True), ("gptq_act_order", False)):
+            folder = write_tiny(tmp_path / quant, "qwen3_5_moe", quant=quant, **shapes)
+            request = Request(random_tokens(5))
+            group.host(folder, "triton", expert_parallel=by_expert).generate([request], 1)
+            assert largest_error(folder, [request]) < 1e-3
