@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 import jsonschema
-from ninelives.text.history import MAX_MESSAGES
 
 from ninelives.http import body, tokens
 from ninelives.http.fields import REFUSED_FIELDS
@@ -14,6 +13,7 @@ from ninelives.http.responses import store
 from ninelives.http.routes import ENDPOINTS, OPEN_PATHS, REFUSED_PATHS, ROUTES
 from ninelives.lifecycle import options
 from ninelives.lifecycle.supervisor import MAX_HELD_VALUES
+from ninelives.text.history import MAX_MESSAGES
 from tests.http.clients import CHAT, HELLO, connect, post
 from tests.http.test_agents import claude_code, codex, said
 

@@ -189,7 +189,7 @@ def test_a_forced_tool_loop_runs_on_chat(client, length_with_result):
     assert (first.finish_reason, type(asked.function.parsed_arguments)) == ("tool_calls", Capital)
     result = {"role": "tool", "tool_call_id": asked.id, "content": RESULT}
     history = [*QUESTION, first.message, result]
-    ask |= {"max_tokens": 4, "stream_options": {"include_usage": True}, "tool_choice": "none"}
+    ask |= {"max_tokens": 4, "stream_options": {"include_usage": True}, "tools": []}
     with client.chat.completions.stream(messages=history, **ask) as stream:
         second = stream.until_done().current_completion_snapshot
     assert second.choices[0].message.content and not second.choices[0].message.tool_calls

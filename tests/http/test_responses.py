@@ -77,6 +77,23 @@ def test_a_tool_loop_runs_through_the_streaming_helper_and_the_store(stage):
     assert stage.turns()[:-1] == [*turns, "assistant:Rain.", "user:More"]
 
 
+def test_a_tool_choice_reaches_into_namespaces_and_custom_tools(stage):
+    tools = [
+        {"type": "namespace", "name": "sky", "description": "", "tools": TOOLS},
+        {"type": "custom", "name": "note"},
+    ]
+    allowed = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "namespace", "name": "sky"}]}
+    stage.say("</think>\n\n" + call("sky__weather", city="Oslo"), "</think>\n\n" + call("note", input="a\nb"))
+    (first,) = streamed(stage, tools=tools, tool_choice=allowed)[0].output
+    (second,) = streamed(stage, tools=tools, tool_choice={"type": "custom", "name": "note"})[0].output
+    assert (first.namespace, first.name, second.type, second.input) == (
+        "sky",
+        "weather",
+        "custom_tool_call",
+        "a\nb",
+    )
+
+
 def test_a_cut_answer_is_incomplete_and_an_empty_one_is_a_message(stage):
     stage.say("</think>One. Two.")
     cut, _ = streamed(stage, max_output_tokens=3)
@@ -192,6 +209,7 @@ def test_truncation_serves_a_prompt_that_is_too_long(stage):
         ({"input": [{"type": "item_reference", "id": "x"}]}, "input"),
         ({"input": []}, "input"),
         ({"background": True, "store": False}, "background"),
+        ({"tools": [{"type": "namespace", "name": "x" * 257, "tools": TOOLS}]}, "tools"),
         ({"conversation": "x"}, "conversation"),
         ({"reasoning": {"effort": "some"}}, "reasoning.effort"),
         ({"text": {"format": {"type": "json_schema", "name": "x", "schema": {"type": 1}}}}, "text.format"),

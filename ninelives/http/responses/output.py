@@ -125,6 +125,7 @@ class Response:
         """An open item gets no event for its end, because a client would run a call that it marks as done."""
         if not self.is_over:
             self.status, self._ending["error"] = status, error
+            self._logprobs = []
             for item in self._items[-1:]:
                 item.status = "incomplete"
             self._tell(event)
@@ -138,6 +139,7 @@ class Response:
         self.status = "incomplete" if is_cut else "completed"
         if self._items and self._items[-1].kind == "text":
             self._items[-1].logprobs += self._logprobs
+        self._logprobs = []
         self._close_item(self.status)
         self._ending["incomplete_details"] = {"reason": "max_output_tokens"} if is_cut else None
         self._ending["completed_at"] = None if is_cut else int(time.time())

@@ -35,7 +35,7 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
         if not body.stream or error.param != "input_tokens":
             raise
         return partial(send_events, call.request, _refusal(response, translate(error)))
-    entry = Entry(response, body.store, encode(items) if body.store else b"")
+    entry = Entry(response, body.store, encode(items) if body.store else b"", is_background=body.background)
     store.add(entry)
     call.held.callback(_end, store, entry)
     if not body.background:
@@ -66,12 +66,13 @@ async def retrieve(request: web.Request) -> web.StreamResponse:
 async def cancel(request: web.Request) -> web.StreamResponse:
     """Cancel a background response. One that has ended stays as it is."""
     entry = _stored(request)
-    if entry.task is None:
+    if not entry.is_background:
         raise InvalidRequest(
             "Only a background response can be cancelled; to end another, disconnect.", "response_id"
         )
-    entry.task.cancel()
-    await asyncio.wait([entry.task])
+    if task := entry.task:
+        task.cancel()
+        await asyncio.wait([task])
     return await send_json(request, encode(entry.response.json()))
 
 
@@ -102,7 +103,7 @@ def _items_through(store: Store, response_id: str | None) -> list[Item]:
 
 def _end(store: Store, entry: Entry) -> None:
     entry.response.cancel()  # if nothing else has ended it
-    entry.response.emit = None
+    entry.response.emit = entry.task = None  # a cancelled task would keep its stream, and so the prompt
     store.end(entry, len(encode(entry.response.output())) if entry.is_kept else 0)
 
 

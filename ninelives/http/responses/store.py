@@ -21,7 +21,8 @@ class Entry:
     is_kept: bool  # if not, it only counts against the size while it runs, and nobody can fetch it
     conversation: bytes  # the items before its output, whole, so that it needs no other entry
     size_bytes: int = 0
-    task: asyncio.Task[None] | None = None  # runs a background response
+    is_background: bool = False
+    task: asyncio.Task[None] | None = None  # while it runs in the background
     frames: list[bytes] | None = None  # of a background response that is streamed, by sequence number
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 

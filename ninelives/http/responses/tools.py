@@ -11,6 +11,8 @@ from ninelives import InvalidRequest
 from ninelives.config.fields import read_field
 from ninelives.http.fields import Json, doc
 
+MAX_NAME_CHARS = 256  # a namespace's is copied into the name of each of its tools
+
 _INPUT_START = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 # Whole characters of a JSON string. The first half of a surrogate pair waits for what follows it.
 _CHARACTERS = re.compile(
@@ -29,7 +31,7 @@ class InputFormat(msgspec.Struct):
 
 class Tool(msgspec.Struct):
     type: Annotated[str, doc("`function`, `custom` or `namespace`. Hosted tools are skipped.")]
-    name: str = ""
+    name: Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)] = ""
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -89,10 +91,13 @@ def flatten_choice(choice: str | Json, targets: dict[str, Target]) -> str | Json
     asked: ToolChoice = read_field("tool_choice", choice, ToolChoice)
     if asked.type != "allowed_tools":
         return _named(flat_name(asked.name, asked.namespace))
-    names = []
+    members: dict[str | None, list[str]] = {}
+    for name, target in targets.items():
+        members.setdefault(target.namespace, []).append(name)
+    names: list[str] = []
     for one in asked.tools:
         if one.get("type") == "namespace":
-            names += [name for name, target in targets.items() if target.namespace == one.get("name")]
+            names += members.get(read_field("tool_choice", one.get("name"), str), ())
         elif one.get("type") in ("function", "custom"):
             named: ToolChoice = read_field("tool_choice", one, ToolChoice)
             names.append(flat_name(named.name, named.namespace))
