@@ -3,9 +3,10 @@ ARGS ?=
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+FLASHINFER := build/flashinfer
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-slow lint
+.PHONY: serve test test-slow lint flashinfer-check gpu-check
 
 serve: $(VENV)/.serve
 	exec $(BIN)/ninelives serve $(MODEL) $(ARGS)
@@ -21,6 +22,19 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# FlashInfer without its CUDA dependencies, so that its signatures can be checked anywhere.
+flashinfer-check: $(VENV)/.dev $(FLASHINFER)/.installed
+	PYTHONPATH=$(FLASHINFER) NINELIVES_REQUIRE_FLASHINFER=1 $(BIN)/pytest -q tests/gpu/kernels/test_flashinfer.py $(ARGS)
+
+# It installs nothing: it runs in .venv if that exists, and else in $(PYTHON).
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu_check $(ARGS)
+
+$(FLASHINFER)/.installed: | $(BIN)/python
+	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --no-compile --upgrade --target $(FLASHINFER) \
+		flashinfer-python==0.7.8 apache-tvm-ffi==0.1.16 nvidia-ml-py==13.620.70
+	touch $@
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("ninelives needs Python 3.11 or newer; set PYTHON=.")'

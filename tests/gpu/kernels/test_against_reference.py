@@ -327,3 +327,18 @@ def test_scores(backends, vocab):
         assert [one.logprob, *one.top_logprobs] == pytest.approx(
             [other.logprob, *other.top_logprobs], abs=1e-5
         )
+
+
+def test_a_steps_tables_outlive_a_download_between_its_layers(backends):
+    shape = CacheShape(
+        num_layers=2, num_heads=1, num_kv_heads=1, head_dim=8, page_size=4, num_pages=3, dtype="float32"
+    )
+
+    def second_layer(kernels):
+        attend = kernels.kv_cache(shape).attention([Span(0, 9, np.arange(3))])
+        kernels.download(attend(0, kernels.upload(noise(9, 24))))
+        reusing_freed_memory = [np.zeros(size, np.int64) for size in range(1, 9) for _ in range(20)]
+        y = attend(1, kernels.upload(noise(9, 24, seed=len(reusing_freed_memory))))
+        return kernels.upload(kernels.download(y))
+
+    assert_agree(backends, second_layer)

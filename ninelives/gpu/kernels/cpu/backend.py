@@ -163,10 +163,9 @@ class CpuKernels:
     def guard(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:
-            self._stream.discard()
-            raise
-        self._stream.finish()
+            self._stream.finish()
+        finally:
+            self._stream.end_step()
 
     def _fetch(self, x: Rows) -> Floats:
         """The array is filled once the queue has run."""

@@ -57,12 +57,12 @@ class PagedCache:
         groups, firsts = [], accumulate((span.end - span.start for span in spans), initial=0)
         # Leases that share a prefix become neighbours, so that a head's pages come from memory only once.
         for span, row in sorted(zip(spans, firsts, strict=False), key=lambda pair: pair[0].pages[0]):
-            pages = stream.hold(span.pages)
+            pages = stream.stage(span.pages)
             for start in range(span.start, span.end, _GROUP_TOKENS):
                 length = min(_GROUP_TOKENS, span.end - start)
                 groups.append((row + start - span.start, start, length, pages, skip_first))
         return (
-            len(groups) * shape.num_kv_heads, stream.hold(np.array(groups, np.int64)), len(groups),
+            len(groups) * shape.num_kv_heads, stream.stage(np.array(groups, np.int64)), len(groups),
             KINDS[shape.dtype], self._page_bytes, shape.page_size, shape.num_heads, shape.num_kv_heads,
             shape.head_dim,
         )  # fmt: skip

@@ -105,5 +105,5 @@ class SlotPool:
                 stops.append((row + position - span.start, target))
             row += span.end - span.start
         table, listed = np.array(heads, np.int64), np.array(stops, np.int64)
-        table[:, 2] = self._stream.hold(listed) + listed.strides[0] * table[:, 2]
-        return self._stream.hold(table)
+        table[:, 2] = self._stream.stage(listed) + listed.strides[0] * table[:, 2]
+        return self._stream.stage(table)

@@ -51,6 +51,7 @@ class Stream:
         self._run = library.run
         self._instructions: list[bytes] = []
         self._held: list[object] = []
+        self._staged: list[object] = []
         self._blocks: list[NDArray[np.uint8]] = []
         self._free: list[list[int]] = [[] for _ in range(64)]  # addresses, by the log of their size
         self._arena: NDArray[np.uint8] = np.empty(0, np.uint8)
@@ -73,6 +74,15 @@ class Stream:
         array = np.ascontiguousarray(array)
         self._held.append(array)
         return array.ctypes.data
+
+    def stage(self, array: NDArray[Any]) -> int:
+        """`hold` until the step ends. Every layer reads a step's tables, and the queue may run in between."""
+        self._staged.append(array := np.ascontiguousarray(array))
+        return array.ctypes.data
+
+    def end_step(self) -> None:
+        self.discard()
+        self._staged.clear()
 
     def rows(self, count: int, width: int) -> Rows:
         stride = padded(width)
