@@ -15,7 +15,7 @@ from huggingface_hub import snapshot_download
 from runner import PAGE_SIZE, pages_for, worker_spec
 
 from ninelives.gpu.kernels import machine
-from ninelives.gpu.kernels.cpu import encoding
+from ninelives.gpu.kernels.cpu import encoding, recordings
 from ninelives.gpu.kernels.cpu.stream import Stream
 from ninelives.gpu.worker.runner import Runner
 from ninelives.messages.steps import Opening, Plan, Row, Sampling
@@ -58,6 +58,7 @@ def main() -> None:
     if not Path(folder).is_dir():
         folder = snapshot_download(folder, allow_patterns=["*.json", "model*.safetensors"])
     machine.thread_count = lambda: 1
+    recordings.MAX_TOKENS = 0  # so that each instruction is queued by itself
     spec = worker_spec(folder, [(4, 2048, 0)], kernels="cpu", dtype="bfloat16")
     runner, epoch = Runner(spec, lambda done, total: None), 0
     for workload in options.workloads:

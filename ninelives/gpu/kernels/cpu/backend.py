@@ -14,6 +14,7 @@ from ninelives.gpu.kernels.cpu.encoding import float_bits, padded, row_tasks
 from ninelives.gpu.kernels.cpu.kv_cache import PagedCache
 from ninelives.gpu.kernels.cpu.library import host_library
 from ninelives.gpu.kernels.cpu.matrix import Experts, Linear, Swiglu
+from ninelives.gpu.kernels.cpu.recordings import Recordings
 from ninelives.gpu.kernels.cpu.state_pool import SlotPool
 from ninelives.gpu.kernels.cpu.stream import Rows, Stream
 from ninelives.gpu.kernels.draw import Draw, Ids
@@ -31,6 +32,9 @@ _SAMPLER_BYTES_PER_TOKEN = 20  # of scratch: three fp32 arrays and one of ids
 class CpuKernels:
     def __init__(self, dtype: Dtype = "float32", threads: int | None = None) -> None:
         self._stream = Stream(host_library(), threads or machine.thread_count(), dtype == "bfloat16")
+
+    def recordings(self) -> Recordings:
+        return Recordings(self._stream)
 
     def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
         return Linear(self._stream, weights, biases)
@@ -85,6 +89,7 @@ class CpuKernels:
 
     def rope(self, cos: Floats, sin: Floats, heads: int, head_dim: int) -> Callable[[Rows], Rows]:
         stream, angles = self._stream, self.upload(np.hstack([cos, sin]))
+        stream.inputs.append(angles.address)
 
         def rotate(x: Rows) -> Rows:
             stream.push(

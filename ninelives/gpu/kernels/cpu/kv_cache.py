@@ -12,7 +12,13 @@ from ninelives.gpu.kernels.interface import CacheShape, Span
 from ninelives.specs.model import DTYPE_BYTES
 
 _GROUP_TOKENS = 24  # of one span, in a task; whole tiles for any number of query heads
+_ROOM_TOKENS = 256
 _TABLE_BYTES = 1024  # of scratch, for a tile's addresses and sums
+
+
+def score_room(spans: Sequence[Span]) -> int:
+    """It grows in jumps, so that a recorded pass serves many steps."""
+    return (max(span.end for span in spans) // _ROOM_TOKENS + 1) * _ROOM_TOKENS + SLACK
 
 
 class PagedCache:
@@ -27,7 +33,7 @@ class PagedCache:
 
     def attention(self, spans: Sequence[Span], *, skip_first: bool = False) -> Callable[[int, Rows], Rows]:
         stream, shape, common = self._stream, self._shape, self._describe(spans, skip_first)
-        scores_stride, pool = padded(max(span.end for span in spans) + SLACK), self._pool.ctypes.data
+        scores_stride, pool = padded(score_room(spans)), self._pool.ctypes.data
         row_floats = scores_stride + 2 * padded(shape.head_dim)
         stream.need_scratch(_TABLE_BYTES + 4 * stream.tiles.attention_rows * row_floats)
 

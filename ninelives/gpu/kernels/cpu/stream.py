@@ -52,8 +52,10 @@ class Stream:
         self._instructions: list[bytes] = []
         self._held: list[object] = []
         self._staged: list[object] = []
+        self.inputs: list[int] = []  # the addresses of what this step has staged
         self._blocks: list[NDArray[np.uint8]] = []
         self._free: list[list[int]] = [[] for _ in range(64)]  # addresses, by the log of their size
+        self._free_for_recordings: list[list[int]] = [[] for _ in self._free]
         self._arena: NDArray[np.uint8] = np.empty(0, np.uint8)
         self._scratch = [machine.reserve(1) for _ in range(threads)]
         self._scratch_addresses = [block.ctypes.data for block in self._scratch]
@@ -67,6 +69,23 @@ class Stream:
     def push(self, *words: int) -> None:
         self._instructions.append(_PACKERS[len(words)](*words))
 
+    def push_program(self, program: Ids) -> None:
+        self._instructions.append(program.tobytes())
+
+    def record(self, work: Callable[[], Rows]) -> tuple[Ids, list[object], Rows]:
+        """Return the work's instructions unqueued, what they refer to, and where they leave their result.
+
+        They compute in memory that only recordings use, so their result lasts until another one runs.
+        """
+        queued = self._instructions, self._held, self._free
+        self._instructions, self._held, self._free = [], [], self._free_for_recordings
+        try:
+            y = work()
+            result = Rows([y.address], y.count, y.width, y.stride)
+            return np.frombuffer(b"".join(self._instructions), np.int64).copy(), self._held, result
+        finally:
+            self._instructions, self._held, self._free = queued
+
     def hold(self, array: NDArray[Any]) -> int:
         """Return the address of the array's values, which stays valid until the queue has run."""
         if not array.size:
@@ -78,11 +97,13 @@ class Stream:
     def stage(self, array: NDArray[Any]) -> int:
         """`hold` until the step ends. Every layer reads a step's tables, and the queue may run in between."""
         self._staged.append(array := np.ascontiguousarray(array))
-        return array.ctypes.data
+        self.inputs.append(array.ctypes.data)
+        return self.inputs[-1]
 
     def end_step(self) -> None:
         self.discard()
         self._staged.clear()
+        self.inputs.clear()
 
     def rows(self, count: int, width: int) -> Rows:
         stride = padded(width)
@@ -119,8 +140,8 @@ class Stream:
         """Run what is queued. A thread that wakes late finds no task left, and nobody waits for it."""
         if not self._instructions:
             return
-        count, threads = len(self._instructions), len(self._scratch)
         program = np.frombuffer(b"".join(self._instructions), np.int64)
+        count, threads = len(program) // INSTRUCTION_WORDS, len(self._scratch)
         counters = np.zeros((threads + 1, count + _LINE_BYTES // 8), np.int64)
         shared = (program.ctypes.data, count, counters.ctypes.data, counters.shape[1], threads)
         for thread, inbox in enumerate(self._inboxes, 1):
