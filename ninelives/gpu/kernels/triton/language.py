@@ -8,11 +8,14 @@ Three rules hold in all of them, and the interpreter would hide a breach of the 
 The interpreter cannot combine a scalar condition with a mask, so such a condition moves the mask's bound.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 import triton
 import triton.language as tl
+
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns unless it is told
 
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 LEAST_TILE = 16  # of any side of a `tl.dot`

@@ -2,57 +2,44 @@
 
 It computes W xᵀ, so that the weights, which are widened in registers, are the operand that may stay there.
 Codes are exact in every activation dtype, and a group's scale multiplies the fp32 sum of its products.
+
+Codes are packed in planes: of every 16 words, plane p holds the p-th 16 of the inputs that they cover. Each
+plane then has a product of its own, and no code has to move between threads.
 """
 
 import triton.language as tl
 
-from ninelives.gpu.kernels.triton.language import inline, kernel, silu
+from ninelives.gpu.kernels.triton.language import LEAST_TILE, inline, kernel, silu
+
+_STRIDE = tl.constexpr(LEAST_TILE)
 
 
 @inline
-def _widen_fp8(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """For chips before sm_89. The bits move into a wider float, whose larger exponent bias is then undone."""
-    if tl.bfloat16 == DTYPE:
-        moved = ((codes.to(tl.int16) << 4) & -0x7810).to(tl.bfloat16, bitcast=True)  # keeps 0x87F0
-        values = moved * tl.full([1, 1], 0x7B80, tl.int16).to(tl.bfloat16, bitcast=True)  # 2 ** 120
+def _widen_fp8(words: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Set a code's sign at bit 15 and the rest at bits 10 to 4, then undo bfloat16's larger exponent bias.
+
+    sm_80 has no FP8 type, and on later chips Triton's cast to bfloat16 takes the slow conversion unit.
+    """
+    bits = words.to(tl.uint16, bitcast=True)
+    bits = bits & 0x87F0 if PLANE == 0 else (bits << 4) & 0x80F0 | (bits >> 4) & 0x0700
+    if DTYPE.is_bf16():
+        values = bits.to(tl.bfloat16, bitcast=True) * 2.0**120
     else:
-        values = (((codes.to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True) * 256).to(
-            DTYPE
-        )  # 0xBF80
+        values = ((bits & 0x8000 | (bits & 0x07F0) << 3).to(tl.float16, bitcast=True) * 2.0**8).to(DTYPE)
     return values
 
 
 @inline
-def _widen_int4(codes: tl.tensor, zeros: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def _widen_int4(words: tl.tensor, zeros: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """A code is set into the low bits of 128 or 1024, since converting integers is slower than memory."""
-    HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
-    BASE: tl.constexpr = 0x4300 if tl.bfloat16 == DTYPE else 0x6400
-    pairs = codes.to(tl.int16)
-    nibbles = tl.interleave((pairs & 15) | BASE, (pairs >> 4) | BASE)
-    return (nibbles.to(HALF, bitcast=True) - (zeros.to(tl.int16) | BASE).to(HALF, bitcast=True)).to(DTYPE)
-
-
-@inline
-def _weights(
-    rows: tl.tensor,
-    zeros: tl.tensor,
-    start: tl.tensor,
-    length: tl.tensor,
-    DTYPE: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tl.tensor:
-    """Load DEPTH unscaled weights of each row. Bytes without a sign hold two codes, and with one FP8."""
-    IS_INT4: tl.constexpr = rows.dtype.element_ty == tl.uint8
-    STEP: tl.constexpr = DEPTH // 2 if IS_INT4 else DEPTH
-    places = (start * STEP + tl.arange(0, STEP))[None, :]
-    codes = tl.load(rows[:, None] + places, places < length, 0.0)
-    if IS_INT4:
-        values = _widen_int4(codes, zeros, DTYPE)
-    elif rows.dtype.element_ty == tl.int8:
-        values = _widen_fp8(codes, DTYPE)
+    HALF: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float16
+    BASE: tl.constexpr = 0x4300 if DTYPE.is_bf16() else 0x6400
+    codes = ((words.to(tl.int16) >> 4 * PLANE) & 15 | BASE).to(HALF, bitcast=True)
+    if zeros is None:
+        values = codes - (136.0 if DTYPE.is_bf16() else 1032.0)  # a symmetric model's zero point is 8
     else:
-        values = codes.to(DTYPE)
-    return values
+        values = codes - (zeros.to(tl.int16) | BASE).to(HALF, bitcast=True)
+    return values.to(DTYPE)
 
 
 @inline
@@ -71,31 +58,38 @@ def _product(
     depth: tl.tensor,
     length: tl.tensor,
     run: tl.tensor,
+    BITS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """Return [WIDTH, HEIGHT], summed over the blocks of inputs from `first` to `last`."""
     DTYPE: tl.constexpr = x_rows.dtype.element_ty
-    total = tl.full([WIDTH, HEIGHT], 0, tl.float32)
+    PLANES: tl.constexpr = rows.dtype.element_ty.primitive_bitwidth // BITS
+    IS_SCALED_AFTER: tl.constexpr = scales is not None and groups is None
+    total, each = tl.full([WIDTH, HEIGHT], 0, tl.float32), tl.arange(0, DEPTH // PLANES)
     for block in range(first, last):
-        inputs = block * DEPTH + tl.arange(0, DEPTH)
-        inside = inputs < depth
-        columns = inputs if order is None else tl.load(order + matrix * depth + inputs, inside, 0)
-        x = tl.trans(tl.load(x_rows[:, None] + columns[None, :], live[:, None] & inside[None, :], 0.0))
-        if groups is None:
-            places = scale_rows[:, None] + block * DEPTH // run
-        else:
-            places = scale_rows[:, None] + tl.load(groups + matrix * depth + inputs, inside, 0)[None, :]
-        points = tl.full([1, 1], 8, tl.uint8) if zeros is None else tl.load(zeros + places)
-        weights = _weights(rows, points, block, length, DTYPE, DEPTH)
-        if scales is None:
-            total = tl.dot(weights, x, total, input_precision="ieee")
-        elif groups is None:
-            total += tl.dot(weights, x, input_precision="ieee") * tl.load(scales + places).to(tl.float32)
-        else:
-            scaled = weights.to(tl.float32) * tl.load(scales + places).to(tl.float32)
-            total = tl.dot(scaled.to(DTYPE), x, total, input_precision="ieee")
+        at = block * (DEPTH // PLANES) + each
+        words = tl.load(rows[:, None] + at[None, :], at[None, :] < length, 0)
+        places = scale_rows[:, None] + block * DEPTH // run
+        part = tl.full([WIDTH, HEIGHT], 0, tl.float32) if IS_SCALED_AFTER else total
+        for plane in tl.static_range(PLANES):
+            inputs = block * DEPTH + each // _STRIDE * (_STRIDE * PLANES) + plane * _STRIDE + each % _STRIDE
+            inside = inputs < depth
+            columns = inputs if order is None else tl.load(order + matrix * depth + inputs, inside, 0)
+            x = tl.load(x_rows[:, None] + columns[None, :], live[:, None] & inside[None, :], 0.0)
+            if groups is not None:
+                places = scale_rows[:, None] + tl.load(groups + matrix * depth + inputs, inside, 0)[None, :]
+            if BITS == 4:
+                weights = _widen_int4(words, None if zeros is None else tl.load(zeros + places), plane, DTYPE)
+            elif BITS == 8:
+                weights = _widen_fp8(words, plane, DTYPE)
+            else:
+                weights = words.to(DTYPE)
+            if groups is not None:
+                weights = (weights.to(tl.float32) * tl.load(scales + places).to(tl.float32)).to(DTYPE)
+            part = tl.dot(weights, tl.trans(x), part, input_precision="ieee")
+        total = total + part * tl.load(scales + places).to(tl.float32) if IS_SCALED_AFTER else part
     return total
 
 
@@ -123,6 +117,7 @@ def multiply_tiles(
     scale_count: tl.tensor,
     group_count: tl.tensor,
     IS_GATED: tl.constexpr,
+    BITS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -156,7 +151,7 @@ def multiply_tiles(
         scale_rows = (matrix * scale_count + outputs // rows_per_scale) * group_count
         total = _product(
             x + sources * depth, live, rows, scales, zeros, groups, order, scale_rows, matrix,
-            steps * split // splits, steps * (split + 1) // splits, depth, length, run, HEIGHT, WIDTH, DEPTH,
+            steps * split // splits, steps * (split + 1) // splits, depth, length, run, BITS, HEIGHT, WIDTH, DEPTH,
         )  # fmt: skip
         total = tl.trans(total)
         if IS_GATED:

@@ -49,7 +49,7 @@ class Matrix:
     def __init__(self, device: Device, packed: Packed, places: Tensor | None = None) -> None:
         self.width = packed.codes.shape[1]
         self.plain = packed.codes[0] if packed.scales is None else None
-        self.is_for_cublas = packed.format.codes == device.dtype
+        self.is_for_cublas = packed.format.words == device.dtype
         self._device = device
         self._packed = packed
         self._places = places
@@ -80,7 +80,7 @@ class Matrix:
     def _tiling(self, height: int) -> _Tiling:
         form = self._packed.format
         if self._device.dtype.itemsize == 4:
-            tiling = _Tiling(height, 64, 32, 4, 2)
+            tiling = _Tiling(height, 64, 64, 4, 2)
         elif form.scales is not None and not form.run:
             tiling = _Tiling(height, 64, 32, 4, 2)  # every weight has a scale and a zero point in registers
         elif height == 128:
@@ -114,7 +114,7 @@ class Matrix:
                 scale_count,
                 packed.format.group_count,
             ),
-            *(is_gated, tiling.height, tiling.width, tiling.depth),
+            *(is_gated, packed.format.bits, tiling.height, tiling.width, tiling.depth),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
