@@ -74,13 +74,14 @@ class States:
             {
                 "taps": trial.noise(taps, shape.channels, spread=0.5),
                 "decay": np.stack([rates, trial.noise(heads)]),
-                "gain": trial.noise(1, dim),
+                "gain": 1 + trial.noise(1, dim, spread=0.2),
             }
             for _ in shape.layers
         ]
         backends = (trial.kernels, trial.reference)
         self.trial = trial
         self.width = shape.channels + shape.value_width + 2 * heads
+        self.z_columns = slice(shape.channels, shape.channels + shape.value_width)
         self.of = {kernels: kernels.state_pool(shape, 6, trial.dtype) for kernels in backends}
         self.weights = {
             k: [DeltaWeights(eps=0.01, **{name: k.upload(one[name]) for name in one}) for one in small]
@@ -106,9 +107,13 @@ class States:
                 [k.download(recur(at, self.weights[k][at], k.upload(x))) for at, x in inputs.items()]
             )
 
-        results = self.trial.both(run)
+        ours, expected = self.trial.both(run)
         if not np.isnan(spread):
-            self.trial.close(f"recurrence at {[(span.start, span.end) for span in spans]}", *results)
+            # A large z magnifies a value's rounding with it, so values are compared before that gate.
+            z = np.stack([x[:, self.z_columns] for x in inputs.values()])
+            gates = np.maximum(np.abs(z / (1 + np.exp(-z))), np.float32(0.1))
+            where = [(span.start, span.end) for span in spans]
+            self.trial.close(f"recurrence at {where}", ours / gates, expected / gates)
 
 
 def in_slot(start: int, end: int, slot: int, *saves: tuple[int, int]) -> Span:

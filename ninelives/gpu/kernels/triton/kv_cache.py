@@ -90,7 +90,8 @@ class KvCache:
 
     def _pages(self, spans: Sequence[Span]) -> _Pages:
         used = [span.pages[: blocks(span.end, self.shape.page_size)] for span in spans]
-        numbers = np.concatenate([np.empty(0, np.int32), *used], dtype=np.int32)
+        # An empty tensor has no address, and a graph may be captured on a step without spans.
+        numbers = np.concatenate([*used, [0]], dtype=np.int32)
         return _Pages(numbers, offsets(np.array([len(pages) for pages in used], np.int64)))
 
     def _cells(self, where: Extents, pages: _Pages) -> Table:

@@ -147,11 +147,12 @@ def multiply_tiles(
         if IS_GATED:
             outputs += each % 2 * results
         steps = (depth + DEPTH - 1) // DEPTH
+        first, last = steps * split // splits, steps * (split + 1) // splits
         rows = codes + (matrix * width + outputs) * length
         scale_rows = (matrix * scale_count + outputs // rows_per_scale) * group_count
         total = _product(
             x + sources * depth, live, rows, scales, zeros, groups, order, scale_rows, matrix,
-            steps * split // splits, steps * (split + 1) // splits, depth, length, run, BITS, HEIGHT, WIDTH, DEPTH,
+            first, last, depth, length, run, BITS, HEIGHT, WIDTH, DEPTH,
         )  # fmt: skip
         total = tl.trans(total)
         if IS_GATED:

@@ -64,7 +64,9 @@ def build(capability, dtype, *drives):
     target, seen, builds = GPUTarget("cuda", capability, 32), set(), []
     triton.runtime.driver.set_active(
         SimpleNamespace(
-            get_current_device=lambda: capability, get_current_stream=lambda _: 0, get_current_target=lambda: target
+            get_current_device=lambda: capability,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: target,
         )
     )
 
@@ -89,12 +91,18 @@ def build(capability, dtype, *drives):
 def _describe(function, args, compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(compiled.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
     constants = [arg for param, arg in zip(function.params, args, strict=True) if param.is_constexpr]
     dtypes = {str(arg.dtype).removeprefix("torch.") for arg in args if isinstance(arg, torch.Tensor)}
     spilled = int(re.search(r"STACK:(\d+)", usage)[1])
     return Built(
-        function.__name__, f"{constants} {sorted(dtypes)}", compiled.metadata.shared, spilled, "tf32" in compiled.asm["ptx"]
+        function.__name__,
+        f"{constants} {sorted(dtypes)}",
+        compiled.metadata.shared,
+        spilled,
+        "tf32" in compiled.asm["ptx"],
     )
 
 
@@ -144,7 +152,9 @@ def attend(kernels, heads, kv_heads, dim, rotary, counts, start=1000):
     norm = kernels.head_norm(np.ones((heads + kv_heads, dim), np.float32), 1e-6)
     for layer, step in enumerate(counts):
         angles = np.zeros((sum(step), rotary // 2), np.float32)
-        x = kernels.rope(angles, angles, heads + kv_heads, dim)(norm(rows_of(kernels, sum(step), (heads + 2 * kv_heads) * dim)))
+        x = kernels.rope(angles, angles, heads + kv_heads, dim)(
+            norm(rows_of(kernels, sum(step), (heads + 2 * kv_heads) * dim))
+        )
         spans = [Span(start, start + count, PAGES) for count in step]
         y = cache.attention(spans, skip_first=bool(layer % 2))(layer % 2, x)
         kernels.sigmoid_gate(y, y)
@@ -156,7 +166,9 @@ def recur(kernels, heads, layers, counts):
     )
     pool, width = kernels.state_pool(shape, 512, _dtype(kernels)), shape.channels + heads * 130
     small = {"taps": (4, shape.channels), "decay": (2, heads), "gain": (1, 128)}
-    weights = DeltaWeights(eps=1e-6, **{name: rows_of(kernels, *small[name], dtype=torch.float32) for name in small})
+    weights = DeltaWeights(
+        eps=1e-6, **{name: rows_of(kernels, *small[name], dtype=torch.float32) for name in small}
+    )
     for layer, step in enumerate(counts):
         spans = [Span(0, count, PAGES, slot, is_tentative=1 < count < 8) for slot, count in enumerate(step)]
         pool.recurrence(spans)(layer, weights, rows_of(kernels, sum(step), width))
