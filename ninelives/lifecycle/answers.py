@@ -23,6 +23,7 @@ class Demands(NamedTuple):
 
     grammar: Grammar
     calling: Calling | None
+    size: int  # of the tools and the format, in characters
 
 
 class Answers:
@@ -42,8 +43,8 @@ class Answers:
         calling = self._calling(options, has_format=asked is not None)
         if calling and calling.rest == "nothing":
             asked = None
-        enforced = calling if calling and calling.is_enforced else None
-        recipe = write_recipe(Recipe(asked, enforced)) if asked or enforced else ""
+        written = write_recipe(Recipe(asked, calling)) if asked or calling else ""
+        recipe = written if asked or (calling and calling.is_enforced) else ""
         if recipe and not stops:
             raise InvalidRequest(
                 "A grammar needs a token to end on, and this model has none; set stop_token_ids.",
@@ -55,12 +56,12 @@ class Answers:
                 "thinking_token_budget, as that may leave no token to pick.",
                 "allowed_token_ids",
             )
-        return Demands(Grammar(recipe, bad_words=self._bad_words(options, stops)), calling)
+        return Demands(Grammar(recipe, bad_words=self._bad_words(options, stops)), calling, len(written))
 
     def shape(
         self, prompt: Tokens, options: Options, demands: Demands
     ) -> tuple[Grammar | None, Layout | None]:
-        grammar, calling = demands
+        grammar, calling, size = demands
         is_parsed = self._parses_reasoning and bool(options.parse_reasoning)
         thinking, budget = None, _budget(options)
         # With no parser, thinking would come out as text, and so a grammar binds from the first token.
@@ -75,7 +76,7 @@ class Answers:
             if grammar.recipe or budget is not None:
                 grammar = replace(grammar, thinking=thinking)
         shown = thinking if is_parsed or (calling and self._parses_reasoning) else None
-        layout = Layout(shown, options.include_reasoning, calling) if shown or calling else None
+        layout = Layout(shown, options.include_reasoning, calling, size) if shown or calling else None
         return grammar if grammar.recipe or grammar.thinking or grammar.bad_words else None, layout
 
     def _calling(self, options: Options, *, has_format: bool) -> Calling | None:

@@ -100,7 +100,7 @@ class Request:
 
     def _advance(self, output: Output, now: float) -> None:
         result, valid = output.result, self.valid
-        if result.fault == "grammar failed":
+        if valid.recipe and result.fault in ("grammar failed", "no token to pick"):
             field = field_of(valid.recipe)
             raise InvalidRequest(
                 f"{field} cannot be enforced past {len(self.tokens)} tokens: the grammar is too complex "

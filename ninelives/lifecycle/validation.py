@@ -75,7 +75,8 @@ class ValidRequest:
         sampling = self.sampling
         lists = (self.prompt, sampling.allowed_token_ids, sampling.stop_token_ids, sampling.logit_bias)
         words = sampling.grammar.bad_words if sampling.grammar else ()
-        return 0 if self.sample else sum(map(len, (*lists, *words))) + len(self.recipe) // 8
+        characters = len(self.recipe) + (self.layout.size if self.layout else 0)
+        return 0 if self.sample else sum(map(len, (*lists, *words))) + characters // 8
 
 
 class Validator:

@@ -19,7 +19,8 @@ FUNCTION, FUNCTION_END = "<function=", "</function>"
 PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
 
 _EXACT_ENDS = (f"\n{PARAMETER_END}",)
-_LOOSE_ENDS = (*_EXACT_ENDS, PARAMETER_END, f"\n{PARAMETER}", f"\n{FUNCTION_END}")  # models forget the tag
+_NEXT_TAGS = (PARAMETER, FUNCTION_END, CALL_CLOSER)
+_LOOSE_ENDS = (*_EXACT_ENDS, PARAMETER_END, *(f"\n{tag}" for tag in _NEXT_TAGS))  # models forget a tag
 
 
 class CallParser:
@@ -112,8 +113,8 @@ class CallParser:
         self._write("{")
         separator, mark = "", ""
         while True:
-            if mark not in (PARAMETER, FUNCTION_END):
-                mark = yield from reader.until((PARAMETER, FUNCTION_END, CALL_CLOSER))
+            if mark not in _NEXT_TAGS:
+                mark = yield from reader.until(_NEXT_TAGS)
             if mark != PARAMETER:
                 break
             key, mark = (yield from self._label()), ""

@@ -16,6 +16,7 @@ class Layout(NamedTuple):
     thinking: Thinking | None
     shows_reasoning: bool
     calling: Calling | None
+    size: int  # of the tools, in characters
 
 
 class Parts(NamedTuple):

@@ -25,7 +25,10 @@ def _byte_alphabet() -> dict[str, int]:
     return visible | {chr(0x100 + index): byte for index, byte in enumerate(hidden)}
 
 
-_BYTE_OF = _byte_alphabet()
+# To Latin-1, in which a character outside the alphabet then fails to encode.
+_TO_LATIN = dict.fromkeys(range(256), 0xFFFD) | {
+    ord(letter): byte for letter, byte in _byte_alphabet().items()
+}
 
 
 class Tokenizer:
@@ -96,9 +99,10 @@ class Tokenizer:
         if token is None:
             return b""
         if self._is_byte_level:
-            return (
-                bytes(map(_BYTE_OF.__getitem__, token)) if set(token) <= _BYTE_OF.keys() else token.encode()
-            )
+            try:
+                return token.translate(_TO_LATIN).encode("latin-1")
+            except UnicodeEncodeError:
+                return token.encode()
         if byte := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(byte[1])
         if self._backend.decoder is None:

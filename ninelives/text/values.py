@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
 
-MAX_VISITS = 256  # of subschemas, for one parameter; references can loop
+MAX_VISITS = 64  # of subschemas, for one parameter; references can loop
 
 _TYPE_OF = {
     str: "string",
@@ -33,10 +33,10 @@ def parameter_types(parameters: Mapping[str, Any], name: str) -> frozenset[str]:
     for schema in _alternatives({"anyOf": schemas}, parameters):
         named, values = schema.get("type"), [schema["const"]] if "const" in schema else schema.get("enum")
         if named:
-            names = named if isinstance(named, list) else [named]
+            names = _listed(named) or [named]
             types.update("number" if name == "integer" else name for name in names if isinstance(name, str))
-        elif isinstance(values, list):
-            types.update(_TYPE_OF.get(type(value)) for value in values)
+        else:
+            types.update(_TYPE_OF.get(type(value)) for value in _listed(values))
     return ANY_TYPE.intersection(types) or ANY_TYPE
 
 
@@ -44,13 +44,15 @@ def _alternatives(schema: object, root: Mapping[str, Any]) -> list[Mapping[str, 
     """A schema, with those that it combines or refers to."""
     found = [schema] if isinstance(schema, Mapping) else []
     for one in found:
+        if len(found) >= MAX_VISITS:
+            break
         more = [sub for key in ("anyOf", "oneOf", "allOf") for sub in _listed(one.get(key))]
         if isinstance(reference := one.get("$ref"), str):
             target: Any = root
             for key in reference.split("/", 8)[1:]:
                 target = target.get(key) if isinstance(target, Mapping) else None
             more.append(target)
-        found += [sub for sub in more if isinstance(sub, Mapping)][: MAX_VISITS - len(found)]
+        found += [sub for sub in more[:MAX_VISITS] if isinstance(sub, Mapping)]
     return found
 
 

@@ -87,6 +87,11 @@ def test_a_value_takes_the_type_that_its_schema_gives(key, written, value):
             "",
             [("f", '{"count": 1, "text": "a"}')],
         ),
+        (
+            "<function=f>\n<parameter=count>\n1\n</tool_call>" + xml("g"),
+            "",
+            [("f", '{"count": 1}'), ("g", "{}")],
+        ),
         ("<tool_call>\n<function=f>\n<parameter=text>\nab", "", [("f", '{"text": "ab"}')]),
         (
             '<tool_call>\n{"name": "f", "arguments": {"a": "}\\""}}\n</tool_call>',

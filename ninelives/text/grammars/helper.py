@@ -6,12 +6,14 @@ line of JSON, and ends when its input does.
 
 import os
 import random
+import re
 import resource
 import signal
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 import msgspec
@@ -19,22 +21,34 @@ import psutil
 from llguidance import LLMatcher
 
 from ninelives.text.grammars.matcher import Matchers
+from ninelives.text.grammars.recipe import read_recipe
 from ninelives.text.grammars.trial import HEADER, MAX_MEMORY_BYTES, Trial, Verdict
 
 STACK_BYTES = 2 << 20  # these two are far below a worker's, so what passes here cannot overflow there
 RECURSION_LIMIT = 500
-WALK_TOKENS = 32
+WALK_TOKENS = 64
+
+_EXCERPT = re.compile(r"\n *\d+ \| .*|<non-verbose/>", re.DOTALL)
+_POSITION = re.compile(r"^(at )?\d+\(\d+\): ")
 
 
 def main() -> None:
     frames = _frames()
     if (vocabulary := next(frames, None)) is None:
         return
-    matchers = Matchers(vocabulary)
+    try:
+        judge = partial(_try_in_a_fork, Matchers(vocabulary))
+    except BaseException as error:  # which a panic in Rust is
+        refusal = Verdict("bad", f"llguidance cannot take this model's tokenizer: {error!s:.200}")
+        judge = partial(_always, refusal)
     for frame in frames:
-        verdict = _try_in_a_fork(matchers, msgspec.msgpack.decode(frame, type=Trial))
+        verdict = judge(msgspec.msgpack.decode(frame, type=Trial))
         with suppress(BrokenPipeError):
             os.write(sys.stdout.fileno(), msgspec.json.encode(verdict) + b"\n")
+
+
+def _always(verdict: Verdict, trial: Trial) -> Verdict:
+    return verdict
 
 
 def _frames() -> Iterator[bytes]:
@@ -92,9 +106,17 @@ def _try(matchers: Matchers, recipe: str) -> Verdict:
     except (RecursionError, MemoryError):
         raise
     except Exception as error:
-        reason = " ".join(str(error).replace("<non-verbose/>", "").split()) or type(error).__name__
-        return Verdict("bad", reason[:300].encode(errors="replace").decode())
+        return Verdict("bad", _reason(error, recipe))
     return Verdict("good", compile_s=compile_s)
+
+
+def _reason(error: Exception, recipe: str) -> str:
+    """A position helps only if the client wrote the grammar's text."""
+    text = _EXCERPT.sub("", str(error))
+    asked = read_recipe(recipe).format
+    if not (asked and asked.grammar):
+        text = _POSITION.sub("", text)
+    return (" ".join(text.split()) or type(error).__name__)[:300].encode(errors="replace").decode()
 
 
 def _walk(matcher: LLMatcher, end: int) -> None:

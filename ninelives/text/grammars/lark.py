@@ -103,12 +103,13 @@ def _body(tool: Tool, *, as_xml: bool) -> str:
     schema = {"type": "object", **(tool.parameters or {"properties": {}})}
     if schema["type"] != "object":
         raise ValueError(f"the parameters of {tool.name} are not an object")
-    properties = schema.get("properties")
-    is_plain = schema.keys() <= _PLAIN_OBJECT and isinstance(properties, dict)
-    if is_plain and set(schema.get("required", ())) <= set(schema["properties"]):
+    is_plain = (
+        schema.keys() <= _PLAIN_OBJECT
+        and isinstance(schema.get("properties"), dict)
+        and set(schema.get("required", ())) <= set(schema["properties"])
+    )
+    if is_plain:
         schema.setdefault("additionalProperties", False)  # a tool has no use for what it does not declare
-    else:
-        is_plain = False
     style = _ONE_LINE | {"lenient": not tool.strict}
     if as_xml and is_plain and schema["additionalProperties"] is False and _has_only_definitions(schema):
         parameters = [_parameter(name, schema, style) for name in schema["properties"]]
