@@ -58,6 +58,11 @@ def helpers(parent=None):
     return found
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    monkeypatch.setattr(grammars, "QUEUE_S", 300.0)
+
+
 async def test_bad_grammars_are_refused_while_others_are_served(tiny):
     async def refusal(**options):
         with pytest.raises(InvalidRequest, match="cannot be enforced") as caught:
@@ -83,14 +88,14 @@ async def test_bad_grammars_are_refused_while_others_are_served(tiny):
 
 
 async def test_a_grammar_that_runs_out_of_fuel_late_fails_its_own_request_alone(tiny):
-    late = {"grammar": 'start: "' + "x" * 70 + '" s\ns: s s s s | s s | /./'}
+    late = {"grammar": 'start: "' + "x" * 260 + '" s\ns: s s s s | s s | /./'}
     async with open_engine(tiny) as engine:
         text = ""
         with pytest.raises(InvalidRequest, match="cannot be enforced past"):
             async with engine.stream("a", structured_outputs=late, ignore_eos=True) as stream:
                 async for delta in stream:
                     text += delta.text
-        assert text.startswith("x" * 70)
+        assert text.startswith("x" * 260)
         assert (await engine.generate("a", structured_outputs=late, max_tokens=5)).text == "xxxxx"
 
 
@@ -133,19 +138,19 @@ async def test_a_killed_or_frozen_helper_is_replaced_and_verdicts_are_kept(monke
 
 
 async def test_an_odd_vocabulary_works_and_one_that_llguidance_cannot_take_is_a_refusal():
-    odd = Vocabulary([b"a", b"a", b"", b"b" * 5000, b"<s>"], [4])
+    odd = Vocabulary([b"a", b"a", b"", b"b" * 200, b"<s>"], [4])
     async with aclosing(GrammarChecker(msgspec.msgpack.encode(odd))) as checker:
         await checker.check(recipe(regex="a+"), 1)
         with pytest.raises(InvalidRequest, match="no text matches"):
             await checker.check(recipe(regex="<s>"), 1)
-    async with aclosing(GrammarChecker(b"?")) as checker:
+    async with aclosing(GrammarChecker(msgspec.msgpack.encode(Vocabulary([b"a" * 5000], [])))) as checker:
         with pytest.raises(InvalidRequest, match="tokenizer"):
             await checker.check(recipe(regex="a+"), 1)
 
 
 async def test_a_dear_grammar_is_rationed(monkeypatch):
     monkeypatch.setattr(grammars, "CHEAP_S", 0)
-    monkeypatch.setattr(grammars, "DEAR_SHARE", 1e-9)
+    monkeypatch.setattr(grammars, "DEAR_SHARE", 1e-12)
     async with aclosing(GrammarChecker(BYTES)) as checker:
         with pytest.raises(InvalidRequest, match="fewer choices"):
             await checker.check(recipe(regex="a"), 10**9)

@@ -26,7 +26,7 @@ from ninelives.text.grammars.trial import HEADER, MAX_MEMORY_BYTES, Trial, Verdi
 
 STACK_BYTES = 2 << 20  # these two are far below a worker's, so what passes here cannot overflow there
 RECURSION_LIMIT = 500
-WALK_TOKENS = 64
+WALK_TOKENS, OWN_WALK_TOKENS = 64, 256  # a client's own grammar may be ambiguous, which takes longer to show
 
 _EXCERPT = re.compile(r"\n *\d+ \| .*|<non-verbose/>", re.DOTALL)
 _POSITION = re.compile(r"^(at )?\d+\(\d+\): ")
@@ -102,7 +102,7 @@ def _try(matchers: Matchers, recipe: str) -> Verdict:
         start = time.process_time()
         matcher = matchers.compile(recipe)
         compile_s = time.process_time() - start
-        _walk(matcher, matchers.end)
+        _walk(matcher, matchers.end, OWN_WALK_TOKENS if read_recipe(recipe).has_own_grammar else WALK_TOKENS)
     except (RecursionError, MemoryError):
         raise
     except Exception as error:
@@ -113,16 +113,15 @@ def _try(matchers: Matchers, recipe: str) -> Verdict:
 def _reason(error: Exception, recipe: str) -> str:
     """A position helps only if the client wrote the grammar's text."""
     text = _EXCERPT.sub("", str(error))
-    asked = read_recipe(recipe).format
-    if not (asked and asked.grammar):
+    if not read_recipe(recipe).has_own_grammar:
         text = _POSITION.sub("", text)
     return (" ".join(text.split()) or type(error).__name__)[:300].encode(errors="replace").decode()
 
 
-def _walk(matcher: LLMatcher, end: int) -> None:
+def _walk(matcher: LLMatcher, end: int, steps: int) -> None:
     """Some grammars compile at once, and run out of fuel a few tokens in. A late dead end is let pass."""
     draw = random.Random(0)
-    for step in range(WALK_TOKENS):
+    for step in range(steps):
         mask = int.from_bytes(matcher.compute_bitmask(), "little")
         if matcher.is_error() and (not step or "NoExtension" not in matcher.get_error()):
             raise ValueError(matcher.get_error().replace("NoExtensionBias", "no text matches it"))

@@ -1,6 +1,7 @@
 """llguidance's matchers, as the helper tries them and the worker runs them."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -9,9 +10,10 @@ from ninelives.text.grammars.lark import write_grammar
 from ninelives.text.grammars.recipe import Vocabulary, read_recipe
 
 # The fuel of one token's mask, and the memory of one matcher.
-LIMITS = LLParserLimits(
-    step_lexer_fuel=200_000, step_max_items=50_000, max_lexer_states=100_000, verbose_errors=False
-)
+LIMITS: dict[str, Any] = {"step_lexer_fuel": 200_000, "step_max_items": 50_000, "max_lexer_states": 100_000}
+# Fuel counts items, but an ambiguous grammar's work is cubic in the items of a row. Only a client's own
+# Lark or GBNF can keep a row growing.
+MAX_ROW_ITEMS, MAX_OWN_ROW_ITEMS = 2000, 500
 
 
 class Matchers:
@@ -32,7 +34,10 @@ class Matchers:
 
     def compile(self, recipe: str) -> LLMatcher:
         """Raises ValueError, or whatever else a bad recipe makes it raise."""
-        matcher = LLMatcher(self._tokenizer, write_grammar(read_recipe(recipe)), log_level=0, limits=LIMITS)
+        read = read_recipe(recipe)
+        row_items = MAX_OWN_ROW_ITEMS if read.has_own_grammar else MAX_ROW_ITEMS
+        limits = LLParserLimits(**LIMITS, max_items_in_row=row_items, verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, write_grammar(read), log_level=0, limits=limits)
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         return matcher

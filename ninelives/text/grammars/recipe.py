@@ -36,6 +36,11 @@ class Recipe(msgspec.Struct, frozen=True):
     format: Format | None
     calling: Calling | None
 
+    @property
+    def has_own_grammar(self) -> bool:
+        """Whether the client wrote Lark or GBNF."""
+        return self.format is not None and self.format.grammar is not None
+
 
 def read_format(values: Mapping[str, Any]) -> Format | None:
     """Clients send every field that they know, with null or false for those that they do not use."""

@@ -7,7 +7,6 @@ import re
 import jsonschema
 import numpy as np
 import pytest
-from llguidance import LLParserLimits
 
 from ninelives.gpu.worker.constraint import Grammars
 from ninelives.text.grammars import matcher
@@ -241,7 +240,7 @@ def test_where_the_fuel_runs_out_does_not_depend_on_drafts_or_resuming(host, mon
     grammar, size, tokens = valid.sampling.grammar, host.spec.model.vocab_size, walk(host, valid, 0)
     ends = set()
     for limits in [{"step_lexer_fuel": 500 * 3**i} for i in range(6)] + [{"max_lexer_states": 300}]:
-        monkeypatch.setattr(matcher, "LIMITS", LLParserLimits(**limits))
+        monkeypatch.setattr(matcher, "LIMITS", limits)
         grammars = Grammars(host.spec)
         end = len(follow(grammars.open(grammar, []), tokens, None, size))
         ends.add(end)
