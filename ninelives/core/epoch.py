@@ -7,8 +7,10 @@ from ninelives.actors.mailbox import Mailbox
 from ninelives.blocks.pool import BlockPool
 from ninelives.config.resolve import Deployment
 from ninelives.core.inquest import Span
+from ninelives.gpu.kernels.machine import thread_count
 from ninelives.gpu.step import GpuStep
 from ninelives.messages.requests import Job
+from ninelives.scheduler.allowance import default_allowance
 from ninelives.scheduler.scheduler import Policy, Scheduler
 
 
@@ -31,6 +33,7 @@ class Epoch:
             by_priority=settings.scheduling_policy == "priority",
             drafts=deployment.worker.speculation.drafts if deployment.worker.speculation else 0,
             chunks_prompts=settings.enable_chunked_prefill,
+            allowance=default_allowance(deployment, thread_count()),
         )
         self.number = number
         self.scheduler = cast.scheduler(number, policy, step_tokens)

@@ -39,6 +39,7 @@ class RayCluster:
             [sys.executable, "-m", "tests.faults.ray_node", self._folder, str(cpus), *head],
             cwd=Path(__file__).parents[2],
             env=os.environ | QUIET,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             start_new_session=True,
@@ -62,15 +63,19 @@ class RayCluster:
             _end(process)
 
 
-def _end(process):
-    family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+def end_family(parent):
+    family = parent.children(recursive=True)
     for act in (psutil.Process.suspend, psutil.Process.kill):
         for member in family:
             with suppress(psutil.NoSuchProcess):
                 act(member)
-    process.kill()
-    process.wait()
-    process.stdout.close()
+
+
+def _end(process):
+    with process:
+        if process.poll() is None:
+            end_family(psutil.Process(process.pid))
+            process.kill()
 
 
 @contextmanager

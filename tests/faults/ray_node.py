@@ -4,14 +4,13 @@
 clouds' metadata addresses where it is. So this starts the node's processes without that server.
 """
 
-import os
-import signal
 import sys
 
+import psutil
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from ninelives.gpu.worker.loop import die_with
+from tests.faults.ray_cluster import end_family
 
 
 class QuietNode(Node):
@@ -20,7 +19,6 @@ class QuietNode(Node):
 
 
 def main(folder, cpus, head=None):
-    die_with(os.getppid())
     quick_to_notice = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
     own = {"gcs_address": head} if head else {"_system_config": quick_to_notice, "no_monitor": True}
     parameters = RayParams(
@@ -40,7 +38,8 @@ def main(folder, cpus, head=None):
     )
     node = QuietNode(parameters, head=not head)
     print(node.node_id, node.gcs_address, flush=True)
-    signal.pause()
+    sys.stdin.read()  # until the tests have gone, however they went
+    end_family(psutil.Process())
 
 
 if __name__ == "__main__":

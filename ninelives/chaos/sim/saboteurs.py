@@ -12,10 +12,11 @@ from ninelives.core.epoch import Cast
 from ninelives.lifecycle.request import Request
 from ninelives.messages.base import Message
 from ninelives.messages.requests import Admission, Conviction, Output, Recall, Refusal, RequestEvent
-from ninelives.messages.scheduling import Launch, Release, Reserve, Retire, Want
-from ninelives.scheduler.scheduler import Scheduler
+from ninelives.messages.scheduling import Allowance, Launch, Release, Reserve, Retire, Want
+from ninelives.scheduler.scheduler import Policy, Scheduler
 
 SPACING = Spacing(worth=4, cue=2, prompt=16, trail=6)  # in proportion to the simulator's short logs
+ALLOWANCES = (None, Allowance(200, per_token=5, per_context=0.5), None)  # chunks of 20 tokens down to 8
 HOST_FAULTS = ("scheduler raises", "pool raises", "pool leaks a page", "pool falls silent", "illegal want")
 
 
@@ -49,6 +50,10 @@ class Saboteurs:
 
 def _scheduler(saboteurs: Saboteurs) -> type[Scheduler]:
     class SabotagedScheduler(Scheduler):
+        def __init__(self, epoch: int, policy: Policy, step_tokens: int) -> None:
+            allowance = ALLOWANCES[saboteurs.ledger.seed % len(ALLOWANCES)] if policy.chunks_prompts else None
+            super().__init__(epoch, msgspec.structs.replace(policy, allowance=allowance), step_tokens)
+
         def handle(self, message: Message) -> list[Message]:
             effects = super().handle(message)
             if saboteurs.fires("scheduler raises", "core raised"):

@@ -30,7 +30,7 @@ BUGS = {
     "publishing before retirement": (
         Scheduler._retire,
         "sequence.commit(computed,",
-        "sequence.commit(min(sequence.planned, len(sequence.tokens)),",
+        "sequence.commit(min(sequence.planned, sequence.known),",
     ),
     "an evicted page left in the index": (Pages.take, "self.unpublish(page)", "pass"),
     "a hit across salts": (BlockPool._path, "root_digest(application.salt)", "root_digest('')"),
@@ -84,7 +84,7 @@ BUGS = {
         "self._budget.refill(); self._control_epoch = 0; self._admit()",
     ),
     "needing fewer pages taken for a violation": (
-        BlockPool._reserve,
+        BlockPool._meet,
         "pages > lease.peak_pages",
         "not len(lease.pages) <= pages <= lease.peak_pages",
     ),
@@ -93,9 +93,9 @@ BUGS = {
         "self.planned += len(tokens) - 1",
         "self.planned += row.drafts",
     ),
-    "rejected drafts published": (Sequence.retire, "return len(self.tokens) - 1", "return len(self.tokens)"),
+    "rejected drafts published": (Sequence.retire, "return self.known - 1", "return self.known"),
     "drafts in flight forgotten": (Sequence.launch, "self.slack += row.drafts", "self.slack = row.drafts"),
-    "no pages for the drafts in flight": (BlockPool._reserve, "want.end + want.slack", "want.end"),
+    "no pages for the drafts in flight": (BlockPool._meet, "want.end + want.slack", "want.end"),
     "drafts past the end of the log": (Sequence.want, "min(drafts, room - slack)", "drafts"),
     "a checkpoint planned again after a rejection": (
         Slots.plan_saves,
