@@ -2,11 +2,11 @@
 
 import argparse
 import asyncio
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ninelives.chaos.live.record import Options
+from ninelives.cli.limits import at_least
 from ninelives.errors import StartupError
 
 SERVER_COMMAND = ("ninelives.cli.chaos_server",)
@@ -38,7 +38,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             flag,
             dest=name,
-            type=_at_least(type(default), least),
+            type=at_least(type(default), least),
             default=default,
             metavar="N" if isinstance(default, int) else "X",
             help=f"{text} Default: {default:g}.",
@@ -67,12 +67,3 @@ def _write(path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8", errors="replace")
     except OSError as error:
         raise StartupError(f"Cannot write {path} ({error.strerror}); use another --report.") from None
-
-
-def _at_least(kind: Callable[[str], float], least: float) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not least <= (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"{text} is not a finite number of at least {least:g}")
-        return value
-
-    return number

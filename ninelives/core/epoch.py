@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from functools import cache
 
 from ninelives.actors.mailbox import Mailbox
 from ninelives.blocks.pool import BlockPool
@@ -12,6 +13,8 @@ from ninelives.gpu.step import GpuStep
 from ninelives.messages.requests import Job
 from ninelives.scheduler.allowance import default_allowance
 from ninelives.scheduler.scheduler import Policy, Scheduler
+
+_machine_threads = cache(thread_count)  # it reads files, which an actor must not wait for
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Epoch:
             by_priority=settings.scheduling_policy == "priority",
             drafts=deployment.worker.speculation.drafts if deployment.worker.speculation else 0,
             chunks_prompts=settings.enable_chunked_prefill,
-            allowance=default_allowance(deployment, thread_count()),
+            allowance=default_allowance(deployment, _machine_threads()),
         )
         self.number = number
         self.scheduler = cast.scheduler(number, policy, step_tokens)

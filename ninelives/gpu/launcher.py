@@ -50,7 +50,7 @@ async def open_launcher(settings: EngineSettings, worker_command: Sequence[str])
     arguments = (*worker_command, choose_kernels(settings))
     if settings.distributed_executor_backend == "ray":
         async with aclosing(Cluster(settings, arguments, logging.getLogger("ninelives").warning)) as cluster:
-            await cluster.reserve()
+            await cluster.join()
             yield cluster
     else:
         async with aclosing(Processes(*arguments)) as processes:

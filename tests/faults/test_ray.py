@@ -97,10 +97,7 @@ async def test_two_ranks_on_two_nodes_wait_for_a_new_node_when_one_is_lost(tiny,
         cluster.remove_node(second)
         await until(lambda: engine.status().state == "recovering")
         third = await asyncio.to_thread(cluster.add_node)
-        answers = await streams.answers()
-        assert [[choice.tokens for choice in one.values()] for one in answers] == [
-            [choice.tokens for choice in one.values()] for one in calm
-        ]
+        assert await streams.answers() == calm
         assert [worker.node for worker in engine.status().workers] == [first, third]
         assert changes(before, status_of(engine))["requests_resumed"] == 9
     assert not running(cluster.processes(), "ninelives.chaos.live.worker")

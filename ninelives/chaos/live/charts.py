@@ -1,10 +1,10 @@
 """A run's timeline as inline SVG: panels that share one time axis, with each fault as a band across them."""
 
-import math
 from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import pairwise
 
+from ninelives.axes import round_step, ticks
 from ninelives.chaos.live.record import Fault, Record
 from ninelives.chaos.live.verdict import MIB
 
@@ -34,18 +34,17 @@ class _Panel:
     def __init__(self, title: str, top: float, height: float, span_s: float, values: Sequence[float]) -> None:
         self.title, self.top, self.bottom = title, top + TITLE_HEIGHT, top + TITLE_HEIGHT + height
         self._span_s = span_s
-        self._tick = _round_step(max(values, default=0) / 4)
-        self._ticks = max(1, math.ceil(1.05 * max(values, default=0) / self._tick))
+        self._ticks = ticks(max(values, default=0))
 
     def x(self, at_s: float) -> float:
         return round(LEFT + (WIDTH - LEFT - RIGHT) * at_s / self._span_s, 1)
 
     def y(self, value: float) -> float:
-        return round(self.bottom - (self.bottom - self.top) * value / (self._tick * self._ticks), 1)
+        return round(self.bottom - (self.bottom - self.top) * value / self._ticks[-1], 1)
 
     def frame(self, faults: Sequence[Fault]) -> Iterator[str]:
         yield f'<text class="title" x="{LEFT}" y="{self.top - 10}">{escape(self.title)}</text>'
-        for value in (self._tick * index for index in range(self._ticks + 1)):
+        for value in self._ticks:
             y = self.y(value)
             yield f'<path class="grid" d="M{LEFT} {y}H{WIDTH - RIGHT}"/>'
             yield f'<text x="{LEFT - 8}" y="{y + 4}" text-anchor="end">{value:,g}</text>'
@@ -91,7 +90,7 @@ def timeline(record: Record) -> str:
     is_host_larger = not worker or host[-1][1] > worker[-1][1]
     parts += memory.label(worker, "serving worker", is_above=not is_host_larger)
     parts += memory.label(host, "host", is_above=is_host_larger)
-    step_s = _round_step(span_s / 12)
+    step_s = round_step(span_s / 12)
     for at_s in (step_s * index for index in range(int(span_s / step_s) + 1)):
         parts.append(
             f'<text x="{memory.x(at_s)}" y="{memory.bottom + 20}" text-anchor="middle">{at_s:g} s</text>'
@@ -100,11 +99,3 @@ def timeline(record: Record) -> str:
         f'<svg viewBox="0 0 {WIDTH} {memory.bottom + AXIS_HEIGHT}" role="img" '
         f'aria-label="Throughput, faults, pauses and memory over time">{"".join(parts)}</svg>'
     )
-
-
-def _round_step(least: float) -> float:
-    """The smallest of 1, 2, 5, 10, ... that is no less than `least`."""
-    if least <= 0:
-        return 1.0
-    power = 10.0 ** math.floor(math.log10(least))
-    return next(power * multiple for multiple in (1, 2, 5, 10) if power * multiple >= least)

@@ -39,7 +39,7 @@ _VERDICTS = ("request quarantined", "request turned away", "replica gave up")  #
 _tokenizer = cache(byte_tokenizer)
 
 
-class _SimulatedEngine(Engine):
+class SimulatedEngine(Engine):
     async def _prepare(self, validate: Validate, is_small: bool) -> list[ValidRequest]:
         await asyncio.sleep(PREPARE_S)  # in place of a thread
         return [
@@ -68,13 +68,13 @@ async def _run(ledger: Ledger) -> None:
     random = Random(ledger.seed)
     scenario = draw_scenario(random)
     deployment = scenario.deployment
-    ledger.note(f"{scenario.weather} weather on {deployment.worker.ranks} ranks and {deployment.settings}")
+    ledger.note(f"{scenario.weather} weather on {deployment.settings}")
     machine, saboteurs = Machine(random, ledger, deployment), Saboteurs(ledger)
     incidents = Counter[str]()
     actors = saboteurs.cast(), saboteurs.request_actor(), _recorder(ledger, incidents)
     tree = WatchedTree(deployment, _tokenizer(), machine.launch, *actors)
     tree.ledger = ledger
-    engine = _SimulatedEngine(deployment, _tokenizer(), {"eos_token_id": [model.END_OF_TEXT]}, tree)
+    engine = SimulatedEngine(deployment, _tokenizer(), {"eos_token_id": [model.END_OF_TEXT]}, tree)
     await tree.start()
 
     clients = Clients(engine, scenario, ledger, machine.glitched_seeds, saboteurs.revoked)

@@ -24,18 +24,18 @@ _SPEC = ModelSpec(
     vocab_size=VOCAB_SIZE,
     hidden_size=1,
     num_layers=2,
-    num_heads=1,
+    num_heads=6,
     num_kv_heads=1,
     head_dim=2,
     rotary_dim=2,
-    mlp_width=1,
+    mlp_width=6,
     norm_eps=0.0,
     rope=RopeSpec(rope_theta=1.0),
     max_length=MAX_LENGTH,
     tie_embeddings=True,
     stored_dtype="float32",
 )
-_HYBRID_SPEC = msgspec.structs.replace(_SPEC, recurrent=RecurrentSpec(layers=(0,)))
+_HYBRID_SPEC = msgspec.structs.replace(_SPEC, recurrent=RecurrentSpec(layers=(0,), value_heads=6))
 
 
 @dataclass
@@ -100,14 +100,17 @@ def _draw_deployment(random: Random, replicas: int) -> Deployment:
         async_scheduling=random.random() < 0.8,
         warm_spare=random.random() < 0.7,
         step_timeout=STEP_TIMEOUT_S,
+        tensor_parallel_size=random.choice([1, 1, 1, 2, 3]),
         data_parallel_size=replicas,
         speculative_config={"method": "ngram", "num_speculative_tokens": drafts} if drafts else None,
         enable_chunked_prefill=step_tokens < MAX_LENGTH or random.random() < 0.7,
     )
-    spec = random.choice([_SPEC, _HYBRID_SPEC])
-    deployment = resolve("hashes", Path(), spec, settings, Memory(64 * GIB, 64 * GIB))
-    ranks = random.choice([1, 1, 1, 2, 3])  # past the resolver, since a hash has no heads to share
-    return msgspec.structs.replace(deployment, worker=msgspec.structs.replace(deployment.worker, ranks=ranks))
+    return deploy(settings, is_hybrid=random.random() < 0.5)
+
+
+def deploy(settings: EngineSettings, *, is_hybrid: bool = False) -> Deployment:
+    spec = _HYBRID_SPEC if is_hybrid else _SPEC
+    return resolve("hashes", Path(), spec, settings, Memory(64 * GIB, 64 * GIB))
 
 
 def _draw_tokens(random: Random, count: int) -> list[int]:

@@ -28,6 +28,7 @@ from ninelives.specs.worker import WorkerSpec
 
 CONNECT_TIMEOUT_S = 60.0
 KILL_TIMEOUT_S = 30.0  # a driver that has not confirmed a kill by then is itself stuck
+MAX_RANKS = 4096
 SHARED_VARIABLES = ("NCCL_", "GLOO_", "TRITON_", "NINELIVES_")
 
 
@@ -108,6 +109,8 @@ class Cluster:
         if importlib.util.find_spec("ray") is None:
             raise StartupError("--distributed-executor-backend ray needs Ray; install ninelives[ray].")
         self._plan = _plan(settings)
+        if (ranks := self._plan.ranks * self._plan.replicas) > MAX_RANKS:
+            raise StartupError(f"These sizes make {ranks} ranks; one server places at most {MAX_RANKS}.")
         self._arguments = list(arguments)
         self._warn = warn
         self._numbers = count()
@@ -115,12 +118,13 @@ class Cluster:
         self._driver: _DriverProcess | None = None
         self._silence = Deadline(self._give_up_on_driver)
         self._problem = ""
-        self._settled = asyncio.Event()
+        self._answered = asyncio.Event()
+        self._was_placed = False
 
-    async def reserve(self) -> None:
-        """Raises StartupError if there is no cluster, or no place on it."""
+    async def join(self) -> None:
+        """Raises StartupError if there is no cluster. The places are reserved while the model is fetched."""
         self._connect()
-        await self._settled.wait()
+        await self._answered.wait()
         if self._problem:
             raise StartupError(self._problem)
 
@@ -136,7 +140,7 @@ class Cluster:
         finally:
             command.kill()
         if exited.loss and not command.pid:
-            raise StartupError(f"{arguments[0]} cannot run on the Ray cluster: {exited.loss.detail}.")
+            raise StartupError(self._problem or f"Ray cannot run {arguments[0]}: {exited.loss.detail}.")
         return exited.code, command.output
 
     async def aclose(self) -> None:
@@ -177,14 +181,16 @@ class Cluster:
             case Gone():
                 self._children.pop(message.child).bury(message.exited)
             case Connected():
+                self._answered.set()
                 self._silence.set(self._plan.timeout_s + CONNECT_TIMEOUT_S)
                 if message.shortfall:
                     self._warn(f"The ranks wait {self._plan.timeout_s:g} s for a place: {message.shortfall}.")
             case Reserved():
                 self._silence.clear()
-                if message.problem and not (message.has_joined and self._settled.is_set()):
-                    self._drop_driver(message.problem)  # later on, the replicas that have a place carry on
-                self._settled.set()
+                if not message.problem:
+                    self._was_placed = True
+                elif not (message.has_joined and self._was_placed):  # later, those that have a place carry on
+                    self._drop_driver(message.problem)
             case Exited():
                 self._lose_driver(message)
 
@@ -203,7 +209,7 @@ class Cluster:
     def _lose_driver(self, exited: Exited) -> None:
         self._silence.clear()
         self._problem = self._problem or f"The Ray driver was lost: {explain(exited).detail}."
-        self._settled.set()
+        self._answered.set()
         loss = WorkerLost("worker killed", self._problem)
         orphans, self._children, self._driver = self._children, {}, None
         for orphan in orphans.values():

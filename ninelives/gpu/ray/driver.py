@@ -67,7 +67,10 @@ class Child:
         start = self._actor.start.remote(
             spawn.arguments, self._plan.environment, self._plan.threads, spawn.stdin
         )
-        starting, due = _future(start), asyncio.get_running_loop().time() + self._plan.timeout_s
+        starting, due = (
+            _future(start),
+            asyncio.get_running_loop().time() + self._plan.timeout_s + ANSWER_WAIT_S,
+        )
         while not (await asyncio.wait([starting], timeout=HEARTBEAT_S))[0]:
             if asyncio.get_running_loop().time() > due:
                 detail = f"Ray found no node for it within {self._plan.timeout_s:g} s"
@@ -116,6 +119,7 @@ class Driver:
         self._children: dict[int, Child] = {}
 
     async def reserve(self) -> None:
+        """A child waits a little longer than this does, since this can say why."""
         self._send(Connected(self._shortfall))
         ready = [_future(group.ready()) for group in self._groups]
         _, pending = await asyncio.wait(ready, timeout=self._plan.timeout_s)

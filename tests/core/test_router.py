@@ -1,0 +1,143 @@
+"""Routes that the simulator's random runs cannot hold to account, on its machine and its clock."""
+
+import asyncio
+import signal
+from contextlib import asynccontextmanager
+from functools import wraps
+from random import Random
+
+import anyio
+import pytest
+
+from ninelives import EngineBusy, RequestQuarantined, StartupError
+from ninelives.chaos.sim import model
+from ninelives.chaos.sim.clock import VirtualLoop
+from ninelives.chaos.sim.ledger import Ledger
+from ninelives.chaos.sim.model import Mark
+from ninelives.chaos.sim.run import SimulatedEngine
+from ninelives.chaos.sim.scenario import deploy
+from ninelives.chaos.sim.workers import Machine
+from ninelives.config.settings import EngineSettings
+from ninelives.core.quarantine import CONFINEMENT_S
+from ninelives.gpu import oom
+from ninelives.text.tokenizer import byte_tokenizer
+from ninelives.tree import Tree
+
+LONG = {"max_tokens": 60, "ignore_eos": True}
+
+
+def simulated(test):
+    @wraps(test)
+    def run(**fixtures):
+        anyio.run(lambda: test(**fixtures), backend_options={"loop_factory": VirtualLoop})
+
+    return run
+
+
+@asynccontextmanager
+async def replicas(count=2, *, bad_starts=0, **flags):
+    deployment = deploy(EngineSettings(data_parallel_size=count, step_timeout=5.0, **flags))
+    ledger, generation = Ledger(0), {"eos_token_id": [model.END_OF_TEXT]}
+    machine = Machine(Random(0), ledger, deployment)
+    machine.conditions[-1].bad_starts = bad_starts
+    tree = Tree(deployment, byte_tokenizer(), machine.launch)
+    try:
+        await tree.start()
+        yield (
+            SimulatedEngine(deployment, byte_tokenizer(), generation, tree),
+            machine,
+        )
+    finally:
+        tree.close()
+    assert ledger.violations == []
+
+
+def loads(engine):
+    return [replica.running + replica.waiting for replica in engine.status().replicas]
+
+
+def restarts(engine):
+    return [replica.worker_restarts for replica in engine.status().replicas]
+
+
+@simulated
+async def test_a_restarted_replica_takes_its_share_of_the_queue():
+    async with replicas(max_num_seqs=2) as (engine, machine):
+        prompts = [[token] for token in range(1, 41)]
+        async with engine.stream(prompts, **LONG) as stream:
+            assert loads(engine) == [20, 20]
+            machine.workers[engine.status().workers[0].pid].strike(signal.SIGKILL)
+            await asyncio.sleep(0.051)
+            assert loads(engine) == [0, 40]
+            await asyncio.sleep(3)
+            assert [replica.running > 0 for replica in engine.status().replicas] == [True, True]
+            assert all(len(choice.token_ids) == 60 for choice in (await stream.result()).choices)
+
+
+@simulated
+async def test_a_cached_prefix_or_a_session_yields_to_load():
+    async with replicas() as (engine, _):
+        prompts = [[7] * 32 + [token] for token in range(1, 31)]
+        async with engine.stream(prompts, max_tokens=9, session_id="one"):
+            assert min(loads(engine)) >= 12
+
+
+@simulated
+async def test_poison_that_looks_like_an_outside_kill_reaches_one_more_replica_with_all_its_twins():
+    async with replicas(4) as (engine, _):
+        calls = [engine.generate([1, int(Mark.KILL)], n=3, data_parallel_rank=0) for _ in range(3)]
+        errors = await asyncio.gather(*calls, return_exceptions=True)
+        assert {type(error) for error in errors} == {RequestQuarantined}
+        assert sorted(restarts(engine)) == [0, 0, 1, 3]
+
+
+@simulated
+async def test_a_hang_that_its_client_gave_up_on_keeps_the_retry_on_that_replica_for_a_while():
+    async with replicas() as (engine, _):
+        poison = [1, int(Mark.HANG)]
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(engine.generate(poison, data_parallel_rank=0), 1)
+        await asyncio.sleep(10)
+        async with engine.stream(poison, data_parallel_rank=1):
+            assert loads(engine) == [1, 0]
+        await asyncio.sleep(CONFINEMENT_S + 10)
+        async with engine.stream(poison, data_parallel_rank=1):
+            assert loads(engine) == [0, 1]
+
+
+@simulated
+async def test_a_rank_that_runs_out_of_memory_alone_halves_the_step_as_often_as_it_takes():
+    async with replicas(tensor_parallel_size=2) as (engine, machine):
+        machine.conditions[0].max_step_tokens, machine.conditions[0].is_lopsided = 1, True
+        result = await engine.generate([3] * 70, max_tokens=1, data_parallel_rank=0)
+        assert result.finish_reason == "length"
+        assert restarts(engine) == [6, 0]
+
+
+@simulated
+async def test_the_suspects_of_a_replica_that_gives_up_are_told_so_and_its_queue_moves():
+    async with replicas(max_num_seqs=1) as (engine, machine):
+        suspect, queued = (
+            asyncio.create_task(engine.generate([token], data_parallel_rank=0, **LONG)) for token in (1, 2)
+        )
+        await asyncio.sleep(0.1)
+        machine.conditions[0].bad_starts = 99
+        machine.workers[engine.status().workers[0].pid].strike(signal.SIGSEGV)
+        assert len((await queued).token_ids) == 60
+        with pytest.raises(EngineBusy, match="could not be restarted"):
+            await suspect
+        assert [replica.state for replica in engine.status().replicas] == ["failed", "serving"]
+
+
+@simulated
+async def test_the_engine_does_not_start_unless_every_replica_does():
+    with pytest.raises(StartupError, match="did not start"):
+        async with replicas(bad_starts=1):
+            pass
+
+
+def test_the_kernels_kills_are_read_from_the_first_file_that_counts_them(tmp_path, monkeypatch):
+    (tmp_path / "other").write_text("low 0\noom 9\n")
+    (tmp_path / "events").write_text("oom_kill_disable 0\noom_kill 3\n")
+    monkeypatch.setattr(oom, "COUNTERS", [tmp_path / name for name in ("absent", "other", "events")])
+    assert oom.count_kills() == 3
