@@ -38,7 +38,9 @@ async def tokenize(call: Call, body: TokenizeBody, passed: Json) -> Answer:
     elif body.messages is not None and body.prompt is None:
         tokens = await engine.tokenize_chat(body.messages, **passed, add_special_tokens=special)
     else:
-        raise InvalidRequest("Give one of prompt and messages.", "prompt")
+        raise InvalidRequest(
+            "Give one of prompt and messages.", "messages" if body.prompt is None else "prompt"
+        )
     strings = None
     if body.return_token_strs:
         _check_count(call, tokens, "return_token_strs")

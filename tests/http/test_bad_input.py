@@ -49,12 +49,11 @@ BASES = {
     "/v1/responses": {"input": "Hi", "stream": True, "max_output_tokens": 2} | SHORT,
     "/v1/messages": {"messages": HELLO, "max_tokens": 2} | SHORT,
     "/tokenize": {"messages": HELLO},
-    "/detokenize": {},
+    "/detokenize": {"tokens": [5]},
     "/inference/v1/generate": {"token_ids": [5], "sampling_params": {"max_tokens": 2}},
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("path", BASES)
 async def test_every_extreme_field_is_refused_by_name_or_served_beside_a_stream(server, path):
     kind = ENDPOINTS[path].body_type

@@ -69,6 +69,8 @@ async def test_the_schema_takes_and_refuses_what_the_server_does(stage):
             (CHAT, {"messages": HELLO, "top_p": 0}, False),
             (CHAT, {"messages": HELLO, "stream_options": {"include_usage": 1}, "stream": True}, False),
             (CHAT, {}, False),
+            (CHAT, {"messages": [{"content": "Hi"}]}, False),
+            (CHAT, {"messages": [{"role": "user", "content": 1}]}, False),
             ("/v1/messages", claude_code(HELLO, "0"), True),
             ("/v1/messages", {"messages": HELLO}, False),
             ("/v1/responses", codex([said("user", "Hi")]), True),

@@ -91,7 +91,9 @@ class CountBody(Body, kw_only=True):
     refused: ClassVar = (*REFUSED_FIELDS, "mcp_servers")
 
     messages: Annotated[
-        list[Message], doc("A final assistant message is continued.", [{"role": "user", "content": "Hello"}])
+        list[Message],
+        msgspec.Meta(min_length=1),
+        doc("A final assistant message is continued.", [{"role": "user", "content": "Hello"}]),
     ]
     system: str | list[Block] = ""
     tools: list[Tool] = []  # noqa: RUF012
@@ -101,8 +103,6 @@ class CountBody(Body, kw_only=True):
 
     def chat(self, passed: Json) -> tuple[list[Json], Json]:
         """The engine's messages and options."""
-        if not self.messages:
-            raise InvalidRequest("messages must hold at least one message.", "messages")
         messages = [*_system(self.system, "system")]
         messages += [turn for message in self.messages for turn in _turns(message)]
         options = passed | {"tools": [tool.function() for tool in self.tools if not tool.is_hosted]}

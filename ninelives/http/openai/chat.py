@@ -4,6 +4,8 @@ import secrets
 from collections.abc import Iterator
 from typing import Annotated, ClassVar
 
+import msgspec
+
 from ninelives import Choice, Delta, InvalidRequest, Result, Stream, ToolCall
 from ninelives.config.fields import Natural
 from ninelives.http.endpoint import Answer, Call, endpoint
@@ -17,8 +19,14 @@ TEMPLATE_OPTIONS = (
     "tool_choice", "reasoning_effort",
 )  # fmt: skip
 
+# A template may read any key of a message, so each goes to the engine whole, and the engine checks it.
+_MESSAGE = {
+    "required": ["role"],
+    "properties": {"role": {"type": "string"}, "content": {"type": ["string", "array", "null"]}},
+}
 Messages = Annotated[
-    list[Json],
+    list[Annotated[Json, msgspec.Meta(extra_json_schema=_MESSAGE)]],
+    msgspec.Meta(min_length=1),
     doc(
         "Each has a `role` and a `content` of text or text parts. An assistant's may have `reasoning` and "
         "`tool_calls`, and a tool's has a `tool_call_id`.",
