@@ -81,7 +81,6 @@ class States:
         backends = (trial.kernels, trial.reference)
         self.trial = trial
         self.width = shape.channels + shape.value_width + 2 * heads
-        self.z_columns = slice(shape.channels, shape.channels + shape.value_width)
         self.of = {kernels: kernels.state_pool(shape, 6, trial.dtype) for kernels in backends}
         self.weights = {
             k: [DeltaWeights(eps=0.01, **{name: k.upload(one[name]) for name in one}) for one in small]
@@ -109,11 +108,9 @@ class States:
 
         ours, expected = self.trial.both(run)
         if not np.isnan(spread):
-            # A large z magnifies a value's rounding with it, so values are compared before that gate.
-            z = np.stack([x[:, self.z_columns] for x in inputs.values()])
-            gates = np.maximum(np.abs(z / (1 + np.exp(-z))), np.float32(0.1))
-            where = [(span.start, span.end) for span in spans]
-            self.trial.close(f"recurrence at {where}", ours / gates, expected / gates)
+            self.trial.close_rows(
+                f"recurrence at {[(span.start, span.end) for span in spans]}", ours, expected
+            )
 
 
 def in_slot(start: int, end: int, slot: int, *saves: tuple[int, int]) -> Span:

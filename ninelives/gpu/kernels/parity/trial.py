@@ -111,17 +111,26 @@ class Trial:
 
     def close(self, what: str, ours: Floats, expected: Floats) -> None:
         self.same(f"the shape of {what}", ours.shape, expected.shape)
-        allowed = _TOLERANCES[self.dtype] * (np.abs(expected) + np.sqrt(np.mean(np.square(expected))))
-        wrong = np.argwhere(~(np.abs(ours - expected) <= allowed))
-        if len(wrong):
-            at = tuple(wrong[0].tolist())
-            raise Mismatch(
-                f"{what}: {len(wrong)} of {ours.size} values differ; at {at}, {ours[at]} for {expected[at]}"
-            )
+        sizes = np.abs(expected)
+        self._within(what, np.abs(ours - expected), sizes + np.sqrt(np.mean(np.square(sizes))))
+
+    def close_rows(self, what: str, ours: Floats, expected: Floats) -> None:
+        """Judge whole rows, for a result whose rounding follows its channel's scale and not its own."""
+        self.same(f"the shape of {what}", ours.shape, expected.shape)
+        errors, sizes = (np.linalg.norm(rows, axis=-1) for rows in (ours - expected, expected))
+        self._within(what, errors, (sizes + np.sqrt(np.mean(np.square(sizes)))) / 2)
 
     def same(self, what: str, ours: object, expected: object) -> None:
         if ours != expected:
             raise Mismatch(f"{what}: {ours} for {expected}")
+
+    def _within(self, what: str, errors: Floats, sizes: Floats) -> None:
+        allowed = _TOLERANCES[self.dtype] * sizes
+        if len(wrong := np.argwhere(~(errors <= allowed))):
+            at = tuple(wrong[0].tolist())
+            raise Mismatch(
+                f"{what}: {len(wrong)} of {errors.size} differ; {at} by {errors[at]:.3g}, over {allowed[at]:.3g}"
+            )
 
     def _scales(self, shape: tuple[int, int], divisor: float) -> NDArray[np.float64]:
         return self.rng.uniform(0.3, 1.7, shape) / divisor

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
+import triton
 from torch import Tensor
 
 from ninelives.gpu.kernels.triton.staging import Array, Stager
@@ -25,7 +26,9 @@ class Chip:
             return cls(80, 2, 99 << 10)  # the interpreter takes its programs one by one
         found = torch.cuda.get_device_properties(device)
         capability = 10 * found.major + found.minor
-        return cls(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+        index = torch.cuda.current_device() if device.index is None else device.index
+        limits = triton.runtime.driver.active.utils.get_device_properties(index)
+        return cls(capability, found.multi_processor_count, limits["max_shared_mem"])
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,7 +29,9 @@ class _Bank:
         indices[list(members)] = np.arange(len(members))
         places = device.constant(indices)
         *self._inner, self._down = (
-            Matrix(device, pack(device, formats[run.start], [one[run] for one in members.values()]), places)
+            Matrix(
+                device, pack(device, formats[run.start], [[*one][run] for one in members.values()]), places
+            )
             for run in (*stackable(formats[:2]), slice(2, 3))
         )
         self._device = device

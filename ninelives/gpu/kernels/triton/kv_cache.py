@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ninelives.gpu.kernels.draw import Ids
@@ -172,7 +173,9 @@ class KvCache:
         )
 
 
-def _tiles(where: Extents, pages: _Pages, chosen: Ids, size: int, rows: int | None = None) -> Table:
+def _tiles(
+    where: Extents, pages: _Pages, chosen: NDArray[np.bool_], size: int, rows: int | None = None
+) -> Table:
     owners, ahead = cut(where.counts * chosen, size)
     counts = np.minimum(where.counts[owners] - ahead, size)
     return table(

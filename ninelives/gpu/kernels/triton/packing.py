@@ -82,7 +82,7 @@ def pack(device: Device, form: Format, matrices: Sequence[Sequence[Weight]]) -> 
     groups = np.array([_groups(parts[0], form) for parts in quantised if parts], np.int32)
     order = device.constant(np.argsort(groups, kind="stable").astype(np.int32)) if form.is_reordered else None
     for index, parts in enumerate(matrices):
-        for target, part in zip(codes[index].split(widths), parts, strict=True):
+        for target, part in zip(torch.split(codes[index], widths), parts, strict=True):
             _copy_codes(target, part, form, None if order is None else order[index])
     if form.scales is None:
         return Packed(form, depth, codes)

@@ -28,7 +28,7 @@ def sample(device: Device, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     settings, keys, words, floors, filtered_rows, *edits = device.stager.send(
         np.array([(d.temperature, d.top_p, _log(d.min_p), d.repetition) for d in draws], np.float64),
         _keys(draws, top_ks, list(masks)),
-        np.array(list(masks.values()) or [0], np.int32),
+        np.array(list(masks.values()) or [np.zeros(1, np.int32)], np.int32),
         np.full(rows, -np.inf, np.float32),
         np.array(filtered, np.int64),
         *_biases(draws, vocab),
