@@ -50,7 +50,7 @@ class Answers:
                 "A grammar needs a token to end on, and this model has none; set stop_token_ids.",
                 "stop_token_ids",
             )
-        if options.allowed_token_ids and (recipe or _budget(options) is not None):
+        if options.allowed_token_ids and (recipe or (self._think_marks and _budget(options) is not None)):
             raise InvalidRequest(
                 "allowed_token_ids cannot be combined with structured_outputs, enforced tools or "
                 "thinking_token_budget, as that may leave no token to pick.",
