@@ -3,6 +3,10 @@
 import openai
 import pytest
 
+from tests.gpu.worker.driving import random_tokens
+from tests.http.clients import CHAT, HELLO, connect, metrics, post
+from tests.incidents import lines
+from tests.incidents.twins import complete_and_check, write_hybrid
 from tests.support.servers import run_server
 from tests.support.tiny import write_tiny
 
@@ -27,3 +31,15 @@ def test_any_step_budget_starts_and_finishes_a_hybrid_with_prefix_caching(tmp_pa
                 assert reply.usage.prompt_tokens_details.cached_tokens == cached
                 texts.add(tuple(choice.text for choice in reply.choices))
     assert len(texts) == 1
+
+
+async def test_its_own_command_line_starts_and_matches_transformers(tmp_path):
+    model, prompt = write_hybrid(tmp_path, quant="gptq"), random_tokens(100)
+    with run_server(model, *lines.with_value(lines.B, "--port", "0")) as server:
+        assert len(server.status()["workers"]) == 2
+        async with connect(server) as client:
+            for _ in range(2):
+                await complete_and_check(client, model, prompt)
+            chat = await post(client, CHAT, {"model": "qwen", "messages": HELLO, "max_tokens": 8, "seed": 1})
+        assert chat.json()["choices"][0]["message"]["reasoning"]
+        assert metrics(server)["vllm:prefix_cache_hits_total"] == 96

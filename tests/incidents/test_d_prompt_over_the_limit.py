@@ -6,6 +6,8 @@ import pytest
 
 from tests.gpu.worker.driving import random_tokens
 from tests.http.clients import CHAT, COMPLETIONS, HELLO, beside_a_stream, connect, metrics, post
+from tests.incidents import lines
+from tests.incidents.twins import complete_and_check, write_hybrid
 from tests.observe.scraping import GAUGES
 from tests.support.engines import is_at_rest
 from tests.support.servers import run_server
@@ -72,3 +74,16 @@ async def test_a_pool_too_small_for_its_load_finishes_every_request_unchanged(se
     assert [reply.json()["usage"]["total_tokens"] for reply in crowded] == [L] * len(lengths)
     assert [reply.json()["choices"] for reply in crowded] == [reply.json()["choices"] for reply in alone]
     check_at_rest(server)
+
+
+async def test_its_own_command_line_refuses_131073_tokens_and_serves_the_next_request(tmp_path):
+    model = write_hybrid(tmp_path, quant="fp8")
+    with run_server(model, *lines.D) as ranked:
+        assert len(ranked.status()["workers"]) == 2
+        async with connect(ranked) as client:
+            for stream in (False, True):
+                over = await post(client, COMPLETIONS, {"prompt": random_tokens(131073), "stream": stream})
+                assert over.status == 400
+                assert "131073 tokens > 131072 maximum" in over.error()["message"]
+                await complete_and_check(client, model, random_tokens(20))
+        check_at_rest(ranked)
