@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import os
+from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
@@ -21,6 +22,7 @@ GPU_STEP_TOKENS = 8192
 SMALL_GPU_STEP_TOKENS = 2048  # a step's activations would take too much of a small card
 SMALL_GPU_BYTES = 64 * GIB
 GPU_STEP_COST_TOKENS = 128  # an estimate, from data sheets' ratios of arithmetic to bandwidth
+GPU_LOGITS_BYTES = 256 << 20  # a full batch at once, so that the output matrix is read once
 LEAST_CAPABILITY = 80  # the first with bfloat16
 MAX_GRAPH_TOKENS = 512  # by default; past it, launches are a small part of a step
 MAX_GRAPH_SIZES = 256
@@ -74,9 +76,12 @@ def fit_to_backend(worker: WorkerSpec, settings: EngineSettings, findings: Findi
         device = replace(
             device,
             step_cost_tokens=GPU_STEP_COST_TOKENS,
+            logits_bytes=GPU_LOGITS_BYTES,
             capability=cards[0].capability if cards else 0,
             graph_sizes=() if settings.enforce_eager else sizes,
         )
+    elif worker.kernels in CUDA_BACKENDS and settings.compilation_config and not settings.enforce_eager:
+        device = replace(device, graph_sizes=sizes)  # the interpreter pads such steps, and captures nothing
     elif settings.kernels == "auto" and cards and (reason := _why_not_cuda()):
         findings.notices.append(
             f"The model runs on the CPU and not on the {cards[0].name}, because {reason}."
@@ -85,6 +90,14 @@ def fit_to_backend(worker: WorkerSpec, settings: EngineSettings, findings: Findi
     if worker.kernels == "flashinfer":
         findings.notices += _flashinfer_notices(worker)
     return worker
+
+
+def useful_sizes(sizes: Iterable[int], worker: WorkerSpec, rows: int) -> tuple[int, ...]:
+    """No graph is larger than the largest step in which so many rows decode and verify."""
+    largest = min(
+        rows * (1 + (worker.speculation.drafts if worker.speculation else 0)), worker.max_step_tokens
+    )
+    return tuple(sorted({min(size, largest) for size in sizes}))
 
 
 def _why_not_cuda() -> str | None:
@@ -101,7 +114,6 @@ def _why_not_cuda() -> str | None:
 def _graph_sizes(
     worker: WorkerSpec, rows: int, settings: EngineSettings, findings: Findings
 ) -> tuple[int, ...]:
-    """No size is kept beyond the first that holds the largest step of decoding and verifying."""
     config = settings.compilation_config or {}
     if ignored := sorted(config.keys() - {SIZES_KEY}):
         findings.notices.append(f"These keys of --compilation-config have no effect: {', '.join(ignored)}.")
@@ -113,10 +125,7 @@ def _graph_sizes(
             findings.problems.append(
                 f"{SIZES_KEY} of --compilation-config must list up to {MAX_GRAPH_SIZES} positive integers."
             )
-    largest = min(
-        rows * (1 + (worker.speculation.drafts if worker.speculation else 0)), worker.max_step_tokens
-    )
-    return tuple(sorted({min(size, largest) for size in sizes}))
+    return useful_sizes(sizes, worker, rows)
 
 
 def _flashinfer_notices(worker: WorkerSpec) -> list[str]:

@@ -8,14 +8,14 @@ import subprocess
 import msgspec
 
 QUERY_TIMEOUT_S = 30.0
-_QUERY = ("--query-gpu=uuid,compute_cap,memory.total,memory.free,name", "--format=csv,noheader,nounits")
+_QUERY = ("--query-gpu=uuid,compute_cap,memory.total,driver_version,name", "--format=csv,noheader,nounits")
 
 
 class Card(msgspec.Struct, frozen=True):
     name: str
     capability: int  # 90 for compute capability 9.0
     total_bytes: int  # 0 where the driver does not say
-    free_bytes: int
+    driver: str
 
 
 def visible_cards() -> list[Card]:
@@ -28,7 +28,7 @@ def visible_cards() -> list[Card]:
     visible, uuids = [], list(cards)
     for entry in map(str.strip, chosen.split(",")):
         if entry.startswith("MIG-"):  # a slice of some card, whose size only CUDA tells
-            return [msgspec.structs.replace(cards[uuids[0]], total_bytes=0, free_bytes=0)]
+            return [msgspec.structs.replace(cards[uuids[0]], total_bytes=0)]
         matches = [uuid for uuid in uuids if entry.startswith("GPU-") and uuid.startswith(entry)]
         if entry.isdecimal():
             matches = uuids[int(entry) :][:1]
@@ -52,8 +52,8 @@ def _listed(tool: str) -> dict[str, Card]:
         return {}
     rows = [line.split(", ", 4) for line in done.stdout.decode(errors="replace").splitlines()]
     return {
-        uuid: Card(name, _number(capability.replace(".", "")), _number(total) << 20, _number(free) << 20)
-        for uuid, capability, total, free, name in (row for row in rows if len(row) == 5)
+        uuid: Card(name, _number(capability.replace(".", "")), _number(total) << 20, driver)
+        for uuid, capability, total, driver, name in (row for row in rows if len(row) == 5)
     }
 
 

@@ -29,11 +29,10 @@ def machine_memory() -> Memory:
 
 
 def card_memory(count: int) -> Memory | None:
-    """That of the least of the first cards, if the driver tells it."""
+    """The size of the least of the first cards, if the driver tells it."""
     cards = visible_cards()[:count]
-    if not cards or not all(card.total_bytes for card in cards):
-        return None
-    return Memory(min(card.total_bytes for card in cards), min(card.free_bytes for card in cards), True)
+    size = min((card.total_bytes for card in cards), default=0)
+    return Memory(size, size, is_dedicated=True) if size else None
 
 
 def format_bytes(size: int) -> str:

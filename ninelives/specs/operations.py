@@ -1,7 +1,7 @@
 """The operations of a model's forward pass, and the kernel that serves each."""
 
 from ninelives.specs import limits
-from ninelives.specs.device import Backend, Provider
+from ninelives.specs.device import Backend
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.tensors import manifest
 from ninelives.specs.worker import WorkerSpec
@@ -38,12 +38,7 @@ _KERNELS: dict[str, tuple[str, str, str]] = {
     "sampling": ("keyed sampler", "keyed sampler", "torch keyed sampler"),
 }
 _COLUMNS: tuple[Backend, ...] = ("triton", "cpu", "reference")
-SUCCESSORS: dict[Provider, Backend] = {
-    "flashinfer": "triton",
-    "fla": "triton",
-    "triton": "cpu",
-    "cpu": "reference",
-}
+SUCCESSORS: dict[Backend, Backend] = {"flashinfer": "triton", "triton": "cpu", "cpu": "reference"}
 
 
 def operations(spec: ModelSpec) -> list[str]:
@@ -61,7 +56,7 @@ def operations(spec: ModelSpec) -> list[str]:
     return [name for name in _KERNELS if is_used.get(name, True)]
 
 
-def provider(worker: WorkerSpec, operation: str) -> Provider:
+def provider(worker: WorkerSpec, operation: str) -> Backend:
     """Who serves an operation: FlashInfer only where it takes the shapes, and nobody whose check failed."""
     if operation == "convolution":  # one call runs both
         operation = "recurrence"
@@ -105,7 +100,7 @@ def chosen_kernels(worker: WorkerSpec) -> dict[str, str]:
     return table
 
 
-def _name(operation: str, chosen: Provider) -> str:
+def _name(operation: str, chosen: Backend) -> str:
     backend = chosen if chosen in _COLUMNS else "triton"
     return f"{backend}: {_KERNELS[operation][_COLUMNS.index(backend)]}"
 

@@ -2,12 +2,15 @@
 
 import contextlib
 import importlib
-from typing import Any
+from collections.abc import Collection
+from typing import Any, cast
 
 from ninelives.errors import StartupError
 from ninelives.gpu.kernels.interface import Kernels
+from ninelives.gpu.kernels.mixed import Mixed
 from ninelives.specs.device import CUDA_BACKENDS, Backend
 from ninelives.specs.model import Dtype
+from ninelives.specs.worker import WorkerSpec
 
 
 def warm_up(backend: Backend) -> None:
@@ -22,12 +25,28 @@ def warm_up(backend: Backend) -> None:
             open_kernels(backend)
 
 
-def open_kernels(backend: Backend, dtype: Dtype = "float32", device_index: int = 0) -> Kernels[Any]:
-    """Make a backend ready to run, with activations no narrower than `dtype`. Raises StartupError."""
+def open_chosen(spec: WorkerSpec) -> Kernels[Any]:
+    """Open a worker's backend, with another's kernel for each operation that the self-check replaced."""
+    replaced = spec.device.replaced
+    kernels = open_kernels(spec.kernels, spec.dtype, spec.device_index, replaced)
+    hosts = {
+        backend: open_kernels(backend, spec.dtype) for backend in set(replaced.values()) - {*CUDA_BACKENDS}
+    }
+    others = {operation: hosts[backend] for operation, backend in replaced.items() if backend in hosts}
+    return cast(Kernels[Any], Mixed(kernels, others)) if others else kernels
+
+
+def open_kernels(
+    backend: Backend, dtype: Dtype = "float32", device_index: int = 0, plain: Collection[str] = ()
+) -> Kernels[Any]:
+    """Make a backend ready to run, with activations no narrower than `dtype`. Raises StartupError.
+
+    On a card, the operations in `plain` take no kernel from FlashInfer or fla-core.
+    """
     if backend in CUDA_BACKENDS:
         from ninelives.gpu.kernels.card import open_card
 
-        return open_card(backend, dtype, device_index)
+        return open_card(backend, dtype, device_index, plain)
     if backend == "cpu":
         from ninelives.gpu.kernels.cpu.backend import CpuKernels
 

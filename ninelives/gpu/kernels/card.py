@@ -1,9 +1,11 @@
-"""Opens a backend on an NVIDIA card."""
+"""Every call to CUDA's runtime that is no kernel: choosing a card, reading its memory, capturing a graph."""
 
 import importlib.util
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ninelives.config.backend import LEAST_CAPABILITY, is_interpreted
 from ninelives.errors import StartupError
@@ -14,14 +16,20 @@ from ninelives.specs.model import Dtype
 _EXTRAS = {"triton": "cuda", "flashinfer": "flashinfer"}
 
 
-def open_card(backend: Backend, dtype: Dtype, index: int) -> Kernels[Any]:
+def open_card(backend: Backend, dtype: Dtype, index: int, plain: Collection[str]) -> Kernels[Any]:
     for package in ("triton", backend):
         if not importlib.util.find_spec(package):
             raise StartupError(f"The package {package} is missing; install ninelives[{_EXTRAS[backend]}].")
     device = select_device(index)
+    if backend == "flashinfer":
+        if device.type != "cuda":
+            raise StartupError("FlashInfer needs a card; unset TRITON_INTERPRET, or use --kernels triton.")
+        from ninelives.gpu.kernels.flashinfer.backend import FlashinferKernels
+
+        return FlashinferKernels(dtype, device, capability(device), plain)
     from ninelives.gpu.kernels.triton.backend import TritonKernels
 
-    return TritonKernels(dtype, device)
+    return TritonKernels(dtype, device, use_fla="recurrence" not in plain)
 
 
 def select_device(index: int) -> torch.device:
@@ -50,3 +58,62 @@ def capability(device: torch.device) -> int:
         return 0
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
+
+
+def free_and_total(index: int) -> tuple[int, int]:
+    """A card's bytes, once this process has its context there. A card too full for one has none free."""
+    try:
+        return torch.cuda.mem_get_info(select_device(index))
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        return 0, torch.cuda.get_device_properties(index).total_memory
+
+
+class Meter:
+    """What this process takes of the current card, from now on."""
+
+    def __init__(self) -> None:
+        self._room_bytes = self._room()
+
+    def restart(self) -> None:
+        """Forget the peak so far."""
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+    def held_bytes(self) -> int:
+        return torch.cuda.memory_allocated()
+
+    def peak_bytes(self) -> int:
+        """Torch's greatest reserve, graphs' pools included, and what libraries and code took beside it."""
+        torch.cuda.synchronize()
+        return torch.cuda.max_memory_reserved() + max(self._room_bytes - self._room(), 0)
+
+    def _room(self) -> int:
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+
+
+class Recorder:
+    """Captures graphs that share one pool of memory, since only one runs at a time."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+    def __call__(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Run the pass once, then capture it. Each replay gives the same tensor, filled anew."""
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        # `torch.cuda.graph` leaves its stream current if the capture fails, so this restores it.
+        with torch.cuda.stream(self._stream):
+            forward()  # compiles, and gives cuBLAS its workspace for this stream
+            # NCCL's watchdog thread goes on calling CUDA meanwhile.
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                output = forward()
+        torch.cuda.synchronize()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay

@@ -1,4 +1,4 @@
-"""What this process may use of the machine: threads and memory."""
+"""What this process may use of the machine: threads, memory and a folder for caches."""
 
 import contextlib
 import math
@@ -50,6 +50,13 @@ def reserve(size_bytes: int) -> NDArray[np.uint8]:
     whole = np.frombuffer(pages, np.uint8)
     lead = -whole.ctypes.data % alignment
     return whole[lead : lead + size_bytes]
+
+
+def cache_folder() -> Path:
+    """Raises RuntimeError for a user with no home folder."""
+    if chosen := os.environ.get("NINELIVES_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ninelives"
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

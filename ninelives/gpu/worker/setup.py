@@ -1,16 +1,27 @@
-"""Opens a backend, reserves the pools on it, and loads the model."""
+"""Opens a backend, reserves the pools on it, loads the model, and captures its graphs."""
 
+import logging
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Generic
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Generic, cast
 
+from ninelives.config.backend import is_on_cuda
 from ninelives.config.memory import format_bytes
 from ninelives.errors import StartupError
-from ninelives.gpu.kernels import machine, open_kernels
+from ninelives.gpu.kernels import machine, open_chosen
+from ninelives.gpu.kernels.compare import Disagreement
 from ninelives.gpu.kernels.interface import CacheShape, Kernels, KvCache, StatePool, T
 from ninelives.gpu.models.interface import Model, Pools
 from ninelives.gpu.worker.loading import load_model
+from ninelives.specs.device import DeviceSpec
 from ninelives.specs.worker import WorkerSpec
+
+if TYPE_CHECKING:
+    from ninelives.gpu.worker.graphs import Graphs
+
+MEMORY_WAIT_S = 60.0
+MEMORY_POLL_S = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,13 +31,72 @@ class Rig(Generic[T]):
     kernels: Kernels[T]
     model: Model[T]
     pools: Pools[T]
+    logits_bytes: int = DeviceSpec().logits_bytes
 
 
 def set_up(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> Rig[Any]:
-    """Raises StartupError. The pools come first, because they fail sooner."""
-    kernels = open_kernels(spec.kernels, spec.dtype, spec.device_index)
+    """Raises StartupError."""
+    free_bytes = _await_card(spec) if is_on_cuda(spec.kernels) else machine.available_bytes()
+    rig = assemble(spec, open_chosen(spec), on_progress, free_bytes)
+    if spec.kernels == "cpu" and spec.ranks == 1 and not spec.device.replaced:
+        from ninelives.gpu.worker.replayed import Replayed
+
+        return replace(rig, model=Replayed(rig.model, cast(Any, rig.kernels)))
+    return replace(rig, model=_captured(spec, rig)) if spec.device.graph_sizes else rig
+
+
+def assemble(
+    spec: WorkerSpec,
+    kernels: Kernels[Any],
+    on_progress: Callable[[int, int], None],
+    free_bytes: int,
+    *,
+    alone: bool = False,
+) -> Rig[Any]:
+    """The pools come first, because they fail sooner."""
     pools = Pools(_reserve_cache(spec, kernels), _reserve_states(spec, kernels))
-    return Rig(kernels, load_model(spec, kernels, on_progress, machine.available_bytes()), pools)
+    model = load_model(spec, kernels, on_progress, free_bytes, alone=alone)
+    return Rig(kernels, model, pools, spec.device.logits_bytes)
+
+
+def open_graphs(spec: WorkerSpec, rig: Rig[Any]) -> "Graphs":
+    """Return the model with no graph yet. Triton's interpreter has nothing to capture, and only pads."""
+    from ninelives.gpu.kernels import card
+    from ninelives.gpu.worker.graphs import Graphs
+
+    capture = card.Recorder() if is_on_cuda(spec.kernels) else lambda forward: forward
+    return Graphs(spec, rig.kernels, rig.model, rig.pools, capture)
+
+
+def _captured(spec: WorkerSpec, rig: Rig[Any]) -> Model[Any]:
+    """The self-check has tried these shapes, so what fails here is due to the real weights or the peers."""
+    graphs = open_graphs(spec, rig)
+    for size in reversed(spec.device.graph_sizes):
+        for padding in graphs.paddings(size):
+            try:
+                with rig.kernels.guard():
+                    graphs.add(padding)
+            except (RuntimeError, MemoryError, Disagreement) as error:
+                failure = f"The graph of {size} tokens failed its check: {str(error).partition(chr(10))[0]}"
+                if spec.device.is_named:
+                    raise StartupError(f"{failure}; use --enforce-eager.") from None
+                logging.getLogger("ninelives").warning("%s; such steps run without one.", failure)
+    return graphs
+
+
+def _await_card(spec: WorkerSpec) -> int:
+    """Return the card's free bytes once they are enough. The driver frees a dead worker's in its own time."""
+    from ninelives.gpu.kernels import card
+
+    due, needed = time.monotonic() + MEMORY_WAIT_S, spec.device.planned_bytes
+    while (free := card.free_and_total(spec.device_index)[0]) <= needed:
+        if time.monotonic() > due:
+            raise StartupError(
+                f"Card {spec.device_index} has {format_bytes(free)} free, and the weights and the cache take "
+                f"{format_bytes(needed)}; end the other processes on it, or lower --gpu-memory-utilization."
+            )
+        time.sleep(MEMORY_POLL_S)
+    return free
 
 
 def _reserve_cache(spec: WorkerSpec, kernels: Kernels[Any]) -> KvCache[Any]:

@@ -1,0 +1,1 @@
+"""The `flashinfer` backend: its attention and fused experts, and Triton's kernels for the rest."""

@@ -1,0 +1,44 @@
+"""`python -m ninelives.gpu.probe HOST_PID`: reads an order, and answers each of its tasks."""
+
+import os
+import resource
+import sys
+from typing import NoReturn
+
+import msgspec
+
+from ninelives.errors import NinelivesError
+from ninelives.gpu.probe.tasks import Answer, Order
+from ninelives.gpu.worker.loop import die_with
+
+MAX_PROBLEM_LENGTH = 300
+
+
+def main() -> NoReturn:
+    die_with(int(sys.argv[1]))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    answers = os.dup(1)
+    os.dup2(2, 1)  # libraries print
+    order = msgspec.json.decode(sys.stdin.buffer.read(), type=Order)
+    from ninelives.gpu.probe.bench import Bench
+
+    bench = Bench(order.spec, order.cards)
+    for task in order.tasks:
+        try:
+            answer = Answer(bench.run(task))
+        except Exception as error:
+            answer = Answer(problem=_describe(error), is_shortage=isinstance(error, MemoryError))
+        os.write(answers, msgspec.json.encode(answer) + b"\n")
+        if answer.problem:
+            break
+    os._exit(0)
+
+
+def _describe(error: Exception) -> str:
+    """No user's text has been near this process, so any message may be shown."""
+    words = " ".join(str(error).split())[:MAX_PROBLEM_LENGTH].rstrip(".")
+    return words if isinstance(error, NinelivesError) else f"{type(error).__name__}: {words}"
+
+
+if __name__ == "__main__":
+    main()

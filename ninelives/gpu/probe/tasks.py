@@ -1,0 +1,28 @@
+"""What the host asks of a probe, and its answers. They cross as JSON, an answer a line."""
+
+import msgspec
+
+from ninelives.specs.worker import WorkerSpec
+
+# Any other task is an operation to check, or a graph's size.
+START = "start"  # import the reference
+OPEN = "open"  # the backend
+MEMORY = "memory"  # gives the least free and total bytes among the cards
+ROWS = "rows"  # check the moving of rows, which everything else relies on
+PROFILE = "profile"  # gives the bytes that a worker takes beside its weights and pools
+
+Task = str | int
+
+
+class Order(msgspec.Struct, frozen=True):
+    spec: WorkerSpec
+    cards: int
+    tasks: list[Task]
+
+
+class Answer(msgspec.Struct, frozen=True):
+    """To the next task. A probe ends at its first problem, as it may have spoilt its device."""
+
+    values: list[int] = []
+    problem: str = ""
+    is_shortage: bool = False  # of memory, which is no kernel's fault

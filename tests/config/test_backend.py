@@ -1,0 +1,167 @@
+"""Which backend `auto` picks on a machine with cards, and what follows from it before anything loads."""
+
+import importlib.metadata
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from ninelives import StartupError
+from ninelives.config.backend import choose_kernels, expected_memory
+from ninelives.config.cards import visible_cards
+from ninelives.config.files import read_model
+from ninelives.config.memory import GIB, Memory
+from ninelives.config.resolve import resolve
+from ninelives.config.settings import EngineSettings
+from ninelives.specs.operations import chosen_kernels
+from tests.support.tiny import write_tiny
+
+H100 = "GPU-aa11, 9.0, 81559, 580.1, NVIDIA H100 80GB HBM3"
+B200 = "GPU-bb22, 10.0, 183359, 580.1, NVIDIA B200"
+A10 = "GPU-cc33, 8.6, 23028, 580.1, NVIDIA A10"
+T4 = "GPU-dd44, 7.5, 15360, 580.1, Tesla T4"
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Gives the machine an nvidia-smi that lists these cards, and Python these packages."""
+
+    def install(*cards, packages=("triton",), torch="2.13.0", status=0):
+        tool = tmp_path / f"bin{len(list(tmp_path.iterdir()))}" / "nvidia-smi"
+        tool.parent.mkdir()
+        tool.write_text("#!/bin/sh\n" + "".join(f"echo '{card}'\n" for card in cards) + f"exit {status}\n")
+        tool.chmod(0o755)
+        monkeypatch.setenv("PATH", str(tool.parent))
+        monkeypatch.setattr(importlib.util, "find_spec", lambda name: name in packages or None)
+        monkeypatch.setattr(importlib.metadata, "version", lambda name: torch)
+
+    for name in ("CUDA_VISIBLE_DEVICES", "TRITON_INTERPRET"):
+        monkeypatch.delenv(name, raising=False)
+    return install
+
+
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory):
+    """The widths of Qwen3-30B-A3B."""
+    spec, _ = read_model(write_tiny(tmp_path_factory.mktemp("moe"), "qwen3_moe"))
+    sizes = {"hidden_size": 2048, "num_heads": 32, "num_kv_heads": 4, "head_dim": 128, "rotary_dim": 128}
+    experts = replace(spec.experts, count=128, per_token=8, width=768)
+    return replace(spec, experts=experts, max_length=40960, stored_dtype="bfloat16", **sizes)
+
+
+def deploy(spec, **flags):
+    settings = EngineSettings(**flags)
+    return resolve("m", Path(), spec, settings, expected_memory(settings))
+
+
+@pytest.mark.parametrize(
+    ("cards", "setup", "backend", "words"),
+    [
+        ([H100], {}, "triton", None),
+        ([H100], {"packages": ("triton", "flashinfer")}, "flashinfer", None),
+        ([], {}, "cpu", None),
+        ([H100], {"status": 9}, "cpu", None),
+        (["No devices were found"], {}, "cpu", None),
+        ([H100], {"packages": ()}, "cpu", "install ninelives[cuda]"),
+        ([H100], {"torch": "2.13.0+cpu"}, "cpu", "a build for the CPU"),
+        ([T4], {}, "cpu", "compute capability is 7.5"),
+    ],
+)
+def test_auto_takes_a_card_that_can_run_and_says_why_it_leaves_one(
+    machine, moe, cards, setup, backend, words
+):
+    machine(*cards, **setup)
+    deployment = deploy(moe, max_model_len=64)
+    assert deployment.worker.kernels == backend
+    assert [words in notice for notice in deployment.notices] == [True] * bool(words)
+    assert choose_kernels(EngineSettings(kernels="cpu")) == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("chosen", "capabilities"),
+    [("", []), ("-1", []), ("2,0", [86, 90]), ("GPU-bb", [100]), ("1,7,0", [100]), ("MIG-1234", [90])],
+)
+def test_only_the_visible_cards_count(machine, monkeypatch, chosen, capabilities):
+    machine(H100, B200, A10)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", chosen)
+    assert [card.capability for card in visible_cards()] == capabilities
+
+
+def test_choosing_imports_no_torch(machine):
+    machine(H100)
+    code = (
+        "import sys, ninelives.startup as s; from ninelives.config.cards import visible_cards;"
+        "s.expected_memory(s.EngineSettings());"
+        "print(len(visible_cards()), {'torch', 'triton'} & set(sys.modules))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "1 set()\n"
+
+
+def test_a_card_sets_the_memory_and_the_step(machine, moe):
+    machine(H100, A10)
+    assert expected_memory(EngineSettings()) == Memory(81559 << 20, 81559 << 20, is_dedicated=True)
+    assert expected_memory(EngineSettings(data_parallel_size=2)).total_bytes < 23 * GIB
+    machine(H100)
+    large, on_cpu = deploy(moe).worker, deploy(moe, kernels="cpu").worker
+    machine(A10)
+    assert [one.max_step_tokens for one in (large, deploy(moe).worker, on_cpu)] == [8192, 2048, 256]
+    assert large.device.step_cost_tokens > 10 * on_cpu.device.step_cost_tokens
+    assert on_cpu.device.graph_sizes == ()
+
+
+def test_graphs_cover_every_batch_and_follow_the_flags(machine, moe):
+    machine(H100)
+
+    def sizes(**flags):
+        return deploy(moe, **flags).worker.device.graph_sizes
+
+    assert (sizes()[:4], sizes()[-1]) == ((1, 2, 4, 8), 256)
+    assert sizes(max_num_seqs=10) == (1, 2, 4, 8, 10)
+    assert sizes(max_num_seqs=5, speculative_config=NGRAM) == (1, 2, 4, 8, 16, 20)
+    assert sizes(enforce_eager=True) == ()
+    config = {"cudagraph_capture_sizes": [512, 4, 16, 4], "cudagraph_mode": "FULL_DECODE_ONLY"}
+    assert sizes(compilation_config=config) == (4, 16, 256)
+    assert deploy(moe, compilation_config=config).notices == [
+        "These keys of --compilation-config have no effect: cudagraph_mode."
+    ]
+
+
+@pytest.mark.parametrize(
+    "sizes", [[0], [1.5], "8", [[1]], list(range(1, 300))], ids=lambda sizes: str(sizes)[:9]
+)
+def test_capture_sizes_that_are_no_sizes_are_refused(moe, sizes):
+    with pytest.raises(StartupError, match="must list up to 256 positive integers"):
+        deploy(moe, compilation_config={"cudagraph_capture_sizes": sizes})
+
+
+@pytest.mark.parametrize(
+    ("card", "flags", "kernel", "notice"),
+    [
+        (B200, {"tensor_parallel_size": 8}, "(trtllm), width 96 padded to 128", "width of 96 is padded"),
+        (None, {"tensor_parallel_size": 8}, "width 96 padded to 128", "on a card of compute capability 10"),
+        (H100, {"tensor_parallel_size": 8}, "flashinfer: fused experts (cutlass)", None),
+        (B200, {"tensor_parallel_size": 8, "enable_expert_parallel": True}, "fused experts (trtllm)", None),
+        (B200, {"tensor_parallel_size": 16}, "triton: grouped matmul", "48 would have to be padded to 128"),
+        (A10, {}, "triton: grouped matmul", "no kernel for compute capability 8.6"),
+        (B200, {"dtype": "float16"}, "triton: grouped matmul", "takes no float16"),
+    ],
+)
+def test_experts_are_padded_or_routed_by_flashinfer_s_limits(machine, moe, card, flags, kernel, notice):
+    machine(*[card] * 16 if card else [])
+    deployment = deploy(moe, kernels="flashinfer", **flags)
+    table = chosen_kernels(deployment.worker)
+    assert table["experts"].endswith(kernel)
+    assert (table["attention"], table["norm"]) == ("flashinfer: paged attention (fa2)", "triton: row norm")
+    about_experts = [one for one in deployment.notices if "FlashInfer" in one]
+    assert [notice in one for one in about_experts] == [True] * bool(notice)
+
+
+def test_a_head_that_flashinfer_does_not_take_goes_to_triton(machine, moe):
+    machine(H100)
+    deployment = deploy(replace(moe, head_dim=80, rotary_dim=80), kernels="flashinfer")
+    assert chosen_kernels(deployment.worker)["attention"].startswith("triton")
+    assert "and not 80" in deployment.notices[0]

@@ -1,0 +1,52 @@
+"""The code that CUDA graphs replay, with a stand-in that replays launches and no Python."""
+
+import pytest
+
+from tests.gpu.kernels.triton.conftest import child
+from tests.support.tiny import write_tiny
+
+SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+def call(name, *arguments):
+    from tests.gpu.worker import taping
+
+    return getattr(taping, name)(*arguments)
+
+
+@pytest.fixture(scope="module")
+def scene():
+    with child("1") as run:
+        yield lambda name, *arguments: run(call, name, *arguments)
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("dense"), num_hidden_layers=1, **SMALL)
+
+
+def test_replayed_steps_of_decoding_match_the_reference(scene, dense):
+    assert scene("replay_against_the_reference", dense, None) == 4
+
+
+@pytest.mark.slow
+def test_replayed_steps_of_verifying_match_the_reference_on_a_hybrid(scene, tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    folder = write_tiny(tmp_path, "qwen3_5_moe", num_experts=3, num_experts_per_tok=2, **layers, **SMALL)
+    assert scene("replay_against_the_reference", folder, "mtp") == 5
+
+
+@pytest.mark.parametrize("name", ["tokens", "attention", "rope"])
+def test_an_input_that_is_not_refreshed_is_caught_at_start_up(scene, dense, name):
+    refusal = scene("start_with_a_stale_input", dense, name, True)
+    assert refusal.startswith("The graph of 2 tokens failed its check: it is")
+    assert refusal.endswith("use --enforce-eager.")
+
+
+def test_under_auto_a_wrong_graph_costs_one_line_and_no_token(scene, dense):
+    (line,) = scene("start_with_a_stale_input", dense, "tokens", False)
+    assert line.startswith("The graph of 2 tokens failed its check")
+
+
+def test_a_rank_whose_capture_fails_stays_in_step_with_its_peers(scene, dense):
+    assert scene("count_passes", dense, True) == scene("count_passes", dense, False) == [2] * 5
