@@ -14,7 +14,6 @@ from ninelives.gpu.worker.setup import Rig
 from ninelives.gpu.worker.work import Work, as_ids, gather
 from ninelives.messages.steps import Fault, Score
 
-LOGITS_BYTES = 32 << 20  # held at a time
 _FAULTS: dict[int, Fault] = {NON_FINITE: "non-finite logits", NO_TOKEN: "no token to pick"}
 _Item = TypeVar("_Item")
 _Finish = Callable[[], None]  # waits for the device, and fills in the rows
@@ -27,6 +26,7 @@ class Stepper(Generic[T]):
         self._pools = rig.pools
         self._drafter = drafter
         self._vocab_size = vocab_size
+        self._logits_rows = max(1, rig.logits_bytes // (4 * vocab_size))  # held at a time
 
     def initialise(self, sources: Mapping[int, int]) -> None:
         """Fill each slot from a checkpoint, or with nothing for -1."""
@@ -132,7 +132,7 @@ class Stepper(Generic[T]):
         )
 
     def _slices(self, items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:
-        size = max(1, LOGITS_BYTES // (4 * self._vocab_size))
+        size = self._logits_rows
         return (items[first : first + size] for first in range(0, len(items), size))
 
 

@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ninelives.errors import InvariantError, StartupError
-from ninelives.gpu.worker import step
 from ninelives.messages.steps import Opening, Plan, Row, RowResult, Sampling
 from tests.gpu.worker.driving import BACKENDS, SCORED, Host, Request, load, random_tokens, worker_spec
 from tests.support.tiny import write_tiny
@@ -113,8 +112,9 @@ def test_logits_are_held_in_slices(folder, monkeypatch):
     host, heights = Host(folder), []
     host.generate(whole, 2)
     model = host.runner._stepper._model
-    monkeypatch.setattr(model, "logits", lambda hidden: heights.append(hidden.count) or model.head(hidden))
-    monkeypatch.setattr(step, "LOGITS_BYTES", 3 * 4 * host.spec.model.vocab_size)
+    logits = model.logits
+    monkeypatch.setattr(model, "logits", lambda hidden: heights.append(hidden.count) or logits(hidden))
+    monkeypatch.setattr(host.runner._stepper, "_logits_rows", 3)
     host.generate(sliced, 2)
     assert max(heights) == 3
     assert [request.scores for request in sliced] == [request.scores for request in whole]

@@ -16,6 +16,7 @@ import msgspec
 from llvmlite import binding
 
 from ninelives.errors import StartupError
+from ninelives.gpu.kernels import machine
 from ninelives.gpu.kernels.cpu.encoding import ENTRY
 from ninelives.gpu.kernels.cpu.target import AMX_VARIABLE, TARGET_VARIABLE, Target, host_target
 
@@ -58,7 +59,7 @@ def cache_path(target: Target) -> Path:
     shared = [_SOURCES / name for name in ("draw.py", "cpu/encoding.py", "cpu/target.py")]
     for source in [*shared, *sorted((_SOURCES / "cpu/native").glob("*.py"))]:
         key.update(hashlib.sha256(source.read_bytes()).digest())
-    return _cache_folder() / "kernels" / f"{target.cpu}-{key.hexdigest()[:32]}.bin"
+    return machine.cache_folder() / "kernels" / f"{target.cpu}-{key.hexdigest()[:32]}.bin"
 
 
 def cached_code(target: Target) -> bytes:
@@ -103,9 +104,3 @@ def compile_code(target: Target, form: str = "object") -> bytes:
             reason = last or f"exit status {done.returncode}"
             raise StartupError(f"The cpu kernels did not compile ({reason}); use --kernels reference.")
         return output.read()
-
-
-def _cache_folder() -> Path:
-    if chosen := os.environ.get("NINELIVES_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ninelives"
