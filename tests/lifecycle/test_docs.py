@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from ninelives.lifecycle import grammars, options
+from ninelives.text.grammars.helper import MAX_MASK_S
 from ninelives.text.grammars.recipe import KINDS, MAX_RECIPE_CHARS
 from ninelives.text.grammars.trial import MAX_MEMORY_BYTES
 
@@ -34,6 +35,7 @@ def test_the_kinds_and_limits_of_grammars_match_the_code():
         MAX_RECIPE_CHARS,
         options.MAX_RECIPES_CHARS,
         grammars.SLOW_S,
+        MAX_MASK_S,
         MAX_MEMORY_BYTES >> 20,
         grammars.MAX_WAITING,
         grammars.QUEUE_S,

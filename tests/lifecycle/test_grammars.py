@@ -66,7 +66,7 @@ def patient(monkeypatch):
 async def test_bad_grammars_are_refused_while_others_are_served(tiny):
     async def refusal(**options):
         with pytest.raises(InvalidRequest, match="cannot be enforced") as caught:
-            await engine.generate("a", **options)
+            await engine.generate("a", ignore_eos=True, **options)
         assert len(str(caught.value)) < 400
         return caught.value.param
 
@@ -88,14 +88,14 @@ async def test_bad_grammars_are_refused_while_others_are_served(tiny):
 
 
 async def test_a_grammar_that_runs_out_of_fuel_late_fails_its_own_request_alone(tiny):
-    late = {"grammar": 'start: "' + "x" * 260 + '" s\ns: s s s s | s s | /./'}
+    late = {"grammar": 'start: "' + "x" * 70 + '" s\ns: s s s s | s s | /./'}
     async with open_engine(tiny) as engine:
         text = ""
         with pytest.raises(InvalidRequest, match="cannot be enforced past"):
             async with engine.stream("a", structured_outputs=late, ignore_eos=True) as stream:
                 async for delta in stream:
                     text += delta.text
-        assert text.startswith("x" * 260)
+        assert text.startswith("x" * 70)
         assert (await engine.generate("a", structured_outputs=late, max_tokens=5)).text == "xxxxx"
 
 

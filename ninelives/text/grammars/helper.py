@@ -26,7 +26,8 @@ from ninelives.text.grammars.trial import HEADER, MAX_MEMORY_BYTES, Trial, Verdi
 
 STACK_BYTES = 2 << 20  # these two are far below a worker's, so what passes here cannot overflow there
 RECURSION_LIMIT = 500
-WALK_TOKENS, OWN_WALK_TOKENS = 64, 256  # a client's own grammar may be ambiguous, which takes longer to show
+WALK_TOKENS, WALK_S = 64, 0.03  # whichever comes first; a large vocabulary makes honest masks slow
+MAX_MASK_S = 0.25
 
 _EXCERPT = re.compile(r"\n *\d+ \| .*|<non-verbose/>", re.DOTALL)
 _POSITION = re.compile(r"^(at )?\d+\(\d+\): ")
@@ -102,7 +103,7 @@ def _try(matchers: Matchers, recipe: str) -> Verdict:
         start = time.process_time()
         matcher = matchers.compile(recipe)
         compile_s = time.process_time() - start
-        _walk(matcher, matchers.end, OWN_WALK_TOKENS if read_recipe(recipe).has_own_grammar else WALK_TOKENS)
+        _walk(matcher, matchers.end)
     except (RecursionError, MemoryError):
         raise
     except Exception as error:
@@ -118,11 +119,15 @@ def _reason(error: Exception, recipe: str) -> str:
     return (" ".join(text.split()) or type(error).__name__)[:300].encode(errors="replace").decode()
 
 
-def _walk(matcher: LLMatcher, end: int, steps: int) -> None:
+def _walk(matcher: LLMatcher, end: int) -> None:
     """Some grammars compile at once, and run out of fuel a few tokens in. A late dead end is let pass."""
-    draw = random.Random(0)
-    for step in range(steps):
+    draw, start = random.Random(0), time.process_time()
+    for step in range(WALK_TOKENS):
+        if (before := time.process_time()) - start > WALK_S:
+            return
         mask = int.from_bytes(matcher.compute_bitmask(), "little")
+        if time.process_time() - before > MAX_MASK_S:
+            raise ValueError(f"it takes more than {MAX_MASK_S} s for one token")
         if matcher.is_error() and (not step or "NoExtension" not in matcher.get_error()):
             raise ValueError(matcher.get_error().replace("NoExtensionBias", "no text matches it"))
         mask &= (1 << end) - 1
