@@ -129,7 +129,7 @@ class Trial:
         if len(wrong := np.argwhere(~(errors <= allowed))):
             at = tuple(wrong[0].tolist())
             raise Mismatch(
-                f"{what}: {len(wrong)} of {errors.size} differ; {at} by {errors[at]:.3g}, over {allowed[at]:.3g}"
+                f"{what}: {len(wrong)} of {errors.size} differ; {at} by {errors[at]:.3g} > {allowed[at]:.3g}"
             )
 
     def _scales(self, shape: tuple[int, int], divisor: float) -> NDArray[np.float64]:

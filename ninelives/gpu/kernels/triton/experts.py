@@ -27,11 +27,9 @@ class _Bank:
     ) -> None:
         indices = np.full(count, -1, np.int32)
         indices[list(members)] = np.arange(len(members))
-        places = device.constant(indices)
+        places, weights = device.constant(indices), [list(expert) for expert in members.values()]
         *self._inner, self._down = (
-            Matrix(
-                device, pack(device, formats[run.start], [[*one][run] for one in members.values()]), places
-            )
+            Matrix(device, pack(device, formats[run.start], [own[run] for own in weights]), places)
             for run in (*stackable(formats[:2]), slice(2, 3))
         )
         self._device = device

@@ -57,11 +57,11 @@ class KvCache:
         is_short = where.counts <= (padding.span_tokens if padding else _SHORT_TOKENS)
         longest = padding.span_tokens if padding else int(where.counts.max(initial=1, where=is_short))
         short, long = self._short_tiling(longest), self._long_tiling()
-        most_tiles = padding.spans * blocks(longest, short.tokens) if padding else None
+        tiles = _tiles(where, pages, is_short, short.tokens)
         cells, short_tiles, long_tiles, numbers = device.stager.send_step(
             "attention",
             self._cells(where, pages),
-            _tiles(where, pages, is_short, short.tokens, most_tiles),
+            pad(tiles, padding.spans * blocks(longest, short.tokens)) if padding else tiles,
             _tiles(where, pages, ~is_short, long.tokens)[::-1],  # the tiles with most keys start first
             pages.numbers,
             room=padding.spans * blocks(padding.length, self.shape.page_size) if padding else 0,
@@ -97,11 +97,9 @@ class KvCache:
 
     def _cells(self, where: Extents, pages: _Pages) -> Table:
         """Where each row's key and value go, or -1 for a row of padding."""
-        (owners, ahead), size, padding = (
-            cut(where.counts, 1),
-            self.shape.page_size,
-            self._device.stager.padding,
-        )
+        owners, ahead = cut(where.counts, 1)
+        size = self.shape.page_size
+        padding = self._device.stager.padding
         positions = where.starts[owners] + ahead
         cells = pages.numbers[pages.firsts[owners] + positions // size] * size + positions % size
         return pad(cells.astype(np.int32), padding.tokens if padding else len(cells), -1)
@@ -173,11 +171,7 @@ class KvCache:
         )
 
 
-def _tiles(
-    where: Extents, pages: _Pages, chosen: NDArray[np.bool_], size: int, rows: int | None = None
-) -> Table:
+def _tiles(where: Extents, pages: _Pages, chosen: NDArray[np.bool_], size: int) -> Table:
     owners, ahead = cut(where.counts * chosen, size)
     counts = np.minimum(where.counts[owners] - ahead, size)
-    return table(
-        where.rows[owners] + ahead, counts, where.starts[owners] + ahead, pages.firsts[owners], rows=rows
-    )
+    return table(where.rows[owners] + ahead, counts, where.starts[owners] + ahead, pages.firsts[owners])

@@ -103,10 +103,8 @@ def pack(device: Device, form: Format, matrices: Sequence[Sequence[Weight]]) -> 
 
 
 def _groups(weight: Fp8 | Int4, form: Format) -> NDArray[np.int32]:
-    groups, depth = (
-        weight.input_groups() if isinstance(weight, Int4) and form.is_reordered else None,
-        weight.shape[1],
-    )
+    depth = weight.shape[1]
+    groups = weight.input_groups() if isinstance(weight, Int4) and form.is_reordered else None
     return np.arange(depth, dtype=np.int32) // weight.quant.group_for(depth) if groups is None else groups
 
 
@@ -128,9 +126,8 @@ def _copy_codes(target: Tensor, weight: Weight, form: Format, order: Tensor | No
     if isinstance(weight, Fp8):
         # The first code lies where a bfloat16 wants it, and the second in the bits that are left.
         one, other = planes
-        words = (
-            (one & 0x80) << 8 | (one & 0x7F) << 4 | (other & 0x70) << 8 | (other & 0x80) << 4 | other & 0x0F
-        )
+        words = (one & 0x80) << 8 | (one & 0x7F) << 4
+        words |= (other & 0x70) << 8 | (other & 0x80) << 4 | other & 0x0F
     else:
         words = functools.reduce(lambda higher, plane: higher << 4 | plane, reversed(planes))
     target.copy_(words.flatten(1))

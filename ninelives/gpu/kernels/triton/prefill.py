@@ -121,14 +121,10 @@ class Round:
 
     def _by_chunks(self, inputs: _Inputs, before: Tensor) -> tuple[Tensor, Tensor]:
         shape, empty, (q, k, v, g, beta) = self._shape, self._device.empty, inputs
-        heads, tile_key = (
-            (shape.key_heads, shape.value_heads, shape.key_dim),
-            covering(shape.key_dim, LEAST_TILE),
-        )
-        sums, solved, scores = (
-            empty(*g.shape, dtype=g.dtype),
-            *(empty(*g.shape, self._chunk) for _ in range(2)),
-        )
+        heads = (shape.key_heads, shape.value_heads, shape.key_dim)
+        tile_key = covering(shape.key_dim, LEAST_TILE)
+        sums = empty(*g.shape, dtype=g.dtype)
+        solved, scores = (empty(*g.shape, self._chunk) for _ in range(2))
         # tf32 is finer than the 16 bits in which the inverse is then kept.
         precision = "ieee" if q.dtype == torch.float32 else "tf32"
         solve_chunks[len(self._chunks), shape.value_heads](

@@ -61,9 +61,8 @@ class Matrix:
             x = x[:, packed.order[0]].contiguous()
         tiling = self._tiling(tile_height(device, rows))
         tiles = blocks(rows, tiling.height)
-        wanted = (
-            _PROGRAMS_PER_PROCESSOR * device.chip.processors // (tiles * blocks(self.width, tiling.width))
-        )
+        programs = tiles * blocks(self.width, tiling.width)
+        wanted = _PROGRAMS_PER_PROCESSOR * device.chip.processors // programs
         splits = min(wanted, packed.depth // (_LEAST_STEPS * tiling.depth), _MOST_SPLITS)
         if splits <= 1:
             self._launch(x, out, add, tiling, tiles, is_gated=is_gated)

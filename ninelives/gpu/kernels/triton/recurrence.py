@@ -105,12 +105,10 @@ def recur(
     TILE_DIM: tl.constexpr,
 ) -> None:
     """One value head of one span, whose matrix stays in registers. Without `out`, only the state is made."""
-    entry, head, depth, deep = (
-        spans + 4 * tl.program_id(0),
-        tl.program_id(1),
-        tl.program_id(2),
-        tl.num_programs(2),
-    )
+    entry = spans + 4 * tl.program_id(0)
+    head = tl.program_id(1)
+    depth = tl.program_id(2)
+    deep = tl.num_programs(2)
     first, count = tl.load(entry).to(tl.int64), tl.load(entry + 1)
     if count > 0:
         CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * DIM
@@ -118,10 +116,8 @@ def recur(
         cells, inside = keys[:, None] * DIM + dims[None, :], (keys < KEY_DIM)[:, None] & (dims < DIM)[None, :]
         own = matrices + ((tl.load(entry + 2).to(tl.int64) * LAYERS + layer) * HEADS + head) * KEY_DIM * DIM
         state = tl.load(own + cells, inside, 0.0)
-        rate, bias = (
-            tl.load(decay + 2 * layer * HEADS + head),
-            tl.load(decay + (2 * layer + 1) * HEADS + head),
-        )
+        rate = tl.load(decay + 2 * layer * HEADS + head)
+        bias = tl.load(decay + (2 * layer + 1) * HEADS + head)
         key_columns, columns = head // (HEADS // KEY_HEADS) * KEY_DIM + keys, head * DIM + dims
         for token in range(count):
             row = (first + token) * deep + depth

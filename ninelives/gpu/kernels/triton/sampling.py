@@ -34,10 +34,8 @@ def sample(device: Device, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         *_biases(draws, vocab),
         *_penalties(draws, vocab),
     )
-    work, merits = (
-        device.empty(rows, vocab, dtype=torch.float32),
-        device.empty(rows, count, dtype=torch.float64),
-    )
+    work = device.empty(rows, vocab, dtype=torch.float32)
+    merits = device.empty(rows, count, dtype=torch.float64)
     sound, picks = (device.empty(rows, count, dtype=torch.int32) for _ in range(2))
     picking.mask_logits[rows, count](logits.contiguous(), keys, words, work, sound, vocab, _BLOCK)
     for is_penalty, (places, shifts) in enumerate((edits[:2], edits[2:])):

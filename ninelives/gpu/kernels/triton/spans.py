@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from ninelives.gpu.kernels.draw import Ids
 from ninelives.gpu.kernels.interface import Span
-from ninelives.gpu.kernels.triton.staging import pad
 
 Table = NDArray[np.int32]
 
@@ -37,7 +36,6 @@ def cut(counts: Ids, size: int) -> tuple[Ids, Ids]:
     return runs, (np.arange(len(runs)) - offsets(pieces)[runs]) * size
 
 
-def table(*columns: Ids, rows: int | None = None) -> Table:
-    """Set columns side by side. Rows of zeros fill the table up, and a kernel skips them for their count."""
-    stacked = np.stack(columns, 1).astype(np.int32)
-    return stacked if rows is None else pad(stacked, rows)
+def table(*columns: Ids) -> Table:
+    """Set columns side by side. A kernel skips an entry whose count is zero, so zeros pad a table."""
+    return np.stack(columns, 1).astype(np.int32)

@@ -16,6 +16,7 @@ from ninelives.gpu.kernels.triton.language import blocks, covering
 from ninelives.gpu.kernels.triton.prefill import Piece, Round, find_fla
 from ninelives.gpu.kernels.triton.recurrence import convolve, keep_inputs, recur
 from ninelives.gpu.kernels.triton.spans import Table, cut, extents, offsets, table
+from ninelives.gpu.kernels.triton.staging import Padding, pad
 from ninelives.specs.model import Dtype, RecurrentSpec
 
 # So many last tokens of a span go one by one, if they start at a save or at the span's start. A prompt's
@@ -68,27 +69,11 @@ class StatePool:
         device, shape, padding = self._device, self.shape, self._device.stager.padding_for(spans)
         rows, _, counts = extents(spans)
         tokens = padding.tokens if padding else int(counts.sum())
-        pieces = [
-            [] if padding else _pieces(span, row) for span, row in zip(spans, rows.tolist(), strict=True)
-        ]
-        rounds = [
-            Round(
-                device, shape, [one for one in some if one], find_fla(device, shape) if self.use_fla else None
-            )
-            for some in zip_longest(*pieces)
-        ]
-        height, heads = (
-            self._height(bool(rounds)),
-            np.array([sum(p.tokens for p in own) for own in pieces], np.int64),
-        )
-        most = (
-            (padding.spans * blocks(padding.span_tokens, height), padding.spans) if padding else (None, None)
-        )
+        rounds, heads = ([], np.zeros_like(counts)) if padding else self._rounds(spans, rows)
+        height = self._height(bool(rounds))
         places, kept = self._make_room(spans, counts, tokens)
-        *tables, kept_places = device.stager.send_step(
-            "recurrence", *_tables(spans, rows, heads, tokens, height, *most), places
-        )
-        tiles, tails, saves = tables
+        tables = _tables(spans, rows, heads, tokens, height, padding)
+        tiles, tails, saves, kept_places = device.stager.send_step("recurrence", *tables, places)
         allocate = device.zeros if padding and padding.tokens > 1 else device.empty  # no span holds padding
 
         def run(layer: int, weights: DeltaWeights[Tensor], x: Tensor) -> Tensor:
@@ -114,6 +99,15 @@ class StatePool:
             tables = _tables(spans, offsets(self._kept_counts), np.zeros_like(counts), len(kept), height)
             tiles, tails, saves = self._device.stager.send(*tables)
             self._recur(kept, self._convolve(kept, tiles, saves, 0, height), tails, saves, 0)
+
+    def _rounds(self, spans: Sequence[Span], rows: Ids) -> tuple[list[Round], Ids]:
+        """Stage all that comes before the spans' tails, and count those tokens of each span."""
+        pieces = [_pieces(span, row) for span, row in zip(spans, rows.tolist(), strict=True)]
+        fla = find_fla(self._device, self.shape) if self.use_fla and any(pieces) else None
+        rounds = [
+            Round(self._device, self.shape, [*filter(None, some)], fla) for some in zip_longest(*pieces)
+        ]
+        return rounds, np.array([sum(piece.tokens for piece in own) for own in pieces], np.int64)
 
     def _make_room(self, spans: Sequence[Span], counts: Ids, tokens: int) -> tuple[Table, Tensor]:
         """Return each row's place among the kept inputs, or -1, and the memory for them."""
@@ -185,31 +179,22 @@ def _pieces(span: Span, row: int) -> list[Piece]:
 
 
 def _tables(
-    spans: Sequence[Span],
-    rows: Ids,
-    heads: Ids,
-    tokens: int,
-    height: int,
-    most_tiles: int | None = None,
-    most_tails: int | None = None,
+    spans: Sequence[Span], rows: Ids, heads: Ids, tokens: int, height: int, padding: Padding | None = None
 ) -> _Tables:
     """`heads` counts the tokens of each span that come before its tail."""
     counts, saves = extents(spans).counts, np.full(tokens, -1, np.int32)
-    slots, is_tentative = (
-        np.array([(span.slot, span.is_tentative) for span in spans], np.int64).reshape(-1, 2).T
-    )
+    slots = np.array([span.slot for span in spans], np.int64)
+    is_tentative = np.array([span.is_tentative for span in spans], np.int64)
     for span, row in zip(spans, rows.tolist(), strict=True):
         for position, slot in span.saves:
             saves[row + position - span.start - 1] = slot
-    (owners, ahead), tailed = cut(counts, height), np.flatnonzero(counts > heads)
-    return _Tables(
-        table(*(column[owners] for column in (rows, counts, slots, is_tentative)), ahead, rows=most_tiles),
-        table(
-            *(column[tailed] for column in (rows + heads, counts - heads, slots, is_tentative)),
-            rows=most_tails,
-        ),
-        saves,
-    )
+    owners, ahead = cut(counts, height)
+    tiles = table(rows[owners], counts[owners], slots[owners], is_tentative[owners], ahead)
+    tails = table(rows + heads, counts - heads, slots, is_tentative)[counts > heads]
+    if padding:
+        tiles = pad(tiles, padding.spans * blocks(padding.span_tokens, height))
+        tails = pad(tails, padding.spans)
+    return _Tables(tiles, tails, saves)
 
 
 def _no_layer(layer: int, weights: DeltaWeights[Tensor], x: Tensor) -> Tensor:

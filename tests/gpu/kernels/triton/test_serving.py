@@ -3,9 +3,10 @@
 import json
 import os
 import re
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-import openai
 import pytest
 import torch
 
@@ -14,6 +15,17 @@ from tests.support.tiny import write_tiny
 from tests.support.tiny_oracle import load_oracle
 
 pytestmark = pytest.mark.slow
+# With two tokens to choose from and shared noise, a random head is right often enough, and not always.
+OPTIONS = {"max_tokens": 8, "seed": 1, "temperature": 2, "logprobs": 0, "allowed_token_ids": [70, 71]}
+
+
+def complete(server, model, prompt):
+    body = json.dumps(OPTIONS | {"model": model, "prompt": prompt, "return_token_ids": True}).encode()
+    request = urllib.request.Request(
+        f"{server.url}/v1/completions", body, {"content-type": "application/json"}
+    )
+    with urllib.request.urlopen(request, timeout=600) as reply:
+        return json.load(reply)["choices"][0]
 
 
 def test_a_quantised_hybrid_moe_with_drafts_matches_transformers(tmp_path):
@@ -23,27 +35,19 @@ def test_a_quantised_hybrid_moe_with_drafts_matches_transformers(tmp_path):
     flags = ["--kernels", "triton", "--dtype", "float32", "--speculative-config", drafts]
     sizes = ["--max-model-len", 96, "--max-num-seqs", 2, "--max-num-batched-tokens", 96]
     prompts = [[3 + 37 * at % 250 for at in range(length)] for length in (70, 3)]
-    # With two tokens to choose from and shared noise, a random head is right often enough, and not always.
-    options = {"max_tokens": 8, "seed": 1, "temperature": 2, "logprobs": 0}
-    extras = {"allowed_token_ids": [70, 71], "return_token_ids": True}
     with (
         run_server(tmp_path, *flags, *sizes, env=os.environ | {"TRITON_INTERPRET": "1"}) as server,
-        openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client,
         ThreadPoolExecutor() as pool,
     ):
-
-        def complete(prompt):
-            return client.completions.create(model=str(tmp_path), prompt=prompt, extra_body=extras, **options)
-
-        replies = list(pool.map(complete, prompts))
+        choices = list(pool.map(partial(complete, server, str(tmp_path)), prompts))
         metrics = server.get("/metrics")[1].decode()
     oracle = load_oracle(tmp_path)
-    for prompt, reply in zip(prompts, replies, strict=True):
-        tokens = reply.choices[0].token_ids
+    for prompt, choice in zip(prompts, choices, strict=True):
+        tokens = choice["token_ids"]
         with torch.no_grad():
             logprobs = oracle(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
         expected = logprobs[range(8), tokens].tolist()
-        assert reply.choices[0].logprobs.token_logprobs == pytest.approx(expected, abs=1e-3)
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-3)
     accepted, drafted = (
         float(re.search(rf"(?m)^vllm:spec_decode_num_{name}_tokens_total.* (\S+)$", metrics)[1])
         for name in ("accepted", "draft")
