@@ -33,7 +33,16 @@ def test_a_quantised_hybrid_moe_with_drafts_matches_transformers(tmp_path):
     write_tiny(tmp_path, "qwen3_5_moe", quant="fp8", num_hidden_layers=2, layer_types=kinds)
     drafts = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
     flags = ["--kernels", "triton", "--dtype", "float32", "--speculative-config", drafts]
-    sizes = ["--max-model-len", 96, "--max-num-seqs", 2, "--max-num-batched-tokens", 96]
+    sizes = [
+        "--max-model-len",
+        96,
+        "--max-num-seqs",
+        2,
+        "--max-num-batched-tokens",
+        96,
+        "--step-timeout",
+        600,
+    ]
     prompts = [[3 + 37 * at % 250 for at in range(length)] for length in (70, 3)]
     with (
         run_server(tmp_path, *flags, *sizes, env=os.environ | {"TRITON_INTERPRET": "1"}) as server,
