@@ -24,6 +24,7 @@ STREAMS = 256
 MANY_STREAMS = 1000
 TARGET_IDLE_PERCENT = 5.0
 TARGET_WAIT_MS = 100.0
+FULL = 0.9  # of the most rows; the idling counts from the first such step to the last
 SILENCE_S = 30.0
 PROMPT = "Say what time it is, and then say it again, for as long as you may."
 
@@ -87,7 +88,6 @@ class Rig:
     log: Path
 
     def run(self, name: str, calls: list[Call], at_once: int, *, has_targets: bool = True) -> list[Figure]:
-        """The worker's idling counts from the moment that all have begun until the first seat stays empty."""
         before, host_s, client_s = (
             len(read_steps(self.log)),
             sum(self.host.cpu_times()[:2]),
@@ -99,14 +99,17 @@ class Rig:
         host_s, client_s = sum(self.host.cpu_times()[:2]) - host_s, time.thread_time() - client_s
         steps = read_steps(self.log)[before:]
         span_s = steps[-1].ended - steps[0].began
-        if not (full := [index for index, step in enumerate(steps) if step.rows == at_once]):
-            raise SystemExit(f"No step had {at_once} rows; the most was {max(step.rows for step in steps)}.")
+        most = max(step.rows for step in steps)
+        full = [index for index, step in enumerate(steps) if step.rows >= FULL * most]
         steps = steps[full[0] : full[-1] + 1]
         idle_s, busy_s = sum(b.began - a.ended for a, b in pairwise(steps)), PACE_S * len(steps)
         waits_ms = [wait for call in calls for wait in call.waits_ms()]
         cuts = quantiles(waits_ms, n=100)
         return [
             Figure(f"{name}: lost", sum(not call.is_whole for call in calls), "", 0, f"of {len(calls):,}"),
+            Figure(
+                "  missing from the fullest step", at_once - most, "", 0 if len(calls) == at_once else None
+            ),
             Figure(
                 "  the worker idles",
                 100 * idle_s / (idle_s + busy_s),
@@ -134,7 +137,7 @@ async def measure(model: str, folder: Path, tokens: int) -> list[Figure]:
         port = next(one.laddr.port for one in server.host.net_connections() if one.status == "LISTEN")
         rig, lengths = Rig(port, server.host, log), random.Random(0)
         drive(port, [Call(chat, 2)], 1)  # the template is compiled at its first use
-        turnover = [Call(chat, lengths.randint(tokens // 10, tokens // 2)) for _ in range(4 * STREAMS)]
+        turnover = [Call(chat, lengths.randint(tokens // 8, tokens // 2)) for _ in range(4 * STREAMS)]
         return [
             *rig.run(
                 f"{STREAMS} completions", [Call("/v1/completions", tokens) for _ in range(STREAMS)], STREAMS
