@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 import anyio
 import anyio.to_thread
 
+from ninelives.actors.turns import Turns
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
 from ninelives.lifecycle.grammars import GrammarChecker
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import Rendered, Result
-from ninelives.lifecycle.stream import Stream
+from ninelives.lifecycle.stream import READERS_PER_PASS, Stream
 from ninelives.lifecycle.validation import Validator, ValidRequest
 from ninelives.observe.status import Status
 from ninelives.startup import start_tree
@@ -53,6 +54,7 @@ class Engine:
         self._validator = Validator(deployment, tokenizer, generation)
         self._grammars = GrammarChecker(deployment.worker.vocabulary)
         self._tree = tree
+        self._readers = Turns(READERS_PER_PASS)
         self._threads = anyio.CapacityLimiter(PREPARING_THREADS)
 
     @staticmethod
@@ -169,7 +171,8 @@ class Engine:
         async def start() -> list[Request]:
             return self._tree.submit(await self._admit(validate, is_small))
 
-        return Stream(start, self._tree.stop, self._tokenizer, self._deployment.settings.queue_timeout)
+        timeout_s = self._deployment.settings.queue_timeout
+        return Stream(start, self._tree.stop, self._tokenizer, timeout_s, self._readers)
 
 
 @asynccontextmanager

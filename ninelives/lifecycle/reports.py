@@ -12,7 +12,8 @@ class Tally:
     """Sums up one delivery, which comes from one replica, so that the metrics cost one message a step."""
 
     def __init__(self) -> None:
-        self._prompt_tokens = self._cached_tokens = self._output_tokens = 0
+        self.output_tokens = 0
+        self._prompt_tokens = self._cached_tokens = 0
         self._preempted = self._resumed = self._replica = 0
         self._first_waits_s: list[float] = []
         self._gaps_s: list[float] = []
@@ -36,11 +37,6 @@ class Tally:
             self._preempted += event.cause == "preempted"
             self._resumed += event.cause in ("recovery", "lease revoked")
 
-    def note_tokens(self, request: Request, count: int) -> None:
-        if count:
-            self._output_tokens += count
-            self._replica = request.replica
-
     def progress(self) -> list[Progress]:
         return [
             Progress(
@@ -50,7 +46,7 @@ class Tally:
                 self._gaps_s,
                 self._preempted,
                 self._resumed,
-                self._output_tokens,
+                self.output_tokens,
                 self._drafts,
                 self._replica,
             )

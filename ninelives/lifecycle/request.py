@@ -24,6 +24,8 @@ from ninelives.text.tools import ToolCall
 
 FinishReason = Literal["stop", "length"]
 
+_RUNNING = State.RUNNING  # an enum's members are slow to look up
+
 
 class Request:
     def __init__(self, number: int, valid: ValidRequest, tokenizer: Tokenizer, now: float) -> None:
@@ -56,6 +58,11 @@ class Request:
         self._stops = StopScanner(valid.stops, keep_match=valid.include_stop)
         self._was_revoked = False
 
+        self._prompt_length = len(valid.prompt)
+        self._stop_token_ids = valid.sampling.stop_token_ids
+        is_plain = not valid.stops and not self.splitter and valid.sampling.logprobs is None
+        self._plain_tokens = valid.max_tokens - 1 if is_plain else 0  # those that need only their text
+
     def job(self) -> Job:
         valid = self.valid
         scoring = valid.sampling.prompt_logprobs is not None
@@ -75,6 +82,9 @@ class Request:
 
     def handle(self, event: RequestEvent, now: float) -> None:
         """Raises a NinelivesError for a fault that ends this request."""
+        if isinstance(event, Output) and self._take_plain(event):
+            self.last_token_at = now
+            return
         match event:
             case Output():
                 self.state = after(self.state, Move.ADVANCE)
@@ -97,6 +107,17 @@ class Request:
                 raise EngineBusy("The engine crashed while this request ran alone; try it again later.")
             case Refusal():
                 raise EngineBusy(event.reason)
+
+    def _take_plain(self, output: Output) -> bool:
+        """A short cut for most of all events: one token that neither begins nor ends a plain text."""
+        tokens, count = output.result.tokens, len(self.tokens)
+        if len(tokens) != 1 or not 0 < count < self._plain_tokens or tokens[0] in self._stop_token_ids:
+            return False
+        if output.result.fault or output.end != self._prompt_length + count or self.state is not _RUNNING:
+            return False
+        self.texts.append(self._detokenizer.push(tokens[0]))
+        self.tokens.append(tokens[0])
+        return True
 
     def _advance(self, output: Output, now: float) -> None:
         result, valid = output.result, self.valid
@@ -127,7 +148,8 @@ class Request:
                 text, reason = self._split(self.splitter, text, reason, stop)
             self.tokens.append(token)
             self.texts.append(text)
-            self.scores += result.scores[index : index + 1]
+            if result.scores:
+                self.scores.append(result.scores[index])
             if reason:
                 self._finish(reason, stop)
                 return  # a stop string may end it before the last accepted draft
@@ -142,7 +164,7 @@ class Request:
             piece += self._detokenizer.flush()
         if self.splitter:
             self.splitter.expect(token, piece)
-        text, stop = self._stops.push(piece, armed=count > valid.min_tokens)
+        text, stop = self._stops.push(piece, armed=count > valid.min_tokens) if valid.stops else (piece, None)
         if stop is not None:
             return text, "stop", stop
         if not is_last:

@@ -9,15 +9,17 @@ from typing import Self
 
 import msgspec
 
+from ninelives.actors.turns import Turns
 from ninelives.errors import EngineBusy, NinelivesError
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import Choice, Delta, Logprob, Result, Usage
-from ninelives.lifecycle.states import State
+from ninelives.lifecycle.states import ENDED, State
 from ninelives.messages.steps import Score
 from ninelives.text.calls import fold_calls
 from ninelives.text.tokenizer import Tokenizer
 
 MAX_DELTA_TOKENS = 128  # a reader that lags catches up in pieces, and lets the loop run between them
+READERS_PER_PASS = 32  # one that waits for its turn past the next step reads both tokens at once
 MIN_REQUEUED_S = 3600.0  # a short queue timeout must not end a stream that waits out a recovery
 
 
@@ -43,11 +45,13 @@ class Stream:
         stop: Callable[[Sequence[Request], NinelivesError | None], None],
         tokenizer: Tokenizer,
         queue_timeout_s: float,
+        turns: Turns,
     ) -> None:
         self._start: Callable[[], Awaitable[list[Request]]] | None = start
         self._stop = stop
         self._piece = tokenizer.piece
         self._queue_timeout_s = queue_timeout_s
+        self._turns = turns
         self._requests: list[Request] = []
         self._open: dict[int, _Cursor] = {}
         self._changed: dict[int, None] = {}  # an ordered set of choices
@@ -147,8 +151,9 @@ class Stream:
         if error := self._requests[index].error:
             # The call fails as a whole, so its other choices must not run on behind a slow reader.
             asyncio.get_running_loop().call_soon(self._stop, self._requests, error)
+        if not self._changed:
+            self._turns.call(self._wake.set)
         self._changed[index] = None
-        self._wake.set()
 
     def _expire(self, waited_s: float, tokens_before: int | None) -> None:
         """End a call that never began, or that a priority has kept waiting ever since it was preempted."""
@@ -170,7 +175,8 @@ class Stream:
         del self._changed[index]
         cursor = self._open[index]
         request, delta = cursor.request, Delta(index=index)
-        if scores := request.prompt_scores[cursor.prompt_scores : cursor.prompt_scores + MAX_DELTA_TOKENS]:
+        if cursor.prompt_scores < len(request.prompt_scores):
+            scores = request.prompt_scores[cursor.prompt_scores : cursor.prompt_scores + MAX_DELTA_TOKENS]
             first = 1 + cursor.prompt_scores
             delta.prompt_logprobs = self._logprobs(request.valid.prompt[first : first + len(scores)], scores)
             cursor.prompt_scores += len(scores)
@@ -187,6 +193,8 @@ class Stream:
         has_news = bool(delta.token_ids or delta.prompt_logprobs)
         if cursor.prompt_scores < len(request.prompt_scores) or cursor.tokens < len(request.tokens):
             self._changed[index], self._is_lagging = None, True
+        elif request.state not in ENDED:
+            pass
         elif request.state is State.FINISHED:
             del self._open[index]
             delta.finish_reason, delta.stop_reason = request.finish_reason, request.stop_reason

@@ -103,7 +103,7 @@ class RequestSupervisor:
     def _deliver(self, events: list[RequestEvent]) -> list[Message]:
         now, tally = self._clock(), Tally()
         reports: list[Message] = []
-        ended, jobs = [], {}
+        ended, jobs, running = [], {}, State.RUNNING
         for event in events:
             request = self._live.get(event.request)
             if request is None:
@@ -112,7 +112,10 @@ class RequestSupervisor:
             try:
                 tally.note(request, event, now)
                 request.handle(event, now)
-                tally.note_tokens(request, len(request.tokens) - length)
+                tally.output_tokens += len(request.tokens) - length
+                if request.state is before is running:
+                    request.on_change()
+                    continue
                 if isinstance(event, Recall):
                     jobs[request.id] = request.job()
             except Exception as exception:
@@ -125,8 +128,6 @@ class RequestSupervisor:
                 ended.append(request.id)
                 jobs.pop(request.id, None)
                 reports.append(self._end(request, before, error))
-            elif request.state is before:
-                request.on_change()
             else:
                 self._states[before] -= 1
                 self._states[request.state] += 1

@@ -8,14 +8,17 @@ from ninelives.text.tokenizer import Tokenizer
 class Detokenizer:
     """A character split over tokens appears with its last byte. Bytes that are not UTF-8 become U+FFFD."""
 
-    __slots__ = ("_partial", "_piece", "_skipped")
+    __slots__ = ("_partial", "_piece", "_skipped", "_texts")
 
     def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool) -> None:
         self._piece = tokenizer.piece
+        self._texts = tokenizer.texts
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._partial = b""
 
     def push(self, token_id: int) -> str:
+        if not self._partial and (text := self._texts.get(token_id)):
+            return text
         if token_id in self._skipped:
             return ""
         data = self._partial + self._piece(token_id)

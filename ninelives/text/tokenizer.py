@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import tokenizers
@@ -48,6 +49,7 @@ class Tokenizer:
         )
         self._longest_token = max(map(len, backend.get_vocab()))
         self._pieces: dict[int, bytes] = {}
+        self.texts: dict[int, str] = {}  # of the ordinary tokens seen so far that are whole characters
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch call is the one that releases the GIL.
@@ -90,6 +92,9 @@ class Tokenizer:
         piece = self._pieces.get(token_id)
         if piece is None:
             piece = self._pieces[token_id] = self._spell(token_id)
+            if token_id not in self.special_ids:
+                with suppress(UnicodeDecodeError):
+                    self.texts[token_id] = piece.decode()
         return piece
 
     def _spell(self, token_id: int) -> bytes:

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from ninelives import EngineBusy, Stream
+from ninelives.actors.turns import Turns
 from ninelives.chaos.sim.clock import VirtualLoop
 from ninelives.lifecycle.stream import MIN_REQUEUED_S
 from ninelives.lifecycle.supervisor import RequestSupervisor
@@ -23,7 +24,7 @@ async def wait_in_vain(events):
     async def start():
         return supervisor.spawn([VALID])[0]
 
-    async with Stream(start, supervisor.stop, tokenizer, queue_timeout_s=5) as stream:
+    async with Stream(start, supervisor.stop, tokenizer, queue_timeout_s=5, turns=Turns(1)) as stream:
         supervisor.handle(Deliver(events))
         with pytest.raises(EngineBusy, match="in the queue"):
             await anext(stream)

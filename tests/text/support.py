@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from tokenizers import AddedToken, Tokenizer
 
+from ninelives.actors.turns import Turns
 from ninelives.config.settings import EngineSettings, read_settings
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.states import State
@@ -109,7 +110,7 @@ class Host:
                 request.handle(Output(1, end, RowResult(tuple(tokens))), 0.0)
                 request.on_change()
 
-        return Stream(start, lambda requests, error: None, self.tokenizer, 60.0), feed
+        return Stream(start, lambda requests, error: None, self.tokenizer, 60.0, Turns(1)), feed
 
     async def read(self, valid, tokens):
         """The result of a model that says these tokens."""
