@@ -8,7 +8,7 @@ import asyncio
 import os
 import signal
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,12 +16,14 @@ from statistics import median
 
 from bench.host.figures import Figure
 from bench.host.model import FIRST_CLOCK_TOKEN, MAX_LENGTH
-from bench.host.worker import read_steps
+from bench.host.worker import count_steps, read_steps
 from ninelives.config.settings import EngineSettings, read_settings
 from ninelives.engine import Engine, open_engine
 
 RUNNING = 256
-TURN_S = 0.35  # two pages of tokens
+TURN_STEPS = 32
+POLL_S = 0.05
+TIMEOUT_S = 300.0
 TARGET_MS = 2.0
 MOST_GROWTH = 1.15  # what noise may account for
 
@@ -40,8 +42,14 @@ CASES = (
     Case("100,000 tokens of context each", context=100_000, pages=1_700_000),
     Case("a pool of 2,000,000 pages", pages=2_000_000),
     Case("4,000 waiting for a seat", waiting=4000),
-    Case("4,000 waiting for pages", waiting=4000, pages=9000, blocked=130_000),
+    Case("4,000 waiting for pages", waiting=4000, pages=9200, blocked=130_000),
 )
+
+
+async def until(condition: Callable[[], bool]) -> None:
+    async with asyncio.timeout(TIMEOUT_S):
+        while not condition():  # noqa: ASYNC110 (the worker's log has no event)
+            await asyncio.sleep(POLL_S)
 
 
 @dataclass
@@ -58,10 +66,10 @@ class Rig:
         await asyncio.sleep(0.02)
 
     async def take_turn(self) -> None:
-        before = len(read_steps(self.log))
+        before = count_steps(self.log)
         self.signal_worker(signal.SIGCONT)
         began = time.thread_time()
-        await asyncio.sleep(TURN_S)
+        await until(lambda: count_steps(self.log) >= before + TURN_STEPS)
         spent_s = time.thread_time() - began
         steps = read_steps(self.log)[before:]
         await self.pause()
@@ -89,8 +97,7 @@ async def open_rig(model: str, case: Case, log: Path) -> AsyncIterator[Rig]:
 
         for number in range(RUNNING):
             await submit(number, case.context + number % 16)  # so that they do not all fill a page at once
-        while [step.rows for step in read_steps(log)[-3:]] != [RUNNING] * 3:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
+        await until(lambda: [step.rows for step in read_steps(log)[-3:]] == [RUNNING] * 3)
         rig = Rig(engine, log)
         await rig.pause()
         for number in range(RUNNING, RUNNING + case.waiting):

@@ -17,7 +17,7 @@ import psutil
 
 from bench.host.figures import Figure
 from bench.host.model import MARK, age_ms
-from bench.host.worker import PACE_S, read_steps
+from bench.host.worker import PACE_S, count_steps, read_steps
 from ninelives.chaos.live.server import start_server
 
 STREAMS = 256
@@ -89,7 +89,7 @@ class Rig:
 
     def run(self, name: str, calls: list[Call], at_once: int, *, has_targets: bool = True) -> list[Figure]:
         before, host_s, client_s = (
-            len(read_steps(self.log)),
+            count_steps(self.log),
             sum(self.host.cpu_times()[:2]),
             time.thread_time(),
         )

@@ -22,8 +22,13 @@ class Step(NamedTuple):
     rows: int
 
 
+def count_steps(log: Path) -> int:
+    return log.stat().st_size // _ENTRY.size
+
+
 def read_steps(log: Path) -> list[Step]:
-    return [Step(*entry) for entry in _ENTRY.iter_unpack(log.read_bytes())]
+    whole = count_steps(log) * _ENTRY.size
+    return [Step(*entry) for entry in _ENTRY.iter_unpack(log.read_bytes()[:whole])]
 
 
 class PacedDevice:
