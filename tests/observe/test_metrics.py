@@ -1,3 +1,8 @@
+import prometheus_client
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ninelives.observe.exposition import Family, Histogram
 from tests.gpu.worker.driving import random_tokens
 from tests.observe.scraping import GAUGES, samples, scrape
 from tests.support.engines import open_engine
@@ -12,11 +17,26 @@ EDGES = {
     "e2e_request_latency_seconds": "0.3 0.5 0.8 1.0 1.5 2.0 2.5 5.0 10.0 15.0 20.0 30.0 40.0 50.0 60.0 120.0 "
     "240.0 480.0 960.0 1920.0 7680.0",
     "request_prompt_tokens": "1.0 2.0 5.0 10.0 20.0 50.0 100.0 200.0 500.0",
+    "iteration_tokens_total": "1.0 8.0 16.0 32.0 64.0 128.0 256.0 512.0 1024.0 2048.0 4096.0 8192.0 16384.0",
+    "request_params_n": "1.0 2.0 5.0 10.0 20.0",
 }
+SAME_EDGES = {
+    "inter_token_latency_seconds": ["request_time_per_output_token_seconds", "time_per_output_token_seconds"],
+    "e2e_request_latency_seconds": [
+        f"request_{phase}_time_seconds" for phase in ("queue", "inference", "prefill", "decode")
+    ],
+    "request_prompt_tokens": [
+        "request_generation_tokens",
+        "request_max_num_generation_tokens",
+        "request_params_max_tokens",
+        "request_prefill_kv_computed_tokens",
+    ],
+}
+NAME = 'a "name"\\\n} 1'
 
 
 async def test_metrics_have_vllms_names_and_count_what_was_served(tiny):
-    flags = {"served_model_name": 'a "name"', "max_num_seqs": 1, "num_gpu_blocks_override": 40}
+    flags = {"served_model_name": NAME, "max_num_seqs": 1, "num_gpu_blocks_override": 40}
     async with open_engine(tiny, **flags) as engine:
         at_start = scrape(engine.metrics())
         await engine.generate(random_tokens(40), max_tokens=7, ignore_eos=True)
@@ -39,20 +59,63 @@ async def test_metrics_have_vllms_names_and_count_what_was_served(tiny):
         "e2e_request_latency_seconds_count": 2,
         "request_generation_tokens_sum": 8,
         "request_prefill_kv_computed_tokens_sum": 48,
+        "iteration_tokens_total_count": 8,
+        "iteration_tokens_total_sum": 56,
+        "request_params_n_count": 2,
+        "request_max_num_generation_tokens_sum": 8,
     }
     assert {name: served[f"vllm:{name}"] for name in expected} == expected
     assert not any(at_start[f"vllm:{name}"] for name in expected)
     assert [busy[name] for name in GAUGES[:2]] == [1, 2]
+    assert busy["vllm:num_requests_waiting_by_reason"] == 2
     assert 4 / 40 <= busy["vllm:kv_cache_usage_perc"] == busy["vllm:gpu_cache_usage_perc"] < 1
 
     def labelled(name, label):
         return {sample.labels[label]: sample.value for sample in series if sample.name == f"vllm:{name}"}
 
-    assert {(sample.labels["model_name"], sample.labels["engine"]) for sample in series} == {
-        ('a "name"', "0")
-    }
+    assert {(sample.labels["model_name"], sample.labels["engine"]) for sample in series} == {(NAME, "0")}
     endings = {"stop": 1, "length": 1, "abort": 3, "error": 0}
     assert labelled("request_success_total", "finished_reason") == endings
     assert labelled("cache_config_info", "num_gpu_blocks") == {"40": 1}
-    for name, edges in EDGES.items():
-        assert list(labelled(f"{name}_bucket", "le")) == [*edges.split(), "+Inf"]
+    sources = {"local_compute": 48, "local_cache_hit": 32, "external_kv_transfer": 0}
+    assert labelled("prompt_tokens_by_source_total", "source") == sources
+    assert labelled("engine_sleep_state", "sleep_state")["awake"] == 1
+    assert list(labelled("request_params_n_bucket", "le").values()) == [2, 2, 3, 3, 3, 3]
+    for first, edges in EDGES.items():
+        for name in (first, *SAME_EDGES.get(first, ())):
+            assert list(labelled(f"{name}_bucket", "le")) == [*edges.split(), "+Inf"]
+
+
+@given(st.lists(st.lists(st.integers(0, 12).map(lambda n: n / 4))), st.text(st.characters(codec="utf-8")))
+def test_a_histogram_is_written_as_the_official_client_writes_it(batches, label):
+    registry, edges = prometheus_client.CollectorRegistry(), (0.25, 1, 2.5)
+    theirs = prometheus_client.Histogram("h", "Help.", ["a"], buckets=edges, registry=registry).labels(label)
+    ours = Histogram(edges, a=label)
+    for batch in batches:
+        ours.render("h")  # a scrape between observations must leave nothing stale
+        ours.observe(*batch)
+        for value in batch:
+            theirs.observe(value)
+    text = Family("h", "histogram", "Help.").render([ours.render("h")])
+    assert prometheus_client.generate_latest(registry).decode().startswith(text)
+
+
+async def test_each_replica_has_its_own_series(tiny):
+    async with open_engine(tiny, data_parallel_size=2) as engine:
+        for replica, length in ((0, 10), (1, 30)):
+            await engine.generate(
+                random_tokens(length), max_tokens=3, ignore_eos=True, data_parallel_rank=replica
+            )
+        async with engine.stream(random_tokens(5), data_parallel_rank=1):
+            series = samples(engine.metrics())
+
+    def by_engine(name):
+        return {sample.labels["engine"]: sample.value for sample in series if sample.name == name}
+
+    assert (
+        by_engine("vllm:prompt_tokens_total")
+        == by_engine("vllm:request_prompt_tokens_sum")
+        == {"0": 10, "1": 30}
+    )
+    assert by_engine("vllm:num_requests_running") == {"0": 0, "1": 1}
+    assert by_engine("ninelives:replica_up") == {"0": 1, "1": 1}
