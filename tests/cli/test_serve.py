@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from tests.support.tiny import write_tiny
 
 
-def refusal(*words, levels=("info",)):
-    command = [sys.executable, "-m", "ninelives", "serve", "--port", "0", *map(str, words)]
+def refusal(*words, port=0, levels=("info",)):
+    command = [sys.executable, "-m", "ninelives", "serve", "--port", str(port), *map(str, words)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=180)
     assert done.returncode in (1, 2)
     *events, sentence = (done.stdout + done.stderr).splitlines()
@@ -39,7 +39,7 @@ def test_a_bad_flag_is_named(tiny, flags, words):
 def test_a_taken_port_is_named(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert f"port {port}" in refusal(tiny, "--port", port)
+        assert f"port {port}" in refusal(tiny, port=port)
 
 
 def test_an_unknown_architecture_is_named(tmp_path):
