@@ -22,6 +22,7 @@ def make_app(service: Service) -> web.Application:
     app.middlewares.append(_contain_errors)
     cors.install(app)  # before the key, which a preflight never carries
     app.middlewares.append(_require_key)
+    app.middlewares.append(_take_turn)
     install(app)
     if root := service.root_path:
         _mount_again(app, root)
@@ -61,6 +62,13 @@ async def _require_key(request: web.Request, handler: Handler) -> web.StreamResp
         if not sum(hmac.compare_digest(one, key) for one in map(_digest, offered) for key in wanted):
             challenge = {"WWW-Authenticate": "Bearer"}
             return web.json_response({"error": "Unauthorized"}, status=401, headers=challenge)
+    return await handler(request)
+
+
+@web.middleware
+async def _take_turn(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if request.method == "POST":  # probes do not queue
+        await request.app[SERVICE].arrivals.wait()
     return await handler(request)
 
 

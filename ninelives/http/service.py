@@ -7,7 +7,10 @@ from contextlib import contextmanager
 from aiohttp import web
 
 from ninelives import Engine, EngineBusy
+from ninelives.actors.turns import Turns
 from ninelives.config.settings import ServerSettings
+
+ARRIVALS_PER_PASS = 4  # each takes as long as some tens of tokens
 
 
 class Service:
@@ -17,6 +20,7 @@ class Service:
         self.is_draining = False
         self.body_bytes = 0  # of the bodies being read, decoded or validated
         self.uploads: dict[asyncio.Timeout, bytearray] = {}  # the bodies being read, by their deadline
+        self.arrivals = Turns(ARRIVALS_PER_PASS)
         self.idle = asyncio.Event()
         self.idle.set()
         self.calls = 0  # in progress
