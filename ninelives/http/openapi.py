@@ -97,9 +97,13 @@ class Manual:
     def _example(self, schema: Json) -> str:
         """The smallest body that works."""
         body = self._schemas[schema.get("anyOf", [schema])[0]["$ref"].removeprefix(_REFERENCE)]
-        fields = body["properties"]
-        names = body["required"] or [next(name for name, one in fields.items() if "examples" in one)]
-        return json.dumps({name: fields[name]["examples"][0] for name in names})
+        examples = {
+            name: choice["examples"][0]
+            for name, field in body["properties"].items()
+            for choice in (field, *field.get("anyOf", ()))
+            if "examples" in choice
+        }
+        return json.dumps({name: examples[name] for name in body["required"] or list(examples)[:1]})
 
 
 def _parameter(name: str, place: str, kind: str) -> Json:
