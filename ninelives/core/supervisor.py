@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Literal
 
-import msgspec
-
 from ninelives.actors.budget import RestartBudget
 from ninelives.actors.deadline import Deadline
 from ninelives.actors.report import describe
 from ninelives.config.resolve import Deployment
 from ninelives.core.epoch import Cast, Epoch
+from ninelives.core.incidents import Incidents
 from ninelives.core.inquest import Inquest, Span
 from ninelives.core.quarantine import Quarantine, are_twins
 from ninelives.core.throttle import Throttle
@@ -38,7 +37,6 @@ from ninelives.scheduler.scheduler import MAX_ADMISSIONS_PER_STEP
 MAX_RESTARTS = 5  # in a row, with no useful step
 CONTROL_TRIES = 2  # restarts left after a conviction, so that one stray kill then is not the last straw
 CALM_S = 60.0  # an idle worker that lives this long has done all that was asked of it
-MAX_OPEN_INCIDENTS = 32
 
 # A request that nobody sent, and that is known to be harmless. Real ids start at 1.
 CONTROL = Job(0, 0, tokens=(0,), prompt_length=1, max_length=2, score_from=1, sampling=Sampling(), salt="")
@@ -60,12 +58,12 @@ class Core:
     ) -> None:
         self.replica = replica
         self.restarts: Counter[str] = Counter()
-        self._open_incidents: list[tuple[float, Incident]] = []
         self._deployment = deployment
         self.keeper = keeper
         self._quarantine = quarantine
         self._cast = cast
         self._clock = asyncio.get_running_loop().time
+        self._incidents = Incidents(replica, self._clock)
         self._throttle = Throttle(deployment.worker.max_step_tokens)
         self.epoch = Epoch(1, deployment, self._throttle.step_tokens, cast)
         self.jobs: dict[int, Job] = {}  # of every live request, as last submitted
@@ -111,7 +109,7 @@ class Core:
         return self._budget.spent
 
     def open_incidents(self) -> list[Incident]:
-        return [incident for _, incident in self._open_incidents]
+        return [incident for _, incident in self._incidents.open]
 
     def hand_over(self, request: int, heir: "Core") -> None:
         """Pass on its strike, so that what kills one replica is a suspect when it kills the next."""
@@ -266,7 +264,8 @@ class Core:
                 self._trust_machine()
             self._throttle.note_useful_step()
             self.epoch.scheduler.step_tokens = self._throttle.step_tokens
-            self._close_incidents(recovered=True)
+            if self._incidents.open:
+                self._effects += self._incidents.close(recovered=True)
 
     def _trust_machine(self) -> None:
         self._budget.refill()
@@ -285,7 +284,7 @@ class Core:
             return
         self._watchdog.clear()
         self.epoch.departed.clear()
-        self._close_incidents(recovered=True)
+        self._effects += self._incidents.close(recovered=True)
         if self._budget.spent and not self._calm.is_set:
             self._calm.set(CALM_S)
 
@@ -303,14 +302,12 @@ class Core:
             return
         if self._phase == "up":
             self._phase, self._down_since = "down", self._clock()
-        from_outside = loss.cause == "worker killed"
-        if from_outside and self._shortage_epoch == self.epoch.number and self._open_incidents:
+        from_outside, spans = loss.cause == "worker killed", self.epoch.spans()
+        if from_outside and self._shortage_epoch == self.epoch.number and self._incidents.open:
             # A rank that runs out alone takes its group along. The halving of the step bounds these restarts.
-            self.inquest.detain(self._live(self.epoch.spans()))
+            self.inquest.detain(self._live(spans))
             self._new_epoch(loss.cause, loss.detail)
-        elif not self._blame(
-            loss.cause, loss.detail, self.epoch.spans(), from_outside, at_once=not from_outside
-        ):
+        elif not self._blame(loss.cause, loss.detail, spans, from_outside, at_once=not from_outside):
             return
         self.restarts["worker"] += 1
         self.keeper.start()
@@ -345,14 +342,9 @@ class Core:
             self._forget(request)
         is_being_judged = conviction or (is_lone and not from_outside)  # which takes three crashes at most
         if not self._budget.try_spend() and not is_being_judged:
-            who = (
-                f"Replica {self.replica}"
-                if self._deployment.settings.data_parallel_size > 1
-                else "The engine"
-            )
-            self._give_up(
-                f"{who} gave up after {MAX_RESTARTS} restarts with no useful step ({cause}: {detail})."
-            )
+            is_alone = self._deployment.settings.data_parallel_size == 1
+            story = f"gave up after {MAX_RESTARTS} restarts with no useful step ({cause}: {detail})"
+            self._give_up(f"The engine {story}." if is_alone else f"Replica {self.replica} {story}.")
         if conviction:
             self._budget.refill(at_least=CONTROL_TRIES)
         return self._phase != "failed"
@@ -382,21 +374,12 @@ class Core:
         self.epoch = Epoch(self.epoch.number + 1, self._deployment, self._throttle.step_tokens, self._cast)
         self._watchdog.clear()
         self._effects.append(Deliver([Recall(request, "recovery") for request in touched]))
-        if len(self._open_incidents) >= MAX_OPEN_INCIDENTS:
-            self._close_incidents(recovered=False)
-        incident = Incident(cause, detail, touched, recovery_s=None, replica=self.replica)
-        self._open_incidents.append((self._clock(), incident))
-
-    def _close_incidents(self, *, recovered: bool) -> None:
-        for began, incident in self._open_incidents:
-            recovery_s = self._clock() - began if recovered else None
-            self._effects.append(msgspec.structs.replace(incident, recovery_s=recovery_s))
-        self._open_incidents.clear()
+        self._effects += self._incidents.add(cause, detail, touched)
 
     def _give_up(self, reason: str) -> None:
         """A machine that fails every step convicts the innocent, so its last verdicts are void."""
         for convict in self._convicts:
             self._quarantine.pardon(convict)
-        self._close_incidents(recovered=False)
+        self._effects += self._incidents.close(recovered=False)
         self._effects.append(CoreFailed(self.replica, reason, at_start=self._phase == "starting"))
         self.close()
