@@ -84,7 +84,8 @@ async def test_poison_its_choices_and_its_repeats_crash_one_replica_only(pair, c
         waiting = each(pair, "waiting")[0]
         repeat = asyncio.create_task(ask(pair.url, elsewhere))
         await until(lambda: each(pair, "waiting")[0] == waiting + 3)
-        assert (await ask(pair.url, CALLS[0])).answers == calm[0]
+        stranger = CALLS[0].with_fields(cache_salt="the twin of no suspect")
+        assert (await ask(pair.url, stranger)).answers == calm[0]
     assert [(await reply).status for reply in (first, repeat, ask(pair.url, elsewhere))] == [422] * 3
     assert await streams.answers() == calm
     assert each(pair, "worker_restarts") == [before[0] + 3, before[1]]

@@ -40,6 +40,7 @@ class Clients:
     revoked_seeds: set[int]
     wronged: list[Call] = field(default_factory=list)  # innocent, but convicted by a broken machine
     repeats: list[asyncio.Task[None]] = field(default_factory=list)
+    _patience: dict[int, asyncio.Timeout] = field(default_factory=dict)  # of the calls being read
     _victims: dict[int, set[int]] = field(default_factory=dict)  # the replicas that each call took down
 
     async def visit(self, call: Call) -> None:
@@ -73,6 +74,9 @@ class Clients:
         is_contained = len(victims) <= 1 + (call.mark is Mark.KILL) or self.scenario.breaks_machines
         self._require(call, is_contained, f"took down replicas {sorted(victims)}")
         if is_first and call.mark is not Mark.KILL and call.number % 2:
+            if call.number % 4 == 1 and call.leaves_after_s is None and call.number in self._patience:
+                call.leaves_after_s = 0.0
+                self._patience[call.number].reschedule(asyncio.get_running_loop().time())
             self.repeats.append(asyncio.create_task(self._send_again(call)))
 
     async def check_pardons(self) -> None:
@@ -120,7 +124,7 @@ class Clients:
         self.ledger.require(hits[3] > 33 // size * size - SPACING.worth, "a shared prefix missed the cache")
 
     async def _read(self, call: Call, stream: Stream, choices: list[Choice]) -> None:
-        async with asyncio.timeout(call.leaves_after_s):
+        async with asyncio.timeout(call.leaves_after_s) as self._patience[call.number]:
             before = None
             try:
                 async with stream:
@@ -136,6 +140,8 @@ class Clients:
             except asyncio.CancelledError:
                 self._note_cancellation(before)
                 raise
+            finally:
+                del self._patience[call.number]
 
     def _note_cancellation(self, before: Status | None) -> None:
         after = self.engine.status().requests
@@ -225,7 +231,7 @@ class Clients:
                 self._require(call, is_pardoned, "was let in again after its conviction")
 
     async def _send_again(self, call: Call) -> None:
-        """As a client does that has lost patience, here while the inquest is under way."""
+        """While the inquest is under way. Some of these clients have first given up on the original."""
         self.ledger.reach("poison sent again")
         await asyncio.sleep(call.number / 100)
         with suppress(NinelivesError):

@@ -70,10 +70,11 @@ def draw_scenario(random: Random) -> Scenario:
     scenario = Scenario(weather, _draw_deployment(random, replicas), random.choice([0.3, 2.0, 6.0]))
     prefixes = [_draw_tokens(random, random.randrange(40)) for _ in range(3)]
     poison_rate = {"calm": 0.0, "attacked": 0.6}.get(weather, random.choice([0.0, 0.04, 0.1]))
+    marks = [*Mark, *[Mark.KILL] * 6 * (replicas > 2)]  # it takes three to show how far that one spreads
     for number in range(random.randint(18, 28)):
         call = _draw_call(random, number, scenario, random.choice(prefixes))
         if random.random() < poison_rate:
-            call.mark = Mark.CRASH if weather == "attacked" else random.choice(list(Mark))
+            call.mark = Mark.CRASH if weather == "attacked" else random.choice(marks)
             call.prompt[random.randrange(len(call.prompt))] = int(call.mark)
         elif random.random() < 0.04:
             call.is_invalid = True

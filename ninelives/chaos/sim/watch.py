@@ -43,6 +43,10 @@ class WatchedTree(Tree):
                 core = next(iter(cores), None)
                 if was:
                     self.ledger.reach("queue shared" if was.is_open else "request moved")
+                    is_clear = request.id not in was.epoch.spans()
+                    self.ledger.require(
+                        is_clear, f"request {request.id} moved while it might yet crash a step"
+                    )
             if core and request.state is State.RUNNING and request.replica != core.replica:
                 self.ledger.require(False, f"request {request.id} names another replica than its own")
             homes.append((request, core))
