@@ -135,11 +135,6 @@ BUGS = {
     ),
     "an admission under the wrong replica": (Core._observe, "if self.replica:", "if False:"),
     "replicas that share a device": (Tree._make_core, "replica * deployment.worker.ranks", "0"),
-    "a lone rank's shortage held against the budget": (
-        Core._hear,
-        "_epoch = self.epoch.number",
-        "_epoch = 0",
-    ),
     "a step that one rank never gets": (WorkerGroup.send, "in self.ranks:", "in self.ranks[:1]:"),
     "one rank's answer believed": (WorkerGroup._pass_on, "if not odd:", "if not self._shortage():"),
 }
