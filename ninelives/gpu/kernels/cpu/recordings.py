@@ -57,5 +57,5 @@ class Recordings:
 
     def _record(self, forward: Callable[[], Rows], inputs: Ids) -> _Recording:
         program, held, result = self._stream.record(forward)
-        places, sources = np.nonzero(program[:, None] == inputs)
+        places, sources = np.argwhere(program[:, None] == inputs).T
         return _Recording(program, held, result, places, sources)
