@@ -118,10 +118,11 @@ def _settled(draft: Deployment, verdict: Verdict, resolve: Resolve) -> Deploymen
     final = resolve(draft.settings, memory)
     worker, sizes = final.worker, final.sizes
     rows = min(worker.device.max_rows, final.max_running)
+    weights = sizes.weight_bytes + min(memory.reserved_bytes or 0, 0)  # less those that the host holds
     device = replace(
         device,
         max_rows=rows,
         graph_sizes=useful_sizes(device.graph_sizes, worker, rows),
-        planned_bytes=sizes.weight_bytes + sizes.cache_bytes(worker.num_pages, worker.num_slots),
+        planned_bytes=weights + sizes.cache_bytes(worker.num_pages, worker.num_slots),
     )
     return replace(final, worker=replace(worker, device=device))

@@ -5,6 +5,7 @@ python -m bench.gpu_check [--kernels triton] [--minutes 9.5] [--folder build/gpu
 
 import argparse
 import os
+import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -56,6 +57,7 @@ def main(arguments: list[str]) -> int:
     given.folder.mkdir(parents=True, exist_ok=True)
     os.environ.update(OFFLINE)
     options = Options(str(given.folder.absolute()), given.kernels, given.tiny)
+    shutil.rmtree(options.place("cache"))
     findings = run(options, given.stages or STAGES, 60 * given.minutes)
     print(f"\n{write_report(findings, options)}")
     return int(any(finding.outcome in ("failed", "unfinished") for finding in findings))

@@ -14,7 +14,7 @@ from bench.gpu_check.watched import STEPS_FILE, Step
 from ninelives import Choice, Engine
 from ninelives.config.settings import EngineSettings, read_settings
 from ninelives.engine import open_engine
-from ninelives.observe.log import configure_logging
+from ninelives.observe.console import configure_logging
 from tests.support.tiny_oracle import load_oracle
 
 # Of a logprob. A wrong position or state moves a tiny model's by about 1.

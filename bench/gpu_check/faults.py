@@ -56,7 +56,7 @@ async def _stream_through(engine: Engine, cue: Path) -> list[Choice]:
             choices[delta.index].logprobs += delta.logprobs
             if not is_cued and all(choice.token_ids for choice in choices):
                 is_cued = True
-                await asyncio.to_thread(cue.touch)
+                cue.touch()  # noqa: ASYNC240 (a card could finish while a thread starts)
     return choices
 
 

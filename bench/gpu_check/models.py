@@ -78,6 +78,16 @@ def batches(options: Options) -> tuple[int, ...]:
     return (1, 2, 4) if options.is_tiny else BATCHES
 
 
+def note_batches(name: str, options: Options, reached: list[int]) -> None:
+    (options.place("cache") / f"{name}.json").write_text(json.dumps(reached))
+
+
+def reached_batches(name: str, options: Options) -> list[int]:
+    """Those at which the engine was timed in this run, if it was."""
+    path = options.place("cache") / f"{name}.json"
+    return json.loads(path.read_text()) if path.exists() else list(batches(options))
+
+
 def write_config(name: str, options: Options) -> Path:
     folder = options.place(name)
     (folder / "config.json").write_text(

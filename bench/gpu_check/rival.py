@@ -25,7 +25,7 @@ def _time(name: str, options: Options) -> Figures:
         with device:  # the weights are drawn there
             config = AutoConfig.for_model(**models.config(name, options.is_tiny))
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        for rows in models.batches(options):
+        for rows in models.reached_batches(name, options):
             rates[str(rows)] = round(rows / _step_s(model, rows, device), 1)
     except torch.OutOfMemoryError:
         if not rates:

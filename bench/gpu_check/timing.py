@@ -9,7 +9,7 @@ from typing import Any
 
 from bench.gpu_check import models
 from bench.gpu_check.engines import prompts, recorded_steps, require_calm, watched_engine
-from bench.gpu_check.options import Checks, Figures, Options, require
+from bench.gpu_check.options import Checks, Figures, Options, Skipped, require
 from bench.gpu_check.watched import Step
 from ninelives.config.backend import expected_memory
 from ninelives.config.files import read_model
@@ -22,8 +22,11 @@ from ninelives.gpu.probe.process import run_probe
 from ninelives.gpu.probe.verdicts import Verdicts
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.operations import operations
+from ninelives.specs.tensors import weight_bytes
+from ninelives.specs.worker import WorkerSpec
 
 LEAST_STEPS = 8  # of one size, for a median
+MOST_WEIGHTS_SHARE = 0.82  # of a card; more leaves no room to serve
 
 
 def dense_shapes(options: Options) -> Checks:
@@ -54,10 +57,17 @@ def _flags(options: Options) -> dict[str, Any]:
     }
 
 
+def _worker_spec(name: str, options: Options) -> WorkerSpec:
+    folder, settings = models.write_config(name, options), EngineSettings(**_flags(options))
+    model, memory = read_model(folder)[0], expected_memory(settings)
+    if (size := weight_bytes(model)) > MOST_WEIGHTS_SHARE * memory.total_bytes:
+        raise Skipped(f"its weights take {format_bytes(size)} of {format_bytes(memory.total_bytes)}")
+    return resolve(name, folder, model, settings, memory).worker
+
+
 def _check_shapes(name: str, options: Options) -> None:
     """The start-up check, carried on past a failure. It also compiles the kernels before they are timed."""
-    folder, settings = models.write_config(name, options), EngineSettings(**_flags(options))
-    spec = resolve(name, folder, read_model(folder)[0], settings, expected_memory(settings)).worker
+    spec = _worker_spec(name, options)
     left, problems = [tasks.ROWS, *(one for one in operations(spec.local) if one != "convolution")], []
     while left:
         order = tasks.Order(spec, 1, [tasks.OPEN, *left])
@@ -87,8 +97,7 @@ def _timings(name: str, options: Options) -> Checks:
 
 
 async def _time(name: str, options: Options, **flags: Any) -> Figures:
-    folder, began, timed = models.write_config(name, options), time.monotonic(), []
-    spec = read_model(folder)[0]
+    folder, spec, began, timed = options.place(name), _worker_spec(name, options).model, time.monotonic(), []
     async with watched_engine(folder, options, **_flags(options), **flags) as engine:
         start_s, pool = round(time.monotonic() - began, 1), engine.status().pool.total
         for batch in models.batches(options):
@@ -97,6 +106,7 @@ async def _time(name: str, options: Options, **flags: Any) -> Figures:
             await asyncio.gather(*(engine.generate(prompt, **options_of_call) for prompt in given))
             timed.append(summarise(recorded_steps(folder)[known:], spec))
         require_calm(engine)
+    models.note_batches(name, options, [one["batch"] for one in timed])
     kv_cache = format_bytes(pool * EngineSettings().block_size * spec.kv_bytes_per_token("bfloat16"))
     return {"start_s": start_s, "kv_cache": kv_cache, "batches": timed}
 

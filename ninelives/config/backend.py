@@ -53,6 +53,8 @@ def expected_memory(settings: EngineSettings) -> Memory:
     """One worker's device, before anything has been measured on it."""
     if not is_on_cuda(choose_kernels(settings)):
         return machine_memory()
+    if settings.distributed_executor_backend == "ray":  # the host's own cards say nothing of the cluster's
+        return UNKNOWN_CARD
     return card_memory(settings.tensor_parallel_size * settings.data_parallel_size) or UNKNOWN_CARD
 
 

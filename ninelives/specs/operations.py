@@ -86,11 +86,6 @@ def padded_width(worker: WorkerSpec) -> int:
     return kernel.padded(width) if is_fused and not isinstance(kernel, str) else width
 
 
-def kernel_table(spec: ModelSpec, backend: Backend) -> dict[str, str]:
-    """Name the kernel for each operation that this model uses, on a backend that has them all."""
-    return {name: _name(name, backend) for name in operations(spec)}
-
-
 def chosen_kernels(worker: WorkerSpec) -> dict[str, str]:
     """Name the kernel that this worker runs for each operation."""
     table = {}
@@ -100,8 +95,7 @@ def chosen_kernels(worker: WorkerSpec) -> dict[str, str]:
     return table
 
 
-def _name(operation: str, chosen: Backend) -> str:
-    backend = chosen if chosen in _COLUMNS else "triton"
+def _name(operation: str, backend: Backend) -> str:
     return f"{backend}: {_KERNELS[operation][_COLUMNS.index(backend)]}"
 
 

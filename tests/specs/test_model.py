@@ -6,7 +6,8 @@ import pytest
 
 from ninelives.config.files import read_model
 from ninelives.errors import StartupError
-from ninelives.specs.operations import kernel_table
+from ninelives.specs.operations import chosen_kernels
+from tests.gpu.worker.driving import worker_spec
 from tests.support.tiny import IM_END, write_tiny
 from tests.support.tiny_quant import PUBLISHED_FP8, PUBLISHED_GPTQ
 
@@ -66,7 +67,7 @@ def test_every_end_of_text_id_is_returned(tmp_path):
     ],
 )
 def test_the_kernel_table_lists_what_the_model_uses(tmp_path, tiny, kind, quant, beyond_llama):
-    llama = kernel_table(read_model(tiny)[0], "cpu")
-    table = kernel_table(read_model(write_tiny(tmp_path, kind, quant=quant))[0], "reference")
+    llama = chosen_kernels(worker_spec(tiny))
+    table = chosen_kernels(worker_spec(write_tiny(tmp_path, kind, quant=quant), "reference"))
     assert set(table) - set(llama) == beyond_llama
     assert all(kernel.startswith("reference") for kernel in table.values())

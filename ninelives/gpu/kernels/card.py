@@ -13,6 +13,7 @@ from ninelives.gpu.kernels.interface import Kernels
 from ninelives.specs.device import Backend
 from ninelives.specs.model import Dtype
 
+MOST_BESIDE_BYTES = 2 << 30  # if more of a card is lost outside torch, another process has taken it
 _EXTRAS = {"triton": "cuda", "flashinfer": "flashinfer"}
 
 
@@ -87,7 +88,8 @@ class Meter:
     def peak_bytes(self) -> int:
         """Torch's greatest reserve, graphs' pools included, and what libraries and code took beside it."""
         torch.cuda.synchronize()
-        return torch.cuda.max_memory_reserved() + max(self._room_bytes - self._room(), 0)
+        beside = min(max(self._room_bytes - self._room(), 0), MOST_BESIDE_BYTES)
+        return torch.cuda.max_memory_reserved() + beside
 
     def _room(self) -> int:
         return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()

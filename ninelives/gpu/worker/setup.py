@@ -6,13 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, cast
 
+import numpy as np
+
 from ninelives.config.backend import is_on_cuda
 from ninelives.config.memory import format_bytes
 from ninelives.errors import StartupError
 from ninelives.gpu.kernels import machine, open_chosen
 from ninelives.gpu.kernels.compare import Disagreement
-from ninelives.gpu.kernels.interface import CacheShape, Kernels, KvCache, StatePool, T
-from ninelives.gpu.models.interface import Model, Pools
+from ninelives.gpu.kernels.interface import CacheShape, Kernels, KvCache, Span, StatePool, T
+from ninelives.gpu.models.interface import Batch, Model, Pools
 from ninelives.gpu.worker.loading import load_model
 from ninelives.specs.device import DeviceSpec
 from ninelives.specs.worker import WorkerSpec
@@ -20,6 +22,7 @@ from ninelives.specs.worker import WorkerSpec
 if TYPE_CHECKING:
     from ninelives.gpu.worker.graphs import Graphs
 
+WARMING_TOKENS = 256
 MEMORY_WAIT_S = 60.0
 MEMORY_POLL_S = 0.1
 
@@ -38,6 +41,8 @@ def set_up(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> Rig[Any
     """Raises StartupError."""
     free_bytes = _await_card(spec) if is_on_cuda(spec.kernels) else machine.available_bytes()
     rig = assemble(spec, open_chosen(spec), on_progress, free_bytes)
+    if is_on_cuda(spec.kernels):
+        _prefill_once(spec, rig)
     if spec.kernels == "cpu" and spec.ranks == 1 and not spec.device.replaced:
         from ninelives.gpu.worker.replayed import Replayed
 
@@ -68,6 +73,15 @@ def open_graphs(spec: WorkerSpec, rig: Rig[Any]) -> "Graphs":
     return Graphs(spec, rig.kernels, rig.model, rig.pools, capture)
 
 
+def _prefill_once(spec: WorkerSpec, rig: Rig[Any]) -> None:
+    """Libraries import and tune at their first long span, which the first request should not wait for."""
+    count = min(WARMING_TOKENS, spec.max_step_tokens, spec.max_length, spec.num_pages * spec.page_size)
+    span = Span(0, count, np.arange(-(-count // spec.page_size)), 0 if spec.num_slots else -1)
+    with rig.kernels.guard():
+        batch = Batch(rig.kernels.ids(np.zeros(count, np.int64)), np.arange(count), [span])
+        rig.kernels.finite(rig.model.stage(batch, rig.pools)())()
+
+
 def _captured(spec: WorkerSpec, rig: Rig[Any]) -> Model[Any]:
     """The self-check has tried these shapes, so what fails here is due to the real weights or the peers."""
     graphs = open_graphs(spec, rig)
@@ -77,7 +91,8 @@ def _captured(spec: WorkerSpec, rig: Rig[Any]) -> Model[Any]:
                 with rig.kernels.guard():
                     graphs.add(padding)
             except (RuntimeError, MemoryError, Disagreement) as error:
-                failure = f"The graph of {size} tokens failed its check: {str(error).partition(chr(10))[0]}"
+                reason = str(error).partition("\n")[0].rstrip(".")
+                failure = f"The graph of {size} tokens failed its check: {reason}"
                 if spec.device.is_named:
                     raise StartupError(f"{failure}; use --enforce-eager.") from None
                 logging.getLogger("ninelives").warning("%s; such steps run without one.", failure)

@@ -22,7 +22,7 @@ from ninelives.gpu.worker import setup
 from ninelives.gpu.worker.step import Stepper
 from ninelives.specs.device import DeviceSpec
 from ninelives.specs.speculation import Speculation
-from tests.gpu.worker.driving import worker_spec
+from tests.gpu.worker.driving import load, worker_spec
 from tests.support.tiny import write_tiny
 
 
@@ -160,3 +160,11 @@ def test_a_new_worker_waits_for_the_memory_of_the_dead_one(tiny, monkeypatch):
     monkeypatch.setattr(setup, "MEMORY_WAIT_S", 0)
     with pytest.raises(StartupError, match=r"has 1\.0 GiB free.*take 60\.0 GiB"):
         setup._await_card(spec)
+
+
+def test_a_card_s_warming_prefill_fits_a_small_pool_and_changes_no_answer(tmp_path, monkeypatch):
+    spec = worker_spec(write_tiny(tmp_path, "qwen3_5"), "reference", num_pages=2, num_slots=1)
+    cold = load(spec).canary()
+    monkeypatch.setattr(setup, "is_on_cuda", lambda kernels: True)
+    monkeypatch.setattr(card, "free_and_total", lambda index: (GIB, GIB))
+    assert load(spec).canary() == cold

@@ -10,13 +10,18 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
 from ninelives.errors import StartupError
+from ninelives.gpu.kernels.reference import ReferenceKernels
+from ninelives.gpu.kernels.triton.projections import Linear
 from ninelives.gpu.kernels.triton.staging import Stager
+from ninelives.gpu.probe.checks import check
 from ninelives.gpu.worker import setup
 from ninelives.gpu.worker.drafts.pace import Pace
 from ninelives.gpu.worker.graphs import Graphs
 from ninelives.specs.device import DeviceSpec
+from ninelives.specs.operations import operations
 from ninelives.specs.speculation import Speculation
-from tests.gpu.worker.driving import Host, Request, random_tokens
+from tests.gpu.kernels.triton.interpreted import open_trial, true_bfloat16
+from tests.gpu.worker.driving import Host, Request, random_tokens, worker_spec
 from tests.support.drafting import choose_all
 
 
@@ -127,6 +132,15 @@ def start_with_a_stale_input(folder, name, is_named):
     return [call.args[1] for call in logging.getLogger().warning.call_args_list]
 
 
+def check_in_bfloat16(folder):
+    """A false alarm would send a sound kernel's work to the host."""
+    spec = worker_spec(folder, "triton", dtype="bfloat16", device=DeviceSpec(graph_sizes=(4,)))
+    kernels = open_trial("bfloat16").kernels
+    with true_bfloat16():
+        for operation in ["rows", *(one for one in operations(spec.local) if one != "convolution")]:
+            check(operation, spec, kernels, ReferenceKernels())
+
+
 def count_passes(folder, does_fail):
     """Ranks wait for each other in every pass, so one whose capture fails must still run them all."""
 
@@ -139,7 +153,7 @@ def count_passes(folder, does_fail):
     device = DeviceSpec(graph_sizes=(2,), max_rows=2)
     with (
         taping(flaky),
-        mock.patch("torch.Tensor.index_select", autospec=True, side_effect=torch.index_select) as lookups,
+        mock.patch.object(Linear, "lookup", autospec=True, side_effect=Linear.lookup) as lookups,
     ):
         Host(folder, "triton", device=device)
-    return [len(call.args[2]) for call in lookups.call_args_list]
+    return [len(call.args[1]) for call in lookups.call_args_list]

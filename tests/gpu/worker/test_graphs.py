@@ -50,3 +50,8 @@ def test_under_auto_a_wrong_graph_costs_one_line_and_no_token(scene, dense):
 
 def test_a_rank_whose_capture_fails_stays_in_step_with_its_peers(scene, dense):
     assert scene("count_passes", dense, True) == scene("count_passes", dense, False) == [2] * 5
+
+
+@pytest.mark.slow
+def test_the_self_check_passes_triton_s_padded_kernels_in_bfloat16(scene, tmp_path):
+    scene("check_in_bfloat16", write_tiny(tmp_path, "qwen3_5_moe", dtype="bfloat16", quant="fp8", **SMALL))
