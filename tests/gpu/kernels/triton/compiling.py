@@ -22,10 +22,11 @@ from triton.runtime.jit import JITFunction
 from ninelives.gpu.kernels import triton as package
 from ninelives.gpu.kernels.draw import Draw
 from ninelives.gpu.kernels.interface import CacheShape, DeltaWeights, Expert, Span
+from ninelives.gpu.kernels.parity import CASES, Trial
 from ninelives.gpu.kernels.parity.trial import Held
 from ninelives.gpu.kernels.triton.backend import TritonKernels
 from ninelives.gpu.kernels.triton.device import Chip
-from ninelives.gpu.kernels.triton.staging import Padding
+from ninelives.gpu.kernels.triton.staging import Padding, Stager
 from ninelives.gpu.weights.quantised import Fp8, Int4
 from ninelives.gpu.weights.stored import CARRIERS
 from ninelives.specs.model import RecurrentSpec
@@ -81,11 +82,15 @@ def build(capability, dtype, *drives):
         return launch
 
     kernels = TritonKernels(dtype, torch.device("meta"), chip=CHIPS[capability])
-    with mock.patch.object(JITFunction, "__getitem__", launcher), mock.patch.object(kernels.stager, "fetch"):
+    with mock.patch.object(JITFunction, "__getitem__", launcher), mock.patch.object(Stager, "fetch", _zeros):
         for drive in drives:
             builds.append([])
             drive(kernels)
     return builds
+
+
+def _zeros(stager, *tensors):
+    return lambda: [torch.zeros(one.shape, dtype=one.dtype).numpy() for one in tensors]
 
 
 def _describe(function, args, compiled):
@@ -230,3 +235,24 @@ def wide_floats(kernels):
     attend(kernels, 16, 2, 256, 64, [[4], [2048]])
     recur(kernels, 32, 30, [[2048]])
     project(kernels, "fp8", 4096, 12288, [2048])
+
+
+class _Unjudged(Trial):
+    def both(self, compute):
+        compute(self.kernels)
+        return (compute(self.reference),) * 2
+
+
+def odd_shapes(kernels):
+    """Triton makes a constant of an argument that is 1, and lays tiny tiles out in ways of their own."""
+    for name in (
+        "rows of 1",
+        "projections: int4 in odd groups",
+        "experts in act-order",
+        "attention (1, 1, 1, 2)",
+        "short spans (1, 1, 1, 1, 1)",
+        "long spans (2, 4, 21, 37, 4)",
+        "sampling from 1",
+        "scores of 1",
+    ):
+        CASES[name](_Unjudged(kernels, _dtype(kernels)))

@@ -29,6 +29,12 @@ def test_float32_fits_the_smallest_chip_and_is_never_rounded_to_tf32(natively):
     assert not [one for one in builds if one.has_tf32]
 
 
+def test_the_smallest_and_the_ragged_shapes_compile(natively):
+    (builds,) = natively(compiling.build, 90, "bfloat16", compiling.odd_shapes)
+    assert len({one.kernel for one in builds}) > 20
+    check_fit(builds, 90)
+
+
 def test_the_cpu_is_refused_without_the_interpreter(natively):
     with pytest.raises(StartupError, match="TRITON_INTERPRET=1"):
         natively(interpreted.open_backend, "float32")
