@@ -13,6 +13,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from bench.host.figures import Figure
 from bench.host.model import FIRST_CLOCK_TOKEN, MAX_LENGTH
@@ -34,6 +35,7 @@ class Case:
     context: int = 64
     pages: int = 32_768
     waiting: int = 0
+    options: dict[str, Any] = field(default_factory=dict)  # they add work, and have no target
     blocked: int = 0  # the length of a prompt at the queue's head that has a seat, but too few pages
 
 
@@ -43,6 +45,8 @@ CASES = (
     Case("a pool of 2,000,000 pages", pages=2_000_000),
     Case("4,000 waiting for a seat", waiting=4000),
     Case("4,000 waiting for pages", waiting=4000, pages=9200, blocked=130_000),
+    Case("with stop strings", options={"stop": ["\n\n", "</answer>"]}),
+    Case("with a tool parser", options={"tools": [{"type": "function", "function": {"name": "f"}}]}),
 )
 
 
@@ -84,6 +88,8 @@ async def open_rig(model: str, case: Case, log: Path) -> AsyncIterator[Rig]:
         "load_format": "dummy",
         "kernels": "cpu",
         "warm_spare": False,
+        "enable_auto_tool_choice": True,
+        "tool_call_parser": "hermes",
         "max_num_seqs": RUNNING + (64 if case.blocked else 0),
         "max_num_batched_tokens": MAX_LENGTH,
         "num_gpu_blocks_override": case.pages,
@@ -93,7 +99,7 @@ async def open_rig(model: str, case: Case, log: Path) -> AsyncIterator[Rig]:
 
         async def submit(number: int, length: int) -> None:
             prompt = [FIRST_CLOCK_TOKEN + number] + [number % 16] * (length - 1)
-            await streams.enter_async_context(engine.stream(prompt, ignore_eos=True))
+            await streams.enter_async_context(engine.stream(prompt, ignore_eos=True, **case.options))
 
         for number in range(RUNNING):
             await submit(number, case.context + number % 16)  # so that they do not all fill a page at once
@@ -117,8 +123,9 @@ async def measure(model: str, folder: Path, turns: int, cases: tuple[Case, ...] 
     figures = []
     for case, costs in zip(cases, (rig.costs_ms for rig in rigs), strict=True):
         spread = f"{min(costs):.2f} to {max(costs):.2f} in {turns} turns"
-        figures.append(Figure(f"A step, {case.name}", median(costs), "ms", TARGET_MS, spread))
-        if case is not cases[0]:
+        limit = None if case.options else TARGET_MS
+        figures.append(Figure(f"A step, {case.name}", median(costs), "ms", limit, spread))
+        if case is not cases[0] and not case.options:
             growth = median(cost / plain for cost, plain in zip(costs, rigs[0].costs_ms, strict=True))
             figures.append(Figure("  against the first", growth, "x", MOST_GROWTH))
     return figures

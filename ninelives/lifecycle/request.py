@@ -164,7 +164,7 @@ class Request:
             piece += self._detokenizer.flush()
         if self.splitter:
             self.splitter.expect(token, piece)
-        text, stop = self._stops.push(piece, armed=count > valid.min_tokens) if valid.stops else (piece, None)
+        text, stop = self._stops.push(piece, armed=count > valid.min_tokens)
         if stop is not None:
             return text, "stop", stop
         if not is_last:

@@ -20,6 +20,7 @@ from ninelives.messages.requests import (
 )
 from ninelives.messages.scheduling import (
     Allowance,
+    Application,
     Commit,
     Launch,
     Release,
@@ -33,6 +34,7 @@ from ninelives.messages.steps import Opening, Plan, Row
 from ninelives.scheduler.sequence import Sequence
 
 MAX_ADMISSIONS_PER_STEP = 64  # keeps a step's cost independent of the queue's length
+MAX_ADMITTED_TOKENS = 1 << 16  # likewise, since a log is hashed and sent whole even if it is cached
 
 _rank = attrgetter("rank")
 
@@ -130,11 +132,19 @@ class Scheduler:
             wants.append(sequence.want(end, drafts))
             spare -= end - sequence.planned
         seats = min(self._policy.max_running - len(self._running), spare, MAX_ADMISSIONS_PER_STEP)
-        applications = [sequence.application() for sequence in self._waiting[:seats] if self._admitting]
+        applications = self._applications(seats) if self._admitting else []
         if not wants and not applications:
             return []
         self._reserving = True
         return [Reserve(self._epoch, wants, applications, spare, self._may_chunk(), allowance)]
+
+    def _applications(self, seats: int) -> list[Application]:
+        applications, tokens = [], 0
+        for sequence in self._waiting[:seats]:
+            applications.append(sequence.application())
+            if (tokens := tokens + sequence.length) >= MAX_ADMITTED_TOKENS:
+                break
+        return applications
 
     def _may_chunk(self) -> bool:
         """Whatever the policy, a prompt is cut if no step could hold it, as when memory has run short."""

@@ -38,15 +38,24 @@ class CallParser:
         self._parse = self._answer()
 
     def push(self, text: str) -> tuple[str, list[ToolCall]]:
+        if self._is_prose(text):
+            return text, []
         self._reader.unread += text
         next(self._parse, None)
         texts, pieces, self._texts, self._pieces = self._texts, self._pieces, [], []
-        return "".join(texts), fold_calls(pieces)
+        return "".join(texts), fold_calls(pieces) if pieces else []
 
     def finish(self, text: str, *, is_whole: bool) -> tuple[str, list[ToolCall]]:
         """Arguments that were cut short stay unclosed, so that nobody takes them for the model's intent."""
         self._reader.has_ended, self._is_whole = True, is_whole
         return self.push(text)
+
+    def _is_prose(self, text: str) -> bool:
+        """A short cut for most tokens: no call has begun, nothing is held back, and nothing need be."""
+        reader, calling = self._reader, self._calling
+        if self.count or reader.unread or reader.record is not None or reader.has_ended or any(self._spaces):
+            return False
+        return calling.rest == "text" and calling.form != "bare" and "<" not in text and text == text.rstrip()
 
     def _answer(self) -> Reading[None]:
         calling, reader = self._calling, self._reader

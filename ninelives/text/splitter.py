@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from ninelives.messages.grammar import Thinking
 from ninelives.text.calls import CallParser
 from ninelives.text.thinking import Part, Thought
@@ -19,7 +21,7 @@ class Layout(NamedTuple):
     size: int  # of the tools, in characters
 
 
-class Parts(NamedTuple):
+class Parts(msgspec.Struct, gc=False):
     reasoning: str
     text: str
     calls: Sequence[ToolCall]

@@ -81,6 +81,12 @@ def test_prompts_that_hold_up_no_stream_get_the_whole_budget():
     assert bench.steps == [{1: 100}, {1: 100}]
 
 
+def test_long_logs_are_admitted_a_few_to_a_step_whatever_the_budget():
+    bench = Bench(pages=50_000, step_tokens=200_000)
+    bench.submit(*((request, 40_000, 0) for request in (1, 2, 3, 4)))
+    assert [list(step) for step in bench.steps] == [[1, 2], [1, 2, 3, 4]]
+
+
 def test_priority_orders_the_queue_only_under_that_policy():
     for by_priority, first in ((False, 1), (True, 3)):
         bench = Bench(seats=1, by_priority=by_priority)
