@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from tokenizers import AddedToken, Tokenizer
 
 from ninelives.actors.turns import Turns
@@ -14,7 +15,8 @@ from ninelives.lifecycle.stream import Stream
 from ninelives.lifecycle.validation import Validator
 from ninelives.messages.requests import Output
 from ninelives.messages.steps import RowResult
-from ninelives.startup import _read_files
+from ninelives.startup import _read_config
+from ninelives.text.loading import load_text
 from tests.support.tiny import write_tiny
 
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
@@ -83,8 +85,10 @@ class Host:
     """The validator, the request actor and the stream, with no worker."""
 
     def __init__(self, model, **flags):
-        deployment, self.tokenizer, generation = _read_files(str(model), read_settings(EngineSettings, flags))
-        self.spec = deployment.worker
+        folder, deployment, generation = _read_config(str(model), read_settings(EngineSettings, flags))
+        text = load_text(folder, deployment)
+        generation["eos_token_id"].append(text.end_of_text)
+        self.tokenizer, self.spec = text.tokenizer, replace(deployment.worker, vocabulary=text.vocabulary)
         self.validator = Validator(deployment, self.tokenizer, generation)
 
     def encode(self, text):
