@@ -21,6 +21,7 @@ from ninelives.http.tls import make_context
 from ninelives.observe.log import log, server_log
 
 BACKLOG = 4096
+YOUNG_OBJECTS = 10_000  # between collections; a call makes hundreds, and leaves only a few in cycles
 IDLE_CONNECTION_S = 75.0
 LAST_WORDS_S = 2.0  # for the handlers to send their errors, once the engine has ended
 
@@ -43,6 +44,7 @@ async def serve(opening: AbstractAsyncContextManager[Engine], settings: ServerSe
             async with opening as engine:
                 service.loaded = engine
                 gc.freeze()  # a full collection over the imported libraries would stall every stream
+                gc.set_threshold(YOUNG_OBJECTS)
                 server_log.info("Application startup complete.", url=url, max_model_len=engine.max_model_len)
                 raise EngineFailed(await engine.wait_failed())
     finally:

@@ -9,7 +9,11 @@ from ninelives.config import files
 from ninelives.config.memory import GIB, Memory
 from ninelives.config.resolve import resolve
 from ninelives.config.settings import EngineSettings
+from ninelives.core.epoch import Cast, Epoch
+from ninelives.messages.requests import Job, Submit
 from ninelives.messages.scheduling import MIN_CHUNK, Allowance
+from ninelives.messages.steps import Plan, Sampling
+from ninelives.scheduler import allowance
 from ninelives.scheduler.allowance import default_allowance
 from ninelives.specs.tensors import manifest
 from tests.support.tiny import write_tiny
@@ -45,6 +49,14 @@ def test_a_token_costs_two_flops_for_each_weight_that_it_meets(kind, tmp_path):
             weights += share * tensor.copies * math.prod(tensor.shape)
     # The routers and the gates of recurrent layers are too narrow to count.
     assert 0.93 * 2 * weights < default_allowance(deployment, 1).per_token <= 2 * weights
+
+
+def test_a_core_holds_a_large_models_prompts_to_it(tiny, monkeypatch):
+    monkeypatch.setattr(allowance, "THREAD_FLOPS", 1.0)  # as if the model were huge
+    epoch = Epoch(1, deploy(tiny), 256, Cast())
+    jobs = [Job(number, 0, (number,) * n, n, n + 9, n, Sampling(), "") for number, n in ((1, 5), (2, 400))]
+    plans = [one for one in epoch.mailbox.exchange(Submit(jobs)) if isinstance(one, Plan)]
+    assert [[row.end - row.start for row in plan.rows] for plan in plans] == [[5, 251], [1, MIN_CHUNK]]
 
 
 def test_it_follows_the_threads_and_gives_way_to_the_users_flags(tiny):

@@ -117,15 +117,18 @@ class ChatReply(OpenAIReply):
         changes = self._changes(delta)
         if changes or delta.finish_reason or delta.logprobs or self.shows_token_ids:
             *earlier, last = changes or [{"content": ""}]
-            yield from ((bare | {"delta": change}, {}) for change in earlier)
+            for change in earlier:
+                yield bare | {"delta": change}, {}
             yield self.ending(delta) | {"delta": last}, {}
 
     def ending(self, delta: Delta) -> Json:
         ending = super().ending(delta)
         if self._has_named_tool and delta.finish_reason == "tool_calls":
             ending["finish_reason"] = "stop"
-        entries = [logprob_entry(entry, self.spells_ids) for entry in delta.logprobs]
-        return ending | {"logprobs": {"content": entries} if self._has_logprobs else None}
+        ending["logprobs"] = None
+        if self._has_logprobs:
+            ending["logprobs"] = {"content": [logprob_entry(one, self.spells_ids) for one in delta.logprobs]}
+        return ending
 
     def _changes(self, delta: Delta) -> list[Json]:
         """A chunk holds one kind of output, since some clients read only the first kind that they find."""
