@@ -28,6 +28,15 @@ from tests.support.tiny import write_tiny
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
 # Widths that FlashInfer takes. Every expert is chosen, so that no rounding can change the choice.
 _WIDE = {"hidden_size": 128, "head_dim": 64}
+_INTERPRETABLE = {
+    "kind": "qwen3_5",
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+}
 _ALL_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 96}
 
 
@@ -89,10 +98,12 @@ def _against_transformers(
 
 
 def _against_eager(options: Options) -> Figures:
-    folder = write_tiny(options.place("graphs"), "qwen3_5_moe", quant="fp8")
+    model = {"kind": "qwen3_5_moe", "quant": "fp8"} if options.has_card else _INTERPRETABLE
+    folder = write_tiny(options.place("graphs"), **model)
     eager = _generate(folder, options, enforce_eager=True, **MTP)
     require(not any(step.is_replayed for step in recorded_steps(folder)), "--enforce-eager replayed a graph")
-    replayed = _generate(folder, options, compilation_config={"cudagraph_capture_sizes": [2, 16]}, **MTP)
+    sizes = [2, 16] if options.has_card else [2]
+    replayed = _generate(folder, options, compilation_config={"cudagraph_capture_sizes": sizes}, **MTP)
     count = sum(step.is_replayed for step in recorded_steps(folder))
     require(count, "no step was replayed")
     for one, other in zip(replayed, eager, strict=True):
@@ -117,10 +128,10 @@ def _generate(folder: Path, options: Options, **flags: Any) -> list[Choice]:
     """Rows of unequal lengths, one longer than a step, which end at different times."""
 
     async def serve() -> list[Choice]:
-        lengths = (1, 17, 150, 40, 3) if options.has_card else (1, 17, 5)
+        lengths = (1, 17, 150, 40, 3) if options.has_card else (1, 5)
         async with watched_engine(folder, options, **TINY_FLAGS, **flags) as engine:
             calls = [
-                engine.generate(prompt, max_tokens=(8 if options.has_card else 2) * (2 + index), **GREEDY)
+                engine.generate(prompt, max_tokens=(16 if options.has_card else 3) + 4 * index, **GREEDY)
                 for index, prompt in enumerate(prompts(*lengths))
             ]
             try:

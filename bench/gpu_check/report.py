@@ -28,6 +28,8 @@ def write_report(findings: list[Finding], options: Options) -> str:
     """Write report.json and report.md, and return the latter."""
     counts = Counter(finding.outcome for finding in findings)
     lines = ["# gpu-check", "", ", ".join(f"{count} {outcome}" for outcome, count in counts.items()) + "."]
+    if options.is_tiny:
+        lines.append("The timed models are tiny stand-ins, so their figures say nothing of the real ones.")
     lines += [f"- {line(finding)}" for finding in findings if finding.stage == "machine"]
     lines += _timings(findings)
     if wrong := [finding for finding in findings if finding.outcome in ("failed", "unfinished")]:

@@ -41,7 +41,7 @@ class Tape(TorchDispatchMode):
             for old, new in zip(
                 tree_leaves(kept), tree_leaves(function(*args, **(kwargs or {}))), strict=True
             ):
-                if old.data_ptr() != new.data_ptr():
+                if old is not None and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
 
         self.launches.append(again)
