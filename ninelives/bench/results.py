@@ -121,7 +121,7 @@ class Tally:
         if run.output_tokens < len(traces) * self.workload.output:
             yield "Some answers were short, so the work was not the same for every server."
         if run.output_tokens > 1.5 * run.chunks:
-            yield "Chunks held several tokens, and inter-token times are between chunks."
+            yield "There were far fewer chunks than tokens, and the gaps are between chunks."
         if intruder and all(trace.arrivals[-1] < intruder.arrivals[0] for trace in traces):
             yield "The streams ended before the long prompt was answered; raise the workload's output."
 

@@ -49,6 +49,8 @@ def read_target(text: str, model: str, api_key: str) -> Target:
         raise StartupError(f"{text!r:.200} is not a server's URL; give one like http://127.0.0.1:8000.")
     if not (api_key.isascii() and api_key.isprintable()):
         raise StartupError("An API key holds a character that a header cannot carry; check --api-key.")
+    if not model.isprintable():
+        raise StartupError(f"{model!r:.200} is not a model's name; check --model.")
     path = parts.path.rstrip("/")
     root = path if re.search(r"/v\d+$", path) else f"{path}/v1"
     return Target(

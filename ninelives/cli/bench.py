@@ -151,6 +151,7 @@ def _for_each(flag: str, values: list[str], count: int) -> Iterable[str]:
 def _json_object(text: str) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text), dict):
+            json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # or it could not be sent
             return value
     raise argparse.ArgumentTypeError(f"{text!r:.80} is not a JSON object")
 

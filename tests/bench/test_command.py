@@ -3,9 +3,11 @@
 import asyncio
 import json
 import re
+import signal
 import socket
 import subprocess
 import sys
+import threading
 from xml.etree import ElementTree
 
 import pytest
@@ -251,6 +253,7 @@ def test_a_failed_workload_costs_no_other_result_and_words_stay_words(bench, tmp
         ("ftp://127.0.0.1", "is not a server's URL"),
         ("127.0.0.1:99999", "is not a server's URL"),
         ("http://me:word@127.0.0.1", "holds a password"),
+        ("--model \udc80", "is not a model's name"),
         ("--api-key é", "a header cannot carry"),
     ],
 )
@@ -265,6 +268,33 @@ def test_a_folder_that_cannot_be_written_is_told_before_the_rounds(bench, tmp_pa
     with serve() as mock, pytest.raises(StartupError, match="Cannot write in"):
         bench(mock.url, "-o", str(tmp_path / "file"))
     assert len(mock.bodies) == 2
+
+
+@pytest.mark.parametrize("text", ["[]", "{", '{"a": NaN}', '{"a": "\\ud800"}'])
+def test_extra_fields_that_could_not_be_sent_are_refused(text, bench, capsys):
+    with serve() as mock, pytest.raises(SystemExit, match="2"):
+        bench(mock.url, "--extra-body", text)
+    assert "is not a JSON object" in capsys.readouterr().err
+
+
+def test_ctrl_c_keeps_the_runs_that_have_finished(tmp_path):
+    is_waiting = threading.Event()
+
+    def answer(body):
+        if prompt_length(body) < 1024:
+            return honest(body)
+        is_waiting.set()
+        return silent(body)
+
+    with serve(answer) as mock:
+        words = ["-m", "ninelives", "bench", mock.url, "-w", SMALL, "-w", "prefill", "-o", tmp_path]
+        with subprocess.Popen([sys.executable, *words], stderr=subprocess.PIPE, text=True) as process:
+            is_waiting.wait(120)
+            process.send_signal(signal.SIGINT)
+            assert "Traceback" not in process.communicate(timeout=120)[1]
+    scores = json.loads((tmp_path / "results.json").read_text())["scores"]
+    assert (process.returncode, [len(score["runs"]) for score in scores]) == (130, [1, 0])
+    assert "not run" in (tmp_path / "chart.svg").read_text()
 
 
 def test_help_imports_no_client():

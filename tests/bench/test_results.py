@@ -45,7 +45,7 @@ def test_a_run_that_proves_little_says_so():
     tally = Tally(read_workload("interrupt:output=4"), "a")
     tally.add([Trace(0, [1, 2], Usage(10, 4), has_finished=True)], trace(1, 9), seconds=9, cpu_s=8)
     busy, chunked, early = tally.score().warnings
-    assert ("was busy" in busy, "several tokens" in chunked, "ended before" in early) == (True, True, True)
+    assert ("was busy" in busy, "fewer chunks" in chunked, "ended before" in early) == (True, True, True)
 
 
 def test_the_ratio_is_the_median_over_rounds_of_that_to_the_rounds_fastest_other():
