@@ -84,5 +84,5 @@ def distinct_calls(spec: WorkerSpec) -> list[Call]:
     return calls
 
 
-def _form(weight: Weight) -> Hashable:
+def _form(weight: Weight) -> tuple[object, ...]:
     return type(weight), weight.shape, weight.dtype if isinstance(weight, Stored) else weight.quant
