@@ -2,6 +2,7 @@
 
 Python takes about a millisecond to queue a pass, during which memory stands idle. Two steps of one shape
 differ only in the addresses of their staged inputs, so a recording is patched with those and queued whole.
+The order of the spans is in those inputs, and so is no part of the shape.
 """
 
 from collections.abc import Callable, Sequence
@@ -41,7 +42,7 @@ class Recordings:
         if tokens.count > MAX_TOKENS or any(span.is_tentative and span.slot >= 0 for span in spans):
             return forward
         inputs = np.array([tokens.address, *stream.inputs[before:]], np.int64)
-        shape = (score_room(spans), *(span.end - span.start for span in spans))
+        shape = (score_room(spans), *sorted(span.end - span.start for span in spans))
 
         def replay() -> Rows:
             recording = self._by_shape[shape] = self._by_shape.pop(shape, None) or self._record(

@@ -51,7 +51,8 @@ class Stream:
         self._run = library.run
         self._instructions: list[bytes] = []
         self._held: list[object] = []
-        self._staged: list[object] = []
+        self._tables: Ids = np.empty(0, np.int64)
+        self._tables_address = self._staged_words = 0
         self.inputs: list[int] = []  # the addresses of what this step has staged
         self._blocks: list[NDArray[np.uint8]] = []
         self._free: list[list[int]] = [[] for _ in range(64)]  # addresses, by the log of their size
@@ -94,15 +95,23 @@ class Stream:
         self._held.append(array)
         return array.ctypes.data
 
-    def stage(self, array: NDArray[Any]) -> int:
-        """`hold` until the step ends. Every layer reads a step's tables, and the queue may run in between."""
-        self._staged.append(array := np.ascontiguousarray(array))
-        self.inputs.append(array.ctypes.data)
+    def stage(self, table: Ids) -> int:
+        """Return the address of a copy that lasts the step, since the queue may run between its layers.
+
+        A recording knows an input by its address, so that must be no number that a size or an offset could
+        be. Mapped memory lies high enough, and the heap of some builds of Python does not.
+        """
+        start, end = self._staged_words, self._staged_words + table.size
+        if end > len(self._tables):
+            self._blocks.append(room := machine.reserve(2 * end * table.itemsize))
+            self._tables, self._tables_address = room.view(np.int64), room.ctypes.data
+        self._tables[start:end], self._staged_words = table.ravel(), end
+        self.inputs.append(self._tables_address + start * table.itemsize)
         return self.inputs[-1]
 
     def end_step(self) -> None:
         self.discard()
-        self._staged.clear()
+        self._staged_words = 0
         self.inputs.clear()
 
     def rows(self, count: int, width: int) -> Rows:
