@@ -49,7 +49,11 @@ def resolve_speculation(
             "slower than it would with them; mtp and ngram are built."
         )
         return None
-    if ignored := sorted(values.keys() - _Config.__struct_fields__):
+    used = {"method", "num_speculative_tokens"}
+    if method in NGRAM_METHODS:
+        used |= {"prompt_lookup_min", "prompt_lookup_max"}
+        used |= {"model"} if config.model in NGRAM_METHODS else set()
+    if ignored := sorted(key for key in values.keys() - used if values[key] is not None):
         findings.notices.append(f"These keys of --speculative-config have no effect: {', '.join(ignored)}.")
     return _mtp(config, spec, findings) if method in MTP_METHODS else _ngram(config, findings)
 

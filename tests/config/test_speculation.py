@@ -57,3 +57,16 @@ def test_the_head_is_counted_in_the_weights_and_the_pages(tmp_path):
     assert drafting.sizes.page_bytes == 2 * plain.sizes.page_bytes  # the tiny model has one attention layer
     assert drafting.sizes.weight_bytes > plain.sizes.weight_bytes
     assert drafting.notices == ["These keys of --speculative-config have no effect: enforce_eager."]
+
+
+@pytest.mark.parametrize(
+    ("config", "ignored"),
+    [
+        ({"method": "mtp", "model": "another/head", "prompt_lookup_max": 3}, ["model, prompt_lookup_max."]),
+        ({"method": "ngram", "model": "another/head", "prompt_lookup_max": 3}, ["model."]),
+        ({"model": "[ngram]", "prompt_lookup_max": 3}, []),
+    ],
+)
+def test_a_key_that_the_method_does_not_read_is_named(tmp_path, config, ignored):
+    notices = deploy(write_tiny(tmp_path, "qwen3_5"), num_speculative_tokens=2, **config).notices
+    assert [notice.partition("no effect: ")[2] for notice in notices] == ignored
