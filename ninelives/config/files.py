@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ninelives.config.overrides import override
+from msgspec.structs import replace
+
+from ninelives.config.overrides import omissions, override
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.specs.model import ModelSpec, check_architecture, read_spec
@@ -106,6 +108,18 @@ def read_model(folder: Path, settings: EngineSettings | None = None) -> tuple[Mo
     spec = read_spec(config)
     _check_quantisation(spec, settings.quantization)
     return spec, _generation(folder, raw, settings)
+
+
+def override_notices(folder: Path, settings: EngineSettings) -> list[str]:
+    """transformers takes any key, so only reading the model without one tells whether it counts."""
+    if not settings.hf_overrides:
+        return []
+    whole, idle = read_model(folder, settings), []
+    for key, rest in omissions(settings.hf_overrides):
+        with suppress(StartupError):
+            if read_model(folder, replace(settings, hf_overrides=rest)) == whole:
+                idle.append(key)
+    return [f"These keys of --hf-overrides change nothing: {', '.join(idle)}."] if idle else []
 
 
 def _check_quantisation(spec: ModelSpec, asked: str | None) -> None:

@@ -1,6 +1,6 @@
 """Lays `--hf-overrides` over a config.json."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ninelives.errors import StartupError
@@ -20,6 +20,17 @@ def override(config: Config, overrides: Mapping[str, Any]) -> Config:
     outer = {key: value for key, value in overrides.items() if key not in inner}
     text = _with_rope(config["text_config"], inner | _object("text_config", outer.pop("text_config", None)))
     return _merged(config, outer) | {"text_config": text}
+
+
+def omissions(overrides: Mapping[str, Any]) -> Iterator[tuple[str, Config]]:
+    """Each dotted key, with the overrides as they would be without it."""
+    for key, value in overrides.items():
+        rest = {name: other for name, other in overrides.items() if name != key}
+        if not (isinstance(value, dict) and value):
+            yield key, rest
+            continue
+        for inner, left in omissions(value):
+            yield f"{key}.{inner}", rest | ({key: left} if left else {})
 
 
 def _with_rope(config: Config, overrides: Mapping[str, Any]) -> Config:

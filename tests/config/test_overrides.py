@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ninelives import StartupError
-from ninelives.config.files import read_model
+from ninelives.config.files import override_notices, read_model
 from ninelives.config.settings import EngineSettings
 from tests.support.engines import open_engine
 from tests.support.tiny import IM_END, write_tiny
@@ -127,3 +127,18 @@ async def test_a_models_own_code_is_never_run(tmp_path):
     with pytest.raises(StartupError, match="never run, even with --trust-remote-code"):
         read(edit(folder, architectures=["OwnForCausalLM"], model_type="own"))
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("family", ["yarn", "qwen3_5"])
+def test_a_key_that_changes_nothing_gets_a_notice(tmp_path, family):
+    def notices(**overrides):
+        return override_notices(tmp_path, EngineSettings(hf_overrides=overrides))
+
+    write_tiny(tmp_path, family)
+    assert notices(rms_norm_eps=0.01, rope_scaling={"rope_theta": THETA}) == []
+    assert notices(
+        rms_norm_eps=0.01, max_positon_embeddings=9, rope_scaling={"rope_theta": THETA, "a": 2}
+    ) == ["These keys of --hf-overrides change nothing: max_positon_embeddings, rope_scaling.a."]
+    longer = YARN | {"factor": 8.0, "original_max_position_embeddings": 128}
+    kind = ["These keys of --hf-overrides change nothing: rope_scaling.rope_type."]  # it is yarn already
+    assert notices(rope_scaling=longer) == (kind if family == "yarn" else [])
