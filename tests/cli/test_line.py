@@ -238,3 +238,19 @@ def test_help_is_grouped_and_imports_nothing_slow():
         "transformers",
         "yaml",
     }
+
+
+def test_flags_that_only_tune_vllms_speed_get_a_notice_each():
+    flags = [
+        "--moe-backend triton",
+        "--no-use-tqdm-on-load --disable-cascade-attn",
+        "--cuda-graph-sizes 1 2 4",
+        "--max-seq-len-to-capture 8192",
+        "--long-prefill-token-threshold 2k",
+        "--stream-interval 5",
+        "--safetensors-load-strategy eager",
+    ]
+    line = read("m " + " ".join(flags))
+    assert line.engine == EngineSettings()
+    assert len(line.notices) == len(flags)
+    assert all(notice.split()[0] in given for notice, given in zip(line.notices, flags, strict=True))
