@@ -9,10 +9,13 @@ from contextlib import suppress
 from itertools import groupby, takewhile
 from typing import Any
 
+import msgspec
+
 from ninelives.errors import InvalidRequest
 
 MAX_MESSAGES = 10_000
 MAX_PARSED_CHARS = 1 << 20  # of one tool call's arguments; parsing holds the GIL
+MAX_PARSED_MARKS = 1 << 20  # brackets and commas in the arguments of all calls; each may make an object
 
 Message = dict[str, Any]
 """Its content is a list of texts."""
@@ -25,6 +28,7 @@ def read_messages(messages: object) -> list[Message]:
     if not isinstance(messages, list | tuple) or not 1 <= len(messages) <= MAX_MESSAGES:
         raise InvalidRequest(f"messages must be a list of 1 to {MAX_MESSAGES} messages.", "messages")
     read = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    _parse_arguments([call["function"] for message in read for call in message.get("tool_calls", ())])
     return list(_with_results_in_order(read))
 
 
@@ -84,19 +88,32 @@ def _message(message: object, where: str) -> Message:
 
 
 def _call(call: object, where: str) -> dict[str, Any]:
-    """Clients send a call's arguments as JSON text, sometimes broken. Qwen3.5's template needs a mapping."""
     function = call.get("function") if isinstance(call, Mapping) else None
     if not (
         isinstance(call, Mapping) and isinstance(function, Mapping) and isinstance(function.get("name"), str)
     ):
         raise InvalidRequest(f"{where} must be an object with a function that has a name.", "messages")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str) and len(arguments) <= MAX_PARSED_CHARS:
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments, strict=False)
-    if not isinstance(arguments, Mapping):
-        arguments = {} if arguments is None else {"arguments": arguments}
-    return {**call, "function": {**function, "arguments": arguments}}
+    return {**call, "function": {**function, "arguments": function.get("arguments") or {}}}
+
+
+def _parse_arguments(functions: list[dict[str, Any]]) -> None:
+    """Clients send a call's arguments as JSON text, sometimes broken. Qwen3.5's template needs a mapping."""
+    marks = 0
+    for function in functions:
+        arguments = function["arguments"]
+        if isinstance(arguments, str) and len(arguments) <= MAX_PARSED_CHARS:
+            if (marks := marks + sum(map(arguments.count, "[{,"))) > MAX_PARSED_MARKS:
+                raise InvalidRequest(
+                    f"The tool calls in messages have more than {MAX_PARSED_MARKS} brackets and commas.",
+                    "messages",
+                )
+            with suppress(ValueError, RecursionError):
+                parsed = json.loads(arguments, strict=False)
+                msgspec.json.encode(parsed)  # a model may write half of a surrogate pair, which is not text
+                arguments = parsed
+        if not isinstance(arguments, Mapping):
+            arguments = {} if arguments is None else {"arguments": arguments}
+        function["arguments"] = arguments
 
 
 def _text_of(part: object, where: str) -> str:

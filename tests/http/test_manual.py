@@ -13,7 +13,7 @@ from ninelives.http.responses import store
 from ninelives.http.routes import ENDPOINTS, OPEN_PATHS, REFUSED_PATHS, ROUTES
 from ninelives.lifecycle import options
 from ninelives.lifecycle.supervisor import MAX_HELD_VALUES
-from ninelives.text.history import MAX_MESSAGES
+from ninelives.text.history import MAX_MESSAGES, MAX_PARSED_MARKS
 from tests.http.clients import CHAT, HELLO, connect, post
 from tests.http.test_agents import claude_code, codex, said
 
@@ -45,6 +45,7 @@ def test_the_routes_refused_fields_and_limits_match_the_code():
         body.MAX_VALUES,
         body.MAX_BARE_BYTES,
         MAX_MESSAGES,
+        MAX_PARSED_MARKS,
         options.MAX_BATCH_SIZE,
         options.MAX_CHOICES,
         options.MAX_LOGPROB_VALUES,

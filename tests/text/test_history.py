@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
+from ninelives import InvalidRequest
 from ninelives.text.anchor import shared_length
+from ninelives.text.history import MAX_PARSED_MARKS, read_messages
 from tests.text.support import TEMPLATE, Host, real_template, tool, write_thinker
 
 TOOLS = [tool("read", path={"type": "string"})]
@@ -112,3 +114,16 @@ def test_the_prompt_says_whether_the_model_is_thinking(hybrid, source):
     assert host.valid(reasoning_effort="none").layout is None
     assert host.valid(reasoning_effort="low", chat_template_kwargs={"enable_thinking": False}).layout is None
     assert host.valid(reasoning_effort="high").layout.thinking.is_open == ("qwen3.chat" not in source)
+
+
+def test_half_of_a_surrogate_pair_in_a_call_does_not_end_the_conversation(host):
+    called = {"role": "assistant", "tool_calls": [call("a", r'{"path": "P1 \ud83d"}')]}
+    assert in_order(host.prompt([SESSION[2], called, SESSION[6]], tools=TOOLS), "U1 P1 ud83d T1")
+
+
+def test_arguments_cannot_smuggle_millions_of_objects_past_the_limits_of_a_body():
+    called = {"role": "assistant", "tool_calls": [call("a", f'{{"path": [{"[]," * 1022}0]}}')]}
+    most = MAX_PARSED_MARKS // 2046
+    assert len(read_messages([called] * most)[-1]["tool_calls"][0]["function"]["arguments"]["path"]) == 1023
+    with pytest.raises(InvalidRequest, match=f"{MAX_PARSED_MARKS} brackets and commas"):
+        read_messages([called] * (most + 1))
