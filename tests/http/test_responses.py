@@ -196,10 +196,37 @@ def test_a_failure_is_told_as_each_client_expects(stage):
 
 def test_truncation_serves_a_prompt_that_is_too_long(stage):
     stage.say("</think>Hi")
-    response = stage.openai.responses.create(
-        model="m", input="x" * CONTEXT, truncation="auto", max_output_tokens=9
-    )
-    assert response.output_text == "Hi"
+    for limit in ({"max_output_tokens": 9}, {}):
+        response = stage.openai.responses.create(model="m", input="x" * CONTEXT, truncation="auto", **limit)
+        assert (response.output_text, response.status) == ("Hi", "completed")
+
+
+def test_truncation_drops_the_fewest_old_turns_and_keeps_instructions_tools_and_the_question(stage):
+    def kept(*items):
+        response = stage.openai.responses.create(
+            model="m", input=items, instructions="Rules", tools=TOOLS, truncation="auto"
+        )
+        assert response.output_text == "Hi"
+        assert stage.prompt().startswith("[tool ")
+        return [turn.replace(bulk, "") for turn in stage.turns()[:-1]]
+
+    def turn(label):
+        return {"role": "user", "content": label + bulk}, {"role": "assistant", "content": label}
+
+    def tool_round(label):
+        asked = {"type": "function_call", "call_id": label, "name": "weather", "arguments": "{}"}
+        return asked, {"type": "function_call_output", "call_id": label, "output": label + bulk}
+
+    stage.say("</think>Hi")
+    bulk, last = "x" * (CONTEXT // 3), {"role": "user", "content": "Now"}
+    assert len(stage.encode(bulk)) == len(bulk)
+    two_turns = ["system:Rules", "user:C", "assistant:C", "user:D", "assistant:D", "user:Now"]
+    assert kept(*turn("C"), *turn("D"), last) == two_turns
+    assert kept(*turn("A"), *turn("B"), *turn("C"), *turn("D"), last) == two_turns
+    assert kept(*turn("A"), last, *tool_round("B"), *tool_round("C"), *tool_round("D")) == [
+        *("system:Rules", "user:Now"),
+        *("assistant:[weather]", "tool:C", "assistant:[weather]", "tool:D"),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ class ResponsesBody(Body, kw_only=True):
     text: Text | None = None
     reasoning: Reasoning | None = None
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
-    truncation: Annotated[Literal["auto", "disabled"], doc("`auto` cuts a prompt that is too long.")] = (
+    truncation: Annotated[Literal["auto", "disabled"], doc("`auto` drops the oldest turns to fit.")] = (
         "disabled"
     )
     include: Annotated[list[str], doc("`message.output_text.logprobs` counts.")] = []  # noqa: RUF012
@@ -92,8 +92,6 @@ class ResponsesBody(Body, kw_only=True):
             "reasoning_effort": self.reasoning.effort if self.reasoning else None,
             "logprobs": self.top_logprobs if has_logprobs else None,
         }
-        if self.truncation == "auto":
-            options.setdefault("truncate_prompt_tokens", -1)
         if self._format.type == "json_schema":
             constrain(options, json_structure(self._format.schema, "text.format"), "text.format")
         elif self._format.type == "json_object":

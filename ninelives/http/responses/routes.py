@@ -17,6 +17,7 @@ from ninelives.http.replies import encode, send_events, send_json
 from ninelives.http.responses.output import Response
 from ninelives.http.responses.request import Item, ResponsesBody, to_messages
 from ninelives.http.responses.store import STORE, Entry, Store
+from ninelives.http.responses.truncation import fitted
 
 REPLAYED_FRAMES = 256  # in one write
 
@@ -28,9 +29,12 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
     options, targets = body.options(passed)
     items = _items_through(store, body.previous_response_id) + body.items
     system = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    messages = system + to_messages(items)
+    if body.truncation == "auto":
+        messages, options = await fitted(call.engine, messages, options)
     response = Response(call.model, body.repeated(passed), targets)
     try:
-        stream = await call.enter(call.engine.stream_chat(system + to_messages(items), **options))
+        stream = await call.enter(call.engine.stream_chat(messages, **options))
     except InvalidRequest as error:
         if not body.stream or error.param != "input_tokens":
             raise
