@@ -1,10 +1,11 @@
 """POST /tokenize and /detokenize"""
 
+from collections.abc import Sequence
 from typing import Annotated, ClassVar
 
 import anyio.to_thread
 
-from ninelives import InvalidRequest
+from ninelives import Engine, InvalidRequest
 from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.fields import Body, Json, doc
 from ninelives.http.openai.chat import TEMPLATE_OPTIONS, Messages
@@ -53,9 +54,13 @@ async def tokenize(call: Call, body: TokenizeBody, passed: Json) -> Answer:
 async def detokenize(call: Call, body: DetokenizeBody, passed: Json) -> Answer:
     """The text of token ids, special ones included."""
     _check_count(call, body.tokens, "tokens")
-    if len(body.tokens) <= INLINE_TOKENS:
-        return call.answer({"prompt": call.engine.detokenize(body.tokens)})
-    return call.answer({"prompt": await anyio.to_thread.run_sync(call.engine.detokenize, body.tokens)})
+    return call.answer({"prompt": await text_of(call.engine, body.tokens)})
+
+
+async def text_of(engine: Engine, token_ids: Sequence[int]) -> str:
+    if len(token_ids) <= INLINE_TOKENS:
+        return engine.detokenize(token_ids)
+    return await anyio.to_thread.run_sync(engine.detokenize, token_ids)
 
 
 def _check_count(call: Call, tokens: list[int], field: str) -> None:

@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.http.clients import CHAT, HELLO, connect, post
+from tests.http.clients import CHAT, COMPLETIONS, HELLO, connect, post
 from tests.http.stage import WEATHER, call
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER}}]
@@ -128,3 +128,17 @@ async def test_a_refusal_names_the_field_that_the_client_sent(stage, fields, par
         error = (await post(client, CHAT, {"messages": HELLO, "stream": True} | fields)).error()
     assert (error["code"], error["param"]) == (400, param)
     assert param in error["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_each_sample_echoes_its_own_prompt_of_token_ids_short_or_long(stage, stream):
+    stage.say("!")
+    prompts = ["Short", "x" * 3000]
+    body = {"prompt": [*map(stage.encode, prompts)], "n": 2, "echo": True, "stream": stream}
+    async with connect(stage.server) as client:
+        reply = await post(client, COMPLETIONS, body)
+    parts = [
+        choice for chunk in (reply.chunks() if stream else [reply.json()]) for choice in chunk["choices"]
+    ]
+    texts = ["".join(part["text"] for part in parts if part["index"] == index) for index in range(4)]
+    assert texts == [prompt + "!" for prompt in prompts for _ in range(2)]

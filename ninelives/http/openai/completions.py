@@ -1,16 +1,18 @@
 """POST /v1/completions"""
 
+import asyncio
 import codecs
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
-from ninelives import Choice, Delta, Logprob, Stream
+from ninelives import Choice, Delta, Engine, Logprob, Stream
 from ninelives.config.fields import Natural
 from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.fields import Json, doc
 from ninelives.http.openai.choices import scored_prompt
 from ninelives.http.openai.common import OpenAIBody, OpenAIReply
 from ninelives.http.pieces import spell, value_of
+from ninelives.http.tokens import text_of
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -50,8 +52,18 @@ async def complete(call: Call, body: CompletionBody, passed: Json) -> Answer:
     """Continue a prompt, or score it."""
     stream = await call.enter(call.engine.stream(body.unchecked_prompt, **body.options(passed)))
     is_cut = "truncate_prompt_tokens" in passed
-    texts = [one if body.echo and isinstance(one, str) and not is_cut else None for one in body.prompts]
-    return CompletionReply(call, body, stream, texts).send
+    echoes = await _echoes(call.engine, body.prompts, stream, is_cut) if body.echo else []
+    return CompletionReply(call, body, stream, echoes).send
+
+
+async def _echoes(engine: Engine, prompts: list[Any], stream: Stream, is_cut: bool) -> list[str]:
+    """The prompt of each choice as text. A prompt is spelled once, however many samples it has."""
+    token_ids, echoes = stream.prompt_token_ids, list[str]()
+    samples = len(token_ids) // len(prompts)
+    for prompt, ids in zip(prompts, token_ids[::samples], strict=True):
+        echoes += [prompt if isinstance(prompt, str) and not is_cut else await text_of(engine, ids)] * samples
+        await asyncio.sleep(0)
+    return echoes
 
 
 class Offsets:
@@ -71,13 +83,11 @@ class CompletionReply(OpenAIReply):
     id_prefix = "cmpl-"
     reply_object = chunk_object = "text_completion"
 
-    def __init__(self, call: Call, body: CompletionBody, stream: Stream, texts: list[str | None]) -> None:
-        """`texts` has each prompt as it is to be echoed, or None to read it from its tokens."""
+    def __init__(self, call: Call, body: CompletionBody, stream: Stream, echoes: list[str]) -> None:
         super().__init__(call, body, stream)
         self._echo = body.echo
         self._top = body.logprobs
-        self._texts = texts
-        self._samples = len(stream.request_ids) // len(texts)
+        self._echoes = echoes
         self._offsets: dict[int, Offsets] = {}  # for each choice begun
 
     def whole(self, choice: Choice) -> Json:
@@ -91,7 +101,7 @@ class CompletionReply(OpenAIReply):
 
     def _choice(self, delta: Delta, prompt: Sequence[int]) -> Json:
         """`prompt` is given with a choice's first delta, and empty after it."""
-        echoed = self._prompt_text(delta.index, prompt) if self._echo and prompt else ""
+        echoed = self._echoes[delta.index] if self._echo and prompt else ""
         if prompt:
             self._offsets[delta.index] = Offsets()
         return self.ending(delta) | {
@@ -99,10 +109,6 @@ class CompletionReply(OpenAIReply):
             "logprobs": None if self._top is None else self._logprobs(delta, prompt),
             "prompt_token_ids": prompt if prompt and self.shows_token_ids else None,
         }
-
-    def _prompt_text(self, index: int, token_ids: Sequence[int]) -> str:
-        text = self._texts[index // self._samples]
-        return self.call.engine.detokenize(token_ids) if text is None else text
 
     def _logprobs(self, delta: Delta, prompt: Sequence[int]) -> Json:
         entries = delta.prompt_logprobs + delta.logprobs if self._echo else delta.logprobs
