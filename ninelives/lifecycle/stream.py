@@ -19,7 +19,7 @@ from ninelives.text.calls import fold_calls
 from ninelives.text.tokenizer import Tokenizer
 
 MAX_DELTA_TOKENS = 128  # a reader that lags catches up in pieces, and lets the loop run between them
-READERS_PER_PASS = 32  # one that waits for its turn past the next step reads both tokens at once
+READERS_PER_PASS = 64  # one that waits for its turn past the next step reads both tokens at once
 MIN_REQUEUED_S = 3600.0  # a short queue timeout must not end a stream that waits out a recovery
 
 
@@ -53,6 +53,8 @@ class Stream:
         self._queue_timeout_s = queue_timeout_s
         self._turns = turns
         self._requests: list[Request] = []
+        self._firsts: list[Request] = []  # one choice of each prompt
+        self._prompt_tokens = self._tokens_read = self._reasoning_read = 0
         self._open: dict[int, _Cursor] = {}
         self._changed: dict[int, None] = {}  # an ordered set of choices
         self._wake = asyncio.Event()
@@ -72,19 +74,8 @@ class Stream:
     @property
     def usage(self) -> Usage:
         """Counts the tokens that have been read so far."""
-        firsts = [request for request in self._requests if request.valid.sample == 0]
-        read = [
-            self._open[i].tokens if i in self._open else len(r.tokens) for i, r in enumerate(self._requests)
-        ]
-        splitters = (request.splitter for request in self._requests)
-        return Usage(
-            prompt_tokens=sum(len(request.valid.prompt) for request in firsts),
-            completion_tokens=sum(read),
-            cached_tokens=sum(request.cached_tokens for request in firsts),
-            reasoning_tokens=sum(
-                min(n, s.reasoning_tokens) for n, s in zip(read, splitters, strict=True) if s
-            ),
-        )
+        cached_tokens = sum(request.cached_tokens for request in self._firsts)
+        return Usage(self._prompt_tokens, self._tokens_read, cached_tokens, self._reasoning_read)
 
     def piece(self, token_id: int) -> bytes:
         """A token's bytes, as in a Logprob. A prompt's first token has no Logprob to give them."""
@@ -98,6 +89,8 @@ class Stream:
         if error := next((request.error for request in self._requests if request.error), None):
             self._stop(self._requests, None)
             raise error
+        self._firsts = [request for request in self._requests if request.valid.sample == 0]
+        self._prompt_tokens = sum(len(request.valid.prompt) for request in self._firsts)
         for index, request in enumerate(self._requests):
             self._open[index] = _Cursor(request)
             request.on_change = partial(self._notice, index)
@@ -186,9 +179,12 @@ class Stream:
             if request.splitter:
                 delta.reasoning = "".join(request.reasonings[span])
                 delta.tool_calls = fold_calls(chain.from_iterable(request.calls[span]))
+                unread = max(0, request.splitter.reasoning_tokens - cursor.tokens)
+                self._reasoning_read += min(unread, len(delta.token_ids))
             if request.scores:
                 delta.logprobs = self._logprobs(delta.token_ids, request.scores[span])
             cursor.tokens += len(delta.token_ids)
+            self._tokens_read += len(delta.token_ids)
 
         has_news = bool(delta.token_ids or delta.prompt_logprobs)
         if cursor.prompt_scores < len(request.prompt_scores) or cursor.tokens < len(request.tokens):
