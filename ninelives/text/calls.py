@@ -21,6 +21,7 @@ PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
 _EXACT_ENDS = (f"\n{PARAMETER_END}",)
 _NEXT_TAGS = (PARAMETER, FUNCTION_END, CALL_CLOSER)
 _LOOSE_ENDS = (*_EXACT_ENDS, PARAMETER_END, *(f"\n{tag}" for tag in _NEXT_TAGS))  # models forget a tag
+_ESCAPES = {code: quoted(chr(code))[1:-1] for code in range(32)}  # models break lines inside JSON strings
 
 
 class CallParser:
@@ -191,13 +192,17 @@ class CallParser:
     def _json(self, sink: Sink) -> Reading[None]:
         """Pass one value on. One whose brackets do not balance ends at the call's closing tag."""
         reader, depth = self._reader, 0
+
+        def escaping(text: str) -> None:
+            sink(text.translate(_ESCAPES))
+
         while mark := (yield from reader.until(('"', "{", "[", "}", "]", ",", CALL_CLOSER), sink)):
             if mark == CALL_CLOSER or (not depth and mark in "}],"):
                 reader.put_back(mark)
                 return
             sink(mark)
             depth += (mark in "{[") - (mark in "}]")
-            while mark == '"' and (inner := (yield from reader.until(('"', "\\"), sink))):
+            while mark == '"' and (inner := (yield from reader.until(('"', "\\"), escaping))):
                 sink(inner)
                 if inner == '"':
                     break

@@ -202,3 +202,10 @@ def test_arguments_come_back_as_a_template_wrote_them(arguments):
     for output in (xml("f", **written), "<tool_call>" + json.dumps({"name": "f", "arguments": arguments})):
         _, [(name, parsed)] = parse(*output)
         assert (name, json.loads(parsed)) == ("f", arguments)
+
+
+def test_a_raw_line_break_in_a_json_string_is_escaped_however_it_is_split():
+    written = '<tool_call>\n{"name": "f", "arguments": {\n"text": "a\n\tb\\n"\n}}\n</tool_call>'
+    for pieces in ([written], written):
+        _, [(_, arguments)] = parse(*pieces, form="json")
+        assert json.loads(arguments) == {"text": "a\n\tb\n"}
