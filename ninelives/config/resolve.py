@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from ninelives.config.backend import choose_kernels, default_step_tokens, fit_to_backend
+from ninelives.config.files import override_notices
 from ninelives.config.memory import Memory, format_bytes
 from ninelives.config.pools import Findings, Sizes, size_pools
 from ninelives.config.ranks import count_neighbours, resolve_load_threads, resolve_ranks
@@ -53,7 +54,7 @@ def resolve(
     model: str, folder: Path, spec: ModelSpec, settings: EngineSettings, memory: Memory
 ) -> Deployment:
     """Raises one StartupError with a sentence for each setting that cannot work."""
-    findings = Findings()
+    findings = Findings(notices=override_notices(folder, settings))
     speculation = resolve_speculation(settings.speculative_config, spec, findings)
     loads_mtp = speculation is not None and speculation.method == "mtp"
     spec = msgspec.structs.replace(spec, loads_mtp=loads_mtp, holds_int8=_holds_int8(settings, findings))
