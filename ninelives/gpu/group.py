@@ -52,13 +52,6 @@ def as_one(workers: Sequence[Worker], devices: Sequence[int] | None = None) -> W
     return workers[0] if len(workers) == 1 else WorkerGroup(workers, devices)
 
 
-def pids_of(worker: Worker | None) -> list[int]:
-    """By rank."""
-    if isinstance(worker, WorkerGroup):
-        return [rank.pid for rank in worker.ranks]
-    return [worker.pid] if worker else []
-
-
 class WorkerGroup:
     """Its listener hears what one worker would say, and one `Exited` when every rank has gone."""
 
