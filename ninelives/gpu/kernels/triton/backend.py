@@ -127,8 +127,18 @@ class TritonKernels:
             if isinstance(error, torch.OutOfMemoryError) or any(
                 word in str(error) for word in _OUT_OF_MEMORY
             ):
+                self._settle()
                 raise MemoryError(str(error)) from error
             raise
+
+    def _settle(self) -> None:
+        """Wait for what a starved step has queued. A sticky error that passed for a shortage shows here.
+
+        A kernel is loaded at its first launch, into memory that torch's cache would never give up for it.
+        """
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
 
 
 def _check(dtype: Dtype, device: torch.device, chip: Chip) -> None:

@@ -64,7 +64,7 @@ class KvCache:
             pad(tiles, padding.spans * blocks(longest, short.tokens)) if padding else tiles,
             _tiles(where, pages, ~is_short, long.tokens)[::-1],  # the tiles with most keys start first
             pages.numbers,
-            room=padding.spans * blocks(padding.length, self.shape.page_size) if padding else 0,
+            room=padding.spans * blocks(padding.length, self.shape.page_size) + 1 if padding else 0,
         )
         allocate = device.zeros if padding and padding.tokens > 1 else device.empty  # no tile holds padding
 

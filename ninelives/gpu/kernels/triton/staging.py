@@ -107,6 +107,8 @@ class Stager:
         if self.padding is None:
             return self.send(*arrays)
         starts, last = _starts(arrays), arrays[-1]
+        if 0 < room < last.size:  # they would land elsewhere, and a graph would read an earlier step's
+            raise InvariantError(f"{last.size} values were staged in room for {room}")
         size = starts[-2] + _aligned(max(room, last.size) * last.itemsize)
         return self._copy(arrays, starts, self.static(name, (size,), torch.uint8))
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from ninelives.errors import InvariantError
+from ninelives.gpu.kernels.interface import CacheShape, Span
 from ninelives.gpu.kernels.triton.backend import TritonKernels
 from ninelives.gpu.kernels.triton.device import Chip
 from ninelives.gpu.kernels.triton.staging import Padding, Stager
@@ -62,6 +64,21 @@ def test_a_padded_shape_keeps_its_addresses_whatever_is_staged_later():
     assert stager.send_step("step", np.arange(4))[0].data_ptr() != first[0]
 
 
+def test_the_longest_spans_land_where_the_shortest_did():
+    kernels, sent = TritonKernels("float32", CPU, chip=Chip.of(CPU)), []
+    sizes = {"num_layers": 1, "num_heads": 1, "num_kv_heads": 1, "head_dim": 16}
+    cache = kernels.kv_cache(CacheShape(page_size=16, num_pages=4, dtype="float32", **sizes))
+    send = kernels.stager.send_step
+    kernels.stager.send_step = lambda *given, **room: sent.append(send(*given, **room)) or sent[-1]
+    with kernels.stager.padded(Padding(tokens=1, spans=1, span_tokens=1, length=64)):
+        for end in (1, 64):
+            cache.attention([Span(end - 1, end, np.arange(4))])
+        with pytest.raises(InvariantError, match="5 values were staged in room for 4"):
+            send("step", np.arange(5), room=4)
+    shortest, longest = ([tensor.data_ptr() for tensor in tensors] for tensors in sent)
+    assert longest == shortest
+
+
 def test_fetched_values_are_those_of_the_time_of_asking():
     values = torch.arange(3)
     later = Stager(CPU).fetch(values)
@@ -84,3 +101,18 @@ def test_fetched_values_are_those_of_the_time_of_asking():
 def test_the_guard_tells_a_lack_of_memory_from_a_sticky_error(error, expected):
     with pytest.raises(expected), TritonKernels("float32", CPU, chip=Chip.of(CPU)).guard():
         raise error
+
+
+@pytest.mark.parametrize("is_spoilt", [False, True])
+def test_after_a_shortage_the_card_is_asked_and_its_cache_is_emptied(monkeypatch, is_spoilt):
+    def synchronize():
+        if is_spoilt:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    kernels, emptied = TritonKernels("float32", CPU, chip=Chip.of(CPU)), []
+    kernels.device = torch.device("cuda")
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    with pytest.raises(RuntimeError if is_spoilt else MemoryError), kernels.guard():
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+    assert emptied or is_spoilt
