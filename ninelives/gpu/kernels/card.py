@@ -1,4 +1,4 @@
-"""Every call to CUDA's runtime that is no kernel: choosing a card, reading its memory, capturing a graph."""
+"""Chooses a card, reads its memory, and captures graphs on it."""
 
 import importlib.util
 from collections.abc import Callable, Collection
@@ -101,18 +101,22 @@ class Recorder:
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        # Even one that failed is kept: torch frees the stream's cuBLAS workspace with any of its graphs.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def __call__(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Run the pass once, then capture it. Each replay gives the same tensor, filled anew."""
-        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         torch.cuda.synchronize()
-        # `torch.cuda.graph` leaves its stream current if the capture fails, so this restores it.
-        with torch.cuda.stream(self._stream):
-            forward()  # compiles, and gives cuBLAS its workspace for this stream
-            # NCCL's watchdog thread goes on calling CUDA meanwhile.
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                output = forward()
-        torch.cuda.synchronize()
+        try:
+            # `torch.cuda.graph` leaves its stream current if the capture fails, so this restores it.
+            with torch.cuda.stream(self._stream):
+                forward()  # compiles, and gives cuBLAS its workspace for this stream
+                # NCCL's watchdog thread goes on calling CUDA meanwhile.
+                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                    output = forward()
+        finally:
+            torch.cuda.synchronize()  # what follows runs on another stream, over the same pools
 
         def replay() -> Tensor:
             graph.replay()

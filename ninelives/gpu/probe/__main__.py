@@ -27,7 +27,9 @@ def main() -> NoReturn:
         try:
             answer = Answer(bench.run(task))
         except Exception as error:
-            answer = Answer(problem=_describe(error), is_shortage=isinstance(error, MemoryError))
+            # A card too full for a context fails as it is opened, before there is a guard.
+            is_shortage = isinstance(error, MemoryError) or "out of memory" in str(error)
+            answer = Answer(problem=_describe(error), is_shortage=is_shortage)
         os.write(answers, msgspec.json.encode(answer) + b"\n")
         if answer.problem:
             break

@@ -55,8 +55,8 @@ def _gains(*shape: int) -> Floats:
 
 
 def _heights(spec: WorkerSpec) -> tuple[int, ...]:
-    """A card picks its tiles by the number of rows."""
-    return (1, ROWS, 70, 300) if is_on_cuda(spec.kernels) else (1, ROWS)
+    """A card picks its tiles by the number of rows. These reach every height, of experts too."""
+    return (1, 5, 11, ROWS, 50, 70, 300) if is_on_cuda(spec.kernels) else (1, ROWS)
 
 
 def _rows(kernels: Kernels[Any], spec: WorkerSpec) -> Results:

@@ -15,6 +15,10 @@ def refuse(*arguments):
     raise StartupError("this CPU lacks a feature.")
 
 
+def starve(*arguments):
+    raise RuntimeError("CUDA error: out of memory")
+
+
 real_norm = CpuKernels.rms_norm
 PLANTS = {
     "wrong norm": ("rms_norm", lambda self, weight, eps: real_norm(self, weight[::-1].copy(), eps)),
@@ -22,6 +26,7 @@ PLANTS = {
     "raising sampler": ("sample", lambda *arguments: 1 / 0),
     "hanging attention": ("kv_cache", lambda *arguments: time.sleep(3600)),
     "refusing backend": ("__init__", refuse),
+    "full device": ("__init__", starve),
     "starving matmul": ("linear", lambda *arguments: bytearray(1 << 60)),
 }
 

@@ -72,6 +72,12 @@ async def test_a_backend_that_refuses_is_replaced_whole(tiny, tmp_path, monkeypa
     )
 
 
+async def test_a_full_device_is_no_reason_to_serve_on_another(tiny, tmp_path, monkeypatch):
+    plant(monkeypatch, tmp_path, "full device")
+    with pytest.raises(StartupError, match="too little memory for the self-check"):
+        await examiner.examine(worker_spec(tiny), 1)
+
+
 async def test_a_named_backend_is_refused_and_believed_again_once_mended(tiny, tmp_path, monkeypatch, probes):
     spec = worker_spec(tiny, device=DeviceSpec(is_named=True))
     plant(monkeypatch, tmp_path, "raising sampler")
