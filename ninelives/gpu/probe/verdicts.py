@@ -23,7 +23,13 @@ _GPU = Path(__file__).parent.parent
 _CPU_SOURCES = ("probe/*.py", "weights/*.py", "kernels/*.py", "kernels/reference/*.py", "kernels/cpu/**/*.py")
 _PACKAGES = ("torch", "numpy", "numba", "llvmlite")
 _CUDA_PACKAGES = ("triton", "fla-core", "flashinfer-python")
-_VARIABLES = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "TRITON_INTERPRET", "PYTORCH_CUDA_ALLOC_CONF")
+_VARIABLES = (
+    "NUMBA_CPU_NAME",
+    "NUMBA_CPU_FEATURES",
+    "TRITON_INTERPRET",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+)
 _CPU_FIELDS = ("model name", "flags", "Features", "CPU part")
 _SEAL_BYTES = hashlib.sha256().digest_size
 
