@@ -54,10 +54,10 @@ class Epoch:
             self.departed.append((unretired[-1].plan.step, job))
 
     def spans(self) -> dict[int, Span]:
-        """The requests in the unretired steps, and where their rows end."""
+        """The requests in the unretired steps, and how far their rows go."""
         spans: dict[int, Span] = {}
         for launch in self.gpu.unretired:
             for request, row in zip(launch.requests, launch.plan.rows, strict=True):
-                earlier = spans.get(request)
-                spans[request] = (earlier[0], max(earlier[1], row.end)) if earlier else (row.end, row.end)
+                first, last = spans.get(request) or (row.end, row.end)
+                spans[request] = first, max(last, row.reach)
         return spans

@@ -16,7 +16,7 @@ from ninelives.messages.requests import Conviction, Job
 MAX_LONE_CRASHES = 3  # convicts a request whose crashes move from one position to the next
 
 Span = tuple[int, int] | None
-"""Where a request's first and last unretired rows end, or None if the fault was not in a step."""
+"""Where a request's first unretired row ends and its drafts may reach, or None for a fault in no step."""
 
 
 @dataclass(slots=True)

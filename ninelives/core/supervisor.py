@@ -187,7 +187,7 @@ class Core:
             self._run(reply)
             return
         rows = self.epoch.gpu.unretired[0].plan.rows
-        tokens = sum(row.end - row.start for row in rows)
+        tokens = sum(row.end - row.start + row.drafts for row in rows)
         if tokens == 1:
             self.keeper.abandon(WorkerLost("worker crashed", "it ran out of memory on a step of one token"))
             return

@@ -8,10 +8,12 @@ from random import Random
 
 import anyio
 import pytest
+from msgspec.structs import replace
 
 from ninelives import EngineBusy, RequestQuarantined, StartupError
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.clock import VirtualLoop
+from ninelives.chaos.sim.device import Death, FakeDevice
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark
 from ninelives.chaos.sim.run import SimulatedEngine
@@ -141,3 +143,35 @@ def test_the_kernels_kills_are_read_from_the_first_file_that_counts_them(tmp_pat
     (tmp_path / "events").write_text("oom_kill_disable 0\noom_kill 3\n")
     monkeypatch.setattr(oom, "COUNTERS", [tmp_path / name for name in ("absent", "other", "events")])
     assert oom.count_kills() == 3
+
+
+DRAFTING = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 7}}
+
+
+@simulated
+async def test_a_crash_among_drafts_is_not_passed_before_its_position(monkeypatch):
+    compute = FakeDevice._compute
+
+    def crash_at_nine(device, row):
+        """The drafts that got there are not tried again."""
+        if device._leases[row.lease].tokens[0] != 1:
+            return compute(device, row)
+        if (row.reach if device._epoch == 1 else row.end) >= 9:
+            raise Death(signal.SIGSEGV)
+        return compute(device, replace(row, drafts=0))
+
+    monkeypatch.setattr(FakeDevice, "_compute", crash_at_nine)
+    async with replicas(**DRAFTING) as (engine, _):
+        calls = [engine.generate([token], seed=7, data_parallel_rank=0, **LONG) for token in range(1, 9)]
+        poison, *others = await asyncio.gather(*calls, return_exceptions=True)
+        assert isinstance(poison, RequestQuarantined)
+        assert [len(result.token_ids) for result in others] == [60] * 7
+        assert restarts(engine)[1] == 0
+
+
+@simulated
+async def test_drafts_that_do_not_fit_in_memory_are_given_up_and_their_request_is_not():
+    async with replicas(1, **DRAFTING) as (engine, machine):
+        machine.conditions[0].max_step_tokens = 1
+        assert len((await engine.generate([1], **LONG)).token_ids) == 60
+        assert restarts(engine) == [0]

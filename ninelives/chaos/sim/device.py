@@ -72,7 +72,7 @@ class FakeDevice:
             if self.states:
                 self.states[opening.slot] = state
         limit = self._conditions.max_step_tokens
-        if limit and sum(row.end - row.start for row in plan.rows) > limit:
+        if limit and sum(row.end - row.start + row.drafts for row in plan.rows) > limit:
             raise MemoryError
         return StepResult(plan.epoch, plan.step, [self._compute(row) for row in plan.rows])
 

@@ -267,6 +267,6 @@ class FakeGroup:
             self._ledger.note(f"{where} runs lease:span[pages] {rows}")
         answer = self._loaded[0].answer(plan)
         if isinstance(answer, OutOfMemory):
-            tokens = sum(row.end - row.start for row in plan.rows)
+            tokens = sum(row.end - row.start + row.drafts for row in plan.rows)
             self._ledger.provoked["out of memory" if tokens > 1 else "worker crashed"] += 1
         return answer
