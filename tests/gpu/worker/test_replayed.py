@@ -6,6 +6,7 @@ from itertools import permutations
 import numpy as np
 import pytest
 
+from ninelives.errors import InvariantError
 from ninelives.gpu.kernels.cpu import recordings
 from ninelives.gpu.kernels.cpu.library import host_library
 from ninelives.gpu.kernels.cpu.stream import Stream
@@ -59,3 +60,10 @@ def test_staged_tables_last_the_step_at_addresses_that_no_size_could_be():
     assert min(addresses.values()) >= 1 << 32
     for size, address in addresses.items():
         assert list((ctypes.c_int64 * size).from_address(address)) == [size] * size
+
+
+def test_a_pass_that_waits_is_refused_and_not_recorded_in_part():
+    stream = Stream(host_library(), 1, False)
+    with pytest.raises(InvariantError, match="waited for the queue"):
+        stream.record(stream.finish)
+    stream.finish()

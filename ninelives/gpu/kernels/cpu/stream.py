@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ninelives.errors import InvariantError
 from ninelives.gpu.kernels import machine
 from ninelives.gpu.kernels.cpu.encoding import INSTRUCTION_WORDS, SLACK, TAKE, padded, row_tasks
 from ninelives.gpu.kernels.cpu.library import Library
@@ -147,6 +148,8 @@ class Stream:
 
     def finish(self) -> None:
         """Run what is queued. A thread that wakes late finds no task left, and nobody waits for it."""
+        if self._free is self._free_for_recordings:  # it would run ahead of the queue, and go unrecorded
+            raise InvariantError("a pass that is being recorded waited for the queue")
         if not self._instructions:
             return
         program = np.frombuffer(b"".join(self._instructions), np.int64)
