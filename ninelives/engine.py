@@ -99,14 +99,14 @@ class Engine:
     async def render(self, prompt: Prompt, **options: Any) -> list[Rendered]:
         """Check a call to `generate` without running it, and resolve each of its prompts."""
         valids = await self._admit(
-            partial(self._validator.completion, prompt, options), _is_light(prompt, options)
+            partial(self._validator.completion, prompt, options), _is_light(prompt, options), will_run=False
         )
         return self._validator.rendered(valids, options, is_chat=False)
 
     async def render_chat(self, messages: Messages, **options: Any) -> Rendered:
         """Check a call to `chat` without running it, and resolve it into a call to `generate`."""
         valids = await self._admit(
-            partial(self._validator.chat, messages, options), _is_light(messages, options)
+            partial(self._validator.chat, messages, options), _is_light(messages, options), will_run=False
         )
         return self._validator.rendered(valids, options, is_chat=True)[0]
 
@@ -160,11 +160,13 @@ class Engine:
     async def _prepare(self, validate: Validate, is_small: bool) -> list[ValidRequest]:
         return await self._run(validate, is_small)
 
-    async def _admit(self, validate: Validate, is_small: bool) -> list[ValidRequest]:
+    async def _admit(
+        self, validate: Validate, is_small: bool, *, will_run: bool = True
+    ) -> list[ValidRequest]:
         with self._preparing():
             valids = await self._prepare(validate, is_small)
             if recipe := valids[0].recipe:
-                await self._grammars.check(recipe, len(valids))
+                await self._grammars.check(recipe, len(valids), will_run=will_run)
         return valids
 
     def _stream(self, validate: Validate, is_small: bool) -> Stream:

@@ -12,6 +12,7 @@ class Foreign(NamedTuple):
     reason: str
     fine: tuple[str, ...] = ()  # values that ask for what happens anyway, and pass in silence
     short: str = ""
+    is_obsolete: bool = False  # in vLLM too, so even a fine value gets a notice
 
 
 def _notice(reason: str, **flags: Takes) -> list[Foreign]:
@@ -105,7 +106,7 @@ _ROWS = [
     Foreign("kv_cache_dtype", "value", True, "the cache has the width of --dtype; use auto", ("auto",)),
     Foreign("cpu_offload_gb", "value", True, "weights stay on the device; use more ranks", ("0", "0.0")),
     Foreign("tokenizer_mode", "value", True, "use auto, hf or slow", ("auto", "hf", "slow")),
-    Foreign("task", "value", True, "only generation is served", ("auto", "generate")),
+    Foreign("task", "value", True, "only generation is served", ("auto", "generate"), is_obsolete=True),
     Foreign("runner", "value", True, "only generation is served", ("auto", "generate")),
     *_refuse("the KV cache is never sent elsewhere", kv_transfer_config="json"),
     *_refuse("no outside code runs in the server; use a proxy", middleware="value"),

@@ -103,9 +103,9 @@ class _Reading:
     def judge_foreign(self) -> None:
         for name, value in self.values.items():
             row = FOREIGN.get(name)
-            if row is None or value is False or value in row.fine:
+            if row is None or value is False or (value in row.fine and not row.is_obsolete):
                 continue
-            if row.is_refused:
+            if row.is_refused and value not in row.fine:
                 shown = f" {value:.40}" if row.fine else ""
                 self.problems.append(f"{flag(name)}{shown} is refused: {row.reason}.")
             else:

@@ -92,9 +92,11 @@ class GrammarChecker:
         self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()
         self._trials: dict[bytes, asyncio.Task[Verdict]] = {}
         self._next_dear_at = 0.0
+        self._dear_turn = asyncio.Lock()
+        self._dear_waiting_s = 0.0
         self._is_closed = False
 
-    async def check(self, recipe: str, choices: int) -> None:
+    async def check(self, recipe: str, choices: int, *, will_run: bool = True) -> None:
         """Raises InvalidRequest or EngineBusy."""
         verdict, field = await self._verdict(recipe), field_of(recipe)
         if verdict.outcome != "good":
@@ -108,11 +110,8 @@ class GrammarChecker:
                 f"the limit is {MAX_COMPILE_S} s. Simplify it, or ask for fewer choices.",
                 field,
             )
-        now = asyncio.get_running_loop().time()
-        if (wait_s := max(self._next_dear_at - now, 0.0)) > QUEUE_S:
-            raise EngineBusy("Too many large grammars are waiting for the worker; try again shortly.")
-        self._next_dear_at = now + wait_s + cost_s / DEAR_SHARE
-        await asyncio.sleep(wait_s)
+        if will_run:
+            await self._await_turn(cost_s / DEAR_SHARE)
 
     async def aclose(self) -> None:
         self._is_closed = True
@@ -123,6 +122,19 @@ class GrammarChecker:
                 await asyncio.wait(trials)
             await self._quick.stop()
             await self._slow.stop()
+
+    async def _await_turn(self, spacing_s: float) -> None:
+        """A call is charged when it passes, so one that leaves while it waits delays nobody."""
+        clock = asyncio.get_running_loop().time
+        if max(self._next_dear_at - clock(), 0.0) + self._dear_waiting_s > QUEUE_S:
+            raise EngineBusy("Too many large grammars are waiting for the worker; try again shortly.")
+        self._dear_waiting_s += spacing_s
+        try:
+            async with self._dear_turn:
+                await asyncio.sleep(self._next_dear_at - clock())
+                self._next_dear_at = clock() + spacing_s
+        finally:
+            self._dear_waiting_s -= spacing_s
 
     async def _verdict(self, recipe: str) -> Verdict:
         """Calls with one grammar share a trial, which outlives them."""

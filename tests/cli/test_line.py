@@ -55,7 +55,7 @@ def refusal(line):
         ("-tp 2 -dp=3", {"tensor_parallel_size": 2, "data_parallel_size": 3}),
         ("-ep -q fp8", {"enable_expert_parallel": True, "quantization": "fp8"}),
         ("-pp 1 -n 1 -r 0 --cpu-offload-gb 0 --no-enable-lora", {}),
-        ("--kv-cache-dtype auto --tokenizer-mode slow --task generate", {}),
+        ("--kv-cache-dtype auto --tokenizer-mode slow --runner generate", {}),
         ("-O0 -O3 -O=2 -O 1", {}),
         ("--chat-template '--a_b {{ x }}'", {"chat_template": "--a_b {{ x }}"}),
         (
@@ -151,6 +151,7 @@ def test_every_refused_flag_is_named_at_once():
         "--disable-custom-all-reduce",
         "--disable-log-requests",
         "--swap-space 16",
+        "--task generate",
         "--guided-decoding-backend outlines",
         "--allowed-media-domains a.example b.example",
         "--allowed-local-media-path /media",

@@ -94,6 +94,12 @@ def test_a_tool_choice_reaches_into_namespaces_and_custom_tools(stage):
     )
 
 
+def test_a_call_that_a_stop_string_cuts_is_incomplete(stage):
+    stage.say("</think>" + call("weather", city="Oslo and Bergen"))
+    response, _ = streamed(stage, tools=TOOLS, extra_body={"stop": " and"})
+    assert (response.output[-1].arguments, response.output[-1].status) == ('{"city": "Oslo', "incomplete")
+
+
 def test_a_cut_answer_is_incomplete_and_an_empty_one_is_a_message(stage):
     stage.say("</think>One. Two.")
     cut, _ = streamed(stage, max_output_tokens=3)

@@ -154,9 +154,20 @@ async def test_a_dear_grammar_is_rationed(monkeypatch):
     async with aclosing(GrammarChecker(BYTES)) as checker:
         with pytest.raises(InvalidRequest, match="fewer choices"):
             await checker.check(recipe(regex="a"), 10**9)
+        await checker.check(recipe(regex="a"), 1, will_run=False)
         await checker.check(recipe(regex="a"), 1)
         with pytest.raises(EngineBusy):
             await checker.check(recipe(regex="a"), 1)
+
+
+async def test_a_call_that_leaves_while_it_waits_is_not_charged():
+    checker = GrammarChecker(BYTES)
+    await checker._await_turn(0.6 * grammars.QUEUE_S)
+    for _ in range(3):
+        waiting = asyncio.create_task(checker._await_turn(grammars.QUEUE_S))
+        await asyncio.sleep(0)
+        assert waiting.cancel()
+        await asyncio.wait([waiting])
 
 
 HOST = """

@@ -177,6 +177,8 @@ class Response:
         if item.custom:
             self._add(item, item.custom.finish())
         item.status, item.texts = status, ["".join(item.texts)]
+        if item.kind == "call" and not item.custom and not _is_json(item.texts[0]):
+            item.status = "incomplete"  # a stop string cut it
         own: Json = {"message": {"logprobs": item.logprobs}, "function_call": {"name": item.target.name}}
         self._item_event(f"{item.stem}.done", **{item.field: item.texts[0]}, **own.get(item.type, {}))
         if item.kind != "call":
@@ -196,3 +198,11 @@ class Response:
         if self.emit:
             self.emit(named_frame(event, sequence_number=self._events, **fields))
             self._events += 1
+
+
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        return False
+    return True
