@@ -1,7 +1,9 @@
 """Tells the kernel's out-of-memory killer from any other sender of SIGKILL."""
 
+import signal
 from contextlib import suppress
 from pathlib import Path
+from time import monotonic
 
 from ninelives.messages.workers import WorkerLost
 
@@ -9,6 +11,23 @@ LOSS = WorkerLost("worker crashed", "the kernel killed it for want of memory")
 
 # A container's own count, under either version of cgroups, and then the machine's.
 COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat")
+RECOUNT_S = 1.0
+
+
+class Watch:
+    """The count is shared with other processes, so a kill that this one has outlived must not count."""
+
+    def __init__(self) -> None:
+        self._outlived = self._latest = count_kills()
+        self._due = monotonic() + RECOUNT_S
+
+    def note_life(self) -> None:
+        """It has spoken. Its words may be older than a count taken now, so they clear only the one before."""
+        if (now := monotonic()) >= self._due:
+            self._outlived, self._latest, self._due = self._latest, count_kills(), now + RECOUNT_S
+
+    def explains(self, code: int) -> bool:
+        return code == -signal.SIGKILL and count_kills() > self._outlived
 
 
 def count_kills() -> int:

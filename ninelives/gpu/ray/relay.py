@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -23,7 +22,7 @@ class Relay:
     ) -> tuple[int, str]:
         """Return the child's pid and its node's id."""
         self._socket, theirs = socket.socketpair()
-        self._oom_kills, self._was_killed = oom.count_kills(), False
+        self._oom, self._was_killed = oom.Watch(), False
         own = {
             "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
             "NINELIVES_RANK_ADDRESS": ray.util.get_node_ip_address(),  # type: ignore[no-untyped-call]
@@ -51,14 +50,17 @@ class Relay:
     def read(self) -> bytes:
         """Empty at the end."""
         try:
-            return self._socket.recv(wire.READ_BYTES)
+            data = self._socket.recv(wire.READ_BYTES)
         except OSError:
             return b""
+        if data:
+            self._oom.note_life()
+        return data
 
     def wait(self) -> tuple[int, bool]:
         """Return its exit code, and whether the kernel ended it for want of memory."""
         code = self._process.wait()
-        return code, code == -signal.SIGKILL and not self._was_killed and oom.count_kills() > self._oom_kills
+        return code, not self._was_killed and self._oom.explains(code)
 
     def kill(self) -> None:
         self._was_killed |= self._process.poll() is None
