@@ -32,7 +32,7 @@ class WorkerProcess:
         self._reader = wire.FrameReader(wire.FROM_WORKER)
         self._unsent = bytearray()  # at most the plans in flight
         self._listener: Callable[[Message], None] = lambda message: None
-        self._oom_kills = oom.count_kills()
+        self._oom = oom.Watch()
         self._was_killed = False
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
@@ -97,6 +97,7 @@ class WorkerProcess:
         if not data:
             self._disconnect()
             return
+        self._oom.note_life()
         try:
             messages = list(self._reader.feed(data))
         except (msgspec.DecodeError, InvariantError) as error:
@@ -116,7 +117,7 @@ class WorkerProcess:
     def _reap(self, due: float) -> None:
         if self.has_exited:
             code = self._process.returncode
-            is_oom = code == -signal.SIGKILL and not self._was_killed and oom.count_kills() > self._oom_kills
+            is_oom = not self._was_killed and self._oom.explains(code)
             self._listener(Exited(code, oom.LOSS if is_oom else None))
         elif self._loop.time() < due:
             self._loop.call_later(POLL_S, self._reap, due)

@@ -29,3 +29,20 @@ async def test_a_sigkill_is_the_kernels_if_its_count_of_kills_has_risen(monkeypa
         while not isinstance(message := await heard.get(), Exited):
             pass
     assert message == Exited(-signal.SIGKILL, loss)
+
+
+async def test_a_worker_that_spoke_on_after_anothers_kill_is_not_taken_for_the_kernels_victim(monkeypatch):
+    kills, heard = 5, asyncio.Queue()
+    monkeypatch.setattr(oom, "count_kills", lambda: kills)
+    monkeypatch.setattr(oom, "RECOUNT_S", 0)
+    async with aclosing(Processes("tests.gpu.beating")) as processes, asyncio.timeout(60):
+        worker, kills = processes.launch(), 6
+        worker.listen(heard.put_nowait)
+        for _ in range(2):
+            await heard.get()
+            while not heard.empty():  # these came in the same read
+                heard.get_nowait()
+        os.kill(worker.pid, signal.SIGKILL)
+        while not isinstance(message := await heard.get(), Exited):
+            pass
+    assert message == Exited(-signal.SIGKILL)
