@@ -32,7 +32,7 @@ MOST_GROWTH = 1.15  # what noise may account for
 @dataclass(frozen=True)
 class Case:
     name: str
-    context: int = 64
+    context: int = 400  # past 256, below which Python makes no new integers
     pages: int = 32_768
     waiting: int = 0
     options: dict[str, Any] = field(default_factory=dict)  # they add work, and have no target
@@ -44,7 +44,7 @@ CASES = (
     Case("100,000 tokens of context each", context=100_000, pages=1_700_000),
     Case("a pool of 2,000,000 pages", pages=2_000_000),
     Case("4,000 waiting for a seat", waiting=4000),
-    Case("4,000 waiting for pages", waiting=4000, pages=9200, blocked=130_000),
+    Case("4,000 waiting for pages", waiting=4000, pages=14_400, blocked=130_000),
     Case("with stop strings", options={"stop": ["\n\n", "</answer>"]}),
     Case("with a tool parser", options={"tools": [{"type": "function", "function": {"name": "f"}}]}),
 )

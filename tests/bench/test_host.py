@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 
 async def test_every_step_that_is_timed_has_all_its_rows(tmp_path):
-    cases = (actors.CASES[0], actors.Case("blocked", waiting=9, pages=9200, blocked=130_000))
+    cases = (actors.CASES[0], actors.Case("blocked", waiting=9, pages=14_400, blocked=130_000))
     figures = await actors.measure(write_model(tmp_path), tmp_path, 1, cases)  # which exits otherwise
     assert [figure.unit for figure in figures] == ["ms", "ms", "x"]
 
