@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from pathlib import Path
 
 import psutil
 
@@ -10,7 +11,7 @@ from ninelives.chaos.live.server import start_server
 
 SETTLE_S = 8.0  # for the spare to finish its imports
 WATCH_S = 10.0
-TARGET_PERCENT = 0.1  # one tick of the kernel's accounting
+TARGET_PERCENT = 0.02  # the log of throughput wakes now and then, to find nothing to say
 
 
 async def measure(model: str) -> list[Figure]:
@@ -23,9 +24,11 @@ async def measure(model: str) -> list[Figure]:
         began, before_s = time.monotonic(), _cpu_s(processes)
         await asyncio.sleep(WATCH_S)
         spent_s, span_s = _cpu_s(processes) - before_s, time.monotonic() - began
-    detail = f"of a core: {1000 * spent_s:.0f} ms in {span_s:.0f} s, by {len(processes)} processes"
+    detail = f"of a core: {1000 * spent_s:.1f} ms in {span_s:.0f} s, by {len(processes)} processes"
     return [Figure("An idle server", 100 * spent_s / span_s, "%", TARGET_PERCENT, detail)]
 
 
 def _cpu_s(processes: list[psutil.Process]) -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
+    """From Linux's scheduler, as psutil counts only ticks of 10 ms."""
+    threads = (path for one in processes for path in Path(f"/proc/{one.pid}/task").glob("*/schedstat"))
+    return sum(int(path.read_text().split()[0]) for path in threads) / 1e9

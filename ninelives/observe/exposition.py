@@ -38,8 +38,11 @@ class Histogram:
         self._texts: dict[str, str] = {}  # by name, until the next observation
 
     def observe(self, *values: float) -> None:
+        counts, last, bucket = self._counts, None, 0
         for value in values:
-            self._counts[bisect_left(self._edges, value)] += 1
+            if value != last:  # most of a step's gaps are one and the same
+                last, bucket = value, bisect_left(self._edges, value)
+            counts[bucket] += 1
         if values:
             self._total += sum(values)
             self._texts.clear()

@@ -83,7 +83,7 @@ class Scheduler:
                         effects.append(self._drop(sequence))
             case Revoked():
                 if sequence := self._by_lease.get(message.lease):
-                    recall = Recall(sequence.job.request, "lease revoked", message.reason)
+                    recall = Recall(sequence.request, "lease revoked", message.reason)
                     effects = [self._drop(sequence), Deliver([recall])]
             case Retired():
                 effects = self._retire(message)
@@ -102,7 +102,7 @@ class Scheduler:
         insort(self._waiting, sequence, key=_rank)
 
     def _drop(self, sequence: Sequence, *, spoiled: bool = False) -> Release:
-        del self._by_request[sequence.job.request], self._by_lease[sequence.lease]
+        del self._by_request[sequence.request], self._by_lease[sequence.lease]
         if sequence.last_step:
             _remove(self._running, sequence)
             self._closings.append(sequence.lease)
@@ -169,7 +169,7 @@ class Scheduler:
         """The last in rank, but never the oldest, so that some request always finishes."""
         if any(sequence.is_finishing for sequence in self._running):
             return None  # pages are about to come back
-        oldest = min(self._running, key=lambda sequence: sequence.job.request, default=None)
+        oldest = min(self._running, key=lambda sequence: sequence.request, default=None)
         return next((sequence for sequence in reversed(self._running) if sequence is not oldest), None)
 
     def _plan(self, rows: list[Row], slots: dict[int, tuple[int, int]], events: list[RequestEvent]) -> Launch:
@@ -183,9 +183,9 @@ class Scheduler:
                 _remove(self._waiting, sequence)
                 insort(self._running, sequence, key=_rank)
                 openings.append(sequence.open(row.start, *slots.get(row.lease, ())))
-                events.append(Admission(sequence.job.request, row.start))
+                events.append(Admission(sequence.request, row.start))
             sequence.launch(row, self._step)
-            requests.append(sequence.job.request)
+            requests.append(sequence.request)
         closings, self._closings = self._closings, []
         return Launch(self._epoch, Plan(self._epoch, self._step, closings, openings, rows), requests)
 
@@ -199,11 +199,12 @@ class Scheduler:
             sequence = self._by_lease.get(row.lease)
             if sequence is None:
                 continue  # its request ended, or was preempted, while the step was in flight
-            outputs.append(Output(sequence.job.request, sequence.known if result.tokens else row.end, result))
+            tokens = result.tokens
+            outputs.append(Output(sequence.request, sequence.known if tokens else row.end, result))
             if result.fault:
                 releases.append(self._drop(sequence, spoiled=True))
                 continue
-            computed = sequence.retire(row, result.tokens)
+            computed = sequence.retire(row, tokens)
             if computed - sequence.committed >= page_size:
                 commits.append(sequence.commit(computed, page_size))
         return [Retire(self._epoch, plan.step, commits), *releases, Deliver(outputs)]

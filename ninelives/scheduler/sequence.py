@@ -19,11 +19,14 @@ class Sequence:
         "output",
         "planned",
         "rank",
+        "request",
         "slack",
+        "stops",
     )
 
     def __init__(self, job: Job, lease: int, *, by_priority: bool) -> None:
         self.job = job
+        self.request, self.stops = job.request, job.sampling.stop_token_ids  # each row needs them
         self.lease = lease
         self.rank = (job.priority if by_priority else 0, job.request)  # the lowest is served first
         self.output: list[int] = []  # what retired steps have added to the job's log
@@ -87,7 +90,7 @@ class Sequence:
         if row.drafts:
             self.length += len(tokens) - 1
             self.planned += len(tokens) - 1
-        if tokens[-1] in self.job.sampling.stop_token_ids:
+        if tokens[-1] in self.stops:
             self.max_length = self.known
         return self.known - 1
 
