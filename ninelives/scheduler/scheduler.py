@@ -35,6 +35,7 @@ from ninelives.scheduler.sequence import Sequence
 
 MAX_ADMISSIONS_PER_STEP = 64  # keeps a step's cost independent of the queue's length
 MAX_ADMITTED_TOKENS = 1 << 16  # likewise, since a log is hashed and sent whole even if it is cached
+MAX_GRAMMARS_PER_STEP = 4  # the worker compiles each, while every other row waits
 
 _rank = attrgetter("rank")
 
@@ -139,10 +140,12 @@ class Scheduler:
         return [Reserve(self._epoch, wants, applications, spare, self._may_chunk(), allowance)]
 
     def _applications(self, seats: int) -> list[Application]:
-        applications, tokens = [], 0
+        applications, tokens, grammars = [], 0, 0
         for sequence in self._waiting[:seats]:
             applications.append(sequence.application())
-            if (tokens := tokens + sequence.length) >= MAX_ADMITTED_TOKENS:
+            tokens += sequence.length
+            grammars += bool((grammar := sequence.job.sampling.grammar) and grammar.recipe)
+            if tokens >= MAX_ADMITTED_TOKENS or grammars >= MAX_GRAMMARS_PER_STEP:
                 break
         return applications
 

@@ -4,6 +4,7 @@ from collections import deque
 
 from ninelives.actors.mailbox import Mailbox
 from ninelives.blocks.pool import BlockPool
+from ninelives.messages.grammar import Grammar
 from ninelives.messages.requests import Job, Recall, Submit
 from ninelives.messages.scheduling import Allowance, Launch, Retired
 from ninelives.messages.steps import RowResult, Sampling
@@ -37,10 +38,13 @@ class Bench:
             else:
                 self.preempted += [event.request for event in effect.events if isinstance(event, Recall)]
 
-    def submit(self, *prompts):
+    def submit(self, *prompts, grammar=None):
         """Each is (request, length, priority)."""
         self.lengths |= {request: length for request, length, _ in prompts}
-        jobs = [Job(r, priority, (r,) * n, n, n + 50, n, Sampling(), "") for r, n, priority in prompts]
+        jobs = [
+            Job(r, priority, (r,) * n, n, n + 50, n, Sampling(grammar=grammar), "")
+            for r, n, priority in prompts
+        ]
         self.post(Submit(jobs))
 
     def retire(self, steps=1):
@@ -85,6 +89,13 @@ def test_long_logs_are_admitted_a_few_to_a_step_whatever_the_budget():
     bench = Bench(pages=50_000, step_tokens=200_000)
     bench.submit(*((request, 40_000, 0) for request in (1, 2, 3, 4)))
     assert [list(step) for step in bench.steps] == [[1, 2], [1, 2, 3, 4]]
+
+
+def test_a_step_opens_only_a_few_grammars_that_need_compiling():
+    for grammar, rows in ((Grammar("a recipe"), [4, 8]), (Grammar(bad_words=((9,),)), [8, 8])):
+        bench = Bench()
+        bench.submit(*((request, 1, 0) for request in range(1, 9)), grammar=grammar)
+        assert [len(step) for step in bench.steps] == rows
 
 
 def test_priority_orders_the_queue_only_under_that_policy():
