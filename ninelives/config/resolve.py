@@ -10,7 +10,12 @@ from ninelives.config.files import override_notices
 from ninelives.config.memory import Memory, format_bytes
 from ninelives.config.pools import Findings, Sizes, size_pools
 from ninelives.config.ranks import count_neighbours, resolve_load_threads, resolve_ranks
-from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings, read_settings
+from ninelives.config.settings import (
+    DEFAULT_MAX_NUM_SEQS,
+    DEFAULT_STEP_TIMEOUT_S,
+    EngineSettings,
+    read_settings,
+)
 from ninelives.config.speculation import resolve_speculation
 from ninelives.errors import StartupError
 from ninelives.specs.capacity import Capacity
@@ -19,7 +24,6 @@ from ninelives.specs.sharding import share_out
 from ninelives.specs.tensors import weight_bytes
 from ninelives.specs.worker import WorkerSpec
 
-DEFAULT_STEP_TIMEOUT_S = 300.0
 MAX_START_S = 3600.0
 MAX_HYBRID_PAGE_SIZE = 64  # checkpoints stand at the ends of pages
 STEP_TIMEOUT_VARIABLE = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"

@@ -13,6 +13,7 @@ from msgspec import Meta, inspect
 from ninelives.errors import StartupError
 
 DEFAULT_MAX_NUM_SEQS = 256
+DEFAULT_STEP_TIMEOUT_S = 300.0
 GENERATION_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]

@@ -24,12 +24,14 @@ from ninelives.messages.workers import (
     WorkerLost,
     WorkerReady,
 )
+from ninelives.specs.device import CUDA_BACKENDS
 from ninelives.specs.worker import WorkerSpec
 
 MIN_SILENCE_S = 20.0  # imports can hold back a heartbeat for seconds
 SPARE_RETRY_S = 2.0
 MAX_SPARE_RETRY_S = 300.0
-CANARY_TOLERANCE = 0.05  # GPU kernels may sum in another order at each start
+CANARY_TOLERANCE = 0.05
+CARD_CANARY_TOLERANCE = 0.5  # it may sum in another order at each start; bf16 logits step by 0.125
 OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -58,6 +60,7 @@ class WorkerKeeper:
         self.worker: Worker | None = None
         self.spare: Worker | None = None
         self._load = Load(msgspec.msgpack.encode(spec))
+        self._tolerance = CARD_CANARY_TOLERANCE if spec.kernels in CUDA_BACKENDS else CANARY_TOLERANCE
         self._launch = launch
         self._post = post
         self._warm_spare = warm_spare
@@ -150,7 +153,7 @@ class WorkerKeeper:
         known = self._canary or canary
         if not all(map(math.isfinite, canary)):
             self.abandon(WorkerLost("worker crashed", "The model's output is not finite; check its weights."))
-        elif len(known) != len(canary) or math.dist(known, canary) > CANARY_TOLERANCE:
+        elif len(known) != len(canary) or math.dist(known, canary) > self._tolerance:
             self.abandon(WorkerLost("worker crashed", "its answer to the canary is not the first worker's"))
         else:
             self._canary, self._is_loaded = known, True

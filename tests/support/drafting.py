@@ -13,8 +13,9 @@ def choose_all(pace, rows, offers, head_share=0.0):
 
 def always_draft(monkeypatch):
     monkeypatch.setattr(Pace, "choose", choose_all)
+    monkeypatch.setattr(Pace, "has_room", lambda pace, rows: True)
 
 
 if __name__ == "__main__":
-    Pace.choose = choose_all
+    Pace.choose, Pace.has_room = choose_all, lambda pace, rows: True
     runpy.run_module("ninelives.gpu.worker", run_name="__main__")

@@ -13,8 +13,7 @@ import msgspec
 
 from ninelives.actors.deadline import Deadline
 from ninelives.config.backend import choose_kernels, is_on_cuda
-from ninelives.config.resolve import DEFAULT_STEP_TIMEOUT_S
-from ninelives.config.settings import EngineSettings
+from ninelives.config.settings import DEFAULT_STEP_TIMEOUT_S, EngineSettings
 from ninelives.errors import InvariantError, StartupError
 from ninelives.gpu import wire
 from ninelives.gpu.group import as_one

@@ -45,9 +45,10 @@ class Recordings:
         shape = (score_room(spans), *sorted(span.end - span.start for span in spans))
 
         def replay() -> Rows:
-            recording = self._by_shape[shape] = self._by_shape.pop(shape, None) or self._record(
-                forward, inputs
+            recording = (
+                self._by_shape.pop(shape) if shape in self._by_shape else self._record(forward, inputs)
             )
+            self._by_shape[shape] = recording
             if len(self._by_shape) > MAX_RECORDINGS:
                 del self._by_shape[next(iter(self._by_shape))]
             recording.program[recording.places] = inputs[recording.sources]

@@ -58,6 +58,8 @@ class NgramDrafter(Generic[T]):
 
     def propose(self, rows: Sequence[Work]) -> list[Column[T]]:
         self._guesses = []
+        if not self._pace.has_room(rows):
+            return []  # a lookup reads the whole log, which a full batch of long ones would feel
         for row in rows:
             lease = row.lease
             if not (row.allowance and lease.may_draft):

@@ -42,6 +42,11 @@ class Pace:
         self._worker: defaultdict[int, _Record] = defaultdict(_Record)
         self._leases: WeakKeyDictionary[Lease, defaultdict[int, _Record]] = WeakKeyDictionary()
 
+    def has_room(self, rows: Sequence[Work]) -> bool:
+        """Whether even a certain draft would pay in this step."""
+        tokens = sum(row.end - row.start for row in rows)
+        return (tokens + 1) / (self._cost(tokens + 1) + DRAFT_COST) > tokens / self._cost(tokens)
+
     def choose(
         self, rows: Sequence[Work], offers: Mapping[Work, Iterable[int]], head_share: float = 0.0
     ) -> Counter[Work]:

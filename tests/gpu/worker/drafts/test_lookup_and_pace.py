@@ -36,6 +36,7 @@ def test_a_fuller_batch_or_a_dearer_head_drafts_less():
     counts = [count(pace, row, batch) for batch in (1, 4, 12, 64)]
     assert counts == sorted(set(counts), reverse=True)
     assert (counts[0], counts[-1]) == (8, 0)
+    assert [pace.has_room([row] * batch) for batch in (12, 64)] == [True, False]
     assert 0 < count(pace, row, head_share=0.5) < 8
 
 
