@@ -108,7 +108,10 @@ class Rig:
         return [
             Figure(f"{name}: lost", sum(not call.is_whole for call in calls), "", 0, f"of {len(calls):,}"),
             Figure(
-                "  missing from the fullest step", at_once - most, "", 0 if len(calls) == at_once else None
+                "  missing from the fullest step",
+                at_once - most,
+                "",
+                0 if has_targets and len(calls) == at_once else None,
             ),
             Figure(
                 "  the worker idles",

@@ -10,7 +10,7 @@ from ninelives import Engine, EngineBusy
 from ninelives.actors.turns import Turns
 from ninelives.config.settings import ServerSettings
 
-ARRIVALS_PER_PASS = 4  # each takes as long as some tens of tokens
+ARRIVALS_PER_PASS = 2  # each takes as long as some tens of tokens
 
 
 class Service:

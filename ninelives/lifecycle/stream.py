@@ -19,7 +19,7 @@ from ninelives.text.calls import fold_calls
 from ninelives.text.tokenizer import Tokenizer
 
 MAX_DELTA_TOKENS = 128  # a reader that lags catches up in pieces, and lets the loop run between them
-READERS_PER_PASS = 64  # one that waits for its turn past the next step reads both tokens at once
+READERS_PER_PASS = 40  # one that waits for its turn past the next step reads both tokens at once
 MIN_REQUEUED_S = 3600.0  # a short queue timeout must not end a stream that waits out a recovery
 
 
