@@ -24,7 +24,7 @@ def status(held=0, running=0):
         ("worker_restarts", "core_restarts", "requests_resumed", "requests_quarantined"), 0
     )
     rest = {"state": "serving", "epoch": 4, "workers": [], "spares": [], "incidents": [], "pool": pool}
-    rest["slots"] = dict.fromkeys(("total", "free", "held", "cached"), 0)
+    rest |= {"slots": dict.fromkeys(("total", "free", "held", "cached"), 0), "replicas": []}
     return msgspec.convert(
         counts | rest | {"requests": {"preparing": 0, "queued": 0, "running": running}}, Status
     )
