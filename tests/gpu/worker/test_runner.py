@@ -163,7 +163,7 @@ def test_a_refused_allocation_is_a_memory_error_and_the_runner_carries_on(runner
         "cpu": lambda x: runner._kernels._stream.rows(2**50, 1),
     }
     with monkeypatch.context() as patch:
-        patch.setattr(runner._stepper._model, "norm", too_much[backend])
+        patch.setattr(runner._stepper._model, "logits", too_much[backend])
         with pytest.raises(MemoryError):
             execute(runner, [opening(1)], [Row(1, 0, 10, (3, 4, 5))])
     assert execute(runner, [opening(1)], [Row(1, 0, 10, (3, 4, 5))], epoch=1) == [expected]

@@ -125,7 +125,7 @@ def test_a_step_that_runs_out_of_memory_leaves_no_checkpoint(folder, monkeypatch
     runner = open_runner(folder)
     execute(runner, [opening(0, 0)], [first_row(0, 0, 4, ((3, 1),))])
     with monkeypatch.context() as patch:
-        patch.setattr(runner._stepper._model, "norm", lambda x: runner._kernels._stream.rows(2**50, 1))
+        patch.setattr(runner._stepper._model, "logits", lambda x: runner._kernels._stream.rows(2**50, 1))
         with pytest.raises(MemoryError):
             execute(runner, [], [Row(0, 4, 8, (), ((6, 1),))])
     with pytest.raises(InvariantError, match="slot 1 holds no state"):
