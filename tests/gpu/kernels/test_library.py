@@ -60,13 +60,18 @@ def test_a_cache_that_cannot_be_written_is_done_without(compiles, tmp_path):
     assert library.cached_code(HASWELL) == CODE
 
 
-def test_two_first_starts_may_race(compiles, monkeypatch):
-    both_compiling = Barrier(2, timeout=60)
-    monkeypatch.setattr(library, "compile_code", lambda target: (both_compiling.wait(), CODE)[1])
-    with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(library.cached_code, [HASWELL] * 2)) == [CODE] * 2
-    assert list(library.cache_path(HASWELL).parent.iterdir()) == [library.cache_path(HASWELL)]
-    assert library.cached_code(HASWELL) == CODE
+def test_first_starts_that_race_compile_once(compiles, monkeypatch):
+    all_missed, turn = Barrier(4, timeout=60), library._turn_to_compile
+    monkeypatch.setattr(library, "_turn_to_compile", lambda path: (all_missed.wait(), turn(path))[1])
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(library.cached_code, [HASWELL] * 4)) == [CODE] * 4
+    assert compiles == [HASWELL]
+
+
+def test_a_start_does_not_wait_for_ever_on_a_frozen_one(compiles, monkeypatch):
+    monkeypatch.setattr(library, "_TURN_TIMEOUT_S", 0.05)
+    with ThreadPoolExecutor(1) as pool, library._turn_to_compile(library.cache_path(HASWELL)):
+        assert pool.submit(library.cached_code, HASWELL).result(timeout=60) == CODE
 
 
 def test_tiles_follow_the_instruction_set():

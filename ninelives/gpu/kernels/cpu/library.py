@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import llvmlite
@@ -24,6 +25,7 @@ _SOURCES = Path(__file__).parent.parent
 _COMPILER = "ninelives.gpu.kernels.cpu.native.build"
 _TILE_PERMISSION = (158, 0x1023, 18)  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 _SEAL_BYTES = hashlib.sha256().digest_size
+_TURN_TIMEOUT_S = 240.0
 
 
 class Library:
@@ -68,18 +70,39 @@ def cached_code(target: Target) -> bytes:
         path = cache_path(target)
     except RuntimeError:  # a user with no home folder
         return compile_code(target)
-    with contextlib.suppress(OSError):
+    if code := _read(path):
+        return code
+    with _turn_to_compile(path):
+        return _read(path) or _write(path, compile_code(target))
+
+
+@contextlib.contextmanager
+def _turn_to_compile(path: Path) -> Iterator[None]:
+    """Ranks, spares and replicas start together, and one compile serves them all."""
+    from filelock import FileLock  # a warm start does without its import
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # which a timeout is too
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock"), timeout=_TURN_TIMEOUT_S))
+        yield
+
+
+def _read(path: Path) -> bytes | None:
+    try:
         sealed = path.read_bytes()
-        if sealed[:_SEAL_BYTES] == hashlib.sha256(sealed[_SEAL_BYTES:]).digest():
-            return sealed[_SEAL_BYTES:]
-    code = compile_code(target)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # The rename is atomic, so racing processes each see a whole file or none.
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(hashlib.sha256(code).digest() + code)
-            draft.replace(path)
+    except OSError:
+        return None
+    seal, code = sealed[:_SEAL_BYTES], sealed[_SEAL_BYTES:]
+    return code if seal == hashlib.sha256(code).digest() else None
+
+
+def _write(path: Path, code: bytes) -> bytes:
+    """The rename is atomic, so a reader sees a whole file or none."""
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(hashlib.sha256(code).digest() + code)
+        draft.replace(path)
     return code
 
 
