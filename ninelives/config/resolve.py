@@ -22,9 +22,8 @@ from ninelives.specs.capacity import Capacity
 from ninelives.specs.model import Dtype, ModelSpec
 from ninelives.specs.sharding import share_out
 from ninelives.specs.tensors import weight_bytes
-from ninelives.specs.worker import WorkerSpec
+from ninelives.specs.worker import MAX_START_S, WorkerSpec
 
-MAX_START_S = 3600.0
 MAX_HYBRID_PAGE_SIZE = 64  # checkpoints stand at the ends of pages
 STEP_TIMEOUT_VARIABLE = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
 

@@ -10,7 +10,6 @@ from typing import Protocol
 import msgspec
 
 from ninelives.actors.deadline import Deadline
-from ninelives.config.resolve import MAX_START_S
 from ninelives.messages.base import Message
 from ninelives.messages.reports import Incident
 from ninelives.messages.steps import Plan
@@ -25,7 +24,7 @@ from ninelives.messages.workers import (
     WorkerReady,
 )
 from ninelives.specs.device import CUDA_BACKENDS
-from ninelives.specs.worker import WorkerSpec
+from ninelives.specs.worker import MAX_START_S, WorkerSpec
 
 MIN_SILENCE_S = 20.0  # imports can hold back a heartbeat for seconds
 SPARE_RETRY_S = 2.0

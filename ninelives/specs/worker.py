@@ -9,6 +9,8 @@ from ninelives.specs.model import Dtype, ModelSpec
 from ninelives.specs.sharding import Share, share_out
 from ninelives.specs.speculation import Speculation
 
+MAX_START_S = 3600.0  # from starting a worker to its being ready, however steadily it loads
+
 
 class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     folder: str  # holds the safetensors files
