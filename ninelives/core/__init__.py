@@ -1,1 +1,1 @@
-"""The supervisor of one replica: its scheduler, block pool, GPU-step actor and worker."""
+"""The cores, each of which supervises one replica, and the router that shares requests among them."""

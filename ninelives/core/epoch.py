@@ -27,7 +27,11 @@ class Cast:
 
 
 class Epoch:
-    def __init__(self, number: int, deployment: Deployment, step_tokens: int, cast: Cast) -> None:
+    """All that a core throws away when it recovers."""
+
+    def __init__(
+        self, number: int, deployment: Deployment, step_tokens: int, cast: Cast, replica: int = 0
+    ) -> None:
         settings = deployment.settings
         policy = Policy(
             max_running=deployment.max_running,
@@ -37,8 +41,11 @@ class Epoch:
             drafts=deployment.worker.speculation.drafts if deployment.worker.speculation else 0,
             chunks_prompts=settings.enable_chunked_prefill,
             allowance=default_allowance(deployment, _machine_threads()),
+            replica=replica,
         )
         self.number = number
+        self.follows_shortage = False  # it began because a step ran out of memory
+        self.runs_control = False  # the scheduler has the harmless request of core/trust.py, and no other
         self.scheduler = cast.scheduler(number, policy, step_tokens)
         self.pool = cast.pool(number, deployment.capacity, prefix_caching=settings.enable_prefix_caching)
         self.gpu = cast.gpu()

@@ -8,7 +8,7 @@ import msgspec
 from ninelives.actors.budget import RateLimit
 from ninelives.messages.requests import Job
 
-MAX_CONVICTIONS = 10
+MAX_CONVICTIONS = 10  # in the window; past that, a suspect is turned away without proof
 CONVICTION_WINDOW_S = 600.0
 QUARANTINE_S = 3600.0
 CONFINEMENT_S = 600.0
@@ -63,6 +63,7 @@ class Quarantine:
         self._confined.add(job, replica, now)
 
     def confinements(self, now: float) -> dict[bytes, _Entry]:
+        """The replica that each confined fingerprint must go to."""
         return self._confined.current(now)
 
 

@@ -49,11 +49,13 @@ class _Party:
 class _Ties:
     """Where the twins of implicated requests belong, by fingerprint."""
 
-    held: dict[bytes, Core]
-    struck: dict[bytes, Core]
+    detained: dict[bytes, Core]  # they wait for that replica
+    struck: dict[bytes, Core]  # they go there only if it is open
 
 
 class Router:
+    """With one replica, it only passes messages on."""
+
     accepts = (Submit, Withdraw, CoreFailed)
 
     def __init__(
@@ -72,19 +74,19 @@ class Router:
         self._affinities = {core: Affinity(deployment.capacity) for core in cores}
         self._sessions: OrderedDict[int, Core] = OrderedDict()
         self._parties: dict[int, _Party] = {}  # by member
-        self._loads: Counter[Core] = Counter()
-        self._turns = count(1)
-        self._last_turn: Counter[Core] = Counter()
+        self._loads: Counter[Core] = Counter()  # in requests
+        self._placements = count(1)
+        self._last_placement: Counter[Core] = Counter()
 
     def handle(self, message: Message) -> list[Message]:
         if isinstance(message, CoreFailed):
-            return self._mourn(message)
+            return self._lose_replica(message)
         if len(self._cores) == 1:
             return self._cores[0].handle(message)
         effects: list[Message] = []
         match message:
             case Submit():
-                self._welcome([job for job in message.jobs if job.request not in self._parties])
+                self._place_arrivals([job for job in message.jobs if job.request not in self._parties])
                 effects = self._submit(message.jobs)
             case Withdraw():
                 effects = self._withdraw(message.requests)
@@ -92,23 +94,25 @@ class Router:
 
     def hear(self, core: Core, message: Message) -> list[Message]:
         """Hand a core the news of its worker or its watchdog."""
+        if len(self._cores) == 1:
+            return core.handle(message)
         was_open = core.is_open
         effects = core.handle(message)
         return effects if was_open and core.is_open else effects + self._rebalance()
 
-    def _mourn(self, failure: CoreFailed) -> list[Message]:
+    def _lose_replica(self, failure: CoreFailed) -> list[Message]:
         """The engine starts with every replica, and carries on with any."""
         if failure.at_start or all(core.has_failed for core in self._cores):
             return [GaveUp(failure.reason)]
         return [Incident("replica gave up", failure.reason, [], replica=failure.replica), *self._rebalance()]
 
-    def _welcome(self, jobs: list[Job]) -> None:
+    def _place_arrivals(self, jobs: list[Job]) -> None:
         parties: dict[tuple[int, ...], _Party] = {}
         for tokens, choices in groupby(jobs, attrgetter("tokens")):
             first, *others = choices
             party = parties.setdefault(tokens, _Party(first, {}))
             party.members.update(dict.fromkeys(job.request for job in (first, *others)))
-        ties = self._ties() if parties else _Ties({}, {})
+        ties = self._find_ties() if parties else _Ties({}, {})
         for party in parties.values():
             self._place(party, party.job, self._options(party, ties) or self._cores)
             self._parties.update(dict.fromkeys(party.members, party))
@@ -128,19 +132,22 @@ class Router:
                 shares[party.core].append(request)
         return [effect for core, share in shares.items() for effect in core.handle(Withdraw(share))]
 
-    def _ties(self) -> _Ties:
+    def _find_ties(self) -> _Ties:
         ties = _Ties({}, {})
         for core in self._cores:
-            for request, record in core.inquest.records.items() if not core.has_failed else ():
-                (ties.held if record.stays else ties.struck)[self._parties[request].fingerprint] = core
+            if core.has_failed:
+                continue
+            for request, case in core.inquest.cases.items():
+                bound = ties.detained if case.is_detained else ties.struck
+                bound[self._parties[request].fingerprint] = core
         return ties
 
     def _tie(self, party: _Party, ties: _Ties) -> Core | None:
         """The replica that a twin binds this party to."""
         confined = self._quarantine.confinements(self._clock())
-        if not (ties.held or ties.struck or confined):
+        if not (ties.detained or ties.struck or confined):
             return None
-        if core := ties.held.get(party.fingerprint):
+        if core := ties.detained.get(party.fingerprint):
             return core
         if (entry := confined.get(party.fingerprint)) and not self._cores[entry.replica].has_failed:
             return self._cores[entry.replica]
@@ -164,12 +171,12 @@ class Router:
         def cost(core: Core) -> tuple[int, int]:
             saved = self._affinities[core].cached_tokens(keys, core.epoch.number)
             saved += SESSION_TOKENS * (self._sessions.get(session) is core)
-            return REQUEST_TOKENS * self._loads[core] - saved, self._last_turn[core]
+            return REQUEST_TOKENS * self._loads[core] - saved, self._last_placement[core]
 
         core = party.core = min(options, key=cost)
         party.placed_at = self._clock()
         self._loads[core] += len(party.members)
-        self._last_turn[core] = next(self._turns)
+        self._last_placement[core] = next(self._placements)
         self._affinities[core].note(keys, core.epoch.number)
         if job.session:
             self._sessions[session] = core
@@ -182,21 +189,23 @@ class Router:
         for core in self._cores:
             if core.is_open:
                 effects += self._relieve(core)
-            elif core.lobby and (core.has_failed or any(other.is_open for other in self._cores)):
+            elif core.roster.lobby and (core.has_failed or any(other.is_open for other in self._cores)):
                 effects += self._evacuate(core)
         return effects
 
     def _evacuate(self, core: Core) -> list[Message]:
         """Move all that may leave a replica that is not serving. The struck go first; twins follow."""
-        ties, records, moving, refusals = self._ties(), core.inquest.records, list[Job](), list[int]()
-        parties = self._idle_parties(core, core.lobby)
-        for party in sorted(parties, key=lambda party: records.keys().isdisjoint(party.members)):
-            strikes = [records[member] for member in party.members if member in records]
-            if any(record.stays for record in strikes):
+        ties, cases = self._find_ties(), core.inquest.cases
+        moving: list[Job] = []
+        refusals: list[int] = []
+        parties = self._idle_parties(core, core.roster.lobby)
+        for party in sorted(parties, key=lambda party: cases.keys().isdisjoint(party.members)):
+            own_cases = [cases[member] for member in party.members if member in cases]
+            if any(case.is_detained for case in own_cases):
                 refusals += party.members if core.has_failed else ()
             elif (options := self._options(party, ties)) and core not in options:
                 moving += self._move(party, options)
-                if strikes:
+                if own_cases:
                     ties.struck[party.fingerprint] = party.core
         effects = self._hand_over(core, moving)
         if refusals:
@@ -206,13 +215,13 @@ class Router:
 
     def _relieve(self, core: Core) -> list[Message]:
         """Give the head of a standing queue to replicas that have seats and no queue of their own."""
-        if not core.waiting:
+        if not core.roster.waiting:
             return []
-        takers = [other for other in self._cores if other.is_open and not other.waiting]
+        takers = [other for other in self._cores if other.is_open and not other.roster.waiting]
         if not any(self._loads[taker] < min(self._seats, self._loads[core] - 1) for taker in takers):
             return []
-        ties, due, moving = self._ties(), self._clock() - PATIENCE_S, []
-        for party in self._idle_parties(core, islice(core.waiting, MAX_CANDIDATES)):
+        ties, due, moving = self._find_ties(), self._clock() - PATIENCE_S, []
+        for party in self._idle_parties(core, islice(core.roster.waiting, MAX_CANDIDATES)):
             room = min(self._seats, self._loads[core] - len(party.members))
             options = [taker for taker in takers if self._loads[taker] < room]
             is_bound = party.job.replica == core.replica or self._tie(party, ties)
@@ -222,17 +231,18 @@ class Router:
 
     def _idle_parties(self, core: Core, requests: Iterable[int]) -> list[_Party]:
         """Those of these requests' parties that wait as a whole, with no row left on the device."""
-        on_device = core.epoch.spans()
+        roster, on_device = core.roster, core.epoch.spans()
         return [
             party
             for party in dict.fromkeys(self._parties[request] for request in requests)
             if all(
-                (one in core.lobby or one in core.waiting) and one not in on_device for one in party.members
+                (one in roster.lobby or one in roster.waiting) and one not in on_device
+                for one in party.members
             )
         ]
 
     def _move(self, party: _Party, options: Sequence[Core]) -> list[Job]:
-        jobs = [party.core.jobs[member] for member in party.members]
+        jobs = [party.core.roster.jobs[member] for member in party.members]
         self._loads[party.core] -= len(jobs)
         self._place(party, jobs[0], options)
         return jobs

@@ -41,6 +41,8 @@ _rank = attrgetter("rank")
 
 
 class Policy(msgspec.Struct, frozen=True, kw_only=True):
+    """What stays the same for the life of a scheduler."""
+
     max_running: int
     max_steps_in_flight: int
     page_size: int
@@ -48,6 +50,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     drafts: int = 0  # the most in one row
     chunks_prompts: bool = True
     allowance: Allowance | None = None  # for the prompts of a step that has streams in it
+    replica: int = 0  # which admissions name
 
 
 class Scheduler:
@@ -64,10 +67,10 @@ class Scheduler:
         self._by_lease: dict[int, Sequence] = {}
         self._waiting: list[Sequence] = []  # both lists are sorted by rank
         self._running: list[Sequence] = []
-        self._closings: list[int] = []
+        self._closings: list[int] = []  # leases that the next plan tells the worker to forget
         self._step = 0
         self._steps_in_flight = 0
-        self._reserving = False
+        self._reserving = False  # a `Reserve` has yet to be answered
         self._admitting = True  # false from a preemption until its victim has its place in the queue again
 
     def handle(self, message: Message) -> list[Message]:
@@ -104,7 +107,7 @@ class Scheduler:
 
     def _drop(self, sequence: Sequence, *, spoiled: bool = False) -> Release:
         del self._by_request[sequence.request], self._by_lease[sequence.lease]
-        if sequence.last_step:
+        if sequence.last_step:  # it has run, so the worker knows its lease
             _remove(self._running, sequence)
             self._closings.append(sequence.lease)
         else:
@@ -112,6 +115,7 @@ class Scheduler:
         return Release(self._epoch, sequence.lease, sequence.last_step, spoiled)
 
     def _reserve(self) -> list[Message]:
+        """Share out the next step's tokens, and ask the pool for the pages that this takes."""
         if self._reserving or self._steps_in_flight >= self._policy.max_steps_in_flight:
             return []
         # Rows of one token go first, so that a long prompt never starves the streams.
@@ -182,11 +186,11 @@ class Scheduler:
         requests = []
         for row in rows:
             sequence = self._by_lease[row.lease]
-            if not sequence.last_step:
+            if not sequence.last_step:  # its first row
                 _remove(self._waiting, sequence)
                 insort(self._running, sequence, key=_rank)
                 openings.append(sequence.open(row.start, *slots.get(row.lease, ())))
-                events.append(Admission(sequence.request, row.start))
+                events.append(Admission(sequence.request, row.start, self._policy.replica))
             sequence.launch(row, self._step)
             requests.append(sequence.request)
         closings, self._closings = self._closings, []

@@ -36,7 +36,7 @@ class Sequence:
         self.max_length = job.max_length
         self.planned = 0  # positions that are computed, or will be by the steps in flight
         self.committed = 0  # positions that the pool has been told of
-        self.last_step = 0
+        self.last_step = 0  # that has a row of it; 0 while it waits
 
     @property
     def is_finishing(self) -> bool:

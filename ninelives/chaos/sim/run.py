@@ -20,7 +20,7 @@ from ninelives.chaos.sim.scenario import STEP_TIMEOUT_S, Scenario, draw_scenario
 from ninelives.chaos.sim.storm import Storm
 from ninelives.chaos.sim.watch import WatchedTree
 from ninelives.chaos.sim.workers import Machine
-from ninelives.core.supervisor import MAX_RESTARTS
+from ninelives.core.trust import MAX_RESTARTS
 from ninelives.engine import Engine, Validate
 from ninelives.errors import NinelivesError
 from ninelives.lifecycle.validation import ValidRequest

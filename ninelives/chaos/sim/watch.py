@@ -37,8 +37,8 @@ class WatchedTree(Tree):
         for request, core in self._homes:
             if request.state in ENDED:
                 continue
-            if core is None or request.id not in core.jobs:
-                was, cores = core, [one for one in self.cores if request.id in one.jobs]
+            if core is None or request.id not in core.roster.jobs:
+                was, cores = core, [one for one in self.cores if request.id in one.roster.jobs]
                 self.ledger.require(len(cores) == 1, f"request {request.id} is on {len(cores)} replicas")
                 core = next(iter(cores), None)
                 if was:
@@ -54,19 +54,19 @@ class WatchedTree(Tree):
 
     def _check_left_behind(self, core: Core) -> None:
         """While some replica serves, only suspects and their twins may wait for another."""
-        if core.is_open or not core.lobby:
+        if core.is_open or not core.roster.lobby:
             return
         self.ledger.reach("suspect held")
-        held = self._held() + [core.jobs[one] for one in core.epoch.spans() if one in core.jobs]
+        held = self._held() + [core.roster.jobs[one] for one in core.epoch.spans() if one in core.roster.jobs]
         confined = core._quarantine.confinements(core._clock())
-        for job in core.lobby.values():
+        for job in core.roster.lobby.values():
             if not (job in held or any(are_twins(job, one) for one in held) or fingerprint(job) in confined):
                 self.ledger.require(False, f"request {job.request} waits for replica {core.replica} in vain")
 
     def _held(self) -> list[Job]:
         return [
-            core.jobs[request]
+            core.roster.jobs[request]
             for core in self.cores
-            for request, record in core.inquest.records.items()
-            if record.stays
+            for request, case in core.inquest.cases.items()
+            if case.is_detained
         ]
