@@ -1,1 +1,1 @@
-"""The block-pool actor: pages, leases and the prefix index."""
+"""The block-pool actor: pages, state slots, leases and the prefix cache."""

@@ -12,7 +12,7 @@ class Pages:
 
     def __init__(self, total: int) -> None:
         self.total = total
-        self.users: dict[int, int] = {}
+        self.users: dict[int, int] = {}  # how many leases hold each page in use
         self._free = list(range(total - 1, -1, -1))
         self._cached: OrderedDict[int, None] = OrderedDict()  # the first is evicted first
         self._page_of: dict[bytes, int] = {}
@@ -58,13 +58,13 @@ class Pages:
         return [self._page_of[digest] for digest in takewhile(self._page_of.__contains__, digests)]
 
     def publish(self, page: int, digest: bytes) -> None:
-        """Index a page in use. It replaces an idle twin, which could be evicted from under what follows."""
-        twin = self._page_of.get(digest)
-        if twin is not None:
-            if twin in self.users:
+        """Index a page in use. It replaces an idle copy, which could be evicted from under what follows."""
+        copy = self._page_of.get(digest)
+        if copy is not None:
+            if copy in self.users:
                 return
-            del self._cached[twin], self._digest_of[twin]
-            self._free.append(twin)
+            del self._cached[copy], self._digest_of[copy]
+            self._free.append(copy)
         self._page_of[digest] = page
         self._digest_of[page] = digest
 

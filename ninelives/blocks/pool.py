@@ -1,18 +1,16 @@
 """The block-pool actor. It lends pages and state slots to leases, and it alone knows their numbers."""
 
-from collections import Counter, deque
-from dataclasses import dataclass
+from collections import Counter
 from itertools import chain
 
 import msgspec
 
+from ninelives.blocks.cache import PrefixCache
+from ninelives.blocks.lease import Lease
 from ninelives.blocks.pages import Pages
-from ninelives.blocks.prefixes import page_digests, root_digest
-from ninelives.blocks.slots import Holding, Slots
-from ninelives.errors import InvariantError
+from ninelives.blocks.slots import Slots
 from ninelives.messages.base import Message
 from ninelives.messages.scheduling import (
-    Application,
     Commit,
     Release,
     Reserve,
@@ -42,27 +40,13 @@ class SlotCounts(msgspec.Struct, frozen=True):
     cached: int  # checkpoints
 
 
-@dataclass(slots=True)
-class Lease:
-    pages: list[int]
-    peak_pages: int
-    committed_pages: int
-    digest: bytes  # of the last committed page
-    holding: Holding | None  # None for a model with no recurrent state
-    promised: deque[bytes]  # the pages of its log that it has yet to commit, if pages alone make a hit
-    last_step: int = 0  # set on release
-
-
-@dataclass(slots=True)
-class Applicant:
-    """The last lease that was applied for. It is remembered, since the queue's head may wait for long."""
-
-    lease: int
-    path: list[bytes]  # the digests of its pages
-    needed_pages: int = 0  # at its last try
-
-
 class BlockPool:
+    """A lease opens on a cached prefix, grows with its rows, and drains after its release.
+
+    An illegal want or commit changes nothing, and is answered with `Revoked`. A failed check of the pool
+    itself raises InvariantError.
+    """
+
     accepts = (Reserve, Retire, Release)
 
     def __init__(self, epoch: int, capacity: Capacity, *, prefix_caching: bool) -> None:
@@ -72,12 +56,11 @@ class BlockPool:
         self._prefix_caching = prefix_caching
         self._pages = Pages(capacity.num_pages)
         self._slots = Slots(capacity.num_slots, capacity.page_size)
+        self._cache = PrefixCache(capacity, self._pages, self._slots, is_on=prefix_caching)
         self._leases: dict[int, Lease] = {}
         self._draining: list[Lease] = []
-        self._promised = Counter[bytes]()
         self._retired_step = 0
         self._audited_step = 0
-        self._applicant = Applicant(-1, [])
 
     def handle(self, message: Message) -> list[Message]:
         effects: list[Message] = []
@@ -107,22 +90,23 @@ class BlockPool:
         self._audited_step = self._retired_step
         leases = [*self._leases.values(), *self._draining]
         self._slots.audit(lease.holding for lease in leases if lease.holding)
-        if self._promised and not self._leases:
-            raise InvariantError("a page is promised, but no lease is open")
+        if not self._leases:
+            self._cache.audit_idle()
         self._pages.audit(chain.from_iterable(lease.pages for lease in leases))
 
     def _reserve(self, message: Reserve) -> list[Message]:
+        """Running leases come first, then new ones, then drafts, and checkpoints get what is left."""
         rows, refusals, missing = self._meet(message.wants)
-        firsts = [] if missing else self._admit(message)
-        if not missing and (wishes := {want.lease: want.drafts for want in message.wants if want.drafts}):
-            spare_tokens = message.spare_tokens - sum(row.end - row.start for row in firsts)
-            rows = self._with_drafts(rows, wishes, spare_tokens)
+        first_rows = [] if missing else self._admit(message)
+        if not missing and (wanted := {want.lease: want.drafts for want in message.wants if want.drafts}):
+            spare_tokens = message.spare_tokens - sum(row.end - row.start for row in first_rows)
+            rows = self._with_drafts(rows, wanted, spare_tokens)
         slots = {}
-        for row in firsts:
+        for row in first_rows:
             if holding := self._leases[row.lease].holding:
                 slots[row.lease] = holding.slot, holding.restored_from
-        rows += firsts
-        if self._slots.total and self._prefix_caching:  # last, so that checkpoints get only what is left
+        rows += first_rows
+        if self._slots.total and self._prefix_caching:
             size = self._capacity.page_size
             rows = [self._with_saves(row) if row.reach // size > row.start // size else row for row in rows]
         short = missing > 0 and missing > self._pages.available + self._draining_pages()
@@ -152,13 +136,13 @@ class BlockPool:
         saves = holding and self._slots.plan_saves(holding, row.start, row.reach)
         return msgspec.structs.replace(row, saves=saves) if saves else row
 
-    def _with_drafts(self, rows: list[Row], wishes: dict[int, int], spare_tokens: int) -> list[Row]:
+    def _with_drafts(self, rows: list[Row], wanted: dict[int, int], spare_tokens: int) -> list[Row]:
         """Share the tokens evenly, since a row's first draft is the likeliest to be accepted."""
-        size, share, granted = self._capacity.page_size, spare_tokens // len(wishes), []
+        size, share, granted = self._capacity.page_size, spare_tokens // len(wanted), []
         for row in rows:
             lease = self._leases[row.lease]
             room = min(len(lease.pages) + self._pages.available, lease.peak_pages) * size - row.reach
-            if drafts := min(wishes.get(row.lease, 0), share, room):
+            if drafts := min(wanted.get(row.lease, 0), share, room):
                 pages = row.new_pages + self._grow(lease, self._capacity.pages_for(row.reach + drafts))
                 row = Row(row.lease, row.start, row.end, pages, (), row.slack, drafts)
             granted.append(row)
@@ -173,13 +157,16 @@ class BlockPool:
         return taken
 
     def _admit(self, message: Reserve) -> list[Row]:
+        """Open leases in order, until one must wait. Return the first row of each."""
         rows: list[Row] = []
         spare_tokens, allowance = message.spare_tokens, message.allowance
         for application in message.applications:
             fits = spare_tokens >= (1 if message.may_chunk else len(application.tokens))
-            lease = self._open(application) if fits and not (allowance and allowance.is_spent) else None
-            if lease is None:
+            if not fits or (allowance and allowance.is_spent):
                 break
+            if (lease := self._cache.open(application)) is None:
+                break
+            self._leases[application.lease] = lease
             start = len(lease.pages) * self._capacity.page_size
             end = min(len(application.tokens), start + spare_tokens)
             if allowance:
@@ -188,56 +175,6 @@ class BlockPool:
             rows.append(Row(application.lease, start, end, tuple(lease.pages)))
             spare_tokens -= end - start
         return rows
-
-    def _open(self, application: Application) -> Lease | None:
-        """Lease the cached prefix, if the rest of the log would fit beside it as things stand."""
-        if self._slots.total and not self._slots.available:
-            return None
-        if self._applicant.lease != application.lease:
-            self._applicant = Applicant(application.lease, self._path(application))
-        if self._applicant.needed_pages > self._pages.available:
-            return None
-        path = self._applicant.path
-        reachable = path[: application.max_cached // self._capacity.page_size]
-        matched = self._pages.find(reachable)
-        depth = self._slots.deepest(path[: len(matched)]) if self._slots.total else len(matched)
-        if self._is_coming(reachable[depth:]):
-            return None
-        hits = matched[:depth]
-        in_use = sum(page in self._pages.users for page in hits)
-        self._applicant.needed_pages = self._capacity.pages_for(len(application.tokens)) - in_use
-        if self._applicant.needed_pages > self._pages.available:
-            return None
-        for page in hits:
-            self._pages.share(page)
-        lease = self._leases[application.lease] = Lease(
-            pages=hits,
-            peak_pages=self._capacity.peak_pages(application.max_length),
-            committed_pages=depth,
-            digest=path[depth - 1] if depth else root_digest(application.salt),
-            holding=self._slots.open(application, path, len(matched), depth) if self._slots.total else None,
-            promised=deque(() if self._slots.total else path[depth:]),
-        )
-        self._promised.update(lease.promised)
-        return lease
-
-    def _is_coming(self, beyond_hit: list[bytes]) -> bool:
-        """Whether a running lease is about to lengthen the hit by enough to wait for, and not repeat."""
-        if self._slots.total:
-            return self._slots.is_coming(beyond_hit)
-        enough = (self._slots.spacing.worth - 1) // self._capacity.page_size
-        return enough < len(beyond_hit) and beyond_hit[enough] in self._promised
-
-    def _settle_promise(self, lease: Lease) -> None:
-        digest = lease.promised.popleft()
-        self._promised[digest] -= 1
-        if not self._promised[digest]:
-            del self._promised[digest]
-
-    def _path(self, application: Application) -> list[bytes]:
-        if not self._prefix_caching:
-            return []
-        return list(page_digests(root_digest(application.salt), application.tokens, self._capacity.page_size))
 
     def _retire(self, message: Retire) -> list[Message]:
         self._retired_step = message.step
@@ -252,30 +189,18 @@ class BlockPool:
             return Revoked(self._epoch, commit.lease, f"a commit at {commit.start} does not follow its last")
         if commit.start + len(commit.tokens) > len(lease.pages) * size:
             return Revoked(self._epoch, commit.lease, f"a commit runs past its {len(lease.pages)} pages")
-        for digest in page_digests(lease.digest, commit.tokens, size):
-            self._pages.publish(lease.pages[lease.committed_pages], digest)
-            lease.committed_pages += 1
-            lease.digest = digest
-            if lease.promised:
-                self._settle_promise(lease)
-            if lease.holding:
-                self._slots.commit(lease.holding, lease.committed_pages * size, digest)
+        self._cache.commit(lease, commit.tokens)
         return None
 
     def _release(self, message: Release) -> None:
         if (lease := self._leases.pop(message.lease, None)) is None:
             return
-        if message.spoiled:
-            for page in lease.pages:
-                self._pages.unpublish(page)
-        while lease.promised:
-            self._settle_promise(lease)
-        if lease.holding:
-            self._slots.release(lease.holding, spoiled=message.spoiled)
+        self._cache.release(lease, spoiled=message.spoiled)
         lease.last_step = message.last_step
         self._drain([lease])
 
     def _drain(self, leases: list[Lease]) -> None:
+        """Take back what these released leases hold, or keep them for later if a step still names them."""
         for lease in leases:
             if lease.last_step > self._retired_step:
                 self._draining.append(lease)

@@ -1,7 +1,12 @@
-"""Names for pages. A digest stands for a salt and every token up to the end of one page."""
+"""Names for pages.
+
+A digest stands for a salt and every token up to the end of one page. A log's path is the digests of its whole
+pages, in order.
+"""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
 
 
@@ -14,3 +19,11 @@ def page_digests(parent: bytes, tokens: Sequence[int], page_size: int) -> Iterat
     for end in range(page_size, len(tokens) + 1, page_size):
         parent = sha256(b"\x01" + parent + array("I", tokens[end - page_size : end]).tobytes()).digest()
         yield parent
+
+
+def count_out(counts: Counter[bytes], digests: Iterable[bytes]) -> None:
+    """Undo `counts.update(digests)`. Unlike `Counter.subtract`, it leaves no key with a count of zero."""
+    for digest in digests:
+        counts[digest] -= 1
+        if not counts[digest]:
+            del counts[digest]

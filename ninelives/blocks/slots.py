@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ninelives.blocks.checkpoints import Checkpoints, Kind
+from ninelives.blocks.prefixes import count_out
 from ninelives.errors import InvariantError
 from ninelives.messages.scheduling import Application
 
@@ -20,8 +21,8 @@ class Spacing:
 
     worth: int = 32  # a second checkpoint, or a wait for one, must save this much
     cue: int = 16  # in a tool loop, the next call may rewrite this much of a prompt's end
-    prompt: int = 4096
-    trail: int = 48
+    prompt: int = 4096  # between the spares of a long prompt
+    trail: int = 48  # between the checkpoints that follow an output, each replacing the last
 
 
 @dataclass(slots=True)
@@ -34,15 +35,17 @@ class Holding:
     path: Sequence[bytes]  # the digests of its log when it opened
     claims: dict[int, bytes]  # the landmarks that it has yet to make, by position, the most valuable first
     kept: list[bytes]  # the landmarks that it wants, whoever makes them
-    hit: bytes | None
+    hit: bytes | None  # the checkpoint that it started from
     branches: list[bytes]  # those of its landmarks that other conversations share
     horizon: int = 0  # saves are planned up to this position
-    trail: bytes | None = None
-    spares: list[bytes] = field(default_factory=list)
+    trail: bytes | None = None  # its last checkpoint in the output
+    spares: list[bytes] = field(default_factory=list)  # those that it made in the middle of its prompt
     saves: dict[int, int] = field(default_factory=dict)  # slots being written, by position
 
 
 class Slots:
+    """Every slot is free, a checkpoint, or lent: as a live state, or for a checkpoint being written."""
+
     def __init__(self, total: int, page_size: int) -> None:
         self.total = total
         self.spacing = Spacing()
@@ -50,7 +53,7 @@ class Slots:
         self._free = list(range(total - 1, -1, -1))
         self._checkpoints = Checkpoints(total)
         self._lent = 0
-        self._claimed: set[bytes] = set()
+        self._claimed: set[bytes] = set()  # landmarks that some lease is about to make
         self._paths: Counter[bytes] = Counter()  # of the open leases, computed or not
 
     @property
@@ -74,33 +77,48 @@ class Slots:
         return not self._claimed.isdisjoint(beyond_hit[(self.spacing.worth - 1) // self._page_size :])
 
     def open(self, application: Application, path: Sequence[bytes], matched: int, hit: int) -> Holding:
-        """Of the pages of `path`, the first `matched` are in the index and the first `hit` are taken."""
+        """Lend a live slot, and decide which checkpoints the lease should make and which it should keep.
+
+        Of the pages of `path`, the first `matched` are in the index and the first `hit` are taken.
+        """
+        branches = self._branch_points(application, path, matched, hit)
+        wanted = dict.fromkeys([*self._landmarks(application), *branches])
+        landmarks = {page: path[page - 1] for page in wanted if 0 < page <= len(path)}
+        claims = {
+            page * self._page_size: digest
+            for page, digest in landmarks.items()
+            if page > hit and digest not in self._claimed
+        }
+        # A tool loop hits far past its turn's anchor, and any chat far past its system prompt. Both are kept.
+        kept = [*landmarks.values(), *(one for one in path[:hit] if one in self._checkpoints.branches)]
+        restored = path[hit - 1] if hit else None
+        source = self._checkpoints.slot_of(restored) if restored else -1  # before `_take` can evict it
+        self._touch([*kept, restored] if restored else kept)
+        self._claimed.update(claims.values())
+        self._paths.update(path)
+        return Holding(
+            slot=self._take(),
+            restored_from=source,
+            prompt_length=application.prompt_length,
+            path=path,
+            claims=claims,
+            kept=kept,
+            hit=restored,
+            branches=[path[page - 1] for page in branches],
+        )
+
+    def _branch_points(
+        self, application: Application, path: Sequence[bytes], matched: int, hit: int
+    ) -> list[int]:
+        """In pages: where the log leaves the cached and running ones, and where its system prompt ends."""
         size = self._page_size
         while matched < min(len(path), application.max_cached // size) and path[matched] in self._paths:
             matched += 1
         shared = (matched, min(application.hints.preamble // size, len(path)))
-        branches = [page for page in shared if (page - hit) * size >= self.spacing.worth]
-        pages = [
-            page
-            for page in dict.fromkeys([*self._landmarks(application), *branches])
-            if 0 < page <= len(path)
-        ]
-        claims = {page * size: path[page - 1] for page in pages if page > hit}
-        claims = {at: one for at, one in claims.items() if one not in self._claimed}
-        # A tool loop hits far past its turn's anchor, and any chat far past its system prompt. Both are kept.
-        kept = [path[page - 1] for page in pages] + [
-            one for one in path[:hit] if one in self._checkpoints.branches
-        ]
-        found = path[hit - 1] if hit else None
-        source = self._checkpoints.slot_of(found) if found else -1
-        self._touch([*kept, found] if found else kept)
-        self._claimed.update(claims.values())
-        self._paths.update(path)
-        forks = [path[page - 1] for page in branches]
-        return Holding(self._take(), source, application.prompt_length, path, claims, kept, found, forks)
+        return [page for page in shared if (page - hit) * size >= self.spacing.worth]
 
     def _landmarks(self, application: Application) -> list[int]:
-        """In pages. An anchor near the prompt's end serves a repeat of the prompt too."""
+        """In pages: the anchor and the prompt's end. An anchor near that end serves for both."""
         end, anchor = application.prompt_length - 1, application.hints.anchor
         if not anchor:
             positions = [end]
@@ -166,10 +184,7 @@ class Slots:
     def release(self, holding: Holding, *, spoiled: bool) -> None:
         """The lease will make nothing more. Its slots come back once it has drained."""
         self._claimed.difference_update(holding.claims.values())
-        for digest in holding.path:
-            self._paths[digest] -= 1
-            if not self._paths[digest]:
-                del self._paths[digest]
+        count_out(self._paths, holding.path)
         self._touch(holding.kept)
         if spoiled:
             self._evict([*holding.kept, *holding.spares, holding.hit, holding.trail])

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ninelives.blocks.pool import BlockPool, Lease
+from ninelives.blocks.lease import Lease
+from ninelives.blocks.pool import BlockPool
 from ninelives.blocks.slots import Spacing
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark

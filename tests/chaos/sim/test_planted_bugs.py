@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from ninelives.blocks.cache import PrefixCache
 from ninelives.blocks.pages import Pages
 from ninelives.blocks.pool import BlockPool
 from ninelives.blocks.slots import Slots
@@ -33,7 +34,7 @@ BUGS = {
         "sequence.commit(min(sequence.planned, sequence.known),",
     ),
     "an evicted page left in the index": (Pages.take, "self.unpublish(page)", "pass"),
-    "a hit across salts": (BlockPool._path, "root_digest(application.salt)", "root_digest('')"),
+    "a hit across salts": (PrefixCache._path, "root_digest(application.salt)", "root_digest('')"),
     "a hit that skips scoring": (Sequence.application, "first_wanted - 1", "len(job.tokens) - 1"),
     "caching a non-finite row": (Scheduler._retire, "if result.fault:", "if False:"),
     "a repeated token on resume": (Request.job, "tuple(self.tokens)", "tuple(self.tokens[:-1])"),
@@ -49,9 +50,9 @@ BUGS = {
     ),
     "a reply from an old epoch believed": (Core._hear, "reply.epoch != self.epoch.number", "False"),
     "a repeated reply believed": (GpuStep.handle, "if message.step > self._retired_step", "if True"),
-    "conviction at the first lone crash": (Inquest.judge, "position == record.lone_position", "True"),
+    "conviction at the first lone crash": (Inquest.judge, "position == case.lone_position", "True"),
     "a quarantine that forgets": (Quarantine.is_barred, "bool(barred) and", "False and"),
-    "a watchdog that never barks": (Core._settle, "if not self._watchdog.is_set:", "if False:"),
+    "a watchdog that never barks": (Core._set_timers, "elif not self._watchdog.is_set:", "elif False:"),
     "a live slot freed before it has drained": (
         BlockPool._release,
         "lease.last_step = message.last_step",
@@ -59,9 +60,9 @@ BUGS = {
         "    if lease.holding: self._slots.give_back(lease.holding); lease.holding = None",
     ),
     "a slot leaked with an unfinished checkpoint": (Slots.give_back, ", *holding.saves.values()", ""),
-    "a slot that keeps its last owner's state": (Slots.open, "if found else -1", "if found else 0"),
+    "a slot that keeps its last owner's state": (Slots.open, "if restored else -1", "if restored else 0"),
     "a hit on KV past the deepest checkpoint": (
-        BlockPool._open,
+        PrefixCache.open,
         "hits = matched[:depth]",
         "hits = matched",
     ),
@@ -75,13 +76,13 @@ BUGS = {
         "checkpoints.add(digest, slot, Kind.SPARE)",
         "checkpoints.add(digest, holding.slot, Kind.SPARE); holding.slot = slot",
     ),
-    "a non-finite row's earlier pages kept": (BlockPool._release, "if message.spoiled:", "if False:"),
+    "a non-finite row's earlier pages kept": (PrefixCache.release, "if spoiled:", "if False:"),
     "a non-finite row's checkpoints kept": (Slots.release, "if spoiled:", "if False:"),
-    "no checkpoint at a branch point": (Slots.open, ">= self.spacing.worth", "< 0"),
+    "no checkpoint at a branch point": (Slots._branch_points, ">= self.spacing.worth", "< 0"),
     "restarts forgiven on a broken machine": (
-        Core._admit,
+        Core._schedule_lobby,
         "self._run(Submit([CONTROL]))",
-        "self._budget.refill(); self._control_epoch = 0; self._admit()",
+        "self._trust.restore(); self.epoch.runs_control = False; self._schedule_lobby()",
     ),
     "needing fewer pages taken for a violation": (
         BlockPool._meet,
@@ -106,14 +107,18 @@ BUGS = {
     "a wrong canary accepted": (WorkerKeeper._check_canary, "self._canary or canary", "canary"),
     "streams that wait for the restart": (Router._rebalance, "effects += self._evacuate(core)", "pass"),
     "a suspect moved": (Inquest.implicate, "not may_leave or request in self._suspects", "False"),
-    "a suspect's repeat sent elsewhere": (Router._tie, "ties.held.get(party.fingerprint)", "None"),
+    "a suspect's repeat sent elsewhere": (Router._tie, "ties.detained.get(party.fingerprint)", "None"),
     "the choices of a call split up": (
-        Router._welcome,
+        Router._place_arrivals,
         'groupby(jobs, attrgetter("tokens"))',
         "((job.request, [job]) for job in jobs)",
     ),
-    "a strike left behind": (Core.hand_over, "heir.inquest.records[request] = record", "pass"),
-    "a suspect forgotten when its client leaves": (Core._see_off, "and record.stays", "and False"),
+    "a strike left behind": (Core.hand_over, "heir.inquest.cases[request] = case", "pass"),
+    "a suspect forgotten when its client leaves": (
+        Core._withdraw,
+        "self.inquest.is_detained(request)",
+        "False",
+    ),
     "a request moved with a row in flight": (Router._idle_parties, "core.epoch.spans()", "()"),
     "a moved request left with its old scheduler": (
         Router._hand_over,
@@ -121,7 +126,7 @@ BUGS = {
         "",
     ),
     "a quarantine for each replica": (Tree._make_core, "keeper, quarantine,", "keeper, Quarantine(),"),
-    "one replica that ends the engine": (Router._mourn, "all(core.has_failed", "any(core.has_failed"),
+    "one replica that ends the engine": (Router._lose_replica, "all(core.has_failed", "any(core.has_failed"),
     "suspects left with a replica that gave up": (Router._evacuate, "if refusals:", "if False:"),
     "a broken machine's verdict upheld": (Core._give_up, "self._quarantine.pardon(convict)", "pass"),
     "a route that ignores load": (Router._place, "REQUEST_TOKENS * self._loads[core] - saved", "-saved"),
@@ -133,7 +138,7 @@ BUGS = {
         "and self._cores[party.job.replica].is_open",
         "",
     ),
-    "an admission under the wrong replica": (Core._observe, "if self.replica:", "if False:"),
+    "an admission under the wrong replica": (Scheduler._plan, "self._policy.replica", "0"),
     "replicas that share a device": (Tree._make_core, "replica * deployment.worker.ranks", "0"),
     "a step that one rank never gets": (WorkerGroup.send, "in self.ranks:", "in self.ranks[:1]:"),
     "one rank's answer believed": (WorkerGroup._pass_on, "if not odd:", "if not self._shortage():"),
