@@ -24,6 +24,7 @@ from ninelives.tree import Tree
 
 Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
 Messages = Sequence[Mapping[str, Any]]
+Gate = Callable[[object, Mapping[str, Any]], list[ValidRequest]]  # a Validator's `completion` or `chat`
 Validate = Callable[[], list[ValidRequest]]
 T = TypeVar("T")
 
@@ -37,13 +38,16 @@ _BULKY_OPTIONS = (
     "tool_choice",
     "structured_outputs",
     "bad_words",
+    "allowed_token_ids",
 )
 
 
 class Engine:
     """A model behind supervised actors. Get one from `Engine.open`, and use it on that event loop.
 
-    The options of a call are those of docs/library.md, by name. Bad input raises InvalidRequest.
+    The options of a call are the fields of `Options`, by name. Any call raises InvalidRequest for bad input,
+    EngineBusy if it should be tried again later, and EngineFailed once the engine has given up or been
+    closed. A crash of the worker raises nothing: calls pause, and then carry on.
     """
 
     def __init__(
@@ -72,64 +76,64 @@ class Engine:
 
     @property
     def served_model_names(self) -> tuple[str, ...]:
+        """The names that HTTP clients may ask for. Replies carry the first."""
         return self._deployment.names
 
     @property
     def max_model_len(self) -> int:
+        """The most tokens that a prompt and its answer may have together."""
         return self._deployment.worker.max_length
 
     async def generate(self, prompt: Prompt, **options: Any) -> Result:
-        """Continue a text or a list of token ids, or each of a list of them."""
+        """Continue a text or a list of token ids, or each of a list of them.
+
+        Raises RequestFailed if this call cannot be finished. Cancelling the task frees its requests.
+        """
         async with self.stream(prompt, **options) as stream:
             return await stream.result()
 
     async def chat(self, messages: Messages, **options: Any) -> Result:
-        """Answer a conversation, rendered by the model's chat template."""
+        """Answer a conversation in OpenAI's form, through the chat template. Otherwise as `generate`."""
         async with self.stream_chat(messages, **options) as stream:
             return await stream.result()
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
-        """`generate`, delta by delta."""
-        return self._stream(partial(self._validator.completion, prompt, options), _is_light(prompt, options))
+        """`generate`, delta by delta. Nothing is checked or queued until the stream is entered."""
+        return self._stream(self._validator.completion, prompt, options)
 
     def stream_chat(self, messages: Messages, **options: Any) -> Stream:
-        """`chat`, delta by delta."""
-        return self._stream(partial(self._validator.chat, messages, options), _is_light(messages, options))
+        """`chat`, delta by delta. Nothing is checked or queued until the stream is entered."""
+        return self._stream(self._validator.chat, messages, options)
 
     async def render(self, prompt: Prompt, **options: Any) -> list[Rendered]:
         """Check a call to `generate` without running it, and resolve each of its prompts."""
-        valids = await self._admit(
-            partial(self._validator.completion, prompt, options), _is_light(prompt, options), will_run=False
-        )
+        valids = await self._check(self._validator.completion, prompt, options, will_run=False)
         return self._validator.rendered(valids, options, is_chat=False)
 
     async def render_chat(self, messages: Messages, **options: Any) -> Rendered:
         """Check a call to `chat` without running it, and resolve it into a call to `generate`."""
-        valids = await self._admit(
-            partial(self._validator.chat, messages, options), _is_light(messages, options), will_run=False
-        )
+        valids = await self._check(self._validator.chat, messages, options, will_run=False)
         return self._validator.rendered(valids, options, is_chat=True)[0]
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The text need not fit the context."""
+        """The token ids of a text, which need not fit the context."""
         with self._preparing():
-            return await self._run(
-                partial(self._validator.tokenize, text, add_special_tokens), _is_small(text)
-            )
+            work = partial(self._validator.tokenize, text, add_special_tokens)
+            return await self._compute(work, _is_small(text))
 
     async def tokenize_chat(self, messages: Messages, **options: Any) -> list[int]:
         """The prompt of a chat, which need not fit the context."""
         with self._preparing():
             work = partial(self._validator.tokenize_chat, messages, options)
-            return await self._run(work, _is_light(messages, options))
+            return await self._compute(work, _is_small_call(messages, options))
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        """The text of these tokens, special ones included."""
+        """The text of these tokens, special ones included. Any thread may call it."""
         self._validator.check_token_ids(token_ids, "token_ids")
         return self._tokenizer.decode(token_ids)
 
     def token_strings(self, token_ids: Sequence[int]) -> list[str]:
-        """Each token as the vocabulary spells it."""
+        """Each token as the vocabulary spells it. Any thread may call it."""
         self._validator.check_token_ids(token_ids, "token_ids")
         return list(map(self._tokenizer.name_of, token_ids))
 
@@ -146,35 +150,38 @@ class Engine:
         await self._tree.ended.wait()
         return self._tree.failure
 
+    def _stream(self, gate: Gate, subject: object, options: Mapping[str, Any]) -> Stream:
+        async def start() -> list[Request]:
+            return self._tree.submit(await self._check(gate, subject, options, will_run=True))
+
+        timeout_s = self._deployment.settings.queue_timeout
+        return Stream(start, self._tree.stop, self._tokenizer, timeout_s, self._readers)
+
+    async def _check(
+        self, gate: Gate, subject: object, options: Mapping[str, Any], *, will_run: bool
+    ) -> list[ValidRequest]:
+        """Validate a call, and have a helper try its grammar."""
+        with self._preparing():
+            valids = await self._prepare(partial(gate, subject, options), _is_small_call(subject, options))
+            if recipe := valids[0].recipe:
+                await self._grammars.check(recipe, len(valids), will_run=will_run)
+        return valids
+
+    async def _prepare(self, validate: Validate, is_small: bool) -> list[ValidRequest]:
+        """The simulator overrides this, since a thread would leave its virtual time."""
+        return await self._compute(validate, is_small)
+
+    async def _compute(self, work: Callable[[], T], is_small: bool) -> T:
+        return work() if is_small else await anyio.to_thread.run_sync(work, limiter=self._threads)
+
     @contextmanager
     def _preparing(self) -> Iterator[None]:
+        """Count as an open request meanwhile, so that the limit on those also bounds the threads' queue."""
         self._tree.requests.begin_preparing()
         try:
             yield
         finally:
             self._tree.requests.end_preparing()
-
-    async def _run(self, work: Callable[[], T], is_small: bool) -> T:
-        return work() if is_small else await anyio.to_thread.run_sync(work, limiter=self._threads)
-
-    async def _prepare(self, validate: Validate, is_small: bool) -> list[ValidRequest]:
-        return await self._run(validate, is_small)
-
-    async def _admit(
-        self, validate: Validate, is_small: bool, *, will_run: bool = True
-    ) -> list[ValidRequest]:
-        with self._preparing():
-            valids = await self._prepare(validate, is_small)
-            if recipe := valids[0].recipe:
-                await self._grammars.check(recipe, len(valids), will_run=will_run)
-        return valids
-
-    def _stream(self, validate: Validate, is_small: bool) -> Stream:
-        async def start() -> list[Request]:
-            return self._tree.submit(await self._admit(validate, is_small))
-
-        timeout_s = self._deployment.settings.queue_timeout
-        return Stream(start, self._tree.stop, self._tokenizer, timeout_s, self._readers)
 
 
 @asynccontextmanager
@@ -189,12 +196,15 @@ async def open_engine(
             yield engine
 
 
-def _is_light(subject: object, options: Mapping[str, Any]) -> bool:
+def _is_small_call(subject: object, options: Mapping[str, Any]) -> bool:
     return _is_small(subject) and not any(options.get(name) for name in _BULKY_OPTIONS)
 
 
 def _is_small(value: object, depth: int = 0) -> bool:
-    """Whether preparing an input takes less time than handing it to a thread."""
+    """Whether preparing an input takes less time than handing it to a thread.
+
+    That is a short text or list of token ids, or a few short prompts or plain messages.
+    """
     if isinstance(value, str):
         return len(value) <= INLINE_SIZE >> depth
     if isinstance(value, Mapping) and len(value) <= 4:

@@ -3,10 +3,8 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NoReturn
 
 from msgspec.structs import replace
-from tqdm import tqdm
 
 from ninelives.actors.mailbox import Mailbox
 from ninelives.actors.report import describe
@@ -25,8 +23,8 @@ from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.base import Message
 from ninelives.messages.reports import Incident
 from ninelives.messages.requests import GaveUp
-from ninelives.messages.steps import StepResult
 from ninelives.messages.workers import Starting, WorkerReady
+from ninelives.observe.loading import LoadingBar
 from ninelives.observe.log import log
 from ninelives.observe.metrics import Metrics
 from ninelives.observe.recorder import Recorder
@@ -35,6 +33,8 @@ from ninelives.text.tokenizer import Tokenizer
 
 
 class Tree:
+    """An engine's actors. The simulator runs it too, and hands in its own workers and actors."""
+
     def __init__(
         self,
         deployment: Deployment,
@@ -47,18 +47,17 @@ class Tree:
         settings, clock = deployment.settings, asyncio.get_running_loop().time
         replicas, quarantine = range(settings.data_parallel_size), Quarantine()
         self.metrics = Metrics(deployment)
-        self.failure = ""
+        self.failure = ""  # why it ended, once it has
         self.ended = asyncio.Event()
         self._started = asyncio.Event()
-        self._loading = dict.fromkeys(replicas, 0)  # the bytes read by each that has yet to start
-        self._bar: tqdm[NoReturn] | None = None
+        self._loading = set(replicas)  # those whose first worker is not yet ready
+        self._bar = LoadingBar(len(replicas))
         self.cores = [self._make_core(replica, deployment, launch, quarantine, cast) for replica in replicas]
-        router = Router(deployment, self.cores, quarantine, clock)
-        self._tell = router.hear if len(replicas) > 1 else Core.handle
+        self._router = Router(deployment, self.cores, quarantine, clock)
         limit = deployment.max_running * len(replicas) + settings.max_num_queued_reqs
         self.requests = RequestSupervisor(tokenizer, limit, clock, request_actor)
         self.recorder = recorder(self.metrics)
-        actors = (self.requests, router, self.recorder)
+        actors = (self.requests, self._router, self.recorder)
         routes = {kind: actor.handle for actor in actors for kind in actor.accepts}
         self._mailbox = Mailbox(routes | {GaveUp: self._end})
 
@@ -74,6 +73,7 @@ class Tree:
         self.post(GaveUp("The engine was closed."))
 
     def post(self, *messages: Message) -> None:
+        """Deliver these and all that follows from them. It never raises."""
         try:
             for stray in self._mailbox.exchange(*messages):
                 log.error("message without a route", kind=type(stray).__name__)
@@ -129,34 +129,23 @@ class Tree:
         """From a keeper or a watchdog. Both speak from the event loop, so never within an exchange."""
         try:
             match message:
-                case StepResult():
-                    pass
                 case Starting():
-                    return self._show(replica, message)
+                    if replica in self._loading:
+                        self._bar.show(replica, message)
                 case Incident():
-                    return self.post(replace(message, replica=replica))
-                case WorkerReady():
-                    self._note_ready(replica)
-            self.post(*self._tell(self.cores[replica], message))
+                    self.post(replace(message, replica=replica))
+                case _:
+                    if self._loading and isinstance(message, WorkerReady):
+                        self._note_loaded(replica)
+                    self.post(*self._router.hear(self.cores[replica], message))
         except Exception as error:
             self._collapse(error)
 
-    def _show(self, replica: int, progress: Starting) -> None:
-        if progress.total_bytes and replica in self._loading and not self._started.is_set():
-            size = progress.total_bytes * len(self.cores)
-            if self._bar is None:
-                self._bar = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, disable=None)
-            self._loading[replica] = progress.done_bytes
-            unread = sum(progress.total_bytes - done for done in self._loading.values())
-            self._bar.update(size - unread - self._bar.n)
-
-    def _note_ready(self, replica: int) -> None:
-        if self._loading.pop(replica, None) is None or self._loading:
-            return
-        if self._bar is not None:
-            self._bar.update((self._bar.total or 0) - self._bar.n)
-            self._bar.close()
-        self._started.set()
+    def _note_loaded(self, replica: int) -> None:
+        self._loading.discard(replica)
+        if not self._loading:
+            self._bar.close(is_loaded=True)
+            self._started.set()
 
     def _collapse(self, error: Exception) -> None:
         """A supervisor itself has failed, and there is none above it. Nobody may be left waiting."""
@@ -165,8 +154,8 @@ class Tree:
     def _end(self, message: Message) -> list[Message]:
         if isinstance(message, GaveUp):
             self.failure = self.failure or message.reason
-        if self._bar is not None:
-            self._bar.close()
+        self._loading.clear()
+        self._bar.close(is_loaded=False)
         for core in self.cores:
             core.close()
         self._started.set()
@@ -182,7 +171,7 @@ def _replica_status(core: Core) -> ReplicaStatus:
         pool=core.epoch.pool.counts(),
         slots=core.epoch.pool.slot_counts(),
         running=core.running,
-        waiting=len(core.jobs) - core.running,
+        waiting=len(core.roster.jobs) - core.running,
         worker_restarts=core.restarts["worker"],
         core_restarts=core.restarts["core"],
     )

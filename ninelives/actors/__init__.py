@@ -1,1 +1,1 @@
-"""Mailbox, timer and restart budget. Nothing here knows of models."""
+"""Mailbox, deadline, turns, restart budget and child processes. Nothing here knows of models."""

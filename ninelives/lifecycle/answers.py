@@ -23,10 +23,12 @@ class Demands(NamedTuple):
 
     grammar: Grammar
     calling: Calling | None
-    size: int  # of the tools and the format, in characters
+    size_chars: int  # of the tools and the format
 
 
 class Answers:
+    """The part of validation that reads a call's tools, format, thinking and bad words."""
+
     def __init__(self, deployment: Deployment, tokenizer: Tokenizer) -> None:
         settings, size = deployment.settings, deployment.worker.model.vocab_size
         self._tokenizer = tokenizer
@@ -39,12 +41,12 @@ class Answers:
 
     def demands(self, options: Options, stops: frozenset[int]) -> Demands:
         """`stops` holds the end-of-text tokens even under `ignore_eos`: a grammar must be able to end."""
-        asked = read_format(options.structured_outputs)
-        calling = self._calling(options, has_format=asked is not None)
+        own_format = read_format(options.structured_outputs)
+        calling = self._calling(options, has_format=own_format is not None)
         if calling and calling.rest == "nothing":
-            asked = None
-        written = write_recipe(Recipe(asked, calling)) if asked or calling else ""
-        recipe = written if asked or (calling and calling.is_enforced) else ""
+            own_format = None
+        written = write_recipe(Recipe(own_format, calling)) if own_format or calling else ""
+        recipe = written if own_format or (calling and calling.is_enforced) else ""
         if recipe and not stops:
             raise InvalidRequest(
                 "A grammar needs a token to end on, and this model has none; set stop_token_ids.",
@@ -61,23 +63,17 @@ class Answers:
     def shape(
         self, prompt: Tokens, options: Options, demands: Demands
     ) -> tuple[Grammar | None, Layout | None]:
-        grammar, calling, size = demands
+        """The worker's part and the host's, for one prompt. Each is None if it would have nothing to do."""
+        grammar, calling = demands.grammar, demands.calling
         is_parsed = self._parses_reasoning and bool(options.parse_reasoning)
-        thinking, budget = None, _budget(options)
-        # With no parser, thinking would come out as text, and so a grammar binds from the first token.
-        if self._parses_reasoning or (budget is not None and not grammar.recipe):
-            thinking = self._thinking(prompt)
-        if thinking and grammar.recipe and not (is_parsed or thinking.is_open):
-            thinking = None
-        if thinking:
-            gap = self._tokenizer.encode(GAP, add_special_tokens=False) if grammar.recipe else ()
-            call = self._call_mark if calling and calling.form != "bare" else None
-            thinking = replace(thinking, call=call, gap=tuple(gap), budget=budget)
-            if grammar.recipe or budget is not None:
-                grammar = replace(grammar, thinking=thinking)
-        shown = thinking if is_parsed or (calling and self._parses_reasoning) else None
-        layout = Layout(shown, options.include_reasoning, calling, size) if shown or calling else None
-        return grammar if grammar.recipe or grammar.thinking or grammar.bad_words else None, layout
+        thinking = self._thinking(prompt, options, demands, is_parsed=is_parsed)
+        if thinking and (grammar.recipe or thinking.budget is not None):
+            grammar = replace(grammar, thinking=thinking)
+        # Calls are never parsed out of thinking, so tools set it apart even if the call did not ask for that.
+        set_apart = thinking if is_parsed or (calling and self._parses_reasoning) else None
+        layout = Layout(set_apart, options.include_reasoning, calling, demands.size_chars)
+        binds = grammar.recipe or grammar.thinking or grammar.bad_words
+        return grammar if binds else None, layout if set_apart or calling else None
 
     def _calling(self, options: Options, *, has_format: bool) -> Calling | None:
         offered = read_tools(options.tools) if options.tools else {}
@@ -99,14 +95,28 @@ class Answers:
             is_single=mode == "named" or not options.parallel_tool_calls,
         )
 
-    def _thinking(self, prompt: Tokens) -> Thinking | None:
-        """Only the prompt's last turn counts, which is all that follows its last special token."""
-        if not self._think_marks:
+    def _thinking(
+        self, prompt: Tokens, options: Options, demands: Demands, *, is_parsed: bool
+    ) -> Thinking | None:
+        """How to follow the answer's thinking. None if it has none, or if nobody is to follow it."""
+        recipe, calling, budget = demands.grammar.recipe, demands.calling, _budget(options)
+        # With no parser, thinking would come out as text, and so a grammar binds from the first token.
+        is_followed = self._parses_reasoning or (budget is not None and not recipe)
+        if not is_followed or not self._think_marks:
             return None
         opener, closer = self._think_marks
-        ends = self._tokenizer.special_ids | {opener, closer}
+        ends = self._tokenizer.special_ids | {opener, closer}  # only the prompt's last turn counts
         last = next((token for token in reversed(prompt) if token in ends), None)
-        return None if last == closer else Thinking(opener, closer, is_open=last == opener)
+        if last == closer or (recipe and not is_parsed and last != opener):
+            return None
+        return Thinking(
+            opener,
+            closer,
+            is_open=last == opener,
+            call=self._call_mark if calling and calling.form != "bare" else None,
+            gap=tuple(self._tokenizer.encode(GAP, add_special_tokens=False)) if recipe else (),
+            budget=budget,
+        )
 
     def _bad_words(self, options: Options, stops: frozenset[int]) -> tuple[Tokens, ...]:
         """A word is barred as it is tokenized at the start of a text, and after a space."""

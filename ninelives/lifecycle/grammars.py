@@ -11,11 +11,11 @@ import signal
 import sys
 from collections import OrderedDict
 from contextlib import suppress
-from pathlib import Path
 
 import anyio
 import msgspec
 
+from ninelives.actors.children import child_environment
 from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest
 from ninelives.text.grammars.recipe import field_of
 from ninelives.text.grammars.trial import HEADER, Trial, Verdict
@@ -24,9 +24,9 @@ HELPER = "ninelives.text.grammars.helper"
 QUICK_S, SLOW_S = 0.1, 1.5  # of processor time
 ANSWER_S = 30.0  # for a helper to start and answer on a busy machine
 QUEUE_S = 20.0
-CHEAP_S = 0.02  # to compile; a dearer grammar is rationed, as the worker's other requests wait for it
-MAX_COMPILE_S = 0.5  # for all the choices of a call with a dear grammar
-DEAR_SHARE = 0.25  # of a worker's time
+CHEAP_S = 0.02  # to compile; a costlier grammar is rationed, as the worker's other requests wait for it
+MAX_COMPILE_S = 0.5  # for all the choices of a call with a costly grammar
+COSTLY_SHARE = 0.25  # of a worker's time
 MAX_WAITING = 128  # in each lane
 MAX_VERDICTS = 4096
 
@@ -86,18 +86,40 @@ class _Lane:
         return Verdict("disturbed")
 
 
+class Pacer:
+    """Spaces out the calls whose grammars are costly for the worker to compile."""
+
+    def __init__(self) -> None:
+        self._next_at = 0.0
+        self._turn = asyncio.Lock()
+        self._waiting_s = 0.0
+
+    async def wait(self, spacing_s: float) -> None:
+        """A call is charged when it passes, so one that leaves while it waits delays nobody."""
+        clock = asyncio.get_running_loop().time
+        if max(self._next_at - clock(), 0.0) + self._waiting_s > QUEUE_S:
+            raise EngineBusy("Too many large grammars are waiting for the worker; try again shortly.")
+        self._waiting_s += spacing_s
+        try:
+            async with self._turn:
+                await asyncio.sleep(self._next_at - clock())
+                self._next_at = clock() + spacing_s
+        finally:
+            self._waiting_s -= spacing_s
+
+
 class GrammarChecker:
+    """Remembers its verdicts, so that a grammar is tried once. Close it, to end its helpers."""
+
     def __init__(self, vocabulary: bytes) -> None:
         self._quick, self._slow = _Lane(vocabulary, QUICK_S), _Lane(vocabulary, SLOW_S)
         self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()
         self._trials: dict[bytes, asyncio.Task[Verdict]] = {}
-        self._next_dear_at = 0.0
-        self._dear_turn = asyncio.Lock()
-        self._dear_waiting_s = 0.0
+        self._pacer = Pacer()
         self._is_closed = False
 
     async def check(self, recipe: str, choices: int, *, will_run: bool = True) -> None:
-        """Raises InvalidRequest or EngineBusy."""
+        """Return once a worker may have the grammar. Raises InvalidRequest, EngineBusy or EngineFailed."""
         verdict, field = await self._verdict(recipe), field_of(recipe)
         if verdict.outcome != "good":
             reason = verdict.reason.rstrip(".") or f"it takes more than {SLOW_S} s to compile and try"
@@ -111,7 +133,7 @@ class GrammarChecker:
                 field,
             )
         if will_run:
-            await self._await_turn(cost_s / DEAR_SHARE)
+            await self._pacer.wait(cost_s / COSTLY_SHARE)
 
     async def aclose(self) -> None:
         self._is_closed = True
@@ -122,19 +144,6 @@ class GrammarChecker:
                 await asyncio.wait(trials)
             await self._quick.stop()
             await self._slow.stop()
-
-    async def _await_turn(self, spacing_s: float) -> None:
-        """A call is charged when it passes, so one that leaves while it waits delays nobody."""
-        clock = asyncio.get_running_loop().time
-        if max(self._next_dear_at - clock(), 0.0) + self._dear_waiting_s > QUEUE_S:
-            raise EngineBusy("Too many large grammars are waiting for the worker; try again shortly.")
-        self._dear_waiting_s += spacing_s
-        try:
-            async with self._dear_turn:
-                await asyncio.sleep(self._next_dear_at - clock())
-                self._next_dear_at = clock() + spacing_s
-        finally:
-            self._dear_waiting_s -= spacing_s
 
     async def _verdict(self, recipe: str) -> Verdict:
         """Calls with one grammar share a trial, which outlives them."""
@@ -171,12 +180,8 @@ class GrammarChecker:
 async def _start_helper() -> asyncio.subprocess.Process:
     return await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", HELPER),
-        env=os.environ | {"PYTHONPATH": _search_path()},
+        env=child_environment(),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         process_group=0,  # Ctrl-C is for the host, and killing the group takes the fork too
     )
-
-
-def _search_path() -> str:
-    return os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)

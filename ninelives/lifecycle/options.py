@@ -28,6 +28,14 @@ MAX_TOOLS = 1024
 MAX_SALT_CHARS = 1024
 MAX_LABEL_CHARS = 1024
 
+MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # a model may set these
+# Options that have done their work once there are token ids, and those that label one call.
+_SPENT = (
+    "truncate_prompt_tokens", "truncation_side", "add_special_tokens", "add_generation_prompt",
+    "continue_final_message", "chat_template_kwargs", "documents", "reasoning_effort", "request_id",
+    "trace_headers",
+)  # fmt: skip
+
 _FINITE = sys.float_info.max
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
@@ -37,6 +45,8 @@ _Bias = Annotated[float, Meta(ge=-_FINITE, le=_FINITE)]
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
+    """The keyword arguments of a call, with their types, ranges and defaults. See docs/library.md."""
+
     max_tokens: Natural | None = None
     min_tokens: Natural = 0
     n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
@@ -90,3 +100,23 @@ def read_options(values: Mapping[str, Any]) -> Options:
     if unknown := values.keys() - _TYPES.keys():
         raise InvalidRequest(f"There is no option {min(unknown)}.", min(unknown))
     return Options(**{name: read_field(name, v, _TYPES[name]) for name, v in values.items() if v is not None})
+
+
+def check_together(options: Options) -> None:
+    """The checks of a call that need no model, and that no field's type can state."""
+    if options.max_tokens == 0 and options.prompt_logprobs is None:
+        raise InvalidRequest("max_tokens must be at least 1, unless the prompt is scored.", "max_tokens")
+    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+        raise InvalidRequest("min_tokens is more than max_tokens.", "min_tokens")
+    if options.seed is not None and not -(2**63) <= options.seed < 2**64:
+        raise InvalidRequest("seed must fit in 64 bits.", "seed")
+
+
+def for_token_ids(options: Options) -> dict[str, Any]:
+    """The keyword arguments that repeat a call from its token ids, whatever the model's defaults are."""
+    defaults = msgspec.structs.asdict(Options())
+    return {
+        name: value
+        for name, value in msgspec.structs.asdict(options).items()
+        if name in MODEL_DEFAULTS or (name not in _SPENT and value != defaults[name])
+    }

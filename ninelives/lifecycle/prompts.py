@@ -16,6 +16,8 @@ Tokens = tuple[int, ...]
 
 
 class Prompts:
+    """The part of validation that renders, tokenizes and truncates."""
+
     def __init__(self, deployment: Deployment, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._max_length = deployment.worker.max_length
@@ -41,13 +43,14 @@ class Prompts:
             range(len(prompts)), key=lambda i: (sizes[i] > 0 and isinstance(prompts[i], str), -sizes[i])
         )
         special = options.add_special_tokens is not False
-        tokens = {i: self._fitted(prompts[i], "prompt", special, options) for i in order}
+        tokens = {i: self._tokens_of(prompts[i], "prompt", special, options) for i in order}
         return [tokens[i] for i in range(len(prompts))]
 
     def chat(self, messages: object, options: Options) -> tuple[Tokens, Hints]:
+        """The prompt, and for a model with recurrent state the places where it is worth a checkpoint."""
         conversation, special = read_messages(messages), bool(options.add_special_tokens)
         text = self._render(conversation, options)
-        prompt = self._fitted(text, "messages", special, options)
+        prompt = self._tokens_of(text, "messages", special, options)
         if not self._needs_hints:
             return prompt, Hints()
         starts = kept_by_later_prompts(self._template(), conversation, text, _context(options))
@@ -91,8 +94,9 @@ class Prompts:
             continue_final_message=options.continue_final_message,
         )
 
-    def _fitted(self, prompt: object, field: str, add_special_tokens: bool, options: Options) -> Tokens:
-        kept = self._kept(options)
+    def _tokens_of(self, prompt: object, field: str, add_special_tokens: bool, options: Options) -> Tokens:
+        """One prompt as token ids that fit the context."""
+        kept = self._truncated_length(options)
         if isinstance(prompt, str) and kept:
             prompt = self.tokenize(prompt, field, add_special_tokens)
         elif isinstance(prompt, str):
@@ -112,7 +116,7 @@ class Prompts:
         check_token_ids(tokens, self._vocab_size, field)
         return tuple(tokens)
 
-    def _kept(self, options: Options) -> int | None:
+    def _truncated_length(self, options: Options) -> int | None:
         """-1 keeps as much as leaves room for `max_tokens`, or else for one token."""
         count, reply = options.truncate_prompt_tokens, options.max_tokens
         if count == 0:

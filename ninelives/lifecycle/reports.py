@@ -37,20 +37,18 @@ class Tally:
             self._preempted += event.cause == "preempted"
             self._resumed += event.cause in ("recovery", "lease revoked")
 
-    def progress(self) -> list[Progress]:
-        return [
-            Progress(
-                self._prompt_tokens,
-                self._cached_tokens,
-                self._first_waits_s,
-                self._gaps_s,
-                self._preempted,
-                self._resumed,
-                self.output_tokens,
-                self._drafts,
-                self._replica,
-            )
-        ]
+    def progress(self) -> Progress:
+        return Progress(
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            first_token_waits_s=self._first_waits_s,
+            token_gaps_s=self._gaps_s,
+            preempted=self._preempted,
+            resumed=self._resumed,
+            output_tokens=self.output_tokens,
+            drafts=self._drafts,
+            replica=self._replica,
+        )
 
 
 def arrival(request: Request) -> Arrived:

@@ -28,16 +28,18 @@ _RUNNING = State.RUNNING  # an enum's members are slow to look up
 
 
 class Request:
+    """One choice of one prompt. Each token passes the detokenizer, the stop strings and the splitter."""
+
     def __init__(self, number: int, valid: ValidRequest, tokenizer: Tokenizer, now: float) -> None:
         self.id = number
         self.valid = valid
         self.state = State.PREPARING
-        self.on_change: Callable[[], None] = lambda: None
+        self.on_change: Callable[[], None] = lambda: None  # wakes its reader
 
         # The log only grows, and readers keep their own cursors into it.
         self.tokens: list[int] = []
         self.texts: list[str] = []  # what each token released
-        self.reasonings: list[str] = []  # likewise, but only with a splitter
+        self.reasonings: list[str] = []  # these two likewise, but only with a splitter
         self.calls: list[Sequence[ToolCall]] = []
         self.scores: list[Score] = []
         self.prompt_scores: list[Score] = []  # from the prompt's second token on
@@ -64,6 +66,7 @@ class Request:
         self._plain_tokens = valid.max_tokens - 1 if is_plain else 0  # those that need only their text
 
     def job(self) -> Job:
+        """What to submit to a core, at first and after each recall."""
         valid = self.valid
         scoring = valid.sampling.prompt_logprobs is not None
         return Job(
@@ -143,7 +146,7 @@ class Request:
             self._finish("length", None)  # only the prompt's scores were wanted
             return
         for index, token in enumerate(result.tokens):
-            text, reason, stop = self._read(token)
+            text, reason, stop = self._detokenize(token)
             if self.splitter:
                 text, reason = self._split(self.splitter, text, reason, stop)
             self.tokens.append(token)
@@ -154,7 +157,7 @@ class Request:
                 self._finish(reason, stop)
                 return  # a stop string may end it before the last accepted draft
 
-    def _read(self, token: int) -> tuple[str, FinishReason | None, str | int | None]:
+    def _detokenize(self, token: int) -> tuple[str, FinishReason | None, str | int | None]:
         """Return the text that a new token releases, and why it ends the request, if it does."""
         valid, count = self.valid, len(self.tokens) + 1
         is_stop = token in valid.sampling.stop_token_ids

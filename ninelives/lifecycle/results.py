@@ -45,9 +45,11 @@ class Choice(Delta, kw_only=True):
 
 
 class Usage(msgspec.Struct, frozen=True):
+    """The tokens of a call, over all its choices."""
+
     prompt_tokens: int  # each prompt counts once, whatever n is
     completion_tokens: int
-    cached_tokens: int
+    cached_tokens: int  # among the prompt tokens: those that the prefix cache held
     reasoning_tokens: int = 0  # among the completion tokens
 
 

@@ -122,7 +122,7 @@ class Stream:
         raise StopAsyncIteration
 
     async def result(self) -> Result:
-        """Read the rest of the stream, and fold it."""
+        """Read the rest of the stream, and add up each choice's deltas. Raises as iterating does."""
         choices = [Choice(index=i, prompt_token_ids=list(ids)) for i, ids in enumerate(self.prompt_token_ids)]
         texts: list[list[str]] = [[] for _ in choices]
         reasonings: list[list[str]] = [[] for _ in choices]
@@ -141,6 +141,7 @@ class Stream:
         return Result(**msgspec.structs.asdict(choices[0]), choices=choices, usage=self.usage)
 
     def _notice(self, index: int) -> None:
+        """The request supervisor calls it, within an exchange, when a choice has output or has ended."""
         if error := self._requests[index].error:
             # The call fails as a whole, so its other choices must not run on behind a slow reader.
             asyncio.get_running_loop().call_soon(self._stop, self._requests, error)
@@ -165,14 +166,12 @@ class Stream:
         self._timer = asyncio.get_running_loop().call_later(delay_s, self._expire, delay_s, tokens)
 
     def _read(self, index: int) -> Delta | None:
+        """What a choice has added, or None if that is nothing. It stays changed while more is unread."""
         del self._changed[index]
         cursor = self._open[index]
         request, delta = cursor.request, Delta(index=index)
         if cursor.prompt_scores < len(request.prompt_scores):
-            scores = request.prompt_scores[cursor.prompt_scores : cursor.prompt_scores + MAX_DELTA_TOKENS]
-            first = 1 + cursor.prompt_scores
-            delta.prompt_logprobs = self._logprobs(request.valid.prompt[first : first + len(scores)], scores)
-            cursor.prompt_scores += len(scores)
+            self._read_prompt_scores(cursor, delta)
         if cursor.prompt_scores == len(request.prompt_scores):
             span = slice(cursor.tokens, cursor.tokens + MAX_DELTA_TOKENS)
             delta.text, delta.token_ids = "".join(request.texts[span]), request.tokens[span]
@@ -185,26 +184,34 @@ class Stream:
                 delta.logprobs = self._logprobs(delta.token_ids, request.scores[span])
             cursor.tokens += len(delta.token_ids)
             self._tokens_read += len(delta.token_ids)
-
-        has_news = bool(delta.token_ids or delta.prompt_logprobs)
+        news = delta if delta.token_ids or delta.prompt_logprobs else None
         if cursor.prompt_scores < len(request.prompt_scores) or cursor.tokens < len(request.tokens):
             self._changed[index], self._is_lagging = None, True
-        elif request.state not in ENDED:
-            pass
-        elif request.state is State.FINISHED:
-            del self._open[index]
-            delta.finish_reason, delta.stop_reason = request.finish_reason, request.stop_reason
-            has_calls = request.splitter and request.splitter.has_calls
-            if has_calls and (delta.finish_reason, delta.stop_reason) == ("stop", None):
-                delta.finish_reason = "tool_calls"
-            return delta
-        elif request.state is State.CANCELLED:
-            del self._open[index]
-        elif request.error:
-            self._changed[index] = None
-            if not has_news:
+        elif request.state in ENDED:
+            if request.state is State.FINISHED:
+                return self._finish(request, delta)
+            if request.error is None:  # it was cancelled
+                del self._open[index]
+                return news
+            self._changed[index] = None  # this read or the next raises, and so does every later one
+            if news is None:
                 raise request.error
-        return delta if has_news else None
+        return news
+
+    def _read_prompt_scores(self, cursor: _Cursor, delta: Delta) -> None:
+        request, start = cursor.request, cursor.prompt_scores
+        scores = request.prompt_scores[start : start + MAX_DELTA_TOKENS]
+        scored = request.valid.prompt[1 + start : 1 + start + len(scores)]  # the first token has no score
+        delta.prompt_logprobs = self._logprobs(scored, scores)
+        cursor.prompt_scores += len(scores)
+
+    def _finish(self, request: Request, delta: Delta) -> Delta:
+        del self._open[delta.index]
+        delta.finish_reason, delta.stop_reason = request.finish_reason, request.stop_reason
+        has_calls = request.splitter and request.splitter.has_calls
+        if has_calls and (delta.finish_reason, delta.stop_reason) == ("stop", None):
+            delta.finish_reason = "tool_calls"
+        return delta
 
     def _logprobs(self, token_ids: Sequence[int], scores: list[Score]) -> list[Logprob]:
         piece = self._piece

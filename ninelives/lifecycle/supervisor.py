@@ -23,6 +23,7 @@ from ninelives.messages.requests import (
     Conviction,
     Deliver,
     GaveUp,
+    Job,
     Recall,
     Refusal,
     RequestEvent,
@@ -35,6 +36,8 @@ MAX_HELD_VALUES = 1 << 25  # token ids in all open requests; about 1.3 GiB of Py
 
 
 class RequestSupervisor:
+    """It numbers the requests and bounds how many are open. Only it tells a core to submit or withdraw."""
+
     accepts = (Deliver, GaveUp)
 
     def __init__(
@@ -103,7 +106,9 @@ class RequestSupervisor:
     def _deliver(self, events: list[RequestEvent]) -> list[Message]:
         now, tally = self._clock(), Tally()
         reports: list[Message] = []
-        ended, jobs, running = [], {}, State.RUNNING
+        ended: list[int] = []
+        jobs: dict[int, Job] = {}  # of the recalled, which go straight back
+        running = State.RUNNING
         for event in events:
             request = self._live.get(event.request)
             if request is None:
@@ -113,7 +118,7 @@ class RequestSupervisor:
                 tally.note(request, event, now)
                 request.handle(event, now)
                 tally.output_tokens += len(request.tokens) - length
-                if request.state is before is running:
+                if before is running and request.state is running:  # most events: output, and no move
                     request.on_change()
                     continue
                 if isinstance(event, Recall):
@@ -131,10 +136,10 @@ class RequestSupervisor:
             else:
                 self._states[before] -= 1
                 self._states[request.state] += 1
-        requests: list[Message] = [Withdraw(ended)] if ended else []
+        to_cores: list[Message] = [Withdraw(ended)] if ended else []
         if jobs:
-            requests.append(Submit(list(jobs.values())))
-        return [*requests, *tally.progress(), *reports]
+            to_cores.append(Submit(list(jobs.values())))
+        return [*to_cores, tally.progress(), *reports]
 
     def _end(self, request: Request, before: State, error: NinelivesError | None) -> Ended:
         """The one exit. It calls none of the request's own code, which may be what failed."""

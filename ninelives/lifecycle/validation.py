@@ -1,6 +1,5 @@
 """The one gate. Whatever passes it can be encoded, fits the pool, and always has a token to pick."""
 
-import hashlib
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,27 +14,22 @@ from ninelives.lifecycle.options import (
     MAX_LOGPROB_VALUES,
     MAX_RECIPES_CHARS,
     MAX_STOPS_CHARS,
+    MODEL_DEFAULTS,
     Options,
+    check_together,
+    for_token_ids,
     read_options,
 )
 from ninelives.lifecycle.prompts import Prompts, Tokens, check_text, check_token_ids
 from ninelives.lifecycle.results import Rendered
-from ninelives.messages.grammar import Grammar
+from ninelives.lifecycle.sampling import read_sampling, sample_seed, with_grammar
 from ninelives.messages.requests import Hints
 from ninelives.messages.steps import Sampling
 from ninelives.text.splitter import Layout
 from ninelives.text.tokenizer import Tokenizer
 from ninelives.text.tools import read_tools
 
-MAX_BIAS = 100.0
 _NO_HINTS = Hints()
-MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-# What has done its work once there are token ids, and what labels one call.
-_NOT_RENDERED = (
-    "truncate_prompt_tokens", "truncation_side", "add_special_tokens", "add_generation_prompt",
-    "continue_final_message", "chat_template_kwargs", "documents", "reasoning_effort", "request_id",
-    "trace_headers",
-)  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,12 +69,15 @@ class ValidRequest:
         sampling = self.sampling
         lists = (self.prompt, sampling.allowed_token_ids, sampling.stop_token_ids, sampling.logit_bias)
         words = sampling.grammar.bad_words if sampling.grammar else ()
-        characters = len(self.recipe) + (self.layout.size if self.layout else 0)
+        characters = len(self.recipe) + (self.layout.size_chars if self.layout else 0)
         return 0 if self.sample else sum(map(len, (*lists, *words))) + characters // 8
 
 
 class Validator:
-    """Knows the model. It changes no state but its source of seeds, so it may run in a thread."""
+    """Knows the model, and raises InvalidRequest for what it cannot run.
+
+    It changes no state but its source of seeds, so it may run in a thread.
+    """
 
     def __init__(self, deployment: Deployment, tokenizer: Tokenizer, generation: Mapping[str, Any]) -> None:
         self._prompts = Prompts(deployment, tokenizer)
@@ -122,30 +119,22 @@ class Validator:
         return self._prompts.tokenize_chat(messages, options)
 
     def rendered(
-        self, valids: Sequence[ValidRequest], values: Mapping[str, Any], is_chat: bool
+        self, valids: Sequence[ValidRequest], values: Mapping[str, Any], *, is_chat: bool
     ) -> list[Rendered]:
         """Describe the call that made `valids` by its token ids, and the options that matter."""
-        defaults = msgspec.structs.asdict(Options())
-        options = {
-            name: value
-            for name, value in msgspec.structs.asdict(self._options(values, is_chat=is_chat)).items()
-            if name in MODEL_DEFAULTS or (name not in _NOT_RENDERED and value != defaults[name])
-        }
+        options = for_token_ids(self._options(values, is_chat=is_chat))
         firsts = (valid for valid in valids if valid.sample == 0)
         return [Rendered(list(valid.prompt), options | {"max_tokens": valid.max_tokens}) for valid in firsts]
 
-    def check_token_ids(self, token_ids: Sequence[Any], field: str) -> None:
+    def check_token_ids(self, token_ids: object, field: str) -> None:
+        if not isinstance(token_ids, Sequence):
+            raise InvalidRequest(f"{field} must be a list of token ids.", field)
         check_token_ids(token_ids, self._vocab_size, field)
 
     def _options(self, values: Mapping[str, Any], *, is_chat: bool = False) -> Options:
         given = {name: value for name, value in values.items() if value is not None}
         options = read_options(self._defaults | {"parse_reasoning": is_chat or None} | given)
-        if options.max_tokens == 0 and options.prompt_logprobs is None:
-            raise InvalidRequest("max_tokens must be at least 1, unless the prompt is scored.", "max_tokens")
-        if options.max_tokens is not None and options.min_tokens > options.max_tokens:
-            raise InvalidRequest("min_tokens is more than max_tokens.", "min_tokens")
-        if options.seed is not None and not -(2**63) <= options.seed < 2**64:
-            raise InvalidRequest("seed must fit in 64 bits.", "seed")
+        check_together(options)
         if (options.data_parallel_rank or 0) >= self._replicas:
             raise InvalidRequest(f"data_parallel_rank must be below {self._replicas}.", "data_parallel_rank")
         return options
@@ -158,15 +147,17 @@ class Validator:
             check_text([getattr(options, field)], field)
         demands = self._answers.demands(options, self._eos.union(options.stop_token_ids))
         eos = frozenset() if options.ignore_eos and not demands.grammar.recipe else self._eos
-        common, choices = self._sampling(options, eos), list[ValidRequest]()
+        common = read_sampling(options, eos, self._vocab_size, self._max_logprobs)
+        choices: list[ValidRequest] = []
         for prompt in prompts:
             grammar, layout = self._answers.shape(prompt, options, demands)
-            sampling = _under(grammar, common, options) if grammar else common
+            sampling = with_grammar(common, grammar, options) if grammar else common
+            max_tokens = self._max_tokens(len(prompt), options)
             choices += (
                 ValidRequest(
                     prompt=prompt,
                     sample=sample,
-                    max_tokens=self._max_tokens(len(prompt), options),
+                    max_tokens=max_tokens,
                     sampling=msgspec.structs.replace(sampling, seed=self._seed(options.seed, sample)),
                     eos_token_ids=eos,
                     stops=stops,
@@ -189,6 +180,7 @@ class Validator:
         return choices
 
     def _max_tokens(self, prompt_length: int, options: Options) -> int:
+        """Clamp it to the room that the prompt leaves, and refuse a prompt that leaves none."""
         room = self._max_length - prompt_length
         max_tokens = room if options.max_tokens is None else min(room, options.max_tokens)
         max_tokens = min(max_tokens, self._output_limit or max_tokens)
@@ -202,45 +194,8 @@ class Validator:
             )
         return max_tokens
 
-    def _sampling(self, options: Options, eos: frozenset[int]) -> Sampling:
-        for field in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
-            check_token_ids(getattr(options, field) or (), self._vocab_size, field)
-        stop_ids = eos.union(options.stop_token_ids)
-        allowed = set(options.allowed_token_ids or ())
-        if options.min_tokens and (allowed <= stop_ids if allowed else len(stop_ids) == self._vocab_size):
-            raise InvalidRequest("min_tokens leaves no token to pick: each allowed one stops.", "min_tokens")
-        return Sampling(
-            temperature=options.temperature,
-            top_k=options.top_k if 0 < options.top_k < self._vocab_size else 0,
-            top_p=options.top_p,
-            min_p=options.min_p,
-            repetition_penalty=options.repetition_penalty,
-            presence_penalty=options.presence_penalty,
-            frequency_penalty=options.frequency_penalty,
-            logit_bias=tuple((i, max(-MAX_BIAS, min(b, MAX_BIAS))) for i, b in options.logit_bias.items()),
-            allowed_token_ids=tuple(sorted(allowed)),
-            stop_token_ids=tuple(sorted(stop_ids)),
-            min_tokens=options.min_tokens,
-            logprobs=self._alternatives(options.logprobs, "logprobs"),
-            prompt_logprobs=self._alternatives(options.prompt_logprobs, "prompt_logprobs"),
-        )
-
-    def _alternatives(self, count: int | None, field: str) -> int | None:
-        if count is not None and count > self._max_logprobs:
-            raise InvalidRequest(
-                f"{field} is over the limit of {self._max_logprobs} (--max-logprobs).", field
-            )
-        return count and min(count, self._vocab_size)
-
     def _seed(self, seed: int | None, sample: int) -> int:
-        if seed is None:
-            return self._seeds.getrandbits(64)
-        return sample_seed(seed, sample)
-
-
-def sample_seed(seed: int, sample: int) -> int:
-    """The key of one of a prompt's n samples."""
-    return int.from_bytes(hashlib.blake2b(f"{seed} {sample}".encode(), digest_size=8).digest())
+        return self._seeds.getrandbits(64) if seed is None else sample_seed(seed, sample)
 
 
 def _check_logprob_values(choices: Sequence[ValidRequest], sampling: Sampling) -> None:
@@ -273,14 +228,3 @@ def _stop_strings(options: Options) -> tuple[str, ...]:
         raise InvalidRequest(f"stop has more than {MAX_STOPS_CHARS} characters in all.", "stop")
     check_text(stops, "stop")
     return stops
-
-
-def _under(grammar: Grammar, sampling: Sampling, options: Options) -> Sampling:
-    """The grammar takes over holding off the stop tokens, as only it knows when nothing else may follow."""
-    grammar = msgspec.structs.replace(
-        grammar,
-        stops=sampling.stop_token_ids,
-        min_tokens=sampling.min_tokens,
-        ignore_eos=options.ignore_eos and bool(grammar.recipe),
-    )
-    return msgspec.structs.replace(sampling, grammar=grammar, min_tokens=0)

@@ -23,15 +23,17 @@ class Job(Record, frozen=True):
     tokens: tuple[int, ...]
     prompt_length: int
     max_length: int  # of the log
-    score_from: int
+    score_from: int  # the first prompt position that still needs a score; `prompt_length` for none
     sampling: Sampling
-    salt: str
+    salt: str  # only requests with the same one share cached prefixes
     hints: Hints = Hints()
     replica: int | None = None  # the one that the client asked for
     session: str = ""  # requests that share one prefer the same replica
 
 
 class Submit(Message, frozen=True):
+    """Queue these requests, which are new or were recalled."""
+
     jobs: list[Job]
 
 
@@ -49,12 +51,16 @@ class Stalled(Message, frozen=True):
 
 
 class Admission(Record, frozen=True):
+    """The request holds a lease, and its first row is on its way."""
+
     request: int
     cached_tokens: int
     replica: int = 0
 
 
 class Output(Record, frozen=True):
+    """One retired row."""
+
     request: int
     end: int  # where the row truly ended, which is the position of its first token
     result: RowResult
@@ -99,4 +105,6 @@ class CoreFailed(Message, frozen=True):
 
 
 class GaveUp(Message, frozen=True):
+    """The engine has ended, or was closed. Every open request fails for this reason."""
+
     reason: str

@@ -55,6 +55,8 @@ class Application(Record, frozen=True):
 
 
 class Reserve(CoreMessage, frozen=True):
+    """The scheduler asks for all that one step needs. The pool always answers with `Reserved`."""
+
     wants: list[Want]
     applications: list[Application]  # in order, and only if every want is met
     spare_tokens: int  # what the step's budget leaves for the applications, and then for drafts
@@ -84,11 +86,15 @@ class Commit(Record, frozen=True):
 
 
 class Retire(CoreMessage, frozen=True):
+    """This step is over: what it computed may be cached, and what drained for it may be lent again."""
+
     step: int
     commits: list[Commit]
 
 
 class Release(CoreMessage, frozen=True):
+    """The lease is no longer needed. An unknown one is legal."""
+
     lease: int
     last_step: int  # the lease drains until this step has retired
     spoiled: bool = False  # its pages leave the prefix index

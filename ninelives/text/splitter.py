@@ -18,7 +18,7 @@ class Layout(NamedTuple):
     thinking: Thinking | None
     shows_reasoning: bool
     calling: Calling | None
-    size: int  # of the tools, in characters
+    size_chars: int  # of the tools
 
 
 class Parts(msgspec.Struct, gc=False):

@@ -148,9 +148,9 @@ async def test_an_odd_vocabulary_works_and_one_that_llguidance_cannot_take_is_a_
             await checker.check(recipe(regex="a+"), 1)
 
 
-async def test_a_dear_grammar_is_rationed(monkeypatch):
+async def test_a_costly_grammar_is_rationed(monkeypatch):
     monkeypatch.setattr(grammars, "CHEAP_S", 0)
-    monkeypatch.setattr(grammars, "DEAR_SHARE", 1e-12)
+    monkeypatch.setattr(grammars, "COSTLY_SHARE", 1e-12)
     async with aclosing(GrammarChecker(BYTES)) as checker:
         with pytest.raises(InvalidRequest, match="fewer choices"):
             await checker.check(recipe(regex="a"), 10**9)
@@ -161,10 +161,10 @@ async def test_a_dear_grammar_is_rationed(monkeypatch):
 
 
 async def test_a_call_that_leaves_while_it_waits_is_not_charged():
-    checker = GrammarChecker(BYTES)
-    await checker._await_turn(0.6 * grammars.QUEUE_S)
+    pacer = grammars.Pacer()
+    await pacer.wait(0.6 * grammars.QUEUE_S)
     for _ in range(3):
-        waiting = asyncio.create_task(checker._await_turn(grammars.QUEUE_S))
+        waiting = asyncio.create_task(pacer.wait(grammars.QUEUE_S))
         await asyncio.sleep(0)
         assert waiting.cancel()
         await asyncio.wait([waiting])

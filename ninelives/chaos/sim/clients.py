@@ -23,7 +23,7 @@ from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark
 from ninelives.chaos.sim.saboteurs import SPACING
 from ninelives.chaos.sim.scenario import Call, Scenario
-from ninelives.lifecycle.validation import sample_seed
+from ninelives.lifecycle.sampling import sample_seed
 
 ANCHOR_GAP = 6  # in place of a chat template, each prompt's anchor stands this far before its end
 
