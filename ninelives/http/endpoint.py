@@ -19,6 +19,7 @@ from ninelives.http.service import SERVICE
 
 B = TypeVar("B", bound=Body)
 Answer = Callable[[], Awaitable[web.StreamResponse]]
+"""Writes the reply. It runs once the body has been dropped."""
 
 
 @dataclass(slots=True)
@@ -48,7 +49,11 @@ class Call:
 
 @dataclass(frozen=True)
 class Endpoint(Generic[B]):
-    """`begin` gets the body and the engine's options. Its answer keeps neither, as it may wait for long."""
+    """One POST route. Make one by decorating its `begin` with `endpoint`.
+
+    `begin` gets the body, and the options that pass to the engine as they came: the body's `passed` fields
+    and the headers. Its answer keeps neither, as it may wait for long.
+    """
 
     body_type: type[B]
     error_body: Callable[[HttpError], bytes]

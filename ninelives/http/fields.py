@@ -30,6 +30,9 @@ def doc(text: str, *examples: object) -> msgspec.Meta:
     return msgspec.Meta(description=text, examples=list(examples) or None)
 
 
+StreamFlag = Annotated[bool, doc("Answer in server-sent events.")]
+
+
 class Body(msgspec.Struct, kw_only=True):
     """The fields that a protocol reads itself."""
 

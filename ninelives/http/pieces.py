@@ -1,12 +1,9 @@
-"""A delta as the protocols need it: one piece for each kind of output, and logprobs that JSON can hold."""
+"""A delta for the protocols that answer in a list of blocks or items, each with one kind of output."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from ninelives import Delta, Logprob
-from ninelives.http.fields import Json
-
-LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+from ninelives import Delta
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -16,6 +13,10 @@ class Piece(NamedTuple):
     text: str  # for a call, of its arguments
     name: str = ""  # set where a call begins
 
+    def continues(self, open_kind: Kind | None) -> bool:
+        """Whether it belongs to the block that is open, and does not begin the next."""
+        return self.kind == open_kind and not self.name
+
 
 def pieces(delta: Delta) -> Iterator[Piece]:
     if delta.reasoning:
@@ -24,20 +25,3 @@ def pieces(delta: Delta) -> Iterator[Piece]:
         yield Piece("text", delta.text)
     for call in delta.tool_calls:
         yield Piece("call", call.arguments, call.name)
-
-
-def value_of(logprob: Logprob) -> float:
-    return max(logprob.logprob, LOWEST_LOGPROB)
-
-
-def spell(logprob: Logprob, as_id: bool) -> str:
-    return f"token_id:{logprob.token_id}" if as_id else logprob.text
-
-
-def logprob_entry(logprob: Logprob, as_id: bool = False) -> Json:
-    """A token with its alternatives, as chats and responses write them."""
-
-    def one(token: Logprob) -> Json:
-        return {"token": spell(token, as_id), "logprob": value_of(token), "bytes": list(token.piece)}
-
-    return one(logprob) | {"top_logprobs": [one(other) for other in logprob.top]}

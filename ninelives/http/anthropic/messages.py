@@ -87,7 +87,7 @@ class MessageReply:
 
     def _events(self, delta: Delta) -> Iterator[bytes]:
         for piece in pieces(delta):
-            if piece.name or piece.kind != self._kind:
+            if not piece.continues(self._kind):
                 yield from self._close_block()
                 self._kind, self._index = piece.kind, self._index + 1
                 block = _block(piece._replace(text=""))

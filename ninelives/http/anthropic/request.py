@@ -7,8 +7,8 @@ import msgspec
 
 from ninelives import InvalidRequest
 from ninelives.config.fields import Natural, read_field
-from ninelives.http.fields import REFUSED_FIELDS, SHARED_OPTIONS, Body, Json, doc, not_text
-from ninelives.http.openai.common import constrain
+from ninelives.http.chat_forms import add_format, function_tool, named_tool, tool_call, tool_result
+from ninelives.http.fields import REFUSED_FIELDS, SHARED_OPTIONS, Body, Json, StreamFlag, doc, not_text
 
 # Claude Code puts a hash of each request in this block, which would end every hit in the prefix cache.
 BILLING_HEADER = "x-anthropic-billing-header"
@@ -53,11 +53,6 @@ class Tool(msgspec.Struct):
     def is_hosted(self) -> bool:
         return self.input_schema is None and self.type not in (None, "custom")
 
-    def function(self) -> Json:
-        fields = {"description": self.description, "parameters": self.input_schema, "strict": self.strict}
-        given = {name: value for name, value in fields.items() if value is not None}
-        return {"type": "function", "function": {"name": self.name, **given}}
-
 
 class ToolChoice(msgspec.Struct):
     type: Literal["auto", "any", "tool", "none"]
@@ -65,8 +60,7 @@ class ToolChoice(msgspec.Struct):
     disable_parallel_tool_use: bool | None = None
 
     def options(self) -> Json:
-        named = {"type": "function", "function": {"name": self.name or ""}}
-        choice = {"any": "required", "tool": named}.get(self.type, self.type)
+        choice = {"any": "required", "tool": named_tool(self.name or "")}.get(self.type, self.type)
         return {"tool_choice": choice, "parallel_tool_calls": not self.disable_parallel_tool_use}
 
 
@@ -105,7 +99,9 @@ class CountBody(Body, kw_only=True):
         """The engine's messages and options."""
         messages = [*_system(self.system, "system")]
         messages += [turn for message in self.messages for turn in _turns(message)]
-        options = passed | {"tools": [tool.function() for tool in self.tools if not tool.is_hosted]}
+        own_tools = (tool for tool in self.tools if not tool.is_hosted)
+        tools = [function_tool(one.name, one.description, one.input_schema, one.strict) for one in own_tools]
+        options = passed | {"tools": tools}
         options |= self.tool_choice.options() if self.tool_choice else {}
         options["reasoning_effort"] = self.output_config.effort if self.output_config else None
         if thinking := self.thinking:
@@ -130,13 +126,13 @@ class MessagesBody(CountBody, kw_only=True):
 
     max_tokens: Annotated[int, msgspec.Meta(ge=1), doc("Clamped to what the context leaves.", 64)]
     stop_sequences: list[str] = []  # noqa: RUF012
-    stream: Annotated[bool, doc("Answer in server-sent events.")] = False
+    stream: StreamFlag = False
     output_format: Annotated[OutputFormat | None, doc("The earlier name of `output_config.format`.")] = None
 
     def chat(self, passed: Json) -> tuple[list[Json], Json]:
         messages, options = super().chat(passed)
         for field, output in self._formats().items():
-            constrain(options, {"json": output.schema}, field)
+            add_format(options, {"json": output.schema}, field)
         return messages, options | {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
 
     def own_names(self) -> dict[str, str]:
@@ -172,7 +168,7 @@ def _turns(message: Message) -> Iterator[Json]:
         results = [block for block in blocks if block.type == "tool_result"]
         for result in results:
             text = ("Error: " if result.is_error else "") + _inner_text(result, "messages")
-            yield {"role": "tool", "tool_call_id": result.tool_use_id or "", "content": text}
+            yield tool_result(result.tool_use_id, text)
         if len(results) < len(blocks) or not results:
             texts = (_text(block, "messages") for block in blocks if block.type != "tool_result")
             yield {"role": "user", "content": "\n".join(texts)}
@@ -184,10 +180,7 @@ def _assistant(blocks: list[Block]) -> Json:
     if reasoning := "".join(block.thinking or "" for block in blocks if block.type == "thinking"):
         turn["reasoning"] = reasoning
     if calls := [block for block in blocks if block.type == "tool_use"]:
-        turn["tool_calls"] = [
-            {"id": one.id or "", "type": "function", "function": {"name": one.name, "arguments": one.input}}
-            for one in calls
-        ]
+        turn["tool_calls"] = [tool_call(one.id, one.name, one.input) for one in calls]
     return turn
 
 

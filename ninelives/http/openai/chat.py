@@ -8,11 +8,11 @@ import msgspec
 
 from ninelives import Choice, Delta, InvalidRequest, Result, Stream, ToolCall
 from ninelives.config.fields import Natural
+from ninelives.http.chat_forms import tool_call
 from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.fields import Json, doc
-from ninelives.http.openai.choices import scored_prompt
+from ninelives.http.logprobs import logprob_entry, scored_prompt
 from ninelives.http.openai.common import OpenAIBody, OpenAIReply
-from ninelives.http.pieces import logprob_entry
 
 TEMPLATE_OPTIONS = (
     "add_generation_prompt", "continue_final_message", "chat_template_kwargs", "documents", "tools",
@@ -55,7 +55,7 @@ class ChatBody(OpenAIBody, kw_only=True):
         limit = {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
         return super().own_names() | {"logprobs": "top_logprobs"} | limit
 
-    def prefill(self) -> str:
+    def begun_answer(self) -> str:
         """The text of a final assistant message. The engine has checked its form by now."""
         last = self.messages[-1]
         content = last.get("content") if last["role"] == "assistant" else None
@@ -83,7 +83,7 @@ class ChatReply(OpenAIReply):
         super().__init__(call, body, stream)
         names = call.settings.reasoning_fields
         self._reasoning_fields = ("reasoning", "reasoning_content") if names == "both" else (names,)
-        self._echoed = body.prefill() if body.echo else ""
+        self._echoed = body.begun_answer() if body.echo else ""
         self._has_logprobs = body.logprobs
         self._has_named_tool = has_named_tool
         self._begun: set[int] = set()
@@ -97,7 +97,7 @@ class ChatReply(OpenAIReply):
             "tool_calls": [_first_piece(call) for call in choice.tool_calls],
             **dict.fromkeys(self._reasoning_fields, choice.reasoning or None),
         }
-        return self.ending(choice) | {"message": message}
+        return self.common_fields(choice) | {"message": message}
 
     def beside_choices(self, result: Result) -> Json:
         return {
@@ -119,16 +119,16 @@ class ChatReply(OpenAIReply):
             *earlier, last = changes or [{"content": ""}]
             for change in earlier:
                 yield bare | {"delta": change}, {}
-            yield self.ending(delta) | {"delta": last}, {}
+            yield self.common_fields(delta) | {"delta": last}, {}
 
-    def ending(self, delta: Delta) -> Json:
-        ending = super().ending(delta)
+    def common_fields(self, delta: Delta) -> Json:
+        fields = super().common_fields(delta)
         if self._has_named_tool and delta.finish_reason == "tool_calls":
-            ending["finish_reason"] = "stop"
-        ending["logprobs"] = None
+            fields["finish_reason"] = "stop"
+        fields["logprobs"] = None
         if self._has_logprobs:
-            ending["logprobs"] = {"content": [logprob_entry(one, self.spells_ids) for one in delta.logprobs]}
-        return ending
+            fields["logprobs"] = {"content": [logprob_entry(one, self.spells_ids) for one in delta.logprobs]}
+        return fields
 
     def _changes(self, delta: Delta) -> list[Json]:
         """A chunk holds one kind of output, since some clients read only the first kind that they find."""
@@ -144,5 +144,4 @@ class ChatReply(OpenAIReply):
 
 
 def _first_piece(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": f"chatcmpl-tool-{secrets.token_hex(12)}", "type": "function", "function": function}
+    return tool_call(f"chatcmpl-tool-{secrets.token_hex(12)}", call.name, call.arguments)

@@ -1,8 +1,7 @@
 """The way from deltas to a reply made of choices, plain or streamed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from typing import Annotated
+from collections.abc import AsyncGenerator, Iterator
 
 import anyio.to_thread
 import msgspec
@@ -10,8 +9,7 @@ from aiohttp import web
 
 from ninelives import Choice, Delta, InvalidRequest, Result, Stream, Usage
 from ninelives.http.endpoint import Call
-from ninelives.http.fields import Body, Json, doc
-from ninelives.http.pieces import value_of
+from ninelives.http.fields import Body, Json, StreamFlag
 from ninelives.http.replies import DONE, encode, frame, send_events, send_json
 
 INLINE_LOGPROBS = 256  # a plain reply with more is built in a thread
@@ -23,7 +21,7 @@ class StreamOptions(msgspec.Struct):
 
 
 class StreamedBody(Body, kw_only=True):
-    stream: Annotated[bool, doc("Answer in server-sent events.")] = False
+    stream: StreamFlag = False
     stream_options: StreamOptions | None = None
 
     def check_streaming(self, options: Json) -> None:
@@ -93,16 +91,3 @@ class ChoicesReply(ABC):
         if self._ends_with_usage:
             yield frame({**head, "choices": [], "usage": self._usage(stream.usage)})
         yield DONE
-
-
-def scored_prompt(choice: Choice, alternatives: int | None) -> Sequence[Json | None] | None:
-    """vLLM's `prompt_logprobs`: by token id, for every position but the first."""
-    if alternatives is None:
-        return None
-    return [None] + [
-        {
-            str(one.token_id): {"logprob": value_of(one), "rank": one.rank, "decoded_token": one.text}
-            for one in (*entry.top[:alternatives], entry)
-        }
-        for entry in choice.prompt_logprobs
-    ]

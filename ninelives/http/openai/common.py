@@ -1,12 +1,13 @@
 """What chat and completions share: their common fields, and the head of their replies."""
 
 import time
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
 from ninelives import Delta, InvalidRequest, Stream
 from ninelives.config.fields import Natural
+from ninelives.http.chat_forms import add_format, json_format
 from ninelives.http.endpoint import Call
 from ninelives.http.fields import SHARED_OPTIONS, Json, doc
 from ninelives.http.openai.choices import ChoicesReply, StreamedBody
@@ -33,17 +34,12 @@ class ResponseFormat(msgspec.Struct, omit_defaults=True):
     triggers: list[str] | None = None
     format: Json | None = None
 
-    def structure(self) -> Json:
-        match self.type:
-            case "json_schema":
-                return json_structure(
-                    self.json_schema.schema if self.json_schema else None, "response_format"
-                )
-            case "json_object":
-                return {"json_object": True}
-            case "structural_tag":
-                return {"structural_tag": msgspec.to_builtins(self)}
-        return {}
+    def structured_outputs(self) -> Json:
+        if self.type == "structural_tag":
+            return {"structural_tag": msgspec.to_builtins(self)}
+        return json_format(
+            self.type, self.json_schema.schema if self.json_schema else None, "response_format"
+        )
 
 
 class OpenAIBody(StreamedBody, kw_only=True):
@@ -66,8 +62,8 @@ class OpenAIBody(StreamedBody, kw_only=True):
         self.check_streaming(options)
         if self.best_of not in (1, options.get("n")):
             raise InvalidRequest("best_of is not supported; leave it out, or make it equal to n.", "best_of")
-        for field, structure in self._structures().items():
-            constrain(options, structure, field)
+        for field, asked in self._formats().items():
+            add_format(options, asked, field)
         return options
 
     def own_names(self) -> dict[str, str]:
@@ -76,25 +72,14 @@ class OpenAIBody(StreamedBody, kw_only=True):
             asked.append("response_format")
         return {"structured_outputs": asked[0]} if asked else {}
 
-    def _structures(self) -> dict[str, Json]:
-        guides = {field: {key: v} for field, key in GUIDES.items() if (v := getattr(self, field)) is not None}
-        return guides | {"response_format": self.response_format.structure() if self.response_format else {}}
-
-
-def json_structure(schema: Json | None, field: str) -> Json:
-    if schema is None:
-        raise InvalidRequest(f"{field} has the type json_schema, but no schema.", field)
-    return {"json": schema}
-
-
-def constrain(options: Json, structure: Json, field: str) -> None:
-    """Add what a protocol's own field asks for. `structured_outputs` may hold settings beside it."""
-    if not structure:
-        return
-    given: Any = options.get("structured_outputs") or {}
-    if not isinstance(given, dict) or any(given.get(key) for key in ("json_object", *GUIDES.values())):
-        raise InvalidRequest(f"{field} comes with another format for the output; give only one.", field)
-    options["structured_outputs"] = given | structure
+    def _formats(self) -> dict[str, Json]:
+        """The `structured_outputs` that each field given stands for."""
+        formats = {
+            field: {key: v} for field, key in GUIDES.items() if (v := getattr(self, field)) is not None
+        }
+        if self.response_format:
+            formats["response_format"] = self.response_format.structured_outputs()
+        return formats
 
 
 class OpenAIReply(ChoicesReply):
@@ -114,7 +99,8 @@ class OpenAIReply(ChoicesReply):
         kind = self.chunk_object if is_chunk else self.reply_object
         return {"id": self.id, "object": kind, "created": self._created, "model": self.call.model}
 
-    def ending(self, delta: Delta) -> Json:
+    def common_fields(self, delta: Delta) -> Json:
+        """Those that a choice has in both protocols, plain or streamed."""
         return {
             "index": delta.index,
             "finish_reason": delta.finish_reason,

@@ -9,9 +9,8 @@ from ninelives import Choice, Delta, Engine, Logprob, Stream
 from ninelives.config.fields import Natural
 from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.fields import Json, doc
-from ninelives.http.openai.choices import scored_prompt
+from ninelives.http.logprobs import finite_value, scored_prompt, spell
 from ninelives.http.openai.common import OpenAIBody, OpenAIReply
-from ninelives.http.pieces import spell, value_of
 from ninelives.http.tokens import text_of
 
 DEFAULT_MAX_TOKENS = 16
@@ -104,7 +103,7 @@ class CompletionReply(OpenAIReply):
         echoed = self._echoes[delta.index] if self._echo and prompt else ""
         if prompt:
             self._offsets[delta.index] = Offsets()
-        return self.ending(delta) | {
+        return self.common_fields(delta) | {
             "text": echoed + delta.text,
             "logprobs": None if self._top is None else self._logprobs(delta, prompt),
             "prompt_token_ids": prompt if prompt and self.shows_token_ids else None,
@@ -112,7 +111,7 @@ class CompletionReply(OpenAIReply):
 
     def _logprobs(self, delta: Delta, prompt: Sequence[int]) -> Json:
         entries = delta.prompt_logprobs + delta.logprobs if self._echo else delta.logprobs
-        values: list[float | None] = [value_of(entry) for entry in entries]
+        values: list[float | None] = [finite_value(entry) for entry in entries]
         tops: list[dict[str, float] | None] = [self._alternatives(entry) for entry in entries]
         if self._echo and prompt:  # nothing comes before the first token, so it has no score
             first = Logprob(prompt[0], self.stream.piece(prompt[0]), 0.0, 1)
@@ -125,5 +124,5 @@ class CompletionReply(OpenAIReply):
         """Parts of characters all read as U+FFFD. The likeliest of them keeps that key."""
         alternatives: dict[str, float] = {}
         for one in (*entry.top[: self._top], entry):
-            alternatives.setdefault(spell(one, self.spells_ids), value_of(one))
+            alternatives.setdefault(spell(one, self.spells_ids), finite_value(one))
         return alternatives

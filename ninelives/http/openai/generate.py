@@ -6,13 +6,13 @@ from typing import Annotated, ClassVar
 from ninelives import Choice, Delta, Options, Rendered, Result, Stream
 from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.fields import REFUSED_FIELDS, Json, doc, refuse
+from ninelives.http.logprobs import logprob_entry, scored_prompt
 from ninelives.http.openai.chat import ChatBody
-from ninelives.http.openai.choices import ChoicesReply, StreamedBody, scored_prompt
+from ninelives.http.openai.choices import ChoicesReply, StreamedBody
 from ninelives.http.openai.completions import CompletionBody
-from ninelives.http.pieces import logprob_entry
 
-BESIDE_SAMPLING = ("request_id", "session_id", "cache_salt", "priority")
-OF_HEADERS = ("trace_headers", "data_parallel_rank")
+BESIDE_SAMPLING = ("request_id", "session_id", "cache_salt", "priority")  # at the body's top level
+OF_HEADERS = ("trace_headers", "data_parallel_rank")  # never in the body
 SAMPLING_PARAMS = tuple(name for name in Options.__struct_fields__ if name not in OF_HEADERS)
 
 

@@ -10,7 +10,8 @@ import msgspec
 from ninelives import Delta, Usage
 from ninelives.http.errors import HttpError
 from ninelives.http.fields import Json
-from ninelives.http.pieces import Piece, logprob_entry, pieces
+from ninelives.http.logprobs import logprob_entry
+from ninelives.http.pieces import Piece, pieces
 from ninelives.http.replies import encode, named_frame
 from ninelives.http.responses.tools import CustomInput, Target
 
@@ -89,22 +90,22 @@ class Response:
         return self._head | {"status": self.status, "output": self.output()} | self._ending | self._repeated
 
     def create(self) -> None:
-        self._tell("response.created")
+        self._response_event("response.created")
 
     def begin(self) -> None:
         self.status = "in_progress"
-        self.beat()
+        self.heartbeat()
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         if not self.is_over:
-            self._tell("response.in_progress")
+            self._response_event("response.in_progress")
 
     def feed(self, delta: Delta, usage: Usage) -> None:
         """`usage` counts this delta too."""
         if answered := min(len(delta.logprobs), usage.completion_tokens - usage.reasoning_tokens):
             self._logprobs += [msgspec.Raw(encode(logprob_entry(one))) for one in delta.logprobs[-answered:]]
         for piece in pieces(delta):
-            if piece.name or not self._items or piece.kind != self._items[-1].kind:
+            if not self._items or not piece.continues(self._items[-1].kind):
                 self._close_item("completed")
                 self._open_item(piece)
             item = self._items[-1]
@@ -128,7 +129,7 @@ class Response:
             self._logprobs = []
             for item in self._items[-1:]:
                 item.status = "incomplete"
-            self._tell(event)
+            self._response_event(event)
 
     def _finish(self, is_cut: bool, usage: Usage) -> None:
         """A cut answer also ends in `response.completed`, since clients take any other end for an error."""
@@ -150,7 +151,7 @@ class Response:
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
-        self._tell("response.completed")
+        self._response_event("response.completed")
 
     def _open_item(self, piece: Piece) -> None:
         item = _Item(piece, self._targets.get(piece.name) or Target(piece.name))
@@ -190,7 +191,8 @@ class Response:
         content = {} if item.kind == "call" else {"content_index": 0}
         self._event(event, item_id=item.id, output_index=len(self._items) - 1, **content, **fields)
 
-    def _tell(self, event: str) -> None:
+    def _response_event(self, event: str) -> None:
+        """An event that carries the whole response."""
         if self.emit:
             self._event(event, response=self.json())
 

@@ -8,12 +8,16 @@ from msgspec import Meta
 
 from ninelives import InvalidRequest
 from ninelives.config.fields import Natural
-from ninelives.http.fields import REFUSED_FIELDS, SHARED_OPTIONS, Body, Json, doc, not_text
-from ninelives.http.openai.common import constrain, json_structure
+from ninelives.http.chat_forms import add_format, json_format, tool_call, tool_result
+from ninelives.http.fields import REFUSED_FIELDS, SHARED_OPTIONS, Body, Json, StreamFlag, doc, not_text
 from ninelives.http.responses.tools import Target, flat_name, flatten, flatten_choice
 
 TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
+REPEATED_FIELDS = (
+    "instructions", "previous_response_id", "tools", "tool_choice", "parallel_tool_calls", "reasoning",
+    "max_output_tokens", "truncation", "top_logprobs", "metadata", "store", "background",
+)  # fmt: skip
 
 _Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
 
@@ -74,7 +78,7 @@ class ResponsesBody(Body, kw_only=True):
     include: Annotated[list[str], doc("`message.output_text.logprobs` counts.")] = []  # noqa: RUF012
     top_logprobs: Natural = 0
     metadata: Annotated[_Metadata, Meta(max_length=16)] = {}  # noqa: RUF012
-    stream: Annotated[bool, doc("Answer in server-sent events.")] = False
+    stream: StreamFlag = False
     store: Annotated[bool, doc("Keep the response in memory, for as long as there is room.")] = True
     background: Annotated[bool, doc("Run on without the client. Needs `store`.")] = False
 
@@ -92,26 +96,14 @@ class ResponsesBody(Body, kw_only=True):
             "reasoning_effort": self.reasoning.effort if self.reasoning else None,
             "logprobs": self.top_logprobs if has_logprobs else None,
         }
-        if self._format.type == "json_schema":
-            constrain(options, json_structure(self._format.schema, "text.format"), "text.format")
-        elif self._format.type == "json_object":
-            constrain(options, {"json_object": True}, "text.format")
+        add_format(options, json_format(self._format.type, self._format.schema, "text.format"), "text.format")
         return options, targets
 
     def repeated(self, passed: Json) -> Json:
         """The fields that a response repeats from its request."""
-        names = ("instructions", "previous_response_id", "tools", "tool_choice", "parallel_tool_calls")
-        more = (
-            "reasoning",
-            "max_output_tokens",
-            "truncation",
-            "top_logprobs",
-            "metadata",
-            "store",
-            "background",
-        )
+        own = {name: getattr(self, name) for name in REPEATED_FIELDS}
         sampling = {name: passed.get(name) for name in ("temperature", "top_p")}
-        return {name: getattr(self, name) for name in names + more} | sampling | {"text": Text(self._format)}
+        return own | sampling | {"text": Text(self._format)}
 
     def own_names(self) -> dict[str, str]:
         names = {"messages": "input", "max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}
@@ -133,18 +125,16 @@ def to_messages(items: Iterable[Item]) -> list[Json]:
     for item in items:
         match item.type or "message":
             case "message" if item.role == "assistant":
-                _turn(messages, after=())["content"].append(_text(item.content))
+                _open_turn(messages)["content"].append(_text(item.content))
             case "message" if item.role:
                 messages.append({"role": item.role, "content": _text(item.content)})
             case "reasoning":
                 if text := _text(item.content) or _text(item.summary):
-                    _turn(messages, after=("reasoning", "content", "tool_calls"))["reasoning"] = text
+                    _open_turn(messages, must_be_empty=True)["reasoning"] = text
             case "function_call" | "custom_tool_call":
-                _turn(messages, after=()).setdefault("tool_calls", []).append(_call(item))
+                _open_turn(messages).setdefault("tool_calls", []).append(_call(item))
             case "function_call_output" | "custom_tool_call_output":
-                messages.append(
-                    {"role": "tool", "tool_call_id": item.call_id or "", "content": _text(item.output)}
-                )
+                messages.append(tool_result(item.call_id, _text(item.output)))
             case "message":
                 raise InvalidRequest("input holds a message with no role.", "input")
             case kind if kind not in HOSTED_CALLS:
@@ -157,17 +147,17 @@ def to_messages(items: Iterable[Item]) -> list[Json]:
     return messages
 
 
-def _turn(messages: list[Json], after: tuple[str, ...]) -> Json:
-    """The assistant's open turn, or a new one if that already has any of the fields `after`."""
-    if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, after)):
+def _open_turn(messages: list[Json], *, must_be_empty: bool = False) -> Json:
+    """The assistant's turn at the end of `messages`, which is added if need be."""
+    is_open = messages and messages[-1]["role"] == "assistant"
+    if not is_open or (must_be_empty and any(map(messages[-1].get, ("reasoning", "content", "tool_calls")))):
         messages.append({"role": "assistant", "content": []})
     return messages[-1]
 
 
 def _call(item: Item) -> Json:
     arguments = {"input": item.input or ""} if item.type == "custom_tool_call" else item.arguments
-    function = {"name": flat_name(item.name or "", item.namespace), "arguments": arguments}
-    return {"id": item.call_id or "", "type": "function", "function": function}
+    return tool_call(item.call_id, flat_name(item.name or "", item.namespace), arguments)
 
 
 def _text(content: str | list[Part] | None) -> str:

@@ -141,7 +141,7 @@ async def _send_events(request: web.Request, response: Response, stream: Stream)
             yield take()
 
     def heartbeat() -> bytes:
-        response.beat()  # Codex's idle timer waits for an event, and not for a comment
+        response.heartbeat()  # Codex's idle timer waits for an event, and not for a comment
         return take()
 
     def failure(error: HttpError) -> bytes:

@@ -9,6 +9,7 @@ import msgspec
 
 from ninelives import InvalidRequest
 from ninelives.config.fields import read_field
+from ninelives.http.chat_forms import function_tool, named_tool
 from ninelives.http.fields import Json, doc
 
 MAX_NAME_CHARS = 256  # a namespace's is copied into the name of each of its tools
@@ -48,9 +49,7 @@ class Tool(msgspec.Struct):
                 )
             parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
             parameters["additionalProperties"] = False
-        fields = {"description": self.description, "parameters": parameters, "strict": self.strict}
-        given = {name: value for name, value in fields.items() if value is not None}
-        return {"type": "function", "function": {"name": flat_name, **given}}
+        return function_tool(flat_name, self.description, parameters, self.strict)
 
 
 class ToolChoice(msgspec.Struct):
@@ -90,7 +89,7 @@ def flatten_choice(choice: str | Json, targets: dict[str, Target]) -> str | Json
         return choice
     asked: ToolChoice = read_field("tool_choice", choice, ToolChoice)
     if asked.type != "allowed_tools":
-        return _named(flat_name(asked.name, asked.namespace))
+        return named_tool(flat_name(asked.name, asked.namespace))
     members: dict[str | None, list[str]] = {}
     for name, target in targets.items():
         members.setdefault(target.namespace, []).append(name)
@@ -103,11 +102,8 @@ def flatten_choice(choice: str | Json, targets: dict[str, Target]) -> str | Json
             names.append(flat_name(named.name, named.namespace))
         if len(names) > len(targets):
             raise InvalidRequest("tool_choice allows more tools than the request has.", "tool_choice")
-    return {"type": "allowed_tools", "allowed_tools": {"mode": asked.mode, "tools": [*map(_named, names)]}}
-
-
-def _named(name: str) -> Json:
-    return {"type": "function", "function": {"name": name}}
+    allowed = {"mode": asked.mode, "tools": [named_tool(name) for name in names]}
+    return {"type": "allowed_tools", "allowed_tools": allowed}
 
 
 def _callable(tools: list[Tool], namespace: str | None) -> Iterator[tuple[Tool, str | None]]:

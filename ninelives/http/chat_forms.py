@@ -1,0 +1,49 @@
+"""The engine takes tools, calls and formats in OpenAI's chat form. Every protocol builds them here."""
+
+from typing import Any
+
+from ninelives import InvalidRequest
+from ninelives.http.fields import Json
+
+_FORMAT_KEYS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
+    """A template prints a tool whole, so what the client left out stays out."""
+    fields = {"description": description, "parameters": parameters, "strict": strict}
+    given = {key: value for key, value in fields.items() if value is not None}
+    return {"type": "function", "function": {"name": name, **given}}
+
+
+def named_tool(name: str) -> Json:
+    """A `tool_choice`, or an entry of its `allowed_tools`."""
+    return {"type": "function", "function": {"name": name}}
+
+
+def tool_call(call_id: str | None, name: str | None, arguments: object) -> Json:
+    return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def tool_result(call_id: str | None, text: str) -> Json:
+    return {"role": "tool", "tool_call_id": call_id or "", "content": text}
+
+
+def json_format(kind: str, schema: Json | None, field: str) -> Json:
+    """The `structured_outputs` for one of OpenAI's types of format. It is empty for plain text."""
+    if kind == "json_object":
+        return {"json_object": True}
+    if kind != "json_schema":
+        return {}
+    if schema is None:
+        raise InvalidRequest(f"{field} has the type json_schema, but no schema.", field)
+    return {"json": schema}
+
+
+def add_format(options: Json, asked: Json, field: str) -> None:
+    """Add what a protocol's own field asks for. `structured_outputs` may hold settings beside it."""
+    if not asked:
+        return
+    given: Any = options.get("structured_outputs") or {}
+    if not isinstance(given, dict) or any(given.get(key) for key in _FORMAT_KEYS):
+        raise InvalidRequest(f"{field} comes with another format for the output; give only one.", field)
+    options["structured_outputs"] = given | asked
