@@ -1,1 +1,1 @@
-"""Mailbox, deadline, turns, restart budget and child processes. Nothing here knows of models."""
+"""Mailbox, timer and restart budget. Nothing here knows of models."""

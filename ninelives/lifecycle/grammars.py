@@ -11,11 +11,11 @@ import signal
 import sys
 from collections import OrderedDict
 from contextlib import suppress
+from pathlib import Path
 
 import anyio
 import msgspec
 
-from ninelives.actors.children import child_environment
 from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest
 from ninelives.text.grammars.recipe import field_of
 from ninelives.text.grammars.trial import HEADER, Trial, Verdict
@@ -180,8 +180,12 @@ class GrammarChecker:
 async def _start_helper() -> asyncio.subprocess.Process:
     return await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", HELPER),
-        env=child_environment(),
+        env=os.environ | {"PYTHONPATH": _search_path()},
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         process_group=0,  # Ctrl-C is for the host, and killing the group takes the fork too
     )
+
+
+def _search_path() -> str:
+    return os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
