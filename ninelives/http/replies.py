@@ -1,19 +1,25 @@
 """Writes replies, plain or as server-sent events, to clients that may stop reading."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, closing, suppress
 
+import anyio.to_thread
 import msgspec
 from aiohttp import web
 
 from ninelives.actors.deadline import Deadline
+from ninelives.actors.report import describe
 from ninelives.http.errors import HttpError, translate
 from ninelives.http.service import SERVICE
+from ninelives.observe.log import log
 
 KEEP_ALIVE = b": keep-alive\n\n"
 DONE = b"data: [DONE]\n\n"
 WRITE_BYTES = 1 << 16
+GATHERED_BYTES = 1 << 20
+
+_JSON = {"Content-Type": "application/json"}
 
 encode = msgspec.json.Encoder().encode
 
@@ -40,47 +46,90 @@ class _Writer:
         self._timeout_s = request.app[SERVICE].settings.write_timeout
         self._deadline = Deadline(self._check)
         self._writes = 0  # in progress
-        self.clock = asyncio.get_running_loop().time
-        self.last_write_at = self.clock()
+        self._clock = asyncio.get_running_loop().time
+        self._last_write_at = self._clock()
 
     async def write(self, data: bytes) -> None:
+        """In one piece, so that a frame and a heartbeat never mix."""
         self._deadline.set(self._timeout_s)
         self._writes += 1
         try:
             await self._response.write(data)
+            if len(data) >= WRITE_BYTES:
+                await asyncio.sleep(0)  # a client that keeps up would otherwise never let the loop run
         finally:
             self._writes -= 1
-            self.last_write_at = self.clock()
+            self._last_write_at = self._clock()
+
+    async def write_in_slices(self, data: bytes) -> None:
+        for start in range(0, len(data), WRITE_BYTES):
+            await self.write(data[start : start + WRITE_BYTES])
 
     async def keep_alive(self, interval_s: float, heartbeat: Callable[[], bytes]) -> None:
         with suppress(ConnectionError):
             while interval_s:
-                await asyncio.sleep(interval_s - (self.clock() - self.last_write_at) % interval_s)
-                if not self._writes and self.clock() - self.last_write_at >= interval_s:
+                await asyncio.sleep(interval_s - (self._clock() - self._last_write_at) % interval_s)
+                if not self._writes and self._clock() - self._last_write_at >= interval_s:
                     await self.write(heartbeat())
+
+    async def finish(self) -> None:
+        """aiohttp would end the reply itself, but would then wait for the client with no deadline."""
+        self._deadline.set(self._timeout_s)
+        self._writes += 1
+        await self._response.write_eof()
 
     def close(self) -> None:
         self._deadline.clear()
 
-    def _check(self) -> None:
-        if self._writes and self._transport is not None:
+    def abort(self) -> None:
+        if self._transport is not None:
             self._transport.abort()
+
+    def _check(self) -> None:
+        if self._writes:
+            self.abort()
 
 
 async def send_json(request: web.Request, body: bytes) -> web.StreamResponse:
-    if len(body) <= WRITE_BYTES:
+    if len(body) <= WRITE_BYTES or request.method == "HEAD":
         return web.Response(body=body, content_type="application/json")
-    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    response = web.StreamResponse(headers=_JSON)
     response.content_length = len(body)
-    writer = _Writer(request, response)
-    try:
-        with suppress(ConnectionError):
-            await response.prepare(request)
-            for start in range(0, len(body), WRITE_BYTES):
-                await writer.write(body[start : start + WRITE_BYTES])
-    finally:
-        writer.close()
+    with suppress(ConnectionError), closing(_Writer(request, response)) as writer:
+        await response.prepare(request)
+        await writer.write_in_slices(body)
+        await writer.finish()
     return response
+
+
+async def send_json_parts(request: web.Request, parts: Iterator[bytes]) -> web.StreamResponse:
+    """For a body that is costly to make, or too large to hold. Threads make it as the client reads it."""
+    response = web.StreamResponse(headers=_JSON)
+    data = await anyio.to_thread.run_sync(_gather, parts)  # while an error can still have its own status
+    with suppress(ConnectionError), closing(_Writer(request, response)) as writer:
+        await response.prepare(request)
+        try:
+            while data:
+                await writer.write_in_slices(data)
+                data = await anyio.to_thread.run_sync(_gather, parts)
+        except ConnectionError:
+            raise
+        except Exception as error:
+            log.error("handler raised", error=describe(error))
+            writer.abort()  # the body must not look whole
+        else:
+            await writer.finish()
+    return response
+
+
+def _gather(parts: Iterator[bytes]) -> bytes:
+    """Enough of the next parts to be worth a thread."""
+    gathered, size = [], 0
+    for part in parts:
+        gathered.append(part)
+        if (size := size + len(part)) > GATHERED_BYTES:
+            break
+    return b"".join(gathered)
 
 
 async def send_events(
@@ -92,9 +141,10 @@ async def send_events(
 ) -> web.StreamResponse:
     """From here on the status is 200. Silence is filled with `heartbeat`, and an error ends in `failure`."""
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-    writer = _Writer(request, response)
+    if request.method == "HEAD":  # aiohttp leaves out the body only of a reply that is not streamed
+        return response
     interval_s = request.app[SERVICE].settings.sse_keep_alive_interval
-    with suppress(ConnectionError):
+    with suppress(ConnectionError), closing(_Writer(request, response)) as writer:
         await response.prepare(request)
         keep_alive = asyncio.create_task(writer.keep_alive(interval_s, heartbeat))
         try:
@@ -108,5 +158,5 @@ async def send_events(
             await writer.write(failure(translate(error)))
         finally:
             keep_alive.cancel()
-            writer.close()
+        await writer.finish()
     return response

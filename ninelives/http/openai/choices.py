@@ -3,16 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator
 
-import anyio.to_thread
 import msgspec
 from aiohttp import web
 
 from ninelives import Choice, Delta, InvalidRequest, Result, Stream, Usage
 from ninelives.http.endpoint import Call
 from ninelives.http.fields import Body, Json, StreamFlag
-from ninelives.http.replies import DONE, encode, frame, send_events, send_json
+from ninelives.http.replies import DONE, encode, frame, send_events, send_json, send_json_parts
 
-INLINE_LOGPROBS = 256  # a plain reply with more is built in a thread
+# A plain reply with more of either is made in threads, and sent as it is made.
+INLINE_LOGPROBS = 256
+INLINE_TOKENS = 1 << 15  # over all choices, each with its prompt
 
 
 class StreamOptions(msgspec.Struct):
@@ -61,9 +62,9 @@ class ChoicesReply(ABC):
         if self._is_streamed:
             return await send_events(request, self._chunks())
         result = await self.stream.result()
-        if sum(len(c.logprobs) + len(c.prompt_logprobs) for c in result.choices) <= INLINE_LOGPROBS:
-            return await send_json(request, self._reply(result))
-        return await send_json(request, await anyio.to_thread.run_sync(self._reply, result))
+        if _is_light(result):
+            return await send_json(request, b"".join(self._plain_body(result)))
+        return await send_json_parts(request, self._plain_body(result))
 
     def _usage(self, usage: Usage) -> Json:
         shows_cached = self.call.settings.enable_prompt_tokens_details
@@ -75,10 +76,13 @@ class ChoicesReply(ABC):
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
 
-    def _reply(self, result: Result) -> bytes:
-        choices = [msgspec.Raw(encode(self.whole(choice))) for choice in result.choices]
-        rest = {"choices": choices, "usage": self._usage(result.usage), "kv_transfer_params": None}
-        return encode(self.head(is_chunk=False) | rest | self.beside_choices(result))
+    def _plain_body(self, result: Result) -> Iterator[bytes]:
+        """One JSON object, a choice at a time. Each choice may repeat a long prompt."""
+        yield encode(self.head(is_chunk=False)).removesuffix(b"}") + b',"choices":['
+        for choice in result.choices:
+            yield (b"," if choice.index else b"") + encode(self.whole(choice))
+        rest = {"usage": self._usage(result.usage), "kv_transfer_params": None} | self.beside_choices(result)
+        yield b"]," + encode(rest).removeprefix(b"{")
 
     async def _chunks(self) -> AsyncGenerator[bytes]:
         head, stream = self.head(is_chunk=True), self.stream
@@ -91,3 +95,9 @@ class ChoicesReply(ABC):
         if self._ends_with_usage:
             yield frame({**head, "choices": [], "usage": self._usage(stream.usage)})
         yield DONE
+
+
+def _is_light(result: Result) -> bool:
+    logprobs = sum(len(choice.logprobs) + len(choice.prompt_logprobs) for choice in result.choices)
+    tokens = sum(len(choice.token_ids) + len(choice.prompt_token_ids) for choice in result.choices)
+    return logprobs <= INLINE_LOGPROBS and tokens <= INLINE_TOKENS
