@@ -24,7 +24,8 @@ class Logprob(msgspec.Struct, frozen=True, gc=False):
 class Delta(msgspec.Struct, kw_only=True):
     """What one choice has added since its last delta. Deltas add up to the choice.
 
-    A choice gives all its reasoning, then all its text, then its tool calls one by one.
+    A choice gives all its reasoning, then its text, then its tool calls one by one. Any text that the
+    model wrote between or after the calls comes last, in the final delta.
     """
 
     index: int  # of the choice: the prompt's index times n, plus the sample's
@@ -41,7 +42,7 @@ class Delta(msgspec.Struct, kw_only=True):
 class Choice(Delta, kw_only=True):
     """One whole answer to one prompt."""
 
-    prompt_token_ids: list[int] = []
+    prompt_token_ids: list[int] = []  # the choices of one prompt share this list
 
 
 class Usage(msgspec.Struct, frozen=True):

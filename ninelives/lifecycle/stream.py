@@ -123,7 +123,10 @@ class Stream:
 
     async def result(self) -> Result:
         """Read the rest of the stream, and add up each choice's deltas. Raises as iterating does."""
-        choices = [Choice(index=i, prompt_token_ids=list(ids)) for i, ids in enumerate(self.prompt_token_ids)]
+        choices: list[Choice] = []
+        for index, request in enumerate(self._requests):
+            prompt = choices[-1].prompt_token_ids if request.valid.sample else list(request.valid.prompt)
+            choices.append(Choice(index=index, prompt_token_ids=prompt))
         texts: list[list[str]] = [[] for _ in choices]
         reasonings: list[list[str]] = [[] for _ in choices]
         async for delta in self:
@@ -206,6 +209,11 @@ class Stream:
         cursor.prompt_scores += len(scores)
 
     def _finish(self, request: Request, delta: Delta) -> Delta:
+        if request.splitter and (afterword := request.splitter.afterword):
+            if delta.tool_calls:  # within a delta text comes first, so this must wait for the next
+                self._changed[delta.index] = None
+                return delta
+            delta.text += afterword
         del self._open[delta.index]
         delta.finish_reason, delta.stop_reason = request.finish_reason, request.stop_reason
         has_calls = request.splitter and request.splitter.has_calls

@@ -10,6 +10,7 @@ A call exists from the moment that its name is known. Markup that never gets so 
 import json
 from collections.abc import Iterable
 from itertools import groupby
+from typing import NamedTuple
 
 from ninelives.text.reader import Reader, Reading, Sink, discard
 from ninelives.text.tools import CALL_CLOSER, CALL_OPENER, NAME, Calling, ToolCall
@@ -24,8 +25,22 @@ _LOOSE_ENDS = (*_EXACT_ENDS, PARAMETER_END, *(f"\n{tag}" for tag in _NEXT_TAGS))
 _ESCAPES = {code: quoted(chr(code))[1:-1] for code in range(32)}  # models break lines inside JSON strings
 
 
+class _Tail(NamedTuple):
+    """All that lies between the end of a call's arguments and the next call."""
+
+    is_tagged: bool  # the call began with the opening tag, so that all before a closing one is markup
+    parts: list[str]
+
+    def text(self) -> str:
+        before, closer, after = "".join(self.parts).partition(CALL_CLOSER)
+        return (after if closer or self.is_tagged else before).strip()
+
+
 class CallParser:
-    """Text that follows a call is dropped, and so is the whitespace before one."""
+    """Gives the text before the first call, and the calls. The whitespace around a call is dropped.
+
+    Text between and after the calls waits in `afterword`, so that it never comes among the pieces of one.
+    """
 
     def __init__(self, calling: Calling) -> None:
         self.count = 0  # of calls begun
@@ -36,10 +51,19 @@ class CallParser:
         self._texts: list[str] = []
         self._spaces: list[str] = []
         self._pieces: list[ToolCall] = []
+        self._has_text = False  # before the first call
+        self._tails: list[_Tail] = []  # one for each call
         self._parse = self._answer()
+
+    @property
+    def afterword(self) -> str:
+        """Read it at the end. What followed each call is set off from earlier text by a line break."""
+        texts = [text for tail in self._tails if (text := tail.text())]
+        return "\n".join(["", *texts] if self._has_text else texts)
 
     def push(self, text: str) -> tuple[str, list[ToolCall]]:
         if self._is_prose(text):
+            self._has_text = self._has_text or bool(text)
             return text, []
         self._reader.unread += text
         next(self._parse, None)
@@ -81,9 +105,13 @@ class CallParser:
         return False
 
     def _say(self, text: str) -> None:
-        if self.count or self._calling.rest != "text":
+        if self._calling.rest != "text":
+            return
+        if self._tails:
+            self._tails[-1].parts.append(text)
             return
         if words := text.rstrip():
+            self._has_text = True
             self._texts += (*self._spaces, words)
             self._spaces.clear()
         self._spaces.append(text[len(words) :])
@@ -103,6 +131,7 @@ class CallParser:
         if self.count == count:
             self._say("".join(markup))
         else:
+            self._tails.append(_Tail(is_tagged=opener == CALL_OPENER, parts=[]))
             self.is_done = self._calling.is_single and not reader.is_spent
 
     def _begin(self, name: str) -> None:
@@ -134,6 +163,8 @@ class CallParser:
                 separator, mark = ", ", (yield from self._value(ValueWriter(types, self._write)))
         if mark or self._is_whole:
             self._write("}")
+        if mark == CALL_CLOSER:
+            reader.put_back(mark)
 
     def _label(self) -> Reading[str]:
         parts: list[str] = []

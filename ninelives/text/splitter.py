@@ -35,9 +35,8 @@ class Splitter:
         self._thought = Thought(layout.thinking) if layout.thinking else None
         self._shows_reasoning = layout.shows_reasoning
         self._parser = CallParser(layout.calling) if layout.calling else None
-        self._awaited: deque[tuple[Part, int]] = (
-            deque()
-        )  # characters of each part that come before the answer
+        # What each token before the answer was, and how many of its characters have yet to be released.
+        self._awaited: deque[tuple[Part, int]] = deque()
 
     @property
     def is_done(self) -> bool:
@@ -47,6 +46,11 @@ class Splitter:
     @property
     def has_calls(self) -> bool:
         return self._parser is not None and self._parser.count > 0
+
+    @property
+    def afterword(self) -> str:
+        """The text between and after the calls, which `split` never gives."""
+        return self._parser.afterword if self._parser else ""
 
     def expect(self, token: int, text: str) -> None:
         """Note a new token, and the text that it adds."""

@@ -36,7 +36,7 @@ class Calling(msgspec.Struct, frozen=True, kw_only=True):
 
     tools: dict[str, Tool]
     form: Form
-    rest: Literal["text", "format", "nothing"]  # what else it may hold: text before calls, or a format alone
+    rest: Literal["text", "format", "nothing"]  # what else it may hold: text beside calls, or a format alone
     is_enforced: bool  # by a grammar
     is_single: bool
 

@@ -101,3 +101,6 @@ async def test_an_answer_ends_where_its_options_say(tiny):
         assert reply.prompt_token_ids[0] == IM_START
         rendered = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
         assert engine.detokenize(reply.prompt_token_ids) == rendered
+        for wrong in (None, 5, "text", [-1]):
+            with pytest.raises(InvalidRequest, match="token_ids"):
+                engine.detokenize(wrong)

@@ -59,6 +59,14 @@ def test_a_tool_loop_runs_through_the_streaming_helper(stage):
     assert usage.cache_read_input_tokens > 100
 
 
+def test_text_after_a_call_is_a_block_of_its_own(stage):
+    stage.say(f"</think>Looking.{call('weather', city='Oslo')}\nOne moment.")
+    message = streamed(stage, tools=TOOLS)
+    assert [block.type for block in message.content] == ["text", "tool_use", "text"]
+    assert (message.content[2].text, message.stop_reason) == ("\nOne moment.", "tool_use")
+    assert without_ids(stage.anthropic.messages.create(**ASK, tools=TOOLS)) == without_ids(message)
+
+
 def test_the_ending_says_why(stage):
     stage.say("</think>One. Two.")
     for fields, text, reason, sequence in (

@@ -100,6 +100,14 @@ def test_a_call_that_a_stop_string_cuts_is_incomplete(stage):
     assert (response.output[-1].arguments, response.output[-1].status) == ('{"city": "Oslo', "incomplete")
 
 
+def test_a_cut_custom_call_is_incomplete_whatever_follows_it(stage):
+    stage.say(f"</think>{call('note', input='a')}Then:{call('note', input='b and c')}")
+    response, _ = streamed(stage, tools=[{"type": "custom", "name": "note"}], extra_body={"stop": " and"})
+    whole, cut, _ = response.output
+    assert (whole.status, cut.status, cut.input) == ("completed", "incomplete", "b")
+    assert response.output_text == "Then:"
+
+
 def test_a_cut_answer_is_incomplete_and_an_empty_one_is_a_message(stage):
     stage.say("</think>One. Two.")
     cut, _ = streamed(stage, max_output_tokens=3)

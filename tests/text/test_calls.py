@@ -34,7 +34,8 @@ def parse(*pieces, is_whole=True, **kind):
     results = [*map(one.push, pieces), one.finish("", is_whole=is_whole)]
     calls = [piece for _, own in results for piece in own]
     assert [piece.index for piece in calls if piece.name] == list(range(one.count))
-    return "".join(text for text, _ in results), [(c.name, c.arguments) for c in fold_calls(calls)]
+    text = "".join(text for text, _ in results) + one.afterword
+    return text, [(c.name, c.arguments) for c in fold_calls(calls)]
 
 
 def xml(name, **values):
@@ -76,7 +77,13 @@ def test_a_value_takes_the_type_that_its_schema_gives(key, written, value):
 @pytest.mark.parametrize(
     ("output", "text", "calls"),
     [
-        (f"Now.\n\n{xml('f', count=1)}\n{xml('g')} bye", "Now.", [("f", '{"count": 1}'), ("g", "{}")]),
+        (f"Now.\n\n{xml('f', count=1)}\n{xml('g')} bye", "Now.\nbye", [("f", '{"count": 1}'), ("g", "{}")]),
+        (f"{xml('g')}\nAnd now\n\n{xml('g')}Done.\n", "And now\nDone.", [("g", "{}")] * 2),
+        ('<tool_call>{"name": "g"}}\n</tool_call> Sent.', "Sent.", [("g", "{}")]),
+        ('<tool_call>{"name": "g"}}\n</tool_c', "", [("g", "{}")]),
+        ("<tool_call><function=g></tool_call>Sent.", "Sent.", [("g", "{}")]),
+        ("<function=g></function> Sent.", "Sent.", [("g", "{}")]),
+        ("<function=g></function>\n</tool_call>", "", [("g", "{}")]),
         ("a < b \n", "a < b \n", []),
         ("Use <tool_call> tags.", "Use <tool_call> tags.", []),
         ("<function=h> is none", "<function=h> is none", []),

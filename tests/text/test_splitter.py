@@ -38,12 +38,13 @@ def host(thinker):
         ({"stop": "m</think>Y"}, f"Hm</think>Yes{END}", "H", "", [], "stop"),
         ({"tools": TOOLS}, f"Hm</think>\n\n{CALL}{END}", "Hm", "", [FOUND], "tool_calls"),
         ({"tools": TOOLS}, f"Hm\n{CALL}{END}", "Hm\n", "", [FOUND], "tool_calls"),
+        ({"tools": TOOLS}, f"</think>So.{CALL}\nDone.{END}", "", "So.\nDone.", [FOUND], "tool_calls"),
         ({"tools": TOOLS, "parallel_tool_calls": False}, CALL + CALL, "", "", [FOUND], "tool_calls"),
         ({"tools": TOOLS, "tool_choice": "none"}, f"</think>{CALL}{END}", "", CALL, [], "stop"),
         ({"tools": TOOLS, "stop": "msø"}, CALL, "", "", [ToolCall(0, "find", '{"city": "Tro')], "stop"),
         (
             {"tools": TOOLS, "ignore_eos": True, "max_tokens": 200},
-            f"{CALL}{END}" + "x" * 200,
+            CALL + END * 200,
             "",
             "",
             [FOUND],
@@ -55,6 +56,15 @@ async def test_an_output_is_split_into_its_parts(host, options, output, reasonin
     result = await host.read(host.valid(**options), host.encode(output))
     assert (result.reasoning, result.text, result.tool_calls) == (reasoning, text, calls)
     assert result.finish_reason == reason
+
+
+async def test_text_after_a_call_follows_it_even_for_a_reader_that_lags(host):
+    stream, feed = host.stream(host.valid(tools=TOOLS))
+    async with stream:
+        feed(host.encode(f"{CALL}Done.{END}"))
+        *earlier, last = [delta async for delta in stream]
+    assert not any(delta.text for delta in earlier)
+    assert (last.text, last.tool_calls, last.finish_reason) == ("Done.", [], "tool_calls")
 
 
 async def test_reasoning_tokens_are_counted_even_if_hidden(host):
@@ -84,6 +94,8 @@ async def test_any_split_of_the_tokens_gives_the_same_result_in_the_promised_ord
         assert "".join(delta.text for delta in deltas) == whole.text
         assert fold_calls(piece for delta in deltas for piece in delta.tool_calls) == whole.tool_calls
         assert (deltas[-1].finish_reason, stream.usage) == (whole.finish_reason, whole.usage)
+        if whole.tool_calls and not deltas[-1].tool_calls:
+            deltas[-1].text = ""  # what followed the calls
         kinds = [i for d in deltas for i, part in enumerate((d.reasoning, d.text, d.tool_calls)) if part]
         assert kinds == sorted(kinds)
 

@@ -60,9 +60,17 @@ class MessageReply:
         self._index = -1
 
     async def send_whole(self) -> web.StreamResponse:
-        result = await self._stream.result()
-        content = [_block(piece) for piece in pieces(result)]
-        return await send_json(self._call.request, encode(self._message(content) | _ending(result)))
+        blocks: list[list[Piece]] = []
+        ending: Json = {}
+        async for delta in self._stream:
+            for piece in pieces(delta):
+                if not blocks or not piece.continues(blocks[-1][0].kind):
+                    blocks.append([])
+                blocks[-1].append(piece)
+            if delta.finish_reason:
+                ending = _ending(delta)
+        content = [_block(own[0]._replace(text="".join(piece.text for piece in own))) for own in blocks]
+        return await send_json(self._call.request, encode(self._message(content) | ending))
 
     async def send_events(self) -> web.StreamResponse:
         return await send_events(

@@ -38,6 +38,7 @@ class _Item:
         self.target = target
         self.status: Status = "in_progress"
         self.texts: list[str] = []
+        self.arguments: list[str] = []  # of a call, as the model wrote them
         self.logprobs: list[msgspec.Raw] = []
 
     def part(self) -> Json:
@@ -109,6 +110,8 @@ class Response:
                 self._close_item("completed")
                 self._open_item(piece)
             item = self._items[-1]
+            if piece.kind == "call":
+                item.arguments.append(piece.text)
             self._add(item, item.custom.feed(piece.text) if item.custom else piece.text)
         if delta.finish_reason:
             self._finish(delta.finish_reason == "length", usage)
@@ -178,8 +181,9 @@ class Response:
         if item.custom:
             self._add(item, item.custom.finish())
         item.status, item.texts = status, ["".join(item.texts)]
-        if item.kind == "call" and not item.custom and not _is_json(item.texts[0]):
-            item.status = "incomplete"  # a stop string cut it
+        if item.kind == "call" and not _is_json("".join(item.arguments)):
+            item.status = "incomplete"  # it was cut short, and a client must not run it
+        item.arguments = []
         own: Json = {"message": {"logprobs": item.logprobs}, "function_call": {"name": item.target.name}}
         self._item_event(f"{item.stem}.done", **{item.field: item.texts[0]}, **own.get(item.type, {}))
         if item.kind != "call":
