@@ -17,9 +17,10 @@ from ninelives.config.memory import Memory
 from ninelives.config.resolve import Deployment, resolve
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
-from ninelives.gpu.launcher import Launch, open_launcher
+from ninelives.gpu.launcher import Launcher, open_launcher
 from ninelives.gpu.probe.examiner import Verdict, examine
 from ninelives.gpu.probe.remote import examine_there
+from ninelives.gpu.ray.cluster import Cluster
 from ninelives.observe.log import log
 from ninelives.observe.watch import open_watch
 from ninelives.specs.device import CUDA_BACKENDS
@@ -54,7 +55,7 @@ async def start_tree(
             tree.close()
 
 
-async def _prepare(model: str, settings: EngineSettings, launch: Launch) -> Prepared:
+async def _prepare(model: str, settings: EngineSettings, launch: Launcher) -> Prepared:
     """The weights come last, so that whatever can be refused is refused before a long download."""
     folder, draft, generation = await _in_thread(_read_config, model, settings)
     checking = asyncio.create_task(
@@ -87,14 +88,14 @@ def _read_config(model: str, settings: EngineSettings) -> tuple[Path, Deployment
     return folder, resolve(model, folder, spec, settings, expected_memory(settings)), generation
 
 
-async def _checked(draft: Deployment, resolve: Resolve, launch: Launch) -> Deployment:
+async def _checked(draft: Deployment, resolve: Resolve, launch: Launcher) -> Deployment:
     """Keep only kernels that pass the self-check, and size a card's pools by what was measured on it."""
     settings, is_named = draft.settings, draft.worker.device.is_named
     while True:
         worker = replace(draft.worker, device=replace(draft.worker.device, is_named=is_named))
         if is_on_cuda(worker.kernels):
             log.info("checking the kernels; a first start compiles them", kernels=worker.kernels)
-        if settings.distributed_executor_backend == "ray":
+        if isinstance(launch, Cluster):
             verdict = await examine_there(launch.run, worker)
         else:
             verdict = await examine(worker, settings.tensor_parallel_size * settings.data_parallel_size)

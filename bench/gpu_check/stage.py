@@ -12,7 +12,7 @@ import msgspec
 
 from bench.gpu_check.options import KERNEL_STAGES, Checks, Options, Skipped
 from bench.gpu_check.report import Finding
-from ninelives.gpu.worker.loop import die_with
+from ninelives.actors.child import die_with
 
 _HOMES = {
     "machine": "machine.checks",

@@ -2,9 +2,9 @@
 
 import os
 
+from ninelives.actors.child import die_with
 from ninelives.cli import serve
 from ninelives.cli.main import Parser, run_and_exit
-from ninelives.gpu.worker.loop import die_with
 
 if __name__ == "__main__":
     die_with(os.getppid())

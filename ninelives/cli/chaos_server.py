@@ -3,10 +3,10 @@
 import os
 from typing import NoReturn
 
+from ninelives.actors.child import die_with
 from ninelives.cli import serve
 from ninelives.cli.main import run_and_exit
 from ninelives.cli.parser import Parser
-from ninelives.gpu.worker.loop import die_with
 
 
 def main(worker_module: str = "ninelives.chaos.live.worker") -> NoReturn:

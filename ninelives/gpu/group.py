@@ -47,17 +47,15 @@ class _Evidence(IntEnum):
 _WAIT_S = {_Evidence.STRANDED: 2.0, _Evidence.CRASH: 0.1}  # for a better explanation
 
 
-def as_one(workers: Sequence[Worker], devices: Sequence[int] | None = None) -> Worker:
-    """`devices` is each rank's `device_index`. Without it they count up from the spec's."""
-    return workers[0] if len(workers) == 1 else WorkerGroup(workers, devices)
+def as_one(workers: Sequence[Worker]) -> Worker:
+    return workers[0] if len(workers) == 1 else WorkerGroup(workers)
 
 
 class WorkerGroup:
     """Its listener hears what one worker would say, and one `Exited` when every rank has gone."""
 
-    def __init__(self, ranks: Sequence[Worker], devices: Sequence[int] | None = None) -> None:
+    def __init__(self, ranks: Sequence[Worker]) -> None:
         self.ranks = ranks
-        self._devices = devices
         self._listener: Callable[[Message], None] = lambda message: None
         self._rendezvous: Rendezvous | None = None
         self._load: Load | None = None  # while it waits for the rendezvous
@@ -67,8 +65,8 @@ class WorkerGroup:
         self._stragglers = Deadline(self._give_up_on_memory)
         self._alive = set(range(len(ranks)))
         self._failed: set[int] = set()
-        self._verdict: tuple[_Evidence, WorkerLost] | None = None
-        self._inquiry = Deadline(self.kill)
+        self._blamed: tuple[_Evidence, WorkerLost] | None = None  # the best explanation so far
+        self._inquiry = Deadline(self.kill)  # ends the wait for a better one
         self._is_killed = False
 
     @property
@@ -100,7 +98,7 @@ class WorkerGroup:
 
     @property
     def _is_whole(self) -> bool:
-        return not (self._is_killed or self._verdict)
+        return not (self._is_killed or self._blamed)
 
     def _send_load(self) -> None:
         if self._load is None or self._rendezvous is None:
@@ -108,7 +106,7 @@ class WorkerGroup:
         spec, self._load = msgspec.msgpack.decode(self._load.spec, type=WorkerSpec), None
         self._silent = set(self._alive)
         for rank, worker in enumerate(self.ranks):
-            device = self._devices[rank] if self._devices else spec.device_index + rank
+            device = spec.device_index + rank
             own = msgspec.structs.replace(spec, rank=rank, ranks=len(self.ranks), device_index=device)
             worker.send(Load(msgspec.msgpack.encode(own), self._rendezvous))
 
@@ -183,10 +181,10 @@ class WorkerGroup:
         if self._is_killed or rank in self._failed:
             return
         self._failed.add(rank)
-        if self._verdict is None or evidence > self._verdict[0]:
+        if self._blamed is None or evidence > self._blamed[0]:
             is_sentence = loss.detail.endswith(".")
             detail = f"{'Rank' if is_sentence else 'rank'} {rank}: {loss.detail}"
-            self._verdict = evidence, WorkerLost(loss.cause, detail)
+            self._blamed = evidence, WorkerLost(loss.cause, detail)
             self._inquiry.set(_WAIT_S.get(evidence, 0.0))
         if evidence == _Evidence.CERTAIN or len(self._failed) == len(self.ranks):
             self.kill()
@@ -196,7 +194,7 @@ class WorkerGroup:
         self._fail(rank, _Evidence.CERTAIN if loss.cause == "worker killed" else _Evidence.CRASH, loss)
         self._alive.discard(rank)
         if not self._alive:
-            self._listener(Exited(-signal.SIGKILL, self._verdict[1] if self._verdict else None))
+            self._listener(Exited(-signal.SIGKILL, self._blamed[1] if self._blamed else None))
 
 
 def _gist(answer: Message) -> object:

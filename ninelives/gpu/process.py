@@ -6,42 +6,43 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from typing import Any
 
 import anyio
 import msgspec
 
+from ninelives.actors.child import EXIT_WAIT_S, child_environment, module_command, socket_arguments
 from ninelives.errors import InvariantError
 from ninelives.gpu import oom, wire
 from ninelives.gpu.group import as_one
 from ninelives.gpu.keeper import Worker
 from ninelives.messages.base import Message
-from ninelives.messages.workers import Dying, Exited, ToWorker
+from ninelives.messages.workers import Dying, Exited
 
-EXIT_WAIT_S = 10.0
 POLL_S = 0.005
 
 
 class WorkerProcess:
     """One child. Its listener hears its messages, and last of all one `Exited`."""
 
-    def __init__(self, arguments: Sequence[str]) -> None:
+    def __init__(
+        self, arguments: Sequence[str], decoder: msgspec.msgpack.Decoder[Any] = wire.FROM_WORKER
+    ) -> None:
+        """`arguments` are a module and its own arguments. Raises OSError."""
         self._loop = asyncio.get_running_loop()
-        self._reader = wire.FrameReader(wire.FROM_WORKER)
+        self._reader = wire.FrameReader(decoder)
         self._unsent = bytearray()  # at most the plans in flight
         self._listener: Callable[[Message], None] = lambda message: None
         self._oom = oom.Watch()
         self._was_killed = False
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
-        search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         with theirs, contextlib.ExitStack() as on_error:
             on_error.enter_context(self._socket)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", *arguments, str(theirs.fileno()), str(os.getpid())],
-                env=os.environ | {"PYTHONPATH": search_path},
+                module_command(*arguments, *socket_arguments(theirs.fileno())),
+                env=child_environment(),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 # Its own group, because Ctrl-C is for the host to handle. But the host's session, because the
@@ -59,7 +60,7 @@ class WorkerProcess:
         self._listener = listener
         self._loop.add_reader(self._socket, self._read)
 
-    def send(self, message: ToWorker) -> None:
+    def send(self, message: Message) -> None:
         if self._is_connected:
             self._unsent += wire.frame(message)
             self._write()
@@ -130,13 +131,14 @@ class Processes:
     """Starts workers, and leaves none behind."""
 
     def __init__(self, *arguments: str) -> None:
-        self._arguments = arguments  # a module and its own arguments
+        self._arguments = arguments
         self._started: list[WorkerProcess] = []
         self._early: WorkerProcess | None = None
 
     def launch_early(self) -> None:
         """Let the first worker do its imports while the host reads the model's files."""
-        self._early = self._launch_rank()
+        with contextlib.suppress(OSError):  # `launch` tries again, and its caller reports the failure
+            self._early = self._launch_rank()
 
     def launch(self, ranks: int = 1) -> Worker:
         """Raises OSError, and then leaves no rank running."""

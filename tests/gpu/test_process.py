@@ -1,6 +1,7 @@
 """A real worker process, as the host hears of its end."""
 
 import asyncio
+import errno
 import itertools
 import os
 import signal
@@ -8,9 +9,11 @@ from contextlib import aclosing
 
 import pytest
 
+from ninelives import StartupError
 from ninelives.gpu import oom
-from ninelives.gpu.process import Processes
+from ninelives.gpu.process import Processes, WorkerProcess
 from ninelives.messages.workers import Exited
+from tests.support.engines import open_engine
 
 
 @pytest.mark.parametrize(
@@ -46,3 +49,14 @@ async def test_a_worker_that_spoke_on_after_anothers_kill_is_not_taken_for_the_k
         while not isinstance(message := await heard.get(), Exited):
             pass
     assert message == Exited(-signal.SIGKILL)
+
+
+@pytest.mark.parametrize("executor", ["mp", "ray"])
+async def test_a_machine_that_can_start_no_process_is_refused_in_a_sentence(tiny, monkeypatch, executor):
+    def refuse(*arguments, **options):
+        raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+
+    monkeypatch.setattr(WorkerProcess, "__init__", refuse)
+    with pytest.raises(StartupError, match=r"process cannot be started: .*temporarily unavailable"):
+        async with open_engine(tiny, kernels="reference", distributed_executor_backend=executor):
+            pass

@@ -7,9 +7,9 @@ from typing import NoReturn
 
 import msgspec
 
+from ninelives.actors.child import die_with
 from ninelives.errors import NinelivesError
 from ninelives.gpu.probe.tasks import Answer, Order
-from ninelives.gpu.worker.loop import die_with
 
 MAX_PROBLEM_LENGTH = 300
 

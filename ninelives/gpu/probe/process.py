@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import sys
 import tempfile
 from collections.abc import Callable
 from typing import IO
@@ -13,12 +12,11 @@ import msgspec
 from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+from ninelives.actors.child import EXIT_WAIT_S, child_environment, module_command
 from ninelives.errors import StartupError
 from ninelives.gpu.keeper import OUTSIDE_SIGNALS
-from ninelives.gpu.launcher import child_environment
 from ninelives.gpu.probe.tasks import Answer, Order, Task
 
-EXIT_WAIT_S = 10.0
 MAX_LINE_BYTES = 1 << 16
 LAST_WORDS_BYTES = 300
 
@@ -31,7 +29,7 @@ async def run_probe(order: Order, timeout_s: Callable[[Task], float]) -> list[An
     with tempfile.TemporaryFile() as printed:
         try:
             process = await anyio.open_process(
-                [sys.executable, "-P", "-m", "ninelives.gpu.probe", str(os.getpid())],
+                module_command("ninelives.gpu.probe", str(os.getpid())),
                 env=child_environment(),
                 stderr=printed,
                 start_new_session=True,  # its compilers end with it

@@ -6,11 +6,12 @@ import os
 import signal
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import anyio
 import msgspec
 
+from ninelives.actors.child import EXIT_WAIT_S
 from ninelives.actors.deadline import Deadline
 from ninelives.config.backend import choose_kernels, is_on_cuda
 from ninelives.config.settings import DEFAULT_STEP_TIMEOUT_S, EngineSettings
@@ -18,34 +19,24 @@ from ninelives.errors import InvariantError, StartupError
 from ninelives.gpu import wire
 from ninelives.gpu.group import as_one
 from ninelives.gpu.keeper import Worker, explain
-from ninelives.gpu.process import EXIT_WAIT_S, POLL_S, WorkerProcess
+from ninelives.gpu.process import POLL_S, WorkerProcess
 from ninelives.gpu.ray import messages
-from ninelives.gpu.ray.messages import Carry, Connect, Connected, Gone, Kill, Reserved, Spawn, Spawned
+from ninelives.gpu.ray.messages import Carry, Connect, Connected, Gone, Kill, Placed, Spawn, Spawned
 from ninelives.messages.base import Message
 from ninelives.messages.workers import Dying, Exited, Load, ToWorker, WorkerLost
 from ninelives.specs.worker import WorkerSpec
 
+DRIVER = "ninelives.gpu.ray.driver"
 CONNECT_TIMEOUT_S = 60.0
 KILL_TIMEOUT_S = 30.0  # a driver that has not confirmed a kill by then is itself stuck
 MAX_RANKS = 4096
 SHARED_VARIABLES = ("NCCL_", "GLOO_", "TRITON_", "NINELIVES_")
 
 
-class _DriverProcess(WorkerProcess):
-    """A child like a worker, which speaks other messages."""
-
-    def __init__(self) -> None:
-        super().__init__(["ninelives.gpu.ray.driver"])
-        self._reader = cast(Any, wire.FrameReader(messages.FROM_DRIVER))
-
-    def tell(self, message: messages.ToDriver) -> None:
-        self.send(cast(ToWorker, message))
-
-
 class RemoteWorker:
     """One rank. What it is sent waits in the driver until it has a place."""
 
-    def __init__(self, child: int, driver: _DriverProcess) -> None:
+    def __init__(self, child: int, driver: WorkerProcess) -> None:
         self.pid = 0  # on its node, once it has one
         self.node = ""
         self._child = child
@@ -64,13 +55,13 @@ class RemoteWorker:
                 msgspec.msgpack.decode(message.spec, type=WorkerSpec), device_index=0
             )
             message = Load(msgspec.msgpack.encode(spec), message.rendezvous)
-        self._driver.tell(Carry(self._child, wire.frame(message)))
+        self._driver.send(Carry(self._child, wire.frame(message)))
 
     def kill(self) -> None:
         if not self._is_ending:
             self._is_ending = True
             self._unconfirmed.set(KILL_TIMEOUT_S)
-            self._driver.tell(Kill(self._child))
+            self._driver.send(Kill(self._child))
 
     def hear(self, data: bytes) -> None:
         try:
@@ -107,14 +98,14 @@ class Cluster:
     ) -> None:
         if importlib.util.find_spec("ray") is None:
             raise StartupError("--distributed-executor-backend ray needs Ray; install ninelives[ray].")
-        self._plan = _plan(settings)
-        if (ranks := self._plan.ranks * self._plan.replicas) > MAX_RANKS:
+        self._needs = _needs(settings)
+        if (ranks := self._needs.ranks * self._needs.replicas) > MAX_RANKS:
             raise StartupError(f"These sizes make {ranks} ranks; one server places at most {MAX_RANKS}.")
         self._arguments = list(arguments)
         self._warn = warn
         self._numbers = count()
         self._children: dict[int, RemoteWorker] = {}
-        self._driver: _DriverProcess | None = None
+        self._driver: WorkerProcess | None = None
         self._silence = Deadline(self._give_up_on_driver)
         self._problem = ""
         self._answered = asyncio.Event()
@@ -122,16 +113,20 @@ class Cluster:
 
     async def join(self) -> None:
         """Raises StartupError if there is no cluster. The places are reserved while the model is fetched."""
-        self._connect()
+        try:
+            self._connect()
+        except OSError as error:
+            raise StartupError(f"The Ray driver's process cannot be started: {error}.") from None
         await self._answered.wait()
         if self._problem:
             raise StartupError(self._problem)
 
-    def __call__(self, replica: int = 0) -> Worker:
-        ranks = range(self._plan.ranks)
+    def __call__(self, replica: int) -> Worker:
+        ranks = range(self._needs.ranks)
         return as_one([self._spawn(RemoteWorker, replica, rank, self._arguments, None) for rank in ranks])
 
     async def run(self, arguments: Sequence[str], data: bytes) -> tuple[int, bytes]:
+        """Run a module on `data` where the first rank will run. Return its exit code and its output."""
         command, ended = self._spawn(_Command, 0, 0, list(arguments), data), asyncio.Queue[Any]()
         command.listen(ended.put_nowait)
         try:
@@ -154,11 +149,11 @@ class Cluster:
                 self._driver.kill()
                 await anyio.sleep(POLL_S)
 
-    def _connect(self) -> _DriverProcess:
+    def _connect(self) -> WorkerProcess:
         if self._driver is None:
-            self._driver, self._problem = _DriverProcess(), ""
+            self._driver, self._problem = WorkerProcess([DRIVER], messages.FROM_DRIVER), ""
             self._driver.listen(self._hear)
-            self._driver.tell(self._plan)
+            self._driver.send(self._needs)
             self._silence.set(CONNECT_TIMEOUT_S)
         return self._driver
 
@@ -167,7 +162,7 @@ class Cluster:
     ) -> Child:
         driver, number = self._connect(), next(self._numbers)
         self._children[number] = child = kind(number, driver)
-        driver.tell(Spawn(number, replica, rank, arguments, stdin))
+        driver.send(Spawn(number, replica, rank, arguments, stdin))
         return child
 
     def _hear(self, message: Message) -> None:
@@ -181,10 +176,12 @@ class Cluster:
                 self._children.pop(message.child).bury(message.exited)
             case Connected():
                 self._answered.set()
-                self._silence.set(self._plan.timeout_s + CONNECT_TIMEOUT_S)
+                self._silence.set(self._needs.timeout_s + CONNECT_TIMEOUT_S)
                 if message.shortfall:
-                    self._warn(f"The ranks wait {self._plan.timeout_s:g} s for a place: {message.shortfall}.")
-            case Reserved():
+                    self._warn(
+                        f"The ranks wait {self._needs.timeout_s:g} s for a place: {message.shortfall}."
+                    )
+            case Placed():
                 self._silence.clear()
                 if not message.problem:
                     self._was_placed = True
@@ -194,11 +191,8 @@ class Cluster:
                 self._lose_driver(message)
 
     def _give_up_on_driver(self) -> None:
-        address = os.environ.get("RAY_ADDRESS") or "auto"
-        self._drop_driver(
-            f"No Ray cluster answered at {address} within {CONNECT_TIMEOUT_S:g} s. "
-            "Run `ray start` on this machine, and set RAY_ADDRESS to its head."
-        )
+        silence = f"No Ray cluster answered at {messages.cluster_address()} within {CONNECT_TIMEOUT_S:g} s."
+        self._drop_driver(f"{silence} {messages.JOIN_ADVICE}")
 
     def _drop_driver(self, problem: str) -> None:
         self._problem = problem
@@ -215,7 +209,7 @@ class Cluster:
             orphan.bury(Exited(-signal.SIGKILL, loss))
 
 
-def _plan(settings: EngineSettings) -> Connect:
+def _needs(settings: EngineSettings) -> Connect:
     """A rank takes one GPU, or as many CPUs as this process was told to use threads."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     threads = max(1, int(asked)) if asked.isdecimal() else 1

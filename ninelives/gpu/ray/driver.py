@@ -8,7 +8,6 @@ import logging
 import os
 import signal
 import socket
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -18,16 +17,16 @@ from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskEr
 from ray.util.placement_group import PlacementGroup, placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from ninelives.actors.child import EXIT_WAIT_S, attach_to_parent
 from ninelives.gpu import oom, wire
 from ninelives.gpu.ray import messages, relay
-from ninelives.gpu.ray.messages import Carry, Connect, Connected, Gone, Kill, Reserved, Spawn, Spawned
-from ninelives.gpu.worker.loop import HEARTBEAT_S, die_with
+from ninelives.gpu.ray.messages import Carry, Connect, Connected, Gone, Kill, Placed, Spawn, Spawned
+from ninelives.gpu.worker.loop import HEARTBEAT_S
 from ninelives.messages.base import Message
 from ninelives.messages.workers import Exited, Starting, WorkerLost
 
 SHARE = 0.25  # of a bundle for each child, as a worker, its spare and their dying forerunners share one
 ANSWER_WAIT_S = 2.0  # for a relay to confirm a kill; a silent one is taken for lost
-EXIT_WAIT_S = 10.0
 
 _HEARTBEAT = wire.frame(Starting(0, 0))
 
@@ -35,10 +34,10 @@ _HEARTBEAT = wire.frame(Starting(0, 0))
 class Child:
     """One relay, from its placement to its end."""
 
-    def __init__(self, spawn: Spawn, actor: Any, plan: Connect, send: Callable[[Message], None]) -> None:
+    def __init__(self, spawn: Spawn, actor: Any, needs: Connect, send: Callable[[Message], None]) -> None:
         self._spawn = spawn
         self._actor = actor
-        self._plan = plan
+        self._needs = needs
         self._send = send
         self._unsent: asyncio.Queue[bytes] = asyncio.Queue()  # at most a load and the plans in flight
         self._killed = asyncio.Event()
@@ -65,15 +64,13 @@ class Child:
     async def _follow(self) -> Exited:
         child, spawn = self._spawn.child, self._spawn
         start = self._actor.start.remote(
-            spawn.arguments, self._plan.environment, self._plan.threads, spawn.stdin
+            spawn.arguments, self._needs.environment, self._needs.threads, spawn.stdin
         )
-        starting, due = (
-            _future(start),
-            asyncio.get_running_loop().time() + self._plan.timeout_s + ANSWER_WAIT_S,
-        )
+        starting = _future(start)
+        due = asyncio.get_running_loop().time() + self._needs.timeout_s + ANSWER_WAIT_S
         while not (await asyncio.wait([starting], timeout=HEARTBEAT_S))[0]:
             if asyncio.get_running_loop().time() > due:
-                detail = f"Ray found no node for it within {self._plan.timeout_s:g} s"
+                detail = f"Ray found no node for it within {self._needs.timeout_s:g} s"
                 return Exited(-signal.SIGKILL, WorkerLost("worker killed", detail))
             if spawn.stdin is None:
                 self._send(Carry(child, _HEARTBEAT))
@@ -85,8 +82,8 @@ class Child:
                 self._send(Carry(child, data))
         finally:
             writing.cancel()
-        code, was_short = await self._actor.wait.remote()
-        return Exited(code, oom.LOSS if was_short else None)
+        code, was_out_of_memory = await self._actor.wait.remote()
+        return Exited(code, oom.LOSS if was_out_of_memory else None)
 
     async def _write(self) -> None:
         """One call at a time, because an actor with threads may take its calls in any order."""
@@ -107,13 +104,13 @@ class Child:
 
 
 class Driver:
-    def __init__(self, plan: Connect, send: Callable[[Message], None]) -> None:
+    def __init__(self, needs: Connect, send: Callable[[Message], None]) -> None:
         """The ranks of a replica are packed on as few nodes as will hold them."""
-        self._plan = plan
+        self._needs = needs
         self._send = send
-        self._shortfall = _shortfall(plan)
+        self._shortfall = _shortfall(needs)
         self._groups: list[PlacementGroup] = [
-            placement_group([plan.bundle] * plan.ranks, strategy="PACK") for _ in range(plan.replicas)
+            placement_group([needs.bundle] * needs.ranks, strategy="PACK") for _ in range(needs.replicas)
         ]
         self._relay: Any = ray.remote(relay.Relay)
         self._children: dict[int, Child] = {}
@@ -122,15 +119,15 @@ class Driver:
         """A child waits a little longer than this does, since this can say why."""
         self._send(Connected(self._shortfall))
         ready = [_future(group.ready()) for group in self._groups]
-        _, pending = await asyncio.wait(ready, timeout=self._plan.timeout_s)
+        _, pending = await asyncio.wait(ready, timeout=self._needs.timeout_s)
         reason = self._shortfall or "no node has room for another"
-        problem = f"Ray found no place for the ranks within {self._plan.timeout_s:g} s: {reason}."
-        self._send(Reserved(f"{problem} Add nodes, or use fewer ranks or replicas." if pending else ""))
+        problem = f"Ray found no place for the ranks within {self._needs.timeout_s:g} s: {reason}."
+        self._send(Placed(f"{problem} Add nodes, or use fewer ranks or replicas." if pending else ""))
 
     def handle(self, message: Message, tasks: asyncio.TaskGroup) -> None:
         match message:
             case Spawn():
-                self._children[message.child] = Child(message, self._place(message), self._plan, self._send)
+                self._children[message.child] = Child(message, self._place(message), self._needs, self._send)
                 tasks.create_task(self._keep(message.child))
             case Carry() if child := self._children.get(message.child):
                 child.write(message.data)
@@ -139,7 +136,7 @@ class Driver:
 
     def _place(self, spawn: Spawn) -> Any:
         """When a node is lost, Ray moves its bundles, and a new actor waits for that."""
-        bundle = self._plan.bundle
+        bundle = self._needs.bundle
         return self._relay.options(
             num_cpus=SHARE * bundle.get("CPU", 0),
             num_gpus=SHARE * bundle.get("GPU", 0),
@@ -159,9 +156,9 @@ def _future(reference: Any) -> "asyncio.Future[Any]":
     return future
 
 
-def _shortfall(plan: Connect) -> str:
-    ((kind, each),) = plan.bundle.items()
-    needed, free = each * plan.ranks * plan.replicas, ray.available_resources().get(kind, 0)
+def _shortfall(needs: Connect) -> str:
+    ((kind, each),) = needs.bundle.items()
+    needed, free = each * needs.ranks * needs.replicas, ray.available_resources().get(kind, 0)
     return f"they need {needed:g} {kind}s, and the cluster has {free:g} free" if free < needed else ""
 
 
@@ -176,17 +173,14 @@ def _explain(error: RayError) -> WorkerLost:
 
 def _connect() -> str:
     """Return why it cannot. An address is always given, since Ray starts a cluster where there is none."""
-    address = os.environ.get("RAY_ADDRESS") or "auto"
+    address = messages.cluster_address()
     if address == "local":
         return "RAY_ADDRESS is 'local', which would start a cluster; give the address of one that runs."
     try:
         ray.init(address, logging_level=logging.ERROR)
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
-        return (
-            f"No Ray cluster can be joined at {address} ({first_line:.300}). "
-            "Run `ray start` on this machine, and set RAY_ADDRESS to its head."
-        )
+        return f"No Ray cluster can be joined at {address} ({first_line:.300}). {messages.JOIN_ADVICE}"
     return ""
 
 
@@ -203,7 +197,7 @@ async def _serve(descriptor: int) -> None:
                 if driver:
                     driver.handle(message, tasks)
                 elif isinstance(message, Connect) and (problem := _connect()):
-                    send(Reserved(problem, has_joined=False))
+                    send(Placed(problem, has_joined=False))
                 elif isinstance(message, Connect):
                     driver = Driver(message, send)
                     tasks.create_task(driver.reserve())
@@ -211,6 +205,4 @@ async def _serve(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    die_with(int(sys.argv[-1]))
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # to a terminal it is a background job, yet it may print
-    asyncio.run(_serve(int(sys.argv[-2])))
+    asyncio.run(_serve(attach_to_parent()))

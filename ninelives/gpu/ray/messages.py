@@ -1,9 +1,18 @@
 """Between the host and its Ray driver. A child is a process on some node, under a number of the host's."""
 
+import os
+
 import msgspec
 
 from ninelives.messages.base import Message
 from ninelives.messages.workers import Exited
+
+JOIN_ADVICE = "Run `ray start` on this machine, and set RAY_ADDRESS to its head."
+
+
+def cluster_address() -> str:
+    return os.environ.get("RAY_ADDRESS") or "auto"
+
 
 # The host to the driver
 
@@ -48,8 +57,10 @@ class Connected(Message, frozen=True):
     shortfall: str  # what the cluster lacks just now, if anything
 
 
-class Reserved(Message, frozen=True):
-    problem: str  # why not, if not
+class Placed(Message, frozen=True):
+    """The wait for the placement groups is over."""
+
+    problem: str  # empty if every rank has a place
     has_joined: bool = True
 
 
@@ -65,7 +76,7 @@ class Gone(Message, frozen=True):
 
 
 ToDriver = Connect | Spawn | Kill | Carry
-FromDriver = Connected | Reserved | Spawned | Carry | Gone
+FromDriver = Connected | Placed | Spawned | Carry | Gone
 
 TO_DRIVER: msgspec.msgpack.Decoder[ToDriver] = msgspec.msgpack.Decoder(ToDriver)
 FROM_DRIVER: msgspec.msgpack.Decoder[FromDriver] = msgspec.msgpack.Decoder(FromDriver)

@@ -1,14 +1,12 @@
 """The Ray actor that starts one child on its node, and passes bytes to and from it."""
 
 import contextlib
-import os
 import socket
 import subprocess
-import sys
-from pathlib import Path
 
 import ray
 
+from ninelives.actors.child import child_environment, module_command, socket_arguments
 from ninelives.gpu import oom, wire
 
 THREADS = 4  # reading, writing and killing each block, and must not wait for one another
@@ -24,16 +22,14 @@ class Relay:
         self._socket, theirs = socket.socketpair()
         self._oom, self._was_killed = oom.Watch(), False
         own = {
-            "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
             "NINELIVES_RANK_ADDRESS": ray.util.get_node_ip_address(),  # type: ignore[no-untyped-call]
             "OMP_NUM_THREADS": str(threads),
         }
         with theirs:
             is_worker, descriptor = stdin is None, theirs.fileno()
-            last = [str(descriptor), str(os.getpid())] if is_worker else []
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", *arguments, *last],
-                env=environment | os.environ | own,
+                module_command(*arguments, *(socket_arguments(descriptor) if is_worker else ())),
+                env=environment | child_environment() | own,
                 stdin=subprocess.DEVNULL if is_worker else descriptor,
                 stdout=None if is_worker else descriptor,
                 pass_fds=[descriptor] if is_worker else [],

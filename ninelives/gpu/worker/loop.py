@@ -1,11 +1,8 @@
 """The worker's life: warm up, wait for a model, load it, then execute plans until the host goes."""
 
-import ctypes
 import gc
 import os
-import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +10,7 @@ from typing import TYPE_CHECKING, NoReturn, Protocol
 
 import msgspec
 
+from ninelives.actors.child import attach_to_parent
 from ninelives.actors.report import describe
 from ninelives.errors import StartupError
 from ninelives.gpu import wire
@@ -25,7 +23,6 @@ if TYPE_CHECKING:
     from ninelives.gpu.worker.peers import Meeting
 
 HEARTBEAT_S = 0.25
-PR_SET_PDEATHSIG = 1
 
 
 class PeerLost(Exception):
@@ -96,11 +93,8 @@ class Host:
 
 
 def run(warm_up: Callable[[], OpenDevice]) -> NoReturn:
-    """Be a worker. The last two arguments of the command are the socket and the host's process id."""
-    descriptor, host_pid = map(int, sys.argv[-2:])
-    die_with(host_pid)
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # to a terminal it is a background job, yet it may print
-    host = Host(descriptor)
+    """Be a worker. `warm_up` does the slow imports, which a spare gets done before it has a model."""
+    host = Host(attach_to_parent())
     try:
         _serve(host, warm_up)
     except ConnectionError:
@@ -152,12 +146,3 @@ def _join(host: Host, join: Join) -> "Meeting":
     if meeting.rendezvous:
         host.send(meeting.rendezvous)
     return meeting
-
-
-def die_with(host_pid: int) -> None:
-    """A closed socket ends an idle worker anywhere. On Linux the kernel also ends a busy or frozen one."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != host_pid:
-        os._exit(0)

@@ -3,14 +3,15 @@
 import asyncio
 import logging
 
+import anyio
 import psutil
 import pytest
 from msgspec.structs import replace
 
 from ninelives import StartupError
+from ninelives.actors.child import child_environment, module_command
 from ninelives.gpu.kernels.cpu.library import host_library
 from ninelives.gpu.kernels.machine import cache_folder
-from ninelives.gpu.launcher import _ThisMachine
 from ninelives.gpu.probe import examiner
 from ninelives.gpu.probe.remote import examine_there
 from ninelives.specs.device import DeviceSpec
@@ -104,7 +105,11 @@ async def test_a_pass_is_kept_for_its_shapes_and_checked_again_if_damaged(tiny, 
 
 
 async def test_a_cluster_s_node_sends_back_its_verdict_or_its_refusal(tiny, tmp_path, monkeypatch):
-    run, spec = _ThisMachine(None, 1).run, worker_spec(tiny, device=DeviceSpec(is_named=True))
+    async def run(arguments, data):
+        ended = await anyio.run_process(module_command(*arguments), input=data, env=child_environment())
+        return ended.returncode, ended.stdout
+
+    spec = worker_spec(tiny, device=DeviceSpec(is_named=True))
     assert await examine_there(run, replace(spec, kernels="reference")) == examiner.Verdict(
         "reference", spec.device, []
     )
