@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from ninelives.config.overrides import omissions, override
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
-from ninelives.specs.model import ModelSpec, check_architecture, read_spec
+from ninelives.specs.model import ModelSpec
+from ninelives.specs.reading import check_architecture, read_spec
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 WEIGHT_FILES = ["*.safetensors"]

@@ -1,1 +1,1 @@
-"""Model shapes and capacity arithmetic, as data."""
+"""What the host and the workers both know of a model, as data: its family, shapes, tensors and shares."""

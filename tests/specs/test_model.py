@@ -2,11 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from ninelives.config.files import read_model
 from ninelives.errors import StartupError
+from ninelives.gpu.models.rope import Angles
 from ninelives.specs.operations import chosen_kernels
+from ninelives.specs.tensors import manifest
 from tests.gpu.worker.driving import worker_spec
 from tests.support.tiny import IM_END, write_tiny
 from tests.support.tiny_quant import PUBLISHED_FP8, PUBLISHED_GPTQ
@@ -45,11 +48,41 @@ def test_a_format_that_is_not_served_is_named(tmp_path, quantisation, words):
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_moe", {"num_experts_per_tok": 8}, "8 of 7 experts"),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 64}, "Sliding-window"),
+        ("llama", {"architectures": ["Qwen3MoeForCausalLM"]}, "lacks decoder_sparse_step.*model_type llama"),
+        (
+            "llama",
+            {"model_type": "mistral", "sliding_window": None},
+            "lacks attention_bias.*model_type mistral",
+        ),
     ],
 )
 def test_shapes_that_cannot_work_are_named(tmp_path, kind, changes, words):
     with pytest.raises(StartupError, match=words):
         read_changed(tmp_path, kind, changes)
+
+
+def spoilt(config):
+    """Yield the configuration with one value at a time made wrong, also in its nested parts."""
+    for key, value in config.items():
+        inner = spoilt(value) if isinstance(value, dict) else ()
+        yield from (config | {key: wrong} for wrong in (0, -1, None, "x", *inner))
+
+
+@pytest.mark.parametrize(("kind", "quant"), [("yarn", None), ("qwen3_moe", "gptq_v2"), ("qwen3_5_moe", None)])
+def test_a_wrong_value_is_refused_or_leaves_a_model_that_can_be_built(tmp_path, kind, quant):
+    path, refused = write_tiny(tmp_path, kind, quant=quant) / "config.json", 0
+    for config in spoilt(json.loads(path.read_text())):
+        path.write_text(json.dumps(config))
+        try:
+            spec, _ = read_model(tmp_path)
+        except StartupError:
+            refused += 1
+            continue
+        assert all(min(tensor.shape) > 0 for tensor in manifest(spec) if "visual" not in tensor.name), config
+        assert np.isfinite(Angles(spec.rope, spec.rotary_dim).at(np.arange(spec.max_length)[-1:])).all(), (
+            config
+        )
+    assert refused > 40
 
 
 def test_every_end_of_text_id_is_returned(tmp_path):

@@ -20,7 +20,7 @@ Weather = Literal["calm", "stormy", "attacked", "doomed", "crippled"]
 """No faults; faults that pass; a flood of poison; or machines that break for good, all or all but one."""
 
 _SPEC = ModelSpec(
-    family="hashes",
+    family="qwen3",
     vocab_size=VOCAB_SIZE,
     hidden_size=1,
     num_layers=2,

@@ -1,12 +1,16 @@
-"""The model families: one forward file each, in maths over the kernel interface."""
+"""The forward files: one module a family, in maths over the kernel interface.
 
-from collections.abc import Callable
-from typing import Any
+Each has the name of its spec in `specs/families`. Its `MODEL` is the class that loads and runs the model.
+"""
 
+import importlib
+
+from ninelives.gpu.kernels.interface import T
 from ninelives.gpu.models.interface import Model
-from ninelives.gpu.models.llama import Llama
-from ninelives.gpu.models.qwen3 import Qwen3
 from ninelives.gpu.weights.loader import Loader
 from ninelives.specs.model import ModelSpec
 
-FAMILIES: dict[str, Callable[[ModelSpec, Loader[Any]], Model[Any]]] = {"llama": Llama, "qwen3": Qwen3}
+
+def build_model(spec: ModelSpec, load: Loader[T]) -> Model[T]:
+    model: Model[T] = importlib.import_module(f"{__name__}.{spec.family}").MODEL(spec, load)
+    return model

@@ -1,56 +1,38 @@
 """The Qwen3 and Qwen3.5 decoders. A layer has attention or Gated DeltaNet, then one MLP or routed experts."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Generic
 
 import numpy as np
 
-from ninelives.errors import InvariantError, StartupError
+from ninelives.errors import StartupError
 from ninelives.gpu.kernels.interface import DeltaWeights, T
 from ninelives.gpu.models.interface import Batch, Pools
-from ninelives.gpu.models.rope import Angles
+from ninelives.gpu.models.llama import Attention, Layer, Llama, Mixer, Mlp, Staged
 from ninelives.gpu.weights.loader import Block, Loader
 from ninelives.gpu.weights.slices import Rows
+from ninelives.specs.families.qwen3 import NESTED_ROOT
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.sharding import Cut
-from ninelives.specs.tensors import NESTED_ROOT, TEXT_ROOT
 
 
-@dataclass(frozen=True, slots=True)
-class Step(Generic[T]):
-    """The operations that depend on a step's positions."""
+class NormedAttention(Attention[T]):
+    """Each head of q and k is normed. Qwen3.5 also gates the result."""
 
-    rotate: Callable[[T], T]
-    attend: Callable[[int, T], T]
-    recur: Callable[[int, DeltaWeights[T], T], T]
-
-
-class Attention(Generic[T]):
     def __init__(self, spec: ModelSpec, load: Loader[T], name: str, index: int) -> None:
-        dim, hidden = spec.head_dim, spec.hidden_size
-        heads, kv_heads = load.share.heads, load.share.kv_heads
-        q, kv = heads.times(dim), kv_heads.times(dim)
-        widths = {
-            f"{name}.q_proj": q.times(1 + spec.attention_gate),
-            f"{name}.k_proj": kv,
-            f"{name}.v_proj": kv,
-        }
+        super().__init__(spec, load, name, index)
+        dim, heads, kv_heads = spec.head_dim, load.share.heads.size, load.share.kv_heads.size
         gains = [load.floats(f"{name}.{part}_norm.weight", dim) + spec.norm_offset for part in "qk"]
         self.kernels = load.kernels
-        self.index = index  # among the attention layers
         self.is_gated = spec.attention_gate
-        self.qkv = load.linear(widths, hidden, bias=spec.qkv_bias)
-        self.norm = self.kernels.head_norm(np.repeat(gains, [heads.size, kv_heads.size], 0), spec.norm_eps)
-        self.out = load.summed(load.linear({f"{name}.o_proj": hidden}, q, bias=spec.out_bias))
+        self.norm = self.kernels.head_norm(np.repeat(gains, [heads, kv_heads], 0), spec.norm_eps)
         # A gated q_proj gives each head's query, then that head's gate.
-        pairs = np.arange(2 * q.size).reshape(heads.size, 2, dim)
-        self.qkv_columns = np.concatenate([pairs[:, 0].ravel(), 2 * q.size + np.arange(2 * kv.size)])
+        pairs = np.arange(2 * heads * dim).reshape(heads, 2, dim)
+        self.qkv_columns = np.concatenate([pairs[:, 0].ravel(), pairs.size + np.arange(2 * kv_heads * dim)])
         self.gate_columns = pairs[:, 1].ravel()
 
-    def __call__(self, x: T, step: Step[T], add: T) -> T:
+    def __call__(self, x: T, staged: Staged[T], add: T) -> T:
         projected = self.qkv(x)
-        y = step.attend(self.index, step.rotate(self.heads(projected)))
+        y = staged.attend(self.index, staged.rotate(self.heads(projected)))
         if self.is_gated:
             y = self.kernels.sigmoid_gate(y, self.kernels.columns(projected, self.gate_columns))
         return self.out(y, add=add)
@@ -79,24 +61,15 @@ class DeltaNet(Generic[T]):
         self.project = load.linear(modules, spec.hidden_size)
         self.out = load.summed(load.linear({f"{name}.out_proj": spec.hidden_size}, values))
 
-    def __call__(self, x: T, step: Step[T], add: T) -> T:
-        return self.out(step.recur(self.index, self.weights, self.project(x)), add=add)
-
-
-class Mlp(Generic[T]):
-    def __init__(self, load: Loader[T], name: str, hidden: int, width: Cut) -> None:
-        self.swiglu = load.swiglu(f"{name}.gate_proj", f"{name}.up_proj", width, hidden, bias=False)
-        self.down = load.linear({f"{name}.down_proj": hidden}, width)
-
-    def __call__(self, x: T, add: T | None = None) -> T:
-        return self.down(self.swiglu(x), add=add)
+    def __call__(self, x: T, staged: Staged[T], add: T) -> T:
+        return self.out(staged.recur(self.index, self.weights, self.project(x)), add=add)
 
 
 class SharedExpert(Generic[T]):
-    def __init__(self, load: Loader[T], name: str, hidden: int, width: Cut) -> None:
+    def __init__(self, spec: ModelSpec, load: Loader[T], name: str, width: Cut) -> None:
         self.kernels = load.kernels
-        self.mlp = Mlp(load, name, hidden, width)
-        self.gate = load.linear({f"{name}_gate": 1}, hidden)
+        self.mlp = Mlp(spec, load, name, width)
+        self.gate = load.linear({f"{name}_gate": 1}, spec.hidden_size)
 
     def __call__(self, x: T, add: T | None = None) -> T:
         # The gate is one number a token, so it may come before the linear `down`.
@@ -107,70 +80,36 @@ class Mixture(Generic[T]):
     def __init__(self, spec: ModelSpec, load: Loader[T], name: str) -> None:
         hidden, shared = spec.hidden_size, load.share.shared
         self.router = load.linear({f"{name}.gate": spec.experts.count}, hidden)
-        self.shared = SharedExpert(load, f"{name}.shared_expert", hidden, shared) if shared.size else None
-        self.experts = load.experts(f"{name}.experts", spec.experts, hidden)
+        self.shared = SharedExpert(spec, load, f"{name}.shared_expert", shared) if shared.size else None
+        self.experts = load.experts(f"{name}.experts")
 
     def __call__(self, x: T, add: T | None = None) -> T:
         return self.experts(x, self.router(x), self.shared(x, add) if self.shared else add)
 
 
 def feed_forward(spec: ModelSpec, load: Loader[T], name: str, is_routed: bool) -> Block[T]:
-    if is_routed:
-        return load.summed(Mixture(spec, load, name))
-    return load.summed(Mlp(load, name, spec.hidden_size, load.share.mlp))
+    return Mixture(spec, load, name) if is_routed else Mlp(spec, load, name, load.share.mlp)
 
 
-class Layer(Generic[T]):
-    def __init__(self, spec: ModelSpec, load: Loader[T], name: str, index: int) -> None:
-        self.mixer_norm, self.mlp_norm = (
-            load.rms_norm(f"{name}.{part}_layernorm", spec.hidden_size, spec.norm_eps, spec.norm_offset)
-            for part in ("input", "post_attention")
-        )
-        recurrent_before = sum(layer < index for layer in spec.recurrent.layers)
-        self.mixer = (
-            DeltaNet(spec, load, f"{name}.linear_attn", recurrent_before)
-            if index in spec.recurrent.layers
-            else Attention(spec, load, f"{name}.self_attn", index - recurrent_before)
-        )
-        self.mlp = feed_forward(spec, load, f"{name}.mlp", index in spec.experts.layers)
-
-    def __call__(self, x: T, step: Step[T]) -> T:
-        x = self.mixer(self.mixer_norm(x), step, add=x)
-        return self.mlp(self.mlp_norm(x), add=x)
-
-
-class Qwen3(Generic[T]):
+class Qwen3(Llama[T]):
     def __init__(self, spec: ModelSpec, load: Loader[T]) -> None:
-        hidden = spec.hidden_size
-        root = NESTED_ROOT if load.has(f"{NESTED_ROOT}.embed_tokens.weight") else TEXT_ROOT
-        self.spec = spec
-        self.rotated_heads = load.share.heads.size + load.share.kv_heads.size
-        self.kernels = load.kernels
-        self.angles = Angles(spec.rope, spec.rotary_dim)
-        self.embed, self.head = load.vocabulary(f"{root}.embed_tokens", hidden, tied=spec.tie_embeddings)
-        self.layers = [Layer(spec, load, f"{root}.layers.{index}", index) for index in range(spec.num_layers)]
-        self.norm = load.rms_norm(f"{root}.norm", hidden, spec.norm_eps, spec.norm_offset)
-        self.draft_head = Mtp(self, load) if spec.loads_mtp else None
+        is_nested = load.has(f"{NESTED_ROOT}.embed_tokens.weight")
+        super().__init__(spec, load, NESTED_ROOT if is_nested else "model")
+        if spec.loads_mtp:
+            self.draft_head = Mtp(self, load)
 
-    def stage(self, batch: Batch[T], pools: Pools[T]) -> Callable[[], T]:
-        step = Step(
-            self.rotation(batch), pools.kv.attention(batch.spans), pools.states.recurrence(batch.spans)
-        )
+    def load_mixer(self, load: Loader[T], layer: str, index: int) -> Mixer[T]:
+        recurrent_before = sum(other < index for other in self.spec.recurrent.layers)
+        if index in self.spec.recurrent.layers:
+            return DeltaNet(self.spec, load, f"{layer}.linear_attn", recurrent_before)
+        return NormedAttention(self.spec, load, f"{layer}.self_attn", index - recurrent_before)
 
-        def forward() -> T:
-            x = self.embed(batch.tokens)
-            for layer in self.layers:
-                x = layer(x, step)
-            return self.norm(x)
+    def load_mlp(self, load: Loader[T], layer: str, index: int) -> Block[T]:
+        return feed_forward(self.spec, load, f"{layer}.mlp", index in self.spec.experts.layers)
 
-        return forward
-
-    def rotation(self, batch: Batch[T]) -> Callable[[T], T]:
-        cos, sin = self.angles.at(batch.positions)
-        return self.kernels.rope(cos, sin, self.rotated_heads, self.spec.head_dim)
-
-    def logits(self, hidden: T) -> T:
-        return self.head(hidden)
+    def stage_layers(self, batch: Batch[T], pools: Pools[T]) -> Staged[T]:
+        spans = batch.spans
+        return Staged(self.rotation(batch), pools.kv.attention(spans), pools.states.recurrence(spans))
 
 
 class Mtp(Generic[T]):
@@ -183,37 +122,26 @@ class Mtp(Generic[T]):
                 "The speculative method mtp needs the mtp.* head, and this checkpoint has no mtp.fc.weight; "
                 "use the method ngram."
             )
-        norms = (
-            "mtp.pre_fc_norm_embedding",
-            "mtp.pre_fc_norm_hidden",
-            f"{name}.input_layernorm",
-            f"{name}.post_attention_layernorm",
-            "mtp.norm",
-        )
         self.model = model
-        self.token_norm, self.previous_norm, self.mixer_norm, self.mlp_norm, self.norm = (
-            load.rms_norm(norm, hidden, spec.norm_eps, spec.norm_offset) for norm in norms
-        )
+        self.token_norm = load.rms_norm("mtp.pre_fc_norm_embedding")
+        self.previous_norm = load.rms_norm("mtp.pre_fc_norm_hidden")
         self.fc = load.linear({"mtp.fc": hidden}, 2 * hidden)
-        self.attention = Attention(spec, load, f"{name}.self_attn", spec.attention_layers)
-        self.mlp = feed_forward(spec, load, f"{name}.mlp", bool(spec.experts.layers))
+        self.attention = NormedAttention(spec, load, f"{name}.self_attn", spec.attention_layers)
+        mlp = feed_forward(spec, load, f"{name}.mlp", bool(spec.experts.layers))
+        self.layer = Layer(load, name, self.attention, mlp)
+        self.norm = load.rms_norm("mtp.norm")
 
     def remember(self, batch: Batch[T], previous: T, pools: Pools[T]) -> None:
-        qkv = self.attention.heads(self.attention.qkv(self.mixer_norm(self._entries(batch, previous))))
+        qkv = self.attention.heads(self.attention.qkv(self.layer.mixer_norm(self._entries(batch, previous))))
         pools.kv.writer(batch.spans)(self.attention.index, self.model.rotation(batch)(qkv))
 
     def predict(self, batch: Batch[T], previous: T, pools: Pools[T]) -> T:
-        step = Step(
-            self.model.rotation(batch), pools.kv.attention(batch.spans, skip_first=True), _no_recurrence
-        )
-        x = self._entries(batch, previous)
-        x = self.attention(self.mixer_norm(x), step, add=x)
-        return self.norm(self.mlp(self.mlp_norm(x), add=x))
+        staged = Staged(self.model.rotation(batch), pools.kv.attention(batch.spans, skip_first=True))
+        return self.norm(self.layer(self._entries(batch, previous), staged))
 
     def _entries(self, batch: Batch[T], previous: T) -> T:
         tokens = self.token_norm(self.model.embed(batch.tokens))
         return self.fc(self.model.kernels.join(tokens, self.previous_norm(previous)))
 
 
-def _no_recurrence(layer: int, weights: DeltaWeights[T], x: T) -> T:
-    raise InvariantError("the draft head has no recurrent layer")
+MODEL = Qwen3

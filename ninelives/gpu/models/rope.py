@@ -15,10 +15,10 @@ _BLOCK = 256
 class Angles:
     """A table of cosines and sines. It grows by fixed blocks, so no entry depends on who asked first."""
 
-    def __init__(self, rope: RopeSpec, head_dim: int) -> None:
-        self._frequencies = frequencies(rope, head_dim)
+    def __init__(self, rope: RopeSpec, rotary_dim: int) -> None:
+        self._frequencies = frequencies(rope, rotary_dim)
         self._gain = rope.attention_factor if rope.rope_type == "yarn" else 1.0
-        self._table = np.empty((2, 0, head_dim // 2), np.float32)
+        self._table = np.empty((2, 0, rotary_dim // 2), np.float32)
         self._filled = 0
 
     def at(self, positions: Ids) -> tuple[Floats, Floats]:
@@ -39,9 +39,9 @@ class Angles:
         self._filled = end
 
 
-def frequencies(rope: RopeSpec, head_dim: int) -> Floats:
+def frequencies(rope: RopeSpec, rotary_dim: int) -> Floats:
     """Radians per position for each pair of a head: a blend of the plain rate and one `factor` slower."""
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / np.float32(rotary_dim)
     plain = 1 / (rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
     slowed = _slowed_share(rope, plain.astype(np.float64))
     return (plain * (1 - slowed + slowed / rope.factor)).astype(np.float32)

@@ -20,7 +20,14 @@ from ninelives.specs.device import CUDA_BACKENDS
 from ninelives.specs.worker import WorkerSpec
 
 _GPU = Path(__file__).parent.parent
-_CPU_SOURCES = ("probe/*.py", "weights/*.py", "kernels/*.py", "kernels/reference/*.py", "kernels/cpu/**/*.py")
+_CPU_SOURCES = (
+    "probe/*.py",
+    "models/*.py",
+    "weights/*.py",
+    "kernels/*.py",
+    "kernels/reference/*.py",
+    "kernels/cpu/**/*.py",
+)
 _PACKAGES = ("torch", "numpy", "numba", "llvmlite")
 _CUDA_PACKAGES = ("triton", "fla-core", "flashinfer-python")
 _VARIABLES = (

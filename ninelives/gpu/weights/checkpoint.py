@@ -8,7 +8,7 @@ import msgspec
 
 from ninelives.errors import StartupError
 from ninelives.gpu.weights.stored import FLOAT_DTYPES, Stored
-from ninelives.specs.tensors import StoredDtype
+from ninelives.specs.layout import StoredDtype
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from ninelives.gpu.weights.checkpoint import Checkpoint
 from ninelives.gpu.weights.stored import CARRIERS, FLOAT_DTYPES, Stored
+from ninelives.specs.layout import Tensor
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.quantisation import INPUTS_PER_WORD, QuantSpec
-from ninelives.specs.tensors import Tensor, manifest
+from ninelives.specs.tensors import manifest
 
 _FP8_CODES = (0x30, 0x40)  # of the magnitudes from 0.5 to 2
 _FP8_RMS, _INT4_RMS = 1.2, 4.3  # of the codes that are drawn
@@ -61,7 +62,9 @@ def _moments(tensor: Tensor, spec: ModelSpec) -> tuple[float, float]:
         case "matrix":
             return 0.0, 1 / math.sqrt(tensor.shape[-1])
         case "norm":
-            return 1.0 if ".linear_attn." in tensor.name else 1 - spec.norm_offset, 0.1
+            return 1 - spec.norm_offset, 0.1
+        case "gain":
+            return 1.0, 0.1
         case "fp8 scales" | "int4 scales" if tensor.inputs:
             codes = _FP8_RMS if tensor.role == "fp8 scales" else _INT4_RMS
             scale = 1 / (codes * math.sqrt(tensor.inputs.whole))

@@ -14,10 +14,10 @@ from ninelives.gpu.weights.int8 import Int8
 from ninelives.gpu.weights.quantised import Fp8, Int4, Weight
 from ninelives.gpu.weights.slices import Rows, read_ahead, runs_of, slice_of
 from ninelives.gpu.weights.stored import Stored
+from ninelives.specs.layout import is_int8
 from ninelives.specs.model import ExpertsSpec, ModelSpec
 from ninelives.specs.quantisation import INPUTS_PER_WORD, QuantSpec
 from ninelives.specs.sharding import Cut, Share
-from ninelives.specs.tensors import is_int8
 
 _Loaded = TypeVar("_Loaded")
 
@@ -78,13 +78,14 @@ class Loader(Generic[T]):
         peers = self._peers
         return part if peers is None else lambda x, add=None: peers.sum(part(x), add)
 
-    def vocabulary(self, name: str, hidden: int, *, tied: bool) -> tuple[Callable[[T], T], Callable[[T], T]]:
+    def vocabulary(self, name: str) -> tuple[Callable[[T], T], Callable[[T], T]]:
         """Load the embedding and the head. Both give whole results."""
         peers, held, widths = self._peers, self.share.vocab, self._vocab_widths
+        hidden = self._spec.hidden_size
         whole = self._checkpoint.take(f"{name}.weight", held.whole, hidden)
         rows = self._held(name, whole, held, Cut.all(hidden))
         table = self._load([rows], lambda: self.kernels.linear([rows], []))
-        head = table if tied else self.linear({"lm_head": held}, hidden)
+        head = table if self._spec.tie_embeddings else self.linear({"lm_head": held}, hidden)
         if peers is None:
             return table.lookup, head
         return lambda tokens: peers.lookup(table, held, tokens), lambda x: peers.side_by_side(head(x), widths)
@@ -98,8 +99,9 @@ class Loader(Generic[T]):
         weights, biases = self._modules({gate: width, up: width}, depth, bias)
         return self._load(weights, lambda: self.kernels.swiglu(weights, biases))
 
-    def experts(self, name: str, spec: ExpertsSpec, hidden: int) -> Callable[[T, T, T | None], T]:
+    def experts(self, name: str) -> Callable[[T, T, T | None], T]:
         """The result is this rank's part: of every expert, or from the experts that it holds."""
+        spec, hidden = self._spec.experts, self._spec.hidden_size
         held, width, across, peers = self.share.experts, self.share.expert, Cut.all(hidden), self._peers
         own = partial(self._held, name)
         experts = [
@@ -116,10 +118,14 @@ class Loader(Generic[T]):
 
         return routed
 
-    def rms_norm(self, name: str, width: int, eps: float, offset: float = 0.0) -> Callable[[T], T]:
-        return self.kernels.rms_norm(self.floats(f"{name}.weight", width) + offset, eps)
+    def rms_norm(self, name: str) -> Callable[[T], T]:
+        """Load a norm of the hidden state."""
+        spec = self._spec
+        gains = self.floats(f"{name}.weight", spec.hidden_size) + spec.norm_offset
+        return self.kernels.rms_norm(gains, spec.norm_eps)
 
     def floats(self, name: str, rows: Rows, *rest: int) -> Floats:
+        """Read a small tensor in fp32. Only its first axis may be cut."""
         runs = runs_of(rows)
         stored = self._checkpoint.take(name, runs[0].whole, *rest)
         return self._load([], lambda: np.concatenate([_run(stored, run).widened() for run in runs]))

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninelives.errors import StartupError
-from ninelives.specs.tensors import STORED_BYTES, StoredDtype
+from ninelives.specs.layout import STORED_BYTES, StoredDtype
 
 # numpy has no bfloat16 or FP8, so such values travel as their bits.
 CARRIERS: dict[StoredDtype, type[np.generic]] = {

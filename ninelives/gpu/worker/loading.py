@@ -9,7 +9,7 @@ from typing import Any
 from ninelives.config.memory import format_bytes
 from ninelives.errors import StartupError
 from ninelives.gpu.kernels.interface import Kernels
-from ninelives.gpu.models import FAMILIES
+from ninelives.gpu.models import build_model
 from ninelives.gpu.models.interface import Model
 from ninelives.gpu.weights.checkpoint import Checkpoint
 from ninelives.gpu.weights.dummy import dummy_checkpoint
@@ -51,7 +51,7 @@ def load_model(
                 peers=_peers(spec, kernels, alone),
                 readers=readers,
             )
-            model = FAMILIES[spec.model.family](spec.model, loader)
+            model = build_model(spec.model, loader)
     except MemoryError:
         raise StartupError(f"{shortage}; free some or use a smaller model.") from None
     checkpoint.check_all_taken()

@@ -10,8 +10,8 @@ from ninelives.gpu.kernels import open_kernels
 from ninelives.gpu.weights.checkpoint import Checkpoint
 from ninelives.gpu.weights.stored import Stored
 from ninelives.gpu.worker.loading import load_model
+from ninelives.specs.layout import STORED_BYTES
 from ninelives.specs.speculation import Speculation
-from ninelives.specs.tensors import STORED_BYTES
 from tests.gpu.weights.test_loading import FILE
 from tests.gpu.worker.driving import load, worker_spec
 from tests.support.tiny import write_tiny

@@ -1,0 +1,15 @@
+"""Llama, and Qwen2, which is the same with biases on q, k and v."""
+
+from ninelives.specs.families import Config, Family, Fields
+
+
+def read_llama(config: Config) -> Fields:
+    bias = config["attention_bias"]
+    return {"qkv_bias": bias, "out_bias": bias, "mlp_bias": config["mlp_bias"]}
+
+
+def read_qwen2(config: Config) -> Fields:
+    return {"qkv_bias": True}
+
+
+FAMILY = Family({"LlamaForCausalLM": read_llama, "Qwen2ForCausalLM": read_qwen2})
