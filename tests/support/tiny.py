@@ -52,6 +52,15 @@ _KINDS: dict[str, dict[str, Any]] = {
         | _STRETCHED,
     },
     "yarn": {"head_dim": 22, "rope_parameters": {"rope_type": "yarn"} | _STRETCHED},
+    "smollm3": {
+        "architectures": ["SmolLM3ForCausalLM"],
+        "model_type": "smollm3",
+        "num_hidden_layers": 4,
+        "no_rope_layer_interval": 2,
+        "tie_word_embeddings": True,
+        "pad_token_id": END_OF_TEXT,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5000000.0},
+    },
     **tiny_qwen.KINDS,
 }
 
@@ -70,9 +79,9 @@ def write_tiny(
 ) -> Path:
     """Write a model into `folder`, and return the folder.
 
-    `kind` is llama, qwen2, llama3, yarn, qwen3, qwen3_moe, qwen3_5 or qwen3_5_moe. A Qwen3.5 is `conditional`
-    unless told otherwise: it has a nested configuration, a vision tower and an MTP head. `quant` is a key of
-    `tiny_quant.CONFIGS`. Unquantised `experts` are "mixed" (fused in every other layer) or as "published".
+    `kind` is a key of `_KINDS`. A Qwen3.5 is `conditional` unless told otherwise: it has a nested
+    configuration, a vision tower and an MTP head. `quant` is a key of `tiny_quant.CONFIGS`.
+    Unquantised `experts` are "mixed" (fused in every other layer) or as "published".
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)

@@ -20,6 +20,8 @@ TINY = {
     "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}}),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6, "head_dim": 80}),
     "llama-gptq": ("llama", {"quant": "gptq_asym", "intermediate_size": 104, "attention_bias": True}),
+    "smollm3": ("smollm3", {}),
+    "smollm3-listed-yarn": ("smollm3", {"no_rope_layers": [0, 1, 1, 0], "rope_parameters": YARN}),
     "qwen3": ("qwen3", {"dtype": "bfloat16"}),
     "qwen3-biases-fp8": ("qwen3", {"attention_bias": True, "quant": "fp8"}),
     "qwen3-act-order": ("qwen3", {"quant": "gptq_act_order"}),
