@@ -22,7 +22,7 @@ from bench.gpu_check.options import Checks, Figures, Options, Skipped, require
 from bench.gpu_check.watched import NO_WAITING
 from ninelives import Choice
 from ninelives.gpu.kernels import open_kernels
-from ninelives.gpu.kernels.parity import CASES, Trial
+from tests.support.parity import CASES, Trial
 from tests.support.tiny import write_tiny
 
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}

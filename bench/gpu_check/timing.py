@@ -21,7 +21,6 @@ from ninelives.gpu.probe import tasks
 from ninelives.gpu.probe.process import run_probe
 from ninelives.gpu.probe.verdicts import Verdicts
 from ninelives.specs.model import ModelSpec
-from ninelives.specs.operations import operations
 from ninelives.specs.tensors import weight_bytes
 from ninelives.specs.worker import WorkerSpec
 
@@ -68,7 +67,7 @@ def _worker_spec(name: str, options: Options) -> WorkerSpec:
 def _check_shapes(name: str, options: Options) -> None:
     """The start-up check, carried on past a failure. It also compiles the kernels before they are timed."""
     spec = _worker_spec(name, options)
-    left, problems = [tasks.ROWS, *(one for one in operations(spec.local) if one != "convolution")], []
+    left, problems = tasks.checks_for(spec), []
     while left:
         order = tasks.Order(spec, 1, [tasks.OPEN, *left])
         opened, *answers = asyncio.run(run_probe(order, lambda task: 3600))

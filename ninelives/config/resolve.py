@@ -94,7 +94,7 @@ def resolve(
         expert_parallel=by_expert,
         neighbours=count_neighbours(settings),
         load_threads=load_threads,
-        patience_s=MAX_START_S + step_timeout_s,
+        collective_timeout_s=MAX_START_S + step_timeout_s,
     )
     worker = fit_to_backend(worker, settings, findings)
     if findings.problems:

@@ -32,7 +32,7 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     device_index: int = 0  # among the GPUs that its process sees
     neighbours: int = 1  # the workers that share this machine's threads, itself included
     load_threads: int = 0  # that read the weights ahead of the backend
-    patience_s: float = 3600.0  # for a collective. The host's deadlines come first, and explain more.
+    collective_timeout_s: float = 3600.0  # the host's deadlines come first, and explain more
 
     @property
     def shares(self) -> list[Share]:

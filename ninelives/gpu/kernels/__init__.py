@@ -29,24 +29,23 @@ def open_chosen(spec: WorkerSpec) -> Kernels[Any]:
     """Open a worker's backend, with another's kernel for each operation that the self-check replaced."""
     replaced = spec.device.replaced
     kernels = open_kernels(spec.kernels, spec.dtype, spec.device_index, replaced)
-    hosts = {
-        backend: open_kernels(backend, spec.dtype) for backend in set(replaced.values()) - {*CUDA_BACKENDS}
-    }
-    others = {operation: hosts[backend] for operation, backend in replaced.items() if backend in hosts}
+    # A card's backend falls back to Triton by itself. Only a backend on the CPU needs a bridge.
+    on_cpu = {name: open_kernels(name, spec.dtype) for name in set(replaced.values()) - {*CUDA_BACKENDS}}
+    others = {operation: on_cpu[name] for operation, name in replaced.items() if name in on_cpu}
     return cast(Kernels[Any], Mixed(kernels, others)) if others else kernels
 
 
 def open_kernels(
-    backend: Backend, dtype: Dtype = "float32", device_index: int = 0, plain: Collection[str] = ()
+    backend: Backend, dtype: Dtype = "float32", device_index: int = 0, replaced: Collection[str] = ()
 ) -> Kernels[Any]:
     """Make a backend ready to run, with activations no narrower than `dtype`. Raises StartupError.
 
-    On a card, the operations in `plain` take no kernel from FlashInfer or fla-core.
+    On a card, the operations in `replaced` take no kernel from FlashInfer or fla-core.
     """
     if backend in CUDA_BACKENDS:
         from ninelives.gpu.kernels.card import open_card
 
-        return open_card(backend, dtype, device_index, plain)
+        return open_card(backend, dtype, device_index, replaced)
     if backend == "cpu":
         from ninelives.gpu.kernels.cpu.backend import CpuKernels
 

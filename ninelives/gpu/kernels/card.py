@@ -13,11 +13,11 @@ from ninelives.gpu.kernels.interface import Kernels
 from ninelives.specs.device import Backend
 from ninelives.specs.model import Dtype
 
-MOST_BESIDE_BYTES = 2 << 30  # if more of a card is lost outside torch, another process has taken it
+MAX_OUTSIDE_TORCH_BYTES = 2 << 30  # if more of a card is gone, another process has taken it
 _EXTRAS = {"triton": "cuda", "flashinfer": "flashinfer"}
 
 
-def open_card(backend: Backend, dtype: Dtype, index: int, plain: Collection[str]) -> Kernels[Any]:
+def open_card(backend: Backend, dtype: Dtype, index: int, replaced: Collection[str]) -> Kernels[Any]:
     for package in ("triton", backend):
         if not importlib.util.find_spec(package):
             raise StartupError(f"The package {package} is missing; install ninelives[{_EXTRAS[backend]}].")
@@ -27,10 +27,10 @@ def open_card(backend: Backend, dtype: Dtype, index: int, plain: Collection[str]
             raise StartupError("FlashInfer needs a card; unset TRITON_INTERPRET, or use --kernels triton.")
         from ninelives.gpu.kernels.flashinfer.backend import FlashinferKernels
 
-        return FlashinferKernels(dtype, device, capability(device), plain)
+        return FlashinferKernels(dtype, device, capability(device), replaced)
     from ninelives.gpu.kernels.triton.backend import TritonKernels
 
-    return TritonKernels(dtype, device, use_fla="recurrence" not in plain)
+    return TritonKernels(dtype, device, use_fla="recurrence" not in replaced)
 
 
 def select_device(index: int) -> torch.device:
@@ -88,14 +88,14 @@ class Meter:
     def peak_bytes(self) -> int:
         """Torch's greatest reserve, graphs' pools included, and what libraries and code took beside it."""
         torch.cuda.synchronize()
-        beside = min(max(self._room_bytes - self._room(), 0), MOST_BESIDE_BYTES)
+        beside = min(max(self._room_bytes - self._room(), 0), MAX_OUTSIDE_TORCH_BYTES)
         return torch.cuda.max_memory_reserved() + beside
 
     def _room(self) -> int:
         return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
 
 
-class Recorder:
+class Capturer:
     """Captures graphs that share one pool of memory, since only one runs at a time."""
 
     def __init__(self) -> None:

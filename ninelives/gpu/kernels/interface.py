@@ -35,9 +35,7 @@ class Span:
     pages: Ids
     slot: int = -1  # holds the recurrent state at `start`, and is left holding that at `end`
     saves: Sequence[tuple[int, int]] = ()  # rising positions, each with a slot that gets the state there
-    is_tentative: bool = (
-        False  # it holds drafts, so it has no saves, and leaves its slot alone until `commit`
-    )
+    is_tentative: bool = False  # it holds drafts: it has no saves, and its slot changes only at `commit`
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -32,6 +32,8 @@ def matmul_operation(weights: Sequence[Weight]) -> str:
 
 
 class _Bridge:
+    """Carries rows `over` from the worker's own backend to another, and `back`."""
+
     def __init__(self, home: Kernels[Any], away: Kernels[Any]) -> None:
         self.home, self.away = home, away
 
@@ -99,8 +101,7 @@ class Mixed(Wrapper):
         return self._function(matmul_operation(weights), "swiglu", weights, biases)
 
     def experts(self, *arguments: Any, **options: Any) -> Any:
-        experts = self._function("experts", "experts", *arguments, **options)
-        return lambda x, logits, add: experts(x, logits, add)
+        return self._function("experts", "experts", *arguments, **options)
 
     def rms_norm(self, weight: Floats, eps: float) -> Any:
         return self._function("norm", "rms_norm", weight, eps)

@@ -9,7 +9,7 @@ from ninelives.gpu.kernels.interface import DeltaWeights, T
 from ninelives.gpu.models.interface import Batch, Pools
 from ninelives.gpu.models.llama import Attention, Layer, Llama, Mixer, Mlp, Staged
 from ninelives.gpu.weights.loader import Block, Loader
-from ninelives.gpu.weights.slices import Rows
+from ninelives.gpu.weights.slices import Outputs
 from ninelives.specs.families.qwen3 import NESTED_ROOT
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.sharding import Cut
@@ -48,7 +48,7 @@ class DeltaNet(Generic[T]):
         heads, keys = load.share.value_heads, load.share.key_heads.times(shape.key_dim)
         values = heads.times(shape.value_dim)
         channels = [keys, keys, values]
-        widths: dict[str, Rows] = {"qkv": channels, "z": values, "b": heads, "a": heads}
+        widths: dict[str, Outputs] = {"qkv": channels, "z": values, "b": heads, "a": heads}
         log_rates, biases = (load.floats(f"{name}.{part}", heads) for part in ("A_log", "dt_bias"))
         self.index = index  # among the recurrent layers
         self.weights = DeltaWeights(

@@ -20,12 +20,12 @@ def main() -> NoReturn:
     answers = os.dup(1)
     os.dup2(2, 1)  # libraries print
     order = msgspec.json.decode(sys.stdin.buffer.read(), type=Order)
-    from ninelives.gpu.probe.bench import Bench
+    from ninelives.gpu.probe.prober import Prober
 
-    bench = Bench(order.spec, order.cards)
+    prober = Prober(order.spec, order.cards)
     for task in order.tasks:
         try:
-            answer = Answer(bench.run(task))
+            answer = Answer(prober.run(task))
         except Exception as error:
             # A card too full for a context fails as it is opened, before there is a guard.
             is_shortage = isinstance(error, MemoryError) or "out of memory" in str(error)

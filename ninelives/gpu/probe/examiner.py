@@ -13,7 +13,7 @@ from ninelives.gpu.probe.process import run_probe
 from ninelives.gpu.probe.tasks import Answer, Order, Task
 from ninelives.gpu.probe.verdicts import Verdicts
 from ninelives.specs.device import CUDA_BACKENDS, Backend, DeviceSpec
-from ninelives.specs.operations import SUCCESSORS, operations, provider
+from ninelives.specs.operations import SUCCESSORS, provider
 from ninelives.specs.worker import WorkerSpec
 
 TASK_TIMEOUT_S = 600.0
@@ -21,9 +21,9 @@ FLASHINFER_TIMEOUT_S = 1800.0  # it builds its kernels with nvcc
 
 
 class Verdict(msgspec.Struct, frozen=True):
-    kernels: (
-        Backend  # if it is not the one that was examined, that one cannot run at all, and this is untried
-    )
+    """If `kernels` is not the backend that was examined, that one cannot run at all, and this is untried."""
+
+    kernels: Backend
     device: DeviceSpec
     notices: list[str]
     memory: Memory | None = None  # of a card
@@ -43,10 +43,7 @@ class _Examiner:
         self._cards = cards
         self._has_card = is_on_cuda(spec.kernels)
         self._verdicts = Verdicts(spec)
-        self._unchecked: list[Task] = [
-            tasks.ROWS,
-            *(one for one in operations(spec.local) if one != "convolution"),
-        ]
+        self._unchecked: list[Task] = [*tasks.checks_for(spec)]
         self._values: dict[Task, list[int]] = {}
         self._notices: list[str] = []
         self._failed_graphs = 0
@@ -55,7 +52,7 @@ class _Examiner:
         """Each failure moves something down a finite chain, so this ends."""
         while failure := await self._probe():
             task, answer = failure
-            self._refuse_the_hopeless(task, answer)
+            self._refuse_if_hopeless(task, answer)
             if task in (tasks.OPEN, tasks.ROWS):
                 return self._replace_backend(answer.problem)
             if isinstance(task, int):
@@ -98,7 +95,7 @@ class _Examiner:
         is_built = isinstance(task, str) and provider(self._spec, task) == "flashinfer"
         return FLASHINFER_TIMEOUT_S if is_built else TASK_TIMEOUT_S
 
-    def _refuse_the_hopeless(self, task: Task, answer: Answer) -> None:
+    def _refuse_if_hopeless(self, task: Task, answer: Answer) -> None:
         if answer.is_shortage and not isinstance(task, int):
             advice = "free some"
             if task == tasks.PROFILE:

@@ -67,6 +67,7 @@ class Rehearsal:
                 if spec.num_slots:
                     stepper.initialise({row.lease.slot: -1 for row in rows})
                 stepper.compute(rows)
+        # A real worker also holds the weights of all the layers that shared another's here.
         unloaded = sum(self._sizes[id(use)] for use in self._kernels.uses) - sum(self._sizes.values())
         pools = spec.num_pages * spec.page_size * local.kv_bytes_per_token(spec.dtype)
         counted = (
@@ -75,7 +76,7 @@ class Rehearsal:
         return self._meter.peak_bytes() + unloaded - counted + MARGIN_BYTES + PEERS_BYTES * (spec.ranks > 1)
 
     def _load(self, call: Call) -> Any:
-        held = self._meter.held_bytes if self._meter else int
+        held = self._meter.held_bytes if self._meter else lambda: 0
         before = held()
         loaded = getattr(self._backend, call.method)(call.weights, *call.others)
         self._sizes[id(loaded)] = held() - before

@@ -2,9 +2,10 @@
 
 import msgspec
 
+from ninelives.specs.operations import operations
 from ninelives.specs.worker import WorkerSpec
 
-# Any other task is an operation to check, or a graph's size.
+# Any other string is an operation to check, and an integer is the size of a graph to capture.
 START = "start"  # import the reference
 OPEN = "open"  # the backend
 MEMORY = "memory"  # gives the least free and total bytes among the cards
@@ -12,6 +13,11 @@ ROWS = "rows"  # check the moving of rows, which everything else relies on
 PROFILE = "profile"  # gives the bytes that a worker takes beside its weights and pools
 
 Task = str | int
+
+
+def checks_for(spec: WorkerSpec) -> list[str]:
+    """All that a worker's kernels must pass. The recurrence's check takes in the convolution."""
+    return [ROWS, *(operation for operation in operations(spec.local) if operation != "convolution")]
 
 
 class Order(msgspec.Struct, frozen=True):

@@ -12,7 +12,7 @@ from ninelives.gpu.kernels.interface import Expert, Floats, Kernels, Linear, T
 from ninelives.gpu.weights.checkpoint import Checkpoint
 from ninelives.gpu.weights.int8 import Int8
 from ninelives.gpu.weights.quantised import Fp8, Int4, Weight
-from ninelives.gpu.weights.slices import Rows, read_ahead, runs_of, slice_of
+from ninelives.gpu.weights.slices import Outputs, read_ahead, runs_of, slice_of
 from ninelives.gpu.weights.stored import Stored
 from ninelives.specs.layout import is_int8
 from ninelives.specs.model import ExpertsSpec, ModelSpec
@@ -90,7 +90,7 @@ class Loader(Generic[T]):
             return table.lookup, head
         return lambda tokens: peers.lookup(table, held, tokens), lambda x: peers.side_by_side(head(x), widths)
 
-    def linear(self, widths: Mapping[str, Rows], depth: int | Cut, *, bias: bool = False) -> Linear[T]:
+    def linear(self, widths: Mapping[str, Outputs], depth: int | Cut, *, bias: bool = False) -> Linear[T]:
         """Load one projection whose output is that of the named modules, side by side."""
         weights, biases = self._modules(widths, depth, bias)
         return self._load(weights, lambda: self.kernels.linear(weights, biases))
@@ -124,7 +124,7 @@ class Loader(Generic[T]):
         gains = self.floats(f"{name}.weight", spec.hidden_size) + spec.norm_offset
         return self.kernels.rms_norm(gains, spec.norm_eps)
 
-    def floats(self, name: str, rows: Rows, *rest: int) -> Floats:
+    def floats(self, name: str, rows: Outputs, *rest: int) -> Floats:
         """Read a small tensor in fp32. Only its first axis may be cut."""
         runs = runs_of(rows)
         stored = self._checkpoint.take(name, runs[0].whole, *rest)
@@ -148,7 +148,7 @@ class Loader(Generic[T]):
         return [Expert(*parts) for parts in zip(both[::2], both[1::2], downs, strict=True)]
 
     def _modules(
-        self, widths: Mapping[str, Rows], depth: int | Cut, bias: bool
+        self, widths: Mapping[str, Outputs], depth: int | Cut, bias: bool
     ) -> tuple[list[Weight], list[Stored]]:
         (inputs,) = runs_of(depth)
         weights: list[Weight] = []

@@ -17,11 +17,11 @@ from ninelives.specs.sharding import Cut, grain_of
 
 READ_AHEAD_BYTES = 8 << 20  # by one thread at a time
 
-Rows = int | Cut | list[Cut]
-"""All of so many rows, one run of them, or one run of each of the blocks that are stacked in a tensor."""
+Outputs = int | Cut | list[Cut]
+"""A tensor's first axis: all of it, one run of it, or one run of each of the blocks that it stacks."""
 
 
-def runs_of(rows: Rows) -> list[Cut]:
+def runs_of(rows: Outputs) -> list[Cut]:
     """Give the runs their places in the whole tensor."""
     if not isinstance(rows, list):
         return [Cut.all(rows) if isinstance(rows, int) else rows]

@@ -19,8 +19,8 @@ from ninelives.specs.worker import WorkerSpec
 from ninelives.text.grammars.matcher import Matchers
 from ninelives.text.thinking import Thought
 
-Fresh = Callable[[], LLMatcher | None]
-"""Compiles a matcher, or gives None if it cannot."""
+Compile = Callable[[], LLMatcher | None]
+"""Makes a new matcher, or gives None if it cannot."""
 
 
 class Grammars:
@@ -44,9 +44,11 @@ class Grammars:
 
 
 class Constraint:
-    def __init__(self, grammar: Grammar, vocab_size: int, fresh: Fresh, output: Sequence[int]) -> None:
+    def __init__(
+        self, grammar: Grammar, vocab_size: int, compile_new: Compile, output: Sequence[int]
+    ) -> None:
         self._grammar = grammar
-        self._fresh = fresh
+        self._compile_new = compile_new
         self._vocab_size = vocab_size
         self._everything = _mask_of(np.arange(vocab_size), vocab_size)
         self._stops = _mask_of(grammar.stops, vocab_size)
@@ -55,7 +57,7 @@ class Constraint:
             self._bad_ends.setdefault(word[:-1], []).append(word[-1])
         self._bad_lengths = {len(start) for start in self._bad_ends}
         self._output = list(output)
-        self._scout: _Place | None = None  # made for the first draft
+        self._scout: _Place | None = None  # the second matcher, made at the first draft
         self._is_resumed = bool(output)
         self._place = self._replay(with_masks=False)
 
@@ -96,7 +98,7 @@ class Constraint:
         return self._place.has_failed()
 
     def _replay(self, *, with_masks: bool) -> "_Place":
-        place = _Place(self._grammar, self._fresh() if self._grammar.recipe else None)
+        place = _Place(self._grammar, self._compile_new() if self._grammar.recipe else None)
         for token in self._output:
             place.take(token, with_mask=with_masks)
         return place
@@ -109,6 +111,7 @@ class Constraint:
         )
 
     def _mask(self, place: "_Place", drafts: Sequence[int]) -> Mask | None:
+        """`others` is every token that may come next but the stop tokens, which are decided last."""
         grammar, thought = self._grammar, place.thought
         if thought and thought.forced is not None:
             return _mask_of([thought.forced], self._vocab_size)

@@ -30,6 +30,8 @@ class PeerLost(Exception):
 
 
 class Device(Protocol):
+    """A loaded model. `Runner` is the real one."""
+
     def canary(self) -> list[float]: ...
     def execute(self, plan: Plan) -> StepResult: ...
 
@@ -54,7 +56,7 @@ class Executor:
             return OutOfMemory(plan.epoch)
 
 
-class Host:
+class HostSocket:
     """The worker's end of the socket."""
 
     def __init__(self, descriptor: int) -> None:
@@ -94,7 +96,7 @@ class Host:
 
 def run(warm_up: Callable[[], OpenDevice]) -> NoReturn:
     """Be a worker. `warm_up` does the slow imports, which a spare gets done before it has a model."""
-    host = Host(attach_to_parent())
+    host = HostSocket(attach_to_parent())
     try:
         _serve(host, warm_up)
     except ConnectionError:
@@ -112,7 +114,7 @@ def _last_words(error: Exception) -> Message:
     return Dying(str(error) if isinstance(error, StartupError) else describe(error))
 
 
-def _serve(host: Host, warm_up: Callable[[], OpenDevice]) -> None:
+def _serve(host: HostSocket, warm_up: Callable[[], OpenDevice]) -> None:
     with host.heartbeat():
         from ninelives.gpu.kernels import machine  # slow, as it brings numpy
 
@@ -126,7 +128,7 @@ def _serve(host: Host, warm_up: Callable[[], OpenDevice]) -> None:
             os.environ["OMP_NUM_THREADS"] = str(max(1, threads // spec.neighbours))
             with host.heartbeat():
                 if meeting and message.rendezvous:
-                    meeting.attend(message.rendezvous, spec)
+                    meeting.connect(message.rendezvous, spec)
                 device = open_device(spec, host.report)
                 canary = device.canary()
             gc.freeze()  # a full collection over torch's objects would stall a step
@@ -138,7 +140,7 @@ def _serve(host: Host, warm_up: Callable[[], OpenDevice]) -> None:
             host.send(answer)
 
 
-def _join(host: Host, join: Join) -> "Meeting":
+def _join(host: HostSocket, join: Join) -> "Meeting":
     with host.heartbeat():
         from ninelives.gpu.worker.peers import Meeting  # only a rank with peers pays for torch
 

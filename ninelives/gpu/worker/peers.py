@@ -45,7 +45,7 @@ class Meeting:
             self.rendezvous = Rendezvous(address, listener.getsockname()[1])
             self._store = self._open_store(self.rendezvous, listener.detach())
 
-    def attend(self, rendezvous: Rendezvous, spec: WorkerSpec) -> None:
+    def connect(self, rendezvous: Rendezvous, spec: WorkerSpec) -> None:
         if distributed.is_initialized():
             return
         try:
@@ -54,7 +54,7 @@ class Meeting:
                 store=self._store or self._open_store(rendezvous, None),
                 rank=self._join.rank,
                 world_size=self._join.ranks,
-                timeout=timedelta(seconds=spec.patience_s),
+                timeout=timedelta(seconds=spec.collective_timeout_s),
             )
         except RuntimeError as error:
             raise PeerLost(_first_line(error)) from None
@@ -81,11 +81,11 @@ class TorchPeers(Generic[T]):
     def __init__(self, kernels: Kernels[T], ranks: int) -> None:
         self._kernels = kernels
         self._ranks = ranks
-        probe = kernels.upload(np.zeros((1, 1), np.float32))
-        self._is_torch = isinstance(probe, Tensor)
+        sample = kernels.upload(np.zeros((1, 1), np.float32))
+        self._is_torch = isinstance(sample, Tensor)
         if not self._is_torch:
             torch.set_num_threads(1)  # its idle threads would spin, and starve those of the kernels
-        self.sum(probe, None)  # NCCL connects and takes its memory at the first collective
+        self.sum(sample, None)  # NCCL connects and takes its memory at the first collective
 
     def sum(self, part: T, add: T | None) -> T:
         total = self._total(self._tensor(part))

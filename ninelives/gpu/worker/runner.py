@@ -31,7 +31,7 @@ class Runner:
         self._epoch: int | None = None
         self._leases: dict[int, Lease] = {}
         self._tags = SlotTags()
-        self._tainted: set[int] = set()  # pages that a faulted lease held; outlives epochs
+        self._tainted: set[int] = set()  # pages of a faulted lease, to be zeroed before reuse in any epoch
 
     def canary(self) -> list[float]:
         """Return a few logprobs of fixed tokens. No lease may hold the first pages or the first slot.
@@ -76,8 +76,8 @@ class Runner:
             with self._kernels.guard():
                 rows = [self._begin(row) for row in plan.rows]
                 self._initialise(rows)
-                if sound := [work for work in rows if not (work.fault or work.lease.is_over)]:
-                    self._stepper.compute(sound)
+                if live := [work for work in rows if not (work.fault or work.lease.is_over)]:
+                    self._stepper.compute(live)
             for work in rows:
                 self._commit(work)
         except MemoryError:
@@ -88,6 +88,7 @@ class Runner:
         return StepResult(plan.epoch, plan.step, [work.result() for work in rows])
 
     def _begin(self, row: Row) -> Work:
+        """Bring the lease up to date with the row's pages and saves."""
         lease = self._leases[row.lease]
         if row.new_pages:
             # Pages that begin before the row hold a cached prefix, which other leases may be reading.
@@ -103,9 +104,9 @@ class Runner:
         return Work(lease, start, start + row.end - row.start, row.drafts, fault=lease.fault)
 
     def _initialise(self, rows: Sequence[Work]) -> None:
-        first = [work.lease for work in rows if work.lease.end is None and work.lease.slot >= 0]
-        if first:
-            self._stepper.initialise({lease.slot: lease.checkpoint for lease in first})
+        starting = [work.lease for work in rows if work.lease.end is None and work.lease.slot >= 0]
+        if starting:
+            self._stepper.initialise({lease.slot: lease.checkpoint for lease in starting})
 
     def _commit(self, work: Work) -> None:
         lease = work.lease

@@ -69,7 +69,7 @@ def open_graphs(spec: WorkerSpec, rig: Rig[Any]) -> "Graphs":
     from ninelives.gpu.kernels import card
     from ninelives.gpu.worker.graphs import Graphs
 
-    capture = card.Recorder() if is_on_cuda(spec.kernels) else lambda forward: forward
+    capture = card.Capturer() if is_on_cuda(spec.kernels) else lambda forward: forward
     return Graphs(spec, rig.kernels, rig.model, rig.pools, capture)
 
 

@@ -43,9 +43,10 @@ class Stepper(Generic[T]):
             self._pass(failed, [])
 
     def _pass(self, rows: Sequence[Work], columns: Sequence[Column[T]]) -> None:
+        """`columns` are drafts that are still on the device. The rows hold placeholders for them."""
         finishes = [self._read_drafts(index, column) for index, column in enumerate(columns)]
         if columns and any(row.lease.looks_back for row in columns[0].rows):
-            while finishes:
+            while finishes:  # those draws need the drafts' values now
                 finishes.pop()()
             columns = []
         batch = gather(rows, self._kernels)
@@ -53,8 +54,8 @@ class Stepper(Generic[T]):
             places = as_ids(row.offset + row.end + index for row in column.rows)
             self._kernels.put(batch.tokens, places, column.tokens)
         hidden = self._model.stage(batch, self._pools)()
-        finishes.append(self._check(hidden, rows))
-        wanted = [(row, p) for row in rows for p in row.lease.scored_positions(row.start, row.end)]
+        finishes.append(self._check_finite(hidden, rows))
+        wanted = [(row, at) for row in rows for at in row.lease.scored_positions(row.start, row.end)]
         finishes += [self._score_prompts(hidden, positions) for positions in self._slices(wanted)]
         finishes += [self._sample(hidden, picks) for picks in self._slices(_picks(rows))]
         for finish in finishes:
@@ -77,12 +78,13 @@ class Stepper(Generic[T]):
 
         return finish
 
-    def _check(self, hidden: T, rows: Sequence[Work]) -> _Finish:
+    def _check_finite(self, hidden: T, rows: Sequence[Work]) -> _Finish:
         flags = self._kernels.finite(hidden)
 
         def finish() -> None:
-            finite = flags()
-            for row in () if finite.all() else rows:
+            if (finite := flags()).all():
+                return
+            for row in rows:
                 if not finite[row.start + row.offset : row.end + row.offset + len(row.drafts)].all():
                     row.fault = "non-finite logits"
 
@@ -110,10 +112,10 @@ class Stepper(Generic[T]):
         asked = [index for index, count in enumerate(counts) if count is not None]
         if 0 < len(asked) < len(picks):
             logits, sampled = (kernels.take(both, as_ids(asked)) for both in (logits, sampled))
-        scores = self._scores(logits, sampled, [counts[index] for index in asked]) if asked else list
+        scores = self._scores(logits, sampled, [counts[index] for index in asked]) if asked else None
 
         def finish() -> None:
-            by_pick = dict(zip(asked, scores(), strict=True))
+            by_pick = dict(zip(asked, scores(), strict=True)) if scores else {}
             for index, ((row, ahead, _), token) in enumerate(zip(picks, tokens(), strict=True)):
                 if not row.fault and _follows_accepted(row, ahead):
                     row.fault = _FAULTS.get(token)
@@ -132,6 +134,7 @@ class Stepper(Generic[T]):
         )
 
     def _slices(self, items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:
+        """Few enough at a time that their logits fit the memory that is set aside for them."""
         size = self._logits_rows
         return (items[first : first + size] for first in range(0, len(items), size))
 

@@ -29,7 +29,7 @@ class Work:
 
     @property
     def computed(self) -> int:
-        """Where the positions end that count, which takes in the accepted drafts."""
+        """The end of the positions that stand: the row's own, and the accepted drafts'."""
         return self.start if self.fault else self.end + max(len(self.tokens) - 1, 0)
 
     def saves_until(self, position: int) -> list[tuple[int, int]]:
@@ -47,6 +47,7 @@ class Work:
 
 
 def gather(rows: Sequence[Work], kernels: Kernels[T]) -> Batch[T]:
+    """Lay the rows end to end, and give each its `offset`."""
     tokens: list[int] = []
     positions: list[int] = []
     spans = []

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ninelives.gpu.kernels.cpu.backend import CpuKernels
-from ninelives.gpu.kernels.draw import NO_TOKEN, NON_FINITE, Draw, noise_key
+from ninelives.gpu.kernels.draw import NO_TOKEN, NON_FINITE
 from ninelives.gpu.kernels.interface import CacheShape, DeltaWeights, Expert, Span
 from ninelives.gpu.kernels.reference import ReferenceKernels
 from ninelives.gpu.weights.int8 import Int8
@@ -15,6 +15,7 @@ from ninelives.gpu.weights.quantised import Fp8, Int4
 from ninelives.gpu.weights.stored import Stored
 from ninelives.specs.model import RecurrentSpec
 from ninelives.specs.quantisation import QuantSpec
+from tests.support.parity.picks import random_draw
 
 DTYPES = ["float32", "bfloat16", "float16"]
 
@@ -276,30 +277,6 @@ def test_attention_ignores_stale_cells(backends, dtype, page_size, heads, kv_hea
         cache.writer([Span(0, 3, pages)])(0, kernels.upload(noise(3, width)))
     spans, qkv = [Span(3, 40, pages)], noise(37, width)
     assert_agree(backends, lambda k: caches[k].attention(spans, skip_first=True)(0, k.upload(qkv)))
-
-
-def random_draw(rng: random.Random, vocab: int) -> Draw:
-    def some_ids(chance):
-        return np.array(rng.sample(range(vocab), rng.randint(1, vocab) * (rng.random() < chance)), np.int64)
-
-    biased, seen = some_ids(0.3), some_ids(0.5)
-    return Draw(
-        key=noise_key(rng.getrandbits(64), rng.randrange(1000)),
-        temperature=rng.choice([0, 1e-37, 0.3, 1, 1, 2, 1e300]),
-        top_k=rng.choice([0, 0, 1, 5, 40, vocab - 1]),
-        top_p=rng.choice([1, 1, 1e-30, rng.random()]),
-        min_p=rng.choice([0, 0, 0, 1, rng.random()]),
-        repetition=rng.choice([1, 0.5, 1.3, 1e-30, 1e30]),
-        presence=rng.uniform(-2, 2),
-        frequency=rng.uniform(-2, 2),
-        allowed=some_ids(0.3),
-        banned=some_ids(0.3),
-        mask=rng.choice([None, np.frombuffer(rng.randbytes(4 * -(-vocab // 32)), np.int32)]),
-        bias_ids=biased,
-        bias=np.array([rng.uniform(-5, 5) for _ in biased]),
-        seen_ids=seen,
-        seen_counts=np.array([rng.randrange(3) for _ in seen], np.int64),
-    )
 
 
 @pytest.mark.parametrize("vocab", [1, 2, 16, 37, 1001])

@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 
-from ninelives.gpu.kernels.card import Recorder
+from ninelives.gpu.kernels.card import Capturer
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def cuda(monkeypatch):
 
 
 def test_a_dropped_graph_lives_as_long_as_those_that_share_its_stream(cuda):
-    (_, alive), record = cuda, Recorder()
+    (_, alive), record = cuda, Capturer()
     record(lambda: None)
     gc.collect()
     assert len(alive) == 1
@@ -36,5 +36,5 @@ def test_a_dropped_graph_lives_as_long_as_those_that_share_its_stream(cuda):
 def test_a_failed_pass_is_waited_for(cuda):
     calls, _ = cuda
     with pytest.raises(ZeroDivisionError):
-        Recorder()(lambda: calls.append("pass") or 1 / 0)
+        Capturer()(lambda: calls.append("pass") or 1 / 0)
     assert calls == ["wait", "pass", "wait"]

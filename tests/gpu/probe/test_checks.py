@@ -14,8 +14,8 @@ from ninelives.gpu.kernels.cpu.state_pool import SlotPool
 from ninelives.gpu.kernels.mixed import matmul_operation
 from ninelives.gpu.probe.checks import check
 from ninelives.gpu.probe.shapes import distinct_calls
+from ninelives.gpu.probe.tasks import checks_for
 from ninelives.specs.device import DeviceSpec
-from ninelives.specs.operations import operations
 from tests.gpu.worker.driving import Host, Request, oracle_logprobs, random_tokens, worker_spec
 from tests.support.tiny import write_tiny
 
@@ -88,7 +88,7 @@ def run_check(operation, spec):
 @pytest.mark.parametrize("changes", [{}, {"ranks": 2}, {"ranks": 2, "expert_parallel": True}], ids=str)
 def test_the_real_kernels_pass_on_each_rank(models, dtype, changes):
     spec = worker_spec(models["fp8"], dtype=dtype, **changes)
-    for operation in ["rows", *(one for one in operations(spec.local) if one != "convolution")]:
+    for operation in checks_for(spec):
         run_check(operation, spec)
 
 

@@ -14,11 +14,11 @@ from ninelives.gpu.kernels.reference import ReferenceKernels
 from ninelives.gpu.kernels.triton.projections import Linear
 from ninelives.gpu.kernels.triton.staging import Stager
 from ninelives.gpu.probe.checks import check
+from ninelives.gpu.probe.tasks import checks_for
 from ninelives.gpu.worker import setup
 from ninelives.gpu.worker.drafts.pace import Pace
 from ninelives.gpu.worker.graphs import Graphs
 from ninelives.specs.device import DeviceSpec
-from ninelives.specs.operations import operations
 from ninelives.specs.speculation import Speculation
 from tests.gpu.kernels.triton.interpreted import open_trial, true_bfloat16
 from tests.gpu.worker.driving import Host, Request, random_tokens, worker_spec
@@ -137,7 +137,7 @@ def check_in_bfloat16(folder):
     spec = worker_spec(folder, "triton", dtype="bfloat16", device=DeviceSpec(graph_sizes=(4,)))
     kernels = open_trial("bfloat16").kernels
     with true_bfloat16():
-        for operation in ["rows", *(one for one in operations(spec.local) if one != "convolution")]:
+        for operation in checks_for(spec):
             check(operation, spec, kernels, ReferenceKernels())
 
 

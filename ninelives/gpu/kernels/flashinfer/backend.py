@@ -18,17 +18,17 @@ _EXPERTS = {limits.BLOCK_EXPERTS: BlockExperts, limits.CUTLASS_EXPERTS: CutlassE
 
 class FlashinferKernels(TritonKernels):
     def __init__(
-        self, dtype: Dtype, device: torch.device, capability: int, plain: Collection[str] = ()
+        self, dtype: Dtype, device: torch.device, capability: int, replaced: Collection[str] = ()
     ) -> None:
-        """The operations in `plain` are left to Triton."""
-        super().__init__(dtype, device, use_fla="recurrence" not in plain)
+        """The operations in `replaced` are left to Triton."""
+        super().__init__(dtype, device, use_fla="recurrence" not in replaced)
         self._dtype_name = dtype
         self._capability = capability
-        self._plain = plain
+        self._replaced = replaced
 
     def kv_cache(self, shape: CacheShape) -> Any:
         cache = super().kv_cache(shape)
-        if "attention" in self._plain or limits.attention_objection(shape.head_dim, shape.dtype):
+        if "attention" in self._replaced or limits.attention_objection(shape.head_dim, shape.dtype):
             return cache
         return PagedCache(cache, self.stager)
 
@@ -38,7 +38,7 @@ class FlashinferKernels(TritonKernels):
         kernel = limits.fused_experts(
             hidden, width, self._dtype_name, self._capability, is_quantised=is_quantised
         )
-        if "experts" in self._plain or isinstance(kernel, str):
+        if "experts" in self._replaced or isinstance(kernel, str):
             return super().experts(experts, per_token, renormalise, first)
         return _EXPERTS[kernel](
             experts, kernel.padded(width), per_token, renormalise, first, self.stager.device, self.dtype

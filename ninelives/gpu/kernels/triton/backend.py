@@ -24,7 +24,6 @@ from ninelives.gpu.weights.stored import Stored
 from ninelives.messages.steps import Score
 from ninelives.specs.model import Dtype, RecurrentSpec
 
-_LEAST_CAPABILITY = 80
 # Only torch's own CUDA allocator has an error type for it. None of these leaves the context broken.
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "not enough memory", "bad_alloc")
 
@@ -39,8 +38,8 @@ class TritonKernels:
         self, dtype: Dtype, device: torch.device, *, use_fla: bool = True, chip: Chip | None = None
     ) -> None:
         if chip is None:
+            _check(dtype, device)
             chip = Chip.of(device)
-            _check(dtype, device, chip)
         self.device = device
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.stager = Stager(device)
@@ -141,13 +140,8 @@ class TritonKernels:
             torch.cuda.empty_cache()
 
 
-def _check(dtype: Dtype, device: torch.device, chip: Chip) -> None:
+def _check(dtype: Dtype, device: torch.device) -> None:
     if device.type != "cuda" and not IS_INTERPRETED:
         raise StartupError("The triton kernels need an NVIDIA GPU, or TRITON_INTERPRET=1; use --kernels cpu.")
     if IS_INTERPRETED and dtype == "bfloat16":
         raise StartupError("Triton's interpreter cannot compute in bfloat16; use --dtype float32 or float16.")
-    if chip.capability < _LEAST_CAPABILITY:
-        raise StartupError(
-            f"This GPU has compute capability {chip.capability / 10}, and the triton kernels need 8.0; "
-            "use an Ampere or newer GPU, or --kernels cpu."
-        )

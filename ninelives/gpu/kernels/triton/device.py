@@ -16,19 +16,17 @@ from ninelives.gpu.weights.stored import Stored
 class Chip:
     """All that launch configurations depend on."""
 
-    capability: int  # 90 for sm_90
     processors: int
     shared_bytes: int  # that one program may use
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
         if device.type != "cuda":
-            return cls(80, 2, 99 << 10)  # the interpreter takes its programs one by one
+            return cls(2, 99 << 10)  # the interpreter takes its programs one by one
         found = torch.cuda.get_device_properties(device)
-        capability = 10 * found.major + found.minor
         index = torch.cuda.current_device() if device.index is None else device.index
         limits = triton.runtime.driver.active.utils.get_device_properties(index)
-        return cls(capability, found.multi_processor_count, limits["max_shared_mem"])
+        return cls(found.multi_processor_count, limits["max_shared_mem"])
 
 
 @dataclass(frozen=True, slots=True)

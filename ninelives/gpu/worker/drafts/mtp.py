@@ -21,7 +21,7 @@ from ninelives.gpu.worker.work import Work, as_ids
 from ninelives.specs.worker import WorkerSpec
 
 HEAD_SHARE = 0.1  # one layer and the output matrix, as a share of the model's cost
-_KIND = 0  # all its drafts are of one
+_KIND = 0  # `Pace` keeps a record for each kind of draft, and the head makes only one kind
 
 
 class MtpDrafter(Generic[T]):
@@ -29,7 +29,7 @@ class MtpDrafter(Generic[T]):
         self._rig = rig
         self._head = head
         self._pace = pace
-        self._blank = spec.num_slots  # the row that stays zero
+        self._blank = spec.num_slots  # `_last` has a hidden state for each slot, and this row of zeros
         with rig.kernels.guard():
             self._last = rig.kernels.upload(
                 np.zeros((spec.num_slots + 1, spec.model.hidden_size), np.float32)

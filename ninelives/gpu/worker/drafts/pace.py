@@ -16,8 +16,8 @@ from ninelives.gpu.worker.lease import Lease
 from ninelives.gpu.worker.work import Work
 
 DRAFT_COST = 0.25  # beyond its token: its own logits, draw and attention
-HOPE = 0.9  # the chance of a kind of draft that nobody has tried
-PRIOR_TRIES = 2.0  # the weight of that hope in the worker's record, and of that record in a lease's
+FIRST_CHANCE = 0.9  # of a kind of draft that nobody has tried
+PRIOR_TRIES = 2.0  # the weight of that chance in the worker's record, and of that record in a lease's
 LEASE_MEMORY, WORKER_MEMORY = 0.9, 0.99  # what is left of a record after one more try
 FADING = 0.98  # and after a step without one
 
@@ -77,7 +77,7 @@ class Pace:
                 return
 
     def fade(self, leases: Iterable[Lease], kind: int) -> None:
-        """For a drafter that learns only by trying: an old verdict wears off, and it tries again."""
+        """For a drafter that learns only by trying: an old record wears off, and it tries again."""
         for record in (self._worker[kind], *(self._records(lease)[kind] for lease in leases)):
             record.update(FADING, 0, 0)
 
@@ -88,7 +88,7 @@ class Pace:
         """A draft is accepted only if all before it are."""
         records, chance = self._records(row.lease), 1.0
         for depth, kind in enumerate(kinds):
-            chance *= records[kind].chance(self._worker[kind].chance(HOPE))
+            chance *= records[kind].chance(self._worker[kind].chance(FIRST_CHANCE))
             yield chance, depth, row
 
     def _records(self, lease: Lease) -> defaultdict[int, _Record]:

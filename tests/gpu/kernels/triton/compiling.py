@@ -22,8 +22,6 @@ from triton.runtime.jit import JITFunction
 from ninelives.gpu.kernels import triton as package
 from ninelives.gpu.kernels.draw import Draw
 from ninelives.gpu.kernels.interface import CacheShape, DeltaWeights, Expert, Span
-from ninelives.gpu.kernels.parity import CASES, Trial
-from ninelives.gpu.kernels.parity.trial import Held
 from ninelives.gpu.kernels.triton.backend import TritonKernels
 from ninelives.gpu.kernels.triton.device import Chip
 from ninelives.gpu.kernels.triton.staging import Padding, Stager
@@ -31,13 +29,15 @@ from ninelives.gpu.weights.quantised import Fp8, Int4
 from ninelives.gpu.weights.stored import CARRIERS
 from ninelives.specs.model import RecurrentSpec
 from ninelives.specs.quantisation import QuantSpec
+from tests.support.parity import CASES, Trial
+from tests.support.parity.trial import Held
 
 # An A100, an L40S, an H100 and a B200.
 CHIPS = {
-    80: Chip(80, 108, 163 << 10),
-    89: Chip(89, 142, 99 << 10),
-    90: Chip(90, 132, 227 << 10),
-    100: Chip(100, 148, 227 << 10),
+    80: Chip(108, 163 << 10),
+    89: Chip(142, 99 << 10),
+    90: Chip(132, 227 << 10),
+    100: Chip(148, 227 << 10),
 }
 PAGES = np.arange(1 << 14)
 

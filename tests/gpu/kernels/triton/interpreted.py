@@ -15,12 +15,12 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, 
 
 from ninelives.errors import InvariantError
 from ninelives.gpu.kernels.interface import CacheShape, Expert, Span
-from ninelives.gpu.kernels.parity import CASES, Trial
-from ninelives.gpu.kernels.parity.pools import Caches, States, count_rows, in_slot, tentative
 from ninelives.gpu.kernels.triton import experts, prefill, state_pool
 from ninelives.gpu.kernels.triton.backend import TritonKernels
 from ninelives.gpu.kernels.triton.device import Chip, Device
 from ninelives.gpu.kernels.triton.staging import Padding
+from tests.support.parity import CASES, Trial
+from tests.support.parity.pools import Caches, States, count_rows, in_slot, tentative
 
 CPU = torch.device("cpu")
 

@@ -6,8 +6,9 @@ import re
 import pytest
 
 from ninelives.errors import StartupError
-from ninelives.gpu.kernels.parity import CASES, Mismatch
+from ninelives.gpu.kernels.compare import Disagreement
 from tests.gpu.kernels.triton import interpreted
+from tests.support.parity import CASES
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -29,7 +30,7 @@ def test_float16(interpret, name):
 
 
 def test_a_value_that_no_kernel_wrote_is_a_mismatch(interpret):
-    with pytest.raises(Mismatch, match="nan"):
+    with pytest.raises(Disagreement, match="nan"):
         interpret(interpreted.run_case_with_a_dropped_store, "rows of 17")
 
 

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 
+from ninelives.gpu.kernels.compare import Disagreement
 from ninelives.gpu.kernels.interface import Floats, Kernels
 from ninelives.gpu.kernels.reference import ReferenceKernels
 from ninelives.gpu.weights.quantised import Fp8, Int4, Weight
@@ -23,10 +24,6 @@ from ninelives.specs.quantisation import QuantSpec
 Backend = Kernels[Any]
 # Of a value's size plus the result's typical size. In 16 bits that is eight roundings.
 _TOLERANCES: dict[Dtype, float] = {"float32": 5e-5, "float16": 2**-8, "bfloat16": 2**-5}
-
-
-class Mismatch(Exception):
-    """A backend's result is not the reference's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,13 +119,13 @@ class Trial:
 
     def same(self, what: str, ours: object, expected: object) -> None:
         if ours != expected:
-            raise Mismatch(f"{what}: {ours} for {expected}")
+            raise Disagreement(f"{what}: {ours} for {expected}")
 
     def _within(self, what: str, errors: Floats, sizes: Floats) -> None:
         allowed = _TOLERANCES[self.dtype] * sizes
         if len(wrong := np.argwhere(~(errors <= allowed))):
             at = tuple(wrong[0].tolist())
-            raise Mismatch(
+            raise Disagreement(
                 f"{what}: {len(wrong)} of {errors.size} differ; {at} by {errors[at]:.3g} > {allowed[at]:.3g}"
             )
 

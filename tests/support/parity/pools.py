@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from ninelives.gpu.kernels.interface import CacheShape, DeltaWeights, Span
-from ninelives.gpu.kernels.parity.trial import Backend, Case, Trial, bound
 from ninelives.specs.model import RecurrentSpec
+from tests.support.parity.trial import Backend, Case, Trial, bound
 
 _NO_PAGES = np.empty(0, np.int64)
 _LENGTH = 300  # of each of two leases

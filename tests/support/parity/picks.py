@@ -6,10 +6,10 @@ import numpy as np
 
 from ninelives.gpu.kernels.draw import NO_TOKEN, NON_FINITE, Draw, Ids, noise_key
 from ninelives.gpu.kernels.interface import Floats
-from ninelives.gpu.kernels.parity.trial import Backend, Case, Trial, bound
+from tests.support.parity.trial import Backend, Case, Trial, bound
 
 
-def _random_draw(rng: random.Random, vocab: int) -> Draw:
+def random_draw(rng: random.Random, vocab: int) -> Draw:
     def some_ids(chance: float) -> Ids:
         return np.array(rng.sample(range(vocab), rng.randint(1, vocab) * (rng.random() < chance)), np.int64)
 
@@ -48,7 +48,7 @@ def _sampling(trial: Trial, vocab: int, rows: int) -> None:
     rng, logits = random.Random(vocab), trial.noise(rows, vocab, spread=3)
     logits[::3] = logits[::3].round()  # ties
     logits[1, -1] = np.nan
-    draws = [_random_draw(rng, vocab) for _ in logits]
+    draws = [random_draw(rng, vocab) for _ in logits]
     draws[2].banned = np.arange(vocab)
     trial.same("faults", _compare(trial, logits, draws)[1:3], [NON_FINITE, NO_TOKEN])
 

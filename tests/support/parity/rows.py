@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from ninelives.gpu.kernels.interface import Expert
-from ninelives.gpu.kernels.parity.trial import Backend, Case, Held, Trial, bound
 from ninelives.gpu.weights.quantised import Fp8
 from ninelives.specs.quantisation import QuantSpec
+from tests.support.parity.trial import Backend, Case, Held, Trial, bound
 
 
 def _rowwise(trial: Trial, width: int) -> None:

@@ -17,7 +17,7 @@ from ninelives.specs.worker import WorkerSpec
 CARD_THREADS = 4  # a card is checked with more rows
 
 
-class Bench:
+class Prober:
     def __init__(self, spec: WorkerSpec, cards: int) -> None:
         self._spec = spec
         self._cards = cards
