@@ -27,7 +27,6 @@ class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class _Declared(msgspec.Struct):
-    quant_method: str
     fmt: str = "e4m3"
     activation_scheme: str = "dynamic"
     weight_block_size: tuple[int, int] | None = None
