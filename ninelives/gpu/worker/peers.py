@@ -6,7 +6,9 @@ A worker with no peers never imports this, and so needs no torch.
 import ipaddress
 import os
 import socket
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Generic, cast
 
@@ -48,14 +50,16 @@ class Meeting:
     def connect(self, rendezvous: Rendezvous, spec: WorkerSpec) -> None:
         if distributed.is_initialized():
             return
+        backend = "nccl" if is_on_cuda(spec.kernels) else "gloo"
         try:
-            distributed.init_process_group(
-                "nccl" if is_on_cuda(spec.kernels) else "gloo",
-                store=self._store or self._open_store(rendezvous, None),
-                rank=self._join.rank,
-                world_size=self._join.ranks,
-                timeout=timedelta(seconds=spec.collective_timeout_s),
-            )
+            with _patient_threads() if backend == "gloo" else nullcontext():
+                distributed.init_process_group(
+                    backend,
+                    store=self._store or self._open_store(rendezvous, None),
+                    rank=self._join.rank,
+                    world_size=self._join.ranks,
+                    timeout=timedelta(seconds=spec.collective_timeout_s),
+                )
         except RuntimeError as error:
             raise PeerLost(_first_line(error)) from None
 
@@ -119,12 +123,10 @@ class TorchPeers(Generic[T]):
     def _gather(self, part: Tensor) -> list[Tensor]:
         part = part.contiguous()
         parts = list(part.new_empty(self._ranks, *part.shape).unbind())
-        try:
+        if part.is_cuda:  # there a lost peer is a hang, and an error is this rank's own
             distributed.all_gather(parts, part)
-        except RuntimeError as error:
-            if part.is_cuda:  # there a lost peer is a hang, and an error is this rank's own
-                raise
-            raise PeerLost(_first_line(error)) from None
+        else:
+            _exchange(parts, part)
         return parts
 
     def _tensor(self, x: T) -> Tensor:
@@ -142,6 +144,35 @@ class AbsentPeers(TorchPeers[T]):
 
     def _gather(self, part: Tensor) -> list[Tensor]:
         return list(part.repeat(self._ranks, 1, 1).unbind())
+
+
+def _exchange(parts: list[Tensor], part: Tensor) -> None:
+    """An all-gather from this thread. Gloo's own goes through another, which a busy machine makes dear."""
+    own = distributed.get_rank()
+    peers = [rank for rank in range(len(parts)) if rank != own]
+    parts[own].copy_(part)
+    try:
+        pending = [distributed.irecv(parts[peer], peer) for peer in peers]
+        pending += [distributed.isend(part, peer) for peer in peers]
+        for transfer in filter(None, pending):
+            transfer.wait()
+    except RuntimeError as error:
+        raise PeerLost(_first_line(error)) from None
+
+
+@contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads that start in here never take the core from another when they wake.
+
+    Gloo's socket thread spins while a connection is locked. On a busy machine it would displace the very
+    thread that holds the lock, and each collective would cost a time slice.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):  # a sandbox may forbid it
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _confine(address: str) -> None:

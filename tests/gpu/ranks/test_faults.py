@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import os
 import signal
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -60,6 +61,15 @@ def test_every_socket_is_on_loopback_and_every_group_has_its_own_rendezvous(serv
         for one in psutil.Process(pid).net_connections():
             for address in filter(None, (one.laddr, one.raddr)):
                 assert ipaddress.ip_address(address.ip.removeprefix("::ffff:")).is_loopback
+
+
+def test_the_socket_thread_of_a_rank_never_displaces_the_one_that_computes(server):
+    for pid in ranks_of(server):
+        threads = {
+            path.read_text().strip(): path.parent.name for path in Path("/proc").glob(f"{pid}/task/*/comm")
+        }
+        assert os.sched_getscheduler(int(threads["gloo_tcp_loop"])) == os.SCHED_BATCH
+        assert os.sched_getscheduler(pid) == os.sched_getscheduler(0)
 
 
 @pytest.mark.parametrize(
