@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from ninelives.chaos.sim.ledger import BRANCHES
 from ninelives.chaos.sim.run import simulate
+from ninelives.cli.limits import at_least
 
 FULL_COVERAGE_SEEDS = 1000
 MAX_SHOWN_FAILURES = 10
@@ -16,7 +17,9 @@ MAX_SHOWN_FAILURES = 10
 
 def add_command(parser: argparse.ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group()
-    which.add_argument("--seeds", type=_positive, default=200, metavar="N", help="Run N seeds. Default: 200.")
+    which.add_argument(
+        "--seeds", type=at_least(int, 1), default=200, metavar="N", help="Run N seeds. Default: 200."
+    )
     which.add_argument("--seed", type=int, metavar="S", help="Replay one seed, and print its trace.")
     parser.add_argument("--first-seed", type=int, default=0, metavar="S", help="Where --seeds starts.")
     parser.set_defaults(run=run)
@@ -26,12 +29,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.seed is not None:
         return _replay(arguments.seed)
     return _sweep(range(arguments.first_seed, arguments.first_seed + arguments.seeds))
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
-    return int(text)
 
 
 def _replay(seed: int) -> int:

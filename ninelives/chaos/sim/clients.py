@@ -21,11 +21,8 @@ from ninelives import (
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark
-from ninelives.chaos.sim.saboteurs import SPACING
 from ninelives.chaos.sim.scenario import Call, Scenario
 from ninelives.lifecycle.sampling import sample_seed
-
-ANCHOR_GAP = 6  # in place of a chat template, each prompt's anchor stands this far before its end
 
 _FAILS_ALONE = (Mark.NON_FINITE, Mark.RAISE_IN_REQUEST, Mark.ILLEGAL_WANT)
 _MAY_FINISH = (None, Mark.CRASH_IN_DECODE, Mark.ILLEGAL_WANT)  # the last two, if they need few rows
@@ -86,42 +83,6 @@ class Clients:
                 async with self.engine.stream(call.prompt, **call.options):
                     continue
             self._require(call, False, "is still barred, though its replica was at fault")
-
-    async def check_routes(self) -> None:
-        """On an idle engine, strangers spread evenly, a session keeps to its replica, and a pin holds."""
-        replicas = len(self.engine.status().replicas)
-        if replicas == 1 or self.scenario.deployment.settings.max_num_queued_reqs < 100:
-            return
-        self.ledger.reach("routes checked")
-
-        async def loads(prompts: list[list[int]], **options: object) -> list[int]:
-            async with self.engine.stream(prompts, max_tokens=9, **options):
-                return [one.running + one.waiting for one in self.engine.status().replicas]
-
-        require, prompts = self.ledger.require, [[token] for token in range(1, 2 * replicas + 1)]
-        async with self.engine.stream(prompts[:2], max_tokens=9, ignore_eos=True, data_parallel_rank=0):
-            require(set(await loads(prompts[2:])) == {2}, "requests were not shared by load")
-        first = await loads(prompts[:1], session_id="own")
-        require(await loads(prompts[1:2], session_id="own") == first, "a session changed its replica")
-        require((await loads(prompts, data_parallel_rank=1))[1] == len(prompts), "a pin did not hold")
-
-    async def check_hits(self) -> None:
-        """On an idle engine with room, a repeat hits, and so does a shared prefix's third request."""
-        deployment = self.scenario.deployment
-        size, slots = deployment.capacity.page_size, deployment.capacity.num_slots
-        if (
-            not deployment.settings.enable_prefix_caching
-            or 0 < slots < 8
-            or deployment.capacity.longest_log < 100
-        ):
-            return
-        hits = []
-        for rest in (2, 2, 3, 4):
-            result = await self.engine.generate([1] * 33 + [rest] * 25, max_tokens=1, cache_salt="hits")
-            hits.append(result.usage.cached_tokens)
-        self.ledger.reach("hits checked")
-        self.ledger.require(hits[1] >= (58 - ANCHOR_GAP) // size * size, "a repeated prompt missed the cache")
-        self.ledger.require(hits[3] > 33 // size * size - SPACING.worth, "a shared prefix missed the cache")
 
     async def _read(self, call: Call, stream: Stream, choices: list[Choice]) -> None:
         async with asyncio.timeout(call.leaves_after_s) as self._patience[call.number]:

@@ -12,11 +12,12 @@ from typing import Any
 import anyio
 
 from ninelives.chaos.sim import model
-from ninelives.chaos.sim.clients import ANCHOR_GAP, Clients
+from ninelives.chaos.sim.clients import Clients
 from ninelives.chaos.sim.clock import Deadlock, VirtualLoop
+from ninelives.chaos.sim.idle import check_hits, check_routes
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.saboteurs import Saboteurs
-from ninelives.chaos.sim.scenario import STEP_TIMEOUT_S, Scenario, draw_scenario
+from ninelives.chaos.sim.scenario import ANCHOR_GAP, STEP_TIMEOUT_S, Scenario, draw_scenario
 from ninelives.chaos.sim.storm import Storm
 from ninelives.chaos.sim.watch import WatchedTree
 from ninelives.chaos.sim.workers import Machine
@@ -107,8 +108,8 @@ async def _live_through(scenario: Scenario, clients: Clients, storm: Storm, rand
     await asyncio.sleep(2 * STEP_TIMEOUT_S)  # poison whose client has left may be noticed only now
     await _join(clients.repeats, clients.ledger)
     if scenario.weather == "calm":
-        await clients.check_hits()
-        await clients.check_routes()
+        await check_hits(clients.engine, scenario.deployment, clients.ledger)
+        await check_routes(clients.engine, scenario.deployment, clients.ledger)
     for replica, token in product(broken, (1, 2)):  # a broken step shows only under load
         await asyncio.sleep(2 * STEP_TIMEOUT_S)
         with suppress(NinelivesError):

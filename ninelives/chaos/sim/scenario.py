@@ -14,6 +14,7 @@ from ninelives.config.settings import EngineSettings
 from ninelives.specs.model import ModelSpec, RecurrentSpec, RopeSpec
 
 MAX_LENGTH = 72
+ANCHOR_GAP = 6  # in place of a chat template, each prompt's anchor stands this far before its end
 STEP_TIMEOUT_S = 2.5  # a group takes 2 s to settle why it failed
 
 Weather = Literal["calm", "stormy", "attacked", "doomed", "crippled"]

@@ -1,0 +1,44 @@
+"""What an idle engine must do with requests of the harness's own, once calm traffic has ended."""
+
+from ninelives import Engine
+from ninelives.chaos.sim.ledger import Ledger
+from ninelives.chaos.sim.saboteurs import SPACING
+from ninelives.chaos.sim.scenario import ANCHOR_GAP
+from ninelives.config.resolve import Deployment
+
+
+async def check_routes(engine: Engine, deployment: Deployment, ledger: Ledger) -> None:
+    """Strangers spread evenly, a session keeps to its replica, and a pin holds."""
+    replicas = len(engine.status().replicas)
+    if replicas == 1 or deployment.settings.max_num_queued_reqs < 100:
+        return
+    ledger.reach("routes checked")
+
+    async def loads(prompts: list[list[int]], **options: object) -> list[int]:
+        async with engine.stream(prompts, max_tokens=9, **options):
+            return [one.running + one.waiting for one in engine.status().replicas]
+
+    require, prompts = ledger.require, [[token] for token in range(1, 2 * replicas + 1)]
+    async with engine.stream(prompts[:2], max_tokens=9, ignore_eos=True, data_parallel_rank=0):
+        require(set(await loads(prompts[2:])) == {2}, "requests were not shared by load")
+    first = await loads(prompts[:1], session_id="own")
+    require(await loads(prompts[1:2], session_id="own") == first, "a session changed its replica")
+    require((await loads(prompts, data_parallel_rank=1))[1] == len(prompts), "a pin did not hold")
+
+
+async def check_hits(engine: Engine, deployment: Deployment, ledger: Ledger) -> None:
+    """If the pools have room, a repeat hits, and so does a shared prefix's third request."""
+    size, slots = deployment.capacity.page_size, deployment.capacity.num_slots
+    if (
+        not deployment.settings.enable_prefix_caching
+        or 0 < slots < 8
+        or deployment.capacity.longest_log < 100
+    ):
+        return
+    hits = []
+    for rest in (2, 2, 3, 4):
+        result = await engine.generate([1] * 33 + [rest] * 25, max_tokens=1, cache_salt="hits")
+        hits.append(result.usage.cached_tokens)
+    ledger.reach("hits checked")
+    ledger.require(hits[1] >= (58 - ANCHOR_GAP) // size * size, "a repeated prompt missed the cache")
+    ledger.require(hits[3] > 33 // size * size - SPACING.worth, "a shared prefix missed the cache")
