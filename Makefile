@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 FLASHINFER := build/flashinfer
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-slow lint flashinfer-check gpu-check
+.PHONY: serve test test-slow soak lint flashinfer-check gpu-check
 
 serve: $(VENV)/.serve
 	exec $(BIN)/ninelives serve $(MODEL) $(ARGS)
@@ -16,6 +16,21 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -q -m slow $(ARGS)
+
+# Two runs of 20 minutes; `make -j2 soak` runs them side by side.
+SOAK = $(BIN)/ninelives chaos live --duration 1200 --step-timeout 15 --report build/$@.html
+.PHONY: soak-hybrid soak-replicas
+soak: soak-hybrid soak-replicas
+
+soak-hybrid: $(VENV)/.dev
+	$(BIN)/python -m tests.support.soak build/hybrid
+	$(SOAK) build/hybrid --tensor-parallel-size 2 --slots 6 \
+		--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}' $(ARGS)
+
+soak-replicas: $(VENV)/.dev
+	mkdir -p build
+	$(SOAK) HuggingFaceTB/SmolLM2-135M-Instruct --data-parallel-size 2 --pages 32 \
+		--speculative-config '{"method": "ngram", "num_speculative_tokens": 3}' $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 
 from ninelives.chaos.live.record import Options
@@ -11,13 +12,14 @@ from ninelives.errors import StartupError
 
 SERVER_COMMAND = ("ninelives.cli.chaos_server",)
 
-# For each field of Options: its flag, its least value and its help.
+# For each numeric field of Options: its flag, its least value and its help.
 _FLAGS: dict[str, tuple[str, float, str]] = {
     "duration_s": ("--duration", 1, "Seconds for which new faults begin."),
     "seed": ("--seed", 0, "Picks the calls and the order of the faults."),
     "clients": ("--clients", 1, "Clients that call without a break."),
     "calls": ("--calls", 1, "Different calls, each answered first with no faults."),
     "pages": ("--pages", 32, "The server's KV pages. Few of them make it preempt."),
+    "slots": ("--slots", 1, "The server's state slots, if the model is a hybrid."),
     "ranks": ("--tensor-parallel-size", 1, "Ranks in each replica. A fault strikes one of them."),
     "replicas": ("--data-parallel-size", 1, "Replicas. A fault strikes one of them."),
     "gap_s": ("--gap", 0, "Mean seconds from one recovery to the next fault."),
@@ -33,6 +35,11 @@ _FLAGS: dict[str, tuple[str, float, str]] = {
 def add_command(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="A hub id or a folder.")
     parser.add_argument("--report", type=Path, metavar="FILE", help="Where to write the report, as HTML.")
+    parser.add_argument(
+        "--speculative-config",
+        metavar="JSON",
+        help="As for `serve`. The run then fails unless drafts are both accepted and rejected.",
+    )
     for name, (flag, least, text) in _FLAGS.items():
         default = getattr(Options, name)
         parser.add_argument(
@@ -47,15 +54,15 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, server_command: Sequence[str] = SERVER_COMMAND) -> int:
-    from ninelives.chaos.live import report, verdict
+    from ninelives.chaos.live import report, summary, verdict
     from ninelives.chaos.live.run import run_live  # aiohttp is slow to import, and --help has no need of it
 
-    options = Options(model=arguments.model, **{name: getattr(arguments, name) for name in _FLAGS})
+    options = Options(**{field.name: getattr(arguments, field.name) for field in fields(Options)})
     if arguments.report:  # a path that cannot be written is told before the run, and an old verdict goes
         _write(arguments.report, "This run has not finished.\n")
     record = asyncio.run(run_live(options, server_command))
     checks = verdict.judge(record)
-    print(verdict.summarise(record, checks))
+    print(summary.summarise(record, checks))
     if arguments.report:
         _write(arguments.report, report.render(record, checks))
         print(f"The report is in {arguments.report}.")

@@ -1,15 +1,18 @@
 """The seeded requests of a run. Each has one right answer, which the calm run records."""
 
 import json
+from itertools import cycle
 from random import Random
 from typing import Any, NamedTuple
 
+from ninelives.chaos.live.formats import FORMATS, TOOL_CALL, Format
 from ninelives.chaos.live.marks import BLANK
 
 Json = dict[str, Any]
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MAX_MODEL_LEN = 512  # holds every call below, even at a token a character
+FORMAT_TOKENS = 160
 
 _PREFIXES = (
     "You are the keeper of a lighthouse on a cold northern coast. You have seen forty winters of storms and "
@@ -39,6 +42,7 @@ class Call(NamedTuple):
     path: str
     body: Json
     replica: int | None = None  # a pin
+    format: Format | None = None
 
     def with_fields(self, **fields: object) -> "Call":
         return self._replace(body=self.body | fields)
@@ -61,6 +65,8 @@ BAD_BODIES: tuple[tuple[str, bytes, int], ...] = (
     (COMPLETIONS, b'{"prompt": "hi", "logit_bias": {"-5": 1}}', 400),
     (COMPLETIONS, json.dumps({"prompt": [5] * (MAX_MODEL_LEN + 1)}).encode(), 400),
     (COMPLETIONS, b'{"prompt": "hi", "model": "no such model"}', 404),
+    (COMPLETIONS, b'{"prompt": "hi", "structured_outputs": {"regex": "(unclosed"}}', 400),
+    (COMPLETIONS, b'{"prompt": "hi", "structured_outputs": {"json": {"type": "cat"}}}', 400),
     (CHAT, b'{"messages": []}', 400),
     (CHAT, b'{"messages": [{"content": 7}]}', 400),
     (CHAT, b"[" * 200, 400),
@@ -70,11 +76,14 @@ BAD_BODIES: tuple[tuple[str, bytes, int], ...] = (
 
 def make_catalogue(seed: int, size: int) -> list[Call]:
     """Features come round at coprime periods, so that a short catalogue has them all and a long one mixes."""
-    random = Random(seed)
-    return [_make_call(index, random) for index in range(size)]
+    random, formats = Random(seed), cycle(FORMATS)
+    return [
+        _make_call(index, random, next(formats) if index % 11 in (0, 3, 4, 7) else None)
+        for index in range(size)
+    ]
 
 
-def _make_call(index: int, random: Random) -> Call:
+def _make_call(index: int, random: Random, form: Format | None) -> Call:
     prefix, ask = random.choice(_PREFIXES), f"{random.choice(_ASKS)} {random.choice(_TOPICS)}."
     body = {"max_tokens": random.randint(24, 80), "seed": random.getrandbits(32)}
     fields: Json = body | _SAMPLINGS[index % 3] | _PENALTIES[index % 5]
@@ -84,11 +93,12 @@ def _make_call(index: int, random: Random) -> Call:
         fields |= {"stop": [". ", "\n\n", " and the"], "min_tokens": 8}
     else:
         fields["ignore_eos"] = random.random() < 0.7
+    if form:
+        fields |= form.fields | {"max_tokens": FORMAT_TOKENS}
     top = random.choice((None, 0, 3))
-    if index % 2:
-        return Call(
-            f"completion {index}", COMPLETIONS, fields | {"prompt": f"{prefix}\n{ask}", "logprobs": top}
-        )
+    if index % 2 and form is not TOOL_CALL:
+        fields |= {"prompt": f"{prefix}\n{ask}", "logprobs": top}
+        return Call(f"completion {index}", COMPLETIONS, fields, format=form)
     messages = [{"role": "system", "content": prefix}, {"role": "user", "content": ask}]
     fields |= {"messages": messages, "logprobs": top is not None, "top_logprobs": top}
-    return Call(f"chat {index}", CHAT, fields)
+    return Call(f"chat {index}", CHAT, fields, format=form)

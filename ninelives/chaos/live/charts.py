@@ -88,7 +88,7 @@ def timeline(record: Record) -> str:
     parts += [pauses.box(fault, "bar", min(pauses.y(fault.pause_s), pauses.bottom - 2)) for fault in faults]
     parts += [*memory.frame(()), *memory.line(worker, "worker"), *memory.line(host, "host")]
     is_host_larger = not worker or host[-1][1] > worker[-1][1]
-    parts += memory.label(worker, "serving worker", is_above=not is_host_larger)
+    parts += memory.label(worker, "largest worker", is_above=not is_host_larger)
     parts += memory.label(host, "host", is_above=is_host_larger)
     step_s = round_step(span_s / 12)
     for at_s in (step_s * index for index in range(int(span_s / step_s) + 1)):

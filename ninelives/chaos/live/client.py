@@ -14,18 +14,23 @@ CALL_TIMEOUT_S = 600.0
 
 @dataclass
 class Answer:
-    """One choice."""
+    """One choice. The arguments of a tool call count as text."""
 
     tokens: list[int] = field(default_factory=list)
     text: str = ""
     logprobs: list[object] = field(default_factory=list)
     ending: tuple[object, object] | None = None
 
+    @property
+    def has_ended_itself(self) -> bool:
+        """Neither `max_tokens` nor a stop string cut it short."""
+        return self.ending is not None and self.ending[0] == "stop" and not isinstance(self.ending[1], str)
+
     def add(self, choice: Json) -> None:
         self.tokens += choice.get("token_ids") or []
-        self.text += choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get(
-            "content", ""
-        )
+        message = choice.get("delta") or choice.get("message") or {}
+        self.text += choice.get("text") or message.get("content") or ""
+        self.text += "".join(call["function"]["arguments"] for call in message.get("tool_calls", ()))
         if scores := choice.get("logprobs"):
             self.logprobs += scores["content"] if "content" in scores else zip(*scores.values(), strict=True)
         if choice.get("finish_reason"):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ninelives.chaos.live.catalogue import CARRIER, Call
 from ninelives.chaos.live.client import Reply
-from ninelives.chaos.live.marks import Mark, Trouble
+from ninelives.chaos.live.marks import BLANK, Mark, Trouble
 from ninelives.chaos.live.record import Fault, Record
 from ninelives.chaos.live.server import Server
 from ninelives.chaos.live.traffic import Traffic
@@ -36,6 +36,7 @@ class Kind(NamedTuple):
     inject: Callable[[Fault], Awaitable[None]]
     causes: tuple[str, ...]  # of the incidents that it may lead to
     most_incidents: int
+    most_replicas: int = 1  # that may have one
 
 
 class Injector:
@@ -62,11 +63,7 @@ class Injector:
             await kind.inject(fault)
             fault.incidents = await self._settle()
             fault.ended_s = record.now_s()
-            causes = [incident.cause for incident in fault.incidents]
-            if len(causes) > kind.most_incidents or not set(causes) <= set(kind.causes):
-                record.accuse("unexplained", f"{kind.name} led to {', '.join(causes)}")
-            if len(causes) < fault.hits:
-                record.accuse("mishandled", f"{kind.name} hit {fault.hits} workers, but led to {causes}")
+            account_for(kind, fault, record)
 
     async def check_quiet(self) -> None:
         """Recovery must not hide a bug, so an incident that nobody asked for is an offence."""
@@ -82,9 +79,12 @@ class Injector:
             Kind("kill during a reload", self._kill_reload, (KILLED, UNBORN), 2),
             Kind("kill during a probe", self._kill_probe, (CRASHED, KILLED), 2),
             Kind("kill of spare and worker", self._kill_both, ("spare lost", KILLED), 2),
-            Kind("out of memory", self._exhaust, ("out of memory",), 8),
+            Kind("out of memory", partial(self._exhaust, "out of memory"), ("out of memory",), 8),
             Kind("non-finite logits", self._spoil, ("request failed",), 1),
         ]
+        if self._record.options.ranks > 1:
+            exhaust = partial(self._exhaust, "rank out of memory")
+            kinds.append(Kind("one rank out of memory", exhaust, ("out of memory", KILLED), 16))
         poisons, poison_due_s = cycle(self._random.sample(list(_POISONS.items()), len(_POISONS))), 0.0
         while True:
             for kind in self._random.sample(kinds, len(kinds)):
@@ -93,7 +93,8 @@ class Injector:
                     trouble, cause = next(poisons)
                     poison_due_s = self._record.now_s() + POISON_GAP_S
                     causes = (cause, "request quarantined")
-                    yield Kind(f"poison: {trouble}", partial(self._poison, trouble), causes, 5)
+                    reach = 2 if cause == KILLED else 1  # its first kill looks like one from outside
+                    yield Kind(f"poison: {trouble}", partial(self._poison, trouble), causes, 5, reach)
 
     async def _settle(self) -> list[Incident]:
         """Wait until no recovery is under way, and return the incidents since the last call."""
@@ -105,8 +106,10 @@ class Injector:
         """Signal one rank, and return once its group has a successor."""
         wait_for = partial(self._server.wait_for, timeout_s=self._timeout_s)
         ranks = self._own((await wait_for("start a worker", lambda now: self._own(now.workers))).workers)
-        if self._server.signal(self._random.choice(ranks), number):
+        rank = self._random.randrange(len(ranks))
+        if self._server.signal(ranks[rank], number):
             fault.hits += 1
+            fault.targets.append((self._replica, rank))
             await wait_for("replace its worker", lambda now: self._own(now.workers) not in ([], ranks))
 
     def _own(self, workers: list[WorkerStatus]) -> list[int]:
@@ -132,14 +135,14 @@ class Injector:
         await wait_for("miss its spare", lambda now: self._own(now.spares) != ranks)
         await self._strike(SIGKILL, fault)
 
-    async def _exhaust(self, fault: Fault) -> None:
-        call = self._marked(Mark("out of memory", FITTING_STEP_TOKENS))
+    async def _exhaust(self, trouble: Trouble, fault: Fault) -> None:
+        call = self._marked(Mark(trouble, FITTING_STEP_TOKENS))
         self._traffic.require(call, await self._traffic.ask(call, stream=True))
 
     async def _spoil(self, fault: Fault) -> None:
-        call = self._marked(Mark("non-finite", self._random.randrange(5)))
+        call = self._marked(Mark("non-finite", self._random.randrange(5)))._replace(replica=self._replica)
         self._expect(fault, await self._traffic.ask(call, stream=self._random.random() < 0.5), 500)
-        twin = CARRIER.with_fields(cache_salt=call.body["cache_salt"])  # it would hit any page that was kept
+        twin = call.with_fields(**BLANK)  # it would hit any page that was kept
         self._traffic.require(twin, await self._traffic.ask(twin, stream=False))
 
     async def _poison(self, trouble: Trouble, fault: Fault) -> None:
@@ -152,14 +155,29 @@ class Injector:
             self._record.accuse("mishandled", f"the repeat of {fault.name} crashed a worker")
 
     def _marked(self, mark: Mark) -> Call:
-        """A new salt makes a new request, which neither the cache nor the quarantine has seen."""
-        return CARRIER.with_fields(**mark.fields(), cache_salt=f"mark {next(self._salts)}")
+        """With a new salt, neither the cache nor the quarantine has seen it. It goes to the queue's head."""
+        return CARRIER.with_fields(**mark.fields(), cache_salt=f"mark {next(self._salts)}", priority=-1)
 
     def _expect(self, fault: Fault, reply: Reply, code: int) -> None:
         is_final = reply.status == 200 or reply.should_retry == "false"
         if reply.broken or not reply.error or reply.error["code"] != code or not is_final:
             got = f"{reply.failure or 'an answer'} (x-should-retry: {reply.should_retry})"
             self._record.accuse("mishandled", f"{fault.name} got {got}, not a final {code}")
+
+
+def account_for(kind: Kind, fault: Fault, record: Record) -> None:
+    """A fault must lead to the incidents of its kind, and stay on the replica that it struck."""
+    causes = [incident.cause for incident in fault.incidents]
+    replicas = {one.replica for one in fault.incidents} | {replica for replica, _ in fault.targets}
+    if (
+        len(causes) > kind.most_incidents
+        or not set(causes) <= set(kind.causes)
+        or len(replicas) > kind.most_replicas
+    ):
+        told = "; ".join(f"{one.cause} on replica {one.replica} ({one.detail})" for one in fault.incidents)
+        record.accuse("unexplained", f"{kind.name} led to {told}")
+    if len(causes) < fault.hits:
+        record.accuse("mishandled", f"{kind.name} hit {fault.hits} workers, but led to {causes}")
 
 
 def _is_settled(status: Status) -> bool:

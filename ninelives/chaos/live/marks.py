@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, get_args
 
 from ninelives.messages.steps import Sampling
 
-Trouble = Literal["segfault", "hang", "raise", "sigkill", "non-finite", "out of memory"]
+Trouble = Literal["segfault", "hang", "raise", "sigkill", "non-finite", "out of memory", "rank out of memory"]
 TROUBLES: tuple[Trouble, ...] = get_args(Trouble)
 
 # Every bias here is low enough to rule the token out, so a marked request and its blank twin answer alike.
@@ -15,7 +15,7 @@ BLANK = {"logit_bias": {str(_TOKEN): -100.0}}
 
 
 class Mark(NamedTuple):
-    """`amount` is how many tokens come out first or, for "out of memory", the largest step that fits."""
+    """`amount` is how many tokens come out first or, where memory runs out, the largest step that fits."""
 
     trouble: Trouble
     amount: int = 0

@@ -10,7 +10,7 @@ from ninelives.observe.status import Status
 
 MAX_EXAMPLES = 10
 
-Offence = Literal["lost", "changed", "mishandled", "unexplained", "broken"]
+Offence = Literal["lost", "changed", "malformed", "mishandled", "unexplained", "broken"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +21,8 @@ class Options:
     clients: int = 8
     calls: int = 30
     pages: int = 40
+    slots: int = 16
+    speculative_config: str | None = None
     ranks: int = 1
     replicas: int = 1
     gap_s: float = 2.0
@@ -34,6 +36,7 @@ class Fault:
     began_s: float
     ended_s: float | None = None
     hits: int = 0  # signals that reached the serving worker, or 1 for a poison request
+    targets: list[tuple[int, int]] = field(default_factory=list)  # the replica and rank of each such signal
     pause_s: float = 0.0  # the longest that any one stream waited for a token, up to the next fault
     incidents: list[Incident] = field(default_factory=list)
 
@@ -43,7 +46,7 @@ class Sample:
     at_s: float
     tokens: int  # generated since the server started
     host_bytes: int
-    worker_bytes: int | None
+    worker_bytes: int | None  # of the largest that serves
     is_healthy: bool
 
 
@@ -55,7 +58,9 @@ class Record:
     longest_pause_s: float = 0.0  # of any stream, over however many faults
     samples: list[Sample] = field(default_factory=list)  # the sampling period bounds them
     faults: list[Fault] = field(default_factory=list)
-    traffic: Counter[str] = field(default_factory=Counter)
+    traffic: Counter[str] = field(default_factory=Counter)  # as the clients counted it
+    served: Counter[str] = field(default_factory=Counter)  # as the server's metrics did
+    formats: Counter[str] = field(default_factory=Counter)  # the answers that were tested against each
     offences: Counter[Offence] = field(default_factory=Counter)
     examples: dict[Offence, list[str]] = field(default_factory=dict)
     open_files: list[int] = field(default_factory=list)  # of the host at rest, before and after

@@ -7,7 +7,8 @@ from statistics import median
 
 from ninelives.chaos.live.charts import FAMILIES, family, timeline
 from ninelives.chaos.live.record import Fault, Record
-from ninelives.chaos.live.verdict import Check, tally
+from ninelives.chaos.live.summary import tally
+from ninelives.chaos.live.verdict import Check
 
 STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --soft: #5d6778; --rule: #e1e5ec; --page: #f7f8fa;
@@ -49,9 +50,10 @@ def render(record: Record, checks: Sequence[Check]) -> str:
         f"{options.model} · {record.elapsed_s:.0f} s · {options.clients} clients · "
         f"{options.replicas} \N{MULTIPLICATION SIGN} {options.ranks} ranks · "
         f"{options.pages} KV pages · step timeout {options.step_timeout_s:g} s · seed {options.seed}"
+        + (f" · drafts {options.speculative_config}" if options.speculative_config else "")
     )
     legend = "".join(f'<span><i class="{key}"></i>{escape(name)}</span>' for key, name in FAMILIES.items())
-    counts = ", ".join(f"{name} {count:,}" for name, count in tally(record).items())
+    counts = [(escape(name), f"{count:,}") for name, count in tally(record).items()]
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width,initial-scale=1">
@@ -65,7 +67,8 @@ is what a client saw: it includes the watchdog's deadline, the probes of suspect
 One that spans several faults is split among them; the longest of all lasted {record.longest_pause_s:.1f} s.
 The calm run, which began with an empty cache, made {record.calm_tokens_per_s:,.0f} tokens a second.</p>
 </section>
-<section><h2>Checks</h2>{_checks(checks)}<p>Also seen: {escape(counts)}.</p></section>
+<section><h2>Checks</h2>{_checks(checks)}</section>
+<section><h2>Also seen</h2>{_table(("What", "How many"), counts)}</section>
 <section><h2>Faults by kind</h2>{_kinds(record.faults)}</section>
 <section><details><summary>Every fault</summary>{_faults(record.faults)}</details></section>
 </body></html>

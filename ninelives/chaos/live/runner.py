@@ -6,16 +6,22 @@ import signal
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from ninelives.chaos.live.marks import Trouble, read_mark
 from ninelives.gpu.worker.runner import Runner
 from ninelives.gpu.worker.work import Work
 from ninelives.messages.steps import Plan, Row, StepResult
 from ninelives.specs.worker import WorkerSpec
 
+STEP_COST_TOKENS = 128  # as on a card; at a CPU's costs a busy batch would hardly draft at all
+MARKED_DRAFTS = 3  # any more could carry a short request from before its mark to its end in one step
+
 
 class FaultyRunner(Runner):
     def __init__(self, pace_s: float, spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> None:
-        super().__init__(spec, on_progress)
+        device = replace(spec.device, step_cost_tokens=STEP_COST_TOKENS)
+        super().__init__(replace(spec, device=device), on_progress)
         self._pace_s = pace_s
         self._step_tokens = 0
         self._is_struck = spec.rank == spec.ranks - 1  # one rank fails, and leaves the rest in a collective
@@ -30,12 +36,13 @@ class FaultyRunner(Runner):
         mark = read_mark(work.lease.sampling)
         if mark is None:
             return work
-        if mark.trouble == "out of memory":
+        work.allowance = min(work.allowance, MARKED_DRAFTS)
+        if not self._is_struck and mark.trouble not in ("out of memory", "non-finite"):
+            return work
+        if mark.trouble in ("out of memory", "rank out of memory"):
             if self._step_tokens > mark.amount:
                 raise MemoryError
-        elif work.end >= work.lease.prompt_length + mark.amount and (
-            self._is_struck or mark.trouble == "non-finite"
-        ):
+        elif work.end >= work.lease.prompt_length + mark.amount:
             _strike(mark.trouble, work)
         return work
 

@@ -55,6 +55,7 @@ class Server:
         return msgspec.json.decode(body, type=Status)
 
     async def counter(self, name: str) -> int:
+        """Summed over its labels."""
         _, body = await self.get("/metrics")
         lines = "".join(line for line in body.decode().splitlines(keepends=True) if line.startswith(name))
         return round(sum(s.value for family in text_string_to_metric_families(lines) for s in family.samples))

@@ -65,6 +65,11 @@ class Traffic:
         self._record.traffic["keep-alives"] += reply.keep_alives
         if found := difference(reply, self._calm[call.name]):
             self._record.accuse("changed", f"{call.name}: {found}")
+        for answer in reply.answers.values():
+            if call.format and answer.has_ended_itself:
+                self._record.formats[call.format.name] += 1
+                if not call.format.admits(answer.text):
+                    self._record.accuse("malformed", f"{call.name}, {call.format.name}: {answer.text!r}")
 
     async def _call_and_call(self, random: Random) -> None:
         while not self.is_over:
@@ -104,9 +109,11 @@ class Traffic:
         self._record.traffic["disconnects"] += 1
 
     async def _stall(self, random: Random) -> None:
-        stall_s = min(STALL_S, self._record.options.duration_s / 4)
+        """Its calls are pinned, so they also sit out their replica's recoveries."""
+        options = self._record.options
+        stall_s = min(STALL_S, options.duration_s / 4)
         while not self.is_over:
-            call = random.choice(self._catalogue)
+            call = random.choice(self._catalogue)._replace(replica=random.randrange(options.replicas))
             reply = await send(self._session, call, stream=True, stall_s=stall_s)
             self._record.traffic["stalled reads"] += 1
             self._compare(call, reply)

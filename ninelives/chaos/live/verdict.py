@@ -39,9 +39,12 @@ def judge(record: Record) -> list[Check]:
     incidents = sum(len(fault.incidents) for fault in record.faults)
     wanted = options.faults_per_minute * options.duration_s / 60
     unhealthy = sum(not sample.is_healthy for sample in record.samples)
+    tested = record.formats.total()
     return [
         none_of("lost", "No innocent request is lost", f"{finished:,} finished", was_tried=finished),
         none_of("changed", "No token changes", f"{compared:,} tokens compared", was_tried=compared),
+        none_of("malformed", "Structured answers are valid", f"{tested:,} tested", was_tried=tested),
+        *([_check_drafts(record)] if options.speculative_config else []),
         none_of(
             "mishandled", "Bad and poison requests fail alone", f"{traffic['bad requests']:,} bad ones sent"
         ),
@@ -62,27 +65,12 @@ def judge(record: Record) -> list[Check]:
     ]
 
 
-def summarise(record: Record, checks: Sequence[Check]) -> str:
-    lines = []
-    for check in checks:
-        lines.append(f"{'ok  ' if check.holds else 'FAIL'}  {check.promise}: {check.evidence}.")
-        lines += [f"        {example}" for example in check.examples]
-    lines.append(
-        "Also seen: " + ", ".join(f"{name} {count:,}" for name, count in tally(record).items()) + "."
-    )
-    return "\n".join(lines)
-
-
-def tally(record: Record) -> dict[str, int]:
-    """What a run did, beyond what its checks say."""
-    counts = {
-        name: record.traffic[name] for name in ("disconnects", "stalled reads", "keep-alives", "preemptions")
-    }
-    if final := record.final:
-        counts["worker restarts"] = final.worker_restarts
-        counts["requests resumed"] = final.requests_resumed
-        counts["requests quarantined"] = final.requests_quarantined
-    return counts
+def _check_drafts(record: Record) -> Check:
+    """A server runs on without a method that it lacks, and a run must not pass for one with drafts then."""
+    accepted = record.served["drafts accepted"]
+    rejected = record.served["drafts verified"] - accepted
+    evidence = f"{accepted:,} accepted and {rejected:,} rejected"
+    return Check("Drafts are kept and rolled back", accepted > 0 and rejected > 0, evidence)
 
 
 def _check_pool(final: Status | None) -> Check:

@@ -13,8 +13,10 @@ import pytest
 from ninelives.cli import chaos_live
 from ninelives.cli.main import make_parser
 from tests.faults.harness import is_gone
+from tests.support.soak import write_soak_model
 
 QUICK = ("--calls", "8", "--clients", "4", "--gap", "0.2", "--step-timeout", "3")
+MTP = '{"method": "mtp", "num_speculative_tokens": 3}'
 
 
 @contextmanager
@@ -40,7 +42,7 @@ def test_a_short_run_passes_writes_its_report_and_leaves_nothing_behind(tiny, tm
         output = process.stdout.read()
         assert process.wait() == 0, output
     assert all(map(is_gone, family))
-    assert re.search(r"worker restarts [1-9]", output)
+    assert re.search(r" [1-9][0-9]* worker restarts", output)
     page = (tmp_path / "out.html").read_text()
     assert "Every check passed" in page
     assert "poison: " in page
@@ -57,6 +59,16 @@ def test_a_run_passes_on_two_replicas_of_two_ranks(tiny):
         assert process.wait() == 0, output
     assert len(family) >= 5
     assert all(map(is_gone, family))
+
+
+@pytest.mark.slow
+def test_a_run_passes_on_a_quantised_hybrid_with_drafts_and_two_ranks(tmp_path):
+    features = ("--tensor-parallel-size", 2, "--slots", 6, "--speculative-config", MTP)
+    patience = ("--step-timeout", 10, "--faults-per-minute", 1)
+    with live(write_soak_model(tmp_path), "--duration", 20, *QUICK, *features, *patience) as process:
+        output = process.stdout.read()
+        assert process.wait() == 0, output
+    assert "ok    Drafts are kept and rolled back" in output
 
 
 def test_a_server_that_changes_tokens_on_resume_fails_the_run(tiny, capsys, monkeypatch, request):

@@ -9,6 +9,8 @@ import msgspec
 import pytest
 
 from ninelives.chaos.live.client import Answer, Reply, difference
+from ninelives.chaos.live.faults import KILLED, Kind, account_for
+from ninelives.chaos.live.formats import FORMATS
 from ninelives.chaos.live.record import Fault, Options, Record, Sample
 from ninelives.chaos.live.report import render
 from ninelives.chaos.live.verdict import MIB, judge
@@ -32,11 +34,13 @@ def status(held=0, running=0):
 
 def good_record():
     return Record(
-        Options(model="tiny", duration_s=60),
+        Options(model="tiny", duration_s=60, speculative_config="{}"),
         elapsed_s=61,
         samples=[Sample(second, 100 * second, 300 * MIB, 400 * MIB, True) for second in range(60)],
         faults=[Fault("SIGKILL", 10 * index, 10 * index + 2, hits=1) for index in range(3)],
         traffic=Counter({"calls finished": 50, "tokens compared": 2000}),
+        served=Counter({"drafts verified": 90, "drafts accepted": 30}),
+        formats=Counter(regex=5),
         open_files=[10, 10],
         final=status(),
     )
@@ -56,6 +60,10 @@ def leak(record, name, bytes_a_second):
         (lambda record: record.traffic.pop("calls finished"), "No innocent request is lost"),
         (lambda record: record.accuse("changed", "token 3"), "No token changes"),
         (lambda record: record.traffic.pop("tokens compared"), "No token changes"),
+        (lambda record: record.accuse("malformed", "{"), "Structured answers are valid"),
+        (lambda record: record.formats.clear(), "Structured answers are valid"),
+        (lambda record: record.served.pop("drafts accepted"), "Drafts are kept and rolled back"),
+        (lambda record: record.served.update({"drafts accepted": 60}), "Drafts are kept and rolled back"),
         (lambda record: record.accuse("mishandled", "200"), "Bad and poison requests fail alone"),
         (lambda record: record.accuse("unexplained", "core raised"), "Every incident was injected"),
         (lambda record: record.accuse("broken", "it exited"), "The server lives through it"),
@@ -74,7 +82,39 @@ def test_each_broken_promise_fails_its_own_check(spoil, promise):
     assert all(check.holds for check in judge(record))
     spoil(record)
     assert [check.promise for check in judge(record) if not check.holds] == [promise]
-    assert "1 of 8 checks failed" in render(record, judge(record))
+    assert "1 of 10 checks failed" in render(record, judge(record))
+
+
+@pytest.mark.parametrize(
+    ("incidents", "offences"),
+    [
+        ([(KILLED, 1)], {}),
+        ([], {"mishandled": 1}),
+        ([(KILLED, 0)], {"unexplained": 1}),
+        ([("core raised", 1)], {"unexplained": 1}),
+        ([(KILLED, 1), (KILLED, 1)], {"unexplained": 1}),
+    ],
+)
+def test_a_fault_must_lead_to_its_own_incidents_on_its_own_replica(incidents, offences):
+    record, fault = good_record(), Fault("SIGKILL", 0, hits=1, targets=[(1, 0)])
+    fault.incidents = [Incident(cause, "", [], replica=replica) for cause, replica in incidents]
+    account_for(Kind("SIGKILL", None, (KILLED,), 1), fault, record)
+    assert record.offences == offences
+
+
+CAT = '{"name": "Tom", "lives": 9, "moods": ["calm"], "indoors": true}'
+RIGHT_AND_WRONG = {
+    "JSON schema": (CAT, CAT.replace("9", "10")),
+    "tool call": (CAT, CAT[:-1]),
+    "regex": ("purr" * 10 + ".42", "purr" * 10 + ".42\n"),
+    "grammar": ("1 + π + 22 = ?", "1 + π = ?"),
+    "choice": ("the tide is in", "the tide is"),
+}
+
+
+@pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
+def test_each_format_tells_a_right_answer_from_a_near_miss(form):
+    assert [form.admits(text) for text in RIGHT_AND_WRONG[form.name]] == [True, False]
 
 
 CALM = Reply(200, answers={0: Answer([1, 2, 3], "abc", [-0.1, -0.2, -0.3], ("length", None))})

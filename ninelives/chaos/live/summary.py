@@ -1,0 +1,33 @@
+"""A run in a few lines, for the terminal."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ninelives.chaos.live.record import Record
+from ninelives.chaos.live.verdict import Check
+
+
+def summarise(record: Record, checks: Sequence[Check]) -> str:
+    lines = []
+    for check in checks:
+        lines.append(f"{'ok  ' if check.holds else 'FAIL'}  {check.promise}: {check.evidence}.")
+        lines += [f"        {example}" for example in check.examples]
+    lines.append(
+        "Also seen: " + ", ".join(f"{count:,} {name}" for name, count in tally(record).items()) + "."
+    )
+    return "\n".join(lines)
+
+
+def tally(record: Record) -> dict[str, int]:
+    """What a run did, beyond what its checks say."""
+    targets = Counter(target for fault in record.faults for target in fault.targets)
+    return {
+        **{name: record.traffic[name] for name in ("disconnects", "stalled reads", "keep-alives")},
+        **record.served,
+        **{f"{name} answers": count for name, count in sorted(record.formats.items())},
+        **{
+            f"signals to replica {replica} rank {rank}": targets[replica, rank]
+            for replica in range(record.options.replicas)
+            for rank in range(record.options.ranks)
+        },
+    }
