@@ -6,13 +6,13 @@ BIN := $(VENV)/bin
 FLASHINFER := build/flashinfer
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test test-slow soak lint flashinfer-check gpu-check
+.PHONY: serve test test-slow test-browser soak lint flashinfer-check gpu-check
 
 serve: $(VENV)/.serve
 	exec $(BIN)/ninelives serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -m "not slow" $(ARGS)
+	$(BIN)/pytest -q -m "not slow and not browser" $(ARGS)
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -q -m slow $(ARGS)
@@ -31,6 +31,10 @@ soak-replicas: $(VENV)/.dev
 	mkdir -p build
 	$(SOAK) HuggingFaceTB/SmolLM2-135M-Instruct --data-parallel-size 2 --pages 32 \
 		--speculative-config '{"method": "ngram", "num_speculative_tokens": 3}' $(ARGS)
+
+# It needs chromium on PATH.
+test-browser: $(VENV)/.dev
+	$(BIN)/pytest -q -m browser tests/browser $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """The root of the supervision tree. It wires the supervisors to one mailbox, and ends them in order."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -26,7 +27,7 @@ from ninelives.messages.requests import GaveUp
 from ninelives.messages.workers import Starting, WorkerReady
 from ninelives.observe.loading import LoadingBar
 from ninelives.observe.log import log
-from ninelives.observe.metrics import Metrics
+from ninelives.observe.metrics import Figures, Metrics
 from ninelives.observe.recorder import Recorder
 from ninelives.observe.status import ReplicaStatus, Status, WorkerStatus, best_state, total
 from ninelives.text.tokenizer import Tokenizer
@@ -47,6 +48,8 @@ class Tree:
         settings, clock = deployment.settings, asyncio.get_running_loop().time
         replicas, quarantine = range(settings.data_parallel_size), Quarantine()
         self.metrics = Metrics(deployment)
+        self._model = deployment.names[0]
+        self._clock, self._began = clock, clock()
         self.failure = ""  # why it ended, once it has
         self.ended = asyncio.Event()
         self._started = asyncio.Event()
@@ -89,9 +92,13 @@ class Tree:
         self.post(*self.requests.stop(requests, error))
 
     def status(self) -> Status:
-        replicas = [_replica_status(core) for core in self.cores]
+        figures = self.metrics.replicas
+        replicas = [_replica_status(core, figures[core.replica]) for core in self.cores]
         unclosed = [incident for core in self.cores for incident in core.open_incidents()]
         return Status(
+            model=self._model,
+            unix_time=time.time(),
+            uptime_s=self._clock() - self._began,
             state=best_state(replicas),
             epoch=1 + sum(replica.epoch - 1 for replica in replicas),
             replicas=replicas,
@@ -99,11 +106,12 @@ class Tree:
             spares=[one for core in self.cores for one in _processes(core.replica, core.keeper.spare)],
             pool=total([replica.pool for replica in replicas]),
             slots=total([replica.slots for replica in replicas]),
+            tokens=total([replica.tokens for replica in replicas]),
             requests=self.requests.counts(),
             worker_restarts=sum(replica.worker_restarts for replica in replicas),
             core_restarts=sum(replica.core_restarts for replica in replicas),
-            requests_resumed=self.recorder.resumed,
-            requests_quarantined=self.recorder.quarantined,
+            requests_resumed=sum(one.resumed for one in figures),
+            requests_quarantined=sum(one.quarantined for one in figures),
             incidents=[*self.recorder.incidents, *unclosed],
         )
 
@@ -163,7 +171,7 @@ class Tree:
         return self.requests.handle(message)
 
 
-def _replica_status(core: Core) -> ReplicaStatus:
+def _replica_status(core: Core, figures: Figures) -> ReplicaStatus:
     return ReplicaStatus(
         replica=core.replica,
         state=core.state,
@@ -172,6 +180,9 @@ def _replica_status(core: Core) -> ReplicaStatus:
         slots=core.epoch.pool.slot_counts(),
         running=core.running,
         waiting=len(core.roster.jobs) - core.running,
+        steps_in_flight=len(core.epoch.gpu.unretired),
+        tokens=figures.tokens,
+        preemptions=figures.preempted,
         worker_restarts=core.restarts["worker"],
         core_restarts=core.restarts["core"],
     )

@@ -2,12 +2,10 @@
 
 import inspect
 import json
-import secrets
 from collections.abc import Collection, Mapping, Sequence
-from importlib import metadata, resources
+from importlib import metadata
 from typing import Any
 
-import jinja2
 import msgspec
 from aiohttp import web
 
@@ -16,6 +14,7 @@ from ninelives.http.endpoint import Endpoint
 from ninelives.http.fields import Body, Json
 from ninelives.http.headers import INTEGER_HEADERS, TEXT_HEADERS, TRACE_HEADERS
 from ninelives.http.openai.generate import SAMPLING_PARAMS, GenerateBody
+from ninelives.http.pages import Page
 from ninelives.http.replies import encode
 from ninelives.http.responses.request import ResponsesBody
 from ninelives.http.responses.routes import retrieve
@@ -44,20 +43,10 @@ class Manual:
             operation = self._operation(route, endpoints.get(route.path, ()))
             security: Json = {"security": []} if route.path in open_paths else {}
             self._paths.setdefault(route.path, {})[route.method.lower()] = operation | security
-        self._template = jinja2.Template(
-            resources.files(__package__).joinpath("docs.html").read_text(), autoescape=True
-        )
         self.json = encode(self._document())
-
-    def page(self) -> web.Response:
-        nonce = secrets.token_urlsafe()
-        text = self._template.render(
-            paths=self._paths, schemas=self._schemas, example=self._example, spell=_spell, nonce=nonce
+        self.page = Page(
+            "docs", paths=self._paths, schemas=self._schemas, example=self._example, spell=_spell
         )
-        policy = (
-            f"default-src 'none'; connect-src 'self'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'"
-        )
-        return web.Response(text=text, content_type="text/html", headers={"Content-Security-Policy": policy})
 
     def _document(self) -> Json:
         keys = {

@@ -1,34 +1,20 @@
 """The routes for probes, scrapers, balancers and operators. None of them waits for a step."""
 
 import importlib.metadata
-import secrets
-import time
 
+import msgspec
 from aiohttp import web
 
 from ninelives.http.access import ACCESS
 from ninelives.http.errors import DO_NOT_RETRY, HttpError
+from ninelives.http.pages import Page
 from ninelives.http.replies import encode
 from ninelives.http.service import SERVICE
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 VERSION = importlib.metadata.version("ninelives")
 
-_STARTED = int(time.time())
-_PERMISSION = {
-    "id": f"modelperm-{secrets.token_hex(8)}",
-    "object": "model_permission",
-    "created": _STARTED,
-    "allow_create_engine": False,
-    "allow_sampling": True,
-    "allow_logprobs": True,
-    "allow_search_indices": False,
-    "allow_view": True,
-    "allow_fine_tuning": False,
-    "organization": "*",
-    "group": None,
-    "is_blocking": False,
-}
+_STATUS_PAGE = Page("status")
 
 
 async def health(request: web.Request) -> web.Response:
@@ -52,7 +38,14 @@ async def metrics(request: web.Request) -> web.Response:
 
 async def status(request: web.Request) -> web.Response:
     """Replicas, workers, pools, requests and recent incidents."""
-    return web.Response(body=encode(request.app[SERVICE].engine.status()), content_type="application/json")
+    service = request.app[SERVICE]
+    fields = msgspec.structs.asdict(service.engine.status()) | {"is_draining": service.is_draining}
+    return web.Response(body=encode(fields), content_type="application/json")
+
+
+async def status_page(request: web.Request) -> web.Response:
+    """A live page over /engine. It holds no data itself, and asks for the key."""
+    return _STATUS_PAGE.response()
 
 
 async def version(request: web.Request) -> web.Response:
@@ -84,31 +77,14 @@ async def is_scaling(request: web.Request) -> web.Response:
     return web.json_response({"is_scaling_elastic_ep": False})
 
 
-async def models(request: web.Request) -> web.Response:
-    """The served model, under each of its names."""
-    engine = request.app[SERVICE].engine
-    card = {
-        "object": "model",
-        "created": _STARTED,
-        "owned_by": "ninelives",
-        "root": engine.model,
-        "parent": None,
-        "max_model_len": engine.max_model_len,
-        "permission": [_PERMISSION],
-    }
-    return web.json_response(
-        {"object": "list", "data": [{"id": name} | card for name in engine.served_model_names]}
-    )
-
-
 ROUTES = [
-    web.get("/v1/models", models),
     web.get("/health", health),
     web.get("/ready", ready),
     web.get("/ping", health),
     web.post("/ping", health),
     web.get("/metrics", metrics),
     web.get("/engine", status),
+    web.get("/status", status_page),
     web.get("/version", version),
     web.get("/load", server_load),
     web.get("/get_load", engine_load),

@@ -13,13 +13,14 @@ from ninelives.http.endpoint import Answer, Call, Endpoint, serve
 from ninelives.http.errors import HttpError
 from ninelives.http.fields import Json
 from ninelives.http.headers import add_request_id
-from ninelives.http.openai import chat, completions, generate
+from ninelives.http.openai import chat, completions, generate, models
 from ninelives.http.replies import send_json
 from ninelives.http.responses import routes as responses
 from ninelives.http.responses.store import STORE, Store
 
 OPEN_PATHS = frozenset(
-    {"/health", "/ready", "/ping", "/metrics", "/version", "/load", "/get_load", "/openapi.json", "/docs"}
+    {"/health", "/ready", "/ping", "/metrics", "/version", "/load", "/get_load"}
+    | {"/openapi.json", "/docs", "/status"}
 )
 ENDPOINTS: Mapping[str, Endpoint[Any]] = {
     "/v1/chat/completions": chat.chat,
@@ -60,7 +61,7 @@ async def schema(request: web.Request) -> web.StreamResponse:
 
 async def docs(request: web.Request) -> web.Response:
     """A page to read and try this API. It loads nothing from elsewhere."""
-    return _manual().page()
+    return _manual().page.response()
 
 
 async def oauth2_redirect(request: web.Request) -> web.Response:
@@ -73,6 +74,7 @@ ROUTES = [
     web.get("/v1/responses/{response_id}", responses.retrieve),
     web.delete("/v1/responses/{response_id}", responses.delete),
     web.post("/v1/responses/{response_id}/cancel", responses.cancel),
+    web.get("/v1/models", models.list_models),
     *operations.ROUTES,
     web.get("/openapi.json", schema),
     web.get("/docs", docs),

@@ -25,7 +25,8 @@ CONFIG_VARIABLE = "VLLM_LOGGING_CONFIG_PATH"
 
 
 def configure_logging() -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it prints past any handler of ours
+    for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):  # they print past any handler of ours
+        os.environ.setdefault(name, "error")
     logging.captureWarnings(True)
     complaints: list[str] = []
     logging.getLogger("ninelives").setLevel(_level(complaints))

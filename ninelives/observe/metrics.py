@@ -8,7 +8,7 @@ from ninelives.config.resolve import Deployment
 from ninelives.messages.reports import Ended, Incident, Progress
 from ninelives.observe.exposition import Histogram, labels
 from ninelives.observe.families import EDGES, FAMILIES, LENGTHS, OLD_NAMES
-from ninelives.observe.status import ReplicaStatus, Status
+from ninelives.observe.status import ReplicaStatus, Status, TokenCounts
 
 Value = float | tuple[str, Mapping[str, float]]  # one series, or a label and a series for each of its values
 
@@ -41,6 +41,14 @@ class Figures:
             gpu_memory_utilization=settings.gpu_memory_utilization,
         )
 
+    @property
+    def tokens(self) -> TokenCounts:
+        return TokenCounts(self.prompt_tokens, self.cached_tokens, self.output_tokens)
+
+    @property
+    def quarantined(self) -> int:
+        return self.faults["request quarantined"]
+
     def observe(self, values: Mapping[str, float]) -> None:
         for name, value in values.items():
             self.histograms[f"vllm:{name}"].observe(value)
@@ -68,7 +76,7 @@ class Figures:
             "vllm:num_requests_running": status.running,
             "vllm:num_requests_waiting": status.waiting,
             "vllm:num_requests_waiting_by_reason": ("reason", reasons),
-            "vllm:kv_cache_usage_perc": cache_usage(status),
+            "vllm:kv_cache_usage_perc": status.cache_usage,
             "vllm:engine_sleep_state": (
                 "sleep_state",
                 {"awake": 1, "weights_offloaded": 0, "discard_all": 0},
@@ -99,7 +107,7 @@ class Figures:
             "ninelives:worker_restarts_total": status.worker_restarts,
             "ninelives:core_restarts_total": status.core_restarts,
             "ninelives:requests_resumed_total": self.resumed,
-            "ninelives:requests_quarantined_total": self.faults["request quarantined"],
+            "ninelives:requests_quarantined_total": self.quarantined,
         }
 
 
@@ -158,7 +166,3 @@ class Metrics:
     def render(self, status: Status) -> str:
         replicas = [self.replicas[one.replica].render(one) for one in status.replicas]
         return "".join(family.render(texts[family.name] for texts in replicas) for family in FAMILIES)
-
-
-def cache_usage(status: ReplicaStatus) -> float:
-    return (status.pool.held + status.pool.draining) / max(status.pool.total, 1)

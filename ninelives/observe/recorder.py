@@ -17,10 +17,8 @@ class Recorder:
     accepts = (Arrived, Progress, Ended, Incident)
 
     def __init__(self, metrics: Metrics) -> None:
-        self.metrics = metrics
+        self._metrics = metrics
         self.incidents: deque[Incident] = deque(maxlen=RECENT_INCIDENTS)
-        self.resumed = 0
-        self.quarantined = 0
         self.logs_requests = False
         self.trace: Callable[[Sequence[Ended]], None] | None = None
         self._choices: dict[int, list[Ended]] = {}  # by a prompt's first request, until its last has ended
@@ -35,16 +33,14 @@ class Recorder:
     def _record(self, message: Message) -> None:
         match message:
             case Progress():
-                self.resumed += message.resumed
-                self.metrics.record_progress(message)
+                self._metrics.record_progress(message)
             case Arrived() if self.logs_requests:
                 _log_arrival(message)
             case Ended():
                 self._end(message)
             case Incident():
-                self.quarantined += message.cause == "request quarantined"
                 self.incidents.append(message)
-                self.metrics.record_incident(message)
+                self._metrics.record_incident(message)
                 _log_incident(message)
 
     def _end(self, ended: Ended) -> None:
@@ -53,8 +49,8 @@ class Recorder:
         choices.append(ended)
         if len(choices) >= ended.arrived.samples:
             del self._choices[first]
-            self.metrics.record_choices(choices)
-        self.metrics.record_end(ended)
+            self._metrics.record_choices(choices)
+        self._metrics.record_end(ended)
         if self.logs_requests:
             _log_end(ended)
         if self.trace and first not in self._choices:

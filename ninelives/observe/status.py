@@ -9,7 +9,17 @@ from ninelives.blocks.pool import PoolCounts, SlotCounts
 from ninelives.messages.reports import Incident
 
 State = Literal["serving", "recovering", "starting", "stuck", "failed"]  # the best first
-Counts = TypeVar("Counts", PoolCounts, SlotCounts)
+
+
+class TokenCounts(msgspec.Struct, frozen=True):
+    """Since the start. What is recomputed after a fault or a preemption is not counted again."""
+
+    prompt: int
+    cached: int  # the prompt tokens that were found in the cache
+    output: int
+
+
+Counts = TypeVar("Counts", PoolCounts, SlotCounts, TokenCounts)
 
 
 class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,13 +37,24 @@ class ReplicaStatus(msgspec.Struct, frozen=True, kw_only=True):
     slots: SlotCounts  # recurrent state
     running: int  # requests that hold a lease
     waiting: int
+    steps_in_flight: int
+    tokens: TokenCounts
+    preemptions: int
     worker_restarts: int
     core_restarts: int
+
+    @property
+    def cache_usage(self) -> float:
+        """The share of pages in use. A cached prefix alone is no use."""
+        return (self.pool.held + self.pool.draining) / max(self.pool.total, 1)
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
     """The counts are totals over the replicas."""
 
+    model: str  # its first served name
+    unix_time: float  # of this snapshot
+    uptime_s: float  # by a clock that is never set, so that two snapshots give a rate
     state: State  # of the replica that is best off
     epoch: int  # 1, and one more for each recovery
     replicas: list[ReplicaStatus]
@@ -41,6 +62,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     spares: list[WorkerStatus]
     pool: PoolCounts
     slots: SlotCounts
+    tokens: TokenCounts
     requests: dict[str, int]  # by state; the ended states count all that ever ended
     worker_restarts: int
     core_restarts: int

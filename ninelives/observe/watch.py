@@ -10,9 +10,8 @@ import anyio.to_thread
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.observe.log import log
-from ninelives.observe.metrics import Metrics, cache_usage
 from ninelives.observe.recorder import Recorder
-from ninelives.observe.status import Status
+from ninelives.observe.status import ReplicaStatus, Status
 
 if TYPE_CHECKING:
     from ninelives.observe.traces import Tracer
@@ -32,7 +31,7 @@ async def open_watch(settings: EngineSettings) -> AsyncIterator[Watch]:
         recorder.logs_requests = settings.enable_log_requests
         recorder.trace = tracer.record if tracer else None
         if not settings.disable_log_stats:
-            tasks.append(asyncio.create_task(_log_throughput(recorder.metrics, status)))
+            tasks.append(asyncio.create_task(_log_throughput(status)))
 
     try:
         yield watch
@@ -53,28 +52,27 @@ def _open_tracer(endpoint: str) -> "Tracer":
         raise StartupError("--otlp-traces-endpoint needs OpenTelemetry; install ninelives[otlp].") from None
 
 
-async def _log_throughput(metrics: Metrics, status: Callable[[], Status]) -> None:
+async def _log_throughput(status: Callable[[], Status]) -> None:
     """One line for each replica that is not idle."""
-    clock = asyncio.get_running_loop().time
-
-    def counts() -> list[tuple[int, int, int]]:
-        return [(one.prompt_tokens, one.cached_tokens, one.output_tokens) for one in metrics.replicas]
-
+    before = status()
     while True:
-        began, before = clock(), counts()
         await asyncio.sleep(THROUGHPUT_INTERVAL_S)
-        elapsed_s, after = clock() - began, counts()
-        for one in status().replicas:
-            pairs = zip(after[one.replica], before[one.replica], strict=True)
-            prompt, cached, output = (new - old for new, old in pairs)
-            if prompt or output or one.running or one.waiting:
-                log.info(
-                    "throughput",
-                    replica=one.replica,
-                    prompt_tokens_per_s=round((prompt - cached) / elapsed_s, 1),
-                    output_tokens_per_s=round(output / elapsed_s, 1),
-                    running=one.running,
-                    waiting=one.waiting,
-                    kv_cache_usage=round(cache_usage(one), 3),
-                    prefix_hit_rate=round(cached / prompt, 3) if prompt else None,
-                )
+        after = status()
+        for old, new in zip(before.replicas, after.replicas, strict=True):
+            if new.tokens != old.tokens or new.running or new.waiting:
+                _log_replica(old, new, after.uptime_s - before.uptime_s)
+        before = after
+
+
+def _log_replica(old: ReplicaStatus, new: ReplicaStatus, elapsed_s: float) -> None:
+    prompt, cached = new.tokens.prompt - old.tokens.prompt, new.tokens.cached - old.tokens.cached
+    log.info(
+        "throughput",
+        replica=new.replica,
+        prompt_tokens_per_s=round((prompt - cached) / elapsed_s, 1),
+        output_tokens_per_s=round((new.tokens.output - old.tokens.output) / elapsed_s, 1),
+        running=new.running,
+        waiting=new.waiting,
+        kv_cache_usage=round(new.cache_usage, 3),
+        prefix_hit_rate=round(cached / prompt, 3) if prompt else None,
+    )

@@ -93,7 +93,7 @@ async def test_the_page_needs_nothing_from_elsewhere_and_its_examples_work(stage
         page = await reply.text()
         assert reply.headers["Content-Security-Policy"].startswith("default-src 'none'")
         for target in re.findall(r'(?:href|src)="([^"]*)"', page):
-            assert target == "openapi.json" or f'id="{target.removeprefix("#")}"' in page
+            assert target in ("openapi.json", "status") or f'id="{target.removeprefix("#")}"' in page
         examples = dict(
             re.findall(r'data-path="([^"]*)">\s*<p>Body.*?<textarea[^>]*>(.*?)<', page, re.DOTALL)
         )

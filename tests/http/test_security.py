@@ -20,7 +20,8 @@ from ninelives.http.tls import make_context
 from tests.http.certificates import make_certificate
 
 # Spelled out, so that opening a route takes a change here too.
-OPEN = {"/health", "/ready", "/ping", "/metrics", "/version", "/load", "/get_load", "/openapi.json", "/docs"}
+OPEN = {"/health", "/ready", "/ping", "/metrics", "/version", "/load", "/get_load"}
+OPEN |= {"/openapi.json", "/docs", "/status"}
 ORIGIN = "https://app.example"
 
 

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ninelives.observe.exposition import Family, Histogram
+from ninelives.observe.status import TokenCounts
 from tests.gpu.worker.driving import random_tokens
 from tests.observe.scraping import GAUGES, samples, scrape
 from tests.support.engines import open_engine
@@ -107,7 +108,11 @@ async def test_each_replica_has_its_own_series(tiny):
                 random_tokens(length), max_tokens=3, ignore_eos=True, data_parallel_rank=replica
             )
         async with engine.stream(random_tokens(5), data_parallel_rank=1):
-            series = samples(engine.metrics())
+            series, status = samples(engine.metrics()), engine.status()
+
+    assert [one.tokens for one in status.replicas] == [TokenCounts(10, 0, 3), TokenCounts(30, 0, 3)]
+    assert (status.tokens, status.replicas[0].steps_in_flight) == (TokenCounts(40, 0, 6), 0)
+    assert status.replicas[1].steps_in_flight > 0
 
     def by_engine(name):
         return {sample.labels["engine"]: sample.value for sample in series if sample.name == name}

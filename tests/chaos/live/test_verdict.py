@@ -27,6 +27,8 @@ def status(held=0, running=0):
     )
     rest = {"state": "serving", "epoch": 4, "workers": [], "spares": [], "incidents": [], "pool": pool}
     rest |= {"slots": dict.fromkeys(("total", "free", "held", "cached"), 0), "replicas": []}
+    rest |= {"model": "tiny", "unix_time": 0, "uptime_s": 61}
+    rest |= {"tokens": dict.fromkeys(("prompt", "cached", "output"), 0)}
     return msgspec.convert(
         counts | rest | {"requests": {"preparing": 0, "queued": 0, "running": running}}, Status
     )
