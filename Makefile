@@ -50,19 +50,21 @@ flashinfer-check: $(VENV)/.dev $(FLASHINFER)/.installed
 gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu_check $(ARGS)
 
-$(FLASHINFER)/.installed: | $(BIN)/python
+$(FLASHINFER)/.installed: | $(BIN)/pip
 	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --no-compile --upgrade --target $(FLASHINFER) \
 		flashinfer-python==0.7.8 apache-tvm-ffi==0.1.16 nvidia-ml-py==13.620.70
 	touch $@
 
-$(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("ninelives needs Python 3.11 or newer; set PYTHON=.")'
+# pip comes last into an environment, so one that was left half made is made again.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("ninelives needs Python 3.11 or newer; name one, as in make PYTHON=python3.12.")'
+	@$(PYTHON) -c 'import ensurepip, venv' 2>/dev/null || { echo "$(PYTHON) cannot make a virtual environment; on Debian or Ubuntu, install python3-venv." >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e '.[dev]'
 	touch $@ $(VENV)/.serve

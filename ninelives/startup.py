@@ -1,8 +1,9 @@
 """From a model's name to a supervision tree that is ready to start, and back to no process at all."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,12 +12,15 @@ import anyio
 import anyio.to_thread
 from msgspec.structs import replace
 
-from ninelives.config import files
-from ninelives.config.backend import expected_memory, is_on_cuda, useful_sizes
-from ninelives.config.memory import Memory
+from ninelives.config.backend import expected_memory, useful_sizes
+from ninelives.config.files import read_model
+from ninelives.config.memory import Memory, format_bytes, machine_memory
+from ninelives.config.pools import RESERVED_BYTES
 from ninelives.config.resolve import Deployment, resolve
 from ninelives.config.settings import EngineSettings
+from ninelives.config.source import SMALL_FILES, WEIGHT_FILES, Source
 from ninelives.errors import StartupError
+from ninelives.gpu.kernels.machine import cache_folder
 from ninelives.gpu.launcher import Launcher, open_launcher
 from ninelives.gpu.probe.examiner import Verdict, examine
 from ninelives.gpu.probe.remote import examine_there
@@ -29,6 +33,8 @@ from ninelives.text.tokenizer import Tokenizer
 from ninelives.tree import Tree
 
 Resolve = Callable[[EngineSettings, Memory], Deployment]
+
+SILENT_CHECK_S = 1.0
 
 _in_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
 
@@ -43,6 +49,8 @@ class Prepared(NamedTuple):
 async def start_tree(
     model: str, settings: EngineSettings, worker_command: Sequence[str]
 ) -> AsyncIterator[tuple[Tree, Prepared]]:
+    if settings.distributed_executor_backend != "ray":
+        _check_least_memory()
     async with open_watch(settings) as watch, open_launcher(settings, worker_command) as launch:
         prepared = await _prepare(model, settings, launch)
         for notice in prepared.deployment.notices:
@@ -55,37 +63,42 @@ async def start_tree(
             tree.close()
 
 
+def _check_least_memory() -> None:
+    """The resolver knows better, but the kernel would kill the host or a worker before it got to speak."""
+    if (available := machine_memory().available_bytes) < RESERVED_BYTES:
+        raise StartupError(
+            f"Serving takes {format_bytes(RESERVED_BYTES)} beside the weights, but only "
+            f"{format_bytes(available)} of memory is available; free some, or raise the container's limit."
+        )
+
+
 async def _prepare(model: str, settings: EngineSettings, launch: Launcher) -> Prepared:
     """The weights come last, so that whatever can be refused is refused before a long download."""
-    folder, draft, generation = await _in_thread(_read_config, model, settings)
+    source = Source(model, settings.revision, settings.download_dir)
+    folder, draft, generation = await _in_thread(read_draft, source, settings)
     checking = asyncio.create_task(
         _checked(draft, partial(resolve, model, folder, draft.worker.model), launch)
     )
     try:
-        notices: list[str] = []
-        text = await _in_thread(load_text, folder, replace(draft, notices=notices))
+        text = await _in_thread(load_text, folder, draft)
         deployment = await checking
     finally:
         checking.cancel()
         with anyio.CancelScope(shield=True):
             await asyncio.gather(checking, return_exceptions=True)  # its probe must be gone
     generation["eos_token_id"].append(text.end_of_text)
-    everything = files.SMALL_FILES + files.WEIGHT_FILES
-    if (
-        settings.load_format != "dummy"
-        and await _in_thread(files.fetch, model, settings, everything) != folder
-    ):
-        raise StartupError(f"{model} changed on the hub while it was being fetched; start again.")
+    if settings.load_format != "dummy":
+        await _in_thread(source.fetch, WEIGHT_FILES)
     worker = replace(deployment.worker, vocabulary=text.vocabulary)
-    return Prepared(
-        replace(deployment, worker=worker, notices=deployment.notices + notices), text.tokenizer, generation
-    )
+    deployment = replace(deployment, worker=worker, notices=deployment.notices + text.notices)
+    return Prepared(deployment, text.tokenizer, generation)
 
 
-def _read_config(model: str, settings: EngineSettings) -> tuple[Path, Deployment, dict[str, Any]]:
-    folder = files.fetch(model, settings, files.SMALL_FILES)
-    spec, generation = files.read_model(folder, settings)
-    return folder, resolve(model, folder, spec, settings, expected_memory(settings)), generation
+def read_draft(source: Source, settings: EngineSettings) -> tuple[Path, Deployment, dict[str, Any]]:
+    """The model's folder, its deployment as far as it is known before the self-check, and its defaults."""
+    folder = source.fetch(SMALL_FILES)
+    spec, generation = read_model(folder, settings)
+    return folder, resolve(source.name, folder, spec, settings, expected_memory(settings)), generation
 
 
 async def _checked(draft: Deployment, resolve: Resolve, launch: Launcher) -> Deployment:
@@ -93,18 +106,45 @@ async def _checked(draft: Deployment, resolve: Resolve, launch: Launcher) -> Dep
     settings, is_named = draft.settings, draft.worker.device.is_named
     while True:
         worker = replace(draft.worker, device=replace(draft.worker.device, is_named=is_named))
-        if is_on_cuda(worker.kernels):
-            log.info("checking the kernels; a first start compiles them", kernels=worker.kernels)
-        if isinstance(launch, Cluster):
-            verdict = await examine_there(launch.run, worker)
-        else:
-            verdict = await examine(worker, settings.tensor_parallel_size * settings.data_parallel_size)
+        with _explaining_the_wait(worker.kernels):
+            if isinstance(launch, Cluster):
+                verdict = await examine_there(launch.run, worker)
+            else:
+                verdict = await examine(worker, settings.tensor_parallel_size * settings.data_parallel_size)
         for notice in verdict.notices:
             log.warning(notice)
         if verdict.kernels == worker.kernels:
             return _settled(draft, verdict, resolve)
         settings = replace(settings, kernels=verdict.kernels)
         draft = resolve(settings, expected_memory(settings))
+
+
+@contextmanager
+def _explaining_the_wait(kernels: str) -> Iterator[None]:
+    """A check whose verdict was kept is over at once, and goes unmentioned."""
+
+    def explain() -> None:
+        log.info("checking the kernels; a first start compiles them", kernels=kernels)
+        if not _can_keep_kernels():
+            log.warning(
+                "The kernels' cache cannot be written, so every start and restart compiles them again; "
+                "set NINELIVES_CACHE_DIR to a folder that you can write to."
+            )
+
+    timer = asyncio.get_running_loop().call_later(SILENT_CHECK_S, explain)
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _can_keep_kernels() -> bool:
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=cache_folder()):
+            return True
+    except (OSError, RuntimeError):
+        return False
 
 
 def _settled(draft: Deployment, verdict: Verdict, resolve: Resolve) -> Deployment:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from bench.host import actors, idle, streams
 from bench.host.model import write_model
-from ninelives.cli.limits import allow_many_sockets, at_least
+from ninelives.cli.limits import allow_many_sockets
+from ninelives.cli.values import at_least
 
 PARTS = ("actors", "streams", "idle")
 

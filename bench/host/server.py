@@ -4,7 +4,8 @@ import os
 
 from ninelives.actors.child import die_with
 from ninelives.cli import serve
-from ninelives.cli.main import Parser, run_and_exit
+from ninelives.cli.exits import run_and_exit
+from ninelives.cli.parser import Parser
 
 if __name__ == "__main__":
     die_with(os.getppid())

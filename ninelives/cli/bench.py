@@ -1,19 +1,20 @@
 """`ninelives bench`"""
 
 import argparse
-import json
 import os
 import random
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
+import msgspec
+
 from ninelives.bench.target import Settings, Target, read_target
 from ninelives.bench.workloads import DEFAULT_WORKLOADS, SIZES, WORKLOADS, PromptForm, read_workload
-from ninelives.cli.limits import allow_many_sockets, at_least
+from ninelives.cli.limits import allow_many_sockets
+from ninelives.cli.values import at_least, json_object
 from ninelives.errors import StartupError
 
 FILES = ("table.md", "results.json", "chart.svg")
@@ -72,7 +73,7 @@ def _add_request_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--extra-body",
-        type=_json_object,
+        type=_extra_body,
         default={},
         metavar="JSON",
         help="Fields to set in every request. A null leaves one out.",
@@ -110,8 +111,6 @@ def run(arguments: argparse.Namespace) -> int:
     # These are slow to import, and neither --help nor a refusal has need of them.
     import asyncio
 
-    import msgspec
-
     from ninelives.bench.chart import render_chart
     from ninelives.bench.run import Benchmark
     from ninelives.bench.table import render_table
@@ -148,12 +147,11 @@ def _for_each(flag: str, values: list[str], count: int) -> Iterable[str]:
     return values * (count // len(values))
 
 
-def _json_object(text: str) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), dict):
-            json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # or it could not be sent
-            return value
-    raise argparse.ArgumentTypeError(f"{text!r:.80} is not a JSON object")
+def _extra_body(text: str) -> dict[str, Any]:
+    try:
+        return json_object(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r:.80} is not {error}") from None
 
 
 def _write(folder: Path, texts: Mapping[str, str]) -> None:

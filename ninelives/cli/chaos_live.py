@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from ninelives.chaos.live.record import Options
-from ninelives.cli.limits import at_least
+from ninelives.cli.values import at_least
 from ninelives.errors import StartupError
 
 SERVER_COMMAND = ("ninelives.cli.chaos_server",)

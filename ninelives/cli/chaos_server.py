@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from ninelives.actors.child import die_with
 from ninelives.cli import serve
-from ninelives.cli.main import run_and_exit
+from ninelives.cli.exits import run_and_exit
 from ninelives.cli.parser import Parser
 
 

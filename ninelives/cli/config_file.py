@@ -43,7 +43,7 @@ def read_config(path: str, problems: list[str]) -> list[Given]:
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problems.append(f"--config {path} is not valid YAML{line}: {error.problem}.")
-    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, TypeError, RuntimeError) as error:
         problems.append(f"--config {path} cannot be used: {str(error).splitlines()[0]}.")
     return []
 

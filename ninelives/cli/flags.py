@@ -1,9 +1,7 @@
-"""Makes the flags from the settings, and reads a value as it was typed."""
+"""Makes the flags from the settings, and says which kind of value each one reads."""
 
 import argparse
-import re
 from contextlib import suppress
-from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -11,11 +9,11 @@ from msgspec import inspect
 
 from ninelives.cli.foreign import FOREIGN, Takes
 from ninelives.cli.parser import Note
+from ninelives.cli.values import integer, json_object
 from ninelives.config.settings import Declared, EngineSettings, ServerSettings, declared, flag
 
 SETTINGS = declared(EngineSettings) | declared(ServerSettings)
 
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)([kmgtKMGT])")
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _NARGS: dict[Takes, Any] = {"switch": 0, "value": None, "json": None, "values": "+"}
 _FOREIGN_FLAGS = (
@@ -86,61 +84,13 @@ def read_value(name: str, texts: list[str]) -> Any:
             raise ValueError("true or false")
         return _TRUTHS[text.strip().lower()]
     if TAKES[name] == "json":
-        return _json_object(text)
+        return json_object(text)
     if setting is None or text in setting.unset:
         return text
     if isinstance(setting.type, inspect.IntType):
-        return _integer(text.strip())
+        return integer(text.strip())
     if isinstance(setting.type, inspect.FloatType):
         with suppress(ValueError):
             return float(text)
         raise ValueError("a number such as 0.5")
     return text
-
-
-def _integer(text: str) -> int:
-    """As in vLLM, `1k` is 1000 and `1K` is 1024."""
-    if size := _SIZE.fullmatch(text):
-        base: int = 1024 if size[2].isupper() else 1000
-        return int(Decimal(size[1]) * base ** (1 + "kmgt".index(size[2].lower())))
-    with suppress(ValueError):
-        return int(text)
-    raise ValueError("a whole number such as 4096, 4k or 4K")
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise ValueError(f"a JSON object ({error})") from None
-
-
-def set_key(values: dict[str, Any], key: str, texts: list[str]) -> None:
-    """`a.b` sets one value inside a JSON flag, and `a.b+` appends to a list. Raises ValueError."""
-    *parents, last = key.replace("-", "_").removesuffix("+").split(".")
-    for parent in parents:
-        values = values.setdefault(parent, {})
-        if not isinstance(values, dict):
-            raise ValueError(f"no key inside {parent}, which is not an object")
-    if len(texts) != 1 or not texts[0] or texts[0].startswith("--"):
-        raise ValueError("one value")
-    value = _json_or_text(texts[0])
-    if not key.endswith("+"):
-        values[last] = value
-    elif not isinstance(items := values.setdefault(last, []), list):
-        raise ValueError(f"no more items, as {last} is not a list")
-    elif isinstance(value, str):
-        items += map(_json_or_text, value.split(","))
-    else:
-        items += value if isinstance(value, list) else [value]
-
-
-def _json_or_text(text: str) -> object:
-    if text in ("True", "False"):
-        return text == "True"
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        if text.startswith(("{", "[")):
-            raise ValueError(f"JSON ({error})") from None
-        return text

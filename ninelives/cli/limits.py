@@ -1,23 +1,12 @@
-"""Limits that several commands deal with: those of a numeric flag, and the process's own on open files."""
+"""The limits that a shell puts on a command's process."""
 
-import argparse
-import math
 import resource
-from collections.abc import Callable
 from contextlib import suppress
 
+from ninelives.config.quotas import address_limit_bytes
+from ninelives.errors import StartupError
 
-def at_least(kind: Callable[[str], float], least: float, most: float = math.inf) -> Callable[[str], float]:
-    """A `type` for argparse."""
-
-    def number(text: str) -> float:
-        if not least <= (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"{text} is not a finite number of at least {least:g}")
-        if value > most:
-            raise argparse.ArgumentTypeError(f"{text} is over the limit of {most}")
-        return value
-
-    return number
+LEAST_ADDRESS_KIB = 2 << 20
 
 
 def allow_many_sockets() -> None:
@@ -25,3 +14,13 @@ def allow_many_sockets() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+
+def check_address_space() -> None:
+    """With too little, native libraries abort or spin as they are imported, and nothing can be caught."""
+    limit = address_limit_bytes()
+    if limit is not None and limit >> 10 < LEAST_ADDRESS_KIB:
+        raise StartupError(
+            f"The address space is limited to {limit >> 10} KiB, which is too little memory for the "
+            f"libraries alone; raise ulimit -v to {LEAST_ADDRESS_KIB} or more."
+        )

@@ -4,9 +4,10 @@ import argparse
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ninelives.cli.flags import SETTINGS, TAKES, read_value, set_key
+from ninelives.cli.flags import SETTINGS, TAKES, read_value
 from ninelives.cli.foreign import FOREIGN
 from ninelives.cli.parser import Given
+from ninelives.cli.values import set_key
 from ninelives.config.settings import (
     GENERATION_KEYS,
     EngineSettings,

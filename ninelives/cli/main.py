@@ -1,19 +1,13 @@
-"""The entry point. It picks a command, and turns an error into one message and an exit status."""
+"""The entry point. It picks a command and runs it."""
 
 import argparse
-import logging
-import os
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from importlib import import_module
 from typing import Any, NoReturn
 
+from ninelives.cli.exits import exit_on_signals, run_and_exit
 from ninelives.cli.parser import Parser
-from ninelives.errors import NinelivesError
-
-__all__ = ["Parser", "main", "make_parser", "run_and_exit"]
-
-INTERRUPTED = 130
 
 # Each has a module of that name here, with an `add_command`.
 COMMANDS = {
@@ -42,28 +36,11 @@ def make_parser(wanted: Collection[str] = COMMANDS) -> Parser:
     for name, text in COMMANDS.items():
         command = commands.add_parser(name, help=text, description=text)
         if name in wanted:
-            import_module(f"ninelives.cli.{name.replace('-', '_')}").add_command(command)
+            import_module(f"ninelives.cli.{name}").add_command(command)
     return parser
 
 
 def main() -> NoReturn:
-    arguments = make_parser(sys.argv[1:2]).parse_args()
+    with exit_on_signals():
+        arguments = make_parser(sys.argv[1:2]).parse_args()
     run_and_exit(lambda: arguments.run(arguments))
-
-
-def run_and_exit(command: Callable[[], int]) -> NoReturn:
-    from ninelives.observe.console import configure_logging
-
-    try:
-        configure_logging()
-        status = command()
-    except NinelivesError as error:
-        logging.shutdown()  # so that this is the last line
-        print(f"ninelives: {error}", file=sys.stderr)
-        status = 1
-    except KeyboardInterrupt:
-        status = INTERRUPTED
-    logging.shutdown()
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)  # an interrupted download would keep its threads, and the process, alive

@@ -2,23 +2,23 @@
 
 import argparse
 import json
-import re
-from decimal import Decimal
 from typing import Any
 
 import msgspec
 
 from ninelives.cli import serve
+from ninelives.cli.exits import exit_on_signals
+from ninelives.cli.limits import check_address_space
 from ninelives.cli.line import read_line
-from ninelives.config import files
+from ninelives.cli.shares import describe_shares
+from ninelives.cli.values import memory_size
 from ninelives.config.backend import UNKNOWN_CARD, expected_memory
+from ninelives.config.files import read_model
 from ninelives.config.memory import Memory, format_bytes
-from ninelives.config.ranks import describe_shares
 from ninelives.config.resolve import Deployment, resolve
+from ninelives.config.source import Source
 from ninelives.errors import StartupError
 from ninelives.specs.operations import chosen_kernels
-
-_MEMORY = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(iB|B)?|B?)")
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
@@ -33,18 +33,12 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
-def memory_size(text: str) -> int:
-    size = _MEMORY.fullmatch(text)
-    if size is None or not Decimal(size[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GiB, 80GB or 512MiB")
-    base: int = 1000 if size[3] == "B" else 1024
-    return int(Decimal(size[1]) * base ** " KMGT".index(size[2] or " "))
-
-
+@exit_on_signals()
 def run(arguments: argparse.Namespace) -> int:
     model, settings, _, notices = read_line(arguments)
-    folder = files.fetch(model, settings, ["config.json"])
-    spec, _ = files.read_model(folder, settings)
+    check_address_space()
+    folder = Source(model, settings.revision, settings.download_dir).fetch(["config.json"])
+    spec, _ = read_model(folder, settings)
     size = arguments.device_memory
     memory = Memory(size, size, is_dedicated=True) if size else expected_memory(settings)
     if memory is UNKNOWN_CARD:

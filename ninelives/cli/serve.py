@@ -3,8 +3,9 @@
 import argparse
 from collections.abc import Sequence
 
+from ninelives.cli.exits import exit_on_signals, exit_stopped
 from ninelives.cli.flags import add_flags
-from ninelives.cli.limits import allow_many_sockets
+from ninelives.cli.limits import allow_many_sockets, check_address_space
 from ninelives.cli.line import CommandLine, read_line
 from ninelives.cli.parser import Parser
 
@@ -21,8 +22,10 @@ def read_words(words: Sequence[str]) -> CommandLine:
     return read_line(parser.parse_args(words))
 
 
+@exit_on_signals()  # until the server takes them over, which it does before it starts a process
 def run(arguments: argparse.Namespace, worker_command: Sequence[str] | None = None) -> int:
     line = read_line(arguments)
+    check_address_space()
 
     # These are slow to import, and neither --help nor a refusal has need of them.
     import asyncio
@@ -34,5 +37,7 @@ def run(arguments: argparse.Namespace, worker_command: Sequence[str] | None = No
     for notice in line.notices:
         log.warning(notice)
     allow_many_sockets()
-    asyncio.run(serve(open_engine(line.model, line.engine, worker_command or WORKER_COMMAND), line.server))
+    opening = open_engine(line.model, line.engine, worker_command or WORKER_COMMAND)
+    if interruption := asyncio.run(serve(opening, line.server)):
+        exit_stopped(interruption)
     return 0

@@ -10,8 +10,8 @@ import msgspec
 from msgspec.structs import replace
 
 from ninelives.config.cards import visible_cards
+from ninelives.config.findings import Findings
 from ninelives.config.memory import GIB, Memory, card_memory, machine_memory
-from ninelives.config.pools import Findings
 from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings
 from ninelives.specs.device import CUDA_BACKENDS, Backend, DeviceSpec
 from ninelives.specs.operations import objection, operations, padded_width
@@ -52,7 +52,7 @@ def is_on_cuda(backend: Backend) -> bool:
 def expected_memory(settings: EngineSettings) -> Memory:
     """One worker's device, before anything has been measured on it."""
     if not is_on_cuda(choose_kernels(settings)):
-        return machine_memory()
+        return machine_memory(settings.tensor_parallel_size * settings.data_parallel_size)
     if settings.distributed_executor_backend == "ray":  # the host's own cards say nothing of the cluster's
         return UNKNOWN_CARD
     return card_memory(settings.tensor_parallel_size * settings.data_parallel_size) or UNKNOWN_CARD
@@ -117,8 +117,7 @@ def _graph_sizes(
     worker: WorkerSpec, rows: int, settings: EngineSettings, findings: Findings
 ) -> tuple[int, ...]:
     config = settings.compilation_config or {}
-    if ignored := sorted(config.keys() - {SIZES_KEY}):
-        findings.notices.append(f"These keys of --compilation-config have no effect: {', '.join(ignored)}.")
+    findings.note_idle_keys("--compilation-config", config.keys() - {SIZES_KEY})
     sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 128, 16), *range(128, MAX_GRAPH_TOKENS + 1, 32)]
     if config.get(SIZES_KEY) is not None:
         try:

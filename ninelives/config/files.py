@@ -1,8 +1,8 @@
-"""Finds a model's files, in a folder or on the hub, and reads its configuration."""
+"""Reads a model's configuration from its folder."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,74 +14,15 @@ from ninelives.errors import StartupError
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.reading import check_architecture, read_spec
 
-SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-WEIGHT_FILES = ["*.safetensors"]
-
-
-def fetch(model: str, settings: EngineSettings, patterns: list[str]) -> Path:
-    """Return the model's folder, with the files that match. A hub id is downloaded, or found in the cache."""
-    path = Path(model).expanduser()
-    if path.is_dir():
-        return path.absolute()
-    if path.exists() or model.startswith(("/", ".", "~")):
-        raise StartupError(f"{model} is not a folder; give the folder that holds config.json, or a hub id.")
-
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        with _one_bar() as relay:
-            folder = snapshot_download(
-                model,
-                revision=settings.revision,
-                cache_dir=settings.download_dir,
-                allow_patterns=patterns,
-                ignore_patterns=["*/*", "consolidated*"],
-                tqdm_class=relay,
-            )
-    except errors.GatedRepoError:
-        raise StartupError(f"{model} is gated; accept its terms on the hub and set HF_TOKEN.") from None
-    except errors.RevisionNotFoundError:
-        raise StartupError(f"{model} has no revision {settings.revision}.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise StartupError(f"{model} is neither a folder nor a model that the hub lets you read.") from None
-    except Exception as error:
-        raise StartupError(
-            f"{model} is not a folder, and cannot be downloaded: {first_line(error)}"
-        ) from None
-    return Path(folder)
-
-
-@contextmanager
-def _one_bar() -> Iterator[Any]:
-    """A class for the hub's bars that feeds one of ours. Its own show even when nothing is fetched."""
-    from tqdm import tqdm
-
-    counters: list[Any] = []  # of bytes received and of bytes written
-
-    class Relay(tqdm):  # type: ignore[type-arg]  # generic only in its stubs
-        def __init__(self, *args: Any, **options: Any) -> None:
-            options.pop("name", None)
-            options["disable"] = True
-            super().__init__(*args, **options)
-            if options.get("unit") == "B":
-                counters.append(self)
-
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            if n and any(self is counter for counter in counters):
-                bar.total = min((counter.total for counter in counters if counter.total), default=0)
-                bar.update(min(max(counter.n for counter in counters), bar.total) - bar.n)
-
-    with tqdm(desc="Downloading", unit="B", unit_scale=True, delay=0.5, miniters=1, disable=None) as bar:
-        yield Relay
-
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except FileNotFoundError:
         raise StartupError(f"{path} is missing.") from None
-    except (OSError, ValueError) as error:
+    except OSError as error:
+        raise StartupError(f"{path} cannot be read: {error.strerror}.") from None
+    except ValueError as error:
         raise StartupError(f"{path} cannot be read as JSON: {error}.") from None
     if not isinstance(value, dict):
         raise StartupError(f"{path} does not hold a JSON object.")
@@ -138,7 +79,7 @@ def _generation(folder: Path, raw: dict[str, Any], settings: EngineSettings) -> 
     own = read_json(path) if path.exists() else {}
     chosen = dict(settings.override_generation_config or {})
     if source not in ("auto", "vllm"):
-        elsewhere = Path(source).expanduser()
+        elsewhere = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
         chosen = read_json(elsewhere if elsewhere.is_file() else elsewhere / path.name) | chosen
     defaults = (own if source == "auto" else {}) | chosen
     ends = [one.get("eos_token_id") for one in (raw, raw.get("text_config") or {}, own)]

@@ -1,12 +1,10 @@
 """How much memory there is to plan with."""
 
-from contextlib import suppress
-from pathlib import Path
-
 import msgspec
 import psutil
 
 from ninelives.config.cards import visible_cards
+from ninelives.config.quotas import address_limit_bytes, memory_limits
 
 GIB = 1 << 30
 
@@ -18,14 +16,14 @@ class Memory(msgspec.Struct, frozen=True):
     reserved_bytes: int | None = None  # what a worker takes beside its weights and pools, if measured
 
 
-def machine_memory() -> Memory:
-    """By the machine's count, or by the container's if that is lower."""
+def machine_memory(workers: int = 1) -> Memory:
+    """By the machine's count, or by a container's or the workers' address spaces if that is lower."""
     counts = psutil.virtual_memory()
-    total, available = counts.total, counts.available
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            total = min(total, int(Path("/sys/fs/cgroup", limit).read_text()))
-    return Memory(total, min(available, total - psutil.Process().memory_info().rss))
+    total = min([counts.total, *memory_limits()])
+    available = min(counts.available, total - psutil.Process().memory_info().rss)
+    if address_bytes := address_limit_bytes():
+        available = min(available, workers * address_bytes)
+    return Memory(total, max(available, 0))
 
 
 def card_memory(count: int) -> Memory | None:

@@ -1,7 +1,8 @@
 """Shares the memory that the weights leave between KV pages and state slots."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from ninelives.config.findings import Findings
 from ninelives.config.memory import GIB, Memory, format_bytes
 from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings
 from ninelives.specs.capacity import Capacity
@@ -13,12 +14,6 @@ NEIGHBOUR_BYTES = GIB // 2  # for each further worker on a machine, as they shar
 SLOTS_PER_REQUEST = 4  # its live state, and checkpoints at its anchor, its prompt's end and its output's
 MIN_PLANNED_REQUESTS = 16  # caches are sized for at least so many, which leaves room for prefixes
 USEFUL_CONTEXT = 8192  # advice leaves room for this much, where it can
-
-
-@dataclass
-class Findings:
-    notices: list[str] = field(default_factory=list)  # each default that had to move, and why
-    problems: list[str] = field(default_factory=list)  # each setting that cannot work, and what would
 
 
 @dataclass(frozen=True)
@@ -44,7 +39,8 @@ def size_pools(
     given_bytes = None if settings.num_gpu_blocks_override else settings.kv_cache_memory_bytes
     if given_bytes and given_bytes > room:
         findings.problems.append(
-            f"The weights leave {format_bytes(room)} of memory; lower --kv-cache-memory-bytes to {room}."
+            f"The cache would take {format_bytes(given_bytes)}, but the weights leave {format_bytes(room)} "
+            f"of memory; lower --kv-cache-memory-bytes to {room}."
         )
     ceiling = min(given_bytes or room, room)
     peak = Capacity(page_size=settings.block_size, num_pages=0).peak_pages(max_length)

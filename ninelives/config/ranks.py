@@ -1,19 +1,12 @@
-"""Settles how the ranks of a replica share a model, or refuses their number, and puts the result in words."""
+"""Settles how the ranks of a replica share a model, or refuses their number."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any
-
-import msgspec
-
-from ninelives.config.pools import Findings
+from ninelives.config.findings import Findings
 from ninelives.config.settings import EngineSettings
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.sharding import Cut, Indivisible, Share, grain_of, share_out
 from ninelives.specs.tensors import manifest
 
 MAX_REFINEMENT = 4  # beyond it, the repeated scales cost more than whole experts' uneven load does
-DEFAULT_LOAD_THREADS = 8
-MAX_LOAD_THREADS = 256
 _PARTS = {  # by the projection that ends each
     ".o_proj.": "attention",
     ".out_proj.": "Gated DeltaNet",
@@ -21,11 +14,6 @@ _PARTS = {  # by the projection that ends each
     ".shared_expert.down_proj.": "shared expert",
     ".experts.*.down_proj.": "experts",
 }
-
-
-class _LoaderConfig(msgspec.Struct):
-    enable_multithread_load: bool = False
-    num_threads: Annotated[int, msgspec.Meta(ge=1, le=MAX_LOAD_THREADS)] = DEFAULT_LOAD_THREADS
 
 
 def resolve_ranks(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> bool | None:
@@ -56,53 +44,6 @@ def count_neighbours(settings: EngineSettings) -> int:
     return settings.tensor_parallel_size * settings.data_parallel_size if is_local else 1
 
 
-def resolve_load_threads(values: Mapping[str, Any] | None, findings: Findings) -> int:
-    """How many threads of each rank read ahead of the backend."""
-    try:
-        config = msgspec.convert(values or {}, _LoaderConfig)
-    except msgspec.ValidationError as error:
-        findings.problems.append(
-            f"--model-loader-extra-config cannot be used: {str(error).replace('$.', '')}."
-        )
-        return 0
-    used = _LoaderConfig.__struct_fields__ if config.enable_multithread_load else ["enable_multithread_load"]
-    if ignored := sorted((values or {}).keys() - used):
-        findings.notices.append(
-            f"These keys of --model-loader-extra-config have no effect: {', '.join(ignored)}."
-        )
-    return config.num_threads if config.enable_multithread_load else 0
-
-
-def describe_shares(spec: ModelSpec, shares: list[Share]) -> dict[str, str]:
-    """What a rank holds of each part of the model, and what was done to make that fit."""
-
-    def held(axis: str) -> str:
-        cuts: list[Cut] = [getattr(share, axis) for share in shares]
-        least, most, whole = min(cut.size for cut in cuts), cuts[0].size, cuts[0].whole
-        copies = sum(cut.size for cut in cuts) // whole
-        amount = f"{least:,}" if least == most else f"{least:,} to {most:,}"
-        return f"{amount} of {whole:,}" + (f" (each on {copies} ranks)" if copies > 1 else "")
-
-    rows = {"attention": f"heads {held('heads')}; KV heads {held('kv_heads')}"}
-    if spec.recurrent.layers:
-        rows["Gated DeltaNet"] = f"value heads {held('value_heads')}; key heads {held('key_heads')}"
-    if len(spec.experts.layers) < spec.num_layers:
-        rows["MLP"] = f"width {held('mlp')}"
-    if spec.experts.layers:
-        is_whole = shares[0].expert.is_whole
-        rows["experts"] = f"split by expert: {held('experts')}" if is_whole else f"width {held('expert')}"
-    if spec.experts.shared_width:
-        rows["shared expert"] = f"width {held('shared')}"
-    rows["vocabulary"] = f"tokens {held('vocab')}"
-    for part, cut in _quantised_inputs(spec, shares[0]).items():
-        stored, refined = _groups(spec, cut)
-        if spec.quant and spec.quant.act_order and not cut.is_whole:
-            rows[part] += "; every group's scales, for act-order"
-        elif refined < stored:
-            rows[part] += f"; scales refined from groups of {stored} to {refined}"
-    return rows
-
-
 def _choose(spec: ModelSpec, ranks: int, by_expert: bool) -> tuple[bool, str | None]:
     """Experts are split as asked, unless only the other way works, or works without very fine scales."""
     if ranks == 1 or not spec.experts.layers:
@@ -117,8 +58,8 @@ def _choose(spec: ModelSpec, ranks: int, by_expert: bool) -> tuple[bool, str | N
             raise error from None
         way = "a slice of every expert" if by_expert else "whole experts"
         return not by_expert, f"Each rank holds {way}, because {ranks} ranks cannot divide {error}."
-    if (cut := _quantised_inputs(spec, share).get("experts")) and spec.experts.count >= ranks:
-        stored, refined = _groups(spec, cut)
+    if (cut := quantised_inputs(spec, share).get("experts")) and spec.experts.count >= ranks:
+        stored, refined = scale_groups(spec, cut)
         if MAX_REFINEMENT * refined < stored:
             return True, (
                 f"Each rank holds whole experts, because slices of width {cut.size} would need their scales "
@@ -137,13 +78,13 @@ def _can_share(spec: ModelSpec, ranks: int) -> bool:
 
 def _checked_share(spec: ModelSpec, ranks: int, by_expert: bool) -> Share:
     share, grain = share_out(spec, ranks, by_expert)[0], grain_of(spec.quant)
-    for part, cut in _quantised_inputs(spec, share).items():
+    for part, cut in quantised_inputs(spec, share).items():
         if cut.unit % grain:
             raise Indivisible(f"the {part}'s {cut.whole} channels, which are packed {grain} together")
     return share
 
 
-def _quantised_inputs(spec: ModelSpec, share: Share) -> dict[str, Cut]:
+def quantised_inputs(spec: ModelSpec, share: Share) -> dict[str, Cut]:
     """For each part that is quantised, the inputs of its last projection, which is where the ranks cut it."""
     return {
         part: tensor.inputs
@@ -154,6 +95,7 @@ def _quantised_inputs(spec: ModelSpec, share: Share) -> dict[str, Cut]:
     }
 
 
-def _groups(spec: ModelSpec, inputs: Cut) -> tuple[int, int]:
+def scale_groups(spec: ModelSpec, inputs: Cut) -> tuple[int, int]:
+    """How many inputs share a scale: as stored, and as a rank's cut needs."""
     stored = spec.quant.group_for(inputs.whole) if spec.quant else inputs.whole
     return stored, inputs.block(stored)

@@ -7,9 +7,11 @@ import msgspec
 
 from ninelives.config.backend import choose_kernels, default_step_tokens, fit_to_backend
 from ninelives.config.files import override_notices
+from ninelives.config.findings import Findings
+from ninelives.config.loader import resolve_load_threads
 from ninelives.config.memory import Memory, format_bytes
-from ninelives.config.pools import Findings, Sizes, size_pools
-from ninelives.config.ranks import count_neighbours, resolve_load_threads, resolve_ranks
+from ninelives.config.pools import Sizes, size_pools
+from ninelives.config.ranks import count_neighbours, resolve_ranks
 from ninelives.config.settings import (
     DEFAULT_MAX_NUM_SEQS,
     DEFAULT_STEP_TIMEOUT_S,
@@ -64,20 +66,16 @@ def resolve(
     max_length = _asked_length(spec, settings, findings)
     load_threads = resolve_load_threads(settings.model_loader_extra_config, findings)
     step_timeout_s = _step_timeout_s(settings, findings)
+    _check_pairs(spec, settings, findings)
     by_expert = resolve_ranks(spec, settings, findings)
     if by_expert is None:
-        raise StartupError(" ".join(findings.problems))
+        raise findings.refusal()
     dtype = _DTYPES.get(settings.dtype, spec.stored_dtype)
     sizes = _sizes(spec, settings, dtype, by_expert, memory)
     capacity = size_pools(settings, sizes, max_length, memory, findings)
-    if capacity:
-        max_length = _fit_context(max_length, capacity, settings, findings)
-    if sizes.slot_bytes and settings.enable_prefix_caching and settings.block_size > MAX_HYBRID_PAGE_SIZE:
-        findings.problems.append(
-            f"A hybrid's prefix cache needs small pages; lower --block-size to {MAX_HYBRID_PAGE_SIZE}."
-        )
     if not capacity:
-        raise StartupError(" ".join(findings.problems))
+        raise findings.refusal()
+    max_length = _fit_context(max_length, capacity, settings, findings)
     worker = WorkerSpec(
         folder=str(folder),
         model=spec,
@@ -98,7 +96,7 @@ def resolve(
     )
     worker = fit_to_backend(worker, settings, findings)
     if findings.problems:
-        raise StartupError(" ".join(findings.problems))
+        raise findings.refusal()
     return Deployment(
         model=model,
         settings=settings,
@@ -109,6 +107,20 @@ def resolve(
         step_timeout_s=step_timeout_s,
         notices=findings.notices,
     )
+
+
+def _check_pairs(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> None:
+    """Settings that are each valid, and cannot go together."""
+    if settings.enable_auto_tool_choice and not settings.tool_call_parser:
+        findings.problems.append("--enable-auto-tool-choice needs --tool-call-parser.")
+    if (
+        spec.recurrent.layers
+        and settings.enable_prefix_caching
+        and settings.block_size > MAX_HYBRID_PAGE_SIZE
+    ):
+        findings.problems.append(
+            f"A hybrid's prefix cache needs small pages; lower --block-size to {MAX_HYBRID_PAGE_SIZE}."
+        )
 
 
 def _holds_int8(settings: EngineSettings, findings: Findings) -> bool:

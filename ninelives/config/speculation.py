@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ninelives.config.pools import Findings
+from ninelives.config.findings import Findings
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.speculation import Speculation
 
+FLAG = "--speculative-config"
 MAX_DRAFTS = 32
 MAX_MATCH = 64
 SHORTEST_MATCH, LONGEST_MATCH = 2, 5
@@ -30,18 +31,13 @@ def resolve_speculation(
     values: Mapping[str, Any] | None, spec: ModelSpec, findings: Findings
 ) -> Speculation | None:
     """Drafts cannot change an answer, so a method or a key that is not built is a notice and no refusal."""
-    if not values:
-        return None
-    try:
-        config = msgspec.convert(values, _Config)
-    except msgspec.ValidationError as error:
-        findings.problems.append(f"--speculative-config cannot be used: {str(error).replace('$.', '')}.")
+    if not values or (config := findings.read_keys(FLAG, values, _Config)) is None:
         return None
     method = config.method or (
         config.model if config.model in NGRAM_METHODS else config.model and "draft_model"
     )
     if not method:
-        findings.problems.append('--speculative-config needs a "method": mtp or ngram.')
+        findings.problems.append(f'{FLAG} needs a "method": mtp or ngram.')
         return None
     if method not in MTP_METHODS + NGRAM_METHODS:
         findings.notices.append(
@@ -53,8 +49,7 @@ def resolve_speculation(
     if method in NGRAM_METHODS:
         used |= {"prompt_lookup_min", "prompt_lookup_max"}
         used |= {"model"} if config.model in NGRAM_METHODS else set()
-    if ignored := sorted(key for key in values.keys() - used if values[key] is not None):
-        findings.notices.append(f"These keys of --speculative-config have no effect: {', '.join(ignored)}.")
+    findings.note_idle_keys(FLAG, (key for key in values.keys() - used if values[key] is not None))
     return _mtp(config, spec, findings) if method in MTP_METHODS else _ngram(config, findings)
 
 

@@ -26,8 +26,11 @@ IDLE_CONNECTION_S = 75.0
 LAST_WORDS_S = 2.0  # for the handlers to send their errors, once the engine has ended
 
 
-async def serve(opening: AbstractAsyncContextManager[Engine], settings: ServerSettings) -> None:
-    """Serve until SIGTERM or SIGINT. Raises StartupError, or EngineFailed if the engine gives up."""
+async def serve(opening: AbstractAsyncContextManager[Engine], settings: ServerSettings) -> int | None:
+    """Serve until SIGTERM or SIGINT. If that comes before the model is ready, return its number.
+
+    Raises StartupError, or EngineFailed if the engine gives up.
+    """
     service = Service(with_environment(settings))
     runner = web.AppRunner(
         make_app(service),
@@ -40,13 +43,14 @@ async def serve(opening: AbstractAsyncContextManager[Engine], settings: ServerSe
     try:
         url = await _listen(runner, service.settings)  # before loading, so that a taken port is told at once
         with anyio.CancelScope() as scope:
-            _stop_on_signals(service, scope)
+            heard = _stop_on_signals(service, scope)
             async with opening as engine:
                 service.loaded = engine
                 gc.freeze()  # a full collection over the imported libraries would stall every stream
                 gc.set_threshold(YOUNG_OBJECTS)
                 server_log.info("Application startup complete.", url=url, max_model_len=engine.max_model_len)
                 raise EngineFailed(await engine.wait_failed())
+        return None if service.loaded else heard[0]
     finally:
         with anyio.move_on_after(LAST_WORDS_S):
             await service.idle.wait()
@@ -87,12 +91,17 @@ def warn_if_exposed(hosts: Iterable[str], settings: ServerSettings) -> None:
             log.warning("Anyone who can reach this address can use the server; set --api-key.", host=host)
 
 
-def _stop_on_signals(service: Service, scope: anyio.CancelScope) -> None:
-    """The first signal drains, up to the timeout. A second one, or one during loading, stops at once."""
+def _stop_on_signals(service: Service, scope: anyio.CancelScope) -> list[int]:
+    """The first signal drains, up to the timeout. A second one, or one during loading, stops at once.
+
+    The list that is returned gets the first signal's number.
+    """
+    heard: list[int] = []
     loop = asyncio.get_running_loop()
     waiters: list[asyncio.Task[object]] = []  # the loop holds tasks only weakly
 
-    def stop() -> None:
+    def stop(number: int) -> None:
+        heard[:] = heard or [number]
         if service.is_draining or service.loaded is None:
             scope.cancel()
             return
@@ -103,4 +112,5 @@ def _stop_on_signals(service: Service, scope: anyio.CancelScope) -> None:
         waiters[0].add_done_callback(lambda _: scope.cancel())
 
     for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stop)
+        loop.add_signal_handler(number, stop, number)
+    return heard

@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
-from ninelives.config import files
 from ninelives.config.resolve import Deployment
+from ninelives.config.source import SMALL_FILES, Source
 from ninelives.errors import StartupError
 from ninelives.text.grammars.recipe import Vocabulary
 from ninelives.text.thinking import CLOSER, OPENER
@@ -18,16 +17,16 @@ class Text(NamedTuple):
     tokenizer: Tokenizer
     end_of_text: int | None
     vocabulary: bytes  # for `WorkerSpec`
+    notices: list[str]
 
 
 def load_text(folder: Path, deployment: Deployment) -> Text:
     settings, size = deployment.settings, deployment.worker.model.vocab_size
-    if settings.enable_auto_tool_choice and not settings.tool_call_parser:
-        raise StartupError("--enable-auto-tool-choice needs --tool-call-parser.")
+    notices = []
     if settings.tokenizer:
-        folder = files.fetch(settings.tokenizer, replace(settings, revision=None), files.SMALL_FILES)
+        folder = Source(settings.tokenizer, download_dir=settings.download_dir).fetch(SMALL_FILES)
     if settings.load_format == "dummy" and not settings.tokenizer and not has_tokenizer(folder):
-        deployment.notices.append("The model has no tokenizer, so each byte of a text is one token.")
+        notices.append("The model has no tokenizer, so each byte of a text is one token.")
         tokenizer, end_of_text = byte_tokenizer(), None
     else:
         tokenizer, end_of_text = load_tokenizer(folder, settings)
@@ -36,7 +35,7 @@ def load_text(folder: Path, deployment: Deployment) -> Text:
                 f"--reasoning-parser {settings.reasoning_parser} needs the tokens {OPENER} and {CLOSER}, "
                 "which this model lacks."
             )
-    return Text(tokenizer, end_of_text, pack_vocabulary(tokenizer, size))
+    return Text(tokenizer, end_of_text, pack_vocabulary(tokenizer, size), notices)
 
 
 def pack_vocabulary(tokenizer: Tokenizer, size: int) -> bytes:

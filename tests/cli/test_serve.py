@@ -1,27 +1,20 @@
 """`ninelives serve`: its flags, and the one sentence with which it refuses to start."""
 
-import json
 import socket
-import subprocess
-import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from ninelives.cli.limits import LEAST_ADDRESS_KIB
+from tests.cli.commands import Command
 from tests.support.tiny import write_tiny
 
 
-def refusal(*words, port=0, levels=("info",)):
-    command = [sys.executable, "-m", "ninelives", "serve", "--port", str(port), *map(str, words)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=180)
-    assert done.returncode in (1, 2)
-    *events, sentence = (done.stdout + done.stderr).splitlines()
-    assert all(json.loads(event)["level"] in levels for event in events)
-    assert sentence.startswith("ninelives")
-    assert sentence.endswith(".")
-    assert ". " not in sentence
-    return sentence
+def refusal(*words, port=0, levels=("info",), **options):
+    with Command("serve", "--port", port, *words, **options) as command:
+        assert command.wait() in (1, 2)
+        return command.sentence(levels)
 
 
 @pytest.mark.parametrize(
@@ -36,10 +29,33 @@ def test_a_bad_flag_is_named(tiny, flags, words):
     assert words in refusal(tiny, *flags)
 
 
-def test_a_taken_port_is_named(tiny):
+def test_a_taken_port_is_named_before_the_model_is_looked_at(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert f"port {port}" in refusal(tiny, port=port)
+        assert f"port {port} (Address already in use)" in refusal(tmp_path / "absent", port=port)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--hf-overrides.vocab_size", 10**12], "of memory is available; use more memory"),
+        pytest.param(
+            ["--kv-cache-memory-bytes", "900T"], "lower --kv-cache-memory-bytes", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_what_does_not_fit_the_memory_is_refused(tiny, flags, words):
+    assert words in refusal(tiny, *flags)
+
+
+def test_an_address_space_too_small_for_the_libraries_is_refused(tiny):
+    assert f"raise ulimit -v to {LEAST_ADDRESS_KIB}" in refusal(tiny, address_kib=300_000)
+
+
+@pytest.mark.slow
+def test_a_cache_beyond_the_address_space_is_refused(tiny):
+    flags = ("--kv-cache-memory-bytes", LEAST_ADDRESS_KIB << 11)
+    assert "lower --kv-cache-memory-bytes" in refusal(tiny, *flags, address_kib=2 * LEAST_ADDRESS_KIB)
 
 
 def test_an_unknown_architecture_is_named(tmp_path):

@@ -1,15 +1,18 @@
 """Settings and files are resolved, or refused with a way out, before any weight loads."""
 
+import subprocess
 import sys
 
 import pytest
 
 from ninelives import Engine, StartupError
-from ninelives.config.files import SMALL_FILES, fetch, read_model
-from ninelives.config.memory import GIB, Memory
+from ninelives.config import quotas
+from ninelives.config.files import read_model
+from ninelives.config.memory import GIB, Memory, machine_memory
 from ninelives.config.pools import RESERVED_BYTES
 from ninelives.config.resolve import STEP_TIMEOUT_VARIABLE, resolve
 from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.config.source import SMALL_FILES, Source
 from ninelives.specs.tensors import weight_bytes
 from tests.support.engines import SMOL
 from tests.support.tiny import write_tiny
@@ -57,6 +60,7 @@ def test_the_way_out_that_a_refusal_offers_works(tiny):
         ({"max_model_length": 5}, "did you mean max_model_len"),
         ({"kv_cache_memory_bytes": 1}, f"raise --kv-cache-memory-bytes to {PAGE_BYTES}"),
         ({"num_gpu_blocks_override": 2**31 - 1}, f"--num-gpu-blocks-override to {GIB // PAGE_BYTES}"),
+        ({"enable_auto_tool_choice": True, "max_model_len": 513}, "2 to 512.*needs --tool-call-parser"),
         ({"dtype": "int8"}, "--dtype cannot be 'int8'"),
         ({"step_timeout": float("nan")}, "--step-timeout"),
     ],
@@ -94,16 +98,31 @@ async def test_a_missing_or_damaged_file_is_named(tmp_path, name, content):
             pass
 
 
+async def test_a_limit_on_an_inner_control_group_is_told_before_any_process_starts(
+    tiny, tmp_path, monkeypatch
+):
+    (tmp_path / "membership").write_text("0::/system.slice/unit")
+    (tmp_path / "system.slice").mkdir()
+    (tmp_path / "system.slice" / "memory.max").write_text(str(GIB // 2))
+    monkeypatch.setattr(quotas, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(quotas, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(subprocess, "Popen", lambda *words, **options: pytest.fail(f"{words} started"))
+    assert machine_memory().total_bytes == GIB // 2
+    with pytest.raises(StartupError, match="raise the container's limit"):
+        async with Engine.open(tiny):
+            pass
+
+
 async def test_a_path_that_is_not_a_folder_is_never_taken_for_a_hub_id(tiny):
-    for path in (tiny / "absent", tiny / "config.json"):
-        with pytest.raises(StartupError, match="is not a folder; give"):
+    for path in (tiny / "absent", tiny / "config.json", tiny / ("long" * 100), "~no-such-user/model"):
+        with pytest.raises(StartupError, match="is not a folder that you can read; give"):
             async with Engine.open(path):
                 pass
 
 
 def test_a_model_in_the_cache_shows_no_download_bar(capsys, monkeypatch):
-    fetch(SMOL, EngineSettings(), SMALL_FILES)
+    Source(SMOL).fetch(SMALL_FILES)
     capsys.readouterr()
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    assert (fetch(SMOL, EngineSettings(), SMALL_FILES) / "config.json").exists()
+    assert (Source(SMOL).fetch(SMALL_FILES) / "config.json").exists()
     assert capsys.readouterr().err == ""

@@ -84,7 +84,8 @@ if __name__ == "__main__":
     if sys.argv[1] == "worker":
         run(lambda: open_device)
     from ninelives.cli import serve
-    from ninelives.cli.main import Parser, run_and_exit
+    from ninelives.cli.exits import run_and_exit
+    from ninelives.cli.parser import Parser
 
     parser = Parser()
     serve.add_command(parser)

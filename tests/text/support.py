@@ -9,13 +9,14 @@ from tokenizers import AddedToken, Tokenizer
 
 from ninelives.actors.turns import Turns
 from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.config.source import Source
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.states import State
 from ninelives.lifecycle.stream import Stream
 from ninelives.lifecycle.validation import Validator
 from ninelives.messages.requests import Output
 from ninelives.messages.steps import RowResult
-from ninelives.startup import _read_config
+from ninelives.startup import read_draft
 from ninelives.text.loading import load_text
 from tests.support.tiny import write_tiny
 
@@ -85,7 +86,7 @@ class Host:
     """The validator, the request actor and the stream, with no worker."""
 
     def __init__(self, model, **flags):
-        folder, deployment, generation = _read_config(str(model), read_settings(EngineSettings, flags))
+        folder, deployment, generation = read_draft(Source(str(model)), read_settings(EngineSettings, flags))
         text = load_text(folder, deployment)
         generation["eos_token_id"].append(text.end_of_text)
         self.tokenizer, self.spec = text.tokenizer, replace(deployment.worker, vocabulary=text.vocabulary)

@@ -1,28 +1,23 @@
 """What this process may use of the machine: threads, memory and a folder for caches."""
 
 import contextlib
-import math
 import mmap
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from ninelives.config.quotas import cpu_limits, memory_limits
+
 HUGE_PAGE_BYTES = 2 << 20
-_CGROUPS = Path("/sys/fs/cgroup")
-_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def thread_count() -> int:
     """The least of the affinity mask, the cgroup's quota and OMP_NUM_THREADS."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    for folder in _cgroup_folders("cpu"):
-        quota = _numbers(folder, "cpu.max") or _numbers(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
-        if len(quota) == 2 and quota[0] > 0:
-            limits.append(math.ceil(quota[0] / quota[1]))
+    limits += cpu_limits()
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if asked.isdecimal() and int(asked) > 0:
         limits.append(int(asked))
@@ -31,10 +26,7 @@ def thread_count() -> int:
 
 def available_bytes() -> int:
     """An upper bound on the memory that this process can still fill."""
-    limits = [int(psutil.virtual_memory().available)]
-    for folder in _cgroup_folders("memory"):
-        limits += _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
-    return min(limits)
+    return min([int(psutil.virtual_memory().available), *memory_limits()])
 
 
 def reserve(size_bytes: int) -> NDArray[np.uint8]:
@@ -57,25 +49,3 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("NINELIVES_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ninelives"
-
-
-def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """Yield this process's group and its ancestors, under either version of cgroups."""
-    try:
-        lines = _MEMBERSHIP.read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, group = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            root = _CGROUPS / controller if controllers else _CGROUPS
-            relative = Path(group.lstrip("/"))
-            yield from (root / part for part in (relative, *relative.parents))
-
-
-def _numbers(folder: Path, *names: str) -> list[int]:
-    """Read the files' integers. An absent file or the word "max" means no limit, and gives none."""
-    try:
-        return [int(word) for name in names for word in (folder / name).read_text().split()]
-    except (OSError, ValueError):
-        return []

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from ninelives.config import quotas
 from ninelives.gpu.kernels import machine
 from ninelives.gpu.kernels.cpu.backend import CpuKernels
 
@@ -18,8 +19,8 @@ def cgroups(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(quotas, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(quotas, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     return write

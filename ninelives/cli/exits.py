@@ -1,0 +1,82 @@
+"""How a command ends: with its own status, or with one sentence and no traceback."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from ninelives.config.quotas import address_limit_bytes
+from ninelives.errors import NinelivesError
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALLED = 128  # plus the signal's number, as a shell reports it
+
+
+def run_and_exit(command: Callable[[], int]) -> NoReturn:
+    """Only a bug of ours ends in a traceback."""
+    try:
+        with exit_on_signals():
+            from ninelives.observe.console import configure_logging
+
+            configure_logging()
+        _exit(command())
+    except KeyboardInterrupt:
+        exit_stopped(signal.SIGINT)
+    except BrokenPipeError:  # as under `| head`
+        _exit(SIGNALLED + signal.SIGPIPE)
+    except Exception as error:
+        if sentence := _explain(error):
+            _exit(1, sentence)
+        raise
+
+
+@contextmanager
+def exit_on_signals() -> Iterator[None]:
+    """For work that has nothing to undo.
+
+    A KeyboardInterrupt would not do: libraries swallow it or turn it into other errors while they are being
+    imported, and a download waits for its threads. A container's first process also ignores SIGTERM until
+    it has a handler.
+    """
+    before = {number: signal.signal(number, exit_stopped) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def exit_stopped(number: int, _frame: object = None) -> NoReturn:
+    cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
+    _exit(SIGNALLED + number, f"Stopped by {cause}.", is_mid_line=os.isatty(2))
+
+
+def _explain(error: Exception) -> str | None:
+    """A sentence for what the user or the machine is to blame for."""
+    if isinstance(error, NinelivesError):
+        return str(error)
+    # Past the limit a library cannot be mapped or a thread started, and neither raises MemoryError.
+    if isinstance(error, MemoryError | OSError | ImportError | RuntimeError) and address_limit_bytes():
+        reason = f"{type(error).__name__}: {' '.join(str(error).split()):.200}".rstrip(":. ")
+        return f"The limit on address space may be too low ({reason}); raise it with ulimit -v."
+    if isinstance(error, MemoryError):
+        return "There is too little memory; free some."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}." if error.filename else f"{error.strerror}."
+    return None
+
+
+def _exit(status: int, sentence: str = "", *, is_mid_line: bool = False) -> NoReturn:
+    """It may run as a signal's handler, in the middle of a write or an import."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    for flush in (logging.shutdown, sys.stdout.flush, sys.stderr.flush):  # the sentence is the last line
+        with suppress(OSError, RuntimeError):
+            flush()
+    if sentence:
+        with suppress(OSError):
+            os.write(2, ("\n" * is_mid_line + f"ninelives: {sentence}\n").encode(errors="backslashreplace"))
+    os._exit(status)  # an interrupted download would keep its threads, and the process, alive

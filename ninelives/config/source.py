@@ -1,0 +1,146 @@
+"""Where a model's files come from: a folder, the hub, or the hub's cache when the hub gives nothing."""
+
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ninelives.config.files import first_line
+from ninelives.errors import StartupError
+
+SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+WEIGHT_FILES = ("*.safetensors",)
+
+_DISK_ERRORS = (
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.ENOTDIR,
+    errno.EEXIST,
+)
+
+
+class Source:
+    """A folder or a hub id. Every fetch gets the files of one commit."""
+
+    def __init__(self, name: str, revision: str | None = None, download_dir: str | None = None) -> None:
+        self.name = name
+        self._revision = revision
+        self._download_dir = download_dir
+        self._commit: str | None = None
+        self._hub_error: Exception | None = None  # once there is one, only the cache is used
+
+    def fetch(self, patterns: Sequence[str]) -> Path:
+        """Return the folder, with the files that match. Raises StartupError."""
+        if folder := _local_folder(self.name):
+            return folder
+        if self._commit is None:
+            self._hub_error = self._ask_hub()
+        try:
+            folder = self._download(patterns)
+        except Exception as error:
+            raise StartupError(self._explain(self._hub_error or error)) from None
+        self._commit = folder.name
+        return folder
+
+    def _ask_hub(self) -> Exception | None:
+        """A download's own first call has no deadline, and would wait for ever on a silent network."""
+        from huggingface_hub import constants, model_info
+
+        try:
+            model_info(self.name, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except Exception as error:
+            return error
+        return None
+
+    def _download(self, patterns: Sequence[str]) -> Path:
+        from huggingface_hub import snapshot_download
+
+        with _one_bar() as relay:
+            folder = snapshot_download(
+                self.name,
+                revision=self._commit or self._revision,
+                cache_dir=self._download_dir,
+                local_files_only=self._hub_error is not None,
+                allow_patterns=list(patterns),
+                ignore_patterns=["*/*", "consolidated*"],
+                tqdm_class=relay,
+            )
+        return Path(folder)
+
+    def _explain(self, error: Exception) -> str:
+        from huggingface_hub import constants, errors
+
+        name = self.name
+        match error:
+            case errors.LocalEntryNotFoundError(__cause__=Exception() as cause):
+                return self._explain(cause)
+            case errors.GatedRepoError():
+                return f"{name} is gated; accept its terms on the hub and set HF_TOKEN."
+            case errors.RevisionNotFoundError():
+                return f"{name} has no revision {self._revision}."
+            case errors.RepositoryNotFoundError() | errors.HFValidationError():
+                return (
+                    f"{name} is neither a folder nor a model that the hub lets you read; "
+                    "check the name, or set HF_TOKEN for a private one."
+                )
+            case errors.HfHubHTTPError():
+                status = error.response.status_code
+                advice = (
+                    "try again later" if status == 429 or status >= 500 else "check the name and HF_TOKEN"
+                )
+                return f"{name} is not a folder, and the hub refuses it with the status {status}; {advice}."
+            case errors.OfflineModeIsEnabled():
+                return f"{name} is neither a folder nor in the cache; unset HF_HUB_OFFLINE to download it."
+            case OSError() if error.errno in _DISK_ERRORS:
+                cache = self._download_dir or constants.HF_HUB_CACHE
+                setting = "--download-dir" if self._download_dir else "HF_HOME"
+                return (
+                    f"{name} cannot be downloaded into {cache} ({error.strerror}); "
+                    f"set {setting} to a folder that can take it."
+                )
+        return (
+            f"{name} is neither a folder nor in the cache, and cannot be downloaded "
+            f"({first_line(error).rstrip('.')}); check the network."
+        )
+
+
+def _local_folder(name: str) -> Path | None:
+    """None for what may be a hub id. Unlike pathlib, `os.path` does not raise where a path cannot be read."""
+    path = os.path.expanduser(name)  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112
+        return Path(path).absolute()
+    if os.path.lexists(path) or name.startswith(("/", ".", "~")):
+        raise StartupError(
+            f"{name} is not a folder that you can read; give the folder that holds config.json, or a hub id."
+        )
+    return None
+
+
+@contextmanager
+def _one_bar() -> Iterator[Any]:
+    """A class for the hub's bars that feeds one of ours. Its own show even when nothing is fetched."""
+    from tqdm import tqdm
+
+    counters: list[Any] = []  # of bytes received and of bytes written
+
+    class Relay(tqdm):  # type: ignore[type-arg]  # generic only in its stubs
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            options["disable"] = True
+            super().__init__(*args, **options)
+            if options.get("unit") == "B":
+                counters.append(self)
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            if n and any(self is counter for counter in counters):
+                bar.total = min((counter.total for counter in counters if counter.total), default=0)
+                bar.update(min(max(counter.n for counter in counters), bar.total) - bar.n)
+
+    with tqdm(desc="Downloading", unit="B", unit_scale=True, delay=0.5, miniters=1, disable=None) as bar:
+        yield Relay

@@ -1,0 +1,76 @@
+"""A model that cannot be fetched is refused in a sentence, and one in the cache needs no hub."""
+
+import subprocess
+import sys
+from os import environ
+
+import pytest
+
+from tests.cli.commands import Command
+from tests.cli.hub import MODEL
+from tests.support.servers import run_server
+
+IMPATIENT = {"HF_HUB_ETAG_TIMEOUT": "1"}
+
+
+def refusal(hub, model=MODEL, *flags, **env):
+    """`plan` fetches as `serve` does, and starts no worker."""
+    with Command("plan", model, *flags, env=hub.env | env) as command:
+        assert command.wait() == 1
+        return command.sentence()
+
+
+def test_a_wrong_name_is_named(hub):
+    with Command("serve", "acme/tyni", "--port", 0, env=hub.env) as command:
+        assert command.wait() == 1
+        assert "acme/tyni is neither a folder nor a model that the hub lets you read" in command.sentence()
+
+
+@pytest.mark.parametrize(("status", "advice"), [(403, "check the name"), (503, "try again later")])
+def test_a_hub_that_refuses_is_quoted(hub, status, advice):
+    hub.status = status
+    assert f"status {status}; {advice}" in refusal(hub)
+
+
+def test_a_hub_that_cannot_be_reached_is_blamed(hub):
+    hub.stalls_at = "/"
+    assert "timed out); check the network" in refusal(hub, **IMPATIENT)
+    hub.close()
+    assert "Connection refused); check the network" in refusal(hub)
+    assert "unset HF_HUB_OFFLINE" in refusal(hub, HF_HUB_OFFLINE="1")
+
+
+def test_a_cache_that_cannot_be_written_is_named(hub, tmp_path):
+    (tmp_path / "file").touch()
+    sentence = refusal(hub, MODEL, "--download-dir", tmp_path / "file" / "models")
+    assert f"into {tmp_path}/file/models (Not a directory); set --download-dir" in sentence
+
+
+def fetch(hub, script):
+    script = f"from ninelives.config.source import *; source = Source({MODEL!r}); {script}"
+    command = [sys.executable, "-c", script]
+    return subprocess.run(command, env=environ | hub.env, capture_output=True, text=True, timeout=120)
+
+
+def test_the_weights_are_of_the_commit_that_the_config_was(hub):
+    first, hub.next_commit = hub.commit, "b" * 40
+    done = fetch(hub, "source.fetch(SMALL_FILES); print(*source.fetch(WEIGHT_FILES).glob('*.safetensors'))")
+    assert done.stdout.endswith(f"/{first}/model.safetensors\n")
+    assert hub.commit != first
+
+
+def test_a_cache_without_the_weights_does_not_pass_for_the_model(hub):
+    assert fetch(hub, "source.fetch(SMALL_FILES)").returncode == 0
+    hub.close()
+    done = fetch(hub, "print(source.fetch(SMALL_FILES).name); source.fetch(WEIGHT_FILES)")
+    assert done.stdout == f"{hub.commit}\n"
+    assert done.stderr.endswith("Connection refused); check the network.\n")
+
+
+@pytest.mark.slow
+def test_a_model_in_the_cache_is_served_on_a_silent_network(hub):
+    assert fetch(hub, "source.fetch(SMALL_FILES); source.fetch(WEIGHT_FILES)").returncode == 0
+    hub.stalls_at = "/"
+    with run_server(MODEL, env=environ | hub.env | IMPATIENT) as server:
+        assert hub.stalled.is_set()
+        assert {event["level"] for event in server.events()} == {"info"}

@@ -1,0 +1,88 @@
+"""The Dockerfile and the Kubernetes manifest agree with each other, and with a real server."""
+
+import json
+import os
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+from ninelives.cli.serve import read_words
+from ninelives.http.server import LAST_WORDS_S
+from tests.faults.harness import frozen, kill
+from tests.support.servers import run_server
+
+ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+DEPLOYMENT, SERVICE = yaml.safe_load_all((ROOT / "deploy" / "kubernetes.yaml").read_text())
+POD = DEPLOYMENT["spec"]["template"]["spec"]
+(CONTAINER,) = POD["containers"]
+
+
+def instructions(name):
+    return re.findall(rf"^{name} (.*)$", DOCKERFILE, re.MULTILINE)
+
+
+def served(words):
+    assert words[0] == "serve"
+    line = read_words(words[1:])
+    assert line.notices == []
+    return line.server
+
+
+def test_the_image_serves_on_the_port_that_it_exposes():
+    assert json.loads(*instructions("ENTRYPOINT"))[-1] in PROJECT["scripts"]
+    server = served(json.loads(*instructions("CMD")))
+    assert (server.host, [str(server.port)]) == ("0.0.0.0", instructions("EXPOSE"))
+
+
+def test_the_image_is_built_from_files_and_extras_that_exist():
+    copied = {name for line in instructions("COPY") for name in line.split()[:-1]}
+    assert copied == set(re.findall(r"^!(.*)$", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
+    assert PROJECT["readme"] in copied
+    assert all((ROOT / name).exists() for name in copied)
+    extras = {name for names in re.findall(r"EXTRAS=(\S+)", DOCKERFILE) for name in names.split(",")}
+    assert "cuda" in extras <= PROJECT["optional-dependencies"].keys()
+
+
+def test_the_pod_fits_the_image():
+    user = POD["securityContext"]
+    assert instructions("USER") == [f"{user['runAsUser']}:{user['runAsGroup']}"]
+    assert {*instructions("VOLUME"), "/tmp"} <= {mount["mountPath"] for mount in CONTAINER["volumeMounts"]}
+    assert CONTAINER["image"] == f"{PROJECT['name']}:{PROJECT['version']}"
+
+
+def test_the_service_and_the_probes_reach_the_servers_port():
+    server, (port,) = served(CONTAINER["args"]), CONTAINER["ports"]
+    assert (server.host, server.port) == ("0.0.0.0", port["containerPort"])
+    probed = {CONTAINER[name]["httpGet"]["port"] for name in CONTAINER if name.endswith("Probe")}
+    assert probed == {SERVICE["spec"]["ports"][0]["targetPort"]} == {port["name"]}
+    assert SERVICE["spec"]["selector"] == DEPLOYMENT["spec"]["template"]["metadata"]["labels"]
+
+
+def test_the_grace_period_outlasts_the_drain():
+    pause_s = int(CONTAINER["lifecycle"]["preStop"]["exec"]["command"][1])
+    drain_s = served(CONTAINER["args"]).shutdown_timeout
+    assert POD["terminationGracePeriodSeconds"] > pause_s + drain_s + 2 * LAST_WORDS_S
+
+
+@pytest.mark.slow
+def test_the_probes_need_no_key_and_a_workers_restart_costs_only_readiness(tiny):
+    (variable,) = (one["name"] for one in CONTAINER["env"] if "secretKeyRef" in one["valueFrom"])
+    key, flags = {"x-api-key": "secret"}, [*CONTAINER["args"][2:], "--host=127.0.0.1", "--port=0"]
+    with run_server(tiny, *flags, calm=False, env=os.environ | {variable: "secret"}) as server:
+
+        def probes():
+            kinds = ("startupProbe", "livenessProbe", "readinessProbe")
+            return [server.get(CONTAINER[kind]["httpGet"]["path"])[0] for kind in kinds]
+
+        assert server.get("/v1/models")[0] == 401
+        assert probes() == [200, 200, 200]
+        with frozen(server.wait_for(lambda: server.status(key)["spares"])[0]["pid"]):
+            kill(server.status(key)["workers"][0]["pid"])
+            server.wait_for(lambda: server.status(key)["state"] == "recovering")
+            assert probes() == [200, 200, 503]
+        server.wait_for(lambda: probes() == [200, 200, 200])
