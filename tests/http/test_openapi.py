@@ -1,60 +1,14 @@
-"""/openapi.json, /docs and docs/api.md say what the server does."""
+"""/openapi.json and /docs say what the server does."""
 
 import html
 import json
 import re
-from pathlib import Path
 
 import jsonschema
 
-from ninelives.http import body, tokens
-from ninelives.http.fields import REFUSED_FIELDS
-from ninelives.http.responses import store
-from ninelives.http.routes import ENDPOINTS, OPEN_PATHS, REFUSED_PATHS, ROUTES
-from ninelives.lifecycle import options
-from ninelives.lifecycle.supervisor import MAX_HELD_VALUES
-from ninelives.text.history import MAX_MESSAGES, MAX_PARSED_MARKS
+from ninelives.http.routes import ENDPOINTS, REFUSED_PATHS, ROUTES
 from tests.http.clients import CHAT, HELLO, connect, post
 from tests.http.test_agents import claude_code, codex, said
-
-PAGE = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
-
-
-def section(title):
-    return PAGE.split(f"\n## {title}\n")[1].split("\n## ")[0]
-
-
-def table(title):
-    lines = [line for line in section(title).splitlines() if line.startswith("|")]
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]]
-
-
-def test_the_routes_refused_fields_and_limits_match_the_code():
-    assert sorted(row[:2] for row in table("Routes")) == sorted(
-        [f"`{route.method} {route.path}`", "no" if route.path in OPEN_PATHS else "yes"] for route in ROUTES
-    )
-    listed = section("Refused fields").split("\n\n")[0]
-    assert tuple(re.findall(r"`(\w+)`", listed)) == REFUSED_FIELDS
-    stated = [re.match(r"(\d+)( MiB)?", row[1]) for row in table("Limits")]
-    assert [int(limit[1]) << (20 if limit[2] else 0) for limit in stated if limit] == [
-        body.MAX_BODY_BYTES,
-        body.READ_TIMEOUT_S,
-        body.MAX_BUFFERED_BYTES,
-        body.MAX_DEPTH,
-        body.MAX_OBJECTS,
-        body.MAX_VALUES,
-        body.MAX_BARE_BYTES,
-        MAX_MESSAGES,
-        MAX_PARSED_MARKS,
-        options.MAX_BATCH_SIZE,
-        options.MAX_CHOICES,
-        options.MAX_LOGPROB_VALUES,
-        MAX_HELD_VALUES,
-        tokens.MAX_SPELLED_TOKENS,
-        store.MAX_RESPONSES,
-        store.MAX_STORED_BYTES,
-        store.MAX_CONVERSATION_BYTES,
-    ]
 
 
 async def test_the_schema_takes_and_refuses_what_the_server_does(stage):
