@@ -5,6 +5,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FLASHINFER := build/flashinfer
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+# The tests of one file share servers and models, so a file stays in one process.
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 .PHONY: serve test test-slow test-browser soak lint flashinfer-check gpu-check
 
@@ -12,10 +14,10 @@ serve: $(VENV)/.serve
 	exec $(BIN)/ninelives serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -m "not slow and not browser" $(ARGS)
+	$(PYTEST) -m "not slow and not browser" $(ARGS)
 
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 # Two runs of 20 minutes; `make -j2 soak` runs them side by side.
 SOAK = $(BIN)/ninelives chaos live --duration 1200 --step-timeout 15 --report build/$@.html

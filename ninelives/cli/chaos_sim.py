@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from ninelives.chaos.sim.ledger import BRANCHES
 from ninelives.chaos.sim.run import simulate
-from ninelives.cli.limits import at_least
+from ninelives.cli.values import at_least
 
 FULL_COVERAGE_SEEDS = 1000
 MAX_SHOWN_FAILURES = 10

@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-# The end of the name of a module that is run, or of a file that is opened, at that moment, and never before it.
+# For each moment, the end of the name of a module or a file that is first run or opened then.
 MOMENTS = {
     "first import": "/msgspec/__init__.py",
     "log's import": "/structlog/__init__.py",
