@@ -8,7 +8,8 @@ COPY constraints.txt /opt/
 
 # torch gets a layer of its own, which a change to the source does not build again.
 FROM base AS cpu
-RUN pip install -c /opt/constraints.txt --no-deps --index-url https://download.pytorch.org/whl/cpu torch
+ARG TORCH_INDEX
+RUN pip install -c /opt/constraints.txt ${TORCH_INDEX:+--no-deps --index-url $TORCH_INDEX} torch
 ENV EXTRAS=otlp
 
 # Triton builds its launchers with a C compiler as it runs.

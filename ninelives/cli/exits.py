@@ -1,7 +1,9 @@
 """How a command ends: with its own status, or with one sentence and no traceback."""
 
+import errno
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -22,7 +24,9 @@ def run_and_exit(command: Callable[[], int]) -> NoReturn:
             from ninelives.observe.console import configure_logging
 
             configure_logging()
-        _exit(command())
+        status = command()
+        sys.stdout.flush()  # here, so that output that is lost is a failure
+        _exit(status)
     except KeyboardInterrupt:
         exit_stopped(signal.SIGINT)
     except BrokenPipeError:  # as under `| head`
@@ -58,8 +62,7 @@ def _explain(error: Exception) -> str | None:
     """A sentence for what the user or the machine is to blame for."""
     if isinstance(error, NinelivesError):
         return str(error)
-    # Past the limit a library cannot be mapped or a thread started, and neither raises MemoryError.
-    if isinstance(error, MemoryError | OSError | ImportError | RuntimeError) and address_limit_bytes():
+    if address_limit_bytes() and _may_lack_addresses(error):
         reason = f"{type(error).__name__}: {' '.join(str(error).split()):.200}".rstrip(":. ")
         return f"The limit on address space may be too low ({reason}); raise it with ulimit -v."
     if isinstance(error, MemoryError):
@@ -67,6 +70,15 @@ def _explain(error: Exception) -> str | None:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}." if error.filename else f"{error.strerror}."
     return None
+
+
+def _may_lack_addresses(error: Exception) -> bool:
+    """Past the limit a library cannot be mapped or a thread started, and neither raises MemoryError."""
+    if isinstance(error, OSError):
+        return error.errno in (None, errno.ENOMEM, errno.EAGAIN)
+    if isinstance(error, RuntimeError):
+        return re.search("new thread|alloc", str(error)) is not None
+    return isinstance(error, MemoryError | ImportError)
 
 
 def _exit(status: int, sentence: str = "", *, is_mid_line: bool = False) -> NoReturn:

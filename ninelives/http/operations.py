@@ -8,7 +8,7 @@ from aiohttp import web
 from ninelives.http.access import ACCESS
 from ninelives.http.errors import DO_NOT_RETRY, HttpError
 from ninelives.http.pages import Page
-from ninelives.http.replies import encode
+from ninelives.http.replies import encode, send_json
 from ninelives.http.service import SERVICE
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -36,11 +36,11 @@ async def metrics(request: web.Request) -> web.Response:
     return web.Response(body=text.encode(), headers={"Content-Type": PROMETHEUS_TEXT})
 
 
-async def status(request: web.Request) -> web.Response:
+async def status(request: web.Request) -> web.StreamResponse:
     """Replicas, workers, pools, requests and recent incidents."""
     service = request.app[SERVICE]
     fields = msgspec.structs.asdict(service.engine.status()) | {"is_draining": service.is_draining}
-    return web.Response(body=encode(fields), content_type="application/json")
+    return await send_json(request, encode(fields))
 
 
 async def status_page(request: web.Request) -> web.Response:

@@ -8,14 +8,13 @@ import asyncio
 import hashlib
 import os
 import signal
-import sys
 from collections import OrderedDict
 from contextlib import suppress
-from pathlib import Path
 
 import anyio
 import msgspec
 
+from ninelives.actors.child import child_environment, module_command
 from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest
 from ninelives.text.grammars.recipe import field_of
 from ninelives.text.grammars.trial import HEADER, Trial, Verdict
@@ -179,13 +178,9 @@ class GrammarChecker:
 
 async def _start_helper() -> asyncio.subprocess.Process:
     return await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", HELPER),
-        env=os.environ | {"PYTHONPATH": _search_path()},
+        *module_command(HELPER),
+        env=child_environment(),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         process_group=0,  # Ctrl-C is for the host, and killing the group takes the fork too
     )
-
-
-def _search_path() -> str:
-    return os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import time
-from pathlib import Path
 
 import pytest
 
@@ -15,8 +14,7 @@ from bench.gpu_check.report import Finding, write_report
 from bench.gpu_check.timing import summarise
 from bench.gpu_check.watched import Step
 from ninelives.config.files import read_model
-
-REAL = Path(__file__).parents[3] / "shared" / "qwen"
+from tests.support.published import QWEN_FILES
 
 
 @pytest.fixture
@@ -81,10 +79,10 @@ def test_a_lone_stream_reads_the_active_weights(tmp_path, name, low, high):
     assert low < models.step_bytes(spec, 1) / 1e9 < high
 
 
-@pytest.mark.skipif(not REAL.exists(), reason="the published configs are not here")
+@pytest.mark.skipif(not QWEN_FILES.exists(), reason="the published configs are not here")
 @pytest.mark.parametrize("name", [models.DENSE, models.HYBRID])
 def test_the_shapes_are_the_published_ones(tmp_path, name):
-    shutil.copy(REAL / f"{name}.config.json", tmp_path / "config.json")
+    shutil.copy(QWEN_FILES / f"{name}.config.json", tmp_path / "config.json")
     ours, published = (
         read_model(models.write_config(name, Options(str(tmp_path))))[0],
         read_model(tmp_path)[0],

@@ -27,6 +27,8 @@ def start(body):
     [
         ("bytearray(1 << 60)", "There is too little memory; free some."),
         ("open('/')", "Is a directory: /."),
+        (f"{LIMIT}; open('/')", "Is a directory: /."),
+        ("import sys; sys.stdout = open('/dev/full', 'w'); print('lost')", "No space left on device."),
         (
             f"{LIMIT}; import mmap; mmap.mmap(-1, 9 << 30)",
             "The limit on address space may be too low (OSError: [Errno 12] Cannot allocate memory); "
@@ -39,8 +41,9 @@ def test_a_fault_of_the_machine_is_one_sentence(body, sentence):
         assert (process.communicate(timeout=60)[1], process.returncode) == (f"ninelives: {sentence}\n", 1)
 
 
-def test_a_bug_keeps_its_traceback():
-    with start("{}['key']") as process:
+@pytest.mark.parametrize("body", ["{}['key']", f"{LIMIT}; raise RuntimeError('ours')"])
+def test_a_bug_keeps_its_traceback(body):
+    with start(body) as process:
         assert process.communicate(timeout=60)[1].startswith("Traceback")
 
 

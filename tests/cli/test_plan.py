@@ -7,9 +7,9 @@ import pytest
 from ninelives import StartupError
 from ninelives.cli.main import make_parser
 from tests.support.engines import open_engine
+from tests.support.published import QWEN_FILES
 from tests.support.tiny import write_tiny
 
-REAL = Path(__file__).parents[3] / "shared" / "qwen"
 GIB = 1 << 30
 
 
@@ -72,9 +72,9 @@ def test_a_device_too_small_for_the_weights_is_refused(plan, bare):
         plan(bare, "--device-memory", "512MiB")
 
 
-@pytest.mark.skipif(not REAL.exists(), reason="the published configs are not here")
+@pytest.mark.skipif(not QWEN_FILES.exists(), reason="the published configs are not here")
 def test_a_real_config_fills_its_share_of_the_device(plan, tmp_path):
-    shutil.copy(REAL / "Qwen3.5-27B.config.json", tmp_path / "config.json")
+    shutil.copy(QWEN_FILES / "Qwen3.5-27B.config.json", tmp_path / "config.json")
     planned = plan(tmp_path, "--device-memory", "80GiB", "--max-model-len", 131072, "--json")
     rank = planned["per_rank"]
     assert rank["kv_bytes"] == rank["kv_pages"] * 16 * 65_536

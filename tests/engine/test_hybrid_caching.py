@@ -4,14 +4,13 @@ import asyncio
 import operator
 import random
 from itertools import accumulate
-from pathlib import Path
 
 import pytest
 
 from tests.support.engines import open_engine
+from tests.support.published import QWEN_FILES
 from tests.support.tiny import write_tiny
 
-REAL = Path(__file__).parents[3] / "shared" / "qwen"
 # As Qwen3.5's does, this template keeps reasoning only after the last user message.
 FORGETFUL = """
 {%- set seen = namespace(last=0) %}
@@ -91,7 +90,7 @@ def conversation():
 
 @pytest.mark.parametrize("name", [None, "qwen3_5_think", "qwen3_5_nothink"])
 async def test_each_turn_hits_where_it_diverges_also_after_a_tool_loop(hybrid, name):
-    path = REAL / f"{name}.chat_template.jinja"
+    path = QWEN_FILES / f"{name}.chat_template.jinja"
     if name and not path.exists():
         pytest.skip("the published templates are not here")
     (hybrid / "chat_template.jinja").write_text(path.read_text() if name else FORGETFUL)

@@ -1,14 +1,14 @@
 """What Claude Code and Codex are reported to send, on a strict template and on Qwen's."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from tests.http.clients import JSON, connect, post
 from tests.http.stage import Stage, call
+from tests.support.published import QWEN_FILES
 
-REAL = Path(__file__).parents[3] / "shared" / "qwen" / "qwen3_5_think.chat_template.jinja"
+REAL = QWEN_FILES / "qwen3_5_think.chat_template.jinja"
 COMMAND = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}
 CACHED = {"cache_control": {"type": "ephemeral"}}
 PATCH = '*** Begin Patch\n*** Add File: a.py\n+print("é\\n")\n*** End Patch'

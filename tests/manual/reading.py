@@ -42,7 +42,8 @@ def check_command(command):
 def _check_make(words):
     done = subprocess.run(["make", "--dry-run", *words], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    for recipe in re.findall(r"(?m)(?:\bpython3? -m bench\.|/bin/ninelives ).*", done.stdout):
+    recipes = done.stdout.replace("\\\n", "")
+    for recipe in re.findall(r"(?m)(?:\bpython3? -m bench\.|/bin/ninelives ).*", recipes):
         check_command(re.sub(r"^/bin/|(?<=^python)3", "", recipe))
 
 

@@ -28,6 +28,7 @@ NOT_RUN = {
     r"make (test|lint)": "these are the tests",
     r"make gpu-check": "it needs a card; tests/bench/test_gpu_check.py runs its stages on the CPU",
     r"pip install": "it would change the environment under test",
+    r"docker |kubectl ": "they need a Docker engine or a cluster; test_deployment.py checks their files",
     r"ray start": "it reaches beyond loopback, so the Ray example gets a cluster from tests/faults",
     r"vllm-router": "it is another project's program",
     r"python -m bench\.host": "it takes minutes; tests/bench/test_host.py runs its parts",

@@ -11,6 +11,7 @@ from tests.manual.pages import PAGES, ROOT, read, spans
 from tests.manual.reading import check_command
 
 NOT_OUR_FLAGS = {"--no-", "--tensor-par"}  # the rules of spelling
+NOT_OUR_FLAGS |= {"--stop-timeout", "--build-arg", "--gpus", "--shm-size"}  # Docker's
 FOLDERS = ("ninelives/", "tests/", "bench/", "docs/", "deploy/")
 
 

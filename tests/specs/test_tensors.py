@@ -1,7 +1,6 @@
 """The manifest and the memory arithmetic, against the published totals and against tiny checkpoints."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,16 +9,18 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ninelives.config.files import read_model
 from ninelives.specs.tensors import manifest, weight_bytes
+from tests.support.published import QWEN_FILES
 from tests.support.tiny import write_tiny
 from tests.support.tiny_quant import PUBLISHED_FP8, PUBLISHED_GPTQ
 
-REAL = Path(__file__).parents[3] / "shared" / "qwen"
-needs_real = pytest.mark.skipif(not REAL.is_dir(), reason="the published configs are not beside the project")
+needs_real = pytest.mark.skipif(
+    not QWEN_FILES.is_dir(), reason="the published configs are not beside the project"
+)
 FORMATS = {"bf16": None, "fp8": PUBLISHED_FP8, "gptq": PUBLISHED_GPTQ}
 
 
 def read_real(folder, name, form="bf16"):
-    config = json.loads((REAL / f"{name}.config.json").read_text())
+    config = json.loads((QWEN_FILES / f"{name}.config.json").read_text())
     if FORMATS[form]:
         config["quantization_config"] = FORMATS[form]
     (folder / "config.json").write_text(json.dumps(config))

@@ -1,7 +1,6 @@
 """A tiny model that has Qwen's tags and a template as strict as Qwen3.5's, and the host's text path alone."""
 
 import json
-from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -18,11 +17,11 @@ from ninelives.messages.requests import Output
 from ninelives.messages.steps import RowResult
 from ninelives.startup import read_draft
 from ninelives.text.loading import load_text
+from tests.support.published import QWEN_FILES
 from tests.support.tiny import write_tiny
 
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 PARSERS = {"reasoning_parser": "qwen3", "enable_auto_tool_choice": True, "tool_call_parser": "qwen3_coder"}
-SHARED = Path(__file__).parents[3] / "shared" / "qwen"
 TEMPLATE = r"""
 {%- set seen = namespace(query=-1) %}
 {%- for m in messages if m.role == 'user' %}{% set seen.query = 0 %}{% endfor %}
@@ -76,7 +75,7 @@ def write_thinker(folder, kind="llama", **changes):
 
 
 def real_template(name):
-    path = SHARED / f"{name}.chat_template.jinja"
+    path = QWEN_FILES / f"{name}.chat_template.jinja"
     if not path.exists():
         pytest.skip("the real templates are not beside the repository")
     return str(path)

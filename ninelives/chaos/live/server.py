@@ -2,10 +2,8 @@
 
 import asyncio
 import json
-import os
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -16,6 +14,7 @@ import msgspec
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from ninelives.actors.child import child_environment, module_command
 from ninelives.chaos.live.client import open_session
 from ninelives.errors import NinelivesError
 from ninelives.observe.status import Status
@@ -107,10 +106,10 @@ async def start_server(words: Sequence[str]) -> AsyncIterator[Server]:
 
 @contextmanager
 def _spawn(words: Sequence[str]) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
-    environment = {k: v for k, v in os.environ.items() if k != "VLLM_API_KEY"}
+    environment = {k: v for k, v in child_environment().items() if k != "VLLM_API_KEY"}
     with tempfile.NamedTemporaryFile(prefix="ninelives-chaos-") as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", *words],
+            module_command(*words),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

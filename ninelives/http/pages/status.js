@@ -220,7 +220,10 @@ function incident(status, { unix_time, cause, detail, replica, requests, recover
 }
 
 function outcome(recovery_s, state) {
-  if (recovery_s === null) return state === "failed" ? pill("not recovered", "bad") : pill("not yet recovered", "wary");
+  if (recovery_s === null) {
+    if (state === "serving") return pill("followed by other faults");
+    return state === "failed" ? pill("not recovered", "bad") : pill("not yet recovered", "wary");
+  }
   return recovery_s ? pill(`recovered in ${recovery_s.toFixed(recovery_s < 1 ? 2 : 1)} s`, "good") : pill("contained");
 }
 

@@ -5,7 +5,6 @@ import ctypes
 import functools
 import hashlib
 import importlib.metadata
-import os
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ import llvmlite
 import msgspec
 from llvmlite import binding
 
+from ninelives.actors.child import child_environment, module_command
 from ninelives.errors import StartupError
 from ninelives.gpu.kernels import machine
 from ninelives.gpu.kernels.cpu.encoding import ENTRY
@@ -108,16 +108,17 @@ def _write(path: Path, code: bytes) -> bytes:
 
 def compile_code(target: Target, form: str = "object") -> bytes:
     """Compile to an "object" or to "assembly", in a child so that the compiler's memory goes with it."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    environment = {
+        name: value for name, value in child_environment().items() if not name.startswith("NUMBA_")
+    }
     environment |= {
         TARGET_VARIABLE: msgspec.json.encode(target).decode(),
         "NUMBA_OPT": "0",  # the whole program is optimised once, for the target
-        "PYTHONPATH": os.pathsep.join(sys.path),
     }
     if target.triple.partition("-")[0] == binding.get_process_triple().partition("-")[0]:
         # Numba also compiles each kernel for itself, and fails on an instruction that its CPU lacks.
         environment |= {"NUMBA_CPU_NAME": target.cpu, "NUMBA_CPU_FEATURES": target.features}
-    command = [sys.executable, "-P", "-m", _COMPILER, form]
+    command = module_command(_COMPILER, form)
     with tempfile.NamedTemporaryFile() as output:
         done = subprocess.run(
             [*command, output.name], env=environment, stdin=subprocess.DEVNULL, capture_output=True
