@@ -57,3 +57,4 @@ class Trust:
         """The machine has been seen to work."""
         self._budget.refill()
         self.convicts.clear()
+        self._is_explained = False  # or a fault in releasing CONTROL would have it run again, without end

@@ -90,7 +90,7 @@ def test_the_shapes_are_the_published_ones(tmp_path, name):
     differing = {
         field for field in ours.__struct_fields__ if getattr(ours, field) != getattr(published, field)
     }
-    assert differing <= {"quant", "vision", "mtp_layers"}
+    assert differing <= {"quant", "extras", "mtp_layers"}  # the extras are the vision tower
 
 
 @pytest.mark.slow

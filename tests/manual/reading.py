@@ -1,6 +1,7 @@
 """Checks a command as far as that goes without running it."""
 
 import argparse
+import os
 import re
 import runpy
 import shlex
@@ -40,7 +41,8 @@ def check_command(command):
 
 
 def _check_make(words):
-    done = subprocess.run(["make", "--dry-run", *words], cwd=ROOT, capture_output=True, text=True)
+    command, env = ["make", "--dry-run", *words], {"PATH": os.environ["PATH"]}  # without the ARGS of this run
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     recipes = done.stdout.replace("\\\n", "")
     for recipe in re.findall(r"(?m)(?:\bpython3? -m bench\.|/bin/ninelives ).*", recipes):

@@ -160,3 +160,9 @@ def test_a_planted_bug_is_caught_within_200_seeds(bug, monkeypatch):
         seed = next((seed for seed in range(200) if simulate(seed).violations), None)
     assert seed is not None
     assert simulate(seed).violations == []
+
+
+def test_a_pool_that_fails_at_every_release_does_not_keep_an_idle_engine_busy(monkeypatch):
+    sound = simulate(0).steps
+    plant(monkeypatch, *BUGS["a double free"])
+    assert simulate(0).steps < 10 * sound
