@@ -1,6 +1,7 @@
 """Each `cpu` kernel against the reference, on widths that fit no vector, in memory full of NaN."""
 
 import random
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -277,6 +278,33 @@ def test_attention_ignores_stale_cells(backends, dtype, page_size, heads, kv_hea
         cache.writer([Span(0, 3, pages)])(0, kernels.upload(noise(3, width)))
     spans, qkv = [Span(3, 40, pages)], noise(37, width)
     assert_agree(backends, lambda k: caches[k].attention(spans, skip_first=True)(0, k.upload(qkv)))
+
+
+@pytest.mark.parametrize("head_dim", [4, 22, 64, 130])
+def test_bfloat16_attention_is_within_its_rounding_and_the_same_under_any_page_size_or_cut(head_dim):
+    """Queries and weights may each be rounded by 2^-9 of their size, and the values are of size 1."""
+    qkv = noise(91, 10 * head_dim)
+
+    def attend(kernels, page_size, cuts):
+        pages = np.random.default_rng(0).permutation(100 // page_size + 1)
+        sizes = {"num_heads": 6, "num_kv_heads": 2, "head_dim": head_dim, "page_size": page_size}
+        cache = kernels.kv_cache(CacheShape(num_layers=1, num_pages=len(pages), dtype="bfloat16", **sizes))
+        stale = np.full((len(pages) * page_size, qkv.shape[1]), np.nan, np.float32)
+        cache.writer([Span(0, len(stale), pages)])(0, kernels.upload(stale))
+        return np.concatenate(
+            [
+                kernels.download(
+                    cache.attention([Span(start, end, pages)])(0, kernels.upload(qkv[start:end]))
+                )
+                for start, end in pairwise(cuts)
+            ]
+        )
+
+    cpu = CpuKernels("bfloat16", threads=3)
+    whole = attend(cpu, 16, (0, 91))
+    np.testing.assert_allclose(whole, attend(ReferenceKernels(), 16, (0, 91)), atol=2**-6, equal_nan=False)
+    for page_size in (1, 5, 16, 17, 100):
+        np.testing.assert_array_equal(attend(cpu, page_size, (0, 1, 2, 17, 50, 51, 91)), whole)
 
 
 @pytest.mark.parametrize("vocab", [1, 2, 16, 37, 1001])

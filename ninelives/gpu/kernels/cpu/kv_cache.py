@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 
 from ninelives.gpu.kernels import machine
-from ninelives.gpu.kernels.cpu.encoding import ATTEND, KINDS, SLACK, STORE_KV, padded
+from ninelives.gpu.kernels.cpu.encoding import ATTEND, KINDS, PAIRS, SLACK, STORE_KV, padded
 from ninelives.gpu.kernels.cpu.stream import Rows, Stream
 from ninelives.gpu.kernels.interface import CacheShape, Span
 from ninelives.specs.model import DTYPE_BYTES
@@ -25,6 +25,8 @@ class PagedCache:
     def __init__(self, stream: Stream, shape: CacheShape) -> None:
         self._stream = stream
         self._shape = shape
+        is_paired = stream.uses_pairs and shape.dtype == "bfloat16" and shape.head_dim % 2 == 0
+        self._kind = PAIRS if is_paired else KINDS[shape.dtype]
         self._layer_bytes = (
             2 * shape.num_kv_heads * shape.head_dim * shape.page_size * DTYPE_BYTES[shape.dtype]
         )
@@ -69,6 +71,6 @@ class PagedCache:
                 groups.append((row + start - span.start, start, length, pages, skip_first))
         return (
             len(groups) * shape.num_kv_heads, stream.stage(np.array(groups, np.int64)), len(groups),
-            KINDS[shape.dtype], self._page_bytes, shape.page_size, shape.num_heads, shape.num_kv_heads,
+            self._kind, self._page_bytes, shape.page_size, shape.num_heads, shape.num_kv_heads,
             shape.head_dim,
         )  # fmt: skip

@@ -2,12 +2,15 @@
 
 A tile of queries takes all its scores, then the softmax, then the values. A query's weights past its own
 position are exact zeros, which leave its sums unchanged, so its neighbours in the tile do not matter.
+
+On a CPU that multiplies bf16 pairs, queries and weights are rounded to bf16 as well. Cells are paired by
+their position and not by their place in a page, so that the page size changes no sum.
 """
 
 import math
 from typing import NamedTuple
 
-from ninelives.gpu.kernels.cpu.encoding import GROUP_WORDS
+from ninelives.gpu.kernels.cpu.encoding import BFLOAT16, GROUP_WORDS, PAIRS
 from ninelives.gpu.kernels.cpu.native.language import (
     Pointer,
     floats,
@@ -29,6 +32,7 @@ from ninelives.gpu.kernels.cpu.native.vectors import (
     splat,
     store,
     store_first,
+    store_narrowed,
 )
 
 _TOTALS_AT, _QUERIES_AT = 512, 1024  # in scratch, after a tile's table of addresses
@@ -38,6 +42,7 @@ class Head(NamedTuple):
     """Where one lease keeps one KV head of one layer."""
 
     kind: int
+    is_paired: bool
     base: int
     pages: int
     page_bytes: int
@@ -52,8 +57,10 @@ def _open(arguments: int, task: int) -> tuple[Head, int, int, int, int]:
     groups, count, kind, page_bytes, page_size, _, _, dim, layer = words(arguments, 9)
     index = task // count
     row, start, length, pages, skips = words(groups + 8 * GROUP_WORDS * (task % count), GROUP_WORDS)
+    is_paired = kind == PAIRS
+    kind = BFLOAT16 if is_paired else kind
     base = layer + index * 2 * dim * page_size * size_of(kind)
-    return Head(kind, base, pages, page_bytes, page_size, dim, skips), index, row, start, length
+    return Head(kind, is_paired, base, pages, page_bytes, page_size, dim, skips), index, row, start, length
 
 
 @kernel
@@ -95,16 +102,23 @@ def _score(head: Head, rows: int, queries: int, end: int, scores: int, stride: i
             ahead = _keys_of(head, following // per_page) if following <= last else _values_of(head, page)
             table[2 * ATTENTION_VECTORS + column] = ahead
         query_step, key_step = 4 * padded(head.dim), head.page_size * size
-        key_tile(head.kind, rows, queries, query_step, table, key_step, head.dim, 4 * stride, False)
+        kind, run = (PAIRS, 2) if head.is_paired else (head.kind, 1)
+        key_tile(
+            kind, rows, queries, query_step, table, run * key_step, key_step, head.dim // run, 4 * stride,
+            False,
+        )  # fmt: skip
 
 
 @kernel
-def _soften(scores: Pointer, count: int, end: int) -> float:
+def _soften(scores: Pointer, count: int, end: int, is_paired: bool) -> float:
     """Turn the first `count` scores into weights and the rest into zeros, and return their sum."""
     top, total = splat(largest(scores, count)), splat(0.0)
     for index in range(0, end, LANES):
         weights = exp(load_first(scores, index, count - index, -math.inf) - top)
-        store(scores, index, weights)
+        if is_paired:
+            store_narrowed(scores, index, weights)
+        else:
+            store(scores, index, weights)
         total = total + weights
     return float(lane_sum(total))
 
@@ -112,25 +126,31 @@ def _soften(scores: Pointer, count: int, end: int) -> float:
 @kernel
 def _blend(head: Head, rows: int, scores: int, stride: int, end: int, sums: int, table: Pointer) -> None:
     size, last = size_of(head.kind), (head.dim - 1) // LANES
-    pages = (end + head.page_size - 1) // head.page_size
-    for page in range(pages):
-        values, start = _values_of(head, page), page * head.page_size
+    kind, run, weight_size = (PAIRS, 2, 2) if head.is_paired else (head.kind, 1, 4)
+    last_page, step, start = (end - 1) // head.page_size, head.dim * size, 0
+    while start < end:
+        page, cell = start // head.page_size, start % head.page_size
+        values, following = _values_of(head, page) + cell * step, _values_of(head, min(page + 1, last_page))
+        depth, gap = min(head.page_size - cell, end - start) // run, step
+        if not depth:  # its partner opens the next page, or lies past the end and has no weight
+            depth, gap = 1, following - values if start + 1 < end else 0
         for first in range(0, last + 1, ATTENTION_VECTORS):
             for column in range(ATTENTION_VECTORS):
                 d = min(first + column, last) * LANES
                 table[column], table[ATTENTION_VECTORS + column] = values + d * size, sums + 4 * d
-            table[2 * ATTENTION_VECTORS] = _values_of(head, min(page + 1, pages - 1)) + first * LANES * size
+            table[2 * ATTENTION_VECTORS] = following + first * LANES * size
             value_tile(
-                head.kind, rows, scores + 4 * start, 4 * stride, table, head.dim * size,
-                min(head.page_size, end - start), 4 * padded(head.dim), page > 0,
+                kind, rows, scores + weight_size * start, 4 * stride, table, run * step, gap, depth,
+                4 * padded(head.dim), start > 0,
             )  # fmt: skip
+        start += run * depth
 
 
 @kernel
 def attend(arguments: int, task: int, scratch: int) -> None:
     _, _, _, _, _, heads, kv_heads, dim, _, qkv, qkv_stride, y, y_stride, stride = words(arguments, 14)
     head, index, row, start, length = _open(arguments, task)
-    sharing, width, scale = heads // kv_heads, padded(dim), splat(1 / math.sqrt(dim))
+    sharing, width, scale = heads // kv_heads, padded(dim), 1 / math.sqrt(dim)
     table, totals, queries = ints(scratch), floats(scratch + _TOTALS_AT), scratch + _QUERIES_AT
     sums, scores = queries + 4 * ATTENTION_ROWS * width, queries + 8 * ATTENTION_ROWS * width
     for first in range(0, length * sharing, ATTENTION_ROWS):
@@ -139,13 +159,18 @@ def attend(arguments: int, task: int, scratch: int) -> None:
         for r in range(rows):
             token, offset = (first + r) // sharing, (index * sharing + (first + r) % sharing) * dim
             query = floats(qkv + 4 * ((row + token) * qkv_stride + offset))
-            for d in range(0, dim, LANES):
-                store(floats(queries), r * width + d, load(query, d) * scale)
+            if head.is_paired:
+                for d in range(dim):
+                    write(BFLOAT16, queries + 4 * r * width, d, query[d] * scale)
+            else:
+                for d in range(0, dim, LANES):
+                    store(floats(queries), r * width + d, load(query, d) * splat(scale))
         _score(head, rows, queries, end, scores, stride, table)
         for r in range(rows):
             if head.skips_first:
                 floats(scores)[r * stride] = -math.inf
-            totals[r] = _soften(floats(scores + 4 * r * stride), start + (first + r) // sharing + 1, end)
+            count = start + (first + r) // sharing + 1
+            totals[r] = _soften(floats(scores + 4 * r * stride), count, end, head.is_paired)
         _blend(head, rows, scores, stride, end, sums, table)
         for r in range(rows):
             token, offset = (first + r) // sharing, (index * sharing + (first + r) % sharing) * dim

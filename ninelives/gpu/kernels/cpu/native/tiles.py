@@ -35,7 +35,8 @@ PANEL = 2 * LANES
 SQUARE = 8  # the side of a block that is transposed in registers
 
 _SIZES = {FLOAT32: 4, BFLOAT16: 2, FLOAT16: 2}
-_PANEL_KINDS = [*_SIZES, INT8, *[PAIRS] * TARGET.tiles.has_pairs]
+_PAGE_KINDS = [*_SIZES, *[PAIRS] * TARGET.tiles.has_pairs]
+_PANEL_KINDS = [*_PAGE_KINDS, INT8]
 Steps = Callable[[Value], Iterable[Sequence[Value]]]  # emits one turn of a loop: each input's weights
 
 
@@ -193,32 +194,47 @@ def twin_tile(
 
 
 def _page_reader(
-    b: Builder, kind: int, columns: Sequence[Value], step: Value, ahead: Sequence[Value]
+    b: Builder, kind: int, columns: Sequence[Value], step: Value, gap: Value, ahead: Sequence[Value]
 ) -> Steps:
+    shorts = ir.VectorType(I16, LANES)
+    zipped = ir.VectorType(I32, 2 * LANES)([i // 2 + i % 2 * LANES for i in range(2 * LANES)])
+
+    def read(address: Value) -> Value:
+        if kind != PAIRS:
+            return _widen(b, kind, address)
+        return b.shuffle_vector(fetch(b, address, shorts), fetch(b, b.add(address, gap), shorts), zipped)
+
     def weights_at(k: Value) -> list[list[Value]]:
         for address in ahead:
             emit_prefetch(b, plus(b, address, k, step))
-        return [[_widen(b, kind, plus(b, address, k, step)) for address in columns]]
+        if kind == PAIRS and len(ahead) == 1:  # a vector's own two rows share a line, but whole rows do not
+            emit_prefetch(b, plus(b, b.add(ahead[0], gap), k, step))
+        return [[read(plus(b, address, k, step)) for address in columns]]
 
     return weights_at
 
 
 def _page_tile(prefetches: int) -> Callable[..., None]:
-    """A tile whose vectors lie anywhere. `table` lists their sources, their sums, then what to prefetch."""
+    """A tile whose vectors lie anywhere. `table` lists their sources, their sums, then what to prefetch.
+
+    For PAIRS the sources are plain bf16, and each vector is zipped with the one `gap` bytes after it.
+    """
 
     def page_tile(
         b: Builder, kind: Value, rows: Value, x: Value, x_step: Value, table: Value, step: Value,
-        depth: Value, sums_step: Value, resume: Value,
+        gap: Value, depth: Value, sums_step: Value, resume: Value,
     ) -> None:  # fmt: skip
         count = ATTENTION_VECTORS
         listed = [b.load(b.gep(table, [I64(index)])) for index in range(2 * count + prefetches)]
         columns, sums, ahead = listed[:count], listed[count : 2 * count], listed[2 * count :]
-        for known_kind, known_rows in each_shape(b, kind, list(_SIZES), rows, ATTENTION_ROWS):
+        for known_kind, known_rows in each_shape(b, kind, _PAGE_KINDS, rows, ATTENTION_ROWS):
             inputs = [plus(b, x, I64(r), x_step) for r in range(known_rows)]
             homes = [[plus(b, home, I64(r), sums_step) for home in sums] for r in range(known_rows)]
-            accumulate(b, inputs, homes, resume, depth, _page_reader(b, known_kind, columns, step, ahead))
+            reader = _page_reader(b, known_kind, columns, step, gap, ahead)
+            multiply_add = _add_pairs if known_kind == PAIRS else fma
+            accumulate(b, inputs, homes, resume, depth, reader, multiply_add=multiply_add)
 
-    return primitive(types.void, *[INT] * 4, INTS, *[INT] * 3, types.boolean)(page_tile)
+    return primitive(types.void, *[INT] * 4, INTS, *[INT] * 4, types.boolean)(page_tile)
 
 
 key_tile = _page_tile(prefetches=ATTENTION_VECTORS)

@@ -12,6 +12,7 @@ from numba.extending import models, register_model
 from ninelives.gpu.kernels.cpu.native.language import (
     F32,
     FLOATS,
+    I16,
     I32,
     I64,
     INT,
@@ -77,6 +78,15 @@ def load(b: Builder, pointer: Value, index: Value) -> Value:
 @primitive(types.void, FLOATS, INT, VECTOR)
 def store(b: Builder, pointer: Value, index: Value, vector: Value) -> None:
     b.store(vector, b.bitcast(b.gep(pointer, [index]), VF32.as_pointer()), align=4)
+
+
+@primitive(types.void, FLOATS, INT, VECTOR)
+def store_narrowed(b: Builder, pointer: Value, index: Value, vector: Value) -> None:
+    """Store finite values as bf16, from the `index`th such value on. Ties round away from zero."""
+    rounded = b.lshr(b.add(b.bitcast(vector, VI32), VI32([0x8000] * LANES)), VI32([16] * LANES))
+    narrowed = b.trunc(rounded, ir.VectorType(I16, LANES))
+    home = b.gep(b.bitcast(pointer, I16.as_pointer()), [index])
+    b.store(narrowed, b.bitcast(home, narrowed.type.as_pointer()), align=2)
 
 
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)
