@@ -37,6 +37,12 @@ class Tally:
             self._preempted += event.cause == "preempted"
             self._resumed += event.cause in ("recovery", "lease revoked")
 
+    def note_plain(self, gaps_s: list[float], replica: int) -> None:
+        """Single tokens from the middle of outputs, each with the time since the one before."""
+        self.output_tokens += len(gaps_s)
+        self._gaps_s += gaps_s
+        self._replica = replica
+
     def progress(self) -> Progress:
         return Progress(
             prompt_tokens=self._prompt_tokens,

@@ -85,9 +85,6 @@ class Request:
 
     def handle(self, event: RequestEvent, now: float) -> None:
         """Raises a NinelivesError for a fault that ends this request."""
-        if isinstance(event, Output) and self._take_plain(event):
-            self.last_token_at = now
-            return
         match event:
             case Output():
                 self.state = after(self.state, Move.ADVANCE)
@@ -111,16 +108,21 @@ class Request:
             case Refusal():
                 raise EngineBusy(event.reason)
 
-    def _take_plain(self, output: Output) -> bool:
-        """A short cut for most of all events: one token that neither begins nor ends a plain text."""
-        tokens, count = output.result.tokens, len(self.tokens)
-        if len(tokens) != 1 or not 0 < count < self._plain_tokens or tokens[0] in self._stop_token_ids:
-            return False
-        if output.result.fault or output.end != self._prompt_length + count or self.state is not _RUNNING:
-            return False
-        self.texts.append(self._detokenizer.push(tokens[0]))
-        self.tokens.append(tokens[0])
-        return True
+    def take_plain(self, output: Output, now: float) -> float | None:
+        """A short cut past `handle` for most events: one token that neither begins nor ends a plain text.
+
+        Returns the seconds since the token before, or None, with nothing done, for any other output.
+        """
+        result, log = output.result, self.tokens
+        if len(result.tokens) != 1 or result.fault or result.drafted or self.state is not _RUNNING:
+            return None
+        token, count = result.tokens[0], output.end - self._prompt_length
+        if not 0 < len(log) == count < self._plain_tokens or token in self._stop_token_ids:
+            return None
+        self.texts.append(self._detokenizer.push(token))
+        log.append(token)
+        before, self.last_token_at = self.last_token_at, now
+        return now - before
 
     def _advance(self, output: Output, now: float) -> None:
         result, valid = output.result, self.valid

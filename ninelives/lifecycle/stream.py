@@ -93,7 +93,7 @@ class Stream:
         self._prompt_tokens = sum(len(request.valid.prompt) for request in self._firsts)
         for index, request in enumerate(self._requests):
             self._open[index] = _Cursor(request)
-            request.on_change = partial(self._notice, index)
+            request.on_change = partial(self._notice, index, request)
         self._expire_in(self._queue_timeout_s, None)
         return self
 
@@ -143,11 +143,11 @@ class Stream:
                 choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
         return Result(**msgspec.structs.asdict(choices[0]), choices=choices, usage=self.usage)
 
-    def _notice(self, index: int) -> None:
+    def _notice(self, index: int, request: Request) -> None:
         """The request supervisor calls it, within an exchange, when a choice has output or has ended."""
-        if error := self._requests[index].error:
+        if request.error:
             # The call fails as a whole, so its other choices must not run on behind a slow reader.
-            asyncio.get_running_loop().call_soon(self._stop, self._requests, error)
+            asyncio.get_running_loop().call_soon(self._stop, self._requests, request.error)
         if not self._changed:
             self._turns.call(self._wake.set)
         self._changed[index] = None

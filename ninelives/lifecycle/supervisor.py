@@ -24,6 +24,7 @@ from ninelives.messages.requests import (
     Deliver,
     GaveUp,
     Job,
+    Output,
     Recall,
     Refusal,
     RequestEvent,
@@ -108,17 +109,24 @@ class RequestSupervisor:
         reports: list[Message] = []
         ended: list[int] = []
         jobs: dict[int, Job] = {}  # of the recalled, which go straight back
-        running = State.RUNNING
+        plain_gaps_s: list[float] = []
+        running, replica = State.RUNNING, 0
         for event in events:
             request = self._live.get(event.request)
             if request is None:
                 continue
-            before, length, error = request.state, len(request.tokens), None
+            before, error = request.state, None
             try:
+                if type(event) is Output and (gap_s := request.take_plain(event, now)) is not None:
+                    plain_gaps_s.append(gap_s)
+                    replica = request.replica
+                    request.on_change()
+                    continue
+                length = len(request.tokens)
                 tally.note(request, event, now)
                 request.handle(event, now)
                 tally.output_tokens += len(request.tokens) - length
-                if before is running and request.state is running:  # most events: output, and no move
+                if before is running and request.state is running:  # output, and no move
                     request.on_change()
                     continue
                 if isinstance(event, Recall):
@@ -136,6 +144,8 @@ class RequestSupervisor:
             else:
                 self._states[before] -= 1
                 self._states[request.state] += 1
+        if plain_gaps_s:
+            tally.note_plain(plain_gaps_s, replica)
         to_cores: list[Message] = [Withdraw(ended)] if ended else []
         if jobs:
             to_cores.append(Submit(list(jobs.values())))
