@@ -46,6 +46,8 @@ class Epoch:
         self.number = number
         self.follows_shortage = False  # it began because a step ran out of memory
         self.runs_control = False  # the scheduler has the harmless request of core/trust.py, and no other
+        # An idle scheduler launches what it is given at once. If not, it has stalled, even if that leaves.
+        self.owes_step = False
         self.scheduler = cast.scheduler(number, policy, step_tokens)
         self.pool = cast.pool(number, deployment.capacity, prefix_caching=settings.enable_prefix_caching)
         self.gpu = cast.gpu()

@@ -186,6 +186,7 @@ class Core:
             self.epoch.runs_control = True
             self._run(Submit([CONTROL]))
         elif suspect is None and roster.lobby:
+            self.epoch.owes_step |= is_empty
             self._run(Submit(roster.schedule(list(roster.lobby))))
         elif suspect in roster.lobby and is_empty:
             self._run(Submit(roster.schedule([suspect])))
@@ -196,6 +197,7 @@ class Core:
         try:
             for effect in self.epoch.mailbox.exchange(message):
                 if isinstance(effect, Plan):
+                    self.epoch.owes_step = False
                     self.keeper.send(effect)
                 elif isinstance(effect, Deliver):
                     if self._observe(effect.events) and suspect is None:
@@ -241,7 +243,7 @@ class Core:
     def _set_timers(self) -> None:
         """The watchdog runs while there is work. Without a worker, the keeper's deadlines take its place."""
         is_up, epoch = self._phase == "up", self.epoch
-        has_work = bool(self.roster.jobs or epoch.gpu.unretired or epoch.runs_control)
+        has_work = bool(self.roster.jobs or epoch.gpu.unretired or epoch.runs_control or epoch.owes_step)
         if not (is_up and has_work):
             self._watchdog.clear()
         elif not self._watchdog.is_set:

@@ -12,7 +12,8 @@ from ninelives.config.resolve import resolve
 from ninelives.config.settings import EngineSettings
 from tests.cli.test_plan import plan  # noqa: F401 (a fixture)
 from tests.incidents import lines
-from tests.specs.test_tensors import FORMATS, REAL, needs_real
+from tests.specs.test_tensors import FORMATS, needs_real
+from tests.support.published import QWEN_FILES
 from tests.support.tiny import write_tiny
 
 # ruff: noqa: F811
@@ -33,7 +34,7 @@ SIZES_THAT_WORK = {
 
 
 def real(folder, name, quantisation=None):
-    config = json.loads((REAL / f"{name}.config.json").read_text())
+    config = json.loads((QWEN_FILES / f"{name}.config.json").read_text())
     config |= {"quantization_config": quantisation} if quantisation else {}
     (folder / "config.json").write_text(json.dumps(config))
     return folder

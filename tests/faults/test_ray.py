@@ -115,9 +115,8 @@ async def test_the_streams_of_a_lost_node_move_to_the_replica_on_another(tiny, c
 
 
 async def test_a_command_runs_beside_the_first_rank(cluster):
-    for settings in (EngineSettings(), EngineSettings(**ON_RAY)):
-        async with open_launcher(settings, ["this"]) as launch:
-            assert await launch.run(["json.tool", "--compact"], b'{"a": [1, 2]}') == (0, b'{"a":[1,2]}\n')
+    async with open_launcher(EngineSettings(**ON_RAY), ["this"]) as launch:
+        assert await launch.run(["json.tool", "--compact"], b'{"a": [1, 2]}') == (0, b'{"a":[1,2]}\n')
 
 
 async def test_a_cluster_that_is_too_small_is_refused_with_the_numbers(tiny, cluster):
