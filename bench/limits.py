@@ -1,5 +1,6 @@
 """Measures what this machine can do at best, with none of the project's kernels: python bench/limits.py"""
 
+import argparse
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ def fastest_s(work: Callable[[], object]) -> float:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     threads, memory = machine.thread_count(), machine.reserve(SIZE_BYTES).view(np.int32)
     memory[:] = 1
     with ThreadPoolExecutor(threads) as pool:

@@ -89,6 +89,7 @@ async def test_streams_with_drafts_survive_a_killed_worker(tmp_path):
         assert engine.status().requests_resumed == 3
 
 
+@pytest.mark.slow
 async def test_a_trained_head_is_accepted_cold_and_after_a_hit(tmp_path):
     text = sentence(random.Random(1), 120)
     async with open_engine(write_trained(tmp_path), **drafts("qwen3_5_mtp")) as engine:

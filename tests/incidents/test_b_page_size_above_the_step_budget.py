@@ -12,6 +12,7 @@ from tests.support.tiny import write_tiny
 
 
 @pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # as the package marks completions
+@pytest.mark.slow
 def test_any_step_budget_starts_and_finishes_a_hybrid_with_prefix_caching(tmp_path):
     model = write_tiny(tmp_path, "qwen3_5_moe", quant="gptq")
     flags = ["--served-model-name", "qwen", "--gpu-memory-utilization", 0.9, "--max-model-len", 512]

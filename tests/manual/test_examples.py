@@ -264,6 +264,12 @@ def test_a_benchmark_gives_its_figures(text, shell):
 
 
 @pytest.mark.slow
+@runs(r"python bench/speculation\.py", adapt=shrunk)
+def test_the_benchmark_of_drafts_gives_its_ratio(text, shell):
+    assert "copy and edit: median" in shell.run(text.replace("./dense", f"{SMOL} --rounds 1"))
+
+
+@pytest.mark.slow
 @runs(r"import asyncio", language="python")
 def test_a_script_prints_its_answers(text, shell):
     (shell.folder / "example.py").write_text(text)

@@ -71,6 +71,7 @@ def test_a_run_passes_on_a_quantised_hybrid_with_drafts_and_two_ranks(tmp_path):
     assert "ok    Drafts are kept and rolled back" in output
 
 
+@pytest.mark.slow
 def test_a_server_that_changes_tokens_on_resume_fails_the_run(tiny, capsys, monkeypatch, request):
     monkeypatch.chdir(request.config.rootpath)
     arguments = make_parser().parse_args(["chaos", "live", str(tiny), "--duration", "4", *QUICK])
@@ -79,6 +80,7 @@ def test_a_server_that_changes_tokens_on_resume_fails_the_run(tiny, capsys, monk
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.slow
 def test_an_interrupted_run_leaves_nothing_behind(tiny, number, status):
     with live(tiny, *QUICK) as process:
         family = family_once_faults_begin(process)

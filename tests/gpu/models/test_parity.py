@@ -89,6 +89,7 @@ def test_tiny_models_match_transformers(tmp_path, name, kernels):
 
 
 @pytest.mark.parametrize("kernels", BACKENDS)
+@pytest.mark.slow
 def test_smollm2_matches_transformers_in_float32(smol, kernels):
     prose = AutoTokenizer.from_pretrained(smol).encode(PROSE * 3)
     prompts = [prose[5:6], random_tokens(33, below=49152), prose[:300]]
