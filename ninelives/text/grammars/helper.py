@@ -100,9 +100,9 @@ def _confine(cpu_s: float) -> None:
 
 def _try(matchers: Matchers, recipe: str) -> Verdict:
     try:
-        start = time.process_time()
+        start = time.thread_time()  # under an interval timer, the clock of the process moves only in ticks
         matcher = matchers.compile(recipe)
-        compile_s = time.process_time() - start
+        compile_s = time.thread_time() - start
         _walk(matcher, matchers.end)
     except (RecursionError, MemoryError):
         raise
@@ -121,12 +121,12 @@ def _reason(error: Exception, recipe: str) -> str:
 
 def _walk(matcher: LLMatcher, end: int) -> None:
     """Some grammars compile at once, and run out of fuel a few tokens in. A late dead end is let pass."""
-    draw, start = random.Random(0), time.process_time()
+    draw, start = random.Random(0), time.thread_time()
     for step in range(WALK_TOKENS):
-        if (before := time.process_time()) - start > WALK_S:
+        if (before := time.thread_time()) - start > WALK_S:
             return
         mask = int.from_bytes(matcher.compute_bitmask(), "little")
-        if time.process_time() - before > MAX_MASK_S:
+        if time.thread_time() - before > MAX_MASK_S:
             raise ValueError(f"it takes more than {MAX_MASK_S} s for one token")
         if matcher.is_error() and (not step or "NoExtension" not in matcher.get_error()):
             raise ValueError(matcher.get_error().replace("NoExtensionBias", "no text matches it"))
