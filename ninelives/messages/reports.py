@@ -7,6 +7,8 @@ import msgspec
 
 from ninelives.messages.base import Message
 
+MAX_NAMED_REQUESTS = 256
+
 
 class Progress(Message, frozen=True):
     """What one delivery changed."""
@@ -53,7 +55,13 @@ class Incident(Message, frozen=True, array_like=False, tag=False):
 
     cause: str
     detail: str
-    requests: list[int]  # those it touched
+    requests: list[int]  # the first that it touched
     recovery_s: float | None = 0.0  # None while the engine has not recovered
     unix_time: float = msgspec.field(default_factory=time.time)
     replica: int = 0
+    requests_touched: int = 0  # all of them
+
+    def __post_init__(self) -> None:
+        """A fault under a full queue touches thousands of requests, and every status repeats it."""
+        msgspec.structs.force_setattr(self, "requests_touched", self.requests_touched or len(self.requests))
+        msgspec.structs.force_setattr(self, "requests", self.requests[:MAX_NAMED_REQUESTS])

@@ -10,7 +10,6 @@ from ninelives.observe.log import log
 from ninelives.observe.metrics import Metrics
 
 RECENT_INCIDENTS = 100
-MAX_NAMED_REQUESTS = 256
 
 
 class Recorder:
@@ -92,7 +91,7 @@ def _log_incident(incident: Incident) -> None:
         cause=incident.cause,
         detail=incident.detail,
         replica=incident.replica,
-        requests=incident.requests[:MAX_NAMED_REQUESTS],
-        requests_touched=len(incident.requests),
+        requests=incident.requests,
+        requests_touched=incident.requests_touched,
         recovery_s=incident.recovery_s and round(incident.recovery_s, 3),
     )

@@ -130,7 +130,7 @@ def test_nothing_of_the_engine_shows_without_the_key_and_the_key_is_kept_nowhere
 def test_every_string_of_a_status_stays_text_and_fits_a_narrow_screen(server, visit):
     status, text = server.status(WITH_KEY), MARKUP + "w" * 200
     incident = {"cause": text, "detail": text, "requests": [*range(300)], "replica": 0, "recovery_s": 0}
-    status["incidents"] = [incident | {"unix_time": status["unix_time"]}]
+    status["incidents"] = [incident | {"unix_time": status["unix_time"], "requests_touched": 300}]
     status["workers"][0]["node"] = "<u>node"
     status["requests"][text] = 1
     page = visit(f"{server.url}/status")

@@ -207,14 +207,14 @@ function incidents(status) {
   return card("incidents", "Recent incidents", html("div", {}, table));
 }
 
-function incident(status, { unix_time, cause, detail, replica, requests, recovery_s }) {
+function incident(status, { unix_time, cause, detail, replica, requests, requests_touched, recovery_s }) {
   const age = duration(status.unix_time - unix_time);
   const named = requests.slice(0, NAMED_REQUESTS).map((request) => `#${request}`);
   const cell = (main, note) => html("td", {}, main, " ", html("p", { class: "faint" }, note));
   return html("tr", {}, [
     cell(timeOfDay(1000 * unix_time), `${age} ago`),
     cell([html("b", {}, cause), ` on replica ${replica}`], detail),
-    cell(count(requests.length, "request"), named.join(" ") + (requests.length > named.length ? " …" : "")),
+    cell(count(requests_touched, "request"), named.join(" ") + (requests.length > named.length ? " …" : "")),
     html("td", {}, outcome(recovery_s, status.replicas[replica].state)),
   ]);
 }
