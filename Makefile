@@ -4,17 +4,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 FLASHINFER := build/flashinfer
+KUBERNETES := build/kubernetes
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 # The tests of one file share servers and models, so a file stays in one process.
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
-.PHONY: serve test test-slow test-browser soak lint flashinfer-check gpu-check
+.PHONY: serve test test-slow test-browser test-kubernetes soak lint flashinfer-check gpu-check
 
 serve: $(VENV)/.serve
 	exec $(BIN)/ninelives serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not slow and not browser" $(ARGS)
+	$(PYTEST) -m "not (slow or browser or kubernetes)" $(ARGS)
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow $(ARGS)
@@ -38,6 +39,9 @@ soak-replicas: $(VENV)/.dev
 test-browser: $(VENV)/.dev
 	$(BIN)/pytest -q -m browser tests/browser $(ARGS)
 
+test-kubernetes: $(VENV)/.dev $(KUBERNETES)/.installed
+	PATH="$(abspath $(KUBERNETES))/bin:$$PATH" $(BIN)/pytest -q -m kubernetes tests/manual $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -55,6 +59,11 @@ gpu-check:
 $(FLASHINFER)/.installed: | $(BIN)/pip
 	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --no-compile --upgrade --target $(FLASHINFER) \
 		flashinfer-python==0.7.8 apache-tvm-ffi==0.1.16 nvidia-ml-py==13.620.70
+	touch $@
+
+$(KUBERNETES)/.installed:
+	micromamba create -q -y -p $(abspath $(KUBERNETES)) -c conda-forge \
+		kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16
 	touch $@
 
 # pip comes last into an environment, so one that was left half made is made again.

@@ -24,26 +24,28 @@ class Shell:
             "PYTHONPATH": str(ROOT),
             "PIP_NO_INDEX": "1",
         }
-        for name in ("Makefile", "pyproject.toml", "constraints.txt", "bench"):
+        for name in ("Makefile", "pyproject.toml", "constraints.txt", "bench", "deploy", "tests"):
             (folder / name).symlink_to(ROOT / name)
         for model in models:
             (folder / model.name).symlink_to(model)
         # `make` finds its environment made already, and it is the one that runs these tests.
         (folder / ".venv").mkdir()
-        (folder / ".venv" / "bin").symlink_to(Path(sys.executable).parent)
-        (folder / ".venv" / ".serve").touch()
+        for name in ("bin", "lib", "pyvenv.cfg"):
+            (folder / ".venv" / name).symlink_to(Path(sys.prefix, name))
+        for stamp in (".serve", ".dev"):
+            (folder / ".venv" / stamp).touch()
 
-    def run(self, script):
+    def run(self, script, statuses=(0,)):
         """Return what it printed. Every command must succeed, also inside a pipe."""
-        with self._start(script) as (process, log):
+        with self.start(script) as (process, log):
             status = process.wait(TIMEOUT_S)
         printed = log.read_text(errors="replace")
-        assert status == 0, printed
+        assert status in statuses, printed
         return printed
 
     @contextmanager
     def serve(self, command):
-        with self._start(command) as (process, log):
+        with self.start(command) as (process, log):
             server = Server(process, log)
             server.url = server.wait_for(
                 lambda: next((event["url"] for event in server.events() if "url" in event), None)
@@ -52,7 +54,7 @@ class Shell:
             yield server
 
     @contextmanager
-    def _start(self, script):
+    def start(self, script):
         hosts = re.findall(r"(?:://|--host[ =])([^\s:/]+)", script)
         assert set(hosts) <= {"127.0.0.1"}, "give the example a stand-in on loopback"
         log = self.folder / f"{len(list(self.folder.glob('*.log')))}.log"

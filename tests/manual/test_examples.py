@@ -6,9 +6,14 @@ One that belongs to none fails `test_every_example_is_run_or_excused`.
 
 import ast
 import json
+import platform
 import re
 import shlex
+import socket
+import sysconfig
 import urllib.request
+import venv
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,25 +21,16 @@ import pytest
 from ninelives import StartupError
 from ninelives.cli.main import make_parser
 from tests.faults.ray_cluster import ray_cluster
-from tests.manual.pages import PAGES, examples, read
-from tests.manual.reading import check_command
+from tests.manual.kubernetes import kubernetes
+from tests.manual.pages import PAGES, ROOT, examples, read
 from tests.manual.shell import Shell
 from tests.observe.collectors import run_collector
 from tests.support.engines import SMOL, check_calm, open_engine
+from tests.support.servers import Server, free_ports
 from tests.support.tiny import write_tiny
 from tests.text.support import write_thinker
 
-NOT_RUN = {
-    r"make (test|lint)": "these are the tests",
-    r"make gpu-check": "it needs a card; tests/bench/test_gpu_check.py runs its stages on the CPU",
-    r"pip install": "it would change the environment under test",
-    r"docker |kubectl ": "they need a Docker engine or a cluster; test_deployment.py checks their files",
-    r"ray start": "it reaches beyond loopback, so the Ray example gets a cluster from tests/faults",
-    r"vllm-router": "it is another project's program",
-    r"python -m bench\.host": "it takes minutes; tests/bench/test_host.py runs its parts",
-    r"NUMBA_CPU_NAME=": "it compiles every kernel again, and only for x86",
-    r"TRITON_INTERPRET=": "it is slow; tests/gpu/kernels/triton/test_serving.py serves with these flags",
-}
+NOT_RUN = {r"docker ": "it needs a Docker engine; test_deployment.py checks the Dockerfile"}
 STAND_INS = {  # the folders are those of `models`
     r"Qwen/Qwen3\.5-[\w.-]+|(?<=transformers\.py )FOLDER": "./hybrid",
     r"Qwen/[\w.-]+|HuggingFaceTB/[\w.-]+|\bMODEL\b|\bFOLDER\b": "./dense",
@@ -87,12 +83,16 @@ def shell(tmp_path, models):
     return Shell(tmp_path, models)
 
 
-def check_answers(server):
+def ask(url):
     body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "ignore_eos": True}
     headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"{server.url}/v1/chat/completions", json.dumps(body).encode(), headers)
+    request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
     with urllib.request.urlopen(request, timeout=120) as reply:
         assert json.load(reply)["usage"]["completion_tokens"] == 8
+
+
+def check_answers(server):
+    ask(server.url)
     check_calm(server.status())
     assert [event["event"] for event in server.events() if event["level"] != "info"] == []
 
@@ -120,8 +120,46 @@ def test_no_command_or_block_escapes_the_list():
 
 
 @runs(*NOT_RUN)
-def test_what_cannot_run_here_is_at_least_understood(text):
-    check_command(text)
+def test_docker_is_given_the_image_that_the_manifest_names(text):
+    (image,) = re.findall(r"image: (\S+)", read("deploy/kubernetes.yaml"))
+    assert image in text.split()
+
+
+@pytest.mark.slow
+@runs(r"make test$")
+def test_make_runs_the_tests(text, shell):
+    assert " passed" in shell.run(f"{text} ARGS=tests/actors")
+
+
+@pytest.mark.slow
+@runs(r"pip install")
+def test_pip_installs_the_command_with_an_extra(text, shell):
+    """Into a new environment that sees the libraries of this one, so an extra must ask for no other."""
+    target = shell.folder / "new"
+    venv.create(target)
+    libraries = Path(sysconfig.get_path("purelib", "venv", {"base": target}))
+    (libraries / "tested.pth").write_text(sysconfig.get_path("purelib"))
+    printed = shell.run(f"cd {ROOT} && {target}/bin/python -m {text} --no-build-isolation --no-compile")
+    assert "Successfully installed ninelives" in printed and "does not provide the extra" not in printed
+    del shell.variables["PYTHONPATH"]
+    assert "1 seed" in shell.run(f"{target}/bin/ninelives chaos sim --seeds 1")
+
+
+@pytest.mark.kubernetes
+@pytest.mark.parametrize("script", ["\n".join(claim(r"kubectl "))], ids=["docs/deployment.md"])
+def test_kubernetes_takes_the_manifest_and_its_key(script, shell):
+    with kubernetes(shell.folder) as config:
+        shell.variables |= {"KUBECONFIG": str(config), "KUBECACHEDIR": str(shell.folder)}
+        assert "Warning" not in shell.run(script)
+        stored = shell.run(
+            "kubectl get secret,deployment,service --field-selector metadata.name=ninelives -o json"
+        )
+        secret, deployment, _ = json.loads(stored)["items"]
+        (container,) = deployment["spec"]["template"]["spec"]["containers"]
+        (key,) = (variable["valueFrom"]["secretKeyRef"] for variable in container["env"])
+        assert key["name"] == secret["metadata"]["name"] and secret["data"][key["key"]]
+        for slip, told in {"s/livenessProbe/liveProbe/": "unknown field", "/seccomp/d": "Warning"}.items():
+            assert told in shell.run(f"sed {slip} deploy/kubernetes.yaml | kubectl apply -f -", (0, 1))
 
 
 @pytest.mark.slow
@@ -196,7 +234,28 @@ def test_a_server_sends_its_spans(text, shell):
 
 
 @pytest.mark.slow
-@runs(r"ninelives serve", adapt=small_server)
+@runs(r"vllm-router")
+def test_a_router_takes_turns_between_two_servers(text, shell, server):
+    port, metrics = free_ports(2)
+    with shell.serve(small_server("ninelives serve MODEL")) as other:
+        command = text.replace("http://127.0.0.1:8001 http://127.0.0.1:8002", f"{server.url} {other.url}")
+        with shell.start(f"{command} --port {port} --prometheus-port {metrics}") as started:
+            router = Server(*started)
+            router.url = f"http://127.0.0.1:{port}"
+            router.wait_for(lambda: is_listening(port) and router.get("/readiness")[0] == 200)
+            before = server.status()["tokens"]["output"]
+            for _ in range(4):
+                ask(router.url)
+        assert [server.status()["tokens"]["output"] - before, other.status()["tokens"]["output"]] == [16, 16]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.mark.slow
+@runs(r"(\w+=\S+\s+)*ninelives serve", adapt=small_server)
 def test_a_server_answers_and_has_nothing_to_warn_of(text, shell):
     with shell.serve(text) as server:
         check_answers(server)
@@ -257,10 +316,31 @@ def test_the_live_harness_passes(text, shell):
 
 
 @pytest.mark.slow
-@runs(r"python bench/(runner|versus_transformers)\.py", adapt=shrunk)
+@runs(r"(\w+=\S+\s+)*python bench/(runner|versus_transformers)\.py", adapt=shrunk)
 def test_a_benchmark_gives_its_figures(text, shell):
-    sizes = "1x16x4" if "runner" in text else "--prompt 16 --output 4 --rounds 1"
+    if "haswell" in text and platform.machine() != "x86_64":
+        pytest.skip("this CPU cannot run Haswell's code")
+    sizes = "--model ./dense 1x16x4" if "runner" in text else "--prompt 16 --output 4 --rounds 1"
     assert "tokens_per_s" in shell.run(f"{text} {sizes}")
+
+
+@pytest.mark.slow
+@runs(r"python -m bench\.host")
+def test_the_hosts_benchmark_gives_its_verdict(text, shell):
+    """Either verdict will do, as no time is judged here. The other parts are in tests/bench/test_host.py."""
+    printed = shell.run(f"{text} --only idle --model ./dense", (0, 1))
+    assert re.fullmatch(r"An idle server .*\n\n(Every target holds|Targets missed: 1)\.\n", printed)
+
+
+@pytest.mark.slow
+@runs(r"make gpu-check")
+def test_the_gpu_check_writes_its_report(text, shell):
+    """On the CPU's kernels, and one stage. The others are in tests/bench/test_gpu_check.py."""
+    given = re.search(r"ARGS='(.*)'|$", text)[1] or "machine"
+    printed = shell.run(f"{text} ARGS='--kernels cpu --tiny {given}'")
+    findings = json.loads((shell.folder / "build" / "gpu-check" / "report.json").read_text())
+    assert {finding["stage"] for finding in findings} == {given.split()[-1]}
+    assert (shell.folder / "build" / "gpu-check" / "report.md").read_text() in printed
 
 
 @pytest.mark.slow

@@ -1,13 +1,14 @@
 """Runs real server processes on loopback."""
 
 import json
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.support.engines import check_calm, is_at_rest
@@ -48,6 +49,13 @@ class Server:
             assert time.monotonic() < due, self.log()
             time.sleep(0.02)
         return value
+
+
+def free_ports(count):
+    """For programs that cannot take any port and say which."""
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [one.getsockname()[1] for one in held]
 
 
 @contextmanager
