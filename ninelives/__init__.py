@@ -55,4 +55,4 @@ else:
         return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'lifecycle.results')}"), name)
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return __all__

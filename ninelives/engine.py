@@ -1,14 +1,13 @@
 """The public Engine."""
 
+import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-import anyio
-import anyio.to_thread
-
+from ninelives.actors.threads import Threads
 from ninelives.actors.turns import Turns
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
@@ -22,7 +21,7 @@ from ninelives.startup import start_tree
 from ninelives.text.tokenizer import Tokenizer
 from ninelives.tree import Tree
 
-Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]
+Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]  # each sequence a list or a tuple
 Messages = Sequence[Mapping[str, Any]]
 Gate = Callable[[object, Mapping[str, Any]], list[ValidRequest]]  # a Validator's `completion` or `chat`
 Validate = Callable[[], list[ValidRequest]]
@@ -59,7 +58,8 @@ class Engine:
         self._grammars = GrammarChecker(deployment.worker.vocabulary)
         self._tree = tree
         self._readers = Turns(READERS_PER_PASS)
-        self._threads = anyio.CapacityLimiter(PREPARING_THREADS)
+        self._threads = Threads(PREPARING_THREADS)
+        self._loop = asyncio.get_running_loop()
 
     @staticmethod
     def open(model: str | os.PathLike[str], **flags: Any) -> AbstractAsyncContextManager["Engine"]:
@@ -172,11 +172,16 @@ class Engine:
         return await self._compute(validate, is_small)
 
     async def _compute(self, work: Callable[[], T], is_small: bool) -> T:
-        return work() if is_small else await anyio.to_thread.run_sync(work, limiter=self._threads)
+        return work() if is_small else await self._threads.run(work)
 
     @contextmanager
     def _preparing(self) -> Iterator[None]:
         """Count as an open request meanwhile, so that the limit on those also bounds the threads' queue."""
+        if asyncio.get_running_loop() is not self._loop:
+            raise RuntimeError(
+                "This engine was opened on another event loop; hand the call to that one, "
+                "as with asyncio.run_coroutine_threadsafe."
+            )
         self._tree.requests.begin_preparing()
         try:
             yield
@@ -197,7 +202,12 @@ async def open_engine(
 
 
 def _is_small_call(subject: object, options: Mapping[str, Any]) -> bool:
-    return _is_small(subject) and not any(options.get(name) for name in _BULKY_OPTIONS)
+    return _is_small(subject) and not any(_has_content(options.get(name)) for name in _BULKY_OPTIONS)
+
+
+def _has_content(value: object) -> bool:
+    """The value is unchecked, and an array refuses to be true or false."""
+    return isinstance(value, Sized) and len(value) > 0
 
 
 def _is_small(value: object, depth: int = 0) -> bool:

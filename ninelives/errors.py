@@ -17,6 +17,10 @@ class InvalidRequest(NinelivesError, ValueError):
         self.param = param
 
 
+class TooLarge(InvalidRequest):
+    """A text or a conversation is past a limit of size, so a part of it may pass."""
+
+
 class RequestFailed(NinelivesError):
     """This request could not be finished. The engine and its other requests carry on."""
 

@@ -24,6 +24,7 @@ MAX_BAD_WORD_CHARS = 256
 MAX_BAD_WORDS_CHARS = 16_384  # in all
 MAX_TOKENIZED = 1 << 20  # tokens of a text that need not fit the context
 MAX_RECIPES_CHARS = 1 << 23  # of a grammar, times the choices of its call
+MAX_COPIED_TOKENS = 1 << 22  # that the options list, times the choices of their call
 MAX_TOOLS = 1024
 MAX_SALT_CHARS = 1024
 MAX_LABEL_CHARS = 1024

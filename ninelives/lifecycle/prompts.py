@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from ninelives.config.resolve import Deployment
-from ninelives.errors import InvalidRequest
+from ninelives.errors import InvalidRequest, TooLarge
 from ninelives.lifecycle.options import MAX_BATCH_SIZE, MAX_CHOICES, MAX_TOKENIZED, Options
 from ninelives.messages.requests import Hints
 from ninelives.text.anchor import kept_by_later_prompts, shared_length
@@ -59,7 +59,8 @@ class Prompts:
 
     def tokenize_chat(self, messages: object, options: Options) -> list[int]:
         text = self._render(read_messages(messages), options)
-        return self.tokenize(text, "messages", bool(options.add_special_tokens))
+        tokens = self.tokenize(text, "messages", bool(options.add_special_tokens))
+        return list(_truncated(tokens, self._truncated_length(options), options))
 
     def tokenize(self, text: object, field: str, add_special_tokens: bool) -> list[int]:
         """Whether or not it fits the context."""
@@ -67,7 +68,7 @@ class Prompts:
             raise InvalidRequest(f"{field} must be a text.", field)
         check_text([text], field)
         if self._tokenizer.surely_exceeds(text, limit := max(MAX_TOKENIZED, self._max_length)):
-            raise InvalidRequest(f"{field} has more than {limit} tokens, which is the limit.", field)
+            raise TooLarge(f"{field} has more than {limit} tokens, which is the limit.", field)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def too_long(self, length: int, remark: str = "", *, maximum: int | None = None) -> InvalidRequest:
@@ -105,12 +106,11 @@ class Prompts:
                 raise self.too_long(self._max_length + 1, " That count is a lower bound.")
             prompt = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
         if not isinstance(prompt, list | tuple):
-            raise InvalidRequest(f"{field} must be a text, a list of token ids, or a list of either.", field)
+            forms = "a text, a list of token ids, or a list of either"
+            raise InvalidRequest(f"{field} must be {forms}, not {type(prompt).__name__}.", field)
         if not prompt:
             raise InvalidRequest(f"{field} is empty.", field)
-        tokens: Sequence[Any] = prompt
-        if kept:
-            tokens = tokens[-kept:] if options.truncation_side == "left" else tokens[:kept]
+        tokens = _truncated(prompt, kept, options)
         if len(tokens) > self._max_length:
             raise self.too_long(len(tokens))
         check_token_ids(tokens, self._vocab_size, field)
@@ -128,6 +128,12 @@ class Prompts:
         return count
 
 
+def _truncated(tokens: Sequence[int], kept: int | None, options: Options) -> Sequence[int]:
+    if not kept:
+        return tokens
+    return tokens[-kept:] if options.truncation_side == "left" else tokens[:kept]
+
+
 def _context(options: Options) -> Context:
     effort = options.reasoning_effort
     implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
@@ -135,9 +141,10 @@ def _context(options: Options) -> Context:
 
 
 def check_token_ids(token_ids: Collection[Any], vocab_size: int, field: str) -> None:
-    if token_ids and (
-        set(map(type, token_ids)) != {int} or min(token_ids) < 0 or max(token_ids) >= vocab_size
-    ):
+    if strays := set(map(type, token_ids)) - {int}:
+        stray = min(kind.__name__ for kind in strays)
+        raise InvalidRequest(f"{field} must hold token ids of the type int, not {stray}.", field)
+    if token_ids and (min(token_ids) < 0 or max(token_ids) >= vocab_size):
         raise InvalidRequest(f"{field} must hold token ids from 0 to {vocab_size - 1}.", field)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -21,6 +22,7 @@ from ninelives.text.tokenizer import Tokenizer
 MAX_DELTA_TOKENS = 128  # a reader that lags catches up in pieces, and lets the loop run between them
 READERS_PER_PASS = 40  # one that waits for its turn past the next step reads both tokens at once
 MIN_REQUEUED_S = 3600.0  # a short queue timeout must not end a stream that waits out a recovery
+_LEFT = "The stream was left before its end, which cancelled it; read it inside its `async with` block."
 
 
 @dataclass(slots=True)
@@ -36,7 +38,7 @@ class Stream:
     Entering validates and queues the call, and raises InvalidRequest, EngineBusy, RequestQuarantined or
     EngineFailed with nothing held. Iterating raises RequestFailed, EngineBusy or EngineFailed once the
     tokens from before the failure have been read, or InvalidRequest if a grammar proves too complex on the
-    way. Leaving frees whatever has not finished.
+    way. Leaving frees whatever has not finished, and to read that afterwards raises RuntimeError.
     """
 
     def __init__(
@@ -193,12 +195,10 @@ class Stream:
         elif request.state in ENDED:
             if request.state is State.FINISHED:
                 return self._finish(request, delta)
-            if request.error is None:  # it was cancelled
-                del self._open[index]
-                return news
             self._changed[index] = None  # this read or the next raises, and so does every later one
             if news is None:
-                raise request.error
+                # A copy, since many calls may share the error and each would add to its traceback.
+                raise copy(request.error) or RuntimeError(_LEFT)
         return news
 
     def _read_prompt_scores(self, cursor: _Cursor, delta: Delta) -> None:

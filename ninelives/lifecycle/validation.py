@@ -11,6 +11,7 @@ from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest, StartupError
 from ninelives.lifecycle.answers import Answers
 from ninelives.lifecycle.options import (
+    MAX_COPIED_TOKENS,
     MAX_LOGPROB_VALUES,
     MAX_RECIPES_CHARS,
     MAX_STOPS_CHARS,
@@ -53,6 +54,7 @@ class ValidRequest:
     session: str = ""
     replica: int | None = None
     layout: Layout | None = None  # None if the output is all text
+    is_of_last_prompt: bool = True
 
     @property
     def recipe(self) -> str:
@@ -64,13 +66,22 @@ class ValidRequest:
         return (self.sampling.grammar or self.sampling).min_tokens
 
     @property
-    def held_values(self) -> int:
-        """A measure of the memory that it holds while it waits. A prompt's other samples share it."""
+    def listed_tokens(self) -> int:
         sampling = self.sampling
-        lists = (self.prompt, sampling.allowed_token_ids, sampling.stop_token_ids, sampling.logit_bias)
         words = sampling.grammar.bad_words if sampling.grammar else ()
+        return sum(
+            map(len, (sampling.allowed_token_ids, sampling.stop_token_ids, sampling.logit_bias, *words))
+        )
+
+    @property
+    def held_values(self) -> int:
+        """A measure of the memory that it holds while it waits. What is shared counts for the last one."""
+        if self.sample < self.samples - 1:
+            return 0
+        if not self.is_of_last_prompt:
+            return len(self.prompt)
         characters = len(self.recipe) + (self.layout.size_chars if self.layout else 0)
-        return 0 if self.sample else sum(map(len, (*lists, *words))) + characters // 8
+        return len(self.prompt) + self.listed_tokens + characters // 8
 
 
 class Validator:
@@ -110,8 +121,9 @@ class Validator:
         prompt, hints = self._prompts.chat(messages, options)
         return self._choices([prompt], options, hints)
 
-    def tokenize(self, text: object, add_special_tokens: bool) -> list[int]:
-        return self._prompts.tokenize(text, "prompt", add_special_tokens)
+    def tokenize(self, text: object, add_special_tokens: object) -> list[int]:
+        options = read_options({"add_special_tokens": add_special_tokens})
+        return self._prompts.tokenize(text, "prompt", options.add_special_tokens is not False)
 
     def tokenize_chat(self, messages: object, values: Mapping[str, Any]) -> list[int]:
         options = read_options(values)
@@ -149,7 +161,7 @@ class Validator:
         eos = frozenset() if options.ignore_eos and not demands.grammar.recipe else self._eos
         common = read_sampling(options, eos, self._vocab_size, self._max_logprobs)
         choices: list[ValidRequest] = []
-        for prompt in prompts:
+        for number, prompt in enumerate(prompts, 1):
             grammar, layout = self._answers.shape(prompt, options, demands)
             sampling = with_grammar(common, grammar, options) if grammar else common
             max_tokens = self._max_tokens(len(prompt), options)
@@ -172,11 +184,12 @@ class Validator:
                     session=options.session_id,
                     replica=options.data_parallel_rank,
                     layout=layout,
+                    is_of_last_prompt=number == len(prompts),
                 )
                 for sample in range(options.n)
             )
         _check_logprob_values(choices, common)
-        _check_grammar_size(choices)
+        _check_copies(choices)
         return choices
 
     def _max_tokens(self, prompt_length: int, options: Options) -> int:
@@ -213,11 +226,16 @@ def _check_logprob_values(choices: Sequence[ValidRequest], sampling: Sampling) -
             )
 
 
-def _check_grammar_size(choices: Sequence[ValidRequest]) -> None:
-    """Each choice takes its own copy to the worker."""
+def _check_copies(choices: Sequence[ValidRequest]) -> None:
+    """Each choice takes its own copy of these to the worker."""
     if (size := len(choices) * len(choices[0].recipe)) > MAX_RECIPES_CHARS:
         raise InvalidRequest(
             f"The grammar has {size} characters over the prompts and n; the limit is {MAX_RECIPES_CHARS}.",
+            "n",
+        )
+    if (size := len(choices) * choices[0].listed_tokens) > MAX_COPIED_TOKENS:
+        raise InvalidRequest(
+            f"The options list {size} token ids over the prompts and n; the limit is {MAX_COPIED_TOKENS}.",
             "n",
         )
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from ninelives.errors import InvalidRequest
+from ninelives.errors import InvalidRequest, TooLarge
 
 MAX_MESSAGES = 10_000
 MAX_PARSED_CHARS = 1 << 20  # of one tool call's arguments; parsing holds the GIL
@@ -25,8 +25,10 @@ _REASONING_NAMES = ("reasoning_content", "reasoning")
 
 
 def read_messages(messages: object) -> list[Message]:
-    if not isinstance(messages, list | tuple) or not 1 <= len(messages) <= MAX_MESSAGES:
+    if not isinstance(messages, list | tuple) or not messages:
         raise InvalidRequest(f"messages must be a list of 1 to {MAX_MESSAGES} messages.", "messages")
+    if len(messages) > MAX_MESSAGES:
+        raise TooLarge(f"messages has {len(messages)} messages; the limit is {MAX_MESSAGES}.", "messages")
     read = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
     _parse_arguments([call["function"] for message in read for call in message.get("tool_calls", ())])
     return list(_with_results_in_order(read))
@@ -103,7 +105,7 @@ def _parse_arguments(functions: list[dict[str, Any]]) -> None:
         arguments = function["arguments"]
         if isinstance(arguments, str) and len(arguments) <= MAX_PARSED_CHARS:
             if (marks := marks + sum(map(arguments.count, "[{,"))) > MAX_PARSED_MARKS:
-                raise InvalidRequest(
+                raise TooLarge(
                     f"The tool calls in messages have more than {MAX_PARSED_MARKS} brackets and commas.",
                     "messages",
                 )

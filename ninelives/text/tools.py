@@ -18,7 +18,7 @@ Form = Literal["xml", "json", "bare"]
 
 
 class ToolCall(msgspec.Struct, frozen=True, gc=False):
-    """A call, or a piece of one. Only the first piece has the name, and the arguments add up to JSON."""
+    """A call, or a piece of one. Only the first piece has the name, and the arguments add up."""
 
     index: int
     name: str = ""
@@ -61,9 +61,16 @@ def read_tools(entries: Sequence[Mapping[str, Any]]) -> dict[str, Tool]:
                 "quote, backslash, angle bracket or control character.",
                 "tools",
             )
-        if tools.setdefault(name, entry.function) != entry.function:
+        if _differ(tools.setdefault(name, entry.function), entry.function):
             raise InvalidRequest(f"tools has two different tools named {name!r:.60}.", "tools")
     return tools
+
+
+def _differ(one: Tool, other: Tool) -> bool:
+    try:
+        return one != other
+    except RecursionError:
+        raise InvalidRequest("tools has a schema that is nested too deeply.", "tools") from None
 
 
 def read_choice(choice: str | Mapping[str, Any], tools: dict[str, Tool]) -> tuple[str, dict[str, Tool]]:

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from ninelives import EngineBusy, EngineFailed, InvalidRequest
+from ninelives import Engine, EngineBusy, EngineFailed, InvalidRequest
 from tests.gpu.worker.driving import oracle_logprobs, random_tokens
 from tests.observe.scraping import scrape
 from tests.support.engines import SMOL, open_engine
@@ -118,3 +118,28 @@ async def test_prefixes_are_shared_only_under_one_salt(tiny, caching, expected):
             for salt in (None, None, "a", "a", "b", "a")
         ]
     assert [result.usage.cached_tokens for result in results] == expected
+
+
+async def test_a_stream_that_was_left_unfinished_cannot_be_read_as_if_it_were_whole(tiny):
+    async with open_engine(tiny) as engine:
+        async with engine.stream("Once", **LONG) as stream:
+            await anext(stream)
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="left before its end"):
+                await stream.result()
+
+
+async def test_a_call_from_another_event_loop_is_refused_with_the_way_out(tiny):
+    async with open_engine(tiny) as engine:
+        with pytest.raises(RuntimeError, match="run_coroutine_threadsafe"):
+            await asyncio.to_thread(asyncio.run, asyncio.wait_for(engine.generate("a", max_tokens=1), 10))
+        call = asyncio.run_coroutine_threadsafe(engine.generate("a", **LONG), asyncio.get_running_loop())
+        assert len((await asyncio.to_thread(call.result, 60)).token_ids) == 480
+
+
+async def test_each_call_that_an_engine_fails_gets_an_error_of_its_own(tiny):
+    async with Engine.open(tiny, warm_spare=False) as engine:
+        calls = [asyncio.create_task(engine.generate("a", **LONG)) for _ in range(3)]
+        await asyncio.sleep(0)
+    errors = await asyncio.gather(*calls, return_exceptions=True)
+    assert [type(error) for error in set(errors)] == [EngineFailed] * 3

@@ -1,13 +1,16 @@
 """Whatever passes the gate, the real worker serves. Whatever does not is refused by name."""
 
 import asyncio
+import functools
 import math
 import random
 
+import numpy as np
 import pytest
 
-from ninelives import InvalidRequest
+from ninelives import EngineBusy, InvalidRequest
 from ninelives.lifecycle import options as limits
+from ninelives.lifecycle import supervisor
 from ninelives.lifecycle.options import Options
 from tests.lifecycle.extremes import EXTREMES
 from tests.support.engines import open_engine
@@ -20,6 +23,7 @@ NOT_JSON = [
     {3},
     (3, 4),
     range(3),
+    np.array([3, 4]),
     object(),
     {3: 1},
     {3.5: 1},
@@ -94,3 +98,42 @@ async def test_each_limit_admits_its_bound_and_refuses_one_more(tmp_path):
             with pytest.raises(InvalidRequest, match="the limit is") as refusal:
                 await engine.generate([*prompts, beyond], **options)
             assert refusal.value.param == field
+
+
+async def test_what_a_calls_prompts_share_is_counted_once_and_its_copies_are_limited(tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "MAX_HELD_VALUES", 6000)
+    allowed = {"allowed_token_ids": [*range(5000)], "max_tokens": 400, "ignore_eos": True}
+    async with open_engine(write_tiny(tmp_path, vocab_size=5000)) as engine:
+        async with engine.stream([[5]] * 20, n=2, **allowed):
+            assert await blamed(engine.generate, [5]) is None
+            with pytest.raises(EngineBusy, match="6000 token ids"):
+                await engine.generate([5], **allowed)
+        most = limits.MAX_COPIED_TOKENS // 5000
+        assert len(await engine.render([[5]] * most, **allowed)) == most
+        assert await blamed(engine.generate, [[5]] * (most + 1), **allowed) == "n"
+
+
+async def test_a_value_of_the_wrong_type_is_called_by_its_type(tiny):
+    def nested():
+        schema = functools.reduce(lambda inner, _: {"items": inner}, range(20_000), {})
+        return {"function": {"name": "f", "parameters": schema}}
+
+    async with open_engine(tiny) as engine:
+        for call, told in (
+            (engine.generate(list(np.array([5, 6]))), "int, not int64"),
+            (engine.generate(MESSAGES), "int, not dict"),
+            (engine.generate(range(5, 9)), "not range"),
+            (engine.tokenize("a", add_special_tokens="yes"), "add_special_tokens.*got `str`"),
+            (engine.generate("a", tools=[nested(), nested()]), "nested too deeply"),
+        ):
+            with pytest.raises(InvalidRequest, match=told):
+                await call
+
+
+async def test_a_chat_is_tokenized_as_it_is_truncated(tiny):
+    async with open_engine(tiny) as engine:
+        whole = await engine.tokenize_chat(MESSAGES)
+        for side, kept in (("left", whole[-2:]), ("right", whole[:2])):
+            assert (
+                await engine.tokenize_chat(MESSAGES, truncate_prompt_tokens=2, truncation_side=side) == kept
+            )

@@ -55,6 +55,7 @@ def test_the_routes_refused_fields_and_limits_match_the_code():
         options.MAX_BATCH_SIZE,
         options.MAX_CHOICES,
         options.MAX_LOGPROB_VALUES,
+        options.MAX_COPIED_TOKENS,
         MAX_HELD_VALUES,
         tokens.MAX_SPELLED_TOKENS,
         store.MAX_RESPONSES,
@@ -94,6 +95,10 @@ def test_the_kinds_and_limits_of_grammars_match_the_code():
 def test_every_member_and_error_of_the_library_is_listed():
     members = {re.match(r"(?:await )?(\w+)", name)[1] for name in named("docs/library.md", "Engine")}
     assert members == {name for name in vars(ninelives.Engine) if not name.startswith("_")} - {"open"}
+    (stream,) = (row[1] for row in table("docs/library.md", "Results") if row[0] == "`Stream`")
+    members = {name.partition("(")[0] for name in spans(stream)} | {"result"}
+    assert members == {name for name in vars(ninelives.Stream) if not name.startswith("_")}
+    assert set(dir(ninelives)) <= set(re.findall(r"\w+", read("docs/library.md")))
     public = [getattr(ninelives, name) for name in ninelives.__all__]
     errors = {one.__name__ for one in public if issubclass(one, ninelives.NinelivesError)}
     assert {"NinelivesError", *named("docs/library.md", "Errors")} == errors
