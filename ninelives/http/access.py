@@ -59,7 +59,8 @@ class Access:
 
     def record(self, request: web.Request, status: int, duration_s: float) -> None:
         route = route_of(request)
-        if route not in PROBES:
+        is_refused = status == web.HTTPUnauthorized.status_code  # worth knowing on any route
+        if is_refused or route not in PROBES:
             # A client chooses no label, or it could grow the metrics without bound.
             key = route or "none", request.method if request.method in hdrs.METH_ALL else "OTHER"
             if key not in self._durations:
@@ -67,7 +68,7 @@ class Access:
             self._calls[*key, status // 100] += 1
             self._durations[key].observe(duration_s)
             self._fine_durations.observe(duration_s)
-        if self._is_logging and route not in self._unlogged and request.path not in self._unlogged:
+        if self._is_logging and (is_refused or self._unlogged.isdisjoint((route, request.path))):
             server_log.info(
                 "call",
                 method=request.method,

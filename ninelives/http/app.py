@@ -19,6 +19,7 @@ def make_app(service: Service) -> web.Application:
     app = web.Application()
     app[SERVICE] = service
     access.install(app)
+    app.middlewares.append(_send_away_in_a_drain)
     app.middlewares.append(_contain_errors)
     cors.install(app)  # before the key, which a preflight never carries
     app.middlewares.append(_require_key)
@@ -40,6 +41,15 @@ def _mount_again(app: web.Application, root: str) -> None:
     for method, path, handler in routes:
         resource = app.router.add_route(method, root + path, handler).resource
         app[SERVICE].mounted[resource] = path
+
+
+@web.middleware
+async def _send_away_in_a_drain(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """A balancer picks a server for each connection, so a retry on this one would only be refused again."""
+    response = await handler(request)
+    if request.app[SERVICE].is_draining:
+        response.force_close()
+    return response
 
 
 @web.middleware

@@ -13,7 +13,7 @@ from ninelives.config.settings import ServerSettings
 from ninelives.http.body import json_body
 from ninelives.http.errors import HttpError, translate
 from ninelives.http.fields import Body, Json, renamed
-from ninelives.http.headers import INTEGER_HEADERS, header_options, request_id
+from ninelives.http.headers import INTEGER_HEADERS, adopt_id, header_options, request_id
 from ninelives.http.replies import encode, send_json
 from ninelives.http.service import SERVICE
 
@@ -77,6 +77,7 @@ class Endpoint(Generic[B]):
             options["request_id"] = request_id(call.request)
         else:
             call.label = options["request_id"]
+            adopt_id(call.request, call.label)
         try:
             return await self.begin(call, body, options)
         except InvalidRequest as error:

@@ -15,16 +15,22 @@ INTEGER_HEADERS = {"data_parallel_rank": "X-data-parallel-rank", "priority": "X-
 TRACE_HEADERS = ("traceparent", "tracestate")
 MAX_HEADER_CHARS = 1024
 
-_MADE_ID = web.RequestKey("made_id", str)
+_OWN_ID = web.RequestKey("own_id", str)
 
 
 def request_id(request: web.Request) -> str:
     """The client's id for the call if it is fit for a log and a header, and otherwise a random one."""
     if _is_text(given := request.headers.get(REQUEST_ID, "")):
         return given
-    if _MADE_ID not in request:
-        request[_MADE_ID] = secrets.token_hex(12)
-    return request[_MADE_ID]
+    if _OWN_ID not in request:
+        request[_OWN_ID] = secrets.token_hex(12)
+    return request[_OWN_ID]
+
+
+def adopt_id(request: web.Request, given: object) -> None:
+    """A body's own id stands for the call too, unless a header gave one."""
+    if isinstance(given, str) and _is_text(given):
+        request[_OWN_ID] = given
 
 
 def header_options(request: web.Request) -> dict[str, Any]:

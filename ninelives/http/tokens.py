@@ -1,9 +1,8 @@
 """POST /tokenize and /detokenize"""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Annotated, ClassVar
-
-import anyio.to_thread
 
 from ninelives import Engine, InvalidRequest
 from ninelives.http.endpoint import Answer, Call, endpoint
@@ -45,7 +44,7 @@ async def tokenize(call: Call, body: TokenizeBody, passed: Json) -> Answer:
     strings = None
     if body.return_token_strs:
         _check_count(call, tokens, "return_token_strs")
-        strings = await anyio.to_thread.run_sync(engine.token_strings, tokens)
+        strings = await asyncio.to_thread(engine.token_strings, tokens)
     reply = {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens}
     return call.answer(reply | {"token_strs": strings})
 
@@ -60,7 +59,7 @@ async def detokenize(call: Call, body: DetokenizeBody, passed: Json) -> Answer:
 async def text_of(engine: Engine, token_ids: Sequence[int]) -> str:
     if len(token_ids) <= INLINE_TOKENS:
         return engine.detokenize(token_ids)
-    return await anyio.to_thread.run_sync(engine.detokenize, token_ids)
+    return await asyncio.to_thread(engine.detokenize, token_ids)
 
 
 def _check_count(call: Call, tokens: list[int], field: str) -> None:

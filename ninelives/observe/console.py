@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import structlog
 
@@ -31,17 +31,23 @@ def configure_logging() -> None:
     complaints: list[str] = []
     logging.getLogger("ninelives").setLevel(_level(complaints))
     logging.getLogger("ninelives.http").setLevel(logging.INFO)
+    logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it quotes a client's headers
     if path := os.environ.get(CONFIG_VARIABLE):
         try:
             logging.config.dictConfig(_adapt(json.loads(Path(path).read_bytes()), complaints))
         except (OSError, ValueError, TypeError, AttributeError) as error:
             complaints.append(f"{CONFIG_VARIABLE} is ignored, as {path} cannot be used: {error}.")
-    is_file = stat.S_ISREG(os.fstat(sys.stderr.fileno()).st_mode)
-    handler = logging.StreamHandler() if is_file else UnblockingHandler(sys.stderr.fileno())
+    handler = _handler_for()
     handler.setFormatter(Formatter(is_terminal=sys.stderr.isatty()))
     logging.basicConfig(handlers=[handler])  # unless the file gave the root a handler
     for complaint in complaints:
         log.warning(complaint)
+
+
+def _handler_for(stream: TextIO | None = None) -> logging.Handler:
+    stream = stream or sys.stderr
+    is_file = stat.S_ISREG(os.fstat(stream.fileno()).st_mode)
+    return logging.StreamHandler(stream) if is_file else UnblockingHandler(stream.fileno())
 
 
 def _level(complaints: list[str]) -> int:
@@ -61,6 +67,10 @@ def _adapt(config: dict[str, Any], complaints: list[str]) -> dict[str, Any]:
                 complaints.append(f"The formatter {name} names {formatter.pop(key)}; logging's own is used.")
                 text = formatter.pop("fmt", None) or formatter.get("format", "%(message)s")
                 formatter["format"] = text.replace("%(fileinfo)s", "%(filename)s")
+    for handler in config.get("handlers", {}).values():
+        if handler.get("class") == "logging.StreamHandler":  # which would stall with its reader
+            del handler["class"]
+            handler["()"] = _handler_for
     loggers = config.setdefault("loggers", {})
     if "vllm" in loggers:
         loggers.setdefault("ninelives", loggers.pop("vllm"))

@@ -22,6 +22,7 @@ from tests.faults.harness import (
     spare_pid,
     worker_pid,
 )
+from tests.http.clients import connect
 from tests.support.engines import open_engine, until
 from tests.support.servers import run_server
 
@@ -103,6 +104,8 @@ async def test_sigterm_drains_even_through_the_death_of_a_worker(tiny):
             server.process.terminate()
             await until(lambda: probes(server) == (200, 503))
             assert (await ask(server.url, CALLS[0])).status == 503
+            async with connect(server) as client, client.post("/v1/completions", json=CALLS[0]) as refusal:
+                assert (refusal.status, refusal.headers.get("Connection")) == (503, "close")
             family = children(server)
             kill(pid)
         assert await streams.answers() == calm

@@ -164,6 +164,7 @@ async def test_codexs_requests_are_served_with_whole_items(agent):
         bare(patch),
         bare(lookup) | {"arguments": '{"broken'},
         {"type": "web_search_call", "status": "completed"},
+        {"type": "image_generation_call", "status": "completed", "result": None},
         {
             "type": "function_call_output",
             "call_id": lookup["call_id"],

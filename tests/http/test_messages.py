@@ -3,6 +3,7 @@
 import anthropic
 import pytest
 
+from ninelives.http.anthropic.request import MessagesBody
 from tests.http.clients import HELLO, connect, post
 from tests.http.stage import CONTEXT, WEATHER, call
 
@@ -152,3 +153,17 @@ async def test_a_prompt_past_the_context_is_still_counted(stage):
     async with connect(stage.server) as client:
         count = (await post(client, "/v1/messages/count_tokens", body)).json()["input_tokens"]
     assert 2 * CONTEXT < count < 2 * CONTEXT + 20
+
+
+def test_a_call_with_broken_arguments_is_text_and_not_a_call_without_any(stage):
+    broken = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo",}}</tool_call>'
+    text = {"type": "text", "text": 'weather({"city": "Oslo",})'}
+    stage.say(f"</think>{broken}", f"</think>{broken}{call('weather')}")
+    alone, beside = (without_ids(stage.anthropic.messages.create(**ASK, tools=TOOLS)) for _ in range(2))
+    assert alone[:2] == ([text], "end_turn")
+    assert beside[:2] == ([text, {"type": "tool_use", "name": "weather", "input": {}}], "tool_use")
+
+
+def test_an_effort_alone_leaves_thinking_to_the_template():
+    body = MessagesBody.read(ASK | {"output_config": {"effort": "low"}})
+    assert body.chat({})[1].get("reasoning_effort") is None

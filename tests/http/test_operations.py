@@ -126,6 +126,7 @@ async def test_calls_are_counted_by_route_and_never_by_what_a_client_chose(site,
         before = await counts()
         await fetch(session, "/llm/v1/completions", "POST", json=CALL | {"stream": True})
         await fetch(session, "/v1/completions", "POST", json=CALL | {"n": 0})
+        await fetch(session, "/engine", headers={"x-api-key": "other"})
         await fetch(session, "/a")
         await fetch(session, "/b")
         await fetch(session, "/health", "PROPFIND")
@@ -133,6 +134,7 @@ async def test_calls_are_counted_by_route_and_never_by_what_a_client_chose(site,
     assert {key: count - before.get(key, 0) for key, count in after.items() if count != before.get(key)} == {
         ("/v1/completions", "POST", "2xx"): 1,
         ("/v1/completions", "POST", "4xx"): 1,
+        ("/engine", "GET", "4xx"): 1,
         ("none", "GET", "4xx"): 2,
         ("none", "OTHER", "4xx"): 1,
     }
@@ -142,26 +144,30 @@ async def test_calls_are_counted_by_route_and_never_by_what_a_client_chose(site,
 async def test_one_id_ties_a_call_to_its_log_lines_and_its_span(site, connect):
     mine = 'mine", "event": "forged'
     headers = {"X-Request-Id": mine, "traceparent": TRACEPARENT, "Origin": "https://app.example"}
+    headers["tracestate"] = f"Broken={CALL['prompt']}"
     async with connect() as session:
         await fetch(session, "/v1/models")
         await fetch(session, f"/%0A%7B%22event%22:%22forged%22%7D?key={KEY}")
         async with session.post("/v1/completions", json=CALL | {"stream": True}, headers=headers) as reply:
             assert reply.headers["Access-Control-Allow-Origin"] == "https://app.example"
             await reply.read()
+        await fetch(session, "/v1/completions", "POST", json=CALL | {"request_id": "in the body"})
 
-    def lines():
+    def lines(mine=mine):
         return [event for event in site.server.events() if event.get("request_id") == mine]
 
     await until(
         lambda: len(lines()) == 3 and any(span.trace_id.hex() == TRACE_ID for span in site.collector.spans)
     )
     assert [event["event"] for event in lines()] == ["request arrived", "request ended", "call"]
+    await until(lambda: len(lines("in the body")) == 3)
     assert (lines()[2]["path"], lines()[2]["status"]) == ("/v1/completions", 200)
     assert mine in [attributes(span)["gen_ai.request.id"] for span in site.collector.spans]
     log, events = site.server.log(), site.server.events()
     assert len(events) == len(log.splitlines())
     assert (KEY in log, CALL["prompt"] in log) == (False, False)
-    assert not {event.get("path") for event in events} & {"/v1/models", "/metrics", "/engine"}
+    unlogged = ("/v1/models", "/metrics", "/engine")
+    assert {event["status"] for event in events if event.get("path") in unlogged} <= {401}
     assert [event["event"].split()[0] for event in events if event["level"] != "info"] == ["--swap-space"]
 
 

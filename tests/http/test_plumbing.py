@@ -106,6 +106,9 @@ async def check_a_rendered_call_generates_the_same_tokens(engine):
                 assert (body["cache_salt"], body["priority"]) == ("salt", 2)
                 made += (await post(client, GENERATE, body)).json()["choices"]
             assert [one["token_ids"] for one in made] == [one["token_ids"] for one in direct]
+        echoed = {"prompt": "Once", "echo": True, "logprobs": 1, "stream": True, "max_tokens": 1}
+        (body,) = (await post(client, COMPLETIONS + "/render", echoed)).json()
+        assert (await post(client, GENERATE, body)).status == 200
         body = {
             "token_ids": [5, 6],
             "sampling_params": {"seed": 1, "max_tokens": 5, "logprobs": 1, "novel": 1},

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 
 from ninelives.http.responses.tools import CustomInput
+from ninelives.lifecycle.options import MAX_TOKENIZED
+from ninelives.text.history import MAX_MESSAGES
 from tests.http.stage import CONTEXT, WEATHER, call
 
 TOOLS = [{"type": "function", "name": "weather", "parameters": WEATHER, "strict": False}]
@@ -26,7 +28,8 @@ def streamed(stage, **fields):
         EVENT.validate_python(event.to_dict(warnings=False))
     assert [event.sequence_number for event in events] == list(range(len(events)))
     done = [event.item.id for event in events if event.type == "response.output_item.done"]
-    assert done == [item.id for item in final.output]
+    unfit_to_run = ("custom_tool_call", "incomplete")
+    assert done == [item.id for item in final.output if (item.type, item.status) != unfit_to_run]
     return final, events
 
 
@@ -213,6 +216,17 @@ def test_truncation_serves_a_prompt_that_is_too_long(stage):
     for limit in ({"max_output_tokens": 9}, {}):
         response = stage.openai.responses.create(model="m", input="x" * CONTEXT, truncation="auto", **limit)
         assert (response.output_text, response.status) == ("Hi", "completed")
+
+
+def test_truncation_serves_a_history_past_every_limit_of_size(stage):
+    def ask(*history):
+        return stage.openai.responses.create(model="m", input=[*history, last], truncation="auto")
+
+    stage.say("</think>Hi")
+    last, reply = {"role": "user", "content": "Now"}, {"role": "assistant", "content": "Yes"}
+    for history in ([last | {"content": "x" * 2 * MAX_TOKENIZED}, reply], [last, reply] * MAX_MESSAGES):
+        assert ask(*history).output_text == "Hi"
+        assert stage.turns()[-2] == "user:Now"
 
 
 def test_truncation_drops_the_fewest_old_turns_and_keeps_instructions_tools_and_the_question(stage):

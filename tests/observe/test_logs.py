@@ -93,6 +93,17 @@ def test_a_logging_file_written_for_vllm_is_honoured(tmp_path):
     assert ("is ignored" in warning, len(events)) == (True, 3)
 
 
+def test_a_logging_files_own_stream_stalls_nothing_when_nobody_reads_it(tmp_path):
+    handler = {"class": "logging.StreamHandler", "stream": "ext://sys.stdout", "level": "WARNING"}
+    config = {"version": 1, "handlers": {"h": handler}, "loggers": {"vllm": {"handlers": ["h"]}}}
+    (path := tmp_path / "logging.json").write_text(json.dumps(config))
+    command = [sys.executable, "-c", f"{SCRIPT}for _ in range(100): log.warning('x' * 100_000)"]
+    environment = os.environ | {"VLLM_LOGGING_CONFIG_PATH": str(path)}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
+        assert process.wait(60) == 0
+        assert process.stdout.readline() == b"loud text='a\\nb'\n"
+
+
 async def test_a_log_that_nobody_reads_drops_lines_and_says_how_many(monkeypatch):
     monkeypatch.setattr(console, "MAX_WAITING_LINES", 10)
     reader, writer = os.pipe()

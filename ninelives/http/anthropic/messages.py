@@ -69,7 +69,12 @@ class MessageReply:
                 blocks[-1].append(piece)
             if delta.finish_reason:
                 ending = _ending(delta)
-        content = [_block(own[0]._replace(text="".join(piece.text for piece in own))) for own in blocks]
+        wholes = [own[0]._replace(text="".join(piece.text for piece in own)) for own in blocks]
+        if ending["stop_reason"] == "tool_use":
+            wholes = list(map(_as_text_if_broken, wholes))
+            if all(whole.kind != "call" for whole in wholes):
+                ending["stop_reason"] = "end_turn"
+        content = list(map(_block, wholes))
         return await send_json(self._call.request, encode(self._message(content) | ending))
 
     async def send_events(self) -> web.StreamResponse:
@@ -143,16 +148,26 @@ def _block(piece: Piece) -> Json:
         return {"type": "thinking", "thinking": piece.text, "signature": SIGNATURE if piece.text else ""}
     if piece.kind == "text":
         return {"type": "text", "text": piece.text}
-    try:
-        arguments = msgspec.json.decode(piece.text, type=dict[str, msgspec.Raw])
-    except (msgspec.DecodeError, RecursionError):
-        arguments = {}  # the call has just begun, or was cut short
     return {
         "type": "tool_use",
         "id": f"toolu_{secrets.token_hex(12)}",
         "name": piece.name,
-        "input": arguments,
+        "input": _arguments(piece) or {},  # none if the call has just begun, or was cut short
     }
+
+
+def _arguments(call: Piece) -> dict[str, msgspec.Raw] | None:
+    try:
+        return msgspec.json.decode(call.text, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
+def _as_text_if_broken(whole: Piece) -> Piece:
+    """A block cannot hold arguments that are no JSON object, and a client would run the tool without them."""
+    if whole.kind == "call" and _arguments(whole) is None:
+        return Piece("text", f"{whole.name}({whole.text})")
+    return whole
 
 
 def _ending(delta: Delta) -> Json:

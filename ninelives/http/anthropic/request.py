@@ -103,10 +103,9 @@ class CountBody(Body, kw_only=True):
         tools = [function_tool(one.name, one.description, one.input_schema, one.strict) for one in own_tools]
         options = passed | {"tools": tools}
         options |= self.tool_choice.options() if self.tool_choice else {}
-        options["reasoning_effort"] = self.output_config.effort if self.output_config else None
         if thinking := self.thinking:
-            is_on = thinking.type != "disabled"
-            options["reasoning_effort"] = (options["reasoning_effort"] or "high") if is_on else "none"
+            effort = self.output_config and self.output_config.effort
+            options["reasoning_effort"] = "none" if thinking.type == "disabled" else effort or "high"
             options["include_reasoning"] = thinking.display != "omitted"
             if thinking.budget_tokens is not None:
                 options["thinking_token_budget"] = thinking.budget_tokens

@@ -58,7 +58,9 @@ async def render_completion(call: Call, body: CompletionBody, passed: Json) -> A
 
 
 def _generate_body(call: Call, body: StreamedBody, rendered: Rendered, request_id: str) -> Json:
-    options = rendered.options
+    options = dict(rendered.options)
+    if body.stream:
+        options.pop("prompt_logprobs", None)  # `echo` asked for them, and that route cannot stream them
     return {
         "request_id": request_id,
         "model": call.model,

@@ -184,6 +184,8 @@ class Response:
         if item.kind == "call" and not _is_json("".join(item.arguments)):
             item.status = "incomplete"  # it was cut short, and a client must not run it
         item.arguments = []
+        if item.custom and item.status == "incomplete":
+            return  # unlike cut JSON, its text would pass for a whole command
         own: Json = {"message": {"logprobs": item.logprobs}, "function_call": {"name": item.target.name}}
         self._item_event(f"{item.stem}.done", **{item.field: item.texts[0]}, **own.get(item.type, {}))
         if item.kind != "call":

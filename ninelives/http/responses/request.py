@@ -13,7 +13,10 @@ from ninelives.http.fields import REFUSED_FIELDS, SHARED_OPTIONS, Body, Json, St
 from ninelives.http.responses.tools import Target, flat_name, flatten, flatten_choice
 
 TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
-HOSTED_CALLS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
+HOSTED_CALLS = (
+    "web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_call",
+    "mcp_list_tools", "tool_search_call", "tool_search_output",
+)  # fmt: skip
 REPEATED_FIELDS = (
     "instructions", "previous_response_id", "tools", "tool_choice", "parallel_tool_calls", "reasoning",
     "max_output_tokens", "truncation", "top_logprobs", "metadata", "store", "background",

@@ -1,6 +1,7 @@
 """`truncation: "auto"`: drops a conversation's oldest turns until an answer has room."""
 
 from ninelives import Engine
+from ninelives.errors import TooLarge
 from ninelives.http.fields import Json
 
 ANSWER_TOKENS = 4096  # kept free if the request sets no limit
@@ -21,9 +22,15 @@ async def fitted(engine: Engine, messages: list[Json], options: Json) -> tuple[l
     def kept(cut: int) -> list[Json]:
         return [message for i, message in enumerate(messages) if i < head or i == asked or i >= cut]
 
+    async def fits(cut: int) -> bool:
+        try:
+            return len(await engine.tokenize_chat(kept(cut), **options)) <= most
+        except TooLarge:
+            return False
+
     low, high, tried = 0, len(cuts) - 1, 0  # most conversations fit whole
     while low < high:
-        if len(await engine.tokenize_chat(kept(cuts[tried]), **options)) <= most:
+        if await fits(cuts[tried]):
             high = tried
         else:
             low = tried + 1
