@@ -7,6 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from ninelives.chaos.live.record import Options
+from ninelives.cli.exits import unwind_on_signals
 from ninelives.cli.values import at_least
 from ninelives.errors import StartupError
 
@@ -53,6 +54,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
+@unwind_on_signals()
 def run(arguments: argparse.Namespace, server_command: Sequence[str] = SERVER_COMMAND) -> int:
     from ninelives.chaos.live import report, summary, verdict
     from ninelives.chaos.live.run import run_live  # aiohttp is slow to import, and --help has no need of it

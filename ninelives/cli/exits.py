@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import FrameType
 from typing import NoReturn
 
 from ninelives.config.quotas import address_limit_bytes
@@ -15,6 +16,15 @@ from ninelives.errors import NinelivesError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 SIGNALLED = 128  # plus the signal's number, as a shell reports it
+
+
+def mend_closed_outputs() -> None:
+    """As after `>&-`. Python leaves such a stream None, and its descriptor to the next file or socket."""
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "w"))
 
 
 def run_and_exit(command: Callable[[], int]) -> NoReturn:
@@ -48,6 +58,29 @@ def exit_on_signals() -> Iterator[None]:
     before = {number: signal.signal(number, exit_stopped) for number in STOP_SIGNALS}
     try:
         yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def unwind_on_signals() -> Iterator[None]:
+    """For work that has results to keep or processes to end: SIGTERM and a hang-up do as Ctrl-C does."""
+    heard: list[int] = []
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        heard.append(number)
+        current = signal.getsignal(signal.SIGINT)  # asyncio's, while its loop runs
+        (current if callable(current) else signal.default_int_handler)(signal.SIGINT, frame)
+
+    numbers = [one for one in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(one) != signal.SIG_IGN]
+    before = {number: signal.signal(number, interrupt) for number in numbers}
+    try:
+        yield
+    except KeyboardInterrupt:
+        if heard:
+            exit_stopped(heard[0])
+        raise
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

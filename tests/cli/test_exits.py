@@ -51,3 +51,10 @@ def test_a_reader_that_leaves_ends_the_command_in_silence():
     with start("print('line\\n' * 10**6)") as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait(60)) == ("", 141)
+
+
+@pytest.mark.parametrize("closing", [">&-", "2>&-", "<&- >&- 2>&-"])
+def test_a_closed_output_is_no_failure(closing, tiny):
+    command = ["sh", "-c", f'exec "$@" {closing}', "sh", sys.executable, "-m", "ninelives", "plan", tiny]
+    done = subprocess.run(command, capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -28,6 +28,7 @@ POISON_GAP_S = CONVICTION_WINDOW_S / (MAX_CONVICTIONS - 2)  # any faster, and su
 FITTING_STEP_TOKENS = 40
 
 KILLED, CRASHED, HUNG, UNBORN = "worker killed", "worker crashed", "worker hung", "worker failed to start"
+STARVED = "out of memory"
 _POISONS: dict[Trouble, str] = {"segfault": CRASHED, "sigkill": KILLED, "hang": HUNG, "raise": CRASHED}
 
 
@@ -79,12 +80,12 @@ class Injector:
             Kind("kill during a reload", self._kill_reload, (KILLED, UNBORN), 2),
             Kind("kill during a probe", self._kill_probe, (CRASHED, KILLED), 2),
             Kind("kill of spare and worker", self._kill_both, ("spare lost", KILLED), 2),
-            Kind("out of memory", partial(self._exhaust, "out of memory"), ("out of memory",), 8),
+            Kind("out of memory", partial(self._exhaust, "out of memory"), (STARVED,), 8),
             Kind("non-finite logits", self._spoil, ("request failed",), 1),
         ]
         if self._record.options.ranks > 1:
             exhaust = partial(self._exhaust, "rank out of memory")
-            kinds.append(Kind("one rank out of memory", exhaust, ("out of memory", KILLED), 16))
+            kinds.append(Kind("one rank out of memory", exhaust, (STARVED, KILLED), 16))
         poisons, poison_due_s = cycle(self._random.sample(list(_POISONS.items()), len(_POISONS))), 0.0
         while True:
             for kind in self._random.sample(kinds, len(kinds)):
@@ -176,7 +177,9 @@ def account_for(kind: Kind, fault: Fault, record: Record) -> None:
     ):
         told = "; ".join(f"{one.cause} on replica {one.replica} ({one.detail})" for one in fault.incidents)
         record.accuse("unexplained", f"{kind.name} led to {told}")
-    if len(causes) < fault.hits:
+    # A fault must leave a trace. Only a shortage may miss, if an earlier one has made the steps small.
+    is_throttled = any(one.cause == STARVED for earlier in record.faults for one in earlier.incidents)
+    if len(causes) < max(fault.hits, not (is_throttled and STARVED in kind.causes)):
         record.accuse("mishandled", f"{kind.name} hit {fault.hits} workers, but led to {causes}")
 
 

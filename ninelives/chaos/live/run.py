@@ -31,6 +31,7 @@ _COUNTERS = {
 async def run_live(options: Options, server_command: Sequence[str]) -> Record:
     """`server_command` is a module that serves with the harness's worker. Raises ServerLost before faults."""
     flags = {
+        "--kernels": "cpu",  # a card's tokens depend on the batch, so they cannot be compared
         "--max-model-len": MAX_MODEL_LEN,
         "--num-gpu-blocks-override": options.pages,
         "--num-state-slots": options.slots,

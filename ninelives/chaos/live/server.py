@@ -23,6 +23,7 @@ START_TIMEOUT_S = 3600.0  # the model may have to be downloaded
 PROBE_TIMEOUT_S = 30.0
 EXIT_TIMEOUT_S = 10.0
 POLL_S = 0.05
+NOT_INHERITED = ("VLLM_API_KEY", "VLLM_LOGGING_CONFIG_PATH")  # the harness sends no key, and reads the log
 
 
 class ServerLost(NinelivesError):
@@ -106,7 +107,7 @@ async def start_server(words: Sequence[str]) -> AsyncIterator[Server]:
 
 @contextmanager
 def _spawn(words: Sequence[str]) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
-    environment = {k: v for k, v in child_environment().items() if k != "VLLM_API_KEY"}
+    environment = {k: v for k, v in child_environment().items() if k not in NOT_INHERITED}
     with tempfile.NamedTemporaryFile(prefix="ninelives-chaos-") as log:
         process = subprocess.Popen(
             module_command(*words),

@@ -51,7 +51,7 @@ def judge(record: Record) -> list[Check]:
         none_of("unexplained", "Every incident was injected", f"{incidents:,} incidents"),
         Check(
             "The server lives through it",
-            not record.offences["broken"],
+            not record.offences["broken"] and not unhealthy,
             f"/health was 200 in {len(record.samples) - unhealthy:,} of {len(record.samples):,} probes",
             record.examples.get("broken", ()),
         ),

@@ -79,7 +79,9 @@ def test_a_server_that_changes_tokens_on_resume_fails_the_run(tiny, capsys, monk
     assert "FAIL  No token changes" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -signal.SIGKILL)]
+)
 @pytest.mark.slow
 def test_an_interrupted_run_leaves_nothing_behind(tiny, number, status):
     with live(tiny, *QUICK) as process:

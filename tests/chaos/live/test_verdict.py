@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from ninelives.chaos.live.client import Answer, Reply, difference
-from ninelives.chaos.live.faults import KILLED, Kind, account_for
+from ninelives.chaos.live.faults import KILLED, STARVED, Kind, account_for
 from ninelives.chaos.live.formats import FORMATS
 from ninelives.chaos.live.record import Fault, Options, Record, Sample
 from ninelives.chaos.live.report import render
@@ -69,6 +69,10 @@ def leak(record, name, bytes_a_second):
         (lambda record: record.accuse("mishandled", "200"), "Bad and poison requests fail alone"),
         (lambda record: record.accuse("unexplained", "core raised"), "Every incident was injected"),
         (lambda record: record.accuse("broken", "it exited"), "The server lives through it"),
+        (
+            lambda record: record.samples.append(Sample(60, 6000, 300 * MIB, 400 * MIB, False)),
+            "The server lives through it",
+        ),
         (lambda record: setattr(record, "final", status(held=1)), "The pool ends whole"),
         (lambda record: setattr(record, "final", status(running=1)), "The pool ends whole"),
         (lambda record: setattr(record, "final", None), "The pool ends whole"),
@@ -102,6 +106,14 @@ def test_a_fault_must_lead_to_its_own_incidents_on_its_own_replica(incidents, of
     fault.incidents = [Incident(cause, "", [], replica=replica) for cause, replica in incidents]
     account_for(Kind("SIGKILL", None, (KILLED,), 1), fault, record)
     assert record.offences == offences
+
+
+def test_a_shortage_must_show_unless_an_earlier_one_has_made_the_steps_small():
+    record, kind = good_record(), Kind(STARVED, None, (STARVED,), 8)
+    account_for(kind, Fault(STARVED, 0), record)
+    record.faults.append(Fault(STARVED, 1, incidents=[Incident(STARVED, "", [])]))
+    account_for(kind, Fault(STARVED, 2), record)
+    assert record.offences == {"mishandled": 1}
 
 
 CAT = '{"name": "Tom", "lives": 9, "moods": ["calm"], "indoors": true}'
