@@ -25,6 +25,7 @@ from ninelives.gpu.launcher import Launcher, open_launcher
 from ninelives.gpu.probe.examiner import Verdict, examine
 from ninelives.gpu.probe.remote import examine_there
 from ninelives.gpu.ray.cluster import Cluster
+from ninelives.lifecycle.options import model_defaults
 from ninelives.observe.log import log
 from ninelives.observe.watch import open_watch
 from ninelives.specs.device import CUDA_BACKENDS
@@ -98,6 +99,7 @@ def read_draft(source: Source, settings: EngineSettings) -> tuple[Path, Deployme
     """The model's folder, its deployment as far as it is known before the self-check, and its defaults."""
     folder = source.fetch(SMALL_FILES)
     spec, generation = read_model(folder, settings)
+    model_defaults(generation)
     return folder, resolve(source.name, folder, spec, settings, expected_memory(settings)), generation
 
 

@@ -70,16 +70,16 @@ class Trace:
     usage: Usage = field(default_factory=Usage)
     has_finished: bool = False
 
-    def add(self, line: bytes, now: float) -> None:
+    def add(self, line: bytes, now: float, hide_key: Callable[[bytes], bytes]) -> None:
         if not line.startswith(b"data:") or b"[DONE]" in line[:12]:
             return
         try:
             chunk = _decode_chunk(line[5:])
         except (msgspec.DecodeError, UnicodeDecodeError):
             # Some servers cut a character in two. That is no reason to lose the timing.
-            chunk = _read_damaged(line[5:])
+            chunk = _read_damaged(line[5:], hide_key)
         if chunk.error:
-            raise ServerFault(f"failed in the middle of a stream: {_reason(line[5:])}")
+            raise ServerFault(f"failed in the middle of a stream: {_reason(hide_key(line[5:]))}")
         self.usage = chunk.usage or self.usage
         for choice in chunk.choices or ():
             # A role may come before the first token and a finish after the last, and neither is a token.
@@ -143,7 +143,7 @@ class Client:
                 now = time.perf_counter()
                 *lines, unread = (unread + data).split(b"\n")
                 for line in filter(None, lines):
-                    trace.add(line, now)
+                    trace.add(line, now, self._hide_key)
                 if len(unread) > MAX_LINE_BYTES:
                     raise ServerFault(f"sent a line of over {MAX_LINE_BYTES:,} bytes.")
                 if on_output and trace.arrivals:
@@ -211,11 +211,11 @@ async def _head(response: aiohttp.ClientResponse) -> bytes:
     return body
 
 
-def _read_damaged(data: bytes) -> _Chunk:
+def _read_damaged(data: bytes, hide_key: Callable[[bytes], bytes]) -> _Chunk:
     try:
         return _decode_chunk(data.decode(errors="replace"))
     except msgspec.DecodeError:
-        raise ServerFault(f"sent a chunk that is not OpenAI's: {_reason(data)}") from None
+        raise ServerFault(f"sent a chunk that is not OpenAI's: {_reason(hide_key(data))}") from None
 
 
 def _reason(body: bytes) -> str:

@@ -13,6 +13,7 @@ import msgspec
 
 from ninelives.bench.target import Settings, Target, read_target
 from ninelives.bench.workloads import DEFAULT_WORKLOADS, SIZES, WORKLOADS, PromptForm, read_workload
+from ninelives.cli.exits import unwind_on_signals
 from ninelives.cli.limits import allow_many_sockets
 from ninelives.cli.values import at_least, json_object
 from ninelives.errors import StartupError
@@ -94,6 +95,7 @@ def _add_request_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@unwind_on_signals()
 def run(arguments: argparse.Namespace) -> int:
     targets = _read_targets(arguments)
     workloads = [read_workload(text) for text in dict.fromkeys(arguments.workload or DEFAULT_WORKLOADS)]
@@ -118,14 +120,16 @@ def run(arguments: argparse.Namespace) -> int:
     allow_many_sockets()
     benchmark = Benchmark(targets, workloads, settings)
     asyncio.run(benchmark.warm_up())
-    _write(folder, dict.fromkeys(FILES, ""))  # a folder that cannot be written is told before the rounds
+    _write(folder, dict.fromkeys(FILES, ""), "a")  # a folder that cannot be written is told before the rounds
     try:
         asyncio.run(benchmark.run())
     finally:  # after Ctrl-C too
         results = benchmark.results()
         table, data = render_table(results), msgspec.json.format(msgspec.json.encode(results)).decode()
-        print(f"\n{table}")
-        _write(folder, dict(zip(FILES, (table, data + "\n", render_chart(results)), strict=True)))
+        try:
+            _write(folder, dict(zip(FILES, (table, data + "\n", render_chart(results)), strict=True)), "w")
+        finally:  # the disk or the terminal may fail, and the other still has the results
+            print(f"\n{table}")
         print(f"The table, the JSON and the chart are in {folder}.")
     return int(any(score.failure for score in results.scores))
 
@@ -133,7 +137,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _read_targets(arguments: argparse.Namespace) -> list[Target]:
     count = len(arguments.urls)
     models = _for_each("--model", arguments.model or [""], count)
-    keys = _for_each("--api-key", arguments.api_key or [os.environ.get("VLLM_API_KEY", "")], count)
+    keys = _for_each("--api-key", arguments.api_key or [os.environ.get("VLLM_API_KEY", "").strip()], count)
     targets = list(map(read_target, arguments.urls, models, keys))
     label, uses = Counter(target.label for target in targets).most_common(1)[0]
     if uses > 1:
@@ -154,10 +158,11 @@ def _extra_body(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(f"{text!r:.80} is not {error}") from None
 
 
-def _write(folder: Path, texts: Mapping[str, str]) -> None:
+def _write(folder: Path, texts: Mapping[str, str], mode: str) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in texts.items():
-            (folder / name).write_text(text, encoding="utf-8")
+            with (folder / name).open(mode, encoding="utf-8") as file:
+                file.write(text)
     except OSError as error:
         raise StartupError(f"Cannot write in {folder} ({error.strerror}); use another --output.") from None

@@ -1,6 +1,7 @@
 """Turns a parsed command line into settings. Whatever is wrong with it is told in one error."""
 
 import argparse
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -48,11 +49,13 @@ def read_line(arguments: argparse.Namespace) -> CommandLine:
     reading.judge_foreign()
     if reading.problems:
         raise StartupError(" ".join(dict.fromkeys(reading.problems)))
-    notices = dict.fromkeys([*reading.notices, *_idle_values(engine, server)])
+    notices = dict.fromkeys([*reading.notices, *_idle_values(str(model), engine, server)])
     return CommandLine(str(model), engine, server, list(notices))
 
 
-def _idle_values(engine: EngineSettings, server: ServerSettings) -> Iterator[str]:
+def _idle_values(model: str, engine: EngineSettings, server: ServerSettings) -> Iterator[str]:
+    if engine.revision and os.path.isdir(model):  # noqa: PTH112 (pathlib raises where it cannot read)
+        yield "--revision has no effect: the model is a folder."
     if engine.load_format == "rfork":
         yield "--load-format rfork asks no peer: the weights come from the model's files."
     if idle := [key for key in engine.override_generation_config or {} if key not in GENERATION_KEYS]:

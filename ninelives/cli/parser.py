@@ -38,6 +38,7 @@ class Parser(argparse.ArgumentParser):
     """A command whose defaults have `problems` gets the unknown words there, to tell with its own."""
 
     def error(self, message: str) -> NoReturn:
+        message = re.sub(r"(?s)^(ambiguous option: [\w-]+)=.*(?= could match)", r"\1", message)  # maybe a key
         self.exit(2, f"{self.prog}: {re.sub(f'=?{_MARK}[^ ]*', '', message)}; see --help.\n")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
@@ -65,9 +66,17 @@ class Parser(argparse.ArgumentParser):
                 name = "-" + name  # argparse would read -revision as -r evision
             if key:
                 value = _MARK + key + _MARK + (next(words, "") if value is None else value)
-            elif value and value.lower() in ("true", "false") and f"--no-{name[2:]}" in known:
-                name, value = name if value.lower() == "true" else f"--no-{name[2:]}", None
+            elif value and value.lower() in ("true", "false") and (negated := self._negation(name)):
+                name, value = name if value.lower() == "true" else negated, None
             yield name if value is None else f"{name}={value}"
+
+    def _negation(self, name: str) -> str | None:
+        """The `--no-` twin of a switch, which may be given by its short name or by a prefix."""
+        known = self._option_string_actions
+        meant = {known[name]} if name in known else {known[one] for one in known if one.startswith(name)}
+        if len(meant) != 1 or name.startswith("--no-"):
+            return None
+        return next((one for one in meant.pop().option_strings if one.startswith("--no-")), None)
 
     def _explain(self, strays: Sequence[str]) -> list[str]:
         """The words after an unknown flag are taken for its values, and not shown: one may be a key."""

@@ -18,6 +18,7 @@ from ninelives.config.memory import Memory, format_bytes
 from ninelives.config.resolve import Deployment, resolve
 from ninelives.config.source import Source
 from ninelives.errors import StartupError
+from ninelives.lifecycle.options import model_defaults
 from ninelives.specs.operations import chosen_kernels
 
 
@@ -38,7 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     model, settings, _, notices = read_line(arguments)
     check_address_space()
     folder = Source(model, settings.revision, settings.download_dir).fetch(["config.json"])
-    spec, _ = read_model(folder, settings)
+    spec, generation = read_model(folder, settings)
+    model_defaults(generation)
     size = arguments.device_memory
     memory = Memory(size, size, is_dedicated=True) if size else expected_memory(settings)
     if memory is UNKNOWN_CARD:

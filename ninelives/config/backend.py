@@ -58,11 +58,10 @@ def expected_memory(settings: EngineSettings) -> Memory:
     return card_memory(settings.tensor_parallel_size * settings.data_parallel_size) or UNKNOWN_CARD
 
 
-def default_step_tokens(settings: EngineSettings) -> int:
+def default_step_tokens(settings: EngineSettings, memory: Memory) -> int:
     if not is_on_cuda(choose_kernels(settings)):
         return CPU_STEP_TOKENS
-    is_small = any(0 < card.total_bytes < SMALL_GPU_BYTES for card in visible_cards())
-    return SMALL_GPU_STEP_TOKENS if is_small else GPU_STEP_TOKENS
+    return SMALL_GPU_STEP_TOKENS if memory.total_bytes < SMALL_GPU_BYTES else GPU_STEP_TOKENS
 
 
 def fit_to_backend(worker: WorkerSpec, settings: EngineSettings, findings: Findings) -> WorkerSpec:

@@ -37,6 +37,10 @@ def size_pools(
     if not room:
         return None
     given_bytes = None if settings.num_gpu_blocks_override else settings.kv_cache_memory_bytes
+    if settings.kv_cache_memory_bytes and not given_bytes:
+        findings.notices.append("--kv-cache-memory-bytes has no effect beside --num-gpu-blocks-override.")
+    if settings.num_state_slots and not sizes.slot_bytes:
+        findings.notices.append("--num-state-slots has no effect: this model has no recurrent state.")
     if given_bytes and given_bytes > room:
         findings.problems.append(
             f"The cache would take {format_bytes(given_bytes)}, but the weights leave {format_bytes(room)} "

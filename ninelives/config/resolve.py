@@ -84,7 +84,7 @@ def resolve(
         page_size=capacity.page_size,
         num_pages=capacity.num_pages,
         max_length=max_length,
-        max_step_tokens=_step_tokens(settings, max_length, capacity, findings),
+        max_step_tokens=_step_tokens(settings, max_length, capacity, memory, findings),
         num_slots=capacity.num_slots,
         load_format="dummy" if settings.load_format == "dummy" else "safetensors",
         speculation=speculation,
@@ -163,16 +163,18 @@ def _fit_context(max_length: int, capacity: Capacity, settings: EngineSettings, 
     return longest
 
 
-def _step_tokens(settings: EngineSettings, max_length: int, capacity: Capacity, findings: Findings) -> int:
-    given = settings.max_num_batched_tokens
+def _step_tokens(
+    settings: EngineSettings, max_length: int, capacity: Capacity, memory: Memory, findings: Findings
+) -> int:
+    given, default = settings.max_num_batched_tokens, default_step_tokens(settings, memory)
     if settings.enable_chunked_prefill:
-        return min(given or default_step_tokens(settings), capacity.longest_log)
+        return min(given or default, capacity.longest_log)
     if given and given < max_length:
         findings.problems.append(
             f"Without chunked prefill a step must hold a whole prompt; "
             f"raise --max-num-batched-tokens to {max_length}."
         )
-    return min(given or max(max_length, default_step_tokens(settings)), capacity.longest_log)
+    return min(given or max(max_length, default), capacity.longest_log)
 
 
 def _max_running(capacity: Capacity, sizes: Sizes, settings: EngineSettings, findings: Findings) -> int:

@@ -48,7 +48,7 @@ class Source:
         return folder
 
     def _ask_hub(self) -> Exception | None:
-        """A download's own first call has no deadline, and would wait for ever on a silent network."""
+        """Once, and without the download's retries, so that a model in the cache is soon served."""
         from huggingface_hub import constants, model_info
 
         try:
@@ -60,7 +60,7 @@ class Source:
     def _download(self, patterns: Sequence[str]) -> Path:
         from huggingface_hub import snapshot_download
 
-        with _one_bar() as relay:
+        with _deadlines(), _one_bar() as relay:
             folder = snapshot_download(
                 self.name,
                 revision=self._commit or self._revision,
@@ -119,6 +119,23 @@ def _local_folder(name: str) -> Path | None:
             f"{name} is not a folder that you can read; give the folder that holds config.json, or a hub id."
         )
     return None
+
+
+@contextmanager
+def _deadlines() -> Iterator[None]:
+    """A download lists its files with no deadline, and would wait for ever on a silent network."""
+    from huggingface_hub import constants, get_session
+
+    def limit(request: Any) -> None:
+        given, default_s = request.extensions.get("timeout", {}), constants.HF_HUB_ETAG_TIMEOUT
+        request.extensions["timeout"] = {name: limit_s or default_s for name, limit_s in given.items()}
+
+    hooks = get_session().event_hooks["request"]
+    hooks.append(limit)
+    try:
+        yield
+    finally:
+        hooks.remove(limit)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from ninelives.config.fields import Natural, read_field
-from ninelives.errors import InvalidRequest
+from ninelives.errors import InvalidRequest, StartupError
 
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
@@ -101,6 +101,19 @@ def read_options(values: Mapping[str, Any]) -> Options:
     if unknown := values.keys() - _TYPES.keys():
         raise InvalidRequest(f"There is no option {min(unknown)}.", min(unknown))
     return Options(**{name: read_field(name, v, _TYPES[name]) for name, v in values.items() if v is not None})
+
+
+def model_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a generation config sets. Raises StartupError."""
+    defaults = {name: generation.get(name) for name in MODEL_DEFAULTS}
+    defaults["max_tokens"] = generation.get("max_new_tokens")
+    try:
+        read_options(defaults)
+    except InvalidRequest as error:
+        raise StartupError(
+            f"generation_config.json or --override-generation-config cannot be used: {error}"
+        ) from None
+    return defaults
 
 
 def check_together(options: Options) -> None:

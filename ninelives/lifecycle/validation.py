@@ -8,17 +8,17 @@ from typing import Any
 import msgspec
 
 from ninelives.config.resolve import Deployment
-from ninelives.errors import InvalidRequest, StartupError
+from ninelives.errors import InvalidRequest
 from ninelives.lifecycle.answers import Answers
 from ninelives.lifecycle.options import (
     MAX_COPIED_TOKENS,
     MAX_LOGPROB_VALUES,
     MAX_RECIPES_CHARS,
     MAX_STOPS_CHARS,
-    MODEL_DEFAULTS,
     Options,
     check_together,
     for_token_ids,
+    model_defaults,
     read_options,
 )
 from ninelives.lifecycle.prompts import Prompts, Tokens, check_text, check_token_ids
@@ -101,15 +101,8 @@ class Validator:
         self._seeds = random.Random(deployment.settings.seed)
         ends = generation.get("eos_token_id", ())
         self._eos = frozenset(i for i in ends if isinstance(i, int) and 0 <= i < self._vocab_size)
-        self._defaults = {name: generation.get(name) for name in MODEL_DEFAULTS}
-        self._defaults["max_tokens"] = generation.get("max_new_tokens")
+        self._defaults = model_defaults(generation)
         self._output_limit = generation.get("output_limit")
-        try:
-            read_options(self._defaults)
-        except InvalidRequest as error:
-            raise StartupError(
-                f"generation_config.json or --override-generation-config cannot be used: {error}"
-            ) from None
 
     def completion(self, prompt: object, values: Mapping[str, Any]) -> list[ValidRequest]:
         """`prompt` is a text, a list of token ids, or a list of either."""

@@ -138,8 +138,11 @@ def test_keys_models_and_fields_reach_the_right_server(bench, monkeypatch):
             bench(a.url, "--api-key", "mistyped")
         with pytest.raises(StartupError, match="lists no model"):
             bench(b.url, "--api-key", "two")
-        monkeypatch.setenv("VLLM_API_KEY", "one")
+        monkeypatch.setenv("VLLM_API_KEY", "one\n")
         assert bench(a.url, "-w", SMALL)[0] == 0
+    quoting = pieces(frame(error="one is spent"))
+    with serve(quoting) as c, pytest.raises(StartupError, match=r"\[key\] is spent"):
+        bench(c.url, "--model", "mock")
 
 
 def pieces(*frames):
@@ -277,7 +280,9 @@ def test_extra_fields_that_could_not_be_sent_are_refused(text, bench, capsys):
     assert "is not a JSON object" in capsys.readouterr().err
 
 
-def test_ctrl_c_keeps_the_runs_that_have_finished(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_the_runs_that_have_finished(tmp_path, number):
+    (tmp_path / "table.md").write_text("an earlier run")
     is_waiting = threading.Event()
 
     def answer(body):
@@ -290,10 +295,12 @@ def test_ctrl_c_keeps_the_runs_that_have_finished(tmp_path):
         words = ["-m", "ninelives", "bench", mock.url, "-w", SMALL, "-w", "prefill", "-o", tmp_path]
         with subprocess.Popen([sys.executable, *words], stderr=subprocess.PIPE, text=True) as process:
             is_waiting.wait(120)
-            process.send_signal(signal.SIGINT)
+            meanwhile = (tmp_path / "table.md").read_text()
+            process.send_signal(number)
             assert "Traceback" not in process.communicate(timeout=120)[1]
     scores = json.loads((tmp_path / "results.json").read_text())["scores"]
-    assert (process.returncode, [len(score["runs"]) for score in scores]) == (130, [1, 0])
+    assert (process.returncode, [len(score["runs"]) for score in scores]) == (128 + number, [1, 0])
+    assert meanwhile == "an earlier run"
     assert "not run" in (tmp_path / "chart.svg").read_text()
 
 

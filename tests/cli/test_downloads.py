@@ -52,6 +52,22 @@ def fetch(hub, script):
     return subprocess.run(command, env=environ | hub.env, capture_output=True, text=True, timeout=120)
 
 
+@pytest.mark.slow
+def test_a_hub_that_falls_silent_while_it_lists_the_files_is_blamed(hub):
+    hub.stalls_at, hub.env["HF_HUB_ETAG_TIMEOUT"] = "/tree/", "1"
+    done = fetch(hub, "import time; time.sleep = bool; source.fetch(SMALL_FILES)")  # no pause between tries
+    assert hub.stalled.is_set() and "timed out); check the network" in done.stderr
+
+
+def test_bad_defaults_are_refused_by_plan_and_before_the_weights_are_fetched(hub):
+    defaults = ("--override-generation-config", '{"temperature": -1}')
+    assert "temperature" in refusal(hub, MODEL, *defaults)
+    hub.stalls_at = ".safetensors"
+    with Command("serve", MODEL, "--port", 0, *defaults, env=hub.env) as command:
+        assert command.wait() == 1 and "temperature" in command.sentence()
+    assert not hub.stalled.is_set()
+
+
 def test_the_weights_are_of_the_commit_that_the_config_was(hub):
     first, hub.next_commit = hub.commit, "b" * 40
     done = fetch(hub, "source.fetch(SMALL_FILES); print(*source.fetch(WEIGHT_FILES).glob('*.safetensors'))")

@@ -47,6 +47,8 @@ def refusal(line):
         ("--max-model-len -1", {}),
         ("--served-model-name a_b auto --seed -3", {"served_model_name": ("a_b", "auto"), "seed": -3}),
         ("--revision=a_b=c", {"revision": "a_b=c"}),
+        ("-ep=true --enforce-eag=true", {"enable_expert_parallel": True, "enforce_eager": True}),
+        ("--enable-prefix-cach=False", {"enable_prefix_caching": False}),
         ("-revision main", {"revision": "main"}),
         ("--tensor-par 2", {"tensor_parallel_size": 2}),
         ("--no-enable-prefix-caching", {"enable_prefix_caching": False}),
@@ -255,3 +257,10 @@ def test_flags_that_only_tune_vllms_speed_get_a_notice_each():
     assert line.engine == EngineSettings()
     assert len(line.notices) == len(flags)
     assert all(notice.split()[0] in given for notice, given in zip(line.notices, flags, strict=True))
+
+
+def test_an_ambiguous_flags_value_is_not_shown(capsys):
+    with pytest.raises(SystemExit):
+        read("M --api='my secret'")
+    said = capsys.readouterr().err
+    assert "--api could match" in said and "secret" not in said

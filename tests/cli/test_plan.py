@@ -81,3 +81,17 @@ def test_a_real_config_fills_its_share_of_the_device(plan, tmp_path):
     assert rank["state_bytes"] == rank["state_slots"] * (150_994_944 + 2_949_120)
     assert 70 * GIB < rank["weight_bytes"] + rank["kv_bytes"] + rank["state_bytes"] < 72 * GIB
     assert planned["full_length_requests"] == 1
+
+
+def test_a_flag_that_does_nothing_here_gets_a_notice(plan, tiny):
+    idle = {"--revision": "main", "--kv-cache-memory-bytes": "1G", "--num-state-slots": 5}
+    flags = [f"{flag}={value}" for flag, value in idle.items()]
+    notices = plan(tiny, *flags, "--num-gpu-blocks-override", 40, "--json")["notices"]
+    assert [notice.split()[0] for notice in notices if "no effect" in notice] == list(idle)
+
+
+@pytest.mark.parametrize(("size", "tokens"), [("24GiB", 2048), ("80GiB", 8192)])
+def test_a_step_is_planned_for_the_device_that_was_named(plan, tmp_path, size, tokens):
+    model = write_tiny(tmp_path, max_position_embeddings=16_384)
+    planned = plan(model, "--kernels", "triton", "--device-memory", size, "--json")
+    assert planned["max_num_batched_tokens"] == tokens

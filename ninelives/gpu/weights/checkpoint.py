@@ -133,7 +133,8 @@ def _read_header(path: Path) -> dict[str, _Found]:
         header.pop("__metadata__", None)
         entries = msgspec.convert(header, dict[str, _Entry])
     except FileNotFoundError:
-        raise StartupError(f"The weights file {path} is missing; download it again.") from None
+        advice = "only safetensors are read, so download it again or convert the model"
+        raise StartupError(f"The weights file {path} is missing; {advice}.") from None
     except OSError as error:
         raise StartupError(f"The weights file {path} cannot be read: {error.strerror}.") from None
     except (ValueError, msgspec.DecodeError):
