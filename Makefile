@@ -8,6 +8,8 @@ KUBERNETES := build/kubernetes
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 # The tests of one file share servers and models, so a file stays in one process.
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test test-slow test-browser test-kubernetes soak lint flashinfer-check gpu-check
 
