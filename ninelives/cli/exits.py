@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import NoReturn
 
+from ninelives.cli.torchless import hide_torch
 from ninelives.config.quotas import address_limit_bytes
 from ninelives.errors import NinelivesError
 
@@ -34,6 +35,7 @@ def run_and_exit(command: Callable[[], int]) -> NoReturn:
             from ninelives.observe.console import configure_logging
 
             configure_logging()
+            hide_torch()
         status = command()
         sys.stdout.flush()  # here, so that output that is lost is a failure
         _exit(status)

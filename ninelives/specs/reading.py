@@ -107,7 +107,7 @@ def _shared_fields(config: Config) -> dict[str, Any]:
         "rope": rope,
         "max_length": max_length,
         "tie_embeddings": bool(config.get("tie_word_embeddings")),
-        "stored_dtype": config.get("dtype") or "float32",
+        "stored_dtype": _stored_dtype(config.get("dtype")),
     }
 
 
@@ -122,3 +122,8 @@ def _rope(config: Config) -> dict[str, Any]:
         scale = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
         rope.setdefault("attention_factor", scale)
     return rope
+
+
+def _stored_dtype(name: object) -> object:
+    """transformers puts torch's short names in full only if it has torch."""
+    return "float16" if name == "half" else "float32" if name == "float" else name or "float32"
