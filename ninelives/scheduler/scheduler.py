@@ -209,7 +209,7 @@ class Scheduler:
             tokens = result.tokens
             outputs.append(Output(sequence.request, sequence.known if tokens else row.end, result))
             if result.fault:
-                releases.append(self._drop(sequence, spoiled=True))
+                releases.append(self._drop(sequence, spoiled=result.fault == "non-finite logits"))
                 continue
             computed = sequence.retire(row, tokens)
             if computed - sequence.committed >= page_size:

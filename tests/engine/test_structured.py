@@ -11,6 +11,7 @@ import pytest
 
 from ninelives import InvalidRequest
 from tests.support.engines import SMOL, open_engine
+from tests.support.tiny import write_tiny
 from tests.text.support import PARSERS, tool, write_thinker
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -114,3 +115,15 @@ async def test_a_model_with_no_tokenizer_follows_a_grammar(tmp_path):
     async with open_engine(folder, load_format="dummy") as engine:
         result = await engine.generate("a", structured_outputs={"regex": "é[a-c]{3}"}, n=4)
     assert all(re.fullmatch("é[a-c]{3}", choice.text) for choice in result.choices)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
+async def test_a_grammar_that_fails_costs_nobody_their_cached_prefix(tmp_path, kind):
+    prompt, options = [3 + at % 250 for at in range(400)], {"max_tokens": 4, "seed": 1, "logprobs": 0}
+    async with open_engine(write_tiny(tmp_path, kind)) as engine:
+        _, before = [await engine.generate(prompt, **options) for _ in range(2)]
+        dead_end = {"structured_outputs": {"regex": "zz"}, "stop_token_ids": await engine.tokenize("z")}
+        with pytest.raises(InvalidRequest):
+            await engine.generate(prompt, **dead_end)
+        after = await engine.generate(prompt, **options)
+    assert after == before and after.usage.cached_tokens > 0
