@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Self
 
 import msgspec
+import numpy as np
 
 from ninelives.errors import StartupError
 from ninelives.gpu.weights.stored import FLOAT_DTYPES, Stored
@@ -13,6 +14,8 @@ from ninelives.specs.layout import StoredDtype
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_SAMPLED_ROWS = 32
+_ROUNDING = 2**-8  # of bfloat16, as a copy may be stored in another dtype
 _DTYPES: dict[str, StoredDtype] = {
     "F32": "float32",
     "F16": "float16",
@@ -69,6 +72,9 @@ class Checkpoint:
         """Read only the headers."""
         return cls(_read_shards(folder) if _is_sharded(folder) else _read_header(folder / _SINGLE))
 
+    def names(self) -> list[str]:
+        return list(self._left)
+
     def has(self, name: str) -> bool:
         return name in self._left
 
@@ -88,6 +94,18 @@ class Checkpoint:
                 f"but config.json implies {list(shape)}."
             )
         return stored
+
+    def differs(self, name: str, other: str) -> bool:
+        """Whether both matrices are there, and unequal in a sample of their rows. Neither is taken."""
+        found = [self._left.get(one) for one in (name, other)]
+        first, second = (one.stored(name, FLOAT_DTYPES) if isinstance(one, _Found) else None for one in found)
+        if first is None or second is None:
+            return False
+        if first.shape != second.shape or len(first.shape) != 2:
+            return True
+        rows = range(0, first.shape[0], 1 + first.shape[0] // _SAMPLED_ROWS)
+        pairs = ([one.part(range(row, row + 1)).widened() for one in (first, second)] for row in rows)
+        return not all(np.allclose(one, two, rtol=_ROUNDING, atol=1e-6) for one, two in pairs)
 
     def check_all_taken(self) -> None:
         if self._left:
@@ -139,8 +157,11 @@ def _read_header(path: Path) -> dict[str, _Found]:
         raise StartupError(f"The weights file {path} cannot be read: {error.strerror}.") from None
     except (ValueError, msgspec.DecodeError):
         raise StartupError(f"{path} has a damaged header; download it again.") from None
-    data_bytes = max((entry.data_offsets[1] for entry in entries.values()), default=0)
-    _check_size(path, size_bytes, 8 + length + data_bytes)
+    spans = sorted(entry.data_offsets for entry in entries.values())
+    starts, ends = [start for start, _ in spans], [end for _, end in spans]
+    _check_size(path, size_bytes, 8 + length + max(ends, default=0))
+    if [0, *ends] != [*starts, size_bytes - 8 - length]:
+        raise StartupError(f"{path} is damaged: its tensors do not fill it end to end; download it again.")
     return {name: _Found(path, 8 + length, entry) for name, entry in entries.items()}
 
 

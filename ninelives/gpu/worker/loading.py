@@ -30,6 +30,8 @@ def load_model(
     """A rank that is `alone` computes on its own shapes, to be checked or measured, and talks to nobody."""
     is_dummy = spec.load_format == "dummy"
     checkpoint = dummy_checkpoint(spec.model) if is_dummy else Checkpoint.open(Path(spec.folder))
+    if spec.model.tie_embeddings:
+        _check_tie(checkpoint)
     checkpoint.skip(lambda name: is_skipped(spec.model, name))
     size_bytes = checkpoint.left_bytes // spec.ranks
     if spec.model.holds_int8:
@@ -76,3 +78,13 @@ def _readers(threads: int) -> Iterator[Executor | None]:
         yield readers
     finally:
         readers.shutdown(cancel_futures=True)
+
+
+def _check_tie(checkpoint: Checkpoint) -> None:
+    """A fine-tune may have trained its head and kept its base's config."""
+    for name in checkpoint.names():
+        if name.endswith("embed_tokens.weight") and checkpoint.differs("lm_head.weight", name):
+            raise StartupError(
+                "config.json ties the head to the embedding, but the checkpoint has another lm_head.weight; "
+                """to use it, give --hf-overrides '{"tie_word_embeddings": false}'."""
+            )

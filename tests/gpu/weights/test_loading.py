@@ -5,8 +5,11 @@ import json
 import psutil
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
+from ninelives.config.files import read_model
+from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.gpu.kernels import machine
 from ninelives.gpu.worker.runner import Runner
@@ -55,6 +58,8 @@ def test_a_wrong_tensor_is_named(tmp_path, changes, words):
         (lambda data: data[:8] + b"\xff" + data[9:], "damaged header"),
         (lambda data: data.replace(b'"shape"', b'"shope"', 1), "damaged header"),
         (lambda data: data.replace(b'"F32"', b'"F16"', 1), "damaged: it gives"),
+        (lambda data: data[:-9000] + data[-9096:], "do not fill it"),
+        (lambda data: data.replace(b'"data_offsets":[0,', b'"data_offsets":[4,', 1), "do not fill it"),
     ],
 )
 @pytest.mark.parametrize(("shards", "file"), [(1, FILE), (2, SHARD)])
@@ -90,8 +95,21 @@ def test_shards_and_needless_tensors_change_nothing(tmp_path):
     (sharded / "adapter.safetensors").write_bytes(b"not in the index")
     expected = load(worker_spec(plain)).canary()
     buffer = "model.layers.0.self_attn.rotary_emb.inv_freq"
-    edit(plain, {buffer: torch.ones(10), "lm_head.weight": torch.ones(304, 100)})
+    head = load_file(plain / FILE)["model.embed_tokens.weight"].bfloat16()
+    edit(plain, {buffer: torch.ones(10), "lm_head.weight": head})
     assert load(worker_spec(plain)).canary() == load(worker_spec(sharded)).canary() == expected
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
+def test_a_head_of_its_own_under_a_config_that_ties_it_is_refused_with_a_way_out(tmp_path, kind):
+    expected = load(spec := worker_spec(write_tiny(tmp_path, kind, tie_word_embeddings=False))).canary()
+    config = tmp_path / "config.json"
+    config.write_text(
+        config.read_text().replace('"tie_word_embeddings": false', '"tie_word_embeddings": true')
+    )
+    assert_refused(worker_spec(tmp_path), '"tie_word_embeddings": false')
+    untied, _ = read_model(tmp_path, EngineSettings(hf_overrides={"tie_word_embeddings": False}))
+    assert load(replace(spec, model=untied)).canary() == expected
 
 
 @pytest.mark.parametrize("kernels", BACKENDS)
