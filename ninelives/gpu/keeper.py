@@ -68,6 +68,7 @@ class WorkerKeeper:
         self._silence = Deadline(lambda: self.abandon(WorkerLost("worker hung", "it fell silent")))
         self._spare_retry = Deadline(self._warm)
         self._spare_retry_s = SPARE_RETRY_S
+        self._spares_last_words = ""
         self._start_due = 0.0
         self._is_loaded = False
         self._loss: WorkerLost | None = None  # known before the process is gone
@@ -113,6 +114,7 @@ class WorkerKeeper:
 
     def _warm(self) -> None:
         if self._warm_spare and self.spare is None:
+            self._spares_last_words = ""
             try:
                 self.spare = self._listen_to_new()
             except OSError as error:
@@ -126,8 +128,10 @@ class WorkerKeeper:
         self._post(Incident("spare lost", detail, []))
 
     def _hear(self, worker: Worker, message: Message) -> None:
+        if worker is self.spare and isinstance(message, Dying):
+            self._spares_last_words = message.reason
         if worker is self.spare and isinstance(message, Exited):
-            self._lose_spare(explain(message).detail)
+            self._lose_spare(self._spares_last_words or explain(message).detail)
         if worker is not self.worker:
             return
         match message:
@@ -138,7 +142,7 @@ class WorkerKeeper:
             case Dying():
                 self._loss = WorkerLost("worker crashed", message.reason)
             case Starting():
-                self._silence.set(min(self._silence_s, self._start_due - self._loop.time()))
+                self._silence.set(self._silence_s)
                 if self._loop.time() > self._start_due:
                     self.abandon(WorkerLost("worker hung", f"it took over {MAX_START_S:.0f} s to load"))
                 self._post(message)

@@ -119,6 +119,15 @@ async def test_a_command_runs_beside_the_first_rank(cluster):
         assert await launch.run(["json.tool", "--compact"], b'{"a": [1, 2]}') == (0, b'{"a":[1,2]}\n')
 
 
+async def test_a_command_that_goes_down_with_the_driver_gets_the_drivers_reason(cluster):
+    async with open_launcher(EngineSettings(**ON_RAY), ["this"]) as launch:
+        running = asyncio.create_task(launch.run(["timeit", "import time; time.sleep(60)"], b""))
+        await until(lambda: any(child.pid for child in launch._children.values()))
+        launch._drop_driver("Ray found no place for another replica.")
+        with pytest.raises(ninelives.StartupError, match="no place"):
+            await running
+
+
 async def test_a_cluster_that_is_too_small_is_refused_with_the_numbers(tiny, cluster):
     with pytest.raises(
         ninelives.StartupError, match=r"within 1 s: they need 3 CPUs, and the cluster has \d free"

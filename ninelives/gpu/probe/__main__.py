@@ -9,7 +9,7 @@ import msgspec
 
 from ninelives.actors.child import die_with
 from ninelives.errors import NinelivesError
-from ninelives.gpu.probe.tasks import Answer, Order
+from ninelives.gpu.probe.tasks import ANSWER_MARK, Answer, Order
 
 MAX_PROBLEM_LENGTH = 300
 
@@ -30,7 +30,7 @@ def main() -> NoReturn:
             # A card too full for a context fails as it is opened, before there is a guard.
             is_shortage = isinstance(error, MemoryError) or "out of memory" in str(error)
             answer = Answer(problem=_describe(error), is_shortage=is_shortage)
-        os.write(answers, msgspec.json.encode(answer) + b"\n")
+        os.write(answers, ANSWER_MARK + msgspec.json.encode(answer) + b"\n")
         if answer.problem:
             break
     os._exit(0)

@@ -15,7 +15,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from ninelives.actors.child import EXIT_WAIT_S, child_environment, module_command
 from ninelives.errors import StartupError
 from ninelives.gpu.keeper import OUTSIDE_SIGNALS
-from ninelives.gpu.probe.tasks import Answer, Order, Task
+from ninelives.gpu.probe.tasks import ANSWER_MARK, Answer, Order, Task
 
 MAX_LINE_BYTES = 1 << 16
 LAST_WORDS_BYTES = 300
@@ -59,6 +59,7 @@ async def _converse(
                 if not answers:
                     await process.stdin.send(msgspec.json.encode(order))
                     await process.stdin.aclose()
+                await lines.receive_until(ANSWER_MARK, MAX_LINE_BYTES)
                 answer = msgspec.json.decode(await lines.receive_until(b"\n", MAX_LINE_BYTES), type=Answer)
             except (anyio.IncompleteRead, anyio.BrokenResourceError, ConnectionError):
                 answer = Answer(problem=_explain(await process.wait(), printed))

@@ -8,6 +8,7 @@ import msgspec
 
 from ninelives.errors import StartupError
 from ninelives.gpu.probe.examiner import Verdict, examine
+from ninelives.gpu.probe.tasks import ANSWER_MARK
 from ninelives.specs.worker import WorkerSpec
 
 TIMEOUT_S = 7200.0  # each task has its own, shorter one
@@ -21,7 +22,7 @@ async def examine_there(run: Run, spec: WorkerSpec) -> Verdict:
         code, output = await run(("ninelives.gpu.probe.remote",), msgspec.json.encode(spec))
         if code:
             raise StartupError(f"The self-check ended with status {code} on the cluster.")
-        answer: Verdict | str = msgspec.json.decode(output, type=Verdict | str)
+        answer: Verdict | str = msgspec.json.decode(output.rpartition(ANSWER_MARK)[2], type=Verdict | str)
         if isinstance(answer, str):
             raise StartupError(answer)
         return answer
@@ -36,4 +37,4 @@ async def _answer() -> Verdict | str:
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(msgspec.json.encode(anyio.run(_answer)))
+    sys.stdout.buffer.write(ANSWER_MARK + msgspec.json.encode(anyio.run(_answer)))

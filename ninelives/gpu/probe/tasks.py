@@ -5,6 +5,8 @@ import msgspec
 from ninelives.specs.operations import operations
 from ninelives.specs.worker import WorkerSpec
 
+ANSWER_MARK = b"\0"  # before each answer, since a sitecustomize may have printed first
+
 # Any other string is an operation to check, and an integer is the size of a graph to capture.
 START = "start"  # import the reference
 OPEN = "open"  # the backend

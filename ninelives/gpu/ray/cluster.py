@@ -133,7 +133,7 @@ class Cluster:
             exited: Exited = await ended.get()
         finally:
             command.kill()
-        if exited.loss and not command.pid:
+        if exited.loss and (self._problem or not command.pid):
             raise StartupError(self._problem or f"Ray cannot run {arguments[0]}: {exited.loss.detail}.")
         return exited.code, command.output
 

@@ -175,3 +175,12 @@ async def test_without_a_card_a_named_cuda_backend_is_refused(tiny, monkeypatch)
     with pytest.raises(StartupError, match=r"The triton kernels cannot run: torch .*use --kernels cpu"):
         async with open_engine(tiny, kernels="triton"):
             pass
+
+
+async def test_what_python_prints_as_it_starts_is_not_taken_for_an_answer(tiny, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('Welcome', flush=True)")
+    environment = child_environment()
+    environment["PYTHONPATH"] = f"{tmp_path}:{environment.get('PYTHONPATH', '')}"
+    monkeypatch.setattr("ninelives.gpu.probe.process.child_environment", lambda: environment)
+    verdict = await examiner.examine(worker_spec(tiny), 1)
+    assert (verdict.kernels, verdict.notices) == ("cpu", [])
