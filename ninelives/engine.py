@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -207,7 +207,7 @@ def _is_small_call(subject: object, options: Mapping[str, Any]) -> bool:
 
 def _has_content(value: object) -> bool:
     """The value is unchecked, and an array refuses to be true or false."""
-    return isinstance(value, Sized) and len(value) > 0
+    return bool(value) if isinstance(value, str | list | tuple | dict) else value is not None
 
 
 def _is_small(value: object, depth: int = 0) -> bool:

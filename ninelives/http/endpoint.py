@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 from aiohttp import web
 
 from ninelives import Engine, InvalidRequest, Stream
+from ninelives.actors.threads import Threads
 from ninelives.config.settings import ServerSettings
 from ninelives.http.body import json_body
 from ninelives.http.errors import HttpError, translate
@@ -35,6 +36,10 @@ class Call:
     @property
     def model(self) -> str:
         return self.engine.served_model_names[0]
+
+    @property
+    def threads(self) -> Threads:
+        return self.request.app[SERVICE].threads
 
     async def enter(self, stream: Stream) -> Stream:
         return await self.held.enter_async_context(stream)

@@ -104,13 +104,14 @@ async def send_json(request: web.Request, body: bytes) -> web.StreamResponse:
 async def send_json_parts(request: web.Request, parts: Iterator[bytes]) -> web.StreamResponse:
     """For a body that is costly to make, or too large to hold. Threads make it as the client reads it."""
     response = web.StreamResponse(headers=_JSON)
-    data = await asyncio.to_thread(_gather, parts)  # while an error can still have its own status
+    threads = request.app[SERVICE].threads
+    data = await threads.run(_gather, parts)  # while an error can still have its own status
     with suppress(ConnectionError), closing(_Writer(request, response)) as writer:
         await response.prepare(request)
         try:
             while data:
                 await writer.write_in_slices(data)
-                data = await asyncio.to_thread(_gather, parts)
+                data = await threads.run(_gather, parts)
         except ConnectionError:
             raise
         except Exception as error:

@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from aiohttp import web
 
 from ninelives import Engine, EngineBusy
+from ninelives.actors.threads import Threads
 from ninelives.actors.turns import Turns
 from ninelives.config.settings import ServerSettings
 
 ARRIVALS_PER_PASS = 2  # each takes as long as some tens of tokens
+REPLY_THREADS = 4
 
 
 class Service:
@@ -21,6 +23,7 @@ class Service:
         self.body_bytes = 0  # of the bodies being read, decoded or validated
         self.uploads: dict[asyncio.Timeout, bytearray] = {}  # the bodies being read, by their deadline
         self.arrivals = Turns(ARRIVALS_PER_PASS)
+        self.threads = Threads(REPLY_THREADS)  # for replies that are costly to make
         self.idle = asyncio.Event()
         self.idle.set()
         self.calls = 0  # in progress

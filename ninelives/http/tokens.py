@@ -1,10 +1,9 @@
 """POST /tokenize and /detokenize"""
 
-import asyncio
 from collections.abc import Sequence
 from typing import Annotated, ClassVar
 
-from ninelives import Engine, InvalidRequest
+from ninelives import InvalidRequest
 from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.fields import Body, Json, doc
 from ninelives.http.openai.chat import TEMPLATE_OPTIONS, Messages
@@ -44,7 +43,7 @@ async def tokenize(call: Call, body: TokenizeBody, passed: Json) -> Answer:
     strings = None
     if body.return_token_strs:
         _check_count(call, tokens, "return_token_strs")
-        strings = await asyncio.to_thread(engine.token_strings, tokens)
+        strings = await call.threads.run(engine.token_strings, tokens)
     reply = {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens}
     return call.answer(reply | {"token_strs": strings})
 
@@ -53,13 +52,13 @@ async def tokenize(call: Call, body: TokenizeBody, passed: Json) -> Answer:
 async def detokenize(call: Call, body: DetokenizeBody, passed: Json) -> Answer:
     """The text of token ids, special ones included."""
     _check_count(call, body.tokens, "tokens")
-    return call.answer({"prompt": await text_of(call.engine, body.tokens)})
+    return call.answer({"prompt": await text_of(call, body.tokens)})
 
 
-async def text_of(engine: Engine, token_ids: Sequence[int]) -> str:
+async def text_of(call: Call, token_ids: Sequence[int]) -> str:
     if len(token_ids) <= INLINE_TOKENS:
-        return engine.detokenize(token_ids)
-    return await asyncio.to_thread(engine.detokenize, token_ids)
+        return call.engine.detokenize(token_ids)
+    return await call.threads.run(call.engine.detokenize, token_ids)
 
 
 def _check_count(call: Call, tokens: list[int], field: str) -> None:

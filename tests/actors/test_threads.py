@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import threading
+from unittest.mock import Mock
 
 import pytest
 
@@ -29,3 +30,20 @@ async def test_a_cancelled_callers_thread_keeps_its_place_and_its_error_to_itsel
         await threads.run(work)
     gc.collect()
     assert caplog.text == ""
+
+
+async def test_work_runs_while_every_thread_of_the_loop_waits_for_it():
+    threads, loop = Threads(1), asyncio.get_running_loop()
+
+    def ask():
+        return asyncio.run_coroutine_threadsafe(threads.run(abs, -1), loop).result(30)
+
+    assert await asyncio.gather(*(asyncio.to_thread(ask) for _ in range(40))) == [1] * 40
+
+
+async def test_a_thread_that_the_system_refuses_costs_no_place(monkeypatch):
+    threads = Threads(1)
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
+        patch.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError))
+        await threads.run(int)
+    assert await asyncio.wait_for(threads.run(abs, -1), 30) == 1

@@ -230,9 +230,9 @@ def test_truncation_serves_a_history_past_every_limit_of_size(stage):
 
 
 def test_truncation_drops_the_fewest_old_turns_and_keeps_instructions_tools_and_the_question(stage):
-    def kept(*items):
+    def kept(*items, **more):
         response = stage.openai.responses.create(
-            model="m", input=items, instructions="Rules", tools=TOOLS, truncation="auto"
+            model="m", input=items, instructions="Rules", tools=TOOLS, truncation="auto", extra_body=more
         )
         assert response.output_text == "Hi"
         assert stage.prompt().startswith("[tool ")
@@ -251,6 +251,7 @@ def test_truncation_drops_the_fewest_old_turns_and_keeps_instructions_tools_and_
     two_turns = ["system:Rules", "user:C", "assistant:C", "user:D", "assistant:D", "user:Now"]
     assert kept(*turn("C"), *turn("D"), last) == two_turns
     assert kept(*turn("A"), *turn("B"), *turn("C"), *turn("D"), last) == two_turns
+    assert kept(*turn("B"), *turn("C"), *turn("D"), last, truncate_prompt_tokens=-1) == two_turns
     assert kept(*turn("A"), last, *tool_round("B"), *tool_round("C"), *tool_round("D")) == [
         *("system:Rules", "user:Now"),
         *("assistant:[weather]", "tool:C", "assistant:[weather]", "tool:D"),

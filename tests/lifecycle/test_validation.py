@@ -24,6 +24,7 @@ NOT_JSON = [
     (3, 4),
     range(3),
     np.array([3, 4]),
+    np.array(3),
     object(),
     {3: 1},
     {3.5: 1},

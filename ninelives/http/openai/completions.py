@@ -5,7 +5,7 @@ import codecs
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
-from ninelives import Choice, Delta, Engine, Logprob, Stream
+from ninelives import Choice, Delta, Logprob, Stream
 from ninelives.config.fields import Natural
 from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.fields import Json, doc
@@ -51,16 +51,16 @@ async def complete(call: Call, body: CompletionBody, passed: Json) -> Answer:
     """Continue a prompt, or score it."""
     stream = await call.enter(call.engine.stream(body.unchecked_prompt, **body.options(passed)))
     is_cut = "truncate_prompt_tokens" in passed
-    echoes = await _echoes(call.engine, body.prompts, stream, is_cut) if body.echo else []
+    echoes = await _echoes(call, body.prompts, stream, is_cut) if body.echo else []
     return CompletionReply(call, body, stream, echoes).send
 
 
-async def _echoes(engine: Engine, prompts: list[Any], stream: Stream, is_cut: bool) -> list[str]:
+async def _echoes(call: Call, prompts: list[Any], stream: Stream, is_cut: bool) -> list[str]:
     """The prompt of each choice as text. A prompt is spelled once, however many samples it has."""
     token_ids, echoes = stream.prompt_token_ids, list[str]()
     samples = len(token_ids) // len(prompts)
     for prompt, ids in zip(prompts, token_ids[::samples], strict=True):
-        echoes += [prompt if isinstance(prompt, str) and not is_cut else await text_of(engine, ids)] * samples
+        echoes += [prompt if isinstance(prompt, str) and not is_cut else await text_of(call, ids)] * samples
         await asyncio.sleep(0)
     return echoes
 

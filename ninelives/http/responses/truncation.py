@@ -22,9 +22,11 @@ async def fitted(engine: Engine, messages: list[Json], options: Json) -> tuple[l
     def kept(cut: int) -> list[Json]:
         return [message for i, message in enumerate(messages) if i < head or i == asked or i >= cut]
 
+    uncut = options | {"truncate_prompt_tokens": None}
+
     async def fits(cut: int) -> bool:
         try:
-            return len(await engine.tokenize_chat(kept(cut), **options)) <= most
+            return len(await engine.tokenize_chat(kept(cut), **uncut)) <= most
         except TooLarge:
             return False
 
