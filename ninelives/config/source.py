@@ -123,7 +123,11 @@ def _local_folder(name: str) -> Path | None:
 
 @contextmanager
 def _deadlines() -> Iterator[None]:
-    """A download lists its files with no deadline, and would wait for ever on a silent network."""
+    """A download lists its files with no deadline, and would wait for ever on a silent network.
+
+    The hub replaces its client after a refused connection, and that retry has no deadline. To reach it we
+    would have to replace the process-wide client factory, which may be an embedding program's own.
+    """
     from huggingface_hub import constants, get_session
 
     def limit(request: Any) -> None:
