@@ -52,11 +52,11 @@ lint: $(VENV)/.dev
 
 # FlashInfer without its CUDA dependencies, so that its signatures can be checked anywhere.
 flashinfer-check: $(VENV)/.dev $(FLASHINFER)/.installed
-	PYTHONPATH=$(FLASHINFER) NINELIVES_REQUIRE_FLASHINFER=1 $(BIN)/pytest -q tests/gpu/kernels/test_flashinfer.py $(ARGS)
+	PYTHONPATH=$(FLASHINFER) NINELIVES_REQUIRE_FLASHINFER=1 $(BIN)/pytest -q tests/kernels/test_flashinfer.py $(ARGS)
 
 # It installs nothing: it runs in .venv if that exists, and else in $(PYTHON).
 gpu-check:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu_check $(ARGS)
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 $(FLASHINFER)/.installed: | $(BIN)/pip
 	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --no-compile --upgrade --target $(FLASHINFER) \

@@ -39,3 +39,7 @@ class EngineFailed(NinelivesError):
 
 class InvariantError(NinelivesError):
     """A bug in ninelives, caught by a check. A supervisor contains it, and users never receive it."""
+
+
+class PeerLost(Exception):
+    """A collective has failed, so this rank can do nothing more."""

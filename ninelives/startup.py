@@ -12,6 +12,8 @@ import anyio
 import anyio.to_thread
 from msgspec.structs import replace
 
+from ninelives.cluster.cluster import Cluster
+from ninelives.cluster.launcher import Launcher, open_launcher
 from ninelives.config.backend import expected_memory, useful_sizes
 from ninelives.config.files import read_model
 from ninelives.config.memory import Memory, format_bytes, machine_memory
@@ -20,14 +22,12 @@ from ninelives.config.resolve import Deployment, resolve
 from ninelives.config.settings import EngineSettings
 from ninelives.config.source import SMALL_FILES, WEIGHT_FILES, Source
 from ninelives.errors import StartupError
-from ninelives.gpu.kernels.machine import cache_folder
-from ninelives.gpu.launcher import Launcher, open_launcher
-from ninelives.gpu.probe.examiner import Verdict, examine
-from ninelives.gpu.probe.remote import examine_there
-from ninelives.gpu.ray.cluster import Cluster
 from ninelives.lifecycle.options import model_defaults
+from ninelives.machine import cache_folder
 from ninelives.observe.log import log
 from ninelives.observe.watch import open_watch
+from ninelives.selfcheck.examiner import Verdict, examine
+from ninelives.selfcheck.remote import examine_there
 from ninelives.specs.device import CUDA_BACKENDS
 from ninelives.text.loading import load_text
 from ninelives.text.tokenizer import Tokenizer

@@ -12,8 +12,8 @@ from types import FrameType
 from typing import NoReturn
 
 from ninelives.cli.torchless import hide_torch
-from ninelives.config.quotas import address_limit_bytes
 from ninelives.errors import NinelivesError
+from ninelives.machine import address_limit_bytes
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 SIGNALLED = 128  # plus the signal's number, as a shell reports it

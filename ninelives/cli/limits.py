@@ -3,8 +3,8 @@
 import resource
 from contextlib import suppress
 
-from ninelives.config.quotas import address_limit_bytes
 from ninelives.errors import StartupError
+from ninelives.machine import address_limit_bytes
 
 LEAST_ADDRESS_KIB = 2 << 20
 

@@ -15,11 +15,11 @@ from ninelives.cli.values import memory_size
 from ninelives.config.backend import UNKNOWN_CARD, expected_memory
 from ninelives.config.files import read_model
 from ninelives.config.memory import Memory, format_bytes
+from ninelives.config.operations import chosen_kernels
 from ninelives.config.resolve import Deployment, resolve
 from ninelives.config.source import Source
 from ninelives.errors import StartupError
 from ninelives.lifecycle.options import model_defaults
-from ninelives.specs.operations import chosen_kernels
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import importlib.util
-import os
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -12,9 +11,9 @@ from msgspec.structs import replace
 from ninelives.config.cards import visible_cards
 from ninelives.config.findings import Findings
 from ninelives.config.memory import GIB, Memory, card_memory, machine_memory
+from ninelives.config.operations import objection, operations, padded_width
 from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings
-from ninelives.specs.device import CUDA_BACKENDS, Backend, DeviceSpec
-from ninelives.specs.operations import objection, operations, padded_width
+from ninelives.specs.device import CUDA_BACKENDS, LEAST_CAPABILITY, Backend, DeviceSpec, is_on_cuda
 from ninelives.specs.worker import WorkerSpec
 
 CPU_STEP_TOKENS = 256
@@ -23,7 +22,6 @@ SMALL_GPU_STEP_TOKENS = 2048  # a step's activations would take too much of a sm
 SMALL_GPU_BYTES = 64 * GIB
 GPU_STEP_COST_TOKENS = 128  # an estimate, from data sheets' ratios of arithmetic to bandwidth
 GPU_LOGITS_BYTES = 256 << 20  # a full batch at once, so that the output matrix is read once
-LEAST_CAPABILITY = 80  # the first with bfloat16
 MAX_GRAPH_TOKENS = 512  # by default; past it, launches are a small part of a step
 MAX_GRAPH_SIZES = 256
 UNKNOWN_CARD = Memory(1024 * GIB, 1024 * GIB, is_dedicated=True)  # so large that it refuses nothing
@@ -38,15 +36,6 @@ def choose_kernels(settings: EngineSettings) -> Backend:
     if not visible_cards() or _why_not_cuda():
         return "cpu"
     return "flashinfer" if importlib.util.find_spec("flashinfer") else "triton"
-
-
-def is_interpreted() -> bool:
-    """Whether Triton runs its kernels on the CPU. The values are those that Triton takes for true."""
-    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-
-
-def is_on_cuda(backend: Backend) -> bool:
-    return backend in CUDA_BACKENDS and not is_interpreted()
 
 
 def expected_memory(settings: EngineSettings) -> Memory:

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from ninelives.config.overrides import omissions, override
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
+from ninelives.models.reading import check_architecture, read_spec
 from ninelives.specs.model import ModelSpec
-from ninelives.specs.reading import check_architecture, read_spec
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import msgspec
 import psutil
 
 from ninelives.config.cards import visible_cards
-from ninelives.config.quotas import address_limit_bytes, memory_limits
+from ninelives.machine import address_limit_bytes, memory_limits
 
 GIB = 1 << 30
 

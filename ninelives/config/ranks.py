@@ -2,9 +2,9 @@
 
 from ninelives.config.findings import Findings
 from ninelives.config.settings import EngineSettings
+from ninelives.models.manifest import manifest
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.sharding import Cut, Indivisible, Share, grain_of, share_out
-from ninelives.specs.tensors import manifest
 
 MAX_REFINEMENT = 4  # beyond it, the repeated scales cost more than whole experts' uneven load does
 _PARTS = {  # by the projection that ends each

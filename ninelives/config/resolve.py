@@ -20,10 +20,10 @@ from ninelives.config.settings import (
 )
 from ninelives.config.speculation import resolve_speculation
 from ninelives.errors import StartupError
+from ninelives.models.manifest import weight_bytes
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.model import Dtype, ModelSpec
 from ninelives.specs.sharding import share_out
-from ninelives.specs.tensors import weight_bytes
 from ninelives.specs.worker import MAX_START_S, WorkerSpec
 
 MAX_HYBRID_PAGE_SIZE = 64  # checkpoints stand at the ends of pages

@@ -8,8 +8,8 @@ from ninelives.actors.mailbox import Mailbox
 from ninelives.blocks.pool import BlockPool
 from ninelives.config.resolve import Deployment
 from ninelives.core.inquest import Span
-from ninelives.gpu.kernels.machine import thread_count
 from ninelives.gpu.step import GpuStep
+from ninelives.machine import thread_count
 from ninelives.messages.requests import Job
 from ninelives.scheduler.allowance import default_allowance
 from ninelives.scheduler.scheduler import Policy, Scheduler

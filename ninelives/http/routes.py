@@ -7,13 +7,13 @@ from typing import Any
 from aiohttp import web
 
 from ninelives import InvalidRequest
-from ninelives.http import openapi, operations, tokens
+from ninelives.http import openapi, operations
 from ninelives.http.anthropic import messages
 from ninelives.http.endpoint import Answer, Call, Endpoint, serve
 from ninelives.http.errors import HttpError
 from ninelives.http.fields import Json
 from ninelives.http.headers import add_request_id
-from ninelives.http.openai import chat, completions, generate, models
+from ninelives.http.openai import chat, completions, generate, models, tokens
 from ninelives.http.replies import send_json
 from ninelives.http.responses import routes as responses
 from ninelives.http.responses.store import STORE, Store

@@ -1,8 +1,8 @@
 """How much of a prompt a CPU can compute between two tokens of a stream, without freezing it."""
 
-from ninelives.config.backend import is_on_cuda
 from ninelives.config.resolve import Deployment
 from ninelives.messages.scheduling import Allowance
+from ninelives.specs.device import is_on_cuda
 from ninelives.specs.model import ModelSpec
 
 PAUSE_S = 0.9

@@ -1,11 +1,22 @@
 """How a worker uses its device."""
 
+import os
 from typing import Literal
 
 import msgspec
 
 Backend = Literal["reference", "cpu", "triton", "flashinfer"]
 CUDA_BACKENDS: tuple[Backend, ...] = ("triton", "flashinfer")
+LEAST_CAPABILITY = 80  # the first with bfloat16
+
+
+def is_interpreted() -> bool:
+    """Whether Triton runs its kernels on the CPU. The values are those that Triton takes for true."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def is_on_cuda(backend: Backend) -> bool:
+    return backend in CUDA_BACKENDS and not is_interpreted()
 
 
 class DeviceSpec(msgspec.Struct, frozen=True, kw_only=True):

@@ -61,7 +61,7 @@ class ExpertsSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
-    family: str  # the name of its spec in `specs/families`, and of its forward file in `gpu/models`
+    family: str  # its folder in `models`
     vocab_size: Size
     hidden_size: Size
     num_layers: Size

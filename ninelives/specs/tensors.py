@@ -1,33 +1,41 @@
-"""The tensors of a model's published checkpoint, worked out from its spec alone.
+"""A tensor of a checkpoint, as it is forecast before any file is read."""
 
-This is a forecast, for sizing memory and for dummy weights. The loader goes by the tensors that it finds.
-"""
+import math
+from typing import Literal
 
 import msgspec
 
-from ninelives.specs.families import families
-from ninelives.specs.layout import Tensor
-from ninelives.specs.model import ModelSpec
-from ninelives.specs.sharding import Share, share_out
+from ninelives.specs.sharding import Cut
+
+StoredDtype = Literal["float32", "bfloat16", "float16", "float8_e4m3fn", "int32"]
+STORED_BYTES: dict[StoredDtype, int] = {
+    "float32": 4,
+    "bfloat16": 2,
+    "float16": 2,
+    "float8_e4m3fn": 1,
+    "int32": 4,
+}
+# A "norm" is stored less the spec's `norm_offset`, and a "gain" as it is.
+Role = Literal[
+    "matrix", "norm", "gain", "vector", "fp8", "fp8 scales", "int4", "int4 scales", "zeros", "groups"
+]
+EACH_EXPERT = "*"  # in a name, stands for an expert's number
 
 
-def is_skipped(spec: ModelSpec, name: str) -> bool:
-    """Tell whether a checkpoint may hold this tensor although text generation has no use for it."""
-    return families()[spec.family].layout.is_skipped(spec, name)
+class Tensor(msgspec.Struct, frozen=True):
+    """One tensor, or the same one of every expert."""
 
+    name: str
+    shape: tuple[int, ...]
+    dtype: StoredDtype
+    role: Role
+    held_bytes: int  # by a worker, for one copy
+    copies: int = 1
+    inputs: Cut | None = None  # for scales: the inputs of their projection
 
-def manifest(spec: ModelSpec, share: Share | None = None) -> list[Tensor]:
-    """List what the loader expects, and what it knowingly skips. A worker holds no bytes of the latter.
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * STORED_BYTES[self.dtype]
 
-    With a share, the tensors are that rank's slices.
-    """
-    layout = families()[spec.family].layout(spec, share or share_out(spec, 1)[0])
-    return [
-        msgspec.structs.replace(tensor, held_bytes=0) if layout.is_skipped(spec, tensor.name) else tensor
-        for tensor in layout.model()
-    ]
-
-
-def weight_bytes(spec: ModelSpec, share: Share | None = None) -> int:
-    """The memory that a worker's weights take."""
-    return sum(tensor.copies * tensor.held_bytes for tensor in manifest(spec, share))
+    def names(self) -> list[str]:
+        return [self.name.replace(EACH_EXPERT, str(expert)) for expert in range(self.copies)]

@@ -12,7 +12,7 @@ from ninelives.config.resolve import resolve
 from ninelives.config.settings import EngineSettings
 from tests.cli.test_plan import plan  # noqa: F401 (a fixture)
 from tests.incidents import lines
-from tests.specs.test_tensors import FORMATS, needs_real
+from tests.models.test_manifest import FORMATS, needs_real
 from tests.support.published import QWEN_FILES
 from tests.support.tiny import write_tiny
 

@@ -7,7 +7,7 @@ import sys
 
 import psutil
 
-from tests.gpu.models.test_parity import TINY
+from tests.models.test_parity import TINY
 from tests.support.published import QWEN_FILES
 from tests.support.servers import run_server
 from tests.support.tiny import write_tiny

@@ -14,9 +14,9 @@ from ninelives.config.backend import choose_kernels, expected_memory
 from ninelives.config.cards import visible_cards
 from ninelives.config.files import read_model
 from ninelives.config.memory import GIB, Memory
+from ninelives.config.operations import chosen_kernels
 from ninelives.config.resolve import resolve
 from ninelives.config.settings import EngineSettings
-from ninelives.specs.operations import chosen_kernels
 from tests.support.tiny import write_tiny
 
 H100 = "GPU-aa11, 9.0, 81559, 580.1, NVIDIA H100 80GB HBM3"

@@ -5,15 +5,14 @@ import sys
 
 import pytest
 
-from ninelives import Engine, StartupError
-from ninelives.config import quotas
+from ninelives import Engine, StartupError, machine
 from ninelives.config.files import read_model
 from ninelives.config.memory import GIB, Memory, machine_memory
 from ninelives.config.pools import RESERVED_BYTES
 from ninelives.config.resolve import STEP_TIMEOUT_VARIABLE, resolve
 from ninelives.config.settings import EngineSettings, read_settings
 from ninelives.config.source import SMALL_FILES, Source
-from ninelives.specs.tensors import weight_bytes
+from ninelives.models.manifest import weight_bytes
 from tests.support.engines import SMOL
 from tests.support.tiny import write_tiny
 
@@ -104,8 +103,8 @@ async def test_a_limit_on_an_inner_control_group_is_told_before_any_process_star
     (tmp_path / "membership").write_text("0::/system.slice/unit")
     (tmp_path / "system.slice").mkdir()
     (tmp_path / "system.slice" / "memory.max").write_text(str(GIB // 2))
-    monkeypatch.setattr(quotas, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(quotas, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(subprocess, "Popen", lambda *words, **options: pytest.fail(f"{words} started"))
     assert machine_memory().total_bytes == GIB // 2
     with pytest.raises(StartupError, match="raise the container's limit"):

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import ninelives
+from ninelives.cluster import cluster as transport
+from ninelives.cluster.launcher import open_launcher
 from ninelives.config.settings import EngineSettings
-from ninelives.gpu.launcher import open_launcher
-from ninelives.gpu.ray import cluster as transport
 from tests.faults.harness import (
     HARNESS,
     Streams,

@@ -29,10 +29,10 @@ def check_command(command):
                 read_line(arguments)
         case ["make", *words]:
             _check_make(words)
-        case ["python", "-m", module, *words] if module.startswith("bench."):
+        case ["python", "-m", module, *words] if module.startswith("benchmarks."):
             path = module.replace(".", "/")
             _check_script(f"{path}/__main__.py" if (ROOT / path).is_dir() else f"{path}.py", words)
-        case ["python", script, *words] if script.startswith("bench/"):
+        case ["python", script, *words] if script.startswith("benchmarks/"):
             _check_script(script, words)
         case ["pip", "install", *_]:
             extras = tomllib.loads(read("pyproject.toml"))["project"]["optional-dependencies"]
@@ -45,7 +45,7 @@ def _check_make(words):
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     recipes = done.stdout.replace("\\\n", "")
-    for recipe in re.findall(r"(?m)(?:\bpython3? -m bench\.|/bin/ninelives ).*", recipes):
+    for recipe in re.findall(r"(?m)(?:\bpython3? -m benchmarks\.|/bin/ninelives ).*", recipes):
         check_command(re.sub(r"^/bin/|(?<=^python)3", "", recipe))
 
 

@@ -316,7 +316,7 @@ def test_the_live_harness_passes(text, shell):
 
 
 @pytest.mark.slow
-@runs(r"(\w+=\S+\s+)*python bench/(runner|versus_transformers)\.py", adapt=shrunk)
+@runs(r"(\w+=\S+\s+)*python benchmarks/(runner|versus_transformers)\.py", adapt=shrunk)
 def test_a_benchmark_gives_its_figures(text, shell):
     if "haswell" in text and platform.machine() != "x86_64":
         pytest.skip("this CPU cannot run Haswell's code")
@@ -325,9 +325,9 @@ def test_a_benchmark_gives_its_figures(text, shell):
 
 
 @pytest.mark.slow
-@runs(r"python -m bench\.host")
+@runs(r"python -m benchmarks\.host")
 def test_the_hosts_benchmark_gives_its_verdict(text, shell):
-    """Either verdict will do, as no time is judged here. The other parts are in tests/bench/test_host.py."""
+    """Either verdict will do, as no time is judged here. The rest is in tests/benchmarks/test_host.py."""
     printed = shell.run(f"{text} --only idle --model ./dense", (0, 1))
     assert re.fullmatch(r"An idle server .*\n\n(Every target holds|Targets missed: 1)\.\n", printed)
 
@@ -335,7 +335,7 @@ def test_the_hosts_benchmark_gives_its_verdict(text, shell):
 @pytest.mark.slow
 @runs(r"make gpu-check")
 def test_the_gpu_check_writes_its_report(text, shell):
-    """On the CPU's kernels, and one stage. The others are in tests/bench/test_gpu_check.py."""
+    """On the CPU's kernels, and one stage. The others are in tests/benchmarks/test_gpu_check.py."""
     given = re.search(r"ARGS='(.*)'|$", text)[1] or "machine"
     printed = shell.run(f"{text} ARGS='--kernels cpu --tiny {given}'")
     findings = json.loads((shell.folder / "build" / "gpu-check" / "report.json").read_text())
@@ -344,7 +344,7 @@ def test_the_gpu_check_writes_its_report(text, shell):
 
 
 @pytest.mark.slow
-@runs(r"python bench/speculation\.py", adapt=shrunk)
+@runs(r"python benchmarks/speculation\.py", adapt=shrunk)
 def test_the_benchmark_of_drafts_gives_its_ratio(text, shell):
     assert "copy and edit: median" in shell.run(text.replace("./dense", f"{SMOL} --rounds 1"))
 

@@ -12,7 +12,7 @@ from tests.manual.reading import check_command
 
 NOT_OUR_FLAGS = {"--no-", "--tensor-par"}  # the rules of spelling
 NOT_OUR_FLAGS |= {"--stop-timeout", "--build-arg", "--gpus", "--shm-size"}  # Docker's
-FOLDERS = ("ninelives/", "tests/", "bench/", "docs/", "deploy/")
+FOLDERS = ("ninelives/", "tests/", "benchmarks/", "docs/", "deploy/")
 
 
 def flags_of(parser):
@@ -58,7 +58,7 @@ def test_a_name_that_does_not_exist_is_noticed(flags):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_whole_command_in_a_sentence_is_understood(page):
-    whole = r"make \w|python (-m bench\.|bench/)|ninelives (\w+ [^-]\S* \S|chaos sim)"
+    whole = r"make \w|python (-m benchmarks\.|benchmarks/)|ninelives (\w+ [^-]\S* \S|chaos sim)"
     for span in spans(read(page)):
         if re.match(whole, span) and "..." not in span:
             check_command(span)
@@ -73,8 +73,8 @@ def test_every_whole_command_in_a_sentence_is_understood(page):
         ("make tset", AssertionError),
         ("make serve ARGS=--prot", StartupError),
         ("make gpu-check ARGS='--minutes many'", SystemExit),
-        ("python -m bench.host --only none", SystemExit),
-        ("python bench/none.py", FileNotFoundError),
+        ("python -m benchmarks.host --only none", SystemExit),
+        ("python benchmarks/none.py", FileNotFoundError),
         ("pip install '.[cuda,none]'", AssertionError),
     ],
 )

@@ -11,8 +11,9 @@ import ninelives
 from ninelives.bench.workloads import SIZES, WORKLOADS
 from ninelives.cli import bench
 from ninelives.cli.parser import Parser
-from ninelives.http import body, headers, tokens
+from ninelives.http import body, headers
 from ninelives.http.fields import REFUSED_FIELDS
+from ninelives.http.openai import tokens
 from ninelives.http.responses import store
 from ninelives.http.routes import OPEN_PATHS, ROUTES
 from ninelives.lifecycle import grammars, options

@@ -13,9 +13,9 @@ from ninelives.core.epoch import Cast, Epoch
 from ninelives.messages.requests import Job, Submit
 from ninelives.messages.scheduling import MIN_CHUNK, Allowance
 from ninelives.messages.steps import Plan, Sampling
+from ninelives.models.manifest import manifest
 from ninelives.scheduler import allowance
 from ninelives.scheduler.allowance import default_allowance
-from ninelives.specs.tensors import manifest
 from tests.support.tiny import write_tiny
 
 

@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 from llguidance import LLMatcher
 
-from ninelives.gpu.kernels.draw import Mask
+from ninelives.kernels.draw import Mask
 from ninelives.messages.grammar import Grammar
 from ninelives.specs.worker import WorkerSpec
 from ninelives.text.grammars.matcher import Matchers

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ninelives.gpu.kernels.compare import require_close
-from ninelives.gpu.kernels.interface import Floats, Span
-from ninelives.gpu.kernels.triton.staging import Padding, Stager
-from ninelives.gpu.models.interface import Batch, DraftHead, Model, Pools
+from ninelives.kernels.compare import require_close
+from ninelives.kernels.interface import Floats, Span
+from ninelives.kernels.triton.staging import Padding, Stager
+from ninelives.models.interface import Batch, DraftHead, Model, Pools
 from ninelives.specs.worker import WorkerSpec
 
 Forward = Callable[[], Tensor]

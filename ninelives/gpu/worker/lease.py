@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ninelives.gpu.kernels.draw import Draw, Ids, noise_key
 from ninelives.gpu.worker.constraint import Constraint
+from ninelives.kernels.draw import Draw, Ids, noise_key
 from ninelives.messages.steps import Fault, Opening, Row, Sampling
 
 _SMALLEST_FP32 = float(np.finfo(np.float32).tiny)

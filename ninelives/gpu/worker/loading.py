@@ -8,15 +8,15 @@ from typing import Any
 
 from ninelives.config.memory import format_bytes
 from ninelives.errors import StartupError
-from ninelives.gpu.kernels.interface import Kernels
-from ninelives.gpu.models import build_model
-from ninelives.gpu.models.interface import Model
-from ninelives.gpu.weights.checkpoint import Checkpoint
-from ninelives.gpu.weights.dummy import dummy_checkpoint
-from ninelives.gpu.weights.loader import Loader, Peers
+from ninelives.kernels.interface import Kernels
+from ninelives.models.dummy import dummy_checkpoint
+from ninelives.models.interface import Model
+from ninelives.models.loader import Loader, Peers
+from ninelives.models.manifest import is_skipped
+from ninelives.models.registry import model_class
 from ninelives.specs.model import DTYPE_BYTES
-from ninelives.specs.tensors import is_skipped
 from ninelives.specs.worker import WorkerSpec
+from ninelives.weights.checkpoint import Checkpoint
 
 
 def load_model(
@@ -53,7 +53,7 @@ def load_model(
                 peers=_peers(spec, kernels, alone),
                 readers=readers,
             )
-            model = build_model(spec.model, loader)
+            model: Model[Any] = model_class(spec.model.family)(spec.model, loader)
     except MemoryError:
         raise StartupError(f"{shortage}; free some or use a smaller model.") from None
     checkpoint.check_all_taken()

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, NoReturn, Protocol
 
 import msgspec
 
+from ninelives import machine
 from ninelives.actors.child import attach_to_parent
 from ninelives.actors.report import describe
-from ninelives.errors import StartupError
+from ninelives.errors import PeerLost, StartupError
 from ninelives.gpu import wire
 from ninelives.messages.base import Message
 from ninelives.messages.steps import OutOfMemory, Plan, StepResult
@@ -23,10 +24,6 @@ if TYPE_CHECKING:
     from ninelives.gpu.worker.peers import Meeting
 
 HEARTBEAT_S = 0.25
-
-
-class PeerLost(Exception):
-    """A collective has failed, so this rank can do nothing more."""
 
 
 class Device(Protocol):
@@ -116,8 +113,6 @@ def _last_words(error: Exception) -> Message:
 
 def _serve(host: HostSocket, warm_up: Callable[[], OpenDevice]) -> None:
     with host.heartbeat():
-        from ninelives.gpu.kernels import machine  # slow, as it brings numpy
-
         open_device, threads = warm_up(), machine.thread_count()
     executor, meeting = None, None
     for message in host.messages():

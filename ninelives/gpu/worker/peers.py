@@ -18,11 +18,10 @@ import torch
 from torch import Tensor, distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from ninelives.config.backend import is_on_cuda
-from ninelives.errors import StartupError
-from ninelives.gpu.kernels.interface import Kernels, Linear, T
-from ninelives.gpu.worker.loop import PeerLost
+from ninelives.errors import PeerLost, StartupError
+from ninelives.kernels.interface import Kernels, Linear, T
 from ninelives.messages.workers import Join, Rendezvous
+from ninelives.specs.device import is_on_cuda
 from ninelives.specs.sharding import Cut
 from ninelives.specs.worker import WorkerSpec
 

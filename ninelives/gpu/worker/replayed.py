@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
-from ninelives.gpu.kernels.cpu.backend import CpuKernels
-from ninelives.gpu.kernels.cpu.stream import Rows
-from ninelives.gpu.models.interface import Batch, Model, Pools
+from ninelives.kernels.cpu.backend import CpuKernels
+from ninelives.kernels.cpu.stream import Rows
+from ninelives.models.interface import Batch, Model, Pools
 
 
 class Replayed:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 from ninelives.errors import StartupError
-from ninelives.gpu.kernels import warm_up as warm_up
 from ninelives.gpu.worker.constraint import Grammars
 from ninelives.gpu.worker.contract import check_plan
 from ninelives.gpu.worker.drafts import open_drafter
@@ -12,6 +11,7 @@ from ninelives.gpu.worker.setup import set_up
 from ninelives.gpu.worker.slots import SlotTags
 from ninelives.gpu.worker.step import Stepper
 from ninelives.gpu.worker.work import Work
+from ninelives.kernels import warm_up as warm_up
 from ninelives.messages.steps import Opening, Plan, Row, Sampling, StepResult
 from ninelives.specs.worker import WorkerSpec
 

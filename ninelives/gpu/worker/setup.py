@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, Generic, cast
 
 import numpy as np
 
-from ninelives.config.backend import is_on_cuda
+from ninelives import machine
 from ninelives.config.memory import format_bytes
 from ninelives.errors import StartupError
-from ninelives.gpu.kernels import machine, open_chosen
-from ninelives.gpu.kernels.compare import Disagreement
-from ninelives.gpu.kernels.interface import CacheShape, Kernels, KvCache, Span, StatePool, T
-from ninelives.gpu.models.interface import Batch, Model, Pools
 from ninelives.gpu.worker.loading import load_model
-from ninelives.specs.device import DeviceSpec
+from ninelives.kernels import open_chosen
+from ninelives.kernels.compare import Disagreement
+from ninelives.kernels.interface import CacheShape, Kernels, KvCache, Span, StatePool, T
+from ninelives.models.interface import Batch, Model, Pools
+from ninelives.specs.device import DeviceSpec, is_on_cuda
 from ninelives.specs.worker import WorkerSpec
 
 if TYPE_CHECKING:
@@ -66,8 +66,8 @@ def assemble(
 
 def open_graphs(spec: WorkerSpec, rig: Rig[Any]) -> "Graphs":
     """Return the model with no graph yet. Triton's interpreter has nothing to capture, and only pads."""
-    from ninelives.gpu.kernels import card
     from ninelives.gpu.worker.graphs import Graphs
+    from ninelives.kernels import card
 
     capture = card.Capturer() if is_on_cuda(spec.kernels) else lambda forward: forward
     return Graphs(spec, rig.kernels, rig.model, rig.pools, capture)
@@ -101,7 +101,7 @@ def _captured(spec: WorkerSpec, rig: Rig[Any]) -> Model[Any]:
 
 def _await_card(spec: WorkerSpec) -> int:
     """Return the card's free bytes once they are enough. The driver frees a dead worker's in its own time."""
-    from ninelives.gpu.kernels import card
+    from ninelives.kernels import card
 
     due, needed = time.monotonic() + MEMORY_WAIT_S, spec.device.planned_bytes
     while (free := card.free_and_total(spec.device_index)[0]) <= needed:

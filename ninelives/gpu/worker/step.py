@@ -7,11 +7,11 @@ the device drafts for a row whose penalties or grammar must see the drafts.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
-from ninelives.gpu.kernels.draw import NO_TOKEN, NON_FINITE, Draw
-from ninelives.gpu.kernels.interface import Later, T
 from ninelives.gpu.worker.drafts.interface import Column, Drafter
 from ninelives.gpu.worker.setup import Rig
 from ninelives.gpu.worker.work import Work, as_ids, gather
+from ninelives.kernels.draw import NO_TOKEN, NON_FINITE, Draw
+from ninelives.kernels.interface import Later, T
 from ninelives.messages.steps import Fault, Score
 
 _FAULTS: dict[int, Fault] = {NON_FINITE: "non-finite logits", NO_TOKEN: "no token to pick"}

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ninelives.gpu.kernels.draw import Ids
-from ninelives.gpu.kernels.interface import Kernels, Span, T
-from ninelives.gpu.models.interface import Batch
 from ninelives.gpu.worker.lease import Lease
+from ninelives.kernels.draw import Ids
+from ninelives.kernels.interface import Kernels, Span, T
 from ninelives.messages.steps import Fault, RowResult, Score
+from ninelives.models.interface import Batch
 
 
 @dataclass(slots=True, eq=False)

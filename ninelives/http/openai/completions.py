@@ -11,7 +11,7 @@ from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.fields import Json, doc
 from ninelives.http.logprobs import finite_value, scored_prompt, spell
 from ninelives.http.openai.common import OpenAIBody, OpenAIReply
-from ninelives.http.tokens import text_of
+from ninelives.http.openai.tokens import text_of
 
 DEFAULT_MAX_TOKENS = 16
 

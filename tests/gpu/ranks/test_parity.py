@@ -4,9 +4,9 @@ import pytest
 
 from ninelives.messages.steps import Sampling
 from ninelives.specs.speculation import Speculation
-from tests.gpu.models.test_parity import TINY, largest_error, smol  # noqa: F401 (a fixture)
 from tests.gpu.ranks.grouping import open_ranks
 from tests.gpu.worker.driving import BACKENDS, Host, Request, load, random_tokens, worker_spec
+from tests.models.test_parity import TINY, largest_error, smol  # noqa: F401 (a fixture)
 from tests.support.drafting import always_draft
 from tests.support.tiny import write_tiny
 

@@ -6,15 +6,15 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
-from ninelives.gpu.kernels import open_kernels
-from ninelives.gpu.weights.checkpoint import Checkpoint
-from ninelives.gpu.weights.stored import Stored
 from ninelives.gpu.worker.loading import load_model
-from ninelives.specs.layout import STORED_BYTES
+from ninelives.kernels import open_kernels
 from ninelives.specs.speculation import Speculation
-from tests.gpu.weights.test_loading import FILE
+from ninelives.specs.tensors import STORED_BYTES
+from ninelives.weights.checkpoint import Checkpoint
+from ninelives.weights.stored import Stored
 from tests.gpu.worker.driving import load, worker_spec
 from tests.support.tiny import write_tiny
+from tests.weights.test_loading import FILE
 
 WIDTHS = {"num_attention_heads": 8, "num_key_value_heads": 4, "linear_num_key_heads": 4}
 WIDTHS |= {"linear_value_head_dim": 40, "dtype": "bfloat16"}

@@ -10,18 +10,18 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
 from ninelives.errors import StartupError
-from ninelives.gpu.kernels.reference import ReferenceKernels
-from ninelives.gpu.kernels.triton.projections import Linear
-from ninelives.gpu.kernels.triton.staging import Stager
-from ninelives.gpu.probe.checks import check
-from ninelives.gpu.probe.tasks import checks_for
 from ninelives.gpu.worker import setup
 from ninelives.gpu.worker.drafts.pace import Pace
 from ninelives.gpu.worker.graphs import Graphs
+from ninelives.kernels.reference import ReferenceKernels
+from ninelives.kernels.triton.projections import Linear
+from ninelives.kernels.triton.staging import Stager
+from ninelives.selfcheck.checks import check
+from ninelives.selfcheck.tasks import checks_for
 from ninelives.specs.device import DeviceSpec
 from ninelives.specs.speculation import Speculation
-from tests.gpu.kernels.triton.interpreted import open_trial, true_bfloat16
 from tests.gpu.worker.driving import Host, Request, random_tokens, worker_spec
+from tests.kernels.triton.interpreted import open_trial, true_bfloat16
 from tests.support.drafting import choose_all
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gpu.kernels.triton.conftest import child
+from tests.kernels.triton.conftest import child
 from tests.support.tiny import write_tiny
 
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}

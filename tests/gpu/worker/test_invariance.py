@@ -2,7 +2,7 @@
 
 import pytest
 
-from ninelives.gpu.kernels import machine
+from ninelives import machine
 from ninelives.messages.steps import Sampling
 from tests.gpu.worker.driving import Host, Request, random_tokens
 from tests.support.tiny import write_tiny

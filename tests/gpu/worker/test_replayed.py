@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from ninelives.errors import InvariantError
-from ninelives.gpu.kernels.cpu import recordings
-from ninelives.gpu.kernels.cpu.library import host_library
-from ninelives.gpu.kernels.cpu.stream import Stream
+from ninelives.kernels.cpu import recordings
+from ninelives.kernels.cpu.library import host_library
+from ninelives.kernels.cpu.stream import Stream
 from tests.gpu.worker.driving import Host, Request, random_tokens
 from tests.support.tiny import write_tiny
 

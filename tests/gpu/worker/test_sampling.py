@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from ninelives.gpu.kernels import open_kernels
 from ninelives.gpu.worker.lease import Lease
+from ninelives.kernels import open_kernels
 from ninelives.messages.steps import Opening, Sampling
 from tests.gpu.worker.driving import BACKENDS, Host, Request, oracle_logprobs, random_tokens
 from tests.support.tiny import write_tiny

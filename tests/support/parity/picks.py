@@ -4,8 +4,8 @@ import random
 
 import numpy as np
 
-from ninelives.gpu.kernels.draw import NO_TOKEN, NON_FINITE, Draw, Ids, noise_key
-from ninelives.gpu.kernels.interface import Floats
+from ninelives.kernels.draw import NO_TOKEN, NON_FINITE, Draw, Ids, noise_key
+from ninelives.kernels.interface import Floats
 from tests.support.parity.trial import Backend, Case, Trial, bound
 
 

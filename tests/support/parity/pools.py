@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ninelives.gpu.kernels.interface import CacheShape, DeltaWeights, Span
+from ninelives.kernels.interface import CacheShape, DeltaWeights, Span
 from ninelives.specs.model import RecurrentSpec
 from tests.support.parity.trial import Backend, Case, Trial, bound
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ninelives.gpu.kernels.interface import Expert
-from ninelives.gpu.weights.quantised import Fp8
+from ninelives.kernels.interface import Expert
 from ninelives.specs.quantisation import QuantSpec
+from ninelives.weights.quantised import Fp8
 from tests.support.parity.trial import Backend, Case, Held, Trial, bound
 
 

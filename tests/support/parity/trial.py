@@ -12,14 +12,14 @@ import torch
 from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 
-from ninelives.gpu.kernels.compare import Disagreement
-from ninelives.gpu.kernels.interface import Floats, Kernels
-from ninelives.gpu.kernels.reference import ReferenceKernels
-from ninelives.gpu.weights.quantised import Fp8, Int4, Weight
-from ninelives.gpu.weights.stored import CARRIERS, Stored
-from ninelives.specs.layout import StoredDtype
+from ninelives.kernels.compare import Disagreement
+from ninelives.kernels.interface import Floats, Kernels
+from ninelives.kernels.reference import ReferenceKernels
 from ninelives.specs.model import Dtype
 from ninelives.specs.quantisation import QuantSpec
+from ninelives.specs.tensors import StoredDtype
+from ninelives.weights.quantised import Fp8, Int4, Weight
+from ninelives.weights.stored import CARRIERS, Stored
 
 Backend = Kernels[Any]
 # Of a value's size plus the result's typical size. In 16 bits that is eight roundings.

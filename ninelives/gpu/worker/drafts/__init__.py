@@ -1,11 +1,11 @@
 """Where drafts come from. A drafter can change how fast tokens come, and never which."""
 
-from ninelives.gpu.kernels.interface import T
 from ninelives.gpu.worker.drafts.interface import Drafter
 from ninelives.gpu.worker.drafts.mtp import MtpDrafter
 from ninelives.gpu.worker.drafts.ngram import NgramDrafter
 from ninelives.gpu.worker.drafts.pace import Pace
 from ninelives.gpu.worker.setup import Rig
+from ninelives.kernels.interface import T
 from ninelives.specs.worker import WorkerSpec
 
 

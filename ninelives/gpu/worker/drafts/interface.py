@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol
 
-from ninelives.gpu.kernels.interface import T
-from ninelives.gpu.models.interface import Batch
 from ninelives.gpu.worker.work import Work
+from ninelives.kernels.interface import T
+from ninelives.models.interface import Batch
 
 
 @dataclass(frozen=True, slots=True)

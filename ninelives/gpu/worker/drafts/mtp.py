@@ -12,12 +12,12 @@ from typing import Generic
 
 import numpy as np
 
-from ninelives.gpu.kernels.interface import Span, T
-from ninelives.gpu.models.interface import Batch, DraftHead
 from ninelives.gpu.worker.drafts.interface import Column
 from ninelives.gpu.worker.drafts.pace import Pace
 from ninelives.gpu.worker.setup import Rig
 from ninelives.gpu.worker.work import Work, as_ids
+from ninelives.kernels.interface import Span, T
+from ninelives.models.interface import Batch, DraftHead
 from ninelives.specs.worker import WorkerSpec
 
 HEAD_SHARE = 0.1  # one layer and the output matrix, as a share of the model's cost

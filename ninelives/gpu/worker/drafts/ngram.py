@@ -6,12 +6,12 @@ from itertools import cycle, islice
 from typing import Generic
 from weakref import WeakKeyDictionary
 
-from ninelives.gpu.kernels.interface import T
-from ninelives.gpu.models.interface import Batch
 from ninelives.gpu.worker.drafts.interface import Column
 from ninelives.gpu.worker.drafts.pace import Pace
 from ninelives.gpu.worker.lease import Lease
 from ninelives.gpu.worker.work import Work
+from ninelives.kernels.interface import T
+from ninelives.models.interface import Batch
 from ninelives.specs.speculation import Speculation
 
 _WIDTH = 4  # bytes in a token

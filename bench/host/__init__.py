@@ -1,1 +1,0 @@
-"""Micro-benchmarks of the host. Run `python -m bench.host` in the repository's root."""

@@ -1,0 +1,72 @@
+"""Real faults of the device, under live streams."""
+
+import asyncio
+import contextlib
+import time
+from pathlib import Path
+
+import psutil
+
+from benchmarks.gpu_check.engines import GREEDY, TINY_FLAGS, prompts, watched_engine, worst_error
+from benchmarks.gpu_check.options import Checks, Figures, Options, require
+from benchmarks.gpu_check.watched import ILLEGAL_ACCESS, OUT_OF_MEMORY
+from ninelives import Choice, Engine
+from tests.support.tiny import write_tiny
+
+OUTPUT_TOKENS = 300
+SPARE_WAIT_S = 60.0
+
+
+def checks(options: Options) -> Checks:
+    return {
+        "an illegal access replaces the worker": lambda: asyncio.run(_survive(options, ILLEGAL_ACCESS, 1)),
+        "out of memory is recovered in place": lambda: asyncio.run(_survive(options, OUT_OF_MEMORY, 0)),
+    }
+
+
+async def _survive(options: Options, cue: str, restarts: int) -> Figures:
+    folder = write_tiny(options.place(cue), "qwen3_5")
+    # Only a backend on torch takes torch's own refusal for a shortage.
+    flags = {"kernels": "reference"} if options.kernels == "cpu" and cue == OUT_OF_MEMORY else {}
+    async with watched_engine(folder, options, **TINY_FLAGS, **flags, warm_spare=bool(restarts)) as engine:
+        if restarts:
+            held = await asyncio.to_thread(_card_files, engine.status().spares[0].pid)
+            require(not held, f"the warm spare has opened {held}, so it may hold device memory")
+        choices = await _stream_through(engine, folder / cue)
+        status = engine.status()
+    require(not (folder / cue).exists(), "the fault was never met")
+    require(status.worker_restarts == restarts, f"{status.worker_restarts} workers were replaced")
+    causes = [incident.cause for incident in status.incidents]
+    require(causes == ["worker crashed" if restarts else "out of memory"], f"the incidents were {causes}")
+    require(all(len(choice.token_ids) == OUTPUT_TOKENS for choice in choices), "a stream was cut short")
+    error, (incident,) = worst_error(folder, choices, "float32"), status.incidents
+    return {"detail": incident.detail, "recovery_s": round(incident.recovery_s or 0, 2), "worst_error": error}
+
+
+async def _stream_through(engine: Engine, cue: Path) -> list[Choice]:
+    """The fault comes once every stream has delivered a token."""
+    given = prompts(5, 17, 33, 9)
+    choices, is_cued = (
+        [Choice(index=index, prompt_token_ids=prompt) for index, prompt in enumerate(given)],
+        False,
+    )
+    async with engine.stream(given, max_tokens=OUTPUT_TOKENS, **GREEDY) as stream:
+        async for delta in stream:
+            choices[delta.index].token_ids += delta.token_ids
+            choices[delta.index].logprobs += delta.logprobs
+            if not is_cued and all(choice.token_ids for choice in choices):
+                is_cued = True
+                cue.touch()  # noqa: ASYNC240 (a card could finish while a thread starts)
+    return choices
+
+
+def _card_files(pid: int) -> list[str]:
+    """Wait until the process has done its imports, and list the driver's files that it has open."""
+    process, due = psutil.Process(pid), time.monotonic() + SPARE_WAIT_S
+    while process.cpu_percent(1.0) > 2 or process.status() != psutil.STATUS_SLEEPING:
+        require(time.monotonic() < due, "the warm spare never came to rest")
+    targets = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            targets.append(str(link.readlink()))
+    return sorted({target for target in targets if target.startswith("/dev/nvidia")})

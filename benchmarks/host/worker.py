@@ -1,0 +1,58 @@
+"""`python -m benchmarks.host.worker LOG KERNELS SOCKET HOST_PID`: a real worker that computes nothing."""
+
+import struct
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.host.model import clock_token
+from ninelives.gpu.worker.loop import run
+from ninelives.messages.steps import Plan, RowResult, StepResult
+from ninelives.specs.worker import WorkerSpec
+
+PACE_S = 0.010
+_ENTRY = struct.Struct("ddq")
+
+
+class Step(NamedTuple):
+    began: float
+    ended: float
+    rows: int
+
+
+def count_steps(log: Path) -> int:
+    return log.stat().st_size // _ENTRY.size
+
+
+def read_steps(log: Path) -> list[Step]:
+    whole = count_steps(log) * _ENTRY.size
+    return [Step(*entry) for entry in _ENTRY.iter_unpack(log.read_bytes()[:whole])]
+
+
+class PacedDevice:
+    """Each step takes PACE_S, and is logged. The time between steps is what the host wasted."""
+
+    def __init__(self, spec: WorkerSpec, report: Callable[[int, int], None]) -> None:
+        self._log = Path(sys.argv[1]).open("ab", buffering=0)  # noqa: SIM115 (it lasts as long as the process)
+        self._prompt_lengths: dict[int, int] = {}
+
+    def canary(self) -> list[float]:
+        return [0.0]
+
+    def execute(self, plan: Plan) -> StepResult:
+        began, lengths = time.monotonic(), self._prompt_lengths
+        for lease in plan.closings:
+            lengths.pop(lease, None)
+        lengths |= {opening.lease: len(opening.tokens) for opening in plan.openings}
+        samples = [row.end >= lengths[row.lease] for row in plan.rows]
+        time.sleep(max(0.0, began + PACE_S - time.monotonic()))
+        results = (RowResult(), RowResult((clock_token(),)))
+        answer = StepResult(plan.epoch, plan.step, [results[has_token] for has_token in samples])
+        self._log.write(_ENTRY.pack(began, time.monotonic(), len(plan.rows)))
+        return answer
+
+
+if __name__ == "__main__":
+    run(lambda: PacedDevice)

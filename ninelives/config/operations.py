@@ -1,0 +1,115 @@
+"""The operations of a model's forward pass, and the kernel that serves each."""
+
+from ninelives.models.manifest import manifest
+from ninelives.specs import limits
+from ninelives.specs.device import Backend
+from ninelives.specs.model import ModelSpec
+from ninelives.specs.worker import WorkerSpec
+
+# On `triton`, on `cpu` and on `reference`.
+_KERNELS: dict[str, tuple[str, str, str]] = {
+    "matmul": ("cuBLAS", "panel matmul", "torch matmul"),
+    "fp8 matmul": (
+        "FP8 widened in the kernel",
+        "panel matmul, FP8 widened in the kernel",
+        "torch, widened by slices",
+    ),
+    "int4 matmul": (
+        "int4 widened in the kernel",
+        "panel matmul, int4 widened in the kernel",
+        "torch, widened by slices",
+    ),
+    "norm": ("row norm", "row norm", "torch norm"),
+    "q/k norm": ("head norm", "head norm", "torch norm"),
+    "rope": ("in-place rotation", "in-place rotation", "torch rotation"),
+    "attention": (
+        "paged attention, split for decode",
+        "paged attention",
+        "torch attention over gathered pages",
+    ),
+    "gate": ("sigmoid gate", "sigmoid gate", "torch sigmoid"),
+    "convolution": ("windowed convolution", "windowed convolution", "torch convolution"),
+    "recurrence": (
+        "gated delta rule, chunked for prefill",
+        "gated delta rule in strips",
+        "torch, token by token",
+    ),
+    "experts": ("grouped matmul", "grouped panel matmul", "torch, expert by expert"),
+    "sampling": ("keyed sampler", "keyed sampler", "torch keyed sampler"),
+}
+_COLUMNS: tuple[Backend, ...] = ("triton", "cpu", "reference")
+SUCCESSORS: dict[Backend, Backend] = {"flashinfer": "triton", "triton": "cpu", "cpu": "reference"}
+
+
+def operations(spec: ModelSpec) -> list[str]:
+    """Those that this model uses."""
+    roles = {tensor.role for tensor in manifest(spec) if tensor.held_bytes}
+    is_used = {
+        "fp8 matmul": "fp8" in roles,
+        "int4 matmul": "int4" in roles,
+        "q/k norm": spec.qk_norm,
+        "gate": spec.attention_gate or spec.experts.shared_width > 0,
+        "convolution": bool(spec.recurrent.layers),
+        "recurrence": bool(spec.recurrent.layers),
+        "experts": bool(spec.experts.layers),
+    }
+    return [name for name in _KERNELS if is_used.get(name, True)]
+
+
+def provider(worker: WorkerSpec, operation: str) -> Backend:
+    """Who serves an operation: FlashInfer only where it takes the shapes, and nobody whose check failed."""
+    if operation == "convolution":  # one call runs both
+        operation = "recurrence"
+    if replacement := worker.device.replaced.get(operation):
+        return replacement
+    if worker.kernels != "flashinfer":
+        return worker.kernels
+    return (
+        "flashinfer"
+        if operation in ("attention", "experts") and not objection(worker, operation)
+        else "triton"
+    )
+
+
+def objection(worker: WorkerSpec, operation: str) -> str | None:
+    """Why FlashInfer does not take this rank's attention, or its experts."""
+    if operation == "attention":
+        return limits.attention_objection(worker.local.head_dim, worker.dtype)
+    kernel = _fused_experts(worker)
+    return kernel if isinstance(kernel, str) else None
+
+
+def padded_width(worker: WorkerSpec) -> int:
+    """The width at which this rank holds an expert."""
+    kernel, width = _fused_experts(worker), worker.local.experts.width
+    is_fused = provider(worker, "experts") == "flashinfer"
+    return kernel.padded(width) if is_fused and not isinstance(kernel, str) else width
+
+
+def chosen_kernels(worker: WorkerSpec) -> dict[str, str]:
+    """Name the kernel that this worker runs for each operation."""
+    table = {}
+    for name in operations(worker.local):
+        chosen = provider(worker, name)
+        table[name] = _flashinfer_name(worker, name) if chosen == "flashinfer" else _name(name, chosen)
+    return table
+
+
+def _name(operation: str, backend: Backend) -> str:
+    return f"{backend}: {_KERNELS[operation][_COLUMNS.index(backend)]}"
+
+
+def _flashinfer_name(worker: WorkerSpec, operation: str) -> str:
+    kernel = _fused_experts(worker)
+    if operation == "attention" or isinstance(kernel, str):
+        return "flashinfer: paged attention (fa2)"
+    width, padded = worker.local.experts.width, padded_width(worker)
+    padding = f", width {width} padded to {padded}" if padded > width else ""
+    return f"flashinfer: fused experts ({kernel.name}){padding}"
+
+
+def _fused_experts(worker: WorkerSpec) -> limits.FusedExperts | str:
+    local, capability = worker.local, worker.device.capability
+    return limits.fused_experts(
+        local.hidden_size, local.experts.width, worker.dtype, capability, is_quantised=local.quant is not None
+    )

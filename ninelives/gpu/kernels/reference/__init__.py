@@ -1,5 +1,0 @@
-"""The `reference` backend: plain torch in fp32, written to be checked by eye."""
-
-from ninelives.gpu.kernels.reference.backend import ReferenceKernels
-
-__all__ = ["ReferenceKernels"]

@@ -1,0 +1,55 @@
+"""The kernel interface and its backends. A backend is imported only when it is chosen."""
+
+import contextlib
+import importlib
+from collections.abc import Collection
+from typing import Any, cast
+
+from ninelives.errors import StartupError
+from ninelives.kernels.interface import Kernels
+from ninelives.kernels.mixed import Mixed
+from ninelives.specs.device import CUDA_BACKENDS, Backend
+from ninelives.specs.model import Dtype
+from ninelives.specs.worker import WorkerSpec
+
+
+def warm_up(backend: Backend) -> None:
+    """Do the slow part of opening a backend. It creates no CUDA context, so a spare holds no device memory.
+
+    What fails here is left for the self-check, which may choose another backend.
+    """
+    with contextlib.suppress(ImportError, OSError, StartupError):
+        if backend in CUDA_BACKENDS:
+            importlib.import_module("ninelives.kernels.triton.backend")
+        else:
+            open_kernels(backend)
+
+
+def open_chosen(spec: WorkerSpec) -> Kernels[Any]:
+    """Open a worker's backend, with another's kernel for each operation that the self-check replaced."""
+    replaced = spec.device.replaced
+    kernels = open_kernels(spec.kernels, spec.dtype, spec.device_index, replaced)
+    # A card's backend falls back to Triton by itself. Only a backend on the CPU needs a bridge.
+    on_cpu = {name: open_kernels(name, spec.dtype) for name in set(replaced.values()) - {*CUDA_BACKENDS}}
+    others = {operation: on_cpu[name] for operation, name in replaced.items() if name in on_cpu}
+    return cast(Kernels[Any], Mixed(kernels, others)) if others else kernels
+
+
+def open_kernels(
+    backend: Backend, dtype: Dtype = "float32", device_index: int = 0, replaced: Collection[str] = ()
+) -> Kernels[Any]:
+    """Make a backend ready to run, with activations no narrower than `dtype`. Raises StartupError.
+
+    On a card, the operations in `replaced` take no kernel from FlashInfer or fla-core.
+    """
+    if backend in CUDA_BACKENDS:
+        from ninelives.kernels.card import open_card
+
+        return open_card(backend, dtype, device_index, replaced)
+    if backend == "cpu":
+        from ninelives.kernels.cpu.backend import CpuKernels
+
+        return CpuKernels(dtype)
+    from ninelives.kernels.reference import ReferenceKernels
+
+    return ReferenceKernels()

@@ -1,0 +1,124 @@
+"""Chooses a card, reads its memory, and captures graphs on it."""
+
+import importlib.util
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ninelives.errors import StartupError
+from ninelives.kernels.interface import Kernels
+from ninelives.specs.device import LEAST_CAPABILITY, Backend, is_interpreted
+from ninelives.specs.model import Dtype
+
+MAX_OUTSIDE_TORCH_BYTES = 2 << 30  # if more of a card is gone, another process has taken it
+_EXTRAS = {"triton": "cuda", "flashinfer": "flashinfer"}
+
+
+def open_card(backend: Backend, dtype: Dtype, index: int, replaced: Collection[str]) -> Kernels[Any]:
+    for package in ("triton", backend):
+        if not importlib.util.find_spec(package):
+            raise StartupError(f"The package {package} is missing; install ninelives[{_EXTRAS[backend]}].")
+    device = select_device(index)
+    if backend == "flashinfer":
+        if device.type != "cuda":
+            raise StartupError("FlashInfer needs a card; unset TRITON_INTERPRET, or use --kernels triton.")
+        from ninelives.kernels.flashinfer.backend import FlashinferKernels
+
+        return FlashinferKernels(dtype, device, capability(device), replaced)
+    from ninelives.kernels.triton.backend import TritonKernels
+
+    return TritonKernels(dtype, device, use_fla="recurrence" not in replaced)
+
+
+def select_device(index: int) -> torch.device:
+    """Make a card the current one, which creates its context. Triton's interpreter needs none."""
+    if is_interpreted():
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        cause = "finds no card that its driver can run" if torch.version.cuda else "is built without CUDA"
+        raise StartupError(f"torch {torch.__version__} {cause}; use --kernels cpu, or mend the installation.")
+    if index >= (count := torch.cuda.device_count()):
+        raise StartupError(
+            f"These settings need {index + 1} cards and CUDA sees {count}; "
+            "lower --tensor-parallel-size or --data-parallel-size."
+        )
+    if (found := capability(torch.device("cuda", index))) < LEAST_CAPABILITY:
+        raise StartupError(
+            f"The card has compute capability {found / 10} and the kernels need {LEAST_CAPABILITY / 10}; "
+            "use --kernels cpu."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def capability(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 0
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def free_and_total(index: int) -> tuple[int, int]:
+    """A card's bytes, once this process has its context there. A card too full for one has none free."""
+    try:
+        return torch.cuda.mem_get_info(select_device(index))
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        return 0, torch.cuda.get_device_properties(index).total_memory
+
+
+class Meter:
+    """What this process takes of the current card, from now on."""
+
+    def __init__(self) -> None:
+        self._room_bytes = self._room()
+
+    def restart(self) -> None:
+        """Forget the peak so far."""
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+    def held_bytes(self) -> int:
+        return torch.cuda.memory_allocated()
+
+    def peak_bytes(self) -> int:
+        """Torch's greatest reserve, graphs' pools included, and what libraries and code took beside it."""
+        torch.cuda.synchronize()
+        beside = min(max(self._room_bytes - self._room(), 0), MAX_OUTSIDE_TORCH_BYTES)
+        return torch.cuda.max_memory_reserved() + beside
+
+    def _room(self) -> int:
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+
+
+class Capturer:
+    """Captures graphs that share one pool of memory, since only one runs at a time."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        # Even one that failed is kept: torch frees the stream's cuBLAS workspace with any of its graphs.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    def __call__(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Run the pass once, then capture it. Each replay gives the same tensor, filled anew."""
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        torch.cuda.synchronize()
+        try:
+            # `torch.cuda.graph` leaves its stream current if the capture fails, so this restores it.
+            with torch.cuda.stream(self._stream):
+                forward()  # compiles, and gives cuBLAS its workspace for this stream
+                # NCCL's watchdog thread goes on calling CUDA meanwhile.
+                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                    output = forward()
+        finally:
+            torch.cuda.synchronize()  # what follows runs on another stream, over the same pools
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay

@@ -1,0 +1,113 @@
+"""The kernels that treat each row by itself."""
+
+import math
+
+from ninelives.kernels.cpu.encoding import BFLOAT16, ROWS_PER_TASK
+from ninelives.kernels.cpu.native.language import floats, from_bits, ints, kernel, words, write
+from ninelives.kernels.cpu.native.vectors import (
+    LANES,
+    gated,
+    is_finite,
+    load,
+    splat,
+    store,
+    store_first,
+    sum_of_squares,
+)
+
+
+@kernel
+def rows_of(task: int, rows: int) -> range:
+    return range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK))
+
+
+@kernel
+def rms_norm(arguments: int, task: int, scratch: int) -> None:
+    x, stride, rows, width, gain, eps_bits, y = words(arguments, 7)
+    for row in rows_of(task, rows):
+        source, target = floats(x + 4 * row * stride), floats(y + 4 * row * stride)
+        scale = splat(1 / math.sqrt(sum_of_squares(source, width) / width + from_bits(eps_bits)))
+        for index in range(0, width, LANES):
+            store(target, index, load(source, index) * scale * load(floats(gain), index))
+
+
+@kernel
+def head_norm(arguments: int, task: int, scratch: int) -> None:
+    x, stride, rows, heads, dim, gains, gains_stride, eps_bits = words(arguments, 8)
+    for row in rows_of(task, rows):
+        for head in range(heads):
+            values, gain = (
+                floats(x + 4 * (row * stride + head * dim)),
+                floats(gains + 4 * head * gains_stride),
+            )
+            scale = splat(1 / math.sqrt(sum_of_squares(values, dim) / dim + from_bits(eps_bits)))
+            for index in range(0, dim, LANES):
+                store_first(values, index, dim - index, load(values, index) * scale * load(gain, index))
+
+
+@kernel
+def gate(arguments: int, task: int, scratch: int) -> None:
+    x, stride, rows, width, gates, gates_stride, gates_width = words(arguments, 7)
+    for row in rows_of(task, rows):
+        values, levels = floats(x + 4 * row * stride), floats(gates + 4 * row * gates_stride)
+        for index in range(0, width, LANES):
+            level = splat(levels[0]) if gates_width == 1 else load(levels, index)
+            store(values, index, gated(load(values, index), level))
+
+
+@kernel
+def columns(arguments: int, task: int, scratch: int) -> None:
+    x, x_stride, rows, width, chosen, y, y_stride = words(arguments, 7)
+    for row in rows_of(task, rows):
+        source, target = floats(x + 4 * row * x_stride), floats(y + 4 * row * y_stride)
+        for index in range(width):
+            target[index] = source[ints(chosen)[index]]
+
+
+@kernel
+def rope(arguments: int, task: int, scratch: int) -> None:
+    x, stride, rows, heads, angles, angles_stride, half, head_dim = words(arguments, 8)
+    for row in rows_of(task, rows):
+        turn = floats(angles + 4 * row * angles_stride)
+        for index in range(0, half, LANES):
+            cos, sin = load(turn, index), load(turn, half + index)
+            for head in range(heads):
+                values = floats(x + 4 * (row * stride + head * head_dim))
+                a, b = load(values, index), load(values, half + index)
+                store_first(values, index, half - index, a * cos - b * sin)
+                store_first(values, half + index, half - index, b * cos + a * sin)
+
+
+@kernel
+def take(arguments: int, task: int, scratch: int) -> None:
+    """Copy exactly `width` values a row, since either side may be an array with no slack."""
+    x, x_stride, rows, width, chosen, y, y_stride = words(arguments, 7)
+    for row in rows_of(task, rows):
+        source, target = floats(x + 4 * ints(chosen)[row] * x_stride), floats(y + 4 * row * y_stride)
+        for index in range(width):
+            target[index] = source[index]
+
+
+@kernel
+def put(arguments: int, task: int, scratch: int) -> None:
+    x, x_stride, rows, width, places, y, y_stride = words(arguments, 7)
+    for row in rows_of(task, rows):
+        source, target = floats(x + 4 * row * x_stride), floats(y + 4 * ints(places)[row] * y_stride)
+        for index in range(width):
+            target[index] = source[index]
+
+
+@kernel
+def narrow(arguments: int, task: int, scratch: int) -> None:
+    x, x_stride, rows, width, y, y_stride = words(arguments, 6)
+    for row in rows_of(task, rows):
+        source, target = floats(x + 4 * row * x_stride), y + 4 * row * y_stride
+        for index in range(width):
+            write(BFLOAT16, target, index, source[index])
+
+
+@kernel
+def finite(arguments: int, task: int, scratch: int) -> None:
+    x, stride, rows, width, flags = words(arguments, 5)
+    for row in rows_of(task, rows):
+        ints(flags)[row] = is_finite(floats(x + 4 * row * stride), width)

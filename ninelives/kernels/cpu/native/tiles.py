@@ -1,0 +1,260 @@
+"""The register tiles behind every product: sums[r][v] += x[r][k] * w[k][v], for k in rising order.
+
+Each sum is one chain of fused multiply-adds in one lane. It is therefore the same in a tile of any height,
+and the same when the chain is paused in memory and taken up again.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from ninelives.kernels.cpu.encoding import BFLOAT16, FLOAT16, FLOAT32, INT8, PAIRS, bits_of_kind
+from ninelives.kernels.cpu.native.language import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    INT,
+    INTS,
+    TARGET,
+    Builder,
+    Value,
+    call,
+    emit_prefetch,
+    primitive,
+)
+from ninelives.kernels.cpu.native.vectors import LANES, VECTOR, VF32, VI32, fma, splat
+
+MATMUL_ROWS = TARGET.tiles.matmul_rows
+ATTENTION_ROWS = TARGET.tiles.attention_rows
+ATTENTION_VECTORS = TARGET.tiles.attention_vectors
+PANEL = 2 * LANES
+SQUARE = 8  # the side of a block that is transposed in registers
+
+_SIZES = {FLOAT32: 4, BFLOAT16: 2, FLOAT16: 2}
+_PAGE_KINDS = [*_SIZES, *[PAIRS] * TARGET.tiles.has_pairs]
+_PANEL_KINDS = [*_PAGE_KINDS, INT8]
+Steps = Callable[[Value], Iterable[Sequence[Value]]]  # emits one turn of a loop: each input's weights
+
+
+def each_shape(
+    b: Builder, kind: Value, kinds: Sequence[int], rows: Value, most_rows: int
+) -> Iterator[tuple[int, int]]:
+    """Branch on the kind and the height, and yield each pair with the builder inside its branch."""
+    after = b.append_basic_block()
+    switch = b.switch(b.add(b.mul(kind, I64(most_rows)), rows), after)
+    for known_kind in kinds:
+        for known_rows in range(1, most_rows + 1):
+            block = b.append_basic_block()
+            switch.add_case(I64(known_kind * most_rows + known_rows), block)
+            b.position_at_end(block)
+            yield known_kind, known_rows
+            b.branch(after)
+    b.position_at_end(after)
+
+
+def plus(b: Builder, address: Value, count: Value, step: Value) -> Value:
+    return b.add(address, b.mul(count, step))
+
+
+def fetch(b: Builder, address: Value, shape: Value) -> Value:
+    return b.load(b.inttoptr(address, shape.as_pointer()), align=1)
+
+
+def _widen(b: Builder, kind: int, address: Value) -> Value:
+    if kind == FLOAT32:
+        return fetch(b, address, VF32)
+    if kind == INT8:
+        return b.sitofp(b.sext(fetch(b, address, ir.VectorType(I8, LANES)), VI32), VF32)
+    if kind == FLOAT16:
+        return b.fpext(fetch(b, address, ir.VectorType(ir.HalfType(), LANES)), VF32)
+    bits = b.zext(fetch(b, address, ir.VectorType(I16, LANES)), VI32)
+    return b.bitcast(b.shl(bits, VI32([16] * LANES)), VF32)
+
+
+@primitive(VECTOR, INT, INT)
+def load_stored(b: Builder, kind: Value, address: Value) -> Value:
+    vector = cgutils.alloca_once_value(b, VF32(None))
+    for known_kind, _ in each_shape(b, kind, list(_SIZES), I64(1), 1):
+        b.store(_widen(b, known_kind, address), vector)
+    return b.load(vector)
+
+
+def _keep_rolled(b: Builder, back_edge: Value) -> None:
+    """Unrolled, a short tile streams its weights from memory more slowly."""
+    option = b.module.add_metadata(["llvm.loop.unroll.disable"])
+    loop = ir.MDValue(b.module, [], name=str(len(b.module.metadata)))
+    loop.operands = (loop, option)  # LLVM knows a loop's options by this reference to itself
+    back_edge.set_metadata("llvm.loop", loop)
+
+
+def accumulate(
+    b: Builder,
+    inputs: Sequence[Value],
+    homes: Sequence[Sequence[Value]],
+    resume: Value,
+    depth: Value,
+    weights_at: Steps,
+    inputs_per_turn: int = 1,
+    multiply_add: Callable[..., Value] = fma,
+) -> None:
+    """Emit the loop. `inputs` are the rows' addresses and `homes` those of their sums, stored in order."""
+    pointers = [[b.inttoptr(home, VF32.as_pointer()) for home in row] for row in homes]
+    sums = [[cgutils.alloca_once_value(b, VF32(None)) for _ in row] for row in homes]
+    pairs = [pair for row in zip(sums, pointers, strict=True) for pair in zip(*row, strict=True)]
+    with b.if_then(resume):
+        for total, pointer in pairs:
+            b.store(b.load(pointer, align=4), total)
+    rows = [b.inttoptr(address, F32.as_pointer()) for address in inputs]
+    with cgutils.for_range(b, b.sdiv(depth, I64(inputs_per_turn))) as loop:
+        for place, weights in enumerate(weights_at(loop.index)):
+            k = plus(b, I64(place), loop.index, I64(inputs_per_turn))
+            for row, totals in zip(rows, sums, strict=True):
+                x = splat(b, b.load(b.gep(row, [k])))
+                for total, weight in zip(totals, weights, strict=True):
+                    b.store(multiply_add(b, x, weight, b.load(total)), total)
+        last_block = b.block
+    _keep_rolled(b, last_block.terminator)
+    for total, pointer in pairs:
+        b.store(b.load(total), pointer, align=4)
+
+
+def _halves(b: Builder, both: Value) -> list[Value]:
+    """Widen the low and the high bf16 value of each lane."""
+    low, high = b.shl(both, VI32([16] * LANES)), b.and_(both, VI32([-(1 << 16)] * LANES))
+    return [b.bitcast(low, VF32), b.bitcast(high, VF32)]
+
+
+def _add_pairs(b: Builder, x: Value, weights: Value, sums: Value) -> Value:
+    """Each lane of `x` and `weights` holds two bf16 values, and both products join that lane's chain."""
+    if TARGET.is_emulated:
+        (x_low, x_high), (low, high) = (_halves(b, b.bitcast(both, VI32)) for both in (x, weights))
+        return fma(b, x_low, low, fma(b, x_high, high, sums))
+    return call(
+        b, "llvm.x86.avx512bf16.dpbf16ps.512", VF32, sums, b.bitcast(x, VI32), b.bitcast(weights, VI32)
+    )
+
+
+def _panel_reader(b: Builder, kind: int, panel: Value, ahead: Value, pace: Value) -> Steps:
+    size = bits_of_kind(kind) // 8
+
+    def weights_at(k: Value) -> list[list[Value]]:
+        address, wanted = plus(b, panel, k, I64(PANEL * size)), plus(b, ahead, k, pace)
+        for line in range(0, PANEL * size, 64):
+            emit_prefetch(b, b.add(wanted, I64(line)))
+        if kind != BFLOAT16:
+            return [[_widen(b, kind, b.add(address, I64(half * LANES * size))) for half in range(2)]]
+        # The two vectors are interleaved, so that each is one shift or one mask away from fp32.
+        return [_halves(b, fetch(b, address, VI32))]
+
+    return weights_at
+
+
+def _panel_tile(most_rows: int) -> Callable[..., None]:
+    """Multiplies rows by a panel into sums[rows][PANEL], prefetching `pace` bytes a step from `ahead`."""
+
+    def panel_tile(
+        b: Builder, kind: Value, rows: Value, x: Value, x_step: Value, panel: Value, depth: Value,
+        sums: Value, resume: Value, ahead: Value, pace: Value,
+    ) -> None:  # fmt: skip
+        for known_kind, known_rows in each_shape(b, kind, _PANEL_KINDS, rows, most_rows):
+            inputs = [plus(b, x, I64(r), x_step) for r in range(known_rows)]
+            homes = [
+                [b.add(sums, I64(4 * (r * PANEL + v * LANES))) for v in range(2)] for r in range(known_rows)
+            ]
+            read_as, multiply_add = (FLOAT32, _add_pairs) if known_kind == PAIRS else (known_kind, fma)
+            reader = _panel_reader(b, read_as, panel, ahead, pace)
+            accumulate(b, inputs, homes, resume, depth, reader, multiply_add=multiply_add)
+
+    return primitive(types.void, *[INT] * 7, types.boolean, INT, INT)(panel_tile)
+
+
+panel_tile = _panel_tile(MATMUL_ROWS)
+row_tile = _panel_tile(1)
+
+
+@primitive(types.void, *[INT] * 7)
+def twin_tile(
+    b: Builder, kind: Value, x: Value, first: Value, second: Value, depth: Value, sums: Value, distance: Value
+) -> None:
+    """One row by two panels, into sums[2][PANEL]. One panel's two chains would wait on their own latency."""
+    homes = [[b.add(sums, I64(4 * v * LANES)) for v in range(4)]]
+    for known_kind, _ in each_shape(b, kind, _PANEL_KINDS, I64(1), 1):
+        read_as, multiply_add = (FLOAT32, _add_pairs) if known_kind == PAIRS else (known_kind, fma)
+        pace = I64(PANEL * bits_of_kind(known_kind) // 8)
+        readers = [_panel_reader(b, read_as, at, b.add(at, distance), pace) for at in (first, second)]
+
+        def both(k: Value, readers: Sequence[Steps] = readers) -> list[list[Value]]:
+            return [[vector for reader in readers for vectors in reader(k) for vector in vectors]]
+
+        accumulate(b, [x], homes, ir.IntType(1)(0), depth, both, multiply_add=multiply_add)
+
+
+def _page_reader(
+    b: Builder, kind: int, columns: Sequence[Value], step: Value, gap: Value, ahead: Sequence[Value]
+) -> Steps:
+    shorts = ir.VectorType(I16, LANES)
+    zipped = ir.VectorType(I32, 2 * LANES)([i // 2 + i % 2 * LANES for i in range(2 * LANES)])
+
+    def read(address: Value) -> Value:
+        if kind != PAIRS:
+            return _widen(b, kind, address)
+        return b.shuffle_vector(fetch(b, address, shorts), fetch(b, b.add(address, gap), shorts), zipped)
+
+    def weights_at(k: Value) -> list[list[Value]]:
+        for address in ahead:
+            emit_prefetch(b, plus(b, address, k, step))
+        if kind == PAIRS and len(ahead) == 1:  # a vector's own two rows share a line, but whole rows do not
+            emit_prefetch(b, plus(b, b.add(ahead[0], gap), k, step))
+        return [[read(plus(b, address, k, step)) for address in columns]]
+
+    return weights_at
+
+
+def _page_tile(prefetches: int) -> Callable[..., None]:
+    """A tile whose vectors lie anywhere. `table` lists their sources, their sums, then what to prefetch.
+
+    For PAIRS the sources are plain bf16, and each vector is zipped with the one `gap` bytes after it.
+    """
+
+    def page_tile(
+        b: Builder, kind: Value, rows: Value, x: Value, x_step: Value, table: Value, step: Value,
+        gap: Value, depth: Value, sums_step: Value, resume: Value,
+    ) -> None:  # fmt: skip
+        count = ATTENTION_VECTORS
+        listed = [b.load(b.gep(table, [I64(index)])) for index in range(2 * count + prefetches)]
+        columns, sums, ahead = listed[:count], listed[count : 2 * count], listed[2 * count :]
+        for known_kind, known_rows in each_shape(b, kind, _PAGE_KINDS, rows, ATTENTION_ROWS):
+            inputs = [plus(b, x, I64(r), x_step) for r in range(known_rows)]
+            homes = [[plus(b, home, I64(r), sums_step) for home in sums] for r in range(known_rows)]
+            reader = _page_reader(b, known_kind, columns, step, gap, ahead)
+            multiply_add = _add_pairs if known_kind == PAIRS else fma
+            accumulate(b, inputs, homes, resume, depth, reader, multiply_add=multiply_add)
+
+    return primitive(types.void, *[INT] * 4, INTS, *[INT] * 4, types.boolean)(page_tile)
+
+
+key_tile = _page_tile(prefetches=ATTENTION_VECTORS)
+value_tile = _page_tile(prefetches=1)
+
+
+@primitive(types.void, INT, INT, INT, INT)
+def transpose(b: Builder, size: Value, sources: Value, k: Value, target: Value) -> None:
+    """Write elements k onwards of SQUARE listed rows as columns of a panel. `size` is 2 or 4 bytes."""
+    picks = ir.VectorType(I32, SQUARE)
+    zips = [picks([half + i // 2 + i % 2 * SQUARE for i in range(SQUARE)]) for half in (0, SQUARE // 2)]
+    with b.if_else(b.icmp_signed("==", size, I64(2))) as branches:
+        for branch, known_size in zip(branches, (2, 4), strict=True):
+            with branch:
+                line = ir.VectorType(ir.IntType(8 * known_size), SQUARE)
+                starts = [fetch(b, b.add(sources, I64(8 * i)), I64) for i in range(SQUARE)]
+                lines = [fetch(b, plus(b, start, k, size), line) for start in starts]
+                for _ in range(SQUARE.bit_length() - 1):
+                    pairs = zip(lines[: SQUARE // 2], lines[SQUARE // 2 :], strict=True)
+                    lines = [b.shuffle_vector(x, y, order) for x, y in pairs for order in zips]
+                for i, values in enumerate(lines):
+                    home = b.add(target, I64(i * PANEL * known_size))
+                    b.store(values, b.inttoptr(home, line.as_pointer()), align=2)

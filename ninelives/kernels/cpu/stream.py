@@ -1,0 +1,173 @@
+"""A queue of instructions, the threads that run it, and the memory that it works in.
+
+Python only writes instructions down. A whole forward pass then runs in one native call a thread.
+"""
+
+import queue
+import struct
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninelives.errors import InvariantError
+from ninelives.kernels.cpu.encoding import INSTRUCTION_WORDS, SLACK, TAKE, padded, row_tasks
+from ninelives.kernels.cpu.library import Library
+from ninelives.kernels.draw import Ids
+from ninelives.kernels.memory import reserve
+
+_PACKERS = [
+    struct.Struct(f"{count}q{8 * (INSTRUCTION_WORDS - count)}x").pack
+    for count in range(INSTRUCTION_WORDS + 1)
+]
+_ARENA_BYTES = 256 << 20
+_LINE_BYTES = 64
+_Job = tuple[tuple[int, ...], object]  # the entry's arguments, and what must outlive the call
+
+
+class Rows:
+    """Activations. Instructions run in order, so the memory may be lent again as soon as this is dropped."""
+
+    __slots__ = ("_home", "address", "count", "stride", "width")
+
+    def __init__(self, home: list[int], count: int, width: int, stride: int) -> None:
+        self._home = home
+        self.address = home.pop()
+        self.count = count
+        self.width = width
+        self.stride = stride
+
+    def __del__(self) -> None:
+        self._home.append(self.address)
+
+
+class Stream:
+    def __init__(self, library: Library, threads: int, may_narrow: bool) -> None:
+        self.tiles = library.tiles
+        self.uses_pairs = may_narrow and library.tiles.has_pairs
+        self.threads = threads
+        self._run = library.run
+        self._instructions: list[bytes] = []
+        self._held: list[object] = []
+        self._tables: Ids = np.empty(0, np.int64)
+        self._tables_address = self._staged_words = 0
+        self.inputs: list[int] = []  # the addresses of what this step has staged
+        self._blocks: list[NDArray[np.uint8]] = []
+        self._free: list[list[int]] = [[] for _ in range(64)]  # addresses, by the log of their size
+        self._free_for_recordings: list[list[int]] = [[] for _ in self._free]
+        self._arena: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._scratch = [reserve(1) for _ in range(threads)]
+        self._scratch_addresses = [block.ctypes.data for block in self._scratch]
+        self._inboxes: list[queue.SimpleQueue[_Job | None]] = [
+            queue.SimpleQueue() for _ in range(threads - 1)
+        ]
+        for inbox in self._inboxes:
+            threading.Thread(target=_assist, args=(self._run, inbox), name="kernels", daemon=True).start()
+            weakref.finalize(self, inbox.put, None)
+
+    def push(self, *words: int) -> None:
+        self._instructions.append(_PACKERS[len(words)](*words))
+
+    def push_program(self, program: Ids) -> None:
+        self._instructions.append(program.tobytes())
+
+    def record(self, work: Callable[[], Rows]) -> tuple[Ids, list[object], Rows]:
+        """Return the work's instructions unqueued, what they refer to, and where they leave their result.
+
+        They compute in memory that only recordings use, so their result lasts until another one runs.
+        """
+        queued = self._instructions, self._held, self._free
+        self._instructions, self._held, self._free = [], [], self._free_for_recordings
+        try:
+            y = work()
+            result = Rows([y.address], y.count, y.width, y.stride)
+            return np.frombuffer(b"".join(self._instructions), np.int64).copy(), self._held, result
+        finally:
+            self._instructions, self._held, self._free = queued
+
+    def hold(self, array: NDArray[Any]) -> int:
+        """Return the address of the array's values, which stays valid until the queue has run."""
+        if not array.size:
+            return 0
+        array = np.ascontiguousarray(array)
+        self._held.append(array)
+        return array.ctypes.data
+
+    def stage(self, table: Ids) -> int:
+        """Return the address of a copy that lasts the step, since the queue may run between its layers.
+
+        A recording knows an input by its address, so that must be no number that a size or an offset could
+        be. Mapped memory lies high enough, and the heap of some builds of Python does not.
+        """
+        start, end = self._staged_words, self._staged_words + table.size
+        if end > len(self._tables):
+            self._blocks.append(room := reserve(2 * end * table.itemsize))
+            self._tables, self._tables_address = room.view(np.int64), room.ctypes.data
+        self._tables[start:end], self._staged_words = table.ravel(), end
+        self.inputs.append(self._tables_address + start * table.itemsize)
+        return self.inputs[-1]
+
+    def end_step(self) -> None:
+        self.discard()
+        self._staged_words = 0
+        self.inputs.clear()
+
+    def rows(self, count: int, width: int) -> Rows:
+        stride = padded(width)
+        order = (4 * (count * stride + SLACK)).bit_length()
+        if not self._free[order]:
+            self._blocks.append(reserve(1 << order))
+            self._free[order].append(self._blocks[-1].ctypes.data)
+        return Rows(self._free[order], count, width, stride)
+
+    def take(self, x: Rows, rows: Ids) -> Rows:
+        y = self.rows(len(rows), x.width)
+        self.copy(x.address, x.stride, rows, y.width, y.address, y.stride)
+        return y
+
+    def copy(self, source: int, stride: int, rows: Ids, width: int, target: int, target_stride: int) -> None:
+        tasks = row_tasks(len(rows))
+        self.push(TAKE, tasks, source, stride, len(rows), width, self.hold(rows), target, target_stride)
+
+    def keep(self, size_bytes: int) -> NDArray[np.uint8]:
+        """Return zeros that live as long as the stream. Neighbours share huge pages."""
+        if size_bytes > len(self._arena):
+            self._arena = reserve(max(size_bytes, _ARENA_BYTES))
+            self._blocks.append(self._arena)
+        kept, self._arena = self._arena[:size_bytes], self._arena[size_bytes + -size_bytes % _LINE_BYTES :]
+        return kept
+
+    def need_scratch(self, size_bytes: int) -> None:
+        """Give every thread at least this much."""
+        if size_bytes > len(self._scratch[0]):
+            self._scratch = [reserve(2 * size_bytes) for _ in self._scratch]
+            self._scratch_addresses = [block.ctypes.data for block in self._scratch]
+
+    def finish(self) -> None:
+        """Run what is queued. A thread that wakes late finds no task left, and nobody waits for it."""
+        if self._free is self._free_for_recordings:  # it would run ahead of the queue, and go unrecorded
+            raise InvariantError("a pass that is being recorded waited for the queue")
+        if not self._instructions:
+            return
+        program = np.frombuffer(b"".join(self._instructions), np.int64)
+        count, threads = len(program) // INSTRUCTION_WORDS, len(self._scratch)
+        counters = np.zeros((threads + 1, count + _LINE_BYTES // 8), np.int64)
+        shared = (program.ctypes.data, count, counters.ctypes.data, counters.shape[1], threads)
+        for thread, inbox in enumerate(self._inboxes, 1):
+            inbox.put(((*shared, thread, self._scratch_addresses[thread]), (program, counters)))
+        try:
+            self._run(*shared, 0, self._scratch_addresses[0])
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        self._instructions.clear()
+        self._held.clear()
+
+
+def _assist(run: Callable[..., None], inbox: "queue.SimpleQueue[_Job | None]") -> None:
+    while job := inbox.get():
+        run(*job[0])

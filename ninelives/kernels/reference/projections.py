@@ -1,0 +1,96 @@
+"""Projections and experts in plain torch. Weights keep their format, and are widened a slice at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ninelives.kernels.interface import Expert
+from ninelives.weights.quantised import Fp8, Int4, Weight
+from ninelives.weights.stored import Stored
+
+_WIDENED_ELEMENTS = 1 << 20  # of a weight, at a time
+_Reader = Callable[[slice | Tensor], Tensor]  # gives rows of a weight in fp32
+
+
+def _copied(stored: Stored) -> Tensor:
+    return torch.from_numpy(stored.view().copy()).view(getattr(torch, stored.dtype))
+
+
+def _reader(weight: Weight) -> _Reader:
+    if isinstance(weight, Stored):
+        values = _copied(weight)
+        return lambda rows: values[rows].float()
+    return _fp8_reader(weight) if isinstance(weight, Fp8) else _int4_reader(weight)
+
+
+def _runs(weight: Fp8 | Int4) -> Callable[[], Tensor]:
+    depth, size = weight.shape[1], weight.quant.group_for(weight.shape[1])
+    return lambda: torch.arange(depth) // size
+
+
+def _fp8_reader(weight: Fp8) -> _Reader:
+    codes, scales, groups = _copied(weight.codes), torch.from_numpy(weight.scales()).T, _runs(weight)
+    return lambda rows: codes[rows].float() * scales[rows][:, groups()]
+
+
+def _int4_reader(weight: Int4) -> _Reader:
+    words, scales = _copied(weight.codes).T, _copied(weight.group_scales).T
+    zeros, order, runs = torch.from_numpy(weight.zero_points()).T, weight.input_groups(), _runs(weight)
+
+    def read(rows: slice | Tensor) -> Tensor:
+        groups = runs() if order is None else torch.from_numpy(order)
+        codes = (words[rows][:, :, None] >> torch.arange(0, 32, 4) & 15).flatten(1)
+        return (codes - zeros[rows][:, groups]) * scales[rows][:, groups].float()
+
+    return read
+
+
+class Linear:
+    def __init__(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> None:
+        self._parts = [(_reader(weight), weight.shape[0]) for weight in weights]
+        self._bias = torch.cat([torch.from_numpy(part.widened()) for part in biases]) if biases else None
+
+    def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+        y = torch.cat([x @ part.T for part in self._slices(max(1, _WIDENED_ELEMENTS // x.shape[1]))], dim=1)
+        if self._bias is not None:
+            y += self._bias
+        return y if add is None else y + add
+
+    def lookup(self, tokens: Tensor) -> Tensor:
+        ((read, _),) = self._parts
+        return read(tokens[:, 0].clamp(min=0))
+
+    def _slices(self, rows: int) -> Iterator[Tensor]:
+        return (read(slice(at, at + rows)) for read, width in self._parts for at in range(0, width, rows))
+
+
+class Swiglu:
+    def __init__(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> None:
+        self._both = Linear(weights, biases)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        gate, up = self._both(x).chunk(2, dim=1)
+        return functional.silu(gate) * up
+
+
+class Experts:
+    def __init__(self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0) -> None:
+        self._experts = {
+            number: (Swiglu([gate, up], []), Linear([down], []))
+            for number, (gate, up, down) in enumerate(experts, first)
+        }
+        self._per_token = per_token
+        self._renormalise = renormalise
+
+    def __call__(self, x: Tensor, logits: Tensor, add: Tensor) -> Tensor:
+        weights, chosen = logits.softmax(1).topk(self._per_token)
+        if self._renormalise:
+            weights = weights / weights.sum(1, keepdim=True)
+        y = add.clone()
+        for expert in sorted(self._experts.keys() & chosen.flatten().tolist()):
+            rows, ranks = torch.where(chosen == expert)
+            swiglu, down = self._experts[expert]
+            y[rows] += weights[rows, ranks, None] * down(swiglu(x[rows]))
+        return y

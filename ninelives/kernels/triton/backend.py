@@ -1,0 +1,147 @@
+"""The kernel interface on torch tensors, for a CUDA device or for Triton's interpreter."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ninelives.errors import StartupError
+from ninelives.kernels.draw import Draw, Ids
+from ninelives.kernels.interface import CacheShape, Expert, Floats, Later
+from ninelives.kernels.triton import rowwise, sampling
+from ninelives.kernels.triton.device import Chip, Device
+from ninelives.kernels.triton.experts import Experts
+from ninelives.kernels.triton.kv_cache import KvCache
+from ninelives.kernels.triton.language import IS_INTERPRETED
+from ninelives.kernels.triton.projections import Linear
+from ninelives.kernels.triton.staging import Stager
+from ninelives.kernels.triton.state_pool import StatePool
+from ninelives.messages.steps import Score
+from ninelives.specs.model import Dtype, RecurrentSpec
+from ninelives.weights.quantised import Weight
+from ninelives.weights.stored import Stored
+
+# Only torch's own CUDA allocator has an error type for it. None of these leaves the context broken.
+_OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "not enough memory", "bad_alloc")
+
+
+class TritonKernels:
+    """Launches on the current stream of the current device, which must be `device`.
+
+    `chip` stands in for the device's own, to compile for a chip that is not there.
+    """
+
+    def __init__(
+        self, dtype: Dtype, device: torch.device, *, use_fla: bool = True, chip: Chip | None = None
+    ) -> None:
+        if chip is None:
+            _check(dtype, device)
+            chip = Chip.of(device)
+        self.device = device
+        self.dtype: torch.dtype = getattr(torch, dtype)
+        self.stager = Stager(device)
+        self._on = Device(self.stager, chip, self.dtype)
+        self._use_fla = use_fla
+        self._columns: dict[bytes, Tensor] = {}
+
+    def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
+        return Linear(self._on, weights, biases)
+
+    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Callable[[Tensor], Tensor]:
+        return Linear(self._on, weights, biases).gated
+
+    def experts(
+        self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0
+    ) -> Experts:
+        return Experts(self._on, experts, per_token, renormalise, first)
+
+    def rms_norm(self, weight: Floats, eps: float) -> Callable[[Tensor], Tensor]:
+        return rowwise.Norm(self._on, weight[None], eps, in_place=False)
+
+    def head_norm(self, weights: Floats, eps: float) -> Callable[[Tensor], Tensor]:
+        return rowwise.Norm(self._on, weights, eps, in_place=True)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return rowwise.sigmoid_gate(self._on, x, gates)
+
+    def columns(self, x: Tensor, chosen: Ids) -> Tensor:
+        """A model has few choices, and each is sent once, since a captured pass can send nothing."""
+        key = chosen.tobytes()
+        if key not in self._columns:
+            (self._columns[key],) = self.stager.send(chosen)
+        return x[:, self._columns[key]]
+
+    def rope(self, cos: Floats, sin: Floats, heads: int, head_dim: int) -> Callable[[Tensor], Tensor]:
+        return rowwise.Rotation(self._on, cos, sin, heads, head_dim)
+
+    def kv_cache(self, shape: CacheShape) -> KvCache:
+        return KvCache(self._on, shape)
+
+    def state_pool(self, shape: RecurrentSpec, num_slots: int, dtype: Dtype) -> StatePool:
+        return StatePool(self._on, shape, num_slots, dtype, self._use_fla)
+
+    def take(self, x: Tensor, rows: Ids) -> Tensor:
+        return x.index_select(0, self.stager.send(rows)[0])
+
+    def put(self, target: Tensor, rows: Ids, source: Tensor) -> None:
+        target.index_copy_(0, self.stager.send(rows)[0], source[: len(rows)].to(target.dtype))
+
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        return torch.cat([self._on.rows(left), self._on.rows(right)], 1)
+
+    def ids(self, tokens: Ids) -> Tensor:
+        return self.stager.send(tokens[:, None])[0]
+
+    def read(self, tokens: Tensor) -> Later[list[int]]:
+        fetched = self.stager.fetch(tokens[:, 0])
+        return lambda: fetched()[0].tolist()
+
+    def finite(self, x: Tensor) -> Later[NDArray[np.bool_]]:
+        fetched = self.stager.fetch(rowwise.finite_rows(self._on, x))
+        return lambda: fetched()[0]
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        return sampling.sample(self._on, logits, draws)
+
+    def score(self, logits: Tensor, tokens: Tensor, counts: Ids) -> Later[list[Score | None]]:
+        return sampling.score(self._on, logits, tokens, counts)
+
+    def upload(self, values: Floats) -> Tensor:
+        """The values stay in fp32, which the recurrence's weights need. Operations narrow their inputs."""
+        return self._on.constant(values).float()
+
+    def download(self, x: Tensor) -> Floats:
+        return self.stager.fetch(x.float())()[0].copy()
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """Any other error of the device passes, since it may be sticky and must end the worker."""
+        try:
+            with np.errstate(all="ignore"):  # the interpreter computes masked lanes in numpy
+                yield
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or any(
+                word in str(error) for word in _OUT_OF_MEMORY
+            ):
+                self._settle()
+                raise MemoryError(str(error)) from error
+            raise
+
+    def _settle(self) -> None:
+        """Wait for what a starved step has queued. A sticky error that passed for a shortage shows here.
+
+        A kernel is loaded at its first launch, into memory that torch's cache would never give up for it.
+        """
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+
+
+def _check(dtype: Dtype, device: torch.device) -> None:
+    if device.type != "cuda" and not IS_INTERPRETED:
+        raise StartupError("The triton kernels need an NVIDIA GPU, or TRITON_INTERPRET=1; use --kernels cpu.")
+    if IS_INTERPRETED and dtype == "bfloat16":
+        raise StartupError("Triton's interpreter cannot compute in bfloat16; use --dtype float32 or float16.")

@@ -1,0 +1,166 @@
+"""One matmul kernel for weights that cuBLAS cannot take: quantised, narrower than the inputs, or experts'.
+
+It computes W xᵀ, so that the weights, which are widened in registers, are the operand that may stay there.
+Codes are exact in every activation dtype, and a group's scale multiplies the fp32 sum of its products.
+
+Codes are packed in planes: of every 16 words, plane p holds the p-th 16 of the inputs that they cover. Each
+plane then has a product of its own, and no code has to move between threads.
+"""
+
+import triton.language as tl
+
+from ninelives.kernels.triton.language import LEAST_TILE, inline, kernel, silu
+
+_STRIDE = tl.constexpr(LEAST_TILE)
+
+
+@inline
+def _widen_fp8(words: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Set a code's sign at bit 15 and the rest at bits 10 to 4, then undo bfloat16's larger exponent bias.
+
+    sm_80 has no FP8 type, and on later chips Triton's cast to bfloat16 takes the slow conversion unit.
+    """
+    bits = words.to(tl.uint16, bitcast=True)
+    bits = bits & 0x87F0 if PLANE == 0 else (bits << 4) & 0x80F0 | (bits >> 4) & 0x0700
+    if DTYPE.is_bf16():
+        values = bits.to(tl.bfloat16, bitcast=True) * 2.0**120
+    else:
+        values = ((bits & 0x8000 | (bits & 0x07F0) << 3).to(tl.float16, bitcast=True) * 2.0**8).to(DTYPE)
+    return values
+
+
+@inline
+def _widen_int4(words: tl.tensor, zeros: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """A code is set into the low bits of 128 or 1024, since converting integers is slower than memory."""
+    HALF: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float16
+    BASE: tl.constexpr = 0x4300 if DTYPE.is_bf16() else 0x6400
+    codes = ((words.to(tl.int16) >> 4 * PLANE) & 15 | BASE).to(HALF, bitcast=True)
+    if zeros is None:
+        values = codes - (136.0 if DTYPE.is_bf16() else 1032.0)  # a symmetric model's zero point is 8
+    else:
+        values = codes - (zeros.to(tl.int16) | BASE).to(HALF, bitcast=True)
+    return values.to(DTYPE)
+
+
+@inline
+def _product(
+    x_rows: tl.tensor,
+    live: tl.tensor,
+    rows: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    groups: tl.tensor,
+    order: tl.tensor,
+    scale_rows: tl.tensor,
+    matrix: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    depth: tl.tensor,
+    length: tl.tensor,
+    run: tl.tensor,
+    BITS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """Return [WIDTH, HEIGHT], summed over the blocks of inputs from `first` to `last`."""
+    DTYPE: tl.constexpr = x_rows.dtype.element_ty
+    PLANES: tl.constexpr = rows.dtype.element_ty.primitive_bitwidth // BITS
+    IS_SCALED_AFTER: tl.constexpr = scales is not None and groups is None
+    total, each = tl.full([WIDTH, HEIGHT], 0, tl.float32), tl.arange(0, DEPTH // PLANES)
+    for block in range(first, last):
+        at = block * (DEPTH // PLANES) + each
+        words = tl.load(rows[:, None] + at[None, :], at[None, :] < length, 0)
+        places = scale_rows[:, None] + block * DEPTH // run
+        part = tl.full([WIDTH, HEIGHT], 0, tl.float32) if IS_SCALED_AFTER else total
+        for plane in tl.static_range(PLANES):
+            inputs = block * DEPTH + each // _STRIDE * (_STRIDE * PLANES) + plane * _STRIDE + each % _STRIDE
+            inside = inputs < depth
+            columns = inputs if order is None else tl.load(order + matrix * depth + inputs, inside, 0)
+            x = tl.load(x_rows[:, None] + columns[None, :], live[:, None] & inside[None, :], 0.0)
+            if groups is not None:
+                places = scale_rows[:, None] + tl.load(groups + matrix * depth + inputs, inside, 0)[None, :]
+            if BITS == 4:
+                weights = _widen_int4(words, None if zeros is None else tl.load(zeros + places), plane, DTYPE)
+            elif BITS == 8:
+                weights = _widen_fp8(words, plane, DTYPE)
+            else:
+                weights = words.to(DTYPE)
+            if groups is not None:
+                weights = (weights.to(tl.float32) * tl.load(scales + places).to(tl.float32)).to(DTYPE)
+            part = tl.dot(weights, tl.trans(x), part, input_precision="ieee")
+        total = total + part * tl.load(scales + places).to(tl.float32) if IS_SCALED_AFTER else part
+    return total
+
+
+@kernel("count", "splits", "fan", "run", "rows_per_scale", "scale_count", "group_count")
+def multiply_tiles(
+    x: tl.tensor,
+    out: tl.tensor,
+    add: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    groups: tl.tensor,
+    order: tl.tensor,
+    places: tl.tensor,
+    schedule: tl.tensor,
+    count: tl.tensor,
+    splits: tl.tensor,
+    fan: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    length: tl.tensor,
+    stride: tl.tensor,
+    run: tl.tensor,
+    rows_per_scale: tl.tensor,
+    scale_count: tl.tensor,
+    group_count: tl.tensor,
+    IS_GATED: tl.constexpr,
+    BITS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Multiply a tile of rows by WIDTH of a matrix's rows, over one split of the inputs.
+
+    Without a `schedule` there are `count` rows and one matrix. With one (see `routing`), a tile's rows are
+    pairs of one expert, whose matrix is `places[expert]`, and pair p reads the row p // fan.
+    """
+    tile, lanes = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, HEIGHT)
+    block, split = tl.program_id(1) // splits, tl.program_id(1) % splits
+    if schedule is None:
+        matrix = tl.where(tile * HEIGHT < count, 0, -1).to(tl.int64)
+        targets = (tile * HEIGHT + lanes).to(tl.int64)
+        sources, live = targets, targets < count
+    else:
+        entry, is_used = schedule + 1 + tile * (HEIGHT + 1), tile < tl.load(schedule)
+        expert = tl.load(entry, is_used, -1)
+        matrix = tl.load(places + expert, expert >= 0, -1).to(tl.int64)
+        pairs = tl.load(entry + 1 + lanes, lanes < tl.where(is_used, HEIGHT, 0), -1)
+        targets, sources, live = pairs.to(tl.int64), (pairs // fan).to(tl.int64), pairs >= 0
+    if matrix >= 0:
+        RESULTS: tl.constexpr = WIDTH // 2 if IS_GATED else WIDTH
+        results, each = width // 2 if IS_GATED else width, tl.arange(0, WIDTH)
+        # Gated, a gate's row and its up row alternate. Rows past the end repeat the last, and are dropped.
+        outputs = tl.minimum(block * RESULTS + (each // 2 if IS_GATED else each), results - 1)
+        if IS_GATED:
+            outputs += each % 2 * results
+        steps = (depth + DEPTH - 1) // DEPTH
+        first, last = steps * split // splits, steps * (split + 1) // splits
+        rows = codes + (matrix * width + outputs) * length
+        scale_rows = (matrix * scale_count + outputs // rows_per_scale) * group_count
+        total = _product(
+            x + sources * depth, live, rows, scales, zeros, groups, order, scale_rows, matrix,
+            first, last, depth, length, run, BITS, HEIGHT, WIDTH, DEPTH,
+        )  # fmt: skip
+        total = tl.trans(total)
+        if IS_GATED:
+            gate, up = tl.split(tl.reshape(total, [HEIGHT, RESULTS, 2]))
+            total = silu(gate) * up
+        columns = (block * RESULTS + tl.arange(0, RESULTS))[None, :]
+        cells = (targets * splits + split)[:, None] * stride + columns
+        inside = live[:, None] & (columns < results)
+        if add is not None:
+            total += tl.load(add + cells, inside, 0.0).to(tl.float32)
+        tl.store(out + cells, total, inside)

@@ -1,0 +1,76 @@
+"""What this process may use of the machine: threads, memory, address space and a folder for caches."""
+
+import math
+import os
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def thread_count() -> int:
+    """The least of the affinity mask, the cgroup's quota and OMP_NUM_THREADS."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    limits += cpu_limits()
+    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if asked.isdecimal() and int(asked) > 0:
+        limits.append(int(asked))
+    return min(limits)
+
+
+def available_bytes() -> int:
+    """An upper bound on the memory that this process can still fill."""
+    return min([int(psutil.virtual_memory().available), *memory_limits()])
+
+
+def cache_folder() -> Path:
+    """Raises RuntimeError for a user with no home folder."""
+    if chosen := os.environ.get("NINELIVES_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ninelives"
+
+
+def cpu_limits() -> Iterator[int]:
+    """In whole cores, one for each group that sets a quota."""
+    for folder in _cgroup_folders("cpu"):
+        quota = _numbers(folder, "cpu.max") or _numbers(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0] > 0:
+            yield math.ceil(quota[0] / quota[1])
+
+
+def memory_limits() -> Iterator[int]:
+    """In bytes, one for each group that sets a limit."""
+    for folder in _cgroup_folders("memory"):
+        yield from _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
+
+
+def address_limit_bytes() -> int | None:
+    """`ulimit -v`, which each child gets afresh."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """Yield this process's group and its ancestors, under either version of cgroups."""
+    try:
+        lines = _MEMBERSHIP.read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root = _CGROUPS / controller if controllers else _CGROUPS
+            relative = Path(group.lstrip("/"))
+            yield from (root / part for part in (relative, *relative.parents))
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    """Read the files' integers. An absent file or the word "max" means no limit, and gives none."""
+    try:
+        return [int(word) for name in names for word in (folder / name).read_text().split()]
+    except (OSError, ValueError):
+        return []

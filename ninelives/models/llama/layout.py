@@ -1,0 +1,46 @@
+"""The tensors of a Llama checkpoint."""
+
+from collections.abc import Iterator
+
+from ninelives.models.layout import Layout
+from ninelives.specs.sharding import Cut
+from ninelives.specs.tensors import Tensor
+
+
+class LlamaLayout(Layout):
+    root = "model"
+
+    def model(self) -> Iterator[Tensor]:
+        spec = self.spec
+        yield self.matrix(f"{self.root}.embed_tokens.weight", self.share.vocab.size, spec.hidden_size)
+        for index in range(spec.num_layers):
+            yield from self.layer(f"{self.root}.layers.{index}", index)
+        yield self.norm(f"{self.root}.norm", spec.hidden_size)
+        if not spec.tie_embeddings:
+            yield self.matrix("lm_head.weight", self.share.vocab.size, spec.hidden_size)
+
+    def layer(self, name: str, index: int) -> Iterator[Tensor]:
+        yield from self.layer_norms(name)
+        yield from self.attention(f"{name}.self_attn")
+        yield from self.mlp(f"{name}.mlp", self.share.mlp)
+
+    def layer_norms(self, name: str) -> Iterator[Tensor]:
+        yield self.norm(f"{name}.input_layernorm", self.spec.hidden_size)
+        yield self.norm(f"{name}.post_attention_layernorm", self.spec.hidden_size)
+
+    def attention(self, name: str) -> Iterator[Tensor]:
+        spec = self.spec
+        hidden, q, kv = spec.hidden_size, spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        for part, width in {"q": q * (1 + spec.attention_gate), "k": kv, "v": kv}.items():
+            yield from self.projection(f"{name}.{part}_proj", width, hidden, spec.qkv_bias)
+        yield from self.projection(
+            f"{name}.o_proj", hidden, self.share.heads.times(spec.head_dim), spec.out_bias
+        )
+        if spec.qk_norm:
+            yield from (self.norm(f"{name}.{part}_norm", spec.head_dim) for part in "qk")
+
+    def mlp(self, name: str, width: Cut) -> Iterator[Tensor]:
+        hidden, bias = self.spec.hidden_size, self.spec.mlp_bias
+        yield from self.projection(f"{name}.gate_proj", width.size, hidden, bias)
+        yield from self.projection(f"{name}.up_proj", width.size, hidden, bias)
+        yield from self.projection(f"{name}.down_proj", hidden, width, bias)

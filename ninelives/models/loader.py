@@ -1,0 +1,221 @@
+"""Turns one rank's slices of named tensors into a backend's operations, and reports the progress."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from functools import partial
+from typing import Generic, Protocol, TypeVar, cast
+
+import numpy as np
+
+from ninelives.errors import StartupError
+from ninelives.kernels.interface import Expert, Floats, Kernels, Linear, T
+from ninelives.models.layout import is_int8
+from ninelives.specs.model import ExpertsSpec, ModelSpec
+from ninelives.specs.quantisation import INPUTS_PER_WORD, QuantSpec
+from ninelives.specs.sharding import Cut, Share
+from ninelives.weights.checkpoint import Checkpoint
+from ninelives.weights.int8 import Int8
+from ninelives.weights.quantised import Fp8, Int4, Weight
+from ninelives.weights.slices import Outputs, read_ahead, runs_of, slice_of
+from ninelives.weights.stored import Stored
+
+_Loaded = TypeVar("_Loaded")
+
+
+class Block(Protocol[T]):
+    def __call__(self, x: T, add: T | None = None) -> T:
+        """Return a function of x, plus `add`."""
+
+
+class Peers(Protocol[T]):
+    """The other ranks. All must make the same calls in the same order, and get the same bits back."""
+
+    def sum(self, part: T, add: T | None) -> T:
+        """Return the sum of every rank's part, plus `add`. The part may be overwritten."""
+
+    def side_by_side(self, part: T, widths: Sequence[int]) -> T: ...
+
+    def lookup(self, table: Linear[T], held: Cut, tokens: T) -> T:
+        """Fetch each token's row from the rank that holds it."""
+
+    def zeros_like(self, x: T) -> T: ...
+
+
+class Loader(Generic[T]):
+    """Each module's format follows from the tensors that it has, never from a list or another module.
+
+    A size given as a `Cut` loads only that run. A projection whose inputs are cut gives a part of its result,
+    which `summed` completes.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        spec: ModelSpec,
+        kernels: Kernels[T],
+        on_progress: Callable[[int, int], None],
+        *,
+        shares: Sequence[Share],
+        rank: int,
+        peers: Peers[T] | None,
+        readers: Executor | None,
+    ) -> None:
+        self.kernels = kernels
+        self.share = shares[rank]
+        self._vocab_widths = [share.vocab.size for share in shares]
+        self._peers = peers
+        self._readers = readers
+        self._checkpoint = checkpoint
+        self._spec = spec
+        self._on_progress = on_progress
+        self._total_bytes = checkpoint.left_bytes
+
+    def has(self, name: str) -> bool:
+        return self._checkpoint.has(name)
+
+    def summed(self, part: Block[T]) -> Block[T]:
+        """The residual is added after the sum, so that it is rounded once however many ranks there are."""
+        peers = self._peers
+        return part if peers is None else lambda x, add=None: peers.sum(part(x), add)
+
+    def vocabulary(self, name: str) -> tuple[Callable[[T], T], Callable[[T], T]]:
+        """Load the embedding and the head. Both give whole results."""
+        peers, held, widths = self._peers, self.share.vocab, self._vocab_widths
+        hidden = self._spec.hidden_size
+        whole = self._checkpoint.take(f"{name}.weight", held.whole, hidden)
+        rows = self._held(name, whole, held, Cut.all(hidden))
+        table = self._load([rows], lambda: self.kernels.linear([rows], []))
+        head = table if self._spec.tie_embeddings else self.linear({"lm_head": held}, hidden)
+        if peers is None:
+            return table.lookup, head
+        return lambda tokens: peers.lookup(table, held, tokens), lambda x: peers.side_by_side(head(x), widths)
+
+    def linear(self, widths: Mapping[str, Outputs], depth: int | Cut, *, bias: bool = False) -> Linear[T]:
+        """Load one projection whose output is that of the named modules, side by side."""
+        weights, biases = self._modules(widths, depth, bias)
+        return self._load(weights, lambda: self.kernels.linear(weights, biases))
+
+    def swiglu(self, gate: str, up: str, width: Cut, depth: int, *, bias: bool) -> Callable[[T], T]:
+        weights, biases = self._modules({gate: width, up: width}, depth, bias)
+        return self._load(weights, lambda: self.kernels.swiglu(weights, biases))
+
+    def experts(self, name: str) -> Callable[[T, T, T | None], T]:
+        """The result is this rank's part: of every expert, or from the experts that it holds."""
+        spec, hidden = self._spec.experts, self._spec.hidden_size
+        held, width, across, peers = self.share.experts, self.share.expert, Cut.all(hidden), self._peers
+        own = partial(self._held, name)
+        experts = [
+            Expert(own(gate, width, across), own(up, width, across), own(down, across, width))
+            for gate, up, down in self._whole_experts(name, spec, hidden)[held.start : held.stop]
+        ]
+        mix = self._load(
+            [weight for expert in experts for weight in expert],
+            lambda: self.kernels.experts(experts, spec.per_token, spec.renormalise, held.start),
+        )
+
+        def routed(x: T, logits: T, add: T | None) -> T:
+            return mix(x, logits, peers.zeros_like(x) if peers and add is None else cast(T, add))
+
+        return routed
+
+    def rms_norm(self, name: str) -> Callable[[T], T]:
+        """Load a norm of the hidden state."""
+        spec = self._spec
+        gains = self.floats(f"{name}.weight", spec.hidden_size) + spec.norm_offset
+        return self.kernels.rms_norm(gains, spec.norm_eps)
+
+    def floats(self, name: str, rows: Outputs, *rest: int) -> Floats:
+        """Read a small tensor in fp32. Only its first axis may be cut."""
+        runs = runs_of(rows)
+        stored = self._checkpoint.take(name, runs[0].whole, *rest)
+        return self._load([], lambda: np.concatenate([_run(stored, run).widened() for run in runs]))
+
+    def _whole_experts(self, name: str, spec: ExpertsSpec, hidden: int) -> list[Expert]:
+        """They may be stored fused, one by one, or with one projection each way. Nothing is read yet."""
+        take, count, width = self._checkpoint.take, spec.count, spec.width
+        both: list[Weight] = []
+        downs: list[Weight] = []
+        if self.has(f"{name}.gate_up_proj"):
+            both += take(f"{name}.gate_up_proj", count, 2 * width, hidden).matrices(width)
+        else:
+            names = (f"{name}.{expert}.{part}_proj" for expert in range(count) for part in ("gate", "up"))
+            both += (self._unbiased(module, width, hidden) for module in names)
+        if self.has(f"{name}.down_proj"):
+            downs += take(f"{name}.down_proj", count, hidden, width).matrices(hidden)
+        else:
+            names = (f"{name}.{expert}.down_proj" for expert in range(count))
+            downs += (self._unbiased(module, hidden, width) for module in names)
+        return [Expert(*parts) for parts in zip(both[::2], both[1::2], downs, strict=True)]
+
+    def _modules(
+        self, widths: Mapping[str, Outputs], depth: int | Cut, bias: bool
+    ) -> tuple[list[Weight], list[Stored]]:
+        (inputs,) = runs_of(depth)
+        weights: list[Weight] = []
+        biases: list[Stored] = []
+        for name, rows in widths.items():
+            runs = runs_of(rows)
+            weight = (self._weight if bias else self._unbiased)(name, runs[0].whole, inputs.whole)
+            weights += (self._held(name, weight, run, inputs) for run in runs)
+            if bias:
+                stored = self._checkpoint.take(f"{name}.bias", runs[0].whole)
+                if inputs.start == 0:  # a sum of parts must hold it once
+                    biases += (_run(stored, run) for run in runs)
+        return weights, biases
+
+    def _held(self, name: str, weight: Weight, outputs: Cut, inputs: Cut) -> Weight:
+        own = slice_of(weight, outputs, inputs)
+        return Int8.of(own) if isinstance(own, Stored) and is_int8(self._spec, name) else own
+
+    def _unbiased(self, name: str, width: int, depth: int) -> Weight:
+        """Some GPTQ tools give every module a bias, whether or not the model has one."""
+        weight, bias = self._weight(name, width, depth), f"{name}.bias"
+        if isinstance(weight, Int4) and self.has(bias) and self._checkpoint.take(bias, width).widened().any():
+            raise StartupError(
+                f"The tensor {bias} is not zero, but the model in config.json has no such bias."
+            )
+        return weight
+
+    def _weight(self, name: str, width: int, depth: int) -> Weight:
+        take = self._checkpoint.take
+        if self.has(f"{name}.weight_scale_inv"):
+            quant, groups = self._format(name, "fp8", depth, multiple=2)
+            codes = take(f"{name}.weight", width, depth, dtypes=["float8_e4m3fn"])
+            return Fp8(quant, codes, take(f"{name}.weight_scale_inv", -(-width // quant.block_rows), groups))
+        if not self.has(f"{name}.qweight"):
+            return take(f"{name}.weight", width, depth)
+        quant, groups = self._format(name, "gptq", depth, multiple=INPUTS_PER_WORD)
+        has_order = quant.act_order or self.has(f"{name}.g_idx")
+        return Int4(
+            name,
+            quant,
+            take(f"{name}.qweight", depth // INPUTS_PER_WORD, width, dtypes=["int32"]),
+            take(f"{name}.scales", groups, width, dtypes=["float16", "bfloat16"]),
+            take(f"{name}.qzeros", groups, -(-width // INPUTS_PER_WORD), dtypes=["int32"]),
+            take(f"{name}.g_idx", depth, dtypes=["int32"]) if has_order else None,
+        )
+
+    def _format(self, name: str, method: str, depth: int, multiple: int) -> tuple[QuantSpec, int]:
+        """Return the declared format of a quantised module, and its number of groups."""
+        quant = self._spec.quant
+        if quant is None or quant.method != method:
+            raise StartupError(
+                f"{name} is stored as {method}, but config.json has no such quantization_config."
+            )
+        if depth % multiple:
+            raise StartupError(f"{name} has {depth} inputs, but {method} needs a multiple of {multiple}.")
+        return quant, -(-depth // quant.group_for(depth))
+
+    def _load(self, weights: Sequence[Weight], build: Callable[[], _Loaded]) -> _Loaded:
+        if self._readers:
+            read_ahead(weights, self._readers)
+        loaded = build()
+        ranks = len(self._vocab_widths)
+        self._on_progress(
+            (self._total_bytes - self._checkpoint.left_bytes) // ranks, self._total_bytes // ranks
+        )
+        return loaded
+
+
+def _run(stored: Stored, run: Cut) -> Stored:
+    return stored.part(range(run.start, run.stop))

@@ -1,0 +1,129 @@
+"""Turns a config.json into a spec: the keys that all families share, and then the family's own."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from ninelives.errors import StartupError
+from ninelives.models.registry import Config, families
+from ninelives.specs.model import ModelSpec
+from ninelives.specs.quantisation import read_quantisation
+
+# What a value of the wrong type or size raises as it is read. transformers checks only some keys.
+_MALFORMED = (msgspec.ValidationError, ArithmeticError, AttributeError, TypeError, ValueError)
+
+
+def check_architecture(config: Config) -> tuple[str, str]:
+    """Return the architecture that config.json names and its family. Raises StartupError if it has none."""
+    names = config.get("architectures")
+    architecture = str(names[0]) if isinstance(names, list) and names else str(config.get("model_type"))
+    served = {one: name for name, family in families().items() for one in family.architectures}
+    if architecture not in served:
+        raise StartupError(f"The architecture {architecture} is not supported; use {', '.join(served)}.")
+    return architecture, served[architecture]
+
+
+def read_spec(config: Config) -> ModelSpec:
+    """Read a configuration as transformers completes it (`AutoConfig.to_dict`). Raises StartupError."""
+    architecture, family = check_architecture(config)
+    try:
+        text = _language_keys(config)
+        _check_layers(text)
+        fields = _shared_fields(text) | families()[family].architectures[architecture](text)
+        extras = msgspec.json.encode(fields.get("extras", {})).decode()
+        spec = msgspec.convert(fields | {"family": family, "extras": extras}, ModelSpec)
+        quant = read_quantisation(text.get("quantization_config"))
+    except KeyError as error:
+        raise StartupError(
+            f"config.json lacks {error.args[0]}, which {architecture} needs; "
+            f"check that this architecture goes with the model_type {config.get('model_type')}."
+        ) from None
+    except _MALFORMED as error:
+        raise StartupError(f"config.json holds a value that is not supported: {error}.") from None
+    _check_shapes(spec)
+    return msgspec.structs.replace(spec, quant=quant)
+
+
+def _language_keys(config: Config) -> Config:
+    """Flatten a vision-language configuration. Its top level decides whether the embedding is tied."""
+    outer = ("tie_word_embeddings", "dtype", "quantization_config", "vision_config")
+    text = config.get("text_config") or config
+    return {**text, **{key: config[key] for key in outer if config.get(key) is not None}}
+
+
+def _check_layers(config: Config) -> None:
+    """Refuse what no backend has a kernel for."""
+    if config["hidden_act"] != "silu":
+        raise StartupError(f"The activation {config['hidden_act']} is not supported; only silu is.")
+    if _has_sliding_window(config):
+        raise StartupError("Sliding-window attention is not supported; set use_sliding_window to false.")
+
+
+def _has_sliding_window(config: Config) -> bool:
+    if kinds := config.get("layer_types"):
+        return "sliding_attention" in kinds
+    return bool(config.get("use_sliding_window") and config.get("sliding_window"))
+
+
+def _check_shapes(spec: ModelSpec) -> None:
+    recurrent, experts = spec.recurrent, spec.experts
+    if spec.num_kv_heads < 1 or spec.num_heads % spec.num_kv_heads:
+        raise StartupError(f"{spec.num_kv_heads} KV heads do not divide {spec.num_heads} attention heads.")
+    if not 0 < spec.rotary_dim <= spec.head_dim or spec.rotary_dim % 2:
+        raise StartupError(f"Rope cannot turn {spec.rotary_dim} of a head's {spec.head_dim} values in pairs.")
+    if recurrent.value_heads % recurrent.key_heads:
+        raise StartupError(
+            f"{recurrent.key_heads} linear key heads do not divide {recurrent.value_heads} value heads."
+        )
+    if spec.attention_layers < 1:
+        raise StartupError("A model with no full_attention layer is not supported.")
+    if not spec.mlp_width and len(experts.layers) < spec.num_layers:
+        raise StartupError("A layer without experts needs an intermediate_size above 0.")
+    if spec.rope.rope_type == "yarn" and (
+        spec.rope.rope_theta <= 1 or not spec.rope.original_max_position_embeddings
+    ):
+        raise StartupError("YaRN needs a rope_theta above 1, and original_max_position_embeddings above 0.")
+    if experts.per_token > experts.count:
+        raise StartupError(f"A token cannot be routed to {experts.per_token} of {experts.count} experts.")
+
+
+def _shared_fields(config: Config) -> dict[str, Any]:
+    rope = _rope(config)
+    max_length = config["max_position_embeddings"]
+    if rope["rope_type"] == "yarn":
+        max_length = max(max_length, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    return {
+        "vocab_size": config["vocab_size"],
+        "hidden_size": config["hidden_size"],
+        "num_layers": config["num_hidden_layers"],
+        "num_heads": config["num_attention_heads"],
+        "num_kv_heads": config["num_key_value_heads"],
+        "head_dim": head_dim,
+        "rotary_dim": head_dim,
+        "mlp_width": config.get("intermediate_size") or 0,
+        "norm_eps": config["rms_norm_eps"],
+        "rope": rope,
+        "max_length": max_length,
+        "tie_embeddings": bool(config.get("tie_word_embeddings")),
+        "stored_dtype": _stored_dtype(config.get("dtype")),
+    }
+
+
+def _rope(config: Config) -> dict[str, Any]:
+    rope = {key: value for key, value in config["rope_parameters"].items() if value is not None}
+    if rope["rope_type"] == "yarn":
+        factor = rope.setdefault(
+            "factor", config["max_position_embeddings"] / rope["original_max_position_embeddings"]
+        )
+        growth = 0.1 * math.log(max(factor, 1.0))
+        above, below = rope.get("mscale"), rope.get("mscale_all_dim")
+        scale = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
+        rope.setdefault("attention_factor", scale)
+    return rope
+
+
+def _stored_dtype(name: object) -> object:
+    """transformers puts torch's short names in full only if it has torch."""
+    return "float16" if name == "half" else "float32" if name == "float" else name or "float32"

@@ -1,0 +1,32 @@
+"""Finds the model families. Each is a folder beside this file, whose `spec.py` defines `FAMILY`."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ninelives.models.layout import Layout
+
+Config = Mapping[str, Any]
+"""The language model's keys of config.json, with transformers' defaults."""
+Fields = dict[str, Any]
+"""Of a `ModelSpec`, where they differ from the defaults. `extras` may be any msgspec struct."""
+
+
+class Family(NamedTuple):
+    architectures: Mapping[str, Callable[[Config], Fields]]  # by their names in config.json
+    layout: type[Layout]
+
+
+@functools.cache
+def families() -> Mapping[str, Family]:
+    found = pkgutil.iter_modules([str(Path(__file__).parent)])
+    names = sorted(module.name for module in found if module.ispkg)
+    return {name: importlib.import_module(f"{__package__}.{name}.spec").FAMILY for name in names}
+
+
+def model_class(family: str) -> Any:
+    """The class that loads and runs a family's model, from a `ModelSpec` and a `Loader`."""
+    return importlib.import_module(f"{__package__}.{family}.forward").MODEL

@@ -1,0 +1,1 @@
+"""SmolLM3: a Llama in which some layers use no rotary embedding."""

@@ -1,0 +1,141 @@
+"""Runs probes until all that a worker will use has passed, and gives each failure's work to another."""
+
+import importlib.util
+
+import msgspec
+from msgspec.structs import replace
+
+from ninelives.config.memory import Memory, machine_memory
+from ninelives.config.operations import SUCCESSORS, provider
+from ninelives.errors import StartupError
+from ninelives.selfcheck import tasks
+from ninelives.selfcheck.process import run_probe
+from ninelives.selfcheck.tasks import Answer, Order, Task
+from ninelives.selfcheck.verdicts import Verdicts
+from ninelives.specs.device import CUDA_BACKENDS, Backend, DeviceSpec, is_on_cuda
+from ninelives.specs.worker import WorkerSpec
+
+TASK_TIMEOUT_S = 600.0
+FLASHINFER_TIMEOUT_S = 1800.0  # it builds its kernels with nvcc
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    """If `kernels` is not the backend that was examined, that one cannot run at all, and this is untried."""
+
+    kernels: Backend
+    device: DeviceSpec
+    notices: list[str]
+    memory: Memory | None = None  # of a card
+    host_bytes: int = 0  # what the card's machine has available
+
+
+async def examine(spec: WorkerSpec, cards: int) -> Verdict:
+    """Raises StartupError for a failure that has no way round it."""
+    if spec.kernels == "reference":
+        return Verdict(spec.kernels, spec.device, [])
+    return await _Examiner(spec, cards).run()
+
+
+class _Examiner:
+    def __init__(self, spec: WorkerSpec, cards: int) -> None:
+        self._spec = spec
+        self._cards = cards
+        self._has_card = is_on_cuda(spec.kernels)
+        self._verdicts = Verdicts(spec)
+        self._unchecked: list[Task] = [*tasks.checks_for(spec)]
+        self._values: dict[Task, list[int]] = {}
+        self._notices: list[str] = []
+        self._failed_graphs = 0
+
+    async def run(self) -> Verdict:
+        """Each failure moves something down a finite chain, so this ends."""
+        while failure := await self._probe():
+            task, answer = failure
+            self._refuse_if_hopeless(task, answer)
+            if task in (tasks.OPEN, tasks.ROWS):
+                return self._replace_backend(answer.problem)
+            if isinstance(task, int):
+                self._drop_graph(task, answer.problem)
+            else:
+                self._replace_kernel(task, answer.problem)
+        spec = self._spec
+        if not self._has_card:
+            return Verdict(spec.kernels, spec.device, self._notices)
+        (free, total), (reserved,) = self._values[tasks.MEMORY], self._values[tasks.PROFILE]
+        memory = Memory(total, free, is_dedicated=True, reserved_bytes=reserved)
+        return Verdict(spec.kernels, spec.device, self._notices, memory, machine_memory().available_bytes)
+
+    async def _probe(self) -> tuple[Task, Answer] | None:
+        """Do what no earlier start has done, and return the first failure. A card's memory is always read."""
+        spec, verdicts = self._spec, self._verdicts
+        kernels_key, steps_key = verdicts.kernels_key(spec), verdicts.steps_key(spec)
+        checks = [] if verdicts.read(kernels_key) is not None else list(self._unchecked)
+        steps: list[Task] = [*reversed(spec.device.graph_sizes), *[tasks.PROFILE] * self._has_card]
+        if steps and (known := verdicts.read(steps_key)) is not None:
+            steps, self._values[tasks.PROFILE] = [], known
+        if not (checks or steps or self._has_card):
+            return None
+        order = Order(
+            spec, self._cards, [tasks.START, tasks.OPEN, *[tasks.MEMORY] * self._has_card, *checks, *steps]
+        )
+        answered = list(zip(order.tasks, await run_probe(order, self._timeout_s), strict=False))
+        passed = {task: answer.values for task, answer in answered if not answer.problem}
+        self._values |= passed
+        self._unchecked = [task for task in self._unchecked if task not in passed]
+        if checks and not self._unchecked:
+            verdicts.write(kernels_key, [])
+        if len(passed) < len(order.tasks):
+            return answered[-1]
+        if steps:
+            verdicts.write(steps_key, self._values.get(tasks.PROFILE, []))
+        return None
+
+    def _timeout_s(self, task: Task) -> float:
+        is_built = isinstance(task, str) and provider(self._spec, task) == "flashinfer"
+        return FLASHINFER_TIMEOUT_S if is_built else TASK_TIMEOUT_S
+
+    def _refuse_if_hopeless(self, task: Task, answer: Answer) -> None:
+        if answer.is_shortage and not isinstance(task, int):
+            advice = "free some"
+            if task == tasks.PROFILE:
+                advice += ", or lower --max-num-batched-tokens or --max-num-seqs"
+            raise StartupError(f"There is too little memory for the self-check ({answer.problem}); {advice}.")
+        if task == tasks.MEMORY:
+            raise StartupError(f"{answer.problem}.")
+        if task in (tasks.START, tasks.PROFILE):
+            what = "The self-check cannot start" if task == tasks.START else "The profiling step failed"
+            raise StartupError(f"{what}: {answer.problem}.")
+
+    def _replace_backend(self, problem: str) -> Verdict:
+        spec, successor = self._spec, SUCCESSORS[self._spec.kernels]
+        if spec.device.is_named:
+            raise StartupError(f"The {spec.kernels} kernels cannot run: {problem}.")
+        notice = f"The {successor} kernels replace the {spec.kernels} kernels, which cannot run: {problem}."
+        return Verdict(successor, spec.device, [notice])
+
+    def _replace_kernel(self, operation: str, problem: str) -> None:
+        device, failed = self._spec.device, provider(self._spec, operation)
+        # fla-core is no backend, so Triton's own kernel may replace it even where Triton was named.
+        is_fla = operation == "recurrence" and self._has_card and operation not in device.replaced
+        is_fla = is_fla and importlib.util.find_spec("fla") is not None
+        successor = "triton" if is_fla else SUCCESSORS.get(failed)
+        failure = f"The {'fla-core' if is_fla else failed} kernel for {operation} failed its check: {problem}"
+        if successor is None:
+            raise StartupError(f"{failure}.")
+        if device.is_named and not is_fla:
+            raise StartupError(f"{failure}; use --kernels auto, which replaces it.")
+        device, cost = replace(device, replaced=device.replaced | {operation: successor}), ""
+        if self._spec.kernels in CUDA_BACKENDS and successor not in CUDA_BACKENDS:
+            device, cost = replace(device, graph_sizes=()), ", on the host, slowly and with no graphs"
+        self._notices.append(f"{failure}. The {successor} kernel replaces it{cost}.")
+        self._spec = replace(self._spec, device=device)
+
+    def _drop_graph(self, size: int, problem: str) -> None:
+        """Each failure costs a new probe, and a second one points to a cause that all sizes share."""
+        device, failure = self._spec.device, f"The graph of {size} tokens failed its check: {problem}"
+        if device.is_named:
+            raise StartupError(f"{failure}; use --enforce-eager.")
+        self._failed_graphs += 1
+        sizes = tuple(one for one in device.graph_sizes if one != size and self._failed_graphs == 1)
+        self._notices.append(f"{failure}. {'It is left out' if sizes else 'Steps run without graphs'}.")
+        self._spec = replace(self._spec, device=replace(device, graph_sizes=sizes))

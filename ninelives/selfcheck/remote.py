@@ -1,0 +1,40 @@
+"""`python -m ninelives.selfcheck.remote`: examines a spec on a node of a cluster, for a host elsewhere."""
+
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+
+import anyio
+import msgspec
+
+from ninelives.errors import StartupError
+from ninelives.selfcheck.examiner import Verdict, examine
+from ninelives.selfcheck.tasks import ANSWER_MARK
+from ninelives.specs.worker import WorkerSpec
+
+TIMEOUT_S = 7200.0  # each task has its own, shorter one
+
+Run = Callable[[Sequence[str], bytes], Awaitable[tuple[int, bytes]]]
+
+
+async def examine_there(run: Run, spec: WorkerSpec) -> Verdict:
+    """The first rank's node stands for all."""
+    with anyio.move_on_after(TIMEOUT_S):
+        code, output = await run(("ninelives.selfcheck.remote",), msgspec.json.encode(spec))
+        if code:
+            raise StartupError(f"The self-check ended with status {code} on the cluster.")
+        answer: Verdict | str = msgspec.json.decode(output.rpartition(ANSWER_MARK)[2], type=Verdict | str)
+        if isinstance(answer, str):
+            raise StartupError(answer)
+        return answer
+    raise StartupError(f"The self-check did not finish on the cluster within {TIMEOUT_S:g} s.")
+
+
+async def _answer() -> Verdict | str:
+    try:
+        return await examine(msgspec.json.decode(sys.stdin.buffer.read(), type=WorkerSpec), cards=1)
+    except StartupError as error:
+        return str(error)
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(ANSWER_MARK + msgspec.json.encode(anyio.run(_answer)))

@@ -1,0 +1,88 @@
+"""A model's distinct projections, found by loading it. Their weights are made up, and drawn only if used."""
+
+import functools
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
+
+from msgspec.structs import replace
+
+from ninelives.gpu.worker.loading import load_model
+from ninelives.kernels.interface import Expert, Kernels
+from ninelives.kernels.mixed import Wrapper
+from ninelives.kernels.reference import ReferenceKernels
+from ninelives.specs.worker import WorkerSpec
+from ninelives.weights.quantised import Weight
+from ninelives.weights.stored import Stored
+
+VOCABULARY_PERIOD = 2048  # a longer vocabulary is cut by whole periods, which keeps its ragged end
+
+
+class Call(NamedTuple):
+    """One of `Kernels.linear`, `swiglu` and `experts`."""
+
+    method: str
+    weights: Sequence[Any]
+    others: tuple[Any, ...]
+
+
+class Distinct(Wrapper):
+    """Kernels that load each shape once. Later layers of that shape get the first one's weights."""
+
+    def __init__(self, kernels: Kernels[Any], load: Callable[[Call], Any]) -> None:
+        super().__init__(kernels)
+        self._load = load
+        self._loaded: dict[Hashable, Any] = {}
+        self.uses: list[Any] = []  # what each call was given
+
+    def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Any:
+        return self._once(Call("linear", weights, (biases,)), (*map(_form, weights), len(biases)))
+
+    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Any:
+        return self._once(Call("swiglu", weights, (biases,)), (*map(_form, weights), len(biases)))
+
+    def experts(self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0) -> Any:
+        return self._once(
+            Call("experts", experts, (per_token, renormalise, first)), tuple(map(_form, experts[0]))
+        )
+
+    def _once(self, call: Call, forms: Hashable) -> Any:
+        if (key := (call.method, forms)) not in self._loaded:
+            self._loaded[key] = self._load(call)
+        self.uses.append(self._loaded[key])
+        return self._loaded[key]
+
+
+@functools.cache
+def reference() -> Kernels[Any]:
+    """There is one, since opening it sets torch's number of threads."""
+    return ReferenceKernels()
+
+
+def distinct_calls(spec: WorkerSpec) -> list[Call]:
+    model, calls = spec.model, list[Call]()
+    kinds = [
+        (layer in model.recurrent.layers, layer in model.experts.layers) for layer in range(model.num_layers)
+    ]
+    depth, period = 1 + max(map(kinds.index, kinds)), VOCABULARY_PERIOD * spec.ranks
+    shallow = replace(
+        model,
+        num_layers=depth,
+        vocab_size=min(model.vocab_size, period + model.vocab_size % period),
+        recurrent=replace(model.recurrent, layers=tuple(at for at in model.recurrent.layers if at < depth)),
+        experts=replace(model.experts, layers=tuple(at for at in model.experts.layers if at < depth)),
+    )
+
+    def note(call: Call) -> object:
+        calls.append(call)
+        return SimpleNamespace(lookup=None)  # the model is never run
+
+    kernels = cast(Kernels[Any], Distinct(reference(), note))
+    dummy = replace(spec, model=shallow, load_format="dummy")
+    load_model(dummy, kernels, lambda done, total: None, sys.maxsize, alone=True)
+    return calls
+
+
+def _form(weight: Weight) -> tuple[object, ...]:
+    return type(weight), weight.shape, weight.dtype if isinstance(weight, Stored) else weight.quant

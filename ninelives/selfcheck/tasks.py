@@ -1,0 +1,36 @@
+"""What the host asks of a probe, and its answers. They cross as JSON, an answer a line."""
+
+import msgspec
+
+from ninelives.config.operations import operations
+from ninelives.specs.worker import WorkerSpec
+
+ANSWER_MARK = b"\0"  # before each answer, since a sitecustomize may have printed first
+
+# Any other string is an operation to check, and an integer is the size of a graph to capture.
+START = "start"  # import the reference
+OPEN = "open"  # the backend
+MEMORY = "memory"  # gives the least free and total bytes among the cards
+ROWS = "rows"  # check the moving of rows, which everything else relies on
+PROFILE = "profile"  # gives the bytes that a worker takes beside its weights and pools
+
+Task = str | int
+
+
+def checks_for(spec: WorkerSpec) -> list[str]:
+    """All that a worker's kernels must pass. The recurrence's check takes in the convolution."""
+    return [ROWS, *(operation for operation in operations(spec.local) if operation != "convolution")]
+
+
+class Order(msgspec.Struct, frozen=True):
+    spec: WorkerSpec
+    cards: int
+    tasks: list[Task]
+
+
+class Answer(msgspec.Struct, frozen=True):
+    """To the next task. A probe ends at its first problem, as it may have spoilt its device."""
+
+    values: list[int] = []
+    problem: str = ""
+    is_shortage: bool = False  # of memory, which is no kernel's fault

@@ -1,0 +1,119 @@
+"""Remembers on disk what has passed, under a key of the code, the machine and the shapes.
+
+A failure is never kept, so a machine that was mended is believed at its next start.
+"""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from ninelives.config.cards import visible_cards
+from ninelives.machine import cache_folder
+from ninelives.specs.device import CUDA_BACKENDS
+from ninelives.specs.worker import WorkerSpec
+
+_PACKAGE = Path(__file__).parent.parent
+_CPU_SOURCES = (
+    "selfcheck/*.py",
+    "models/**/*.py",
+    "weights/**/*.py",
+    "kernels/*.py",
+    "kernels/reference/*.py",
+    "kernels/cpu/**/*.py",
+)
+_CUDA_SOURCES = ("kernels/triton/*.py", "kernels/flashinfer/*.py", "gpu/worker/**/*.py")
+_PACKAGES = ("torch", "numpy", "numba", "llvmlite")
+_CUDA_PACKAGES = ("triton", "fla-core", "flashinfer-python")
+_VARIABLES = (
+    "NUMBA_CPU_NAME",
+    "NUMBA_CPU_FEATURES",
+    "TRITON_INTERPRET",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+)
+_CPU_FIELDS = ("model name", "flags", "Features", "CPU part")
+_SEAL_BYTES = hashlib.sha256().digest_size
+
+
+class Verdicts:
+    def __init__(self, spec: WorkerSpec) -> None:
+        is_cuda = spec.kernels in CUDA_BACKENDS
+        versions = [_version(name) for name in _PACKAGES + _CUDA_PACKAGES * is_cuda]
+        machine = (
+            _processor(),
+            visible_cards()[:1] if is_cuda else (),
+            list(map(os.environ.get, _VARIABLES)),
+        )
+        self._origin = hashlib.sha256(repr((versions, machine)).encode())
+        for pattern in _CPU_SOURCES + _CUDA_SOURCES * is_cuda:
+            for source in sorted(_PACKAGE.glob(pattern)):
+                self._origin.update(hashlib.sha256(source.read_bytes()).digest())
+
+    def kernels_key(self, spec: WorkerSpec) -> str:
+        """The checks depend on neither the pools nor the step."""
+        device = spec.device
+        shapes = (
+            replace(spec.model, max_length=0),
+            spec.dtype,
+            spec.page_size,
+            spec.ranks,
+            spec.expert_parallel,
+        )
+        return self._key(
+            (spec.kernels, shapes, device.replaced, spec.max_length if device.graph_sizes else 0)
+        )
+
+    def steps_key(self, spec: WorkerSpec) -> str:
+        return self._key(replace(spec, folder="", num_pages=0, num_slots=0))
+
+    def read(self, key: str) -> list[int] | None:
+        with contextlib.suppress(OSError, RuntimeError):
+            sealed = _path(key).read_bytes()
+            if sealed[:_SEAL_BYTES] == _seal(key, sealed[_SEAL_BYTES:]):
+                return msgspec.json.decode(sealed[_SEAL_BYTES:], type=list[int])
+        return None
+
+    def write(self, key: str, values: list[int]) -> None:
+        body = msgspec.json.encode(values)
+        with contextlib.suppress(OSError, RuntimeError):
+            path = _path(key)
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                draft = Path(folder, key)
+                draft.write_bytes(_seal(key, body) + body)
+                draft.replace(path)
+
+    def _key(self, subject: object) -> str:
+        key = self._origin.copy()
+        key.update(msgspec.json.encode(subject, order="deterministic"))
+        return key.hexdigest()[:32]
+
+
+def _path(key: str) -> Path:
+    return cache_folder() / "verdicts" / key
+
+
+def _seal(key: str, body: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + body).digest()
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return ""
+
+
+def _processor() -> list[str]:
+    lines = [platform.system(), platform.machine()]
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as file:
+        for line in iter(lambda: file.readline().strip(), ""):  # the first processor's
+            lines += [line] if line.startswith(_CPU_FIELDS) else []
+    return lines

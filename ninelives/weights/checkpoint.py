@@ -1,0 +1,173 @@
+"""The tensors of a safetensors checkpoint, each of which must be taken or knowingly skipped."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Self
+
+import msgspec
+import numpy as np
+
+from ninelives.errors import StartupError
+from ninelives.specs.tensors import StoredDtype
+from ninelives.weights.stored import FLOAT_DTYPES, Stored
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_SAMPLED_ROWS = 32
+_ROUNDING = 2**-8  # of bfloat16, as a copy may be stored in another dtype
+_DTYPES: dict[str, StoredDtype] = {
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "I32": "int32",
+}
+_SPELLINGS = {dtype: spelling for spelling, dtype in _DTYPES.items()}
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[_Count, ...]
+    data_offsets: tuple[_Count, _Count]
+
+
+class _Found(msgspec.Struct):
+    path: Path
+    data_start: int
+    entry: _Entry
+
+    @property
+    def size_bytes(self) -> int:
+        return self.entry.data_offsets[1] - self.entry.data_offsets[0]
+
+    def stored(self, name: str, dtypes: Sequence[StoredDtype]) -> Stored:
+        entry = self.entry
+        if _DTYPES.get(entry.dtype) not in dtypes:
+            wanted = " or ".join(_SPELLINGS[dtype] for dtype in dtypes)
+            raise StartupError(f"The tensor {name} is stored as {entry.dtype}; it must be {wanted}.")
+        stored = Stored(self.path, self.data_start + entry.data_offsets[0], entry.shape, _DTYPES[entry.dtype])
+        if stored.size_bytes != self.size_bytes:
+            raise StartupError(
+                f"{self.path} is damaged: it gives {name} {self.size_bytes} bytes instead of "
+                f"{stored.size_bytes}; download it again."
+            )
+        return stored
+
+
+class Checkpoint:
+    """Every method raises StartupError for files that cannot work."""
+
+    def __init__(self, tensors: Mapping[str, _Found | Stored]) -> None:
+        self._left = dict(tensors)
+        self.left_bytes = sum(found.size_bytes for found in tensors.values())  # neither taken nor skipped
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        """Read only the headers."""
+        return cls(_read_shards(folder) if _is_sharded(folder) else _read_header(folder / _SINGLE))
+
+    def names(self) -> list[str]:
+        return list(self._left)
+
+    def has(self, name: str) -> bool:
+        return name in self._left
+
+    def skip(self, is_needless: Callable[[str], bool]) -> None:
+        for name in list(filter(is_needless, self._left)):
+            self.left_bytes -= self._left.pop(name).size_bytes
+
+    def take(self, name: str, *shape: int, dtypes: Sequence[StoredDtype] = FLOAT_DTYPES) -> Stored:
+        found = self._left.pop(name, None)
+        if found is None:
+            raise StartupError(f"The checkpoint lacks the tensor {name}, which config.json calls for.")
+        self.left_bytes -= found.size_bytes
+        stored = found if isinstance(found, Stored) else found.stored(name, dtypes)
+        if stored.shape != shape:
+            raise StartupError(
+                f"The tensor {name} has the shape {list(stored.shape)}, "
+                f"but config.json implies {list(shape)}."
+            )
+        return stored
+
+    def differs(self, name: str, other: str) -> bool:
+        """Whether both matrices are there, and unequal in a sample of their rows. Neither is taken."""
+        found = [self._left.get(one) for one in (name, other)]
+        first, second = (one.stored(name, FLOAT_DTYPES) if isinstance(one, _Found) else None for one in found)
+        if first is None or second is None:
+            return False
+        if first.shape != second.shape or len(first.shape) != 2:
+            return True
+        rows = range(0, first.shape[0], 1 + first.shape[0] // _SAMPLED_ROWS)
+        pairs = ([one.part(range(row, row + 1)).widened() for one in (first, second)] for row in rows)
+        return not all(np.allclose(one, two, rtol=_ROUNDING, atol=1e-6) for one, two in pairs)
+
+    def check_all_taken(self) -> None:
+        if self._left:
+            others = f" (and {len(self._left) - 1} more)" if len(self._left) > 1 else ""
+            raise StartupError(
+                f"The checkpoint holds the tensor {min(self._left)}{others}, "
+                "which the model in config.json has no use for."
+            )
+
+
+def _is_sharded(folder: Path) -> bool:
+    return (folder / _INDEX).exists() and not (folder / _SINGLE).exists()
+
+
+def _read_shards(folder: Path) -> dict[str, _Found]:
+    index = folder / _INDEX
+    try:
+        homes = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise StartupError(f"{index} is not a readable index ({error}); download it again.") from None
+    shards = {}
+    for file in sorted(set(homes.values())):
+        if Path(file).name != file or "\0" in file:
+            raise StartupError(f"{index} names {file!r}, which is not a file in its own folder.")
+        shards[file] = _read_header(folder / file)
+    tensors = {name: found for shard in shards.values() for name, found in shard.items()}
+    for name, file in homes.items():
+        if name not in shards[file]:
+            raise StartupError(f"{index} places the tensor {name} in {file}, which does not hold it.")
+        tensors[name] = shards[file][name]
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, _Found]:
+    try:
+        size_bytes = path.stat().st_size
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if length > _MAX_HEADER_BYTES:
+                raise StartupError(f"{path} is not a safetensors file; download it again.")
+            _check_size(path, size_bytes, 8 + length)
+            header = msgspec.json.decode(file.read(length), type=dict[str, object])
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _Entry])
+    except FileNotFoundError:
+        advice = "only safetensors are read, so download it again or convert the model"
+        raise StartupError(f"The weights file {path} is missing; {advice}.") from None
+    except OSError as error:
+        raise StartupError(f"The weights file {path} cannot be read: {error.strerror}.") from None
+    except (ValueError, msgspec.DecodeError):
+        raise StartupError(f"{path} has a damaged header; download it again.") from None
+    spans = sorted(entry.data_offsets for entry in entries.values())
+    starts, ends = [start for start, _ in spans], [end for _, end in spans]
+    _check_size(path, size_bytes, 8 + length + max(ends, default=0))
+    if [0, *ends] != [*starts, size_bytes - 8 - length]:
+        raise StartupError(f"{path} is damaged: its tensors do not fill it end to end; download it again.")
+    return {name: _Found(path, 8 + length, entry) for name, entry in entries.items()}
+
+
+def _check_size(path: Path, size_bytes: int, needed_bytes: int) -> None:
+    if size_bytes < needed_bytes:
+        raise StartupError(
+            f"{path} is truncated: it has {size_bytes:,} bytes and needs at least {needed_bytes:,}; "
+            "download it again."
+        )

@@ -1,0 +1,102 @@
+"""A tensor that still lies in its file."""
+
+import errno
+import math
+import mmap
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ninelives.errors import StartupError
+from ninelives.specs.tensors import STORED_BYTES, StoredDtype
+
+# numpy has no bfloat16 or FP8, so such values travel as their bits.
+CARRIERS: dict[StoredDtype, type[np.generic]] = {
+    "float32": np.float32,
+    "float16": np.float16,
+    "bfloat16": np.uint16,
+    "float8_e4m3fn": np.uint8,
+    "int32": np.int32,
+}
+FLOAT_DTYPES: tuple[StoredDtype, ...] = ("bfloat16", "float16", "float32")
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: StoredDtype
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * STORED_BYTES[self.dtype]
+
+    def matrices(self, width: int) -> list[Self]:
+        """Cut the rows, over all leading axes, into matrices of `width` rows each."""
+        shape = (width, self.shape[-1])
+        step = math.prod(shape) * STORED_BYTES[self.dtype]
+        return [replace(self, offset=self.offset + at, shape=shape) for at in range(0, self.size_bytes, step)]
+
+    def part(self, rows: Sequence[int], columns: Sequence[int] | None = None) -> "Stored":
+        """Choose places on the first two axes, in rising order and perhaps with repeats. Nothing is read."""
+        chosen = [rows] if columns is None else [rows, columns]
+        if all(places == range(size) for places, size in zip(chosen, self.shape, strict=False)):
+            return self
+        shape = (*map(len, chosen), *self.shape[len(chosen) :])
+        return _Part(self.path, self.offset, shape, self.dtype, self, rows, columns)
+
+    def view(self) -> NDArray[Any]:
+        """Return the values, contiguous and perhaps read-only. A mapping ends when the array is dropped."""
+        return self.read(slice(None))
+
+    def read(self, rows: slice, columns: slice | None = None) -> NDArray[Any]:
+        """Whole rows are mapped and fetched at once. Columns are copied, which touches only their pages."""
+        start, stop, _ = rows.indices(self.shape[0])
+        row_bytes = self.size_bytes // self.shape[0]
+        offset, size_bytes = self.offset + start * row_bytes, (stop - start) * row_bytes
+        lead = offset % mmap.ALLOCATIONGRANULARITY
+        flags = mmap.MAP_SHARED | (0 if columns else getattr(mmap, "MAP_POPULATE", 0))
+        try:
+            with self.path.open("rb") as file:
+                pages = mmap.mmap(
+                    file.fileno(), lead + size_bytes, flags, mmap.PROT_READ, offset=offset - lead
+                )
+        except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+                raise MemoryError(f"the system refused to map {size_bytes:,} bytes") from None
+            raise StartupError(f"The weights file {self.path} cannot be read: {error}.") from None
+        values = np.frombuffer(pages, CARRIERS[self.dtype], offset=lead).reshape(-1, *self.shape[1:])
+        return values[:, columns].copy() if columns else values
+
+    def widened(self) -> NDArray[np.float32]:
+        """Copy the values into fp32."""
+        if self.dtype == "bfloat16":
+            return (self.view().astype(np.uint32) << 16).view(np.float32)
+        return self.view().astype(np.float32)
+
+
+@dataclass(frozen=True, slots=True)
+class _Part(Stored):
+    whole: Stored
+    rows: Sequence[int]
+    columns: Sequence[int] | None
+
+    def read(self, rows: slice, columns: slice | None = None) -> NDArray[Any]:
+        down, across = self.rows[rows], self.columns
+        if across is None or across == range(self.whole.shape[1]):
+            return _repeated(self.whole.read(_span(down), columns), down, 0)
+        across = across[columns or slice(None)]
+        return _repeated(_repeated(self.whole.read(_span(down), _span(across)), down, 0), across, 1)
+
+
+def _span(places: Sequence[int]) -> slice:
+    return slice(places[0], places[-1] + 1)
+
+
+def _repeated(values: NDArray[Any], places: Sequence[int], axis: int) -> NDArray[Any]:
+    return values if isinstance(places, range) else values.take(np.subtract(places, places[0]), axis)

@@ -1,0 +1,161 @@
+"""The installed FlashInfer's own Python, with its compiled modules replaced by plain torch."""
+
+import contextlib
+import math
+from types import SimpleNamespace
+from unittest import mock
+
+import flashinfer
+import pytest
+import torch
+from flashinfer.fused_moe import convert_to_block_layout, core
+
+from ninelives.gpu.worker import setup
+from ninelives.kernels.flashinfer.backend import FlashinferKernels
+from ninelives.kernels.reference import ReferenceKernels
+from ninelives.selfcheck.checks import check
+from ninelives.specs import limits
+from ninelives.specs.device import DeviceSpec
+from tests.gpu.worker import taping
+from tests.gpu.worker.driving import Host, worker_spec
+
+CPU = torch.device("cpu")
+
+
+@torch.library.custom_op("standin::attend", mutates_args=["out"])
+def attend(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, tables: list[torch.Tensor], out: torch.Tensor
+) -> None:
+    """One launch, as a graph sees it: the tables are read when it runs."""
+    queries, bounds, pages, last = (table.tolist() for table in tables)
+    for row, tail in enumerate(last):
+        assert 1 <= tail <= k.shape[1]
+        own = pages[bounds[row] : bounds[row + 1]]
+        length, rows = (len(own) - 1) * k.shape[1] + tail, slice(*queries[row : row + 2])
+        keys, values = (
+            pool[own].flatten(0, 1)[:length].float().repeat_interleave(q.shape[1] // k.shape[2], 1)
+            for pool in (k, v)
+        )
+        scores = torch.einsum("qhd,khd->hqk", q[rows].float(), keys) / math.sqrt(q.shape[2])
+        ahead = torch.arange(length) > torch.arange(length - len(q[rows]), length)[:, None]
+        out[rows] = torch.einsum("hqk,khd->qhd", scores.masked_fill(ahead, -math.inf).softmax(2), values)
+
+
+def paged_run(floats, ints, plan, q, k, v, *rest):
+    *tables, out, _, mask_mode, layout = rest[:8]
+    assert (mask_mode, layout) == (
+        flashinfer.utils.MaskMode.CAUSAL.value,
+        flashinfer.utils.TensorLayout.NHD.value,
+    )
+    assert all(table.dtype == torch.int32 for table in tables)
+    attend(q, k, v, tables, out)
+
+
+def mix(x, chosen, weights, up_gate, down, first, out):
+    assert (chosen.dtype, weights.dtype) == (torch.int32, torch.float32)
+    total = torch.zeros(out.shape)
+    for expert in range(len(down)):
+        rows, ranks = torch.where(chosen == first + expert)
+        up, gate = (x[rows].float() @ up_gate[expert].float().T).chunk(2, 1)
+        total[rows] += weights[rows, ranks, None] * (
+            torch.nn.functional.silu(gate) * up @ down[expert].float().T
+        )
+    return [out.copy_(total)]
+
+
+def cutlass(out, x, chosen, weights, up_gate, _, down, *rest, **options):
+    size, rank = rest[13:15]
+    assert int(chosen.min()) >= 0 and int(chosen.max()) < size * len(down)
+    return mix(x, chosen, weights, up_gate, down, rank * len(down), out)
+
+
+def unshuffled(blocks, is_gated):
+    """Undo the layout that the docstring of `trtllm_bf16_routed_moe` asks for."""
+    assert blocks.shape[3] == 64
+    rows = blocks.permute(0, 2, 1, 3).flatten(2)
+    order = torch.arange(rows.shape[1])[:, None]
+    order = flashinfer.shuffle_matrix_a(
+        flashinfer.reorder_rows_for_gated_act_gemm(order) if is_gated else order, 128
+    )
+    return rows[:, order[:, 0].argsort()]
+
+
+def trtllm(mode, _, __, chosen, weights, x, up_gate, down, *rest, **options):
+    count, per_token, width, first, held = (rest[at] for at in (1, 2, 5, 6, 7))
+    assert width % 128 == 0, "as its launcher checks"
+    assert (per_token, held, 2 * width) == (chosen.shape[1], len(down), up_gate.shape[2]) and int(
+        chosen.max()
+    ) < count
+    return mix(x, chosen, weights, unshuffled(up_gate, True), unshuffled(down, False), first, rest[-1])
+
+
+@contextlib.contextmanager
+def compiled_parts():
+    """Yield what would have been compiled, as mocks that count their calls."""
+    empty = torch.empty
+    parts = SimpleNamespace(
+        plan=mock.Mock(return_value=[0]),
+        paged_run=mock.Mock(side_effect=paged_run),
+        cutlass_fused_moe=mock.Mock(side_effect=cutlass),
+        trtllm_bf16_moe=mock.Mock(side_effect=trtllm),
+    )
+    with (
+        mock.patch.multiple(
+            torch.cuda, device=mock.MagicMock(), Event=mock.Mock(), current_stream=mock.Mock()
+        ),
+        mock.patch.object(torch, "empty", lambda *args, pin_memory=False, **options: empty(*args, **options)),
+        mock.patch.object(flashinfer.prefill, "get_batch_prefill_module", return_value=parts),
+        mock.patch.object(core, "get_cutlass_fused_moe_module", return_value=parts),
+        mock.patch.object(core, "get_trtllm_moe_sm100_module", return_value=parts),
+        mock.patch.object(core, "get_compute_capability", return_value=(9, 0)),
+        mock.patch.object(core, "device_support_pdl", return_value=False),
+        mock.patch("ninelives.kernels.triton.backend._check"),  # no Triton kernel runs in bfloat16 here
+    ):
+        yield parts
+
+
+def check_operation(folder, operation, dtype, capability, plain=(), **changes):
+    """Run the start-up check, and return the compiled parts that served it."""
+    spec = worker_spec(folder, "flashinfer", dtype=dtype, device=DeviceSpec(graph_sizes=(4,)), **changes)
+    with compiled_parts() as parts:
+        check(operation, spec, FlashinferKernels(dtype, CPU, capability, plain), ReferenceKernels())
+    return {name for name, part in vars(parts).items() if part.called}
+
+
+def check_unpadded(folder):
+    with (
+        mock.patch.object(limits.FusedExperts, "padded", lambda self, width: width),
+        pytest.raises(AssertionError) as raised,
+    ):
+        check_operation(folder, "experts", "bfloat16", 100, ranks=8)
+    assert raised.traceback[-1].name == convert_to_block_layout.__name__
+    return str(raised.value)
+
+
+def heads_that_it_refuses():
+    refused = []
+    for head_dim in (*limits.ATTENTION_HEAD_DIMS, 80):
+        try:
+            flashinfer.utils._check_head_dim(head_dim, head_dim, "fa2")
+        except ValueError:
+            refused.append(head_dim)
+    return refused
+
+
+def replay_decoding(folder):
+    device, kernels = (
+        DeviceSpec(graph_sizes=(1, 3), max_rows=3, is_named=True),
+        FlashinferKernels("float16", CPU, 90),
+    )
+    sizes = {"dtype": "float16", "page_size": 4, "max_length": 24}
+    with (
+        compiled_parts(),
+        taping.taping() as opened,
+        mock.patch.object(setup, "open_chosen", return_value=kernels),
+    ):
+        ours = taping.play(Host(folder, "flashinfer", device=device, **sizes), 0)
+    for (_, scores), (_, expected) in zip(
+        ours, taping.play(Host(folder, "reference", **sizes), 0), strict=True
+    ):
+        assert scores == pytest.approx(expected, abs=0.02)
+    return opened[0].replayed_steps

@@ -1,0 +1,32 @@
+"""What every family must bring: a forward file that takes the tensors which its spec lists, and a twin."""
+
+import sys
+
+import pytest
+
+from ninelives.gpu.worker.loading import load_model
+from ninelives.kernels import open_kernels
+from ninelives.models.manifest import manifest
+from ninelives.models.registry import families
+from ninelives.weights.checkpoint import Checkpoint
+from tests.gpu.worker.driving import worker_spec
+from tests.models.test_parity import TINY
+from tests.support.tiny import write_tiny
+
+
+@pytest.mark.parametrize("family", families())
+def test_a_family_s_spec_its_forward_file_and_its_twin_agree_on_the_tensors(tmp_path, family):
+    kind, settings = TINY[family]  # so it is also compared with transformers
+    spec = worker_spec(write_tiny(tmp_path, kind, **settings), "reference", load_format="dummy")
+    model = load_model(spec, open_kernels("reference"), lambda done, total: None, sys.maxsize)
+    assert type(model).__module__ == f"ninelives.models.{family}.forward"
+    twin = Checkpoint.open(tmp_path)
+    for tensor in manifest(spec.model):
+        for name in tensor.names():
+            twin.take(name, *tensor.shape)
+    twin.check_all_taken()
+
+
+def test_no_architecture_has_two_families():
+    names = [name for family in families().values() for name in family.architectures]
+    assert len(names) == len(set(names))

@@ -1,0 +1,170 @@
+"""The profiling step, and what start-up makes of it, with the CPU's tensors counted in place of a card's."""
+
+import weakref
+from functools import partial
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ninelives import StartupError, startup
+from ninelives.config.backend import expected_memory
+from ninelives.config.files import read_model
+from ninelives.config.memory import GIB
+from ninelives.config.resolve import resolve
+from ninelives.config.settings import EngineSettings
+from ninelives.gpu.worker import setup
+from ninelives.gpu.worker.step import Stepper
+from ninelives.kernels import card
+from ninelives.selfcheck import examiner, tasks
+from ninelives.selfcheck.profile import Rehearsal
+from ninelives.specs.device import DeviceSpec
+from ninelives.specs.speculation import Speculation
+from tests.gpu.worker.driving import load, worker_spec
+from tests.support.tiny import write_tiny
+
+
+class Counting(TorchDispatchMode):
+    """A meter of the storages that torch's operations have returned, and that still live."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.peak = weakref.WeakKeyDictionary(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for storage in (
+            one.untyped_storage() for one in tree_leaves(result) if hasattr(one, "untyped_storage")
+        ):
+            self.sizes[storage] = storage.nbytes()
+        self.peak = max(self.peak, self.held_bytes())
+        return result
+
+    def restart(self):
+        self.peak = 0
+
+    def held_bytes(self):
+        return sum(self.sizes.values())
+
+    def peak_bytes(self):
+        return self.peak
+
+
+def reserved(folder, **changes):
+    changes = {"max_step_tokens": 16, "max_length": 32, "device": DeviceSpec(max_rows=2)} | changes
+    with Counting() as meter:
+        return Rehearsal(worker_spec(folder, "reference", **changes), meter, GIB).reserved_bytes()
+
+
+def test_the_reserve_follows_the_step_and_not_the_depth_or_the_pools(tiny, tmp_path):
+    base = reserved(tiny)
+    assert reserved(tiny, max_step_tokens=64) > base
+    assert reserved(tiny, num_pages=3) == base
+    # A layer has 160 KiB of weights, which are loaded once and counted for each.
+    assert reserved(write_tiny(tmp_path, num_hidden_layers=6)) == pytest.approx(base, abs=16 << 10)
+
+
+@pytest.mark.parametrize("method", ["mtp", "ngram"])
+def test_the_steps_are_full_of_drafts_and_logprobs(tmp_path, monkeypatch, method):
+    steps, compute = [], Stepper.compute
+    monkeypatch.setattr(Stepper, "compute", lambda self, rows: steps.append(rows) or compute(self, rows))
+    speculation, device = Speculation(method=method, drafts=2), DeviceSpec(max_rows=3, max_logprobs=7)
+    reserved(write_tiny(tmp_path, "qwen3_5"), speculation=speculation, device=device)
+    verifying, prefilling = steps
+    assert [len(row.drafts) for row in verifying] == [2, 2, 2]
+    assert max(row.end + len(row.drafts) for row in verifying) == 32
+    assert (len(prefilling), sum(row.end - row.start for row in prefilling)) == (3, 16)
+    assert [len(score.top_ids) for score in prefilling[0].prompt_scores] == [7] * 13
+
+
+@pytest.fixture
+def start(tiny, tmp_path, monkeypatch):
+    """Start-up on a card of 80 GiB whose probes give scripted answers."""
+    monkeypatch.setenv("NINELIVES_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr("ninelives.config.backend.choose_kernels", lambda settings: settings.kernels)
+    spec = replace(read_model(tiny)[0], max_length=2**22, head_dim=64, rotary_dim=64, stored_dtype="bfloat16")
+
+    async def start(fails=lambda task, spec: False, free=79 * GIB, is_named=False, **flags):
+        async def run_probe(order, timeout_s):
+            start.orders.append(order.tasks)
+            answers, values = [], {tasks.MEMORY: [free, 80 * GIB], tasks.PROFILE: [5 * GIB]}
+            for task in order.tasks:
+                if fails(task, order.spec):
+                    return [*answers, tasks.Answer(problem="it crashed")]
+                answers.append(tasks.Answer(values.get(task, [])))
+            return answers
+
+        monkeypatch.setattr(examiner, "run_probe", run_probe)
+        settings = EngineSettings(**({"kernels": "flashinfer", "max_num_seqs": 64} | flags))
+        draft = resolve("m", Path(), spec, settings, expected_memory(settings))
+        draft = replace(
+            draft, worker=replace(draft.worker, device=replace(draft.worker.device, is_named=is_named))
+        )
+        return await startup._checked(draft, partial(resolve, "m", Path(), spec), None)
+
+    start.orders = []
+    return start
+
+
+@pytest.mark.parametrize(
+    ("changes", "planned"),
+    [({}, 67), ({"gpu_memory_utilization": 0.5}, 35), ({"free": 30 * GIB}, 25)],
+    ids=str,
+)
+async def test_the_pools_take_what_the_profile_leaves(start, changes, planned):
+    worker = (await start(**changes)).worker
+    assert worker.device.planned_bytes == pytest.approx(planned * GIB, abs=1 << 20)
+    assert worker.num_pages * 16 * worker.model.kv_bytes_per_token("bfloat16") > (planned - 0.01) * GIB
+
+
+async def test_a_second_start_only_reads_the_card_s_memory(start):
+    first, second = await start(), await start()
+    assert first.worker == second.worker
+    assert {"attention", 64, 1, tasks.PROFILE} < set(start.orders[0])
+    assert start.orders[1] == [tasks.START, tasks.OPEN, tasks.MEMORY]
+
+
+async def test_a_kernel_goes_down_the_chain_and_the_host_ends_graphs(start, caplog):
+    def serving(*backends):
+        return lambda task, spec: (
+            task == "attention" and spec.device.replaced.get(task, spec.kernels) in backends
+        )
+
+    once = (await start(serving("flashinfer"))).worker
+    assert (once.device.replaced, bool(once.device.graph_sizes)) == ({"attention": "triton"}, True)
+    twice = (await start(serving("flashinfer", "triton"), block_size=32)).worker
+    assert (twice.device.replaced, twice.device.graph_sizes) == ({"attention": "cpu"}, ())
+    assert twice.device.planned_bytes < examiner.machine_memory().total_bytes
+    assert sum("failed its check" in line for line in caplog.messages) == 3
+
+
+async def test_a_graph_that_fails_is_left_out_and_a_second_ends_them_all(start):
+    assert (await start(lambda task, spec: task == 8)).worker.device.graph_sizes[:4] == (1, 2, 4, 16)
+    assert (await start(lambda task, spec: task in (8, 2), block_size=32)).worker.device.graph_sizes == ()
+    with pytest.raises(StartupError, match=r"The graph of 8 tokens .*use --enforce-eager"):
+        await start(lambda task, spec: task == 8, is_named=True)
+
+
+async def test_a_card_that_cannot_be_opened_leaves_the_work_to_the_cpu(start):
+    worker = (await start(lambda task, spec: task == tasks.OPEN and spec.kernels != "cpu")).worker
+    assert (worker.kernels, worker.max_step_tokens, worker.device.graph_sizes) == ("cpu", 256, ())
+
+
+def test_a_new_worker_waits_for_the_memory_of_the_dead_one(tiny, monkeypatch):
+    spec, free = worker_spec(tiny, device=DeviceSpec(planned_bytes=60 * GIB)), [79 * GIB, 7 * GIB, 0]
+    monkeypatch.setattr(card, "free_and_total", lambda index: (free.pop() if free else GIB, 80 * GIB))
+    assert setup._await_card(spec) == 79 * GIB
+    monkeypatch.setattr(setup, "MEMORY_WAIT_S", 0)
+    with pytest.raises(StartupError, match=r"has 1\.0 GiB free.*take 60\.0 GiB"):
+        setup._await_card(spec)
+
+
+def test_a_card_s_warming_prefill_fits_a_small_pool_and_changes_no_answer(tmp_path, monkeypatch):
+    spec = worker_spec(write_tiny(tmp_path, "qwen3_5"), "reference", num_pages=2, num_slots=1)
+    cold = load(spec).canary()
+    monkeypatch.setattr(setup, "is_on_cuda", lambda kernels: True)
+    monkeypatch.setattr(card, "free_and_total", lambda index: (GIB, GIB))
+    assert load(spec).canary() == cold

@@ -1,0 +1,141 @@
+"""Checkpoints that load, and the one sentence that each broken one gets."""
+
+import json
+
+import psutil
+import pytest
+import torch
+from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
+
+from ninelives import machine
+from ninelives.config.files import read_model
+from ninelives.config.settings import EngineSettings
+from ninelives.errors import StartupError
+from ninelives.gpu.worker.runner import Runner
+from tests.gpu.worker.driving import BACKENDS, load, worker_spec
+from tests.support.tiny import write_tiny
+
+FILE, INDEX, SHARD = "model.safetensors", "model.safetensors.index.json", "model-00002-of-00002.safetensors"
+NORM = "model.norm.weight"
+
+
+def edit(folder, changes):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / FILE).items()} | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / FILE)
+
+
+def assert_refused(spec, words):
+    with pytest.raises(StartupError, match=words) as caught:
+        load(spec)
+    message = str(caught.value)
+    assert message.endswith(".")
+    assert "\n" not in message
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({NORM: None}, f"lacks the tensor {NORM}"),
+        ({"lm_head.weight": None}, "lacks the tensor lm_head.weight"),
+        ({NORM: torch.ones(71)}, r"shape \[71\], but config.json implies \[72\]"),
+        ({NORM: torch.ones(72, dtype=torch.int8)}, "stored as I8"),
+        ({"model.layers.0.self_attn.q_proj.bias": torch.ones(72)}, r"q_proj.bias, which .* has no use for"),
+    ],
+)
+def test_a_wrong_tensor_is_named(tmp_path, changes, words):
+    edit(write_tiny(tmp_path), changes)
+    assert_refused(worker_spec(tmp_path), words)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: b"", "truncated"),
+        (lambda data: data[:100], "truncated"),
+        (lambda data: data[:-1], "truncated"),
+        (lambda data: b"version https://git-lfs", "not a safetensors file"),
+        (lambda data: data[:8] + b"\xff" + data[9:], "damaged header"),
+        (lambda data: data.replace(b'"shape"', b'"shope"', 1), "damaged header"),
+        (lambda data: data.replace(b'"F32"', b'"F16"', 1), "damaged: it gives"),
+        (lambda data: data[:-9000] + data[-9096:], "do not fill it"),
+        (lambda data: data.replace(b'"data_offsets":[0,', b'"data_offsets":[4,', 1), "do not fill it"),
+    ],
+)
+@pytest.mark.parametrize(("shards", "file"), [(1, FILE), (2, SHARD)])
+def test_a_damaged_file_is_named(tmp_path, shards, file, damage, words):
+    path = write_tiny(tmp_path, shards=shards) / file
+    path.write_bytes(damage(path.read_bytes()))
+    assert_refused(worker_spec(tmp_path), f"{file} .*{words}")
+
+
+@pytest.mark.parametrize(("shards", "file"), [(1, FILE), (2, SHARD)])
+def test_a_missing_file_is_named(tmp_path, shards, file):
+    (write_tiny(tmp_path, shards=shards) / file).unlink()
+    assert_refused(worker_spec(tmp_path), f"{file} is missing")
+
+
+@pytest.mark.parametrize(
+    ("index", "words"),
+    [
+        ("{", "not a readable index"),
+        ("{}", "not a readable index"),
+        (json.dumps({"weight_map": {NORM: 3}}), "not a readable index"),
+        (json.dumps({"weight_map": {NORM: f"inner/{SHARD}"}}), "not a file in its own folder"),
+        (json.dumps({"weight_map": {"absent": SHARD}}), "does not hold it"),
+    ],
+)
+def test_a_broken_index_is_named(tmp_path, index, words):
+    (write_tiny(tmp_path, shards=2) / INDEX).write_text(index)
+    assert_refused(worker_spec(tmp_path), f"{INDEX} .*{words}")
+
+
+def test_shards_and_needless_tensors_change_nothing(tmp_path):
+    plain, sharded = write_tiny(tmp_path / "a", "qwen2"), write_tiny(tmp_path / "b", "qwen2", shards=3)
+    (sharded / "adapter.safetensors").write_bytes(b"not in the index")
+    expected = load(worker_spec(plain)).canary()
+    buffer = "model.layers.0.self_attn.rotary_emb.inv_freq"
+    head = load_file(plain / FILE)["model.embed_tokens.weight"].bfloat16()
+    edit(plain, {buffer: torch.ones(10), "lm_head.weight": head})
+    assert load(worker_spec(plain)).canary() == load(worker_spec(sharded)).canary() == expected
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
+def test_a_head_of_its_own_under_a_config_that_ties_it_is_refused_with_a_way_out(tmp_path, kind):
+    expected = load(spec := worker_spec(write_tiny(tmp_path, kind, tie_word_embeddings=False))).canary()
+    config = tmp_path / "config.json"
+    config.write_text(
+        config.read_text().replace('"tie_word_embeddings": false', '"tie_word_embeddings": true')
+    )
+    assert_refused(worker_spec(tmp_path), '"tie_word_embeddings": false')
+    untied, _ = read_model(tmp_path, EngineSettings(hf_overrides={"tie_word_embeddings": False}))
+    assert load(replace(spec, model=untied)).canary() == expected
+
+
+@pytest.mark.parametrize("kernels", BACKENDS)
+def test_too_little_memory_is_said_plainly(tmp_path, monkeypatch, kernels):
+    folder = write_tiny(tmp_path)
+    assert_refused(worker_spec(folder, kernels, num_pages=2**45), "too little memory for a KV cache")
+    monkeypatch.setattr(machine, "available_bytes", lambda: 1000)
+    assert_refused(worker_spec(folder, kernels), "too little memory for .* of weights")
+
+
+def test_progress_rises_to_the_size_of_the_weights(tmp_path):
+    reports = []
+    Runner(worker_spec(write_tiny(tmp_path, dtype="bfloat16")), lambda *report: reports.append(report))
+    total = sum(tensor.nbytes for tensor in load_file(tmp_path / FILE).values())
+    assert reports == sorted(set(reports))
+    assert reports[0][0] < total
+    assert reports[-1] == (total, total)
+
+
+@pytest.mark.parametrize("kernels", BACKENDS)
+def test_memory_holds_one_narrow_copy_and_no_untouched_page(tmp_path, kernels):
+    folder = write_tiny(tmp_path, "qwen2", dtype="bfloat16", vocab_size=400_000)
+    spec, process = worker_spec(folder, kernels, num_pages=200_000), psutil.Process()
+    load(spec)  # whatever a first load imports is not counted
+    before = process.memory_info().rss
+    runner = load(spec)
+    assert process.memory_info().rss - before < 1.25 * (folder / FILE).stat().st_size
+    assert not any(str(folder) in mapping.path for mapping in process.memory_maps())
+    assert runner.canary()
