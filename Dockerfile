@@ -1,4 +1,4 @@
-# For the CPU, or for NVIDIA cards with --build-arg DEVICE=cuda. See docs/deployment.md.
+# For the CPU, or for NVIDIA GPUs with --build-arg DEVICE=cuda. See docs/deployment.md.
 ARG DEVICE=cpu
 
 FROM python:3.11-slim-bookworm AS base

@@ -64,7 +64,7 @@ spec:
           volumeMounts:
             - {name: cache, mountPath: /cache}
             - {name: tmp, mountPath: /tmp}
-            - {name: shm, mountPath: /dev/shm}  # for ranks on several cards
+            - {name: shm, mountPath: /dev/shm}  # for ranks on several GPUs
       volumes:
         - {name: cache, emptyDir: {}}
         - {name: tmp, emptyDir: {}}

@@ -26,8 +26,8 @@ from ninelives.lifecycle.options import model_defaults
 from ninelives.machine import cache_folder
 from ninelives.observe.log import log
 from ninelives.observe.watch import open_watch
-from ninelives.selfcheck.examiner import Verdict, examine
-from ninelives.selfcheck.remote import examine_there
+from ninelives.selfcheck.driver import Outcome, self_check
+from ninelives.selfcheck.remote import self_check_on_cluster
 from ninelives.specs.device import CUDA_BACKENDS
 from ninelives.text.loading import load_text
 from ninelives.text.tokenizer import Tokenizer
@@ -86,7 +86,7 @@ async def _prepare(model: str, settings: EngineSettings, launch: Launcher) -> Pr
     finally:
         checking.cancel()
         with anyio.CancelScope(shield=True):
-            await asyncio.gather(checking, return_exceptions=True)  # its probe must be gone
+            await asyncio.gather(checking, return_exceptions=True)  # its process must be gone
     generation["eos_token_id"].append(text.end_of_text)
     if settings.load_format != "dummy":
         await _in_thread(source.fetch, WEIGHT_FILES)
@@ -104,26 +104,28 @@ def read_draft(source: Source, settings: EngineSettings) -> tuple[Path, Deployme
 
 
 async def _checked(draft: Deployment, resolve: Resolve, launch: Launcher) -> Deployment:
-    """Keep only kernels that pass the self-check, and size a card's pools by what was measured on it."""
+    """Keep only kernels that pass the self-check, and size a GPU's pools by what was measured on it."""
     settings, is_named = draft.settings, draft.worker.device.is_named
     while True:
         worker = replace(draft.worker, device=replace(draft.worker.device, is_named=is_named))
         with _explaining_the_wait(worker.kernels):
             if isinstance(launch, Cluster):
-                verdict = await examine_there(launch.run, worker)
+                outcome = await self_check_on_cluster(launch.run, worker)
             else:
-                verdict = await examine(worker, settings.tensor_parallel_size * settings.data_parallel_size)
-        for notice in verdict.notices:
+                outcome = await self_check(
+                    worker, settings.tensor_parallel_size * settings.data_parallel_size
+                )
+        for notice in outcome.notices:
             log.warning(notice)
-        if verdict.kernels == worker.kernels:
-            return _settled(draft, verdict, resolve)
-        settings = replace(settings, kernels=verdict.kernels)
+        if outcome.kernels == worker.kernels:
+            return _settled(draft, outcome, resolve)
+        settings = replace(settings, kernels=outcome.kernels)
         draft = resolve(settings, expected_memory(settings))
 
 
 @contextmanager
 def _explaining_the_wait(kernels: str) -> Iterator[None]:
-    """A check whose verdict was kept is over at once, and goes unmentioned."""
+    """A check whose outcome was kept is over at once, and goes unmentioned."""
 
     def explain() -> None:
         log.info("checking the kernels; a first start compiles them", kernels=kernels)
@@ -149,13 +151,13 @@ def _can_keep_kernels() -> bool:
         return False
 
 
-def _settled(draft: Deployment, verdict: Verdict, resolve: Resolve) -> Deployment:
-    device, memory = verdict.device, verdict.memory
+def _settled(draft: Deployment, outcome: Outcome, resolve: Resolve) -> Deployment:
+    device, memory = outcome.device, outcome.memory
     if memory is None:
         return replace(draft, worker=replace(draft.worker, device=device))
     if any(device.replaced.get(pool, "triton") not in CUDA_BACKENDS for pool in ("attention", "recurrence")):
         # That pool lies in the host's memory, which the other workers share.
-        room = verdict.host_bytes // 2 // draft.worker.neighbours
+        room = outcome.host_bytes // 2 // draft.worker.neighbours
         most = draft.sizes.weight_bytes + (memory.reserved_bytes or 0) + room
         memory = replace(memory, available_bytes=min(memory.available_bytes, most))
     final = resolve(draft.settings, memory)

@@ -16,7 +16,7 @@ from ninelives.core.router import Router
 from ninelives.core.supervisor import Core
 from ninelives.errors import NinelivesError, StartupError
 from ninelives.gpu.group import WorkerGroup
-from ninelives.gpu.keeper import Worker, WorkerKeeper
+from ninelives.gpu.supervisor import Worker, WorkerSupervisor
 from ninelives.lifecycle.reports import arrival
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.supervisor import RequestSupervisor
@@ -65,9 +65,9 @@ class Tree:
         self._mailbox = Mailbox(routes | {GaveUp: self._end})
 
     async def start(self) -> None:
-        """Load every replica. The keepers' deadlines bound the wait."""
+        """Load every replica. The worker supervisors' deadlines bound the wait."""
         for core in self.cores:
-            core.keeper.start()
+            core.worker_supervisor.start()
         await self._started.wait()
         if self.failure:
             raise StartupError(self.failure)
@@ -102,8 +102,12 @@ class Tree:
             state=best_state(replicas),
             epoch=1 + sum(replica.epoch - 1 for replica in replicas),
             replicas=replicas,
-            workers=[one for core in self.cores for one in _processes(core.replica, core.keeper.worker)],
-            spares=[one for core in self.cores for one in _processes(core.replica, core.keeper.spare)],
+            workers=[
+                one for core in self.cores for one in _processes(core.replica, core.worker_supervisor.worker)
+            ],
+            spares=[
+                one for core in self.cores for one in _processes(core.replica, core.worker_supervisor.spare)
+            ],
             pool=total([replica.pool for replica in replicas]),
             slots=total([replica.slots for replica in replicas]),
             tokens=total([replica.tokens for replica in replicas]),
@@ -124,17 +128,17 @@ class Tree:
         cast: Cast,
     ) -> Core:
         post = partial(self._hear, replica)
-        keeper = WorkerKeeper(
+        worker_supervisor = WorkerSupervisor(
             replace(deployment.worker, device_index=replica * deployment.worker.ranks),
             partial(launch, replica),
             post,
             warm_spare=deployment.settings.warm_spare,
             step_timeout_s=deployment.step_timeout_s,
         )
-        return Core(replica, deployment, keeper, quarantine, post, cast)
+        return Core(replica, deployment, worker_supervisor, quarantine, post, cast)
 
     def _hear(self, replica: int, message: Message) -> None:
-        """From a keeper or a watchdog. Both speak from the event loop, so never within an exchange."""
+        """From a worker supervisor or a watchdog. Both speak from the event loop, never in an exchange."""
         try:
             match message:
                 case Starting():

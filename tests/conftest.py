@@ -8,7 +8,7 @@ from tests.support.tiny import write_tiny
 
 # A shell starts its background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # so that `auto` means the CPU on a machine with a card too
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # so that `auto` means the CPU on a machine with a GPU too
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

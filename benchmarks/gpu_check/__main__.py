@@ -1,4 +1,4 @@
-"""Tries the CUDA path on this machine's card, and times it.
+"""Tries the CUDA path on this machine's GPU, and times it.
 
 python -m benchmarks.gpu_check [--kernels triton] [--minutes 9.5] [--folder build/gpu-check] [STAGE ...]
 """

@@ -30,7 +30,7 @@ async def _survive(options: Options, cue: str, restarts: int) -> Figures:
     flags = {"kernels": "reference"} if options.kernels == "cpu" and cue == OUT_OF_MEMORY else {}
     async with watched_engine(folder, options, **TINY_FLAGS, **flags, warm_spare=bool(restarts)) as engine:
         if restarts:
-            held = await asyncio.to_thread(_card_files, engine.status().spares[0].pid)
+            held = await asyncio.to_thread(_gpu_files, engine.status().spares[0].pid)
             require(not held, f"the warm spare has opened {held}, so it may hold device memory")
         choices = await _stream_through(engine, folder / cue)
         status = engine.status()
@@ -56,11 +56,11 @@ async def _stream_through(engine: Engine, cue: Path) -> list[Choice]:
             choices[delta.index].logprobs += delta.logprobs
             if not is_cued and all(choice.token_ids for choice in choices):
                 is_cued = True
-                cue.touch()  # noqa: ASYNC240 (a card could finish while a thread starts)
+                cue.touch()  # noqa: ASYNC240 (a GPU could finish while a thread starts)
     return choices
 
 
-def _card_files(pid: int) -> list[str]:
+def _gpu_files(pid: int) -> list[str]:
     """Wait until the process has done its imports, and list the driver's files that it has open."""
     process, due = psutil.Process(pid), time.monotonic() + SPARE_WAIT_S
     while process.cpu_percent(1.0) > 2 or process.status() != psutil.STATUS_SLEEPING:

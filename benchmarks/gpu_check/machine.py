@@ -1,4 +1,4 @@
-"""What this machine is, and how fast its card reads memory."""
+"""What this machine is, and how fast its GPU reads memory."""
 
 import importlib.metadata
 import time
@@ -6,17 +6,17 @@ import time
 import torch
 
 from benchmarks.gpu_check.options import Checks, Figures, Options
-from ninelives.config.cards import visible_cards
+from ninelives.config.gpus import visible_gpus
 from ninelives.config.memory import format_bytes
-from ninelives.kernels import card
+from ninelives.kernels import cuda
 
 
 def checks(options: Options) -> Checks:
-    return {"versions": _versions, "card": lambda: _card(options), "bandwidth": lambda: _bandwidth(options)}
+    return {"versions": _versions, "gpu": lambda: _gpu(options), "bandwidth": lambda: _bandwidth(options)}
 
 
 def device_of(options: Options) -> torch.device:
-    return card.select_device(0) if options.has_card else torch.device("cpu")
+    return cuda.select_device(0) if options.has_gpu else torch.device("cpu")
 
 
 def now(device: torch.device) -> float:
@@ -31,16 +31,16 @@ def _versions() -> Figures:
     return {name: found.get(name, "none") for name in wanted} | {"cuda": torch.version.cuda or "none"}
 
 
-def _card(options: Options) -> Figures:
+def _gpu(options: Options) -> Figures:
     device = device_of(options)
     if device.type != "cuda":
         return {"name": "none; these figures are a CPU's"}
-    free, total = card.free_and_total(0)
+    free, total = cuda.free_and_total(0)
     return {
         "name": torch.cuda.get_device_name(device),
-        "capability": card.capability(device) / 10,
+        "capability": cuda.capability(device) / 10,
         "driver": next(
-            (one.driver for one in visible_cards()), "not listed by nvidia-smi, so auto finds no card"
+            (one.driver for one in visible_gpus()), "not listed by nvidia-smi, so auto finds no GPU"
         ),
         "free": f"{format_bytes(free)} of {format_bytes(total)}",
     }

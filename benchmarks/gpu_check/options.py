@@ -22,7 +22,7 @@ class Options(msgspec.Struct, frozen=True):
     is_tiny: bool = False  # small stand-ins for the real models, to try this command itself on a CPU
 
     @property
-    def has_card(self) -> bool:
+    def has_gpu(self) -> bool:
         from ninelives.specs.device import is_on_cuda
 
         return is_on_cuda(self.kernels)

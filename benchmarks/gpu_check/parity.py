@@ -42,7 +42,7 @@ _ALL_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_si
 
 def kernels(options: Options, part: int = 0, parts: int = 1) -> Checks:
     """Each case compiles a few kernels, so several processes share them."""
-    dtype = "bfloat16" if options.has_card else "float32"
+    dtype = "bfloat16" if options.has_gpu else "float32"
 
     def run(name: str) -> None:
         if options.kernels == "cpu":
@@ -65,8 +65,8 @@ def engines(options: Options) -> Checks:
 
 def flashinfer(options: Options) -> Checks:
     def serve(name: str, model: dict[str, Any]) -> Figures:
-        if not options.has_card or not importlib.util.find_spec("flashinfer"):
-            raise Skipped("it needs a card and ninelives[flashinfer]")
+        if not options.has_gpu or not importlib.util.find_spec("flashinfer"):
+            raise Skipped("it needs a GPU and ninelives[flashinfer]")
         return _against_transformers(replace(options, kernels="flashinfer"), name, model, "bfloat16")
 
     return {
@@ -98,11 +98,11 @@ def _against_transformers(
 
 
 def _against_eager(options: Options) -> Figures:
-    model = {"kind": "qwen3_5_moe", "quant": "fp8"} if options.has_card else _INTERPRETABLE
+    model = {"kind": "qwen3_5_moe", "quant": "fp8"} if options.has_gpu else _INTERPRETABLE
     folder = write_tiny(options.place("graphs"), **model)
     eager = _generate(folder, options, enforce_eager=True, **MTP)
     require(not any(step.is_replayed for step in recorded_steps(folder)), "--enforce-eager replayed a graph")
-    sizes = [2, 16] if options.has_card else [2]
+    sizes = [2, 16] if options.has_gpu else [2]
     replayed = _generate(folder, options, compilation_config={"cudagraph_capture_sizes": sizes}, **MTP)
     count = sum(step.is_replayed for step in recorded_steps(folder))
     require(count, "no step was replayed")
@@ -117,8 +117,8 @@ def _against_eager(options: Options) -> Figures:
 
 def _without_waiting(options: Options) -> None:
     """torch is told to raise at any synchronisation but an event's, which is how a result is read."""
-    if not options.has_card:
-        raise Skipped("it needs a card")
+    if not options.has_gpu:
+        raise Skipped("it needs a GPU")
     folder = write_tiny(options.place("no waiting"), "qwen3_5_moe", quant="fp8")
     (folder / NO_WAITING).touch()
     _generate(folder, options, compilation_config={"cudagraph_capture_sizes": [2, 16]}, **MTP)
@@ -128,10 +128,10 @@ def _generate(folder: Path, options: Options, **flags: Any) -> list[Choice]:
     """Rows of unequal lengths, one longer than a step, which end at different times."""
 
     async def serve() -> list[Choice]:
-        lengths = (1, 17, 150, 40, 3) if options.has_card else (1, 5)
+        lengths = (1, 17, 150, 40, 3) if options.has_gpu else (1, 5)
         async with watched_engine(folder, options, **TINY_FLAGS, **flags) as engine:
             calls = [
-                engine.generate(prompt, max_tokens=(16 if options.has_card else 3) + 4 * index, **GREEDY)
+                engine.generate(prompt, max_tokens=(16 if options.has_gpu else 3) + 4 * index, **GREEDY)
                 for index, prompt in enumerate(prompts(*lengths))
             ]
             try:

@@ -29,7 +29,7 @@ def _time(name: str, options: Options) -> Figures:
             rates[str(rows)] = round(rows / _step_s(model, rows, device), 1)
     except torch.OutOfMemoryError:
         if not rates:
-            raise Skipped("in bfloat16 it does not fit this card") from None
+            raise Skipped("in bfloat16 it does not fit this GPU") from None
     return {"tokens_per_s": rates}
 
 

@@ -45,9 +45,9 @@ def run_stage(stage: str, options: Options, due: float, show: Callable[[Finding]
 @contextlib.contextmanager
 def _child(stage: str, first: int, options: Options, log: Path) -> Iterator[subprocess.Popen[bytes]]:
     command = [sys.executable, "-m", STAGE_MODULE, stage, str(first), msgspec.json.encode(options).decode()]
-    # Its own verdicts, so that every check really runs, and no profile taken beside other stages is kept.
+    # Its own cache, so that every check really runs, and no profile taken beside other stages is kept.
     environment = os.environ | (
-        {"NINELIVES_CACHE_DIR": str(options.place("cache"))} if options.has_card else {}
+        {"NINELIVES_CACHE_DIR": str(options.place("cache"))} if options.has_gpu else {}
     )
     with (
         log.open("ab") as errors,
@@ -62,7 +62,7 @@ def _child(stage: str, first: int, options: Options, log: Path) -> Iterator[subp
         try:
             yield child
         finally:
-            if child.poll() is None:  # workers and probes die with it
+            if child.poll() is None:  # workers and self-checks die with it
                 os.killpg(child.pid, signal.SIGKILL)
 
 

@@ -19,13 +19,13 @@ from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.models.manifest import weight_bytes
 from ninelives.selfcheck import tasks
-from ninelives.selfcheck.process import run_probe
-from ninelives.selfcheck.verdicts import Verdicts
+from ninelives.selfcheck.cache import ResultCache
+from ninelives.selfcheck.process import run_tasks
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.worker import WorkerSpec
 
 LEAST_STEPS = 8  # of one size, for a median
-MOST_WEIGHTS_SHARE = 0.82  # of a card; more leaves no room to serve
+MOST_WEIGHTS_SHARE = 0.82  # of a GPU; more leaves no room to serve
 
 
 def dense_shapes(options: Options) -> Checks:
@@ -69,16 +69,16 @@ def _check_shapes(name: str, options: Options) -> None:
     spec = _worker_spec(name, options)
     left, problems = tasks.checks_for(spec), []
     while left:
-        order = tasks.Order(spec, 1, [tasks.OPEN, *left])
-        opened, *answers = asyncio.run(run_probe(order, lambda task: 3600))
+        order = tasks.TaskList(spec, 1, [tasks.OPEN, *left])
+        opened, *answers = asyncio.run(run_tasks(order, lambda task: 3600))
         require(not opened.problem, opened.problem)
         problems += [
             f"{task}: {one.problem}" for task, one in zip(left, answers, strict=False) if one.problem
         ]
         left = left[len(answers) :]
     require(not problems, "; ".join(problems))
-    verdicts = Verdicts(spec)
-    verdicts.write(verdicts.kernels_key(spec), [])
+    cache = ResultCache(spec)
+    cache.write(cache.kernels_key(spec), [])
 
 
 def _timings(name: str, options: Options) -> Checks:

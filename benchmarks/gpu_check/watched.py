@@ -67,9 +67,9 @@ class _Kernels(Wrapper):
 
 class WatchedRunner(runner.Runner):
     def __init__(self, folder: Path, spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> None:
-        self._folder, self._has_card = folder, is_on_cuda(spec.kernels)
+        self._folder, self._has_gpu = folder, is_on_cuda(spec.kernels)
         self._file = (folder / STEPS_FILE).open("ab", buffering=0)
-        self._is_strict = self._has_card and (folder / NO_WAITING).exists()
+        self._is_strict = self._has_gpu and (folder / NO_WAITING).exists()
         self._began = self._last = self._trouble = None
         with (
             mock.patch.object(runner, "set_up", self._set_up),
@@ -95,13 +95,15 @@ class WatchedRunner(runner.Runner):
         return result
 
     def _set_up(self, spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> Any:
-        rig = set_up(spec, on_progress)
-        self._replays = lambda: getattr(rig.model, "replayed_steps", 0)
-        self._watched = _Kernels(rig.kernels, self._mark)
-        return dataclasses.replace(rig, kernels=self._watched, model=_Model(rig.model, self._before_pass))
+        loaded = set_up(spec, on_progress)
+        self._replays = lambda: getattr(loaded.model, "replayed_steps", 0)
+        self._watched = _Kernels(loaded.kernels, self._mark)
+        return dataclasses.replace(
+            loaded, kernels=self._watched, model=_Model(loaded.model, self._before_pass)
+        )
 
     def _mark(self) -> Any:
-        event = torch.cuda.Event(enable_timing=True) if self._has_card else _HostEvent()
+        event = torch.cuda.Event(enable_timing=True) if self._has_gpu else _HostEvent()
         event.record()
         return event
 
@@ -111,8 +113,8 @@ class WatchedRunner(runner.Runner):
             return
         cue.unlink()
         if cue.name == OUT_OF_MEMORY:
-            torch.empty(1 << 50, dtype=torch.uint8, device="cuda" if self._has_card else "cpu")
-        elif self._has_card:
+            torch.empty(1 << 50, dtype=torch.uint8, device="cuda" if self._has_gpu else "cpu")
+        elif self._has_gpu:
             from benchmarks.gpu_check.wild import write_wildly
 
             write_wildly()
@@ -121,7 +123,7 @@ class WatchedRunner(runner.Runner):
 
 
 def reusing_read() -> Callable[..., Any]:
-    """Drawing 35 GB would take most of a minute. Each copy has its own place on the card all the same."""
+    """Drawing 35 GB would take most of a minute. Each copy has its own place on the GPU all the same."""
     read, drawn = Drawn.read, {}
 
     def reuse(tensor: Drawn, *part: slice | None) -> Any:

@@ -57,7 +57,7 @@ async def until(condition: Callable[[], bool]) -> None:
 
 
 @dataclass
-class Rig:
+class LoadedModel:
     engine: Engine
     log: Path
     costs_ms: list[float] = field(default_factory=list)
@@ -83,7 +83,7 @@ class Rig:
 
 
 @asynccontextmanager
-async def open_rig(model: str, case: Case, log: Path) -> AsyncIterator[Rig]:
+async def open_rig(model: str, case: Case, log: Path) -> AsyncIterator[LoadedModel]:
     flags = {
         "load_format": "dummy",
         "kernels": "cpu",
@@ -104,11 +104,11 @@ async def open_rig(model: str, case: Case, log: Path) -> AsyncIterator[Rig]:
         for number in range(RUNNING):
             await submit(number, case.context + number % 16)  # so that they do not all fill a page at once
         await until(lambda: [step.rows for step in read_steps(log)[-3:]] == [RUNNING] * 3)
-        rig = Rig(engine, log)
-        await rig.pause()
+        loaded = LoadedModel(engine, log)
+        await loaded.pause()
         for number in range(RUNNING, RUNNING + case.waiting):
             await submit(number, case.blocked if case.blocked and number == RUNNING else 64)
-        yield rig
+        yield loaded
 
 
 async def measure(model: str, folder: Path, turns: int, cases: tuple[Case, ...] = CASES) -> list[Figure]:
@@ -118,10 +118,10 @@ async def measure(model: str, folder: Path, turns: int, cases: tuple[Case, ...] 
             for index, case in enumerate(cases)
         ]
         for _ in range(turns):
-            for rig in rigs:
-                await rig.take_turn()
+            for loaded in rigs:
+                await loaded.take_turn()
     figures = []
-    for case, costs in zip(cases, (rig.costs_ms for rig in rigs), strict=True):
+    for case, costs in zip(cases, (loaded.costs_ms for loaded in rigs), strict=True):
         spread = f"{min(costs):.2f} to {max(costs):.2f} in {turns} turns"
         limit = None if case.options else TARGET_MS
         figures.append(Figure(f"A step, {case.name}", median(costs), "ms", limit, spread))

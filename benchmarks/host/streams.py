@@ -82,7 +82,7 @@ def drive(port: int, calls: Iterable[Call], at_once: int) -> None:
 
 
 @dataclass
-class Rig:
+class LoadedModel:
     port: int
     host: psutil.Process
     log: Path
@@ -147,16 +147,16 @@ async def measure(model: str, folder: Path, tokens: int) -> list[Figure]:
     words += ["--num-gpu-blocks-override", "131072"]
     async with start_server(words) as server:
         port = next(one.laddr.port for one in server.host.net_connections() if one.status == "LISTEN")
-        rig, lengths = Rig(port, server.host, log), random.Random(0)
+        loaded, lengths = LoadedModel(port, server.host, log), random.Random(0)
         drive(port, [Call(chat, 2)], 1)  # the template is compiled at its first use
         turnover = [Call(chat, lengths.randint(tokens // 8, tokens // 2)) for _ in range(4 * STREAMS)]
         return [
-            *rig.run(
+            *loaded.run(
                 f"{STREAMS} completions", [Call("/v1/completions", tokens) for _ in range(STREAMS)], STREAMS
             ),
-            *rig.run(f"{STREAMS} chats", [Call(chat, tokens) for _ in range(STREAMS)], STREAMS),
-            *rig.run(f"{STREAMS} chats, each replaced as it ends", turnover, STREAMS),
-            *rig.run(
+            *loaded.run(f"{STREAMS} chats", [Call(chat, tokens) for _ in range(STREAMS)], STREAMS),
+            *loaded.run(f"{STREAMS} chats, each replaced as it ends", turnover, STREAMS),
+            *loaded.run(
                 f"{MANY_STREAMS:,} chats",
                 [Call(chat, tokens // 2) for _ in range(MANY_STREAMS)],
                 MANY_STREAMS,

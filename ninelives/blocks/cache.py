@@ -8,7 +8,7 @@ from ninelives.blocks.pages import Pages
 from ninelives.blocks.prefixes import count_out, page_digests, root_digest
 from ninelives.blocks.slots import Slots
 from ninelives.errors import InvariantError
-from ninelives.messages.scheduling import Application
+from ninelives.messages.scheduling import OpenLease
 from ninelives.specs.capacity import Capacity
 
 
@@ -22,7 +22,7 @@ class _Applicant:
 
 
 class PrefixCache:
-    """A hit is a run of indexed pages. With recurrent state, it must also end at a checkpoint."""
+    """A hit is a run of indexed pages. With recurrent state, it must also end at a snapshot."""
 
     def __init__(self, capacity: Capacity, pages: Pages, slots: Slots, *, is_on: bool) -> None:
         self._capacity = capacity
@@ -33,7 +33,7 @@ class PrefixCache:
         self._promised = Counter[bytes]()  # pages that open leases are about to compute
         self._applicant = _Applicant(-1, [])
 
-    def open(self, application: Application) -> Lease | None:
+    def open(self, application: OpenLease) -> Lease | None:
         """Start a lease on its cached prefix. None means wait: for room, or for a longer prefix."""
         if self._has_state and not self._slots.available:
             return None
@@ -66,7 +66,7 @@ class PrefixCache:
         )
 
     def commit(self, lease: Lease, tokens: list[int]) -> None:
-        """Index the lease's next pages, which hold these tokens, and the checkpoints at their ends."""
+        """Index the lease's next pages, which hold these tokens, and the snapshots at their ends."""
         size = self._capacity.page_size
         for digest in page_digests(lease.digest, tokens, size):
             self._pages.publish(lease.pages[lease.committed_pages], digest)
@@ -90,7 +90,7 @@ class PrefixCache:
         if self._promised:
             raise InvariantError("a page is promised, but no lease is open")
 
-    def _path(self, application: Application) -> list[bytes]:
+    def _path(self, application: OpenLease) -> list[bytes]:
         if not self._is_on:
             return []
         return list(page_digests(root_digest(application.salt), application.tokens, self._capacity.page_size))

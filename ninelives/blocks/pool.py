@@ -12,12 +12,12 @@ from ninelives.blocks.slots import Slots
 from ninelives.messages.base import Message
 from ninelives.messages.scheduling import (
     Commit,
+    ExtendLease,
     Release,
     Reserve,
     Reserved,
     Retire,
     Revoked,
-    Want,
 )
 from ninelives.messages.steps import Row
 from ninelives.specs.capacity import Capacity
@@ -37,7 +37,7 @@ class SlotCounts(msgspec.Struct, frozen=True):
     total: int
     free: int
     held: int  # by leases, live or draining
-    cached: int  # checkpoints
+    cached: int  # snapshots
 
 
 class BlockPool:
@@ -95,7 +95,7 @@ class BlockPool:
         self._pages.audit(chain.from_iterable(lease.pages for lease in leases))
 
     def _reserve(self, message: Reserve) -> list[Message]:
-        """Running leases come first, then new ones, then drafts, and checkpoints get what is left."""
+        """Running leases come first, then new ones, then drafts, and snapshots get what is left."""
         rows, refusals, missing = self._meet(message.wants)
         first_rows = [] if missing else self._admit(message)
         if not missing and (wanted := {want.lease: want.drafts for want in message.wants if want.drafts}):
@@ -112,7 +112,7 @@ class BlockPool:
         short = missing > 0 and missing > self._pages.available + self._draining_pages()
         return [*refusals, Reserved(self._epoch, rows, short, slots)]
 
-    def _meet(self, wants: list[Want]) -> tuple[list[Row], list[Revoked], int]:
+    def _meet(self, wants: list[ExtendLease]) -> tuple[list[Row], list[Revoked], int]:
         """Return a row for each want that is met, the illegal ones, and the pages that the others lack."""
         rows, refusals, missing, size = [], [], 0, self._capacity.page_size
         for want in wants:

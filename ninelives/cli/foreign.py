@@ -28,7 +28,7 @@ _USE_RAY = "to span machines, use --distributed-executor-backend ray"
 _ROWS = [
     *_notice("no code from a model is ever run", trust_remote_code="switch", code_revision="value"),
     *_notice(
-        "a hybrid's state is checkpointed whenever prefix caching is on",
+        "a hybrid's state is snapshotted whenever prefix caching is on",
         mamba_cache_mode="value",
         mamba_block_size="value",
     ),

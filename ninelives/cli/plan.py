@@ -12,7 +12,7 @@ from ninelives.cli.limits import check_address_space
 from ninelives.cli.line import read_line
 from ninelives.cli.shares import describe_shares
 from ninelives.cli.values import memory_size
-from ninelives.config.backend import UNKNOWN_CARD, expected_memory
+from ninelives.config.backend import UNKNOWN_GPU, expected_memory
 from ninelives.config.files import read_model
 from ninelives.config.memory import Memory, format_bytes
 from ninelives.config.operations import chosen_kernels
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     model_defaults(generation)
     size = arguments.device_memory
     memory = Memory(size, size, is_dedicated=True) if size else expected_memory(settings)
-    if memory is UNKNOWN_CARD:
+    if memory is UNKNOWN_GPU:
         raise StartupError("No GPU tells its size here; give --device-memory, such as 80GiB.")
     plan = describe(resolve(model, folder, spec, settings, memory), memory)
     plan["notices"] = notices + plan["notices"]

@@ -20,8 +20,8 @@ from ninelives.config.settings import DEFAULT_STEP_TIMEOUT_S, EngineSettings
 from ninelives.errors import InvariantError, StartupError
 from ninelives.gpu import wire
 from ninelives.gpu.group import as_one
-from ninelives.gpu.keeper import Worker, explain
 from ninelives.gpu.process import POLL_S, WorkerProcess
+from ninelives.gpu.supervisor import Worker, explain
 from ninelives.messages.base import Message
 from ninelives.messages.workers import Dying, Exited, Load, ToWorker, WorkerLost
 from ninelives.specs.device import is_on_cuda

@@ -7,8 +7,8 @@ from contextlib import aclosing, asynccontextmanager
 from ninelives.cluster.cluster import Cluster
 from ninelives.config.backend import choose_kernels
 from ninelives.config.settings import EngineSettings
-from ninelives.gpu.keeper import Worker
 from ninelives.gpu.process import Processes
+from ninelives.gpu.supervisor import Worker
 
 Launcher = Callable[[int], Worker]
 """Starts all the ranks of the replica with this number. Raises OSError."""

@@ -8,9 +8,9 @@ from typing import Annotated
 import msgspec
 from msgspec.structs import replace
 
-from ninelives.config.cards import visible_cards
 from ninelives.config.findings import Findings
-from ninelives.config.memory import GIB, Memory, card_memory, machine_memory
+from ninelives.config.gpus import visible_gpus
+from ninelives.config.memory import GIB, Memory, gpu_memory, machine_memory
 from ninelives.config.operations import objection, operations, padded_width
 from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings
 from ninelives.specs.device import CUDA_BACKENDS, LEAST_CAPABILITY, Backend, DeviceSpec, is_on_cuda
@@ -18,13 +18,13 @@ from ninelives.specs.worker import WorkerSpec
 
 CPU_STEP_TOKENS = 256
 GPU_STEP_TOKENS = 8192
-SMALL_GPU_STEP_TOKENS = 2048  # a step's activations would take too much of a small card
+SMALL_GPU_STEP_TOKENS = 2048  # a step's activations would take too much of a small GPU
 SMALL_GPU_BYTES = 64 * GIB
 GPU_STEP_COST_TOKENS = 128  # an estimate, from data sheets' ratios of arithmetic to bandwidth
 GPU_LOGITS_BYTES = 256 << 20  # a full batch at once, so that the output matrix is read once
 MAX_GRAPH_TOKENS = 512  # by default; past it, launches are a small part of a step
 MAX_GRAPH_SIZES = 256
-UNKNOWN_CARD = Memory(1024 * GIB, 1024 * GIB, is_dedicated=True)  # so large that it refuses nothing
+UNKNOWN_GPU = Memory(1024 * GIB, 1024 * GIB, is_dedicated=True)  # so large that it refuses nothing
 SIZES_KEY = "cudagraph_capture_sizes"
 
 _Sizes = Annotated[list[Annotated[int, msgspec.Meta(ge=1)]], msgspec.Meta(max_length=MAX_GRAPH_SIZES)]
@@ -33,7 +33,7 @@ _Sizes = Annotated[list[Annotated[int, msgspec.Meta(ge=1)]], msgspec.Meta(max_le
 def choose_kernels(settings: EngineSettings) -> Backend:
     if settings.kernels != "auto":
         return settings.kernels
-    if not visible_cards() or _why_not_cuda():
+    if not visible_gpus() or _why_not_cuda():
         return "cpu"
     return "flashinfer" if importlib.util.find_spec("flashinfer") else "triton"
 
@@ -42,9 +42,9 @@ def expected_memory(settings: EngineSettings) -> Memory:
     """One worker's device, before anything has been measured on it."""
     if not is_on_cuda(choose_kernels(settings)):
         return machine_memory(settings.tensor_parallel_size * settings.data_parallel_size)
-    if settings.distributed_executor_backend == "ray":  # the host's own cards say nothing of the cluster's
-        return UNKNOWN_CARD
-    return card_memory(settings.tensor_parallel_size * settings.data_parallel_size) or UNKNOWN_CARD
+    if settings.distributed_executor_backend == "ray":  # the host's own GPUs say nothing of the cluster's
+        return UNKNOWN_GPU
+    return gpu_memory(settings.tensor_parallel_size * settings.data_parallel_size) or UNKNOWN_GPU
 
 
 def default_step_tokens(settings: EngineSettings, memory: Memory) -> int:
@@ -61,21 +61,19 @@ def fit_to_backend(worker: WorkerSpec, settings: EngineSettings, findings: Findi
     device = DeviceSpec(
         max_rows=rows, max_logprobs=settings.max_logprobs, is_named=settings.kernels != "auto"
     )
-    cards = visible_cards()
+    gpus = visible_gpus()
     if is_on_cuda(worker.kernels):
         device = replace(
             device,
             step_cost_tokens=GPU_STEP_COST_TOKENS,
             logits_bytes=GPU_LOGITS_BYTES,
-            capability=cards[0].capability if cards else 0,
+            capability=gpus[0].capability if gpus else 0,
             graph_sizes=() if settings.enforce_eager else sizes,
         )
     elif worker.kernels in CUDA_BACKENDS and settings.compilation_config and not settings.enforce_eager:
         device = replace(device, graph_sizes=sizes)  # the interpreter pads such steps, and captures nothing
-    elif settings.kernels == "auto" and cards and (reason := _why_not_cuda()):
-        findings.notices.append(
-            f"The model runs on the CPU and not on the {cards[0].name}, because {reason}."
-        )
+    elif settings.kernels == "auto" and gpus and (reason := _why_not_cuda()):
+        findings.notices.append(f"The model runs on the CPU and not on the {gpus[0].name}, because {reason}.")
     worker = replace(worker, device=device)
     if worker.kernels == "flashinfer":
         findings.notices += _flashinfer_notices(worker)
@@ -91,7 +89,7 @@ def useful_sizes(sizes: Iterable[int], worker: WorkerSpec, rows: int) -> tuple[i
 
 
 def _why_not_cuda() -> str | None:
-    capability = visible_cards()[0].capability
+    capability = visible_gpus()[0].capability
     if 0 < capability < LEAST_CAPABILITY:
         return f"its compute capability is {capability / 10} and the kernels need {LEAST_CAPABILITY / 10}"
     if importlib.metadata.version("torch").endswith("+cpu"):
@@ -125,7 +123,7 @@ def _flashinfer_notices(worker: WorkerSpec) -> list[str]:
     ]
     width, padded = worker.local.experts.width, padded_width(worker)
     if worker.local.experts.layers and padded > width:
-        where = "" if worker.device.capability else " on a card of compute capability 10"
+        where = "" if worker.device.capability else " on a GPU of compute capability 10"
         notices.append(
             f"Each expert's width of {width} is padded with zeros to {padded}{where}, as FlashInfer needs."
         )

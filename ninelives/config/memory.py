@@ -3,7 +3,7 @@
 import msgspec
 import psutil
 
-from ninelives.config.cards import visible_cards
+from ninelives.config.gpus import visible_gpus
 from ninelives.machine import address_limit_bytes, memory_limits
 
 GIB = 1 << 30
@@ -26,10 +26,10 @@ def machine_memory(workers: int = 1) -> Memory:
     return Memory(total, max(available, 0))
 
 
-def card_memory(count: int) -> Memory | None:
-    """The size of the least of the first cards, if the driver tells it."""
-    cards = visible_cards()[:count]
-    size = min((card.total_bytes for card in cards), default=0)
+def gpu_memory(count: int) -> Memory | None:
+    """The size of the least of the first GPUs, if the driver tells it."""
+    gpus = visible_gpus()[:count]
+    size = min((gpu.total_bytes for gpu in gpus), default=0)
     return Memory(size, size, is_dedicated=True) if size else None
 
 

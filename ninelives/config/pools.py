@@ -11,7 +11,7 @@ DEFAULT_CACHE_BYTES = 4 * GIB  # on a machine that has other work too
 DEFAULT_UTILIZATION = 0.9  # of a dedicated device
 RESERVED_BYTES = GIB  # for the workers' own code and scratch
 NEIGHBOUR_BYTES = GIB // 2  # for each further worker on a machine, as they share their code
-SLOTS_PER_REQUEST = 4  # its live state, and checkpoints at its anchor, its prompt's end and its output's
+SLOTS_PER_REQUEST = 4  # its live state, and snapshots at its anchor, its prompt's end and its output's
 MIN_PLANNED_REQUESTS = 16  # caches are sized for at least so many, which leaves room for prefixes
 USEFUL_CONTEXT = 8192  # advice leaves room for this much, where it can
 
@@ -63,7 +63,7 @@ def size_pools(
         peak * requests,
     )
     pages = settings.num_gpu_blocks_override or max(pages, least_pages)
-    if sizes.slot_bytes:  # over the ceiling, slots for checkpoints give way first, and then pages
+    if sizes.slot_bytes:  # over the ceiling, slots for snapshots give way first, and then pages
         fitting = (ceiling - pages * sizes.page_bytes) // sizes.slot_bytes
         slots = settings.num_state_slots or max(least_slots, min(max(slots, 2 * least_slots), fitting))
     fitting = (ceiling - slots * sizes.slot_bytes) // sizes.page_bytes

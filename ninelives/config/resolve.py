@@ -26,7 +26,7 @@ from ninelives.specs.model import Dtype, ModelSpec
 from ninelives.specs.sharding import share_out
 from ninelives.specs.worker import MAX_START_S, WorkerSpec
 
-MAX_HYBRID_PAGE_SIZE = 64  # checkpoints stand at the ends of pages
+MAX_HYBRID_PAGE_SIZE = 64  # snapshots stand at the ends of pages
 STEP_TIMEOUT_VARIABLE = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
 
 _DTYPES: dict[str, Dtype] = {
@@ -179,7 +179,7 @@ def _step_tokens(
 
 def _max_running(capacity: Capacity, sizes: Sizes, settings: EngineSettings, findings: Findings) -> int:
     wanted, slots = settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS, capacity.num_slots
-    # By default, a full batch leaves a quarter of the slots to checkpoints.
+    # By default, a full batch leaves a quarter of the slots to snapshots.
     most = slots if settings.max_num_seqs else slots - slots // 4
     if not slots or wanted <= most:
         return wanted

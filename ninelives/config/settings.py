@@ -87,13 +87,13 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[float, Meta(gt=0, le=1)] | None,
         _memory(
             "Share of the device's memory to fill, weights included. On a CPU that is the machine's. "
-            "Default: 0.9 on a card."
+            "Default: 0.9 on a GPU."
         ),
     ] = None
     kv_cache_memory_bytes: Annotated[
         Annotated[int, Meta(ge=1)] | None,
         _memory(
-            "Size of the KV cache and the state slots together. Default: all that is left on a card. On a "
+            "Size of the KV cache and the state slots together. Default: all that is left on a GPU. On a "
             "CPU 4 GiB, less if memory is short or no load could fill it, more if other flags need it."
         ),
     ] = None
@@ -101,7 +101,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     block_size: Annotated[Annotated[int, Meta(ge=1, le=4096)], _memory("Tokens in a KV page.")] = 16
     num_state_slots: Annotated[
         Count | None,
-        _memory("Slots for a hybrid's live states and checkpoints. Default: up to half the cache."),
+        _memory("Slots for a hybrid's live states and snapshots. Default: up to half the cache."),
     ] = None
     enable_prefix_caching: Annotated[bool, _memory("Reuse the pages of prefixes seen before.")] = True
 
@@ -154,7 +154,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     kernels: Annotated[
         Literal["auto", "reference", "cpu", "triton", "flashinfer"],
         _speed(
-            "Kernel backend. `auto` takes a CUDA card if there is one, and replaces a kernel that fails its "
+            "Kernel backend. `auto` takes a CUDA GPU if there is one, and replaces a kernel that fails its "
             "check. A named backend is refused instead."
         ),
     ] = "auto"

@@ -15,7 +15,7 @@ from ninelives.core.quarantine import Quarantine
 from ninelives.core.roster import Roster
 from ninelives.core.throttle import Throttle
 from ninelives.core.trust import CONTROL, MAX_RESTARTS, Trust
-from ninelives.gpu.keeper import WorkerKeeper
+from ninelives.gpu.supervisor import WorkerSupervisor
 from ninelives.messages.base import CoreMessage, Message
 from ninelives.messages.reports import Incident
 from ninelives.messages.requests import (
@@ -49,13 +49,13 @@ class Core:
         self,
         replica: int,
         deployment: Deployment,
-        keeper: WorkerKeeper,
+        worker_supervisor: WorkerSupervisor,
         quarantine: Quarantine,
         post: Callable[[Message], None],  # brings a message back to `handle`, from the event loop
         cast: Cast,
     ) -> None:
         self.replica = replica
-        self.keeper = keeper
+        self.worker_supervisor = worker_supervisor
         self.roster = Roster()
         self.inquest = Inquest(quarantine, replica)
         self.restarts: Counter[str] = Counter()
@@ -110,7 +110,7 @@ class Core:
     def close(self) -> None:
         self._phase = "failed"
         self._set_timers()
-        self.keeper.close()
+        self.worker_supervisor.close()
 
     def handle(self, message: Message) -> list[Message]:
         """The next plan leaves for the worker in here, before any of the effects reaches a request."""
@@ -198,7 +198,7 @@ class Core:
             for effect in self.epoch.mailbox.exchange(message):
                 if isinstance(effect, Plan):
                     self.epoch.owes_step = False
-                    self.keeper.send(effect)
+                    self.worker_supervisor.send(effect)
                 elif isinstance(effect, Deliver):
                     if self._observe(effect.events) and suspect is None:
                         self._note_useful_step()
@@ -241,7 +241,7 @@ class Core:
             self._effects += self._incidents.close(recovered=True)
 
     def _set_timers(self) -> None:
-        """The watchdog runs while there is work. Without a worker, the keeper's deadlines take its place."""
+        """The watchdog runs while there is work. Without a worker, its supervisor has the deadlines."""
         is_up, epoch = self._phase == "up", self.epoch
         has_work = bool(self.roster.jobs or epoch.gpu.unretired or epoch.runs_control or epoch.owes_step)
         if not (is_up and has_work):
@@ -260,7 +260,9 @@ class Core:
         rows = self.epoch.gpu.unretired[0].plan.rows
         tokens = sum(row.end - row.start + row.drafts for row in rows)
         if tokens == 1:
-            self.keeper.abandon(WorkerLost("worker crashed", "it ran out of memory on a step of one token"))
+            self.worker_supervisor.abandon(
+                WorkerLost("worker crashed", "it ran out of memory on a step of one token")
+            )
             return
         self._throttle.shrink(tokens)
         spans = self.epoch.spans()
@@ -272,7 +274,7 @@ class Core:
     def _break_stall(self) -> None:
         detail = f"no step retired for {self._deployment.step_timeout_s:g} s"
         if self.epoch.gpu.unretired:
-            self.keeper.abandon(WorkerLost("worker hung", detail))
+            self.worker_supervisor.abandon(WorkerLost("worker hung", detail))
         else:
             self._rebuild("core stalled", detail)
 
@@ -292,7 +294,7 @@ class Core:
             self._blame(loss.cause, loss.detail, spans, from_outside=from_outside, at_once=not from_outside)
         if not self.has_failed:
             self.restarts["worker"] += 1
-            self.keeper.start()
+            self.worker_supervisor.start()
 
     def _rebuild(self, cause: str, detail: str) -> None:
         """The scheduler or the pool failed. The worker and its weights stay.

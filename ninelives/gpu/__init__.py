@@ -4,7 +4,7 @@ The modules at this level run in the host and never import torch. A plan passes 
 result comes back the same way:
 
     step      pairs each plan with its result
-    keeper    owns the worker and its spare, and says how one was lost
+    worker supervisor    owns the worker and its spare, and says how one was lost
     group     makes several ranks look like one worker
     process   one worker on this machine; `cluster` does the same on Ray
     wire      the frames on the socket

@@ -16,7 +16,7 @@ from functools import partial
 import msgspec
 
 from ninelives.actors.deadline import Deadline
-from ninelives.gpu.keeper import Worker, explain
+from ninelives.gpu.supervisor import Worker, explain
 from ninelives.messages.base import Message
 from ninelives.messages.steps import OutOfMemory, StepResult
 from ninelives.messages.workers import (
@@ -198,7 +198,7 @@ class WorkerGroup:
 
 
 def _gist(answer: Message) -> object:
-    """What the ranks must agree on: all that changes a log. The keeper judges the canary."""
+    """What the ranks must agree on: all that changes a log. The worker supervisor judges the canary."""
     if isinstance(answer, StepResult):
         return answer.epoch, answer.step, [(row.tokens, row.fault, row.drafted) for row in answer.rows]
     return Loaded if isinstance(answer, Loaded) else answer

@@ -16,7 +16,7 @@ from ninelives.actors.child import EXIT_WAIT_S, child_environment, module_comman
 from ninelives.errors import InvariantError
 from ninelives.gpu import oom, wire
 from ninelives.gpu.group import as_one
-from ninelives.gpu.keeper import Worker
+from ninelives.gpu.supervisor import Worker
 from ninelives.messages.base import Message
 from ninelives.messages.workers import Dying, Exited
 

@@ -29,7 +29,7 @@ def open_chosen(spec: WorkerSpec) -> Kernels[Any]:
     """Open a worker's backend, with another's kernel for each operation that the self-check replaced."""
     replaced = spec.device.replaced
     kernels = open_kernels(spec.kernels, spec.dtype, spec.device_index, replaced)
-    # A card's backend falls back to Triton by itself. Only a backend on the CPU needs a bridge.
+    # A GPU's backend falls back to Triton by itself. Only a backend on the CPU needs a bridge.
     on_cpu = {name: open_kernels(name, spec.dtype) for name in set(replaced.values()) - {*CUDA_BACKENDS}}
     others = {operation: on_cpu[name] for operation, name in replaced.items() if name in on_cpu}
     return cast(Kernels[Any], Mixed(kernels, others)) if others else kernels
@@ -40,12 +40,12 @@ def open_kernels(
 ) -> Kernels[Any]:
     """Make a backend ready to run, with activations no narrower than `dtype`. Raises StartupError.
 
-    On a card, the operations in `replaced` take no kernel from FlashInfer or fla-core.
+    On a GPU, the operations in `replaced` take no kernel from FlashInfer or fla-core.
     """
     if backend in CUDA_BACKENDS:
-        from ninelives.kernels.card import open_card
+        from ninelives.kernels.cuda import open_gpu
 
-        return open_card(backend, dtype, device_index, replaced)
+        return open_gpu(backend, dtype, device_index, replaced)
     if backend == "cpu":
         from ninelives.kernels.cpu.backend import CpuKernels
 

@@ -34,7 +34,7 @@ def _no_ids() -> Ids:
     return _NO_IDS
 
 
-class Draw(msgspec.Struct, kw_only=True, gc=False):
+class SamplingRow(msgspec.Struct, kw_only=True, gc=False):
     """One row's pick. The ids within `bias_ids`, and within `seen_ids`, are distinct."""
 
     key: int

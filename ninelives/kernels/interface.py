@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ninelives.kernels.draw import Draw, Ids
+from ninelives.kernels.draw import Ids, SamplingRow
 from ninelives.messages.steps import Score
 from ninelives.specs.model import Dtype, RecurrentSpec
 from ninelives.weights.quantised import Weight
@@ -176,8 +176,8 @@ class Kernels(Protocol[T]):
     def finite(self, x: T) -> Later[NDArray[np.bool_]]:
         """Tell for each row whether all of it is finite."""
 
-    def sample(self, logits: T, draws: Sequence[Draw]) -> T:
-        """Give each row its token as `Draw` defines it, or NON_FINITE or NO_TOKEN. The logits are kept."""
+    def sample(self, logits: T, draws: Sequence[SamplingRow]) -> T:
+        """Give each row its token as `draw` defines it, or NON_FINITE or NO_TOKEN. The logits are kept."""
 
     def score(self, logits: T, tokens: T, counts: Ids) -> Later[list[Score | None]]:
         """Score each row's token beside its `count` likeliest; a row that is not finite gets None.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ninelives.kernels.draw import Draw, Ids
+from ninelives.kernels.draw import Ids, SamplingRow
 from ninelives.kernels.interface import CacheShape, DeltaWeights, Floats, Kernels, Later, Span
 from ninelives.messages.steps import Score
 from ninelives.weights.quantised import Fp8, Int4, Weight
@@ -122,7 +122,7 @@ class Mixed(Wrapper):
     def state_pool(self, *arguments: Any) -> Any:
         return self._object("recurrence", _StatePool, "state_pool", *arguments)
 
-    def sample(self, logits: Any, draws: Sequence[Draw]) -> Any:
+    def sample(self, logits: Any, draws: Sequence[SamplingRow]) -> Any:
         if bridge := self._bridges.get("sampling"):
             tokens = bridge.away.read(bridge.away.sample(bridge.over(logits), draws))()
             return bridge.home.ids(np.array(tokens, np.int64))

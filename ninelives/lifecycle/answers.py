@@ -9,7 +9,7 @@ from ninelives.errors import InvalidRequest
 from ninelives.lifecycle.options import MAX_BAD_WORDS_CHARS, Options
 from ninelives.lifecycle.prompts import Tokens, check_text
 from ninelives.messages.grammar import Grammar, Thinking
-from ninelives.text.grammars.recipe import Recipe, read_format, write_recipe
+from ninelives.text.grammars.spec import GrammarSpec, read_format, write_grammar_spec
 from ninelives.text.splitter import Layout
 from ninelives.text.thinking import CLOSER, GAP, OPENER
 from ninelives.text.tokenizer import Tokenizer
@@ -45,7 +45,7 @@ class Answers:
         calling = self._calling(options, has_format=own_format is not None)
         if calling and calling.rest == "nothing":
             own_format = None
-        written = write_recipe(Recipe(own_format, calling)) if own_format or calling else ""
+        written = write_grammar_spec(GrammarSpec(own_format, calling)) if own_format or calling else ""
         recipe = written if own_format or (calling and calling.is_enforced) else ""
         if recipe and not stops:
             raise InvalidRequest(
@@ -67,12 +67,12 @@ class Answers:
         grammar, calling = demands.grammar, demands.calling
         is_parsed = self._parses_reasoning and bool(options.parse_reasoning)
         thinking = self._thinking(prompt, options, demands, is_parsed=is_parsed)
-        if thinking and (grammar.recipe or thinking.budget is not None):
+        if thinking and (grammar.spec or thinking.budget is not None):
             grammar = replace(grammar, thinking=thinking)
         # Calls are never parsed out of thinking, so tools set it apart even if the call did not ask for that.
         set_apart = thinking if is_parsed or (calling and self._parses_reasoning) else None
         layout = Layout(set_apart, options.include_reasoning, calling, demands.size_chars)
-        binds = grammar.recipe or grammar.thinking or grammar.bad_words
+        binds = grammar.spec or grammar.thinking or grammar.bad_words
         return grammar if binds else None, layout if set_apart or calling else None
 
     def _calling(self, options: Options, *, has_format: bool) -> Calling | None:
@@ -99,7 +99,7 @@ class Answers:
         self, prompt: Tokens, options: Options, demands: Demands, *, is_parsed: bool
     ) -> Thinking | None:
         """How to follow the answer's thinking. None if it has none, or if nobody is to follow it."""
-        recipe, calling, budget = demands.grammar.recipe, demands.calling, _budget(options)
+        recipe, calling, budget = demands.grammar.spec, demands.calling, _budget(options)
         # With no parser, thinking would come out as text, and so a grammar binds from the first token.
         is_followed = self._parses_reasoning or (budget is not None and not recipe)
         if not is_followed or not self._think_marks:

@@ -16,10 +16,10 @@ import msgspec
 
 from ninelives.actors.child import child_environment, module_command
 from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest
-from ninelives.text.grammars.recipe import field_of
+from ninelives.text.grammars.spec import field_of
 from ninelives.text.grammars.trial import HEADER, Trial, Verdict
 
-HELPER = "ninelives.text.grammars.helper"
+HELPER = "ninelives.text.grammars.sandbox"
 QUICK_S, SLOW_S = 0.1, 1.5  # of processor time
 ANSWER_S = 30.0  # for a helper to start and answer on a busy machine
 QUEUE_S = 20.0

@@ -47,7 +47,7 @@ class Prompts:
         return [tokens[i] for i in range(len(prompts))]
 
     def chat(self, messages: object, options: Options) -> tuple[Tokens, Hints]:
-        """The prompt, and for a model with recurrent state the places where it is worth a checkpoint."""
+        """The prompt, and for a model with recurrent state the places where it is worth a snapshot."""
         conversation, special = read_messages(messages), bool(options.add_special_tokens)
         text = self._render(conversation, options)
         prompt = self._tokens_of(text, "messages", special, options)

@@ -16,7 +16,7 @@ from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.requests import Admission, Conviction, Job, Output, Recall, Refusal, RequestEvent
 from ninelives.messages.steps import Score
 from ninelives.text.detokenizer import Detokenizer
-from ninelives.text.grammars.recipe import field_of
+from ninelives.text.grammars.spec import field_of
 from ninelives.text.splitter import Splitter
 from ninelives.text.stops import StopScanner
 from ninelives.text.tokenizer import Tokenizer

@@ -47,7 +47,7 @@ def with_grammar(sampling: Sampling, grammar: Grammar, options: Options) -> Samp
         grammar,
         stops=sampling.stop_token_ids,
         min_tokens=sampling.min_tokens,
-        ignore_eos=options.ignore_eos and bool(grammar.recipe),
+        ignore_eos=options.ignore_eos and bool(grammar.spec),
     )
     return replace(sampling, grammar=grammar, min_tokens=0)
 

@@ -59,7 +59,7 @@ class ValidRequest:
     @property
     def recipe(self) -> str:
         """A helper must pass it before a worker sees it."""
-        return self.sampling.grammar.recipe if self.sampling.grammar else ""
+        return self.sampling.grammar.spec if self.sampling.grammar else ""
 
     @property
     def min_tokens(self) -> int:
@@ -151,7 +151,7 @@ class Validator:
         for field in ("cache_salt", "request_id", "session_id"):
             check_text([getattr(options, field)], field)
         demands = self._answers.demands(options, self._eos.union(options.stop_token_ids))
-        eos = frozenset() if options.ignore_eos and not demands.grammar.recipe else self._eos
+        eos = frozenset() if options.ignore_eos and not demands.grammar.spec else self._eos
         common = read_sampling(options, eos, self._vocab_size, self._max_logprobs)
         choices: list[ValidRequest] = []
         for number, prompt in enumerate(prompts, 1):

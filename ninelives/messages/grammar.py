@@ -17,10 +17,10 @@ class Thinking(Record, frozen=True):
 class Grammar(Record, frozen=True):
     """All that makes the choice of a token depend on the output before it."""
 
-    recipe: str = ""  # for the answer, in text/grammars/recipe.py's form; empty leaves it free
+    spec: str = ""  # for the answer, in text/grammars/spec.py's form; empty leaves it free
     thinking: Thinking | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
-    stops: tuple[int, ...] = ()  # may be picked only where the recipe is satisfied
-    # These hold off the stops for as long as the recipe allows another token.
+    stops: tuple[int, ...] = ()  # may be picked only where the grammar spec is satisfied
+    # These hold off the stops for as long as the grammar spec allows another token.
     min_tokens: int = 0
     ignore_eos: bool = False

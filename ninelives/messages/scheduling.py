@@ -32,7 +32,7 @@ class Allowance(Record, frozen=True):
         return start + count, Allowance(left, self.per_token, growth)
 
 
-class Want(Record, frozen=True):
+class ExtendLease(Record, frozen=True):
     """Hold at least the pages for `end` tokens, and `slack` more, so that a row can run from `start`."""
 
     lease: int
@@ -42,7 +42,7 @@ class Want(Record, frozen=True):
     drafts: int = 0  # granted from the budget and the pages that nobody else needs
 
 
-class Application(Record, frozen=True):
+class OpenLease(Record, frozen=True):
     """Open a lease, if the pool has room for the log as it stands."""
 
     lease: int
@@ -57,8 +57,8 @@ class Application(Record, frozen=True):
 class Reserve(CoreMessage, frozen=True):
     """The scheduler asks for all that one step needs. The pool always answers with `Reserved`."""
 
-    wants: list[Want]
-    applications: list[Application]  # in order, and only if every want is met
+    wants: list[ExtendLease]
+    applications: list[OpenLease]  # in order, and only if every want is met
     spare_tokens: int  # what the step's budget leaves for the applications, and then for drafts
     may_chunk: bool = True  # otherwise an application waits for a step that holds its whole log
     allowance: Allowance | None = None  # what the wants leave of it, if streams are running
@@ -67,7 +67,7 @@ class Reserve(CoreMessage, frozen=True):
 class Reserved(CoreMessage, frozen=True):
     rows: list[Row]  # the wants that were met, then the first rows of new leases
     short: bool  # some want cannot be met, even once the draining pages are back
-    slots: dict[int, tuple[int, int]]  # for a new lease with recurrent state: `Opening`'s slot and checkpoint
+    slots: dict[int, tuple[int, int]]  # for a new lease with recurrent state: `Opening`'s slot and snapshot
 
 
 class Revoked(CoreMessage, frozen=True):

@@ -48,7 +48,7 @@ class Opening(Record, frozen=True):
     slot: int = -1  # holds the lease's live recurrent state; -1 for a model with none
     # A slot with the state after exactly the first row's `start` tokens, copied into `slot` before that row.
     # -1 zeroes `slot`, and the row starts at 0. All of a plan's copies read before any slot is written.
-    checkpoint: int = -1
+    snapshot: int = -1
     max_length: int = 2**31  # of the log
 
 

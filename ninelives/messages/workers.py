@@ -1,4 +1,4 @@
-"""A worker's life: what it tells its keeper, and what the keeper tells the core."""
+"""A worker's life: what it tells its worker supervisor, and what the worker supervisor tells the core."""
 
 from typing import Literal
 
@@ -52,7 +52,7 @@ ToWorker = Join | Load | Plan
 FromWorker = Rendezvous | Starting | Loaded | StepResult | OutOfMemory | Dying | Stranded
 
 
-# The keeper of the workers to its core
+# The worker supervisor of the workers to its core
 
 
 class WorkerReady(Message, frozen=True):

@@ -20,9 +20,9 @@ from ninelives.messages.requests import (
 )
 from ninelives.messages.scheduling import (
     Allowance,
-    Application,
     Commit,
     Launch,
+    OpenLease,
     Release,
     Reserve,
     Reserved,
@@ -143,12 +143,12 @@ class Scheduler:
         self._reserving = True
         return [Reserve(self._epoch, wants, applications, spare, self._may_chunk(), allowance)]
 
-    def _applications(self, seats: int) -> list[Application]:
+    def _applications(self, seats: int) -> list[OpenLease]:
         applications, tokens, grammars = [], 0, 0
         for sequence in self._waiting[:seats]:
             applications.append(sequence.application())
             tokens += sequence.length
-            grammars += bool((grammar := sequence.job.sampling.grammar) and grammar.recipe)
+            grammars += bool((grammar := sequence.job.sampling.grammar) and grammar.spec)
             if tokens >= MAX_ADMITTED_TOKENS or grammars >= MAX_GRAMMARS_PER_STEP:
                 break
         return applications

@@ -1,7 +1,7 @@
 """The scheduler's view of one request, for the life of one lease."""
 
 from ninelives.messages.requests import Job
-from ninelives.messages.scheduling import Application, Commit, Want
+from ninelives.messages.scheduling import Commit, ExtendLease, OpenLease
 from ninelives.messages.steps import Opening, Row
 
 
@@ -43,15 +43,15 @@ class Sequence:
         """It needs no more rows, and its request is about to withdraw it."""
         return self.length >= self.max_length
 
-    def application(self) -> Application:
+    def application(self) -> OpenLease:
         job = self.job
         # Logits come from the position before, so that one is computed even if it is cached.
         first_wanted = job.score_from if job.score_from < job.prompt_length else len(job.tokens)
-        return Application(
+        return OpenLease(
             self.lease, job.tokens, job.max_length, first_wanted - 1, job.salt, job.prompt_length, job.hints
         )
 
-    def open(self, cached_tokens: int, slot: int = -1, checkpoint: int = -1) -> Opening:
+    def open(self, cached_tokens: int, slot: int = -1, snapshot: int = -1) -> Opening:
         job = self.job
         self.committed = cached_tokens
         return Opening(
@@ -61,17 +61,17 @@ class Sequence:
             job.sampling,
             job.score_from,
             slot,
-            checkpoint,
+            snapshot,
             job.max_length,
         )
 
-    def want(self, end: int, drafts: int) -> Want:
+    def want(self, end: int, drafts: int) -> ExtendLease:
         """Only a row that follows a sampled token has drafts, and no row reaches the log's last token."""
         if not drafts or self.length == len(self.job.tokens):
-            return Want(self.lease, self.planned, end)
+            return ExtendLease(self.lease, self.planned, end)
         room = self.max_length - 1 - end
         slack = min(self.slack, room)
-        return Want(self.lease, self.planned, end, slack, min(drafts, room - slack))
+        return ExtendLease(self.lease, self.planned, end, slack, min(drafts, room - slack))
 
     def launch(self, row: Row, step: int) -> None:
         self.slack += row.drafts

@@ -1,5 +1,5 @@
-"""The self-check and the profiling step. They run in a process of their own, the probe, which may crash.
+"""The self-check and the profiling step. They run in a process of their own, which may crash.
 
-In the host, `examiner` orders `tasks` through `process`, and `verdicts` remembers what has passed. In the
-probe, `prober` hands each task to `checks` or to `profile`. On a cluster, `remote` runs all this on a node.
+In the host, `driver` orders `tasks` through `process`, and `cache` remembers what has passed. In that
+process, `runner` hands each task to `checks` or to `profile`. On a cluster, `remote` runs all this on a node.
 """

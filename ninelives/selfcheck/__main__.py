@@ -9,7 +9,7 @@ import msgspec
 
 from ninelives.actors.child import die_with
 from ninelives.errors import NinelivesError
-from ninelives.selfcheck.tasks import ANSWER_MARK, Answer, Order
+from ninelives.selfcheck.tasks import ANSWER_MARK, Answer, TaskList
 
 MAX_PROBLEM_LENGTH = 300
 
@@ -19,15 +19,15 @@ def main() -> NoReturn:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     answers = os.dup(1)
     os.dup2(2, 1)  # libraries print
-    order = msgspec.json.decode(sys.stdin.buffer.read(), type=Order)
-    from ninelives.selfcheck.prober import Prober
+    order = msgspec.json.decode(sys.stdin.buffer.read(), type=TaskList)
+    from ninelives.selfcheck.runner import TaskRunner
 
-    prober = Prober(order.spec, order.cards)
+    runner = TaskRunner(order.spec, order.gpus)
     for task in order.tasks:
         try:
-            answer = Answer(prober.run(task))
+            answer = Answer(runner.run(task))
         except Exception as error:
-            # A card too full for a context fails as it is opened, before there is a guard.
+            # A GPU too full for a context fails as it is opened, before there is a guard.
             is_shortage = isinstance(error, MemoryError) or "out of memory" in str(error)
             answer = Answer(problem=_describe(error), is_shortage=is_shortage)
         os.write(answers, ANSWER_MARK + msgspec.json.encode(answer) + b"\n")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ninelives.errors import InvariantError
 from ninelives.kernels.compare import require_close
-from ninelives.kernels.draw import Draw, noise_key
+from ninelives.kernels.draw import SamplingRow, noise_key
 from ninelives.kernels.interface import CacheShape, DeltaWeights, Floats, Kernels, Span
 from ninelives.kernels.mixed import matmul_operation
 from ninelives.kernels.triton.staging import Padding
@@ -55,7 +55,7 @@ def _gains(*shape: int) -> Floats:
 
 
 def _heights(spec: WorkerSpec) -> tuple[int, ...]:
-    """A card picks its tiles by the number of rows. These reach every height, of experts too."""
+    """A GPU picks its tiles by the number of rows. These reach every height, of experts too."""
     return (1, 5, 11, ROWS, 50, 70, 300) if is_on_cuda(spec.kernels) else (1, ROWS)
 
 
@@ -217,7 +217,9 @@ def _sampling(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     values = _noise(len(options), vocab, spread=4)
     values[-1, -1] = np.nan
     logits = kernels.upload(values)
-    tokens = kernels.sample(logits, [Draw(key=noise_key(row, 1), **own) for row, own in enumerate(options)])
+    tokens = kernels.sample(
+        logits, [SamplingRow(key=noise_key(row, 1), **own) for row, own in enumerate(options)]
+    )
     yield np.array(kernels.read(tokens)())
     scores = kernels.score(logits, tokens, np.full(len(options), min(3, vocab)))()
     yield np.array([[score.rank, *score.top_ids] for score in scores if score])

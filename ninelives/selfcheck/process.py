@@ -1,4 +1,4 @@
-"""One probe process, as the host sees it."""
+"""One self-check process, as the host sees it."""
 
 import contextlib
 import os
@@ -14,17 +14,17 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from ninelives.actors.child import EXIT_WAIT_S, child_environment, module_command
 from ninelives.errors import StartupError
-from ninelives.gpu.keeper import OUTSIDE_SIGNALS
-from ninelives.selfcheck.tasks import ANSWER_MARK, Answer, Order, Task
+from ninelives.gpu.supervisor import OUTSIDE_SIGNALS
+from ninelives.selfcheck.tasks import ANSWER_MARK, Answer, Task, TaskList
 
 MAX_LINE_BYTES = 1 << 16
 LAST_WORDS_BYTES = 300
 
 
-async def run_probe(order: Order, timeout_s: Callable[[Task], float]) -> list[Answer]:
+async def run_tasks(order: TaskList, timeout_s: Callable[[Task], float]) -> list[Answer]:
     """Return an answer for each task, up to the first problem. A crash or a hang is its task's problem.
 
-    The process is gone by then, and with it whatever it held of a card.
+    The process is gone by then, and with it whatever it held of a GPU.
     """
     with tempfile.TemporaryFile() as printed:
         try:
@@ -47,7 +47,7 @@ async def run_probe(order: Order, timeout_s: Callable[[Task], float]) -> list[An
 
 
 async def _converse(
-    process: Process, order: Order, timeout_s: Callable[[Task], float], printed: IO[bytes]
+    process: Process, order: TaskList, timeout_s: Callable[[Task], float], printed: IO[bytes]
 ) -> list[Answer]:
     if process.stdin is None or process.stdout is None:
         raise StartupError("The self-check's process has no pipes.")

@@ -15,7 +15,7 @@ from ninelives.gpu.worker.drafts import open_drafter
 from ninelives.gpu.worker.lease import Lease
 from ninelives.gpu.worker.setup import assemble, open_graphs
 from ninelives.gpu.worker.step import Stepper
-from ninelives.gpu.worker.work import Work
+from ninelives.gpu.worker.work import RowState
 from ninelives.kernels import open_chosen
 from ninelives.kernels.interface import Kernels
 from ninelives.messages.steps import Opening, Sampling
@@ -33,7 +33,7 @@ class Meter(Protocol):
     def peak_bytes(self) -> int: ...
 
 
-class Rehearsal:
+class ProfileRun:
     def __init__(self, spec: WorkerSpec, meter: Meter | None, free_bytes: int) -> None:
         """Without a meter it can only try graphs."""
         self._spec = spec = _with_small_pools(spec, free_bytes)
@@ -44,11 +44,11 @@ class Rehearsal:
             meter.restart()
         self._backend = open_chosen(spec)
         self._kernels = Distinct(self._backend, self._load)
-        rig = assemble(
+        loaded = assemble(
             spec, cast(Kernels[Any], self._kernels), lambda done, total: None, sys.maxsize, alone=True
         )
-        self._graphs = open_graphs(spec, rig) if spec.device.graph_sizes else None
-        self._rig = dataclasses.replace(rig, model=self._graphs or rig.model)
+        self._graphs = open_graphs(spec, loaded) if spec.device.graph_sizes else None
+        self._loaded = dataclasses.replace(loaded, model=self._graphs or loaded.model)
 
     def capture(self, size: int) -> None:
         if self._graphs:
@@ -61,7 +61,7 @@ class Rehearsal:
         spec, local = self._spec, self._spec.local
         if self._meter is None:
             raise InvariantError("a profile was ordered before the memory was read")
-        stepper = Stepper(self._rig, open_drafter(spec, self._rig), spec.model.vocab_size)
+        stepper = Stepper(self._loaded, open_drafter(spec, self._loaded), spec.model.vocab_size)
         for rows in (_verifying(spec), _prefilling(spec)):
             with self._backend.guard():
                 if spec.num_slots:
@@ -95,7 +95,7 @@ def _with_small_pools(spec: WorkerSpec, free_bytes: int) -> WorkerSpec:
     )
 
 
-def _verifying(spec: WorkerSpec) -> list[Work]:
+def _verifying(spec: WorkerSpec) -> list[RowState]:
     """A full batch with all its drafts. One row is as long as a row can be."""
     drafts = min(
         spec.speculation.drafts if spec.speculation else 0, spec.max_step_tokens - 1, spec.max_length - 2
@@ -107,7 +107,7 @@ def _verifying(spec: WorkerSpec) -> list[Work]:
     ]
 
 
-def _prefilling(spec: WorkerSpec) -> list[Work]:
+def _prefilling(spec: WorkerSpec) -> list[RowState]:
     """A full step of a full batch: prompts that want every score, beside rows that decode."""
     rows, left, count = [], spec.max_step_tokens, min(_most_rows(spec), spec.max_step_tokens)
     for index in range(count):
@@ -121,7 +121,7 @@ def _most_rows(spec: WorkerSpec) -> int:
     return spec.num_slots or spec.device.max_rows
 
 
-def _row(spec: WorkerSpec, index: int, length: int, new: int, drafts: int) -> Work:
+def _row(spec: WorkerSpec, index: int, length: int, new: int, drafts: int) -> RowState:
     """The last `new` tokens of a log that repeats itself, so that n-grams draft too."""
     logprobs = spec.device.max_logprobs
     sampling = Sampling(top_p=0.9, repetition_penalty=1.1, logprobs=logprobs, prompt_logprobs=logprobs)
@@ -129,4 +129,4 @@ def _row(spec: WorkerSpec, index: int, length: int, new: int, drafts: int) -> Wo
     lease.pages.extend(
         [(index + at) % spec.num_pages for at in range(-(-(length + drafts) // spec.page_size))]
     )
-    return Work(lease, length - new, length, drafts)
+    return RowState(lease, length - new, length, drafts)

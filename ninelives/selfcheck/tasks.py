@@ -1,4 +1,4 @@
-"""What the host asks of a probe, and its answers. They cross as JSON, an answer a line."""
+"""What the host asks of the self-check, and its answers. They cross as JSON, an answer a line."""
 
 import msgspec
 
@@ -10,7 +10,7 @@ ANSWER_MARK = b"\0"  # before each answer, since a sitecustomize may have printe
 # Any other string is an operation to check, and an integer is the size of a graph to capture.
 START = "start"  # import the reference
 OPEN = "open"  # the backend
-MEMORY = "memory"  # gives the least free and total bytes among the cards
+MEMORY = "memory"  # gives the least free and total bytes among the GPUs
 ROWS = "rows"  # check the moving of rows, which everything else relies on
 PROFILE = "profile"  # gives the bytes that a worker takes beside its weights and pools
 
@@ -22,14 +22,14 @@ def checks_for(spec: WorkerSpec) -> list[str]:
     return [ROWS, *(operation for operation in operations(spec.local) if operation != "convolution")]
 
 
-class Order(msgspec.Struct, frozen=True):
+class TaskList(msgspec.Struct, frozen=True):
     spec: WorkerSpec
-    cards: int
+    gpus: int
     tasks: list[Task]
 
 
 class Answer(msgspec.Struct, frozen=True):
-    """To the next task. A probe ends at its first problem, as it may have spoilt its device."""
+    """To the next task. The process ends at its first problem, as it may have spoilt its device."""
 
     values: list[int] = []
     problem: str = ""

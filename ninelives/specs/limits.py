@@ -47,7 +47,7 @@ def fused_experts(
 ) -> FusedExperts | str:
     """Return the kernel for experts of this per-rank width, or why there is none.
 
-    For a card that is not known, that is the kernel with the strictest limits.
+    For a GPU that is not known, that is the kernel with the strictest limits.
     """
     if is_quantised:
         return "its kernels for quantised weights would round the activations too"

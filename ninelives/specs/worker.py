@@ -21,7 +21,7 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     num_pages: int
     max_length: int  # positions stay below this
     max_step_tokens: int
-    num_slots: int = 0  # of recurrent state, for live states and checkpoints alike
+    num_slots: int = 0  # of recurrent state, for live states and snapshots alike
     load_format: Literal["safetensors", "dummy"] = "safetensors"  # dummy makes up seeded weights
     speculation: Speculation | None = None
     vocabulary: bytes = b""  # the tokenizer, as grammars need it

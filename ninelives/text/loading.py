@@ -8,7 +8,7 @@ import msgspec
 from ninelives.config.resolve import Deployment
 from ninelives.config.source import SMALL_FILES, Source
 from ninelives.errors import StartupError
-from ninelives.text.grammars.recipe import Vocabulary
+from ninelives.text.grammars.spec import Vocabulary
 from ninelives.text.thinking import CLOSER, OPENER
 from ninelives.text.tokenizer import Tokenizer, byte_tokenizer, has_tokenizer, load_tokenizer
 

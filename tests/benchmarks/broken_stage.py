@@ -20,7 +20,7 @@ def spoil():
 
 CHECKS = {
     "wrong": lambda: require(False, "off by one"),
-    "absent": lambda: fail(Skipped("no card")),
+    "absent": lambda: fail(Skipped("no GPU")),
     "sticky": spoil,
     "fresh": lambda: require(not spoilt, "the spoilt process went on"),
     "crashing": lambda: ctypes.string_at(0),

@@ -2,7 +2,7 @@ import pytest
 
 from ninelives.blocks.pool import BlockPool, PoolCounts
 from ninelives.errors import InvariantError
-from ninelives.messages.scheduling import Application, Commit, Release, Reserve, Retire, Revoked, Want
+from ninelives.messages.scheduling import Commit, ExtendLease, OpenLease, Release, Reserve, Retire, Revoked
 from ninelives.messages.steps import Row
 from ninelives.specs.capacity import Capacity
 
@@ -12,7 +12,7 @@ def make_pool(pages=8):
 
 
 def admit(pool, lease, tokens, *, max_length=33, salt=""):
-    application = Application(lease, tuple(tokens), max_length, len(tokens) - 1, salt)
+    application = OpenLease(lease, tuple(tokens), max_length, len(tokens) - 1, salt)
     (reserved,) = pool.handle(Reserve(1, [], [application], 100))
     return reserved.rows[0] if reserved.rows else None
 
@@ -28,7 +28,7 @@ def serve(pool, lease, tokens, step, **options):
 def test_needing_less_than_is_held_is_legal():
     pool = make_pool()
     admit(pool, 1, range(20))
-    (reserved,) = pool.handle(Reserve(1, [Want(1, 12, 13)], [], 0))
+    (reserved,) = pool.handle(Reserve(1, [ExtendLease(1, 12, 13)], [], 0))
     assert reserved.rows == [Row(1, 12, 13, ())]
     assert pool.counts().held == 5
 
@@ -48,7 +48,7 @@ def test_draining_pages_count_as_on_their_way():
     pool = make_pool(pages=4)
     admit(pool, 1, range(8))
     admit(pool, 2, range(10, 18))
-    grow = Reserve(1, [Want(1, 8, 9)], [], 0)
+    grow = Reserve(1, [ExtendLease(1, 8, 9)], [], 0)
     assert pool.handle(grow)[0].short
     pool.handle(Release(1, 2, last_step=1))
     (reserved,) = pool.handle(grow)
@@ -81,8 +81,8 @@ def test_a_spoiled_lease_leaves_nothing_cached():
 @pytest.mark.parametrize(
     "illegal",
     [
-        Reserve(1, [Want(1, 4, 9)], [], 0),
-        Reserve(1, [Want(2, 0, 1)], [], 0),
+        Reserve(1, [ExtendLease(1, 4, 9)], [], 0),
+        Reserve(1, [ExtendLease(2, 0, 1)], [], 0),
         Retire(1, 1, [Commit(1, 4, [1, 2, 3, 4])]),
         Retire(1, 1, [Commit(1, 0, list(range(8)))]),
     ],

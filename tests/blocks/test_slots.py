@@ -1,6 +1,6 @@
 from ninelives.blocks.pool import BlockPool
 from ninelives.messages.requests import Hints
-from ninelives.messages.scheduling import Application, Commit, Release, Reserve, Retire
+from ninelives.messages.scheduling import Commit, OpenLease, Release, Reserve, Retire
 from ninelives.specs.capacity import Capacity
 
 
@@ -9,7 +9,7 @@ def make_pool(slots):
 
 
 def apply(lease, length, anchor=0):
-    return Application(lease, tuple(range(lease, lease + length)), 500, length - 1, "", length, Hints(anchor))
+    return OpenLease(lease, tuple(range(lease, lease + length)), 500, length - 1, "", length, Hints(anchor))
 
 
 def saved(row):
@@ -22,14 +22,14 @@ def test_the_anchor_gets_the_last_slot_before_the_prompts_end_does():
         assert saved(reserved.rows[0]) == positions
 
 
-def test_checkpoints_never_keep_a_request_from_running():
+def test_snapshots_never_keep_a_request_from_running():
     pool = make_pool(2)
     (reserved,) = pool.handle(Reserve(1, [], [apply(1, 40), apply(2, 40), apply(3, 40)], 999))
     assert [saved(row) for row in reserved.rows] == [[], []]
     assert pool.slot_counts().held == 2
 
 
-def test_a_spoiled_lease_leaves_no_checkpoint():
+def test_a_spoiled_lease_leaves_no_snapshot():
     for spoiled, left in ((False, 1), (True, 0)):
         pool = make_pool(4)
         pool.handle(Reserve(1, [], [apply(1, 40)], 999))

@@ -1,4 +1,4 @@
-"""Which backend `auto` picks on a machine with cards, and what follows from it before anything loads."""
+"""Which backend `auto` picks on a machine with GPUs, and what follows from it before anything loads."""
 
 import importlib.metadata
 import importlib.util
@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from ninelives import StartupError
 from ninelives.config.backend import choose_kernels, expected_memory
-from ninelives.config.cards import visible_cards
 from ninelives.config.files import read_model
+from ninelives.config.gpus import visible_gpus
 from ninelives.config.memory import GIB, Memory
 from ninelives.config.operations import chosen_kernels
 from ninelives.config.resolve import resolve
@@ -28,12 +28,12 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """Gives the machine an nvidia-smi that lists these cards, and Python these packages."""
+    """Gives the machine an nvidia-smi that lists these GPUs, and Python these packages."""
 
-    def install(*cards, packages=("triton",), torch="2.13.0", status=0):
+    def install(*gpus, packages=("triton",), torch="2.13.0", status=0):
         tool = tmp_path / f"bin{len(list(tmp_path.iterdir()))}" / "nvidia-smi"
         tool.parent.mkdir()
-        tool.write_text("#!/bin/sh\n" + "".join(f"echo '{card}'\n" for card in cards) + f"exit {status}\n")
+        tool.write_text("#!/bin/sh\n" + "".join(f"echo '{gpu}'\n" for gpu in gpus) + f"exit {status}\n")
         tool.chmod(0o755)
         monkeypatch.setenv("PATH", str(tool.parent))
         monkeypatch.setattr(importlib.util, "find_spec", lambda name: name in packages or None)
@@ -59,7 +59,7 @@ def deploy(spec, **flags):
 
 
 @pytest.mark.parametrize(
-    ("cards", "setup", "backend", "words"),
+    ("gpus", "setup", "backend", "words"),
     [
         ([H100], {}, "triton", None),
         ([H100], {"packages": ("triton", "flashinfer")}, "flashinfer", None),
@@ -71,10 +71,8 @@ def deploy(spec, **flags):
         ([T4], {}, "cpu", "compute capability is 7.5"),
     ],
 )
-def test_auto_takes_a_card_that_can_run_and_says_why_it_leaves_one(
-    machine, moe, cards, setup, backend, words
-):
-    machine(*cards, **setup)
+def test_auto_takes_a_gpu_that_can_run_and_says_why_it_leaves_one(machine, moe, gpus, setup, backend, words):
+    machine(*gpus, **setup)
     deployment = deploy(moe, max_model_len=64)
     assert deployment.worker.kernels == backend
     assert [words in notice for notice in deployment.notices] == [True] * bool(words)
@@ -85,23 +83,23 @@ def test_auto_takes_a_card_that_can_run_and_says_why_it_leaves_one(
     ("chosen", "capabilities"),
     [("", []), ("-1", []), ("2,0", [86, 90]), ("GPU-bb", [100]), ("1,7,0", [100]), ("MIG-1234", [90])],
 )
-def test_only_the_visible_cards_count(machine, monkeypatch, chosen, capabilities):
+def test_only_the_visible_gpus_count(machine, monkeypatch, chosen, capabilities):
     machine(H100, B200, A10)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", chosen)
-    assert [card.capability for card in visible_cards()] == capabilities
+    assert [gpu.capability for gpu in visible_gpus()] == capabilities
 
 
 def test_choosing_imports_no_torch(machine):
     machine(H100)
     code = (
-        "import sys, ninelives.startup as s; from ninelives.config.cards import visible_cards;"
+        "import sys, ninelives.startup as s; from ninelives.config.gpus import visible_gpus;"
         "s.expected_memory(s.EngineSettings());"
-        "print(len(visible_cards()), {'torch', 'triton'} & set(sys.modules))"
+        "print(len(visible_gpus()), {'torch', 'triton'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "1 set()\n"
 
 
-def test_a_card_sets_the_memory_and_the_step(machine, moe):
+def test_a_gpu_sets_the_memory_and_the_step(machine, moe):
     machine(H100, A10)
     assert expected_memory(EngineSettings()) == Memory(81559 << 20, 81559 << 20, is_dedicated=True)
     assert expected_memory(EngineSettings(data_parallel_size=2)).total_bytes < 23 * GIB
@@ -139,10 +137,10 @@ def test_capture_sizes_that_are_no_sizes_are_refused(moe, sizes):
 
 
 @pytest.mark.parametrize(
-    ("card", "flags", "kernel", "notice"),
+    ("gpu", "flags", "kernel", "notice"),
     [
         (B200, {"tensor_parallel_size": 8}, "(trtllm), width 96 padded to 128", "width of 96 is padded"),
-        (None, {"tensor_parallel_size": 8}, "width 96 padded to 128", "on a card of compute capability 10"),
+        (None, {"tensor_parallel_size": 8}, "width 96 padded to 128", "on a GPU of compute capability 10"),
         (H100, {"tensor_parallel_size": 8}, "flashinfer: fused experts (cutlass)", None),
         (B200, {"tensor_parallel_size": 8, "enable_expert_parallel": True}, "fused experts (trtllm)", None),
         (B200, {"tensor_parallel_size": 16}, "triton: grouped matmul", "48 would have to be padded to 128"),
@@ -150,8 +148,8 @@ def test_capture_sizes_that_are_no_sizes_are_refused(moe, sizes):
         (B200, {"dtype": "float16"}, "triton: grouped matmul", "takes no float16"),
     ],
 )
-def test_experts_are_padded_or_routed_by_flashinfer_s_limits(machine, moe, card, flags, kernel, notice):
-    machine(*[card] * 16 if card else [])
+def test_experts_are_padded_or_routed_by_flashinfer_s_limits(machine, moe, gpu, flags, kernel, notice):
+    machine(*[gpu] * 16 if gpu else [])
     deployment = deploy(moe, kernels="flashinfer", **flags)
     table = chosen_kernels(deployment.worker)
     assert table["experts"].endswith(kernel)

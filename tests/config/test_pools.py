@@ -33,7 +33,7 @@ def test_one_flag_grows_the_cache_and_starves_nothing_else(deploy):
     assert deploy(num_gpu_blocks_override=30000).capacity.num_slots == deploy().capacity.num_slots
 
 
-def test_a_hybrid_refuses_pages_too_large_for_its_checkpoints(deploy):
+def test_a_hybrid_refuses_pages_too_large_for_its_snapshots(deploy):
     with pytest.raises(StartupError, match="--block-size to 64"):
         deploy(block_size=128)
     assert deploy(block_size=128, enable_prefix_caching=False).capacity.page_size == 128

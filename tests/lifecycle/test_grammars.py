@@ -14,7 +14,7 @@ import pytest
 from ninelives import EngineBusy, EngineFailed, InvalidRequest
 from ninelives.lifecycle import grammars
 from ninelives.lifecycle.grammars import HELPER, GrammarChecker
-from ninelives.text.grammars.recipe import Format, Recipe, Vocabulary, write_recipe
+from ninelives.text.grammars.spec import Format, GrammarSpec, Vocabulary, write_grammar_spec
 from tests.support.engines import open_engine, until
 from tests.text.support import tool
 
@@ -47,7 +47,7 @@ BAD = [
 
 
 def recipe(**asked):
-    return write_recipe(Recipe(Format(**asked), None))
+    return write_grammar_spec(GrammarSpec(Format(**asked), None))
 
 
 def helpers(parent=None):

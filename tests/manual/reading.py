@@ -60,7 +60,7 @@ def _check_script(script, words):
     with (
         patch.object(argparse.ArgumentParser, "parse_args", parse_and_stop),
         patch.object(sys, "argv", [script, *words]),
-        patch.object(sys, "path", [str(ROOT / "bench"), *sys.path]),
+        patch.object(sys, "path", [str(ROOT / "benchmarks"), *sys.path]),
     ):
         try:
             runpy.run_path(str(ROOT / script), run_name="__main__")

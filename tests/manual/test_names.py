@@ -24,7 +24,7 @@ def flags_of(parser):
 
 @pytest.fixture(scope="module")
 def flags():
-    scripts = "".join(path.read_text() for path in (ROOT / "bench").rglob("*.py"))
+    scripts = "".join(path.read_text() for path in (ROOT / "benchmarks").rglob("*.py"))
     return {*flags_of(make_parser()), *re.findall(r'"(--[\w-]+)"', scripts), *NOT_OUR_FLAGS}
 
 

@@ -18,8 +18,8 @@ from ninelives.http.responses import store
 from ninelives.http.routes import OPEN_PATHS, ROUTES
 from ninelives.lifecycle import grammars, options
 from ninelives.lifecycle.supervisor import MAX_HELD_VALUES
-from ninelives.text.grammars.helper import MAX_MASK_S
-from ninelives.text.grammars.recipe import KINDS, MAX_RECIPE_CHARS
+from ninelives.text.grammars.sandbox import MAX_MASK_S
+from ninelives.text.grammars.spec import KINDS, MAX_RECIPE_CHARS
 from ninelives.text.grammars.trial import MAX_MEMORY_BYTES
 from ninelives.text.history import MAX_MESSAGES, MAX_PARSED_MARKS
 from tests.config.tables import TABLES, up_to_date

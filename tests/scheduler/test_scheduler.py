@@ -92,7 +92,7 @@ def test_long_logs_are_admitted_a_few_to_a_step_whatever_the_budget():
 
 
 def test_a_step_opens_only_a_few_grammars_that_need_compiling():
-    for grammar, rows in ((Grammar("a recipe"), [4, 8]), (Grammar(bad_words=((9,),)), [8, 8])):
+    for grammar, rows in ((Grammar("a grammar spec"), [4, 8]), (Grammar(bad_words=((9,),)), [8, 8])):
         bench = Bench()
         bench.submit(*((request, 1, 0) for request in range(1, 9)), grammar=grammar)
         assert [len(step) for step in bench.steps] == rows

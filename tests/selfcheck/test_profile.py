@@ -1,4 +1,4 @@
-"""The profiling step, and what start-up makes of it, with the CPU's tensors counted in place of a card's."""
+"""The profiling step, and what start-up makes of it, with the CPU's tensors counted in place of a GPU's."""
 
 import weakref
 from functools import partial
@@ -17,9 +17,9 @@ from ninelives.config.resolve import resolve
 from ninelives.config.settings import EngineSettings
 from ninelives.gpu.worker import setup
 from ninelives.gpu.worker.step import Stepper
-from ninelives.kernels import card
-from ninelives.selfcheck import examiner, tasks
-from ninelives.selfcheck.profile import Rehearsal
+from ninelives.kernels import cuda
+from ninelives.selfcheck import driver, tasks
+from ninelives.selfcheck.profile import ProfileRun
 from ninelives.specs.device import DeviceSpec
 from ninelives.specs.speculation import Speculation
 from tests.gpu.worker.driving import load, worker_spec
@@ -55,7 +55,7 @@ class Counting(TorchDispatchMode):
 def reserved(folder, **changes):
     changes = {"max_step_tokens": 16, "max_length": 32, "device": DeviceSpec(max_rows=2)} | changes
     with Counting() as meter:
-        return Rehearsal(worker_spec(folder, "reference", **changes), meter, GIB).reserved_bytes()
+        return ProfileRun(worker_spec(folder, "reference", **changes), meter, GIB).reserved_bytes()
 
 
 def test_the_reserve_follows_the_step_and_not_the_depth_or_the_pools(tiny, tmp_path):
@@ -81,14 +81,14 @@ def test_the_steps_are_full_of_drafts_and_logprobs(tmp_path, monkeypatch, method
 
 @pytest.fixture
 def start(tiny, tmp_path, monkeypatch):
-    """Start-up on a card of 80 GiB whose probes give scripted answers."""
+    """Start-up on a GPU of 80 GiB whose self-checks give scripted answers."""
     monkeypatch.setenv("NINELIVES_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr("ninelives.config.backend.choose_kernels", lambda settings: settings.kernels)
     spec = replace(read_model(tiny)[0], max_length=2**22, head_dim=64, rotary_dim=64, stored_dtype="bfloat16")
 
     async def start(fails=lambda task, spec: False, free=79 * GIB, is_named=False, **flags):
-        async def run_probe(order, timeout_s):
+        async def run_tasks(order, timeout_s):
             start.orders.append(order.tasks)
             answers, values = [], {tasks.MEMORY: [free, 80 * GIB], tasks.PROFILE: [5 * GIB]}
             for task in order.tasks:
@@ -97,7 +97,7 @@ def start(tiny, tmp_path, monkeypatch):
                 answers.append(tasks.Answer(values.get(task, [])))
             return answers
 
-        monkeypatch.setattr(examiner, "run_probe", run_probe)
+        monkeypatch.setattr(driver, "run_tasks", run_tasks)
         settings = EngineSettings(**({"kernels": "flashinfer", "max_num_seqs": 64} | flags))
         draft = resolve("m", Path(), spec, settings, expected_memory(settings))
         draft = replace(
@@ -120,7 +120,7 @@ async def test_the_pools_take_what_the_profile_leaves(start, changes, planned):
     assert worker.num_pages * 16 * worker.model.kv_bytes_per_token("bfloat16") > (planned - 0.01) * GIB
 
 
-async def test_a_second_start_only_reads_the_card_s_memory(start):
+async def test_a_second_start_only_reads_the_gpu_s_memory(start):
     first, second = await start(), await start()
     assert first.worker == second.worker
     assert {"attention", 64, 1, tasks.PROFILE} < set(start.orders[0])
@@ -137,7 +137,7 @@ async def test_a_kernel_goes_down_the_chain_and_the_host_ends_graphs(start, capl
     assert (once.device.replaced, bool(once.device.graph_sizes)) == ({"attention": "triton"}, True)
     twice = (await start(serving("flashinfer", "triton"), block_size=32)).worker
     assert (twice.device.replaced, twice.device.graph_sizes) == ({"attention": "cpu"}, ())
-    assert twice.device.planned_bytes < examiner.machine_memory().total_bytes
+    assert twice.device.planned_bytes < driver.machine_memory().total_bytes
     assert sum("failed its check" in line for line in caplog.messages) == 3
 
 
@@ -148,23 +148,23 @@ async def test_a_graph_that_fails_is_left_out_and_a_second_ends_them_all(start):
         await start(lambda task, spec: task == 8, is_named=True)
 
 
-async def test_a_card_that_cannot_be_opened_leaves_the_work_to_the_cpu(start):
+async def test_a_gpu_that_cannot_be_opened_leaves_the_work_to_the_cpu(start):
     worker = (await start(lambda task, spec: task == tasks.OPEN and spec.kernels != "cpu")).worker
     assert (worker.kernels, worker.max_step_tokens, worker.device.graph_sizes) == ("cpu", 256, ())
 
 
 def test_a_new_worker_waits_for_the_memory_of_the_dead_one(tiny, monkeypatch):
     spec, free = worker_spec(tiny, device=DeviceSpec(planned_bytes=60 * GIB)), [79 * GIB, 7 * GIB, 0]
-    monkeypatch.setattr(card, "free_and_total", lambda index: (free.pop() if free else GIB, 80 * GIB))
-    assert setup._await_card(spec) == 79 * GIB
+    monkeypatch.setattr(cuda, "free_and_total", lambda index: (free.pop() if free else GIB, 80 * GIB))
+    assert setup._await_gpu(spec) == 79 * GIB
     monkeypatch.setattr(setup, "MEMORY_WAIT_S", 0)
     with pytest.raises(StartupError, match=r"has 1\.0 GiB free.*take 60\.0 GiB"):
-        setup._await_card(spec)
+        setup._await_gpu(spec)
 
 
-def test_a_card_s_warming_prefill_fits_a_small_pool_and_changes_no_answer(tmp_path, monkeypatch):
+def test_a_gpu_s_warming_prefill_fits_a_small_pool_and_changes_no_answer(tmp_path, monkeypatch):
     spec = worker_spec(write_tiny(tmp_path, "qwen3_5"), "reference", num_pages=2, num_slots=1)
     cold = load(spec).canary()
     monkeypatch.setattr(setup, "is_on_cuda", lambda kernels: True)
-    monkeypatch.setattr(card, "free_and_total", lambda index: (GIB, GIB))
+    monkeypatch.setattr(cuda, "free_and_total", lambda index: (GIB, GIB))
     assert load(spec).canary() == cold

@@ -1,4 +1,4 @@
-"""Real probes, with kernels that are wrong, crash, hang or refuse."""
+"""Real processes, with kernels that are wrong, crash, hang or refuse."""
 
 import asyncio
 import logging
@@ -12,8 +12,8 @@ from ninelives import StartupError
 from ninelives.actors.child import child_environment, module_command
 from ninelives.kernels.cpu.library import host_library
 from ninelives.machine import cache_folder
-from ninelives.selfcheck import examiner
-from ninelives.selfcheck.remote import examine_there
+from ninelives.selfcheck import driver
+from ninelives.selfcheck.remote import self_check_on_cluster
 from ninelives.specs.device import DeviceSpec
 from tests.gpu.worker.driving import oracle_logprobs, random_tokens, worker_spec
 from tests.selfcheck.planting import plant
@@ -21,25 +21,25 @@ from tests.support.engines import open_engine, until
 
 
 @pytest.fixture(autouse=True)
-def verdicts(tmp_path, monkeypatch):
-    """No verdict yet, but the compiled kernels are at hand."""
+def cache(tmp_path, monkeypatch):
+    """No result is cached yet, but the compiled kernels are at hand."""
     host_library()
     (tmp_path / "kernels").symlink_to(cache_folder() / "kernels")
     monkeypatch.setenv("NINELIVES_CACHE_DIR", str(tmp_path))
-    return tmp_path / "verdicts"
+    return tmp_path / "selfcheck"
 
 
 @pytest.fixture
-def probes(monkeypatch):
-    """The tasks of each probe that was started."""
-    orders, run_probe = [], examiner.run_probe
+def runs(monkeypatch):
+    """The tasks of each process that was started."""
+    orders, run_tasks = [], driver.run_tasks
     monkeypatch.setattr(
-        examiner, "run_probe", lambda order, wait: orders.append(order.tasks) or run_probe(order, wait)
+        driver, "run_tasks", lambda order, wait: orders.append(order.tasks) or run_tasks(order, wait)
     )
     return orders
 
 
-def running_probes():
+def running_checks():
     return [child for child in psutil.Process().children() if "ninelives.selfcheck" in child.cmdline()]
 
 
@@ -76,10 +76,10 @@ async def test_a_backend_that_refuses_is_replaced_whole(tiny, tmp_path, monkeypa
 async def test_a_full_device_is_no_reason_to_serve_on_another(tiny, tmp_path, monkeypatch):
     plant(monkeypatch, tmp_path, "full device")
     with pytest.raises(StartupError, match="too little memory for the self-check"):
-        await examiner.examine(worker_spec(tiny), 1)
+        await driver.self_check(worker_spec(tiny), 1)
 
 
-async def test_a_named_backend_is_refused_and_believed_again_once_mended(tiny, tmp_path, monkeypatch, probes):
+async def test_a_named_backend_is_refused_and_believed_again_once_mended(tiny, tmp_path, monkeypatch, runs):
     spec = worker_spec(tiny, device=DeviceSpec(is_named=True))
     plant(monkeypatch, tmp_path, "raising sampler")
     with pytest.raises(
@@ -88,20 +88,20 @@ async def test_a_named_backend_is_refused_and_believed_again_once_mended(tiny, t
         async with open_engine(tiny, kernels="cpu"):
             pass
     plant(monkeypatch, tmp_path)
-    assert (await examiner.examine(spec, 1)).device == spec.device
-    assert len(probes) == 2
+    assert (await driver.self_check(spec, 1)).device == spec.device
+    assert len(runs) == 2
 
 
-async def test_a_pass_is_kept_for_its_shapes_and_checked_again_if_damaged(tiny, verdicts, probes):
+async def test_a_pass_is_kept_for_its_shapes_and_checked_again_if_damaged(tiny, cache, runs):
     spec = worker_spec(tiny)
-    await examiner.examine(spec, 1)
-    await examiner.examine(replace(spec, folder="elsewhere", num_pages=7, max_step_tokens=9), 1)
-    assert len(probes) == 1
-    (file,) = verdicts.iterdir()
+    await driver.self_check(spec, 1)
+    await driver.self_check(replace(spec, folder="elsewhere", num_pages=7, max_step_tokens=9), 1)
+    assert len(runs) == 1
+    (file,) = cache.iterdir()
     file.write_bytes(file.read_bytes()[:-1])
     for _ in range(2):
-        await examiner.examine(spec, 1)
-    assert len(probes) == 2
+        await driver.self_check(spec, 1)
+    assert len(runs) == 2
 
 
 async def test_a_cluster_s_node_sends_back_its_verdict_or_its_refusal(tiny, tmp_path, monkeypatch):
@@ -110,26 +110,26 @@ async def test_a_cluster_s_node_sends_back_its_verdict_or_its_refusal(tiny, tmp_
         return ended.returncode, ended.stdout
 
     spec = worker_spec(tiny, device=DeviceSpec(is_named=True))
-    assert await examine_there(run, replace(spec, kernels="reference")) == examiner.Verdict(
+    assert await self_check_on_cluster(run, replace(spec, kernels="reference")) == driver.Outcome(
         "reference", spec.device, []
     )
     plant(monkeypatch, tmp_path, "refusing backend")
     with pytest.raises(StartupError, match="The cpu kernels cannot run: this CPU lacks a feature"):
-        await examine_there(run, spec)
+        await self_check_on_cluster(run, spec)
 
 
-def test_a_verdict_holds_for_one_code_machine_and_shape(tiny, tmp_path, monkeypatch):
+def test_a_pass_holds_for_one_code_machine_and_shape(tiny, tmp_path, monkeypatch):
     def key(**changes):
         spec = worker_spec(tiny, **changes)
-        return examiner.Verdicts(spec).kernels_key(spec)
+        return driver.ResultCache(spec).kernels_key(spec)
 
     keys = [key(), key(dtype="bfloat16"), key(page_size=8), key(ranks=2), key(kernels="triton")]
     monkeypatch.setenv("NUMBA_CPU_NAME", "haswell")
     keys.append(key())
-    (tmp_path / "probe").mkdir()
-    monkeypatch.setattr("ninelives.selfcheck.verdicts._GPU", tmp_path)
+    (tmp_path / "selfcheck").mkdir()
+    monkeypatch.setattr("ninelives.selfcheck.cache._PACKAGE", tmp_path)
     for source in ("a = 1", "a = 2"):
-        (tmp_path / "probe" / "checks.py").write_text(source)
+        (tmp_path / "selfcheck" / "checks.py").write_text(source)
         keys.append(key())
     assert len(set(keys)) == len(keys)
 
@@ -138,38 +138,38 @@ def test_a_verdict_holds_for_one_code_machine_and_shape(tiny, tmp_path, monkeypa
 async def test_a_kernel_that_hangs_is_replaced(tiny, tmp_path, monkeypatch):
     plant(monkeypatch, tmp_path, "hanging attention")
     monkeypatch.setattr(
-        examiner._Examiner,
+        driver._SelfCheck,
         "_timeout_s",
         lambda self, task: 0.5 if task == "attention" and not self._spec.device.replaced else 300,
     )
-    verdict = await examiner.examine(worker_spec(tiny), 1)
-    assert verdict.device.replaced == {"attention": "reference"}
-    assert "did not finish within 0.5 s" in verdict.notices[0]
-    assert not running_probes()
+    outcome = await driver.self_check(worker_spec(tiny), 1)
+    assert outcome.device.replaced == {"attention": "reference"}
+    assert "did not finish within 0.5 s" in outcome.notices[0]
+    assert not running_checks()
 
 
 @pytest.mark.slow
 async def test_a_shortage_of_memory_is_no_kernel_s_fault(tiny, tmp_path, monkeypatch):
     plant(monkeypatch, tmp_path, "starving matmul")
     with pytest.raises(StartupError, match="too little memory for the self-check"):
-        await examiner.examine(worker_spec(tiny), 1)
+        await driver.self_check(worker_spec(tiny), 1)
 
 
-async def test_a_start_that_is_cancelled_leaves_no_probe(tiny, tmp_path, monkeypatch):
+async def test_a_start_that_is_cancelled_leaves_no_process(tiny, tmp_path, monkeypatch):
     async def start():
         async with open_engine(tiny):
             pass
 
     plant(monkeypatch, tmp_path, "hanging attention")
     starting = asyncio.create_task(start())
-    await until(running_probes)
+    await until(running_checks)
     starting.cancel()
     await asyncio.wait([starting])
     assert starting.cancelled()
-    assert not running_probes()
+    assert not running_checks()
 
 
-async def test_without_a_card_a_named_cuda_backend_is_refused(tiny, monkeypatch):
+async def test_without_a_gpu_a_named_cuda_backend_is_refused(tiny, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(StartupError, match=r"The triton kernels cannot run: torch .*use --kernels cpu"):
@@ -182,5 +182,5 @@ async def test_what_python_prints_as_it_starts_is_not_taken_for_an_answer(tiny, 
     environment = child_environment()
     environment["PYTHONPATH"] = f"{tmp_path}:{environment.get('PYTHONPATH', '')}"
     monkeypatch.setattr("ninelives.selfcheck.process.child_environment", lambda: environment)
-    verdict = await examiner.examine(worker_spec(tiny), 1)
-    assert (verdict.kernels, verdict.notices) == ("cpu", [])
+    outcome = await driver.self_check(worker_spec(tiny), 1)
+    assert (outcome.kernels, outcome.notices) == ("cpu", [])

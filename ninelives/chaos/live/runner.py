@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ninelives.chaos.live.marks import Trouble, read_mark
 from ninelives.gpu.worker.runner import Runner
-from ninelives.gpu.worker.work import Work
+from ninelives.gpu.worker.work import RowState
 from ninelives.messages.steps import Plan, Row, StepResult
 from ninelives.specs.worker import WorkerSpec
 
@@ -31,7 +31,7 @@ class FaultyRunner(Runner):
         self._step_tokens = sum(row.end - row.start for row in plan.rows)
         return super().execute(plan)
 
-    def _begin(self, row: Row) -> Work:
+    def _begin(self, row: Row) -> RowState:
         work = super()._begin(row)
         mark = read_mark(work.lease.sampling)
         if mark is None:
@@ -47,7 +47,7 @@ class FaultyRunner(Runner):
         return work
 
 
-def _strike(trouble: Trouble, work: Work) -> None:
+def _strike(trouble: Trouble, work: RowState) -> None:
     match trouble:
         case "segfault":
             ctypes.string_at(0)

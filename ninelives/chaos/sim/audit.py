@@ -47,12 +47,12 @@ class PlanAudit:
         expected = model.cells_of(opening.tokens[: row.start])
         require(found == expected, f"lease {row.lease} hit pages that do not hold its prefix")
         require(model.NAN not in found, f"lease {row.lease} hit non-finite pages")
-        if opening.checkpoint >= 0:
+        if opening.snapshot >= 0:
             self._ledger.reach(
-                "checkpoint consumed" if opening.checkpoint == opening.slot else "checkpoint restored"
+                "snapshot consumed" if opening.snapshot == opening.slot else "snapshot restored"
             )
-            state = self._device.states[opening.checkpoint]
-            require([state] == expected[-1:], f"lease {row.lease} hit a checkpoint that is not of its prefix")
+            state = self._device.states[opening.snapshot]
+            require([state] == expected[-1:], f"lease {row.lease} hit a snapshot that is not of its prefix")
         return len(pages)
 
     def _check_slots(self, plan: Plan, in_flight: list[Row]) -> None:
@@ -60,7 +60,7 @@ class PlanAudit:
         fresh = saves + [opening.slot for opening in plan.openings]
         if not fresh:
             return
-        self._ledger.branches["checkpoint saved"] += len(saves)
+        self._ledger.branches["snapshot saved"] += len(saves)
         busy = {slot for row in in_flight for _, slot in row.saves}
         busy.update(self._slots[row.lease] for row in in_flight)
         is_apart = busy.isdisjoint(fresh) and len(set(fresh)) == len(fresh)

@@ -67,7 +67,7 @@ class FakeDevice:
         for opening in plan.openings:
             mark = next((i for i, token in enumerate(opening.tokens) if token >= model.BYTES), None)
             self._leases[opening.lease] = _Lease(opening, list(opening.tokens), mark)
-        restored = [0 if one.checkpoint < 0 else self.states[one.checkpoint] for one in plan.openings]
+        restored = [0 if one.snapshot < 0 else self.states[one.snapshot] for one in plan.openings]
         for opening, state in zip(plan.openings, restored, strict=True):
             if self.states:
                 self.states[opening.slot] = state

@@ -11,7 +11,7 @@ BRANCHES = (
     "request quarantined", "repeat refused", "request turned away", "gave up",
     "core raised", "core stalled", "audit failed", "lease revoked", "lease revoked twice",
     "out of memory", "non-finite row", "request raised", "stale reply", "preempted", "cache hit",
-    "checkpoint saved", "checkpoint restored", "checkpoint consumed", "hits checked",
+    "snapshot saved", "snapshot restored", "snapshot consumed", "hits checked",
     "draft accepted", "draft rejected", "more pages held than needed",
     "one rank died", "one rank frozen", "rank stranded", "one rank out of memory", "ranks disagreed",
     "node lost", "request moved", "queue shared", "pin yielded", "suspect held", "poison sent again",

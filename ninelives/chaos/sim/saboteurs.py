@@ -13,7 +13,7 @@ from ninelives.core.epoch import Cast
 from ninelives.lifecycle.request import Request
 from ninelives.messages.base import Message
 from ninelives.messages.requests import Admission, Conviction, Output, Recall, Refusal, RequestEvent
-from ninelives.messages.scheduling import Allowance, Launch, Release, Reserve, Retire, Want
+from ninelives.messages.scheduling import Allowance, ExtendLease, Launch, Release, Reserve, Retire
 from ninelives.scheduler.scheduler import Policy, Scheduler
 
 SPACING = Spacing(worth=4, cue=2, prompt=16, trail=6)  # in proportion to the simulator's short logs
@@ -110,7 +110,7 @@ def _pool(saboteurs: Saboteurs) -> type[BlockPool]:
                 not is_indexed and not has_state, "part of a non-finite row stays cached"
             )
 
-        def _tamper(self, want: Want) -> Want:
+        def _tamper(self, want: ExtendLease) -> ExtendLease:
             if want.lease in self.marked:
                 saboteurs.ledger.provoked["lease revoked"] += 1
             elif not saboteurs.fires("illegal want", "lease revoked"):

@@ -8,7 +8,7 @@ from random import Random
 from ninelives.chaos.sim.saboteurs import HOST_FAULTS, Saboteurs
 from ninelives.chaos.sim.workers import FakeGroup, Machine
 from ninelives.core.supervisor import Core
-from ninelives.gpu.keeper import Worker
+from ninelives.gpu.supervisor import Worker
 from ninelives.messages.workers import Loaded
 from ninelives.tree import Tree
 
@@ -46,7 +46,7 @@ class Storm:
             if self._random.random() < 0.5:
                 self._ledger.note(f"no worker of replica {replica} will start again")
                 conditions.bad_starts = 1 << 30
-                if group := self._group(self._cores[replica].keeper.worker):
+                if group := self._group(self._cores[replica].worker_supervisor.worker):
                     self._random.choice(group.ranks).strike(number)
             else:
                 self._ledger.note(f"workers of replica {replica} will pass the canary, and die at every step")
@@ -68,7 +68,7 @@ class Storm:
     def _may_strike(self) -> bool:
         """At most one stray fault falls into a recovery, and only once the last has shown itself."""
         machine = self._machine
-        is_dying = not all(core.keeper.worker for core in self._cores) or not all(
+        is_dying = not all(core.worker_supervisor.worker for core in self._cores) or not all(
             rank.group.is_running for rank in machine.workers.values()
         )
         is_pending = self._saboteurs.armed or any(
@@ -81,7 +81,7 @@ class Storm:
         return sum(max(len(core.open_incidents()), core.restarts_in_a_row) for core in self._cores)
 
     def _strike(self, core: Core) -> None:
-        random, group = self._random, self._group(core.keeper.worker)
+        random, group = self._random, self._group(core.worker_supervisor.worker)
         conditions, dice = self._machine.conditions[core.replica], random.random()
         if group is None or dice < 0.35:
             self._saboteurs.armed = random.choice(HOST_FAULTS)
@@ -100,16 +100,16 @@ class Storm:
         """It holds this rank of each of these replicas, and of their spares."""
         self._ledger.reach("node lost")
         for core in cores:
-            if group := self._group(core.keeper.worker):
+            if group := self._group(core.worker_supervisor.worker):
                 group.provoke("worker killed")
                 group.ranks[rank].lose_node()
-            if spare := self._group(core.keeper.spare):
+            if spare := self._group(core.worker_supervisor.spare):
                 self._ledger.provoked.update(["spare lost", "worker failed to start"])  # if promoted
                 spare.ranks[rank].lose_node()
 
     def _disturb(self, core: Core) -> None:
         """Faults that spend no restart."""
-        random, group = self._random, self._group(core.keeper.worker)
+        random, group = self._random, self._group(core.worker_supervisor.worker)
         conditions = self._machine.conditions[core.replica]
         match random.randrange(12):
             case 0:
@@ -123,6 +123,6 @@ class Storm:
                 self._ledger.note("the last reply comes again")
                 self._ledger.reach("stale reply")
                 group.reply(group.last_reply)
-            case 6 if self._may_strike() and (spare := self._group(core.keeper.spare)):
+            case 6 if self._may_strike() and (spare := self._group(core.worker_supervisor.spare)):
                 self._ledger.provoked.update(["spare lost", "worker failed to start"])  # if promoted
                 random.choice(spare.ranks).kill()

@@ -15,7 +15,7 @@ from ninelives.chaos.sim.ledger import Ledger
 from ninelives.config.resolve import Deployment
 from ninelives.gpu import wire
 from ninelives.gpu.group import as_one
-from ninelives.gpu.keeper import Worker
+from ninelives.gpu.supervisor import Worker
 from ninelives.gpu.worker.loop import Executor
 from ninelives.messages.base import Message
 from ninelives.messages.steps import OutOfMemory, Plan, RowResult, StepResult

@@ -29,16 +29,16 @@ class Grammars:
         self._vocab_size = spec.model.vocab_size
 
     def open(self, grammar: Grammar, output: Sequence[int]) -> "Constraint":
-        return Constraint(grammar, self._vocab_size, partial(self._compile, grammar.recipe), output)
+        return Constraint(grammar, self._vocab_size, partial(self._compile, grammar.spec), output)
 
     @cached_property
     def _matchers(self) -> Matchers:
         """Built by the first request that needs it, so that starts and restarts do not wait for it."""
         return Matchers(self._vocabulary)
 
-    def _compile(self, recipe: str) -> LLMatcher | None:
+    def _compile(self, spec: str) -> LLMatcher | None:
         try:
-            return self._matchers.compile(recipe)
+            return self._matchers.compile(spec)
         except Exception:
             return None
 
@@ -98,7 +98,7 @@ class Constraint:
         return self._place.has_failed()
 
     def _replay(self, *, with_masks: bool) -> "_Place":
-        place = _Place(self._grammar, self._compile_new() if self._grammar.recipe else None)
+        place = _Place(self._grammar, self._compile_new() if self._grammar.spec else None)
         for token in self._output:
             place.take(token, with_mask=with_masks)
         return place
@@ -117,17 +117,17 @@ class Constraint:
             return _mask_of([thought.forced], self._vocab_size)
         is_early = len(self._output) + len(drafts) < grammar.min_tokens
         banned = self._bad_tokens(drafts)
-        if not (grammar.recipe or is_early or banned):
+        if not (grammar.spec or is_early or banned):
             return None
         if (parsed := place.parsed()) is None:
-            others, may_stop = self._everything & ~self._stops, not grammar.recipe
+            others, may_stop = self._everything & ~self._stops, not grammar.spec
         else:
             others = parsed[: len(self._stops)] & self._everything & ~self._stops
             may_stop = _has(parsed, self._vocab_size)
-        if grammar.recipe and grammar.thinking and thought and thought.phase != "over":
+        if grammar.spec and grammar.thinking and thought and thought.phase != "over":
             mark = grammar.thinking.closer if thought.phase == "thinking" else grammar.thinking.opener
             others |= _mask_of([mark], self._vocab_size)
-        # The recipe outranks what would leave no token to pick.
+        # The grammar spec outranks what would leave no token to pick.
         if may_stop and not ((is_early or grammar.ignore_eos) and others.any()):
             others |= self._stops
         if banned and (kept := others & ~_mask_of(banned, self._vocab_size)).any():
@@ -147,7 +147,7 @@ class _Place:
 
     def __init__(self, grammar: Grammar, matcher: LLMatcher | None) -> None:
         self.thought = Thought(grammar.thinking) if grammar.thinking else None
-        self._is_missing = bool(grammar.recipe) and matcher is None
+        self._is_missing = bool(grammar.spec) and matcher is None
         self._matcher = matcher
         self._parsed: Mask | None = None
 

@@ -48,9 +48,9 @@ def _opening_problem(opening: Opening, spec: WorkerSpec) -> str | None:
         return "asks for a negative number of tokens"
     count = _usable_slots(spec)
     if spec.model.recurrent.layers:
-        if not (0 <= opening.slot < count and -1 <= opening.checkpoint < count):
-            return f"has slot {opening.slot} and checkpoint {opening.checkpoint} in a pool of {count}"
-    elif (opening.slot, opening.checkpoint) != (-1, -1):
+        if not (0 <= opening.slot < count and -1 <= opening.snapshot < count):
+            return f"has slot {opening.slot} and snapshot {opening.snapshot} in a pool of {count}"
+    elif (opening.slot, opening.snapshot) != (-1, -1):
         return "names a slot, but the model has no recurrent state"
     return None
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ninelives.gpu.worker.constraint import Constraint
-from ninelives.kernels.draw import Draw, Ids, noise_key
+from ninelives.kernels.draw import Ids, SamplingRow, noise_key
 from ninelives.messages.steps import Fault, Opening, Row, Sampling
 
 _SMALLEST_FP32 = float(np.finfo(np.float32).tiny)
@@ -14,7 +14,7 @@ _SMALLEST_FP32 = float(np.finfo(np.float32).tiny)
 _STRONGEST_REPETITION = 1e30
 
 
-class Growing:
+class IntBuffer:
     """An array of integers that is extended in amortised constant time."""
 
     def __init__(self) -> None:
@@ -37,9 +37,9 @@ class Lease:
         self.prompt_length = opening.prompt_length
         self.score_from = opening.prompt_length if sampling.prompt_logprobs is None else opening.score_from
         self.tokens = list(opening.tokens)
-        self.pages = Growing()
+        self.pages = IntBuffer()
         self.slot = opening.slot
-        self.checkpoint = opening.checkpoint
+        self.snapshot = opening.snapshot
         self.end: int | None = None  # of what is computed
         self.saves: list[tuple[int, int]] = []  # those that no row has reached yet
         self.constraint: Constraint | None = None
@@ -50,7 +50,7 @@ class Lease:
         self._draw = _first_draw(sampling)
         self._is_penalised = (self._draw.repetition, self._draw.presence, self._draw.frequency) != (1, 0, 0)
         self._seen: dict[int, int] = {}  # a token's place in the two arrays below
-        self._seen_ids, self._seen_counts = Growing(), Growing()
+        self._seen_ids, self._seen_counts = IntBuffer(), IntBuffer()
         if self._is_penalised:
             self._see(opening.tokens if self._draw.repetition != 1 else opening.tokens[self.prompt_length :])
             places = [self._seen[token] for token in opening.tokens[self.prompt_length :]]
@@ -79,7 +79,7 @@ class Lease:
             for token in tokens:
                 self._seen_counts.values[self._seen[token]] += 1
 
-    def draws(self, drafts: Sequence[int]) -> list[Draw]:
+    def draws(self, drafts: Sequence[int]) -> list[SamplingRow]:
         """Describe the pick after the log, and after each draft as if it were accepted.
 
         A grammar may end the list early, and leaves it empty if it has failed.
@@ -92,7 +92,7 @@ class Lease:
                 draw.seen_ids, draw.seen_counts = _with_token(draws[ahead - 1], drafts[ahead - 1])
         return draws
 
-    def draw(self, ahead: int) -> Draw:
+    def draw(self, ahead: int) -> SamplingRow:
         """The pick so many tokens after the next, with the log's penalties. Valid until the log grows."""
         draw, position = copy.copy(self._draw), len(self.tokens) + ahead
         draw.key = noise_key(self.sampling.seed, position)
@@ -112,17 +112,17 @@ class Lease:
         self._seen_counts.extend([0] * len(new))
 
 
-def _with_token(draw: Draw, token: int) -> tuple[Ids, Ids]:
+def _with_token(draw: SamplingRow, token: int) -> tuple[Ids, Ids]:
     is_same = draw.seen_ids == token
     if is_same.any():
         return draw.seen_ids, draw.seen_counts + is_same
     return np.append(draw.seen_ids, token), np.append(draw.seen_counts, 1)
 
 
-def _first_draw(sampling: Sampling) -> Draw:
+def _first_draw(sampling: Sampling) -> SamplingRow:
     bias = dict(sampling.logit_bias)
     is_greedy = min(sampling.temperature, sampling.top_p) < _SMALLEST_FP32
-    return Draw(
+    return SamplingRow(
         key=0,
         temperature=0.0 if is_greedy else sampling.temperature,
         top_k=sampling.top_k,

@@ -10,7 +10,7 @@ from ninelives.gpu.worker.lease import Lease
 from ninelives.gpu.worker.setup import set_up
 from ninelives.gpu.worker.slots import SlotTags
 from ninelives.gpu.worker.step import Stepper
-from ninelives.gpu.worker.work import Work
+from ninelives.gpu.worker.work import RowState
 from ninelives.kernels import warm_up as warm_up
 from ninelives.messages.steps import Opening, Plan, Row, Sampling, StepResult
 from ninelives.specs.worker import WorkerSpec
@@ -24,9 +24,9 @@ class Runner:
 
     def __init__(self, spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> None:
         self._spec = spec
-        rig = set_up(spec, on_progress)
-        self._kernels, self._cache = rig.kernels, rig.pools.kv
-        self._stepper = Stepper(rig, open_drafter(spec, rig), spec.model.vocab_size)
+        loaded = set_up(spec, on_progress)
+        self._kernels, self._cache = loaded.kernels, loaded.pools.kv
+        self._stepper = Stepper(loaded, open_drafter(spec, loaded), spec.model.vocab_size)
         self._grammars = Grammars(spec)
         self._epoch: int | None = None
         self._leases: dict[int, Lease] = {}
@@ -45,7 +45,7 @@ class Runner:
             Opening(0, tokens, len(tokens), _CANARY_SAMPLING, 1, 0 if spec.model.recurrent.layers else -1)
         )
         lease.pages.extend(range(-(-len(tokens) // spec.page_size)))
-        work = Work(lease, 0, len(tokens))
+        work = RowState(lease, 0, len(tokens))
         self._tags.forget(lease, ())
         with self._kernels.guard():
             self._initialise([work])
@@ -87,7 +87,7 @@ class Runner:
             raise
         return StepResult(plan.epoch, plan.step, [work.result() for work in rows])
 
-    def _begin(self, row: Row) -> Work:
+    def _begin(self, row: Row) -> RowState:
         """Bring the lease up to date with the row's pages and saves."""
         lease = self._leases[row.lease]
         if row.new_pages:
@@ -101,14 +101,14 @@ class Runner:
             lease.constraint = self._grammars.open(grammar, lease.tokens[lease.prompt_length :])
         lease.saves += row.saves
         start = lease.start_of(row)
-        return Work(lease, start, start + row.end - row.start, row.drafts, fault=lease.fault)
+        return RowState(lease, start, start + row.end - row.start, row.drafts, fault=lease.fault)
 
-    def _initialise(self, rows: Sequence[Work]) -> None:
+    def _initialise(self, rows: Sequence[RowState]) -> None:
         starting = [work.lease for work in rows if work.lease.end is None and work.lease.slot >= 0]
         if starting:
-            self._stepper.initialise({lease.slot: lease.checkpoint for lease in starting})
+            self._stepper.initialise({lease.slot: lease.snapshot for lease in starting})
 
-    def _commit(self, work: Work) -> None:
+    def _commit(self, work: RowState) -> None:
         lease = work.lease
         if lease.is_over:
             return

@@ -28,7 +28,7 @@ MEMORY_POLL_S = 0.1
 
 
 @dataclass(frozen=True, slots=True)
-class Rig(Generic[T]):
+class LoadedModel(Generic[T]):
     """All that is on the device."""
 
     kernels: Kernels[T]
@@ -37,17 +37,17 @@ class Rig(Generic[T]):
     logits_bytes: int = DeviceSpec().logits_bytes
 
 
-def set_up(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> Rig[Any]:
+def set_up(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> LoadedModel[Any]:
     """Raises StartupError."""
-    free_bytes = _await_card(spec) if is_on_cuda(spec.kernels) else machine.available_bytes()
-    rig = assemble(spec, open_chosen(spec), on_progress, free_bytes)
+    free_bytes = _await_gpu(spec) if is_on_cuda(spec.kernels) else machine.available_bytes()
+    loaded = assemble(spec, open_chosen(spec), on_progress, free_bytes)
     if is_on_cuda(spec.kernels):
-        _prefill_once(spec, rig)
+        _prefill_once(spec, loaded)
     if spec.kernels == "cpu" and spec.ranks == 1 and not spec.device.replaced:
         from ninelives.gpu.worker.replayed import Replayed
 
-        return replace(rig, model=Replayed(rig.model, cast(Any, rig.kernels)))
-    return replace(rig, model=_captured(spec, rig)) if spec.device.graph_sizes else rig
+        return replace(loaded, model=Replayed(loaded.model, cast(Any, loaded.kernels)))
+    return replace(loaded, model=_captured(spec, loaded)) if spec.device.graph_sizes else loaded
 
 
 def assemble(
@@ -57,38 +57,38 @@ def assemble(
     free_bytes: int,
     *,
     alone: bool = False,
-) -> Rig[Any]:
+) -> LoadedModel[Any]:
     """The pools come first, because they fail sooner."""
     pools = Pools(_reserve_cache(spec, kernels), _reserve_states(spec, kernels))
     model = load_model(spec, kernels, on_progress, free_bytes, alone=alone)
-    return Rig(kernels, model, pools, spec.device.logits_bytes)
+    return LoadedModel(kernels, model, pools, spec.device.logits_bytes)
 
 
-def open_graphs(spec: WorkerSpec, rig: Rig[Any]) -> "Graphs":
+def open_graphs(spec: WorkerSpec, loaded: LoadedModel[Any]) -> "Graphs":
     """Return the model with no graph yet. Triton's interpreter has nothing to capture, and only pads."""
     from ninelives.gpu.worker.graphs import Graphs
-    from ninelives.kernels import card
+    from ninelives.kernels import cuda
 
-    capture = card.Capturer() if is_on_cuda(spec.kernels) else lambda forward: forward
-    return Graphs(spec, rig.kernels, rig.model, rig.pools, capture)
+    capture = cuda.Capturer() if is_on_cuda(spec.kernels) else lambda forward: forward
+    return Graphs(spec, loaded.kernels, loaded.model, loaded.pools, capture)
 
 
-def _prefill_once(spec: WorkerSpec, rig: Rig[Any]) -> None:
+def _prefill_once(spec: WorkerSpec, loaded: LoadedModel[Any]) -> None:
     """Libraries import and tune at their first long span, which the first request should not wait for."""
     count = min(WARMING_TOKENS, spec.max_step_tokens, spec.max_length, spec.num_pages * spec.page_size)
     span = Span(0, count, np.arange(-(-count // spec.page_size)), 0 if spec.num_slots else -1)
-    with rig.kernels.guard():
-        batch = Batch(rig.kernels.ids(np.zeros(count, np.int64)), np.arange(count), [span])
-        rig.kernels.finite(rig.model.stage(batch, rig.pools)())()
+    with loaded.kernels.guard():
+        batch = Batch(loaded.kernels.ids(np.zeros(count, np.int64)), np.arange(count), [span])
+        loaded.kernels.finite(loaded.model.stage(batch, loaded.pools)())()
 
 
-def _captured(spec: WorkerSpec, rig: Rig[Any]) -> Model[Any]:
+def _captured(spec: WorkerSpec, loaded: LoadedModel[Any]) -> Model[Any]:
     """The self-check has tried these shapes, so what fails here is due to the real weights or the peers."""
-    graphs = open_graphs(spec, rig)
+    graphs = open_graphs(spec, loaded)
     for size in reversed(spec.device.graph_sizes):
         for padding in graphs.paddings(size):
             try:
-                with rig.kernels.guard():
+                with loaded.kernels.guard():
                     graphs.add(padding)
             except (RuntimeError, MemoryError, Disagreement) as error:
                 reason = str(error).partition("\n")[0].rstrip(".")
@@ -99,15 +99,15 @@ def _captured(spec: WorkerSpec, rig: Rig[Any]) -> Model[Any]:
     return graphs
 
 
-def _await_card(spec: WorkerSpec) -> int:
-    """Return the card's free bytes once they are enough. The driver frees a dead worker's in its own time."""
-    from ninelives.kernels import card
+def _await_gpu(spec: WorkerSpec) -> int:
+    """Return the GPU's free bytes once they are enough. The driver frees a dead worker's in its own time."""
+    from ninelives.kernels import cuda
 
     due, needed = time.monotonic() + MEMORY_WAIT_S, spec.device.planned_bytes
-    while (free := card.free_and_total(spec.device_index)[0]) <= needed:
+    while (free := cuda.free_and_total(spec.device_index)[0]) <= needed:
         if time.monotonic() > due:
             raise StartupError(
-                f"Card {spec.device_index} has {format_bytes(free)} free, and the weights and the cache take "
+                f"GPU {spec.device_index} has {format_bytes(free)} free, and the weights and the cache take "
                 f"{format_bytes(needed)}; end the other processes on it, or lower --gpu-memory-utilization."
             )
         time.sleep(MEMORY_POLL_S)

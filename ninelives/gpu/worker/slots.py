@@ -40,9 +40,9 @@ class SlotTags:
 
     def _start_problem(self, row: Row, lease: Lease) -> str | None:
         is_first = lease.end is None
-        if is_first and lease.checkpoint < 0:
-            return "has no checkpoint" if row.start else None
-        slot = lease.checkpoint if is_first else lease.slot
+        if is_first and lease.snapshot < 0:
+            return "has no snapshot" if row.start else None
+        slot = lease.snapshot if is_first else lease.slot
         position = self._positions.get(slot)
         if position is None:
             return f"slot {slot} holds no state"

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from ninelives.gpu.worker.drafts.interface import Column, Drafter
-from ninelives.gpu.worker.setup import Rig
-from ninelives.gpu.worker.work import Work, as_ids, gather
-from ninelives.kernels.draw import NO_TOKEN, NON_FINITE, Draw
+from ninelives.gpu.worker.setup import LoadedModel
+from ninelives.gpu.worker.work import RowState, as_ids, gather
+from ninelives.kernels.draw import NO_TOKEN, NON_FINITE, SamplingRow
 from ninelives.kernels.interface import Later, T
 from ninelives.messages.steps import Fault, Score
 
@@ -20,21 +20,21 @@ _Finish = Callable[[], None]  # waits for the device, and fills in the rows
 
 
 class Stepper(Generic[T]):
-    def __init__(self, rig: Rig[T], drafter: Drafter[T] | None, vocab_size: int) -> None:
-        self._kernels = rig.kernels
-        self._model = rig.model
-        self._pools = rig.pools
+    def __init__(self, loaded: LoadedModel[T], drafter: Drafter[T] | None, vocab_size: int) -> None:
+        self._kernels = loaded.kernels
+        self._model = loaded.model
+        self._pools = loaded.pools
         self._drafter = drafter
         self._vocab_size = vocab_size
-        self._logits_rows = max(1, rig.logits_bytes // (4 * vocab_size))  # held at a time
+        self._logits_rows = max(1, loaded.logits_bytes // (4 * vocab_size))  # held at a time
 
     def initialise(self, sources: Mapping[int, int]) -> None:
-        """Fill each slot from a checkpoint, or with nothing for -1."""
+        """Fill each slot from a snapshot, or with nothing for -1."""
         self._pools.states.initialise(sources)
         if self._drafter:
             self._drafter.initialise(sources)
 
-    def compute(self, rows: Sequence[Work]) -> None:
+    def compute(self, rows: Sequence[RowState]) -> None:
         self._pass(rows, self._drafter.propose(rows) if self._drafter else [])
         # A draft may be what failed, and a draft must change nothing. Its row has written no state yet.
         if failed := [row for row in rows if row.fault and row.drafts]:
@@ -42,7 +42,7 @@ class Stepper(Generic[T]):
                 row.drafts, row.tokens, row.scores, row.fault, row.lease.may_draft = [], [], [], None, False
             self._pass(failed, [])
 
-    def _pass(self, rows: Sequence[Work], columns: Sequence[Column[T]]) -> None:
+    def _pass(self, rows: Sequence[RowState], columns: Sequence[Column[T]]) -> None:
         """`columns` are drafts that are still on the device. The rows hold placeholders for them."""
         finishes = [self._read_drafts(index, column) for index, column in enumerate(columns)]
         if columns and any(row.lease.looks_back for row in columns[0].rows):
@@ -78,7 +78,7 @@ class Stepper(Generic[T]):
 
         return finish
 
-    def _check_finite(self, hidden: T, rows: Sequence[Work]) -> _Finish:
+    def _check_finite(self, hidden: T, rows: Sequence[RowState]) -> _Finish:
         flags = self._kernels.finite(hidden)
 
         def finish() -> None:
@@ -90,7 +90,7 @@ class Stepper(Generic[T]):
 
         return finish
 
-    def _score_prompts(self, hidden: T, positions: Sequence[tuple[Work, int]]) -> _Finish:
+    def _score_prompts(self, hidden: T, positions: Sequence[tuple[RowState, int]]) -> _Finish:
         logits = self._logits(hidden, [row.offset + position - 1 for row, position in positions])
         tokens = self._kernels.ids(as_ids(row.lease.tokens[position] for row, position in positions))
         scores = self._scores(logits, tokens, [row.lease.sampling.prompt_logprobs for row, _ in positions])
@@ -104,7 +104,7 @@ class Stepper(Generic[T]):
 
         return finish
 
-    def _sample(self, hidden: T, picks: Sequence[tuple[Work, int, Draw]]) -> _Finish:
+    def _sample(self, hidden: T, picks: Sequence[tuple[RowState, int, SamplingRow]]) -> _Finish:
         kernels = self._kernels
         logits = self._logits(hidden, [row.offset + row.end - 1 + ahead for row, ahead, _ in picks])
         sampled = kernels.sample(logits, [draw for _, _, draw in picks])
@@ -139,9 +139,9 @@ class Stepper(Generic[T]):
         return (items[first : first + size] for first in range(0, len(items), size))
 
 
-def _picks(rows: Sequence[Work]) -> list[tuple[Work, int, Draw]]:
+def _picks(rows: Sequence[RowState]) -> list[tuple[RowState, int, SamplingRow]]:
     """Each token to sample, with the number of drafts before it."""
-    picks: list[tuple[Work, int, Draw]] = []
+    picks: list[tuple[RowState, int, SamplingRow]] = []
     for row in rows:
         if row.end == len(row.lease.tokens):
             draws = row.lease.draws(row.drafts)
@@ -151,7 +151,7 @@ def _picks(rows: Sequence[Work]) -> list[tuple[Work, int, Draw]]:
     return picks
 
 
-def _follows_accepted(row: Work, ahead: int) -> bool:
+def _follows_accepted(row: RowState, ahead: int) -> bool:
     """A draft is accepted only if it is the token that the model itself picked, and not the log's last."""
     if not ahead:
         return True

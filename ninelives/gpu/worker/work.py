@@ -13,7 +13,7 @@ from ninelives.models.interface import Batch
 
 
 @dataclass(slots=True, eq=False)
-class Work:
+class RowState:
     """The log's positions `start` to `end`, then the drafts. Its result takes shape here."""
 
     lease: Lease
@@ -46,7 +46,7 @@ class Work:
         )
 
 
-def gather(rows: Sequence[Work], kernels: Kernels[T]) -> Batch[T]:
+def gather(rows: Sequence[RowState], kernels: Kernels[T]) -> Batch[T]:
     """Lay the rows end to end, and give each its `offset`."""
     tokens: list[int] = []
     positions: list[int] = []

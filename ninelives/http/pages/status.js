@@ -112,7 +112,7 @@ function core(status, replica) {
     node("scheduler", null, [...queues, count(replica.preemptions, "preemption")]),
     node("block pool", null, [`${count(inUse(pool), "page")} in use`, slots.total && count(slots.held, "state slot")]),
     node("GPU-step", null, [`${count(replica.steps_in_flight, "step")} in flight`]),
-    node("keeper", null, [], processes(status, replica)),
+    node("worker supervisor", null, [], processes(status, replica)),
   ]);
 }
 

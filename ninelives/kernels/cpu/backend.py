@@ -17,7 +17,7 @@ from ninelives.kernels.cpu.matrix import Experts, Linear, Swiglu
 from ninelives.kernels.cpu.recordings import Recordings
 from ninelives.kernels.cpu.state_pool import SlotPool
 from ninelives.kernels.cpu.stream import Rows, Stream
-from ninelives.kernels.draw import Draw, Ids
+from ninelives.kernels.draw import Ids, SamplingRow
 from ninelives.kernels.interface import CacheShape, Expert, Floats, Later
 from ninelives.messages.steps import Score
 from ninelives.specs.model import Dtype, RecurrentSpec
@@ -134,7 +134,7 @@ class CpuKernels:
         stream.push(encoding.FINITE, tasks, x.address, x.stride, x.count, x.width, stream.hold(flags))
         return self._later(lambda: flags.astype(np.bool_))
 
-    def sample(self, logits: Rows, draws: Sequence[Draw]) -> Rows:
+    def sample(self, logits: Rows, draws: Sequence[SamplingRow]) -> Rows:
         stream, tokens = self._stream, self._stream.rows(logits.count, 1)
         table = stream.hold(np.frombuffer(b"".join(map(self._encode, draws)), np.int64))
         stream.need_scratch(_SAMPLER_BYTES_PER_TOKEN * padded(logits.width))
@@ -185,7 +185,7 @@ class CpuKernels:
 
         return wait
 
-    def _encode(self, draw: Draw) -> bytes:
+    def _encode(self, draw: SamplingRow) -> bytes:
         hold = self._stream.hold
         return _DRAW.pack(
             draw.key, draw.top_k, hold(draw.allowed), len(draw.allowed), hold(draw.banned), len(draw.banned),

@@ -60,7 +60,7 @@ class PagedCache(Wrapper):
                 "paged_kv_last_page_len_buf": rows,
             }
             buffers = {name: self._stager.static(name, (size,), torch.int32) for name, size in sizes.items()}
-        # fa2 is one code path on every card. With rows of one token it is FlashInfer's tensor-core decode.
+        # fa2 is one code path on every GPU. With rows of one token it is FlashInfer's tensor-core decode.
         return flashinfer.BatchPrefillWithPagedKVCacheWrapper(
             self._workspace, kv_layout="NHD", use_cuda_graph=padding is not None, backend="fa2", **buffers
         )

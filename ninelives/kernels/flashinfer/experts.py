@@ -1,4 +1,4 @@
-"""FlashInfer's fused experts. The routing is done here, so that it is the same on every card."""
+"""FlashInfer's fused experts. The routing is done here, so that it is the same on every GPU."""
 
 from collections.abc import Sequence
 

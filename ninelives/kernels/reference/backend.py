@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ninelives import machine
-from ninelives.kernels.draw import Draw, Ids
+from ninelives.kernels.draw import Ids, SamplingRow
 from ninelives.kernels.interface import CacheShape, Expert, Floats, Later, Span
 from ninelives.kernels.memory import reserve
 from ninelives.kernels.reference import sampling
@@ -145,7 +145,7 @@ class ReferenceKernels:
     def finite(self, x: Tensor) -> Later[NDArray[np.bool_]]:
         return x.isfinite().all(1).numpy
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    def sample(self, logits: Tensor, draws: Sequence[SamplingRow]) -> Tensor:
         return torch.tensor([[sampling.sample(row, draw)] for row, draw in zip(logits, draws, strict=True)])
 
     def score(self, logits: Tensor, tokens: Tensor, counts: Ids) -> Later[list[Score | None]]:

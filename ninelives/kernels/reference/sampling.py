@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ninelives.kernels.draw import LOGIT_LIMIT, NO_TOKEN, NON_FINITE, Draw, uniforms
+from ninelives.kernels.draw import LOGIT_LIMIT, NO_TOKEN, NON_FINITE, SamplingRow, uniforms
 from ninelives.messages.steps import Score
 
 
-def sample(raw: Tensor, draw: Draw) -> int:
+def sample(raw: Tensor, draw: SamplingRow) -> int:
     if not raw.isfinite().all():
         return NON_FINITE
     logits = _adjusted(raw, draw)
@@ -41,7 +41,7 @@ def score(logits: Tensor, token: int, count: int) -> Score | None:
     return Score(float(logprobs[token]), rank, top.tolist(), logprobs[top].tolist())
 
 
-def _adjusted(raw: Tensor, draw: Draw) -> Tensor:
+def _adjusted(raw: Tensor, draw: SamplingRow) -> Tensor:
     logits = raw.clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
     biased = torch.from_numpy(draw.bias_ids)
     logits[biased] = _held(logits[biased].double() + torch.from_numpy(draw.bias))

@@ -57,7 +57,7 @@ def attend_tiles(
     KEYS: tl.constexpr,
     TILE_DIM: tl.constexpr,
 ) -> None:
-    """With `weights`, the keys are split: `out` gets each split's sum, and `weights` its maximum and mass."""
+    """With `weights`, the keys are split: `out` gets each split's sum, and `weights` its maximum and sum."""
     tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     count, position = tl.load(tiles + 4 * tile + 1), tl.load(tiles + 4 * tile + 2)
     share = _share(position + count, splits, KEYS)
@@ -69,7 +69,7 @@ def attend_tiles(
         live = (tokens < count)[:, None] & (dims < DIM)
         q = tl.load(qkv + ((rows * (GROUP + 2) * KV_HEADS + heads) * DIM)[:, None] + dims, live, 0.0)
         own_pages = pages + tl.load(tiles + 4 * tile + 3)
-        peak, mass = tl.full([HEIGHT], _FLOOR, tl.float32), tl.full([HEIGHT], 0, tl.float32)
+        row_max, row_sum = tl.full([HEIGHT], _FLOOR, tl.float32), tl.full([HEIGHT], 0, tl.float32)
         total = tl.full([HEIGHT, TILE_DIM], 0, tl.float32)
         for start in range(split * share, end, KEYS):
             keys = start + tl.arange(0, KEYS)
@@ -82,18 +82,18 @@ def attend_tiles(
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
             seen = (keys >= first_key)[None, :] & (keys[None, :] <= position + tokens[:, None])
             scores = tl.where(seen, scores, float("-inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1))
-            chances, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-            total = tl.dot(chances.to(q.dtype), v, total * fade[:, None], input_precision="ieee")
-            peak, mass = higher, mass * fade + tl.sum(chances, 1)
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            probs, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+            total = tl.dot(probs.to(q.dtype), v, total * rescale[:, None], input_precision="ieee")
+            row_max, row_sum = new_max, row_sum * rescale + tl.sum(probs, 1)
         if weights is None:
             places = (rows * GROUP * KV_HEADS + heads) * DIM
-            tl.store(out + places[:, None] + dims, total / mass[:, None], live)
+            tl.store(out + places[:, None] + dims, total / row_sum[:, None], live)
         else:
             places = ((tile.to(tl.int64) * tile_tokens + tokens) * GROUP * KV_HEADS + heads) * splits + split
             tl.store(out + places[:, None] * DIM + dims, total, live)
-            tl.store(weights + 2 * places, peak, tokens < count)
-            tl.store(weights + 2 * places + 1, mass, tokens < count)
+            tl.store(weights + 2 * places, row_max, tokens < count)
+            tl.store(weights + 2 * places + 1, row_sum, tokens < count)
 
 
 @kernel("tile_tokens", "splits")
@@ -117,12 +117,12 @@ def merge_splits(
         each, dims = tl.arange(0, TILE_SPLITS), tl.program_id(2) * TILE_DIM + tl.arange(0, TILE_DIM)
         used = each * _share(end, splits, KEYS) < end
         places = (tl.program_id(0).to(tl.int64) * HEADS + head) * splits + each
-        peaks = tl.load(weights + 2 * places, used, _FLOOR)
-        masses = tl.load(weights + 2 * places + 1, used, 0.0)
+        maxima = tl.load(weights + 2 * places, used, _FLOOR)
+        row_sums = tl.load(weights + 2 * places + 1, used, 0.0)
         sums = tl.load(
             totals + places[:, None] * DIM + dims[None, :], used[:, None] & (dims < DIM)[None, :], 0.0
         )
-        fades = tl.exp2(peaks - tl.max(peaks, 0))
+        rescale = tl.exp2(maxima - tl.max(maxima, 0))
         row = tl.load(tiles + 4 * tile).to(tl.int64) + token
-        merged = tl.sum(sums * fades[:, None], 0) / tl.sum(masses * fades, 0)
+        merged = tl.sum(sums * rescale[:, None], 0) / tl.sum(row_sums * rescale, 0)
         tl.store(out + (row * HEADS + head) * DIM + dims, merged, dims < DIM)

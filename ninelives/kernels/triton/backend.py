@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ninelives.errors import StartupError
-from ninelives.kernels.draw import Draw, Ids
+from ninelives.kernels.draw import Ids, SamplingRow
 from ninelives.kernels.interface import CacheShape, Expert, Floats, Later
 from ninelives.kernels.triton import rowwise, sampling
 from ninelives.kernels.triton.device import Chip, Device
@@ -103,7 +103,7 @@ class TritonKernels:
         fetched = self.stager.fetch(rowwise.finite_rows(self._on, x))
         return lambda: fetched()[0]
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    def sample(self, logits: Tensor, draws: Sequence[SamplingRow]) -> Tensor:
         return sampling.sample(self._on, logits, draws)
 
     def score(self, logits: Tensor, tokens: Tensor, counts: Ids) -> Later[list[Score | None]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ninelives.kernels.interface import Expert
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import LEAST_TILE, blocks, covering
+from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
 from ninelives.kernels.triton.packing import Format, format_of, pack
 from ninelives.kernels.triton.projections import Matrix, Routed, stackable, tile_height
 from ninelives.kernels.triton.routing import choose_experts, schedule_pairs, sum_choices
@@ -68,7 +68,7 @@ class Experts:
         results, out = device.empty(pairs, width), device.empty(rows, width)
         for bank in self._banks:
             bank.run(device.rows(x), routed, results)
-        sum_choices[rows, blocks(width, _BLOCK)](
+        sum_choices[rows, cdiv(width, _BLOCK)](
             results, chosen, weights, device.rows(add), out, width, self._per_token, _BLOCK
         )
         return out
@@ -77,12 +77,17 @@ class Experts:
         (rows, count), pairs = logits.shape, len(chosen)
         is_sorted = rows > _UNSORTED_ROWS
         # Routing is uneven, so a tile holds twice an expert's mean share.
-        height = tile_height(self._device, blocks(2 * pairs, count)) if is_sorted else LEAST_TILE
+        height = tile_height(self._device, cdiv(2 * pairs, count)) if is_sorted else LEAST_TILE
         tiles = min(pairs, pairs // height + self._held) if is_sorted else pairs
         schedule = self._device.empty(1 + tiles * (height + 1), dtype=torch.int32)
         choose_experts[rows,](
             *(logits, chosen, weights, schedule, self._first, self._held, count, self._per_token),
-            *(self._renormalise, 0 if is_sorted else height, covering(count), covering(self._per_token)),
+            *(
+                self._renormalise,
+                0 if is_sorted else height,
+                next_power_of_2(count),
+                next_power_of_2(self._per_token),
+            ),
             num_warps=1,
         )
         if is_sorted:

@@ -13,7 +13,7 @@ from ninelives.kernels.draw import Ids
 from ninelives.kernels.interface import CacheShape, Span
 from ninelives.kernels.triton.attention import attend_tiles, merge_splits, write_cells
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import LEAST_TILE, blocks, covering
+from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
 from ninelives.kernels.triton.spans import Extents, Table, cut, extents, offsets, table
 from ninelives.kernels.triton.staging import pad
 
@@ -47,7 +47,7 @@ class KvCache:
         self.pool = device.zeros(*sizes, dtype=getattr(torch, shape.dtype))
         self._device = device
         self._group = shape.num_heads // shape.num_kv_heads
-        self._tile_dim = covering(shape.head_dim, LEAST_TILE)
+        self._tile_dim = next_power_of_2(shape.head_dim, LEAST_TILE)
 
     def attention(
         self, spans: Sequence[Span], *, skip_first: bool = False
@@ -61,10 +61,10 @@ class KvCache:
         cells, short_tiles, long_tiles, numbers = device.stager.send_step(
             "attention",
             self._cells(where, pages),
-            pad(tiles, padding.spans * blocks(longest, short.tokens)) if padding else tiles,
+            pad(tiles, padding.spans * cdiv(longest, short.tokens)) if padding else tiles,
             _tiles(where, pages, ~is_short, long.tokens)[::-1],  # the tiles with most keys start first
             pages.numbers,
-            room=padding.spans * blocks(padding.length, self.shape.page_size) + 1 if padding else 0,
+            room=padding.spans * cdiv(padding.length, self.shape.page_size) + 1 if padding else 0,
         )
         allocate = device.zeros if padding and padding.tokens > 1 else device.empty  # no tile holds padding
 
@@ -90,7 +90,7 @@ class KvCache:
         self.pool.index_fill_(1, self._device.stager.send(np.array(pages, np.int64))[0], 0)
 
     def _pages(self, spans: Sequence[Span]) -> _Pages:
-        used = [span.pages[: blocks(span.end, self.shape.page_size)] for span in spans]
+        used = [span.pages[: cdiv(span.end, self.shape.page_size)] for span in spans]
         # An empty tensor has no address, and a graph may be captured on a step without spans.
         numbers = np.concatenate([*used, [0]], dtype=np.int32)
         return _Pages(numbers, offsets(np.array([len(pages) for pages in used], np.int64)))
@@ -105,13 +105,18 @@ class KvCache:
         return pad(cells.astype(np.int32), padding.tokens if padding else len(cells), -1)
 
     def _short_tiling(self, longest: int) -> _Tiling:
-        height = max(min(covering(longest * self._group, LEAST_TILE), 2 * LEAST_TILE), covering(self._group))
+        height = max(
+            min(next_power_of_2(longest * self._group, LEAST_TILE), 2 * LEAST_TILE),
+            next_power_of_2(self._group),
+        )
         return _Tiling(min(height // self._group, longest), height, self._keys_in_block(), 4, self._stages())
 
     def _long_tiling(self) -> _Tiling:
         """A tile's fp32 sums must fit the registers."""
         is_narrow = self._device.dtype.itemsize == 2
-        height = max((128 if self._tile_dim <= 128 else 64) if is_narrow else 32, covering(self._group))
+        height = max(
+            (128 if self._tile_dim <= 128 else 64) if is_narrow else 32, next_power_of_2(self._group)
+        )
         return _Tiling(height // self._group, height, self._keys_in_block(), 8, self._stages())
 
     def _keys_in_block(self) -> int:
@@ -123,8 +128,8 @@ class KvCache:
 
     def _write(self, qkv: Tensor, cells: Tensor, pool: Tensor) -> None:
         width = self.shape.num_kv_heads * self.shape.head_dim
-        block = min(covering(width), _WRITTEN_BLOCK)
-        write_cells[len(cells), blocks(width, block)](
+        block = min(next_power_of_2(width), _WRITTEN_BLOCK)
+        write_cells[len(cells), cdiv(width, block)](
             qkv, cells, pool, self._group * width, width, self.shape.page_size, block
         )
 
@@ -159,14 +164,12 @@ class KvCache:
         out: Tensor,
     ) -> None:
         device, heads, dim = self._device, self.shape.num_heads, self.shape.head_dim
-        wanted = blocks(
-            _PROGRAMS_PER_PROCESSOR * device.chip.processors, len(tiles) * self.shape.num_kv_heads
-        )
+        wanted = cdiv(_PROGRAMS_PER_PROCESSOR * device.chip.processors, len(tiles) * self.shape.num_kv_heads)
         splits, rows = min(max(wanted, _LEAST_SPLITS), _MOST_SPLITS), len(tiles) * tiling.tokens
         totals, weights = (device.empty(rows, heads, splits, last, dtype=torch.float32) for last in (dim, 2))
         self._attend(qkv, pool, tiles, pages, skip_first, tiling, totals, weights)
         block = min(self._tile_dim, _MERGED_BLOCK)
-        merge_splits[rows, heads, blocks(dim, block)](
+        merge_splits[rows, heads, cdiv(dim, block)](
             totals, weights, tiles, out, tiling.tokens, splits, heads, dim, tiling.keys, _MOST_SPLITS, block
         )
 

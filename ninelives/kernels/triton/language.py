@@ -32,12 +32,12 @@ def inline(function: Callable[..., Any]) -> Any:
     return triton.jit(function)
 
 
-def covering(size: int, least: int = 1) -> int:
+def next_power_of_2(size: int, least: int = 1) -> int:
     """Return the smallest power of two that holds `size`, since a tile has no other sides."""
     return max(1 << (size - 1).bit_length(), least)
 
 
-def blocks(size: int, block: int) -> int:
+def cdiv(size: int, block: int) -> int:
     return -(-size // block)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ninelives.kernels.triton.device import Device, mapped
-from ninelives.kernels.triton.language import LEAST_TILE, blocks, covering
+from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
 from ninelives.weights.quantised import Fp8, Int4, Weight
 from ninelives.weights.stored import Stored
 
@@ -56,7 +56,7 @@ def format_of(weight: Weight, device: Device) -> Format:
         return Format(held, 8 * held.itemsize)
     depth = weight.shape[1]
     size = weight.quant.group_for(depth)
-    run = covering(depth, 4 * LEAST_TILE) if size >= depth else 0 if size % (2 * LEAST_TILE) else size
+    run = next_power_of_2(depth, 4 * LEAST_TILE) if size >= depth else 0 if size % (2 * LEAST_TILE) else size
     if isinstance(weight, Fp8):
         return Format(torch.int16, 8, torch.float32, weight.quant.block_rows, run, -(-depth // size))
     groups = weight.input_groups()
@@ -76,7 +76,7 @@ def format_of(weight: Weight, device: Device) -> Format:
 def pack(device: Device, form: Format, matrices: Sequence[Sequence[Weight]]) -> Packed:
     """Each matrix is its parts, one under the other. A reordered matrix has only one."""
     widths, depth = [part.shape[0] for part in matrices[0]], matrices[0][0].shape[1]
-    length = depth if form.scales is None else LEAST_TILE * blocks(depth, LEAST_TILE * form.planes)
+    length = depth if form.scales is None else LEAST_TILE * cdiv(depth, LEAST_TILE * form.planes)
     codes = device.empty(len(matrices), sum(widths), length, dtype=form.words)
     quantised = [[part for part in parts if not isinstance(part, Stored)] for parts in matrices]
     groups = np.array([_groups(parts[0], form) for parts in quantised if parts], np.int32)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ninelives.kernels.interface import DeltaWeights
 from ninelives.kernels.triton.chunks import gate_heads, scan_chunks, solve_chunks, split_heads
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import LEAST_TILE, blocks, covering
+from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
 from ninelives.kernels.triton.spans import cut, offsets, table
 from ninelives.specs.model import RecurrentSpec
 
@@ -90,9 +90,9 @@ class Round:
         states[self._slots] = after
         if len(self._saves):
             states[self._saves] = after[self._saved]
-        gate_heads[blocks(count, _HEIGHT), shape.value_heads](
+        gate_heads[cdiv(count, _HEIGHT), shape.value_heads](
             *(y, x, self._rows, weights.gain, out, count, weights.eps),
-            *(shape.channels, shape.value_heads, shape.value_dim, covering(shape.value_dim), _HEIGHT),
+            *(shape.channels, shape.value_heads, shape.value_dim, next_power_of_2(shape.value_dim), _HEIGHT),
         )
 
     def _split(self, x: Tensor, mixed: Tensor, decay: Tensor) -> _Inputs:
@@ -100,10 +100,10 @@ class Round:
         q, k = (empty(count, shape.key_heads, shape.key_dim) for _ in range(2))
         g, beta = (empty(count, shape.value_heads, dtype=torch.float32) for _ in range(2))
         inputs = _Inputs(q, k, empty(count, shape.value_heads, shape.value_dim), g, beta)
-        split_heads[blocks(count, _HEIGHT), shape.value_heads](
+        split_heads[cdiv(count, _HEIGHT), shape.value_heads](
             *(x, mixed, self._rows, decay, *inputs, count),
             *(shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim),
-            *(covering(shape.key_dim), covering(shape.value_dim), _HEIGHT),
+            *(next_power_of_2(shape.key_dim), next_power_of_2(shape.value_dim), _HEIGHT),
         )
         return inputs
 
@@ -122,7 +122,7 @@ class Round:
     def _by_chunks(self, inputs: _Inputs, before: Tensor) -> tuple[Tensor, Tensor]:
         shape, empty, (q, k, v, g, beta) = self._shape, self._device.empty, inputs
         heads = (shape.key_heads, shape.value_heads, shape.key_dim)
-        tile_key = covering(shape.key_dim, LEAST_TILE)
+        tile_key = next_power_of_2(shape.key_dim, LEAST_TILE)
         sums = empty(*g.shape, dtype=g.dtype)
         solved, scores = (empty(*g.shape, self._chunk) for _ in range(2))
         # tf32 is finer than the 16 bits in which the inverse is then kept.
@@ -131,7 +131,7 @@ class Round:
             q, k, g, beta, self._chunks, sums, solved, scores, *heads, tile_key, self._chunk, precision
         )
         y, after = empty(*v.shape), empty(*before.shape, dtype=before.dtype)
-        scan_chunks[len(before), shape.value_heads, blocks(shape.value_dim, _STRIP)](
+        scan_chunks[len(before), shape.value_heads, cdiv(shape.value_dim, _STRIP)](
             *(q, k, v, sums, solved, scores, self._bounds, before, after, y),
             *(*heads, shape.value_dim, tile_key, _STRIP, self._chunk),
             num_stages=2 if self._device.chip.shared_bytes > 128 << 10 and tile_key <= 128 else 1,

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import LEAST_TILE, blocks, covering
+from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
 from ninelives.kernels.triton.matmul import multiply_tiles
 from ninelives.kernels.triton.packing import Format, Packed, format_of, pack
 from ninelives.kernels.triton.rowwise import finish
@@ -40,7 +40,7 @@ class _Tiling(NamedTuple):
 
 def tile_height(device: Device, rows: int) -> int:
     """There are few heights, since each is compiled when it is first met."""
-    return min(covering(rows, LEAST_TILE), 128 if device.dtype.itemsize == 2 else 32)
+    return min(next_power_of_2(rows, LEAST_TILE), 128 if device.dtype.itemsize == 2 else 32)
 
 
 class Matrix:
@@ -60,8 +60,8 @@ class Matrix:
         if packed.order is not None:
             x = x[:, packed.order[0]].contiguous()
         tiling = self._tiling(tile_height(device, rows))
-        tiles = blocks(rows, tiling.height)
-        programs = tiles * blocks(self.width, tiling.width)
+        tiles = cdiv(rows, tiling.height)
+        programs = tiles * cdiv(self.width, tiling.width)
         wanted = _PROGRAMS_PER_PROCESSOR * device.chip.processors // programs
         splits = min(wanted, packed.depth // (_LEAST_STEPS * tiling.depth), _MOST_SPLITS)
         if splits <= 1:
@@ -103,7 +103,7 @@ class Matrix:
         packed, band = self._packed, min(tiles, _BAND)
         order = None if schedule is None else packed.order
         scale_count = 1 if packed.scales is None else packed.scales.shape[1]
-        multiply_tiles[band, blocks(self.width, tiling.width) * splits, blocks(tiles, band)](
+        multiply_tiles[band, cdiv(self.width, tiling.width) * splits, cdiv(tiles, band)](
             *(x, out, add, packed.codes, packed.scales, packed.zeros, packed.groups, order),
             *(self._places, schedule, len(x), splits, len(out) // len(x)),
             *(self.width, packed.depth, packed.codes.shape[2], out.stride(0)),

@@ -29,9 +29,9 @@ def choose_experts(
     """Choices count from `first`, and one that is not held is -1. With OWN_HEIGHT, each pair is a tile."""
     row, experts, ranks = tl.program_id(0), tl.arange(0, TILE_COUNT), tl.arange(0, TILE_CHOICES)
     raw = tl.load(logits + row.to(tl.int64) * COUNT + experts, experts < COUNT, float("-inf")).to(tl.float32)
-    peak = tl.max(raw, 0)
-    mass = tl.sum(tl.exp(raw - peak), 0)
-    # A row with a NaN still chooses real and distinct experts, and its mass carries the NaN on.
+    row_max = tl.max(raw, 0)
+    row_sum = tl.sum(tl.exp(raw - row_max), 0)
+    # A row with a NaN still chooses real and distinct experts, and its sum carries the NaN on.
     left = tl.where(experts < COUNT, tl.where(raw > _LOWEST, raw, _LOWEST), float("-inf"))
     picks, best = tl.full([TILE_CHOICES], 0, tl.int32), tl.full([TILE_CHOICES], float("-inf"), tl.float32)
     for rank in range(PER_TOKEN):
@@ -39,7 +39,7 @@ def choose_experts(
         pick = tl.min(tl.where(left == value, experts, COUNT - 1), 0)
         left = tl.where(experts == pick, float("-inf"), left)
         picks, best = tl.where(ranks == rank, pick, picks), tl.where(ranks == rank, value, best)
-    shares = tl.exp(best - peak) / mass
+    shares = tl.exp(best - row_max) / row_sum
     if RENORMALISE:
         shares /= tl.sum(shares, 0)
     pairs, inside = row * PER_TOKEN + ranks, ranks < PER_TOKEN

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ninelives.kernels.interface import Floats
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import blocks, covering, kernel, sigmoid, silu
+from ninelives.kernels.triton.language import cdiv, kernel, next_power_of_2, sigmoid, silu
 from ninelives.kernels.triton.staging import pad
 
 _BLOCK = 1024  # values of one program
@@ -125,8 +125,8 @@ class Norm:
     def __call__(self, x: Tensor) -> Tensor:
         x, (heads, dim) = self._device.rows(x), self._gains.shape
         out, tile = x if self._in_place else self._device.empty(*x.shape), _heads_in_tile(heads, dim)
-        normalise[len(x), blocks(heads, tile)](
-            *(x, out, self._gains, x.shape[1], self._eps, heads, dim, tile, covering(dim)),
+        normalise[len(x), cdiv(heads, tile)](
+            *(x, out, self._gains, x.shape[1], self._eps, heads, dim, tile, next_power_of_2(dim)),
             num_warps=8 if dim > 2 * _BLOCK else 4,
         )
         return out
@@ -143,15 +143,15 @@ class Rotation:
     def __call__(self, x: Tensor) -> Tensor:
         x, pairs = self._device.rows(x), self._angles.shape[1] // 2
         tile = _heads_in_tile(self._heads, pairs)
-        rotate[len(x), blocks(self._heads, tile)](
-            x, self._angles, x.shape[1], self._heads, self._head_dim, pairs, tile, covering(pairs)
+        rotate[len(x), cdiv(self._heads, tile)](
+            x, self._angles, x.shape[1], self._heads, self._head_dim, pairs, tile, next_power_of_2(pairs)
         )
         return x
 
 
 def sigmoid_gate(device: Device, x: Tensor, gates: Tensor) -> Tensor:
     out, (rows, width) = device.empty(*x.shape), x.shape
-    gate_rows[rows, blocks(width, _BLOCK)](
+    gate_rows[rows, cdiv(width, _BLOCK)](
         device.rows(x), device.rows(gates), out, width, gates.shape[1] == 1, _BLOCK
     )
     return out
@@ -160,7 +160,7 @@ def sigmoid_gate(device: Device, x: Tensor, gates: Tensor) -> Tensor:
 def finish(parts: Tensor, out: Tensor, add: Tensor | None = None, *, is_gated: bool = False) -> None:
     """Sum parts [rows, count, width] in order. Gated, a sum is [gate | up]. `add` is laid out as `out` is."""
     rows, width = out.shape
-    sum_parts[rows, blocks(width, _BLOCK)](
+    sum_parts[rows, cdiv(width, _BLOCK)](
         parts, add, out, parts.shape[1], width, out.stride(0), is_gated, _BLOCK
     )
 
@@ -172,4 +172,4 @@ def finite_rows(device: Device, x: Tensor) -> Tensor:
 
 
 def _heads_in_tile(heads: int, dim: int) -> int:
-    return min(covering(heads), max(_BLOCK // covering(dim), 1))
+    return min(next_power_of_2(heads), max(_BLOCK // next_power_of_2(dim), 1))

@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ninelives.kernels.draw import Draw, Ids, Mask
+from ninelives.kernels.draw import Ids, Mask, SamplingRow
 from ninelives.kernels.interface import Later
 from ninelives.kernels.triton import picking
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import blocks, covering
+from ninelives.kernels.triton.language import cdiv, next_power_of_2
 from ninelives.messages.steps import Score
 
 _BLOCK = 1024  # tokens of a program, where a row has many programs
@@ -20,8 +20,8 @@ _ROW_BLOCK = 4096  # tokens of a step, where it has one
 _Edits = tuple[Ids, NDArray[np.float64]]
 
 
-def sample(device: Device, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    (rows, vocab), count = logits.shape, blocks(logits.shape[1], _BLOCK)
+def sample(device: Device, logits: Tensor, draws: Sequence[SamplingRow]) -> Tensor:
+    (rows, vocab), count = logits.shape, cdiv(logits.shape[1], _BLOCK)
     top_ks = [draw.top_k if 0 < draw.top_k < vocab else 0 for draw in draws]
     filtered = [row for row, draw in enumerate(draws) if draw.temperature and (top_ks[row] or draw.top_p < 1)]
     masks = {row: mask for row, draw in enumerate(draws) if (mask := _mask(draw, vocab)) is not None}
@@ -40,7 +40,7 @@ def sample(device: Device, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     picking.mask_logits[rows, count](logits.contiguous(), keys, words, work, sound, vocab, _BLOCK)
     for is_penalty, (places, shifts) in enumerate((edits[:2], edits[2:])):
         if len(places):
-            picking.edit_logits[blocks(len(places), _BLOCK),](
+            picking.edit_logits[cdiv(len(places), _BLOCK),](
                 work, places, shifts, settings, len(places), is_penalty, vocab, _BLOCK
             )
     if filtered:
@@ -52,7 +52,7 @@ def sample(device: Device, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     peaks = work.amax(1) if any(draw.temperature for draw in draws) else floors  # a greedy row reads none
     picking.pick_in_blocks[rows, count](work, settings, keys, peaks, floors, merits, picks, vocab, _BLOCK)
     tokens = device.empty(rows, 1, dtype=torch.int64)
-    picking.pick_tokens[rows,](merits, picks, sound, tokens, count, covering(count))
+    picking.pick_tokens[rows,](merits, picks, sound, tokens, count, next_power_of_2(count))
     return tokens
 
 
@@ -63,7 +63,7 @@ def score(device: Device, logits: Tensor, tokens: Tensor, counts: Ids) -> Later[
     top_ids = device.empty(rows, 0, dtype=torch.int64)
     if most := max(wanted):
         merits = device.empty(rows, vocab, dtype=torch.int64)
-        picking.order_logits[rows, blocks(vocab, _BLOCK)](logits, merits, vocab, _BLOCK)
+        picking.order_logits[rows, cdiv(vocab, _BLOCK)](logits, merits, vocab, _BLOCK)
         top_ids = merits.topk(most).indices
     fetched = device.stager.fetch(sums, ranks, top_ids, logits.gather(1, top_ids).float())
 
@@ -89,16 +89,16 @@ def _log(chance: float) -> float:
     return math.log(chance) if chance else -math.inf
 
 
-def _keys(draws: Sequence[Draw], top_ks: list[int], masked: list[int]) -> Ids:
+def _keys(draws: Sequence[SamplingRow], top_ks: list[int], masked: list[int]) -> Ids:
     keys = np.full((len(draws), 3), -1, np.int64)
     keys[:, 0], keys[:, 1] = np.array([draw.key for draw in draws], np.uint64).view(np.int64), top_ks
     keys[masked, 2] = np.arange(len(masked))
     return keys
 
 
-def _mask(draw: Draw, vocab: int) -> Mask | None:
+def _mask(draw: SamplingRow, vocab: int) -> Mask | None:
     """Fold the allowed and the banned tokens into the grammar's mask."""
-    count = blocks(vocab, 32)
+    count = cdiv(vocab, 32)
     if not len(draw.allowed) and not len(draw.banned):
         return None if draw.mask is None else draw.mask[:count]
     words = _words(draw.allowed, count) if len(draw.allowed) else np.full(count, -1, np.int32)
@@ -112,11 +112,11 @@ def _words(ids: Ids, count: int) -> Mask:
     return words.view(np.int32)
 
 
-def _biases(draws: Sequence[Draw], vocab: int) -> _Edits:
+def _biases(draws: Sequence[SamplingRow], vocab: int) -> _Edits:
     return _joined([(row * vocab + d.bias_ids, d.bias) for row, d in enumerate(draws) if len(d.bias_ids)])
 
 
-def _penalties(draws: Sequence[Draw], vocab: int) -> _Edits:
+def _penalties(draws: Sequence[SamplingRow], vocab: int) -> _Edits:
     return _joined(
         [
             (row * vocab + d.seen_ids, -(d.seen_counts * d.frequency + np.sign(d.seen_counts) * d.presence))

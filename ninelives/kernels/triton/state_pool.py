@@ -12,7 +12,7 @@ from ninelives.errors import InvariantError
 from ninelives.kernels.draw import Ids
 from ninelives.kernels.interface import DeltaWeights, Span
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import blocks, covering
+from ninelives.kernels.triton.language import cdiv, next_power_of_2
 from ninelives.kernels.triton.prefill import Piece, Round, find_fla
 from ninelives.kernels.triton.recurrence import convolve, keep_inputs, recur
 from ninelives.kernels.triton.spans import Table, cut, extents, offsets, table
@@ -20,7 +20,7 @@ from ninelives.kernels.triton.staging import Padding, pad
 from ninelives.specs.model import Dtype, RecurrentSpec
 
 # So many last tokens of a span go one by one, if they start at a save or at the span's start. A prompt's
-# checkpoints lie near its end, and each would otherwise cost a round.
+# snapshots lie near its end, and each would otherwise cost a round.
 _TAIL_TOKENS = 64
 _CONVOLVED_VALUES = 2048  # of one program
 _KEPT_BLOCK = 1024
@@ -125,7 +125,7 @@ class StatePool:
         return places, self._kept
 
     def _height(self, has_long_spans: bool) -> int:
-        return covering(self.shape.taps - 1, 16 if has_long_spans else 4)
+        return next_power_of_2(self.shape.taps - 1, 16 if has_long_spans else 4)
 
     def _hold(self, layer: int, weights: DeltaWeights[Tensor]) -> None:
         if self._weights.get(layer) is not weights:
@@ -133,7 +133,7 @@ class StatePool:
 
     def _keep(self, x: Tensor, kept: Tensor, places: Tensor, layer: int) -> None:
         _, layers, width = kept.shape
-        keep_inputs[len(x), blocks(width, _KEPT_BLOCK)](
+        keep_inputs[len(x), cdiv(width, _KEPT_BLOCK)](
             x, kept, places, layer, layers, self.shape.channels, self.shape.value_width, width, _KEPT_BLOCK
         )
 
@@ -141,7 +141,7 @@ class StatePool:
         """x is [rows, layers from `layer` on, width], and so is the result."""
         shape, (rows, layers, width), block = self.shape, x.shape, max(_CONVOLVED_VALUES // height, 1)
         mixed = self._device.empty(rows, layers, shape.channels)
-        convolve[len(tiles), blocks(shape.channels, block), layers](
+        convolve[len(tiles), cdiv(shape.channels, block), layers](
             *(x, mixed, self.windows, self._taps, tiles, saves, layer, width),
             *(len(shape.layers), shape.channels, shape.taps, height, block),
             num_warps=8,
@@ -159,7 +159,7 @@ class StatePool:
         out: Tensor | None = None,
     ) -> None:
         shape, (gain, eps) = self.shape, (weights.gain, weights.eps) if weights else (None, 0.0)
-        tile = (covering(shape.key_dim), covering(shape.value_dim))
+        tile = (next_power_of_2(shape.key_dim), next_power_of_2(shape.value_dim))
         recur[len(tails), shape.value_heads, x.shape[1]](
             *(x, mixed, out, self.matrices, self._decay, gain, tails, saves, layer, x.shape[2], eps),
             *(len(shape.layers), shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim, *tile),
@@ -192,7 +192,7 @@ def _tables(
     tiles = table(rows[owners], counts[owners], slots[owners], is_tentative[owners], ahead)
     tails = table(rows + heads, counts - heads, slots, is_tentative)[counts > heads]
     if padding:
-        tiles = pad(tiles, padding.spans * blocks(padding.span_tokens, height))
+        tiles = pad(tiles, padding.spans * cdiv(padding.span_tokens, height))
         tails = pad(tails, padding.spans)
     return _Tables(tiles, tails, saves)
 

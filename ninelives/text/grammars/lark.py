@@ -9,7 +9,7 @@ from llguidance import StructTag, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from ninelives.text.calls import FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END
-from ninelives.text.grammars.recipe import Format, Recipe
+from ninelives.text.grammars.spec import Format, GrammarSpec
 from ninelives.text.tools import CALL_CLOSER, CALL_OPENER, NAME, Calling, Tool
 from ninelives.text.values import parameter_types, quoted
 
@@ -34,7 +34,7 @@ class _Tags(msgspec.Struct):
     triggers: list[str]
 
 
-def write_grammar(recipe: Recipe) -> str:
+def write_grammar(recipe: GrammarSpec) -> str:
     """Raises whatever a bad recipe makes it raise."""
     starts, rules, others = [], [], []
     if recipe.format:

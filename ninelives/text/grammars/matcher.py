@@ -7,7 +7,7 @@ import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ninelives.text.grammars.lark import write_grammar
-from ninelives.text.grammars.recipe import Vocabulary, read_recipe
+from ninelives.text.grammars.spec import Vocabulary, read_grammar_spec
 
 # The fuel of one token's mask, and the memory of one matcher.
 LIMITS: dict[str, Any] = {"step_lexer_fuel": 200_000, "step_max_items": 50_000, "max_lexer_states": 100_000}
@@ -34,7 +34,7 @@ class Matchers:
 
     def compile(self, recipe: str) -> LLMatcher:
         """Raises ValueError, or whatever else a bad recipe makes it raise."""
-        read = read_recipe(recipe)
+        read = read_grammar_spec(recipe)
         row_items = MAX_OWN_ROW_ITEMS if read.has_own_grammar else MAX_ROW_ITEMS
         limits = LLParserLimits(**LIMITS, max_items_in_row=row_items, verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, write_grammar(read), log_level=0, limits=limits)

@@ -15,8 +15,8 @@ from ninelives.core.quarantine import Quarantine
 from ninelives.core.router import Router
 from ninelives.core.supervisor import Core
 from ninelives.gpu.group import WorkerGroup
-from ninelives.gpu.keeper import WorkerKeeper
 from ninelives.gpu.step import GpuStep
+from ninelives.gpu.supervisor import WorkerSupervisor
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.scheduler.scheduler import Scheduler
@@ -59,26 +59,26 @@ BUGS = {
         "lease.last_step = message.last_step\n"
         "    if lease.holding: self._slots.give_back(lease.holding); lease.holding = None",
     ),
-    "a slot leaked with an unfinished checkpoint": (Slots.give_back, ", *holding.saves.values()", ""),
+    "a slot leaked with an unfinished snapshot": (Slots.give_back, ", *holding.saves.values()", ""),
     "a slot that keeps its last owner's state": (Slots.open, "if restored else -1", "if restored else 0"),
-    "a hit on KV past the deepest checkpoint": (
+    "a hit on KV past the deepest snapshot": (
         PrefixCache.open,
         "hits = matched[:depth]",
         "hits = matched",
     ),
-    "a checkpoint taken at the row's end": (
+    "a snapshot taken at the row's end": (
         Slots.plan_saves,
         "(at, holding.saves[at])",
         "(end, holding.saves[at])",
     ),
-    "the live slot published as a checkpoint": (
+    "the live slot published as a snapshot": (
         Slots.commit,
-        "checkpoints.add(digest, slot, Kind.SPARE)",
-        "checkpoints.add(digest, holding.slot, Kind.SPARE); holding.slot = slot",
+        "snapshots.add(digest, slot, Kind.SPARE)",
+        "snapshots.add(digest, holding.slot, Kind.SPARE); holding.slot = slot",
     ),
     "a non-finite row's earlier pages kept": (PrefixCache.release, "if spoiled:", "if False:"),
-    "a non-finite row's checkpoints kept": (Slots.release, "if spoiled:", "if False:"),
-    "no checkpoint at a branch point": (Slots._branch_points, ">= self.spacing.worth", "< 0"),
+    "a non-finite row's snapshots kept": (Slots.release, "if spoiled:", "if False:"),
+    "no snapshot at a branch point": (Slots._branch_points, ">= self.spacing.worth", "< 0"),
     "restarts forgiven on a broken machine": (
         Core._schedule_lobby,
         "self._run(Submit([CONTROL]))",
@@ -98,13 +98,13 @@ BUGS = {
     "drafts in flight forgotten": (Sequence.launch, "self.slack += row.drafts", "self.slack = row.drafts"),
     "no pages for the drafts in flight": (BlockPool._meet, "want.end + want.slack", "want.end"),
     "drafts past the end of the log": (Sequence.want, "min(drafts, room - slack)", "drafts"),
-    "a checkpoint planned again after a rejection": (
+    "a snapshot planned again after a rejection": (
         Slots.plan_saves,
         "max(start, holding.horizon)",
         "start",
     ),
     "accepted drafts read past a stop string": (Request._advance, "return  # a stop string", "pass  #"),
-    "a wrong canary accepted": (WorkerKeeper._check_canary, "self._canary or canary", "canary"),
+    "a wrong canary accepted": (WorkerSupervisor._check_canary, "self._canary or canary", "canary"),
     "streams that wait for the restart": (Router._rebalance, "effects += self._evacuate(core)", "pass"),
     "a suspect moved": (Inquest.implicate, "not may_leave or request in self._suspects", "False"),
     "a suspect's repeat sent elsewhere": (Router._tie, "ties.detained.get(party.fingerprint)", "None"),
@@ -125,7 +125,11 @@ BUGS = {
         "source.handle(Withdraw([job.request for job in jobs])) + ",
         "",
     ),
-    "a quarantine for each replica": (Tree._make_core, "keeper, quarantine,", "keeper, Quarantine(),"),
+    "a quarantine for each replica": (
+        Tree._make_core,
+        "worker_supervisor, quarantine,",
+        "worker_supervisor, Quarantine(),",
+    ),
     "one replica that ends the engine": (Router._lose_replica, "all(core.has_failed", "any(core.has_failed"),
     "suspects left with a replica that gave up": (Router._evacuate, "if refusals:", "if False:"),
     "a broken machine's verdict upheld": (Core._give_up, "self._quarantine.pardon(convict)", "pass"),

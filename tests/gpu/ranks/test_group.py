@@ -171,7 +171,7 @@ def test_the_loss_that_explains_the_others_is_blamed(scene, events, cause, detai
     assert loss.detail.startswith(detail)
 
 
-def test_the_keepers_own_kill_blames_no_rank(scene):
+def test_the_worker_supervisors_own_kill_blames_no_rank(scene):
     scene.group.kill()
     scene.ranks[0].say(Stranded("reset"))
     assert scene.end() is None

@@ -52,7 +52,7 @@ class Request:
     scores: dict[int, Score] = field(default_factory=dict)  # by position
     save_at: Sequence[int] = ()  # positions, for a model with recurrent state
     saved: dict[int, int] = field(default_factory=dict)  # slots by position
-    checkpoint: int = -1
+    snapshot: int = -1
 
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)
@@ -81,7 +81,7 @@ class Host:
                 request.lease, known = self._leases, 0
                 self._leases += 1
                 tokens = tuple(request.tokens)
-                state = (self._slots.pop() if self.spec.num_slots else -1, request.checkpoint)
+                state = (self._slots.pop() if self.spec.num_slots else -1, request.snapshot)
                 openings.append(
                     Opening(request.lease, tokens, request.prompt_length, request.sampling, 1, *state)
                 )
@@ -112,7 +112,5 @@ class Host:
     def after_hit(self, donor: Request, pages: int) -> Request:
         """The donor's prompt again, starting after its first pages."""
         prompt, start = donor.tokens[: donor.prompt_length], pages * self.spec.page_size
-        checkpoint = donor.saved.get(start, -1)
-        return Request(
-            prompt, donor.sampling, computed=start, pages=donor.pages[:pages], checkpoint=checkpoint
-        )
+        snapshot = donor.saved.get(start, -1)
+        return Request(prompt, donor.sampling, computed=start, pages=donor.pages[:pages], snapshot=snapshot)

@@ -77,8 +77,8 @@ def taping(capture=capture):
     """Yield the graphs of each worker that is set up."""
     opened = []
 
-    def open_graphs(spec, rig):
-        opened.append(Graphs(spec, rig.kernels, rig.model, rig.pools, capture))
+    def open_graphs(spec, loaded):
+        opened.append(Graphs(spec, loaded.kernels, loaded.model, loaded.pools, capture))
         return opened[-1]
 
     with mock.patch.object(setup, "open_graphs", open_graphs), mock.patch.object(Pace, "choose", choose_all):
@@ -86,7 +86,7 @@ def taping(capture=capture):
 
 
 def play(host, drafts):
-    """Batches that grow and shrink, a prompt of one token, a checkpoint, and a step too long for graphs."""
+    """Batches that grow and shrink, a prompt of one token, a snapshot, and a step too long for graphs."""
     requests = [Request(random_tokens(length, length), save_at=[8]) for length in (7, 1, 2)]
     host.step(requests[:1])
     host.step(requests[:2])

@@ -1,4 +1,4 @@
-"""Recurrent state: slots, checkpoints and their tags."""
+"""Recurrent state: slots, snapshots and their tags."""
 
 import psutil
 import pytest
@@ -20,8 +20,8 @@ def open_runner(folder, backend="cpu"):
     return load(worker_spec(folder, backend, page_size=1, num_slots=6))
 
 
-def opening(lease, slot, checkpoint=-1, tokens=LOG):
-    return Opening(lease, tokens, len(tokens), SCORED, 1, slot, checkpoint)
+def opening(lease, slot, snapshot=-1, tokens=LOG):
+    return Opening(lease, tokens, len(tokens), SCORED, 1, slot, snapshot)
 
 
 def first_row(lease, start, end, saves=(), donor=0):
@@ -61,7 +61,7 @@ def test_short_prompts_on_a_used_slot_match_transformers(folder, backend):
 def test_every_restore_reads_before_any_slot_is_written(folder, backend, slots, saves):
     runner = open_runner(folder, backend)
     (whole,) = execute(runner, [opening(0, 0)], [first_row(0, 0, 12, ((2, 1), (7, 2)))])
-    openings = [opening(1, slots[0], checkpoint=1), opening(2, slots[1], checkpoint=2)]
+    openings = [opening(1, slots[0], snapshot=1), opening(2, slots[1], snapshot=2)]
     early, late = execute(runner, openings, [first_row(1, 2, 12, saves), first_row(2, 7, 12)])
     assert logprobs(early) == pytest.approx(logprobs(whole)[2:], abs=1e-4)
     assert logprobs(late) == pytest.approx(logprobs(whole)[7:], abs=1e-4)
@@ -71,7 +71,7 @@ def test_every_restore_reads_before_any_slot_is_written(folder, backend, slots, 
 def test_a_slot_is_zeroed_only_after_it_was_restored_from(folder, backend):
     runner = open_runner(folder, backend)
     (whole,) = execute(runner, [opening(0, 0)], [first_row(0, 0, 12, ((7, 1),))])
-    openings = [opening(1, 1), opening(2, 2, checkpoint=1)]
+    openings = [opening(1, 1), opening(2, 2, snapshot=1)]
     fresh, restored = execute(runner, openings, [first_row(1, 0, 12), first_row(2, 7, 12)])
     assert logprobs(fresh) == pytest.approx(logprobs(whole), abs=1e-4)
     assert logprobs(restored) == pytest.approx(logprobs(whole)[7:], abs=1e-4)
@@ -82,11 +82,11 @@ def test_a_slot_is_zeroed_only_after_it_was_restored_from(folder, backend):
     [
         ([opening(1, -1)], [], "slot -1 .* pool of 6"),
         ([opening(1, 6)], [], "slot 6 .* pool of 6"),
-        ([opening(1, 2, checkpoint=6)], [], "checkpoint 6 in a pool of 6"),
-        ([opening(1, 2)], [first_row(1, 3, 5)], "starts at 3, but has no checkpoint"),
-        ([opening(1, 2, checkpoint=1)], [first_row(1, 2, 5)], "slot 1 holds the state at 3"),
-        ([opening(1, 2, checkpoint=1)], [first_row(1, 0, 5)], "slot 1 holds the state at 3"),
-        ([opening(1, 2, checkpoint=4)], [first_row(1, 3, 5)], "slot 4 holds no state"),
+        ([opening(1, 2, snapshot=6)], [], "snapshot 6 in a pool of 6"),
+        ([opening(1, 2)], [first_row(1, 3, 5)], "starts at 3, but has no snapshot"),
+        ([opening(1, 2, snapshot=1)], [first_row(1, 2, 5)], "slot 1 holds the state at 3"),
+        ([opening(1, 2, snapshot=1)], [first_row(1, 0, 5)], "slot 1 holds the state at 3"),
+        ([opening(1, 2, snapshot=4)], [first_row(1, 3, 5)], "slot 4 holds no state"),
         ([opening(1, 0)], [first_row(1, 0, 5), Row(0, 4, 5, ())], "slot 0 is written twice"),
         ([], [Row(0, 4, 8, (), ((5, 0),))], "slot 0 is written twice"),
         ([], [Row(0, 4, 8, (), ((5, 2), (6, 2)))], "slot 2 is written twice"),
@@ -101,7 +101,7 @@ def test_a_plan_that_misuses_slots_is_refused_and_changes_nothing(folder, openin
     execute(runner, [opening(0, 0)], [first_row(0, 0, 4, ((3, 1),))])
     with pytest.raises(InvariantError, match=words):
         execute(runner, openings, rows)
-    old, new = execute(runner, [opening(1, 2, checkpoint=1)], [Row(0, 4, 12, ()), first_row(1, 3, 12)])
+    old, new = execute(runner, [opening(1, 2, snapshot=1)], [Row(0, 4, 12, ()), first_row(1, 3, 12)])
     assert logprobs(old) == logprobs(new)[1:]
 
 
@@ -114,14 +114,14 @@ def test_a_live_state_overwritten_at_its_own_position_is_noticed(folder, slot, s
         execute(runner, [], [Row(0, 4, 5, ())])
 
 
-def test_a_new_epoch_forgets_the_checkpoints(folder):
+def test_a_new_epoch_forgets_the_snapshots(folder):
     runner = open_runner(folder)
     execute(runner, [opening(0, 0)], [first_row(0, 0, 4, ((3, 1),))])
     with pytest.raises(InvariantError, match="slot 1 holds no state"):
-        execute(runner, [opening(1, 2, checkpoint=1)], [first_row(1, 3, 5)], epoch=1)
+        execute(runner, [opening(1, 2, snapshot=1)], [first_row(1, 3, 5)], epoch=1)
 
 
-def test_a_step_that_runs_out_of_memory_leaves_no_checkpoint(folder, monkeypatch):
+def test_a_step_that_runs_out_of_memory_leaves_no_snapshot(folder, monkeypatch):
     runner = open_runner(folder)
     execute(runner, [opening(0, 0)], [first_row(0, 0, 4, ((3, 1),))])
     with monkeypatch.context() as patch:
@@ -129,7 +129,7 @@ def test_a_step_that_runs_out_of_memory_leaves_no_checkpoint(folder, monkeypatch
         with pytest.raises(MemoryError):
             execute(runner, [], [Row(0, 4, 8, (), ((6, 1),))])
     with pytest.raises(InvariantError, match="slot 1 holds no state"):
-        execute(runner, [opening(1, 2, checkpoint=1)], [first_row(1, 3, 5)])
+        execute(runner, [opening(1, 2, snapshot=1)], [first_row(1, 3, 5)])
 
 
 def test_a_model_without_state_takes_no_slot_and_a_hybrid_needs_one(folder, tiny):

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from ninelives.kernels import triton as package
-from ninelives.kernels.draw import Draw
+from ninelives.kernels.draw import SamplingRow
 from ninelives.kernels.interface import CacheShape, DeltaWeights, Expert, Span
 from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.device import Chip
@@ -184,7 +184,7 @@ def pick(kernels, hidden, vocab, rows):
     x, logits, ids = rows_of(kernels, rows, hidden), rows_of(kernels, rows, vocab), np.arange(rows)
     kernels.finite(kernels.rms_norm(np.ones(hidden, np.float32), 1e-6)(x))
     kernels.sigmoid_gate(x, rows_of(kernels, rows, 1))
-    draw = Draw(key=1, top_k=rows, top_p=0.9, seen_ids=ids, seen_counts=ids)
+    draw = SamplingRow(key=1, top_k=rows, top_p=0.9, seen_ids=ids, seen_counts=ids)
     kernels.score(logits, kernels.sample(logits, [draw] * rows), ids + 1)
 
 

@@ -104,7 +104,7 @@ def test_the_guard_tells_a_lack_of_memory_from_a_sticky_error(error, expected):
 
 
 @pytest.mark.parametrize("is_spoilt", [False, True])
-def test_after_a_shortage_the_card_is_asked_and_its_cache_is_emptied(monkeypatch, is_spoilt):
+def test_after_a_shortage_the_gpu_is_asked_and_its_cache_is_emptied(monkeypatch, is_spoilt):
     def synchronize():
         if is_spoilt:
             raise RuntimeError("CUDA error: an illegal memory access was encountered")

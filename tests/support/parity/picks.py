@@ -4,17 +4,17 @@ import random
 
 import numpy as np
 
-from ninelives.kernels.draw import NO_TOKEN, NON_FINITE, Draw, Ids, noise_key
+from ninelives.kernels.draw import NO_TOKEN, NON_FINITE, Ids, SamplingRow, noise_key
 from ninelives.kernels.interface import Floats
 from tests.support.parity.trial import Backend, Case, Trial, bound
 
 
-def random_draw(rng: random.Random, vocab: int) -> Draw:
+def random_draw(rng: random.Random, vocab: int) -> SamplingRow:
     def some_ids(chance: float) -> Ids:
         return np.array(rng.sample(range(vocab), rng.randint(1, vocab) * (rng.random() < chance)), np.int64)
 
     biased, seen = some_ids(0.3), some_ids(0.5)
-    return Draw(
+    return SamplingRow(
         key=noise_key(rng.getrandbits(64), rng.randrange(1000)),
         temperature=rng.choice([0, 1e-37, 0.3, 1, 1, 2, 1e300]),
         top_k=rng.choice([0, 0, 1, 5, 40, vocab - 1]),
@@ -33,7 +33,7 @@ def random_draw(rng: random.Random, vocab: int) -> Draw:
     )
 
 
-def _compare(trial: Trial, logits: Floats, draws: list[Draw]) -> list[int]:
+def _compare(trial: Trial, logits: Floats, draws: list[SamplingRow]) -> list[int]:
     def pick(kernels: Backend) -> tuple[list[int], bytes]:
         held = kernels.upload(logits)
         return kernels.read(kernels.sample(held, draws))(), kernels.download(held).tobytes()
@@ -57,7 +57,9 @@ def _common_draws(trial: Trial) -> None:
     """Each batch takes another path: no filter, a few largest logits, and a nucleus of several blocks."""
     logits = trial.noise(4, 9001, spread=0.5).round(1)
     for settings in ({"temperature": 0}, {}, {"top_k": 3, "top_p": 0.8}, {"top_p": 0.8}):
-        _compare(trial, logits, [Draw(key=noise_key(row, 0), **settings) for row in range(len(logits))])
+        _compare(
+            trial, logits, [SamplingRow(key=noise_key(row, 0), **settings) for row in range(len(logits))]
+        )
 
 
 def _scores(trial: Trial, vocab: int) -> None:

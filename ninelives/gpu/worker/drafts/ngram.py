@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from ninelives.gpu.worker.drafts.interface import Column
 from ninelives.gpu.worker.drafts.pace import Pace
 from ninelives.gpu.worker.lease import Lease
-from ninelives.gpu.worker.work import Work
+from ninelives.gpu.worker.work import RowState
 from ninelives.kernels.interface import T
 from ninelives.models.interface import Batch
 from ninelives.specs.speculation import Speculation
@@ -51,12 +51,12 @@ class NgramDrafter(Generic[T]):
         self._shortest, self._longest = speculation.shortest_match, speculation.longest_match
         self._pace = pace
         self._haystacks: WeakKeyDictionary[Lease, Haystack] = WeakKeyDictionary()
-        self._guesses: list[tuple[Work, list[int], list[int]]] = []
+        self._guesses: list[tuple[RowState, list[int], list[int]]] = []
 
     def initialise(self, sources: Mapping[int, int]) -> None:
         """A lookup keeps nothing in slots."""
 
-    def propose(self, rows: Sequence[Work]) -> list[Column[T]]:
+    def propose(self, rows: Sequence[RowState]) -> list[Column[T]]:
         self._guesses = []
         if not self._pace.has_room(rows):
             return []  # a lookup reads the whole log, which a full batch of long ones would feel
@@ -76,6 +76,6 @@ class NgramDrafter(Generic[T]):
             row.drafts = guesses[: counts[row]]
         return []
 
-    def learn(self, rows: Sequence[Work], batch: Batch[T], hidden: T) -> None:
+    def learn(self, rows: Sequence[RowState], batch: Batch[T], hidden: T) -> None:
         while self._guesses:
             self._pace.judge(*self._guesses.pop())

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from ninelives.gpu.worker.lease import Lease
-from ninelives.gpu.worker.work import Work
+from ninelives.gpu.worker.work import RowState
 
 DRAFT_COST = 0.25  # beyond its token: its own logits, draw and attention
 FIRST_CHANCE = 0.9  # of a kind of draft that nobody has tried
@@ -42,14 +42,14 @@ class Pace:
         self._worker: defaultdict[int, _Record] = defaultdict(_Record)
         self._leases: WeakKeyDictionary[Lease, defaultdict[int, _Record]] = WeakKeyDictionary()
 
-    def has_room(self, rows: Sequence[Work]) -> bool:
+    def has_room(self, rows: Sequence[RowState]) -> bool:
         """Whether even a certain draft would pay in this step."""
         tokens = sum(row.end - row.start for row in rows)
         return (tokens + 1) / (self._cost(tokens + 1) + DRAFT_COST) > tokens / self._cost(tokens)
 
     def choose(
-        self, rows: Sequence[Work], offers: Mapping[Work, Iterable[int]], head_share: float = 0.0
-    ) -> Counter[Work]:
+        self, rows: Sequence[RowState], offers: Mapping[RowState, Iterable[int]], head_share: float = 0.0
+    ) -> Counter[RowState]:
         """Return how many drafts each row should verify. `offers` has the kind of each that it could.
 
         `head_share` is the cost of a pass that makes drafts, as a share of the model's own.
@@ -67,7 +67,7 @@ class Pace:
                 best, best_count = rate, count
         return Counter(row for _, _, row in drafts[:best_count])
 
-    def judge(self, row: Work, kinds: Iterable[int], guesses: Sequence[int]) -> None:
+    def judge(self, row: RowState, kinds: Iterable[int], guesses: Sequence[int]) -> None:
         """Record the guesses against the row's tokens, up to the first miss."""
         records = self._records(row.lease)
         for kind, guess, token in zip(kinds, guesses, row.tokens, strict=False):
@@ -84,7 +84,7 @@ class Pace:
     def _cost(self, tokens: int) -> float:
         return math.hypot(self._step_cost_tokens, tokens) if tokens else 0.0
 
-    def _chances(self, row: Work, kinds: Iterable[int]) -> Iterator[tuple[float, int, Work]]:
+    def _chances(self, row: RowState, kinds: Iterable[int]) -> Iterator[tuple[float, int, RowState]]:
         """A draft is accepted only if all before it are."""
         records, chance = self._records(row.lease), 1.0
         for depth, kind in enumerate(kinds):

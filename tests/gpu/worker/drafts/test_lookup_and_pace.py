@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from ninelives.gpu.worker.drafts.ngram import Haystack
 from ninelives.gpu.worker.drafts.pace import Pace
 from ninelives.gpu.worker.lease import Lease
-from ninelives.gpu.worker.work import Work
+from ninelives.gpu.worker.work import RowState
 from ninelives.messages.steps import Opening, Sampling
 
 # As bytes, some of these pairs contain another pair across their seam.
@@ -23,7 +23,7 @@ def test_lookup_finds_the_latest_of_the_longest_matches(tokens, shortest, extra)
 
 
 def decoding():
-    return Work(Lease(Opening(0, (1, 2), 1, Sampling(), 1)), 1, 2, tokens=[7])
+    return RowState(Lease(Opening(0, (1, 2), 1, Sampling(), 1)), 1, 2, tokens=[7])
 
 
 def count(pace, row, batch=1, head_share=0.0):

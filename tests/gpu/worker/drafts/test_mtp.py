@@ -46,14 +46,14 @@ def test_draft_logits_match_transformers_cold_and_after_a_hit(kind, backend, tmp
     cold = [donor, Request([11], replace(hot, seed=2)), Request(random_tokens(2), replace(hot, seed=3))]
     host.generate(cold, 1, chunk=7)
     check(cold)
-    # One hit in the prompt, and one on a checkpoint that was taken among drafts.
+    # One hit in the prompt, and one on a snapshot that was taken among drafts.
     warm = [
         Request(
             [*donor.tokens[:at], 12],
             hot,
             computed=at,
             pages=donor.pages[: at // 4],
-            checkpoint=donor.saved[at],
+            snapshot=donor.saved[at],
         )
         for at in (12, 24)
     ]

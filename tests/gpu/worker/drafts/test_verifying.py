@@ -39,7 +39,7 @@ def script(monkeypatch, log, right_counts):
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("sampling", [Sampling(temperature=0, logprobs=2), PENALISED])
-def test_none_to_all_accepted_leave_the_same_log_and_checkpoints(hybrid, backend, sampling, monkeypatch):
+def test_none_to_all_accepted_leave_the_same_log_and_snapshots(hybrid, backend, sampling, monkeypatch):
     dtype = "bfloat16" if backend == "cpu" else "float32"
     host = Host(hybrid, backend, speculation=NGRAM, page_size=4, num_pages=256, dtype=dtype)
     plain, drafted = (Request(random_tokens(5), sampling, save_at=saves) for saves in ((), range(8, 35, 3)))
@@ -53,7 +53,7 @@ def test_none_to_all_accepted_leave_the_same_log_and_checkpoints(hybrid, backend
         assert drafted.scores == plain.scores
     for at, slot in drafted.saved.items():
         pages = drafted.pages[: at // 4 + 1]
-        resumed = Request(plain.tokens[: at + 1], sampling, 5, computed=at, pages=pages, checkpoint=slot)
+        resumed = Request(plain.tokens[: at + 1], sampling, 5, computed=at, pages=pages, snapshot=slot)
         (score,) = host.step([resumed])[0].scores
         assert score.logprob == pytest.approx(
             plain.scores[at + 1].logprob, abs=0 if backend == "cpu" else 1e-4

@@ -1,4 +1,4 @@
-"""The checkpoints of recurrent state that no lease is writing, and the order in which they are given up."""
+"""The snapshots of recurrent state that no lease is writing, and the order in which they are given up."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ class _Entry(NamedTuple):
     used_at: int
 
 
-class Checkpoints:
+class Snapshots:
     """Spares go first. After them the least recently used goes, unless trails are over their share."""
 
     def __init__(self, total_slots: int) -> None:

@@ -1,4 +1,4 @@
-"""Chooses a card, reads its memory, and captures graphs on it."""
+"""Chooses a GPU, reads its memory, and captures graphs on it."""
 
 import importlib.util
 from collections.abc import Callable, Collection
@@ -12,18 +12,18 @@ from ninelives.kernels.interface import Kernels
 from ninelives.specs.device import LEAST_CAPABILITY, Backend, is_interpreted
 from ninelives.specs.model import Dtype
 
-MAX_OUTSIDE_TORCH_BYTES = 2 << 30  # if more of a card is gone, another process has taken it
+MAX_OUTSIDE_TORCH_BYTES = 2 << 30  # if more of a GPU is gone, another process has taken it
 _EXTRAS = {"triton": "cuda", "flashinfer": "flashinfer"}
 
 
-def open_card(backend: Backend, dtype: Dtype, index: int, replaced: Collection[str]) -> Kernels[Any]:
+def open_gpu(backend: Backend, dtype: Dtype, index: int, replaced: Collection[str]) -> Kernels[Any]:
     for package in ("triton", backend):
         if not importlib.util.find_spec(package):
             raise StartupError(f"The package {package} is missing; install ninelives[{_EXTRAS[backend]}].")
     device = select_device(index)
     if backend == "flashinfer":
         if device.type != "cuda":
-            raise StartupError("FlashInfer needs a card; unset TRITON_INTERPRET, or use --kernels triton.")
+            raise StartupError("FlashInfer needs a GPU; unset TRITON_INTERPRET, or use --kernels triton.")
         from ninelives.kernels.flashinfer.backend import FlashinferKernels
 
         return FlashinferKernels(dtype, device, capability(device), replaced)
@@ -33,20 +33,20 @@ def open_card(backend: Backend, dtype: Dtype, index: int, replaced: Collection[s
 
 
 def select_device(index: int) -> torch.device:
-    """Make a card the current one, which creates its context. Triton's interpreter needs none."""
+    """Make a GPU the current one, which creates its context. Triton's interpreter needs none."""
     if is_interpreted():
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        cause = "finds no card that its driver can run" if torch.version.cuda else "is built without CUDA"
+        cause = "finds no GPU that its driver can run" if torch.version.cuda else "is built without CUDA"
         raise StartupError(f"torch {torch.__version__} {cause}; use --kernels cpu, or mend the installation.")
     if index >= (count := torch.cuda.device_count()):
         raise StartupError(
-            f"These settings need {index + 1} cards and CUDA sees {count}; "
+            f"These settings need {index + 1} GPUs and CUDA sees {count}; "
             "lower --tensor-parallel-size or --data-parallel-size."
         )
     if (found := capability(torch.device("cuda", index))) < LEAST_CAPABILITY:
         raise StartupError(
-            f"The card has compute capability {found / 10} and the kernels need {LEAST_CAPABILITY / 10}; "
+            f"The GPU has compute capability {found / 10} and the kernels need {LEAST_CAPABILITY / 10}; "
             "use --kernels cpu."
         )
     torch.cuda.set_device(index)
@@ -61,7 +61,7 @@ def capability(device: torch.device) -> int:
 
 
 def free_and_total(index: int) -> tuple[int, int]:
-    """A card's bytes, once this process has its context there. A card too full for one has none free."""
+    """A GPU's bytes, once this process has its context there. A GPU too full for one has none free."""
     try:
         return torch.cuda.mem_get_info(select_device(index))
     except RuntimeError as error:
@@ -71,7 +71,7 @@ def free_and_total(index: int) -> tuple[int, int]:
 
 
 class Meter:
-    """What this process takes of the current card, from now on."""
+    """What this process takes of the current GPU, from now on."""
 
     def __init__(self) -> None:
         self._room_bytes = self._room()

@@ -30,7 +30,7 @@ MIN_SILENCE_S = 20.0  # imports can hold back a heartbeat for seconds
 SPARE_RETRY_S = 2.0
 MAX_SPARE_RETRY_S = 300.0
 CANARY_TOLERANCE = 0.05
-CARD_CANARY_TOLERANCE = 0.5  # it may sum in another order at each start; bf16 logits step by 0.125
+GPU_CANARY_TOLERANCE = 0.5  # it may sum in another order at each start; bf16 logits step by 0.125
 OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -44,7 +44,7 @@ class Worker(Protocol):
     def kill(self) -> None: ...
 
 
-class WorkerKeeper:
+class WorkerSupervisor:
     """Posts `WorkerReady`, then the worker's results, then `WorkerLost` once its process is gone."""
 
     def __init__(
@@ -59,7 +59,7 @@ class WorkerKeeper:
         self.worker: Worker | None = None
         self.spare: Worker | None = None
         self._load = Load(msgspec.msgpack.encode(spec))
-        self._tolerance = CARD_CANARY_TOLERANCE if spec.kernels in CUDA_BACKENDS else CANARY_TOLERANCE
+        self._tolerance = GPU_CANARY_TOLERANCE if spec.kernels in CUDA_BACKENDS else CANARY_TOLERANCE
         self._launch = launch
         self._post = post
         self._warm_spare = warm_spare

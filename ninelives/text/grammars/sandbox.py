@@ -1,4 +1,4 @@
-"""`python -m ninelives.text.grammars.helper`: tries each grammar in a fork, where it can hurt nobody.
+"""`python -m ninelives.text.grammars.sandbox`: tries each grammar in a fork, where it can hurt nobody.
 
 Its input is the vocabulary and then one `Trial` after another, each behind its length. It answers each with a
 line of JSON, and ends when its input does.
@@ -21,7 +21,7 @@ import psutil
 from llguidance import LLMatcher
 
 from ninelives.text.grammars.matcher import Matchers
-from ninelives.text.grammars.recipe import read_recipe
+from ninelives.text.grammars.spec import read_grammar_spec
 from ninelives.text.grammars.trial import HEADER, MAX_MEMORY_BYTES, Trial, Verdict
 
 STACK_BYTES = 2 << 20  # these two are far below a worker's, so what passes here cannot overflow there
@@ -114,7 +114,7 @@ def _try(matchers: Matchers, recipe: str) -> Verdict:
 def _reason(error: Exception, recipe: str) -> str:
     """A position helps only if the client wrote the grammar's text."""
     text = _EXCERPT.sub("", str(error))
-    if not read_recipe(recipe).has_own_grammar:
+    if not read_grammar_spec(recipe).has_own_grammar:
         text = _POSITION.sub("", text)
     return (" ".join(text.split()) or type(error).__name__)[:300].encode(errors="replace").decode()
 

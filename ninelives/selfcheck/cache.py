@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from ninelives.config.cards import visible_cards
+from ninelives.config.gpus import visible_gpus
 from ninelives.machine import cache_folder
 from ninelives.specs.device import CUDA_BACKENDS
 from ninelives.specs.worker import WorkerSpec
@@ -42,13 +42,13 @@ _CPU_FIELDS = ("model name", "flags", "Features", "CPU part")
 _SEAL_BYTES = hashlib.sha256().digest_size
 
 
-class Verdicts:
+class ResultCache:
     def __init__(self, spec: WorkerSpec) -> None:
         is_cuda = spec.kernels in CUDA_BACKENDS
         versions = [_version(name) for name in _PACKAGES + _CUDA_PACKAGES * is_cuda]
         machine = (
             _processor(),
-            visible_cards()[:1] if is_cuda else (),
+            visible_gpus()[:1] if is_cuda else (),
             list(map(os.environ.get, _VARIABLES)),
         )
         self._origin = hashlib.sha256(repr((versions, machine)).encode())
@@ -97,7 +97,7 @@ class Verdicts:
 
 
 def _path(key: str) -> Path:
-    return cache_folder() / "verdicts" / key
+    return cache_folder() / "selfcheck" / key
 
 
 def _seal(key: str, body: bytes) -> bytes:

@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 
-from ninelives.kernels.card import Capturer
+from ninelives.kernels.cuda import Capturer
 
 
 @pytest.fixture

@@ -1,11 +1,11 @@
-"""The keeper gives the true reason for a loss."""
+"""The worker supervisor gives the true reason for a loss."""
 
 import asyncio
 from contextlib import closing
 
 import pytest
 
-from ninelives.gpu import keeper as module
+from ninelives.gpu import supervisor as module
 from ninelives.messages.workers import Dying, Exited, Loaded, Starting
 from tests.gpu.worker.driving import worker_spec
 
@@ -27,24 +27,26 @@ def posted():
 
 
 @pytest.fixture
-async def keeper(tiny, posted, monkeypatch):
+async def worker_supervisor(tiny, posted, monkeypatch):
     monkeypatch.setattr(module, "MAX_START_S", 0.001)
-    made = module.WorkerKeeper(worker_spec(tiny), Puppet, posted.append, warm_spare=True, step_timeout_s=600)
+    made = module.WorkerSupervisor(
+        worker_spec(tiny), Puppet, posted.append, warm_spare=True, step_timeout_s=600
+    )
     with closing(made):
         made.start()
         yield made
 
 
-async def test_a_load_that_beats_but_never_ends_is_not_called_silent(keeper, posted):
-    while keeper.worker:
-        keeper.worker.say(Starting(1, 2))
+async def test_a_load_that_beats_but_never_ends_is_not_called_silent(worker_supervisor, posted):
+    while worker_supervisor.worker:
+        worker_supervisor.worker.say(Starting(1, 2))
         await asyncio.sleep(0.01)
     assert posted[-1].detail.endswith("s to load")
 
 
-async def test_a_spares_last_words_are_its_incidents_detail(keeper, posted):
-    keeper.worker.say(Loaded([0.0]))
-    spare = keeper.spare
+async def test_a_spares_last_words_are_its_incidents_detail(worker_supervisor, posted):
+    worker_supervisor.worker.say(Loaded([0.0]))
+    spare = worker_supervisor.spare
     spare.say(Dying("a package is missing"))
     spare.say(Exited(1))
     assert (posted[-1].cause, posted[-1].detail) == ("spare lost", "a package is missing")

@@ -1,4 +1,4 @@
-"""Runs probes until all that a worker will use has passed, and gives each failure's work to another."""
+"""Runs checks until all that a worker will use has passed, and gives each failure's work to another."""
 
 import importlib.util
 
@@ -9,9 +9,9 @@ from ninelives.config.memory import Memory, machine_memory
 from ninelives.config.operations import SUCCESSORS, provider
 from ninelives.errors import StartupError
 from ninelives.selfcheck import tasks
-from ninelives.selfcheck.process import run_probe
-from ninelives.selfcheck.tasks import Answer, Order, Task
-from ninelives.selfcheck.verdicts import Verdicts
+from ninelives.selfcheck.cache import ResultCache
+from ninelives.selfcheck.process import run_tasks
+from ninelives.selfcheck.tasks import Answer, Task, TaskList
 from ninelives.specs.device import CUDA_BACKENDS, Backend, DeviceSpec, is_on_cuda
 from ninelives.specs.worker import WorkerSpec
 
@@ -19,37 +19,37 @@ TASK_TIMEOUT_S = 600.0
 FLASHINFER_TIMEOUT_S = 1800.0  # it builds its kernels with nvcc
 
 
-class Verdict(msgspec.Struct, frozen=True):
-    """If `kernels` is not the backend that was examined, that one cannot run at all, and this is untried."""
+class Outcome(msgspec.Struct, frozen=True):
+    """If `kernels` is not the backend that was checked, that one cannot run at all, and this is untried."""
 
     kernels: Backend
     device: DeviceSpec
     notices: list[str]
-    memory: Memory | None = None  # of a card
-    host_bytes: int = 0  # what the card's machine has available
+    memory: Memory | None = None  # of a GPU
+    host_bytes: int = 0  # what the GPU's machine has available
 
 
-async def examine(spec: WorkerSpec, cards: int) -> Verdict:
+async def self_check(spec: WorkerSpec, gpus: int) -> Outcome:
     """Raises StartupError for a failure that has no way round it."""
     if spec.kernels == "reference":
-        return Verdict(spec.kernels, spec.device, [])
-    return await _Examiner(spec, cards).run()
+        return Outcome(spec.kernels, spec.device, [])
+    return await _SelfCheck(spec, gpus).run()
 
 
-class _Examiner:
-    def __init__(self, spec: WorkerSpec, cards: int) -> None:
+class _SelfCheck:
+    def __init__(self, spec: WorkerSpec, gpus: int) -> None:
         self._spec = spec
-        self._cards = cards
-        self._has_card = is_on_cuda(spec.kernels)
-        self._verdicts = Verdicts(spec)
+        self._gpus = gpus
+        self._has_gpu = is_on_cuda(spec.kernels)
+        self._cache = ResultCache(spec)
         self._unchecked: list[Task] = [*tasks.checks_for(spec)]
         self._values: dict[Task, list[int]] = {}
         self._notices: list[str] = []
         self._failed_graphs = 0
 
-    async def run(self) -> Verdict:
+    async def run(self) -> Outcome:
         """Each failure moves something down a finite chain, so this ends."""
-        while failure := await self._probe():
+        while failure := await self._run_pending():
             task, answer = failure
             self._refuse_if_hopeless(task, answer)
             if task in (tasks.OPEN, tasks.ROWS):
@@ -59,35 +59,35 @@ class _Examiner:
             else:
                 self._replace_kernel(task, answer.problem)
         spec = self._spec
-        if not self._has_card:
-            return Verdict(spec.kernels, spec.device, self._notices)
+        if not self._has_gpu:
+            return Outcome(spec.kernels, spec.device, self._notices)
         (free, total), (reserved,) = self._values[tasks.MEMORY], self._values[tasks.PROFILE]
         memory = Memory(total, free, is_dedicated=True, reserved_bytes=reserved)
-        return Verdict(spec.kernels, spec.device, self._notices, memory, machine_memory().available_bytes)
+        return Outcome(spec.kernels, spec.device, self._notices, memory, machine_memory().available_bytes)
 
-    async def _probe(self) -> tuple[Task, Answer] | None:
-        """Do what no earlier start has done, and return the first failure. A card's memory is always read."""
-        spec, verdicts = self._spec, self._verdicts
-        kernels_key, steps_key = verdicts.kernels_key(spec), verdicts.steps_key(spec)
-        checks = [] if verdicts.read(kernels_key) is not None else list(self._unchecked)
-        steps: list[Task] = [*reversed(spec.device.graph_sizes), *[tasks.PROFILE] * self._has_card]
-        if steps and (known := verdicts.read(steps_key)) is not None:
+    async def _run_pending(self) -> tuple[Task, Answer] | None:
+        """Do what no earlier start has done, and return the first failure. A GPU's memory is always read."""
+        spec, cache = self._spec, self._cache
+        kernels_key, steps_key = cache.kernels_key(spec), cache.steps_key(spec)
+        checks = [] if cache.read(kernels_key) is not None else list(self._unchecked)
+        steps: list[Task] = [*reversed(spec.device.graph_sizes), *[tasks.PROFILE] * self._has_gpu]
+        if steps and (known := cache.read(steps_key)) is not None:
             steps, self._values[tasks.PROFILE] = [], known
-        if not (checks or steps or self._has_card):
+        if not (checks or steps or self._has_gpu):
             return None
-        order = Order(
-            spec, self._cards, [tasks.START, tasks.OPEN, *[tasks.MEMORY] * self._has_card, *checks, *steps]
+        order = TaskList(
+            spec, self._gpus, [tasks.START, tasks.OPEN, *[tasks.MEMORY] * self._has_gpu, *checks, *steps]
         )
-        answered = list(zip(order.tasks, await run_probe(order, self._timeout_s), strict=False))
+        answered = list(zip(order.tasks, await run_tasks(order, self._timeout_s), strict=False))
         passed = {task: answer.values for task, answer in answered if not answer.problem}
         self._values |= passed
         self._unchecked = [task for task in self._unchecked if task not in passed]
         if checks and not self._unchecked:
-            verdicts.write(kernels_key, [])
+            cache.write(kernels_key, [])
         if len(passed) < len(order.tasks):
             return answered[-1]
         if steps:
-            verdicts.write(steps_key, self._values.get(tasks.PROFILE, []))
+            cache.write(steps_key, self._values.get(tasks.PROFILE, []))
         return None
 
     def _timeout_s(self, task: Task) -> float:
@@ -106,17 +106,17 @@ class _Examiner:
             what = "The self-check cannot start" if task == tasks.START else "The profiling step failed"
             raise StartupError(f"{what}: {answer.problem}.")
 
-    def _replace_backend(self, problem: str) -> Verdict:
+    def _replace_backend(self, problem: str) -> Outcome:
         spec, successor = self._spec, SUCCESSORS[self._spec.kernels]
         if spec.device.is_named:
             raise StartupError(f"The {spec.kernels} kernels cannot run: {problem}.")
         notice = f"The {successor} kernels replace the {spec.kernels} kernels, which cannot run: {problem}."
-        return Verdict(successor, spec.device, [notice])
+        return Outcome(successor, spec.device, [notice])
 
     def _replace_kernel(self, operation: str, problem: str) -> None:
         device, failed = self._spec.device, provider(self._spec, operation)
         # fla-core is no backend, so Triton's own kernel may replace it even where Triton was named.
-        is_fla = operation == "recurrence" and self._has_card and operation not in device.replaced
+        is_fla = operation == "recurrence" and self._has_gpu and operation not in device.replaced
         is_fla = is_fla and importlib.util.find_spec("fla") is not None
         successor = "triton" if is_fla else SUCCESSORS.get(failed)
         failure = f"The {'fla-core' if is_fla else failed} kernel for {operation} failed its check: {problem}"
@@ -131,7 +131,7 @@ class _Examiner:
         self._spec = replace(self._spec, device=device)
 
     def _drop_graph(self, size: int, problem: str) -> None:
-        """Each failure costs a new probe, and a second one points to a cause that all sizes share."""
+        """Each failure costs a new process, and a second one points to a cause that all sizes share."""
         device, failure = self._spec.device, f"The graph of {size} tokens failed its check: {problem}"
         if device.is_named:
             raise StartupError(f"{failure}; use --enforce-eager.")

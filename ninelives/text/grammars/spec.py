@@ -32,7 +32,7 @@ class Format(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     disable_any_whitespace: bool = False
 
 
-class Recipe(msgspec.Struct, frozen=True):
+class GrammarSpec(msgspec.Struct, frozen=True):
     format: Format | None
     calling: Calling | None
 
@@ -55,7 +55,7 @@ def read_format(values: Mapping[str, Any]) -> Format | None:
     return read
 
 
-def write_recipe(recipe: Recipe) -> str:
+def write_grammar_spec(recipe: GrammarSpec) -> str:
     field = "structured_outputs" if recipe.format else "tools"
     try:
         text = json.dumps(msgspec.to_builtins(recipe), ensure_ascii=False, allow_nan=False)
@@ -67,8 +67,8 @@ def write_recipe(recipe: Recipe) -> str:
     return text
 
 
-def read_recipe(text: str) -> Recipe:
-    return msgspec.json.decode(text, type=Recipe)
+def read_grammar_spec(text: str) -> GrammarSpec:
+    return msgspec.json.decode(text, type=GrammarSpec)
 
 
 def field_of(text: str) -> str:
