@@ -24,7 +24,7 @@ class Shell:
             "PYTHONPATH": str(ROOT),
             "PIP_NO_INDEX": "1",
         }
-        for name in ("Makefile", "pyproject.toml", "constraints.txt", "bench", "deploy", "tests"):
+        for name in ("Makefile", "pyproject.toml", "constraints.txt", "benchmarks", "deploy", "tests"):
             (folder / name).symlink_to(ROOT / name)
         for model in models:
             (folder / model.name).symlink_to(model)
