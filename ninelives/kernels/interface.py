@@ -8,16 +8,15 @@ Token ids are a `T` too, of one column. Calls may merely queue their work, which
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ninelives.kernels.draw import Ids, SamplingRow
+from ninelives.kernels.projections import Projections
 from ninelives.messages.steps import Score
 from ninelives.specs.model import Dtype, RecurrentSpec
-from ninelives.weights.quantised import Weight
-from ninelives.weights.stored import Stored
 
 T = TypeVar("T")
 Floats = NDArray[np.float32]
@@ -49,12 +48,6 @@ class CacheShape:
     dtype: Dtype
 
 
-class Expert(NamedTuple):
-    gate: Weight
-    up: Weight
-    down: Weight
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeltaWeights(Generic[T]):
     """The small parameters of one Gated DeltaNet layer."""
@@ -63,17 +56,6 @@ class DeltaWeights(Generic[T]):
     decay: T  # [2, value heads]: exp(A_log), then dt_bias
     gain: T  # [1, value_dim], of the output's norm
     eps: float
-
-
-class Linear(Protocol[T]):
-    def __call__(self, x: T, add: T | None = None) -> T:
-        """Return x Wᵀ + b, plus `add`."""
-
-    def lookup(self, tokens: T) -> T:
-        """Return rows of a W of one plain weight, so that a tied embedding is held once.
-
-        A negative id, which is a sampler's fault, reads row 0.
-        """
 
 
 class KvCache(Protocol[T]):
@@ -115,30 +97,7 @@ class StatePool(Protocol[T]):
         """Fill each slot from its source, or with zeros for -1. Every source is read as it was before."""
 
 
-class Experts(Protocol[T]):
-    def __call__(self, x: T, logits: T, add: T) -> T:
-        """Return `add` plus the outputs of each row's likeliest experts, weighted by softmax(logits)."""
-
-
-class Kernels(Protocol[T]):
-    def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear[T]:
-        """Load the weights, each [width, depth], stacked into one W. There is a bias for each, or none.
-
-        Each stays in its own format, and is widened only while it is used.
-        """
-
-    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Callable[[T], T]:
-        """Load a gate and an up projection, and return x ↦ silu(gate(x)) · up(x)."""
-
-    def experts(
-        self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0
-    ) -> Experts[T]:
-        """Load the experts, each x ↦ down(silu(gate(x)) · up(x)). Renormalised weights sum to 1.
-
-        They answer to the logits from `first` on. Any other expert is another rank's: it is chosen and
-        weighted as usual, and adds nothing here.
-        """
-
+class Kernels(Projections[T], Protocol[T]):
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[T], T]: ...
 
     def head_norm(self, weights: Floats, eps: float) -> Callable[[T], T]:

@@ -24,7 +24,7 @@ class Wrapper:
         return getattr(self._inner, name)
 
 
-def matmul_operation(weights: Sequence[Weight]) -> str:
+def _matmul_operation(weights: Sequence[Weight]) -> str:
     """A stack of several formats goes by its rarest."""
     if any(isinstance(weight, Int4) for weight in weights):
         return "int4 matmul"
@@ -95,10 +95,10 @@ class Mixed(Wrapper):
         self._bridges = {operation: _Bridge(kernels, other) for operation, other in others.items()}
 
     def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Any:
-        return self._object(matmul_operation(weights), _Linear, "linear", weights, biases)
+        return self._object(_matmul_operation(weights), _Linear, "linear", weights, biases)
 
     def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Any:
-        return self._function(matmul_operation(weights), "swiglu", weights, biases)
+        return self._function(_matmul_operation(weights), "swiglu", weights, biases)
 
     def experts(self, *arguments: Any, **options: Any) -> Any:
         return self._function("experts", "experts", *arguments, **options)

@@ -8,7 +8,8 @@ from typing import Generic, Protocol, TypeVar, cast
 import numpy as np
 
 from ninelives.errors import StartupError
-from ninelives.kernels.interface import Expert, Floats, Kernels, Linear, T
+from ninelives.kernels.interface import Floats, Kernels, T
+from ninelives.kernels.projections import Expert, Linear
 from ninelives.models.layout import is_int8
 from ninelives.specs.model import ExpertsSpec, ModelSpec
 from ninelives.specs.quantisation import INPUTS_PER_WORD, QuantSpec

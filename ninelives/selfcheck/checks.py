@@ -7,26 +7,18 @@ from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from ninelives.errors import InvariantError
 from ninelives.kernels.compare import require_close
 from ninelives.kernels.draw import SamplingRow, noise_key
 from ninelives.kernels.interface import CacheShape, DeltaWeights, Floats, Kernels, Span
-from ninelives.kernels.mixed import matmul_operation
 from ninelives.kernels.triton.staging import Padding
-from ninelives.selfcheck import tasks
-from ninelives.selfcheck.shapes import Call, distinct_calls
+from ninelives.selfcheck import projections, tasks
+from ninelives.selfcheck.noise import ROWS, Case, Results, noise
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.worker import WorkerSpec
 
-Results = Iterator[NDArray[Any]]
-Case = Callable[[Kernels[Any], WorkerSpec], Results]
-
-ROWS = 19
 UNPADDED = 0
-FEW_EXPERTS = 8  # at their real size; all of them are routed to at a small one
-SMALL_WIDTH = 128
 _NO_PAGES = np.empty(0, np.int64)
 
 
@@ -43,24 +35,12 @@ def check(operation: str, spec: WorkerSpec, kernels: Kernels[Any], reference: Ke
                 require_close(ours, expected, "bfloat16" if is_rounded else spec.dtype)
 
 
-def _noise(*shape: int, seed: int = 0, spread: float = 1.0) -> Floats:
-    """Every dtype holds these values, so both sides start from the same."""
-    values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-    values *= spread
-    return (values.view(np.uint32) & 0xFFFF0000).view(np.float32)
-
-
 def _gains(*shape: int) -> Floats:
-    return _noise(*shape, spread=0.25) + np.float32(1)
-
-
-def _heights(spec: WorkerSpec) -> tuple[int, ...]:
-    """A GPU picks its tiles by the number of rows. These reach every height, of experts too."""
-    return (1, 5, 11, ROWS, 50, 70, 300) if is_on_cuda(spec.kernels) else (1, ROWS)
+    return noise(*shape, spread=0.25) + np.float32(1)
 
 
 def _rows(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
-    values, places = _noise(ROWS, spec.local.hidden_size), np.array([ROWS - 1, 0, 7])
+    values, places = noise(ROWS, spec.local.hidden_size), np.array([ROWS - 1, 0, 7])
     x, target = kernels.upload(values), kernels.upload(-values)
     kernels.put(target, places, kernels.take(x, places[::-1].copy()))
     yield kernels.download(kernels.join(target, kernels.columns(x, np.arange(values.shape[1])[::-2].copy())))
@@ -69,76 +49,32 @@ def _rows(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     yield np.array(kernels.read(kernels.ids(places))())
 
 
-def _matmuls(operation: str, kernels: Kernels[Any], spec: WorkerSpec) -> Results:
-    for call in distinct_calls(spec):
-        if call.method == "experts" or matmul_operation(call.weights) != operation:
-            continue
-        project = getattr(kernels, call.method)(call.weights, *call.others)
-        width, depth = sum(weight.shape[0] for weight in call.weights), call.weights[0].shape[1]
-        for rows in _heights(spec):
-            add = [kernels.upload(_noise(rows, width))] if call.method == "linear" and rows == ROWS else []
-            yield kernels.download(project(kernels.upload(_noise(rows, depth, seed=1)), *add))
-        if (
-            operation == "matmul"
-            and call.method == "linear"
-            and len(call.weights) == 1
-            and not call.others[0]
-        ):
-            yield kernels.download(project.lookup(kernels.ids(np.array([width - 1, 0, width // 2]))))
-
-
-def _experts(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
-    shape = spec.model.experts
-    for call in distinct_calls(spec):
-        if call.method == "experts":
-            few = call.weights[: max(FEW_EXPERTS, shape.per_token)]
-            absent = min(shape.count - len(call.weights), len(few)) + max(shape.per_token - len(few), 0)
-            yield from _route(kernels, spec, call._replace(weights=few), absent)
-    if shape.count > FEW_EXPERTS:
-        small = replace(spec.model, hidden_size=SMALL_WIDTH, experts=replace(shape, width=SMALL_WIDTH))
-        calls = distinct_calls(replace(spec, model=small, rank=0, ranks=1, expert_parallel=False))
-        yield from _route(kernels, spec, next(call for call in calls if call.method == "experts"), 0)
-
-
-def _route(kernels: Kernels[Any], spec: WorkerSpec, call: Call, absent: int) -> Results:
-    """`absent` experts are other ranks', and lie on both sides of those that are held."""
-    per_token, renormalise, _ = call.others
-    experts = kernels.experts(call.weights, per_token, renormalise, absent // 2)
-    count, hidden = len(call.weights) + absent, call.weights[0].gate.shape[1]
-    for rows in _heights(spec):
-        # No two logits of a row tie, even in bfloat16, so both sides choose alike.
-        logits = ((_noise(rows, count).argsort(1) - count // 2) / 4).astype(np.float32)
-        # A sum that was much larger than the experts' part would hide an error in it.
-        inputs = (_noise(rows, hidden, spread=2), logits, _noise(rows, hidden, seed=1, spread=0.06))
-        yield kernels.download(experts(*map(kernels.upload, inputs)))
-
-
 def _norm(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     width = spec.local.hidden_size
     norm = kernels.rms_norm(_gains(width), spec.local.norm_eps)
-    yield kernels.download(norm(kernels.upload(_noise(ROWS, width, spread=4))))
+    yield kernels.download(norm(kernels.upload(noise(ROWS, width, spread=4))))
 
 
 def _head_norm(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     model = spec.local
     norm = kernels.head_norm(_gains(model.num_heads + model.num_kv_heads, model.head_dim), model.norm_eps)
-    yield kernels.download(norm(kernels.upload(_noise(ROWS, _qkv_width(spec), spread=2))))
+    yield kernels.download(norm(kernels.upload(noise(ROWS, _qkv_width(spec), spread=2))))
 
 
 def _gate(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     model = spec.local
     width = model.num_heads * model.head_dim
     for own, gates in ((width, width), (model.experts.shared_width or width, 1)):
-        inputs = (_noise(ROWS, own), _noise(ROWS, gates, seed=1, spread=2))
+        inputs = (noise(ROWS, own), noise(ROWS, gates, seed=1, spread=2))
         yield kernels.download(kernels.sigmoid_gate(*map(kernels.upload, inputs)))
 
 
 def _rope(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     model = spec.local
-    angles, heads = _noise(3, model.rotary_dim // 2, spread=3), model.num_heads + model.num_kv_heads
+    angles, heads = noise(3, model.rotary_dim // 2, spread=3), model.num_heads + model.num_kv_heads
     for longest in (UNPADDED, 1):
         with _staging(kernels, spec, longest) as hold:
-            x = hold("x", _noise(3, _qkv_width(spec)))
+            x = hold("x", noise(3, _qkv_width(spec)))
             rotate = kernels.rope(np.cos(angles), np.sin(angles), heads, model.head_dim)
         yield kernels.download(rotate(x))[:3]
 
@@ -158,7 +94,7 @@ def _attention(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     def step(*counts: int, longest: int = UNPADDED, skip_first: bool = False) -> Floats:
         spans[:] = [Span(one.end, one.end + new, one.pages) for one, new in zip(spans, counts, strict=True)]
         with _staging(kernels, spec, longest) as hold:
-            qkv = hold("x", _noise(sum(counts), width, seed=spans[0].end))
+            qkv = hold("x", noise(sum(counts), width, seed=spans[0].end))
             attend = cache.attention(spans, skip_first=skip_first)
         return kernels.download(attend(1, qkv))[: sum(counts)]
 
@@ -172,8 +108,8 @@ def _recurrence(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     pool, saved = kernels.state_pool(shape, 4, spec.dtype), long // 32 * 16
     # The state is slow to fade, so that a wrong one shows, and the norm does not blow up a tiny result.
     weights = DeltaWeights(
-        taps=kernels.upload(_noise(shape.taps, shape.channels, spread=0.5)),
-        decay=kernels.upload(abs(_noise(2, shape.value_heads, spread=0.06))),
+        taps=kernels.upload(noise(shape.taps, shape.channels, spread=0.5)),
+        decay=kernels.upload(abs(noise(2, shape.value_heads, spread=0.06))),
         gain=kernels.upload(_gains(1, shape.value_dim)),
         eps=1e-3,
     )
@@ -183,7 +119,7 @@ def _recurrence(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
         rows = sum(one.end - one.start for one in spans)
         with _staging(kernels, spec, longest) as hold:
             inputs = [
-                hold(f"x{layer}", _noise(rows, width, seed=2 * spans[0].end + layer)) for layer in (0, 1)
+                hold(f"x{layer}", noise(rows, width, seed=2 * spans[0].end + layer)) for layer in (0, 1)
             ]
             recur = pool.recurrence(spans)
         return np.vstack(
@@ -214,7 +150,7 @@ def _sampling(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
         {"mask": mask, "banned": some},
         {},
     ]
-    values = _noise(len(options), vocab, spread=4)
+    values = noise(len(options), vocab, spread=4)
     values[-1, -1] = np.nan
     logits = kernels.upload(values)
     tokens = kernels.sample(
@@ -244,13 +180,12 @@ def _qkv_width(spec: WorkerSpec) -> int:
 
 _CASES: dict[str, Case] = {
     tasks.ROWS: _rows,
-    **{name: partial(_matmuls, name) for name in ("matmul", "fp8 matmul", "int4 matmul")},
+    **projections.CASES,
     "norm": _norm,
     "q/k norm": _head_norm,
     "rope": _rope,
     "attention": _attention,
     "gate": _gate,
     "recurrence": _recurrence,
-    "experts": _experts,
     "sampling": _sampling,
 }

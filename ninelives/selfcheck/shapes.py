@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, cast
 from msgspec.structs import replace
 
 from ninelives.gpu.worker.loading import load_model
-from ninelives.kernels.interface import Expert, Kernels
-from ninelives.kernels.mixed import Wrapper
+from ninelives.kernels.interface import Kernels
+from ninelives.kernels.projections import Expert
 from ninelives.kernels.reference import ReferenceKernels
 from ninelives.specs.worker import WorkerSpec
 from ninelives.weights.quantised import Weight
@@ -27,14 +27,17 @@ class Call(NamedTuple):
     others: tuple[Any, ...]
 
 
-class Distinct(Wrapper):
+class Distinct:
     """Kernels that load each shape once. Later layers of that shape get the first one's weights."""
 
     def __init__(self, kernels: Kernels[Any], load: Callable[[Call], Any]) -> None:
-        super().__init__(kernels)
+        self._kernels = kernels
         self._load = load
         self._loaded: dict[Hashable, Any] = {}
         self.uses: list[Any] = []  # what each call was given
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernels, name)
 
     def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Any:
         return self._once(Call("linear", weights, (biases,)), (*map(_form, weights), len(biases)))

@@ -5,188 +5,14 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-import torch
 
 from ninelives.kernels.cpu.backend import CpuKernels
 from ninelives.kernels.draw import NO_TOKEN, NON_FINITE
-from ninelives.kernels.interface import CacheShape, DeltaWeights, Expert, Span
+from ninelives.kernels.interface import CacheShape, DeltaWeights, Span
 from ninelives.kernels.reference import ReferenceKernels
 from ninelives.specs.model import RecurrentSpec
-from ninelives.specs.quantisation import QuantSpec
-from ninelives.weights.int8 import Int8
-from ninelives.weights.quantised import Fp8, Int4
-from ninelives.weights.stored import Stored
+from tests.kernels.comparing import DTYPES, assert_agree, noise
 from tests.support.parity.picks import random_draw
-
-DTYPES = ["float32", "bfloat16", "float16"]
-
-
-@pytest.fixture
-def backends():
-    cpu = CpuKernels(threads=3)
-    poison = [
-        cpu.upload(np.full((1 << order, 16), np.nan, np.float32)) for order in range(14) for _ in range(4)
-    ]
-    cpu.download(poison[0])
-    return cpu, ReferenceKernels()
-
-
-@pytest.fixture
-def store(tmp_path):
-    def write(values, dtype):
-        path = tmp_path / str(len(list(tmp_path.iterdir())))
-        narrow = torch.from_numpy(values).to(getattr(torch, dtype))
-        path.write_bytes(bytes(8) + narrow.view(torch.uint8).numpy().tobytes())
-        return Stored(path, 8, values.shape, dtype)
-
-    return write
-
-
-def noise(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-
-
-def assert_agree(backends, compute):
-    ours, expected = (kernels.download(compute(kernels)) for kernels in backends)
-    np.testing.assert_allclose(ours, expected, rtol=1e-5, atol=2e-5, equal_nan=False)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    ("rows", "depth", "width"), [(1, 1, 1), (13, 37, 33), (110, 2101, 47), (5, 64, 64), (1, 70, 857)]
-)
-def test_projections(backends, store, dtype, rows, depth, width):
-    weights = [store(noise(width, depth, seed=seed) / depth**0.5, dtype) for seed in (1, 2)]
-    biases = [store(noise(width, seed=seed), dtype) for seed in (1, 2)]
-    x, residual, tokens = noise(rows, depth), noise(rows, 2 * width), np.arange(width)[::-1].copy()
-    assert_agree(backends, lambda k: k.linear(weights, biases)(k.upload(x), add=k.upload(residual)))
-    assert_agree(backends, lambda k: k.linear(weights[:1], [])(k.upload(x)))
-    assert_agree(backends, lambda k: k.swiglu(weights, biases)(k.upload(x)))
-    assert_agree(backends, lambda k: k.linear(weights[:1], []).lookup(k.ids(tokens)))
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("depth", "width"), [(1, 1), (37, 33), (1101, 420)])
-def test_int8_weights_are_the_nearest_multiples_of_one_scale_an_output(backends, store, dtype, depth, width):
-    (cpu, reference), values = backends, noise(2, width, depth) / depth**0.5
-    values[0, 0] = 0
-    plain = [store(one, dtype) for one in values]
-    weights, biases = [Int8.of(one) for one in plain], [store(noise(width), dtype)] * 2
-    held = [cpu.download(cpu.linear([one], []).lookup(cpu.ids(np.arange(width)))) for one in weights]
-    for rounded, exact in zip(held, (one.widened() for one in plain), strict=True):
-        scales = np.maximum(abs(exact).max(1, keepdims=True), 1e-30) / 127
-        assert abs((rounded - exact) / scales).max() < 0.5001
-        assert abs(rounded / scales - (rounded / scales).round()).max() < 1e-4
-    widened, x = [store(one, "float32") for one in held], noise(15, depth)
-    for kind in ("linear", "swiglu"):
-        ours = getattr(cpu, kind)(weights, biases)
-        whole, expected = cpu.download(ours(cpu.upload(x))), getattr(reference, kind)(widened, biases)
-        np.testing.assert_allclose(whole, expected(reference.upload(x)), rtol=1e-5, atol=2e-5)
-        for rows in (1, 2, 7):
-            assert np.array_equal(cpu.download(ours(cpu.upload(x[-rows:]))), whole[-rows:])
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_every_tile_height_gives_the_same_bits(backends, store, dtype):
-    cpu, x = backends[0], noise(40, 1100)
-    linear = cpu.linear([store(noise(70, 1100), dtype)], [])
-    whole = cpu.download(linear(cpu.upload(x)))
-    for rows in range(1, 26):
-        assert np.array_equal(cpu.download(linear(cpu.upload(x[-rows:]))), whole[-rows:])
-
-
-@pytest.mark.parametrize(("depth", "width"), [(2, 1), (37, 33), (2102, 47), (96, 870)])
-def test_bfloat16_products_are_exact_for_bfloat16_inputs(backends, store, depth, width):
-    cpu, x = CpuKernels("bfloat16", threads=3), torch.from_numpy(noise(110, depth)).bfloat16().float().numpy()
-    weights = [store(noise(width, depth, seed=seed) / depth**0.5, "bfloat16") for seed in (1, 2)]
-    assert_agree((cpu, backends[1]), lambda k: k.linear(weights, [])(k.upload(x)))
-    assert_agree((cpu, backends[1]), lambda k: k.swiglu(weights, [])(k.upload(x)))
-    assert_agree((cpu, backends[1]), lambda k: k.linear(weights[:1], []).lookup(k.ids(np.arange(width))))
-    linear, wide = cpu.linear(weights, []), noise(40, depth)
-    whole = cpu.download(linear(cpu.upload(wide)))
-    for rows in range(1, 26):
-        assert np.array_equal(cpu.download(linear(cpu.upload(wide[-rows:]))), whole[-rows:])
-
-
-def test_parts_of_different_dtypes_fuse(backends, store):
-    weights = [store(noise(9, 20, seed=seed), dtype) for seed, dtype in enumerate(DTYPES)]
-    assert_agree(backends, lambda k: k.linear(weights, [])(k.upload(noise(3, 20))))
-
-
-def quantised(store, form, width, depth, group_size):
-    rng = np.random.default_rng([width, depth])
-    quant = QuantSpec(
-        method="fp8" if form == "fp8" else "gptq", block_rows=24, group_size=group_size, symmetric=False
-    )
-    size = quant.group_for(depth)
-    groups = -(-depth // size)
-    if form == "fp8":
-        codes = store(np.clip(100 * noise(width, depth), -448, 448), "float8_e4m3fn")
-        return Fp8(quant, codes, store(noise(-(-width // 24), groups) / (100 * depth**0.5), "float32"))
-    codes, zeros = (
-        store(rng.integers(-(2**31), 2**31, shape), "int32")
-        for shape in ((depth // 8, width), (groups, -(-width // 8)))
-    )
-    order = store(rng.permutation(depth) // size, "int32") if form == "shuffled" else None
-    return Int4("", quant, codes, store(noise(groups, width) / (7 * depth**0.5), "float16"), zeros, order)
-
-
-@pytest.mark.parametrize("form", ["fp8", "int4", "shuffled"])
-@pytest.mark.parametrize(
-    ("depth", "width", "group_size"), [(8, 1, 128), (392, 70, 128), (1104, 33, -1), (400, 64, 168)]
-)
-def test_quantised_projections_agree_and_give_the_same_bits_at_every_height(
-    backends, store, form, depth, width, group_size
-):
-    cpu, x, residual = backends[0], noise(40, depth), noise(40, 2 * width)
-    weights = [
-        quantised(store, form, width, depth, group_size),
-        store(noise(width, depth) / depth**0.5, "bfloat16"),
-    ]
-    biases = [store(noise(width, seed=seed), "float16") for seed in (1, 2)]
-    assert_agree(backends, lambda k: k.linear(weights, biases)(k.upload(x), add=k.upload(residual)))
-    assert_agree(backends, lambda k: k.swiglu(weights[::-1], biases)(k.upload(x)))
-    linear = cpu.linear(weights[:1], [])
-    whole = cpu.download(linear(cpu.upload(x)))
-    for rows in range(1, 14):
-        assert np.array_equal(cpu.download(linear(cpu.upload(x[-rows:]))), whole[-rows:])
-
-
-def test_every_fp8_number_widens_exactly(backends, store):
-    codes = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8)
-    values = codes.view(torch.float8_e4m3fn).float().numpy().reshape(-1, 2)
-    quant = QuantSpec(method="fp8", block_rows=128, group_size=128)
-    weight = Fp8(quant, store(values, "float8_e4m3fn"), store(np.ones((1, 1), np.float32), "bfloat16"))
-    for kernels in backends:
-        products = kernels.linear([weight], [])(kernels.upload(np.eye(2, dtype=np.float32)))
-        assert np.array_equal(kernels.download(products), values.T)
-
-
-@pytest.mark.parametrize(
-    ("rows", "count", "per_token", "renormalise"),
-    [(1, 1, 1, True), (1, 37, 5, False), (130, 3, 2, True), (20, 40, 40, True)],
-)
-def test_experts(backends, store, rows, count, per_token, renormalise):
-    hidden, width = (
-        2101 if rows > 100 else 45,
-        19,
-    )  # at the greater width, an expert's rows make several blocks
-    shapes = [(width, hidden), (width, hidden), (hidden, width)]
-    experts = [
-        Expert(
-            *(
-                store(noise(*shape, seed=3 * e + i) / shape[1] ** 0.5, "bfloat16")
-                for i, shape in enumerate(shapes)
-            )
-        )
-        for e in range(count)
-    ]
-    inputs = [noise(rows, hidden), 3 * noise(rows, count), noise(rows, hidden, seed=1)]
-    assert_agree(backends, lambda k: k.experts(experts, per_token, renormalise)(*map(k.upload, inputs)))
-    inputs[1][0, -1] = np.nan
-    for kernels in backends:
-        y = kernels.experts(experts, per_token, renormalise)(*map(kernels.upload, inputs))
-        assert kernels.finite(y)().tolist() == [False] + [True] * (rows - 1)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -221,12 +47,6 @@ def test_recurrence_ignores_what_a_slot_held(backends, dtype, key_heads, heads, 
             pool.initialise(sources)
         x = noise(sum(span.end - span.start for span in spans), width)
         assert_agree(backends, lambda k, s=spans, x=x: recur(k, s, x))
-
-
-def test_silu_holds_at_the_extremes(backends, store):
-    weights = [store(np.array([row], np.float32), "float32") for row in ([1, 0], [0, 1])]
-    x = np.array([[gate, 1] for gate in (-1e30, -100, -87, -20, -1e-30, 0, 20, 100, 1e30)], np.float32)
-    assert_agree(backends, lambda k: k.swiglu(weights, [])(k.upload(x)))
 
 
 @pytest.mark.parametrize("width", [1, 15, 16, 17, 100])

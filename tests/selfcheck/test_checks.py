@@ -11,8 +11,8 @@ from ninelives.kernels.compare import Disagreement, require_close
 from ninelives.kernels.cpu.backend import CpuKernels
 from ninelives.kernels.cpu.kv_cache import PagedCache
 from ninelives.kernels.cpu.state_pool import SlotPool
-from ninelives.kernels.mixed import matmul_operation
 from ninelives.selfcheck.checks import check
+from ninelives.selfcheck.projections import matmul_operation
 from ninelives.selfcheck.shapes import distinct_calls
 from ninelives.selfcheck.tasks import checks_for
 from ninelives.specs.device import DeviceSpec

@@ -19,7 +19,8 @@ from torch import Tensor, distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ninelives.errors import PeerLost, StartupError
-from ninelives.kernels.interface import Kernels, Linear, T
+from ninelives.kernels.interface import Kernels, T
+from ninelives.kernels.projections import Linear
 from ninelives.messages.workers import Join, Rendezvous
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.sharding import Cut

@@ -13,39 +13,26 @@ from ninelives.kernels.cpu import encoding
 from ninelives.kernels.cpu.encoding import float_bits, padded, row_tasks
 from ninelives.kernels.cpu.kv_cache import PagedCache
 from ninelives.kernels.cpu.library import host_library
-from ninelives.kernels.cpu.matrix import Experts, Linear, Swiglu
+from ninelives.kernels.cpu.matrix import CpuProjections
 from ninelives.kernels.cpu.recordings import Recordings
 from ninelives.kernels.cpu.state_pool import SlotPool
 from ninelives.kernels.cpu.stream import Rows, Stream
 from ninelives.kernels.draw import Ids, SamplingRow
-from ninelives.kernels.interface import CacheShape, Expert, Floats, Later
+from ninelives.kernels.interface import CacheShape, Floats, Later
 from ninelives.messages.steps import Score
 from ninelives.specs.model import Dtype, RecurrentSpec
-from ninelives.weights.quantised import Weight
-from ninelives.weights.stored import Stored
 
 _Value = TypeVar("_Value")
 _DRAW = struct.Struct(f"Q{encoding.DRAW_WORDS - 1}q{encoding.DRAW_REALS}d")
 _SAMPLER_BYTES_PER_TOKEN = 20  # of scratch: three fp32 arrays and one of ids
 
 
-class CpuKernels:
+class CpuKernels(CpuProjections):
     def __init__(self, dtype: Dtype = "float32", threads: int | None = None) -> None:
         self._stream = Stream(host_library(), threads or machine.thread_count(), dtype == "bfloat16")
 
     def recordings(self) -> Recordings:
         return Recordings(self._stream)
-
-    def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
-        return Linear(self._stream, weights, biases)
-
-    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Swiglu:
-        return Swiglu(self._stream, weights, biases)
-
-    def experts(
-        self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0
-    ) -> Experts:
-        return Experts(self._stream, experts, per_token, renormalise, first)
 
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[Rows], Rows]:
         stream, gain, eps_bits = self._stream, self.upload(weight[None]), float_bits(eps)

@@ -21,7 +21,7 @@ from ninelives.kernels.cpu.encoding import (
 )
 from ninelives.kernels.cpu.panels import Panels
 from ninelives.kernels.cpu.stream import Rows, Stream
-from ninelives.kernels.interface import Expert
+from ninelives.kernels.projections import Expert
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
 
@@ -170,3 +170,18 @@ class Experts:
             weights, add.address, y.address,
         )  # fmt: skip
         return y
+
+
+class CpuProjections:
+    _stream: Stream
+
+    def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
+        return Linear(self._stream, weights, biases)
+
+    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Swiglu:
+        return Swiglu(self._stream, weights, biases)
+
+    def experts(
+        self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0
+    ) -> Experts:
+        return Experts(self._stream, experts, per_token, renormalise, first)

@@ -1,6 +1,7 @@
 """FlashInfer's fused experts. The routing is done here, so that it is the same on every GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from flashinfer import fused_moe
@@ -8,8 +9,11 @@ from flashinfer.fused_moe.prepare import prepare_trtllm_bf16_weights
 from torch import Tensor
 
 from ninelives.errors import InvariantError
-from ninelives.kernels.interface import Expert
-from ninelives.kernels.triton.device import mapped
+from ninelives.kernels.projections import Expert
+from ninelives.kernels.triton.experts import TritonProjections
+from ninelives.kernels.triton.packing import mapped
+from ninelives.specs import limits
+from ninelives.specs.model import Dtype
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
 
@@ -104,3 +108,30 @@ def _tensor(weight: Weight) -> Tensor:
     if not isinstance(weight, Stored):
         raise InvariantError("a quantised expert was given to FlashInfer")
     return mapped(weight)
+
+
+_EXPERTS = {limits.BLOCK_EXPERTS: BlockExperts, limits.CUTLASS_EXPERTS: CutlassExperts}
+
+
+class FlashinferProjections(TritonProjections):
+    _dtype_name: Dtype
+    _capability: int
+    _replaced: Collection[str]
+
+    def experts(self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0) -> Any:
+        width, hidden = experts[0].gate.shape
+        is_quantised = not all(isinstance(weight, Stored) for expert in experts for weight in expert)
+        kernel = limits.fused_experts(
+            hidden, width, self._dtype_name, self._capability, is_quantised=is_quantised
+        )
+        if "experts" in self._replaced or isinstance(kernel, str):
+            return super().experts(experts, per_token, renormalise, first)
+        return _EXPERTS[kernel](
+            experts,
+            kernel.padded(width),
+            per_token,
+            renormalise,
+            first,
+            self._on.stager.device,
+            self._on.dtype,
+        )

@@ -11,15 +11,13 @@ from torch import Tensor
 
 from ninelives import machine
 from ninelives.kernels.draw import Ids, SamplingRow
-from ninelives.kernels.interface import CacheShape, Expert, Floats, Later, Span
+from ninelives.kernels.interface import CacheShape, Floats, Later, Span
 from ninelives.kernels.memory import reserve
 from ninelives.kernels.reference import sampling
-from ninelives.kernels.reference.projections import Experts, Linear, Swiglu
+from ninelives.kernels.reference.projections import ReferenceProjections
 from ninelives.kernels.reference.recurrence import StatePool
 from ninelives.messages.steps import Score
 from ninelives.specs.model import DTYPE_BYTES, Dtype, RecurrentSpec
-from ninelives.weights.quantised import Weight
-from ninelives.weights.stored import Stored
 
 _QUERY_ROWS = 128  # of a span, at a time
 
@@ -74,20 +72,9 @@ class _KvCache:
         return torch.cat(outputs)
 
 
-class ReferenceKernels:
+class ReferenceKernels(ReferenceProjections):
     def __init__(self) -> None:
         torch.set_num_threads(machine.thread_count())
-
-    def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
-        return Linear(weights, biases)
-
-    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Swiglu:
-        return Swiglu(weights, biases)
-
-    def experts(
-        self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0
-    ) -> Experts:
-        return Experts(experts, per_token, renormalise, first)
 
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[Tensor], Tensor]:
         gain = torch.from_numpy(weight)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ninelives.kernels.interface import Expert
+from ninelives.kernels.projections import Expert
 from ninelives.weights.quantised import Fp8, Int4, Weight
 from ninelives.weights.stored import Stored
 
@@ -94,3 +94,16 @@ class Experts:
             swiglu, down = self._experts[expert]
             y[rows] += weights[rows, ranks, None] * down(swiglu(x[rows]))
         return y
+
+
+class ReferenceProjections:
+    def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
+        return Linear(weights, biases)
+
+    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Swiglu:
+        return Swiglu(weights, biases)
+
+    def experts(
+        self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0
+    ) -> Experts:
+        return Experts(experts, per_token, renormalise, first)

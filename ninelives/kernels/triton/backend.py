@@ -10,25 +10,22 @@ from torch import Tensor
 
 from ninelives.errors import StartupError
 from ninelives.kernels.draw import Ids, SamplingRow
-from ninelives.kernels.interface import CacheShape, Expert, Floats, Later
+from ninelives.kernels.interface import CacheShape, Floats, Later
 from ninelives.kernels.triton import rowwise, sampling
 from ninelives.kernels.triton.device import Chip, Device
-from ninelives.kernels.triton.experts import Experts
+from ninelives.kernels.triton.experts import TritonProjections
 from ninelives.kernels.triton.kv_cache import KvCache
 from ninelives.kernels.triton.language import IS_INTERPRETED
-from ninelives.kernels.triton.projections import Linear
 from ninelives.kernels.triton.staging import Stager
 from ninelives.kernels.triton.state_pool import StatePool
 from ninelives.messages.steps import Score
 from ninelives.specs.model import Dtype, RecurrentSpec
-from ninelives.weights.quantised import Weight
-from ninelives.weights.stored import Stored
 
 # Only torch's own CUDA allocator has an error type for it. None of these leaves the context broken.
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "not enough memory", "bad_alloc")
 
 
-class TritonKernels:
+class TritonKernels(TritonProjections):
     """Launches on the current stream of the current device, which must be `device`.
 
     `chip` stands in for the device's own, to compile for a chip that is not there.
@@ -46,17 +43,6 @@ class TritonKernels:
         self._on = Device(self.stager, chip, self.dtype)
         self._use_fla = use_fla
         self._columns: dict[bytes, Tensor] = {}
-
-    def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
-        return Linear(self._on, weights, biases)
-
-    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Callable[[Tensor], Tensor]:
-        return Linear(self._on, weights, biases).gated
-
-    def experts(
-        self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0
-    ) -> Experts:
-        return Experts(self._on, experts, per_token, renormalise, first)
 
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[Tensor], Tensor]:
         return rowwise.Norm(self._on, weight[None], eps, in_place=False)

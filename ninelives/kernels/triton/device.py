@@ -1,6 +1,5 @@
 """The device that a backend runs on, and the width of its activations."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,7 +8,6 @@ import triton
 from torch import Tensor
 
 from ninelives.kernels.triton.staging import Array, Stager
-from ninelives.weights.stored import Stored
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,10 +46,3 @@ class Device:
     def constant(self, values: Array) -> Tensor:
         """Copy values to the device while loading. The host waits."""
         return torch.tensor(values, device=self.stager.device).contiguous()
-
-
-def mapped(stored: Stored) -> Tensor:
-    """Return a tensor over the file's pages, which is only to be copied from."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(stored.view()).view(getattr(torch, stored.dtype))

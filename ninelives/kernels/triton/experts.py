@@ -1,19 +1,21 @@
 """Routed experts. Every launch's grid follows from the number of rows, so the host never learns a choice."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ninelives.kernels.interface import Expert
+from ninelives.kernels.projections import Expert
 from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
 from ninelives.kernels.triton.packing import Format, format_of, pack
-from ninelives.kernels.triton.projections import Matrix, Routed, stackable, tile_height
+from ninelives.kernels.triton.projections import Linear, Matrix, Routed, stackable, tile_height
+from ninelives.kernels.triton.reduction import finish
 from ninelives.kernels.triton.routing import choose_experts, schedule_pairs, sum_choices
-from ninelives.kernels.triton.rowwise import finish
+from ninelives.weights.quantised import Weight
+from ninelives.weights.stored import Stored
 
 _UNSORTED_ROWS = 2  # so few tokens seldom share an expert, and save the launch that would find out
 _BLOCK = 1024
@@ -93,3 +95,18 @@ class Experts:
         if is_sorted:
             schedule_pairs[self._held,](chosen, schedule, pairs, height, _BLOCK)
         return Routed(schedule, tiles, height)
+
+
+class TritonProjections:
+    _on: Device
+
+    def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
+        return Linear(self._on, weights, biases)
+
+    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Callable[[Tensor], Tensor]:
+        return Linear(self._on, weights, biases).gated
+
+    def experts(
+        self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0
+    ) -> Experts:
+        return Experts(self._on, experts, per_token, renormalise, first)

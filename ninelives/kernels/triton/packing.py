@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from ninelives.kernels.triton.device import Device, mapped
+from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
 from ninelives.weights.quantised import Fp8, Int4, Weight
 from ninelives.weights.stored import Stored
@@ -131,3 +132,10 @@ def _copy_codes(target: Tensor, weight: Weight, form: Format, order: Tensor | No
     else:
         words = functools.reduce(lambda higher, plane: higher << 4 | plane, reversed(planes))
     target.copy_(words.flatten(1))
+
+
+def mapped(stored: Stored) -> Tensor:
+    """Return a tensor over the file's pages, which is only to be copied from."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(stored.view()).view(getattr(torch, stored.dtype))

@@ -13,7 +13,7 @@ from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
 from ninelives.kernels.triton.matmul import multiply_tiles
 from ninelives.kernels.triton.packing import Format, Packed, format_of, pack
-from ninelives.kernels.triton.rowwise import finish
+from ninelives.kernels.triton.reduction import finish
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ninelives.kernels.interface import Floats
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import cdiv, kernel, next_power_of_2, sigmoid, silu
+from ninelives.kernels.triton.language import cdiv, kernel, next_power_of_2, sigmoid
 from ninelives.kernels.triton.staging import pad
 
 _BLOCK = 1024  # values of one program
@@ -76,32 +76,6 @@ def gate_rows(
     tl.store(out + places, values * sigmoid(gate.to(tl.float32)), inside)
 
 
-@kernel("count")
-def sum_parts(
-    parts: tl.tensor,
-    add: tl.tensor,
-    out: tl.tensor,
-    count: tl.tensor,
-    width: tl.tensor,
-    stride: tl.tensor,
-    IS_GATED: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < width
-    total, up = tl.full([BLOCK], 0, tl.float32), tl.full([BLOCK], 0, tl.float32)
-    for part in range(count):
-        places = parts + (row * count + part) * width * (2 if IS_GATED else 1) + columns
-        total += tl.load(places, inside, 0.0).to(tl.float32)
-        if IS_GATED:
-            up += tl.load(places + width, inside, 0.0).to(tl.float32)
-    if IS_GATED:
-        total = silu(total) * up
-    if add is not None:
-        total += tl.load(add + row * stride + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * stride + columns, total, inside)
-
-
 @kernel()
 def flag_finite(x: tl.tensor, flags: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -155,14 +129,6 @@ def sigmoid_gate(device: Device, x: Tensor, gates: Tensor) -> Tensor:
         device.rows(x), device.rows(gates), out, width, gates.shape[1] == 1, _BLOCK
     )
     return out
-
-
-def finish(parts: Tensor, out: Tensor, add: Tensor | None = None, *, is_gated: bool = False) -> None:
-    """Sum parts [rows, count, width] in order. Gated, a sum is [gate | up]. `add` is laid out as `out` is."""
-    rows, width = out.shape
-    sum_parts[rows, cdiv(width, _BLOCK)](
-        parts, add, out, parts.shape[1], width, out.stride(0), is_gated, _BLOCK
-    )
 
 
 def finite_rows(device: Device, x: Tensor) -> Tensor:

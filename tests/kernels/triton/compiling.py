@@ -21,16 +21,13 @@ from triton.runtime.jit import JITFunction
 
 from ninelives.kernels import triton as package
 from ninelives.kernels.draw import SamplingRow
-from ninelives.kernels.interface import CacheShape, DeltaWeights, Expert, Span
+from ninelives.kernels.interface import CacheShape, DeltaWeights, Span
 from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.device import Chip
 from ninelives.kernels.triton.staging import Padding, Stager
 from ninelives.specs.model import RecurrentSpec
-from ninelives.specs.quantisation import QuantSpec
-from ninelives.weights.quantised import Fp8, Int4
-from ninelives.weights.stored import CARRIERS
+from tests.kernels.triton.compiling_projections import mix, project, rows_of
 from tests.support.parity import CASES, Trial
-from tests.support.parity.trial import Held
 
 # An A100, an L40S, an H100 and a B200.
 CHIPS = {
@@ -109,46 +106,6 @@ def _describe(function, args, compiled):
         spilled,
         "tf32" in compiled.asm["ptx"],
     )
-
-
-def rows_of(kernels, *shape, dtype=None):
-    return torch.empty(shape, dtype=dtype or kernels.dtype, device="meta")
-
-
-def weight(form, width, depth, group=128):
-    def held(dtype, *shape, value=0):
-        return Held(Path(), 0, shape, dtype, np.broadcast_to(np.array(value, CARRIERS[dtype]), shape))
-
-    if form == "bf16":
-        return held("bfloat16", width, depth)
-    groups = -(-depth // group)
-    if form == "fp8":
-        quant = QuantSpec(method="fp8", block_rows=128, group_size=group)
-        return Fp8(quant, held("float8_e4m3fn", width, depth), held("float32", -(-width // 128), groups))
-    order = {"act-order": np.arange(depth) % groups, "sliced": np.arange(depth) ** 2 % groups}.get(form)
-    return Int4(
-        form,
-        QuantSpec(method="gptq", group_size=group, symmetric=form == "int4"),
-        held("int32", depth // 8, width),
-        held("float16", groups, width),
-        held("int32", groups, width // 8, value=0x77777777),
-        None if order is None else held("int32", depth, value=order),
-    )
-
-
-def project(kernels, form, hidden, width, heights):
-    swiglu = kernels.swiglu([weight(form, width, hidden)] * 2, [])
-    down = kernels.linear([weight(form, hidden, width)], [])
-    for rows in heights:
-        down(swiglu(rows_of(kernels, rows, hidden)), rows_of(kernels, rows, hidden))
-
-
-def mix(kernels, form, hidden, width, count, per_token, heights, group=128):
-    """A few experts are held, since their number changes no kernel."""
-    expert = Expert(*[weight(form, width, hidden)] * 2, weight(form, hidden, width, group))
-    experts = kernels.experts([expert] * 2, per_token, True)
-    for rows in heights:
-        experts(rows_of(kernels, rows, hidden), rows_of(kernels, rows, count), rows_of(kernels, rows, hidden))
 
 
 def attend(kernels, heads, kv_heads, dim, rotary, counts, start=1000):

@@ -14,8 +14,8 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from ninelives.errors import InvariantError
-from ninelives.kernels.interface import CacheShape, Expert, Span
-from ninelives.kernels.triton import experts, prefill, state_pool
+from ninelives.kernels.interface import CacheShape, Span
+from ninelives.kernels.triton import prefill, state_pool
 from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.device import Chip, Device
 from ninelives.kernels.triton.staging import Padding
@@ -180,7 +180,7 @@ def replay_recurrence():
     replay.step([in_slot(0, 1, 4)])
 
 
-def _untouched(device, *shape, dtype=None):
+def untouched(device, *shape, dtype=None):
     """Zeros that take memory only where they are written."""
     dtype = dtype or device.dtype
     with tempfile.TemporaryFile() as file:
@@ -199,7 +199,7 @@ def reach_far_pages():
         num_pages=far + 2,
         dtype="float16",
     )
-    with mock.patch.object(Device, "zeros", _untouched):
+    with mock.patch.object(Device, "zeros", untouched):
         cache = trial.kernels.kv_cache(shape)
     assert cache.pool[0, far].storage_offset() > 2**31
     near = trial.reference.kv_cache(replace(shape, num_pages=2))
@@ -215,7 +215,7 @@ def reach_far_pages():
 def reach_far_slots():
     trial, far = open_trial(), 2**31 // 12 + 1
     states = States(trial, 1, 1, 2, 3, 2)
-    with mock.patch.object(Device, "zeros", _untouched):
+    with mock.patch.object(Device, "zeros", untouched):
         pool = trial.kernels.state_pool(states.of[trial.kernels].shape, far + 2, "float32")
     assert min(pool.matrices[far].storage_offset(), pool.windows[far].storage_offset()) > 2**31
     for steps in ([(0, 3, 0, (2, 1))], [(2, 70, 1), (3, 4, 0)], [(70, 71, 1)]):
@@ -225,21 +225,6 @@ def reach_far_slots():
         ours = pool.recurrence(spans)(1, states.weights[trial.kernels][1], x)
         expected = states.of[trial.reference].recurrence(near)(1, states.weights[trial.reference][1], x)
         trial.close("recurrence", ours.float().numpy(), expected.numpy())
-
-
-def reach_far_experts():
-    trial, make = open_trial("float16"), experts.Matrix
-
-    def moved(device, packed, places):
-        far = 2**31 // packed.codes[0].numel() + 1
-        codes = _untouched(device, far + len(packed.codes), *packed.codes.shape[1:])
-        codes[far:] = packed.codes
-        return make(device, replace(packed, codes=codes), places + far)
-
-    weights = [Expert(*(trial.weight("plain", 16, 16) for _ in range(3))) for _ in range(2)]
-    inputs = [trial.noise(1, 16), trial.noise(1, 2), trial.noise(1, 16)]
-    with mock.patch.object(experts, "Matrix", moved):
-        trial.agree("experts", lambda k: k.experts(weights, 2, True)(*map(k.upload, inputs)))
 
 
 def prefill_through_fla():

@@ -43,9 +43,7 @@ def test_a_kept_pass_verifies_saves_and_commits_for_later_steps(interpret):
     interpret(interpreted.replay_recurrence)
 
 
-@pytest.mark.parametrize(
-    "reach", [interpreted.reach_far_pages, interpreted.reach_far_slots, interpreted.reach_far_experts]
-)
+@pytest.mark.parametrize("reach", [interpreted.reach_far_pages, interpreted.reach_far_slots])
 def test_offsets_pass_32_bits(interpret, reach):
     interpret(reach)
 

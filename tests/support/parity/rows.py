@@ -1,14 +1,8 @@
-"""Cases for projections, experts and the operations on single rows."""
-
-from collections.abc import Sequence
-from pathlib import Path
+"""Cases for the operations on single rows."""
 
 import numpy as np
 
-from ninelives.kernels.interface import Expert
-from ninelives.specs.quantisation import QuantSpec
-from ninelives.weights.quantised import Fp8
-from tests.support.parity.trial import Backend, Case, Held, Trial, bound
+from tests.support.parity.trial import Backend, Case, Trial, bound
 
 
 def _rowwise(trial: Trial, width: int) -> None:
@@ -38,87 +32,7 @@ def _selections(trial: Trial) -> None:
     trial.same("finite", *trial.both(lambda k: k.finite(k.upload(x))().tolist()))
 
 
-def _projections(
-    trial: Trial, forms: Sequence[str], depth: int, width: int, group: int, heights: Sequence[int]
-) -> None:
-    weights = [trial.weight(form, width, depth, group) for form in forms]
-    biases = [trial.stored(trial.noise(width)) for _ in forms]
-
-    def compare(rows: int) -> None:
-        x, add = trial.noise(rows, depth), trial.noise(rows, len(forms) * width)
-        trial.agree(f"linear of {rows}", lambda k: k.linear(weights, biases)(k.upload(x), k.upload(add)))
-        trial.agree(f"swiglu of {rows}", lambda k: k.swiglu(weights[:2], [])(k.upload(x)))
-
-    for rows in heights:
-        compare(rows)
-    row = trial.noise(1, depth)
-    trial.agree("bare linear", lambda k: k.linear(weights, [])(k.upload(row)))
-    trial.agree("biased swiglu", lambda k: k.swiglu(weights[:2], biases[:2])(k.upload(row)))
-
-
-def _lookup(trial: Trial) -> None:
-    weight = trial.weight("narrow", 21, 37)
-    trial.agree("lookup", lambda k: k.linear([weight], []).lookup(k.ids(np.array([20, -1, 3, -2, 0]))))
-
-
-def _every_fp8_code(trial: Trial) -> None:
-    numbers = np.array([code if code & 127 != 127 else 0 for code in range(256)], np.uint8).reshape(16, 16)
-    codes, scales = Held(Path(), 0, (16, 16), "float8_e4m3fn", numbers), trial.stored(np.ones((1, 1)))
-    weight = Fp8(QuantSpec(method="fp8", block_rows=128, group_size=128), codes, scales)
-    identity = np.eye(16, dtype=np.float32)
-    trial.same(
-        "codes", *trial.both(lambda k: k.download(k.linear([weight], [])(k.upload(identity))).tolist())
-    )
-
-
-def _experts(
-    trial: Trial, forms: Sequence[str], rows: int, count: int, per_token: int, held: range | None = None
-) -> None:
-    hidden, width, held = 136, 96, held or range(count)
-    shapes = [(width, hidden), (width, hidden), (hidden, width)]
-    experts = [Expert(*(trial.weight(forms[at % len(forms)], *shape, 32) for shape in shapes)) for at in held]
-    # No two logits of a row are equal, since backends may break a tie as they like.
-    logits = trial.rng.permuted(np.tile(np.arange(count, dtype=np.float32) / 4, (rows, 1)), axis=1)
-    inputs = [trial.noise(rows, hidden), logits, trial.noise(rows, hidden, spread=0.2)]
-
-    def mix(kernels: Backend) -> object:
-        return kernels.experts(experts, per_token, count % 2 == 0, held.start)(*map(kernels.upload, inputs))
-
-    trial.agree("experts", mix)
-    if len(held) == count and rows < 8:
-        logits[0, -1] = np.nan
-        trial.same("rows after a NaN", *trial.both(lambda k: k.finite(mix(k))().tolist()))
-
-
-_PROJECTIONS = {
-    "plain": (["plain", "plain"], 37, 33, 0, [1, 13]),
-    "narrow": (["narrow", "narrow"], 301, 47, 0, [1, 35]),
-    "fp8": (["fp8", "fp8"], 392, 70, 128, [3, 20, 50, 140]),
-    "fp8 in split inputs": (["fp8", "fp8"], 1104, 24, 128, [2]),
-    "fp8 in odd groups": (["fp8", "fp8"], 70, 9, 20, [5, 140]),
-    "fp8 in many rows": (["fp8", "fp8"], 16, 5, 128, [1030]),
-    "int4": (["int4", "int4"], 392, 70, 128, [3, 20, 50, 140]),
-    "int4 in one group": (["asymmetric", "asymmetric"], 1104, 17, -1, [2]),
-    "int4 in small groups": (["asymmetric", "asymmetric"], 96, 33, 16, [5]),
-    "int4 in odd groups": (["asymmetric", "int4"], 104, 1, 24, [5]),
-    "act-order": (["act-order", "sliced act-order"], 200, 33, 64, [1, 20]),
-    "mixed formats": (["fp8", "plain", "int4", "int4"], 8, 11, 128, [4]),
-}
-_EXPERTS = {
-    "for one token": (["plain"], 1, 37, 3),
-    "in fp8": (["fp8"], 2, 6, 2),
-    "in int4": (["int4"], 7, 4, 2),
-    "in act-order": (["act-order", "sliced act-order"], 5, 3, 3),
-    "of mixed formats": (["narrow", "fp8", "asymmetric"], 20, 4, 1),
-    "for many tokens": (["plain"], 140, 2, 2),
-    "of one rank": (["fp8"], 9, 8, 2, range(3, 5)),
-    "of one rank for one token": (["plain"], 1, 8, 5, range(3, 7)),
-}
 CASES: dict[str, Case] = {
     **{f"rows of {width}": bound(_rowwise, width) for width in (1, 17, 300)},
     "selections": _selections,
-    "lookup": _lookup,
-    "every fp8 code": _every_fp8_code,
-    **{f"projections: {name}": bound(_projections, *sizes) for name, sizes in _PROJECTIONS.items()},
-    **{f"experts {name}": bound(_experts, *sizes) for name, sizes in _EXPERTS.items()},
 }

@@ -1,39 +1,21 @@
 """Makes a case's inputs, runs both backends on them, and judges the results."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
 
 from ninelives.kernels.compare import Disagreement
 from ninelives.kernels.interface import Floats, Kernels
 from ninelives.kernels.reference import ReferenceKernels
 from ninelives.specs.model import Dtype
-from ninelives.specs.quantisation import QuantSpec
-from ninelives.specs.tensors import StoredDtype
-from ninelives.weights.quantised import Fp8, Int4, Weight
-from ninelives.weights.stored import CARRIERS, Stored
 
 Backend = Kernels[Any]
 # Of a value's size plus the result's typical size. In 16 bits that is eight roundings.
 _TOLERANCES: dict[Dtype, float] = {"float32": 5e-5, "float16": 2**-8, "bfloat16": 2**-5}
-
-
-@dataclass(frozen=True, slots=True)
-class Held(Stored):
-    """A tensor that lies in memory."""
-
-    values: NDArray[Any]
-
-    def view(self) -> NDArray[Any]:
-        return self.values
 
 
 class _Poison(TorchFunctionMode):
@@ -57,40 +39,6 @@ class Trial:
         """Values that the dtype holds exactly, so that both backends start alike."""
         values = torch.from_numpy(self.rng.standard_normal(shape, np.float32) * np.float32(spread))
         return values.to(getattr(torch, self.dtype)).float().numpy()
-
-    def stored(self, values: NDArray[Any], dtype: StoredDtype | None = None) -> Stored:
-        dtype = dtype or self.dtype
-        narrow = torch.from_numpy(values).to(getattr(torch, dtype))
-        return Held(Path(), 0, values.shape, dtype, narrow.view(torch.uint8).numpy().view(CARRIERS[dtype]))
-
-    def weight(self, form: str, width: int, depth: int, group_size: int = 128) -> Weight:
-        """`form` is plain, narrow (bfloat16), fp8, int4, asymmetric, act-order or sliced act-order."""
-        if form in ("plain", "narrow"):
-            return self.stored(
-                self.noise(width, depth, spread=depth**-0.5), "bfloat16" if form == "narrow" else None
-            )
-        if form == "fp8":
-            quant = QuantSpec(method="fp8", block_rows=24, group_size=group_size)
-            codes = self.stored(self.noise(width, depth, spread=100).clip(-448, 448), "float8_e4m3fn")
-            sizes = (math.ceil(width / 24), math.ceil(depth / quant.group_for(depth)))
-            return Fp8(quant, codes, self.stored(self._scales(sizes, 100 * depth**0.5), "float32"))
-        quant = QuantSpec(method="gptq", group_size=group_size, symmetric=form == "int4", zero_shift=1)
-        groups = self.rng.permutation(depth) // quant.group_for(depth)
-        count = int(groups.max()) + 1
-        if form == "sliced act-order":  # a rank's inputs fall unevenly into the whole matrix's groups
-            groups, count = self.rng.integers(0, 2 * count, depth), 2 * count
-        words, zeros = (
-            self.rng.integers(-(2**31), 2**31, sizes)
-            for sizes in ((depth // 8, width), (count, -(-width // 8)))
-        )
-        return Int4(
-            form,
-            quant,
-            self.stored(words, "int32"),
-            self.stored(self._scales((count, width), 7 * depth**0.5), "float16"),
-            self.stored(np.full_like(zeros, 0x77777777) if quant.symmetric else zeros, "int32"),
-            self.stored(groups, "int32") if form.endswith("act-order") else None,
-        )
 
     def both(self, compute: Callable[[Backend], Any]) -> tuple[Any, Any]:
         """Return the backend's result, computed in poisoned memory, and the reference's."""
@@ -128,9 +76,6 @@ class Trial:
             raise Disagreement(
                 f"{what}: {len(wrong)} of {errors.size} differ; {at} by {errors[at]:.3g} > {allowed[at]:.3g}"
             )
-
-    def _scales(self, shape: tuple[int, int], divisor: float) -> NDArray[np.float64]:
-        return self.rng.uniform(0.3, 1.7, shape) / divisor
 
 
 Case = Callable[[Trial], None]

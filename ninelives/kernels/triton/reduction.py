@@ -1,0 +1,42 @@
+"""Sums the partial results of a matmul."""
+
+import triton.language as tl
+from torch import Tensor
+
+from ninelives.kernels.triton.language import cdiv, kernel, silu
+
+_BLOCK = 1024  # values of one program
+
+
+@kernel("count")
+def sum_parts(
+    parts: tl.tensor,
+    add: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    stride: tl.tensor,
+    IS_GATED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    total, up = tl.full([BLOCK], 0, tl.float32), tl.full([BLOCK], 0, tl.float32)
+    for part in range(count):
+        places = parts + (row * count + part) * width * (2 if IS_GATED else 1) + columns
+        total += tl.load(places, inside, 0.0).to(tl.float32)
+        if IS_GATED:
+            up += tl.load(places + width, inside, 0.0).to(tl.float32)
+    if IS_GATED:
+        total = silu(total) * up
+    if add is not None:
+        total += tl.load(add + row * stride + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * stride + columns, total, inside)
+
+
+def finish(parts: Tensor, out: Tensor, add: Tensor | None = None, *, is_gated: bool = False) -> None:
+    """Sum parts [rows, count, width] in order. Gated, a sum is [gate | up]. `add` is laid out as `out` is."""
+    rows, width = out.shape
+    sum_parts[rows, cdiv(width, _BLOCK)](
+        parts, add, out, parts.shape[1], width, out.stride(0), is_gated, _BLOCK
+    )
