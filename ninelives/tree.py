@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ninelives.actors.mailbox import Mailbox
 from ninelives.actors.report import describe
 from ninelives.config.resolve import Deployment
-from ninelives.core.epoch import Cast
+from ninelives.core.epoch import ActorClasses
 from ninelives.core.quarantine import Quarantine
 from ninelives.core.router import Router
 from ninelives.core.supervisor import Core
@@ -41,7 +41,7 @@ class Tree:
         deployment: Deployment,
         tokenizer: Tokenizer,
         launch: Callable[[int], Worker],  # takes the replica's number
-        cast: Cast = Cast(),  # noqa: B008 (it is frozen)
+        actor_classes: ActorClasses = ActorClasses(),  # noqa: B008 (it is frozen)
         request_actor: type[Request] = Request,
         recorder: type[Recorder] = Recorder,
     ) -> None:
@@ -55,7 +55,9 @@ class Tree:
         self._started = asyncio.Event()
         self._loading = set(replicas)  # those whose first worker is not yet ready
         self._bar = LoadingBar(len(replicas))
-        self.cores = [self._make_core(replica, deployment, launch, quarantine, cast) for replica in replicas]
+        self.cores = [
+            self._make_core(replica, deployment, launch, quarantine, actor_classes) for replica in replicas
+        ]
         self._router = Router(deployment, self.cores, quarantine, clock)
         limit = deployment.max_running * len(replicas) + settings.max_num_queued_reqs
         self.requests = RequestSupervisor(tokenizer, limit, clock, request_actor)
@@ -81,7 +83,7 @@ class Tree:
             for stray in self._mailbox.exchange(*messages):
                 log.error("message without a route", kind=type(stray).__name__)
         except Exception as error:
-            self._collapse(error)
+            self._on_supervisor_error(error)
 
     def submit(self, valids: Sequence[ValidRequest]) -> list[Request]:
         requests, submit = self.requests.spawn(valids)
@@ -125,9 +127,9 @@ class Tree:
         deployment: Deployment,
         launch: Callable[[int], Worker],
         quarantine: Quarantine,
-        cast: Cast,
+        actor_classes: ActorClasses,
     ) -> Core:
-        post = partial(self._hear, replica)
+        post = partial(self._on_message, replica)
         worker_supervisor = WorkerSupervisor(
             replace(deployment.worker, device_index=replica * deployment.worker.ranks),
             partial(launch, replica),
@@ -135,10 +137,10 @@ class Tree:
             warm_spare=deployment.settings.warm_spare,
             step_timeout_s=deployment.step_timeout_s,
         )
-        return Core(replica, deployment, worker_supervisor, quarantine, post, cast)
+        return Core(replica, deployment, worker_supervisor, quarantine, post, actor_classes)
 
-    def _hear(self, replica: int, message: Message) -> None:
-        """From a worker supervisor or a watchdog. Both speak from the event loop, never in an exchange."""
+    def _on_message(self, replica: int, message: Message) -> None:
+        """Worker supervisors and watchdogs call this from the event loop, never during an exchange."""
         try:
             match message:
                 case Starting():
@@ -149,9 +151,9 @@ class Tree:
                 case _:
                     if self._loading and isinstance(message, WorkerReady):
                         self._note_loaded(replica)
-                    self.post(*self._router.hear(self.cores[replica], message))
+                    self.post(*self._router.on_core_message(self.cores[replica], message))
         except Exception as error:
-            self._collapse(error)
+            self._on_supervisor_error(error)
 
     def _note_loaded(self, replica: int) -> None:
         self._loading.discard(replica)
@@ -159,7 +161,7 @@ class Tree:
             self._bar.close(is_loaded=True)
             self._started.set()
 
-    def _collapse(self, error: Exception) -> None:
+    def _on_supervisor_error(self, error: Exception) -> None:
         """A supervisor itself has failed, and there is none above it. Nobody may be left waiting."""
         self._end(GaveUp(f"A supervisor failed: {describe(error)}."))
 
@@ -183,7 +185,7 @@ def _replica_status(core: Core, figures: Figures) -> ReplicaStatus:
         pool=core.epoch.pool.counts(),
         slots=core.epoch.pool.slot_counts(),
         running=core.running,
-        waiting=len(core.roster.jobs) - core.running,
+        waiting=len(core.table.jobs) - core.running,
         steps_in_flight=len(core.epoch.gpu.unretired),
         tokens=figures.tokens,
         preemptions=figures.preempted,

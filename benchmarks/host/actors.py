@@ -36,14 +36,16 @@ class Case:
     pages: int = 32_768
     waiting: int = 0
     options: dict[str, Any] = field(default_factory=dict)  # they add work, and have no target
-    blocked: int = 0  # the length of a prompt at the queue's head that has a seat, but too few pages
+    blocked: int = (
+        0  # the length of a prompt at the queue's head that is within max_num_seqs, but lacks pages
+    )
 
 
 CASES = (
     Case(f"{RUNNING} running"),
     Case("100,000 tokens of context each", context=100_000, pages=1_700_000),
     Case("a pool of 2,000,000 pages", pages=2_000_000),
-    Case("4,000 waiting for a seat", waiting=4000),
+    Case("4,000 waiting on max_num_seqs", waiting=4000),
     Case("4,000 waiting for pages", waiting=4000, pages=14_400, blocked=130_000),
     Case("with stop strings", options={"stop": ["\n\n", "</answer>"]}),
     Case("with a tool parser", options={"tools": [{"type": "function", "function": {"name": "f"}}]}),
@@ -57,7 +59,7 @@ async def until(condition: Callable[[], bool]) -> None:
 
 
 @dataclass
-class LoadedModel:
+class EngineUnderTest:
     engine: Engine
     log: Path
     costs_ms: list[float] = field(default_factory=list)
@@ -83,7 +85,7 @@ class LoadedModel:
 
 
 @asynccontextmanager
-async def open_rig(model: str, case: Case, log: Path) -> AsyncIterator[LoadedModel]:
+async def open_case(model: str, case: Case, log: Path) -> AsyncIterator[EngineUnderTest]:
     flags = {
         "load_format": "dummy",
         "kernels": "cpu",
@@ -104,28 +106,28 @@ async def open_rig(model: str, case: Case, log: Path) -> AsyncIterator[LoadedMod
         for number in range(RUNNING):
             await submit(number, case.context + number % 16)  # so that they do not all fill a page at once
         await until(lambda: [step.rows for step in read_steps(log)[-3:]] == [RUNNING] * 3)
-        loaded = LoadedModel(engine, log)
-        await loaded.pause()
+        tested = EngineUnderTest(engine, log)
+        await tested.pause()
         for number in range(RUNNING, RUNNING + case.waiting):
             await submit(number, case.blocked if case.blocked and number == RUNNING else 64)
-        yield loaded
+        yield tested
 
 
 async def measure(model: str, folder: Path, turns: int, cases: tuple[Case, ...] = CASES) -> list[Figure]:
     async with AsyncExitStack() as stack:
-        rigs = [
-            await stack.enter_async_context(open_rig(model, case, folder / f"actors-{index}"))
+        engines = [
+            await stack.enter_async_context(open_case(model, case, folder / f"actors-{index}"))
             for index, case in enumerate(cases)
         ]
         for _ in range(turns):
-            for loaded in rigs:
-                await loaded.take_turn()
+            for tested in engines:
+                await tested.take_turn()
     figures = []
-    for case, costs in zip(cases, (loaded.costs_ms for loaded in rigs), strict=True):
+    for case, costs in zip(cases, (tested.costs_ms for tested in engines), strict=True):
         spread = f"{min(costs):.2f} to {max(costs):.2f} in {turns} turns"
         limit = None if case.options else TARGET_MS
         figures.append(Figure(f"A step, {case.name}", median(costs), "ms", limit, spread))
         if case is not cases[0] and not case.options:
-            growth = median(cost / plain for cost, plain in zip(costs, rigs[0].costs_ms, strict=True))
+            growth = median(cost / plain for cost, plain in zip(costs, engines[0].costs_ms, strict=True))
             figures.append(Figure("  against the first", growth, "x", MOST_GROWTH))
     return figures

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from ninelives.blocks.slots import Holding
+from ninelives.blocks.slots import LeaseSlots
 
 
 @dataclass(slots=True)
@@ -12,6 +12,6 @@ class Lease:
     peak_pages: int  # the most that it may hold
     committed_pages: int  # those at its start that are computed, and known to the cache
     digest: bytes  # of the last committed page
-    holding: Holding | None  # None for a model with no recurrent state
-    promised: deque[bytes]  # the pages of its log that it has yet to commit, if pages alone make a hit
+    slots: LeaseSlots | None  # None for a model with no recurrent state
+    pending: deque[bytes]  # the pages of its log that it has yet to commit, if pages alone make a hit
     last_step: int = 0  # set on release

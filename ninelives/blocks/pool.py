@@ -43,20 +43,20 @@ class SlotCounts(msgspec.Struct, frozen=True):
 class BlockPool:
     """A lease opens on a cached prefix, grows with its rows, and drains after its release.
 
-    An illegal want or commit changes nothing, and is answered with `Revoked`. A failed check of the pool
+    An illegal extension or commit changes nothing, and is answered with `Revoked`. A failed check of the pool
     itself raises InvariantError.
     """
 
     accepts = (Reserve, Retire, Release)
 
     def __init__(self, epoch: int, capacity: Capacity, *, prefix_caching: bool) -> None:
-        self.surpluses = 0  # wants for fewer pages than the lease held, as after rejected drafts
+        self.over_allocations = 0  # extensions to fewer pages than are held, as after rejected drafts
         self._epoch = epoch
         self._capacity = capacity
         self._prefix_caching = prefix_caching
         self._pages = Pages(capacity.num_pages)
         self._slots = Slots(capacity.num_slots, capacity.page_size)
-        self._cache = PrefixCache(capacity, self._pages, self._slots, is_on=prefix_caching)
+        self._cache = PrefixCache(capacity, self._pages, self._slots, enabled=prefix_caching)
         self._leases: dict[int, Lease] = {}
         self._draining: list[Lease] = []
         self._retired_step = 0
@@ -80,7 +80,7 @@ class BlockPool:
 
     def counts(self) -> PoolCounts:
         pages, draining = self._pages, self._draining_pages()
-        return PoolCounts(pages.total, pages.free, len(pages.users) - draining, pages.cached, draining)
+        return PoolCounts(pages.total, pages.free, len(pages.ref_counts) - draining, pages.cached, draining)
 
     def slot_counts(self) -> SlotCounts:
         slots = self._slots
@@ -89,22 +89,26 @@ class BlockPool:
     def audit(self) -> None:
         self._audited_step = self._retired_step
         leases = [*self._leases.values(), *self._draining]
-        self._slots.audit(lease.holding for lease in leases if lease.holding)
+        self._slots.audit(lease.slots for lease in leases if lease.slots)
         if not self._leases:
             self._cache.audit_idle()
         self._pages.audit(chain.from_iterable(lease.pages for lease in leases))
 
     def _reserve(self, message: Reserve) -> list[Message]:
         """Running leases come first, then new ones, then drafts, and snapshots get what is left."""
-        rows, refusals, missing = self._meet(message.wants)
+        rows, refusals, missing = self._extend_leases(message.extensions)
         first_rows = [] if missing else self._admit(message)
-        if not missing and (wanted := {want.lease: want.drafts for want in message.wants if want.drafts}):
+        if not missing and (
+            wanted := {
+                extension.lease: extension.drafts for extension in message.extensions if extension.drafts
+            }
+        ):
             spare_tokens = message.spare_tokens - sum(row.end - row.start for row in first_rows)
             rows = self._with_drafts(rows, wanted, spare_tokens)
         slots = {}
         for row in first_rows:
-            if holding := self._leases[row.lease].holding:
-                slots[row.lease] = holding.slot, holding.restored_from
+            if lease_slots := self._leases[row.lease].slots:
+                slots[row.lease] = lease_slots.slot, lease_slots.restored_from
         rows += first_rows
         if self._slots.total and self._prefix_caching:
             size = self._capacity.page_size
@@ -112,28 +116,37 @@ class BlockPool:
         short = missing > 0 and missing > self._pages.available + self._draining_pages()
         return [*refusals, Reserved(self._epoch, rows, short, slots)]
 
-    def _meet(self, wants: list[ExtendLease]) -> tuple[list[Row], list[Revoked], int]:
-        """Return a row for each want that is met, the illegal ones, and the pages that the others lack."""
+    def _extend_leases(self, extensions: list[ExtendLease]) -> tuple[list[Row], list[Revoked], int]:
+        """Return a row for each granted extension, the illegal ones, and the pages that the rest lack."""
         rows, refusals, missing, size = [], [], 0, self._capacity.page_size
-        for want in wants:
-            lease, reach = self._leases.get(want.lease), want.end + want.slack
+        for extension in extensions:
+            lease, reach = self._leases.get(extension.lease), extension.end + extension.slack
             if lease and 0 <= len(lease.pages) * size - reach < size:  # most rows end in the last page held
-                rows.append(Row(want.lease, want.start, want.end, (), (), want.slack))
+                rows.append(Row(extension.lease, extension.start, extension.end, (), (), extension.slack))
                 continue
             pages = self._capacity.pages_for(reach)
             if lease is None or pages > lease.peak_pages:
-                reason = f"it wants {pages} pages and may hold {lease.peak_pages if lease else 0}"
-                refusals.append(Revoked(self._epoch, want.lease, reason))
+                reason = f"it asks for {pages} pages and may hold {lease.peak_pages if lease else 0}"
+                refusals.append(Revoked(self._epoch, extension.lease, reason))
             elif pages - len(lease.pages) > self._pages.available:
                 missing += pages - len(lease.pages)
             else:
-                self.surpluses += pages < len(lease.pages)
-                rows.append(Row(want.lease, want.start, want.end, self._grow(lease, pages), (), want.slack))
+                self.over_allocations += pages < len(lease.pages)
+                rows.append(
+                    Row(
+                        extension.lease,
+                        extension.start,
+                        extension.end,
+                        self._grow(lease, pages),
+                        (),
+                        extension.slack,
+                    )
+                )
         return rows, refusals, missing
 
     def _with_saves(self, row: Row) -> Row:
-        holding = self._leases[row.lease].holding
-        saves = holding and self._slots.plan_saves(holding, row.start, row.reach)
+        lease_slots = self._leases[row.lease].slots
+        saves = lease_slots and self._slots.plan_saves(lease_slots, row.start, row.reach)
         return msgspec.structs.replace(row, saves=saves) if saves else row
 
     def _with_drafts(self, rows: list[Row], wanted: dict[int, int], spare_tokens: int) -> list[Row]:
@@ -152,27 +165,27 @@ class BlockPool:
         """Hold at least so many pages, and return the new ones. Holding more already is legal."""
         if pages <= len(lease.pages):
             return ()
-        taken = tuple([self._pages.take() for _ in range(pages - len(lease.pages))])
+        taken = tuple([self._pages.allocate() for _ in range(pages - len(lease.pages))])
         lease.pages += taken
         return taken
 
     def _admit(self, message: Reserve) -> list[Row]:
         """Open leases in order, until one must wait. Return the first row of each."""
         rows: list[Row] = []
-        spare_tokens, allowance = message.spare_tokens, message.allowance
-        for application in message.applications:
-            fits = spare_tokens >= (1 if message.may_chunk else len(application.tokens))
-            if not fits or (allowance and allowance.is_spent):
+        spare_tokens, prefill_budget = message.spare_tokens, message.prefill_budget
+        for new_lease in message.new_leases:
+            fits = spare_tokens >= (1 if message.may_chunk else len(new_lease.tokens))
+            if not fits or (prefill_budget and prefill_budget.is_spent):
                 break
-            if (lease := self._cache.open(application)) is None:
+            if (lease := self._cache.open(new_lease)) is None:
                 break
-            self._leases[application.lease] = lease
+            self._leases[new_lease.lease] = lease
             start = len(lease.pages) * self._capacity.page_size
-            end = min(len(application.tokens), start + spare_tokens)
-            if allowance:
-                end, allowance = allowance.take(start, end)
+            end = min(len(new_lease.tokens), start + spare_tokens)
+            if prefill_budget:
+                end, prefill_budget = prefill_budget.take(start, end)
             self._grow(lease, self._capacity.pages_for(end))
-            rows.append(Row(application.lease, start, end, tuple(lease.pages)))
+            rows.append(Row(new_lease.lease, start, end, tuple(lease.pages)))
             spare_tokens -= end - start
         return rows
 
@@ -195,7 +208,7 @@ class BlockPool:
     def _release(self, message: Release) -> None:
         if (lease := self._leases.pop(message.lease, None)) is None:
             return
-        self._cache.release(lease, spoiled=message.spoiled)
+        self._cache.release(lease, corrupt=message.corrupt)
         lease.last_step = message.last_step
         self._drain([lease])
 
@@ -206,11 +219,11 @@ class BlockPool:
                 self._draining.append(lease)
                 continue
             for page in reversed(lease.pages):  # so that a prefix outlives what follows it
-                self._pages.give_back(page)
-            if lease.holding:
-                self._slots.give_back(lease.holding)
+                self._pages.deallocate(page)
+            if lease.slots:
+                self._slots.deallocate(lease.slots)
 
     def _draining_pages(self) -> int:
         """Pages that only released leases use, and that are therefore on their way back."""
         uses = Counter(chain.from_iterable(lease.pages for lease in self._draining))
-        return sum(self._pages.users.get(page) == count for page, count in uses.items())
+        return sum(self._pages.ref_counts.get(page) == count for page, count in uses.items())

@@ -1,7 +1,6 @@
-"""Names for pages.
+"""The hashes under which pages are cached.
 
-A digest stands for a salt and every token up to the end of one page. A log's path is the digests of its whole
-pages, in order.
+A page's digest covers the salt and every token up to the end of that page.
 """
 
 from array import array
@@ -21,7 +20,7 @@ def page_digests(parent: bytes, tokens: Sequence[int], page_size: int) -> Iterat
         yield parent
 
 
-def count_out(counts: Counter[bytes], digests: Iterable[bytes]) -> None:
+def decrement(counts: Counter[bytes], digests: Iterable[bytes]) -> None:
     """Undo `counts.update(digests)`. Unlike `Counter.subtract`, it leaves no key with a count of zero."""
     for digest in digests:
         counts[digest] -= 1

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ninelives.blocks.prefixes import count_out
+from ninelives.blocks.prefixes import decrement
 from ninelives.blocks.snapshots import Kind, Snapshots
 from ninelives.errors import InvariantError
 from ninelives.messages.scheduling import OpenLease
@@ -19,32 +19,32 @@ from ninelives.messages.scheduling import OpenLease
 class Spacing:
     """Distances between snapshots, in tokens."""
 
-    worth: int = 32  # a second snapshot, or a wait for one, must save this much
-    cue: int = 16  # in a tool loop, the next call may rewrite this much of a prompt's end
-    prompt: int = 4096  # between the spares of a long prompt
-    trail: int = 48  # between the snapshots that follow an output, each replacing the last
+    min_gain: int = 32  # a second snapshot, or a wait for one, must save this much
+    prompt_tail: int = 16  # in a tool loop, the next call may rewrite this much of a prompt's end
+    prompt_interval: int = 4096  # between the expendable snapshots of a long prompt
+    output_interval: int = 48  # between the snapshots that follow an output, each replacing the last
 
 
 @dataclass(slots=True)
-class Holding:
-    """A lease's share of the slots."""
+class LeaseSlots:
+    """The slots and snapshots of one lease."""
 
     slot: int
     restored_from: int  # a slot, or -1
     prompt_length: int
-    path: Sequence[bytes]  # the digests of its log when it opened
-    claims: dict[int, bytes]  # the landmarks that it has yet to make, by position, the most valuable first
-    kept: list[bytes]  # the landmarks that it wants, whoever makes them
+    digests: Sequence[bytes]  # the digests of its log when it opened
+    pending: dict[int, bytes]  # reuse points still to save, by position, the most valuable first
+    kept: list[bytes]  # the reuse points that it keeps from eviction, whichever lease saves them
     hit: bytes | None  # the snapshot that it started from
-    branches: list[bytes]  # those of its landmarks that other conversations share
-    horizon: int = 0  # saves are planned up to this position
-    trail: bytes | None = None  # its last snapshot in the output
-    spares: list[bytes] = field(default_factory=list)  # those that it made in the middle of its prompt
+    branches: list[bytes]  # those of its reuse points that other conversations share
+    planned_until: int = 0  # saves are planned up to this position
+    last_output: bytes | None = None  # its last snapshot in the output
+    expendable: list[bytes] = field(default_factory=list)  # those that it made in the middle of its prompt
     saves: dict[int, int] = field(default_factory=dict)  # slots being written, by position
 
 
 class Slots:
-    """Every slot is free, a snapshot, or lent: as a live state, or for a snapshot being written."""
+    """Every slot is free, a snapshot, or allocated: as a live state, or for a snapshot being written."""
 
     def __init__(self, total: int, page_size: int) -> None:
         self.total = total
@@ -52,9 +52,9 @@ class Slots:
         self._page_size = page_size
         self._free = list(range(total - 1, -1, -1))
         self._snapshots = Snapshots(total)
-        self._lent = 0
-        self._claimed: set[bytes] = set()  # landmarks that some lease is about to make
-        self._paths: Counter[bytes] = Counter()  # of the open leases, computed or not
+        self._allocated = 0
+        self._pending: set[bytes] = set()  # reuse points that some lease is about to make
+        self._open_digests: Counter[bytes] = Counter()  # of the open leases, computed or not
 
     @property
     def free(self) -> int:
@@ -69,153 +69,156 @@ class Slots:
         return len(self._free) + len(self._snapshots)
 
     def deepest(self, digests: Sequence[bytes]) -> int:
-        """How many of these matched pages a snapshot vouches for."""
+        """How many of these matched pages are at or before the deepest snapshot."""
         return next((n for n in range(len(digests), 0, -1) if digests[n - 1] in self._snapshots), 0)
 
-    def is_coming(self, beyond_hit: Sequence[bytes]) -> bool:
+    def is_pending(self, beyond_hit: Sequence[bytes]) -> bool:
         """Whether a running lease is about to make a snapshot that is worth waiting for."""
-        return not self._claimed.isdisjoint(beyond_hit[(self.spacing.worth - 1) // self._page_size :])
+        return not self._pending.isdisjoint(beyond_hit[(self.spacing.min_gain - 1) // self._page_size :])
 
-    def open(self, application: OpenLease, path: Sequence[bytes], matched: int, hit: int) -> Holding:
+    def open(self, new_lease: OpenLease, digests: Sequence[bytes], matched: int, hit: int) -> LeaseSlots:
         """Lend a live slot, and decide which snapshots the lease should make and which it should keep.
 
-        Of the pages of `path`, the first `matched` are in the index and the first `hit` are taken.
+        Of the pages in `digests`, the first `matched` are in the index and the first `hit` are taken.
         """
-        branches = self._branch_points(application, path, matched, hit)
-        wanted = dict.fromkeys([*self._landmarks(application), *branches])
-        landmarks = {page: path[page - 1] for page in wanted if 0 < page <= len(path)}
-        claims = {
+        branches = self._branch_points(new_lease, digests, matched, hit)
+        wanted = dict.fromkeys([*self._reuse_points(new_lease), *branches])
+        reuse_points = {page: digests[page - 1] for page in wanted if 0 < page <= len(digests)}
+        pending = {
             page * self._page_size: digest
-            for page, digest in landmarks.items()
-            if page > hit and digest not in self._claimed
+            for page, digest in reuse_points.items()
+            if page > hit and digest not in self._pending
         }
         # A tool loop hits far past its turn's anchor, and any chat far past its system prompt. Both are kept.
-        kept = [*landmarks.values(), *(one for one in path[:hit] if one in self._snapshots.branches)]
-        restored = path[hit - 1] if hit else None
-        source = self._snapshots.slot_of(restored) if restored else -1  # before `_take` can evict it
+        kept = [*reuse_points.values(), *(one for one in digests[:hit] if one in self._snapshots.branches)]
+        restored = digests[hit - 1] if hit else None
+        source = self._snapshots.slot_of(restored) if restored else -1  # before `_allocate` can evict it
         self._touch([*kept, restored] if restored else kept)
-        self._claimed.update(claims.values())
-        self._paths.update(path)
-        return Holding(
-            slot=self._take(),
+        self._pending.update(pending.values())
+        self._open_digests.update(digests)
+        return LeaseSlots(
+            slot=self._allocate(),
             restored_from=source,
-            prompt_length=application.prompt_length,
-            path=path,
-            claims=claims,
+            prompt_length=new_lease.prompt_length,
+            digests=digests,
+            pending=pending,
             kept=kept,
             hit=restored,
-            branches=[path[page - 1] for page in branches],
+            branches=[digests[page - 1] for page in branches],
         )
 
     def _branch_points(
-        self, application: OpenLease, path: Sequence[bytes], matched: int, hit: int
+        self, new_lease: OpenLease, digests: Sequence[bytes], matched: int, hit: int
     ) -> list[int]:
         """In pages: where the log leaves the cached and running ones, and where its system prompt ends."""
         size = self._page_size
-        while matched < min(len(path), application.max_cached // size) and path[matched] in self._paths:
+        limit = min(len(digests), new_lease.max_cached // size)
+        while matched < limit and digests[matched] in self._open_digests:
             matched += 1
-        shared = (matched, min(application.hints.preamble // size, len(path)))
-        return [page for page in shared if (page - hit) * size >= self.spacing.worth]
+        shared = (matched, min(new_lease.hints.preamble // size, len(digests)))
+        return [page for page in shared if (page - hit) * size >= self.spacing.min_gain]
 
-    def _landmarks(self, application: OpenLease) -> list[int]:
+    def _reuse_points(self, new_lease: OpenLease) -> list[int]:
         """In pages: the anchor and the prompt's end. An anchor near that end serves for both."""
-        end, anchor = application.prompt_length - 1, application.hints.anchor
+        end, anchor = new_lease.prompt_length - 1, new_lease.hints.anchor
         if not anchor:
             positions = [end]
-        elif end - anchor < self.spacing.worth:
+        elif end - anchor < self.spacing.min_gain:
             positions = [min(anchor, end)]
         else:
-            positions = [anchor, end - self.spacing.cue]
+            positions = [anchor, end - self.spacing.prompt_tail]
         return [position // self._page_size for position in positions]
 
-    def plan_saves(self, holding: Holding, start: int, end: int) -> tuple[tuple[int, int], ...]:
+    def plan_saves(self, lease: LeaseSlots, start: int, end: int) -> tuple[tuple[int, int], ...]:
         """Lend slots for the snapshots that a row may be the first to pass, as far as there are any."""
-        size, start = self._page_size, max(start, holding.horizon)
-        end = holding.horizon = max(start, end)
+        size, start = self._page_size, max(start, lease.planned_until)
+        end = lease.planned_until = max(start, end)
         if end // size == start // size:
             return ()
-        is_output = end > holding.prompt_length
-        grain = max(1, (self.spacing.trail if is_output else self.spacing.prompt) // size) * size
-        latest = end - end % grain
-        positions = [position for position in holding.claims if start < position <= end]
-        if latest > max(start, holding.prompt_length if is_output else 0) and latest not in positions:
+        is_output = end > lease.prompt_length
+        interval = self.spacing.output_interval if is_output else self.spacing.prompt_interval
+        interval = max(1, interval // size) * size
+        latest = end - end % interval
+        positions = [position for position in lease.pending if start < position <= end]
+        if latest > max(start, lease.prompt_length if is_output else 0) and latest not in positions:
             positions.append(latest)
         for position in positions:
-            self._touch(holding.kept)
-            if self._free or self._may_evict(holding, position):
-                holding.saves[position] = self._take()
-            elif position in holding.claims:
-                self._claimed.remove(holding.claims.pop(position))
-        return tuple((at, holding.saves[at]) for at in sorted(positions) if at in holding.saves)
+            self._touch(lease.kept)
+            if self._free or self._may_evict(lease, position):
+                lease.saves[position] = self._allocate()
+            elif position in lease.pending:
+                self._pending.remove(lease.pending.pop(position))
+        return tuple((at, lease.saves[at]) for at in sorted(positions) if at in lease.saves)
 
-    def _may_evict(self, holding: Holding, position: int) -> bool:
+    def _may_evict(self, lease: LeaseSlots, position: int) -> bool:
         victim = self._snapshots.next_victim()
-        if position in holding.claims:
+        if position in lease.pending:
             return victim is not None
-        if position <= holding.prompt_length:
-            return self._snapshots.kind_of(victim) is Kind.SPARE  # so that one long prompt flushes nothing
-        return victim is not None and victim not in holding.kept
+        if position <= lease.prompt_length:
+            # One long prompt must not flush the reuse points.
+            return self._snapshots.kind_of(victim) is Kind.EXPENDABLE
+        return victim is not None and victim not in lease.kept
 
-    def commit(self, holding: Holding, position: int, digest: bytes) -> None:
+    def commit(self, lease: LeaseSlots, position: int, digest: bytes) -> None:
         """The page that ends at `position` has been computed. So has the snapshot there, if any."""
-        if (slot := holding.saves.pop(position, None)) is None:
+        if (slot := lease.saves.pop(position, None)) is None:
             return
-        self._lent -= 1
+        self._allocated -= 1
         snapshots, is_new = self._snapshots, digest not in self._snapshots
         if is_new:
-            snapshots.add(digest, slot, Kind.SPARE)
+            snapshots.add(digest, slot, Kind.EXPENDABLE)
         else:
             self._free.append(slot)
-        if position in holding.claims:
-            self._claimed.remove(holding.claims.pop(position))
-            snapshots.touch(digest, Kind.LANDMARK)
-            if digest in holding.branches:
+        if position in lease.pending:
+            self._pending.remove(lease.pending.pop(position))
+            snapshots.touch(digest, Kind.REUSE_POINT)
+            if digest in lease.branches:
                 snapshots.branches.add(digest)
-            if holding.hit and holding.hit not in holding.kept:
-                snapshots.touch(holding.hit, Kind.SPARE)  # its conversation has moved on
-        elif is_new and position > holding.prompt_length:
-            if snapshots.kind_of(holding.trail) is Kind.TRAIL:
-                self._evict([holding.trail])
-            snapshots.touch(digest, Kind.TRAIL)
-            holding.trail = digest
+            if lease.hit and lease.hit not in lease.kept:
+                snapshots.touch(lease.hit, Kind.EXPENDABLE)  # its conversation has moved on
+        elif is_new and position > lease.prompt_length:
+            if snapshots.kind_of(lease.last_output) is Kind.OUTPUT:
+                self._evict([lease.last_output])
+            snapshots.touch(digest, Kind.OUTPUT)
+            lease.last_output = digest
         elif is_new:
-            holding.spares.append(digest)
+            lease.expendable.append(digest)
 
-    def release(self, holding: Holding, *, spoiled: bool) -> None:
+    def release(self, lease: LeaseSlots, *, corrupt: bool) -> None:
         """The lease will make nothing more. Its slots come back once it has drained."""
-        self._claimed.difference_update(holding.claims.values())
-        count_out(self._paths, holding.path)
-        self._touch(holding.kept)
-        if spoiled:
-            self._evict([*holding.kept, *holding.spares, holding.hit, holding.trail])
+        self._pending.difference_update(lease.pending.values())
+        decrement(self._open_digests, lease.digests)
+        self._touch(lease.kept)
+        if corrupt:
+            self._evict([*lease.kept, *lease.expendable, lease.hit, lease.last_output])
 
-    def give_back(self, holding: Holding) -> None:
-        self._free += [holding.slot, *holding.saves.values()]
-        self._lent -= 1 + len(holding.saves)
+    def deallocate(self, lease: LeaseSlots) -> None:
+        self._free += [lease.slot, *lease.saves.values()]
+        self._allocated -= 1 + len(lease.saves)
 
     def check(self) -> None:
-        if self.available + self._lent != self.total:
+        if self.available + self._allocated != self.total:
             raise InvariantError(
-                f"{self.available} available and {self._lent} lent slots are not {self.total}"
+                f"{self.available} available and {self._allocated} allocated slots are not {self.total}"
             )
 
-    def audit(self, holdings: Iterable[Holding]) -> None:
-        lent = [slot for holding in holdings for slot in (holding.slot, *holding.saves.values())]
-        if sorted([*self._free, *self._snapshots.slots(), *lent]) != list(range(self.total)):
+    def audit(self, leases: Iterable[LeaseSlots]) -> None:
+        allocated = [slot for lease in leases for slot in (lease.slot, *lease.saves.values())]
+        if sorted([*self._free, *self._snapshots.slots(), *allocated]) != list(range(self.total)):
             raise InvariantError("the slots in use are not those that the leases hold")
-        if not lent and (self._claimed or self._paths):
-            raise InvariantError("a snapshot is promised, but no lease is open")
+        if not allocated and (self._pending or self._open_digests):
+            raise InvariantError("a snapshot is pending, but no lease is open")
 
-    def _take(self) -> int:
+    def _allocate(self) -> int:
         if not self._free:
             self._evict([self._snapshots.next_victim()])
-        self._lent += 1
+        self._allocated += 1
         return self._free.pop()
 
-    def _touch(self, landmarks: Sequence[bytes]) -> None:
+    def _touch(self, reuse_points: Sequence[bytes]) -> None:
         """Put these last in line for eviction, and the first of them last of all."""
-        for digest in reversed(landmarks):
-            self._snapshots.touch(digest, Kind.LANDMARK)
+        for digest in reversed(reuse_points):
+            self._snapshots.touch(digest, Kind.REUSE_POINT)
 
     def _evict(self, digests: Iterable[bytes | None]) -> None:
         for digest in digests:

@@ -6,13 +6,13 @@ from enum import Enum, auto
 from itertools import count
 from typing import NamedTuple
 
-TRAIL_SHARE = 4  # trails may push landmarks out of at most one slot in so many
+OUTPUT_SHARE = 4  # output snapshots may take at most one slot in so many from reuse points
 
 
 class Kind(Enum):
-    SPARE = auto()  # in the middle of a prompt, or superseded by a later landmark
-    TRAIL = auto()  # behind the end of an output
-    LANDMARK = auto()  # where a later request is expected to diverge
+    EXPENDABLE = auto()  # in the middle of a prompt, or superseded by a later reuse point
+    OUTPUT = auto()  # behind the end of an output
+    REUSE_POINT = auto()  # where a later request is expected to diverge
 
 
 class _Entry(NamedTuple):
@@ -21,11 +21,11 @@ class _Entry(NamedTuple):
 
 
 class Snapshots:
-    """Spares go first. After them the least recently used goes, unless trails are over their share."""
+    """Expendable ones go first, then output ones that are over their share, then the least recently used."""
 
     def __init__(self, total_slots: int) -> None:
-        self.branches: set[bytes] = set()  # landmarks that several requests share; none supersedes them
-        self._max_trails = max(1, total_slots // TRAIL_SHARE)
+        self.branches: set[bytes] = set()  # reuse points that several requests share; none is superseded
+        self._max_outputs = max(1, total_slots // OUTPUT_SHARE)
         self._kinds: dict[bytes, Kind] = {}
         self._queues: dict[Kind, OrderedDict[bytes, _Entry]] = {kind: OrderedDict() for kind in Kind}
         self._clock = count()
@@ -59,8 +59,8 @@ class Snapshots:
         return self._queues[self._kinds.pop(digest)].pop(digest).slot
 
     def next_victim(self) -> bytes | None:
-        spares, trails, landmarks = self._queues.values()
-        if spares or len(trails) >= self._max_trails:
-            return next(iter(spares or trails))
-        heads = [next(iter(queue.items())) for queue in (trails, landmarks) if queue]
+        expendable, outputs, reuse_points = self._queues.values()
+        if expendable or len(outputs) >= self._max_outputs:
+            return next(iter(expendable or outputs))
+        heads = [next(iter(queue.items())) for queue in (outputs, reuse_points) if queue]
         return min(heads, key=lambda head: head[1].used_at)[0] if heads else None

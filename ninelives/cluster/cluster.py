@@ -14,14 +14,23 @@ import msgspec
 from ninelives.actors.child import EXIT_WAIT_S
 from ninelives.actors.deadline import Deadline
 from ninelives.cluster import messages
-from ninelives.cluster.messages import Carry, Connect, Connected, Gone, Kill, Placed, Spawn, Spawned
+from ninelives.cluster.messages import (
+    ChildData,
+    ChildExited,
+    Connect,
+    Connected,
+    Kill,
+    Placed,
+    Spawn,
+    Spawned,
+)
 from ninelives.config.backend import choose_kernels
 from ninelives.config.settings import DEFAULT_STEP_TIMEOUT_S, EngineSettings
 from ninelives.errors import InvariantError, StartupError
 from ninelives.gpu import wire
-from ninelives.gpu.group import as_one
+from ninelives.gpu.group import group_ranks
 from ninelives.gpu.process import POLL_S, WorkerProcess
-from ninelives.gpu.supervisor import Worker, explain
+from ninelives.gpu.supervisor import Worker, explain_exit
 from ninelives.messages.base import Message
 from ninelives.messages.workers import Dying, Exited, Load, ToWorker, WorkerLost
 from ninelives.specs.device import is_on_cuda
@@ -56,7 +65,7 @@ class RemoteWorker:
                 msgspec.msgpack.decode(message.spec, type=WorkerSpec), device_index=0
             )
             message = Load(msgspec.msgpack.encode(spec), message.rendezvous)
-        self._driver.send(Carry(self._child, wire.frame(message)))
+        self._driver.send(ChildData(self._child, wire.frame(message)))
 
     def kill(self) -> None:
         if not self._is_ending:
@@ -64,16 +73,16 @@ class RemoteWorker:
             self._unconfirmed.set(KILL_TIMEOUT_S)
             self._driver.send(Kill(self._child))
 
-    def hear(self, data: bytes) -> None:
+    def on_message(self, data: bytes) -> None:
         try:
-            said: list[Message] = [] if self._is_ending else list(self._reader.feed(data))
+            received: list[Message] = [] if self._is_ending else list(self._reader.feed(data))
         except (msgspec.DecodeError, InvariantError) as error:
-            said = [Dying(f"it sent a damaged message: {error}")]
+            received = [Dying(f"it sent a damaged message: {error}")]
             self.kill()
-        for message in said:
+        for message in received:
             self._listener(message)
 
-    def bury(self, exited: Exited) -> None:
+    def on_exit(self, exited: Exited) -> None:
         self._is_ending = True
         self._unconfirmed.clear()
         self._listener(exited)
@@ -84,7 +93,7 @@ class _Command(RemoteWorker):
 
     output = b""
 
-    def hear(self, data: bytes) -> None:
+    def on_message(self, data: bytes) -> None:
         self.output += data
 
 
@@ -107,7 +116,7 @@ class Cluster:
         self._numbers = count()
         self._children: dict[int, RemoteWorker] = {}
         self._driver: WorkerProcess | None = None
-        self._silence = Deadline(self._give_up_on_driver)
+        self._heartbeat_deadline = Deadline(self._give_up_on_driver)
         self._problem = ""
         self._answered = asyncio.Event()
         self._was_placed = False
@@ -124,7 +133,9 @@ class Cluster:
 
     def __call__(self, replica: int) -> Worker:
         ranks = range(self._needs.ranks)
-        return as_one([self._spawn(RemoteWorker, replica, rank, self._arguments, None) for rank in ranks])
+        return group_ranks(
+            [self._spawn(RemoteWorker, replica, rank, self._arguments, None) for rank in ranks]
+        )
 
     async def run(self, arguments: Sequence[str], data: bytes) -> tuple[int, bytes]:
         """Run a module on `data` where the first rank will run. Return its exit code and its output."""
@@ -153,9 +164,9 @@ class Cluster:
     def _connect(self) -> WorkerProcess:
         if self._driver is None:
             self._driver, self._problem = WorkerProcess([DRIVER], messages.FROM_DRIVER), ""
-            self._driver.listen(self._hear)
+            self._driver.listen(self._on_message)
             self._driver.send(self._needs)
-            self._silence.set(CONNECT_TIMEOUT_S)
+            self._heartbeat_deadline.set(CONNECT_TIMEOUT_S)
         return self._driver
 
     def _spawn(
@@ -166,24 +177,24 @@ class Cluster:
         driver.send(Spawn(number, replica, rank, arguments, stdin))
         return child
 
-    def _hear(self, message: Message) -> None:
+    def _on_message(self, message: Message) -> None:
         match message:
-            case Carry():
-                self._children[message.child].hear(message.data)
+            case ChildData():
+                self._children[message.child].on_message(message.data)
             case Spawned():
                 child = self._children[message.child]
                 child.pid, child.node = message.pid, message.node
-            case Gone():
-                self._children.pop(message.child).bury(message.exited)
+            case ChildExited():
+                self._children.pop(message.child).on_exit(message.exited)
             case Connected():
                 self._answered.set()
-                self._silence.set(self._needs.timeout_s + CONNECT_TIMEOUT_S)
+                self._heartbeat_deadline.set(self._needs.timeout_s + CONNECT_TIMEOUT_S)
                 if message.shortfall:
                     self._warn(
                         f"The ranks wait {self._needs.timeout_s:g} s for a place: {message.shortfall}."
                     )
             case Placed():
-                self._silence.clear()
+                self._heartbeat_deadline.clear()
                 if not message.problem:
                     self._was_placed = True
                 elif not (message.has_joined and self._was_placed):  # later, those that have a place carry on
@@ -201,13 +212,13 @@ class Cluster:
             self._driver.kill()
 
     def _lose_driver(self, exited: Exited) -> None:
-        self._silence.clear()
-        self._problem = self._problem or f"The Ray driver was lost: {explain(exited).detail}."
+        self._heartbeat_deadline.clear()
+        self._problem = self._problem or f"The Ray driver was lost: {explain_exit(exited).detail}."
         self._answered.set()
         loss = WorkerLost("worker killed", self._problem)
         orphans, self._children, self._driver = self._children, {}, None
         for orphan in orphans.values():
-            orphan.bury(Exited(-signal.SIGKILL, loss))
+            orphan.on_exit(Exited(-signal.SIGKILL, loss))
 
 
 def _needs(settings: EngineSettings) -> Connect:

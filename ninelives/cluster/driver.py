@@ -19,13 +19,22 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ninelives.actors.child import EXIT_WAIT_S, attach_to_parent
 from ninelives.cluster import messages, relay
-from ninelives.cluster.messages import Carry, Connect, Connected, Gone, Kill, Placed, Spawn, Spawned
+from ninelives.cluster.messages import (
+    ChildData,
+    ChildExited,
+    Connect,
+    Connected,
+    Kill,
+    Placed,
+    Spawn,
+    Spawned,
+)
 from ninelives.gpu import oom, wire
 from ninelives.gpu.worker.loop import HEARTBEAT_S
 from ninelives.messages.base import Message
 from ninelives.messages.workers import Exited, Starting, WorkerLost
 
-SHARE = 0.25  # of a bundle for each child, as a worker, its spare and their dying forerunners share one
+SHARE = 0.25  # of a bundle for each child, as a worker, its spare and their exiting predecessors share one
 ANSWER_WAIT_S = 2.0  # for a relay to confirm a kill; a silent one is taken for lost
 
 _HEARTBEAT = wire.frame(Starting(0, 0))
@@ -49,7 +58,7 @@ class Child:
     def kill(self) -> None:
         self._killed.set()
 
-    async def live(self) -> Exited:
+    async def run(self) -> Exited:
         tasks = [asyncio.create_task(self._follow()), asyncio.create_task(self._end_when_killed())]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -73,13 +82,13 @@ class Child:
                 detail = f"Ray found no node for it within {self._needs.timeout_s:g} s"
                 return Exited(-signal.SIGKILL, WorkerLost("worker killed", detail))
             if spawn.stdin is None:
-                self._send(Carry(child, _HEARTBEAT))
+                self._send(ChildData(child, _HEARTBEAT))
         self._send(Spawned(child, *starting.result()))
         self._has_started = True
         writing = asyncio.create_task(self._write())
         try:
             while data := await self._actor.read.remote():
-                self._send(Carry(child, data))
+                self._send(ChildData(child, data))
         finally:
             writing.cancel()
         code, was_out_of_memory = await self._actor.wait.remote()
@@ -128,8 +137,8 @@ class Driver:
         match message:
             case Spawn():
                 self._children[message.child] = Child(message, self._place(message), self._needs, self._send)
-                tasks.create_task(self._keep(message.child))
-            case Carry() if child := self._children.get(message.child):
+                tasks.create_task(self._supervise(message.child))
+            case ChildData() if child := self._children.get(message.child):
                 child.write(message.data)
             case Kill() if child := self._children.get(message.child):
                 child.kill()
@@ -144,10 +153,10 @@ class Driver:
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._groups[spawn.replica], spawn.rank),
         ).remote()
 
-    async def _keep(self, child: int) -> None:
-        exited = await self._children[child].live()
+    async def _supervise(self, child: int) -> None:
+        exited = await self._children[child].run()
         del self._children[child]
-        self._send(Gone(child, exited))
+        self._send(ChildExited(child, exited))
 
 
 def _future(reference: Any) -> "asyncio.Future[Any]":

@@ -43,7 +43,7 @@ class Kill(Message, frozen=True):
 # Either way
 
 
-class Carry(Message, frozen=True):
+class ChildData(Message, frozen=True):
     """Part of the stream to or from a child."""
 
     child: int
@@ -70,13 +70,13 @@ class Spawned(Message, frozen=True):
     node: str
 
 
-class Gone(Message, frozen=True):
+class ChildExited(Message, frozen=True):
     child: int
     exited: Exited
 
 
-ToDriver = Connect | Spawn | Kill | Carry
-FromDriver = Connected | Placed | Spawned | Carry | Gone
+ToDriver = Connect | Spawn | Kill | ChildData
+FromDriver = Connected | Placed | Spawned | ChildData | ChildExited
 
 TO_DRIVER: msgspec.msgpack.Decoder[ToDriver] = msgspec.msgpack.Decoder(ToDriver)
 FROM_DRIVER: msgspec.msgpack.Decoder[FromDriver] = msgspec.msgpack.Decoder(FromDriver)

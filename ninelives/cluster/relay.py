@@ -20,7 +20,7 @@ class Relay:
     ) -> tuple[int, str]:
         """Return the child's pid and its node's id."""
         self._socket, theirs = socket.socketpair()
-        self._oom, self._was_killed = oom.Watch(), False
+        self._oom, self._was_killed = oom.OomWatcher(), False
         own = {
             "NINELIVES_RANK_ADDRESS": ray.util.get_node_ip_address(),  # type: ignore[no-untyped-call]
             "OMP_NUM_THREADS": str(threads),
@@ -50,7 +50,7 @@ class Relay:
         except OSError:
             return b""
         if data:
-            self._oom.note_life()
+            self._oom.note_alive()
         return data
 
     def wait(self) -> tuple[int, bool]:

@@ -20,7 +20,7 @@ def prefix_keys(job: Job, size: int) -> list[int]:
 
 
 class Affinity:
-    """It knows of a prefix sooner than the pool does, which learns of one only once it is computed."""
+    """It records a prefix when a request is routed. The pool indexes one only once it is computed."""
 
     def __init__(self, capacity: Capacity) -> None:
         self._block_tokens = block_tokens(capacity)

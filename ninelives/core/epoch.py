@@ -7,19 +7,19 @@ from functools import cache
 from ninelives.actors.mailbox import Mailbox
 from ninelives.blocks.pool import BlockPool
 from ninelives.config.resolve import Deployment
-from ninelives.core.inquest import Span
+from ninelives.core.isolator import RowRange
 from ninelives.gpu.step import GpuStep
 from ninelives.machine import thread_count
 from ninelives.messages.requests import Job
-from ninelives.scheduler.allowance import default_allowance
+from ninelives.scheduler.prefill_budget import default_prefill_budget
 from ninelives.scheduler.scheduler import Policy, Scheduler
 
 _machine_threads = cache(thread_count)  # it reads files, which an actor must not wait for
 
 
 @dataclass(frozen=True)
-class Cast:
-    """The classes that play a core's actors. The chaos harness hands in faulty ones."""
+class ActorClasses:
+    """The classes of a core's actors. The simulator passes subclasses that inject faults."""
 
     scheduler: type[Scheduler] = Scheduler
     pool: type[BlockPool] = BlockPool
@@ -30,7 +30,12 @@ class Epoch:
     """All that a core throws away when it recovers."""
 
     def __init__(
-        self, number: int, deployment: Deployment, step_tokens: int, cast: Cast, replica: int = 0
+        self,
+        number: int,
+        deployment: Deployment,
+        step_tokens: int,
+        actor_classes: ActorClasses,
+        replica: int = 0,
     ) -> None:
         settings = deployment.settings
         policy = Policy(
@@ -40,33 +45,35 @@ class Epoch:
             by_priority=settings.scheduling_policy == "priority",
             drafts=deployment.worker.speculation.drafts if deployment.worker.speculation else 0,
             chunks_prompts=settings.enable_chunked_prefill,
-            allowance=default_allowance(deployment, _machine_threads()),
+            prefill_budget=default_prefill_budget(deployment, _machine_threads()),
             replica=replica,
         )
         self.number = number
-        self.follows_shortage = False  # it began because a step ran out of memory
-        self.runs_control = False  # the scheduler has the harmless request of core/trust.py, and no other
-        # An idle scheduler launches what it is given at once. If not, it has stalled, even if that leaves.
+        self.follows_oom = False  # it began because a step ran out of memory
+        self.runs_health_check = False  # the scheduler has HEALTH_CHECK_JOB, and nothing else
+        # An idle scheduler launches a new request at once, or it has stalled, even if the request has left.
         self.owes_step = False
-        self.scheduler = cast.scheduler(number, policy, step_tokens)
-        self.pool = cast.pool(number, deployment.capacity, prefix_caching=settings.enable_prefix_caching)
-        self.gpu = cast.gpu()
-        self.departed: deque[tuple[int, Job]] = deque()  # withdrawn, with the last step that may name each
+        self.scheduler = actor_classes.scheduler(number, policy, step_tokens)
+        self.pool = actor_classes.pool(
+            number, deployment.capacity, prefix_caching=settings.enable_prefix_caching
+        )
+        self.gpu = actor_classes.gpu()
+        self.withdrawn: deque[tuple[int, Job]] = deque()  # with the last step that may name each
         actors = (self.scheduler, self.pool, self.gpu)
         self.mailbox = Mailbox({kind: actor.handle for actor in actors for kind in actor.accepts})
 
-    def note_departure(self, job: Job) -> None:
+    def note_withdrawal(self, job: Job) -> None:
         """A request that has gone may still be what crashes a step in flight."""
         if unretired := self.gpu.unretired:
-            while self.departed and self.departed[0][0] < unretired[0].plan.step:
-                self.departed.popleft()
-            self.departed.append((unretired[-1].plan.step, job))
+            while self.withdrawn and self.withdrawn[0][0] < unretired[0].plan.step:
+                self.withdrawn.popleft()
+            self.withdrawn.append((unretired[-1].plan.step, job))
 
-    def spans(self) -> dict[int, Span]:
+    def in_flight(self) -> dict[int, RowRange]:
         """The requests in the unretired steps, and how far their rows go."""
-        spans: dict[int, Span] = {}
+        in_flight: dict[int, RowRange] = {}
         for launch in self.gpu.unretired:
             for request, row in zip(launch.requests, launch.plan.rows, strict=True):
-                first, last = spans.get(request) or (row.end, row.end)
-                spans[request] = first, max(last, row.reach)
-        return spans
+                first, last = in_flight.get(request) or (row.end, row.end)
+                in_flight[request] = first, max(last, row.reach)
+        return in_flight

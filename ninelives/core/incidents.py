@@ -1,4 +1,4 @@
-"""The faults that one core has not yet got over."""
+"""The faults that one core has not yet recovered from."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ MAX_OPEN_INCIDENTS = 32
 
 
 class Incidents:
-    """Each method returns those that are over, to be reported."""
+    """Each method returns the incidents that it closed, for the caller to report."""
 
     def __init__(self, replica: int, clock: Callable[[], float]) -> None:
         self.open: list[tuple[float, Incident]] = []  # with the time that each began

@@ -1,12 +1,13 @@
 """Shares the requests among the replicas, and moves them off one that cannot serve.
 
 A request is a log, so moving it is what preemption is: one core forgets it, and another computes it again.
-What needs care is that poison must not spread. A request's twins are those with its fingerprint, and
+What needs care is that poison must not spread. A request's duplicates are those with its fingerprint, and
 
 - the choices of one prompt live and move together;
 - nothing leaves a replica while a step that names it may yet crash there;
-- a suspect stays where it is, and its twins stay or go there too;
-- after a first kill from outside everyone may leave, but a strike goes with its request, and so do its twins.
+- a suspect stays where it is, and its duplicates stay or go there too;
+- after a first kill from outside everyone may leave, but a request takes its fault record along, and its
+  duplicates follow it.
 """
 
 from collections import Counter, OrderedDict, defaultdict
@@ -24,15 +25,15 @@ from ninelives.messages.base import Message
 from ninelives.messages.reports import Incident
 from ninelives.messages.requests import CoreFailed, Deliver, GaveUp, Job, Refusal, Submit, Withdraw
 
-REQUEST_TOKENS = 256  # a cached prefix of this length is worth the company of one more request
+REQUEST_TOKENS = 256  # one open request weighs as much as a cached prefix of this length
 SESSION_TOKENS = 4 * REQUEST_TOKENS  # what a session's replica is worth, beyond its cached prefix
 MAX_SESSIONS = 1 << 16
-PATIENCE_S = 1.0  # a request that has waited this long is better off on a replica with no queue
-MAX_CANDIDATES = 256  # of a queue, looked at for each message
+MIGRATE_AFTER_S = 1.0  # a request that has waited this long is better off on a replica with no queue
+MAX_CANDIDATES = 256  # how much of a queue is looked at for each message
 
 
 @dataclass(eq=False)
-class _Party:
+class _ChoiceGroup:
     """The choices of one prompt."""
 
     job: Job  # of the first, as it arrived
@@ -46,11 +47,11 @@ class _Party:
 
 
 @dataclass
-class _Ties:
-    """Where the twins of implicated requests belong, by fingerprint."""
+class _Bindings:
+    """Where the duplicates of requests with a fault record must go, by fingerprint."""
 
-    detained: dict[bytes, Core]  # they wait for that replica
-    struck: dict[bytes, Core]  # they go there only if it is open
+    pinned: dict[bytes, Core]  # they wait for that replica
+    preferred: dict[bytes, Core]  # they go there only if it is accepting requests
 
 
 class Router:
@@ -68,12 +69,12 @@ class Router:
         self._cores = cores
         self._quarantine = quarantine
         self._clock = clock
-        self._seats = deployment.max_running
+        self._max_running = deployment.max_running
         self._has_caches = deployment.settings.enable_prefix_caching
         self._block_tokens = block_tokens(deployment.capacity)
         self._affinities = {core: Affinity(deployment.capacity) for core in cores}
         self._sessions: OrderedDict[int, Core] = OrderedDict()
-        self._parties: dict[int, _Party] = {}  # by member
+        self._groups: dict[int, _ChoiceGroup] = {}  # by member
         self._loads: Counter[Core] = Counter()  # in requests
         self._placements = count(1)
         self._last_placement: Counter[Core] = Counter()
@@ -86,19 +87,19 @@ class Router:
         effects: list[Message] = []
         match message:
             case Submit():
-                self._place_arrivals([job for job in message.jobs if job.request not in self._parties])
+                self._place_arrivals([job for job in message.jobs if job.request not in self._groups])
                 effects = self._submit(message.jobs)
             case Withdraw():
                 effects = self._withdraw(message.requests)
         return effects + self._rebalance()
 
-    def hear(self, core: Core, message: Message) -> list[Message]:
-        """Hand a core the news of its worker or its watchdog."""
+    def on_core_message(self, core: Core, message: Message) -> list[Message]:
+        """Pass a core a message from its worker supervisor or its watchdog."""
         if len(self._cores) == 1:
             return core.handle(message)
-        was_open = core.is_open
+        was_accepting = core.is_accepting
         effects = core.handle(message)
-        return effects if was_open and core.is_open else effects + self._rebalance()
+        return effects if was_accepting and core.is_accepting else effects + self._rebalance()
 
     def _lose_replica(self, failure: CoreFailed) -> list[Message]:
         """The engine starts with every replica, and carries on with any."""
@@ -107,63 +108,63 @@ class Router:
         return [Incident("replica gave up", failure.reason, [], replica=failure.replica), *self._rebalance()]
 
     def _place_arrivals(self, jobs: list[Job]) -> None:
-        parties: dict[tuple[int, ...], _Party] = {}
+        groups: dict[tuple[int, ...], _ChoiceGroup] = {}
         for tokens, choices in groupby(jobs, attrgetter("tokens")):
             first, *others = choices
-            party = parties.setdefault(tokens, _Party(first, {}))
-            party.members.update(dict.fromkeys(job.request for job in (first, *others)))
-        ties = self._find_ties() if parties else _Ties({}, {})
-        for party in parties.values():
-            self._place(party, party.job, self._options(party, ties) or self._cores)
-            self._parties.update(dict.fromkeys(party.members, party))
+            group = groups.setdefault(tokens, _ChoiceGroup(first, {}))
+            group.members.update(dict.fromkeys(job.request for job in (first, *others)))
+        bindings = self._find_bindings() if groups else _Bindings({}, {})
+        for group in groups.values():
+            self._place(group, group.job, self._candidates(group, bindings) or self._cores)
+            self._groups.update(dict.fromkeys(group.members, group))
 
     def _submit(self, jobs: Iterable[Job]) -> list[Message]:
         shares: defaultdict[Core, list[Job]] = defaultdict(list)
         for job in jobs:
-            shares[self._parties[job.request].core].append(job)
+            shares[self._groups[job.request].core].append(job)
         return [effect for core, share in shares.items() for effect in core.handle(Submit(share))]
 
     def _withdraw(self, requests: list[int]) -> list[Message]:
         shares: defaultdict[Core, list[int]] = defaultdict(list)
         for request in requests:
-            if party := self._parties.pop(request, None):
-                del party.members[request]
-                self._loads[party.core] -= 1
-                shares[party.core].append(request)
+            if group := self._groups.pop(request, None):
+                del group.members[request]
+                self._loads[group.core] -= 1
+                shares[group.core].append(request)
         return [effect for core, share in shares.items() for effect in core.handle(Withdraw(share))]
 
-    def _find_ties(self) -> _Ties:
-        ties = _Ties({}, {})
+    def _find_bindings(self) -> _Bindings:
+        bindings = _Bindings({}, {})
         for core in self._cores:
             if core.has_failed:
                 continue
-            for request, case in core.inquest.cases.items():
-                bound = ties.detained if case.is_detained else ties.struck
-                bound[self._parties[request].fingerprint] = core
-        return ties
+            for request, record in core.isolator.records.items():
+                bound = bindings.pinned if record.is_pinned else bindings.preferred
+                bound[self._groups[request].fingerprint] = core
+        return bindings
 
-    def _tie(self, party: _Party, ties: _Ties) -> Core | None:
-        """The replica that a twin binds this party to."""
-        confined = self._quarantine.confinements(self._clock())
-        if not (ties.detained or ties.struck or confined):
+    def _bound_replica(self, group: _ChoiceGroup, bindings: _Bindings) -> Core | None:
+        """The replica that a duplicate binds this group to."""
+        pins = self._quarantine.pins(self._clock())
+        if not (bindings.pinned or bindings.preferred or pins):
             return None
-        if core := ties.detained.get(party.fingerprint):
+        if core := bindings.pinned.get(group.fingerprint):
             return core
-        if (entry := confined.get(party.fingerprint)) and not self._cores[entry.replica].has_failed:
+        if (entry := pins.get(group.fingerprint)) and not self._cores[entry.replica].has_failed:
             return self._cores[entry.replica]
-        core = ties.struck.get(party.fingerprint)
-        return core if core and core.is_open else None
+        core = bindings.preferred.get(group.fingerprint)
+        return core if core and core.is_accepting else None
 
-    def _options(self, party: _Party, ties: _Ties) -> list[Core]:
-        """Where a party may go: to replicas that serve or, if none does, to those that will."""
-        if core := self._tie(party, ties):
+    def _candidates(self, group: _ChoiceGroup, bindings: _Bindings) -> list[Core]:
+        """Where a group may go: to replicas that serve or, if none does, to those that will."""
+        if core := self._bound_replica(group, bindings):
             return [core]
-        if party.job.replica is not None and self._cores[party.job.replica].is_open:
-            return [self._cores[party.job.replica]]
-        living = [core for core in self._cores if not core.has_failed]
-        return [core for core in living if core.is_open] or living
+        if group.job.replica is not None and self._cores[group.job.replica].is_accepting:
+            return [self._cores[group.job.replica]]
+        alive = [core for core in self._cores if not core.has_failed]
+        return [core for core in alive if core.is_accepting] or alive
 
-    def _place(self, party: _Party, job: Job, options: Sequence[Core]) -> None:
+    def _place(self, group: _ChoiceGroup, job: Job, candidates: Sequence[Core]) -> None:
         """Choose the least work: a replica's load, less what it has cached. Equals take turns."""
         keys = prefix_keys(job, self._block_tokens) if self._has_caches else []
         session = hash((job.salt, job.session))
@@ -173,9 +174,9 @@ class Router:
             saved += SESSION_TOKENS * (self._sessions.get(session) is core)
             return REQUEST_TOKENS * self._loads[core] - saved, self._last_placement[core]
 
-        core = party.core = min(options, key=cost)
-        party.placed_at = self._clock()
-        self._loads[core] += len(party.members)
+        core = group.core = min(candidates, key=cost)
+        group.placed_at = self._clock()
+        self._loads[core] += len(group.members)
         self._last_placement[core] = next(self._placements)
         self._affinities[core].note(keys, core.epoch.number)
         if job.session:
@@ -187,69 +188,68 @@ class Router:
     def _rebalance(self) -> list[Message]:
         effects: list[Message] = []
         for core in self._cores:
-            if core.is_open:
-                effects += self._relieve(core)
-            elif core.roster.lobby and (core.has_failed or any(other.is_open for other in self._cores)):
-                effects += self._evacuate(core)
+            if core.is_accepting:
+                effects += self._share_queue(core)
+            elif core.table.held and (core.has_failed or any(other.is_accepting for other in self._cores)):
+                effects += self._fail_over(core)
         return effects
 
-    def _evacuate(self, core: Core) -> list[Message]:
-        """Move all that may leave a replica that is not serving. The struck go first; twins follow."""
-        ties, cases = self._find_ties(), core.inquest.cases
+    def _fail_over(self, core: Core) -> list[Message]:
+        """Move all that may leave. Those with a fault record go first, so that duplicates can follow."""
+        bindings, records = self._find_bindings(), core.isolator.records
         moving: list[Job] = []
         refusals: list[int] = []
-        parties = self._idle_parties(core, core.roster.lobby)
-        for party in sorted(parties, key=lambda party: cases.keys().isdisjoint(party.members)):
-            own_cases = [cases[member] for member in party.members if member in cases]
-            if any(case.is_detained for case in own_cases):
-                refusals += party.members if core.has_failed else ()
-            elif (options := self._options(party, ties)) and core not in options:
-                moving += self._move(party, options)
-                if own_cases:
-                    ties.struck[party.fingerprint] = party.core
-        effects = self._hand_over(core, moving)
+        groups = self._movable_groups(core, core.table.held)
+        for group in sorted(groups, key=lambda group: records.keys().isdisjoint(group.members)):
+            own_records = [records[member] for member in group.members if member in records]
+            if any(record.is_pinned for record in own_records):
+                refusals += group.members if core.has_failed else ()
+            elif (candidates := self._candidates(group, bindings)) and core not in candidates:
+                moving += self._move(group, candidates)
+                if own_records:
+                    bindings.preferred[group.fingerprint] = group.core
+        effects = self._migrate(core, moving)
         if refusals:
             reason = "A replica crashed while this request ran, and could not be restarted; try again."
             effects.append(Deliver([Refusal(request, reason) for request in refusals]))
         return effects
 
-    def _relieve(self, core: Core) -> list[Message]:
-        """Give the head of a standing queue to replicas that have seats and no queue of their own."""
-        if not core.roster.waiting:
+    def _share_queue(self, core: Core) -> list[Message]:
+        """Move the head of a standing queue to replicas that have room and no queue of their own."""
+        if not core.table.waiting:
             return []
-        takers = [other for other in self._cores if other.is_open and not other.roster.waiting]
-        if not any(self._loads[taker] < min(self._seats, self._loads[core] - 1) for taker in takers):
+        targets = [other for other in self._cores if other.is_accepting and not other.table.waiting]
+        if not any(self._loads[target] < min(self._max_running, self._loads[core] - 1) for target in targets):
             return []
-        ties, due, moving = self._find_ties(), self._clock() - PATIENCE_S, []
-        for party in self._idle_parties(core, islice(core.roster.waiting, MAX_CANDIDATES)):
-            room = min(self._seats, self._loads[core] - len(party.members))
-            options = [taker for taker in takers if self._loads[taker] < room]
-            is_bound = party.job.replica == core.replica or self._tie(party, ties)
-            if options and party.placed_at <= due and not is_bound:
-                moving += self._move(party, options)
-        return self._hand_over(core, moving)
+        bindings, due, moving = self._find_bindings(), self._clock() - MIGRATE_AFTER_S, []
+        for group in self._movable_groups(core, islice(core.table.waiting, MAX_CANDIDATES)):
+            room = min(self._max_running, self._loads[core] - len(group.members))
+            candidates = [target for target in targets if self._loads[target] < room]
+            is_bound = group.job.replica == core.replica or self._bound_replica(group, bindings)
+            if candidates and group.placed_at <= due and not is_bound:
+                moving += self._move(group, candidates)
+        return self._migrate(core, moving)
 
-    def _idle_parties(self, core: Core, requests: Iterable[int]) -> list[_Party]:
-        """Those of these requests' parties that wait as a whole, with no row left on the device."""
-        roster, on_device = core.roster, core.epoch.spans()
+    def _movable_groups(self, core: Core, requests: Iterable[int]) -> list[_ChoiceGroup]:
+        """The groups of these requests in which every choice waits, and has no row on the device."""
+        table, on_device = core.table, core.epoch.in_flight()
         return [
-            party
-            for party in dict.fromkeys(self._parties[request] for request in requests)
+            group
+            for group in dict.fromkeys(self._groups[request] for request in requests)
             if all(
-                (one in roster.lobby or one in roster.waiting) and one not in on_device
-                for one in party.members
+                (one in table.held or one in table.waiting) and one not in on_device for one in group.members
             )
         ]
 
-    def _move(self, party: _Party, options: Sequence[Core]) -> list[Job]:
-        jobs = [party.core.roster.jobs[member] for member in party.members]
-        self._loads[party.core] -= len(jobs)
-        self._place(party, jobs[0], options)
+    def _move(self, group: _ChoiceGroup, candidates: Sequence[Core]) -> list[Job]:
+        jobs = [group.core.table.jobs[member] for member in group.members]
+        self._loads[group.core] -= len(jobs)
+        self._place(group, jobs[0], candidates)
         return jobs
 
-    def _hand_over(self, source: Core, jobs: list[Job]) -> list[Message]:
+    def _migrate(self, source: Core, jobs: list[Job]) -> list[Message]:
         if not jobs:
             return []
         for job in jobs:
-            source.hand_over(job.request, self._parties[job.request].core)
+            source.migrate(job.request, self._groups[job.request].core)
         return source.handle(Withdraw([job.request for job in jobs])) + self._submit(jobs)

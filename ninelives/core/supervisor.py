@@ -8,23 +8,23 @@ from typing import Literal
 from ninelives.actors.deadline import Deadline
 from ninelives.actors.report import describe
 from ninelives.config.resolve import Deployment
-from ninelives.core.epoch import Cast, Epoch
+from ninelives.core.epoch import ActorClasses, Epoch
 from ninelives.core.incidents import Incidents
-from ninelives.core.inquest import Inquest, Span
+from ninelives.core.isolator import CrashIsolator, RowRange
 from ninelives.core.quarantine import Quarantine
-from ninelives.core.roster import Roster
-from ninelives.core.throttle import Throttle
-from ninelives.core.trust import CONTROL, MAX_RESTARTS, Trust
+from ninelives.core.request_table import RequestTable
+from ninelives.core.restart_policy import HEALTH_CHECK_JOB, MAX_RESTARTS, RestartPolicy
+from ninelives.core.step_limit import StepTokenLimit
 from ninelives.gpu.supervisor import WorkerSupervisor
 from ninelives.messages.base import CoreMessage, Message
 from ninelives.messages.reports import Incident
 from ninelives.messages.requests import (
     Admission,
-    Conviction,
     CoreFailed,
     Deliver,
     Job,
     Output,
+    PoisonDetected,
     Recall,
     RequestEvent,
     Stalled,
@@ -41,8 +41,8 @@ CoreState = Literal["starting", "serving", "recovering", "stuck", "failed"]
 class Core:
     """One replica. Only `epoch` is replaced after a fault.
 
-    The roster knows where each request is, the inquest which of them may be to blame, and the trust whether
-    the machine is.
+    The request table knows where each request is, the crash isolator which of them may be to blame, and the
+    restart policy whether the machine is.
     """
 
     def __init__(
@@ -52,20 +52,20 @@ class Core:
         worker_supervisor: WorkerSupervisor,
         quarantine: Quarantine,
         post: Callable[[Message], None],  # brings a message back to `handle`, from the event loop
-        cast: Cast,
+        actor_classes: ActorClasses,
     ) -> None:
         self.replica = replica
         self.worker_supervisor = worker_supervisor
-        self.roster = Roster()
-        self.inquest = Inquest(quarantine, replica)
+        self.table = RequestTable()
+        self.isolator = CrashIsolator(quarantine, replica)
         self.restarts: Counter[str] = Counter()
         self._deployment = deployment
         self._quarantine = quarantine
-        self._cast = cast
+        self._actor_classes = actor_classes
         self._clock = asyncio.get_running_loop().time
-        self._trust = Trust()
+        self._restart_policy = RestartPolicy()
         self._incidents = Incidents(replica, self._clock)
-        self._throttle = Throttle(deployment.worker.max_step_tokens)
+        self._step_limit = StepTokenLimit(deployment.worker.max_step_tokens)
         self._watchdog = Deadline(lambda: post(Stalled()))
         self._phase: Literal["starting", "up", "down", "failed"] = "starting"
         self._down_since = self._clock()
@@ -76,15 +76,15 @@ class Core:
     @property
     def state(self) -> CoreState:
         if self._phase == "up":
-            return "serving" if self.inquest.suspect is None else "recovering"
+            return "serving" if self.isolator.suspect is None else "recovering"
         if self._phase == "down":
             return "stuck" if self._clock() - self._down_since > self._recovery_limit_s else "recovering"
         return self._phase
 
     @property
-    def is_open(self) -> bool:
-        """Whether a request would pass the lobby now."""
-        return self._phase == "up" and not self.epoch.runs_control and self.inquest.suspect is None
+    def is_accepting(self) -> bool:
+        """Whether a new request would go straight to the scheduler, and not be held."""
+        return self._phase == "up" and not self.epoch.runs_health_check and self.isolator.suspect is None
 
     @property
     def has_failed(self) -> bool:
@@ -92,19 +92,19 @@ class Core:
 
     @property
     def running(self) -> int:
-        return self.roster.running
+        return self.table.running
 
     @property
     def restarts_in_a_row(self) -> int:
-        return self._trust.restarts
+        return self._restart_policy.restarts
 
     def open_incidents(self) -> list[Incident]:
         return [incident for _, incident in self._incidents.open]
 
-    def hand_over(self, request: int, heir: "Core") -> None:
-        """Pass on its strike, so that what kills one replica is a suspect when it kills the next."""
-        if case := self.inquest.cases.get(request):
-            heir.inquest.cases[request] = case
+    def migrate(self, request: int, target: "Core") -> None:
+        """Pass on its fault record, so that what kills one replica is a suspect when it kills the next."""
+        if record := self.isolator.records.get(request):
+            target.isolator.records[request] = record
         self._forget(request)
 
     def close(self) -> None:
@@ -115,14 +115,14 @@ class Core:
     def handle(self, message: Message) -> list[Message]:
         """The next plan leaves for the worker in here, before any of the effects reaches a request."""
         if self._phase == "failed" and not isinstance(message, Submit | Withdraw):
-            return []  # the lobby stays open, and the router empties it
+            return []  # it still holds new requests, until the router moves them
         match message:
             case Submit():
                 self._receive(message.jobs)
             case Withdraw():
                 self._withdraw(message.requests)
             case StepResult() | OutOfMemory():
-                self._hear(message)
+                self._on_reply(message)
             case WorkerReady():
                 if self._phase == "starting":  # a reload may take twice as long as the first load did
                     self._recovery_limit_s += 2 * (self._clock() - self._down_since)
@@ -130,11 +130,11 @@ class Core:
             case WorkerLost():
                 self._replace_worker(message)
             case Stalled():
-                self._break_stall()
+                self._on_stall()
         epoch = None
         while epoch is not self.epoch:  # scheduling may itself end an epoch; the restart budget bounds that
             epoch = self.epoch
-            self._schedule_lobby()
+            self._schedule_held()
         self._set_timers()
         effects, self._effects = self._effects, []
         return effects
@@ -143,29 +143,31 @@ class Core:
 
     def _receive(self, jobs: list[Job]) -> None:
         for job in jobs:
-            if self._quarantine.is_barred(job, self._clock()):
-                self._effects.append(Deliver([Conviction(job.request, proven=True, is_repeat=True)]))
+            if self._quarantine.is_blocked(job, self._clock()):
+                self._effects.append(
+                    Deliver([PoisonDetected(job.request, confirmed=True, is_duplicate=True)])
+                )
             else:
-                self.roster.add(job)
-                self.inquest.see(job)
+                self.table.add(job)
+                self.isolator.note_submission(job)
 
     def _withdraw(self, requests: list[int]) -> None:
         for request in requests:
-            if job := self.roster.jobs.get(request):
-                if self.inquest.is_detained(request):  # its client is likely to send it again
-                    self._quarantine.confine(job, self.replica, self._clock())
+            if job := self.table.jobs.get(request):
+                if self.isolator.is_pinned(request):  # its client is likely to send it again
+                    self._quarantine.pin_to_replica(job, self.replica, self._clock())
                 else:
-                    self.epoch.note_departure(job)
+                    self.epoch.note_withdrawal(job)
             self._forget(request)
         if self._phase != "failed":
             self._run(Withdraw(requests))
 
     def _forget(self, request: int) -> None:
-        self.roster.remove(request)
-        if self.inquest.forget(request):
-            self._trust.note_explanation()
+        self.table.remove(request)
+        if self.isolator.forget(request):
+            self._restart_policy.note_suspect_gone()
 
-    def _hear(self, reply: CoreMessage) -> None:
+    def _on_reply(self, reply: CoreMessage) -> None:
         """Take the worker's answer to a plan. Even a stale one shows that the worker has not hung."""
         if self._watchdog.is_set:
             self._watchdog.set(self._deployment.step_timeout_s)
@@ -176,24 +178,24 @@ class Core:
         else:
             self._shrink_steps()
 
-    def _schedule_lobby(self) -> None:
-        """Give the scheduler everyone or, once the device is empty, CONTROL or the suspect alone."""
-        if self._phase != "up" or self.epoch.runs_control:
+    def _schedule_held(self) -> None:
+        """Schedule every held request or, once the device is empty, the health check or a suspect alone."""
+        if self._phase != "up" or self.epoch.runs_health_check:
             return
-        roster, suspect = self.roster, self.inquest.suspect
-        is_empty = not roster.scheduled and not self.epoch.gpu.unretired
-        if self._trust.wants_control() and is_empty:
-            self.epoch.runs_control = True
-            self._run(Submit([CONTROL]))
-        elif suspect is None and roster.lobby:
+        table, suspect = self.table, self.isolator.suspect
+        is_empty = not table.scheduled and not self.epoch.gpu.unretired
+        if self._restart_policy.needs_health_check() and is_empty:
+            self.epoch.runs_health_check = True
+            self._run(Submit([HEALTH_CHECK_JOB]))
+        elif suspect is None and table.held:
             self.epoch.owes_step |= is_empty
-            self._run(Submit(roster.schedule(list(roster.lobby))))
-        elif suspect in roster.lobby and is_empty:
-            self._run(Submit(roster.schedule([suspect])))
+            self._run(Submit(table.schedule(list(table.held))))
+        elif suspect in table.held and is_empty:
+            self._run(Submit(table.schedule([suspect])))
 
     def _run(self, message: Message) -> None:
         """The exception boundary around the scheduler, the pool and the GPU-step actor."""
-        suspect = self.inquest.suspect
+        suspect = self.isolator.suspect
         try:
             for effect in self.epoch.mailbox.exchange(message):
                 if isinstance(effect, Plan):
@@ -206,51 +208,51 @@ class Core:
         except Exception as error:
             self._rebuild("core raised", describe(error))
             return
-        if self.epoch.runs_control and not self._trust.restarts:
-            self.epoch.runs_control = False
-            self._run(Withdraw([CONTROL.request]))
-        elif suspect in self.roster.scheduled and suspect != self.inquest.suspect:
-            self.roster.note_recall(suspect)
-            self._effects.append(Deliver([Recall(suspect, "probe passed")]))
+        if self.epoch.runs_health_check and not self._restart_policy.restarts:
+            self.epoch.runs_health_check = False
+            self._run(Withdraw([HEALTH_CHECK_JOB.request]))
+        elif suspect in self.table.scheduled and suspect != self.isolator.suspect:
+            self.table.note_recall(suspect)
+            self._effects.append(Deliver([Recall(suspect, "solo replay passed")]))
             self._run(Withdraw([suspect]))
 
     def _observe(self, events: list[RequestEvent]) -> bool:
         """Read a delivery on its way to the requests. Return whether it brings any of them a token."""
-        has_tokens, has_cases, control = False, bool(self.inquest.cases), CONTROL.request
+        has_tokens, has_records, health_check = False, bool(self.isolator.records), HEALTH_CHECK_JOB.request
         for event in events:
             if isinstance(event, Output):
-                if event.request == control:
-                    self._trust.restore()
+                if event.request == health_check:
+                    self._restart_policy.reset()
                     continue
                 has_tokens = has_tokens or bool(event.result.tokens)
-                if has_cases and self.inquest.has_passed(event.request, event.end):
-                    self.inquest.forget(event.request)
+                if has_records and self.isolator.has_passed(event.request, event.end):
+                    self.isolator.forget(event.request)
             elif isinstance(event, Admission):
-                self.roster.note_admission(event.request)
+                self.table.note_admission(event.request)
             elif isinstance(event, Recall):
-                self.roster.note_recall(event.request)
+                self.table.note_recall(event.request)
         return has_tokens
 
     def _note_useful_step(self) -> None:
         """It gave a token, and not to a suspect that ran alone."""
-        if self._trust.restarts:
-            self._trust.restore()
-        self._throttle.note_useful_step()
-        self.epoch.scheduler.step_tokens = self._throttle.step_tokens
+        if self._restart_policy.restarts:
+            self._restart_policy.reset()
+        self._step_limit.note_useful_step()
+        self.epoch.scheduler.step_tokens = self._step_limit.step_tokens
         if self._incidents.open:
             self._effects += self._incidents.close(recovered=True)
 
     def _set_timers(self) -> None:
         """The watchdog runs while there is work. Without a worker, its supervisor has the deadlines."""
         is_up, epoch = self._phase == "up", self.epoch
-        has_work = bool(self.roster.jobs or epoch.gpu.unretired or epoch.runs_control or epoch.owes_step)
+        has_work = bool(self.table.jobs or epoch.gpu.unretired or epoch.runs_health_check or epoch.owes_step)
         if not (is_up and has_work):
             self._watchdog.clear()
         elif not self._watchdog.is_set:
             self._watchdog.set(self._deployment.step_timeout_s)
-        self._trust.note_idleness(is_idle=is_up and not has_work)
+        self._restart_policy.note_idleness(is_idle=is_up and not has_work)
         if is_up and not has_work:
-            epoch.departed.clear()
+            epoch.withdrawn.clear()
             self._effects += self._incidents.close(recovered=True)
 
     # Recovering
@@ -264,14 +266,14 @@ class Core:
                 WorkerLost("worker crashed", "it ran out of memory on a step of one token")
             )
             return
-        self._throttle.shrink(tokens)
-        spans = self.epoch.spans()
-        self.inquest.detain(self._live(spans))
-        self._confine_departed(spans)
+        self._step_limit.shrink(tokens)
+        in_flight = self.epoch.in_flight()
+        self.isolator.pin_to_replica(self._live(in_flight))
+        self._pin_withdrawn(in_flight)
         self._new_epoch("out of memory", f"a step of {tokens} tokens did not fit")
-        self.epoch.follows_shortage = True
+        self.epoch.follows_oom = True
 
-    def _break_stall(self) -> None:
+    def _on_stall(self) -> None:
         detail = f"no step retired for {self._deployment.step_timeout_s:g} s"
         if self.epoch.gpu.unretired:
             self.worker_supervisor.abandon(WorkerLost("worker hung", detail))
@@ -285,13 +287,15 @@ class Core:
             return
         if self._phase == "up":
             self._phase, self._down_since = "down", self._clock()
-        from_outside, spans = loss.cause == "worker killed", self.epoch.spans()
-        if from_outside and self.epoch.follows_shortage and self._incidents.open:
+        from_outside, in_flight = loss.cause == "worker killed", self.epoch.in_flight()
+        if from_outside and self.epoch.follows_oom and self._incidents.open:
             # A rank that runs out alone takes its group along. The halving of the step bounds these restarts.
-            self.inquest.detain(self._live(spans))
+            self.isolator.pin_to_replica(self._live(in_flight))
             self._new_epoch(loss.cause, loss.detail)
         else:
-            self._blame(loss.cause, loss.detail, spans, from_outside=from_outside, at_once=not from_outside)
+            self._blame(
+                loss.cause, loss.detail, in_flight, from_outside=from_outside, at_once=not from_outside
+            )
         if not self.has_failed:
             self.restarts["worker"] += 1
             self.worker_supervisor.start()
@@ -302,8 +306,8 @@ class Core:
         A request can matter to them as it runs, nears admission or arrives, so the middle of a long queue is
         not implicated.
         """
-        by_age = sorted(self.roster.scheduled)
-        by_priority = sorted(by_age, key=lambda request: self.roster.jobs[request].priority)
+        by_age = sorted(self.table.scheduled)
+        by_priority = sorted(by_age, key=lambda request: self.table.jobs[request].priority)
         near = self._deployment.max_running + MAX_ADMISSIONS_PER_STEP
         implicated = dict.fromkeys(by_priority[:near] + by_age[:near] + by_age[-MAX_ADMISSIONS_PER_STEP:])
         self._blame(cause, detail, implicated, from_outside=False, at_once=False)
@@ -311,64 +315,68 @@ class Core:
             self.restarts["core"] += 1
 
     def _blame(
-        self, cause: str, detail: str, spans: dict[int, Span], *, from_outside: bool, at_once: bool
+        self, cause: str, detail: str, in_flight: dict[int, RowRange], *, from_outside: bool, at_once: bool
     ) -> None:
-        """Charge a fault to the requests in `spans` and to the machine. Start a new epoch, or give up."""
-        jobs, suspect, conviction = self.roster.jobs, self.inquest.suspect, None
-        was_alone = list(spans) == [suspect]
+        """Charge a fault to the requests in flight and to the machine. Start a new epoch, or give up."""
+        jobs, suspect, poison = self.table.jobs, self.isolator.suspect, None
+        was_alone = list(in_flight) == [suspect]
         if suspect is not None and was_alone:
-            span = spans[suspect]
-            conviction = self.inquest.judge(jobs[suspect], span, self._clock(), from_outside=from_outside)
-        if not spans.keys() <= jobs.keys():
-            self._trust.note_explanation()
-        at_once = at_once or self._trust.restarts > 0  # a second fault with no useful step in between
+            rows = in_flight[suspect]
+            poison = self.isolator.record_solo_crash(
+                jobs[suspect], rows, self._clock(), from_outside=from_outside
+            )
+        if not in_flight.keys() <= jobs.keys():
+            self._restart_policy.note_suspect_gone()
+        at_once |= self._restart_policy.restarts > 0  # a second fault with no useful step in between
         may_leave = from_outside and not at_once
-        self.inquest.implicate(self._live(spans), at_once=at_once, may_leave=may_leave)
+        self.isolator.record_fault(self._live(in_flight), at_once=at_once, may_leave=may_leave)
         if not may_leave:
-            self._confine_departed(spans)
-        convicted = self._convict(conviction) if conviction else []
+            self._pin_withdrawn(in_flight)
+        failed = self._fail_poison(poison) if poison else []
         self._new_epoch(cause, detail)
-        for request in convicted:
+        for request in failed:
             self._forget(request)
-        may_restart = self._trust.try_restart()
-        is_on_trial = was_alone and not from_outside  # which is let finish, as it takes three crashes at most
-        if conviction:
-            self._trust.note_conviction()
-        elif not may_restart and not is_on_trial:
+        may_restart = self._restart_policy.try_restart()
+        is_solo_crash = was_alone and not from_outside  # it may finish, as it takes three crashes at most
+        if poison:
+            self._restart_policy.note_poison()
+        elif not may_restart and not is_solo_crash:
             is_only = self._deployment.settings.data_parallel_size == 1
-            story = f"gave up after {MAX_RESTARTS} restarts with no useful step ({cause}: {detail})"
-            self._give_up(f"The engine {story}." if is_only else f"Replica {self.replica} {story}.")
+            summary = f"gave up after {MAX_RESTARTS} restarts with no useful step ({cause}: {detail})"
+            self._give_up(f"The engine {summary}." if is_only else f"Replica {self.replica} {summary}.")
 
-    def _convict(self, conviction: Conviction) -> list[int]:
-        """Tell the convict and its twins, and return them all."""
-        if conviction.proven:
-            self._trust.convicts.append(self.roster.jobs[conviction.request])
-        convictions = self.inquest.extend_to_twins(conviction, self.roster.jobs)
-        self._effects.append(Deliver([*convictions]))
-        return [one.request for one in convictions]
+    def _fail_poison(self, poison: PoisonDetected) -> list[int]:
+        """Fail the poison request and its duplicates, and return them all."""
+        if poison.confirmed:
+            self._restart_policy.quarantined.append(self.table.jobs[poison.request])
+        detections = self.isolator.with_duplicates(poison, self.table.jobs)
+        self._effects.append(Deliver([*detections]))
+        return [one.request for one in detections]
 
-    def _live(self, spans: dict[int, Span]) -> dict[int, Span]:
-        return {request: span for request, span in spans.items() if request in self.roster.jobs}
+    def _live(self, in_flight: dict[int, RowRange]) -> dict[int, RowRange]:
+        return {request: rows for request, rows in in_flight.items() if request in self.table.jobs}
 
-    def _confine_departed(self, spans: dict[int, Span]) -> None:
-        for _, job in self.epoch.departed:
-            if job.request in spans:
-                self._quarantine.confine(job, self.replica, self._clock())
+    def _pin_withdrawn(self, in_flight: dict[int, RowRange]) -> None:
+        for _, job in self.epoch.withdrawn:
+            if job.request in in_flight:
+                self._quarantine.pin_to_replica(job, self.replica, self._clock())
 
     def _make_epoch(self, number: int) -> Epoch:
-        return Epoch(number, self._deployment, self._throttle.step_tokens, self._cast, self.replica)
+        return Epoch(
+            number, self._deployment, self._step_limit.step_tokens, self._actor_classes, self.replica
+        )
 
     def _new_epoch(self, cause: str, detail: str) -> None:
-        recalled = self.roster.recall_all()
+        recalled = self.table.recall_all()
         self.epoch = self._make_epoch(self.epoch.number + 1)
         self._watchdog.clear()
         self._effects.append(Deliver([Recall(request, "recovery") for request in recalled]))
         self._effects += self._incidents.add(cause, detail, recalled)
 
     def _give_up(self, reason: str) -> None:
-        """A machine that fails every step convicts the innocent, so its last convictions are void."""
-        for convict in self._trust.convicts:
-            self._quarantine.pardon(convict)
+        """A machine that fails every step gets innocent requests quarantined, so those are unblocked."""
+        for culprit in self._restart_policy.quarantined:
+            self._quarantine.unblock(culprit)
         self._effects += self._incidents.close(recovered=False)
         self._effects.append(CoreFailed(self.replica, reason, at_start=self._phase == "starting"))
         self.close()

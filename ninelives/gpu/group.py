@@ -16,7 +16,7 @@ from functools import partial
 import msgspec
 
 from ninelives.actors.deadline import Deadline
-from ninelives.gpu.supervisor import Worker, explain
+from ninelives.gpu.supervisor import Worker, explain_exit
 from ninelives.messages.base import Message
 from ninelives.messages.steps import OutOfMemory, StepResult
 from ninelives.messages.workers import (
@@ -36,23 +36,23 @@ from ninelives.specs.worker import WorkerSpec
 OUT_OF_MEMORY_WAIT_S = 2.0  # for the other ranks to run out as well
 
 
-class _Evidence(IntEnum):
+class _Certainty(IntEnum):
     """How well a loss explains the others."""
 
-    STRANDED = 1
+    COLLECTIVE_FAILED = 1
     CRASH = 2
-    CERTAIN = 3  # a blow from outside, or what the group itself found
+    CERTAIN = 3  # a kill from outside, or what the group itself found
 
 
-_WAIT_S = {_Evidence.STRANDED: 2.0, _Evidence.CRASH: 0.1}  # for a better explanation
+_WAIT_S = {_Certainty.COLLECTIVE_FAILED: 2.0, _Certainty.CRASH: 0.1}  # for a better explanation
 
 
-def as_one(workers: Sequence[Worker]) -> Worker:
+def group_ranks(workers: Sequence[Worker]) -> Worker:
     return workers[0] if len(workers) == 1 else WorkerGroup(workers)
 
 
 class WorkerGroup:
-    """Its listener hears what one worker would say, and one `Exited` when every rank has gone."""
+    """Its listener gets what one worker would send, and one `Exited` when every rank has gone."""
 
     def __init__(self, ranks: Sequence[Worker]) -> None:
         self.ranks = ranks
@@ -62,11 +62,11 @@ class WorkerGroup:
         self._progress = [Starting(0, 0)] * len(ranks)
         self._silent: set[int] = set()  # since the last heartbeat that was passed on
         self._answers: list[deque[Message]] = [deque() for _ in ranks]  # at most the plans in flight
-        self._stragglers = Deadline(self._give_up_on_memory)
+        self._oom_deadline = Deadline(self._give_up_on_memory)
         self._alive = set(range(len(ranks)))
         self._failed: set[int] = set()
-        self._blamed: tuple[_Evidence, WorkerLost] | None = None  # the best explanation so far
-        self._inquiry = Deadline(self.kill)  # ends the wait for a better one
+        self._blamed: tuple[_Certainty, WorkerLost] | None = None  # the best explanation so far
+        self._blame_deadline = Deadline(self.kill)  # ends the wait for a better one
         self._is_killed = False
 
     @property
@@ -76,11 +76,11 @@ class WorkerGroup:
     def listen(self, listener: Callable[[Message], None]) -> None:
         self._listener = listener
         for rank, worker in enumerate(self.ranks):
-            worker.listen(partial(self._hear, rank))
+            worker.listen(partial(self._on_message, rank))
             worker.send(Join(rank, len(self.ranks)))
 
     def send(self, message: ToWorker) -> None:
-        if not self._is_whole:
+        if not self._is_healthy:
             return
         if isinstance(message, Load):
             self._load = message
@@ -91,13 +91,13 @@ class WorkerGroup:
 
     def kill(self) -> None:
         self._is_killed = True
-        self._stragglers.clear()
-        self._inquiry.clear()
+        self._oom_deadline.clear()
+        self._blame_deadline.clear()
         for worker in self.ranks:
             worker.kill()
 
     @property
-    def _is_whole(self) -> bool:
+    def _is_healthy(self) -> bool:
         return not (self._is_killed or self._blamed)
 
     def _send_load(self) -> None:
@@ -110,26 +110,26 @@ class WorkerGroup:
             own = msgspec.structs.replace(spec, rank=rank, ranks=len(self.ranks), device_index=device)
             worker.send(Load(msgspec.msgpack.encode(own), self._rendezvous))
 
-    def _hear(self, rank: int, message: Message) -> None:
+    def _on_message(self, rank: int, message: Message) -> None:
         match message:
             case Exited():
-                self._bury(rank, message)
+                self._on_exit(rank, message)
             case Dying():
-                self._fail(rank, _Evidence.CRASH, WorkerLost("worker crashed", message.reason))
+                self._fail(rank, _Certainty.CRASH, WorkerLost("worker crashed", message.reason))
             case Stranded():
                 detail = f"it lost touch with its peers: {message.reason}"
-                self._fail(rank, _Evidence.STRANDED, WorkerLost("worker killed", detail))
-            case _ if not self._is_whole:
+                self._fail(rank, _Certainty.COLLECTIVE_FAILED, WorkerLost("worker killed", detail))
+            case _ if not self._is_healthy:
                 pass
             case Rendezvous():
                 self._rendezvous = message
                 self._send_load()
             case Starting():
-                self._beat(rank, message)
+                self._on_heartbeat(rank, message)
             case _:
                 self._collect(rank, message)
 
-    def _beat(self, rank: int, progress: Starting) -> None:
+    def _on_heartbeat(self, rank: int, progress: Starting) -> None:
         """The group has a heartbeat only while each rank that it waits for has one."""
         self._progress[rank] = progress
         self._silent.discard(rank)
@@ -146,24 +146,24 @@ class WorkerGroup:
     def _collect(self, rank: int, answer: Message) -> None:
         self._answers[rank].append(answer)
         if all(self._answers):
-            self._pass_on()
-        if self._is_whole and self._shortage() and not self._stragglers.is_set:
-            self._stragglers.set(OUT_OF_MEMORY_WAIT_S)
+            self._forward_answer()
+        if self._is_healthy and self._rank_out_of_memory() and not self._oom_deadline.is_set:
+            self._oom_deadline.set(OUT_OF_MEMORY_WAIT_S)
 
-    def _pass_on(self) -> None:
-        first = _gist(self._answers[0][0])
-        odd = [rank for rank, answers in enumerate(self._answers) if _gist(answers[0]) != first]
-        if not odd:
-            self._stragglers.clear()
+    def _forward_answer(self) -> None:
+        first = _comparable(self._answers[0][0])
+        differing = [rank for rank, answers in enumerate(self._answers) if _comparable(answers[0]) != first]
+        if not differing:
+            self._oom_deadline.clear()
             answer, *_ = [answers.popleft() for answers in self._answers]
             self._listener(answer)
-        elif self._shortage():
+        elif self._rank_out_of_memory():
             self._give_up_on_memory()
         else:
             loss = WorkerLost("worker crashed", "its answer differs from that of rank 0")
-            self._fail(odd[0], _Evidence.CERTAIN, loss)
+            self._fail(differing[0], _Certainty.CERTAIN, loss)
 
-    def _shortage(self) -> tuple[int, OutOfMemory] | None:
+    def _rank_out_of_memory(self) -> tuple[int, OutOfMemory] | None:
         for rank, answers in enumerate(self._answers):
             if answers and isinstance(answer := answers[0], OutOfMemory):
                 return rank, answer
@@ -171,34 +171,34 @@ class WorkerGroup:
 
     def _give_up_on_memory(self) -> None:
         """A rank that ran out alone has left its peers in a collective. The step shrinks all the same."""
-        if self._is_whole and (shortage := self._shortage()):
-            rank, answer = shortage
-            self._fail(rank, _Evidence.CERTAIN, WorkerLost("worker killed", "it alone ran out of memory"))
+        if self._is_healthy and (failure := self._rank_out_of_memory()):
+            rank, answer = failure
+            self._fail(rank, _Certainty.CERTAIN, WorkerLost("worker killed", "it alone ran out of memory"))
             self._listener(answer)
 
-    def _fail(self, rank: int, evidence: _Evidence, loss: WorkerLost) -> None:
-        """Only a rank's first word counts, and nothing that follows the group's own kill."""
+    def _fail(self, rank: int, certainty: _Certainty, loss: WorkerLost) -> None:
+        """Only a rank's first failure counts, and nothing that follows the group's own kill."""
         if self._is_killed or rank in self._failed:
             return
         self._failed.add(rank)
-        if self._blamed is None or evidence > self._blamed[0]:
+        if self._blamed is None or certainty > self._blamed[0]:
             is_sentence = loss.detail.endswith(".")
             detail = f"{'Rank' if is_sentence else 'rank'} {rank}: {loss.detail}"
-            self._blamed = evidence, WorkerLost(loss.cause, detail)
-            self._inquiry.set(_WAIT_S.get(evidence, 0.0))
-        if evidence == _Evidence.CERTAIN or len(self._failed) == len(self.ranks):
+            self._blamed = certainty, WorkerLost(loss.cause, detail)
+            self._blame_deadline.set(_WAIT_S.get(certainty, 0.0))
+        if certainty == _Certainty.CERTAIN or len(self._failed) == len(self.ranks):
             self.kill()
 
-    def _bury(self, rank: int, exited: Exited) -> None:
-        loss = explain(exited)
-        self._fail(rank, _Evidence.CERTAIN if loss.cause == "worker killed" else _Evidence.CRASH, loss)
+    def _on_exit(self, rank: int, exited: Exited) -> None:
+        loss = explain_exit(exited)
+        self._fail(rank, _Certainty.CERTAIN if loss.cause == "worker killed" else _Certainty.CRASH, loss)
         self._alive.discard(rank)
         if not self._alive:
             self._listener(Exited(-signal.SIGKILL, self._blamed[1] if self._blamed else None))
 
 
-def _gist(answer: Message) -> object:
-    """What the ranks must agree on: all that changes a log. The worker supervisor judges the canary."""
+def _comparable(answer: Message) -> object:
+    """What the ranks must agree on: all that changes a log. The worker supervisor checks the canary."""
     if isinstance(answer, StepResult):
         return answer.epoch, answer.step, [(row.tokens, row.fault, row.drafted) for row in answer.rows]
     return Loaded if isinstance(answer, Loaded) else answer

@@ -14,15 +14,15 @@ COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_co
 RECOUNT_S = 1.0
 
 
-class Watch:
+class OomWatcher:
     """The count is shared with other processes, so a kill that this one has outlived must not count."""
 
     def __init__(self) -> None:
         self._outlived = self._latest = count_kills()
         self._due = monotonic() + RECOUNT_S
 
-    def note_life(self) -> None:
-        """It has spoken. Its words may be older than a count taken now, so they clear only the one before."""
+    def note_alive(self) -> None:
+        """The process sent a message. That may predate a count taken now, so it clears the count before."""
         if (now := monotonic()) >= self._due:
             self._outlived, self._latest, self._due = self._latest, count_kills(), now + RECOUNT_S
 

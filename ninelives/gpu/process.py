@@ -15,7 +15,7 @@ import msgspec
 from ninelives.actors.child import EXIT_WAIT_S, child_environment, module_command, socket_arguments
 from ninelives.errors import InvariantError
 from ninelives.gpu import oom, wire
-from ninelives.gpu.group import as_one
+from ninelives.gpu.group import group_ranks
 from ninelives.gpu.supervisor import Worker
 from ninelives.messages.base import Message
 from ninelives.messages.workers import Dying, Exited
@@ -24,7 +24,7 @@ POLL_S = 0.005
 
 
 class WorkerProcess:
-    """One child. Its listener hears its messages, and last of all one `Exited`."""
+    """One child. Its listener gets its messages, and last of all one `Exited`."""
 
     def __init__(
         self, arguments: Sequence[str], decoder: msgspec.msgpack.Decoder[Any] = wire.FROM_WORKER
@@ -34,7 +34,7 @@ class WorkerProcess:
         self._reader = wire.FrameReader(decoder)
         self._unsent = bytearray()  # at most the plans in flight
         self._listener: Callable[[Message], None] = lambda message: None
-        self._oom = oom.Watch()
+        self._oom = oom.OomWatcher()
         self._was_killed = False
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
@@ -98,7 +98,7 @@ class WorkerProcess:
         if not data:
             self._disconnect()
             return
-        self._oom.note_life()
+        self._oom.note_alive()
         try:
             messages = list(self._reader.feed(data))
         except (msgspec.DecodeError, InvariantError) as error:
@@ -148,7 +148,7 @@ class Processes:
                 workers.append(self._launch_rank())
                 on_error.callback(workers[-1].kill)
             on_error.pop_all()
-        return as_one(workers)
+        return group_ranks(workers)
 
     def _launch_rank(self) -> WorkerProcess:
         worker, self._early = self._early, None

@@ -26,11 +26,11 @@ from ninelives.messages.workers import (
 from ninelives.specs.device import CUDA_BACKENDS
 from ninelives.specs.worker import MAX_START_S, WorkerSpec
 
-MIN_SILENCE_S = 20.0  # imports can hold back a heartbeat for seconds
+MIN_HEARTBEAT_TIMEOUT_S = 20.0  # imports can hold back a heartbeat for seconds
 SPARE_RETRY_S = 2.0
 MAX_SPARE_RETRY_S = 300.0
 CANARY_TOLERANCE = 0.05
-GPU_CANARY_TOLERANCE = 0.5  # it may sum in another order at each start; bf16 logits step by 0.125
+GPU_CANARY_TOLERANCE = 0.5  # a GPU may sum in another order at each start; bf16 logits step by 0.125
 OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -63,12 +63,12 @@ class WorkerSupervisor:
         self._launch = launch
         self._post = post
         self._warm_spare = warm_spare
-        self._silence_s = max(step_timeout_s, MIN_SILENCE_S)
+        self._heartbeat_timeout_s = max(step_timeout_s, MIN_HEARTBEAT_TIMEOUT_S)
         self._loop = asyncio.get_running_loop()
-        self._silence = Deadline(lambda: self.abandon(WorkerLost("worker hung", "it fell silent")))
-        self._spare_retry = Deadline(self._warm)
+        self._heartbeat_deadline = Deadline(lambda: self.abandon(WorkerLost("worker hung", "it fell silent")))
+        self._spare_retry = Deadline(self._start_spare)
         self._spare_retry_s = SPARE_RETRY_S
-        self._spares_last_words = ""
+        self._spare_error = ""
         self._start_due = 0.0
         self._is_loaded = False
         self._loss: WorkerLost | None = None  # known before the process is gone
@@ -86,7 +86,7 @@ class WorkerSupervisor:
             self._loop.call_soon(self._post, loss)
             return
         self._start_due = self._loop.time() + MAX_START_S
-        self._silence.set(self._silence_s)
+        self._heartbeat_deadline.set(self._heartbeat_timeout_s)
         self.worker.send(self._load)
 
     def send(self, plan: Plan) -> None:
@@ -100,7 +100,7 @@ class WorkerSupervisor:
             self.worker.kill()
 
     def close(self) -> None:
-        self._silence.clear()
+        self._heartbeat_deadline.clear()
         self._spare_retry.clear()
         workers, self.worker, self.spare = (self.worker, self.spare), None, None
         for worker in workers:
@@ -109,12 +109,12 @@ class WorkerSupervisor:
 
     def _listen_to_new(self) -> Worker:
         worker = self._launch()
-        worker.listen(partial(self._hear, worker))
+        worker.listen(partial(self._on_message, worker))
         return worker
 
-    def _warm(self) -> None:
+    def _start_spare(self) -> None:
         if self._warm_spare and self.spare is None:
-            self._spares_last_words = ""
+            self._spare_error = ""
             try:
                 self.spare = self._listen_to_new()
             except OSError as error:
@@ -127,22 +127,22 @@ class WorkerSupervisor:
         self._spare_retry_s = min(2 * self._spare_retry_s, MAX_SPARE_RETRY_S)
         self._post(Incident("spare lost", detail, []))
 
-    def _hear(self, worker: Worker, message: Message) -> None:
+    def _on_message(self, worker: Worker, message: Message) -> None:
         if worker is self.spare and isinstance(message, Dying):
-            self._spares_last_words = message.reason
+            self._spare_error = message.reason
         if worker is self.spare and isinstance(message, Exited):
-            self._lose_spare(self._spares_last_words or explain(message).detail)
+            self._lose_spare(self._spare_error or explain_exit(message).detail)
         if worker is not self.worker:
             return
         match message:
             case Exited():
                 self._lose(message)
             case _ if self._loss:
-                pass  # a worker that was given up has nothing more to say
+                pass  # messages from an abandoned worker are dropped
             case Dying():
                 self._loss = WorkerLost("worker crashed", message.reason)
             case Starting():
-                self._silence.set(self._silence_s)
+                self._heartbeat_deadline.set(self._heartbeat_timeout_s)
                 if self._loop.time() > self._start_due:
                     self.abandon(WorkerLost("worker hung", f"it took over {MAX_START_S:.0f} s to load"))
                 self._post(message)
@@ -152,7 +152,7 @@ class WorkerSupervisor:
                 self._post(message)
 
     def _check_canary(self, canary: list[float]) -> None:
-        self._silence.clear()
+        self._heartbeat_deadline.clear()
         known = self._canary or canary
         if not all(map(math.isfinite, canary)):
             self.abandon(WorkerLost("worker crashed", "The model's output is not finite; check its weights."))
@@ -162,16 +162,16 @@ class WorkerSupervisor:
             self._canary, self._is_loaded = known, True
             self._post(WorkerReady())
             if self.worker is not None:
-                self._warm()
+                self._start_spare()
 
     def _lose(self, exited: Exited) -> None:
-        self._silence.clear()
+        self._heartbeat_deadline.clear()
         self.worker = None
-        loss = self._loss or explain(exited)
+        loss = self._loss or explain_exit(exited)
         self._post(loss if self._is_loaded else WorkerLost("worker failed to start", loss.detail))
 
 
-def explain(exited: Exited) -> WorkerLost:
+def explain_exit(exited: Exited) -> WorkerLost:
     if exited.loss:
         return exited.loss
     if (code := exited.code) >= 0:

@@ -8,15 +8,15 @@ from ninelives.messages.reports import Arrived, Ended, Progress
 from ninelives.messages.requests import Output, Recall, RequestEvent
 
 
-class Tally:
+class DeliveryStats:
     """Sums up one delivery, which comes from one replica, so that the metrics cost one message a step."""
 
     def __init__(self) -> None:
         self.output_tokens = 0
         self._prompt_tokens = self._cached_tokens = 0
         self._preempted = self._resumed = self._replica = 0
-        self._first_waits_s: list[float] = []
-        self._gaps_s: list[float] = []
+        self._ttfts_s: list[float] = []
+        self._inter_token_latencies_s: list[float] = []
         self._drafts: list[tuple[int, int]] = []
 
     def note(self, request: Request, event: RequestEvent, now: float) -> None:
@@ -26,29 +26,29 @@ class Tally:
             if event.result.drafted:
                 self._drafts.append((event.result.drafted, len(event.result.tokens) - 1))
             if request.first_token_at is not None:
-                self._gaps_s.append(now - request.last_token_at)
+                self._inter_token_latencies_s.append(now - request.last_token_at)
                 return
             self._prompt_tokens += len(request.valid.prompt)
             self._cached_tokens += request.cached_tokens
             if request.valid.max_tokens:
-                self._first_waits_s.append(now - request.arrived_at)
+                self._ttfts_s.append(now - request.arrived_at)
         elif isinstance(event, Recall) and request.state is State.RUNNING:
             self._replica = request.replica
             self._preempted += event.cause == "preempted"
             self._resumed += event.cause in ("recovery", "lease revoked")
 
-    def note_plain(self, gaps_s: list[float], replica: int) -> None:
-        """Single tokens from the middle of outputs, each with the time since the one before."""
-        self.output_tokens += len(gaps_s)
-        self._gaps_s += gaps_s
+    def note_fast_path(self, latencies_s: list[float], replica: int) -> None:
+        """Count the tokens that took `Request.try_fast_path`, given their inter-token latencies."""
+        self.output_tokens += len(latencies_s)
+        self._inter_token_latencies_s += latencies_s
         self._replica = replica
 
     def progress(self) -> Progress:
         return Progress(
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
-            first_token_waits_s=self._first_waits_s,
-            token_gaps_s=self._gaps_s,
+            first_token_waits_s=self._ttfts_s,
+            token_gaps_s=self._inter_token_latencies_s,
             preempted=self._preempted,
             resumed=self._resumed,
             output_tokens=self.output_tokens,

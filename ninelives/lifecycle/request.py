@@ -13,7 +13,7 @@ from ninelives.errors import (
 )
 from ninelives.lifecycle.states import Move, State, after
 from ninelives.lifecycle.validation import ValidRequest
-from ninelives.messages.requests import Admission, Conviction, Job, Output, Recall, Refusal, RequestEvent
+from ninelives.messages.requests import Admission, Job, Output, PoisonDetected, Recall, Refusal, RequestEvent
 from ninelives.messages.steps import Score
 from ninelives.text.detokenizer import Detokenizer
 from ninelives.text.grammars.spec import field_of
@@ -62,8 +62,8 @@ class Request:
 
         self._prompt_length = len(valid.prompt)
         self._stop_token_ids = valid.sampling.stop_token_ids
-        is_plain = not valid.stops and not self.splitter and valid.sampling.logprobs is None
-        self._plain_tokens = valid.max_tokens - 1 if is_plain else 0  # those that need only their text
+        is_text_only = not valid.stops and not self.splitter and valid.sampling.logprobs is None
+        self._fast_tokens = valid.max_tokens - 1 if is_text_only else 0  # how many may take the fast path
 
     def job(self) -> Job:
         """What to submit to a core, at first and after each recall."""
@@ -99,25 +99,25 @@ class Request:
                 if event.cause == "lease revoked" and self._was_revoked:
                     raise RequestFailed(f"The request's lease was revoked twice: {event.detail}.")
                 self._was_revoked |= event.cause == "lease revoked"
-            case Conviction(proven=True):
+            case PoisonDetected(confirmed=True):
                 raise RequestQuarantined(
                     "This request crashes the engine whenever it runs; do not repeat it."
                 )
-            case Conviction():
+            case PoisonDetected():
                 raise EngineBusy("The engine crashed while this request ran alone; try it again later.")
             case Refusal():
                 raise EngineBusy(event.reason)
 
-    def take_plain(self, output: Output, now: float) -> float | None:
-        """A short cut past `handle` for most events: one token that neither begins nor ends a plain text.
+    def try_fast_path(self, output: Output, now: float) -> float | None:
+        """A shortcut past `handle` for one token in the middle of an output that needs only its text.
 
-        Returns the seconds since the token before, or None, with nothing done, for any other output.
+        Returns the inter-token latency in seconds, or None, with nothing done, for any other output.
         """
         result, log = output.result, self.tokens
         if len(result.tokens) != 1 or result.fault or result.drafted or self.state is not _RUNNING:
             return None
         token, count = result.tokens[0], output.end - self._prompt_length
-        if not 0 < len(log) == count < self._plain_tokens or token in self._stop_token_ids:
+        if not 0 < len(log) == count < self._fast_tokens or token in self._stop_token_ids:
             return None
         self.texts.append(self._detokenizer.push(token))
         log.append(token)

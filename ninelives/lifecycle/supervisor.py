@@ -13,18 +13,18 @@ from ninelives.errors import (
     RequestFailed,
     RequestQuarantined,
 )
-from ninelives.lifecycle.reports import Tally, ending
+from ninelives.lifecycle.reports import DeliveryStats, ending
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.states import ENDED, Move, State, after
 from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.base import Message
 from ninelives.messages.reports import Ended, Incident
 from ninelives.messages.requests import (
-    Conviction,
     Deliver,
     GaveUp,
     Job,
     Output,
+    PoisonDetected,
     Recall,
     Refusal,
     RequestEvent,
@@ -105,11 +105,11 @@ class RequestSupervisor:
             raise EngineBusy(f"The engine is at its limit of {self._limit} open requests; try again shortly.")
 
     def _deliver(self, events: list[RequestEvent]) -> list[Message]:
-        now, tally = self._clock(), Tally()
+        now, stats = self._clock(), DeliveryStats()
         reports: list[Message] = []
         ended: list[int] = []
         jobs: dict[int, Job] = {}  # of the recalled, which go straight back
-        plain_gaps_s: list[float] = []
+        fast_latencies_s: list[float] = []
         running, replica = State.RUNNING, 0
         for event in events:
             request = self._live.get(event.request)
@@ -117,15 +117,15 @@ class RequestSupervisor:
                 continue
             before, error = request.state, None
             try:
-                if type(event) is Output and (gap_s := request.take_plain(event, now)) is not None:
-                    plain_gaps_s.append(gap_s)
+                if type(event) is Output and (latency_s := request.try_fast_path(event, now)) is not None:
+                    fast_latencies_s.append(latency_s)
                     replica = request.replica
                     request.on_change()
                     continue
                 length = len(request.tokens)
-                tally.note(request, event, now)
+                stats.note(request, event, now)
                 request.handle(event, now)
-                tally.output_tokens += len(request.tokens) - length
+                stats.output_tokens += len(request.tokens) - length
                 if before is running and request.state is running:  # output, and no move
                     request.on_change()
                     continue
@@ -144,12 +144,12 @@ class RequestSupervisor:
             else:
                 self._states[before] -= 1
                 self._states[request.state] += 1
-        if plain_gaps_s:
-            tally.note_plain(plain_gaps_s, replica)
+        if fast_latencies_s:
+            stats.note_fast_path(fast_latencies_s, replica)
         to_cores: list[Message] = [Withdraw(ended)] if ended else []
         if jobs:
             to_cores.append(Submit(list(jobs.values())))
-        return [*to_cores, tally.progress(), *reports]
+        return [*to_cores, stats.progress(), *reports]
 
     def _end(self, request: Request, before: State, error: NinelivesError | None) -> Ended:
         """The one exit. It calls none of the request's own code, which may be what failed."""
@@ -171,11 +171,11 @@ def _as_failure(exception: Exception) -> NinelivesError:
 
 
 def _incidents(event: RequestEvent, exception: Exception, replica: int) -> list[Incident]:
-    if isinstance(exception, InvalidRequest) or (isinstance(event, Conviction) and event.is_repeat):
+    if isinstance(exception, InvalidRequest) or (isinstance(event, PoisonDetected) and event.is_duplicate):
         return []
     if isinstance(event, Refusal):
         cause, detail = "request turned away", "its replica gave up while it was a suspect"
-    elif isinstance(event, Conviction):
+    elif isinstance(event, PoisonDetected):
         cause = "request quarantined" if isinstance(exception, RequestQuarantined) else "request turned away"
         detail = "it crashed the core while it ran alone"
     else:

@@ -1,4 +1,4 @@
-"""To whoever keeps the metrics and the log."""
+"""Messages to the recorder, which keeps the metrics and the log."""
 
 import time
 from typing import Literal

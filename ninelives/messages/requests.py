@@ -70,16 +70,16 @@ class Recall(Record, frozen=True):
     """The core has dropped the request and its lease. It must submit itself again, from its log."""
 
     request: int
-    cause: Literal["preempted", "lease revoked", "recovery", "probe passed"]
+    cause: Literal["preempted", "lease revoked", "recovery", "solo replay passed"]
     detail: str = ""
 
 
-class Conviction(Record, frozen=True):
-    """The request crashes the core. Unless that is `proven`, it is only turned away for now."""
+class PoisonDetected(Record, frozen=True):
+    """The request crashes the core. It is quarantined if that is `confirmed`, and else may be retried."""
 
     request: int
-    proven: bool
-    is_repeat: bool = False  # of a request convicted before, so that this one cost no crash
+    confirmed: bool
+    is_duplicate: bool = False  # of a known poison request, so that this one cost no crash
 
 
 class Refusal(Record, frozen=True):
@@ -89,7 +89,7 @@ class Refusal(Record, frozen=True):
     reason: str
 
 
-RequestEvent = Admission | Output | Recall | Conviction | Refusal
+RequestEvent = Admission | Output | Recall | PoisonDetected | Refusal
 
 
 class Deliver(Message, frozen=True):

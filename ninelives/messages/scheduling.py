@@ -11,25 +11,25 @@ MIN_CHUNK = 8  # tokens; fewer would take as long, which is the time to read the
 # The scheduler and the block pool
 
 
-class Allowance(Record, frozen=True):
-    """The arithmetic that one step may still spend on prompts while streams wait for it, in FLOPs."""
+class PrefillBudget(Record, frozen=True):
+    """The FLOPs that one step may still spend on prefill while decoding requests wait for it."""
 
-    left: float
+    flops_left: float
     per_token: float
     per_context: float  # for each position before a token
 
     @property
     def is_spent(self) -> bool:
-        return self.left <= 0
+        return self.flops_left <= 0
 
-    def take(self, start: int, end: int) -> tuple[int, "Allowance"]:
-        """Cut a chunk where the allowance runs out. Return its end, and what is left after it."""
+    def take(self, start: int, end: int) -> tuple[int, "PrefillBudget"]:
+        """Cut a chunk where the budget runs out. Return its end, and the budget left after it."""
         first, growth = self.per_token + self.per_context * start, self.per_context
         # A chunk of n tokens costs n * first + n * n * growth / 2.
-        affordable = 2 * self.left / (first + math.sqrt(first * first + 2 * growth * self.left))
+        affordable = 2 * self.flops_left / (first + math.sqrt(first * first + 2 * growth * self.flops_left))
         count = min(end - start, max(MIN_CHUNK, math.ceil(affordable)))
-        left = self.left - count * (first + count * growth / 2)
-        return start + count, Allowance(left, self.per_token, growth)
+        flops_left = self.flops_left - count * (first + count * growth / 2)
+        return start + count, PrefillBudget(flops_left, self.per_token, growth)
 
 
 class ExtendLease(Record, frozen=True):
@@ -57,16 +57,17 @@ class OpenLease(Record, frozen=True):
 class Reserve(CoreMessage, frozen=True):
     """The scheduler asks for all that one step needs. The pool always answers with `Reserved`."""
 
-    wants: list[ExtendLease]
-    applications: list[OpenLease]  # in order, and only if every want is met
-    spare_tokens: int  # what the step's budget leaves for the applications, and then for drafts
-    may_chunk: bool = True  # otherwise an application waits for a step that holds its whole log
-    allowance: Allowance | None = None  # what the wants leave of it, if streams are running
+    extensions: list[ExtendLease]
+    new_leases: list[OpenLease]  # opened in order, and only if every extension is granted
+    spare_tokens: int  # the step's token budget that is left for new leases, and then for drafts
+    may_chunk: bool = True  # otherwise a new lease waits for a step that holds its whole log
+    # The prefill budget left after the running requests. None if no request is decoding.
+    prefill_budget: PrefillBudget | None = None
 
 
 class Reserved(CoreMessage, frozen=True):
-    rows: list[Row]  # the wants that were met, then the first rows of new leases
-    short: bool  # some want cannot be met, even once the draining pages are back
+    rows: list[Row]  # the extensions that were granted, then the first rows of new leases
+    short: bool  # some extension cannot be granted, even once the draining pages are back
     slots: dict[int, tuple[int, int]]  # for a new lease with recurrent state: `Opening`'s slot and snapshot
 
 
@@ -97,7 +98,7 @@ class Release(CoreMessage, frozen=True):
 
     lease: int
     last_step: int  # the lease drains until this step has retired
-    spoiled: bool = False  # its pages leave the prefix index
+    corrupt: bool = False  # its pages leave the prefix index
 
 
 # The scheduler and the GPU-step actor

@@ -1,4 +1,4 @@
-"""A worker's life: what it tells its worker supervisor, and what the worker supervisor tells the core."""
+"""What a worker tells its supervisor, and what that supervisor tells the core."""
 
 from typing import Literal
 
@@ -37,13 +37,13 @@ class Loaded(Message, frozen=True):
 
 
 class Dying(Message, frozen=True):
-    """A worker's last words."""
+    """The error that a worker reports just before it exits."""
 
     reason: str
 
 
 class Stranded(Message, frozen=True):
-    """The last words of a rank whose collective failed, which is a peer's doing or the network's."""
+    """A rank exits because a collective failed. The cause is a peer or the network."""
 
     reason: str
 
@@ -52,7 +52,7 @@ ToWorker = Join | Load | Plan
 FromWorker = Rendezvous | Starting | Loaded | StepResult | OutOfMemory | Dying | Stranded
 
 
-# The worker supervisor of the workers to its core
+# The worker supervisor to its core
 
 
 class WorkerReady(Message, frozen=True):

@@ -19,10 +19,10 @@ from ninelives.messages.requests import (
     Withdraw,
 )
 from ninelives.messages.scheduling import (
-    Allowance,
     Commit,
     Launch,
     OpenLease,
+    PrefillBudget,
     Release,
     Reserve,
     Reserved,
@@ -47,10 +47,10 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     max_steps_in_flight: int
     page_size: int
     by_priority: bool
-    drafts: int = 0  # the most in one row
+    drafts: int = 0  # the most draft tokens in one row
     chunks_prompts: bool = True
-    allowance: Allowance | None = None  # for the prompts of a step that has streams in it
-    replica: int = 0  # which admissions name
+    prefill_budget: PrefillBudget | None = None  # for the steps that also decode
+    replica: int = 0  # reported in each `Admission`
 
 
 class Scheduler:
@@ -105,53 +105,53 @@ class Scheduler:
         self._by_request[job.request] = self._by_lease[sequence.lease] = sequence
         insort(self._waiting, sequence, key=_rank)
 
-    def _drop(self, sequence: Sequence, *, spoiled: bool = False) -> Release:
+    def _drop(self, sequence: Sequence, *, corrupt: bool = False) -> Release:
         del self._by_request[sequence.request], self._by_lease[sequence.lease]
         if sequence.last_step:  # it has run, so the worker knows its lease
             _remove(self._running, sequence)
             self._closings.append(sequence.lease)
         else:
             _remove(self._waiting, sequence)
-        return Release(self._epoch, sequence.lease, sequence.last_step, spoiled)
+        return Release(self._epoch, sequence.lease, sequence.last_step, corrupt)
 
     def _reserve(self) -> list[Message]:
         """Share out the next step's tokens, and ask the pool for the pages that this takes."""
         if self._reserving or self._steps_in_flight >= self._policy.max_steps_in_flight:
             return []
         # Rows of one token go first, so that a long prompt never starves the streams.
-        wants, prompts, drafts = [], [], self._policy.drafts
+        extensions, prefills, drafts = [], [], self._policy.drafts
         for sequence in self._running:
             if sequence.length - sequence.planned > 1:
-                prompts.append(sequence)
+                prefills.append(sequence)
             elif sequence.length < sequence.max_length:
-                wants.append(sequence.want(sequence.length, drafts))
-        del wants[self.step_tokens :]
-        spare = self.step_tokens - len(wants)
-        allowance = self._policy.allowance if wants else None
-        for sequence in prompts:
-            if not spare or (allowance and allowance.is_spent):
+                extensions.append(sequence.extend_lease(sequence.length, drafts))
+        del extensions[self.step_tokens :]
+        spare = self.step_tokens - len(extensions)
+        prefill_budget = self._policy.prefill_budget if extensions else None
+        for sequence in prefills:
+            if not spare or (prefill_budget and prefill_budget.is_spent):
                 break
             end = min(sequence.length, sequence.planned + spare)
-            if allowance:
-                end, allowance = allowance.take(sequence.planned, end)
-            wants.append(sequence.want(end, drafts))
+            if prefill_budget:
+                end, prefill_budget = prefill_budget.take(sequence.planned, end)
+            extensions.append(sequence.extend_lease(end, drafts))
             spare -= end - sequence.planned
-        seats = min(self._policy.max_running - len(self._running), spare, MAX_ADMISSIONS_PER_STEP)
-        applications = self._applications(seats) if self._admitting else []
-        if not wants and not applications:
+        max_new = min(self._policy.max_running - len(self._running), spare, MAX_ADMISSIONS_PER_STEP)
+        new_leases = self._new_leases(max_new) if self._admitting else []
+        if not extensions and not new_leases:
             return []
         self._reserving = True
-        return [Reserve(self._epoch, wants, applications, spare, self._may_chunk(), allowance)]
+        return [Reserve(self._epoch, extensions, new_leases, spare, self._may_chunk(), prefill_budget)]
 
-    def _applications(self, seats: int) -> list[OpenLease]:
-        applications, tokens, grammars = [], 0, 0
-        for sequence in self._waiting[:seats]:
-            applications.append(sequence.application())
+    def _new_leases(self, max_new: int) -> list[OpenLease]:
+        new_leases, tokens, grammars = [], 0, 0
+        for sequence in self._waiting[:max_new]:
+            new_leases.append(sequence.open_lease())
             tokens += sequence.length
             grammars += bool((grammar := sequence.job.sampling.grammar) and grammar.spec)
             if tokens >= MAX_ADMITTED_TOKENS or grammars >= MAX_GRAMMARS_PER_STEP:
                 break
-        return applications
+        return new_leases
 
     def _may_chunk(self) -> bool:
         """Whatever the policy, a prompt is cut if no step could hold it, as when memory has run short."""
@@ -173,7 +173,7 @@ class Scheduler:
         return effects
 
     def _victim(self) -> Sequence | None:
-        """The last in rank, but never the oldest, so that some request always finishes."""
+        """Preempt the last in rank, but never the oldest, so that some request always finishes."""
         if any(sequence.is_finishing for sequence in self._running):
             return None  # pages are about to come back
         oldest = min(self._running, key=lambda sequence: sequence.request, default=None)
@@ -189,7 +189,7 @@ class Scheduler:
             if not sequence.last_step:  # its first row
                 _remove(self._waiting, sequence)
                 insort(self._running, sequence, key=_rank)
-                openings.append(sequence.open(row.start, *slots.get(row.lease, ())))
+                openings.append(sequence.admit(row.start, *slots.get(row.lease, ())))
                 events.append(Admission(sequence.request, row.start, self._policy.replica))
             sequence.launch(row, self._step)
             requests.append(sequence.request)
@@ -209,7 +209,7 @@ class Scheduler:
             tokens = result.tokens
             outputs.append(Output(sequence.request, sequence.known if tokens else row.end, result))
             if result.fault:
-                releases.append(self._drop(sequence, spoiled=result.fault == "non-finite logits"))
+                releases.append(self._drop(sequence, corrupt=result.fault == "non-finite logits"))
                 continue
             computed = sequence.retire(row, tokens)
             if computed - sequence.committed >= page_size:

@@ -36,22 +36,22 @@ class Sequence:
         self.max_length = job.max_length
         self.planned = 0  # positions that are computed, or will be by the steps in flight
         self.committed = 0  # positions that the pool has been told of
-        self.last_step = 0  # that has a row of it; 0 while it waits
+        self.last_step = 0  # the last step that has a row of it; 0 while it waits
 
     @property
     def is_finishing(self) -> bool:
         """It needs no more rows, and its request is about to withdraw it."""
         return self.length >= self.max_length
 
-    def application(self) -> OpenLease:
+    def open_lease(self) -> OpenLease:
         job = self.job
         # Logits come from the position before, so that one is computed even if it is cached.
-        first_wanted = job.score_from if job.score_from < job.prompt_length else len(job.tokens)
+        first_logits = job.score_from if job.score_from < job.prompt_length else len(job.tokens)
         return OpenLease(
-            self.lease, job.tokens, job.max_length, first_wanted - 1, job.salt, job.prompt_length, job.hints
+            self.lease, job.tokens, job.max_length, first_logits - 1, job.salt, job.prompt_length, job.hints
         )
 
-    def open(self, cached_tokens: int, slot: int = -1, snapshot: int = -1) -> Opening:
+    def admit(self, cached_tokens: int, slot: int = -1, snapshot: int = -1) -> Opening:
         job = self.job
         self.committed = cached_tokens
         return Opening(
@@ -65,7 +65,7 @@ class Sequence:
             job.max_length,
         )
 
-    def want(self, end: int, drafts: int) -> ExtendLease:
+    def extend_lease(self, end: int, drafts: int) -> ExtendLease:
         """Only a row that follows a sampled token has drafts, and no row reaches the log's last token."""
         if not drafts or self.length == len(self.job.tokens):
             return ExtendLease(self.lease, self.planned, end)

@@ -12,8 +12,8 @@ def make_pool(pages=8):
 
 
 def admit(pool, lease, tokens, *, max_length=33, salt=""):
-    application = OpenLease(lease, tuple(tokens), max_length, len(tokens) - 1, salt)
-    (reserved,) = pool.handle(Reserve(1, [], [application], 100))
+    new_lease = OpenLease(lease, tuple(tokens), max_length, len(tokens) - 1, salt)
+    (reserved,) = pool.handle(Reserve(1, [], [new_lease], 100))
     return reserved.rows[0] if reserved.rows else None
 
 
@@ -70,11 +70,11 @@ def test_the_end_of_a_prefix_is_evicted_before_its_start():
     assert admit(pool, 3, range(13)).start == 8
 
 
-def test_a_spoiled_lease_leaves_nothing_cached():
+def test_a_corrupt_lease_leaves_nothing_cached():
     pool = make_pool()
     admit(pool, 1, range(12))
     pool.handle(Retire(1, 1, [Commit(1, 0, list(range(12)))]))
-    pool.handle(Release(1, 1, 1, spoiled=True))
+    pool.handle(Release(1, 1, 1, corrupt=True))
     assert pool.counts().free == 8
 
 
@@ -98,7 +98,7 @@ def test_an_illegal_operation_is_refused_before_it_changes_anything(illegal):
 
 def test_the_pool_finds_a_leak_once_it_is_idle():
     pool = make_pool()
-    pool._pages.take()
+    pool._pages.allocate()
     with pytest.raises(InvariantError, match="leases hold"):
         serve(pool, 1, range(5), 1)
 

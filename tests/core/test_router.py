@@ -13,14 +13,14 @@ from msgspec.structs import replace
 from ninelives import EngineBusy, RequestQuarantined, StartupError
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.clock import VirtualLoop
-from ninelives.chaos.sim.device import Death, FakeDevice
+from ninelives.chaos.sim.device import FakeDevice, WorkerDeath
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark
 from ninelives.chaos.sim.run import SimulatedEngine
 from ninelives.chaos.sim.scenario import deploy
 from ninelives.chaos.sim.workers import Machine
 from ninelives.config.settings import EngineSettings
-from ninelives.core.quarantine import CONFINEMENT_S
+from ninelives.core.quarantine import PIN_S
 from ninelives.gpu import oom
 from ninelives.text.tokenizer import byte_tokenizer
 from ninelives.tree import Tree
@@ -68,7 +68,7 @@ async def test_a_restarted_replica_takes_its_share_of_the_queue():
         prompts = [[token] for token in range(1, 41)]
         async with engine.stream(prompts, **LONG) as stream:
             assert loads(engine) == [20, 20]
-            machine.workers[engine.status().workers[0].pid].strike(signal.SIGKILL)
+            machine.workers[engine.status().workers[0].pid].receive_signal(signal.SIGKILL)
             await asyncio.sleep(0.051)
             assert loads(engine) == [0, 40]
             await asyncio.sleep(3)
@@ -85,7 +85,7 @@ async def test_a_cached_prefix_or_a_session_yields_to_load():
 
 
 @simulated
-async def test_poison_that_looks_like_an_outside_kill_reaches_one_more_replica_with_all_its_twins():
+async def test_poison_that_looks_like_an_outside_kill_reaches_one_more_replica_with_all_its_duplicates():
     async with replicas(4) as (engine, _):
         calls = [engine.generate([1, int(Mark.KILL)], n=3, data_parallel_rank=0) for _ in range(3)]
         errors = await asyncio.gather(*calls, return_exceptions=True)
@@ -102,7 +102,7 @@ async def test_a_hang_that_its_client_gave_up_on_keeps_the_retry_on_that_replica
         await asyncio.sleep(10)
         async with engine.stream(poison, data_parallel_rank=1):
             assert loads(engine) == [1, 0]
-        await asyncio.sleep(CONFINEMENT_S + 10)
+        await asyncio.sleep(PIN_S + 10)
         async with engine.stream(poison, data_parallel_rank=1):
             assert loads(engine) == [0, 1]
 
@@ -110,7 +110,7 @@ async def test_a_hang_that_its_client_gave_up_on_keeps_the_retry_on_that_replica
 @simulated
 async def test_a_rank_that_runs_out_of_memory_alone_halves_the_step_as_often_as_it_takes():
     async with replicas(tensor_parallel_size=2) as (engine, machine):
-        machine.conditions[0].max_step_tokens, machine.conditions[0].is_lopsided = 1, True
+        machine.conditions[0].max_step_tokens, machine.conditions[0].one_rank_runs_out = 1, True
         result = await engine.generate([3] * 70, max_tokens=1, data_parallel_rank=0)
         assert result.finish_reason == "length"
         assert restarts(engine) == [6, 0]
@@ -124,7 +124,7 @@ async def test_the_suspects_of_a_replica_that_gives_up_are_told_so_and_its_queue
         )
         await asyncio.sleep(0.1)
         machine.conditions[0].bad_starts = 99
-        machine.workers[engine.status().workers[0].pid].strike(signal.SIGSEGV)
+        machine.workers[engine.status().workers[0].pid].receive_signal(signal.SIGSEGV)
         assert len((await queued).token_ids) == 60
         with pytest.raises(EngineBusy, match="could not be restarted"):
             await suspect
@@ -157,7 +157,7 @@ async def test_a_crash_among_drafts_is_not_passed_before_its_position(monkeypatc
         if device._leases[row.lease].tokens[0] != 1:
             return compute(device, row)
         if (row.reach if device._epoch == 1 else row.end) >= 9:
-            raise Death(signal.SIGSEGV)
+            raise WorkerDeath(signal.SIGSEGV)
         return compute(device, replace(row, drafts=0))
 
     monkeypatch.setattr(FakeDevice, "_compute", crash_at_nine)

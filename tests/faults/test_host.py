@@ -1,4 +1,4 @@
-"""The host's own life: its probes, giving up, draining, and what it leaves behind."""
+"""The host's own life: its health probes, giving up, draining, and what it leaves behind."""
 
 import asyncio
 import shutil
@@ -33,7 +33,7 @@ def paced_server(model, *flags, **options):
     return run_server(model, "--pace", 0.01, *flags, calm=False, command=HARNESS, **options)
 
 
-def probes(server):
+def health_probes(server):
     return server.get("/health")[0], server.get("/ready")[0]
 
 
@@ -46,20 +46,20 @@ async def exit_status(server):
     return server.process.returncode
 
 
-async def test_the_probes_follow_the_server_from_loading_to_stuck_and_back(tiny):
+async def test_the_health_probes_follow_the_server_from_loading_to_stuck_and_back(tiny):
     with paced_server(tiny, "--step-timeout", 2, wait=False) as server:
         with frozen(server.wait_for(lambda: children(server))[0].pid):
-            assert probes(server) == (503, 503)
+            assert health_probes(server) == (503, 503)
             assert (await ask(server.url, CALLS[0])).status == 503
-        server.wait_for(lambda: probes(server) == (200, 200))
+        server.wait_for(lambda: health_probes(server) == (200, 200))
         streams = await Streams(server.url, CALLS).grow()
-        assert probes(server) == (200, 200)
+        assert health_probes(server) == (200, 200)
         with frozen(spare_pid(server)):
             kill(worker_pid(server))
             await until(lambda: server.status()["state"] == "stuck")
-            assert probes(server) == (503, 503)
+            assert health_probes(server) == (503, 503)
         await streams.answers()
-        assert probes(server) == (200, 200)
+        assert health_probes(server) == (200, 200)
 
 
 @pytest.mark.slow
@@ -102,7 +102,7 @@ async def test_sigterm_drains_even_through_the_death_of_a_worker(tiny):
         streams = await Streams(server.url, CALLS).grow()
         with frozen(pid):
             server.process.terminate()
-            await until(lambda: probes(server) == (200, 503))
+            await until(lambda: health_probes(server) == (200, 503))
             assert (await ask(server.url, CALLS[0])).status == 503
             async with connect(server) as client, client.post("/v1/completions", json=CALLS[0]) as refusal:
                 assert (refusal.status, refusal.headers.get("Connection")) == (503, "close")

@@ -84,7 +84,7 @@ async def test_poison_its_choices_and_its_repeats_crash_one_replica_only(pair, c
         waiting = each(pair, "waiting")[0]
         repeat = asyncio.create_task(ask(pair.url, elsewhere))
         await until(lambda: each(pair, "waiting")[0] == waiting + 3)
-        stranger = CALLS[0].with_fields(cache_salt="the twin of no suspect")
+        stranger = CALLS[0].with_fields(cache_salt="the duplicate of no suspect")
         assert (await ask(pair.url, stranger)).answers == calm[0]
     assert [(await reply).status for reply in (first, repeat, ask(pair.url, elsewhere))] == [422] * 3
     assert await streams.answers() == calm

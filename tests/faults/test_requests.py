@@ -34,8 +34,8 @@ def calm(shared_server):
     ("mark", "stream"), [(Mark("segfault"), False), (Mark("raise", 3), True), (Mark("sigkill", 2), True)]
 )
 async def test_poison_fails_alone_and_its_repeat_crashes_nothing(server, calm, mark, stream):
-    twin = CARRIER.with_fields(prompt=SECRET)
-    poison, right = twin.with_fields(**mark.fields()), (await ask(server.url, twin)).answers[0]
+    harmless = CARRIER.with_fields(prompt=SECRET)
+    poison, right = harmless.with_fields(**mark.fields()), (await ask(server.url, harmless)).answers[0]
     before = server.status()
     streams = await Streams(server.url, CALLS).grow()
     reply = await ask(server.url, poison, stream=stream)
@@ -45,15 +45,15 @@ async def test_poison_fails_alone_and_its_repeat_crashes_nothing(server, calm, m
     else:
         assert (reply.status, reply.should_retry) == (422, "false")
     assert await streams.answers() == calm
-    convicted = server.status()
-    assert changes(before, convicted)["requests_quarantined"] == 1
-    assert changes(before, convicted)["worker_restarts"] <= 4
+    quarantined = server.status()
+    assert changes(before, quarantined)["requests_quarantined"] == 1
+    assert changes(before, quarantined)["worker_restarts"] <= 4
 
     for is_streamed in (False, True):
         repeat = await ask(server.url, poison, stream=is_streamed)
         assert (repeat.status, repeat.should_retry) == (422, "false")
-    assert (await ask(server.url, twin)).answers[0] == right
-    assert changes(convicted, server.status()) == {}
+    assert (await ask(server.url, harmless)).answers[0] == right
+    assert changes(quarantined, server.status()) == {}
     assert SECRET not in server.log()
 
 
@@ -97,18 +97,18 @@ async def test_non_finite_logits_fail_one_row_and_nothing_of_it_is_cached(tmp_pa
 
     async with open_engine(folder, calm=False, warm_spare=False, num_gpu_blocks_override=12) as engine:
         calm = await engine.generate("Hello", **options)
-        calm_twin = await engine.generate([*prefix, 9], **options, cache_salt="apart")
+        undisturbed = await engine.generate([*prefix, 9], **options, cache_salt="apart")
         before = status_of(engine)
-        innocent, spoiled = await asyncio.gather(
+        innocent, failure = await asyncio.gather(
             engine.generate("Hello", **options),
             engine.generate([*prefix, cursed, *prefix], **options),
             return_exceptions=True,
         )
-        assert type(spoiled) is ninelives.RequestFailed
-        assert "non-finite" in str(spoiled)
+        assert type(failure) is ninelives.RequestFailed
+        assert "non-finite" in str(failure)
         assert innocent.logprobs == calm.logprobs
-        twin = await engine.generate([*prefix, 9], **options)
-        assert (twin.usage.cached_tokens, twin.logprobs) == (0, calm_twin.logprobs)
+        harmless = await engine.generate([*prefix, 9], **options)
+        assert (harmless.usage.cached_tokens, harmless.logprobs) == (0, undisturbed.logprobs)
         assert changes(before, status_of(engine)) == {"causes": ["request failed"]}
 
 

@@ -65,24 +65,24 @@ async def test_needing_fewer_pages_than_are_held_costs_nothing(hybrid, monkeypat
         seen, status = counters(engine), engine.status()
     assert [result.choices for result in results] == [result.choices for result in expected]
     (pool,) = pools
-    assert pool.surpluses > 100
+    assert pool.over_allocations > 100
     assert sum(rejections_at_edges) > 2000
     assert min(seen["num_preemptions"], seen["prefix_cache_hits"], seen[2], status.requests["cancelled"]) > 0
 
 
 async def test_a_true_violation_touches_only_its_request(hybrid, monkeypatch):
-    want, strikes = Sequence.want, {tuple(call(1)[0]): 1, tuple(call(2)[0]): 2}
+    extend_lease, violations = Sequence.extend_lease, {tuple(call(1)[0]): 1, tuple(call(2)[0]): 2}
 
-    def illegal_want(sequence, end, drafts):
+    def illegal_extension(sequence, end, drafts):
         prompt = sequence.job.tokens[: sequence.job.prompt_length]
-        if sequence.slack and strikes.get(prompt):
-            strikes[prompt] -= 1
-            return msgspec.structs.replace(want(sequence, end, drafts), slack=10_000)
-        return want(sequence, end, drafts)
+        if sequence.slack and violations.get(prompt):
+            violations[prompt] -= 1
+            return msgspec.structs.replace(extend_lease(sequence, end, drafts), slack=10_000)
+        return extend_lease(sequence, end, drafts)
 
     async with open_drafting(hybrid, calm=False, **FLAGS | {"num_gpu_blocks_override": 400}) as engine:
         expected = await asyncio.gather(*(generate(engine, number) for number in range(6)))
-        monkeypatch.setattr(Sequence, "want", illegal_want)
+        monkeypatch.setattr(Sequence, "extend_lease", illegal_extension)
         results = await asyncio.gather(*(generate(engine, n) for n in range(6)), return_exceptions=True)
         status = engine.status()
     failure = results.pop(2)

@@ -6,20 +6,20 @@ from ninelives.actors.mailbox import Mailbox
 from ninelives.blocks.pool import BlockPool
 from ninelives.messages.grammar import Grammar
 from ninelives.messages.requests import Job, Recall, Submit
-from ninelives.messages.scheduling import Allowance, Launch, Retired
+from ninelives.messages.scheduling import Launch, PrefillBudget, Retired
 from ninelives.messages.steps import RowResult, Sampling
 from ninelives.scheduler.scheduler import Policy, Scheduler
 from ninelives.specs.capacity import Capacity
 
 
 class Bench:
-    def __init__(self, *, pages=64, step_tokens=16, seats=8, by_priority=False, allowance=None):
+    def __init__(self, *, pages=64, step_tokens=16, max_running=8, by_priority=False, prefill_budget=None):
         policy = Policy(
-            max_running=seats,
+            max_running=max_running,
             max_steps_in_flight=2,
             page_size=4,
             by_priority=by_priority,
-            allowance=allowance,
+            prefill_budget=prefill_budget,
         )
         pool = BlockPool(1, Capacity(page_size=4, num_pages=pages), prefix_caching=False)
         actors = Scheduler(1, policy, step_tokens), pool
@@ -71,7 +71,7 @@ def test_a_long_prompt_is_chunked_around_running_streams():
 
 
 def test_beside_a_stream_chunks_shrink_as_the_context_grows():
-    bench = Bench(pages=256, step_tokens=100, allowance=Allowance(1000, per_token=10, per_context=1))
+    bench = Bench(pages=256, step_tokens=100, prefill_budget=PrefillBudget(1000, per_token=10, per_context=1))
     bench.submit((1, 5, 0))
     bench.submit((2, 150, 0), (3, 20, 0))
     bench.retire(12)
@@ -80,7 +80,7 @@ def test_beside_a_stream_chunks_shrink_as_the_context_grows():
 
 
 def test_prompts_that_hold_up_no_stream_get_the_whole_budget():
-    bench = Bench(pages=256, step_tokens=100, allowance=Allowance(1000, per_token=10, per_context=1))
+    bench = Bench(pages=256, step_tokens=100, prefill_budget=PrefillBudget(1000, per_token=10, per_context=1))
     bench.submit((1, 250, 0))
     assert bench.steps == [{1: 100}, {1: 100}]
 
@@ -100,7 +100,7 @@ def test_a_step_opens_only_a_few_grammars_that_need_compiling():
 
 def test_priority_orders_the_queue_only_under_that_policy():
     for by_priority, first in ((False, 1), (True, 3)):
-        bench = Bench(seats=1, by_priority=by_priority)
+        bench = Bench(max_running=1, by_priority=by_priority)
         bench.submit((1, 2, 5), (2, 2, 0), (3, 2, -1))
         assert list(bench.steps[0]) == [first]
 

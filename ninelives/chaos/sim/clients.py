@@ -1,4 +1,4 @@
-"""Simulated users of the public Engine. Each judges what it received against the oracle."""
+"""Simulated users of the public Engine. Each checks what it received against the oracle."""
 
 import asyncio
 from collections.abc import Sequence
@@ -24,8 +24,8 @@ from ninelives.chaos.sim.model import Mark
 from ninelives.chaos.sim.scenario import Call, Scenario
 from ninelives.lifecycle.sampling import sample_seed
 
-_FAILS_ALONE = (Mark.NON_FINITE, Mark.RAISE_IN_REQUEST, Mark.ILLEGAL_WANT)
-_MAY_FINISH = (None, Mark.CRASH_IN_DECODE, Mark.ILLEGAL_WANT)  # the last two, if they need few rows
+_FAILS_ALONE = (Mark.NON_FINITE, Mark.RAISE_IN_REQUEST, Mark.ILLEGAL_EXTENSION)
+_MAY_FINISH = (None, Mark.CRASH_IN_DECODE, Mark.ILLEGAL_EXTENSION)  # the last two, if they need few rows
 
 
 @dataclass
@@ -35,12 +35,12 @@ class Clients:
     ledger: Ledger
     glitched_seeds: set[int]  # requests that a passing fault has hit, and that may therefore fail
     revoked_seeds: set[int]
-    wronged: list[Call] = field(default_factory=list)  # innocent, but convicted by a broken machine
+    wrongly_quarantined: list[Call] = field(default_factory=list)  # innocent, on a broken machine
     repeats: list[asyncio.Task[None]] = field(default_factory=list)
-    _patience: dict[int, asyncio.Timeout] = field(default_factory=dict)  # of the calls being read
+    _timeouts: dict[int, asyncio.Timeout] = field(default_factory=dict)  # of the calls being read
     _victims: dict[int, set[int]] = field(default_factory=dict)  # the replicas that each call took down
 
-    async def visit(self, call: Call) -> None:
+    async def run_call(self, call: Call) -> None:
         await asyncio.sleep(call.arrives_s)
         self.ledger.requests += call.options["n"]
         choices = [Choice(index=index) for index in range(call.options["n"])]
@@ -53,9 +53,9 @@ class Clients:
             error = raised
         self.ledger.note(f"call {call.number} (requests {stream.request_ids}) ends: {error or 'well'}")
         for choice in choices:
-            self._judge_output(call, choice)
+            self._check_output(call, choice)
         if error:
-            await self._judge_error(call, error)
+            await self._check_error(call, error)
         elif call.leaves_after_s is None:
             self._require(call, all(choice.finish_reason for choice in choices), "never finished")
             self._require(call, call.mark in _MAY_FINISH and not call.is_invalid, "should have failed")
@@ -71,21 +71,21 @@ class Clients:
         is_contained = len(victims) <= 1 + (call.mark is Mark.KILL) or self.scenario.breaks_machines
         self._require(call, is_contained, f"took down replicas {sorted(victims)}")
         if is_first and call.mark is not Mark.KILL and call.number % 2:
-            if call.number % 4 == 1 and call.leaves_after_s is None and call.number in self._patience:
+            if call.number % 4 == 1 and call.leaves_after_s is None and call.number in self._timeouts:
                 call.leaves_after_s = 0.0
-                self._patience[call.number].reschedule(asyncio.get_running_loop().time())
+                self._timeouts[call.number].reschedule(asyncio.get_running_loop().time())
             self.repeats.append(asyncio.create_task(self._send_again(call)))
 
-    async def check_pardons(self) -> None:
-        for call in self.wronged:
-            self.ledger.reach("convict pardoned")
+    async def check_unblocked(self) -> None:
+        for call in self.wrongly_quarantined:
+            self.ledger.reach("quarantine lifted")
             with suppress(RequestFailed):
                 async with self.engine.stream(call.prompt, **call.options):
                     continue
-            self._require(call, False, "is still barred, though its replica was at fault")
+            self._require(call, False, "is still quarantined, though its replica was at fault")
 
     async def _read(self, call: Call, stream: Stream, choices: list[Choice]) -> None:
-        async with asyncio.timeout(call.leaves_after_s) as self._patience[call.number]:
+        async with asyncio.timeout(call.leaves_after_s) as self._timeouts[call.number]:
             before = None
             try:
                 async with stream:
@@ -102,7 +102,7 @@ class Clients:
                 self._note_cancellation(before)
                 raise
             finally:
-                del self._patience[call.number]
+                del self._timeouts[call.number]
 
     def _note_cancellation(self, before: Status | None) -> None:
         after = self.engine.status().requests
@@ -124,7 +124,7 @@ class Clients:
         choice.prompt_logprobs += delta.prompt_logprobs
         choice.finish_reason = delta.finish_reason
 
-    def _judge_output(self, call: Call, choice: Choice) -> None:
+    def _check_output(self, call: Call, choice: Choice) -> None:
         """What was delivered begins the oracle's answer, and is all of it if the choice finished."""
         if call.is_invalid:
             return
@@ -156,43 +156,46 @@ class Clients:
         reason = "stop" if has_stopped else "length"
         self._require(call, choice.finish_reason in (None, reason), "got a wrong finish reason")
 
-    async def _judge_error(self, call: Call, error: NinelivesError) -> None:
+    async def _check_error(self, call: Call, error: NinelivesError) -> None:
         settings = self.scenario.deployment.settings
-        is_doomed = self.scenario.breaks_machines  # then the first to crash alone takes the blame
+        machines_break = self.scenario.breaks_machines  # then the first to crash alone takes the blame
         match error:
             case InvalidRequest():
                 self.ledger.reach("invalid request")
-                is_deserved = call.is_invalid
+                is_expected = call.is_invalid
             case RequestQuarantined():
-                is_deserved = is_doomed or call.mark not in (None, *_FAILS_ALONE)
-                if self.scenario.weather != "crippled":
+                is_expected = machines_break or call.mark not in (None, *_FAILS_ALONE)
+                if self.scenario.fault_mode != "one survivor":
                     await self._repeat(call)
                 elif call.mark is None:
-                    self.wronged.append(call)
+                    self.wrongly_quarantined.append(call)
             case RequestFailed():
-                is_deserved = call.mark in _FAILS_ALONE or bool(
+                is_expected = call.mark in _FAILS_ALONE or bool(
                     _seeds(call) & (self.glitched_seeds | self.revoked_seeds)
                 )
             case EngineBusy() if "in the queue" in str(error):
                 self.ledger.reach("queue timeout")
-                is_deserved = settings.queue_timeout < 60
+                is_expected = settings.queue_timeout < 60
             case EngineBusy() if "open requests" in str(error):
                 self.ledger.reach("queue full")
-                is_deserved = settings.max_num_queued_reqs < 100
+                is_expected = settings.max_num_queued_reqs < 100
             case EngineBusy():
-                is_deserved = is_doomed or call.mark is not None
+                is_expected = machines_break or call.mark is not None
             case _:
-                is_deserved = isinstance(error, EngineFailed) and self.scenario.weather == "doomed"
-        self._require(call, is_deserved, f"was innocent, and failed: {error!r}")
+                is_expected = isinstance(error, EngineFailed) and self.scenario.fault_mode == "all broken"
+        self._require(call, is_expected, f"was innocent, and failed: {error!r}")
 
     async def _repeat(self, call: Call) -> None:
         with suppress(RequestQuarantined, EngineBusy, EngineFailed):
             async with self.engine.stream(call.prompt, **call.options | {"seed": None}):
-                is_pardoned = any(one.state == "failed" for one in self.engine.status().replicas)
-                self._require(call, is_pardoned, "was let in again after its conviction")
+                is_unblocked = any(one.state == "failed" for one in self.engine.status().replicas)
+                self._require(call, is_unblocked, "was let in again after it was quarantined")
 
     async def _send_again(self, call: Call) -> None:
-        """While the inquest is under way. Some of these clients have first given up on the original."""
+        """Send a duplicate while the suspects are being replayed.
+
+        Some of these clients have first given up on the original.
+        """
         self.ledger.reach("poison sent again")
         await asyncio.sleep(call.number / 100)
         with suppress(NinelivesError):

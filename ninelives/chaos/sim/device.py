@@ -11,7 +11,7 @@ from ninelives.specs.worker import WorkerSpec
 CANARY = [-1.0, -2.0]
 
 
-class Death(Exception):
+class WorkerDeath(Exception):
     """The worker's process ends with this signal, or with SIGSTOP hangs."""
 
     def __init__(self, number: signal.Signals) -> None:
@@ -25,8 +25,8 @@ class Conditions:
     glitched_seeds: set[int]
     glitches: int = 0  # rows that will come out non-finite
     max_step_tokens: int | None = None
-    is_lopsided: bool = False  # only one rank runs out of memory
-    dissents: bool = False  # one rank will get the next step wrong
+    one_rank_runs_out: bool = False  # only one rank runs out of memory
+    rank_disagrees: bool = False  # one rank will get the next step wrong
     fatal: signal.Signals | None = None  # ends the worker at every step
     bad_starts: int = 0  # the next so many loads crash, or answer the canary wrongly
     loads: int = 0
@@ -59,7 +59,7 @@ class FakeDevice:
     def execute(self, plan: Plan) -> StepResult:
         self.culprit = None
         if self._conditions.fatal:
-            raise Death(self._conditions.fatal)
+            raise WorkerDeath(self._conditions.fatal)
         if plan.epoch != self._epoch:
             self._epoch, self._leases = plan.epoch, {}
         for lease in plan.closings:
@@ -102,13 +102,13 @@ class FakeDevice:
         result = self._advance(lease, start, end, is_glitched)
         return self._verify(lease, row.drafts, result) if row.drafts and result.tokens else result
 
-    def _verify(self, lease: _Lease, allowance: int, first: RowResult) -> RowResult:
+    def _verify(self, lease: _Lease, max_drafts: int, first: RowResult) -> RowResult:
         """Some requests draft well and some never do. Every draft leaves a cell, accepted or not."""
         end, seed = len(lease.tokens) - 1, lease.opening.sampling.seed
-        dice = hash((seed, end, lease.opening.lease)) // 7
-        drafted = max(1, allowance - dice % 2)
+        roll = hash((seed, end, lease.opening.lease)) // 7
+        drafted = max(1, max_drafts - roll % 2)
         tokens, scores = first.tokens, first.scores
-        for _ in range(min(drafted, dice // 2 % (1 + seed % 8))):
+        for _ in range(min(drafted, roll // 2 % (1 + seed % 8))):
             if not lease.last_result:
                 more = self._advance(lease, len(lease.tokens) - 1, len(lease.tokens), False)
                 tokens, scores = tokens + more.tokens, scores + more.scores
@@ -142,13 +142,13 @@ class FakeDevice:
 def _take_poison(lease: _Lease, start: int) -> None:
     match lease.tokens[lease.mark or 0]:
         case Mark.CRASH:
-            raise Death(signal.SIGSEGV)
+            raise WorkerDeath(signal.SIGSEGV)
         case Mark.CRASH_IN_DECODE if start >= len(lease.opening.tokens):
-            raise Death(signal.SIGSEGV)
+            raise WorkerDeath(signal.SIGSEGV)
         case Mark.HANG:
-            raise Death(signal.SIGSTOP)
+            raise WorkerDeath(signal.SIGSTOP)
         case Mark.KILL:
-            raise Death(signal.SIGKILL)
+            raise WorkerDeath(signal.SIGKILL)
         case Mark.OUT_OF_MEMORY:
             raise MemoryError
 

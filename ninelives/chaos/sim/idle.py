@@ -1,14 +1,14 @@
-"""What an idle engine must do with requests of the harness's own, once calm traffic has ended."""
+"""What an idle engine must do with requests of the harness's own, after a run with no faults."""
 
 from ninelives import Engine
+from ninelives.chaos.sim.host_faults import SPACING
 from ninelives.chaos.sim.ledger import Ledger
-from ninelives.chaos.sim.saboteurs import SPACING
 from ninelives.chaos.sim.scenario import ANCHOR_GAP
 from ninelives.config.resolve import Deployment
 
 
 async def check_routes(engine: Engine, deployment: Deployment, ledger: Ledger) -> None:
-    """Strangers spread evenly, a session keeps to its replica, and a pin holds."""
+    """Unrelated requests spread evenly, a session keeps to its replica, and a pin holds."""
     replicas = len(engine.status().replicas)
     if replicas == 1 or deployment.settings.max_num_queued_reqs < 100:
         return
@@ -41,4 +41,4 @@ async def check_hits(engine: Engine, deployment: Deployment, ledger: Ledger) -> 
         hits.append(result.usage.cached_tokens)
     ledger.reach("hits checked")
     ledger.require(hits[1] >= (58 - ANCHOR_GAP) // size * size, "a repeated prompt missed the cache")
-    ledger.require(hits[3] > 33 // size * size - SPACING.worth, "a shared prefix missed the cache")
+    ledger.require(hits[3] > 33 // size * size - SPACING.min_gain, "a shared prefix missed the cache")

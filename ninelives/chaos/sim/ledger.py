@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 # Each is counted where it is seen to happen, and a long run must reach them all.
 BRANCHES = (
     "worker killed", "worker crashed", "worker hung", "worker failed to start", "canary refused",
-    "spare promoted", "spare lost", "cold restart", "fault during a probe", "probe passed",
-    "request quarantined", "repeat refused", "request turned away", "gave up",
+    "spare promoted", "spare lost", "cold restart", "fault during a solo replay", "solo replay passed",
+    "request quarantined", "duplicate refused", "request turned away", "gave up",
     "core raised", "core stalled", "audit failed", "lease revoked", "lease revoked twice",
     "out of memory", "non-finite row", "request raised", "stale reply", "preempted", "cache hit",
     "snapshot saved", "snapshot restored", "snapshot consumed", "hits checked",
     "draft accepted", "draft rejected", "more pages held than needed",
-    "one rank died", "one rank frozen", "rank stranded", "one rank out of memory", "ranks disagreed",
+    "one rank died", "one rank frozen", "collective failed", "one rank out of memory", "ranks disagreed",
     "node lost", "request moved", "queue shared", "pin yielded", "suspect held", "poison sent again",
-    "replica gave up", "suspect refused", "convict pardoned", "routes checked",
+    "replica gave up", "suspect refused", "quarantine lifted", "routes checked",
     "invalid request", "queue full", "queue timeout",
     "cancelled while preparing", "cancelled while queued", "cancelled while running",
     "cancelled while recovering", "cancelled after the end",
@@ -28,7 +28,7 @@ class Ledger:
     trace: list[str] | None = None
     violations: list[str] = field(default_factory=list)
     branches: Counter[str] = field(default_factory=Counter)
-    provoked: Counter[str] = field(default_factory=Counter)  # incidents that the harness caused, by cause
+    injected: Counter[str] = field(default_factory=Counter)  # incidents that the harness caused, by cause
     requests: int = 0
     steps: int = 0
 

@@ -24,7 +24,7 @@ class Mark(IntEnum):
     NON_FINITE = BYTES + 5
     RAISE_IN_SCHEDULER = BYTES + 6
     RAISE_IN_REQUEST = BYTES + 7
-    ILLEGAL_WANT = BYTES + 8
+    ILLEGAL_EXTENSION = BYTES + 8
 
 
 def next_cell(previous: int, token: int) -> int:

@@ -14,14 +14,14 @@ import anyio
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.clients import Clients
 from ninelives.chaos.sim.clock import Deadlock, VirtualLoop
+from ninelives.chaos.sim.host_faults import HostFaults
 from ninelives.chaos.sim.idle import check_hits, check_routes
+from ninelives.chaos.sim.injector import FaultInjector
 from ninelives.chaos.sim.ledger import Ledger
-from ninelives.chaos.sim.saboteurs import Saboteurs
 from ninelives.chaos.sim.scenario import ANCHOR_GAP, STEP_TIMEOUT_S, Scenario, draw_scenario
-from ninelives.chaos.sim.storm import Storm
 from ninelives.chaos.sim.watch import WatchedTree
 from ninelives.chaos.sim.workers import Machine
-from ninelives.core.trust import MAX_RESTARTS
+from ninelives.core.restart_policy import MAX_RESTARTS
 from ninelives.engine import Engine, Validate
 from ninelives.errors import NinelivesError
 from ninelives.lifecycle.validation import ValidRequest
@@ -36,7 +36,7 @@ TIME_LIMIT_S = 900.0  # virtual
 SETTLE_S = 100.0  # enough to wait out a frozen worker, and then to refill the restart budget
 PREPARE_S = 0.002
 
-_VERDICTS = ("request quarantined", "request turned away", "replica gave up")  # judged elsewhere
+_OUTCOMES = ("request quarantined", "request turned away", "replica gave up")  # the clients check these
 _tokenizer = cache(byte_tokenizer)
 
 
@@ -69,45 +69,47 @@ async def _run(ledger: Ledger) -> None:
     random = Random(ledger.seed)
     scenario = draw_scenario(random)
     deployment = scenario.deployment
-    ledger.note(f"{scenario.weather} weather on {deployment.settings}")
-    machine, saboteurs = Machine(random, ledger, deployment), Saboteurs(ledger)
+    ledger.note(f"faults: {scenario.fault_mode}, on {deployment.settings}")
+    machine, host_faults = Machine(random, ledger, deployment), HostFaults(ledger)
     incidents = Counter[str]()
-    actors = saboteurs.cast(), saboteurs.request_actor(), _recorder(ledger, incidents)
+    actors = host_faults.actor_classes(), host_faults.request_actor(), _recorder(ledger, incidents)
     tree = WatchedTree(deployment, _tokenizer(), machine.launch, *actors)
     tree.ledger = ledger
     engine = SimulatedEngine(deployment, _tokenizer(), {"eos_token_id": [model.END_OF_TEXT]}, tree)
     await tree.start()
 
-    clients = Clients(engine, scenario, ledger, machine.glitched_seeds, saboteurs.revoked)
+    clients = Clients(engine, scenario, ledger, machine.glitched_seeds, host_faults.revoked)
     machine.on_poisoned = clients.note_poisoning
-    broken = await _live_through(scenario, clients, Storm(random, tree, machine, saboteurs), random)
+    broken = await _run_traffic(scenario, clients, FaultInjector(random, tree, machine, host_faults), random)
     await asyncio.sleep(SETTLE_S)
-    await clients.check_pardons()
+    await clients.check_unblocked()
     await asyncio.sleep(1)
 
     _check_end(scenario, tree, ledger, broken)
     for cause, count in incidents.items():
-        is_explained = cause in _VERDICTS or count <= ledger.provoked[cause]
-        ledger.require(is_explained, f"{cause} {count} times, {ledger.provoked[cause]} of them provoked")
+        is_explained = cause in _OUTCOMES or count <= ledger.injected[cause]
+        ledger.require(is_explained, f"{cause} {count} times, {ledger.injected[cause]} of them provoked")
     tree.close()
     await asyncio.sleep(1)
     ledger.require(not machine.workers, "a worker outlived the engine")
 
 
-async def _live_through(scenario: Scenario, clients: Clients, storm: Storm, random: Random) -> list[int]:
+async def _run_traffic(
+    scenario: Scenario, clients: Clients, injector: FaultInjector, random: Random
+) -> list[int]:
     """Return the replicas that were broken for good."""
     replicas, broken = scenario.deployment.settings.data_parallel_size, []
-    tasks = [asyncio.create_task(clients.visit(call)) for call in scenario.calls]
-    if scenario.weather == "stormy":
-        await storm.blow(2 * scenario.duration_s)
+    tasks = [asyncio.create_task(clients.run_call(call)) for call in scenario.calls]
+    if scenario.fault_mode == "transient":
+        await injector.run(2 * scenario.duration_s)
     elif scenario.breaks_machines:
-        await storm.blow(random.random() * scenario.duration_s)
-        broken = random.sample(range(replicas), replicas - (scenario.weather == "crippled"))
-        storm.doom(broken)
+        await injector.run(random.random() * scenario.duration_s)
+        broken = random.sample(range(replicas), replicas - (scenario.fault_mode == "one survivor"))
+        injector.break_for_good(broken)
     await _join(tasks, clients.ledger)
     await asyncio.sleep(2 * STEP_TIMEOUT_S)  # poison whose client has left may be noticed only now
     await _join(clients.repeats, clients.ledger)
-    if scenario.weather == "calm":
+    if scenario.fault_mode == "none":
         await check_hits(clients.engine, scenario.deployment, clients.ledger)
         await check_routes(clients.engine, scenario.deployment, clients.ledger)
     for replica, token in product(broken, (1, 2)):  # a broken step shows only under load
@@ -134,7 +136,7 @@ def _check_end(scenario: Scenario, tree: Tree, ledger: Ledger, broken: list[int]
     require(
         not is_left and not any(one.running or one.waiting for one in status.replicas), "a request is left"
     )
-    if scenario.weather == "doomed":
+    if scenario.fault_mode == "all broken":
         require("gave up" in tree.failure, f"broken machines did not end the engine: {tree.failure}")
         ledger.reach("gave up")
     else:
@@ -151,8 +153,11 @@ def _check_end(scenario: Scenario, tree: Tree, ledger: Ledger, broken: list[int]
         require(not core.restarts_in_a_row, "the restart budget was never refilled")
         has_spare = any(spare.replica == one.replica for spare in status.spares)
         require(has_spare == scenario.deployment.settings.warm_spare, "the spare is not as configured")
-    if scenario.weather == "calm":
-        require(status.epoch == 1 and not status.requests_resumed, "something was recovered in calm weather")
+    if scenario.fault_mode == "none":
+        require(
+            status.epoch == 1 and not status.requests_resumed,
+            "something was recovered in a run with no faults",
+        )
 
 
 def _recorder(ledger: Ledger, incidents: Counter[str]) -> type[Recorder]:

@@ -17,7 +17,7 @@ MAX_LENGTH = 72
 ANCHOR_GAP = 6  # in place of a chat template, each prompt's anchor stands this far before its end
 STEP_TIMEOUT_S = 2.5  # a group takes 2 s to settle why it failed
 
-Weather = Literal["calm", "stormy", "attacked", "doomed", "crippled"]
+FaultMode = Literal["none", "transient", "poison flood", "all broken", "one survivor"]
 """No faults; faults that pass; a flood of poison; or machines that break for good, all or all but one."""
 
 _SPEC = ModelSpec(
@@ -54,28 +54,28 @@ class Call:
 
 @dataclass
 class Scenario:
-    weather: Weather
+    fault_mode: FaultMode
     deployment: Deployment
     duration_s: float  # over which the calls arrive
     calls: list[Call] = field(default_factory=list)
 
     @property
     def breaks_machines(self) -> bool:
-        return self.weather in ("doomed", "crippled")
+        return self.fault_mode in ("all broken", "one survivor")
 
 
 def draw_scenario(random: Random) -> Scenario:
-    weathers: list[Weather] = ["calm", "stormy", "attacked", "doomed", "crippled"]
-    (weather,) = random.choices(weathers, [15, 73, 2, 4, 6])
-    replicas = random.choice([2, 3] if weather == "crippled" else [1, 1, 1, 2, 2, 3])
-    scenario = Scenario(weather, _draw_deployment(random, replicas), random.choice([0.3, 2.0, 6.0]))
+    fault_modes: list[FaultMode] = ["none", "transient", "poison flood", "all broken", "one survivor"]
+    (fault_mode,) = random.choices(fault_modes, [15, 73, 2, 4, 6])
+    replicas = random.choice([2, 3] if fault_mode == "one survivor" else [1, 1, 1, 2, 2, 3])
+    scenario = Scenario(fault_mode, _draw_deployment(random, replicas), random.choice([0.3, 2.0, 6.0]))
     prefixes = [_draw_tokens(random, random.randrange(40)) for _ in range(3)]
-    poison_rate = {"calm": 0.0, "attacked": 0.6}.get(weather, random.choice([0.0, 0.04, 0.1]))
+    poison_rate = {"none": 0.0, "poison flood": 0.6}.get(fault_mode, random.choice([0.0, 0.04, 0.1]))
     marks = [*Mark, *[Mark.KILL] * 6 * (replicas > 2)]  # it takes three to show how far that one spreads
     for number in range(random.randint(18, 28)):
         call = _draw_call(random, number, scenario, random.choice(prefixes))
         if random.random() < poison_rate:
-            call.mark = Mark.CRASH if weather == "attacked" else random.choice(marks)
+            call.mark = Mark.CRASH if fault_mode == "poison flood" else random.choice(marks)
             call.prompt[random.randrange(len(call.prompt))] = int(call.mark)
         elif random.random() < 0.04:
             call.is_invalid = True

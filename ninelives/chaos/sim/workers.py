@@ -10,11 +10,11 @@ from random import Random
 import msgspec
 
 from ninelives.chaos.sim.audit import PlanAudit
-from ninelives.chaos.sim.device import Conditions, Death, FakeDevice
+from ninelives.chaos.sim.device import Conditions, FakeDevice, WorkerDeath
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.config.resolve import Deployment
 from ninelives.gpu import wire
-from ninelives.gpu.group import as_one
+from ninelives.gpu.group import group_ranks
 from ninelives.gpu.supervisor import Worker
 from ninelives.gpu.worker.loop import Executor
 from ninelives.messages.base import Message
@@ -52,7 +52,7 @@ class Machine:
         self.pids = count(1)
 
     def launch(self, replica: int) -> Worker:
-        return as_one(FakeGroup(self, replica).ranks)
+        return group_ranks(FakeGroup(self, replica).ranks)
 
 
 class FakeRank:
@@ -78,7 +78,7 @@ class FakeRank:
     def send(self, message: ToWorker) -> None:
         if isinstance(message, Join):
             if message.rank == 0:
-                self._soon(0.1, lambda: self.say(Rendezvous("127.0.0.1", self.pid)))
+                self._soon(0.1, lambda: self.emit(Rendezvous("127.0.0.1", self.pid)))
             return
         self.received += 1
         if isinstance(message, Load):
@@ -90,30 +90,30 @@ class FakeRank:
     def kill(self) -> None:
         self.exit(Exited(-signal.SIGKILL))
 
-    def strike(self, number: signal.Signals) -> None:
+    def receive_signal(self, number: signal.Signals) -> None:
         """A signal that the host did not send."""
         self._machine.ledger.note(f"worker {self.pid} (replica {self.group.replica}) gets {number.name}")
-        self.group.provoke(_CAUSES[number])
+        self.group.expect_incident(_CAUSES[number])
         self.is_running = False
         if len(self.group.ranks) > 1:
             self._machine.ledger.reach("one rank frozen" if number == signal.SIGSTOP else "one rank died")
         if number != signal.SIGSTOP:
             self.exit(Exited(-number))
-            self.group.strand()
+            self.group.fail_collectives()
 
     def lose_node(self) -> None:
         """Nobody is left to tell, so the host hears of it late."""
         self._machine.ledger.note(f"worker {self.pid} (replica {self.group.replica}) loses its node")
         self.exit(Exited(-signal.SIGKILL, WorkerLost("worker killed", "its node was lost")), within_s=1.0)
-        self.group.strand()
+        self.group.fail_collectives()
 
-    def be_stranded(self) -> None:
+    def fail_collective(self) -> None:
         if self.is_running:
-            self._machine.ledger.reach("rank stranded")
-            self.say(Stranded("a peer hung up"))
+            self._machine.ledger.reach("collective failed")
+            self.emit(Stranded("a peer hung up"))
             self.exit(Exited(1))
 
-    def say(self, message: Message) -> None:
+    def emit(self, message: Message) -> None:
         if self.is_running:
             for received in self._to_host.feed(wire.frame(message)):
                 self._listener(received)
@@ -121,13 +121,13 @@ class FakeRank:
     def exit(self, exited: Exited, within_s: float = 0.05) -> None:
         if not self.is_dead:
             self.is_dead, self.is_running = True, False
-            self._soon(within_s, lambda: self._be_reaped(exited))
+            self._soon(within_s, lambda: self._reap(exited))
 
-    def _be_reaped(self, exited: Exited) -> None:
+    def _reap(self, exited: Exited) -> None:
         del self._machine.workers[self.pid]
         self._listener(exited)
         if not any(rank.pid in self._machine.workers for rank in self.group.ranks):
-            self.group.name_culprit()
+            self.group.report_culprit()
 
     def _check_load(self, load: Load) -> None:
         spec, ranks = msgspec.msgpack.decode(load.spec, type=WorkerSpec), self.group.ranks
@@ -175,21 +175,21 @@ class FakeGroup:
         if len(self._inbox) == 1:
             self._schedule()
 
-    def provoke(self, cause: str) -> None:
-        self._ledger.provoked[cause if self._loaded else "worker failed to start"] += 1
+    def expect_incident(self, cause: str) -> None:
+        self._ledger.injected[cause if self._loaded else "worker failed to start"] += 1
 
-    def strand(self) -> None:
+    def fail_collectives(self) -> None:
         """The peers of a dead rank fail or hang in their collective. The host may hear of them first."""
         for rank in self.ranks:
             if rank.is_running and self._inbox and self.machine.random.random() < 0.6:
-                self._loop.call_later(self.machine.random.uniform(0, 0.02), rank.be_stranded)
+                self._loop.call_later(self.machine.random.uniform(0, 0.02), rank.fail_collective)
 
     def reply(self, message: Message) -> None:
         self.last_reply = message
         for rank in self.ranks:
-            rank.say(message)
+            rank.emit(message)
 
-    def name_culprit(self) -> None:
+    def report_culprit(self) -> None:
         if self._loaded and (seed := self._loaded[2].culprit) is not None:
             self.machine.on_poisoned(seed, self.replica)
 
@@ -205,9 +205,9 @@ class FakeGroup:
             self._schedule()
         try:
             answer = self._load(message) if isinstance(message, Load) else self._execute(message)
-        except Death as death:
+        except WorkerDeath as death:
             self._inbox.append(message)
-            self.machine.random.choice(self.ranks).strike(death.signal)
+            self.machine.random.choice(self.ranks).receive_signal(death.signal)
         except (LookupError, ValueError) as error:
             self._ledger.require(False, f"the device cannot run a plan: {error!r}")
             self.ranks[0].exit(Exited(-signal.SIGABRT))
@@ -220,26 +220,26 @@ class FakeGroup:
     def _answer_by_rank(self, answer: Message) -> None:
         self._ledger.require(len({rank.received for rank in self.ranks}) == 1, "a rank missed a message")
         odd, own = self.machine.random.choice(self.ranks), answer
-        if isinstance(answer, OutOfMemory) and self._conditions.is_lopsided:
+        if isinstance(answer, OutOfMemory) and self._conditions.one_rank_runs_out:
             self._ledger.reach("one rank out of memory")
-            self._ledger.provoked["worker killed"] += 1
+            self._ledger.injected["worker killed"] += 1
             self.is_stuck = True
-            odd.say(answer)
+            odd.emit(answer)
             return
-        if isinstance(answer, StepResult) and self._conditions.dissents:
+        if isinstance(answer, StepResult) and self._conditions.rank_disagrees:
             self._ledger.reach("ranks disagreed")
-            self._ledger.provoked["worker crashed"] += 1
-            self._conditions.dissents, self.is_stuck = False, True
+            self._ledger.injected["worker crashed"] += 1
+            self._conditions.rank_disagrees, self.is_stuck = False, True
             own = StepResult(answer.epoch, answer.step, [RowResult((1, 1))] * len(answer.rows))
         self.last_reply = None
         for rank in self.ranks:
             if rank is not odd:
-                rank.say(answer)
+                rank.emit(answer)
         self._loop.call_later(LAG_S, self._finish_answer, odd, own)
 
     def _finish_answer(self, last: FakeRank, answer: Message) -> None:
         self.last_reply = answer
-        last.say(answer)
+        last.emit(answer)
 
     def _load(self, load: Load) -> Message:
         spec = msgspec.msgpack.decode(load.spec, type=WorkerSpec)
@@ -247,8 +247,8 @@ class FakeGroup:
         if self._conditions.bad_starts:
             self._conditions.bad_starts -= 1
             if self.machine.random.random() < 0.5:
-                raise Death(signal.SIGSEGV)
-            self._ledger.provoked["worker failed to start"] += 1
+                raise WorkerDeath(signal.SIGSEGV)
+            self._ledger.injected["worker failed to start"] += 1
             self.is_stuck = True
             return Loaded([value - 1 for value in device.canary()])
         self._loaded = Executor(device), PlanAudit(spec, device, self._ledger), device
@@ -268,5 +268,5 @@ class FakeGroup:
         answer = self._loaded[0].answer(plan)
         if isinstance(answer, OutOfMemory):
             tokens = sum(row.end - row.start + row.drafts for row in plan.rows)
-            self._ledger.provoked["out of memory" if tokens > 1 else "worker crashed"] += 1
+            self._ledger.injected["out of memory" if tokens > 1 else "worker crashed"] += 1
         return answer

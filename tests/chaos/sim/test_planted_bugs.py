@@ -10,7 +10,7 @@ from ninelives.blocks.pages import Pages
 from ninelives.blocks.pool import BlockPool
 from ninelives.blocks.slots import Slots
 from ninelives.chaos.sim.run import simulate
-from ninelives.core.inquest import Inquest
+from ninelives.core.isolator import CrashIsolator
 from ninelives.core.quarantine import Quarantine
 from ninelives.core.router import Router
 from ninelives.core.supervisor import Core
@@ -26,16 +26,16 @@ from ninelives.tree import Tree
 BUGS = {
     "an early free": (BlockPool._drain, "lease.last_step > self._retired_step", "False"),
     "a double free": (BlockPool._release, "self._leases.pop(", "self._leases.get("),
-    "a shared page freed by its first user": (Pages.give_back, "self.users[page] > 1", "False"),
+    "a shared page freed by its first user": (Pages.deallocate, "self.ref_counts[page] > 1", "False"),
     "a leak on cancel": (RequestSupervisor.stop, "Withdraw([request.id for request in live]), ", ""),
     "publishing before retirement": (
         Scheduler._retire,
         "sequence.commit(computed,",
         "sequence.commit(min(sequence.planned, sequence.known),",
     ),
-    "an evicted page left in the index": (Pages.take, "self.unpublish(page)", "pass"),
-    "a hit across salts": (PrefixCache._path, "root_digest(application.salt)", "root_digest('')"),
-    "a hit that skips scoring": (Sequence.application, "first_wanted - 1", "len(job.tokens) - 1"),
+    "an evicted page left in the index": (Pages.allocate, "self.remove_from_index(page)", "pass"),
+    "a hit across salts": (PrefixCache._digests, "root_digest(new_lease.salt)", "root_digest('')"),
+    "a hit that skips scoring": (Sequence.open_lease, "first_logits - 1", "len(job.tokens) - 1"),
     "caching a non-finite row": (Scheduler._retire, "if result.fault:", "if False:"),
     "a repeated token on resume": (Request.job, "tuple(self.tokens)", "tuple(self.tokens[:-1])"),
     "the output taken for prompt on resume": (
@@ -48,18 +48,22 @@ BUGS = {
         'events.append(Recall(victim.job.request, "preempted"))',
         "pass",
     ),
-    "a reply from an old epoch believed": (Core._hear, "reply.epoch != self.epoch.number", "False"),
+    "a reply from an old epoch believed": (Core._on_reply, "reply.epoch != self.epoch.number", "False"),
     "a repeated reply believed": (GpuStep.handle, "if message.step > self._retired_step", "if True"),
-    "conviction at the first lone crash": (Inquest.judge, "position == case.lone_position", "True"),
-    "a quarantine that forgets": (Quarantine.is_barred, "bool(barred) and", "False and"),
-    "a watchdog that never barks": (Core._set_timers, "elif not self._watchdog.is_set:", "elif False:"),
+    "quarantine at the first solo crash": (
+        CrashIsolator.record_solo_crash,
+        "position == record.solo_crash_position",
+        "True",
+    ),
+    "a quarantine that forgets": (Quarantine.is_blocked, "bool(blocked) and", "False and"),
+    "a watchdog that never fires": (Core._set_timers, "elif not self._watchdog.is_set:", "elif False:"),
     "a live slot freed before it has drained": (
         BlockPool._release,
         "lease.last_step = message.last_step",
         "lease.last_step = message.last_step\n"
-        "    if lease.holding: self._slots.give_back(lease.holding); lease.holding = None",
+        "    if lease.slots: self._slots.deallocate(lease.slots); lease.slots = None",
     ),
-    "a slot leaked with an unfinished snapshot": (Slots.give_back, ", *holding.saves.values()", ""),
+    "a slot leaked with an unfinished snapshot": (Slots.deallocate, ", *lease.saves.values()", ""),
     "a slot that keeps its last owner's state": (Slots.open, "if restored else -1", "if restored else 0"),
     "a hit on KV past the deepest snapshot": (
         PrefixCache.open,
@@ -68,24 +72,24 @@ BUGS = {
     ),
     "a snapshot taken at the row's end": (
         Slots.plan_saves,
-        "(at, holding.saves[at])",
-        "(end, holding.saves[at])",
+        "(at, lease.saves[at])",
+        "(end, lease.saves[at])",
     ),
     "the live slot published as a snapshot": (
         Slots.commit,
-        "snapshots.add(digest, slot, Kind.SPARE)",
-        "snapshots.add(digest, holding.slot, Kind.SPARE); holding.slot = slot",
+        "snapshots.add(digest, slot, Kind.EXPENDABLE)",
+        "snapshots.add(digest, lease.slot, Kind.EXPENDABLE); lease.slot = slot",
     ),
-    "a non-finite row's earlier pages kept": (PrefixCache.release, "if spoiled:", "if False:"),
-    "a non-finite row's snapshots kept": (Slots.release, "if spoiled:", "if False:"),
-    "no snapshot at a branch point": (Slots._branch_points, ">= self.spacing.worth", "< 0"),
+    "a non-finite row's earlier pages kept": (PrefixCache.release, "if corrupt:", "if False:"),
+    "a non-finite row's snapshots kept": (Slots.release, "if corrupt:", "if False:"),
+    "no snapshot at a branch point": (Slots._branch_points, ">= self.spacing.min_gain", "< 0"),
     "restarts forgiven on a broken machine": (
-        Core._schedule_lobby,
-        "self._run(Submit([CONTROL]))",
-        "self._trust.restore(); self.epoch.runs_control = False; self._schedule_lobby()",
+        Core._schedule_held,
+        "self._run(Submit([HEALTH_CHECK_JOB]))",
+        "self._restart_policy.reset(); self.epoch.runs_health_check = False; self._schedule_held()",
     ),
     "needing fewer pages taken for a violation": (
-        BlockPool._meet,
+        BlockPool._extend_leases,
         "pages > lease.peak_pages",
         "not len(lease.pages) <= pages <= lease.peak_pages",
     ),
@@ -96,32 +100,40 @@ BUGS = {
     ),
     "rejected drafts published": (Sequence.retire, "return self.known - 1", "return self.known"),
     "drafts in flight forgotten": (Sequence.launch, "self.slack += row.drafts", "self.slack = row.drafts"),
-    "no pages for the drafts in flight": (BlockPool._meet, "want.end + want.slack", "want.end"),
-    "drafts past the end of the log": (Sequence.want, "min(drafts, room - slack)", "drafts"),
+    "no pages for the drafts in flight": (
+        BlockPool._extend_leases,
+        "extension.end + extension.slack",
+        "extension.end",
+    ),
+    "drafts past the end of the log": (Sequence.extend_lease, "min(drafts, room - slack)", "drafts"),
     "a snapshot planned again after a rejection": (
         Slots.plan_saves,
-        "max(start, holding.horizon)",
+        "max(start, lease.planned_until)",
         "start",
     ),
     "accepted drafts read past a stop string": (Request._advance, "return  # a stop string", "pass  #"),
     "a wrong canary accepted": (WorkerSupervisor._check_canary, "self._canary or canary", "canary"),
-    "streams that wait for the restart": (Router._rebalance, "effects += self._evacuate(core)", "pass"),
-    "a suspect moved": (Inquest.implicate, "not may_leave or request in self._suspects", "False"),
-    "a suspect's repeat sent elsewhere": (Router._tie, "ties.detained.get(party.fingerprint)", "None"),
+    "streams that wait for the restart": (Router._rebalance, "effects += self._fail_over(core)", "pass"),
+    "a suspect moved": (CrashIsolator.record_fault, "not may_leave or request in self._suspects", "False"),
+    "a suspect's duplicate sent elsewhere": (
+        Router._bound_replica,
+        "bindings.pinned.get(group.fingerprint)",
+        "None",
+    ),
     "the choices of a call split up": (
         Router._place_arrivals,
         'groupby(jobs, attrgetter("tokens"))',
         "((job.request, [job]) for job in jobs)",
     ),
-    "a strike left behind": (Core.hand_over, "heir.inquest.cases[request] = case", "pass"),
+    "a fault record left behind": (Core.migrate, "target.isolator.records[request] = record", "pass"),
     "a suspect forgotten when its client leaves": (
         Core._withdraw,
-        "self.inquest.is_detained(request)",
+        "self.isolator.is_pinned(request)",
         "False",
     ),
-    "a request moved with a row in flight": (Router._idle_parties, "core.epoch.spans()", "()"),
+    "a request moved with a row in flight": (Router._movable_groups, "core.epoch.in_flight()", "()"),
     "a moved request left with its old scheduler": (
-        Router._hand_over,
+        Router._migrate,
         "source.handle(Withdraw([job.request for job in jobs])) + ",
         "",
     ),
@@ -131,21 +143,25 @@ BUGS = {
         "worker_supervisor, Quarantine(),",
     ),
     "one replica that ends the engine": (Router._lose_replica, "all(core.has_failed", "any(core.has_failed"),
-    "suspects left with a replica that gave up": (Router._evacuate, "if refusals:", "if False:"),
-    "a broken machine's verdict upheld": (Core._give_up, "self._quarantine.pardon(convict)", "pass"),
+    "suspects left with a replica that gave up": (Router._fail_over, "if refusals:", "if False:"),
+    "a broken machine's quarantine kept": (Core._give_up, "self._quarantine.unblock(culprit)", "pass"),
     "a route that ignores load": (Router._place, "REQUEST_TOKENS * self._loads[core] - saved", "-saved"),
     "a route that ignores the cache": (Router._place, "if self._has_caches", "if False"),
     "a session forgotten": (Router._place, "if job.session:", "if False:"),
-    "a pin ignored": (Router._options, "party.job.replica is not None", "False"),
+    "a pin ignored": (Router._candidates, "group.job.replica is not None", "False"),
     "a pin held while its replica is down": (
-        Router._options,
-        "and self._cores[party.job.replica].is_open",
+        Router._candidates,
+        "and self._cores[group.job.replica].is_accepting",
         "",
     ),
     "an admission under the wrong replica": (Scheduler._plan, "self._policy.replica", "0"),
     "replicas that share a device": (Tree._make_core, "replica * deployment.worker.ranks", "0"),
     "a step that one rank never gets": (WorkerGroup.send, "in self.ranks:", "in self.ranks[:1]:"),
-    "one rank's answer believed": (WorkerGroup._pass_on, "if not odd:", "if not self._shortage():"),
+    "one rank's answer believed": (
+        WorkerGroup._forward_answer,
+        "if not differing:",
+        "if not self._rank_out_of_memory():",
+    ),
 }
 
 

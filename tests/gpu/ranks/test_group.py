@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from ninelives.chaos.sim.clock import VirtualLoop
-from ninelives.gpu.group import WorkerGroup, as_one
+from ninelives.gpu.group import WorkerGroup, group_ranks
 from ninelives.messages.steps import OutOfMemory, Plan, RowResult, StepResult
 from ninelives.messages.workers import Dying, Exited, Join, Load, Loaded, Rendezvous, Starting, Stranded
 from ninelives.specs.worker import WorkerSpec
@@ -74,7 +74,7 @@ def result(step, token=1):
 
 
 def test_one_rank_is_left_as_it_is(scene):
-    assert as_one(scene.ranks[:1]) is scene.ranks[0]
+    assert group_ranks(scene.ranks[:1]) is scene.ranks[0]
 
 
 def test_the_load_waits_for_the_rendezvous_and_tells_each_rank_its_place(scene, tiny):

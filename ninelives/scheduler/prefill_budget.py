@@ -1,25 +1,25 @@
-"""How much of a prompt a CPU can compute between two tokens of a stream, without freezing it."""
+"""How much prefill a CPU can do in one step without stalling the requests that are decoding."""
 
 from ninelives.config.resolve import Deployment
-from ninelives.messages.scheduling import Allowance
+from ninelives.messages.scheduling import PrefillBudget
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.model import ModelSpec
 
-PAUSE_S = 0.9
-THREAD_FLOPS = 50e9  # a second: what the kernels reach on a slow server core
+MAX_STALL_S = 0.9
+THREAD_FLOPS = 50e9  # a second, which is what the kernels reach on a slow server core
 
 
-def default_allowance(deployment: Deployment, threads: int) -> Allowance | None:
-    """`threads` are the machine's. None where a step's budget is the user's word, or is short in any case."""
+def default_prefill_budget(deployment: Deployment, threads: int) -> PrefillBudget | None:
+    """`threads` are the machine's. None on a GPU, or if the user's flags decide the size of a step."""
     settings, worker = deployment.settings, deployment.worker
     if settings.max_num_batched_tokens or not settings.enable_chunked_prefill or is_on_cuda(worker.kernels):
         return None
     model, own_threads = worker.local, max(1, threads // worker.neighbours)
-    return Allowance(PAUSE_S * THREAD_FLOPS * own_threads, _token_flops(model), _context_flops(model))
+    return PrefillBudget(MAX_STALL_S * THREAD_FLOPS * own_threads, _token_flops(model), _context_flops(model))
 
 
 def _token_flops(model: ModelSpec) -> int:
-    """Two for each weight that a prompt's token meets. It does not meet the head."""
+    """Two FLOPs for each weight that a prompt token is multiplied by, which leaves out the LM head."""
     recurrent, experts = model.recurrent, model.experts
     heads = (2 + model.attention_gate) * model.num_heads + 2 * model.num_kv_heads
     width = (

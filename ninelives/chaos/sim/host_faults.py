@@ -1,0 +1,181 @@
+"""Subclasses of the real actors that inject faults into the host and check its messages."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+
+from ninelives.blocks.lease import Lease
+from ninelives.blocks.pool import BlockPool
+from ninelives.blocks.slots import Spacing
+from ninelives.chaos.sim.ledger import Ledger
+from ninelives.chaos.sim.model import Mark
+from ninelives.core.epoch import ActorClasses
+from ninelives.lifecycle.request import Request
+from ninelives.messages.base import Message
+from ninelives.messages.requests import Admission, Output, PoisonDetected, Recall, Refusal, RequestEvent
+from ninelives.messages.scheduling import ExtendLease, Launch, PrefillBudget, Release, Reserve, Retire
+from ninelives.scheduler.scheduler import Policy, Scheduler
+
+# Both are in proportion to the simulator's short logs. The budget gives chunks of 20 tokens down to 8.
+SPACING = Spacing(min_gain=4, prompt_tail=2, prompt_interval=16, output_interval=6)
+PREFILL_BUDGETS = (None, PrefillBudget(200, per_token=5, per_context=0.5), None)
+HOST_FAULTS = (
+    "scheduler raises",
+    "pool raises",
+    "pool leaks a page",
+    "pool falls silent",
+    "illegal extension",
+)
+
+
+class InjectedFault(Exception):
+    pass
+
+
+@dataclass
+class HostFaults:
+    """Set `armed` to one of HOST_FAULTS, and it is injected at the next chance."""
+
+    ledger: Ledger
+    armed: str | None = None
+    broken_pool: BlockPool | None = None  # a stall or a leak takes a while to show
+    revoked: set[int] = field(default_factory=set)  # seeds of the requests that lost a lease twice
+
+    def fires(self, fault: str, cause: str) -> bool:
+        if self.armed != fault:
+            return False
+        self.armed = None
+        self.ledger.note(fault)
+        self.ledger.injected[cause] += 1
+        return True
+
+    def actor_classes(self) -> ActorClasses:
+        return ActorClasses(scheduler=_scheduler(self), pool=_pool(self))
+
+    def request_actor(self) -> type[Request]:
+        return _request(self)
+
+
+def _scheduler(host_faults: HostFaults) -> type[Scheduler]:
+    class FaultyScheduler(Scheduler):
+        def __init__(self, epoch: int, policy: Policy, step_tokens: int) -> None:
+            prefill_budget = (
+                PREFILL_BUDGETS[host_faults.ledger.seed % len(PREFILL_BUDGETS)]
+                if policy.chunks_prompts
+                else None
+            )
+            super().__init__(
+                epoch, msgspec.structs.replace(policy, prefill_budget=prefill_budget), step_tokens
+            )
+
+        def handle(self, message: Message) -> list[Message]:
+            effects = super().handle(message)
+            if host_faults.fires("scheduler raises", "core raised"):
+                raise InjectedFault
+            for launch in (effect for effect in effects if isinstance(effect, Launch)):
+                if any(Mark.RAISE_IN_SCHEDULER in opening.tokens for opening in launch.plan.openings):
+                    host_faults.ledger.injected["core raised"] += 1
+                    raise InjectedFault
+            return effects
+
+    return FaultyScheduler
+
+
+def _pool(host_faults: HostFaults) -> type[BlockPool]:
+    class FaultyPool(BlockPool):
+        """It is also audited in full after every message, unless it has a leak to find by itself."""
+
+        is_leaky = False
+        marked: frozenset[int] = frozenset()
+
+        def handle(self, message: Message) -> list[Message]:
+            self._slots.spacing = SPACING
+            if host_faults.fires("pool raises", "core raised"):
+                raise InjectedFault
+            can_leak = isinstance(message, Retire) and 0 < self._pages.available <= self._pages.total <= 256
+            if can_leak and host_faults.fires("pool leaks a page", "core raised"):
+                host_faults.ledger.injected["core stalled"] += 1  # if a request needs the whole pool
+                self.is_leaky, host_faults.broken_pool = True, self
+                self._pages.allocate()
+            if isinstance(message, Reserve):
+                if host_faults.fires("pool falls silent", "core stalled"):
+                    host_faults.broken_pool = self
+                    return []
+                self.marked |= {
+                    one.lease for one in message.new_leases if Mark.ILLEGAL_EXTENSION in one.tokens
+                }
+                if self.marked or host_faults.armed:
+                    message = msgspec.structs.replace(
+                        message, extensions=list(map(self._make_illegal, message.extensions))
+                    )
+            corrupt = (
+                self._leases.get(message.lease) if isinstance(message, Release) and message.corrupt else None
+            )
+            effects = super().handle(message)
+            host_faults.ledger.branches["more pages held than needed"] += self.over_allocations
+            self.over_allocations = 0
+            if corrupt:
+                self._check_scrubbed(corrupt)
+            if not self.is_leaky:
+                self.audit()
+            return effects
+
+        def _check_scrubbed(self, lease: Lease) -> None:
+            is_indexed = not self._pages._digest_of.keys().isdisjoint(lease.pages)
+            has_state = lease.slots and self._slots.deepest(lease.slots.kept)
+            host_faults.ledger.require(
+                not is_indexed and not has_state, "part of a non-finite row stays cached"
+            )
+
+        def _make_illegal(self, extension: ExtendLease) -> ExtendLease:
+            if extension.lease in self.marked:
+                host_faults.ledger.injected["lease revoked"] += 1
+            elif not host_faults.fires("illegal extension", "lease revoked"):
+                return extension
+            return msgspec.structs.replace(extension, end=1 << 20)
+
+    return FaultyPool
+
+
+def _request(host_faults: HostFaults) -> type[Request]:
+    ledger = host_faults.ledger
+
+    class WatchedRequest(Request):
+        revocations = 0
+
+        def handle(self, event: RequestEvent, now: float) -> None:
+            if not isinstance(event, Output):
+                self._watch(event)
+            elif event.result.fault:
+                ledger.reach("non-finite row")
+                ledger.injected["request failed"] += 1
+            elif Mark.RAISE_IN_REQUEST in self.valid.prompt:
+                ledger.reach("request raised")
+                ledger.injected["request failed"] += 1
+                raise InjectedFault
+            elif drafted := event.result.drafted:
+                ledger.branches["draft accepted"] += len(event.result.tokens) - 1
+                ledger.branches["draft rejected"] += drafted + 1 - len(event.result.tokens)
+            super().handle(event, now)
+
+        def _watch(self, event: RequestEvent) -> None:
+            ledger.note(repr(event))
+            if isinstance(event, Admission) and self.valid.replica not in (None, event.replica):
+                ledger.reach("pin yielded")
+            match event:
+                case Admission() if event.cached_tokens:
+                    ledger.reach("cache hit")
+                case Recall(cause="preempted" | "solo replay passed"):
+                    ledger.reach(event.cause)
+                case Recall(cause="lease revoked"):
+                    self.revocations += 1
+                    if self.revocations == 2:
+                        ledger.reach("lease revoked twice")
+                        ledger.injected["request failed"] += 1
+                        host_faults.revoked.add(self.valid.sampling.seed)
+                case PoisonDetected(is_duplicate=True):
+                    ledger.reach("duplicate refused")
+                case Refusal():
+                    ledger.reach("suspect refused")
+
+    return WatchedRequest
