@@ -11,7 +11,7 @@ from ninelives.actors.mailbox import Mailbox
 from ninelives.actors.report import describe
 from ninelives.config.resolve import Deployment
 from ninelives.core.epoch import ActorClasses
-from ninelives.core.quarantine import Quarantine
+from ninelives.core.recovery import Quarantine
 from ninelives.core.router import Router
 from ninelives.core.supervisor import Core
 from ninelives.errors import NinelivesError, StartupError

@@ -7,12 +7,14 @@ from functools import cache
 from ninelives.actors.mailbox import Mailbox
 from ninelives.blocks.pool import BlockPool
 from ninelives.config.resolve import Deployment
-from ninelives.core.isolator import RowRange
 from ninelives.gpu.step import GpuStep
 from ninelives.machine import thread_count
 from ninelives.messages.requests import Job
 from ninelives.scheduler.prefill_budget import default_prefill_budget
 from ninelives.scheduler.scheduler import Policy, Scheduler
+
+RowRange = tuple[int, int] | None
+"""Where a request's first unretired row ends and its drafts may reach, or None for a fault in no step."""
 
 _machine_threads = cache(thread_count)  # it reads files, which an actor must not wait for
 

@@ -1,13 +1,7 @@
 """Shares the requests among the replicas, and moves them off one that cannot serve.
 
 A request is a log, so moving it is what preemption is: one core forgets it, and another computes it again.
-What needs care is that poison must not spread. A request's duplicates are those with its fingerprint, and
-
-- the choices of one prompt live and move together;
-- nothing leaves a replica while a step that names it may yet crash there;
-- a suspect stays where it is, and its duplicates stay or go there too;
-- after a first kill from outside everyone may leave, but a request takes its fault record along, and its
-  duplicates follow it.
+Poison must not spread that way; core/recovery.py gives the rules for which requests may move.
 """
 
 from collections import Counter, OrderedDict, defaultdict
@@ -19,7 +13,7 @@ from operator import attrgetter
 
 from ninelives.config.resolve import Deployment
 from ninelives.core.affinity import Affinity, block_tokens, prefix_keys
-from ninelives.core.quarantine import Quarantine, fingerprint
+from ninelives.core.recovery import Quarantine, fingerprint
 from ninelives.core.supervisor import Core
 from ninelives.messages.base import Message
 from ninelives.messages.reports import Incident

@@ -10,11 +10,8 @@ from ninelives.actors.report import describe
 from ninelives.config.resolve import Deployment
 from ninelives.core.epoch import ActorClasses, Epoch
 from ninelives.core.incidents import Incidents
-from ninelives.core.isolator import CrashIsolator, RowRange
-from ninelives.core.quarantine import Quarantine
+from ninelives.core.recovery import HEALTH_CHECK_JOB, MAX_RESTARTS, Decision, Quarantine, Recovery
 from ninelives.core.request_table import RequestTable
-from ninelives.core.restart_policy import HEALTH_CHECK_JOB, MAX_RESTARTS, RestartPolicy
-from ninelives.core.step_limit import StepTokenLimit
 from ninelives.gpu.supervisor import WorkerSupervisor
 from ninelives.messages.base import CoreMessage, Message
 from ninelives.messages.reports import Incident
@@ -24,7 +21,6 @@ from ninelives.messages.requests import (
     Deliver,
     Job,
     Output,
-    PoisonDetected,
     Recall,
     RequestEvent,
     Stalled,
@@ -33,17 +29,12 @@ from ninelives.messages.requests import (
 )
 from ninelives.messages.steps import OutOfMemory, Plan, StepResult
 from ninelives.messages.workers import WorkerLost, WorkerReady
-from ninelives.scheduler.scheduler import MAX_ADMISSIONS_PER_STEP
 
 CoreState = Literal["starting", "serving", "recovering", "stuck", "failed"]
 
 
 class Core:
-    """One replica. Only `epoch` is replaced after a fault.
-
-    The request table knows where each request is, the crash isolator which of them may be to blame, and the
-    restart policy whether the machine is.
-    """
+    """One replica. After a fault it replaces `epoch`, and does what `Recovery` decides."""
 
     def __init__(
         self,
@@ -57,15 +48,17 @@ class Core:
         self.replica = replica
         self.worker_supervisor = worker_supervisor
         self.table = RequestTable()
-        self.isolator = CrashIsolator(quarantine, replica)
         self.restarts: Counter[str] = Counter()
         self._deployment = deployment
-        self._quarantine = quarantine
         self._actor_classes = actor_classes
         self._clock = asyncio.get_running_loop().time
-        self._restart_policy = RestartPolicy()
+        self._recovery = Recovery(
+            replica, self.table, quarantine, deployment.worker.max_step_tokens, self._clock
+        )
+        self.isolator = self._recovery.isolator
+        self._restart_policy = self._recovery.restart_policy
+        self._step_limit = self._recovery.step_limit
         self._incidents = Incidents(replica, self._clock)
-        self._step_limit = StepTokenLimit(deployment.worker.max_step_tokens)
         self._watchdog = Deadline(lambda: post(Stalled()))
         self._phase: Literal["starting", "up", "down", "failed"] = "starting"
         self._down_since = self._clock()
@@ -143,29 +136,22 @@ class Core:
 
     def _receive(self, jobs: list[Job]) -> None:
         for job in jobs:
-            if self._quarantine.is_blocked(job, self._clock()):
-                self._effects.append(
-                    Deliver([PoisonDetected(job.request, confirmed=True, is_duplicate=True)])
-                )
+            if refusal := self._recovery.on_submit(job):
+                self._effects.append(Deliver([refusal]))
             else:
                 self.table.add(job)
-                self.isolator.note_submission(job)
 
     def _withdraw(self, requests: list[int]) -> None:
         for request in requests:
             if job := self.table.jobs.get(request):
-                if self.isolator.is_pinned(request):  # its client is likely to send it again
-                    self._quarantine.pin_to_replica(job, self.replica, self._clock())
-                else:
-                    self.epoch.note_withdrawal(job)
+                self._recovery.on_withdraw(self.epoch, job)
             self._forget(request)
         if self._phase != "failed":
             self._run(Withdraw(requests))
 
     def _forget(self, request: int) -> None:
         self.table.remove(request)
-        if self.isolator.forget(request):
-            self._restart_policy.note_suspect_gone()
+        self._recovery.forget(request)
 
     def _on_reply(self, reply: CoreMessage) -> None:
         """Take the worker's answer to a plan. Even a stale one shows that the worker has not hung."""
@@ -255,7 +241,7 @@ class Core:
             epoch.withdrawn.clear()
             self._effects += self._incidents.close(recovered=True)
 
-    # Recovering
+    # Recovering, by the rules of core/recovery.py
 
     def _shrink_steps(self) -> None:
         """A step ran out of memory. Nobody is blamed, unless no smaller step is possible."""
@@ -266,10 +252,7 @@ class Core:
                 WorkerLost("worker crashed", "it ran out of memory on a step of one token")
             )
             return
-        self._step_limit.shrink(tokens)
-        in_flight = self.epoch.in_flight()
-        self.isolator.pin_to_replica(self._live(in_flight))
-        self._pin_withdrawn(in_flight)
+        self._recovery.on_out_of_memory(self.epoch, tokens)
         self._new_epoch("out of memory", f"a step of {tokens} tokens did not fit")
         self.epoch.follows_oom = True
 
@@ -287,79 +270,30 @@ class Core:
             return
         if self._phase == "up":
             self._phase, self._down_since = "down", self._clock()
-        from_outside, in_flight = loss.cause == "worker killed", self.epoch.in_flight()
-        if from_outside and self.epoch.follows_oom and self._incidents.open:
-            # A rank that runs out alone takes its group along. The halving of the step bounds these restarts.
-            self.isolator.pin_to_replica(self._live(in_flight))
-            self._new_epoch(loss.cause, loss.detail)
-        else:
-            self._blame(
-                loss.cause, loss.detail, in_flight, from_outside=from_outside, at_once=not from_outside
-            )
+        decision = self._recovery.on_worker_lost(
+            self.epoch, from_outside=loss.cause == "worker killed", is_recovering=bool(self._incidents.open)
+        )
+        self._recover(loss.cause, loss.detail, decision)
         if not self.has_failed:
             self.restarts["worker"] += 1
             self.worker_supervisor.start()
 
     def _rebuild(self, cause: str, detail: str) -> None:
-        """The scheduler or the pool failed. The worker and its weights stay.
-
-        A request can matter to them as it runs, nears admission or arrives, so the middle of a long queue is
-        not implicated.
-        """
-        by_age = sorted(self.table.scheduled)
-        by_priority = sorted(by_age, key=lambda request: self.table.jobs[request].priority)
-        near = self._deployment.max_running + MAX_ADMISSIONS_PER_STEP
-        implicated = dict.fromkeys(by_priority[:near] + by_age[:near] + by_age[-MAX_ADMISSIONS_PER_STEP:])
-        self._blame(cause, detail, implicated, from_outside=False, at_once=False)
+        """The scheduler or the pool failed. The worker and its weights stay."""
+        self._recover(cause, detail, self._recovery.on_core_error(self.epoch, self._deployment.max_running))
         if not self.has_failed:
             self.restarts["core"] += 1
 
-    def _blame(
-        self, cause: str, detail: str, in_flight: dict[int, RowRange], *, from_outside: bool, at_once: bool
-    ) -> None:
-        """Charge a fault to the requests in flight and to the machine. Start a new epoch, or give up."""
-        jobs, suspect, poison = self.table.jobs, self.isolator.suspect, None
-        was_alone = list(in_flight) == [suspect]
-        if suspect is not None and was_alone:
-            rows = in_flight[suspect]
-            poison = self.isolator.record_solo_crash(
-                jobs[suspect], rows, self._clock(), from_outside=from_outside
-            )
-        if not in_flight.keys() <= jobs.keys():
-            self._restart_policy.note_suspect_gone()
-        at_once |= self._restart_policy.restarts > 0  # a second fault with no useful step in between
-        may_leave = from_outside and not at_once
-        self.isolator.record_fault(self._live(in_flight), at_once=at_once, may_leave=may_leave)
-        if not may_leave:
-            self._pin_withdrawn(in_flight)
-        failed = self._fail_poison(poison) if poison else []
+    def _recover(self, cause: str, detail: str, decision: Decision) -> None:
+        if decision.poison:
+            self._effects.append(Deliver([*decision.poison]))
         self._new_epoch(cause, detail)
-        for request in failed:
-            self._forget(request)
-        may_restart = self._restart_policy.try_restart()
-        is_solo_crash = was_alone and not from_outside  # it may finish, as it takes three crashes at most
-        if poison:
-            self._restart_policy.note_poison()
-        elif not may_restart and not is_solo_crash:
+        for poison in decision.poison:
+            self._forget(poison.request)
+        if decision.gives_up:
             is_only = self._deployment.settings.data_parallel_size == 1
             summary = f"gave up after {MAX_RESTARTS} restarts with no useful step ({cause}: {detail})"
             self._give_up(f"The engine {summary}." if is_only else f"Replica {self.replica} {summary}.")
-
-    def _fail_poison(self, poison: PoisonDetected) -> list[int]:
-        """Fail the poison request and its duplicates, and return them all."""
-        if poison.confirmed:
-            self._restart_policy.quarantined.append(self.table.jobs[poison.request])
-        detections = self.isolator.with_duplicates(poison, self.table.jobs)
-        self._effects.append(Deliver([*detections]))
-        return [one.request for one in detections]
-
-    def _live(self, in_flight: dict[int, RowRange]) -> dict[int, RowRange]:
-        return {request: rows for request, rows in in_flight.items() if request in self.table.jobs}
-
-    def _pin_withdrawn(self, in_flight: dict[int, RowRange]) -> None:
-        for _, job in self.epoch.withdrawn:
-            if job.request in in_flight:
-                self._quarantine.pin_to_replica(job, self.replica, self._clock())
 
     def _make_epoch(self, number: int) -> Epoch:
         return Epoch(
@@ -374,9 +308,7 @@ class Core:
         self._effects += self._incidents.add(cause, detail, recalled)
 
     def _give_up(self, reason: str) -> None:
-        """A machine that fails every step gets innocent requests quarantined, so those are unblocked."""
-        for culprit in self._restart_policy.quarantined:
-            self._quarantine.unblock(culprit)
+        self._recovery.on_give_up()
         self._effects += self._incidents.close(recovered=False)
         self._effects.append(CoreFailed(self.replica, reason, at_start=self._phase == "starting"))
         self.close()

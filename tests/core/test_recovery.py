@@ -1,8 +1,13 @@
 import msgspec
 
-from ninelives.core.isolator import CrashIsolator
-from ninelives.core.quarantine import MAX_CONVICTIONS, QUARANTINE_S, Quarantine
-from ninelives.core.step_limit import MIN_GROWTH_STEPS, StepTokenLimit
+from ninelives.core.recovery import (
+    MAX_QUARANTINES,
+    MIN_GROWTH_STEPS,
+    QUARANTINE_S,
+    CrashIsolator,
+    Quarantine,
+    StepTokenLimit,
+)
 from ninelives.messages.requests import Job, PoisonDetected
 from ninelives.messages.steps import Sampling
 
@@ -52,7 +57,7 @@ def test_a_quarantine_blocks_duplicates_for_a_while_and_within_one_tenant():
 
 def test_past_the_rate_limit_no_reload_is_spent_on_proof():
     isolator = CrashIsolator(Quarantine(), 0)
-    for request in range(MAX_CONVICTIONS):
+    for request in range(MAX_QUARANTINES):
         crash_twice(isolator, job(request, tokens=(request,)))
     assert crash_twice(isolator, job(99))[0] == PoisonDetected(99, confirmed=False)
 

@@ -21,7 +21,7 @@ from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.scenario import ANCHOR_GAP, STEP_TIMEOUT_S, Scenario, draw_scenario
 from ninelives.chaos.sim.watch import WatchedTree
 from ninelives.chaos.sim.workers import Machine
-from ninelives.core.restart_policy import MAX_RESTARTS
+from ninelives.core.recovery import MAX_RESTARTS
 from ninelives.engine import Engine, Validate
 from ninelives.errors import NinelivesError
 from ninelives.lifecycle.validation import ValidRequest

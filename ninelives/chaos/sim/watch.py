@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ninelives.chaos.sim.ledger import Ledger
-from ninelives.core.quarantine import are_duplicates, fingerprint
+from ninelives.core.recovery import are_duplicates, fingerprint
 from ninelives.core.supervisor import Core
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.states import ENDED, State
@@ -60,7 +60,7 @@ class WatchedTree(Tree):
         excused = self._pinned_jobs() + [
             core.table.jobs[one] for one in core.epoch.in_flight() if one in core.table.jobs
         ]
-        pins = core._quarantine.pins(core._clock())
+        pins = core._recovery._quarantine.pins(core._clock())
         for job in core.table.held.values():
             if not (
                 job in excused or any(are_duplicates(job, one) for one in excused) or fingerprint(job) in pins

@@ -10,8 +10,7 @@ from ninelives.blocks.pages import Pages
 from ninelives.blocks.pool import BlockPool
 from ninelives.blocks.slots import Slots
 from ninelives.chaos.sim.run import simulate
-from ninelives.core.isolator import CrashIsolator
-from ninelives.core.quarantine import Quarantine
+from ninelives.core.recovery import CrashIsolator, Quarantine, Recovery
 from ninelives.core.router import Router
 from ninelives.core.supervisor import Core
 from ninelives.gpu.group import WorkerGroup
@@ -127,8 +126,8 @@ BUGS = {
     ),
     "a fault record left behind": (Core.migrate, "target.isolator.records[request] = record", "pass"),
     "a suspect forgotten when its client leaves": (
-        Core._withdraw,
-        "self.isolator.is_pinned(request)",
+        Recovery.on_withdraw,
+        "self.isolator.is_pinned(job.request)",
         "False",
     ),
     "a request moved with a row in flight": (Router._movable_groups, "core.epoch.in_flight()", "()"),
@@ -144,7 +143,7 @@ BUGS = {
     ),
     "one replica that ends the engine": (Router._lose_replica, "all(core.has_failed", "any(core.has_failed"),
     "suspects left with a replica that gave up": (Router._fail_over, "if refusals:", "if False:"),
-    "a broken machine's quarantine kept": (Core._give_up, "self._quarantine.unblock(culprit)", "pass"),
+    "a broken machine's quarantine kept": (Recovery.on_give_up, "self._quarantine.unblock(job)", "pass"),
     "a route that ignores load": (Router._place, "REQUEST_TOKENS * self._loads[core] - saved", "-saved"),
     "a route that ignores the cache": (Router._place, "if self._has_caches", "if False"),
     "a session forgotten": (Router._place, "if job.session:", "if False:"),

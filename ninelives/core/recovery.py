@@ -1,0 +1,407 @@
+"""What a replica does after a fault, and why. `Core` and `Router` carry out what is decided here.
+
+A request's log is on the host, so every recovery is the same: the core starts a new epoch, and its requests
+submit their logs again. That would loop for ever if a request or the machine caused the fault. These rules
+find out which, and keep the other requests going meanwhile. `Recovery` applies them.
+
+1. Which request did it? (`CrashIsolator`) Errors surface late, so every request in flight is charged with
+   the fault. A crash or a hang makes them suspects at once. A kill from outside, or an exception in the core,
+   does so only if it is the request's second fault or follows a restart with no useful step since. Each
+   suspect is replayed alone while the others are held, and is cleared when it passes the position of the
+   fault. One that crashes alone twice at one position, or three times anywhere, is poison. There is no
+   bisection: a solo replay that passes costs a step or two, and one that fails costs a reload.
+
+2. Will it come back? (`Quarantine`) A duplicate differs from a request only in its seed, as a retry or
+   another choice does. Poison fails with its duplicates, and every replica refuses them for an hour. In a
+   flood of poison, proof costs too many reloads, so a suspect is then turned away at its first solo crash.
+
+3. May it change replica? Poison must not spread, so the router keeps to these rules:
+   - The choices of one prompt move together, and never while a step that names one of them is in flight.
+   - A request that may have caused a fault is pinned to its replica until it is cleared, and its duplicates
+     go there too. If its client leaves first, they still do for ten minutes, because a retry is likely.
+   - After a first kill from outside, every request may move. It takes its fault record along, so a second
+     kill makes it a suspect, and its duplicates follow it.
+
+4. Is the machine broken? (`RestartPolicy`) A useful step yields a token outside a solo replay. After five
+   restarts without one, the replica gives up. Poison causes restarts too, but on a machine that fails every
+   step, one innocent request after another would look like poison. So restarts are forgiven only when a
+   harmless health check passes, and a replica that gives up lifts the quarantines since its last useful step.
+
+5. Was the step too large? (`StepTokenLimit`) Running out of memory is no request's fault, and spends no
+   restart. The step's token limit is halved and grows back slowly. The requests in flight are pinned until
+   they pass, since one of them may fit in no step: a step of one token that does not fit counts as a crash.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+
+from ninelives.actors.budget import RateLimit, RestartBudget
+from ninelives.actors.deadline import Deadline
+from ninelives.core.epoch import Epoch, RowRange
+from ninelives.core.request_table import RequestTable
+from ninelives.messages.requests import Job, PoisonDetected
+from ninelives.messages.steps import Sampling
+from ninelives.scheduler.scheduler import MAX_ADMISSIONS_PER_STEP
+
+MAX_SOLO_CRASHES = 3  # quarantines a request whose crashes move from one position to the next
+
+QUARANTINE_S = 3600.0
+PIN_S = 600.0
+MAX_REMEMBERED = 1024
+MAX_QUARANTINES = 10  # in the window; past that, a suspect is turned away without proof
+QUARANTINE_WINDOW_S = 600.0
+
+MAX_RESTARTS = 5  # in a row, with no useful step
+HEALTH_CHECK_TRIES = 2  # restarts left after a quarantine, so that one stray kill is not fatal
+IDLE_RESET_S = 60.0  # an idle worker that lives this long has done all that was asked of it
+
+MIN_GROWTH_STEPS = 32
+MAX_GROWTH_STEPS = 1 << 16
+
+# A request that nobody sent, and that is known to be harmless. Real ids start at 1.
+HEALTH_CHECK_JOB = Job(
+    0, 0, tokens=(0,), prompt_length=1, max_length=2, score_from=1, sampling=Sampling(), salt=""
+)
+
+
+class Decision(NamedTuple):
+    """What a core must do about a fault, besides starting a new epoch."""
+
+    poison: list[PoisonDetected]  # the requests to fail
+    gives_up: bool
+
+
+class Recovery:
+    """One replica's recovery state. It outlives every epoch."""
+
+    def __init__(
+        self,
+        replica: int,
+        table: RequestTable,
+        quarantine: "Quarantine",
+        step_tokens: int,
+        clock: Callable[[], float],
+    ) -> None:
+        self.isolator = CrashIsolator(quarantine, replica)
+        self.restart_policy = RestartPolicy()
+        self.step_limit = StepTokenLimit(step_tokens)
+        self._replica = replica
+        self._table = table
+        self._quarantine = quarantine
+        self._clock = clock
+
+    def on_submit(self, job: Job) -> PoisonDetected | None:
+        """Return a refusal if the request is a duplicate of a quarantined one."""
+        if self._quarantine.is_blocked(job, self._clock()):
+            return PoisonDetected(job.request, confirmed=True, is_duplicate=True)
+        self.isolator.note_submission(job)
+        return None
+
+    def on_withdraw(self, epoch: Epoch, job: Job) -> None:
+        if self.isolator.is_pinned(job.request):
+            self._quarantine.pin_to_replica(job, self._replica, self._clock())
+        else:
+            epoch.note_withdrawal(job)
+
+    def forget(self, request: int) -> None:
+        """The request has ended, or moved to another replica."""
+        if self.isolator.forget(request):
+            self.restart_policy.note_suspect_gone()
+
+    def on_out_of_memory(self, epoch: Epoch, step_tokens: int) -> None:
+        in_flight = epoch.in_flight()
+        self.step_limit.shrink(step_tokens)
+        self.isolator.pin_to_replica(self._live(in_flight))
+        self._pin_withdrawn(epoch, in_flight)
+
+    def on_worker_lost(self, epoch: Epoch, *, from_outside: bool, is_recovering: bool) -> Decision:
+        in_flight = epoch.in_flight()
+        if from_outside and epoch.follows_oom and is_recovering:
+            # A rank that runs out alone takes its group along. The halving of the step bounds these restarts.
+            self.isolator.pin_to_replica(self._live(in_flight))
+            return Decision([], gives_up=False)
+        return self._charge(epoch, in_flight, from_outside=from_outside, at_once=not from_outside)
+
+    def on_core_error(self, epoch: Epoch, max_running: int) -> Decision:
+        """The scheduler or the pool raised or stalled, so there is no step to look at.
+
+        A request can matter to them as it runs, nears admission or arrives, so the middle of a long queue is
+        not charged.
+        """
+        by_age = sorted(self._table.scheduled)
+        by_priority = sorted(by_age, key=lambda request: self._table.jobs[request].priority)
+        near = max_running + MAX_ADMISSIONS_PER_STEP
+        charged = dict.fromkeys(by_priority[:near] + by_age[:near] + by_age[-MAX_ADMISSIONS_PER_STEP:])
+        return self._charge(epoch, charged, from_outside=False, at_once=False)
+
+    def on_give_up(self) -> None:
+        for job in self.restart_policy.quarantined:
+            self._quarantine.unblock(job)
+
+    def _charge(
+        self, epoch: Epoch, in_flight: dict[int, RowRange], *, from_outside: bool, at_once: bool
+    ) -> Decision:
+        """Charge a fault to these requests and to the machine."""
+        isolator, policy, jobs = self.isolator, self.restart_policy, self._table.jobs
+        suspect, poison = isolator.suspect, None
+        was_alone = list(in_flight) == [suspect]
+        if suspect is not None and was_alone:
+            rows = in_flight[suspect]
+            poison = isolator.record_solo_crash(jobs[suspect], rows, self._clock(), from_outside=from_outside)
+        if not in_flight.keys() <= jobs.keys():
+            policy.note_suspect_gone()
+        at_once |= policy.restarts > 0
+        may_leave = from_outside and not at_once
+        isolator.record_fault(self._live(in_flight), at_once=at_once, may_leave=may_leave)
+        if not may_leave:
+            self._pin_withdrawn(epoch, in_flight)
+        may_restart = policy.try_restart()
+        if poison:
+            policy.note_poison(jobs[poison.request], confirmed=poison.confirmed)
+            return Decision(isolator.with_duplicates(poison, jobs), gives_up=False)
+        # A suspect that crashes alone may overrun the restart budget, as MAX_SOLO_CRASHES bounds it.
+        is_solo_crash = was_alone and not from_outside
+        return Decision([], gives_up=not may_restart and not is_solo_crash)
+
+    def _live(self, in_flight: dict[int, RowRange]) -> dict[int, RowRange]:
+        return {request: rows for request, rows in in_flight.items() if request in self._table.jobs}
+
+    def _pin_withdrawn(self, epoch: Epoch, in_flight: dict[int, RowRange]) -> None:
+        for _, job in epoch.withdrawn:
+            if job.request in in_flight:
+                self._quarantine.pin_to_replica(job, self._replica, self._clock())
+
+
+@dataclass(slots=True)
+class FaultRecord:
+    """The faults that one request was in flight for."""
+
+    must_reach: int | None = None  # the position that clears it; None until its log is seen again
+    faults: int = 0
+    solo_crashes: int = 0
+    solo_crash_position: int | None = None  # of the last fault while it ran alone
+    is_pinned: bool = False  # on its replica, because it may be the cause
+
+    def extend(self, rows: RowRange) -> None:
+        self.must_reach = None if rows is None else max(rows[1], self.must_reach or 0)
+
+
+class CrashIsolator:
+    """The fault records of one replica's requests."""
+
+    def __init__(self, quarantine: "Quarantine", replica: int) -> None:
+        self.records: dict[int, FaultRecord] = {}
+        self._suspects: dict[int, None] = {}  # an ordered set; the first is being replayed alone
+        self._quarantine = quarantine
+        self._replica = replica
+
+    @property
+    def suspect(self) -> int | None:
+        """The only request that may run now, if there is one."""
+        return next(iter(self._suspects), None)
+
+    def record_fault(
+        self, in_flight: Mapping[int, RowRange], *, at_once: bool, may_leave: bool = False
+    ) -> None:
+        """Charge each with the fault. With `may_leave`, those that are not suspects may change replica."""
+        for request, rows in in_flight.items():
+            record = self.records.setdefault(request, FaultRecord())
+            record.faults += 1
+            record.extend(rows)
+            if at_once or record.faults > 1:
+                self._suspects[request] = None
+            record.is_pinned |= not may_leave or request in self._suspects
+
+    def pin_to_replica(self, in_flight: Mapping[int, RowRange]) -> None:
+        """Keep them from other replicas until they have passed, but charge them with no fault."""
+        for request, rows in in_flight.items():
+            record = self.records.setdefault(request, FaultRecord())
+            record.extend(rows)
+            record.is_pinned = True
+
+    def is_pinned(self, request: int) -> bool:
+        return request in self.records and self.records[request].is_pinned
+
+    def record_solo_crash(
+        self, job: Job, rows: RowRange, now: float, *, from_outside: bool
+    ) -> PoisonDetected | None:
+        """The suspect was alone at a fault. Once may be chance; twice at one position is not."""
+        record = self.records[job.request]
+        position = rows[0] if rows else len(job.tokens)
+        record.solo_crashes += not from_outside
+        if position == record.solo_crash_position or record.solo_crashes >= MAX_SOLO_CRASHES:
+            self._quarantine.block(job, self._replica, now)
+            return PoisonDetected(job.request, confirmed=True)
+        record.solo_crash_position = position
+        if not from_outside and self._quarantine.rate_limit.is_reached(now):
+            self._quarantine.pin_to_replica(job, self._replica, now)
+            return PoisonDetected(job.request, confirmed=False)
+        return None
+
+    def with_duplicates(self, poison: PoisonDetected, jobs: Mapping[int, Job]) -> list[PoisonDetected]:
+        """A poison request's duplicates fail with it, or each would crash a worker in its turn."""
+        culprit = jobs[poison.request]
+        duplicates = [job for job in jobs.values() if job is not culprit and are_duplicates(job, culprit)]
+        return [
+            poison,
+            *(PoisonDetected(job.request, poison.confirmed, is_duplicate=True) for job in duplicates),
+        ]
+
+    def note_submission(self, job: Job) -> None:
+        """A replay is a prefill. If the fault came later than that, passing takes a decode step as well."""
+        record = self.records.get(job.request)
+        if record and (record.must_reach is None or record.must_reach >= job.prompt_length):
+            record.must_reach = max(record.must_reach or 0, len(job.tokens) + 1)
+
+    def has_passed(self, request: int, end: int) -> bool:
+        record = self.records.get(request)
+        return record is not None and record.must_reach is not None and end >= record.must_reach
+
+    def forget(self, request: int) -> bool:
+        """Return whether the request had a record."""
+        self._suspects.pop(request, None)
+        return self.records.pop(request, None) is not None
+
+
+class _Entry(NamedTuple):
+    replica: int
+    expires_at: float
+
+
+class _ExpiringTable:
+    """Fingerprints that expire. When the table is full, the oldest is dropped."""
+
+    def __init__(self, ttl_s: float) -> None:
+        self.entries: dict[bytes, _Entry] = {}
+        self._ttl_s = ttl_s
+
+    def add(self, job: Job, replica: int, now: float) -> None:
+        key = fingerprint(job)
+        self.entries.pop(key, None)
+        self.entries[key] = _Entry(replica, now + self._ttl_s)
+        if len(self.entries) > MAX_REMEMBERED:
+            del self.entries[next(iter(self.entries))]
+
+    def current(self, now: float) -> dict[bytes, _Entry]:
+        while self.entries and next(iter(self.entries.values())).expires_at <= now:
+            del self.entries[next(iter(self.entries))]
+        return self.entries
+
+
+class Quarantine:
+    """The fingerprints that are blocked, and those that are pinned to a replica. All replicas share it."""
+
+    def __init__(self) -> None:
+        self.rate_limit = RateLimit(MAX_QUARANTINES, QUARANTINE_WINDOW_S)
+        self._blocked = _ExpiringTable(QUARANTINE_S)
+        self._pinned = _ExpiringTable(PIN_S)
+
+    def block(self, job: Job, replica: int, now: float) -> None:
+        self.rate_limit.record(now)
+        self._blocked.add(job, replica, now)
+
+    def is_blocked(self, job: Job, now: float) -> bool:
+        blocked = self._blocked.current(now)
+        return bool(blocked) and fingerprint(job) in blocked
+
+    def unblock(self, job: Job) -> None:
+        self._blocked.entries.pop(fingerprint(job), None)
+
+    def pin_to_replica(self, job: Job, replica: int, now: float) -> None:
+        self._pinned.add(job, replica, now)
+
+    def pins(self, now: float) -> dict[bytes, _Entry]:
+        """The replica that each pinned fingerprint must go to."""
+        return self._pinned.current(now)
+
+
+def fingerprint(job: Job) -> bytes:
+    """A repeat gets a new seed, so the seed is left out. The salt keeps one tenant from blocking another."""
+    sampling = msgspec.structs.replace(job.sampling, seed=0)
+    return hashlib.sha256(
+        msgspec.msgpack.encode((job.tokens[: job.prompt_length], sampling, job.salt))
+    ).digest()
+
+
+def are_duplicates(one: Job, other: Job) -> bool:
+    """Whether they have one fingerprint. Most pairs differ in length, and cost no hashing."""
+    length = one.prompt_length
+    return (
+        length == other.prompt_length
+        and one.salt == other.salt
+        and one.tokens[:length] == other.tokens[:length]
+        and msgspec.structs.replace(one.sampling, seed=other.sampling.seed) == other.sampling
+    )
+
+
+class RestartPolicy:
+    """What has happened since one replica's machine was last seen to work."""
+
+    def __init__(self) -> None:
+        self.quarantined: list[Job] = []  # they were innocent, if the machine turns out to be at fault
+        self._budget = RestartBudget(MAX_RESTARTS)
+        self._suspect_is_gone = False
+        self._idle_deadline = Deadline(self.reset)
+
+    @property
+    def restarts(self) -> int:
+        return self._budget.spent
+
+    def try_restart(self) -> bool:
+        return self._budget.try_spend()
+
+    def note_poison(self, job: Job, *, confirmed: bool) -> None:
+        if confirmed:
+            self.quarantined.append(job)
+        self._budget.refill(at_least=HEALTH_CHECK_TRIES)
+
+    def note_suspect_gone(self) -> None:
+        """A request that may have caused the restarts is gone."""
+        self._suspect_is_gone = True
+
+    def needs_health_check(self) -> bool:
+        """Whether HEALTH_CHECK_JOB should run next. It is needed only while restarts are counted."""
+        self._suspect_is_gone &= self._budget.spent > 0
+        return self._suspect_is_gone
+
+    def note_idleness(self, *, is_idle: bool) -> None:
+        """Idle means that the worker is up, and has nothing to do."""
+        if not is_idle:
+            self._idle_deadline.clear()
+        elif self._budget.spent and not self._idle_deadline.is_set:
+            self._idle_deadline.set(IDLE_RESET_S)
+
+    def reset(self) -> None:
+        """The machine has been seen to work."""
+        self._budget.refill()
+        self.quarantined.clear()
+        self._suspect_is_gone = False  # or a fault in releasing the health check would rerun it without end
+
+
+class StepTokenLimit:
+    """The most tokens in a step. It is halved when a step runs out of memory, and grows back slowly."""
+
+    def __init__(self, step_tokens: int) -> None:
+        self.step_tokens = step_tokens
+        self._full = step_tokens
+        self._growth_steps = MIN_GROWTH_STEPS  # useful steps before the budget doubles
+        self._useful_steps = 0
+        self._has_grown = False
+
+    def shrink(self, failed_tokens: int) -> None:
+        if self._has_grown:  # growing was a mistake, and each one costs a recompute
+            self._growth_steps = min(2 * self._growth_steps, MAX_GROWTH_STEPS)
+        self.step_tokens = max(1, min(self.step_tokens, failed_tokens) // 2)
+        self._useful_steps, self._has_grown = 0, False
+
+    def note_useful_step(self) -> None:
+        self._useful_steps += 1
+        if self.step_tokens < self._full and self._useful_steps >= self._growth_steps:
+            self.step_tokens = min(2 * self.step_tokens, self._full)
+            self._useful_steps, self._has_grown = 0, True
+        elif self._useful_steps >= 2 * self._growth_steps:  # the full budget has held
+            self._growth_steps, self._has_grown = MIN_GROWTH_STEPS, False
