@@ -23,14 +23,14 @@ from ninelives.tree import Tree
 
 Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]  # each sequence a list or a tuple
 Messages = Sequence[Mapping[str, Any]]
-Gate = Callable[[object, Mapping[str, Any]], list[ValidRequest]]  # a Validator's `completion` or `chat`
+ValidateCall = Callable[[object, Mapping[str, Any]], list[ValidRequest]]  # Validator.completion or .chat
 Validate = Callable[[], list[ValidRequest]]
 T = TypeVar("T")
 
 WORKER_COMMAND = ("ninelives.gpu.worker",)
 INLINE_SIZE = 2048  # characters or token ids; a larger input is prepared in a thread
 PREPARING_THREADS = 4
-_BULKY_OPTIONS = (
+_LARGE_OPTIONS = (
     "chat_template_kwargs",
     "documents",
     "tools",
@@ -133,9 +133,9 @@ class Engine:
         return self._tokenizer.decode(token_ids)
 
     def token_strings(self, token_ids: Sequence[int]) -> list[str]:
-        """Each token as the vocabulary spells it. Any thread may call it."""
+        """Each token's string in the vocabulary. Any thread may call it."""
         self._validator.check_token_ids(token_ids, "token_ids")
-        return list(map(self._tokenizer.name_of, token_ids))
+        return list(map(self._tokenizer.id_to_token, token_ids))
 
     def status(self) -> Status:
         """Workers, pool, requests and recent incidents. It never waits for a step."""
@@ -150,21 +150,21 @@ class Engine:
         await self._tree.ended.wait()
         return self._tree.failure
 
-    def _stream(self, gate: Gate, subject: object, options: Mapping[str, Any]) -> Stream:
+    def _stream(self, validate: ValidateCall, prompt: object, options: Mapping[str, Any]) -> Stream:
         async def start() -> list[Request]:
-            return self._tree.submit(await self._check(gate, subject, options, will_run=True))
+            return self._tree.submit(await self._check(validate, prompt, options, will_run=True))
 
         timeout_s = self._deployment.settings.queue_timeout
         return Stream(start, self._tree.stop, self._tokenizer, timeout_s, self._readers)
 
     async def _check(
-        self, gate: Gate, subject: object, options: Mapping[str, Any], *, will_run: bool
+        self, validate: ValidateCall, prompt: object, options: Mapping[str, Any], *, will_run: bool
     ) -> list[ValidRequest]:
-        """Validate a call, and have a helper try its grammar."""
+        """Validate a call, and check its grammar in the sandbox."""
         with self._preparing():
-            valids = await self._prepare(partial(gate, subject, options), _is_small_call(subject, options))
-            if recipe := valids[0].recipe:
-                await self._grammars.check(recipe, len(valids), will_run=will_run)
+            valids = await self._prepare(partial(validate, prompt, options), _is_small_call(prompt, options))
+            if grammar_spec := valids[0].grammar_spec:
+                await self._grammars.check(grammar_spec, len(valids), will_run=will_run)
         return valids
 
     async def _prepare(self, validate: Validate, is_small: bool) -> list[ValidRequest]:
@@ -201,8 +201,8 @@ async def open_engine(
             yield engine
 
 
-def _is_small_call(subject: object, options: Mapping[str, Any]) -> bool:
-    return _is_small(subject) and not any(_has_content(options.get(name)) for name in _BULKY_OPTIONS)
+def _is_small_call(prompt: object, options: Mapping[str, Any]) -> bool:
+    return _is_small(prompt) and not any(_has_content(options.get(name)) for name in _LARGE_OPTIONS)
 
 
 def _has_content(value: object) -> bool:

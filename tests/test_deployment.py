@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from ninelives.cli.serve import read_words
-from ninelives.http.server import LAST_WORDS_S
+from ninelives.http.server import HANDLER_SHUTDOWN_S
 from tests.faults.harness import frozen, kill
 from tests.support.servers import run_server
 
@@ -66,7 +66,7 @@ def test_the_service_and_the_probes_reach_the_servers_port():
 def test_the_grace_period_outlasts_the_drain():
     pause_s = int(CONTAINER["lifecycle"]["preStop"]["exec"]["command"][1])
     drain_s = served(CONTAINER["args"]).shutdown_timeout
-    assert POD["terminationGracePeriodSeconds"] > pause_s + drain_s + 2 * LAST_WORDS_S
+    assert POD["terminationGracePeriodSeconds"] > pause_s + drain_s + 2 * HANDLER_SHUTDOWN_S
 
 
 @pytest.mark.slow

@@ -19,7 +19,9 @@ CLIENT_GONE = 499  # before any reply; nobody sees it but the log
 MAX_PATH_CHARS = 200
 
 # Polled many times a second. They are not counted, and are logged only at the level debug.
-PROBES = frozenset({"/health", "/ready", "/ping", "/metrics", "/version", "/load", "/get_load", "/engine"})
+POLLED_PATHS = frozenset(
+    {"/health", "/ready", "/ping", "/metrics", "/version", "/load", "/get_load", "/engine"}
+)
 
 # The names and edges of prometheus-fastapi-instrumentator, which vLLM mounts.
 CALLS = Family("http_requests_total", "counter", "Calls, by handler, method and status, such as 5xx.")
@@ -45,14 +47,14 @@ _FINE_EDGES_S = (
 _SENT_STATUS = web.RequestKey("sent_status", int)
 
 
-class Access:
+class AccessLog:
     def __init__(self, settings: ServerSettings) -> None:
         level = settings.uvicorn_log_level
         self._is_logging = not settings.disable_uvicorn_access_log and level in ("info", "debug", "trace")
         listed = (
             path.strip() for word in settings.disable_access_log_for_endpoints for path in word.split(",")
         )
-        self._unlogged = frozenset(listed) | (PROBES if level == "info" else frozenset())
+        self._unlogged = frozenset(listed) | (POLLED_PATHS if level == "info" else frozenset())
         self._calls = Counter[tuple[str, str, int]]()
         self._durations: dict[tuple[str, str], Histogram] = {}
         self._fine_durations = Histogram(_FINE_EDGES_S)
@@ -60,7 +62,7 @@ class Access:
     def record(self, request: web.Request, status: int, duration_s: float) -> None:
         route = route_of(request)
         is_refused = status == web.HTTPUnauthorized.status_code  # worth knowing on any route
-        if is_refused or route not in PROBES:
+        if is_refused or route not in POLLED_PATHS:
             # A client chooses no label, or it could grow the metrics without bound.
             key = route or "none", request.method if request.method in hdrs.METH_ALL else "OTHER"
             if key not in self._durations:
@@ -91,18 +93,18 @@ class Access:
             yield f"{CALLS.name}{labels(handler=handler, method=method, status=f'{kind}xx')} {count}.0\n"
 
 
-ACCESS = web.AppKey("access", Access)
+ACCESS = web.AppKey("access", AccessLog)
 
 
 def install(app: web.Application) -> None:
-    app[ACCESS] = Access(app[SERVICE].settings)
-    app.middlewares.append(_watch)
+    app[ACCESS] = AccessLog(app[SERVICE].settings)
+    app.middlewares.append(_record_call)
     app.on_response_prepare.append(_note_status)
-    logging.getLogger("aiohttp.server").addFilter(_without_the_request)
+    logging.getLogger("aiohttp.server").addFilter(_redact_bad_request)
 
 
 @web.middleware
-async def _watch(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _record_call(request: web.Request, handler: Handler) -> web.StreamResponse:
     began, status = time.monotonic(), CLIENT_GONE
     try:
         response = await handler(request)
@@ -116,7 +118,7 @@ async def _note_status(request: web.Request, response: web.StreamResponse) -> No
     request[_SENT_STATUS] = response.status
 
 
-def _without_the_request(record: logging.LogRecord) -> bool:
+def _redact_bad_request(record: logging.LogRecord) -> bool:
     """aiohttp logs what is not HTTP as an error of its own, quoting the line, which may hold a key."""
     error = record.exc_info[1] if record.exc_info else None
     if isinstance(error, HttpProcessingError):

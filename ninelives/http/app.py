@@ -19,11 +19,11 @@ def make_app(service: Service) -> web.Application:
     app = web.Application()
     app[SERVICE] = service
     access.install(app)
-    app.middlewares.append(_send_away_in_a_drain)
-    app.middlewares.append(_contain_errors)
+    app.middlewares.append(_close_when_draining)
+    app.middlewares.append(_handle_errors)
     cors.install(app)  # before the key, which a preflight never carries
     app.middlewares.append(_require_key)
-    app.middlewares.append(_take_turn)
+    app.middlewares.append(_limit_arrivals)
     install(app)
     if root := service.root_path:
         _mount_again(app, root)
@@ -44,7 +44,7 @@ def _mount_again(app: web.Application, root: str) -> None:
 
 
 @web.middleware
-async def _send_away_in_a_drain(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _close_when_draining(request: web.Request, handler: Handler) -> web.StreamResponse:
     """A balancer picks a server for each connection, so a retry on this one would only be refused again."""
     response = await handler(request)
     if request.app[SERVICE].is_draining:
@@ -53,7 +53,7 @@ async def _send_away_in_a_drain(request: web.Request, handler: Handler) -> web.S
 
 
 @web.middleware
-async def _contain_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _handle_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except ConnectionError:
@@ -76,8 +76,8 @@ async def _require_key(request: web.Request, handler: Handler) -> web.StreamResp
 
 
 @web.middleware
-async def _take_turn(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if request.method == "POST":  # probes do not queue
+async def _limit_arrivals(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if request.method == "POST":  # health probes do not queue
         await request.app[SERVICE].arrivals.wait()
     return await handler(request)
 

@@ -25,12 +25,12 @@ MAX_VALUES = 1_100_000  # room for a prompt of a million token ids
 MAX_BARE_BYTES = 8 << 20  # outside strings and spaces; long integers are slow to parse
 READ_TIMEOUT_S = 120.0
 
-_CROWDED = "Too many large bodies are arriving at once; try again shortly."
+_TOO_MANY_UPLOADS = "Too many large bodies are arriving at once; try again shortly."
 _SLICE_BYTES = 1 << 17
 _LENIENT_BYTES = 1 << 19
 
 
-class ShapeCheck:
+class JsonLimits:
     """Counts a JSON text's structure as it arrives. Decoding holds the GIL, so it has to be cheap."""
 
     def __init__(self) -> None:
@@ -93,7 +93,7 @@ async def _read_fields(request: web.Request, data: bytearray) -> dict[str, Any]:
             await _read(request, data)
     except TimeoutError:
         if deadline not in uploads:
-            raise EngineBusy(_CROWDED) from None
+            raise EngineBusy(_TOO_MANY_UPLOADS) from None
         raise HttpError(
             408, "RequestTimeoutError", f"The body took over {READ_TIMEOUT_S:g} s to arrive."
         ) from None
@@ -113,13 +113,13 @@ async def _read_fields(request: web.Request, data: bytearray) -> dict[str, Any]:
 
 
 async def _read(request: web.Request, data: bytearray) -> None:
-    service, shape = request.app[SERVICE], ShapeCheck()
+    service, limits = request.app[SERVICE], JsonLimits()
     while chunk := await request.content.read(_SLICE_BYTES):
         data += chunk
         service.body_bytes += len(chunk)
         if len(data) > MAX_BODY_BYTES:
             raise _too_large()
-        shape.feed(chunk)
+        limits.feed(chunk)
         if len(data) > SMALL_BODY_BYTES:
             if service.body_bytes > MAX_BUFFERED_BYTES:
                 _make_room(service.uploads, data)
@@ -127,12 +127,12 @@ async def _read(request: web.Request, data: bytearray) -> None:
 
 
 def _make_room(uploads: dict[asyncio.Timeout, bytearray], mine: bytearray) -> None:
-    """The largest upload gives way, so that a few stalled ones cannot shut out everyone else."""
+    """The largest upload is dropped, so that a few stalled ones cannot shut out everyone else."""
     largest = max(
         (one for one in uploads if not one.expired()), key=lambda one: len(uploads[one]), default=None
     )
     if largest is None or len(uploads[largest]) <= len(mine):
-        raise EngineBusy(_CROWDED)
+        raise EngineBusy(_TOO_MANY_UPLOADS)
     del uploads[largest]
     largest.reschedule(0)
 

@@ -87,7 +87,7 @@ class Endpoint(Generic[B]):
             return await self.begin(call, body, options)
         except InvalidRequest as error:
             from_headers = {option: name for option, name in INTEGER_HEADERS.items() if option in headers}
-            raise renamed(error, body.own_names() | from_headers) from None
+            raise renamed(error, body.client_field_names() | from_headers) from None
 
 
 def endpoint(

@@ -52,7 +52,7 @@ class Body(msgspec.Struct, kw_only=True):
                 raise InvalidRequest(f"{field.name} is required.", field.name)
         return cls(**values)
 
-    def own_names(self) -> dict[str, str]:
+    def client_field_names(self) -> dict[str, str]:
         """The field that the client sent, for each option that the engine knows by another name."""
         return {}
 

@@ -12,7 +12,7 @@ def finite_value(logprob: Logprob) -> float:
     return max(logprob.logprob, LOWEST_LOGPROB)
 
 
-def spell(logprob: Logprob, as_id: bool) -> str:
+def token_string(logprob: Logprob, as_id: bool) -> str:
     return f"token_id:{logprob.token_id}" if as_id else logprob.text
 
 
@@ -20,12 +20,16 @@ def logprob_entry(logprob: Logprob, as_id: bool = False) -> Json:
     """A token with its alternatives, as chats and responses write them."""
 
     def one(token: Logprob) -> Json:
-        return {"token": spell(token, as_id), "logprob": finite_value(token), "bytes": list(token.piece)}
+        return {
+            "token": token_string(token, as_id),
+            "logprob": finite_value(token),
+            "bytes": list(token.piece),
+        }
 
     return one(logprob) | {"top_logprobs": [one(other) for other in logprob.top]}
 
 
-def scored_prompt(choice: Choice, alternatives: int | None) -> Sequence[Json | None] | None:
+def prompt_logprob_entries(choice: Choice, alternatives: int | None) -> Sequence[Json | None] | None:
     """vLLM's `prompt_logprobs`: by token id, for every position but the first."""
     if alternatives is None:
         return None

@@ -26,7 +26,7 @@ _HEADERS |= dict.fromkeys(INTEGER_HEADERS.values(), "integer")
 _REFERENCE = "#/components/schemas/"
 
 
-class Manual:
+class ApiDocs:
     def __init__(
         self,
         routes: Sequence[web.RouteDef],
@@ -45,7 +45,11 @@ class Manual:
             self._paths.setdefault(route.path, {})[route.method.lower()] = operation | security
         self.json = encode(self._document())
         self.page = Page(
-            "docs", paths=self._paths, schemas=self._schemas, example=self._example, spell=_spell
+            "docs",
+            paths=self._paths,
+            schemas=self._schemas,
+            example=self._example,
+            describe_type=_describe_type,
         )
 
     def _document(self) -> Json:
@@ -125,15 +129,15 @@ def _whole_type(kind: type[Body]) -> type:
     return _struct(kind.__name__.replace("Body", "Request"), fields, _LATER_TYPES.get(kind, {}))
 
 
-def _spell(schema: Json) -> list[tuple[str, bool]]:
+def _describe_type(schema: Json) -> list[tuple[str, bool]]:
     """A type in words. Each piece says whether it names a schema."""
     if "$ref" in schema:
         return [(schema["$ref"].removeprefix(_REFERENCE), True)]
     if "anyOf" in schema:
-        choices = [_spell(one) for one in schema["anyOf"] if one.get("type") != "null"]
+        choices = [_describe_type(one) for one in schema["anyOf"] if one.get("type") != "null"]
         return [piece for choice in choices for piece in (*choice, (" | ", False))][:-1]
     if "enum" in schema:
         return [(" | ".join(map(json.dumps, schema["enum"])), False)]
     if "items" in schema:
-        return [("[", False), *_spell(schema["items"]), ("]", False)]
+        return [("[", False), *_describe_type(schema["items"]), ("]", False)]
     return [(schema.get("type", "any"), False)]

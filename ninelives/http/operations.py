@@ -1,4 +1,4 @@
-"""The routes for probes, scrapers, balancers and operators. None of them waits for a step."""
+"""The routes for health probes, scrapers, balancers and operators. None of them waits for a step."""
 
 import importlib.metadata
 

@@ -56,12 +56,12 @@ async def invoke(request: web.Request) -> web.StreamResponse:
 
 async def schema(request: web.Request) -> web.StreamResponse:
     """This API in OpenAPI 3.1."""
-    return await send_json(request, _manual().json)
+    return await send_json(request, _api_docs().json)
 
 
 async def docs(request: web.Request) -> web.Response:
     """A page to read and try this API. It loads nothing from elsewhere."""
-    return _manual().page.response()
+    return _api_docs().page.response()
 
 
 async def oauth2_redirect(request: web.Request) -> web.Response:
@@ -92,7 +92,7 @@ def install(app: web.Application) -> None:
 
 
 @cache
-def _manual() -> openapi.Manual:
+def _api_docs() -> openapi.ApiDocs:
     bodies = {path: [endpoint] for path, endpoint in ENDPOINTS.items()}
     served = [route for route in ROUTES if route.path not in REFUSED_PATHS]
-    return openapi.Manual(served, bodies | {"/invocations": [*INVOKED.values()]}, OPEN_PATHS)
+    return openapi.ApiDocs(served, bodies | {"/invocations": [*INVOKED.values()]}, OPEN_PATHS)

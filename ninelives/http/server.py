@@ -23,7 +23,7 @@ from ninelives.observe.log import log, server_log
 BACKLOG = 4096
 YOUNG_OBJECTS = 10_000  # between collections; a call makes hundreds, and leaves only a few in cycles
 IDLE_CONNECTION_S = 75.0
-LAST_WORDS_S = 2.0  # for the handlers to send their errors, once the engine has ended
+HANDLER_SHUTDOWN_S = 2.0  # for the handlers to send their errors, once the engine has ended
 
 
 async def serve(opening: AbstractAsyncContextManager[Engine], settings: ServerSettings) -> int | None:
@@ -37,7 +37,7 @@ async def serve(opening: AbstractAsyncContextManager[Engine], settings: ServerSe
         handler_cancellation=True,  # a disconnect frees its request, streamed or not
         access_log=None,
         keepalive_timeout=IDLE_CONNECTION_S,
-        shutdown_timeout=LAST_WORDS_S,
+        shutdown_timeout=HANDLER_SHUTDOWN_S,
     )
     await runner.setup()
     try:
@@ -52,13 +52,13 @@ async def serve(opening: AbstractAsyncContextManager[Engine], settings: ServerSe
                 raise EngineFailed(await engine.wait_failed())
         return None if service.loaded else heard[0]
     finally:
-        with anyio.move_on_after(LAST_WORDS_S):
+        with anyio.move_on_after(HANDLER_SHUTDOWN_S):
             await service.idle.wait()
         await runner.cleanup()
 
 
 def with_environment(settings: ServerSettings) -> ServerSettings:
-    in_pod = "KUBERNETES_SERVICE_HOST" in os.environ  # where loopback would fail every probe
+    in_pod = "KUBERNETES_SERVICE_HOST" in os.environ  # where loopback would fail every health probe
     key = os.environ.get("VLLM_API_KEY", "").strip()  # a secret made from a file ends in a line break
     return msgspec.structs.replace(
         settings,

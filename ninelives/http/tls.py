@@ -18,14 +18,14 @@ def make_context(settings: ServerSettings) -> ssl.SSLContext | None:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     key = "" if settings.ssl_keyfile is None else f" with --ssl-keyfile {settings.ssl_keyfile}"
-    with _blaming(f"--ssl-certfile {settings.ssl_certfile}{key}"):
+    with _reporting_errors_of(f"--ssl-certfile {settings.ssl_certfile}{key}"):
         context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, _refuse_password)
     if settings.ssl_ciphers is not None:
-        with _blaming(f"--ssl-ciphers {settings.ssl_ciphers}"):
+        with _reporting_errors_of(f"--ssl-ciphers {settings.ssl_ciphers}"):
             context.set_ciphers(settings.ssl_ciphers)
     context.verify_mode = ssl.VerifyMode(settings.ssl_cert_reqs)
     if settings.ssl_ca_certs is not None:
-        with _blaming(f"--ssl-ca-certs {settings.ssl_ca_certs}"):
+        with _reporting_errors_of(f"--ssl-ca-certs {settings.ssl_ca_certs}"):
             context.load_verify_locations(settings.ssl_ca_certs)
         if not settings.ssl_cert_reqs:
             log.warning("--ssl-ca-certs checks no client until --ssl-cert-reqs is 1 or 2.")
@@ -39,7 +39,7 @@ def _refuse_password() -> str:
 
 
 @contextmanager
-def _blaming(what: str) -> Iterator[None]:
+def _reporting_errors_of(what: str) -> Iterator[None]:
     try:
         yield
     except ssl.SSLError as error:

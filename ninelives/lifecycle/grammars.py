@@ -1,7 +1,7 @@
-"""Has each new grammar tried by a helper process before any worker sees it.
+"""Checks each new grammar in a sandbox process before any worker sees it.
 
-A grammar first gets a moment in the quick lane, which is enough for nearly all. The rest move to the slow
-lane, so that explosive ones queue behind each other and not in front of ordinary ones.
+There are two sandboxes. The fast one has a short time limit, which is enough for nearly all grammars. The
+rest move to the slow one, so that expensive grammars queue behind each other and not before ordinary ones.
 """
 
 import asyncio
@@ -16,42 +16,44 @@ import msgspec
 
 from ninelives.actors.child import child_environment, module_command
 from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest
+from ninelives.text.grammars.protocol import HEADER, CheckRequest, CheckResult
 from ninelives.text.grammars.spec import field_of
-from ninelives.text.grammars.trial import HEADER, Trial, Verdict
 
-HELPER = "ninelives.text.grammars.sandbox"
-QUICK_S, SLOW_S = 0.1, 1.5  # of processor time
-ANSWER_S = 30.0  # for a helper to start and answer on a busy machine
-QUEUE_S = 20.0
-CHEAP_S = 0.02  # to compile; a costlier grammar is rationed, as the worker's other requests wait for it
+SANDBOX_MODULE = "ninelives.text.grammars.sandbox"
+FAST_CPU_LIMIT_S, SLOW_CPU_LIMIT_S = 0.1, 1.5  # of processor time
+REPLY_TIMEOUT_S = 30.0  # for a sandbox to start and answer on a busy machine
+QUEUE_TIMEOUT_S = 20.0
+CHEAP_COMPILE_S = 0.02  # a grammar that takes longer is rate-limited, as it takes the worker's time
 MAX_COMPILE_S = 0.5  # for all the choices of a call with a costly grammar
-COSTLY_SHARE = 0.25  # of a worker's time
-MAX_WAITING = 128  # in each lane
-MAX_VERDICTS = 4096
+MAX_COMPILE_SHARE = 0.25  # of a worker's time
+MAX_WAITING = 128  # for each sandbox
+MAX_CACHED_RESULTS = 4096
 
 
-class _Lane:
-    """One helper, which starts when it is first needed and ends when its input closes."""
+class _Sandbox:
+    """One sandbox process, which starts when it is first needed and ends when its input closes."""
 
     def __init__(self, vocabulary: bytes, cpu_s: float) -> None:
         self._vocabulary = vocabulary
         self._cpu_s = cpu_s
         self._process: asyncio.subprocess.Process | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._waiting = 0
 
-    async def judge(self, recipe: str) -> Verdict:
+    async def check(self, spec: str) -> CheckResult:
         if self._waiting >= MAX_WAITING:
             raise EngineBusy(f"{MAX_WAITING} grammars are waiting to be compiled; try again shortly.")
         self._waiting += 1
         try:
-            async with asyncio.timeout(QUEUE_S) as waiting, self._turn:
+            async with asyncio.timeout(QUEUE_TIMEOUT_S) as waiting, self._lock:
                 waiting.reschedule(None)
-                for _ in range(2):  # the helper may have been killed, even long ago
-                    if (verdict := await self._ask(recipe)).outcome != "disturbed":
-                        return verdict
+                for _ in range(2):  # the process may have been killed, even long ago
+                    if (result := await self._send(spec)).outcome != "killed":
+                        return result
         except TimeoutError:
-            raise EngineBusy(f"The grammar waited {QUEUE_S:g} s to be compiled; try again shortly.") from None
+            raise EngineBusy(
+                f"The grammar waited {QUEUE_TIMEOUT_S:g} s to be compiled; try again shortly."
+            ) from None
         finally:
             self._waiting -= 1
         raise EngineBusy("The process that compiles grammars failed; try again shortly.")
@@ -62,15 +64,15 @@ class _Lane:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
             with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), ANSWER_S)
+                await asyncio.wait_for(process.wait(), REPLY_TIMEOUT_S)
             self._process = None
 
-    async def _ask(self, recipe: str) -> Verdict:
-        frames = [msgspec.msgpack.encode(Trial(recipe, self._cpu_s))]
+    async def _send(self, spec: str) -> CheckResult:
+        frames = [msgspec.msgpack.encode(CheckRequest(spec, self._cpu_s))]
         try:
-            async with asyncio.timeout(ANSWER_S):
+            async with asyncio.timeout(REPLY_TIMEOUT_S):
                 if self._process is None:
-                    self._process = await _start_helper()
+                    self._process = await _start_sandbox()
                     frames.insert(0, self._vocabulary)
                 if (
                     (stdin := self._process.stdin)
@@ -78,29 +80,29 @@ class _Lane:
                     and not stdout.at_eof()
                 ):
                     stdin.write(b"".join(HEADER.pack(len(frame)) + frame for frame in frames))
-                    return msgspec.json.decode(await stdout.readline(), type=Verdict)
+                    return msgspec.json.decode(await stdout.readline(), type=CheckResult)
         except (OSError, msgspec.DecodeError):  # a timeout is an OSError
             pass
         await self.stop()
-        return Verdict("disturbed")
+        return CheckResult("killed")
 
 
-class Pacer:
+class CompileRateLimiter:
     """Spaces out the calls whose grammars are costly for the worker to compile."""
 
     def __init__(self) -> None:
         self._next_at = 0.0
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._waiting_s = 0.0
 
     async def wait(self, spacing_s: float) -> None:
         """A call is charged when it passes, so one that leaves while it waits delays nobody."""
         clock = asyncio.get_running_loop().time
-        if max(self._next_at - clock(), 0.0) + self._waiting_s > QUEUE_S:
+        if max(self._next_at - clock(), 0.0) + self._waiting_s > QUEUE_TIMEOUT_S:
             raise EngineBusy("Too many large grammars are waiting for the worker; try again shortly.")
         self._waiting_s += spacing_s
         try:
-            async with self._turn:
+            async with self._lock:
                 await asyncio.sleep(self._next_at - clock())
                 self._next_at = clock() + spacing_s
         finally:
@@ -108,77 +110,82 @@ class Pacer:
 
 
 class GrammarChecker:
-    """Remembers its verdicts, so that a grammar is tried once. Close it, to end its helpers."""
+    """Caches its results, so that a grammar is checked once. Closing it ends its sandboxes."""
 
     def __init__(self, vocabulary: bytes) -> None:
-        self._quick, self._slow = _Lane(vocabulary, QUICK_S), _Lane(vocabulary, SLOW_S)
-        self._verdicts: OrderedDict[bytes, Verdict] = OrderedDict()
-        self._trials: dict[bytes, asyncio.Task[Verdict]] = {}
-        self._pacer = Pacer()
+        self._fast, self._slow = (
+            _Sandbox(vocabulary, FAST_CPU_LIMIT_S),
+            _Sandbox(vocabulary, SLOW_CPU_LIMIT_S),
+        )
+        self._results: OrderedDict[bytes, CheckResult] = OrderedDict()
+        self._running: dict[bytes, asyncio.Task[CheckResult]] = {}
+        self._rate_limiter = CompileRateLimiter()
         self._is_closed = False
 
-    async def check(self, recipe: str, choices: int, *, will_run: bool = True) -> None:
+    async def check(self, spec: str, choices: int, *, will_run: bool = True) -> None:
         """Return once a worker may have the grammar. Raises InvalidRequest, EngineBusy or EngineFailed."""
-        verdict, field = await self._verdict(recipe), field_of(recipe)
-        if verdict.outcome != "good":
-            reason = verdict.reason.rstrip(".") or f"it takes more than {SLOW_S} s to compile and try"
+        result, field = await self._result_of(spec), field_of(spec)
+        if result.outcome != "valid":
+            reason = (
+                result.reason.rstrip(".") or f"it takes more than {SLOW_CPU_LIMIT_S} s to compile and try"
+            )
             raise InvalidRequest(f"{field} cannot be enforced: {reason}.", field)
-        if verdict.compile_s <= CHEAP_S:
+        if result.compile_s <= CHEAP_COMPILE_S:
             return
-        if (cost_s := choices * verdict.compile_s) > MAX_COMPILE_S:
+        if (cost_s := choices * result.compile_s) > MAX_COMPILE_S:
             raise InvalidRequest(
                 f"{field} cannot be enforced: it takes {cost_s:.2f} s to compile for {choices} choices, and "
                 f"the limit is {MAX_COMPILE_S} s. Simplify it, or ask for fewer choices.",
                 field,
             )
         if will_run:
-            await self._pacer.wait(cost_s / COSTLY_SHARE)
+            await self._rate_limiter.wait(cost_s / MAX_COMPILE_SHARE)
 
     async def aclose(self) -> None:
         self._is_closed = True
         with anyio.CancelScope(shield=True):
-            if trials := list(self._trials.values()):
-                for trial in trials:
-                    trial.cancel()
-                await asyncio.wait(trials)
-            await self._quick.stop()
+            if tasks := list(self._running.values()):
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+            await self._fast.stop()
             await self._slow.stop()
 
-    async def _verdict(self, recipe: str) -> Verdict:
-        """Calls with one grammar share a trial, which outlives them."""
-        key = hashlib.sha256(recipe.encode()).digest()
-        if verdict := self._verdicts.get(key):
-            self._verdicts.move_to_end(key)
-            return verdict
+    async def _result_of(self, spec: str) -> CheckResult:
+        """Calls with one grammar share a check, which outlives them."""
+        key = hashlib.sha256(spec.encode()).digest()
+        if result := self._results.get(key):
+            self._results.move_to_end(key)
+            return result
         if not self._is_closed:
-            await asyncio.wait([trial := self._trials.get(key) or self._begin(key, recipe)])
+            await asyncio.wait([task := self._running.get(key) or self._start_check(key, spec)])
         if self._is_closed:
             raise EngineFailed("The engine was closed.")
-        return trial.result()
+        return task.result()
 
-    def _begin(self, key: bytes, recipe: str) -> asyncio.Task[Verdict]:
-        def forget(trial: asyncio.Task[Verdict]) -> None:
-            del self._trials[key]
-            if not trial.cancelled():
-                trial.exception()  # its callers may all have left
+    def _start_check(self, key: bytes, spec: str) -> asyncio.Task[CheckResult]:
+        def forget(task: asyncio.Task[CheckResult]) -> None:
+            del self._running[key]
+            if not task.cancelled():
+                task.exception()  # its callers may all have left
 
-        trial = self._trials[key] = asyncio.create_task(self._try(key, recipe))
-        trial.add_done_callback(forget)
-        return trial
+        task = self._running[key] = asyncio.create_task(self._run_check(key, spec))
+        task.add_done_callback(forget)
+        return task
 
-    async def _try(self, key: bytes, recipe: str) -> Verdict:
-        verdict = await self._quick.judge(recipe)
-        if verdict.outcome == "slow":
-            verdict = await self._slow.judge(recipe)
-        self._verdicts[key] = verdict
-        if len(self._verdicts) > MAX_VERDICTS:
-            self._verdicts.popitem(last=False)
-        return verdict
+    async def _run_check(self, key: bytes, spec: str) -> CheckResult:
+        result = await self._fast.check(spec)
+        if result.outcome == "timeout":
+            result = await self._slow.check(spec)
+        self._results[key] = result
+        if len(self._results) > MAX_CACHED_RESULTS:
+            self._results.popitem(last=False)
+        return result
 
 
-async def _start_helper() -> asyncio.subprocess.Process:
+async def _start_sandbox() -> asyncio.subprocess.Process:
     return await asyncio.create_subprocess_exec(
-        *module_command(HELPER),
+        *module_command(SANDBOX_MODULE),
         env=child_environment(),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,

@@ -23,15 +23,15 @@ MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_CHARS = 256
 MAX_BAD_WORDS_CHARS = 16_384  # in all
 MAX_TOKENIZED = 1 << 20  # tokens of a text that need not fit the context
-MAX_RECIPES_CHARS = 1 << 23  # of a grammar, times the choices of its call
+MAX_TOTAL_SPEC_CHARS = 1 << 23  # of a grammar, times the choices of its call
 MAX_COPIED_TOKENS = 1 << 22  # that the options list, times the choices of their call
 MAX_TOOLS = 1024
 MAX_SALT_CHARS = 1024
 MAX_LABEL_CHARS = 1024
 
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # a model may set these
-# Options that have done their work once there are token ids, and those that label one call.
-_SPENT = (
+# These only build the prompt's token ids or label one call, so a rendered call leaves them out.
+_PROMPT_OPTIONS = (
     "truncate_prompt_tokens", "truncation_side", "add_special_tokens", "add_generation_prompt",
     "continue_final_message", "chat_template_kwargs", "documents", "reasoning_effort", "request_id",
     "trace_headers",
@@ -116,7 +116,7 @@ def model_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def check_together(options: Options) -> None:
+def check_combinations(options: Options) -> None:
     """The checks of a call that need no model, and that no field's type can state."""
     if options.max_tokens == 0 and options.prompt_logprobs is None:
         raise InvalidRequest("max_tokens must be at least 1, unless the prompt is scored.", "max_tokens")
@@ -132,5 +132,5 @@ def for_token_ids(options: Options) -> dict[str, Any]:
     return {
         name: value
         for name, value in msgspec.structs.asdict(options).items()
-        if name in MODEL_DEFAULTS or (name not in _SPENT and value != defaults[name])
+        if name in MODEL_DEFAULTS or (name not in _PROMPT_OPTIONS and value != defaults[name])
     }

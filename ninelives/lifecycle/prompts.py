@@ -7,15 +7,15 @@ from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest, TooLarge
 from ninelives.lifecycle.options import MAX_BATCH_SIZE, MAX_CHOICES, MAX_TOKENIZED, Options
 from ninelives.messages.requests import Hints
-from ninelives.text.anchor import kept_by_later_prompts, shared_length
-from ninelives.text.chat import ChatTemplate, Context
+from ninelives.text.chat import ChatTemplate, TemplateContext
 from ninelives.text.history import Message, read_messages
+from ninelives.text.prefixes import common_prefix_length, prefixes_of_later_prompts
 from ninelives.text.tokenizer import Tokenizer
 
 Tokens = tuple[int, ...]
 
 
-class Prompts:
+class PromptProcessor:
     """The part of validation that renders, tokenizes and truncates."""
 
     def __init__(self, deployment: Deployment, tokenizer: Tokenizer) -> None:
@@ -53,9 +53,9 @@ class Prompts:
         prompt = self._tokens_of(text, "messages", special, options)
         if not self._needs_hints:
             return prompt, Hints()
-        starts = kept_by_later_prompts(self._template(), conversation, text, _context(options))
+        starts = prefixes_of_later_prompts(self._template(), conversation, text, _context(options))
         encoded = (tuple(self._tokenizer.encode(start, add_special_tokens=special)) for start in starts)
-        return prompt, Hints(*(shared_length(prompt, start) for start in encoded))
+        return prompt, Hints(*(common_prefix_length(prompt, start) for start in encoded))
 
     def tokenize_chat(self, messages: object, options: Options) -> list[int]:
         text = self._render(read_messages(messages), options)
@@ -134,10 +134,10 @@ def _truncated(tokens: Sequence[int], kept: int | None, options: Options) -> Seq
     return tokens[-kept:] if options.truncation_side == "left" else tokens[:kept]
 
 
-def _context(options: Options) -> Context:
+def _context(options: Options) -> TemplateContext:
     effort = options.reasoning_effort
     implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    return Context(implied | options.chat_template_kwargs, options.tools, options.documents)
+    return TemplateContext(implied | options.chat_template_kwargs, options.tools, options.documents)
 
 
 def check_token_ids(token_ids: Collection[Any], vocab_size: int, field: str) -> None:

@@ -55,7 +55,7 @@ class Request:
         self.first_token_at: float | None = None
         self.last_token_at = now
 
-        self.splitter = Splitter(valid.layout) if valid.layout else None
+        self.splitter = Splitter(valid.splitter_config) if valid.splitter_config else None
         self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=valid.skip_special_tokens)
         self._stops = StopScanner(valid.stops, keep_match=valid.include_stop)
         self._was_revoked = False
@@ -126,8 +126,8 @@ class Request:
 
     def _advance(self, output: Output, now: float) -> None:
         result, valid = output.result, self.valid
-        if valid.recipe and result.fault in ("grammar failed", "no token to pick"):
-            field = field_of(valid.recipe)
+        if valid.grammar_spec and result.fault in ("grammar failed", "no token to pick"):
+            field = field_of(valid.grammar_spec)
             raise InvalidRequest(
                 f"{field} cannot be enforced past {len(self.tokens)} tokens: the grammar is too complex "
                 "there, or has a dead end. Simplify it.",

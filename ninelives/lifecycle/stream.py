@@ -16,13 +16,13 @@ from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import Choice, Delta, Logprob, Result, Usage
 from ninelives.lifecycle.states import ENDED, State
 from ninelives.messages.steps import Score
-from ninelives.text.calls import fold_calls
+from ninelives.text.calls import merge_call_deltas
 from ninelives.text.tokenizer import Tokenizer
 
 MAX_DELTA_TOKENS = 128  # a reader that lags catches up in pieces, and lets the loop run between them
 READERS_PER_PASS = 40  # one that waits for its turn past the next step reads both tokens at once
 MIN_REQUEUED_S = 3600.0  # a short queue timeout must not end a stream that waits out a recovery
-_LEFT = "The stream was left before its end, which cancelled it; read it inside its `async with` block."
+_LEFT_EARLY = "The stream was left before its end, which cancelled it; read it inside its `async with` block."
 
 
 @dataclass(slots=True)
@@ -55,7 +55,7 @@ class Stream:
         self._queue_timeout_s = queue_timeout_s
         self._turns = turns
         self._requests: list[Request] = []
-        self._firsts: list[Request] = []  # one choice of each prompt
+        self._first_samples: list[Request] = []  # one choice of each prompt
         self._prompt_tokens = self._tokens_read = self._reasoning_read = 0
         self._open: dict[int, _Cursor] = {}
         self._changed: dict[int, None] = {}  # an ordered set of choices
@@ -76,7 +76,7 @@ class Stream:
     @property
     def usage(self) -> Usage:
         """Counts the tokens that have been read so far."""
-        cached_tokens = sum(request.cached_tokens for request in self._firsts)
+        cached_tokens = sum(request.cached_tokens for request in self._first_samples)
         return Usage(self._prompt_tokens, self._tokens_read, cached_tokens, self._reasoning_read)
 
     def piece(self, token_id: int) -> bytes:
@@ -91,11 +91,11 @@ class Stream:
         if error := next((request.error for request in self._requests if request.error), None):
             self._stop(self._requests, None)
             raise error
-        self._firsts = [request for request in self._requests if request.valid.sample == 0]
-        self._prompt_tokens = sum(len(request.valid.prompt) for request in self._firsts)
+        self._first_samples = [request for request in self._requests if request.valid.sample == 0]
+        self._prompt_tokens = sum(len(request.valid.prompt) for request in self._first_samples)
         for index, request in enumerate(self._requests):
             self._open[index] = _Cursor(request)
-            request.on_change = partial(self._notice, index, request)
+            request.on_change = partial(self._on_change, index, request)
         self._expire_in(self._queue_timeout_s, None)
         return self
 
@@ -141,11 +141,11 @@ class Stream:
             choice.prompt_logprobs += delta.prompt_logprobs
             if delta.finish_reason:
                 choice.reasoning, choice.text = "".join(reasonings[delta.index]), "".join(texts[delta.index])
-                choice.tool_calls = fold_calls(choice.tool_calls)
+                choice.tool_calls = merge_call_deltas(choice.tool_calls)
                 choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
         return Result(**msgspec.structs.asdict(choices[0]), choices=choices, usage=self.usage)
 
-    def _notice(self, index: int, request: Request) -> None:
+    def _on_change(self, index: int, request: Request) -> None:
         """The request supervisor calls it, within an exchange, when a choice has output or has ended."""
         if request.error:
             # The call fails as a whole, so its other choices must not run on behind a slow reader.
@@ -182,24 +182,24 @@ class Stream:
             delta.text, delta.token_ids = "".join(request.texts[span]), request.tokens[span]
             if request.splitter:
                 delta.reasoning = "".join(request.reasonings[span])
-                delta.tool_calls = fold_calls(chain.from_iterable(request.calls[span]))
+                delta.tool_calls = merge_call_deltas(chain.from_iterable(request.calls[span]))
                 unread = max(0, request.splitter.reasoning_tokens - cursor.tokens)
                 self._reasoning_read += min(unread, len(delta.token_ids))
             if request.scores:
                 delta.logprobs = self._logprobs(delta.token_ids, request.scores[span])
             cursor.tokens += len(delta.token_ids)
             self._tokens_read += len(delta.token_ids)
-        news = delta if delta.token_ids or delta.prompt_logprobs else None
+        unread_delta = delta if delta.token_ids or delta.prompt_logprobs else None
         if cursor.prompt_scores < len(request.prompt_scores) or cursor.tokens < len(request.tokens):
             self._changed[index], self._is_lagging = None, True
         elif request.state in ENDED:
             if request.state is State.FINISHED:
                 return self._finish(request, delta)
             self._changed[index] = None  # this read or the next raises, and so does every later one
-            if news is None:
+            if unread_delta is None:
                 # A copy, since many calls may share the error and each would add to its traceback.
-                raise copy(request.error) or RuntimeError(_LEFT)
-        return news
+                raise copy(request.error) or RuntimeError(_LEFT_EARLY)
+        return unread_delta
 
     def _read_prompt_scores(self, cursor: _Cursor, delta: Delta) -> None:
         request, start = cursor.request, cursor.prompt_scores
@@ -209,11 +209,11 @@ class Stream:
         cursor.prompt_scores += len(scores)
 
     def _finish(self, request: Request, delta: Delta) -> Delta:
-        if request.splitter and (afterword := request.splitter.afterword):
+        if request.splitter and (trailing_text := request.splitter.trailing_text):
             if delta.tool_calls:  # within a delta text comes first, so this must wait for the next
                 self._changed[delta.index] = None
                 return delta
-            delta.text += afterword
+            delta.text += trailing_text
         del self._open[delta.index]
         delta.finish_reason, delta.stop_reason = request.finish_reason, request.stop_reason
         has_calls = request.splitter and request.splitter.has_calls

@@ -1,4 +1,4 @@
-"""The one gate. Whatever passes it can be encoded, fits the pool, and always has a token to pick."""
+"""Validates every request. Whatever passes can be encoded, fits the pool, and always has a token to pick."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -9,24 +9,24 @@ import msgspec
 
 from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest
-from ninelives.lifecycle.answers import Answers
+from ninelives.lifecycle.constraints import ConstraintBuilder
 from ninelives.lifecycle.options import (
     MAX_COPIED_TOKENS,
     MAX_LOGPROB_VALUES,
-    MAX_RECIPES_CHARS,
     MAX_STOPS_CHARS,
+    MAX_TOTAL_SPEC_CHARS,
     Options,
-    check_together,
+    check_combinations,
     for_token_ids,
     model_defaults,
     read_options,
 )
-from ninelives.lifecycle.prompts import Prompts, Tokens, check_text, check_token_ids
+from ninelives.lifecycle.prompts import PromptProcessor, Tokens, check_text, check_token_ids
 from ninelives.lifecycle.results import Rendered
 from ninelives.lifecycle.sampling import read_sampling, sample_seed, with_grammar
 from ninelives.messages.requests import Hints
 from ninelives.messages.steps import Sampling
-from ninelives.text.splitter import Layout
+from ninelives.text.splitter import SplitterConfig
 from ninelives.text.tokenizer import Tokenizer
 from ninelives.text.tools import read_tools
 
@@ -53,12 +53,12 @@ class ValidRequest:
     trace_headers: tuple[tuple[str, str], ...] = ()
     session: str = ""
     replica: int | None = None
-    layout: Layout | None = None  # None if the output is all text
+    splitter_config: SplitterConfig | None = None  # None if the output is all text
     is_of_last_prompt: bool = True
 
     @property
-    def recipe(self) -> str:
-        """A helper must pass it before a worker sees it."""
+    def grammar_spec(self) -> str:
+        """The grammar sandbox must accept it before a worker sees it."""
         return self.sampling.grammar.spec if self.sampling.grammar else ""
 
     @property
@@ -75,12 +75,12 @@ class ValidRequest:
 
     @property
     def held_values(self) -> int:
-        """A measure of the memory that it holds while it waits. What is shared counts for the last one."""
+        """A measure of the memory that it holds while it waits. Shared data counts for the last choice."""
         if self.sample < self.samples - 1:
             return 0
         if not self.is_of_last_prompt:
             return len(self.prompt)
-        characters = len(self.recipe) + (self.layout.size_chars if self.layout else 0)
+        characters = len(self.grammar_spec) + (self.splitter_config.size_chars if self.splitter_config else 0)
         return len(self.prompt) + self.listed_tokens + characters // 8
 
 
@@ -91,8 +91,8 @@ class Validator:
     """
 
     def __init__(self, deployment: Deployment, tokenizer: Tokenizer, generation: Mapping[str, Any]) -> None:
-        self._prompts = Prompts(deployment, tokenizer)
-        self._answers = Answers(deployment, tokenizer)
+        self._prompts = PromptProcessor(deployment, tokenizer)
+        self._constraints = ConstraintBuilder(deployment, tokenizer)
         self._capacity = deployment.capacity
         self._max_length = deployment.worker.max_length
         self._vocab_size = deployment.worker.model.vocab_size
@@ -128,8 +128,11 @@ class Validator:
     ) -> list[Rendered]:
         """Describe the call that made `valids` by its token ids, and the options that matter."""
         options = for_token_ids(self._options(values, is_chat=is_chat))
-        firsts = (valid for valid in valids if valid.sample == 0)
-        return [Rendered(list(valid.prompt), options | {"max_tokens": valid.max_tokens}) for valid in firsts]
+        first_samples = (valid for valid in valids if valid.sample == 0)
+        return [
+            Rendered(list(valid.prompt), options | {"max_tokens": valid.max_tokens})
+            for valid in first_samples
+        ]
 
     def check_token_ids(self, token_ids: object, field: str) -> None:
         if not isinstance(token_ids, Sequence):
@@ -139,7 +142,7 @@ class Validator:
     def _options(self, values: Mapping[str, Any], *, is_chat: bool = False) -> Options:
         given = {name: value for name, value in values.items() if value is not None}
         options = read_options(self._defaults | {"parse_reasoning": is_chat or None} | given)
-        check_together(options)
+        check_combinations(options)
         if (options.data_parallel_rank or 0) >= self._replicas:
             raise InvalidRequest(f"data_parallel_rank must be below {self._replicas}.", "data_parallel_rank")
         return options
@@ -150,12 +153,12 @@ class Validator:
         stops = _stop_strings(options)
         for field in ("cache_salt", "request_id", "session_id"):
             check_text([getattr(options, field)], field)
-        demands = self._answers.demands(options, self._eos.union(options.stop_token_ids))
-        eos = frozenset() if options.ignore_eos and not demands.grammar.spec else self._eos
+        constraints = self._constraints.for_call(options, self._eos.union(options.stop_token_ids))
+        eos = frozenset() if options.ignore_eos and not constraints.grammar.spec else self._eos
         common = read_sampling(options, eos, self._vocab_size, self._max_logprobs)
         choices: list[ValidRequest] = []
         for number, prompt in enumerate(prompts, 1):
-            grammar, layout = self._answers.shape(prompt, options, demands)
+            grammar, splitter_config = self._constraints.for_prompt(prompt, options, constraints)
             sampling = with_grammar(common, grammar, options) if grammar else common
             max_tokens = self._max_tokens(len(prompt), options)
             choices += (
@@ -176,7 +179,7 @@ class Validator:
                     trace_headers=tuple(options.trace_headers.items()),
                     session=options.session_id,
                     replica=options.data_parallel_rank,
-                    layout=layout,
+                    splitter_config=splitter_config,
                     is_of_last_prompt=number == len(prompts),
                 )
                 for sample in range(options.n)
@@ -221,9 +224,9 @@ def _check_logprob_values(choices: Sequence[ValidRequest], sampling: Sampling) -
 
 def _check_copies(choices: Sequence[ValidRequest]) -> None:
     """Each choice takes its own copy of these to the worker."""
-    if (size := len(choices) * len(choices[0].recipe)) > MAX_RECIPES_CHARS:
+    if (size := len(choices) * len(choices[0].grammar_spec)) > MAX_TOTAL_SPEC_CHARS:
         raise InvalidRequest(
-            f"The grammar has {size} characters over the prompts and n; the limit is {MAX_RECIPES_CHARS}.",
+            f"The grammar has {size} characters over the prompts and n; the limit is {MAX_TOTAL_SPEC_CHARS}.",
             "n",
         )
     if (size := len(choices) * choices[0].listed_tokens) > MAX_COPIED_TOKENS:

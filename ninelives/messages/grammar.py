@@ -17,7 +17,7 @@ class Thinking(Record, frozen=True):
 class Grammar(Record, frozen=True):
     """All that makes the choice of a token depend on the output before it."""
 
-    spec: str = ""  # for the answer, in text/grammars/spec.py's form; empty leaves it free
+    spec: str = ""  # for the answer, as text/grammars/spec.py serializes it; empty for no grammar
     thinking: Thinking | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
     stops: tuple[int, ...] = ()  # may be picked only where the grammar spec is satisfied

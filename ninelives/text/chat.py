@@ -8,14 +8,14 @@ from ninelives.config.settings import EngineSettings
 from ninelives.errors import InvalidRequest, StartupError
 from ninelives.text.history import Message, with_a_user, with_one_system
 
-Apply = Callable[..., object]
+ApplyChatTemplate = Callable[..., object]
 """transformers' `apply_chat_template`, which renders in a sandbox."""
 
 RENDERER_NAMES = ("self", "messages", "conversations")
-_PROBE = "a probing text"
+_SENTINEL = "a sentinel text"
 
 
-class Context(NamedTuple):
+class TemplateContext(NamedTuple):
     """What a template gets beside the messages."""
 
     variables: Mapping[str, Any] = {}
@@ -24,9 +24,9 @@ class Context(NamedTuple):
 
 
 class ChatTemplate:
-    """It finds out by trial what its template takes, and changes a conversation only where it must."""
+    """Renders samples to learn what the template accepts, and changes a conversation only where it must."""
 
-    def __init__(self, apply: Apply, settings: EngineSettings) -> None:
+    def __init__(self, apply: ApplyChatTemplate, settings: EngineSettings) -> None:
         self._apply = apply
         # These would reach the renderer and not the template. One of them replaces the template.
         self._reserved = {*inspect.signature(apply).parameters, *RENDERER_NAMES}
@@ -35,16 +35,16 @@ class ChatTemplate:
             raise StartupError(f"--default-chat-template-kwargs cannot set {min(reserved)}.")
         content_format = settings.chat_template_content_format
         self._takes_parts = content_format == "openai"
-        if content_format == "auto" and not self._shows("user"):
+        if content_format == "auto" and not self._renders_last_message("user"):
             self._takes_parts = True
-            self._takes_parts = self._shows("user")
-        self._takes_late_system = self._shows("user", "assistant", "system")
-        self._needs_user = not self._shows("system")
+            self._takes_parts = self._renders_last_message("user")
+        self._takes_late_system = self._renders_last_message("user", "assistant", "system")
+        self._needs_user = not self._renders_last_message("system")
 
     def render(
         self,
         messages: list[Message],
-        context: Context,
+        context: TemplateContext,
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -66,7 +66,7 @@ class ChatTemplate:
                 f"The chat template refused the messages: {error!s:.300}", "messages"
             ) from None
 
-    def _render(self, messages: list[Message], context: Context, opens: bool, continues: bool) -> str:
+    def _render(self, messages: list[Message], context: TemplateContext, opens: bool, continues: bool) -> str:
         rendered = self._apply(
             [message | {"content": self._content(message["content"])} for message in messages],
             tools=list(context.tools) or None,
@@ -81,14 +81,14 @@ class ChatTemplate:
     def _content(self, texts: list[str]) -> object:
         return [{"type": "text", "text": text} for text in texts] if self._takes_parts else "\n".join(texts)
 
-    def _shows(self, *roles: str) -> bool:
+    def _renders_last_message(self, *roles: str) -> bool:
         """Whether the last message of such a conversation appears in the prompt."""
         from jinja2 import TemplateSyntaxError
 
         messages = [{"role": role, "content": ["a"]} for role in roles[:-1]]
         try:
-            return _PROBE in self._render(
-                [*messages, {"role": roles[-1], "content": [_PROBE]}], Context(), True, False
+            return _SENTINEL in self._render(
+                [*messages, {"role": roles[-1], "content": [_SENTINEL]}], TemplateContext(), True, False
             )
         except TemplateSyntaxError as error:
             raise StartupError(

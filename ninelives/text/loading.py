@@ -13,14 +13,14 @@ from ninelives.text.thinking import CLOSER, OPENER
 from ninelives.text.tokenizer import Tokenizer, byte_tokenizer, has_tokenizer, load_tokenizer
 
 
-class Text(NamedTuple):
+class LoadedTokenizer(NamedTuple):
     tokenizer: Tokenizer
     end_of_text: int | None
     vocabulary: bytes  # for `WorkerSpec`
     notices: list[str]
 
 
-def load_text(folder: Path, deployment: Deployment) -> Text:
+def load_text(folder: Path, deployment: Deployment) -> LoadedTokenizer:
     settings, size = deployment.settings, deployment.worker.model.vocab_size
     notices = []
     if settings.tokenizer:
@@ -30,12 +30,12 @@ def load_text(folder: Path, deployment: Deployment) -> Text:
         tokenizer, end_of_text = byte_tokenizer(), None
     else:
         tokenizer, end_of_text = load_tokenizer(folder, settings)
-        if settings.reasoning_parser and not tokenizer.marks(size, OPENER, CLOSER):
+        if settings.reasoning_parser and not tokenizer.token_ids_of(size, OPENER, CLOSER):
             raise StartupError(
                 f"--reasoning-parser {settings.reasoning_parser} needs the tokens {OPENER} and {CLOSER}, "
                 "which this model lacks."
             )
-    return Text(tokenizer, end_of_text, pack_vocabulary(tokenizer, size), notices)
+    return LoadedTokenizer(tokenizer, end_of_text, pack_vocabulary(tokenizer, size), notices)
 
 
 def pack_vocabulary(tokenizer: Tokenizer, size: int) -> bytes:

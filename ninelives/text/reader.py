@@ -20,7 +20,7 @@ class Reader:
     def __init__(self) -> None:
         self.unread = ""
         self.has_ended = False
-        self.is_spent = False  # a read has wanted more than there will ever be
+        self.is_exhausted = False  # a read has wanted more than there will ever be
         self.record: list[str] | None = None  # while it is a list, it gets all that is read
 
     def take(self, count: int) -> str:
@@ -39,7 +39,7 @@ class Reader:
         """The next character, or nothing at the end."""
         while not self.unread and not self.has_ended:
             yield
-        self.is_spent |= not self.unread
+        self.is_exhausted |= not self.unread
         return self.unread[:1]
 
     def skip_space(self) -> Reading[str]:
@@ -54,18 +54,18 @@ class Reader:
             yield
         return self.unread.startswith(word) and bool(self.take(len(word)))
 
-    def until(self, marks: tuple[str, ...], sink: Sink = discard) -> Reading[str]:
-        """Hand the text before the first mark to `sink` as it comes. Return the mark, or nothing at the end.
+    def until(self, markers: tuple[str, ...], sink: Sink = discard) -> Reading[str]:
+        """Hand the text before the first marker to `sink` as it comes. Return the marker, or "" at the end.
 
-        One mark may lie within another only at its end.
+        One marker may lie within another only at its end.
         """
-        whole, begun, longest = _patterns(marks)
+        whole, partial, longest = _patterns(markers)
         while not (match := whole.search(self.unread)):
             size = len(self.unread)
-            held = None if self.has_ended else begun.search(self.unread, max(0, size - longest))
+            held = None if self.has_ended else partial.search(self.unread, max(0, size - longest))
             sink(self.take(held.start() if held else size))
             if self.has_ended:
-                self.is_spent = True
+                self.is_exhausted = True
                 return ""
             yield
         sink(self.take(match.start()))
@@ -73,7 +73,11 @@ class Reader:
 
 
 @cache
-def _patterns(marks: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
-    starts = (mark[:length] for mark in marks for length in range(len(mark)))
-    begun = "|".join(map(re.escape, starts))
-    return re.compile("|".join(map(re.escape, marks))), re.compile(rf"(?:{begun})\Z"), max(map(len, marks))
+def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
+    starts = (marker[:length] for marker in markers for length in range(len(marker)))
+    partial = "|".join(map(re.escape, starts))
+    return (
+        re.compile("|".join(map(re.escape, markers))),
+        re.compile(rf"(?:{partial})\Z"),
+        max(map(len, markers)),
+    )

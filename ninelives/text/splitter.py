@@ -9,19 +9,19 @@ import msgspec
 from ninelives.messages.grammar import Thinking
 from ninelives.text.calls import CallParser
 from ninelives.text.thinking import Part, Thought
-from ninelives.text.tools import CALL_OPENER, Calling, ToolCall
+from ninelives.text.tools import CALL_OPENER, ToolCall, ToolCallConfig
 
 
-class Layout(NamedTuple):
+class SplitterConfig(NamedTuple):
     """What an output may hold beside text."""
 
     thinking: Thinking | None
     shows_reasoning: bool
-    calling: Calling | None
+    tool_config: ToolCallConfig | None
     size_chars: int  # of the tools
 
 
-class Parts(msgspec.Struct, gc=False):
+class SplitOutput(msgspec.Struct, gc=False):
     reasoning: str
     text: str
     calls: Sequence[ToolCall]
@@ -30,11 +30,11 @@ class Parts(msgspec.Struct, gc=False):
 class Splitter:
     """Tokens decide what is thinking. But stop strings hold text back, so a token's text may come later."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, splitter_config: SplitterConfig) -> None:
         self.reasoning_tokens = 0  # they are the output's first
-        self._thought = Thought(layout.thinking) if layout.thinking else None
-        self._shows_reasoning = layout.shows_reasoning
-        self._parser = CallParser(layout.calling) if layout.calling else None
+        self._thought = Thought(splitter_config.thinking) if splitter_config.thinking else None
+        self._shows_reasoning = splitter_config.shows_reasoning
+        self._parser = CallParser(splitter_config.tool_config) if splitter_config.tool_config else None
         # What each token before the answer was, and how many of its characters have yet to be released.
         self._awaited: deque[tuple[Part, int]] = deque()
 
@@ -48,9 +48,9 @@ class Splitter:
         return self._parser is not None and self._parser.count > 0
 
     @property
-    def afterword(self) -> str:
+    def trailing_text(self) -> str:
         """The text between and after the calls, which `split` never gives."""
-        return self._parser.afterword if self._parser else ""
+        return self._parser.trailing_text if self._parser else ""
 
     def expect(self, token: int, text: str) -> None:
         """Note a new token, and the text that it adds."""
@@ -63,7 +63,7 @@ class Splitter:
         elif was_thinking:  # a call ends it, and a broken character before the tag is no part of the answer
             self._awaited.append(("markup", max(text.find(CALL_OPENER), 0)))
 
-    def split(self, text: str, *, is_last: bool, is_whole: bool) -> Parts:
+    def split(self, text: str, *, is_last: bool, is_whole: bool) -> SplitOutput:
         """Take the text that has been released."""
         reasoning = ""
         while self._awaited and text:
@@ -74,6 +74,6 @@ class Splitter:
                 reasoning += text[:length]
             text = text[length:]
         if self._parser is None:
-            return Parts(reasoning, text, ())
+            return SplitOutput(reasoning, text, ())
         answer = self._parser.finish(text, is_whole=is_whole) if is_last else self._parser.push(text)
-        return Parts(reasoning, *answer)
+        return SplitOutput(reasoning, *answer)

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 class StopScanner:
     """Holds back text that may turn out to begin a stop string, so that none of it is ever sent."""
 
-    __slots__ = ("_firsts", "_held", "_keep_match", "_stops")
+    __slots__ = ("_first_chars", "_held", "_keep_match", "_stops")
 
     def __init__(self, sorted_stops: Sequence[str], *, keep_match: bool) -> None:
         self._stops = sorted_stops
-        self._firsts = frozenset(stop[0] for stop in sorted_stops)
+        self._first_chars = frozenset(stop[0] for stop in sorted_stops)
         self._keep_match = keep_match
         self._held = ""
 
     def push(self, piece: str, *, armed: bool = True) -> tuple[str, str | None]:
         """Return the text that is now safe to send, and the stop string that this piece completed, if any."""
-        if not self._held and self._firsts.isdisjoint(piece):
+        if not self._held and self._first_chars.isdisjoint(piece):
             return piece, None
         seen, text = len(self._held), self._held + piece
         if armed and (match := self._first_match(text, seen)):

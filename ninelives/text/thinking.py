@@ -10,37 +10,37 @@ Part = Literal["reasoning", "markup", "answer"]
 
 
 class Thought:
-    """Where an output stands. A shallow copy is independent."""
+    """Tracks whether an output is in its thinking. A shallow copy is independent."""
 
-    __slots__ = ("_gap", "_marks", "_spent", "phase")
+    __slots__ = ("_pending_gap", "_thinking", "_used_tokens", "phase")
 
-    def __init__(self, marks: Thinking) -> None:
-        self.phase: Literal["undecided", "thinking", "over"] = "thinking" if marks.is_open else "undecided"
-        self._marks = marks
-        self._spent = 0
-        self._gap: tuple[int, ...] = ()
+    def __init__(self, thinking: Thinking) -> None:
+        self.phase: Literal["undecided", "thinking", "over"] = "thinking" if thinking.is_open else "undecided"
+        self._thinking = thinking
+        self._used_tokens = 0
+        self._pending_gap: tuple[int, ...] = ()
 
     @property
     def forced(self) -> int | None:
         """The token that must come next, if one must."""
-        budget = self._marks.budget
-        if self.phase == "thinking" and budget is not None and self._spent >= budget:
-            return self._marks.closer
-        return self._gap[0] if self._gap else None
+        budget = self._thinking.budget
+        if self.phase == "thinking" and budget is not None and self._used_tokens >= budget:
+            return self._thinking.closer
+        return self._pending_gap[0] if self._pending_gap else None
 
     def take(self, token: int) -> Part:
-        marks = self._marks
-        if self._gap:
-            self._gap = self._gap[1:]
+        thinking = self._thinking
+        if self._pending_gap:
+            self._pending_gap = self._pending_gap[1:]
             return "markup"
-        if self.phase == "undecided" and token == marks.opener:
+        if self.phase == "undecided" and token == thinking.opener:
             self.phase = "thinking"
             return "markup"
-        if self.phase != "thinking" or token == marks.call:
+        if self.phase != "thinking" or token == thinking.call:
             self.phase = "over"
             return "answer"
-        if token == marks.closer:
-            self.phase, self._gap = "over", marks.gap
+        if token == thinking.closer:
+            self.phase, self._pending_gap = "over", thinking.gap
             return "markup"
-        self._spent += 1
-        return "markup" if token == marks.opener else "reasoning"
+        self._used_tokens += 1
+        return "markup" if token == thinking.opener else "reasoning"

@@ -74,30 +74,30 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=False))
 
-    def marks(self, vocab_size: int, *names: str) -> list[int]:
+    def token_ids_of(self, vocab_size: int, *names: str) -> list[int]:
         """The ids of these tokens, or none unless the model has them all."""
         found = map(self._backend.token_to_id, names)
         ids = [index for index in found if index is not None and index < vocab_size]
         return ids if len(ids) == len(names) else []
 
-    def name_of(self, token_id: int) -> str:
-        """As the vocabulary spells it."""
+    def id_to_token(self, token_id: int) -> str:
+        """The token's string in the vocabulary."""
         return self._backend.id_to_token(token_id) or ""
 
     def pieces(self, count: int) -> list[bytes]:
-        return [self._spell(token_id) for token_id in range(count)]
+        return [self._token_bytes(token_id) for token_id in range(count)]
 
     def piece(self, token_id: int) -> bytes:
         """The bytes that a token adds in the middle of a text. A padding row of the embedding adds none."""
         piece = self._pieces.get(token_id)
         if piece is None:
-            piece = self._pieces[token_id] = self._spell(token_id)
+            piece = self._pieces[token_id] = self._token_bytes(token_id)
             if token_id not in self.special_ids:
                 with suppress(UnicodeDecodeError):
                     self.texts[token_id] = piece.decode()
         return piece
 
-    def _spell(self, token_id: int) -> bytes:
+    def _token_bytes(self, token_id: int) -> bytes:
         if token_id in self._added:
             return str(self._added[token_id]).encode()
         token: str | None = self._backend.id_to_token(token_id)

@@ -31,12 +31,12 @@ class Tool(msgspec.Struct, frozen=True):
     strict: bool | None = None
 
 
-class Calling(msgspec.Struct, frozen=True, kw_only=True):
+class ToolCallConfig(msgspec.Struct, frozen=True, kw_only=True):
     """How an answer may call tools."""
 
     tools: dict[str, Tool]
     form: Form
-    rest: Literal["text", "format", "nothing"]  # what else it may hold: text beside calls, or a format alone
+    other_content: Literal["text", "format", "nothing"]  # text beside the calls, or a format in their place
     is_enforced: bool  # by a grammar
     is_single: bool
 
@@ -61,12 +61,12 @@ def read_tools(entries: Sequence[Mapping[str, Any]]) -> dict[str, Tool]:
                 "quote, backslash, angle bracket or control character.",
                 "tools",
             )
-        if _differ(tools.setdefault(name, entry.function), entry.function):
+        if _are_different(tools.setdefault(name, entry.function), entry.function):
             raise InvalidRequest(f"tools has two different tools named {name!r:.60}.", "tools")
     return tools
 
 
-def _differ(one: Tool, other: Tool) -> bool:
+def _are_different(one: Tool, other: Tool) -> bool:
     try:
         return one != other
     except RecursionError:

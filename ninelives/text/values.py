@@ -17,8 +17,8 @@ _TYPE_OF = {
     dict: "object",
 }
 ANY_TYPE = frozenset(_TYPE_OF.values())
-_WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
-_FIRSTS = {"number": "-0123456789", "array": "[", "object": "{"}
+_LITERALS = {"true": "true", "false": "false", "null": "null", "none": "null"}
+_FIRST_CHARS = {"number": "-0123456789", "array": "[", "object": "{"}
 
 
 def parameter_types(parameters: Mapping[str, Any], name: str) -> frozenset[str]:
@@ -89,12 +89,12 @@ class ValueWriter:
 
     def _may_be_typed(self) -> bool:
         start, others = self._start.lower(), self._types - {"string"}
-        is_word = not others.isdisjoint(("boolean", "null")) and any(w.startswith(start) for w in _WORDS)
-        return is_word or any(start[:1] in _FIRSTS[name] for name in others & _FIRSTS.keys())
+        is_word = not others.isdisjoint(("boolean", "null")) and any(w.startswith(start) for w in _LITERALS)
+        return is_word or any(start[:1] in _FIRST_CHARS[name] for name in others & _FIRST_CHARS.keys())
 
     def _typed(self, text: str) -> str | None:
         may_be_string = "string" in self._types
-        text = _WORDS.get((text.lstrip() if may_be_string else text.strip()).lower(), text.strip())
+        text = _LITERALS.get((text.lstrip() if may_be_string else text.strip()).lower(), text.strip())
         if may_be_string and not self._may_be_typed():
             return None
         with suppress(ValueError, RecursionError):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ninelives import InvalidRequest
-from ninelives.http.body import MAX_DEPTH, ShapeCheck
+from ninelives.http.body import MAX_DEPTH, JsonLimits
 
 TEXT = st.text('\\"[]{},:é', max_size=8)
 VALUES = st.recursive(TEXT | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner))
@@ -19,7 +19,7 @@ def depth_of(value):
 @given(value=VALUES, size=st.integers(1, 9))
 def test_nesting_is_counted_exactly_whatever_the_strings_hold_and_wherever_the_body_is_cut(value, size):
     def feed(depth):
-        wrapping, check = depth - depth_of(value), ShapeCheck()
+        wrapping, check = depth - depth_of(value), JsonLimits()
         data = json.dumps(value).encode()
         check.feed(b"[" * wrapping)
         for start in range(0, len(data), size):

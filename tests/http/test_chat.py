@@ -17,7 +17,7 @@ def calls_of(message):
     return [(one.function.name, json.loads(one.function.arguments)) for one in message.tool_calls]
 
 
-def test_a_tool_loop_runs_through_the_streaming_helper(stage):
+def test_a_tool_loop_runs_through_the_sdk_stream(stage):
     def turn(messages):
         with stage.openai.chat.completions.stream(model="m", messages=messages, tools=tools) as stream:
             kinds = [event.type for event in stream]

@@ -22,7 +22,7 @@ def without_ids(message):
     return blocks, message.stop_reason, message.stop_sequence, message.usage.output_tokens
 
 
-def test_a_tool_loop_runs_through_the_streaming_helper(stage):
+def test_a_tool_loop_runs_through_the_sdk_stream(stage):
     calls = call("weather", city="Oslo", days=3) + "\n" + call("weather", city="東京")
     stage.say(f"Two cities.</think>Looking.\n\n{calls}")
     first = streamed(stage, tools=TOOLS)

@@ -92,11 +92,11 @@ async def test_the_operators_routes_answer(connect, tiny, root):
             "NotImplementedError",
             501,
         )
-        cards = (await fetch(session, f"{root}/v1/models"))[1]["data"]
-    assert [(card["id"], card["root"], card["max_model_len"]) for card in cards] == [
-        (name, str(tiny), 512) for name in ("first", "second")
-    ]
-    assert cards[0]["permission"][0]["allow_sampling"]
+        model_cards = (await fetch(session, f"{root}/v1/models"))[1]["data"]
+    assert [
+        (model_card["id"], model_card["root"], model_card["max_model_len"]) for model_card in model_cards
+    ] == [(name, str(tiny), 512) for name in ("first", "second")]
+    assert model_cards[0]["permission"][0]["allow_sampling"]
 
 
 async def test_scrapes_and_loads_are_answered_while_the_worker_is_frozen(connect):

@@ -77,7 +77,7 @@ def test_a_chat_reads_the_same_plain_and_streamed(client, tokenizer):
     assert last.usage.prompt_tokens_details.cached_tokens == (length - 1) // 16 * 16
 
 
-def test_the_streaming_helper_folds_several_choices_and_their_logprobs_into_the_plain_reply(client):
+def test_the_sdk_stream_folds_several_choices_and_their_logprobs_into_the_plain_reply(client):
     ask = {"model": "smol", "messages": QUESTION, "n": 3, "seed": 5, "temperature": 1.5, "max_tokens": 6}
     ask |= {"logprobs": True, "top_logprobs": 2}
     plain = client.chat.completions.create(**ask)
@@ -282,7 +282,7 @@ def test_errors_arrive_as_the_clients_own_exceptions(client, stream):
         assert refusal.value.param == param
 
 
-def test_the_key_guards_everything_but_the_probes(server, client):
+def test_the_key_guards_everything_but_the_health_probes(server, client):
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="secre").completions.create(model="smol", prompt="Hi")
     assert client.with_options(api_key="spare").models.list().data

@@ -84,9 +84,9 @@ async def test_a_body_that_fails_midway_does_not_look_whole():
 
 
 async def test_many_echoes_are_encoded_off_the_loop_and_read_the_same(tiny, monkeypatch):
-    threads, whole = set(), CompletionReply.whole
+    threads, whole = set(), CompletionReply.full_choice
     monkeypatch.setattr(
-        CompletionReply, "whole", lambda *own: threads.add(threading.current_thread()) or whole(*own)
+        CompletionReply, "full_choice", lambda *own: threads.add(threading.current_thread()) or whole(*own)
     )
     monkeypatch.setattr(replies, "GATHERED_BYTES", 500)
     body = {"prompt": ["Once " * 20, "Twice"], "n": 4, "echo": True, "max_tokens": 1, "seed": 1}

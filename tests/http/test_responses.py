@@ -49,7 +49,7 @@ def wait_for_end(stage, response_id):
     return stage.server.wait_for(ended)
 
 
-def test_a_tool_loop_runs_through_the_streaming_helper_and_the_store(stage):
+def test_a_tool_loop_runs_through_the_sdk_stream_and_the_store(stage):
     stage.say(f"Forecast.</think>Looking.\n\n{call('weather', city='Oslo', days=3)}")
     first, events = streamed(stage, tools=TOOLS, instructions="Be brief.", metadata={"a": "b"})
     reasoning, _, asked = first.output

@@ -1,4 +1,4 @@
-"""Bad grammars end in a helper process, and nobody else notices."""
+"""Bad grammars end in a sandbox process, and nobody else notices."""
 
 import asyncio
 import os
@@ -13,8 +13,8 @@ import pytest
 
 from ninelives import EngineBusy, EngineFailed, InvalidRequest
 from ninelives.lifecycle import grammars
-from ninelives.lifecycle.grammars import HELPER, GrammarChecker
-from ninelives.text.grammars.spec import Format, GrammarSpec, Vocabulary, write_grammar_spec
+from ninelives.lifecycle.grammars import SANDBOX_MODULE, GrammarChecker
+from ninelives.text.grammars.spec import GrammarSpec, StructuredOutputs, Vocabulary, write_grammar_spec
 from tests.support.engines import open_engine, until
 from tests.text.support import tool
 
@@ -46,21 +46,21 @@ BAD = [
 ]
 
 
-def recipe(**asked):
-    return write_grammar_spec(GrammarSpec(Format(**asked), None))
+def grammar_spec(**asked):
+    return write_grammar_spec(GrammarSpec(StructuredOutputs(**asked), None))
 
 
-def helpers(parent=None):
+def sandboxes(parent=None):
     found = []
     for child in psutil.Process(parent).children():
         with suppress(psutil.Error):
-            found += [child] if HELPER in child.cmdline() else []
+            found += [child] if SANDBOX_MODULE in child.cmdline() else []
     return found
 
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
-    monkeypatch.setattr(grammars, "QUEUE_S", 300.0)
+    monkeypatch.setattr(grammars, "QUEUE_TIMEOUT_S", 300.0)
 
 
 async def test_bad_grammars_are_refused_while_others_are_served(tiny):
@@ -73,7 +73,7 @@ async def test_bad_grammars_are_refused_while_others_are_served(tiny):
     good = {"structured_outputs": {"regex": "[a-z]{40}"}, "seed": 1}
     async with open_engine(tiny) as engine:
         await engine.generate("a", max_tokens=1)
-        assert not helpers()
+        assert not sandboxes()
         alone = await engine.generate("a", **good)
         assert re.fullmatch("[a-z]{40}", alone.text)
         *params, beside = await asyncio.gather(
@@ -84,7 +84,7 @@ async def test_bad_grammars_are_refused_while_others_are_served(tiny):
         odd = {"type": "array", "uniqueItems": True, "maxItems": 0}
         assert await refusal(tools=[tool("f", strict=True, a=odd)], tool_choice="required") == "tools"
         assert (await engine.generate("a", tools=[tool("f", a=odd)], tool_choice="required")).tool_calls
-    assert not helpers()
+    assert not sandboxes()
 
 
 async def test_a_grammar_that_runs_out_of_fuel_late_fails_its_own_request_alone(tiny):
@@ -103,68 +103,68 @@ async def test_an_ordinary_grammar_overtakes_the_slow_ones_and_the_queue_is_boun
     monkeypatch.setattr(grammars, "MAX_WAITING", 4)
     checker = GrammarChecker(BYTES)
     async with aclosing(checker):
-        slow = [recipe(grammar=SLOW["grammar"] + " " * i) for i in range(5)]
+        slow = [grammar_spec(grammar=SLOW["grammar"] + " " * i) for i in range(5)]
         checks = [asyncio.create_task(checker.check(one, 1)) for one in slow]
         with pytest.raises(EngineBusy, match="4 grammars are waiting"):
             await checks.pop()
-        await until(lambda: len(helpers()) == 2)
-        await checker.check(recipe(regex="a"), 1)
+        await until(lambda: len(sandboxes()) == 2)
+        await checker.check(grammar_spec(regex="a"), 1)
         assert not checks[-1].done()
     assert isinstance((await asyncio.gather(*checks, return_exceptions=True))[-1], EngineFailed)
-    assert not helpers()
+    assert not sandboxes()
 
 
-async def test_a_killed_or_frozen_helper_is_replaced_and_verdicts_are_kept(monkeypatch):
-    monkeypatch.setattr(grammars, "MAX_VERDICTS", 2)
+async def test_a_killed_or_frozen_sandbox_is_replaced_and_results_are_cached(monkeypatch):
+    monkeypatch.setattr(grammars, "MAX_CACHED_RESULTS", 2)
     async with aclosing(GrammarChecker(BYTES)) as checker:
-        await checker.check(recipe(regex="a"), 1)
-        helpers()[0].kill()
-        await checker.check(recipe(regex="b"), 1)
-        (frozen,) = helpers()
+        await checker.check(grammar_spec(regex="a"), 1)
+        sandboxes()[0].kill()
+        await checker.check(grammar_spec(regex="b"), 1)
+        (frozen,) = sandboxes()
         frozen.suspend()
-        await checker.check(recipe(regex="a"), 1)
-        assert helpers() == [frozen]
+        await checker.check(grammar_spec(regex="a"), 1)
+        assert sandboxes() == [frozen]
 
-        monkeypatch.setattr(grammars, "ANSWER_S", 0.2)
-        leaver = asyncio.create_task(checker.check(recipe(regex="("), 1))
+        monkeypatch.setattr(grammars, "REPLY_TIMEOUT_S", 0.2)
+        leaver = asyncio.create_task(checker.check(grammar_spec(regex="("), 1))
         await asyncio.sleep(0.05)
-        monkeypatch.setattr(grammars, "ANSWER_S", 30)
+        monkeypatch.setattr(grammars, "REPLY_TIMEOUT_S", 30)
         leaver.cancel()
-        await checker.check(recipe(regex="c"), 1)
+        await checker.check(grammar_spec(regex="c"), 1)
         assert not frozen.is_running()
         with pytest.raises(InvalidRequest):
-            await checker.check(recipe(regex="("), 1)
-        assert len(checker._verdicts) == 2
+            await checker.check(grammar_spec(regex="("), 1)
+        assert len(checker._results) == 2
 
 
 async def test_an_odd_vocabulary_works_and_one_that_llguidance_cannot_take_is_a_refusal():
     odd = Vocabulary([b"a", b"a", b"", b"b" * 200, b"<s>"], [4])
     async with aclosing(GrammarChecker(msgspec.msgpack.encode(odd))) as checker:
-        await checker.check(recipe(regex="a+"), 1)
+        await checker.check(grammar_spec(regex="a+"), 1)
         with pytest.raises(InvalidRequest, match="no text matches"):
-            await checker.check(recipe(regex="<s>"), 1)
+            await checker.check(grammar_spec(regex="<s>"), 1)
     async with aclosing(GrammarChecker(msgspec.msgpack.encode(Vocabulary([b"a" * 5000], [])))) as checker:
         with pytest.raises(InvalidRequest, match="tokenizer"):
-            await checker.check(recipe(regex="a+"), 1)
+            await checker.check(grammar_spec(regex="a+"), 1)
 
 
-async def test_a_costly_grammar_is_rationed(monkeypatch):
-    monkeypatch.setattr(grammars, "CHEAP_S", 0)
-    monkeypatch.setattr(grammars, "COSTLY_SHARE", 1e-12)
+async def test_a_costly_grammar_is_rate_limited(monkeypatch):
+    monkeypatch.setattr(grammars, "CHEAP_COMPILE_S", 0)
+    monkeypatch.setattr(grammars, "MAX_COMPILE_SHARE", 1e-12)
     async with aclosing(GrammarChecker(BYTES)) as checker:
         with pytest.raises(InvalidRequest, match="fewer choices"):
-            await checker.check(recipe(regex="a"), 10**9)
-        await checker.check(recipe(regex="a"), 1, will_run=False)
-        await checker.check(recipe(regex="a"), 1)
+            await checker.check(grammar_spec(regex="a"), 10**9)
+        await checker.check(grammar_spec(regex="a"), 1, will_run=False)
+        await checker.check(grammar_spec(regex="a"), 1)
         with pytest.raises(EngineBusy):
-            await checker.check(recipe(regex="a"), 1)
+            await checker.check(grammar_spec(regex="a"), 1)
 
 
 async def test_a_call_that_leaves_while_it_waits_is_not_charged():
-    pacer = grammars.Pacer()
-    await pacer.wait(0.6 * grammars.QUEUE_S)
+    limiter = grammars.CompileRateLimiter()
+    await limiter.wait(0.6 * grammars.QUEUE_TIMEOUT_S)
     for _ in range(3):
-        waiting = asyncio.create_task(pacer.wait(grammars.QUEUE_S))
+        waiting = asyncio.create_task(limiter.wait(grammars.QUEUE_TIMEOUT_S))
         await asyncio.sleep(0)
         assert waiting.cancel()
         await asyncio.wait([waiting])
@@ -184,20 +184,20 @@ asyncio.run(main())
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
-async def test_a_helper_dies_with_its_host(is_frozen):
-    arguments = ("-c", HOST, BYTES.hex(), recipe(regex="a"))
+async def test_a_sandbox_dies_with_its_host(is_frozen):
+    arguments = ("-c", HOST, BYTES.hex(), grammar_spec(regex="a"))
     host = await asyncio.create_subprocess_exec(sys.executable, *arguments, stdout=asyncio.subprocess.PIPE)
     await host.stdout.readline()
-    (helper,) = helpers(host.pid)
+    (sandbox,) = sandboxes(host.pid)
     if is_frozen:
-        helper.suspend()
-        await until(lambda: helper.status() == psutil.STATUS_STOPPED)
+        sandbox.suspend()
+        await until(lambda: sandbox.status() == psutil.STATUS_STOPPED)
     os.kill(host.pid, signal.SIGKILL)
     await host.wait()
 
     def is_gone():
         with suppress(psutil.NoSuchProcess):
-            return helper.status() == psutil.STATUS_ZOMBIE
+            return sandbox.status() == psutil.STATUS_ZOMBIE
         return True
 
     await until(is_gone)

@@ -18,9 +18,9 @@ from ninelives.http.responses import store
 from ninelives.http.routes import OPEN_PATHS, ROUTES
 from ninelives.lifecycle import grammars, options
 from ninelives.lifecycle.supervisor import MAX_HELD_VALUES
+from ninelives.text.grammars.protocol import MAX_MEMORY_BYTES
 from ninelives.text.grammars.sandbox import MAX_MASK_S
-from ninelives.text.grammars.spec import KINDS, MAX_RECIPE_CHARS
-from ninelives.text.grammars.trial import MAX_MEMORY_BYTES
+from ninelives.text.grammars.spec import KINDS, MAX_SPEC_CHARS
 from ninelives.text.history import MAX_MESSAGES, MAX_PARSED_MARKS
 from tests.config.tables import TABLES, up_to_date
 from tests.manual.pages import ROOT, read, section, spans, table
@@ -58,7 +58,7 @@ def test_the_routes_refused_fields_and_limits_match_the_code():
         options.MAX_LOGPROB_VALUES,
         options.MAX_COPIED_TOKENS,
         MAX_HELD_VALUES,
-        tokens.MAX_SPELLED_TOKENS,
+        tokens.MAX_DECODED_TOKENS,
         store.MAX_RESPONSES,
         store.MAX_STORED_BYTES,
         store.MAX_CONVERSATION_BYTES,
@@ -82,13 +82,13 @@ def test_the_option_table_has_every_default_and_bound():
 def test_the_kinds_and_limits_of_grammars_match_the_code():
     assert tuple(row[0].strip("`") for row in table("docs/tools.md", "Structured output")) == KINDS
     assert [float(row[1].split()[0]) for row in table("docs/tools.md", "Bad grammars")] == [
-        MAX_RECIPE_CHARS,
-        options.MAX_RECIPES_CHARS,
-        grammars.SLOW_S,
+        MAX_SPEC_CHARS,
+        options.MAX_TOTAL_SPEC_CHARS,
+        grammars.SLOW_CPU_LIMIT_S,
         MAX_MASK_S,
         MAX_MEMORY_BYTES >> 20,
         grammars.MAX_WAITING,
-        grammars.QUEUE_S,
+        grammars.QUEUE_TIMEOUT_S,
         grammars.MAX_COMPILE_S,
     ]
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ninelives.text.calls import CallParser, fold_calls
-from ninelives.text.tools import Calling, read_tools
+from ninelives.text.calls import CallParser, merge_call_deltas
+from ninelives.text.tools import ToolCallConfig, read_tools
 from tests.text.support import tool
 
 TYPES = {
@@ -23,9 +23,11 @@ TYPES = {
 TOOLS = read_tools([tool("f", **TYPES), tool("g")])
 
 
-def parser(form="xml", rest="text", *, is_enforced=False, is_single=False):
+def parser(form="xml", other_content="text", *, is_enforced=False, is_single=False):
     return CallParser(
-        Calling(tools=TOOLS, form=form, rest=rest, is_enforced=is_enforced, is_single=is_single)
+        ToolCallConfig(
+            tools=TOOLS, form=form, other_content=other_content, is_enforced=is_enforced, is_single=is_single
+        )
     )
 
 
@@ -34,8 +36,8 @@ def parse(*pieces, is_whole=True, **kind):
     results = [*map(one.push, pieces), one.finish("", is_whole=is_whole)]
     calls = [piece for _, own in results for piece in own]
     assert [piece.index for piece in calls if piece.name] == list(range(one.count))
-    text = "".join(text for text, _ in results) + one.afterword
-    return text, [(c.name, c.arguments) for c in fold_calls(calls)]
+    text = "".join(text for text, _ in results) + one.trailing_text
+    return text, [(c.name, c.arguments) for c in merge_call_deltas(calls)]
 
 
 def xml(name, **values):
@@ -126,8 +128,8 @@ def test_hermes_does_not_read_parameter_lists():
 
 def test_a_tag_inside_a_formatted_answer_is_text():
     answer = json.dumps({"a": '<tool_call>{"name": "g"}', "b": xml("g")})
-    assert parse(*answer, rest="format", is_enforced=True) == (answer, [])
-    assert parse(*xml("g"), rest="format", is_enforced=True) == ("", [("g", "{}")])
+    assert parse(*answer, other_content="format", is_enforced=True) == (answer, [])
+    assert parse(*xml("g"), other_content="format", is_enforced=True) == ("", [("g", "{}")])
 
 
 def test_arguments_that_were_cut_short_are_never_closed():
@@ -177,7 +179,7 @@ FRAGMENTS = [
 KINDS = st.fixed_dictionaries(
     {
         "form": st.sampled_from(["xml", "xml", "json", "bare"]),
-        "rest": st.sampled_from(["text", "text", "format", "nothing"]),
+        "other_content": st.sampled_from(["text", "text", "format", "nothing"]),
         "is_enforced": st.booleans(),
         "is_single": st.booleans(),
         "is_whole": st.booleans(),

@@ -5,7 +5,7 @@ import pytest
 
 from ninelives import InvalidRequest, StartupError
 from ninelives.config.settings import EngineSettings
-from ninelives.text.chat import Context
+from ninelives.text.chat import TemplateContext
 from ninelives.text.history import MAX_MESSAGES, read_messages
 from ninelives.text.tokenizer import load_tokenizer
 from tests.text.support import Host
@@ -23,7 +23,7 @@ def template(tiny):
 
 
 def render(template, messages, variables=(), **changes):
-    return template.render(read_messages(messages), Context(dict(variables)), **changes)
+    return template.render(read_messages(messages), TemplateContext(dict(variables)), **changes)
 
 
 def test_text_parts_are_joined_and_missing_content_is_empty(template):

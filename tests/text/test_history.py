@@ -6,8 +6,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from ninelives import InvalidRequest
-from ninelives.text.anchor import shared_length
 from ninelives.text.history import MAX_PARSED_MARKS, read_messages
+from ninelives.text.prefixes import common_prefix_length
 from tests.text.support import TEMPLATE, Host, real_template, tool, write_thinker
 
 TOOLS = [tool("read", path={"type": "string"})]
@@ -79,7 +79,7 @@ def test_every_start_and_every_end_of_a_session_is_accepted(host):
 def test_a_late_system_message_leaves_the_prefix_as_it_was(host):
     for before, after in ((4, 9), (9, 11), (8, 9), (3, 4)):
         earlier = host.prompt(SESSION[:before], tools=TOOLS, add_generation_prompt=False)
-        kept = shared_length(earlier, host.prompt(SESSION[:after], tools=TOOLS))
+        kept = common_prefix_length(earlier, host.prompt(SESSION[:after], tools=TOOLS))
         assert len(earlier) - kept <= len("\n</tool_response><|im_end|>\n")
 
 
@@ -89,9 +89,9 @@ def test_the_hints_mark_where_the_next_turn_and_the_next_conversation_diverge(ho
 
     for cut in (4, 9, 11):
         now = valid(SESSION[:cut])
-        assert now.hints.anchor == shared_length(now.prompt, valid(SESSION).prompt)
+        assert now.hints.anchor == common_prefix_length(now.prompt, valid(SESSION).prompt)
         other = valid([*SESSION[:2], {"role": "user", "content": "Other"}])
-        assert now.hints.preamble == shared_length(now.prompt, other.prompt)
+        assert now.hints.preamble == common_prefix_length(now.prompt, other.prompt)
         assert '"read"' in host.tokenizer.decode(now.prompt[: now.hints.preamble])
 
 
@@ -111,9 +111,14 @@ def test_a_clean_conversation_comes_out_as_in_transformers(hybrid, host, source)
 
 def test_the_prompt_says_whether_the_model_is_thinking(hybrid, source):
     host = Host(hybrid, chat_template=source, reasoning_parser="qwen3")
-    assert host.valid(reasoning_effort="none").layout is None
-    assert host.valid(reasoning_effort="low", chat_template_kwargs={"enable_thinking": False}).layout is None
-    assert host.valid(reasoning_effort="high").layout.thinking.is_open == ("qwen3.chat" not in source)
+    assert host.valid(reasoning_effort="none").splitter_config is None
+    assert (
+        host.valid(reasoning_effort="low", chat_template_kwargs={"enable_thinking": False}).splitter_config
+        is None
+    )
+    assert host.valid(reasoning_effort="high").splitter_config.thinking.is_open == (
+        "qwen3.chat" not in source
+    )
 
 
 def test_half_of_a_surrogate_pair_in_a_call_does_not_end_the_conversation(host):

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from ninelives import InvalidRequest, StartupError, ToolCall
-from ninelives.text.calls import fold_calls
+from ninelives.text.calls import merge_call_deltas
 from tests.text.support import PARSERS, Host, tool
 
 TOOLS = [tool("find", city={"type": "string"}, days={"type": "integer"})]
@@ -92,7 +92,7 @@ async def test_any_split_of_the_tokens_gives_the_same_result_in_the_promised_ord
             deltas = [delta async for delta in stream]
         assert "".join(delta.reasoning for delta in deltas) == whole.reasoning
         assert "".join(delta.text for delta in deltas) == whole.text
-        assert fold_calls(piece for delta in deltas for piece in delta.tool_calls) == whole.tool_calls
+        assert merge_call_deltas(piece for delta in deltas for piece in delta.tool_calls) == whole.tool_calls
         assert (deltas[-1].finish_reason, stream.usage) == (whole.finish_reason, whole.usage)
         if whole.tool_calls and not deltas[-1].tool_calls:
             deltas[-1].text = ""  # what followed the calls
@@ -106,7 +106,7 @@ async def test_no_parser_switches_on_by_itself(thinker):
     assert (result.reasoning, result.text) == ("", f"Hm</think>{CALL}")
     with pytest.raises(InvalidRequest, match="--enable-auto-tool-choice"):
         host.valid(tools=TOOLS)
-    assert host.valid(tools=[], tool_choice="auto").layout is None
+    assert host.valid(tools=[], tool_choice="auto").splitter_config is None
 
 
 def test_parsers_that_cannot_work_are_refused_at_the_start(tiny):

@@ -7,7 +7,7 @@ import msgspec
 
 from ninelives import InvalidRequest
 from ninelives.config.fields import Natural, read_field
-from ninelives.http.chat_forms import add_format, function_tool, named_tool, tool_call, tool_result
+from ninelives.http.chat_format import add_format, function_tool, named_tool, tool_call, tool_result
 from ninelives.http.fields import REFUSED_FIELDS, SHARED_OPTIONS, Body, Json, StreamFlag, doc, not_text
 
 # Claude Code puts a hash of each request in this block, which would end every hit in the prefix cache.
@@ -116,7 +116,7 @@ class CountBody(Body, kw_only=True):
                 messages.pop()
         return messages, options
 
-    def own_names(self) -> dict[str, str]:
+    def client_field_names(self) -> dict[str, str]:
         return {"reasoning_effort": "output_config.effort"}
 
 
@@ -134,9 +134,9 @@ class MessagesBody(CountBody, kw_only=True):
             add_format(options, {"json": output.schema}, field)
         return messages, options | {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
 
-    def own_names(self) -> dict[str, str]:
+    def client_field_names(self) -> dict[str, str]:
         field = next(iter(self._formats()), "structured_outputs")
-        return super().own_names() | {"stop": "stop_sequences", "structured_outputs": field}
+        return super().client_field_names() | {"stop": "stop_sequences", "structured_outputs": field}
 
     def _formats(self) -> dict[str, OutputFormat]:
         newer = self.output_config.format if self.output_config else None

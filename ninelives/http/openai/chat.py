@@ -8,10 +8,10 @@ import msgspec
 
 from ninelives import Choice, Delta, InvalidRequest, Result, Stream, ToolCall
 from ninelives.config.fields import Natural
-from ninelives.http.chat_forms import tool_call
+from ninelives.http.chat_format import tool_call
 from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.fields import Json, doc
-from ninelives.http.logprobs import logprob_entry, scored_prompt
+from ninelives.http.logprobs import logprob_entry, prompt_logprob_entries
 from ninelives.http.openai.common import OpenAIBody, OpenAIReply
 
 TEMPLATE_OPTIONS = (
@@ -51,11 +51,11 @@ class ChatBody(OpenAIBody, kw_only=True):
             options["max_tokens"] = self.max_completion_tokens
         return options
 
-    def own_names(self) -> dict[str, str]:
+    def client_field_names(self) -> dict[str, str]:
         limit = {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
-        return super().own_names() | {"logprobs": "top_logprobs"} | limit
+        return super().client_field_names() | {"logprobs": "top_logprobs"} | limit
 
-    def begun_answer(self) -> str:
+    def prefill_text(self) -> str:
         """The text of a final assistant message. The engine has checked its form by now."""
         last = self.messages[-1]
         content = last.get("content") if last["role"] == "assistant" else None
@@ -83,12 +83,12 @@ class ChatReply(OpenAIReply):
         super().__init__(call, body, stream)
         names = call.settings.reasoning_fields
         self._reasoning_fields = ("reasoning", "reasoning_content") if names == "both" else (names,)
-        self._echoed = body.begun_answer() if body.echo else ""
+        self._echoed = body.prefill_text() if body.echo else ""
         self._has_logprobs = body.logprobs
         self._has_named_tool = has_named_tool
         self._begun: set[int] = set()
 
-    def whole(self, choice: Choice) -> Json:
+    def full_choice(self, choice: Choice) -> Json:
         text = self._echoed + choice.text
         message: Json = {
             "role": "assistant",
@@ -99,13 +99,13 @@ class ChatReply(OpenAIReply):
         }
         return self.common_fields(choice) | {"message": message}
 
-    def beside_choices(self, result: Result) -> Json:
+    def extra_fields(self, result: Result) -> Json:
         return {
-            "prompt_logprobs": scored_prompt(result, self.prompt_logprobs),
+            "prompt_logprobs": prompt_logprob_entries(result, self.prompt_logprobs),
             "prompt_token_ids": result.prompt_token_ids if self.shows_token_ids else None,
         }
 
-    def parts(self, delta: Delta) -> Iterator[tuple[Json, Json]]:
+    def chunk_choices(self, delta: Delta) -> Iterator[tuple[Json, Json]]:
         bare = {"index": delta.index, "logprobs": None, "finish_reason": None}
         if delta.index not in self._begun:
             # The role waits for the first token, because benchmarks time the first chunk.
@@ -127,7 +127,9 @@ class ChatReply(OpenAIReply):
             fields["finish_reason"] = "stop"
         fields["logprobs"] = None
         if self._has_logprobs:
-            fields["logprobs"] = {"content": [logprob_entry(one, self.spells_ids) for one in delta.logprobs]}
+            fields["logprobs"] = {
+                "content": [logprob_entry(one, self.tokens_as_ids) for one in delta.logprobs]
+            }
         return fields
 
     def _changes(self, delta: Delta) -> list[Json]:

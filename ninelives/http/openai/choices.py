@@ -47,14 +47,14 @@ class ChoicesReply(ABC):
     def head(self, *, is_chunk: bool) -> Json: ...
 
     @abstractmethod
-    def whole(self, choice: Choice) -> Json:
+    def full_choice(self, choice: Choice) -> Json:
         """A choice of a plain reply."""
 
     @abstractmethod
-    def parts(self, delta: Delta) -> Iterator[tuple[Json, Json]]:
+    def chunk_choices(self, delta: Delta) -> Iterator[tuple[Json, Json]]:
         """For each chunk that a delta makes: its choice, and any fields for the chunk itself."""
 
-    def beside_choices(self, result: Result) -> Json:
+    def extra_fields(self, result: Result) -> Json:
         return {}
 
     async def send(self) -> web.StreamResponse:
@@ -62,7 +62,7 @@ class ChoicesReply(ABC):
         if self._is_streamed:
             return await send_events(request, self._chunks())
         result = await self.stream.result()
-        if _is_light(result):
+        if _is_small(result):
             return await send_json(request, b"".join(self._plain_body(result)))
         return await send_json_parts(request, self._plain_body(result))
 
@@ -80,14 +80,14 @@ class ChoicesReply(ABC):
         """One JSON object, a choice at a time. Each choice may repeat a long prompt."""
         yield encode(self.head(is_chunk=False)).removesuffix(b"}") + b',"choices":['
         for choice in result.choices:
-            yield (b"," if choice.index else b"") + encode(self.whole(choice))
-        rest = {"usage": self._usage(result.usage), "kv_transfer_params": None} | self.beside_choices(result)
+            yield (b"," if choice.index else b"") + encode(self.full_choice(choice))
+        rest = {"usage": self._usage(result.usage), "kv_transfer_params": None} | self.extra_fields(result)
         yield b"]," + encode(rest).removeprefix(b"{")
 
     async def _chunks(self) -> AsyncGenerator[bytes]:
         head, stream = self.head(is_chunk=True), self.stream
         async for delta in stream:
-            for choice, extra in self.parts(delta):
+            for choice, extra in self.chunk_choices(delta):
                 chunk = {**head, "choices": [choice], **extra}
                 if self._ends_with_usage:
                     chunk["usage"] = self._usage(stream.usage) if self._has_running_usage else None
@@ -97,7 +97,7 @@ class ChoicesReply(ABC):
         yield DONE
 
 
-def _is_light(result: Result) -> bool:
+def _is_small(result: Result) -> bool:
     logprobs = sum(len(choice.logprobs) + len(choice.prompt_logprobs) for choice in result.choices)
     tokens = sum(len(choice.token_ids) + len(choice.prompt_token_ids) for choice in result.choices)
     return logprobs <= INLINE_LOGPROBS and tokens <= INLINE_TOKENS

@@ -7,13 +7,13 @@ import msgspec
 
 from ninelives import Delta, InvalidRequest, Stream
 from ninelives.config.fields import Natural
-from ninelives.http.chat_forms import add_format, json_format
+from ninelives.http.chat_format import add_format, json_format
 from ninelives.http.endpoint import Call
 from ninelives.http.fields import SHARED_OPTIONS, Json, doc
 from ninelives.http.openai.choices import ChoicesReply, StreamedBody
 
 # The fields that came before `structured_outputs`, and the key that each stands for.
-GUIDES = {
+GUIDED_FIELDS = {
     "guided_json": "json",
     "guided_regex": "regex",
     "guided_choice": "choice",
@@ -66,8 +66,8 @@ class OpenAIBody(StreamedBody, kw_only=True):
             add_format(options, asked, field)
         return options
 
-    def own_names(self) -> dict[str, str]:
-        asked = [field for field in GUIDES if getattr(self, field) is not None]
+    def client_field_names(self) -> dict[str, str]:
+        asked = [field for field in GUIDED_FIELDS if getattr(self, field) is not None]
         if self.response_format and self.response_format.type != "text":
             asked.append("response_format")
         return {"structured_outputs": asked[0]} if asked else {}
@@ -75,7 +75,7 @@ class OpenAIBody(StreamedBody, kw_only=True):
     def _formats(self) -> dict[str, Json]:
         """The `structured_outputs` that each field given stands for."""
         formats = {
-            field: {key: v} for field, key in GUIDES.items() if (v := getattr(self, field)) is not None
+            field: {key: v} for field, key in GUIDED_FIELDS.items() if (v := getattr(self, field)) is not None
         }
         if self.response_format:
             formats["response_format"] = self.response_format.structured_outputs()
@@ -91,7 +91,7 @@ class OpenAIReply(ChoicesReply):
         super().__init__(call, body, stream)
         self.id = call.reply_id(self.id_prefix, stream)
         self.shows_token_ids = body.return_token_ids
-        self.spells_ids = body.return_tokens_as_token_ids
+        self.tokens_as_ids = body.return_tokens_as_token_ids
         self.prompt_logprobs = body.prompt_logprobs
         self._created = int(time.time())
 

@@ -9,7 +9,7 @@ from ninelives import Choice, Delta, Logprob, Stream
 from ninelives.config.fields import Natural
 from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.fields import Json, doc
-from ninelives.http.logprobs import finite_value, scored_prompt, spell
+from ninelives.http.logprobs import finite_value, prompt_logprob_entries, token_string
 from ninelives.http.openai.common import OpenAIBody, OpenAIReply
 from ninelives.http.openai.tokens import text_of
 
@@ -42,8 +42,10 @@ class CompletionBody(OpenAIBody, kw_only=True):
             options["prompt_logprobs"] = max(self.logprobs or 0, self.prompt_logprobs or 0)
         return options
 
-    def own_names(self) -> dict[str, str]:
-        return super().own_names() | ({"prompt_logprobs": "logprobs"} if self.prompt_logprobs is None else {})
+    def client_field_names(self) -> dict[str, str]:
+        return super().client_field_names() | (
+            {"prompt_logprobs": "logprobs"} if self.prompt_logprobs is None else {}
+        )
 
 
 @endpoint(CompletionBody)
@@ -56,7 +58,7 @@ async def complete(call: Call, body: CompletionBody, passed: Json) -> Answer:
 
 
 async def _echoes(call: Call, prompts: list[Any], stream: Stream, is_cut: bool) -> list[str]:
-    """The prompt of each choice as text. A prompt is spelled once, however many samples it has."""
+    """The prompt of each choice as text. A prompt is decoded once, however many samples it has."""
     token_ids, echoes = stream.prompt_token_ids, list[str]()
     samples = len(token_ids) // len(prompts)
     for prompt, ids in zip(prompts, token_ids[::samples], strict=True):
@@ -89,11 +91,11 @@ class CompletionReply(OpenAIReply):
         self._echoes = echoes
         self._offsets: dict[int, Offsets] = {}  # for each choice begun
 
-    def whole(self, choice: Choice) -> Json:
-        scores = scored_prompt(choice, self.prompt_logprobs)
+    def full_choice(self, choice: Choice) -> Json:
+        scores = prompt_logprob_entries(choice, self.prompt_logprobs)
         return self._choice(choice, choice.prompt_token_ids) | {"prompt_logprobs": scores}
 
-    def parts(self, delta: Delta) -> Iterator[tuple[Json, Json]]:
+    def chunk_choices(self, delta: Delta) -> Iterator[tuple[Json, Json]]:
         is_first = delta.index not in self._offsets
         if is_first or delta.text or delta.finish_reason or self._top is not None or self.shows_token_ids:
             yield self._choice(delta, self.stream.prompt_token_ids[delta.index] if is_first else ()), {}
@@ -117,12 +119,12 @@ class CompletionReply(OpenAIReply):
             first = Logprob(prompt[0], self.stream.piece(prompt[0]), 0.0, 1)
             entries, values, tops = [first, *entries], [None, *values], [None, *tops]
         offsets = [self._offsets[delta.index].place(entry.piece) for entry in entries]
-        tokens = [spell(entry, self.spells_ids) for entry in entries]
+        tokens = [token_string(entry, self.tokens_as_ids) for entry in entries]
         return {"tokens": tokens, "token_logprobs": values, "top_logprobs": tops, "text_offset": offsets}
 
     def _alternatives(self, entry: Logprob) -> dict[str, float]:
         """Parts of characters all read as U+FFFD. The likeliest of them keeps that key."""
         alternatives: dict[str, float] = {}
         for one in (*entry.top[: self._top], entry):
-            alternatives.setdefault(spell(one, self.spells_ids), finite_value(one))
+            alternatives.setdefault(token_string(one, self.tokens_as_ids), finite_value(one))
         return alternatives

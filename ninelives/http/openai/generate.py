@@ -6,18 +6,18 @@ from typing import Annotated, ClassVar
 from ninelives import Choice, Delta, Options, Rendered, Result, Stream
 from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.fields import REFUSED_FIELDS, Json, doc, refuse
-from ninelives.http.logprobs import logprob_entry, scored_prompt
+from ninelives.http.logprobs import logprob_entry, prompt_logprob_entries
 from ninelives.http.openai.chat import ChatBody
 from ninelives.http.openai.choices import ChoicesReply, StreamedBody
 from ninelives.http.openai.completions import CompletionBody
 
-BESIDE_SAMPLING = ("request_id", "session_id", "cache_salt", "priority")  # at the body's top level
-OF_HEADERS = ("trace_headers", "data_parallel_rank")  # never in the body
-SAMPLING_PARAMS = tuple(name for name in Options.__struct_fields__ if name not in OF_HEADERS)
+TOP_LEVEL_OPTIONS = ("request_id", "session_id", "cache_salt", "priority")  # at the body's top level
+HEADER_OPTIONS = ("trace_headers", "data_parallel_rank")  # never in the body
+SAMPLING_PARAMS = tuple(name for name in Options.__struct_fields__ if name not in HEADER_OPTIONS)
 
 
 class GenerateBody(StreamedBody, kw_only=True):
-    passed: ClassVar = BESIDE_SAMPLING
+    passed: ClassVar = TOP_LEVEL_OPTIONS
 
     token_ids: Annotated[list[int], doc("The prompt.", [1, 2, 3])]
     sampling_params: Annotated[Json, doc("The engine's options.")] = {}  # noqa: RUF012
@@ -30,7 +30,7 @@ class GenerateBody(StreamedBody, kw_only=True):
         self.check_streaming(options)
         return options
 
-    def own_names(self) -> dict[str, str]:
+    def client_field_names(self) -> dict[str, str]:
         return {"prompt": "token_ids"}
 
 
@@ -65,7 +65,7 @@ def _generate_body(call: Call, body: StreamedBody, rendered: Rendered, request_i
         "request_id": request_id,
         "model": call.model,
         "token_ids": rendered.token_ids,
-        "sampling_params": {k: v for k, v in options.items() if k not in BESIDE_SAMPLING + OF_HEADERS},
+        "sampling_params": {k: v for k, v in options.items() if k not in TOP_LEVEL_OPTIONS + HEADER_OPTIONS},
         "stream": body.stream,
         "stream_options": body.stream_options,
         "session_id": options.get("session_id") or None,
@@ -86,14 +86,14 @@ class GenerateReply(ChoicesReply):
     def head(self, *, is_chunk: bool) -> Json:
         return {"request_id": self._id}
 
-    def whole(self, choice: Choice) -> Json:
+    def full_choice(self, choice: Choice) -> Json:
         return self._choice(choice)
 
-    def parts(self, delta: Delta) -> Iterator[tuple[Json, Json]]:
+    def chunk_choices(self, delta: Delta) -> Iterator[tuple[Json, Json]]:
         yield self._choice(delta), {}
 
-    def beside_choices(self, result: Result) -> Json:
-        return {"prompt_logprobs": scored_prompt(result, self._prompt_logprobs)}
+    def extra_fields(self, result: Result) -> Json:
+        return {"prompt_logprobs": prompt_logprob_entries(result, self._prompt_logprobs)}
 
     def _choice(self, delta: Delta) -> Json:
         entries = [logprob_entry(entry, as_id=True) for entry in delta.logprobs]

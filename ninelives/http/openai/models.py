@@ -27,7 +27,7 @@ _PERMISSION = {
 async def list_models(request: web.Request) -> web.Response:
     """The served model, under each of its names."""
     engine = request.app[SERVICE].engine
-    card = {
+    model_card = {
         "object": "model",
         "created": _STARTED,
         "owned_by": "ninelives",
@@ -37,5 +37,5 @@ async def list_models(request: web.Request) -> web.Response:
         "permission": [_PERMISSION],
     }
     return web.json_response(
-        {"object": "list", "data": [{"id": name} | card for name in engine.served_model_names]}
+        {"object": "list", "data": [{"id": name} | model_card for name in engine.served_model_names]}
     )

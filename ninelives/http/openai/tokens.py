@@ -8,8 +8,8 @@ from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.fields import Body, Json, doc
 from ninelives.http.openai.chat import TEMPLATE_OPTIONS, Messages
 
-MAX_SPELLED_TOKENS = 1 << 17  # or the context, if that is longer; spelling them holds the GIL
-INLINE_TOKENS = 2048  # more are spelled in a thread
+MAX_DECODED_TOKENS = 1 << 17  # or the context, if that is longer; decoding them holds the GIL
+INLINE_TOKENS = 2048  # more are decoded in a thread
 
 
 class TokenizeBody(Body, kw_only=True):
@@ -24,7 +24,7 @@ class TokenizeBody(Body, kw_only=True):
 class DetokenizeBody(Body, kw_only=True):
     tokens: Annotated[list[int], doc("Token ids.", [1, 2, 3])]
 
-    def own_names(self) -> dict[str, str]:
+    def client_field_names(self) -> dict[str, str]:
         return {"token_ids": "tokens"}
 
 
@@ -62,6 +62,6 @@ async def text_of(call: Call, token_ids: Sequence[int]) -> str:
 
 
 def _check_count(call: Call, tokens: list[int], field: str) -> None:
-    limit = max(MAX_SPELLED_TOKENS, call.engine.max_model_len)
+    limit = max(MAX_DECODED_TOKENS, call.engine.max_model_len)
     if len(tokens) > limit:
         raise InvalidRequest(f"{field} asks to spell {len(tokens)} tokens; the limit is {limit}.", field)

@@ -64,12 +64,12 @@ class _Item:
 class Response:
     """Each change gives its events to `emit`, if there is one, as frames."""
 
-    def __init__(self, model: str, repeated: Json, targets: Mapping[str, Target]) -> None:
+    def __init__(self, model: str, echoed: Json, targets: Mapping[str, Target]) -> None:
         self.id = f"resp_{secrets.token_hex(16)}"  # never the client's, since it opens the stored response
         self.status: Status = "queued"
         self.emit: Callable[[bytes], None] | None = None
         self._head = {"id": self.id, "object": "response", "created_at": int(time.time()), "model": model}
-        self._repeated = {name: msgspec.Raw(encode(value)) for name, value in repeated.items()}
+        self._echoed = {name: msgspec.Raw(encode(value)) for name, value in echoed.items()}
         self._targets = targets
         self._ending: Json = dict.fromkeys(("completed_at", "incomplete_details", "error", "usage"))
         self._items: list[_Item] = []
@@ -81,14 +81,14 @@ class Response:
         return self.status not in ("queued", "in_progress")
 
     @property
-    def repeated_bytes(self) -> int:
-        return sum(map(len, self._repeated.values()))
+    def echoed_bytes(self) -> int:
+        return sum(map(len, self._echoed.values()))
 
     def output(self) -> list[Json]:
         return [item.json() for item in self._items]
 
     def json(self) -> Json:
-        return self._head | {"status": self.status, "output": self.output()} | self._ending | self._repeated
+        return self._head | {"status": self.status, "output": self.output()} | self._ending | self._echoed
 
     def create(self) -> None:
         self._response_event("response.created")

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from ninelives import InvalidRequest
 from ninelives.config.fields import Natural
-from ninelives.http.chat_forms import add_format, json_format, tool_call, tool_result
+from ninelives.http.chat_format import add_format, json_format, tool_call, tool_result
 from ninelives.http.fields import REFUSED_FIELDS, SHARED_OPTIONS, Body, Json, StreamFlag, doc, not_text
 from ninelives.http.responses.tools import Target, flat_name, flatten, flatten_choice
 
@@ -17,7 +17,7 @@ HOSTED_CALLS = (
     "web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_call",
     "mcp_list_tools", "tool_search_call", "tool_search_output",
 )  # fmt: skip
-REPEATED_FIELDS = (
+ECHOED_FIELDS = (
     "instructions", "previous_response_id", "tools", "tool_choice", "parallel_tool_calls", "reasoning",
     "max_output_tokens", "truncation", "top_logprobs", "metadata", "store", "background",
 )  # fmt: skip
@@ -102,13 +102,13 @@ class ResponsesBody(Body, kw_only=True):
         add_format(options, json_format(self._format.type, self._format.schema, "text.format"), "text.format")
         return options, targets
 
-    def repeated(self, passed: Json) -> Json:
+    def echoed(self, passed: Json) -> Json:
         """The fields that a response repeats from its request."""
-        own = {name: getattr(self, name) for name in REPEATED_FIELDS}
+        own = {name: getattr(self, name) for name in ECHOED_FIELDS}
         sampling = {name: passed.get(name) for name in ("temperature", "top_p")}
         return own | sampling | {"text": Text(self._format)}
 
-    def own_names(self) -> dict[str, str]:
+    def client_field_names(self) -> dict[str, str]:
         names = {"messages": "input", "max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}
         formats = {} if self._format.type == "text" else {"structured_outputs": "text.format"}
         return names | {"reasoning_effort": "reasoning.effort"} | formats

@@ -17,7 +17,7 @@ from ninelives.http.replies import encode, send_events, send_json
 from ninelives.http.responses.output import Response
 from ninelives.http.responses.request import Item, ResponsesBody, to_messages
 from ninelives.http.responses.store import STORE, Entry, Store
-from ninelives.http.responses.truncation import fitted
+from ninelives.http.responses.truncation import truncate_to_fit
 
 REPLAYED_FRAMES = 256  # in one write
 
@@ -31,8 +31,8 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
     system = [{"role": "system", "content": body.instructions}] if body.instructions else []
     messages = system + to_messages(items)
     if body.truncation == "auto":
-        messages, options = await fitted(call.engine, messages, options)
-    response = Response(call.model, body.repeated(passed), targets)
+        messages, options = await truncate_to_fit(call.engine, messages, options)
+    response = Response(call.model, body.echoed(passed), targets)
     try:
         stream = await call.enter(call.engine.stream_chat(messages, **options))
     except InvalidRequest as error:
@@ -48,7 +48,7 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
         entry.frames = []
         response.emit = partial(_record, store, entry, entry.frames)
     response.create()
-    entry.task = asyncio.create_task(_run_alone(call.held.pop_all(), store, response, stream))
+    entry.task = asyncio.create_task(_run_in_background(call.held.pop_all(), store, response, stream))
     if entry.frames is None:
         return call.answer(response.json())
     return partial(send_events, call.request, _follow(entry, entry.frames, 0))
@@ -159,7 +159,7 @@ async def _refusal(response: Response, error: HttpError) -> AsyncGenerator[bytes
     yield b"".join(frames)
 
 
-async def _run_alone(held: AsyncExitStack, store: Store, response: Response, stream: Stream) -> None:
+async def _run_in_background(held: AsyncExitStack, store: Store, response: Response, stream: Stream) -> None:
     async with held:
         try:
             response.begin()

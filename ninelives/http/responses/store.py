@@ -1,4 +1,4 @@
-"""Keeps responses in memory, within a count and a size. The least recently used that have ended give way."""
+"""Keeps responses in memory, within a count and a size. Ended ones are evicted, least recently used first."""
 
 import asyncio
 from collections import OrderedDict
@@ -35,7 +35,7 @@ class Store:
         self._ended_bytes = 0
 
     def add(self, entry: Entry) -> None:
-        size = len(entry.conversation) + entry.response.repeated_bytes
+        size = len(entry.conversation) + entry.response.echoed_bytes
         if size > MAX_CONVERSATION_BYTES:
             raise InvalidRequest(
                 f"input, instructions and tools come to {size} bytes, with those of earlier responses; the "

@@ -9,7 +9,7 @@ import msgspec
 
 from ninelives import InvalidRequest
 from ninelives.config.fields import read_field
-from ninelives.http.chat_forms import function_tool, named_tool
+from ninelives.http.chat_format import function_tool, named_tool
 from ninelives.http.fields import Json, doc
 
 MAX_NAME_CHARS = 256  # a namespace's is copied into the name of each of its tools

@@ -8,7 +8,7 @@ ANSWER_TOKENS = 4096  # kept free if the request sets no limit
 ANSWER_SHARE = 4  # and never more than one part in so many of the context
 
 
-async def fitted(engine: Engine, messages: list[Json], options: Json) -> tuple[list[Json], Json]:
+async def truncate_to_fit(engine: Engine, messages: list[Json], options: Json) -> tuple[list[Json], Json]:
     """The instructions, the tools and the user's last turn stay, unless even they are too long."""
     context = engine.max_model_len
     most = context - max(1, min(options["max_tokens"] or ANSWER_TOKENS, context // ANSWER_SHARE))

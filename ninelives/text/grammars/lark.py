@@ -1,4 +1,4 @@
-"""Writes a recipe in llguidance's Lark. The cost is the client's to choose, so the host never runs this."""
+"""Writes a grammar spec in llguidance's Lark. A client can make that slow, so the host never runs it."""
 
 import json
 from collections.abc import Mapping
@@ -9,8 +9,8 @@ from llguidance import StructTag, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from ninelives.text.calls import FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END
-from ninelives.text.grammars.spec import Format, GrammarSpec
-from ninelives.text.tools import CALL_CLOSER, CALL_OPENER, NAME, Calling, Tool
+from ninelives.text.grammars.spec import GrammarSpec, StructuredOutputs
+from ninelives.text.tools import CALL_CLOSER, CALL_OPENER, NAME, Tool, ToolCallConfig
 from ninelives.text.values import parameter_types, quoted
 
 MAX_INDENT = 32
@@ -18,9 +18,9 @@ _SPACED = {"whitespace_pattern": rf" |\n[ \t]{{0,{MAX_INDENT}}}"}  # so that no 
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_TEXT = r"/(?s:.*)/"
 _VALUE_END = f"\n{PARAMETER_END}"
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
 _DEFINITIONS = ("$defs", "definitions")
-_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *_NOTES}
+_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *_ANNOTATIONS}
 
 
 class _Structure(msgspec.Struct):
@@ -34,21 +34,21 @@ class _Tags(msgspec.Struct):
     triggers: list[str]
 
 
-def write_grammar(recipe: GrammarSpec) -> str:
-    """Raises whatever a bad recipe makes it raise."""
+def write_grammar(spec: GrammarSpec) -> str:
+    """Raises whatever a bad spec makes it raise."""
     starts, rules, others = [], [], []
-    if recipe.format:
+    if spec.format:
         starts.append("@format")
-        others.append({"name": "format", "lark_grammar": _format(recipe.format)})
-    if recipe.calling:
+        others.append({"name": "format", "lark_grammar": _format(spec.format)})
+    if spec.tool_config:
         starts.append("calls")
-        rules = _calls(recipe.calling)
+        rules = _calls(spec.tool_config)
     # Forcing would pick one way to tokenize fixed text, for which the worker would need the real tokenizer.
     main = "\n".join(['%llguidance {"no_forcing": true}', f"start: {' | '.join(starts)}", *rules])
     return json.dumps({"grammars": [{"lark_grammar": main}, *others]})
 
 
-def _format(asked: Format) -> str:
+def _format(asked: StructuredOutputs) -> str:
     style = _ONE_LINE if asked.disable_any_whitespace else _SPACED
     if asked.regex is not None:
         return f"start: /{regex_to_lark(asked.regex, 'd')}/" if asked.regex else 'start: ""'
@@ -84,16 +84,16 @@ def _tagged(value: Mapping[str, Any], style: Mapping[str, Any]) -> str:
     return StructTag.to_grammar(tags, assume_special=False)
 
 
-def _calls(calling: Calling) -> list[str]:
-    bodies = [_body(tool, as_xml=calling.form == "xml") for tool in calling.tools.values()]
+def _calls(tool_config: ToolCallConfig) -> list[str]:
+    bodies = [_body(tool, as_xml=tool_config.form == "xml") for tool in tool_config.tools.values()]
     rules = [f"body: {' | '.join(f'tool{i}' for i in range(len(bodies)))}"]
     rules += (f"tool{i}: {body}" for i, body in enumerate(bodies))
     rules.append(f"string[lazy]: {_ANY_TEXT} {quoted(_VALUE_END)}")
-    if calling.form == "bare":
+    if tool_config.form == "bare":
         return [*rules, r'calls: body ("\n" body)*']
     opener, closer = quoted(CALL_OPENER), quoted(f"\n{CALL_CLOSER}")
     rules += [rf'call: "\n" body {closer}', rf'more: ("\n" {opener} call)*']
-    if calling.rest == "text":
+    if tool_config.other_content == "text":
         return [*rules, f"lead[lazy]: {_ANY_TEXT} {opener}", f"calls: {_ANY_TEXT} | lead call more"]
     return [*rules, f"calls: {opener} call more"]
 
@@ -131,7 +131,7 @@ def _parameter(name: str, parameters: Mapping[str, Any], style: Mapping[str, Any
     schema, end = parameters["properties"][name], quoted(_VALUE_END)
     if not isinstance(schema, dict) or not NAME.fullmatch(name):
         return None
-    rules = {key: value for key, value in schema.items() if key not in _NOTES}
+    rules = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
     types = parameter_types(parameters, name)
     if rules == {"type": "boolean"}:
         value = f'("true" | "false" | "True" | "False") {end}'

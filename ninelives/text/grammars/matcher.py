@@ -1,4 +1,4 @@
-"""llguidance's matchers, as the helper tries them and the worker runs them."""
+"""llguidance's matchers, as the grammar sandbox checks them and the worker runs them."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +13,7 @@ from ninelives.text.grammars.spec import Vocabulary, read_grammar_spec
 LIMITS: dict[str, Any] = {"step_lexer_fuel": 200_000, "step_max_items": 50_000, "max_lexer_states": 100_000}
 # Fuel counts items, but an ambiguous grammar's work is cubic in the items of a row. Only a client's own
 # Lark or GBNF can keep a row growing.
-MAX_ROW_ITEMS, MAX_OWN_ROW_ITEMS = 2000, 500
+MAX_ROW_ITEMS, MAX_CLIENT_ROW_ITEMS = 2000, 500
 
 
 class Matchers:
@@ -23,7 +23,7 @@ class Matchers:
         vocabulary = msgspec.msgpack.decode(packed_vocabulary, type=Vocabulary)
         self.end = len(vocabulary.pieces)
         wrapper = TokenizerWrapper(
-            _Spelling(
+            _TokenizerAdapter(
                 tokens=[*vocabulary.pieces, b"<end of the grammar>"],
                 special_token_ids=[*vocabulary.specials, self.end],
                 eos_token_id=self.end,
@@ -32,18 +32,18 @@ class Matchers:
         )
         self._tokenizer = LLTokenizer(wrapper)
 
-    def compile(self, recipe: str) -> LLMatcher:
-        """Raises ValueError, or whatever else a bad recipe makes it raise."""
-        read = read_grammar_spec(recipe)
-        row_items = MAX_OWN_ROW_ITEMS if read.has_own_grammar else MAX_ROW_ITEMS
+    def compile(self, spec: str) -> LLMatcher:
+        """Raises ValueError, or whatever else a bad spec makes it raise."""
+        parsed = read_grammar_spec(spec)
+        row_items = MAX_CLIENT_ROW_ITEMS if parsed.has_client_grammar else MAX_ROW_ITEMS
         limits = LLParserLimits(**LIMITS, max_items_in_row=row_items, verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, write_grammar(read), log_level=0, limits=limits)
+        matcher = LLMatcher(self._tokenizer, write_grammar(parsed), log_level=0, limits=limits)
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         return matcher
 
 
-class _Spelling(SimpleNamespace):
+class _TokenizerAdapter(SimpleNamespace):
     def __call__(self, text: bytes) -> list[int]:
         """llguidance tokenizes only to force tokens, which the grammars turn off."""
         return []

@@ -1,7 +1,7 @@
-"""`python -m ninelives.text.grammars.sandbox`: tries each grammar in a fork, where it can hurt nobody.
+"""`python -m ninelives.text.grammars.sandbox`: the grammar sandbox, which checks each grammar in a fork.
 
-Its input is the vocabulary and then one `Trial` after another, each behind its length. It answers each with a
-line of JSON, and ends when its input does.
+Its input is the vocabulary and then one `CheckRequest` after another, each behind its length. It answers each
+with a line of JSON, and ends when its input does.
 """
 
 import os
@@ -21,12 +21,12 @@ import psutil
 from llguidance import LLMatcher
 
 from ninelives.text.grammars.matcher import Matchers
+from ninelives.text.grammars.protocol import HEADER, MAX_MEMORY_BYTES, CheckRequest, CheckResult
 from ninelives.text.grammars.spec import read_grammar_spec
-from ninelives.text.grammars.trial import HEADER, MAX_MEMORY_BYTES, Trial, Verdict
 
 STACK_BYTES = 2 << 20  # these two are far below a worker's, so what passes here cannot overflow there
 RECURSION_LIMIT = 500
-WALK_TOKENS, WALK_S = 64, 0.03  # whichever comes first; a large vocabulary makes honest masks slow
+WALK_TOKENS, WALK_S = 64, 0.03  # whichever comes first; a large vocabulary makes even ordinary masks slow
 MAX_MASK_S = 0.25
 
 _EXCERPT = re.compile(r"\n *\d+ \| .*|<non-verbose/>", re.DOTALL)
@@ -38,18 +38,18 @@ def main() -> None:
     if (vocabulary := next(frames, None)) is None:
         return
     try:
-        judge = partial(_try_in_a_fork, Matchers(vocabulary))
+        check = partial(_check_in_fork, Matchers(vocabulary))
     except BaseException as error:  # which a panic in Rust is
-        refusal = Verdict("bad", f"llguidance cannot take this model's tokenizer: {error!s:.200}")
-        judge = partial(_always, refusal)
+        refusal = CheckResult("invalid", f"llguidance cannot take this model's tokenizer: {error!s:.200}")
+        check = partial(_always, refusal)
     for frame in frames:
-        verdict = judge(msgspec.msgpack.decode(frame, type=Trial))
+        result = check(msgspec.msgpack.decode(frame, type=CheckRequest))
         with suppress(BrokenPipeError):
-            os.write(sys.stdout.fileno(), msgspec.json.encode(verdict) + b"\n")
+            os.write(sys.stdout.fileno(), msgspec.json.encode(result) + b"\n")
 
 
-def _always(verdict: Verdict, trial: Trial) -> Verdict:
-    return verdict
+def _always(result: CheckResult, request: CheckRequest) -> CheckResult:
+    return result
 
 
 def _frames() -> Iterator[bytes]:
@@ -59,32 +59,32 @@ def _frames() -> Iterator[bytes]:
             yield frame
 
 
-def _try_in_a_fork(matchers: Matchers, trial: Trial) -> Verdict:
-    ours, theirs = os.pipe()
+def _check_in_fork(matchers: Matchers, request: CheckRequest) -> CheckResult:
+    read_end, write_end = os.pipe()
     if not (pid := os.fork()):
-        _be_the_fork(matchers, trial, theirs)
-    os.close(theirs)
-    with os.fdopen(ours, "rb") as pipe:
+        _run_child(matchers, request, write_end)
+    os.close(write_end)
+    with os.fdopen(read_end, "rb") as pipe:
         answer = pipe.read()
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if code == 0:
-        return msgspec.json.decode(answer, type=Verdict)
+        return msgspec.json.decode(answer, type=CheckResult)
     if code in (-signal.SIGPROF, -signal.SIGKILL):
-        return Verdict("slow" if code == -signal.SIGPROF else "disturbed")
-    return Verdict("bad", f"it is nested too deeply, or needs more than {MAX_MEMORY_BYTES >> 20} MiB")
+        return CheckResult("timeout" if code == -signal.SIGPROF else "killed")
+    return CheckResult("invalid", f"it is nested too deeply, or needs more than {MAX_MEMORY_BYTES >> 20} MiB")
 
 
-def _be_the_fork(matchers: Matchers, trial: Trial, pipe: int) -> NoReturn:
+def _run_child(matchers: Matchers, request: CheckRequest, pipe: int) -> NoReturn:
     try:
-        _confine(trial.cpu_s)
-        os.write(pipe, msgspec.json.encode(_try(matchers, trial.recipe)))
+        _set_limits(request.cpu_s)
+        os.write(pipe, msgspec.json.encode(_compile_and_walk(matchers, request.spec)))
         os._exit(0)
     finally:
         os._exit(1)
 
 
-def _confine(cpu_s: float) -> None:
-    """The deadline is in processor time, so that a busy machine does not change the verdict."""
+def _set_limits(cpu_s: float) -> None:
+    """The deadline is in processor time, so that a busy machine does not change the result."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     sys.setrecursionlimit(RECURSION_LIMIT)
     for kind, limit in (
@@ -98,30 +98,30 @@ def _confine(cpu_s: float) -> None:
     signal.setitimer(signal.ITIMER_PROF, cpu_s)
 
 
-def _try(matchers: Matchers, recipe: str) -> Verdict:
+def _compile_and_walk(matchers: Matchers, spec: str) -> CheckResult:
     try:
         start = time.thread_time()  # under an interval timer, the clock of the process moves only in ticks
-        matcher = matchers.compile(recipe)
+        matcher = matchers.compile(spec)
         compile_s = time.thread_time() - start
         _walk(matcher, matchers.end)
     except (RecursionError, MemoryError):
         raise
     except Exception as error:
-        return Verdict("bad", _reason(error, recipe))
-    return Verdict("good", compile_s=compile_s)
+        return CheckResult("invalid", _reason(error, spec))
+    return CheckResult("valid", compile_s=compile_s)
 
 
-def _reason(error: Exception, recipe: str) -> str:
+def _reason(error: Exception, spec: str) -> str:
     """A position helps only if the client wrote the grammar's text."""
     text = _EXCERPT.sub("", str(error))
-    if not read_grammar_spec(recipe).has_own_grammar:
+    if not read_grammar_spec(spec).has_client_grammar:
         text = _POSITION.sub("", text)
     return (" ".join(text.split()) or type(error).__name__)[:300].encode(errors="replace").decode()
 
 
 def _walk(matcher: LLMatcher, end: int) -> None:
-    """Some grammars compile at once, and run out of fuel a few tokens in. A late dead end is let pass."""
-    draw, start = random.Random(0), time.thread_time()
+    """Some grammars compile at once, and run out of fuel a few tokens in. A late dead end is accepted."""
+    rng, start = random.Random(0), time.thread_time()
     for step in range(WALK_TOKENS):
         if (before := time.thread_time()) - start > WALK_S:
             return
@@ -133,7 +133,7 @@ def _walk(matcher: LLMatcher, end: int) -> None:
         mask &= (1 << end) - 1
         if matcher.is_error() or not mask:
             return
-        skipped = draw.randrange(mask.bit_length())
+        skipped = rng.randrange(mask.bit_length())
         mask >>= skipped
         matcher.consume_token(skipped + (mask & -mask).bit_length() - 1)
 

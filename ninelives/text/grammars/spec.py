@@ -9,9 +9,9 @@ from msgspec import Meta
 
 from ninelives.config.fields import read_field
 from ninelives.errors import InvalidRequest
-from ninelives.text.tools import Calling
+from ninelives.text.tools import ToolCallConfig
 
-MAX_RECIPE_CHARS = 1 << 20
+MAX_SPEC_CHARS = 1 << 20
 KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 
 
@@ -20,7 +20,7 @@ class Vocabulary(msgspec.Struct, frozen=True, array_like=True):
     specials: list[int]
 
 
-class Format(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class StructuredOutputs(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """`structured_outputs`, with exactly one of the kinds."""
 
     json: dict[str, Any] | str | None = None
@@ -33,21 +33,21 @@ class Format(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
 
 
 class GrammarSpec(msgspec.Struct, frozen=True):
-    format: Format | None
-    calling: Calling | None
+    format: StructuredOutputs | None
+    tool_config: ToolCallConfig | None
 
     @property
-    def has_own_grammar(self) -> bool:
+    def has_client_grammar(self) -> bool:
         """Whether the client wrote Lark or GBNF."""
         return self.format is not None and self.format.grammar is not None
 
 
-def read_format(values: Mapping[str, Any]) -> Format | None:
+def read_structured_outputs(values: Mapping[str, Any]) -> StructuredOutputs | None:
     """Clients send every field that they know, with null or false for those that they do not use."""
     given = {name: value for name, value in values.items() if value is not None and value is not False}
     if not given:
         return None
-    read: Format = read_field("structured_outputs", given, Format)
+    read: StructuredOutputs = read_field("structured_outputs", given, StructuredOutputs)
     if len(given.keys() & KINDS) != 1:
         raise InvalidRequest(
             f"structured_outputs needs exactly one of {', '.join(KINDS)}.", "structured_outputs"
@@ -55,15 +55,15 @@ def read_format(values: Mapping[str, Any]) -> Format | None:
     return read
 
 
-def write_grammar_spec(recipe: GrammarSpec) -> str:
-    field = "structured_outputs" if recipe.format else "tools"
+def write_grammar_spec(spec: GrammarSpec) -> str:
+    field = "structured_outputs" if spec.format else "tools"
     try:
-        text = json.dumps(msgspec.to_builtins(recipe), ensure_ascii=False, allow_nan=False)
+        text = json.dumps(msgspec.to_builtins(spec), ensure_ascii=False, allow_nan=False)
         text.encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"{field} cannot be written as JSON: {error!s:.200}.", field) from None
-    if len(text) > MAX_RECIPE_CHARS:
-        raise InvalidRequest(f"{field} has {len(text)} characters; the limit is {MAX_RECIPE_CHARS}.", field)
+    if len(text) > MAX_SPEC_CHARS:
+        raise InvalidRequest(f"{field} has {len(text)} characters; the limit is {MAX_SPEC_CHARS}.", field)
     return text
 
 
@@ -72,5 +72,5 @@ def read_grammar_spec(text: str) -> GrammarSpec:
 
 
 def field_of(text: str) -> str:
-    """The option to blame for a written recipe."""
+    """The option that an error about this serialized spec should name."""
     return "tools" if text.startswith('{"format": null') else "structured_outputs"

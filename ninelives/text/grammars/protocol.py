@@ -1,4 +1,4 @@
-"""What the host and a grammar helper say to each other."""
+"""The messages between the host and a grammar sandbox."""
 
 import struct
 from typing import Literal
@@ -9,12 +9,12 @@ HEADER = struct.Struct("<I")
 MAX_MEMORY_BYTES = 512 << 20
 
 
-class Trial(msgspec.Struct, frozen=True):
-    recipe: str
+class CheckRequest(msgspec.Struct, frozen=True):
+    spec: str
     cpu_s: float
 
 
-class Verdict(msgspec.Struct, frozen=True):
-    outcome: Literal["good", "bad", "slow", "disturbed"]
+class CheckResult(msgspec.Struct, frozen=True):
+    outcome: Literal["valid", "invalid", "timeout", "killed"]
     reason: str = ""
     compile_s: float = 0.0  # of processor time, which a worker spends again on each choice
