@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ninelives.cli.serve import read_words
+from ninelives.cli.serve import parse_serve_args
 from ninelives.http.server import HANDLER_SHUTDOWN_S
 from tests.faults.harness import frozen, kill
 from tests.support.servers import run_server
@@ -28,7 +28,7 @@ def instructions(name):
 
 def served(words):
     assert words[0] == "serve"
-    line = read_words(words[1:])
+    line = parse_serve_args(words[1:])
     assert line.notices == []
     return line.server
 
@@ -55,7 +55,7 @@ def test_the_pod_fits_the_image():
     assert CONTAINER["image"] == f"{PROJECT['name']}:{PROJECT['version']}"
 
 
-def test_the_service_and_the_probes_reach_the_servers_port():
+def test_the_service_and_the_health_probes_reach_the_servers_port():
     server, (port,) = served(CONTAINER["args"]), CONTAINER["ports"]
     assert (server.host, server.port) == ("0.0.0.0", port["containerPort"])
     probed = {CONTAINER[name]["httpGet"]["port"] for name in CONTAINER if name.endswith("Probe")}
@@ -70,7 +70,7 @@ def test_the_grace_period_outlasts_the_drain():
 
 
 @pytest.mark.slow
-def test_the_probes_need_no_key_and_a_workers_restart_costs_only_readiness(tiny):
+def test_the_health_probes_need_no_key_and_a_workers_restart_costs_only_readiness(tiny):
     (variable,) = (one["name"] for one in CONTAINER["env"] if "secretKeyRef" in one["valueFrom"])
     key, flags = {"x-api-key": "secret"}, [*CONTAINER["args"][2:], "--host=127.0.0.1", "--port=0"]
     with run_server(tiny, *flags, calm=False, env=os.environ | {variable: "secret"}) as server:

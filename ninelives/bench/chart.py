@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ninelives.axes import ticks
 from ninelives.bench.results import Percentiles, Results, Score
-from ninelives.bench.table import figure
+from ninelives.bench.table import format_number
 from ninelives.bench.workloads import Workload
 
 WIDTH, MARGIN, LABELS_WIDTH, PANEL_WIDTH, AXIS_WIDTH = 1120, 24, 160, 304, 196
@@ -19,7 +19,7 @@ COLOURS = """
 .grid {{ stroke: {rule} }} .reach {{ fill: none; stroke: {ink} }} .dot {{ fill: {page}; stroke: {ink} }}
 """
 STYLE = f"""
-text {{ font-family: system-ui, sans-serif; font-size: 12px }} .tick {{ font-size: 10px }}
+text {{ font-family: system-ui, sans-serif; font-size: 12px }} .on_request_end {{ font-size: 10px }}
 .title, .name {{ font-weight: 600 }} .title {{ font-size: 20px }} .name {{ font-size: 15px }}
 {COLOURS.format(page="#fff", ink="#1c2330", soft="#5d6778", rule="#e1e5ec")}
 @media (prefers-color-scheme: dark) {{
@@ -72,7 +72,7 @@ def _section(workload: Workload, scores: Sequence[Score], top: int) -> Iterator[
     panels = {
         f"{'Prompt' if workload.counts_prompts else 'Output'} tokens a second": map(_speed, scores),
         f"First token{' of the long prompt' * bool(workload.intruder)}, ms": (
-            _time(score.first_token_s) for score in scores
+            _time(score.ttft_s) for score in scores
         ),
         "Between tokens, ms": (_time(score.inter_token_s) for score in scores),
     }
@@ -87,7 +87,7 @@ def _section(workload: Workload, scores: Sequence[Score], top: int) -> Iterator[
 def _speed(score: Score) -> Bar | None:
     if score.tokens_per_s is None:
         return None
-    text = figure(score.tokens_per_s) + (f" · {score.ratio:.2f}x" if score.ratio else "")
+    text = format_number(score.tokens_per_s) + (f" · {score.ratio:.2f}x" if score.ratio else "")
     return Bar(score.tokens_per_s, [run.tokens_per_s for run in score.runs], score.tokens_per_s, text)
 
 
@@ -96,7 +96,10 @@ def _time(times: Percentiles | None) -> Bar | None:
         return None
     middle, longest = 1000 * times.p50, 1000 * times.max
     return Bar(
-        middle, [1000 * times.p90, 1000 * times.p99], longest, f"{figure(middle)} to {figure(longest)}"
+        middle,
+        [1000 * times.p90, 1000 * times.p99],
+        longest,
+        f"{format_number(middle)} to {format_number(longest)}",
     )
 
 

@@ -11,15 +11,15 @@ import aiohttp
 import msgspec
 
 from ninelives.bench.target import Settings, Target
-from ninelives.bench.workloads import Ask, as_text
+from ninelives.bench.workloads import SampleRequest, as_text
 from ninelives.errors import NinelivesError
 
 CONNECT_TIMEOUT_S = 10.0
 MAX_LINE_BYTES = 1 << 22
-ADDED_TOKENS = 2  # a server may put marks of its own around a prompt of token ids
+ADDED_TOKENS = 2  # a server may put special tokens of its own around a prompt of token ids
 
 
-class ServerFault(NinelivesError):
+class ServerError(NinelivesError):
     """A server cannot be timed. The message is what it did, without its name: "answered 503"."""
 
 
@@ -62,11 +62,11 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 @dataclass(slots=True)
-class Trace:
+class RequestTiming:
     """What one request saw. Times are `perf_counter`'s."""
 
     sent_at: float
-    arrivals: list[float] = field(default_factory=list)  # of the chunks that had output
+    chunk_times: list[float] = field(default_factory=list)  # of the chunks that had output
     usage: Usage = field(default_factory=Usage)
     has_finished: bool = False
 
@@ -77,14 +77,14 @@ class Trace:
             chunk = _decode_chunk(line[5:])
         except (msgspec.DecodeError, UnicodeDecodeError):
             # Some servers cut a character in two. That is no reason to lose the timing.
-            chunk = _read_damaged(line[5:], hide_key)
+            chunk = _decode_invalid_utf8(line[5:], hide_key)
         if chunk.error:
-            raise ServerFault(f"failed in the middle of a stream: {_reason(hide_key(line[5:]))}")
+            raise ServerError(f"failed in the middle of a stream: {_error_message(hide_key(line[5:]))}")
         self.usage = chunk.usage or self.usage
         for choice in chunk.choices or ():
             # A role may come before the first token and a finish after the last, and neither is a token.
-            if choice.has_output() or (choice.finish_reason and not self.arrivals):
-                self.arrivals.append(now)
+            if choice.has_output() or (choice.finish_reason and not self.chunk_times):
+                self.chunk_times.append(now)
             if choice.finish_reason:
                 self.has_finished = True
 
@@ -109,88 +109,100 @@ class Client:
         await self._session.close()
 
     async def first_model(self) -> str:
-        async with self._exchange("GET", "/models") as response:
+        async with self._request("GET", "/models") as response:
             with suppress(ValueError, msgspec.DecodeError, IndexError):
-                return msgspec.json.decode(await _head(response), type=_Models).data[0].id
-        raise ServerFault("lists no model at /models; name one with --model.")
+                return msgspec.json.decode(await _read_body(response), type=_Models).data[0].id
+        raise ServerError("lists no model at /models; name one with --model.")
 
-    def encode(self, ask: Ask) -> bytes:
+    def encode(self, request: SampleRequest) -> bytes:
         form = self._settings.form
-        prompt = ask.prompt if form == "ids" else as_text(ask.prompt)
+        prompt = request.prompt if form == "ids" else as_text(request.prompt)
         body = {
             "model": self._target.model,
             **({"messages": [{"role": "user", "content": prompt}]} if form == "chat" else {"prompt": prompt}),
-            "max_tokens": ask.output,
+            "max_tokens": request.output,
             "ignore_eos": True,
             # Sampled, since greedy output falls into loops, which flatter speculative decoding.
             "temperature": 1.0,
             "top_k": 40,
-            "seed": ask.seed,
+            "seed": request.seed,
             "stream": True,
             "stream_options": {"include_usage": True},
             **self._settings.extra_body,
         }
         return msgspec.json.encode({name: value for name, value in body.items() if value is not None})
 
-    async def stream(self, ask: Ask, body: bytes, on_output: Callable[[], None] | None = None) -> Trace:
-        """`on_output` is called once, at the first token. Raises ServerFault."""
+    async def stream(
+        self, request: SampleRequest, body: bytes, on_output: Callable[[], None] | None = None
+    ) -> RequestTiming:
+        """`on_output` is called once, at the first token. Raises ServerError."""
         path = "/chat/completions" if self._settings.form == "chat" else "/completions"
-        trace, unread = Trace(time.perf_counter()), b""
-        async with self._exchange("POST", path, body) as response:
+        timing, unread = RequestTiming(time.perf_counter()), b""
+        async with self._request("POST", path, body) as response:
             if response.content_type != "text/event-stream":
-                raise ServerFault(f"answered {path} with {_plain(response.content_type)}, not with a stream.")
+                raise ServerError(
+                    f"answered {path} with {_printable(response.content_type)}, not with a stream."
+                )
             while data := await response.content.readany():
                 now = time.perf_counter()
                 *lines, unread = (unread + data).split(b"\n")
                 for line in filter(None, lines):
-                    trace.add(line, now, self._hide_key)
+                    timing.add(line, now, self._hide_key)
                 if len(unread) > MAX_LINE_BYTES:
-                    raise ServerFault(f"sent a line of over {MAX_LINE_BYTES:,} bytes.")
-                if on_output and trace.arrivals:
+                    raise ServerError(f"sent a line of over {MAX_LINE_BYTES:,} bytes.")
+                if on_output and timing.chunk_times:
                     on_output()
                     on_output = None
-        self._check(ask, trace)
-        return trace
+        self._check(request, timing)
+        return timing
 
-    def _check(self, ask: Ask, trace: Trace) -> None:
-        made, read, sent = trace.usage.completion_tokens, trace.usage.prompt_tokens, len(ask.prompt)
-        if not trace.has_finished:
-            raise ServerFault("ended a stream with no finish_reason.")
-        if made < 1 or read < 1:
-            raise ServerFault("reported no usage; it must honour stream_options.include_usage.")
-        if made > ask.output:
-            raise ServerFault(f"made {made} tokens where {ask.output} were asked for.")
-        if made < ask.output and not self._settings.allows_short:
-            raise ServerFault(
-                f"made {made} tokens where {ask.output} were asked for; "
+    def _check(self, request: SampleRequest, timing: RequestTiming) -> None:
+        generated, counted, sent = (
+            timing.usage.completion_tokens,
+            timing.usage.prompt_tokens,
+            len(request.prompt),
+        )
+        if not timing.has_finished:
+            raise ServerError("ended a stream with no finish_reason.")
+        if generated < 1 or counted < 1:
+            raise ServerError("reported no usage; it must honour stream_options.include_usage.")
+        if generated > request.output:
+            raise ServerError(f"made {generated} tokens where {request.output} were asked for.")
+        if generated < request.output and not self._settings.allows_short:
+            raise ServerError(
+                f"made {generated} tokens where {request.output} were asked for; "
                 "if it cannot honour ignore_eos, pass --allow-short."
             )
         # Text has as many tokens as the server's vocabulary and template make of it, but no fewer than words.
-        if read < sent or (self._settings.form == "ids" and read > sent + ADDED_TOKENS):
-            raise ServerFault(f"counted {read} tokens in a prompt of {sent}; check its context length.")
+        if counted < sent or (self._settings.form == "ids" and counted > sent + ADDED_TOKENS):
+            raise ServerError(f"counted {counted} tokens in a prompt of {sent}; check its context length.")
 
     @asynccontextmanager
-    async def _exchange(
+    async def _request(
         self, method: str, path: str, body: bytes | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = self._target.url + path
         try:
             async with self._session.request(method, url, data=body, allow_redirects=False) as response:
                 if response.status != 200:
-                    said = self._hide_key(await _head(response))
+                    message = self._hide_key(await _read_body(response))
                     advice = self._advice(response.status, path)
-                    raise ServerFault(f"answered {path} with {response.status}: {_reason(said)}{advice}")
+                    raise ServerError(
+                        f"answered {path} with {response.status}: {_error_message(message)}{advice}"
+                    )
                 yield response
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise ServerFault(f"cannot be reached at {url} ({_cause(error)}); is it running?") from None
+            raise ServerError(
+                f"cannot be reached at {url} ({_connection_error(error)}); is it running?"
+            ) from None
         except TimeoutError:
             limit_s = self._settings.timeout_s
-            raise ServerFault(f"did not finish a request in {limit_s:g} s; raise --timeout.") from None
+            raise ServerError(f"did not finish a request in {limit_s:g} s; raise --timeout.") from None
         except (aiohttp.ClientError, OSError) as error:
-            raise ServerFault(f"broke off its answer to {path} ({type(error).__name__}).") from None
+            raise ServerError(f"broke off its answer to {path} ({type(error).__name__}).") from None
 
-    def _hide_key(self, said: bytes) -> bytes:
-        return said.replace(self._target.api_key.encode(), b"[key]") if self._target.api_key else said
+    def _hide_key(self, message: bytes) -> bytes:
+        return message.replace(self._target.api_key.encode(), b"[key]") if self._target.api_key else message
 
     def _advice(self, status: int, path: str) -> str:
         if status in (401, 403):
@@ -204,36 +216,36 @@ class Client:
         return ""
 
 
-async def _head(response: aiohttp.ClientResponse) -> bytes:
+async def _read_body(response: aiohttp.ClientResponse) -> bytes:
     body = b""
     while len(body) < MAX_LINE_BYTES and (data := await response.content.readany()):
         body += data
     return body
 
 
-def _read_damaged(data: bytes, hide_key: Callable[[bytes], bytes]) -> _Chunk:
+def _decode_invalid_utf8(data: bytes, hide_key: Callable[[bytes], bytes]) -> _Chunk:
     try:
         return _decode_chunk(data.decode(errors="replace"))
     except msgspec.DecodeError:
-        raise ServerFault(f"sent a chunk that is not OpenAI's: {_reason(hide_key(data))}") from None
+        raise ServerError(f"sent a chunk that is not OpenAI's: {_error_message(hide_key(data))}") from None
 
 
-def _reason(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     """The message of an error body, in whichever of the usual places it is, as a sentence."""
-    said: Any = body.decode(errors="replace")
+    message: Any = body.decode(errors="replace")
     with suppress(msgspec.DecodeError, RecursionError):
-        said = msgspec.json.decode(said)
+        message = msgspec.json.decode(message)
     for key in ("error", "detail", "message"):
-        said = said.get(key, said) if isinstance(said, dict) else said
-    return (_plain(str(said)).rstrip(".") or "no reason given") + "."
+        message = message.get(key, message) if isinstance(message, dict) else message
+    return (_printable(str(message)).rstrip(".") or "no reason given") + "."
 
 
-def _plain(text: str) -> str:
-    """A server's words, made safe for a terminal."""
+def _printable(text: str) -> str:
+    """A server's text, made safe for a terminal."""
     return " ".join("".join(c if c.isprintable() else " " for c in text[:300]).split())
 
 
-def _cause(error: Exception) -> str:
+def _connection_error(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return f"no connection in {CONNECT_TIMEOUT_S:g} s"
     if isinstance(error, aiohttp.ClientSSLError):

@@ -1,4 +1,4 @@
-"""What a benchmark found. These structs are also the form of its JSON."""
+"""What a benchmark found. These structs are also the form of its JSON, whose keys users have stored."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,11 +7,11 @@ from statistics import median
 
 import msgspec
 
-from ninelives.bench.client import Trace
+from ninelives.bench.client import RequestTiming
 from ninelives.bench.target import Settings
 from ninelives.bench.workloads import Workload
 
-BUSY_CLIENT = 0.8  # of a core
+MAX_CLIENT_CPU = 0.8  # of a core
 
 
 class Percentiles(msgspec.Struct, frozen=True):
@@ -32,7 +32,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     prompt_tokens: int  # as the server reported them
     output_tokens: int
     chunks: int
-    first_token_s: Percentiles | None
+    ttft_s: Percentiles | None = msgspec.field(name="first_token_s")
     inter_token_s: Percentiles | None
     client_cpu: float  # the share of a core that the benchmark itself took
 
@@ -44,7 +44,7 @@ class Score(msgspec.Struct, kw_only=True):
     server: str
     tokens_per_s: float | None  # the median of the rounds
     ratio: float | None = None  # to the fastest other server of each round; the median of those
-    first_token_s: Percentiles | None
+    ttft_s: Percentiles | None = msgspec.field(name="first_token_s")
     inter_token_s: Percentiles | None
     failure: str | None
     warnings: list[str]
@@ -68,7 +68,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
         return [score for score in self.scores if score.workload == workload.name]
 
 
-class Tally:
+class ScoreBuilder:
     """Gathers the rounds of one workload on one server."""
 
     def __init__(self, workload: Workload, server: str) -> None:
@@ -76,31 +76,35 @@ class Tally:
         self.server = server
         self.failure: str | None = None
         self.runs: list[Run] = []
-        self._waits_s: list[float] = []
-        self._gaps_s: list[float] = []
+        self._ttfts_s: list[float] = []
+        self._inter_token_latencies_s: list[float] = []
         self._warnings: dict[str, None] = {}
 
-    def add(self, traces: Sequence[Trace], intruder: Trace | None, seconds: float, cpu_s: float) -> Run:
-        """With an intruder, the first-token time is its own, and all else is the streams'."""
-        waits_s = [trace.arrivals[0] - trace.sent_at for trace in ([intruder] if intruder else traces)]
-        gaps_s = [later - earlier for trace in traces for earlier, later in pairwise(trace.arrivals)]
-        read = sum(trace.usage.prompt_tokens for trace in traces)
-        made = sum(trace.usage.completion_tokens for trace in traces)
+    def add(
+        self, timings: Sequence[RequestTiming], intruder: RequestTiming | None, seconds: float, cpu_s: float
+    ) -> Run:
+        """With an intruder, the TTFT is its own, and all else is the streams'."""
+        ttfts_s = [timing.chunk_times[0] - timing.sent_at for timing in ([intruder] if intruder else timings)]
+        inter_token_latencies_s = [
+            later - earlier for timing in timings for earlier, later in pairwise(timing.chunk_times)
+        ]
+        prompt_tokens = sum(timing.usage.prompt_tokens for timing in timings)
+        output_tokens = sum(timing.usage.completion_tokens for timing in timings)
         run = Run(
             round=len(self.runs) + 1,
             seconds=seconds,
-            tokens_per_s=(read if self.workload.counts_prompts else made) / seconds,
-            prompt_tokens=read,
-            output_tokens=made,
-            chunks=sum(len(trace.arrivals) for trace in traces),
-            first_token_s=percentiles(waits_s),
-            inter_token_s=percentiles(gaps_s),
+            tokens_per_s=(prompt_tokens if self.workload.counts_prompts else output_tokens) / seconds,
+            prompt_tokens=prompt_tokens,
+            output_tokens=output_tokens,
+            chunks=sum(len(timing.chunk_times) for timing in timings),
+            ttft_s=percentiles(ttfts_s),
+            inter_token_s=percentiles(inter_token_latencies_s),
             client_cpu=cpu_s / seconds,
         )
         self.runs.append(run)
-        self._waits_s += waits_s
-        self._gaps_s += gaps_s
-        self._warnings |= dict.fromkeys(self._doubts(run, traces, intruder))
+        self._ttfts_s += ttfts_s
+        self._inter_token_latencies_s += inter_token_latencies_s
+        self._warnings |= dict.fromkeys(self._find_warnings(run, timings, intruder))
         return run
 
     def score(self) -> Score:
@@ -108,33 +112,35 @@ class Tally:
             workload=self.workload.name,
             server=self.server,
             tokens_per_s=median(run.tokens_per_s for run in self.runs) if self.runs else None,
-            first_token_s=percentiles(self._waits_s),
-            inter_token_s=percentiles(self._gaps_s),
+            ttft_s=percentiles(self._ttfts_s),
+            inter_token_s=percentiles(self._inter_token_latencies_s),
             failure=self.failure,
             warnings=list(self._warnings),
             runs=self.runs,
         )
 
-    def _doubts(self, run: Run, traces: Sequence[Trace], intruder: Trace | None) -> Iterable[str]:
-        if run.client_cpu > BUSY_CLIENT:
+    def _find_warnings(
+        self, run: Run, timings: Sequence[RequestTiming], intruder: RequestTiming | None
+    ) -> Iterable[str]:
+        if run.client_cpu > MAX_CLIENT_CPU:
             yield "The benchmark itself was busy, so the server may be faster than this."
-        if run.output_tokens < len(traces) * self.workload.output:
+        if run.output_tokens < len(timings) * self.workload.output:
             yield "Some answers were short, so the work was not the same for every server."
         if run.output_tokens > 1.5 * run.chunks:
-            yield "There were far fewer chunks than tokens, and the gaps are between chunks."
-        if intruder and all(trace.arrivals[-1] < intruder.arrivals[0] for trace in traces):
+            yield "There were far fewer chunks than tokens, and the ITL is between chunks."
+        if intruder and all(timing.chunk_times[-1] < intruder.chunk_times[0] for timing in timings):
             yield "The streams ended before the long prompt was answered; raise the workload's output."
 
 
-def compare(tallies: Iterable[Tally]) -> list[Score]:
+def compare(builders: Iterable[ScoreBuilder]) -> list[Score]:
     """Ratios are taken within a round, since a machine's speed drifts between rounds."""
-    scores = [tally.score() for tally in tallies]
+    scores = [builder.score() for builder in builders]
     for score in scores:
-        rivals = [other for other in scores if other.workload == score.workload and other is not score]
+        others = [other for other in scores if other.workload == score.workload and other is not score]
         ratios = [
             run.tokens_per_s / max(speeds)
             for index, run in enumerate(score.runs)
-            if (speeds := [other.runs[index].tokens_per_s for other in rivals if index < len(other.runs)])
+            if (speeds := [other.runs[index].tokens_per_s for other in others if index < len(other.runs)])
         ]
         score.ratio = median(ratios) if ratios else None
     return scores

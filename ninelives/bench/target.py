@@ -41,11 +41,11 @@ def read_target(text: str, model: str, api_key: str) -> Target:
         raise StartupError("A URL holds a password or a query; leave that out, and use --api-key.")
     try:
         parts = urlsplit(address if "://" in address else f"http://{address}")
-        is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
-        is_sound = False
+        is_valid = False
     # A bare port would be read as an IP address.
-    if not is_sound or address.isdigit() or " " in address or not text.isprintable():
+    if not is_valid or address.isdigit() or " " in address or not text.isprintable():
         raise StartupError(f"{text!r:.200} is not a server's URL; give one like http://127.0.0.1:8000.")
     if not (api_key.isascii() and api_key.isprintable()):
         raise StartupError("An API key holds a character that a header cannot carry; check --api-key.")

@@ -95,7 +95,7 @@ def _read_size(change: str) -> tuple[str, int]:
 
 
 @dataclass(frozen=True)
-class Ask:
+class SampleRequest:
     """One request."""
 
     prompt: list[int]
@@ -103,16 +103,18 @@ class Ask:
     seed: int
 
 
-def draw_asks(workload: Workload, token_ids: range, seed: str) -> tuple[list[Ask], Ask | None]:
+def sample_requests(
+    workload: Workload, token_ids: range, seed: str
+) -> tuple[list[SampleRequest], SampleRequest | None]:
     """The requests of one run, and its intruder. They are random, so only a shared part can hit a cache."""
     source = random.Random(seed)
 
-    def ask(head: list[int], length: int, output: int) -> Ask:
-        return Ask(head + source.choices(token_ids, k=length), output, source.getrandbits(31))
+    def request(head: list[int], length: int, output: int) -> SampleRequest:
+        return SampleRequest(head + source.choices(token_ids, k=length), output, source.getrandbits(31))
 
     shared = source.choices(token_ids, k=workload.shared)
-    asks = [ask(shared, workload.prompt, workload.output) for _ in range(workload.requests)]
-    return asks, ask([], workload.intruder, 1) if workload.intruder else None
+    requests = [request(shared, workload.prompt, workload.output) for _ in range(workload.requests)]
+    return requests, request([], workload.intruder, 1) if workload.intruder else None
 
 
 def as_text(prompt: list[int]) -> str:

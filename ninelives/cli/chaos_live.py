@@ -23,7 +23,7 @@ _FLAGS: dict[str, tuple[str, float, str]] = {
     "slots": ("--slots", 1, "The server's state slots, if the model is a hybrid."),
     "ranks": ("--tensor-parallel-size", 1, "Ranks in each replica. A fault strikes one of them."),
     "replicas": ("--data-parallel-size", 1, "Replicas. A fault strikes one of them."),
-    "gap_s": ("--gap", 0, "Mean seconds from one recovery to the next fault."),
+    "fault_interval_s": ("--gap", 0, "Mean seconds from one recovery to the next fault."),
     "step_timeout_s": (
         "--step-timeout",
         0.1,
@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace, server_command: Sequence[str] = SERVER_CO
     if arguments.report:  # a path that cannot be written is told before the run, and an old verdict goes
         _write(arguments.report, "This run has not finished.\n")
     record = asyncio.run(run_live(options, server_command))
-    checks = verdict.judge(record)
+    checks = verdict.run_checks(record)
     print(summary.summarise(record, checks))
     if arguments.report:
         _write(arguments.report, report.render(record, checks))

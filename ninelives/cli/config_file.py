@@ -10,7 +10,7 @@ import yaml
 
 from ninelives.cli.flags import SETTINGS, TAKES
 from ninelives.cli.foreign import FOREIGN
-from ninelives.cli.parser import Given, unknown_flag
+from ninelives.cli.parser import FlagUse, unknown_flag
 from ninelives.config.settings import flag
 
 MAX_FILE_BYTES = 1 << 20
@@ -34,7 +34,7 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def read_config(path: str, problems: list[str]) -> list[Given]:
+def read_config(path: str, problems: list[str]) -> list[FlagUse]:
     """A scalar is handed on as it was typed, so that the name `1.10` or the key `0123` is no number."""
     try:
         return list(_read(_text(path), path, problems))
@@ -72,7 +72,7 @@ def _with_plain_spaces(lines: list[str]) -> Iterator[str]:
         yield line
 
 
-def _read(text: str, path: str, problems: list[str]) -> Iterator[Given]:
+def _read(text: str, path: str, problems: list[str]) -> Iterator[FlagUse]:
     loader = _Loader("")
     documents = [node for node in yaml.compose_all(text, _Loader) if node.tag != _NULL]
     for document in documents:
@@ -95,7 +95,7 @@ def _read(text: str, path: str, problems: list[str]) -> Iterator[Given]:
             elif fault := _fault(texts := _texts(node, loader, is_json=bool(inner))):
                 problems.append(f"{flag(name)}{where} {fault}.")
             else:
-                yield Given(name, texts, inner, is_negated, where)
+                yield FlagUse(name, texts, inner, is_negated, where)
 
 
 def _texts(node: yaml.Node, loader: _Loader, is_json: bool) -> list[str]:

@@ -19,7 +19,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 SIGNALLED = 128  # plus the signal's number, as a shell reports it
 
 
-def mend_closed_outputs() -> None:
+def reopen_closed_outputs() -> None:
     """As after `>&-`. Python leaves such a stream None, and its descriptor to the next file or socket."""
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         if getattr(sys, name) is None:
@@ -44,7 +44,7 @@ def run_and_exit(command: Callable[[], int]) -> NoReturn:
     except BrokenPipeError:  # as under `| head`
         _exit(SIGNALLED + signal.SIGPIPE)
     except Exception as error:
-        if sentence := _explain(error):
+        if sentence := _error_message(error):
             _exit(1, sentence)
         raise
 
@@ -68,10 +68,10 @@ def exit_on_signals() -> Iterator[None]:
 @contextmanager
 def unwind_on_signals() -> Iterator[None]:
     """For work that has results to keep or processes to end: SIGTERM and a hang-up do as Ctrl-C does."""
-    heard: list[int] = []
+    received: list[int] = []
 
     def interrupt(number: int, frame: FrameType | None) -> None:
-        heard.append(number)
+        received.append(number)
         current = signal.getsignal(signal.SIGINT)  # asyncio's, while its loop runs
         (current if callable(current) else signal.default_int_handler)(signal.SIGINT, frame)
 
@@ -80,8 +80,8 @@ def unwind_on_signals() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        if heard:
-            exit_stopped(heard[0])
+        if received:
+            exit_stopped(received[0])
         raise
     finally:
         for number, handler in before.items():
@@ -93,7 +93,7 @@ def exit_stopped(number: int, _frame: object = None) -> NoReturn:
     _exit(SIGNALLED + number, f"Stopped by {cause}.", is_mid_line=os.isatty(2))
 
 
-def _explain(error: Exception) -> str | None:
+def _error_message(error: Exception) -> str | None:
     """A sentence for what the user or the machine is to blame for."""
     if isinstance(error, NinelivesError):
         return str(error)

@@ -8,13 +8,15 @@ import msgspec
 from msgspec import inspect
 
 from ninelives.cli.foreign import FOREIGN, Takes
-from ninelives.cli.parser import Note
+from ninelives.cli.parser import RecordFlag
 from ninelives.cli.values import integer, json_object
 from ninelives.config.settings import Declared, EngineSettings, ServerSettings, declared, flag
 
 SETTINGS = declared(EngineSettings) | declared(ServerSettings)
 
-_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
 _NARGS: dict[Takes, Any] = {"switch": 0, "value": None, "json": None, "values": "+"}
 _FOREIGN_FLAGS = (
     "vLLM's other common flags are known too. One that cannot change an answer gets a notice, and the rest "
@@ -41,10 +43,10 @@ TAKES: dict[str, Takes] = {
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage, parser.epilog = "%(prog)s MODEL [flags]", _FOREIGN_FLAGS
     parser.set_defaults(given=[], problems=[])
-    parser.add_argument("model_word", nargs="?", metavar="MODEL", help="A hub id or a folder.")
-    parser.add_argument("--model", action=Note, help=argparse.SUPPRESS)
+    parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="A hub id or a folder.")
+    parser.add_argument("--model", action=RecordFlag, help=argparse.SUPPRESS)
     parser.add_argument(
-        "--config", action=Note, metavar="FILE", help="A YAML file of flags. The command line beats it."
+        "--config", action=RecordFlag, metavar="FILE", help="A YAML file of flags. The command line beats it."
     )
     titles = dict.fromkeys(setting.title for setting in SETTINGS.values())
     groups = {title: parser.add_argument_group(title) for title in titles}
@@ -58,7 +60,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add(group: argparse._ActionsContainer, name: str, short: str, **shown: Any) -> None:
     spellings = [flag(name), *([flag(f"no_{name}")] if TAKES[name] == "switch" else [])]
-    group.add_argument(*spellings, *filter(None, [short]), action=Note, nargs=_NARGS[TAKES[name]], **shown)
+    group.add_argument(
+        *spellings, *filter(None, [short]), action=RecordFlag, nargs=_NARGS[TAKES[name]], **shown
+    )
 
 
 def _metavar(setting: Declared) -> str:
@@ -80,9 +84,9 @@ def read_value(name: str, texts: list[str]) -> Any:
         raise ValueError("one value")
     text, setting = texts[0], SETTINGS.get(name)
     if TAKES[name] == "switch":
-        if text.strip().lower() not in _TRUTHS:
+        if text.strip().lower() not in _BOOLEANS:
             raise ValueError("true or false")
-        return _TRUTHS[text.strip().lower()]
+        return _BOOLEANS[text.strip().lower()]
     if TAKES[name] == "json":
         return json_object(text)
     if setting is None or text in setting.unset:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from importlib import import_module
 from typing import Any, NoReturn
 
-from ninelives.cli.exits import exit_on_signals, mend_closed_outputs, run_and_exit
+from ninelives.cli.exits import exit_on_signals, reopen_closed_outputs, run_and_exit
 from ninelives.cli.parser import Parser
 
 # Each has a module of that name here, with an `add_command`.
@@ -41,7 +41,7 @@ def make_parser(wanted: Collection[str] = COMMANDS) -> Parser:
 
 
 def main() -> NoReturn:
-    mend_closed_outputs()
+    reopen_closed_outputs()
     with exit_on_signals():
         arguments = make_parser(sys.argv[1:2]).parse_args()
     run_and_exit(lambda: arguments.run(arguments))

@@ -11,7 +11,7 @@ _FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(?:\.(?P<key>[\w.-]+\+?))?(?:=(?
 _MARK = "\0"  # no word of a real command line can hold it
 
 
-class Given(NamedTuple):
+class FlagUse(NamedTuple):
     """One use of a flag, as it was typed."""
 
     name: str
@@ -21,8 +21,8 @@ class Given(NamedTuple):
     where: str = ""  # for messages, if it came from a file
 
 
-class Note(argparse.Action):
-    """Adds each use of a flag to `given`, unjudged, so that every fault can be told at once."""
+class RecordFlag(argparse.Action):
+    """Adds each use of a flag to `given`, unchecked, so that every problem can be reported at once."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
         texts = [values] if isinstance(values, str) else list(values)
@@ -31,7 +31,10 @@ class Note(argparse.Action):
             _, key, texts[0] = texts[0].split(_MARK, 2)
         elif self.nargs == 0:
             texts = ["true"]
-        namespace.given = [*namespace.given, Given(self.dest, texts, key, (option or "").startswith("--no-"))]
+        namespace.given = [
+            *namespace.given,
+            FlagUse(self.dest, texts, key, (option or "").startswith("--no-")),
+        ]
 
 
 class Parser(argparse.ArgumentParser):
@@ -44,16 +47,16 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
         if self._subparsers is not None:
             return super().parse_known_args(args, namespace)
-        words = self._respell(iter(sys.argv[1:] if args is None else args))
-        arguments, strays = super().parse_known_args(list(words), namespace)
-        problems = self._explain(strays)
+        words = self._normalise(iter(sys.argv[1:] if args is None else args))
+        arguments, unknown = super().parse_known_args(list(words), namespace)
+        problems = self._describe_unknown(unknown)
         if hasattr(arguments, "problems"):
             arguments.problems = problems
         elif problems:
             self.exit(2, f"{self.prog}: {' '.join(problems)}\n")
         return arguments, []
 
-    def _respell(self, words: Iterator[str]) -> Iterator[str]:
+    def _normalise(self, words: Iterator[str]) -> Iterator[str]:
         known = self._option_string_actions
         for word in words:
             if level := re.fullmatch(r"-O=?(\d?)", word):
@@ -71,17 +74,17 @@ class Parser(argparse.ArgumentParser):
             yield name if value is None else f"{name}={value}"
 
     def _negation(self, name: str) -> str | None:
-        """The `--no-` twin of a switch, which may be given by its short name or by a prefix."""
+        """The `--no-` form of a switch, which may be given by its short name or by a prefix."""
         known = self._option_string_actions
         meant = {known[name]} if name in known else {known[one] for one in known if one.startswith(name)}
         if len(meant) != 1 or name.startswith("--no-"):
             return None
         return next((one for one in meant.pop().option_strings if one.startswith("--no-")), None)
 
-    def _explain(self, strays: Sequence[str]) -> list[str]:
+    def _describe_unknown(self, unknown: Sequence[str]) -> list[str]:
         """The words after an unknown flag are taken for its values, and not shown: one may be a key."""
         problems: list[str] = []
-        for index, word in enumerate(strays):
+        for index, word in enumerate(unknown):
             if match := re.match(r"--?[A-Za-z][\w-]*", word):
                 if word[match.end() :].startswith(" "):
                     problems.append(f"{match[0]} and its value are one word; make them two, or join with =.")

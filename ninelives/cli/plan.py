@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from ninelives.cli import serve
+from ninelives.cli.command_line import read_command_line
 from ninelives.cli.exits import exit_on_signals
 from ninelives.cli.limits import check_address_space
-from ninelives.cli.line import read_line
 from ninelives.cli.shares import describe_shares
 from ninelives.cli.values import memory_size
 from ninelives.config.backend import UNKNOWN_GPU, expected_memory
@@ -36,7 +36,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 
 @exit_on_signals()
 def run(arguments: argparse.Namespace) -> int:
-    model, settings, _, notices = read_line(arguments)
+    model, settings, _, notices = read_command_line(arguments)
     check_address_space()
     folder = Source(model, settings.revision, settings.download_dir).fetch(["config.json"])
     spec, generation = read_model(folder, settings)

@@ -3,10 +3,10 @@
 import argparse
 from collections.abc import Sequence
 
+from ninelives.cli.command_line import CommandLine, read_command_line
 from ninelives.cli.exits import exit_on_signals, exit_stopped
 from ninelives.cli.flags import add_flags
 from ninelives.cli.limits import allow_many_sockets, check_address_space
-from ninelives.cli.line import CommandLine, read_line
 from ninelives.cli.parser import Parser
 
 
@@ -15,16 +15,16 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
-def read_words(words: Sequence[str]) -> CommandLine:
+def parse_serve_args(words: Sequence[str]) -> CommandLine:
     """What `ninelives serve WORDS` asks for. Raises StartupError."""
     parser = Parser(prog="ninelives serve")
     add_command(parser)
-    return read_line(parser.parse_args(words))
+    return read_command_line(parser.parse_args(words))
 
 
 @exit_on_signals()  # until the server takes them over, which it does before it starts a process
 def run(arguments: argparse.Namespace, worker_command: Sequence[str] | None = None) -> int:
-    line = read_line(arguments)
+    line = read_command_line(arguments)
     check_address_space()
 
     # These are slow to import, and neither --help nor a refusal has need of them.

@@ -20,7 +20,7 @@ import structlog
 from ninelives.observe.log import Event, log, one_line
 
 MAX_WAITING_LINES = 10_000
-LAST_LINES_S = 1.0
+FLUSH_TIMEOUT_S = 1.0
 CONFIG_VARIABLE = "VLLM_LOGGING_CONFIG_PATH"
 
 
@@ -28,43 +28,43 @@ def configure_logging() -> None:
     for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):  # they print past any handler of ours
         os.environ.setdefault(name, "error")
     logging.captureWarnings(True)
-    complaints: list[str] = []
-    logging.getLogger("ninelives").setLevel(_level(complaints))
+    warnings: list[str] = []
+    logging.getLogger("ninelives").setLevel(_level(warnings))
     logging.getLogger("ninelives.http").setLevel(logging.INFO)
     logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it quotes a client's headers
     if path := os.environ.get(CONFIG_VARIABLE):
         try:
-            logging.config.dictConfig(_adapt(json.loads(Path(path).read_bytes()), complaints))
+            logging.config.dictConfig(_adapt(json.loads(Path(path).read_bytes()), warnings))
         except (OSError, ValueError, TypeError, AttributeError) as error:
-            complaints.append(f"{CONFIG_VARIABLE} is ignored, as {path} cannot be used: {error}.")
+            warnings.append(f"{CONFIG_VARIABLE} is ignored, as {path} cannot be used: {error}.")
     handler = _handler_for()
     handler.setFormatter(Formatter(is_terminal=sys.stderr.isatty()))
     logging.basicConfig(handlers=[handler])  # unless the file gave the root a handler
-    for complaint in complaints:
-        log.warning(complaint)
+    for warning in warnings:
+        log.warning(warning)
 
 
 def _handler_for(stream: TextIO | None = None) -> logging.Handler:
     stream = stream or sys.stderr
     is_file = stat.S_ISREG(os.fstat(stream.fileno()).st_mode)
-    return logging.StreamHandler(stream) if is_file else UnblockingHandler(stream.fileno())
+    return logging.StreamHandler(stream) if is_file else NonBlockingHandler(stream.fileno())
 
 
-def _level(complaints: list[str]) -> int:
+def _level(warnings: list[str]) -> int:
     if os.environ.get("VLLM_CONFIGURE_LOGGING", "").strip() == "0":
         return logging.WARNING
     name = os.environ.get("VLLM_LOGGING_LEVEL", "").strip().upper() or "INFO"
     if name not in logging.getLevelNamesMapping():
-        complaints.append(f"VLLM_LOGGING_LEVEL is ignored, as {name} is not DEBUG, INFO, WARNING or ERROR.")
+        warnings.append(f"VLLM_LOGGING_LEVEL is ignored, as {name} is not DEBUG, INFO, WARNING or ERROR.")
     return logging.getLevelNamesMapping().get(name, logging.INFO)
 
 
-def _adapt(config: dict[str, Any], complaints: list[str]) -> dict[str, Any]:
+def _adapt(config: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
     """Make a file that was written for vLLM speak of this project."""
     for name, formatter in config.get("formatters", {}).items():
         for key in ("class", "()"):
             if str(formatter.get(key)).startswith("vllm."):
-                complaints.append(f"The formatter {name} names {formatter.pop(key)}; logging's own is used.")
+                warnings.append(f"The formatter {name} names {formatter.pop(key)}; logging's own is used.")
                 text = formatter.pop("fmt", None) or formatter.get("format", "%(message)s")
                 formatter["format"] = text.replace("%(fileinfo)s", "%(filename)s")
     for handler in config.get("handlers", {}).values():
@@ -101,7 +101,7 @@ class Formatter(logging.Formatter):
         return "\n".join([self._readable(None, "", fields), *marked])
 
 
-class UnblockingHandler(logging.Handler):
+class NonBlockingHandler(logging.Handler):
     """Writes from a thread. A pipe that nobody reads, or a paused terminal, costs lines and no streams."""
 
     def __init__(self, descriptor: int) -> None:
@@ -126,7 +126,7 @@ class UnblockingHandler(logging.Handler):
             self.handleError(record)
 
     def flush(self) -> None:
-        due = time.monotonic() + LAST_LINES_S
+        due = time.monotonic() + FLUSH_TIMEOUT_S
         while self._lines.unfinished_tasks and time.monotonic() < due:
             time.sleep(0.002)
 

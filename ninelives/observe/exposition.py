@@ -40,7 +40,7 @@ class Histogram:
     def observe(self, *values: float) -> None:
         counts, last, bucket = self._counts, None, 0
         for value in values:
-            if value != last:  # most of a step's gaps are one and the same
+            if value != last:  # most of a step's inter-token latencies are one and the same
                 last, bucket = value, bisect_left(self._edges, value)
             counts[bucket] += 1
         if values:

@@ -3,20 +3,24 @@
 from ninelives.observe.exposition import Family
 
 # fmt: off
-FIRST_TOKEN_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40,
-                 80, 160, 640, 2560)
-TOKEN_GAP_S = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
-REQUEST_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
-RECOVERY_S = (0.01, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
+TTFT_BUCKETS_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20,
+                  40, 80, 160, 640, 2560)
+ITL_BUCKETS_S = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40,
+                 80)
+REQUEST_BUCKETS_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920,
+                     7680)
+RECOVERY_BUCKETS_S = (0.01, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
 # fmt: on
-STEP_TOKENS = (1, *(2**power for power in range(3, 15)))
-LENGTHS = tuple(m * 10**power for power in range(10) for m in (1, 2, 5))  # cut at the model's length
+STEP_TOKEN_BUCKETS = (1, *(2**power for power in range(3, 15)))
+LENGTH_BUCKETS = tuple(m * 10**power for power in range(10) for m in (1, 2, 5))  # cut at the model's length
 
 _GAUGES = {
     "vllm:num_requests_running": "Requests that hold a lease.",
     "vllm:num_requests_waiting": "Requests in the queue.",
     "vllm:num_requests_waiting_by_reason": "The same by reason: capacity, or deferred while it recovers.",
-    "vllm:kv_cache_usage_perc": "Share of pages in use, 0 to 1. A cached prefix alone is no use.",
+    "vllm:kv_cache_usage_perc": (
+        "Share of pages in use, 0 to 1. Cached pages that no request holds count as free."
+    ),
     "vllm:cache_config_info": "The KV cache's settings, such as block_size and num_gpu_blocks.",
     "vllm:engine_sleep_state": "By sleep_state. It is always awake.",
     "ninelives:replica_up": "1 while the replica serves.",
@@ -27,7 +31,7 @@ _COUNTERS = {
     "vllm:prompt_tokens_cached_total": "Prompt tokens found in the cache.",
     "vllm:generation_tokens_total": "Tokens generated.",
     "vllm:request_success_total": "Requests ended, by finished_reason: stop, length, abort or error.",
-    "vllm:num_preemptions_total": "Leases dropped for want of pages.",
+    "vllm:num_preemptions_total": "Leases dropped because pages ran out.",
     "vllm:prefix_cache_queries_total": "Prompt tokens looked up in the cache.",
     "vllm:prefix_cache_hits_total": "Prompt tokens found in the cache.",
     "vllm:spec_decode_num_drafts_total": "Rows that verified drafts.",
@@ -41,25 +45,28 @@ _COUNTERS = {
     "ninelives:requests_quarantined_total": "Requests convicted of a crash.",
 }
 _HISTOGRAMS: dict[str, tuple[str, tuple[float, ...]]] = {
-    "vllm:time_to_first_token_seconds": ("Arrival to first token.", FIRST_TOKEN_S),
-    "vllm:inter_token_latency_seconds": ("One step's tokens to the next's.", TOKEN_GAP_S),
-    "vllm:request_time_per_output_token_seconds": ("A request's mean gap between tokens.", TOKEN_GAP_S),
-    "vllm:e2e_request_latency_seconds": ("Arrival to end.", REQUEST_S),
-    "vllm:request_queue_time_seconds": ("Arrival to first step.", REQUEST_S),
-    "vllm:request_inference_time_seconds": ("First step to end.", REQUEST_S),
-    "vllm:request_prefill_time_seconds": ("First step to first token.", REQUEST_S),
-    "vllm:request_decode_time_seconds": ("First token to end.", REQUEST_S),
-    "vllm:request_prompt_tokens": ("Prompt length.", LENGTHS),
-    "vllm:request_generation_tokens": ("Output length.", LENGTHS),
-    "vllm:request_max_num_generation_tokens": ("The longest output of a prompt's choices.", LENGTHS),
-    "vllm:request_params_max_tokens": ("Output limit.", LENGTHS),
+    "vllm:time_to_first_token_seconds": ("Arrival to first token.", TTFT_BUCKETS_S),
+    "vllm:inter_token_latency_seconds": ("One step's tokens to the next's.", ITL_BUCKETS_S),
+    "vllm:request_time_per_output_token_seconds": ("A request's mean inter-token latency.", ITL_BUCKETS_S),
+    "vllm:e2e_request_latency_seconds": ("Arrival to end.", REQUEST_BUCKETS_S),
+    "vllm:request_queue_time_seconds": ("Arrival to first step.", REQUEST_BUCKETS_S),
+    "vllm:request_inference_time_seconds": ("First step to end.", REQUEST_BUCKETS_S),
+    "vllm:request_prefill_time_seconds": ("First step to first token.", REQUEST_BUCKETS_S),
+    "vllm:request_decode_time_seconds": ("First token to end.", REQUEST_BUCKETS_S),
+    "vllm:request_prompt_tokens": ("Prompt length.", LENGTH_BUCKETS),
+    "vllm:request_generation_tokens": ("Output length.", LENGTH_BUCKETS),
+    "vllm:request_max_num_generation_tokens": ("The longest output of a prompt's choices.", LENGTH_BUCKETS),
+    "vllm:request_params_max_tokens": ("Output limit.", LENGTH_BUCKETS),
     "vllm:request_params_n": ("Choices for one prompt.", (1, 2, 5, 10, 20)),
-    "vllm:request_prefill_kv_computed_tokens": ("Prompt tokens not cached.", LENGTHS),
-    "vllm:iteration_tokens_total": ("A step's new tokens, and those of the prompts it ended.", STEP_TOKENS),
-    "ninelives:recovery_seconds": ("A fault to the next useful step.", RECOVERY_S),
+    "vllm:request_prefill_kv_computed_tokens": ("Prompt tokens not cached.", LENGTH_BUCKETS),
+    "vllm:iteration_tokens_total": (
+        "A step's new tokens, and those of the prompts it ended.",
+        STEP_TOKEN_BUCKETS,
+    ),
+    "ninelives:recovery_seconds": ("A fault to the next useful step.", RECOVERY_BUCKETS_S),
 }
 
-EDGES = {name: edges for name, (_, edges) in _HISTOGRAMS.items()}
+BUCKETS = {name: edges for name, (_, edges) in _HISTOGRAMS.items()}
 OLD_NAMES = {
     "vllm:gpu_cache_usage_perc": "vllm:kv_cache_usage_perc",
     "vllm:gpu_prefix_cache_queries_total": "vllm:prefix_cache_queries_total",

@@ -7,7 +7,7 @@ from functools import cache
 from ninelives.config.resolve import Deployment
 from ninelives.messages.reports import Ended, Incident, Progress
 from ninelives.observe.exposition import Histogram, labels
-from ninelives.observe.families import EDGES, FAMILIES, LENGTHS, OLD_NAMES
+from ninelives.observe.families import BUCKETS, FAMILIES, LENGTH_BUCKETS, OLD_NAMES
 from ninelives.observe.status import ReplicaStatus, Status, TokenCounts
 
 Value = float | tuple[str, Mapping[str, float]]  # one series, or a label and a series for each of its values
@@ -22,13 +22,14 @@ class Figures:
         worker, settings = deployment.worker, deployment.settings
         positions = range(worker.speculation.drafts if worker.speculation else 0)
         self.accepted = Counter(dict.fromkeys(map(str, positions), 0))
-        self.endings = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
+        self.finish_reasons = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self.faults = Counter[str]()
 
         own = {"model_name": deployment.names[0], "engine": replica}
-        lengths = [edge for edge in LENGTHS if edge <= worker.max_length]
+        lengths = [edge for edge in LENGTH_BUCKETS if edge <= worker.max_length]
         self.histograms = {
-            name: Histogram(lengths if edges is LENGTHS else edges, **own) for name, edges in EDGES.items()
+            name: Histogram(lengths if edges is LENGTH_BUCKETS else edges, **own)
+            for name, edges in BUCKETS.items()
         }
         self._is_caching = settings.enable_prefix_caching
         self._labels = cache(lambda **more: labels(**own, **more))
@@ -95,7 +96,7 @@ class Figures:
             "vllm:prompt_tokens_by_source_total": ("source", sources),
             "vllm:prompt_tokens_cached_total": self.cached_tokens,
             "vllm:generation_tokens_total": self.output_tokens,
-            "vllm:request_success_total": ("finished_reason", self.endings),
+            "vllm:request_success_total": ("finished_reason", self.finish_reasons),
             "vllm:num_preemptions_total": self.preempted,
             "vllm:prefix_cache_queries_total": self.prompt_tokens if self._is_caching else 0,
             "vllm:prefix_cache_hits_total": self.cached_tokens,
@@ -134,7 +135,7 @@ class Metrics:
 
     def record_end(self, ended: Ended) -> None:
         figures = self.replicas[ended.replica]
-        figures.endings[ended.reason] += 1
+        figures.finish_reasons[ended.reason] += 1
         figures.observe(
             {
                 "request_time_per_output_token_seconds": ended.decode_s / max(ended.output_tokens - 1, 1),

@@ -25,7 +25,7 @@ class Recorder:
     def handle(self, message: Message) -> list[Message]:
         try:
             self._record(message)
-        except Exception as error:  # a lost figure must not cost a stream
+        except Exception as error:  # a lost measurement must not cost a stream
             log.error("recorder raised", error=describe(error))
         return []
 

@@ -45,7 +45,7 @@ class ReplicaStatus(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def cache_usage(self) -> float:
-        """The share of pages in use. A cached prefix alone is no use."""
+        """The share of pages in use. Cached pages that no request holds count as free."""
         return (self.pool.held + self.pool.draining) / max(self.pool.total, 1)
 
 

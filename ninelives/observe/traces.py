@@ -16,12 +16,12 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from ninelives.errors import StartupError
 from ninelives.messages.reports import Ended
 
-LAST_SPANS_S = 1.0  # the most that a shutdown waits, and only for a collector that has not let us down
+FLUSH_TIMEOUT_S = 1.0  # the most that a shutdown waits, and only for a collector that has not failed
 
 
 class Tracer:
     def __init__(self, endpoint: str) -> None:
-        self._exporter = _Watched(_make_exporter(endpoint))
+        self._exporter = _MonitoredExporter(_make_exporter(endpoint))
         named = Resource.create({SERVICE_NAME: "ninelives"}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=named, shutdown_on_exit=False)
         try:
@@ -33,14 +33,14 @@ class Tracer:
     def record(self, choices: Sequence[Ended]) -> None:
         """All the choices of one prompt, the last of which has just ended."""
         last, now_ns = choices[-1], time.time_ns()
-        whole_s = last.queued_s + last.prefill_s + last.decode_s
+        e2e_s = last.queued_s + last.prefill_s + last.decode_s
         headers = {name.lower(): value for name, value in last.arrived.trace_headers}
         span = self._tracer.start_span(
             "llm_request",
             context=TraceContextTextMapPropagator().extract(headers, Context()),
             kind=SpanKind.SERVER,
-            attributes=_attributes(choices, whole_s),
-            start_time=now_ns - int(whole_s * 1e9),
+            attributes=_attributes(choices, e2e_s),
+            start_time=now_ns - int(e2e_s * 1e9),
         )
         if any(choice.reason == "error" for choice in choices):
             span.set_status(StatusCode.ERROR)
@@ -50,13 +50,13 @@ class Tracer:
         """The library's shutdown can block for as long as the collector hangs, so it is left to a daemon."""
         flush = threading.Thread(target=self._provider.shutdown, daemon=True)
         flush.start()
-        due = time.monotonic() + LAST_SPANS_S
+        due = time.monotonic() + FLUSH_TIMEOUT_S
         while flush.is_alive() and not self._exporter.is_failing and time.monotonic() < due:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
         threading.Thread(target=self._exporter.shutdown, daemon=True).start()  # which ends its retries
 
 
-def _attributes(choices: Sequence[Ended], whole_s: float) -> dict[str, str | float | list[str]]:
+def _attributes(choices: Sequence[Ended], e2e_s: float) -> dict[str, str | float | list[str]]:
     arrived, queued_s = choices[0].arrived, min(choice.queued_s for choice in choices)
     attributes: dict[str, str | float | list[str]] = {
         # A lone surrogate would fail the whole batch.
@@ -68,14 +68,14 @@ def _attributes(choices: Sequence[Ended], whole_s: float) -> dict[str, str | flo
         "gen_ai.response.finish_reasons": [choice.reason for choice in choices],
         "gen_ai.usage.prompt_tokens": arrived.prompt_tokens,
         "gen_ai.usage.completion_tokens": sum(choice.output_tokens for choice in choices),
-        "gen_ai.latency.e2e": whole_s,
+        "gen_ai.latency.e2e": e2e_s,
         "gen_ai.latency.time_in_queue": queued_s,
-        "gen_ai.latency.time_in_model_inference": whole_s - queued_s,
+        "gen_ai.latency.time_in_model_inference": e2e_s - queued_s,
     }
-    if firsts_s := [choice.queued_s + choice.prefill_s for choice in choices if choice.output_tokens]:
-        attributes["gen_ai.latency.time_to_first_token"] = min(firsts_s)
-        attributes["gen_ai.latency.time_in_model_prefill"] = min(firsts_s) - queued_s
-        attributes["gen_ai.latency.time_in_model_decode"] = whole_s - min(firsts_s)
+    if ttfts_s := [choice.queued_s + choice.prefill_s for choice in choices if choice.output_tokens]:
+        attributes["gen_ai.latency.time_to_first_token"] = min(ttfts_s)
+        attributes["gen_ai.latency.time_in_model_prefill"] = min(ttfts_s) - queued_s
+        attributes["gen_ai.latency.time_in_model_decode"] = e2e_s - min(ttfts_s)
     return attributes
 
 
@@ -103,7 +103,7 @@ def _variable(name: str) -> str:
     return (os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or general).strip()
 
 
-class _Watched(SpanExporter):
+class _MonitoredExporter(SpanExporter):
     """Knows whether the collector is worth waiting for."""
 
     def __init__(self, exporter: SpanExporter) -> None:
@@ -115,7 +115,7 @@ class _Watched(SpanExporter):
     @property
     def is_failing(self) -> bool:
         since = self._busy_since
-        return self._has_failed or (since is not None and time.monotonic() - since > LAST_SPANS_S)
+        return self._has_failed or (since is not None and time.monotonic() - since > FLUSH_TIMEOUT_S)
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         result, self._busy_since = SpanExportResult.FAILURE, time.monotonic()

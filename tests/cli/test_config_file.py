@@ -5,7 +5,7 @@ import codecs
 import pytest
 
 from ninelives import StartupError
-from ninelives.cli.serve import read_words
+from ninelives.cli.serve import parse_serve_args
 
 CLEAN = """# café
 model: org/model
@@ -55,14 +55,14 @@ SAVED = {
 def read(tmp_path):
     def run(data, *words):
         (tmp_path / "serve.yaml").write_bytes(data if isinstance(data, bytes) else data.encode())
-        return read_words([*words, "--config", str(tmp_path / "serve.yaml")])
+        return parse_serve_args([*words, "--config", str(tmp_path / "serve.yaml")])
 
     return run
 
 
 @pytest.mark.parametrize("how", SAVED)
 def test_a_file_reads_the_same_however_it_was_saved(read, how):
-    assert read(SAVED[how]) == read_words(SAME)
+    assert read(SAVED[how]) == parse_serve_args(SAME)
 
 
 def test_the_command_line_beats_the_file_with_no_notice(read):
@@ -115,4 +115,4 @@ def test_a_bad_file_is_explained(read, text, words):
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(StartupError, match=r"absent\.yaml cannot be read: No such file"):
-        read_words(["m", "--config", str(tmp_path / "absent.yaml")])
+        parse_serve_args(["m", "--config", str(tmp_path / "absent.yaml")])

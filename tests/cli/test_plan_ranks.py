@@ -41,7 +41,7 @@ def real(folder, name, quantisation=None):
 
 
 @pytest.fixture
-def twin(tmp_path):
+def config_folder(tmp_path):
     """Only a config.json, with the heads and the experts' width of Qwen3-30B-A3B."""
 
     def write(quantisation=None, **changes):
@@ -65,15 +65,17 @@ def twin(tmp_path):
         (["-tp", 16], "split by expert: 1 of 16"),
     ],
 )
-def test_the_plan_says_how_an_awkward_width_is_served(plan, twin, quantisation, flags, experts):
-    planned = plan(twin(quantisation), *flags, "--device-memory", "80GiB", "--json")
+def test_the_plan_says_how_an_awkward_width_is_served(plan, config_folder, quantisation, flags, experts):
+    planned = plan(config_folder(quantisation), *flags, "--device-memory", "80GiB", "--json")
     assert planned["shares"]["experts"] == experts
     assert any("holds whole experts" in notice for notice in planned["notices"]) == (16 in flags)
 
 
-def test_the_plan_shows_ranks_replicas_and_drafts(plan, twin):
+def test_the_plan_shows_ranks_replicas_and_drafts(plan, config_folder):
     drafts = '{"method": "ngram", "num_speculative_tokens": 4}'
-    text = plan(twin(), "-tp", 8, "-dp", 2, "--speculative-config", drafts, "--device-memory", "80GiB")
+    text = plan(
+        config_folder(), "-tp", 8, "-dp", 2, "--speculative-config", drafts, "--device-memory", "80GiB"
+    )
     rows = dict(re.findall(r"^  (\S.*?)  +(.*)", text, re.MULTILINE)[::-1])
     assert (rows["replicas"], rows["ranks in each"], rows["in all"]) == ("2", "8", "16, on this machine")
     assert rows["attention"] == "heads 4 of 32; KV heads 1 of 4 (each on 2 ranks)"
@@ -91,21 +93,21 @@ def test_the_plan_shows_ranks_replicas_and_drafts(plan, twin):
         ({}, ["--model-loader-extra-config", '{"num_threads": 0}'], "Expected `int` >= 1"),
     ],
 )
-def test_what_cannot_work_is_refused_with_what_can(plan, twin, changes, flags, words):
+def test_what_cannot_work_is_refused_with_what_can(plan, config_folder, changes, flags, words):
     with pytest.raises(StartupError, match=re.escape(words)):
-        plan(twin(QWEN3_GPTQ, **changes), *flags)
+        plan(config_folder(QWEN3_GPTQ, **changes), *flags)
 
 
-def test_too_few_experts_to_place_whole_are_sliced_with_a_notice(plan, twin):
-    planned = plan(twin(num_experts=3), "-tp", 4, "-ep", "--device-memory", "80GiB", "--json")
+def test_too_few_experts_to_place_whole_are_sliced_with_a_notice(plan, config_folder):
+    planned = plan(config_folder(num_experts=3), "-tp", 4, "-ep", "--device-memory", "80GiB", "--json")
     assert planned["shares"]["experts"] == "width 192 of 768"
     assert planned["notices"] == [
         "Each rank holds a slice of every expert, because 4 ranks cannot divide 3 experts."
     ]
 
 
-def test_workers_on_one_machine_share_its_memory_and_those_on_devices_do_not(twin):
-    folder = twin(max_position_embeddings=1 << 20)
+def test_workers_on_one_machine_share_its_memory_and_those_on_devices_do_not(config_folder):
+    folder = config_folder(max_position_embeddings=1 << 20)
     spec, _ = read_model(folder)
 
     def filled(memory, **flags):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ninelives.cli.limits import LEAST_ADDRESS_KIB
+from ninelives.cli.limits import MIN_ADDRESS_KIB
 from tests.cli.commands import Command
 from tests.support.tiny import write_tiny
 
@@ -49,13 +49,13 @@ def test_what_does_not_fit_the_memory_is_refused(tiny, flags, words):
 
 
 def test_an_address_space_too_small_for_the_libraries_is_refused(tiny):
-    assert f"raise ulimit -v to {LEAST_ADDRESS_KIB}" in refusal(tiny, address_kib=300_000)
+    assert f"raise ulimit -v to {MIN_ADDRESS_KIB}" in refusal(tiny, address_kib=300_000)
 
 
 @pytest.mark.slow
 def test_a_cache_beyond_the_address_space_is_refused(tiny):
-    flags = ("--kv-cache-memory-bytes", LEAST_ADDRESS_KIB << 11)
-    assert "lower --kv-cache-memory-bytes" in refusal(tiny, *flags, address_kib=2 * LEAST_ADDRESS_KIB)
+    flags = ("--kv-cache-memory-bytes", MIN_ADDRESS_KIB << 11)
+    assert "lower --kv-cache-memory-bytes" in refusal(tiny, *flags, address_kib=2 * MIN_ADDRESS_KIB)
 
 
 def test_an_unknown_architecture_is_named(tmp_path):

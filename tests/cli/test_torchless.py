@@ -34,7 +34,7 @@ def test_a_server_has_not_loaded_torch(tiny):
 
 
 def test_every_config_reads_the_same_without_torch(tmp_path):
-    """The tiny twins, and the published ones if they are here."""
+    """The tiny models, and the published ones if they are here."""
     folders = [write_tiny(tmp_path / name, kind, **options) for name, (kind, options) in TINY.items()]
     for short in ("half", "float"):
         folders.append(write_tiny(tmp_path / short))

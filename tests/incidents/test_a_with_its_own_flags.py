@@ -9,7 +9,7 @@ import pytest
 from tests.gpu.worker.driving import random_tokens
 from tests.http.clients import connect, metrics
 from tests.incidents import lines
-from tests.incidents.twins import complete_and_check, write_hybrid
+from tests.incidents.tiny_models import complete_and_check, write_hybrid
 from tests.support.servers import run_server
 
 

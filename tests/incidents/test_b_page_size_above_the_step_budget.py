@@ -6,7 +6,7 @@ import pytest
 from tests.gpu.worker.driving import random_tokens
 from tests.http.clients import CHAT, HELLO, connect, metrics, post
 from tests.incidents import lines
-from tests.incidents.twins import complete_and_check, write_hybrid
+from tests.incidents.tiny_models import complete_and_check, write_hybrid
 from tests.support.servers import run_server
 from tests.support.tiny import write_tiny
 

@@ -5,7 +5,7 @@ import pytest
 from tests.gpu.worker.driving import random_tokens
 from tests.http.clients import connect
 from tests.incidents import lines
-from tests.incidents.twins import complete_and_check
+from tests.incidents.tiny_models import complete_and_check
 from tests.support import tiny_quant
 from tests.support.servers import run_server
 from tests.support.tiny import write_tiny

@@ -7,7 +7,7 @@ import pytest
 from tests.gpu.worker.driving import random_tokens
 from tests.http.clients import CHAT, COMPLETIONS, HELLO, beside_a_stream, connect, metrics, post
 from tests.incidents import lines
-from tests.incidents.twins import complete_and_check, write_hybrid
+from tests.incidents.tiny_models import complete_and_check, write_hybrid
 from tests.observe.scraping import GAUGES
 from tests.support.engines import is_at_rest
 from tests.support.servers import run_server

@@ -11,7 +11,7 @@ import tomllib
 from itertools import dropwhile
 from unittest.mock import patch
 
-from ninelives.cli.line import read_line
+from ninelives.cli.command_line import read_command_line
 from ninelives.cli.main import make_parser
 from tests.manual.pages import ROOT, read
 
@@ -26,7 +26,7 @@ def check_command(command):
         case ["ninelives", *words]:
             arguments = make_parser(words[:1]).parse_args(words)
             if words[0] in ("serve", "plan"):
-                read_line(arguments)
+                read_command_line(arguments)
         case ["make", *words]:
             _check_make(words)
         case ["python", "-m", module, *words] if module.startswith("benchmarks."):

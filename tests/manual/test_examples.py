@@ -250,8 +250,8 @@ def test_a_router_takes_turns_between_two_servers(text, shell, server):
 
 
 def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
 
 
 @pytest.mark.slow

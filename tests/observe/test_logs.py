@@ -107,7 +107,7 @@ def test_a_logging_files_own_stream_stalls_nothing_when_nobody_reads_it(tmp_path
 async def test_a_log_that_nobody_reads_drops_lines_and_says_how_many(monkeypatch):
     monkeypatch.setattr(console, "MAX_WAITING_LINES", 10)
     reader, writer = os.pipe()
-    handler, events = console.UnblockingHandler(writer), []
+    handler, events = console.NonBlockingHandler(writer), []
     handler.setFormatter(console.Formatter(is_terminal=False))
     for _ in range(100):
         handler.handle(record_of("x" * 100_000))  # each is more than the pipe holds

@@ -85,7 +85,7 @@ async def test_nothing_waits_for_a_collector_that_hangs(protocol, monkeypatch):
     monkeypatch.setenv(PROTOCOL, protocol)
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "100")
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "1")
-    monkeypatch.setattr(traces, "LAST_SPANS_S", 0.1)
+    monkeypatch.setattr(traces, "FLUSH_TIMEOUT_S", 0.1)
     with run_collector(protocol) as collector:
         collector.may_answer.clear()
         tracer = Tracer(collector.endpoint)

@@ -1,4 +1,4 @@
-"""The seeded requests of a run. Each has one right answer, which the calm run records."""
+"""The seeded requests of a run. Each has one right answer, which the baseline run records."""
 
 import json
 from itertools import cycle
@@ -21,7 +21,7 @@ _PREFIXES = (
     "plain words, gives one example from daily life, and never leaves a question half answered.",
     "Answer at length.",
 )
-_ASKS = ("Tell me about", "Write a story about", "List five facts about", "Explain to a child")
+_QUESTIONS = ("Tell me about", "Write a story about", "List five facts about", "Explain to a child")
 _TOPICS = ("cats", "the tides", "a broken clock", "bread", "café crème ☕", "prime numbers", "東京", "bees")
 _SAMPLINGS: tuple[Json, ...] = (
     {"temperature": 0},
@@ -84,7 +84,7 @@ def make_catalogue(seed: int, size: int) -> list[Call]:
 
 
 def _make_call(index: int, random: Random, form: Format | None) -> Call:
-    prefix, ask = random.choice(_PREFIXES), f"{random.choice(_ASKS)} {random.choice(_TOPICS)}."
+    prefix, ask = random.choice(_PREFIXES), f"{random.choice(_QUESTIONS)} {random.choice(_TOPICS)}."
     body = {"max_tokens": random.randint(24, 80), "seed": random.getrandbits(32)}
     fields: Json = body | _SAMPLINGS[index % 3] | _PENALTIES[index % 5]
     if index % 7 in (1, 5):

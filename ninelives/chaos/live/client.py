@@ -22,7 +22,7 @@ class Answer:
     ending: tuple[object, object] | None = None
 
     @property
-    def has_ended_itself(self) -> bool:
+    def has_stopped_naturally(self) -> bool:
         """Neither `max_tokens` nor a stop string cut it short."""
         return self.ending is not None and self.ending[0] == "stop" and not isinstance(self.ending[1], str)
 
@@ -113,15 +113,17 @@ async def _read_frames(
     reply.broken = "the stream ended without [DONE]"
 
 
-def difference(reply: Reply, calm: Reply) -> str | None:
-    """Say where a reply departs from the calm one. A reply that was cut short need only begin like it."""
+def difference(reply: Reply, baseline: Reply) -> str | None:
+    """Say where a reply departs from its baseline. A reply that was cut short need only begin like it."""
     is_cut = reply.is_abandoned or reply.failure is not None
     if not (
-        reply.answers.keys() <= calm.answers.keys() if is_cut else reply.answers.keys() == calm.answers.keys()
+        reply.answers.keys() <= baseline.answers.keys()
+        if is_cut
+        else reply.answers.keys() == baseline.answers.keys()
     ):
-        return f"it has the choices {sorted(reply.answers)}, not {sorted(calm.answers)}"
+        return f"it has the choices {sorted(reply.answers)}, not {sorted(baseline.answers)}"
     for index, answer in reply.answers.items():
-        right = calm.answers[index]
+        right = baseline.answers[index]
         is_whole = not is_cut or answer.ending is not None
         for name, unit in (("tokens", "token"), ("text", "character"), ("logprobs", "logprob")):
             got, wanted = getattr(answer, name), getattr(right, name)

@@ -1,8 +1,8 @@
 """Injects faults one at a time, and holds the server to what it must make of each.
 
 A fault waits until the last one is over, which takes a useful step. So the budget of restarts is always
-full when one begins, none spends more than four, and no probe is struck twice: both would rightly fail
-requests that this harness calls innocent.
+full when one begins, none spends more than four, and no solo replay is hit twice: both would rightly
+fail requests that this harness calls innocent.
 """
 
 import asyncio
@@ -24,20 +24,24 @@ from ninelives.messages.reports import Incident
 from ninelives.observe.status import Status, WorkerStatus
 
 RECOVERY_TIMEOUT_S = 300.0
-POISON_GAP_S = CONVICTION_WINDOW_S / (MAX_CONVICTIONS - 2)  # any faster, and suspects are turned away untried
+# Any faster, and suspects are refused without a solo replay.
+POISON_INTERVAL_S = CONVICTION_WINDOW_S / (MAX_CONVICTIONS - 2)
 FITTING_STEP_TOKENS = 40
 
-KILLED, CRASHED, HUNG, UNBORN = "worker killed", "worker crashed", "worker hung", "worker failed to start"
-STARVED = "out of memory"
+KILLED = "worker killed"
+CRASHED = "worker crashed"
+HUNG = "worker hung"
+START_FAILED = "worker failed to start"
+OUT_OF_MEMORY = "out of memory"
 _POISONS: dict[Trouble, str] = {"segfault": CRASHED, "sigkill": KILLED, "hang": HUNG, "raise": CRASHED}
 
 
-class Kind(NamedTuple):
+class FaultKind(NamedTuple):
     name: str
     inject: Callable[[Fault], Awaitable[None]]
     causes: tuple[str, ...]  # of the incidents that it may lead to
-    most_incidents: int
-    most_replicas: int = 1  # that may have one
+    max_incidents: int
+    max_replicas: int = 1  # that may have one
 
 
 class Injector:
@@ -54,106 +58,122 @@ class Injector:
     async def run(self) -> None:
         record, options = self._record, self._record.options
         for kind in self._kinds():
-            await asyncio.sleep(options.gap_s * self._random.uniform(0.5, 1.5))
-            await self.check_quiet()
+            await asyncio.sleep(options.fault_interval_s * self._random.uniform(0.5, 1.5))
+            await self.check_no_incidents()
             if record.now_s() >= options.duration_s:
                 return
             self._replica = self._random.randrange(options.replicas)
             fault = Fault(kind.name, record.now_s())
             record.faults.append(fault)
             await kind.inject(fault)
-            fault.incidents = await self._settle()
+            fault.incidents = await self._wait_for_recovery()
             fault.ended_s = record.now_s()
-            account_for(kind, fault, record)
+            check_incidents(kind, fault, record)
 
-    async def check_quiet(self) -> None:
-        """Recovery must not hide a bug, so an incident that nobody asked for is an offence."""
-        for incident in await self._settle():
-            self._record.accuse("unexplained", f"{incident.cause}: {incident.detail}")
+    async def check_no_incidents(self) -> None:
+        """Recovery must not hide a bug, so an incident that nobody asked for is a violation."""
+        for incident in await self._wait_for_recovery():
+            self._record.add_violation("unexplained", f"{incident.cause}: {incident.detail}")
 
-    def _kinds(self) -> Iterator[Kind]:
+    def _kinds(self) -> Iterator[FaultKind]:
         """Rounds of every kind in a seeded order, so that a run of any length is evenly mixed."""
         kinds = [
-            Kind("SIGKILL", partial(self._strike, SIGKILL), (KILLED,), 1),
-            Kind("SIGSEGV", partial(self._strike, SIGSEGV), (CRASHED,), 1),
-            Kind("SIGSTOP", partial(self._strike, SIGSTOP), (HUNG,), 1),
-            Kind("kill during a reload", self._kill_reload, (KILLED, UNBORN), 2),
-            Kind("kill during a probe", self._kill_probe, (CRASHED, KILLED), 2),
-            Kind("kill of spare and worker", self._kill_both, ("spare lost", KILLED), 2),
-            Kind("out of memory", partial(self._exhaust, "out of memory"), (STARVED,), 8),
-            Kind("non-finite logits", self._spoil, ("request failed",), 1),
+            FaultKind("SIGKILL", partial(self._signal_worker, SIGKILL), (KILLED,), 1),
+            FaultKind("SIGSEGV", partial(self._signal_worker, SIGSEGV), (CRASHED,), 1),
+            FaultKind("SIGSTOP", partial(self._signal_worker, SIGSTOP), (HUNG,), 1),
+            FaultKind("kill during a reload", self._kill_during_reload, (KILLED, START_FAILED), 2),
+            FaultKind("kill during a solo replay", self._kill_during_solo_replay, (CRASHED, KILLED), 2),
+            FaultKind("kill of spare and worker", self._kill_spare_and_worker, ("spare lost", KILLED), 2),
+            FaultKind(
+                "out of memory", partial(self._inject_out_of_memory, "out of memory"), (OUT_OF_MEMORY,), 8
+            ),
+            FaultKind("non-finite logits", self._inject_non_finite, ("request failed",), 1),
         ]
         if self._record.options.ranks > 1:
-            exhaust = partial(self._exhaust, "rank out of memory")
-            kinds.append(Kind("one rank out of memory", exhaust, (STARVED, KILLED), 16))
+            inject = partial(self._inject_out_of_memory, "rank out of memory")
+            kinds.append(FaultKind("one rank out of memory", inject, (OUT_OF_MEMORY, KILLED), 16))
         poisons, poison_due_s = cycle(self._random.sample(list(_POISONS.items()), len(_POISONS))), 0.0
         while True:
             for kind in self._random.sample(kinds, len(kinds)):
                 yield kind
                 if self._record.now_s() >= poison_due_s:
                     trouble, cause = next(poisons)
-                    poison_due_s = self._record.now_s() + POISON_GAP_S
+                    poison_due_s = self._record.now_s() + POISON_INTERVAL_S
                     causes = (cause, "request quarantined")
                     reach = 2 if cause == KILLED else 1  # its first kill looks like one from outside
-                    yield Kind(f"poison: {trouble}", partial(self._poison, trouble), causes, 5, reach)
+                    yield FaultKind(
+                        f"poison: {trouble}", partial(self._inject_poison, trouble), causes, 5, reach
+                    )
 
-    async def _settle(self) -> list[Incident]:
+    async def _wait_for_recovery(self) -> list[Incident]:
         """Wait until no recovery is under way, and return the incidents since the last call."""
-        status = await self._server.wait_for("recover", _is_settled, self._timeout_s)
+        status = await self._server.wait_for("recover", _is_recovered, self._timeout_s)
         seen, self._seen = self._seen, status.incidents
         return [incident for incident in status.incidents if incident not in seen]
 
-    async def _strike(self, number: Signals, fault: Fault) -> None:
+    async def _signal_worker(self, number: Signals, fault: Fault) -> None:
         """Signal one rank, and return once its group has a successor."""
         wait_for = partial(self._server.wait_for, timeout_s=self._timeout_s)
-        ranks = self._own((await wait_for("start a worker", lambda now: self._own(now.workers))).workers)
+        ranks = self._replica_pids(
+            (await wait_for("start a worker", lambda now: self._replica_pids(now.workers))).workers
+        )
         rank = self._random.randrange(len(ranks))
         if self._server.signal(ranks[rank], number):
             fault.hits += 1
             fault.targets.append((self._replica, rank))
-            await wait_for("replace its worker", lambda now: self._own(now.workers) not in ([], ranks))
+            await wait_for(
+                "replace its worker", lambda now: self._replica_pids(now.workers) not in ([], ranks)
+            )
 
-    def _own(self, workers: list[WorkerStatus]) -> list[int]:
+    def _replica_pids(self, workers: list[WorkerStatus]) -> list[int]:
         return [worker.pid for worker in workers if worker.replica == self._replica]
 
-    async def _kill_reload(self, fault: Fault) -> None:
-        await self._strike(SIGKILL, fault)
-        await self._strike(SIGKILL, fault)
+    async def _kill_during_reload(self, fault: Fault) -> None:
+        await self._signal_worker(SIGKILL, fault)
+        await self._signal_worker(SIGKILL, fault)
 
-    async def _kill_probe(self, fault: Fault) -> None:
-        await self._strike(SIGSEGV, fault)
+    async def _kill_during_solo_replay(self, fault: Fault) -> None:
+        await self._signal_worker(SIGSEGV, fault)
         await self._server.wait_for(
             "run a suspect",
-            lambda now: now.replicas[self._replica].running or _is_settled(now),
+            lambda now: now.replicas[self._replica].running or _is_recovered(now),
             self._timeout_s,
         )
-        await self._strike(SIGKILL, fault)
+        await self._signal_worker(SIGKILL, fault)
 
-    async def _kill_both(self, fault: Fault) -> None:
+    async def _kill_spare_and_worker(self, fault: Fault) -> None:
         wait_for = partial(self._server.wait_for, timeout_s=self._timeout_s)
-        ranks = self._own((await wait_for("start a spare", lambda now: self._own(now.spares))).spares)
+        ranks = self._replica_pids(
+            (await wait_for("start a spare", lambda now: self._replica_pids(now.spares))).spares
+        )
         self._server.signal(self._random.choice(ranks), SIGKILL)
-        await wait_for("miss its spare", lambda now: self._own(now.spares) != ranks)
-        await self._strike(SIGKILL, fault)
+        await wait_for("miss its spare", lambda now: self._replica_pids(now.spares) != ranks)
+        await self._signal_worker(SIGKILL, fault)
 
-    async def _exhaust(self, trouble: Trouble, fault: Fault) -> None:
+    async def _inject_out_of_memory(self, trouble: Trouble, fault: Fault) -> None:
         call = self._marked(Mark(trouble, FITTING_STEP_TOKENS))
-        self._traffic.require(call, await self._traffic.ask(call, stream=True))
+        self._traffic.require_success(call, await self._traffic.send_and_compare(call, stream=True))
 
-    async def _spoil(self, fault: Fault) -> None:
+    async def _inject_non_finite(self, fault: Fault) -> None:
         call = self._marked(Mark("non-finite", self._random.randrange(5)))._replace(replica=self._replica)
-        self._expect(fault, await self._traffic.ask(call, stream=self._random.random() < 0.5), 500)
-        twin = call.with_fields(**BLANK)  # it would hit any page that was kept
-        self._traffic.require(twin, await self._traffic.ask(twin, stream=False))
+        self._expect(
+            fault, await self._traffic.send_and_compare(call, stream=self._random.random() < 0.5), 500
+        )
+        duplicate = call.with_fields(**BLANK)  # it would hit any page that was kept
+        self._traffic.require_success(
+            duplicate, await self._traffic.send_and_compare(duplicate, stream=False)
+        )
 
-    async def _poison(self, trouble: Trouble, fault: Fault) -> None:
+    async def _inject_poison(self, trouble: Trouble, fault: Fault) -> None:
         call = self._marked(Mark(trouble, self._random.randrange(5)))
         fault.hits += 1
-        self._expect(fault, await self._traffic.ask(call, stream=self._random.random() < 0.5), 422)
-        before = await self._server.wait_for("recover", _is_settled, self._timeout_s)
-        self._expect(fault, await self._traffic.ask(call, stream=False), 422)
+        self._expect(
+            fault, await self._traffic.send_and_compare(call, stream=self._random.random() < 0.5), 422
+        )
+        before = await self._server.wait_for("recover", _is_recovered, self._timeout_s)
+        self._expect(fault, await self._traffic.send_and_compare(call, stream=False), 422)
         if (await self._server.status()).worker_restarts != before.worker_restarts:
-            self._record.accuse("mishandled", f"the repeat of {fault.name} crashed a worker")
+            self._record.add_violation("mishandled", f"the repeat of {fault.name} crashed a worker")
 
     def _marked(self, mark: Mark) -> Call:
         """With a new salt, neither the cache nor the quarantine has seen it. It goes to the queue's head."""
@@ -163,26 +183,26 @@ class Injector:
         is_final = reply.status == 200 or reply.should_retry == "false"
         if reply.broken or not reply.error or reply.error["code"] != code or not is_final:
             got = f"{reply.failure or 'an answer'} (x-should-retry: {reply.should_retry})"
-            self._record.accuse("mishandled", f"{fault.name} got {got}, not a final {code}")
+            self._record.add_violation("mishandled", f"{fault.name} got {got}, not a final {code}")
 
 
-def account_for(kind: Kind, fault: Fault, record: Record) -> None:
+def check_incidents(kind: FaultKind, fault: Fault, record: Record) -> None:
     """A fault must lead to the incidents of its kind, and stay on the replica that it struck."""
     causes = [incident.cause for incident in fault.incidents]
     replicas = {one.replica for one in fault.incidents} | {replica for replica, _ in fault.targets}
     if (
-        len(causes) > kind.most_incidents
+        len(causes) > kind.max_incidents
         or not set(causes) <= set(kind.causes)
-        or len(replicas) > kind.most_replicas
+        or len(replicas) > kind.max_replicas
     ):
         told = "; ".join(f"{one.cause} on replica {one.replica} ({one.detail})" for one in fault.incidents)
-        record.accuse("unexplained", f"{kind.name} led to {told}")
+        record.add_violation("unexplained", f"{kind.name} led to {told}")
     # A fault must leave a trace. Only a shortage may miss, if an earlier one has made the steps small.
-    is_throttled = any(one.cause == STARVED for earlier in record.faults for one in earlier.incidents)
-    if len(causes) < max(fault.hits, not (is_throttled and STARVED in kind.causes)):
-        record.accuse("mishandled", f"{kind.name} hit {fault.hits} workers, but led to {causes}")
+    is_throttled = any(one.cause == OUT_OF_MEMORY for earlier in record.faults for one in earlier.incidents)
+    if len(causes) < max(fault.hits, not (is_throttled and OUT_OF_MEMORY in kind.causes)):
+        record.add_violation("mishandled", f"{kind.name} hit {fault.hits} workers, but led to {causes}")
 
 
-def _is_settled(status: Status) -> bool:
+def _is_recovered(status: Status) -> bool:
     are_serving = all(replica.state == "serving" for replica in status.replicas)
     return are_serving and all(incident.recovery_s is not None for incident in status.incidents)

@@ -13,7 +13,7 @@ import msgspec
 class Format(NamedTuple):
     name: str
     fields: dict[str, Any]  # of a call that asks for it
-    admits: Callable[[str], bool]
+    accepts: Callable[[str], bool]
 
 
 class _Cat(msgspec.Struct, forbid_unknown_fields=True):

@@ -7,7 +7,7 @@ from ninelives.messages.steps import Sampling
 Trouble = Literal["segfault", "hang", "raise", "sigkill", "non-finite", "out of memory", "rank out of memory"]
 TROUBLES: tuple[Trouble, ...] = get_args(Trouble)
 
-# Every bias here is low enough to rule the token out, so a marked request and its blank twin answer alike.
+# Every bias here rules the token out, so a request answers alike with a mark or with BLANK.
 _TOKEN = 7
 _FIRST_BIAS = 64
 _AMOUNTS = 1024

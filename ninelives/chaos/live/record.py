@@ -10,7 +10,7 @@ from ninelives.observe.status import Status
 
 MAX_EXAMPLES = 10
 
-Offence = Literal["lost", "changed", "malformed", "mishandled", "unexplained", "broken"]
+Violation = Literal["lost", "changed", "malformed", "mishandled", "unexplained", "broken"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class Options:
     speculative_config: str | None = None
     ranks: int = 1
     replicas: int = 1
-    gap_s: float = 2.0
+    fault_interval_s: float = 2.0
     step_timeout_s: float = 6.0
     faults_per_minute: float = 3.0
 
@@ -53,7 +53,7 @@ class Sample:
 @dataclass
 class Record:
     options: Options
-    calm_tokens_per_s: float = 0.0
+    baseline_tokens_per_s: float = 0.0
     elapsed_s: float = 0.0
     longest_pause_s: float = 0.0  # of any stream, over however many faults
     samples: list[Sample] = field(default_factory=list)  # the sampling period bounds them
@@ -61,8 +61,8 @@ class Record:
     traffic: Counter[str] = field(default_factory=Counter)  # as the clients counted it
     served: Counter[str] = field(default_factory=Counter)  # as the server's metrics did
     formats: Counter[str] = field(default_factory=Counter)  # the answers that were tested against each
-    offences: Counter[Offence] = field(default_factory=Counter)
-    examples: dict[Offence, list[str]] = field(default_factory=dict)
+    violations: Counter[Violation] = field(default_factory=Counter)
+    examples: dict[Violation, list[str]] = field(default_factory=dict)
     open_files: list[int] = field(default_factory=list)  # of the host at rest, before and after
     final: Status | None = None
     origin: float = field(default_factory=time.monotonic)
@@ -74,12 +74,12 @@ class Record:
     def now_s(self) -> float:
         return time.monotonic() - self.origin
 
-    def accuse(self, offence: Offence, detail: str) -> None:
-        self.offences[offence] += 1
-        if self.offences[offence] <= MAX_EXAMPLES:
-            self.examples.setdefault(offence, []).append(f"at {self.now_s():.1f} s: {detail:.600}")
+    def add_violation(self, violation: Violation, detail: str) -> None:
+        self.violations[violation] += 1
+        if self.violations[violation] <= MAX_EXAMPLES:
+            self.examples.setdefault(violation, []).append(f"at {self.now_s():.1f} s: {detail:.600}")
 
-    def note_gap(self, since_s: float) -> None:
+    def record_pause(self, since_s: float) -> None:
         """A stream got a token, its first since `since_s`. Each fault is charged its part of the wait."""
         until_s = self.now_s()
         self.longest_pause_s = max(self.longest_pause_s, until_s - since_s)

@@ -7,7 +7,7 @@ from statistics import median
 
 from ninelives.chaos.live.charts import FAMILIES, family, timeline
 from ninelives.chaos.live.record import Fault, Record
-from ninelives.chaos.live.summary import tally
+from ninelives.chaos.live.summary import other_counts
 from ninelives.chaos.live.verdict import Check
 
 STYLE = """
@@ -53,7 +53,7 @@ def render(record: Record, checks: Sequence[Check]) -> str:
         + (f" · drafts {options.speculative_config}" if options.speculative_config else "")
     )
     legend = "".join(f'<span><i class="{key}"></i>{escape(name)}</span>' for key, name in FAMILIES.items())
-    counts = [(escape(name), f"{count:,}") for name, count in tally(record).items()]
+    counts = [(escape(name), f"{count:,}") for name, count in other_counts(record).items()]
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width,initial-scale=1">
@@ -63,9 +63,9 @@ def render(record: Record, checks: Sequence[Check]) -> str:
 <div class="figures">{_figures(record)}</div>
 <section><h2>Timeline</h2><p class="legend">{legend}</p>{timeline(record)}
 <p>A band runs from a fault, or the sending of a request that causes one, to the end of its recovery. A pause
-is what a client saw: it includes the watchdog's deadline, the probes of suspects and any wait for pages.
-One that spans several faults is split among them; the longest of all lasted {record.longest_pause_s:.1f} s.
-The calm run, which began with an empty cache, made {record.calm_tokens_per_s:,.0f} tokens a second.</p>
+is what a client saw: it includes the watchdog's deadline, the solo replays of suspects and any wait for
+pages. One that spans several faults is split among them; the longest lasted {record.longest_pause_s:.1f} s.
+The baseline run began with an empty cache, and made {record.baseline_tokens_per_s:,.0f} tokens a second.</p>
 </section>
 <section><h2>Checks</h2>{_checks(checks)}</section>
 <section><h2>Also seen</h2>{_table(("What", "How many"), counts)}</section>
@@ -79,9 +79,9 @@ def _figures(record: Record) -> str:
     figures = {
         "worker faults": record.worker_faults,
         "calls finished": record.traffic["calls finished"],
-        "innocent calls lost": record.offences["lost"],
+        "innocent calls lost": record.violations["lost"],
         "tokens compared": record.traffic["tokens compared"],
-        "answers changed": record.offences["changed"],
+        "answers changed": record.violations["changed"],
     }
     return "".join(f"<div><b>{value:,}</b>{name}</div>" for name, value in figures.items())
 

@@ -1,4 +1,4 @@
-"""One live run from start to end: the server, the calm pass, the faults, and the wait for rest."""
+"""One live run: start a server, record the baseline, inject faults, and wait until it is idle."""
 
 import asyncio
 import time
@@ -8,13 +8,13 @@ from contextlib import suppress
 
 from ninelives.chaos.live.catalogue import MAX_MODEL_LEN, make_catalogue
 from ninelives.chaos.live.faults import Injector
+from ninelives.chaos.live.monitor import monitor
 from ninelives.chaos.live.record import Options, Record
 from ninelives.chaos.live.server import Server, ServerLost, start_server
 from ninelives.chaos.live.traffic import Traffic
-from ninelives.chaos.live.verdict import is_at_rest
-from ninelives.chaos.live.watch import watch
+from ninelives.chaos.live.verdict import is_idle
 
-REST_TIMEOUT_S = 30.0
+IDLE_TIMEOUT_S = 30.0
 STEP_TOKENS = 128  # short steps let the watchdog's deadline be short too
 KEEP_ALIVE_S = 1.0
 _COUNTERS = {
@@ -31,7 +31,7 @@ _COUNTERS = {
 async def run_live(options: Options, server_command: Sequence[str]) -> Record:
     """`server_command` is a module that serves with the harness's worker. Raises ServerLost before faults."""
     flags = {
-        "--kernels": "cpu",  # a card's tokens depend on the batch, so they cannot be compared
+        "--kernels": "cpu",  # a GPU's tokens depend on the batch, so they cannot be compared
         "--max-model-len": MAX_MODEL_LEN,
         "--num-gpu-blocks-override": options.pages,
         "--num-state-slots": options.slots,
@@ -50,31 +50,31 @@ async def run_live(options: Options, server_command: Sequence[str]) -> Record:
         print(f"Recording the answers to {options.calls} calls, with no faults.", flush=True)
         traffic = Traffic(server.session, make_catalogue(options.seed, options.calls), record)
         record.origin = time.monotonic()
-        record.calm_tokens_per_s = await traffic.record_calm() / record.now_s()
+        record.baseline_tokens_per_s = await traffic.record_baseline() / record.now_s()
         record.open_files.append(server.host.num_fds())
         print(f"Injecting faults for {options.duration_s:g} s.", flush=True)
         record.origin = time.monotonic()
         try:
-            await _disturb(server, traffic, record)
+            await _inject_faults(server, traffic, record)
         except* ServerLost as errors:
-            record.accuse("broken", str(errors.exceptions[0]))
+            record.add_violation("broken", str(errors.exceptions[0]))
         record.elapsed_s = record.now_s()
     return record
 
 
-async def _disturb(server: Server, traffic: Traffic, record: Record) -> None:
+async def _inject_faults(server: Server, traffic: Traffic, record: Record) -> None:
     injector = Injector(server, traffic, record)
     before = await _read_counters(server)
     async with asyncio.TaskGroup() as group:
-        watching = group.create_task(watch(server, record))
+        monitoring = group.create_task(monitor(server, record))
         calling = group.create_task(traffic.run())
         await injector.run()
         traffic.is_over = True
         await calling
-        watching.cancel()
+        monitoring.cancel()
     with suppress(ServerLost):  # the verdict says what was left
-        await server.wait_for("come to rest", is_at_rest, REST_TIMEOUT_S)
-    await injector.check_quiet()
+        await server.wait_for("become idle", is_idle, IDLE_TIMEOUT_S)
+    await injector.check_no_incidents()
     record.served = await _read_counters(server)
     record.served.subtract(before)
     record.final = await server.status()

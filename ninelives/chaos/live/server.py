@@ -20,7 +20,7 @@ from ninelives.errors import NinelivesError
 from ninelives.observe.status import Status
 
 START_TIMEOUT_S = 3600.0  # the model may have to be downloaded
-PROBE_TIMEOUT_S = 30.0
+GET_TIMEOUT_S = 30.0
 EXIT_TIMEOUT_S = 10.0
 POLL_S = 0.05
 NOT_INHERITED = ("VLLM_API_KEY", "VLLM_LOGGING_CONFIG_PATH")  # the harness sends no key, and reads the log
@@ -41,7 +41,7 @@ class Server:
 
     async def get(self, path: str) -> tuple[int, bytes]:
         try:
-            async with asyncio.timeout(PROBE_TIMEOUT_S), self.session.get(path) as response:
+            async with asyncio.timeout(GET_TIMEOUT_S), self.session.get(path) as response:
                 return response.status, await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             await asyncio.sleep(1)  # a server that is on its way out says why first
@@ -146,6 +146,6 @@ def _logged_url(log_path: Path) -> str | None:
 
 def _check_alive(process: subprocess.Popen[bytes], log_path: Path) -> None:
     if process.poll() is not None:
-        last_words = log_path.read_text(errors="replace").strip().rpartition("\n")[2]
-        reason = last_words.removeprefix("ninelives: ")
+        last_line = log_path.read_text(errors="replace").strip().rpartition("\n")[2]
+        reason = last_line.removeprefix("ninelives: ")
         raise ServerLost(f"The server exited with status {process.returncode}: {reason:.500}")

@@ -13,12 +13,12 @@ def summarise(record: Record, checks: Sequence[Check]) -> str:
         lines.append(f"{'ok  ' if check.holds else 'FAIL'}  {check.promise}: {check.evidence}.")
         lines += [f"        {example}" for example in check.examples]
     lines.append(
-        "Also seen: " + ", ".join(f"{count:,} {name}" for name, count in tally(record).items()) + "."
+        "Also seen: " + ", ".join(f"{count:,} {name}" for name, count in other_counts(record).items()) + "."
     )
     return "\n".join(lines)
 
 
-def tally(record: Record) -> dict[str, int]:
+def other_counts(record: Record) -> dict[str, int]:
     """What a run did, beyond what its checks say."""
     targets = Counter(target for fault in record.faults for target in fault.targets)
     return {

@@ -1,4 +1,4 @@
-"""The clients of a run: the calm pass, then ordinary, impatient, stalled and mistaken callers."""
+"""The clients of a run: the baseline pass, then ordinary, impatient, stalled and mistaken callers."""
 
 import asyncio
 from collections.abc import Sequence
@@ -12,9 +12,9 @@ from ninelives.chaos.live.client import Reply, difference, send
 from ninelives.chaos.live.record import Record
 from ninelives.chaos.live.server import ServerLost
 
-CALM_CLIENTS = 4
+BASELINE_CLIENTS = 4
 STALL_S = 15.0
-BAD_REQUEST_GAP_S = 0.5
+BAD_REQUEST_INTERVAL_S = 0.5
 
 
 class Traffic:
@@ -23,92 +23,94 @@ class Traffic:
         self._session = session
         self._catalogue = catalogue
         self._record = record
-        self._calm: dict[str, Reply] = {}
+        self._baseline: dict[str, Reply] = {}
 
-    async def record_calm(self) -> int:
+    async def record_baseline(self) -> int:
         """Learn the right answer to every call, and return how many tokens that took."""
         calls = iter([*self._catalogue, CARRIER])
 
         async def learn() -> None:
             for call in calls:
-                self._calm[call.name] = await send(self._session, call, stream=False)
+                self._baseline[call.name] = await send(self._session, call, stream=False)
 
-        await asyncio.gather(*(learn() for _ in range(CALM_CLIENTS)))
-        for name, reply in self._calm.items():
+        await asyncio.gather(*(learn() for _ in range(BASELINE_CLIENTS)))
+        for name, reply in self._baseline.items():
             if reply.failure or not reply.token_count:
                 raise ServerLost(f"With no fault injected, {name} failed: {reply.failure or 'no tokens'}")
-        return sum(reply.token_count for reply in self._calm.values())
+        return sum(reply.token_count for reply in self._baseline.values())
 
     async def run(self) -> None:
         """Keep the server busy until `is_over`, then let every open call finish."""
         options = self._record.options
         async with asyncio.TaskGroup() as group:
             for index in range(options.clients):
-                group.create_task(self._call_and_call(Random(f"{options.seed} client {index}")))
-            group.create_task(self._stall(Random(f"{options.seed} stalled")))
-            group.create_task(self._blunder())
+                group.create_task(self._run_client(Random(f"{options.seed} client {index}")))
+            group.create_task(self._run_stalled_client(Random(f"{options.seed} stalled")))
+            group.create_task(self._send_bad_requests())
 
-    async def ask(self, call: Call, *, stream: bool) -> Reply:
+    async def send_and_compare(self, call: Call, *, stream: bool) -> Reply:
         """Send a call that may fail. Whatever it does deliver must be right."""
         reply = await send(self._session, call, stream=stream)
         self._compare(call, reply)
         return reply
 
-    def require(self, call: Call, reply: Reply) -> None:
+    def require_success(self, call: Call, reply: Reply) -> None:
         if reply.failure:
-            self._record.accuse("lost", f"{call.name}: {reply.failure}")
+            self._record.add_violation("lost", f"{call.name}: {reply.failure}")
         elif not reply.is_abandoned:
             self._record.traffic["calls finished"] += 1
 
     def _compare(self, call: Call, reply: Reply) -> None:
         self._record.traffic["tokens compared"] += reply.token_count
         self._record.traffic["keep-alives"] += reply.keep_alives
-        if found := difference(reply, self._calm[call.name]):
-            self._record.accuse("changed", f"{call.name}: {found}")
+        if found := difference(reply, self._baseline[call.name]):
+            self._record.add_violation("changed", f"{call.name}: {found}")
         for answer in reply.answers.values():
-            if call.format and answer.has_ended_itself:
+            if call.format and answer.has_stopped_naturally:
                 self._record.formats[call.format.name] += 1
-                if not call.format.admits(answer.text):
-                    self._record.accuse("malformed", f"{call.name}, {call.format.name}: {answer.text!r}")
+                if not call.format.accepts(answer.text):
+                    self._record.add_violation(
+                        "malformed", f"{call.name}, {call.format.name}: {answer.text!r}"
+                    )
 
-    async def _call_and_call(self, random: Random) -> None:
+    async def _run_client(self, random: Random) -> None:
         while not self.is_over:
             call, way = random.choice(self._catalogue), random.random()
             if way < 0.05:
-                await self._walk_away(call, random.uniform(0.01, 1))
+                await self._disconnect_after(call, random.uniform(0.01, 1))
                 continue
             if way < 0.25:
-                reply = await self.ask(call, stream=False)
+                reply = await self.send_and_compare(call, stream=False)
             else:
-                reply = await self._follow(call, random.randint(1, 20) if way < 0.35 else None)
-            self.require(call, reply)
-            if reply.failure:
-                await asyncio.sleep(BAD_REQUEST_GAP_S)  # a server that refuses at once must not make us spin
+                reply = await self._stream(call, random.randint(1, 20) if way < 0.35 else None)
+            self.require_success(call, reply)
+            if reply.failure:  # a server that refuses at once must not make us spin
+                await asyncio.sleep(BAD_REQUEST_INTERVAL_S)
 
-    async def _follow(self, call: Call, patience_tokens: int | None) -> Reply:
+    async def _stream(self, call: Call, disconnect_after_tokens: int | None) -> Reply:
         last_s: float | None = None
 
         def on_frame(reply: Reply) -> bool:
             nonlocal last_s
             if last_s is not None:
-                self._record.note_gap(last_s)
+                self._record.record_pause(last_s)
             last_s = self._record.now_s()
-            return patience_tokens is not None and reply.token_count >= patience_tokens
+            return disconnect_after_tokens is not None and reply.token_count >= disconnect_after_tokens
 
         reply = await send(self._session, call, stream=True, on_frame=on_frame)
         self._record.traffic["disconnects"] += reply.is_abandoned
         self._compare(call, reply)
         return reply
 
-    async def _walk_away(self, call: Call, patience_s: float) -> None:
+    async def _disconnect_after(self, call: Call, timeout_s: float) -> None:
         """Hang up on a timer, which catches a request in whatever state it is in."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience_s):
-                self.require(call, await self.ask(call, stream=False))
+            async with asyncio.timeout(timeout_s):
+                self.require_success(call, await self.send_and_compare(call, stream=False))
                 return
         self._record.traffic["disconnects"] += 1
 
-    async def _stall(self, random: Random) -> None:
+    async def _run_stalled_client(self, random: Random) -> None:
         """Its calls are pinned, so they also sit out their replica's recoveries."""
         options = self._record.options
         stall_s = min(STALL_S, options.duration_s / 4)
@@ -117,10 +119,10 @@ class Traffic:
             reply = await send(self._session, call, stream=True, stall_s=stall_s)
             self._record.traffic["stalled reads"] += 1
             self._compare(call, reply)
-            self.require(call, reply)
-            await asyncio.sleep(BAD_REQUEST_GAP_S)
+            self.require_success(call, reply)
+            await asyncio.sleep(BAD_REQUEST_INTERVAL_S)
 
-    async def _blunder(self) -> None:
+    async def _send_bad_requests(self) -> None:
         headers, sent = {"Content-Type": "application/json"}, 0
         while not self.is_over:
             path, body, wanted = BAD_BODIES[sent % len(BAD_BODIES)]
@@ -130,7 +132,7 @@ class Traffic:
             except (aiohttp.ClientError, TimeoutError) as error:
                 got = type(error).__name__
             if got != str(wanted):
-                self._record.accuse("mishandled", f"the body {body[:60]!r} got {got}, not {wanted}")
+                self._record.add_violation("mishandled", f"the body {body[:60]!r} got {got}, not {wanted}")
             sent += 1
             self._record.traffic["bad requests"] += 1
-            await asyncio.sleep(BAD_REQUEST_GAP_S)
+            await asyncio.sleep(BAD_REQUEST_INTERVAL_S)

@@ -1,10 +1,10 @@
-"""Judges a run's record against each promise."""
+"""Checks a run's record against each promise."""
 
 from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
-from ninelives.chaos.live.record import Offence, Record
+from ninelives.chaos.live.record import Record, Violation
 from ninelives.observe.status import Status
 
 MIB = 1 << 20
@@ -20,20 +20,20 @@ class Check(NamedTuple):
     examples: Sequence[str] = ()
 
 
-def is_at_rest(status: Status) -> bool:
+def is_idle(status: Status) -> bool:
     pool, requests = status.pool, status.requests
     is_whole = pool.free + pool.cached == pool.total and not pool.held and not pool.draining
     is_whole = is_whole and not status.slots.held
     return is_whole and not (requests["preparing"] or requests["queued"] or requests["running"])
 
 
-def judge(record: Record) -> list[Check]:
+def run_checks(record: Record) -> list[Check]:
     traffic, options = record.traffic, record.options
 
-    def none_of(offence: Offence, promise: str, among: str, *, was_tried: object = True) -> Check:
-        count = record.offences[offence]
-        evidence = f"{count:,} {offence}, {among}"
-        return Check(promise, not count and bool(was_tried), evidence, record.examples.get(offence, ()))
+    def none_of(violation: Violation, promise: str, among: str, *, was_tried: object = True) -> Check:
+        count = record.violations[violation]
+        evidence = f"{count:,} {violation}, {among}"
+        return Check(promise, not count and bool(was_tried), evidence, record.examples.get(violation, ()))
 
     finished, compared = traffic["calls finished"], traffic["tokens compared"]
     incidents = sum(len(fault.incidents) for fault in record.faults)
@@ -51,8 +51,8 @@ def judge(record: Record) -> list[Check]:
         none_of("unexplained", "Every incident was injected", f"{incidents:,} incidents"),
         Check(
             "The server lives through it",
-            not record.offences["broken"] and not unhealthy,
-            f"/health was 200 in {len(record.samples) - unhealthy:,} of {len(record.samples):,} probes",
+            not record.violations["broken"] and not unhealthy,
+            f"{len(record.samples) - unhealthy:,} of {len(record.samples):,} health probes got 200",
             record.examples.get("broken", ()),
         ),
         _check_pool(record.final),
@@ -79,7 +79,7 @@ def _check_pool(final: Status | None) -> Check:
     pool = final.pool
     left = sum(final.requests[state] for state in ("preparing", "queued", "running"))
     evidence = f"{pool.free} free and {pool.cached} cached of {pool.total} pages, {left} requests open"
-    return Check("The pool ends whole", is_at_rest(final), evidence)
+    return Check("The pool ends whole", is_idle(final), evidence)
 
 
 def _check_memory(record: Record) -> Check:

@@ -9,11 +9,11 @@ import msgspec
 import pytest
 
 from ninelives.chaos.live.client import Answer, Reply, difference
-from ninelives.chaos.live.faults import KILLED, STARVED, Kind, account_for
+from ninelives.chaos.live.faults import KILLED, OUT_OF_MEMORY, FaultKind, check_incidents
 from ninelives.chaos.live.formats import FORMATS
 from ninelives.chaos.live.record import Fault, Options, Record, Sample
 from ninelives.chaos.live.report import render
-from ninelives.chaos.live.verdict import MIB, judge
+from ninelives.chaos.live.verdict import MIB, run_checks
 from ninelives.messages.reports import Incident
 from ninelives.observe.status import Status
 
@@ -58,17 +58,17 @@ def leak(record, name, bytes_a_second):
 @pytest.mark.parametrize(
     ("spoil", "promise"),
     [
-        (lambda record: record.accuse("lost", "503"), "No innocent request is lost"),
+        (lambda record: record.add_violation("lost", "503"), "No innocent request is lost"),
         (lambda record: record.traffic.pop("calls finished"), "No innocent request is lost"),
-        (lambda record: record.accuse("changed", "token 3"), "No token changes"),
+        (lambda record: record.add_violation("changed", "token 3"), "No token changes"),
         (lambda record: record.traffic.pop("tokens compared"), "No token changes"),
-        (lambda record: record.accuse("malformed", "{"), "Structured answers are valid"),
+        (lambda record: record.add_violation("malformed", "{"), "Structured answers are valid"),
         (lambda record: record.formats.clear(), "Structured answers are valid"),
         (lambda record: record.served.pop("drafts accepted"), "Drafts are kept and rolled back"),
         (lambda record: record.served.update({"drafts accepted": 60}), "Drafts are kept and rolled back"),
-        (lambda record: record.accuse("mishandled", "200"), "Bad and poison requests fail alone"),
-        (lambda record: record.accuse("unexplained", "core raised"), "Every incident was injected"),
-        (lambda record: record.accuse("broken", "it exited"), "The server lives through it"),
+        (lambda record: record.add_violation("mishandled", "200"), "Bad and poison requests fail alone"),
+        (lambda record: record.add_violation("unexplained", "core raised"), "Every incident was injected"),
+        (lambda record: record.add_violation("broken", "it exited"), "The server lives through it"),
         (
             lambda record: record.samples.append(Sample(60, 6000, 300 * MIB, 400 * MIB, False)),
             "The server lives through it",
@@ -85,14 +85,14 @@ def leak(record, name, bytes_a_second):
 )
 def test_each_broken_promise_fails_its_own_check(spoil, promise):
     record = good_record()
-    assert all(check.holds for check in judge(record))
+    assert all(check.holds for check in run_checks(record))
     spoil(record)
-    assert [check.promise for check in judge(record) if not check.holds] == [promise]
-    assert "1 of 10 checks failed" in render(record, judge(record))
+    assert [check.promise for check in run_checks(record) if not check.holds] == [promise]
+    assert "1 of 10 checks failed" in render(record, run_checks(record))
 
 
 @pytest.mark.parametrize(
-    ("incidents", "offences"),
+    ("incidents", "violations"),
     [
         ([(KILLED, 1)], {}),
         ([], {"mishandled": 1}),
@@ -101,19 +101,19 @@ def test_each_broken_promise_fails_its_own_check(spoil, promise):
         ([(KILLED, 1), (KILLED, 1)], {"unexplained": 1}),
     ],
 )
-def test_a_fault_must_lead_to_its_own_incidents_on_its_own_replica(incidents, offences):
+def test_a_fault_must_lead_to_its_own_incidents_on_its_own_replica(incidents, violations):
     record, fault = good_record(), Fault("SIGKILL", 0, hits=1, targets=[(1, 0)])
     fault.incidents = [Incident(cause, "", [], replica=replica) for cause, replica in incidents]
-    account_for(Kind("SIGKILL", None, (KILLED,), 1), fault, record)
-    assert record.offences == offences
+    check_incidents(FaultKind("SIGKILL", None, (KILLED,), 1), fault, record)
+    assert record.violations == violations
 
 
 def test_a_shortage_must_show_unless_an_earlier_one_has_made_the_steps_small():
-    record, kind = good_record(), Kind(STARVED, None, (STARVED,), 8)
-    account_for(kind, Fault(STARVED, 0), record)
-    record.faults.append(Fault(STARVED, 1, incidents=[Incident(STARVED, "", [])]))
-    account_for(kind, Fault(STARVED, 2), record)
-    assert record.offences == {"mishandled": 1}
+    record, kind = good_record(), FaultKind(OUT_OF_MEMORY, None, (OUT_OF_MEMORY,), 8)
+    check_incidents(kind, Fault(OUT_OF_MEMORY, 0), record)
+    record.faults.append(Fault(OUT_OF_MEMORY, 1, incidents=[Incident(OUT_OF_MEMORY, "", [])]))
+    check_incidents(kind, Fault(OUT_OF_MEMORY, 2), record)
+    assert record.violations == {"mishandled": 1}
 
 
 CAT = '{"name": "Tom", "lives": 9, "moods": ["calm"], "indoors": true}'
@@ -128,10 +128,10 @@ RIGHT_AND_WRONG = {
 
 @pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
 def test_each_format_tells_a_right_answer_from_a_near_miss(form):
-    assert [form.admits(text) for text in RIGHT_AND_WRONG[form.name]] == [True, False]
+    assert [form.accepts(text) for text in RIGHT_AND_WRONG[form.name]] == [True, False]
 
 
-CALM = Reply(200, answers={0: Answer([1, 2, 3], "abc", [-0.1, -0.2, -0.3], ("length", None))})
+BASELINE = Reply(200, answers={0: Answer([1, 2, 3], "abc", [-0.1, -0.2, -0.3], ("length", None))})
 
 
 @pytest.mark.parametrize(
@@ -145,10 +145,10 @@ CALM = Reply(200, answers={0: Answer([1, 2, 3], "abc", [-0.1, -0.2, -0.3], ("len
         ({"ending": None}, "ended with None"),
     ],
 )
-def test_any_departure_from_the_calm_answer_is_named(change, complaint):
-    assert difference(copy.deepcopy(CALM), CALM) is None
+def test_any_departure_from_the_baseline_answer_is_named(change, complaint):
+    assert difference(copy.deepcopy(BASELINE), BASELINE) is None
     assert complaint in difference(
-        Reply(200, answers={0: dataclasses.replace(CALM.answers[0], **change)}), CALM
+        Reply(200, answers={0: dataclasses.replace(BASELINE.answers[0], **change)}), BASELINE
     )
 
 
@@ -156,17 +156,17 @@ def test_only_a_reply_that_was_cut_short_may_stop_early():
     def cut(*tokens):
         return Reply(200, answers={0: Answer(list(tokens))}, is_abandoned=True)
 
-    assert difference(cut(1, 2), CALM) is None
-    assert "token 1" in difference(cut(1, 3), CALM)
-    assert "choices" in difference(Reply(200), CALM)
+    assert difference(cut(1, 2), BASELINE) is None
+    assert "token 1" in difference(cut(1, 3), BASELINE)
+    assert "choices" in difference(Reply(200), BASELINE)
 
 
 def test_the_report_escapes_all_text_and_fetches_nothing():
     record = good_record()
     record.options = Options(model=HOSTILE)
     record.faults.append(Fault(HOSTILE, 50, incidents=[Incident(HOSTILE, HOSTILE, [1])]))
-    record.accuse("changed", HOSTILE)
-    page = render(record, judge(record))
+    record.add_violation("changed", HOSTILE)
+    page = render(record, run_checks(record))
     assert "&lt;script&gt;" in page
     assert not any(word in page for word in ("<script", "src=", "href=", "url(", "@import"))
     svg = ElementTree.fromstring(page[page.index("<svg") : page.index("</svg>") + len("</svg>")])
@@ -176,5 +176,5 @@ def test_the_report_escapes_all_text_and_fetches_nothing():
 def test_a_pause_is_split_among_the_faults_that_it_spans(monkeypatch):
     record = good_record()  # its faults last from 0 to 2, 10 to 12 and 20 to 22
     monkeypatch.setattr(record, "now_s", lambda: 23)
-    record.note_gap(9)
+    record.record_pause(9)
     assert ([fault.pause_s for fault in record.faults], record.longest_pause_s) == ([0, 10, 3], 14)

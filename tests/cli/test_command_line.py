@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from ninelives import StartupError
 from ninelives.cli.flags import SETTINGS, TAKES
 from ninelives.cli.foreign import FOREIGN
-from ninelives.cli.serve import read_words
+from ninelives.cli.serve import parse_serve_args
 from ninelives.config.settings import EngineSettings, ServerSettings, flag, read_settings
 
 INCIDENT_A = """Qwen/Qwen3.5-397B-A17B --trust-remote-code --served-model-name auto
@@ -28,7 +28,7 @@ INCIDENT_A = """Qwen/Qwen3.5-397B-A17B --trust-remote-code --served-model-name a
 
 
 def read(line):
-    return read_words(shlex.split(line))
+    return parse_serve_args(shlex.split(line))
 
 
 def refusal(line):
@@ -209,7 +209,7 @@ _VALUES = st.sampled_from(["1", "-1", "1K", "auto", "", "{}", "[]", '["a"]', "{"
 @given(st.lists(_VALUES | _NAMES | st.builds(str.__add__, _NAMES, st.sampled_from([".a", ".a+", "=x"]))))
 def test_any_words_give_settings_or_a_message(words):
     try:
-        assert read_words(["m", *words]).model
+        assert parse_serve_args(["m", *words]).model
     except (StartupError, SystemExit) as refused:
         assert refused.args not in ((), (0,))
 

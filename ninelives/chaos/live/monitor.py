@@ -1,4 +1,4 @@
-"""Samples the server while a run lasts, and tells each fault and offence as it comes."""
+"""Samples the server while a run lasts, and tells each fault and violation as it comes."""
 
 import asyncio
 import sys
@@ -12,35 +12,35 @@ from ninelives.chaos.live.record import Record, Sample
 from ninelives.chaos.live.server import Server, ServerLost
 from ninelives.observe.status import Status
 
-MIN_SAMPLE_GAP_S = 0.25
+MIN_SAMPLE_INTERVAL_S = 0.25
 MAX_SAMPLES = 600  # over the stated duration
 
 
-async def watch(server: Server, record: Record) -> None:
+async def monitor(server: Server, record: Record) -> None:
     """Until it is cancelled. Raises ServerLost."""
     duration_s, told = record.options.duration_s, set[str]()
     with tqdm(total=duration_s, bar_format="{l_bar}{bar}| {elapsed}{postfix}", disable=None) as bar:
         while True:
             record.samples.append(await _sample(server, record))
-            calls, offences = record.traffic["calls finished"], record.offences.total()
+            calls, violations = record.traffic["calls finished"], record.violations.total()
             bar.set_postfix_str(
-                f"{record.worker_faults} worker faults, {calls} calls, {offences} offences", False
+                f"{record.worker_faults} worker faults, {calls} calls, {violations} violations", False
             )
             bar.update(min(record.now_s(), duration_s) - bar.n)
-            for line in _news(record):
+            for line in _progress_lines(record):
                 if line not in told:
                     told.add(line)
                     bar.write(line)
             sys.stdout.flush()
-            await asyncio.sleep(max(MIN_SAMPLE_GAP_S, duration_s / MAX_SAMPLES))
+            await asyncio.sleep(max(MIN_SAMPLE_INTERVAL_S, duration_s / MAX_SAMPLES))
 
 
-def _news(record: Record) -> Iterator[str]:
+def _progress_lines(record: Record) -> Iterator[str]:
     for fault in record.faults:
         if fault.ended_s is not None:
             yield f"{fault.began_s:6.1f} s  {fault.name}, over in {fault.ended_s - fault.began_s:.1f} s"
-    for offence, examples in record.examples.items():
-        yield from (f"FAIL  {offence} {example}" for example in examples)
+    for violation, examples in record.examples.items():
+        yield from (f"FAIL  {violation} {example}" for example in examples)
 
 
 async def _sample(server: Server, record: Record) -> Sample:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ninelives.cli.flags import SETTINGS, TAKES, read_value
 from ninelives.cli.foreign import FOREIGN
-from ninelives.cli.parser import Given
+from ninelives.cli.parser import FlagUse
 from ninelives.cli.values import set_key
 from ninelives.config.settings import (
     GENERATION_KEYS,
@@ -29,49 +29,49 @@ class CommandLine(NamedTuple):
     notices: list[str]
 
 
-def read_line(arguments: argparse.Namespace) -> CommandLine:
+def read_command_line(arguments: argparse.Namespace) -> CommandLine:
     """The command line beats `--config`, which beats the defaults. Raises StartupError."""
-    reading = _Reading(arguments.problems)
-    given: list[Given] = arguments.given
+    flags = _FlagValues(arguments.problems)
+    given: list[FlagUse] = arguments.given
     for path in (one.values[0] for one in given if one.name == "config"):
         from ninelives.cli.config_file import read_config  # most command lines need no YAML
 
-        reading.take(read_config(path, reading.problems))
-    reading.take(one for one in given if one.name != "config")
+        flags.apply(read_config(path, flags.problems))
+    flags.apply(one for one in given if one.name != "config")
     if any(one.name == "model" for one in given):
-        reading.notices.append("--model works, but the model belongs right after the command.")
-        if arguments.model_word not in (None, reading.values.get("model")) and not arguments.problems:
-            reading.problems.append("The model is named twice; drop --model.")
-    model = arguments.model_word or reading.values.get("model")
-    if not model and not reading.problems:  # or an unknown flag may have taken it for its value
-        reading.problems.append(_NAME_A_MODEL)
-    engine, server = reading.settings(EngineSettings), reading.settings(ServerSettings)
-    reading.judge_foreign()
-    if reading.problems:
-        raise StartupError(" ".join(dict.fromkeys(reading.problems)))
-    notices = dict.fromkeys([*reading.notices, *_idle_values(str(model), engine, server)])
+        flags.notices.append("--model works, but the model belongs right after the command.")
+        if arguments.positional_model not in (None, flags.values.get("model")) and not arguments.problems:
+            flags.problems.append("The model is named twice; drop --model.")
+    model = arguments.positional_model or flags.values.get("model")
+    if not model and not flags.problems:  # or an unknown flag may have taken it for its value
+        flags.problems.append(_NAME_A_MODEL)
+    engine, server = flags.settings(EngineSettings), flags.settings(ServerSettings)
+    flags.check_foreign_flags()
+    if flags.problems:
+        raise StartupError(" ".join(dict.fromkeys(flags.problems)))
+    notices = dict.fromkeys([*flags.notices, *_no_effect_notices(str(model), engine, server)])
     return CommandLine(str(model), engine, server, list(notices))
 
 
-def _idle_values(model: str, engine: EngineSettings, server: ServerSettings) -> Iterator[str]:
+def _no_effect_notices(model: str, engine: EngineSettings, server: ServerSettings) -> Iterator[str]:
     if engine.revision and os.path.isdir(model):  # noqa: PTH112 (pathlib raises where it cannot read)
         yield "--revision has no effect: the model is a folder."
     if engine.load_format == "rfork":
         yield "--load-format rfork asks no peer: the weights come from the model's files."
-    if idle := [key for key in engine.override_generation_config or {} if key not in GENERATION_KEYS]:
-        yield f"As in vLLM, these keys of --override-generation-config have no effect: {', '.join(idle)}."
+    if ignored := [key for key in engine.override_generation_config or {} if key not in GENERATION_KEYS]:
+        yield f"As in vLLM, these keys of --override-generation-config have no effect: {', '.join(ignored)}."
     for name in ("allowed_methods", "allowed_headers", "allow_credentials"):
         if getattr(server, name) and not server.allowed_origins:
             yield f"{flag(name)} has no effect: CORS is off without --allowed-origins."
 
 
-class _Reading:
+class _FlagValues:
     def __init__(self, problems: Iterable[str]) -> None:
         self.values: dict[str, Any] = {}
         self.problems = list(problems)
         self.notices: list[str] = []
 
-    def take(self, source: Iterable[Given]) -> None:
+    def apply(self, source: Iterable[FlagUse]) -> None:
         """Lay one source over the last. A dotted key changes one value of what is there."""
         seen = set()
         for one in sorted(source, key=lambda one: bool(one.key)):
@@ -80,13 +80,13 @@ class _Reading:
                 self.notices.append(f"{spelling} is given more than once; the last one counts.")
             seen.add(spelling)
             try:
-                self._take(one)
+                self._apply_one(one)
             except ValueError as error:
                 is_secret = one.name not in SETTINGS or SETTINGS[one.name].secret
                 shown = "" if is_secret else f", not {' '.join(one.values)!r:.80}"
                 self.problems.append(f"{spelling}{one.where} takes {error}{shown}.")
 
-    def _take(self, one: Given) -> None:
+    def _apply_one(self, one: FlagUse) -> None:
         if one.key and TAKES[one.name] != "json":
             raise ValueError("no dotted key")
         if one.key:
@@ -104,7 +104,7 @@ class _Reading:
             self.problems.append(str(error))
             return kind()
 
-    def judge_foreign(self) -> None:
+    def check_foreign_flags(self) -> None:
         for name, value in self.values.items():
             row = FOREIGN.get(name)
             if row is None or value is False or (value in row.fine and not row.is_obsolete):
