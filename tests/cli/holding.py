@@ -12,7 +12,7 @@ MOMENTS = {
     "server's import": "/aiohttp/__init__.py",
     "tokenizer's import": "/transformers/__init__.py",
     "compile": "/cpu/native/build.py",
-    "self-check": "/probe/prober.py",
+    "self-check": "/selfcheck/runner.py",
     "weights": "/model.safetensors",
 }
 
