@@ -8,15 +8,15 @@ from ninelives.specs.worker import WorkerSpec
 
 # On `triton`, on `cpu` and on `reference`.
 _KERNELS: dict[str, tuple[str, str, str]] = {
-    "matmul": ("cuBLAS", "panel matmul", "torch matmul"),
+    "matmul": ("cuBLAS", "packed matmul", "torch matmul"),
     "fp8 matmul": (
         "FP8 widened in the kernel",
-        "panel matmul, FP8 widened in the kernel",
+        "packed matmul, FP8 widened in the kernel",
         "torch, widened by slices",
     ),
     "int4 matmul": (
         "int4 widened in the kernel",
-        "panel matmul, int4 widened in the kernel",
+        "packed matmul, int4 widened in the kernel",
         "torch, widened by slices",
     ),
     "norm": ("row norm", "row norm", "torch norm"),
@@ -34,7 +34,7 @@ _KERNELS: dict[str, tuple[str, str, str]] = {
         "gated delta rule in strips",
         "torch, token by token",
     ),
-    "experts": ("grouped matmul", "grouped panel matmul", "torch, expert by expert"),
+    "experts": ("grouped matmul", "grouped packed matmul", "torch, expert by expert"),
     "sampling": ("keyed sampler", "keyed sampler", "torch keyed sampler"),
 }
 _COLUMNS: tuple[Backend, ...] = ("triton", "cpu", "reference")

@@ -33,17 +33,15 @@ class Experts(Protocol[T]):
 
 class Projections(Protocol[T]):
     def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear[T]:
-        """Load the weights, each [width, depth], stacked into one W. There is a bias for each, or none.
+        """Load the weights, each [out_features, in_features], stacked into one W.
 
-        Each stays in its own format, and is widened only while it is used.
+        There is a bias for each, or none. Each stays in its own type, and is widened only while it is used.
         """
 
     def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Callable[[T], T]:
         """Load a gate and an up projection, and return x ↦ silu(gate(x)) · up(x)."""
 
-    def experts(
-        self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0
-    ) -> Experts[T]:
+    def experts(self, experts: Sequence[Expert], top_k: int, renormalise: bool, first: int = 0) -> Experts[T]:
         """Load the experts, each x ↦ down(silu(gate(x)) · up(x)). Renormalised weights sum to 1.
 
         They answer to the logits from `first` on. Any other expert is another rank's: it is chosen and

@@ -39,16 +39,18 @@ class Layout(ABC):
     def model(self) -> Iterator[Tensor]:
         """Yield every tensor of the published checkpoint."""
 
-    def projection(self, name: str, width: int, depth: int | Cut, bias: bool = False) -> Iterator[Tensor]:
+    def projection(
+        self, name: str, out_features: int, in_features: int | Cut, bias: bool = False
+    ) -> Iterator[Tensor]:
         """A module that is stored in the model's quantised format, unless config.json spares it."""
-        inputs = Cut.all(depth) if isinstance(depth, int) else depth
+        inputs = Cut.all(in_features) if isinstance(in_features, int) else in_features
         quant, first = self.spec.quant, name.replace(EACH_EXPERT, "0")
         if quant is None or any(pattern.match(first) for pattern in self._spared):
-            yield self.matrix(f"{name}.weight", width, inputs.size)
+            yield self.matrix(f"{name}.weight", out_features, inputs.size)
         else:
-            yield from _quantised(quant, name, width, inputs)
+            yield from _quantised(quant, name, out_features, inputs)
         if bias:
-            yield self.vector(f"{name}.bias", width)
+            yield self.vector(f"{name}.bias", out_features)
 
     def matrix(self, name: str, *shape: int) -> Tensor:
         dtype = self.spec.stored_dtype
@@ -59,25 +61,33 @@ class Layout(ABC):
     def vector(self, name: str, *shape: int) -> Tensor:
         return Tensor(name, shape, self.spec.stored_dtype, "vector", 4 * math.prod(shape))
 
-    def norm(self, name: str, width: int) -> Tensor:
-        return Tensor(f"{name}.weight", (width,), self.spec.stored_dtype, "norm", 4 * width)
+    def norm(self, name: str, size: int) -> Tensor:
+        return Tensor(f"{name}.weight", (size,), self.spec.stored_dtype, "norm", 4 * size)
 
 
-def _quantised(quant: QuantSpec, name: str, width: int, inputs: Cut) -> Iterator[Tensor]:
+def _quantised(quant: QuantSpec, name: str, out_features: int, inputs: Cut) -> Iterator[Tensor]:
     """A worker holds one 32-bit word for each output and group, which is its scale and its zero point."""
-    depth, group = inputs.size, quant.group_for(inputs.whole)
-    groups = -(-inputs.whole // group) if quant.act_order else -(-depth // inputs.block(group))
-    scales_bytes = 4 * width * groups
+    in_features, group = inputs.size, quant.group_for(inputs.whole)
+    groups = -(-inputs.whole // group) if quant.act_order else -(-in_features // inputs.block(group))
+    scales_bytes = 4 * out_features * groups
     if quant.method == "fp8":
-        blocks = (-(-width // quant.block_rows), groups)
-        yield Tensor(f"{name}.weight", (width, depth), "float8_e4m3fn", "fp8", width * depth)
+        blocks = (-(-out_features // quant.block_rows), groups)
+        yield Tensor(
+            f"{name}.weight", (out_features, in_features), "float8_e4m3fn", "fp8", out_features * in_features
+        )
         yield Tensor(
             f"{name}.weight_scale_inv", blocks, "bfloat16", "fp8 scales", scales_bytes, inputs=inputs
         )
     else:
         yield Tensor(
-            f"{name}.qweight", (depth // INPUTS_PER_WORD, width), "int32", "int4", width * depth // 2
+            f"{name}.qweight",
+            (in_features // INPUTS_PER_WORD, out_features),
+            "int32",
+            "int4",
+            out_features * in_features // 2,
         )
-        yield Tensor(f"{name}.scales", (groups, width), "float16", "int4 scales", scales_bytes, inputs=inputs)
-        yield Tensor(f"{name}.qzeros", (groups, -(-width // INPUTS_PER_WORD)), "int32", "zeros", 0)
-        yield Tensor(f"{name}.g_idx", (depth,), "int32", "groups", 4 * depth * quant.act_order)
+        yield Tensor(
+            f"{name}.scales", (groups, out_features), "float16", "int4 scales", scales_bytes, inputs=inputs
+        )
+        yield Tensor(f"{name}.qzeros", (groups, -(-out_features // INPUTS_PER_WORD)), "int32", "zeros", 0)
+        yield Tensor(f"{name}.g_idx", (in_features,), "int32", "groups", 4 * in_features * quant.act_order)

@@ -63,7 +63,7 @@ class Loader(Generic[T]):
     ) -> None:
         self.kernels = kernels
         self.share = shares[rank]
-        self._vocab_widths = [share.vocab.size for share in shares]
+        self._vocab_sizes = [share.vocab.size for share in shares]
         self._peers = peers
         self._readers = readers
         self._checkpoint = checkpoint
@@ -81,41 +81,54 @@ class Loader(Generic[T]):
 
     def vocabulary(self, name: str) -> tuple[Callable[[T], T], Callable[[T], T]]:
         """Load the embedding and the head. Both give whole results."""
-        peers, held, widths = self._peers, self.share.vocab, self._vocab_widths
+        peers, held, sizes = self._peers, self.share.vocab, self._vocab_sizes
         hidden = self._spec.hidden_size
         whole = self._checkpoint.take(f"{name}.weight", held.whole, hidden)
-        rows = self._held(name, whole, held, Cut.all(hidden))
+        rows = self._shard(name, whole, held, Cut.all(hidden))
         table = self._load([rows], lambda: self.kernels.linear([rows], []))
         head = table if self._spec.tie_embeddings else self.linear({"lm_head": held}, hidden)
         if peers is None:
             return table.lookup, head
-        return lambda tokens: peers.lookup(table, held, tokens), lambda x: peers.side_by_side(head(x), widths)
+        return lambda tokens: peers.lookup(table, held, tokens), lambda x: peers.side_by_side(head(x), sizes)
 
-    def linear(self, widths: Mapping[str, Outputs], depth: int | Cut, *, bias: bool = False) -> Linear[T]:
+    def linear(
+        self, sizes: Mapping[str, Outputs], in_features: int | Cut, *, bias: bool = False
+    ) -> Linear[T]:
         """Load one projection whose output is that of the named modules, side by side."""
-        weights, biases = self._modules(widths, depth, bias)
+        weights, biases = self._modules(sizes, in_features, bias)
         return self._load(weights, lambda: self.kernels.linear(weights, biases))
 
-    def swiglu(self, gate: str, up: str, width: Cut, depth: int, *, bias: bool) -> Callable[[T], T]:
-        weights, biases = self._modules({gate: width, up: width}, depth, bias)
+    def swiglu(
+        self, gate: str, up: str, out_features: Cut, in_features: int, *, bias: bool
+    ) -> Callable[[T], T]:
+        weights, biases = self._modules({gate: out_features, up: out_features}, in_features, bias)
         return self._load(weights, lambda: self.kernels.swiglu(weights, biases))
 
     def experts(self, name: str) -> Callable[[T, T, T | None], T]:
         """The result is this rank's part: of every expert, or from the experts that it holds."""
         spec, hidden = self._spec.experts, self._spec.hidden_size
-        held, width, across, peers = self.share.experts, self.share.expert, Cut.all(hidden), self._peers
-        own = partial(self._held, name)
+        held, out_features, hidden_cut, peers = (
+            self.share.experts,
+            self.share.expert,
+            Cut.all(hidden),
+            self._peers,
+        )
+        shard = partial(self._shard, name)
         experts = [
-            Expert(own(gate, width, across), own(up, width, across), own(down, across, width))
+            Expert(
+                shard(gate, out_features, hidden_cut),
+                shard(up, out_features, hidden_cut),
+                shard(down, hidden_cut, out_features),
+            )
             for gate, up, down in self._whole_experts(name, spec, hidden)[held.start : held.stop]
         ]
-        mix = self._load(
+        experts_forward = self._load(
             [weight for expert in experts for weight in expert],
             lambda: self.kernels.experts(experts, spec.per_token, spec.renormalise, held.start),
         )
 
         def routed(x: T, logits: T, add: T | None) -> T:
-            return mix(x, logits, peers.zeros_like(x) if peers and add is None else cast(T, add))
+            return experts_forward(x, logits, peers.zeros_like(x) if peers and add is None else cast(T, add))
 
         return routed
 
@@ -133,85 +146,93 @@ class Loader(Generic[T]):
 
     def _whole_experts(self, name: str, spec: ExpertsSpec, hidden: int) -> list[Expert]:
         """They may be stored fused, one by one, or with one projection each way. Nothing is read yet."""
-        take, count, width = self._checkpoint.take, spec.count, spec.width
+        take, count, out_features = self._checkpoint.take, spec.count, spec.width
         both: list[Weight] = []
         downs: list[Weight] = []
         if self.has(f"{name}.gate_up_proj"):
-            both += take(f"{name}.gate_up_proj", count, 2 * width, hidden).matrices(width)
+            both += take(f"{name}.gate_up_proj", count, 2 * out_features, hidden).matrices(out_features)
         else:
             names = (f"{name}.{expert}.{part}_proj" for expert in range(count) for part in ("gate", "up"))
-            both += (self._unbiased(module, width, hidden) for module in names)
+            both += (self._unbiased(module, out_features, hidden) for module in names)
         if self.has(f"{name}.down_proj"):
-            downs += take(f"{name}.down_proj", count, hidden, width).matrices(hidden)
+            downs += take(f"{name}.down_proj", count, hidden, out_features).matrices(hidden)
         else:
             names = (f"{name}.{expert}.down_proj" for expert in range(count))
-            downs += (self._unbiased(module, hidden, width) for module in names)
+            downs += (self._unbiased(module, hidden, out_features) for module in names)
         return [Expert(*parts) for parts in zip(both[::2], both[1::2], downs, strict=True)]
 
     def _modules(
-        self, widths: Mapping[str, Outputs], depth: int | Cut, bias: bool
+        self, sizes: Mapping[str, Outputs], in_features: int | Cut, bias: bool
     ) -> tuple[list[Weight], list[Stored]]:
-        (inputs,) = runs_of(depth)
+        (inputs,) = runs_of(in_features)
         weights: list[Weight] = []
         biases: list[Stored] = []
-        for name, rows in widths.items():
+        for name, rows in sizes.items():
             runs = runs_of(rows)
             weight = (self._weight if bias else self._unbiased)(name, runs[0].whole, inputs.whole)
-            weights += (self._held(name, weight, run, inputs) for run in runs)
+            weights += (self._shard(name, weight, run, inputs) for run in runs)
             if bias:
                 stored = self._checkpoint.take(f"{name}.bias", runs[0].whole)
                 if inputs.start == 0:  # a sum of parts must hold it once
                     biases += (_run(stored, run) for run in runs)
         return weights, biases
 
-    def _held(self, name: str, weight: Weight, outputs: Cut, inputs: Cut) -> Weight:
-        own = slice_of(weight, outputs, inputs)
-        return Int8.of(own) if isinstance(own, Stored) and is_int8(self._spec, name) else own
+    def _shard(self, name: str, weight: Weight, outputs: Cut, inputs: Cut) -> Weight:
+        shard = slice_of(weight, outputs, inputs)
+        return Int8.of(shard) if isinstance(shard, Stored) and is_int8(self._spec, name) else shard
 
-    def _unbiased(self, name: str, width: int, depth: int) -> Weight:
+    def _unbiased(self, name: str, out_features: int, in_features: int) -> Weight:
         """Some GPTQ tools give every module a bias, whether or not the model has one."""
-        weight, bias = self._weight(name, width, depth), f"{name}.bias"
-        if isinstance(weight, Int4) and self.has(bias) and self._checkpoint.take(bias, width).widened().any():
+        weight, bias = self._weight(name, out_features, in_features), f"{name}.bias"
+        if (
+            isinstance(weight, Int4)
+            and self.has(bias)
+            and self._checkpoint.take(bias, out_features).widened().any()
+        ):
             raise StartupError(
                 f"The tensor {bias} is not zero, but the model in config.json has no such bias."
             )
         return weight
 
-    def _weight(self, name: str, width: int, depth: int) -> Weight:
+    def _weight(self, name: str, out_features: int, in_features: int) -> Weight:
         take = self._checkpoint.take
         if self.has(f"{name}.weight_scale_inv"):
-            quant, groups = self._format(name, "fp8", depth, multiple=2)
-            codes = take(f"{name}.weight", width, depth, dtypes=["float8_e4m3fn"])
-            return Fp8(quant, codes, take(f"{name}.weight_scale_inv", -(-width // quant.block_rows), groups))
+            quant, groups = self._format(name, "fp8", in_features, multiple=2)
+            codes = take(f"{name}.weight", out_features, in_features, dtypes=["float8_e4m3fn"])
+            return Fp8(
+                quant, codes, take(f"{name}.weight_scale_inv", -(-out_features // quant.block_rows), groups)
+            )
         if not self.has(f"{name}.qweight"):
-            return take(f"{name}.weight", width, depth)
-        quant, groups = self._format(name, "gptq", depth, multiple=INPUTS_PER_WORD)
+            return take(f"{name}.weight", out_features, in_features)
+        quant, groups = self._format(name, "gptq", in_features, multiple=INPUTS_PER_WORD)
         has_order = quant.act_order or self.has(f"{name}.g_idx")
         return Int4(
             name,
             quant,
-            take(f"{name}.qweight", depth // INPUTS_PER_WORD, width, dtypes=["int32"]),
-            take(f"{name}.scales", groups, width, dtypes=["float16", "bfloat16"]),
-            take(f"{name}.qzeros", groups, -(-width // INPUTS_PER_WORD), dtypes=["int32"]),
-            take(f"{name}.g_idx", depth, dtypes=["int32"]) if has_order else None,
+            take(f"{name}.qweight", in_features // INPUTS_PER_WORD, out_features, dtypes=["int32"]),
+            take(f"{name}.scales", groups, out_features, dtypes=["float16", "bfloat16"]),
+            take(f"{name}.qzeros", groups, -(-out_features // INPUTS_PER_WORD), dtypes=["int32"]),
+            take(f"{name}.g_idx", in_features, dtypes=["int32"]) if has_order else None,
         )
 
-    def _format(self, name: str, method: str, depth: int, multiple: int) -> tuple[QuantSpec, int]:
+    def _format(self, name: str, method: str, in_features: int, multiple: int) -> tuple[QuantSpec, int]:
         """Return the declared format of a quantised module, and its number of groups."""
         quant = self._spec.quant
         if quant is None or quant.method != method:
             raise StartupError(
                 f"{name} is stored as {method}, but config.json has no such quantization_config."
             )
-        if depth % multiple:
-            raise StartupError(f"{name} has {depth} inputs, but {method} needs a multiple of {multiple}.")
-        return quant, -(-depth // quant.group_for(depth))
+        if in_features % multiple:
+            raise StartupError(
+                f"{name} has {in_features} inputs, but {method} needs a multiple of {multiple}."
+            )
+        return quant, -(-in_features // quant.group_for(in_features))
 
     def _load(self, weights: Sequence[Weight], build: Callable[[], _Loaded]) -> _Loaded:
         if self._readers:
             read_ahead(weights, self._readers)
         loaded = build()
-        ranks = len(self._vocab_widths)
+        ranks = len(self._vocab_sizes)
         self._on_progress(
             (self._total_bytes - self._checkpoint.left_bytes) // ranks, self._total_bytes // ranks
         )

@@ -16,7 +16,7 @@ from ninelives.weights.quantised import Fp8, Int4, Weight
 
 FEW_EXPERTS = 8  # at their real size; all of them are routed to at a small one
 
-SMALL_WIDTH = 128
+SMALL_SIZE = 128
 
 
 def matmul_operation(weights: Sequence[Weight]) -> str:
@@ -26,8 +26,8 @@ def matmul_operation(weights: Sequence[Weight]) -> str:
     return "fp8 matmul" if any(isinstance(weight, Fp8) for weight in weights) else "matmul"
 
 
-def _heights(spec: WorkerSpec) -> tuple[int, ...]:
-    """A GPU picks its tiles by the number of rows. These reach every height, of experts too."""
+def _row_counts(spec: WorkerSpec) -> tuple[int, ...]:
+    """A GPU picks its tiles by the number of rows. These reach every BLOCK_M, of experts too."""
     return (1, 5, 11, ROWS, 50, 70, 300) if is_on_cuda(spec.kernels) else (1, ROWS)
 
 
@@ -36,17 +36,23 @@ def _matmuls(operation: str, kernels: Kernels[Any], spec: WorkerSpec) -> Results
         if call.method == "experts" or matmul_operation(call.weights) != operation:
             continue
         project = getattr(kernels, call.method)(call.weights, *call.others)
-        width, depth = sum(weight.shape[0] for weight in call.weights), call.weights[0].shape[1]
-        for rows in _heights(spec):
-            add = [kernels.upload(noise(rows, width))] if call.method == "linear" and rows == ROWS else []
-            yield kernels.download(project(kernels.upload(noise(rows, depth, seed=1)), *add))
+        out_features, in_features = sum(weight.shape[0] for weight in call.weights), call.weights[0].shape[1]
+        for rows in _row_counts(spec):
+            add = (
+                [kernels.upload(noise(rows, out_features))]
+                if call.method == "linear" and rows == ROWS
+                else []
+            )
+            yield kernels.download(project(kernels.upload(noise(rows, in_features, seed=1)), *add))
         if (
             operation == "matmul"
             and call.method == "linear"
             and len(call.weights) == 1
             and not call.others[0]
         ):
-            yield kernels.download(project.lookup(kernels.ids(np.array([width - 1, 0, width // 2]))))
+            yield kernels.download(
+                project.lookup(kernels.ids(np.array([out_features - 1, 0, out_features // 2])))
+            )
 
 
 def _experts(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
@@ -57,7 +63,7 @@ def _experts(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
             absent = min(shape.count - len(call.weights), len(few)) + max(shape.per_token - len(few), 0)
             yield from _route(kernels, spec, call._replace(weights=few), absent)
     if shape.count > FEW_EXPERTS:
-        small = replace(spec.model, hidden_size=SMALL_WIDTH, experts=replace(shape, width=SMALL_WIDTH))
+        small = replace(spec.model, hidden_size=SMALL_SIZE, experts=replace(shape, width=SMALL_SIZE))
         calls = distinct_calls(replace(spec, model=small, rank=0, ranks=1, expert_parallel=False))
         yield from _route(kernels, spec, next(call for call in calls if call.method == "experts"), 0)
 
@@ -67,7 +73,7 @@ def _route(kernels: Kernels[Any], spec: WorkerSpec, call: Call, absent: int) -> 
     per_token, renormalise, _ = call.others
     experts = kernels.experts(call.weights, per_token, renormalise, absent // 2)
     count, hidden = len(call.weights) + absent, call.weights[0].gate.shape[1]
-    for rows in _heights(spec):
+    for rows in _row_counts(spec):
         # No two logits of a row tie, even in bfloat16, so both sides choose alike.
         logits = ((noise(rows, count).argsort(1) - count // 2) / 4).astype(np.float32)
         # A sum that was much larger than the experts' part would hide an error in it.

@@ -40,18 +40,18 @@ class Distinct:
         return getattr(self._kernels, name)
 
     def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Any:
-        return self._once(Call("linear", weights, (biases,)), (*map(_form, weights), len(biases)))
+        return self._once(Call("linear", weights, (biases,)), (*map(_signature, weights), len(biases)))
 
     def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Any:
-        return self._once(Call("swiglu", weights, (biases,)), (*map(_form, weights), len(biases)))
+        return self._once(Call("swiglu", weights, (biases,)), (*map(_signature, weights), len(biases)))
 
     def experts(self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0) -> Any:
         return self._once(
-            Call("experts", experts, (per_token, renormalise, first)), tuple(map(_form, experts[0]))
+            Call("experts", experts, (per_token, renormalise, first)), tuple(map(_signature, experts[0]))
         )
 
-    def _once(self, call: Call, forms: Hashable) -> Any:
-        if (key := (call.method, forms)) not in self._loaded:
+    def _once(self, call: Call, signatures: Hashable) -> Any:
+        if (key := (call.method, signatures)) not in self._loaded:
             self._loaded[key] = self._load(call)
         self.uses.append(self._loaded[key])
         return self._loaded[key]
@@ -68,13 +68,15 @@ def distinct_calls(spec: WorkerSpec) -> list[Call]:
     kinds = [
         (layer in model.recurrent.layers, layer in model.experts.layers) for layer in range(model.num_layers)
     ]
-    depth, period = 1 + max(map(kinds.index, kinds)), VOCABULARY_PERIOD * spec.ranks
+    num_layers, period = 1 + max(map(kinds.index, kinds)), VOCABULARY_PERIOD * spec.ranks
     shallow = replace(
         model,
-        num_layers=depth,
+        num_layers=num_layers,
         vocab_size=min(model.vocab_size, period + model.vocab_size % period),
-        recurrent=replace(model.recurrent, layers=tuple(at for at in model.recurrent.layers if at < depth)),
-        experts=replace(model.experts, layers=tuple(at for at in model.experts.layers if at < depth)),
+        recurrent=replace(
+            model.recurrent, layers=tuple(at for at in model.recurrent.layers if at < num_layers)
+        ),
+        experts=replace(model.experts, layers=tuple(at for at in model.experts.layers if at < num_layers)),
     )
 
     def note(call: Call) -> object:
@@ -87,5 +89,5 @@ def distinct_calls(spec: WorkerSpec) -> list[Call]:
     return calls
 
 
-def _form(weight: Weight) -> tuple[object, ...]:
+def _signature(weight: Weight) -> tuple[object, ...]:
     return type(weight), weight.shape, weight.dtype if isinstance(weight, Stored) else weight.quant

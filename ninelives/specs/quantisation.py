@@ -22,8 +22,8 @@ class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
     act_order: bool = False
     spared: tuple[str, ...] = ()  # patterns of the modules that are declared unquantised
 
-    def group_for(self, depth: int) -> int:
-        return depth if self.group_size < 0 else min(self.group_size, depth)
+    def group_for(self, in_features: int) -> int:
+        return in_features if self.group_size < 0 else min(self.group_size, in_features)
 
 
 class _Declared(msgspec.Struct):

@@ -15,7 +15,7 @@ from ninelives.specs.model import ModelSpec
 from ninelives.specs.quantisation import INPUTS_PER_WORD, QuantSpec
 
 PLAIN_BLOCK = 128  # kernels like unquantised widths in multiples of this
-PLAIN_GRAIN = 16  # and are content with these
+PLAIN_MULTIPLE = 16  # and are content with these
 MAX_IMBALANCE = 1 / 16  # by which the widest share may exceed the mean, to keep larger blocks whole
 
 
@@ -79,27 +79,31 @@ class Indivisible(ValueError):
 def share_out(spec: ModelSpec, ranks: int, by_expert: bool = False) -> list[Share]:
     """Return each rank's share, or raise Indivisible."""
     recurrent, experts, quant = spec.recurrent, spec.experts, spec.quant
-    heads = _heads(spec.num_heads, spec.num_kv_heads, ranks, "attention heads", "KV heads")
+    heads = _split_heads(spec.num_heads, spec.num_kv_heads, ranks, "attention heads", "KV heads")
 
     def uncut(whole: int) -> list[Cut]:
         return [Cut.all(whole)] * ranks
 
     linear_heads = uncut(recurrent.value_heads), uncut(recurrent.key_heads)
     if recurrent.layers:
-        linear_heads = _heads(recurrent.value_heads, recurrent.key_heads, ranks, "linear heads", "key heads")
+        linear_heads = _split_heads(
+            recurrent.value_heads, recurrent.key_heads, ranks, "linear heads", "key heads"
+        )
     mlp, numbers, expert = uncut(spec.mlp_width), uncut(experts.count), uncut(experts.width)
     if len(experts.layers) < spec.num_layers:
-        mlp = _width(spec.mlp_width, ranks, quant, "an MLP")
+        mlp = _split_features(spec.mlp_width, ranks, quant, "an MLP")
     if experts.layers and by_expert:
         if experts.count < ranks:
             raise Indivisible(f"{experts.count} experts")
-        numbers = _deal(experts.count, ranks, 1)
+        numbers = _split_evenly(experts.count, ranks, 1)
     elif experts.layers:
-        expert = _width(experts.width, ranks, quant, "an expert")
+        expert = _split_features(experts.width, ranks, quant, "an expert")
     shared = (
-        _width(experts.shared_width, ranks, quant, "a shared expert") if experts.shared_width else uncut(0)
+        _split_features(experts.shared_width, ranks, quant, "a shared expert")
+        if experts.shared_width
+        else uncut(0)
     )
-    vocab = _width(spec.vocab_size, ranks, None, "a vocabulary")
+    vocab = _split_features(spec.vocab_size, ranks, None, "a vocabulary")
     axes = (*heads, *linear_heads, mlp, numbers, expert, shared, vocab)
     return [Share(*cuts) for cuts in zip(*axes, strict=True)]
 
@@ -109,32 +113,34 @@ def grain_of(quant: QuantSpec | None) -> int:
     return 1 if quant is None else 2 if quant.method == "fp8" else INPUTS_PER_WORD
 
 
-def _heads(count: int, sources: int, ranks: int, name: str, source_name: str) -> tuple[list[Cut], list[Cut]]:
-    """A rank has whole groups of heads, or else an equal part of one group and a copy of its source."""
-    if ranks <= sources:
-        groups = _deal(sources, ranks, 1)
-        return [cut.times(count // sources) for cut in groups], groups
-    if ranks % sources or count % ranks:
-        raise Indivisible(f"{count} {name} with {sources} {source_name}")
-    return _deal(count, ranks, 1), [
-        cut for cut in _deal(sources, sources, 1) for _ in range(ranks // sources)
+def _split_heads(
+    count: int, kv_count: int, ranks: int, name: str, kv_name: str
+) -> tuple[list[Cut], list[Cut]]:
+    """A rank has whole groups of heads, or else an equal part of one group and a copy of its KV head."""
+    if ranks <= kv_count:
+        groups = _split_evenly(kv_count, ranks, 1)
+        return [cut.times(count // kv_count) for cut in groups], groups
+    if ranks % kv_count or count % ranks:
+        raise Indivisible(f"{count} {name} with {kv_count} {kv_name}")
+    return _split_evenly(count, ranks, 1), [
+        cut for cut in _split_evenly(kv_count, kv_count, 1) for _ in range(ranks // kv_count)
     ]
 
 
-def _width(whole: int, ranks: int, quant: QuantSpec | None, name: str) -> list[Cut]:
+def _split_features(whole: int, ranks: int, quant: QuantSpec | None, name: str) -> list[Cut]:
     """Cut at the edges of the largest blocks that leave the ranks about even."""
-    if ranks == 1 or (quant is None and whole % (ranks * PLAIN_GRAIN) == 0):
-        return _deal(whole, ranks, 1)
+    if ranks == 1 or (quant is None and whole % (ranks * PLAIN_MULTIPLE) == 0):
+        return _split_evenly(whole, ranks, 1)
     block = quant.group_size if quant and 0 < quant.group_size < whole else PLAIN_BLOCK
     units = [unit for unit in range(block, 0, -grain_of(quant)) if block % unit == 0]
-    ways = [_deal(whole, ranks, unit) for unit in units if -(-whole // unit) >= ranks]
+    ways = [_split_evenly(whole, ranks, unit) for unit in units if -(-whole // unit) >= ranks]
     if not ways:
         raise Indivisible(f"{name} that is {whole} wide")
     most = max((1 + MAX_IMBALANCE) * whole / ranks, ways[-1][0].size)
     return next(cuts for cuts in ways if cuts[0].size <= most)
 
 
-def _deal(whole: int, ranks: int, unit: int) -> list[Cut]:
+def _split_evenly(whole: int, ranks: int, unit: int) -> list[Cut]:
     each, spare = divmod(-(-whole // unit), ranks)
     starts: Sequence[int] = [0, *accumulate(unit * (each + (rank < spare)) for rank in range(ranks - 1))]
     common = math.gcd(*starts)

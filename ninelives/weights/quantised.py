@@ -16,7 +16,7 @@ _SHIFTS = 4 * np.arange(INPUTS_PER_WORD, dtype=np.int32)
 @dataclass(frozen=True, slots=True)
 class Fp8:
     quant: QuantSpec
-    codes: Stored  # [width, depth]
+    codes: Stored  # [out_features, in_features]
     block_scales: Stored  # [blocks of outputs, groups]
 
     @property
@@ -70,8 +70,8 @@ class Int4:
         """
         if self.groups is None:
             return None
-        groups, depth, count = self.groups.view(), self.shape[1], self.group_scales.shape[0]
-        if np.array_equal(groups, np.arange(depth) // self.quant.group_for(depth)):
+        groups, in_features, count = self.groups.view(), self.shape[1], self.group_scales.shape[0]
+        if np.array_equal(groups, np.arange(in_features) // self.quant.group_for(in_features)):
             return None
         if groups.min() < 0 or groups.max() >= count:
             raise StartupError(
@@ -80,4 +80,4 @@ class Int4:
         return np.array(groups, np.int32)
 
 
-Weight = Stored | Fp8 | Int4  # each is [width, depth]
+Weight = Stored | Fp8 | Int4  # each is [out_features, in_features]

@@ -36,9 +36,9 @@ class Stored:
     def size_bytes(self) -> int:
         return math.prod(self.shape) * STORED_BYTES[self.dtype]
 
-    def matrices(self, width: int) -> list[Self]:
-        """Cut the rows, over all leading axes, into matrices of `width` rows each."""
-        shape = (width, self.shape[-1])
+    def matrices(self, out_features: int) -> list[Self]:
+        """Cut the rows, over all leading axes, into matrices of `out_features` rows each."""
+        shape = (out_features, self.shape[-1])
         step = math.prod(shape) * STORED_BYTES[self.dtype]
         return [replace(self, offset=self.offset + at, shape=shape) for at in range(0, self.size_bytes, step)]
 

@@ -26,12 +26,19 @@ def store(tmp_path):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("rows", "depth", "width"), [(1, 1, 1), (13, 37, 33), (110, 2101, 47), (5, 64, 64), (1, 70, 857)]
+    ("rows", "in_features", "out_features"),
+    [(1, 1, 1), (13, 37, 33), (110, 2101, 47), (5, 64, 64), (1, 70, 857)],
 )
-def test_projections(backends, store, dtype, rows, depth, width):
-    weights = [store(noise(width, depth, seed=seed) / depth**0.5, dtype) for seed in (1, 2)]
-    biases = [store(noise(width, seed=seed), dtype) for seed in (1, 2)]
-    x, residual, tokens = noise(rows, depth), noise(rows, 2 * width), np.arange(width)[::-1].copy()
+def test_projections(backends, store, dtype, rows, in_features, out_features):
+    weights = [
+        store(noise(out_features, in_features, seed=seed) / in_features**0.5, dtype) for seed in (1, 2)
+    ]
+    biases = [store(noise(out_features, seed=seed), dtype) for seed in (1, 2)]
+    x, residual, tokens = (
+        noise(rows, in_features),
+        noise(rows, 2 * out_features),
+        np.arange(out_features)[::-1].copy(),
+    )
     assert_agree(backends, lambda k: k.linear(weights, biases)(k.upload(x), add=k.upload(residual)))
     assert_agree(backends, lambda k: k.linear(weights[:1], [])(k.upload(x)))
     assert_agree(backends, lambda k: k.swiglu(weights, biases)(k.upload(x)))
@@ -39,18 +46,20 @@ def test_projections(backends, store, dtype, rows, depth, width):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("depth", "width"), [(1, 1), (37, 33), (1101, 420)])
-def test_int8_weights_are_the_nearest_multiples_of_one_scale_an_output(backends, store, dtype, depth, width):
-    (cpu, reference), values = backends, noise(2, width, depth) / depth**0.5
+@pytest.mark.parametrize(("in_features", "out_features"), [(1, 1), (37, 33), (1101, 420)])
+def test_int8_weights_are_the_nearest_multiples_of_one_scale_an_output(
+    backends, store, dtype, in_features, out_features
+):
+    (cpu, reference), values = backends, noise(2, out_features, in_features) / in_features**0.5
     values[0, 0] = 0
     plain = [store(one, dtype) for one in values]
-    weights, biases = [Int8.of(one) for one in plain], [store(noise(width), dtype)] * 2
-    held = [cpu.download(cpu.linear([one], []).lookup(cpu.ids(np.arange(width)))) for one in weights]
+    weights, biases = [Int8.of(one) for one in plain], [store(noise(out_features), dtype)] * 2
+    held = [cpu.download(cpu.linear([one], []).lookup(cpu.ids(np.arange(out_features)))) for one in weights]
     for rounded, exact in zip(held, (one.widened() for one in plain), strict=True):
         scales = np.maximum(abs(exact).max(1, keepdims=True), 1e-30) / 127
         assert abs((rounded - exact) / scales).max() < 0.5001
         assert abs(rounded / scales - (rounded / scales).round()).max() < 1e-4
-    widened, x = [store(one, "float32") for one in held], noise(15, depth)
+    widened, x = [store(one, "float32") for one in held], noise(15, in_features)
     for kind in ("linear", "swiglu"):
         ours = getattr(cpu, kind)(weights, biases)
         whole, expected = cpu.download(ours(cpu.upload(x))), getattr(reference, kind)(widened, biases)
@@ -68,14 +77,21 @@ def test_every_tile_height_gives_the_same_bits(backends, store, dtype):
         assert np.array_equal(cpu.download(linear(cpu.upload(x[-rows:]))), whole[-rows:])
 
 
-@pytest.mark.parametrize(("depth", "width"), [(2, 1), (37, 33), (2102, 47), (96, 870)])
-def test_bfloat16_products_are_exact_for_bfloat16_inputs(backends, store, depth, width):
-    cpu, x = CpuKernels("bfloat16", threads=3), torch.from_numpy(noise(110, depth)).bfloat16().float().numpy()
-    weights = [store(noise(width, depth, seed=seed) / depth**0.5, "bfloat16") for seed in (1, 2)]
+@pytest.mark.parametrize(("in_features", "out_features"), [(2, 1), (37, 33), (2102, 47), (96, 870)])
+def test_bfloat16_products_are_exact_for_bfloat16_inputs(backends, store, in_features, out_features):
+    cpu, x = (
+        CpuKernels("bfloat16", threads=3),
+        torch.from_numpy(noise(110, in_features)).bfloat16().float().numpy(),
+    )
+    weights = [
+        store(noise(out_features, in_features, seed=seed) / in_features**0.5, "bfloat16") for seed in (1, 2)
+    ]
     assert_agree((cpu, backends[1]), lambda k: k.linear(weights, [])(k.upload(x)))
     assert_agree((cpu, backends[1]), lambda k: k.swiglu(weights, [])(k.upload(x)))
-    assert_agree((cpu, backends[1]), lambda k: k.linear(weights[:1], []).lookup(k.ids(np.arange(width))))
-    linear, wide = cpu.linear(weights, []), noise(40, depth)
+    assert_agree(
+        (cpu, backends[1]), lambda k: k.linear(weights[:1], []).lookup(k.ids(np.arange(out_features)))
+    )
+    linear, wide = cpu.linear(weights, []), noise(40, in_features)
     whole = cpu.download(linear(cpu.upload(wide)))
     for rows in range(1, 26):
         assert np.array_equal(cpu.download(linear(cpu.upload(wide[-rows:]))), whole[-rows:])
@@ -86,37 +102,42 @@ def test_parts_of_different_dtypes_fuse(backends, store):
     assert_agree(backends, lambda k: k.linear(weights, [])(k.upload(noise(3, 20))))
 
 
-def quantised(store, form, width, depth, group_size):
-    rng = np.random.default_rng([width, depth])
+def quantised(store, form, out_features, in_features, group_size):
+    rng = np.random.default_rng([out_features, in_features])
     quant = QuantSpec(
         method="fp8" if form == "fp8" else "gptq", block_rows=24, group_size=group_size, symmetric=False
     )
-    size = quant.group_for(depth)
-    groups = -(-depth // size)
+    size = quant.group_for(in_features)
+    groups = -(-in_features // size)
     if form == "fp8":
-        codes = store(np.clip(100 * noise(width, depth), -448, 448), "float8_e4m3fn")
-        return Fp8(quant, codes, store(noise(-(-width // 24), groups) / (100 * depth**0.5), "float32"))
+        codes = store(np.clip(100 * noise(out_features, in_features), -448, 448), "float8_e4m3fn")
+        return Fp8(
+            quant, codes, store(noise(-(-out_features // 24), groups) / (100 * in_features**0.5), "float32")
+        )
     codes, zeros = (
         store(rng.integers(-(2**31), 2**31, shape), "int32")
-        for shape in ((depth // 8, width), (groups, -(-width // 8)))
+        for shape in ((in_features // 8, out_features), (groups, -(-out_features // 8)))
     )
-    order = store(rng.permutation(depth) // size, "int32") if form == "shuffled" else None
-    return Int4("", quant, codes, store(noise(groups, width) / (7 * depth**0.5), "float16"), zeros, order)
+    order = store(rng.permutation(in_features) // size, "int32") if form == "shuffled" else None
+    return Int4(
+        "", quant, codes, store(noise(groups, out_features) / (7 * in_features**0.5), "float16"), zeros, order
+    )
 
 
 @pytest.mark.parametrize("form", ["fp8", "int4", "shuffled"])
 @pytest.mark.parametrize(
-    ("depth", "width", "group_size"), [(8, 1, 128), (392, 70, 128), (1104, 33, -1), (400, 64, 168)]
+    ("in_features", "out_features", "group_size"),
+    [(8, 1, 128), (392, 70, 128), (1104, 33, -1), (400, 64, 168)],
 )
 def test_quantised_projections_agree_and_give_the_same_bits_at_every_height(
-    backends, store, form, depth, width, group_size
+    backends, store, form, in_features, out_features, group_size
 ):
-    cpu, x, residual = backends[0], noise(40, depth), noise(40, 2 * width)
+    cpu, x, residual = backends[0], noise(40, in_features), noise(40, 2 * out_features)
     weights = [
-        quantised(store, form, width, depth, group_size),
-        store(noise(width, depth) / depth**0.5, "bfloat16"),
+        quantised(store, form, out_features, in_features, group_size),
+        store(noise(out_features, in_features) / in_features**0.5, "bfloat16"),
     ]
-    biases = [store(noise(width, seed=seed), "float16") for seed in (1, 2)]
+    biases = [store(noise(out_features, seed=seed), "float16") for seed in (1, 2)]
     assert_agree(backends, lambda k: k.linear(weights, biases)(k.upload(x), add=k.upload(residual)))
     assert_agree(backends, lambda k: k.swiglu(weights[::-1], biases)(k.upload(x)))
     linear = cpu.linear(weights[:1], [])
@@ -136,15 +157,15 @@ def test_every_fp8_number_widens_exactly(backends, store):
 
 
 @pytest.mark.parametrize(
-    ("rows", "count", "per_token", "renormalise"),
+    ("rows", "count", "top_k", "renormalise"),
     [(1, 1, 1, True), (1, 37, 5, False), (130, 3, 2, True), (20, 40, 40, True)],
 )
-def test_experts(backends, store, rows, count, per_token, renormalise):
-    hidden, width = (
+def test_experts(backends, store, rows, count, top_k, renormalise):
+    hidden, out_features = (
         2101 if rows > 100 else 45,
         19,
-    )  # at the greater width, an expert's rows make several blocks
-    shapes = [(width, hidden), (width, hidden), (hidden, width)]
+    )  # at the greater size, an expert's rows make several blocks
+    shapes = [(out_features, hidden), (out_features, hidden), (hidden, out_features)]
     experts = [
         Expert(
             *(
@@ -155,10 +176,10 @@ def test_experts(backends, store, rows, count, per_token, renormalise):
         for e in range(count)
     ]
     inputs = [noise(rows, hidden), 3 * noise(rows, count), noise(rows, hidden, seed=1)]
-    assert_agree(backends, lambda k: k.experts(experts, per_token, renormalise)(*map(k.upload, inputs)))
+    assert_agree(backends, lambda k: k.experts(experts, top_k, renormalise)(*map(k.upload, inputs)))
     inputs[1][0, -1] = np.nan
     for kernels in backends:
-        y = kernels.experts(experts, per_token, renormalise)(*map(kernels.upload, inputs))
+        y = kernels.experts(experts, top_k, renormalise)(*map(kernels.upload, inputs))
         assert kernels.finite(y)().tolist() == [False] + [True] * (rows - 1)
 
 

@@ -1,11 +1,11 @@
-"""Products with weights in panels: projections, gated pairs and routed experts."""
+"""Matmuls with packed weights: projections, gated pairs and routed experts."""
 
 from collections.abc import Sequence
 from itertools import groupby
 
 import numpy as np
 
-from ninelives.kernels.cpu import panels
+from ninelives.kernels.cpu import packed_weights
 from ninelives.kernels.cpu.encoding import (
     BLOCK_WORDS,
     COMBINE,
@@ -19,33 +19,33 @@ from ninelives.kernels.cpu.encoding import (
     padded,
     row_tasks,
 )
-from ninelives.kernels.cpu.panels import Panels
+from ninelives.kernels.cpu.packed_weights import PackedWeight
 from ninelives.kernels.cpu.stream import Rows, Stream
 from ninelives.kernels.projections import Expert
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
 
-_BLOCK_BYTES = 384 << 10  # of input rows, which stay in the L2 cache while every panel passes
-_FEWEST_BLOCK_TILES = 4  # below this, the weights' trips from memory would cost more than the cache saves
-_FEWEST_TWIN_PANELS = 8  # for each thread; with fewer, tasks of two panels would be shared unevenly
+_BLOCK_BYTES = 384 << 10  # of input rows, which stay in the L2 cache while all the weights pass
+_MIN_BLOCK_TILES = 4  # below this, the weights' trips from memory would cost more than the cache saves
+_MIN_N_BLOCKS_TO_PAIR = 8  # for each thread; with fewer, tasks of two blocks would be shared unevenly
 
 
-class _Product:
+class _Matmul:
     """Matrices of one shape, one for each expert if there are experts. A set of two is a gate and an up."""
 
-    def __init__(self, stream: Stream, sets: Sequence[Sequence[Panels]], block_rows: int = 0) -> None:
+    def __init__(self, stream: Stream, sets: Sequence[Sequence[PackedWeight]], block_rows: int = 0) -> None:
         first, tile_rows = sets[0][0], stream.tiles.matmul_rows
         self._stream = stream
         self._members = len(sets[0])
-        self._panels = first.count
-        self.width, self.depth = first.width, first.depth
+        self._n_blocks = first.n_blocks
+        self.out_features, self.in_features = first.out_features, first.in_features
         matrices = [matrix for members in sets for matrix in members]
         self._is_paired = stream.uses_pairs and all(matrix.can_pair for matrix in matrices)
         for matrix in matrices:
             matrix.is_paired = self._is_paired
-        self.address = panels.load(stream, sets)
-        tile_bytes = tile_rows * first.depth * (2 if self._is_paired else 4)
-        fitting = tile_rows * max(_FEWEST_BLOCK_TILES, _BLOCK_BYTES // tile_bytes)
+        self.address = packed_weights.load(stream, sets)
+        tile_bytes = tile_rows * first.in_features * (2 if self._is_paired else 4)
+        fitting = tile_rows * max(_MIN_BLOCK_TILES, _BLOCK_BYTES // tile_bytes)
         self.block_rows = block_rows or fitting
         stream.need_scratch(8 * stream.tiles.lanes * (WIDENED_INPUTS + self._members * self.block_rows))
 
@@ -67,52 +67,54 @@ class _Product:
                 x.address,
                 x.stride,
             )
-        is_wide = self._panels >= _FEWEST_TWIN_PANELS * self._stream.threads
+        is_wide = self._n_blocks >= _MIN_N_BLOCKS_TO_PAIR * self._stream.threads
         run = 2 if x.count == self._members == 1 and is_wide and not schedule else 1
-        runs = -(-self._panels // run)
+        runs = -(-self._n_blocks // run)
         self._stream.push(
             MATMUL, blocks * runs, x.address, x.stride, x.count, blocks, schedule,
-            self.address, self._members, runs, run, self.width,
+            self.address, self._members, runs, run, self.out_features,
             0 if add is None else add.address + 4 * column, y.address + 4 * column, y.stride,
         )  # fmt: skip
 
 
 class Linear:
-    """Neighbouring plain weights of one dtype make one product. Any other weight makes its own."""
+    """Neighbouring plain weights of one dtype make one matmul. Any other weight makes its own."""
 
     def __init__(self, stream: Stream, weights: Sequence[Weight], biases: Sequence[Stored]) -> None:
         self._stream = stream
-        self._products: list[tuple[int, _Product]] = []
-        self._width = 0
-        formats = [panels.stack_key(part) or index for index, part in enumerate(weights)]
+        self._matmuls: list[tuple[int, _Matmul]] = []
+        self._out_features = 0
+        formats = [packed_weights.stack_key(part) or index for index, part in enumerate(weights)]
         for _, members in groupby(range(len(weights)), formats.__getitem__):
             run = list(members)
-            stacked = Panels(stream, weights[run[0] : run[-1] + 1], biases[run[0] : run[-1] + 1])
-            self._products.append((self._width, _Product(stream, [[stacked]])))
-            self._width += stacked.width
+            stacked = PackedWeight(stream, weights[run[0] : run[-1] + 1], biases[run[0] : run[-1] + 1])
+            self._matmuls.append((self._out_features, _Matmul(stream, [[stacked]])))
+            self._out_features += stacked.out_features
 
     def __call__(self, x: Rows, add: Rows | None = None) -> Rows:
-        y = self._stream.rows(x.count, self._width)
-        for column, product in self._products:
-            product.push(x, y, column, add)
+        y = self._stream.rows(x.count, self._out_features)
+        for column, matmul in self._matmuls:
+            matmul.push(x, y, column, add)
         return y
 
     def lookup(self, tokens: Rows) -> Rows:
-        stream, ((_, product),) = self._stream, self._products
-        y = stream.rows(tokens.count, product.depth)
-        stream.push(LOOKUP, y.count, tokens.address, product.address, y.address, y.stride)
+        stream, ((_, matmul),) = self._stream, self._matmuls
+        y = stream.rows(tokens.count, matmul.in_features)
+        stream.push(LOOKUP, y.count, tokens.address, matmul.address, y.address, y.stride)
         return y
 
 
 class Swiglu:
     def __init__(self, stream: Stream, weights: Sequence[Weight], biases: Sequence[Stored]) -> None:
         self._stream = stream
-        pair = [Panels(stream, [weight], biases[index : index + 1]) for index, weight in enumerate(weights)]
-        self._product = _Product(stream, [pair])
+        pair = [
+            PackedWeight(stream, [weight], biases[index : index + 1]) for index, weight in enumerate(weights)
+        ]
+        self._matmul = _Matmul(stream, [pair])
 
     def __call__(self, x: Rows) -> Rows:
-        y = self._stream.rows(x.count, self._product.width)
-        self._product.push(x, y)
+        y = self._stream.rows(x.count, self._matmul.out_features)
+        self._matmul.push(x, y)
         return y
 
 
@@ -120,37 +122,41 @@ class Experts:
     """A step's (token, expert) pairs are sorted by expert, so that each expert's weights are read once."""
 
     def __init__(
-        self, stream: Stream, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int
+        self, stream: Stream, experts: Sequence[Expert], top_k: int, renormalise: bool, first: int
     ) -> None:
         self._stream = stream
-        self._held = (first, first + len(experts))
-        self._per_token = per_token
+        self._local_experts = (first, first + len(experts))
+        self._top_k = top_k
         self._renormalise = renormalise
-        self._inner = _Product(stream, [[Panels(stream, [e.gate]), Panels(stream, [e.up])] for e in experts])
-        self._down = _Product(stream, [[Panels(stream, [e.down])] for e in experts], self._inner.block_rows)
+        self._gate_up = _Matmul(
+            stream, [[PackedWeight(stream, [e.gate]), PackedWeight(stream, [e.up])] for e in experts]
+        )
+        self._down = _Matmul(
+            stream, [[PackedWeight(stream, [e.down])] for e in experts], self._gate_up.block_rows
+        )
 
     def __call__(self, x: Rows, logits: Rows, add: Rows) -> Rows:
-        stream, count, per_token, block_rows = (
+        stream, count, top_k, block_rows = (
             self._stream,
             logits.width,
-            self._per_token,
-            self._inner.block_rows,
+            self._top_k,
+            self._gate_up.block_rows,
         )
         stream.need_scratch(8 * padded(count))
-        pairs = x.count * per_token
-        blocks = min(self._held[1] - self._held[0], pairs) + pairs // block_rows  # at most
-        chosen = stream.hold(np.empty(4 * pairs + BLOCK_WORDS * blocks, np.int64))
-        weights, places, sources, schedule = (chosen + 8 * pairs * part for part in range(1, 5))
+        pairs = x.count * top_k
+        blocks = min(self._local_experts[1] - self._local_experts[0], pairs) + pairs // block_rows  # at most
+        topk_ids = stream.hold(np.empty(4 * pairs + BLOCK_WORDS * blocks, np.int64))
+        weights, places, sources, schedule = (topk_ids + 8 * pairs * part for part in range(1, 5))
         stream.push(
-            ROUTE, row_tasks(x.count), logits.address, logits.stride, x.count, count, per_token,
-            self._renormalise, chosen, weights,
+            ROUTE, row_tasks(x.count), logits.address, logits.stride, x.count, count, top_k,
+            self._renormalise, topk_ids, weights,
         )  # fmt: skip
         stream.push(
-            GROUP, 1, chosen, pairs, per_token, count, block_rows, places, sources, schedule, blocks,
-            *self._held,
+            GROUP, 1, topk_ids, pairs, top_k, count, block_rows, places, sources, schedule, blocks,
+            *self._local_experts,
         )  # fmt: skip
         # The inputs are spent once `inner` is computed, so the outputs take their place.
-        grouped, inner = stream.rows(pairs, x.width), stream.rows(pairs, self._inner.width)
+        grouped, inner = stream.rows(pairs, x.width), stream.rows(pairs, self._gate_up.out_features)
         stream.push(
             TAKE,
             row_tasks(pairs),
@@ -162,11 +168,11 @@ class Experts:
             grouped.address,
             grouped.stride,
         )
-        self._inner.push_blocks(grouped, inner, blocks, schedule)
+        self._gate_up.push_blocks(grouped, inner, blocks, schedule)
         self._down.push_blocks(inner, grouped, blocks, schedule)
         y = stream.rows(x.count, x.width)
         stream.push(
-            COMBINE, row_tasks(x.count), grouped.address, y.stride, x.count, x.width, per_token, places,
+            COMBINE, row_tasks(x.count), grouped.address, y.stride, x.count, x.width, top_k, places,
             weights, add.address, y.address,
         )  # fmt: skip
         return y
@@ -181,7 +187,5 @@ class CpuProjections:
     def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Swiglu:
         return Swiglu(self._stream, weights, biases)
 
-    def experts(
-        self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0
-    ) -> Experts:
-        return Experts(self._stream, experts, per_token, renormalise, first)
+    def experts(self, experts: Sequence[Expert], top_k: int, renormalise: bool, first: int = 0) -> Experts:
+        return Experts(self._stream, experts, top_k, renormalise, first)

@@ -22,53 +22,53 @@ class _Fused:
     def __init__(
         self,
         experts: Sequence[Expert],
-        width: int,
-        per_token: int,
+        intermediate_size: int,
+        top_k: int,
         renormalise: bool,
         first: int,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        """Hold the experts at `width`. A padded unit has a gate and an input of zero, so it adds nothing."""
-        own, hidden = experts[0].gate.shape
-        self._held, self._width, self._first = len(experts), width, first
-        self._per_token, self._renormalise = per_token, renormalise
-        up_gate = torch.zeros(len(experts), 2 * width, hidden, dtype=dtype, device=device)
-        down = torch.zeros(len(experts), hidden, width, dtype=dtype, device=device)
+        """Pad the experts to `intermediate_size`. A padded unit has weights of zero, so it adds nothing."""
+        unpadded, hidden_size = experts[0].gate.shape
+        self._num_local, self._intermediate_size, self._first = len(experts), intermediate_size, first
+        self._top_k, self._renormalise = top_k, renormalise
+        up_gate = torch.zeros(len(experts), 2 * intermediate_size, hidden_size, dtype=dtype, device=device)
+        down = torch.zeros(len(experts), hidden_size, intermediate_size, dtype=dtype, device=device)
         for index, expert in enumerate(experts):
-            up_gate[index, :own] = _tensor(expert.up)
-            up_gate[index, width : width + own] = _tensor(expert.gate)
-            down[index, :, :own] = _tensor(expert.down)
+            up_gate[index, :unpadded] = _tensor(expert.up)
+            up_gate[index, intermediate_size : intermediate_size + unpadded] = _tensor(expert.gate)
+            down[index, :, :unpadded] = _tensor(expert.down)
         self._up_gate, self._down = self._lay_out(up_gate, down)
 
     def __call__(self, x: Tensor, logits: Tensor, add: Tensor) -> Tensor:
-        weights, chosen = logits.softmax(1, dtype=torch.float32).topk(self._per_token)
+        weights, topk_ids = logits.softmax(1, dtype=torch.float32).topk(self._top_k)
         if self._renormalise:
             weights = weights / weights.sum(1, keepdim=True)
         x = x.to(self._down.dtype).contiguous()
         y = torch.zeros_like(x)
-        self._run(x, chosen.int(), weights, logits.shape[1], y)
+        self._run(x, topk_ids.int(), weights, logits.shape[1], y)
         return y.add_(add)
 
     def _lay_out(self, up_gate: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
         return up_gate, down
 
-    def _run(self, x: Tensor, chosen: Tensor, weights: Tensor, count: int, y: Tensor) -> None:
+    def _run(self, x: Tensor, topk_ids: Tensor, weights: Tensor, num_experts: int, y: Tensor) -> None:
         raise NotImplementedError
 
 
 class CutlassExperts(_Fused):
-    def _run(self, x: Tensor, chosen: Tensor, weights: Tensor, count: int, y: Tensor) -> None:
+    def _run(self, x: Tensor, topk_ids: Tensor, weights: Tensor, num_experts: int, y: Tensor) -> None:
         # It knows only equal shares of the experts, so this rank's are renumbered to be the first share.
         fused_moe.cutlass_fused_moe(
             input=x,
-            token_selected_experts=(chosen - self._first) % count if self._first else chosen,
+            token_selected_experts=(topk_ids - self._first) % num_experts if self._first else topk_ids,
             token_final_scales=weights,
             fc1_expert_weights=self._up_gate,
             fc2_expert_weights=self._down,
             output_dtype=y.dtype,
             quant_scales=[],
-            ep_size=-(-count // self._held),
+            ep_size=-(-num_experts // self._num_local),
             ep_rank=0,
             output=y,
             use_fused_finalize=False,  # it would add with atomics, in no fixed order
@@ -80,25 +80,25 @@ class BlockExperts(_Fused):
         blocks = prepare_trtllm_bf16_weights(
             up_gate,
             down,
-            num_local_experts=self._held,
+            num_local_experts=self._num_local,
             hidden_size=down.shape[1],
-            intermediate_size=self._width,
+            intermediate_size=self._intermediate_size,
         )
         return blocks["gemm1_weights"], blocks["gemm2_weights"]
 
-    def _run(self, x: Tensor, chosen: Tensor, weights: Tensor, count: int, y: Tensor) -> None:
+    def _run(self, x: Tensor, topk_ids: Tensor, weights: Tensor, num_experts: int, y: Tensor) -> None:
         fused_moe.trtllm_bf16_routed_moe(
-            topk_ids=(chosen, weights),
+            topk_ids=(topk_ids, weights),
             hidden_states=x,
             gemm1_weights=self._up_gate,
             gemm2_weights=self._down,
-            num_experts=count,
-            top_k=self._per_token,
+            num_experts=num_experts,
+            top_k=self._top_k,
             n_group=None,
             topk_group=None,
-            intermediate_size=self._width,
+            intermediate_size=self._intermediate_size,
             local_expert_offset=self._first,
-            local_num_experts=self._held,
+            local_num_experts=self._num_local,
             routing_method_type=fused_moe.RoutingMethodType.Renormalize.value,
             output=y,
         )
@@ -118,18 +118,18 @@ class FlashinferProjections(TritonProjections):
     _capability: int
     _replaced: Collection[str]
 
-    def experts(self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0) -> Any:
-        width, hidden = experts[0].gate.shape
+    def experts(self, experts: Sequence[Expert], top_k: int, renormalise: bool, first: int = 0) -> Any:
+        intermediate_size, hidden_size = experts[0].gate.shape
         is_quantised = not all(isinstance(weight, Stored) for expert in experts for weight in expert)
         kernel = limits.fused_experts(
-            hidden, width, self._dtype_name, self._capability, is_quantised=is_quantised
+            hidden_size, intermediate_size, self._dtype_name, self._capability, is_quantised=is_quantised
         )
         if "experts" in self._replaced or isinstance(kernel, str):
-            return super().experts(experts, per_token, renormalise, first)
+            return super().experts(experts, top_k, renormalise, first)
         return _EXPERTS[kernel](
             experts,
-            kernel.padded(width),
-            per_token,
+            kernel.padded(intermediate_size),
+            top_k,
             renormalise,
             first,
             self._on.stager.device,

@@ -26,8 +26,8 @@ def _reader(weight: Weight) -> _Reader:
 
 
 def _runs(weight: Fp8 | Int4) -> Callable[[], Tensor]:
-    depth, size = weight.shape[1], weight.quant.group_for(weight.shape[1])
-    return lambda: torch.arange(depth) // size
+    in_features, size = weight.shape[1], weight.quant.group_for(weight.shape[1])
+    return lambda: torch.arange(in_features) // size
 
 
 def _fp8_reader(weight: Fp8) -> _Reader:
@@ -63,7 +63,11 @@ class Linear:
         return read(tokens[:, 0].clamp(min=0))
 
     def _slices(self, rows: int) -> Iterator[Tensor]:
-        return (read(slice(at, at + rows)) for read, width in self._parts for at in range(0, width, rows))
+        return (
+            read(slice(at, at + rows))
+            for read, out_features in self._parts
+            for at in range(0, out_features, rows)
+        )
 
 
 class Swiglu:
@@ -76,21 +80,21 @@ class Swiglu:
 
 
 class Experts:
-    def __init__(self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0) -> None:
+    def __init__(self, experts: Sequence[Expert], top_k: int, renormalise: bool, first: int = 0) -> None:
         self._experts = {
             number: (Swiglu([gate, up], []), Linear([down], []))
             for number, (gate, up, down) in enumerate(experts, first)
         }
-        self._per_token = per_token
+        self._top_k = top_k
         self._renormalise = renormalise
 
     def __call__(self, x: Tensor, logits: Tensor, add: Tensor) -> Tensor:
-        weights, chosen = logits.softmax(1).topk(self._per_token)
+        weights, topk_ids = logits.softmax(1).topk(self._top_k)
         if self._renormalise:
             weights = weights / weights.sum(1, keepdim=True)
         y = add.clone()
-        for expert in sorted(self._experts.keys() & chosen.flatten().tolist()):
-            rows, ranks = torch.where(chosen == expert)
+        for expert in sorted(self._experts.keys() & topk_ids.flatten().tolist()):
+            rows, ranks = torch.where(topk_ids == expert)
             swiglu, down = self._experts[expert]
             y[rows] += weights[rows, ranks, None] * down(swiglu(x[rows]))
         return y
@@ -103,7 +107,5 @@ class ReferenceProjections:
     def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Swiglu:
         return Swiglu(weights, biases)
 
-    def experts(
-        self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0
-    ) -> Experts:
-        return Experts(experts, per_token, renormalise, first)
+    def experts(self, experts: Sequence[Expert], top_k: int, renormalise: bool, first: int = 0) -> Experts:
+        return Experts(experts, top_k, renormalise, first)

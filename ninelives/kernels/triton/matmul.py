@@ -45,55 +45,57 @@ def _widen_int4(words: tl.tensor, zeros: tl.tensor, PLANE: tl.constexpr, DTYPE: 
 @inline
 def _product(
     x_rows: tl.tensor,
-    live: tl.tensor,
+    row_mask: tl.tensor,
     rows: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
-    groups: tl.tensor,
-    order: tl.tensor,
+    g_idx: tl.tensor,
+    perm: tl.tensor,
     scale_rows: tl.tensor,
     matrix: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
-    depth: tl.tensor,
-    length: tl.tensor,
-    run: tl.tensor,
+    in_features: tl.tensor,
+    row_words: tl.tensor,
+    group_size: tl.tensor,
     BITS: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """Return [WIDTH, HEIGHT], summed over the blocks of inputs from `first` to `last`."""
+    """Return [BLOCK_N, BLOCK_M], summed over the blocks of inputs from `first` to `last`."""
     DTYPE: tl.constexpr = x_rows.dtype.element_ty
     PLANES: tl.constexpr = rows.dtype.element_ty.primitive_bitwidth // BITS
-    IS_SCALED_AFTER: tl.constexpr = scales is not None and groups is None
-    total, each = tl.full([WIDTH, HEIGHT], 0, tl.float32), tl.arange(0, DEPTH // PLANES)
+    IS_SCALED_AFTER: tl.constexpr = scales is not None and g_idx is None
+    total, each = tl.full([BLOCK_N, BLOCK_M], 0, tl.float32), tl.arange(0, BLOCK_K // PLANES)
     for block in range(first, last):
-        at = block * (DEPTH // PLANES) + each
-        words = tl.load(rows[:, None] + at[None, :], at[None, :] < length, 0)
-        places = scale_rows[:, None] + block * DEPTH // run
-        part = tl.full([WIDTH, HEIGHT], 0, tl.float32) if IS_SCALED_AFTER else total
+        at = block * (BLOCK_K // PLANES) + each
+        words = tl.load(rows[:, None] + at[None, :], at[None, :] < row_words, 0)
+        places = scale_rows[:, None] + block * BLOCK_K // group_size
+        part = tl.full([BLOCK_N, BLOCK_M], 0, tl.float32) if IS_SCALED_AFTER else total
         for plane in tl.static_range(PLANES):
-            inputs = block * DEPTH + each // _STRIDE * (_STRIDE * PLANES) + plane * _STRIDE + each % _STRIDE
-            inside = inputs < depth
-            columns = inputs if order is None else tl.load(order + matrix * depth + inputs, inside, 0)
-            x = tl.load(x_rows[:, None] + columns[None, :], live[:, None] & inside[None, :], 0.0)
-            if groups is not None:
-                places = scale_rows[:, None] + tl.load(groups + matrix * depth + inputs, inside, 0)[None, :]
+            inputs = block * BLOCK_K + each // _STRIDE * (_STRIDE * PLANES) + plane * _STRIDE + each % _STRIDE
+            mask = inputs < in_features
+            columns = inputs if perm is None else tl.load(perm + matrix * in_features + inputs, mask, 0)
+            x = tl.load(x_rows[:, None] + columns[None, :], row_mask[:, None] & mask[None, :], 0.0)
+            if g_idx is not None:
+                places = (
+                    scale_rows[:, None] + tl.load(g_idx + matrix * in_features + inputs, mask, 0)[None, :]
+                )
             if BITS == 4:
                 weights = _widen_int4(words, None if zeros is None else tl.load(zeros + places), plane, DTYPE)
             elif BITS == 8:
                 weights = _widen_fp8(words, plane, DTYPE)
             else:
                 weights = words.to(DTYPE)
-            if groups is not None:
+            if g_idx is not None:
                 weights = (weights.to(tl.float32) * tl.load(scales + places).to(tl.float32)).to(DTYPE)
             part = tl.dot(weights, tl.trans(x), part, input_precision="ieee")
         total = total + part * tl.load(scales + places).to(tl.float32) if IS_SCALED_AFTER else part
     return total
 
 
-@kernel("count", "splits", "fan", "run", "rows_per_scale", "scale_count", "group_count")
+@kernel("num_rows", "splits", "pairs_per_row", "group_size", "rows_per_scale", "num_scale_rows", "num_groups")
 def multiply_tiles(
     x: tl.tensor,
     out: tl.tensor,
@@ -101,66 +103,82 @@ def multiply_tiles(
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
-    groups: tl.tensor,
-    order: tl.tensor,
+    g_idx: tl.tensor,
+    perm: tl.tensor,
     places: tl.tensor,
     schedule: tl.tensor,
-    count: tl.tensor,
+    num_rows: tl.tensor,
     splits: tl.tensor,
-    fan: tl.tensor,
-    width: tl.tensor,
-    depth: tl.tensor,
-    length: tl.tensor,
+    pairs_per_row: tl.tensor,
+    out_features: tl.tensor,
+    in_features: tl.tensor,
+    row_words: tl.tensor,
     stride: tl.tensor,
-    run: tl.tensor,
+    group_size: tl.tensor,
     rows_per_scale: tl.tensor,
-    scale_count: tl.tensor,
-    group_count: tl.tensor,
+    num_scale_rows: tl.tensor,
+    num_groups: tl.tensor,
     IS_GATED: tl.constexpr,
     BITS: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    """Multiply a tile of rows by WIDTH of a matrix's rows, over one split of the inputs.
+    """Multiply a tile of rows by BLOCK_N of a matrix's rows, over one split of the inputs.
 
-    Without a `schedule` there are `count` rows and one matrix. With one (see `routing`), a tile's rows are
-    pairs of one expert, whose matrix is `places[expert]`, and pair p reads the row p // fan.
+    Without a `schedule` there are `num_rows` rows and one matrix. With one (see `routing`), a tile's rows are
+    pairs of one expert, whose matrix is `places[expert]`, and pair p reads the row p // pairs_per_row.
     """
-    tile, lanes = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, HEIGHT)
+    tile, lanes = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, BLOCK_M)
     block, split = tl.program_id(1) // splits, tl.program_id(1) % splits
     if schedule is None:
-        matrix = tl.where(tile * HEIGHT < count, 0, -1).to(tl.int64)
-        targets = (tile * HEIGHT + lanes).to(tl.int64)
-        sources, live = targets, targets < count
+        matrix = tl.where(tile * BLOCK_M < num_rows, 0, -1).to(tl.int64)
+        targets = (tile * BLOCK_M + lanes).to(tl.int64)
+        sources, row_mask = targets, targets < num_rows
     else:
-        entry, is_used = schedule + 1 + tile * (HEIGHT + 1), tile < tl.load(schedule)
+        entry, is_used = schedule + 1 + tile * (BLOCK_M + 1), tile < tl.load(schedule)
         expert = tl.load(entry, is_used, -1)
         matrix = tl.load(places + expert, expert >= 0, -1).to(tl.int64)
-        pairs = tl.load(entry + 1 + lanes, lanes < tl.where(is_used, HEIGHT, 0), -1)
-        targets, sources, live = pairs.to(tl.int64), (pairs // fan).to(tl.int64), pairs >= 0
+        pairs = tl.load(entry + 1 + lanes, lanes < tl.where(is_used, BLOCK_M, 0), -1)
+        targets, sources, row_mask = pairs.to(tl.int64), (pairs // pairs_per_row).to(tl.int64), pairs >= 0
     if matrix >= 0:
-        RESULTS: tl.constexpr = WIDTH // 2 if IS_GATED else WIDTH
-        results, each = width // 2 if IS_GATED else width, tl.arange(0, WIDTH)
+        RESULTS: tl.constexpr = BLOCK_N // 2 if IS_GATED else BLOCK_N
+        results, each = out_features // 2 if IS_GATED else out_features, tl.arange(0, BLOCK_N)
         # Gated, a gate's row and its up row alternate. Rows past the end repeat the last, and are dropped.
         outputs = tl.minimum(block * RESULTS + (each // 2 if IS_GATED else each), results - 1)
         if IS_GATED:
             outputs += each % 2 * results
-        steps = (depth + DEPTH - 1) // DEPTH
+        steps = (in_features + BLOCK_K - 1) // BLOCK_K
         first, last = steps * split // splits, steps * (split + 1) // splits
-        rows = codes + (matrix * width + outputs) * length
-        scale_rows = (matrix * scale_count + outputs // rows_per_scale) * group_count
+        rows = codes + (matrix * out_features + outputs) * row_words
+        scale_rows = (matrix * num_scale_rows + outputs // rows_per_scale) * num_groups
         total = _product(
-            x + sources * depth, live, rows, scales, zeros, groups, order, scale_rows, matrix,
-            first, last, depth, length, run, BITS, HEIGHT, WIDTH, DEPTH,
-        )  # fmt: skip
+            x_rows=x + sources * in_features,
+            row_mask=row_mask,
+            rows=rows,
+            scales=scales,
+            zeros=zeros,
+            g_idx=g_idx,
+            perm=perm,
+            scale_rows=scale_rows,
+            matrix=matrix,
+            first=first,
+            last=last,
+            in_features=in_features,
+            row_words=row_words,
+            group_size=group_size,
+            BITS=BITS,
+            BLOCK_M=BLOCK_M,
+            BLOCK_N=BLOCK_N,
+            BLOCK_K=BLOCK_K,
+        )
         total = tl.trans(total)
         if IS_GATED:
-            gate, up = tl.split(tl.reshape(total, [HEIGHT, RESULTS, 2]))
+            gate, up = tl.split(tl.reshape(total, [BLOCK_M, RESULTS, 2]))
             total = silu(gate) * up
         columns = (block * RESULTS + tl.arange(0, RESULTS))[None, :]
         cells = (targets * splits + split)[:, None] * stride + columns
-        inside = live[:, None] & (columns < results)
+        mask = row_mask[:, None] & (columns < results)
         if add is not None:
-            total += tl.load(add + cells, inside, 0.0).to(tl.float32)
-        tl.store(out + cells, total, inside)
+            total += tl.load(add + cells, mask, 0.0).to(tl.float32)
+        tl.store(out + cells, total, mask)

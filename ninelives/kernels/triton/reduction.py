@@ -14,29 +14,39 @@ def sum_parts(
     add: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
-    width: tl.tensor,
+    out_features: tl.tensor,
     stride: tl.tensor,
     IS_GATED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < width
+    mask = columns < out_features
     total, up = tl.full([BLOCK], 0, tl.float32), tl.full([BLOCK], 0, tl.float32)
     for part in range(count):
-        places = parts + (row * count + part) * width * (2 if IS_GATED else 1) + columns
-        total += tl.load(places, inside, 0.0).to(tl.float32)
+        places = parts + (row * count + part) * out_features * (2 if IS_GATED else 1) + columns
+        total += tl.load(places, mask, 0.0).to(tl.float32)
         if IS_GATED:
-            up += tl.load(places + width, inside, 0.0).to(tl.float32)
+            up += tl.load(places + out_features, mask, 0.0).to(tl.float32)
     if IS_GATED:
         total = silu(total) * up
     if add is not None:
-        total += tl.load(add + row * stride + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * stride + columns, total, inside)
+        total += tl.load(add + row * stride + columns, mask, 0.0).to(tl.float32)
+    tl.store(out + row * stride + columns, total, mask)
 
 
-def finish(parts: Tensor, out: Tensor, add: Tensor | None = None, *, is_gated: bool = False) -> None:
-    """Sum parts [rows, count, width] in order. Gated, a sum is [gate | up]. `add` is laid out as `out` is."""
-    rows, width = out.shape
-    sum_parts[rows, cdiv(width, _BLOCK)](
-        parts, add, out, parts.shape[1], width, out.stride(0), is_gated, _BLOCK
+def reduce_parts(parts: Tensor, out: Tensor, add: Tensor | None = None, *, is_gated: bool = False) -> None:
+    """Sum parts [rows, count, columns] in order. Gated, a sum is [gate | up].
+
+    `add` has the layout of `out`.
+    """
+    rows, out_features = out.shape
+    sum_parts[rows, cdiv(out_features, _BLOCK)](
+        parts=parts,
+        add=add,
+        out=out,
+        count=parts.shape[1],
+        out_features=out_features,
+        stride=out.stride(0),
+        IS_GATED=is_gated,
+        BLOCK=_BLOCK,
     )

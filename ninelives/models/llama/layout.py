@@ -31,16 +31,16 @@ class LlamaLayout(Layout):
     def attention(self, name: str) -> Iterator[Tensor]:
         spec = self.spec
         hidden, q, kv = spec.hidden_size, spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        for part, width in {"q": q * (1 + spec.attention_gate), "k": kv, "v": kv}.items():
-            yield from self.projection(f"{name}.{part}_proj", width, hidden, spec.qkv_bias)
+        for part, size in {"q": q * (1 + spec.attention_gate), "k": kv, "v": kv}.items():
+            yield from self.projection(f"{name}.{part}_proj", size, hidden, spec.qkv_bias)
         yield from self.projection(
             f"{name}.o_proj", hidden, self.share.heads.times(spec.head_dim), spec.out_bias
         )
         if spec.qk_norm:
             yield from (self.norm(f"{name}.{part}_norm", spec.head_dim) for part in "qk")
 
-    def mlp(self, name: str, width: Cut) -> Iterator[Tensor]:
+    def mlp(self, name: str, intermediate: Cut) -> Iterator[Tensor]:
         hidden, bias = self.spec.hidden_size, self.spec.mlp_bias
-        yield from self.projection(f"{name}.gate_proj", width.size, hidden, bias)
-        yield from self.projection(f"{name}.up_proj", width.size, hidden, bias)
-        yield from self.projection(f"{name}.down_proj", hidden, width, bias)
+        yield from self.projection(f"{name}.gate_proj", intermediate.size, hidden, bias)
+        yield from self.projection(f"{name}.up_proj", intermediate.size, hidden, bias)
+        yield from self.projection(f"{name}.down_proj", hidden, intermediate, bias)

@@ -13,19 +13,24 @@ from tests.support.parity.weights import Held, stored, weight
 
 
 def _projections(
-    trial: Trial, forms: Sequence[str], depth: int, width: int, group: int, heights: Sequence[int]
+    trial: Trial,
+    forms: Sequence[str],
+    in_features: int,
+    out_features: int,
+    group: int,
+    heights: Sequence[int],
 ) -> None:
-    weights = [weight(trial, form, width, depth, group) for form in forms]
-    biases = [stored(trial, trial.noise(width)) for _ in forms]
+    weights = [weight(trial, form, out_features, in_features, group) for form in forms]
+    biases = [stored(trial, trial.noise(out_features)) for _ in forms]
 
     def compare(rows: int) -> None:
-        x, add = trial.noise(rows, depth), trial.noise(rows, len(forms) * width)
+        x, add = trial.noise(rows, in_features), trial.noise(rows, len(forms) * out_features)
         trial.agree(f"linear of {rows}", lambda k: k.linear(weights, biases)(k.upload(x), k.upload(add)))
         trial.agree(f"swiglu of {rows}", lambda k: k.swiglu(weights[:2], [])(k.upload(x)))
 
     for rows in heights:
         compare(rows)
-    row = trial.noise(1, depth)
+    row = trial.noise(1, in_features)
     trial.agree("bare linear", lambda k: k.linear(weights, [])(k.upload(row)))
     trial.agree("biased swiglu", lambda k: k.swiglu(weights[:2], biases[:2])(k.upload(row)))
 
@@ -44,10 +49,10 @@ def _every_fp8_code(trial: Trial) -> None:
 
 
 def _experts(
-    trial: Trial, forms: Sequence[str], rows: int, count: int, per_token: int, held: range | None = None
+    trial: Trial, forms: Sequence[str], rows: int, count: int, top_k: int, held: range | None = None
 ) -> None:
-    hidden, width, held = 136, 96, held or range(count)
-    shapes = [(width, hidden), (width, hidden), (hidden, width)]
+    hidden, out_features, held = 136, 96, held or range(count)
+    shapes = [(out_features, hidden), (out_features, hidden), (hidden, out_features)]
     experts = [
         Expert(*(weight(trial, forms[at % len(forms)], *shape, 32) for shape in shapes)) for at in held
     ]
@@ -56,7 +61,7 @@ def _experts(
     inputs = [trial.noise(rows, hidden), logits, trial.noise(rows, hidden, spread=0.2)]
 
     def mix(kernels: Backend) -> object:
-        return kernels.experts(experts, per_token, count % 2 == 0, held.start)(*map(kernels.upload, inputs))
+        return kernels.experts(experts, top_k, count % 2 == 0, held.start)(*map(kernels.upload, inputs))
 
     trial.agree("experts", mix)
     if len(held) == count and rows < 8:

@@ -1,7 +1,7 @@
 """Products of bf16 pairs on Intel's tile registers (AMX).
 
-Sixteen inputs of a PAIRS panel are two tiles as they lie. An output takes them in rising order whatever the
-number of rows, so the products are batch-invariant. An emulated target runs the same code over plain
+Sixteen inputs of a block of PAIRS are two tiles as they lie. An output takes them in rising order whatever
+the number of rows, so the products are batch-invariant. An emulated target runs the same code over plain
 functions that do what Intel's manual says of each instruction, with the registers in scratch.
 """
 
@@ -31,9 +31,9 @@ from ninelives.kernels.cpu.native.language import (
 
 _IS_ON = TARGET.tiles.has_amx
 _SIDE, _LINE = 16, 64  # a tile's most rows, and the bytes in one
-_TILE_BYTES, _PANEL_LINE = _SIDE * _LINE, 2 * _LINE
+_TILE_BYTES, _BLOCK_LINE = _SIDE * _LINE, 2 * _LINE
 _WIDTHS_AT, _HEIGHTS_AT = 16, 48  # in the configuration
-# The sums are 0 to 3, as [half of the rows][half of the panel]. Then come the rows, and then the weights.
+# The sums are 0 to 3, as [half of the rows][half of the outputs]. Then come the rows, and then the weights.
 _INPUTS, _WEIGHTS = 4, 6
 
 
@@ -62,9 +62,9 @@ def _register(scratch: int, tile: int) -> tuple[int, int]:
 
 def _mover(name: str, tile: int, is_load: bool) -> _Operation:
     def move(scratch: int, address: int, stride: int) -> None:
-        home, rows = _register(scratch, tile)
+        tile_address, rows = _register(scratch, tile)
         for index in range(rows * _SIDE):
-            inner, outer = home + 4 * index, address + index // _SIDE * stride + index % _SIDE * 4
+            inner, outer = tile_address + 4 * index, address + index // _SIDE * stride + index % _SIDE * 4
             longs(inner if is_load else outer)[0] = longs(outer if is_load else inner)[0]
 
     return _instruction(name, (tile,), 2, move)
@@ -77,14 +77,14 @@ def _clear(scratch: int) -> None:
 
 def _multiplier(sums: int, inputs: int, weights: int) -> _Operation:
     def add_products(scratch: int) -> None:
-        (c, rows), (a, _), (b, depth) = (
+        (c, rows), (a, _), (b, in_features) = (
             _register(scratch, sums),
             _register(scratch, inputs),
             _register(scratch, weights),
         )
         for index in range(rows * _SIDE):
             row, column = index // _SIDE, index % _SIDE
-            for k in range(2 * depth):
+            for k in range(2 * in_features):
                 weight = read(BFLOAT16, b + k // 2 * _LINE, 2 * column + k % 2)
                 floats(c)[index] += read(BFLOAT16, a + row * _LINE, k) * weight
 
@@ -100,8 +100,8 @@ _add_0, _add_1, _add_2, _add_3 = (_multiplier(n, _INPUTS + n // 2, _WEIGHTS + n 
 
 
 @kernel
-def takes(kind: int, depth: int) -> bool:
-    return _IS_ON and kind == PAIRS and depth % _SIDE == 0
+def takes(kind: int, in_features: int) -> bool:
+    return _IS_ON and kind == PAIRS and in_features % _SIDE == 0
 
 
 @kernel
@@ -117,18 +117,18 @@ def _set_up(scratch: int, upper: int, lower: int) -> None:
 
 
 @kernel
-def multiply(panel: int, depth: int, rows: int, x: int, x_step: int, sums: int, scratch: int) -> None:
-    """Set sums[rows][PANEL] to the rows' products with one panel of `depth` pairs."""
+def multiply(packed: int, in_features: int, rows: int, x: int, x_step: int, sums: int, scratch: int) -> None:
+    """Set sums[rows][BLOCK_N] to the rows' products with one packed block of `in_features` pairs."""
     for first in range(0, rows, 2 * _SIDE):
         upper, lower = min(rows - first, _SIDE), min(max(rows - first - _SIDE, 0), _SIDE)
-        inputs, homes = x + first * x_step, sums + first * _PANEL_LINE
+        inputs, outputs = x + first * x_step, sums + first * _BLOCK_LINE
         _set_up(scratch, upper, lower)  # which zeroes every tile
-        for k in range(0, depth, _SIDE):
-            weights = panel + k * _PANEL_LINE
+        for k in range(0, in_features, _SIDE):
+            weights = packed + k * _BLOCK_LINE
             for line in range(0, 0 if first else 2 * _TILE_BYTES, _LINE):
                 prefetch(weights + 8 * _TILE_BYTES + line)
-            _load_left(scratch, weights, _PANEL_LINE)
-            _load_right(scratch, weights + _LINE, _PANEL_LINE)
+            _load_left(scratch, weights, _BLOCK_LINE)
+            _load_right(scratch, weights + _LINE, _BLOCK_LINE)
             _load_upper(scratch, inputs + 4 * k, x_step)
             _add_0(scratch)
             _add_1(scratch)
@@ -136,8 +136,8 @@ def multiply(panel: int, depth: int, rows: int, x: int, x_step: int, sums: int, 
                 _load_lower(scratch, inputs + _SIDE * x_step + 4 * k, x_step)
                 _add_2(scratch)
                 _add_3(scratch)
-        _store_0(scratch, homes, _PANEL_LINE)
-        _store_1(scratch, homes + _LINE, _PANEL_LINE)
+        _store_0(scratch, outputs, _BLOCK_LINE)
+        _store_1(scratch, outputs + _LINE, _BLOCK_LINE)
         if lower:
-            _store_2(scratch, homes + _SIDE * _PANEL_LINE, _PANEL_LINE)
-            _store_3(scratch, homes + _SIDE * _PANEL_LINE + _LINE, _PANEL_LINE)
+            _store_2(scratch, outputs + _SIDE * _BLOCK_LINE, _BLOCK_LINE)
+            _store_3(scratch, outputs + _SIDE * _BLOCK_LINE + _LINE, _BLOCK_LINE)

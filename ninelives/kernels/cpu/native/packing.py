@@ -1,4 +1,4 @@
-"""Packs weights into panels, and reads rows back out of them."""
+"""Packs weights for the matmul, and reads rows back out of the packed weights."""
 
 import math
 
@@ -15,7 +15,7 @@ from ninelives.kernels.cpu.native.language import (
     size_of,
     words,
 )
-from ninelives.kernels.cpu.native.tiles import PANEL, SQUARE, load_stored, transpose
+from ninelives.kernels.cpu.native.tiles import BLOCK_N, TRANSPOSE_TILE, load_stored, transpose
 from ninelives.kernels.cpu.native.vectors import (
     LANES,
     is_finite,
@@ -35,62 +35,65 @@ def _place(kind: int, column: int) -> int:
 
 
 @kernel
-def pack(arguments: int, panel: int, scratch: int) -> None:
+def pack(arguments: int, n_block: int, scratch: int) -> None:
     """`sources` holds the address of each column's weights, or 0 for a spare column, which stays zero."""
-    sources, weights, step, kind, depth = words(arguments, 5)
-    size, by_place, whole = size_of(kind), ints(scratch), depth - depth % SQUARE
-    target = weights + panel * step
-    for column in range(PANEL):
-        source = ints(sources)[panel * PANEL + column]
+    sources, weights, step, kind, in_features = words(arguments, 5)
+    size, by_place, whole = size_of(kind), ints(scratch), in_features - in_features % TRANSPOSE_TILE
+    target = weights + n_block * step
+    for column in range(BLOCK_N):
+        source = ints(sources)[n_block * BLOCK_N + column]
         by_place[_place(kind, column)] = source
         if not source:
             whole = 0
-    for k in range(0, whole, SQUARE):
-        for place in range(0, PANEL, SQUARE):
-            transpose(size, scratch + 8 * place, k, target + (k * PANEL + place) * size)
-    for place in range(PANEL):
-        for k in range(whole, depth if by_place[place] else 0):
+    for k in range(0, whole, TRANSPOSE_TILE):
+        for place in range(0, BLOCK_N, TRANSPOSE_TILE):
+            transpose(size, scratch + 8 * place, k, target + (k * BLOCK_N + place) * size)
+    for place in range(BLOCK_N):
+        for k in range(whole, in_features if by_place[place] else 0):
             if kind == FLOAT32:
-                longs(target)[k * PANEL + place] = longs(by_place[place])[k]
+                longs(target)[k * BLOCK_N + place] = longs(by_place[place])[k]
             else:
-                shorts(target)[k * PANEL + place] = shorts(by_place[place])[k]
+                shorts(target)[k * BLOCK_N + place] = shorts(by_place[place])[k]
 
 
 @kernel
-def quantise(arguments: int, panel: int, scratch: int) -> None:
+def quantise(arguments: int, n_block: int, scratch: int) -> None:
     """`pack`, into int8 as `Int8` defines it."""
-    sources, weights, step, kind, depth, scales = words(arguments, 6)
-    row, codes, whole = floats(scratch), octets(weights + panel * step), depth - depth % LANES
-    for column in range(PANEL):
-        source, top = ints(sources)[panel * PANEL + column], splat(0.0)
+    sources, weights, step, kind, in_features, scales = words(arguments, 6)
+    row, codes, whole = floats(scratch), octets(weights + n_block * step), in_features - in_features % LANES
+    for column in range(BLOCK_N):
+        source, lane_maxima = ints(sources)[n_block * BLOCK_N + column], splat(0.0)
         if not source:
             continue
         for k in range(0, whole, LANES):
             store(row, k, load_stored(kind, source + k * size_of(kind)))
-        for k in range(whole, depth):
+        for k in range(whole, in_features):
             row[k] = read(kind, source, k)
-        for k in range(0, depth, LANES):
-            values = load_first(row, k, depth - k, 0.0)
-            top = larger(larger(values, splat(0.0) - values), top)
-        peak = lane_max(top) if is_finite(row, depth) else math.nan
-        floats(scales)[panel * PANEL + column], gain = peak / LARGEST_CODE, LARGEST_CODE / peak
-        for k in range(depth if peak > 0 else 0):
-            codes[k * PANEL + column] = int(row[k] * gain + (LARGEST_CODE + 0.5)) - LARGEST_CODE
+        for k in range(0, in_features, LANES):
+            values = load_first(row, k, in_features - k, 0.0)
+            lane_maxima = larger(larger(values, splat(0.0) - values), lane_maxima)
+        abs_max = lane_max(lane_maxima) if is_finite(row, in_features) else math.nan
+        floats(scales)[n_block * BLOCK_N + column], inverse_scale = (
+            abs_max / LARGEST_CODE,
+            LARGEST_CODE / abs_max,
+        )
+        for k in range(in_features if abs_max > 0 else 0):
+            codes[k * BLOCK_N + column] = int(row[k] * inverse_scale + (LARGEST_CODE + 0.5)) - LARGEST_CODE
 
 
 @kernel
 def lookup(arguments: int, row: int, scratch: int) -> None:
     tokens, matrix, y, y_stride = words(arguments, 4)
-    weights, step, kind, depth, _, scales = words(matrix, 6)
+    weights, step, kind, in_features, _, scales = words(matrix, 6)
     token = max(0, int(floats(tokens)[row * padded(1)]))
-    panel, place = weights + token // PANEL * step, _place(kind, token % PANEL)
-    for k in range(depth):
+    n_block, place = weights + token // BLOCK_N * step, _place(kind, token % BLOCK_N)
+    for k in range(in_features):
         if kind == PAIRS:
             for half in range(2):
                 floats(y)[row * y_stride + 2 * k + half] = read(
-                    BFLOAT16, panel, 2 * (place + k * PANEL) + half
+                    BFLOAT16, n_block, 2 * (place + k * BLOCK_N) + half
                 )
         elif kind == INT8:
-            floats(y)[row * y_stride + k] = floats(scales)[token] * octets(panel)[place + k * PANEL]
+            floats(y)[row * y_stride + k] = floats(scales)[token] * octets(n_block)[place + k * BLOCK_N]
         else:
-            floats(y)[row * y_stride + k] = read(kind, panel, place + k * PANEL)
+            floats(y)[row * y_stride + k] = read(kind, n_block, place + k * BLOCK_N)

@@ -21,25 +21,25 @@ from ninelives.kernels.cpu.native.vectors import (
 @kernel
 def route(arguments: int, task: int, scratch: int) -> None:
     """Among equals the lower expert wins. A row of NaN still names real experts, with weights of NaN."""
-    x, stride, rows, experts, per_token, renormalise, chosen, weights = words(arguments, 8)
-    shares = floats(scratch)
+    x, stride, rows, num_experts, top_k, renormalise, topk_ids, topk_weights = words(arguments, 8)
+    scores = floats(scratch)
     for row in rows_of(task, rows):
-        logits, first = floats(x + 4 * row * stride), row * per_token
-        top, sums, taken = splat(largest(logits, experts)), splat(0.0), 0.0
-        for index in range(0, experts, LANES):
-            store(shares, index, exp(load_first(logits, index, experts - index, -math.inf) - top))
-            sums = sums + load(shares, index)
-        for pair in range(first, first + per_token):
-            best, share = 0, -1.0
-            for expert in range(experts):
-                if not shares[expert] <= share:
-                    best, share = expert, shares[expert]
-                    if share != share:
+        logits, first = floats(x + 4 * row * stride), row * top_k
+        row_max, row_sums, chosen_sum = splat(largest(logits, num_experts)), splat(0.0), 0.0
+        for index in range(0, num_experts, LANES):
+            store(scores, index, exp(load_first(logits, index, num_experts - index, -math.inf) - row_max))
+            row_sums = row_sums + load(scores, index)
+        for pair in range(first, first + top_k):
+            best, score = 0, -1.0
+            for expert in range(num_experts):
+                if not scores[expert] <= score:
+                    best, score = expert, scores[expert]
+                    if score != score:
                         break
-            ints(chosen)[pair], floats(weights)[pair], shares[best] = best, share, -1.0
-            taken += share
-        for pair in range(first, first + per_token):
-            floats(weights)[pair] /= taken if renormalise else lane_sum(sums)
+            ints(topk_ids)[pair], floats(topk_weights)[pair], scores[best] = best, score, -1.0
+            chosen_sum += score
+        for pair in range(first, first + top_k):
+            floats(topk_weights)[pair] /= chosen_sum if renormalise else lane_sum(row_sums)
 
 
 @kernel
@@ -48,15 +48,15 @@ def group(arguments: int, task: int, scratch: int) -> None:
 
     Only the experts from `low` to `high` are held here. The others get no block, and their pairs no place.
     """
-    chosen, pairs, per_token, experts, block_rows, places, sources, schedule, blocks, low, high = words(
+    topk_ids, pairs, top_k, num_experts, block_rows, places, sources, schedule, blocks, low, high = words(
         arguments, 11
     )
     cursors, entries, place, word = ints(scratch), ints(schedule), 0, 0
-    for expert in range(experts):
+    for expert in range(num_experts):
         cursors[expert] = 0
     for pair in range(pairs):
-        cursors[ints(chosen)[pair]] += 1
-    for expert in range(experts):
+        cursors[ints(topk_ids)[pair]] += 1
+    for expert in range(num_experts):
         count = cursors[expert]
         pieces = (count + block_rows - 1) // block_rows if low <= expert < high else 0
         for piece in range(pieces):
@@ -68,21 +68,21 @@ def group(arguments: int, task: int, scratch: int) -> None:
     for spare in range(word, blocks * BLOCK_WORDS):
         entries[spare] = 0
     for pair in range(pairs):
-        expert = ints(chosen)[pair]
+        expert = ints(topk_ids)[pair]
         ints(places)[pair] = cursors[expert] if low <= expert < high else -1
-        ints(sources)[cursors[expert]] = pair // per_token
+        ints(sources)[cursors[expert]] = pair // top_k
         cursors[expert] += 1
 
 
 @kernel
 def combine(arguments: int, task: int, scratch: int) -> None:
     """A token's experts are added in the order of its own choice, whatever else is in the batch."""
-    outputs, stride, rows, width, per_token, places, weights, add, y = words(arguments, 9)
+    outputs, stride, rows, hidden_size, top_k, places, topk_weights, add, y = words(arguments, 9)
     for row in rows_of(task, rows):
-        for index in range(0, width, LANES):
+        for index in range(0, hidden_size, LANES):
             total = splat(0.0)
-            for pair in range(row * per_token, (row + 1) * per_token):
+            for pair in range(row * top_k, (row + 1) * top_k):
                 if ints(places)[pair] >= 0:
                     output = load(floats(outputs), ints(places)[pair] * stride + index)
-                    total = fma(splat(floats(weights)[pair]), output, total)
+                    total = fma(splat(floats(topk_weights)[pair]), output, total)
             store(floats(y), row * stride + index, total + load(floats(add), row * stride + index))

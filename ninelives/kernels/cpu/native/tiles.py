@@ -31,12 +31,12 @@ from ninelives.kernels.cpu.native.vectors import LANES, VECTOR, VF32, VI32, fma,
 MATMUL_ROWS = TARGET.tiles.matmul_rows
 ATTENTION_ROWS = TARGET.tiles.attention_rows
 ATTENTION_VECTORS = TARGET.tiles.attention_vectors
-PANEL = 2 * LANES
-SQUARE = 8  # the side of a block that is transposed in registers
+BLOCK_N = 2 * LANES  # outputs whose weights are packed together
+TRANSPOSE_TILE = 8  # the side of a block that is transposed in registers
 
 _SIZES = {FLOAT32: 4, BFLOAT16: 2, FLOAT16: 2}
 _PAGE_KINDS = [*_SIZES, *[PAIRS] * TARGET.tiles.has_pairs]
-_PANEL_KINDS = [*_PAGE_KINDS, INT8]
+_MATMUL_KINDS = [*_PAGE_KINDS, INT8]
 Steps = Callable[[Value], Iterable[Sequence[Value]]]  # emits one turn of a loop: each input's weights
 
 
@@ -94,22 +94,22 @@ def _keep_rolled(b: Builder, back_edge: Value) -> None:
 def accumulate(
     b: Builder,
     inputs: Sequence[Value],
-    homes: Sequence[Sequence[Value]],
+    outputs: Sequence[Sequence[Value]],
     resume: Value,
-    depth: Value,
+    in_features: Value,
     weights_at: Steps,
     inputs_per_turn: int = 1,
     multiply_add: Callable[..., Value] = fma,
 ) -> None:
-    """Emit the loop. `inputs` are the rows' addresses and `homes` those of their sums, stored in order."""
-    pointers = [[b.inttoptr(home, VF32.as_pointer()) for home in row] for row in homes]
-    sums = [[cgutils.alloca_once_value(b, VF32(None)) for _ in row] for row in homes]
+    """Emit the loop. `inputs` are the rows' addresses and `outputs` those of their sums, stored in order."""
+    pointers = [[b.inttoptr(output, VF32.as_pointer()) for output in row] for row in outputs]
+    sums = [[cgutils.alloca_once_value(b, VF32(None)) for _ in row] for row in outputs]
     pairs = [pair for row in zip(sums, pointers, strict=True) for pair in zip(*row, strict=True)]
     with b.if_then(resume):
         for total, pointer in pairs:
             b.store(b.load(pointer, align=4), total)
     rows = [b.inttoptr(address, F32.as_pointer()) for address in inputs]
-    with cgutils.for_range(b, b.sdiv(depth, I64(inputs_per_turn))) as loop:
+    with cgutils.for_range(b, b.sdiv(in_features, I64(inputs_per_turn))) as loop:
         for place, weights in enumerate(weights_at(loop.index)):
             k = plus(b, I64(place), loop.index, I64(inputs_per_turn))
             for row, totals in zip(rows, sums, strict=True):
@@ -138,12 +138,12 @@ def _add_pairs(b: Builder, x: Value, weights: Value, sums: Value) -> Value:
     )
 
 
-def _panel_reader(b: Builder, kind: int, panel: Value, ahead: Value, pace: Value) -> Steps:
+def _weight_reader(b: Builder, kind: int, packed: Value, ahead: Value, prefetch_step: Value) -> Steps:
     size = bits_of_kind(kind) // 8
 
     def weights_at(k: Value) -> list[list[Value]]:
-        address, wanted = plus(b, panel, k, I64(PANEL * size)), plus(b, ahead, k, pace)
-        for line in range(0, PANEL * size, 64):
+        address, wanted = plus(b, packed, k, I64(BLOCK_N * size)), plus(b, ahead, k, prefetch_step)
+        for line in range(0, BLOCK_N * size, 64):
             emit_prefetch(b, b.add(wanted, I64(line)))
         if kind != BFLOAT16:
             return [[_widen(b, kind, b.add(address, I64(half * LANES * size))) for half in range(2)]]
@@ -153,44 +153,53 @@ def _panel_reader(b: Builder, kind: int, panel: Value, ahead: Value, pace: Value
     return weights_at
 
 
-def _panel_tile(most_rows: int) -> Callable[..., None]:
-    """Multiplies rows by a panel into sums[rows][PANEL], prefetching `pace` bytes a step from `ahead`."""
+def _matmul_tile(most_rows: int) -> Callable[..., None]:
+    """Multiplies rows by packed weights into sums[rows][BLOCK_N], prefetching from `ahead` on."""
 
-    def panel_tile(
-        b: Builder, kind: Value, rows: Value, x: Value, x_step: Value, panel: Value, depth: Value,
-        sums: Value, resume: Value, ahead: Value, pace: Value,
+    def matmul_tile(
+        b: Builder, kind: Value, rows: Value, x: Value, x_step: Value, packed: Value, in_features: Value,
+        sums: Value, resume: Value, ahead: Value, prefetch_step: Value,
     ) -> None:  # fmt: skip
-        for known_kind, known_rows in each_shape(b, kind, _PANEL_KINDS, rows, most_rows):
+        for known_kind, known_rows in each_shape(b, kind, _MATMUL_KINDS, rows, most_rows):
             inputs = [plus(b, x, I64(r), x_step) for r in range(known_rows)]
-            homes = [
-                [b.add(sums, I64(4 * (r * PANEL + v * LANES))) for v in range(2)] for r in range(known_rows)
+            outputs = [
+                [b.add(sums, I64(4 * (r * BLOCK_N + v * LANES))) for v in range(2)] for r in range(known_rows)
             ]
             read_as, multiply_add = (FLOAT32, _add_pairs) if known_kind == PAIRS else (known_kind, fma)
-            reader = _panel_reader(b, read_as, panel, ahead, pace)
-            accumulate(b, inputs, homes, resume, depth, reader, multiply_add=multiply_add)
+            reader = _weight_reader(b, read_as, packed, ahead, prefetch_step)
+            accumulate(b, inputs, outputs, resume, in_features, reader, multiply_add=multiply_add)
 
-    return primitive(types.void, *[INT] * 7, types.boolean, INT, INT)(panel_tile)
+    return primitive(types.void, *[INT] * 7, types.boolean, INT, INT)(matmul_tile)
 
 
-panel_tile = _panel_tile(MATMUL_ROWS)
-row_tile = _panel_tile(1)
+matmul_tile = _matmul_tile(MATMUL_ROWS)
+row_tile = _matmul_tile(1)
 
 
 @primitive(types.void, *[INT] * 7)
-def twin_tile(
-    b: Builder, kind: Value, x: Value, first: Value, second: Value, depth: Value, sums: Value, distance: Value
+def row_tile_pair(
+    b: Builder,
+    kind: Value,
+    x: Value,
+    first: Value,
+    second: Value,
+    in_features: Value,
+    sums: Value,
+    distance: Value,
 ) -> None:
-    """One row by two panels, into sums[2][PANEL]. One panel's two chains would wait on their own latency."""
-    homes = [[b.add(sums, I64(4 * v * LANES)) for v in range(4)]]
-    for known_kind, _ in each_shape(b, kind, _PANEL_KINDS, I64(1), 1):
+    """One row by two blocks, into sums[2][BLOCK_N]. One block's two chains would wait on their latency."""
+    outputs = [[b.add(sums, I64(4 * v * LANES)) for v in range(4)]]
+    for known_kind, _ in each_shape(b, kind, _MATMUL_KINDS, I64(1), 1):
         read_as, multiply_add = (FLOAT32, _add_pairs) if known_kind == PAIRS else (known_kind, fma)
-        pace = I64(PANEL * bits_of_kind(known_kind) // 8)
-        readers = [_panel_reader(b, read_as, at, b.add(at, distance), pace) for at in (first, second)]
+        prefetch_step = I64(BLOCK_N * bits_of_kind(known_kind) // 8)
+        readers = [
+            _weight_reader(b, read_as, at, b.add(at, distance), prefetch_step) for at in (first, second)
+        ]
 
         def both(k: Value, readers: Sequence[Steps] = readers) -> list[list[Value]]:
             return [[vector for reader in readers for vectors in reader(k) for vector in vectors]]
 
-        accumulate(b, [x], homes, ir.IntType(1)(0), depth, both, multiply_add=multiply_add)
+        accumulate(b, [x], outputs, ir.IntType(1)(0), in_features, both, multiply_add=multiply_add)
 
 
 def _page_reader(
@@ -222,17 +231,17 @@ def _page_tile(prefetches: int) -> Callable[..., None]:
 
     def page_tile(
         b: Builder, kind: Value, rows: Value, x: Value, x_step: Value, table: Value, step: Value,
-        gap: Value, depth: Value, sums_step: Value, resume: Value,
+        gap: Value, in_features: Value, sums_step: Value, resume: Value,
     ) -> None:  # fmt: skip
         count = ATTENTION_VECTORS
         listed = [b.load(b.gep(table, [I64(index)])) for index in range(2 * count + prefetches)]
         columns, sums, ahead = listed[:count], listed[count : 2 * count], listed[2 * count :]
         for known_kind, known_rows in each_shape(b, kind, _PAGE_KINDS, rows, ATTENTION_ROWS):
             inputs = [plus(b, x, I64(r), x_step) for r in range(known_rows)]
-            homes = [[plus(b, home, I64(r), sums_step) for home in sums] for r in range(known_rows)]
+            outputs = [[plus(b, output, I64(r), sums_step) for output in sums] for r in range(known_rows)]
             reader = _page_reader(b, known_kind, columns, step, gap, ahead)
             multiply_add = _add_pairs if known_kind == PAIRS else fma
-            accumulate(b, inputs, homes, resume, depth, reader, multiply_add=multiply_add)
+            accumulate(b, inputs, outputs, resume, in_features, reader, multiply_add=multiply_add)
 
     return primitive(types.void, *[INT] * 4, INTS, *[INT] * 4, types.boolean)(page_tile)
 
@@ -243,18 +252,21 @@ value_tile = _page_tile(prefetches=1)
 
 @primitive(types.void, INT, INT, INT, INT)
 def transpose(b: Builder, size: Value, sources: Value, k: Value, target: Value) -> None:
-    """Write elements k onwards of SQUARE listed rows as columns of a panel. `size` is 2 or 4 bytes."""
-    picks = ir.VectorType(I32, SQUARE)
-    zips = [picks([half + i // 2 + i % 2 * SQUARE for i in range(SQUARE)]) for half in (0, SQUARE // 2)]
+    """Write elements k onwards of TRANSPOSE_TILE listed rows as packed columns, of 2 or 4 bytes each."""
+    picks = ir.VectorType(I32, TRANSPOSE_TILE)
+    zips = [
+        picks([half + i // 2 + i % 2 * TRANSPOSE_TILE for i in range(TRANSPOSE_TILE)])
+        for half in (0, TRANSPOSE_TILE // 2)
+    ]
     with b.if_else(b.icmp_signed("==", size, I64(2))) as branches:
         for branch, known_size in zip(branches, (2, 4), strict=True):
             with branch:
-                line = ir.VectorType(ir.IntType(8 * known_size), SQUARE)
-                starts = [fetch(b, b.add(sources, I64(8 * i)), I64) for i in range(SQUARE)]
+                line = ir.VectorType(ir.IntType(8 * known_size), TRANSPOSE_TILE)
+                starts = [fetch(b, b.add(sources, I64(8 * i)), I64) for i in range(TRANSPOSE_TILE)]
                 lines = [fetch(b, plus(b, start, k, size), line) for start in starts]
-                for _ in range(SQUARE.bit_length() - 1):
-                    pairs = zip(lines[: SQUARE // 2], lines[SQUARE // 2 :], strict=True)
+                for _ in range(TRANSPOSE_TILE.bit_length() - 1):
+                    pairs = zip(lines[: TRANSPOSE_TILE // 2], lines[TRANSPOSE_TILE // 2 :], strict=True)
                     lines = [b.shuffle_vector(x, y, order) for x, y in pairs for order in zips]
                 for i, values in enumerate(lines):
-                    home = b.add(target, I64(i * PANEL * known_size))
-                    b.store(values, b.inttoptr(home, line.as_pointer()), align=2)
+                    output = b.add(target, I64(i * BLOCK_N * known_size))
+                    b.store(values, b.inttoptr(output, line.as_pointer()), align=2)
