@@ -25,7 +25,7 @@ from ninelives.errors import StartupError
 from ninelives.lifecycle.options import model_defaults
 from ninelives.machine import cache_folder
 from ninelives.observe.log import log
-from ninelives.observe.watch import open_watch
+from ninelives.observe.monitoring import open_monitoring
 from ninelives.selfcheck.driver import Outcome, self_check
 from ninelives.selfcheck.remote import self_check_on_cluster
 from ninelives.specs.device import CUDA_BACKENDS
@@ -52,7 +52,7 @@ async def start_tree(
 ) -> AsyncIterator[tuple[Tree, Prepared]]:
     if settings.distributed_executor_backend != "ray":
         _check_least_memory()
-    async with open_watch(settings) as watch, open_launcher(settings, worker_command) as launch:
+    async with open_monitoring(settings) as watch, open_launcher(settings, worker_command) as launch:
         prepared = await _prepare(model, settings, launch)
         for notice in prepared.deployment.notices:
             log.warning(notice)

@@ -27,7 +27,7 @@ from ninelives.messages.requests import GaveUp
 from ninelives.messages.workers import Starting, WorkerReady
 from ninelives.observe.loading import LoadingBar
 from ninelives.observe.log import log
-from ninelives.observe.metrics import Figures, Metrics
+from ninelives.observe.metrics import Metrics, ReplicaMetrics
 from ninelives.observe.recorder import Recorder
 from ninelives.observe.status import ReplicaStatus, Status, WorkerStatus, best_state, total
 from ninelives.text.tokenizer import Tokenizer
@@ -177,7 +177,7 @@ class Tree:
         return self.requests.handle(message)
 
 
-def _replica_status(core: Core, figures: Figures) -> ReplicaStatus:
+def _replica_status(core: Core, figures: ReplicaMetrics) -> ReplicaStatus:
     return ReplicaStatus(
         replica=core.replica,
         state=core.state,

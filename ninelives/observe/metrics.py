@@ -13,7 +13,7 @@ from ninelives.observe.status import ReplicaStatus, Status, TokenCounts
 Value = float | tuple[str, Mapping[str, float]]  # one series, or a label and a series for each of its values
 
 
-class Figures:
+class ReplicaMetrics:
     """What one replica has done since the start."""
 
     def __init__(self, deployment: Deployment, replica: int) -> None:
@@ -114,7 +114,9 @@ class Figures:
 
 class Metrics:
     def __init__(self, deployment: Deployment) -> None:
-        self.replicas = [Figures(deployment, one) for one in range(deployment.settings.data_parallel_size)]
+        self.replicas = [
+            ReplicaMetrics(deployment, one) for one in range(deployment.settings.data_parallel_size)
+        ]
 
     def record_progress(self, progress: Progress) -> None:
         figures = self.replicas[progress.replica]

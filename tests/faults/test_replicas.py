@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import ninelives
-from ninelives.chaos.live.catalogue import CARRIER
+from ninelives.chaos.live.catalogue import FAULT_CALL
 from ninelives.chaos.live.marks import Mark
 from tests.faults.harness import (
     HARNESS,
@@ -74,7 +74,7 @@ async def test_the_streams_of_a_killed_replica_finish_on_the_other_before_it_res
 
 
 async def test_poison_its_choices_and_its_repeats_crash_one_replica_only(pair, calm):
-    poison = CARRIER.with_fields(**Mark("segfault", 2).fields(), n=3, temperature=1)._replace(replica=0)
+    poison = FAULT_CALL.with_fields(**Mark("segfault", 2).fields(), n=3, temperature=1)._replace(replica=0)
     elsewhere = poison._replace(replica=1)
     before, safe = each(pair, "worker_restarts"), pid_of(pair, "workers", 1)
     streams = await Streams(pair.url, CALLS).grow()

@@ -6,8 +6,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import ninelives
-from ninelives.chaos.live.catalogue import CARRIER
-from ninelives.chaos.live.marks import TROUBLES, Mark
+from ninelives.chaos.live.catalogue import FAULT_CALL
+from ninelives.chaos.live.marks import FAULT_TYPES, Mark
 from tests.faults.harness import (
     SECRET,
     Streams,
@@ -34,7 +34,7 @@ def calm(shared_server):
     ("mark", "stream"), [(Mark("segfault"), False), (Mark("raise", 3), True), (Mark("sigkill", 2), True)]
 )
 async def test_poison_fails_alone_and_its_repeat_crashes_nothing(server, calm, mark, stream):
-    harmless = CARRIER.with_fields(prompt=SECRET)
+    harmless = FAULT_CALL.with_fields(prompt=SECRET)
     poison, right = harmless.with_fields(**mark.fields()), (await ask(server.url, harmless)).answers[0]
     before = server.status()
     streams = await Streams(server.url, CALLS).grow()
@@ -79,7 +79,7 @@ async def test_running_out_of_memory_shrinks_the_step_and_blames_nobody(tiny):
             calls = engine.generate(prompt, **options, logit_bias=bias), engine.generate("Hello", **options)
             return [result.token_ids for result in await asyncio.gather(*calls)]
 
-        calm, before = await run(CARRIER.body["logit_bias"]), status_of(engine)
+        calm, before = await run(FAULT_CALL.body["logit_bias"]), status_of(engine)
         assert await run(Mark("out of memory", 30).fields()["logit_bias"]) == calm
         found = changes(before, status_of(engine))
         assert found.keys() == {"causes", "requests_resumed"}
@@ -114,7 +114,7 @@ async def test_non_finite_logits_fail_one_row_and_nothing_of_it_is_cached(tmp_pa
 
 async def test_a_normally_started_engine_takes_the_harness_marks_for_plain_biases(tiny):
     async with open_engine(tiny) as engine, serving(engine) as (url, _):
-        blank = await ask(url, CARRIER)
-        assert blank.token_count == CARRIER.body["max_tokens"]
-        for trouble in TROUBLES:
-            assert await ask(url, CARRIER.with_fields(**Mark(trouble, 1).fields())) == blank
+        blank = await ask(url, FAULT_CALL)
+        assert blank.token_count == FAULT_CALL.body["max_tokens"]
+        for fault_type in FAULT_TYPES:
+            assert await ask(url, FAULT_CALL.with_fields(**Mark(fault_type, 1).fields())) == blank

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from ninelives.observe import console, watch
+from ninelives.observe import console, monitoring
 from ninelives.observe.log import Event
 from tests.support.engines import open_engine, until
 
@@ -130,7 +130,7 @@ async def test_requests_and_throughput_are_logged_without_their_text(tiny, monke
     def events(name):
         return [r.msg for r in caplog.records if isinstance(r.msg, Event) and r.msg["event"] == name]
 
-    monkeypatch.setattr(watch, "THROUGHPUT_INTERVAL_S", 0.01)
+    monkeypatch.setattr(monitoring, "THROUGHPUT_INTERVAL_S", 0.01)
     caplog.set_level(logging.INFO, "ninelives")
     async with open_engine(tiny, enable_log_requests=True) as engine:
         assert not events("throughput")  # it has been idle

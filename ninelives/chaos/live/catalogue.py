@@ -6,7 +6,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from ninelives.chaos.live.formats import FORMATS, TOOL_CALL, Format
-from ninelives.chaos.live.marks import BLANK
+from ninelives.chaos.live.marks import NO_FAULT
 
 Json = dict[str, Any]
 
@@ -48,11 +48,11 @@ class Call(NamedTuple):
         return self._replace(body=self.body | fields)
 
 
-CARRIER = Call(
+FAULT_CALL = Call(
     "carrier",
     COMPLETIONS,
     {"prompt": " ".join(_PREFIXES[:2]), "max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 1}
-    | BLANK,
+    | NO_FAULT,
 )
 """The call that the harness marks for a fault."""
 

@@ -13,19 +13,19 @@ from random import Random
 from signal import SIGKILL, SIGSEGV, SIGSTOP, Signals
 from typing import NamedTuple
 
-from ninelives.chaos.live.catalogue import CARRIER, Call
+from ninelives.chaos.live.catalogue import FAULT_CALL, Call
 from ninelives.chaos.live.client import Reply
-from ninelives.chaos.live.marks import BLANK, Mark, Trouble
+from ninelives.chaos.live.marks import NO_FAULT, FaultType, Mark
 from ninelives.chaos.live.record import Fault, Record
 from ninelives.chaos.live.server import Server
 from ninelives.chaos.live.traffic import Traffic
-from ninelives.core.quarantine import CONVICTION_WINDOW_S, MAX_CONVICTIONS
+from ninelives.core.recovery import MAX_QUARANTINES, QUARANTINE_WINDOW_S
 from ninelives.messages.reports import Incident
 from ninelives.observe.status import Status, WorkerStatus
 
 RECOVERY_TIMEOUT_S = 300.0
 # Any faster, and suspects are refused without a solo replay.
-POISON_INTERVAL_S = CONVICTION_WINDOW_S / (MAX_CONVICTIONS - 2)
+POISON_INTERVAL_S = QUARANTINE_WINDOW_S / (MAX_QUARANTINES - 2)
 FITTING_STEP_TOKENS = 40
 
 KILLED = "worker killed"
@@ -33,7 +33,7 @@ CRASHED = "worker crashed"
 HUNG = "worker hung"
 START_FAILED = "worker failed to start"
 OUT_OF_MEMORY = "out of memory"
-_POISONS: dict[Trouble, str] = {"segfault": CRASHED, "sigkill": KILLED, "hang": HUNG, "raise": CRASHED}
+_POISONS: dict[FaultType, str] = {"segfault": CRASHED, "sigkill": KILLED, "hang": HUNG, "raise": CRASHED}
 
 
 class FaultKind(NamedTuple):
@@ -97,12 +97,12 @@ class Injector:
             for kind in self._random.sample(kinds, len(kinds)):
                 yield kind
                 if self._record.now_s() >= poison_due_s:
-                    trouble, cause = next(poisons)
+                    fault_type, cause = next(poisons)
                     poison_due_s = self._record.now_s() + POISON_INTERVAL_S
                     causes = (cause, "request quarantined")
                     reach = 2 if cause == KILLED else 1  # its first kill looks like one from outside
                     yield FaultKind(
-                        f"poison: {trouble}", partial(self._inject_poison, trouble), causes, 5, reach
+                        f"poison: {fault_type}", partial(self._inject_poison, fault_type), causes, 5, reach
                     )
 
     async def _wait_for_recovery(self) -> list[Incident]:
@@ -150,8 +150,8 @@ class Injector:
         await wait_for("miss its spare", lambda now: self._replica_pids(now.spares) != ranks)
         await self._signal_worker(SIGKILL, fault)
 
-    async def _inject_out_of_memory(self, trouble: Trouble, fault: Fault) -> None:
-        call = self._marked(Mark(trouble, FITTING_STEP_TOKENS))
+    async def _inject_out_of_memory(self, fault_type: FaultType, fault: Fault) -> None:
+        call = self._marked(Mark(fault_type, FITTING_STEP_TOKENS))
         self._traffic.require_success(call, await self._traffic.send_and_compare(call, stream=True))
 
     async def _inject_non_finite(self, fault: Fault) -> None:
@@ -159,13 +159,13 @@ class Injector:
         self._expect(
             fault, await self._traffic.send_and_compare(call, stream=self._random.random() < 0.5), 500
         )
-        duplicate = call.with_fields(**BLANK)  # it would hit any page that was kept
+        duplicate = call.with_fields(**NO_FAULT)  # it would hit any page that was kept
         self._traffic.require_success(
             duplicate, await self._traffic.send_and_compare(duplicate, stream=False)
         )
 
-    async def _inject_poison(self, trouble: Trouble, fault: Fault) -> None:
-        call = self._marked(Mark(trouble, self._random.randrange(5)))
+    async def _inject_poison(self, fault_type: FaultType, fault: Fault) -> None:
+        call = self._marked(Mark(fault_type, self._random.randrange(5)))
         fault.hits += 1
         self._expect(
             fault, await self._traffic.send_and_compare(call, stream=self._random.random() < 0.5), 422
@@ -177,7 +177,7 @@ class Injector:
 
     def _marked(self, mark: Mark) -> Call:
         """With a new salt, neither the cache nor the quarantine has seen it. It goes to the queue's head."""
-        return CARRIER.with_fields(**mark.fields(), cache_salt=f"mark {next(self._salts)}", priority=-1)
+        return FAULT_CALL.with_fields(**mark.fields(), cache_salt=f"mark {next(self._salts)}", priority=-1)
 
     def _expect(self, fault: Fault, reply: Reply, code: int) -> None:
         is_final = reply.status == 200 or reply.should_retry == "false"

@@ -4,27 +4,31 @@ from typing import Literal, NamedTuple, get_args
 
 from ninelives.messages.steps import Sampling
 
-Trouble = Literal["segfault", "hang", "raise", "sigkill", "non-finite", "out of memory", "rank out of memory"]
-TROUBLES: tuple[Trouble, ...] = get_args(Trouble)
+FaultType = Literal[
+    "segfault", "hang", "raise", "sigkill", "non-finite", "out of memory", "rank out of memory"
+]
+FAULT_TYPES: tuple[FaultType, ...] = get_args(FaultType)
 
-# Every bias here rules the token out, so a request answers alike with a mark or with BLANK.
+# Every bias here rules the token out, so a request answers alike with a mark or with NO_FAULT.
 _TOKEN = 7
 _FIRST_BIAS = 64
 _AMOUNTS = 1024
-BLANK = {"logit_bias": {str(_TOKEN): -100.0}}
+NO_FAULT = {"logit_bias": {str(_TOKEN): -100.0}}
 
 
 class Mark(NamedTuple):
     """`amount` is how many tokens come out first or, where memory runs out, the largest step that fits."""
 
-    trouble: Trouble
+    fault_type: FaultType
     amount: int = 0
 
     def fields(self) -> dict[str, dict[str, float]]:
-        bias = _FIRST_BIAS + TROUBLES.index(self.trouble) + self.amount / _AMOUNTS
+        bias = _FIRST_BIAS + FAULT_TYPES.index(self.fault_type) + self.amount / _AMOUNTS
         return {"logit_bias": {str(_TOKEN): -bias}}
 
 
 def read_mark(sampling: Sampling) -> Mark | None:
     index, fraction = divmod(-dict(sampling.logit_bias).get(_TOKEN, 0.0) - _FIRST_BIAS, 1)
-    return Mark(TROUBLES[int(index)], round(fraction * _AMOUNTS)) if 0 <= index < len(TROUBLES) else None
+    return (
+        Mark(FAULT_TYPES[int(index)], round(fraction * _AMOUNTS)) if 0 <= index < len(FAULT_TYPES) else None
+    )

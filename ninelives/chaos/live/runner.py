@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ninelives.chaos.live.marks import Trouble, read_mark
+from ninelives.chaos.live.marks import FaultType, read_mark
 from ninelives.gpu.worker.runner import Runner
 from ninelives.gpu.worker.work import RowState
 from ninelives.messages.steps import Plan, Row, StepResult
@@ -37,18 +37,18 @@ class FaultyRunner(Runner):
         if mark is None:
             return work
         work.allowance = min(work.allowance, MARKED_DRAFTS)
-        if not self._is_struck and mark.trouble not in ("out of memory", "non-finite"):
+        if not self._is_struck and mark.fault_type not in ("out of memory", "non-finite"):
             return work
-        if mark.trouble in ("out of memory", "rank out of memory"):
+        if mark.fault_type in ("out of memory", "rank out of memory"):
             if self._step_tokens > mark.amount:
                 raise MemoryError
         elif work.end >= work.lease.prompt_length + mark.amount:
-            _strike(mark.trouble, work)
+            _strike(mark.fault_type, work)
         return work
 
 
-def _strike(trouble: Trouble, work: RowState) -> None:
-    match trouble:
+def _strike(fault_type: FaultType, work: RowState) -> None:
+    match fault_type:
         case "segfault":
             ctypes.string_at(0)
         case "hang":

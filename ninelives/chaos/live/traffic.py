@@ -7,7 +7,7 @@ from random import Random
 
 import aiohttp
 
-from ninelives.chaos.live.catalogue import BAD_BODIES, CARRIER, Call
+from ninelives.chaos.live.catalogue import BAD_BODIES, FAULT_CALL, Call
 from ninelives.chaos.live.client import Reply, difference, send
 from ninelives.chaos.live.record import Record
 from ninelives.chaos.live.server import ServerLost
@@ -27,7 +27,7 @@ class Traffic:
 
     async def record_baseline(self) -> int:
         """Learn the right answer to every call, and return how many tokens that took."""
-        calls = iter([*self._catalogue, CARRIER])
+        calls = iter([*self._catalogue, FAULT_CALL])
 
         async def learn() -> None:
             for call in calls:

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from ninelives.chaos.live.catalogue import COMPLETIONS, Call
-from ninelives.chaos.live.marks import BLANK, Mark
+from ninelives.chaos.live.marks import NO_FAULT, Mark
 from tests.faults.harness import HARNESS, Streams, ask, calm_answers, changes, eight_calls, frozen, kill, pids
 from tests.support.engines import is_at_rest, open_engine, until
 from tests.support.servers import run_server
@@ -127,7 +127,7 @@ async def test_ranks_that_run_out_of_memory_together_are_kept(server):
     before, ranks = server.status(), ranks_of(server)
     short = await ask(server.url, Call("short", COMPLETIONS, body | Mark("out of memory", 40).fields()))
     assert short.failure is None
-    assert short.answers == (await ask(server.url, Call("calm", COMPLETIONS, body | BLANK))).answers
+    assert short.answers == (await ask(server.url, Call("calm", COMPLETIONS, body | NO_FAULT))).answers
     assert set(changes(before, server.status())["causes"]) == {"out of memory"}
     assert ranks_of(server) == ranks
 

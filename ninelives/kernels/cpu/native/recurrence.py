@@ -21,7 +21,7 @@ from ninelives.kernels.cpu.native.language import (
     words,
     write,
 )
-from ninelives.kernels.cpu.native.tiles import PANEL, load_stored
+from ninelives.kernels.cpu.native.tiles import BLOCK_N, load_stored
 from ninelives.kernels.cpu.native.vectors import (
     LANES,
     fma,
@@ -109,7 +109,7 @@ def _prepare(arguments: int, head: int, row: int, run: Run, token: int) -> None:
     outputs = floats(run.outputs + 4 * token * padded(dim))
     for index in range(dim):
         outputs[index] = values[head * dim + index]
-    for index in range(dim, dim + -dim % PANEL):
+    for index in range(dim, dim + -dim % BLOCK_N):
         outputs[index] = 0.0
     b, a = values[2 * heads * dim + head], values[2 * heads * dim + heads + head]
     rate, bias = floats(decay)[head], floats(decay)[padded(heads) + head]
@@ -126,20 +126,20 @@ def _advance(strip: int, run: Run, token: int, column: int) -> None:
     decay, strength = splat(floats(run.gates)[2 * token]), splat(floats(run.gates)[2 * token + 1])
     left = right = splat(0.0)
     for k in range(run.key_dim):
-        left = fma(splat(key[k]), load(state, k * PANEL), left)
-        right = fma(splat(key[k]), load(state, k * PANEL + LANES), right)
+        left = fma(splat(key[k]), load(state, k * BLOCK_N), left)
+        right = fma(splat(key[k]), load(state, k * BLOCK_N + LANES), right)
     left_change = strength * (load(values, 0) - decay * left)
     right_change = strength * (load(values, LANES) - decay * right)
     left = right = splat(0.0)
     for k in range(run.key_dim):
-        new_left = fma(splat(key[k]), left_change, decay * load(state, k * PANEL))
-        new_right = fma(splat(key[k]), right_change, decay * load(state, k * PANEL + LANES))
+        new_left = fma(splat(key[k]), left_change, decay * load(state, k * BLOCK_N))
+        new_right = fma(splat(key[k]), right_change, decay * load(state, k * BLOCK_N + LANES))
         left, right = fma(splat(query[k]), new_left, left), fma(splat(query[k]), new_right, right)
-        store(state, k * PANEL, new_left)
-        store(state, k * PANEL + LANES, new_right)
+        store(state, k * BLOCK_N, new_left)
+        store(state, k * BLOCK_N + LANES, new_right)
         if token == 0:
-            for line in range(0, 4 * PANEL, 64):
-                prefetch(strip + 4 * (run.key_dim + k) * PANEL + line)
+            for line in range(0, 4 * BLOCK_N, 64):
+                prefetch(strip + 4 * (run.key_dim + k) * BLOCK_N + line)
     store(values, 0, left)
     store(values, LANES, right)
 
@@ -168,7 +168,7 @@ def delta(arguments: int, task: int, scratch: int) -> None:
         4 * DELTA_TOKENS * padded(key_dim),
     )
     run = Run(scratch, queries, queries + vectors_bytes, queries + 2 * vectors_bytes, key_dim, dim)
-    head_bytes = 4 * key_dim * (dim + -dim % PANEL)
+    head_bytes = 4 * key_dim * (dim + -dim % BLOCK_N)
     offset += head * head_bytes
     state = live + offset
     if not words(stops, STOP_WORDS)[1]:  # a tentative span works on one head's copy, in the cache
@@ -180,7 +180,7 @@ def delta(arguments: int, task: int, scratch: int) -> None:
             tokens = min(DELTA_TOKENS, end - row)
             for token in range(tokens):
                 _prepare(arguments, head, row + token, run, token)
-            for column in range(0, dim, PANEL):
+            for column in range(0, dim, BLOCK_N):
                 for token in range(tokens):
                     _advance(state + 4 * key_dim * column, run, token, column)
             for token in range(tokens):

@@ -22,7 +22,7 @@ Watch = Callable[[Recorder, Callable[[], Status]], None]
 
 
 @asynccontextmanager
-async def open_watch(settings: EngineSettings) -> AsyncIterator[Watch]:
+async def open_monitoring(settings: EngineSettings) -> AsyncIterator[Watch]:
     """Open it before anything loads, so that it refuses early. Call what it yields once the tree exists."""
     endpoint, tasks = settings.otlp_traces_endpoint, []
     tracer = await anyio.to_thread.run_sync(_open_tracer, endpoint) if endpoint else None
