@@ -16,7 +16,8 @@ from runner import PAGE_SIZE, pages_for, worker_spec
 
 from ninelives import machine
 from ninelives.gpu.worker.runner import Runner
-from ninelives.kernels.cpu import encoding, recordings
+from ninelives.gpu.worker.setup import set_up
+from ninelives.kernels.cpu import encoding
 from ninelives.kernels.cpu.stream import Stream
 from ninelives.messages.steps import Opening, Plan, Row, Sampling
 
@@ -58,9 +59,9 @@ def main() -> None:
     if not Path(folder).is_dir():
         folder = snapshot_download(folder, allow_patterns=["*.json", "model*.safetensors"])
     machine.thread_count = lambda: 1
-    recordings.MAX_TOKENS = 0  # so that each instruction is queued by itself
     spec = worker_spec(folder, [(4, 2048, 0)], kernels="cpu", dtype="bfloat16")
-    runner, epoch = Runner(spec, lambda done, total: None), 0
+    # It is given no recordings, so each instruction is queued by itself.
+    runner, epoch = Runner(spec, set_up(spec, lambda done, total: None)), 0
     for workload in options.workloads:
         runs, totals = [], Counter[str]()
         for _ in range(1 + options.repeats):

@@ -15,7 +15,9 @@ import psutil
 from huggingface_hub import snapshot_download
 
 from ninelives.config.files import read_model
-from ninelives.gpu.worker.runner import Runner, warm_up
+from ninelives.gpu.worker.runner import Runner
+from ninelives.gpu.worker.startup import start as start_worker
+from ninelives.kernels import warm_up
 from ninelives.messages.steps import Opening, Plan, Row, Sampling
 from ninelives.specs.worker import WorkerSpec
 
@@ -86,8 +88,7 @@ def main() -> None:
     )
     warm_up(spec.kernels)
     start, before = time.perf_counter(), psutil.Process().memory_info().rss
-    runner = Runner(spec, lambda done, total: None)
-    runner.canary()
+    runner, _ = start_worker(spec, lambda done, total: None)
     grown = psutil.Process().memory_info().rss - before
     print(json.dumps({"load_s": round(time.perf_counter() - start, 3), "loaded_mib": grown >> 20}))
     for epoch, (workload, shape) in enumerate(zip(options.workloads, shapes, strict=True)):

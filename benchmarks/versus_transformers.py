@@ -20,7 +20,7 @@ from runner import time_steps, worker_spec
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from ninelives import machine
-from ninelives.gpu.worker.runner import Runner
+from ninelives.gpu.worker.startup import start
 
 OURS = "ninelives"
 Contender = Callable[[int, int, int], list[float]]  # (rows, prompt, output) to each step's seconds
@@ -28,8 +28,7 @@ Contender = Callable[[int, int, int], list[float]]  # (rows, prompt, output) to 
 
 def open_ours(folder: str, shapes: list[tuple[int, ...]]) -> Contender:
     spec = worker_spec(folder, shapes, kernels="cpu", dtype="bfloat16", load_format="dummy")
-    runner, epochs = Runner(spec, lambda done, total: None), count()
-    runner.canary()
+    (runner, _), epochs = start(spec, lambda done, total: None), count()
     return lambda *shape: time_steps(runner, spec, next(epochs), *shape)
 
 

@@ -28,7 +28,6 @@ from ninelives.observe.log import log
 from ninelives.observe.monitoring import open_monitoring
 from ninelives.selfcheck.driver import Outcome, self_check
 from ninelives.selfcheck.remote import self_check_on_cluster
-from ninelives.specs.device import CUDA_BACKENDS
 from ninelives.text.loading import load_text
 from ninelives.text.tokenizer import Tokenizer
 from ninelives.tree import Tree
@@ -155,19 +154,14 @@ def _settled(draft: Deployment, outcome: Outcome, resolve: Resolve) -> Deploymen
     device, memory = outcome.device, outcome.memory
     if memory is None:
         return replace(draft, worker=replace(draft.worker, device=device))
-    if any(device.replaced.get(pool, "triton") not in CUDA_BACKENDS for pool in ("attention", "recurrence")):
-        # That pool lies in the host's memory, which the other workers share.
-        room = outcome.host_bytes // 2 // draft.worker.neighbours
-        most = draft.sizes.weight_bytes + (memory.reserved_bytes or 0) + room
-        memory = replace(memory, available_bytes=min(memory.available_bytes, most))
     final = resolve(draft.settings, memory)
     worker, sizes = final.worker, final.sizes
     rows = min(worker.device.max_rows, final.max_running)
-    weights = sizes.weight_bytes + min(memory.reserved_bytes or 0, 0)  # less those that the host holds
     device = replace(
         device,
         max_rows=rows,
+        max_leases=worker.device.max_leases,
         graph_sizes=useful_sizes(device.graph_sizes, worker, rows),
-        planned_bytes=weights + sizes.cache_bytes(worker.num_pages, worker.num_slots),
+        planned_bytes=sizes.weight_bytes + sizes.cache_bytes(worker.num_pages, worker.num_slots),
     )
     return replace(final, worker=replace(worker, device=device))

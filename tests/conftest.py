@@ -4,11 +4,10 @@ import signal
 import pytest
 from hypothesis import settings
 
-from tests.support.tiny import write_tiny
-
 # A shell starts its background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # so that `auto` means the CPU on a machine with a GPU too
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads crawl beside the other test process
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -17,4 +16,6 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A tiny Llama with a tokenizer and a chat template."""
+    from tests.support.tiny import write_tiny  # it imports torch, which reads the variables above
+
     return write_tiny(tmp_path_factory.mktemp("tiny"))

@@ -25,6 +25,7 @@ from ninelives.kernels import open_kernels
 from tests.support.parity import CASES, Trial
 from tests.support.tiny import write_tiny
 
+NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}}
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
 # Widths that FlashInfer takes. Every expert is chosen, so that no rounding can change the choice.
 _WIDE = {"hidden_size": 128, "head_dim": 64}
@@ -59,7 +60,9 @@ def engines(options: Options) -> Checks:
         "an FP8 hybrid with experts and drafts": partial(
             serve, "hybrid", {"kind": "qwen3_5_moe", "quant": "fp8"}, "float32", **MTP
         ),
-        "int4 experts": partial(serve, "int4", {"kind": "qwen3_moe", "quant": "gptq"}, "float32"),
+        "int4 experts with n-gram drafts": partial(
+            serve, "int4", {"kind": "qwen3_moe", "quant": "gptq"}, "float32", **NGRAM
+        ),
     }
 
 

@@ -55,8 +55,9 @@ def _timings(findings: list[Finding]) -> list[str]:
             rate, rival = one["tokens_per_s"], theirs.get(str(one["batch"]))
             share = f"{one['gb_per_s'] / bandwidth:.0%}" if bandwidth else "-"
             cells = (finding.check, one["batch"], f"{rate:,.0f}", share, f"{one['idle_share']:.1%}")
-            lines.append(_row(*cells, f"{rate / rival:.2f}x" if rival else "-"))
-    heads = ("Model", "Batch", "Tokens/s", "Of the bandwidth", "Idle between steps", "Against transformers")
+            lines.append(_row(*cells, f"{one['python_ms']:.2f} ms", f"{rate / rival:.2f}x" if rival else "-"))
+    heads = ("Model", "Batch", "Tokens/s", "Of the bandwidth", "Idle between steps")
+    heads += ("Python a step", "Against transformers")
     return ["", "## Decoding", "", _row(*heads), _row(*["---"] * len(heads)), *lines] if lines else []
 
 

@@ -123,5 +123,6 @@ def summarise(steps: list[Step], spec: ModelSpec) -> Figures:
         "tokens_per_s": round(rows / period_s, 1),
         "gb_per_s": round(models.step_bytes(spec, rows) / period_s / 1e9, 3),
         "idle_share": round(statistics.median(1 - step.busy_s / step.period_s for step in chosen), 4),
+        "python_ms": round(1e3 * statistics.median(step.python_s for step in chosen), 3),
         "is_replayed": all(step.is_replayed for step in chosen),
     }

@@ -1,19 +1,17 @@
 """The real runner, with a record of its steps. A file in its folder makes the next step meet real trouble."""
 
 import ctypes
-import dataclasses
 import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import msgspec
 import torch
 
-from ninelives.gpu.worker import runner
-from ninelives.gpu.worker.setup import set_up
-from ninelives.kernels.mixed import Wrapper
+from ninelives.gpu.worker.startup import start
 from ninelives.messages.steps import Plan, StepResult
 from ninelives.models.dummy import Drawn
 from ninelives.specs.device import is_on_cuda
@@ -28,8 +26,9 @@ class Step(msgspec.Struct):
     rows: int
     tokens: int
     is_replayed: bool
-    period_s: float  # from the start of its forward pass to the start of the next step's, on the device
-    busy_s: float  # from that start until its last token was sampled
+    period_s: float  # from its start to the next step's, on the device
+    busy_s: float  # from that start until its results had been copied
+    python_s: float  # that the worker took to launch and to collect it, without the wait between
 
 
 class _HostEvent:
@@ -38,76 +37,64 @@ class _HostEvent:
     def record(self) -> None:
         self.moment = time.perf_counter()
 
+    def synchronize(self) -> None:
+        pass
+
     def elapsed_time(self, later: "_HostEvent") -> float:
         return 1e3 * (later.moment - self.moment)
 
 
-class _Model(Wrapper):
-    def __init__(self, model: Any, before_pass: Callable[[], None]) -> None:
-        super().__init__(model)
-        self._before_pass = before_pass
-
-    def stage(self, *arguments: Any) -> Callable[[], Any]:
-        forward = self._inner.stage(*arguments)
-        self._before_pass()
-        return forward
+class _Launched(NamedTuple):
+    counts: tuple[int, int, bool]  # as `Step` begins
+    began: Any  # an event, or None if every row was left out
+    ended: Any
+    python_s: float
 
 
-class _Kernels(Wrapper):
-    def __init__(self, kernels: Any, mark: Callable[[], Any]) -> None:
-        super().__init__(kernels)
-        self._mark = mark
-        self.last_read = None
-
-    def read(self, tokens: Any) -> Any:
-        later = self._inner.read(tokens)
-        self.last_read = self._mark()
-        return later
-
-
-class WatchedRunner(runner.Runner):
+class WatchedRunner:
     def __init__(self, folder: Path, spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> None:
         self._folder, self._has_gpu = folder, is_on_cuda(spec.kernels)
         self._file = (folder / STEPS_FILE).open("ab", buffering=0)
-        self._is_strict = self._has_gpu and (folder / NO_WAITING).exists()
-        self._began = self._last = self._trouble = None
-        with (
-            mock.patch.object(runner, "set_up", self._set_up),
-            mock.patch.object(Drawn, "read", reusing_read()),
-        ):
-            super().__init__(spec, on_progress)
+        self._began = self._trouble = None
+        self._in_flight: deque[_Launched] = deque()
+        self._last: _Launched | None = None
+        with mock.patch.object(Drawn, "read", reusing_read()):
+            self._runner, self.canary = start(spec, on_progress)
+        stepper = self._runner.stepper
+        self._plan, stepper.plan = stepper.plan, self._before_pass
+        self.is_ready = self._runner.is_ready
+        if self._has_gpu and (folder / NO_WAITING).exists():
+            torch.cuda.set_sync_debug_mode("error")
 
-    def execute(self, plan: Plan) -> StepResult:
+    def launch(self, plan: Plan) -> None:
         cues = [self._folder / name for name in (ILLEGAL_ACCESS, OUT_OF_MEMORY)] if len(plan.rows) > 1 else []
         self._trouble = next((cue for cue in cues if cue.exists()), None)
-        replays, self._began, self._watched.last_read = self._replays(), None, None
-        if self._is_strict:
-            torch.cuda.set_sync_debug_mode("error")
-        result, began, ended = super().execute(plan), self._began, self._watched.last_read
-        if self._last and began:  # the device has passed all three marks, as this step's result is here
-            counts, last_began, last_ended = self._last
-            step = Step(
-                *counts, last_began.elapsed_time(began) / 1e3, last_began.elapsed_time(last_ended) / 1e3
-            )
-            self._file.write(msgspec.json.encode(step) + b"\n")
+        replays, self._began, began_s = self._replays(), None, time.perf_counter()
+        self._runner.launch(plan)
+        python_s, ended = time.perf_counter() - began_s, self._mark()
         counts = (len(plan.rows), sum(row.end - row.start for row in plan.rows), self._replays() > replays)
-        self._last = (counts, began, ended) if began and ended else None
+        self._in_flight.append(_Launched(counts, self._began, ended, python_s))
+
+    def collect(self) -> StepResult:
+        step, last = self._in_flight.popleft(), self._last
+        step.ended.synchronize()
+        began_s, result = time.perf_counter(), self._runner.collect()
+        self._last = step._replace(python_s=step.python_s + time.perf_counter() - began_s)
+        if last and last.began and step.began:
+            times = (last.began.elapsed_time(mark) / 1e3 for mark in (step.began, last.ended))
+            self._file.write(msgspec.json.encode(Step(*last.counts, *times, last.python_s)) + b"\n")
         return result
 
-    def _set_up(self, spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> Any:
-        loaded = set_up(spec, on_progress)
-        self._replays = lambda: getattr(loaded.model, "replayed_steps", 0)
-        self._watched = _Kernels(loaded.kernels, self._mark)
-        return dataclasses.replace(
-            loaded, kernels=self._watched, model=_Model(loaded.model, self._before_pass)
-        )
+    def _replays(self) -> int:
+        return getattr(self._runner.stepper.replays, "replayed_steps", 0)
 
     def _mark(self) -> Any:
         event = torch.cuda.Event(enable_timing=True) if self._has_gpu else _HostEvent()
         event.record()
         return event
 
-    def _before_pass(self) -> None:
+    def _before_pass(self, batch: Any) -> None:
+        self._plan(batch)
         self._began, cue, self._trouble = self._mark(), self._trouble, None
         if cue is None:
             return
@@ -120,6 +107,13 @@ class WatchedRunner(runner.Runner):
             write_wildly()
         else:
             ctypes.string_at(0)
+
+
+def open_watched(
+    folder: Path, spec: WorkerSpec, on_progress: Callable[[int, int], None]
+) -> tuple[WatchedRunner, list[float]]:
+    runner = WatchedRunner(folder, spec, on_progress)
+    return runner, runner.canary
 
 
 def reusing_read() -> Callable[..., Any]:

@@ -8,11 +8,11 @@ from ninelives.gpu.worker.loop import OpenDevice, run
 
 
 def warm_up() -> OpenDevice:
-    from benchmarks.gpu_check.watched import WatchedRunner  # slow, so it happens under the heartbeat
+    from benchmarks.gpu_check.watched import open_watched  # slow, so it happens under the heartbeat
     from ninelives.kernels import warm_up
 
     warm_up(sys.argv[2])
-    return partial(WatchedRunner, Path(sys.argv[1]))
+    return partial(open_watched, Path(sys.argv[1]))
 
 
 if __name__ == "__main__":

@@ -3,14 +3,13 @@
 import struct
 import sys
 import time
-from collections.abc import Callable
+from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.host.model import clock_token
 from ninelives.gpu.worker.loop import run
 from ninelives.messages.steps import Plan, RowResult, StepResult
-from ninelives.specs.worker import WorkerSpec
 
 PACE_S = 0.010
 _ENTRY = struct.Struct("ddq")
@@ -34,14 +33,18 @@ def read_steps(log: Path) -> list[Step]:
 class PacedDevice:
     """Each step takes PACE_S, and is logged. The time between steps is what the host wasted."""
 
-    def __init__(self, spec: WorkerSpec, report: Callable[[int, int], None]) -> None:
+    def __init__(self) -> None:
         self._log = Path(sys.argv[1]).open("ab", buffering=0)  # noqa: SIM115 (it lasts as long as the process)
         self._prompt_lengths: dict[int, int] = {}
+        self._results: deque[StepResult] = deque()
 
-    def canary(self) -> list[float]:
-        return [0.0]
+    def is_ready(self) -> bool:
+        return True
 
-    def execute(self, plan: Plan) -> StepResult:
+    def collect(self) -> StepResult:
+        return self._results.popleft()
+
+    def launch(self, plan: Plan) -> None:
         began, lengths = time.monotonic(), self._prompt_lengths
         for lease in plan.closings:
             lengths.pop(lease, None)
@@ -51,8 +54,8 @@ class PacedDevice:
         results = (RowResult(), RowResult((clock_token(),)))
         answer = StepResult(plan.epoch, plan.step, [results[has_token] for has_token in samples])
         self._log.write(_ENTRY.pack(began, time.monotonic(), len(plan.rows)))
-        return answer
+        self._results.append(answer)
 
 
 if __name__ == "__main__":
-    run(lambda: PacedDevice)
+    run(lambda: lambda spec, on_progress: (PacedDevice(), [0.0]))

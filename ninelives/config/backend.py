@@ -55,11 +55,15 @@ def default_step_tokens(settings: EngineSettings, memory: Memory) -> int:
 
 def fit_to_backend(worker: WorkerSpec, settings: EngineSettings, findings: Findings) -> WorkerSpec:
     """Settle what only the backend decides."""
-    rows = min(settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS, worker.max_step_tokens)
-    rows = min(rows, worker.num_slots or rows)
+    leases = settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS
+    leases = min(leases, worker.num_slots or leases, worker.num_pages)
+    rows = min(leases, worker.max_step_tokens)
     sizes = _graph_sizes(worker, rows, settings, findings)
     device = DeviceSpec(
-        max_rows=rows, max_logprobs=settings.max_logprobs, is_named=settings.kernels != "auto"
+        max_rows=rows,
+        max_leases=leases,
+        max_logprobs=settings.max_logprobs,
+        is_named=settings.kernels != "auto",
     )
     gpus = visible_gpus()
     if is_on_cuda(worker.kernels):
@@ -82,9 +86,7 @@ def fit_to_backend(worker: WorkerSpec, settings: EngineSettings, findings: Findi
 
 def useful_sizes(sizes: Iterable[int], worker: WorkerSpec, rows: int) -> tuple[int, ...]:
     """No graph is larger than the largest step in which so many rows decode and verify."""
-    largest = min(
-        rows * (1 + (worker.speculation.drafts if worker.speculation else 0)), worker.max_step_tokens
-    )
+    largest = min(rows * (1 + worker.max_drafts), worker.max_step_tokens)
     return tuple(sorted({min(size, largest) for size in sizes}))
 
 

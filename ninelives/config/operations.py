@@ -38,7 +38,6 @@ _KERNELS: dict[str, tuple[str, str, str]] = {
     "sampling": ("keyed sampler", "keyed sampler", "torch keyed sampler"),
 }
 _COLUMNS: tuple[Backend, ...] = ("triton", "cpu", "reference")
-SUCCESSORS: dict[Backend, Backend] = {"flashinfer": "triton", "triton": "cpu", "cpu": "reference"}
 
 
 def operations(spec: ModelSpec) -> list[str]:
@@ -57,18 +56,11 @@ def operations(spec: ModelSpec) -> list[str]:
 
 
 def provider(worker: WorkerSpec, operation: str) -> Backend:
-    """Who serves an operation: FlashInfer only where it takes the shapes, and nobody whose check failed."""
-    if operation == "convolution":  # one call runs both
-        operation = "recurrence"
-    if replacement := worker.device.replaced.get(operation):
-        return replacement
+    """Who serves an operation. FlashInfer does only where it takes the shapes and has passed its check."""
     if worker.kernels != "flashinfer":
         return worker.kernels
-    return (
-        "flashinfer"
-        if operation in ("attention", "experts") and not objection(worker, operation)
-        else "triton"
-    )
+    is_offered = operation in ("attention", "experts") and operation not in worker.device.replaced
+    return "flashinfer" if is_offered and not objection(worker, operation) else "triton"
 
 
 def objection(worker: WorkerSpec, operation: str) -> str | None:

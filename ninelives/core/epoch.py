@@ -72,8 +72,8 @@ class Epoch:
             self.withdrawn.append((unretired[-1].plan.step, job))
 
     def in_flight(self) -> dict[int, RowRange]:
-        """The requests in the unretired steps, and how far their rows go."""
-        in_flight: dict[int, RowRange] = {}
+        """The requests that the worker is busy with, for a row or a grammar, and how far their rows go."""
+        in_flight: dict[int, RowRange] = dict.fromkeys(self.scheduler.compiling())
         for launch in self.gpu.unretired:
             for request, row in zip(launch.requests, launch.plan.rows, strict=True):
                 first, last = in_flight.get(request) or (row.end, row.end)

@@ -3,11 +3,10 @@
 import contextlib
 import importlib
 from collections.abc import Collection
-from typing import Any, cast
+from typing import Any
 
 from ninelives.errors import StartupError
 from ninelives.kernels.interface import Kernels
-from ninelives.kernels.mixed import Mixed
 from ninelives.specs.device import CUDA_BACKENDS, Backend
 from ninelives.specs.model import Dtype
 from ninelives.specs.worker import WorkerSpec
@@ -26,13 +25,7 @@ def warm_up(backend: Backend) -> None:
 
 
 def open_chosen(spec: WorkerSpec) -> Kernels[Any]:
-    """Open a worker's backend, with another's kernel for each operation that the self-check replaced."""
-    replaced = spec.device.replaced
-    kernels = open_kernels(spec.kernels, spec.dtype, spec.device_index, replaced)
-    # A GPU's backend falls back to Triton by itself. Only a backend on the CPU needs a bridge.
-    on_cpu = {name: open_kernels(name, spec.dtype) for name in set(replaced.values()) - {*CUDA_BACKENDS}}
-    others = {operation: on_cpu[name] for operation, name in replaced.items() if name in on_cpu}
-    return cast(Kernels[Any], Mixed(kernels, others)) if others else kernels
+    return open_kernels(spec.kernels, spec.dtype, spec.device_index, spec.device.replaced)
 
 
 def open_kernels(

@@ -1,18 +1,22 @@
 """The definition of keyed sampling, which every backend follows.
 
-1. Tokens outside `allowed` or `mask` are dropped, `bias` is added, and `banned` tokens are dropped.
-2. A seen token's logit is divided by the repetition penalty if positive, else multiplied by it. One that
-   was output `count` times then loses `count * frequency + presence`. Results are held to ±LOGIT_LIMIT.
+1. Tokens outside `allowed` or the pick's mask are dropped, `bias` is added, and the `stops` are dropped while
+   the log is shorter than `min_length`.
+2. A token of the prompt or the output has its logit divided by the repetition penalty if positive, else
+   multiplied by it. One that was output `count` times then loses `count * frequency + presence`. The drafts
+   before a pick count as output. Results are held to ±LOGIT_LIMIT.
 3. Temperature 0 picks the largest logit, and the lowest id among equals.
 4. Otherwise z = (logit - largest) / temperature. top_k keeps what is no smaller than the k-th largest.
    Of those, top_p keeps a token if the strictly likelier ones hold less than top_p of the mass. min_p
    keeps z >= log(min_p).
-5. The pick is the largest z - log(-log(u)), where u is `uniforms(noise_key(seed, position), id)`.
+5. The pick is the largest z - log(-log(u)), where u is `uniforms(noise_key(seed_key(seed), position), id)`.
 """
+
+import math
+from collections.abc import Mapping, Sequence
 
 import msgspec
 import numpy as np
-from msgspec import field
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int64]
@@ -22,22 +26,24 @@ NON_FINITE = -1
 NO_TOKEN = -2
 LOGIT_LIMIT = 1e38  # the difference of two logits stays finite in fp32
 
+# The columns of a seat's settings.
+SEED_KEY, TOP_K, MIN_LENGTH, IS_PENALISED, IS_BIASED = range(INT_SETTINGS := 5)
+TEMPERATURE, TOP_P, LOG_MIN_P, REPETITION, PRESENCE, FREQUENCY = range(FLOAT_SETTINGS := 6)
+# An entry of a seat's token counts: how often the token was output, and two flags above that.
+IN_PROMPT, IS_STOP = 1 << 29, 1 << 30
+COUNT_MASK = IN_PROMPT - 1
+
 # SplitMix64's increment, and the (shift, multiplier) rounds and last shift of its finaliser.
 GOLDEN = 0x9E3779B97F4A7C15
 MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 MIX_LAST_SHIFT = 31
 _MASK = 2**64 - 1
-_NO_IDS: Ids = np.empty(0, np.int64)
-
-
-def _no_ids() -> Ids:
-    return _NO_IDS
 
 
 class SamplingRow(msgspec.Struct, kw_only=True, gc=False):
-    """One row's pick. The ids within `bias_ids`, and within `seen_ids`, are distinct."""
+    """How one lease picks its tokens."""
 
-    key: int
+    seed: int = 0
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -45,18 +51,35 @@ class SamplingRow(msgspec.Struct, kw_only=True, gc=False):
     repetition: float = 1.0
     presence: float = 0.0
     frequency: float = 0.0
-    allowed: Ids = field(default_factory=_no_ids)  # empty allows all
-    mask: Mask | None = None
-    banned: Ids = field(default_factory=_no_ids)
-    bias_ids: Ids = field(default_factory=_no_ids)
-    bias: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
-    seen_ids: Ids = field(default_factory=_no_ids)
-    seen_counts: Ids = field(default_factory=_no_ids)  # in the output; 0 for a token of the prompt alone
+    allowed: Sequence[int] = ()  # empty allows all
+    bias: Mapping[int, float] = {}
+    stops: Sequence[int] = ()
+    min_length: int = 0
+
+    @property
+    def is_penalised(self) -> bool:
+        return (self.repetition, self.presence, self.frequency) != (1, 0, 0)
+
+    @property
+    def is_biased(self) -> bool:
+        return bool(self.allowed or self.bias)
+
+    def int_settings(self) -> tuple[int, ...]:
+        signed_key = (seed_key(self.seed) + 2**63) % 2**64 - 2**63
+        return signed_key, self.top_k, self.min_length, self.is_penalised, self.is_biased
+
+    def float_settings(self) -> tuple[float, ...]:
+        log_min_p = math.log(self.min_p) if self.min_p else -math.inf
+        return self.temperature, self.top_p, log_min_p, self.repetition, self.presence, self.frequency
 
 
-def noise_key(seed: int, position: int) -> int:
-    """Hash a request's seed with the position of the new token."""
-    return _mix(_mix(seed + GOLDEN) + GOLDEN * (position + 1))
+def seed_key(seed: int) -> int:
+    return _mix(seed + GOLDEN)
+
+
+def noise_key(key: int, position: int) -> int:
+    """Hash a request's `seed_key` with the position of the new token."""
+    return _mix(key + GOLDEN * (position + 1))
 
 
 def uniforms(key: int, tokens: Ids) -> NDArray[np.float64]:

@@ -1,40 +1,24 @@
 """What every backend offers to the model files and the runner.
 
 `T` is a backend's own type for activations: a matrix with one row a token. Callers only hand it back.
-Token ids are a `T` too, of one column. Calls may merely queue their work, which runs in their order. Only
-`download`, and the call of a `Later`, wait for it.
+Calls may merely queue their work, which runs in their order. Only `download` and `Fetch.wait` wait for it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ninelives.kernels.draw import Ids, SamplingRow
+from ninelives.kernels.batch import Array, BatchShape, ForwardBatch, Scores
+from ninelives.kernels.draw import Ids
 from ninelives.kernels.projections import Projections
-from ninelives.messages.steps import Score
 from ninelives.specs.model import Dtype, RecurrentSpec
 
 T = TypeVar("T")
 Floats = NDArray[np.float32]
-_Value = TypeVar("_Value")
-Later = Callable[[], _Value]
-"""Values on their way to the host. One wait brings all that were asked for before it."""
-
-
-@dataclass(frozen=True, slots=True)
-class Span:
-    """The positions `start` to `end` of one lease. A step's spans lie in consecutive rows."""
-
-    start: int
-    end: int
-    pages: Ids
-    slot: int = -1  # holds the recurrent state at `start`, and is left holding that at `end`
-    saves: Sequence[tuple[int, int]] = ()  # rising positions, each with a slot that gets the state there
-    is_tentative: bool = False  # it holds drafts: it has no saves, and its slot changes only at `commit`
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -58,46 +42,101 @@ class DeltaWeights(Generic[T]):
     eps: float
 
 
+class Fetch(Protocol):
+    """Arrays on their way to the host, as they were when they were asked for."""
+
+    def is_ready(self) -> bool: ...
+    def wait(self) -> list[NDArray[Any]]: ...
+
+
+class Arrays(Protocol):
+    """The device's plain arrays. No call here is ever part of a replay."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
+        """Host memory is touched only as it is used."""
+
+    def send(self, values: NDArray[Any]) -> Array: ...
+
+    def write(self, target: Array, values: NDArray[Any]) -> None:
+        """Overwrite the first rows of the target. The caller may change the values at once."""
+
+    def scatter(self, target: Array, rows: Ids, values: NDArray[Any]) -> None:
+        """Overwrite distinct rows."""
+
+    def fill(self, target: Array, value: float) -> None: ...
+
+    def fetch(self, *arrays: Array) -> Fetch: ...
+
+
 class KvCache(Protocol[T]):
-    def attention(self, spans: Sequence[Span], *, skip_first: bool = False) -> Callable[[int, T], T]:
-        """Return one step's causal attention, a function of a layer's index and its rows [q | k | v].
+    def plan(self, batch: ForwardBatch) -> None:
+        """Do the host's part for a batch that has been filled. It is never part of a replay."""
+
+    def attend(self, batch: ForwardBatch, layer: int, qkv: T, scale: float, *, skip_first: bool = False) -> T:
+        """Return causal attention over the rows [q | k | v], with `scale` on the scores.
 
         It stores k and v first and reads them back in the cache's dtype, so that a token sees the same
-        values whichever step wrote them. What lies past a span's end never reaches a result. With
-        `skip_first`, no span starts at position 0, and no token attends to it.
+        values whichever step wrote them. What lies past a row's end never reaches a result. With
+        `skip_first`, no row starts at position 0, and no token attends to it.
         """
 
-    def writer(self, spans: Sequence[Span]) -> Callable[[int, T], None]:
-        """Return the half of `attention` that stores k and v."""
+    def store(self, batch: ForwardBatch, layer: int, qkv: T) -> None:
+        """Do the half of `attend` that stores k and v."""
 
     def zero(self, pages: Sequence[int]) -> None: ...
 
 
 class StatePool(Protocol[T]):
-    def recurrence(self, spans: Sequence[Span]) -> Callable[[int, DeltaWeights[T], T], T]:
-        """Return one step's Gated DeltaNet, a function of a layer's index, its weights and its rows.
+    def plan(self, batch: ForwardBatch) -> None: ...
 
-        The rows are [q | k | v | z | b | a], and may be overwritten. q, k and v are rounded to the pool's
-        dtype, convolved, and passed through silu. q and k are scaled to unit length, and q by key_dim ** -0.5
-        more. Then, for each value head and token:
+    def recur(self, batch: ForwardBatch, layer: int, weights: DeltaWeights[T], x: T) -> T:
+        """Return one layer's Gated DeltaNet. Each row moves the state in its slot on, and writes its saves.
+
+        x is [q | k | v | z | b | a], and may be overwritten. q, k and v are rounded to the pool's dtype,
+        convolved, and passed through silu. q and k are scaled to unit length, and q by key_dim ** -0.5 more.
+        Then, for each value head and token:
 
             S ← S · exp(-exp(A_log) · softplus(a + dt_bias));  S ← S + k (sigmoid(b) · (v - Sᵀk))ᵀ
 
-        The result is rms_norm(Sᵀq) · silu(z). Spans and their saves must name distinct slots.
+        The result is rms_norm(Sᵀq) · silu(z). A row with drafts changes no slot: the pool keeps its inputs.
         """
 
-    def commit(self, spans: Sequence[Span]) -> None:
-        """Apply the accepted tokens of the last `recurrence` to the slots, in every layer.
-
-        `spans` are its tentative spans, in order, each cut to what was accepted, which may be nothing, and
-        now with its saves. The pool has kept those tokens' inputs, and no state of any of them.
-        """
+    def commit(self, batch: ForwardBatch) -> None:
+        """After `accept`, apply the tokens that stand of each row with drafts, in every layer."""
 
     def initialise(self, sources: Mapping[int, int]) -> None:
         """Fill each slot from its source, or with zeros for -1. Every source is read as it was before."""
 
 
-class Kernels(Projections[T], Protocol[T]):
+class Replays(Protocol[T]):
+    def shape_for(self, shape: BatchShape) -> BatchShape:
+        """Return the shape in which to run such a step, which may be larger."""
+
+    def run(self, batch: ForwardBatch, work: Callable[[ForwardBatch], T]) -> T:
+        """Do the work, by replaying its launches if they are known. Its result lasts until the next run.
+
+        The work calls only kernels on the batch, and its name tells it from other work.
+        """
+
+
+class Eager(Generic[T]):
+    """Replays nothing."""
+
+    def shape_for(self, shape: BatchShape) -> BatchShape:
+        return shape
+
+    def run(self, batch: ForwardBatch, work: Callable[[ForwardBatch], T]) -> T:
+        return work(batch)
+
+
+class Kernels(Projections[T], Arrays, Protocol[T]):
+    is_asynchronous: bool  # a step may still be running when its `guard` ends
+
+    # Layers
+
+    def ids(self, tokens: Array) -> T:
+        """Return token ids as `Linear.lookup` takes them."""
+
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[T], T]: ...
 
     def head_norm(self, weights: Floats, eps: float) -> Callable[[T], T]:
@@ -108,10 +147,10 @@ class Kernels(Projections[T], Protocol[T]):
 
     def columns(self, x: T, chosen: Ids) -> T: ...
 
-    def rope(self, cos: Floats, sin: Floats, heads: int, head_dim: int) -> Callable[[T], T]:
-        """Return one step's rotation of each row's first `heads` heads, which may overwrite its input.
+    def rope(self, x: T, positions: Array, table: Array, heads: int, head_dim: int) -> T:
+        """Rotate each row's first `heads` heads, perhaps in place. A negative position counts as 0.
 
-        `cos` and `sin` are [rows, n]. For i below n, element i of a head pairs with element i + n.
+        `table` is [positions, 2 n] in float32: n cosines, then n sines. Element i of a head pairs with i + n.
         """
 
     def kv_cache(self, shape: CacheShape) -> KvCache[T]:
@@ -120,33 +159,50 @@ class Kernels(Projections[T], Protocol[T]):
     def state_pool(self, shape: RecurrentSpec, num_slots: int, dtype: Dtype) -> StatePool[T]:
         """Reserve a pool. Host memory is touched only as slots are used."""
 
-    def take(self, x: T, rows: Ids) -> T: ...
+    def take(self, x: T, rows: Array) -> T:
+        """A negative row reads row 0."""
 
-    def put(self, target: T, rows: Ids, source: T) -> None:
-        """Overwrite distinct rows of `target` with the first rows of `source`, which is another matrix."""
+    def put(self, target: T, rows: Array, source: T) -> None:
+        """Copy each row of `source` to a distinct row of another matrix, or for a negative one nowhere."""
 
     def join(self, left: T, right: T) -> T:
         """Return the rows side by side."""
 
-    def ids(self, tokens: Ids) -> T: ...
+    # Around the forward pass. `reference/batch.py` and `reference/sampling.py` spell these out.
 
-    def read(self, tokens: T) -> Later[list[int]]: ...
+    def prepare(self, batch: ForwardBatch, ahead: int = 0) -> None:
+        """Find where each row starts and read its tokens. A draft batch's rows start `ahead` tokens on."""
 
-    def finite(self, x: T) -> Later[NDArray[np.bool_]]:
-        """Tell for each row whether all of it is finite."""
+    def flag_non_finite(self, x: T, batch: ForwardBatch) -> None:
+        """Give NON_FINITE to each row that has a token whose x is not all finite."""
 
-    def sample(self, logits: T, draws: Sequence[SamplingRow]) -> T:
-        """Give each row its token as `draw` defines it, or NON_FINITE or NO_TOKEN. The logits are kept."""
+    def sample(self, logits: T, batch: ForwardBatch, first: int = 0) -> None:
+        """Give the picks from `first` on their tokens as `draw` defines them, or NON_FINITE or NO_TOKEN."""
 
-    def score(self, logits: T, tokens: T, counts: Ids) -> Later[list[Score | None]]:
-        """Score each row's token beside its `count` likeliest; a row that is not finite gets None.
+    def score(self, logits: T, tokens: Array, counts: Array, scores: Scores) -> None:
+        """Score each row's token beside its `count` likeliest, unless the count is negative.
 
-        So does a negative id. Among equal logits the lower id is listed first, and all share the best rank.
+        A negative token, or a row that is not finite, gets rank 0. Among equal logits the lower id is listed
+        first, and all share the best rank.
         """
+
+    def accept(self, batch: ForwardBatch) -> None:
+        """Append to each log its first pick, and each pick that follows a draft which was itself picked."""
+
+    def append_drafts(self, batch: ForwardBatch) -> None:
+        """Write a draft batch's picks after the logs."""
+
+    def match_ngrams(self, batch: ForwardBatch, shortest: int, longest: int) -> None:
+        """After `accept`, write after each log what followed when it last ended as it does now."""
+
+    # The queue
 
     def upload(self, values: Floats) -> T: ...
 
     def download(self, x: T) -> Floats: ...
+
+    def flush(self) -> None:
+        """Have what is queued start to run, while the caller does other work."""
 
     def guard(self) -> AbstractContextManager[None]:
         """Enclose a load or a step. Within it, any failure to allocate leaves as MemoryError."""

@@ -1,18 +1,66 @@
 """Host memory, as the CPU backends reserve and fill it."""
 
 import contextlib
+import math
 import mmap
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ninelives.kernels.draw import Ids
+
 HUGE_PAGE_BYTES = 2 << 20
+_OVERRUN_BYTES = 128  # a kernel may read a whole vector at an array's last value
 
 
-def reserve(size_bytes: int) -> NDArray[np.uint8]:
-    """Return page-aligned zeros that cost nothing until touched, on huge pages where they fill one."""
-    alignment = HUGE_PAGE_BYTES if size_bytes >= HUGE_PAGE_BYTES else mmap.PAGESIZE
+class Fetched:
+    def __init__(self, arrays: list[NDArray[Any]]) -> None:
+        self._arrays = arrays
+
+    def is_ready(self) -> bool:
+        return True
+
+    def wait(self) -> list[NDArray[Any]]:
+        return self._arrays
+
+
+class HostArrays:
+    """The `Arrays` of a backend whose device is the host."""
+
+    is_asynchronous = False
+
+    def zeros(self, shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
+        size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+        return reserve(size_bytes + _OVERRUN_BYTES, is_sparse=True)[:size_bytes].view(dtype).reshape(shape)
+
+    def send(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values.copy()
+
+    def write(self, target: NDArray[Any], values: NDArray[Any]) -> None:
+        self.finish()
+        target[: len(values)] = values
+
+    def scatter(self, target: NDArray[Any], rows: Ids, values: NDArray[Any]) -> None:
+        self.finish()
+        target[rows] = values
+
+    def fill(self, target: NDArray[Any], value: float) -> None:
+        self.finish()
+        target.fill(value)
+
+    def fetch(self, *arrays: NDArray[Any]) -> Fetched:
+        self.finish()
+        return Fetched([array.copy() for array in arrays])
+
+    def finish(self) -> None:
+        """Wait for the work that is queued, if the backend queues any."""
+
+
+def reserve(size_bytes: int, *, is_sparse: bool = False) -> NDArray[np.uint8]:
+    """Return page-aligned zeros that cost nothing until touched, on huge pages unless few will be."""
+    alignment = HUGE_PAGE_BYTES if size_bytes >= HUGE_PAGE_BYTES and not is_sparse else mmap.PAGESIZE
     try:
         pages = mmap.mmap(-1, size_bytes + alignment, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError):

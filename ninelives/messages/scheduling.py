@@ -112,3 +112,4 @@ class Launch(CoreMessage, frozen=True):
 class Retired(CoreMessage, frozen=True):
     launch: Launch
     results: list[RowResult]
+    compiled: tuple[int, ...] = ()  # as in `StepResult`

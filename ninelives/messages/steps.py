@@ -5,7 +5,9 @@ from typing import Literal
 from ninelives.messages.base import CoreMessage, Record
 from ninelives.messages.grammar import Grammar
 
-Fault = Literal["non-finite logits", "no token to pick", "grammar failed"]
+# "draft failed" is a row with drafts that was not finite. A draft may be the cause, and drafts must change
+# nothing, so the request is computed again without them.
+Fault = Literal["non-finite logits", "no token to pick", "grammar failed", "draft failed"]
 
 
 class Sampling(Record, frozen=True):
@@ -56,12 +58,12 @@ class Row(Record, frozen=True):
     """Compute the positions `start` to `end` of a lease, `end` excluded.
 
     A lease's first row starts after its cached prefix, and each later one where the last ended. A row that
-    reaches the end of the log samples a token. The worker appends that token to its own copy of the log,
+    reaches the end of the log samples a token. The device appends that token to its own copy of the log,
     so the next row can be planned before the host has seen it. Once the log has ended, at a stop token or
-    at its greatest length, a row computes nothing.
+    at its greatest length, a row gives nothing.
 
     The host plans as if every draft in flight were rejected. Each one that was accepted moves the row on by
-    a position, and only the worker knows by how many.
+    a position, and only the device knows by how many.
     """
 
     lease: int
@@ -80,6 +82,14 @@ class Row(Record, frozen=True):
         return self.end + self.slack + self.drafts
 
 
+class CompileGrammar(Record, frozen=True):
+    """Have a lease's grammar ready before it opens, so that no step waits for it."""
+
+    lease: int
+    grammar: Grammar
+    output: tuple[int, ...]  # the log after the prompt
+
+
 class Plan(CoreMessage, frozen=True):
     """One step. The first plan of a new epoch makes the worker forget every lease."""
 
@@ -87,6 +97,7 @@ class Plan(CoreMessage, frozen=True):
     closings: list[int]  # leases to forget first; unknown ones are legal
     openings: list[Opening]
     rows: list[Row]
+    grammars: tuple[CompileGrammar, ...] = ()
 
 
 class RowResult(Record, frozen=True):
@@ -100,6 +111,7 @@ class RowResult(Record, frozen=True):
 class StepResult(CoreMessage, frozen=True):
     step: int
     rows: list[RowResult]  # in the plan's order
+    compiled: tuple[int, ...] = ()  # the leases whose `CompileGrammar` has finished since the last result
 
 
 class OutOfMemory(CoreMessage, frozen=True):

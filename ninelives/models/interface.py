@@ -1,37 +1,49 @@
 """What the runner gives to a model, and what it expects of one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol
+from typing import Any, Generic, Protocol
 
-from ninelives.kernels.draw import Ids
-from ninelives.kernels.interface import KvCache, Span, StatePool, T
-
-
-@dataclass(frozen=True, slots=True)
-class Batch(Generic[T]):
-    """The tokens of one step, span after span."""
-
-    tokens: T
-    positions: Ids
-    spans: Sequence[Span]
+from ninelives.kernels.batch import ForwardBatch
+from ninelives.kernels.interface import DeltaWeights, KvCache, StatePool, T
 
 
 @dataclass(frozen=True, slots=True)
-class Pools(Generic[T]):
-    """What the layers remember between steps."""
+class KvLayer(Generic[T]):
+    """One layer's part of a page pool."""
 
-    kv: KvCache[T]
-    states: StatePool[T]
+    pool: KvCache[T]
+    index: int
+
+    def attend(self, qkv: T, batch: ForwardBatch, scale: float, *, skip_first: bool = False) -> T:
+        return self.pool.attend(batch, self.index, qkv, scale, skip_first=skip_first)
+
+    def store(self, qkv: T, batch: ForwardBatch) -> None:
+        self.pool.store(batch, self.index, qkv)
+
+
+@dataclass(frozen=True, slots=True)
+class StateLayer(Generic[T]):
+    """One layer's part of a slot pool."""
+
+    pool: StatePool[T]
+    index: int
+
+    def recur(self, x: T, batch: ForwardBatch, weights: DeltaWeights[T]) -> T:
+        return self.pool.recur(batch, self.index, weights, x)
+
+
+LayerCaches = Sequence[Any]
+"""A `KvLayer` or a `StateLayer` for each layer, as the spec declares, and last that of the draft head."""
 
 
 class DraftHead(Protocol[T]):
     """Multi-token prediction. The entry at a position pairs its token with the hidden state before it."""
 
-    def remember(self, batch: Batch[T], previous: T, pools: Pools[T]) -> None:
+    def remember(self, batch: ForwardBatch, previous: T, caches: LayerCaches) -> None:
         """Store the entries' keys and values."""
 
-    def predict(self, batch: Batch[T], previous: T, pools: Pools[T]) -> T:
+    def predict(self, batch: ForwardBatch, previous: T, caches: LayerCaches) -> T:
         """Store them too, and return hidden states that stand in for the model's own at those positions."""
 
 
@@ -39,10 +51,10 @@ class Model(Protocol[T]):
     @property
     def draft_head(self) -> DraftHead[T] | None: ...
 
-    def stage(self, batch: Batch[T], pools: Pools[T]) -> Callable[[], T]:
-        """Hand a step's inputs to the backend. Return its forward pass, which gives every final hidden state.
+    def extend_to(self, length: int) -> None:
+        """Get ready for the positions below `length`. It is never part of a replay."""
 
-        That pass calls nothing but kernels on what was staged, so a device may capture and replay it.
-        """
+    def forward(self, batch: ForwardBatch, caches: LayerCaches) -> T:
+        """Return every token's final hidden state. It calls nothing but kernels, so it may be replayed."""
 
     def logits(self, hidden: T) -> T: ...

@@ -1,42 +1,44 @@
-"""The angles of rotary embeddings, plain or stretched for a longer context."""
+"""Rotary embeddings, plain or stretched for a longer context."""
 
 import math
+from typing import Generic
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ninelives.kernels.draw import Ids
-from ninelives.kernels.interface import Floats
-from ninelives.specs.model import RopeSpec
+from ninelives.kernels.batch import ForwardBatch
+from ninelives.kernels.interface import Floats, Kernels, T
+from ninelives.specs.model import ModelSpec, RopeSpec
 
 _BLOCK = 256
 
 
-class Angles:
-    """A table of cosines and sines. It grows by fixed blocks, so no entry depends on who asked first."""
+class Rope(Generic[T]):
+    """Rotates q and k by a table on the device. That is filled in fixed blocks, as rows first reach them."""
 
-    def __init__(self, rope: RopeSpec, rotary_dim: int) -> None:
-        self._frequencies = frequencies(rope, rotary_dim)
+    def __init__(self, kernels: Kernels[T], spec: ModelSpec, heads: int) -> None:
+        rope = spec.rope
+        self._kernels = kernels
+        self._heads, self._head_dim = heads, spec.head_dim
+        self._frequencies = frequencies(rope, spec.rotary_dim)
         self._gain = rope.attention_factor if rope.rope_type == "yarn" else 1.0
-        self._table = np.empty((2, 0, rotary_dim // 2), np.float32)
+        self._table = kernels.zeros(
+            (spec.max_length + -spec.max_length % _BLOCK, spec.rotary_dim), np.float32
+        )
         self._filled = 0
 
-    def at(self, positions: Ids) -> tuple[Floats, Floats]:
-        needed = int(positions.max()) + 1
-        while self._filled < needed:
-            self._add_block()
-        return self._table[0][positions], self._table[1][positions]
+    def __call__(self, qkv: T, batch: ForwardBatch) -> T:
+        return self._kernels.rope(qkv, batch.positions, self._table, self._heads, self._head_dim)
 
-    def _add_block(self) -> None:
-        start, end = self._filled, self._filled + _BLOCK
-        if end > self._table.shape[1]:
-            larger = np.empty((2, 2 * end, len(self._frequencies)), np.float32)
-            larger[:, :start] = self._table[:, :start]
-            self._table = larger
-        # Models are trained on angles rounded to fp32, which is a visible error at far positions.
-        angles = np.outer(np.arange(start, end, dtype=np.float32), self._frequencies).astype(np.float64)
-        self._table[:, start:end] = self._gain * np.stack([np.cos(angles), np.sin(angles)])
-        self._filled = end
+    def extend_to(self, length: int) -> None:
+        while self._filled < length:
+            start, self._filled = self._filled, self._filled + _BLOCK
+            # Models are trained on angles rounded to fp32, which is a visible error at far positions.
+            angles = np.outer(np.arange(start, self._filled, dtype=np.float32), self._frequencies).astype(
+                float
+            )
+            block = self._gain * np.hstack([np.cos(angles), np.sin(angles)])
+            self._kernels.write(self._table[start:], block.astype(np.float32))
 
 
 def frequencies(rope: RopeSpec, rotary_dim: int) -> Floats:

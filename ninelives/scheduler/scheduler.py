@@ -30,12 +30,13 @@ from ninelives.messages.scheduling import (
     Retired,
     Revoked,
 )
-from ninelives.messages.steps import Opening, Plan, Row
+from ninelives.messages.steps import CompileGrammar, Opening, Plan, Row
 from ninelives.scheduler.sequence import Sequence
 
 MAX_ADMISSIONS_PER_STEP = 64  # keeps a step's cost independent of the queue's length
 MAX_ADMITTED_TOKENS = 1 << 16  # likewise, since a log is hashed and sent whole even if it is cached
-MAX_GRAMMARS_PER_STEP = 4  # the worker compiles each, while every other row waits
+MAX_COMPILING = 16  # grammars that the worker compiles beside its steps, for requests that wait
+MAX_GRAMMARS_PER_STEP = 4  # with nothing running, a step waits for its own grammars
 
 _rank = attrgetter("rank")
 
@@ -68,6 +69,8 @@ class Scheduler:
         self._waiting: list[Sequence] = []  # both lists are sorted by rank
         self._running: list[Sequence] = []
         self._closings: list[int] = []  # leases that the next plan tells the worker to forget
+        self._compiling: dict[int, Sequence] = {}  # by lease
+        self._undrafted: set[int] = set()  # requests that a draft may have made non-finite
         self._step = 0
         self._steps_in_flight = 0
         self._reserving = False  # a `Reserve` has yet to be answered
@@ -82,6 +85,7 @@ class Scheduler:
                     self._enqueue(job)
             case Withdraw():
                 self._admitting = True
+                self._undrafted.difference_update(message.requests)
                 for request in message.requests:
                     if sequence := self._by_request.get(request):
                         effects.append(self._drop(sequence))
@@ -98,20 +102,24 @@ class Scheduler:
                     return []  # the pool has nothing to give until a step retires or a request leaves
         return effects + self._reserve()
 
+    def compiling(self) -> list[int]:
+        """The requests whose grammars the worker may be working on."""
+        return [sequence.request for sequence in self._compiling.values()]
+
     def _enqueue(self, job: Job) -> None:
         if job.request in self._by_request:
             raise InvariantError(f"request {job.request} was submitted twice")
         sequence = Sequence(job, next(self._lease_ids), by_priority=self._policy.by_priority)
+        sequence.drafts = 0 if job.request in self._undrafted else self._policy.drafts
         self._by_request[job.request] = self._by_lease[sequence.lease] = sequence
         insort(self._waiting, sequence, key=_rank)
 
     def _drop(self, sequence: Sequence, *, corrupt: bool = False) -> Release:
         del self._by_request[sequence.request], self._by_lease[sequence.lease]
-        if sequence.last_step:  # it has run, so the worker knows its lease
-            _remove(self._running, sequence)
+        _remove(self._running if sequence.last_step else self._waiting, sequence)
+        self._compiling.pop(sequence.lease, None)
+        if sequence.is_known_to_worker:
             self._closings.append(sequence.lease)
-        else:
-            _remove(self._waiting, sequence)
         return Release(self._epoch, sequence.lease, sequence.last_step, corrupt)
 
     def _reserve(self) -> list[Message]:
@@ -119,12 +127,12 @@ class Scheduler:
         if self._reserving or self._steps_in_flight >= self._policy.max_steps_in_flight:
             return []
         # Rows of one token go first, so that a long prompt never starves the streams.
-        extensions, prefills, drafts = [], [], self._policy.drafts
+        extensions, prefills = [], []
         for sequence in self._running:
             if sequence.length - sequence.planned > 1:
                 prefills.append(sequence)
             elif sequence.length < sequence.max_length:
-                extensions.append(sequence.extend_lease(sequence.length, drafts))
+                extensions.append(sequence.extend_lease(sequence.length))
         del extensions[self.step_tokens :]
         spare = self.step_tokens - len(extensions)
         prefill_budget = self._policy.prefill_budget if extensions else None
@@ -134,7 +142,7 @@ class Scheduler:
             end = min(sequence.length, sequence.planned + spare)
             if prefill_budget:
                 end, prefill_budget = prefill_budget.take(sequence.planned, end)
-            extensions.append(sequence.extend_lease(end, drafts))
+            extensions.append(sequence.extend_lease(end))
             spare -= end - sequence.planned
         max_new = min(self._policy.max_running - len(self._running), spare, MAX_ADMISSIONS_PER_STEP)
         new_leases = self._new_leases(max_new) if self._admitting else []
@@ -144,14 +152,33 @@ class Scheduler:
         return [Reserve(self._epoch, extensions, new_leases, spare, self._may_chunk(), prefill_budget)]
 
     def _new_leases(self, max_new: int) -> list[OpenLease]:
-        new_leases, tokens, grammars = [], 0, 0
-        for sequence in self._waiting[:max_new]:
+        """While others run, a request whose grammar is not compiled yet lets the next ones pass."""
+        new_leases: list[OpenLease] = []
+        tokens = grammars = 0
+        for sequence in self._waiting[: MAX_ADMISSIONS_PER_STEP + MAX_COMPILING]:
+            if (
+                len(new_leases) >= max_new
+                or tokens >= MAX_ADMITTED_TOKENS
+                or grammars >= MAX_GRAMMARS_PER_STEP
+            ):
+                break
+            if sequence.awaits_grammar and self._running:
+                continue
             new_leases.append(sequence.open_lease())
             tokens += sequence.length
-            grammars += bool((grammar := sequence.job.sampling.grammar) and grammar.spec)
-            if tokens >= MAX_ADMITTED_TOKENS or grammars >= MAX_GRAMMARS_PER_STEP:
-                break
+            grammars += sequence.awaits_grammar
         return new_leases
+
+    def _compile_ahead(self) -> tuple[CompileGrammar, ...]:
+        """Choose the grammars of the requests that are next for a seat."""
+        seats, chosen = min(self._policy.max_running - len(self._running), MAX_ADMISSIONS_PER_STEP), []
+        for sequence in self._waiting[: seats + MAX_COMPILING]:
+            if sequence.awaits_grammar and not sequence.is_known_to_worker:
+                if len(self._compiling) == MAX_COMPILING:
+                    break
+                self._compiling[sequence.lease] = sequence
+                chosen.append(sequence.compile_grammar())
+        return tuple(chosen)
 
     def _may_chunk(self) -> bool:
         """Whatever the policy, a prompt is cut if no step could hold it, as when memory has run short."""
@@ -189,12 +216,14 @@ class Scheduler:
             if not sequence.last_step:  # its first row
                 _remove(self._waiting, sequence)
                 insort(self._running, sequence, key=_rank)
+                self._compiling.pop(row.lease, None)
                 openings.append(sequence.admit(row.start, *slots.get(row.lease, ())))
                 events.append(Admission(sequence.request, row.start, self._policy.replica))
             sequence.launch(row, self._step)
             requests.append(sequence.request)
         closings, self._closings = self._closings, []
-        return Launch(self._epoch, Plan(self._epoch, self._step, closings, openings, rows), requests)
+        plan = Plan(self._epoch, self._step, closings, openings, rows, self._compile_ahead())
+        return Launch(self._epoch, plan, requests)
 
     def _retire(self, retired: Retired) -> list[Message]:
         self._steps_in_flight -= 1
@@ -202,10 +231,18 @@ class Scheduler:
         releases: list[Message] = []
         commits: list[Commit] = []
         outputs: list[RequestEvent] = []
+        for lease in retired.compiled:
+            if compiled := self._compiling.pop(lease, None):
+                compiled.awaits_grammar = False
         for row, result in zip(plan.rows, retired.results, strict=True):
             sequence = self._by_lease.get(row.lease)
             if sequence is None:
                 continue  # its request ended, or was preempted, while the step was in flight
+            if result.fault == "draft failed":
+                self._undrafted.add(sequence.request)
+                releases.append(self._drop(sequence))
+                outputs.append(Recall(sequence.request, "preempted", "a row with drafts was not finite"))
+                continue
             tokens = result.tokens
             outputs.append(Output(sequence.request, sequence.known if tokens else row.end, result))
             if result.fault:

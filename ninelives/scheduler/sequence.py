@@ -1,15 +1,19 @@
 """The scheduler's view of one request, for the life of one lease."""
 
+from ninelives.messages.grammar import Grammar
 from ninelives.messages.requests import Job
 from ninelives.messages.scheduling import Commit, ExtendLease, OpenLease
-from ninelives.messages.steps import Opening, Row
+from ninelives.messages.steps import CompileGrammar, Opening, Row
 
 
 class Sequence:
     """Prefill and decode are one rule: compute until `planned` catches up with `length`."""
 
     __slots__ = (
+        "awaits_grammar",
         "committed",
+        "drafts",
+        "is_known_to_worker",
         "job",
         "known",
         "last_step",
@@ -37,6 +41,9 @@ class Sequence:
         self.planned = 0  # positions that are computed, or will be by the steps in flight
         self.committed = 0  # positions that the pool has been told of
         self.last_step = 0  # the last step that has a row of it; 0 while it waits
+        self.drafts = 0  # the most in one row
+        self.awaits_grammar = bool(job.sampling.grammar and job.sampling.grammar.spec)
+        self.is_known_to_worker = False
 
     @property
     def is_finishing(self) -> bool:
@@ -51,9 +58,13 @@ class Sequence:
             self.lease, job.tokens, job.max_length, first_logits - 1, job.salt, job.prompt_length, job.hints
         )
 
+    def compile_grammar(self) -> CompileGrammar:
+        job, self.is_known_to_worker = self.job, True
+        return CompileGrammar(self.lease, job.sampling.grammar or Grammar(), job.tokens[job.prompt_length :])
+
     def admit(self, cached_tokens: int, slot: int = -1, snapshot: int = -1) -> Opening:
         job = self.job
-        self.committed = cached_tokens
+        self.committed, self.is_known_to_worker = cached_tokens, True
         return Opening(
             self.lease,
             job.tokens,
@@ -65,13 +76,13 @@ class Sequence:
             job.max_length,
         )
 
-    def extend_lease(self, end: int, drafts: int) -> ExtendLease:
+    def extend_lease(self, end: int) -> ExtendLease:
         """Only a row that follows a sampled token has drafts, and no row reaches the log's last token."""
-        if not drafts or self.length == len(self.job.tokens):
+        if not self.drafts or self.length == len(self.job.tokens):
             return ExtendLease(self.lease, self.planned, end)
         room = self.max_length - 1 - end
         slack = min(self.slack, room)
-        return ExtendLease(self.lease, self.planned, end, slack, min(drafts, room - slack))
+        return ExtendLease(self.lease, self.planned, end, slack, min(self.drafts, room - slack))
 
     def launch(self, row: Row, step: int) -> None:
         self.slack += row.drafts

@@ -66,9 +66,8 @@ class ResultCache:
             spec.ranks,
             spec.expert_parallel,
         )
-        return self._key(
-            (spec.kernels, shapes, device.replaced, spec.max_length if device.graph_sizes else 0)
-        )
+        variants = (device.replaced, bool(device.graph_sizes), bool(spec.speculation))
+        return self._key((spec.kernels, shapes, variants))
 
     def steps_key(self, spec: WorkerSpec) -> str:
         return self._key(replace(spec, folder="", num_pages=0, num_slots=0))

@@ -1,25 +1,26 @@
 """Runs each operation on a backend and on the reference, with one rank's shapes and a few ragged rows."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace as changed
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from ninelives.errors import InvariantError
+from ninelives.kernels.batch import ForwardBatch
+from ninelives.kernels.buffers import BatchLimits
 from ninelives.kernels.compare import require_close
-from ninelives.kernels.draw import SamplingRow, noise_key
-from ninelives.kernels.interface import CacheShape, DeltaWeights, Floats, Kernels, Span
-from ninelives.kernels.triton.staging import Padding
+from ninelives.kernels.draw import SamplingRow
+from ninelives.kernels.interface import CacheShape, DeltaWeights, Floats, Kernels
 from ninelives.selfcheck import projections, tasks
+from ninelives.selfcheck.batches import Batches, Span, graph_shape
 from ninelives.selfcheck.noise import ROWS, Case, Results, noise
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.worker import WorkerSpec
 
-UNPADDED = 0
-_NO_PAGES = np.empty(0, np.int64)
+_SEATS, _DRAFTS, _LOGPROBS = 10, 2, 3
+_PADDED_ROWS = 4
 
 
 def check(operation: str, spec: WorkerSpec, kernels: Kernels[Any], reference: Kernels[Any]) -> None:
@@ -39,14 +40,47 @@ def _gains(*shape: int) -> Floats:
     return noise(*shape, spread=0.25) + np.float32(1)
 
 
+def _batches(kernels: Kernels[Any], spec: WorkerSpec, length: int, drafts: int = 0) -> Batches:
+    limits = BatchLimits(
+        seats=_SEATS,
+        tokens=max(length, _SEATS * (1 + drafts)),
+        length=length,
+        page_size=spec.page_size,
+        vocab_size=spec.model.vocab_size,
+        drafts=drafts,
+        logprobs=_LOGPROBS,
+        has_saves=True,
+    )
+    return Batches(kernels, limits)
+
+
+def _make(batches: Batches, spec: WorkerSpec, spans: Sequence[Span], is_padded: bool) -> ForwardBatch:
+    """Only a worker with graphs pads its steps."""
+    padded = graph_shape(_PADDED_ROWS, max(span.drafts for span in spans))
+    return batches.make(spans, padded if is_padded and spec.device.graph_sizes else None)
+
+
 def _rows(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
-    values, places = noise(ROWS, spec.local.hidden_size), np.array([ROWS - 1, 0, 7])
+    values, places = noise(ROWS, spec.local.hidden_size), np.array([ROWS - 1, -1, 7], np.int32)
     x, target = kernels.upload(values), kernels.upload(-values)
-    kernels.put(target, places, kernels.take(x, places[::-1].copy()))
+    kernels.put(target, kernels.send(places), kernels.take(x, kernels.send(np.roll(places, 1))))
     yield kernels.download(kernels.join(target, kernels.columns(x, np.arange(values.shape[1])[::-2].copy())))
+    log = [token % spec.model.vocab_size for token in (4, 5, 6, 7, 4, 5, 6, 7, 9, 4, 5, 6, 7, 4, 5, 6)]
+    spans = [Span(0, ROWS - 6, tokens=log[:13]), Span(13, 16, drafts=2, saves=[(15, 1), (16, 2)], tokens=log)]
+    spans.append(Span(2, 5, drafts=2, tokens=log[:5]))
+    batch = _batches(kernels, spec, 2 * ROWS, _DRAFTS).make(spans)
     values[3, -1] = np.inf
-    yield kernels.finite(kernels.upload(values))()
-    yield np.array(kernels.read(kernels.ids(places))())
+    kernels.flag_non_finite(kernels.upload(values), batch)
+    kernels.write(batch.outputs.sampled, np.array([log[at] for at in (0, 14, 3, 0, 3, 4, 5)], np.int32))
+    kernels.accept(batch)
+    kernels.match_ngrams(batch, 2, 3)
+    derived = (batch.tokens, batch.positions, batch.save_slots, batch.last_tokens, batch.pick_positions)
+    yield from kernels.fetch(*derived, *batch.outputs, *batch.leases[:3]).wait()
+    if draft := batch.draft:
+        kernels.write(batch.inputs.reaches, np.full(len(spans), 2 * ROWS, np.int32))
+        kernels.prepare(draft, 1)
+        kernels.append_drafts(draft)
+        yield from kernels.fetch(draft.tokens, draft.positions, batch.leases.tokens).wait()
 
 
 def _norm(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
@@ -71,12 +105,10 @@ def _gate(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
 
 def _rope(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     model = spec.local
-    angles, heads = noise(3, model.rotary_dim // 2, spread=3), model.num_heads + model.num_kv_heads
-    for longest in (UNPADDED, 1):
-        with _staging(kernels, spec, longest) as hold:
-            x = hold("x", noise(3, _qkv_width(spec)))
-            rotate = kernels.rope(np.cos(angles), np.sin(angles), heads, model.head_dim)
-        yield kernels.download(rotate(x))[:3]
+    angles, heads = noise(5, model.rotary_dim // 2, spread=3), model.num_heads + model.num_kv_heads
+    table = kernels.send(np.hstack([np.cos(angles), np.sin(angles)]))
+    x, positions = kernels.upload(noise(3, _qkv_width(spec))), kernels.send(np.array([4, -1, 2], np.int32))
+    yield kernels.download(kernels.rope(x, positions, table, heads, model.head_dim))
 
 
 def _attention(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
@@ -86,19 +118,26 @@ def _attention(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     cache = kernels.kv_cache(
         CacheShape(num_layers=2, page_size=spec.page_size, num_pages=count, dtype=spec.dtype, **sizes)
     )
-    pages, cells = np.random.default_rng(0).permutation(count), count * spec.page_size
-    poison = np.full((cells, width), np.nan, np.float32)  # what lies past a span must never reach a result
-    cache.writer([Span(0, cells, pages)])(1, kernels.upload(poison))
-    spans = [Span(0, 0, half) for half in np.split(pages, 2)]
+    pages, cells = np.random.default_rng(0).permutation(count).tolist(), count * spec.page_size
+    batches = _batches(kernels, spec, cells, _DRAFTS if spec.speculation else 0)
+    cache.plan(batch := batches.make([Span(0, cells, pages)]))
+    # What lies past a row must never reach a result.
+    cache.store(batch, 1, kernels.upload(np.full((cells, width), np.nan, np.float32)))
+    spans = [Span(0, 0, pages[: count // 2]), Span(0, 0, pages[count // 2 :])]
 
-    def step(*counts: int, longest: int = UNPADDED, skip_first: bool = False) -> Floats:
-        spans[:] = [Span(one.end, one.end + new, one.pages) for one, new in zip(spans, counts, strict=True)]
-        with _staging(kernels, spec, longest) as hold:
-            qkv = hold("x", noise(sum(counts), width, seed=spans[0].end))
-            attend = cache.attention(spans, skip_first=skip_first)
-        return kernels.download(attend(1, qkv))[: sum(counts)]
+    def step(*counts: int, is_padded: bool = False, skip_first: bool = False) -> Floats:
+        spans[:] = [
+            Span(one.end, one.end + new, one.pages, drafts=is_padded * (new - 1))
+            for one, new in zip(spans, counts, strict=True)
+        ]
+        cache.plan(batch := _make(batches, spec, spans, is_padded))
+        qkv = kernels.upload(_padded_noise(batch, sum(counts), width, spans[0].end))
+        y = cache.attend(batch, 1, qkv, 0.8 * model.head_dim**-0.5, skip_first=skip_first)
+        return kernels.download(y)[: sum(counts)]
 
-    yield from (step(1, long), step(3, 1), step(1, 1), step(1, 1, longest=1), step(1, 2, longest=2))
+    yield from (step(1, long), step(3, 1), step(1, 1), step(1, 1, is_padded=True))
+    if spec.speculation:
+        yield step(1, 2, is_padded=True)
     if model.loads_mtp:
         yield step(1, 1, skip_first=True)
 
@@ -113,64 +152,62 @@ def _recurrence(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
         gain=kernels.upload(_gains(1, shape.value_dim)),
         eps=1e-3,
     )
-    span, width = partial(Span, pages=_NO_PAGES), shape.channels + shape.value_width + 2 * shape.value_heads
+    batches = _batches(kernels, spec, long + 4, _DRAFTS)
+    width = shape.channels + shape.value_width + 2 * shape.value_heads
 
-    def step(*spans: Span, longest: int = UNPADDED) -> Floats:
-        rows = sum(one.end - one.start for one in spans)
-        with _staging(kernels, spec, longest) as hold:
-            inputs = [
-                hold(f"x{layer}", noise(rows, width, seed=2 * spans[0].end + layer)) for layer in (0, 1)
-            ]
-            recur = pool.recurrence(spans)
-        return np.vstack(
-            [kernels.download(recur(layer, weights, x))[:rows] for layer, x in enumerate(inputs)]
-        )
+    def step(*spans: Span, is_padded: bool = False) -> Floats:
+        """The first of a row's drafts is accepted, as every token is 0, and the second is not."""
+        pool.plan(batch := _make(batches, spec, spans, is_padded))
+        count, results = sum(one.end - one.start for one in spans), []
+        for layer in (0, 1):
+            x = kernels.upload(_padded_noise(batch, count, width, 2 * spans[0].end + layer))
+            results.append(kernels.download(pool.recur(batch, layer, weights, x))[:count])
+        if batch.shape.drafts:
+            kernels.write(batch.outputs.sampled, np.array([0, 1, 0], np.int32))
+            kernels.accept(batch)
+            pool.commit(batch)
+        return np.vstack(results)
 
     pool.initialise({0: -1, 1: -1})
-    yield step(span(0, 1, slot=0), span(0, long, slot=1, saves=[(saved, 2)]))
+    yield step(Span(0, 1, slot=0), Span(0, long, slot=1, saves=[(saved, 2)]))
     pool.initialise({3: 2})
-    yield step(span(1, 2, slot=0), span(saved, saved + 5, slot=3), span(long, long + 1, slot=1))
-    for start, longest in ((2, UNPADDED), (3, 2)):
-        yield step(span(start, start + 2, slot=0, is_tentative=True), longest=longest)
-        pool.commit([span(start, start + 1, slot=0)])
-    yield step(span(4, 5, slot=0), span(long + 1, long + 2, slot=1), longest=1)
+    yield step(Span(1, 2, slot=0), Span(saved, saved + 5, slot=3), Span(long, long + 1, slot=1))
+    yield step(Span(2, 5, slot=0, drafts=2))
+    yield step(Span(4, 7, slot=0, drafts=2, saves=[(5, 3), (7, 1)]), is_padded=True)
+    yield step(Span(6, 7, slot=0), Span(long + 1, long + 2, slot=1), Span(5, 6, slot=3), is_padded=True)
 
 
 def _sampling(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     vocab = spec.model.vocab_size
-    some = np.arange(0, vocab, 3)
-    mask = np.random.default_rng(0).integers(-(2**31), 2**31, -(-vocab // 32)).astype(np.int32)
+    some = list(range(0, vocab, 3))
     options: list[dict[str, Any]] = [
         {"temperature": 0.0},
         {"temperature": 0.7},
         {"top_k": min(5, vocab - 1), "temperature": 2.0},
         {"top_p": 0.6, "min_p": 0.02},
-        {"repetition": 1.5, "presence": 1.0, "frequency": 0.5, "seen_ids": some, "seen_counts": some % 4},
-        {"allowed": some, "bias_ids": some[:4], "bias": np.arange(4.0)[: len(some)]},
-        {"mask": mask, "banned": some},
+        {"repetition": 1.5, "presence": 1.0, "frequency": 0.5},
+        {"allowed": some, "bias": dict(zip(some, range(4), strict=False))},
+        {"stops": some, "min_length": 1000},
         {},
     ]
     values = noise(len(options), vocab, spread=4)
     values[-1, -1] = np.nan
-    logits = kernels.upload(values)
-    tokens = kernels.sample(
-        logits, [SamplingRow(key=noise_key(row, 1), **own) for row, own in enumerate(options)]
+    log = np.tile(values[4].argsort()[-4:], 3)[:10].tolist()  # the likeliest tokens are penalised
+    span = Span(9, 10, tokens=log, prompt_length=3, logprobs=min(_LOGPROBS, vocab))
+    batches, logits = _batches(kernels, spec, 16), kernels.upload(values)
+    batch = batches.make(
+        [changed(span, sampling=SamplingRow(seed=row, **own)) for row, own in enumerate(options)]
     )
-    yield np.array(kernels.read(tokens)())
-    scores = kernels.score(logits, tokens, np.full(len(options), min(3, vocab)))()
-    yield np.array([[score.rank, *score.top_ids] for score in scores if score])
-    yield np.array([[score.logprob, *score.top_logprobs] for score in scores if score])
+    mask = np.random.default_rng(0).integers(-(2**31), 2**31, -(-vocab // 32)).astype(np.int32)
+    batches.buffers.set_masks(batch, {6: mask})
+    kernels.sample(logits, batch)
+    kernels.score(logits, batch.outputs.sampled, batch.inputs.logprobs, batch.scores)
+    yield from kernels.fetch(batch.outputs.sampled, batch.scores.ids).wait()
+    yield kernels.fetch(batch.scores.logprobs).wait()[0][:-1]
 
 
-@contextmanager
-def _staging(kernels: Any, spec: WorkerSpec, longest: int) -> Iterator[Callable[[str, Floats], Any]]:
-    """Yield an upload for a step's rows. A worker with graphs pads the step, to spans of `longest` tokens."""
-    stager = getattr(kernels, "stager", None)
-    if longest == UNPADDED or stager is None or not spec.device.graph_sizes:
-        yield lambda name, values: kernels.upload(values)
-        return
-    with stager.padded(Padding(tokens=4, spans=4, span_tokens=longest, length=max(spec.max_length, 2048))):
-        yield lambda name, values: stager.hold(name, kernels.upload(values))
+def _padded_noise(batch: ForwardBatch, count: int, width: int, seed: int) -> Floats:
+    return np.pad(noise(count, width, seed=seed), ((0, batch.shape.tokens - count), (0, 0)))
 
 
 def _qkv_width(spec: WorkerSpec) -> int:

@@ -1,22 +1,24 @@
-"""Runs checks until all that a worker will use has passed, and gives each failure's work to another."""
+"""Runs checks until all that a worker will use has passed, and replaces or refuses what fails."""
 
 import importlib.util
 
 import msgspec
 from msgspec.structs import replace
 
-from ninelives.config.memory import Memory, machine_memory
-from ninelives.config.operations import SUCCESSORS, provider
+from ninelives.config.memory import Memory
+from ninelives.config.operations import provider
 from ninelives.errors import StartupError
 from ninelives.selfcheck import tasks
 from ninelives.selfcheck.cache import ResultCache
 from ninelives.selfcheck.process import run_tasks
 from ninelives.selfcheck.tasks import Answer, Task, TaskList
-from ninelives.specs.device import CUDA_BACKENDS, Backend, DeviceSpec, is_on_cuda
+from ninelives.specs.device import Backend, DeviceSpec, is_on_cuda
 from ninelives.specs.worker import WorkerSpec
 
 TASK_TIMEOUT_S = 600.0
 FLASHINFER_TIMEOUT_S = 1800.0  # it builds its kernels with nvcc
+# Under `auto`, a backend that cannot be opened is replaced whole.
+_SUCCESSORS: dict[Backend, Backend] = {"flashinfer": "triton", "triton": "cpu", "cpu": "reference"}
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -26,7 +28,6 @@ class Outcome(msgspec.Struct, frozen=True):
     device: DeviceSpec
     notices: list[str]
     memory: Memory | None = None  # of a GPU
-    host_bytes: int = 0  # what the GPU's machine has available
 
 
 async def self_check(spec: WorkerSpec, gpus: int) -> Outcome:
@@ -48,22 +49,24 @@ class _SelfCheck:
         self._failed_graphs = 0
 
     async def run(self) -> Outcome:
-        """Each failure moves something down a finite chain, so this ends."""
+        """Each failure takes away a library's kernel or a graph, or is the last, so this ends."""
         while failure := await self._run_pending():
             task, answer = failure
             self._refuse_if_hopeless(task, answer)
-            if task in (tasks.OPEN, tasks.ROWS):
+            if task == tasks.OPEN:
                 return self._replace_backend(answer.problem)
             if isinstance(task, int):
                 self._drop_graph(task, answer.problem)
+            elif self._spec.kernels == "cpu":
+                return self._replace_cpu_backend(task, answer.problem)
             else:
-                self._replace_kernel(task, answer.problem)
+                self._replace_library_kernel(task, answer.problem)
         spec = self._spec
         if not self._has_gpu:
             return Outcome(spec.kernels, spec.device, self._notices)
         (free, total), (reserved,) = self._values[tasks.MEMORY], self._values[tasks.PROFILE]
         memory = Memory(total, free, is_dedicated=True, reserved_bytes=reserved)
-        return Outcome(spec.kernels, spec.device, self._notices, memory, machine_memory().available_bytes)
+        return Outcome(spec.kernels, spec.device, self._notices, memory)
 
     async def _run_pending(self) -> tuple[Task, Answer] | None:
         """Do what no earlier start has done, and return the first failure. A GPU's memory is always read."""
@@ -107,28 +110,34 @@ class _SelfCheck:
             raise StartupError(f"{what}: {answer.problem}.")
 
     def _replace_backend(self, problem: str) -> Outcome:
-        spec, successor = self._spec, SUCCESSORS[self._spec.kernels]
+        spec, successor = self._spec, _SUCCESSORS[self._spec.kernels]
         if spec.device.is_named:
             raise StartupError(f"The {spec.kernels} kernels cannot run: {problem}.")
         notice = f"The {successor} kernels replace the {spec.kernels} kernels, which cannot run: {problem}."
         return Outcome(successor, spec.device, [notice])
 
-    def _replace_kernel(self, operation: str, problem: str) -> None:
+    def _replace_cpu_backend(self, operation: str, problem: str) -> Outcome:
+        """One pass never mixes backends, so the reference takes all of it."""
+        failure = f"The cpu kernel for {operation} failed its check: {problem}"
+        if self._spec.device.is_named:
+            raise StartupError(f"{failure}; use --kernels auto or reference.")
+        return Outcome(
+            "reference", self._spec.device, [f"{failure}. The slower reference kernels replace them all."]
+        )
+
+    def _replace_library_kernel(self, operation: str, problem: str) -> None:
+        """Triton's own kernel replaces one of FlashInfer or fla-core. Nothing replaces Triton's."""
         device, failed = self._spec.device, provider(self._spec, operation)
-        # fla-core is no backend, so Triton's own kernel may replace it even where Triton was named.
+        # fla-core is no backend, so it may be replaced even where Triton was named.
         is_fla = operation == "recurrence" and self._has_gpu and operation not in device.replaced
         is_fla = is_fla and importlib.util.find_spec("fla") is not None
-        successor = "triton" if is_fla else SUCCESSORS.get(failed)
         failure = f"The {'fla-core' if is_fla else failed} kernel for {operation} failed its check: {problem}"
-        if successor is None:
-            raise StartupError(f"{failure}.")
+        if failed == "triton" and not is_fla:
+            raise StartupError(f"{failure}; to serve without the GPU, use --kernels cpu.")
         if device.is_named and not is_fla:
             raise StartupError(f"{failure}; use --kernels auto, which replaces it.")
-        device, cost = replace(device, replaced=device.replaced | {operation: successor}), ""
-        if self._spec.kernels in CUDA_BACKENDS and successor not in CUDA_BACKENDS:
-            device, cost = replace(device, graph_sizes=()), ", on the host, slowly and with no graphs"
-        self._notices.append(f"{failure}. The {successor} kernel replaces it{cost}.")
-        self._spec = replace(self._spec, device=device)
+        self._notices.append(f"{failure}. The triton kernel replaces it.")
+        self._spec = replace(self._spec, device=replace(device, replaced=(*device.replaced, operation)))
 
     def _drop_graph(self, size: int, problem: str) -> None:
         """Each failure costs a new process, and a second one points to a cause that all sizes share."""

@@ -3,7 +3,6 @@
 Layers of one shape share made-up weights. So the model has its real depth, and loads as fast as one layer.
 """
 
-import dataclasses
 import gc
 import sys
 from typing import Any, Protocol, cast
@@ -11,14 +10,13 @@ from typing import Any, Protocol, cast
 from msgspec.structs import replace
 
 from ninelives.errors import InvariantError
-from ninelives.gpu.worker.drafts import open_drafter
-from ninelives.gpu.worker.lease import Lease
-from ninelives.gpu.worker.setup import assemble, open_graphs
-from ninelives.gpu.worker.step import Stepper
-from ninelives.gpu.worker.work import RowState
+from ninelives.gpu.worker.dummy_run import DummyRun
+from ninelives.gpu.worker.graphs import open_graphs, padded_shapes
+from ninelives.gpu.worker.runner import Runner
+from ninelives.gpu.worker.setup import assemble
 from ninelives.kernels import open_chosen
 from ninelives.kernels.interface import Kernels
-from ninelives.messages.steps import Opening, Sampling
+from ninelives.messages.steps import Sampling
 from ninelives.models.manifest import weight_bytes
 from ninelives.selfcheck.shapes import Call, Distinct
 from ninelives.specs.worker import WorkerSpec
@@ -47,26 +45,20 @@ class ProfileRun:
         loaded = assemble(
             spec, cast(Kernels[Any], self._kernels), lambda done, total: None, sys.maxsize, alone=True
         )
-        self._graphs = open_graphs(spec, loaded) if spec.device.graph_sizes else None
-        self._loaded = dataclasses.replace(loaded, model=self._graphs or loaded.model)
+        self._runner = Runner(spec, loaded)
+        self._graphs = open_graphs(self._runner)
 
     def capture(self, size: int) -> None:
-        if self._graphs:
-            with self._backend.guard():
-                for padding in self._graphs.paddings(size):
-                    self._graphs.add(padding)
+        for shape in padded_shapes(self._spec, size):
+            self._graphs.add(shape)
 
     def reserved_bytes(self) -> int:
         """All that a worker takes beyond the pools and the weights as the resolver counts them."""
         spec, local = self._spec, self._spec.local
         if self._meter is None:
             raise InvariantError("a profile was ordered before the memory was read")
-        stepper = Stepper(self._loaded, open_drafter(spec, self._loaded), spec.model.vocab_size)
-        for rows in (_verifying(spec), _prefilling(spec)):
-            with self._backend.guard():
-                if spec.num_slots:
-                    stepper.initialise({row.lease.slot: -1 for row in rows})
-                stepper.compute(rows)
+        _verify(self._runner)
+        _prefill(self._runner)
         # A real worker also holds the weights of all the layers that shared another's here.
         unloaded = sum(self._sizes[id(use)] for use in self._kernels.uses) - sum(self._sizes.values())
         pools = spec.num_pages * spec.page_size * local.kv_bytes_per_token(spec.dtype)
@@ -84,49 +76,40 @@ class ProfileRun:
 
 
 def _with_small_pools(spec: WorkerSpec, free_bytes: int) -> WorkerSpec:
-    """A step's rows may share pages here, but not slots. Drafts are made to seem free, so all are taken."""
+    """A step's rows may share pages here, but not slots."""
     rows, slot_bytes = spec.device.max_rows, spec.local.state_bytes(spec.dtype)
     return replace(
         spec,
         load_format="dummy",
         num_pages=min(spec.num_pages, 2 * rows),
         num_slots=max(1, min(rows, free_bytes // 2 // slot_bytes)) if slot_bytes else 0,
-        device=replace(spec.device, step_cost_tokens=2**30),
     )
 
 
-def _verifying(spec: WorkerSpec) -> list[RowState]:
-    """A full batch with all its drafts. One row is as long as a row can be."""
-    drafts = min(
-        spec.speculation.drafts if spec.speculation else 0, spec.max_step_tokens - 1, spec.max_length - 2
-    )
-    count, longest = min(_most_rows(spec), spec.max_step_tokens // (1 + drafts)), spec.max_length - drafts
-    return [
-        _row(spec, index, min(longest, 64 + drafts) if index else longest, 1, drafts)
-        for index in range(count)
-    ]
+def _verify(runner: Runner) -> None:
+    """Run a full batch with all its drafts. No memory but the pools' depends on how long the rows are."""
+    spec, run = runner.spec, DummyRun(runner)
+    drafts = min(spec.max_drafts, spec.max_step_tokens - 1, spec.max_length - 2)
+    count = min(_most_rows(spec), spec.max_step_tokens // (1 + drafts))
+    leases = [run.open([0], _costliest_sampling(spec), 2 + drafts) for _ in range(count)]
+    run.step(dict.fromkeys(leases, 1))
+    run.step(dict.fromkeys(leases, 1), dict.fromkeys(leases, drafts))
 
 
-def _prefilling(spec: WorkerSpec) -> list[RowState]:
-    """A full step of a full batch: prompts that want every score, beside rows that decode."""
-    rows, left, count = [], spec.max_step_tokens, min(_most_rows(spec), spec.max_step_tokens)
-    for index in range(count):
-        tokens = min(left - (count - 1 - index), spec.max_length)
-        rows.append(_row(spec, index, tokens, tokens, 0))
+def _prefill(runner: Runner) -> None:
+    """Run a full step of a full batch: prompts that want every score, beside rows of one token."""
+    spec, run, counts = runner.spec, DummyRun(runner), {}
+    left, rows = spec.max_step_tokens, min(_most_rows(spec), spec.max_step_tokens)
+    for index in range(rows):
+        tokens = min(left - (rows - 1 - index), spec.max_length)
+        counts[run.open([0] * tokens, _costliest_sampling(spec), tokens)] = tokens
         left -= tokens
-    return rows
+    run.step(counts)
 
 
 def _most_rows(spec: WorkerSpec) -> int:
     return spec.num_slots or spec.device.max_rows
 
 
-def _row(spec: WorkerSpec, index: int, length: int, new: int, drafts: int) -> RowState:
-    """The last `new` tokens of a log that repeats itself, so that n-grams draft too."""
-    logprobs = spec.device.max_logprobs
-    sampling = Sampling(top_p=0.9, repetition_penalty=1.1, logprobs=logprobs, prompt_logprobs=logprobs)
-    lease = Lease(Opening(index, (0,) * length, length, sampling, 1, index if spec.num_slots else -1))
-    lease.pages.extend(
-        [(index + at) % spec.num_pages for at in range(-(-(length + drafts) // spec.page_size))]
-    )
-    return RowState(lease, length - new, length, drafts)
+def _costliest_sampling(spec: WorkerSpec) -> Sampling:
+    return Sampling(top_p=0.9, logprobs=spec.max_logprobs, prompt_logprobs=spec.max_logprobs)

@@ -51,7 +51,9 @@ def _matmuls(operation: str, kernels: Kernels[Any], spec: WorkerSpec) -> Results
             and not call.others[0]
         ):
             yield kernels.download(
-                project.lookup(kernels.ids(np.array([out_features - 1, 0, out_features // 2])))
+                project.lookup(
+                    kernels.ids(kernels.send(np.array([out_features - 1, 0, out_features // 2], np.int32)))
+                )
             )
 
 

@@ -11,7 +11,7 @@ ANSWER_MARK = b"\0"  # before each answer, since a sitecustomize may have printe
 START = "start"  # import the reference
 OPEN = "open"  # the backend
 MEMORY = "memory"  # gives the least free and total bytes among the GPUs
-ROWS = "rows"  # check the moving of rows, which everything else relies on
+ROWS = "rows"  # check the batch and the moving of rows, which everything else relies on
 PROFILE = "profile"  # gives the bytes that a worker takes beside its weights and pools
 
 Task = str | int

@@ -23,9 +23,10 @@ class DeviceSpec(msgspec.Struct, frozen=True, kw_only=True):
     step_cost_tokens: int = 6  # the step at which arithmetic takes as long as reading the weights
     capability: int = 0  # of the GPU, such as 90 for compute capability 9.0; 0 where none is known
     max_rows: int = 256  # the most requests in one step
+    max_leases: int = 256  # that are open at once; one whose last step is in flight needs no further row
     max_logprobs: int = 20
     logits_bytes: int = 32 << 20  # held at a time, counted in fp32
     graph_sizes: tuple[int, ...] = ()  # the steps to capture, in tokens, rising
     is_named: bool = False  # the user chose the backend, so what fails in it is refused and not replaced
-    replaced: dict[str, Backend] = {}  # each operation that failed its check, and who serves it instead
+    replaced: tuple[str, ...] = ()  # operations whose library kernel failed its check, and is left to Triton
     planned_bytes: int = 0  # of a GPU, for the weights and the pools

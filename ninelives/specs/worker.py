@@ -35,6 +35,15 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     collective_timeout_s: float = 3600.0  # the host's deadlines come first, and explain more
 
     @property
+    def max_drafts(self) -> int:
+        return self.speculation.drafts if self.speculation else 0
+
+    @property
+    def max_logprobs(self) -> int:
+        """The canary asks for two, whatever the limit for clients."""
+        return min(max(self.device.max_logprobs, 2), self.model.vocab_size)
+
+    @property
     def shares(self) -> list[Share]:
         """By rank."""
         return share_out(self.model, self.ranks, self.expert_parallel)

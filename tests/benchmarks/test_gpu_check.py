@@ -58,9 +58,9 @@ def test_a_stage_that_hangs_ends_on_time_and_names_what_it_left(tmp_path, monkey
 
 def test_the_table_sets_the_largest_steady_batch_against_the_bandwidth_and_transformers(tmp_path, tiny):
     steps = (
-        [Step(9, 9, True, 1.0, 1.0)] * 3
-        + [Step(8, 70, False, 1.0, 1.0)] * 9
-        + [Step(4, 4, True, 0.01, 0.009)] * 9
+        [Step(9, 9, True, 1.0, 1.0, 1.0)] * 3
+        + [Step(8, 70, False, 1.0, 1.0, 1.0)] * 9
+        + [Step(4, 4, True, 0.01, 0.009, 0.0003)] * 9
     )
     timed = summarise(steps, read_model(tiny)[0])
     assert (timed["batch"], timed["tokens_per_s"], timed["idle_share"]) == (4, 400, 0.1)
@@ -69,7 +69,7 @@ def test_the_table_sets_the_largest_steady_batch_against_the_bandwidth_and_trans
         Finding("time-dense", "m", "passed", figures={"batches": [timed]}),
         Finding("transformers", "m", "passed", figures={"tokens_per_s": {"4": 160}}),
     ]
-    assert "| m | 4 | 400 | 25% | 10.0% | 2.50x |" in write_report(findings, Options(str(tmp_path)))
+    assert "| m | 4 | 400 | 25% | 10.0% | 0.30 ms | 2.50x |" in write_report(findings, Options(str(tmp_path)))
 
 
 @pytest.mark.parametrize(("name", "low", "high"), [(models.DENSE, 8.1, 8.3), (models.HYBRID, 3.4, 3.8)])

@@ -27,18 +27,23 @@ class Scripted:
     def __init__(self, folder):
         self._folder = folder
         self._logs = {}  # for each lease: its length, and the tokens still to say
+        self._result = None
 
-    def canary(self):
-        return [0.0]
+    def is_ready(self):
+        return True
 
-    def execute(self, plan):
+    def collect(self):
+        return self._result
+
+    def launch(self, plan):
         for opening in plan.openings:
             reply, *later = json.loads((self._folder / REPLIES).read_text())
             write(self._folder / REPLIES, later or [reply])
             write(self._folder / PROMPT, opening.tokens[: opening.prompt_length])
             unsaid = reply[len(opening.tokens) - opening.prompt_length :]
             self._logs[opening.lease] = len(opening.tokens), unsaid, opening.sampling.logprobs
-        return StepResult(plan.epoch, plan.step, [self._answer(row) for row in plan.rows])
+        rows, compiled = map(self._answer, plan.rows), (ahead.lease for ahead in plan.grammars)
+        self._result = StepResult(plan.epoch, plan.step, list(rows), tuple(compiled))
 
     def _answer(self, row):
         length, unsaid, alternatives = self._logs[row.lease]
@@ -61,23 +66,24 @@ class Gated:
     def __getattr__(self, name):
         return getattr(self._device, name)
 
-    def execute(self, plan):
+    def launch(self, plan):
         try:
             while self._steps >= int(self._gate.read_text()):
                 time.sleep(0.005)
             self._steps += 1
         except FileNotFoundError:
             self._steps = 0
-        return self._device.execute(plan)
+        self._device.launch(plan)
 
 
 def open_device(spec, on_progress):
     folder = Path(spec.folder)
     if (folder / REPLIES).exists():
-        return Gated(Scripted(folder), folder / STEPS)
-    from ninelives.gpu.worker.runner import Runner
+        return Gated(Scripted(folder), folder / STEPS), [0.0]
+    from ninelives.gpu.worker.startup import start
 
-    return Gated(Runner(spec, on_progress), folder / STEPS)
+    runner, canary = start(spec, on_progress)
+    return Gated(runner, folder / STEPS), canary
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 """The installed FlashInfer's own Python, with its compiled modules replaced by plain torch."""
 
+import ast
 import contextlib
+import functools
+import inspect
 import math
 from types import SimpleNamespace
 from unittest import mock
@@ -17,14 +20,20 @@ from ninelives.selfcheck.checks import check
 from ninelives.specs import limits
 from ninelives.specs.device import DeviceSpec
 from tests.gpu.worker import taping
-from tests.gpu.worker.driving import Host, worker_spec
+from tests.gpu.worker.driving import worker_spec
+from tests.support.parity import Trial, pools
 
 CPU = torch.device("cpu")
 
 
 @torch.library.custom_op("standin::attend", mutates_args=["out"])
 def attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, tables: list[torch.Tensor], out: torch.Tensor
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    tables: list[torch.Tensor],
+    scale: float,
+    out: torch.Tensor,
 ) -> None:
     """One launch, as a graph sees it: the tables are read when it runs."""
     queries, bounds, pages, last = (table.tolist() for table in tables)
@@ -36,9 +45,18 @@ def attend(
             pool[own].flatten(0, 1)[:length].float().repeat_interleave(q.shape[1] // k.shape[2], 1)
             for pool in (k, v)
         )
-        scores = torch.einsum("qhd,khd->hqk", q[rows].float(), keys) / math.sqrt(q.shape[2])
+        scores = torch.einsum("qhd,khd->hqk", q[rows].float(), keys) * scale
         ahead = torch.arange(length) > torch.arange(length - len(q[rows]), length)[:, None]
         out[rows] = torch.einsum("hqk,khd->qhd", scores.masked_fill(ahead, -math.inf).softmax(2), values)
+
+
+@functools.cache
+def place_of(name):
+    """Find an argument's place in the signature of FlashInfer's own `paged_run`."""
+    source = ast.parse(inspect.getsource(flashinfer.prefill))
+    (module,) = (one for one in source.body if getattr(one, "name", "") == "get_batch_prefill_module")
+    (function,) = (one for one in module.body if getattr(one, "name", "") == "paged_run")
+    return [one.arg for one in function.args.args].index(name)
 
 
 def paged_run(floats, ints, plan, q, k, v, *rest):
@@ -48,7 +66,7 @@ def paged_run(floats, ints, plan, q, k, v, *rest):
         flashinfer.utils.TensorLayout.NHD.value,
     )
     assert all(table.dtype == torch.int32 for table in tables)
-    attend(q, k, v, tables, out)
+    attend(q, k, v, tables, (floats, ints, plan, q, k, v, *rest)[place_of("sm_scale")], out)
 
 
 def mix(x, chosen, weights, up_gate, down, first, out):
@@ -142,20 +160,18 @@ def heads_that_it_refuses():
     return refused
 
 
-def replay_decoding(folder):
-    device, kernels = (
-        DeviceSpec(graph_sizes=(1, 3), max_rows=3, is_named=True),
-        FlashinferKernels("float16", CPU, 90),
-    )
-    sizes = {"dtype": "float16", "page_size": 4, "max_length": 24}
-    with (
-        compiled_parts(),
-        taping.taping() as opened,
-        mock.patch.object(setup, "open_chosen", return_value=kernels),
-    ):
-        ours = taping.play(Host(folder, "flashinfer", device=device, **sizes), 0)
-    for (_, scores), (_, expected) in zip(
-        ours, taping.play(Host(folder, "reference", **sizes), 0), strict=True
-    ):
-        assert scores == pytest.approx(expected, abs=0.02)
-    return opened[0].replayed_steps
+def replay_steps(folder, method):
+    """Return how many steps were replayed, and whether FlashInfer attended in any."""
+    kernels = FlashinferKernels("float16", CPU, 90)
+    with compiled_parts() as parts, mock.patch.object(setup, "open_chosen", return_value=kernels):
+        replayed = taping.replay_against_the_reference(folder, method, "flashinfer", "float16", 0.02)
+    return replayed, parts.paged_run.called
+
+
+def attend_in_every_way():
+    """The parity cases, whose rows skip a key, have drafts and take other scales."""
+    with compiled_parts() as parts:
+        trial = Trial(FlashinferKernels("float16", CPU, 90), "float16")
+        pools.long_contexts(trial, 5, 4, 2, 64)
+        pools.scaled_attention(trial, 5, 4, 2, 64)
+    return parts.paged_run.call_count

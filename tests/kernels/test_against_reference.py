@@ -7,12 +7,20 @@ import numpy as np
 import pytest
 
 from ninelives.kernels.cpu.backend import CpuKernels
-from ninelives.kernels.draw import NO_TOKEN, NON_FINITE
-from ninelives.kernels.interface import CacheShape, DeltaWeights, Span
+from ninelives.kernels.draw import NON_FINITE
+from ninelives.kernels.interface import CacheShape, DeltaWeights
 from ninelives.kernels.reference import ReferenceKernels
+from ninelives.selfcheck.batches import Span
 from ninelives.specs.model import RecurrentSpec
 from tests.kernels.comparing import DTYPES, assert_agree, noise
-from tests.support.parity.picks import random_draw
+from tests.support.parity import Trial, picks, pools, steps
+from tests.support.parity.pools import in_slot
+from tests.support.parity.trial import ints, open_batches
+
+
+def planned(kernels, pool, spans, **limits):
+    pool.plan(batch := open_batches(kernels, **limits).make(spans))
+    return batch
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -24,7 +32,7 @@ def test_recurrence_ignores_what_a_slot_held(backends, dtype, key_heads, heads, 
         layers=(0, 1), key_heads=key_heads, value_heads=heads, key_dim=key_dim, value_dim=dim, taps=taps
     )
     width = shape.channels + shape.value_width + 2 * heads
-    pools = {kernels: kernels.state_pool(shape, 4, dtype) for kernels in backends}
+    states = {kernels: kernels.state_pool(shape, 4, dtype) for kernels in backends}
 
     def recur(kernels, spans, x):
         small = {
@@ -33,17 +41,16 @@ def test_recurrence_ignores_what_a_slot_held(backends, dtype, key_heads, heads, 
             "gain": noise(1, dim),
         }
         weights = DeltaWeights(eps=0.01, **{name: kernels.upload(values) for name, values in small.items()})
-        return pools[kernels].recurrence(spans)(1, weights, kernels.upload(x))
+        batch = planned(kernels, states[kernels], spans, has_saves=True)
+        return states[kernels].recur(batch, 1, weights, kernels.upload(x))
 
     for kernels in backends:
-        recur(
-            kernels, [Span(0, 5, None, slot) for slot in range(4)], np.full((20, width), np.nan, np.float32)
-        )
+        recur(kernels, [in_slot(0, 5, slot) for slot in range(4)], np.full((20, width), np.nan, np.float32))
     for sources, spans in [
-        ({0: -1, 1: -1}, [Span(0, 1, None, 0), Span(0, 70, None, 1, [(2, 2), (70, 3)])]),
-        ({1: 2}, [Span(70, 71, None, 3), Span(2, 9, None, 1), Span(1, 3, None, 0)]),
+        ({0: -1, 1: -1}, [in_slot(0, 1, 0), in_slot(0, 70, 1, (2, 2), (70, 3))]),
+        ({1: 2}, [in_slot(70, 71, 3), in_slot(2, 9, 1), in_slot(1, 3, 0)]),
     ]:
-        for pool in pools.values():
+        for pool in states.values():
             pool.initialise(sources)
         x = noise(sum(span.end - span.start for span in spans), width)
         assert_agree(backends, lambda k, s=spans, x=x: recur(k, s, x))
@@ -52,27 +59,30 @@ def test_recurrence_ignores_what_a_slot_held(backends, dtype, key_heads, heads, 
 @pytest.mark.parametrize("width", [1, 15, 16, 17, 100])
 def test_norm_rope_and_take(backends, width):
     x, angles = noise(19, 6 * width), noise(19, width)
+    table, positions = np.hstack([np.cos(angles), np.sin(angles)]), range(17, -2, -1)
     assert_agree(backends, lambda k: k.rms_norm(noise(width), 0.01)(k.upload(x[:, :width])))
-    assert_agree(backends, lambda k: k.rope(np.cos(angles), np.sin(angles), 2, 2 * width)(k.upload(x)))
-    assert_agree(backends, lambda k: k.rope(np.cos(angles), np.sin(angles), 2, 3 * width)(k.upload(x)))
+    assert_agree(backends, lambda k: k.rope(k.upload(x), ints(k, positions), table, 2, 2 * width))
+    assert_agree(backends, lambda k: k.rope(k.upload(x), ints(k, positions), table, 2, 3 * width))
     assert_agree(backends, lambda k: k.head_norm(noise(5, width), 0.01)(k.upload(x)))
     assert_agree(backends, lambda k: k.sigmoid_gate(k.upload(x), k.upload(50 * x[::-1])))
     assert_agree(backends, lambda k: k.sigmoid_gate(k.upload(x), k.upload(angles[:, :1])))
     assert_agree(backends, lambda k: k.columns(k.upload(x), np.arange(6 * width)[::-2].copy()))
-    assert_agree(backends, lambda k: k.take(k.upload(x), np.array([18, 0, 0, 7])))
+    assert_agree(backends, lambda k: k.take(k.upload(x), ints(k, [18, 0, 0, -1, 7])))
     assert_agree(backends, lambda k: k.join(k.upload(angles), k.upload(x)))
     for kernels in backends:
         target, expected = kernels.upload(x), x.copy()
-        kernels.put(target, np.array([18, 0, 7]), kernels.upload(-x))
-        expected[[18, 0, 7]] = -x[:3]
+        kernels.put(target, ints(kernels, [18, 0, -1, 7]), kernels.upload(-x[:4]))
+        expected[[18, 0, 7]] = -x[[0, 1, 3]]
         assert np.array_equal(kernels.download(target), expected)
 
 
-def test_finite_sees_every_column(backends):
+def test_a_value_that_is_not_finite_is_seen_in_every_column(backends):
     x = noise(40, 37)
     x[range(37), range(37)] = ([np.nan, np.inf, -np.inf] * 13)[:37]
     for kernels in backends:
-        assert kernels.finite(kernels.upload(x))().tolist() == [False] * 37 + [True] * 3
+        batch = open_batches(kernels, seats=39).make([*[Span(0, 1)] * 35, Span(0, 3), Span(0, 2)])
+        kernels.flag_non_finite(kernels.upload(x), batch)
+        assert kernels.fetch(batch.outputs.faults).wait()[0].tolist() == [NON_FINITE] * 36 + [0]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -86,18 +96,23 @@ def test_attention_ignores_stale_cells(backends, dtype, page_size, heads, kv_hea
     shape = CacheShape(num_layers=2, num_pages=2 * count, dtype=dtype, **sizes)
     caches = {kernels: kernels.kv_cache(shape) for kernels in backends}
     pages, cells = np.random.default_rng(0).permutation(2 * count), 2 * count * page_size
-    for kernels, cache in caches.items():
-        attend = cache.attention([Span(0, cells, pages)])
+
+    def attend(kernels, spans, layer, qkv, scale=head_dim**-0.5, **options):
+        batch = planned(kernels, caches[kernels], spans, page_size=page_size)
+        return caches[kernels].attend(batch, layer, kernels.upload(qkv), scale, **options)
+
+    for kernels in backends:
         for layer in range(2):
-            attend(layer, kernels.upload(np.full((cells, width), np.nan, np.float32)))
+            attend(kernels, [Span(0, cells, pages)], layer, np.full((cells, width), np.nan, np.float32))
     for step in [((0, 1), (0, 53)), ((1, 3), (53, 54)), ((3, 90), (54, 59))]:
         spans = [Span(*step[0], pages[:count]), Span(*step[1], pages[count:])]
         qkv = noise(sum(end - start for start, end in step), width)
-        assert_agree(backends, lambda k, s=spans, x=qkv: caches[k].attention(s)(1, k.upload(x)))
+        assert_agree(backends, lambda k, s=spans, x=qkv: attend(k, s, 1, x))
+    assert_agree(backends, lambda k: attend(k, spans, 1, qkv, 0.3 * head_dim**-0.5))
     for kernels, cache in caches.items():
-        cache.writer([Span(0, 3, pages)])(0, kernels.upload(noise(3, width)))
-    spans, qkv = [Span(3, 40, pages)], noise(37, width)
-    assert_agree(backends, lambda k: caches[k].attention(spans, skip_first=True)(0, k.upload(qkv)))
+        batch = planned(kernels, cache, [Span(0, 3, pages)], page_size=page_size)
+        cache.store(batch, 0, kernels.upload(noise(3, width)))
+    assert_agree(backends, lambda k: attend(k, [Span(3, 40, pages)], 0, noise(37, width), skip_first=True))
 
 
 @pytest.mark.parametrize("head_dim", [4, 22, 64, 130])
@@ -110,15 +125,13 @@ def test_bfloat16_attention_is_within_its_rounding_and_the_same_under_any_page_s
         sizes = {"num_heads": 6, "num_kv_heads": 2, "head_dim": head_dim, "page_size": page_size}
         cache = kernels.kv_cache(CacheShape(num_layers=1, num_pages=len(pages), dtype="bfloat16", **sizes))
         stale = np.full((len(pages) * page_size, qkv.shape[1]), np.nan, np.float32)
-        cache.writer([Span(0, len(stale), pages)])(0, kernels.upload(stale))
-        return np.concatenate(
-            [
-                kernels.download(
-                    cache.attention([Span(start, end, pages)])(0, kernels.upload(qkv[start:end]))
-                )
-                for start, end in pairwise(cuts)
-            ]
-        )
+
+        def step(start, x):
+            batch = planned(kernels, cache, [Span(start, start + len(x), pages)], page_size=page_size)
+            return kernels.download(cache.attend(batch, 0, kernels.upload(x), head_dim**-0.5))
+
+        step(0, stale)
+        return np.concatenate([step(start, qkv[start:end]) for start, end in pairwise(cuts)])
 
     cpu = CpuKernels("bfloat16", threads=3)
     whole = attend(cpu, 16, (0, 91))
@@ -129,14 +142,7 @@ def test_bfloat16_attention_is_within_its_rounding_and_the_same_under_any_page_s
 
 @pytest.mark.parametrize("vocab", [1, 2, 16, 37, 1001])
 def test_both_backends_pick_the_same_tokens(backends, vocab):
-    rng, logits = random.Random(vocab), 3 * noise(400, vocab)
-    logits[::3] = logits[::3].round()  # ties
-    logits[7, -1] = np.nan
-    draws = [random_draw(rng, vocab) for _ in logits]
-    draws[8].banned = np.arange(vocab)
-    ours, expected = (k.read(k.sample(k.upload(logits), draws))() for k in backends)
-    assert ours == expected
-    assert ours[7:9] == [NON_FINITE, NO_TOKEN]
+    picks.sampling(Trial(backends[0], "float32"), vocab, 400)
 
 
 @pytest.mark.parametrize("vocab", [1, 21, 1001])
@@ -145,13 +151,72 @@ def test_scores(backends, vocab):
     logits[::3] = logits[::3].round()
     logits[1], logits[-1, 0] = 0, -np.inf
     tokens, counts = np.arange(30) * 7 % vocab, np.minimum(np.arange(30), vocab)
-    ours, expected = (k.score(k.upload(logits), k.ids(tokens), counts)() for k in backends)
-    assert ours.pop() is expected.pop() is None
-    for one, other in zip(ours, expected, strict=True):
-        assert (one.rank, one.top_ids) == (other.rank, other.top_ids)
-        assert [one.logprob, *one.top_logprobs] == pytest.approx(
-            [other.logprob, *other.top_logprobs], abs=1e-5
-        )
+    ours, expected = (picks.scores(k, logits, tokens, counts) for k in backends)
+    assert ours[0] == expected[0] and ours[0][-1] == [0]
+    assert ours[1] == pytest.approx(expected[1], abs=1e-5)
+
+
+SHARED_CASES = steps.CASES | {
+    name: case for name, case in (picks.CASES | pools.CASES).items() if name.startswith(("scores", "drafts"))
+}
+
+
+@pytest.mark.parametrize("name", SHARED_CASES)
+def test_the_cases_that_every_backend_takes(backends, name):
+    SHARED_CASES[name](Trial(backends[0], "float32"))
+
+
+@pytest.mark.parametrize("seed", range(1, 5))
+def test_long_runs_of_random_steps(backends, seed):
+    steps.steps(Trial(backends[0], "float32"), seed, 6, 18, seed % 2 == 0, seed)
+
+
+def search(log, shortest, longest, drafts):
+    """Try every earlier ending, then copy from the best one token by token."""
+    found = [
+        (size, end)
+        for size in range(shortest, longest + 1)
+        for end in range(size, len(log))
+        if log[end - size : end] == log[-size:]
+    ]
+    (size, end), extended = max(found, default=(0, len(log) - 1)), list(log)
+    for ahead in range(drafts):
+        extended.append(extended[end + ahead])
+    return size, extended[len(log) :], extended
+
+
+@pytest.mark.parametrize(("shortest", "longest", "drafts"), [(1, 1, 1), (1, 4, 3), (2, 3, 7), (3, 40, 2)])
+def test_ngrams_are_those_of_a_brute_force_search(backends, shortest, longest, drafts):
+    rng = random.Random(longest)
+    logs = [rng.choices(range(rng.randint(1, 6)), k=rng.randint(2, 30)) for _ in range(200)]
+    expected = [search(log, shortest, longest, drafts) for log in logs]
+    for kernels in backends:
+        assert steps.ngrams(kernels, logs, shortest, longest, drafts) == expected
+
+
+def test_a_row_keeps_its_picks_up_to_the_first_that_differs_from_its_draft(backends):
+    for kernels in backends:
+        spans = [
+            Span(1, 5, drafts=3, tokens=[9, 8, 1, 2, 3], saves=[(3, 6), (5, 7)]),
+            Span(0, 2, tokens=[4, 5]),
+        ]
+        batch = open_batches(kernels, seats=2, vocab_size=10, drafts=3, has_saves=True).make(spans)
+        kernels.write(batch.outputs.sampled, np.array([1, 7, 3, 4, NON_FINITE], np.int32))
+        kernels.accept(batch)
+        outputs, leases = batch.outputs, batch.leases
+        arrays = (batch.tokens, batch.positions, batch.save_slots, batch.last_tokens, outputs.num_sampled)
+        arrays += (outputs.faults, leases.lengths, leases.computed, leases.tokens[:, :4])
+        assert [one.tolist() for one in kernels.fetch(*arrays).wait()] == [
+            [8, 1, 2, 3, 4, 5],
+            [1, 2, 3, 4, 0, 1],
+            [-1, 6, -1, -1, -1, -1],
+            [1, 5],
+            [2, 1],
+            [0, NON_FINITE],
+            [3, 4],
+            [2, 3],
+            [[4, 5, 0, 0], [9, 8, 1, 7]],
+        ]
 
 
 def test_a_steps_tables_outlive_a_download_between_its_layers(backends):
@@ -160,10 +225,11 @@ def test_a_steps_tables_outlive_a_download_between_its_layers(backends):
     )
 
     def second_layer(kernels):
-        attend = kernels.kv_cache(shape).attention([Span(0, 9, np.arange(3))])
-        kernels.download(attend(0, kernels.upload(noise(9, 24))))
+        cache = kernels.kv_cache(shape)
+        batch = planned(kernels, cache, [Span(0, 9, range(3))], page_size=4)
+        kernels.download(cache.attend(batch, 0, kernels.upload(noise(9, 24)), 0.3))
         reusing_freed_memory = [np.zeros(size, np.int64) for size in range(1, 9) for _ in range(20)]
-        y = attend(1, kernels.upload(noise(9, 24, seed=len(reusing_freed_memory))))
+        y = cache.attend(batch, 1, kernels.upload(noise(9, 24, seed=len(reusing_freed_memory))), 0.3)
         return kernels.upload(kernels.download(y))
 
     assert_agree(backends, second_layer)

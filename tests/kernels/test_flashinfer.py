@@ -53,7 +53,15 @@ def test_attention_matches_the_reference(scene, dense, page_size):
 
 
 def test_a_replayed_step_reads_its_own_plan(scene, dense):
-    assert scene("replay_decoding", dense) == 4
+    assert scene("replay_steps", dense, None) == (7, True)
+
+
+def test_it_shares_a_pool_with_triton_which_takes_the_rows_that_drafts_may_move(scene, dense):
+    assert scene("replay_steps", dense, "ngram") == (7, True)
+
+
+def test_a_scale_is_passed_on_and_a_skipped_key_is_left_to_triton(scene):
+    assert scene("attend_in_every_way") == 1
 
 
 def test_what_it_does_not_take_goes_to_triton(scene, dense, tiny, tmp_path):

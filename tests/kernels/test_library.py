@@ -108,7 +108,7 @@ def run_kernel_tests(files, **variables):
 @pytest.mark.slow
 def test_the_kernels_are_right_on_the_plainest_cpu_of_this_architecture():
     plainest = HASWELL if host_target().triple.startswith("x86_64") else ARM
-    files = ["test_against_reference.py", "../worker/test_invariance.py"]
+    files = ["test_against_reference.py", "../gpu/worker/test_invariance.py"]
     run_kernel_tests(files, NUMBA_CPU_NAME=plainest.cpu, NUMBA_CPU_FEATURES=plainest.features)
     assert library.cache_path(replace(plainest, triple=host_target().triple)).exists()
 

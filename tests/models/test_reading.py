@@ -9,7 +9,7 @@ from ninelives.config.files import read_model
 from ninelives.config.operations import chosen_kernels
 from ninelives.errors import StartupError
 from ninelives.models.manifest import manifest
-from ninelives.models.rope import Angles
+from ninelives.models.rope import frequencies
 from tests.gpu.worker.driving import worker_spec
 from tests.support.tiny import IM_END, write_tiny
 from tests.support.tiny_quant import PUBLISHED_FP8, PUBLISHED_GPTQ
@@ -81,9 +81,8 @@ def test_a_wrong_value_is_refused_or_leaves_a_model_that_can_be_built(tmp_path, 
             refused += 1
             continue
         assert all(min(tensor.shape) > 0 for tensor in manifest(spec) if "visual" not in tensor.name), config
-        assert np.isfinite(Angles(spec.rope, spec.rotary_dim).at(np.arange(spec.max_length)[-1:])).all(), (
-            config
-        )
+        angles = np.float32(spec.max_length) * frequencies(spec.rope, spec.rotary_dim)
+        assert np.isfinite([*angles, spec.rope.attention_factor]).all(), config
     assert refused > 40
 
 

@@ -1,4 +1,4 @@
-"""Each operation's check passes the real kernel and catches a planted slip, which `Mixed` then avoids."""
+"""Each operation's check passes the real kernel and catches a planted slip."""
 
 from dataclasses import replace
 
@@ -11,12 +11,12 @@ from ninelives.kernels.compare import Disagreement, require_close
 from ninelives.kernels.cpu.backend import CpuKernels
 from ninelives.kernels.cpu.kv_cache import PagedCache
 from ninelives.kernels.cpu.state_pool import SlotPool
+from ninelives.kernels.draw import TOP_K
 from ninelives.selfcheck.checks import check
 from ninelives.selfcheck.projections import matmul_operation
 from ninelives.selfcheck.shapes import distinct_calls
 from ninelives.selfcheck.tasks import checks_for
-from ninelives.specs.device import DeviceSpec
-from tests.gpu.worker.driving import Host, Request, oracle_logprobs, random_tokens, worker_spec
+from tests.gpu.worker.driving import worker_spec
 from tests.support.tiny import write_tiny
 
 
@@ -32,16 +32,31 @@ def other_weights(real, self, weights, biases):
     return real(self, weights, biases)
 
 
-def without_saves(real, self, spans):
-    return real(self, [replace(span, saves=()) for span in spans])
+def without_saves(real, self, batch, *rest):
+    self._stream.finish()
+    batch.save_slots[:] = -1
+    return real(self, batch, *rest)
 
 
-def one_key_more(real, self, spans, **options):
-    return real(self, [replace(span, start=span.start + 1, end=span.end + 1) for span in spans], **options)
+def one_key_more(real, self, batch, *rest, **options):
+    self._stream.finish()
+    batch.outputs.starts[:] += 1
+    return real(self, batch, *rest, **options)
 
 
-def without_top_k(real, self, logits, draws):
-    return real(self, logits, [msgspec.structs.replace(draw, top_k=0) for draw in draws])
+def with_the_usual_scale(real, self, batch, layer, qkv, scale, **options):
+    return real(self, batch, layer, qkv, self._shape.head_dim**-0.5, **options)
+
+
+def without_top_k(real, self, logits, batch):
+    batch.leases.int_settings[:, TOP_K] = 0
+    real(self, logits, batch)
+
+
+def without_drafts(real, self, batch):
+    self.finish()
+    batch.inputs.drafts[:] = 0
+    real(self, batch)
 
 
 SLIPS = {
@@ -53,17 +68,32 @@ SLIPS = {
     "rope": (
         CpuKernels,
         "rope",
-        lambda real, self, cos, sin, heads, dim: real(self, cos, sin, heads - 1, dim),
+        lambda real, self, x, positions, table, heads, dim: real(self, x, positions, table, heads - 1, dim),
     ),
-    "attention": (PagedCache, "attention", one_key_more),
+    "attention": (PagedCache, "attend", one_key_more),
+    "attention: scale": (PagedCache, "attend", with_the_usual_scale),
     "gate": (CpuKernels, "sigmoid_gate", lambda real, self, x, gates: x),
-    "recurrence": (SlotPool, "recurrence", without_saves),
+    "recurrence": (SlotPool, "recur", without_saves),
+    "recurrence: commit": (SlotPool, "commit", lambda real, self, batch: None),
     "experts": (
         CpuKernels,
         "experts",
         lambda real, self, experts, k, *rest: real(self, experts, k - 1, *rest),
     ),
     "sampling": (CpuKernels, "sample", without_top_k),
+    "sampling: scores": (
+        CpuKernels,
+        "score",
+        lambda real, self, logits, tokens, *rest: real(self, logits, 0 * tokens, *rest),
+    ),
+    "rows: faults": (CpuKernels, "flag_non_finite", lambda real, self, x, batch: None),
+    "rows: accept": (CpuKernels, "accept", without_drafts),
+    "rows: n-grams": (
+        CpuKernels,
+        "match_ngrams",
+        lambda real, self, batch, low, high: real(self, batch, low, low),
+    ),
+    "rows: drafts": (CpuKernels, "append_drafts", lambda real, self, batch: None),
 }
 
 
@@ -114,28 +144,13 @@ def test_the_shapes_are_the_rank_s_own(models):
 
 
 @pytest.mark.parametrize("operation", SLIPS)
-def test_a_slip_is_caught_even_in_bfloat16_and_its_replacement_matches_transformers(
-    models, monkeypatch, operation
-):
+def test_a_slip_is_caught_even_in_bfloat16(models, monkeypatch, operation):
     folder = models["gptq_act_order" if operation == "int4 matmul" else "fp8"]
     owner, name, slip = SLIPS[operation]
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments, **options: slip(real, *arguments, **options))
     with pytest.raises(Disagreement):
-        run_check(operation, worker_spec(folder, dtype="bfloat16"))
-
-    host = Host(folder, device=DeviceSpec(replaced={operation: "reference"}))
-    requests = [Request(random_tokens(length), save_at=[16]) for length in (1, 21)]
-    host.generate(requests, 3, chunk=18)
-    requests.append(host.after_hit(requests[1], 1))
-    host.generate(requests, 3)
-    for request, rows in zip(
-        requests, oracle_logprobs(folder, [one.tokens for one in requests]), strict=True
-    ):
-        for position, score in request.scores.items():
-            assert score.logprob == pytest.approx(
-                float(rows[position - 1, request.tokens[position]]), abs=1e-4
-            )
+        run_check(operation.partition(":")[0], worker_spec(folder, dtype="bfloat16"))
 
 
 def test_rounding_passes_and_one_wrong_value_does_not():

@@ -13,11 +13,14 @@ from ninelives import StartupError, startup
 from ninelives.config.backend import expected_memory
 from ninelives.config.files import read_model
 from ninelives.config.memory import GIB
+from ninelives.config.operations import provider
 from ninelives.config.resolve import resolve
 from ninelives.config.settings import EngineSettings
 from ninelives.gpu.worker import setup
+from ninelives.gpu.worker.startup import canary, warm_up_prefill
 from ninelives.gpu.worker.step import Stepper
 from ninelives.kernels import cuda
+from ninelives.kernels.batch import BatchShape
 from ninelives.selfcheck import driver, tasks
 from ninelives.selfcheck.profile import ProfileRun
 from ninelives.specs.device import DeviceSpec
@@ -68,15 +71,22 @@ def test_the_reserve_follows_the_step_and_not_the_depth_or_the_pools(tiny, tmp_p
 
 @pytest.mark.parametrize("method", ["mtp", "ngram"])
 def test_the_steps_are_full_of_drafts_and_logprobs(tmp_path, monkeypatch, method):
-    steps, compute = [], Stepper.compute
-    monkeypatch.setattr(Stepper, "compute", lambda self, rows: steps.append(rows) or compute(self, rows))
+    steps, launch, score_prompts = [], Stepper.launch, Stepper.score_prompts
+
+    def noted(self, batch, make_masks):
+        steps.append((batch.shape, set(batch.host.logprobs.tolist())))
+        return launch(self, batch, make_masks)
+
+    monkeypatch.setattr(Stepper, "launch", noted)
+    monkeypatch.setattr(
+        Stepper, "score_prompts", lambda *given: steps.append(given[2]) or score_prompts(*given)
+    )
     speculation, device = Speculation(method=method, drafts=2), DeviceSpec(max_rows=3, max_logprobs=7)
     reserved(write_tiny(tmp_path, "qwen3_5"), speculation=speculation, device=device)
-    verifying, prefilling = steps
-    assert [len(row.drafts) for row in verifying] == [2, 2, 2]
-    assert max(row.end + len(row.drafts) for row in verifying) == 32
-    assert (len(prefilling), sum(row.end - row.start for row in prefilling)) == (3, 16)
-    assert [len(score.top_ids) for score in prefilling[0].prompt_scores] == [7] * 13
+    _, verifying, prefilling, prompt_scores = steps
+    assert verifying == (BatchShape(rows=3, tokens=9, picks=9, longest=3, drafts=2, is_decode=True), {7})
+    assert prefilling == (BatchShape(rows=3, tokens=16, picks=3, longest=14, drafts=0, is_decode=False), {7})
+    assert [score.logprobs for score in prompt_scores] == [7] * 13
 
 
 @pytest.fixture
@@ -127,18 +137,23 @@ async def test_a_second_start_only_reads_the_gpu_s_memory(start):
     assert start.orders[1] == [tasks.START, tasks.OPEN, tasks.MEMORY]
 
 
-async def test_a_kernel_goes_down_the_chain_and_the_host_ends_graphs(start, caplog):
-    def serving(*backends):
-        return lambda task, spec: (
-            task == "attention" and spec.device.replaced.get(task, spec.kernels) in backends
-        )
+async def test_triton_replaces_a_kernel_of_flashinfer_and_the_graphs_stay(start, caplog):
+    def fails(task, spec):
+        return task == "attention" and provider(spec, task) == "flashinfer"
 
-    once = (await start(serving("flashinfer"))).worker
-    assert (once.device.replaced, bool(once.device.graph_sizes)) == ({"attention": "triton"}, True)
-    twice = (await start(serving("flashinfer", "triton"), block_size=32)).worker
-    assert (twice.device.replaced, twice.device.graph_sizes) == ({"attention": "cpu"}, ())
-    assert twice.device.planned_bytes < driver.machine_memory().total_bytes
-    assert sum("failed its check" in line for line in caplog.messages) == 3
+    worker = (await start(fails)).worker
+    assert (worker.kernels, provider(worker, "attention")) == ("flashinfer", "triton")
+    assert worker.device.graph_sizes
+    (line,) = (line for line in caplog.messages if "failed its check" in line)
+    assert "The flashinfer kernel for attention" in line and "The triton kernel replaces it." in line
+    with pytest.raises(StartupError, match=r"flashinfer kernel for attention .*use --kernels auto"):
+        await start(fails, is_named=True)
+
+
+@pytest.mark.parametrize("operation", ["attention", "norm", tasks.ROWS])
+async def test_nothing_replaces_a_kernel_of_triton(start, operation):
+    with pytest.raises(StartupError, match=rf"The triton kernel for {operation} failed .*use --kernels cpu"):
+        await start(lambda task, spec: task == operation)
 
 
 async def test_a_graph_that_fails_is_left_out_and_a_second_ends_them_all(start):
@@ -162,9 +177,9 @@ def test_a_new_worker_waits_for_the_memory_of_the_dead_one(tiny, monkeypatch):
         setup._await_gpu(spec)
 
 
-def test_a_gpu_s_warming_prefill_fits_a_small_pool_and_changes_no_answer(tmp_path, monkeypatch):
+def test_a_gpu_s_warming_prefill_fits_a_small_pool_and_changes_no_answer(tmp_path):
     spec = worker_spec(write_tiny(tmp_path, "qwen3_5"), "reference", num_pages=2, num_slots=1)
-    cold = load(spec).canary()
-    monkeypatch.setattr(setup, "is_on_cuda", lambda kernels: True)
-    monkeypatch.setattr(cuda, "free_and_total", lambda index: (GIB, GIB))
-    assert load(spec).canary() == cold
+    runner = load(spec)
+    cold = canary(runner)
+    warm_up_prefill(runner)
+    assert canary(runner) == cold

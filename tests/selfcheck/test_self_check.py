@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 
 import anyio
 import psutil
@@ -18,6 +19,8 @@ from ninelives.specs.device import DeviceSpec
 from tests.gpu.worker.driving import oracle_logprobs, random_tokens, worker_spec
 from tests.selfcheck.planting import plant
 from tests.support.engines import open_engine, until
+
+EXTRAS = ("triton", "fla", "flashinfer")
 
 
 @pytest.fixture(autouse=True)
@@ -55,14 +58,30 @@ async def serve_and_compare(tiny, caplog):
     return caplog.messages
 
 
-async def test_a_wrong_and_a_crashing_kernel_are_replaced_with_a_line_each(
-    tiny, tmp_path, monkeypatch, caplog
+@pytest.mark.parametrize(
+    ("name", "failure"),
+    [
+        ("wrong norm", "The cpu kernel for norm failed its check: it is off by"),
+        ("crashing rope", "The cpu kernel for rope failed its check: it crashed with signal 11"),
+    ],
+)
+async def test_after_a_wrong_or_a_crashing_kernel_the_reference_serves(
+    tiny, tmp_path, monkeypatch, caplog, name, failure
 ):
-    plant(monkeypatch, tmp_path, "wrong norm", "crashing rope")
-    wrong, crashing = await serve_and_compare(tiny, caplog)
-    assert "The cpu kernel for norm failed its check: it is off by" in wrong
-    assert "rope failed its check: it crashed with signal 11" in crashing
-    assert all("The reference kernel replaces it." in line for line in (wrong, crashing))
+    plant(monkeypatch, tmp_path, name)
+    (line,) = await serve_and_compare(tiny, caplog)
+    assert failure in line and "The slower reference kernels replace them all." in line
+
+
+async def test_an_install_without_the_cuda_extra_starts_on_the_cpu(tiny, tmp_path, monkeypatch, caplog):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({EXTRAS}))")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in EXTRAS:
+        monkeypatch.setitem(sys.modules, name, None)
+    async with open_engine(tiny) as engine:
+        result = await engine.generate([5, 6], max_tokens=2, ignore_eos=True)
+    assert len(result.token_ids) == 2
+    assert not [line for line in caplog.messages if "replace" in line]
 
 
 async def test_a_backend_that_refuses_is_replaced_whole(tiny, tmp_path, monkeypatch, caplog):
@@ -140,10 +159,10 @@ async def test_a_kernel_that_hangs_is_replaced(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(
         driver._SelfCheck,
         "_timeout_s",
-        lambda self, task: 0.5 if task == "attention" and not self._spec.device.replaced else 300,
+        lambda self, task: 0.5 if task == "attention" else 300,
     )
     outcome = await driver.self_check(worker_spec(tiny), 1)
-    assert outcome.device.replaced == {"attention": "reference"}
+    assert outcome.kernels == "reference"
     assert "did not finish within 0.5 s" in outcome.notices[0]
     assert not running_checks()
 

@@ -9,45 +9,56 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from ninelives.chaos.live.marks import FaultType, read_mark
+from ninelives.gpu.worker.lease import Lease
+from ninelives.gpu.worker.results import Launched
 from ninelives.gpu.worker.runner import Runner
-from ninelives.gpu.worker.work import RowState
-from ninelives.messages.steps import Plan, Row, StepResult
+from ninelives.gpu.worker.setup import set_up
+from ninelives.gpu.worker.startup import canary, prepare
+from ninelives.messages.steps import Row
 from ninelives.specs.worker import WorkerSpec
 
-STEP_COST_TOKENS = 128  # as on a card; at a CPU's costs a busy batch would hardly draft at all
+STEP_COST_TOKENS = 128  # as on a GPU; at a CPU's costs a busy batch would hardly draft at all
 MARKED_DRAFTS = 3  # any more could carry a short request from before its mark to its end in one step
 
 
 class FaultyRunner(Runner):
-    def __init__(self, pace_s: float, spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> None:
-        device = replace(spec.device, step_cost_tokens=STEP_COST_TOKENS)
-        super().__init__(replace(spec, device=device), on_progress)
-        self._pace_s = pace_s
-        self._step_tokens = 0
-        self._is_struck = spec.rank == spec.ranks - 1  # one rank fails, and leaves the rest in a collective
+    pace_s = 0.0
 
-    def execute(self, plan: Plan) -> StepResult:
-        time.sleep(self._pace_s)
-        self._step_tokens = sum(row.end - row.start for row in plan.rows)
-        return super().execute(plan)
+    def _admit(self, step: Launched, horizon: int) -> None:
+        time.sleep(self.pace_s)
+        tokens = sum(row.end - row.start for row in step.rows)
+        step.rows = [
+            self._obey(row, lease, tokens) for row, lease in zip(step.rows, step.leases, strict=True)
+        ]
+        super()._admit(step, horizon)
 
-    def _begin(self, row: Row) -> RowState:
-        work = super()._begin(row)
-        mark = read_mark(work.lease.sampling)
+    def _obey(self, row: Row, lease: Lease, step_tokens: int) -> Row:
+        mark = read_mark(lease.opening.sampling)
         if mark is None:
-            return work
-        work.allowance = min(work.allowance, MARKED_DRAFTS)
-        if not self._is_struck and mark.fault_type not in ("out of memory", "non-finite"):
-            return work
-        if mark.fault_type in ("out of memory", "rank out of memory"):
-            if self._step_tokens > mark.amount:
-                raise MemoryError
-        elif work.end >= work.lease.prompt_length + mark.amount:
-            _strike(mark.fault_type, work)
-        return work
+            return row
+        # One rank fails, and leaves the rest in a collective.
+        if self.spec.rank == self.spec.ranks - 1 or mark.fault_type in ("out of memory", "non-finite"):
+            if mark.fault_type in ("out of memory", "rank out of memory"):
+                if step_tokens > mark.amount:
+                    raise MemoryError
+            elif (
+                max(lease.start, row.start) + row.end - row.start >= lease.opening.prompt_length + mark.amount
+            ):
+                _strike(mark.fault_type, lease)
+        return replace(row, drafts=min(row.drafts, MARKED_DRAFTS))
 
 
-def _strike(fault_type: FaultType, work: RowState) -> None:
+def start_faulty(
+    pace_s: float, spec: WorkerSpec, on_progress: Callable[[int, int], None]
+) -> tuple[Runner, list[float]]:
+    spec = replace(spec, device=replace(spec.device, step_cost_tokens=STEP_COST_TOKENS))
+    runner = FaultyRunner(spec, set_up(spec, on_progress))
+    prepare(runner)
+    answer, runner.pace_s = canary(runner), pace_s
+    return runner, answer
+
+
+def _strike(fault_type: FaultType, lease: Lease) -> None:
     match fault_type:
         case "segfault":
             ctypes.string_at(0)
@@ -59,4 +70,4 @@ def _strike(fault_type: FaultType, work: RowState) -> None:
         case "raise":
             raise RuntimeError("a poison request")
         case "non-finite":  # the row is not computed, so its pages hold junk that nobody may reuse
-            work.fault = "non-finite logits"
+            lease.fault, lease.ended_at = "non-finite logits", -1

@@ -11,11 +11,11 @@ from ninelives.specs.device import Backend
 
 
 def warm_up() -> OpenDevice:
-    from ninelives.chaos.live.runner import FaultyRunner  # slow, so it happens under the heartbeat
-    from ninelives.gpu.worker import runner
+    from ninelives import kernels  # slow, so it happens under the heartbeat
+    from ninelives.chaos.live.runner import start_faulty
 
-    runner.warm_up(msgspec.convert(sys.argv[2], Backend))
-    return partial(FaultyRunner, float(sys.argv[1]))
+    kernels.warm_up(msgspec.convert(sys.argv[2], Backend))
+    return partial(start_faulty, float(sys.argv[1]))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from itertools import chain
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.device import FakeDevice
 from ninelives.chaos.sim.ledger import Ledger
+from ninelives.chaos.sim.scenario import LAST_PROMPT
 from ninelives.messages.steps import Opening, Plan, Row
 from ninelives.messages.workers import ToWorker
 from ninelives.specs.worker import WorkerSpec
@@ -18,6 +19,9 @@ class PlanAudit:
         self._ledger = ledger
         self._tables: dict[int, list[int]] = {}  # by lease; an opening starts one afresh
         self._slots: dict[int, int] = {}
+        self._epoch = 0
+        self._open: set[int] = set()  # the leases that have seats
+        self._ahead: set[int] = set()  # those that have only a grammar
 
     def check(self, plan: Plan, waiting: Iterable[ToWorker]) -> None:
         require = self._ledger.require
@@ -37,6 +41,26 @@ class PlanAudit:
                 self._tables[row.lease] += row.new_pages
         if self._spec.num_slots:
             self._check_slots(plan, in_flight)
+        self._check_grammars(plan)
+
+    def _check_grammars(self, plan: Plan) -> None:
+        require = self._ledger.require
+        if plan.epoch != self._epoch:
+            self._epoch, self._open, self._ahead = plan.epoch, set(), set()
+        self._open.difference_update(plan.closings)
+        self._ahead.difference_update(plan.closings)
+        for opening in plan.openings:
+            if opening.sampling.grammar and self._open:
+                is_compiled = (
+                    opening.lease in self._ahead and self._device.grammars.get(opening.lease, 1) <= 0
+                )
+                require(is_compiled, f"the running rows wait for the grammar of lease {opening.lease}")
+                self._ledger.reach("grammar compiled ahead")
+        self._open.update(opening.lease for opening in plan.openings)
+        self._ahead = (self._ahead | {ahead.lease for ahead in plan.grammars}) - self._open
+        require(len(self._open) <= self._spec.device.max_leases, "more leases are open than there are seats")
+        if any(opening.tokens == LAST_PROMPT for opening in plan.openings):
+            require(not self._ahead, "the worker keeps the grammar of a request that has gone")
 
     def _check_hit(self, row: Row, opening: Opening) -> int:
         """What a hit reads must be there already: only retired steps are published. Returns its pages."""

@@ -1,6 +1,7 @@
 """A fake device with memory. It reads and writes through page tables and slots, as a real one does."""
 
 import signal
+from collections import deque
 from dataclasses import dataclass, field
 
 from ninelives.chaos.sim import model
@@ -52,18 +53,28 @@ class FakeDevice:
         self._conditions = conditions
         self._epoch = 0
         self._leases: dict[int, _Lease] = {}
+        self._results: deque[StepResult] = deque()
+        self.is_running_ahead = False  # the next plan is there before the last step has finished
+        self.grammars: dict[int, int] = {}  # of leases that are not open: the steps until each is compiled
 
     def canary(self) -> list[float]:
         return CANARY
 
-    def execute(self, plan: Plan) -> StepResult:
+    def is_ready(self) -> bool:
+        return not self.is_running_ahead
+
+    def collect(self) -> StepResult:
+        return self._results.popleft()
+
+    def launch(self, plan: Plan) -> None:
         self.culprit = None
         if self._conditions.fatal:
             raise WorkerDeath(self._conditions.fatal)
         if plan.epoch != self._epoch:
-            self._epoch, self._leases = plan.epoch, {}
+            self._epoch, self._leases, self.grammars = plan.epoch, {}, {}
         for lease in plan.closings:
             self._leases.pop(lease, None)
+        compiled = self._compile(plan)
         for opening in plan.openings:
             mark = next((i for i, token in enumerate(opening.tokens) if token >= model.BYTES), None)
             self._leases[opening.lease] = _Lease(opening, list(opening.tokens), mark)
@@ -74,7 +85,18 @@ class FakeDevice:
         limit = self._conditions.max_step_tokens
         if limit and sum(row.end - row.start + row.drafts for row in plan.rows) > limit:
             raise MemoryError
-        return StepResult(plan.epoch, plan.step, [self._compute(row) for row in plan.rows])
+        rows = [self._compute(row) for row in plan.rows]
+        self._results.append(StepResult(plan.epoch, plan.step, rows, compiled))
+
+    def _compile(self, plan: Plan) -> tuple[int, ...]:
+        """Return the leases whose grammars finish in this step."""
+        for lease in (*plan.closings, *(opening.lease for opening in plan.openings)):
+            self.grammars.pop(lease, None)
+        if any(ahead.grammar.spec == model.CRASHING_GRAMMAR for ahead in plan.grammars):
+            raise WorkerDeath(signal.SIGSEGV)
+        self.grammars |= {ahead.lease: 1 + ahead.lease % 4 for ahead in plan.grammars}
+        self.grammars = {lease: steps - 1 for lease, steps in self.grammars.items()}
+        return tuple(lease for lease, steps in self.grammars.items() if steps == 0)
 
     def _compute(self, row: Row) -> RowResult:
         lease, size = self._leases[row.lease], self._page_size
@@ -105,6 +127,10 @@ class FakeDevice:
     def _verify(self, lease: _Lease, max_drafts: int, first: RowResult) -> RowResult:
         """Some requests draft well and some never do. Every draft leaves a cell, accepted or not."""
         end, seed = len(lease.tokens) - 1, lease.opening.sampling.seed
+        if model.has_non_finite_drafts(seed):
+            self.cells[lease.addresses[end]] = model.NAN
+            lease.last_result = RowResult(fault="draft failed")
+            return lease.last_result
         roll = hash((seed, end, lease.opening.lease)) // 7
         drafted = max(1, max_drafts - roll % 2)
         tokens, scores = first.tokens, first.scores
@@ -141,7 +167,7 @@ class FakeDevice:
 
 def _take_poison(lease: _Lease, start: int) -> None:
     match lease.tokens[lease.mark or 0]:
-        case Mark.CRASH:
+        case Mark.CRASH | Mark.CRASH_IN_GRAMMAR:
             raise WorkerDeath(signal.SIGSEGV)
         case Mark.CRASH_IN_DECODE if start >= len(lease.opening.tokens):
             raise WorkerDeath(signal.SIGSEGV)

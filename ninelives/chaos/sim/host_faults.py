@@ -8,11 +8,11 @@ from ninelives.blocks.lease import Lease
 from ninelives.blocks.pool import BlockPool
 from ninelives.blocks.slots import Spacing
 from ninelives.chaos.sim.ledger import Ledger
-from ninelives.chaos.sim.model import Mark
+from ninelives.chaos.sim.model import Mark, grammar_of
 from ninelives.core.epoch import ActorClasses
 from ninelives.lifecycle.request import Request
 from ninelives.messages.base import Message
-from ninelives.messages.requests import Admission, Output, PoisonDetected, Recall, Refusal, RequestEvent
+from ninelives.messages.requests import Admission, Job, Output, PoisonDetected, Recall, Refusal, RequestEvent
 from ninelives.messages.scheduling import ExtendLease, Launch, PrefillBudget, Release, Reserve, Retire
 from ninelives.scheduler.scheduler import Policy, Scheduler
 
@@ -142,6 +142,12 @@ def _request(host_faults: HostFaults) -> type[Request]:
 
     class WatchedRequest(Request):
         revocations = 0
+        failed_drafts = 0  # since it last met a new scheduler
+
+        def job(self) -> Job:
+            """The grammar is added here, since a real one would first go to the sandbox process."""
+            job, replace = super().job(), msgspec.structs.replace
+            return replace(job, sampling=replace(job.sampling, grammar=grammar_of(self.valid.prompt)))
 
         def handle(self, event: RequestEvent, now: float) -> None:
             if not isinstance(event, Output):
@@ -162,9 +168,16 @@ def _request(host_faults: HostFaults) -> type[Request]:
             ledger.note(repr(event))
             if isinstance(event, Admission) and self.valid.replica not in (None, event.replica):
                 ledger.reach("pin yielded")
+            is_moved = isinstance(event, Admission) and event.replica != self.replica
+            if is_moved or (isinstance(event, Recall) and event.cause in ("recovery", "solo replay passed")):
+                self.failed_drafts = 0
             match event:
                 case Admission() if event.cached_tokens:
                     ledger.reach("cache hit")
+                case Recall(cause="preempted") if event.detail:
+                    ledger.reach("draft failed")
+                    self.failed_drafts += 1
+                    ledger.require(self.failed_drafts == 1, f"request {self.id} drafted again in vain")
                 case Recall(cause="preempted" | "solo replay passed"):
                     ledger.reach(event.cause)
                 case Recall(cause="lease revoked"):

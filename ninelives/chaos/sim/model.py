@@ -8,11 +8,14 @@ them are marks that make a prompt poisonous.
 from collections.abc import Collection, Sequence
 from enum import IntEnum
 
+from ninelives.messages.grammar import Grammar
+
 END_OF_TEXT = 0
 BYTES = 256
 VOCAB_SIZE = 272
 NAN = -1  # no hash is negative
 REJECTED = 13  # what a wrong draft leaves in its cell
+CRASHING_GRAMMAR = "crash"
 
 
 class Mark(IntEnum):
@@ -25,6 +28,18 @@ class Mark(IntEnum):
     RAISE_IN_SCHEDULER = BYTES + 6
     RAISE_IN_REQUEST = BYTES + 7
     ILLEGAL_EXTENSION = BYTES + 8
+    CRASH_IN_GRAMMAR = BYTES + 9  # as it compiles, which may be while others run
+
+
+def grammar_of(prompt: Sequence[int]) -> Grammar | None:
+    """One request in five has a grammar, which takes a few steps to compile and allows everything."""
+    if Mark.CRASH_IN_GRAMMAR in prompt:
+        return Grammar(CRASHING_GRAMMAR)
+    return Grammar("anything") if sum(prompt) % 5 == 0 else None
+
+
+def has_non_finite_drafts(seed: int) -> bool:
+    return seed % 11 == 3
 
 
 def next_cell(previous: int, token: int) -> int:

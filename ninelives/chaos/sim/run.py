@@ -18,7 +18,7 @@ from ninelives.chaos.sim.host_faults import HostFaults
 from ninelives.chaos.sim.idle import check_hits, check_routes
 from ninelives.chaos.sim.injector import FaultInjector
 from ninelives.chaos.sim.ledger import Ledger
-from ninelives.chaos.sim.scenario import ANCHOR_GAP, STEP_TIMEOUT_S, Scenario, draw_scenario
+from ninelives.chaos.sim.scenario import ANCHOR_GAP, LAST_PROMPT, STEP_TIMEOUT_S, Scenario, draw_scenario
 from ninelives.chaos.sim.watch import WatchedTree
 from ninelives.chaos.sim.workers import Machine
 from ninelives.core.recovery import MAX_RESTARTS
@@ -110,6 +110,7 @@ async def _run_traffic(
     await asyncio.sleep(2 * STEP_TIMEOUT_S)  # poison whose client has left may be noticed only now
     await _join(clients.repeats, clients.ledger)
     if scenario.fault_mode == "none":
+        await clients.engine.generate(list(LAST_PROMPT), max_tokens=1)
         await check_hits(clients.engine, scenario.deployment, clients.ledger)
         await check_routes(clients.engine, scenario.deployment, clients.ledger)
     for replica, token in product(broken, (1, 2)):  # a broken step shows only under load

@@ -15,6 +15,7 @@ from ninelives.specs.model import ModelSpec, RecurrentSpec, RopeSpec
 
 MAX_LENGTH = 72
 ANCHOR_GAP = 6  # in place of a chat template, each prompt's anchor stands this far before its end
+LAST_PROMPT = (1, 1, 2, 3, 5, 8, 13)  # sent when all else has ended
 STEP_TIMEOUT_S = 2.5  # a group takes 2 s to settle why it failed
 
 FaultMode = Literal["none", "transient", "poison flood", "all broken", "one survivor"]

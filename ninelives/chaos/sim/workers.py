@@ -155,6 +155,9 @@ class FakeGroup:
         self._loop = asyncio.get_running_loop()
         self._launched_at = self._loop.time()
         self._inbox: deque[Load | Plan] = deque()
+        self._unanswered: deque[Plan] = deque()  # launched
+        self._is_scheduled = False
+        self._is_asynchronous = machine.random.random() < 0.5  # as on a GPU
         self._loaded: tuple[Executor, PlanAudit, FakeDevice] | None = None
 
     @property
@@ -170,10 +173,9 @@ class FakeGroup:
                 was_warm = self._launched_at + 0.1 < self._loop.time()
                 self._ledger.reach("spare promoted" if was_warm else "cold restart")
         elif self._loaded:
-            self._loaded[1].check(message, self._inbox)
+            self._loaded[1].check(message, (*self._unanswered, *self._inbox))
         self._inbox.append(message)
-        if len(self._inbox) == 1:
-            self._schedule()
+        self._schedule()
 
     def expect_incident(self, cause: str) -> None:
         self._ledger.injected[cause if self._loaded else "worker failed to start"] += 1
@@ -194,28 +196,38 @@ class FakeGroup:
             self.machine.on_poisoned(seed, self.replica)
 
     def _schedule(self) -> None:
-        longest_s = 0.5 if isinstance(self._inbox[0], Load) else 0.02
-        self._loop.call_later(self.machine.random.uniform(0.001, longest_s), self._work)
+        if not self._is_scheduled and (self._inbox or (self._loaded and self._loaded[0].in_flight)):
+            longest_s = 0.5 if self._inbox and isinstance(self._inbox[0], Load) else 0.02
+            self._loop.call_later(self.machine.random.uniform(0.001, longest_s), self._work)
+            self._is_scheduled = True
 
     def _work(self) -> None:
+        self._is_scheduled = False
         if not self.is_running:
             return
-        message = self._inbox.popleft()
-        if self._inbox:
-            self._schedule()
         try:
-            answer = self._load(message) if isinstance(message, Load) else self._execute(message)
+            answer = self._collect() or self._take_message()
         except WorkerDeath as death:
-            self._inbox.append(message)
             self.machine.random.choice(self.ranks).receive_signal(death.signal)
         except (LookupError, ValueError) as error:
             self._ledger.require(False, f"the device cannot run a plan: {error!r}")
             self.ranks[0].exit(Exited(-signal.SIGABRT))
         else:
+            self._schedule()
             if answer and len(self.ranks) > 1:
                 self._answer_by_rank(answer)
             elif answer:
                 self.reply(answer)
+
+    def _take_message(self) -> Message | None:
+        """A message that kills the worker stays in the inbox, since the other ranks are still at it."""
+        if isinstance(message := self._inbox[0], Load):
+            answer = self._load(message)
+            self._inbox.popleft()
+            return answer
+        self._launch(message)
+        self._inbox.popleft()
+        return self._collect()
 
     def _answer_by_rank(self, answer: Message) -> None:
         self._ledger.require(len({rank.received for rank in self.ranks}) == 1, "a rank missed a message")
@@ -255,7 +267,7 @@ class FakeGroup:
         self._ledger.note(f"worker {self.ranks[0].pid} (replica {self.replica}) is loaded")
         return Loaded(device.canary())
 
-    def _execute(self, plan: Plan) -> Message | None:
+    def _launch(self, plan: Plan) -> None:
         if self._loaded is None:
             raise ValueError("it came to a worker that has not passed the canary")
         self._ledger.steps += 1
@@ -265,7 +277,21 @@ class FakeGroup:
             )
             where = f"replica {self.replica} epoch {plan.epoch} step {plan.step}"
             self._ledger.note(f"{where} runs lease:span[pages] {rows}")
-        answer = self._loaded[0].answer(plan)
+        executor, before = self._loaded[0], self._loaded[0].in_flight
+        if before:
+            self._ledger.reach("launched before the last step was read")
+        executor.launch(plan)
+        if executor.in_flight > before:
+            self._unanswered.append(plan)
+
+    def _collect(self) -> Message | None:
+        if self._loaded is None:
+            return None
+        executor, _, device = self._loaded
+        device.is_running_ahead = self._is_asynchronous and bool(self._inbox)
+        if not executor.should_collect():
+            return None
+        answer, plan = executor.collect(), self._unanswered.popleft()
         if isinstance(answer, OutOfMemory):
             tokens = sum(row.end - row.start + row.drafts for row in plan.rows)
             self._ledger.injected["out of memory" if tokens > 1 else "worker crashed"] += 1

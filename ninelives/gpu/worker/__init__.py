@@ -1,13 +1,14 @@
-"""The worker process: a synchronous loop that executes plans.
+"""The worker process: a synchronous loop that keeps up to two steps on the device.
 
-`setup` and `loading` first put the model and its pools on the device. Each plan then takes this path:
+`startup` first has `setup` and `loading` put the model and its `caches` on the device.
+Each plan then takes this path:
 
     loop      reads it from the socket
     contract  checks it against the worker's `lease`s and `slots`, before anything changes
-    runner    makes a `RowState` of each row
-    step      adds `drafts`, runs the model, and samples under each lease's penalties and `constraint`
-    runner    appends the tokens to the leases' logs
-    loop      sends the result
+    runner    writes what has changed into the `ForwardBatch`
+    step      queues the `drafts`, the forward pass and the sampler, under each lease's `constraint`
+    results   reads the tokens, usually after the next step has been launched
+    loop      sends them
 
-Small steps skip the model's Python: `replayed` does that on the CPU, and `graphs` on a GPU.
+A decode step skips the model's Python. The CPU kernels record it, and on a GPU `graphs` captures it.
 """

@@ -9,10 +9,11 @@ from ninelives.specs.device import Backend
 
 
 def warm_up() -> OpenDevice:
-    from ninelives.gpu.worker import runner  # slow, so it happens under the heartbeat
+    from ninelives import kernels  # slow, so it happens under the heartbeat
+    from ninelives.gpu.worker.startup import start
 
-    runner.warm_up(msgspec.convert(sys.argv[1], Backend))
-    return runner.Runner
+    kernels.warm_up(msgspec.convert(sys.argv[1], Backend))
+    return start
 
 
 if __name__ == "__main__":

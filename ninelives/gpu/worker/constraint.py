@@ -7,7 +7,8 @@ tried on a second one. Neither drafts nor other requests can then change where t
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -15,21 +16,67 @@ from llguidance import LLMatcher
 
 from ninelives.kernels.draw import Mask
 from ninelives.messages.grammar import Grammar
+from ninelives.messages.steps import CompileGrammar, Opening
 from ninelives.specs.worker import WorkerSpec
 from ninelives.text.grammars.matcher import Matchers
 from ninelives.text.thinking import Thought
 
+MAX_COMPILED_AHEAD = 256  # one that is dropped is compiled again when its lease opens
+
 Compile = Callable[[], LLMatcher | None]
-"""Makes a new matcher, or gives None if it cannot."""
+"""Gives a new matcher, or None if the grammar did not compile."""
 
 
 class Grammars:
+    """Compiles grammars in a thread of its own. llguidance lets go of the GIL meanwhile."""
+
     def __init__(self, spec: WorkerSpec) -> None:
+        self.nothing = _mask_of((), spec.model.vocab_size)
         self._vocabulary = spec.vocabulary
         self._vocab_size = spec.model.vocab_size
+        self._has_drafts = spec.max_drafts > 0
+        self._thread = ThreadPoolExecutor(1, "grammars")
+        self._ahead: dict[int, Future[Constraint]] = {}  # by lease, until it opens; the oldest comes first
+        self._unreported: dict[int, Future[Constraint]] = {}
 
-    def open(self, grammar: Grammar, output: Sequence[int]) -> "Constraint":
-        return Constraint(grammar, self._vocab_size, partial(self._compile, grammar.spec), output)
+    def compile_ahead(self, job: CompileGrammar) -> None:
+        future = self._thread.submit(self._build, job.grammar, job.output)
+        self._ahead[job.lease] = self._unreported[job.lease] = future
+        if len(self._ahead) > MAX_COMPILED_AHEAD:
+            del self._ahead[next(iter(self._ahead))]
+
+    def newly_compiled(self) -> tuple[int, ...]:
+        leases = tuple(lease for lease, future in self._unreported.items() if future.done())
+        for lease in leases:
+            del self._unreported[lease]
+        return leases
+
+    def open(self, opening: Opening, grammar: Grammar) -> "Future[Constraint]":
+        self._unreported.pop(opening.lease, None)
+        if future := self._ahead.pop(opening.lease, None):
+            return future
+        output = opening.tokens[opening.prompt_length :]
+        if grammar.spec:
+            return self._thread.submit(self._build, grammar, output)
+        future = Future()  # there is nothing to compile, so it does not queue behind those that have
+        future.set_result(self._build(grammar, output))
+        return future
+
+    def forget(self, lease: int) -> None:
+        self._unreported.pop(lease, None)
+        if future := self._ahead.pop(lease, None):
+            future.cancel()
+
+    def clear(self) -> None:
+        for lease in [*self._ahead, *self._unreported]:
+            self.forget(lease)
+
+    def _build(self, grammar: Grammar, output: Sequence[int]) -> "Constraint":
+        """Beside its own matcher, a lease may need one for drafts, and one if resuming fails."""
+        count = 1 + self._has_drafts + bool(output) if grammar.spec else 0
+        return Constraint(
+            grammar, self._vocab_size, [self._compile(grammar.spec) for _ in range(count)].pop, output
+        )
 
     @cached_property
     def _matchers(self) -> Matchers:
@@ -57,9 +104,9 @@ class Constraint:
             self._bad_ends.setdefault(word[:-1], []).append(word[-1])
         self._bad_lengths = {len(start) for start in self._bad_ends}
         self._output = list(output)
-        self._scout: _Place | None = None  # the second matcher, made at the first draft
+        self._draft_state: _GrammarState | None = None  # the second matcher, made at the first draft
         self._is_resumed = bool(output)
-        self._place = self._replay(with_masks=False)
+        self._state = self._replay(with_masks=False)
 
     def masks(self, drafts: Sequence[int]) -> Sequence[Mask | None]:
         """Say what may follow the output, and then each draft for as long as the grammar allows them.
@@ -68,16 +115,16 @@ class Constraint:
         """
         if self._has_failed():
             return []
-        place, masks = None, [self._mask(self._place, ())]
+        state, masks = None, [self._mask(self._state, ())]
         for ahead, draft in enumerate(drafts, 1):
             if not self._may_follow(masks[-1], draft):
                 break
-            self._scout = self._scout or self._replay(with_masks=False)
-            place = place or self._scout.copy()
-            place.take(draft, with_mask=False)
-            if place.has_failed():
+            self._draft_state = self._draft_state or self._replay(with_masks=False)
+            state = state or self._draft_state.copy()
+            state.take(draft, with_mask=False)
+            if state.has_failed():
                 break
-            masks.append(self._mask(place, drafts[:ahead]))
+            masks.append(self._mask(state, drafts[:ahead]))
         return masks
 
     def advance(self, tokens: Sequence[int]) -> int:
@@ -86,22 +133,22 @@ class Constraint:
             if self._has_failed():
                 return count
             self._output.append(token)
-            self._place.take(token)
-            if self._scout:
-                self._scout.take(token, with_mask=False)
+            self._state.take(token)
+            if self._draft_state:
+                self._draft_state.take(token, with_mask=False)
         return len(tokens)
 
     def _has_failed(self) -> bool:
-        if self._is_resumed and self._place.has_failed():
+        if self._is_resumed and self._state.has_failed():
             # Resuming skips the masks of old tokens, whose work may be what this one had relied on.
-            self._is_resumed, self._place = False, self._replay(with_masks=True)
-        return self._place.has_failed()
+            self._is_resumed, self._state = False, self._replay(with_masks=True)
+        return self._state.has_failed()
 
-    def _replay(self, *, with_masks: bool) -> "_Place":
-        place = _Place(self._grammar, self._compile_new() if self._grammar.spec else None)
+    def _replay(self, *, with_masks: bool) -> "_GrammarState":
+        state = _GrammarState(self._grammar, self._compile_new() if self._grammar.spec else None)
         for token in self._output:
-            place.take(token, with_mask=with_masks)
-        return place
+            state.take(token, with_mask=with_masks)
+        return state
 
     def _may_follow(self, mask: Mask | None, token: int) -> bool:
         return (
@@ -110,16 +157,16 @@ class Constraint:
             and (mask is None or _has(mask, token))
         )
 
-    def _mask(self, place: "_Place", drafts: Sequence[int]) -> Mask | None:
+    def _mask(self, state: "_GrammarState", drafts: Sequence[int]) -> Mask | None:
         """`others` is every token that may come next but the stop tokens, which are decided last."""
-        grammar, thought = self._grammar, place.thought
+        grammar, thought = self._grammar, state.thought
         if thought and thought.forced is not None:
             return _mask_of([thought.forced], self._vocab_size)
         is_early = len(self._output) + len(drafts) < grammar.min_tokens
         banned = self._bad_tokens(drafts)
         if not (grammar.spec or is_early or banned):
             return None
-        if (parsed := place.parsed()) is None:
+        if (parsed := state.parsed()) is None:
             others, may_stop = self._everything & ~self._stops, not grammar.spec
         else:
             others = parsed[: len(self._stops)] & self._everything & ~self._stops
@@ -142,7 +189,7 @@ class Constraint:
         return [token for start in starts for token in self._bad_ends.get(start, ())]
 
 
-class _Place:
+class _GrammarState:
     """A position in the thinking, and then in the grammar."""
 
     def __init__(self, grammar: Grammar, matcher: LLMatcher | None) -> None:

@@ -10,31 +10,50 @@ from ninelives.messages.steps import Opening, Plan, Row
 from ninelives.specs.worker import WorkerSpec
 
 
-def check_plan(plan: Plan, leases: Mapping[int, Lease], tags: SlotTags, spec: WorkerSpec) -> dict[int, Lease]:
-    """Return the leases that the plan opens, or raise InvariantError. No message holds a token id."""
+def check_plan(
+    plan: Plan, leases: Mapping[int, Lease], tags: SlotTags, spec: WorkerSpec
+) -> tuple[dict[int, Lease], list[Lease]]:
+    """Return the leases that the plan opens, and each row's. No InvariantError holds a token id."""
     opened: dict[int, Lease] = {}
     for opening in plan.openings:
         is_open = opening.lease in leases or opening.lease in opened
         if problem := "is already open" if is_open else _opening_problem(opening, spec):
             raise InvariantError(f"Step {plan.step}: lease {opening.lease} {problem}.")
         opened[opening.lease] = Lease(opening)
+    if (count := len(leases) + len(opened)) > spec.device.max_leases:
+        raise InvariantError(
+            f"Step {plan.step}: {count} leases exceed the limit of {spec.device.max_leases}."
+        )
+    owners, count = [], 0
     for row in plan.rows:
-        lease = opened.get(row.lease) or leases.get(row.lease)
-        if problem := "is unknown" if lease is None else _row_problem(row, lease, spec):
+        lease = leases.get(row.lease) or opened.get(row.lease)
+        if lease is None:
+            raise InvariantError(f"Step {plan.step}: lease {row.lease} is unknown.")
+        owners.append(lease)
+        # Most rows are one token that follows the last, in a page that the lease already has.
+        if 0 <= lease.start == row.start == row.end - 1 < lease.capacity and not (
+            row.new_pages or row.saves or row.slack or row.drafts
+        ):
+            count += 1
+        elif problem := _row_problem(row, lease, spec):
             raise InvariantError(f"Step {plan.step}: lease {row.lease} {problem}.")
-    if len({row.lease for row in plan.rows}) < len(plan.rows):
+        else:
+            count += row.end - row.start + row.drafts
+    if len(set(owners)) < len(owners):
         raise InvariantError(f"Step {plan.step}: a lease has more than one row.")
-    if (count := sum(row.end - row.start + row.drafts for row in plan.rows)) > spec.max_step_tokens:
+    if count > spec.max_step_tokens:
         raise InvariantError(f"Step {plan.step}: {count} tokens exceed the limit of {spec.max_step_tokens}.")
-    if problem := tags.problem([(row, opened.get(row.lease) or leases[row.lease]) for row in plan.rows]):
+    if spec.num_slots and (problem := tags.problem(plan.rows, owners)):
         raise InvariantError(f"Step {plan.step}: {problem}.")
-    return opened
+    return opened, owners
 
 
 def _opening_problem(opening: Opening, spec: WorkerSpec) -> str | None:
     sampling, vocab_size = opening.sampling, spec.model.vocab_size
     if not 0 < opening.prompt_length <= len(opening.tokens):
         return f"has a prompt of {opening.prompt_length} tokens in a log of {len(opening.tokens)}"
+    if len(opening.tokens) > spec.max_length:
+        return f"has a log of {len(opening.tokens)} tokens, above the limit of {spec.max_length}"
     named = {
         "log": opening.tokens,
         "allowed ids": sampling.allowed_token_ids,
@@ -44,8 +63,11 @@ def _opening_problem(opening: Opening, spec: WorkerSpec) -> str | None:
     for name, tokens in named.items():
         if not _all_below(tokens, vocab_size):
             return f"has a token outside the vocabulary of {vocab_size} in its {name}"
-    if min(sampling.top_k, sampling.logprobs or 0, sampling.prompt_logprobs or 0) < 0:
+    logprobs = (sampling.logprobs or 0, sampling.prompt_logprobs or 0)
+    if min(sampling.top_k, *logprobs) < 0:
         return "asks for a negative number of tokens"
+    if max(logprobs) > spec.max_logprobs:
+        return f"asks for {max(logprobs)} logprobs, above the limit of {spec.max_logprobs}"
     count = _usable_slots(spec)
     if spec.model.recurrent.layers:
         if not (0 <= opening.slot < count and -1 <= opening.snapshot < count):
@@ -56,35 +78,40 @@ def _opening_problem(opening: Opening, spec: WorkerSpec) -> str | None:
 
 
 def _row_problem(row: Row, lease: Lease, spec: WorkerSpec) -> str | None:
-    if min(row.slack, row.drafts) < 0 or not 0 <= row.start < row.end <= row.reach <= spec.max_length:
-        return f"has a row from {row.start} to {row.reach}, which is empty or outside 0 to {spec.max_length}"
+    reach = row.reach
+    if min(row.slack, row.drafts) < 0 or not 0 <= row.start < row.end <= reach <= spec.max_length:
+        return f"has a row from {row.start} to {reach}, which is empty or outside 0 to {spec.max_length}"
     if not lease.is_over and (problem := _place_problem(row, lease)):
         return problem
+    if max(row.slack, row.drafts) > spec.max_drafts:
+        return f"has {max(row.slack, row.drafts)} drafts in a row, above the limit of {spec.max_drafts}"
     if not _all_below(row.new_pages, spec.num_pages):
         return f"has a page outside the pool of {spec.num_pages}"
-    if (count := len(lease.pages.values) + len(row.new_pages)) * spec.page_size < row.reach:
-        return f"has {count} pages of {spec.page_size} tokens, too few for {row.reach} positions"
+    if (count := len(lease.pages) + len(row.new_pages)) * spec.page_size < reach:
+        return f"has {count} pages of {spec.page_size} tokens, too few for {reach} positions"
+    if (count - 1) * spec.page_size >= spec.max_length:
+        return f"has {count} pages of {spec.page_size} tokens, too many for {spec.max_length} positions"
     if row.saves:
         positions, slots = zip(*row.saves, strict=True)
-        floor = lease.saves[-1][0] if lease.saves else row.start if lease.is_over else lease.start_of(row)
-        if positions[-1] > row.reach or any(a >= b for a, b in pairwise((floor, *positions))):
-            return (
-                f"saves at {list(positions)}, which do not rise "
-                f"within its row from {row.start} to {row.reach}"
-            )
+        floor = max(lease.saves[-1][0] if lease.saves else 0, row.start, 0 if lease.is_over else lease.start)
+        if positions[-1] > reach or any(a >= b for a, b in pairwise((floor, *positions))):
+            return f"saves at {list(positions)}, which do not rise within its row from {row.start} to {reach}"
         if not _all_below(slots, _usable_slots(spec)):
             return f"saves to a slot outside the pool of {_usable_slots(spec)}"
     return None
 
 
 def _place_problem(row: Row, lease: Lease) -> str | None:
-    start = lease.start_of(row)
+    """The host and the worker may each be unsure of the start. It is checked again when the step is read."""
+    start, pending = lease.start, lease.pending
+    if start < 0:
+        start, pending = row.start, lease.length - row.start
     end = start + row.end - row.start
-    if not row.start <= start <= row.start + row.slack:
-        return f"has a row that starts at {row.start}, but its last row ended at {lease.end}"
-    if end > len(lease.tokens):
-        return f"has a row from {start} to {end}, which is empty or outside 0 to {len(lease.tokens)}"
-    if row.drafts and not (end == start + 1 == len(lease.tokens) > lease.prompt_length):
+    if not row.start - lease.slack <= start <= row.start + row.slack:
+        return f"has a row that starts at {row.start}, but its last row ended at {start}"
+    if end > start + pending:
+        return f"has a row from {start} to {end}, which is empty or outside 0 to {start + pending}"
+    if row.drafts and not (pending == 1 and start >= lease.opening.prompt_length):
         return f"has drafts in a row from {start} to {end}, which does not follow a sampled token"
     return None
 

@@ -1,131 +1,144 @@
-"""Runs steps of decoding and verifying as captured graphs, each padded to one of a few shapes."""
+"""Runs decode steps as captured graphs, each padded to one of a few shapes."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
-from ninelives.kernels.compare import require_close
-from ninelives.kernels.interface import Floats, Span
-from ninelives.kernels.triton.staging import Padding, Stager
-from ninelives.models.interface import Batch, DraftHead, Model, Pools
+from ninelives.errors import InvariantError
+from ninelives.gpu.worker.dummy_run import DummyRun
+from ninelives.gpu.worker.runner import Runner
+from ninelives.kernels import cuda
+from ninelives.kernels.batch import BatchShape, ForwardBatch
+from ninelives.kernels.buffers import row_table
+from ninelives.kernels.compare import Disagreement, require_close
+from ninelives.kernels.interface import Floats
+from ninelives.messages.grammar import Grammar
+from ninelives.messages.steps import Sampling
+from ninelives.specs.device import is_on_cuda
 from ninelives.specs.worker import WorkerSpec
 
-Forward = Callable[[], Tensor]
-Capture = Callable[[Forward], Forward]
+Replay = Callable[[], Tensor]
+Capture = Callable[[Replay], Replay]
+
+_CHECKED_STEPS = 3
+_DECISIVE_BIAS = 1e4
 
 
 class Graphs:
-    """A model whose small steps are replayed. The draft head and the logits are launched as they come.
+    """Each shape has two: the whole step, and the forward pass alone for a step with grammars.
 
-    A shape whose graph failed is still padded, so that ranks sum tensors of one size whatever befell each.
+    A shape whose graphs failed is still padded, so that ranks sum tensors of one size whatever befell each.
     """
 
-    def __init__(
-        self, spec: WorkerSpec, kernels: Any, model: Model[Tensor], pools: Pools[Tensor], capture: Capture
-    ) -> None:
-        self._spec = spec
-        self._kernels = kernels
-        self._stager: Stager = kernels.stager
-        self._model = model
-        self._pools = pools
-        self._capture = capture
+    def __init__(self, runner: Runner, capture: Capture) -> None:
         self.replayed_steps = 0
-        self._paddings: list[Padding] = []  # the cheapest first
-        self._replays: dict[Padding, Forward] = {}
+        self._runner = runner
+        self._capture = capture
+        self._shapes: list[BatchShape] = []  # the cheapest first
+        self._replays: dict[tuple[BatchShape, str], Replay] = {}  # by the name of their work
+        self._seen: list[Floats] | None = None  # each step's hidden states, while a shape is checked
 
-    @property
-    def draft_head(self) -> DraftHead[Tensor] | None:
-        return self._model.draft_head
+    def shape_for(self, shape: BatchShape) -> BatchShape:
+        if shape.is_decode:
+            for padded in self._shapes:
+                if padded.holds(shape):
+                    return padded
+        return shape
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._model.logits(hidden)
+    def run(self, batch: ForwardBatch, work: Callable[[ForwardBatch], Tensor]) -> Tensor:
+        replay = self._replays.get((batch.shape, work.__name__))
+        hidden = replay() if replay else work(batch)
+        if self._seen is None:
+            self.replayed_steps += replay is not None
+        else:
+            self._seen.append(self._runner.loaded.kernels.download(hidden)[batch.host.token_rows >= 0])
+        return hidden
 
-    def stage(self, batch: Batch[Tensor], pools: Pools[Tensor]) -> Forward:
-        tokens, spans = len(batch.positions), len(batch.spans)
-        longest = max(span.end - span.start for span in batch.spans)
-        for padding in self._paddings:
-            if longest <= padding.span_tokens and tokens <= padding.tokens and spans <= padding.spans:
-                self.replayed_steps += padding in self._replays
-                return self._padded(padding, batch, self._replays.get(padding))
-        return self._model.stage(batch, pools)
+    def add(self, shape: BatchShape) -> None:
+        """Capture a shape, and keep its graphs if they agree with the kernels run one by one. Else raise.
 
-    def paddings(self, size: int) -> list[Padding]:
-        """The shapes for one of the spec's sizes: one that verifies drafts, and one that only decodes."""
-        spec, shapes = self._spec, []
-        rows, length = min(size, spec.device.max_rows), spec.max_length
-        if spec.speculation and size > 1:
-            longest = min(size, 1 + spec.speculation.drafts)
-            shapes.append(Padding(tokens=size, spans=rows, span_tokens=longest, length=length))
-        if not any(rows <= smaller < size for smaller in spec.device.graph_sizes):
-            shapes.append(Padding(tokens=rows, spans=rows, span_tokens=1, length=length))
-        return shapes
-
-    def add(self, padding: Padding) -> None:
-        """Capture a shape, and keep its graph if it agrees with the kernels that it was made of. Else raise.
-
-        Add the largest first, and before any lease holds a page or a slot. Every call runs the same passes,
-        also one that fails, since other ranks wait in them.
+        Add the largest first. Every call runs the same passes, also one that fails, since other ranks wait
+        in them.
         """
-        self._paddings = sorted([*self._paddings, padding], key=lambda one: (one.span_tokens > 1, one.tokens))
-        lone = Span(0, 1, np.zeros(1, np.int64), 0 if self._spec.num_slots else -1)
-        replay, failure = None, None
+        loaded, stepper = self._runner.loaded, self._runner.stepper
+        failure: Exception | None = None
+        self._shapes = sorted([*self._shapes, shape], key=lambda one: (one.drafts, one.tokens))
+        kept, self._replays = self._replays, {}
         try:
-            replay = self._capture(self._stage(padding, self._batch([lone], 0)))
-        except RuntimeError as error:
-            failure = error
-        # The graph goes first, or it might read what it should have written.
-        ours, expected = (self._rehearse(padding, run) for run in (replay, None))
-        if replay is None:
-            raise failure or RuntimeError
-        for step in zip(ours, expected, strict=True):
-            require_close(*step, self._spec.dtype)
-        self._replays[padding] = replay
+            with loaded.kernels.guard():
+                batch = loaded.buffers.fill(shape, row_table([]))  # capturing runs it, on nothing but padding
+                stepper.plan(batch)
+                for work in (stepper.whole, stepper.forward):
+                    try:
+                        self._replays[shape, work.__name__] = self._capture(partial(work, batch))
+                    except RuntimeError as error:
+                        failure = error
+            # The graphs go first, or they might read what they should have written.
+            try:
+                ours = self._run_dummies(shape)
+            except InvariantError:
+                failure = failure or Disagreement("it is losing track of where the rows start")
+            new, self._replays = self._replays, {}
+            expected = self._run_dummies(shape)
+        finally:
+            self._replays = kept
+        if failure:
+            raise failure
+        if ours[1] != expected[1]:
+            raise Disagreement("it is not sampling the same tokens")
+        for step in zip(ours[0], expected[0], strict=True):
+            require_close(*step, self._runner.spec.dtype)
+        self._replays |= new
 
-    def _stage(self, padding: Padding, batch: Batch[Tensor]) -> Forward:
-        with self._stager.padded(padding):
-            tokens = self._stager.hold("tokens", batch.tokens)
-            return self._model.stage(Batch(tokens, batch.positions, batch.spans), self._pools)
+    def _run_dummies(self, shape: BatchShape) -> tuple[list[Floats], list[object]]:
+        """Run ragged steps that fill the shape or the pools, and return their hidden states and tokens.
 
-    def _padded(self, padding: Padding, batch: Batch[Tensor], replay: Forward | None) -> Forward:
-        forward = self._stage(padding, batch)
-        # Graphs share their memory, so the next replay of any of them may overwrite this one's result.
-        return lambda: (replay or forward)()[: len(batch.positions)].clone()
+        A bias decides each row's tokens, since two runs may round otherwise. The second step reverses the
+        rows, the third drops one, and a fourth has a grammar.
+        """
+        spec, run = self._runner.spec, DummyRun(self._runner)
+        drafts = min(shape.drafts, (run.room - 1) // _CHECKED_STEPS - 1)
+        if drafts < 0:
+            return [], []
+        reach = _CHECKED_STEPS * (1 + drafts)
+        most = min(spec.num_pages // -(-reach // spec.page_size), spec.num_slots or shape.rows, shape.rows)
+        count = min(most, -(-shape.tokens // (1 + drafts)))
+        tokens = np.random.default_rng(shape.tokens).integers(spec.model.vocab_size, size=(count, 2)).tolist()
+        leases = [
+            run.open([one], Sampling(logit_bias=((other, _DECISIVE_BIAS),)), reach) for one, other in tokens
+        ]
+        spare, own_drafts = shape.tokens - count, {}
+        for lease in leases:
+            own_drafts[lease] = min(max(drafts - lease % 2, 0), spare)
+            spare -= own_drafts[lease]
+        shapes, self._shapes, self._seen = self._shapes, [shape], []
+        try:
+            results = run.step(dict.fromkeys(leases, 1))
+            results += run.step(dict.fromkeys(leases[::-1], 1), own_drafts)
+            results += run.step(dict.fromkeys(leases[1:] or leases, 1), own_drafts)
+            run = DummyRun(self._runner)
+            constrained = Sampling(grammar=Grammar(), logit_bias=((tokens[0][0], _DECISIVE_BIAS),))
+            results += run.step({run.open(tokens[0][1:], constrained, 1): 1})
+            return self._seen, [(result.tokens, result.fault) for result in results]
+        finally:
+            self._shapes, self._seen = shapes, None
 
-    def _rehearse(self, padding: Padding, replay: Forward | None) -> list[Floats]:
-        """Run two ragged steps. The second has a row less, and reads what the first has stored."""
-        spec, states, results = self._spec, self._pools.states, []
-        spans = _first_spans(spec, padding)
-        if spec.num_slots:
-            states.initialise({span.slot: -1 for span in spans})
-        for step in range(2 if spans else 0):
-            batch = self._batch(spans, padding.tokens + padding.span_tokens + step)
-            results.append(self._kernels.download(self._padded(padding, batch, replay)()))
-            kept = [Span(one.start, one.end - one.is_tentative, one.pages, one.slot) for one in spans]
-            if spec.num_slots and any(span.is_tentative for span in spans):
-                states.commit([cut for cut, span in zip(kept, spans, strict=True) if span.is_tentative])
-            spans = [
-                Span(cut.end, cut.end + span.end, span.pages, span.slot, is_tentative=span.is_tentative)
-                for cut, span in zip(kept, spans, strict=True)
-            ][::-1][: max(len(spans) - 1, 1)]
-        return results
 
-    def _batch(self, spans: Sequence[Span], seed: int) -> Batch[Tensor]:
-        positions = np.array([at for span in spans for at in range(span.start, span.end)], np.int64)
-        tokens = np.random.default_rng(seed).integers(self._spec.model.vocab_size, size=len(positions))
-        return Batch(self._kernels.ids(tokens), positions, spans)
+def open_graphs(runner: Runner) -> Graphs:
+    """Give the runner graphs, with no shape yet. Under Triton's interpreter they only pad."""
+    graphs = Graphs(runner, cuda.Capturer() if is_on_cuda(runner.spec.kernels) else lambda work: work)
+    runner.stepper.replays = graphs
+    return graphs
 
 
-def _first_spans(spec: WorkerSpec, padding: Padding) -> list[Span]:
-    """As many as fill the shape, or the pools. Each has room for a second span of its length."""
-    longest = min(padding.span_tokens, min(spec.max_length, spec.num_pages * spec.page_size) // 2)
-    if not longest:
-        return []
-    pages, left, spans = -(-2 * longest // spec.page_size), padding.tokens, []
-    for row in range(min(padding.spans, spec.num_pages // pages, spec.num_slots or padding.spans)):
-        if count := min(longest - row % longest, left):
-            table = np.arange(row * pages, (row + 1) * pages)[::-1].copy()
-            spans.append(Span(0, count, table, row if spec.num_slots else -1, is_tentative=count > 1))
-            left -= count
-    return spans
+def padded_shapes(spec: WorkerSpec, size: int) -> list[BatchShape]:
+    """The shapes for one of the spec's sizes: one that verifies drafts, and one that only decodes."""
+    rows, shapes = min(size, spec.device.max_rows), []
+    if drafts := min(spec.max_drafts, size - 1):
+        tokens = min(size, rows * (1 + drafts))
+        shapes.append(BatchShape(rows, tokens, tokens, 1 + drafts, drafts, is_decode=True, is_padded=True))
+    if not any(rows <= smaller < size for smaller in spec.device.graph_sizes):
+        shapes.append(BatchShape(rows, rows, rows, 1, 0, is_decode=True, is_padded=True))
+    return shapes

@@ -4,6 +4,8 @@ import gc
 import os
 import socket
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NoReturn, Protocol
@@ -21,36 +23,55 @@ from ninelives.messages.workers import Dying, Join, Load, Loaded, Starting, Stra
 from ninelives.specs.worker import WorkerSpec
 
 if TYPE_CHECKING:
-    from ninelives.gpu.worker.peers import Meeting
+    from ninelives.gpu.worker.peers import ProcessGroup
 
 HEARTBEAT_S = 0.25
+POLL_S = 5e-5  # between looks at the socket and at a running step, since no one call waits for both
 
 
 class Device(Protocol):
-    """A loaded model. `Runner` is the real one."""
+    """A loaded model. `Runner` is the real one, and says what each of these does."""
 
-    def canary(self) -> list[float]: ...
-    def execute(self, plan: Plan) -> StepResult: ...
+    def launch(self, plan: Plan) -> None: ...
+    def is_ready(self) -> bool: ...
+    def collect(self) -> StepResult: ...
 
 
-OpenDevice = Callable[[WorkerSpec, Callable[[int, int], None]], Device]
+OpenDevice = Callable[[WorkerSpec, Callable[[int, int], None]], tuple[Device, list[float]]]
+"""Loads a model, reports its progress, and returns it with its canary."""
 
 
 class Executor:
-    """Answers plans. A step is never retried in place, so one that runs out of memory ends its epoch."""
+    """Answers plans in their order. No step is retried in place, so running out of memory ends an epoch."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._ended_epoch = -1
+        self._owed: deque[OutOfMemory | None] = deque()  # None is a step on the device
 
-    def answer(self, plan: Plan) -> StepResult | OutOfMemory | None:
+    @property
+    def in_flight(self) -> int:
+        return len(self._owed)
+
+    def launch(self, plan: Plan) -> None:
         if plan.epoch == self._ended_epoch:
-            return None
+            return
         try:
-            return self._device.execute(plan)
+            self._device.launch(plan)
         except MemoryError:
             self._ended_epoch = plan.epoch
-            return OutOfMemory(plan.epoch)
+            self._owed.append(OutOfMemory(plan.epoch))
+        else:
+            self._owed.append(None)
+
+    def should_collect(self) -> bool:
+        """While one step runs, the next plan is worth waiting for. With two, the device has work enough."""
+        return self.in_flight > 1 or (
+            self.in_flight == 1 and (bool(self._owed[0]) or self._device.is_ready())
+        )
+
+    def collect(self) -> StepResult | OutOfMemory:
+        return self._owed.popleft() or self._device.collect()
 
 
 class HostSocket:
@@ -59,15 +80,24 @@ class HostSocket:
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
+        self._reader = wire.FrameReader(wire.TO_WORKER)
+        self._inbox: deque[ToWorker] = deque()  # at most the plans in flight
         self._progress = Starting(0, 0)
 
     def send(self, message: Message) -> None:
         self._socket.sendall(wire.frame(message))
 
-    def messages(self) -> Iterator[ToWorker]:
-        reader = wire.FrameReader(wire.TO_WORKER)
-        while data := self._socket.recv(wire.READ_BYTES):
-            yield from reader.feed(data)
+    def receive(self, *, wait: bool) -> ToWorker | None:
+        """Raises ConnectionError once the host has gone."""
+        while not self._inbox:
+            try:
+                data = self._socket.recv(wire.READ_BYTES, 0 if wait else socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return None
+            if not data:
+                raise ConnectionError
+            self._inbox += self._reader.feed(data)
+        return self._inbox.popleft()
 
     def report(self, done_bytes: int, total_bytes: int) -> None:
         self._progress = Starting(done_bytes, total_bytes)
@@ -114,32 +144,37 @@ def _last_words(error: Exception) -> Message:
 def _serve(host: HostSocket, warm_up: Callable[[], OpenDevice]) -> None:
     with host.heartbeat():
         open_device, threads = warm_up(), machine.thread_count()
-    executor, meeting = None, None
-    for message in host.messages():
-        if isinstance(message, Join):
-            meeting = _join(host, message)
+    executor: Executor | None = None
+    group: ProcessGroup | None = None
+    while True:
+        if executor and executor.should_collect():
+            answer = executor.collect()
+            if group and isinstance(answer, OutOfMemory):
+                group.drain()
+            host.send(answer)
+        elif (message := host.receive(wait=not (executor and executor.in_flight))) is None:
+            time.sleep(POLL_S)
+        elif isinstance(message, Join):
+            group = _join(host, message)
         elif isinstance(message, Load):
             spec = msgspec.msgpack.decode(message.spec, type=WorkerSpec)
             os.environ["OMP_NUM_THREADS"] = str(max(1, threads // spec.neighbours))
             with host.heartbeat():
-                if meeting and message.rendezvous:
-                    meeting.connect(message.rendezvous, spec)
-                device = open_device(spec, host.report)
-                canary = device.canary()
+                if group and message.rendezvous:
+                    group.connect(message.rendezvous, spec)
+                device, canary = open_device(spec, host.report)
             gc.freeze()  # a full collection over torch's objects would stall a step
             executor = Executor(device)
             host.send(Loaded(canary))
-        elif executor and (answer := executor.answer(message)):
-            if meeting and isinstance(answer, OutOfMemory):
-                meeting.drain()
-            host.send(answer)
+        elif executor:
+            executor.launch(message)
 
 
-def _join(host: HostSocket, join: Join) -> "Meeting":
+def _join(host: HostSocket, join: Join) -> "ProcessGroup":
     with host.heartbeat():
-        from ninelives.gpu.worker.peers import Meeting  # only a rank with peers pays for torch
+        from ninelives.gpu.worker.peers import ProcessGroup  # only a rank with peers pays for torch
 
-        meeting = Meeting(join)
-    if meeting.rendezvous:
-        host.send(meeting.rendezvous)
-    return meeting
+        group = ProcessGroup(join)
+    if group.rendezvous:
+        host.send(group.rendezvous)
+    return group

@@ -28,10 +28,10 @@ from ninelives.specs.worker import WorkerSpec
 
 ADDRESS_VARIABLE = "NINELIVES_RANK_ADDRESS"  # set by a transport whose ranks lie on several machines
 LOOPBACK = "127.0.0.1"
-MEETING_TIMEOUT = timedelta(hours=1)  # a peer may still be compiling its kernels
+RENDEZVOUS_TIMEOUT = timedelta(hours=1)  # a peer may still be compiling its kernels
 
 
-class Meeting:
+class ProcessGroup:
     """How a process comes to be a rank. It may load one model after another with the same peers."""
 
     def __init__(self, join: Join) -> None:
@@ -73,7 +73,7 @@ class Meeting:
             rendezvous.address,
             rendezvous.port,
             is_master=listener is not None,
-            timeout=MEETING_TIMEOUT,
+            timeout=RENDEZVOUS_TIMEOUT,
             wait_for_workers=False,
             master_listen_fd=listener,
         )

@@ -1,124 +1,266 @@
-"""Holds a model and its pools, and executes plans on them."""
+"""Runs plans on a loaded model: `launch` queues a step, and `collect` reads it, usually a launch later.
 
-from collections.abc import Callable, Sequence
+The ranks of a replica must launch the same shapes, though each reads its steps in its own time. So the shape
+of a step depends only on the results of those that every rank is sure to have read, up to the `horizon`.
+"""
 
-from ninelives.errors import StartupError
+import heapq
+from collections import deque
+from functools import partial
+from typing import Any
+
 from ninelives.gpu.worker.constraint import Grammars
 from ninelives.gpu.worker.contract import check_plan
 from ninelives.gpu.worker.drafts import open_drafter
 from ninelives.gpu.worker.lease import Lease
-from ninelives.gpu.worker.setup import set_up
+from ninelives.gpu.worker.results import Launched, read_rows, result_after_end
+from ninelives.gpu.worker.setup import LoadedModel
 from ninelives.gpu.worker.slots import SlotTags
-from ninelives.gpu.worker.step import Stepper
-from ninelives.gpu.worker.work import RowState
-from ninelives.kernels import warm_up as warm_up
-from ninelives.messages.steps import Opening, Plan, Row, Sampling, StepResult
+from ninelives.gpu.worker.step import PromptScore, Stepper
+from ninelives.kernels.batch import ForwardBatch, Ints, StepOutputs
+from ninelives.kernels.buffers import (
+    COUNT,
+    DRAFTS,
+    LOGPROBS,
+    PICKS,
+    REACH,
+    BatchRow,
+    NewLease,
+    Save,
+    row_table,
+    shape_of,
+)
+from ninelives.kernels.draw import Mask
+from ninelives.kernels.interface import Fetch
+from ninelives.messages.steps import Plan, Row, RowResult, StepResult
 from ninelives.specs.worker import WorkerSpec
-
-_CANARY_TOKENS = (1, 2, 3, 5)
-_CANARY_SAMPLING = Sampling(seed=9, top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=2, prompt_logprobs=0)
 
 
 class Runner:
-    """Building one loads the weights, or raises StartupError."""
+    takes_every_draft = False  # that it may, whether or not it pays
 
-    def __init__(self, spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> None:
-        self._spec = spec
-        loaded = set_up(spec, on_progress)
-        self._kernels, self._cache = loaded.kernels, loaded.pools.kv
-        self._stepper = Stepper(loaded, open_drafter(spec, loaded), spec.model.vocab_size)
+    def __init__(self, spec: WorkerSpec, loaded: LoadedModel[Any]) -> None:
+        self.spec = spec
+        self.loaded = loaded
+        self._drafter = open_drafter(spec, loaded)
+        self.stepper = Stepper(loaded, self._drafter)
         self._grammars = Grammars(spec)
         self._epoch: int | None = None
         self._leases: dict[int, Lease] = {}
+        self._free_seats: list[int] = []  # a heap, so that little of the seats' memory is touched
         self._tags = SlotTags()
-        self._tainted: set[int] = set()  # pages of a faulted lease, to be zeroed before reuse in any epoch
+        self._tainted: set[int] = set()  # pages of a failed lease, to be zeroed before reuse in any epoch
+        self._launches = 0
+        self._in_flight: deque[Launched] = deque()  # launched, and not yet collected
+        self._unlearned: deque[tuple[Launched, Ints, StepOutputs]] = deque()  # read, and past the horizon
 
-    def canary(self) -> list[float]:
-        """Return a few logprobs of fixed tokens. No lease may hold the first pages or the first slot.
-
-        Raises StartupError if they are not finite.
-        """
-        spec = self._spec
-        room = min(spec.num_pages * spec.page_size, spec.max_length - 1)
-        tokens = tuple(token % spec.model.vocab_size for token in _CANARY_TOKENS[:room])
-        lease = Lease(
-            Opening(0, tokens, len(tokens), _CANARY_SAMPLING, 1, 0 if spec.model.recurrent.layers else -1)
-        )
-        lease.pages.extend(range(-(-len(tokens) // spec.page_size)))
-        work = RowState(lease, 0, len(tokens))
-        self._tags.forget(lease, ())
-        with self._kernels.guard():
-            self._initialise([work])
-            self._stepper.compute([work])
-        if not work.scores:
-            raise StartupError(
-                f"The model gives non-finite logits in {spec.dtype}; check its weights and --dtype."
-            )
-        return [
-            *(score.logprob for score in (*work.prompt_scores, *work.scores)),
-            *work.scores[0].top_logprobs,
-        ]
-
-    def execute(self, plan: Plan) -> StepResult:
-        """Run one step.
+    def launch(self, plan: Plan) -> None:
+        """Queue a step. It waits for the one before only if a grammar needs that step's tokens.
 
         After InvariantError, only the plan's epoch and closings have taken effect. After MemoryError, the
         leases of its rows are forgotten, since their pages and slots are half written.
         """
-        if plan.epoch != self._epoch:
-            self._epoch = plan.epoch
-            self._leases.clear()
-            self._tags = SlotTags()
-        for closed in plan.closings:
-            self._leases.pop(closed, None)
-        self._leases |= check_plan(plan, self._leases, self._tags, self._spec)
+        self._close(plan)
+        opened, owners = check_plan(plan, self._leases, self._tags, self.spec)
+        self._leases |= opened
+        self._launches += 1
+        horizon = self._launches - 1 - self.loaded.kernels.is_asynchronous
+        self._catch_up(horizon)
+        for ahead in plan.grammars:
+            self._grammars.compile_ahead(ahead)
+        step = Launched(self._launches, plan, owners, self._tags, plan.rows, owners)
         try:
-            with self._kernels.guard():
-                rows = [self._begin(row) for row in plan.rows]
-                self._initialise(rows)
-                if live := [work for work in rows if not (work.fault or work.lease.is_over)]:
-                    self._stepper.compute(live)
-            for work in rows:
-                self._commit(work)
+            with self.loaded.kernels.guard():
+                self._admit(step, horizon)
+                if step.rows:
+                    self._run(step)
         except MemoryError:
-            for row in plan.rows:
-                lease = self._leases.pop(row.lease)
-                self._tags.forget(lease, [*lease.saves, *row.saves])
+            for row, lease in zip(plan.rows, owners, strict=True):
+                self._tags.forget([lease.slot, *(slot for _, slot in (*lease.saves, *row.saves))])
+                self._forget(row.lease)
             raise
-        return StepResult(plan.epoch, plan.step, [work.result() for work in rows])
+        self._in_flight.append(step)
 
-    def _begin(self, row: Row) -> RowState:
-        """Bring the lease up to date with the row's pages and saves."""
-        lease = self._leases[row.lease]
-        if row.new_pages:
+    def is_ready(self) -> bool:
+        """Whether `collect` would return without waiting."""
+        outputs = self._in_flight[0].outputs
+        return outputs is None or outputs.is_ready()
+
+    def collect(self) -> StepResult:
+        """Wait for the oldest step that has been launched, and return its result."""
+        step = self._in_flight.popleft()
+        return StepResult(step.plan.epoch, step.plan.step, self._read(step), self._grammars.newly_compiled())
+
+    def execute(self, plan: Plan) -> StepResult:
+        self.launch(plan)
+        return self.collect()
+
+    def _close(self, plan: Plan) -> None:
+        if plan.epoch != self._epoch:
+            self._epoch, self._leases, self._tags = plan.epoch, {}, SlotTags()
+            self._free_seats = list(range(self.spec.device.max_leases))
+            self._grammars.clear()
+        for closed in plan.closings:
+            self._forget(closed)
+
+    def _forget(self, lease_id: int) -> None:
+        self._grammars.forget(lease_id)
+        if (lease := self._leases.pop(lease_id, None)) and lease.seat >= 0:
+            heapq.heappush(self._free_seats, lease.seat)
+
+    def _catch_up(self, horizon: int) -> None:
+        for step in self._in_flight:
+            if step.number <= horizon:
+                self._read(step)
+        while self._drafter and self._unlearned and self._unlearned[0][0].number <= horizon:
+            step, table, outputs = self._unlearned.popleft()
+            self._drafter.learn(step.number, table, step.offer, outputs)
+
+    def _admit(self, step: Launched, horizon: int) -> None:
+        """Write the new leases and pages to the device, and leave out the rows that are known to be over."""
+        new: list[tuple[Lease, NewLease]] = []
+        pages = []
+        is_any_over = False
+        for row, lease in zip(step.rows, step.leases, strict=True):
+            if lease.seat < 0:
+                new.append((lease, lease.take_seat(heapq.heappop(self._free_seats), row.start)))
+            if row.new_pages:
+                pages.append((lease.seat, len(lease.pages), row.new_pages))
+                self._add_pages(row, lease)
+            if row.saves:
+                lease.saves += row.saves
+                self._tags.forget(slot for _, slot in row.saves)
+            if lease.ended_at <= horizon:
+                is_any_over = True
+        if pages:
+            self.loaded.buffers.add_pages(pages)
+        if new:
+            self._open(step.number, new)
+        if is_any_over:
+            live = [pair for pair in zip(step.rows, step.leases, strict=True) if pair[1].ended_at > horizon]
+            step.rows, step.leases = [row for row, _ in live], [lease for _, lease in live]
+
+    def _add_pages(self, row: Row, lease: Lease) -> None:
+        if self._tainted:
             # Pages that begin before the row hold a cached prefix, which other leases may be reading.
-            cached = -(-row.start // self._spec.page_size) - len(lease.pages.values)
+            cached = -(-row.start // self.spec.page_size) - len(lease.pages)
             if tainted := self._tainted.intersection(row.new_pages[max(cached, 0) :]):
-                self._cache.zero(sorted(tainted))
+                self.loaded.caches.zero(sorted(tainted))
                 self._tainted -= tainted
-            lease.pages.extend(row.new_pages)
-        if lease.end is None and (grammar := lease.sampling.grammar):
-            lease.constraint = self._grammars.open(grammar, lease.tokens[lease.prompt_length :])
-        lease.saves += row.saves
-        start = lease.start_of(row)
-        return RowState(lease, start, start + row.end - row.start, row.drafts, fault=lease.fault)
+        if lease.fault:
+            self._tainted.update(row.new_pages)
+        lease.pages += row.new_pages
+        lease.capacity = min(len(lease.pages) * self.spec.page_size, self.spec.max_length)
 
-    def _initialise(self, rows: Sequence[RowState]) -> None:
-        starting = [work.lease for work in rows if work.lease.end is None and work.lease.slot >= 0]
-        if starting:
-            self._stepper.initialise({lease.slot: lease.snapshot for lease in starting})
+    def _open(self, number: int, new: list[tuple[Lease, NewLease]]) -> None:
+        self.loaded.buffers.open([seated for _, seated in new])
+        sources = {lease.slot: lease.opening.snapshot for lease, _ in new if lease.slot >= 0}
+        if sources:
+            self.loaded.caches.initialise(sources)
+        if self._drafter:
+            self._drafter.open(number, [lease.seat for lease, _ in new], sources)
+        for lease, _ in new:
+            self._tags.claim(lease)
+            if grammar := lease.opening.sampling.grammar:
+                lease.constraint = self._grammars.open(lease.opening, grammar)
 
-    def _commit(self, work: RowState) -> None:
-        lease = work.lease
-        if lease.is_over:
-            return
-        lease.end = work.computed
-        if work.fault:
-            self._tags.forget(lease, lease.saves)
-            lease.fault = work.fault
-            self._tainted.update(lease.pages.values.tolist())
-            return
-        saved = work.saves_until(work.computed)
-        self._tags.record(lease, work.computed, saved)
-        del lease.saves[: len(saved)]
-        lease.extend(work.tokens)
+    def _run(self, step: Launched) -> None:
+        loaded, kernels = self.loaded, self.loaded.kernels
+        rows: list[BatchRow] = []
+        unusual: list[tuple[int, Row, Lease]] = []
+        for row, lease in zip(step.rows, step.leases, strict=True):
+            start, end = row.start, row.end
+            lease.start += end - start
+            left = lease.pending - (end - start)
+            lease.pending = left or 1
+            if lease.saves or lease.constraint or start < lease.score_until:
+                unusual.append((len(rows), row, lease))
+            rows.append(
+                (
+                    lease.seat,
+                    end - start,
+                    row.drafts,
+                    start,
+                    end + row.slack,
+                    lease.slot,
+                    not left,
+                    lease.logprobs,
+                )
+            )
+        step.table = table = row_table(rows)
+        if self._drafter:
+            self._choose_drafts(step, table)
+        step.shape = shape = self.stepper.replays.shape_for(shape_of(table))
+        loaded.model.extend_to(int(table[REACH].max()))
+        batch = loaded.buffers.fill(shape, table, _saves(unusual, table))
+        grammars = [(index, lease) for index, _, lease in unusual if lease.constraint and table[PICKS, index]]
+        hidden = self.stepper.launch(batch, partial(self._masks, step, batch, grammars) if grammars else None)
+        if wanted := _prompt_scores(unusual, batch):
+            step.prompt_scores = list(self.stepper.score_prompts(hidden, wanted))
+        if shape.picks and table[LOGPROBS].max() >= 0:
+            step.scores = kernels.fetch(*batch.scores)
+        step.outputs = kernels.fetch(loaded.buffers.packed_outputs(shape))
+
+    def _choose_drafts(self, step: Launched, table: Ints) -> None:
+        """The table's drafts are those that the host allows. They become those that will be verified."""
+        if self._drafter and not self.takes_every_draft:
+            table[DRAFTS], step.offer = self._drafter.choose(table)
+        drafts = table[DRAFTS]
+        table[[COUNT, REACH, PICKS]] += drafts
+        for index in drafts.nonzero()[0].tolist():
+            step.leases[index].slack += int(drafts[index])
+
+    def _masks(
+        self, step: Launched, batch: ForwardBatch, grammars: list[tuple[int, Lease]], tokens: Fetch | None
+    ) -> dict[int, Mask]:
+        """A pick that follows a draft which the grammar forbids may have no token."""
+        for earlier in self._in_flight:
+            self._read(earlier)
+        masks: dict[int, Mask] = {}
+        host, values = batch.host, tokens.wait()[0].tolist() if tokens else []
+        for index, lease in grammars:
+            if lease.constraint is None or lease.is_over:
+                continue
+            first, count = int(host.query_starts[index]) + 1, int(host.drafts[index])
+            own = lease.constraint.result().masks(values[first : first + count])
+            if not own:
+                step.unmasked.add(lease)
+            padded = [*own, *[self._grammars.nothing] * (1 + count - len(own))]
+            masks |= {
+                pick: mask for pick, mask in enumerate(padded, host.first_picks[index]) if mask is not None
+            }
+        return masks
+
+    def _read(self, step: Launched) -> list[RowResult]:
+        if step.results is None:
+            step.results = []
+            if step.outputs and step.shape and step.table is not None:
+                outputs = self.loaded.buffers.unpack_outputs(step.shape, step.outputs.wait()[0])
+                step.results = read_rows(step, step.table, outputs, self._tainted)
+                if self._drafter and not self.takes_every_draft:
+                    self._unlearned.append((step, step.table, outputs))
+            if len(step.results) < len(step.owners):
+                live = dict(zip(step.leases, step.results, strict=True))
+                step.results = [live[one] if one in live else result_after_end(one) for one in step.owners]
+        return step.results
+
+
+def _saves(unusual: list[tuple[int, Row, Lease]], table: Ints) -> list[Save]:
+    return [
+        (index, position, slot)
+        for index, row, lease in unusual
+        for position, slot in lease.saves
+        if row.start < position <= table[REACH, index]
+    ]
+
+
+def _prompt_scores(unusual: list[tuple[int, Row, Lease]], batch: ForwardBatch) -> list[PromptScore]:
+    return [
+        PromptScore(
+            batch.host.query_starts[index] + position - 1 - row.start,
+            lease.opening.tokens[position],
+            lease.opening.sampling.prompt_logprobs or 0,
+        )
+        for index, row, lease in unusual
+        for position in lease.scored_positions(row.start, row.end)
+    ]

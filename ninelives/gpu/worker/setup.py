@@ -1,28 +1,24 @@
-"""Opens a backend, reserves the pools on it, loads the model, and captures its graphs."""
+"""Opens a backend, reserves the caches and the batch's arrays on it, and loads the model."""
 
-import logging
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Generic, cast
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic
 
-import numpy as np
+from msgspec.structs import replace
 
 from ninelives import machine
 from ninelives.config.memory import format_bytes
 from ninelives.errors import StartupError
+from ninelives.gpu.worker.caches import Caches
 from ninelives.gpu.worker.loading import load_model
 from ninelives.kernels import open_chosen
-from ninelives.kernels.compare import Disagreement
-from ninelives.kernels.interface import CacheShape, Kernels, KvCache, Span, StatePool, T
-from ninelives.models.interface import Batch, Model, Pools
-from ninelives.specs.device import DeviceSpec, is_on_cuda
+from ninelives.kernels.buffers import BatchBuffers, BatchLimits
+from ninelives.kernels.interface import Kernels, T
+from ninelives.models.interface import Model
+from ninelives.specs.device import is_on_cuda
 from ninelives.specs.worker import WorkerSpec
 
-if TYPE_CHECKING:
-    from ninelives.gpu.worker.graphs import Graphs
-
-WARMING_TOKENS = 256
 MEMORY_WAIT_S = 60.0
 MEMORY_POLL_S = 0.1
 
@@ -33,21 +29,20 @@ class LoadedModel(Generic[T]):
 
     kernels: Kernels[T]
     model: Model[T]
-    pools: Pools[T]
-    logits_bytes: int = DeviceSpec().logits_bytes
+    caches: Caches[T]
+    buffers: BatchBuffers
+    logits_rows: int  # held at a time
+
+    def slices(self, count: int) -> Iterator[slice]:
+        """Cut picks into runs whose logits fit the memory that is set aside for them."""
+        size = self.logits_rows
+        return (slice(first, min(first + size, count)) for first in range(0, count, size))
 
 
 def set_up(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> LoadedModel[Any]:
     """Raises StartupError."""
     free_bytes = _await_gpu(spec) if is_on_cuda(spec.kernels) else machine.available_bytes()
-    loaded = assemble(spec, open_chosen(spec), on_progress, free_bytes)
-    if is_on_cuda(spec.kernels):
-        _prefill_once(spec, loaded)
-    if spec.kernels == "cpu" and spec.ranks == 1 and not spec.device.replaced:
-        from ninelives.gpu.worker.replayed import Replayed
-
-        return replace(loaded, model=Replayed(loaded.model, cast(Any, loaded.kernels)))
-    return replace(loaded, model=_captured(spec, loaded)) if spec.device.graph_sizes else loaded
+    return assemble(spec, open_chosen(spec), on_progress, free_bytes)
 
 
 def assemble(
@@ -59,44 +54,32 @@ def assemble(
     alone: bool = False,
 ) -> LoadedModel[Any]:
     """The pools come first, because they fail sooner."""
-    pools = Pools(_reserve_cache(spec, kernels), _reserve_states(spec, kernels))
+    caches, buffers = Caches(spec, kernels), _reserve_buffers(spec, kernels)
+    spec = replace(spec, model=replace(spec.model, max_length=spec.max_length))  # which sizes the rope table
     model = load_model(spec, kernels, on_progress, free_bytes, alone=alone)
-    return LoadedModel(kernels, model, pools, spec.device.logits_bytes)
+    rows = max(1, spec.device.logits_bytes // (4 * spec.model.vocab_size))
+    return LoadedModel(kernels, model, caches, buffers, rows - rows % 4 or rows)  # slices stay aligned
 
 
-def open_graphs(spec: WorkerSpec, loaded: LoadedModel[Any]) -> "Graphs":
-    """Return the model with no graph yet. Triton's interpreter has nothing to capture, and only pads."""
-    from ninelives.gpu.worker.graphs import Graphs
-    from ninelives.kernels import cuda
-
-    capture = cuda.Capturer() if is_on_cuda(spec.kernels) else lambda forward: forward
-    return Graphs(spec, loaded.kernels, loaded.model, loaded.pools, capture)
-
-
-def _prefill_once(spec: WorkerSpec, loaded: LoadedModel[Any]) -> None:
-    """Libraries import and tune at their first long span, which the first request should not wait for."""
-    count = min(WARMING_TOKENS, spec.max_step_tokens, spec.max_length, spec.num_pages * spec.page_size)
-    span = Span(0, count, np.arange(-(-count // spec.page_size)), 0 if spec.num_slots else -1)
-    with loaded.kernels.guard():
-        batch = Batch(loaded.kernels.ids(np.zeros(count, np.int64)), np.arange(count), [span])
-        loaded.kernels.finite(loaded.model.stage(batch, loaded.pools)())()
-
-
-def _captured(spec: WorkerSpec, loaded: LoadedModel[Any]) -> Model[Any]:
-    """The self-check has tried these shapes, so what fails here is due to the real weights or the peers."""
-    graphs = open_graphs(spec, loaded)
-    for size in reversed(spec.device.graph_sizes):
-        for padding in graphs.paddings(size):
-            try:
-                with loaded.kernels.guard():
-                    graphs.add(padding)
-            except (RuntimeError, MemoryError, Disagreement) as error:
-                reason = str(error).partition("\n")[0].rstrip(".")
-                failure = f"The graph of {size} tokens failed its check: {reason}"
-                if spec.device.is_named:
-                    raise StartupError(f"{failure}; use --enforce-eager.") from None
-                logging.getLogger("ninelives").warning("%s; such steps run without one.", failure)
-    return graphs
+def _reserve_buffers(spec: WorkerSpec, kernels: Kernels[Any]) -> BatchBuffers:
+    limits = BatchLimits(
+        seats=spec.device.max_leases,
+        tokens=spec.max_step_tokens,
+        length=spec.max_length,
+        page_size=spec.page_size,
+        vocab_size=spec.model.vocab_size,
+        drafts=spec.max_drafts,
+        logprobs=spec.max_logprobs,
+        has_saves=bool(spec.model.recurrent.layers),
+    )
+    try:
+        with kernels.guard():
+            return BatchBuffers(kernels, limits)
+    except MemoryError:
+        raise StartupError(
+            f"There is too little memory for the logs and the sampling state of {limits.seats} requests; "
+            "lower --max-num-seqs or --max-model-len."
+        ) from None
 
 
 def _await_gpu(spec: WorkerSpec) -> int:
@@ -112,37 +95,3 @@ def _await_gpu(spec: WorkerSpec) -> int:
             )
         time.sleep(MEMORY_POLL_S)
     return free
-
-
-def _reserve_cache(spec: WorkerSpec, kernels: Kernels[Any]) -> KvCache[Any]:
-    model = spec.local
-    shape = CacheShape(
-        num_layers=model.kv_layers,
-        num_heads=model.num_heads,
-        num_kv_heads=model.num_kv_heads,
-        head_dim=model.head_dim,
-        page_size=spec.page_size,
-        num_pages=spec.num_pages,
-        dtype=spec.dtype,
-    )
-    try:
-        with kernels.guard():
-            return kernels.kv_cache(shape)
-    except MemoryError:
-        size = format_bytes(spec.num_pages * spec.page_size * model.kv_bytes_per_token(spec.dtype))
-        raise StartupError(
-            f"There is too little memory for a KV cache of {size}; lower --kv-cache-memory-bytes."
-        ) from None
-
-
-def _reserve_states(spec: WorkerSpec, kernels: Kernels[Any]) -> StatePool[Any]:
-    if spec.local.recurrent.layers and spec.num_slots < 1:
-        raise StartupError("A model with recurrent layers needs at least one state slot.")
-    try:
-        with kernels.guard():
-            return kernels.state_pool(spec.local.recurrent, spec.num_slots, spec.dtype)
-    except MemoryError:
-        size = format_bytes(spec.num_slots * spec.local.state_bytes(spec.dtype))
-        raise StartupError(
-            f"There is too little memory for {size} of recurrent state; lower --kv-cache-memory-bytes."
-        ) from None

@@ -1,53 +1,52 @@
-"""Knows the position of the state in each slot. A wrong state raises nothing by itself, so it is checked."""
+"""Knows what each slot holds. A wrong recurrent state raises nothing by itself, so it is checked."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ninelives.gpu.worker.lease import Lease
 from ninelives.messages.steps import Row
 
-Saves = Sequence[tuple[int, int]]
-
 
 class SlotTags:
     def __init__(self) -> None:
-        self._positions: dict[int, int] = {}
-        self._owners: dict[int, int] = {}  # the lease whose live state a slot holds
+        self._snapshots: dict[int, int] = {}  # the position of each that a collected step has saved
+        self._owners: dict[int, Lease] = {}  # whose live state a slot holds
 
-    def problem(self, rows: Sequence[tuple[Row, Lease]]) -> str | None:
+    def problem(self, rows: Sequence[Row], leases: Sequence[Lease]) -> str | None:
         """Say why these rows cannot run as one step, if they cannot."""
-        written: Counter[int] = Counter()
-        for row, lease in rows:
-            if lease.slot >= 0 and not lease.is_over:
-                if problem := self._start_problem(row, lease):
-                    return f"lease {row.lease} starts at {lease.start_of(row)}, but {problem}"
-                written.update([lease.slot, *(slot for _, slot in (*lease.saves, *row.saves))])
-        twice = [slot for slot, count in written.items() if count > 1]
-        return f"slot {twice[0]} is written twice" if twice else None
+        written: list[int] = []
+        for row, lease in zip(rows, leases, strict=True):
+            if lease.slot < 0 or lease.is_over:
+                continue
+            if self._owners.get(lease.slot) is not lease and (problem := self._start_problem(row, lease)):
+                return f"lease {row.lease} starts at {row.start}, but {problem}"
+            written.append(lease.slot)
+            if lease.saves or row.saves:
+                written += (slot for _, slot in (*lease.saves, *row.saves))
+        if len(set(written)) < len(written):
+            return f"slot {Counter(written).most_common(1)[0][0]} is written twice"
+        return None
 
-    def record(self, lease: Lease, end: int, saves: Saves) -> None:
-        if lease.slot >= 0:
-            self._positions[lease.slot], self._owners[lease.slot] = end, lease.id
-        for position, slot in saves:
-            self._positions[slot] = position
-            self._owners.pop(slot, None)
+    def claim(self, lease: Lease) -> None:
+        """Its first row is being launched."""
+        self._snapshots.pop(lease.slot, None)
+        self._owners[lease.slot] = lease
 
-    def forget(self, lease: Lease, saves: Saves) -> None:
-        """Mark what a failed row was to write as holding nothing."""
-        for slot in (lease.slot, *(slot for _, slot in saves)):
-            self._positions.pop(slot, None)
+    def record(self, saves: Iterable[tuple[int, int]]) -> None:
+        self._snapshots.update((slot, position) for position, slot in saves)
+
+    def forget(self, slots: Iterable[int]) -> None:
+        """They are about to be overwritten, or a failed row was to write them."""
+        for slot in slots:
+            self._snapshots.pop(slot, None)
             self._owners.pop(slot, None)
 
     def _start_problem(self, row: Row, lease: Lease) -> str | None:
-        is_first = lease.end is None
-        if is_first and lease.snapshot < 0:
+        if lease.seat >= 0:
+            return f"slot {lease.slot} was overwritten"
+        slot = lease.opening.snapshot
+        if slot < 0:
             return "has no snapshot" if row.start else None
-        slot = lease.snapshot if is_first else lease.slot
-        position = self._positions.get(slot)
-        if position is None:
-            return f"slot {slot} holds no state"
-        if position != lease.start_of(row):
-            return f"slot {slot} holds the state at {position}"
-        if not is_first and self._owners.get(slot) != lease.id:
-            return f"slot {slot} was overwritten"
-        return None
+        if (position := self._snapshots.get(slot)) is None:
+            return f"slot {slot} holds no snapshot"
+        return None if position == row.start else f"slot {slot} holds the state at {position}"

@@ -13,6 +13,15 @@ INSTRUCTION_WORDS = 16
 
 MATMUL, PACK, LOOKUP, RMS_NORM, ROPE, TAKE, FINITE, STORE_KV, ATTEND, SAMPLE, SCORE = range(11)
 HEAD_NORM, GATE, COLUMNS, CONVOLVE, DELTA, ROUTE, GROUP, COMBINE, NARROW, PUT, QUANTISE = range(11, 22)
+GATHER, IDS, PREPARE, ACCEPT, APPEND_DRAFTS, MATCH_NGRAMS, KEEP_DRAFTS = range(32, 39)
+
+# A kernel finds a `ForwardBatch` through a table of words: these sizes, then these arrays' addresses.
+NUM_ROWS, NUM_TOKENS, NUM_PICKS, LONGEST, MAX_DRAFTS, LOG_WIDTH, TABLE_WIDTH, MASK_WIDTH = range(8)
+LOGS, LENGTHS, COMPUTED, PAGE_TABLE, INT_SETTINGS, FLOAT_SETTINGS, TOKEN_COUNTS, BIAS = range(8, 16)
+SEATS, QUERY_STARTS, PLANNED_COUNTS, DRAFTS, PLANNED_STARTS, REACHES, SLOTS, FIRST_PICKS = range(16, 24)
+TOKEN_ROWS, SAVES, PICKS, MASK_ROWS, LOGPROBS = range(24, 29)
+STARTS, FAULTS, NUM_SAMPLED, MATCHES, GUESSES, SAMPLED = range(29, 35)
+MASKS, COUNTS, TOKENS, POSITIONS, SAVE_SLOTS, PICK_SEATS, PICK_POSITIONS, LAST_TOKENS = range(35, 43)
 
 # PAIRS is bf16 with two inputs in each 32 bits, on both sides of a product. Its depth counts pairs.
 # The kinds before FP8 are plain: one has no scale, or for INT8 one for each output, applied to its sum.
@@ -22,17 +31,14 @@ FP8_GAIN = 256  # the ratio of the exponent biases of fp16 and e4m3; held scales
 
 SLACK = 32  # elements that a kernel may overrun; two of the widest vectors
 ROWS_PER_TASK = 8  # in the kernels that treat each row by itself
-GROUP_WORDS = 5  # of attention: first row, first position, tokens, the page table, whether to skip position 0
+TILE_TOKENS = 24  # of one row, in a task of attention; whole tiles for any number of query heads
 # A matrix: its first panel's weights, the step between panels, its kind, depth and group size, its first
 # scales, then its inputs' groups and its bias, or 0.
 MATRIX_WORDS = 8
 BLOCK_WORDS = 3  # of the experts' schedule: first row, end row, expert
-SPAN_WORDS = 4  # of the recurrence: first row, address of the live slot, address and number of its stops
-STOP_WORDS = 2  # the row to stop before, and the address of the slot that gets the state there, or 0
 WIDENED_INPUTS = 128  # of a quantised panel, at a time
 CHANNELS_PER_TASK = 512  # of the convolution
 DELTA_TOKENS = 32  # that pass over a strip of state together
-DRAW_WORDS, DRAW_REALS = 13, 6
 
 
 def padded(count: int) -> int:

@@ -1,63 +1,52 @@
-"""Forward passes, written down once for each shape of step.
+"""Decode steps, written down once for each shape, and the table through which their kernels find the batch.
 
-Python takes about a millisecond to queue a pass, during which memory stands idle. Two steps of one shape
-differ only in the addresses of their staged inputs, so a recording is patched with those and queued whole.
-The order of the spans is in those inputs, and so is no part of the shape.
+Python takes about a millisecond to queue a pass, during which memory stands idle. A batch of one shape always
+has the same addresses, so its recording is queued whole and unchanged.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
-from ninelives.kernels.cpu.kv_cache import score_room
-from ninelives.kernels.cpu.stream import Rows, Stream
-from ninelives.kernels.draw import Ids
-from ninelives.kernels.interface import Span
-
-MAX_TOKENS = 64  # in a larger step, Python's share is too small to matter
-MAX_RECORDINGS = 64
-
-
-class _Recording(NamedTuple):
-    program: Ids
-    held: list[object]
-    result: Rows
-    places: Ids  # the words that hold an input's address
-    sources: Ids  # and which input's
+from ninelives.kernels.batch import BatchShape, ForwardBatch
+from ninelives.kernels.cpu.stream import Recording, Rows, Stream
 
 
 class Recordings:
+    """For one rank alone: a collective waits for the queue in mid-pass."""
+
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._by_shape: dict[tuple[int, ...], _Recording] = {}  # the least recently used comes first
 
-    def replayed(
-        self, stage: Callable[[], Callable[[], Rows]], tokens: Rows, spans: Sequence[Span]
-    ) -> Callable[[], Rows]:
-        """`stage` stages a step and returns its pass, which must not wait for the queue."""
-        stream, before = self._stream, len(self._stream.inputs)
-        forward = stage()
-        # A pass that keeps rows for `commit` does more than queue instructions.
-        if tokens.count > MAX_TOKENS or any(span.is_tentative and span.slot >= 0 for span in spans):
-            return forward
-        inputs = np.array([tokens.address, *stream.inputs[before:]], np.int64)
-        shape = (score_room(spans), *sorted(span.end - span.start for span in spans))
+    def shape_for(self, shape: BatchShape) -> BatchShape:
+        return shape
 
-        def replay() -> Rows:
-            recording = (
-                self._by_shape.pop(shape) if shape in self._by_shape else self._record(forward, inputs)
-            )
-            self._by_shape[shape] = recording
-            if len(self._by_shape) > MAX_RECORDINGS:
-                del self._by_shape[next(iter(self._by_shape))]
-            recording.program[recording.places] = inputs[recording.sources]
-            stream.push_program(recording.program)
-            return stream.take(recording.result, np.arange(recording.result.count))
+    def run(self, batch: ForwardBatch, work: Callable[[ForwardBatch], Rows]) -> Rows:
+        if not batch.shape.is_decode:
+            return work(batch)
+        if (key := (self, work.__name__)) not in batch.plans:
+            batch.plans[key] = self._stream.record(lambda: work(batch))
+        recording: Recording = batch.plans[key]
+        self._stream.replay(recording)
+        return recording.result
 
-        return replay
 
-    def _record(self, forward: Callable[[], Rows], inputs: Ids) -> _Recording:
-        program, held, result = self._stream.record(forward)
-        places, sources = np.argwhere(program[:, None] == inputs).T
-        return _Recording(program, held, result, places, sources)
+def describe(batch: ForwardBatch, stream: Stream) -> int:
+    """Return the address of the batch's table, whose words `encoding` names. An empty array's is 0."""
+    if describe not in batch.plans:
+        shape, leases = batch.shape, batch.leases
+        sizes = [shape.rows, shape.tokens, shape.picks, shape.longest, batch.max_drafts]
+        widths = [array.shape[1] for array in (leases.tokens, leases.page_table, batch.masks)]
+        arrays = [*leases, *batch.inputs, *batch.outputs, batch.masks, batch.counts, batch.tokens]
+        arrays += [
+            batch.positions,
+            batch.save_slots,
+            batch.pick_seats,
+            batch.pick_positions,
+            batch.last_tokens,
+        ]
+        table = np.array([*sizes, *widths, *(one.ctypes.data if one.size else 0 for one in arrays)], np.int64)
+        batch.plans[describe] = (table, arrays), table.ctypes.data
+    referents, address = batch.plans[describe]
+    stream.retain(referents)
+    return int(address)

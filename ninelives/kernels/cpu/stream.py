@@ -8,7 +8,7 @@ import struct
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +44,12 @@ class Rows:
         self._home.append(self.address)
 
 
+class Recording(NamedTuple):
+    program: bytes
+    held: list[object]  # what its instructions refer to
+    result: Rows  # lies in memory that only recordings use, and so lasts until another one runs
+
+
 class Stream:
     def __init__(self, library: Library, threads: int, may_narrow: bool) -> None:
         self.tiles = library.tiles
@@ -52,9 +58,7 @@ class Stream:
         self._run = library.run
         self._instructions: list[bytes] = []
         self._held: list[object] = []
-        self._tables: Ids = np.empty(0, np.int64)
-        self._tables_address = self._staged_words = 0
-        self.inputs: list[int] = []  # the addresses of what this step has staged
+        self._started: _Job | None = None  # this thread's share of what the others are at work on
         self._blocks: list[NDArray[np.uint8]] = []
         self._free: list[list[int]] = [[] for _ in range(64)]  # addresses, by the log of their size
         self._free_for_recordings: list[list[int]] = [[] for _ in self._free]
@@ -71,22 +75,25 @@ class Stream:
     def push(self, *words: int) -> None:
         self._instructions.append(_PACKERS[len(words)](*words))
 
-    def push_program(self, program: Ids) -> None:
-        self._instructions.append(program.tobytes())
+    def replay(self, recording: Recording) -> None:
+        self._instructions.append(recording.program)
+        self._held.append(recording)
 
-    def record(self, work: Callable[[], Rows]) -> tuple[Ids, list[object], Rows]:
-        """Return the work's instructions unqueued, what they refer to, and where they leave their result.
-
-        They compute in memory that only recordings use, so their result lasts until another one runs.
-        """
+    def record(self, work: Callable[[], Rows]) -> Recording:
+        """Return the work's instructions, and queue none of them."""
         queued = self._instructions, self._held, self._free
         self._instructions, self._held, self._free = [], [], self._free_for_recordings
         try:
             y = work()
-            result = Rows([y.address], y.count, y.width, y.stride)
-            return np.frombuffer(b"".join(self._instructions), np.int64).copy(), self._held, result
+            return Recording(
+                b"".join(self._instructions), self._held, Rows([y.address], y.count, y.width, y.stride)
+            )
         finally:
             self._instructions, self._held, self._free = queued
+
+    def retain(self, referent: object) -> None:
+        """Keep it alive until the queue has run."""
+        self._held.append(referent)
 
     def hold(self, array: NDArray[Any]) -> int:
         """Return the address of the array's values, which stays valid until the queue has run."""
@@ -95,25 +102,6 @@ class Stream:
         array = np.ascontiguousarray(array)
         self._held.append(array)
         return array.ctypes.data
-
-    def stage(self, table: Ids) -> int:
-        """Return the address of a copy that lasts the step, since the queue may run between its layers.
-
-        A recording knows an input by its address, so that must be no number that a size or an offset could
-        be. Mapped memory lies high enough, and the heap of some builds of Python does not.
-        """
-        start, end = self._staged_words, self._staged_words + table.size
-        if end > len(self._tables):
-            self._blocks.append(room := reserve(2 * end * table.itemsize))
-            self._tables, self._tables_address = room.view(np.int64), room.ctypes.data
-        self._tables[start:end], self._staged_words = table.ravel(), end
-        self.inputs.append(self._tables_address + start * table.itemsize)
-        return self.inputs[-1]
-
-    def end_step(self) -> None:
-        self.discard()
-        self._staged_words = 0
-        self.inputs.clear()
 
     def rows(self, count: int, width: int) -> Rows:
         stride = padded(width)
@@ -146,10 +134,11 @@ class Stream:
             self._scratch = [reserve(2 * size_bytes) for _ in self._scratch]
             self._scratch_addresses = [block.ctypes.data for block in self._scratch]
 
-    def finish(self) -> None:
-        """Run what is queued. A thread that wakes late finds no task left, and nobody waits for it."""
+    def start(self) -> None:
+        """Have the other threads begin on what is queued, once all that was started before is done."""
         if self._free is self._free_for_recordings:  # it would run ahead of the queue, and go unrecorded
             raise InvariantError("a pass that is being recorded waited for the queue")
+        self._join()
         if not self._instructions:
             return
         program = np.frombuffer(b"".join(self._instructions), np.int64)
@@ -158,14 +147,26 @@ class Stream:
         shared = (program.ctypes.data, count, counters.ctypes.data, counters.shape[1], threads)
         for thread, inbox in enumerate(self._inboxes, 1):
             inbox.put(((*shared, thread, self._scratch_addresses[thread]), (program, counters)))
-        try:
-            self._run(*shared, 0, self._scratch_addresses[0])
-        finally:
-            self.discard()
+        self._started = (
+            (*shared, 0, self._scratch_addresses[0]),
+            (program, counters, self._held, self._scratch),
+        )
+        self._instructions, self._held = [], []
+
+    def finish(self) -> None:
+        """Run what is queued. A thread that wakes late finds no task left, and nobody waits for it."""
+        self.start()
+        self._join()
 
     def discard(self) -> None:
-        self._instructions.clear()
-        self._held.clear()
+        """Drop what has not been started."""
+        self._join()
+        self._instructions, self._held = [], []
+
+    def _join(self) -> None:
+        if job := self._started:
+            self._started = None
+            self._run(*job[0])
 
 
 def _assist(run: Callable[..., None], inbox: "queue.SimpleQueue[_Job | None]") -> None:

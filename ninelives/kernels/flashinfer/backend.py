@@ -27,4 +27,4 @@ class FlashinferKernels(FlashinferProjections, TritonKernels):
         cache = super().kv_cache(shape)
         if "attention" in self._replaced or limits.attention_objection(shape.head_dim, shape.dtype):
             return cache
-        return PagedCache(cache, self.stager)
+        return PagedCache(cache, self)

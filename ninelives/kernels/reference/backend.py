@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ninelives import machine
-from ninelives.kernels.draw import Ids, SamplingRow
-from ninelives.kernels.interface import CacheShape, Floats, Later, Span
-from ninelives.kernels.memory import reserve
+from ninelives.kernels.batch import ForwardBatch, Ints, Scores
+from ninelives.kernels.draw import NO_TOKEN, NON_FINITE, Ids
+from ninelives.kernels.interface import CacheShape, Floats
+from ninelives.kernels.memory import HostArrays, reserve
 from ninelives.kernels.reference import sampling
+from ninelives.kernels.reference.batch import accept, append_drafts, live_rows, match_ngrams, prepare
 from ninelives.kernels.reference.projections import ReferenceProjections
 from ninelives.kernels.reference.recurrence import StatePool
-from ninelives.messages.steps import Score
 from ninelives.specs.model import DTYPE_BYTES, Dtype, RecurrentSpec
 
 _QUERY_ROWS = 128  # of a span, at a time
@@ -29,35 +29,38 @@ class _KvCache:
         memory = reserve(math.prod(sizes) * DTYPE_BYTES[shape.dtype])
         self._pool = torch.from_numpy(memory).view(getattr(torch, shape.dtype)).view(sizes)
 
-    def attention(
-        self, spans: Sequence[Span], *, skip_first: bool = False
-    ) -> Callable[[int, Tensor], Tensor]:
-        write, cells = self.writer(spans), [self._cells(span, int(skip_first)) for span in spans]
+    def plan(self, batch: ForwardBatch) -> None:
+        pass
 
-        def attend(layer: int, qkv: Tensor) -> Tensor:
-            write(layer, qkv)
-            parts = torch.split(qkv, [span.end - span.start for span in spans])
-            return torch.cat([self._attend(layer, *pair) for pair in zip(parts, cells, strict=True)])
+    def attend(
+        self, batch: ForwardBatch, layer: int, qkv: Tensor, scale: float, *, skip_first: bool = False
+    ) -> Tensor:
+        self.store(batch, layer, qkv)
+        y = qkv.new_zeros(len(qkv), self._shape.num_heads * self._shape.head_dim)
+        for _, seat, tokens, _, end in live_rows(batch):
+            y[tokens] = self._attend(
+                layer, qkv[tokens], self._cells(batch, seat, int(skip_first), end), scale
+            )
+        return y
 
-        return attend
-
-    def writer(self, spans: Sequence[Span]) -> Callable[[int, Tensor], None]:
-        shape, cells = self._shape, torch.cat([self._cells(span, span.start) for span in spans])
-
-        def write(layer: int, qkv: Tensor) -> None:
-            pool, both = self._pool.flatten(0, 1)[:, layer], qkv[:, shape.num_heads * shape.head_dim :]
-            pool[cells] = both.reshape(len(qkv), *pool.shape[1:]).to(pool.dtype)
-
-        return write
+    def store(self, batch: ForwardBatch, layer: int, qkv: Tensor) -> None:
+        pool, both = (
+            self._pool.flatten(0, 1)[:, layer],
+            qkv[:, self._shape.num_heads * self._shape.head_dim :],
+        )
+        for _, seat, tokens, start, end in live_rows(batch):
+            pool[self._cells(batch, seat, start, end)] = (
+                both[tokens].reshape(-1, *pool.shape[1:]).to(pool.dtype)
+            )
 
     def zero(self, pages: Sequence[int]) -> None:
         self._pool[list(pages)] = 0
 
-    def _cells(self, span: Span, first: int) -> Tensor:
-        positions, size = torch.arange(first, span.end), self._shape.page_size
-        return torch.from_numpy(span.pages)[positions // size] * size + positions % size
+    def _cells(self, batch: ForwardBatch, seat: int, start: int, end: int) -> Tensor:
+        positions, size = torch.arange(start, end), self._shape.page_size
+        return torch.from_numpy(batch.leases.page_table[seat])[positions // size] * size + positions % size
 
-    def _attend(self, layer: int, qkv: Tensor, cells: Tensor) -> Tensor:
+    def _attend(self, layer: int, qkv: Tensor, cells: Tensor, scale: float) -> Tensor:
         shape, start = self._shape, len(cells) - len(qkv)
         heads = qkv.view(len(qkv), -1, shape.head_dim)
         keys, values = self._pool.flatten(0, 1)[cells, layer].float().unbind(1)
@@ -66,13 +69,13 @@ class _KvCache:
         outputs = []
         for first in range(0, len(qkv), _QUERY_ROWS):
             rows = slice(first, first + _QUERY_ROWS)
-            scores = torch.einsum("qhgd,khd->hgqk", queries[rows], keys) / math.sqrt(shape.head_dim)
+            scores = torch.einsum("qhgd,khd->hgqk", queries[rows], keys) * scale
             scores.masked_fill_(positions > positions[start:][rows, None], -math.inf)
             outputs.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1))
         return torch.cat(outputs)
 
 
-class ReferenceKernels(ReferenceProjections):
+class ReferenceKernels(ReferenceProjections, HostArrays):
     def __init__(self) -> None:
         torch.set_num_threads(machine.thread_count())
 
@@ -96,17 +99,13 @@ class ReferenceKernels(ReferenceProjections):
     def columns(self, x: Tensor, chosen: Ids) -> Tensor:
         return x[:, torch.from_numpy(chosen)]
 
-    def rope(self, cos: Floats, sin: Floats, heads: int, head_dim: int) -> Callable[[Tensor], Tensor]:
-        c, s = torch.from_numpy(cos)[:, None], torch.from_numpy(sin)[:, None]
-        width, half = heads * head_dim, cos.shape[1]
-
-        def rotate(x: Tensor) -> Tensor:
-            parts = x[:, :width].reshape(len(x), heads, head_dim)
-            a, b, rest = parts[..., :half], parts[..., half : 2 * half], parts[..., 2 * half :]
-            turned = torch.cat([a * c - b * s, b * c + a * s, rest], dim=2)
-            return torch.cat([turned.flatten(1), x[:, width:]], dim=1)
-
-        return rotate
+    def rope(self, x: Tensor, positions: Ints, table: Floats, heads: int, head_dim: int) -> Tensor:
+        cos, sin = torch.from_numpy(table[positions.clip(0)])[:, None].chunk(2, dim=2)
+        width, half = heads * head_dim, cos.shape[2]
+        parts = x[:, :width].reshape(len(x), heads, head_dim)
+        a, b, rest = parts[..., :half], parts[..., half : 2 * half], parts[..., 2 * half :]
+        turned = torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2)
+        return torch.cat([turned.flatten(1), x[:, width:]], dim=1)
 
     def state_pool(self, shape: RecurrentSpec, num_slots: int, dtype: Dtype) -> StatePool:
         return StatePool(shape, num_slots, dtype)
@@ -114,30 +113,49 @@ class ReferenceKernels(ReferenceProjections):
     def kv_cache(self, shape: CacheShape) -> _KvCache:
         return _KvCache(shape)
 
-    def take(self, x: Tensor, rows: Ids) -> Tensor:
-        return x[torch.from_numpy(rows)]
+    def take(self, x: Tensor, rows: Ints) -> Tensor:
+        return x[torch.from_numpy(rows.clip(0))]
 
-    def put(self, target: Tensor, rows: Ids, source: Tensor) -> None:
-        target[torch.from_numpy(rows)] = source[: len(rows)]
+    def put(self, target: Tensor, rows: Ints, source: Tensor) -> None:
+        places = torch.from_numpy(rows)
+        target[places[places >= 0]] = source[places >= 0]
 
     def join(self, left: Tensor, right: Tensor) -> Tensor:
         return torch.cat([left, right], dim=1)
 
-    def ids(self, tokens: Ids) -> Tensor:
+    def ids(self, tokens: Ints) -> Tensor:
         return torch.tensor(tokens)[:, None]
 
-    def read(self, tokens: Tensor) -> Later[list[int]]:
-        return tokens[:, 0].clone().tolist
+    def prepare(self, batch: ForwardBatch, ahead: int = 0) -> None:
+        prepare(batch, ahead)
 
-    def finite(self, x: Tensor) -> Later[NDArray[np.bool_]]:
-        return x.isfinite().all(1).numpy
+    def flag_non_finite(self, x: Tensor, batch: ForwardBatch) -> None:
+        for row, _, tokens, _, _ in live_rows(batch):
+            if not x[tokens].isfinite().all():
+                batch.outputs.faults[row] = NON_FINITE
 
-    def sample(self, logits: Tensor, draws: Sequence[SamplingRow]) -> Tensor:
-        return torch.tensor([[sampling.sample(row, draw)] for row, draw in zip(logits, draws, strict=True)])
+    def sample(self, logits: Tensor, batch: ForwardBatch, first: int = 0) -> None:
+        for pick, raw in enumerate(logits, first):
+            is_live = batch.pick_seats[pick] >= 0
+            batch.outputs.sampled[pick] = sampling.sample(raw, batch, pick) if is_live else NO_TOKEN
 
-    def score(self, logits: Tensor, tokens: Tensor, counts: Ids) -> Later[list[Score | None]]:
-        rows = zip(logits, tokens[:, 0].tolist(), counts.tolist(), strict=True)
-        return [sampling.score(*row) for row in rows].copy
+    def score(self, logits: Tensor, tokens: Ints, counts: Ints, scores: Scores) -> None:
+        for row in np.flatnonzero(counts >= 0).tolist():
+            sampling.score(
+                logits[row], int(tokens[row]), int(counts[row]), scores.ids[row], scores.logprobs[row]
+            )
+
+    def accept(self, batch: ForwardBatch) -> None:
+        accept(batch)
+
+    def append_drafts(self, batch: ForwardBatch) -> None:
+        append_drafts(batch)
+
+    def match_ngrams(self, batch: ForwardBatch, shortest: int, longest: int) -> None:
+        match_ngrams(batch, shortest, longest)
+
+    def flush(self) -> None:
+        pass
 
     def upload(self, values: Floats) -> Tensor:
         return torch.tensor(values)

@@ -1,13 +1,15 @@
 """Gated DeltaNet in plain torch, a token at a time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ninelives.kernels.interface import DeltaWeights, Span
+from ninelives.kernels.batch import ForwardBatch, Ints
+from ninelives.kernels.interface import DeltaWeights
 from ninelives.kernels.memory import initialise_slots, reserve
+from ninelives.kernels.reference.batch import live_rows
 from ninelives.specs.model import DTYPE_BYTES, Dtype, RecurrentSpec
 
 _UNIT_EPS = 1e-6
@@ -17,7 +19,7 @@ class StatePool:
     def __init__(self, shape: RecurrentSpec, num_slots: int, dtype: Dtype) -> None:
         self._shape = shape
         self._dtype = getattr(torch, dtype)
-        self._kept: list[tuple[int, DeltaWeights[Tensor], list[Tensor]]] = []  # by layer, then by span
+        self._kept: dict[int, tuple[DeltaWeights[Tensor], Tensor]] = {}  # each layer's last inputs
         layers = len(shape.layers)
         sizes = (
             4 * shape.key_dim * shape.value_width,
@@ -31,21 +33,24 @@ class StatePool:
         initialise_slots(self._matrices, sources)
         initialise_slots(self._windows, sources)
 
-    def recurrence(self, spans: Sequence[Span]) -> Callable[[int, DeltaWeights[Tensor], Tensor], Tensor]:
-        self._kept = []
+    def plan(self, batch: ForwardBatch) -> None:
+        self._kept.clear()
 
-        def recur(layer: int, weights: DeltaWeights[Tensor], x: Tensor) -> Tensor:
-            parts = list(zip(torch.split(x, [span.end - span.start for span in spans]), spans, strict=True))
-            self._kept.append((layer, weights, [rows.clone() for rows, span in parts if span.is_tentative]))
-            return torch.cat([self._recur(layer, weights, *pair) for pair in parts])
+    def recur(self, batch: ForwardBatch, layer: int, weights: DeltaWeights[Tensor], x: Tensor) -> Tensor:
+        y = x.new_zeros(len(x), self._shape.value_width)
+        if batch.shape.drafts:
+            self._kept[layer] = weights, x.clone()
+        for row, _, tokens, _, _ in live_rows(batch):
+            saves = None if batch.inputs.drafts[row] else batch.save_slots[tokens]
+            y[tokens] = self._recur(layer, weights, x[tokens], batch.inputs.slots[row], saves)
+        return y
 
-        return recur
-
-    def commit(self, spans: Sequence[Span]) -> None:
-        for layer, weights, kept in self._kept:
-            for rows, span in zip(kept, spans, strict=True):
-                if span.end > span.start:
-                    self._recur(layer, weights, rows[: span.end - span.start], span)
+    def commit(self, batch: ForwardBatch) -> None:
+        for layer, (weights, x) in self._kept.items():
+            for row, _, tokens, _, _ in live_rows(batch):
+                if batch.inputs.drafts[row]:
+                    accepted = x[tokens][: batch.outputs.num_sampled[row]]
+                    self._recur(layer, weights, accepted, batch.inputs.slots[row], batch.save_slots[tokens])
 
     def _state(self, slot: int, layer: int) -> tuple[Tensor, Tensor]:
         shape = self._shape
@@ -56,23 +61,26 @@ class StatePool:
             (window.view(self._dtype) if shape.taps > 1 else window).view(shape.taps - 1, shape.channels),
         )
 
-    def _recur(self, layer: int, weights: DeltaWeights[Tensor], x: Tensor, span: Span) -> Tensor:
+    def _recur(
+        self, layer: int, weights: DeltaWeights[Tensor], x: Tensor, slot: int, saves: Ints | None
+    ) -> Tensor:
+        """Without `saves`, it works on a copy of the state."""
         shape, heads = self._shape, self._shape.value_heads
-        state, window = self._state(span.slot, layer)
-        if span.is_tentative:
+        state, window = self._state(slot, layer)
+        if saves is None:
             state, window = state.clone(), window.clone()
         inputs, z, b, a = torch.split(x, [shape.channels, shape.value_width, heads, heads], dim=1)
         history = torch.cat([window.float(), inputs.to(self._dtype).float()])
         q, k, v = self._split(functional.silu((history.unfold(0, shape.taps, 1) * weights.taps.T).sum(2)))
         decays = torch.exp(-weights.decay[0] * functional.softplus(a + weights.decay[1]))
-        saves, outputs = dict(span.saves), []
+        outputs = []
         for t in range(len(x)):
             state *= decays[t, :, None, None]
             change = b[t, :, None].sigmoid() * (v[t] - (k[t, :, :, None] * state).sum(1))
             state += k[t, :, :, None] * change[:, None]
             outputs.append((q[t, :, :, None] * state).sum(1))
-            if (slot := saves.get(span.start + t + 1)) is not None:
-                saved_state, saved_window = self._state(slot, layer)
+            if saves is not None and saves[t] >= 0:
+                saved_state, saved_window = self._state(saves[t], layer)
                 saved_state[:], saved_window[:] = state, history[t + 1 : t + shape.taps]
         window[:] = history[len(x) :]
         y = torch.stack(outputs)

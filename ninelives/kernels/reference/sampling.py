@@ -1,4 +1,4 @@
-"""Keyed sampling and scoring, one row at a time, as `draw` defines them."""
+"""Keyed sampling and scoring, one pick at a time, as `draw` defines them."""
 
 import math
 
@@ -6,58 +6,63 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ninelives.kernels.draw import LOGIT_LIMIT, NO_TOKEN, NON_FINITE, SamplingRow, uniforms
-from ninelives.messages.steps import Score
+from ninelives.kernels import draw
+from ninelives.kernels.batch import ForwardBatch, Ints
+from ninelives.kernels.interface import Floats
 
 
-def sample(raw: Tensor, draw: SamplingRow) -> int:
+def sample(raw: Tensor, batch: ForwardBatch, pick: int) -> int:
     if not raw.isfinite().all():
-        return NON_FINITE
-    logits = _adjusted(raw, draw)
+        return draw.NON_FINITE
+    seat, position = int(batch.pick_seats[pick]), int(batch.pick_positions[pick])
+    ints, floats = batch.leases.int_settings[seat].tolist(), batch.leases.float_settings[seat].tolist()
+    logits = _adjusted(raw, batch, pick, ints, floats)
     tokens = (logits > -math.inf).nonzero()[:, 0]
     if not len(tokens):
-        return NO_TOKEN
-    if draw.temperature == 0:
+        return draw.NO_TOKEN
+    if floats[draw.TEMPERATURE] == 0:
         return int(logits.argmax())
-    if 0 < draw.top_k < len(tokens):
-        tokens = tokens[logits[tokens] >= logits.topk(draw.top_k).values[-1]]
+    if 0 < ints[draw.TOP_K] < len(tokens):
+        tokens = tokens[logits[tokens] >= logits.topk(ints[draw.TOP_K]).values[-1]]
     logits = logits[tokens].double()
-    z = (logits - logits.max()) / draw.temperature
-    keep = z >= (math.log(draw.min_p) if draw.min_p else -math.inf)
-    if draw.top_p < 1:
+    z = (logits - logits.max()) / floats[draw.TEMPERATURE]
+    keep = z >= floats[draw.LOG_MIN_P]
+    if floats[draw.TOP_P] < 1:
         order = logits.argsort(descending=True)
-        mass = z[order].softmax(0)
-        keep &= logits >= logits[order][mass.cumsum(0) - mass < draw.top_p][-1]
-    noise = -(-torch.from_numpy(uniforms(draw.key, tokens.numpy())).log()).log()
+        probs = z[order].softmax(0)
+        keep &= logits >= logits[order][probs.cumsum(0) - probs < floats[draw.TOP_P]][-1]
+    key = draw.noise_key(ints[draw.SEED_KEY], position)
+    noise = -(-torch.from_numpy(draw.uniforms(key, tokens.numpy())).log()).log()
     return int(tokens[keep][(z + noise)[keep].argmax()])
 
 
-def score(logits: Tensor, token: int, count: int) -> Score | None:
-    if token < 0 or not logits.isfinite().all():
-        return None
-    logprobs = logits.log_softmax(0)
-    top = logits.argsort(descending=True, stable=True)[:count] if count else torch.empty(0, dtype=torch.long)
-    rank = 1 + int((logits > logits[token]).sum())
-    return Score(float(logprobs[token]), rank, top.tolist(), logprobs[top].tolist())
+def score(logits: Tensor, token: int, count: int, ids: Ints, logprobs: Floats) -> None:
+    ids[0] = 0
+    if token >= 0 and logits.isfinite().all():
+        top = logits.argsort(descending=True, stable=True)[:count].tolist() if count else []
+        ids[: 1 + count] = [1 + int((logits > logits[token]).sum()), *top]
+        logprobs[: 1 + count] = logits.log_softmax(0)[[token, *top]].numpy()
 
 
-def _adjusted(raw: Tensor, draw: SamplingRow) -> Tensor:
-    logits = raw.clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
-    biased = torch.from_numpy(draw.bias_ids)
-    logits[biased] = _held(logits[biased].double() + torch.from_numpy(draw.bias))
-    seen, counts = torch.from_numpy(draw.seen_ids), torch.from_numpy(draw.seen_counts).double()
-    values = logits[seen].double()
-    values = torch.where(values > 0, values / draw.repetition, values * draw.repetition)
-    logits[seen] = _held(values - (counts * draw.frequency + counts.sign() * draw.presence))
-    # Dropping comes last here, since holding a value to the limit would undo it.
-    if len(draw.allowed):
-        logits[~torch.isin(torch.arange(len(raw)), torch.from_numpy(draw.allowed))] = -math.inf
-    if draw.mask is not None:
-        bits = np.unpackbits(draw.mask.view(np.uint8), count=len(raw), bitorder="little")
-        logits[torch.from_numpy(bits == 0)] = -math.inf
-    logits[torch.from_numpy(draw.banned)] = -math.inf
-    return logits
+def _adjusted(raw: Tensor, batch: ForwardBatch, pick: int, ints: list[int], floats: list[float]) -> Tensor:
+    leases, seat, position = batch.leases, batch.pick_seats[pick], batch.pick_positions[pick]
+    logits, is_dropped = _held(raw), np.zeros(len(raw), np.bool_)
+    if ints[draw.IS_BIASED]:
+        logits = _held(logits + torch.from_numpy(leases.bias[seat]))
+        is_dropped |= np.isneginf(leases.bias[seat])
+    if ints[draw.IS_PENALISED]:
+        entries = leases.token_counts[seat].copy()
+        np.add.at(entries, leases.tokens[seat, leases.lengths[seat] : position], 1)
+        counts, values = torch.from_numpy(entries & draw.COUNT_MASK).double(), logits.double()
+        values = torch.where(values > 0, values / floats[draw.REPETITION], values * floats[draw.REPETITION])
+        values -= counts * floats[draw.FREQUENCY] + counts.sign() * floats[draw.PRESENCE]
+        logits = torch.where(torch.from_numpy(entries & ~draw.IS_STOP != 0), _held(values), logits)
+    if position < ints[draw.MIN_LENGTH]:
+        is_dropped |= leases.token_counts[seat] & draw.IS_STOP != 0
+    if (mask := batch.inputs.mask_rows[pick]) >= 0:
+        is_dropped |= np.unpackbits(batch.masks[mask].view(np.uint8), count=len(raw), bitorder="little") == 0
+    return logits.masked_fill(torch.from_numpy(is_dropped), -math.inf)
 
 
 def _held(values: Tensor) -> Tensor:
-    return values.clamp(-LOGIT_LIMIT, LOGIT_LIMIT).float()
+    return values.clamp(-draw.LOGIT_LIMIT, draw.LOGIT_LIMIT).float()

@@ -1,16 +1,17 @@
 """The kernel interface on torch tensors, for a CUDA device or for Triton's interpreter."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ninelives.errors import StartupError
-from ninelives.kernels.draw import Ids, SamplingRow
-from ninelives.kernels.interface import CacheShape, Floats, Later
+from ninelives.kernels.batch import ForwardBatch, Scores
+from ninelives.kernels.draw import Ids
+from ninelives.kernels.interface import CacheShape, Floats
+from ninelives.kernels.triton import batch as batches
 from ninelives.kernels.triton import rowwise, sampling
 from ninelives.kernels.triton.device import Chip, Device
 from ninelives.kernels.triton.experts import TritonProjections
@@ -18,18 +19,19 @@ from ninelives.kernels.triton.kv_cache import KvCache
 from ninelives.kernels.triton.language import IS_INTERPRETED
 from ninelives.kernels.triton.staging import Stager
 from ninelives.kernels.triton.state_pool import StatePool
-from ninelives.messages.steps import Score
 from ninelives.specs.model import Dtype, RecurrentSpec
 
 # Only torch's own CUDA allocator has an error type for it. None of these leaves the context broken.
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "not enough memory", "bad_alloc")
 
 
-class TritonKernels(TritonProjections):
+class TritonKernels(TritonProjections, Stager):
     """Launches on the current stream of the current device, which must be `device`.
 
     `chip` stands in for the device's own, to compile for a chip that is not there.
     """
+
+    is_asynchronous = True
 
     def __init__(
         self, dtype: Dtype, device: torch.device, *, use_fla: bool = True, chip: Chip | None = None
@@ -37,10 +39,9 @@ class TritonKernels(TritonProjections):
         if chip is None:
             _check(dtype, device)
             chip = Chip.of(device)
-        self.device = device
+        Stager.__init__(self, device)
         self.dtype: torch.dtype = getattr(torch, dtype)
-        self.stager = Stager(device)
-        self._on = Device(self.stager, chip, self.dtype)
+        self._on = Device(self, chip, self.dtype)
         self._use_fla = use_fla
         self._columns: dict[bytes, Tensor] = {}
 
@@ -57,11 +58,11 @@ class TritonKernels(TritonProjections):
         """A model has few choices, and each is sent once, since a captured pass can send nothing."""
         key = chosen.tobytes()
         if key not in self._columns:
-            (self._columns[key],) = self.stager.send(chosen)
+            self._columns[key] = self.send(chosen)
         return x[:, self._columns[key]]
 
-    def rope(self, cos: Floats, sin: Floats, heads: int, head_dim: int) -> Callable[[Tensor], Tensor]:
-        return rowwise.Rotation(self._on, cos, sin, heads, head_dim)
+    def rope(self, x: Tensor, positions: Tensor, table: Tensor, heads: int, head_dim: int) -> Tensor:
+        return rowwise.rope(self._on.rows(x), positions, table, heads, head_dim)
 
     def kv_cache(self, shape: CacheShape) -> KvCache:
         return KvCache(self._on, shape)
@@ -69,38 +70,48 @@ class TritonKernels(TritonProjections):
     def state_pool(self, shape: RecurrentSpec, num_slots: int, dtype: Dtype) -> StatePool:
         return StatePool(self._on, shape, num_slots, dtype, self._use_fla)
 
-    def take(self, x: Tensor, rows: Ids) -> Tensor:
-        return x.index_select(0, self.stager.send(rows)[0])
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        return rowwise.copy(x, x.new_empty(len(rows), x.shape[1]), rows, is_scatter=False)
 
-    def put(self, target: Tensor, rows: Ids, source: Tensor) -> None:
-        target.index_copy_(0, self.stager.send(rows)[0], source[: len(rows)].to(target.dtype))
+    def put(self, target: Tensor, rows: Tensor, source: Tensor) -> None:
+        rowwise.copy(source, target, rows, is_scatter=True)
 
     def join(self, left: Tensor, right: Tensor) -> Tensor:
         return torch.cat([self._on.rows(left), self._on.rows(right)], 1)
 
-    def ids(self, tokens: Ids) -> Tensor:
-        return self.stager.send(tokens[:, None])[0]
+    def ids(self, tokens: Tensor) -> Tensor:
+        return tokens[:, None]
 
-    def read(self, tokens: Tensor) -> Later[list[int]]:
-        fetched = self.stager.fetch(tokens[:, 0])
-        return lambda: fetched()[0].tolist()
+    def prepare(self, batch: ForwardBatch, ahead: int = 0) -> None:
+        batches.prepare(batch, ahead)
 
-    def finite(self, x: Tensor) -> Later[NDArray[np.bool_]]:
-        fetched = self.stager.fetch(rowwise.finite_rows(self._on, x))
-        return lambda: fetched()[0]
+    def flag_non_finite(self, x: Tensor, batch: ForwardBatch) -> None:
+        batches.flag_non_finite(x, batch)
 
-    def sample(self, logits: Tensor, draws: Sequence[SamplingRow]) -> Tensor:
-        return sampling.sample(self._on, logits, draws)
+    def sample(self, logits: Tensor, batch: ForwardBatch, first: int = 0) -> None:
+        sampling.sample(self._on, logits, batch, first)
 
-    def score(self, logits: Tensor, tokens: Tensor, counts: Ids) -> Later[list[Score | None]]:
-        return sampling.score(self._on, logits, tokens, counts)
+    def score(self, logits: Tensor, tokens: Tensor, counts: Tensor, scores: Scores) -> None:
+        sampling.score(logits, tokens, counts, scores)
+
+    def accept(self, batch: ForwardBatch) -> None:
+        batches.accept(batch)
+
+    def append_drafts(self, batch: ForwardBatch) -> None:
+        batches.append_drafts(batch)
+
+    def match_ngrams(self, batch: ForwardBatch, shortest: int, longest: int) -> None:
+        batches.match_ngrams(batch, shortest, longest)
+
+    def flush(self) -> None:
+        """A launch has already started."""
 
     def upload(self, values: Floats) -> Tensor:
         """The values stay in fp32, which the recurrence's weights need. Operations narrow their inputs."""
         return self._on.constant(values).float()
 
     def download(self, x: Tensor) -> Floats:
-        return self.stager.fetch(x.float())()[0].copy()
+        return self.fetch(x.float()).wait()[0].copy()
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:

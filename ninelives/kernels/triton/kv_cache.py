@@ -1,23 +1,20 @@
 """The page pool, and the tables and launches of one step's attention."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ninelives.kernels.draw import Ids
-from ninelives.kernels.interface import CacheShape, Span
-from ninelives.kernels.triton.attention import attend_tiles, merge_splits, write_cells
+from ninelives.kernels.batch import ForwardBatch, Ints, split_rows, tile_counts
+from ninelives.kernels.interface import CacheShape
+from ninelives.kernels.triton.attention import attend_tiles, gather_pages, merge_splits, write_cells
 from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
-from ninelives.kernels.triton.spans import Extents, Table, cut, extents, offsets, table
-from ninelives.kernels.triton.staging import pad
 
-_SHORT_TOKENS = 16  # a span of no more has too few tiles to fill the chip, so its keys are split
+_SHORT_TOKENS = 16  # a row of no more has too few tiles to fill the chip, so its keys are split
 _LEAST_SPLITS, _MOST_SPLITS = 4, 64  # even in a full batch, one long context must not run alone
 _PROGRAMS_PER_PROCESSOR = 4
 _WRITTEN_BLOCK, _MERGED_BLOCK = 1024, 128
@@ -31,11 +28,10 @@ class _Tiling(NamedTuple):
     stages: int
 
 
-class _Pages(NamedTuple):
-    """The spans' pages in use, end to end."""
-
-    numbers: Table
-    firsts: Ids
+class _Launch(NamedTuple):
+    tiling: _Tiling
+    tiles: Tensor
+    is_split: bool
 
 
 class KvCache:
@@ -49,60 +45,116 @@ class KvCache:
         self._group = shape.num_heads // shape.num_kv_heads
         self._tile_dim = next_power_of_2(shape.head_dim, LEAST_TILE)
 
-    def attention(
-        self, spans: Sequence[Span], *, skip_first: bool = False
-    ) -> Callable[[int, Tensor], Tensor]:
-        device, padding = self._device, self._device.stager.padding_for(spans)
-        where, pages = extents(spans), self._pages(spans)
-        is_short = where.counts <= (padding.span_tokens if padding else _SHORT_TOKENS)
-        longest = padding.span_tokens if padding else int(where.counts.max(initial=1, where=is_short))
-        short, long = self._short_tiling(longest), self._long_tiling()
-        tiles = _tiles(where, pages, is_short, short.tokens)
-        cells, short_tiles, long_tiles, numbers = device.stager.send_step(
-            "attention",
-            self._cells(where, pages),
-            pad(tiles, padding.spans * cdiv(longest, short.tokens)) if padding else tiles,
-            _tiles(where, pages, ~is_short, long.tokens)[::-1],  # the tiles with most keys start first
-            pages.numbers,
-            room=padding.spans * cdiv(padding.length, self.shape.page_size) + 1 if padding else 0,
+    def plan(self, batch: ForwardBatch) -> None:
+        """A decode step's tiles follow from its shape, and so are sent once."""
+        if self in batch.plans:
+            return
+        counts = tile_counts(batch)
+        is_short = counts <= (batch.shape.longest if batch.shape.is_decode else _SHORT_TOKENS)
+        short, long = self._short_tiling(int(counts.max(initial=1, where=is_short))), self._long_tiling()
+        tables = (
+            (long, split_rows(counts * ~is_short, long.tokens)[::-1]),  # those with most keys start first
+            (short, split_rows(counts * is_short, short.tokens)),
         )
-        allocate = device.zeros if padding and padding.tokens > 1 else device.empty  # no tile holds padding
+        send = self._device.stager.send
+        batch.plans[self] = [
+            _Launch(tiling, send(tiles), tiling is short) for tiling, tiles in tables if len(tiles)
+        ]
 
-        def attend(layer: int, qkv: Tensor) -> Tensor:
-            qkv, pool = device.rows(qkv), self.pool[layer]
-            out = allocate(len(qkv), self.shape.num_heads * self.shape.head_dim)
-            self._write(qkv, cells, pool)
-            if len(long_tiles):
-                self._attend(qkv, pool, long_tiles, numbers, skip_first, long, out)
-            if len(short_tiles):
-                self._attend_split(qkv, pool, short_tiles, numbers, skip_first, short, out)
-            return out
+    def attend(
+        self, batch: ForwardBatch, layer: int, qkv: Tensor, scale: float, *, skip_first: bool = False
+    ) -> Tensor:
+        device, heads, dim = self._device, self.shape.num_heads, self.shape.head_dim
+        qkv = device.rows(qkv)
+        out = (device.zeros if batch.shape.is_padded and len(qkv) > 1 else device.empty)(
+            len(qkv), heads * dim
+        )
+        self.store(batch, layer, qkv)
+        for tiling, tiles, is_split in batch.plans[self]:
+            splits, rows = self._splits(len(tiles)) if is_split else 1, len(tiles) * tiling.tokens
+            totals, weights = out, None
+            if is_split:
+                totals, weights = (
+                    device.empty(rows, heads, splits, last, dtype=torch.float32) for last in (dim, 2)
+                )
+            shared = {
+                "tiles": tiles,
+                "query_starts": batch.inputs.query_starts,
+                "starts": batch.outputs.starts,
+                "counts": batch.counts,
+                "weights": weights,
+                "tile_tokens": tiling.tokens,
+                "DIM": dim,
+                "KEYS": tiling.keys,
+            }
+            attend_tiles[len(tiles), self.shape.num_kv_heads, splits](
+                qkv=qkv,
+                pool=self.pool[layer],
+                seats=batch.inputs.seats,
+                page_table=batch.leases.page_table,
+                table_width=batch.leases.page_table.shape[1],
+                out=totals,
+                first_key=int(skip_first),
+                scale=math.log2(math.e) * scale,
+                KV_HEADS=self.shape.num_kv_heads,
+                GROUP=self._group,
+                PAGE=self.shape.page_size,
+                HEIGHT=tiling.height,
+                TILE_DIM=self._tile_dim,
+                num_warps=tiling.warps,
+                num_stages=tiling.stages,
+                **shared,
+            )
+            if is_split:
+                block = min(self._tile_dim, _MERGED_BLOCK)
+                merge_splits[rows, heads, cdiv(dim, block)](
+                    totals=totals,
+                    out=out,
+                    splits=splits,
+                    HEADS=heads,
+                    TILE_SPLITS=_MOST_SPLITS,
+                    TILE_DIM=block,
+                    **shared,
+                )
+        return out
 
-        return attend
+    def store(self, batch: ForwardBatch, layer: int, qkv: Tensor) -> None:
+        width = self.shape.num_kv_heads * self.shape.head_dim
+        block = min(next_power_of_2(width), _WRITTEN_BLOCK)
+        write_cells[len(qkv), cdiv(width, block)](
+            qkv=self._device.rows(qkv),
+            pool=self.pool[layer],
+            page_table=batch.leases.page_table,
+            seats=batch.inputs.seats,
+            token_rows=batch.inputs.token_rows,
+            positions=batch.positions,
+            table_width=batch.leases.page_table.shape[1],
+            QUERIES=self._group * width,
+            WIDTH=width,
+            PAGE=self.shape.page_size,
+            BLOCK=block,
+        )
 
-    def writer(self, spans: Sequence[Span]) -> Callable[[int, Tensor], None]:
-        stager = self._device.stager
-        stager.padding_for(spans)
-        (cells,) = stager.send_step("writer", self._cells(extents(spans), self._pages(spans)))
-        return lambda layer, qkv: self._write(self._device.rows(qkv), cells, self.pool[layer])
+    def list_pages(self, batch: ForwardBatch, bounds: Ints) -> Tensor:
+        """Lay the rows' first pages end to end, each row's between its bounds, as FlashInfer takes them."""
+        table = batch.leases.page_table
+        pages = self._device.empty(int(bounds[-1]), dtype=table.dtype)
+        gather_pages[batch.shape.rows,](
+            page_table=table,
+            seats=batch.inputs.seats,
+            bounds=self._device.stager.send(bounds),
+            pages=pages,
+            table_width=table.shape[1],
+            BLOCK=_WRITTEN_BLOCK,
+        )
+        return pages
 
     def zero(self, pages: Sequence[int]) -> None:
-        self.pool.index_fill_(1, self._device.stager.send(np.array(pages, np.int64))[0], 0)
+        self.pool.index_fill_(1, self._device.stager.send(np.array(pages, np.int64)), 0)
 
-    def _pages(self, spans: Sequence[Span]) -> _Pages:
-        used = [span.pages[: cdiv(span.end, self.shape.page_size)] for span in spans]
-        # An empty tensor has no address, and a graph may be captured on a step without spans.
-        numbers = np.concatenate([*used, [0]], dtype=np.int32)
-        return _Pages(numbers, offsets(np.array([len(pages) for pages in used], np.int64)))
-
-    def _cells(self, where: Extents, pages: _Pages) -> Table:
-        """Where each row's key and value go, or -1 for a row of padding."""
-        owners, ahead = cut(where.counts, 1)
-        size = self.shape.page_size
-        padding = self._device.stager.padding
-        positions = where.starts[owners] + ahead
-        cells = pages.numbers[pages.firsts[owners] + positions // size] * size + positions % size
-        return pad(cells.astype(np.int32), padding.tokens if padding else len(cells), -1)
+    def _splits(self, tiles: int) -> int:
+        wanted = cdiv(_PROGRAMS_PER_PROCESSOR * self._device.chip.processors, tiles * self.shape.num_kv_heads)
+        return min(max(wanted, _LEAST_SPLITS), _MOST_SPLITS)
 
     def _short_tiling(self, longest: int) -> _Tiling:
         height = max(
@@ -125,56 +177,3 @@ class KvCache:
 
     def _stages(self) -> int:
         return 3 if self._device.chip.shared_bytes > 128 << 10 else 2
-
-    def _write(self, qkv: Tensor, cells: Tensor, pool: Tensor) -> None:
-        width = self.shape.num_kv_heads * self.shape.head_dim
-        block = min(next_power_of_2(width), _WRITTEN_BLOCK)
-        write_cells[len(cells), cdiv(width, block)](
-            qkv, cells, pool, self._group * width, width, self.shape.page_size, block
-        )
-
-    def _attend(
-        self,
-        qkv: Tensor,
-        pool: Tensor,
-        tiles: Tensor,
-        pages: Tensor,
-        skip_first: bool,
-        tiling: _Tiling,
-        out: Tensor,
-        weights: Tensor | None = None,
-    ) -> None:
-        shape, scale = self.shape, math.log2(math.e) / math.sqrt(self.shape.head_dim)
-        attend_tiles[len(tiles), shape.num_kv_heads, 1 if weights is None else weights.shape[2]](
-            *(qkv, pool, tiles, pages, out, weights, int(skip_first), tiling.tokens, scale),
-            *(shape.num_kv_heads, self._group, shape.head_dim, shape.page_size),
-            *(tiling.height, tiling.keys, self._tile_dim),
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-        )
-
-    def _attend_split(
-        self,
-        qkv: Tensor,
-        pool: Tensor,
-        tiles: Tensor,
-        pages: Tensor,
-        skip_first: bool,
-        tiling: _Tiling,
-        out: Tensor,
-    ) -> None:
-        device, heads, dim = self._device, self.shape.num_heads, self.shape.head_dim
-        wanted = cdiv(_PROGRAMS_PER_PROCESSOR * device.chip.processors, len(tiles) * self.shape.num_kv_heads)
-        splits, rows = min(max(wanted, _LEAST_SPLITS), _MOST_SPLITS), len(tiles) * tiling.tokens
-        totals, weights = (device.empty(rows, heads, splits, last, dtype=torch.float32) for last in (dim, 2))
-        self._attend(qkv, pool, tiles, pages, skip_first, tiling, totals, weights)
-        block = min(self._tile_dim, _MERGED_BLOCK)
-        merge_splits[rows, heads, cdiv(dim, block)](
-            totals, weights, tiles, out, tiling.tokens, splits, heads, dim, tiling.keys, _MOST_SPLITS, block
-        )
-
-
-def _tiles(where: Extents, pages: _Pages, chosen: NDArray[np.bool_], size: int) -> Table:
-    owners, ahead = cut(where.counts * chosen, size)
-    counts = np.minimum(where.counts[owners] - ahead, size)
-    return table(where.rows[owners] + ahead, counts, where.starts[owners] + ahead, pages.firsts[owners])

@@ -1,7 +1,7 @@
 """The kernels of keyed sampling, as `draw` defines it, and of scores.
 
-A row's `settings` are its temperature, top_p, log(min_p) and repetition penalty. Its `keys` are its noise
-key, its top_k, and its place among the masks or -1.
+Which kernels run, and on what grid, depends only on the number of picks. A program reads its pick's settings,
+and skips what they turn off. Nothing is sorted: top_k and top_p each come to a cut, which is searched for.
 """
 
 import triton.language as tl
@@ -13,182 +13,295 @@ _LIMIT = tl.constexpr(draw.LOGIT_LIMIT)
 _NON_FINITE, _NO_TOKEN = tl.constexpr(draw.NON_FINITE), tl.constexpr(draw.NO_TOKEN)
 _GOLDEN, _LAST_SHIFT = tl.constexpr(draw.GOLDEN), tl.constexpr(draw.MIX_LAST_SHIFT)
 _SHIFT_1, _FACTOR_1, _SHIFT_2, _FACTOR_2 = (tl.constexpr(one) for pair in draw.MIX_ROUNDS for one in pair)
+_INTS, _FLOATS = tl.constexpr(draw.INT_SETTINGS), tl.constexpr(draw.FLOAT_SETTINGS)
+_SEED_KEY, _TOP_K, _MIN_LENGTH = map(tl.constexpr, (draw.SEED_KEY, draw.TOP_K, draw.MIN_LENGTH))
+_IS_PENALISED, _IS_BIASED = tl.constexpr(draw.IS_PENALISED), tl.constexpr(draw.IS_BIASED)
+_TEMPERATURE, _TOP_P, _LOG_MIN_P = map(tl.constexpr, (draw.TEMPERATURE, draw.TOP_P, draw.LOG_MIN_P))
+_REPETITION, _PRESENCE, _FREQUENCY = map(tl.constexpr, (draw.REPETITION, draw.PRESENCE, draw.FREQUENCY))
+_IS_STOP, _COUNT_MASK = tl.constexpr(draw.IS_STOP), tl.constexpr(draw.COUNT_MASK)
 _NO_ID = tl.constexpr(2**31 - 1)
+_NO_RANKING = tl.constexpr(-(2**63) + 1)
+_LOWEST_KEY = tl.constexpr(-0x7F7FFFFF)  # that of the least finite float
+_PIVOTS = tl.constexpr(16)  # tried in one pass over the logits, so a search takes at most eight
 
 
-@kernel()
-def mask_logits(
+@inline
+def _held(values: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(values.to(tl.float32), -_LIMIT), _LIMIT)
+
+
+@inline
+def _key(values: tl.tensor) -> tl.tensor:
+    """Number the floats in rising order, with zero at 0."""
+    bits = values.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & _NO_ID), bits)
+
+
+@kernel("first", "log_width")
+def process_logits(
     logits: tl.tensor,
-    keys: tl.tensor,
+    pick_seats: tl.tensor,
+    pick_positions: tl.tensor,
+    mask_rows: tl.tensor,
     masks: tl.tensor,
+    logs: tl.tensor,
+    lengths: tl.tensor,
+    int_settings: tl.tensor,
+    float_settings: tl.tensor,
+    token_counts: tl.tensor,
+    bias: tl.tensor,
     work: tl.tensor,
-    sound: tl.tensor,
+    block_maxima: tl.tensor,
+    block_is_finite: tl.tensor,
+    first: tl.tensor,
+    log_width: tl.tensor,
     vocab: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Copy the logits into fp32, with -inf for a dropped token, and flag each block that is all finite."""
+    """Copy a block of logits into fp32, with its bias and penalties, and with -inf for a dropped token."""
     row, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(logits + row * vocab + ids, ids < vocab, 0.0).to(tl.float32)
-    is_finite, mask = tl.abs(values) < float("inf"), tl.load(keys + 3 * row + 2)
-    words = tl.load(masks + mask * ((vocab + 31) // 32) + ids // 32, ids < tl.where(mask >= 0, vocab, 0), -1)
-    is_kept = is_finite & ((words >> (ids % 32)) & 1 != 0)
-    held = tl.minimum(tl.maximum(values, -_LIMIT), _LIMIT)
-    tl.store(work + row * vocab + ids, tl.where(is_kept, held, float("-inf")), ids < vocab)
-    tl.store(sound + row * tl.num_programs(1) + tl.program_id(1), tl.min(is_finite.to(tl.int32), 0))
-
-
-@kernel("count", "is_penalty")
-def edit_logits(
-    work: tl.tensor,
-    places: tl.tensor,
-    shifts: tl.tensor,
-    settings: tl.tensor,
-    count: tl.tensor,
-    is_penalty: tl.tensor,
-    vocab: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Add shifts at distinct places, after the repetition penalty if `is_penalty`."""
-    edits = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    place = tl.load(places + edits, edits < count, 0)
-    old = tl.load(work + place, edits < count, float("-inf")).to(tl.float64)
-    penalty = tl.load(settings + 4 * (place // vocab) + 3, edits < count * is_penalty, 1.0)
-    new = tl.where(old > 0, old / penalty, old * penalty) + tl.load(shifts + edits, edits < count, 0.0)
-    tl.debug_barrier()
-    tl.store(work + place, tl.minimum(tl.maximum(new.to(tl.float32), -_LIMIT), _LIMIT), old > float("-inf"))
-
-
-@inline
-def _masses(values: tl.tensor, floor: tl.tensor, peak: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
-    return tl.where((values >= floor) & (values > float("-inf")), tl.exp((values - peak) * sharpness), 0.0)
-
-
-@kernel("count")
-def find_floors(
-    work: tl.tensor,
-    ordered: tl.tensor,
-    rows: tl.tensor,
-    settings: tl.tensor,
-    keys: tl.tensor,
-    floors: tl.tensor,
-    count: tl.tensor,
-    vocab: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Find the least logit that top_k and top_p keep, from a row's `count` largest in falling order."""
-    row, lanes = tl.load(rows + tl.program_id(0)), tl.arange(0, BLOCK)
-    own = ordered + tl.program_id(0).to(tl.int64) * count
-    top_k, top_p, peak = tl.load(keys + 3 * row + 1), tl.load(settings + 4 * row + 1), tl.load(own)
-    floor = tl.load(own + top_k - 1, top_k > 0, float("-inf"))
-    if top_p < 1:
-        sharpness = tl.minimum((1 / tl.load(settings + 4 * row)).to(tl.float32), _LIMIT)
-        # Tokens that tie with the k-th may lie beyond `ordered`, so the whole row is weighed.
-        masses = tl.full([BLOCK], 0, tl.float32)
-        for start in range(0, vocab, BLOCK):
-            values = tl.load(work + row * vocab + start + lanes, start + lanes < vocab, float("-inf"))
-            masses += _masses(values, floor, peak, sharpness)
-        left, least, done = top_p * tl.sum(masses.to(tl.float64), 0), peak, 0
-        while (done < count) & (left > 0):
-            values = tl.load(own + done + lanes, done + lanes < count, float("-inf"))
-            mass = _masses(values, floor, peak, sharpness).to(tl.float64)
-            is_kept = (tl.cumsum(mass, 0) - mass < left) & (done + lanes < count)
-            least = tl.minimum(least, tl.min(tl.where(is_kept, values, peak), 0))
-            left, done = left - tl.sum(mass, 0), done + BLOCK
-        floor = tl.maximum(floor, least)
-    tl.store(floors + row, floor)
+    seat = tl.load(pick_seats + first + row).to(tl.int64)
+    if seat >= 0:
+        ints, floats = int_settings + seat * _INTS, float_settings + seat * _FLOATS
+        position, mask = tl.load(pick_positions + first + row), tl.load(mask_rows + first + row).to(tl.int64)
+        values = tl.load(logits + row * vocab + ids, ids < vocab, 0.0).to(tl.float32)
+        is_finite = tl.abs(values) < float("inf")
+        words = tl.load(
+            masks + mask * ((vocab + 31) // 32) + ids // 32, ids < tl.where(mask >= 0, vocab, 0), -1
+        )
+        shifts = tl.load(
+            bias + seat * vocab + ids, ids < tl.where(tl.load(ints + _IS_BIASED) != 0, vocab, 0), 0.0
+        )
+        is_early, is_penalised = position < tl.load(ints + _MIN_LENGTH), tl.load(ints + _IS_PENALISED) != 0
+        entries = tl.load(
+            token_counts + seat * vocab + ids, ids < tl.where(is_early | is_penalised, vocab, 0), 0
+        )
+        is_kept = (ids < vocab) & is_finite & ((words >> (ids % 32)) & 1 != 0) & (shifts > float("-inf"))
+        is_kept &= entries & tl.where(is_early, _IS_STOP, 0) == 0
+        values = _held(_held(values) + shifts)
+        if is_penalised:
+            seen = entries & (_IS_STOP - 1)
+            for place in range(tl.load(lengths + seat), position):  # the drafts before this pick
+                seen += (ids == tl.load(logs + seat * log_width + place)).to(tl.int32)
+            if tl.max(seen, 0) > 0:  # fp64 is slow on most chips
+                wide, count, penalty = (
+                    values.to(tl.float64),
+                    seen & _COUNT_MASK,
+                    tl.load(floats + _REPETITION),
+                )
+                wide = tl.where(wide > 0, wide / penalty, wide * penalty)
+                wide -= count * tl.load(floats + _FREQUENCY) + tl.minimum(count, 1) * tl.load(
+                    floats + _PRESENCE
+                )
+                values = tl.where(seen > 0, _held(wide), values)
+        values = tl.where(is_kept, values, float("-inf"))
+        block = row * tl.num_programs(1) + tl.program_id(1)
+        tl.store(work + row * vocab + ids, values, ids < vocab)
+        tl.store(block_maxima + block, tl.max(values, 0))
+        tl.store(block_is_finite + block, tl.min(is_finite.to(tl.int32), 0))
 
 
 @inline
-def _gumbel(key: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    bits = key.to(tl.uint64, bitcast=True) + (ids + 1).to(tl.uint64) * _GOLDEN
+def _weights_from(
+    pivots: tl.tensor,
+    values: tl.tensor,
+    maxima: tl.tensor,
+    row_max: tl.tensor,
+    sharpness: tl.tensor,
+    vocab: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Sum the weights of the logits at or above each key. With no sharpness, that counts them."""
+    sums, least = tl.full([_PIVOTS, BLOCK], 0, tl.float32), tl.min(pivots, 0)
+    for block in range((vocab + BLOCK - 1) // BLOCK):
+        if _key(tl.load(maxima + block)) >= least:
+            ids = block * BLOCK + tl.arange(0, BLOCK)
+            own = tl.load(values + ids, ids < vocab, float("-inf"))
+            weights = tl.exp((tl.maximum(own, -_LIMIT) - row_max) * sharpness)
+            sums += tl.where(_key(own)[None, :] >= pivots[:, None], weights[None, :], 0.0)
+    return tl.sum(sums, 1)
+
+
+@inline
+def _find_cut(
+    least: tl.tensor,
+    need: tl.tensor,
+    values: tl.tensor,
+    maxima: tl.tensor,
+    row_max: tl.tensor,
+    sharpness: tl.tensor,
+    vocab: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Return the highest key from `least` up that keeps `need` of the weight, or else `least`."""
+    low, high, each = least.to(tl.int64), _key(row_max).to(tl.int64), tl.arange(0, _PIVOTS)
+    while low < high:
+        step = (high - low + _PIVOTS) // _PIVOTS
+        pivots = tl.minimum(low + step * each, high)
+        weights = _weights_from(pivots.to(tl.int32), values, maxima, row_max, sharpness, vocab, BLOCK)
+        low = tl.max(tl.where(weights >= need, pivots, low), 0)
+        high = tl.minimum(high, low + step - 1)
+    return low.to(tl.int32)
+
+
+@kernel("first")
+def find_cuts(
+    work: tl.tensor,
+    block_maxima: tl.tensor,
+    pick_seats: tl.tensor,
+    int_settings: tl.tensor,
+    float_settings: tl.tensor,
+    row_maxima: tl.tensor,
+    cuts: tl.tensor,
+    first: tl.tensor,
+    vocab: tl.tensor,
+    BLOCKS: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Find a row's largest logit, and the key of the least that top_k and top_p keep."""
+    row, each = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
+    seat = tl.load(pick_seats + first + row).to(tl.int64)
+    if seat >= 0:
+        values, maxima = work + row * vocab, block_maxima + row * BLOCKS
+        row_max = tl.max(tl.load(maxima + each, each < BLOCKS, float("-inf")), 0)
+        top_k, floats = tl.load(int_settings + seat * _INTS + _TOP_K), float_settings + seat * _FLOATS
+        temperature, top_p = tl.load(floats + _TEMPERATURE), tl.load(floats + _TOP_P)
+        cut = tl.full([], _LOWEST_KEY, tl.int32)
+        if (temperature > 0) & (row_max > float("-inf")):
+            if (top_k > 0) & (top_k < vocab):
+                flat = tl.full([], 0, tl.float32)
+                cut = _find_cut(cut, top_k.to(tl.float32), values, maxima, row_max, flat, vocab, BLOCK)
+            if top_p < 1:
+                sharpness = tl.minimum((1 / temperature).to(tl.float32), _LIMIT)
+                pivots = tl.full([_PIVOTS], 0, tl.int32) + cut
+                total = tl.max(_weights_from(pivots, values, maxima, row_max, sharpness, vocab, BLOCK), 0)
+                need = (top_p * total).to(tl.float32)
+                cut = _find_cut(cut, need, values, maxima, row_max, sharpness, vocab, BLOCK)
+        tl.store(row_maxima + row, row_max)
+        tl.store(cuts + row, cut)
+
+
+@inline
+def _hash(key: tl.tensor, counters: tl.tensor) -> tl.tensor:
+    bits = key + (counters + 1).to(tl.uint64) * _GOLDEN
     bits = (bits ^ (bits >> _SHIFT_1)) * _FACTOR_1
     bits = (bits ^ (bits >> _SHIFT_2)) * _FACTOR_2
-    bits ^= bits >> _LAST_SHIFT
-    return -tl.log(-tl.log(((bits >> 12).to(tl.float64) + 0.5) * 2.0**-52))
+    return bits ^ (bits >> _LAST_SHIFT)
 
 
-@kernel()
+@kernel("first")
 def pick_in_blocks(
     work: tl.tensor,
-    settings: tl.tensor,
-    keys: tl.tensor,
-    peaks: tl.tensor,
-    floors: tl.tensor,
-    merits: tl.tensor,
-    picks: tl.tensor,
+    pick_seats: tl.tensor,
+    pick_positions: tl.tensor,
+    int_settings: tl.tensor,
+    float_settings: tl.tensor,
+    row_maxima: tl.tensor,
+    cuts: tl.tensor,
+    block_scores: tl.tensor,
+    block_tokens: tl.tensor,
+    first: tl.tensor,
     vocab: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A block with no token left does none of the fp64 work, which is slow on most chips."""
+    """A block with no token left does none of the fp64 work."""
     row, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(work + row * vocab + ids, ids < vocab, float("-inf"))
-    temperature, largest, floor = tl.load(settings + 4 * row), tl.max(values, 0), tl.load(floors + row)
-    if temperature == 0:
-        merit, pick = largest.to(tl.float64), tl.min(tl.where(values == largest, ids, _NO_ID), 0)
-    elif (largest >= floor) & (largest > float("-inf")):
-        z = (values.to(tl.float64) - tl.load(peaks + row).to(tl.float64)) / temperature
-        is_kept = (values >= floor) & (values > float("-inf")) & (z >= tl.load(settings + 4 * row + 2))
-        noisy = tl.where(is_kept, z + _gumbel(tl.load(keys + 3 * row), ids), float("-inf"))
-        merit = tl.max(noisy, 0)
-        pick = tl.min(tl.where(noisy == merit, ids, _NO_ID), 0)
-    else:
-        merit, pick = tl.full([], float("-inf"), tl.float64), tl.full([], _NO_ID, tl.int32)
-    tl.store(merits + row * tl.num_programs(1) + tl.program_id(1), merit)
-    tl.store(picks + row * tl.num_programs(1) + tl.program_id(1), pick)
+    seat = tl.load(pick_seats + first + row).to(tl.int64)
+    if seat >= 0:
+        values, floats = (
+            tl.load(work + row * vocab + ids, ids < vocab, float("-inf")),
+            float_settings + seat * _FLOATS,
+        )
+        temperature, largest, cut = tl.load(floats + _TEMPERATURE), tl.max(values, 0), tl.load(cuts + row)
+        if temperature == 0:
+            best, token = largest.to(tl.float64), tl.min(tl.where(values == largest, ids, _NO_ID), 0)
+        elif _key(largest) >= cut:
+            seed = tl.load(int_settings + seat * _INTS + _SEED_KEY).to(tl.uint64, bitcast=True)
+            bits = _hash(_hash(seed, tl.load(pick_positions + first + row)), ids)
+            noise = -tl.log(-tl.log(((bits >> 12).to(tl.float64) + 0.5) * 2.0**-52))
+            z = (values.to(tl.float64) - tl.load(row_maxima + row).to(tl.float64)) / temperature
+            noisy = tl.where(
+                (_key(values) >= cut) & (z >= tl.load(floats + _LOG_MIN_P)), z + noise, float("-inf")
+            )
+            best = tl.max(noisy, 0)
+            token = tl.min(tl.where(noisy == best, ids, _NO_ID), 0)
+        else:
+            best, token = tl.full([], float("-inf"), tl.float64), tl.full([], _NO_ID, tl.int32)
+        tl.store(block_scores + row * tl.num_programs(1) + tl.program_id(1), best)
+        tl.store(block_tokens + row * tl.num_programs(1) + tl.program_id(1), token)
 
 
-@kernel()
+@kernel("first")
 def pick_tokens(
-    merits: tl.tensor,
-    picks: tl.tensor,
-    sound: tl.tensor,
-    tokens: tl.tensor,
-    COUNT: tl.constexpr,
+    block_scores: tl.tensor,
+    block_tokens: tl.tensor,
+    block_is_finite: tl.tensor,
+    pick_seats: tl.tensor,
+    sampled: tl.tensor,
+    first: tl.tensor,
+    BLOCKS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     row, each = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
-    own = tl.load(merits + row * COUNT + each, each < COUNT, float("-inf"))
+    places, inside = row * BLOCKS + each, each < tl.where(tl.load(pick_seats + first + row) >= 0, BLOCKS, 0)
+    own = tl.load(block_scores + places, inside, float("-inf"))
     best = tl.max(own, 0)
-    token = tl.min(
-        tl.where(own == best, tl.load(picks + row * COUNT + each, each < COUNT, _NO_ID), _NO_ID), 0
+    token = tl.min(tl.where(own == best, tl.load(block_tokens + places, inside, _NO_ID), _NO_ID), 0)
+    is_finite = tl.min(tl.load(block_is_finite + places, inside, 1), 0) != 0
+    tl.store(
+        sampled + first + row,
+        tl.where(is_finite, tl.where(best > float("-inf"), token, _NO_TOKEN), _NON_FINITE),
     )
-    is_sound = tl.min(tl.load(sound + row * COUNT + each, each < COUNT, 1), 0) != 0
-    tl.store(tokens + row, tl.where(is_sound, tl.where(best > float("-inf"), token, _NO_TOKEN), _NON_FINITE))
 
 
-@kernel()
+@inline
+def _ranking(values: tl.tensor, ids: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Give each token an integer that rises with its logit and, among equals, falls with its id."""
+    return tl.where(inside, (_key(values).to(tl.int64) << 32) + (_NO_ID - ids), _NO_RANKING)
+
+
+@kernel("columns")
 def score_rows(
     logits: tl.tensor,
     tokens: tl.tensor,
-    sums: tl.tensor,
-    ranks: tl.tensor,
+    counts: tl.tensor,
+    top_ids: tl.tensor,
+    logprobs: tl.tensor,
+    columns: tl.tensor,
     vocab: tl.tensor,
     BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    """`sums` gets the token's logit, the largest, and log Σ exp(logit - largest). Rank 0 is for no score."""
+    """Each lane keeps the likeliest of its tokens, at most TILE, and finds its next when that is listed."""
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    token = tl.load(tokens + row)
-    own = tl.load(logits + row * vocab + token, token >= 0, 0.0).to(tl.float32)
-    peaks, masses = tl.full([BLOCK], float("-inf"), tl.float32), tl.full([BLOCK], 0, tl.float32)
-    above, sound = tl.full([BLOCK], 0, tl.int32), tl.full([BLOCK], 1, tl.int32)
-    for start in range(0, vocab, BLOCK):
-        inside = start + lanes < vocab
-        values = tl.load(logits + row * vocab + start + lanes, inside, 0.0).to(tl.float32)
-        higher = tl.where(inside, tl.maximum(peaks, values), peaks)
-        masses = tl.where(inside, masses * tl.exp(peaks - higher) + tl.exp(values - higher), masses)
-        above += (inside & (values > own)).to(tl.int32)
-        peaks, sound = higher, sound & (tl.abs(values) < float("inf")).to(tl.int32)
-    peak = tl.max(peaks, 0)
-    tl.store(sums + 3 * row, own)
-    tl.store(sums + 3 * row + 1, peak)
-    tl.store(sums + 3 * row + 2, tl.log(tl.sum(masses * tl.exp(peaks - peak), 0)))
-    tl.store(ranks + row, tl.where((token >= 0) & (tl.min(sound, 0) != 0), 1 + tl.sum(above, 0), 0))
-
-
-@kernel()
-def order_logits(logits: tl.tensor, merits: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """Give each token an integer that rises with its logit and, among equals, falls with its id."""
-    row, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    bits = tl.load(logits + row * vocab + ids, ids < vocab, 0.0).to(tl.float32).to(tl.int32, bitcast=True)
-    signed = tl.where(bits < 0, -(bits & _NO_ID), bits)
-    tl.store(merits + row * vocab + ids, (signed.to(tl.int64) << 32) + (_NO_ID - ids), ids < vocab)
+    count, token, raw = tl.load(counts + row), tl.load(tokens + row), logits + row * vocab
+    if count >= 0:
+        own = tl.load(raw + token, token >= 0, 0.0).to(tl.float32)
+        maxima, sums = tl.full([BLOCK], float("-inf"), tl.float32), tl.full([BLOCK], 0, tl.float32)
+        above, is_finite = tl.full([BLOCK], 0, tl.int32), tl.full([BLOCK], 1, tl.int32)
+        likeliest = tl.full([BLOCK], _NO_RANKING, tl.int64)
+        for start in range(0, vocab, BLOCK):
+            inside = start + lanes < vocab
+            values = tl.load(raw + start + lanes, inside, 0.0).to(tl.float32)
+            new_max = tl.where(inside, tl.maximum(maxima, values), maxima)
+            sums = tl.where(inside, sums * tl.exp(maxima - new_max) + tl.exp(values - new_max), sums)
+            above += (inside & (values > own)).to(tl.int32)
+            maxima, is_finite = new_max, is_finite & (tl.abs(values) < float("inf")).to(tl.int32)
+            likeliest = tl.maximum(likeliest, _ranking(values, start + lanes, inside))
+        row_max = tl.max(maxima, 0)
+        log_sum = tl.log(tl.sum(sums * tl.exp(maxima - row_max), 0))
+        is_scored = (token >= 0) & (tl.min(is_finite, 0) != 0)
+        tl.store(top_ids + row * columns, tl.where(is_scored, 1 + tl.sum(above, 0), 0))
+        tl.store(logprobs + row * columns, own - row_max - log_sum)
+        for place in range(1, 1 + tl.where(is_scored, count, 0)):
+            best = tl.max(likeliest, 0)
+            listed = _NO_ID - best.to(tl.int32)
+            tl.store(top_ids + row * columns + place, listed)
+            tl.store(
+                logprobs + row * columns + place, tl.load(raw + listed).to(tl.float32) - row_max - log_sum
+            )
+            ids = listed % BLOCK + BLOCK * tl.arange(0, TILE)
+            rest = _ranking(tl.load(raw + ids, ids < vocab, 0.0).to(tl.float32), ids, ids < vocab)
+            following = tl.max(tl.where(rest < best, rest, _NO_RANKING), 0)
+            likeliest = tl.where(likeliest == best, following, likeliest)

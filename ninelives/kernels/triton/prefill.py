@@ -1,7 +1,7 @@
-"""The delta rule over long spans, by fla-core or by the kernels of `chunks`.
+"""The delta rule over long rows, by fla-core or by the kernels of `chunks`.
 
-Neither gives a state in mid-span. So a span is cut at its saves into pieces, and round n takes the n-th
-piece of every span.
+Neither gives a state in mid-row. So a row is cut at its saves into pieces, and round n takes the n-th
+piece of every row.
 """
 
 import functools
@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ninelives.kernels.batch import split_rows
 from ninelives.kernels.interface import DeltaWeights
 from ninelives.kernels.triton.chunks import gate_heads, scan_chunks, solve_chunks, split_heads
 from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
-from ninelives.kernels.triton.spans import cut, offsets, table
 from ninelives.specs.model import RecurrentSpec
 
 FlaRule = Callable[..., tuple[Tensor, Tensor]]
@@ -59,25 +59,28 @@ def import_fla() -> FlaRule | None:
 
 
 class Round:
-    """Pieces of distinct spans, staged once and run in every layer."""
+    """Pieces of distinct rows, staged once and run in every layer."""
 
     def __init__(
         self, device: Device, shape: RecurrentSpec, pieces: Sequence[Piece], fla: FlaRule | None
     ) -> None:
         self._device = device
         self._shape = shape
+        self._heads = {"KEY_HEADS": shape.key_heads, "HEADS": shape.value_heads, "KEY_DIM": shape.key_dim}
         self._fla = fla
         self._chunk = _FLA_CHUNK if fla or device.dtype.itemsize == 2 else 32
         rows, counts, slots, saves = np.array(pieces, np.int64).T
-        firsts, (owners, ahead) = offsets(counts), cut(counts, self._chunk)
+        firsts, (owners, ahead) = np.cumsum(counts) - counts, split_rows(counts, self._chunk).T
         if fla:  # it would wait for the device to make this table itself
-            chunks = table(owners, ahead // self._chunk)
+            chunks = [owners, ahead // self._chunk]
         else:
-            chunks = table(firsts[owners] + ahead, np.minimum(counts[owners] - ahead, self._chunk))
-        self._rows, self._bounds, self._chunks, self._slots, self._saved, self._saves = device.stager.send(
-            (np.repeat(rows - firsts, counts) + np.arange(counts.sum())).astype(np.int32),
-            np.append(firsts, counts.sum()).astype(np.int32),
-            *(chunks, slots, np.flatnonzero(saves >= 0), saves[saves >= 0]),
+            chunks = [firsts[owners] + ahead, np.minimum(counts[owners] - ahead, self._chunk)]
+        send = device.stager.send
+        self._rows = send((np.repeat(rows - firsts, counts) + np.arange(counts.sum())).astype(np.int32))
+        self._bounds = send(np.append(firsts, counts.sum()).astype(np.int32))
+        self._chunks = send(np.stack(chunks, 1).astype(np.int32))
+        self._slots, self._saved, self._saves = map(
+            send, (slots, np.flatnonzero(saves >= 0), saves[saves >= 0])
         )
 
     def run(
@@ -91,8 +94,18 @@ class Round:
         if len(self._saves):
             states[self._saves] = after[self._saved]
         gate_heads[cdiv(count, _HEIGHT), shape.value_heads](
-            *(y, x, self._rows, weights.gain, out, count, weights.eps),
-            *(shape.channels, shape.value_heads, shape.value_dim, next_power_of_2(shape.value_dim), _HEIGHT),
+            y=y,
+            x=x,
+            rows=self._rows,
+            gain=weights.gain,
+            out=out,
+            count=count,
+            eps=weights.eps,
+            CHANNELS=shape.channels,
+            HEADS=shape.value_heads,
+            DIM=shape.value_dim,
+            TILE_DIM=next_power_of_2(shape.value_dim),
+            HEIGHT=_HEIGHT,
         )
 
     def _split(self, x: Tensor, mixed: Tensor, decay: Tensor) -> _Inputs:
@@ -101,9 +114,17 @@ class Round:
         g, beta = (empty(count, shape.value_heads, dtype=torch.float32) for _ in range(2))
         inputs = _Inputs(q, k, empty(count, shape.value_heads, shape.value_dim), g, beta)
         split_heads[cdiv(count, _HEIGHT), shape.value_heads](
-            *(x, mixed, self._rows, decay, *inputs, count),
-            *(shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim),
-            *(next_power_of_2(shape.key_dim), next_power_of_2(shape.value_dim), _HEIGHT),
+            x=x,
+            mixed=mixed,
+            rows=self._rows,
+            decay=decay,
+            count=count,
+            DIM=shape.value_dim,
+            TILE_KEY=next_power_of_2(shape.key_dim),
+            TILE_DIM=next_power_of_2(shape.value_dim),
+            HEIGHT=_HEIGHT,
+            **inputs._asdict(),
+            **self._heads,
         )
         return inputs
 
@@ -121,19 +142,33 @@ class Round:
 
     def _by_chunks(self, inputs: _Inputs, before: Tensor) -> tuple[Tensor, Tensor]:
         shape, empty, (q, k, v, g, beta) = self._shape, self._device.empty, inputs
-        heads = (shape.key_heads, shape.value_heads, shape.key_dim)
         tile_key = next_power_of_2(shape.key_dim, LEAST_TILE)
         sums = empty(*g.shape, dtype=g.dtype)
         solved, scores = (empty(*g.shape, self._chunk) for _ in range(2))
         # tf32 is finer than the 16 bits in which the inverse is then kept.
         precision = "ieee" if q.dtype == torch.float32 else "tf32"
+        shared = {"q": q, "k": k, "sums": sums, "solved": solved, "scores": scores, **self._heads}
         solve_chunks[len(self._chunks), shape.value_heads](
-            q, k, g, beta, self._chunks, sums, solved, scores, *heads, tile_key, self._chunk, precision
+            g=g,
+            beta=beta,
+            chunks=self._chunks,
+            TILE_KEY=tile_key,
+            CHUNK=self._chunk,
+            PRECISION=precision,
+            **shared,
         )
         y, after = empty(*v.shape), empty(*before.shape, dtype=before.dtype)
         scan_chunks[len(before), shape.value_heads, cdiv(shape.value_dim, _STRIP)](
-            *(q, k, v, sums, solved, scores, self._bounds, before, after, y),
-            *(*heads, shape.value_dim, tile_key, _STRIP, self._chunk),
+            v=v,
+            bounds=self._bounds,
+            before=before,
+            after=after,
+            out=y,
+            DIM=shape.value_dim,
+            TILE_KEY=tile_key,
+            STRIP=_STRIP,
+            CHUNK=self._chunk,
             num_stages=2 if self._device.chip.shared_bytes > 128 << 10 and tile_key <= 128 else 1,
+            **shared,
         )
         return y, after

@@ -1,14 +1,12 @@
-"""Norms, rope, gates and the fault check, which treat each row alone."""
+"""Norms, rope, gates and copies, which treat each row alone."""
 
 import numpy as np
-import torch
 import triton.language as tl
 from torch import Tensor
 
 from ninelives.kernels.interface import Floats
 from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.language import cdiv, kernel, next_power_of_2, sigmoid
-from ninelives.kernels.triton.staging import pad
 
 _BLOCK = 1024  # values of one program
 
@@ -39,7 +37,8 @@ def normalise(
 @kernel()
 def rotate(
     x: tl.tensor,
-    angles: tl.tensor,
+    positions: tl.tensor,
+    table: tl.tensor,
     stride: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -50,8 +49,9 @@ def rotate(
     row = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
     pairs = tl.arange(0, TILE_PAIRS)[None, :]
-    cos = tl.load(angles + row * 2 * PAIRS + pairs, pairs < PAIRS, 0.0)
-    sin = tl.load(angles + (row * 2 + 1) * PAIRS + pairs, pairs < PAIRS, 0.0)
+    angles = table + tl.maximum(tl.load(positions + row), 0).to(tl.int64) * 2 * PAIRS
+    cos = tl.load(angles + pairs, pairs < PAIRS, 0.0)
+    sin = tl.load(angles + PAIRS + pairs, pairs < PAIRS, 0.0)
     firsts, inside = x + row * stride + heads * DIM + pairs, (heads < HEADS) & (pairs < PAIRS)
     a = tl.load(firsts, inside, 0.0).to(tl.float32)
     b = tl.load(firsts + PAIRS, inside, 0.0).to(tl.float32)
@@ -77,14 +77,22 @@ def gate_rows(
 
 
 @kernel()
-def flag_finite(x: tl.tensor, flags: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    sound = tl.full([BLOCK], 1, tl.int32)
-    for start in range(0, width, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        values = tl.load(x + row * width + columns, columns < width, 0.0).to(tl.float32)
-        sound &= (tl.abs(values) < float("inf")).to(tl.int32)
-    tl.store(flags + row, tl.min(sound, 0))
+def copy_rows(
+    source: tl.tensor,
+    target: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    IS_SCATTER: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    own, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    other = tl.load(rows + own).to(tl.int64)
+    if IS_SCATTER:
+        inside = columns < tl.where(other >= 0, width, 0)
+        tl.store(target + other * width + columns, tl.load(source + own * width + columns, inside), inside)
+    else:
+        values = tl.load(source + tl.maximum(other, 0) * width + columns, columns < width)
+        tl.store(target + own * width + columns, values, columns < width)
 
 
 class Norm:
@@ -100,41 +108,57 @@ class Norm:
         x, (heads, dim) = self._device.rows(x), self._gains.shape
         out, tile = x if self._in_place else self._device.empty(*x.shape), _heads_in_tile(heads, dim)
         normalise[len(x), cdiv(heads, tile)](
-            *(x, out, self._gains, x.shape[1], self._eps, heads, dim, tile, next_power_of_2(dim)),
+            x=x,
+            out=out,
+            gains=self._gains,
+            stride=x.shape[1],
+            eps=self._eps,
+            HEADS=heads,
+            DIM=dim,
+            TILE_HEADS=tile,
+            TILE_DIM=next_power_of_2(dim),
             num_warps=8 if dim > 2 * _BLOCK else 4,
         )
         return out
 
 
-class Rotation:
-    def __init__(self, device: Device, cos: Floats, sin: Floats, heads: int, head_dim: int) -> None:
-        angles, padding = np.concatenate([cos, sin], 1, dtype=np.float32), device.stager.padding
-        self._device = device
-        (self._angles,) = device.stager.send_step("rope", pad(angles, padding.tokens) if padding else angles)
-        self._heads = heads
-        self._head_dim = head_dim
-
-    def __call__(self, x: Tensor) -> Tensor:
-        x, pairs = self._device.rows(x), self._angles.shape[1] // 2
-        tile = _heads_in_tile(self._heads, pairs)
-        rotate[len(x), cdiv(self._heads, tile)](
-            x, self._angles, x.shape[1], self._heads, self._head_dim, pairs, tile, next_power_of_2(pairs)
-        )
-        return x
+def rope(x: Tensor, positions: Tensor, table: Tensor, heads: int, head_dim: int) -> Tensor:
+    pairs = table.shape[1] // 2
+    tile = _heads_in_tile(heads, pairs)
+    rotate[len(x), cdiv(heads, tile)](
+        x=x,
+        positions=positions,
+        table=table,
+        stride=x.shape[1],
+        HEADS=heads,
+        DIM=head_dim,
+        PAIRS=pairs,
+        TILE_HEADS=tile,
+        TILE_PAIRS=next_power_of_2(pairs),
+    )
+    return x
 
 
 def sigmoid_gate(device: Device, x: Tensor, gates: Tensor) -> Tensor:
     out, (rows, width) = device.empty(*x.shape), x.shape
     gate_rows[rows, cdiv(width, _BLOCK)](
-        device.rows(x), device.rows(gates), out, width, gates.shape[1] == 1, _BLOCK
+        x=device.rows(x),
+        gates=device.rows(gates),
+        out=out,
+        width=width,
+        IS_SHARED=gates.shape[1] == 1,
+        BLOCK=_BLOCK,
     )
     return out
 
 
-def finite_rows(device: Device, x: Tensor) -> Tensor:
-    flags = device.empty(len(x), dtype=torch.uint8)
-    flag_finite[len(x),](x.contiguous(), flags, x.shape[1], _BLOCK)
-    return flags.view(torch.bool)
+def copy(source: Tensor, target: Tensor, rows: Tensor, *, is_scatter: bool) -> Tensor:
+    """`rows` are places in the target if it `is_scatter`, and else in the source."""
+    width = source.shape[1]
+    copy_rows[len(rows), cdiv(width, _BLOCK)](
+        source=source.contiguous(), target=target, rows=rows, width=width, IS_SCATTER=is_scatter, BLOCK=_BLOCK
+    )
+    return target
 
 
 def _heads_in_tile(heads: int, dim: int) -> int:

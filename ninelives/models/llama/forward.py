@@ -1,50 +1,38 @@
 """The Llama decoder. Other families extend it, and say only where they differ."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Generic, Protocol
+from typing import Any, Generic, Protocol
 
-from ninelives.errors import InvariantError
-from ninelives.kernels.interface import DeltaWeights, T
-from ninelives.models.interface import Batch, DraftHead, Pools
+from ninelives.kernels.batch import ForwardBatch
+from ninelives.kernels.interface import T
+from ninelives.models.interface import DraftHead, KvLayer, LayerCaches
 from ninelives.models.loader import Block, Loader
-from ninelives.models.rope import Angles
+from ninelives.models.rope import Rope
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.sharding import Cut
 
 
-def _no_recurrence(layer: int, weights: DeltaWeights[T], x: T) -> T:
-    raise InvariantError("this pass has no recurrent layer")
-
-
-@dataclass(frozen=True, slots=True)
-class Staged(Generic[T]):
-    """The operations that depend on a step's positions."""
-
-    rotate: Callable[[T], T]
-    attend: Callable[[int, T], T]
-    recur: Callable[[int, DeltaWeights[T], T], T] = _no_recurrence
-
-
 class Mixer(Protocol[T]):
-    def __call__(self, x: T, staged: Staged[T], add: T) -> T:
+    def __call__(self, x: T, batch: ForwardBatch, cache: Any, add: T) -> T:
         """Return what each token takes from those before it, plus `add`."""
 
 
 class Attention(Generic[T]):
-    def __init__(self, spec: ModelSpec, load: Loader[T], name: str, index: int) -> None:
+    def __init__(self, spec: ModelSpec, load: Loader[T], name: str, rope: Rope[T]) -> None:
         q, kv = load.share.heads.times(spec.head_dim), load.share.kv_heads.times(spec.head_dim)
         widths = {
             f"{name}.q_proj": q.times(1 + spec.attention_gate),
             f"{name}.k_proj": kv,
             f"{name}.v_proj": kv,
         }
-        self.index = index  # among the attention layers
+        self.rope, self.scale = rope, spec.head_dim**-0.5
         self.qkv = load.linear(widths, spec.hidden_size, bias=spec.qkv_bias)
         self.out = load.summed(load.linear({f"{name}.o_proj": spec.hidden_size}, q, bias=spec.out_bias))
 
-    def __call__(self, x: T, staged: Staged[T], add: T) -> T:
-        return self.out(staged.attend(self.index, staged.rotate(self.qkv(x))), add=add)
+    def __call__(self, x: T, batch: ForwardBatch, cache: KvLayer[T], add: T) -> T:
+        qkv = self.qkv(x)
+        qkv = self.rope(qkv, batch)
+        y = cache.attend(qkv, batch, self.scale)
+        return self.out(y, add=add)
 
 
 class Mlp(Generic[T]):
@@ -64,8 +52,8 @@ class Layer(Generic[T]):
         self.mixer_norm, self.mixer = load.rms_norm(f"{name}.input_layernorm"), mixer
         self.mlp_norm, self.mlp = load.rms_norm(f"{name}.post_attention_layernorm"), load.summed(mlp)
 
-    def __call__(self, x: T, staged: Staged[T]) -> T:
-        x = self.mixer(self.mixer_norm(x), staged, add=x)
+    def __call__(self, x: T, batch: ForwardBatch, cache: Any) -> T:
+        x = self.mixer(self.mixer_norm(x), batch, cache, add=x)
         return self.mlp(self.mlp_norm(x), add=x)
 
 
@@ -73,39 +61,29 @@ class Llama(Generic[T]):
     def __init__(self, spec: ModelSpec, load: Loader[T], root: str = "model") -> None:
         self.spec = spec
         self.kernels = load.kernels
-        self.angles = Angles(spec.rope, spec.rotary_dim)
-        self.rotated_heads = load.share.heads.size + load.share.kv_heads.size
+        self.rope = Rope(load.kernels, spec, load.share.heads.size + load.share.kv_heads.size)
         self.embed, self.head = load.vocabulary(f"{root}.embed_tokens")
         self.layers = [self.load_layer(load, f"{root}.layers.{at}", at) for at in range(spec.num_layers)]
         self.norm = load.rms_norm(f"{root}.norm")
         self.draft_head: DraftHead[T] | None = None
 
-    def load_layer(self, load: Loader[T], name: str, index: int) -> Callable[[T, Staged[T]], T]:
+    def load_layer(self, load: Loader[T], name: str, index: int) -> Layer[T]:
         return Layer(load, name, self.load_mixer(load, name, index), self.load_mlp(load, name, index))
 
     def load_mixer(self, load: Loader[T], layer: str, index: int) -> Mixer[T]:
-        return Attention(self.spec, load, f"{layer}.self_attn", index)
+        return Attention(self.spec, load, f"{layer}.self_attn", self.rope)
 
     def load_mlp(self, load: Loader[T], layer: str, index: int) -> Block[T]:
         return Mlp(self.spec, load, f"{layer}.mlp", load.share.mlp)
 
-    def stage(self, batch: Batch[T], pools: Pools[T]) -> Callable[[], T]:
-        staged = self.stage_layers(batch, pools)
+    def extend_to(self, length: int) -> None:
+        self.rope.extend_to(length)
 
-        def forward() -> T:
-            x = self.embed(batch.tokens)
-            for layer in self.layers:
-                x = layer(x, staged)
-            return self.norm(x)
-
-        return forward
-
-    def stage_layers(self, batch: Batch[T], pools: Pools[T]) -> Staged[T]:
-        return Staged(self.rotation(batch), pools.kv.attention(batch.spans))
-
-    def rotation(self, batch: Batch[T]) -> Callable[[T], T]:
-        cos, sin = self.angles.at(batch.positions)
-        return self.kernels.rope(cos, sin, self.rotated_heads, self.spec.head_dim)
+    def forward(self, batch: ForwardBatch, caches: LayerCaches) -> T:
+        x = self.embed(self.kernels.ids(batch.tokens))
+        for layer, cache in zip(self.layers, caches, strict=False):
+            x = layer(x, batch, cache)
+        return self.norm(x)
 
     def logits(self, hidden: T) -> T:
         return self.head(hidden)

@@ -5,11 +5,13 @@ from typing import Generic
 import numpy as np
 
 from ninelives.errors import StartupError
+from ninelives.kernels.batch import ForwardBatch
 from ninelives.kernels.interface import DeltaWeights, T
-from ninelives.models.interface import Batch, Pools
-from ninelives.models.llama.forward import Attention, Layer, Llama, Mixer, Mlp, Staged
+from ninelives.models.interface import KvLayer, LayerCaches, StateLayer
+from ninelives.models.llama.forward import Attention, Layer, Llama, Mixer, Mlp
 from ninelives.models.loader import Block, Loader
 from ninelives.models.qwen3.layout import NESTED_ROOT
+from ninelives.models.rope import Rope
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.sharding import Cut
 from ninelives.weights.slices import Outputs
@@ -18,21 +20,24 @@ from ninelives.weights.slices import Outputs
 class NormedAttention(Attention[T]):
     """Each head of q and k is normed. Qwen3.5 also gates the result."""
 
-    def __init__(self, spec: ModelSpec, load: Loader[T], name: str, index: int) -> None:
-        super().__init__(spec, load, name, index)
+    def __init__(
+        self, spec: ModelSpec, load: Loader[T], name: str, rope: Rope[T], *, skips_first: bool = False
+    ) -> None:
+        super().__init__(spec, load, name, rope)
         dim, heads, kv_heads = spec.head_dim, load.share.heads.size, load.share.kv_heads.size
         gains = [load.floats(f"{name}.{part}_norm.weight", dim) + spec.norm_offset for part in "qk"]
         self.kernels = load.kernels
-        self.is_gated = spec.attention_gate
+        self.is_gated, self.skips_first = spec.attention_gate, skips_first
         self.norm = self.kernels.head_norm(np.repeat(gains, [heads, kv_heads], 0), spec.norm_eps)
         # A gated q_proj gives each head's query, then that head's gate.
         pairs = np.arange(2 * heads * dim).reshape(heads, 2, dim)
         self.qkv_columns = np.concatenate([pairs[:, 0].ravel(), pairs.size + np.arange(2 * kv_heads * dim)])
         self.gate_columns = pairs[:, 1].ravel()
 
-    def __call__(self, x: T, staged: Staged[T], add: T) -> T:
+    def __call__(self, x: T, batch: ForwardBatch, cache: KvLayer[T], add: T) -> T:
         projected = self.qkv(x)
-        y = staged.attend(self.index, staged.rotate(self.heads(projected)))
+        qkv = self.rope(self.heads(projected), batch)
+        y = cache.attend(qkv, batch, self.scale, skip_first=self.skips_first)
         if self.is_gated:
             y = self.kernels.sigmoid_gate(y, self.kernels.columns(projected, self.gate_columns))
         return self.out(y, add=add)
@@ -43,14 +48,13 @@ class NormedAttention(Attention[T]):
 
 
 class DeltaNet(Generic[T]):
-    def __init__(self, spec: ModelSpec, load: Loader[T], name: str, index: int) -> None:
+    def __init__(self, spec: ModelSpec, load: Loader[T], name: str) -> None:
         shape, upload = spec.recurrent, load.kernels.upload
         heads, keys = load.share.value_heads, load.share.key_heads.times(shape.key_dim)
         values = heads.times(shape.value_dim)
         channels = [keys, keys, values]
         widths: dict[str, Outputs] = {"qkv": channels, "z": values, "b": heads, "a": heads}
         log_rates, biases = (load.floats(f"{name}.{part}", heads) for part in ("A_log", "dt_bias"))
-        self.index = index  # among the recurrent layers
         self.weights = DeltaWeights(
             taps=upload(load.floats(f"{name}.conv1d.weight", channels, 1, shape.taps)[:, 0].T),
             decay=upload(np.stack([np.exp(log_rates), biases])),
@@ -61,8 +65,10 @@ class DeltaNet(Generic[T]):
         self.project = load.linear(modules, spec.hidden_size)
         self.out = load.summed(load.linear({f"{name}.out_proj": spec.hidden_size}, values))
 
-    def __call__(self, x: T, staged: Staged[T], add: T) -> T:
-        return self.out(staged.recur(self.index, self.weights, self.project(x)), add=add)
+    def __call__(self, x: T, batch: ForwardBatch, cache: StateLayer[T], add: T) -> T:
+        projected = self.project(x)
+        y = cache.recur(projected, batch, self.weights)
+        return self.out(y, add=add)
 
 
 class SharedExpert(Generic[T]):
@@ -99,17 +105,12 @@ class Qwen3(Llama[T]):
             self.draft_head = Mtp(self, load)
 
     def load_mixer(self, load: Loader[T], layer: str, index: int) -> Mixer[T]:
-        recurrent_before = sum(other < index for other in self.spec.recurrent.layers)
         if index in self.spec.recurrent.layers:
-            return DeltaNet(self.spec, load, f"{layer}.linear_attn", recurrent_before)
-        return NormedAttention(self.spec, load, f"{layer}.self_attn", index - recurrent_before)
+            return DeltaNet(self.spec, load, f"{layer}.linear_attn")
+        return NormedAttention(self.spec, load, f"{layer}.self_attn", self.rope)
 
     def load_mlp(self, load: Loader[T], layer: str, index: int) -> Block[T]:
         return feed_forward(self.spec, load, f"{layer}.mlp", index in self.spec.experts.layers)
-
-    def stage_layers(self, batch: Batch[T], pools: Pools[T]) -> Staged[T]:
-        spans = batch.spans
-        return Staged(self.rotation(batch), pools.kv.attention(spans), pools.states.recurrence(spans))
 
 
 class Mtp(Generic[T]):
@@ -126,21 +127,21 @@ class Mtp(Generic[T]):
         self.token_norm = load.rms_norm("mtp.pre_fc_norm_embedding")
         self.previous_norm = load.rms_norm("mtp.pre_fc_norm_hidden")
         self.fc = load.linear({"mtp.fc": hidden}, 2 * hidden)
-        self.attention = NormedAttention(spec, load, f"{name}.self_attn", spec.attention_layers)
+        self.attention = NormedAttention(spec, load, f"{name}.self_attn", model.rope, skips_first=True)
         mlp = feed_forward(spec, load, f"{name}.mlp", bool(spec.experts.layers))
         self.layer = Layer(load, name, self.attention, mlp)
         self.norm = load.rms_norm("mtp.norm")
 
-    def remember(self, batch: Batch[T], previous: T, pools: Pools[T]) -> None:
-        qkv = self.attention.heads(self.attention.qkv(self.layer.mixer_norm(self._entries(batch, previous))))
-        pools.kv.writer(batch.spans)(self.attention.index, self.model.rotation(batch)(qkv))
+    def remember(self, batch: ForwardBatch, previous: T, caches: LayerCaches) -> None:
+        x = self.layer.mixer_norm(self._entries(batch, previous))
+        qkv = self.attention.heads(self.attention.qkv(x))
+        caches[-1].store(self.model.rope(qkv, batch), batch)
 
-    def predict(self, batch: Batch[T], previous: T, pools: Pools[T]) -> T:
-        staged = Staged(self.model.rotation(batch), pools.kv.attention(batch.spans, skip_first=True))
-        return self.norm(self.layer(self._entries(batch, previous), staged))
+    def predict(self, batch: ForwardBatch, previous: T, caches: LayerCaches) -> T:
+        return self.norm(self.layer(self._entries(batch, previous), batch, caches[-1]))
 
-    def _entries(self, batch: Batch[T], previous: T) -> T:
-        tokens = self.token_norm(self.model.embed(batch.tokens))
+    def _entries(self, batch: ForwardBatch, previous: T) -> T:
+        tokens = self.token_norm(self.model.embed(self.model.kernels.ids(batch.tokens)))
         return self.fc(self.model.kernels.join(tokens, self.previous_norm(previous)))
 
 

@@ -4,18 +4,19 @@ It is its own worker module too: the host starts a worker with a pace as its fir
 """
 
 import sys
+from functools import partial
 
 import msgspec
 
-from ninelives.chaos.live.runner import FaultyRunner
+from ninelives.chaos.live import runner
 from ninelives.gpu.worker.loop import run
 
 
-class Forgetful(FaultyRunner):
-    def execute(self, plan):
+class Forgetful(runner.FaultyRunner):
+    def launch(self, plan):
         if plan.epoch > 1:
             plan = msgspec.structs.replace(plan, openings=[_without_penalties(one) for one in plan.openings])
-        return super().execute(plan)
+        super().launch(plan)
 
 
 def _without_penalties(opening):
@@ -25,7 +26,8 @@ def _without_penalties(opening):
 
 if __name__ == "__main__":
     if sys.argv[1] == "0.0":
-        run(lambda: lambda spec, on_progress: Forgetful(0, spec, on_progress))
+        runner.FaultyRunner = Forgetful
+        run(lambda: partial(runner.start_faulty, 0))
     from ninelives.cli.chaos_server import main
 
     main("tests.chaos.live.drifting")

@@ -10,6 +10,7 @@ from ninelives.blocks.pages import Pages
 from ninelives.blocks.pool import BlockPool
 from ninelives.blocks.slots import Slots
 from ninelives.chaos.sim.run import simulate
+from ninelives.core.epoch import Epoch
 from ninelives.core.recovery import CrashIsolator, Quarantine, Recovery
 from ninelives.core.router import Router
 from ninelives.core.supervisor import Core
@@ -104,13 +105,22 @@ BUGS = {
         "extension.end + extension.slack",
         "extension.end",
     ),
-    "drafts past the end of the log": (Sequence.extend_lease, "min(drafts, room - slack)", "drafts"),
+    "drafts past the end of the log": (
+        Sequence.extend_lease,
+        "min(self.drafts, room - slack)",
+        "self.drafts",
+    ),
     "a snapshot planned again after a rejection": (
         Slots.plan_saves,
         "max(start, lease.planned_until)",
         "start",
     ),
     "accepted drafts read past a stop string": (Request._advance, "return  # a stop string", "pass  #"),
+    "a failed draft that fails its request": (Scheduler._retire, '== "draft failed"', '== ""'),
+    "drafts again after a failed one": (Scheduler._enqueue, "job.request in self._undrafted", "False"),
+    "a step that waits for a grammar": (Scheduler._new_leases, "and self._running", "and False"),
+    "a compiled grammar never closed": (Scheduler._drop, "sequence.is_known_to_worker", "sequence.last_step"),
+    "a crash in a compile charged to others": (Epoch.in_flight, "self.scheduler.compiling()", "()"),
     "a wrong canary accepted": (WorkerSupervisor._check_canary, "self._canary or canary", "canary"),
     "streams that wait for the restart": (Router._rebalance, "effects += self._fail_over(core)", "pass"),
     "a suspect moved": (CrashIsolator.record_fault, "not may_leave or request in self._suspects", "False"),

@@ -5,9 +5,8 @@ import pytest
 from ninelives.messages.steps import Sampling
 from ninelives.specs.speculation import Speculation
 from tests.gpu.ranks.grouping import open_ranks
-from tests.gpu.worker.driving import BACKENDS, Host, Request, load, random_tokens, worker_spec
+from tests.gpu.worker.driving import BACKENDS, Host, Request, canary_of, random_tokens, worker_spec
 from tests.models.test_parity import TINY, largest_error, smol  # noqa: F401 (a fixture)
-from tests.support.drafting import always_draft
 from tests.support.tiny import write_tiny
 
 # Two ranks have a KV head and a key head each, and four share them. Seven experts never divide.
@@ -77,7 +76,6 @@ def speculate(host):
     ],
 )
 def test_drafts_are_those_of_one_rank_and_change_nothing(tmp_path, monkeypatch, ranks, name, method):
-    always_draft(monkeypatch)
     folder = write_model(tmp_path, name)
     speculation = Speculation(method=method, drafts=3, longest_match=2)
     _, expected = speculate(Host(folder, speculation=speculation))
@@ -101,7 +99,7 @@ def test_a_row_does_not_depend_on_its_batch_or_its_chunks(tmp_path, ranks):
 def test_dummy_weights_are_those_of_one_rank(tmp_path, ranks, name):
     folder = write_model(tmp_path, name)
     ranks.host(folder, load_format="dummy")
-    assert ranks.canary == pytest.approx(load(worker_spec(folder, load_format="dummy")).canary(), abs=1e-3)
+    assert ranks.canary == pytest.approx(canary_of(worker_spec(folder, load_format="dummy")), abs=1e-3)
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from ninelives.specs.speculation import Speculation
 from ninelives.specs.tensors import STORED_BYTES
 from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.stored import Stored
-from tests.gpu.worker.driving import load, worker_spec
+from tests.gpu.worker.driving import canary_of, worker_spec
 from tests.support.tiny import write_tiny
 from tests.weights.test_loading import FILE
 
@@ -65,7 +65,7 @@ def test_each_weight_is_read_by_one_rank_alone(tmp_path, reads, quant, by_expert
 
 def test_threads_read_ahead_only_when_asked_and_change_nothing(tmp_path, reads):
     folder = write_tiny(tmp_path, "qwen3_moe", quant="gptq", shards=3)
-    expected = load(worker_spec(folder)).canary()
+    expected = canary_of(worker_spec(folder))
     assert not any(name.startswith("reading") for name in reads)
-    assert load(worker_spec(folder, load_threads=3)).canary() == expected
+    assert canary_of(worker_spec(folder, load_threads=3)) == expected
     assert 1 <= sum(name.startswith("reading") for name in reads) <= 3

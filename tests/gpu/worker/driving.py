@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ninelives.config.files import read_model
 from ninelives.gpu.worker.runner import Runner
+from ninelives.gpu.worker.startup import start
 from ninelives.messages.steps import Opening, Plan, Row, RowResult, Sampling, Score
 from ninelives.specs.worker import WorkerSpec
 from tests.support.tiny_oracle import load_oracle
@@ -28,7 +29,11 @@ def worker_spec(folder: Path, kernels: str = "cpu", **changes) -> WorkerSpec:
 
 
 def load(spec: WorkerSpec) -> Runner:
-    return Runner(spec, lambda done, total: None)
+    return start(spec, lambda done, total: None)[0]
+
+
+def canary_of(spec: WorkerSpec) -> list[float]:
+    return start(spec, lambda done, total: None)[1]
 
 
 def random_tokens(count: int, seed: int = 0, below: int = 256) -> list[int]:
@@ -69,6 +74,7 @@ class Host:
     def __init__(self, folder: Path, kernels: str = "cpu", **changes) -> None:
         self.spec = worker_spec(folder, kernels, **changes)
         self.runner = load(self.spec)
+        self.runner.takes_every_draft = True
         self._free = random.Random(0).sample(range(self.spec.num_pages), self.spec.num_pages)
         self._slots = random.Random(0).sample(range(self.spec.num_slots), self.spec.num_slots)
         self._leases = 0

@@ -1,140 +1,153 @@
-"""A CUDA graph's ways, on the CPU and under Triton's interpreter, and the scenes that are played on it."""
+"""Scenes that are played on a `triton` worker, with tapes for its graphs."""
 
 import contextlib
+import dataclasses
+from functools import partial
 from unittest import mock
 
 import pytest
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
-from triton.runtime.interpreter import InterpretedFunction
+from msgspec.structs import replace
 
 from ninelives.errors import StartupError
-from ninelives.gpu.worker import setup
-from ninelives.gpu.worker.drafts.pace import Pace
-from ninelives.gpu.worker.graphs import Graphs
+from ninelives.gpu.worker import graphs, startup
 from ninelives.kernels.reference import ReferenceKernels
 from ninelives.kernels.triton.projections import Linear
-from ninelives.kernels.triton.staging import Stager
+from ninelives.messages.grammar import Grammar
+from ninelives.messages.steps import Plan, Sampling
 from ninelives.selfcheck.checks import check
 from ninelives.selfcheck.tasks import checks_for
 from ninelives.specs.device import DeviceSpec
 from ninelives.specs.speculation import Speculation
 from tests.gpu.worker.driving import Host, Request, random_tokens, worker_spec
 from tests.kernels.triton.interpreted import open_trial, true_bfloat16
-from tests.support.drafting import choose_all
+from tests.kernels.triton.tape import capture
 
-
-class Tape(TorchDispatchMode):
-    """Keeps each launch with the memory and scalars that it named. A replay runs no other Python."""
-
-    def __init__(self):
-        super().__init__()
-        self.launches = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default):
-            raise RuntimeError("operation not permitted when stream is capturing")
-        kept = function(*args, **(kwargs or {}))
-
-        def again():
-            for old, new in zip(
-                tree_leaves(kept), tree_leaves(function(*args, **(kwargs or {}))), strict=True
-            ):
-                if old is not None and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-
-        self.launches.append(again)
-        return kept
-
-
-def capture(forward):
-    forward()
-    tape, run = Tape(), InterpretedFunction.run
-
-    def launch(*args, **options):
-        tape.launches.append(lambda: run(*args, **options))
-
-    forbidden = RuntimeError("a copy from the host was captured")
-    with (
-        mock.patch.object(InterpretedFunction, "run", launch),
-        mock.patch.object(Stager, "_copy", side_effect=forbidden),
-        tape,
-    ):
-        output = forward()
-
-    def replay():
-        with _disable_current_modes():
-            for again in tape.launches:
-                again()
-        return output
-
-    return replay
+# With two tokens to choose from, drafts are right often enough, and not always.
+NARROW = Sampling(seed=5, temperature=3, allowed_token_ids=(70, 71), logprobs=2, prompt_logprobs=1)
+GREEDY = Sampling(temperature=0, logprobs=0)
+PENALISED = Sampling(
+    seed=2, top_k=3, frequency_penalty=2, repetition_penalty=1.5, logit_bias=((70, 9), (71, 9)), logprobs=3
+)
+NUCLEUS = Sampling(seed=3, top_p=0.5, min_p=0.01, stop_token_ids=tuple(range(9, 200)), min_tokens=9)
+# Neither token may follow itself, so the masks depend on the drafts.
+ALTERNATING = replace(NARROW, seed=4, grammar=Grammar(bad_words=((70, 70), (71, 71))))
 
 
 @contextlib.contextmanager
 def taping(capture=capture):
-    """Yield the graphs of each worker that is set up."""
-    opened = []
+    """Give each worker that starts meanwhile graphs that are captured so."""
 
-    def open_graphs(spec, loaded):
-        opened.append(Graphs(spec, loaded.kernels, loaded.model, loaded.pools, capture))
-        return opened[-1]
+    def open_graphs(runner):
+        runner.stepper.replays = graphs.Graphs(runner, capture)
+        return runner.stepper.replays
 
-    with mock.patch.object(setup, "open_graphs", open_graphs), mock.patch.object(Pace, "choose", choose_all):
-        yield opened
-
-
-def play(host, drafts):
-    """Batches that grow and shrink, a prompt of one token, a snapshot, and a step too long for graphs."""
-    requests = [Request(random_tokens(length, length), save_at=[8]) for length in (7, 1, 2)]
-    host.step(requests[:1])
-    host.step(requests[:2])
-    host.step(requests[:2], drafts=drafts)
-    host.step(requests[1:])
-    host.step(requests[2:], drafts=drafts)
-    host.step(requests[:1])
-    return [(one.tokens, [one.scores[at].logprob for at in sorted(one.scores)]) for one in requests]
+    with mock.patch.object(graphs, "open_graphs", open_graphs):
+        yield
 
 
-def replay_against_the_reference(folder, method):
-    speculation = method and Speculation(method=method, drafts=1)
-    sizes = {"speculation": speculation, "page_size": 4, "max_length": 24}
-    with taping() as opened:
-        device = DeviceSpec(graph_sizes=(4,), max_rows=3, is_named=True)
-        ours = play(Host(folder, "triton", device=device, **sizes), int(bool(method)))
-        expected = play(Host(folder, "reference", **sizes), int(bool(method)))
-    for (tokens, scores), (expected_tokens, expected_scores) in zip(ours, expected, strict=True):
-        assert tokens == expected_tokens
-        assert scores == pytest.approx(expected_scores, abs=1e-4)
-    return opened[0].replayed_steps
+class Scene:
+    """Notes what each step gives, and which parts of it ran in Python."""
+
+    def __init__(self, host, drafts):
+        self.host, self.drafts = host, drafts
+        self.results, self.in_python = [], []
+
+    def step(self, *requests):
+        loaded = self.host.runner.loaded
+        is_decoding = all(one.output and one.lease is not None for one in requests)
+        with (
+            mock.patch.object(loaded.model, "forward", wraps=loaded.model.forward) as forward,
+            mock.patch.object(loaded.kernels, "sample", wraps=loaded.kernels.sample) as sample,
+        ):
+            self.results += self.host.step(requests, drafts=self.drafts * is_decoding)
+        self.in_python.append("forward " * forward.called + "sample" * sample.called)
+
+    def close(self, request):
+        self.host.runner.execute(Plan(0, 0, [request.lease], [], []))
+
+    def reopen(self, request, sampling):
+        """The log goes on at the same seat with other settings, from its pages and its last snapshot."""
+        self.close(request)
+        state = {"computed": request.computed, "pages": request.pages}
+        return Request(
+            request.tokens,
+            sampling,
+            request.prompt_length,
+            **state,
+            snapshot=request.saved.get(request.computed, -1),
+        )
+
+
+def play(host, drafts=0):
+    scene = Scene(host, drafts)
+    first = Request([*random_tokens(3), 70, 71, 70, 71], NARROW, save_at=[8])
+    second = Request([70], GREEDY, save_at=range(2, 3 + drafts))
+    scene.step(first)  # too long for a graph
+    scene.step(first, second)  # a prompt of one token joins
+    scene.step(second, first)
+    second, third = scene.reopen(second, PENALISED), Request([71], NUCLEUS)
+    scene.step(third, first, second)
+    scene.step(second, first)
+    scene.close(first)
+    fourth = Request([70], ALTERNATING)  # at the first one's seat
+    scene.step(second, fourth)
+    scene.step(fourth, third)
+    scene.close(fourth)
+    scene.step(second)
+    return scene
+
+
+def assert_same(ours, expected, tolerance):
+    def scores(result):
+        return [*result.scores, *(result.prompt_scores or ())]
+
+    for one, other in zip(ours.results, expected.results, strict=True):
+        assert (one.tokens, one.drafted, one.fault) == (other.tokens, other.drafted, None)
+        for score, wanted in zip(scores(one), scores(other), strict=True):
+            logprobs = [wanted.logprob, *wanted.top_logprobs]
+            assert [score.logprob, *score.top_logprobs] == pytest.approx(logprobs, abs=tolerance)
+
+
+def replay_against_the_reference(folder, method, kernels="triton", dtype="float32", tolerance=1e-4):
+    """Return how many steps were replayed."""
+    drafts = 2 * bool(method)
+    speculation = method and Speculation(method=method, drafts=drafts, longest_match=3)
+    sizes = {"speculation": speculation, "page_size": 4, "max_length": 32, "dtype": dtype}
+    device = DeviceSpec(graph_sizes=(7,) if method else (1, 3), max_rows=3, max_leases=3, is_named=True)
+    with taping():
+        ours = play(host := Host(folder, kernels, device=device, **sizes), drafts)
+    assert_same(ours, play(Host(folder, "reference", **sizes), drafts), tolerance)
+    assert ours.in_python == ["forward sample", "", "", "", "", "sample", "sample", ""]
+    if method:
+        assert {len(one.tokens) > 1 for one in ours.results if one.drafted} == {True, False}
+    return host.runner.stepper.replays.replayed_steps
 
 
 def start_with_a_stale_input(folder, name, is_named):
-    """One input goes to fresh memory at each step, as it would if its kernel knew nothing of graphs."""
-    static = Stager.static
+    """The graph reads a copy of one array, as it would if a kernel's launcher had made one on the host."""
 
-    def fresh(self, wanted, shape, dtype):
-        return torch.zeros(shape, dtype=dtype) if wanted == name else static(self, wanted, shape, dtype)
+    def stale(work):
+        (batch,) = work.args
+        part = "inputs" if name in batch.inputs._fields else "leases"
+        arrays = getattr(batch, part)
+        copied = arrays._replace(**{name: getattr(arrays, name).clone()})
+        return capture(partial(work.func, dataclasses.replace(batch, **{part: copied})))
 
-    device = DeviceSpec(graph_sizes=(2,), max_rows=2, is_named=is_named)
-    with (
-        taping() as opened,
-        mock.patch.object(Stager, "static", fresh),
-        mock.patch.object(setup, "logging") as logging,
-    ):
+    device = DeviceSpec(graph_sizes=(2,), max_rows=2, max_leases=3, is_named=is_named)
+    with taping(stale), mock.patch.object(startup, "logging") as logging:
         try:
-            ours = play(Host(folder, "triton", device=device), 0)
+            host = Host(folder, "triton", device=device, page_size=4)
         except StartupError as error:
             return str(error)
-    assert [tokens for tokens, _ in ours] == [tokens for tokens, _ in play(Host(folder, "reference"), 0)]
-    assert opened[0].replayed_steps == 0
+    assert_same(play(host), play(Host(folder, "reference")), 1e-4)
+    assert host.runner.stepper.replays.replayed_steps == 0
     return [call.args[1] for call in logging.getLogger().warning.call_args_list]
 
 
 def check_in_bfloat16(folder):
-    """A false alarm would send a sound kernel's work to the host."""
-    spec = worker_spec(folder, "triton", dtype="bfloat16", device=DeviceSpec(graph_sizes=(4,)))
+    """A false alarm would refuse to start on sound kernels."""
+    speculation, device = Speculation(method="mtp", drafts=2), DeviceSpec(graph_sizes=(4,))
+    spec = worker_spec(folder, "triton", dtype="bfloat16", device=device, speculation=speculation)
     kernels = open_trial("bfloat16").kernels
     with true_bfloat16():
         for operation in checks_for(spec):
@@ -144,13 +157,13 @@ def check_in_bfloat16(folder):
 def count_passes(folder, does_fail):
     """Ranks wait for each other in every pass, so one whose capture fails must still run them all."""
 
-    def flaky(forward):
-        forward()
+    def flaky(work):
+        work()
         if does_fail:
             raise RuntimeError("capture failed")
-        return forward
+        return work
 
-    device = DeviceSpec(graph_sizes=(2,), max_rows=2)
+    device = DeviceSpec(graph_sizes=(2,), max_rows=2, max_leases=2)
     with (
         taping(flaky),
         mock.patch.object(Linear, "lookup", autospec=True, side_effect=Linear.lookup) as lookups,

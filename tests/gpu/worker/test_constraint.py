@@ -5,10 +5,13 @@ import random
 import re
 
 import jsonschema
+import msgspec
 import numpy as np
 import pytest
 
 from ninelives.gpu.worker.constraint import Grammars
+from ninelives.messages.steps import Opening, Sampling
+from ninelives.specs.speculation import Speculation
 from ninelives.text.grammars import matcher
 from tests.text.support import PARSERS, Host, tool, write_thinker
 
@@ -67,9 +70,13 @@ def allowed(mask, size):
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
 
 
+def resume(grammars, grammar, output):
+    return grammars.open(Opening(0, (0, *output), 1, Sampling(), 1), grammar).result()
+
+
 def walk(host, valid, seed, grammars=None):
     draw, size, tokens, habit = random.Random(seed), host.spec.model.vocab_size, [], []
-    constraint = (grammars or Grammars(host.spec)).open(valid.sampling.grammar, [])
+    constraint = resume(grammars or Grammars(host.spec), valid.sampling.grammar, [])
     while len(tokens) < valid.max_tokens and not (tokens and tokens[-1] in valid.sampling.stop_token_ids):
         (mask,) = constraint.masks([])
         choices = allowed(mask, size)
@@ -197,6 +204,10 @@ async def test_bad_words_are_avoided_unless_the_grammar_leaves_nothing_else(host
     assert {r.text for r in await answers(host, structured_outputs={"regex": "z"}, **options)} == {"z"}
 
 
+def with_drafts(spec):
+    return Grammars(msgspec.structs.replace(spec, speculation=Speculation(method="ngram", drafts=4)))
+
+
 def follow(constraint, tokens, draw, size):
     """The masks that a worker sees along `tokens`, as it tries right and wrong drafts."""
     seen = []
@@ -222,14 +233,14 @@ def test_drafts_and_resuming_change_no_mask(host, seed):
     valid = host.valid(
         tools=TOOLS, tool_choice="required", thinking_token_budget=4, bad_words=["ab"], min_tokens=9
     )
-    grammars, grammar, size = Grammars(host.spec), valid.sampling.grammar, host.spec.model.vocab_size
+    grammars, grammar, size = with_drafts(host.spec), valid.sampling.grammar, host.spec.model.vocab_size
     tokens = walk(host, valid, seed)
-    plain = follow(grammars.open(grammar, []), tokens, None, size)
+    plain = follow(resume(grammars, grammar, []), tokens, None, size)
     assert len(plain) == len(tokens)
-    assert follow(grammars.open(grammar, []), tokens, random.Random(seed), size) == plain
+    assert follow(resume(grammars, grammar, []), tokens, random.Random(seed), size) == plain
     for cut in [*range(12), *range(12, len(tokens), 19)]:
         assert (
-            follow(grammars.open(grammar, tokens[:cut]), tokens[cut : cut + 9], None, size)
+            follow(resume(grammars, grammar, tokens[:cut]), tokens[cut : cut + 9], None, size)
             == plain[cut : cut + 9]
         )
 
@@ -241,11 +252,11 @@ def test_where_the_fuel_runs_out_does_not_depend_on_drafts_or_resuming(host, mon
     ends = set()
     for limits in [{"step_lexer_fuel": 500 * 3**i} for i in range(6)] + [{"max_lexer_states": 300}]:
         monkeypatch.setattr(matcher, "LIMITS", limits)
-        grammars = Grammars(host.spec)
-        end = len(follow(grammars.open(grammar, []), tokens, None, size))
+        grammars = with_drafts(host.spec)
+        end = len(follow(resume(grammars, grammar, []), tokens, None, size))
         ends.add(end)
         for seed in range(8):
-            assert len(follow(grammars.open(grammar, []), tokens, random.Random(seed), size)) == end
+            assert len(follow(resume(grammars, grammar, []), tokens, random.Random(seed), size)) == end
         for cut in range(0, end, 7):
-            assert cut + len(follow(grammars.open(grammar, tokens[:cut]), tokens[cut:], None, size)) >= end
+            assert cut + len(follow(resume(grammars, grammar, tokens[:cut]), tokens[cut:], None, size)) >= end
     assert len(ends - {0, len(tokens)}) >= 2

@@ -25,18 +25,19 @@ def dense(tmp_path_factory):
     return write_tiny(tmp_path_factory.mktemp("dense"), num_hidden_layers=1, **SMALL)
 
 
-def test_replayed_steps_of_decoding_match_the_reference(scene, dense):
-    assert scene("replay_against_the_reference", dense, None) == 4
+@pytest.mark.parametrize("method", [None, "ngram"])
+def test_a_step_replays_with_its_sampler_as_rows_join_leave_and_change_their_settings(scene, dense, method):
+    assert scene("replay_against_the_reference", dense, method) == 7
 
 
 @pytest.mark.slow
-def test_replayed_steps_of_verifying_match_the_reference_on_a_hybrid(scene, tmp_path):
+def test_a_step_replays_with_the_drafts_of_a_hybrid_s_own_head(scene, tmp_path):
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     folder = write_tiny(tmp_path, "qwen3_5_moe", num_experts=3, num_experts_per_tok=2, **layers, **SMALL)
-    assert scene("replay_against_the_reference", folder, "mtp") == 5
+    assert scene("replay_against_the_reference", folder, "mtp") == 7
 
 
-@pytest.mark.parametrize("name", ["tokens", "attention", "rope"])
+@pytest.mark.parametrize("name", ["seats", "picks", "page_table", "bias"])
 def test_an_input_that_is_not_refreshed_is_caught_at_start_up(scene, dense, name):
     refusal = scene("start_with_a_stale_input", dense, name, True)
     assert refusal.startswith("The graph of 2 tokens failed its check: it is")
@@ -44,12 +45,12 @@ def test_an_input_that_is_not_refreshed_is_caught_at_start_up(scene, dense, name
 
 
 def test_under_auto_a_wrong_graph_costs_one_line_and_no_token(scene, dense):
-    (line,) = scene("start_with_a_stale_input", dense, "tokens", False)
+    (line,) = scene("start_with_a_stale_input", dense, "picks", False)
     assert line.startswith("The graph of 2 tokens failed its check")
 
 
 def test_a_rank_whose_capture_fails_stays_in_step_with_its_peers(scene, dense):
-    assert scene("count_passes", dense, True) == scene("count_passes", dense, False) == [2] * 5
+    assert scene("count_passes", dense, True) == scene("count_passes", dense, False) == [2] * 10 + [4]
 
 
 @pytest.mark.slow

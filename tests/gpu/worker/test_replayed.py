@@ -1,65 +1,48 @@
-import ctypes
-import mmap
-import sys
-from itertools import permutations
+"""On the `cpu` kernels a decode step, sampler included, is one recording."""
 
-import numpy as np
 import pytest
 
 from ninelives.errors import InvariantError
-from ninelives.kernels.cpu import recordings
+from ninelives.kernels import buffers
 from ninelives.kernels.cpu.library import host_library
 from ninelives.kernels.cpu.stream import Stream
-from tests.gpu.worker.driving import Host, Request, random_tokens
+from ninelives.kernels.interface import Eager
+from ninelives.messages.steps import Sampling
+from ninelives.specs.speculation import Speculation
+from tests.gpu.worker.driving import SCORED, Host, Request, random_tokens
 from tests.support.tiny import write_tiny
 
-MAP_32BIT = 0x40 if sys.platform == "linux" else 0  # where the heap of Debian's Python lies
+SETTINGS = (SCORED, Sampling(temperature=0, logprobs=0, frequency_penalty=1), Sampling(top_p=0.5, logprobs=1))
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_moe"])
 def test_replayed_steps_give_the_same_bits_and_are_seldom_recorded(kind, tmp_path, monkeypatch):
     folder, record, recorded = write_tiny(tmp_path, kind), Stream.record, []
     monkeypatch.setattr(Stream, "record", lambda stream, work: recorded.append(0) or record(stream, work))
-    monkeypatch.setattr(recordings, "MAX_RECORDINGS", 2)
+    monkeypatch.setattr(buffers, "MAX_KEPT_SHAPES", 2)
 
-    def generate():
-        host = Host(folder)
-        requests = [Request(random_tokens(length), save_at=(8, 250)) for length in (3, 240, 9)]
+    def generate(host):
+        prompts = map(random_tokens, (3, 240, 9))
+        requests = [Request(*pair, save_at=(8, 250)) for pair in zip(prompts, SETTINGS, strict=True)]
         for count, running in ((5, requests), (40, requests[:2]), (50, requests[1:]), (60, requests)):
             host.generate(running, count, chunk=30)
-        return [request.scores for request in requests]
+        return [(request.tokens, request.scores) for request in requests]
 
-    replayed = generate()
+    replayed, eager = generate(Host(folder)), Host(folder)
     assert 0 < len(recorded) < 20
-    monkeypatch.setattr(recordings, "MAX_TOKENS", 0)
-    assert generate() == replayed
+    eager.runner.stepper.replays = Eager()
+    assert generate(eager) == replayed
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3_5_moe"])
-def test_one_recording_serves_the_same_lengths_in_any_order(kind, tmp_path, monkeypatch):
-    folder, record, recorded = write_tiny(tmp_path, kind), Stream.record, []
-    monkeypatch.setattr(Stream, "record", lambda stream, work: recorded.append(0) or record(stream, work))
-
-    def prefill():
-        host, orders = Host(folder), permutations((1, 4, 30))
-        return [host.step([Request(random_tokens(n, n), save_at=(2,)) for n in order]) for order in orders]
-
-    replayed = prefill()
-    assert len(recorded) == 1
-    monkeypatch.setattr(recordings, "MAX_TOKENS", 0)
-    assert prefill() == replayed
-
-
-def test_staged_tables_last_the_step_at_addresses_that_no_size_could_be():
-    stream = Stream(host_library(), 1, False)
-    table = np.frombuffer(mmap.mmap(-1, 1 << 16, mmap.MAP_PRIVATE | MAP_32BIT), np.int64)
-    addresses = {}
-    for size in (1, 2, 3, 100, 5, 8000):
-        table[:size] = size
-        addresses[size] = stream.stage(table[:size])
-    assert min(addresses.values()) >= 1 << 32
-    for size, address in addresses.items():
-        assert list((ctypes.c_int64 * size).from_address(address)) == [size] * size
+@pytest.mark.parametrize(("method", "drafts"), [(None, 0), ("ngram", 2), ("mtp", 2)])
+def test_a_decode_step_queues_nothing_but_its_recording(method, drafts, tmp_path, monkeypatch):
+    speculation = method and Speculation(method=method, drafts=drafts)
+    host = Host(write_tiny(tmp_path, "qwen3_5_moe"), speculation=speculation)
+    requests = [Request(random_tokens(4, seed), sampling) for seed, sampling in enumerate(SETTINGS)]
+    host.step(requests)
+    host.step(requests[:2], drafts=drafts)
+    monkeypatch.delattr(Stream, "push")
+    assert all(result.tokens for result in host.step(requests[:0:-1], drafts=drafts))
 
 
 def test_a_pass_that_waits_is_refused_and_not_recorded_in_part():

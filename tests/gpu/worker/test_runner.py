@@ -10,8 +10,21 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ninelives.errors import InvariantError, StartupError
+from ninelives.gpu.worker.runner import Runner
+from ninelives.gpu.worker.setup import set_up
+from ninelives.gpu.worker.startup import canary
 from ninelives.messages.steps import Opening, Plan, Row, RowResult, Sampling
-from tests.gpu.worker.driving import BACKENDS, SCORED, Host, Request, load, random_tokens, worker_spec
+from ninelives.specs.device import DeviceSpec
+from tests.gpu.worker.driving import (
+    BACKENDS,
+    SCORED,
+    Host,
+    Request,
+    canary_of,
+    load,
+    random_tokens,
+    worker_spec,
+)
 from tests.support.tiny import write_tiny
 
 POISON = 260
@@ -52,8 +65,8 @@ def execute(runner, openings, rows, *, epoch=0, closings=()):
 
 def stored_pages(runner):
     """Each page's bytes. Kernels mask stale cells, so scrubbing shows nowhere else."""
-    pool = torch.as_tensor(runner._cache._pool).flatten().view(torch.uint8)
-    size = 4 * runner._spec.model.kv_bytes_per_token("float32")
+    pool = torch.as_tensor(runner.loaded.caches.page_pools[0]._pool).flatten().view(torch.uint8)
+    size = 4 * runner.spec.model.kv_bytes_per_token("float32")
     return pool[: 8 * size].view(torch.float32).view(8, -1)
 
 
@@ -70,7 +83,11 @@ def stored_pages(runner):
         ([], [Row(0, 2, 3, ()), Row(0, 2, 3, ())], "more than one row"),
         ([opening(0)], [], "already open"),
         ([opening(1)], [Row(1, -1, 2, (3,))], "outside 0 to"),
-        ([opening(1, LOG * 2)], [Row(1, 0, 13, (3, 4, 5, 6))], "outside 0 to 12"),
+        ([opening(1, LOG * 2)], [], "log of 20 tokens, above the limit of 12"),
+        ([opening(1)], [Row(1, 0, 13, (3, 4, 5, 6))], "outside 0 to 12"),
+        ([opening(1)], [Row(1, 0, 2, (3, 4, 5, 6))], "too many"),
+        ([opening(1, sampling=Sampling(logprobs=21))], [], "above the limit of 20"),
+        ([opening(lease) for lease in range(1, 257)], [], "257 leases exceed"),
         ([opening(1)], [Row(0, 2, 10, (1, 2)), Row(1, 0, 10, (3, 4, 5))], "limit of 16"),
         ([opening(1, ())], [], "prompt of 0"),
         ([opening(1, (201, 20199))], [], "in its log"),
@@ -111,10 +128,10 @@ def test_logits_are_held_in_slices(folder, monkeypatch):
     whole, sliced = ([Request(random_tokens(9, seed)) for seed in range(5)] for _ in range(2))
     host, heights = Host(folder), []
     host.generate(whole, 2)
-    model = host.runner._stepper._model
+    host = Host(folder, device=DeviceSpec(logits_bytes=3 * 4 * host.spec.model.vocab_size))
+    model = host.runner.loaded.model
     logits = model.logits
     monkeypatch.setattr(model, "logits", lambda hidden: heights.append(hidden.count) or logits(hidden))
-    monkeypatch.setattr(host.runner._stepper, "_logits_rows", 3)
     host.generate(sliced, 2)
     assert max(heights) == 3
     assert [request.scores for request in sliced] == [request.scores for request in whole]
@@ -132,11 +149,12 @@ def test_a_non_finite_row_faults_alone_and_repeats_its_fault(runner, end):
 
 
 def test_non_finite_logits_fault_and_fail_the_canary(tmp_path, backend):
-    runner = load(worker_spec(spoil(write_tiny(tmp_path), "lm_head.weight", -1), backend))
+    spec = worker_spec(spoil(write_tiny(tmp_path), "lm_head.weight", -1), backend)
+    runner = Runner(spec, set_up(spec, lambda done, total: None))
     openings = [opening(0, sampling=Sampling(allowed_token_ids=(5,))), opening(1)]
     assert execute(runner, openings, [Row(0, 0, 10, (0,)), Row(1, 0, 4, (1,))]) == [NON_FINITE] * 2
     with pytest.raises(StartupError, match="non-finite"):
-        runner.canary()
+        canary(runner)
 
 
 def test_a_row_with_every_token_dropped_faults(runner):
@@ -160,10 +178,10 @@ def test_a_refused_allocation_is_a_memory_error_and_the_runner_carries_on(runner
     (expected,) = execute(runner, [opening(0)], [Row(0, 0, 10, (0, 1, 2))])
     too_much = {
         "reference": lambda x: torch.empty(2**60),
-        "cpu": lambda x: runner._kernels._stream.rows(2**50, 1),
+        "cpu": lambda x: runner.loaded.kernels._stream.rows(2**50, 1),
     }
     with monkeypatch.context() as patch:
-        patch.setattr(runner._stepper._model, "logits", too_much[backend])
+        patch.setattr(runner.loaded.model, "logits", too_much[backend])
         with pytest.raises(MemoryError):
             execute(runner, [opening(1)], [Row(1, 0, 10, (3, 4, 5))])
     assert execute(runner, [opening(1)], [Row(1, 0, 10, (3, 4, 5))], epoch=1) == [expected]
@@ -172,9 +190,7 @@ def test_a_refused_allocation_is_a_memory_error_and_the_runner_carries_on(runner
 @pytest.mark.parametrize(("page_size", "num_pages", "max_length"), [(1, 1, 2), (1, 3, 9), (16, 1, 512)])
 def test_the_canary_repeats_in_any_pool(folder, page_size, num_pages, max_length):
     sizes = {"page_size": page_size, "num_pages": num_pages, "max_length": max_length, "max_step_tokens": 1}
-    first, second, oracle = (
-        load(worker_spec(folder, k, **sizes)).canary() for k in ("cpu", "cpu", "reference")
-    )
+    first, second, oracle = (canary_of(worker_spec(folder, k, **sizes)) for k in ("cpu", "cpu", "reference"))
     assert len(first) >= 3
     assert first == second == pytest.approx(oracle, abs=1e-4)
 
@@ -182,8 +198,8 @@ def test_the_canary_repeats_in_any_pool(folder, page_size, num_pages, max_length
 def test_a_cpu_worker_imports_no_framework(folder):
     script = (
         "import sys, msgspec\n"
-        "from ninelives.gpu.worker.runner import Runner, WorkerSpec\n"
-        "Runner(msgspec.json.decode(sys.argv[1], type=WorkerSpec), lambda *_: None).canary()\n"
+        "from ninelives.gpu.worker.startup import WorkerSpec, start\n"
+        "start(msgspec.json.decode(sys.argv[1], type=WorkerSpec), lambda *_: None)\n"
         "print({'numba', 'torch', 'transformers'} & set(sys.modules))"
     )
     spec = msgspec.json.encode(worker_spec(folder)).decode()

@@ -7,6 +7,7 @@ import transformers
 
 from ninelives.gpu.worker.lease import Lease
 from ninelives.kernels import open_kernels
+from ninelives.kernels.buffers import BatchBuffers, BatchLimits, row_table, shape_of
 from ninelives.messages.steps import Opening, Sampling
 from tests.gpu.worker.driving import BACKENDS, Host, Request, oracle_logprobs, random_tokens
 from tests.support.tiny import write_tiny
@@ -26,14 +27,23 @@ def folder(tmp_path_factory):
     return write_tiny(tmp_path_factory.mktemp("model"))
 
 
-def pick(backend, leases):
-    kernels, draws = open_kernels(backend), [lease.draw(0) for lease in leases]
-    return kernels.read(kernels.sample(kernels.upload(np.tile(LOGITS, (len(draws), 1))), draws))()
+def pick(backend, openings):
+    """Each lease's row is its last token."""
+    kernels, count = open_kernels(backend), len(openings)
+    length = max(len(opening.tokens) for opening in openings)
+    limits = BatchLimits(seats=count, tokens=count, length=length, page_size=length, vocab_size=len(LOGITS))
+    buffers, ends = BatchBuffers(kernels, limits), [len(opening.tokens) for opening in openings]
+    buffers.open([Lease(opening).take_seat(seat, ends[seat] - 1) for seat, opening in enumerate(openings)])
+    table = row_table([(seat, 1, 0, end - 1, end, -1, 1, -1) for seat, end in enumerate(ends)])
+    batch = buffers.fill(shape_of(table), table)
+    kernels.prepare(batch)
+    kernels.sample(kernels.upload(np.tile(LOGITS, (count, 1))), batch)
+    return kernels.fetch(batch.outputs.sampled).wait()[0].tolist()
 
 
 def seeded(count, output=(), **settings):
     log = (*PROMPT, *output)
-    return [Lease(Opening(0, log, len(PROMPT), Sampling(seed=seed, **settings), 0)) for seed in range(count)]
+    return [Opening(0, log, len(PROMPT), Sampling(seed=seed, **settings), 0) for seed in range(count)]
 
 
 def assert_frequencies(tokens, logits):
@@ -73,7 +83,7 @@ def test_frequencies_match_transformers(backend, settings):
 
 
 def test_one_seed_draws_afresh_at_each_position(backend):
-    leases = [Lease(Opening(0, (0,) * length, 1, Sampling(seed=5), 0)) for length in range(1, 2001)]
+    leases = [Opening(0, (0,) * length, 1, Sampling(seed=5), 0) for length in range(1, 2001)]
     assert_frequencies(pick(backend, leases), torch.tensor(LOGITS))
 
 

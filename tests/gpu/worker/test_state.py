@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from ninelives.errors import InvariantError, StartupError
+from ninelives.gpu.worker.startup import canary
 from ninelives.messages.steps import Opening, Plan, Row
 from tests.gpu.worker.driving import BACKENDS, SCORED, load, oracle_logprobs, random_tokens, worker_spec
 from tests.support.tiny import write_tiny
@@ -86,7 +87,7 @@ def test_a_slot_is_zeroed_only_after_it_was_restored_from(folder, backend):
         ([opening(1, 2)], [first_row(1, 3, 5)], "starts at 3, but has no snapshot"),
         ([opening(1, 2, snapshot=1)], [first_row(1, 2, 5)], "slot 1 holds the state at 3"),
         ([opening(1, 2, snapshot=1)], [first_row(1, 0, 5)], "slot 1 holds the state at 3"),
-        ([opening(1, 2, snapshot=4)], [first_row(1, 3, 5)], "slot 4 holds no state"),
+        ([opening(1, 2, snapshot=4)], [first_row(1, 3, 5)], "slot 4 holds no snapshot"),
         ([opening(1, 0)], [first_row(1, 0, 5), Row(0, 4, 5, ())], "slot 0 is written twice"),
         ([], [Row(0, 4, 8, (), ((5, 0),))], "slot 0 is written twice"),
         ([], [Row(0, 4, 8, (), ((5, 2), (6, 2)))], "slot 2 is written twice"),
@@ -117,7 +118,7 @@ def test_a_live_state_overwritten_at_its_own_position_is_noticed(folder, slot, s
 def test_a_new_epoch_forgets_the_snapshots(folder):
     runner = open_runner(folder)
     execute(runner, [opening(0, 0)], [first_row(0, 0, 4, ((3, 1),))])
-    with pytest.raises(InvariantError, match="slot 1 holds no state"):
+    with pytest.raises(InvariantError, match="slot 1 holds no snapshot"):
         execute(runner, [opening(1, 2, snapshot=1)], [first_row(1, 3, 5)], epoch=1)
 
 
@@ -125,15 +126,15 @@ def test_a_step_that_runs_out_of_memory_leaves_no_snapshot(folder, monkeypatch):
     runner = open_runner(folder)
     execute(runner, [opening(0, 0)], [first_row(0, 0, 4, ((3, 1),))])
     with monkeypatch.context() as patch:
-        patch.setattr(runner._stepper._model, "logits", lambda x: runner._kernels._stream.rows(2**50, 1))
+        patch.setattr(runner.loaded.model, "logits", lambda x: runner.loaded.kernels._stream.rows(2**50, 1))
         with pytest.raises(MemoryError):
             execute(runner, [], [Row(0, 4, 8, (), ((6, 1),))])
-    with pytest.raises(InvariantError, match="slot 1 holds no state"):
+    with pytest.raises(InvariantError, match="slot 1 holds no snapshot"):
         execute(runner, [opening(1, 2, snapshot=1)], [first_row(1, 3, 5)])
 
 
 def test_a_model_without_state_takes_no_slot_and_a_hybrid_needs_one(folder, tiny):
-    runner = open_runner(tiny)
+    runner = load(worker_spec(tiny, page_size=1))
     with pytest.raises(InvariantError, match="no recurrent state"):
         execute(runner, [opening(0, 0)], [])
     with pytest.raises(InvariantError, match="outside the pool of 0"):
@@ -147,7 +148,7 @@ def test_slots_cost_nothing_until_they_are_used(folder, backend):
     spec, process = worker_spec(folder, backend, num_slots=20_000), psutil.Process()
     before = process.memory_info().rss
     runner = load(spec)
-    assert runner.canary() == runner.canary()
+    assert canary(runner) == canary(runner)
     assert process.memory_info().rss - before < 0.1 * spec.num_slots * spec.model.state_bytes("float32")
     with pytest.raises(StartupError, match=r"too little memory for .* of recurrent state"):
         load(worker_spec(folder, backend, num_slots=2**45))

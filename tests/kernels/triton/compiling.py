@@ -20,14 +20,17 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from ninelives.kernels import triton as package
-from ninelives.kernels.draw import SamplingRow
-from ninelives.kernels.interface import CacheShape, DeltaWeights, Span
+from ninelives.kernels.batch import Scores
+from ninelives.kernels.interface import CacheShape, DeltaWeights
+from ninelives.kernels.memory import Fetched
 from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.device import Chip
-from ninelives.kernels.triton.staging import Padding, Stager
+from ninelives.kernels.triton.staging import Stager
+from ninelives.selfcheck.batches import Span, graph_shape
 from ninelives.specs.model import RecurrentSpec
 from tests.kernels.triton.compiling_projections import mix, project, rows_of
 from tests.support.parity import CASES, Trial
+from tests.support.parity.trial import open_batches
 
 # An A100, an L40S, an H100 and a B200.
 CHIPS = {
@@ -36,7 +39,6 @@ CHIPS = {
     90: Chip(132, 227 << 10),
     100: Chip(148, 227 << 10),
 }
-PAGES = np.arange(1 << 14)
 
 
 class Built(NamedTuple):
@@ -69,12 +71,12 @@ def build(capability, dtype, *drives):
     )
 
     def launcher(function, grid):
-        def launch(*args, **options):
+        def launch(**options):
             assert min(grid) > 0 and max(grid[1:], default=1) < 2**16, (function, grid)
-            compiled = function.warmup(*args, grid=grid, **options)
+            compiled = function.warmup(grid=grid, **options)
             if compiled.hash not in seen:
                 seen.add(compiled.hash)
-                builds[-1].append(_describe(function, args, compiled))
+                builds[-1].append(_describe(function, options, compiled))
 
         return launch
 
@@ -87,17 +89,19 @@ def build(capability, dtype, *drives):
 
 
 def _zeros(stager, *tensors):
-    return lambda: [torch.zeros(one.shape, dtype=one.dtype).numpy() for one in tensors]
+    return Fetched([torch.zeros(one.shape, dtype=one.dtype).numpy() for one in tensors])
 
 
-def _describe(function, args, compiled):
+def _describe(function, options, compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(compiled.asm["cubin"])
         usage = subprocess.check_output(
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
         )
-    constants = [arg for param, arg in zip(function.params, args, strict=True) if param.is_constexpr]
-    dtypes = {str(arg.dtype).removeprefix("torch.") for arg in args if isinstance(arg, torch.Tensor)}
+    constants = [options[param.name] for param in function.params if param.is_constexpr]
+    dtypes = {
+        str(arg.dtype).removeprefix("torch.") for arg in options.values() if isinstance(arg, torch.Tensor)
+    }
     spilled = int(re.search(r"STACK:(\d+)", usage)[1])
     return Built(
         function.__name__,
@@ -108,21 +112,31 @@ def _describe(function, args, compiled):
     )
 
 
-def attend(kernels, heads, kv_heads, dim, rotary, counts, start=1000):
+def make_batch(kernels, step, vocab=2, start=0, padded=None):
+    """A row of two to seven tokens has drafts."""
+    sizes = {"seats": 256, "tokens": 8192 + 256, "length": 262144, "vocab_size": vocab, "logprobs": 20}
+    spans = [
+        Span(start, start + count, slot=slot, drafts=(count - 1) * (count < 8))
+        for slot, count in enumerate(step)
+    ]
+    return open_batches(kernels, drafts=3, has_saves=True, **sizes).make(spans, padded)
+
+
+def attend(kernels, heads, kv_heads, dim, rotary, counts, start=1000, padded=None):
     sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": dim, "page_size": 16}
     cache = kernels.kv_cache(CacheShape(num_layers=2, num_pages=1 << 20, dtype=_dtype(kernels), **sizes))
     norm = kernels.head_norm(np.ones((heads + kv_heads, dim), np.float32), 1e-6)
+    table = kernels.zeros((262144, rotary), np.float32)
     for layer, step in enumerate(counts):
-        angles = np.zeros((sum(step), rotary // 2), np.float32)
-        x = kernels.rope(angles, angles, heads + kv_heads, dim)(
-            norm(rows_of(kernels, sum(step), (heads + 2 * kv_heads) * dim))
-        )
-        spans = [Span(start, start + count, PAGES) for count in step]
-        y = cache.attention(spans, skip_first=bool(layer % 2))(layer % 2, x)
+        cache.plan(batch := make_batch(kernels, step, start=start, padded=padded))
+        x = norm(rows_of(kernels, batch.shape.tokens, (heads + 2 * kv_heads) * dim))
+        x = kernels.rope(x, batch.positions, table, heads + kv_heads, dim)
+        y = cache.attend(batch, layer % 2, x, 1 / (1 + layer), skip_first=bool(layer % 2))
         kernels.sigmoid_gate(y, y)
+        cache.list_pages(batch, np.arange(1 + batch.shape.rows, dtype=np.int32))
 
 
-def recur(kernels, heads, layers, counts):
+def recur(kernels, heads, layers, counts, padded=None):
     shape = RecurrentSpec(
         layers=tuple(range(layers)), key_heads=16, value_heads=heads, key_dim=128, value_dim=128, taps=4
     )
@@ -132,17 +146,29 @@ def recur(kernels, heads, layers, counts):
         eps=1e-6, **{name: rows_of(kernels, *small[name], dtype=torch.float32) for name in small}
     )
     for layer, step in enumerate(counts):
-        spans = [Span(0, count, PAGES, slot, is_tentative=1 < count < 8) for slot, count in enumerate(step)]
-        pool.recurrence(spans)(layer, weights, rows_of(kernels, sum(step), width))
-        pool.commit([Span(0, 1, PAGES, span.slot) for span in spans if span.is_tentative])
+        pool.plan(batch := make_batch(kernels, step, padded=padded))
+        pool.recur(batch, layer, weights, rows_of(kernels, batch.shape.tokens, width))
+        if batch.shape.drafts:
+            pool.commit(batch)
 
 
-def pick(kernels, hidden, vocab, rows):
-    x, logits, ids = rows_of(kernels, rows, hidden), rows_of(kernels, rows, vocab), np.arange(rows)
-    kernels.finite(kernels.rms_norm(np.ones(hidden, np.float32), 1e-6)(x))
-    kernels.sigmoid_gate(x, rows_of(kernels, rows, 1))
-    draw = SamplingRow(key=1, top_k=rows, top_p=0.9, seen_ids=ids, seen_counts=ids)
-    kernels.score(logits, kernels.sample(logits, [draw] * rows), ids + 1)
+def pick(kernels, hidden, vocab, step, padded=None):
+    """All that a step with drafts does around its layers, with the picks in slices of four."""
+    batch = make_batch(kernels, step, vocab, padded=padded)
+    x = kernels.rms_norm(np.ones(hidden, np.float32), 1e-6)(rows_of(kernels, batch.shape.tokens, hidden))
+    kernels.flag_non_finite(kernels.sigmoid_gate(x, rows_of(kernels, len(x), 1)), batch)
+    for ahead in range(batch.shape.drafts):
+        kernels.prepare(batch.draft, ahead)
+        kernels.append_drafts(batch.draft)
+    for first in range(0, batch.shape.picks, 4):
+        picks = slice(first, min(first + 4, batch.shape.picks))
+        logits = rows_of(kernels, len(kernels.take(x, batch.inputs.picks[picks])), vocab)
+        kernels.sample(logits, batch, first)
+        scores = Scores(*(array[picks] for array in batch.scores))
+        kernels.score(logits, batch.outputs.sampled[picks], batch.inputs.logprobs[picks], scores)
+    kernels.accept(batch)
+    kernels.put(x, batch.save_slots, x)
+    kernels.match_ngrams(batch, len(step), 16 * len(step))
 
 
 def _dtype(kernels):
@@ -154,7 +180,7 @@ def qwen3_8b(kernels):
     project(kernels, "fp8", 4096, 12288, [1, 32, 2048])
     project(kernels, "int4", 4096, 12288, [1, 2048])
     project(kernels, "sliced", 4096, 1536, [1])
-    pick(kernels, 4096, 151936, 1)
+    pick(kernels, 4096, 151936, [1])
 
 
 def qwen3_30b_a3b(kernels):
@@ -165,10 +191,10 @@ def qwen3_30b_a3b(kernels):
 
 def qwen3_5_35b_a3b(kernels):
     attend(kernels, 16, 2, 256, 64, [[1], [4], [2048]])
-    recur(kernels, 32, 30, [[1], [4], [2048]])
+    recur(kernels, 32, 30, [[1], [4], [2048], [4, 2048]])
     mix(kernels, "bf16", 2048, 512, 256, 8, [1, 1024, 8192])
     mix(kernels, "fp8", 2048, 512, 256, 8, [1, 1024])
-    pick(kernels, 2048, 248320, 1)
+    pick(kernels, 2048, 248320, [2])
 
 
 def qwen3_5_397b_a17b(kernels):
@@ -179,12 +205,14 @@ def qwen3_5_397b_a17b(kernels):
 def other_steps(kernels):
     """Other lengths, batch sizes and layers of models that have run, in tiles of the same heights."""
     attend(kernels, 16, 2, 256, 64, [[1] * 16, [1] * 255, [3, 1, 2], [17, 1, 8191], [16] * 3], start=16)
-    with kernels.stager.padded(Padding(tokens=8, spans=2, span_tokens=4, length=262144)):
-        attend(kernels, 16, 2, 256, 64, [[4, 4]], start=200000)
-    recur(kernels, 32, 30, [[1] * 16, [2, 1], [65, 3, 1000], [64], [4] * 256])
+    attend(kernels, 16, 2, 256, 64, [[4, 4]], start=200000, padded=graph_shape(3, 3))
+    recur(kernels, 32, 30, [[4, 1]], graph_shape(3, 3))
+    recur(kernels, 32, 30, [[1] * 16, [2, 1], [65, 9, 1000], [3, 200], [64], [4] * 256])
     mix(kernels, "fp8", 2048, 512, 256, 8, [2, 1000])
     project(kernels, "fp8", 4096, 12288, [3, 16, 17, 8191])
-    pick(kernels, 2048, 248320, 16)
+    for step in ([1], [1] * 16, [4, 1, 3, 2000]):
+        pick(kernels, 2048, 248320, step)
+    pick(kernels, 2048, 248320, [2], graph_shape(5, 3))
 
 
 def wide_floats(kernels):
@@ -211,5 +239,6 @@ def odd_shapes(kernels):
         "long spans (2, 4, 21, 37, 4)",
         "sampling from 1",
         "scores of 1",
+        "steps with one draft",
     ):
         CASES[name](_Unjudged(kernels, _dtype(kernels)))

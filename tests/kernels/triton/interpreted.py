@@ -8,19 +8,22 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
-import pytest
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from ninelives.errors import InvariantError
-from ninelives.kernels.interface import CacheShape, Span
+from ninelives.kernels.buffers import row_table
+from ninelives.kernels.draw import SamplingRow
+from ninelives.kernels.interface import CacheShape
 from ninelives.kernels.triton import prefill, state_pool
 from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.device import Chip, Device
-from ninelives.kernels.triton.staging import Padding
+from ninelives.kernels.triton.staging import Stager
+from ninelives.selfcheck.batches import Span, graph_shape
+from tests.kernels.triton.tape import capture
 from tests.support.parity import CASES, Trial
-from tests.support.parity.pools import Caches, States, count_rows, in_slot, tentative
+from tests.support.parity.pools import Caches, States, count_rows, drafted, in_slot, picks_accepting
+from tests.support.parity.trial import open_batches
 
 CPU = torch.device("cpu")
 
@@ -79,82 +82,58 @@ def open_backend(dtype):
     TritonKernels(dtype, CPU)
 
 
-def staged_parts(closure):
-    """What a graph would bake in: each launch's kernel, grid and scalars, and the memory that it names."""
-    launches = []
-
-    def record(function, grid):
-        return lambda *args, **options: launches.append((function.__name__, grid, options, args))
-
-    with mock.patch.object(InterpretedFunction, "__getitem__", record):
-        closure()
-    return launches
-
-
-def check_same_launches(kernels, captured, staged):
-    statics = {one.data_ptr() for some in kernels.stager._statics.values() for one in some}
-
-    def baked(arg):
-        if not isinstance(arg, torch.Tensor):
-            return arg
-        return arg.data_ptr() if arg.untyped_storage().data_ptr() in statics else arg.shape
-
-    one, other = (
-        [(*rest, *map(baked, args)) for *rest, args in staged_parts(each)] for each in (captured, staged)
-    )
-    assert one == other != []
-
-
 class Replay:
-    """Keeps the pass of an empty step, as a graph does, and runs that one after staging each later step."""
+    """Captures the pass of an empty step, as a graph does, and replays that one for each later step."""
 
-    def __init__(self, trial, padding, width, stage):
-        self.trial, self.padding, self.width, self.stage = trial, padding, width, stage
-        self.captured = self.staged([], np.empty((0, width), np.float32))
-        self.captured()
+    def __init__(self, pools, rows, longest, work):
+        trial, kernels = pools.trial, pools.trial.kernels
+        self.pools, self.work = pools, work
+        self.shape = graph_shape(rows, longest - 1)
+        self.x = kernels.upload(np.zeros((self.shape.tokens, pools.width), np.float32))
+        batch = pools.batches[kernels].buffers.fill(self.shape, row_table([]))
+        pools.of[kernels].plan(batch)
+        with trial.kernels.guard():
+            self.replay = capture(lambda: kernels.prepare(batch) or work(kernels, batch, self.x.clone()))
 
-    def staged(self, spans, x):
-        kernels = self.trial.kernels
-        with kernels.stager.padded(self.padding):
-            held, forward = kernels.stager.hold("rows", kernels.upload(x)), self.stage(kernels, spans)
-        return lambda: forward(held.clone())
+    def step(self, spans, accepted=()):
+        trial, count = self.pools.trial, count_rows(spans)
+        x = trial.noise(count, self.pools.width)
 
-    def step(self, spans):
-        trial, x = self.trial, self.trial.noise(count_rows(spans), self.width)
-        with trial.poisoned():
-            check_same_launches(trial.kernels, self.captured, self.staged(spans, x))
-            ours = trial.kernels.download(self.captured())
-        assert len(ours) == self.padding.tokens and not ours[len(x) :].any()
-        expected = self.stage(trial.reference, spans)(trial.reference.upload(x))
-        trial.close("a replay", ours[: len(x)], expected.numpy())
+        def run(kernels):
+            is_ours = kernels is trial.kernels
+            batch = self.pools.batches[kernels].make(spans, self.shape if is_ours else None)
+            self.pools.of[kernels].plan(batch)
+            kernels.write(batch.outputs.sampled, picks_accepting(spans, accepted or [0] * len(spans)))
+            if not is_ours:
+                return kernels.download(self.work(kernels, batch, kernels.upload(x)))
+            kernels.write(self.x, x)
+            return kernels.download(self.replay())
+
+        ours, expected = trial.both(run)
+        assert len(ours) == self.shape.tokens and not ours[count:].any()
+        trial.close("a replay", ours[:count], expected)
 
 
-def replay_attention(span_tokens):
+def replay_attention(longest):
     trial = open_trial()
     caches = Caches(trial, 5, 12, 1, 6)
     (one, other), pool = caches.pages, caches.of[trial.kernels].pool
+    angles = np.outer(np.arange(150), [1, 1 / 9]).astype(np.float32)
+    tables = {k: k.send(np.hstack([np.cos(angles), np.sin(angles)])) for k in trial.backends}
 
-    def stage(kernels, spans):
-        angles = np.array([[at, at / 9] for span in spans for at in range(span.start, span.end)], np.float32)
-        rotate = kernels.rope(np.cos(angles).reshape(-1, 2), np.sin(angles).reshape(-1, 2), 13, 6)
-        attend = caches.of[kernels].attention(spans)
-        return lambda x: attend(1, rotate(x))
+    def work(kernels, batch, x):
+        return caches.of[kernels].attend(
+            batch, 1, kernels.rope(x, batch.positions, tables[kernels], 13, 6), 0.4
+        )
 
     caches.write([Span(0, 140, one)])
     before = pool.clone()
-    replay = Replay(
-        trial,
-        Padding(tokens=2 * span_tokens, spans=3, span_tokens=span_tokens, length=150),
-        caches.width,
-        stage,
-    )
+    replay = Replay(caches, 3, longest, work)
     assert torch.equal(pool, before)
-    replay.step([Span(0, 1, other), Span(140, 140 + span_tokens, one)])
+    replay.step([Span(0, 1, other), Span(140, 140 + longest, one, drafts=longest - 1)])
     before = pool.clone()
     replay.step([Span(1, 2, other)])
     assert (pool != before).any(5).sum() == 2  # one key and one value
-    with pytest.raises(InvariantError):
-        replay.step([Span(150, 151, one)])
 
 
 def replay_recurrence():
@@ -162,22 +141,21 @@ def replay_recurrence():
     states = States(trial, 1, 2, 5, 9, 4)
     pool = states.of[trial.kernels]
 
-    def stage(kernels, spans):
-        recur = states.of[kernels].recurrence(spans)
-        return lambda x: sum(recur(at, one, x.clone()) for at, one in enumerate(states.weights[kernels]))
+    def work(kernels, batch, x):
+        own = states.of[kernels]
+        y = sum(own.recur(batch, at, one, x.clone()) for at, one in enumerate(states.weights[kernels]))
+        kernels.accept(batch)
+        own.commit(batch)
+        return y
 
     states.recur([in_slot(0, 2, 0)])
     before = [pool.matrices.clone(), pool.windows.clone()]
-    replay = Replay(trial, Padding(tokens=8, spans=3, span_tokens=5, length=99), states.width, stage)
-    replay.step([tentative(2, 7, 0)])
+    replay = Replay(states, 3, 5, work)
     assert all(map(torch.equal, before, (pool.matrices, pool.windows)))
-    states.commit([in_slot(2, 5, 0, (4, 3))])
-    replay.step([in_slot(0, 3, 1, (2, 4)), tentative(5, 7, 0), tentative(4, 7, 3)])
-    states.commit([in_slot(5, 5, 0), in_slot(4, 7, 3)])
-    with pytest.raises(InvariantError):
-        pool.commit([in_slot(5, 8, 0), in_slot(4, 7, 3)])
+    replay.step([drafted(2, 7, 0, (4, 3), (7, 5))], [2])
+    replay.step([in_slot(0, 1, 1, (1, 4)), drafted(5, 7, 0), drafted(4, 7, 3)], [0, 0, 2])
     replay.step([in_slot(0, 1, slot) for slot in (0, 1, 3)])
-    replay.step([in_slot(0, 1, 4)])
+    replay.step([in_slot(0, 1, 4), in_slot(0, 1, 5)])
 
 
 def untouched(device, *shape, dtype=None):
@@ -203,12 +181,15 @@ def reach_far_pages():
         cache = trial.kernels.kv_cache(shape)
     assert cache.pool[0, far].storage_offset() > 2**31
     near = trial.reference.kv_cache(replace(shape, num_pages=2))
+
+    def attend(kernels, pool, span, x):
+        pool.plan(batch := open_batches(kernels).make([span]))
+        return kernels.download(pool.attend(batch, 0, kernels.upload(x), 0.2))
+
     for start, end in ((0, 20), (20, 21)):
-        x = torch.from_numpy(trial.noise(end - start, 128))
-        ours = cache.attention([Span(start, end, far + np.arange(2))])(0, x)
-        trial.close(
-            "attention", ours.float().numpy(), near.attention([Span(start, end, np.arange(2))])(0, x).numpy()
-        )
+        x = trial.noise(end - start, 128)
+        ours = attend(trial.kernels, cache, Span(start, end, [far, far + 1]), x)
+        trial.close("attention", ours, attend(trial.reference, near, Span(start, end, [0, 1]), x))
     assert cache.pool[0, far].any()
 
 
@@ -218,13 +199,51 @@ def reach_far_slots():
     with mock.patch.object(Device, "zeros", untouched):
         pool = trial.kernels.state_pool(states.of[trial.kernels].shape, far + 2, "float32")
     assert min(pool.matrices[far].storage_offset(), pool.windows[far].storage_offset()) > 2**31
+
+    def recur(kernels, own, spans, x):
+        own.plan(batch := states.batches[kernels].make(spans))
+        return kernels.download(own.recur(batch, 1, states.weights[kernels][1], kernels.upload(x)))
+
     for steps in ([(0, 3, 0, (2, 1))], [(2, 70, 1), (3, 4, 0)], [(70, 71, 1)]):
         near = [in_slot(*step) for step in steps]
         spans = [replace(s, slot=far + s.slot, saves=[(at, far + to) for at, to in s.saves]) for s in near]
-        x = torch.from_numpy(trial.noise(count_rows(near), states.width))
-        ours = pool.recurrence(spans)(1, states.weights[trial.kernels][1], x)
-        expected = states.of[trial.reference].recurrence(near)(1, states.weights[trial.reference][1], x)
-        trial.close("recurrence", ours.float().numpy(), expected.numpy())
+        x = trial.noise(count_rows(near), states.width)
+        ours = recur(trial.kernels, pool, spans, x)
+        trial.close("recurrence", ours, recur(trial.reference, states.of[trial.reference], near, x))
+
+
+def reach_far_seats():
+    """The last seat's log, pages, counts and bias each lie more than 2³¹ values into their arrays."""
+    trial, vocab = open_trial(), 4096
+    settings = SamplingRow(temperature=0, frequency=3, bias={5: 99, 6: 94.5})
+    span = Span(3, 6, range(6), drafts=2, tokens=[6, 5, 6, 5, 5, 6], prompt_length=3, sampling=settings)
+    shape = CacheShape(
+        num_layers=1, num_heads=1, num_kv_heads=1, head_dim=4, page_size=1, num_pages=6, dtype="float32"
+    )
+    logits, qkv = trial.noise(3, vocab, spread=0.01), trial.noise(3, 12)
+
+    def sparse(stager, sizes, dtype):
+        return untouched(None, *sizes, dtype=getattr(torch, np.dtype(dtype).name))
+
+    def run(kernels):
+        seats = 2**31 // vocab + 2 if kernels is trial.kernels else 1
+        with mock.patch.object(Stager, "zeros", sparse):
+            batches = open_batches(
+                kernels, seats=seats, length=vocab, page_size=1, vocab_size=vocab, drafts=2
+            )
+        cache = kernels.kv_cache(shape)
+        cache.plan(batch := batches.make([span]))
+        y = kernels.download(cache.attend(batch, 0, kernels.upload(qkv), 0.5))
+        kernels.sample(kernels.upload(logits), batch)
+        kernels.accept(batch)
+        kernels.match_ngrams(batch, 1, 2)
+        held = kernels.fetch(batch.leases.tokens[-1, :9], batch.leases.token_counts[-1, :9]).wait()
+        return y, [one.tolist() for one in held]
+
+    ours, expected = trial.both(run)
+    trial.close("attention", ours[0], expected[0])
+    assert ours[1] == expected[1]
+    assert ours[1][0][4:7] == [5, 6, 5]
 
 
 def prefill_through_fla():

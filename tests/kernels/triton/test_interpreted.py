@@ -17,7 +17,9 @@ def test_float32(interpret, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in CASES if not re.match("sampling|common|scores", name)])
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if not re.match("sampling|common|scores|.*steps|far", name)]
+)
 def test_bfloat16(interpret, name):
     interpret(interpreted.run_case, name, "bfloat16")
 
@@ -34,16 +36,18 @@ def test_a_value_that_no_kernel_wrote_is_a_mismatch(interpret):
         interpret(interpreted.run_case_with_a_dropped_store, "rows of 17")
 
 
-@pytest.mark.parametrize("span_tokens", [1, 4])
-def test_a_kept_pass_attends_for_later_steps_and_padding_writes_nothing(interpret, span_tokens):
-    interpret(interpreted.replay_attention, span_tokens)
+@pytest.mark.parametrize("longest", [1, 4])
+def test_a_captured_pass_attends_for_later_steps_and_padding_writes_nothing(interpret, longest):
+    interpret(interpreted.replay_attention, longest)
 
 
-def test_a_kept_pass_verifies_saves_and_commits_for_later_steps(interpret):
+def test_a_captured_pass_verifies_saves_and_commits_for_later_steps(interpret):
     interpret(interpreted.replay_recurrence)
 
 
-@pytest.mark.parametrize("reach", [interpreted.reach_far_pages, interpreted.reach_far_slots])
+@pytest.mark.parametrize(
+    "reach", [interpreted.reach_far_pages, interpreted.reach_far_slots, interpreted.reach_far_seats]
+)
 def test_offsets_pass_32_bits(interpret, reach):
     interpret(reach)
 

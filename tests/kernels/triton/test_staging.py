@@ -1,14 +1,19 @@
 """The stager's buffers, and the guard."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
-from ninelives.errors import InvariantError
-from ninelives.kernels.interface import CacheShape, Span
+from ninelives.kernels.batch import BatchShape
+from ninelives.kernels.buffers import MAX_KEPT_SHAPES
+from ninelives.kernels.triton import staging
 from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.device import Chip
-from ninelives.kernels.triton.staging import Padding, Stager
+from ninelives.kernels.triton.staging import Stager
+from ninelives.selfcheck.batches import graph_shape
+from tests.support.parity.trial import open_batches
 
 CPU = torch.device("cpu")
 
@@ -21,7 +26,7 @@ class LateCopies:
         monkeypatch.setattr(
             torch.Tensor, "copy_", lambda target, source, **_: self.queue.append((target, source))
         )
-        monkeypatch.setattr(Stager, "_mark", lambda _: self.mark())
+        monkeypatch.setattr(staging, "_mark", lambda _: SimpleNamespace(synchronize=self.mark()))
 
     def mark(self):
         end = len(self.queue)
@@ -41,49 +46,53 @@ def test_pinned_memory_is_not_reused_while_a_copy_may_read_it(monkeypatch):
         (rng.random(size % 3), rng.integers(0, 99, (size, 2), np.int32))
         for size in [*range(9)] * 4 + [99, 1] * 9
     ]
-    sent = [stager.send(*arrays) for arrays in messages]
-    assert 0 < device.done < len(messages)
+    sent = [[stager.send(array) for array in arrays] for arrays in messages]
+    assert 0 < device.done < len(device.queue)
     device.mark()()
     for arrays, tensors in zip(messages, sent, strict=True):
         assert [tensor.tolist() for tensor in tensors] == [array.tolist() for array in arrays]
-        assert all(tensor.data_ptr() % 16 == 0 for tensor in tensors)
 
 
-def test_a_padded_shape_keeps_its_addresses_whatever_is_staged_later():
-    stager = Stager(CPU)
-
-    def addresses(tokens, used):
-        with stager.padded(Padding(tokens=tokens, spans=1, span_tokens=1, length=9)):
-            tensors = stager.send_step("step", np.arange(tokens), np.arange(used), room=10 * tokens)
-        assert tensors[1].tolist() == [*range(used)]
-        return [tensor.data_ptr() for tensor in tensors]
-
-    first, larger = addresses(4, 1), addresses(64, 640)
-    assert (addresses(4, 40), addresses(64, 1)) == (first, larger)
-    assert addresses(32, 1)[0] == larger[0]  # shapes share memory
-    assert stager.send_step("step", np.arange(4))[0].data_ptr() != first[0]
+def test_each_step_in_flight_gets_its_own_inputs_and_gives_its_own_outputs(monkeypatch):
+    """The host overwrites its values at once, and all steps share the device's."""
+    device, stager = LateCopies(monkeypatch), Stager(CPU, host_bytes=64)
+    shared, values, fetches = stager.zeros((5,), np.int32), np.zeros(5, np.int32), []
+    for step in range(9):
+        values[:] = step
+        stager.write(shared, values)
+        fetches.append(stager.fetch(shared))
+    assert device.done < len(device.queue)
+    assert [fetch.wait()[0].tolist() for fetch in fetches] == [[step] * 5 for step in range(9)]
 
 
-def test_the_longest_spans_land_where_the_shortest_did():
-    kernels, sent = TritonKernels("float32", CPU, chip=Chip.of(CPU)), []
-    sizes = {"num_layers": 1, "num_heads": 1, "num_kv_heads": 1, "head_dim": 16}
-    cache = kernels.kv_cache(CacheShape(page_size=16, num_pages=4, dtype="float32", **sizes))
-    send = kernels.stager.send_step
-    kernels.stager.send_step = lambda *given, **room: sent.append(send(*given, **room)) or sent[-1]
-    with kernels.stager.padded(Padding(tokens=1, spans=1, span_tokens=1, length=64)):
-        for end in (1, 64):
-            cache.attention([Span(end - 1, end, np.arange(4))])
-        with pytest.raises(InvariantError, match="5 values were staged in room for 4"):
-            send("step", np.arange(5), room=4)
-    shortest, longest = ([tensor.data_ptr() for tensor in tensors] for tensors in sent)
-    assert longest == shortest
+def addresses(batch):
+    derived = [batch.counts, batch.tokens, batch.positions, batch.save_slots, batch.last_tokens]
+    derived += [batch.pick_seats, batch.pick_positions, batch.previous_tokens, batch.masks]
+    arrays = [*derived, *batch.inputs, *batch.outputs, *batch.scores, *batch.leases]
+    return [array.data_ptr() for array in arrays] + (addresses(batch.draft) if batch.draft else [])
+
+
+def test_a_graph_s_batch_outlasts_any_number_of_other_shapes():
+    buffers = open_batches(Stager(CPU), seats=2 * MAX_KEPT_SHAPES, drafts=2).buffers
+    first = buffers.batch(graph_shape(3, 2))
+    for rows in range(1, 2 * MAX_KEPT_SHAPES):
+        buffers.batch(BatchShape(rows, rows, rows, 1, 0, is_decode=True))
+    assert buffers.batch(graph_shape(3, 2)) is first
+
+
+@pytest.mark.parametrize("rows", range(1, 8))
+def test_no_size_of_a_step_misaligns_an_array(rows):
+    """Triton would compile every kernel that reads it again."""
+    buffers = open_batches(Stager(CPU), drafts=3, has_saves=True).buffers
+    batch = buffers.batch(BatchShape(rows, 3 * rows + 2, rows + 1, 9, 1, is_decode=False))
+    assert not [address for address in addresses(batch) if address % 16]
 
 
 def test_fetched_values_are_those_of_the_time_of_asking():
     values = torch.arange(3)
     later = Stager(CPU).fetch(values)
     values += 1
-    assert later()[0].tolist() == [0, 1, 2]
+    assert later.wait()[0].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
@@ -103,16 +112,12 @@ def test_the_guard_tells_a_lack_of_memory_from_a_sticky_error(error, expected):
         raise error
 
 
-@pytest.mark.parametrize("is_spoilt", [False, True])
-def test_after_a_shortage_the_gpu_is_asked_and_its_cache_is_emptied(monkeypatch, is_spoilt):
+def test_a_shortage_that_hides_a_sticky_error_ends_the_worker(monkeypatch):
     def synchronize():
-        if is_spoilt:
-            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
-    kernels, emptied = TritonKernels("float32", CPU, chip=Chip.of(CPU)), []
+    kernels = TritonKernels("float32", CPU, chip=Chip.of(CPU))
     kernels.device = torch.device("cuda")
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
-    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
-    with pytest.raises(RuntimeError if is_spoilt else MemoryError), kernels.guard():
+    with pytest.raises(RuntimeError, match="illegal memory access"), kernels.guard():
         raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
-    assert emptied or is_spoilt

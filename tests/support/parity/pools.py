@@ -1,16 +1,17 @@
 """Cases for attention and Gated DeltaNet, over several steps, in pools that start full of NaN."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from ninelives.kernels.interface import CacheShape, DeltaWeights, Span
+from ninelives.kernels.batch import ForwardBatch, Ints
+from ninelives.kernels.interface import CacheShape, DeltaWeights, Floats
+from ninelives.selfcheck.batches import Span
 from ninelives.specs.model import RecurrentSpec
-from tests.support.parity.trial import Backend, Case, Trial, bound
+from tests.support.parity.trial import Backend, Case, Trial, bound, open_batches
 
-_NO_PAGES = np.empty(0, np.int64)
 _LENGTH = 300  # of each of two leases
+_DRAFTS = 4
 
 
 def count_rows(spans: Sequence[Span]) -> int:
@@ -27,17 +28,24 @@ class Caches:
         self.trial = trial
         self.width = (heads + 2 * kv_heads) * head_dim
         self.pages = trial.rng.permutation(2 * count).reshape(2, count)
-        self.of = {kernels: kernels.kv_cache(shape) for kernels in (trial.kernels, trial.reference)}
+        self.scale = head_dim**-0.5
+        self.of = {kernels: kernels.kv_cache(shape) for kernels in trial.backends}
+        self.batches = {k: open_batches(k, page_size=page_size, drafts=_DRAFTS) for k in trial.backends}
+
+    def plan(self, kernels: Backend, spans: Sequence[Span]) -> ForwardBatch:
+        self.of[kernels].plan(batch := self.batches[kernels].make(spans))
+        return batch
 
     def write(self, spans: Sequence[Span], spread: float = 1.0) -> None:
         qkv = self.trial.noise(count_rows(spans), self.width, spread=spread)
-        self.trial.both(lambda k: self.of[k].writer(spans)(1, k.upload(qkv)))
+        self.trial.both(lambda k: self.of[k].store(self.plan(k, spans), 1, k.upload(qkv)))
 
-    def attend(self, spans: Sequence[Span], *, skip_first: bool = False) -> None:
-        qkv = self.trial.noise(count_rows(spans), self.width)
+    def attend(self, spans: Sequence[Span], gain: float = 1.0, *, skip_first: bool = False) -> None:
+        """`gain` multiplies the usual scale."""
+        qkv, scale = self.trial.noise(count_rows(spans), self.width), gain * self.scale
         self.trial.agree(
             f"attention at {[(span.start, span.end) for span in spans]}",
-            lambda k: self.of[k].attention(spans, skip_first=skip_first)(1, k.upload(qkv)),
+            lambda k: self.of[k].attend(self.plan(k, spans), 1, k.upload(qkv), scale, skip_first=skip_first),
         )
 
 
@@ -49,7 +57,14 @@ def _attention(trial: Trial, *sizes: int) -> None:
     caches.attend([Span(37, 38, other), Span(1, 3, one)])
 
 
-def _long_contexts(trial: Trial, *sizes: int) -> None:
+def scaled_attention(trial: Trial, *sizes: int) -> None:
+    caches = Caches(trial, *sizes)
+    one, other = caches.pages
+    caches.attend([Span(0, 3, one), Span(0, 20, other)], 0.3)
+    caches.attend([Span(20, 23, other, drafts=2), Span(3, 4, one)], 1.7)
+
+
+def long_contexts(trial: Trial, *sizes: int) -> None:
     caches = Caches(trial, *sizes)
     one, other = caches.pages
     caches.write([Span(0, 1, one), Span(270, _LENGTH, one), Span(0, 1, other)], np.nan)
@@ -78,10 +93,11 @@ class States:
             }
             for _ in shape.layers
         ]
-        backends = (trial.kernels, trial.reference)
+        backends = trial.backends
         self.trial = trial
         self.width = shape.channels + shape.value_width + 2 * heads
         self.of = {kernels: kernels.state_pool(shape, 6, trial.dtype) for kernels in backends}
+        self.batches = {k: open_batches(k, drafts=_DRAFTS, has_saves=True) for k in backends}
         self.weights = {
             k: [DeltaWeights(eps=0.01, **{name: k.upload(one[name]) for name in one}) for one in small]
             for k in backends
@@ -90,21 +106,26 @@ class States:
     def initialise(self, sources: Mapping[int, int]) -> None:
         self.trial.both(lambda k: self.of[k].initialise(sources))
 
-    def commit(self, spans: Sequence[Span]) -> None:
-        self.trial.both(lambda k: self.of[k].commit(spans))
-
-    def recur(self, spans: Sequence[Span], layers: int = 2, spread: float = 1.0) -> None:
-        """Run the last `layers` layers."""
+    def recur(
+        self, spans: Sequence[Span], layers: int = 2, spread: float = 1.0, accepted: Sequence[int] = ()
+    ) -> None:
+        """Run the last `layers` layers. Then commit so many `accepted` drafts of each row."""
         inputs = {
             layer: self.trial.noise(count_rows(spans), self.width, spread=spread)
             for layer in range(2 - layers, 2)
         }
 
-        def run(k: Backend) -> object:
-            recur = self.of[k].recurrence(spans)
-            return np.stack(
-                [k.download(recur(at, self.weights[k][at], k.upload(x))) for at, x in inputs.items()]
-            )
+        def run(k: Backend) -> Floats:
+            pool, weights = self.of[k], self.weights[k]
+            pool.plan(batch := self.batches[k].make(spans))
+            results = [
+                k.download(pool.recur(batch, at, weights[at], k.upload(x))) for at, x in inputs.items()
+            ]
+            if accepted:
+                k.write(batch.outputs.sampled, picks_accepting(spans, accepted))
+                k.accept(batch)
+                pool.commit(batch)
+            return np.stack(results)
 
         ours, expected = self.trial.both(run)
         if not np.isnan(spread):
@@ -114,11 +135,17 @@ class States:
 
 
 def in_slot(start: int, end: int, slot: int, *saves: tuple[int, int]) -> Span:
-    return Span(start, end, _NO_PAGES, slot, saves)
+    return Span(start, end, slot=slot, saves=saves)
 
 
-def tentative(start: int, end: int, slot: int) -> Span:
-    return replace(in_slot(start, end, slot), is_tentative=True)
+def drafted(start: int, end: int, slot: int, *saves: tuple[int, int]) -> Span:
+    return Span(start, end, slot=slot, saves=saves, drafts=end - start - 1)
+
+
+def picks_accepting(spans: Sequence[Span], accepted: Sequence[int]) -> Ints:
+    """Every draft is token 0."""
+    rows = zip(spans, accepted, strict=True)
+    return np.array([at >= count for span, count in rows for at in range(1 + span.drafts)], np.int32)
 
 
 def _short_spans(trial: Trial, *sizes: int) -> None:
@@ -139,11 +166,18 @@ def _long_spans(trial: Trial, *sizes: int) -> None:
 
 def _drafts(trial: Trial, *sizes: int) -> None:
     states = States(trial, *sizes)
-    states.initialise(dict.fromkeys(range(4), -1))
+    states.initialise(dict.fromkeys(range(6), -1))
     states.recur([in_slot(0, 2, 0), in_slot(0, 1, 2)])
-    states.recur([tentative(2, 5, 0), in_slot(0, 1, 1), tentative(1, 3, 2), tentative(0, 5, 3)])
-    states.commit([in_slot(2, 4, 0, (3, 4)), in_slot(1, 1, 2), in_slot(0, 5, 3)])
-    states.recur([in_slot(0, 1, slot) for slot in range(5)])
+    spans = [drafted(2, 5, 0, (3, 4), (5, 5)), in_slot(0, 1, 1), drafted(1, 3, 2), drafted(0, 5, 3)]
+    states.recur(spans, accepted=[1, 0, 0, 4])  # slot 5 was for a draft that is rejected
+    states.recur([in_slot(0, 1, slot) for slot in range(6)])
+
+
+def _drafts_beside_a_prompt(trial: Trial, *sizes: int) -> None:
+    states = States(trial, *sizes)
+    states.initialise(dict.fromkeys(range(2), -1))
+    states.recur([in_slot(0, 70, 0, (68, 2)), drafted(0, 3, 1, (2, 3))], accepted=[0, 1])
+    states.recur([in_slot(0, 1, slot) for slot in range(4)])
 
 
 # Page size, heads, KV heads, head width.
@@ -152,10 +186,12 @@ _CACHES = [(1, 1, 1, 2), (5, 7, 1, 22), (17, 4, 2, 130), (16, 8, 2, 128), (16, 8
 _SMALLEST, _RAGGED, _PUBLISHED = (1, 1, 1, 1, 1), (2, 4, 21, 37, 4), (1, 2, 128, 128, 4)
 CASES: dict[str, Case] = {
     **{f"attention {sizes}": bound(_attention, *sizes) for sizes in _CACHES},
-    **{f"long contexts {sizes}": bound(_long_contexts, *sizes) for sizes in _CACHES[1::2]},
+    "attention with another scale": bound(scaled_attention, 5, 4, 2, 22),
+    **{f"long contexts {sizes}": bound(long_contexts, *sizes) for sizes in _CACHES[1::2]},
     **{
         f"short spans {sizes}": bound(_short_spans, *sizes) for sizes in (_SMALLEST, _RAGGED, (1, 1, 8, 3, 7))
     },
     **{f"long spans {sizes}": bound(_long_spans, *sizes) for sizes in (_RAGGED, _PUBLISHED)},
     **{f"drafts {sizes}": bound(_drafts, *sizes) for sizes in ((1, 2, 5, 9, 3), _PUBLISHED)},
+    "drafts beside a prompt": bound(_drafts_beside_a_prompt, 1, 2, 5, 9, 3),
 }

@@ -37,7 +37,9 @@ def _projections(
 
 def _lookup(trial: Trial) -> None:
     one = weight(trial, "narrow", 21, 37)
-    trial.agree("lookup", lambda k: k.linear([one], []).lookup(k.ids(np.array([20, -1, 3, -2, 0]))))
+    trial.agree(
+        "lookup", lambda k: k.linear([one], []).lookup(k.ids(k.send(np.array([20, -1, 3, -2, 0], np.int32))))
+    )
 
 
 def _every_fp8_code(trial: Trial) -> None:
@@ -66,7 +68,7 @@ def _experts(
     trial.agree("experts", mix)
     if len(held) == count and rows < 8:
         logits[0, -1] = np.nan
-        trial.same("rows after a NaN", *trial.both(lambda k: k.finite(mix(k))().tolist()))
+        trial.same("rows after a NaN", *trial.both(lambda k: np.isfinite(k.download(mix(k))).all(1).tolist()))
 
 
 _PROJECTIONS = {

@@ -8,14 +8,26 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ninelives.kernels.batch import Array
+from ninelives.kernels.buffers import BatchLimits
 from ninelives.kernels.compare import Disagreement
 from ninelives.kernels.interface import Floats, Kernels
 from ninelives.kernels.reference import ReferenceKernels
+from ninelives.selfcheck.batches import Batches
 from ninelives.specs.model import Dtype
 
 Backend = Kernels[Any]
 # Of a value's size plus the result's typical size. In 16 bits that is eight roundings.
 _TOLERANCES: dict[Dtype, float] = {"float32": 5e-5, "float16": 2**-8, "bfloat16": 2**-5}
+
+
+def open_batches(kernels: Backend, **changes: Any) -> Batches:
+    limits = {"seats": 8, "tokens": 400, "length": 400, "page_size": 16, "vocab_size": 2} | changes
+    return Batches(kernels, BatchLimits(**limits))
+
+
+def ints(kernels: Backend, values: Sequence[int]) -> Array:
+    return kernels.send(np.array(values, np.int32))
 
 
 class _Poison(TorchFunctionMode):
@@ -32,6 +44,7 @@ class Trial:
     def __init__(self, kernels: Backend, dtype: Dtype) -> None:
         self.kernels = kernels
         self.reference: Backend = ReferenceKernels()
+        self.backends = (self.kernels, self.reference)
         self.dtype = dtype
         self.rng = np.random.default_rng(0)
 

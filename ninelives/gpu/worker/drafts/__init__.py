@@ -3,7 +3,6 @@
 from ninelives.gpu.worker.drafts.interface import Drafter
 from ninelives.gpu.worker.drafts.mtp import MtpDrafter
 from ninelives.gpu.worker.drafts.ngram import NgramDrafter
-from ninelives.gpu.worker.drafts.pace import Pace
 from ninelives.gpu.worker.setup import LoadedModel
 from ninelives.kernels.interface import T
 from ninelives.specs.worker import WorkerSpec
@@ -12,5 +11,5 @@ from ninelives.specs.worker import WorkerSpec
 def open_drafter(spec: WorkerSpec, loaded: LoadedModel[T]) -> Drafter[T] | None:
     if spec.speculation is None:
         return None
-    pace, head = Pace(spec.device.step_cost_tokens), loaded.model.draft_head
-    return MtpDrafter(spec, loaded, head, pace) if head else NgramDrafter(spec.speculation, pace)
+    head = loaded.model.draft_head
+    return MtpDrafter(spec, loaded, head) if head else NgramDrafter(spec, spec.speculation, loaded.kernels)

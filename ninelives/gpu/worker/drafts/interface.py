@@ -1,28 +1,29 @@
-"""What a step asks of a drafter."""
+"""What a step asks of a drafter. The host chooses how many drafts a row has, and the device which."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Generic, Protocol
+from typing import Protocol, TypeVar
 
-from ninelives.gpu.worker.work import RowState
-from ninelives.kernels.interface import T
-from ninelives.models.interface import Batch
+from ninelives.kernels.batch import ForwardBatch, Ints, StepOutputs
 
-
-@dataclass(frozen=True, slots=True)
-class Column(Generic[T]):
-    """The n-th draft of each row that has so many, still on the device."""
-
-    rows: Sequence[RowState]
-    tokens: T
+_Hidden = TypeVar("_Hidden", contravariant=True)
 
 
-class Drafter(Protocol[T]):
-    def initialise(self, sources: Mapping[int, int]) -> None:
-        """Follow the state pool, as it fills each slot from a snapshot or with nothing."""
+class Drafter(Protocol[_Hidden]):
+    # On the host. A table is a `row_table`, and a number counts launches.
 
-    def propose(self, rows: Sequence[RowState]) -> list[Column[T]]:
-        """Give the rows their drafts, within their allowance. The columns replace placeholders there."""
+    def open(self, number: int, seats: Sequence[int], sources: Mapping[int, int]) -> None:
+        """These seats have new leases. Each slot starts from a snapshot, or for -1 from nothing."""
 
-    def learn(self, rows: Sequence[RowState], batch: Batch[T], hidden: T) -> None:
-        """See what the step accepted, before the logs grow."""
+    def choose(self, table: Ints) -> tuple[Ints, Ints | None]:
+        """Return how many of its allowed drafts each row should verify, and an offer for `learn`."""
+
+    def learn(self, number: int, table: Ints, offer: Ints | None, outputs: StepOutputs) -> None:
+        """See how a step went. Steps come in their order."""
+
+    # On the device, as part of a replay.
+
+    def propose(self, batch: ForwardBatch) -> None:
+        """Have each row's drafts stand after its log, before the batch is prepared."""
+
+    def observe(self, batch: ForwardBatch, hidden: _Hidden) -> None:
+        """Follow the step, once its tokens are accepted."""

@@ -7,83 +7,77 @@ noise, so it tends to pick what the model will, at any temperature.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import repeat
 from typing import Generic
 
 import numpy as np
 
-from ninelives.gpu.worker.drafts.interface import Column
-from ninelives.gpu.worker.drafts.pace import Pace
+from ninelives.gpu.worker.drafts.policy import NO_DRAFT, DraftPolicy
 from ninelives.gpu.worker.setup import LoadedModel
-from ninelives.gpu.worker.work import RowState, as_ids
-from ninelives.kernels.interface import Span, T
-from ninelives.models.interface import Batch, DraftHead
+from ninelives.kernels.batch import ForwardBatch, Ints, StepOutputs
+from ninelives.kernels.buffers import COUNT, DRAFTS, SEAT
+from ninelives.kernels.interface import T
+from ninelives.models.interface import DraftHead
 from ninelives.specs.worker import WorkerSpec
 
 HEAD_SHARE = 0.1  # one layer and the output matrix, as a share of the model's cost
-_KIND = 0  # `Pace` keeps a record for each kind of draft, and the head makes only one kind
+_KIND = 0  # the head makes only one kind of draft
 
 
 class MtpDrafter(Generic[T]):
-    def __init__(self, spec: WorkerSpec, loaded: LoadedModel[T], head: DraftHead[T], pace: Pace) -> None:
+    def __init__(self, spec: WorkerSpec, loaded: LoadedModel[T], head: DraftHead[T]) -> None:
         self._loaded = loaded
         self._head = head
-        self._pace = pace
+        self._policy = DraftPolicy(spec.device.step_cost_tokens, spec.device.max_leases, 1)
+        self._depths = np.arange(spec.max_drafts, dtype=np.int32)
         self._blank = spec.num_slots  # `_last` has a hidden state for each slot, and this row of zeros
         with loaded.kernels.guard():
             self._last = loaded.kernels.upload(
                 np.zeros((spec.num_slots + 1, spec.model.hidden_size), np.float32)
             )
 
-    def initialise(self, sources: Mapping[int, int]) -> None:
-        kernels, rows = (
-            self._loaded.kernels,
-            as_ids(self._blank if one < 0 else one for one in sources.values()),
-        )
-        kernels.put(self._last, as_ids(sources), kernels.take(self._last, rows))
+    def open(self, number: int, seats: Sequence[int], sources: Mapping[int, int]) -> None:
+        self._policy.open(number, seats)
+        kernels, origins = self._loaded.kernels, [self._blank if one < 0 else one for one in sources.values()]
+        slots, rows = (kernels.send(np.array(one, np.int32)) for one in (list(sources), origins))
+        kernels.put(self._last, slots, kernels.take(self._last, rows))
 
-    def propose(self, rows: Sequence[RowState]) -> list[Column[T]]:
-        kernels, drafting, columns = self._loaded.kernels, self._choose(rows), list[Column[T]]()
-        if not drafting:
-            return columns
-        tokens = kernels.ids(as_ids(row.lease.tokens[-1] for row in drafting))
-        hidden = kernels.take(self._last, as_ids(row.lease.slot for row in drafting))
-        for ahead in range(len(drafting[0].drafts)):
-            if len(drafting[-1].drafts) <= ahead:
-                drafting = [row for row in drafting if len(row.drafts) > ahead]
-                tokens, hidden = (kernels.take(both, np.arange(len(drafting))) for both in (tokens, hidden))
-            spans = [Span(row.start + ahead, row.end + ahead, row.lease.pages.values) for row in drafting]
-            batch = Batch(tokens, as_ids(span.start for span in spans), spans)
-            hidden = self._head.predict(batch, hidden, self._loaded.pools)
-            draws = [row.lease.draw(ahead) for row in drafting]
-            tokens = kernels.sample(self._loaded.model.logits(hidden), draws)
-            columns.append(Column(drafting, tokens))
-        return columns
+    def choose(self, table: Ints) -> tuple[Ints, Ints | None]:
+        seats, allowed, tokens = table[SEAT], table[DRAFTS], int(table[COUNT].sum())
+        counts = np.zeros_like(allowed)
+        if allowed.any() and self._policy.has_room(tokens):
+            counts = self._policy.choose(tokens, seats, self._offer(allowed), HEAD_SHARE)
+        if (is_idle := (allowed > 0) & (counts == 0)).any():
+            self._policy.decay(seats[is_idle])
+        return counts, self._offer(counts) if counts.any() else None
 
-    def learn(self, rows: Sequence[RowState], batch: Batch[T], hidden: T) -> None:
+    def learn(self, number: int, table: Ints, offer: Ints | None, outputs: StepOutputs) -> None:
+        if offer is not None:
+            rows = np.flatnonzero(self._policy.is_same_lease(number, table[SEAT]))
+            self._policy.record(
+                table[SEAT, rows], offer[rows], self._depths + 1 < outputs.num_sampled[rows, None]
+            )
+
+    def propose(self, batch: ForwardBatch) -> None:
+        loaded, kernels, draft = self._loaded, self._loaded.kernels, batch.draft
+        if draft is None:
+            return
+        hidden = kernels.take(self._last, draft.inputs.slots)
+        for ahead in range(batch.shape.drafts):
+            kernels.prepare(draft, ahead)
+            hidden = self._head.predict(draft, hidden, loaded.caches.layers)
+            for picks in loaded.slices(draft.shape.picks):
+                logits = loaded.model.logits(kernels.take(hidden, draft.inputs.picks[picks]))
+                kernels.sample(logits, draft, picks.start)
+            kernels.append_drafts(draft)
+
+    def observe(self, batch: ForwardBatch, hidden: T) -> None:
         """Write the step's entries from the model's own states, over those made from guesses."""
-        kernels = self._loaded.kernels
-        previous = kernels.take(hidden, np.maximum(np.arange(len(batch.positions)) - 1, 0))
-        carried = kernels.take(self._last, as_ids(row.lease.slot for row in rows))
-        kernels.put(previous, as_ids(row.offset + row.start for row in rows), carried)
-        self._head.remember(batch, previous, self._loaded.pools)
-        kept = {
-            slot: row.offset + position - 1
-            for row in rows
-            if not row.fault
-            for position, slot in (*row.saves_until(row.computed), (row.computed, row.lease.slot))
-        }
-        if kept:
-            kernels.put(self._last, as_ids(kept), kernels.take(hidden, as_ids(kept.values())))
-        for row in rows:
-            self._pace.judge(row, repeat(_KIND), row.drafts)
+        kernels, slots = self._loaded.kernels, batch.inputs.slots
+        previous = kernels.take(hidden, batch.previous_tokens)
+        kernels.put(previous, batch.inputs.query_starts, kernels.take(self._last, slots))
+        self._head.remember(batch, previous, self._loaded.caches.layers)
+        kernels.put(self._last, batch.save_slots, hidden)
+        kernels.put(self._last, slots, kernels.take(hidden, batch.last_tokens))
 
-    def _choose(self, rows: Sequence[RowState]) -> list[RowState]:
-        """Give the rows their placeholders, and return those that have some, the longest first."""
-        allowed = [row for row in rows if row.allowance and row.lease.may_draft]
-        counts = self._pace.choose(rows, {row: repeat(_KIND, row.allowance) for row in allowed}, HEAD_SHARE)
-        for row in allowed:
-            row.drafts = [0] * counts[row]
-        if idle := [row.lease for row in allowed if not row.drafts]:
-            self._pace.fade(idle, _KIND)
-        return sorted((row for row in allowed if row.drafts), key=lambda row: -len(row.drafts))
+    def _offer(self, counts: Ints) -> Ints:
+        return np.where(self._depths < counts[:, None], _KIND, NO_DRAFT).astype(np.int32)

@@ -1,4 +1,4 @@
-"""Paged causal attention. A task is one KV head for a group of consecutive tokens.
+"""Paged causal attention. A task is one KV head for a few consecutive tokens of a row.
 
 A tile of queries takes all its scores, then the softmax, then the values. A query's weights past its own
 position are exact zeros, which leave its sums unchanged, so its neighbours in the tile do not matter.
@@ -10,10 +10,14 @@ their position and not by their place in a page, so that the page size changes n
 import math
 from typing import NamedTuple
 
-from ninelives.kernels.cpu.encoding import BFLOAT16, GROUP_WORDS, PAIRS
+from ninelives.kernels.cpu import encoding as at
+from ninelives.kernels.cpu.encoding import BFLOAT16, PAIRS, TILE_TOKENS
+from ninelives.kernels.cpu.native.batch import entry
 from ninelives.kernels.cpu.native.language import (
     Pointer,
     floats,
+    from_bits,
+    int32s,
     ints,
     kernel,
     padded,
@@ -48,24 +52,29 @@ class Head(NamedTuple):
     page_bytes: int
     page_size: int
     dim: int
-    skips_first: int
 
 
 @kernel
 def _open(arguments: int, task: int) -> tuple[Head, int, int, int, int]:
-    """Return the task's head and its index, and the group's first row, first position and length."""
-    groups, count, kind, page_bytes, page_size, _, _, dim, layer = words(arguments, 9)
-    index = task // count
-    row, start, length, pages, skips = words(groups + 8 * GROUP_WORDS * (task % count), GROUP_WORDS)
-    is_paired = kind == PAIRS
+    """Return the task's head and its index, then its first token, its first position and its length."""
+    batch, tiles, count, kind, page_bytes, page_size, _, _, dim, layer = words(arguments, 10)
+    index, tile = task // count, int32s(tiles + 8 * (1 + task % count))
+    row, ahead, is_paired = tile[0], tile[1], kind == PAIRS
     kind = BFLOAT16 if is_paired else kind
     base = layer + index * 2 * dim * page_size * size_of(kind)
-    return Head(kind, is_paired, base, pages, page_bytes, page_size, dim, skips), index, row, start, length
+    pages = ints(batch)[at.PAGE_TABLE] + 4 * entry(batch, at.SEATS, row) * ints(batch)[at.TABLE_WIDTH]
+    return (
+        Head(kind, is_paired, base, pages, page_bytes, page_size, dim),
+        index,
+        entry(batch, at.QUERY_STARTS, row) + ahead,
+        entry(batch, at.STARTS, row) + ahead,
+        min(entry(batch, at.COUNTS, row) - ahead, TILE_TOKENS),
+    )
 
 
 @kernel
 def _keys_of(head: Head, page: int) -> int:
-    return int(head.base + ints(head.pages)[page] * head.page_bytes)
+    return int(head.base + int32s(head.pages)[page] * head.page_bytes)
 
 
 @kernel
@@ -75,7 +84,8 @@ def _values_of(head: Head, page: int) -> int:
 
 @kernel
 def store_kv(arguments: int, task: int, scratch: int) -> None:
-    _, _, _, _, page_size, heads, kv_heads, dim, _, qkv, stride = words(arguments, 11)
+    _, _, _, _, _, page_size, heads, kv_heads, dim, _, qkv = words(arguments, 11)
+    stride = padded((heads + 2 * kv_heads) * dim)
     head, index, row, start, length = _open(arguments, task)
     for token in range(length):
         page, cell = (start + token) // page_size, (start + token) % page_size
@@ -110,7 +120,7 @@ def _score(head: Head, rows: int, queries: int, end: int, scores: int, stride: i
 
 
 @kernel
-def _soften(scores: Pointer, count: int, end: int, is_paired: bool) -> float:
+def _softmax(scores: Pointer, count: int, end: int, is_paired: bool) -> float:
     """Turn the first `count` scores into weights and the rest into zeros, and return their sum."""
     top, total = splat(largest(scores, count)), splat(0.0)
     for index in range(0, end, LANES):
@@ -148,9 +158,10 @@ def _blend(head: Head, rows: int, scores: int, stride: int, end: int, sums: int,
 
 @kernel
 def attend(arguments: int, task: int, scratch: int) -> None:
-    _, _, _, _, _, heads, kv_heads, dim, _, qkv, qkv_stride, y, y_stride, stride = words(arguments, 14)
+    _, tiles, _, _, _, _, heads, kv_heads, dim, _, qkv, y, scale_bits, skips_first = words(arguments, 14)
+    qkv_stride, y_stride, stride = padded((heads + 2 * kv_heads) * dim), padded(heads * dim), int32s(tiles)[0]
     head, index, row, start, length = _open(arguments, task)
-    sharing, width, scale = heads // kv_heads, padded(dim), 1 / math.sqrt(dim)
+    sharing, width, scale = heads // kv_heads, padded(dim), from_bits(scale_bits)
     table, totals, queries = ints(scratch), floats(scratch + _TOTALS_AT), scratch + _QUERIES_AT
     sums, scores = queries + 4 * ATTENTION_ROWS * width, queries + 8 * ATTENTION_ROWS * width
     for first in range(0, length * sharing, ATTENTION_ROWS):
@@ -167,10 +178,10 @@ def attend(arguments: int, task: int, scratch: int) -> None:
                     store(floats(queries), r * width + d, load(query, d) * splat(scale))
         _score(head, rows, queries, end, scores, stride, table)
         for r in range(rows):
-            if head.skips_first:
+            if skips_first:
                 floats(scores)[r * stride] = -math.inf
             count = start + (first + r) // sharing + 1
-            totals[r] = _soften(floats(scores + 4 * r * stride), count, end, head.is_paired)
+            totals[r] = _softmax(floats(scores + 4 * r * stride), count, end, head.is_paired)
         _blend(head, rows, scores, stride, end, sums, table)
         for r in range(rows):
             token, offset = (first + r) // sharing, (index * sharing + (first + r) % sharing) * dim

@@ -71,6 +71,7 @@ floats = _pointer_to(REAL, F32)
 doubles = _pointer_to(types.float64, ir.DoubleType())
 octets = _pointer_to(types.int8, I8)
 shorts = _pointer_to(types.uint16, I16)
+int32s = _pointer_to(types.int32, I32)
 longs = _pointer_to(types.uint32, I32)
 
 

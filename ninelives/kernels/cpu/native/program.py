@@ -8,6 +8,7 @@ did them: a thread that has lost its core delays only the one task in its hands.
 from ninelives.kernels.cpu import encoding
 from ninelives.kernels.cpu.native import (
     attention,
+    batch,
     matmul,
     packing,
     recurrence,
@@ -43,7 +44,21 @@ def _perform(operation: int, arguments: int, task: int, scratch: int) -> None:
     elif operation == encoding.PUT:
         rowwise.put(arguments, task, scratch)
     elif operation == encoding.FINITE:
-        rowwise.finite(arguments, task, scratch)
+        batch.flag_non_finite(arguments, task, scratch)
+    elif operation == encoding.GATHER:
+        rowwise.gather(arguments, task, scratch)
+    elif operation == encoding.IDS:
+        rowwise.ids(arguments, task, scratch)
+    elif operation == encoding.PREPARE:
+        batch.prepare(arguments, task, scratch)
+    elif operation == encoding.ACCEPT:
+        batch.accept(arguments, task, scratch)
+    elif operation == encoding.APPEND_DRAFTS:
+        batch.append_drafts(arguments, task, scratch)
+    elif operation == encoding.MATCH_NGRAMS:
+        batch.match_ngrams(arguments, task, scratch)
+    elif operation == encoding.KEEP_DRAFTS:
+        recurrence.keep_drafts(arguments, task, scratch)
     elif operation == encoding.STORE_KV:
         attention.store_kv(arguments, task, scratch)
     elif operation == encoding.ATTEND:

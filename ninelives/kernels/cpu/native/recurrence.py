@@ -1,18 +1,24 @@
 """Gated DeltaNet: the convolution, then the delta rule.
 
-Both take a span a token at a time, in decode and in prefill alike, and keep between tokens exactly what a
-slot keeps. Where a span is cut or saved therefore changes no bit. A task is one span, and a band of channels
+Both take a row a token at a time, in decode and in prefill alike, and keep between tokens exactly what a
+slot keeps. Where a row is cut or saved therefore changes no bit. A task is one row, and a band of channels
 or one value head.
+
+Their arguments begin with the batch, the pool's sizes, the inputs and the outputs. A commit has no outputs.
 """
 
 import math
 from typing import NamedTuple
 
-from ninelives.kernels.cpu.encoding import CHANNELS_PER_TASK, DELTA_TOKENS, SPAN_WORDS, STOP_WORDS
+from ninelives.kernels.cpu import encoding as names
+from ninelives.kernels.cpu.encoding import CHANNELS_PER_TASK, DELTA_TOKENS
+from ninelives.kernels.cpu.native.batch import entry
 from ninelives.kernels.cpu.native.language import (
     Pointer,
     floats,
     from_bits,
+    int32s,
+    ints,
     kernel,
     padded,
     prefetch,
@@ -21,6 +27,7 @@ from ninelives.kernels.cpu.native.language import (
     words,
     write,
 )
+from ninelives.kernels.cpu.native.rowwise import copy_row
 from ninelives.kernels.cpu.native.tiles import BLOCK_N, load_stored
 from ninelives.kernels.cpu.native.vectors import (
     LANES,
@@ -47,6 +54,51 @@ class Run(NamedTuple):
     value_dim: int
 
 
+class Span(NamedTuple):
+    """The tokens of one row that a pass or a commit takes, by their places in its inputs."""
+
+    first: int
+    end: int
+    live: int  # the address of its slot
+    saves: int  # the address that the save slot of input 0 would have; 0 if no slot may change
+
+
+@kernel
+def _span(arguments: int, row: int) -> Span:
+    batch, sizes, _, y = words(arguments, 4)
+    pool, slot_bytes = words(sizes, 2)
+    first, has_drafts = entry(batch, names.QUERY_STARTS, row), entry(batch, names.DRAFTS, row) > 0
+    live, saves = pool + entry(batch, names.SLOTS, row) * slot_bytes, ints(batch)[names.SAVE_SLOTS]
+    if y:
+        return Span(first, first + entry(batch, names.COUNTS, row), live, 0 if has_drafts else saves)
+    pick, count = (
+        entry(batch, names.FIRST_PICKS, row),
+        entry(batch, names.NUM_SAMPLED, row) if has_drafts else 0,
+    )
+    return Span(pick, pick + count, live, saves + 4 * (first - pick))
+
+
+@kernel
+def _next_save(arguments: int, span: Span, row: int) -> tuple[int, int]:
+    """Return where the next save falls and the address of its slot, or the span's end and 0."""
+    pool, slot_bytes = words(ints(arguments)[1], 2)
+    for token in range(row, span.end if span.saves else row):
+        if int32s(span.saves)[token] >= 0:
+            return token + 1, pool + int32s(span.saves)[token] * slot_bytes
+    return span.end, 0
+
+
+@kernel
+def keep_drafts(arguments: int, row: int, scratch: int) -> None:
+    """Copy the inputs of a row with drafts to the places of its picks."""
+    batch, x, stride, kept = words(arguments, 4)
+    if entry(batch, names.DRAFTS, row):
+        source, target = entry(batch, names.QUERY_STARTS, row), entry(batch, names.FIRST_PICKS, row)
+        copy_row(
+            x + 4 * source * stride, kept + 4 * target * stride, entry(batch, names.COUNTS, row) * stride
+        )
+
+
 @kernel
 def _copy(source: int, target: int, size_bytes: int) -> None:
     for index in range(size_bytes // 2):
@@ -56,15 +108,18 @@ def _copy(source: int, target: int, size_bytes: int) -> None:
 @kernel
 def convolve(arguments: int, task: int, scratch: int) -> None:
     """Overwrites its input. Scratch is a ring of the last `taps` inputs, in the window's dtype."""
-    table, spans, offset, x, stride, channels, kind, taps, weights, weights_stride = words(arguments, 10)
-    row, live, stops, count = words(table + 8 * SPAN_WORDS * (task % spans), SPAN_WORDS)
-    first, size = task // spans * CHANNELS_PER_TASK, size_of(kind)
+    batch, sizes, x, _, offset, channels, kind, taps, weights, weights_stride = words(arguments, 10)
+    rows, stride = ints(batch)[names.NUM_ROWS], ints(sizes)[2]
+    span = _span(arguments, task % rows)
+    row, live, first, size = span.first, span.live, task // rows * CHANNELS_PER_TASK, size_of(kind)
+    if row == span.end:
+        return
     width, line, oldest = min(CHANNELS_PER_TASK, channels - first), CHANNELS_PER_TASK * size, 0
     offset += first * size
     for tap in range(taps - 1):
         _copy(live + offset + tap * channels * size, scratch + tap * line, width * size)
-    for stop in range(count):
-        end, slot = words(stops + 8 * STOP_WORDS * stop, STOP_WORDS)
+    while row < span.end:
+        end, slot = _next_save(arguments, span, row)
         while row < end:
             values, newest = (
                 floats(x + 4 * (row * stride + first)),
@@ -83,6 +138,8 @@ def convolve(arguments: int, task: int, scratch: int) -> None:
             row, oldest = row + 1, (oldest + 1) % taps
         for tap in range(taps - 1 if slot else 0):
             _copy(scratch + (oldest + tap) % taps * line, slot + offset + tap * channels * size, width * size)
+    for tap in range(taps - 1 if span.saves else 0):
+        _copy(scratch + (oldest + tap) % taps * line, live + offset + tap * channels * size, width * size)
 
 
 @kernel
@@ -99,7 +156,8 @@ def _softplus(x: float) -> float:
 
 @kernel
 def _prepare(arguments: int, head: int, row: int, run: Run, token: int) -> None:
-    _, _, _, x, stride, _, _, key_heads, heads, key_dim, dim, decay = words(arguments, 12)
+    _, sizes, x, _, _, decay = words(arguments, 6)
+    _, _, stride, key_heads, heads, key_dim, dim = words(sizes, 7)
     query = x + 4 * (row * stride + head // (heads // key_heads) * key_dim)
     values = floats(x + 4 * (row * stride + 2 * key_heads * key_dim))
     at = 4 * token * padded(key_dim)
@@ -146,10 +204,11 @@ def _advance(strip: int, run: Run, token: int, column: int) -> None:
 
 @kernel
 def _emit(arguments: int, head: int, row: int, run: Run, token: int) -> None:
-    _, _, _, x, stride, y, y_stride, key_heads, heads, key_dim, dim, _, gain, eps_bits = words(arguments, 14)
+    _, sizes, x, y, _, _, gain, eps_bits = words(arguments, 8)
+    _, _, stride, key_heads, heads, key_dim, dim = words(sizes, 7)
     outputs, target = (
         floats(run.outputs + 4 * token * padded(dim)),
-        floats(y + 4 * (row * y_stride + head * dim)),
+        floats(y + 4 * (row * padded(heads * dim) + head * dim)),
     )
     z = floats(x + 4 * (row * stride + 2 * key_heads * key_dim + (heads + head) * dim))
     scale = splat(1 / math.sqrt(sum_of_squares(outputs, dim) / dim + from_bits(eps_bits)))
@@ -160,8 +219,12 @@ def _emit(arguments: int, head: int, row: int, run: Run, token: int) -> None:
 
 @kernel
 def delta(arguments: int, task: int, scratch: int) -> None:
-    table, _, offset, _, _, _, _, _, heads, key_dim, dim = words(arguments, 11)
-    row, live, stops, count = words(table + 8 * SPAN_WORDS * (task // heads), SPAN_WORDS)
+    _, sizes, _, y, offset = words(arguments, 5)
+    _, _, _, _, heads, key_dim, dim = words(sizes, 7)
+    span = _span(arguments, task // heads)
+    row, live = span.first, span.live
+    if row == span.end:
+        return
     head, queries, vectors_bytes = (
         task % heads,
         scratch + 8 * DELTA_TOKENS,
@@ -171,11 +234,11 @@ def delta(arguments: int, task: int, scratch: int) -> None:
     head_bytes = 4 * key_dim * (dim + -dim % BLOCK_N)
     offset += head * head_bytes
     state = live + offset
-    if not words(stops, STOP_WORDS)[1]:  # a tentative span works on one head's copy, in the cache
+    if not span.saves:  # a row with drafts works on one head's copy, in the cache
         state = run.outputs + 4 * DELTA_TOKENS * padded(dim)
         _copy(live + offset, state, head_bytes)
-    for stop in range(count):
-        end, slot = words(stops + 8 * STOP_WORDS * stop, STOP_WORDS)
+    while row < span.end:
+        end, slot = _next_save(arguments, span, row)
         while row < end:
             tokens = min(DELTA_TOKENS, end - row)
             for token in range(tokens):
@@ -183,8 +246,8 @@ def delta(arguments: int, task: int, scratch: int) -> None:
             for column in range(0, dim, BLOCK_N):
                 for token in range(tokens):
                     _advance(state + 4 * key_dim * column, run, token, column)
-            for token in range(tokens):
+            for token in range(tokens if y else 0):
                 _emit(arguments, head, row + token, run, token)
             row += tokens
-        if slot and slot != live:
+        if slot:
             _copy(live + offset, slot + offset, head_bytes)

@@ -3,11 +3,10 @@
 import math
 
 from ninelives.kernels.cpu.encoding import BFLOAT16, ROWS_PER_TASK
-from ninelives.kernels.cpu.native.language import floats, from_bits, ints, kernel, words, write
+from ninelives.kernels.cpu.native.language import floats, from_bits, int32s, ints, kernel, words, write
 from ninelives.kernels.cpu.native.vectors import (
     LANES,
     gated,
-    is_finite,
     load,
     splat,
     store,
@@ -66,9 +65,9 @@ def columns(arguments: int, task: int, scratch: int) -> None:
 
 @kernel
 def rope(arguments: int, task: int, scratch: int) -> None:
-    x, stride, rows, heads, angles, angles_stride, half, head_dim = words(arguments, 8)
+    x, stride, rows, heads, head_dim, positions, table, half = words(arguments, 8)
     for row in rows_of(task, rows):
-        turn = floats(angles + 4 * row * angles_stride)
+        turn = floats(table + 8 * max(int32s(positions)[row], 0) * half)
         for index in range(0, half, LANES):
             cos, sin = load(turn, index), load(turn, half + index)
             for head in range(heads):
@@ -83,18 +82,35 @@ def take(arguments: int, task: int, scratch: int) -> None:
     """Copy exactly `width` values a row, since either side may be an array with no slack."""
     x, x_stride, rows, width, chosen, y, y_stride = words(arguments, 7)
     for row in rows_of(task, rows):
-        source, target = floats(x + 4 * ints(chosen)[row] * x_stride), floats(y + 4 * row * y_stride)
-        for index in range(width):
-            target[index] = source[index]
+        copy_row(x + 4 * ints(chosen)[row] * x_stride, y + 4 * row * y_stride, width)
+
+
+@kernel
+def copy_row(source: int, target: int, width: int) -> None:
+    for index in range(width):
+        floats(target)[index] = floats(source)[index]
+
+
+@kernel
+def gather(arguments: int, task: int, scratch: int) -> None:
+    x, x_stride, rows, width, chosen, y, y_stride = words(arguments, 7)
+    for row in rows_of(task, rows):
+        copy_row(x + 4 * max(int32s(chosen)[row], 0) * x_stride, y + 4 * row * y_stride, width)
 
 
 @kernel
 def put(arguments: int, task: int, scratch: int) -> None:
     x, x_stride, rows, width, places, y, y_stride = words(arguments, 7)
     for row in rows_of(task, rows):
-        source, target = floats(x + 4 * row * x_stride), floats(y + 4 * ints(places)[row] * y_stride)
-        for index in range(width):
-            target[index] = source[index]
+        if int32s(places)[row] >= 0:
+            copy_row(x + 4 * row * x_stride, y + 4 * int32s(places)[row] * y_stride, width)
+
+
+@kernel
+def ids(arguments: int, task: int, scratch: int) -> None:
+    tokens, rows, y, stride = words(arguments, 4)
+    for row in range(rows):
+        floats(y)[row * stride] = int32s(tokens)[row]
 
 
 @kernel
@@ -104,10 +120,3 @@ def narrow(arguments: int, task: int, scratch: int) -> None:
         source, target = floats(x + 4 * row * x_stride), y + 4 * row * y_stride
         for index in range(width):
             write(BFLOAT16, target, index, source[index])
-
-
-@kernel
-def finite(arguments: int, task: int, scratch: int) -> None:
-    x, stride, rows, width, flags = words(arguments, 5)
-    for row in rows_of(task, rows):
-        ints(flags)[row] = is_finite(floats(x + 4 * row * stride), width)

@@ -7,15 +7,18 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import uint64
+from numba import int64, uint64
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from ninelives.kernels.cpu.encoding import DRAW_REALS, DRAW_WORDS
+from ninelives.kernels import draw
+from ninelives.kernels.cpu import encoding as at
+from ninelives.kernels.cpu.native.batch import array, entry, int_setting, log_of
 from ninelives.kernels.cpu.native.language import (
     Pointer,
     doubles,
     floats,
     from_bits,
+    int32s,
     ints,
     kernel,
     longs,
@@ -44,7 +47,7 @@ _ROUNDS = tuple((np.uint64(shift), np.uint64(multiplier)) for shift, multiplier 
 _BELOW_ANY_NOISE = -4.0  # the least Gumbel noise from 52 bits is -3.61
 
 
-class Desk(NamedTuple):
+class Workspace(NamedTuple):
     """Scratch arrays of the vocabulary's size. Lists of logits end in -inf, up to a whole vector."""
 
     logits: Pointer
@@ -54,15 +57,17 @@ class Desk(NamedTuple):
 
 
 @kernel
-def _lay_out(raw: Pointer, vocab: int, limit: float, scratch: int) -> Desk:
+def _open_workspace(raw: Pointer, vocab: int, limit: float, scratch: int) -> Workspace:
     step = 4 * padded(vocab)
-    desk = Desk(floats(scratch), floats(scratch + step), floats(scratch + 2 * step), ints(scratch + 3 * step))
+    work = Workspace(
+        floats(scratch), floats(scratch + step), floats(scratch + 2 * step), ints(scratch + 3 * step)
+    )
     high, low = splat(limit), splat(-limit)
     for index in range(0, vocab, LANES):
         values = larger(load(raw, index), low)
-        store(desk.logits, index, where(values < high, values, high))
-    store(desk.logits, vocab, splat(-math.inf))
-    return desk
+        store(work.logits, index, where(values < high, values, high))
+    store(work.logits, vocab, splat(-math.inf))
+    return work
 
 
 @kernel
@@ -71,52 +76,70 @@ def _held(value: float) -> float:
 
 
 @kernel
-def _adjust(desk: Desk, vocab: int, draw: int) -> None:
-    _, _, allowed, allows, banned, bans, biased, bias, biases, seen, counts, sightings, mask = words(
-        draw, DRAW_WORDS
-    )
-    reals, logits = doubles(draw + 8 * DRAW_WORDS), desk.logits
-    repetition, presence, frequency = reals[3], reals[4], reals[5]
-    for i in range(biases):
-        logits[ints(biased)[i]] = _held(logits[ints(biased)[i]] + doubles(bias)[i])
-    for i in range(sightings):
-        value, count = logits[ints(seen)[i]], ints(counts)[i]
-        value = value / repetition if value > 0 else value * repetition
-        logits[ints(seen)[i]] = _held(value - (count * frequency + min(count, 1) * presence))
-    if allows:
-        for index in range(0, vocab, LANES):
-            store(desk.values, index, load(logits, index))
-            store(logits, index, splat(-math.inf))
-        for i in range(allows):
-            logits[ints(allowed)[i]] = desk.values[ints(allowed)[i]]
-    for token in range(vocab if mask else 0):
-        if not longs(mask)[token >> 5] >> (token & 31) & 1:
-            logits[token] = -math.inf
-    for i in range(bans):
-        logits[ints(banned)[i]] = -math.inf
+def _float_settings(batch: int, seat: int) -> Pointer:
+    return doubles(ints(batch)[at.FLOAT_SETTINGS] + 8 * seat * draw.FLOAT_SETTINGS)
 
 
 @kernel
-def _ordered(rung: int) -> float:
+def _penalise(work: Workspace, vocab: int, batch: int, seat: int, position: int) -> None:
+    """The drafts are counted in a copy, since other tasks read the same seat."""
+    settings, held = _float_settings(batch, seat), int32s(ints(batch)[at.TOKEN_COUNTS] + 4 * seat * vocab)
+    presence, frequency = settings[draw.PRESENCE], settings[draw.FREQUENCY]
+    repetition = settings[draw.REPETITION]
+    for token in range(vocab):
+        work.ids[token] = held[token] & ~draw.IS_STOP
+    for place in range(entry(batch, at.LENGTHS, seat), position):
+        work.ids[log_of(batch, seat)[place]] += 1
+    for token in range(vocab):
+        if work.ids[token] and work.logits[token] > -math.inf:
+            value, count = work.logits[token], work.ids[token] & draw.COUNT_MASK
+            value = value / repetition if value > 0 else value * repetition
+            work.logits[token] = _held(value - (count * frequency + min(count, 1) * presence))
+
+
+@kernel
+def _adjust(work: Workspace, vocab: int, batch: int, pick: int) -> None:
+    seat, position = entry(batch, at.PICK_SEATS, pick), entry(batch, at.PICK_POSITIONS, pick)
+    logits = work.logits
+    if int_setting(batch, seat, draw.IS_BIASED):
+        bias = floats(ints(batch)[at.BIAS] + 4 * seat * vocab)
+        for token in range(vocab):
+            logits[token] = _held(logits[token] + bias[token]) if bias[token] > -math.inf else -math.inf
+    if int_setting(batch, seat, draw.IS_PENALISED):
+        _penalise(work, vocab, batch, seat, position)
+    if position < int_setting(batch, seat, draw.MIN_LENGTH):
+        held = int32s(ints(batch)[at.TOKEN_COUNTS] + 4 * seat * vocab)
+        for token in range(vocab):
+            logits[token] = -math.inf if held[token] & draw.IS_STOP else logits[token]
+    row = entry(batch, at.MASK_ROWS, pick)
+    if row >= 0:
+        mask = longs(ints(batch)[at.MASKS] + 4 * row * ints(batch)[at.MASK_WIDTH])
+        for token in range(vocab):
+            if not mask[token >> 5] >> (token & 31) & 1:
+                logits[token] = -math.inf
+
+
+@kernel
+def _ordered(key: int) -> float:
     """The finite floats, numbered in rising order with zero at 0."""
-    return float(from_bits(rung) if rung >= 0 else -from_bits(-rung))
+    return float(from_bits(key) if key >= 0 else -from_bits(-key))
 
 
 @kernel
-def _mass_from(desk: Desk, count: int, cut: float) -> float:
+def _mass_from(work: Workspace, count: int, cut: float) -> float:
     zero = mass = splat(0.0)
     for index in range(0, count, LANES):
-        mass = mass + where(load(desk.values, index) >= splat(cut), load(desk.weights, index), zero)
+        mass = mass + where(load(work.values, index) >= splat(cut), load(work.weights, index), zero)
     return float(lane_sum(mass))
 
 
 @kernel
-def _cut_for(desk: Desk, count: int, need: float) -> float:
+def _cut_for(work: Workspace, count: int, need: float) -> float:
     """The highest cut that keeps `need` of the shortlist's weight, or else the lowest float."""
     low, high = -_MAX_FLOAT_BITS, _MAX_FLOAT_BITS
     while low < high:
         middle = (low + high + 1) >> 1
-        if _mass_from(desk, count, _ordered(middle)) >= need:
+        if _mass_from(work, count, _ordered(middle)) >= need:
             low = middle
         else:
             high = middle - 1
@@ -124,121 +147,130 @@ def _cut_for(desk: Desk, count: int, need: float) -> float:
 
 
 @kernel
-def _kth_largest(desk: Desk, count: int, k: int) -> float:
+def _kth_largest(work: Workspace, count: int, k: int) -> float:
     for index in range(0, count, LANES):
-        store(desk.weights, index, splat(1.0))
-    return _cut_for(desk, count, float(k))
+        store(work.weights, index, splat(1.0))
+    return _cut_for(work, count, float(k))
 
 
 @kernel
-def _list_from(desk: Desk, vocab: int, cut: float) -> int:
+def _list_from(work: Workspace, vocab: int, cut: float) -> int:
     count = 0
     for index in range(0, vocab, LANES):
-        passing = bits_of(load(desk.logits, index) >= splat(cut))
+        passing = bits_of(load(work.logits, index) >= splat(cut))
         while passing:
             token = index + trailing_zeros(passing)
-            desk.values[count], desk.ids[count] = desk.logits[token], token
+            work.values[count], work.ids[count] = work.logits[token], token
             passing &= passing - 1
             count += 1
-    store(desk.values, count, splat(-math.inf))
+    store(work.values, count, splat(-math.inf))
     return count
 
 
 @kernel
-def _shortlist(desk: Desk, vocab: int, k: int) -> int:
+def _shortlist(work: Workspace, vocab: int, k: int) -> int:
     """List the k largest logits with their ties, or all that were not dropped if k is 0."""
     if not 0 < k < vocab:
-        return _list_from(desk, vocab, -_MAX_FLOAT)
+        return _list_from(work, vocab, -_MAX_FLOAT)
     # The k-th largest of the maxima of a few buckets is a cheap bound, which little more than k logits pass.
     buckets = (min(4 * k, vocab) + LANES - 1) // LANES * LANES
     for index in range(0, buckets, LANES):
-        store(desk.values, index, splat(-math.inf))
+        store(work.values, index, splat(-math.inf))
     bucket = 0
     for index in range(0, vocab, LANES):
-        store(desk.values, bucket, larger(load(desk.logits, index), load(desk.values, bucket)))
+        store(work.values, bucket, larger(load(work.logits, index), load(work.values, bucket)))
         bucket = bucket + LANES if bucket + LANES < buckets else 0
-    count = _list_from(desk, vocab, _kth_largest(desk, buckets, k))
-    return count if count <= k else _list_from(desk, vocab, _kth_largest(desk, count, k))
+    count = _list_from(work, vocab, _kth_largest(work, buckets, k))
+    return count if count <= k else _list_from(work, vocab, _kth_largest(work, count, k))
+
+
+@kernel
+def _hash(key: int, counter: int) -> int:
+    bits = uint64(key) + _GOLDEN * uint64(counter + 1)
+    for shift, multiplier in _ROUNDS:
+        bits = (bits ^ (bits >> shift)) * multiplier
+    return int(int64(bits ^ (bits >> uint64(MIX_LAST_SHIFT))))
 
 
 @kernel
 def _uniform(key: int, token: int) -> float:
-    bits = uint64(key) + _GOLDEN * uint64(token + 1)
-    for shift, multiplier in _ROUNDS:
-        bits = (bits ^ (bits >> shift)) * multiplier
-    bits ^= bits >> uint64(MIX_LAST_SHIFT)
-    return (float(bits >> uint64(12)) + 0.5) * 2.0**-52
+    return (float(uint64(_hash(key, token)) >> uint64(12)) + 0.5) * 2.0**-52
 
 
 @kernel
-def _pick(desk: Desk, vocab: int, top: float, draw: int) -> int:
-    (key, top_k), reals = words(draw, 2), doubles(draw + 8 * DRAW_WORDS)
-    temperature, top_p, min_p = reals[0], reals[1], reals[2]
-    count = _shortlist(desk, vocab, top_k)
+def _pick(work: Workspace, vocab: int, top: float, batch: int, pick: int) -> int:
+    seat = entry(batch, at.PICK_SEATS, pick)
+    key = _hash(int_setting(batch, seat, draw.SEED_KEY), entry(batch, at.PICK_POSITIONS, pick))
+    top_k, settings = int_setting(batch, seat, draw.TOP_K), _float_settings(batch, seat)
+    temperature, top_p, floor = settings[draw.TEMPERATURE], settings[draw.TOP_P], settings[draw.LOG_MIN_P]
+    count = _shortlist(work, vocab, top_k)
     for index in range(0, count, LANES):
-        store(desk.weights, index, exp((load(desk.values, index) - splat(top)) * splat(1 / temperature)))
+        store(work.weights, index, exp((load(work.values, index) - splat(top)) * splat(1 / temperature)))
     cut = -_MAX_FLOAT
     if top_p < 1:
-        cut = _cut_for(desk, count, top_p * _mass_from(desk, count, cut))
-    floor = math.log(min_p) if min_p > 0 else -math.inf
+        cut = _cut_for(work, count, top_p * _mass_from(work, count, cut))
     winner, best, bar = NO_TOKEN, _BELOW_ANY_NOISE, math.exp(-_BELOW_ANY_NOISE)
     for i in range(count):
-        if desk.values[i] < cut:
+        if work.values[i] < cut:
             continue
-        u = _uniform(key, desk.ids[i])
+        u = _uniform(key, work.ids[i])
         # The noise is below -log(1 - u), so most tokens are seen to lose without taking a logarithm.
-        if desk.weights[i] * bar * 1.001 < 1 - u:
+        if work.weights[i] * bar * 1.001 < 1 - u:
             continue
-        z = (np.float64(desk.values[i]) - top) / temperature
+        z = (np.float64(work.values[i]) - top) / temperature
         total = z - math.log(-math.log(u))
         if z >= floor and total > best:
-            winner, best, bar = desk.ids[i], total, math.exp(-total)
+            winner, best, bar = work.ids[i], total, math.exp(-total)
     return winner
 
 
 @kernel
-def sample(arguments: int, row: int, scratch: int) -> None:
-    logits, stride, vocab, draws, tokens = words(arguments, 5)
-    raw, draw = floats(logits + 4 * row * stride), draws + 8 * row * (DRAW_WORDS + DRAW_REALS)
-    picked = floats(tokens + 4 * row * padded(1))
+def _sample(raw: Pointer, vocab: int, batch: int, pick: int, scratch: int) -> int:
+    seat = entry(batch, at.PICK_SEATS, pick)
+    if seat < 0:
+        return NO_TOKEN
     if not is_finite(raw, vocab):
-        picked[0] = NON_FINITE
-        return
-    desk = _lay_out(raw, vocab, LOGIT_LIMIT, scratch)
-    _adjust(desk, vocab, draw)
-    top = largest(desk.logits, vocab)
+        return NON_FINITE
+    work = _open_workspace(raw, vocab, LOGIT_LIMIT, scratch)
+    _adjust(work, vocab, batch, pick)
+    top = largest(work.logits, vocab)
     if top == -math.inf:
-        picked[0] = NO_TOKEN
-    elif doubles(draw + 8 * DRAW_WORDS)[0] == 0:
-        _list_from(desk, vocab, top)
-        picked[0] = desk.ids[0]
-    else:
-        picked[0] = _pick(desk, vocab, top, draw)
+        return NO_TOKEN
+    if _float_settings(batch, seat)[draw.TEMPERATURE] == 0:
+        _list_from(work, vocab, top)
+        return int(work.ids[0])
+    return _pick(work, vocab, top, batch, pick)
 
 
 @kernel
-def _list_top(desk: Desk, vocab: int, count: int, ids: Pointer) -> None:
+def sample(arguments: int, row: int, scratch: int) -> None:
+    batch, first, logits, stride, vocab = words(arguments, 5)
+    raw = floats(logits + 4 * row * stride)
+    array(batch, at.SAMPLED)[first + row] = _sample(raw, vocab, batch, first + row, scratch)
+
+
+@kernel
+def _list_top(work: Workspace, vocab: int, count: int, ids: Pointer) -> None:
     """Insert the shortlist into `ids`, likeliest first."""
-    for i in range(_shortlist(desk, vocab, count)):
+    for i in range(_shortlist(work, vocab, count)):
         place = min(i, count)
-        while place and desk.logits[ids[place - 1]] < desk.values[i]:
+        while place and work.logits[ids[place - 1]] < work.values[i]:
             if place < count:
                 ids[place] = ids[place - 1]
             place -= 1
         if place < count:
-            ids[place] = desk.ids[i]
+            ids[place] = work.ids[i]
 
 
 @kernel
 def score(arguments: int, row: int, scratch: int) -> None:
     logits, stride, vocab, tokens, counts, all_ids, all_logprobs, columns = words(arguments, 8)
-    raw, token, count = (
-        floats(logits + 4 * row * stride),
-        int(floats(tokens)[row * padded(1)]),
-        ints(counts)[row],
-    )
-    ids, logprobs = ints(all_ids + 8 * row * columns), floats(all_logprobs + 4 * row * columns)
+    raw, token, count = floats(logits + 4 * row * stride), int32s(tokens)[row], int64(int32s(counts)[row])
+    ids, logprobs = int32s(all_ids + 4 * row * columns), floats(all_logprobs + 4 * row * columns)
+    if count < 0:
+        return
     if token < 0 or not is_finite(raw, vocab):
+        ids[0] = 0
         return
     top, own = largest(raw, vocab), splat(raw[token])
     mass = above = splat(0.0)
@@ -248,7 +280,10 @@ def score(arguments: int, row: int, scratch: int) -> None:
         above = above + where(values > own, splat(1.0), splat(0.0))
     if count:
         _list_top(
-            _lay_out(raw, vocab, _MAX_FLOAT, scratch), vocab, count, ints(all_ids + 8 * (row * columns + 1))
+            _open_workspace(raw, vocab, _MAX_FLOAT, scratch),
+            vocab,
+            count,
+            int32s(all_ids + 4 * (row * columns + 1)),
         )
     ids[0], log_mass = 1 + int(lane_sum(above)), math.log(np.float64(lane_sum(mass)))
     for column in range(count + 1):

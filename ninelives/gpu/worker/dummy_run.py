@@ -1,0 +1,57 @@
+"""Stands in for the host, so that a worker can run made-up requests before any real one holds a page."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ninelives.gpu.worker.runner import Runner
+from ninelives.messages.steps import Opening, Plan, Row, RowResult, Sampling
+
+_epochs = itertools.count(-2, -1)  # none of the host's, so its first plan makes the worker forget these
+
+
+@dataclass(slots=True)
+class _Request:
+    opening: Opening | None  # until it has been sent, as are the pages
+    pages: tuple[int, ...]
+    computed: int
+
+
+class DummyRun:
+    """It hands out the pages in turn, and again from the first when they run out."""
+
+    def __init__(self, runner: Runner) -> None:
+        spec = runner.spec
+        self.room = min(
+            spec.max_length, spec.num_pages * spec.page_size
+        )  # the positions that a lease can have
+        self._runner = runner
+        self._epoch = next(_epochs)
+        self._pages = itertools.cycle(range(spec.num_pages))
+        self._requests: list[_Request] = []
+
+    def open(self, tokens: Sequence[int], sampling: Sampling, reach: int) -> int:
+        """Return a lease with pages for `reach` positions."""
+        spec, lease = self._runner.spec, len(self._requests)
+        opening = Opening(lease, tuple(tokens), len(tokens), sampling, 1, lease if spec.num_slots else -1)
+        self._requests.append(
+            _Request(opening, tuple(itertools.islice(self._pages, -(-reach // spec.page_size))), 0)
+        )
+        return lease
+
+    def step(self, counts: Mapping[int, int], drafts: Mapping[int, int] | None = None) -> list[RowResult]:
+        """Compute so many tokens of each lease, and verify exactly so many drafts."""
+        requests, drafts = [self._requests[lease] for lease in counts], drafts or {}
+        rows = [
+            Row(lease, one.computed, one.computed + count, one.pages, drafts=drafts.get(lease, 0))
+            for (lease, count), one in zip(counts.items(), requests, strict=True)
+        ]
+        plan = Plan(self._epoch, 0, [], [one.opening for one in requests if one.opening], rows)
+        before, self._runner.takes_every_draft = self._runner.takes_every_draft, True
+        try:
+            results = self._runner.execute(plan).rows
+        finally:
+            self._runner.takes_every_draft = before
+        for request, row, result in zip(requests, rows, results, strict=True):
+            request.opening, request.pages, request.computed = None, (), row.end + len(result.tokens[1:])
+        return results

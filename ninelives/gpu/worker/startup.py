@@ -1,0 +1,74 @@
+"""Takes a worker from a spec to its first plan: it loads, warms up, records and runs the canary."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, cast
+
+from ninelives.errors import StartupError
+from ninelives.gpu.worker.dummy_run import DummyRun
+from ninelives.gpu.worker.runner import Runner
+from ninelives.gpu.worker.setup import set_up
+from ninelives.kernels.compare import Disagreement
+from ninelives.messages.steps import Sampling
+from ninelives.specs.device import is_on_cuda
+from ninelives.specs.worker import WorkerSpec
+
+WARM_UP_TOKENS = 256
+_CANARY_TOKENS = (1, 2, 3, 5)
+_CANARY_SAMPLING = Sampling(seed=9, top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=2, prompt_logprobs=0)
+
+
+def start(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> tuple[Runner, list[float]]:
+    """Return a runner that is ready for plans, and its canary. Raises StartupError."""
+    runner = Runner(spec, set_up(spec, on_progress))
+    prepare(runner)
+    return runner, canary(runner)
+
+
+def prepare(runner: Runner) -> None:
+    spec = runner.spec
+    if is_on_cuda(spec.kernels):
+        warm_up_prefill(runner)
+    if spec.kernels == "cpu" and spec.ranks == 1:
+        runner.stepper.replays = cast(Any, runner.loaded.kernels).recordings()
+    elif spec.device.graph_sizes:
+        _capture_all(runner)
+
+
+def canary(runner: Runner) -> list[float]:
+    """Return a few logprobs of fixed tokens. Raises StartupError if they are not finite."""
+    spec, run = runner.spec, DummyRun(runner)
+    tokens = [token % spec.model.vocab_size for token in _CANARY_TOKENS[: min(run.room, spec.max_length - 1)]]
+    lease, results = run.open(tokens, _CANARY_SAMPLING, len(tokens)), []
+    for first in range(0, len(tokens), spec.max_step_tokens):
+        results += run.step({lease: min(spec.max_step_tokens, len(tokens) - first)})
+    if not results[-1].scores:
+        raise StartupError(
+            f"The model gives non-finite logits in {spec.dtype}; check its weights and --dtype."
+        )
+    scores = [score for result in results for score in (*(result.prompt_scores or ()), *result.scores)]
+    return [*(score.logprob for score in scores), *scores[-1].top_logprobs]
+
+
+def warm_up_prefill(runner: Runner) -> None:
+    """Libraries import and tune at their first long row, which the first request should not wait for."""
+    run = DummyRun(runner)
+    count = min(WARM_UP_TOKENS, runner.spec.max_step_tokens, run.room)
+    run.step({run.open([0] * count, Sampling(), count): count})
+
+
+def _capture_all(runner: Runner) -> None:
+    """The self-check has tried these shapes, so what fails here is due to the real weights or the peers."""
+    from ninelives.gpu.worker import graphs  # it imports torch
+
+    spec, opened = runner.spec, graphs.open_graphs(runner)
+    for size in reversed(spec.device.graph_sizes):
+        for shape in graphs.padded_shapes(spec, size):
+            try:
+                opened.add(shape)
+            except (RuntimeError, MemoryError, Disagreement) as error:
+                reason = str(error).partition("\n")[0].rstrip(".")
+                failure = f"The graph of {size} tokens failed its check: {reason}"
+                if spec.device.is_named:
+                    raise StartupError(f"{failure}; use --enforce-eager.") from None
+                logging.getLogger("ninelives").warning("%s; such steps run without one.", failure)
