@@ -13,6 +13,7 @@ from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.models.reading import check_architecture, read_spec
 from ninelives.specs.model import ModelSpec
+from ninelives.weights.formats import check_flag
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -48,7 +49,8 @@ def read_model(folder: Path, settings: EngineSettings | None = None) -> tuple[Mo
         changed = " with --hf-overrides" if settings.hf_overrides else ""
         raise StartupError(f"{folder / 'config.json'}{changed} is not valid: {first_line(error)}") from None
     spec = read_spec(config)
-    _check_quantisation(spec, settings.quantization)
+    if settings.quantization:
+        check_flag(spec.quant, settings.quantization)
     return spec, _generation(folder, raw, settings)
 
 
@@ -62,15 +64,6 @@ def override_notices(folder: Path, settings: EngineSettings) -> list[str]:
             if read_model(folder, replace(settings, hf_overrides=rest)) == whole:
                 idle.append(key)
     return [f"These keys of --hf-overrides change nothing: {', '.join(idle)}."] if idle else []
-
-
-def _check_quantisation(spec: ModelSpec, asked: str | None) -> None:
-    stored = spec.quant.method if spec.quant else None
-    if asked and stored != {"fp8": "fp8", "int8": None}.get(asked, "gptq"):
-        raise StartupError(
-            f"--quantization is {asked}, but the checkpoint is {stored or 'not quantised'}; "
-            "drop the flag, or use another checkpoint."
-        )
 
 
 def _generation(folder: Path, raw: dict[str, Any], settings: EngineSettings) -> dict[str, Any]:

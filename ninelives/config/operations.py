@@ -4,6 +4,7 @@ from ninelives.models.manifest import manifest
 from ninelives.specs import limits
 from ninelives.specs.device import Backend
 from ninelives.specs.model import ModelSpec
+from ninelives.specs.quantisation import CODE_BITS
 from ninelives.specs.worker import WorkerSpec
 
 # On `triton`, on `cpu` and on `reference`.
@@ -42,10 +43,9 @@ _COLUMNS: tuple[Backend, ...] = ("triton", "cpu", "reference")
 
 def operations(spec: ModelSpec) -> list[str]:
     """Those that this model uses."""
-    roles = {tensor.role for tensor in manifest(spec) if tensor.held_bytes}
+    code_types = {tensor.code_type for tensor in manifest(spec) if tensor.held_bytes}
     is_used = {
-        "fp8 matmul": "fp8" in roles,
-        "int4 matmul": "int4" in roles,
+        **{f"{code_type} matmul": code_type in code_types for code_type in CODE_BITS},
         "q/k norm": spec.qk_norm,
         "gate": spec.attention_gate or spec.experts.shared_width > 0,
         "convolution": bool(spec.recurrent.layers),

@@ -4,7 +4,7 @@ from ninelives.config.findings import Findings
 from ninelives.config.settings import EngineSettings
 from ninelives.models.manifest import manifest
 from ninelives.specs.model import ModelSpec
-from ninelives.specs.sharding import Cut, Indivisible, Share, grain_of, share_out
+from ninelives.specs.sharding import Cut, Indivisible, Share, share_out
 
 MAX_REFINEMENT = 4  # beyond it, the repeated scales cost more than whole experts' uneven load does
 _PARTS = {  # by the projection that ends each
@@ -77,10 +77,10 @@ def _can_share(spec: ModelSpec, ranks: int) -> bool:
 
 
 def _checked_share(spec: ModelSpec, ranks: int, by_expert: bool) -> Share:
-    share, grain = share_out(spec, ranks, by_expert)[0], grain_of(spec.quant)
+    share, factor = share_out(spec, ranks, by_expert)[0], spec.quant.pack_factor if spec.quant else 1
     for part, cut in quantised_inputs(spec, share).items():
-        if cut.unit % grain:
-            raise Indivisible(f"the {part}'s {cut.whole} channels, which are packed {grain} together")
+        if cut.unit % factor:
+            raise Indivisible(f"the {part}'s {cut.whole} channels, which are packed {factor} together")
     return share
 
 

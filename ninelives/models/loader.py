@@ -7,16 +7,13 @@ from typing import Generic, Protocol, TypeVar, cast
 
 import numpy as np
 
-from ninelives.errors import StartupError
 from ninelives.kernels.interface import Floats, Kernels, T
 from ninelives.kernels.projections import Expert, Linear
-from ninelives.models.layout import is_int8
 from ninelives.specs.model import ExpertsSpec, ModelSpec
-from ninelives.specs.quantisation import INPUTS_PER_WORD, QuantSpec
 from ninelives.specs.sharding import Cut, Share
 from ninelives.weights.checkpoint import Checkpoint
-from ninelives.weights.int8 import Int8
-from ninelives.weights.quantised import Fp8, Int4, Weight
+from ninelives.weights.formats import load_time_format, take_weight
+from ninelives.weights.quantised import Weight
 from ninelives.weights.slices import Outputs, read_ahead, runs_of, slice_of
 from ninelives.weights.stored import Stored
 
@@ -68,6 +65,7 @@ class Loader(Generic[T]):
         self._readers = readers
         self._checkpoint = checkpoint
         self._spec = spec
+        self._at_load = load_time_format(spec)
         self._on_progress = on_progress
         self._total_bytes = checkpoint.left_bytes
 
@@ -107,19 +105,10 @@ class Loader(Generic[T]):
     def experts(self, name: str) -> Callable[[T, T, T | None], T]:
         """The result is this rank's part: of every expert, or from the experts that it holds."""
         spec, hidden = self._spec.experts, self._spec.hidden_size
-        held, out_features, hidden_cut, peers = (
-            self.share.experts,
-            self.share.expert,
-            Cut.all(hidden),
-            self._peers,
-        )
-        shard = partial(self._shard, name)
+        held, peers = self.share.experts, self._peers
+        inner, outer, shard = self.share.expert, Cut.all(hidden), partial(self._shard, name)
         experts = [
-            Expert(
-                shard(gate, out_features, hidden_cut),
-                shard(up, out_features, hidden_cut),
-                shard(down, hidden_cut, out_features),
-            )
+            Expert(shard(gate, inner, outer), shard(up, inner, outer), shard(down, outer, inner))
             for gate, up, down in self._whole_experts(name, spec, hidden)[held.start : held.stop]
         ]
         experts_forward = self._load(
@@ -146,19 +135,19 @@ class Loader(Generic[T]):
 
     def _whole_experts(self, name: str, spec: ExpertsSpec, hidden: int) -> list[Expert]:
         """They may be stored fused, one by one, or with one projection each way. Nothing is read yet."""
-        take, count, out_features = self._checkpoint.take, spec.count, spec.width
+        take, count, intermediate = self._checkpoint.take, spec.count, spec.width
         both: list[Weight] = []
         downs: list[Weight] = []
         if self.has(f"{name}.gate_up_proj"):
-            both += take(f"{name}.gate_up_proj", count, 2 * out_features, hidden).matrices(out_features)
+            both += take(f"{name}.gate_up_proj", count, 2 * intermediate, hidden).matrices(intermediate)
         else:
             names = (f"{name}.{expert}.{part}_proj" for expert in range(count) for part in ("gate", "up"))
-            both += (self._unbiased(module, out_features, hidden) for module in names)
+            both += (self._weight(module, intermediate, hidden) for module in names)
         if self.has(f"{name}.down_proj"):
-            downs += take(f"{name}.down_proj", count, hidden, out_features).matrices(hidden)
+            downs += take(f"{name}.down_proj", count, hidden, intermediate).matrices(hidden)
         else:
             names = (f"{name}.{expert}.down_proj" for expert in range(count))
-            downs += (self._unbiased(module, hidden, out_features) for module in names)
+            downs += (self._weight(module, hidden, intermediate) for module in names)
         return [Expert(*parts) for parts in zip(both[::2], both[1::2], downs, strict=True)]
 
     def _modules(
@@ -169,7 +158,7 @@ class Loader(Generic[T]):
         biases: list[Stored] = []
         for name, rows in sizes.items():
             runs = runs_of(rows)
-            weight = (self._weight if bias else self._unbiased)(name, runs[0].whole, inputs.whole)
+            weight = self._weight(name, runs[0].whole, inputs.whole, bias)
             weights += (self._shard(name, weight, run, inputs) for run in runs)
             if bias:
                 stored = self._checkpoint.take(f"{name}.bias", runs[0].whole)
@@ -178,55 +167,14 @@ class Loader(Generic[T]):
         return weights, biases
 
     def _shard(self, name: str, weight: Weight, outputs: Cut, inputs: Cut) -> Weight:
-        shard = slice_of(weight, outputs, inputs)
-        return Int8.of(shard) if isinstance(shard, Stored) and is_int8(self._spec, name) else shard
+        shard, at_load = slice_of(weight, outputs, inputs), self._at_load
+        if at_load and isinstance(shard, Stored) and at_load.applies_to(name):
+            return at_load.quantise(shard)
+        return shard
 
-    def _unbiased(self, name: str, out_features: int, in_features: int) -> Weight:
-        """Some GPTQ tools give every module a bias, whether or not the model has one."""
-        weight, bias = self._weight(name, out_features, in_features), f"{name}.bias"
-        if (
-            isinstance(weight, Int4)
-            and self.has(bias)
-            and self._checkpoint.take(bias, out_features).widened().any()
-        ):
-            raise StartupError(
-                f"The tensor {bias} is not zero, but the model in config.json has no such bias."
-            )
-        return weight
-
-    def _weight(self, name: str, out_features: int, in_features: int) -> Weight:
-        take = self._checkpoint.take
-        if self.has(f"{name}.weight_scale_inv"):
-            quant, groups = self._format(name, "fp8", in_features, multiple=2)
-            codes = take(f"{name}.weight", out_features, in_features, dtypes=["float8_e4m3fn"])
-            return Fp8(
-                quant, codes, take(f"{name}.weight_scale_inv", -(-out_features // quant.block_rows), groups)
-            )
-        if not self.has(f"{name}.qweight"):
-            return take(f"{name}.weight", out_features, in_features)
-        quant, groups = self._format(name, "gptq", in_features, multiple=INPUTS_PER_WORD)
-        has_order = quant.act_order or self.has(f"{name}.g_idx")
-        return Int4(
-            name,
-            quant,
-            take(f"{name}.qweight", in_features // INPUTS_PER_WORD, out_features, dtypes=["int32"]),
-            take(f"{name}.scales", groups, out_features, dtypes=["float16", "bfloat16"]),
-            take(f"{name}.qzeros", groups, -(-out_features // INPUTS_PER_WORD), dtypes=["int32"]),
-            take(f"{name}.g_idx", in_features, dtypes=["int32"]) if has_order else None,
-        )
-
-    def _format(self, name: str, method: str, in_features: int, multiple: int) -> tuple[QuantSpec, int]:
-        """Return the declared format of a quantised module, and its number of groups."""
-        quant = self._spec.quant
-        if quant is None or quant.method != method:
-            raise StartupError(
-                f"{name} is stored as {method}, but config.json has no such quantization_config."
-            )
-        if in_features % multiple:
-            raise StartupError(
-                f"{name} has {in_features} inputs, but {method} needs a multiple of {multiple}."
-            )
-        return quant, -(-in_features // quant.group_for(in_features))
+    def _weight(self, name: str, out_features: int, in_features: int, has_bias: bool = False) -> Weight:
+        shape = (out_features, in_features)
+        return take_weight(self._checkpoint, self._spec.quant, name, shape, has_bias=has_bias)
 
     def _load(self, weights: Sequence[Weight], build: Callable[[], _Loaded]) -> _Loaded:
         if self._readers:

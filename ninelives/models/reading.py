@@ -8,7 +8,7 @@ import msgspec
 from ninelives.errors import StartupError
 from ninelives.models.registry import Config, families
 from ninelives.specs.model import ModelSpec
-from ninelives.specs.quantisation import read_quantisation
+from ninelives.weights.formats import read_quantisation
 
 # What a value of the wrong type or size raises as it is read. transformers checks only some keys.
 _MALFORMED = (msgspec.ValidationError, ArithmeticError, AttributeError, TypeError, ValueError)

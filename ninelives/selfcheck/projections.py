@@ -11,8 +11,9 @@ from ninelives.kernels.interface import Kernels
 from ninelives.selfcheck.noise import ROWS, Case, Results, noise
 from ninelives.selfcheck.shapes import Call, distinct_calls
 from ninelives.specs.device import is_on_cuda
+from ninelives.specs.quantisation import CODE_BITS
 from ninelives.specs.worker import WorkerSpec
-from ninelives.weights.quantised import Fp8, Int4, Weight
+from ninelives.weights.quantised import Quantised, Weight
 
 FEW_EXPERTS = 8  # at their real size; all of them are routed to at a small one
 
@@ -20,10 +21,9 @@ SMALL_SIZE = 128
 
 
 def matmul_operation(weights: Sequence[Weight]) -> str:
-    """A stack of several formats goes by its rarest."""
-    if any(isinstance(weight, Int4) for weight in weights):
-        return "int4 matmul"
-    return "fp8 matmul" if any(isinstance(weight, Fp8) for weight in weights) else "matmul"
+    """A stack of several types goes by its narrowest."""
+    code_types = [weight.code_type for weight in weights if isinstance(weight, Quantised)]
+    return f"{min(code_types, key=CODE_BITS.__getitem__)} matmul" if code_types else "matmul"
 
 
 def _row_counts(spec: WorkerSpec) -> tuple[int, ...]:
@@ -84,6 +84,6 @@ def _route(kernels: Kernels[Any], spec: WorkerSpec, call: Call, absent: int) -> 
 
 
 CASES: dict[str, Case] = {
-    **{name: partial(_matmuls, name) for name in ("matmul", "fp8 matmul", "int4 matmul")},
+    **{name: partial(_matmuls, name) for name in ("matmul", *(f"{one} matmul" for one in CODE_BITS))},
     "experts": _experts,
 }

@@ -90,4 +90,14 @@ def distinct_calls(spec: WorkerSpec) -> list[Call]:
 
 
 def _signature(weight: Weight) -> tuple[object, ...]:
-    return type(weight), weight.shape, weight.dtype if isinstance(weight, Stored) else weight.quant
+    if isinstance(weight, Stored):
+        return type(weight), weight.shape, weight.dtype
+    optional = (weight.zeros is None, weight.g_idx is None)
+    return (
+        weight.code_type,
+        weight.shape,
+        weight.scales.shape,
+        weight.scales.dtype,
+        weight.group_size,
+        optional,
+    )

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ninelives.specs.model import ModelSpec
-from ninelives.specs.quantisation import INPUTS_PER_WORD, QuantSpec
+from ninelives.specs.quantisation import QuantSpec
 
 PLAIN_BLOCK = 128  # kernels like unquantised widths in multiples of this
 PLAIN_MULTIPLE = 16  # and are content with these
@@ -108,11 +108,6 @@ def share_out(spec: ModelSpec, ranks: int, by_expert: bool = False) -> list[Shar
     return [Share(*cuts) for cuts in zip(*axes, strict=True)]
 
 
-def grain_of(quant: QuantSpec | None) -> int:
-    """So many inputs are packed together, and cannot be parted."""
-    return 1 if quant is None else 2 if quant.method == "fp8" else INPUTS_PER_WORD
-
-
 def _split_heads(
     count: int, kv_count: int, ranks: int, name: str, kv_name: str
 ) -> tuple[list[Cut], list[Cut]]:
@@ -132,7 +127,7 @@ def _split_features(whole: int, ranks: int, quant: QuantSpec | None, name: str) 
     if ranks == 1 or (quant is None and whole % (ranks * PLAIN_MULTIPLE) == 0):
         return _split_evenly(whole, ranks, 1)
     block = quant.group_size if quant and 0 < quant.group_size < whole else PLAIN_BLOCK
-    units = [unit for unit in range(block, 0, -grain_of(quant)) if block % unit == 0]
+    units = [unit for unit in range(block, 0, -quant.pack_factor if quant else -1) if block % unit == 0]
     ways = [_split_evenly(whole, ranks, unit) for unit in units if -(-whole // unit) >= ranks]
     if not ways:
         raise Indivisible(f"{name} that is {whole} wide")

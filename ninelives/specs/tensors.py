@@ -5,20 +5,23 @@ from typing import Literal
 
 import msgspec
 
+from ninelives.specs.quantisation import CodeType
 from ninelives.specs.sharding import Cut
 
-StoredDtype = Literal["float32", "bfloat16", "float16", "float8_e4m3fn", "int32"]
+StoredDtype = Literal["float32", "bfloat16", "float16", "float8_e4m3fn", "int8", "uint8", "int32", "int64"]
 STORED_BYTES: dict[StoredDtype, int] = {
     "float32": 4,
     "bfloat16": 2,
     "float16": 2,
     "float8_e4m3fn": 1,
+    "int8": 1,
+    "uint8": 1,
     "int32": 4,
+    "int64": 8,
 }
-# A "norm" is stored less the spec's `norm_offset`, and a "gain" as it is.
-Role = Literal[
-    "matrix", "norm", "gain", "vector", "fp8", "fp8 scales", "int4", "int4 scales", "zeros", "groups"
-]
+# A "norm" is stored less the spec's `norm_offset`, and a "gain" as it is. The last three are a
+# quantised module's, and only its format knows what an "other" holds.
+Role = Literal["matrix", "norm", "gain", "vector", "codes", "scales", "other"]
 EACH_EXPERT = "*"  # in a name, stands for an expert's number
 
 
@@ -32,6 +35,7 @@ class Tensor(msgspec.Struct, frozen=True):
     held_bytes: int  # by a worker, for one copy
     copies: int = 1
     inputs: Cut | None = None  # for scales: the inputs of their projection
+    code_type: CodeType | None = None  # for codes and their scales
 
     @property
     def size_bytes(self) -> int:

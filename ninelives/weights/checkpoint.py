@@ -21,7 +21,10 @@ _DTYPES: dict[str, StoredDtype] = {
     "F16": "float16",
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
+    "I8": "int8",
+    "U8": "uint8",
     "I32": "int32",
+    "I64": "int64",
 }
 _SPELLINGS = {dtype: spelling for spelling, dtype in _DTYPES.items()}
 _Count = Annotated[int, msgspec.Meta(ge=0)]

@@ -1,83 +1,134 @@
-"""Quantised matrices that still lie in their files. A value is (code - zero point) times a group's scale."""
+"""The one form in which the kernels get a quantised weight, whatever format it is stored in."""
 
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ninelives.errors import StartupError
-from ninelives.specs.quantisation import INPUTS_PER_WORD, QuantSpec
-from ninelives.weights.stored import Stored
+from ninelives.errors import InvariantError, StartupError
+from ninelives.specs.quantisation import PACK_FACTORS, CodeType
+from ninelives.specs.tensors import StoredDtype
+from ninelives.weights.stored import FLOAT_DTYPES, Stored
 
-_MIDDLE = 8  # the zero point of a symmetric model
-_SHIFTS = 4 * np.arange(INPUTS_PER_WORD, dtype=np.int32)
-
-
-@dataclass(frozen=True, slots=True)
-class Fp8:
-    quant: QuantSpec
-    codes: Stored  # [out_features, in_features]
-    block_scales: Stored  # [blocks of outputs, groups]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.codes.shape
-
-    def scales(self) -> NDArray[np.float32]:
-        """Return [groups, width]."""
-        return self.block_scales.widened().T[:, np.arange(self.shape[0]) // self.quant.block_rows]
+INT4_PER_WORD = PACK_FACTORS["int4"]
+SYMMETRIC_ZERO = 8  # the zero point of int4 codes that have no `zeros`
 
 
-@dataclass(frozen=True, slots=True)
-class Int4:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Quantised:
+    """A weight is (code - zero point) times a scale. The tensors are read only as a backend packs them.
+
+    fp8 codes are float8_e4m3fn [out_features, in_features], with no `zeros` and no `g_idx`. int4 codes are
+    int32 [in_features / 8, out_features], where input 8r + j lies in bits 4j to 4j + 3 of row r.
+    """
+
     name: str
-    quant: QuantSpec
-    codes: Stored  # [depth / 8, width]; input 8r + j lies in bits 4j to 4j + 3 of row r
-    group_scales: Stored  # [groups, width], in 16 bits
-    zeros: Stored  # [groups, width / 8], packed along the outputs
-    groups: Stored | None  # [depth]
-    first_zero: int = 0  # the place of the first output in the first word of `zeros`
+    code_type: CodeType
+    codes: Stored
+    scales: Stored  # [groups, blocks of outputs], of any float type
+    group_size: int  # inputs that share a scale, and at most in_features
+    block_rows: int = 1  # outputs that share a scale
+    zeros: Stored | None = None  # uint8, in the shape of the scales
+    g_idx: Stored | None = None  # int32 [in_features]: each input's group, for act-order
+
+    def __post_init__(self) -> None:
+        """The kernels take addresses on trust, so a format's slip must stop here."""
+        (out_features, in_features), is_int4 = self.shape, self.code_type == "int4"
+        groups = self.scales.shape[0] if self.g_idx else -(-in_features // self.group_size)
+        scales = (groups, -(-out_features // self.block_rows))
+        if self.group_size > in_features or (groups > 1 and self.group_size % PACK_FACTORS[self.code_type]):
+            raise InvariantError(f"{self.name} has groups of {self.group_size} of {in_features} inputs")
+        if not is_int4 and (self.zeros or self.g_idx):
+            raise InvariantError(f"{self.name} has zeros or g_idx, which only int4 takes")
+        self._require("codes", self.codes, self.codes.shape, "int32" if is_int4 else "float8_e4m3fn")
+        self._require("scales", self.scales, scales, *FLOAT_DTYPES)
+        self._require("zeros", self.zeros, scales, "uint8")
+        self._require("g_idx", self.g_idx, (in_features,), "int32")
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.codes.shape[1], INPUTS_PER_WORD * self.codes.shape[0]
+        rows, columns = self.codes.shape
+        return (columns, INT4_PER_WORD * rows) if self.code_type == "int4" else (rows, columns)
 
-    def scales(self) -> NDArray[np.float32]:
-        return self.group_scales.widened()
+    @property
+    def num_groups(self) -> int:
+        return self.scales.shape[0]
 
-    def zero_points(self) -> NDArray[np.uint8]:
-        """Return [groups, width].
+    def read_scales(self) -> NDArray[np.float32]:
+        """Return [groups, out_features]."""
+        return self._for_each_output(self.scales.widened())
 
-        Classic GPTQ stores each point less one. Qwen3.5's releases do not, and do not say so. Both are
-        symmetric, so a symmetric model's stored points are only checked.
-        """
-        words = self.zeros.view()
-        stored = (words[:, :, None] >> _SHIFTS & 15).reshape(len(words), -1)
-        stored = stored[:, self.first_zero : self.first_zero + self.shape[0]]
-        if not self.quant.symmetric:
-            points: NDArray[np.uint8] = (stored + self.quant.zero_shift).astype(np.uint8) & 15
-            return points
-        if stored[0, 0] not in (_MIDDLE - 1, _MIDDLE) or (stored != stored[0, 0]).any():
-            raise StartupError(
-                f"{self.name}.qzeros is not all 7 or all 8, although config.json says that sym is true."
-            )
-        return np.full(stored.shape, _MIDDLE, np.uint8)
+    def read_zeros(self) -> NDArray[np.uint8]:
+        """Return the zero points of int4 codes, as [groups, out_features]."""
+        if self.zeros is None:
+            return np.full((self.num_groups, self.shape[0]), SYMMETRIC_ZERO, np.uint8)
+        return self._for_each_output(self.zeros.view())
 
-    def input_groups(self) -> NDArray[np.int32] | None:
+    def read_g_idx(self) -> NDArray[np.int32] | None:
         """Return each input's group, or None if the groups are consecutive runs.
 
         A rank's slice of shuffled inputs keeps every group of the whole, however few of them it has of each.
         """
-        if self.groups is None:
+        if self.g_idx is None:
             return None
-        groups, in_features, count = self.groups.view(), self.shape[1], self.group_scales.shape[0]
-        if np.array_equal(groups, np.arange(in_features) // self.quant.group_for(in_features)):
-            return None
-        if groups.min() < 0 or groups.max() >= count:
+        groups = self.g_idx.view()
+        if groups.min() < 0 or groups.max() >= self.num_groups:
             raise StartupError(
-                f"{self.name}.g_idx names a group outside 0 to {count - 1}; download it again."
+                f"The g_idx of {self.name} names a group outside 0 to {self.num_groups - 1}; "
+                "download it again."
             )
-        return np.array(groups, np.int32)
+        is_in_order = np.array_equal(groups, np.arange(len(groups)) // self.group_size)
+        return None if is_in_order else np.array(groups, np.int32)
+
+    def _for_each_output(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values if self.block_rows == 1 else values[:, np.arange(self.shape[0]) // self.block_rows]
+
+    def _require(self, what: str, found: Stored | None, shape: tuple[int, ...], *dtypes: StoredDtype) -> None:
+        if found and (found.shape != shape or found.dtype not in dtypes):
+            raise InvariantError(
+                f"the {what} of {self.name} are {found.dtype} {list(found.shape)}, "
+                f"and not {' or '.join(dtypes)} {list(shape)}"
+            )
 
 
-Weight = Stored | Fp8 | Int4  # each is [out_features, in_features]
+@dataclass(frozen=True, slots=True)
+class RoundedOnLoad(Stored):
+    """A plain weight that gets its int8 codes as it is packed, so that it is read only once.
+
+    An output's scale is its largest magnitude over 127, and each weight becomes the nearest multiple.
+    Only the `cpu` backend does that. To any other, this is the plain weight that it reads.
+    """
+
+    source: Stored
+
+    @classmethod
+    def of(cls, source: Stored) -> Self:
+        return cls(source.path, source.offset, source.shape, source.dtype, source)
+
+    def read(self, rows: slice, columns: slice | None = None) -> NDArray[Any]:
+        return self.source.read(rows, columns)
+
+
+Weight = Stored | Quantised  # each is [out_features, in_features]
+
+
+def unpack_int4(words: NDArray[Any]) -> NDArray[np.uint8]:
+    """Turn words [rows, n] into codes [rows, 8n], from the lowest bits of each word up."""
+    octets = np.ascontiguousarray(words).view(np.uint8)
+    return np.stack([octets & 15, octets >> 4], 2).reshape(len(words), -1)
+
+
+def pack_int4(codes: NDArray[np.uint8]) -> NDArray[np.int32]:
+    """Turn codes [in_features, out_features] into the words that `Quantised` holds."""
+    words = np.zeros((len(codes) // INT4_PER_WORD, codes.shape[1]), np.uint32)
+    for place in range(INT4_PER_WORD):
+        words |= codes[place::INT4_PER_WORD].astype(np.uint32) << 4 * place
+    return words.view(np.int32)
+
+
+def read_int4(words: Stored, rows: range, columns: range) -> NDArray[np.uint8]:
+    """Read a window of the codes of a matrix whose int32 words each hold eight neighbouring columns."""
+    first, skipped = divmod(columns.start, INT4_PER_WORD)
+    window = words.part(rows, range(first, -(-columns.stop // INT4_PER_WORD)))
+    return unpack_int4(window.view())[:, skipped : skipped + len(columns)]

@@ -1,18 +1,18 @@
-"""Cuts a rank's slice out of a weight of any format, without reading the weight.
+"""Cuts a rank's slice out of a plain or a quantised weight, without reading the weight.
 
 Where a cut would run through a block or a group, its scale is repeated over smaller ones. No value changes.
 """
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 
 import numpy as np
-from msgspec.structs import replace
 
 from ninelives.errors import StartupError
-from ninelives.specs.quantisation import INPUTS_PER_WORD
-from ninelives.specs.sharding import Cut, grain_of
-from ninelives.weights.quantised import Fp8, Int4, Weight
+from ninelives.specs.quantisation import PACK_FACTORS
+from ninelives.specs.sharding import Cut
+from ninelives.weights.quantised import INT4_PER_WORD, Quantised, Weight
 from ninelives.weights.stored import Stored
 
 READ_AHEAD_BYTES = 8 << 20  # by one thread at a time
@@ -39,12 +39,12 @@ def slice_of(weight: Weight, outputs: Cut, inputs: Cut) -> Weight:
         return weight
     if isinstance(weight, Stored):
         return weight.part(_places(outputs), _places(inputs))
-    if inputs.unit % (grain := grain_of(weight.quant)):
+    if inputs.unit % (factor := PACK_FACTORS[weight.code_type]):
         raise StartupError(
-            f"A rank's {inputs.size} inputs of a quantised projection are not a multiple of {grain}; "
+            f"A rank's {inputs.size} inputs of a quantised projection are not a multiple of {factor}; "
             "lower --tensor-parallel-size."
         )
-    return _fp8(weight, outputs, inputs) if isinstance(weight, Fp8) else _int4(weight, outputs, inputs)
+    return _quantised_slice(weight, outputs, inputs)
 
 
 def read_ahead(weights: Sequence[Weight], readers: Executor) -> None:
@@ -61,31 +61,27 @@ def _touch(stored: Stored, rows: slice) -> None:
     stored.read(rows)
 
 
-def _fp8(weight: Fp8, outputs: Cut, inputs: Cut) -> Fp8:
-    block_rows, blocks = _refined(outputs, weight.quant.block_rows)
-    group, groups = _refined(inputs, weight.quant.group_for(inputs.whole))
-    return Fp8(
-        replace(weight.quant, block_rows=block_rows, group_size=group),
-        weight.codes.part(_places(outputs), _places(inputs)),
-        weight.block_scales.part(blocks, groups),
-    )
-
-
-def _int4(weight: Int4, outputs: Cut, inputs: Cut) -> Int4:
-    quant, group = weight.quant, weight.quant.group_for(inputs.whole)
-    order = weight.groups.part(_places(inputs)) if weight.groups else None
-    groups: Sequence[int] = range(weight.group_scales.shape[0])  # shuffled inputs may name any of them
-    if order is None or np.array_equal(order.view(), np.arange(inputs.start, inputs.stop) // group):
-        group, groups = _refined(inputs, group)
-        quant, order = replace(quant, group_size=group, act_order=False), None
-    return Int4(
-        weight.name,
-        quant,
-        weight.codes.part(_words(inputs), _places(outputs)),
-        weight.group_scales.part(groups, _places(outputs)),
-        weight.zeros.part(groups, _words(outputs)),
-        order,
-        outputs.start % INPUTS_PER_WORD,
+def _quantised_slice(weight: Quantised, outputs: Cut, inputs: Cut) -> Quantised:
+    block_rows, blocks = _refined(outputs, weight.block_rows)
+    group_size, groups = _refined(inputs, weight.group_size)
+    g_idx = weight.g_idx.part(_places(inputs)) if weight.g_idx else None
+    if g_idx and np.array_equal(g_idx.view(), np.arange(inputs.start, inputs.stop) // weight.group_size):
+        g_idx = None
+    if g_idx:  # shuffled inputs may name any group
+        group_size, groups = weight.group_size, range(weight.num_groups)
+    if weight.code_type == "int4":
+        words = range(inputs.start // INT4_PER_WORD, -(-inputs.stop // INT4_PER_WORD))
+        codes = weight.codes.part(words, _places(outputs))
+    else:
+        codes = weight.codes.part(_places(outputs), _places(inputs))
+    return replace(
+        weight,
+        codes=codes,
+        scales=weight.scales.part(groups, blocks),
+        group_size=min(group_size, inputs.size),
+        block_rows=block_rows,
+        zeros=weight.zeros.part(groups, blocks) if weight.zeros else None,
+        g_idx=g_idx,
     )
 
 
@@ -99,7 +95,3 @@ def _refined(cut: Cut, size: int) -> tuple[int, Sequence[int]]:
 
 def _places(cut: Cut) -> range:
     return range(cut.start, cut.stop)
-
-
-def _words(cut: Cut) -> range:
-    return range(cut.start // INPUTS_PER_WORD, -(-cut.stop // INPUTS_PER_WORD))

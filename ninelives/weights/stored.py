@@ -3,7 +3,7 @@
 import errno
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ninelives.errors import StartupError
+from ninelives.errors import InvariantError, StartupError
 from ninelives.specs.tensors import STORED_BYTES, StoredDtype
 
 # numpy has no bfloat16 or FP8, so such values travel as their bits.
@@ -20,7 +20,10 @@ CARRIERS: dict[StoredDtype, type[np.generic]] = {
     "float16": np.float16,
     "bfloat16": np.uint16,
     "float8_e4m3fn": np.uint8,
+    "int8": np.int8,
+    "uint8": np.uint8,
     "int32": np.int32,
+    "int64": np.int64,
 }
 FLOAT_DTYPES: tuple[StoredDtype, ...] = ("bfloat16", "float16", "float32")
 
@@ -49,6 +52,18 @@ class Stored:
             return self
         shape = (*map(len, chosen), *self.shape[len(chosen) :])
         return _Part(self.path, self.offset, shape, self.dtype, self, rows, columns)
+
+    def computed(
+        self, shape: tuple[int, ...], dtype: StoredDtype, compute: Callable[[range, range], NDArray[Any]]
+    ) -> "Stored":
+        """Return a matrix that is made from this tensor. `compute` gives the rows and columns asked for."""
+        return _Computed(self.path, self.offset, shape, dtype, compute)
+
+    def transposed(self) -> "Stored":
+        """Nothing is read."""
+        return self.computed(
+            self.shape[::-1], self.dtype, lambda rows, columns: self.part(columns, rows).view().T
+        )
 
     def view(self) -> NDArray[Any]:
         """Return the values, contiguous and perhaps read-only. A mapping ends when the array is dropped."""
@@ -92,6 +107,18 @@ class _Part(Stored):
             return _repeated(self.whole.read(_span(down), columns), down, 0)
         across = across[columns or slice(None)]
         return _repeated(_repeated(self.whole.read(_span(down), _span(across)), down, 0), across, 1)
+
+
+@dataclass(frozen=True, slots=True)
+class _Computed(Stored):
+    compute: Callable[[range, range], NDArray[Any]]
+
+    def read(self, rows: slice, columns: slice | None = None) -> NDArray[Any]:
+        down, across = range(self.shape[0])[rows], range(self.shape[1])[columns or slice(None)]
+        values = np.ascontiguousarray(self.compute(down, across))
+        if values.shape != (len(down), len(across)) or values.dtype != CARRIERS[self.dtype]:
+            raise InvariantError(f"a computed {self.dtype} matrix came as {values.dtype} {values.shape}")
+        return values
 
 
 def _span(places: Sequence[int]) -> slice:

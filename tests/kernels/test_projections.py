@@ -1,14 +1,14 @@
 """The `cpu` matmuls and experts against the reference, on sizes that fit no vector, in memory full of NaN."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 from ninelives.kernels.cpu.backend import CpuKernels
 from ninelives.kernels.projections import Expert
-from ninelives.specs.quantisation import QuantSpec
-from ninelives.weights.int8 import Int8
-from ninelives.weights.quantised import Fp8, Int4
+from ninelives.weights.quantised import Quantised, RoundedOnLoad
 from ninelives.weights.stored import Stored
 from tests.kernels.comparing import DTYPES, assert_agree, noise
 
@@ -53,7 +53,7 @@ def test_int8_weights_are_the_nearest_multiples_of_one_scale_an_output(
     (cpu, reference), values = backends, noise(2, out_features, in_features) / in_features**0.5
     values[0, 0] = 0
     plain = [store(one, dtype) for one in values]
-    weights, biases = [Int8.of(one) for one in plain], [store(noise(out_features), dtype)] * 2
+    weights, biases = [RoundedOnLoad.of(one) for one in plain], [store(noise(out_features), dtype)] * 2
     held = [cpu.download(cpu.linear([one], []).lookup(cpu.ids(np.arange(out_features)))) for one in weights]
     for rounded, exact in zip(held, (one.widened() for one in plain), strict=True):
         scales = np.maximum(abs(exact).max(1, keepdims=True), 1e-30) / 127
@@ -104,27 +104,25 @@ def test_parts_of_different_dtypes_fuse(backends, store):
 
 def quantised(store, form, out_features, in_features, group_size):
     rng = np.random.default_rng([out_features, in_features])
-    quant = QuantSpec(
-        method="fp8" if form == "fp8" else "gptq", block_rows=24, group_size=group_size, symmetric=False
-    )
-    size = quant.group_for(in_features)
-    groups = -(-in_features // size)
+    size = in_features if group_size < 0 else min(group_size, in_features)
+    groups, make = -(-in_features // size), partial(Quantised, name=form, group_size=size)
     if form == "fp8":
         codes = store(np.clip(100 * noise(out_features, in_features), -448, 448), "float8_e4m3fn")
-        return Fp8(
-            quant, codes, store(noise(-(-out_features // 24), groups) / (100 * in_features**0.5), "float32")
-        )
-    codes, zeros = (
-        store(rng.integers(-(2**31), 2**31, shape), "int32")
-        for shape in ((in_features // 8, out_features), (groups, -(-out_features // 8)))
-    )
-    order = store(rng.permutation(in_features) // size, "int32") if form == "shuffled" else None
-    return Int4(
-        "", quant, codes, store(noise(groups, out_features) / (7 * in_features**0.5), "float16"), zeros, order
+        scales = store(noise(groups, -(-out_features // 24)) / (100 * in_features**0.5), "float32")
+        return make(code_type="fp8", codes=codes, scales=scales, block_rows=24)
+    block_rows, dtype = (5, "float32") if form == "int4 in blocks" else (1, "float16")
+    blocks = (groups, -(-out_features // block_rows))
+    return make(
+        code_type="int4",
+        codes=store(rng.integers(-(2**31), 2**31, (in_features // 8, out_features)), "int32"),
+        scales=store(noise(*blocks) / (7 * in_features**0.5), dtype),
+        block_rows=block_rows,
+        zeros=store(rng.integers(0, 16, blocks), "uint8"),
+        g_idx=store(rng.permutation(in_features) // size, "int32") if form == "shuffled" else None,
     )
 
 
-@pytest.mark.parametrize("form", ["fp8", "int4", "shuffled"])
+@pytest.mark.parametrize("form", ["fp8", "int4", "int4 in blocks", "shuffled"])
 @pytest.mark.parametrize(
     ("in_features", "out_features", "group_size"),
     [(8, 1, 128), (392, 70, 128), (1104, 33, -1), (400, 64, 168)],
@@ -149,8 +147,8 @@ def test_quantised_projections_agree_and_give_the_same_bits_at_every_height(
 def test_every_fp8_number_widens_exactly(backends, store):
     codes = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8)
     values = codes.view(torch.float8_e4m3fn).float().numpy().reshape(-1, 2)
-    quant = QuantSpec(method="fp8", block_rows=128, group_size=128)
-    weight = Fp8(quant, store(values, "float8_e4m3fn"), store(np.ones((1, 1), np.float32), "bfloat16"))
+    codes, scales = store(values, "float8_e4m3fn"), store(np.ones((1, 1), np.float32), "bfloat16")
+    weight = Quantised(name="", code_type="fp8", codes=codes, scales=scales, group_size=2, block_rows=128)
     for kernels in backends:
         products = kernels.linear([weight], [])(kernels.upload(np.eye(2, dtype=np.float32)))
         assert np.array_equal(kernels.download(products), values.T)

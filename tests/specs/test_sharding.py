@@ -24,7 +24,7 @@ def test_shares_cover_the_model(kv_heads, per_kv_head, width, vocab_size, group,
         family="llama", vocab_size=vocab_size, hidden_size=64, num_layers=1, num_heads=heads,
         num_kv_heads=kv_heads, head_dim=16, rotary_dim=16, mlp_width=width, norm_eps=1e-6,
         rope=RopeSpec(rope_theta=1e4), max_length=16, tie_embeddings=True, stored_dtype="float32",
-        quant=group and QuantSpec(method="gptq", group_size=group),
+        quant=group and QuantSpec(method="gptq", pack_factor=8, group_size=group),
     )  # fmt: skip
     try:
         shares = share_out(spec, ranks)

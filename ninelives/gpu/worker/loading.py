@@ -17,6 +17,7 @@ from ninelives.models.registry import model_class
 from ninelives.specs.model import DTYPE_BYTES
 from ninelives.specs.worker import WorkerSpec
 from ninelives.weights.checkpoint import Checkpoint
+from ninelives.weights.formats import load_time_format
 
 
 def load_model(
@@ -34,8 +35,8 @@ def load_model(
         _check_tie(checkpoint)
     checkpoint.skip(lambda name: is_skipped(spec.model, name))
     size_bytes = checkpoint.left_bytes // spec.ranks
-    if spec.model.holds_int8:
-        size_bytes //= DTYPE_BYTES[spec.model.stored_dtype]
+    if at_load := load_time_format(spec.model):
+        size_bytes = size_bytes * at_load.bits // (8 * DTYPE_BYTES[spec.model.stored_dtype])
     shortage = f"There is too little memory for {format_bytes(size_bytes)} of weights"
     if size_bytes > free_bytes:
         raise StartupError(

@@ -1,7 +1,8 @@
 """Packs weights for the matmul, each in the type that it is stored in.
 
 The outputs lie in blocks of two vectors, each stored input by input. A quantised block begins with a word for
-each group and output: the fp32 scale, with the zero point in low bits that a 16-bit scale leaves empty.
+each group and output: the fp32 scale, with an int4 zero point in its four lowest bits. A 16-bit scale leaves
+those empty, and a 32-bit one changes by under 2 parts in a million.
 """
 
 from collections.abc import Sequence
@@ -27,12 +28,13 @@ from ninelives.kernels.cpu.encoding import (
     padded,
 )
 from ninelives.kernels.cpu.stream import Stream
-from ninelives.weights.int8 import Int8
-from ninelives.weights.quantised import Fp8, Int4, Weight
+from ninelives.specs.quantisation import CodeType
+from ninelives.weights.quantised import RoundedOnLoad, Weight
 from ninelives.weights.stored import Stored
 
 _BATCH_BYTES = 8 << 20  # mapped at a time, unless one set is larger
 _BATCH_MATRICES = 32  # each mapping holds a file open
+_KINDS_OF_CODES: dict[CodeType, int] = {"fp8": FP8, "int4": INT4}
 _CARRIERS_OF_TWO = {FP8: FLOAT16, PAIRS: FLOAT32}  # two inputs are transposed as one wider value
 
 
@@ -47,15 +49,11 @@ class PackedWeight:
         self.out_features, self.in_features = sum(part.shape[0] for part in parts), first.shape[1]
         self.n_blocks = -(-self.out_features // self._block_n)
         if isinstance(first, Stored):
-            self._kind = INT8 if isinstance(first, Int8) else KINDS[first.dtype]
+            self._kind = INT8 if isinstance(first, RoundedOnLoad) else KINDS[first.dtype]
             self._group, self._header_bytes = self.in_features, 0
         else:
-            self._kind, self._group = (
-                FP8 if isinstance(first, Fp8) else INT4,
-                first.quant.group_for(self.in_features),
-            )
-            scales = first.block_scales.shape[1] if isinstance(first, Fp8) else first.group_scales.shape[0]
-            self._header_bytes = 4 * self._block_n * scales
+            self._kind, self._group = _KINDS_OF_CODES[first.code_type], first.group_size
+            self._header_bytes = 4 * self._block_n * first.num_groups
         self.block_bytes = (
             self._header_bytes + self._block_n * self.in_features * bits_of_kind(self._kind) // 8
         )
@@ -70,16 +68,15 @@ class PackedWeight:
         Returns the mapped rows that remain to be transposed, and the inputs' groups if they are shuffled.
         """
         first = self._parts[0]
-        if isinstance(first, Fp8):
-            self._spread(
-                (first.scales() * np.float32(FP8_GAIN)).view(np.int32), target[:, : self._header_bytes]
-            )
+        if isinstance(first, Stored):
+            return [part.view() for part in self._parts if isinstance(part, Stored)], None
+        header, codes = target[:, : self._header_bytes], target[:, self._header_bytes :]
+        if first.code_type == "fp8":
+            self._spread((first.read_scales() * np.float32(FP8_GAIN)).view(np.int32), header)
             return [first.codes.view()], None
-        if isinstance(first, Int4):
-            self._spread(first.scales().view(np.int32) | first.zero_points(), target[:, : self._header_bytes])
-            self._spread(first.codes.view(), target[:, self._header_bytes :])
-            return [], first.input_groups()
-        return [part.view() for part in self._parts if isinstance(part, Stored)], None
+        self._spread(first.read_scales().view(np.int32) & np.int32(~15) | first.read_zeros(), header)
+        self._spread(first.codes.view(), codes)
+        return [], first.read_g_idx()
 
     def finish(
         self,
@@ -97,7 +94,7 @@ class PackedWeight:
                 [stream.hold(part) + part.strides[0] * np.arange(len(part)) for part in rows]
             )
             common, carrier = (self.n_blocks, stream.hold(sources), codes, step), _CARRIERS_OF_TWO.get(kind)
-            if isinstance(first := self._parts[0], Int8):
+            if isinstance(first := self._parts[0], RoundedOnLoad):
                 scales = stream.keep(4 * columns).ctypes.data
                 stream.need_scratch(4 * padded(self.in_features))
                 stream.push(QUANTISE, *common, KINDS[first.dtype], self.in_features, scales)
@@ -131,7 +128,7 @@ class PackedWeight:
 
 def stack_key(weight: Weight) -> tuple[str, bool] | None:
     """Neighbours with the same key may be stacked. A stored quantised weight has none."""
-    return (weight.dtype, isinstance(weight, Int8)) if isinstance(weight, Stored) else None
+    return (weight.dtype, isinstance(weight, RoundedOnLoad)) if isinstance(weight, Stored) else None
 
 
 def load(stream: Stream, sets: Sequence[Sequence[PackedWeight]]) -> int:

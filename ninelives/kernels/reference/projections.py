@@ -1,4 +1,4 @@
-"""Projections and experts in plain torch. Weights keep their format, and are widened a slice at a time."""
+"""Projections and experts in plain torch. Weights keep their type, and are widened a slice at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ninelives.kernels.projections import Expert
-from ninelives.weights.quantised import Fp8, Int4, Weight
+from ninelives.weights.quantised import Quantised, Weight
 from ninelives.weights.stored import Stored
 
 _WIDENED_ELEMENTS = 1 << 20  # of a weight, at a time
@@ -22,27 +22,23 @@ def _reader(weight: Weight) -> _Reader:
     if isinstance(weight, Stored):
         values = _copied(weight)
         return lambda rows: values[rows].float()
-    return _fp8_reader(weight) if isinstance(weight, Fp8) else _int4_reader(weight)
+    return _quantised_reader(weight)
 
 
-def _runs(weight: Fp8 | Int4) -> Callable[[], Tensor]:
-    in_features, size = weight.shape[1], weight.quant.group_for(weight.shape[1])
-    return lambda: torch.arange(in_features) // size
-
-
-def _fp8_reader(weight: Fp8) -> _Reader:
-    codes, scales, groups = _copied(weight.codes), torch.from_numpy(weight.scales()).T, _runs(weight)
-    return lambda rows: codes[rows].float() * scales[rows][:, groups()]
-
-
-def _int4_reader(weight: Int4) -> _Reader:
-    words, scales = _copied(weight.codes).T, _copied(weight.group_scales).T
-    zeros, order, runs = torch.from_numpy(weight.zero_points()).T, weight.input_groups(), _runs(weight)
+def _quantised_reader(weight: Quantised) -> _Reader:
+    (_, in_features), group_size, is_int4 = weight.shape, weight.group_size, weight.code_type == "int4"
+    codes, g_idx = _copied(weight.codes), weight.read_g_idx()
+    scales = torch.from_numpy(weight.read_scales()).T.to(getattr(torch, weight.scales.dtype))
+    zeros = torch.from_numpy(weight.read_zeros().copy()).T if is_int4 else None
 
     def read(rows: slice | Tensor) -> Tensor:
-        groups = runs() if order is None else torch.from_numpy(order)
-        codes = (words[rows][:, :, None] >> torch.arange(0, 32, 4) & 15).flatten(1)
-        return (codes - zeros[rows][:, groups]) * scales[rows][:, groups].float()
+        groups = torch.arange(in_features) // group_size if g_idx is None else torch.from_numpy(g_idx)
+        if zeros is None:
+            values = codes[rows].float()
+        else:
+            values = (codes.T[rows][:, :, None] >> torch.arange(0, 32, 4) & 15).flatten(1)
+            values -= zeros[rows][:, groups]
+        return values * scales[rows][:, groups].float()
 
     return read
 

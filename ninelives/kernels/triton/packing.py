@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
-from ninelives.weights.quantised import Fp8, Int4, Weight
+from ninelives.weights.quantised import Quantised, Weight
 from ninelives.weights.stored import Stored
 
 
@@ -58,7 +58,7 @@ def packing_of(weight: Weight, device: Device) -> Packing:
         held = stored if stored.itemsize < device.dtype.itemsize else device.dtype
         return Packing(held, 8 * held.itemsize)
     in_features = weight.shape[1]
-    size = weight.quant.group_for(in_features)
+    size = weight.group_size
     group_size = (
         next_power_of_2(in_features, 4 * LEAST_TILE)
         if size >= in_features
@@ -66,11 +66,9 @@ def packing_of(weight: Weight, device: Device) -> Packing:
         if size % (2 * LEAST_TILE)
         else size
     )
-    if isinstance(weight, Fp8):
-        return Packing(
-            torch.int16, 8, torch.float32, weight.quant.block_rows, group_size, -(-in_features // size)
-        )
-    groups = weight.input_groups()
+    if weight.code_type == "fp8":
+        return Packing(torch.int16, 8, torch.float32, weight.block_rows, group_size, weight.num_groups)
+    groups = weight.read_g_idx()
     is_even = groups is None or np.array_equal(np.sort(groups), np.arange(in_features) // size)
     group_size *= is_even
     return Packing(
@@ -78,10 +76,11 @@ def packing_of(weight: Weight, device: Device) -> Packing:
         if group_size and group_size % (4 * LEAST_TILE) == 0
         else torch.uint8,  # a block must lie in one group
         4,
-        getattr(torch, weight.group_scales.dtype),
+        getattr(torch, weight.scales.dtype),
+        weight.block_rows,
         group_size=group_size,
-        num_groups=weight.group_scales.shape[0],
-        has_zeros=not weight.quant.symmetric,
+        num_groups=weight.num_groups,
+        has_zeros=weight.zeros is not None,
         is_reordered=groups is not None,
     )
 
@@ -104,29 +103,30 @@ def pack(device: Device, packing: Packing, matrices: Sequence[Sequence[Weight]])
     if packing.scales is None:
         return PackedWeight(packing, in_features, codes)
     rows = math.gcd(packing.block_rows, *sizes[:-1])  # no block of scales may straddle two parts
-    scales = np.array([np.concatenate([part.scales().T[::rows] for part in parts]) for parts in quantised])
-    # Reading a symmetric model's zero points is what checks them.
-    zeros = [[part.zero_points().T for part in parts if isinstance(part, Int4)] for parts in quantised]
+    scales = np.array(
+        [np.concatenate([part.read_scales().T[::rows] for part in parts]) for parts in quantised]
+    )
+    zeros = None
+    if packing.has_zeros:
+        zeros = np.array(
+            [np.concatenate([part.read_zeros().T[::rows] for part in parts]) for parts in quantised]
+        )
     return PackedWeight(
         packing,
         in_features,
         codes,
         device.constant(scales).to(packing.scales),
         rows,
-        device.constant(np.array([np.concatenate(parts) for parts in zeros])) if packing.has_zeros else None,
+        None if zeros is None else device.constant(zeros),
         None if packing.group_size else device.constant(np.sort(groups)),
         perm,
     )
 
 
-def _groups(weight: Fp8 | Int4, packing: Packing) -> NDArray[np.int32]:
+def _groups(weight: Quantised, packing: Packing) -> NDArray[np.int32]:
     in_features = weight.shape[1]
-    groups = weight.input_groups() if isinstance(weight, Int4) and packing.is_reordered else None
-    return (
-        np.arange(in_features, dtype=np.int32) // weight.quant.group_for(in_features)
-        if groups is None
-        else groups
-    )
+    groups = weight.read_g_idx() if packing.is_reordered else None
+    return np.arange(in_features, dtype=np.int32) // weight.group_size if groups is None else groups
 
 
 def _copy_codes(target: Tensor, weight: Weight, packing: Packing, perm: Tensor | None) -> None:
@@ -134,7 +134,7 @@ def _copy_codes(target: Tensor, weight: Weight, packing: Packing, perm: Tensor |
         target.copy_(mapped(weight))
         return
     stored = mapped(weight.codes).to(target.device)
-    if isinstance(weight, Fp8):
+    if weight.code_type == "fp8":
         codes = stored.view(torch.uint8)
     else:
         # A word's bytes hold its inputs in rising order, the even one of each two in the low bits.
@@ -144,7 +144,7 @@ def _copy_codes(target: Tensor, weight: Weight, packing: Packing, perm: Tensor |
     if missing := target.shape[1] * packing.planes - codes.shape[1]:
         codes = functional.pad(codes, (0, missing))
     planes = codes.reshape(len(target), -1, packing.planes, LEAST_TILE).to(packing.words).unbind(2)
-    if isinstance(weight, Fp8):
+    if weight.code_type == "fp8":
         # The first code lies where a bfloat16 wants it, and the second in the bits that are left.
         one, other = planes
         words = (one & 0x80) << 8 | (one & 0x7F) << 4

@@ -1,13 +1,13 @@
 """The matmul and expert launches that `compiling` builds."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from ninelives.kernels.projections import Expert
-from ninelives.specs.quantisation import QuantSpec
-from ninelives.weights.quantised import Fp8, Int4
+from ninelives.weights.quantised import Quantised
 from ninelives.weights.stored import CARRIERS
 from tests.support.parity.weights import Held
 
@@ -22,25 +22,19 @@ def weight(form, out_features, in_features, group=128):
 
     if form == "bf16":
         return held("bfloat16", out_features, in_features)
-    groups = -(-in_features // group)
+    groups, make = -(-in_features // group), partial(Quantised, name=form, group_size=min(group, in_features))
     if form == "fp8":
-        quant = QuantSpec(method="fp8", block_rows=128, group_size=group)
-        return Fp8(
-            quant,
-            held("float8_e4m3fn", out_features, in_features),
-            held("float32", -(-out_features // 128), groups),
-        )
-    order = {
-        "act-order": np.arange(in_features) % groups,
-        "sliced": np.arange(in_features) ** 2 % groups,
-    }.get(form)
-    return Int4(
-        form,
-        QuantSpec(method="gptq", group_size=group, symmetric=form == "int4"),
-        held("int32", in_features // 8, out_features),
-        held("float16", groups, out_features),
-        held("int32", groups, out_features // 8, value=0x77777777),
-        None if order is None else held("int32", in_features, value=order),
+        codes = held("float8_e4m3fn", out_features, in_features)
+        scales = held("float32", groups, -(-out_features // 128))
+        return make(code_type="fp8", codes=codes, scales=scales, block_rows=128)
+    inputs = np.arange(in_features)
+    order = {"act-order": inputs % groups, "sliced": inputs**2 % groups}.get(form)
+    return make(
+        code_type="int4",
+        codes=held("int32", in_features // 8, out_features),
+        scales=held("float16", groups, out_features),
+        zeros=None if form == "int4" else held("uint8", groups, out_features, value=7),
+        g_idx=None if order is None else held("int32", in_features, value=order),
     )
 
 

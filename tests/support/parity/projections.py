@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ninelives.kernels.projections import Expert
-from ninelives.specs.quantisation import QuantSpec
-from ninelives.weights.quantised import Fp8
+from ninelives.weights.quantised import Quantised
 from tests.support.parity.trial import Backend, Case, Trial, bound
 from tests.support.parity.weights import Held, stored, weight
 
@@ -45,7 +44,7 @@ def _lookup(trial: Trial) -> None:
 def _every_fp8_code(trial: Trial) -> None:
     numbers = np.array([code if code & 127 != 127 else 0 for code in range(256)], np.uint8).reshape(16, 16)
     codes, scales = Held(Path(), 0, (16, 16), "float8_e4m3fn", numbers), stored(trial, np.ones((1, 1)))
-    one = Fp8(QuantSpec(method="fp8", block_rows=128, group_size=128), codes, scales)
+    one = Quantised(name="", code_type="fp8", codes=codes, scales=scales, group_size=16, block_rows=128)
     identity = np.eye(16, dtype=np.float32)
     trial.same("codes", *trial.both(lambda k: k.download(k.linear([one], [])(k.upload(identity))).tolist()))
 
@@ -82,6 +81,7 @@ _PROJECTIONS = {
     "int4 in one group": (["asymmetric", "asymmetric"], 1104, 17, -1, [2]),
     "int4 in small groups": (["asymmetric", "asymmetric"], 96, 33, 16, [5]),
     "int4 in odd groups": (["asymmetric", "int4"], 104, 1, 24, [5]),
+    "int4 in blocks of outputs": (["blocks", "blocks"], 64, 21, 32, [2]),
     "act-order": (["act-order", "sliced act-order"], 200, 33, 64, [1, 20]),
     "mixed formats": (["fp8", "plain", "int4", "int4"], 8, 11, 128, [4]),
 }

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ninelives.specs.quantisation import QuantSpec
 from ninelives.specs.tensors import StoredDtype
-from ninelives.weights.quantised import Fp8, Int4, Weight
+from ninelives.weights.quantised import Quantised, Weight
 from ninelives.weights.stored import CARRIERS, Stored
 from tests.support.parity.trial import Trial
 
@@ -33,36 +33,33 @@ def stored(trial: Trial, values: NDArray[Any], dtype: StoredDtype | None = None)
 
 
 def weight(trial: Trial, form: str, out_features: int, in_features: int, group_size: int = 128) -> Weight:
-    """`form` is plain, narrow (bfloat16), fp8, int4, asymmetric, act-order or sliced act-order."""
+    """`form` is plain, narrow (bfloat16), fp8, int4, asymmetric, blocks, act-order or sliced act-order."""
     if form in ("plain", "narrow"):
         return stored(
             trial,
             trial.noise(out_features, in_features, spread=in_features**-0.5),
             "bfloat16" if form == "narrow" else None,
         )
+    size = in_features if group_size < 0 else min(group_size, in_features)
+    count, make = math.ceil(in_features / size), partial(Quantised, name=form, group_size=size)
     if form == "fp8":
-        quant = QuantSpec(method="fp8", block_rows=24, group_size=group_size)
-        codes = stored(
-            trial, trial.noise(out_features, in_features, spread=100).clip(-448, 448), "float8_e4m3fn"
-        )
-        sizes = (math.ceil(out_features / 24), math.ceil(in_features / quant.group_for(in_features)))
-        return Fp8(quant, codes, stored(trial, _scales(trial, sizes, 100 * in_features**0.5), "float32"))
-    quant = QuantSpec(method="gptq", group_size=group_size, symmetric=form == "int4", zero_shift=1)
-    groups = trial.rng.permutation(in_features) // quant.group_for(in_features)
-    count = int(groups.max()) + 1
+        values = trial.noise(out_features, in_features, spread=100).clip(-448, 448)
+        scales = _scales(trial, (count, math.ceil(out_features / 24)), 100 * in_features**0.5)
+        codes = stored(trial, values, "float8_e4m3fn")
+        return make(code_type="fp8", codes=codes, scales=stored(trial, scales, "float32"), block_rows=24)
+    groups = trial.rng.permutation(in_features) // size
     if form == "sliced act-order":  # a rank's inputs fall unevenly into the whole matrix's groups
         groups, count = trial.rng.integers(0, 2 * count, in_features), 2 * count
-    words, zeros = (
-        trial.rng.integers(-(2**31), 2**31, sizes)
-        for sizes in ((in_features // 8, out_features), (count, -(-out_features // 8)))
-    )
-    return Int4(
-        form,
-        quant,
-        stored(trial, words, "int32"),
-        stored(trial, _scales(trial, (count, out_features), 7 * in_features**0.5), "float16"),
-        stored(trial, np.full_like(zeros, 0x77777777) if quant.symmetric else zeros, "int32"),
-        stored(trial, groups, "int32") if form.endswith("act-order") else None,
+    block_rows = 6 if form == "blocks" else 1
+    blocks = (count, math.ceil(out_features / block_rows))
+    scales = _scales(trial, blocks, 7 * in_features**0.5)
+    return make(
+        code_type="int4",
+        codes=stored(trial, trial.rng.integers(-(2**31), 2**31, (in_features // 8, out_features)), "int32"),
+        scales=stored(trial, scales, "float32" if form == "blocks" else "float16"),
+        block_rows=block_rows,
+        zeros=None if form == "int4" else stored(trial, trial.rng.integers(0, 16, blocks), "uint8"),
+        g_idx=stored(trial, groups, "int32") if form.endswith("act-order") else None,
     )
 
 

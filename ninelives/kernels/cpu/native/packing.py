@@ -58,7 +58,7 @@ def pack(arguments: int, n_block: int, scratch: int) -> None:
 
 @kernel
 def quantise(arguments: int, n_block: int, scratch: int) -> None:
-    """`pack`, into int8 as `Int8` defines it."""
+    """`pack`, into int8 as `RoundedOnLoad` defines it."""
     sources, weights, step, kind, in_features, scales = words(arguments, 6)
     row, codes, whole = floats(scratch), octets(weights + n_block * step), in_features - in_features % LANES
     for column in range(BLOCK_N):

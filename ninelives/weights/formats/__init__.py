@@ -1,0 +1,81 @@
+"""Finds the weight formats. Each is a module beside this file that defines `FORMAT`."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from ninelives.errors import StartupError
+from ninelives.specs.model import ModelSpec
+from ninelives.specs.quantisation import QuantSpec
+from ninelives.specs.sharding import Cut
+from ninelives.weights.checkpoint import Checkpoint
+from ninelives.weights.format import CheckpointFormat, LoadTimeFormat, Projection
+from ninelives.weights.quantised import Weight
+
+
+@functools.cache
+def _formats() -> Mapping[str, object]:
+    names = sorted(module.name for module in pkgutil.iter_modules(__path__))
+    return {name: importlib.import_module(f"{__name__}.{name}").FORMAT for name in names}
+
+
+def checkpoint_formats() -> dict[str, CheckpointFormat]:
+    """By the name of the module, which is the `quant_method` with underscores for its hyphens."""
+    return {name: one for name, one in _formats().items() if isinstance(one, CheckpointFormat)}
+
+
+def format_of(quant: QuantSpec) -> CheckpointFormat:
+    return checkpoint_formats()[quant.method]
+
+
+def load_time_format(spec: ModelSpec) -> LoadTimeFormat | None:
+    """The format that this model's plain weights are given as they load, if any."""
+    chosen = (one for one in _formats().values() if isinstance(one, LoadTimeFormat) and one.is_chosen(spec))
+    return next(chosen, None)
+
+
+def read_quantisation(config: Mapping[str, Any] | None) -> QuantSpec | None:
+    """Read `quantization_config`, or raise StartupError for a format that is not served."""
+    if not config:
+        return None
+    method, served = config.get("quant_method"), checkpoint_formats()
+    if (found := served.get(str(method).replace("-", "_"))) is None:
+        *titles, last = ["bf16", *(one.title for one in served.values())]
+        raise StartupError(
+            f"The quantisation method {method} is not supported; use {', '.join(titles)} or {last} weights."
+        )
+    return found.read_config(config)
+
+
+def take_weight(
+    checkpoint: Checkpoint, quant: QuantSpec | None, name: str, shape: tuple[int, int], *, has_bias: bool
+) -> Weight:
+    """Take a module's weight: in the declared format if it has that format's tensors, and else plain."""
+    if quant and (declared := format_of(quant)).is_stored_in(checkpoint, name):
+        out_features, in_features = shape
+        if in_features % quant.pack_factor:
+            raise StartupError(
+                f"{name} has {in_features} inputs, "
+                f"but {quant.method} needs a multiple of {quant.pack_factor}."
+            )
+        return declared.take(
+            checkpoint, Projection(name, quant, out_features, Cut.all(in_features), has_bias)
+        )
+    for method, other in checkpoint_formats().items():
+        if other.is_stored_in(checkpoint, name):
+            raise StartupError(
+                f"{name} is stored as {method}, but config.json has no such quantization_config."
+            )
+    return checkpoint.take(f"{name}.weight", *shape)
+
+
+def check_flag(quant: QuantSpec | None, asked: str) -> None:
+    """--quantization must name the checkpoint's format, or one that plain weights can be given."""
+    for_plain = [flag for one in _formats().values() if isinstance(one, LoadTimeFormat) for flag in one.flags]
+    if asked not in (format_of(quant).flags if quant else for_plain):
+        raise StartupError(
+            f"--quantization is {asked}, but the checkpoint is {quant.method if quant else 'not quantised'}; "
+            "drop the flag, or use another checkpoint."
+        )
