@@ -1,11 +1,19 @@
-"""The tensors of a safetensors checkpoint, each of which must be taken or knowingly skipped."""
+"""The tensors of a safetensors checkpoint, each of which must be taken or knowingly skipped.
 
+The safetensors package reads and checks the headers. `Stored` maps the values, because the package gives
+bfloat16 and FP8 only through torch. `benchmarks/reading_weights.py` measures what that would cost.
+"""
+
+import functools
+import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Self
+from typing import NamedTuple, Self
 
 import msgspec
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from ninelives.errors import StartupError
 from ninelives.specs.tensors import StoredDtype
@@ -13,7 +21,7 @@ from ninelives.weights.stored import FLOAT_DTYPES, Stored
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_LENGTH_BYTES = 8  # a file starts with the length of its header
 _SAMPLED_ROWS = 32
 _ROUNDING = 2**-8  # of bfloat16, as a copy may be stored in another dtype
 _DTYPES: dict[str, StoredDtype] = {
@@ -27,40 +35,26 @@ _DTYPES: dict[str, StoredDtype] = {
     "I64": "int64",
 }
 _SPELLINGS = {dtype: spelling for spelling, dtype in _DTYPES.items()}
-_Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-class _Entry(msgspec.Struct):
-    dtype: str
-    shape: tuple[_Count, ...]
-    data_offsets: tuple[_Count, _Count]
+class _Found(NamedTuple):
+    """A tensor of any dtype. Only one that is taken must have a dtype that is served."""
 
-
-class _Found(msgspec.Struct):
     path: Path
-    data_start: int
-    entry: _Entry
-
-    @property
-    def size_bytes(self) -> int:
-        return self.entry.data_offsets[1] - self.entry.data_offsets[0]
+    offset: int
+    shape: tuple[int, ...]
+    spelling: str  # of its dtype, in the header
+    size_bytes: int
 
     def stored(self, name: str, dtypes: Sequence[StoredDtype]) -> Stored:
-        entry = self.entry
-        if _DTYPES.get(entry.dtype) not in dtypes:
+        if _DTYPES.get(self.spelling) not in dtypes:
             wanted = " or ".join(_SPELLINGS[dtype] for dtype in dtypes)
-            raise StartupError(f"The tensor {name} is stored as {entry.dtype}; it must be {wanted}.")
-        stored = Stored(self.path, self.data_start + entry.data_offsets[0], entry.shape, _DTYPES[entry.dtype])
-        if stored.size_bytes != self.size_bytes:
-            raise StartupError(
-                f"{self.path} is damaged: it gives {name} {self.size_bytes} bytes instead of "
-                f"{stored.size_bytes}; download it again."
-            )
-        return stored
+            raise StartupError(f"The tensor {name} is stored as {self.spelling}; it must be {wanted}.")
+        return Stored(self.path, self.offset, self.shape, _DTYPES[self.spelling])
 
 
 class Checkpoint:
@@ -143,34 +137,32 @@ def _read_shards(folder: Path) -> dict[str, _Found]:
 
 
 def _read_header(path: Path) -> dict[str, _Found]:
+    """The package gives no offsets, but it checks that the tensors fill the file end to end."""
+    tensors = {}
     try:
-        size_bytes = path.stat().st_size
         with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            if length > _MAX_HEADER_BYTES:
-                raise StartupError(f"{path} is not a safetensors file; download it again.")
-            _check_size(path, size_bytes, 8 + length)
-            header = msgspec.json.decode(file.read(length), type=dict[str, object])
-        header.pop("__metadata__", None)
-        entries = msgspec.convert(header, dict[str, _Entry])
+            offset = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        with safe_open(path, "numpy") as header:
+            for name in header.offset_keys():
+                entry = header.get_slice(name)
+                shape, spelling = tuple(entry.get_shape()), entry.get_dtype()
+                size_bytes = math.prod(shape) * _bits(spelling) // 8
+                tensors[name] = _Found(path, offset, shape, spelling, size_bytes)
+                offset += size_bytes
     except FileNotFoundError:
         advice = "only safetensors are read, so download it again or convert the model"
         raise StartupError(f"The weights file {path} is missing; {advice}.") from None
     except OSError as error:
-        raise StartupError(f"The weights file {path} cannot be read: {error.strerror}.") from None
-    except (ValueError, msgspec.DecodeError):
-        raise StartupError(f"{path} has a damaged header; download it again.") from None
-    spans = sorted(entry.data_offsets for entry in entries.values())
-    starts, ends = [start for start, _ in spans], [end for _, end in spans]
-    _check_size(path, size_bytes, 8 + length + max(ends, default=0))
-    if [0, *ends] != [*starts, size_bytes - 8 - length]:
-        raise StartupError(f"{path} is damaged: its tensors do not fill it end to end; download it again.")
-    return {name: _Found(path, 8 + length, entry) for name, entry in entries.items()}
-
-
-def _check_size(path: Path, size_bytes: int, needed_bytes: int) -> None:
-    if size_bytes < needed_bytes:
+        raise StartupError(f"The weights file {path} cannot be read: {error.strerror or error}.") from None
+    except SafetensorError as error:
         raise StartupError(
-            f"{path} is truncated: it has {size_bytes:,} bytes and needs at least {needed_bytes:,}; "
-            "download it again."
-        )
+            f"{path} is truncated, damaged or not a safetensors file ({error}); download it again."
+        ) from None
+    return tensors
+
+
+@functools.cache
+def _bits(spelling: str) -> int:
+    """The first number in a dtype's name is its size, as in BF16, F8_E4M3 and F4. BOOL takes a byte."""
+    number = re.search(r"\d+", spelling)
+    return int(number[0]) if number else 8

@@ -6,13 +6,14 @@ import psutil
 import pytest
 import torch
 from msgspec.structs import replace
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
 from ninelives import machine
 from ninelives.config.files import read_model
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.gpu.worker.runner import Runner
+from ninelives.weights.checkpoint import Checkpoint
 from tests.gpu.worker.driving import BACKENDS, load, worker_spec
 from tests.support.tiny import write_tiny
 
@@ -51,22 +52,42 @@ def test_a_wrong_tensor_is_named(tmp_path, changes, words):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda data: b"", "truncated"),
-        (lambda data: data[:100], "truncated"),
-        (lambda data: data[:-1], "truncated"),
-        (lambda data: b"version https://git-lfs", "not a safetensors file"),
-        (lambda data: data[:8] + b"\xff" + data[9:], "damaged header"),
-        (lambda data: data.replace(b'"shape"', b'"shope"', 1), "damaged header"),
-        (lambda data: data.replace(b'"F32"', b'"F16"', 1), "damaged: it gives"),
-        (lambda data: data[:-9000] + data[-9096:], "do not fill it"),
-        (lambda data: data.replace(b'"data_offsets":[0,', b'"data_offsets":[4,', 1), "do not fill it"),
+        (lambda data: b"", "header too small"),
+        (lambda data: data[:100], "invalid header length"),
+        (lambda data: data[:-1], "not fully covered"),
+        (lambda data: data + b"\0", "not fully covered"),
+        (lambda data: b"version https://git-lfs", "header too large"),
+        (lambda data: data[:8] + b"\xff" + data[9:], "invalid UTF-8"),
+        (lambda data: data.replace(b'"shape"', b'"shope"', 1), "missing field `shape`"),
+        (lambda data: data.replace(b'"F32"', b'"F16"', 1), "invalid shape, data type, or offset"),
+        (lambda data: data[:-9000] + data[-9096:], "not fully covered"),
+        (lambda data: data.replace(b'"data_offsets":[0,', b'"data_offsets":[4,', 1), "invalid offset"),
     ],
 )
 @pytest.mark.parametrize(("shards", "file"), [(1, FILE), (2, SHARD)])
 def test_a_damaged_file_is_named(tmp_path, shards, file, damage, words):
     path = write_tiny(tmp_path, shards=shards) / file
     path.write_bytes(damage(path.read_bytes()))
-    assert_refused(worker_spec(tmp_path), f"{file} .*{words}")
+    assert_refused(worker_spec(tmp_path), f"{file} is truncated, damaged or not a safetensors file .*{words}")
+
+
+def test_tensors_are_found_among_others_of_every_size_of_dtype(tmp_path):
+    kinds = "bool uint8 float4_e2m1fn_x2 float8_e5m2 float8_e8m0fnu int16 uint32 float64 complex64".split()
+    others = {kind: torch.ones(3, 8, dtype=torch.uint8).view(getattr(torch, kind)) for kind in kinds}
+    others |= {"empty": torch.ones(0, 4), "scalar": torch.tensor(1.0)}
+    entries, data = {}, b""
+    for at, (name, other) in enumerate(others.items()):
+        for key, tensor in ((name, other), (f"after {name}", torch.full([2], float(at)))):
+            alone = save({key: tensor})
+            start = 8 + int.from_bytes(alone[:8], "little")
+            offsets = [len(data), len(data := data + alone[start:])]
+            entries[key] = json.loads(alone[8:start])[key] | {"data_offsets": offsets}
+    header = json.dumps(entries, sort_keys=True).encode()
+    (tmp_path / FILE).write_bytes(len(header).to_bytes(8, "little") + header + data)
+    checkpoint = Checkpoint.open(tmp_path)
+    assert checkpoint.left_bytes == len(data)
+    for at, name in enumerate(others):
+        assert checkpoint.take(f"after {name}", 2).widened().tolist() == [at, at]
 
 
 @pytest.mark.parametrize(("shards", "file"), [(1, FILE), (2, SHARD)])
