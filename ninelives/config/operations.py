@@ -103,5 +103,10 @@ def _flashinfer_name(worker: WorkerSpec, operation: str) -> str:
 def _fused_experts(worker: WorkerSpec) -> limits.FusedExperts | str:
     local, capability = worker.local, worker.device.capability
     return limits.fused_experts(
-        local.hidden_size, local.experts.width, worker.dtype, capability, is_quantised=local.quant is not None
+        local.hidden_size,
+        local.experts.width,
+        worker.dtype,
+        capability,
+        is_quantised=local.quant is not None,
+        activation=local.activation,
     )

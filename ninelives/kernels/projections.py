@@ -1,18 +1,33 @@
 """The part of the kernel interface that multiplies by weights: projections, gated MLPs and experts."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+from ninelives.specs.model import Activation, Scoring
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
 
 T = TypeVar("T")
+
+# gelu_tanh(x) is x · sigmoid(x · (GELU_LINEAR + GELU_CUBIC · x²)), as 1 + tanh(y) is 2 sigmoid(2y).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+RENORMALISE_EPS = 1e-20  # added to the sum, since sigmoids may all be 0
 
 
 class Expert(NamedTuple):
     gate: Weight
     up: Weight
     down: Weight
+
+
+class Routing(NamedTuple):
+    """A token goes to the experts with its `top_k` largest logits, and their scores weight their outputs."""
+
+    top_k: int
+    scoring: Scoring
+    renormalise: bool  # the chosen scores are scaled to sum to 1
 
 
 class Linear(Protocol[T]):
@@ -28,7 +43,7 @@ class Linear(Protocol[T]):
 
 class Experts(Protocol[T]):
     def __call__(self, x: T, logits: T, add: T) -> T:
-        """Return `add` plus the outputs of each row's likeliest experts, weighted by softmax(logits)."""
+        """Return `add` plus the weighted outputs of each row's chosen experts."""
 
 
 class Projections(Protocol[T]):
@@ -38,11 +53,15 @@ class Projections(Protocol[T]):
         There is a bias for each, or none. Each stays in its own type, and is widened only while it is used.
         """
 
-    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Callable[[T], T]:
-        """Load a gate and an up projection, and return x ↦ silu(gate(x)) · up(x)."""
+    def glu(
+        self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation
+    ) -> Callable[[T], T]:
+        """Load a gate and an up projection, and return x ↦ activation(gate(x)) · up(x)."""
 
-    def experts(self, experts: Sequence[Expert], top_k: int, renormalise: bool, first: int = 0) -> Experts[T]:
-        """Load the experts, each x ↦ down(silu(gate(x)) · up(x)). Renormalised weights sum to 1.
+    def experts(
+        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
+    ) -> Experts[T]:
+        """Load the experts, each x ↦ down(activation(gate(x)) · up(x)).
 
         They answer to the logits from `first` on. Any other expert is another rank's: it is chosen and
         weighted as usual, and adds nothing here.

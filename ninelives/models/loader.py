@@ -8,8 +8,8 @@ from typing import Generic, Protocol, TypeVar, cast
 import numpy as np
 
 from ninelives.kernels.interface import Floats, Kernels, T
-from ninelives.kernels.projections import Expert, Linear
-from ninelives.specs.model import ExpertsSpec, ModelSpec
+from ninelives.kernels.projections import Expert, Linear, Routing
+from ninelives.specs.model import Activation, ExpertsSpec, ModelSpec
 from ninelives.specs.sharding import Cut, Share
 from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.formats import load_time_format, take_weight
@@ -96,13 +96,13 @@ class Loader(Generic[T]):
         weights, biases = self._modules(sizes, in_features, bias)
         return self._load(weights, lambda: self.kernels.linear(weights, biases))
 
-    def swiglu(
-        self, gate: str, up: str, out_features: Cut, in_features: int, *, bias: bool
+    def glu(
+        self, gate: str, up: str, out_features: Cut, in_features: int, activation: Activation, *, bias: bool
     ) -> Callable[[T], T]:
         weights, biases = self._modules({gate: out_features, up: out_features}, in_features, bias)
-        return self._load(weights, lambda: self.kernels.swiglu(weights, biases))
+        return self._load(weights, lambda: self.kernels.glu(weights, biases, activation))
 
-    def experts(self, name: str) -> Callable[[T, T, T | None], T]:
+    def experts(self, name: str, routing: Routing, activation: Activation) -> Callable[[T, T, T | None], T]:
         """The result is this rank's part: of every expert, or from the experts that it holds."""
         spec, hidden = self._spec.experts, self._spec.hidden_size
         held, peers = self.share.experts, self._peers
@@ -113,7 +113,7 @@ class Loader(Generic[T]):
         ]
         experts_forward = self._load(
             [weight for expert in experts for weight in expert],
-            lambda: self.kernels.experts(experts, spec.per_token, spec.renormalise, held.start),
+            lambda: self.kernels.experts(experts, routing, activation, held.start),
         )
 
         def routed(x: T, logits: T, add: T | None) -> T:

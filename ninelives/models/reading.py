@@ -7,11 +7,17 @@ import msgspec
 
 from ninelives.errors import StartupError
 from ninelives.models.registry import Config, families
-from ninelives.specs.model import ModelSpec
+from ninelives.specs.model import Activation, ModelSpec
 from ninelives.weights.formats import read_quantisation
 
 # What a value of the wrong type or size raises as it is read. transformers checks only some keys.
 _MALFORMED = (msgspec.ValidationError, ArithmeticError, AttributeError, TypeError, ValueError)
+_ACTIVATIONS: dict[str, Activation] = {  # by their names in transformers
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
 
 
 def check_architecture(config: Config) -> tuple[str, str]:
@@ -54,8 +60,8 @@ def _language_keys(config: Config) -> Config:
 
 def _check_layers(config: Config) -> None:
     """Refuse what no backend has a kernel for."""
-    if config["hidden_act"] != "silu":
-        raise StartupError(f"The activation {config['hidden_act']} is not supported; only silu is.")
+    if (activation := config["hidden_act"]) not in _ACTIVATIONS:
+        raise StartupError(f"The activation {activation} is not supported; use {', '.join(_ACTIVATIONS)}.")
     if _has_sliding_window(config):
         raise StartupError("Sliding-window attention is not supported; set use_sliding_window to false.")
 
@@ -76,6 +82,8 @@ def _check_shapes(spec: ModelSpec) -> None:
         raise StartupError(
             f"{recurrent.key_heads} linear key heads do not divide {recurrent.value_heads} value heads."
         )
+    if recurrent.layers and spec.activation != "silu":
+        raise StartupError(f"Gated DeltaNet layers need the activation silu, and not {spec.activation}.")
     if spec.attention_layers < 1:
         raise StartupError("A model with no full_attention layer is not supported.")
     if not spec.mlp_width and len(experts.layers) < spec.num_layers:
@@ -103,6 +111,7 @@ def _shared_fields(config: Config) -> dict[str, Any]:
         "head_dim": head_dim,
         "rotary_dim": head_dim,
         "mlp_width": config.get("intermediate_size") or 0,
+        "activation": _ACTIVATIONS[config["hidden_act"]],
         "norm_eps": config["rms_norm_eps"],
         "rope": rope,
         "max_length": max_length,

@@ -72,8 +72,8 @@ def _experts(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
 
 def _route(kernels: Kernels[Any], spec: WorkerSpec, call: Call, absent: int) -> Results:
     """`absent` experts are other ranks', and lie on both sides of those that are held."""
-    per_token, renormalise, _ = call.others
-    experts = kernels.experts(call.weights, per_token, renormalise, absent // 2)
+    routing, activation, _ = call.others
+    experts = kernels.experts(call.weights, routing, activation, absent // 2)
     count, hidden = len(call.weights) + absent, call.weights[0].gate.shape[1]
     for rows in _row_counts(spec):
         # No two logits of a row tie, even in bfloat16, so both sides choose alike.

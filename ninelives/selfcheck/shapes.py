@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from ninelives.gpu.worker.loading import load_model
 from ninelives.kernels.interface import Kernels
-from ninelives.kernels.projections import Expert
+from ninelives.kernels.projections import Expert, Routing
 from ninelives.kernels.reference import ReferenceKernels
+from ninelives.specs.model import Activation
 from ninelives.specs.worker import WorkerSpec
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
@@ -20,7 +21,7 @@ VOCABULARY_PERIOD = 2048  # a longer vocabulary is cut by whole periods, which k
 
 
 class Call(NamedTuple):
-    """One of `Kernels.linear`, `swiglu` and `experts`."""
+    """One of `Kernels.linear`, `glu` and `experts`."""
 
     method: str
     weights: Sequence[Any]
@@ -42,13 +43,15 @@ class Distinct:
     def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Any:
         return self._once(Call("linear", weights, (biases,)), (*map(_signature, weights), len(biases)))
 
-    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Any:
-        return self._once(Call("swiglu", weights, (biases,)), (*map(_signature, weights), len(biases)))
+    def glu(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> Any:
+        signatures = (*map(_signature, weights), len(biases), activation)
+        return self._once(Call("glu", weights, (biases, activation)), signatures)
 
-    def experts(self, experts: Sequence[Expert], per_token: int, renormalise: bool, first: int = 0) -> Any:
-        return self._once(
-            Call("experts", experts, (per_token, renormalise, first)), tuple(map(_signature, experts[0]))
-        )
+    def experts(
+        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
+    ) -> Any:
+        signatures = (*map(_signature, experts[0]), routing, activation)
+        return self._once(Call("experts", experts, (routing, activation, first)), signatures)
 
     def _once(self, call: Call, signatures: Hashable) -> Any:
         if (key := (call.method, signatures)) not in self._loaded:

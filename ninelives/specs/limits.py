@@ -2,7 +2,7 @@
 
 import msgspec
 
-from ninelives.specs.model import Dtype
+from ninelives.specs.model import Activation, Dtype
 
 ATTENTION_DTYPES: tuple[Dtype, ...] = ("bfloat16", "float16")
 ATTENTION_HEAD_DIMS = (64, 128, 256)
@@ -43,7 +43,7 @@ def attention_objection(head_dim: int, dtype: Dtype) -> str | None:
 
 
 def fused_experts(
-    hidden: int, width: int, dtype: Dtype, capability: int, *, is_quantised: bool
+    hidden: int, width: int, dtype: Dtype, capability: int, *, is_quantised: bool, activation: Activation
 ) -> FusedExperts | str:
     """Return the kernel for experts of this per-rank width, or why there is none.
 
@@ -51,6 +51,8 @@ def fused_experts(
     """
     if is_quantised:
         return "its kernels for quantised weights would round the activations too"
+    if activation != "silu":
+        return f"its experts are used only with silu, and not with {activation}"
     kernels = [
         one for one in (BLOCK_EXPERTS, CUTLASS_EXPERTS) if not capability or capability in one.capabilities
     ]

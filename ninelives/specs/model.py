@@ -8,6 +8,8 @@ from ninelives.specs.quantisation import QuantSpec
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 DTYPE_BYTES: dict[Dtype, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
+Activation = Literal["silu", "gelu_tanh"]  # the second is GELU in its tanh approximation
+Scoring = Literal["softmax", "sigmoid"]  # what turns a router's logits into the experts' weights
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -57,6 +59,7 @@ class ExpertsSpec(msgspec.Struct, frozen=True, kw_only=True):
     per_token: Size = 1
     width: Size = 1
     shared_width: Count = 0  # 0 for no shared expert
+    scoring: Scoring = "softmax"
     renormalise: bool = True  # the chosen experts' weights sum to 1
 
 
@@ -75,6 +78,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     max_length: Size
     tie_embeddings: bool
     stored_dtype: Dtype
+    activation: Activation = "silu"  # of the MLPs and the experts
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False

@@ -7,10 +7,18 @@ import pytest
 import torch
 
 from ninelives.kernels.cpu.backend import CpuKernels
-from ninelives.kernels.projections import Expert
+from ninelives.kernels.projections import Expert, Routing
 from ninelives.weights.quantised import Quantised, RoundedOnLoad
 from ninelives.weights.stored import Stored
 from tests.kernels.comparing import DTYPES, assert_agree, noise
+from tests.kernels.mlp_oracles import (
+    ACTIVATIONS,
+    ROUTINGS,
+    check_activation,
+    check_routing,
+    check_saturated_scores,
+)
+from tests.support.parity.trial import Trial
 
 
 @pytest.fixture
@@ -37,12 +45,12 @@ def test_projections(backends, store, dtype, rows, in_features, out_features):
     x, residual, tokens = (
         noise(rows, in_features),
         noise(rows, 2 * out_features),
-        np.arange(out_features)[::-1].copy(),
+        np.arange(out_features, dtype=np.int32)[::-1].copy(),
     )
     assert_agree(backends, lambda k: k.linear(weights, biases)(k.upload(x), add=k.upload(residual)))
     assert_agree(backends, lambda k: k.linear(weights[:1], [])(k.upload(x)))
-    assert_agree(backends, lambda k: k.swiglu(weights, biases)(k.upload(x)))
-    assert_agree(backends, lambda k: k.linear(weights[:1], []).lookup(k.ids(tokens)))
+    assert_agree(backends, lambda k: k.glu(weights, biases, "silu")(k.upload(x)))
+    assert_agree(backends, lambda k: k.linear(weights[:1], []).lookup(k.ids(k.send(tokens))))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -54,15 +62,16 @@ def test_int8_weights_are_the_nearest_multiples_of_one_scale_an_output(
     values[0, 0] = 0
     plain = [store(one, dtype) for one in values]
     weights, biases = [RoundedOnLoad.of(one) for one in plain], [store(noise(out_features), dtype)] * 2
-    held = [cpu.download(cpu.linear([one], []).lookup(cpu.ids(np.arange(out_features)))) for one in weights]
+    tokens = cpu.send(np.arange(out_features, dtype=np.int32))
+    held = [cpu.download(cpu.linear([one], []).lookup(cpu.ids(tokens))) for one in weights]
     for rounded, exact in zip(held, (one.widened() for one in plain), strict=True):
         scales = np.maximum(abs(exact).max(1, keepdims=True), 1e-30) / 127
         assert abs((rounded - exact) / scales).max() < 0.5001
         assert abs(rounded / scales - (rounded / scales).round()).max() < 1e-4
     widened, x = [store(one, "float32") for one in held], noise(15, in_features)
-    for kind in ("linear", "swiglu"):
-        ours = getattr(cpu, kind)(weights, biases)
-        whole, expected = cpu.download(ours(cpu.upload(x))), getattr(reference, kind)(widened, biases)
+    for kind, others in {"linear": [biases], "glu": [biases, "silu"]}.items():
+        ours = getattr(cpu, kind)(weights, *others)
+        whole, expected = cpu.download(ours(cpu.upload(x))), getattr(reference, kind)(widened, *others)
         np.testing.assert_allclose(whole, expected(reference.upload(x)), rtol=1e-5, atol=2e-5)
         for rows in (1, 2, 7):
             assert np.array_equal(cpu.download(ours(cpu.upload(x[-rows:]))), whole[-rows:])
@@ -87,10 +96,9 @@ def test_bfloat16_products_are_exact_for_bfloat16_inputs(backends, store, in_fea
         store(noise(out_features, in_features, seed=seed) / in_features**0.5, "bfloat16") for seed in (1, 2)
     ]
     assert_agree((cpu, backends[1]), lambda k: k.linear(weights, [])(k.upload(x)))
-    assert_agree((cpu, backends[1]), lambda k: k.swiglu(weights, [])(k.upload(x)))
-    assert_agree(
-        (cpu, backends[1]), lambda k: k.linear(weights[:1], []).lookup(k.ids(np.arange(out_features)))
-    )
+    assert_agree((cpu, backends[1]), lambda k: k.glu(weights, [], "silu")(k.upload(x)))
+    tokens = np.arange(out_features, dtype=np.int32)
+    assert_agree((cpu, backends[1]), lambda k: k.linear(weights[:1], []).lookup(k.ids(k.send(tokens))))
     linear, wide = cpu.linear(weights, []), noise(40, in_features)
     whole = cpu.download(linear(cpu.upload(wide)))
     for rows in range(1, 26):
@@ -137,7 +145,7 @@ def test_quantised_projections_agree_and_give_the_same_bits_at_every_height(
     ]
     biases = [store(noise(out_features, seed=seed), "float16") for seed in (1, 2)]
     assert_agree(backends, lambda k: k.linear(weights, biases)(k.upload(x), add=k.upload(residual)))
-    assert_agree(backends, lambda k: k.swiglu(weights[::-1], biases)(k.upload(x)))
+    assert_agree(backends, lambda k: k.glu(weights[::-1], biases, "gelu_tanh")(k.upload(x)))
     linear = cpu.linear(weights[:1], [])
     whole = cpu.download(linear(cpu.upload(x)))
     for rows in range(1, 14):
@@ -155,10 +163,16 @@ def test_every_fp8_number_widens_exactly(backends, store):
 
 
 @pytest.mark.parametrize(
-    ("rows", "count", "top_k", "renormalise"),
-    [(1, 1, 1, True), (1, 37, 5, False), (130, 3, 2, True), (20, 40, 40, True)],
+    ("rows", "count", "routing", "activation"),
+    [
+        (1, 1, Routing(1, "softmax", True), "silu"),
+        (1, 37, Routing(5, "softmax", False), "silu"),
+        (130, 3, Routing(2, "softmax", True), "silu"),
+        (20, 40, Routing(40, "softmax", True), "silu"),
+        (9, 37, Routing(5, "sigmoid", True), "gelu_tanh"),
+    ],
 )
-def test_experts(backends, store, rows, count, top_k, renormalise):
+def test_experts(backends, store, rows, count, routing, activation):
     hidden, out_features = (
         2101 if rows > 100 else 45,
         19,
@@ -174,14 +188,26 @@ def test_experts(backends, store, rows, count, top_k, renormalise):
         for e in range(count)
     ]
     inputs = [noise(rows, hidden), 3 * noise(rows, count), noise(rows, hidden, seed=1)]
-    assert_agree(backends, lambda k: k.experts(experts, top_k, renormalise)(*map(k.upload, inputs)))
+    assert_agree(backends, lambda k: k.experts(experts, routing, activation)(*map(k.upload, inputs)))
     inputs[1][0, -1] = np.nan
     for kernels in backends:
-        y = kernels.experts(experts, top_k, renormalise)(*map(kernels.upload, inputs))
-        assert kernels.finite(y)().tolist() == [False] + [True] * (rows - 1)
+        y = kernels.experts(experts, routing, activation)(*map(kernels.upload, inputs))
+        assert np.isfinite(kernels.download(y)).all(1).tolist() == [False] + [True] * (rows - 1)
 
 
-def test_silu_holds_at_the_extremes(backends, store):
-    weights = [store(np.array([row], np.float32), "float32") for row in ([1, 0], [0, 1])]
-    x = np.array([[gate, 1] for gate in (-1e30, -100, -87, -20, -1e-30, 0, 20, 100, 1e30)], np.float32)
-    assert_agree(backends, lambda k: k.swiglu(weights, [])(k.upload(x)))
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_match_transformers_out_to_the_extremes(backends, activation):
+    for kernels in backends:
+        check_activation(Trial(kernels, "float32"), activation)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("routing", ROUTINGS, ids=str)
+def test_routing_matches_transformers(backends, routing, activation):
+    for kernels in backends:
+        check_routing(Trial(kernels, "float32"), routing, activation)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS, ids=str)
+def test_the_logits_choose_the_experts_where_their_scores_round_alike(backends, routing):
+    check_saturated_scores(Trial(backends[0], "float32"), routing)

@@ -27,6 +27,7 @@ TINY = {
     "qwen3-act-order": ("qwen3", {"quant": "gptq_act_order"}),
     "qwen3_moe": ("qwen3_moe", {}),
     "qwen3_moe-partly-dense": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+    "qwen3_moe-gelu": ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh", "mlp_only_layers": [0]}),
     "qwen3_moe-fp8": ("qwen3_moe", {"quant": "fp8", "decoder_sparse_step": 2}),
     "qwen3_moe-gptq": ("qwen3_moe", {"quant": "gptq_zero7"}),
     "qwen3_5": ("qwen3_5", {"dtype": "bfloat16", "shards": 3}),

@@ -43,6 +43,8 @@ def test_a_format_that_is_not_served_is_named(tmp_path, quantisation, words):
 @pytest.mark.parametrize(
     ("kind", "changes", "words"),
     [
+        ("llama", {"hidden_act": "gelu"}, "activation gelu is not supported; use silu, swish, gelu_pytorch"),
+        ("qwen3_5", {"hidden_act": "gelu_new"}, "DeltaNet layers need the activation silu"),
         ("qwen3_5", {"linear_num_key_heads": 3}, "3 linear key heads do not divide 4"),
         ("qwen3_5", {"layer_types": ["linear_attention"] * 4}, "no full_attention layer"),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),

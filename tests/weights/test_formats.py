@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from ninelives.models.dummy import dummy_checkpoint
 from ninelives.models.manifest import manifest, weight_bytes
-from tests.gpu.worker.driving import BACKENDS, Host, Request, load, random_tokens, worker_spec
+from tests.gpu.worker.driving import BACKENDS, Host, Request, canary_of, random_tokens, worker_spec
 from tests.models.test_parity import largest_error
 from tests.support.tiny import write_tiny, write_weights
 from tests.support.tiny_quant import PUBLISHED_FP8, PUBLISHED_GPTQ
@@ -22,12 +22,16 @@ DOWN = "model.layers.1.mlp.down_proj"
 MEASURE = """
 import sys, msgspec
 from pathlib import Path
-from ninelives.gpu.worker.runner import Runner, WorkerSpec, warm_up
+from ninelives.gpu.worker.runner import Runner
+from ninelives.gpu.worker.setup import set_up
+from ninelives.kernels import warm_up
+from ninelives.specs.worker import WorkerSpec
 def read(key):
     return 1024 * int(Path("/proc/self/status").read_text().split(key + ":")[1].split()[0])
 warm_up("cpu")
 before = read("VmRSS")
-runner = Runner(msgspec.json.decode(sys.argv[1], type=WorkerSpec), lambda *_: None)
+spec = msgspec.json.decode(sys.argv[1], type=WorkerSpec)
+runner = Runner(spec, set_up(spec, lambda *_: None))
 print(read("VmRSS") - before, read("VmHWM") - before)
 """
 
@@ -71,24 +75,24 @@ def test_a_wrong_quantised_tensor_is_named(tmp_path, quant, changes, words):
 
 
 def test_other_spellings_of_the_same_weights_change_nothing(tmp_path):
-    expected = load(worker_spec(write_tiny(tmp_path, "qwen3", quant="gptq"))).canary()
+    expected = canary_of(worker_spec(write_tiny(tmp_path, "qwen3", quant="gptq")))
     zeros = {f"{DOWN}.qzeros": integers((7, 9), 0x77777777), f"{DOWN}.bias": torch.zeros(72)}
     edit(tmp_path, zeros | {f"{DOWN}.g_idx": None})
-    assert load(worker_spec(tmp_path)).canary() == expected
+    assert canary_of(worker_spec(tmp_path)) == expected
 
 
 def test_a_text_only_model_may_keep_the_nested_names(tmp_path):
-    expected = load(worker_spec(write_tiny(tmp_path, "qwen3_5", conditional=False))).canary()
+    expected = canary_of(worker_spec(write_tiny(tmp_path, "qwen3_5", conditional=False)))
     tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / FILE).items()}
     save_file({n.replace("model.", "model.language_model."): t for n, t in tensors.items()}, tmp_path / FILE)
-    assert load(worker_spec(tmp_path)).canary() == expected
+    assert canary_of(worker_spec(tmp_path)) == expected
 
 
 @pytest.mark.parametrize("quant", [None, "fp8", "gptq", "gptq_act_order"])
 def test_dummy_weights_need_no_file_and_repeat(tmp_path, quant):
     (write_tiny(tmp_path, "qwen3_5_moe", quant=quant, dtype="bfloat16") / FILE).unlink()
     first, second, oracle = (
-        load(worker_spec(tmp_path, kernels, load_format="dummy")).canary()
+        canary_of(worker_spec(tmp_path, kernels, load_format="dummy"))
         for kernels in ("cpu", "cpu", "reference")
     )
     assert first == second == pytest.approx(oracle, abs=1e-3)

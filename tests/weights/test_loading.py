@@ -12,9 +12,10 @@ from ninelives import machine
 from ninelives.config.files import read_model
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
-from ninelives.gpu.worker.runner import Runner
+from ninelives.gpu.worker.setup import set_up
+from ninelives.gpu.worker.startup import canary
 from ninelives.weights.checkpoint import Checkpoint
-from tests.gpu.worker.driving import BACKENDS, load, worker_spec
+from tests.gpu.worker.driving import BACKENDS, canary_of, load, worker_spec
 from tests.support.tiny import write_tiny
 
 FILE, INDEX, SHARD = "model.safetensors", "model.safetensors.index.json", "model-00002-of-00002.safetensors"
@@ -72,7 +73,8 @@ def test_a_damaged_file_is_named(tmp_path, shards, file, damage, words):
 
 
 def test_tensors_are_found_among_others_of_every_size_of_dtype(tmp_path):
-    kinds = "bool uint8 float4_e2m1fn_x2 float8_e5m2 float8_e8m0fnu int16 uint32 float64 complex64".split()
+    kinds = ["bool", "uint8", "int16", "uint32", "float64", "complex64"]
+    kinds += ["float4_e2m1fn_x2", "float8_e5m2", "float8_e8m0fnu"]
     others = {kind: torch.ones(3, 8, dtype=torch.uint8).view(getattr(torch, kind)) for kind in kinds}
     others |= {"empty": torch.ones(0, 4), "scalar": torch.tensor(1.0)}
     entries, data = {}, b""
@@ -114,23 +116,23 @@ def test_a_broken_index_is_named(tmp_path, index, words):
 def test_shards_and_needless_tensors_change_nothing(tmp_path):
     plain, sharded = write_tiny(tmp_path / "a", "qwen2"), write_tiny(tmp_path / "b", "qwen2", shards=3)
     (sharded / "adapter.safetensors").write_bytes(b"not in the index")
-    expected = load(worker_spec(plain)).canary()
+    expected = canary_of(worker_spec(plain))
     buffer = "model.layers.0.self_attn.rotary_emb.inv_freq"
     head = load_file(plain / FILE)["model.embed_tokens.weight"].bfloat16()
     edit(plain, {buffer: torch.ones(10), "lm_head.weight": head})
-    assert load(worker_spec(plain)).canary() == load(worker_spec(sharded)).canary() == expected
+    assert canary_of(worker_spec(plain)) == canary_of(worker_spec(sharded)) == expected
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
 def test_a_head_of_its_own_under_a_config_that_ties_it_is_refused_with_a_way_out(tmp_path, kind):
-    expected = load(spec := worker_spec(write_tiny(tmp_path, kind, tie_word_embeddings=False))).canary()
+    expected = canary_of(spec := worker_spec(write_tiny(tmp_path, kind, tie_word_embeddings=False)))
     config = tmp_path / "config.json"
     config.write_text(
         config.read_text().replace('"tie_word_embeddings": false', '"tie_word_embeddings": true')
     )
     assert_refused(worker_spec(tmp_path), '"tie_word_embeddings": false')
     untied, _ = read_model(tmp_path, EngineSettings(hf_overrides={"tie_word_embeddings": False}))
-    assert load(replace(spec, model=untied)).canary() == expected
+    assert canary_of(replace(spec, model=untied)) == expected
 
 
 @pytest.mark.parametrize("kernels", BACKENDS)
@@ -143,7 +145,7 @@ def test_too_little_memory_is_said_plainly(tmp_path, monkeypatch, kernels):
 
 def test_progress_rises_to_the_size_of_the_weights(tmp_path):
     reports = []
-    Runner(worker_spec(write_tiny(tmp_path, dtype="bfloat16")), lambda *report: reports.append(report))
+    set_up(worker_spec(write_tiny(tmp_path, dtype="bfloat16")), lambda *report: reports.append(report))
     total = sum(tensor.nbytes for tensor in load_file(tmp_path / FILE).values())
     assert reports == sorted(set(reports))
     assert reports[0][0] < total
@@ -159,4 +161,4 @@ def test_memory_holds_one_narrow_copy_and_no_untouched_page(tmp_path, kernels):
     runner = load(spec)
     assert process.memory_info().rss - before < 1.25 * (folder / FILE).stat().st_size
     assert not any(str(folder) in mapping.path for mapping in process.memory_maps())
-    assert runner.canary()
+    assert canary(runner)

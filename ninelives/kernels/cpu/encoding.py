@@ -29,14 +29,19 @@ FLOAT32, BFLOAT16, FLOAT16, PAIRS, INT8, FP8, INT4 = range(7)
 KINDS: dict[str, int] = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16}
 FP8_GAIN = 256  # the ratio of the exponent biases of fp16 and e4m3; held scales include it
 
+SILU, GELU_TANH = range(2)
+ACTIVATIONS: dict[str, int] = {"silu": SILU, "gelu_tanh": GELU_TANH}
+SOFTMAX, SIGMOID = range(2)
+SCORINGS: dict[str, int] = {"softmax": SOFTMAX, "sigmoid": SIGMOID}
+
 SLACK = 32  # elements that a kernel may overrun; two of the widest vectors
 ROWS_PER_TASK = 8  # in the kernels that treat each row by itself
 TILE_TOKENS = 24  # of one row, in a task of attention; whole tiles for any number of query heads
-# A matrix: its first panel's weights, the step between panels, its kind, depth and group size, its first
-# scales, then its inputs' groups and its bias, or 0.
+# A matrix: its first block's weights, the step between blocks, its kind, in_features and group size, its
+# first scales, then its inputs' groups and its bias, or 0.
 MATRIX_WORDS = 8
 BLOCK_WORDS = 3  # of the experts' schedule: first row, end row, expert
-WIDENED_INPUTS = 128  # of a quantised panel, at a time
+WIDENED_INPUTS = 128  # of a quantised block of outputs, at a time
 CHANNELS_PER_TASK = 512  # of the convolution
 DELTA_TOKENS = 32  # that pass over a strip of state together
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ninelives.kernels.cpu import packed_weights
 from ninelives.kernels.cpu.encoding import (
+    ACTIVATIONS,
     BLOCK_WORDS,
     COMBINE,
     GROUP,
@@ -14,6 +15,7 @@ from ninelives.kernels.cpu.encoding import (
     MATMUL,
     NARROW,
     ROUTE,
+    SCORINGS,
     TAKE,
     WIDENED_INPUTS,
     padded,
@@ -21,7 +23,8 @@ from ninelives.kernels.cpu.encoding import (
 )
 from ninelives.kernels.cpu.packed_weights import PackedWeight
 from ninelives.kernels.cpu.stream import Rows, Stream
-from ninelives.kernels.projections import Expert
+from ninelives.kernels.projections import Expert, Routing
+from ninelives.specs.model import Activation
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
 
@@ -33,10 +36,17 @@ _MIN_N_BLOCKS_TO_PAIR = 8  # for each thread; with fewer, tasks of two blocks wo
 class _Matmul:
     """Matrices of one shape, one for each expert if there are experts. A set of two is a gate and an up."""
 
-    def __init__(self, stream: Stream, sets: Sequence[Sequence[PackedWeight]], block_rows: int = 0) -> None:
+    def __init__(
+        self,
+        stream: Stream,
+        sets: Sequence[Sequence[PackedWeight]],
+        block_rows: int = 0,
+        activation: Activation | None = None,
+    ) -> None:
         first, tile_rows = sets[0][0], stream.tiles.matmul_rows
         self._stream = stream
         self._members = len(sets[0])
+        self._activation = ACTIVATIONS[activation] if activation else 0
         self._n_blocks = first.n_blocks
         self.out_features, self.in_features = first.out_features, first.in_features
         matrices = [matrix for members in sets for matrix in members]
@@ -72,7 +82,7 @@ class _Matmul:
         runs = -(-self._n_blocks // run)
         self._stream.push(
             MATMUL, blocks * runs, x.address, x.stride, x.count, blocks, schedule,
-            self.address, self._members, runs, run, self.out_features,
+            self.address, self._members, self._activation, runs, run, self.out_features,
             0 if add is None else add.address + 4 * column, y.address + 4 * column, y.stride,
         )  # fmt: skip
 
@@ -104,13 +114,15 @@ class Linear:
         return y
 
 
-class Swiglu:
-    def __init__(self, stream: Stream, weights: Sequence[Weight], biases: Sequence[Stored]) -> None:
+class Glu:
+    def __init__(
+        self, stream: Stream, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation
+    ) -> None:
         self._stream = stream
         pair = [
             PackedWeight(stream, [weight], biases[index : index + 1]) for index, weight in enumerate(weights)
         ]
-        self._matmul = _Matmul(stream, [pair])
+        self._matmul = _Matmul(stream, [pair], activation=activation)
 
     def __call__(self, x: Rows) -> Rows:
         y = self._stream.rows(x.count, self._matmul.out_features)
@@ -122,26 +134,20 @@ class Experts:
     """A step's (token, expert) pairs are sorted by expert, so that each expert's weights are read once."""
 
     def __init__(
-        self, stream: Stream, experts: Sequence[Expert], top_k: int, renormalise: bool, first: int
+        self, stream: Stream, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int
     ) -> None:
         self._stream = stream
         self._local_experts = (first, first + len(experts))
-        self._top_k = top_k
-        self._renormalise = renormalise
-        self._gate_up = _Matmul(
-            stream, [[PackedWeight(stream, [e.gate]), PackedWeight(stream, [e.up])] for e in experts]
-        )
+        self._routing = routing
+        pairs = [[PackedWeight(stream, [e.gate]), PackedWeight(stream, [e.up])] for e in experts]
+        self._gate_up = _Matmul(stream, pairs, activation=activation)
         self._down = _Matmul(
             stream, [[PackedWeight(stream, [e.down])] for e in experts], self._gate_up.block_rows
         )
 
     def __call__(self, x: Rows, logits: Rows, add: Rows) -> Rows:
-        stream, count, top_k, block_rows = (
-            self._stream,
-            logits.width,
-            self._top_k,
-            self._gate_up.block_rows,
-        )
+        stream, routing, block_rows = self._stream, self._routing, self._gate_up.block_rows
+        count, top_k = logits.width, routing.top_k
         stream.need_scratch(8 * padded(count))
         pairs = x.count * top_k
         blocks = min(self._local_experts[1] - self._local_experts[0], pairs) + pairs // block_rows  # at most
@@ -149,7 +155,7 @@ class Experts:
         weights, places, sources, schedule = (topk_ids + 8 * pairs * part for part in range(1, 5))
         stream.push(
             ROUTE, row_tasks(x.count), logits.address, logits.stride, x.count, count, top_k,
-            self._renormalise, topk_ids, weights,
+            SCORINGS[routing.scoring], routing.renormalise, topk_ids, weights,
         )  # fmt: skip
         stream.push(
             GROUP, 1, topk_ids, pairs, top_k, count, block_rows, places, sources, schedule, blocks,
@@ -184,8 +190,10 @@ class CpuProjections:
     def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
         return Linear(self._stream, weights, biases)
 
-    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Swiglu:
-        return Swiglu(self._stream, weights, biases)
+    def glu(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> Glu:
+        return Glu(self._stream, weights, biases, activation)
 
-    def experts(self, experts: Sequence[Expert], top_k: int, renormalise: bool, first: int = 0) -> Experts:
-        return Experts(self._stream, experts, top_k, renormalise, first)
+    def experts(
+        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
+    ) -> Experts:
+        return Experts(self._stream, experts, routing, activation, first)

@@ -9,11 +9,11 @@ from flashinfer.fused_moe.prepare import prepare_trtllm_bf16_weights
 from torch import Tensor
 
 from ninelives.errors import InvariantError
-from ninelives.kernels.projections import Expert
+from ninelives.kernels.projections import RENORMALISE_EPS, Expert, Routing
 from ninelives.kernels.triton.experts import TritonProjections
 from ninelives.kernels.triton.packing import mapped
 from ninelives.specs import limits
-from ninelives.specs.model import Dtype
+from ninelives.specs.model import Activation, Dtype
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
 
@@ -23,8 +23,7 @@ class _Fused:
         self,
         experts: Sequence[Expert],
         intermediate_size: int,
-        top_k: int,
-        renormalise: bool,
+        routing: Routing,
         first: int,
         device: torch.device,
         dtype: torch.dtype,
@@ -32,7 +31,7 @@ class _Fused:
         """Pad the experts to `intermediate_size`. A padded unit has weights of zero, so it adds nothing."""
         unpadded, hidden_size = experts[0].gate.shape
         self._num_local, self._intermediate_size, self._first = len(experts), intermediate_size, first
-        self._top_k, self._renormalise = top_k, renormalise
+        self._routing = routing
         up_gate = torch.zeros(len(experts), 2 * intermediate_size, hidden_size, dtype=dtype, device=device)
         down = torch.zeros(len(experts), hidden_size, intermediate_size, dtype=dtype, device=device)
         for index, expert in enumerate(experts):
@@ -42,9 +41,13 @@ class _Fused:
         self._up_gate, self._down = self._lay_out(up_gate, down)
 
     def __call__(self, x: Tensor, logits: Tensor, add: Tensor) -> Tensor:
-        weights, topk_ids = logits.softmax(1, dtype=torch.float32).topk(self._top_k)
-        if self._renormalise:
-            weights = weights / weights.sum(1, keepdim=True)
+        best, topk_ids = logits.topk(self._routing.top_k)
+        if self._routing.scoring == "softmax":
+            weights = logits.softmax(1, dtype=torch.float32).gather(1, topk_ids)
+        else:
+            weights = best.float().sigmoid()
+        if self._routing.renormalise:
+            weights /= weights.sum(1, keepdim=True) + RENORMALISE_EPS
         x = x.to(self._down.dtype).contiguous()
         y = torch.zeros_like(x)
         self._run(x, topk_ids.int(), weights, logits.shape[1], y)
@@ -93,7 +96,7 @@ class BlockExperts(_Fused):
             gemm1_weights=self._up_gate,
             gemm2_weights=self._down,
             num_experts=num_experts,
-            top_k=self._top_k,
+            top_k=self._routing.top_k,
             n_group=None,
             topk_group=None,
             intermediate_size=self._intermediate_size,
@@ -118,19 +121,25 @@ class FlashinferProjections(TritonProjections):
     _capability: int
     _replaced: Collection[str]
 
-    def experts(self, experts: Sequence[Expert], top_k: int, renormalise: bool, first: int = 0) -> Any:
+    def experts(
+        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
+    ) -> Any:
         intermediate_size, hidden_size = experts[0].gate.shape
         is_quantised = not all(isinstance(weight, Stored) for expert in experts for weight in expert)
         kernel = limits.fused_experts(
-            hidden_size, intermediate_size, self._dtype_name, self._capability, is_quantised=is_quantised
+            hidden_size,
+            intermediate_size,
+            self._dtype_name,
+            self._capability,
+            is_quantised=is_quantised,
+            activation=activation,
         )
         if "experts" in self._replaced or isinstance(kernel, str):
-            return super().experts(experts, top_k, renormalise, first)
+            return super().experts(experts, routing, activation, first)
         return _EXPERTS[kernel](
             experts,
             kernel.padded(intermediate_size),
-            top_k,
-            renormalise,
+            routing,
             first,
             self._on.stager.device,
             self._on.dtype,

@@ -1,16 +1,22 @@
 """Projections and experts in plain torch. Weights keep their type, and are widened a slice at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ninelives.kernels.projections import Expert
+from ninelives.kernels.projections import RENORMALISE_EPS, Expert, Routing
+from ninelives.specs.model import Activation
 from ninelives.weights.quantised import Quantised, Weight
 from ninelives.weights.stored import Stored
 
 _WIDENED_ELEMENTS = 1 << 20  # of a weight, at a time
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 _Reader = Callable[[slice | Tensor], Tensor]  # gives rows of a weight in fp32
 
 
@@ -66,33 +72,37 @@ class Linear:
         )
 
 
-class Swiglu:
-    def __init__(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> None:
+class Glu:
+    def __init__(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> None:
         self._both = Linear(weights, biases)
+        self._activate = _ACTIVATIONS[activation]
 
     def __call__(self, x: Tensor) -> Tensor:
         gate, up = self._both(x).chunk(2, dim=1)
-        return functional.silu(gate) * up
+        return self._activate(gate) * up
 
 
 class Experts:
-    def __init__(self, experts: Sequence[Expert], top_k: int, renormalise: bool, first: int = 0) -> None:
+    def __init__(
+        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
+    ) -> None:
         self._experts = {
-            number: (Swiglu([gate, up], []), Linear([down], []))
+            number: (Glu([gate, up], [], activation), Linear([down], []))
             for number, (gate, up, down) in enumerate(experts, first)
         }
-        self._top_k = top_k
-        self._renormalise = renormalise
+        self._routing = routing
 
     def __call__(self, x: Tensor, logits: Tensor, add: Tensor) -> Tensor:
-        weights, topk_ids = logits.softmax(1).topk(self._top_k)
-        if self._renormalise:
-            weights = weights / weights.sum(1, keepdim=True)
+        scores = logits.softmax(1) if self._routing.scoring == "softmax" else logits.sigmoid()
+        topk_ids = logits.topk(self._routing.top_k).indices
+        weights = scores.gather(1, topk_ids)
+        if self._routing.renormalise:
+            weights = weights / (weights.sum(1, keepdim=True) + RENORMALISE_EPS)
         y = add.clone()
         for expert in sorted(self._experts.keys() & topk_ids.flatten().tolist()):
             rows, ranks = torch.where(topk_ids == expert)
-            swiglu, down = self._experts[expert]
-            y[rows] += weights[rows, ranks, None] * down(swiglu(x[rows]))
+            glu, down = self._experts[expert]
+            y[rows] += weights[rows, ranks, None] * down(glu(x[rows]))
         return y
 
 
@@ -100,8 +110,10 @@ class ReferenceProjections:
     def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
         return Linear(weights, biases)
 
-    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Swiglu:
-        return Swiglu(weights, biases)
+    def glu(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> Glu:
+        return Glu(weights, biases, activation)
 
-    def experts(self, experts: Sequence[Expert], top_k: int, renormalise: bool, first: int = 0) -> Experts:
-        return Experts(experts, top_k, renormalise, first)
+    def experts(
+        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
+    ) -> Experts:
+        return Experts(experts, routing, activation, first)

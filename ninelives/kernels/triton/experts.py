@@ -2,18 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ninelives.kernels.projections import Expert
+from ninelives.kernels.projections import Expert, Routing
 from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
 from ninelives.kernels.triton.packing import Packing, pack, packing_of
 from ninelives.kernels.triton.projections import ExpertSchedule, Linear, Matrix, block_m_for, stackable
 from ninelives.kernels.triton.reduction import reduce_parts
 from ninelives.kernels.triton.routing import choose_experts, schedule_pairs, sum_choices
+from ninelives.specs.model import Activation
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
 
@@ -37,21 +39,21 @@ class _ExpertStack:
         self._device = device
         self._intermediate_size = sum(matrix.out_features for matrix in self._gate_up) // 2
 
-    def run(self, x: Tensor, routed: ExpertSchedule, results: Tensor) -> None:
+    def run(self, x: Tensor, routed: ExpertSchedule, results: Tensor, activation: Activation) -> None:
         hidden = self._device.empty(len(results), self._intermediate_size)
         if len(self._gate_up) == 1:
-            self._gate_up[0].multiply_pairs(x, hidden, routed, is_gated=True)
+            self._gate_up[0].multiply_pairs(x, hidden, routed, activation=activation)
         else:
             both = self._device.empty(len(results), 2 * self._intermediate_size)
             for matrix, half in zip(self._gate_up, both.chunk(2, 1), strict=True):
                 matrix.multiply_pairs(x, half, routed)
-            reduce_parts(both[:, None], hidden, is_gated=True)
+            reduce_parts(both[:, None], hidden, activation=activation)
         self._down.multiply_pairs(hidden, results, routed)
 
 
 class Experts:
     def __init__(
-        self, device: Device, experts: Sequence[Expert], top_k: int, renormalise: bool, first: int
+        self, device: Device, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int
     ) -> None:
         stacks: dict[tuple[Packing, ...], dict[int, Expert]] = defaultdict(dict)
         for index, expert in enumerate(experts):
@@ -62,16 +64,16 @@ class Experts:
         self._first = first
         self._num_local = len(experts)
         self._device = device
-        self._top_k = top_k
-        self._renormalise = renormalise
+        self._routing = routing
+        self._activation = activation
 
     def __call__(self, x: Tensor, logits: Tensor, add: Tensor) -> Tensor:
-        device, (rows, hidden_size), pairs = self._device, x.shape, len(x) * self._top_k
+        device, (rows, hidden_size), pairs = self._device, x.shape, len(x) * self._routing.top_k
         topk_ids, weights = device.empty(pairs, dtype=torch.int32), device.empty(pairs, dtype=torch.float32)
         routed = self._route(device.rows(logits), topk_ids, weights)
         results, out = device.empty(pairs, hidden_size), device.empty(rows, hidden_size)
         for stack in self._stacks:
-            stack.run(device.rows(x), routed, results)
+            stack.run(device.rows(x), routed, results, self._activation)
         sum_choices[rows, cdiv(hidden_size, _BLOCK)](
             results=results,
             topk_ids=topk_ids,
@@ -79,7 +81,7 @@ class Experts:
             add=device.rows(add),
             out=out,
             hidden_size=hidden_size,
-            TOP_K=self._top_k,
+            TOP_K=self._routing.top_k,
             BLOCK=_BLOCK,
         )
         return out
@@ -99,11 +101,12 @@ class Experts:
             first=self._first,
             num_local=self._num_local,
             NUM_EXPERTS=count,
-            TOP_K=self._top_k,
-            RENORMALISE=self._renormalise,
+            TOP_K=self._routing.top_k,
+            SCORING=self._routing.scoring,
+            RENORMALISE=self._routing.renormalise,
             UNSORTED_BLOCK_M=0 if is_sorted else block_m,
             BLOCK_EXPERTS=next_power_of_2(count),
-            BLOCK_TOP_K=next_power_of_2(self._top_k),
+            BLOCK_TOP_K=next_power_of_2(self._routing.top_k),
             num_warps=1,
         )
         if is_sorted:
@@ -119,8 +122,12 @@ class TritonProjections:
     def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
         return Linear(self._on, weights, biases)
 
-    def swiglu(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Callable[[Tensor], Tensor]:
-        return Linear(self._on, weights, biases).gated
+    def glu(
+        self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation
+    ) -> Callable[[Tensor], Tensor]:
+        return partial(Linear(self._on, weights, biases).gated, activation=activation)
 
-    def experts(self, experts: Sequence[Expert], top_k: int, renormalise: bool, first: int = 0) -> Experts:
-        return Experts(self._on, experts, top_k, renormalise, first)
+    def experts(
+        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
+    ) -> Experts:
+        return Experts(self._on, experts, routing, activation, first)

@@ -15,10 +15,13 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ninelives.kernels.projections import GELU_CUBIC, GELU_LINEAR
+
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns unless it is told
 
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 LEAST_TILE = 16  # of any side of a `tl.dot`
+_GELU_LINEAR, _GELU_CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
@@ -49,3 +52,13 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 @inline
 def silu(x: tl.tensor) -> tl.tensor:
     return x / (1 + tl.exp(-x))
+
+
+@inline
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "gelu_tanh":
+        y = x * sigmoid(x * (x * x * _GELU_CUBIC + _GELU_LINEAR))
+    else:
+        tl.static_assert(ACTIVATION == "silu")
+        y = silu(x)
+    return y

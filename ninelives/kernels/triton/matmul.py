@@ -9,7 +9,7 @@ plane then has a product of its own, and no code has to move between threads.
 
 import triton.language as tl
 
-from ninelives.kernels.triton.language import LEAST_TILE, inline, kernel, silu
+from ninelives.kernels.triton.language import LEAST_TILE, activate, inline, kernel
 
 _STRIDE = tl.constexpr(LEAST_TILE)
 
@@ -118,7 +118,7 @@ def multiply_tiles(
     rows_per_scale: tl.tensor,
     num_scale_rows: tl.tensor,
     num_groups: tl.tensor,
-    IS_GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BITS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -128,7 +128,9 @@ def multiply_tiles(
 
     Without a `schedule` there are `num_rows` rows and one matrix. With one (see `routing`), a tile's rows are
     pairs of one expert, whose matrix is `places[expert]`, and pair p reads the row p // pairs_per_row.
+    With an ACTIVATION, the matrix is [gate | up].
     """
+    IS_GATED: tl.constexpr = ACTIVATION is not None
     tile, lanes = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, BLOCK_M)
     block, split = tl.program_id(1) // splits, tl.program_id(1) % splits
     if schedule is None:
@@ -175,7 +177,7 @@ def multiply_tiles(
         total = tl.trans(total)
         if IS_GATED:
             gate, up = tl.split(tl.reshape(total, [BLOCK_M, RESULTS, 2]))
-            total = silu(gate) * up
+            total = activate(gate, ACTIVATION) * up
         columns = (block * RESULTS + tl.arange(0, RESULTS))[None, :]
         cells = (targets * splits + split)[:, None] * stride + columns
         mask = row_mask[:, None] & (columns < results)

@@ -14,6 +14,7 @@ from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
 from ninelives.kernels.triton.matmul import multiply_tiles
 from ninelives.kernels.triton.packing import PackedWeight, Packing, pack, packing_of
 from ninelives.kernels.triton.reduction import reduce_parts
+from ninelives.specs.model import Activation
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
 
@@ -54,7 +55,9 @@ class Matrix:
         self._packed = packed
         self._places = places
 
-    def multiply(self, x: Tensor, out: Tensor, add: Tensor | None = None, *, is_gated: bool = False) -> None:
+    def multiply(
+        self, x: Tensor, out: Tensor, add: Tensor | None = None, *, activation: Activation | None = None
+    ) -> None:
         """Write x Wᵀ + add into `out`. Both may be columns of wider matrices, of one width."""
         device, packed, rows = self._device, self._packed, len(x)
         if packed.perm is not None:
@@ -65,18 +68,18 @@ class Matrix:
         wanted = _PROGRAMS_PER_PROCESSOR * device.chip.processors // programs
         splits = min(wanted, packed.in_features // (_MIN_SPLIT_STEPS * tiling.block_k), _MAX_SPLITS)
         if splits <= 1:
-            self._launch(x, out, add, tiling, tiles, is_gated=is_gated)
+            self._launch(x, out, add, tiling, tiles, activation=activation)
             return
         parts = device.empty(rows, splits, self.out_features, dtype=torch.float32)
         self._launch(x, parts.flatten(0, 1), None, tiling, tiles, splits=splits)
-        reduce_parts(parts, out, add, is_gated=is_gated)
+        reduce_parts(parts, out, add, activation=activation)
 
     def multiply_pairs(
-        self, x: Tensor, out: Tensor, routed: ExpertSchedule, *, is_gated: bool = False
+        self, x: Tensor, out: Tensor, routed: ExpertSchedule, *, activation: Activation | None = None
     ) -> None:
         """`out` has a row a pair, and x a row a pair or a token. Only these matrices' pairs are written."""
         tiling = self._tiling(routed.block_m)
-        self._launch(x, out, None, tiling, routed.tiles, schedule=routed.schedule, is_gated=is_gated)
+        self._launch(x, out, None, tiling, routed.tiles, schedule=routed.schedule, activation=activation)
 
     def _tiling(self, block_m: int) -> _Tiling:
         packing = self._packed.packing
@@ -100,7 +103,7 @@ class Matrix:
         *,
         splits: int = 1,
         schedule: Tensor | None = None,
-        is_gated: bool = False,
+        activation: Activation | None = None,
     ) -> None:
         packed, group_m = self._packed, min(tiles, _GROUP_M)
         perm = None if schedule is None else packed.perm
@@ -126,7 +129,7 @@ class Matrix:
             rows_per_scale=packed.rows_per_scale,
             num_scale_rows=1 if packed.scales is None else packed.scales.shape[1],
             num_groups=packed.packing.num_groups,
-            IS_GATED=is_gated,
+            ACTIVATION=activation,
             BITS=packed.packing.bits,
             BLOCK_M=tiling.block_m,
             BLOCK_N=tiling.block_n,
@@ -174,13 +177,13 @@ class Linear:
                 torch.addmm(add[:, columns], x, matrix.plain.T, out=out[:, columns])
         return out if self._bias is None else out.add_(self._bias)
 
-    def gated(self, x: Tensor) -> Tensor:
-        """Return silu(gate) · up, where this projection gives [gate | up]."""
+    def gated(self, x: Tensor, activation: Activation) -> Tensor:
+        """Return activation(gate) · up, where this projection gives [gate | up]."""
         out, first = self._device.empty(len(x), sum(self._sizes) // 2), self._matrices[0]
         if len(self._matrices) == 1 and self._bias is None and not first.is_for_cublas:
-            first.multiply(self._device.rows(x), out, is_gated=True)
+            first.multiply(self._device.rows(x), out, activation=activation)
         else:
-            reduce_parts(self(x)[:, None], out, is_gated=True)
+            reduce_parts(self(x)[:, None], out, activation=activation)
         return out
 
     def lookup(self, tokens: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 import triton.language as tl
 from torch import Tensor
 
-from ninelives.kernels.triton.language import cdiv, kernel, silu
+from ninelives.kernels.triton.language import activate, cdiv, kernel
+from ninelives.specs.model import Activation
 
 _BLOCK = 1024  # values of one program
 
@@ -16,9 +17,10 @@ def sum_parts(
     count: tl.tensor,
     out_features: tl.tensor,
     stride: tl.tensor,
-    IS_GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    IS_GATED: tl.constexpr = ACTIVATION is not None
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < out_features
     total, up = tl.full([BLOCK], 0, tl.float32), tl.full([BLOCK], 0, tl.float32)
@@ -28,14 +30,16 @@ def sum_parts(
         if IS_GATED:
             up += tl.load(places + out_features, mask, 0.0).to(tl.float32)
     if IS_GATED:
-        total = silu(total) * up
+        total = activate(total, ACTIVATION) * up
     if add is not None:
         total += tl.load(add + row * stride + columns, mask, 0.0).to(tl.float32)
     tl.store(out + row * stride + columns, total, mask)
 
 
-def reduce_parts(parts: Tensor, out: Tensor, add: Tensor | None = None, *, is_gated: bool = False) -> None:
-    """Sum parts [rows, count, columns] in order. Gated, a sum is [gate | up].
+def reduce_parts(
+    parts: Tensor, out: Tensor, add: Tensor | None = None, *, activation: Activation | None = None
+) -> None:
+    """Sum parts [rows, count, columns] in order. With an activation, a sum is [gate | up].
 
     `add` has the layout of `out`.
     """
@@ -47,6 +51,6 @@ def reduce_parts(parts: Tensor, out: Tensor, add: Tensor | None = None, *, is_ga
         count=parts.shape[1],
         out_features=out_features,
         stride=out.stride(0),
-        IS_GATED=is_gated,
+        ACTIVATION=activation,
         BLOCK=_BLOCK,
     )

@@ -6,9 +6,11 @@ Pair p is choice p % TOP_K of token p // TOP_K.
 
 import triton.language as tl
 
-from ninelives.kernels.triton.language import kernel
+from ninelives.kernels.projections import RENORMALISE_EPS
+from ninelives.kernels.triton.language import kernel, sigmoid
 
 _LOWEST = tl.constexpr(-3e38)
+_EPS = tl.constexpr(RENORMALISE_EPS)
 
 
 @kernel("first", "num_local")
@@ -21,6 +23,7 @@ def choose_experts(
     num_local: tl.tensor,
     NUM_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
+    SCORING: tl.constexpr,
     RENORMALISE: tl.constexpr,
     UNSORTED_BLOCK_M: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
@@ -31,9 +34,7 @@ def choose_experts(
     raw = tl.load(logits + row.to(tl.int64) * NUM_EXPERTS + experts, experts < NUM_EXPERTS, float("-inf")).to(
         tl.float32
     )
-    row_max = tl.max(raw, 0)
-    row_sum = tl.sum(tl.exp(raw - row_max), 0)
-    # A row with a NaN still chooses real and distinct experts, and its sum carries the NaN on.
+    # A row with a NaN still chooses real and distinct experts, and a sum over the row carries the NaN on.
     left = tl.where(experts < NUM_EXPERTS, tl.where(raw > _LOWEST, raw, _LOWEST), float("-inf"))
     picks, best = tl.full([BLOCK_TOP_K], 0, tl.int32), tl.full([BLOCK_TOP_K], float("-inf"), tl.float32)
     for rank in range(TOP_K):
@@ -41,9 +42,14 @@ def choose_experts(
         pick = tl.min(tl.where(left == value, experts, NUM_EXPERTS - 1), 0)
         left = tl.where(experts == pick, float("-inf"), left)
         picks, best = tl.where(ranks == rank, pick, picks), tl.where(ranks == rank, value, best)
-    scores = tl.exp(best - row_max) / row_sum
+    if SCORING == "softmax":
+        row_max = tl.max(raw, 0)
+        scores = tl.exp(best - row_max) / tl.sum(tl.exp(raw - row_max), 0)
+    else:
+        tl.static_assert(SCORING == "sigmoid")
+        scores = sigmoid(best) + tl.sum(tl.where(raw == raw, 0.0, raw), 0)
     if RENORMALISE:
-        scores /= tl.sum(scores, 0)
+        scores /= tl.sum(scores, 0) + _EPS
     pairs, mask = row * TOP_K + ranks, ranks < TOP_K
     picks = tl.where((picks >= first) & (picks < first + num_local), picks - first, -1)
     tl.store(topk_ids + pairs, picks, mask)

@@ -40,11 +40,11 @@ class Mlp(Generic[T]):
 
     def __init__(self, spec: ModelSpec, load: Loader[T], name: str, width: Cut) -> None:
         hidden, bias = spec.hidden_size, spec.mlp_bias
-        self.swiglu = load.swiglu(f"{name}.gate_proj", f"{name}.up_proj", width, hidden, bias=bias)
+        self.glu = load.glu(f"{name}.gate_proj", f"{name}.up_proj", width, hidden, spec.activation, bias=bias)
         self.down = load.linear({f"{name}.down_proj": hidden}, width, bias=bias)
 
     def __call__(self, x: T, add: T | None = None) -> T:
-        return self.down(self.swiglu(x), add=add)
+        return self.down(self.glu(x), add=add)
 
 
 class Layer(Generic[T]):

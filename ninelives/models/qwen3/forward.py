@@ -7,6 +7,7 @@ import numpy as np
 from ninelives.errors import StartupError
 from ninelives.kernels.batch import ForwardBatch
 from ninelives.kernels.interface import DeltaWeights, T
+from ninelives.kernels.projections import Routing
 from ninelives.models.interface import KvLayer, LayerCaches, StateLayer
 from ninelives.models.llama.forward import Attention, Layer, Llama, Mixer, Mlp
 from ninelives.models.loader import Block, Loader
@@ -79,7 +80,7 @@ class SharedExpert(Generic[T]):
 
     def __call__(self, x: T, add: T | None = None) -> T:
         # The gate is one number a token, so it may come before the linear `down`.
-        return self.mlp.down(self.kernels.sigmoid_gate(self.mlp.swiglu(x), self.gate(x)), add=add)
+        return self.mlp.down(self.kernels.sigmoid_gate(self.mlp.glu(x), self.gate(x)), add=add)
 
 
 class Mixture(Generic[T]):
@@ -87,7 +88,8 @@ class Mixture(Generic[T]):
         hidden, shared = spec.hidden_size, load.share.shared
         self.router = load.linear({f"{name}.gate": spec.experts.count}, hidden)
         self.shared = SharedExpert(spec, load, f"{name}.shared_expert", shared) if shared.size else None
-        self.experts = load.experts(f"{name}.experts")
+        routing = Routing(spec.experts.per_token, spec.experts.scoring, spec.experts.renormalise)
+        self.experts = load.experts(f"{name}.experts", routing, spec.activation)
 
     def __call__(self, x: T, add: T | None = None) -> T:
         return self.experts(x, self.router(x), self.shared(x, add) if self.shared else add)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ninelives.kernels.projections import Expert
+from ninelives.kernels.projections import Expert, Routing
 from ninelives.weights.quantised import Quantised
 from ninelives.weights.stored import CARRIERS
 from tests.support.parity.weights import Held
@@ -38,16 +38,33 @@ def weight(form, out_features, in_features, group=128):
     )
 
 
-def project(kernels, form, hidden, out_features, heights):
-    swiglu = kernels.swiglu([weight(form, out_features, hidden)] * 2, [])
+def project(kernels, form, hidden, out_features, heights, activation="silu"):
+    glu = kernels.glu([weight(form, out_features, hidden)] * 2, [], activation)
     down = kernels.linear([weight(form, hidden, out_features)], [])
     for rows in heights:
-        down(swiglu(rows_of(kernels, rows, hidden)), rows_of(kernels, rows, hidden))
+        down(glu(rows_of(kernels, rows, hidden)), rows_of(kernels, rows, hidden))
 
 
-def mix(kernels, form, hidden, out_features, count, top_k, heights, group=128):
+def mix(
+    kernels,
+    form,
+    hidden,
+    out_features,
+    count,
+    top_k,
+    heights,
+    group=128,
+    scoring="softmax",
+    activation="silu",
+):
     """A few experts are held, since their number changes no kernel."""
     expert = Expert(*[weight(form, out_features, hidden)] * 2, weight(form, hidden, out_features, group))
-    experts = kernels.experts([expert] * 2, top_k, True)
+    experts = kernels.experts([expert] * 2, Routing(top_k, scoring, True), activation)
     for rows in heights:
         experts(rows_of(kernels, rows, hidden), rows_of(kernels, rows, count), rows_of(kernels, rows, hidden))
+
+
+def gelu_and_sigmoid(kernels):
+    """One row splits its inputs, so its activation is in the reduction and not in the matmul."""
+    project(kernels, "fp8", 4096, 1024, [1], "gelu_tanh")
+    mix(kernels, "bf16", 4096, 1408, 128, 8, [1], scoring="sigmoid", activation="gelu_tanh")

@@ -3,8 +3,19 @@
 from dataclasses import replace
 from unittest import mock
 
-from ninelives.kernels.projections import Expert
+import pytest
+
+from ninelives.kernels.projections import Expert, Routing
 from ninelives.kernels.triton import experts
+from tests.kernels.mlp_oracles import (
+    ACTIVATIONS,
+    ROUTINGS,
+    check_activation,
+    check_routing,
+    check_saturated_scores,
+)
+from tests.kernels.triton import compiling
+from tests.kernels.triton.compiling_projections import gelu_and_sigmoid
 from tests.kernels.triton.interpreted import open_trial, untouched
 from tests.support.parity.weights import weight
 
@@ -21,8 +32,33 @@ def reach_far_experts():
     weights = [Expert(*(weight(trial, "plain", 16, 16) for _ in range(3))) for _ in range(2)]
     inputs = [trial.noise(1, 16), trial.noise(1, 2), trial.noise(1, 16)]
     with mock.patch.object(experts, "Matrix", moved):
-        trial.agree("experts", lambda k: k.experts(weights, 2, True)(*map(k.upload, inputs)))
+        trial.agree(
+            "experts",
+            lambda k: k.experts(weights, Routing(2, "softmax", True), "silu")(*map(k.upload, inputs)),
+        )
+
+
+def compare(check, *arguments):
+    check(open_trial(), *arguments)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_match_transformers_out_to_the_extremes(interpret, activation):
+    interpret(compare, check_activation, activation)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS, ids=str)
+def test_routing_matches_transformers(interpret, routing):
+    interpret(compare, check_routing, routing, "silu" if routing.renormalise else "gelu_tanh")
+    interpret(compare, check_saturated_scores, routing)
 
 
 def test_offsets_of_experts_pass_32_bits(interpret):
     interpret(reach_far_experts)
+
+
+@pytest.mark.slow
+def test_gelu_and_sigmoid_routing_compile(natively):
+    (builds,) = natively(compiling.build, 90, "bfloat16", gelu_and_sigmoid)
+    assert {one.kernel for one in builds if "gelu_tanh" in one.constants} == {"multiply_tiles", "sum_parts"}
+    assert {one.kernel for one in builds if "sigmoid" in one.constants} == {"choose_experts"}

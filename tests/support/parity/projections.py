@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ninelives.kernels.projections import Expert
+from ninelives.kernels.projections import Expert, Routing
+from ninelives.specs.model import Activation, Scoring
 from ninelives.weights.quantised import Quantised
 from tests.support.parity.trial import Backend, Case, Trial, bound
 from tests.support.parity.weights import Held, stored, weight
@@ -25,20 +26,20 @@ def _projections(
     def compare(rows: int) -> None:
         x, add = trial.noise(rows, in_features), trial.noise(rows, len(forms) * out_features)
         trial.agree(f"linear of {rows}", lambda k: k.linear(weights, biases)(k.upload(x), k.upload(add)))
-        trial.agree(f"swiglu of {rows}", lambda k: k.swiglu(weights[:2], [])(k.upload(x)))
+        trial.agree(f"glu of {rows}", lambda k: k.glu(weights[:2], [], "silu")(k.upload(x)))
 
     for rows in heights:
         compare(rows)
     row = trial.noise(1, in_features)
     trial.agree("bare linear", lambda k: k.linear(weights, [])(k.upload(row)))
-    trial.agree("biased swiglu", lambda k: k.swiglu(weights[:2], biases[:2])(k.upload(row)))
+    trial.agree("biased glu", lambda k: k.glu(weights[:2], biases[:2], "silu")(k.upload(row)))
+    trial.agree("gelu", lambda k: k.glu(weights[:2], [], "gelu_tanh")(k.upload(row)))
 
 
 def _lookup(trial: Trial) -> None:
     one = weight(trial, "narrow", 21, 37)
-    trial.agree(
-        "lookup", lambda k: k.linear([one], []).lookup(k.ids(k.send(np.array([20, -1, 3, -2, 0], np.int32))))
-    )
+    tokens = np.array([20, -1, 3, -2, 0], np.int32)
+    trial.agree("lookup", lambda k: k.linear([one], []).lookup(k.ids(k.send(tokens))))
 
 
 def _every_fp8_code(trial: Trial) -> None:
@@ -50,7 +51,14 @@ def _every_fp8_code(trial: Trial) -> None:
 
 
 def _experts(
-    trial: Trial, forms: Sequence[str], rows: int, count: int, top_k: int, held: range | None = None
+    trial: Trial,
+    forms: Sequence[str],
+    rows: int,
+    count: int,
+    top_k: int,
+    held: range | None = None,
+    scoring: Scoring = "softmax",
+    activation: Activation = "silu",
 ) -> None:
     hidden, out_features, held = 136, 96, held or range(count)
     shapes = [(out_features, hidden), (out_features, hidden), (hidden, out_features)]
@@ -60,9 +68,10 @@ def _experts(
     # No two logits of a row are equal, since backends may break a tie as they like.
     logits = trial.rng.permuted(np.tile(np.arange(count, dtype=np.float32) / 4, (rows, 1)), axis=1)
     inputs = [trial.noise(rows, hidden), logits, trial.noise(rows, hidden, spread=0.2)]
+    routing = Routing(top_k, scoring, renormalise=count % 2 == 0)
 
     def mix(kernels: Backend) -> object:
-        return kernels.experts(experts, top_k, count % 2 == 0, held.start)(*map(kernels.upload, inputs))
+        return kernels.experts(experts, routing, activation, held.start)(*map(kernels.upload, inputs))
 
     trial.agree("experts", mix)
     if len(held) == count and rows < 8:
@@ -95,6 +104,8 @@ _EXPERTS = {
     "for many tokens": (["plain"], 140, 2, 2),
     "of one rank": (["fp8"], 9, 8, 2, range(3, 5)),
     "of one rank for one token": (["plain"], 1, 8, 5, range(3, 7)),
+    "by sigmoid": (["plain"], 2, 5, 3, None, "sigmoid"),
+    "by renormalised sigmoid, with gelu": (["fp8", "act-order"], 5, 4, 2, None, "sigmoid", "gelu_tanh"),
 }
 CASES: dict[str, Case] = {
     "lookup": _lookup,

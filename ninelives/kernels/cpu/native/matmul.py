@@ -4,6 +4,7 @@ from ninelives.kernels.cpu.encoding import (
     BLOCK_WORDS,
     FLOAT32,
     FP8,
+    GELU_TANH,
     INT8,
     MATRIX_WORDS,
     WIDENED_INPUTS,
@@ -18,7 +19,8 @@ from ninelives.kernels.cpu.native.language import (
 )
 from ninelives.kernels.cpu.native.quantised import SHORT_ROWS, short_tile, widen
 from ninelives.kernels.cpu.native.tiles import BLOCK_N, MATMUL_ROWS, matmul_tile, row_tile, row_tile_pair
-from ninelives.kernels.cpu.native.vectors import LANES, Vector, gated, load, store_first
+from ninelives.kernels.cpu.native.vectors import LANES, Vector, fma, gated, load, splat, store_first
+from ninelives.kernels.projections import GELU_CUBIC, GELU_LINEAR
 
 _BLOCK_K = 1024  # inputs; this much of the weights stays in cache while a block's tiles pass over it
 # One row reads fast enough to keep the hardware's prefetcher running. Taller tiles must ask far ahead.
@@ -91,6 +93,13 @@ def _output(matrix: int, column: int, sums: Pointer, index: int) -> Vector:
 
 
 @kernel
+def _activate(activation: int, x: Vector) -> Vector:
+    if activation == GELU_TANH:
+        return gated(x, x * fma(x * x, splat(GELU_CUBIC), splat(GELU_LINEAR)))
+    return gated(x, x)
+
+
+@kernel
 def matmul(arguments: int, task: int, scratch: int) -> None:
     """One block of rows by one block of outputs, then the bias, and the activation or the residual.
 
@@ -106,13 +115,14 @@ def matmul(arguments: int, task: int, scratch: int) -> None:
         schedule,
         matrix,
         members,
+        activation,
         n_tasks,
         task_n_blocks,
         out_features,
         add,
         y,
         y_stride,
-    ) = words(arguments, 13)
+    ) = words(arguments, 14)
     m_block, n_block = task // n_tasks, task % n_tasks * task_n_blocks
     first, last = rows * m_block // m_blocks, rows * (m_block + 1) // m_blocks
     if schedule:
@@ -153,7 +163,7 @@ def matmul(arguments: int, task: int, scratch: int) -> None:
             source, output = (row - first) * BLOCK_N + column, n_block * BLOCK_N + column
             value = _output(matrix, output, floats(sums), source)
             if members == 2:
-                value = gated(value, value) * _output(other, output, floats(sums), size + source)
+                value = _activate(activation, value) * _output(other, output, floats(sums), size + source)
             if add:
                 value = value + load(floats(add), row * y_stride + output)
             store_first(floats(y), row * y_stride + output, left - column, value)

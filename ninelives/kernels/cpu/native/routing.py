@@ -2,44 +2,55 @@
 
 import math
 
-from ninelives.kernels.cpu.encoding import BLOCK_WORDS
-from ninelives.kernels.cpu.native.language import floats, ints, kernel, words
+from ninelives.kernels.cpu.encoding import BLOCK_WORDS, SOFTMAX
+from ninelives.kernels.cpu.native.language import floats, ints, kernel, padded, words
 from ninelives.kernels.cpu.native.rowwise import rows_of
 from ninelives.kernels.cpu.native.vectors import (
     LANES,
     exp,
     fma,
+    gated,
     lane_sum,
+    larger,
     largest,
     load,
     load_first,
     splat,
     store,
 )
+from ninelives.kernels.projections import RENORMALISE_EPS
+
+_LOWEST = -3e38  # a logit of -inf counts as this, since -inf marks an expert that has been chosen
 
 
 @kernel
 def route(arguments: int, task: int, scratch: int) -> None:
-    """Among equals the lower expert wins. A row of NaN still names real experts, with weights of NaN."""
-    x, stride, rows, num_experts, top_k, renormalise, topk_ids, topk_weights = words(arguments, 8)
-    scores = floats(scratch)
+    """Among equals the lower expert wins. A row of NaN still names real experts, with weights of NaN.
+
+    The logits decide, since the scores of unequal ones may round to the same number.
+    """
+    x, stride, rows, num_experts, top_k, scoring, renormalise, topk_ids, topk_weights = words(arguments, 9)
+    scores, left = floats(scratch), floats(scratch + 4 * padded(num_experts))
     for row in rows_of(task, rows):
         logits, first = floats(x + 4 * row * stride), row * top_k
-        row_max, row_sums, chosen_sum = splat(largest(logits, num_experts)), splat(0.0), 0.0
+        row_max, row_sums, chosen_sum = splat(largest(logits, num_experts)), splat(0.0), RENORMALISE_EPS
         for index in range(0, num_experts, LANES):
-            store(scores, index, exp(load_first(logits, index, num_experts - index, -math.inf) - row_max))
+            values = load_first(logits, index, num_experts - index, -math.inf)
+            store(left, index, larger(splat(_LOWEST), values))
+            store(scores, index, exp(values - row_max) if scoring == SOFTMAX else gated(splat(1.0), values))
             row_sums = row_sums + load(scores, index)
         for pair in range(first, first + top_k):
-            best, score = 0, -1.0
+            best, logit = 0, -math.inf
             for expert in range(num_experts):
-                if not scores[expert] <= score:
-                    best, score = expert, scores[expert]
-                    if score != score:
+                if not left[expert] <= logit:
+                    best, logit = expert, left[expert]
+                    if logit != logit:
                         break
-            ints(topk_ids)[pair], floats(topk_weights)[pair], scores[best] = best, score, -1.0
-            chosen_sum += score
-        for pair in range(first, first + top_k):
-            floats(topk_weights)[pair] /= chosen_sum if renormalise else lane_sum(row_sums)
+            ints(topk_ids)[pair], floats(topk_weights)[pair], left[best] = best, scores[best], -math.inf
+            chosen_sum += scores[best]
+        if renormalise or scoring == SOFTMAX:
+            for pair in range(first, first + top_k):
+                floats(topk_weights)[pair] /= chosen_sum if renormalise else lane_sum(row_sums)
 
 
 @kernel
