@@ -1,6 +1,7 @@
 """Rotary embeddings, plain or stretched for a longer context."""
 
 import math
+from collections.abc import Callable
 from typing import Generic
 
 import numpy as np
@@ -16,10 +17,9 @@ _BLOCK = 256
 class Rope(Generic[T]):
     """Rotates q and k by a table on the device. That is filled in fixed blocks, as rows first reach them."""
 
-    def __init__(self, kernels: Kernels[T], spec: ModelSpec, heads: int) -> None:
+    def __init__(self, kernels: Kernels[T], spec: ModelSpec) -> None:
         rope = spec.rope
         self._kernels = kernels
-        self._heads, self._head_dim = heads, spec.head_dim
         self._frequencies = frequencies(rope, spec.rotary_dim)
         self._gain = rope.attention_factor if rope.rope_type == "yarn" else 1.0
         self._table = kernels.zeros(
@@ -27,8 +27,9 @@ class Rope(Generic[T]):
         )
         self._filled = 0
 
-    def __call__(self, qkv: T, batch: ForwardBatch) -> T:
-        return self._kernels.rope(qkv, batch.positions, self._table, self._heads, self._head_dim)
+    def of_heads(self, heads: int, head_dim: int) -> Callable[[T, ForwardBatch], T]:
+        """Return the rotation of each row's first heads."""
+        return lambda qkv, batch: self._kernels.rope(qkv, batch.positions, self._table, heads, head_dim)
 
     def extend_to(self, length: int) -> None:
         while self._filled < length:

@@ -69,7 +69,8 @@ def reference() -> Kernels[Any]:
 def distinct_calls(spec: WorkerSpec) -> list[Call]:
     model, calls = spec.model, list[Call]()
     kinds = [
-        (layer in model.recurrent.layers, layer in model.experts.layers) for layer in range(model.num_layers)
+        [layer in group.layers for group in (*model.cache_groups, model.experts)]
+        for layer in range(model.num_layers)
     ]
     num_layers, period = 1 + max(map(kinds.index, kinds)), VOCABULARY_PERIOD * spec.ranks
     shallow = replace(

@@ -31,8 +31,21 @@ class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
     attention_factor: float = 1.0  # multiplies the cosines and sines
 
 
+class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """Layers that attend to the whole log. They keep a key and a value for each token, in pages."""
+
+    layers: tuple[int, ...]
+    num_heads: Size
+    num_kv_heads: Size
+    head_dim: Size
+    dtype: Dtype | None = None  # of the keys and values, if it is not the worker's
+
+    def bytes_per_token(self, dtype: Dtype) -> int:
+        return 2 * len(self.layers) * self.num_kv_heads * self.head_dim * DTYPE_BYTES[self.dtype or dtype]
+
+
 class RecurrentSpec(msgspec.Struct, frozen=True, kw_only=True):
-    """The Gated DeltaNet layers. Every other layer attends."""
+    """Gated DeltaNet layers. They keep one state for a whole log, in a slot."""
 
     layers: tuple[int, ...] = ()
     key_heads: Size = 1
@@ -49,6 +62,15 @@ class RecurrentSpec(msgspec.Struct, frozen=True, kw_only=True):
     def channels(self) -> int:
         """The width of [q | k | v], which is what the convolution sees."""
         return 2 * self.key_heads * self.key_dim + self.value_width
+
+    def bytes_per_slot(self, dtype: Dtype) -> int:
+        """For each layer, fp32 matrices and a convolution window in `dtype`."""
+        window_bytes = (self.taps - 1) * self.channels * DTYPE_BYTES[dtype]
+        return len(self.layers) * (4 * self.key_dim * self.value_width + window_bytes)
+
+
+CacheGroup = AttentionSpec | RecurrentSpec
+"""Layers that keep the same kind of state about a request, and so share a pool."""
 
 
 class ExpertsSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -85,6 +107,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     qk_norm: bool = False
     attention_gate: bool = False
     norm_offset: float = 0.0  # added to the stored weights of the RMS norms
+    other_attention: tuple[AttentionSpec, ...] = ()  # layers whose heads are not those above
     recurrent: RecurrentSpec = RecurrentSpec()
     experts: ExpertsSpec = ExpertsSpec()
     quant: QuantSpec | None = None
@@ -101,14 +124,30 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         return self.num_layers - len(self.recurrent.layers)
 
     @property
-    def kv_layers(self) -> int:
-        return self.attention_layers + self.loads_mtp
+    def attention_groups(self) -> list[AttentionSpec]:
+        """The draft head's layer counts as one past the last."""
+        others = {layer for group in (self.recurrent, *self.other_attention) for layer in group.layers}
+        layers = tuple(layer for layer in range(self.num_layers + self.loads_mtp) if layer not in others)
+        own = AttentionSpec(
+            layers=layers, num_heads=self.num_heads, num_kv_heads=self.num_kv_heads, head_dim=self.head_dim
+        )
+        return [group for group in (own, *self.other_attention) if group.layers]
+
+    @property
+    def cache_groups(self) -> list[CacheGroup]:
+        """Each layer is in exactly one."""
+        return [*self.attention_groups, *([self.recurrent] if self.recurrent.layers else [])]
+
+    def of_layer(self, layer: int) -> "ModelSpec":
+        """The spec as one layer sees it, with its own heads."""
+        for group in self.other_attention:
+            if layer in group.layers:
+                heads = {name: getattr(group, name) for name in ("num_heads", "num_kv_heads", "head_dim")}
+                return msgspec.structs.replace(self, other_attention=(), **heads)
+        return self
 
     def kv_bytes_per_token(self, dtype: Dtype) -> int:
-        return 2 * self.kv_layers * self.num_kv_heads * self.head_dim * DTYPE_BYTES[dtype]
+        return sum(group.bytes_per_token(dtype) for group in self.attention_groups)
 
     def state_bytes(self, dtype: Dtype) -> int:
-        """One slot: for each recurrent layer, fp32 matrices and a convolution window in `dtype`."""
-        shape = self.recurrent
-        window_bytes = (shape.taps - 1) * shape.channels * DTYPE_BYTES[dtype]
-        return len(shape.layers) * (4 * shape.key_dim * shape.value_width + window_bytes)
+        return self.recurrent.bytes_per_slot(dtype)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ninelives.specs.model import ModelSpec
+from ninelives.specs.model import AttentionSpec, ModelSpec
 from ninelives.specs.quantisation import QuantSpec
 
 PLAIN_BLOCK = 128  # kernels like unquantised widths in multiples of this
@@ -57,6 +57,13 @@ class Share(NamedTuple):
     expert: Cut  # the width of each
     shared: Cut  # the width of the shared expert
     vocab: Cut
+    rank: int
+    ranks: int
+
+    def heads_of(self, attention: ModelSpec | AttentionSpec) -> tuple[Cut, Cut]:
+        """The rank's heads and KV heads, of layers that may have other numbers of them than the model."""
+        heads, kv_heads = _split_attention(attention, self.ranks)
+        return heads[self.rank], kv_heads[self.rank]
 
     def narrow(self, spec: ModelSpec) -> ModelSpec:
         """The rank's heads and widths. It still routes among all experts, and samples among all tokens."""
@@ -64,12 +71,17 @@ class Share(NamedTuple):
             spec,
             num_heads=self.heads.size,
             num_kv_heads=self.kv_heads.size,
+            other_attention=tuple(map(self._narrow_attention, spec.other_attention)),
             mlp_width=self.mlp.size,
             recurrent=replace(
                 spec.recurrent, key_heads=self.key_heads.size, value_heads=self.value_heads.size
             ),
             experts=replace(spec.experts, width=self.expert.size, shared_width=self.shared.size),
         )
+
+    def _narrow_attention(self, group: AttentionSpec) -> AttentionSpec:
+        heads, kv_heads = self.heads_of(group)
+        return replace(group, num_heads=heads.size, num_kv_heads=kv_heads.size)
 
 
 class Indivisible(ValueError):
@@ -79,7 +91,7 @@ class Indivisible(ValueError):
 def share_out(spec: ModelSpec, ranks: int, by_expert: bool = False) -> list[Share]:
     """Return each rank's share, or raise Indivisible."""
     recurrent, experts, quant = spec.recurrent, spec.experts, spec.quant
-    heads = _split_heads(spec.num_heads, spec.num_kv_heads, ranks, "attention heads", "KV heads")
+    heads, *_ = (_split_attention(one, ranks) for one in (spec, *spec.other_attention))
 
     def uncut(whole: int) -> list[Cut]:
         return [Cut.all(whole)] * ranks
@@ -105,7 +117,11 @@ def share_out(spec: ModelSpec, ranks: int, by_expert: bool = False) -> list[Shar
     )
     vocab = _split_features(spec.vocab_size, ranks, None, "a vocabulary")
     axes = (*heads, *linear_heads, mlp, numbers, expert, shared, vocab)
-    return [Share(*cuts) for cuts in zip(*axes, strict=True)]
+    return [Share._make((*cuts, rank, ranks)) for rank, cuts in enumerate(zip(*axes, strict=True))]
+
+
+def _split_attention(attention: ModelSpec | AttentionSpec, ranks: int) -> tuple[list[Cut], list[Cut]]:
+    return _split_heads(attention.num_heads, attention.num_kv_heads, ranks, "attention heads", "KV heads")
 
 
 def _split_heads(

@@ -18,13 +18,14 @@ class Mixer(Protocol[T]):
 
 class Attention(Generic[T]):
     def __init__(self, spec: ModelSpec, load: Loader[T], name: str, rope: Rope[T]) -> None:
-        q, kv = load.share.heads.times(spec.head_dim), load.share.kv_heads.times(spec.head_dim)
+        heads, kv_heads = load.share.heads_of(spec)
+        q, kv = heads.times(spec.head_dim), kv_heads.times(spec.head_dim)
         widths = {
             f"{name}.q_proj": q.times(1 + spec.attention_gate),
             f"{name}.k_proj": kv,
             f"{name}.v_proj": kv,
         }
-        self.rope, self.scale = rope, spec.head_dim**-0.5
+        self.rope, self.scale = rope.of_heads(heads.size + kv_heads.size, spec.head_dim), spec.head_dim**-0.5
         self.qkv = load.linear(widths, spec.hidden_size, bias=spec.qkv_bias)
         self.out = load.summed(load.linear({f"{name}.o_proj": spec.hidden_size}, q, bias=spec.out_bias))
 
@@ -61,7 +62,7 @@ class Llama(Generic[T]):
     def __init__(self, spec: ModelSpec, load: Loader[T], root: str = "model") -> None:
         self.spec = spec
         self.kernels = load.kernels
-        self.rope = Rope(load.kernels, spec, load.share.heads.size + load.share.kv_heads.size)
+        self.rope = Rope(load.kernels, spec)
         self.embed, self.head = load.vocabulary(f"{root}.embed_tokens")
         self.layers = [self.load_layer(load, f"{root}.layers.{at}", at) for at in range(spec.num_layers)]
         self.norm = load.rms_norm(f"{root}.norm")
@@ -71,7 +72,7 @@ class Llama(Generic[T]):
         return Layer(load, name, self.load_mixer(load, name, index), self.load_mlp(load, name, index))
 
     def load_mixer(self, load: Loader[T], layer: str, index: int) -> Mixer[T]:
-        return Attention(self.spec, load, f"{layer}.self_attn", self.rope)
+        return Attention(self.spec.of_layer(index), load, f"{layer}.self_attn", self.rope)
 
     def load_mlp(self, load: Loader[T], layer: str, index: int) -> Block[T]:
         return Mlp(self.spec, load, f"{layer}.mlp", load.share.mlp)

@@ -21,20 +21,20 @@ class LlamaLayout(Layout):
 
     def layer(self, name: str, index: int) -> Iterator[Tensor]:
         yield from self.layer_norms(name)
-        yield from self.attention(f"{name}.self_attn")
+        yield from self.attention(f"{name}.self_attn", index)
         yield from self.mlp(f"{name}.mlp", self.share.mlp)
 
     def layer_norms(self, name: str) -> Iterator[Tensor]:
         yield self.norm(f"{name}.input_layernorm", self.spec.hidden_size)
         yield self.norm(f"{name}.post_attention_layernorm", self.spec.hidden_size)
 
-    def attention(self, name: str) -> Iterator[Tensor]:
-        spec = self.spec
+    def attention(self, name: str, index: int) -> Iterator[Tensor]:
+        spec = self.spec.of_layer(index)
         hidden, q, kv = spec.hidden_size, spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
         for part, size in {"q": q * (1 + spec.attention_gate), "k": kv, "v": kv}.items():
             yield from self.projection(f"{name}.{part}_proj", size, hidden, spec.qkv_bias)
         yield from self.projection(
-            f"{name}.o_proj", hidden, self.share.heads.times(spec.head_dim), spec.out_bias
+            f"{name}.o_proj", hidden, self.share.heads_of(spec)[0].times(spec.head_dim), spec.out_bias
         )
         if spec.qk_norm:
             yield from (self.norm(f"{name}.{part}_norm", spec.head_dim) for part in "qk")

@@ -25,7 +25,7 @@ class NormedAttention(Attention[T]):
         self, spec: ModelSpec, load: Loader[T], name: str, rope: Rope[T], *, skips_first: bool = False
     ) -> None:
         super().__init__(spec, load, name, rope)
-        dim, heads, kv_heads = spec.head_dim, load.share.heads.size, load.share.kv_heads.size
+        dim, (heads, kv_heads) = spec.head_dim, (cut.size for cut in load.share.heads_of(spec))
         gains = [load.floats(f"{name}.{part}_norm.weight", dim) + spec.norm_offset for part in "qk"]
         self.kernels = load.kernels
         self.is_gated, self.skips_first = spec.attention_gate, skips_first
@@ -109,7 +109,7 @@ class Qwen3(Llama[T]):
     def load_mixer(self, load: Loader[T], layer: str, index: int) -> Mixer[T]:
         if index in self.spec.recurrent.layers:
             return DeltaNet(self.spec, load, f"{layer}.linear_attn")
-        return NormedAttention(self.spec, load, f"{layer}.self_attn", self.rope)
+        return NormedAttention(self.spec.of_layer(index), load, f"{layer}.self_attn", self.rope)
 
     def load_mlp(self, load: Loader[T], layer: str, index: int) -> Block[T]:
         return feed_forward(self.spec, load, f"{layer}.mlp", index in self.spec.experts.layers)
@@ -137,7 +137,7 @@ class Mtp(Generic[T]):
     def remember(self, batch: ForwardBatch, previous: T, caches: LayerCaches) -> None:
         x = self.layer.mixer_norm(self._entries(batch, previous))
         qkv = self.attention.heads(self.attention.qkv(x))
-        caches[-1].store(self.model.rope(qkv, batch), batch)
+        caches[-1].store(self.attention.rope(qkv, batch), batch)
 
     def predict(self, batch: ForwardBatch, previous: T, caches: LayerCaches) -> T:
         return self.norm(self.layer(self._entries(batch, previous), batch, caches[-1]))

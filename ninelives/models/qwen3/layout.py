@@ -45,11 +45,14 @@ class Qwen3Layout(LlamaLayout):
             yield from self._vision(self._tower)
 
     def layer(self, name: str, index: int) -> Iterator[Tensor]:
-        return self._layer(name, index in self.spec.recurrent.layers, index in self.spec.experts.layers)
+        return self._layer(name, index, index in self.spec.experts.layers)
 
-    def _layer(self, name: str, is_recurrent: bool, is_routed: bool) -> Iterator[Tensor]:
+    def _layer(self, name: str, index: int, is_routed: bool) -> Iterator[Tensor]:
         yield from self.layer_norms(name)
-        yield from self._delta(f"{name}.linear_attn") if is_recurrent else self.attention(f"{name}.self_attn")
+        if index in self.spec.recurrent.layers:
+            yield from self._delta(f"{name}.linear_attn")
+        else:
+            yield from self.attention(f"{name}.self_attn", index)
         yield from self._routed(f"{name}.mlp") if is_routed else self.mlp(f"{name}.mlp", self.share.mlp)
 
     def _delta(self, name: str) -> Iterator[Tensor]:
@@ -84,9 +87,7 @@ class Qwen3Layout(LlamaLayout):
         for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
             yield self.norm(f"mtp.{name}", spec.hidden_size)
         for index in range(spec.mtp_layers):
-            yield from self._layer(
-                f"mtp.layers.{index}", is_recurrent=False, is_routed=bool(spec.experts.layers)
-            )
+            yield from self._layer(f"mtp.layers.{index}", self.spec.num_layers, bool(spec.experts.layers))
 
     def _vision(self, vision: Vision) -> Iterator[Tensor]:
         width, inner, patch = vision.hidden_size, vision.intermediate_size, vision.patch_size

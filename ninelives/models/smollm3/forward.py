@@ -19,7 +19,7 @@ class SmolLm3(Llama[T]):
     def load_mixer(self, load: Loader[T], layer: str, index: int) -> Mixer[T]:
         rotates = self.spec.read_extras(Extras).no_rope_layers[index]
         attention = Attention if rotates else UnrotatedAttention
-        return attention(self.spec, load, f"{layer}.self_attn", self.rope)
+        return attention(self.spec.of_layer(index), load, f"{layer}.self_attn", self.rope)
 
 
 MODEL = SmolLm3
