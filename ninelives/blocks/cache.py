@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from ninelives.blocks.lease import Lease
 from ninelives.blocks.pages import Pages
-from ninelives.blocks.prefixes import decrement, page_digests, root_digest
-from ninelives.blocks.slots import Slots
+from ninelives.blocks.slots import Slots, decrement
 from ninelives.errors import InvariantError
+from ninelives.messages.prompt_key import ROOT_DIGEST
 from ninelives.messages.scheduling import OpenLease
 from ninelives.specs.capacity import Capacity
 
@@ -50,7 +50,7 @@ class PrefixCache:
         hits = matched[:depth]
         # Cached pages that no request holds count as free, so only the hits in use lower the need.
         in_use = sum(page in self._pages.ref_counts for page in hits)
-        self._candidate.needed_pages = self._capacity.pages_for(len(new_lease.tokens)) - in_use
+        self._candidate.needed_pages = self._capacity.pages_for(len(new_lease.key.tokens)) - in_use
         if self._candidate.needed_pages > self._pages.available:
             return None
         for page in hits:
@@ -58,10 +58,11 @@ class PrefixCache:
         pending = deque(() if self._has_state else digests[depth:])
         self._pending.update(pending)
         return Lease(
+            key=new_lease.key,
             pages=hits,
             peak_pages=self._capacity.peak_pages(new_lease.max_length),
             committed_pages=depth,
-            digest=digests[depth - 1] if depth else root_digest(new_lease.salt),
+            digest=digests[depth - 1] if depth else ROOT_DIGEST,
             slots=self._slots.open(new_lease, digests, len(matched), depth) if self._has_state else None,
             pending=pending,
         )
@@ -69,7 +70,7 @@ class PrefixCache:
     def commit(self, lease: Lease, tokens: list[int]) -> None:
         """Index the lease's next pages, which hold these tokens, and the snapshots at their ends."""
         size = self._capacity.page_size
-        for digest in page_digests(lease.digest, tokens, size):
+        for digest in lease.key.chain_digests(lease.digest, lease.committed_pages * size, tokens, size):
             self._pages.add_to_index(lease.pages[lease.committed_pages], digest)
             lease.committed_pages += 1
             lease.digest = digest
@@ -94,7 +95,7 @@ class PrefixCache:
     def _digests(self, new_lease: OpenLease) -> list[bytes]:
         if not self._enabled:
             return []
-        return list(page_digests(root_digest(new_lease.salt), new_lease.tokens, self._capacity.page_size))
+        return list(new_lease.key.page_digests(self._capacity.page_size))
 
     def _is_pending(self, beyond_hit: list[bytes]) -> bool:
         """Whether a running lease is about to lengthen the hit by enough to wait for, and not repeat."""

@@ -4,10 +4,12 @@ from collections import deque
 from dataclasses import dataclass
 
 from ninelives.blocks.slots import LeaseSlots
+from ninelives.messages.prompt_key import PromptKey
 
 
 @dataclass(slots=True)
 class Lease:
+    key: PromptKey  # of its log when it opened
     pages: list[int]
     peak_pages: int  # the most that it may hold
     committed_pages: int  # those at its start that are computed, and known to the cache

@@ -174,14 +174,14 @@ class BlockPool:
         rows: list[Row] = []
         spare_tokens, prefill_budget = message.spare_tokens, message.prefill_budget
         for new_lease in message.new_leases:
-            fits = spare_tokens >= (1 if message.may_chunk else len(new_lease.tokens))
+            fits = spare_tokens >= (1 if message.may_chunk else len(new_lease.key.tokens))
             if not fits or (prefill_budget and prefill_budget.is_spent):
                 break
             if (lease := self._cache.open(new_lease)) is None:
                 break
             self._leases[new_lease.lease] = lease
             start = len(lease.pages) * self._capacity.page_size
-            end = min(len(new_lease.tokens), start + spare_tokens)
+            end = min(len(new_lease.key.tokens), start + spare_tokens)
             if prefill_budget:
                 end, prefill_budget = prefill_budget.take(start, end)
             self._grow(lease, self._capacity.pages_for(end))

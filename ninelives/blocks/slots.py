@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ninelives.blocks.prefixes import decrement
 from ninelives.blocks.snapshots import Kind, Snapshots
 from ninelives.errors import InvariantError
 from ninelives.messages.scheduling import OpenLease
@@ -224,3 +223,11 @@ class Slots:
         for digest in digests:
             if digest is not None and digest in self._snapshots:
                 self._free.append(self._snapshots.remove(digest))
+
+
+def decrement(counts: Counter[bytes], digests: Iterable[bytes]) -> None:
+    """Undo `counts.update(digests)`. Unlike `Counter.subtract`, it leaves no key with a count of zero."""
+    for digest in digests:
+        counts[digest] -= 1
+        if not counts[digest]:
+            del counts[digest]

@@ -43,6 +43,7 @@ from ninelives.actors.budget import RateLimit, RestartBudget
 from ninelives.actors.deadline import Deadline
 from ninelives.core.epoch import Epoch, RowRange
 from ninelives.core.request_table import RequestTable
+from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Job, PoisonDetected
 from ninelives.messages.steps import Sampling
 from ninelives.scheduler.scheduler import MAX_ADMISSIONS_PER_STEP
@@ -64,7 +65,7 @@ MAX_GROWTH_STEPS = 1 << 16
 
 # A request that nobody sent, and that is known to be harmless. Real ids start at 1.
 HEALTH_CHECK_JOB = Job(
-    0, 0, tokens=(0,), prompt_length=1, max_length=2, score_from=1, sampling=Sampling(), salt=""
+    0, 0, PromptKey((0,)), prompt_length=1, max_length=2, score_from=1, sampling=Sampling()
 )
 
 
@@ -231,7 +232,7 @@ class CrashIsolator:
     ) -> PoisonDetected | None:
         """The suspect was alone at a fault. Once may be chance; twice at one position is not."""
         record = self.records[job.request]
-        position = rows[0] if rows else len(job.tokens)
+        position = rows[0] if rows else len(job.key.tokens)
         record.solo_crashes += not from_outside
         if position == record.solo_crash_position or record.solo_crashes >= MAX_SOLO_CRASHES:
             self._quarantine.block(job, self._replica, now)
@@ -255,7 +256,7 @@ class CrashIsolator:
         """A replay is a prefill. If the fault came later than that, passing takes a decode step as well."""
         record = self.records.get(job.request)
         if record and (record.must_reach is None or record.must_reach >= job.prompt_length):
-            record.must_reach = max(record.must_reach or 0, len(job.tokens) + 1)
+            record.must_reach = max(record.must_reach or 0, len(job.key.tokens) + 1)
 
     def has_passed(self, request: int, end: int) -> bool:
         record = self.records.get(request)
@@ -320,22 +321,18 @@ class Quarantine:
 
 
 def fingerprint(job: Job) -> bytes:
-    """A repeat gets a new seed, so the seed is left out. The salt keeps one tenant from blocking another."""
-    sampling = msgspec.structs.replace(job.sampling, seed=0)
-    return hashlib.sha256(
-        msgspec.msgpack.encode((job.tokens[: job.prompt_length], sampling, job.salt))
-    ).digest()
+    """What duplicates share. The key's salt keeps one tenant's poison from blocking another tenant."""
+    return hashlib.sha256(msgspec.msgpack.encode(_identity(job))).digest()
 
 
 def are_duplicates(one: Job, other: Job) -> bool:
-    """Whether they have one fingerprint. Most pairs differ in length, and cost no hashing."""
-    length = one.prompt_length
-    return (
-        length == other.prompt_length
-        and one.salt == other.salt
-        and one.tokens[:length] == other.tokens[:length]
-        and msgspec.structs.replace(one.sampling, seed=other.sampling.seed) == other.sampling
-    )
+    """Whether they have one fingerprint. Most pairs differ in length, and cost nothing more."""
+    return one.prompt_length == other.prompt_length and _identity(one) == _identity(other)
+
+
+def _identity(job: Job) -> tuple[PromptKey, Sampling]:
+    """A retry gets a new seed and has no output yet, so both are left out."""
+    return job.key.prefix(job.prompt_length), msgspec.structs.replace(job.sampling, seed=0)
 
 
 class RestartPolicy:

@@ -12,10 +12,11 @@ from itertools import count, groupby, islice
 from operator import attrgetter
 
 from ninelives.config.resolve import Deployment
-from ninelives.core.affinity import Affinity, block_tokens, prefix_keys
+from ninelives.core.affinity import Affinity, block_tokens
 from ninelives.core.recovery import Quarantine, fingerprint
 from ninelives.core.supervisor import Core
 from ninelives.messages.base import Message
+from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.reports import Incident
 from ninelives.messages.requests import CoreFailed, Deliver, GaveUp, Job, Refusal, Submit, Withdraw
 
@@ -102,10 +103,10 @@ class Router:
         return [Incident("replica gave up", failure.reason, [], replica=failure.replica), *self._rebalance()]
 
     def _place_arrivals(self, jobs: list[Job]) -> None:
-        groups: dict[tuple[int, ...], _ChoiceGroup] = {}
-        for tokens, choices in groupby(jobs, attrgetter("tokens")):
+        groups: dict[PromptKey, _ChoiceGroup] = {}
+        for key, choices in groupby(jobs, attrgetter("key")):
             first, *others = choices
-            group = groups.setdefault(tokens, _ChoiceGroup(first, {}))
+            group = groups.setdefault(key, _ChoiceGroup(first, {}))
             group.members.update(dict.fromkeys(job.request for job in (first, *others)))
         bindings = self._find_bindings() if groups else _Bindings({}, {})
         for group in groups.values():
@@ -160,11 +161,11 @@ class Router:
 
     def _place(self, group: _ChoiceGroup, job: Job, candidates: Sequence[Core]) -> None:
         """Choose the least work: a replica's load, less what it has cached. Equals take turns."""
-        keys = prefix_keys(job, self._block_tokens) if self._has_caches else []
-        session = hash((job.salt, job.session))
+        hashes = job.key.page_hashes(self._block_tokens) if self._has_caches else []
+        session = hash((job.key.scope(), job.session))
 
         def cost(core: Core) -> tuple[int, int]:
-            saved = self._affinities[core].cached_tokens(keys, core.epoch.number)
+            saved = self._affinities[core].cached_tokens(hashes, core.epoch.number)
             saved += SESSION_TOKENS * (self._sessions.get(session) is core)
             return REQUEST_TOKENS * self._loads[core] - saved, self._last_placement[core]
 
@@ -172,7 +173,7 @@ class Router:
         group.placed_at = self._clock()
         self._loads[core] += len(group.members)
         self._last_placement[core] = next(self._placements)
-        self._affinities[core].note(keys, core.epoch.number)
+        self._affinities[core].note(hashes, core.epoch.number)
         if job.session:
             self._sessions[session] = core
             self._sessions.move_to_end(session)

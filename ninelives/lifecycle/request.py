@@ -13,6 +13,7 @@ from ninelives.errors import (
 )
 from ninelives.lifecycle.states import Move, State, after
 from ninelives.lifecycle.validation import ValidRequest
+from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Admission, Job, Output, PoisonDetected, Recall, Refusal, RequestEvent
 from ninelives.messages.steps import Score
 from ninelives.text.detokenizer import Detokenizer
@@ -72,12 +73,11 @@ class Request:
         return Job(
             request=self.id,
             priority=valid.priority,
-            tokens=valid.prompt + tuple(self.tokens),
+            key=PromptKey(valid.prompt + tuple(self.tokens), valid.salt),
             prompt_length=len(valid.prompt),
             max_length=len(valid.prompt) + max(valid.max_tokens, 1),
             score_from=1 + len(self.prompt_scores) if scoring else len(valid.prompt),
             sampling=valid.sampling,
-            salt=valid.salt,
             hints=valid.hints,
             replica=valid.replica,
             session=valid.session,

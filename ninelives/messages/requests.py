@@ -3,6 +3,7 @@
 from typing import Literal
 
 from ninelives.messages.base import Message, Record
+from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.steps import RowResult, Sampling
 
 # Requests to a core
@@ -20,12 +21,11 @@ class Job(Record, frozen=True):
 
     request: int  # ids rise with arrival
     priority: int
-    tokens: tuple[int, ...]
+    key: PromptKey  # its tokens are the log
     prompt_length: int
     max_length: int  # of the log
     score_from: int  # the first prompt position that still needs a score; `prompt_length` for none
     sampling: Sampling
-    salt: str  # only requests with the same one share cached prefixes
     hints: Hints = Hints()
     replica: int | None = None  # the one that the client asked for
     session: str = ""  # requests that share one prefer the same replica

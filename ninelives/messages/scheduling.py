@@ -3,6 +3,7 @@
 import math
 
 from ninelives.messages.base import CoreMessage, Record
+from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Hints
 from ninelives.messages.steps import Plan, Row, RowResult
 
@@ -46,10 +47,9 @@ class OpenLease(Record, frozen=True):
     """Open a lease, if the pool has room for the log as it stands."""
 
     lease: int
-    tokens: tuple[int, ...]
+    key: PromptKey
     max_length: int
     max_cached: int  # a hit must stop here
-    salt: str
     prompt_length: int = 0
     hints: Hints = Hints()
 

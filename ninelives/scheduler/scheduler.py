@@ -184,7 +184,7 @@ class Scheduler:
         """Whatever the policy, a prompt is cut if no step could hold it, as when memory has run short."""
         if self._policy.chunks_prompts or not self._waiting:
             return True
-        return len(self._waiting[0].job.tokens) > self.step_tokens
+        return len(self._waiting[0].tokens) > self.step_tokens
 
     def _launch(self, reserved: Reserved) -> list[Message]:
         effects: list[Message] = []
@@ -227,7 +227,7 @@ class Scheduler:
 
     def _retire(self, retired: Retired) -> list[Message]:
         self._steps_in_flight -= 1
-        plan, page_size = retired.launch.plan, self._policy.page_size
+        plan, page_size, by_lease = retired.launch.plan, self._policy.page_size, self._by_lease
         releases: list[Message] = []
         commits: list[Commit] = []
         outputs: list[RequestEvent] = []
@@ -235,7 +235,7 @@ class Scheduler:
             if compiled := self._compiling.pop(lease, None):
                 compiled.awaits_grammar = False
         for row, result in zip(plan.rows, retired.results, strict=True):
-            sequence = self._by_lease.get(row.lease)
+            sequence = by_lease.get(row.lease)
             if sequence is None:
                 continue  # its request ended, or was preempted, while the step was in flight
             if result.fault == "draft failed":

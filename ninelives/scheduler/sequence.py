@@ -26,15 +26,17 @@ class Sequence:
         "request",
         "slack",
         "stops",
+        "tokens",
     )
 
     def __init__(self, job: Job, lease: int, *, by_priority: bool) -> None:
         self.job = job
         self.request, self.stops = job.request, job.sampling.stop_token_ids  # each row needs them
+        self.tokens = job.key.tokens  # the log as it was submitted
         self.lease = lease
         self.rank = (job.priority if by_priority else 0, job.request)  # the lowest is served first
         self.output: list[int] = []  # what retired steps have added to the job's log
-        self.known = len(job.tokens)  # the length of the log with that
+        self.known = len(self.tokens)  # the length of the log with that
         self.length = self.known  # and with the steps in flight, if they accept no draft
         self.slack = 0  # drafts in flight
         self.max_length = job.max_length
@@ -53,21 +55,19 @@ class Sequence:
     def open_lease(self) -> OpenLease:
         job = self.job
         # Logits come from the position before, so that one is computed even if it is cached.
-        first_logits = job.score_from if job.score_from < job.prompt_length else len(job.tokens)
-        return OpenLease(
-            self.lease, job.tokens, job.max_length, first_logits - 1, job.salt, job.prompt_length, job.hints
-        )
+        first_logits = job.score_from if job.score_from < job.prompt_length else len(self.tokens)
+        return OpenLease(self.lease, job.key, job.max_length, first_logits - 1, job.prompt_length, job.hints)
 
     def compile_grammar(self) -> CompileGrammar:
         job, self.is_known_to_worker = self.job, True
-        return CompileGrammar(self.lease, job.sampling.grammar or Grammar(), job.tokens[job.prompt_length :])
+        return CompileGrammar(self.lease, job.sampling.grammar or Grammar(), self.tokens[job.prompt_length :])
 
     def admit(self, cached_tokens: int, slot: int = -1, snapshot: int = -1) -> Opening:
         job = self.job
         self.committed, self.is_known_to_worker = cached_tokens, True
         return Opening(
             self.lease,
-            job.tokens,
+            self.tokens,
             job.prompt_length,
             job.sampling,
             job.score_from,
@@ -78,7 +78,7 @@ class Sequence:
 
     def extend_lease(self, end: int) -> ExtendLease:
         """Only a row that follows a sampled token has drafts, and no row reaches the log's last token."""
-        if not self.drafts or self.length == len(self.job.tokens):
+        if not self.drafts or self.length == len(self.tokens):
             return ExtendLease(self.lease, self.planned, end)
         room = self.max_length - 1 - end
         slack = min(self.slack, room)
@@ -95,7 +95,7 @@ class Sequence:
         """Take in a row's tokens, and return how many positions are now known to be computed."""
         self.slack -= row.drafts
         if not tokens:  # a chunk of the prompt, or a row past the end of the log
-            return row.end if row.end < len(self.job.tokens) else self.committed
+            return row.end if row.end < len(self.tokens) else self.committed
         self.output += tokens
         self.known += len(tokens)
         if row.drafts:
@@ -107,7 +107,7 @@ class Sequence:
 
     def commit(self, computed: int, page_size: int) -> Commit:
         """The whole pages that are computed, and that the pool has not been told of."""
-        start, given = self.committed, self.job.tokens
+        start, given = self.committed, self.tokens
         end = self.committed = computed - computed % page_size
         made = self.output[max(0, start - len(given)) : max(0, end - len(given))]
         return Commit(self.lease, start, [*given[start:end], *made])

@@ -2,6 +2,7 @@ import pytest
 
 from ninelives.blocks.pool import BlockPool, PoolCounts
 from ninelives.errors import InvariantError
+from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.scheduling import Commit, ExtendLease, OpenLease, Release, Reserve, Retire, Revoked
 from ninelives.messages.steps import Row
 from ninelives.specs.capacity import Capacity
@@ -12,7 +13,7 @@ def make_pool(pages=8):
 
 
 def admit(pool, lease, tokens, *, max_length=33, salt=""):
-    new_lease = OpenLease(lease, tuple(tokens), max_length, len(tokens) - 1, salt)
+    new_lease = OpenLease(lease, PromptKey(tuple(tokens), salt), max_length, len(tokens) - 1)
     (reserved,) = pool.handle(Reserve(1, [], [new_lease], 100))
     return reserved.rows[0] if reserved.rows else None
 

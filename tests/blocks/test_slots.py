@@ -1,4 +1,5 @@
 from ninelives.blocks.pool import BlockPool
+from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Hints
 from ninelives.messages.scheduling import Commit, OpenLease, Release, Reserve, Retire
 from ninelives.specs.capacity import Capacity
@@ -9,7 +10,9 @@ def make_pool(slots):
 
 
 def new_lease(lease, length, anchor=0):
-    return OpenLease(lease, tuple(range(lease, lease + length)), 500, length - 1, "", length, Hints(anchor))
+    return OpenLease(
+        lease, PromptKey(tuple(range(lease, lease + length))), 500, length - 1, length, Hints(anchor)
+    )
 
 
 def saved(row):

@@ -8,12 +8,13 @@ from ninelives.core.recovery import (
     Quarantine,
     StepTokenLimit,
 )
+from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Job, PoisonDetected
 from ninelives.messages.steps import Sampling
 
 
 def job(request, tokens=(1, 2, 3), salt=""):
-    return Job(request, 0, tokens, len(tokens), 99, len(tokens), Sampling(seed=request), salt)
+    return Job(request, 0, PromptKey(tokens, salt), len(tokens), 99, len(tokens), Sampling(seed=request))
 
 
 def crash_twice(isolator, culprit, now=0.0):
@@ -40,7 +41,7 @@ def test_stray_kills_at_different_positions_quarantine_nobody():
 def test_a_request_that_crashes_only_in_decode_cannot_pass_by_prefill():
     isolator = CrashIsolator(Quarantine(), 0)
     isolator.record_fault({1: (4, 4)}, at_once=True)
-    isolator.note_submission(msgspec.structs.replace(job(1), tokens=(1, 2, 3, 4)))
+    isolator.note_submission(msgspec.structs.replace(job(1), key=PromptKey((1, 2, 3, 4))))
     assert not isolator.has_passed(1, 4)
     assert isolator.has_passed(1, 5)
 

@@ -74,7 +74,7 @@ async def test_a_true_violation_touches_only_its_request(hybrid, monkeypatch):
     extend_lease, violations = Sequence.extend_lease, {tuple(call(1)[0]): 1, tuple(call(2)[0]): 2}
 
     def illegal_extension(sequence, end, drafts):
-        prompt = sequence.job.tokens[: sequence.job.prompt_length]
+        prompt = sequence.tokens[: sequence.job.prompt_length]
         if sequence.slack and violations.get(prompt):
             violations[prompt] -= 1
             return msgspec.structs.replace(extend_lease(sequence, end, drafts), slack=10_000)

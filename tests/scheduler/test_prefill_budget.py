@@ -10,6 +10,7 @@ from ninelives.config.memory import GIB, Memory
 from ninelives.config.resolve import resolve
 from ninelives.config.settings import EngineSettings
 from ninelives.core.epoch import ActorClasses, Epoch
+from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Job, Submit
 from ninelives.messages.scheduling import MIN_CHUNK, PrefillBudget
 from ninelives.messages.steps import Plan, Sampling
@@ -56,7 +57,9 @@ def test_a_token_costs_two_flops_for_each_weight_that_it_meets(kind, tmp_path):
 def test_a_core_holds_a_large_models_prompts_to_the_prefill_budget(tiny, monkeypatch):
     monkeypatch.setattr(prefill_budget, "THREAD_FLOPS", 1.0)  # as if the model were huge
     epoch = Epoch(1, deploy(tiny), 256, ActorClasses())
-    jobs = [Job(number, 0, (number,) * n, n, n + 9, n, Sampling(), "") for number, n in ((1, 5), (2, 400))]
+    jobs = [
+        Job(number, 0, PromptKey((number,) * n), n, n + 9, n, Sampling()) for number, n in ((1, 5), (2, 400))
+    ]
     plans = [one for one in epoch.mailbox.exchange(Submit(jobs)) if isinstance(one, Plan)]
     assert [[row.end - row.start for row in plan.rows] for plan in plans] == [[5, 251], [1, MIN_CHUNK]]
 

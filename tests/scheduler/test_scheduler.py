@@ -5,6 +5,7 @@ from collections import deque
 from ninelives.actors.mailbox import Mailbox
 from ninelives.blocks.pool import BlockPool
 from ninelives.messages.grammar import Grammar
+from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Job, Recall, Submit
 from ninelives.messages.scheduling import Launch, PrefillBudget, Retired
 from ninelives.messages.steps import RowResult, Sampling
@@ -42,7 +43,7 @@ class Bench:
         """Each is (request, length, priority)."""
         self.lengths |= {request: length for request, length, _ in prompts}
         jobs = [
-            Job(r, priority, (r,) * n, n, n + 50, n, Sampling(grammar=grammar), "")
+            Job(r, priority, PromptKey((r,) * n), n, n + 50, n, Sampling(grammar=grammar))
             for r, n, priority in prompts
         ]
         self.post(Submit(jobs))

@@ -102,7 +102,7 @@ def _pool(host_faults: HostFaults) -> type[BlockPool]:
                     host_faults.broken_pool = self
                     return []
                 self.marked |= {
-                    one.lease for one in message.new_leases if Mark.ILLEGAL_EXTENSION in one.tokens
+                    one.lease for one in message.new_leases if Mark.ILLEGAL_EXTENSION in one.key.tokens
                 }
                 if self.marked or host_faults.armed:
                     message = msgspec.structs.replace(

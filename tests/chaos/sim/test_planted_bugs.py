@@ -19,6 +19,7 @@ from ninelives.gpu.step import GpuStep
 from ninelives.gpu.supervisor import WorkerSupervisor
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.supervisor import RequestSupervisor
+from ninelives.messages.prompt_key import PromptKey
 from ninelives.scheduler.scheduler import Scheduler
 from ninelives.scheduler.sequence import Sequence
 from ninelives.tree import Tree
@@ -34,8 +35,8 @@ BUGS = {
         "sequence.commit(min(sequence.planned, sequence.known),",
     ),
     "an evicted page left in the index": (Pages.allocate, "self.remove_from_index(page)", "pass"),
-    "a hit across salts": (PrefixCache._digests, "root_digest(new_lease.salt)", "root_digest('')"),
-    "a hit that skips scoring": (Sequence.open_lease, "first_logits - 1", "len(job.tokens) - 1"),
+    "a hit across salts": (PromptKey.extra_keys, "self.scope()", "b''"),
+    "a hit that skips scoring": (Sequence.open_lease, "first_logits - 1", "len(self.tokens) - 1"),
     "caching a non-finite row": (Scheduler._retire, "if result.fault:", "if False:"),
     "a repeated token on resume": (Request.job, "tuple(self.tokens)", "tuple(self.tokens[:-1])"),
     "the output taken for prompt on resume": (
@@ -131,7 +132,7 @@ BUGS = {
     ),
     "the choices of a call split up": (
         Router._place_arrivals,
-        'groupby(jobs, attrgetter("tokens"))',
+        'groupby(jobs, attrgetter("key"))',
         "((job.request, [job]) for job in jobs)",
     ),
     "a fault record left behind": (Core.migrate, "target.isolator.records[request] = record", "pass"),

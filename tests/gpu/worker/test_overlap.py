@@ -20,6 +20,7 @@ from ninelives.gpu.worker.constraint import Constraint
 from ninelives.gpu.worker.runner import Runner
 from ninelives.gpu.worker.setup import assemble
 from ninelives.kernels.cpu.backend import CpuKernels
+from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Job, Output, Submit, Withdraw
 from ninelives.messages.steps import Opening, Plan, Row, Sampling
 from ninelives.messages.workers import Load
@@ -95,7 +96,9 @@ class Replica:
     def submit(self, request, prompt, sampling):
         self.outputs[request], self._stops[request] = [], sampling.stop_token_ids
         length = len(prompt)
-        self._post(Submit([Job(request, 0, tuple(prompt), length, length + OUTPUT, length, sampling, "")]))
+        self._post(
+            Submit([Job(request, 0, PromptKey(tuple(prompt)), length, length + OUTPUT, length, sampling)])
+        )
 
     def run(self, until=lambda: False):
         while (self._inbox or self._executor.in_flight) and not until():
