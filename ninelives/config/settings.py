@@ -5,12 +5,13 @@ import os
 import re
 from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, inspect
 
 from ninelives.errors import StartupError
+from ninelives.parsers.registry import REASONING_PARSERS, TOOL_PARSERS
 
 DEFAULT_MAX_NUM_SEQS = 256
 DEFAULT_STEP_TIMEOUT_S = 300.0
@@ -21,6 +22,13 @@ Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 SecondsOrZero = Annotated[float, Meta(ge=0, le=1e9)]
 Words = tuple[Annotated[str, Meta(min_length=1)], ...]
 Json = dict[str, Any] | None
+
+if TYPE_CHECKING:  # mypy cannot follow a Literal whose values are computed
+    ToolParserName = str
+    ReasoningParserName = str
+else:
+    ToolParserName = Literal[*TOOL_PARSERS]
+    ReasoningParserName = Literal[*REASONING_PARSERS]
 
 
 def _doc(group: str, text: str, **extra: object) -> Meta:
@@ -171,11 +179,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         Json, _chat("Variables for the chat template. A request's own win.")
     ] = None
     enable_auto_tool_choice: Annotated[bool, _chat("Let the model decide whether to call a tool.")] = False
-    tool_call_parser: Annotated[
-        Literal["qwen3_coder", "qwen3_xml", "hermes"] | None, _chat("How the model writes tool calls.")
-    ] = None
+    tool_call_parser: Annotated[ToolParserName | None, _chat("How the model writes tool calls.")] = None
     reasoning_parser: Annotated[
-        Literal["qwen3"] | None, _chat("Report the model's thinking apart from its answer.")
+        ReasoningParserName | None, _chat("Report the model's thinking apart from its answer.")
     ] = None
 
     enable_log_requests: Annotated[

@@ -1,5 +1,6 @@
 """Turns a call's tools, format and thinking options into the worker's grammar and the host's parsers."""
 
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -9,13 +10,12 @@ from ninelives.errors import InvalidRequest
 from ninelives.lifecycle.options import MAX_BAD_WORDS_CHARS, Options
 from ninelives.lifecycle.prompts import Tokens, check_text
 from ninelives.messages.grammar import Grammar, Thinking
+from ninelives.parsers.base import ToolCallConfig
+from ninelives.parsers.registry import find_reasoning_parser, tool_parser_class
 from ninelives.text.grammars.spec import GrammarSpec, read_structured_outputs, write_grammar_spec
 from ninelives.text.splitter import SplitterConfig
-from ninelives.text.thinking import CLOSER, GAP, OPENER
 from ninelives.text.tokenizer import Tokenizer
-from ninelives.text.tools import CALL_OPENER, Form, ToolCallConfig, read_choice, read_tools
-
-_FORMS: dict[str | None, Form] = {"qwen3_coder": "xml", "qwen3_xml": "xml", "hermes": "json", None: "bare"}
+from ninelives.text.tools import read_choice, read_tools
 
 
 class CallConstraints(NamedTuple):
@@ -33,11 +33,13 @@ class ConstraintBuilder:
         settings, size = deployment.settings, deployment.worker.model.vocab_size
         self._tokenizer = tokenizer
         self._vocab_size = size
-        self._form = _FORMS[settings.tool_call_parser]
+        self._tool_parser = settings.tool_call_parser
         self._allows_auto_tool_choice = settings.enable_auto_tool_choice
         self._parses_reasoning = settings.reasoning_parser is not None
-        self._think_ids = tokenizer.token_ids_of(size, OPENER, CLOSER)
-        self._call_id = next(iter(tokenizer.token_ids_of(size, CALL_OPENER)), None)
+        token_ids_of = partial(tokenizer.token_ids_of, size)
+        self._reasoning_parser = find_reasoning_parser(settings.reasoning_parser, token_ids_of)
+        call_opener = tool_parser_class(self._tool_parser).opener
+        self._call_id = next(iter(token_ids_of(call_opener)), None) if call_opener else None
 
     def for_call(self, options: Options, stops: frozenset[int]) -> CallConstraints:
         """`stops` holds the end-of-text tokens even under `ignore_eos`: a grammar must be able to end."""
@@ -56,7 +58,7 @@ class ConstraintBuilder:
                 "A grammar needs a token to end on, and this model has none; set stop_token_ids.",
                 "stop_token_ids",
             )
-        if options.allowed_token_ids and (spec or (self._think_ids and _budget(options) is not None)):
+        if options.allowed_token_ids and (spec or (self._reasoning_parser and _budget(options) is not None)):
             raise InvalidRequest(
                 "allowed_token_ids cannot be combined with structured_outputs, enforced tools or "
                 "thinking_token_budget, as that may leave no token to pick.",
@@ -97,7 +99,7 @@ class ConstraintBuilder:
         is_restricted = len(tools) < len(offered) or any(tool.strict for tool in tools.values())
         return ToolCallConfig(
             tools=tools,
-            form=self._form,
+            parser=self._tool_parser,
             other_content="nothing" if mode != "auto" else "format" if has_format else "text",
             is_enforced=mode != "auto" or has_format or is_restricted,
             is_single=mode == "named" or not options.parallel_tool_calls,
@@ -110,19 +112,17 @@ class ConstraintBuilder:
         spec, tool_config, budget = constraints.grammar.spec, constraints.tool_config, _budget(options)
         # With no parser, thinking would come out as text, and so a grammar binds from the first token.
         is_followed = self._parses_reasoning or (budget is not None and not spec)
-        if not is_followed or not self._think_ids:
+        if not is_followed or not (parser := self._reasoning_parser):
             return None
-        opener, closer = self._think_ids
-        ends = self._tokenizer.special_ids | {opener, closer}  # only the prompt's last turn counts
-        last = next((token for token in reversed(prompt) if token in ends), None)
-        if last == closer or (spec and not is_parsed and last != opener):
+        state = parser.state_after(prompt, self._tokenizer.special_ids)
+        if state == "closed" or (spec and not is_parsed and state != "open"):
             return None
         return Thinking(
-            opener,
-            closer,
-            is_open=last == opener,
-            call=self._call_id if tool_config and tool_config.form != "bare" else None,
-            gap=tuple(self._tokenizer.encode(GAP, add_special_tokens=False)) if spec else (),
+            parser.opener_id,
+            parser.closer_id,
+            is_open=state == "open",
+            call=self._call_id if tool_config else None,
+            gap=tuple(self._tokenizer.encode(parser.gap, add_special_tokens=False)) if spec else (),
             budget=budget,
         )
 

@@ -16,12 +16,12 @@ from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Admission, Job, Output, PoisonDetected, Recall, Refusal, RequestEvent
 from ninelives.messages.steps import Score
+from ninelives.parsers.base import ToolCall
 from ninelives.text.detokenizer import Detokenizer
 from ninelives.text.grammars.spec import field_of
 from ninelives.text.splitter import Splitter
 from ninelives.text.stops import StopScanner
 from ninelives.text.tokenizer import Tokenizer
-from ninelives.text.tools import ToolCall
 
 FinishReason = Literal["stop", "length"]
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from ninelives.text.tools import ToolCall as ToolCall
+from ninelives.parsers.base import ToolCall as ToolCall
 
 
 class Logprob(msgspec.Struct, frozen=True, gc=False):

@@ -16,7 +16,7 @@ from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import Choice, Delta, Logprob, Result, Usage
 from ninelives.lifecycle.states import ENDED, State
 from ninelives.messages.steps import Score
-from ninelives.text.calls import merge_call_deltas
+from ninelives.parsers.base import merge_call_deltas
 from ninelives.text.tokenizer import Tokenizer
 
 MAX_DELTA_TOKENS = 128  # a reader that lags catches up in pieces, and lets the loop run between them

@@ -1,1 +1,1 @@
-"""Text in and out: tokenizing, chat templates, detokenizing, stop strings, parsers and grammars."""
+"""Text in and out: tokenizing, chat templates, detokenizing, stop strings, splitting and grammars."""

@@ -8,8 +8,8 @@ import msgspec
 from ninelives.config.resolve import Deployment
 from ninelives.config.source import SMALL_FILES, Source
 from ninelives.errors import StartupError
+from ninelives.parsers.registry import REASONING_PARSERS
 from ninelives.text.grammars.spec import Vocabulary
-from ninelives.text.thinking import CLOSER, OPENER
 from ninelives.text.tokenizer import Tokenizer, byte_tokenizer, has_tokenizer, load_tokenizer
 
 
@@ -30,9 +30,10 @@ def load_text(folder: Path, deployment: Deployment) -> LoadedTokenizer:
         tokenizer, end_of_text = byte_tokenizer(), None
     else:
         tokenizer, end_of_text = load_tokenizer(folder, settings)
-        if settings.reasoning_parser and not tokenizer.token_ids_of(size, OPENER, CLOSER):
+        parser = REASONING_PARSERS[name] if (name := settings.reasoning_parser) else None
+        if parser and not tokenizer.token_ids_of(size, parser.opener, parser.closer):
             raise StartupError(
-                f"--reasoning-parser {settings.reasoning_parser} needs the tokens {OPENER} and {CLOSER}, "
+                f"--reasoning-parser {name} needs the tokens {parser.opener} and {parser.closer}, "
                 "which this model lacks."
             )
     return LoadedTokenizer(tokenizer, end_of_text, pack_vocabulary(tokenizer, size), notices)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import msgspec
 
 from ninelives.messages.grammar import Thinking
-from ninelives.text.calls import CallParser
+from ninelives.parsers.base import ToolCall, ToolCallConfig
+from ninelives.parsers.registry import tool_parser_class
 from ninelives.text.thinking import Part, Thought
-from ninelives.text.tools import CALL_OPENER, ToolCall, ToolCallConfig
 
 
 class SplitterConfig(NamedTuple):
@@ -30,11 +30,12 @@ class SplitOutput(msgspec.Struct, gc=False):
 class Splitter:
     """Tokens decide what is thinking. But stop strings hold text back, so a token's text may come later."""
 
-    def __init__(self, splitter_config: SplitterConfig) -> None:
+    def __init__(self, config: SplitterConfig) -> None:
         self.reasoning_tokens = 0  # they are the output's first
-        self._thought = Thought(splitter_config.thinking) if splitter_config.thinking else None
-        self._shows_reasoning = splitter_config.shows_reasoning
-        self._parser = CallParser(splitter_config.tool_config) if splitter_config.tool_config else None
+        self._thought = Thought(config.thinking) if config.thinking else None
+        self._shows_reasoning = config.shows_reasoning
+        tools = config.tool_config
+        self._parser = tool_parser_class(tools.parser)(tools) if tools else None
         # What each token before the answer was, and how many of its characters have yet to be released.
         self._awaited: deque[tuple[Part, int]] = deque()
 
@@ -60,8 +61,9 @@ class Splitter:
         if (part := self._thought.take(token)) != "answer":
             self.reasoning_tokens += 1
             self._awaited.append((part, len(text)))
-        elif was_thinking:  # a call ends it, and a broken character before the tag is no part of the answer
-            self._awaited.append(("markup", max(text.find(CALL_OPENER), 0)))
+        elif was_thinking and self._parser:
+            # A call's opener ends the thinking, and a broken character before it is no part of the answer.
+            self._awaited.append(("markup", max(text.find(self._parser.opener), 0)))
 
     def split(self, text: str, *, is_last: bool, is_whole: bool) -> SplitOutput:
         """Take the text that has been released."""

@@ -4,8 +4,6 @@ from typing import Literal
 
 from ninelives.messages.grammar import Thinking
 
-OPENER, CLOSER, GAP = "<think>", "</think>", "\n\n"
-
 Part = Literal["reasoning", "markup", "answer"]
 
 

@@ -11,8 +11,8 @@ import tokenizers
 from ninelives.config.files import first_line, read_json
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
+from ninelives.parsers.registry import tool_marker_tokens
 from ninelives.text.chat import ChatTemplate
-from ninelives.text.tools import CALL_CLOSER, CALL_OPENER
 
 SLICE_CHARS = 1 << 15
 
@@ -33,16 +33,17 @@ _TO_LATIN = dict.fromkeys(range(256), 0xFFFD) | {
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, tool_parser: str | None = None) -> None:
         backend.no_truncation()
         backend.no_padding()
         self.template: ChatTemplate | None = None
         self._backend = backend
         self._added = {index: token.content for index, token in backend.get_added_tokens_decoder().items()}
+        markers = tool_marker_tokens(tool_parser, self._added.values())
         self.special_ids = frozenset(
             index
             for index, token in backend.get_added_tokens_decoder().items()
-            if token.special and token.content not in (CALL_OPENER, CALL_CLOSER)  # parsers read those as text
+            if token.special and token.content not in markers
         )
         self._is_byte_level = backend.decoder is not None and "ByteLevel" in json.dumps(
             json.loads(backend.decoder.__getstate__())
@@ -139,7 +140,7 @@ def load_tokenizer(folder: Path, settings: EngineSettings | None = None) -> tupl
 
     try:
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-        tokenizer = Tokenizer(loaded.backend_tokenizer)
+        tokenizer = Tokenizer(loaded.backend_tokenizer, settings.tool_call_parser)
     except Exception as error:
         for path in sorted(folder.glob("*.json")):
             read_json(path)  # names the file, if one is damaged

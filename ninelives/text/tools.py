@@ -1,6 +1,5 @@
-"""The tools that a request offers, and the calls that come back."""
+"""Reads the tools that a request offers, and its choice among them."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -8,37 +7,7 @@ import msgspec
 
 from ninelives.config.fields import read_field
 from ninelives.errors import InvalidRequest
-
-CALL_OPENER, CALL_CLOSER = "<tool_call>", "</tool_call>"
-MAX_NAME_CHARS = 256
-NAME = re.compile(rf'[^\x00-\x1f<>"\\]{{1,{MAX_NAME_CHARS}}}')  # what every form of call can spell
-
-Form = Literal["xml", "json", "bare"]
-"""Between the call's tags, Qwen's parameter lists or JSON. With no parser there is only JSON, and no tags."""
-
-
-class ToolCall(msgspec.Struct, frozen=True, gc=False):
-    """A call, or a piece of one. Only the first piece has the name, and the arguments add up."""
-
-    index: int
-    name: str = ""
-    arguments: str = ""
-
-
-class Tool(msgspec.Struct, frozen=True):
-    name: str
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class ToolCallConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """How an answer may call tools."""
-
-    tools: dict[str, Tool]
-    form: Form
-    other_content: Literal["text", "format", "nothing"]  # text beside the calls, or a format in their place
-    is_enforced: bool  # by a grammar
-    is_single: bool
+from ninelives.parsers.base import MAX_NAME_CHARS, NAME, Tool
 
 
 class _Entry(msgspec.Struct):

@@ -14,6 +14,7 @@ from tests.support.tiny import IM_END, write_tiny
 FLAGS = ["--enable-auto-tool-choice", "--tool-call-parser", "qwen3_coder", "--reasoning-parser", "qwen3"]
 FLAGS += ["--served-model-name", "m", "small"]
 CONTEXT = 8192
+TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 # It is as strict as Qwen's, and short enough to assert on.
 TEMPLATE = """
 {%- for tool in tools or [] %}[tool {{ tool.function | tojson }}]{% endfor %}
@@ -48,13 +49,14 @@ def call(name, **arguments):
 
 
 class Stage:
-    def __init__(self, folder):
+    def __init__(self, folder, tags=TAGS, template=TEMPLATE, special=()):
         self.folder = write_tiny(folder, max_position_embeddings=CONTEXT)
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+        self.tokenizer.add_tokens(list(tags))
+        self.tokenizer.add_special_tokens(list(special))
         self.tokenizer.save(str(folder / "tokenizer.json"))
         settings = json.loads((folder / "tokenizer_config.json").read_text())
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": TEMPLATE}))
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": template}))
 
     def say(self, *replies, then_fail=False):
         end = -1 if then_fail else IM_END
@@ -82,9 +84,11 @@ class Stage:
             gate.unlink()
 
     @contextmanager
-    def serve(self, *flags, calm=True):
+    def serve(self, *flags, calm=True, env=None):
         with (
-            run_server(self.folder, *FLAGS, *flags, calm=calm, command=[scripted.MODULE]) as self.server,
+            run_server(
+                self.folder, *FLAGS, *flags, calm=calm, command=[scripted.MODULE], env=env
+            ) as self.server,
             clients(self.server) as (self.openai, self.anthropic),
         ):
             yield self

@@ -60,14 +60,14 @@ def tool(name, *, strict=None, required=None, **properties):
     return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": strict}}
 
 
-def write_thinker(folder, kind="llama", **changes):
+def write_thinker(folder, kind="llama", tags=TAGS, **changes):
     """The tags take four of the six rows that pad the vocabulary.
 
     The variable `unopened` leaves it to the model to open its thinking, as Qwen3's template does.
     """
     folder = write_tiny(folder, kind, **{"max_position_embeddings": 2048} | changes)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in TAGS])
+    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in tags])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": TEMPLATE}))
@@ -84,8 +84,10 @@ def real_template(name):
 class Host:
     """The validator, the request actor and the stream, with no worker."""
 
-    def __init__(self, model, **flags):
-        folder, deployment, generation = read_draft(Source(str(model)), read_settings(EngineSettings, flags))
+    def __init__(self, model, unchecked=(), **flags):
+        """The settings in `unchecked` may name a parser that a test has registered."""
+        settings = replace(read_settings(EngineSettings, flags), **dict(unchecked))
+        folder, deployment, generation = read_draft(Source(str(model)), settings)
         text = load_text(folder, deployment)
         generation["eos_token_id"].append(text.end_of_text)
         self.tokenizer, self.spec = text.tokenizer, replace(deployment.worker, vocabulary=text.vocabulary)

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from ninelives import InvalidRequest, StartupError, ToolCall
-from ninelives.text.calls import merge_call_deltas
+from ninelives.parsers.base import merge_call_deltas
 from tests.text.support import PARSERS, Host, tool
 
 TOOLS = [tool("find", city={"type": "string"}, days={"type": "integer"})]

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from ninelives.config.fields import read_field
 from ninelives.errors import InvalidRequest
-from ninelives.text.tools import ToolCallConfig
+from ninelives.parsers.base import ToolCallConfig
 
 MAX_SPEC_CHARS = 1 << 20
 KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")

@@ -1,4 +1,4 @@
-"""Turns the untyped values of Qwen's parameter lists into JSON, by the tool's schema."""
+"""Turns arguments that a format writes as untyped text into JSON, by the tool's schema."""
 
 import json
 from collections.abc import Callable, Mapping

@@ -1,0 +1,217 @@
+"""The interfaces of a tool parser and a reasoning parser, and the bookkeeping that all tool parsers share."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import msgspec
+
+from ninelives.parsers.reader import Reader, Reading
+
+MAX_NAME_CHARS = 256
+NAME = re.compile(rf'[^\x00-\x1f<>"\\]{{1,{MAX_NAME_CHARS}}}')  # what every format of call can hold
+
+
+class ToolCall(msgspec.Struct, frozen=True, gc=False):
+    """A call, or a piece of one. Only the first piece has the name, and the arguments add up."""
+
+    index: int
+    name: str = ""
+    arguments: str = ""
+
+
+class Tool(msgspec.Struct, frozen=True):
+    name: str
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ToolCallConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """How an answer may call tools."""
+
+    tools: dict[str, Tool]
+    parser: str | None  # as --tool-call-parser names it
+    other_content: Literal["text", "format", "nothing"]  # text beside the calls, or a format in their place
+    is_enforced: bool  # by a grammar
+    is_single: bool
+
+
+class _Trailer(NamedTuple):
+    """All that lies between the end of a call's arguments and the next call."""
+
+    has_opener: bool  # then all before the call's closer is markup
+    parts: list[str]
+
+    def text(self, closer: str) -> str:
+        whole = "".join(self.parts)
+        if closer and (self.has_opener or closer in whole):
+            whole = whole.partition(closer)[2]
+        return whole.strip()
+
+
+class ToolParser(ABC):
+    """Parses the tool calls out of one answer as it streams, and writes the grammar that forces them.
+
+    A subclass implements `read_call` and `grammar`. If its calls begin with no marker, it overrides
+    `read_output` too. Both read through `self.reader`, so no result depends on how the text was split.
+
+    A call exists from the moment that its name is known, and markup that never gets so far is text after all.
+    The whitespace around a call is dropped. Text between and after the calls waits in `trailing_text`, so
+    that it never comes among the pieces of one.
+    """
+
+    names: ClassVar[tuple[str, ...]] = ()  # vLLM's, for --tool-call-parser
+    opener: ClassVar[str] = ""  # begins a call; as a token, it also ends the thinking
+    closer: ClassVar[str] = ""
+    marker_tokens: ClassVar[tuple[str, ...]] = ()  # these reach the parser even if they are special tokens
+
+    def __init__(self, config: ToolCallConfig) -> None:
+        self.config = config
+        self.reader = Reader()
+        self.count = 0  # of calls begun
+        self.is_done = False  # the one call that was allowed is over
+        self.is_whole = False  # the answer has ended by itself, and was not cut short
+        self._texts: list[str] = []
+        self._spaces: list[str] = []
+        self._pieces: list[ToolCall] = []
+        self._has_text = False  # before the first call
+        self._trailers: list[_Trailer] = []
+        self._opening_chars = frozenset(marker[0] for marker in self.call_starts())
+        self._reading = self.read_output()
+
+    @classmethod
+    @abstractmethod
+    def grammar(cls, config: ToolCallConfig) -> list[str]:
+        """Rules in llguidance's Lark. `calls` must match just the answers that `config` allows.
+
+        It may allow several calls under `is_single`, as the parser ends the answer after the first. It runs
+        only in the grammar sandbox and the worker, and raises ValueError for a schema that it cannot take.
+        """
+
+    @abstractmethod
+    def read_call(self, start: str) -> Reading[None]:
+        """Read what follows `start`, and report it with `begin_call` and `emit_arguments`."""
+
+    def call_starts(self) -> tuple[str, ...]:
+        """The markers at which a call may begin."""
+        return (self.opener,) if self.opener else ()
+
+    def read_output(self) -> Reading[None]:
+        """Read the whole answer."""
+        if self.config.other_content != "format" or (yield from self._begins_with_a_call()):
+            starts = self.call_starts()
+            while not self.is_done and (start := (yield from self.reader.until(starts, self.emit_text))):
+                yield from self.try_call(start)
+            self._texts += () if self.count else self._spaces
+
+    def try_call(self, start: str) -> Reading[None]:
+        """Run `read_call`. If it begins no call, all that it read is text."""
+        reader, count = self.reader, self.count
+        reader.record = markup = [start]
+        yield from self.read_call(start)
+        reader.record = None
+        if self.count == count:
+            self.emit_text("".join(markup))
+        else:
+            self._trailers.append(_Trailer(has_opener=start == self.opener, parts=[]))
+            self.is_done = self.config.is_single and not reader.is_exhausted
+
+    def emit_text(self, text: str) -> None:
+        if self.config.other_content != "text":
+            return
+        if self._trailers:
+            self._trailers[-1].parts.append(text)
+            return
+        if words := text.rstrip():
+            self._has_text = True
+            self._texts += (*self._spaces, words)
+            self._spaces.clear()
+        self._spaces.append(text[len(words) :])
+
+    def begin_call(self, name: str) -> None:
+        self.reader.record = None
+        self._pieces.append(ToolCall(self.count, name))
+        self.count += 1
+
+    def emit_arguments(self, text: str) -> None:
+        """Add JSON text to the arguments of the latest call."""
+        if text:
+            self._pieces.append(ToolCall(self.count - 1, "", text))
+
+    def push(self, text: str) -> tuple[str, list[ToolCall]]:
+        """Take more of the answer. Return what it adds to the text before the calls, and to the calls."""
+        if self._is_plain_text(text):
+            self._has_text = self._has_text or bool(text)
+            return text, []
+        self.reader.unread += text
+        next(self._reading, None)
+        texts, pieces, self._texts, self._pieces = self._texts, self._pieces, [], []
+        return "".join(texts), merge_call_deltas(pieces) if pieces else []
+
+    def finish(self, text: str, *, is_whole: bool) -> tuple[str, list[ToolCall]]:
+        """Arguments that were cut short stay unclosed, so that nobody takes them for the model's intent."""
+        self.reader.has_ended, self.is_whole = True, is_whole
+        return self.push(text)
+
+    @property
+    def trailing_text(self) -> str:
+        """Read it at the end. What followed each call is set off from earlier text by a line break."""
+        texts = [text for trailer in self._trailers if (text := trailer.text(self.closer))]
+        return "\n".join(["", *texts] if self._has_text else texts)
+
+    def _is_plain_text(self, text: str) -> bool:
+        """A short cut for most tokens: no call has begun, nothing is held back, and nothing need be."""
+        reader = self.reader
+        if self.count or reader.unread or reader.record is not None or reader.has_ended or any(self._spaces):
+            return False
+        if self.config.other_content != "text" or not self._opening_chars:
+            return False
+        return self._opening_chars.isdisjoint(text) and text == text.rstrip()
+
+    def _begins_with_a_call(self) -> Reading[bool]:
+        """Otherwise the answer is in the request's format, where a marker is only text."""
+        reader = self.reader
+        if (yield from reader.accept(self.opener)):
+            reader.put_back(self.opener)
+            return True
+        while (yield from reader.peek()):
+            self._texts.append(reader.take(len(reader.unread)))
+        return False
+
+
+class ReasoningParser:
+    """Says how a model marks its thinking. An instance holds the ids of one model's marker tokens.
+
+    The host and the worker follow an output by these ids, in `text/thinking.py`.
+    """
+
+    names: ClassVar[tuple[str, ...]] = ()  # vLLM's, for --reasoning-parser
+    opener: ClassVar[str]
+    closer: ClassVar[str]
+    gap: ClassVar[str] = ""  # what the model writes after the closer; it is forced before a grammar starts
+
+    def __init__(self, opener_id: int, closer_id: int) -> None:
+        self.opener_id = opener_id
+        self.closer_id = closer_id
+
+    def state_after(
+        self, prompt: Sequence[int], special_ids: frozenset[int]
+    ) -> Literal["unopened", "open", "closed"]:
+        """Where a prompt leaves the thinking. Only its last turn counts, which a special token begins."""
+        for token in reversed(prompt):
+            if token in (self.opener_id, self.closer_id):
+                return "open" if token == self.opener_id else "closed"
+            if token in special_ids:
+                break
+        return "unopened"
+
+
+def merge_call_deltas(pieces: Iterable[ToolCall]) -> list[ToolCall]:
+    """Join the pieces of each call."""
+    calls = []
+    for index, group in groupby(pieces, lambda piece: piece.index):
+        own = list(group)
+        calls.append(ToolCall(index, own[0].name, "".join(piece.arguments for piece in own)))
+    return calls

@@ -1,0 +1,34 @@
+r"""The tool calls of Hermes and Qwen3.
+
+<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>
+"""
+
+from typing import ClassVar
+
+from ninelives.parsers.base import ToolCallConfig
+from ninelives.parsers.json_calls import JsonToolParser
+from ninelives.parsers.reader import Reading
+from ninelives.parsers.rules import calls_after_opener, one_of
+from ninelives.parsers.values import quoted
+
+
+class HermesToolParser(JsonToolParser):
+    names: ClassVar[tuple[str, ...]] = ("hermes",)
+    opener = "<tool_call>"
+    closer = "</tool_call>"
+    marker_tokens = (opener, closer)
+
+    @classmethod
+    def grammar(cls, config: ToolCallConfig) -> list[str]:
+        opener, closer = quoted(cls.opener), quoted(f"\n{cls.closer}")
+        return [
+            *one_of("body", [cls.call_rule(tool) for tool in config.tools.values()]),
+            rf'call: "\n" body {closer}',
+            rf'more: ("\n" {opener} call)*',
+            *calls_after_opener(config, cls.opener, "call more"),
+        ]
+
+    def read_call(self, start: str) -> Reading[None]:
+        yield from self.reader.skip_space()
+        if (yield from self.reader.accept("{")):
+            yield from self.read_call_object()

@@ -1,0 +1,106 @@
+"""Calls that are written in JSON, as `{"name": "f", "arguments": {"a": 1}}`. Many formats build on this."""
+
+import json
+
+from ninelives.parsers.base import NAME, Tool, ToolCallConfig, ToolParser
+from ninelives.parsers.reader import Reading, Sink, discard
+from ninelives.parsers.rules import arguments_schema, arguments_style, json_rule, one_of
+from ninelives.parsers.values import quoted
+
+_ESCAPES = {code: quoted(chr(code))[1:-1] for code in range(32)}  # models break lines inside JSON strings
+_PUNCTUATION = ('"', "{", "[", "}", "]", ",")
+
+
+class JsonToolParser(ToolParser):
+    """The base of a format that holds JSON."""
+
+    @classmethod
+    def call_rule(cls, tool: Tool) -> str:
+        """The Lark expression for a call to this tool, less the markers around it."""
+        head = quoted(f'{{"name": {quoted(tool.name)}, "arguments": ')
+        return f'{head} {json_rule(arguments_schema(tool), arguments_style(tool))} "}}"'
+
+    def read_call_object(self) -> Reading[None]:
+        """Read a call from after its opening brace. Arguments that come before the name must wait for it."""
+        reader, count = self.reader, self.count
+        early: list[str] = []
+        has_arguments = False
+        while (yield from reader.skip_space()) == '"':
+            key = yield from self._read_string()
+            yield from reader.skip_space()
+            if not (yield from reader.accept(":")):
+                break
+            first = yield from reader.skip_space()
+            if key == "name" and first == '"' and self.count == count:
+                if not NAME.fullmatch(name := (yield from self._read_string())):
+                    return
+                self.begin_call(name)
+                self.emit_arguments("".join(early))
+            elif key in ("arguments", "parameters") and first in ("{", '"') and not has_arguments:
+                has_arguments = True
+                sink = self.emit_arguments if self.count > count else early.append
+                yield from self._read_arguments(first, sink)
+            else:
+                yield from self.read_json(discard)
+            yield from reader.skip_space()
+            yield from reader.accept(",")
+        yield from reader.accept("}")
+        if self.count > count and not has_arguments and (self.is_whole or not reader.is_exhausted):
+            self.emit_arguments("{}")
+
+    def read_json(self, sink: Sink) -> Reading[None]:
+        """Pass one value on. One whose brackets do not balance ends at the call's closer.
+
+        The closer may hold none of JSON's punctuation, as `Reader.until` would find that first.
+        """
+        reader, depth = self.reader, 0
+        markers = (self.closer, *_PUNCTUATION) if self.closer else _PUNCTUATION
+
+        def escaping(text: str) -> None:
+            sink(text.translate(_ESCAPES))
+
+        while marker := (yield from reader.until(markers, sink)):
+            if marker == self.closer or (not depth and marker in "}],"):
+                reader.put_back(marker)
+                return
+            sink(marker)
+            depth += (marker in "{[") - (marker in "}]")
+            while marker == '"' and (inner := (yield from reader.until(('"', "\\"), escaping))):
+                sink(inner)
+                if inner == '"':
+                    break
+                yield from reader.peek()
+                sink(reader.take(1))
+            if not depth:
+                return
+
+    def _read_arguments(self, first: str, sink: Sink) -> Reading[None]:
+        if first == "{":
+            yield from self.read_json(sink)
+        else:  # JSON within a string, as a history may have shown it
+            sink((yield from self._read_string()) or "{}")
+
+    def _read_string(self) -> Reading[str]:
+        parts: list[str] = []
+        yield from self.read_json(parts.append)
+        try:
+            return str(json.loads("".join(parts), strict=False)).encode(errors="replace").decode()
+        except ValueError:
+            return ""
+
+
+class BareJsonToolParser(JsonToolParser):
+    """With no --tool-call-parser, a grammar forces calls as JSON objects, one a line, with no markers."""
+
+    @classmethod
+    def grammar(cls, config: ToolCallConfig) -> list[str]:
+        bodies = one_of("body", [cls.call_rule(tool) for tool in config.tools.values()])
+        return [*bodies, r'calls: body ("\n" body)*']
+
+    def read_output(self) -> Reading[None]:
+        while not self.is_done and (yield from self.reader.skip_space()):
+            yield from self.try_call(self.reader.take(1))
+
+    def read_call(self, start: str) -> Reading[None]:
+        if start == "{" or (yield from self.reader.accept("{")):
+            yield from self.read_call_object()

@@ -1,0 +1,10 @@
+"""The thinking of Qwen3 and Qwen3.5."""
+
+from ninelives.parsers.base import ReasoningParser
+
+
+class Qwen3ReasoningParser(ReasoningParser):
+    names = ("qwen3",)
+    opener = "<think>"
+    closer = "</think>"
+    gap = "\n\n"

@@ -1,0 +1,51 @@
+"""Finds the parsers in this package, under the names that --tool-call-parser and --reasoning-parser take."""
+
+import pkgutil
+from collections.abc import Callable, Collection
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from ninelives.parsers.base import ReasoningParser, ToolParser
+from ninelives.parsers.json_calls import BareJsonToolParser
+
+
+def _discover(base: type) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for entry in pkgutil.iter_modules([str(Path(__file__).parent)], f"{__package__}."):
+        for value in vars(import_module(entry.name)).values():
+            if isinstance(value, type) and issubclass(value, base):
+                for name in vars(value).get("names", ()):  # a subclass does not inherit them
+                    if found.setdefault(name, value) is not value:
+                        raise TypeError(f"{found[name]} and {value} both have the name {name}.")
+    return dict(sorted(found.items()))
+
+
+TOOL_PARSERS: dict[str, type[ToolParser]] = _discover(ToolParser)
+REASONING_PARSERS: dict[str, type[ReasoningParser]] = _discover(ReasoningParser)
+
+
+def tool_parser_class(name: str | None) -> type[ToolParser]:
+    return BareJsonToolParser if name is None else TOOL_PARSERS[name]
+
+
+def tool_marker_tokens(name: str | None, added_tokens: Collection[str]) -> set[str]:
+    """The tokens that are never skipped as special, since a parser or the client has to see them.
+
+    With no parser named, those are the markers of each format whose tokens the model has.
+    """
+    if name is not None:
+        return set(TOOL_PARSERS[name].marker_tokens)
+    formats = (parser.marker_tokens for parser in TOOL_PARSERS.values())
+    return {token for tokens in formats if all(one in added_tokens for one in tokens) for token in tokens}
+
+
+def find_reasoning_parser(name: str | None, token_ids_of: Callable[..., list[int]]) -> ReasoningParser | None:
+    """The named parser, if the model has its tokens.
+
+    With no name it is the first whose tokens the model has, as a thinking budget works without the flag.
+    """
+    for parser in REASONING_PARSERS.values() if name is None else [REASONING_PARSERS[name]]:
+        if ids := token_ids_of(parser.opener, parser.closer):
+            return parser(*ids)
+    return None
