@@ -12,6 +12,7 @@ from ninelives.actors.turns import Turns
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
 from ninelives.lifecycle.grammars import GrammarChecker
+from ninelives.lifecycle.options import LARGE_OPTIONS
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import Rendered, Result
 from ninelives.lifecycle.stream import READERS_PER_PASS, Stream
@@ -30,15 +31,6 @@ T = TypeVar("T")
 WORKER_COMMAND = ("ninelives.gpu.worker",)
 INLINE_SIZE = 2048  # characters or token ids; a larger input is prepared in a thread
 PREPARING_THREADS = 4
-_LARGE_OPTIONS = (
-    "chat_template_kwargs",
-    "documents",
-    "tools",
-    "tool_choice",
-    "structured_outputs",
-    "bad_words",
-    "allowed_token_ids",
-)
 
 
 class Engine:
@@ -202,7 +194,7 @@ async def open_engine(
 
 
 def _is_small_call(prompt: object, options: Mapping[str, Any]) -> bool:
-    return _is_small(prompt) and not any(_has_content(options.get(name)) for name in _LARGE_OPTIONS)
+    return _is_small(prompt) and not any(_has_content(options.get(name)) for name in LARGE_OPTIONS)
 
 
 def _has_content(value: object) -> bool:

@@ -6,19 +6,20 @@ from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
 
-from ninelives import InvalidRequest
+from ninelives import InvalidRequest, Options
 from ninelives.config.fields import read_field
 
 Json = dict[str, Any]
 
-# Options that every protocol takes under the engine's own names.
-SHARED_OPTIONS = (
-    "min_tokens", "seed", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty",
-    "frequency_penalty", "logit_bias", "allowed_token_ids", "bad_words", "ignore_eos", "stop_token_ids",
-    "include_stop_str_in_output", "skip_special_tokens", "spaces_between_special_tokens", "priority",
-    "cache_salt", "truncate_prompt_tokens", "truncation_side", "structured_outputs", "thinking_token_budget",
-    "request_id", "session_id",
+# Options that a protocol lists or translates by itself, or that no protocol's body takes.
+_PROTOCOL_OPTIONS = (
+    "max_tokens", "n", "stop", "logprobs", "prompt_logprobs", "add_special_tokens", "add_generation_prompt",
+    "continue_final_message", "chat_template_kwargs", "documents", "tools", "tool_choice",
+    "parallel_tool_calls", "reasoning_effort", "include_reasoning", "parse_reasoning", "trace_headers",
+    "data_parallel_rank",
 )  # fmt: skip
+# Every protocol takes all the others under the engine's own names, so a new option needs no line here.
+SHARED_OPTIONS = tuple(name for name in Options.__struct_fields__ if name not in _PROTOCOL_OPTIONS)
 # Fields that would change the answer, and so are refused rather than ignored. Other unknown ones are ignored.
 REFUSED_FIELDS = (
     "chat_template", "functions", "suffix", "use_beam_search", "prompt_embeds", "kv_transfer_params", "audio",

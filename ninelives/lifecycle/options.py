@@ -36,6 +36,11 @@ _PROMPT_OPTIONS = (
     "continue_final_message", "chat_template_kwargs", "documents", "reasoning_effort", "request_id",
     "trace_headers",
 )  # fmt: skip
+# These can be slow to check, so a call with one is prepared in a thread.
+LARGE_OPTIONS = (
+    "chat_template_kwargs", "documents", "tools", "tool_choice", "structured_outputs", "bad_words",
+    "allowed_token_ids",
+)  # fmt: skip
 
 _FINITE = sys.float_info.max
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
