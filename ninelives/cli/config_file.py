@@ -1,12 +1,14 @@
-"""Reads `--config`: a YAML file of flags, however it was saved."""
+"""Reads `--config`, a YAML file of flags. PyYAML gets the bytes as they are."""
 
-import codecs
 import json
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Hashable, Iterator
 from pathlib import Path
+from typing import Any, NoReturn
 
 import yaml
+from yaml.reader import ReaderError
 
 from ninelives.cli.flags import SETTINGS, TAKES
 from ninelives.cli.foreign import FOREIGN
@@ -16,72 +18,79 @@ from ninelives.config.settings import flag
 MAX_FILE_BYTES = 1 << 20
 
 _NULL = "tag:yaml.org,2002:null"
-_UNREADABLE = "\N{REPLACEMENT CHARACTER}"
 _CURLY_QUOTES = tuple("\u2018\u201c\u201e\u00ab")
-_GAPS = re.compile(r"^\s*(-\s+)?([\w.+-]+\s*:\s+)?|\s(?=#)")  # before a value, and before a comment
 _SHORTS = {row.short[1:]: name for name, row in (SETTINGS | FOREIGN).items() if row.short}
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads as JSON would where YAML 1.1 surprises: 1e6 is a number, and a date is text."""
+    """Refuses valid YAML that does not mean what it seems to. 1e6 is a number, and a date is text."""
+
+    def check_printable(self, data: str) -> None:
+        """PyYAML's own error has no line."""
+        if found := self.NON_PRINTABLE.search(data):
+            line = data.count("\n", 0, found.start()) + 1
+            raise ValueError(f"line {line} has {_describe(found[0])}; save the file as plain UTF-8 text")
+
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        node = super().compose_scalar_node(anchor)
+        if node.tag.startswith("!"):
+            _refuse(node, "has a value that starts with !, which YAML reads as a tag; quote it")
+        if node.style is None and node.value.startswith(_CURLY_QUOTES):
+            _refuse(node, "has curly quotes, which YAML keeps in the value; use straight ones")
+        if node.style is None and (character := _invisible(node.value)):
+            _refuse(node, f"has {_describe(character)}, which YAML reads as text; retype it, or quote it")
+        return node
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        for key, value in node.value:
+            if value.tag == _NULL and not value.value and ":" in key.value:
+                _refuse(key, "has no space after a colon, so YAML reads the value as part of the key")
+        return super().construct_mapping(node, deep)
+
+
+def _construct_integer(loader: _Loader, node: yaml.ScalarNode) -> int:
+    if re.match(r"[-+]?0\d|.*:", node.value):
+        _refuse(node, "has a number that YAML reads in base 8 or 60; write it in plain digits, or quote it")
+    return loader.construct_yaml_int(node)
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), None)
+_Loader.add_constructor("tag:yaml.org,2002:int", _construct_integer)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def read_config(path: str, problems: list[str]) -> list[FlagUse]:
     """A scalar is handed on as it was typed, so that the name `1.10` or the key `0123` is no number."""
     try:
-        return list(_read(_text(path), path, problems))
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_FILE_BYTES} bytes")
+        return list(_read(data, path, problems))
     except OSError as error:
         problems.append(f"--config {path} cannot be read: {error.strerror}.")
+    except ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        problems.append(
+            f"--config {path} is not valid {error.encoding.upper()} at line {line}; save the file as UTF-8."
+        )
     except yaml.MarkedYAMLError as error:
-        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problems.append(f"--config {path} is not valid YAML{line}: {error.problem}.")
+        problems.append(f"--config {path} is not valid YAML{_syntax_error(error)}.")
     except (yaml.YAMLError, ValueError, TypeError, RuntimeError) as error:
         problems.append(f"--config {path} cannot be used: {str(error).splitlines()[0]}.")
     return []
 
 
-def _text(path: str) -> str:
-    with Path(path).expanduser().open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"it is over the limit of {MAX_FILE_BYTES} bytes")
-    encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8")
-    # A comment in another encoding does no harm. A value is refused where it is read.
-    text = data.decode(encoding, errors="replace").replace("\ufeff", "").rstrip("\x1a\0")
-    return "\n".join(_with_plain_spaces(re.split(r"\r*\n|\r", text)))
-
-
-def _with_plain_spaces(lines: list[str]) -> Iterator[str]:
-    """Editors and web pages leave tabs and no-break spaces where YAML takes only spaces."""
-    block_depth = None  # of the key whose block of text this is, in which every character counts
-    for line in lines:
-        depth = len(line) - len(line.lstrip())
-        if block_depth is not None and (depth > block_depth or not line.strip()):
-            yield line
-            continue
-        line = _GAPS.sub(lambda gap: re.sub(r"\s", " ", gap[0]), line.rstrip())
-        block_depth = depth if re.search(r": +[|>][-+\d]*( +#.*)?$", line) else None
-        yield line
-
-
-def _read(text: str, path: str, problems: list[str]) -> Iterator[FlagUse]:
+def _read(data: bytes, path: str, problems: list[str]) -> Iterator[FlagUse]:
     loader = _Loader("")
-    documents = [node for node in yaml.compose_all(text, _Loader) if node.tag != _NULL]
+    documents = [node for node in yaml.compose_all(data, _Loader) if node.tag != _NULL]
     for document in documents:
         if len(documents) > 1 or not isinstance(document, yaml.MappingNode):
             raise ValueError("it must be one mapping, with lines such as `port: 8000`")
         loader.flatten_mapping(document)
         for key, node in document.value:
             where = f" ({path}, line {key.start_mark.line + 1})"
-            typed, _, inner = str(key.value).strip().lstrip("-").partition(".")
+            typed, _, inner = str(key.value).lstrip("-").partition(".")
             name = _SHORTS.get(typed, typed.replace("-", "_"))
             is_negated = name.startswith("no_") and TAKES.get(name[3:]) == "switch"
             name = name[3:] if is_negated else name
@@ -92,10 +101,8 @@ def _read(text: str, path: str, problems: list[str]) -> Iterator[FlagUse]:
                     problems.append(f"{flag(name)}{where} has no value; give one, or remove the line.")
             elif isinstance(node, yaml.MappingNode) and TAKES[name] != "json":
                 problems.append(f"{flag(name)}{where} takes no mapping; quote a value that starts with {{.")
-            elif fault := _fault(texts := _texts(node, loader, is_json=bool(inner))):
-                problems.append(f"{flag(name)}{where} {fault}.")
             else:
-                yield FlagUse(name, texts, inner, is_negated, where)
+                yield FlagUse(name, _texts(node, loader, is_json=bool(inner)), inner, is_negated, where)
 
 
 def _texts(node: yaml.Node, loader: _Loader, is_json: bool) -> list[str]:
@@ -107,9 +114,30 @@ def _texts(node: yaml.Node, loader: _Loader, is_json: bool) -> list[str]:
     return [json.dumps(loader.construct_document(node), ensure_ascii=False)]
 
 
-def _fault(texts: list[str]) -> str:
-    if any(_UNREADABLE in text for text in texts):
-        return "is not UTF-8; save the file as UTF-8"
-    if any(text.startswith(_CURLY_QUOTES) for text in texts):
-        return "is in curly quotes; use straight ones"
-    return ""
+def _syntax_error(error: yaml.MarkedYAMLError) -> str:
+    """PyYAML's own text quotes the line, which may hold a key."""
+    mark = error.problem_mark
+    text = f" at line {mark.line + 1}: {error.problem}" if mark else f": {error.problem}"
+    if error.context_mark:
+        text += f" ({error.context} at line {error.context_mark.line + 1})"
+    if "'\\t'" in text:
+        return f"{text}; replace tabs with spaces"
+    # After a character that only looks like a space, PyYAML fails further on.
+    before = mark.buffer[: mark.pointer].removeprefix("\ufeff") if mark and mark.buffer else ""
+    if character := _invisible(before):
+        line = before.count("\n", 0, before.index(character)) + 1
+        text += f"; line {line} has {_describe(character)}"
+    return text
+
+
+def _invisible(text: str) -> str | None:
+    """The first character that shows as a space or as nothing, but is text to YAML."""
+    return next((one for one in text if one != " " and unicodedata.category(one) in ("Zs", "Cf")), None)
+
+
+def _describe(character: str) -> str:
+    return f"U+{ord(character):04X} ({unicodedata.name(character, 'a control character').lower()})"
+
+
+def _refuse(node: yaml.Node, problem: str) -> NoReturn:
+    raise ValueError(f"line {node.start_mark.line + 1} {problem}")

@@ -1,4 +1,4 @@
-"""`--config`: a file as people really save it reads the same as a clean one."""
+"""`--config`: a file as people really save it reads the same as a clean one, or is refused with the cause."""
 
 import codecs
 
@@ -32,16 +32,12 @@ SAVED = {
     "bom and crlf": codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").encode(),
     "cr": CLEAN.replace("\n", "\r").encode(),
     "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
-    "utf-32": CLEAN.encode("utf-32"),
-    "a comment in latin-1": CLEAN.encode("latin-1"),
+    "utf-16, big-endian": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
     "underscores": CLEAN.replace("max-model-len", "max_model_len").replace("e-config", "e_config").encode(),
     "leading dashes": CLEAN.replace("port:", "--port:").replace("speculative-config", "-sc").encode(),
-    "tabs": CLEAN.replace("  ", "\t").replace(": ", ":\t").encode(),
-    "no-break spaces": CLEAN.replace("  ", "\xa0\xa0").replace("t: ", "t:\xa0").encode(),
-    "trailing spaces": CLEAN.replace("\n", " \t\n\n").encode(),
+    "trailing spaces": CLEAN.replace("\n", "  \n\n").encode(),
     "document marks": f"---\n{CLEAN}---\n".encode(),
     "no last line break": CLEAN.rstrip().encode(),
-    "ctrl-z": CLEAN.encode() + b"\x1a",
     "quoted": CLEAN.replace("8848", '"8848"').replace("false", "'False'").replace("true", "yes").encode(),
     "negated": CLEAN.replace("enable-prefix-caching: false", "no-enable-prefix-caching: true").encode(),
     "dotted": CLEAN.replace(
@@ -95,8 +91,13 @@ def test_a_template_keeps_its_own_spacing(read):
         ("api-key:", "has no value"),
         ("api-key: []", "--api-key"),
         ("api-key: {a: b}", "--api-key"),
-        ("revision: “main”", "curly quotes"),
-        ("revision: café".encode("latin-1"), "save the file as UTF-8"),
+        ("port: 1\nrevision: café".encode("latin-1"), "not valid UTF-8 at line 2; save the file as UTF-8"),
+        ("port: 1".encode("utf-32"), "line 1 has U+0000 (a control character); save the file as plain UTF-8"),
+        ("port: 1".encode("utf-16-le"), "line 1 has U+0000"),
+        ("port: 1\nseed: 2\n\x1a".encode("utf-16"), "line 3 has U+001A"),
+        ("hf-overrides:\n\ta: 1", "line 2: found character '\\t' that cannot start any token; replace tabs"),
+        ("seed: 1\nport:\xa01\nhost: a", "line 2 has U+00A0 (no-break space)"),
+        ("seed: 1\nrevision: 'main\nport: 1", "while scanning a quoted scalar at line 2"),
         ("port: 1\n  host: [", "not valid YAML at line 2"),
         ("port=1", "one mapping"),
         ("port: 1\n---\nport: 2", "one mapping"),
@@ -111,6 +112,33 @@ def test_a_bad_file_is_explained(read, text, words):
     with pytest.raises(StartupError) as raised:
         read(text, "m")
     assert words in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("hf-overrides:\n\xa0\xa0dtype: float16", "line 2 has U+00A0"),
+        ("api-key: secret\xa0", "line 1 has U+00A0"),
+        ("api-key: secret\xa0# ours", "line 1 has U+00A0"),
+        ("api-key:\n- one\n- \u200bsecret", "line 3 has U+200B (zero width space)"),
+        ("api-key: “secret”", "line 1 has curly quotes"),
+        ("hf-overrides:\n  a: ‘secret’", "line 2 has curly quotes"),
+        ("api-key: !ENV secret", "reads as a tag; quote it"),
+        ("hf-overrides:\n  a: 010", "line 2 has a number that YAML reads in base 8"),
+        ("hf-overrides: {a: 1:30}", "base 8 or 60"),
+        ("hf-overrides: {a:1}", "line 1 has no space after a colon"),
+    ],
+)
+def test_valid_yaml_that_means_something_else_than_it_shows_is_refused(read, text, cause):
+    with pytest.raises(StartupError) as raised:
+        read(text, "m")
+    assert cause in str(raised.value)
+    assert "secret" not in str(raised.value)
+
+
+def test_a_quoted_value_may_hold_what_a_bare_one_may_not(read):
+    line = read("""hf-overrides: {a: "“b”\xa0", c: '010', d: '!e', f: 0, g: -10, "h:i": null}""", "m")
+    assert line.engine.hf_overrides == {"a": "“b”\xa0", "c": "010", "d": "!e", "f": 0, "g": -10, "h:i": None}
 
 
 def test_a_missing_file_is_named(tmp_path):
