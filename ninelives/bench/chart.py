@@ -1,140 +1,130 @@
 """The results as one SVG file: for each workload, three panels with a bar for each server."""
 
-from collections.abc import Iterator, Sequence
-from html import escape
+import io
+import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ninelives.axes import ticks
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
 from ninelives.bench.results import Percentiles, Results, Score
 from ninelives.bench.table import format_number
 from ninelives.bench.workloads import Workload
 
-WIDTH, MARGIN, LABELS_WIDTH, PANEL_WIDTH, AXIS_WIDTH = 1120, 24, 160, 304, 196
-HEAD_HEIGHT, TITLES_HEIGHT, ROW_HEIGHT, FOOT_HEIGHT, BAR_HEIGHT = 92, 60, 24, 30, 14
-LABEL_CHARACTERS = 21
-HUES = ("#2f7fc1", "#e08a1e", "#1a9e77", "#cc79a7", "#7a62c7", "#d55e00", "#7f8b99")
-# No CSS variables, since many programs that show SVG lack them.
-COLOURS = """
-.page {{ fill: {page} }} text {{ fill: {soft} }} .title, .name, .value {{ fill: {ink} }}
-.grid {{ stroke: {rule} }} .reach {{ fill: none; stroke: {ink} }} .dot {{ fill: {page}; stroke: {ink} }}
-"""
-STYLE = f"""
-text {{ font-family: system-ui, sans-serif; font-size: 12px }} .on_request_end {{ font-size: 10px }}
-.title, .name {{ font-weight: 600 }} .title {{ font-size: 20px }} .name {{ font-size: 15px }}
-{COLOURS.format(page="#fff", ink="#1c2330", soft="#5d6778", rule="#e1e5ec")}
-@media (prefers-color-scheme: dark) {{
-{COLOURS.format(page="#12161d", ink="#e6e9ef", soft="#9aa4b5", rule="#303846")}
-}}
-"""
+WIDTH_IN, HEADER_IN, WORKLOAD_IN, ROW_IN = 12.0, 0.9, 0.95, 0.27
+MAX_LABEL_CHARS, MAX_TITLE_CHARS = 24, 80
+STYLE = {
+    "text.parse_math": False,  # a label with dollar signs is not a formula
+    "svg.fonttype": "none",  # text stays text, which the viewer draws in a font that has its characters
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "0.9",
+}
+LEGEND = (
+    "Bars are medians. For throughput, the dots are the rounds. For latencies, the dots are p90 and p99, "
+    "and the whisker ends at the maximum."
+)
 
 
 class Bar(NamedTuple):
     value: float
     dots: Sequence[float]
-    reach: float  # where its whisker ends
+    whisker_end: float
     text: str
 
 
 def render_chart(results: Results) -> str:
-    height = TITLES_HEIGHT + ROW_HEIGHT * len(results.servers) + FOOT_HEIGHT
-    total, settings = HEAD_HEIGHT + height * len(results.workloads), results.settings
+    svg = io.StringIO()
+    # "default" sets the user's matplotlibrc aside. Matplotlib's own font only measures the text.
+    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        draw_chart(results).savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue()
+
+
+def draw_chart(results: Results) -> Figure:
+    heights = [HEADER_IN] + [WORKLOAD_IN + ROW_IN * len(results.servers)] * len(results.workloads)
+    figure = Figure(figsize=(WIDTH_IN, sum(heights)), layout="constrained")
+    header, *sections = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     models = ", ".join(dict.fromkeys(server.model for server in results.servers))
-    rounds = f"{settings.rounds} round{'s' * (settings.rounds > 1)}"
-    parts = [
-        f'<rect class="page" width="{WIDTH}" height="{total}"/>',
-        _text(MARGIN, 36, _cut(models, 90), "title"),
-        _text(MARGIN, 58, f"ninelives bench · {rounds} · {results.began[:10]} · seed {settings.seed}"),
-        _text(
-            MARGIN,
-            76,
-            "Bars are medians. For throughput, the dots are the rounds. For times, the dots are p90 and p99, "
-            "and the whisker ends at the longest.",
-        ),
-    ]
-    for index, workload in enumerate(results.workloads):
-        parts += _section(workload, results.of(workload), HEAD_HEIGHT + index * height)
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {total}" role="img" '
-        f'aria-label="Throughput, first-token time and inter-token time of each server">'
-        f"<style>{STYLE}</style>\n" + "\n".join(parts) + "\n</svg>\n"
-    )
+    rounds, seed = results.settings.rounds, results.settings.seed
+    run = f"ninelives bench · {rounds} round{'s' * (rounds > 1)} · {results.began[:10]} · seed {seed}"
+    header.text(0.01, 0.62, _shorten(models, MAX_TITLE_CHARS), size=15, weight="bold")
+    header.text(0.01, 0.15, f"{run}\n{LEGEND}", color="0.35")
+    for section, workload in zip(sections, results.workloads, strict=True):
+        _draw_workload(section, workload, results.of(workload))
+    return figure
 
 
-def _section(workload: Workload, scores: Sequence[Score], top: int) -> Iterator[str]:
-    yield f'<path class="grid" d="M{MARGIN} {top}H{WIDTH - MARGIN}"/>'
-    yield (
-        f'<text x="{MARGIN}" y="{top + 24}"><tspan class="name">{escape(workload.name)}</tspan>'
-        f'<tspan dx="12">{escape(workload.describe())}</tspan></text>'
-    )
-    top += TITLES_HEIGHT
-    for row, score in enumerate(scores):
-        yield _text(MARGIN, top + row * ROW_HEIGHT + 16, _cut(score.server, LABEL_CHARACTERS), "value")
+def _draw_workload(section: SubFigure, workload: Workload, scores: Sequence[Score]) -> None:
+    section.suptitle(f"{workload.name} · {workload.describe()}", x=0.01, ha="left", size=10, weight="bold")
+    counted = "Prompt" if workload.counts_prompts else "Output"
+    whose = " of the long prompt" if workload.intruder else ""
     panels = {
-        f"{'Prompt' if workload.counts_prompts else 'Output'} tokens a second": map(_speed, scores),
-        f"First token{' of the long prompt' * bool(workload.intruder)}, ms": (
-            _time(score.ttft_s) for score in scores
-        ),
-        "Between tokens, ms": (_time(score.inter_token_s) for score in scores),
+        f"{counted} tokens a second": [_throughput_bar(score) for score in scores],
+        f"TTFT{whose}, ms": [_latency_bar(score.ttft_s) for score in scores],
+        "Inter-token latency, ms": [_latency_bar(score.inter_token_s) for score in scores],
     }
-    for column, (title, bars) in enumerate(panels.items()):
-        yield from _panel(title, list(bars), MARGIN + LABELS_WIDTH + column * PANEL_WIDTH, top)
+    first, *others = section.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    first.set_yticks(range(len(scores)), [_shorten(score.server, MAX_LABEL_CHARS) for score in scores])
+    first.set_ylim(len(scores) - 0.5, -0.5)
+    for axes, (title, bars) in zip((first, *others), panels.items(), strict=True):
+        _draw_panel(axes, title, bars)
     for row, score in enumerate(scores):
         if not score.runs:
-            y = top + row * ROW_HEIGHT + 16
-            yield _text(MARGIN + LABELS_WIDTH + 6, y, "failed" if score.failure else "not run")
+            _label(first, "failed" if score.failure else "not run", 0, row)
 
 
-def _speed(score: Score) -> Bar | None:
+def _throughput_bar(score: Score) -> Bar | None:
     if score.tokens_per_s is None:
         return None
     text = format_number(score.tokens_per_s) + (f" · {score.ratio:.2f}x" if score.ratio else "")
     return Bar(score.tokens_per_s, [run.tokens_per_s for run in score.runs], score.tokens_per_s, text)
 
 
-def _time(times: Percentiles | None) -> Bar | None:
+def _latency_bar(times: Percentiles | None) -> Bar | None:
     if times is None:
         return None
-    middle, longest = 1000 * times.p50, 1000 * times.max
-    return Bar(
-        middle,
-        [1000 * times.p90, 1000 * times.p99],
-        longest,
-        f"{format_number(middle)} to {format_number(longest)}",
-    )
+    p50, p90, p99, longest = (1000 * time_s for time_s in (times.p50, times.p90, times.p99, times.max))
+    return Bar(p50, [p90, p99], longest, f"{format_number(p50)} to {format_number(longest)}")
 
 
-def _panel(title: str, bars: Sequence[Bar | None], left: int, top: int) -> Iterator[str]:
+def _draw_panel(axes: Axes, title: str, bars: Sequence[Bar | None]) -> None:
+    axes.tick_params(left=False)
     if not any(bars):
+        axes.spines[:].set_visible(False)
+        axes.set_xticks([])
         return
-    marks = ticks(max(max(bar.reach, *bar.dots) for bar in bars if bar))
-    bottom = top + ROW_HEIGHT * len(bars)
-
-    def x(value: float) -> float:
-        return round(left + AXIS_WIDTH * value / marks[-1], 1)
-
-    yield _text(left, top - 10, title)
-    for mark in marks:
-        label = f"{mark / 1000:g}k" if marks[-1] >= 10_000 and mark else f"{mark:,g}"
-        yield f'<path class="grid" d="M{x(mark)} {top}V{bottom}"/>'
-        yield f'<text class="tick" x="{x(mark)}" y="{bottom + 14}" text-anchor="middle">{label}</text>'
+    axes.set_title(title)
+    axes.grid(axis="x")
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    largest = 0.0
     for row, bar in enumerate(bars):
         if bar:
-            y = top + row * ROW_HEIGHT + ROW_HEIGHT // 2
-            yield (
-                f'<rect x="{left}" y="{y - BAR_HEIGHT // 2}" width="{max(x(bar.value) - left, 1):.1f}" '
-                f'height="{BAR_HEIGHT}" fill="{HUES[row % len(HUES)]}"/>'
-            )
-            if bar.reach > bar.value:
-                yield f'<path class="reach" d="M{x(bar.value)} {y}H{x(bar.reach)}m0 -5v10"/>'
-            yield from (f'<circle class="dot" cx="{x(dot)}" cy="{y}" r="2.5"/>' for dot in bar.dots)
-            yield _text(max(map(x, (bar.reach, *bar.dots))) + 8, y + 4, bar.text, "value")
+            axes.barh(row, bar.value, height=0.6, color=f"C{row}")
+            if bar.whisker_end > bar.value:
+                axes.plot([bar.value, bar.whisker_end], [row, row], "k|-", markevery=[1], linewidth=0.8)
+            axes.plot(bar.dots, [row] * len(bar.dots), "ko", markersize=4, markerfacecolor="white")
+            end = max(bar.whisker_end, *bar.dots)
+            _label(axes, bar.text, end, row)
+            largest = max(largest, end)
+    axes.set_xlim(0, 1.5 * largest or 1)  # the labels stand to the right of the bars
+    if largest >= 5000:
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
-def _text(x: float, y: float, text: str, style: str = "") -> str:
-    return f'<text class="{style}" x="{x:g}" y="{y:g}">{escape(text)}</text>'
+def _label(axes: Axes, text: str, x: float, row: int) -> None:
+    axes.annotate(text, (x, row), (6, 0), textcoords="offset points", va="center")
 
 
-def _cut(text: str, most: int) -> str:
-    """XML has no way to write most control characters."""
+def _shorten(text: str, max_chars: int) -> str:
+    """XML has no way to write most control characters, so they are left out."""
     text = "".join(filter(str.isprintable, text))
-    return text if len(text) <= most else text[: most - 1] + "…"
+    return text if len(text) <= max_chars else text[: max_chars - 1] + "…"

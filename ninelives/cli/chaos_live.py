@@ -56,8 +56,9 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 
 @unwind_on_signals()
 def run(arguments: argparse.Namespace, server_command: Sequence[str] = SERVER_COMMAND) -> int:
+    # aiohttp and matplotlib are slow to import, and --help has no need of them.
     from ninelives.chaos.live import report, summary, verdict
-    from ninelives.chaos.live.run import run_live  # aiohttp is slow to import, and --help has no need of it
+    from ninelives.chaos.live.run import run_live
 
     options = Options(**{field.name: getattr(arguments, field.name) for field in fields(Options)})
     if arguments.report:  # a path that cannot be written is told before the run, and an old verdict goes

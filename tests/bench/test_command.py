@@ -305,5 +305,6 @@ def test_a_signal_keeps_the_runs_that_have_finished(tmp_path, number):
 
 
 def test_help_imports_no_client():
-    script = "import sys, ninelives.cli.bench; print({'aiohttp', 'tqdm', 'asyncio'} & set(sys.modules))"
+    slow = {"aiohttp", "tqdm", "asyncio", "matplotlib"}
+    script = f"import sys, ninelives.cli.bench; print({slow} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

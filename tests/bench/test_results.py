@@ -1,5 +1,6 @@
 """The arithmetic, on made-up times."""
 
+import msgspec
 import numpy
 from hypothesis import given
 from hypothesis import strategies as st
@@ -59,3 +60,11 @@ def test_the_ratio_is_the_median_over_rounds_of_that_to_the_rounds_fastest_other
         (2, 0.25),
         (4, 0.25),
     ]
+
+
+def test_the_json_keeps_the_keys_that_users_have_stored():
+    builder = ScoreBuilder(read_workload("batch:output=2"), "a")
+    builder.add([timing(0, 5, 6)], None, seconds=6, cpu_s=0)
+    score = msgspec.to_builtins(builder.score())
+    for one in (score, *score["runs"]):
+        assert (one["first_token_s"]["p50"], one["inter_token_s"]["p50"]) == (5, 1)

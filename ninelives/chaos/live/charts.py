@@ -1,101 +1,90 @@
-"""A run's timeline as inline SVG: panels that share one time axis, with each fault as a band across them."""
+"""A run's timeline as inline SVG: throughput, pauses and memory on one time axis, with a band for a fault."""
 
-from collections.abc import Iterator, Sequence
-from html import escape
+import io
 from itertools import pairwise
 
-from ninelives.axes import round_step, ticks
-from ninelives.chaos.live.record import Fault, Record
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ninelives.chaos.live.record import Record
 from ninelives.chaos.live.verdict import MIB
 
-WIDTH, LEFT, RIGHT = 1080, 52, 16
-TITLE_HEIGHT, AXIS_HEIGHT = 38, 28
-FAMILIES = {
-    "kill": "SIGKILL",
-    "crash": "SIGSEGV",
-    "freeze": "SIGSTOP",
-    "poison": "poison",
-    "step": "failed step",
+COLOURS = {
+    "SIGKILL": "#d55e00",
+    "SIGSEGV": "#cc79a7",
+    "SIGSTOP": "#3d9bd9",
+    "poison": "#7a52c7",
+    "failed step": "#009e73",
+}
+# These show on a light page and on a dark one.
+GREY, BLUE = "#7c8798", "#4a7db5"
+STYLE = {
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titleweight": "bold",
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.alpha": 0.25,
+    **dict.fromkeys(("text.color", "axes.edgecolor", "xtick.color", "ytick.color", "grid.color"), GREY),
 }
 
-Point = tuple[float, float]
 
-
-def family(name: str) -> str:
-    """The colour of a kind of fault, as a key of FAMILIES."""
-    if name.startswith("poison"):
+def category(fault_name: str) -> str:
+    """A key of COLOURS."""
+    if fault_name.startswith("poison"):
         return "poison"
-    if "kill" in name.lower():
-        return "kill"
-    return {"SIGSEGV": "crash", "SIGSTOP": "freeze"}.get(name, "step")
+    if "kill" in fault_name.lower():
+        return "SIGKILL"
+    return fault_name if fault_name in COLOURS else "failed step"
 
 
-class _Panel:
-    def __init__(self, title: str, top: float, height: float, span_s: float, values: Sequence[float]) -> None:
-        self.title, self.top, self.bottom = title, top + TITLE_HEIGHT, top + TITLE_HEIGHT + height
-        self._span_s = span_s
-        self._ticks = ticks(max(values, default=0))
-
-    def x(self, at_s: float) -> float:
-        return round(LEFT + (WIDTH - LEFT - RIGHT) * at_s / self._span_s, 1)
-
-    def y(self, value: float) -> float:
-        return round(self.bottom - (self.bottom - self.top) * value / self._ticks[-1], 1)
-
-    def frame(self, faults: Sequence[Fault]) -> Iterator[str]:
-        yield f'<text class="title" x="{LEFT}" y="{self.top - 10}">{escape(self.title)}</text>'
-        for value in self._ticks:
-            y = self.y(value)
-            yield f'<path class="grid" d="M{LEFT} {y}H{WIDTH - RIGHT}"/>'
-            yield f'<text x="{LEFT - 8}" y="{y + 4}" text-anchor="end">{value:,g}</text>'
-        for fault in faults:
-            yield self.box(fault, "band", self.top)
-
-    def box(self, fault: Fault, style: str, top: float) -> str:
-        left, right = self.x(fault.began_s), self.x(fault.ended_s or self._span_s)
-        label = f"{fault.name} at {fault.began_s:.1f} s; longest pause {fault.pause_s:.1f} s"
-        return (
-            f'<rect class="{style} {family(fault.name)}" x="{left}" y="{top}" '
-            f'width="{max(right - left, 2):.1f}" height="{self.bottom - top:.1f}">'
-            f"<title>{escape(label)}</title></rect>"
-        )
-
-    def line(self, points: Sequence[Point], style: str, *, is_filled: bool = False) -> Iterator[str]:
-        if points:
-            path = "M" + "L".join(f"{self.x(at_s)} {self.y(value)}" for at_s, value in points)
-            if is_filled:
-                yield f'<path class="area" d="{path}V{self.bottom}H{self.x(points[0][0])}Z"/>'
-            yield f'<path class="line {style}" d="{path}"/>'
-
-    def label(self, points: Sequence[Point], text: str, *, is_above: bool) -> Iterator[str]:
-        if points:
-            x, y = WIDTH - RIGHT - 4, self.y(points[-1][1]) + (-8 if is_above else 18)
-            yield f'<text class="name" x="{x}" y="{y}" text-anchor="end">{escape(text)}</text>'
+def render_timeline(record: Record) -> str:
+    svg = io.StringIO()
+    with matplotlib.style.context(["default", STYLE]):  # "default" sets the user's matplotlibrc aside
+        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        draw_timeline(record).savefig(svg, format="svg", transparent=True, metadata=metadata)
+    text = svg.getvalue()
+    return text[text.index("<svg") :]  # HTML takes no XML declaration
 
 
-def timeline(record: Record) -> str:
-    samples, faults, span_s = record.samples, record.faults, max(record.elapsed_s, 1.0)
-    rates = [(b.at_s, (b.tokens - a.tokens) / (b.at_s - a.at_s)) for a, b in pairwise(samples)]
-    host = [(sample.at_s, sample.host_bytes / MIB) for sample in samples]
-    worker = [(sample.at_s, sample.worker_bytes / MIB) for sample in samples if sample.worker_bytes]
-    speed = _Panel("Tokens generated a second", 0, 170, span_s, [rate for _, rate in rates])
-    waits = [fault.pause_s for fault in faults]
-    pauses = _Panel("Longest pause of any stream, in seconds", speed.bottom, 130, span_s, waits)
-    memory = _Panel(
-        "Resident memory, in MiB", pauses.bottom, 130, span_s, [size for _, size in host + worker]
-    )
-    parts = [*speed.frame(faults), *speed.line(rates, "speed", is_filled=True), *pauses.frame(())]
-    parts += [pauses.box(fault, "bar", min(pauses.y(fault.pause_s), pauses.bottom - 2)) for fault in faults]
-    parts += [*memory.frame(()), *memory.line(worker, "worker"), *memory.line(host, "host")]
-    is_host_larger = not worker or host[-1][1] > worker[-1][1]
-    parts += memory.label(worker, "largest worker", is_above=not is_host_larger)
-    parts += memory.label(host, "host", is_above=is_host_larger)
-    step_s = round_step(span_s / 12)
-    for at_s in (step_s * index for index in range(int(span_s / step_s) + 1)):
-        parts.append(
-            f'<text x="{memory.x(at_s)}" y="{memory.bottom + 20}" text-anchor="middle">{at_s:g} s</text>'
-        )
-    return (
-        f'<svg viewBox="0 0 {WIDTH} {memory.bottom + AXIS_HEIGHT}" role="img" '
-        f'aria-label="Throughput, faults, pauses and memory over time">{"".join(parts)}</svg>'
-    )
+def draw_timeline(record: Record) -> Figure:
+    figure = Figure(figsize=(11, 6), layout="constrained")
+    throughput, pauses, memory = figure.subplots(3, sharex=True, squeeze=False, height_ratios=(4, 3, 3))[:, 0]
+    span_s = max(record.elapsed_s, 1.0)
+    _draw_throughput(throughput, record)
+    pauses.set_title("Longest pause of any stream, in seconds")
+    for fault in record.faults:
+        colour, end_s = COLOURS[category(fault.name)], fault.ended_s or span_s
+        # The edge keeps a short fault of a long run in sight.
+        throughput.axvspan(fault.began_s, end_s, color=colour, alpha=0.2)
+        width_s = end_s - fault.began_s
+        pauses.bar(fault.began_s, fault.pause_s, width_s, align="edge", color=colour, edgecolor=colour)
+    _draw_memory(memory, record)
+    memory.set_xlim(0, span_s)
+    memory.xaxis.set_major_formatter("{x:g} s")
+    for axes in (throughput, pauses, memory):
+        axes.set_ylim(0, 1.1 * max(axes.dataLim.y1, 0) or 1)  # y1 is -inf for an empty panel
+        axes.grid(axis="y")
+    return figure
+
+
+def _draw_throughput(axes: Axes, record: Record) -> None:
+    times_s = [sample.at_s for sample in record.samples[1:]]
+    rates = [(b.tokens - a.tokens) / (b.at_s - a.at_s) for a, b in pairwise(record.samples)]
+    axes.set_title("Tokens generated a second")
+    axes.plot(times_s, rates, color=BLUE, linewidth=1)
+    axes.fill_between(times_s, rates, color=BLUE, alpha=0.15, linewidth=0)
+
+
+def _draw_memory(axes: Axes, record: Record) -> None:
+    host = {sample.at_s: sample.host_bytes / MIB for sample in record.samples}
+    worker = {sample.at_s: sample.worker_bytes / MIB for sample in record.samples if sample.worker_bytes}
+    axes.set_title("Resident memory, in MiB")
+    axes.plot(list(host), list(host.values()), color=BLUE, label="host")
+    axes.plot(list(worker), list(worker.values()), color=GREY, linewidth=1, label="largest worker")
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, borderaxespad=0)

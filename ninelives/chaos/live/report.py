@@ -5,21 +5,21 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from statistics import median
 
-from ninelives.chaos.live.charts import FAMILIES, family, timeline
+from ninelives.chaos.live.charts import COLOURS, category, render_timeline
 from ninelives.chaos.live.record import Fault, Record
 from ninelives.chaos.live.summary import other_counts
 from ninelives.chaos.live.verdict import Check
 
 STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --soft: #5d6778; --rule: #e1e5ec; --page: #f7f8fa;
-  --card: #fff; --good: #13794a; --bad: #c22a2a; --speed: #24466e }
+  --panel: #fff; --good: #13794a; --bad: #c22a2a }
 @media (prefers-color-scheme: dark) { :root { --ink: #e6e9ef; --soft: #9aa4b5; --rule: #303846;
-  --page: #12161d; --card: #1a202a; --good: #4cc38a; --bad: #ff7b72; --speed: #a9c8ee } }
+  --page: #12161d; --panel: #1a202a; --good: #4cc38a; --bad: #ff7b72 } }
 body { margin: 0 auto; padding: 32px 20px; max-width: 1120px; background: var(--page); color: var(--ink);
   font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere }
 h1 { margin: 0; font-size: 28px } h2 { margin: 0 0 8px; font-size: 17px }
 p { margin: 4px 0; color: var(--soft) }
-section, .figures div { background: var(--card); border: 1px solid var(--rule); border-radius: 8px }
+section, .figures div { background: var(--panel); border: 1px solid var(--rule); border-radius: 8px }
 section { margin-top: 16px; padding: 16px 20px; overflow-x: auto }
 .figures { display: grid; grid-template-columns: repeat(auto-fit, minmax(150px, 1fr)); gap: 12px;
   margin-top: 20px; color: var(--soft) }
@@ -29,17 +29,9 @@ table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nu
 th, td { padding: 5px 16px 5px 0; text-align: left; vertical-align: top }
 th { color: var(--soft); font-weight: 500 } td { border-top: 1px solid var(--rule) }
 code { display: block; font-size: 13px; color: var(--bad) } summary { cursor: pointer; font-weight: 600 }
-.kill { --hue: #d55e00 } .crash { --hue: #cc79a7 } .freeze { --hue: #3d9bd9 } .poison { --hue: #7a52c7 }
-.step { --hue: #009e73 }
-i { display: inline-block; width: 10px; height: 10px; margin-right: 6px; border-radius: 2px;
-  background: var(--hue) }
+i { display: inline-block; width: 10px; height: 10px; margin-right: 6px; border-radius: 2px }
 .legend span { margin-right: 18px; white-space: nowrap }
-svg { width: 100%; min-width: 720px } text { font-size: 12px; fill: var(--soft) }
-.title, .name { font-size: 13px; font-weight: 600; fill: var(--ink) } .grid { stroke: var(--rule) }
-.band { fill: var(--hue); opacity: .2 } .bar { fill: var(--hue) } .band:hover { opacity: .45 }
-.line { fill: none; stroke: var(--speed); stroke-width: 1.3; stroke-linejoin: round; pointer-events: none }
-.area { fill: var(--speed); opacity: .15; pointer-events: none } .worker { stroke: var(--soft) }
-.host { stroke-width: 2 }
+svg { width: 100%; height: auto; min-width: 720px } svg text { fill: var(--soft) !important }
 """
 
 
@@ -52,7 +44,7 @@ def render(record: Record, checks: Sequence[Check]) -> str:
         f"{options.pages} KV pages · step timeout {options.step_timeout_s:g} s · seed {options.seed}"
         + (f" · drafts {options.speculative_config}" if options.speculative_config else "")
     )
-    legend = "".join(f'<span><i class="{key}"></i>{escape(name)}</span>' for key, name in FAMILIES.items())
+    legend = "".join(f"<span>{_name(name)}</span>" for name in COLOURS)
     counts = [(escape(name), f"{count:,}") for name, count in other_counts(record).items()]
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -61,7 +53,8 @@ def render(record: Record, checks: Sequence[Check]) -> str:
 <title>ninelives chaos live: {verdict}</title><style>{STYLE}</style></head><body>
 <p>ninelives chaos live</p><h1 class="{"bad" if failed else "good"}">{verdict}</h1><p>{escape(setting)}</p>
 <div class="figures">{_figures(record)}</div>
-<section><h2>Timeline</h2><p class="legend">{legend}</p>{timeline(record)}
+<section><h2>Timeline</h2><p class="legend">{legend}</p>
+<div role="img" aria-label="Throughput, faults, pauses and memory over time">{render_timeline(record)}</div>
 <p>A band runs from a fault, or the sending of a request that causes one, to the end of its recovery. A pause
 is what a client saw: it includes the watchdog's deadline, the solo replays of suspects and any wait for
 pages. One that spans several faults is split among them; the longest lasted {record.longest_pause_s:.1f} s.
@@ -100,7 +93,7 @@ def _checks(checks: Sequence[Check]) -> str:
 
 def _kinds(faults: Sequence[Fault]) -> str:
     rows = []
-    for name in sorted({fault.name for fault in faults}, key=lambda name: (family(name), name)):
+    for name in sorted({fault.name for fault in faults}, key=lambda name: (category(name), name)):
         alike = [fault for fault in faults if fault.name == name]
         pauses = [fault.pause_s for fault in alike]
         rows.append(
@@ -127,7 +120,7 @@ def _faults(faults: Sequence[Fault]) -> str:
 
 
 def _name(name: str) -> str:
-    return f'<i class="{family(name)}"></i>{escape(name)}'
+    return f'<i style="background: {COLOURS[category(name)]}"></i>{escape(name)}'
 
 
 def _causes(faults: Sequence[Fault]) -> str:

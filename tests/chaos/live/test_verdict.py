@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
+import re
 from collections import Counter
 from xml.etree import ElementTree
 
 import msgspec
 import pytest
 
+from ninelives.chaos.live.charts import draw_timeline
 from ninelives.chaos.live.client import Answer, Reply, difference
 from ninelives.chaos.live.faults import KILLED, OUT_OF_MEMORY, FaultKind, check_incidents
 from ninelives.chaos.live.formats import FORMATS
@@ -88,7 +90,6 @@ def test_each_broken_promise_fails_its_own_check(spoil, promise):
     assert all(check.holds for check in run_checks(record))
     spoil(record)
     assert [check.promise for check in run_checks(record) if not check.holds] == [promise]
-    assert "1 of 10 checks failed" in render(record, run_checks(record))
 
 
 @pytest.mark.parametrize(
@@ -163,14 +164,33 @@ def test_only_a_reply_that_was_cut_short_may_stop_early():
 
 def test_the_report_escapes_all_text_and_fetches_nothing():
     record = good_record()
-    record.options = Options(model=HOSTILE)
+    record.options = Options(model=HOSTILE, duration_s=60)
     record.faults.append(Fault(HOSTILE, 50, incidents=[Incident(HOSTILE, HOSTILE, [1])]))
     record.add_violation("changed", HOSTILE)
     page = render(record, run_checks(record))
     assert "&lt;script&gt;" in page
-    assert not any(word in page for word in ("<script", "src=", "href=", "url(", "@import"))
+    assert "1 of 9 checks failed" in page
+    assert not any(word in page for word in ("<script", "src=", "@import"))
+    assert set(re.findall(r'(?:href="|url\()(.)', page)) == {"#"}
     svg = ElementTree.fromstring(page[page.index("<svg") : page.index("</svg>") + len("</svg>")])
-    assert sum("band" in rect.get("class") for rect in svg.iter("rect")) == len(record.faults)
+    assert "Tokens generated a second" in svg.itertext()
+
+
+def test_the_timeline_shows_the_rates_the_faults_and_the_memory():
+    record = good_record()
+    record.faults.append(Fault("SIGSTOP", 50, pause_s=7))  # it never ended
+    throughput, pauses, memory = draw_timeline(record).axes
+    assert set(throughput.lines[0].get_ydata()) == {100}
+    spans = [(0, 2), (10, 2), (20, 2), (50, 11)]
+    assert [(band.get_x(), band.get_width()) for band in throughput.patches] == spans
+    assert [bar.get_height() for bar in pauses.patches] == [0, 0, 0, 7]
+    sizes = {line.get_label(): set(line.get_ydata()) for line in memory.lines}
+    assert sizes == {"host": {300}, "largest worker": {400}}
+
+
+def test_a_run_that_saw_nothing_still_has_a_report():
+    record = Record(Options(model="tiny"))
+    assert "checks failed" in render(record, run_checks(record))
 
 
 def test_a_pause_is_split_among_the_faults_that_it_spans(monkeypatch):
