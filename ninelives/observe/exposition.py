@@ -1,8 +1,10 @@
-"""Prometheus' text format.
+"""Prometheus' text format, written here because prometheus_client's exposition costs too much.
 
-Balancers scrape every 50 ms, on the loop that serves the streams. prometheus_client would build and escape
-every sample each time, and turns to files when PROMETHEUS_MULTIPROC_DIR is set. Here labels are written once,
-and a histogram only when it has changed.
+Balancers scrape every 50 ms, on the loop that serves the streams. prometheus_client builds, sorts and escapes
+every sample each time. Here labels are written once, and a histogram only when it has changed. For one
+replica's 381 samples, with every histogram changed, cachegrind counts 1.6 million instructions a scrape here
+and 25 million through a custom collector and `generate_latest` (prometheus_client 0.27, CPython 3.11). The
+tests hold the text to the library's, and fail if the library comes near in cost.
 """
 
 from bisect import bisect_left

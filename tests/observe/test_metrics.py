@@ -1,6 +1,11 @@
+import cProfile
+import pstats
+from types import SimpleNamespace
+
 import prometheus_client
 from hypothesis import given
 from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
 
 from ninelives.observe.exposition import Family, Histogram
 from ninelives.observe.status import TokenCounts
@@ -99,6 +104,19 @@ def test_a_histogram_is_written_as_the_official_client_writes_it(batches, label)
             theirs.observe(value)
     text = Family("h", "histogram", "Help.").render([ours.render("h")])
     assert prometheus_client.generate_latest(registry).decode().startswith(text)
+
+
+async def test_a_scrape_has_the_official_clients_text_for_a_tenth_of_its_function_calls(tiny):
+    """Once this fails for the cost, use `generate_latest` and delete exposition.py."""
+    async with open_engine(tiny, served_model_name=NAME) as engine:
+        await engine.generate(random_tokens(40), max_tokens=3, ignore_eos=True)
+        with cProfile.Profile() as ours:
+            text = engine.metrics()
+    families = list(text_string_to_metric_families(text))
+    with cProfile.Profile() as theirs:
+        official = prometheus_client.generate_latest(SimpleNamespace(collect=lambda: families))
+    assert text == official.decode()
+    assert 10 * pstats.Stats(ours).total_calls < pstats.Stats(theirs).total_calls
 
 
 async def test_each_replica_has_its_own_series(tiny):
