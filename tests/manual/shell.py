@@ -35,12 +35,12 @@ class Shell:
         for stamp in (".serve", ".dev"):
             (folder / ".venv" / stamp).touch()
 
-    def run(self, script, statuses=(0,)):
+    def run(self, script, status=0):
         """Return what it printed. Every command must succeed, also inside a pipe."""
         with self.start(script) as (process, log):
-            status = process.wait(TIMEOUT_S)
+            ended = process.wait(TIMEOUT_S)
         printed = log.read_text(errors="replace")
-        assert status in statuses, printed
+        assert ended == status, printed
         return printed
 
     @contextmanager

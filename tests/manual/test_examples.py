@@ -158,8 +158,11 @@ def test_kubernetes_takes_the_manifest_and_its_key(script, shell):
         (container,) = deployment["spec"]["template"]["spec"]["containers"]
         (key,) = (variable["valueFrom"]["secretKeyRef"] for variable in container["env"])
         assert key["name"] == secret["metadata"]["name"] and secret["data"][key["key"]]
-        for slip, told in {"s/livenessProbe/liveProbe/": "unknown field", "/seccomp/d": "Warning"}.items():
-            assert told in shell.run(f"sed {slip} deploy/kubernetes.yaml | kubectl apply -f -", (0, 1))
+        for slip, told, status in (
+            ("s/livenessProbe/liveProbe/", "unknown field", 1),
+            ("/seccomp/d", "Warning", 0),
+        ):
+            assert told in shell.run(f"sed {slip} deploy/kubernetes.yaml | kubectl apply -f -", status)
 
 
 @pytest.mark.slow
@@ -326,10 +329,19 @@ def test_a_benchmark_gives_its_figures(text, shell):
 
 @pytest.mark.slow
 @runs(r"python -m benchmarks\.host")
-def test_the_hosts_benchmark_gives_its_verdict(text, shell):
-    """Either verdict will do, as no time is judged here. The rest is in tests/benchmarks/test_host.py."""
-    printed = shell.run(f"{text} --only idle --model ./dense", (0, 1))
-    assert re.fullmatch(r"An idle server .*\n\n(Every target holds|Targets missed: 1)\.\n", printed)
+@pytest.mark.parametrize(
+    ("target", "status", "verdict"), [(1e9, 0, "Every target holds."), (-1, 1, "Targets missed: 1.")]
+)
+def test_the_hosts_benchmark_tells_a_met_target_from_a_missed_one(text, shell, target, status, verdict):
+    """No machine's speed can change either verdict. The other parts are in tests/benchmarks/test_host.py."""
+    (shell.folder / "with_target.py").write_text(
+        "import runpy\nfrom benchmarks.host import idle\n"
+        f"idle.TARGET_PERCENT, idle.SETTLE_S, idle.WATCH_S = {target}, 0, 0.1\n"
+        f"runpy.run_module({text.split()[2]!r}, run_name='__main__')\n"
+    )
+    figure, *rest = shell.run("python with_target.py --only idle --model ./dense", status).splitlines()
+    assert figure.startswith("An idle server")
+    assert rest == ["", verdict]
 
 
 @pytest.mark.slow
