@@ -4,11 +4,15 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, contextmanager
+from copy import copy
 from functools import partial
-from typing import Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
+
+from msgspec import Meta
 
 from ninelives.actors.threads import Threads
 from ninelives.actors.turns import Turns
+from ninelives.config.fields import read_field
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
 from ninelives.lifecycle.grammars import GrammarChecker
@@ -27,6 +31,7 @@ Messages = Sequence[Mapping[str, Any]]
 ValidateCall = Callable[[object, Mapping[str, Any]], list[ValidRequest]]  # Validator.completion or .chat
 Validate = Callable[[], list[ValidRequest]]
 T = TypeVar("T")
+TenantName = Annotated[str, Meta(max_length=256)]
 
 WORKER_COMMAND = ("ninelives.gpu.worker",)
 INLINE_SIZE = 2048  # characters or token ids; a larger input is prepared in a thread
@@ -52,6 +57,7 @@ class Engine:
         self._readers = Turns(READERS_PER_PASS)
         self._threads = Threads(PREPARING_THREADS)
         self._loop = asyncio.get_running_loop()
+        self._tenant = ""
 
     @staticmethod
     def open(model: str | os.PathLike[str], **flags: Any) -> AbstractAsyncContextManager["Engine"]:
@@ -75,6 +81,12 @@ class Engine:
     def max_model_len(self) -> int:
         """The most tokens that a prompt and its answer may have together."""
         return self._deployment.worker.max_length
+
+    def for_tenant(self, tenant: str) -> Self:
+        """The same engine, with this as the `tenant` of its calls."""
+        view = copy(self)
+        view._tenant = read_field("tenant", tenant, TenantName)
+        return view
 
     async def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Continue a text or a list of token ids, or each of a list of them.
@@ -144,7 +156,9 @@ class Engine:
 
     def _stream(self, validate: ValidateCall, prompt: object, options: Mapping[str, Any]) -> Stream:
         async def start() -> list[Request]:
-            return self._tree.submit(await self._check(validate, prompt, options, will_run=True))
+            rest = dict(options)
+            tenant = read_field("tenant", rest.pop("tenant", None) or self._tenant, TenantName)
+            return self._tree.submit(await self._check(validate, prompt, rest, will_run=True), tenant)
 
         timeout_s = self._deployment.settings.queue_timeout
         return Stream(start, self._tree.stop, self._tokenizer, timeout_s, self._readers)

@@ -60,7 +60,9 @@ class Tree:
         ]
         self._router = Router(deployment, self.cores, quarantine, clock)
         limit = deployment.max_running * len(replicas) + settings.max_num_queued_reqs
-        self.requests = RequestSupervisor(tokenizer, limit, clock, request_actor)
+        self.requests = RequestSupervisor(
+            tokenizer, limit, clock, request_actor, shares_prefixes=settings.share_prefix_cache
+        )
         self.recorder = recorder(self.metrics)
         actors = (self.requests, self._router, self.recorder)
         routes = {kind: actor.handle for actor in actors for kind in actor.accepts}
@@ -85,8 +87,8 @@ class Tree:
         except Exception as error:
             self._on_supervisor_error(error)
 
-    def submit(self, valids: Sequence[ValidRequest]) -> list[Request]:
-        requests, submit = self.requests.spawn(valids)
+    def submit(self, valids: Sequence[ValidRequest], tenant: str = "") -> list[Request]:
+        requests, submit = self.requests.spawn(valids, tenant)
         self.post(*map(arrival, requests), submit)
         return requests
 

@@ -18,6 +18,7 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
 _NARGS: dict[Takes, Any] = {"switch": 0, "value": None, "json": None, "values": "+"}
+_KEYS = frozenset(name for name, setting in SETTINGS.items() if setting.secret)
 _FOREIGN_FLAGS = (
     "vLLM's other common flags are known too. One that cannot change an answer gets a notice, and the rest "
     "are refused by name."
@@ -77,7 +78,7 @@ def read_value(name: str, texts: list[str]) -> Any:
     if TAKES[name] == "values":
         with suppress(msgspec.DecodeError, UnicodeError):  # vLLM's CORS flags take a JSON list
             texts = texts if len(texts) != 1 else msgspec.json.decode(texts[0], type=list[str])
-        if not texts and name == "api_key":  # or a template that lost its secret would open the server
+        if not texts and name in _KEYS:  # or a template that lost its secret would open the server
             raise ValueError("one key at least")
         return texts
     if len(texts) != 1:

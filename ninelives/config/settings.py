@@ -112,6 +112,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         _memory("Slots for a hybrid's live states and snapshots. Default: up to half the cache."),
     ] = None
     enable_prefix_caching: Annotated[bool, _memory("Reuse the pages of prefixes seen before.")] = True
+    share_prefix_cache: Annotated[
+        bool, _memory("Let tenants hit one another's cached prefixes, and so learn of one another's prompts.")
+    ] = False
 
     max_num_seqs: Annotated[
         Count | None,
@@ -219,7 +222,20 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
     shutdown_timeout: Annotated[SecondsOrZero, _server("Seconds that SIGTERM waits for requests.")] = 30.0
 
     api_key: Annotated[
-        Words, _security("Keys that clients must present. Default: `VLLM_API_KEY`, or none.", secret=True)
+        Words,
+        _security(
+            "Keys that clients must present. Each is a tenant: `key-1`, `key-2` and so on. Default: "
+            "`VLLM_API_KEY`, or none.",
+            secret=True,
+        ),
+    ] = ()
+    named_api_key: Annotated[
+        Words,
+        _security(
+            "More keys, each as `NAME=KEY`. Keys of one name are one tenant. Default: "
+            "`NINELIVES_NAMED_API_KEY`, with spaces between, or none.",
+            secret=True,
+        ),
     ] = ()
     ssl_certfile: Annotated[str | None, _security("Serve HTTPS with this PEM certificate chain.")] = None
     ssl_keyfile: Annotated[str | None, _security("Its private key, unless that file holds it too.")] = None

@@ -1,7 +1,5 @@
 """The application, and what stands before every route: the access log, the error boundary, CORS, the key."""
 
-import hashlib
-import hmac
 import re
 
 from aiohttp import web
@@ -10,6 +8,7 @@ from aiohttp.typedefs import Handler
 from ninelives import StartupError
 from ninelives.http import access, cors
 from ninelives.http.errors import translate
+from ninelives.http.keys import TENANT
 from ninelives.http.routes import OPEN_PATHS, install
 from ninelives.http.service import SERVICE, Service, route_of
 
@@ -64,14 +63,12 @@ async def _handle_errors(request: web.Request, handler: Handler) -> web.StreamRe
 
 @web.middleware
 async def _require_key(request: web.Request, handler: Handler) -> web.StreamResponse:
-    keys = request.app[SERVICE].settings.api_key
-    if keys and route_of(request) not in OPEN_PATHS:
-        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-        offered = (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-        wanted = [_digest(key) for key in keys]
-        if not sum(hmac.compare_digest(one, key) for one in map(_digest, offered) for key in wanted):
-            challenge = {"WWW-Authenticate": "Bearer"}
-            return web.json_response({"error": "Unauthorized"}, status=401, headers=challenge)
+    tenant = request.app[SERVICE].keys.tenant_of(request)
+    if tenant is not None:
+        request[TENANT] = tenant
+    elif route_of(request) not in OPEN_PATHS:
+        challenge = {"WWW-Authenticate": "Bearer"}
+        return web.json_response({"error": "Unauthorized"}, status=401, headers=challenge)
     return await handler(request)
 
 
@@ -80,8 +77,3 @@ async def _limit_arrivals(request: web.Request, handler: Handler) -> web.StreamR
     if request.method == "POST":  # health probes do not queue
         await request.app[SERVICE].arrivals.wait()
     return await handler(request)
-
-
-def _digest(text: str) -> bytes:
-    """Digests are all of one length, so that a comparison's time tells nothing of a key's."""
-    return hashlib.sha256(text.encode(errors="surrogateescape")).digest()

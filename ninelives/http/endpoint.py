@@ -15,6 +15,7 @@ from ninelives.http.body import json_body
 from ninelives.http.errors import HttpError, translate
 from ninelives.http.fields import Body, Json, renamed
 from ninelives.http.headers import INTEGER_HEADERS, adopt_id, header_options, request_id
+from ninelives.http.keys import TENANT
 from ninelives.http.replies import encode, send_json
 from ninelives.http.service import SERVICE
 
@@ -99,7 +100,8 @@ def endpoint(
 async def serve(request: web.Request, begin: Callable[[Call, Json], Awaitable[Answer]]) -> web.StreamResponse:
     service = request.app[SERVICE]
     async with AsyncExitStack() as held:
-        call = Call(request, held.enter_context(service.call()), service.settings, held)
+        engine = held.enter_context(service.call()).for_tenant(request[TENANT])
+        call = Call(request, engine, service.settings, held)
         async with json_body(request) as fields:
             answer = await begin(call, fields)
         return await answer()

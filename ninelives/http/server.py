@@ -64,6 +64,7 @@ def with_environment(settings: ServerSettings) -> ServerSettings:
         settings,
         host=settings.host or ("0.0.0.0" if in_pod else "127.0.0.1"),
         api_key=settings.api_key or ((key,) if key else ()),
+        named_api_key=settings.named_api_key or tuple(os.environ.get("NINELIVES_NAMED_API_KEY", "").split()),
     )
 
 
@@ -85,7 +86,7 @@ async def _listen(runner: web.AppRunner, settings: ServerSettings) -> str:
 
 
 def warn_if_exposed(hosts: Iterable[str], settings: ServerSettings) -> None:
-    is_guarded = settings.api_key or settings.ssl_cert_reqs == ssl.CERT_REQUIRED
+    is_guarded = settings.api_key or settings.named_api_key or settings.ssl_cert_reqs == ssl.CERT_REQUIRED
     for host in hosts:
         if not is_guarded and not ipaddress.ip_address(host).is_loopback:
             log.warning("Anyone who can reach this address can use the server; set --api-key.", host=host)

@@ -10,6 +10,7 @@ from ninelives import Engine, EngineBusy
 from ninelives.actors.threads import Threads
 from ninelives.actors.turns import Turns
 from ninelives.config.settings import ServerSettings
+from ninelives.http.keys import Keys
 
 ARRIVALS_PER_PASS = 2  # each takes as long as some tens of tokens
 REPLY_THREADS = 4
@@ -18,6 +19,7 @@ REPLY_THREADS = 4
 class Service:
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
+        self.keys = Keys(settings)
         self.loaded: Engine | None = None
         self.is_draining = False
         self.body_bytes = 0  # of the bodies being read, decoded or validated

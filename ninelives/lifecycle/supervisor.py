@@ -2,7 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import count
+
+from msgspec.structs import replace
 
 from ninelives.actors.report import describe
 from ninelives.errors import (
@@ -36,13 +39,25 @@ from ninelives.text.tokenizer import Tokenizer
 MAX_HELD_VALUES = 1 << 25  # token ids in all open requests; about 1.3 GiB of Python integers
 
 
+@dataclass(slots=True)
+class _Call:
+    id: int  # its first request's
+    tenant: str
+
+
 class RequestSupervisor:
     """It numbers the requests and bounds how many are open. Only it tells a core to submit or withdraw."""
 
     accepts = (Deliver, GaveUp)
 
     def __init__(
-        self, tokenizer: Tokenizer, limit: int, clock: Callable[[], float], actor: type[Request] = Request
+        self,
+        tokenizer: Tokenizer,
+        limit: int,
+        clock: Callable[[], float],
+        actor: type[Request] = Request,
+        *,
+        shares_prefixes: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
         self._limit = limit
@@ -50,6 +65,8 @@ class RequestSupervisor:
         self._actor = actor
         self._ids = count(1)
         self._live: dict[int, Request] = {}
+        self._calls: dict[int, _Call] = {}  # by each live request
+        self._shares_prefixes = shares_prefixes
         self._states: Counter[State] = Counter()
         self._held_values = 0
         self._closed_because: str | None = None
@@ -66,7 +83,7 @@ class RequestSupervisor:
     def end_preparing(self) -> None:
         self._states[State.PREPARING] -= 1
 
-    def spawn(self, valids: Sequence[ValidRequest]) -> tuple[list[Request], Submit]:
+    def spawn(self, valids: Sequence[ValidRequest], tenant: str = "") -> tuple[list[Request], Submit]:
         """Start all of these, or none."""
         if len(valids) > self._limit:
             raise InvalidRequest(f"n makes {len(valids)} choices; this engine holds {self._limit}.", "n")
@@ -75,10 +92,11 @@ class RequestSupervisor:
         if self._live and self._held_values + values > MAX_HELD_VALUES:
             raise EngineBusy(f"The open requests hold over {MAX_HELD_VALUES} token ids; try again shortly.")
         requests = [self._actor(next(self._ids), valid, self._tokenizer, self._clock()) for valid in valids]
-        submit = Submit([request.job() for request in requests])
+        call = _Call(requests[0].id, tenant)
+        submit = Submit([self._job(request, call) for request in requests])
         for request in requests:
             request.state = after(request.state, Move.SUBMIT)
-            self._live[request.id] = request
+            self._live[request.id], self._calls[request.id] = request, call
         self._states[State.QUEUED] += len(requests)
         self._held_values += values
         return requests, submit
@@ -97,6 +115,11 @@ class RequestSupervisor:
                 self._closed_because = self._closed_because or message.reason
                 return self.stop(list(self._live.values()), EngineFailed(message.reason))
         return []
+
+    def _job(self, request: Request, call: _Call) -> Job:
+        job = request.job()
+        key = job.key if self._shares_prefixes else replace(job.key, tenant=call.tenant)
+        return replace(job, key=key, tenant=call.tenant, call=call.id)
 
     def _check_room(self, wanted: int) -> None:
         if self._closed_because:
@@ -130,7 +153,7 @@ class RequestSupervisor:
                     request.on_change()
                     continue
                 if isinstance(event, Recall):
-                    jobs[request.id] = request.job()
+                    jobs[request.id] = self._job(request, self._calls[request.id])
             except Exception as exception:
                 error = _as_failure(exception)
                 reports += _incidents(event, exception, request.replica)
@@ -153,7 +176,7 @@ class RequestSupervisor:
 
     def _end(self, request: Request, before: State, error: NinelivesError | None) -> Ended:
         """The one exit. It calls none of the request's own code, which may be what failed."""
-        del self._live[request.id]
+        del self._live[request.id], self._calls[request.id]
         self._held_values -= request.valid.held_values
         if error or request.state is not State.FINISHED:
             request.state = after(before, Move.FAIL if error else Move.CANCEL)

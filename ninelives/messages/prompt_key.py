@@ -14,13 +14,14 @@ ROOT_DIGEST = bytes(32)  # the parent of a first page; its fixed length keeps a 
 class PromptKey(Record, frozen=True):
     """A log's tokens, and all else that decides whether two logs may share KV or count as duplicates.
 
-    A field that is declared here, and set in `Request.job`, separates keys from position 0 on. If it applies
+    A field that is declared here, and set in each `Job`, separates keys from position 0 on. If it applies
     only from a later position, leave it out of `scope` and list it in `extra_keys`, so that the pages before
     that position are still shared.
     """
 
     tokens: tuple[int, ...]
     salt: str = ""  # the call's `cache_salt`
+    tenant: str = ""  # left empty under --share-prefix-cache
 
     def scope(self) -> bytes:
         """All that applies to the whole log. Keys of different scopes share nothing."""

@@ -29,6 +29,8 @@ class Job(Record, frozen=True):
     hints: Hints = Hints()
     replica: int | None = None  # the one that the client asked for
     session: str = ""  # requests that share one prefer the same replica
+    tenant: str = ""
+    call: int = 0  # the id of the call's first request
 
 
 class Submit(Message, frozen=True):

@@ -19,7 +19,11 @@ TOKENS = tuple(range(4 * PAGE + 1))
 KEY = PromptKey(TOKENS)
 
 # For each field: another value, and how many tokens of whole pages the two keys may then share.
-OTHER_VALUES = {"tokens": ((*TOKENS[:40], 999, *TOKENS[41:]), 32), "salt": ("other", 0)}
+OTHER_VALUES = {
+    "tokens": ((*TOKENS[:40], 999, *TOKENS[41:]), 32),
+    "salt": ("other", 0),
+    "tenant": ("other", 0),
+}
 
 
 class KeyWithAdapter(PromptKey, frozen=True):

@@ -1,0 +1,53 @@
+"""API keys, and the tenant that each stands for."""
+
+import hashlib
+import re
+
+from aiohttp import web
+
+from ninelives import StartupError
+from ninelives.config.settings import ServerSettings
+
+TENANT = web.RequestKey("tenant", str)  # unset if the call showed no key
+
+_NAMED_KEY = re.compile(r"([\w.@-]{1,64})=(.+)", re.ASCII)
+
+
+class Keys:
+    """Only digests are compared, so the time of a comparison tells nothing of a key."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        """Raises StartupError."""
+        self._tenants: dict[bytes, str] = {}
+        for number, key in enumerate(settings.api_key, 1):
+            self._tenants.setdefault(_digest(key), f"key-{number}")
+        for number, given in enumerate(settings.named_api_key, 1):
+            named = _NAMED_KEY.fullmatch(given)
+            if named is None or not named[2].strip("="):  # base64 ends so, and its start is no name
+                raise StartupError(
+                    f"Value {number} of --named-api-key is not NAME=KEY; a name has up to 64 letters, digits "
+                    "and signs of . _ @ -."
+                )
+            if self._tenants.setdefault(_digest(named[2]), named[1]) != named[1]:
+                raise StartupError(f"The key of {named[1]} is another tenant's too; give each its own.")
+
+    @property
+    def tenants(self) -> list[str]:
+        """The names of the keys. A server without keys has one tenant, whose name is empty."""
+        return list(dict.fromkeys(self._tenants.values())) or [""]
+
+    def tenant_of(self, request: web.Request) -> str | None:
+        """None if the server has keys, and the call shows none of them."""
+        if not self._tenants:
+            return ""
+        return next((self._tenants[one] for one in _offered(request) if one in self._tenants), None)
+
+
+def _offered(request: web.Request) -> list[bytes]:
+    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+    keys = (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+    return [_digest(key) for key in keys if key]
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).digest()
