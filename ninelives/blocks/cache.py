@@ -35,10 +35,10 @@ class PrefixCache:
 
     def open(self, new_lease: OpenLease) -> Lease | None:
         """Start a lease on its cached prefix. None means wait: for room, or for a longer prefix."""
-        if self._has_state and not self._slots.available:
-            return None
         if self._candidate.lease != new_lease.lease:
             self._candidate = _Candidate(new_lease.lease, self._digests(new_lease))
+        if self._has_state and not self._slots.available:
+            return None
         if self._candidate.needed_pages > self._pages.available:
             return None
         digests = self._candidate.digests
@@ -66,6 +66,11 @@ class PrefixCache:
             slots=self._slots.open(new_lease, digests, len(matched), depth) if self._has_state else None,
             pending=pending,
         )
+
+    @property
+    def needed_pages(self) -> int:
+        """Beyond its hit, by the last lease that `open` tried."""
+        return self._candidate.needed_pages
 
     def commit(self, lease: Lease, tokens: list[int]) -> None:
         """Index the lease's next pages, which hold these tokens, and the snapshots at their ends."""

@@ -97,7 +97,7 @@ class BlockPool:
     def _reserve(self, message: Reserve) -> list[Message]:
         """Running leases come first, then new ones, then drafts, and snapshots get what is left."""
         rows, refusals, missing = self._extend_leases(message.extensions)
-        first_rows = [] if missing else self._admit(message)
+        first_rows, refused = ([], None) if missing else self._admit(message)
         if not missing and (
             wanted := {
                 extension.lease: extension.drafts for extension in message.extensions if extension.drafts
@@ -114,7 +114,7 @@ class BlockPool:
             size = self._capacity.page_size
             rows = [self._with_saves(row) if row.reach // size > row.start // size else row for row in rows]
         short = missing > 0 and missing > self._pages.available + self._draining_pages()
-        return [*refusals, Reserved(self._epoch, rows, short, slots)]
+        return [*refusals, Reserved(self._epoch, rows, short, slots, refused)]
 
     def _extend_leases(self, extensions: list[ExtendLease]) -> tuple[list[Row], list[Revoked], int]:
         """Return a row for each granted extension, the illegal ones, and the pages that the rest lack."""
@@ -169,8 +169,8 @@ class BlockPool:
         lease.pages += taken
         return taken
 
-    def _admit(self, message: Reserve) -> list[Row]:
-        """Open leases in order, until one must wait. Return the first row of each."""
+    def _admit(self, message: Reserve) -> tuple[list[Row], tuple[int, int] | None]:
+        """Open leases in order, until one must wait. Return the first row of each, and `Reserved.refused`."""
         rows: list[Row] = []
         spare_tokens, prefill_budget = message.spare_tokens, message.prefill_budget
         for new_lease in message.new_leases:
@@ -178,7 +178,8 @@ class BlockPool:
             if not fits or (prefill_budget and prefill_budget.is_spent):
                 break
             if (lease := self._cache.open(new_lease)) is None:
-                break
+                lacking = self._cache.needed_pages - self._pages.available
+                return rows, (new_lease.lease, max(lacking - self._draining_pages(), 0) if lacking > 0 else 0)
             self._leases[new_lease.lease] = lease
             start = len(lease.pages) * self._capacity.page_size
             end = min(len(new_lease.key.tokens), start + spare_tokens)
@@ -187,7 +188,7 @@ class BlockPool:
             self._grow(lease, self._capacity.pages_for(end))
             rows.append(Row(new_lease.lease, start, end, tuple(lease.pages)))
             spare_tokens -= end - start
-        return rows
+        return rows, None
 
     def _retire(self, message: Retire) -> list[Message]:
         self._retired_step = message.step

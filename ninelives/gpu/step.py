@@ -29,4 +29,4 @@ class GpuStep:
         if plan is None or (result.step, len(result.rows)) != (plan.step, len(plan.rows)):
             raise InvariantError(f"the result of step {result.step} does not answer the oldest plan")
         self._retired_step = result.step
-        return Retired(result.epoch, self.unretired.popleft(), result.rows, result.compiled)
+        return Retired(result.epoch, self.unretired.popleft(), result)

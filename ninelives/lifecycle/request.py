@@ -15,8 +15,9 @@ from ninelives.lifecycle.states import Move, State, after
 from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Admission, Job, Output, PoisonDetected, Recall, Refusal, RequestEvent
-from ninelives.messages.steps import Score
+from ninelives.messages.steps import Fault, Score
 from ninelives.parsers.base import ToolCall
+from ninelives.specs.grammars import MAX_GRAMMAR_BYTES, MAX_MASK_S
 from ninelives.text.detokenizer import Detokenizer
 from ninelives.text.grammars.spec import field_of
 from ninelives.text.splitter import Splitter
@@ -24,6 +25,12 @@ from ninelives.text.stops import StopScanner
 from ninelives.text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
+
+_GRAMMAR_LIMITS: dict[Fault | None, str] = {
+    "grammar too slow": f"it takes more than {MAX_MASK_S} s for one token there. Simplify it",
+    "grammar too large": f"it is the largest of the grammars, which may hold {MAX_GRAMMAR_BYTES >> 20} "
+    "MiB. Simplify it, or ask for fewer choices",
+}
 
 _RUNNING = State.RUNNING  # an enum's members are slow to look up
 
@@ -126,6 +133,11 @@ class Request:
 
     def _advance(self, output: Output, now: float) -> None:
         result, valid = output.result, self.valid
+        if result.fault in _GRAMMAR_LIMITS:
+            field, reason = field_of(valid.grammar_spec), _GRAMMAR_LIMITS[result.fault]
+            raise InvalidRequest(
+                f"{field} cannot be enforced past {len(self.tokens)} tokens: {reason}.", field
+            )
         if valid.grammar_spec and result.fault in ("grammar failed", "no token to pick"):
             field = field_of(valid.grammar_spec)
             raise InvalidRequest(

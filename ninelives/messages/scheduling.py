@@ -5,7 +5,7 @@ import math
 from ninelives.messages.base import CoreMessage, Record
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Hints
-from ninelives.messages.steps import Plan, Row, RowResult
+from ninelives.messages.steps import Plan, Row, StepResult
 
 MIN_CHUNK = 8  # tokens; fewer would take as long, which is the time to read the weights
 
@@ -69,6 +69,8 @@ class Reserved(CoreMessage, frozen=True):
     rows: list[Row]  # the extensions that were granted, then the first rows of new leases
     short: bool  # some extension cannot be granted, even once the draining pages are back
     slots: dict[int, tuple[int, int]]  # for a new lease with recurrent state: `Opening`'s slot and snapshot
+    # The first new lease that must wait, and the pages, if any, that it lacks beside the draining ones.
+    refused: tuple[int, int] | None = None
 
 
 class Revoked(CoreMessage, frozen=True):
@@ -111,5 +113,4 @@ class Launch(CoreMessage, frozen=True):
 
 class Retired(CoreMessage, frozen=True):
     launch: Launch
-    results: list[RowResult]
-    compiled: tuple[int, ...] = ()  # as in `StepResult`
+    result: StepResult

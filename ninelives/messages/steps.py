@@ -7,7 +7,12 @@ from ninelives.messages.grammar import Grammar
 
 # "draft failed" is a row with drafts that was not finite. A draft may be the cause, and drafts must change
 # nothing, so the request is computed again without them.
-Fault = Literal["non-finite logits", "no token to pick", "grammar failed", "draft failed"]
+# "mask skipped" is a row whose grammar had used up the step's time in other rows. It too is computed again.
+# The scheduler itself gives the last two, for a grammar that has passed a limit.
+Fault = Literal[
+    "non-finite logits", "no token to pick", "grammar failed", "draft failed", "mask skipped",
+    "grammar too slow", "grammar too large",
+]  # fmt: skip
 
 
 class Sampling(Record, frozen=True):
@@ -108,10 +113,19 @@ class RowResult(Record, frozen=True):
     drafted: int = 0  # how many drafts were verified
 
 
+class GrammarCost(Record, frozen=True):
+    lease: int
+    mask_s: float  # processor time since the last report
+    slowest_s: float  # of any one token in that
+    size_bytes: int  # that its matchers hold
+
+
 class StepResult(CoreMessage, frozen=True):
     step: int
     rows: list[RowResult]  # in the plan's order
     compiled: tuple[int, ...] = ()  # the leases whose `CompileGrammar` has finished since the last result
+    elapsed_s: float = 0.0  # for which it had the device to itself
+    grammar_costs: tuple[GrammarCost, ...] = ()
 
 
 class OutOfMemory(CoreMessage, frozen=True):

@@ -1,6 +1,7 @@
-"""The scheduler actor. It chooses the rows of each step, and whom to preempt when pages run out."""
+"""The scheduler actor. It chooses the rows of each step, and whom to preempt for a seat or for pages."""
 
-from bisect import bisect_left, insort
+from collections import Counter, deque
+from collections.abc import Hashable
 from itertools import count
 from operator import attrgetter
 
@@ -21,7 +22,6 @@ from ninelives.messages.requests import (
 from ninelives.messages.scheduling import (
     Commit,
     Launch,
-    OpenLease,
     PrefillBudget,
     Release,
     Reserve,
@@ -30,15 +30,20 @@ from ninelives.messages.scheduling import (
     Retired,
     Revoked,
 )
-from ninelives.messages.steps import CompileGrammar, Opening, Plan, Row
+from ninelives.messages.steps import CompileGrammar, Fault, Opening, Plan, Row, RowResult, StepResult
+from ninelives.scheduler.grammar_budget import GrammarBudget, excess_s
+from ninelives.scheduler.pacing import Pacer
 from ninelives.scheduler.sequence import Sequence
+from ninelives.scheduler.step_budget import note_prefills, share_tokens
+from ninelives.scheduler.tenants import Tenants
 
 MAX_ADMISSIONS_PER_STEP = 64  # keeps a step's cost independent of the queue's length
 MAX_ADMITTED_TOKENS = 1 << 16  # likewise, since a log is hashed and sent whole even if it is cached
 MAX_COMPILING = 16  # grammars that the worker compiles beside its steps, for requests that wait
 MAX_GRAMMARS_PER_STEP = 4  # with nothing running, a step waits for its own grammars
+MAX_PREEMPTIONS_PER_STEP = 8  # for seats
 
-_rank = attrgetter("rank")
+_call_number, _tenant_name = attrgetter("call.number"), attrgetter("call.tenant.name")
 
 
 class Policy(msgspec.Struct, frozen=True, kw_only=True):
@@ -66,13 +71,19 @@ class Scheduler:
         self._lease_ids = count(1)
         self._by_request: dict[int, Sequence] = {}
         self._by_lease: dict[int, Sequence] = {}
-        self._waiting: list[Sequence] = []  # both lists are sorted by rank
-        self._running: list[Sequence] = []
+        self._tenants = Tenants(by_priority=policy.by_priority)
+        self._running = self._tenants.running
+        self._tenant_pacer, self._call_pacer = Pacer(), Pacer()
+        self._grammar_budget = GrammarBudget()
         self._closings: list[int] = []  # leases that the next plan tells the worker to forget
         self._compiling: dict[int, Sequence] = {}  # by lease
         self._undrafted: set[int] = set()  # requests that a draft may have made non-finite
+        self._gave_way: set[int] = set()  # requests that were preempted for a newcomer's pages
+        self._line: list[Sequence] = []  # the first waiting requests, as of the last `Reserve`
+        self._owed: Sequence | None = None  # others were preempted for its pages, so it is first in line
+        self._refused: Sequence | None = None  # the pool made it wait, so no tokens are kept for it
         self._step = 0
-        self._steps_in_flight = 0
+        self._in_flight: deque[tuple[list[Sequence], dict[Sequence, int]]] = deque()  # with prefills' tokens
         self._reserving = False  # a `Reserve` has yet to be answered
         self._admitting = True  # false from a preemption until its victim has its place in the queue again
 
@@ -86,6 +97,7 @@ class Scheduler:
             case Withdraw():
                 self._admitting = True
                 self._undrafted.difference_update(message.requests)
+                self._gave_way.difference_update(message.requests)
                 for request in message.requests:
                     if sequence := self._by_request.get(request):
                         effects.append(self._drop(sequence))
@@ -96,9 +108,9 @@ class Scheduler:
             case Retired():
                 effects = self._retire(message)
             case Reserved():
-                self._reserving = False
+                self._reserving, was_refused = False, self._refused
                 effects = self._launch(message)
-                if not effects:
+                if not effects and self._refused in (None, was_refused):
                     return []  # the pool has nothing to give until a step retires or a request leaves
         return effects + self._reserve()
 
@@ -109,70 +121,100 @@ class Scheduler:
     def _enqueue(self, job: Job) -> None:
         if job.request in self._by_request:
             raise InvariantError(f"request {job.request} was submitted twice")
-        sequence = Sequence(job, next(self._lease_ids), by_priority=self._policy.by_priority)
+        sequence = Sequence(job, next(self._lease_ids), self._tenants.call_of(job, self._step))
         sequence.drafts = 0 if job.request in self._undrafted else self._policy.drafts
+        sequence.has_given_way = job.request in self._gave_way
         self._by_request[job.request] = self._by_lease[sequence.lease] = sequence
-        insort(self._waiting, sequence, key=_rank)
+        self._tenants.enqueue(sequence)
 
     def _drop(self, sequence: Sequence, *, corrupt: bool = False) -> Release:
         del self._by_request[sequence.request], self._by_lease[sequence.lease]
-        _remove(self._running if sequence.last_step else self._waiting, sequence)
+        self._tenants.remove(sequence)
         self._compiling.pop(sequence.lease, None)
+        self._grammar_budget.forget(sequence)
+        if sequence.call.number not in self._tenants.calls:
+            self._grammar_budget.close(sequence.call)
         if sequence.is_known_to_worker:
             self._closings.append(sequence.lease)
         return Release(self._epoch, sequence.lease, sequence.last_step, corrupt)
 
-    def _reserve(self) -> list[Message]:
-        """Share out the next step's tokens, and ask the pool for the pages that this takes."""
-        if self._reserving or self._steps_in_flight >= self._policy.max_steps_in_flight:
-            return []
-        # Rows of one token go first, so that a long prompt never starves the streams.
-        extensions, prefills = [], []
-        for sequence in self._running:
-            if sequence.length - sequence.planned > 1:
-                prefills.append(sequence)
-            elif sequence.length < sequence.max_length:
-                extensions.append(sequence.extend_lease(sequence.length))
-        del extensions[self.step_tokens :]
-        spare = self.step_tokens - len(extensions)
-        prefill_budget = self._policy.prefill_budget if extensions else None
-        for sequence in prefills:
-            if not spare or (prefill_budget and prefill_budget.is_spent):
-                break
-            end = min(sequence.length, sequence.planned + spare)
-            if prefill_budget:
-                end, prefill_budget = prefill_budget.take(sequence.planned, end)
-            extensions.append(sequence.extend_lease(end))
-            spare -= end - sequence.planned
-        max_new = min(self._policy.max_running - len(self._running), spare, MAX_ADMISSIONS_PER_STEP)
-        new_leases = self._new_leases(max_new) if self._admitting else []
-        if not extensions and not new_leases:
-            return []
-        self._reserving = True
-        return [Reserve(self._epoch, extensions, new_leases, spare, self._may_chunk(), prefill_budget)]
+    def _preempt(self, victims: list[Sequence]) -> list[Message]:
+        recalls: list[RequestEvent] = [Recall(victim.request, "preempted") for victim in victims]
+        return [*map(self._drop, victims), Deliver(recalls)] if victims else []
 
-    def _new_leases(self, max_new: int) -> list[OpenLease]:
+    @property
+    def _free_seats(self) -> int:
+        """Every running request must fit a step with a token of its own."""
+        return min(self._policy.max_running, self.step_tokens) - len(self._running)
+
+    def _reserve(self) -> list[Message]:
+        """Share out the next step's seats and tokens, and ask the pool for the pages that this takes."""
+        if self._reserving or len(self._in_flight) >= self._policy.max_steps_in_flight:
+            return []
+        ready, running = self._next_in_line(), self._next_rows()
+        starting = self._unhindered(ready)
+        effects: list[Message] = []
+        if self._admitting and starting and not self._free_seats:
+            effects = self._preempt(self._tenants.seat_victims(starting[:MAX_PREEMPTIONS_PER_STEP]))
+            running = [one for one in running if one.lease in self._running] if effects else running
+        starting = self._first_admissions(starting) if self._admitting else []
+        has_room = starting and starting[0] is not self._refused
+        extensions, spare, budget = share_tokens(
+            running, starting if has_room else [], self.step_tokens, self._policy.prefill_budget
+        )
+        if not extensions and not starting:
+            return effects
+        self._reserving = True
+        # Whatever the policy, a prompt is cut if no step could hold it, as when memory has run short.
+        may_chunk = self._policy.chunks_prompts or any(one.length > self.step_tokens for one in starting[:1])
+        new_leases = [sequence.open_lease() for sequence in starting[:spare]]
+        return [*effects, Reserve(self._epoch, extensions, new_leases, spare, may_chunk, budget)]
+
+    def _next_in_line(self) -> list[Sequence]:
         """While others run, a request whose grammar is not compiled yet lets the next ones pass."""
-        new_leases: list[OpenLease] = []
+        line = self._tenants.next_in_line(min(self._free_seats, MAX_ADMISSIONS_PER_STEP) + MAX_COMPILING)
+        if (owed := self._owed) and owed.lease in self._by_lease and not owed.last_step:
+            line = [owed, *(sequence for sequence in line if sequence is not owed)]
+        self._line = line
+        return [sequence for sequence in line if not (sequence.awaits_grammar and self._running)]
+
+    def _next_rows(self) -> list[Sequence]:
+        """The running requests that may have a row. Nobody sits out unless someone gains by it."""
+        everyone = list(self._running.values())
+        if all(one.is_finishing for one in self._unhindered(everyone)):
+            self._tenant_pacer.release()
+            self._call_pacer.release()
+            if all(one.is_finishing for one in self._unhindered(everyone)):
+                self._grammar_budget.forgive()
+        return self._unhindered(everyone)
+
+    def _unhindered(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Leave out those that must sit out this step, because they have been slowing others."""
+        tenants, calls = self._tenant_pacer.held, self._call_pacer.held
+        if tenants or calls:
+            sequences = [
+                one
+                for one in sequences
+                if one.call.tenant.name not in tenants and one.call.number not in calls
+            ]
+        return self._grammar_budget.affordable(sequences)
+
+    def _first_admissions(self, sequences: list[Sequence]) -> list[Sequence]:
+        chosen: list[Sequence] = []
         tokens = grammars = 0
-        for sequence in self._waiting[: MAX_ADMISSIONS_PER_STEP + MAX_COMPILING]:
-            if (
-                len(new_leases) >= max_new
-                or tokens >= MAX_ADMITTED_TOKENS
-                or grammars >= MAX_GRAMMARS_PER_STEP
-            ):
+        for sequence in sequences[: min(self._free_seats, MAX_ADMISSIONS_PER_STEP)]:
+            if tokens >= MAX_ADMITTED_TOKENS or grammars >= MAX_GRAMMARS_PER_STEP:
                 break
-            if sequence.awaits_grammar and self._running:
-                continue
-            new_leases.append(sequence.open_lease())
+            chosen.append(sequence)
+            sequence.call.turn = sequence.call.turn or self._step + 1
             tokens += sequence.length
             grammars += sequence.awaits_grammar
-        return new_leases
+        return chosen
 
     def _compile_ahead(self) -> tuple[CompileGrammar, ...]:
         """Choose the grammars of the requests that are next for a seat."""
-        seats, chosen = min(self._policy.max_running - len(self._running), MAX_ADMISSIONS_PER_STEP), []
-        for sequence in self._waiting[: seats + MAX_COMPILING]:
+        chosen = []
+        for sequence in self._line:
             if sequence.awaits_grammar and not sequence.is_known_to_worker:
                 if len(self._compiling) == MAX_COMPILING:
                     break
@@ -180,68 +222,71 @@ class Scheduler:
                 chosen.append(sequence.compile_grammar())
         return tuple(chosen)
 
-    def _may_chunk(self) -> bool:
-        """Whatever the policy, a prompt is cut if no step could hold it, as when memory has run short."""
-        if self._policy.chunks_prompts or not self._waiting:
-            return True
-        return len(self._waiting[0].tokens) > self.step_tokens
-
     def _launch(self, reserved: Reserved) -> list[Message]:
-        effects: list[Message] = []
-        events: list[RequestEvent] = []
-        if reserved.short and (victim := self._victim()):
-            self._admitting = False
-            effects.append(self._drop(victim))
-            events.append(Recall(victim.job.request, "preempted"))
+        effects = self._preempt(self._victims(reserved))
         if rows := [row for row in reserved.rows if row.lease in self._by_lease]:
-            effects.append(self._plan(rows, reserved.slots, events))
-        if events:
-            effects.append(Deliver(events))
+            admissions: list[RequestEvent] = []
+            effects.append(self._plan(rows, reserved.slots, admissions))
+            if admissions:
+                effects.append(Deliver(admissions))
         return effects
 
-    def _victim(self) -> Sequence | None:
-        """Preempt the last in rank, but never the oldest, so that some request always finishes."""
-        if any(sequence.is_finishing for sequence in self._running):
-            return None  # pages are about to come back
-        oldest = min(self._running, key=lambda sequence: sequence.request, default=None)
-        return next((sequence for sequence in reversed(self._running) if sequence is not oldest), None)
+    def _victims(self, reserved: Reserved) -> list[Sequence]:
+        """Choose who gives up pages, for a running request that has run out or for a newcomer."""
+        lease, pages = reserved.refused or (0, 0)
+        self._refused = self._by_lease.get(lease)
+        newcomer = self._refused if pages else None
+        if not (reserved.short or newcomer) or any(one.is_finishing for one in self._running.values()):
+            return []  # if one is finishing, pages are about to come back
+        if newcomer:
+            if victims := self._tenants.page_victims(newcomer, pages * self._policy.page_size):
+                self._owed = newcomer
+                self._gave_way.update(victim.request for victim in victims)
+            return victims
+        if victim := self._tenants.shortage_victim():
+            self._admitting = False
+        return [victim] if victim else []
 
     def _plan(self, rows: list[Row], slots: dict[int, tuple[int, int]], events: list[RequestEvent]) -> Launch:
         self._step += 1
-        self._steps_in_flight += 1
         openings: list[Opening] = []
-        requests = []
+        sequences, prefills = [], {}
         for row in rows:
             sequence = self._by_lease[row.lease]
-            if not sequence.last_step:  # its first row
-                _remove(self._waiting, sequence)
-                insort(self._running, sequence, key=_rank)
-                self._compiling.pop(row.lease, None)
-                openings.append(sequence.admit(row.start, *slots.get(row.lease, ())))
-                events.append(Admission(sequence.request, row.start, self._policy.replica))
+            if row.start < len(sequence.tokens):
+                prefills[sequence] = row.end - row.start
+                if not sequence.last_step:  # its first row
+                    self._tenants.admit(sequence)
+                    self._compiling.pop(row.lease, None)
+                    openings.append(sequence.admit(row.start, *slots.get(row.lease, ())))
+                    events.append(Admission(sequence.request, row.start, self._policy.replica))
             sequence.launch(row, self._step)
-            requests.append(sequence.request)
+            sequences.append(sequence)
+        note_prefills(list(prefills), self._step)
+        self._in_flight.append((sequences, prefills))
         closings, self._closings = self._closings, []
         plan = Plan(self._epoch, self._step, closings, openings, rows, self._compile_ahead())
-        return Launch(self._epoch, plan, requests)
+        return Launch(self._epoch, plan, [sequence.request for sequence in sequences])
 
     def _retire(self, retired: Retired) -> list[Message]:
-        self._steps_in_flight -= 1
+        elapsed_s = max(retired.result.elapsed_s - excess_s(retired.result.grammar_costs), 0.0)
+        self._pace(elapsed_s, *self._in_flight.popleft())
         plan, page_size, by_lease = retired.launch.plan, self._policy.page_size, self._by_lease
         releases: list[Message] = []
         commits: list[Commit] = []
         outputs: list[RequestEvent] = []
-        for lease in retired.compiled:
+        for lease in retired.result.compiled:
             if compiled := self._compiling.pop(lease, None):
                 compiled.awaits_grammar = False
-        for row, result in zip(plan.rows, retired.results, strict=True):
+        for row, result in zip(plan.rows, retired.result.rows, strict=True):
             sequence = by_lease.get(row.lease)
             if sequence is None:
                 continue  # its request ended, or was preempted, while the step was in flight
-            if result.fault == "draft failed":
-                self._undrafted.add(sequence.request)
+            if result.fault in ("draft failed", "mask skipped"):
+                if result.fault == "draft failed":
+                    self._undrafted.add(sequence.request)
                 releases.append(self._drop(sequence))
-                outputs.append(Recall(sequence.request, "preempted", "a row with drafts was not finite"))
+                outputs.append(Recall(sequence.request, "preempted", result.fault))
                 continue
             tokens = result.tokens
             outputs.append(Output(sequence.request, sequence.known if tokens else row.end, result))
@@ -251,8 +296,29 @@ class Scheduler:
             computed = sequence.retire(row, tokens)
             if computed - sequence.committed >= page_size:
                 commits.append(sequence.commit(computed, page_size))
+        for sequence, fault in self._charge_grammars(elapsed_s, retired.result):
+            outputs.append(Output(sequence.request, sequence.known, RowResult(fault=fault)))
+            releases.append(self._drop(sequence))
         return [Retire(self._epoch, plan.step, commits), *releases, Deliver(outputs)]
 
+    def _charge_grammars(self, others_s: float, result: StepResult) -> list[tuple[Sequence, Fault]]:
+        costs = [(one, cost) for cost in result.grammar_costs if (one := self._by_lease.get(cost.lease))]
+        return self._grammar_budget.record(others_s, costs)
 
-def _remove(ranked: list[Sequence], sequence: Sequence) -> None:
-    del ranked[bisect_left(ranked, sequence.rank, key=_rank)]
+    def _pace(self, elapsed_s: float, sequences: list[Sequence], prefills: dict[Sequence, int]) -> None:
+        tenants = self._tenants
+        by_call = Counter[Hashable](map(_call_number, sequences))
+        by_tenant = Counter[Hashable](map(_tenant_name, sequences))
+        for pacer, tokens, holder_of, holders in (
+            (self._call_pacer, by_call, _call_number, len(tenants.calls)),
+            (self._tenant_pacer, by_tenant, _tenant_name, len(tenants.tenants)),
+        ):
+            prompt_rows = Counter[Hashable](map(holder_of, prefills))
+            streams = (
+                [holder for holder, rows in tokens.items() if rows > prompt_rows[holder]]
+                if prefills
+                else tokens
+            )
+            for sequence, length in prefills.items():
+                tokens[holder_of(sequence)] += length - 1
+            pacer.record(elapsed_s, tokens, streams, holders)

@@ -4,6 +4,7 @@ from ninelives.messages.grammar import Grammar
 from ninelives.messages.requests import Job
 from ninelives.messages.scheduling import Commit, ExtendLease, OpenLease
 from ninelives.messages.steps import CompileGrammar, Opening, Row
+from ninelives.scheduler.holders import Call
 
 
 class Sequence:
@@ -11,8 +12,10 @@ class Sequence:
 
     __slots__ = (
         "awaits_grammar",
+        "call",
         "committed",
         "drafts",
+        "has_given_way",
         "is_known_to_worker",
         "job",
         "known",
@@ -22,19 +25,18 @@ class Sequence:
         "max_length",
         "output",
         "planned",
-        "rank",
         "request",
         "slack",
         "stops",
         "tokens",
     )
 
-    def __init__(self, job: Job, lease: int, *, by_priority: bool) -> None:
+    def __init__(self, job: Job, lease: int, call: Call) -> None:
         self.job = job
         self.request, self.stops = job.request, job.sampling.stop_token_ids  # each row needs them
         self.tokens = job.key.tokens  # the log as it was submitted
         self.lease = lease
-        self.rank = (job.priority if by_priority else 0, job.request)  # the lowest is served first
+        self.call = call
         self.output: list[int] = []  # what retired steps have added to the job's log
         self.known = len(self.tokens)  # the length of the log with that
         self.length = self.known  # and with the steps in flight, if they accept no draft
@@ -46,6 +48,7 @@ class Sequence:
         self.drafts = 0  # the most in one row
         self.awaits_grammar = bool(job.sampling.grammar and job.sampling.grammar.spec)
         self.is_known_to_worker = False
+        self.has_given_way = False  # to a newcomer, in an earlier lease
 
     @property
     def is_finishing(self) -> bool:

@@ -8,7 +8,7 @@ from ninelives.messages.grammar import Grammar
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Job, Recall, Submit
 from ninelives.messages.scheduling import Launch, PrefillBudget, Retired
-from ninelives.messages.steps import RowResult, Sampling
+from ninelives.messages.steps import RowResult, Sampling, StepResult
 from ninelives.scheduler.scheduler import Policy, Scheduler
 from ninelives.specs.capacity import Capacity
 
@@ -52,9 +52,8 @@ class Bench:
         for _ in range(steps):
             launch = self.in_flight.popleft()
             rows = zip(launch.requests, launch.plan.rows, strict=True)
-            self.post(
-                Retired(1, launch, [RowResult((7,) if row.end >= self.lengths[r] else ()) for r, row in rows])
-            )
+            results = [RowResult((7,) if row.end >= self.lengths[r] else ()) for r, row in rows]
+            self.post(Retired(1, launch, StepResult(1, launch.plan.step, results)))
 
 
 def test_the_second_step_is_planned_before_the_first_returns():
@@ -74,10 +73,10 @@ def test_a_long_prompt_is_chunked_around_running_streams():
 def test_beside_a_stream_chunks_shrink_as_the_context_grows():
     bench = Bench(pages=256, step_tokens=100, prefill_budget=PrefillBudget(1000, per_token=10, per_context=1))
     bench.submit((1, 5, 0))
-    bench.submit((2, 150, 0), (3, 20, 0))
+    bench.submit((2, 150, 0))
     bench.retire(12)
     assert [step[2] for step in bench.steps[2:12]] == [36, 19, 14, 12, 11, 10, 9, 8, 8, 8]
-    assert all(step[1] == 1 and 3 not in step for step in bench.steps[2:12])
+    assert all(step[1] == 1 for step in bench.steps[2:12])
 
 
 def test_prompts_that_hold_up_no_stream_get_the_whole_budget():
@@ -92,8 +91,8 @@ def test_long_logs_are_admitted_a_few_to_a_step_whatever_the_budget():
     assert [list(step) for step in bench.steps] == [[1, 2], [1, 2, 3, 4]]
 
 
-def test_a_step_opens_only_a_few_grammars_that_need_compiling():
-    for grammar, rows in ((Grammar("a grammar spec"), [4, 8]), (Grammar(bad_words=((9,),)), [8, 8])):
+def test_an_idle_replica_opens_a_few_grammars_and_compiles_the_rest_ahead():
+    for grammar, rows in ((Grammar("a grammar spec"), [4, 4]), (Grammar(bad_words=((9,),)), [8, 8])):
         bench = Bench()
         bench.submit(*((request, 1, 0) for request in range(1, 9)), grammar=grammar)
         assert [len(step) for step in bench.steps] == rows

@@ -25,7 +25,8 @@ from ninelives.chaos.sim.scenario import Call, Scenario
 from ninelives.lifecycle.sampling import sample_seed
 
 _FAILS_ALONE = (Mark.NON_FINITE, Mark.RAISE_IN_REQUEST, Mark.ILLEGAL_EXTENSION)
-_MAY_FINISH = (None, Mark.CRASH_IN_DECODE, Mark.ILLEGAL_EXTENSION)  # the last two, if they need few rows
+# The marked ones finish if they need few rows.
+_MAY_FINISH = (None, Mark.CRASH_IN_DECODE, Mark.ILLEGAL_EXTENSION, Mark.SLOW_GRAMMAR, Mark.LARGE_GRAMMAR)
 
 
 @dataclass
@@ -59,7 +60,7 @@ class Clients:
         elif call.leaves_after_s is None:
             self._require(call, all(choice.finish_reason for choice in choices), "never finished")
             self._require(call, call.mark in _MAY_FINISH and not call.is_invalid, "should have failed")
-        if call.has_own_salt and len(choices) == 1:
+        if call.is_apart and len(choices) == 1:
             self._require(call, stream.usage.cached_tokens == 0, "hit another tenant's pages")
 
     def note_poisoning(self, seed: int, replica: int) -> None:
@@ -162,7 +163,7 @@ class Clients:
         match error:
             case InvalidRequest():
                 self.ledger.reach("invalid request")
-                is_expected = call.is_invalid
+                is_expected = call.is_invalid or call.mark in (Mark.SLOW_GRAMMAR, Mark.LARGE_GRAMMAR)
             case RequestQuarantined():
                 is_expected = machines_break or call.mark not in (None, *_FAILS_ALONE)
                 if self.scenario.fault_mode != "one survivor":

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.model import Mark
-from ninelives.messages.steps import Opening, Plan, Row, RowResult, Score, StepResult
+from ninelives.messages.steps import GrammarCost, Opening, Plan, Row, RowResult, Score, StepResult
 from ninelives.specs.worker import WorkerSpec
 
 CANARY = [-1.0, -2.0]
+STEP_S, TOKEN_S, COSTLY_MASK_S = 0.01, 0.002, 0.02  # as it reports them
 
 
 class WorkerDeath(Exception):
@@ -86,7 +87,18 @@ class FakeDevice:
         if limit and sum(row.end - row.start + row.drafts for row in plan.rows) > limit:
             raise MemoryError
         rows = [self._compute(row) for row in plan.rows]
-        self._results.append(StepResult(plan.epoch, plan.step, rows, compiled))
+        costs = tuple(filter(None, map(self._grammar_cost, plan.rows)))
+        tokens = sum(row.end - row.start for row in plan.rows)
+        elapsed_s = STEP_S + TOKEN_S * tokens + sum(cost.mask_s for cost in costs)
+        self._results.append(StepResult(plan.epoch, plan.step, rows, compiled, elapsed_s, costs))
+
+    def _grammar_cost(self, row: Row) -> GrammarCost | None:
+        lease = self._leases[row.lease]
+        if lease.opening.sampling.grammar is None:
+            return None
+        mark = None if lease.mark is None else lease.tokens[lease.mark]
+        mask_s = 1.0 if mark == Mark.SLOW_GRAMMAR else COSTLY_MASK_S if lease.tokens[0] % 2 else 0.0
+        return GrammarCost(row.lease, mask_s, mask_s, 1 << 40 if mark == Mark.LARGE_GRAMMAR else 1000)
 
     def _compile(self, plan: Plan) -> tuple[int, ...]:
         """Return the leases whose grammars finish in this step."""
@@ -117,6 +129,9 @@ class FakeDevice:
             self.culprit = lease.opening.sampling.seed
             _take_poison(lease, start)
             self.culprit = None
+        if lease.opening.sampling.grammar and hash((row.lease, end)) % 61 == 0:
+            lease.last_result = RowResult(fault="mask skipped")
+            return lease.last_result
         is_glitched = self._conditions.glitches > 0
         if is_glitched:
             self._conditions.glitches -= 1

@@ -7,6 +7,7 @@ import msgspec
 from ninelives.blocks.lease import Lease
 from ninelives.blocks.pool import BlockPool
 from ninelives.blocks.slots import Spacing
+from ninelives.chaos.sim.fairness import StarvationWatch
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark, grammar_of
 from ninelives.core.epoch import ActorClasses
@@ -67,9 +68,11 @@ def _scheduler(host_faults: HostFaults) -> type[Scheduler]:
             super().__init__(
                 epoch, msgspec.structs.replace(policy, prefill_budget=prefill_budget), step_tokens
             )
+            self.starvation = StarvationWatch(host_faults.ledger)
 
         def handle(self, message: Message) -> list[Message]:
             effects = super().handle(message)
+            self.starvation.see(message, effects)
             if host_faults.fires("scheduler raises", "core raised"):
                 raise InjectedFault
             for launch in (effect for effect in effects if isinstance(effect, Launch)):
@@ -152,6 +155,8 @@ def _request(host_faults: HostFaults) -> type[Request]:
         def handle(self, event: RequestEvent, now: float) -> None:
             if not isinstance(event, Output):
                 self._watch(event)
+            elif event.result.fault in ("grammar too slow", "grammar too large"):
+                ledger.reach(event.result.fault)
             elif event.result.fault:
                 ledger.reach("non-finite row")
                 ledger.injected["request failed"] += 1
@@ -174,7 +179,9 @@ def _request(host_faults: HostFaults) -> type[Request]:
             match event:
                 case Admission() if event.cached_tokens:
                     ledger.reach("cache hit")
-                case Recall(cause="preempted") if event.detail:
+                case Recall(detail="mask skipped"):
+                    ledger.reach("mask skipped")
+                case Recall(detail="draft failed"):
                     ledger.reach("draft failed")
                     self.failed_drafts += 1
                     ledger.require(self.failed_drafts == 1, f"request {self.id} drafted again in vain")

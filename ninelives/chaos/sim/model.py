@@ -29,13 +29,16 @@ class Mark(IntEnum):
     RAISE_IN_REQUEST = BYTES + 7
     ILLEGAL_EXTENSION = BYTES + 8
     CRASH_IN_GRAMMAR = BYTES + 9  # as it compiles, which may be while others run
+    SLOW_GRAMMAR = BYTES + 10
+    LARGE_GRAMMAR = BYTES + 11
 
 
 def grammar_of(prompt: Sequence[int]) -> Grammar | None:
     """One request in five has a grammar, which takes a few steps to compile and allows everything."""
     if Mark.CRASH_IN_GRAMMAR in prompt:
         return Grammar(CRASHING_GRAMMAR)
-    return Grammar("anything") if sum(prompt) % 5 == 0 else None
+    is_marked = Mark.SLOW_GRAMMAR in prompt or Mark.LARGE_GRAMMAR in prompt
+    return Grammar("anything") if is_marked or sum(prompt) % 5 == 0 else None
 
 
 def has_non_finite_drafts(seed: int) -> bool:

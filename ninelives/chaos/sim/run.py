@@ -14,6 +14,7 @@ import anyio
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.clients import Clients
 from ninelives.chaos.sim.clock import Deadlock, VirtualLoop
+from ninelives.chaos.sim.fairness import check_newcomers
 from ninelives.chaos.sim.host_faults import HostFaults
 from ninelives.chaos.sim.idle import check_hits, check_routes
 from ninelives.chaos.sim.injector import FaultInjector
@@ -112,6 +113,7 @@ async def _run_traffic(
     if scenario.fault_mode == "none":
         await clients.engine.generate(list(LAST_PROMPT), max_tokens=1)
         await check_hits(clients.engine, scenario.deployment, clients.ledger)
+        await check_newcomers(clients.engine, scenario.deployment, clients.ledger)
         await check_routes(clients.engine, scenario.deployment, clients.ledger)
     for replica, token in product(broken, (1, 2)):  # a broken step shows only under load
         await asyncio.sleep(2 * STEP_TIMEOUT_S)

@@ -48,7 +48,7 @@ class Call:
     options: dict[str, Any]
     mark: Mark | None = None
     is_invalid: bool = False
-    has_own_salt: bool = False
+    is_apart: bool = False  # it has a salt or a tenant of its own
     leaves_after_s: float | None = None
     reads_every_s: float = 0.0
 
@@ -130,7 +130,8 @@ def _draw_call(random: Random, number: int, scenario: Scenario, prefix: list[int
         "priority": random.randrange(3),
         "logprobs": random.choice([None, 0]),
         "stop_token_ids": _draw_tokens(random, random.choice([0, 0, 8])),
-        "cache_salt": random.choice(["", "", "", "tenant"]),
+        "cache_salt": random.choice(["", "", "", "salt"]),
+        "tenant": random.choice(["a", "a", "a", "a", "b", "c"]),
     }
     match random.randrange(10):
         case 0:
@@ -145,7 +146,7 @@ def _draw_call(random: Random, number: int, scenario: Scenario, prefix: list[int
             options["session_id"] = random.choice("ab")
     call = Call(number, random.uniform(0, scenario.duration_s), prompt, options)
     if random.random() < 0.1:
-        call.has_own_salt, options["cache_salt"] = True, str(number)
+        call.is_apart, options[random.choice(["cache_salt", "tenant"])] = True, str(number)
     if random.random() < 0.15:
         call.leaves_after_s = random.choice([0.005, 0.1, 1.0]) * random.random()
     if random.random() < 0.1:

@@ -17,8 +17,8 @@ class WatchedTree(Tree):
     ledger: Ledger
     _placements: Sequence[tuple[Request, Core | None]] = ()
 
-    def submit(self, valids: Sequence[ValidRequest]) -> list[Request]:
-        requests = super().submit(valids)
+    def submit(self, valids: Sequence[ValidRequest], tenant: str = "") -> list[Request]:
+        requests = super().submit(valids, tenant)
         if len(self.cores) > 1:
             self._placements = [*self._placements, *((request, None) for request in requests)]
         return requests

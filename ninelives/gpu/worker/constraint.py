@@ -14,9 +14,10 @@ from typing import Self
 import numpy as np
 from llguidance import LLMatcher
 
+from ninelives.gpu.worker.grammar_meter import GrammarMeter
 from ninelives.kernels.draw import Mask
 from ninelives.messages.grammar import Grammar
-from ninelives.messages.steps import CompileGrammar, Opening
+from ninelives.messages.steps import CompileGrammar, GrammarCost, Opening
 from ninelives.specs.worker import WorkerSpec
 from ninelives.text.grammars.matcher import Matchers
 from ninelives.text.thinking import Thought
@@ -45,11 +46,9 @@ class Grammars:
         if len(self._ahead) > MAX_COMPILED_AHEAD:
             del self._ahead[next(iter(self._ahead))]
 
-    def newly_compiled(self) -> tuple[int, ...]:
-        leases = tuple(lease for lease, future in self._unreported.items() if future.done())
-        for lease in leases:
-            del self._unreported[lease]
-        return leases
+    def newly_compiled(self) -> list[GrammarCost]:
+        leases = [lease for lease, future in self._unreported.items() if future.done()]
+        return [self._unreported.pop(lease).result().meter.report(lease) for lease in leases]
 
     def open(self, opening: Opening, grammar: Grammar) -> "Future[Constraint]":
         self._unreported.pop(opening.lease, None)
@@ -74,9 +73,13 @@ class Grammars:
     def _build(self, grammar: Grammar, output: Sequence[int]) -> "Constraint":
         """Beside its own matcher, a lease may need one for drafts, and one if resuming fails."""
         count = 1 + self._has_drafts + bool(output) if grammar.spec else 0
-        return Constraint(
-            grammar, self._vocab_size, [self._compile(grammar.spec) for _ in range(count)].pop, output
-        )
+        if count:
+            _ = self._matchers  # all leases share the vocabulary, so none is charged for it
+        meter = GrammarMeter()
+        matchers = [meter.run(self._compile, grammar.spec) for _ in range(count)]
+        constraint = Constraint(grammar, self._vocab_size, matchers.pop, output, meter)
+        meter.forget_time()  # no step has waited for it
+        return constraint
 
     @cached_property
     def _matchers(self) -> Matchers:
@@ -92,8 +95,15 @@ class Grammars:
 
 class Constraint:
     def __init__(
-        self, grammar: Grammar, vocab_size: int, compile_new: Compile, output: Sequence[int]
+        self,
+        grammar: Grammar,
+        vocab_size: int,
+        compile_new: Compile,
+        output: Sequence[int],
+        meter: GrammarMeter,
     ) -> None:
+        self.meter = meter
+        self.spec = grammar.spec
         self._grammar = grammar
         self._compile_new = compile_new
         self._vocab_size = vocab_size
@@ -145,7 +155,7 @@ class Constraint:
         return self._state.has_failed()
 
     def _replay(self, *, with_masks: bool) -> "_GrammarState":
-        state = _GrammarState(self._grammar, self._compile_new() if self._grammar.spec else None)
+        state = _GrammarState(self._grammar, self._compile_new() if self._grammar.spec else None, self.meter)
         for token in self._output:
             state.take(token, with_mask=with_masks)
         return state
@@ -192,7 +202,8 @@ class Constraint:
 class _GrammarState:
     """A position in the thinking, and then in the grammar."""
 
-    def __init__(self, grammar: Grammar, matcher: LLMatcher | None) -> None:
+    def __init__(self, grammar: Grammar, matcher: LLMatcher | None, meter: GrammarMeter) -> None:
+        self._meter = meter
         self.thought = Thought(grammar.thinking) if grammar.thinking else None
         self._is_missing = bool(grammar.spec) and matcher is None
         self._matcher = matcher
@@ -212,14 +223,14 @@ class _GrammarState:
         if self._matcher is None or (self.thought and self.thought.phase == "thinking"):
             return None
         if self._parsed is None:
-            self._parsed = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+            self._parsed = np.frombuffer(self._meter.run(self._matcher.compute_bitmask), np.int32)
         return self._parsed
 
     def take(self, token: int, *, with_mask: bool = True) -> None:
         if (self.thought is None or self.thought.take(token) == "answer") and self._matcher:
             if with_mask:
                 self.parsed()
-            self._matcher.consume_token(token)
+            self._meter.run(self._matcher.consume_token, token)
             self._parsed = None
 
 

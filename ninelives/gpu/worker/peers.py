@@ -4,13 +4,14 @@ A worker with no peers never imports this, and so needs no torch.
 """
 
 import ipaddress
+import json
 import os
 import socket
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import Generic, cast
+from typing import Any, Generic, cast
 
 import numpy as np
 import psutil
@@ -144,6 +145,19 @@ class AbsentPeers(TorchPeers[T]):
 
     def _gather(self, part: Tensor) -> list[Tensor]:
         return list(part.repeat(self._ranks, 1, 1).unbind())
+
+
+def first_proposal(number: int, own: list[int]) -> list[int]:
+    """Agree on what depends on a clock. It goes through the store, and so does not wait for the device."""
+    store, key = cast(Any, distributed.group.WORLD).get_group_store(), f"proposal {number}"
+    try:
+        first = store.compare_set(key, "", json.dumps(own))
+        if store.add(f"{key} readers", 1) == distributed.get_world_size():
+            store.delete_key(key)
+            store.delete_key(f"{key} readers")
+    except RuntimeError as error:
+        raise PeerLost(_first_line(error)) from None
+    return cast(list[int], json.loads(first))
 
 
 def _exchange(parts: list[Tensor], part: Tensor) -> None:

@@ -1,5 +1,6 @@
 """A step that has been launched, and how its arrays become the rows of a result."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from ninelives.kernels.batch import BatchShape, Ints, StepOutputs
 from ninelives.kernels.buffers import PICKS
 from ninelives.kernels.draw import NO_TOKEN
 from ninelives.kernels.interface import Fetch
-from ninelives.messages.steps import Fault, Plan, Row, RowResult, Score
+from ninelives.messages.steps import Fault, GrammarCost, Plan, Row, RowResult, Score
 
 _NOTHING = RowResult()
 
@@ -34,6 +35,10 @@ class Launched:
     scores: Fetch | None = None
     prompt_scores: list[Fetch] = field(default_factory=list)
     unmasked: set[Lease] = field(default_factory=set)  # their grammars have failed
+    skipped: set[Lease] = field(default_factory=set)  # there was no time for their masks
+    grammar_costs: list[GrammarCost] = field(default_factory=list)
+    launched_at: float = field(default_factory=time.perf_counter)
+    elapsed_s: float = 0.0
     results: list[RowResult] | None = None  # by the plan's rows, once it has been read
 
 
@@ -64,6 +69,8 @@ def read_rows(step: Launched, table: Ints, outputs: StepOutputs, tainted: set[in
         if not lease.is_over:
             _check_start(step, row, start)
             lease.fault = _fault(code, drafts, lease in step.unmasked, None in own_prompt)
+            if lease in step.skipped:
+                lease.fault = "mask skipped"
         if lease.fault:
             lease.ended_at = min(lease.ended_at, step.number)
             step.tags.forget([lease.slot, *(slot for _, slot in lease.saves)])

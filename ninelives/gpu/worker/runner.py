@@ -5,6 +5,7 @@ of a step depends only on the results of those that every rank is sure to have r
 """
 
 import heapq
+import time
 from collections import deque
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from ninelives.gpu.worker.constraint import Grammars
 from ninelives.gpu.worker.contract import check_plan
 from ninelives.gpu.worker.drafts import open_drafter
 from ninelives.gpu.worker.lease import Lease
+from ninelives.gpu.worker.masks import Agree, compute_masks
 from ninelives.gpu.worker.results import Launched, read_rows, result_after_end
 from ninelives.gpu.worker.setup import LoadedModel
 from ninelives.gpu.worker.slots import SlotTags
@@ -42,6 +44,7 @@ class Runner:
     def __init__(self, spec: WorkerSpec, loaded: LoadedModel[Any]) -> None:
         self.spec = spec
         self.loaded = loaded
+        self.agree: Agree | None = None  # only a rank with peers has to
         self._drafter = open_drafter(spec, loaded)
         self.stepper = Stepper(loaded, self._drafter)
         self._grammars = Grammars(spec)
@@ -51,6 +54,7 @@ class Runner:
         self._tags = SlotTags()
         self._tainted: set[int] = set()  # pages of a failed lease, to be zeroed before reuse in any epoch
         self._launches = 0
+        self._read_at = 0.0
         self._in_flight: deque[Launched] = deque()  # launched, and not yet collected
         self._unlearned: deque[tuple[Launched, Ints, StepOutputs]] = deque()  # read, and past the horizon
 
@@ -89,7 +93,9 @@ class Runner:
     def collect(self) -> StepResult:
         """Wait for the oldest step that has been launched, and return its result."""
         step = self._in_flight.popleft()
-        return StepResult(step.plan.epoch, step.plan.step, self._read(step), self._grammars.newly_compiled())
+        rows, compiled = self._read(step), self._grammars.newly_compiled()
+        leases, costs = tuple(cost.lease for cost in compiled), (*compiled, *step.grammar_costs)
+        return StepResult(step.plan.epoch, step.plan.step, rows, leases, step.elapsed_s, costs)
 
     def execute(self, plan: Plan) -> StepResult:
         self.launch(plan)
@@ -193,7 +199,7 @@ class Runner:
         step.shape = shape = self.stepper.replays.shape_for(shape_of(table))
         loaded.model.extend_to(int(table[REACH].max()))
         batch = loaded.buffers.fill(shape, table, _saves(unusual, table))
-        grammars = [(index, lease) for index, _, lease in unusual if lease.constraint and table[PICKS, index]]
+        grammars = [index for index, _, lease in unusual if lease.constraint and table[PICKS, index]]
         hidden = self.stepper.launch(batch, partial(self._masks, step, batch, grammars) if grammars else None)
         if wanted := _prompt_scores(unusual, batch):
             step.prompt_scores = list(self.stepper.score_prompts(hidden, wanted))
@@ -211,25 +217,12 @@ class Runner:
             step.leases[index].slack += int(drafts[index])
 
     def _masks(
-        self, step: Launched, batch: ForwardBatch, grammars: list[tuple[int, Lease]], tokens: Fetch | None
+        self, step: Launched, batch: ForwardBatch, rows: list[int], tokens: Fetch | None
     ) -> dict[int, Mask]:
-        """A pick that follows a draft which the grammar forbids may have no token."""
         for earlier in self._in_flight:
             self._read(earlier)
-        masks: dict[int, Mask] = {}
-        host, values = batch.host, tokens.wait()[0].tolist() if tokens else []
-        for index, lease in grammars:
-            if lease.constraint is None or lease.is_over:
-                continue
-            first, count = int(host.query_starts[index]) + 1, int(host.drafts[index])
-            own = lease.constraint.result().masks(values[first : first + count])
-            if not own:
-                step.unmasked.add(lease)
-            padded = [*own, *[self._grammars.nothing] * (1 + count - len(own))]
-            masks |= {
-                pick: mask for pick, mask in enumerate(padded, host.first_picks[index]) if mask is not None
-            }
-        return masks
+        values = tokens.wait()[0].tolist() if tokens else []
+        return compute_masks(step, batch, rows, values, self._grammars.nothing, self.agree)
 
     def _read(self, step: Launched) -> list[RowResult]:
         if step.results is None:
@@ -237,6 +230,8 @@ class Runner:
             if step.outputs and step.shape and step.table is not None:
                 outputs = self.loaded.buffers.unpack_outputs(step.shape, step.outputs.wait()[0])
                 step.results = read_rows(step, step.table, outputs, self._tainted)
+                began, self._read_at = max(step.launched_at, self._read_at), time.perf_counter()
+                step.elapsed_s = self._read_at - began
                 if self._drafter and not self.takes_every_draft:
                     self._unlearned.append((step, step.table, outputs))
             if len(step.results) < len(step.owners):

@@ -27,6 +27,10 @@ def start(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> tuple[Ru
 
 def prepare(runner: Runner) -> None:
     spec = runner.spec
+    if spec.ranks > 1:
+        from ninelives.gpu.worker.peers import first_proposal  # it imports torch
+
+        runner.agree = first_proposal
     if is_on_cuda(spec.kernels):
         warm_up_prefill(runner)
     if spec.kernels == "cpu" and spec.ranks == 1:

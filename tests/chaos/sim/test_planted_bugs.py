@@ -22,6 +22,7 @@ from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.scheduler.scheduler import Scheduler
 from ninelives.scheduler.sequence import Sequence
+from ninelives.scheduler.tenants import Tenants
 from ninelives.tree import Tree
 
 BUGS = {
@@ -44,11 +45,7 @@ BUGS = {
         "prompt_length=len(valid.prompt)",
         "prompt_length=len(valid.prompt) + len(self.tokens)",
     ),
-    "a preempted request forgotten": (
-        Scheduler._launch,
-        'events.append(Recall(victim.job.request, "preempted"))',
-        "pass",
-    ),
+    "a preempted request forgotten": (Scheduler._preempt, ", Deliver(recalls)]", "]"),
     "a reply from an old epoch believed": (Core._on_reply, "reply.epoch != self.epoch.number", "False"),
     "a repeated reply believed": (GpuStep.handle, "if message.step > self._retired_step", "if True"),
     "quarantine at the first solo crash": (
@@ -117,11 +114,20 @@ BUGS = {
         "start",
     ),
     "accepted drafts read past a stop string": (Request._advance, "return  # a stop string", "pass  #"),
-    "a failed draft that fails its request": (Scheduler._retire, '== "draft failed"', '== ""'),
+    "a failed draft that fails its request": (Scheduler._retire, '("draft failed", ', '("", '),
     "drafts again after a failed one": (Scheduler._enqueue, "job.request in self._undrafted", "False"),
-    "a step that waits for a grammar": (Scheduler._new_leases, "and self._running", "and False"),
+    "a step that waits for a grammar": (Scheduler._next_in_line, "and self._running", "and False"),
     "a compiled grammar never closed": (Scheduler._drop, "sequence.is_known_to_worker", "sequence.last_step"),
     "a crash in a compile charged to others": (Epoch.in_flight, "self.scheduler.compiling()", "()"),
+    "a newcomer that waits for a seat": (Scheduler._reserve, "and not self._free_seats:", "and False:"),
+    "a newcomer that waits for pages": (Scheduler._victims, "if pages else", "if False else"),
+    "one queue for all tenants": (Tenants._line, "yield seats, one.request", "yield 0, one.request"),
+    "a tenant that is never in line": (
+        Tenants.next_in_line,
+        "in self._queues.items()",
+        "in self._queues.items() if tenant.seats or not self.running",
+    ),
+    "a skipped mask that fails its request": (Scheduler._retire, ', "mask skipped")', ",)"),
     "a wrong canary accepted": (WorkerSupervisor._check_canary, "self._canary or canary", "canary"),
     "streams that wait for the restart": (Router._rebalance, "effects += self._fail_over(core)", "pass"),
     "a suspect moved": (CrashIsolator.record_fault, "not may_leave or request in self._suspects", "False"),

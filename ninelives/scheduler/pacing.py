@@ -1,0 +1,47 @@
+"""Shares out the device's time, so that a heavy holder cannot slow a light one to a crawl.
+
+A stream gets one token a step, however long the step takes. Beside a call of 128 choices or a long prompt,
+that can be a fiftieth of its speed. So among k holders, a light one is owed a k-th of the speed that it has
+without the heavy ones, and when it falls behind, they sit out until it has caught up. Where a large step
+costs little more than a small one, as on a GPU, that seldom happens.
+"""
+
+import math
+from collections.abc import Collection, Hashable, Mapping
+
+MARGIN = 0.8  # a light holder's tokens take at most this part of what an even share would allow
+DECAY = 0.995  # of a light step's time, at each heavy one, so that it is measured again now and then
+MAX_LAG_S = 4.0
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self.held: set[Hashable] = set()  # they sit out the next step, also if they leave and come back
+        self._step_s: dict[int, float] = {}  # of the last step with no heavy holder, by log2 of its size
+        self._lag_s = 0.0
+
+    def record(
+        self, elapsed_s: float, tokens: Mapping[Hashable, int], streams: Collection[Hashable], holders: int
+    ) -> None:
+        """Take in a step: each holder's tokens, those that decoded, and how many holders there are."""
+        if not streams:
+            self.release()
+            return
+        least, most = min(map(tokens.__getitem__, streams)), max(tokens.values())
+        limit = max(2 * least, math.sqrt(least * most))
+        size = sum(count for count in tokens.values() if count <= limit).bit_length()
+        if most > limit:
+            self.held.update(holder for holder, count in tokens.items() if count > limit)
+            self._step_s[size] = DECAY * self._step_s.get(size, 0.0)
+        else:
+            self._step_s[size] = elapsed_s
+        allowed_s = MARGIN * max(holders, 2) * self._step_s[size]
+        # Two steps are in flight, so a hold ends a step late. What that step repays is kept.
+        self._lag_s = min(max(self._lag_s + elapsed_s - allowed_s, -2 * allowed_s), MAX_LAG_S)
+        if self._lag_s <= 0:
+            self.held.clear()
+
+    def release(self) -> None:
+        """No light holder is left to run."""
+        self.held.clear()
+        self._lag_s = 0.0
