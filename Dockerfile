@@ -27,6 +27,8 @@ RUN pip install -c /opt/constraints.txt "/opt/source[${EXTRAS}]" \
 
 # Downloads, compiled kernels and Triton's cache all go under this one folder.
 ENV HOME=/cache XDG_CACHE_HOME=/cache
+# With this, the server listens on every address if it has a key, and otherwise asks for one or for --host.
+ENV NINELIVES_IN_CONTAINER=1
 VOLUME /cache
 WORKDIR /cache
 USER 10001:10001
@@ -34,4 +36,4 @@ EXPOSE 8000
 
 # tini hands SIGTERM to the host alone, which drains, and reaps what a killed worker leaves.
 ENTRYPOINT ["tini", "--", "ninelives"]
-CMD ["serve", "HuggingFaceTB/SmolLM2-360M-Instruct", "--host", "0.0.0.0"]
+CMD ["serve", "HuggingFaceTB/SmolLM2-360M-Instruct"]

@@ -26,11 +26,10 @@ spec:
           args:
             - serve
             - HuggingFaceTB/SmolLM2-360M-Instruct
-            - --host=0.0.0.0
             - --port=8000
             - --shutdown-timeout=120
           env:
-            - name: VLLM_API_KEY
+            - name: VLLM_API_KEY  # without a key, the server refuses to start
               valueFrom:
                 secretKeyRef: {name: ninelives, key: api-key}
           ports:

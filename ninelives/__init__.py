@@ -11,6 +11,7 @@ from ninelives.errors import (
     RequestFailed,
     RequestQuarantined,
     StartupError,
+    TenantThrottled,
 )
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "StartupError",
     "Status",
     "Stream",
+    "TenantThrottled",
     "ToolCall",
     "Usage",
 ]

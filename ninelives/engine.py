@@ -2,23 +2,25 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from copy import copy
 from functools import partial
 from typing import Annotated, Any, Self, TypeVar
 
 from msgspec import Meta
 
-from ninelives.actors.threads import Threads
+from ninelives.actors.memory import Account, Charge, MemoryBudget
+from ninelives.actors.threads import Lanes
 from ninelives.actors.turns import Turns
 from ninelives.config.fields import read_field
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.lifecycle.costs import held_bytes, weigh
 from ninelives.lifecycle.grammars import GrammarChecker
-from ninelives.lifecycle.options import LARGE_OPTIONS
+from ninelives.lifecycle.options import LARGE_OPTIONS, MAX_BATCH_SIZE, MAX_TOKENIZED
 from ninelives.lifecycle.request import Request
-from ninelives.lifecycle.results import Rendered, Result
+from ninelives.lifecycle.results import OpenRequest, Rendered, Result
 from ninelives.lifecycle.stream import READERS_PER_PASS, Stream
 from ninelives.lifecycle.validation import Validator, ValidRequest
 from ninelives.observe.status import Status
@@ -28,22 +30,21 @@ from ninelives.tree import Tree
 
 Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]  # each sequence a list or a tuple
 Messages = Sequence[Mapping[str, Any]]
-ValidateCall = Callable[[object, Mapping[str, Any]], list[ValidRequest]]  # Validator.completion or .chat
 Validate = Callable[[], list[ValidRequest]]
 T = TypeVar("T")
 TenantName = Annotated[str, Meta(max_length=256)]
 
 WORKER_COMMAND = ("ninelives.gpu.worker",)
 INLINE_SIZE = 2048  # characters or token ids; a larger input is prepared in a thread
-PREPARING_THREADS = 4
+INLINE_ITEMS = 1 << 13  # texts, lists and mappings; more are weighed in a thread
 
 
 class Engine:
     """A model behind supervised actors. Get one from `Engine.open`, and use it on that event loop.
 
-    The options of a call are the fields of `Options`, by name. Any call raises InvalidRequest for bad input,
-    EngineBusy if it should be tried again later, and EngineFailed once the engine has given up or been
-    closed. A crash of the worker raises nothing: calls pause, and then carry on.
+    The options of a call are the fields of `Options`, by name, and `tenant`. Any call raises InvalidRequest
+    for bad input, EngineBusy if it should be tried again later, and EngineFailed once the engine has given
+    up or been closed. A crash of the worker raises nothing: calls pause, and then carry on.
     """
 
     def __init__(
@@ -55,9 +56,9 @@ class Engine:
         self._grammars = GrammarChecker(deployment.worker.vocabulary)
         self._tree = tree
         self._readers = Turns(READERS_PER_PASS)
-        self._threads = Threads(PREPARING_THREADS)
+        self._threads = Lanes()
         self._loop = asyncio.get_running_loop()
-        self._tenant = ""
+        self._account: Account | None = None  # by default, each call has its own
 
     @staticmethod
     def open(model: str | os.PathLike[str], **flags: Any) -> AbstractAsyncContextManager["Engine"]:
@@ -82,10 +83,15 @@ class Engine:
         """The most tokens that a prompt and its answer may have together."""
         return self._deployment.worker.max_length
 
-    def for_tenant(self, tenant: str) -> Self:
-        """The same engine, with this as the `tenant` of its calls."""
+    @property
+    def memory_budget(self) -> MemoryBudget:
+        """The host's. A server charges to it what it holds itself for a client."""
+        return self._tree.budget
+
+    def on_account(self, account: Account) -> Self:
+        """The same engine, with its calls made for this account's tenant, and charged to the account."""
         view = copy(self)
-        view._tenant = read_field("tenant", tenant, TenantName)
+        view._account = account
         return view
 
     async def generate(self, prompt: Prompt, **options: Any) -> Result:
@@ -103,33 +109,33 @@ class Engine:
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """`generate`, delta by delta. Nothing is checked or queued until the stream is entered."""
-        return self._stream(self._validator.completion, prompt, options)
+        return self._stream(prompt, options, is_chat=False)
 
     def stream_chat(self, messages: Messages, **options: Any) -> Stream:
         """`chat`, delta by delta. Nothing is checked or queued until the stream is entered."""
-        return self._stream(self._validator.chat, messages, options)
+        return self._stream(messages, options, is_chat=True)
 
     async def render(self, prompt: Prompt, **options: Any) -> list[Rendered]:
         """Check a call to `generate` without running it, and resolve each of its prompts."""
-        valids = await self._check(self._validator.completion, prompt, options, will_run=False)
-        return self._validator.rendered(valids, options, is_chat=False)
+        return await self._render(prompt, options, is_chat=False)
 
     async def render_chat(self, messages: Messages, **options: Any) -> Rendered:
         """Check a call to `chat` without running it, and resolve it into a call to `generate`."""
-        valids = await self._check(self._validator.chat, messages, options, will_run=False)
-        return self._validator.rendered(valids, options, is_chat=True)[0]
+        return (await self._render(messages, options, is_chat=True))[0]
 
-    async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    async def tokenize(self, text: str, *, add_special_tokens: bool = True, tenant: str = "") -> list[int]:
         """The token ids of a text, which need not fit the context."""
-        with self._preparing():
+        async with self._preparing(account := self._account_of(tenant)):
+            size_bytes = await self._cost(text, {}, account, is_chat=False, must_fit=False)
             work = partial(self._validator.tokenize, text, add_special_tokens)
-            return await self._compute(work, _is_small(text))
+            return await self._compute(work, account, size_bytes)
 
     async def tokenize_chat(self, messages: Messages, **options: Any) -> list[int]:
         """The prompt of a chat, which need not fit the context."""
-        with self._preparing():
+        async with self._preparing(account := self._account_of(options.pop("tenant", None))):
+            size_bytes = await self._cost(messages, options, account, is_chat=True, must_fit=False)
             work = partial(self._validator.tokenize_chat, messages, options)
-            return await self._compute(work, _is_small_call(messages, options))
+            return await self._compute(work, account, size_bytes)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these tokens, special ones included. Any thread may call it."""
@@ -145,6 +151,16 @@ class Engine:
         """Workers, pool, requests and recent incidents. It never waits for a step."""
         return self._tree.status()
 
+    def open_requests(self) -> list[OpenRequest]:
+        """The requests that wait or run, oldest first, without their text."""
+        return self._tree.requests.open_requests()
+
+    def abort(self, request: int) -> bool:
+        """End the call that this request is of, with RequestFailed. Returns whether the request was open."""
+        messages = self._tree.requests.abort(request)
+        self._tree.post(*messages)
+        return bool(messages)
+
     def metrics(self) -> str:
         """The metrics in Prometheus' text format."""
         return self._tree.metrics.render(self.status())
@@ -154,45 +170,77 @@ class Engine:
         await self._tree.ended.wait()
         return self._tree.failure
 
-    def _stream(self, validate: ValidateCall, prompt: object, options: Mapping[str, Any]) -> Stream:
-        async def start() -> list[Request]:
-            rest = dict(options)
-            tenant = read_field("tenant", rest.pop("tenant", None) or self._tenant, TenantName)
-            return self._tree.submit(await self._check(validate, prompt, rest, will_run=True), tenant)
+    def _account_of(self, tenant: object) -> Account:
+        name = read_field("tenant", "" if tenant is None else tenant, TenantName)
+        return self._account or Account(self._tree.budget, name)
 
-        timeout_s = self._deployment.settings.queue_timeout
-        return Stream(start, self._tree.stop, self._tokenizer, timeout_s, self._readers)
+    def _stream(self, prompt: object, options: dict[str, Any], *, is_chat: bool) -> Stream:
+        charge = self._account_of(options.pop("tenant", None)).charge()
+
+        async def start() -> list[Request]:
+            valids = await self._check(prompt, options, charge, is_chat=is_chat, will_run=True)
+            charge.account.check()
+            return self._tree.submit(valids, charge.account.tenant)
+
+        timeout_s, timings = self._deployment.settings.queue_timeout, self._tree.requests.timings
+        return Stream(start, self._tree.stop, self._tokenizer, timeout_s, self._readers, charge, timings)
+
+    async def _render(self, prompt: object, options: dict[str, Any], *, is_chat: bool) -> list[Rendered]:
+        with self._account_of(options.pop("tenant", None)).charge() as charge:
+            valids = await self._check(prompt, options, charge, is_chat=is_chat, will_run=False)
+            return self._validator.rendered(valids, options, is_chat=is_chat)
 
     async def _check(
-        self, validate: ValidateCall, prompt: object, options: Mapping[str, Any], *, will_run: bool
+        self, prompt: object, options: Mapping[str, Any], charge: Charge, *, is_chat: bool, will_run: bool
     ) -> list[ValidRequest]:
-        """Validate a call, and check its grammar in the sandbox."""
-        with self._preparing():
-            valids = await self._prepare(partial(validate, prompt, options), _is_small_call(prompt, options))
+        """Validate a call, charge what its requests hold, and check its grammar in the sandbox."""
+        validate = self._validator.chat if is_chat else self._validator.completion
+        async with self._preparing(account := charge.account):
+            must_fit = options.get("truncate_prompt_tokens") is None
+            size_bytes = await self._cost(prompt, options, account, is_chat=is_chat, must_fit=must_fit)
+            valids = await self._prepare(partial(validate, prompt, options), account, size_bytes)
+            charge.grow(held_bytes(valids))
             if grammar_spec := valids[0].grammar_spec:
                 await self._grammars.check(grammar_spec, len(valids), will_run=will_run)
         return valids
 
-    async def _prepare(self, validate: Validate, is_small: bool) -> list[ValidRequest]:
+    async def _cost(
+        self, prompt: object, options: Mapping[str, Any], account: Account, *, is_chat: bool, must_fit: bool
+    ) -> int:
+        """The bytes that preparing an input takes, or 0 for one that is too small to count."""
+        if _is_small_call(prompt, options):
+            return 0
+        weight = weigh([prompt, options], INLINE_ITEMS)
+        if not weight.is_whole:
+            work = partial(weigh, [prompt, options])
+            weight = await self._threads.run(work, account, weight.preparing_bytes(0, is_chat=is_chat))
+        if must_fit and is_chat:
+            self._validator.check_arguments(weight.arguments)
+        is_one_text = is_chat or isinstance(prompt, str)
+        most = self.max_model_len if must_fit and is_one_text else max(MAX_TOKENIZED, MAX_BATCH_SIZE)
+        return weight.preparing_bytes(max(most, self.max_model_len), is_chat=is_chat)
+
+    async def _prepare(self, validate: Validate, account: Account, size_bytes: int) -> list[ValidRequest]:
         """The simulator overrides this, since a thread would leave its virtual time."""
-        return await self._compute(validate, is_small)
+        return await self._compute(validate, account, size_bytes)
 
-    async def _compute(self, work: Callable[[], T], is_small: bool) -> T:
-        return work() if is_small else await self._threads.run(work)
+    async def _compute(self, work: Callable[[], T], account: Account, size_bytes: int) -> T:
+        return await self._threads.run(work, account, size_bytes) if size_bytes else work()
 
-    @contextmanager
-    def _preparing(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def _preparing(self, account: Account) -> AsyncIterator[None]:
         """Count as an open request meanwhile, so that the limit on those also bounds the threads' queue."""
         if asyncio.get_running_loop() is not self._loop:
             raise RuntimeError(
                 "This engine was opened on another event loop; hand the call to that one, "
                 "as with asyncio.run_coroutine_threadsafe."
             )
-        self._tree.requests.begin_preparing()
+        self._tree.requests.begin_preparing(account.tenant)
         try:
-            yield
+            async with account.interruptible():
+                yield
         finally:
-            self._tree.requests.end_preparing()
+            self._tree.requests.end_preparing(account.tenant)
 
 
 @asynccontextmanager

@@ -21,6 +21,10 @@ class TooLarge(InvalidRequest):
     """A text or a conversation is past a limit of size, so a part of it may pass."""
 
 
+class OverBudget(TooLarge):
+    """The call needs more of the host's memory budget than any one call may have."""
+
+
 class RequestFailed(NinelivesError):
     """This request could not be finished. The engine and its other requests carry on."""
 
@@ -29,8 +33,20 @@ class RequestQuarantined(RequestFailed):
     """This request crashes the engine whenever it runs, so it must not be sent again."""
 
 
+class RequestAborted(RequestFailed):
+    """An operator has ended this request."""
+
+
 class EngineBusy(NinelivesError):
     """The engine cannot take the request now. Trying again later is safe."""
+
+
+class TenantThrottled(EngineBusy):
+    """Too many of this tenant's requests have crashed the engine, so its calls are refused for a while."""
+
+    def __init__(self, message: str, retry_after_s: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
 
 
 class EngineFailed(NinelivesError):

@@ -27,6 +27,12 @@ def available_bytes() -> int:
     return min([int(psutil.virtual_memory().available), *memory_limits()])
 
 
+def default_host_budget_bytes() -> int:
+    """An eighth of the memory, which leaves the rest to the workers, and to what no client can grow."""
+    total = min([int(psutil.virtual_memory().total), *memory_limits()])
+    return min(max(total // 8, 256 << 20), 8 << 30)
+
+
 def cache_folder() -> Path:
     """Raises RuntimeError for a user with no home folder."""
     if chosen := os.environ.get("NINELIVES_CACHE_DIR"):

@@ -8,19 +8,21 @@ from functools import partial
 from msgspec.structs import replace
 
 from ninelives.actors.mailbox import Mailbox
+from ninelives.actors.memory import MemoryBudget
 from ninelives.actors.report import describe
 from ninelives.config.resolve import Deployment
 from ninelives.core.epoch import ActorClasses
 from ninelives.core.recovery import Quarantine
 from ninelives.core.router import Router
 from ninelives.core.supervisor import Core
-from ninelives.errors import NinelivesError, StartupError
+from ninelives.errors import EngineFailed, NinelivesError, StartupError
 from ninelives.gpu.group import WorkerGroup
 from ninelives.gpu.supervisor import Worker, WorkerSupervisor
 from ninelives.lifecycle.reports import arrival
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.lifecycle.validation import ValidRequest
+from ninelives.machine import default_host_budget_bytes
 from ninelives.messages.base import Message
 from ninelives.messages.reports import Incident
 from ninelives.messages.requests import GaveUp
@@ -29,7 +31,7 @@ from ninelives.observe.loading import LoadingBar
 from ninelives.observe.log import log
 from ninelives.observe.metrics import Metrics, ReplicaMetrics
 from ninelives.observe.recorder import Recorder
-from ninelives.observe.status import ReplicaStatus, Status, WorkerStatus, best_state, total
+from ninelives.observe.status import HostMemory, ReplicaStatus, Status, WorkerStatus, best_state, total
 from ninelives.text.tokenizer import Tokenizer
 
 
@@ -48,6 +50,7 @@ class Tree:
         settings, clock = deployment.settings, asyncio.get_running_loop().time
         replicas, quarantine = range(settings.data_parallel_size), Quarantine()
         self.metrics = Metrics(deployment)
+        self.budget = MemoryBudget(settings.host_memory_budget or default_host_budget_bytes())
         self._model = deployment.names[0]
         self._clock, self._began = clock, clock()
         self.failure = ""  # why it ended, once it has
@@ -88,15 +91,18 @@ class Tree:
             self._on_supervisor_error(error)
 
     def submit(self, valids: Sequence[ValidRequest], tenant: str = "") -> list[Request]:
+        self.post(*self.requests.make_room(tenant, len(valids)))
+        if self.failure:
+            raise EngineFailed(self.failure)
         requests, submit = self.requests.spawn(valids, tenant)
-        self.post(*map(arrival, requests), submit)
+        self.post(*(arrival(request, tenant) for request in requests), submit)
         return requests
 
     def stop(self, requests: Sequence[Request], error: NinelivesError | None) -> None:
         self.post(*self.requests.stop(requests, error))
 
     def status(self) -> Status:
-        figures = self.metrics.replicas
+        figures, budget = self.metrics.replicas, self.budget
         replicas = [_replica_status(core, figures[core.replica]) for core in self.cores]
         unclosed = [incident for core in self.cores for incident in core.open_incidents()]
         return Status(
@@ -120,6 +126,9 @@ class Tree:
             core_restarts=sum(replica.core_restarts for replica in replicas),
             requests_resumed=sum(one.resumed for one in figures),
             requests_quarantined=sum(one.quarantined for one in figures),
+            host_memory=HostMemory(
+                budget.limit_bytes, budget.used_bytes, budget.by_tenant(), budget.refusals
+            ),
             incidents=[*self.recorder.incidents, *unclosed],
         )
 
@@ -190,6 +199,7 @@ def _replica_status(core: Core, figures: ReplicaMetrics) -> ReplicaStatus:
         waiting=len(core.table.jobs) - core.running,
         steps_in_flight=len(core.epoch.gpu.unretired),
         tokens=figures.tokens,
+        prefilled_tokens=figures.prefilled_tokens,
         preemptions=figures.preempted,
         worker_restarts=core.restarts["worker"],
         core_restarts=core.restarts["core"],

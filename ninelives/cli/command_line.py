@@ -56,6 +56,12 @@ def read_command_line(arguments: argparse.Namespace) -> CommandLine:
 def _no_effect_notices(model: str, engine: EngineSettings, server: ServerSettings) -> Iterator[str]:
     if engine.revision and os.path.isdir(model):  # noqa: PTH112 (pathlib raises where it cannot read)
         yield "--revision has no effect: the model is a folder."
+    if engine.tokenizer_revision and os.path.isdir(engine.tokenizer or model):  # noqa: PTH112
+        yield "--tokenizer-revision has no effect: the tokenizer is a folder."
+    if server.uds and server.host:
+        yield "--host has no effect beside --uds."
+    if engine.load_format == "fastsafetensors":
+        yield "--load-format fastsafetensors reads the same files with the usual loader."
     if engine.load_format == "rfork":
         yield "--load-format rfork asks no peer: the weights come from the model's files."
     if ignored := [key for key in engine.override_generation_config or {} if key not in GENERATION_KEYS]:

@@ -57,7 +57,8 @@ def exit_on_signals() -> Iterator[None]:
     imported, and a download waits for its threads. A container's first process also ignores SIGTERM until
     it has a handler.
     """
-    before = {number: signal.signal(number, exit_stopped) for number in STOP_SIGNALS}
+    hang_up = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)  # as under nohup
+    before = {number: signal.signal(number, exit_stopped) for number in (*STOP_SIGNALS, *hang_up)}
     try:
         yield
     finally:

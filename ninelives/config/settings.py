@@ -15,6 +15,7 @@ from ninelives.parsers.registry import REASONING_PARSERS, TOOL_PARSERS
 
 DEFAULT_MAX_NUM_SEQS = 256
 DEFAULT_STEP_TIMEOUT_S = 300.0
+MIN_HOST_BUDGET_BYTES = 16 << 20
 GENERATION_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -55,8 +56,11 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     revision: Annotated[str | None, _model("Branch, tag or commit on the hub.")] = None
     download_dir: Annotated[str | None, _model("Where downloads go. Default: the hub's cache.")] = None
     tokenizer: Annotated[str | None, _model("Hub id or folder of the tokenizer. Default: the model.")] = None
+    tokenizer_revision: Annotated[
+        str | None, _model("The tokenizer's branch, tag or commit on the hub. Default: `--revision`.")
+    ] = None
     load_format: Annotated[
-        Literal["auto", "safetensors", "dummy", "rfork"],
+        Literal["auto", "safetensors", "fastsafetensors", "dummy", "rfork"],
         _model("`dummy` makes up weights, to try sizes and speeds. The others read the model's files."),
     ] = "auto"
     model_loader_extra_config: Annotated[
@@ -110,6 +114,13 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     num_state_slots: Annotated[
         Count | None,
         _memory("Slots for a hybrid's live states and snapshots. Default: up to half the cache."),
+    ] = None
+    host_memory_budget: Annotated[
+        Annotated[int, Meta(ge=MIN_HOST_BUDGET_BYTES)] | None,
+        _memory(
+            "Bytes of the host's memory that clients may fill, such as `512M`. Default: an eighth of the "
+            "machine's or the container's, from 256 MiB to 8 GiB."
+        ),
     ] = None
     enable_prefix_caching: Annotated[bool, _memory("Reuse the pages of prefixes seen before.")] = True
     share_prefix_cache: Annotated[
@@ -200,15 +211,21 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
     """What only `ninelives serve` takes."""
 
     host: Annotated[
-        str | None, _server("Address to listen on. Default: 127.0.0.1, or 0.0.0.0 inside Kubernetes.")
+        str | None,
+        _server("Address to listen on. Default: 127.0.0.1, or with a key 0.0.0.0 in a pod or the image."),
     ] = None
     port: Annotated[Annotated[int, Meta(ge=0, le=65535)], _server("Port to listen on.")] = 8000
+    uds: Annotated[str | None, _server("Listen on this Unix socket, and on no address.")] = None
     root_path: Annotated[
         str | None, _server("A proxy's path prefix. Every route answers with it and without it.")
     ] = None
     enable_prompt_tokens_details: Annotated[bool, _server("Report `cached_tokens` in `usage`.")] = False
     enable_request_id_headers: Annotated[bool, _server("Put `X-Request-Id` on replies.")] = False
     enable_force_include_usage: Annotated[bool, _server("End every stream with its usage.")] = False
+    return_tokens_as_token_ids: Annotated[
+        bool, _server("Write tokens in logprobs as `token_id:N`, unless a request says otherwise.")
+    ] = False
+    disable_fastapi_docs: Annotated[bool, _server("Serve no `/docs`, `/redoc` or `/openapi.json`.")] = False
     reasoning_fields: Annotated[
         Literal["both", "reasoning", "reasoning_content"],
         _server("The names under which a chat carries thinking."),
@@ -219,7 +236,7 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
     write_timeout: Annotated[
         Seconds, _server("Seconds after which a client that reads nothing is dropped.")
     ] = 300.0
-    shutdown_timeout: Annotated[SecondsOrZero, _server("Seconds that SIGTERM waits for requests.")] = 30.0
+    shutdown_timeout: Annotated[SecondsOrZero, _server("Seconds that a drain waits for requests.")] = 30.0
 
     api_key: Annotated[
         Words,
@@ -236,6 +253,14 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
             "`NINELIVES_NAMED_API_KEY`, with spaces between, or none.",
             secret=True,
         ),
+    ] = ()
+    admin_key: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        _security("The key for `/admin/`. Default: `NINELIVES_ADMIN_KEY`, or none, so a 403.", secret=True),
+    ] = None
+    allowed_hosts: Annotated[
+        Words,
+        _security("Other names than localhost that a proxy may call a keyless loopback server by, or `*`."),
     ] = ()
     ssl_certfile: Annotated[str | None, _security("Serve HTTPS with this PEM certificate chain.")] = None
     ssl_keyfile: Annotated[str | None, _security("Its private key, unless that file holds it too.")] = None

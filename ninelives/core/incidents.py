@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from ninelives.messages.reports import Incident
+from ninelives.messages.base import Message
+from ninelives.messages.reports import Incident, Interrupted
 
 MAX_OPEN_INCIDENTS = 32
 
@@ -17,10 +18,11 @@ class Incidents:
         self._replica = replica
         self._clock = clock
 
-    def add(self, cause: str, detail: str, requests: list[int]) -> list[Incident]:
+    def add(self, cause: str, detail: str, requests: list[int]) -> list[Message]:
         dropped = self.close(recovered=False) if len(self.open) >= MAX_OPEN_INCIDENTS else []
-        self.open.append((self._clock(), Incident(cause, detail, requests, None, replica=self._replica)))
-        return dropped
+        incident = Incident(cause, detail, requests, None, replica=self._replica)
+        self.open.append((self._clock(), incident))
+        return [*dropped, Interrupted(incident.id, requests)]
 
     def close(self, *, recovered: bool) -> list[Incident]:
         closed, self.open, now = self.open, [], self._clock()

@@ -11,11 +11,13 @@ from aiohttp.typedefs import Handler
 
 from ninelives.config.settings import ServerSettings
 from ninelives.http.headers import request_id
-from ninelives.http.service import SERVICE, route_of
+from ninelives.http.keys import TENANT
+from ninelives.http.outcome import CLIENT_GONE, Outcome, outcome_of
+from ninelives.http.service import ACCOUNT, SERVICE, route_of
 from ninelives.observe.exposition import Family, Histogram, labels
 from ninelives.observe.log import server_log
+from ninelives.observe.process import ProcessMetrics
 
-CLIENT_GONE = 499  # before any reply; nobody sees it but the log
 MAX_PATH_CHARS = 200
 
 # Polled many times a second. They are not counted, and are logged only at the level debug.
@@ -24,7 +26,7 @@ POLLED_PATHS = frozenset(
 )
 
 # The names and edges of prometheus-fastapi-instrumentator, which vLLM mounts.
-CALLS = Family("http_requests_total", "counter", "Calls, by handler, method and status, such as 5xx.")
+CALLS = Family("http_requests_total", "counter", "Calls, by handler, method and how they ended, such as 5xx.")
 DURATIONS = Family("http_request_duration_seconds", "histogram", "A call's time, by handler and method.")
 FINE_DURATIONS = Family("http_request_duration_highr_seconds", "histogram", "The same, in finer buckets.")
 _EDGES_S = (0.1, 0.5, 1)
@@ -44,8 +46,6 @@ _FINE_EDGES_S = (
     60,
 )
 
-_SENT_STATUS = web.RequestKey("sent_status", int)
-
 
 class AccessLog:
     def __init__(self, settings: ServerSettings) -> None:
@@ -58,10 +58,12 @@ class AccessLog:
         self._calls = Counter[tuple[str, str, int]]()
         self._durations: dict[tuple[str, str], Histogram] = {}
         self._fine_durations = Histogram(_FINE_EDGES_S)
+        self._process = ProcessMetrics()
 
-    def record(self, request: web.Request, status: int, duration_s: float) -> None:
-        route = route_of(request)
-        is_refused = status == web.HTTPUnauthorized.status_code  # worth knowing on any route
+    def record(self, request: web.Request, duration_s: float) -> None:
+        route, outcome = route_of(request), outcome_of(request)
+        status = outcome.status
+        is_refused = status in (401, 403)  # worth knowing on any route
         if is_refused or route not in POLLED_PATHS:
             # A client chooses no label, or it could grow the metrics without bound.
             key = route or "none", request.method if request.method in hdrs.METH_ALL else "OTHER"
@@ -75,17 +77,25 @@ class AccessLog:
                 "call",
                 method=request.method,
                 path=request.rel_url.raw_path[:MAX_PATH_CHARS],  # the query may hold a key
-                status=status,
+                **outcome.fields(),
                 duration_s=round(duration_s, 3),
                 client=request.remote,
+                tenant=request.get(TENANT),
                 request_id=request_id(request),
             )
+
+    def record_background(self, request: web.Request, outcome: Outcome) -> None:
+        """A background response ends after its call."""
+        if self._is_logging:
+            fields = {"tenant": request[TENANT], "request_id": request_id(request)}
+            server_log.info("background response", **outcome.fields(), **fields)
 
     def render(self) -> str:
         return (
             CALLS.render(self._call_lines())
             + DURATIONS.render(one.render(DURATIONS.name) for one in self._durations.values())
             + FINE_DURATIONS.render([self._fine_durations.render(FINE_DURATIONS.name)])
+            + self._process.render()
         )
 
     def _call_lines(self) -> Iterator[str]:
@@ -105,17 +115,21 @@ def install(app: web.Application) -> None:
 
 @web.middleware
 async def _record_call(request: web.Request, handler: Handler) -> web.StreamResponse:
-    began, status = time.monotonic(), CLIENT_GONE
+    began, outcome = time.monotonic(), outcome_of(request)
     try:
         response = await handler(request)
-        status = response.status
+        if not response.prepared and response.status != CLIENT_GONE:  # a writer has its own say
+            outcome.end(response.status)
         return response
     finally:
-        request.app[ACCESS].record(request, request.get(_SENT_STATUS, status), time.monotonic() - began)
+        if not outcome.status and ACCOUNT in request and (error := request[ACCOUNT].error):
+            outcome.fail(error)
+        outcome.end(CLIENT_GONE, "The connection was closed before the reply had been sent.")
+        request.app[ACCESS].record(request, time.monotonic() - began)
 
 
 async def _note_status(request: web.Request, response: web.StreamResponse) -> None:
-    request[_SENT_STATUS] = response.status
+    outcome_of(request).sent_status = response.status
 
 
 def _redact_bad_request(record: logging.LogRecord) -> bool:

@@ -1,16 +1,24 @@
-"""The application, and what stands before every route: the access log, the error boundary, CORS, the key."""
+"""The application, and what stands before every route: log, error boundary, account, Host, CORS and key."""
 
 import re
+from collections.abc import Sequence
+from contextlib import ExitStack
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ninelives import StartupError
-from ninelives.http import access, cors
-from ninelives.http.errors import translate
+from ninelives.actors.memory import Account
+from ninelives.http import access, admin, cors
+from ninelives.http.addresses import is_own_host
+from ninelives.http.connections import Connection
+from ninelives.http.errors import HttpError
 from ninelives.http.keys import TENANT
+from ninelives.http.outcome import CLIENT_GONE, outcome_of
 from ninelives.http.routes import OPEN_PATHS, install
-from ninelives.http.service import SERVICE, Service, route_of
+from ninelives.http.service import ACCOUNT, ANONYMOUS, SERVICE, Service, route_of
+
+CALL_BYTES = 24 << 10  # a call's task, frames and stream
 
 
 def make_app(service: Service) -> web.Application:
@@ -20,26 +28,25 @@ def make_app(service: Service) -> web.Application:
     access.install(app)
     app.middlewares.append(_close_when_draining)
     app.middlewares.append(_handle_errors)
+    app.middlewares.append(_open_account)
+    app.middlewares.append(_check_host)
     cors.install(app)  # before the key, which a preflight never carries
     app.middlewares.append(_require_key)
     app.middlewares.append(_limit_arrivals)
-    install(app)
+    routes = install(app)
     if root := service.root_path:
-        _mount_again(app, root)
+        _mount_again(app, routes, root)
     return app
 
 
-def _mount_again(app: web.Application, root: str) -> None:
+def _mount_again(app: web.Application, routes: Sequence[web.RouteDef], root: str) -> None:
     """Some proxies strip their prefix and some pass it on."""
-    routes = [
-        (one.method, one.resource.canonical, one.handler) for one in app.router.routes() if one.resource
-    ]
-    paths = {path for _, path, _ in routes}
+    paths = {route.path for route in routes}
     if not re.fullmatch(r"(/[\w~-][\w.~-]*)+", root, re.ASCII) or any(root + path in paths for path in paths):
         raise StartupError(f"--root-path cannot be {root!r}; use a plain path of its own, such as /llm.")
-    for method, path, handler in routes:
-        resource = app.router.add_route(method, root + path, handler).resource
-        app[SERVICE].mounted[resource] = path
+    for added in app.add_routes(web.route(one.method, root + one.path, one.handler) for one in routes):
+        if added.resource:
+            app[SERVICE].mounted[added.resource] = added.resource.canonical.removeprefix(root)
 
 
 @web.middleware
@@ -56,17 +63,45 @@ async def _handle_errors(request: web.Request, handler: Handler) -> web.StreamRe
     try:
         return await handler(request)
     except ConnectionError:
-        return web.Response(status=access.CLIENT_GONE)
+        return web.Response(status=CLIENT_GONE)
     except Exception as error:
-        return translate(error).response()
+        return outcome_of(request).fail(error).response()
+
+
+@web.middleware
+async def _open_account(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """A probe is charged to no tenant, so that none can crowd it out."""
+    service, route = request.app[SERVICE], route_of(request)
+    needs_tenant = route not in OPEN_PATHS and route not in admin.PATHS
+    if needs_tenant and (tenant := service.keys.tenant_of(request)) is not None:
+        request[TENANT] = tenant
+    account = request[ACCOUNT] = Account(service.budget, request.get(TENANT, ANONYMOUS))
+    with ExitStack() as held:
+        if isinstance(request.protocol, Connection):
+            held.enter_context(request.protocol.serving(request, account))
+        if TENANT in request:
+            held.enter_context(account.charge(CALL_BYTES))
+        return await handler(request)
+
+
+@web.middleware
+async def _check_host(request: web.Request, handler: Handler) -> web.StreamResponse:
+    service, host = request.app[SERVICE], request.headers.get("Host")
+    if service.checks_host and host and not is_own_host(host, service.settings):
+        message = "This server has no key, so its Host must be localhost; name others in --allowed-hosts."
+        raise HttpError(403, "PermissionDeniedError", message, "Host")
+    return await handler(request)
 
 
 @web.middleware
 async def _require_key(request: web.Request, handler: Handler) -> web.StreamResponse:
-    tenant = request.app[SERVICE].keys.tenant_of(request)
-    if tenant is not None:
-        request[TENANT] = tenant
-    elif route_of(request) not in OPEN_PATHS:
+    service, route = request.app[SERVICE], route_of(request)
+    if route in admin.PATHS:
+        if not service.keys.is_admin(request):
+            way_out = "send it as a bearer token" if service.settings.admin_key else "this server has none"
+            raise HttpError(403, "PermissionDeniedError", f"This route needs the --admin-key; {way_out}.")
+    elif TENANT not in request and route not in OPEN_PATHS:
+        outcome_of(request).end(401, "The call has no API key, or a wrong one.")
         challenge = {"WWW-Authenticate": "Bearer"}
         return web.json_response({"error": "Unauthorized"}, status=401, headers=challenge)
     return await handler(request)
@@ -74,6 +109,6 @@ async def _require_key(request: web.Request, handler: Handler) -> web.StreamResp
 
 @web.middleware
 async def _limit_arrivals(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if request.method == "POST":  # health probes do not queue
+    if TENANT in request:  # health probes do not queue
         await request.app[SERVICE].arrivals.wait()
     return await handler(request)

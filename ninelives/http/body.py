@@ -3,8 +3,6 @@
 import asyncio
 import codecs
 import json
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any
 
 import msgspec
@@ -12,12 +10,11 @@ import numpy as np
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from ninelives import EngineBusy, InvalidRequest
+from ninelives import InvalidRequest
+from ninelives.actors.memory import Charge
 from ninelives.http.errors import HttpError
-from ninelives.http.service import SERVICE
 
 MAX_BODY_BYTES = 32 << 20
-MAX_BUFFERED_BYTES = 256 << 20  # over all large bodies at once
 SMALL_BODY_BYTES = 1 << 16
 MAX_DEPTH = 64
 MAX_OBJECTS = 150_000  # arrays, objects and strings, keys included
@@ -25,7 +22,8 @@ MAX_VALUES = 1_100_000  # room for a prompt of a million token ids
 MAX_BARE_BYTES = 8 << 20  # outside strings and spaces; long integers are slow to parse
 READ_TIMEOUT_S = 120.0
 
-_TOO_MANY_UPLOADS = "Too many large bodies are arriving at once; try again shortly."
+_OBJECT_BYTES = 256  # decoded, and copied as its type is checked
+_VALUE_BYTES = 64
 _SLICE_BYTES = 1 << 17
 _LENIENT_BYTES = 1 << 19
 
@@ -37,12 +35,19 @@ class JsonLimits:
         self._in_string = False
         self._carry = b""  # a backslash whose partner has yet to come
         self._depth = self._objects = self._values = self._bare_bytes = 0
+        self._is_ascii = True
+
+    def decoded_bytes(self, size_bytes: int) -> int:
+        """The most that a text of this size takes as Python's objects. One wide character widens a string."""
+        text_bytes = size_bytes * (1 if self._is_ascii else 4)
+        return text_bytes + self._objects * _OBJECT_BYTES + self._values * _VALUE_BYTES
 
     def feed(self, data: bytes) -> None:
         data = (self._carry + data).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._carry = b"\\" if data.endswith(b"\\") else b""
         if not data:
             return
+        self._is_ascii = self._is_ascii and data.isascii() and b"\\u" not in data
         text = np.frombuffer(data, np.uint8)
         quoted = np.logical_xor.accumulate(text == ord('"')) ^ self._in_string
         self._in_string = bool(quoted[-1])
@@ -65,43 +70,18 @@ class JsonLimits:
             self._depth = int(depths[-1])
 
 
-@asynccontextmanager
-async def json_body(request: web.Request) -> AsyncIterator[dict[str, Any]]:
-    """The body's fields, less those that are null.
-
-    They count against MAX_BUFFERED_BYTES inside the block and are dropped after it. A full queue of
-    requests could not each keep a large body.
-    """
-    service, data = request.app[SERVICE], bytearray()
-    try:
-        fields = await _read_fields(request, data)
-        yield fields
-        fields.clear()
-    finally:
-        service.body_bytes -= len(data)
-
-
-async def _read_fields(request: web.Request, data: bytearray) -> dict[str, Any]:
+async def read_body(request: web.Request, charge: Charge) -> dict[str, Any]:
+    """The body's fields, less those that are null. `charge` grows as they arrive, and ends at their size."""
     if request.content_type != "application/json":
         raise InvalidRequest("The Content-Type must be application/json.", "Content-Type")
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise _too_large()
-    uploads, deadline = request.app[SERVICE].uploads, asyncio.timeout(READ_TIMEOUT_S)
+    data, limits = bytearray(), JsonLimits()
     try:
-        async with deadline:
-            uploads[deadline] = data
-            await _read(request, data)
-    except TimeoutError:
-        if deadline not in uploads:
-            raise EngineBusy(_TOO_MANY_UPLOADS) from None
-        raise HttpError(
-            408, "RequestTimeoutError", f"The body took over {READ_TIMEOUT_S:g} s to arrive."
-        ) from None
-    except (web.RequestPayloadError, HttpProcessingError):
-        raise InvalidRequest("The body is cut short, or its encoding is damaged.", "body") from None
-    finally:
-        uploads.pop(deadline, None)
-    try:
+        async with charge.account.interruptible():
+            await _read(request, data, limits, charge)
+            decoded_bytes = limits.decoded_bytes(len(data))
+            await charge.reserve(decoded_bytes + 2 * len(data))  # a string is unescaped, and may be widened
         body = _decode(data)
     except InvalidRequest:
         raise
@@ -109,32 +89,27 @@ async def _read_fields(request: web.Request, data: bytearray) -> dict[str, Any]:
         raise InvalidRequest(f"The body is not valid JSON: {error!s:.200}.", "body") from None
     if not isinstance(body, dict):
         raise InvalidRequest("The body must be a JSON object.", "body")
+    charge.resize(decoded_bytes)
     return {name: value for name, value in body.items() if value is not None}
 
 
-async def _read(request: web.Request, data: bytearray) -> None:
-    service, limits = request.app[SERVICE], JsonLimits()
-    while chunk := await request.content.read(_SLICE_BYTES):
-        data += chunk
-        service.body_bytes += len(chunk)
-        if len(data) > MAX_BODY_BYTES:
-            raise _too_large()
-        limits.feed(chunk)
-        if len(data) > SMALL_BODY_BYTES:
-            if service.body_bytes > MAX_BUFFERED_BYTES:
-                _make_room(service.uploads, data)
-            await asyncio.sleep(0)
-
-
-def _make_room(uploads: dict[asyncio.Timeout, bytearray], mine: bytearray) -> None:
-    """The largest upload is dropped, so that a few stalled ones cannot shut out everyone else."""
-    largest = max(
-        (one for one in uploads if not one.expired()), key=lambda one: len(uploads[one]), default=None
-    )
-    if largest is None or len(uploads[largest]) <= len(mine):
-        raise EngineBusy(_TOO_MANY_UPLOADS)
-    del uploads[largest]
-    largest.reschedule(0)
+async def _read(request: web.Request, data: bytearray, limits: JsonLimits, charge: Charge) -> None:
+    try:
+        async with asyncio.timeout(READ_TIMEOUT_S):
+            while chunk := await request.content.read(_SLICE_BYTES):
+                if len(data) + len(chunk) > MAX_BODY_BYTES:
+                    raise _too_large()
+                charge.grow(len(chunk) * 9 // 8)  # a bytearray keeps an eighth in reserve
+                data += chunk
+                limits.feed(chunk)
+                if len(data) > SMALL_BODY_BYTES:
+                    await asyncio.sleep(0)
+    except TimeoutError:
+        raise HttpError(
+            408, "RequestTimeoutError", f"The body took over {READ_TIMEOUT_S:g} s to arrive."
+        ) from None
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise InvalidRequest("The body is cut short, or its encoding is damaged.", "body") from None
 
 
 def _decode(data: bytearray) -> object:

@@ -9,17 +9,18 @@ from typing import Generic, TypeVar
 from aiohttp import web
 
 from ninelives import Engine, InvalidRequest, Stream
-from ninelives.actors.threads import Threads
+from ninelives.actors.memory import Account, Charge
 from ninelives.config.settings import ServerSettings
-from ninelives.http.body import json_body
-from ninelives.http.errors import HttpError, translate
+from ninelives.http.body import read_body
+from ninelives.http.errors import HttpError, unknown_model
 from ninelives.http.fields import Body, Json, renamed
 from ninelives.http.headers import INTEGER_HEADERS, adopt_id, header_options, request_id
-from ninelives.http.keys import TENANT
+from ninelives.http.outcome import outcome_of
 from ninelives.http.replies import encode, send_json
-from ninelives.http.service import SERVICE
+from ninelives.http.service import ACCOUNT, SERVICE
 
 B = TypeVar("B", bound=Body)
+T = TypeVar("T")
 Answer = Callable[[], Awaitable[web.StreamResponse]]
 """Writes the reply. It runs once the body has been dropped."""
 
@@ -33,17 +34,35 @@ class Call:
     settings: ServerSettings
     held: AsyncExitStack  # the stream, and the place among the calls that a drain waits for
     label: str = ""  # the client's own id for the call
+    body_bytes: int = 0  # decoded
+    keeps_body: bool = False  # its reply repeats some of it
 
     @property
     def model(self) -> str:
         return self.engine.served_model_names[0]
 
     @property
-    def threads(self) -> Threads:
-        return self.request.app[SERVICE].threads
+    def account(self) -> Account:
+        return self.request[ACCOUNT]
+
+    async def hold(self, size_bytes: int) -> Charge:
+        """Charge this much until the call ends."""
+        charge = self.held.enter_context(self.account.charge())
+        await charge.reserve(size_bytes)
+        return charge
+
+    async def compute(self, work: Callable[[], T], size_bytes: int) -> T:
+        """In a thread, with this much charged meanwhile."""
+        async with self.account.interruptible():
+            return await self.request.app[SERVICE].threads.run(work, self.account, size_bytes)
 
     async def enter(self, stream: Stream) -> Stream:
-        return await self.held.enter_async_context(stream)
+        try:
+            return await self.held.enter_async_context(stream)
+        finally:
+            if ids := stream.request_ids:
+                outcome = outcome_of(self.request)
+                outcome.timings, outcome.requests = stream.timings, ids[0]
 
     def reply_id(self, prefix: str, stream: Stream) -> str:
         """An id that the client did not choose ends with the engine's, as incidents name it."""
@@ -71,12 +90,14 @@ class Endpoint(Generic[B]):
         except ConnectionError:
             raise
         except Exception as error:
-            return translate(error).response(self.error_body)
+            return outcome_of(request).fail(error).response(self.error_body)
 
     async def open(self, call: Call, fields: Json) -> Answer:
+        if call.settings.return_tokens_as_token_ids:
+            fields.setdefault("return_tokens_as_token_ids", True)
         body = self.body_type.read(fields)
         if body.model and body.model not in call.engine.served_model_names:
-            raise HttpError(404, "NotFoundError", f"The model `{body.model:.200}` does not exist.", "model")
+            raise unknown_model(body.model)
         headers = header_options(call.request)
         options = {name: fields[name] for name in body.passed if name in fields} | headers
         if options.get("request_id", "") == "":
@@ -100,8 +121,13 @@ def endpoint(
 async def serve(request: web.Request, begin: Callable[[Call, Json], Awaitable[Answer]]) -> web.StreamResponse:
     service = request.app[SERVICE]
     async with AsyncExitStack() as held:
-        engine = held.enter_context(service.call()).for_tenant(request[TENANT])
+        engine = held.enter_context(service.call()).on_account(request[ACCOUNT])
         call = Call(request, engine, service.settings, held)
-        async with json_body(request) as fields:
-            answer = await begin(call, fields)
+        body = held.enter_context(call.account.charge())
+        fields = await read_body(request, body)
+        call.body_bytes = body.size_bytes
+        answer = await begin(call, fields)
+        fields.clear()
+        if not call.keeps_body:
+            body.release()  # a full queue of requests could not each keep a large body
         return await answer()

@@ -6,8 +6,16 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from ninelives import EngineBusy, EngineFailed, InvalidRequest, RequestFailed, RequestQuarantined
+from ninelives import (
+    EngineBusy,
+    EngineFailed,
+    InvalidRequest,
+    RequestFailed,
+    RequestQuarantined,
+    TenantThrottled,
+)
 from ninelives.actors.report import describe
+from ninelives.errors import OverBudget
 from ninelives.observe.log import log
 
 DO_NOT_RETRY = {"x-should-retry": "false"}
@@ -33,16 +41,26 @@ class HttpError(Exception):
         )
 
 
+def unknown_model(name: str) -> HttpError:
+    return HttpError(404, "NotFoundError", f"The model `{name:.200}` does not exist.", "model")
+
+
 def translate(error: Exception) -> HttpError:
     match error:
         case HttpError():
             return error
+        case OverBudget():
+            return HttpError(413, "PayloadTooLargeError", str(error), error.param)
         case InvalidRequest():
             return HttpError(400, "BadRequestError", str(error), error.param)
         case RequestQuarantined():
             return HttpError(422, "RequestQuarantinedError", str(error), headers=DO_NOT_RETRY)
         case RequestFailed():
             return HttpError(500, "InternalServerError", str(error), headers=DO_NOT_RETRY)
+        case TenantThrottled():
+            return HttpError(
+                429, "RateLimitError", str(error), headers={"Retry-After": str(error.retry_after_s)}
+            )
         case EngineBusy() | EngineFailed():
             return HttpError(503, "ServiceUnavailableError", str(error), headers=RETRY_SOON)
         case web.HTTPException():

@@ -8,6 +8,7 @@ import msgspec
 
 from ninelives import InvalidRequest, Options
 from ninelives.config.fields import read_field
+from ninelives.http.spelling import refuse_slips
 
 Json = dict[str, Any]
 
@@ -20,11 +21,13 @@ _PROTOCOL_OPTIONS = (
 )  # fmt: skip
 # Every protocol takes all the others under the engine's own names, so a new option needs no line here.
 SHARED_OPTIONS = tuple(name for name in Options.__struct_fields__ if name not in _PROTOCOL_OPTIONS)
-# Fields that would change the answer, and so are refused rather than ignored. Other unknown ones are ignored.
+# Fields that would change the answer, and so are refused rather than ignored.
 REFUSED_FIELDS = (
     "chat_template", "functions", "suffix", "use_beam_search", "prompt_embeds", "kv_transfer_params", "audio",
-    "guided_whitespace_pattern", "logits_processors", "vllm_xargs", "features",
+    "guided_whitespace_pattern", "logits_processors", "vllm_xargs", "features", "logprob_token_ids",
+    "repetition_detection",
 )  # fmt: skip
+ALL_FIELDS = frozenset((*Options.__struct_fields__, *REFUSED_FIELDS))
 
 
 def doc(text: str, *examples: object) -> msgspec.Meta:
@@ -45,6 +48,7 @@ class Body(msgspec.Struct, kw_only=True):
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> Self:
         refuse(fields, cls.refused)
+        refuse_slips(fields, _known(cls), ALL_FIELDS)
         values = {}
         for field in _declared(cls):
             if field.name in fields:
@@ -79,6 +83,11 @@ def renamed(error: InvalidRequest, names: Mapping[str, str]) -> InvalidRequest:
     return InvalidRequest(
         message.replace(error.param, own, 1) if error.param in message else f"Invalid {own}: {message}", own
     )
+
+
+@cache
+def _known(kind: type[Body]) -> frozenset[str]:
+    return frozenset((*kind.__struct_fields__, *kind.passed, *kind.refused))
 
 
 @cache

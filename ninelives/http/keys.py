@@ -8,7 +8,7 @@ from aiohttp import web
 from ninelives import StartupError
 from ninelives.config.settings import ServerSettings
 
-TENANT = web.RequestKey("tenant", str)  # unset if the call showed no key
+TENANT = web.RequestKey("tenant", str)  # unset if the call needs no key, or has none
 
 _NAMED_KEY = re.compile(r"([\w.@-]{1,64})=(.+)", re.ASCII)
 
@@ -30,17 +30,18 @@ class Keys:
                 )
             if self._tenants.setdefault(_digest(named[2]), named[1]) != named[1]:
                 raise StartupError(f"The key of {named[1]} is another tenant's too; give each its own.")
-
-    @property
-    def tenants(self) -> list[str]:
-        """The names of the keys. A server without keys has one tenant, whose name is empty."""
-        return list(dict.fromkeys(self._tenants.values())) or [""]
+        self._admin = _digest(settings.admin_key) if settings.admin_key else None
+        if self._admin in self._tenants:
+            raise StartupError("--admin-key is also a client's key; give the operator another.")
 
     def tenant_of(self, request: web.Request) -> str | None:
-        """None if the server has keys, and the call shows none of them."""
+        """None if the call shows no key of the server's. Without keys there is one tenant, with no name."""
         if not self._tenants:
             return ""
         return next((self._tenants[one] for one in _offered(request) if one in self._tenants), None)
+
+    def is_admin(self, request: web.Request) -> bool:
+        return self._admin in _offered(request)
 
 
 def _offered(request: web.Request) -> list[bytes]:

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from importlib import metadata
 from typing import Any
@@ -42,7 +43,7 @@ class ApiDocs:
         for route in routes:
             operation = self._operation(route, endpoints.get(route.path, ()))
             security: Json = {"security": []} if route.path in open_paths else {}
-            self._paths.setdefault(route.path, {})[route.method.lower()] = operation | security
+            self._paths.setdefault(plain_path(route), {})[route.method.lower()] = operation | security
         self.json = encode(self._document())
         self.page = Page(
             "docs",
@@ -73,8 +74,8 @@ class ApiDocs:
             "summary": (inspect.getdoc(described) or "").partition("\n")[0],
             "responses": answers,
         }
-        if "{response_id}" in route.path:
-            parameters.append(_parameter("response_id", "path", "string") | {"required": True})
+        for name in re.findall(r"{(\w+)", route.path):
+            parameters.append(_parameter(name, "path", "string") | {"required": True})
         if route.handler is retrieve:
             parameters += [
                 _parameter("stream", "query", "boolean"),
@@ -97,6 +98,11 @@ class ApiDocs:
             if "examples" in choice
         }
         return json.dumps({name: examples[name] for name in body["required"] or list(examples)[:1]})
+
+
+def plain_path(route: web.RouteDef) -> str:
+    """Less the pattern that a parameter must match."""
+    return re.sub(r":.*?}", "}", route.path)
 
 
 def _parameter(name: str, place: str, kind: str) -> Json:

@@ -3,15 +3,15 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, closing, suppress
+from functools import partial
 
 import msgspec
 from aiohttp import web
 
 from ninelives.actors.deadline import Deadline
-from ninelives.actors.report import describe
-from ninelives.http.errors import HttpError, translate
-from ninelives.http.service import SERVICE
-from ninelives.observe.log import log
+from ninelives.http.errors import HttpError
+from ninelives.http.outcome import CLIENT_GONE, outcome_of
+from ninelives.http.service import ACCOUNT, SERVICE
 
 KEEP_ALIVE = b": keep-alive\n\n"
 DONE = b"data: [DONE]\n\n"
@@ -45,24 +45,29 @@ class _Writer:
         self._timeout_s = request.app[SERVICE].settings.write_timeout
         self._deadline = Deadline(self._check)
         self._writes = 0  # in progress
+        self._in_slices = asyncio.Lock()
         self._clock = asyncio.get_running_loop().time
         self._last_write_at = self._clock()
+        self._outcome = outcome_of(request)
+        self.charge = request[ACCOUNT].charge(0, self._on_evict)  # for what is being written
 
     async def write(self, data: bytes) -> None:
-        """In one piece, so that a frame and a heartbeat never mix."""
+        """One write waits for the end of another, so that a frame and a heartbeat never mix."""
         self._deadline.set(self._timeout_s)
         self._writes += 1
         try:
-            await self._response.write(data)
-            if len(data) >= WRITE_BYTES:
-                await asyncio.sleep(0)  # a client that keeps up would otherwise never let the loop run
+            if len(data) <= WRITE_BYTES and self._writes == 1:
+                await self._response.write(data)
+                return
+            async with self._in_slices:
+                for start in range(0, len(data), WRITE_BYTES):
+                    await self._response.write(data[start : start + WRITE_BYTES])
+                    await asyncio.sleep(0)  # a client that keeps up would otherwise never let the loop run
+                    if self._timeout_s:
+                        self._deadline.set(self._timeout_s)
         finally:
             self._writes -= 1
             self._last_write_at = self._clock()
-
-    async def write_in_slices(self, data: bytes) -> None:
-        for start in range(0, len(data), WRITE_BYTES):
-            await self.write(data[start : start + WRITE_BYTES])
 
     async def keep_alive(self, interval_s: float, heartbeat: Callable[[], bytes]) -> None:
         with suppress(ConnectionError):
@@ -73,12 +78,14 @@ class _Writer:
 
     async def finish(self) -> None:
         """aiohttp would end the reply itself, but would then wait for the client with no deadline."""
+        self._outcome.end(self._response.status)  # a client may leave as soon as it has the last event
         self._deadline.set(self._timeout_s)
         self._writes += 1
         await self._response.write_eof()
 
     def close(self) -> None:
         self._deadline.clear()
+        self.charge.release()
 
     def abort(self) -> None:
         if self._transport is not None:
@@ -86,7 +93,14 @@ class _Writer:
 
     def _check(self) -> None:
         if self._writes:
+            if not self.charge.account.error:
+                self._outcome.end(CLIENT_GONE, f"The client read nothing for {self._timeout_s:g} s.")
             self.abort()
+
+    def _on_evict(self) -> None:
+        """Its memory is needed, so it can wait for its client no longer."""
+        self._timeout_s = 0
+        self._deadline.set(0)
 
 
 async def send_json(request: web.Request, body: bytes) -> web.StreamResponse:
@@ -95,27 +109,43 @@ async def send_json(request: web.Request, body: bytes) -> web.StreamResponse:
     response = web.StreamResponse(headers=_JSON)
     response.content_length = len(body)
     with suppress(ConnectionError), closing(_Writer(request, response)) as writer:
+        writer.charge.grow(len(body))
         await response.prepare(request)
-        await writer.write_in_slices(body)
+        await writer.write(body)
         await writer.finish()
     return response
 
 
-async def send_json_parts(request: web.Request, parts: Iterator[bytes]) -> web.StreamResponse:
-    """For a body that is costly to make, or too large to hold. Threads make it as the client reads it."""
+async def send_json_parts(
+    request: web.Request, parts: Iterator[bytes], part_bytes: int
+) -> web.StreamResponse:
+    """For a body that is costly to make, or too large to hold. Threads make it as the client reads it.
+
+    To make one part takes up to `part_bytes`.
+    """
     response = web.StreamResponse(headers=_JSON)
-    threads = request.app[SERVICE].threads
-    data = await threads.run(_gather, parts)  # while an error can still have its own status
+    size_bytes = part_bytes + 2 * GATHERED_BYTES
+    gather = partial(request.app[SERVICE].threads.run, partial(_gather, parts), request[ACCOUNT], size_bytes)
+
+    async def next_data() -> bytes:
+        writer.charge.resize(0)
+        async with request[ACCOUNT].interruptible():
+            data = await gather()
+        writer.charge.grow(2 * len(data))  # its last part lives on in `parts`
+        return data
+
     with suppress(ConnectionError), closing(_Writer(request, response)) as writer:
+        data = await next_data()  # while an error can still have its own status
         await response.prepare(request)
         try:
             while data:
-                await writer.write_in_slices(data)
-                data = await threads.run(_gather, parts)
+                await writer.write(data)
+                del data
+                data = await next_data()
         except ConnectionError:
             raise
         except Exception as error:
-            log.error("handler raised", error=describe(error))
+            outcome_of(request).fail(error)
             writer.abort()  # the body must not look whole
         else:
             await writer.finish()
@@ -150,12 +180,14 @@ async def send_events(
         try:
             async with aclosing(frames):
                 async for data in frames:
+                    if len(data) > WRITE_BYTES or writer.charge.size_bytes:
+                        writer.charge.resize(2 * len(data))  # its maker may still hold its parts
                     if data:
                         await writer.write(data)
         except ConnectionError:
             raise
         except Exception as error:
-            await writer.write(failure(translate(error)))
+            await writer.write(failure(outcome_of(request).fail(error)))
         finally:
             keep_alive.cancel()
         await writer.finish()

@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 
 from ninelives import InvalidRequest
-from ninelives.http import openapi, operations
+from ninelives.http import admin, openapi, operations
 from ninelives.http.anthropic import messages
 from ninelives.http.endpoint import Answer, Call, Endpoint, serve
 from ninelives.http.errors import HttpError
@@ -17,6 +17,7 @@ from ninelives.http.openai import chat, completions, generate, models, tokens
 from ninelives.http.replies import send_json
 from ninelives.http.responses import routes as responses
 from ninelives.http.responses.store import STORE, Store
+from ninelives.http.service import SERVICE
 
 OPEN_PATHS = frozenset(
     {"/health", "/ready", "/ping", "/metrics", "/version", "/load", "/get_load"}
@@ -26,6 +27,7 @@ ENDPOINTS: Mapping[str, Endpoint[Any]] = {
     "/v1/chat/completions": chat.chat,
     "/v1/completions": completions.complete,
     "/v1/responses": responses.create,
+    "/v1/responses/input_tokens": responses.count_tokens,
     "/v1/messages": messages.create,
     "/v1/messages/count_tokens": messages.count_tokens,
     "/tokenize": tokens.tokenize,
@@ -68,6 +70,12 @@ async def oauth2_redirect(request: web.Request) -> web.Response:
     raise HttpError(501, "NotImplementedError", "There is no OAuth2 here; /docs takes the API key itself.")
 
 
+DOCS_ROUTES = [
+    web.get("/openapi.json", schema),
+    web.get("/docs", docs),
+    web.get("/redoc", docs),
+    web.get("/docs/oauth2-redirect", oauth2_redirect),
+]
 ROUTES = [
     *(web.post(path, endpoint.handle) for path, endpoint in ENDPOINTS.items()),
     web.post("/invocations", invoke),
@@ -75,20 +83,22 @@ ROUTES = [
     web.delete("/v1/responses/{response_id}", responses.delete),
     web.post("/v1/responses/{response_id}/cancel", responses.cancel),
     web.get("/v1/models", models.list_models),
+    web.get("/v1/models/{model:.+}", models.retrieve_model),  # a hub id holds a slash
     *operations.ROUTES,
-    web.get("/openapi.json", schema),
-    web.get("/docs", docs),
-    web.get("/redoc", docs),
-    web.get("/docs/oauth2-redirect", oauth2_redirect),
+    *admin.ROUTES,
+    *DOCS_ROUTES,
 ]
 REFUSED_PATHS = frozenset({"/docs/oauth2-redirect", "/scale_elastic_ep"})  # they answer 501
 
 
-def install(app: web.Application) -> None:
+def install(app: web.Application) -> list[web.RouteDef]:
     store = app[STORE] = Store()
-    app.add_routes(ROUTES)
+    left_out = DOCS_ROUTES if app[SERVICE].settings.disable_fastapi_docs else []
+    routes = [route for route in ROUTES if route not in left_out]
+    app.add_routes(routes)
     app.on_response_prepare.append(add_request_id)
     app.on_cleanup.append(lambda _: store.close())
+    return routes
 
 
 @cache

@@ -2,46 +2,36 @@
 
 import asyncio
 import gc
-import ipaddress
-import os
 import signal
-import ssl
-from collections.abc import Iterable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
+from typing import cast
 
 import anyio
-import msgspec
 from aiohttp import web
 
-from ninelives import Engine, EngineFailed, StartupError
+from ninelives import Engine, EngineFailed
 from ninelives.config.settings import ServerSettings
+from ninelives.http.addresses import is_loopback, open_sockets, warn_if_exposed, with_environment
 from ninelives.http.app import make_app
+from ninelives.http.connections import Listener
 from ninelives.http.service import Service
 from ninelives.http.tls import make_context
 from ninelives.observe.log import log, server_log
 
-BACKLOG = 4096
 YOUNG_OBJECTS = 10_000  # between collections; a call makes hundreds, and leaves only a few in cycles
-IDLE_CONNECTION_S = 75.0
 HANDLER_SHUTDOWN_S = 2.0  # for the handlers to send their errors, once the engine has ended
 
 
-async def serve(opening: AbstractAsyncContextManager[Engine], settings: ServerSettings) -> int | None:
-    """Serve until SIGTERM or SIGINT. If that comes before the model is ready, return its number.
+async def serve(
+    opening: AbstractAsyncContextManager[Engine], settings: ServerSettings, max_connections: int
+) -> int | None:
+    """Serve until SIGTERM, SIGINT or SIGHUP. If that comes before the model is ready, return its number.
 
     Raises StartupError, or EngineFailed if the engine gives up.
     """
     service = Service(with_environment(settings))
-    runner = web.AppRunner(
-        make_app(service),
-        handler_cancellation=True,  # a disconnect frees its request, streamed or not
-        access_log=None,
-        keepalive_timeout=IDLE_CONNECTION_S,
-        shutdown_timeout=HANDLER_SHUTDOWN_S,
-    )
-    await runner.setup()
-    try:
-        url = await _listen(runner, service.settings)  # before loading, so that a taken port is told at once
+    async with listening(service, max_connections) as url:  # first, so that a taken port is told at once
         with anyio.CancelScope() as scope:
             heard = _stop_on_signals(service, scope)
             async with opening as engine:
@@ -51,45 +41,42 @@ async def serve(opening: AbstractAsyncContextManager[Engine], settings: ServerSe
                 server_log.info("Application startup complete.", url=url, max_model_len=engine.max_model_len)
                 raise EngineFailed(await engine.wait_failed())
         return None if service.loaded else heard[0]
-    finally:
-        with anyio.move_on_after(HANDLER_SHUTDOWN_S):
-            await service.idle.wait()
-        await runner.cleanup()
 
 
-def with_environment(settings: ServerSettings) -> ServerSettings:
-    in_pod = "KUBERNETES_SERVICE_HOST" in os.environ  # where loopback would fail every health probe
-    key = os.environ.get("VLLM_API_KEY", "").strip()  # a secret made from a file ends in a line break
-    return msgspec.structs.replace(
-        settings,
-        host=settings.host or ("0.0.0.0" if in_pod else "127.0.0.1"),
-        api_key=settings.api_key or ((key,) if key else ()),
-        named_api_key=settings.named_api_key or tuple(os.environ.get("NINELIVES_NAMED_API_KEY", "").split()),
-    )
-
-
-async def _listen(runner: web.AppRunner, settings: ServerSettings) -> str:
-    tls = make_context(settings)
-    try:
-        await web.TCPSite(runner, settings.host, settings.port, backlog=BACKLOG, ssl_context=tls).start()
-    except (OSError, UnicodeError) as error:
-        number = getattr(error, "errno", None) or 0
-        reason = os.strerror(number) if number > 0 else getattr(error, "strerror", None) or error
-        raise StartupError(
-            f"Cannot listen on {settings.host} port {settings.port} ({reason}); use another --host or --port."
-        ) from None
-    host, port = runner.addresses[0][:2]
-    warn_if_exposed([address[0] for address in runner.addresses], settings)
-    url = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+def _listen(listener: Listener, service: Service) -> str:
+    settings, tls = service.settings, make_context(service.settings)
+    sockets = open_sockets(settings)
+    for one in sockets:
+        listener.listen(one, tls)
+    hosts = [] if settings.uds else [one.getsockname()[0] for one in sockets]
+    service.checks_host &= bool(hosts) and all(map(is_loopback, hosts))
+    warn_if_exposed(hosts, settings)
+    url = f"unix:{settings.uds}"
+    if hosts:
+        host, port = sockets[0].getsockname()[:2]
+        url = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
     server_log.info("listening", url=url)
     return url
 
 
-def warn_if_exposed(hosts: Iterable[str], settings: ServerSettings) -> None:
-    is_guarded = settings.api_key or settings.named_api_key or settings.ssl_cert_reqs == ssl.CERT_REQUIRED
-    for host in hosts:
-        if not is_guarded and not ipaddress.ip_address(host).is_loopback:
-            log.warning("Anyone who can reach this address can use the server; set --api-key.", host=host)
+@asynccontextmanager
+async def listening(service: Service, max_connections: int) -> AsyncIterator[str]:
+    """Answer calls until the block ends. Yields the URL. Raises StartupError."""
+    runner = web.AppRunner(
+        make_app(service),
+        handler_cancellation=True,  # a disconnect frees its request, streamed or not
+        shutdown_timeout=HANDLER_SHUTDOWN_S,
+    )
+    await runner.setup()
+    try:
+        with closing(Listener(service, cast(web.Server, runner.server), max_connections)) as listener:
+            try:
+                yield _listen(listener, service)
+            finally:
+                with anyio.move_on_after(HANDLER_SHUTDOWN_S):
+                    await service.idle.wait()
+    finally:
+        await runner.cleanup()
 
 
 def _stop_on_signals(service: Service, scope: anyio.CancelScope) -> list[int]:
@@ -103,15 +90,19 @@ def _stop_on_signals(service: Service, scope: anyio.CancelScope) -> list[int]:
 
     def stop(number: int) -> None:
         heard[:] = heard or [number]
+        if service.is_draining and number == signal.SIGHUP:  # a terminal and its shell each send one
+            return
         if service.is_draining or service.loaded is None:
             scope.cancel()
             return
         service.is_draining = True
-        log.info("draining", timeout_s=service.settings.shutdown_timeout)
+        log.info("draining", signal=signal.Signals(number).name, timeout_s=service.settings.shutdown_timeout)
         scope.deadline = loop.time() + service.settings.shutdown_timeout
         waiters.append(loop.create_task(service.idle.wait()))
         waiters[0].add_done_callback(lambda _: scope.cancel())
 
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop, number)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        loop.add_signal_handler(signal.SIGHUP, stop, signal.SIGHUP)
     return heard

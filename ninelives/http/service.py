@@ -7,13 +7,15 @@ from contextlib import contextmanager
 from aiohttp import web
 
 from ninelives import Engine, EngineBusy
-from ninelives.actors.threads import Threads
+from ninelives.actors.memory import Account, MemoryBudget
+from ninelives.actors.threads import Lanes
 from ninelives.actors.turns import Turns
-from ninelives.config.settings import ServerSettings
+from ninelives.config.settings import MIN_HOST_BUDGET_BYTES, ServerSettings
+from ninelives.http.addresses import is_guarded
 from ninelives.http.keys import Keys
 
 ARRIVALS_PER_PASS = 2  # each takes as long as some tens of tokens
-REPLY_THREADS = 4
+ANONYMOUS = "(anonymous)"  # holds the connections between calls, and the calls that need or have no key
 
 
 class Service:
@@ -22,10 +24,10 @@ class Service:
         self.keys = Keys(settings)
         self.loaded: Engine | None = None
         self.is_draining = False
-        self.body_bytes = 0  # of the bodies being read, decoded or validated
-        self.uploads: dict[asyncio.Timeout, bytearray] = {}  # the bodies being read, by their deadline
+        self.checks_host = not is_guarded(settings)  # unless it comes to listen beyond loopback
+        self._loading_budget = MemoryBudget(MIN_HOST_BUDGET_BYTES)
         self.arrivals = Turns(ARRIVALS_PER_PASS)
-        self.threads = Threads(REPLY_THREADS)  # for replies that are costly to make
+        self.threads = Lanes()  # for replies that are costly to make
         self.idle = asyncio.Event()
         self.idle.set()
         self.calls = 0  # in progress
@@ -37,6 +39,10 @@ class Service:
         if self.loaded is None:
             raise EngineBusy("The model is still loading; try again shortly.")
         return self.loaded
+
+    @property
+    def budget(self) -> MemoryBudget:
+        return self.loaded.memory_budget if self.loaded else self._loading_budget
 
     @contextmanager
     def call(self) -> Iterator[Engine]:
@@ -55,6 +61,7 @@ class Service:
 
 
 SERVICE = web.AppKey("service", Service)
+ACCOUNT = web.RequestKey("account", Account)
 
 
 def route_of(request: web.Request) -> str | None:

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from ninelives.errors import RequestAborted
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.states import State
 from ninelives.messages.reports import Arrived, Ended, Progress
@@ -12,7 +13,7 @@ class DeliveryStats:
     """Sums up one delivery, which comes from one replica, so that the metrics cost one message a step."""
 
     def __init__(self) -> None:
-        self.output_tokens = 0
+        self.output_tokens = self.prefilled_tokens = 0
         self._prompt_tokens = self._cached_tokens = 0
         self._preempted = self._resumed = self._replica = 0
         self._ttfts_s: list[float] = []
@@ -21,8 +22,9 @@ class DeliveryStats:
 
     def note(self, request: Request, event: RequestEvent, now: float) -> None:
         """Call it before the request handles the event."""
-        if isinstance(event, Output) and event.result.tokens:
+        if isinstance(event, Output):
             self._replica = request.replica
+        if isinstance(event, Output) and event.result.tokens:
             if event.result.drafted:
                 self._drafts.append((event.result.drafted, len(event.result.tokens) - 1))
             if request.first_token_at is not None:
@@ -54,10 +56,11 @@ class DeliveryStats:
             output_tokens=self.output_tokens,
             drafts=self._drafts,
             replica=self._replica,
+            prefilled_tokens=self.prefilled_tokens,
         )
 
 
-def arrival(request: Request) -> Arrived:
+def arrival(request: Request, tenant: str) -> Arrived:
     valid, sampling = request.valid, request.valid.sampling
     return Arrived(
         request=request.id,
@@ -70,15 +73,18 @@ def arrival(request: Request) -> Arrived:
         top_p=sampling.top_p,
         top_k=sampling.top_k,
         trace_headers=valid.trace_headers,
+        tenant=tenant,
     )
 
 
-def ending(request: Request, now: float) -> Ended:
+def ending(request: Request, tenant: str, now: float) -> Ended:
     admitted = now if request.admitted_at is None else request.admitted_at
     first = now if request.first_token_at is None else request.first_token_at
-    unfinished: Literal["error", "abort"] = "error" if request.error else "abort"
+    unfinished: Literal["error", "abort"] = (
+        "abort" if isinstance(request.error, RequestAborted | None) else "error"
+    )
     return Ended(
-        arrived=arrival(request),
+        arrived=arrival(request, tenant),
         reason=request.finish_reason or unfinished,
         cached_tokens=request.cached_tokens,
         output_tokens=len(request.tokens),

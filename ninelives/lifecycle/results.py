@@ -61,6 +61,20 @@ class Result(Choice, kw_only=True):
     usage: Usage
 
 
+class OpenRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """A request that waits or runs. It holds no text but the client's own id for the call."""
+
+    id: int
+    call: int  # the id of its call's first request
+    request_id: str
+    tenant: str
+    state: str
+    replica: int | None  # None while it is queued
+    prompt_tokens: int
+    output_tokens: int
+    age_s: float
+
+
 class Rendered(msgspec.Struct, frozen=True):
     """A call that is ready to run: `generate(token_ids, **options)` gives the same answer."""
 

@@ -1,6 +1,7 @@
 """A reader of requests' logs. The engine never waits for it, and it holds nothing but cursors."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -10,8 +11,11 @@ from typing import Self
 
 import msgspec
 
+from ninelives.actors.memory import Account, Charge, MemoryBudget
 from ninelives.actors.turns import Turns
 from ninelives.errors import EngineBusy, NinelivesError
+from ninelives.lifecycle.calls import Timings
+from ninelives.lifecycle.costs import CHAR_BYTES, ID_BYTES, LOGPROB_BYTES, TOKEN_BYTES, score_bytes
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import Choice, Delta, Logprob, Result, Usage
 from ninelives.lifecycle.states import ENDED, State
@@ -21,6 +25,7 @@ from ninelives.text.tokenizer import Tokenizer
 
 MAX_DELTA_TOKENS = 128  # a reader that lags catches up in pieces, and lets the loop run between them
 READERS_PER_PASS = 40  # one that waits for its turn past the next step reads both tokens at once
+CHARGED_TOKENS = 32  # of a choice's output are charged at a time, before they come
 MIN_REQUEUED_S = 3600.0  # a short queue timeout must not end a stream that waits out a recovery
 _LEFT_EARLY = "The stream was left before its end, which cancelled it; read it inside its `async with` block."
 
@@ -30,6 +35,8 @@ class _Cursor:
     request: Request
     tokens: int = 0
     prompt_scores: int = 0
+    charged_tokens: int = 0
+    charged_texts: int = 0  # tokens whose text has been measured
 
 
 class Stream:
@@ -38,7 +45,8 @@ class Stream:
     Entering validates and queues the call, and raises InvalidRequest, EngineBusy, RequestQuarantined or
     EngineFailed with nothing held. Iterating raises RequestFailed, EngineBusy or EngineFailed once the
     tokens from before the failure have been read, or InvalidRequest if a grammar proves too complex on the
-    way. Leaving frees whatever has not finished, and to read that afterwards raises RuntimeError.
+    way. Leaving frees whatever has not finished, and to read that afterwards raises RuntimeError. A stream
+    that must give way in the host's memory budget loses what is unread.
     """
 
     def __init__(
@@ -48,7 +56,16 @@ class Stream:
         tokenizer: Tokenizer,
         queue_timeout_s: float,
         turns: Turns,
+        charge: Charge | None = None,  # `start` adds the prompts to it, and the stream the outputs
+        timings: Callable[[Request], Timings] = lambda first: Timings(),
     ) -> None:
+        self._charge = charge or Account(MemoryBudget(sys.maxsize), "").charge()
+        self._charge.on_evict = self._on_evict
+        self._token_bytes = TOKEN_BYTES
+        self._find_timings = timings
+        self._timings = Timings()
+        self._ids: list[int] = []
+        self._error: NinelivesError | None = None  # set if it had to give up its logs
         self._start: Callable[[], Awaitable[list[Request]]] | None = start
         self._stop = stop
         self._piece = tokenizer.piece
@@ -66,7 +83,7 @@ class Stream:
     @property
     def request_ids(self) -> list[int]:
         """The engine's id for each choice, as incidents name them."""
-        return [request.id for request in self._requests]
+        return list(self._ids)
 
     @property
     def prompt_token_ids(self) -> list[tuple[int, ...]]:
@@ -79,6 +96,11 @@ class Stream:
         cached_tokens = sum(request.cached_tokens for request in self._first_samples)
         return Usage(self._prompt_tokens, self._tokens_read, cached_tokens, self._reasoning_read)
 
+    @property
+    def timings(self) -> Timings:
+        """Where the call's time went, once it has ended, and the incidents that touched it."""
+        return self._timings
+
     def piece(self, token_id: int) -> bytes:
         """A token's bytes, as in a Logprob. A prompt's first token has no Logprob to give them."""
         return self._piece(token_id)
@@ -87,15 +109,21 @@ class Stream:
         start, self._start = self._start, None
         if start is None:
             raise RuntimeError("A stream can be entered only once.")
-        self._requests = await start()
-        if error := next((request.error for request in self._requests if request.error), None):
-            self._stop(self._requests, None)
-            raise error
+        try:
+            self._requests = await start()
+            self._ids = [request.id for request in self._requests]
+            self._timings = self._find_timings(self._requests[0])
+            if error := next((request.error for request in self._requests if request.error), None):
+                raise copy(error)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self._token_bytes += score_bytes(self._requests[0].valid.sampling.logprobs)
         self._first_samples = [request for request in self._requests if request.valid.sample == 0]
         self._prompt_tokens = sum(len(request.valid.prompt) for request in self._first_samples)
         for index, request in enumerate(self._requests):
-            self._open[index] = _Cursor(request)
-            request.on_change = partial(self._on_change, index, request)
+            cursor = self._open[index] = _Cursor(request)
+            request.on_change = partial(self._on_change, index, cursor)
         self._expire_in(self._queue_timeout_s, None)
         return self
 
@@ -105,9 +133,10 @@ class Stream:
         self._stop(self._requests, None)
         for request in self._requests:
             request.on_change = lambda: None  # breaks the cycle, so that the log is freed at once
+        self._charge.release()
 
     def __aiter__(self) -> Self:
-        if not self._requests:
+        if not self._ids:
             raise RuntimeError("Enter the stream with `async with` before iterating.")
         return self
 
@@ -116,15 +145,18 @@ class Stream:
             if self._is_lagging:
                 self._is_lagging = False
                 await asyncio.sleep(0)
-            if not self._changed:
+            elif not self._changed:
                 self._wake.clear()
                 await self._wake.wait()
             elif delta := self._read(next(iter(self._changed))):
                 return delta
+        if self._error:
+            raise copy(self._error)
         raise StopAsyncIteration
 
     async def result(self) -> Result:
         """Read the rest of the stream, and add up each choice's deltas. Raises as iterating does."""
+        self._charge_for_result()
         choices: list[Choice] = []
         for index, request in enumerate(self._requests):
             prompt = choices[-1].prompt_token_ids if request.valid.sample else list(request.valid.prompt)
@@ -145,8 +177,47 @@ class Stream:
                 choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
         return Result(**msgspec.structs.asdict(choices[0]), choices=choices, usage=self.usage)
 
-    def _on_change(self, index: int, request: Request) -> None:
+    def _charge_for_result(self) -> None:
+        """A result has its own copy of the prompts and of every score."""
+        size_bytes, more = self._prompt_tokens * ID_BYTES // 4, 0
+        for cursor in self._open.values():
+            valid = cursor.request.valid
+            more = score_bytes(valid.sampling.logprobs, LOGPROB_BYTES)
+            size_bytes += cursor.charged_tokens * more
+            size_bytes += len(valid.prompt) * score_bytes(valid.sampling.prompt_logprobs, LOGPROB_BYTES)
+        self._token_bytes += more
+        self._charge.grow(size_bytes)
+
+    def _charge_for_output(self, cursor: _Cursor) -> None:
+        request, measured = cursor.request, cursor.charged_texts
+        chars = sum(map(len, chain(request.texts[measured:], request.reasonings[measured:])))
+        chars += sum(len(call.arguments) for calls in request.calls[measured:] for call in calls)
+        tokens = min(len(request.tokens) + CHARGED_TOKENS, request.valid.max_tokens + 1)
+        try:
+            self._charge.grow((tokens - cursor.charged_tokens) * self._token_bytes + chars * CHAR_BYTES)
+        except NinelivesError as error:
+            self._charge.account.evict(error)
+        cursor.charged_tokens, cursor.charged_texts = tokens, len(request.tokens)
+
+    def _on_evict(self) -> None:
+        if self._ids:  # until then, the refusal of its next charge ends it
+            asyncio.get_running_loop().call_soon(self._drop_logs)  # an exchange may be under way
+
+    def _drop_logs(self) -> None:
+        """The memory is needed whether or not anyone reads, so what is unread is lost."""
+        self._error = self._charge.account.error if self._open else None
+        self._stop(self._requests, self._error)
+        for request in self._requests:
+            request.on_change = lambda: None
+        self._requests, self._first_samples, self._open, self._changed = [], [], {}, {}
+        self._charge.release()
+        self._wake.set()
+
+    def _on_change(self, index: int, cursor: _Cursor) -> None:
         """The request supervisor calls it, within an exchange, when a choice has output or has ended."""
+        request = cursor.request
+        if len(request.tokens) >= cursor.charged_tokens and not request.error:
+            self._charge_for_output(cursor)
         if request.error:
             # The call fails as a whole, so its other choices must not run on behind a slow reader.
             asyncio.get_running_loop().call_soon(self._stop, self._requests, request.error)

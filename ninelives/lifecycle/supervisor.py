@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from copy import copy
 from itertools import count
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
@@ -13,15 +14,19 @@ from ninelives.errors import (
     EngineFailed,
     InvalidRequest,
     NinelivesError,
+    RequestAborted,
     RequestFailed,
     RequestQuarantined,
 )
+from ninelives.lifecycle.calls import Call, Progression, Timings
 from ninelives.lifecycle.reports import DeliveryStats, ending
 from ninelives.lifecycle.request import Request
+from ninelives.lifecycle.results import OpenRequest
 from ninelives.lifecycle.states import ENDED, Move, State, after
+from ninelives.lifecycle.tenants import Places, PoisonRation
 from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.base import Message
-from ninelives.messages.reports import Ended, Incident
+from ninelives.messages.reports import Ended, Incident, Interrupted
 from ninelives.messages.requests import (
     Deliver,
     GaveUp,
@@ -36,19 +41,11 @@ from ninelives.messages.requests import (
 )
 from ninelives.text.tokenizer import Tokenizer
 
-MAX_HELD_VALUES = 1 << 25  # token ids in all open requests; about 1.3 GiB of Python integers
-
-
-@dataclass(slots=True)
-class _Call:
-    id: int  # its first request's
-    tenant: str
-
 
 class RequestSupervisor:
     """It numbers the requests and bounds how many are open. Only it tells a core to submit or withdraw."""
 
-    accepts = (Deliver, GaveUp)
+    accepts = (Deliver, Interrupted, GaveUp)
 
     def __init__(
         self,
@@ -60,46 +57,77 @@ class RequestSupervisor:
         shares_prefixes: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
-        self._limit = limit
+        self._places = Places(limit)
+        self._ration = PoisonRation()
         self._clock = clock
         self._actor = actor
         self._ids = count(1)
         self._live: dict[int, Request] = {}
-        self._calls: dict[int, _Call] = {}  # by each live request
+        self._progressions: dict[int, Progression] = {}  # of the live requests
+        self._timings = WeakKeyDictionary[Request, Timings]()  # by a call's first request
         self._shares_prefixes = shares_prefixes
         self._states: Counter[State] = Counter()
-        self._held_values = 0
         self._closed_because: str | None = None
 
     def counts(self) -> dict[str, int]:
         """Requests by state. The ended states count all that ever ended."""
         return {state.value: self._states[state] for state in State}
 
-    def begin_preparing(self) -> None:
-        """Hold a place for a call whose input is still being tokenized."""
-        self._check_room(1)
+    def open_requests(self) -> list[OpenRequest]:
+        now = self._clock()
+        return [
+            OpenRequest(
+                id=request.id,
+                call=progression.call.id,
+                request_id=request.valid.label,
+                tenant=progression.call.tenant,
+                state=request.state.value,
+                replica=request.replica if request.state is State.RUNNING else None,
+                prompt_tokens=len(request.valid.prompt),
+                output_tokens=len(request.tokens),
+                age_s=round(now - request.arrived_at, 3),
+            )
+            for request, progression in zip(self._live.values(), self._progressions.values(), strict=True)
+        ]
+
+    def timings(self, first: Request) -> Timings:
+        """Of the call that this request is the first of. They are filled in as its requests end."""
+        return self._timings[first]
+
+    def begin_preparing(self, tenant: str) -> None:
+        """Hold a place for a call whose input is still being tokenized. Nobody gives way to it yet."""
+        self._victims(tenant, 1)
+        self._places.take(tenant, 1)
         self._states[State.PREPARING] += 1
 
-    def end_preparing(self) -> None:
+    def end_preparing(self, tenant: str) -> None:
+        self._places.take(tenant, -1)
         self._states[State.PREPARING] -= 1
+
+    def make_room(self, tenant: str, wanted: int) -> list[Message]:
+        """Before `spawn`: end the calls that must give way to so many new requests, or refuse those."""
+        if wanted > (limit := self._places.limit):
+            raise InvalidRequest(f"n makes {wanted} choices; this engine holds {limit}.", "n")
+        return self._stop_calls(self._victims(tenant, wanted), self._places.full())
 
     def spawn(self, valids: Sequence[ValidRequest], tenant: str = "") -> tuple[list[Request], Submit]:
         """Start all of these, or none."""
-        if len(valids) > self._limit:
-            raise InvalidRequest(f"n makes {len(valids)} choices; this engine holds {self._limit}.", "n")
-        self._check_room(len(valids))
-        values = sum(valid.held_values for valid in valids)
-        if self._live and self._held_values + values > MAX_HELD_VALUES:
-            raise EngineBusy(f"The open requests hold over {MAX_HELD_VALUES} token ids; try again shortly.")
         requests = [self._actor(next(self._ids), valid, self._tokenizer, self._clock()) for valid in valids]
-        call = _Call(requests[0].id, tenant)
+        call = Call(requests[0].id, tenant, {request.id: request for request in requests})
         submit = Submit([self._job(request, call) for request in requests])
         for request in requests:
             request.state = after(request.state, Move.SUBMIT)
-            self._live[request.id], self._calls[request.id] = request, call
+            self._live[request.id], self._progressions[request.id] = request, Progression(call)
+        self._timings[requests[0]] = call.timings
         self._states[State.QUEUED] += len(requests)
-        self._held_values += values
+        self._places.take(tenant, len(requests))
+        self._places.add_call(call)
         return requests, submit
+
+    def abort(self, request: int) -> list[Message]:
+        """End the whole call of this request. Nothing comes of one that is not open."""
+        calls = [self._progressions[request].call] if request in self._live else []
+        return self._stop_calls(calls, RequestAborted("An operator aborted this request."))
 
     def stop(self, requests: Iterable[Request], error: NinelivesError | None = None) -> list[Message]:
         """Cancel these requests, or fail them with `error`. Those that have ended are left alone."""
@@ -111,21 +139,35 @@ class RequestSupervisor:
         match message:
             case Deliver():
                 return self._deliver(message.events)
+            case Interrupted():
+                for request in message.requests:
+                    if progression := self._progressions.get(request):
+                        progression.call.note_incident(message.incident)
             case GaveUp():
                 self._closed_because = self._closed_because or message.reason
                 return self.stop(list(self._live.values()), EngineFailed(message.reason))
         return []
 
-    def _job(self, request: Request, call: _Call) -> Job:
+    def _job(self, request: Request, call: Call) -> Job:
         job = request.job()
         key = job.key if self._shares_prefixes else replace(job.key, tenant=call.tenant)
         return replace(job, key=key, tenant=call.tenant, call=call.id)
 
-    def _check_room(self, wanted: int) -> None:
+    def _victims(self, tenant: str, wanted: int) -> list[Call]:
         if self._closed_because:
             raise EngineFailed(self._closed_because)
-        if len(self._live) + self._states[State.PREPARING] + wanted > self._limit:
-            raise EngineBusy(f"The engine is at its limit of {self._limit} open requests; try again shortly.")
+        if refusal := self._ration.refusal(tenant, self._clock()):
+            raise copy(refusal)  # one that this frame holds would make a cycle with its traceback
+        return self._places.victims(tenant, wanted)
+
+    def _stop_calls(self, calls: Iterable[Call], error: NinelivesError) -> list[Message]:
+        return self.stop([request for call in calls for request in call.live.values()], error)
+
+    def _convict(self, tenant: str, now: float) -> list[Message]:
+        """A tenant that has used up its ration loses its open calls too, as they may be more poison."""
+        self._ration.record(tenant, now)
+        refusal = self._ration.refusal(tenant, now)
+        return self._stop_calls(self._places.calls_of(tenant), refusal) if refusal else []
 
     def _deliver(self, events: list[RequestEvent]) -> list[Message]:
         now, stats = self._clock(), DeliveryStats()
@@ -133,33 +175,43 @@ class RequestSupervisor:
         ended: list[int] = []
         jobs: dict[int, Job] = {}  # of the recalled, which go straight back
         fast_latencies_s: list[float] = []
-        running, replica = State.RUNNING, 0
+        convicted: dict[Call, None] = {}
+        running, replica, progressions = State.RUNNING, 0, self._progressions
         for event in events:
             request = self._live.get(event.request)
             if request is None:
                 continue
-            before, error = request.state, None
+            before, error, progression = request.state, None, progressions[request.id]
+            incidents: Sequence[Incident] = ()
             try:
                 if type(event) is Output and (latency_s := request.try_fast_path(event, now)) is not None:
                     fast_latencies_s.append(latency_s)
                     replica = request.replica
+                    if progression.paused_at is not None:
+                        progression.resume(request, now)
                     request.on_change()
                     continue
                 length = len(request.tokens)
                 stats.note(request, event, now)
+                stats.prefilled_tokens += progression.note(request, event, now)
                 request.handle(event, now)
                 stats.output_tokens += len(request.tokens) - length
                 if before is running and request.state is running:  # output, and no move
                     request.on_change()
                     continue
                 if isinstance(event, Recall):
-                    jobs[request.id] = self._job(request, self._calls[request.id])
+                    jobs[request.id] = self._job(request, progression.call)
             except Exception as exception:
                 error = _as_failure(exception)
-                reports += _incidents(event, exception, request.replica)
+                incidents = _incidents(event, exception, request.replica)
+                if isinstance(event, PoisonDetected) and not event.is_duplicate:
+                    convicted[progression.call] = None
             else:
                 if isinstance(event, Recall) and event.cause == "lease revoked":
-                    reports.append(Incident(event.cause, event.detail, [request.id], replica=request.replica))
+                    incidents = [Incident(event.cause, event.detail, [request.id], replica=request.replica)]
+            for incident in incidents:
+                reports.append(incident)
+                progression.call.note_incident(incident.id)
             if error or request.state in ENDED:
                 ended.append(request.id)
                 jobs.pop(request.id, None)
@@ -172,19 +224,31 @@ class RequestSupervisor:
         to_cores: list[Message] = [Withdraw(ended)] if ended else []
         if jobs:
             to_cores.append(Submit(list(jobs.values())))
+        for call in convicted:
+            reports += self._convict(call.tenant, now)
         return [*to_cores, stats.progress(), *reports]
 
     def _end(self, request: Request, before: State, error: NinelivesError | None) -> Ended:
         """The one exit. It calls none of the request's own code, which may be what failed."""
-        del self._live[request.id], self._calls[request.id]
-        self._held_values -= request.valid.held_values
+        progression = self._progressions.pop(request.id)
+        call, now = progression.call, self._clock()
+        del self._live[request.id], call.live[request.id]
+        self._places.take(call.tenant, -1)
+        if not call.live:
+            self._places.remove_call(call)
         if error or request.state is not State.FINISHED:
             request.state = after(before, Move.FAIL if error else Move.CANCEL)
             request.error, request.finish_reason = error, None
         self._states[before] -= 1
         self._states[request.state] += 1
         request.on_change()
-        return ending(request, self._clock())
+        ended, timings = ending(request, call.tenant, now), call.timings
+        progression.resume(request, now)
+        timings.queue_s = ended.queued_s
+        timings.prefill_s = ended.prefill_s - progression.paused_in_prefill_s
+        timings.decode_s = ended.decode_s - progression.paused_in_decode_s
+        timings.paused_s = progression.paused_in_prefill_s + progression.paused_in_decode_s
+        return ended
 
 
 def _as_failure(exception: Exception) -> NinelivesError:

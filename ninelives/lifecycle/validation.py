@@ -54,7 +54,6 @@ class ValidRequest:
     session: str = ""
     replica: int | None = None
     splitter_config: SplitterConfig | None = None  # None if the output is all text
-    is_of_last_prompt: bool = True
 
     @property
     def grammar_spec(self) -> str:
@@ -72,16 +71,6 @@ class ValidRequest:
         return sum(
             map(len, (sampling.allowed_token_ids, sampling.stop_token_ids, sampling.logit_bias, *words))
         )
-
-    @property
-    def held_values(self) -> int:
-        """A measure of the memory that it holds while it waits. Shared data counts for the last choice."""
-        if self.sample < self.samples - 1:
-            return 0
-        if not self.is_of_last_prompt:
-            return len(self.prompt)
-        characters = len(self.grammar_spec) + (self.splitter_config.size_chars if self.splitter_config else 0)
-        return len(self.prompt) + self.listed_tokens + characters // 8
 
 
 class Validator:
@@ -134,6 +123,11 @@ class Validator:
             for valid in first_samples
         ]
 
+    def check_arguments(self, count: int) -> None:
+        """Each argument of an earlier tool call takes tokens, and a template is slow to write them out."""
+        if count > self._max_length:
+            raise self._prompts.too_long(count, " That count is a lower bound.")
+
     def check_token_ids(self, token_ids: object, field: str) -> None:
         if not isinstance(token_ids, Sequence):
             raise InvalidRequest(f"{field} must be a list of token ids.", field)
@@ -157,7 +151,7 @@ class Validator:
         eos = frozenset() if options.ignore_eos and not constraints.grammar.spec else self._eos
         common = read_sampling(options, eos, self._vocab_size, self._max_logprobs)
         choices: list[ValidRequest] = []
-        for number, prompt in enumerate(prompts, 1):
+        for prompt in prompts:
             grammar, splitter_config = self._constraints.for_prompt(prompt, options, constraints)
             sampling = with_grammar(common, grammar, options) if grammar else common
             max_tokens = self._max_tokens(len(prompt), options)
@@ -180,7 +174,6 @@ class Validator:
                     session=options.session_id,
                     replica=options.data_parallel_rank,
                     splitter_config=splitter_config,
-                    is_of_last_prompt=number == len(prompts),
                 )
                 for sample in range(options.n)
             )

@@ -1,6 +1,7 @@
 """Messages to the recorder, which keeps the metrics and the log."""
 
 import time
+from itertools import count
 from typing import Literal
 
 import msgspec
@@ -8,6 +9,13 @@ import msgspec
 from ninelives.messages.base import Message
 
 MAX_NAMED_REQUESTS = 256
+CAUSES = (
+    "worker killed", "worker crashed", "worker hung", "worker failed to start", "spare lost", "out of memory",
+    "core raised", "core stalled", "replica gave up", "lease revoked", "request failed",
+    "request quarantined", "request turned away",
+)  # fmt: skip
+
+_INCIDENT_IDS = count(1)
 
 
 class Progress(Message, frozen=True):
@@ -22,6 +30,7 @@ class Progress(Message, frozen=True):
     output_tokens: int
     drafts: list[tuple[int, int]]  # for each row that verified some: how many, and how many it accepted
     replica: int = 0
+    prefilled_tokens: int = 0  # prompt tokens, as their chunks are computed
 
 
 class Arrived(Message, frozen=True):
@@ -37,6 +46,7 @@ class Arrived(Message, frozen=True):
     top_p: float
     top_k: int
     trace_headers: tuple[tuple[str, str], ...]
+    tenant: str = ""
 
 
 class Ended(Message, frozen=True):
@@ -50,6 +60,13 @@ class Ended(Message, frozen=True):
     replica: int = 0
 
 
+class Interrupted(Message, frozen=True):
+    """To the request supervisor, as an incident begins: all the requests that it pauses."""
+
+    incident: int
+    requests: list[int]
+
+
 class Incident(Message, frozen=True, array_like=False, tag=False):
     """One fault, sent once it is over. It never holds a user's text or tokens."""
 
@@ -60,6 +77,7 @@ class Incident(Message, frozen=True, array_like=False, tag=False):
     unix_time: float = msgspec.field(default_factory=time.time)
     replica: int = 0
     requests_touched: int = 0  # all of them
+    id: int = msgspec.field(default_factory=_INCIDENT_IDS.__next__)  # as a call's log line names it
 
     def __post_init__(self) -> None:
         """A fault under a full queue touches thousands of requests, and every status repeats it."""

@@ -23,6 +23,9 @@ class Family(NamedTuple):
     def render(self, series: Iterable[str]) -> str:
         return f"# HELP {self.name} {self.help}\n# TYPE {self.name} {self.type}\n{''.join(series)}"
 
+    def render_one(self, value: float) -> str:
+        return self.render([f"{self.name} {float(value)}\n"])
+
 
 def labels(**values: object) -> str:
     """Sorted, as vLLM's are, for the tools that match on a line's text."""

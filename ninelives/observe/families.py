@@ -79,7 +79,16 @@ _CURRENT = {
     **{name: Family(name, "counter", text) for name, text in _COUNTERS.items()},
     **{name: Family(name, "histogram", text) for name, (text, _) in _HISTOGRAMS.items()},
 }
-FAMILIES = [
+REPLICA_FAMILIES = [
     *_CURRENT.values(),
     *(Family(old, _CURRENT[new].type, f"The old name of {new}.") for old, new in OLD_NAMES.items()),
 ]
+BUDGET = Family("ninelives:host_memory_budget_bytes", "gauge", "What clients may fill of the host's memory.")
+USED = Family("ninelives:host_memory_used_bytes", "gauge", "What is charged to that budget.")
+REFUSALS = Family("ninelives:host_memory_refusals_total", "counter", "Calls that it refused or ended.")
+TENANT_MEMORY = Family("ninelives:tenant_memory_bytes", "gauge", "What is charged to it, by tenant.")
+TENANT_REQUESTS = Family("ninelives:tenant_requests_total", "counter", "Requests ended, by tenant.")
+TENANT_TOKENS = Family(
+    "ninelives:tenant_tokens_total", "counter", "Their tokens, by tenant and kind: prompt or output."
+)
+FAMILIES = [*REPLICA_FAMILIES, BUDGET, USED, REFUSALS, TENANT_MEMORY, TENANT_REQUESTS, TENANT_TOKENS]

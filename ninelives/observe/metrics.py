@@ -5,10 +5,14 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from ninelives.config.resolve import Deployment
-from ninelives.messages.reports import Ended, Incident, Progress
+from ninelives.messages.reports import CAUSES, Ended, Incident, Progress
+from ninelives.observe import families
 from ninelives.observe.exposition import Histogram, labels
-from ninelives.observe.families import BUCKETS, FAMILIES, LENGTH_BUCKETS, OLD_NAMES
+from ninelives.observe.families import BUCKETS, LENGTH_BUCKETS, OLD_NAMES, REPLICA_FAMILIES
 from ninelives.observe.status import ReplicaStatus, Status, TokenCounts
+
+MAX_TENANTS = 1024  # with series of their own; a library's callers may name any number
+OTHER_TENANTS = "(others)"
 
 Value = float | tuple[str, Mapping[str, float]]  # one series, or a label and a series for each of its values
 
@@ -17,13 +21,13 @@ class ReplicaMetrics:
     """What one replica has done since the start."""
 
     def __init__(self, deployment: Deployment, replica: int) -> None:
-        self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
+        self.prompt_tokens = self.cached_tokens = self.output_tokens = self.prefilled_tokens = 0
         self.drafts = self.draft_tokens = self.preempted = self.resumed = 0
         worker, settings = deployment.worker, deployment.settings
         positions = range(worker.speculation.drafts if worker.speculation else 0)
         self.accepted = Counter(dict.fromkeys(map(str, positions), 0))
         self.finish_reasons = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
-        self.faults = Counter[str]()
+        self.faults = Counter(dict.fromkeys(CAUSES, 0))  # `increase` misses a series that is born at 1
 
         own = {"model_name": deployment.names[0], "engine": replica}
         lengths = [edge for edge in LENGTH_BUCKETS if edge <= worker.max_length]
@@ -57,7 +61,7 @@ class ReplicaMetrics:
     def render(self, status: ReplicaStatus) -> dict[str, str]:
         """Each family's lines."""
         values, texts = self._gauges(status) | self._counters(status), {}
-        for name, _, _ in FAMILIES:
+        for name, _, _ in REPLICA_FAMILIES:
             source = OLD_NAMES.get(name, name)
             if source in self.histograms:
                 texts[name] = self.histograms[source].render(name)
@@ -112,17 +116,37 @@ class ReplicaMetrics:
         }
 
 
+class _TenantMetrics:
+    def __init__(self, tenant: str) -> None:
+        self.requests = self.prompt_tokens = self.output_tokens = 0
+        self.labels = labels(tenant=tenant)
+        self._kinds = [labels(tenant=tenant, kind=kind) for kind in ("prompt", "output")]
+
+    def token_lines(self, name: str) -> str:
+        return (
+            f"{name}{self._kinds[0]} {self.prompt_tokens}.0\n{name}{self._kinds[1]} {self.output_tokens}.0\n"
+        )
+
+
 class Metrics:
     def __init__(self, deployment: Deployment) -> None:
         self.replicas = [
             ReplicaMetrics(deployment, one) for one in range(deployment.settings.data_parallel_size)
         ]
+        self._tenants: dict[str, _TenantMetrics] = {}
+
+    def tenant(self, name: str) -> _TenantMetrics:
+        """Its series begin at 0 with the first use."""
+        if name not in self._tenants and len(self._tenants) >= MAX_TENANTS:
+            name = OTHER_TENANTS
+        return self._tenants.get(name) or self._tenants.setdefault(name, _TenantMetrics(name))
 
     def record_progress(self, progress: Progress) -> None:
         figures = self.replicas[progress.replica]
         figures.prompt_tokens += progress.prompt_tokens
         figures.cached_tokens += progress.cached_tokens
         figures.output_tokens += progress.output_tokens
+        figures.prefilled_tokens += progress.prefilled_tokens
         figures.preempted += progress.preempted
         figures.resumed += progress.resumed
         for drafted, accepted in progress.drafts:
@@ -138,6 +162,10 @@ class Metrics:
     def record_end(self, ended: Ended) -> None:
         figures = self.replicas[ended.replica]
         figures.finish_reasons[ended.reason] += 1
+        tenant = self.tenant(ended.arrived.tenant)
+        tenant.requests += 1
+        tenant.prompt_tokens += ended.arrived.prompt_tokens
+        tenant.output_tokens += ended.output_tokens
         figures.observe(
             {
                 "request_time_per_output_token_seconds": ended.decode_s / max(ended.output_tokens - 1, 1),
@@ -168,4 +196,20 @@ class Metrics:
 
     def render(self, status: Status) -> str:
         replicas = [self.replicas[one.replica].render(one) for one in status.replicas]
-        return "".join(family.render(texts[family.name] for texts in replicas) for family in FAMILIES)
+        texts = [family.render(texts[family.name] for texts in replicas) for family in REPLICA_FAMILIES]
+        return "".join(texts) + self._render_host(status)
+
+    def _render_host(self, status: Status) -> str:
+        memory, tenants = status.host_memory, self._tenants.values()
+        held, requests, tokens = families.TENANT_MEMORY, families.TENANT_REQUESTS, families.TENANT_TOKENS
+        sizes = Counter[_TenantMetrics]()
+        for name, size_bytes in memory.by_tenant.items():
+            sizes[self.tenant(name)] += size_bytes
+        return (
+            families.BUDGET.render_one(memory.budget_bytes)
+            + families.USED.render_one(memory.used_bytes)
+            + families.REFUSALS.render_one(memory.refusals)
+            + held.render(f"{held.name}{one.labels} {sizes[one]}.0\n" for one in tenants)
+            + requests.render(f"{requests.name}{one.labels} {one.requests}.0\n" for one in tenants)
+            + tokens.render(one.token_lines(tokens.name) for one in tenants)
+        )

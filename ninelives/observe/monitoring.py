@@ -69,7 +69,7 @@ def _log_replica(old: ReplicaStatus, new: ReplicaStatus, elapsed_s: float) -> No
     log.info(
         "throughput",
         replica=new.replica,
-        prompt_tokens_per_s=round((prompt - cached) / elapsed_s, 1),
+        prompt_tokens_per_s=round((new.prefilled_tokens - old.prefilled_tokens) / elapsed_s, 1),
         output_tokens_per_s=round((new.tokens.output - old.tokens.output) / elapsed_s, 1),
         running=new.running,
         waiting=new.waiting,

@@ -61,6 +61,7 @@ def _log_arrival(arrived: Arrived) -> None:
         "request arrived",
         request_id=arrived.label,
         request=arrived.request,
+        tenant=arrived.tenant,
         prompt_tokens=arrived.prompt_tokens,
         max_tokens=arrived.max_tokens,
         n=arrived.samples,
@@ -75,6 +76,7 @@ def _log_end(ended: Ended) -> None:
         "request ended",
         request_id=ended.arrived.label,
         request=ended.arrived.request,
+        tenant=ended.arrived.tenant,
         reason=ended.reason,
         replica=ended.replica,
         cached_tokens=ended.cached_tokens,
@@ -88,6 +90,7 @@ def _log_end(ended: Ended) -> None:
 def _log_incident(incident: Incident) -> None:
     log.warning(
         "fault",
+        incident=incident.id,
         cause=incident.cause,
         detail=incident.detail,
         replica=incident.replica,

@@ -22,6 +22,13 @@ class TokenCounts(msgspec.Struct, frozen=True):
 Counts = TypeVar("Counts", PoolCounts, SlotCounts, TokenCounts)
 
 
+class HostMemory(msgspec.Struct, frozen=True):
+    budget_bytes: int = 0
+    used_bytes: int = 0
+    by_tenant: dict[str, int] = {}  # of those that hold any
+    refusals: int = 0  # since the start
+
+
 class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
     replica: int
     rank: int
@@ -39,6 +46,7 @@ class ReplicaStatus(msgspec.Struct, frozen=True, kw_only=True):
     waiting: int
     steps_in_flight: int
     tokens: TokenCounts
+    prefilled_tokens: int = 0  # prompt tokens, counted as their chunks are computed
     preemptions: int
     worker_restarts: int
     core_restarts: int
@@ -68,6 +76,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     core_restarts: int
     requests_resumed: int
     requests_quarantined: int
+    host_memory: HostMemory = HostMemory()
     incidents: list[Incident]  # the latest, oldest first
 
 

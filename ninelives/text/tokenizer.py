@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain, takewhile
 from pathlib import Path
 
 import tokenizers
@@ -13,8 +14,7 @@ from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.parsers.registry import tool_marker_tokens
 from ninelives.text.chat import ChatTemplate
-
-SLICE_CHARS = 1 << 15
+from ninelives.text.slices import SLICE_CHARS, encode_in_slices
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -53,6 +53,10 @@ class Tokenizer:
         self.texts: dict[int, str] = {}  # of the ordinary tokens seen so far that are whole characters
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        if len(text) > SLICE_CHARS:
+            before, after = self._added_around() if add_special_tokens else ([], [])
+            parts = encode_in_slices(self._backend, text, self._longest_token)
+            return [*before, *chain.from_iterable(parts), *after]
         # The batch call is the one that releases the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
@@ -61,7 +65,9 @@ class Tokenizer:
         """Tell a hopeless text from a possible one, at a cost that follows the limit and not the text."""
         if len(text) > limit * self._longest_token:
             return True
-        if len(text) <= (4 if text.isascii() else 1) * SLICE_CHARS:  # a character can make four tokens
+        if len(text) * (1 if text.isascii() else 4) <= max(
+            limit, 8 * SLICE_CHARS
+        ):  # a token has a byte or more
             return False
         tokens = 0
         for start in range(0, len(text), SLICE_CHARS):
@@ -97,6 +103,13 @@ class Tokenizer:
                 with suppress(UnicodeDecodeError):
                     self.texts[token_id] = piece.decode()
         return piece
+
+    def _added_around(self) -> tuple[list[int], list[int]]:
+        """The special tokens that come before every text, and after it."""
+        encoding = self._backend.encode("a")
+        marks = encoding.special_tokens_mask
+        before, after = (len(list(takewhile(bool, side))) for side in (marks, marks[::-1]))
+        return encoding.ids[:before], encoding.ids[len(marks) - after :]
 
     def _token_bytes(self, token_id: int) -> bytes:
         if token_id in self._added:

@@ -1,16 +1,26 @@
 import asyncio
 import gc
 import threading
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
 
-from ninelives.actors.threads import Threads
+from ninelives.actors.memory import MIB, Account, MemoryBudget
+from ninelives.actors.threads import LANES, Lanes, Threads
 from tests.support.engines import until
 
 
+def runner(threads, budget=None, tenant="", size_bytes=0):
+    budget = budget or MemoryBudget(256 * MIB)
+    return lambda work, *arguments: threads.run(
+        partial(work, *arguments), Account(budget, tenant), size_bytes
+    )
+
+
 async def test_a_cancelled_callers_thread_keeps_its_place_and_its_error_to_itself(caplog):
-    threads, gate, begun = Threads(2), threading.Event(), []
+    budget, gate, begun = MemoryBudget(MIB), threading.Event(), []
+    run = runner(Threads(2), budget, size_bytes=5)
 
     def work():
         begun.append(None)
@@ -18,32 +28,49 @@ async def test_a_cancelled_callers_thread_keeps_its_place_and_its_error_to_itsel
         raise ValueError("a user's text")
 
     for _ in range(3):
-        callers = [asyncio.create_task(threads.run(work)) for _ in range(2)]
+        callers = [asyncio.create_task(run(work)) for _ in range(2)]
         await until(lambda: len(begun) >= 2)
         await asyncio.sleep(0.01)
         for caller in callers:
             caller.cancel()
+    assert budget.used_bytes == 10
     gate.set()
-    assert await asyncio.gather(threads.run(int), threads.run(str)) == [0, ""]
+    assert await asyncio.gather(run(int), run(str)) == [0, ""]
     assert len(begun) == 2
     with pytest.raises(ValueError, match="text"):
-        await threads.run(work)
+        await run(work)
     gc.collect()
     assert caplog.text == ""
 
 
 async def test_work_runs_while_every_thread_of_the_loop_waits_for_it():
-    threads, loop = Threads(1), asyncio.get_running_loop()
+    run, loop = runner(Threads(1)), asyncio.get_running_loop()
 
     def ask():
-        return asyncio.run_coroutine_threadsafe(threads.run(abs, -1), loop).result(30)
+        return asyncio.run_coroutine_threadsafe(run(abs, -1), loop).result(30)
 
     assert await asyncio.gather(*(asyncio.to_thread(ask) for _ in range(40))) == [1] * 40
 
 
 async def test_a_thread_that_the_system_refuses_costs_no_place(monkeypatch):
-    threads = Threads(1)
+    run = runner(Threads(1))
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
         patch.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError))
-        await threads.run(int)
-    assert await asyncio.wait_for(threads.run(abs, -1), 30) == 1
+        await run(int)
+    assert await asyncio.wait_for(run(abs, -1), 30) == 1
+
+
+async def test_large_work_holds_up_no_small_work_and_tenants_take_turns():
+    lanes, gate, order = Lanes(), threading.Event(), []
+    large = partial(runner, lanes, size_bytes=LANES[-2][0] + 1)
+    calls = [
+        large(tenant="ann")(gate.wait, 60),
+        *(large(tenant="ann")(order.append, "ann") for _ in range(5)),
+    ]
+    waiting = asyncio.gather(*calls, large(tenant="bob")(order.append, "bob"))
+    for most_bytes, _ in LANES[:-1]:
+        assert await runner(lanes, tenant="ann", size_bytes=most_bytes)(abs, -1) == 1
+    assert order == []
+    gate.set()
+    await waiting
+    assert order == ["bob"] + ["ann"] * 5

@@ -60,7 +60,7 @@ async def send_raw(server, path, body, length=None):
     """Send a request, and return the connection with the reply unread."""
     reader, writer = await asyncio.open_connection(*server.url.removeprefix("http://").split(":"))
     data = json.dumps(body).encode()
-    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     writer.write(f"{head}Content-Length: {length or len(data)}\r\n\r\n".encode() + data)
     await writer.drain()
     return reader, writer

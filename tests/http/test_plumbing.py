@@ -1,4 +1,4 @@
-"""Headers, settings, the routes for token ids, and the store's bounds, on a real engine in this process."""
+"""Headers, settings, and the routes for token ids, on a real engine in this process."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -8,11 +8,10 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from ninelives.config.settings import ServerSettings
 from ninelives.http.app import make_app
-from ninelives.http.responses import store as limits
 from ninelives.http.service import Service
 from tests.http.clients import CHAT, COMPLETIONS, HELLO, JSON, post
 from tests.http.stage import Stage
-from tests.support.engines import open_engine, until
+from tests.support.engines import open_engine
 
 GENERATE, RESPONSES = "/inference/v1/generate", "/v1/responses"
 BODIES = {
@@ -35,7 +34,7 @@ async def serving(engine, **settings):
     service = Service(ServerSettings(**settings))
     service.loaded = engine
     async with TestClient(TestServer(make_app(service))) as client:
-        client.service, client.store = service, client.app[limits.STORE]
+        client.service = service
         yield client
 
 
@@ -43,12 +42,12 @@ async def check_headers_reach_the_engine_on_every_protocol(engine, monkeypatch):
     seen = {}
     for name in ("stream", "stream_chat"):
 
-        def spy(prompt, *, real=getattr(engine, name), **options):  # noqa: B008
+        def spy(engine, prompt, *, real=getattr(engine, name).__func__, **options):  # noqa: B008
             seen.clear()
             seen.update(options)
-            return real(prompt, **options)
+            return real(engine, prompt, **options)
 
-        monkeypatch.setattr(engine, name, spy)
+        monkeypatch.setattr(type(engine), name, spy)
     trace = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01", "tracestate": "a=b"}
     headers = {
         "X-Request-Id": "mine",
@@ -135,41 +134,6 @@ async def check_invocations_go_by_the_bodys_shape(engine):
         assert (await post(client, "/invocations", {"text": "Hi"})).error()["code"] == 400
 
 
-async def check_the_store_keeps_to_its_bounds(engine, monkeypatch):
-    async def make(**fields):
-        return await post(client, RESPONSES, BODIES[RESPONSES] | fields)
-
-    async def held(*replies):
-        return [(await client.get(f"{RESPONSES}/{one.json()['id']}")).status == 200 for one in replies]
-
-    def padded(size):
-        return {"tools": [{"type": "web_search", "note": "x" * size}]}
-
-    monkeypatch.setattr(limits, "MAX_RESPONSES", 2)
-    monkeypatch.setattr(limits, "MAX_STORED_BYTES", 100_000)
-    monkeypatch.setattr(limits, "MAX_CONVERSATION_BYTES", 70_000)
-    async with serving(engine) as client:
-        used, unused = await make(), await make()
-        later = await make(previous_response_id=used.json()["id"])
-        assert await held(used, unused, later) == [True, False, True]
-        first, second = await make(**padded(60_000)), await make(**padded(60_000))
-        assert await held(first, second) == [False, True]
-        assert (await make(**padded(70_000))).error()["param"] == "input"
-        await client.delete(f"{RESPONSES}/{second.json()['id']}")
-        await make(store=False)
-        assert client.store.size_bytes == 0
-
-        # A running response never gives way, and one whose events outgrow the store fails alone.
-        running = await post(client, RESPONSES, ENDLESS | padded(60_000))
-        assert (await make(**padded(60_000))).error()["code"] == 503
-        await client.delete(f"{RESPONSES}/{running.json()['id']}")
-        outgrown = await post(client, RESPONSES, ENDLESS | {"stream": True, "allowed_token_ids": [70]})
-        assert "event: response.failed" in outgrown.text and "fill the store" in outgrown.text
-        await until(lambda: client.service.idle.is_set())
-        assert client.store.size_bytes <= limits.MAX_STORED_BYTES
-        assert (await make()).status == 200
-
-
 async def check_a_drain_waits_for_background_work(engine):
     async with serving(engine) as client:
         name = (await post(client, RESPONSES, ENDLESS)).json()["id"]
@@ -187,5 +151,4 @@ async def test_the_plumbing_of_every_protocol(folder, monkeypatch):
         await check_a_rendered_call_generates_the_same_tokens(engine)
         await check_invocations_go_by_the_bodys_shape(engine)
         await check_a_drain_waits_for_background_work(engine)
-        await check_the_store_keeps_to_its_bounds(engine, monkeypatch)
         await check_headers_reach_the_engine_on_every_protocol(engine, monkeypatch)

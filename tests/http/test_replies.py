@@ -11,12 +11,13 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from ninelives.actors.memory import Account
 from ninelives.config.settings import ServerSettings
 from ninelives.http import replies
 from ninelives.http.app import make_app
 from ninelives.http.openai import choices
 from ninelives.http.openai.completions import CompletionReply
-from ninelives.http.service import SERVICE, Service
+from ninelives.http.service import ACCOUNT, SERVICE, Service
 from tests.support.engines import open_engine, until
 
 
@@ -24,7 +25,12 @@ from tests.support.engines import open_engine, until
 async def serving(handler, **settings):
     app = web.Application()
     app[SERVICE] = Service(ServerSettings(**settings))
-    app.router.add_get("/", handler)
+
+    async def with_account(request):
+        request[ACCOUNT] = Account(app[SERVICE].budget, "")
+        return await handler(request)
+
+    app.router.add_get("/", with_account)
     async with TestServer(app) as server:
         yield server
 
@@ -76,7 +82,7 @@ async def test_a_body_that_fails_midway_does_not_look_whole():
         raise ValueError
 
     async def handler(request):
-        return await replies.send_json_parts(request, parts())
+        return await replies.send_json_parts(request, parts(), 0)
 
     async with serving(handler) as server, aiohttp.ClientSession() as http:
         with pytest.raises(aiohttp.ClientError):

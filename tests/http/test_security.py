@@ -13,8 +13,8 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from ninelives import StartupError
 from ninelives.config.settings import ServerSettings
+from ninelives.http.addresses import warn_if_exposed, with_environment
 from ninelives.http.app import make_app
-from ninelives.http.server import warn_if_exposed, with_environment
 from ninelives.http.service import Service
 from ninelives.http.tls import make_context
 from tests.http.certificates import make_certificate

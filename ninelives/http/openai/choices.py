@@ -14,6 +14,8 @@ from ninelives.http.replies import DONE, encode, frame, send_events, send_json, 
 # A plain reply with more of either is made in threads, and sent as it is made.
 INLINE_LOGPROBS = 256
 INLINE_TOKENS = 1 << 15  # over all choices, each with its prompt
+ENTRY_BYTES = 800  # one logprob as JSON, and as the objects that it is encoded from
+WRITTEN_TOKEN_BYTES = 64
 
 
 class StreamOptions(msgspec.Struct):
@@ -39,6 +41,7 @@ class ChoicesReply(ABC):
         self.call = call
         self.stream = stream
         self._is_streamed = body.stream
+        call.keeps_body = getattr(body, "echo", False)
         asked = body.stream_options or StreamOptions()
         self._ends_with_usage = asked.include_usage or call.settings.enable_force_include_usage
         self._has_running_usage = asked.continuous_usage_stats
@@ -62,9 +65,17 @@ class ChoicesReply(ABC):
         if self._is_streamed:
             return await send_events(request, self._chunks())
         result = await self.stream.result()
-        if _is_small(result):
+        if _is_small(result) and not (self.call.keeps_body and self.call.body_bytes > INLINE_TOKENS):
+            await self.call.hold(sum(map(_entry_bytes, result.choices)))
             return await send_json(request, b"".join(self._plain_body(result)))
-        return await send_json_parts(request, self._plain_body(result))
+        return await send_json_parts(request, self._plain_body(result), self._part_bytes(result))
+
+    def _part_bytes(self, result: Result) -> int:
+        echo_bytes = 3 * self.call.body_bytes if self.call.keeps_body else 0
+        return echo_bytes + max(
+            _entry_bytes(one) + WRITTEN_TOKEN_BYTES * (len(one.token_ids) + len(one.prompt_token_ids))
+            for one in result.choices
+        )
 
     def _usage(self, usage: Usage) -> Json:
         shows_cached = self.call.settings.enable_prompt_tokens_details
@@ -86,7 +97,10 @@ class ChoicesReply(ABC):
 
     async def _chunks(self) -> AsyncGenerator[bytes]:
         head, stream = self.head(is_chunk=True), self.stream
+        entries = await self.call.hold(0)
         async for delta in stream:
+            if delta.logprobs or delta.prompt_logprobs:
+                entries.resize(_entry_bytes(delta))
             for choice, extra in self.chunk_choices(delta):
                 chunk = {**head, "choices": [choice], **extra}
                 if self._ends_with_usage:
@@ -95,6 +109,11 @@ class ChoicesReply(ABC):
         if self._ends_with_usage:
             yield frame({**head, "choices": [], "usage": self._usage(stream.usage)})
         yield DONE
+
+
+def _entry_bytes(delta: Delta) -> int:
+    kinds = (delta.logprobs, delta.prompt_logprobs)
+    return ENTRY_BYTES * sum(len(scores) * (1 + len(scores[0].top)) for scores in kinds if scores)
 
 
 def _is_small(result: Result) -> bool:

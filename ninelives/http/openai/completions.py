@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
@@ -62,7 +63,9 @@ async def _echoes(call: Call, prompts: list[Any], stream: Stream, is_cut: bool) 
     token_ids, echoes = stream.prompt_token_ids, list[str]()
     samples = len(token_ids) // len(prompts)
     for prompt, ids in zip(prompts, token_ids[::samples], strict=True):
-        echoes += [prompt if isinstance(prompt, str) and not is_cut else await text_of(call, ids)] * samples
+        text = prompt if isinstance(prompt, str) and not is_cut else await text_of(call, ids)
+        await call.hold(0 if text is prompt else 4 * sys.getsizeof(text))  # and its copies in a reply
+        echoes += [text] * samples
         await asyncio.sleep(0)
     return echoes
 

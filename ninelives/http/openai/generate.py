@@ -3,16 +3,21 @@
 from collections.abc import Iterator
 from typing import Annotated, ClassVar
 
-from ninelives import Choice, Delta, Options, Rendered, Result, Stream
+from ninelives import Choice, Delta, InvalidRequest, Options, Rendered, Result, Stream
+from ninelives.http.body import MAX_BODY_BYTES
 from ninelives.http.endpoint import Answer, Call, endpoint
-from ninelives.http.fields import REFUSED_FIELDS, Json, doc, refuse
+from ninelives.http.fields import ALL_FIELDS, REFUSED_FIELDS, Json, doc, refuse
 from ninelives.http.logprobs import logprob_entry, prompt_logprob_entries
 from ninelives.http.openai.chat import ChatBody
 from ninelives.http.openai.choices import ChoicesReply, StreamedBody
 from ninelives.http.openai.completions import CompletionBody
+from ninelives.http.replies import encode
+from ninelives.http.spelling import refuse_slips
+from ninelives.lifecycle.costs import ID_BYTES
 
 TOP_LEVEL_OPTIONS = ("request_id", "session_id", "cache_salt", "priority")  # at the body's top level
 HEADER_OPTIONS = ("trace_headers", "data_parallel_rank")  # never in the body
+RENDERED_BYTES = 4 << 10  # one body as objects, less its prompt
 SAMPLING_PARAMS = tuple(name for name in Options.__struct_fields__ if name not in HEADER_OPTIONS)
 
 
@@ -25,6 +30,7 @@ class GenerateBody(StreamedBody, kw_only=True):
     def options(self, passed: Json) -> Json:
         given = self.sampling_params
         refuse(given, (*REFUSED_FIELDS, "extra_args", "guided_decoding"))
+        refuse_slips(given, SAMPLING_PARAMS, ALL_FIELDS)
         options = {name: given[name] for name in SAMPLING_PARAMS if name in given}
         options |= {name: value for name, value in passed.items() if value != ""}  # no salt is dropped
         self.check_streaming(options)
@@ -54,6 +60,18 @@ async def render_completion(call: Call, body: CompletionBody, passed: Json) -> A
     """Turn each prompt into a body for /inference/v1/generate, and run nothing."""
     prompts = await call.engine.render(body.unchecked_prompt, **body.options(passed))
     name = f"cmpl-{passed['request_id']}"
+    repeated_bytes = len(prompts) * len(
+        encode(_generate_body(call, body, Rendered([], prompts[0].options), name))
+    )
+    if len(prompts) > 1 and repeated_bytes > MAX_BODY_BYTES:
+        raise InvalidRequest(
+            f"prompt lists {len(prompts)} prompts, and each repeats the options, which makes "
+            f"{repeated_bytes} bytes; the limit is {MAX_BODY_BYTES}. Send fewer at a time.",
+            "prompt",
+        )
+    await call.hold(
+        2 * repeated_bytes + sum(RENDERED_BYTES + ID_BYTES * len(one.token_ids) for one in prompts)
+    )
     return call.answer([_generate_body(call, body, one, f"{name}-{i}") for i, one in enumerate(prompts)])
 
 

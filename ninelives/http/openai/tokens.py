@@ -1,15 +1,18 @@
 """POST /tokenize and /detokenize"""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, ClassVar
 
 from ninelives import InvalidRequest
 from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.fields import Body, Json, doc
 from ninelives.http.openai.chat import TEMPLATE_OPTIONS, Messages
+from ninelives.lifecycle.costs import ID_BYTES
 
 MAX_DECODED_TOKENS = 1 << 17  # or the context, if that is longer; decoding them holds the GIL
 INLINE_TOKENS = 2048  # more are decoded in a thread
+SPELLED_BYTES = 512  # one token, while it is decoded and then written
 
 
 class TokenizeBody(Body, kw_only=True):
@@ -40,10 +43,11 @@ async def tokenize(call: Call, body: TokenizeBody, passed: Json) -> Answer:
         raise InvalidRequest(
             "Give one of prompt and messages.", "messages" if body.prompt is None else "prompt"
         )
+    await call.hold(ID_BYTES * len(tokens))
     strings = None
     if body.return_token_strs:
         _check_count(call, tokens, "return_token_strs")
-        strings = await call.threads.run(engine.token_strings, tokens)
+        strings = await call.compute(partial(engine.token_strings, tokens), SPELLED_BYTES * len(tokens))
     reply = {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens}
     return call.answer(reply | {"token_strs": strings})
 
@@ -58,7 +62,7 @@ async def detokenize(call: Call, body: DetokenizeBody, passed: Json) -> Answer:
 async def text_of(call: Call, token_ids: Sequence[int]) -> str:
     if len(token_ids) <= INLINE_TOKENS:
         return call.engine.detokenize(token_ids)
-    return await call.threads.run(call.engine.detokenize, token_ids)
+    return await call.compute(partial(call.engine.detokenize, token_ids), SPELLED_BYTES * len(token_ids))
 
 
 def _check_count(call: Call, tokens: list[int], field: str) -> None:

@@ -4,9 +4,9 @@ for (const form of document.forms) {
     event.preventDefault();
     running?.abort();
     running = new AbortController();
-    const { body, response } = form.elements;
+    const { body, parameter } = form.elements;
     const shown = form.querySelector("pre");
-    const path = form.dataset.path.replace("{response_id}", encodeURIComponent(response?.value));
+    const path = form.dataset.path.replace(/\{\w+\}/, encodeURIComponent(parameter?.value));
     shown.textContent = "Waiting";
     try {
       const reply = await call(path, document.getElementById("key").value, {

@@ -2,24 +2,32 @@
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack
 from functools import partial
 
 import msgspec
 from aiohttp import web
 
-from ninelives import InvalidRequest, Stream
+from ninelives import Delta, InvalidRequest, NinelivesError, Stream
+from ninelives.actors.memory import Charge
+from ninelives.http.access import ACCESS
 from ninelives.http.endpoint import Answer, Call, endpoint
-from ninelives.http.errors import HttpError, translate
+from ninelives.http.errors import HttpError
 from ninelives.http.fields import Json
-from ninelives.http.replies import encode, send_events, send_json
+from ninelives.http.outcome import CLIENT_GONE, Outcome, outcome_of
+from ninelives.http.replies import WRITE_BYTES, encode, send_events, send_json
 from ninelives.http.responses.output import Response
 from ninelives.http.responses.request import Item, ResponsesBody, to_messages
 from ninelives.http.responses.store import STORE, Entry, Store
 from ninelives.http.responses.truncation import truncate_to_fit
+from ninelives.http.service import ACCOUNT
 
-REPLAYED_FRAMES = 256  # in one write
+Feed = Callable[[Delta], None]
+
+ECHO_COPIES = 5  # of the fields that a response repeats, as its first two events are made and sent
+FRAME_BYTES = 64  # beside its text
+LOGPROB_BYTES = 600  # one value as JSON, in the response and in its last events
 
 
 @endpoint(ResponsesBody)
@@ -27,44 +35,67 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
     """Answer a conversation in the form of OpenAI's Responses API."""
     store = call.request.app[STORE]
     options, targets = body.options(passed)
-    items = _items_through(store, body.previous_response_id) + body.items
-    system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    messages = system + to_messages(items)
-    if body.truncation == "auto":
-        messages, options = await truncate_to_fit(call.engine, messages, options)
-    response = Response(call.model, body.echoed(passed), targets)
-    try:
-        stream = await call.enter(call.engine.stream_chat(messages, **options))
-    except InvalidRequest as error:
-        if not body.stream or error.param != "input_tokens":
-            raise
-        return partial(send_events, call.request, _refusal(response, translate(error)))
-    entry = Entry(response, body.store, encode(items) if body.store else b"", is_background=body.background)
+    with call.account.charge() as history:
+        items = await _items_through(call, body.previous_response_id, history) + body.items
+        messages, options = await _chat(call, body, items, options)
+        items_bytes = history.size_bytes
+        await history.reserve(2 * (items_bytes + call.body_bytes))  # both are encoded again
+        response = Response(call.model, body.echoed(passed), targets)
+        conversation = encode(items) if body.store else b""
+        history.resize(items_bytes + len(conversation) + response.echoed_bytes)
+        try:
+            stream = await call.enter(call.engine.stream_chat(messages, **options))
+        except InvalidRequest as error:
+            if not body.stream or error.param != "input_tokens":
+                raise
+            await call.hold((1 + ECHO_COPIES) * response.echoed_bytes)
+            return partial(
+                send_events, call.request, _refusal(response, outcome_of(call.request).fail(error))
+            )
+    entry = Entry(response, body.store, conversation, await call.hold(0), is_background=body.background)
     store.add(entry)
     call.held.callback(_end, store, entry)
+    copies = await call.hold((ECHO_COPIES if body.stream else 2) * response.echoed_bytes)
+    feed = partial(_feed, response, stream, copies)
     if not body.background:
-        return partial(_send_events if body.stream else _send_whole, call.request, response, stream)
+        return partial(_send_events if body.stream else _send_whole, call.request, response, stream, feed)
     if body.stream:
         entry.frames = []
-        response.emit = partial(_record, store, entry, entry.frames)
+        response.emit = partial(_record, entry, entry.frames)
     response.create()
-    entry.task = asyncio.create_task(_run_in_background(call.held.pop_all(), store, response, stream))
+    outcome = outcome_of(call.request)
+    own = Outcome(timings=outcome.timings, requests=outcome.requests)
+    outcome.timings = None  # they are known only once the response has ended
+    entry.task = asyncio.create_task(
+        _run_in_background(call.request, call.held.pop_all(), response, stream, feed, own)
+    )
     if entry.frames is None:
         return call.answer(response.json())
-    return partial(send_events, call.request, _follow(entry, entry.frames, 0))
+    return partial(send_events, call.request, _follow(call.request, entry, entry.frames, 0))
+
+
+@endpoint(ResponsesBody)
+async def count_tokens(call: Call, body: ResponsesBody, passed: Json) -> Answer:
+    """Count the input tokens of a response, and make none."""
+    items = await _items_through(call, body.previous_response_id, await call.hold(0)) + body.items
+    messages, options = await _chat(call, body, items, body.options(passed)[0])
+    count = len(await call.engine.tokenize_chat(messages, **options))
+    return call.answer({"object": "response.input_tokens", "input_tokens": count})
 
 
 async def retrieve(request: web.Request) -> web.StreamResponse:
     """A stored response. With `stream=true`, the events of a background one, past `starting_after`."""
     entry = _stored(request)
     if request.query.get("stream", "").lower() not in ("true", "1"):
-        return await send_json(request, encode(entry.response.json()))
+        body = await _encoded(request, entry)
+        del entry  # it may be evicted while the client reads
+        return await send_json(request, body)
     if entry.frames is None:
         raise InvalidRequest("stream needs a response that was made with background and stream.", "stream")
     after = request.query.get("starting_after", "-1")
     if not re.fullmatch(r"-1|[0-9]{1,18}", after):
         raise InvalidRequest("starting_after must be a sequence number.", "starting_after")
-    return await send_events(request, _follow(entry, entry.frames, int(after) + 1))
+    return await send_events(request, _follow(request, entry, entry.frames, int(after) + 1))
 
 
 async def cancel(request: web.Request) -> web.StreamResponse:
@@ -74,10 +105,12 @@ async def cancel(request: web.Request) -> web.StreamResponse:
         raise InvalidRequest(
             "Only a background response can be cancelled; to end another, disconnect.", "response_id"
         )
-    if task := entry.task:
-        task.cancel()
-        await asyncio.wait([task])
-    return await send_json(request, encode(entry.response.json()))
+    if entry.task:
+        entry.task.cancel()
+        await asyncio.wait([entry.task])
+    body = await _encoded(request, entry)
+    del entry
+    return await send_json(request, body)
 
 
 async def delete(request: web.Request) -> web.StreamResponse:
@@ -90,40 +123,65 @@ async def delete(request: web.Request) -> web.StreamResponse:
 
 
 def _stored(request: web.Request) -> Entry:
-    return request.app[STORE].get(request.match_info["response_id"], "response_id")
+    return request.app[STORE].get(request.match_info["response_id"], request[ACCOUNT].tenant, "response_id")
 
 
-def _items_through(store: Store, response_id: str | None) -> list[Item]:
+async def _encoded(request: web.Request, entry: Entry) -> bytes:
+    with request[ACCOUNT].charge() as charge:
+        await charge.reserve(2 * entry.response.echoed_bytes + entry.output_bytes)
+        return encode(entry.response.json())
+
+
+async def _chat(call: Call, body: ResponsesBody, items: list[Item], options: Json) -> tuple[list[Json], Json]:
+    system = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    messages = system + to_messages(items)
+    if body.truncation == "auto":
+        return await truncate_to_fit(call.engine, messages, options)
+    return messages, options
+
+
+async def _items_through(call: Call, response_id: str | None, charge: Charge) -> list[Item]:
     if not response_id:
         return []
-    entry = store.get(response_id, "previous_response_id")
+    entry = call.request.app[STORE].get(response_id, call.account.tenant, "previous_response_id")
     if not entry.response.is_over:
         raise InvalidRequest(
             "previous_response_id names a response that is still running.", "previous_response_id"
         )
+    await charge.reserve(entry.decoded_bytes + entry.output_bytes)
     earlier = msgspec.json.decode(entry.conversation, type=list[Item])
     return earlier + msgspec.convert(entry.response.output(), list[Item])
+
+
+def _feed(response: Response, stream: Stream, charge: Charge, delta: Delta) -> None:
+    if scores := delta.logprobs:
+        charge.grow(LOGPROB_BYTES * len(scores) * (1 + len(scores[0].top)))
+    response.feed(delta, stream.usage)
 
 
 def _end(store: Store, entry: Entry) -> None:
     entry.response.cancel()  # if nothing else has ended it
     entry.response.emit = entry.task = None  # a cancelled task would keep its stream, and so the prompt
-    store.end(entry, len(encode(entry.response.output())) if entry.is_kept else 0)
+    entry.output_bytes = 4 * len(encode(entry.response.output())) if entry.is_kept else 0  # as objects
+    store.end(entry)
 
 
-async def _send_whole(request: web.Request, response: Response, stream: Stream) -> web.StreamResponse:
+async def _send_whole(
+    request: web.Request, response: Response, stream: Stream, feed: Feed
+) -> web.StreamResponse:
     response.begin()
     try:
         async for delta in stream:
-            response.feed(delta, stream.usage)
+            feed(delta)
     except Exception as error:
-        failure = translate(error)
-        response.fail(failure)
-        raise failure from None
+        response.fail(outcome_of(request).fail(error))
+        raise
     return await send_json(request, encode(response.json()))
 
 
-async def _send_events(request: web.Request, response: Response, stream: Stream) -> web.StreamResponse:
+async def _send_events(
+    request: web.Request, response: Response, stream: Stream, feed: Feed
+) -> web.StreamResponse:
     unsent: list[bytes] = []
     response.emit = unsent.append
 
@@ -137,7 +195,7 @@ async def _send_events(request: web.Request, response: Response, stream: Stream)
         response.begin()
         yield take()
         async for delta in stream:
-            response.feed(delta, stream.usage)
+            feed(delta)
             yield take()
 
     def heartbeat() -> bytes:
@@ -159,28 +217,56 @@ async def _refusal(response: Response, error: HttpError) -> AsyncGenerator[bytes
     yield b"".join(frames)
 
 
-async def _run_in_background(held: AsyncExitStack, store: Store, response: Response, stream: Stream) -> None:
-    async with held:
-        try:
-            response.begin()
-            async for delta in stream:
-                store.make_room()
-                response.feed(delta, stream.usage)
-        except Exception as error:
-            response.fail(translate(error))
+async def _run_in_background(
+    request: web.Request,
+    held: AsyncExitStack,
+    response: Response,
+    stream: Stream,
+    feed: Feed,
+    outcome: Outcome,
+) -> None:
+    try:
+        async with held:
+            try:
+                response.begin()
+                async for delta in stream:
+                    feed(delta)
+                outcome.end(200)
+            except Exception as error:
+                response.fail(outcome.fail(error))
+    finally:
+        outcome.end(CLIENT_GONE, "It was cancelled.")
+        request.app[ACCESS].record_background(request, outcome)
 
 
-def _record(store: Store, entry: Entry, frames: list[bytes], frame: bytes) -> None:
+def _record(entry: Entry, frames: list[bytes], frame: bytes) -> None:
+    """A response that outgrows its room is failed by its own stream."""
+    try:
+        entry.charge.grow(FRAME_BYTES + len(frame))
+    except NinelivesError as error:
+        entry.charge.account.evict(error)
+        entry.uncharged_bytes += FRAME_BYTES + len(frame)
     frames.append(frame)
-    store.charge(entry, len(frame))
     entry.changed.set()
 
 
-async def _follow(entry: Entry, frames: list[bytes], cursor: int) -> AsyncGenerator[bytes]:
-    while cursor < len(frames) or not entry.response.is_over:
-        if batch := frames[cursor : cursor + REPLAYED_FRAMES]:
-            cursor += len(batch)
-            yield b"".join(batch)
-        else:
-            entry.changed.clear()
-            await entry.changed.wait()
+async def _follow(
+    request: web.Request, entry: Entry, frames: list[bytes], cursor: int
+) -> AsyncGenerator[bytes]:
+    with entry.reading(request[ACCOUNT]):
+        while cursor < len(frames) or not entry.response.is_over:
+            if cursor < len(frames):
+                batch = _batch(frames, cursor)
+                cursor += len(batch)
+                yield b"".join(batch)
+            else:
+                entry.changed.clear()
+                await entry.changed.wait()
+
+
+def _batch(frames: list[bytes], cursor: int) -> list[bytes]:
+    """As many as fit one write, or else one."""
+    end, size = cursor + 1, len(frames[cursor])
+    while end < len(frames) and (size := size + len(frames[end])) <= WRITE_BYTES:
+        end += 1
+    return frames[cursor:end]

@@ -1,38 +1,51 @@
-"""Keeps responses in memory, within a count and a size. Ended ones are evicted, least recently used first."""
+"""Keeps each tenant's responses in memory. An ended one stays until the memory budget needs its room."""
 
 import asyncio
-from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from aiohttp import web
 
-from ninelives import EngineBusy, InvalidRequest
+from ninelives import InvalidRequest, NinelivesError
+from ninelives.actors.memory import Account, Charge
 from ninelives.http.errors import HttpError
 from ninelives.http.responses.output import Response
 
-MAX_RESPONSES = 10_000  # that have ended; the engine's queue bounds the others
-MAX_STORED_BYTES = 256 << 20
 MAX_CONVERSATION_BYTES = 16 << 20
+ENTRY_BYTES = 12 << 10  # a response's objects, less their text
+VALUE_BYTES = 128  # an object, an array or a value of a conversation, once decoded
 
 
 @dataclass(eq=False, slots=True)
 class Entry:
     response: Response
-    is_kept: bool  # if not, it only counts against the size while it runs, and nobody can fetch it
+    is_kept: bool  # if not, it is only charged while it runs, and nobody can fetch it
     conversation: bytes  # the items before its output, whole, so that it needs no other entry
-    size_bytes: int = 0
+    charge: Charge  # its call's while it runs, and then one of its own
+    decoded_bytes: int = 0  # the most that `conversation` takes as objects
+    output_bytes: int = 0  # once it has ended
+    uncharged_bytes: int = 0  # of the last frames of one that was refused more room
     is_background: bool = False
     task: asyncio.Task[None] | None = None  # while it runs in the background
     frames: list[bytes] | None = None  # of a background response that is streamed, by sequence number
     changed: asyncio.Event = field(default_factory=asyncio.Event)
+    readers: list[Charge] = field(default_factory=list)  # of those who follow its frames
+
+    @contextmanager
+    def reading(self, account: Account) -> Iterator[None]:
+        with account.charge() as charge:
+            self.readers.append(charge)
+            try:
+                yield
+            finally:
+                self.readers.remove(charge)
 
 
 class Store:
     def __init__(self) -> None:
-        self.size_bytes = 0
-        self._running: dict[str, Entry] = {}
-        self._ended: OrderedDict[str, Entry] = OrderedDict()
-        self._ended_bytes = 0
+        self._entries: dict[str, Entry] = {}
 
     def add(self, entry: Entry) -> None:
         size = len(entry.conversation) + entry.response.echoed_bytes
@@ -42,61 +55,63 @@ class Store:
                 f"limit is {MAX_CONVERSATION_BYTES}.",
                 "input",
             )
-        self.make_room(size)
-        self.charge(entry, size)
-        self._running[entry.response.id] = entry
+        entry.charge.grow(ENTRY_BYTES + size)
+        text = entry.conversation
+        entry.decoded_bytes = len(text) * (1 if text.isascii() else 4) + VALUE_BYTES * sum(
+            map(text.count, b"{[,")
+        )
+        self._entries[entry.response.id] = entry
 
-    def charge(self, entry: Entry, size_bytes: int) -> None:
-        entry.size_bytes += size_bytes
-        self.size_bytes += size_bytes
-
-    def make_room(self, size_bytes: int = 0) -> None:
-        """Raises EngineBusy if the running responses alone leave none."""
-        if self.size_bytes - self._ended_bytes + size_bytes > MAX_STORED_BYTES:
-            raise EngineBusy("Running responses fill the store; try again later.")
-        self._evict(size_bytes)
-
-    def end(self, entry: Entry, output_bytes: int) -> None:
-        del self._running[entry.response.id]
-        self.charge(entry, output_bytes)
+    def end(self, entry: Entry) -> None:
+        """It is forgotten at once if its tenant is the largest holder, and has no older one to give way."""
+        running = entry.charge
+        size_bytes = running.size_bytes + entry.output_bytes + entry.uncharged_bytes
+        running.release()
         if entry.is_kept:
-            self._ended[entry.response.id] = entry
-            self._ended_bytes += entry.size_bytes
-        else:
-            self.size_bytes -= entry.size_bytes
-        self._evict()
+            account = Account(running.account.budget, running.account.tenant, is_idle=True)
+            with suppress(NinelivesError):
+                entry.charge = account.charge(size_bytes, partial(self.remove, entry))
+                return
+        self._forget(entry, size_bytes)
 
-    def get(self, response_id: str, param: str) -> Entry:
-        if entry := self._ended.get(response_id):
-            self._ended.move_to_end(response_id)
-            return entry
-        if (entry := self._running.get(response_id)) and entry.is_kept:
+    def get(self, response_id: str, tenant: str, param: str) -> Entry:
+        entry = self._entries.get(response_id)
+        if entry and entry.is_kept and entry.charge.account.tenant == tenant:
+            if entry.charge.account.is_idle:
+                entry.charge.account.touch()
             return entry
         raise HttpError(
             404,
             "NotFoundError",
-            f"The response `{response_id:.100}` is not stored here. It was made by another server or with "
-            "store set to false, or has given way to newer ones; send the whole conversation as input.",
+            f"The response is not stored here: `{response_id:.100}` was made by another server, with another "
+            "key or with store set to false, or has given way to newer ones; send the whole conversation as "
+            "input.",
             param,
         )
 
     def remove(self, entry: Entry) -> None:
         """A running response goes when it ends."""
         entry.is_kept = False
-        if self._ended.pop(entry.response.id, None):
-            self._ended_bytes -= entry.size_bytes
-            self.size_bytes -= entry.size_bytes
+        if entry.charge.account.is_idle:
+            size_bytes = entry.charge.size_bytes
+            entry.charge.release()
+            self._forget(entry, size_bytes)
 
     async def close(self) -> None:
-        tasks = [entry.task for entry in self._running.values() if entry.task]
+        tasks = [entry.task for entry in self._entries.values() if entry.task]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _evict(self, spare_bytes: int = 0) -> None:
-        most_bytes = MAX_STORED_BYTES - spare_bytes
-        while self._ended and (len(self._ended) > MAX_RESPONSES or self.size_bytes > most_bytes):
-            self.remove(next(iter(self._ended.values())))
+    def _forget(self, entry: Entry, size_bytes: int) -> None:
+        """Its readers keep it in memory, so they take on its charge, or are evicted with it."""
+        del self._entries[entry.response.id]
+        for reader in entry.readers:
+            try:
+                entry.charge.account.check()
+                reader.grow(size_bytes)
+            except NinelivesError as error:
+                reader.account.evict(error)
 
 
 STORE = web.AppKey("store", Store)

@@ -1,0 +1,89 @@
+"""How much of the host's memory a call takes, worked out before it takes it. The figures are CPython's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ninelives.lifecycle.validation import ValidRequest
+from ninelives.text.slices import SLICE_CHARS
+
+ID_BYTES = 56  # an integer, and its place in a few lists
+REQUEST_BYTES = 6 << 10  # a request, its text pipeline and its job
+TOKEN_BYTES = 320  # of output: its id and text in the log, and a reader's copies
+CHAR_BYTES = 16  # of output text, in the log and in a reply
+SCORE_BYTES = 80  # one logprob in the log
+LOGPROB_BYTES = 100  # the same in a result
+MAX_WEIGHED_ITEMS = 1 << 22
+
+_TEMPLATE_COPIES = 8  # of a conversation's text, while it is rendered
+_ITEM_BYTES = 400  # a message or a part of a schema, which is copied a few times
+_MARK_BYTES = 250  # a value in a tool call's arguments, parsed and rendered
+_TOKENIZER_BYTES = 320  # for each byte that it works on
+_UNCHECKED_TOKENS = 1 << 18  # a text is tokenized unless it is surely this far past its limit
+
+
+@dataclass(slots=True)
+class Weight:
+    """The size of an unchecked input."""
+
+    chars: int = 0
+    width: int = 1  # of a character: one that is not ASCII can widen the whole prompt
+    items: int = 0  # texts, lists and mappings
+    numbers: int = 0
+    marks: int = 0  # brackets and commas in the arguments of tool calls
+    arguments: int = 0  # of tool calls
+    is_whole: bool = True
+
+    def preparing_bytes(self, max_tokens: int, *, is_chat: bool) -> int:
+        """The most that validation holds at once, with the input. A longer text is refused unread."""
+        text_bytes = self.chars * self.width
+        tokens = min(text_bytes + 16 * self.items, max_tokens + _UNCHECKED_TOKENS)
+        return (
+            text_bytes * (_TEMPLATE_COPIES if is_chat else 2)
+            + self.items * _ITEM_BYTES
+            + self.marks * _MARK_BYTES
+            + (tokens + self.numbers) * ID_BYTES
+            + min(text_bytes, 2 * SLICE_CHARS) * _TOKENIZER_BYTES
+        )
+
+
+def weigh(value: object, max_items: int = MAX_WEIGHED_ITEMS) -> Weight:
+    """It stops after so many items, so it also ends on a value that holds itself."""
+    weight, left = Weight(), [value]
+    while left:
+        item = left.pop()
+        weight.items += 1
+        if isinstance(item, str):
+            weight.chars += len(item)
+            weight.width = weight.width if item.isascii() else 4
+        elif isinstance(item, list | tuple) and len(item) < 16 * max_items and set(map(type, item)) == {int}:
+            weight.numbers += len(item)
+        elif isinstance(item, list | tuple | Mapping):
+            if weight.items + len(left) + len(item) > max_items:
+                weight.items, weight.is_whole = max_items, False
+                break
+            left += item
+            if isinstance(item, Mapping):
+                left += item.values()
+                if isinstance(arguments := item.get("arguments"), str):
+                    weight.marks += sum(map(arguments.count, "[{,"))
+                    weight.arguments += arguments.count('":')
+    return weight
+
+
+def score_bytes(alternatives: int | None, each_bytes: int = SCORE_BYTES) -> int:
+    """For the scores of one position. Their lists weigh as much as two more."""
+    return 0 if alternatives is None else (alternatives + 3) * each_bytes
+
+
+def held_bytes(valids: Sequence[ValidRequest]) -> int:
+    """What a call's requests hold before their first token, with the scores of their prompts."""
+    first = valids[0]
+    tools_chars = first.splitter_config.size_chars if first.splitter_config else 0
+    shared = 3 * ID_BYTES * first.listed_tokens + 4 * len(first.grammar_spec) + 24 * tools_chars
+    shared += 8 * sum(map(len, (*first.stops, first.salt, first.label, first.session))) + 64 * len(
+        first.stops
+    )
+    each_token = 8 + score_bytes(first.sampling.prompt_logprobs)  # a recalled request has a copy of its own
+    return shared + sum(
+        REQUEST_BYTES + len(valid.prompt) * (each_token + ID_BYTES * (valid.sample == 0)) for valid in valids
+    )
