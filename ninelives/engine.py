@@ -56,7 +56,7 @@ class Engine:
         self._grammars = GrammarChecker(deployment.worker.vocabulary)
         self._tree = tree
         self._readers = Turns(READERS_PER_PASS)
-        self._threads = Lanes()
+        self._threads = Lanes(tree.is_using_the_cpu)
         self._loop = asyncio.get_running_loop()
         self._account: Account | None = None  # by default, each call has its own
 

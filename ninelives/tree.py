@@ -32,6 +32,7 @@ from ninelives.observe.log import log
 from ninelives.observe.metrics import Metrics, ReplicaMetrics
 from ninelives.observe.recorder import Recorder
 from ninelives.observe.status import HostMemory, ReplicaStatus, Status, WorkerStatus, best_state, total
+from ninelives.specs.device import is_on_cuda
 from ninelives.text.tokenizer import Tokenizer
 
 
@@ -51,6 +52,7 @@ class Tree:
         replicas, quarantine = range(settings.data_parallel_size), Quarantine()
         self.metrics = Metrics(deployment)
         self.budget = MemoryBudget(settings.host_memory_budget or default_host_budget_bytes())
+        self._is_on_the_cpu = not is_on_cuda(deployment.worker.kernels)
         self._model = deployment.names[0]
         self._clock, self._began = clock, clock()
         self.failure = ""  # why it ended, once it has
@@ -100,6 +102,10 @@ class Tree:
 
     def stop(self, requests: Sequence[Request], error: NinelivesError | None) -> None:
         self.post(*self.requests.stop(requests, error))
+
+    def is_using_the_cpu(self) -> bool:
+        """Whether a worker computes on the host's own cores now. Any thread may ask."""
+        return self._is_on_the_cpu and any(core.running for core in self.cores)
 
     def status(self) -> Status:
         figures, budget = self.metrics.replicas, self.budget

@@ -17,6 +17,7 @@ from ninelives.errors import EngineBusy, NinelivesError, OverBudget
 
 MIB = 1 << 20
 MAX_SHARE = 0.75  # of the budget, for one account, and for all the charges that cannot be evicted
+MUCH_FREED = 1 / 16  # of the budget
 EVICTION_WAIT_S = 5.0
 
 _FULL = "The host's memory budget is used up, and this call holds the most of it; try again shortly."
@@ -34,6 +35,8 @@ class MemoryBudget:
         self.limit_bytes = limit_bytes
         self.used_bytes = 0
         self.refusals = 0  # evictions of idle accounts do not count
+        self.on_much_freed: Callable[[], None] = lambda: None
+        self._freed_bytes = 0  # since that was last called
         self._leaving_bytes = 0  # of evicted accounts, whose owners are about to let go
         self._pinned_bytes = 0
         self._tenants: dict[str, _Tenant] = {}
@@ -85,6 +88,10 @@ class MemoryBudget:
             self._update_tenant(account, size_bytes)
         if size_bytes < 0:
             self._freed.set()
+            self._freed_bytes -= size_bytes
+            if self._freed_bytes > MUCH_FREED * self.limit_bytes:
+                self._freed_bytes = 0
+                self.on_much_freed()
 
     def _update_tenant(self, account: "Account", size_bytes: int) -> None:
         tenant = self._tenants.get(account.tenant) or self._tenants.setdefault(account.tenant, _Tenant())

@@ -1,6 +1,8 @@
 """Runs work off the event loop, so much at a time."""
 
 import asyncio
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -13,6 +15,34 @@ from ninelives.actors.memory import MIB, Account
 T = TypeVar("T")
 
 LANES = ((8 * MIB, 2), (48 * MIB, 2), (float("inf"), 1))  # the most memory that its work takes; its threads
+REST_FACTOR = 5.0  # while a worker needs the same cores, large work rests so many times as long as it ran
+
+_current = threading.local()
+
+
+class _Job:
+    def __init__(self, must_rest: Callable[[], bool]) -> None:
+        self.is_abandoned = threading.Event()
+        self.owed_rest_s = 0.0
+        self._must_rest = must_rest
+        self._cpu_s = 0.0
+
+    def run(self, work: Callable[[], T]) -> T:
+        _current.job, self._cpu_s = self, time.thread_time()
+        try:
+            return work()
+        finally:
+            self.owed_rest_s, _current.job = self.take_rest_s(), None
+
+    def take_rest_s(self) -> float:
+        before, self._cpu_s = self._cpu_s, time.thread_time()
+        return REST_FACTOR * (self._cpu_s - before) if self._must_rest() else 0.0
+
+
+def checkpoint() -> None:
+    """Long work calls this between its parts. It may rest there, and it ends there if its caller has gone."""
+    if (job := getattr(_current, "job", None)) and job.is_abandoned.wait(job.take_rest_s()):
+        raise TimeoutError("Nobody waits for this work.")
 
 
 class Threads:
@@ -21,8 +51,9 @@ class Threads:
     The threads are its own, and end with it. The loop's may all be waiting for this very work.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, must_rest: Callable[[], bool] = bool) -> None:
         self._count = count
+        self._must_rest = must_rest
         self._pool = ThreadPoolExecutor(count)
         self._places = asyncio.Semaphore(count)  # the pool's own queue would keep cancelled work
         self._tenants = WeakValueDictionary[str, asyncio.Semaphore]()
@@ -30,30 +61,42 @@ class Threads:
     async def run(self, work: Callable[[], T], account: Account, size_bytes: int) -> T:
         """`size_bytes` is charged while the work runs. Tenants take turns, as few of each wait in line."""
         async with self._tenants.setdefault(account.tenant, asyncio.Semaphore(self._count)):
+            job = _Job(self._must_rest)
             with ExitStack() as held:
                 await self._places.acquire()
-                held.callback(self._places.release)
+                held.callback(self._release_place, job)
                 held.enter_context(await account.pin(size_bytes))
-                job = asyncio.get_running_loop().run_in_executor(self._pool, work)
-                job.add_done_callback(partial(_release, held.pop_all()))
+                future = asyncio.get_running_loop().run_in_executor(self._pool, job.run, work)
+                future.add_done_callback(partial(_release, held.pop_all()))
             try:
-                await asyncio.wait([job])  # which, unlike awaiting it, never cancels it
-                return job.result()
+                await asyncio.wait([future])  # which, unlike awaiting it, never cancels it
+                return future.result()
             finally:
-                del job  # with its error's traceback it makes a cycle, which would keep the input
+                job.is_abandoned.set()
+                del future  # with its error's traceback it makes a cycle, which would keep the input
+
+    def _release_place(self, job: _Job) -> None:
+        if job.owed_rest_s:
+            asyncio.get_running_loop().call_later(job.owed_rest_s, self._places.release)
+        else:
+            self._places.release()
 
 
 class Lanes:
     """Threads by the size of the work, so that large work never holds up small work."""
 
-    def __init__(self) -> None:
-        self._lanes = [(most_bytes, Threads(count)) for most_bytes, count in LANES]
+    def __init__(self, must_rest: Callable[[], bool] = bool) -> None:
+        """Any thread may call `must_rest`. Small work never rests."""
+        self._lanes = [
+            (most_bytes, Threads(count, must_rest if index else bool))
+            for index, (most_bytes, count) in enumerate(LANES)
+        ]
 
     async def run(self, work: Callable[[], T], account: Account, size_bytes: int) -> T:
         threads = next(threads for most_bytes, threads in self._lanes if size_bytes <= most_bytes)
         return await threads.run(work, account, size_bytes)
 
 
-def _release(held: ExitStack, job: asyncio.Future[Any]) -> None:
+def _release(held: ExitStack, future: asyncio.Future[Any]) -> None:
     held.close()
-    job.exception()  # or asyncio logs it, with a user's text, if the caller has gone
+    future.exception()  # or asyncio logs it, with a user's text, if the caller has gone

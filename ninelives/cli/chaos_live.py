@@ -4,10 +4,12 @@ import argparse
 import asyncio
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
 from ninelives.chaos.live.record import Options
 from ninelives.cli.exits import unwind_on_signals
+from ninelives.cli.limits import allow_many_sockets
 from ninelives.cli.values import at_least
 from ninelives.errors import StartupError
 
@@ -30,6 +32,7 @@ _FLAGS: dict[str, tuple[str, float, str]] = {
         "The server's watchdog, in seconds. Raise it for a slow model.",
     ),
     "faults_per_minute": ("--faults-per-minute", 0, "The run fails with fewer worker faults than this."),
+    "budget_mib": ("--budget", 16, "With --hostile, the server's --host-memory-budget in MiB."),
 }
 
 
@@ -40,6 +43,14 @@ def add_command(parser: argparse.ArgumentParser) -> None:
         "--speculative-config",
         metavar="JSON",
         help="As for `serve`. The run then fails unless drafts are both accepted and rejected.",
+    )
+    parser.add_argument(
+        "--hostile",
+        action="store_true",
+        help="In place of the faults, send costly calls beside a bystander. The cases share the duration.",
+    )
+    parser.add_argument(
+        "--case", default="", metavar="TEXT", help="Only the hostile cases with this in their name."
     )
     for name, (flag, least, text) in _FLAGS.items():
         default = getattr(Options, name)
@@ -58,16 +69,23 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, server_command: Sequence[str] = SERVER_COMMAND) -> int:
     # aiohttp and matplotlib are slow to import, and --help has no need of them.
     from ninelives.chaos.live import report, summary, verdict
+    from ninelives.chaos.live.hostile_run import run_hostile
     from ninelives.chaos.live.run import run_live
 
     options = Options(**{field.name: getattr(arguments, field.name) for field in fields(Options)})
     if arguments.report:  # a path that cannot be written is told before the run, and an old verdict goes
         _write(arguments.report, "This run has not finished.\n")
-    record = asyncio.run(run_live(options, server_command))
-    checks = verdict.run_checks(record)
-    print(summary.summarise(record, checks))
+    if arguments.hostile:
+        allow_many_sockets()
+        checks = asyncio.run(run_hostile(options, server_command))
+        text, render = summary.list_checks(checks), partial(report.render_hostile, options)
+    else:
+        record = asyncio.run(run_live(options, server_command))
+        checks = verdict.run_checks(record)
+        text, render = summary.summarise(record, checks), partial(report.render, record)
+    print(text)
     if arguments.report:
-        _write(arguments.report, report.render(record, checks))
+        _write(arguments.report, render(checks))
         print(f"The report is in {arguments.report}.")
     return 0 if all(check.holds for check in checks) else 1
 

@@ -1,7 +1,5 @@
-"""The limits that a shell puts on a command's process, and how the server lives within them."""
+"""The limits that a shell puts on a command's process."""
 
-import ctypes
-import platform
 import resource
 import sys
 from contextlib import suppress
@@ -13,8 +11,6 @@ MIN_ADDRESS_KIB = 2 << 20
 RESERVED_FILES = 64  # for the log, the listeners, the grammar sandboxes, downloads and traces
 FILES_PER_WORKER = 8  # its socket and its spare's, and the pipes that start a successor
 MIN_CONNECTIONS = 16
-SWITCH_INTERVAL_S = 0.0005
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def allow_many_sockets() -> None:
@@ -33,18 +29,6 @@ def max_connections(workers: int) -> int:
     if max_files < (least := reserved + MIN_CONNECTIONS):
         raise StartupError(f"The server may open only {max_files} files; raise ulimit -n to {least} or more.")
     return max_files - reserved
-
-
-def tune_host() -> None:
-    """Make freed memory count as free, and keep a busy thread from holding up the event loop.
-
-    glibc would keep blocks of up to 32 MiB once they are freed, and in an arena for each thread. And the
-    loop would wait 5 ms for the GIL after each system call.
-    """
-    sys.setswitchinterval(SWITCH_INTERVAL_S)
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_MMAP_THRESHOLD, 1 << 20), (_M_TRIM_THRESHOLD, 4 << 20), (_M_ARENA_MAX, 2)):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def check_address_space() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ninelives.cli.command_line import CommandLine, read_command_line
 from ninelives.cli.exits import exit_on_signals, exit_stopped
 from ninelives.cli.flags import add_flags
-from ninelives.cli.limits import allow_many_sockets, check_address_space, max_connections, tune_host
+from ninelives.cli.limits import allow_many_sockets, check_address_space, max_connections
 from ninelives.cli.parser import Parser
 
 
@@ -37,7 +37,6 @@ def run(arguments: argparse.Namespace, worker_command: Sequence[str] | None = No
     for notice in line.notices:
         log.warning(notice)
     allow_many_sockets()
-    tune_host()
     connections = max_connections(line.engine.tensor_parallel_size * line.engine.data_parallel_size)
     opening = open_engine(line.model, line.engine, worker_command or WORKER_COMMAND)
     if interruption := asyncio.run(serve(opening, line.server, connections)):

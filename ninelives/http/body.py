@@ -43,11 +43,13 @@ class JsonLimits:
         return text_bytes + self._objects * _OBJECT_BYTES + self._values * _VALUE_BYTES
 
     def feed(self, data: bytes) -> None:
-        data = (self._carry + data).replace(b"\\\\", b"").replace(b'\\"', b"")
+        if self._carry or b"\\" in data:
+            data = (self._carry + data).replace(b"\\\\", b"").replace(b'\\"', b"")
+            self._is_ascii = self._is_ascii and b"\\u" not in data
         self._carry = b"\\" if data.endswith(b"\\") else b""
-        if not data:
+        self._is_ascii = self._is_ascii and data.isascii()
+        if not data or (self._in_string and b'"' not in data):
             return
-        self._is_ascii = self._is_ascii and data.isascii() and b"\\u" not in data
         text = np.frombuffer(data, np.uint8)
         quoted = np.logical_xor.accumulate(text == ord('"')) ^ self._in_string
         self._in_string = bool(quoted[-1])

@@ -22,7 +22,8 @@ HANDSHAKE_S = 10.0
 READ_BUFFER_BYTES = 1 << 16
 MAX_BUFFERED_BODY_BYTES = 2 * READ_BUFFER_BYTES + (1 << 18)  # aiohttp's high-water mark, and one more read
 CONNECTION_BYTES = 12 << 10
-TLS_BYTES = 640 << 10  # asyncio's buffers and OpenSSL's
+TLS_BYTES = 320 << 10  # asyncio's buffers and OpenSSL's, which grow by as much again with what passes
+BACKLOGGED = "(backlogged)"  # holds the connections that have much unread or unsent, so that those go first
 PROBE_CONNECTIONS = 32  # no call with a key may take these
 ACCEPTS_PER_PASS = 32
 ACCEPTS_PER_PASS_AT_CAP = 2  # so that a new connection is served before it has become the oldest
@@ -54,6 +55,7 @@ class Connection(web.RequestHandler):
         self._received_bytes = 0  # less the headers of the calls so far, and the bodies of the earlier ones
         self._lines = 0  # of headers that no call has taken yet
         self._call_bytes = 0
+        self._tls_bytes = TLS_BYTES if is_tls else 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -67,6 +69,8 @@ class Connection(web.RequestHandler):
 
     def data_received(self, data: bytes) -> None:
         self._received_bytes += len(data)
+        if self._is_tls:
+            self._tls_bytes = min(self._tls_bytes + len(data), 2 * TLS_BYTES)
         if self._body.is_eof():
             self._lines += data.count(b"\n")
         super().data_received(data)
@@ -90,13 +94,13 @@ class Connection(web.RequestHandler):
             sent.body = None  # aiohttp keeps the latest reply for as long as the connection
         return sent, is_reset
 
-    def charge_to(self, account: Account | None) -> None:
-        """None is for the time between calls."""
+    def charge_to(self, account: Account | str) -> None:
+        """A name is for the time between calls."""
         if self._charge:
             self._charge.release()
-        on_evict = self._drop_if_stalled if account else self.drop
-        account = account or Account(self._listener.service.budget, ANONYMOUS, is_idle=True)
-        self._charge = account.charge(0, on_evict)
+        if isinstance(account, str):
+            account = Account(self._listener.service.budget, account, is_idle=True)
+        self._charge = account.charge(0, self.drop if account.is_idle else self._drop_if_stalled)
         self._recharge()
 
     @contextmanager
@@ -114,7 +118,7 @@ class Connection(web.RequestHandler):
             yield
         finally:
             if self._listener.end_call(self, account):
-                self.charge_to(None)
+                self.charge_to(ANONYMOUS)
             else:
                 self.forget()
 
@@ -145,16 +149,24 @@ class Connection(web.RequestHandler):
     def _recharge(self) -> None:
         if self._charge is None:
             return
-        size_bytes = CONNECTION_BYTES + TLS_BYTES * self._is_tls + self._call_bytes
+        account, size_bytes = self._charge.account, self._call_bytes
         size_bytes += 3 * self._unread_bytes() + min(self._lines * _LINE_BYTES, _MAX_LINES_BYTES)
         size_bytes += 0 if self._body.at_eof() else min(self._body.total_bytes, MAX_BUFFERED_BODY_BYTES)
         size_bytes += 2 * self._channel.get_write_buffer_size() if self._channel else 0
+        if (
+            account.is_idle
+            and account.tenant == ANONYMOUS
+            and size_bytes > READ_BUFFER_BYTES
+            and not account.error
+        ):
+            self.charge_to(BACKLOGGED)
+            return
         try:
-            self._charge.resize(size_bytes)
+            self._charge.resize(CONNECTION_BYTES + self._tls_bytes + size_bytes)
         except NinelivesError as error:
-            if self._charge.account.is_idle or self._unread_bytes() > READ_BUFFER_BYTES:
+            if account.is_idle or self._unread_bytes() > READ_BUFFER_BYTES:
                 self.drop()
-            self._charge.account.evict(error)
+            account.evict(error)
 
 
 class Listener:
@@ -233,7 +245,7 @@ class Listener:
         connection = Connection(self, accepted, is_tls=tls is not None)
         self._open.add(connection)
         self._idle[connection] = None
-        connection.charge_to(None)
+        connection.charge_to(ANONYMOUS)
         connecting = self._loop.connect_accepted_socket(
             lambda: connection, accepted, ssl=tls, ssl_handshake_timeout=HANDSHAKE_S if tls else None
         )

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import signal
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from typing import cast
@@ -15,11 +16,13 @@ from ninelives.config.settings import ServerSettings
 from ninelives.http.addresses import is_loopback, open_sockets, warn_if_exposed, with_environment
 from ninelives.http.app import make_app
 from ninelives.http.connections import Listener
+from ninelives.http.heap import return_freed_memory
 from ninelives.http.service import Service
 from ninelives.http.tls import make_context
 from ninelives.observe.log import log, server_log
 
 YOUNG_OBJECTS = 10_000  # between collections; a call makes hundreds, and leaves only a few in cycles
+SWITCH_INTERVAL_S = 0.0005  # beside a busy thread, the loop waits so long for the GIL after each system call
 HANDLER_SHUTDOWN_S = 2.0  # for the handlers to send their errors, once the engine has ended
 
 
@@ -38,6 +41,8 @@ async def serve(
                 service.loaded = engine
                 gc.freeze()  # a full collection over the imported libraries would stall every stream
                 gc.set_threshold(YOUNG_OBJECTS)
+                sys.setswitchinterval(SWITCH_INTERVAL_S)
+                return_freed_memory(engine.memory_budget)
                 server_log.info("Application startup complete.", url=url, max_model_len=engine.max_model_len)
                 raise EngineFailed(await engine.wait_failed())
         return None if service.loaded else heard[0]

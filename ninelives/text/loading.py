@@ -23,8 +23,10 @@ class LoadedTokenizer(NamedTuple):
 def load_text(folder: Path, deployment: Deployment) -> LoadedTokenizer:
     settings, size = deployment.settings, deployment.worker.model.vocab_size
     notices = []
-    if settings.tokenizer:
-        folder = Source(settings.tokenizer, download_dir=settings.download_dir).fetch(SMALL_FILES)
+    if settings.tokenizer or settings.tokenizer_revision:
+        revision = settings.tokenizer_revision or settings.revision
+        source = Source(settings.tokenizer or deployment.model, revision, settings.download_dir)
+        folder = source.fetch(SMALL_FILES)
     if settings.load_format == "dummy" and not settings.tokenizer and not has_tokenizer(folder):
         notices.append("The model has no tokenizer, so each byte of a text is one token.")
         tokenizer, end_of_text = byte_tokenizer(), None

@@ -11,6 +11,7 @@ from typing import Any
 
 import tokenizers
 
+from ninelives.actors.threads import checkpoint
 from ninelives.errors import TooLarge
 
 SLICE_CHARS = 1 << 14
@@ -19,6 +20,7 @@ MAX_SHIFTS = 16  # of a slice's start, for tokenizers that put a space before ev
 
 class _Slice:
     def __init__(self, backend: tokenizers.Tokenizer, text: str, start: int, size: int) -> None:
+        checkpoint()
         self.start, self.end = start, min(start + size, len(text))
         # The batch call is the one that releases the GIL.
         (encoding,) = backend.encode_batch([text[start : self.end]], add_special_tokens=False)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import tokenizers
 
+from ninelives.actors.threads import checkpoint
 from ninelives.config.files import first_line, read_json
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
@@ -71,6 +72,7 @@ class Tokenizer:
             return False
         tokens = 0
         for start in range(0, len(text), SLICE_CHARS):
+            checkpoint()
             part = text[start : start + SLICE_CHARS]
             # A cut can turn one token into many, but into no more than it has characters.
             tokens += len(self.encode(part, add_special_tokens=False)) - 2 * self._longest_token

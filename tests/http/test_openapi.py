@@ -6,6 +6,7 @@ import re
 
 import jsonschema
 
+from ninelives.http.openapi import plain_path
 from ninelives.http.routes import ENDPOINTS, REFUSED_PATHS, ROUTES
 from tests.http.clients import CHAT, HELLO, connect, post
 from tests.http.test_agents import claude_code, codex, said
@@ -13,7 +14,7 @@ from tests.http.test_agents import claude_code, codex, said
 
 async def test_the_schema_takes_and_refuses_what_the_server_does(stage):
     document = json.loads(stage.server.get("/openapi.json")[1])
-    assert document["paths"].keys() == {route.path for route in ROUTES} - REFUSED_PATHS
+    assert document["paths"].keys() == set(map(plain_path, ROUTES)) - REFUSED_PATHS
     assert all(one["summary"] for methods in document["paths"].values() for one in methods.values())
     for schema in document["components"]["schemas"].values():
         jsonschema.Draft202012Validator.check_schema(schema)

@@ -9,12 +9,13 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 import pytest
-from aiohttp.test_utils import TestClient, TestServer
+from aiohttp.test_utils import TestClient, TestServer, make_mocked_request
 
 from ninelives import StartupError
 from ninelives.config.settings import ServerSettings
 from ninelives.http.addresses import warn_if_exposed, with_environment
 from ninelives.http.app import make_app
+from ninelives.http.keys import Keys
 from ninelives.http.service import Service
 from ninelives.http.tls import make_context
 from tests.http.certificates import make_certificate
@@ -46,7 +47,12 @@ async def test_the_key_guards_every_route_of_the_router_but_the_open_ones(root):
         assert {("POST", "/v1/chat/completions"), ("POST", f"{root}/v1/chat/completions")} <= set(routes)
         for method, pattern in routes:
             path = re.sub(r"\{.*?\}", "x", pattern)
-            is_open = (path.removeprefix(root) if path.startswith(f"{root}/") else path) in OPEN
+            own = path.removeprefix(root) if path.startswith(f"{root}/") else path
+            if own.startswith("/admin/"):
+                async with client.request(method, path, headers={"x-api-key": "one"}) as reply:
+                    assert reply.status == 403 and (method == "HEAD" or "--admin-key" in await reply.text())
+                continue
+            is_open = own in OPEN
             assert (await status_of(client, method, path) != 401) == is_open, (method, path)
             for headers in ({"Authorization": "bearer one"}, {"x-api-key": "two"}):
                 assert await status_of(client, method, path, headers=headers) != 401, (method, path)
@@ -63,16 +69,70 @@ async def test_nothing_but_the_whole_key_gets_through():
         assert await status_of(client, "OPTIONS") == 401
 
 
-def test_the_address_is_loopback_unless_it_is_given_or_in_a_pod(monkeypatch):
+def test_the_address_is_loopback_unless_it_is_given(monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     monkeypatch.setenv("VLLM_PORT", "tcp://vllm:8000")
     assert (with_environment(ServerSettings()).host, with_environment(ServerSettings()).port) == (
         "127.0.0.1",
         8000,
     )
-    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "kubernetes")
-    assert with_environment(ServerSettings()).host == "0.0.0.0"
+    assert with_environment(ServerSettings(api_key=("key",))).host == "127.0.0.1"
+
+
+@pytest.mark.parametrize("variable", ["KUBERNETES_SERVICE_HOST", "NINELIVES_IN_CONTAINER"])
+def test_in_a_container_it_takes_a_key_or_an_address_to_start(monkeypatch, variable):
+    monkeypatch.setenv(variable, "1")
+    monkeypatch.setenv("VLLM_API_KEY", "\n")
+    for flags in ({}, {"admin_key": "key"}, {"ssl_cert_reqs": 1}):
+        with pytest.raises(StartupError, match=r"^[^.]*needs a key.*--host"):
+            with_environment(ServerSettings(**flags))
+    for flags in ({"api_key": ("key",)}, {"named_api_key": ("ann=key",)}, {"ssl_cert_reqs": 2}):
+        assert with_environment(ServerSettings(**flags)).host == "0.0.0.0"
     assert with_environment(ServerSettings(host="::1")).host == "::1"
+
+
+async def test_a_keyless_loopback_server_answers_only_to_its_own_names():
+    own = ("localhost", "LOCALHOST.:80", "app.localhost", "127.0.0.1:1", "[::1]:8000")
+    foreign = (
+        "page.example",
+        "localhost.page.example",
+        "127.0.0.1.page.example:80",
+        "[::2]",
+        "proxy.example",
+    )
+    for flags, served in (
+        ({}, own),
+        ({"allowed_hosts": ("Proxy.example",)}, (*own, "proxy.example")),
+        ({"allowed_hosts": ("*",)}, own + foreign),
+        ({"api_key": ("key",)}, own + foreign),
+    ):
+        async with client_of(**flags) as client:
+            for host in own + foreign:
+                status = await status_of(client, path="/version", headers={"Host": host})
+                assert status == (200 if host in served else 403), (flags, host)
+
+
+def test_each_key_is_a_tenant_and_a_bad_one_is_refused_without_being_shown():
+    keys = Keys(ServerSettings(api_key=("a=b", "c"), named_api_key=("ann=old==", "ann=new")))
+    calls = (
+        make_mocked_request("GET", "/", {"x-api-key": key}) for key in ("a=b", "c", "old==", "new", "b", "")
+    )
+    assert list(map(keys.tenant_of, calls)) == ["key-1", "key-2", "ann", "ann", None, None]
+    for flags in (
+        {"named_api_key": ("hunter2",)},
+        {"named_api_key": ("hunter2==",)},
+        {"named_api_key": ("ann=hunter2", "bob=hunter2")},
+        {"api_key": ("hunter2",), "admin_key": "hunter2"},
+    ):
+        with pytest.raises(StartupError) as refusal:
+            Keys(ServerSettings(**flags))
+        assert "hunter2" not in str(refusal.value)
+
+
+async def test_the_docs_show_code_as_code():
+    async with client_of() as client:
+        page = (await (await client.get("/docs")).text()).partition("<script")[0]
+    assert "<code>max_tokens</code>." in page and "`" not in page
 
 
 def test_the_key_comes_from_the_environment_unless_a_flag_gives_it(monkeypatch):
@@ -150,7 +210,7 @@ async def test_a_malformed_call_is_logged_without_what_it_held(caplog):
     caplog.set_level(logging.INFO, "ninelives")
     async with client_of() as client:
         reader, writer = await asyncio.open_connection(client.host, client.port)
-        writer.write(b"GET / HTTP/1.1\r\nHost: a\r\nAuthorization Bearer hunter2\r\n\r\n")
+        writer.write(b"GET / HTTP/1.1\r\nHost: localhost\r\nAuthorization Bearer hunter2\r\n\r\n")
         assert b" 400 " in await reader.read()
         writer.close()
         await writer.wait_closed()

@@ -61,11 +61,14 @@ class Reply:
             self.answers.setdefault(choice["index"], Answer()).add(choice)
 
 
-def open_session(url: str) -> aiohttp.ClientSession:
+def open_session(url: str, key: str = "") -> aiohttp.ClientSession:
     """A connection a call, so that a disconnect is real and a server at rest holds none."""
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     timeout = aiohttp.ClientTimeout(total=CALL_TIMEOUT_S)
-    return aiohttp.ClientSession(url, connector=connector, timeout=timeout, read_bufsize=1 << 20)
+    headers = {"x-api-key": key} if key else {}
+    return aiohttp.ClientSession(
+        url, connector=connector, timeout=timeout, headers=headers, read_bufsize=1 << 20
+    )
 
 
 async def send(

@@ -28,6 +28,8 @@ class Options:
     fault_interval_s: float = 2.0
     step_timeout_s: float = 6.0
     faults_per_minute: float = 3.0
+    budget_mib: int = 256
+    case: str = ""
 
 
 @dataclass

@@ -6,7 +6,7 @@ from html import escape
 from statistics import median
 
 from ninelives.chaos.live.charts import COLOURS, category, render_timeline
-from ninelives.chaos.live.record import Fault, Record
+from ninelives.chaos.live.record import Fault, Options, Record
 from ninelives.chaos.live.summary import other_counts
 from ninelives.chaos.live.verdict import Check
 
@@ -36,8 +36,7 @@ svg { width: 100%; height: auto; min-width: 720px } svg text { fill: var(--soft)
 
 
 def render(record: Record, checks: Sequence[Check]) -> str:
-    options, failed = record.options, sum(not check.holds for check in checks)
-    verdict = f"{failed} of {len(checks)} checks failed" if failed else "Every check passed"
+    options = record.options
     setting = (
         f"{options.model} · {record.elapsed_s:.0f} s · {options.clients} clients · "
         f"{options.replicas} \N{MULTIPLICATION SIGN} {options.ranks} ranks · "
@@ -46,13 +45,7 @@ def render(record: Record, checks: Sequence[Check]) -> str:
     )
     legend = "".join(f"<span>{_name(name)}</span>" for name in COLOURS)
     counts = [(escape(name), f"{count:,}") for name, count in other_counts(record).items()]
-    return f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8">
-<meta name="viewport" content="width=device-width,initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>ninelives chaos live: {verdict}</title><style>{STYLE}</style></head><body>
-<p>ninelives chaos live</p><h1 class="{"bad" if failed else "good"}">{verdict}</h1><p>{escape(setting)}</p>
-<div class="figures">{_figures(record)}</div>
+    return f"""{_head(checks, setting)}<div class="figures">{_figures(record)}</div>
 <section><h2>Timeline</h2><p class="legend">{legend}</p>
 <div role="img" aria-label="Throughput, faults, pauses and memory over time">{render_timeline(record)}</div>
 <p>A band runs from a fault, or the sending of a request that causes one, to the end of its recovery. A pause
@@ -65,6 +58,23 @@ The baseline run began with an empty cache, and made {record.baseline_tokens_per
 <section><h2>Faults by kind</h2>{_kinds(record.faults)}</section>
 <section><details><summary>Every fault</summary>{_faults(record.faults)}</details></section>
 </body></html>
+"""
+
+
+def render_hostile(options: Options, checks: Sequence[Check]) -> str:
+    setting = f"{options.model} · hostile clients · a budget of {options.budget_mib} MiB"
+    return f"{_head(checks, setting)}<section><h2>Cases</h2>{_checks(checks)}</section>\n</body></html>\n"
+
+
+def _head(checks: Sequence[Check], setting: str) -> str:
+    failed = sum(not check.holds for check in checks)
+    verdict = f"{failed} of {len(checks)} checks failed" if failed else "Every check passed"
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width,initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>ninelives chaos live: {verdict}</title><style>{STYLE}</style></head><body>
+<p>ninelives chaos live</p><h1 class="{"bad" if failed else "good"}">{verdict}</h1><p>{escape(setting)}</p>
 """
 
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import resource
 import signal
 import subprocess
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -23,7 +25,8 @@ START_TIMEOUT_S = 3600.0  # the model may have to be downloaded
 GET_TIMEOUT_S = 30.0
 EXIT_TIMEOUT_S = 10.0
 POLL_S = 0.05
-NOT_INHERITED = ("VLLM_API_KEY", "VLLM_LOGGING_CONFIG_PATH")  # the harness sends no key, and reads the log
+# The harness has keys of its own or none, and reads the log.
+NOT_INHERITED = ("VLLM_API_KEY", "NINELIVES_NAMED_API_KEY", "VLLM_LOGGING_CONFIG_PATH")
 
 
 class ServerLost(NinelivesError):
@@ -32,8 +35,9 @@ class ServerLost(NinelivesError):
 
 class Server:
     def __init__(
-        self, process: subprocess.Popen[bytes], log_path: Path, session: aiohttp.ClientSession
+        self, process: subprocess.Popen[bytes], log_path: Path, url: str, session: aiohttp.ClientSession
     ) -> None:
+        self.url = url
         self.session = session
         self.host = psutil.Process(process.pid)
         self._process = process
@@ -85,9 +89,11 @@ class Server:
 
 
 @asynccontextmanager
-async def start_server(words: Sequence[str]) -> AsyncIterator[Server]:
+async def start_server(
+    words: Sequence[str], key: str = "", max_files: int | None = None
+) -> AsyncIterator[Server]:
     """Run `python -m WORDS` on a free loopback port, until the block ends."""
-    with _spawn([*words, "--host", "127.0.0.1", "--port", "0"]) as (process, log_path):
+    with _spawn([*words, "--host", "127.0.0.1", "--port", "0"], max_files) as (process, log_path):
         due = asyncio.get_running_loop().time() + START_TIMEOUT_S
 
         async def pause() -> None:
@@ -98,16 +104,17 @@ async def start_server(words: Sequence[str]) -> AsyncIterator[Server]:
 
         while not (url := _logged_url(log_path)):
             await pause()
-        async with open_session(url) as session:
-            server = Server(process, log_path, session)
+        async with open_session(url, key) as session:
+            server = Server(process, log_path, url, session)
             while (await server.get("/ready"))[0] != 200:
                 await pause()
             yield server
 
 
 @contextmanager
-def _spawn(words: Sequence[str]) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+def _spawn(words: Sequence[str], max_files: int | None) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
     environment = {k: v for k, v in child_environment().items() if k not in NOT_INHERITED}
+    limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (max_files, max_files)) if max_files else None
     with tempfile.NamedTemporaryFile(prefix="ninelives-chaos-") as log:
         process = subprocess.Popen(
             module_command(*words),
@@ -115,6 +122,7 @@ def _spawn(words: Sequence[str]) -> Iterator[tuple[subprocess.Popen[bytes], Path
             stdout=log,
             stderr=log,
             env=environment,
+            preexec_fn=limit,
             start_new_session=True,  # Ctrl-C is for the harness to handle
         )
         try:

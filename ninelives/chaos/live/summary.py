@@ -8,13 +8,15 @@ from ninelives.chaos.live.verdict import Check
 
 
 def summarise(record: Record, checks: Sequence[Check]) -> str:
+    counts = ", ".join(f"{count:,} {name}" for name, count in other_counts(record).items())
+    return f"{list_checks(checks)}\nAlso seen: {counts}."
+
+
+def list_checks(checks: Sequence[Check]) -> str:
     lines = []
     for check in checks:
         lines.append(f"{'ok  ' if check.holds else 'FAIL'}  {check.promise}: {check.evidence}.")
         lines += [f"        {example}" for example in check.examples]
-    lines.append(
-        "Also seen: " + ", ".join(f"{count:,} {name}" for name, count in other_counts(record).items()) + "."
-    )
     return "\n".join(lines)
 
 

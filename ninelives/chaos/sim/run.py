@@ -42,7 +42,7 @@ _tokenizer = cache(byte_tokenizer)
 
 
 class SimulatedEngine(Engine):
-    async def _prepare(self, validate: Validate, is_small: bool) -> list[ValidRequest]:
+    async def _prepare(self, validate: Validate, *_: object) -> list[ValidRequest]:
         await asyncio.sleep(PREPARE_S)  # in place of a thread
         return [
             dataclasses.replace(valid, hints=Hints(max(0, len(valid.prompt) - ANCHOR_GAP)))

@@ -102,6 +102,8 @@ class Store:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        for entry in list(self._entries.values()):
+            self.remove(entry)
 
     def _forget(self, entry: Entry, size_bytes: int) -> None:
         """Its readers keep it in memory, so they take on its charge, or are evicted with it."""
