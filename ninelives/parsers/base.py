@@ -1,8 +1,9 @@
 """The interfaces of a tool parser and a reasoning parser, and the bookkeeping that all tool parsers share."""
 
+import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -54,8 +55,9 @@ class _Trailer(NamedTuple):
 class ToolParser(ABC):
     """Parses the tool calls out of one answer as it streams, and writes the grammar that forces them.
 
-    A subclass implements `read_call` and `grammar`. If its calls begin with no marker, it overrides
-    `read_output` too. Both read through `self.reader`, so no result depends on how the text was split.
+    A subclass implements `read_call`, `write_call` and `grammar`. If its calls begin with no marker, it
+    overrides `read_output` too. All reading is through `self.reader`, so no result depends on how the text
+    was split.
 
     A call exists from the moment that its name is known, and markup that never gets so far is text after all.
     The whitespace around a call is dropped. Text between and after the calls waits in `trailing_text`, so
@@ -66,6 +68,8 @@ class ToolParser(ABC):
     opener: ClassVar[str] = ""  # begins a call; as a token, it also ends the thinking
     closer: ClassVar[str] = ""
     marker_tokens: ClassVar[tuple[str, ...]] = ()  # these reach the parser even if they are special tokens
+    template_markers: ClassVar[tuple[str, ...]] = ()  # a chat template with all of these asks for this format
+    result_markers: ClassVar[tuple[str, str]] = ("", "")  # around a tool's result
 
     def __init__(self, config: ToolCallConfig) -> None:
         self.config = config
@@ -93,6 +97,27 @@ class ToolParser(ABC):
     @abstractmethod
     def read_call(self, start: str) -> Reading[None]:
         """Read what follows `start`, and report it with `begin_call` and `emit_arguments`."""
+
+    @classmethod
+    @abstractmethod
+    def write_call(cls, name: str, arguments: Mapping[str, Any]) -> str:
+        """A call as the model would write it, markers included. A line break goes between two calls."""
+
+    @classmethod
+    def write_result(cls, text: str) -> str:
+        """What a tool returned, for a template that has no turn for it."""
+        return "\n".join(filter(None, (cls.result_markers[0], text, cls.result_markers[1])))
+
+    @classmethod
+    def describe_tools(cls, tools: Sequence[Mapping[str, Any]]) -> str:
+        """Text for the system turn, for a template that ignores `tools`. They are in OpenAI's chat form."""
+        listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+        example = cls.write_call("tool_name", {"parameter_name": "value"})
+        return (
+            f"# Tools\n\nYou can call these tools, each described by one line of JSON:\n\n{listed}\n\n"
+            f"To call one, write the following, with the tool's own name and parameters:\n\n{example}\n\n"
+            "Its result comes in the next turn. If you need no tool, answer as usual."
+        )
 
     def call_starts(self) -> tuple[str, ...]:
         """The markers at which a call may begin."""
@@ -190,11 +215,19 @@ class ReasoningParser:
     names: ClassVar[tuple[str, ...]] = ()  # vLLM's, for --reasoning-parser
     opener: ClassVar[str]
     closer: ClassVar[str]
+    padding: ClassVar[str] = ""  # what the model writes after the opener, and before the closer
     gap: ClassVar[str] = ""  # what the model writes after the closer; it is forced before a grammar starts
 
     def __init__(self, opener_id: int, closer_id: int) -> None:
         self.opener_id = opener_id
         self.closer_id = closer_id
+
+    @classmethod
+    def write_reasoning(cls, reasoning: str, *, is_open: bool = False) -> str:
+        """Thinking as the model would write it. The answer follows, or more thinking if it is left open."""
+        if is_open:
+            return f"{cls.opener}{cls.padding}{reasoning}"
+        return f"{cls.opener}{cls.padding}{reasoning.strip()}{cls.padding}{cls.closer}{cls.gap}"
 
     def state_after(
         self, prompt: Sequence[int], special_ids: frozenset[int]

@@ -3,7 +3,8 @@ r"""The tool calls of Hermes and Qwen3.
 <tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>
 """
 
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from ninelives.parsers.base import ToolCallConfig
 from ninelives.parsers.json_calls import JsonToolParser
@@ -17,6 +18,8 @@ class HermesToolParser(JsonToolParser):
     opener = "<tool_call>"
     closer = "</tool_call>"
     marker_tokens = (opener, closer)
+    template_markers: ClassVar[tuple[str, ...]] = (opener,)
+    result_markers = ("<tool_response>", "</tool_response>")
 
     @classmethod
     def grammar(cls, config: ToolCallConfig) -> list[str]:
@@ -27,6 +30,10 @@ class HermesToolParser(JsonToolParser):
             rf'more: ("\n" {opener} call)*',
             *calls_after_opener(config, cls.opener, "call more"),
         ]
+
+    @classmethod
+    def write_call(cls, name: str, arguments: Mapping[str, Any]) -> str:
+        return f"{cls.opener}\n{super().write_call(name, arguments)}\n{cls.closer}"
 
     def read_call(self, start: str) -> Reading[None]:
         yield from self.reader.skip_space()

@@ -1,6 +1,8 @@
 """Calls that are written in JSON, as `{"name": "f", "arguments": {"a": 1}}`. Many formats build on this."""
 
 import json
+from collections.abc import Mapping
+from typing import Any
 
 from ninelives.parsers.base import NAME, Tool, ToolCallConfig, ToolParser
 from ninelives.parsers.reader import Reading, Sink, discard
@@ -19,6 +21,10 @@ class JsonToolParser(ToolParser):
         """The Lark expression for a call to this tool, less the markers around it."""
         head = quoted(f'{{"name": {quoted(tool.name)}, "arguments": ')
         return f'{head} {json_rule(arguments_schema(tool), arguments_style(tool))} "}}"'
+
+    @classmethod
+    def write_call(cls, name: str, arguments: Mapping[str, Any]) -> str:
+        return json.dumps({"name": name, "arguments": dict(arguments)}, ensure_ascii=False)
 
     def read_call_object(self) -> Reading[None]:
         """Read a call from after its opening brace. Arguments that come before the name must wait for it."""

@@ -7,4 +7,5 @@ class Qwen3ReasoningParser(ReasoningParser):
     names = ("qwen3",)
     opener = "<think>"
     closer = "</think>"
+    padding = "\n"
     gap = "\n\n"

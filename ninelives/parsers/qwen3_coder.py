@@ -4,6 +4,7 @@ r"""The tool calls of Qwen3-Coder and Qwen3.5, whose values are untyped text. It
 """
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,10 +28,12 @@ PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
 _VALUE_END = f"\n{PARAMETER_END}"
 _NEXT_TAGS = (PARAMETER, FUNCTION_END, HermesToolParser.closer)
 _LOOSE_ENDS = (_VALUE_END, PARAMETER_END, *(f"\n{tag}" for tag in _NEXT_TAGS))  # models forget a tag
+_MARKUP = re.compile("|".join(map(re.escape, (PARAMETER_END, *_NEXT_TAGS))))
 
 
 class Qwen3CoderToolParser(HermesToolParser):
     names = ("qwen3_coder", "qwen3_xml")
+    template_markers = (HermesToolParser.opener, FUNCTION, PARAMETER)
 
     @classmethod
     def grammar(cls, config: ToolCallConfig) -> list[str]:
@@ -47,6 +50,18 @@ class Qwen3CoderToolParser(HermesToolParser):
                 head = quoted(f"{FUNCTION}{tool.name}>\n")
                 return " ".join([head, *filter(None, parameters), quoted(FUNCTION_END)])
         return super().call_rule(tool)
+
+    @classmethod
+    def write_call(cls, name: str, arguments: Mapping[str, Any]) -> str:
+        """As JSON if a key or a value holds this format's own markup, which it has no way to escape."""
+        texts = {
+            key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            for key, value in arguments.items()
+        }
+        if not all(NAME.fullmatch(key) and not _MARKUP.search(text) for key, text in texts.items()):
+            return super().write_call(name, arguments)
+        parameters = "".join(f"{PARAMETER}{key}>\n{text}{_VALUE_END}\n" for key, text in texts.items())
+        return f"{cls.opener}\n{FUNCTION}{name}>\n{parameters}{FUNCTION_END}\n{cls.closer}"
 
     def call_starts(self) -> tuple[str, ...]:
         """Without a grammar, a model may forget the opener."""

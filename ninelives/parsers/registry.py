@@ -1,12 +1,13 @@
 """Finds the parsers in this package, under the names that --tool-call-parser and --reasoning-parser take."""
 
 import pkgutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ninelives.parsers.base import ReasoningParser, ToolParser
+from ninelives.parsers.hermes import HermesToolParser
 from ninelives.parsers.json_calls import BareJsonToolParser
 
 
@@ -23,6 +24,32 @@ def _discover(base: type) -> dict[str, Any]:
 
 TOOL_PARSERS: dict[str, type[ToolParser]] = _discover(ToolParser)
 REASONING_PARSERS: dict[str, type[ReasoningParser]] = _discover(ReasoningParser)
+
+
+class ParserNames(NamedTuple):
+    tool: str
+    reasoning: str | None
+
+
+def choose_parsers(template: str, vocabulary: Container[str]) -> ParserNames:
+    """The parsers for a chat template's text, and a tokenizer that has these texts as single tokens.
+
+    Of the formats whose markers the template holds, the one with the most wins. A template with none gets
+    Hermes', in which the tools are then described to the model.
+    """
+    matching = [
+        parser
+        for parser in TOOL_PARSERS.values()
+        if parser.template_markers and all(marker in template for marker in parser.template_markers)
+    ]
+    tool = max(matching, key=lambda parser: len(parser.template_markers), default=HermesToolParser)
+    reasonings = (
+        name
+        for name, parser in REASONING_PARSERS.items()
+        if parser.opener in vocabulary and parser.closer in vocabulary
+        if parser.opener in template or parser.closer in template
+    )
+    return ParserNames(tool.names[0], next(reasonings, None))
 
 
 def tool_parser_class(name: str | None) -> type[ToolParser]:

@@ -15,7 +15,7 @@ from ninelives.text.thinking import Part, Thought
 class SplitterConfig(NamedTuple):
     """What an output may hold beside text."""
 
-    thinking: Thinking | None
+    thinking: Thinking | None  # None if the output starts after the thinking; `is_open` if it starts inside
     shows_reasoning: bool
     tool_config: ToolCallConfig | None
     size_chars: int  # of the tools

@@ -1,5 +1,7 @@
 """Parsers that share no marker with Qwen's, and whose calls have no closer: `«call»f={"a": 1}`."""
 
+import json
+
 from ninelives.parsers.base import NAME, ReasoningParser
 from ninelives.parsers.json_calls import JsonToolParser
 from ninelives.parsers.rules import arguments_schema, arguments_style, calls_after_opener, json_rule, one_of
@@ -19,6 +21,10 @@ class MadeUpToolParser(JsonToolParser):
         ]
         rest = f"body ({quoted(cls.opener)} body)*"
         return [*one_of("body", bodies), *calls_after_opener(config, cls.opener, rest)]
+
+    @classmethod
+    def write_call(cls, name, arguments):
+        return f"{cls.opener}{name}={json.dumps(arguments, ensure_ascii=False)}"
 
     def read_call(self, start):
         parts = []
