@@ -65,6 +65,7 @@ class Request:
 
         self.splitter = Splitter(valid.splitter_config) if valid.splitter_config else None
         self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=valid.skip_special_tokens)
+        self._piece = tokenizer.piece
         self._stops = StopScanner(valid.stops, keep_match=valid.include_stop)
         self._was_revoked = False
 
@@ -179,9 +180,13 @@ class Request:
         piece = "" if is_stop and not valid.include_stop else self._detokenizer.push(token)
         if is_last:
             piece += self._detokenizer.flush()
-        if self.splitter:
-            self.splitter.expect(token, piece)
+        safe = ""
+        if splitter := self.splitter:
+            safe, piece = splitter.expect(token, self._piece(token), piece)
+            if not splitter.is_stoppable:
+                safe = self._stops.flush() + safe
         text, stop = self._stops.push(piece, armed=count > valid.min_tokens)
+        text = safe + text
         if stop is not None:
             return text, "stop", stop
         if not is_last:

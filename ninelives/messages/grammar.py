@@ -9,7 +9,7 @@ class Thinking(Record, frozen=True):
     opener: int
     closer: int
     is_open: bool  # the prompt has opened it; otherwise only the first output token can
-    call: int | None = None  # begins a tool call, which ends the thinking too
+    call: int | None = None  # begins a tool call, which at the start of a line ends the thinking too
     gap: tuple[int, ...] = ()  # forced after the closer, and no part of the answer
     budget: int | None = None  # the closer is forced after so many tokens
 

@@ -9,10 +9,12 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
+from ninelives.parsers.markdown import CodeTracker
 from ninelives.parsers.reader import Reader, Reading
 
 MAX_NAME_CHARS = 256
 NAME = re.compile(rf'[^\x00-\x1f<>"\\]{{1,{MAX_NAME_CHARS}}}')  # what every format of call can hold
+_WORD = re.compile(r"\s*\w")
 
 
 class ToolCall(msgspec.Struct, frozen=True, gc=False):
@@ -42,14 +44,15 @@ class ToolCallConfig(msgspec.Struct, frozen=True, kw_only=True):
 class _Trailer(NamedTuple):
     """All that lies between the end of a call's arguments and the next call."""
 
-    has_opener: bool  # then all before the call's closer is markup
+    has_opener: bool  # then all before the call's closer is markup, unless the model forgot that
     parts: list[str]
 
-    def text(self, closer: str) -> str:
+    def text(self, closer: str, stray_markers: tuple[str, ...]) -> str:
         whole = "".join(self.parts)
-        if closer and (self.has_opener or closer in whole):
+        if closer and self.has_opener and (closer in whole or not _WORD.match(whole)):
             whole = whole.partition(closer)[2]
-        return whole.strip()
+        strays = "|".join(map(re.escape, filter(None, (closer, *stray_markers))))
+        return re.sub(rf"\A(?:\s*(?:{strays}))*", "", whole).strip()
 
 
 class ToolParser(ABC):
@@ -62,17 +65,25 @@ class ToolParser(ABC):
     A call exists from the moment that its name is known, and markup that never gets so far is text after all.
     The whitespace around a call is dropped. Text between and after the calls waits in `trailing_text`, so
     that it never comes among the pieces of one.
+
+    A marker in a code fence is text. In a code span, or amid a line of the thinking, a call counts only once
+    it is seen that no sentence goes on after it. In the thinking it must also name one of the tools.
     """
 
     names: ClassVar[tuple[str, ...]] = ()  # vLLM's, for --tool-call-parser
     opener: ClassVar[str] = ""  # begins a call; as a token, it also ends the thinking
     closer: ClassVar[str] = ""
+    inner_closers: ClassVar[
+        tuple[str, ...]
+    ] = ()  # dropped, as the closer is, if they are repeated after a call
     marker_tokens: ClassVar[tuple[str, ...]] = ()  # these reach the parser even if they are special tokens
     template_markers: ClassVar[tuple[str, ...]] = ()  # a chat template with all of these asks for this format
     result_markers: ClassVar[tuple[str, str]] = ("", "")  # around a tool's result
 
-    def __init__(self, config: ToolCallConfig) -> None:
+    def __init__(self, config: ToolCallConfig, *, is_thinking: bool = False) -> None:
         self.config = config
+        self.is_thinking = is_thinking  # it reads the thinking, and not the answer
+        self.is_in_call = False
         self.reader = Reader()
         self.count = 0  # of calls begun
         self.is_done = False  # the one call that was allowed is over
@@ -82,6 +93,8 @@ class ToolParser(ABC):
         self._pieces: list[ToolCall] = []
         self._has_text = False  # before the first call
         self._trailers: list[_Trailer] = []
+        self._code = CodeTracker()
+        self._doubtful: list[ToolCall] | None = None  # the pieces of calls that may prove to be only quoted
         self._opening_chars = frozenset(marker[0] for marker in self.call_starts())
         self._reading = self.read_output()
 
@@ -128,7 +141,14 @@ class ToolParser(ABC):
         if self.config.other_content != "format" or (yield from self._begins_with_a_call()):
             starts = self.call_starts()
             while not self.is_done and (start := (yield from self.reader.until(starts, self.emit_text))):
-                yield from self.try_call(start)
+                code = self._code
+                code.end_run()
+                if code.is_in_fence:
+                    self.emit_text(start)
+                elif code.is_in_span or (self.is_thinking and not code.is_at_line_start):
+                    yield from self._try_doubtful_calls(start)
+                else:
+                    yield from self.try_call(start)
             self._texts += () if self.count else self._spaces
 
     def try_call(self, start: str) -> Reading[None]:
@@ -136,18 +156,21 @@ class ToolParser(ABC):
         reader, count = self.reader, self.count
         reader.record = markup = [start]
         yield from self.read_call(start)
-        reader.record = None
-        if self.count == count:
-            self.emit_text("".join(markup))
-        else:
-            self._trailers.append(_Trailer(has_opener=start == self.opener, parts=[]))
-            self.is_done = self.config.is_single and not reader.is_exhausted
+        reader.record, self.is_in_call = None, False
+        if self.count > count:
+            self._end_call(has_opener=start == self.opener)
+        elif self.is_thinking or not reader.is_exhausted or (self.is_whole and not count):
+            self.emit_text("".join(markup))  # and otherwise it is a call that was cut short before its name
 
     def emit_text(self, text: str) -> None:
         if self.config.other_content != "text":
             return
+        self._code.push(text)
         if self._trailers:
             self._trailers[-1].parts.append(text)
+            return
+        if self.is_thinking:
+            self._texts.append(text)
             return
         if words := text.rstrip():
             self._has_text = True
@@ -155,20 +178,26 @@ class ToolParser(ABC):
             self._spaces.clear()
         self._spaces.append(text[len(words) :])
 
+    def may_call(self, name: str) -> bool:
+        """An answer may call a tool that does not exist, so that the client can tell the model so."""
+        return name in self.config.tools if self.is_thinking else bool(NAME.fullmatch(name))
+
     def begin_call(self, name: str) -> None:
-        self.reader.record = None
-        self._pieces.append(ToolCall(self.count, name))
+        if self._doubtful is None:
+            self.reader.record, self.is_in_call = None, True
+        self._add_piece(ToolCall(self.count, name))
         self.count += 1
 
     def emit_arguments(self, text: str) -> None:
         """Add JSON text to the arguments of the latest call."""
         if text:
-            self._pieces.append(ToolCall(self.count - 1, "", text))
+            self._add_piece(ToolCall(self.count - 1, "", text))
 
     def push(self, text: str) -> tuple[str, list[ToolCall]]:
         """Take more of the answer. Return what it adds to the text before the calls, and to the calls."""
         if self._is_plain_text(text):
             self._has_text = self._has_text or bool(text)
+            self._code.push(text)
             return text, []
         self.reader.unread += text
         next(self._reading, None)
@@ -183,8 +212,47 @@ class ToolParser(ABC):
     @property
     def trailing_text(self) -> str:
         """Read it at the end. What followed each call is set off from earlier text by a line break."""
-        texts = [text for trailer in self._trailers if (text := trailer.text(self.closer))]
+        texts = [
+            text for trailer in self._trailers if (text := trailer.text(self.closer, self.inner_closers))
+        ]
         return "\n".join(["", *texts] if self._has_text else texts)
+
+    def _add_piece(self, piece: ToolCall) -> None:
+        (self._pieces if self._doubtful is None else self._doubtful).append(piece)
+
+    def _end_call(self, *, has_opener: bool) -> None:
+        self._trailers.append(_Trailer(has_opener, parts=[]))
+        self._code = CodeTracker()
+        self.is_done = self.config.is_single and not self.reader.is_exhausted
+
+    def _try_doubtful_calls(self, start: str) -> Reading[None]:
+        """Read a run of calls, and hold them until what follows tells whether they are quoted."""
+        reader, first, starts = self.reader, self.count, self.call_starts()
+        reader.record = markup = [start]
+        pieces = self._doubtful = []
+        while True:
+            count = self.count
+            yield from self.read_call(start)
+            if self.count == count:
+                are_calls = False
+                break
+            if self.closer and (found := (yield from reader.look((self.closer,))))[0]:
+                reader.take(found[1])
+            following, end = yield from reader.look((*starts, "`"))
+            if following not in starts:
+                is_line_over = following == "" or (following is None and "\n" in reader.unread[:end])
+                are_calls = is_line_over and (self.is_whole or not reader.is_exhausted)
+                break
+            start = following
+            reader.take(end)
+        reader.record = self._doubtful = None
+        if are_calls:
+            self.count = first + 1 if self.config.is_single else self.count
+            self._pieces += (piece for piece in pieces if piece.index < self.count)
+            self._end_call(has_opener=False)
+        else:
+            self.count = first
+            self.emit_text("".join(markup))
 
     def _is_plain_text(self, text: str) -> bool:
         """A short cut for most tokens: no call has begun, nothing is held back, and nothing need be."""

@@ -1,16 +1,19 @@
 """Calls that are written in JSON, as `{"name": "f", "arguments": {"a": 1}}`. Many formats build on this."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from ninelives.parsers.base import NAME, Tool, ToolCallConfig, ToolParser
+from ninelives.parsers.base import Tool, ToolCallConfig, ToolParser
+from ninelives.parsers.literals import HEX_DIGITS, WORDS, convert_escape, escape_text
 from ninelives.parsers.reader import Reading, Sink, discard
 from ninelives.parsers.rules import arguments_schema, arguments_style, json_rule, one_of
 from ninelives.parsers.values import quoted
 
-_ESCAPES = {code: quoted(chr(code))[1:-1] for code in range(32)}  # models break lines inside JSON strings
-_PUNCTUATION = ('"', "{", "[", "}", "]", ",")
+_QUOTES = ('"', "'")
+_PUNCTUATION = (*_QUOTES, *WORDS, "{", "[", "}", "]", ",")
+_HEX = re.compile("[0-9a-fA-F]+")
 
 
 class JsonToolParser(ToolParser):
@@ -31,18 +34,18 @@ class JsonToolParser(ToolParser):
         reader, count = self.reader, self.count
         early: list[str] = []
         has_arguments = False
-        while (yield from reader.skip_space()) == '"':
+        while (yield from reader.skip_space()) in _QUOTES:
             key = yield from self._read_string()
             yield from reader.skip_space()
             if not (yield from reader.accept(":")):
                 break
             first = yield from reader.skip_space()
-            if key == "name" and first == '"' and self.count == count:
-                if not NAME.fullmatch(name := (yield from self._read_string())):
+            if key == "name" and first in _QUOTES and self.count == count:
+                if not self.may_call(name := (yield from self._read_string())):
                     return
                 self.begin_call(name)
                 self.emit_arguments("".join(early))
-            elif key in ("arguments", "parameters") and first in ("{", '"') and not has_arguments:
+            elif key in ("arguments", "parameters") and first in ("{", *_QUOTES) and not has_arguments:
                 has_arguments = True
                 sink = self.emit_arguments if self.count > count else early.append
                 yield from self._read_arguments(first, sink)
@@ -55,30 +58,38 @@ class JsonToolParser(ToolParser):
             self.emit_arguments("{}")
 
     def read_json(self, sink: Sink) -> Reading[None]:
-        """Pass one value on. One whose brackets do not balance ends at the call's closer.
+        """Pass one value on as JSON, though it has Python's quotes and words, or raw line breaks.
 
-        The closer may hold none of JSON's punctuation, as `Reader.until` would find that first.
+        One whose brackets do not balance ends at the call's closer. The closer may hold none of JSON's
+        punctuation, as `Reader.until` would find that first.
         """
         reader, depth = self.reader, 0
         markers = (self.closer, *_PUNCTUATION) if self.closer else _PUNCTUATION
-
-        def escaping(text: str) -> None:
-            sink(text.translate(_ESCAPES))
-
         while marker := (yield from reader.until(markers, sink)):
             if marker == self.closer or (not depth and marker in "}],"):
                 reader.put_back(marker)
                 return
-            sink(marker)
-            depth += (marker in "{[") - (marker in "}]")
-            while marker == '"' and (inner := (yield from reader.until(('"', "\\"), escaping))):
-                sink(inner)
-                if inner == '"':
-                    break
-                yield from reader.peek()
-                sink(reader.take(1))
+            if marker in _QUOTES:
+                yield from self._read_quoted(marker, sink)
+            else:
+                sink(WORDS.get(marker, marker))
+                depth += (marker in "{[") - (marker in "}]")
             if not depth:
                 return
+
+    def _read_quoted(self, quote: str, sink: Sink) -> Reading[None]:
+        reader = self.reader
+        sink('"')
+        while (
+            marker := (yield from reader.until((quote, "\\"), lambda text: sink(escape_text(text))))
+        ) == "\\":
+            digits = HEX_DIGITS.get((yield from reader.peek()), 0)
+            while len(reader.unread) <= digits and not reader.has_ended:
+                yield
+            has_digits = len(reader.unread) > digits and _HEX.fullmatch(reader.unread, 1, 1 + digits)
+            sink(convert_escape(reader.take(1 + digits if has_digits else 1)))
+        if marker:
+            sink('"')
 
     def _read_arguments(self, first: str, sink: Sink) -> Reading[None]:
         if first == "{":

@@ -8,9 +8,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ninelives.parsers.base import NAME, Tool, ToolCallConfig
+from ninelives.parsers.base import MAX_NAME_CHARS, NAME, Tool, ToolCallConfig
 from ninelives.parsers.hermes import HermesToolParser
-from ninelives.parsers.reader import Reading
+from ninelives.parsers.reader import Reading, Sink
 from ninelives.parsers.rules import (
     ANNOTATIONS,
     ANY_TEXT,
@@ -20,19 +20,21 @@ from ninelives.parsers.rules import (
     is_plain_object,
     json_rule,
 )
-from ninelives.parsers.values import ValueWriter, parameter_types, quoted
+from ninelives.parsers.values import ValueWriter, declared_names, parameter_kind, quoted
 
 FUNCTION, FUNCTION_END = "<function=", "</function>"
 PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
 
 _VALUE_END = f"\n{PARAMETER_END}"
 _NEXT_TAGS = (PARAMETER, FUNCTION_END, HermesToolParser.closer)
-_LOOSE_ENDS = (_VALUE_END, PARAMETER_END, *(f"\n{tag}" for tag in _NEXT_TAGS))  # models forget a tag
-_MARKUP = re.compile("|".join(map(re.escape, (PARAMETER_END, *_NEXT_TAGS))))
+_VALUE_MARKERS = (_VALUE_END, PARAMETER_END, FUNCTION, *(f"\n{tag}" for tag in _NEXT_TAGS))
+_MARKUP = re.compile("|".join(map(re.escape, (FUNCTION, PARAMETER_END, *_NEXT_TAGS))))
+_LABEL, _MAX_LABEL_CHARS = re.compile(r"[^>\n]*[>\n]"), MAX_NAME_CHARS + 1
 
 
 class Qwen3CoderToolParser(HermesToolParser):
     names = ("qwen3_coder", "qwen3_xml")
+    inner_closers = (PARAMETER_END, FUNCTION_END)
     template_markers = (HermesToolParser.opener, FUNCTION, PARAMETER)
 
     @classmethod
@@ -69,33 +71,36 @@ class Qwen3CoderToolParser(HermesToolParser):
 
     def read_call(self, start: str) -> Reading[None]:
         if start == FUNCTION:
-            yield from self._read_function(must_be_known=True)
+            yield from self._read_function(has_opener=False)
             return
         yield from self.reader.skip_space()
-        if (yield from self.reader.accept(FUNCTION)):
-            yield from self._read_function(must_be_known=False)
-        else:
+        found, end = yield from self.reader.look((FUNCTION,))
+        if found is None:
             yield from super().read_call(start)
+            return
+        self.reader.take(end)
+        yield from self._read_function(has_opener=True)
 
-    def _read_function(self, *, must_be_known: bool) -> Reading[None]:
+    def _read_function(self, *, has_opener: bool) -> Reading[None]:
         reader, name = self.reader, (yield from self._read_label())
         tool = self.config.tools.get(name)
-        if not NAME.fullmatch(name) or (must_be_known and tool is None):
+        if not self.may_call(name) or not (has_opener or tool):
             return
+        following, _ = yield from reader.look(_NEXT_TAGS)
+        if following is None or not (following or has_opener):
+            return  # a sentence names the tag
         self.begin_call(name)
         self.emit_arguments("{")
-        separator, marker = "", ""
-        while True:
-            if marker not in _NEXT_TAGS:
-                marker = yield from reader.until(_NEXT_TAGS)
-            if marker != PARAMETER:
-                break
-            key, marker = (yield from self._read_label()), ""
-            if key:
+        parameters = (tool and tool.parameters) or {}
+        awaited = declared_names(parameters) if tool else None
+        separator = ""
+        while (marker := (yield from reader.until(_NEXT_TAGS))) == PARAMETER:
+            if key := (yield from self._read_label()):
                 self.emit_arguments(f"{separator}{quoted(key)}: ")
-                types = parameter_types((tool and tool.parameters) or {}, key)
-                marker = yield from self._read_value(ValueWriter(types, self.emit_arguments))
-                separator = ", "
+                writer = ValueWriter(parameter_kind(parameters, key), self.emit_arguments)
+                separator, awaited = ", ", awaited and awaited - {key}
+                if (yield from self._read_value(writer.push, awaited, has_opener)) or self.is_whole:
+                    writer.close()
         if marker or self.is_whole:
             self.emit_arguments("}")
         if marker == self.closer:
@@ -106,13 +111,56 @@ class Qwen3CoderToolParser(HermesToolParser):
         marker = yield from self.reader.until((">", "\n"), parts.append)
         return "".join(parts) if marker == ">" else ""
 
-    def _read_value(self, writer: ValueWriter) -> Reading[str]:
-        yield from self.reader.accept("\n")
-        ends = (_VALUE_END,) if self.config.is_enforced else _LOOSE_ENDS
-        marker = yield from self.reader.until(ends, writer.push)
-        if marker or self.is_whole:
-            writer.close()
-        return marker.lstrip()
+    def _read_value(self, sink: Sink, awaited: set[str] | None, has_opener: bool) -> Reading[bool]:
+        """Read up to the tag that ends a value, and say whether one did. Any other tag is part of it."""
+        reader = self.reader
+        yield from reader.accept("\n")
+        depth = 0  # of the calls that the value quotes
+        markers = (_VALUE_END,) if self.config.is_enforced else _VALUE_MARKERS
+        while marker := (yield from reader.until(markers, sink)):
+            tag = marker.lstrip()
+            if tag == FUNCTION:
+                label = yield from reader.look_for(_LABEL, _MAX_LABEL_CHARS)
+                depth += bool(label and (yield from reader.look(_NEXT_TAGS, len(label)))[0])
+            elif (
+                yield from (self._ends_output(tag) if depth else self._ends_value(tag, awaited, has_opener))
+            ):
+                if tag != PARAMETER_END:
+                    reader.put_back(marker)
+                return True
+            elif tag == FUNCTION_END:
+                depth = max(depth - 1, 0)
+            sink(marker)
+        return False
+
+    def _ends_value(self, tag: str, awaited: set[str] | None, has_opener: bool) -> Reading[bool]:
+        """Whether the call's own markup follows the tag. A model may forget any of its closing tags."""
+        reader, offset = self.reader, 0
+        if tag == PARAMETER:
+            label = yield from reader.look_for(_LABEL, _MAX_LABEL_CHARS)
+            return label.endswith(">") and (awaited is None or label[:-1] in awaited)
+        if tag == PARAMETER_END:
+            following, offset = yield from reader.look(_NEXT_TAGS)
+            if following != FUNCTION_END or not has_opener:
+                return following is not None
+        elif tag == self.closer:
+            following, offset = yield from reader.look((self.opener,))
+            if following:
+                following, _ = yield from reader.look((FUNCTION,), offset)
+            return following is not None
+        following, _ = yield from reader.look((self.closer, self.opener, FUNCTION), offset)
+        return following is not None
+
+    def _ends_output(self, tag: str) -> Reading[bool]:
+        """Whether only closing tags are left, so that a quoted call that never closes cannot take them."""
+        if tag != PARAMETER_END:
+            return False
+        offset = 0
+        for word in (FUNCTION_END, self.closer, self.opener):
+            following, offset = yield from self.reader.look((word,), offset)
+            if not following:
+                return following is not None
+        return False
 
 
 def _refers_only_to_definitions(schema: Mapping[str, Any]) -> bool:
@@ -127,7 +175,7 @@ def _parameter_rule(name: str, parameters: Mapping[str, Any], style: Mapping[str
     if not isinstance(schema, dict) or not NAME.fullmatch(name):
         return None
     rules = {key: value for key, value in schema.items() if key not in ANNOTATIONS}
-    types = parameter_types(parameters, name)
+    types = parameter_kind(parameters, name).types
     if rules == {"type": "boolean"}:
         value = f'("true" | "false" | "True" | "False") {end}'
     elif "string" not in types:

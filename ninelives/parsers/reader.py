@@ -9,6 +9,8 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 
+_NOT_SPACE = re.compile(r"\S")
+
 
 def discard(text: str) -> None:
     pass
@@ -53,6 +55,30 @@ class Reader:
         while len(self.unread) < len(word) and word.startswith(self.unread) and not self.has_ended:
             yield
         return self.unread.startswith(word) and bool(self.take(len(word)))
+
+    def look(self, words: tuple[str, ...], offset: int = 0) -> Reading[tuple[str | None, int]]:
+        """Which word follows the whitespace at `offset`, and where it ends. Nothing is read.
+
+        It is None if none does, and "" if the input ends before or within one.
+        """
+        while True:
+            offset = found.start() if (found := _NOT_SPACE.search(self.unread, offset)) else len(self.unread)
+            if word := next((word for word in words if self.unread.startswith(word, offset)), None):
+                return word, offset + len(word)
+            rest = self.unread[offset : offset + max(map(len, words))]
+            if not any(word.startswith(rest) for word in words):
+                return None, offset
+            if self.has_ended:
+                return "", len(self.unread)
+            yield
+
+    def look_for(self, pattern: re.Pattern[str], max_chars: int, offset: int = 0) -> Reading[str]:
+        """The text at `offset` that the pattern matches, within so many characters. Nothing is read."""
+        while not (match := pattern.match(self.unread, offset, offset + max_chars)):
+            if self.has_ended or len(self.unread) >= offset + max_chars:
+                return ""
+            yield
+        return match[0]
 
     def until(self, markers: tuple[str, ...], sink: Sink = discard) -> Reading[str]:
         """Hand the text before the first marker to `sink` as it comes. Return the marker, or "" at the end.

@@ -8,6 +8,8 @@ from ninelives.parsers.base import Tool, ToolCallConfig
 from ninelives.parsers.values import quoted
 
 ANY_TEXT = r"/(?s:.*)/"
+# Text that ends outside a code span or fence, where the opener is free to be quoted.
+_OUTSIDE_CODE = r"/([^`]|``?\n|`[^`\n]+[`\n]|``[^`\n](`?[^`\n])*(``|`?\n)|```+[^`](`{0,2}[^`])*```)*/"
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
 DEFINITIONS = ("$defs", "definitions")
@@ -50,5 +52,5 @@ def one_of(name: str, choices: list[str]) -> list[str]:
 def calls_after_opener(config: ToolCallConfig, opener: str, rest: str) -> list[str]:
     """The rule `calls`, for a format in which they are `opener` and then the expression `rest`."""
     if config.other_content == "text":
-        return [f"lead[lazy]: {ANY_TEXT} {quoted(opener)}", f"calls: {ANY_TEXT} | lead {rest}"]
+        return [f"lead[lazy]: {_OUTSIDE_CODE} {quoted(opener)}", f"calls: {ANY_TEXT} | lead {rest}"]
     return [f"calls: {quoted(opener)} {rest}"]

@@ -3,13 +3,15 @@
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
+
+from ninelives.parsers.literals import WORDS, to_json
 
 MAX_VISITS = 64  # of subschemas, for one parameter; references can loop
 
 _TYPE_OF = {
     str: "string",
-    int: "number",
+    int: "integer",
     float: "number",
     bool: "boolean",
     type(None): "null",
@@ -17,27 +19,49 @@ _TYPE_OF = {
     dict: "object",
 }
 ANY_TYPE = frozenset(_TYPE_OF.values())
-_LITERALS = {"true": "true", "false": "false", "null": "null", "none": "null"}
-_FIRST_CHARS = {"number": "-0123456789", "array": "[", "object": "{"}
+_IMPLIED_TYPES = {"properties": "object", "items": "array", "pattern": "string", "maxLength": "string"}
+_EXACT_WORDS = WORDS | {word: word for word in WORDS.values()}
+_ANY_CASE_WORDS = {word.lower(): meaning for word, meaning in _EXACT_WORDS.items()}
+_FIRST_CHARS = {"integer": "-0123456789", "array": "[", "object": "{"}
 
 
-def parameter_types(parameters: Mapping[str, Any], name: str) -> frozenset[str]:
-    """The JSON types that a parameter may have, with integers as numbers. An undeclared one is a string."""
+class Kind(NamedTuple):
+    """What a schema says of how to read a value."""
+
+    types: frozenset[str]  # with "number" comes "integer"
+    choices: tuple[str, ...] = ()  # the strings that it lists
+
+
+def declared_names(parameters: Mapping[str, Any]) -> set[str]:
     declared = (schema.get("properties") for schema in _alternatives(parameters, parameters))
+    return {name for properties in declared if isinstance(properties, dict) for name in properties}
+
+
+def parameter_kind(parameters: Mapping[str, Any], name: str) -> Kind:
+    """A parameter that no schema describes is a string."""
+    objects = _alternatives(parameters, parameters)
+    declared = (schema.get("properties") for schema in objects)
     schemas = [
         properties[name] for properties in declared if isinstance(properties, dict) and name in properties
-    ]
+    ] or [extra for schema in objects if isinstance(extra := schema.get("additionalProperties"), dict)]
     if not schemas:
-        return frozenset({"string"})
+        return Kind(frozenset({"string"}))
     types: set[str | None] = set()
+    choices: list[str] = []
+    is_nullable = False
     for schema in _alternatives({"anyOf": schemas}, parameters):
         named, values = schema.get("type"), [schema["const"]] if "const" in schema else schema.get("enum")
         if named:
-            names = _listed(named) or [named]
-            types.update("number" if name == "integer" else name for name in names if isinstance(name, str))
+            types.update(name.lower() for name in _listed(named) or [named] if isinstance(name, str))
         else:
             types.update(_TYPE_OF.get(type(value)) for value in _listed(values))
-    return ANY_TYPE.intersection(types) or ANY_TYPE
+            types.update(implied for keyword, implied in _IMPLIED_TYPES.items() if keyword in schema)
+        if isinstance(values, list):
+            choices += (value for value in values if isinstance(value, str))
+        is_nullable |= schema.get("nullable") is True
+    known = ANY_TYPE.intersection(types) or ANY_TYPE
+    known |= {"integer"} if "number" in known else set()
+    return Kind(known | {"null"} if is_nullable else known, tuple(choices))
 
 
 def _alternatives(schema: object, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -63,8 +87,8 @@ def _listed(value: object) -> list[Any]:
 class ValueWriter:
     """Writes a string as it comes. Any other value waits for its end, as it may turn out not to be JSON."""
 
-    def __init__(self, types: frozenset[str], write: Callable[[str], None]) -> None:
-        self._types = types
+    def __init__(self, kind: Kind, write: Callable[[str], None]) -> None:
+        self._types, self._choices = kind
         self._write = write
         self._held: list[str] = []
         self._start = ""  # enough to tell a string from the rest
@@ -88,18 +112,26 @@ class ValueWriter:
             self._write(self._typed(text) or quoted(text))
 
     def _may_be_typed(self) -> bool:
-        start, others = self._start.lower(), self._types - {"string"}
-        is_word = not others.isdisjoint(("boolean", "null")) and any(w.startswith(start) for w in _LITERALS)
+        start, others = self._start, self._types - {"string"}
+        is_word = not others.isdisjoint(("boolean", "null")) and any(
+            w.startswith(start) for w in _EXACT_WORDS
+        )
         return is_word or any(start[:1] in _FIRST_CHARS[name] for name in others & _FIRST_CHARS.keys())
 
     def _typed(self, text: str) -> str | None:
+        """Where a string will do, only JSON's and Python's own spellings are anything else."""
         may_be_string = "string" in self._types
-        text = _LITERALS.get((text.lstrip() if may_be_string else text.strip()).lower(), text.strip())
-        if may_be_string and not self._may_be_typed():
+        if may_be_string and (text in self._choices or not self._may_be_typed()):
             return None
+        word = _EXACT_WORDS.get(text.lstrip()) if may_be_string else _ANY_CASE_WORDS.get(text.strip().lower())
+        text = word or text.strip()
+        if self._types != ANY_TYPE and text.startswith(("[", "{", "(")):
+            text = to_json(text)
         with suppress(ValueError, RecursionError):
-            kind = _TYPE_OF[type(json.loads(text, parse_constant=_refuse))]
-            return text if kind in self._types or not may_be_string else None
+            value = json.loads(text, parse_constant=_refuse)
+            if isinstance(value, str):  # it was quoted, though the schema wants no string
+                return self._typed(value.encode(errors="replace").decode()) or text
+            return text if _TYPE_OF[type(value)] in self._types or not may_be_string else None
         return None
 
 

@@ -1,15 +1,15 @@
 """Splits an output into reasoning, text and tool calls."""
 
-from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from ninelives.messages.grammar import Thinking
-from ninelives.parsers.base import ToolCall, ToolCallConfig
+from ninelives.parsers.base import ToolCall, ToolCallConfig, ToolParser, merge_call_deltas
 from ninelives.parsers.registry import tool_parser_class
-from ninelives.text.thinking import Part, Thought
+from ninelives.text.thinking import Thought
 
 
 class SplitterConfig(NamedTuple):
@@ -28,54 +28,107 @@ class SplitOutput(msgspec.Struct, gc=False):
 
 
 class Splitter:
-    """Tokens decide what is thinking. But stop strings hold text back, so a token's text may come later."""
+    """Tokens decide what is thinking. For each, call `expect`, apply the stop strings, and call `split`.
+
+    A model may call a tool before it closes its thinking, so the thinking has a tool parser of its own.
+    Reasoning never comes after a call, and what the model thinks between that and the closer is dropped.
+    """
 
     def __init__(self, config: SplitterConfig) -> None:
         self.reasoning_tokens = 0  # they are the output's first
+        self.has_calls = False
         self._thought = Thought(config.thinking) if config.thinking else None
+        self._closer = config.thinking and config.thinking.closer
         self._shows_reasoning = config.shows_reasoning
-        tools = config.tool_config
-        self._parser = tool_parser_class(tools.parser)(tools) if tools else None
-        # What each token before the answer was, and how many of its characters have yet to be released.
-        self._awaited: deque[tuple[Part, int]] = deque()
+        self._part: Literal["reasoning", "markup", "answer"] = "answer"  # of the latest token
+        self._is_closed = False  # by the closer
+        self._is_in_gap = False  # among the line breaks that follow the closer
+        self._parser: ToolParser | None = None
+        self._thinking_parser: ToolParser | None = None
+        if tools := config.tool_config:
+            parser_class = tool_parser_class(tools.parser)
+            self._parser = parser_class(tools)
+            if config.thinking and parser_class.opener:
+                self._thinking_parser = parser_class(replace(tools, other_content="text"), is_thinking=True)
+        self._early_calls: list[ToolCall] = []  # from the thinking
+        self._late_calls: list[ToolCall] = []  # these two are of the answer, if there are early calls
+        self._late_texts: list[str] = []
 
     @property
     def is_done(self) -> bool:
         """The one call that was allowed has been made."""
-        return self._parser is not None and self._parser.is_done
-
-    @property
-    def has_calls(self) -> bool:
-        return self._parser is not None and self._parser.count > 0
+        return any(parser.is_done for parser in (self._parser, self._thinking_parser) if parser)
 
     @property
     def trailing_text(self) -> str:
         """The text between and after the calls, which `split` never gives."""
-        return self._parser.trailing_text if self._parser else ""
+        if self._thinking_parser and self._early_calls:  # the thinking was never closed
+            return self._thinking_parser.trailing_text
+        text = self._parser.trailing_text if self._parser else ""
+        return ("".join(self._late_texts) + text).strip() if self._early_calls else text
 
-    def expect(self, token: int, text: str) -> None:
-        """Note a new token, and the text that it adds."""
-        if self._thought is None:
-            return
-        was_thinking = self._thought.phase == "thinking"
-        if (part := self._thought.take(token)) != "answer":
-            self.reasoning_tokens += 1
-            self._awaited.append((part, len(text)))
-        elif was_thinking and self._parser:
-            # A call's opener ends the thinking, and a broken character before it is no part of the answer.
-            self._awaited.append(("markup", max(text.find(self._parser.opener), 0)))
+    def expect(self, token: int, piece: bytes, text: str) -> tuple[str, str]:
+        """Note a new token. Of the text that it adds, return what is safe from stop strings, and the rest."""
+        if (thought := self._thought) is None:
+            return "", text
+        was_thinking = thought.phase == "thinking"
+        is_in_call = self._thinking_parser is not None and self._thinking_parser.is_in_call
+        self._part = thought.take(token, piece)
+        self.reasoning_tokens += self._part != "answer"
+        if thought.is_unclosed and not self._is_closed:
+            self._is_closed = self._is_in_gap = token == self._closer and not is_in_call
+            self._part = "markup" if self._is_closed else "reasoning"
+        elif was_thinking and thought.phase == "over":
+            self._is_closed = self._is_in_gap = True
+        if self._part == "markup":
+            return "", ""
+        if self._part == "reasoning":
+            return ("", text) if is_in_call else (text, "")
+        rest = text.lstrip("\n") if self._is_in_gap else text
+        self._is_in_gap &= not rest
+        return text[: len(text) - len(rest)], rest
+
+    @property
+    def is_stoppable(self) -> bool:
+        """Whether text that the stop strings hold back may still become one."""
+        parser = self._thinking_parser
+        return self._part == "answer" or (self._part == "reasoning" and bool(parser and parser.is_in_call))
 
     def split(self, text: str, *, is_last: bool, is_whole: bool) -> SplitOutput:
         """Take the text that has been released."""
-        reasoning = ""
-        while self._awaited and text:
-            part, length = self._awaited.popleft()
-            if length > len(text):
-                self._awaited.appendleft((part, length - len(text)))
-            if part == "reasoning" and self._shows_reasoning:
-                reasoning += text[:length]
-            text = text[length:]
-        if self._parser is None:
-            return SplitOutput(reasoning, text, ())
-        answer = self._parser.finish(text, is_whole=is_whole) if is_last else self._parser.push(text)
-        return SplitOutput(reasoning, *answer)
+        reasoning, calls = "", []
+        if self._part != "answer":
+            reasoning, calls = self._split_thinking(text, is_last=is_last, is_whole=is_whole)
+            text = ""
+        if self._parser and (self._part == "answer" or is_last):
+            text, later = self._parser.finish(text, is_whole=is_whole) if is_last else self._parser.push(text)
+            if self._early_calls:
+                self._late_texts.append(text)
+                self._late_calls += later
+                text, later = "", self._new_calls() if is_last or self._parser.is_done else []
+            calls += later
+        self.has_calls |= bool(calls)
+        return SplitOutput(reasoning if self._shows_reasoning else "", text, calls or ())
+
+    def _split_thinking(self, text: str, *, is_last: bool, is_whole: bool) -> tuple[str, list[ToolCall]]:
+        parser = self._thinking_parser
+        if parser is None or self._thought is None:
+            return text, []
+        if parser.config.is_enforced and not self._thought.is_unclosed:
+            return text, []  # no grammar has held it, so it is no call
+        if self._is_closed:
+            reasoning, calls = parser.finish(text, is_whole=False)
+            self._thinking_parser = None
+        else:
+            reasoning, calls = parser.finish(text, is_whole=is_whole) if is_last else parser.push(text)
+        self._early_calls += calls
+        return reasoning, calls
+
+    def _new_calls(self) -> list[ToolCall]:
+        """The answer's calls, less those that the thinking has made already, which must not run twice."""
+        early = merge_call_deltas(self._early_calls)
+        made = {(call.name, call.arguments) for call in early}
+        new = [
+            call for call in merge_call_deltas(self._late_calls) if (call.name, call.arguments) not in made
+        ]
+        return [replace(call, index=index) for index, call in enumerate(new, len(early))]

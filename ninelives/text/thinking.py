@@ -1,8 +1,10 @@
 """Follows a model in and out of its thinking. The host and the worker share it, and so they agree."""
 
-from typing import Literal
+from copy import copy
+from typing import Literal, Self
 
 from ninelives.messages.grammar import Thinking
+from ninelives.parsers.markdown import CodeTracker
 
 Part = Literal["reasoning", "markup", "answer"]
 
@@ -10,13 +12,22 @@ Part = Literal["reasoning", "markup", "answer"]
 class Thought:
     """Tracks whether an output is in its thinking. A shallow copy is independent."""
 
-    __slots__ = ("_pending_gap", "_thinking", "_used_tokens", "phase")
+    __slots__ = ("_code", "_pending_gap", "_thinking", "_used_tokens", "is_unclosed", "phase")
 
     def __init__(self, thinking: Thinking) -> None:
         self.phase: Literal["undecided", "thinking", "over"] = "thinking" if thinking.is_open else "undecided"
+        self.is_unclosed = False  # a call's opener has ended the thinking, and the closer may yet come
         self._thinking = thinking
+        self._code = CodeTracker()
         self._used_tokens = 0
         self._pending_gap: tuple[int, ...] = ()
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        for name in self.__slots__:
+            setattr(other, name, getattr(self, name))
+        other._code = copy(self._code)
+        return other
 
     @property
     def forced(self) -> int | None:
@@ -26,7 +37,8 @@ class Thought:
             return self._thinking.closer
         return self._pending_gap[0] if self._pending_gap else None
 
-    def take(self, token: int) -> Part:
+    def take(self, token: int, piece: bytes = b"") -> Part:
+        """The token's bytes tell whether a later marker is only quoted."""
         thinking = self._thinking
         if self._pending_gap:
             self._pending_gap = self._pending_gap[1:]
@@ -34,11 +46,20 @@ class Thought:
         if self.phase == "undecided" and token == thinking.opener:
             self.phase = "thinking"
             return "markup"
-        if self.phase != "thinking" or token == thinking.call:
+        if self.phase != "thinking":
             self.phase = "over"
             return "answer"
-        if token == thinking.closer:
+        code = self._code
+        if token in (thinking.call, thinking.closer):
+            code.end_run()
+        if token == thinking.call and code.is_at_line_start and not (code.is_in_fence or code.is_in_span):
+            self.phase, self.is_unclosed = "over", True
+            return "answer"
+        if token == thinking.closer and (token == self.forced or not code.is_at_span_start):
             self.phase, self._pending_gap = "over", thinking.gap
             return "markup"
         self._used_tokens += 1
-        return "markup" if token == thinking.opener else "reasoning"
+        if token == thinking.opener and not code.is_in_span:
+            return "markup"
+        code.push(piece.decode("latin-1"))
+        return "reasoning"

@@ -1,0 +1,82 @@
+"""Follows a text in and out of Markdown's code spans and fences, where a marker is only quoted."""
+
+import re
+
+_PARTS = re.compile(r"`+|~+|\n|[^`~\n]+")
+_LANGUAGE = re.compile(r"[\w+#-]*\s*")
+_FENCE_CHARS = 3
+_MAX_LANGUAGE_CHARS = 32
+
+
+class CodeTracker:
+    """No answer depends on how the text was split. A shallow copy is independent.
+
+    It follows CommonMark, but for two habits of models: a fence may open after other text on its line, and
+    may close at the end of a line of code.
+    """
+
+    __slots__ = ("_fence", "_info", "_is_line_blank", "_run", "_run_begins_line", "_span")
+
+    def __init__(self) -> None:
+        self._fence = self._span = ""  # the run that opened each
+        self._info: str | None = None  # what has followed the latest opening run, while on its line
+        self._run = ""  # of backticks or tildes, which may yet grow
+        self._run_begins_line = False
+        self._is_line_blank = True
+
+    @property
+    def is_at_line_start(self) -> bool:
+        return self._is_line_blank
+
+    @property
+    def is_at_span_start(self) -> bool:
+        return bool(self._span) and self._info == ""
+
+    @property
+    def is_in_fence(self) -> bool:
+        return bool(self._fence)
+
+    @property
+    def is_in_span(self) -> bool:
+        """A span is open, though it may prove to be a stray backtick."""
+        return bool(self._span)
+
+    def push(self, text: str) -> None:
+        for part in _PARTS.findall(text):
+            if self._run and self._run[0] != part[0]:
+                self.end_run(part[0])
+            if part == "\n":
+                self._end_line()
+            elif part[0] in "`~":
+                self._run_begins_line = self._run_begins_line if self._run else self._is_line_blank
+                self._run += part
+                self._is_line_blank = False
+            else:
+                self._is_line_blank = self._is_line_blank and part.isspace()
+                if self._info is not None:
+                    self._info = (self._info + part)[:_MAX_LANGUAGE_CHARS]
+
+    def end_run(self, following: str = "") -> None:
+        """Call it at a marker, before asking where that stands."""
+        run, self._run = self._run, ""
+        if not run:
+            return
+        if self._fence:
+            is_alone = self._run_begins_line and not following.isalnum()
+            if run.startswith(self._fence) and (is_alone or following == "\n" or self._info is not None):
+                self._fence, self._info = "", None
+        elif run == self._span:
+            self._span, self._info = "", None
+        elif len(run) >= _FENCE_CHARS and self._run_begins_line:
+            self._fence, self._span, self._info = run, "", ""
+        elif run[0] == "`" and not self._span:
+            self._span, self._info = run, ""
+        elif self._info is not None:
+            self._info = (self._info + run)[:_MAX_LANGUAGE_CHARS]
+
+    def _end_line(self) -> None:
+        if len(self._span) >= _FENCE_CHARS and self._info is not None and _LANGUAGE.fullmatch(self._info):
+            self._fence, self._span = self._span, ""
+        elif self._is_line_blank:
+            self._span = ""
+        self._info, self._is_line_blank = None, True
