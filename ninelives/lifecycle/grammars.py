@@ -1,4 +1,4 @@
-"""Checks each new grammar in a sandbox process before any worker sees it.
+"""Checks each new grammar in a sandbox process before any worker sees it, and validates answers there.
 
 There are two sandboxes. The fast one has a short time limit, which is enough for nearly all grammars. The
 rest move to the slow one, so that expensive grammars queue behind each other and not before ordinary ones.
@@ -8,7 +8,7 @@ import asyncio
 import hashlib
 import os
 import signal
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from contextlib import suppress
 
 import anyio
@@ -16,7 +16,8 @@ import msgspec
 
 from ninelives.actors.child import child_environment, module_command
 from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest
-from ninelives.text.grammars.protocol import HEADER, CheckRequest, CheckResult
+from ninelives.lifecycle.request import Request
+from ninelives.text.grammars.protocol import HEADER, Answer, CheckRequest, CheckResult
 from ninelives.text.grammars.spec import field_of
 
 SANDBOX_MODULE = "ninelives.text.grammars.sandbox"
@@ -27,6 +28,7 @@ CHEAP_COMPILE_S = 0.02  # a grammar that takes longer is rate-limited, as it tak
 MAX_COMPILE_S = 0.5  # for all the choices of a call with a costly grammar
 MAX_COMPILE_SHARE = 0.25  # of a worker's time
 MAX_WAITING = 128  # for each sandbox
+MAX_WAITING_ANSWERS = 4096  # likewise; to refuse one throws away the work of writing it
 MAX_CACHED_RESULTS = 4096
 
 
@@ -38,24 +40,25 @@ class _Sandbox:
         self._cpu_s = cpu_s
         self._process: asyncio.subprocess.Process | None = None
         self._lock = asyncio.Lock()
-        self._waiting = 0
+        self._waiting: Counter[str] = Counter()
 
-    async def check(self, spec: str) -> CheckResult:
-        if self._waiting >= MAX_WAITING:
-            raise EngineBusy(f"{MAX_WAITING} grammars are waiting to be compiled; try again shortly.")
-        self._waiting += 1
+    async def check(self, spec: str, answer: Answer | None = None) -> CheckResult:
+        kind, limit = ("grammar", MAX_WAITING) if answer is None else ("answer", MAX_WAITING_ANSWERS)
+        if self._waiting[kind] >= limit:
+            raise EngineBusy(f"{limit} {kind}s are waiting to be checked; try again shortly.")
+        self._waiting[kind] += 1
         try:
             async with asyncio.timeout(QUEUE_TIMEOUT_S) as waiting, self._lock:
                 waiting.reschedule(None)
                 for _ in range(2):  # the process may have been killed, even long ago
-                    if (result := await self._send(spec)).outcome != "killed":
+                    if (result := await self._send(spec, answer)).outcome != "killed":
                         return result
         except TimeoutError:
             raise EngineBusy(
-                f"The grammar waited {QUEUE_TIMEOUT_S:g} s to be compiled; try again shortly."
+                f"The {kind} waited {QUEUE_TIMEOUT_S:g} s to be checked; try again shortly."
             ) from None
         finally:
-            self._waiting -= 1
+            self._waiting[kind] -= 1
         raise EngineBusy("The process that compiles grammars failed; try again shortly.")
 
     async def stop(self) -> None:
@@ -67,8 +70,8 @@ class _Sandbox:
                 await asyncio.wait_for(process.wait(), REPLY_TIMEOUT_S)
             self._process = None
 
-    async def _send(self, spec: str) -> CheckResult:
-        frames = [msgspec.msgpack.encode(CheckRequest(spec, self._cpu_s))]
+    async def _send(self, spec: str, answer: Answer | None) -> CheckResult:
+        frames = [msgspec.msgpack.encode(CheckRequest(spec, self._cpu_s, answer))]
         try:
             async with asyncio.timeout(REPLY_TIMEOUT_S):
                 if self._process is None:
@@ -141,6 +144,20 @@ class GrammarChecker:
         if will_run:
             await self._rate_limiter.wait(cost_s / MAX_COMPILE_SHARE)
 
+    async def validate(self, request: Request) -> None:
+        """Hold an answer that ended by itself to what its grammar could not. Raises as `check` does."""
+        spec = request.valid.grammar_spec
+        if not spec or not request.is_whole or not (await self._result_of(spec)).needs_validation:
+            return
+        result, field = await self._result_of(spec, request.answer()), field_of(spec)
+        if result.outcome != "valid":
+            reason = result.reason or f"it takes more than {SLOW_CPU_LIMIT_S} s to validate"
+            raise InvalidRequest(
+                f"{field} was not met: {reason}. No grammar can hold that rule, so state it in the prompt, "
+                "or try again.",
+                field,
+            )
+
     async def aclose(self) -> None:
         self._is_closed = True
         with anyio.CancelScope(shield=True):
@@ -151,33 +168,34 @@ class GrammarChecker:
             await self._fast.stop()
             await self._slow.stop()
 
-    async def _result_of(self, spec: str) -> CheckResult:
+    async def _result_of(self, spec: str, answer: Answer | None = None) -> CheckResult:
         """Calls with one grammar share a check, which outlives them."""
-        key = hashlib.sha256(spec.encode()).digest()
+        key = hashlib.sha256(msgspec.msgpack.encode((spec, answer))).digest()
         if result := self._results.get(key):
             self._results.move_to_end(key)
             return result
         if not self._is_closed:
-            await asyncio.wait([task := self._running.get(key) or self._start_check(key, spec)])
+            await asyncio.wait([task := self._running.get(key) or self._start_check(key, spec, answer)])
         if self._is_closed:
             raise EngineFailed("The engine was closed.")
         return task.result()
 
-    def _start_check(self, key: bytes, spec: str) -> asyncio.Task[CheckResult]:
+    def _start_check(self, key: bytes, spec: str, answer: Answer | None) -> asyncio.Task[CheckResult]:
         def forget(task: asyncio.Task[CheckResult]) -> None:
             del self._running[key]
             if not task.cancelled():
                 task.exception()  # its callers may all have left
 
-        task = self._running[key] = asyncio.create_task(self._run_check(key, spec))
+        task = self._running[key] = asyncio.create_task(self._run_check(key, spec, answer))
         task.add_done_callback(forget)
         return task
 
-    async def _run_check(self, key: bytes, spec: str) -> CheckResult:
-        result = await self._fast.check(spec)
+    async def _run_check(self, key: bytes, spec: str, answer: Answer | None) -> CheckResult:
+        result = await self._fast.check(spec, answer)
         if result.outcome == "timeout":
-            result = await self._slow.check(spec)
-        self._results[key] = result
+            result = await self._slow.check(spec, answer)
+        if answer is None:
+            self._results[key] = result
         if len(self._results) > MAX_CACHED_RESULTS:
             self._results.popitem(last=False)
         return result

@@ -1,6 +1,7 @@
 """The request actor. Its log is the truth; all that a core and a worker hold is a cache of it."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Literal
 
 from ninelives.errors import (
@@ -16,9 +17,10 @@ from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Admission, Job, Output, PoisonDetected, Recall, Refusal, RequestEvent
 from ninelives.messages.steps import Fault, Score
-from ninelives.parsers.base import ToolCall
+from ninelives.parsers.base import ToolCall, merge_call_deltas
 from ninelives.specs.grammars import MAX_GRAMMAR_BYTES, MAX_MASK_S
 from ninelives.text.detokenizer import Detokenizer
+from ninelives.text.grammars.protocol import Answer
 from ninelives.text.grammars.spec import field_of
 from ninelives.text.splitter import Splitter
 from ninelives.text.stops import StopScanner
@@ -73,6 +75,14 @@ class Request:
         self._stop_token_ids = valid.sampling.stop_token_ids
         is_text_only = not valid.stops and not self.splitter and valid.sampling.logprobs is None
         self._fast_tokens = valid.max_tokens - 1 if is_text_only else 0  # how many may take the fast path
+
+    @property
+    def is_whole(self) -> bool:
+        """It has ended by itself. Under a grammar, any stop token comes only where the answer is complete."""
+        return self.finish_reason == "stop" and not isinstance(self.stop_reason, str)
+
+    def answer(self) -> Answer:
+        return Answer("".join(self.texts), merge_call_deltas(chain.from_iterable(self.calls)))
 
     def job(self) -> Job:
         """What to submit to a core, at first and after each recall."""

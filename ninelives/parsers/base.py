@@ -25,10 +25,16 @@ class ToolCall(msgspec.Struct, frozen=True, gc=False):
     arguments: str = ""
 
 
-class Tool(msgspec.Struct, frozen=True):
+class InputGrammar(msgspec.Struct, frozen=True):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class Tool(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    grammar: InputGrammar | None = None  # of a custom tool, for the text that is its one argument, `input`
 
 
 class ToolCallConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -139,16 +145,19 @@ class ToolParser(ABC):
     def read_output(self) -> Reading[None]:
         """Read the whole answer."""
         if self.config.other_content != "format" or (yield from self._begins_with_a_call()):
-            starts = self.call_starts()
-            while not self.is_done and (start := (yield from self.reader.until(starts, self.emit_text))):
+            markers = starts = self.call_starts()
+            while not self.is_done and (marker := (yield from self.reader.until(markers, self.emit_text))):
                 code = self._code
                 code.end_run()
-                if code.is_in_fence:
-                    self.emit_text(start)
+                if marker not in starts:  # a closer, which leaves the next call at the start of a line
+                    self._trailers[-1].parts.append(marker if self.config.other_content == "text" else "")
+                elif code.is_in_fence:
+                    self.emit_text(marker)
                 elif code.is_in_span or (self.is_thinking and not code.is_at_line_start):
-                    yield from self._try_doubtful_calls(start)
+                    yield from self._try_doubtful_calls(marker)
                 else:
-                    yield from self.try_call(start)
+                    yield from self.try_call(marker)
+                markers = (*starts, self.closer) if self.count and self.closer else starts
             self._texts += () if self.count else self._spaces
 
     def try_call(self, start: str) -> Reading[None]:
@@ -240,7 +249,8 @@ class ToolParser(ABC):
                 reader.take(found[1])
             following, end = yield from reader.look((*starts, "`"))
             if following not in starts:
-                is_line_over = following == "" or (following is None and "\n" in reader.unread[:end])
+                is_at_end = following == "" and (self.is_whole or self.is_thinking)
+                is_line_over = is_at_end or (following is None and "\n" in reader.unread[:end])
                 are_calls = is_line_over and (self.is_whole or not reader.is_exhausted)
                 break
             start = following

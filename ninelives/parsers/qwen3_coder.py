@@ -11,15 +11,7 @@ from typing import Any
 from ninelives.parsers.base import MAX_NAME_CHARS, NAME, Tool, ToolCallConfig
 from ninelives.parsers.hermes import HermesToolParser
 from ninelives.parsers.reader import Reading, Sink
-from ninelives.parsers.rules import (
-    ANNOTATIONS,
-    ANY_TEXT,
-    DEFINITIONS,
-    arguments_schema,
-    arguments_style,
-    is_plain_object,
-    json_rule,
-)
+from ninelives.parsers.rules import ANY_TEXT, arguments_schema, arguments_style, json_rule
 from ninelives.parsers.values import ValueWriter, declared_names, parameter_kind, quoted
 
 FUNCTION, FUNCTION_END = "<function=", "</function>"
@@ -44,10 +36,10 @@ class Qwen3CoderToolParser(HermesToolParser):
     @classmethod
     def call_rule(cls, tool: Tool) -> str:
         """A list of parameters where that can hold the schema, and otherwise JSON."""
-        schema, style = arguments_schema(tool), arguments_style(tool)
-        is_closed = is_plain_object(schema) and schema["additionalProperties"] is False
-        if is_closed and _refers_only_to_definitions(schema):
-            parameters = [_parameter_rule(name, schema, style) for name in schema["properties"]]
+        schema = arguments_schema(tool)
+        is_list = schema.keys() - {"$defs"} == {"type", "properties", "required", "additionalProperties"}
+        if is_list and schema["additionalProperties"] is False and not tool.grammar:
+            parameters = [_parameter_rule(tool, name, schema) for name in schema["properties"]]
             if None not in parameters:
                 head = quoted(f"{FUNCTION}{tool.name}>\n")
                 return " ".join([head, *filter(None, parameters), quoted(FUNCTION_END)])
@@ -128,8 +120,10 @@ class Qwen3CoderToolParser(HermesToolParser):
                 if tag != PARAMETER_END:
                     reader.put_back(marker)
                 return True
-            elif tag == FUNCTION_END:
-                depth = max(depth - 1, 0)
+            elif tag == FUNCTION_END and depth:
+                depth -= 1
+                following, end = yield from reader.look((self.closer,))
+                marker += reader.take(end) if following else ""
             sink(marker)
         return False
 
@@ -163,39 +157,27 @@ class Qwen3CoderToolParser(HermesToolParser):
         return False
 
 
-def _refers_only_to_definitions(schema: Mapping[str, Any]) -> bool:
-    """Whether its references still hold when a property is taken out with the definitions."""
-    text = json.dumps(schema)
-    return text.count('"$ref"') == sum(text.count(f'"$ref": "#/{name}/') for name in DEFINITIONS)
-
-
-def _parameter_rule(name: str, parameters: Mapping[str, Any], style: Mapping[str, Any]) -> str | None:
+def _parameter_rule(tool: Tool, name: str, parameters: Mapping[str, Any]) -> str | None:
     """None if unquoted text cannot be held to its schema."""
     schema, end = parameters["properties"][name], quoted(_VALUE_END)
     if not isinstance(schema, dict) or not NAME.fullmatch(name):
         return None
-    rules = {key: value for key, value in schema.items() if key not in ANNOTATIONS}
-    types = parameter_kind(parameters, name).types
-    if rules == {"type": "boolean"}:
+    kind = parameter_kind(tool.parameters or {}, name)  # by which the value will be read
+    branches = [one for one in schema.get("anyOf", [schema]) if one != {"type": "null"}]
+    rules = branches[0] if len(branches) == 1 and kind.types <= {"string", "null"} else {}
+    if schema == {"type": "boolean"} and "boolean" in kind.types:
         value = f'("true" | "false" | "True" | "False") {end}'
-    elif "string" not in types:
-        definitions = {key: parameters[key] for key in DEFINITIONS if key in parameters}
-        value = f"{json_rule(schema | definitions, style)} {end}"
-    elif _takes_any_text(rules):
-        value = "string"
-    elif types == {"string"} and rules.keys() - {"type"} == {"enum"} and _are_lines(rules["enum"]):
-        value = f"({' | '.join(quoted(one + _VALUE_END) for one in rules['enum'])})"
+    elif "string" not in kind.types and "string" not in parameter_kind(parameters, name).types:
+        definitions = {"$defs": parameters["$defs"]} if "$defs" in parameters else {}
+        value = f"{json_rule(schema | definitions, arguments_style(tool))} {end}"
+    elif rules in ({"type": "string"}, {"type": ["null", "string"]}):
+        value = "string"  # it is valid whether the parser makes it a string or a null
+    elif rules.keys() - {"type"} == {"enum"} and all(one in kind.choices for one in rules["enum"]):
+        if any(_MARKUP.search(one) for one in rules["enum"]):
+            return None
+        words = [*rules["enum"], *(("null", "None") if "anyOf" in schema else ())]
+        value = f"({' | '.join(quoted(one + _VALUE_END) for one in words)})"
     else:
         return None
     head = quoted(f"{PARAMETER}{name}>\n")
-    return rf'({head} {value} "\n")' + ("" if name in parameters.get("required", ()) else "?")
-
-
-def _takes_any_text(rules: Mapping[str, Any]) -> bool:
-    """Such a value is valid whether the parser makes it a string or a null."""
-    either = [{"type": "string"}, {"type": "null"}]
-    return rules in (either[0], {"type": ["string", "null"]}, {"anyOf": either})
-
-
-def _are_lines(values: Any) -> bool:
-    return bool(values) and all(isinstance(value, str) and "\n" not in value for value in values)
+    return rf'({head} {value} "\n")' + ("" if name in parameters["required"] else "?")

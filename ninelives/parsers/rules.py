@@ -5,42 +5,45 @@ from collections.abc import Mapping
 from typing import Any
 
 from ninelives.parsers.base import Tool, ToolCallConfig
+from ninelives.parsers.schemas.rewrite import rewrite
 from ninelives.parsers.values import quoted
 
 ANY_TEXT = r"/(?s:.*)/"
 # Text that ends outside a code span or fence, where the opener is free to be quoted.
 _OUTSIDE_CODE = r"/([^`]|``?\n|`[^`\n]+[`\n]|``[^`\n](`?[^`\n])*(``|`?\n)|```+[^`](`{0,2}[^`])*```)*/"
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
-DEFINITIONS = ("$defs", "definitions")
-_PLAIN_KEYWORDS = {"type", "properties", "required", "additionalProperties", *DEFINITIONS, *ANNOTATIONS}
 
 
 def json_rule(schema: Mapping[str, Any], style: Mapping[str, Any]) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': style})}"
 
 
-def arguments_schema(tool: Tool) -> dict[str, Any]:
-    schema = {"type": "object", **(tool.parameters or {"properties": {}})}
-    if schema["type"] != "object":
+def parameters_of(tool: Tool) -> dict[str, Any]:
+    schema = dict(tool.parameters or {"properties": {}})
+    types = schema.get("type") or "object"
+    if "object" not in [str(name).lower() for name in (types if isinstance(types, list) else [types])]:
         raise ValueError(f"the parameters of {tool.name} are not an object")
-    if is_plain_object(schema):
-        schema.setdefault("additionalProperties", False)  # a tool has no use for what it does not declare
-    return schema
+    return schema | {"type": "object", "nullable": False}
+
+
+def arguments_schema(tool: Tool) -> dict[str, Any]:
+    """As llguidance takes it. Only a strict tool is refused for a keyword that is malformed."""
+    return rewrite(parameters_of(tool), is_lenient=not tool.strict).schema
 
 
 def arguments_style(tool: Tool) -> dict[str, Any]:
-    """Only a strict tool is refused for a keyword that cannot be enforced."""
     return ONE_LINE | {"lenient": not tool.strict}
 
 
-def is_plain_object(schema: Mapping[str, Any]) -> bool:
-    """Whether the schema only lists properties, with no rule that ties them together."""
-    return (
-        schema.keys() <= _PLAIN_KEYWORDS
-        and isinstance(schema.get("properties"), dict)
-        and set(schema.get("required", ())) <= set(schema["properties"])
-    )
+def arguments_rule(tool: Tool) -> str:
+    """The Lark expression for a tool's arguments as JSON."""
+    if tool.grammar:
+        return rf'"{{\"input\": \"" @{input_grammar_name(tool)} "\"}}"'
+    return json_rule(arguments_schema(tool), arguments_style(tool))
+
+
+def input_grammar_name(tool: Tool) -> str:
+    return f"input_{tool.name.encode().hex()}"
 
 
 def one_of(name: str, choices: list[str]) -> list[str]:

@@ -50,7 +50,7 @@ class Thought:
             self.phase = "over"
             return "answer"
         code = self._code
-        if token in (thinking.call, thinking.closer):
+        if token in (thinking.call, thinking.opener, thinking.closer):
             code.end_run()
         if token == thinking.call and code.is_at_line_start and not (code.is_in_fence or code.is_in_span):
             self.phase, self.is_unclosed = "over", True

@@ -1,11 +1,13 @@
 """Bad grammars end in a sandbox process, and nobody else notices."""
 
 import asyncio
+import json
 import os
 import re
 import signal
 import sys
 from contextlib import aclosing, suppress
+from functools import partial
 
 import msgspec
 import psutil
@@ -19,16 +21,16 @@ from tests.support.engines import open_engine, until
 from tests.text.support import tool
 
 BYTES = msgspec.msgpack.encode(Vocabulary([bytes([byte]) for byte in range(256)], []))
-DOUBLING = {f"d{i}": {"allOf": [{"anyOf": [{"$ref": f"#/$defs/d{i + 1}"}] * 3}] * 3} for i in range(30)}
-EXPLOSIVE = {"json": {"$ref": "#/$defs/d0", "$defs": DOUBLING | {"d30": {"type": "object"}}}}
+EXPLOSIVE = {"json": {"allOf": [{"anyOf": [{"required": [f"{key}{i}"]} for key in "ab"]} for i in range(30)]}}
 SLOW = {
     "grammar": 'root ::= "a"\n' + "".join(f'r{i} ::= r{i + 1} "a"\n' for i in range(9000)) + 'r9000 ::= "a"'
 }
+NAMED = {"type": "function", "function": {"name": "f"}}
 BAD = [
     {"json": "{"},
     {"json": {"type": "colour"}},
     {"json": {"type": "integer", "minimum": 2, "maximum": 1}},
-    {"json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}},
+    {"json": {"type": "string", "pattern": "(", "x-guidance": {"lenient": True}}},
     {"json": {"$ref": "#"}},
     {"json": {"$ref": "other.json"}},
     {"regex": "(?=a)b"},
@@ -81,10 +83,36 @@ async def test_bad_grammars_are_refused_while_others_are_served(tiny):
         )
         assert (set(params), beside.text) == ({"structured_outputs"}, alone.text)
 
-        odd = {"type": "array", "uniqueItems": True, "maxItems": 0}
+        odd = {"type": "array", "uniqueItems": "yes", "maxItems": 0}
         assert await refusal(tools=[tool("f", strict=True, a=odd)], tool_choice="required") == "tools"
         assert (await engine.generate("a", tools=[tool("f", a=odd)], tool_choice="required")).tool_calls
     assert not sandboxes()
+
+
+async def test_an_answer_that_breaks_what_no_grammar_holds_ends_in_an_error_that_names_it(tiny):
+    def ones(count):
+        return {"type": "array", "items": {"type": "integer", "minimum": 1, "maximum": 1}} | {
+            "minItems": count,
+            "maxItems": count,
+            "uniqueItems": True,
+        }
+
+    slow = {"const": "a" * 60, "pattern": "^(?=(a|a|aa)+b|a)"}
+    async with open_engine(tiny) as engine:
+        ask = partial(engine.generate, "a", max_tokens=200)
+        results = await ask(structured_outputs={"json": ones(1)}, n=3)
+        assert [json.loads(choice.text) for choice in results.choices] == [[1]] * 3
+        with pytest.raises(InvalidRequest, match=r"the answer breaks uniqueItems at \$"):
+            async with engine.stream("a", structured_outputs={"json": ones(2)}, max_tokens=200) as stream:
+                async for delta in stream:
+                    assert delta.finish_reason is None
+        assert (await ask(structured_outputs={"json": ones(2)}, max_tokens=2)).finish_reason == "length"
+        with pytest.raises(InvalidRequest, match=r"the call to f breaks uniqueItems at \$\.a") as caught:
+            await ask(tools=[tool("f", strict=True, a=ones(2))], tool_choice=NAMED)
+        assert caught.value.param == "tools"
+        assert (await ask(tools=[tool("f", a=ones(2))], tool_choice=NAMED)).tool_calls
+        with pytest.raises(InvalidRequest, match="s to validate"):
+            await ask(structured_outputs={"json": slow})
 
 
 async def test_a_grammar_that_runs_out_of_fuel_late_fails_its_own_request_alone(tiny):

@@ -16,6 +16,8 @@ TYPES = {
     "place": {"$ref": "#/properties/tags"},
     "loop": {"$ref": "#/properties/loop"},
     "any": {},
+    "border": {"enum": ["None", "thin", None]},
+    "whole": {"type": ["string", "integer"], "nullable": True},
 }
 TOOLS = read_tools([tool("f", **TYPES), tool("g")])
 

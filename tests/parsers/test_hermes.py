@@ -20,3 +20,16 @@ def test_a_raw_line_break_in_a_json_string_is_escaped_however_it_is_split():
     for pieces in ([written], written):
         _, [(_, arguments)] = parse_with("hermes", *pieces)
         assert json.loads(arguments) == {"text": "a\n\tb\n"}
+
+
+def test_a_call_that_is_a_python_literal_becomes_json():
+    arguments = {"text": 'it\'s "None"\\\x01\U000e0001', "tags": [None, True, {"a": False}, "'"]}
+    written = f"<tool_call>\n{ {'name': 'f', 'arguments': arguments} }\n</tool_call>"
+    for pieces in ([written], written):
+        text, [(name, given)] = parse_with("hermes", *pieces)
+        assert (text, name, json.loads(given)) == ("", "f", arguments)
+
+
+def test_a_backslash_that_escapes_nothing_is_kept():
+    _, [(_, given)] = parse_with("hermes", *r'<tool_call>{"name": "f", "arguments": {"text": "\d\users"}}')
+    assert json.loads(given) == {"text": r"\d\users"}

@@ -58,7 +58,7 @@ def fragments_of(name):
     own = [*(whole[:cut] for cut in cuts), *(whole[cut:] for cut in cuts), *re.findall(r"\w+", whole)]
     if name is not None:
         own += [*TOOL_PARSERS[name].marker_tokens, *getattr(module_of(name), "FRAGMENTS", ())]
-    return [*own, *TYPES, "true", "None", "nul", "12", "é", "\\u00", *'<>{}[]":,\\ \n']
+    return [*own, *TYPES, "true", "None", "nul", "12", "é", "\\u00", "```", *"<>{}[]\":,\\ \n`~'"]
 
 
 def loaded(calls):
@@ -109,6 +109,43 @@ def test_calls_come_back_as_the_model_wrote_them(name, arguments):
 def test_text_is_kept_with_calls_or_without(name):
     assert parse_with(name, *"a < b {[ \n") == ("a < b {[ \n", [])
     assert parse_with(name, *f"Now.\n\n{write(name, ('g', {}))}") == ("Now.", [("g", "{}")])
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "quote",
+    [
+        "So:\n```xml\n{0}\n```\nThat is all.",
+        "So: ```\n{0}\n```",
+        "- So:\n  ~~~\n{0}\n{0}\n  ~~~",
+        "````md\n```\n{0}\n```\n{0}\n````",
+        "```{0}```",
+        "Write `{0}` for that.",
+        "Write ``a ` {0}\n{0}\n``.",
+    ],
+)
+def test_a_call_that_is_quoted_as_code_is_text_and_one_after_it_is_a_call(name, quote):
+    call = write(name, ("f", {"text": "a"}))
+    text = quote.format(call)
+    assert parse_with(name, text) == parse_with(name, *text) == (text, [])
+    assert parse_with(name, *f"{text}\n{call}") == (text, [("f", '{"text": "a"}')])
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "text", ["Press the ` key.", "Fence it with ``` first.", "```\na```", "About ~~3~~ 4"]
+)
+def test_a_stray_backtick_hides_no_call(name, text):
+    written = [("f", {"text": "`ls`\n```\n"}), ("g", {})]
+    found, calls = parse_with(name, *f"{text}\n{write(name, *written)}")
+    assert (found, loaded(calls)) == (text, written)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_call_that_is_cut_short_leaves_no_markup_in_the_text(name):
+    call = write(name, ("f", {"text": "a"}))
+    for cut in range(len(TOOL_PARSERS[name].opener), len(call)):
+        assert parse_with(name, f"Now.\n{call[:cut]}", is_whole=False)[0].rstrip() == "Now."
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -40,6 +40,21 @@ def write_calls(calls):
         ("tags", '["a", {"b": null}]', ["a", {"b": None}]),
         ("tags", "[1, ", "[1, "),
         ("tags", "[" * 5000, "[" * 5000),
+        (
+            "tags",
+            "['a', \"b's\", (1, 2,), {'k': None, 3: True},]",
+            ["a", "b's", [1, 2], {"k": None, "3": True}],
+        ),
+        ("tags", r"['\'\"\x41\d\n', '''a'b''', 'None, ]']", ["'\"A\\d\n", "a'b", "None, ]"]),
+        ("tags", '[{"a": "b\n\tc"}]', [{"a": "b\n\tc"}]),
+        ("tags", '"[1]"', [1]),
+        ("tags", "[a, 'b']", "[a, 'b']"),
+        ("either", "{'a': 1}", {"a": 1}),
+        ("border", "None", "None"),
+        ("border", "null", None),
+        ("whole", "5.5", "5.5"),
+        ("whole", "None", None),
+        ("maybe", "none", "none"),
         ("maybe", "None", None),
         ("maybe", "none of it", "none of it"),
         ("maybe", "5", "5"),
@@ -60,6 +75,32 @@ def test_a_value_takes_the_type_that_its_schema_gives(key, written, value):
 
 
 @pytest.mark.parametrize(
+    "value",
+    [
+        "<job>\n  <parameter>a</parameter>\n</job>",
+        "<function>\n<parameter>\na\n</parameter>\n</function>\n</job>",
+        "a\n</parameter>",
+        "a\n</function>\nb\n</tool_call>\nc",
+        "a\n<parameter=other>\nb\n<parameter=text>",
+        f"Call it so:\n{xml('f', count=1, flag=True)}\nThat is all.",
+        f"{xml('f', text=xml('g'))}\n{xml('g')}",
+        test_hermes.write_calls([("g", {})] * 2),
+        "Open it with <function=f> or\n<function=g> first.",
+    ],
+)
+@pytest.mark.parametrize("rest", [{}, {"count": 2}])
+def test_a_tag_ends_a_value_only_where_the_calls_own_markup_follows(value, rest):
+    output = f"{xml('f', text=value, **rest)}\n{xml('g')} Done."
+    expected = ("Done.", [("f", json.dumps({"text": value} | rest)), ("g", "{}")])
+    assert parse(output) == parse(*output) == expected
+
+
+def test_a_quoted_call_that_never_closes_leaves_the_last_tags_alone():
+    value = "<function=f>\n<parameter=count>\n1"
+    assert parse(*xml("f", text=value)) == ("", [("f", json.dumps({"text": value}))])
+
+
+@pytest.mark.parametrize(
     ("output", "text", "calls"),
     [
         (f"Now.\n\n{xml('f', count=1)}\n{xml('g')} bye", "Now.\nbye", [("f", '{"count": 1}'), ("g", "{}")]),
@@ -69,6 +110,10 @@ def test_a_value_takes_the_type_that_its_schema_gives(key, written, value):
         ("<tool_call><function=g></tool_call>Sent.", "Sent.", [("g", "{}")]),
         ("<function=g></function> Sent.", "Sent.", [("g", "{}")]),
         ("<function=g></function>\n</tool_call>", "", [("g", "{}")]),
+        ("The tag <function=g> opens it.", "The tag <function=g> opens it.", []),
+        ("Use <tool_call><function=g> for it.", "Use <tool_call><function=g> for it.", []),
+        (f"{xml('g')}\n</function>\n</tool_call>\n<tool_call>", "", [("g", "{}")]),
+        ("<tool_call><function=g></function> Sent.", "Sent.", [("g", "{}")]),
         ("a < b \n", "a < b \n", []),
         ("Use <tool_call> tags.", "Use <tool_call> tags.", []),
         ("<function=h> is none", "<function=h> is none", []),

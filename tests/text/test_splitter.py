@@ -6,6 +6,7 @@ import random
 import pytest
 
 from ninelives import InvalidRequest, StartupError, ToolCall
+from ninelives.gpu.worker.constraint import Grammars
 from ninelives.parsers.base import merge_call_deltas
 from tests.text.support import PARSERS, Host, tool
 
@@ -15,6 +16,9 @@ CALL = (
     "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>"
 )
 FOUND = ToolCall(0, "find", '{"city": "Tromsø", "days": 3}')
+OTHER_CALL = CALL.replace("Tromsø", "</think>")
+OTHER = ToolCall(1, "find", '{"city": "</think>", "days": 3}')
+STRICT = [tool("find", strict=True, city={"type": "string"}, days={"type": "integer"})]
 UNOPENED = {"chat_template_kwargs": {"unopened": True}}
 END = "<|im_end|>"
 
@@ -35,7 +39,33 @@ def host(thinker):
         ({"include_reasoning": False}, f"Hm</think>Yes{END}", "", "Yes", [], "stop"),
         ({"parse_reasoning": False}, f"Hm</think>Yes{END}", "", "Hm</think>Yes", [], "stop"),
         ({"stop": "m</think>Yo"}, f"Hm</think>Yes{END}", "Hm", "Yes", [], "stop"),
-        ({"stop": "m</think>Y"}, f"Hm</think>Yes{END}", "H", "", [], "stop"),
+        ({"stop": "m</think>Y"}, f"Hm</think>Yes{END}", "Hm", "Yes", [], "stop"),
+        ({"stop": "Q:"}, f"Q: six</think>42 Q: seven{END}", "Q: six", "42 ", [], "stop"),
+        ({"stop": "\n"}, f"a\nb\n</think>\n\n42\n43{END}", "a\nb\n", "\n\n42", [], "stop"),
+        (
+            {"stop": "Q:", "tools": TOOLS},
+            f"<tool_call> Q: a</think>b{END}",
+            "<tool_call> Q: a",
+            "b",
+            [],
+            "stop",
+        ),
+        (
+            {},
+            f"Use `<think>` and `</think>`.</think>Yes{END}",
+            "Use `<think>` and `</think>`.",
+            "Yes",
+            [],
+            "stop",
+        ),
+        ({}, f"A stray ` here</think>Yes{END}", "A stray ` here", "Yes", [], "stop"),
+        ({"tools": TOOLS}, f"Hm. {CALL}{END}", "Hm. ", "", [FOUND], "tool_calls"),
+        ({"tools": TOOLS}, f"Hm. {CALL}</think>\n\n{END}", "Hm. ", "", [FOUND], "tool_calls"),
+        ({"tools": TOOLS}, f"Hm\n{CALL}\nMore.</think>\n\nSo.{END}", "Hm\n", "So.", [FOUND], "tool_calls"),
+        ({"tools": STRICT}, f"Hm\n{CALL}\nMore.</think>\n\n{END}", "Hm\n", "", [FOUND], "tool_calls"),
+        ({"tools": TOOLS}, f"{CALL}</think>{CALL}{END}", "", "", [FOUND], "tool_calls"),
+        ({"tools": TOOLS}, f"{CALL}</think>{OTHER_CALL}{END}", "", "", [FOUND, OTHER], "tool_calls"),
+        ({"tools": TOOLS}, f"{CALL}{OTHER_CALL}{END}", "", "", [FOUND, OTHER], "tool_calls"),
         ({"tools": TOOLS}, f"Hm</think>\n\n{CALL}{END}", "Hm", "", [FOUND], "tool_calls"),
         ({"tools": TOOLS}, f"Hm\n{CALL}{END}", "Hm\n", "", [FOUND], "tool_calls"),
         ({"tools": TOOLS}, f"</think>So.{CALL}\nDone.{END}", "", "So.\nDone.", [FOUND], "tool_calls"),
@@ -58,6 +88,29 @@ async def test_an_output_is_split_into_its_parts(host, options, output, reasonin
     assert result.finish_reason == reason
 
 
+@pytest.mark.parametrize("tools", [TOOLS, STRICT], ids=["free", "strict"])
+@pytest.mark.parametrize(
+    "talk",
+    [
+        "Calls open with <tool_call>, but none is needed.\n",
+        "Calls open with <tool_call>",
+        f"I could write {CALL} but will not.",
+        f"It is written so:\n```\n{CALL}\n```\n",
+        f"The form is:\n{CALL.replace('find', 'example')}\n",
+    ],
+)
+async def test_talk_of_a_call_in_the_thinking_is_reasoning(host, tools, talk):
+    result = await host.read(host.valid(tools=tools), host.encode(f"{talk}</think>\n\nIt is 12.{END}"))
+    assert (result.reasoning, result.text.strip(), result.tool_calls) == (talk, "It is 12.", [])
+
+
+@pytest.mark.parametrize(("talk", "is_call"), [("Hm\n", True), ("With ", False), ("```\n", False)])
+def test_the_workers_grammar_starts_at_an_opener_only_where_that_can_be_a_call(host, talk, is_call):
+    grammar = host.valid(tools=STRICT).sampling.grammar
+    constraint = Grammars(host.spec).open(grammar, host.encode(f"{talk}<tool_call>"))
+    assert len(constraint.masks(host.encode(","))) == (1 if is_call else 2)
+
+
 async def test_text_after_a_call_follows_it_even_for_a_reader_that_lags(host):
     stream, feed = host.stream(host.valid(tools=TOOLS))
     async with stream:
@@ -74,7 +127,7 @@ async def test_reasoning_tokens_are_counted_even_if_hidden(host):
 
 async def test_any_split_of_the_tokens_gives_the_same_result_in_the_promised_order(host):
     draw = random.Random(0)
-    fragments = ["<think>", "</think>", CALL, CALL[:40], "<tool_call>", "é🙂", " the", "\n", "st", "op"]
+    fragments = ["<think>", "</think>", CALL, CALL[:40], "<tool_call>", "é🙂", " the", "\n", "st", "op", "`"]
     for _ in range(150):
         options = draw.choice([{}, UNOPENED]) | {"tools": TOOLS, "stop": ["stop", "\n</think>!"]}
         tokens = host.encode("".join(draw.choices(fragments, k=8)) + END)

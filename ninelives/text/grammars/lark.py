@@ -9,9 +9,11 @@ from llguidance import StructTag, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from ninelives.parsers.registry import tool_parser_class
-from ninelives.parsers.rules import ONE_LINE, json_rule
+from ninelives.parsers.rules import ONE_LINE, input_grammar_name, json_rule
+from ninelives.parsers.schemas.rewrite import rewrite
 from ninelives.parsers.values import quoted
 from ninelives.text.grammars.spec import GrammarSpec, StructuredOutputs
+from ninelives.text.grammars.tool_input import write_input_grammar
 
 MAX_INDENT = 32
 _SPACED = {"whitespace_pattern": rf" |\n[ \t]{{0,{MAX_INDENT}}}"}  # so that no model can pad for ever
@@ -37,9 +39,23 @@ def write_grammar(spec: GrammarSpec) -> str:
     if spec.tool_config:
         starts.append("calls")
         rules = tool_parser_class(spec.tool_config.parser).grammar(spec.tool_config)
+        for tool in spec.tool_config.tools.values():
+            if tool.grammar:
+                others.append(
+                    {"name": input_grammar_name(tool), "lark_grammar": write_input_grammar(tool.grammar)}
+                )
     # Forcing would pick one way to tokenize fixed text, for which the worker would need the real tokenizer.
     main = "\n".join(['%llguidance {"no_forcing": true}', f"start: {' | '.join(starts)}", *rules])
     return json.dumps({"grammars": [{"lark_grammar": main}, *others]})
+
+
+def format_schemas(asked: StructuredOutputs) -> dict[str, Mapping[str, Any]]:
+    """The schemas of a format, by the tag that begins each. One that takes the whole answer has none."""
+    if asked.structural_tag is not None:
+        return {
+            one.begin: one.schema for one in msgspec.convert(_loaded(asked.structural_tag), _Tags).structures
+        }
+    return {} if asked.json is None else {"": _loaded(asked.json)}
 
 
 def _format(asked: StructuredOutputs) -> str:
@@ -53,7 +69,7 @@ def _format(asked: StructuredOutputs) -> str:
     if asked.structural_tag is not None:
         return _tagged(_loaded(asked.structural_tag), style)
     schema = {"type": "object"} if asked.json is None else _loaded(asked.json)
-    return f"start: {json_rule(schema, style)}"
+    return f"start: {json_rule(rewrite(schema).schema, style)}"
 
 
 def _loaded(value: Mapping[str, Any] | str) -> Mapping[str, Any]:
@@ -70,6 +86,6 @@ def _tagged(value: Mapping[str, Any], style: Mapping[str, Any]) -> str:
         )
         if trigger is None:
             raise ValueError(f"no trigger begins {one.begin!r}")
-        schema = one.schema | {"x-guidance": style}
+        schema = rewrite(one.schema).schema | {"x-guidance": style}
         tags.append(StructTag(trigger=trigger, begin=one.begin, grammar=schema, end=one.end))
     return StructTag.to_grammar(tags, assume_special=False)

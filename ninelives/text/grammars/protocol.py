@@ -5,16 +5,25 @@ from typing import Literal
 
 import msgspec
 
+from ninelives.parsers.base import ToolCall
+
 HEADER = struct.Struct("<I")
 MAX_MEMORY_BYTES = 512 << 20
+
+
+class Answer(msgspec.Struct, frozen=True):
+    text: str
+    calls: list[ToolCall]
 
 
 class CheckRequest(msgspec.Struct, frozen=True):
     spec: str
     cpu_s: float
+    answer: Answer | None = None  # to be validated, in place of the grammar
 
 
 class CheckResult(msgspec.Struct, frozen=True):
     outcome: Literal["valid", "invalid", "timeout", "killed"]
     reason: str = ""
     compile_s: float = 0.0  # of processor time, which a worker spends again on each choice
+    needs_validation: bool = False  # the grammar allows answers that its schemas do not

@@ -1,5 +1,7 @@
 """`python -m ninelives.text.grammars.sandbox`: the grammar sandbox, which checks each grammar in a fork.
 
+It validates finished answers in the same way, as a client's pattern may take for ever.
+
 Its input is the vocabulary and then one `CheckRequest` after another, each behind its length. It answers each
 with a line of JSON, and ends when its input does.
 """
@@ -20,8 +22,9 @@ import msgspec
 import psutil
 from llguidance import LLMatcher
 
+from ninelives.text.grammars.answers import needs_validation, validate
 from ninelives.text.grammars.matcher import Matchers
-from ninelives.text.grammars.protocol import HEADER, MAX_MEMORY_BYTES, CheckRequest, CheckResult
+from ninelives.text.grammars.protocol import HEADER, MAX_MEMORY_BYTES, Answer, CheckRequest, CheckResult
 from ninelives.text.grammars.spec import read_grammar_spec
 
 STACK_BYTES = 2 << 20  # these two are far below a worker's, so what passes here cannot overflow there
@@ -77,7 +80,9 @@ def _check_in_fork(matchers: Matchers, request: CheckRequest) -> CheckResult:
 def _run_child(matchers: Matchers, request: CheckRequest, pipe: int) -> NoReturn:
     try:
         _set_limits(request.cpu_s)
-        os.write(pipe, msgspec.json.encode(_compile_and_walk(matchers, request.spec)))
+        spec, answer = request.spec, request.answer
+        result = _compile_and_walk(matchers, spec) if answer is None else _validate(spec, answer)
+        os.write(pipe, msgspec.json.encode(result))
         os._exit(0)
     finally:
         os._exit(1)
@@ -104,11 +109,22 @@ def _compile_and_walk(matchers: Matchers, spec: str) -> CheckResult:
         matcher = matchers.compile(spec)
         compile_s = time.thread_time() - start
         _walk(matcher, matchers.end)
+        is_partial = needs_validation(read_grammar_spec(spec))
     except (RecursionError, MemoryError):
         raise
     except Exception as error:
         return CheckResult("invalid", _reason(error, spec))
-    return CheckResult("valid", compile_s=compile_s)
+    return CheckResult("valid", compile_s=compile_s, needs_validation=is_partial)
+
+
+def _validate(spec: str, answer: Answer) -> CheckResult:
+    try:
+        validate(read_grammar_spec(spec), answer)
+    except (RecursionError, MemoryError):
+        raise
+    except Exception as error:
+        return CheckResult("invalid", _reason(error, spec))
+    return CheckResult("valid")
 
 
 def _reason(error: Exception, spec: str) -> str:

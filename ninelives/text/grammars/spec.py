@@ -39,7 +39,9 @@ class GrammarSpec(msgspec.Struct, frozen=True):
     @property
     def has_client_grammar(self) -> bool:
         """Whether the client wrote Lark or GBNF."""
-        return self.format is not None and self.format.grammar is not None
+        tools = self.tool_config.tools.values() if self.tool_config else ()
+        has_format = self.format is not None and self.format.grammar is not None
+        return has_format or any(tool.grammar and tool.grammar.syntax == "lark" for tool in tools)
 
 
 def read_structured_outputs(values: Mapping[str, Any]) -> StructuredOutputs | None:
