@@ -147,9 +147,12 @@ class GrammarChecker:
     async def validate(self, request: Request) -> None:
         """Hold an answer that ended by itself to what its grammar could not. Raises as `check` does."""
         spec = request.valid.grammar_spec
-        if not spec or not request.is_whole or not (await self._result_of(spec)).needs_validation:
+        field, has_calls = field_of(spec), request.splitter and request.splitter.has_calls
+        if not spec or not request.is_whole or (field == "tools" and not has_calls):
             return
-        result, field = await self._result_of(spec, request.answer()), field_of(spec)
+        if not (await self._result_of(spec)).needs_validation:
+            return
+        result, field = await self._result_of(spec, request.answer()), "tools" if has_calls else field
         if result.outcome != "valid":
             reason = result.reason or f"it takes more than {SLOW_CPU_LIMIT_S} s to validate"
             raise InvalidRequest(

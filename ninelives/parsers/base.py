@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
+from ninelives.parsers.input_grammars import InputGrammar
 from ninelives.parsers.markdown import CodeTracker
 from ninelives.parsers.reader import Reader, Reading
 
@@ -25,16 +26,11 @@ class ToolCall(msgspec.Struct, frozen=True, gc=False):
     arguments: str = ""
 
 
-class InputGrammar(msgspec.Struct, frozen=True):
-    syntax: Literal["lark", "regex"]
-    definition: str
-
-
-class Tool(msgspec.Struct, frozen=True, omit_defaults=True):
+class Tool(msgspec.Struct, frozen=True):
     name: str
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    grammar: InputGrammar | None = None  # of a custom tool, for the text that is its one argument, `input`
+    input_grammar: InputGrammar | None = None  # of a custom tool, whose one argument is the text `input`
 
 
 class ToolCallConfig(msgspec.Struct, frozen=True, kw_only=True):

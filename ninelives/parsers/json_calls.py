@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ninelives.parsers.base import Tool, ToolCallConfig, ToolParser
+from ninelives.parsers.input_grammars import quoted_input_rule
 from ninelives.parsers.literals import HEX_DIGITS, WORDS, convert_escape, escape_text
 from ninelives.parsers.reader import Reading, Sink, discard
-from ninelives.parsers.rules import arguments_rule, one_of
+from ninelives.parsers.rules import arguments_schema, arguments_style, json_rule, one_of
 from ninelives.parsers.values import quoted
 
 _QUOTES = ('"', "'")
@@ -23,7 +24,9 @@ class JsonToolParser(ToolParser):
     def call_rule(cls, tool: Tool) -> str:
         """The Lark expression for a call to this tool, less the markers around it."""
         head = quoted(f'{{"name": {quoted(tool.name)}, "arguments": ')
-        return f'{head} {arguments_rule(tool)} "}}"'
+        if tool.input_grammar:
+            return rf'{head} "{{\"input\": " {quoted_input_rule(tool.input_grammar)} "}}}}"'
+        return f'{head} {json_rule(arguments_schema(tool), arguments_style(tool))} "}}"'
 
     @classmethod
     def write_call(cls, name: str, arguments: Mapping[str, Any]) -> str:

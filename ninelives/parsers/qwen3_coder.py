@@ -10,6 +10,7 @@ from typing import Any
 
 from ninelives.parsers.base import MAX_NAME_CHARS, NAME, Tool, ToolCallConfig
 from ninelives.parsers.hermes import HermesToolParser
+from ninelives.parsers.input_grammars import raw_input_rule
 from ninelives.parsers.reader import Reading, Sink
 from ninelives.parsers.rules import ANY_TEXT, arguments_schema, arguments_style, json_rule
 from ninelives.parsers.values import ValueWriter, declared_names, parameter_kind, quoted
@@ -36,9 +37,12 @@ class Qwen3CoderToolParser(HermesToolParser):
     @classmethod
     def call_rule(cls, tool: Tool) -> str:
         """A list of parameters where that can hold the schema, and otherwise JSON."""
+        if tool.input_grammar:
+            head, end = quoted(f"{FUNCTION}{tool.name}>\n{PARAMETER}input>\n"), quoted(f"\n{FUNCTION_END}")
+            return f"{head} {raw_input_rule(tool.input_grammar, _VALUE_END)} {end}"
         schema = arguments_schema(tool)
         is_list = schema.keys() - {"$defs"} == {"type", "properties", "required", "additionalProperties"}
-        if is_list and schema["additionalProperties"] is False and not tool.grammar:
+        if is_list and schema["additionalProperties"] is False:
             parameters = [_parameter_rule(tool, name, schema) for name in schema["properties"]]
             if None not in parameters:
                 head = quoted(f"{FUNCTION}{tool.name}>\n")

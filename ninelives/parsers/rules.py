@@ -35,17 +35,6 @@ def arguments_style(tool: Tool) -> dict[str, Any]:
     return ONE_LINE | {"lenient": not tool.strict}
 
 
-def arguments_rule(tool: Tool) -> str:
-    """The Lark expression for a tool's arguments as JSON."""
-    if tool.grammar:
-        return rf'"{{\"input\": \"" @{input_grammar_name(tool)} "\"}}"'
-    return json_rule(arguments_schema(tool), arguments_style(tool))
-
-
-def input_grammar_name(tool: Tool) -> str:
-    return f"input_{tool.name.encode().hex()}"
-
-
 def one_of(name: str, choices: list[str]) -> list[str]:
     """The rule `name`, which matches any of the choices, and a rule for each of them."""
     names = [f"{name}{index}" for index in range(len(choices))]

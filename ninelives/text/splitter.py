@@ -96,7 +96,8 @@ class Splitter:
 
     def split(self, text: str, *, is_last: bool, is_whole: bool) -> SplitOutput:
         """Take the text that has been released."""
-        reasoning, calls = "", []
+        reasoning = ""
+        calls: list[ToolCall] = []
         if self._part != "answer":
             reasoning, calls = self._split_thinking(text, is_last=is_last, is_whole=is_whole)
             text = ""

@@ -73,7 +73,7 @@ class _Normalizer:
             if self._is_lenient:
                 return True
             raise ValueError(f"{given!r:.60} stands where a schema should")
-        schema = {}
+        schema: dict[str, Any] = {}
         for keyword, value in _modern(given).items():
             try:
                 schema |= self._keyword(keyword, value)
@@ -116,7 +116,7 @@ class _Normalizer:
         address, _, fragment = reference.partition("#")
         is_anchor = fragment[:1] not in ("", "/")
         try:
-            target = self._named[f"#{fragment}" if is_anchor else address]
+            target: Any = self._named[f"#{fragment}" if is_anchor else address]
             for step in unquote(fragment).split("/")[1:]:
                 key = step.replace("~1", "/").replace("~0", "~")
                 target = target[int(key) if isinstance(target, list) else key]

@@ -1,6 +1,6 @@
 """A schema's `pattern`: the part of it that a grammar can hold, and the whole of it as a test."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 import regex
@@ -28,9 +28,9 @@ _SURROGATES = (0xD800, 0xDFFF)
 class Pattern:
     """Raises ValueError for a text that is no regular expression."""
 
-    def __init__(self, source: str, *, has_unicode_words: bool = False) -> None:
+    def __init__(self, source: str) -> None:
         self.is_exact = True  # `whole` matches no more than the source does
-        self._tree = parse(source, has_unicode_words=has_unicode_words)
+        self._tree = parse(source)
         # What it matches somewhere in, written to match from end to end, with no assertion.
         self.whole = self._relax(_pad(_pad(self._tree, START), END))
 
@@ -43,7 +43,7 @@ class Pattern:
         try:
             return regex.compile(write(self._tree).replace(r"\b", r"(?a:\b)"), cache_pattern=False)
         except regex.error as error:
-            raise ValueError(error.msg) from None
+            raise ValueError(str(error).partition(" at position")[0]) from None
 
     def matches(self, text: str) -> bool:
         return self.compiled.search(text) is not None
@@ -90,14 +90,14 @@ def write_chars(chars: Chars) -> str:
     return f"[{'^' if chars.is_negated else ''}{members}{chars.properties}]"
 
 
-def write(node: Node, write_one: Callable[[Chars], str] = write_chars) -> str:
+def write(node: Node) -> str:
     if isinstance(node, Chars):
-        return write_one(node)
+        return write_chars(node)
     if isinstance(node, Assertion):
         return node.text
     if isinstance(node, Repeat):
-        return f"(?:{write(node.node, write_one)}){{{node.least},{'' if node.most is None else node.most}}}"
-    branches = ("".join(write(one, write_one) for one in branch) for branch in node.branches)
+        return f"(?:{write(node.node)}){{{node.least},{'' if node.most is None else node.most}}}"
+    branches = ("".join(map(write, branch)) for branch in node.branches)
     return f"{node.opener}{'|'.join(branches)})"
 
 

@@ -62,9 +62,9 @@ _DOT = Chars(_ranges("\n", "\r", "\u2028\u2029"), is_negated=True)
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
-def parse(pattern: str, *, has_unicode_words: bool = False) -> Group:
+def parse(pattern: str) -> Group:
     """Raises ValueError for what is no regular expression."""
-    return _Parser(pattern, has_unicode_words).parse()
+    return _Parser(pattern).parse()
 
 
 def complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
@@ -76,10 +76,9 @@ def complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
 
 
 class _Parser:
-    def __init__(self, pattern: str, has_unicode_words: bool) -> None:
+    def __init__(self, pattern: str) -> None:
         self._pattern = pattern
         self._position = 0
-        self._has_unicode_words = has_unicode_words
         self._dot = _DOT
 
     def parse(self) -> Group:
@@ -182,8 +181,6 @@ class _Parser:
             return Chars(_ranges(chr(ord(found[1]) % 32)))
         if not (character := self._next()):
             raise ValueError("it ends in a backslash")
-        if self._has_unicode_words and character in "wW":
-            return Chars((), "\\" + character)
         if ranges := _SHORTHANDS.get(character.lower()):
             return Chars(ranges if character.islower() else complement(ranges))
         return Chars(_ranges(_CONTROLS.get(character, character)))

@@ -1,6 +1,7 @@
 """Rewrites a schema into the keywords that llguidance has, and says whether any of it was left out."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -8,7 +9,9 @@ from ninelives.parsers.schemas.conjunction import Conjunction, Flattener, Part
 from ninelives.parsers.schemas.dialects import BOUNDS, REFERENCE, TYPES, Schema, normalize
 from ninelives.parsers.schemas.patterns import read_pattern
 
-MAX_BOUND = 2**62  # llguidance counts in 64 bits
+# llguidance writes a bound out in decimal digits and counts in 64 bits, and in 32 for a `multipleOf`.
+MIN_BOUND, MAX_BOUND = 1e-20, 2**62
+MAX_STEP_DIGITS = 6
 MAX_INLINE_CHOICES = 64
 
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
@@ -129,11 +132,14 @@ class _Rewriter:
         for keyword in BOUNDS:
             if bounds := _all(parts, keyword):
                 bound = max(bounds) if keyword.endswith("inimum") else min(bounds)
-                merged |= {keyword: bound} if abs(bound) < MAX_BOUND else {}
-                self._is_exact &= abs(bound) < MAX_BOUND
-        steps = _all(parts, "multipleOf")
-        self._is_exact &= len(set(steps)) < 2
-        return merged | ({"multipleOf": max(steps)} if steps else {})
+                if abs(bound) < MAX_BOUND:
+                    merged[keyword] = bound if abs(bound) >= MIN_BOUND else 0
+                self._is_exact &= merged.get(keyword) == bound
+        steps = set(_all(parts, "multipleOf"))
+        if held := [step for step in steps if _has_few_digits(step)]:
+            merged["multipleOf"] = max(held)
+        self._is_exact &= steps <= {merged.get("multipleOf")}
+        return merged
 
     def _array(self, parts: Sequence[Part]) -> Part | None:
         def item(index: int) -> Schema:
@@ -304,6 +310,10 @@ def _key_pattern(parts: Sequence[Part], listed: list[str] | None) -> str | None:
             return _FORMAT_PATTERNS.get(name, _UUID % "[1-8]")
     lengths = _counts(parts, "Length")
     return f"^[^]{{{lengths.get('minLength', 0)},{lengths.get('maxLength', '')}}}$" if lengths else None
+
+
+def _has_few_digits(step: float) -> bool:
+    return len(f"{Decimal(str(step)):f}".replace(".", "")) <= MAX_STEP_DIGITS
 
 
 def _may_overlap(one: str, other: str) -> bool:

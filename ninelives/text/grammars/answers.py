@@ -93,7 +93,7 @@ def _multiple_of(validator: Any, step: float, value: Any, schema: object) -> Err
 
 _NAMED_WITH_THEIR_CAUSE = ("oneOf", "propertyNames", "then", "else", "dependentSchemas")
 # jsonschema's own take patterns to be Python's, and find that 0.07 is no multiple of 0.01.
-_Validator = validators.extend(
+_Validator = validators.extend(  # type: ignore[no-untyped-call]
     Draft202012Validator,
     {
         "pattern": _pattern,

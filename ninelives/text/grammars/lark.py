@@ -9,11 +9,10 @@ from llguidance import StructTag, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from ninelives.parsers.registry import tool_parser_class
-from ninelives.parsers.rules import ONE_LINE, input_grammar_name, json_rule
+from ninelives.parsers.rules import ONE_LINE, json_rule
 from ninelives.parsers.schemas.rewrite import rewrite
 from ninelives.parsers.values import quoted
 from ninelives.text.grammars.spec import GrammarSpec, StructuredOutputs
-from ninelives.text.grammars.tool_input import write_input_grammar
 
 MAX_INDENT = 32
 _SPACED = {"whitespace_pattern": rf" |\n[ \t]{{0,{MAX_INDENT}}}"}  # so that no model can pad for ever
@@ -39,11 +38,6 @@ def write_grammar(spec: GrammarSpec) -> str:
     if spec.tool_config:
         starts.append("calls")
         rules = tool_parser_class(spec.tool_config.parser).grammar(spec.tool_config)
-        for tool in spec.tool_config.tools.values():
-            if tool.grammar:
-                others.append(
-                    {"name": input_grammar_name(tool), "lark_grammar": write_input_grammar(tool.grammar)}
-                )
     # Forcing would pick one way to tokenize fixed text, for which the worker would need the real tokenizer.
     main = "\n".join(['%llguidance {"no_forcing": true}', f"start: {' | '.join(starts)}", *rules])
     return json.dumps({"grammars": [{"lark_grammar": main}, *others]})

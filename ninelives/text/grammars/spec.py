@@ -39,9 +39,7 @@ class GrammarSpec(msgspec.Struct, frozen=True):
     @property
     def has_client_grammar(self) -> bool:
         """Whether the client wrote Lark or GBNF."""
-        tools = self.tool_config.tools.values() if self.tool_config else ()
-        has_format = self.format is not None and self.format.grammar is not None
-        return has_format or any(tool.grammar and tool.grammar.syntax == "lark" for tool in tools)
+        return self.format is not None and self.format.grammar is not None
 
 
 def read_structured_outputs(values: Mapping[str, Any]) -> StructuredOutputs | None:

@@ -81,6 +81,7 @@ SHAPES = {
     "safe integer": (INTEGER | {"minimum": -SAFE, "maximum": SAFE}, SAFE, SAFE + 2, None),
     "int64": (INTEGER | {"format": "int64", "maximum": 2**63 - 1}, 2**62, 2**63, "maximum"),
     "double": ({"type": "number", "minimum": -1.7e308, "maximum": 1.7e308}, 1.5, "1", None),
+    "tiny step": ({"type": "number", "multipleOf": 1e-12, "minimum": 5e-324}, 0.5, 0, "minimum"),
     "optional": ({"anyOf": [{"not": {}}, STRING]}, "a", 1, None),
     "never": (obj([], a={"not": {}}, b=INTEGER), {"b": 1}, {"a": 1}, None),
     "intersection": ({"allOf": [obj(a=INTEGER), obj(b=STRING)]}, {"a": 1, "b": ""}, {"a": 1}, None),

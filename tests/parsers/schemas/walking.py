@@ -21,8 +21,8 @@ def format_spec(schema):
     return GrammarSpec(StructuredOutputs(json=schema), None)
 
 
-def tool_spec(parser, parameters, *, strict=True, grammar=None, other_content="nothing"):
-    tools = {"f": Tool("f", parameters, strict, grammar)}
+def tool_spec(parser, parameters, *, strict=True, other_content="nothing"):
+    tools = {"f": Tool("f", parameters, strict)}
     return GrammarSpec(
         None, make_config(parser, other_content, is_enforced=True, is_single=True, tools=tools)
     )
