@@ -183,7 +183,8 @@ class Engine:
             return self._tree.submit(valids, charge.account.tenant)
 
         timeout_s, timings = self._deployment.settings.queue_timeout, self._tree.requests.timings
-        return Stream(start, self._tree.stop, self._tokenizer, timeout_s, self._readers, charge, timings)
+        stop, validate = self._tree.stop, self._grammars.validate
+        return Stream(start, stop, self._tokenizer, timeout_s, self._readers, charge, timings, validate)
 
     async def _render(self, prompt: object, options: dict[str, Any], *, is_chat: bool) -> list[Rendered]:
         with self._account_of(options.pop("tenant", None)).charge() as charge:

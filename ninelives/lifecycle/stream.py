@@ -37,6 +37,11 @@ class _Cursor:
     prompt_scores: int = 0
     charged_tokens: int = 0
     charged_texts: int = 0  # tokens whose text has been measured
+    is_validated: bool = False
+
+    @property
+    def needs_validation(self) -> bool:
+        return bool(self.request.finish_reason) and not self.is_validated
 
 
 class Stream:
@@ -45,8 +50,8 @@ class Stream:
     Entering validates and queues the call, and raises InvalidRequest, EngineBusy, RequestQuarantined or
     EngineFailed with nothing held. Iterating raises RequestFailed, EngineBusy or EngineFailed once the
     tokens from before the failure have been read, or InvalidRequest if a grammar proves too complex on the
-    way. Leaving frees whatever has not finished, and to read that afterwards raises RuntimeError. A stream
-    that must give way in the host's memory budget loses what is unread.
+    way or an answer fails its schema. Leaving frees whatever has not finished, and to read that afterwards
+    raises RuntimeError. A stream that must give way in the host's memory budget loses what is unread.
     """
 
     def __init__(
@@ -58,6 +63,7 @@ class Stream:
         turns: Turns,
         charge: Charge | None = None,  # `start` adds the prompts to it, and the stream the outputs
         timings: Callable[[Request], Timings] = lambda first: Timings(),
+        validate: Callable[[Request], Awaitable[None]] | None = None,
     ) -> None:
         self._charge = charge or Account(MemoryBudget(sys.maxsize), "").charge()
         self._charge.on_evict = self._on_evict
@@ -71,6 +77,7 @@ class Stream:
         self._piece = tokenizer.piece
         self._queue_timeout_s = queue_timeout_s
         self._turns = turns
+        self._validate = validate
         self._requests: list[Request] = []
         self._first_samples: list[Request] = []  # one choice of each prompt
         self._prompt_tokens = self._tokens_read = self._reasoning_read = 0
@@ -148,6 +155,9 @@ class Stream:
             elif not self._changed:
                 self._wake.clear()
                 await self._wake.wait()
+            elif self._validate and (cursor := self._open[next(iter(self._changed))]).needs_validation:
+                await self._validate(cursor.request)
+                cursor.is_validated = True
             elif delta := self._read(next(iter(self._changed))):
                 return delta
         if self._error:

@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Self
 
+import msgspec
 import numpy as np
 from llguidance import LLMatcher
 
@@ -20,6 +21,7 @@ from ninelives.messages.grammar import Grammar
 from ninelives.messages.steps import CompileGrammar, GrammarCost, Opening
 from ninelives.specs.worker import WorkerSpec
 from ninelives.text.grammars.matcher import Matchers
+from ninelives.text.grammars.spec import Vocabulary
 from ninelives.text.thinking import Thought
 
 MAX_COMPILED_AHEAD = 256  # one that is dropped is compiled again when its lease opens
@@ -75,11 +77,15 @@ class Grammars:
         count = 1 + self._has_drafts + bool(output) if grammar.spec else 0
         if count:
             _ = self._matchers  # all leases share the vocabulary, so none is charged for it
-        meter = GrammarMeter()
+        pieces, meter = self._pieces if grammar.thinking else (), GrammarMeter()
         matchers = [meter.run(self._compile, grammar.spec) for _ in range(count)]
-        constraint = Constraint(grammar, self._vocab_size, matchers.pop, output, meter)
+        constraint = Constraint(grammar, self._vocab_size, matchers.pop, output, pieces, meter)
         meter.forget_time()  # no step has waited for it
         return constraint
+
+    @cached_property
+    def _pieces(self) -> Sequence[bytes]:
+        return msgspec.msgpack.decode(self._vocabulary, type=Vocabulary).pieces
 
     @cached_property
     def _matchers(self) -> Matchers:
@@ -100,10 +106,12 @@ class Constraint:
         vocab_size: int,
         compile_new: Compile,
         output: Sequence[int],
+        pieces: Sequence[bytes],
         meter: GrammarMeter,
     ) -> None:
         self.meter = meter
         self.spec = grammar.spec
+        self._pieces = pieces
         self._grammar = grammar
         self._compile_new = compile_new
         self._vocab_size = vocab_size
@@ -155,7 +163,8 @@ class Constraint:
         return self._state.has_failed()
 
     def _replay(self, *, with_masks: bool) -> "_GrammarState":
-        state = _GrammarState(self._grammar, self._compile_new() if self._grammar.spec else None, self.meter)
+        matcher = self._compile_new() if self._grammar.spec else None
+        state = _GrammarState(self._grammar, matcher, self._pieces, self.meter)
         for token in self._output:
             state.take(token, with_mask=with_masks)
         return state
@@ -202,7 +211,10 @@ class Constraint:
 class _GrammarState:
     """A position in the thinking, and then in the grammar."""
 
-    def __init__(self, grammar: Grammar, matcher: LLMatcher | None, meter: GrammarMeter) -> None:
+    def __init__(
+        self, grammar: Grammar, matcher: LLMatcher | None, pieces: Sequence[bytes], meter: GrammarMeter
+    ) -> None:
+        self._pieces = pieces
         self._meter = meter
         self.thought = Thought(grammar.thinking) if grammar.thinking else None
         self._is_missing = bool(grammar.spec) and matcher is None
@@ -227,7 +239,8 @@ class _GrammarState:
         return self._parsed
 
     def take(self, token: int, *, with_mask: bool = True) -> None:
-        if (self.thought is None or self.thought.take(token) == "answer") and self._matcher:
+        is_answer = self.thought is None or self.thought.take(token, self._pieces[token]) == "answer"
+        if is_answer and self._matcher:
             if with_mask:
                 self.parsed()
             self._meter.run(self._matcher.consume_token, token)
