@@ -1,18 +1,26 @@
 """From a call's prompt or messages to token ids."""
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest, TooLarge
 from ninelives.lifecycle.options import MAX_BATCH_SIZE, MAX_CHOICES, MAX_TOKENIZED, Options
 from ninelives.messages.requests import Hints
-from ninelives.text.chat import ChatTemplate, TemplateContext
+from ninelives.text.chat import TemplateContext
 from ninelives.text.history import Message, read_messages
 from ninelives.text.prefixes import common_prefix_length, prefixes_of_later_prompts
+from ninelives.text.special_tokens import ChatTokenizer
 from ninelives.text.tokenizer import Tokenizer
 
 Tokens = tuple[int, ...]
+
+
+class _EncodedChat(NamedTuple):
+    text: str
+    token_ids: list[int]
+    encode: Callable[[str], list[int]]  # a start of the text, in the same way
 
 
 class PromptProcessor:
@@ -48,28 +56,24 @@ class PromptProcessor:
 
     def chat(self, messages: object, options: Options) -> tuple[Tokens, Hints]:
         """The prompt, and for a model with recurrent state the places where it is worth a snapshot."""
-        conversation, special = read_messages(messages), bool(options.add_special_tokens)
-        text = self._render(conversation, options)
-        prompt = self._tokens_of(text, "messages", special, options)
+        conversation = read_messages(messages)
+        chat = self._encode_chat(conversation, options, must_fit=not self._truncated_length(options))
+        prompt = self._tokens_of(chat.token_ids, "messages", False, options)
         if not self._needs_hints:
             return prompt, Hints()
-        starts = prefixes_of_later_prompts(self._template(), conversation, text, _context(options))
-        encoded = (tuple(self._tokenizer.encode(start, add_special_tokens=special)) for start in starts)
-        return prompt, Hints(*(common_prefix_length(prompt, start) for start in encoded))
+        template = self._chat_tokenizer().chat_template
+        starts = prefixes_of_later_prompts(template, conversation, chat.text, _context(options))
+        return prompt, Hints(*(common_prefix_length(prompt, tuple(chat.encode(start))) for start in starts))
 
     def tokenize_chat(self, messages: object, options: Options) -> list[int]:
-        text = self._render(read_messages(messages), options)
-        tokens = self.tokenize(text, "messages", bool(options.add_special_tokens))
+        tokens = self._encode_chat(read_messages(messages), options, must_fit=False).token_ids
         return list(_truncated(tokens, self._truncated_length(options), options))
 
     def tokenize(self, text: object, field: str, add_special_tokens: bool) -> list[int]:
         """Whether or not it fits the context."""
         if not isinstance(text, str):
             raise InvalidRequest(f"{field} must be a text.", field)
-        check_text([text], field)
-        if self._tokenizer.surely_exceeds(text, limit := max(MAX_TOKENIZED, self._max_length)):
-            raise TooLarge(f"{field} has more than {limit} tokens, which is the limit.", field)
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return self._encode(self._tokenizer, text, field, add_special_tokens, must_fit=False)
 
     def too_long(self, length: int, remark: str = "", *, maximum: int | None = None) -> InvalidRequest:
         # LiteLLM, langchain and Claude Code each recognise one part of this wording.
@@ -79,32 +83,61 @@ class PromptProcessor:
             "input_tokens",
         )
 
-    def _template(self) -> ChatTemplate:
-        if self._tokenizer.template is None:
+    def _chat_tokenizer(self) -> ChatTokenizer:
+        if not isinstance(self._tokenizer, ChatTokenizer):
             raise InvalidRequest(
                 "This model has no chat template; send a prompt instead of messages, or set --chat-template.",
                 "messages",
             )
-        return self._tokenizer.template
+        return self._tokenizer
 
-    def _render(self, conversation: list[Message], options: Options) -> str:
-        return self._template().render(
-            conversation,
-            _context(options),
+    def _encode_chat(self, conversation: list[Message], options: Options, *, must_fit: bool) -> _EncodedChat:
+        """Only the special tokens that the template wrote are real. Any other is encoded as characters."""
+        tokenizer, context = self._chat_tokenizer(), _context(options)
+        adds = bool(options.add_special_tokens)
+        render = partial(
+            tokenizer.chat_template.render,
             add_generation_prompt=options.add_generation_prompt,
             continue_final_message=options.continue_final_message,
         )
+        text = render(conversation, context)
+        token_ids = self._encode(tokenizer, text, "messages", adds, must_fit=must_fit)
+        plain = _EncodedChat(text, token_ids, partial(tokenizer.encode, add_special_tokens=adds))
+        try:
+            masked = tokenizer.mask_messages(conversation), TemplateContext(*map(tokenizer.mask, context))
+            if masked == (conversation, context):
+                return plain
+        except RecursionError:
+            raise InvalidRequest("messages or tools are nested too deeply.", "messages") from None
+        own = tokenizer.special_tokens_in(render(*masked))
+        if tokenizer.has_only(own, token_ids, are_added=adds):
+            return plain
+        literal = tokenizer.literal
+
+        def encode(start: str) -> list[int]:
+            within = [token for token in own if token.start + len(token.text) <= len(start)]
+            return literal.encode(literal.spell(start, within), add_special_tokens=adds)
+
+        token_ids = self._encode(literal, literal.spell(text, own), "messages", adds, must_fit=must_fit)
+        return _EncodedChat(text, token_ids, encode)
+
+    def _encode(
+        self, tokenizer: Tokenizer, text: str, field: str, adds: bool, *, must_fit: bool
+    ) -> list[int]:
+        """A text that is far over the context, or else over what may be tokenized, is refused unread."""
+        check_text([text], field)
+        limit = self._max_length if must_fit else max(MAX_TOKENIZED, self._max_length)
+        if not tokenizer.surely_exceeds(text, limit):
+            return tokenizer.encode(text, add_special_tokens=adds)
+        if must_fit:
+            raise self.too_long(limit + 1, " That count is a lower bound.")
+        raise TooLarge(f"{field} has more than {limit} tokens, which is the limit.", field)
 
     def _tokens_of(self, prompt: object, field: str, add_special_tokens: bool, options: Options) -> Tokens:
         """One prompt as token ids that fit the context."""
         kept = self._truncated_length(options)
-        if isinstance(prompt, str) and kept:
-            prompt = self.tokenize(prompt, field, add_special_tokens)
-        elif isinstance(prompt, str):
-            check_text([prompt], field)
-            if self._tokenizer.surely_exceeds(prompt, self._max_length):
-                raise self.too_long(self._max_length + 1, " That count is a lower bound.")
-            prompt = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        if isinstance(prompt, str):
+            prompt = self._encode(self._tokenizer, prompt, field, add_special_tokens, must_fit=not kept)
         if not isinstance(prompt, list | tuple):
             forms = "a text, a list of token ids, or a list of either"
             raise InvalidRequest(f"{field} must be {forms}, not {type(prompt).__name__}.", field)

@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 import msgspec
 
+from ninelives.config.files import first_line, read_json
 from ninelives.config.resolve import Deployment
+from ninelives.config.settings import EngineSettings
 from ninelives.config.source import SMALL_FILES, Source
 from ninelives.errors import StartupError
 from ninelives.parsers.registry import REASONING_PARSERS
+from ninelives.text.chat import ChatTemplate
 from ninelives.text.grammars.spec import Vocabulary
-from ninelives.text.tokenizer import Tokenizer, byte_tokenizer, has_tokenizer, load_tokenizer
+from ninelives.text.special_tokens import ChatTokenizer
+from ninelives.text.tokenizer import Tokenizer, byte_tokenizer, has_tokenizer
 
 
 class LoadedTokenizer(NamedTuple):
@@ -39,6 +43,38 @@ def load_text(folder: Path, deployment: Deployment) -> LoadedTokenizer:
                 "which this model lacks."
             )
     return LoadedTokenizer(tokenizer, end_of_text, pack_vocabulary(tokenizer, size), notices)
+
+
+def load_tokenizer(folder: Path, settings: EngineSettings) -> tuple[Tokenizer, int | None]:
+    """Return the folder's tokenizer and its end-of-text id. No code from the folder is run."""
+    if not has_tokenizer(folder):
+        raise StartupError(f"{folder / 'tokenizer.json'} is missing.")
+
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        backend = loaded.backend_tokenizer
+    except Exception as error:
+        for path in sorted(folder.glob("*.json")):
+            read_json(path)  # names the file, if one is damaged
+        raise StartupError(f"The tokenizer in {folder} cannot be loaded: {first_line(error)}") from None
+    if settings.chat_template:
+        loaded.chat_template = _read_template(settings.chat_template)
+    if not (named := loaded.chat_template):
+        return Tokenizer(backend, settings.tool_call_parser), loaded.eos_token_id
+    source = "\n".join(named.values()) if isinstance(named, dict) else named
+    template = ChatTemplate(loaded.apply_chat_template, settings)
+    return ChatTokenizer(backend, settings.tool_call_parser, template, source), loaded.eos_token_id
+
+
+def _read_template(given: str) -> str:
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        return Path(given).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"--chat-template is neither a template nor a readable file: {error}") from None
 
 
 def pack_vocabulary(tokenizer: Tokenizer, size: int) -> bytes:

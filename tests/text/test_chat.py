@@ -7,14 +7,14 @@ from ninelives import InvalidRequest, StartupError
 from ninelives.config.settings import EngineSettings
 from ninelives.text.chat import TemplateContext
 from ninelives.text.history import MAX_MESSAGES, read_messages
-from ninelives.text.tokenizer import load_tokenizer
+from ninelives.text.loading import load_tokenizer
 from tests.text.support import Host
 
 HELLO = {"role": "user", "content": "Hello"}
 
 
 def load(folder, **flags):
-    return load_tokenizer(folder, EngineSettings(**flags))[0].template
+    return load_tokenizer(folder, EngineSettings(**flags))[0].chat_template
 
 
 @pytest.fixture(scope="module")

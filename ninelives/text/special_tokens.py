@@ -1,0 +1,145 @@
+"""Keeps a client's text from becoming special tokens. Only the chat template makes those.
+
+A chat is rendered twice: as it is, and with the characters that begin special tokens masked in all that the
+client sent. Masking keeps every length, so the special tokens left in the second text are the template's own,
+and stand at the same places in the first. This also holds where a template joins or edits a client's texts.
+"""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from ninelives.errors import InvalidRequest
+from ninelives.parsers.registry import REASONING_PARSERS
+from ninelives.text.chat import ChatTemplate
+from ninelives.text.history import Message
+from ninelives.text.tokenizer import Tokenizer
+
+_TAG = re.compile(r"</?\w+>")
+_BARS = "|\uff5c"  # a template may put a client's word between angle brackets
+# Both are printable ASCII, so JSON and `repr` leave them as they are.
+_BRACKET_MASK, _MASK = "~", "^"
+
+
+class SpecialToken(NamedTuple):
+    """One that the template wrote."""
+
+    start: int
+    text: str
+
+
+class ChatTokenizer(Tokenizer):
+    """A tokenizer that has a chat template. `source` is that template's text."""
+
+    def __init__(
+        self, backend: tokenizers.Tokenizer, tool_parser: str | None, template: ChatTemplate, source: str
+    ) -> None:
+        super().__init__(backend, tool_parser)
+        self.chat_template = template
+        added = backend.get_added_tokens_decoder()
+        self._specials = {token.content: index for index, token in added.items() if token.special}
+        self._special_ids = frozenset(self._specials.values())
+        longest_first = sorted(self._specials, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        starts = {text if text[0].isalnum() or text[0].isspace() else text[0] for text in self._specials}
+        self._masked = sorted({*starts, *_BARS, _BRACKET_MASK} - {"<"})
+        # A template may look for these in a message, and must find them in both renderings.
+        self._tags = sorted(set(_TAG.findall(source)) - self._specials.keys())
+        markers = (marker for one in REASONING_PARSERS.values() for marker in (one.opener, one.closer))
+        self._assistant_tags = sorted({*self._tags, *markers})
+        bare, whole = (self.encode("a", add_special_tokens=adds) for adds in (False, True))
+        start = whole.index(bare[0]) if bare else len(whole)
+        self._around = whole[:start], whole[start + len(bare) :]
+
+    def mask(self, value: object) -> Any:
+        """A copy of what a client sent, in which no text holds a special token or a part of one."""
+        return self._mask(value, self._tags)
+
+    def mask_messages(self, messages: list[Message]) -> list[Message]:
+        """An assistant's content keeps the markers of its thinking, which are the model's own words."""
+        return [
+            self.mask(message | {"content": []}) | {"content": self._mask(message["content"], tags)}
+            for message in messages
+            for tags in [self._assistant_tags if message["role"] == "assistant" else self._tags]
+        ]
+
+    def special_tokens_in(self, masked: str) -> list[SpecialToken]:
+        return [SpecialToken(found.start(), found[0]) for found in self._pattern.finditer(masked)]
+
+    def has_only(self, own: Sequence[SpecialToken], token_ids: Sequence[int], *, are_added: bool) -> bool:
+        """Whether a prompt's special tokens are the template's, and those that the tokenizer adds."""
+        before, after = self._around if are_added else ((), ())
+        inner = token_ids[len(before) : len(token_ids) - len(after)]
+        found = list(filter(self._special_ids.__contains__, inner))
+        return found == [self._specials[token.text] for token in own]
+
+    @cached_property
+    def literal(self) -> "LiteralTokenizer":
+        """Few servers ever need it."""
+        return LiteralTokenizer(self._backend, self._around)
+
+    def _mask(self, value: object, tags: Sequence[str]) -> Any:
+        if isinstance(value, str):
+            for start in self._masked:
+                value = value.replace(start, _MASK + start[1:])
+            if "<" in value:
+                value = value.replace("<", _BRACKET_MASK)
+                for tag in tags:
+                    value = value.replace(_BRACKET_MASK + tag[1:], tag)
+            return value
+        if isinstance(value, Mapping):
+            return {self._mask(key, tags): self._mask(item, tags) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            items = [self._mask(item, tags) for item in value]
+            return items if isinstance(value, list) else tuple(items)
+        return value
+
+
+class LiteralTokenizer(Tokenizer):
+    """Encodes the spelling of a special token as ordinary characters. The real token has a secret spelling.
+
+    It shares the vocabulary with the model's tokenizer, and gives that one's ids.
+    """
+
+    def __init__(self, original: tokenizers.Tokenizer, around: tuple[list[int], list[int]]) -> None:
+        backend = tokenizers.Tokenizer(original.model)
+        backend.normalizer, backend.pre_tokenizer = original.normalizer, original.pre_tokenizer
+        added, secret = original.get_added_tokens_decoder(), secrets.token_hex(8)
+        self._spellings = {one.content: f"<{secret}:{i}>" for i, one in added.items() if one.special}
+        copies = {
+            index: tokenizers.AddedToken(
+                self._spellings.get(token.content, token.content),
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for index, token in added.items()
+        }
+        backend.add_tokens(list(copies.values()))
+        self._original_ids = {backend.token_to_id(token.content): index for index, token in copies.items()}
+        self._around = around
+        super().__init__(backend)
+
+    def spell(self, text: str, own: Sequence[SpecialToken]) -> str:
+        """The text to encode, in which only `own` are special. Raises InvalidRequest."""
+        parts, end = [], 0
+        for token in own:
+            if not text.startswith(token.text, token.start):
+                raise InvalidRequest(
+                    "messages or tools spell out a special token that cannot be told from the chat "
+                    "template's own; remove it.",
+                    "messages",
+                )
+            parts += (text[end : token.start], self._spellings[token.text])
+            end = token.start + len(token.text)
+        return "".join([*parts, text[end:]])
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        before, after = self._around if add_special_tokens else ((), ())
+        ids = super().encode(text, add_special_tokens=False)
+        return [*before, *map(self._original_ids.get, ids, ids), *after]
