@@ -2,18 +2,24 @@
 
 import json
 import os
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
+from ninelives.config.generation import read_defaults, unread_defaults
 from ninelives.config.overrides import omissions, override
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
+from ninelives.models.keys import check_keys, unread_keys
 from ninelives.models.reading import check_architecture, read_spec
 from ninelives.specs.model import ModelSpec
 from ninelives.weights.formats import check_flag
+
+# transformers imports its parts at their first use, and that fails when two threads do it at once.
+TRANSFORMERS_LOCK = threading.Lock()
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -41,17 +47,37 @@ def read_model(folder: Path, settings: EngineSettings | None = None) -> tuple[Mo
             raise
         raise StartupError(f"{error} Its own code is never run, even with --trust-remote-code.") from None
 
-    from transformers import AutoConfig
+    with TRANSFORMERS_LOCK:
+        from transformers import AutoConfig
 
-    try:
-        config = AutoConfig.for_model(**raw).to_dict()
-    except Exception as error:
-        changed = " with --hf-overrides" if settings.hf_overrides else ""
-        raise StartupError(f"{folder / 'config.json'}{changed} is not valid: {first_line(error)}") from None
+        try:
+            config = AutoConfig.for_model(**raw).to_dict()
+        except Exception as error:
+            changed = " with --hf-overrides" if settings.hf_overrides else ""
+            path = folder / "config.json"
+            raise StartupError(f"{path}{changed} is not valid: {first_line(error)}") from None
     spec = read_spec(config)
+    check_keys(raw, spec)
     if settings.quantization:
         check_flag(spec.quant, settings.quantization)
     return spec, _generation(folder, raw, settings)
+
+
+def file_notices(folder: Path, spec: ModelSpec, settings: EngineSettings) -> list[str]:
+    """Name the keys that nothing reads, and that are not known to be harmless."""
+    own, chosen = _generation_files(folder, settings)
+    unread = {
+        "config.json": unread_keys(read_json(folder / "config.json"), spec),
+        "generation_config.json": unread_defaults(
+            (own or {}) if settings.generation_config == "auto" else chosen
+        ),
+    }
+    return [
+        f"These keys of {file} are unknown and have no effect, so answers may not be as its authors meant: "
+        f"{', '.join(keys)}."
+        for file, keys in unread.items()
+        if keys
+    ]
 
 
 def override_notices(folder: Path, settings: EngineSettings) -> list[str]:
@@ -66,20 +92,34 @@ def override_notices(folder: Path, settings: EngineSettings) -> list[str]:
     return [f"These keys of --hf-overrides change nothing: {', '.join(idle)}."] if idle else []
 
 
-def _generation(folder: Path, raw: dict[str, Any], settings: EngineSettings) -> dict[str, Any]:
-    """The end-of-text ids are the model's, wherever the sampling defaults come from."""
+def _generation_files(folder: Path, settings: EngineSettings) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+    """The model's generation_config.json if it has one, and the one that `--generation-config` names."""
     path, source = folder / "generation_config.json", settings.generation_config
-    own = read_json(path) if path.exists() else {}
-    chosen = dict(settings.override_generation_config or {})
-    if source not in ("auto", "vllm"):
-        elsewhere = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
-        chosen = read_json(elsewhere if elsewhere.is_file() else elsewhere / path.name) | chosen
-    defaults = (own if source == "auto" else {}) | chosen
-    ends = [one.get("eos_token_id") for one in (raw, raw.get("text_config") or {}, own)]
-    listed = [end if isinstance(end, list) else [end] for end in ends if end is not None]
+    own = read_json(path) if path.exists() else None
+    if source in ("auto", "vllm"):
+        return own, {}
+    elsewhere = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    return own, read_json(elsewhere if elsewhere.is_file() else elsewhere / path.name)
+
+
+def _generation(folder: Path, raw: dict[str, Any], settings: EngineSettings) -> dict[str, Any]:
+    """The end-of-text ids are the operator's, or else the model's, wherever the sampling defaults come from.
+
+    As in vLLM, those of config.json count only if the model has no generation_config.json.
+    """
+    own, chosen = _generation_files(folder, settings)
+    overrides = settings.override_generation_config or {}
+    defaults = read_defaults((own or {}) if settings.generation_config == "auto" else chosen, overrides)
+    named = [one for one in (overrides, chosen) if one.get("eos_token_id") is not None]
+    sources = named[:1] or ([raw, raw.get("text_config") or {}] if own is None else [own])
+    ends = [end for one in sources if (end := one.get("eos_token_id")) is not None]
+    token_ids = [token for end in ends for token in (end if isinstance(end, list) else [end])]
+    if strays := [token for token in token_ids if type(token) is not int]:
+        raise StartupError(f"eos_token_id holds {strays[0]!r:.40}; give token ids, as integers.")
     return defaults | {
-        "eos_token_id": [token for tokens in listed for token in tokens],
-        "output_limit": chosen.get("max_new_tokens"),  # the operator's is a cap, and the model's a default
+        "eos_token_id": token_ids,
+        # The operator's is a cap, and the model's a default.
+        "output_limit": (chosen | overrides).get("max_new_tokens"),
     }
 
 

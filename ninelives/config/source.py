@@ -13,6 +13,14 @@ from ninelives.errors import StartupError
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 WEIGHT_FILES = ("*.safetensors",)
 
+# With no hub, a cache may lack the other small files: they serve other programs, or repeat these.
+_NEEDED_FILES = (
+    "config.json", "generation_config.json", "*quant*config.json", "tokenizer.json", "tokenizer_config.json",
+    "chat_template.jinja", "additional_chat_templates/*",
+)  # fmt: skip
+# Other folders hold other versions of the model. Templates are fetched from any.
+_IGNORED_FILES = ("*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors", "consolidated*")
+
 _DISK_ERRORS = (
     errno.EACCES,
     errno.EPERM,
@@ -40,6 +48,8 @@ class Source:
             return folder
         if self._commit is None:
             self._hub_error = self._ask_hub()
+        if self._hub_error and patterns == SMALL_FILES:
+            patterns = _NEEDED_FILES
         try:
             folder = self._download(patterns)
         except Exception as error:
@@ -67,7 +77,7 @@ class Source:
                 cache_dir=self._download_dir,
                 local_files_only=self._hub_error is not None,
                 allow_patterns=list(patterns),
-                ignore_patterns=["*/*", "consolidated*"],
+                ignore_patterns=list(_IGNORED_FILES),
                 tqdm_class=relay,
             )
         return Path(folder)

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from ninelives.config.fields import Natural, read_field
+from ninelives.config.generation import MODEL_DEFAULTS
 from ninelives.errors import InvalidRequest, StartupError
 
 MAX_N = 128
@@ -29,7 +30,6 @@ MAX_TOOLS = 1024
 MAX_SALT_CHARS = 1024
 MAX_LABEL_CHARS = 1024
 
-MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # a model may set these
 # These only build the prompt's token ids or label one call, so a rendered call leaves them out.
 _PROMPT_OPTIONS = (
     "truncate_prompt_tokens", "truncation_side", "add_special_tokens", "add_generation_prompt",

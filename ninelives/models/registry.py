@@ -18,6 +18,9 @@ Fields = dict[str, Any]
 class Family(NamedTuple):
     architectures: Mapping[str, Callable[[Config], Fields]]  # by their names in config.json
     layout: type[Layout]
+    keys: tuple[
+        str, ...
+    ] = ()  # of config.json, beyond the shared ones, that it reads or knows to be harmless
 
 
 @functools.cache

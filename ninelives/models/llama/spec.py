@@ -13,4 +13,5 @@ def read_qwen2(config: Config) -> Fields:
     return {"qkv_bias": True}
 
 
-FAMILY = Family({"LlamaForCausalLM": read_llama, "Qwen2ForCausalLM": read_qwen2}, LlamaLayout)
+KEYS = ("attention_bias", "mlp_bias", "is_llama_config")
+FAMILY = Family({"LlamaForCausalLM": read_llama, "Qwen2ForCausalLM": read_qwen2}, LlamaLayout, KEYS)

@@ -6,6 +6,19 @@ from ninelives.errors import StartupError
 from ninelives.models.qwen3.layout import Extras, Qwen3Layout
 from ninelives.models.registry import Config, Family, Fields
 
+_READ_KEYS = (
+    "attention_bias", "decoder_sparse_step", "mlp_only_layers", "norm_topk_prob", "num_experts",
+    "num_local_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size",
+    "full_attention_interval", "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim",
+    "linear_value_head_dim", "linear_conv_kernel_dim", "mtp_num_hidden_layers", "vision_config",
+)  # fmt: skip
+_HARMLESS_KEYS = (
+    "output_router_logits", "router_aux_loss_coef",  # for training
+    "mamba_ssm_dtype",  # the state is always float32, which is the widest that it names
+    "mtp_use_dedicated_embeddings",  # drafts never change an answer
+    "language_model_only", "mrope_section", "mrope_interleaved",  # in a text, the three axes are equal
+)  # fmt: skip
+
 
 def read_qwen3(config: Config) -> Fields:
     bias = config["attention_bias"]
@@ -23,8 +36,6 @@ def read_qwen3_5(config: Config) -> Fields:
     kinds = config["layer_types"]
     if len(kinds) != config["num_hidden_layers"] or set(kinds) - {"linear_attention", "full_attention"}:
         raise StartupError("layer_types must give linear_attention or full_attention for every layer.")
-    if not config.get("attn_output_gate", True):
-        raise StartupError("Qwen3.5 with attn_output_gate false is not supported.")
     recurrent = {
         "layers": [index for index, kind in enumerate(kinds) if kind == "linear_attention"],
         "key_heads": config["linear_num_key_heads"],
@@ -66,4 +77,5 @@ FAMILY = Family(
         "Qwen3_5MoeForConditionalGeneration": read_qwen3_5_moe,
     },
     Qwen3Layout,
+    _READ_KEYS + _HARMLESS_KEYS,
 )

@@ -4,7 +4,7 @@ import msgspec
 
 from ninelives.errors import StartupError
 from ninelives.models.llama.layout import LlamaLayout
-from ninelives.models.llama.spec import read_llama
+from ninelives.models.llama.spec import KEYS, read_llama
 from ninelives.models.registry import Config, Family, Fields
 
 
@@ -19,4 +19,6 @@ def read_smollm3(config: Config) -> Fields:
     return read_llama(config) | {"extras": extras}
 
 
-FAMILY = Family({"SmolLM3ForCausalLM": read_smollm3}, LlamaLayout)
+FAMILY = Family(
+    {"SmolLM3ForCausalLM": read_smollm3}, LlamaLayout, (*KEYS, "no_rope_layers", "no_rope_layer_interval")
+)
