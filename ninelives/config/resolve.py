@@ -111,8 +111,6 @@ def resolve(
 
 def _check_pairs(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> None:
     """Settings that are each valid, and cannot go together."""
-    if settings.enable_auto_tool_choice and not settings.tool_call_parser:
-        findings.problems.append("--enable-auto-tool-choice needs --tool-call-parser.")
     if (
         spec.recurrent.layers
         and settings.enable_prefix_caching

@@ -8,9 +8,9 @@ from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest, TooLarge
 from ninelives.lifecycle.options import MAX_BATCH_SIZE, MAX_CHOICES, MAX_TOKENIZED, Options
 from ninelives.messages.requests import Hints
-from ninelives.text.chat import TemplateContext
 from ninelives.text.history import Message, read_messages
 from ninelives.text.prefixes import common_prefix_length, prefixes_of_later_prompts
+from ninelives.text.rendering import TemplateContext
 from ninelives.text.special_tokens import ChatTokenizer
 from ninelives.text.tokenizer import Tokenizer
 

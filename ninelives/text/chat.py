@@ -1,45 +1,55 @@
-"""Renders a conversation through the model's chat template."""
+"""Renders a conversation through the model's chat template, so that the model sees all of it.
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+What the template would ignore is written into the turns as text, in the form that the model's parsers read.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Callable
 
 from ninelives.config.settings import EngineSettings
-from ninelives.errors import InvalidRequest, StartupError
-from ninelives.text.history import Message, with_a_user, with_one_system
-
-ApplyChatTemplate = Callable[..., object]
-"""transformers' `apply_chat_template`, which renders in a sandbox."""
-
-RENDERER_NAMES = ("self", "messages", "conversations")
-_SENTINEL = "a sentinel text"
-
-
-class TemplateContext(NamedTuple):
-    """What a template gets beside the messages."""
-
-    variables: Mapping[str, Any] = {}
-    tools: Sequence[Mapping[str, Any]] = ()
-    documents: Sequence[Mapping[str, Any]] = ()
+from ninelives.errors import InvalidRequest
+from ninelives.parsers.base import ReasoningParser, ToolParser
+from ninelives.text.history import (
+    REASONING_NAMES,
+    ROLES,
+    Message,
+    with_a_user,
+    with_one_system,
+    with_results_from_the_user,
+    with_system_text,
+    without_system,
+)
+from ninelives.text.rendering import Renderer, TemplateContext
+from ninelives.text.template_features import Features, find_features, with_a_known_effort
 
 
 class ChatTemplate:
-    """Renders samples to learn what the template accepts, and changes a conversation only where it must."""
+    """Changes a conversation only where the template needs it.
 
-    def __init__(self, apply: ApplyChatTemplate, settings: EngineSettings) -> None:
-        self._apply = apply
-        # These would reach the renderer and not the template. One of them replaces the template.
-        self._reserved = {*inspect.signature(apply).parameters, *RENDERER_NAMES}
-        self._defaults = settings.default_chat_template_kwargs or {}
-        if reserved := self._reserved.intersection(self._defaults):
-            raise StartupError(f"--default-chat-template-kwargs cannot set {min(reserved)}.")
+    `apply` is transformers' `apply_chat_template`, and `source` the template's text.
+    """
+
+    def __init__(
+        self,
+        apply: Callable[..., object],
+        source: str,
+        settings: EngineSettings,
+        tool_parser: type[ToolParser],
+        reasoning_parser: type[ReasoningParser] | None,
+    ) -> None:
+        self.source = source
+        self._renderer = Renderer(apply, settings.default_chat_template_kwargs or {})
+        self._tool_parser = tool_parser
+        self._reasoning_parser = reasoning_parser
         content_format = settings.chat_template_content_format
-        self._takes_parts = content_format == "openai"
-        if content_format == "auto" and not self._renders_last_message("user"):
-            self._takes_parts = True
-            self._takes_parts = self._renders_last_message("user")
-        self._takes_late_system = self._renders_last_message("user", "assistant", "system")
-        self._needs_user = not self._renders_last_message("system")
+        self._plain = find_features(self._renderer, content_format, with_tools=False)
+        self._with_tools = find_features(self._renderer, content_format, with_tools=True)
+        # It stands before the reasoning that we write. A template may put an empty block there, which goes.
+        self._mark = secrets.token_hex(8)
+        markers = (reasoning_parser.opener, reasoning_parser.closer) if reasoning_parser else ("", "")
+        self._empty_block = re.compile(r"{}\s*+{}\s*+{}".format(*map(re.escape, markers), self._mark))
 
     def render(
         self,
@@ -49,50 +59,107 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> str:
-        if add_generation_prompt and continue_final_message:
-            raise InvalidRequest(
-                "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
-            )
-        if reserved := self._reserved.intersection(context.variables):
+        """Raises InvalidRequest."""
+        if reserved := self._renderer.reserved.intersection(context.variables):
             raise InvalidRequest(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
-        if not self._takes_late_system:
-            messages = with_one_system(messages)
-        if self._needs_user:
-            messages = with_a_user(messages)
+        if continue_final_message:
+            _check_prefill(messages[-1], add_generation_prompt)
+            if (thinking := self._with_thinking_prefill(messages, context)) is not None:
+                return thinking
+        return self._render(messages, context, opens=add_generation_prompt, continues=continue_final_message)
+
+    def _with_thinking_prefill(self, messages: list[Message], context: TemplateContext) -> str | None:
+        """A template closes the thinking of every turn, so a prefill with its own follows a new turn's head.
+
+        None for a prefill that the template can continue.
+        """
+        parser, last = self._reasoning_parser, messages[-1]
+        if parser is None or last["role"] != "assistant":
+            return None
+        text, reasoning = "\n".join(last["content"]), last.get("reasoning")
+        if reasoning and not text:
+            prefill = parser.write_reasoning(reasoning, is_open=True)
+        elif not reasoning and text.lstrip().startswith(parser.opener):
+            prefill = text.lstrip()
+        else:
+            return None
+        head = self._render(messages[:-1], context, opens=True, continues=False)
+        bare = head.rstrip().removesuffix(parser.closer).rstrip()
+        return (bare.removesuffix(parser.opener) if bare.endswith(parser.opener) else head) + prefill
+
+    def _render(
+        self, messages: list[Message], context: TemplateContext, *, opens: bool, continues: bool
+    ) -> str:
+        features = self._with_tools if context.tools and self._plain.shows_tools else self._plain
+        self._check_roles(messages, features)
         try:
-            return self._render(messages, context, add_generation_prompt, continue_final_message)
-        except Exception as error:
-            raise InvalidRequest(
-                f"The chat template refused the messages: {error!s:.300}", "messages"
-            ) from None
-
-    def _render(self, messages: list[Message], context: TemplateContext, opens: bool, continues: bool) -> str:
-        rendered = self._apply(
-            [message | {"content": self._content(message["content"])} for message in messages],
-            tools=list(context.tools) or None,
-            documents=list(context.documents) or None,
-            tokenize=False,
-            add_generation_prompt=opens,
-            continue_final_message=continues,
-            **{**self._defaults, **context.variables},
-        )
-        return str(rendered)
-
-    def _content(self, texts: list[str]) -> object:
-        return [{"type": "text", "text": text} for text in texts] if self._takes_parts else "\n".join(texts)
-
-    def _renders_last_message(self, *roles: str) -> bool:
-        """Whether the last message of such a conversation appears in the prompt."""
-        from jinja2 import TemplateSyntaxError
-
-        messages = [{"role": role, "content": ["a"]} for role in roles[:-1]]
-        try:
-            return _SENTINEL in self._render(
-                [*messages, {"role": roles[-1], "content": [_SENTINEL]}], TemplateContext(), True, False
+            messages, context = self._adapt(messages, context, features)
+            text = self._renderer.render(
+                messages, context, as_parts=features.takes_parts, opens=opens, continues=continues
             )
-        except TemplateSyntaxError as error:
-            raise StartupError(
-                f"The chat template has an error in line {error.lineno}: {error.message}"
+        except Exception as error:
+            reason = str(error).replace(self._mark, "")
+            raise InvalidRequest(
+                f"The chat template refused the messages: {reason:.300}", "messages"
             ) from None
-        except Exception:
-            return False
+        return self._empty_block.sub("", text).replace(self._mark, "") if self._mark in text else text
+
+    def _check_roles(self, messages: list[Message], features: Features) -> None:
+        for role in () if features.shows_other_roles else {message["role"] for message in messages}:
+            if role not in ROLES and f"'{role}'" not in self.source and f'"{role}"' not in self.source:
+                raise InvalidRequest(
+                    f"messages has the role {role!r:.40}, which the chat template does not show; "
+                    f"use one of {', '.join(ROLES)}.",
+                    "messages",
+                )
+
+    def _adapt(
+        self, messages: list[Message], context: TemplateContext, features: Features
+    ) -> tuple[list[Message], TemplateContext]:
+        if not features.shows_late_system:
+            messages = with_one_system(messages)
+        if context.documents and not features.shows_documents:
+            listed = "\n".join(json.dumps(document, ensure_ascii=False) for document in context.documents)
+            messages = with_system_text(messages, f"# Documents\n\n{listed}")
+        if context.tools and not features.shows_tools:
+            messages = with_system_text(messages, self._tool_parser.describe_tools(context.tools))
+            context = context._replace(tools=())
+        messages = [self._with_hidden_parts(message, features) for message in messages]
+        if not features.shows_results:
+            messages = with_results_from_the_user(messages, self._tool_parser.write_result)
+        if not features.shows_system:
+            messages = without_system(messages)
+        if features.needs_user:
+            messages = with_a_user(messages)
+        return messages, context._replace(variables=with_a_known_effort(context.variables, features.efforts))
+
+    def _with_hidden_parts(self, message: Message, features: Features) -> Message:
+        """Move the calls and the reasoning that the template would not show into the message's content."""
+        calls, reasoning = message.get("tool_calls", ()), message.get("reasoning")
+        texts = list(filter(None, message["content"]))
+        is_bare_call = len(calls) == 1 and not texts and (features.shows_reasoning or not reasoning)
+        moved: list[str] = []
+        if calls and not features.shows_all_calls and not (is_bare_call and features.shows_a_call):
+            functions = (call["function"] for call in calls)
+            texts += (self._tool_parser.write_call(one["name"], one["arguments"]) for one in functions)
+            moved.append("tool_calls")
+        if reasoning and not features.shows_reasoning:
+            parser = self._reasoning_parser
+            thinking = (
+                self._mark + parser.write_reasoning(reasoning) if parser else f"{reasoning.strip()}\n\n"
+            )
+            texts = [thinking + "\n".join(texts).lstrip("\n")]
+            moved += REASONING_NAMES
+        if not moved:
+            return message
+        return {key: value for key, value in message.items() if key not in moved} | {
+            "content": ["\n".join(texts)]
+        }
+
+
+def _check_prefill(last: Message, add_generation_prompt: bool) -> None:
+    field = "continue_final_message"
+    if add_generation_prompt:
+        raise InvalidRequest(f"{field} needs add_generation_prompt to be false.", field)
+    if "tool_calls" in last:
+        raise InvalidRequest(f"{field} cannot continue a message with tool calls; send their results.", field)

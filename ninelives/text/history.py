@@ -4,7 +4,7 @@ Appending to a conversation never changes how its answered turns come out, so th
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import groupby, takewhile
 from typing import Any
@@ -20,8 +20,13 @@ MAX_PARSED_MARKS = 1 << 20  # brackets and commas in the arguments of all calls;
 Message = dict[str, Any]
 """Its content is a list of texts."""
 
-_ROLES = {"developer": "system", "function": "tool"}
-_REASONING_NAMES = ("reasoning_content", "reasoning")
+ROLES = ("system", "user", "assistant", "tool")
+REASONING_NAMES = ("reasoning_content", "reasoning")
+
+_OTHER_ROLE_NAMES = {"developer": "system", "function": "tool"}
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_THINKING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+_MEDIA = ("image", "audio", "video", "file", "document")  # each is in the types of its parts
 
 
 def read_messages(messages: object) -> list[Message]:
@@ -69,6 +74,41 @@ def with_a_user(messages: list[Message]) -> list[Message]:
     return [*leading, {"role": "user", "content": []}, *messages[len(leading) :]]
 
 
+def with_system_text(messages: list[Message], text: str) -> list[Message]:
+    """Add a paragraph to the system turn, or else make one of it."""
+    if not leading_system(messages):
+        return [{"role": "system", "content": [text]}, *messages]
+    first, *rest = messages
+    return [first | {"content": [*first["content"], f"\n{text}"]}, *rest]
+
+
+def without_system(messages: list[Message]) -> list[Message]:
+    """Put the leading system messages at the start of the user's first turn."""
+    leading = leading_system(messages)
+    texts, rest = [text for message in leading for text in message["content"]], messages[len(leading) :]
+    if not texts:
+        return rest
+    if rest and rest[0]["role"] == "user":
+        return [rest[0] | {"content": [*texts, "", *rest[0]["content"]]}, *rest[1:]]
+    return [{"role": "user", "content": texts}, *rest]
+
+
+def with_results_from_the_user(messages: list[Message], write: Callable[[str], str]) -> list[Message]:
+    """Results share a turn with what the user says beside them, as turns may have to alternate."""
+    turns: list[Message] = []
+    for _, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
+        run = list(group)
+        if all(message["role"] != "tool" for message in run):
+            turns += run
+            continue
+        texts = (
+            write("\n".join(one["content"])) if one["role"] == "tool" else "\n".join(one["content"])
+            for one in run
+        )
+        turns.append({"role": "user", "content": ["\n".join(texts)]})
+    return turns
+
+
 def _message(message: object, where: str) -> Message:
     if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
         raise InvalidRequest(f"{where} must be an object with a role.", "messages")
@@ -77,15 +117,24 @@ def _message(message: object, where: str) -> Message:
         raise InvalidRequest(f"{where}.content must be text or a list of text parts.", "messages")
     if not isinstance(calls, list | None):
         raise InvalidRequest(f"{where}.tool_calls must be a list.", "messages")
-    parts = [content] if isinstance(content, str) else content or []
-    read = {key: value for key, value in message.items() if key not in ("tool_calls", *_REASONING_NAMES)}
-    read["role"] = _ROLES.get(role, role)
-    read["content"] = [_text_of(part, f"{where}.content[{i}]") for i, part in enumerate(parts)]
+    if not calls and (function := message.get("function_call")):  # the form before `tool_calls`
+        calls = [{"type": "function", "function": function}]
+    if not content and isinstance(refusal := message.get("refusal"), str):
+        content = refusal
+    read = {key: value for key, value in message.items() if key not in ("tool_calls", *REASONING_NAMES)}
+    read["role"] = role = _OTHER_ROLE_NAMES.get(role, role)
+    read["content"], thoughts = [], []
+    for index, part in enumerate([content] if isinstance(content, str) else content or []):
+        place = f"{where}.content[{index}]"
+        if role == "assistant" and isinstance(part, Mapping) and part.get("type") in _THINKING_PARTS:
+            thoughts.append(_thinking_of(part, place))
+        else:
+            read["content"].append(_text_of(part, place, is_result=role == "tool"))
     if calls:
         read["tool_calls"] = [_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
-    for name in _REASONING_NAMES:
-        if isinstance(reasoning := message.get(name), str) and reasoning:
-            return read | dict.fromkeys(_REASONING_NAMES, reasoning)
+    for reasoning in (*map(message.get, REASONING_NAMES), "\n".join(filter(None, thoughts))):
+        if isinstance(reasoning, str) and reasoning:
+            return read | dict.fromkeys(REASONING_NAMES, reasoning)
     return read
 
 
@@ -118,12 +167,15 @@ def _parse_arguments(functions: list[dict[str, Any]]) -> None:
         function["arguments"] = arguments
 
 
-def _text_of(part: object, where: str) -> str:
+def _text_of(part: object, where: str, *, is_result: bool = False) -> str:
+    """An agent cannot take back what a tool returned, so there a note takes the place of what is not text."""
     if isinstance(part, str):
         return part
     kind = part.get("type") if isinstance(part, Mapping) else None
     if isinstance(part, Mapping) and isinstance(kind, str):
-        if kind not in ("text", "input_text", "output_text", "refusal"):
+        if is_result and (medium := next((one for one in _MEDIA if one in kind), None)):
+            return f"[The tool's {medium} is left out, because this model reads only text.]"
+        if kind not in _TEXT_PARTS:
             raise InvalidRequest(
                 f"{where} has type {kind!r:.40}, but image, audio, video and file inputs are not supported.",
                 "messages",
@@ -131,6 +183,12 @@ def _text_of(part: object, where: str) -> str:
         if isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
             return text
     raise InvalidRequest(f"{where} must be an object with a type and a text.", "messages")
+
+
+def _thinking_of(part: Mapping[str, Any], where: str) -> str:
+    """Clients name the text after the part's type, or call it `text`. Mistral's is a list of parts."""
+    thinking = part.get(part["type"]) or part.get("text") or ""
+    return "\n".join(_text_of(one, where) for one in (thinking if isinstance(thinking, list) else [thinking]))
 
 
 def _with_results_in_order(messages: list[Message]) -> Iterator[Message]:

@@ -1,71 +1,104 @@
 """Finds and loads the tokenizer that a deployment asks for."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from ninelives.config.files import first_line, read_json
+from ninelives.config.files import TRANSFORMERS_LOCK, first_line, read_json
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings
 from ninelives.config.source import SMALL_FILES, Source
 from ninelives.errors import StartupError
-from ninelives.parsers.registry import REASONING_PARSERS
+from ninelives.parsers.registry import REASONING_PARSERS, ParserNames, choose_parsers, tool_parser_class
 from ninelives.text.chat import ChatTemplate
 from ninelives.text.grammars.spec import Vocabulary
 from ninelives.text.special_tokens import ChatTokenizer
 from ninelives.text.tokenizer import Tokenizer, byte_tokenizer, has_tokenizer
 
 
-class LoadedTokenizer(NamedTuple):
+class LoadedText(NamedTuple):
     tokenizer: Tokenizer
     end_of_text: int | None
     vocabulary: bytes  # for `WorkerSpec`
+    tool_parser: str | None
+    reasoning_parser: str | None
     notices: list[str]
 
+    def complete(self, deployment: Deployment) -> Deployment:
+        """The deployment with its vocabulary, and with the name of each parser, or None where it is off."""
+        settings = replace(
+            deployment.settings,
+            tool_call_parser=self.tool_parser,
+            reasoning_parser=self.reasoning_parser,
+            enable_auto_tool_choice=deployment.settings.enable_auto_tool_choice and bool(self.tool_parser),
+        )
+        worker = replace(deployment.worker, vocabulary=self.vocabulary)
+        return replace(
+            deployment, settings=settings, worker=worker, notices=deployment.notices + self.notices
+        )
 
-def load_text(folder: Path, deployment: Deployment) -> LoadedTokenizer:
+
+def load_text(folder: Path, deployment: Deployment) -> LoadedText:
+    """No code from the folder is run. Raises StartupError."""
     settings, size = deployment.settings, deployment.worker.model.vocab_size
-    notices = []
     if settings.tokenizer or settings.tokenizer_revision:
         revision = settings.tokenizer_revision or settings.revision
         source = Source(settings.tokenizer or deployment.model, revision, settings.download_dir)
         folder = source.fetch(SMALL_FILES)
     if settings.load_format == "dummy" and not settings.tokenizer and not has_tokenizer(folder):
-        notices.append("The model has no tokenizer, so each byte of a text is one token.")
-        tokenizer, end_of_text = byte_tokenizer(), None
-    else:
-        tokenizer, end_of_text = load_tokenizer(folder, settings)
-        parser = REASONING_PARSERS[name] if (name := settings.reasoning_parser) else None
-        if parser and not tokenizer.token_ids_of(size, parser.opener, parser.closer):
-            raise StartupError(
-                f"--reasoning-parser {name} needs the tokens {parser.opener} and {parser.closer}, "
-                "which this model lacks."
-            )
-    return LoadedTokenizer(tokenizer, end_of_text, pack_vocabulary(tokenizer, size), notices)
-
-
-def load_tokenizer(folder: Path, settings: EngineSettings) -> tuple[Tokenizer, int | None]:
-    """Return the folder's tokenizer and its end-of-text id. No code from the folder is run."""
-    if not has_tokenizer(folder):
-        raise StartupError(f"{folder / 'tokenizer.json'} is missing.")
-
-    from transformers import AutoTokenizer
-
-    try:
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-        backend = loaded.backend_tokenizer
-    except Exception as error:
-        for path in sorted(folder.glob("*.json")):
-            read_json(path)  # names the file, if one is damaged
-        raise StartupError(f"The tokenizer in {folder} cannot be loaded: {first_line(error)}") from None
+        tokenizer, notice = (
+            byte_tokenizer(),
+            "The model has no tokenizer, so each byte of a text is one token.",
+        )
+        parsers = _parsers(settings, choose_parsers("", ()))
+        return LoadedText(tokenizer, None, pack_vocabulary(tokenizer, size), *parsers, [notice])
+    loaded = _load(folder)
     if settings.chat_template:
         loaded.chat_template = _read_template(settings.chat_template)
-    if not (named := loaded.chat_template):
-        return Tokenizer(backend, settings.tool_call_parser), loaded.eos_token_id
+    backend, named = loaded.backend_tokenizer, loaded.chat_template or ""
     source = "\n".join(named.values()) if isinstance(named, dict) else named
-    template = ChatTemplate(loaded.apply_chat_template, settings)
-    return ChatTokenizer(backend, settings.tool_call_parser, template, source), loaded.eos_token_id
+    found = choose_parsers(source, {token for token, index in backend.get_vocab().items() if index < size})
+    tool_parser, reasoning_parser = _parsers(settings, found)
+    # With the parser off, a history's reasoning is still written as the model would write it.
+    thinking = REASONING_PARSERS.get(reasoning_parser or found.reasoning or "")
+    if source:
+        calls = tool_parser_class(tool_parser)
+        template = ChatTemplate(loaded.apply_chat_template, source, settings, calls, thinking)
+        tokenizer = ChatTokenizer(backend, tool_parser, template)
+    else:
+        tokenizer = Tokenizer(backend, tool_parser)
+    if thinking and not tokenizer.token_ids_of(size, thinking.opener, thinking.closer):
+        raise StartupError(
+            f"--reasoning-parser {reasoning_parser} needs the tokens {thinking.opener} and "
+            f"{thinking.closer}, which this model lacks."
+        )
+    vocabulary = pack_vocabulary(tokenizer, size)
+    return LoadedText(tokenizer, loaded.eos_token_id, vocabulary, tool_parser, reasoning_parser, [])
+
+
+def _parsers(settings: EngineSettings, found: ParserNames) -> tuple[str | None, str | None]:
+    """The tool parser and the reasoning parser. A flag beats what the template asks for."""
+    tool, reasoning = settings.tool_call_parser or found.tool, settings.reasoning_parser or found.reasoning
+    return None if tool == "none" else tool, None if reasoning == "none" else reasoning
+
+
+def _load(folder: Path) -> Any:
+    if not has_tokenizer(folder):
+        raise StartupError(f"{folder / 'tokenizer.json'} is missing.")
+    with TRANSFORMERS_LOCK:
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+        try:
+            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        except Exception as error:
+            for path in sorted(folder.glob("*.json")):
+                read_json(path)  # names the file, if one is damaged
+            raise StartupError(f"The tokenizer in {folder} cannot be loaded: {first_line(error)}") from None
+    if not isinstance(loaded, PreTrainedTokenizerFast):
+        raise StartupError(f"The tokenizer in {folder} cannot be loaded: it needs a tokenizer.json.")
+    return loaded
 
 
 def _read_template(given: str) -> str:

@@ -8,8 +8,9 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from ninelives.errors import InvalidRequest
-from ninelives.text.chat import ChatTemplate, TemplateContext
+from ninelives.text.chat import ChatTemplate
 from ninelives.text.history import Message, leading_system
+from ninelives.text.rendering import TemplateContext
 
 _NEXT_TURN: tuple[Message, ...] = (
     {"role": "assistant", "content": ["a"]},

@@ -33,10 +33,10 @@ class SpecialToken(NamedTuple):
 
 
 class ChatTokenizer(Tokenizer):
-    """A tokenizer that has a chat template. `source` is that template's text."""
+    """A tokenizer that has a chat template."""
 
     def __init__(
-        self, backend: tokenizers.Tokenizer, tool_parser: str | None, template: ChatTemplate, source: str
+        self, backend: tokenizers.Tokenizer, tool_parser: str | None, template: ChatTemplate
     ) -> None:
         super().__init__(backend, tool_parser)
         self.chat_template = template
@@ -48,7 +48,7 @@ class ChatTokenizer(Tokenizer):
         starts = {text if text[0].isalnum() or text[0].isspace() else text[0] for text in self._specials}
         self._masked = sorted({*starts, *_BARS, _BRACKET_MASK} - {"<"})
         # A template may look for these in a message, and must find them in both renderings.
-        self._tags = sorted(set(_TAG.findall(source)) - self._specials.keys())
+        self._tags = sorted(set(_TAG.findall(template.source)) - self._specials.keys())
         markers = (marker for one in REASONING_PARSERS.values() for marker in (one.opener, one.closer))
         self._assistant_tags = sorted({*self._tags, *markers})
         bare, whole = (self.encode("a", add_special_tokens=adds) for adds in (False, True))
@@ -127,7 +127,8 @@ class LiteralTokenizer(Tokenizer):
 
     def spell(self, text: str, own: Sequence[SpecialToken]) -> str:
         """The text to encode, in which only `own` are special. Raises InvalidRequest."""
-        parts, end = [], 0
+        parts: list[str] = []
+        end = 0
         for token in own:
             if not text.startswith(token.text, token.start):
                 raise InvalidRequest(

@@ -90,7 +90,8 @@ class Host:
         folder, deployment, generation = read_draft(Source(str(model)), settings)
         text = load_text(folder, deployment)
         generation["eos_token_id"].append(text.end_of_text)
-        self.tokenizer, self.spec = text.tokenizer, replace(deployment.worker, vocabulary=text.vocabulary)
+        deployment = text.complete(deployment)
+        self.tokenizer, self.spec, self.settings = text.tokenizer, deployment.worker, deployment.settings
         self.validator = Validator(deployment, self.tokenizer, generation)
 
     def encode(self, text):

@@ -4,17 +4,15 @@ import shutil
 import pytest
 
 from ninelives import InvalidRequest, StartupError
-from ninelives.config.settings import EngineSettings
-from ninelives.text.chat import TemplateContext
 from ninelives.text.history import MAX_MESSAGES, read_messages
-from ninelives.text.loading import load_tokenizer
+from ninelives.text.rendering import TemplateContext
 from tests.text.support import Host
 
 HELLO = {"role": "user", "content": "Hello"}
 
 
 def load(folder, **flags):
-    return load_tokenizer(folder, EngineSettings(**flags))[0].chat_template
+    return Host(folder, **flags).tokenizer.chat_template
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """A client's text stays text, and only the chat template makes special tokens."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -124,7 +125,7 @@ def test_the_spaces_and_the_first_token_of_a_sentencepiece_tokenizer_are_kept():
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     backend.add_special_tokens(["<s>", AddedToken("[END]", rstrip=True, normalized=False)])
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    tokenizer = ChatTokenizer(backend, None, None, "")
+    tokenizer = ChatTokenizer(backend, None, SimpleNamespace(source=""))
     own = tokenizer.special_tokens_in(tokenizer.mask("a<s>[END]") + "[END] a")
     spelled = tokenizer.literal.spell("a<s>[END][END] a", own)
     token_ids = tokenizer.literal.encode(spelled, add_special_tokens=True)

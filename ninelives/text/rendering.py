@@ -1,0 +1,55 @@
+"""Calls a chat template, in transformers' sandbox."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ninelives.errors import StartupError
+from ninelives.text.history import Message
+
+RENDERER_NAMES = ("self", "messages", "conversations")
+
+
+class TemplateContext(NamedTuple):
+    """What a template gets beside the messages."""
+
+    variables: Mapping[str, Any] = {}
+    tools: Sequence[Mapping[str, Any]] = ()
+    documents: Sequence[Mapping[str, Any]] = ()
+
+
+class Renderer:
+    """`apply` is transformers' `apply_chat_template`, and `defaults` are the operator's variables."""
+
+    def __init__(self, apply: Callable[..., object], defaults: Mapping[str, Any]) -> None:
+        self._apply = apply
+        self._defaults = defaults
+        # These would reach the renderer and not the template. One of them replaces the template.
+        self.reserved = frozenset({*inspect.signature(apply).parameters, *RENDERER_NAMES})
+        if reserved := self.reserved.intersection(defaults):
+            raise StartupError(f"--default-chat-template-kwargs cannot set {min(reserved)}.")
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        context: TemplateContext,
+        *,
+        as_parts: bool,
+        opens: bool = True,
+        continues: bool = False,
+    ) -> str:
+        """Raises whatever the template does."""
+
+        def content(texts: list[str]) -> object:
+            return [{"type": "text", "text": text} for text in texts] if as_parts else "\n".join(texts)
+
+        rendered = self._apply(
+            [message | {"content": content(message["content"])} for message in messages],
+            tools=list(context.tools) or None,
+            documents=list(context.documents) or None,
+            tokenize=False,
+            add_generation_prompt=opens,
+            continue_final_message=continues,
+            **{**self._defaults, **context.variables},
+        )
+        return str(rendered)
