@@ -1,5 +1,6 @@
 """The engine takes tools, calls and formats in OpenAI's chat form. Every protocol builds them here."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ninelives import InvalidRequest
@@ -7,12 +8,25 @@ from ninelives.http.fields import Json
 
 _FORMAT_KEYS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 
+CONTINUATION = {"continue_final_message": True, "add_generation_prompt": False}  # the options of a prefill
+
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
     """A template prints a tool whole, so what the client left out stays out."""
     fields = {"description": description, "parameters": parameters, "strict": strict}
     given = {key: value for key, value in fields.items() if value is not None}
     return {"type": "function", "function": {"name": name, **given}}
+
+
+def object_schema(required: Sequence[str], **properties: Json) -> Json:
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+def needs_a_screen(tool_type: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"tools has one of type {tool_type!r:.40}, which needs a model that reads images; leave it out.",
+        "tools",
+    )
 
 
 def named_tool(name: str) -> Json:
@@ -24,8 +38,9 @@ def tool_call(call_id: str | None, name: str | None, arguments: object) -> Json:
     return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def tool_result(call_id: str | None, text: str) -> Json:
-    return {"role": "tool", "tool_call_id": call_id or "", "content": text}
+def tool_result(call_id: str | None, content: str | Sequence[str | Json]) -> Json:
+    """A part of the content is a text, or else has the type of its medium."""
+    return {"role": "tool", "tool_call_id": call_id or "", "content": content}
 
 
 def json_format(kind: str, schema: Json | None, field: str) -> Json:

@@ -9,13 +9,13 @@ from aiohttp import web
 
 from ninelives import Delta, Stream
 from ninelives.http.anthropic.request import CountBody, MessagesBody
+from ninelives.http.anthropic.signatures import PLAIN_SIGNATURE, signature_of
 from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.errors import HttpError
 from ninelives.http.fields import Json
-from ninelives.http.pieces import Kind, Piece, pieces
+from ninelives.http.pieces import Piece, pieces
 from ninelives.http.replies import encode, named_frame, send_events, send_json
 
-SIGNATURE = "unsigned"  # clients need one to send thinking back, and nothing checks it
 ERROR_TYPES = {
     404: "not_found_error",
     408: "timeout_error",
@@ -41,7 +41,8 @@ def error_body(error: HttpError) -> bytes:
 async def create(call: Call, body: MessagesBody, passed: Json) -> Answer:
     """Answer a conversation in Anthropic's form."""
     messages, options = body.chat(passed)
-    reply = MessageReply(call, await call.enter(call.engine.stream_chat(messages, **options)))
+    stream = await call.enter(call.engine.stream_chat(messages, **options))
+    reply = MessageReply(call, stream, hides_thinking=body.hides_thinking)
     return reply.send_events if body.stream else reply.send_whole
 
 
@@ -53,30 +54,31 @@ async def count_tokens(call: Call, body: CountBody, passed: Json) -> Answer:
 
 
 class MessageReply:
-    def __init__(self, call: Call, stream: Stream) -> None:
+    """A call is sent when it has ended: only then is it known to be one that a client can run."""
+
+    def __init__(self, call: Call, stream: Stream, *, hides_thinking: bool) -> None:
         self._call = call
         self._stream = stream
+        self._hides_thinking = hides_thinking
         self._is_started = False
-        self._kind: Kind | None = None  # of the open block
+        self._first: Piece | None = None  # of the open block
+        self._unsent: list[str] = []  # of its text
         self._index = -1
+        self._has_calls = False
 
     async def send_whole(self) -> web.StreamResponse:
         blocks: list[list[Piece]] = []
-        ending: Json = {}
         async for delta in self._stream:
             for piece in pieces(delta):
                 if not blocks or not piece.continues(blocks[-1][0].kind):
                     blocks.append([])
                 blocks[-1].append(piece)
-            if delta.finish_reason:
-                ending = _ending(delta)
         wholes = [own[0]._replace(text="".join(piece.text for piece in own)) for own in blocks]
-        if ending["stop_reason"] == "tool_use":
-            wholes = list(map(_as_text_if_broken, wholes))
-            if all(whole.kind != "call" for whole in wholes):
-                ending["stop_reason"] = "end_turn"
-        content = list(map(_block, wholes))
-        return await send_json(self._call.request, encode(self._message(content) | ending))
+        is_cut = delta.finish_reason == "length"
+        content = [
+            self._block(self._checked(whole, is_cut=is_cut and whole is wholes[-1])) for whole in wholes
+        ]
+        return await send_json(self._call.request, encode(self._message(content) | self._ending(delta)))
 
     async def send_events(self) -> web.StreamResponse:
         return await send_events(
@@ -101,23 +103,66 @@ class MessageReply:
 
     def _events(self, delta: Delta) -> Iterator[bytes]:
         for piece in pieces(delta):
-            if not piece.continues(self._kind):
-                yield from self._close_block()
-                self._kind, self._index = piece.kind, self._index + 1
-                block = _block(piece._replace(text=""))
-                yield named_frame("content_block_start", index=self._index, content_block=block)
-            if piece.text:
+            if not piece.continues(self._first.kind if self._first else None):
+                yield from self._close_block(is_cut=False)
+                self._first, self._index = piece, self._index + 1
+                if piece.kind != "call":
+                    yield self._block_start(piece)
+            if piece.kind == "call" or (piece.kind == "reasoning" and self._hides_thinking):
+                self._unsent.append(piece.text)
+            else:
                 yield self._block_delta(*_DELTAS[piece.kind], piece.text)
         if delta.finish_reason:
-            yield from self._close_block()
-            yield named_frame("message_delta", delta=_ending(delta), usage=self._usage())
+            yield from self._close_block(is_cut=delta.finish_reason == "length")
+            yield named_frame("message_delta", delta=self._ending(delta), usage=self._usage())
             yield named_frame("message_stop")
 
-    def _close_block(self) -> Iterator[bytes]:
-        if self._kind == "reasoning":
-            yield self._block_delta("signature_delta", "signature", SIGNATURE)
-        if self._kind:
-            yield named_frame("content_block_stop", index=self._index)
+    def _close_block(self, *, is_cut: bool) -> Iterator[bytes]:
+        if self._first is None:
+            return
+        unsent, self._unsent = self._first._replace(text="".join(self._unsent)), []
+        if unsent.kind == "reasoning":
+            yield self._block_delta("signature_delta", "signature", self._signature(unsent.text))
+        elif unsent.kind == "call":
+            whole = self._checked(unsent, is_cut=is_cut)
+            yield self._block_start(whole)
+            yield self._block_delta(*_DELTAS[whole.kind], whole.text)
+        yield named_frame("content_block_stop", index=self._index)
+
+    def _checked(self, whole: Piece, *, is_cut: bool) -> Piece:
+        """A call whose arguments are no JSON object becomes text, or a client would run it without them.
+
+        One that `max_tokens` cut stays a call with no input, as Anthropic's does, and the ending says so.
+        """
+        if whole.kind != "call":
+            return whole
+        if _arguments(whole) is None:
+            return whole._replace(text="{}") if is_cut else Piece("text", f"{whole.name}({whole.text})")
+        self._has_calls = True
+        return whole
+
+    def _block(self, piece: Piece) -> Json:
+        if piece.kind == "reasoning":
+            shown = "" if self._hides_thinking else piece.text
+            signature = self._signature(piece.text) if piece.text else ""
+            return {"type": "thinking", "thinking": shown, "signature": signature}
+        if piece.kind == "text":
+            return {"type": "text", "text": piece.text}
+        call_id = f"toolu_{secrets.token_hex(12)}"
+        return {"type": "tool_use", "id": call_id, "name": piece.name, "input": _arguments(piece) or {}}
+
+    def _signature(self, reasoning: str) -> str:
+        return signature_of(reasoning) if self._hides_thinking else PLAIN_SIGNATURE
+
+    def _ending(self, delta: Delta) -> Json:
+        if isinstance(delta.stop_reason, str) and delta.finish_reason == "stop":
+            return {"stop_reason": "stop_sequence", "stop_sequence": delta.stop_reason}
+        reasons = {"length": "max_tokens", "tool_calls": "tool_use" if self._has_calls else "end_turn"}
+        return {"stop_reason": reasons.get(delta.finish_reason or "", "end_turn"), "stop_sequence": None}
+
+    def _block_start(self, piece: Piece) -> bytes:
+        block = self._block(piece._replace(text=""))
+        return named_frame("content_block_start", index=self._index, content_block=block)
 
     def _block_delta(self, kind: str, field: str, text: str) -> bytes:
         return named_frame("content_block_delta", index=self._index, delta={"type": kind, field: text})
@@ -144,35 +189,8 @@ class MessageReply:
         }
 
 
-def _block(piece: Piece) -> Json:
-    if piece.kind == "reasoning":
-        return {"type": "thinking", "thinking": piece.text, "signature": SIGNATURE if piece.text else ""}
-    if piece.kind == "text":
-        return {"type": "text", "text": piece.text}
-    return {
-        "type": "tool_use",
-        "id": f"toolu_{secrets.token_hex(12)}",
-        "name": piece.name,
-        "input": _arguments(piece) or {},  # none if the call has just begun, or was cut short
-    }
-
-
 def _arguments(call: Piece) -> dict[str, msgspec.Raw] | None:
     try:
         return msgspec.json.decode(call.text, type=dict[str, msgspec.Raw])
     except (msgspec.DecodeError, RecursionError):
         return None
-
-
-def _as_text_if_broken(whole: Piece) -> Piece:
-    """A block cannot hold arguments that are no JSON object, and a client would run the tool without them."""
-    if whole.kind == "call" and _arguments(whole) is None:
-        return Piece("text", f"{whole.name}({whole.text})")
-    return whole
-
-
-def _ending(delta: Delta) -> Json:
-    if isinstance(delta.stop_reason, str) and delta.finish_reason == "stop":
-        return {"stop_reason": "stop_sequence", "stop_sequence": delta.stop_reason}
-    reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(delta.finish_reason or "", "end_turn")
-    return {"stop_reason": reason, "stop_sequence": None}

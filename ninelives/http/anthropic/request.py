@@ -7,7 +7,9 @@ import msgspec
 
 from ninelives import InvalidRequest
 from ninelives.config.fields import Natural, read_field
-from ninelives.http.chat_format import add_format, function_tool, named_tool, tool_call, tool_result
+from ninelives.http.anthropic.signatures import reasoning_in
+from ninelives.http.anthropic.tools import Tool
+from ninelives.http.chat_format import CONTINUATION, add_format, named_tool, tool_call, tool_result
 from ninelives.http.fields import REFUSED_FIELDS, SHARED_OPTIONS, Body, Json, StreamFlag, doc, not_text
 
 # Claude Code puts a hash of each request in this block, which would end every hit in the prefix cache.
@@ -20,6 +22,7 @@ class Block(msgspec.Struct):
     type: str
     text: str | None = None
     thinking: str | None = None
+    signature: str | None = None
     id: str | None = None
     name: str | None = None
     input: Any = None
@@ -36,22 +39,15 @@ class Block(msgspec.Struct):
         is_hosted = self.type in ("server_tool_use", "mcp_tool_use") or self.type.endswith("_tool_result")
         return is_hosted or self.type == "redacted_thinking"
 
+    @property
+    def is_media(self) -> bool:
+        kind = self.source.get("type") if isinstance(self.source, dict) else None
+        return self.type == "image" or (self.type == "document" and kind not in ("text", "content"))
+
 
 class Message(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[Block]
-
-
-class Tool(msgspec.Struct):
-    name: str = ""
-    type: str | None = None
-    description: str | None = None
-    input_schema: Json | None = None
-    strict: bool | None = None
-
-    @property
-    def is_hosted(self) -> bool:
-        return self.input_schema is None and self.type not in (None, "custom")
 
 
 class ToolChoice(msgspec.Struct):
@@ -67,7 +63,7 @@ class ToolChoice(msgspec.Struct):
 class Thinking(msgspec.Struct):
     type: Annotated[str, doc("`disabled` turns thinking off, and any other type on.")]
     budget_tokens: Natural | None = None
-    display: str | None = None
+    display: Annotated[str | None, doc("`omitted` moves the thinking into its signature.")] = None
 
 
 class OutputFormat(msgspec.Struct):
@@ -76,7 +72,7 @@ class OutputFormat(msgspec.Struct):
 
 
 class OutputConfig(msgspec.Struct):
-    effort: str | None = None
+    effort: Literal["minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     format: OutputFormat | None = None
 
 
@@ -99,25 +95,28 @@ class CountBody(Body, kw_only=True):
         """The engine's messages and options."""
         messages = [*_system(self.system, "system")]
         messages += [turn for message in self.messages for turn in _turns(message)]
-        own_tools = (tool for tool in self.tools if not tool.is_hosted)
-        tools = [function_tool(one.name, one.description, one.input_schema, one.strict) for one in own_tools]
-        options = passed | {"tools": tools}
+        options = passed | {"tools": list(filter(None, (tool.function() for tool in self.tools)))}
         options |= self.tool_choice.options() if self.tool_choice else {}
-        if thinking := self.thinking:
-            effort = self.output_config and self.output_config.effort
-            options["reasoning_effort"] = "none" if thinking.type == "disabled" else effort or "high"
-            options["include_reasoning"] = thinking.display != "omitted"
-            if thinking.budget_tokens is not None:
-                options["thinking_token_budget"] = thinking.budget_tokens
+        options |= self._thinking_options(passed)
         if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
-            if messages[-1]["content"]:
-                options |= {"continue_final_message": True, "add_generation_prompt": False}
+            if messages[-1]["content"] or "reasoning" in messages[-1]:
+                options |= CONTINUATION
             else:
                 messages.pop()
         return messages, options
 
-    def client_field_names(self) -> dict[str, str]:
-        return {"reasoning_effort": "output_config.effort"}
+    def _thinking_options(self, passed: Json) -> Json:
+        """`thinking` names no effort, and an effort does not turn thinking on. The client's variables win."""
+        thinking, effort = self.thinking, self.output_config and self.output_config.effort
+        if thinking and thinking.type == "disabled":
+            return {"reasoning_effort": "none"}
+        variables = {"enable_thinking": True} if thinking else {}
+        own = read_field("chat_template_kwargs", passed.get("chat_template_kwargs", {}), Json)
+        merged = variables | ({"reasoning_effort": effort} if effort else {}) | own
+        budget = thinking.budget_tokens if thinking else None
+        return {"chat_template_kwargs": merged} | (
+            {} if budget is None else {"thinking_token_budget": budget}
+        )
 
 
 class MessagesBody(CountBody, kw_only=True):
@@ -132,11 +131,15 @@ class MessagesBody(CountBody, kw_only=True):
         messages, options = super().chat(passed)
         for field, output in self._formats().items():
             add_format(options, {"json": output.schema}, field)
-        return messages, options | {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
+        return messages, options | {"max_tokens": self.max_tokens, "stop": self.stop_sequences or None}
 
     def client_field_names(self) -> dict[str, str]:
         field = next(iter(self._formats()), "structured_outputs")
-        return super().client_field_names() | {"stop": "stop_sequences", "structured_outputs": field}
+        return {"stop": "stop_sequences", "structured_outputs": field}
+
+    @property
+    def hides_thinking(self) -> bool:
+        return self.thinking is not None and self.thinking.display == "omitted"
 
     def _formats(self) -> dict[str, OutputFormat]:
         newer = self.output_config.format if self.output_config else None
@@ -166,8 +169,7 @@ def _turns(message: Message) -> Iterator[Json]:
     else:
         results = [block for block in blocks if block.type == "tool_result"]
         for result in results:
-            text = ("Error: " if result.is_error else "") + _inner_text(result, "messages")
-            yield tool_result(result.tool_use_id, text)
+            yield tool_result(result.tool_use_id, _result_parts(result))
         if len(results) < len(blocks) or not results:
             texts = (_text(block, "messages") for block in blocks if block.type != "tool_result")
             yield {"role": "user", "content": "\n".join(texts)}
@@ -176,7 +178,8 @@ def _turns(message: Message) -> Iterator[Json]:
 def _assistant(blocks: list[Block]) -> Json:
     texts = (_text(block, "messages") for block in blocks if block.type not in ("thinking", "tool_use"))
     turn: Json = {"role": "assistant", "content": "\n".join(texts)}
-    if reasoning := "".join(block.thinking or "" for block in blocks if block.type == "thinking"):
+    thoughts = (one.thinking or reasoning_in(one.signature) for one in blocks if one.type == "thinking")
+    if reasoning := "".join(thoughts):
         turn["reasoning"] = reasoning
     if calls := [block for block in blocks if block.type == "tool_use"]:
         turn["tool_calls"] = [tool_call(one.id, one.name, one.input) for one in calls]
@@ -204,6 +207,20 @@ def _text(block: Block, field: str) -> str:
 
 
 def _inner_text(block: Block, field: str) -> str:
+    return "\n".join(_text(inner, field) for inner in _inner_blocks(block, field))
+
+
+def _inner_blocks(block: Block, field: str) -> list[Block]:
     if isinstance(block.content, dict):
         raise InvalidRequest(f"The content of a block in {field} must be text or a list of blocks.", field)
-    return "\n".join(_text(inner, field) for inner in _blocks(block.content or ""))
+    return _blocks(block.content or "")
+
+
+def _result_parts(result: Block) -> list[str | Json]:
+    parts: list[str | Json] = [
+        {"type": block.type} if block.is_media else _text(block, "messages")
+        for block in _inner_blocks(result, "messages")
+    ]
+    if not result.is_error:
+        return parts
+    return [f"Error: {parts[0]}", *parts[1:]] if parts and isinstance(parts[0], str) else ["Error: ", *parts]

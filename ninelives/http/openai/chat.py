@@ -59,9 +59,11 @@ class ChatBody(OpenAIBody, kw_only=True):
         """The text of a final assistant message. The engine has checked its form by now."""
         last = self.messages[-1]
         content = last.get("content") if last["role"] == "assistant" else None
+        parts = content if isinstance(content, list) else [content or ""]
         return "\n".join(
             part if isinstance(part, str) else part["refusal" if part["type"] == "refusal" else "text"]
-            for part in (content if isinstance(content, list) else [content or ""])
+            for part in parts
+            if isinstance(part, str) or not part["type"].startswith(("thinking", "reasoning", "redacted"))
         )
 
 

@@ -1,5 +1,6 @@
 """A response as it grows. Its events and its final object come from one state, so they always agree."""
 
+import re
 import secrets
 import time
 from collections.abc import Callable, Mapping
@@ -13,6 +14,7 @@ from ninelives.http.fields import Json
 from ninelives.http.logprobs import logprob_entry
 from ninelives.http.pieces import Piece, pieces
 from ninelives.http.replies import encode, named_frame
+from ninelives.http.responses.client_tools import CLIENT_TOOLS
 from ninelives.http.responses.tools import CustomInput, Target
 
 Status = Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
@@ -24,17 +26,26 @@ _FORMS = {
     "function_call": ("fc", "response.function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "response.custom_tool_call_input", "input"),
 }
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_([0-9]{1,9})")
+
+
+def place_of_item(item_id: str) -> tuple[str, int] | None:
+    """An item's id holds its response's and its index, so the store needs no index of items."""
+    found = _ITEM_ID.fullmatch(item_id)
+    return (f"resp_{found[1]}", int(found[2])) if found else None
 
 
 class _Item:
-    def __init__(self, piece: Piece, target: Target) -> None:
+    def __init__(self, piece: Piece, target: Target, place: str) -> None:
         self.kind = piece.kind
-        self.custom = CustomInput() if piece.kind == "call" and target.is_custom else None
+        self.custom = CustomInput() if piece.kind == "call" and target.type == "custom" else None
         call_type = "custom_tool_call" if self.custom else "function_call"
         self.type = {"reasoning": "reasoning", "text": "message"}.get(piece.kind, call_type)
         prefix, self.stem, self.field = _FORMS[self.type]
-        token = secrets.token_hex(12)
-        self.id, self._call_id = f"{prefix}_{token}", f"call_{token}"
+        self.id, self._call_id = f"{prefix}_{place}", f"call_{secrets.token_hex(12)}"
+        # Such an item has its arguments as objects, so nothing of it is sent until they are whole.
+        self.is_held = piece.kind == "call" and target.type in CLIENT_TOOLS
+        self._client_fields: Json | None = None
         self.target = target
         self.status: Status = "in_progress"
         self.texts: list[str] = []
@@ -51,8 +62,20 @@ class _Item:
             "logprobs": self.logprobs,
         }
 
+    def release(self) -> bool:
+        """Make a held call its tool's own item. With arguments that do not fit, it stays a function's."""
+        tool, self.is_held = CLIENT_TOOLS[self.target.type], False
+        if fields := tool.item_fields("".join(self.arguments)):
+            self.type, self.id = f"{self.target.type}_call", f"{tool.id_prefix}_{self.id.partition('_')[2]}"
+            self._client_fields = fields | (
+                {"execution": "client"} if self.type == "tool_search_call" else {}
+            )
+        return fields is not None
+
     def json(self) -> Json:
         head = {"id": self.id, "type": self.type, "status": self.status}
+        if self._client_fields:
+            return head | {"call_id": self._call_id} | self._client_fields
         if self.kind == "call":
             namespace = {"namespace": self.target.namespace} if self.target.namespace else {}
             call = {"call_id": self._call_id, "name": self.target.name, self.field: "".join(self.texts)}
@@ -85,7 +108,10 @@ class Response:
         return sum(map(len, self._echoed.values()))
 
     def output(self) -> list[Json]:
-        return [item.json() for item in self._items]
+        return [item.json() for item in self._items if not item.is_held]
+
+    def item(self, index: int) -> Json | None:
+        return self._items[index].json() if index < len(self._items) else None
 
     def json(self) -> Json:
         return self._head | {"status": self.status, "output": self.output()} | self._ending | self._echoed
@@ -112,7 +138,8 @@ class Response:
             item = self._items[-1]
             if piece.kind == "call":
                 item.arguments.append(piece.text)
-            self._add(item, item.custom.feed(piece.text) if item.custom else piece.text)
+            if not item.is_held:
+                self._add(item, item.custom.feed(piece.text) if item.custom else piece.text)
         if delta.finish_reason:
             self._finish(delta.finish_reason == "length", usage)
 
@@ -135,7 +162,6 @@ class Response:
             self._response_event(event)
 
     def _finish(self, is_cut: bool, usage: Usage) -> None:
-        """A cut answer also ends in `response.completed`, since clients take any other end for an error."""
         if not is_cut and all(item.kind == "reasoning" for item in self._items):
             self._close_item("completed")
             self._open_item(Piece("text", ""))  # an empty answer is still an answer
@@ -154,12 +180,14 @@ class Response:
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
-        self._response_event("response.completed")
+        self._response_event(f"response.{self.status}")
 
     def _open_item(self, piece: Piece) -> None:
-        item = _Item(piece, self._targets.get(piece.name) or Target(piece.name))
+        place = f"{self.id.removeprefix('resp_')}_{len(self._items)}"
+        item = _Item(piece, self._targets.get(piece.name) or Target(piece.name), place)
         self._items.append(item)
-        self._event("response.output_item.added", output_index=len(self._items) - 1, item=item.json())
+        if not item.is_held:
+            self._output_item_event("added")
         if item.kind != "call":
             self._item_event("response.content_part.added", part=item.part())
 
@@ -178,6 +206,9 @@ class Response:
         if not self._items:
             return
         item = self._items[-1]
+        if item.is_held:
+            self._release(item)
+            return
         if item.custom:
             self._add(item, item.custom.finish())
         item.status, item.texts = status, ["".join(item.texts)]
@@ -190,7 +221,19 @@ class Response:
         self._item_event(f"{item.stem}.done", **{item.field: item.texts[0]}, **own.get(item.type, {}))
         if item.kind != "call":
             self._item_event("response.content_part.done", part=item.part())
-        self._event("response.output_item.done", output_index=len(self._items) - 1, item=item.json())
+        self._output_item_event("done")
+
+    def _release(self, item: _Item) -> None:
+        fits = item.release()
+        self._output_item_event("added")
+        if not fits:
+            self._add(item, "".join(item.arguments))
+        item.status, item.arguments = "completed" if fits else "incomplete", []
+        self._output_item_event("done")
+
+    def _output_item_event(self, stage: str) -> None:
+        index = len(self._items) - 1
+        self._event(f"response.output_item.{stage}", output_index=index, item=self._items[index].json())
 
     def _item_event(self, event: str, /, **fields: object) -> None:
         item = self._items[-1]

@@ -1,40 +1,51 @@
 """A Responses request, and the chat that it stands for."""
 
-from collections.abc import Iterable
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
 
 from ninelives import InvalidRequest
 from ninelives.config.fields import Natural
-from ninelives.http.chat_format import add_format, json_format, tool_call, tool_result
+from ninelives.http.chat_format import CONTINUATION, add_format, json_format, tool_call, tool_result
 from ninelives.http.fields import REFUSED_FIELDS, SHARED_OPTIONS, Body, Json, StreamFlag, doc, not_text
-from ninelives.http.responses.tools import Target, flat_name, flatten, flatten_choice
+from ninelives.http.responses.client_tools import CLIENT_TOOLS
+from ninelives.http.responses.tools import Target, flat_name, flat_names, flatten, flatten_choice
 
 TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
+MEDIA_PARTS = ("input_image", "input_audio", "input_video", "input_file")
 HOSTED_CALLS = (
     "web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_call",
     "mcp_list_tools", "tool_search_call", "tool_search_output",
 )  # fmt: skip
+TOOL_LISTS = ("additional_tools", "tool_search_output")  # the model is offered the tools in these items
 ECHOED_FIELDS = (
     "instructions", "previous_response_id", "tools", "tool_choice", "parallel_tool_calls", "reasoning",
     "max_output_tokens", "truncation", "top_logprobs", "metadata", "store", "background",
 )  # fmt: skip
 
+_CALLED = ("function", "custom_tool", *CLIENT_TOOLS)
 _Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
 
 
 class Part(msgspec.Struct, omit_defaults=True):
-    type: str
+    """Of a content or an output. What one command of a shell printed has no type."""
+
+    type: str = ""
     text: str | None = None
     refusal: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    outcome: Json | None = None
 
 
 class Item(msgspec.Struct, omit_defaults=True):
     """Any item of a conversation. Its type says which of the other fields count."""
 
     type: str | None = None
+    id: str | None = None
+    status: str | None = None
     role: Literal["user", "assistant", "system", "developer"] | None = None
     content: str | list[Part] | None = None
     summary: list[Part] | None = None
@@ -44,6 +55,22 @@ class Item(msgspec.Struct, omit_defaults=True):
     arguments: str | Json | None = None
     input: str | None = None
     output: str | list[Part] | None = None
+    action: Any = None
+    operation: Json | None = None
+    execution: str | None = None
+    tools: list[Json] | None = None
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether it is an assistant's text or reasoning that was cut, or that a client has begun."""
+        is_said = self.type == "reasoning" or (
+            (self.type or "message") == "message" and self.role == "assistant"
+        )
+        return is_said and self.status in ("in_progress", "incomplete")
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.type in HOSTED_CALLS and self.execution != "client"
 
 
 class TextFormat(msgspec.Struct, omit_defaults=True):
@@ -69,7 +96,7 @@ class ResponsesBody(Body, kw_only=True):
     input: Annotated[str | list[Item], doc("A user's text, or the items of a conversation.", "Hello")]
     instructions: Annotated[str | None, doc("A system message. A later response does not inherit it.")] = None
     previous_response_id: Annotated[str | None, doc("Carry on from this stored response.")] = None
-    tools: Annotated[list[Json], doc("Of the types `function`, `custom` and `namespace`.")] = []  # noqa: RUF012
+    tools: Annotated[list[Json], doc("Hosted tools are skipped.")] = []  # noqa: RUF012
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     text: Text | None = None
@@ -85,11 +112,11 @@ class ResponsesBody(Body, kw_only=True):
     store: Annotated[bool, doc("Keep the response in memory, for as long as there is room.")] = True
     background: Annotated[bool, doc("Run on without the client. Needs `store`.")] = False
 
-    def options(self, passed: Json) -> tuple[Json, dict[str, Target]]:
-        """The engine's options, and the tool behind each name that the model may call."""
+    def options(self, passed: Json, items: Sequence[Item]) -> tuple[Json, dict[str, Target]]:
+        """The engine's options for the conversation `items`, and the tool behind each name in them."""
         if self.background and not self.store:
             raise InvalidRequest("background needs store to be true.", "background")
-        tools, targets = flatten(self.tools)
+        tools, targets = flatten(self.tools, (one.tools or [] for one in items if one.type in TOOL_LISTS))
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         options = passed | {
             "tools": tools,
@@ -99,6 +126,8 @@ class ResponsesBody(Body, kw_only=True):
             "reasoning_effort": self.reasoning.effort if self.reasoning else None,
             "logprobs": self.top_logprobs if has_logprobs else None,
         }
+        if items and items[-1].is_unfinished and (_text(items[-1].content) or _text(items[-1].summary)):
+            options |= CONTINUATION
         add_format(options, json_format(self._format.type, self._format.schema, "text.format"), "text.format")
         return options, targets
 
@@ -134,13 +163,19 @@ def to_messages(items: Iterable[Item]) -> list[Json]:
             case "reasoning":
                 if text := _text(item.content) or _text(item.summary):
                     _open_turn(messages, must_be_empty=True)["reasoning"] = text
-            case "function_call" | "custom_tool_call":
-                _open_turn(messages).setdefault("tool_calls", []).append(_call(item))
-            case "function_call_output" | "custom_tool_call_output":
-                messages.append(tool_result(item.call_id, _text(item.output)))
             case "message":
                 raise InvalidRequest("input holds a message with no role.", "input")
-            case kind if kind not in HOSTED_CALLS:
+            case kind if item.is_hosted or kind == "additional_tools":
+                pass
+            case "tool_search_output":
+                found = ", ".join(flat_names(item.tools or []))
+                text = f"These tools can now be called: {found}." if found else "No tool was found."
+                messages.append(tool_result(item.call_id, text))
+            case kind if kind.endswith("_call") and kind.removesuffix("_call") in _CALLED:
+                _open_turn(messages).setdefault("tool_calls", []).append(_call(item))
+            case kind if kind.endswith("_call_output") and kind.removesuffix("_call_output") in _CALLED:
+                messages.append(tool_result(item.call_id or item.id, _output(item)))
+            case kind:
                 raise InvalidRequest(
                     f"input holds an item of type {kind!r:.40}, which is not supported.", "input"
                 )
@@ -159,8 +194,33 @@ def _open_turn(messages: list[Json], *, must_be_empty: bool = False) -> Json:
 
 
 def _call(item: Item) -> Json:
+    name = (item.type or "").removesuffix("_call")
+    if known := CLIENT_TOOLS.get(name):
+        given = getattr(item, known.field)
+        if isinstance(given, dict):  # as the model wrote them
+            added = known.defaults()
+            given = {key: value for key, value in given.items() if value not in (None, added.get(key))}
+        return tool_call(item.call_id, name, given)
     arguments = {"input": item.input or ""} if item.type == "custom_tool_call" else item.arguments
     return tool_call(item.call_id, flat_name(item.name or "", item.namespace), arguments)
+
+
+def _output(item: Item) -> Sequence[str | Json]:
+    """What a tool returned. A patch that applies may return nothing but its status."""
+    status = [f"Status: {item.status}"] if item.type == "apply_patch_call_output" and item.status else []
+    if not isinstance(item.output, list):
+        return [*status, *filter(None, [item.output])]
+    return [*status, *map(_output_part, item.output)]
+
+
+def _output_part(part: Part) -> str | Json:
+    if part.type in MEDIA_PARTS:
+        return {"type": part.type}
+    if part.outcome is None:
+        return _text([part])
+    is_late = part.outcome.get("type") == "timeout"
+    outcome = "The command timed out." if is_late else f"Exit code: {part.outcome.get('exit_code')}"
+    return "\n".join(filter(None, (part.stdout, part.stderr and f"stderr: {part.stderr}", outcome)))
 
 
 def _text(content: str | list[Part] | None) -> str:

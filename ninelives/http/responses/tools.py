@@ -2,15 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
 from ninelives import InvalidRequest
 from ninelives.config.fields import read_field
-from ninelives.http.chat_format import function_tool, named_tool
+from ninelives.http.chat_format import function_tool, named_tool, needs_a_screen
 from ninelives.http.fields import Json, doc
+from ninelives.http.responses.client_tools import CLIENT_TOOLS
 
 MAX_NAME_CHARS = 256  # a namespace's is copied into the name of each of its tools
 
@@ -30,17 +31,33 @@ class InputFormat(msgspec.Struct):
     definition: str = ""
 
 
+class Environment(msgspec.Struct):
+    type: str = "local"
+
+
 class Tool(msgspec.Struct):
-    type: Annotated[str, doc("`function`, `custom` or `namespace`. Hosted tools are skipped.")]
+    type: Annotated[str, doc("`function`, `custom`, `namespace`, or a tool that the client runs.")]
     name: Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)] = ""
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
     format: InputFormat | None = None
     tools: "list[Tool] | None" = None
+    execution: str | None = None  # of a tool search
+    environment: Environment | str | None = None  # of a shell
+
+    @property
+    def is_run_by_the_client(self) -> bool:
+        if self.type == "tool_search":
+            return self.execution == "client"
+        is_local = not isinstance(self.environment, Environment) or self.environment.type == "local"
+        return self.type in CLIENT_TOOLS and is_local
 
     def function(self, flat_name: str) -> Json:
         parameters = self.parameters
+        if known := CLIENT_TOOLS.get(self.type):
+            description = self.description or known.description
+            return function_tool(flat_name, description, parameters or known.parameters, self.strict)
         if self.type == "custom":
             text = {"type": "string", "description": "The tool's whole input, as plain text."}
             if self.format and self.format.definition:
@@ -53,11 +70,15 @@ class Tool(msgspec.Struct):
 
 
 class ToolChoice(msgspec.Struct):
-    type: Literal["function", "custom", "allowed_tools"]
+    type: Literal["function", "custom", "allowed_tools", "local_shell", "shell", "apply_patch", "tool_search"]
     name: str = ""
     namespace: str | None = None
     mode: Literal["auto", "required"] = "auto"
     tools: list[Json] = []
+
+    @property
+    def flat_name(self) -> str:
+        return self.type if self.type in CLIENT_TOOLS else flat_name(self.name, self.namespace)
 
 
 class Target(NamedTuple):
@@ -65,23 +86,34 @@ class Target(NamedTuple):
 
     name: str
     namespace: str | None = None
-    is_custom: bool = False
+    type: str = "function"
 
 
 def flat_name(name: str, namespace: str | None) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-def flatten(tools: list[Json]) -> tuple[list[Json], dict[str, Target]]:
-    """The engine's tools, and the way back from their names."""
-    functions, targets = [], {}
-    for tool, namespace in _callable(read_field("tools", tools, list[Tool]), None):
-        name = flat_name(tool.name, namespace)
-        if name in targets:
-            raise InvalidRequest(f"tools has two tools that are both called {name!r:.100}.", "tools")
-        targets[name] = Target(tool.name, namespace, tool.type == "custom")
-        functions.append(tool.function(name))
-    return functions, targets
+def flatten(tools: list[Json], added: Iterable[list[Json]] = ()) -> tuple[list[Json], dict[str, Target]]:
+    """The engine's tools, and the way back from their names.
+
+    `added` has the lists of tools in a conversation's items. A later list replaces the tools that it repeats.
+    """
+    functions: dict[str, Json] = {}
+    targets: dict[str, Target] = {}
+    for field, listed in (("tools", tools), *(("input", one) for one in added)):
+        names = set()
+        for tool, target in _callable(read_field(field, listed, list[Tool]), None):
+            name = flat_name(target.name, target.namespace)
+            if name in names or targets.setdefault(name, target) != target:
+                raise InvalidRequest(f"{field} has two tools that are both called {name!r:.100}.", field)
+            names.add(name)
+            functions[name] = tool.function(name)
+    return list(functions.values()), targets
+
+
+def flat_names(tools: list[Json]) -> list[str]:
+    found = _callable(read_field("input", tools, list[Tool]), None)
+    return [flat_name(target.name, target.namespace) for _, target in found]
 
 
 def flatten_choice(choice: str | Json, targets: dict[str, Target]) -> str | Json:
@@ -89,7 +121,7 @@ def flatten_choice(choice: str | Json, targets: dict[str, Target]) -> str | Json
         return choice
     asked: ToolChoice = read_field("tool_choice", choice, ToolChoice)
     if asked.type != "allowed_tools":
-        return named_tool(flat_name(asked.name, asked.namespace))
+        return named_tool(asked.flat_name)
     members: dict[str | None, list[str]] = {}
     for name, target in targets.items():
         members.setdefault(target.namespace, []).append(name)
@@ -97,21 +129,32 @@ def flatten_choice(choice: str | Json, targets: dict[str, Target]) -> str | Json
     for one in asked.tools:
         if one.get("type") == "namespace":
             names += members.get(read_field("tool_choice", one.get("name"), str), ())
-        elif one.get("type") in ("function", "custom"):
+        elif one.get("type") in ("function", "custom", *CLIENT_TOOLS):
             named: ToolChoice = read_field("tool_choice", one, ToolChoice)
-            names.append(flat_name(named.name, named.namespace))
+            names.append(named.flat_name)
         if len(names) > len(targets):
             raise InvalidRequest("tool_choice allows more tools than the request has.", "tool_choice")
     allowed = {"mode": asked.mode, "tools": [named_tool(name) for name in names]}
     return {"type": "allowed_tools", "allowed_tools": allowed}
 
 
-def _callable(tools: list[Tool], namespace: str | None) -> Iterator[tuple[Tool, str | None]]:
+def _callable(tools: list[Tool], namespace: str | None) -> Iterator[tuple[Tool, Target]]:
+    """All but the hosted tools. A namespace's description is shown once, with its first tool."""
     for tool in tools:
         if tool.type in ("function", "custom"):
-            yield tool, namespace
+            yield tool, Target(tool.name, namespace, tool.type)
+        elif tool.is_run_by_the_client:
+            yield tool, Target(tool.type, None, tool.type)
+        elif tool.type.startswith("computer"):
+            raise needs_a_screen(tool.type)
         elif tool.type == "namespace" and namespace is None:
-            yield from _callable(tool.tools or [], tool.name)
+            about = (
+                tool.description and f"About all the {flat_name('*', tool.name)} tools: {tool.description}"
+            )
+            for member, target in _callable(tool.tools or [], tool.name):
+                description = "\n\n".join(filter(None, (member.description, about))) or member.description
+                yield msgspec.structs.replace(member, description=description), target
+                about = None
 
 
 class CustomInput:
