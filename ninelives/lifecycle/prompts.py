@@ -170,7 +170,16 @@ def _truncated(tokens: Sequence[int], kept: int | None, options: Options) -> Seq
 def _context(options: Options) -> TemplateContext:
     effort = options.reasoning_effort
     implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    return TemplateContext(implied | options.chat_template_kwargs, options.tools, options.documents)
+    tools = list(map(_without_input_grammar, options.tools))
+    return TemplateContext(implied | options.chat_template_kwargs, tools, options.documents)
+
+
+def _without_input_grammar(tool: dict[str, Any]) -> dict[str, Any]:
+    """That key is the engine's. A custom tool's description shows its grammar, under any template."""
+    function = tool.get("function")
+    if not isinstance(function, dict) or "input_grammar" not in function:
+        return tool
+    return tool | {"function": {key: value for key, value in function.items() if key != "input_grammar"}}
 
 
 def check_token_ids(token_ids: Collection[Any], vocab_size: int, field: str) -> None:

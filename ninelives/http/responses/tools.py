@@ -9,7 +9,7 @@ import msgspec
 
 from ninelives import InvalidRequest
 from ninelives.config.fields import read_field
-from ninelives.http.chat_format import function_tool, named_tool, needs_a_screen
+from ninelives.http.chat_format import function_tool, named_tool, needs_a_screen, object_schema
 from ninelives.http.fields import Json, doc
 from ninelives.http.responses.client_tools import CLIENT_TOOLS
 
@@ -27,7 +27,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 class InputFormat(msgspec.Struct):
     type: Literal["text", "grammar"]
-    syntax: str = ""
+    syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""
 
 
@@ -54,19 +54,20 @@ class Tool(msgspec.Struct):
         return self.type in CLIENT_TOOLS and is_local
 
     def function(self, flat_name: str) -> Json:
-        parameters = self.parameters
         if known := CLIENT_TOOLS.get(self.type):
             description = self.description or known.description
-            return function_tool(flat_name, description, parameters or known.parameters, self.strict)
-        if self.type == "custom":
-            text = {"type": "string", "description": "The tool's whole input, as plain text."}
-            if self.format and self.format.definition:
-                text["description"] += (
-                    f" It follows this {self.format.syntax} grammar:\n{self.format.definition}"
-                )
-            parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-            parameters["additionalProperties"] = False
-        return function_tool(flat_name, self.description, parameters, self.strict)
+            return function_tool(flat_name, description, self.parameters or known.parameters, self.strict)
+        if self.type != "custom":
+            return function_tool(flat_name, self.description, self.parameters, self.strict)
+        grammar = self.format if self.format and self.format.definition else None
+        text = {"type": "string", "description": "The tool's whole input, as plain text."}
+        if grammar:
+            text["description"] += f" It follows this {grammar.syntax} grammar:\n{grammar.definition}"
+        parameters = object_schema(["input"], input=text) | {"additionalProperties": False}
+        tool = function_tool(flat_name, self.description, parameters, self.strict)
+        if grammar:
+            tool["function"]["input_grammar"] = {"syntax": grammar.syntax, "definition": grammar.definition}
+        return tool
 
 
 class ToolChoice(msgspec.Struct):
