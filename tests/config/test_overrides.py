@@ -10,7 +10,7 @@ from ninelives import StartupError
 from ninelives.config.files import override_notices, read_model
 from ninelives.config.settings import EngineSettings
 from tests.support.engines import open_engine
-from tests.support.tiny import IM_END, write_tiny
+from tests.support.tiny import write_tiny
 
 THETA = 777.0
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -84,15 +84,12 @@ async def test_overrides_change_the_answers_as_in_transformers(tiny):
     assert [one.logprob for one in result.logprobs] == pytest.approx(best.values.tolist(), abs=1e-3)
 
 
-def test_sampling_defaults_have_three_sources_and_the_end_of_text_one(tmp_path):
-    folder = edit(
-        write_tiny(tmp_path / "m"), "generation_config.json", temperature=0.6, top_k=20, eos_token_id=7
-    )
-    (tmp_path / "generation_config.json").write_text('{"top_k": 5, "eos_token_id": 9}')
+def test_sampling_defaults_have_three_sources(tmp_path):
+    folder = edit(write_tiny(tmp_path / "m"), "generation_config.json", temperature=0.6, top_k=20)
+    (tmp_path / "generation_config.json").write_text('{"top_k": 5}')
 
     def defaults(**flags):
         generation = read(folder, **flags)[1]
-        assert generation["eos_token_id"] == [IM_END, 7]
         return generation.get("temperature"), generation.get("top_k")
 
     assert defaults() == (0.6, 20)

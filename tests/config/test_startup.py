@@ -59,7 +59,7 @@ def test_the_way_out_that_a_refusal_offers_works(tiny):
         ({"max_model_length": 5}, "did you mean max_model_len"),
         ({"kv_cache_memory_bytes": 1}, f"raise --kv-cache-memory-bytes to {PAGE_BYTES}"),
         ({"num_gpu_blocks_override": 2**31 - 1}, f"--num-gpu-blocks-override to {GIB // PAGE_BYTES}"),
-        ({"enable_auto_tool_choice": True, "max_model_len": 513}, "2 to 512.*needs --tool-call-parser"),
+        ({"speculative_config": {"method": "mtp"}, "max_model_len": 513}, "mtp.*2 to 512"),
         ({"dtype": "int8"}, "--dtype cannot be 'int8'"),
         ({"step_timeout": float("nan")}, "--step-timeout"),
     ],

@@ -109,7 +109,7 @@ async def test_claude_codes_requests_are_served_and_keep_their_prefix(agent):
 
 
 def codex(items):
-    grammar = {"type": "grammar", "syntax": "lark", "definition": 'start: "*** Begin Patch" /.+/'}
+    grammar = {"type": "grammar", "syntax": "lark", "definition": 'start: "*** Begin Patch" /.+/s'}
     lookup = {"type": "function", "name": "lookup", "parameters": {"type": "object", "properties": {}}}
     return {
         "model": "m",

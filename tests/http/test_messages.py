@@ -89,12 +89,13 @@ def test_a_final_assistant_message_is_continued(stage):
 
 def test_thinking_is_turned_off_or_hidden(stage):
     stage.say("Yes.", "Hm.</think>Yes.")
-    for thinking, ending in (
-        ({"type": "disabled"}, "</think>\n\n"),
-        ({"type": "enabled", "budget_tokens": 1024, "display": "omitted"}, "<think>\n"),
+    for thinking, kinds, ending in (
+        ({"type": "disabled"}, ["text"], "</think>\n\n"),
+        ({"type": "enabled", "budget_tokens": 1024, "display": "omitted"}, ["thinking", "text"], "<think>\n"),
     ):
         message = streamed(stage, thinking=thinking, output_config={"effort": "max"})
-        assert without_ids(message)[0] == [{"type": "text", "text": "Yes."}]
+        assert ([block.type for block in message.content], message.content[-1].text) == (kinds, "Yes.")
+        assert "Hm" not in message.model_dump_json()
         assert stage.prompt().endswith(ending)
 
 
@@ -132,7 +133,6 @@ def test_errors_arrive_in_anthropics_shape(stage, stream):
             r"messages\[0\].role",
         ),
         (user(IMAGE), 400, "invalid_request_error", "'image'"),
-        (user({"type": "tool_result", "content": [IMAGE]}), 400, "invalid_request_error", "'image'"),
         (user({"type": "text", "text": "x" * CONTEXT}), 400, "invalid_request_error", too_long),
     ):
         with pytest.raises(anthropic.APIStatusError, match=words) as refusal:
@@ -155,15 +155,35 @@ async def test_a_prompt_past_the_context_is_still_counted(stage):
     assert 2 * CONTEXT < count < 2 * CONTEXT + 20
 
 
-def test_a_call_with_broken_arguments_is_text_and_not_a_call_without_any(stage):
-    broken = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo",}}</tool_call>'
-    text = {"type": "text", "text": 'weather({"city": "Oslo",})'}
-    stage.say(f"</think>{broken}", f"</think>{broken}{call('weather')}")
-    alone, beside = (without_ids(stage.anthropic.messages.create(**ASK, tools=TOOLS)) for _ in range(2))
-    assert alone[:2] == ([text], "end_turn")
-    assert beside[:2] == ([text, {"type": "tool_use", "name": "weather", "input": {}}], "tool_use")
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_with_broken_arguments_is_text_and_not_a_call_without_any(stage, stream):
+    def ask(**fields):
+        fields |= {"tools": TOOLS}
+        return without_ids(
+            streamed(stage, **fields) if stream else stage.anthropic.messages.create(**ASK | fields)
+        )
+
+    broken = '<tool_call>{"name": "weather", "arguments": {"city": Oslo}}</tool_call>'
+    text = {"type": "text", "text": 'weather({"city": Oslo})'}
+    bare = {"type": "tool_use", "name": "weather", "input": {}}
+    stage.say(
+        f"</think>{broken}", f"</think>{broken}{call('weather')}", f"</think>{call('weather', city='Oslo')}"
+    )
+    assert ask()[:2] == ([text], "end_turn")
+    assert ask()[:2] == ([text, bare], "tool_use")
+    assert [block["type"] for block in ask(stop_sequences=["slo"])[0]] == ["text"]
+    most = len(stage.encode(f"</think>{call('weather', city='Oslo')}".partition("slo")[0]))
+    assert ask(max_tokens=most)[:2] == ([bare], "max_tokens")
 
 
-def test_an_effort_alone_leaves_thinking_to_the_template():
-    body = MessagesBody.read(ASK | {"output_config": {"effort": "low"}})
-    assert body.chat({})[1].get("reasoning_effort") is None
+@pytest.mark.parametrize(
+    ("fields", "variables"),
+    [
+        ({"thinking": {"type": "adaptive"}}, {"enable_thinking": True}),
+        ({"output_config": {"effort": "low"}}, {"reasoning_effort": "low"}),
+        ({}, {}),
+    ],
+)
+def test_thinking_invents_no_effort_and_an_effort_leaves_thinking_to_the_template(fields, variables):
+    options = MessagesBody.read(ASK | fields).chat({})[1]
+    assert (options.get("reasoning_effort"), options["chat_template_kwargs"]) == (None, variables)

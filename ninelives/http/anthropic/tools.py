@@ -1,4 +1,4 @@
-"""The tools of a Messages request. Claude knows some by their type alone; other models need them described."""
+"""The tools of a Messages request. Claude knows some by their type alone, and other models do not."""
 
 from typing import Any
 

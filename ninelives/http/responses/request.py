@@ -199,7 +199,8 @@ def _call(item: Item) -> Json:
         given = getattr(item, known.field)
         if isinstance(given, dict):  # as the model wrote them
             added = known.defaults()
-            given = {key: value for key, value in given.items() if value not in (None, added.get(key))}
+            ordered = dict.fromkeys(known.parameters["properties"]) | given
+            given = {key: value for key, value in ordered.items() if value not in (None, added.get(key))}
         return tool_call(item.call_id, name, given)
     arguments = {"input": item.input or ""} if item.type == "custom_tool_call" else item.arguments
     return tool_call(item.call_id, flat_name(item.name or "", item.namespace), arguments)
