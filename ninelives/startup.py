@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ninelives.cluster.cluster import Cluster
 from ninelives.cluster.launcher import Launcher, open_launcher
 from ninelives.config.backend import expected_memory, useful_sizes
-from ninelives.config.files import read_model
+from ninelives.config.files import file_notices, read_model
 from ninelives.config.memory import Memory, format_bytes, machine_memory
 from ninelives.config.pools import RESERVED_BYTES
 from ninelives.config.resolve import Deployment, resolve
@@ -89,8 +89,9 @@ async def _prepare(model: str, settings: EngineSettings, launch: Launcher) -> Pr
     generation["eos_token_id"].append(text.end_of_text)
     if settings.load_format != "dummy":
         await _in_thread(source.fetch, WEIGHT_FILES)
-    worker = replace(deployment.worker, vocabulary=text.vocabulary)
-    deployment = replace(deployment, worker=worker, notices=deployment.notices + text.notices)
+    log.info("chose the parsers", tool_call_parser=text.tool_parser, reasoning_parser=text.reasoning_parser)
+    notices = await _in_thread(file_notices, folder, deployment.worker.model, settings)
+    deployment = text.complete(replace(deployment, notices=deployment.notices + notices))
     return Prepared(deployment, text.tokenizer, generation)
 
 

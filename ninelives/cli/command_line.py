@@ -9,8 +9,8 @@ from ninelives.cli.flags import SETTINGS, TAKES, read_value
 from ninelives.cli.foreign import FOREIGN
 from ninelives.cli.parser import FlagUse
 from ninelives.cli.values import set_key
+from ninelives.config.generation import GENERATION_KEYS
 from ninelives.config.settings import (
-    GENERATION_KEYS,
     EngineSettings,
     ServerSettings,
     Settings,

@@ -13,7 +13,7 @@ from ninelives.cli.limits import check_address_space
 from ninelives.cli.shares import describe_shares
 from ninelives.cli.values import memory_size
 from ninelives.config.backend import UNKNOWN_GPU, expected_memory
-from ninelives.config.files import read_model
+from ninelives.config.files import file_notices, read_model
 from ninelives.config.memory import Memory, format_bytes
 from ninelives.config.operations import chosen_kernels
 from ninelives.config.resolve import Deployment, resolve
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     if memory is UNKNOWN_GPU:
         raise StartupError("No GPU tells its size here; give --device-memory, such as 80GiB.")
     plan = describe(resolve(model, folder, spec, settings, memory), memory)
-    plan["notices"] = notices + plan["notices"]
+    plan["notices"] = notices + file_notices(folder, spec, settings) + plan["notices"]
     print(json.dumps(plan, indent=2) if arguments.json else render(plan))
     return 0
 

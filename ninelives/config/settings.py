@@ -16,7 +16,6 @@ from ninelives.parsers.registry import REASONING_PARSERS, TOOL_PARSERS
 DEFAULT_MAX_NUM_SEQS = 256
 DEFAULT_STEP_TIMEOUT_S = 300.0
 MIN_HOST_BUDGET_BYTES = 16 << 20
-GENERATION_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
@@ -28,8 +27,8 @@ if TYPE_CHECKING:  # mypy cannot follow a Literal whose values are computed
     ToolParserName = str
     ReasoningParserName = str
 else:
-    ToolParserName = Literal[*TOOL_PARSERS]
-    ReasoningParserName = Literal[*REASONING_PARSERS]
+    ToolParserName = Literal["none", *TOOL_PARSERS]
+    ReasoningParserName = Literal["none", *REASONING_PARSERS]
 
 
 def _doc(group: str, text: str, **extra: object) -> Meta:
@@ -192,10 +191,14 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     default_chat_template_kwargs: Annotated[
         Json, _chat("Variables for the chat template. A request's own win.")
     ] = None
-    enable_auto_tool_choice: Annotated[bool, _chat("Let the model decide whether to call a tool.")] = False
-    tool_call_parser: Annotated[ToolParserName | None, _chat("How the model writes tool calls.")] = None
+    enable_auto_tool_choice: Annotated[bool, _chat("Let the model decide whether to call a tool.")] = True
+    tool_call_parser: Annotated[
+        ToolParserName | None,
+        _chat("How the model writes tool calls. Default: as its chat template shows.", unset=["auto"]),
+    ] = None
     reasoning_parser: Annotated[
-        ReasoningParserName | None, _chat("Report the model's thinking apart from its answer.")
+        ReasoningParserName | None,
+        _chat("How the model marks its thinking. Default: as its chat template shows.", unset=["auto"]),
     ] = None
 
     enable_log_requests: Annotated[

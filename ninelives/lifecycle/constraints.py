@@ -92,7 +92,7 @@ class ConstraintBuilder:
             return None
         if mode == "auto" and not self._allows_auto_tool_choice:
             raise InvalidRequest(
-                'tool_choice "auto" needs --enable-auto-tool-choice and --tool-call-parser; without them, '
+                'tool_choice "auto" is off, by --no-enable-auto-tool-choice or --tool-call-parser none; '
                 'use "required", "none" or a tool\'s name.',
                 "tool_choice",
             )

@@ -40,9 +40,10 @@ class Thought:
     def take(self, token: int, piece: bytes = b"") -> Part:
         """The token's bytes tell whether a later marker is only quoted."""
         thinking = self._thinking
-        if self._pending_gap:
+        if self._pending_gap[:1] == (token,):
             self._pending_gap = self._pending_gap[1:]
             return "markup"
+        self._pending_gap = ()
         if self.phase == "undecided" and token == thinking.opener:
             self.phase = "thinking"
             return "markup"

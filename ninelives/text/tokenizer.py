@@ -10,11 +10,7 @@ from pathlib import Path
 import tokenizers
 
 from ninelives.actors.threads import checkpoint
-from ninelives.config.files import first_line, read_json
-from ninelives.config.settings import EngineSettings
-from ninelives.errors import StartupError
 from ninelives.parsers.registry import tool_marker_tokens
-from ninelives.text.chat import ChatTemplate
 from ninelives.text.slices import SLICE_CHARS, encode_in_slices
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -37,7 +33,6 @@ class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, tool_parser: str | None = None) -> None:
         backend.no_truncation()
         backend.no_padding()
-        self.template: ChatTemplate | None = None
         self._backend = backend
         self._added = {index: token.content for index, token in backend.get_added_tokens_decoder().items()}
         markers = tool_marker_tokens(tool_parser, self._added.values())
@@ -143,34 +138,3 @@ def byte_tokenizer() -> Tokenizer:
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
-
-
-def load_tokenizer(folder: Path, settings: EngineSettings | None = None) -> tuple[Tokenizer, int | None]:
-    """Return the folder's tokenizer and its end-of-text id. No code from the folder is run."""
-    settings = settings or EngineSettings()
-    if not has_tokenizer(folder):
-        raise StartupError(f"{folder / 'tokenizer.json'} is missing.")
-
-    from transformers import AutoTokenizer
-
-    try:
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-        tokenizer = Tokenizer(loaded.backend_tokenizer, settings.tool_call_parser)
-    except Exception as error:
-        for path in sorted(folder.glob("*.json")):
-            read_json(path)  # names the file, if one is damaged
-        raise StartupError(f"The tokenizer in {folder} cannot be loaded: {first_line(error)}") from None
-    if settings.chat_template:
-        loaded.chat_template = _read_template(settings.chat_template)
-    if loaded.chat_template:
-        tokenizer.template = ChatTemplate(loaded.apply_chat_template, settings)
-    return tokenizer, loaded.eos_token_id
-
-
-def _read_template(given: str) -> str:
-    if "{{" in given or "{%" in given:
-        return given
-    try:
-        return Path(given).read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise StartupError(f"--chat-template is neither a template nor a readable file: {error}") from None

@@ -67,7 +67,7 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Path) -> Self:
         """Read only the headers."""
-        return cls(_read_shards(folder) if _is_sharded(folder) else _read_header(folder / _SINGLE))
+        return cls(_read_shards(folder) if _is_sharded(folder) else _read_unindexed(folder))
 
     def names(self) -> list[str]:
         return list(self._left)
@@ -115,6 +115,17 @@ class Checkpoint:
 
 def _is_sharded(folder: Path) -> bool:
     return (folder / _INDEX).exists() and not (folder / _SINGLE).exists()
+
+
+def _read_unindexed(folder: Path) -> dict[str, _Found]:
+    """The one file of the usual name, or else all the files, whatever their names."""
+    paths = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+    tensors: dict[str, _Found] = {}
+    for path in paths if paths and folder / _SINGLE not in paths else [folder / _SINGLE]:
+        for name, found in _read_header(path).items():
+            if (first := tensors.setdefault(name, found)) is not found:
+                raise StartupError(f"{first.path} and {path.name} both hold the tensor {name}; remove one.")
+    return tensors
 
 
 def _read_shards(folder: Path) -> dict[str, _Found]:

@@ -48,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif "/resolve/" in path:
             hub.commit = hub.next_commit or hub.commit
-            commit, name = path.split("/")[-2:]
+            commit, name = path.partition("/resolve/")[2].split("/", 1)
             self._answer(200, hub.files[name], {"X-Repo-Commit": commit, "ETag": _digest(hub.files[name])})
         elif "/tree/" in path:
             listing = [

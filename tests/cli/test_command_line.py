@@ -158,7 +158,7 @@ def test_every_refused_flag_is_named_at_once():
         "--allowed-media-domains a.example b.example",
         "--allowed-local-media-path /media",
         "--allow-credentials",
-        "--override-generation-config.presence_penalty 1",
+        "--override-generation-config.enable_thinking true",
     ],
 )
 def test_a_flag_that_cannot_change_an_answer_gets_one_notice(flags):

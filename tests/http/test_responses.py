@@ -23,7 +23,10 @@ def streamed(stage, **fields):
     """The final response and its events, each checked against the package's own types."""
     with stage.openai.responses.stream(**ASK | fields) as stream:
         events = list(stream)
-        final = stream.get_final_response()
+        final = (
+            events[-1].response if events[-1].type == "response.incomplete" else stream.get_final_response()
+        )
+    assert events[-1].type == f"response.{final.status}"
     for event in events:
         EVENT.validate_python(event.to_dict(warnings=False))
     assert [event.sequence_number for event in events] == list(range(len(events)))
@@ -262,7 +265,7 @@ def test_truncation_drops_the_fewest_old_turns_and_keeps_instructions_tools_and_
     ("fields", "param"),
     [
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "input"),
-        ({"input": [{"type": "item_reference", "id": "x"}]}, "input"),
+        ({"input": [{"type": "compaction", "id": "x"}]}, "input"),
         ({"input": []}, "input"),
         ({"background": True, "store": False}, "background"),
         ({"tools": [{"type": "namespace", "name": "x" * 257, "tools": TOOLS}]}, "tools"),

@@ -91,7 +91,9 @@ def test_a_wrong_value_is_refused_or_leaves_a_model_that_can_be_built(tmp_path, 
 def test_every_end_of_text_id_is_returned(tmp_path):
     write_tiny(tmp_path, "qwen3_5", eos_token_id=7)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [IM_END, 9]}))
-    assert read_model(tmp_path)[1]["eos_token_id"] == [7, IM_END, 9]
+    assert read_model(tmp_path)[1]["eos_token_id"] == [IM_END, 9]
+    (tmp_path / "generation_config.json").unlink()
+    assert read_model(tmp_path)[1]["eos_token_id"] == [7]
 
 
 @pytest.mark.parametrize(

@@ -153,11 +153,11 @@ async def test_any_split_of_the_tokens_gives_the_same_result_in_the_promised_ord
         assert kinds == sorted(kinds)
 
 
-async def test_no_parser_switches_on_by_itself(thinker):
-    host = Host(thinker)
+async def test_both_parsers_can_be_turned_off(thinker):
+    host = Host(thinker, tool_call_parser="none", reasoning_parser="none")
     result = await host.read(host.valid(), host.encode(f"Hm</think>{CALL}{END}"))
     assert (result.reasoning, result.text) == ("", f"Hm</think>{CALL}")
-    with pytest.raises(InvalidRequest, match="--enable-auto-tool-choice"):
+    with pytest.raises(InvalidRequest, match="--tool-call-parser none"):
         host.valid(tools=TOOLS)
     assert host.valid(tools=[], tool_choice="auto").splitter_config is None
 
@@ -165,8 +165,6 @@ async def test_no_parser_switches_on_by_itself(thinker):
 def test_parsers_that_cannot_work_are_refused_at_the_start(tiny):
     with pytest.raises(StartupError, match="needs the tokens <think>"):
         Host(tiny, reasoning_parser="qwen3")
-    with pytest.raises(StartupError, match="needs --tool-call-parser"):
-        Host(tiny, enable_auto_tool_choice=True)
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,15 @@ def test_a_missing_file_is_named(tmp_path, shards, file):
     assert_refused(worker_spec(tmp_path), f"{file} is missing")
 
 
+def test_without_an_index_every_file_is_read_whatever_its_name(tmp_path):
+    names = sorted(Checkpoint.open(write_tiny(tmp_path, shards=2)).names())
+    (tmp_path / "model.safetensors.index.json").unlink()
+    part = (tmp_path / SHARD).rename(tmp_path / "part.safetensors")
+    assert sorted(Checkpoint.open(tmp_path).names()) == names
+    (tmp_path / "copy.safetensors").write_bytes(part.read_bytes())
+    assert_refused(worker_spec(tmp_path), "part.safetensors both hold the tensor")
+
+
 @pytest.mark.parametrize(
     ("index", "words"),
     [

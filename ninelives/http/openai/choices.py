@@ -28,8 +28,6 @@ class StreamedBody(Body, kw_only=True):
     stream_options: StreamOptions | None = None
 
     def check_streaming(self, options: Json) -> None:
-        if self.stream_options is not None and not self.stream:
-            raise InvalidRequest("stream_options needs stream to be true.", "stream_options")
         if options.get("prompt_logprobs") is not None and self.stream:
             raise InvalidRequest("prompt_logprobs cannot be streamed.", "prompt_logprobs")
 

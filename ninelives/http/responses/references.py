@@ -5,15 +5,17 @@ from collections.abc import Callable
 import msgspec
 
 from ninelives import InvalidRequest
+from ninelives.actors.memory import Charge
 from ninelives.http.errors import HttpError
 from ninelives.http.replies import encode
 from ninelives.http.responses.output import Response, place_of_item
 from ninelives.http.responses.request import Item
+from ninelives.http.responses.store import decoded_bytes
 
 MAX_REFERENCED_BYTES = 16 << 20  # over one input, where a short reference may stand for a long item
 
 
-def with_references(items: list[Item], stored: Callable[[str], Response]) -> list[Item]:
+def with_references(items: list[Item], stored: Callable[[str], Response], charge: Charge) -> list[Item]:
     """`stored` gives the client's response of an id, or raises HttpError."""
     resolved, size_bytes = [], 0
     for item in items:
@@ -25,6 +27,7 @@ def with_references(items: list[Item], stored: Callable[[str], Response]) -> lis
                     "limit; refer to fewer.",
                     "input",
                 )
+            charge.grow(decoded_bytes(data))
             item = msgspec.json.decode(data, type=Item)
         resolved.append(item)
     return resolved
@@ -41,7 +44,8 @@ def _stored_item(item_id: str, stored: Callable[[str], Response]) -> bytes:
             404,
             "NotFoundError",
             f"input refers to the item `{item_id:.100}`, which is not stored here. Its response was made by "
-            "another server or with store set to false, or has given way to newer ones; send the item whole.",
+            "another server, with another key or with store set to false, or has given way to newer ones; "
+            "send the item whole.",
             "input",
         )
     return encode(item)

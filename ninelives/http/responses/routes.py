@@ -18,6 +18,7 @@ from ninelives.http.fields import Json
 from ninelives.http.outcome import CLIENT_GONE, Outcome, outcome_of
 from ninelives.http.replies import WRITE_BYTES, encode, send_events, send_json
 from ninelives.http.responses.output import Response
+from ninelives.http.responses.references import with_references
 from ninelives.http.responses.request import Item, ResponsesBody, to_messages
 from ninelives.http.responses.store import STORE, Entry, Store
 from ninelives.http.responses.truncation import truncate_to_fit
@@ -34,9 +35,9 @@ LOGPROB_BYTES = 600  # one value as JSON, in the response and in its last events
 async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
     """Answer a conversation in the form of OpenAI's Responses API."""
     store = call.request.app[STORE]
-    options, targets = body.options(passed)
     with call.account.charge() as history:
-        items = await _items_through(call, body.previous_response_id, history) + body.items
+        items = await _conversation(call, body, history)
+        options, targets = body.options(passed, items)
         messages, options = await _chat(call, body, items, options)
         items_bytes = history.size_bytes
         await history.reserve(2 * (items_bytes + call.body_bytes))  # both are encoded again
@@ -77,8 +78,8 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
 @endpoint(ResponsesBody)
 async def count_tokens(call: Call, body: ResponsesBody, passed: Json) -> Answer:
     """Count the input tokens of a response, and make none."""
-    items = await _items_through(call, body.previous_response_id, await call.hold(0)) + body.items
-    messages, options = await _chat(call, body, items, body.options(passed)[0])
+    items = await _conversation(call, body, await call.hold(0))
+    messages, options = await _chat(call, body, items, body.options(passed, items)[0])
     count = len(await call.engine.tokenize_chat(messages, **options))
     return call.answer({"object": "response.input_tokens", "input_tokens": count})
 
@@ -138,6 +139,13 @@ async def _chat(call: Call, body: ResponsesBody, items: list[Item], options: Jso
     if body.truncation == "auto":
         return await truncate_to_fit(call.engine, messages, options)
     return messages, options
+
+
+async def _conversation(call: Call, body: ResponsesBody, charge: Charge) -> list[Item]:
+    """The call's items, after those of its previous response. What comes from the store is charged."""
+    store, tenant = call.request.app[STORE], call.account.tenant
+    earlier = await _items_through(call, body.previous_response_id, charge)
+    return earlier + with_references(body.items, lambda id_: store.get(id_, tenant, "input").response, charge)
 
 
 async def _items_through(call: Call, response_id: str | None, charge: Charge) -> list[Item]:

@@ -18,6 +18,11 @@ ENTRY_BYTES = 12 << 10  # a response's objects, less their text
 VALUE_BYTES = 128  # an object, an array or a value of a conversation, once decoded
 
 
+def decoded_bytes(text: bytes) -> int:
+    """The most that this JSON takes as objects."""
+    return len(text) * (1 if text.isascii() else 4) + VALUE_BYTES * sum(map(text.count, b"{[,"))
+
+
 @dataclass(eq=False, slots=True)
 class Entry:
     response: Response
@@ -56,10 +61,7 @@ class Store:
                 "input",
             )
         entry.charge.grow(ENTRY_BYTES + size)
-        text = entry.conversation
-        entry.decoded_bytes = len(text) * (1 if text.isascii() else 4) + VALUE_BYTES * sum(
-            map(text.count, b"{[,")
-        )
+        entry.decoded_bytes = decoded_bytes(entry.conversation)
         self._entries[entry.response.id] = entry
 
     def end(self, entry: Entry) -> None:

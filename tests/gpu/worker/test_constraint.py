@@ -177,7 +177,8 @@ async def test_tools_and_a_format_give_one_or_the_other(host):
 
 
 async def test_with_no_reasoning_parser_a_grammar_binds_from_the_first_token(folder):
-    results = await answers(Host(folder), structured_outputs={"json": SCHEMA}, thinking_token_budget=3)
+    host = Host(folder, reasoning_parser="none")
+    results = await answers(host, structured_outputs={"json": SCHEMA}, thinking_token_budget=3)
     assert all(is_valid(result.text) for result in results)
 
 
