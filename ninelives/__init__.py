@@ -23,6 +23,7 @@ __all__ = [
     "InvalidRequest",
     "Logprob",
     "NinelivesError",
+    "OpenRequest",
     "Options",
     "Rendered",
     "RequestFailed",
@@ -32,6 +33,7 @@ __all__ = [
     "Status",
     "Stream",
     "TenantThrottled",
+    "Timings",
     "ToolCall",
     "Usage",
 ]
@@ -39,7 +41,17 @@ __all__ = [
 if TYPE_CHECKING:
     from ninelives.engine import Engine
     from ninelives.lifecycle.options import Options
-    from ninelives.lifecycle.results import Choice, Delta, Logprob, Rendered, Result, ToolCall, Usage
+    from ninelives.lifecycle.results import (
+        Choice,
+        Delta,
+        Logprob,
+        OpenRequest,
+        Rendered,
+        Result,
+        Timings,
+        ToolCall,
+        Usage,
+    )
     from ninelives.lifecycle.stream import Stream
     from ninelives.observe.status import Status
 else:

@@ -16,6 +16,7 @@ from typing import Self
 from ninelives.errors import EngineBusy, NinelivesError, OverBudget
 
 MIB = 1 << 20
+ID_BYTES = 56  # what to charge for a token id: an integer, and its place in a few lists
 MAX_SHARE = 0.75  # of the budget, for one account, and for all the charges that cannot be evicted
 MUCH_FREED = 1 / 16  # of the budget
 EVICTION_WAIT_S = 5.0

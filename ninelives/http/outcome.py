@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
+from ninelives import Timings
 from ninelives.http.errors import HttpError, translate
-from ninelives.lifecycle.calls import Timings
 
 CLIENT_GONE = 499  # nobody sees it but the log and the metrics
 MAX_REASON_CHARS = 300

@@ -3,21 +3,11 @@
 from dataclasses import dataclass, field
 
 from ninelives.lifecycle.request import Request
+from ninelives.lifecycle.results import Timings
 from ninelives.lifecycle.states import State
 from ninelives.messages.requests import Admission, Output, Recall, RequestEvent
 
 MAX_INCIDENTS = 16  # that a call names
-
-
-@dataclass(slots=True)
-class Timings:
-    """Where a call's time went, once it has ended. With several choices, the times are of the last to end."""
-
-    queue_s: float = 0.0
-    prefill_s: float = 0.0
-    decode_s: float = 0.0
-    paused_s: float = 0.0  # by a preemption or a fault, up to its next token; not part of the other three
-    incidents: list[int] = field(default_factory=list)  # the ids of those that touched it
 
 
 @dataclass(eq=False, slots=True)

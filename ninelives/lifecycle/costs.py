@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ninelives.actors.memory import ID_BYTES
 from ninelives.lifecycle.validation import ValidRequest
 from ninelives.text.slices import SLICE_CHARS
 
-ID_BYTES = 56  # an integer, and its place in a few lists
 REQUEST_BYTES = 6 << 10  # a request, its text pipeline and its job
 TOKEN_BYTES = 320  # of output: its id and text in the log, and a reader's copies
 CHAR_BYTES = 16  # of output text, in the log and in a reply

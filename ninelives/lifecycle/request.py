@@ -145,9 +145,9 @@ class Request:
     def _advance(self, output: Output, now: float) -> None:
         result, valid = output.result, self.valid
         if result.fault in _GRAMMAR_LIMITS:
-            field, reason = field_of(valid.grammar_spec), _GRAMMAR_LIMITS[result.fault]
+            field, limit = field_of(valid.grammar_spec), _GRAMMAR_LIMITS[result.fault]
             raise InvalidRequest(
-                f"{field} cannot be enforced past {len(self.tokens)} tokens: {reason}.", field
+                f"{field} cannot be enforced past {len(self.tokens)} tokens: {limit}.", field
             )
         if valid.grammar_spec and result.fault in ("grammar failed", "no token to pick"):
             field = field_of(valid.grammar_spec)

@@ -61,6 +61,16 @@ class Result(Choice, kw_only=True):
     usage: Usage
 
 
+class Timings(msgspec.Struct):
+    """Where a call's time went, once it has ended. With several choices, the times are of the last to end."""
+
+    queue_s: float = 0.0
+    prefill_s: float = 0.0
+    decode_s: float = 0.0
+    paused_s: float = 0.0  # by a preemption or a fault, up to its next token; not part of the other three
+    incidents: list[int] = []  # the ids of those that touched it
+
+
 class OpenRequest(msgspec.Struct, frozen=True, kw_only=True):
     """A request that waits or runs. It holds no text but the client's own id for the call."""
 

@@ -11,13 +11,12 @@ from typing import Self
 
 import msgspec
 
-from ninelives.actors.memory import Account, Charge, MemoryBudget
+from ninelives.actors.memory import ID_BYTES, Account, Charge, MemoryBudget
 from ninelives.actors.turns import Turns
 from ninelives.errors import EngineBusy, NinelivesError
-from ninelives.lifecycle.calls import Timings
-from ninelives.lifecycle.costs import CHAR_BYTES, ID_BYTES, LOGPROB_BYTES, TOKEN_BYTES, score_bytes
+from ninelives.lifecycle.costs import CHAR_BYTES, LOGPROB_BYTES, TOKEN_BYTES, score_bytes
 from ninelives.lifecycle.request import Request
-from ninelives.lifecycle.results import Choice, Delta, Logprob, Result, Usage
+from ninelives.lifecycle.results import Choice, Delta, Logprob, Result, Timings, Usage
 from ninelives.lifecycle.states import ENDED, State
 from ninelives.messages.steps import Score
 from ninelives.parsers.base import merge_call_deltas

@@ -18,10 +18,10 @@ from ninelives.errors import (
     RequestFailed,
     RequestQuarantined,
 )
-from ninelives.lifecycle.calls import Call, Progression, Timings
+from ninelives.lifecycle.calls import Call, Progression
 from ninelives.lifecycle.reports import DeliveryStats, ending
 from ninelives.lifecycle.request import Request
-from ninelives.lifecycle.results import OpenRequest
+from ninelives.lifecycle.results import OpenRequest, Timings
 from ninelives.lifecycle.states import ENDED, Move, State, after
 from ninelives.lifecycle.tenants import Places, PoisonRation
 from ninelives.lifecycle.validation import ValidRequest

@@ -126,7 +126,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def attention_groups(self) -> list[AttentionSpec]:
         """The draft head's layer counts as one past the last."""
-        others = {layer for group in (self.recurrent, *self.other_attention) for layer in group.layers}
+        others = set(self.recurrent.layers).union(*(group.layers for group in self.other_attention))
         layers = tuple(layer for layer in range(self.num_layers + self.loads_mtp) if layer not in others)
         own = AttentionSpec(
             layers=layers, num_heads=self.num_heads, num_kv_heads=self.num_kv_heads, head_dim=self.head_dim

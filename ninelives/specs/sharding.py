@@ -91,7 +91,9 @@ class Indivisible(ValueError):
 def share_out(spec: ModelSpec, ranks: int, by_expert: bool = False) -> list[Share]:
     """Return each rank's share, or raise Indivisible."""
     recurrent, experts, quant = spec.recurrent, spec.experts, spec.quant
-    heads, *_ = (_split_attention(one, ranks) for one in (spec, *spec.other_attention))
+    heads = _split_attention(spec, ranks)
+    for group in spec.other_attention:
+        _split_attention(group, ranks)
 
     def uncut(whole: int) -> list[Cut]:
         return [Cut.all(whole)] * ranks

@@ -45,8 +45,9 @@ def load_text(folder: Path, deployment: Deployment) -> LoadedText:
     settings, size = deployment.settings, deployment.worker.model.vocab_size
     if settings.tokenizer or settings.tokenizer_revision:
         revision = settings.tokenizer_revision or settings.revision
-        source = Source(settings.tokenizer or deployment.model, revision, settings.download_dir)
-        folder = source.fetch(SMALL_FILES)
+        folder = Source(settings.tokenizer or deployment.model, revision, settings.download_dir).fetch(
+            SMALL_FILES
+        )
     if settings.load_format == "dummy" and not settings.tokenizer and not has_tokenizer(folder):
         tokenizer, notice = (
             byte_tokenizer(),

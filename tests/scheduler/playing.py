@@ -13,7 +13,7 @@ from ninelives.specs.capacity import Capacity
 
 
 class Replica:
-    """A step takes `step_s`, `token_s` for each token, and its masks. Recalled requests come straight back."""
+    """A step takes `step_s`, `token_s` for each token, and its masks. Recalled requests come back."""
 
     def __init__(self, *, seats=8, pages=4096, step_tokens=256, by_priority=False, step_s=0.01, token_s=0.0):
         policy = Policy(max_running=seats, max_steps_in_flight=2, page_size=4, by_priority=by_priority)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Annotated, ClassVar
 
 from ninelives import Choice, Delta, InvalidRequest, Options, Rendered, Result, Stream
+from ninelives.actors.memory import ID_BYTES
 from ninelives.http.body import MAX_BODY_BYTES
 from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.fields import ALL_FIELDS, REFUSED_FIELDS, Json, doc, refuse
@@ -13,7 +14,6 @@ from ninelives.http.openai.choices import ChoicesReply, StreamedBody
 from ninelives.http.openai.completions import CompletionBody
 from ninelives.http.replies import encode
 from ninelives.http.spelling import refuse_slips
-from ninelives.lifecycle.costs import ID_BYTES
 
 TOP_LEVEL_OPTIONS = ("request_id", "session_id", "cache_salt", "priority")  # at the body's top level
 HEADER_OPTIONS = ("trace_headers", "data_parallel_rank")  # never in the body

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Annotated, ClassVar
 
 from ninelives import InvalidRequest
+from ninelives.actors.memory import ID_BYTES
 from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.fields import Body, Json, doc
 from ninelives.http.openai.chat import TEMPLATE_OPTIONS, Messages
-from ninelives.lifecycle.costs import ID_BYTES
 
 MAX_DECODED_TOKENS = 1 << 17  # or the context, if that is longer; decoding them holds the GIL
 INLINE_TOKENS = 2048  # more are decoded in a thread
