@@ -183,7 +183,7 @@ class Engine:
             return self._tree.submit(valids, charge.account.tenant)
 
         timeout_s, timings = self._deployment.settings.queue_timeout, self._tree.requests.timings
-        stop, validate = self._tree.stop, self._grammars.validate
+        stop, validate = self._tree.stop, partial(self._grammars.validate, charge.account.tenant)
         return Stream(start, stop, self._tokenizer, timeout_s, self._readers, charge, timings, validate)
 
     async def _render(self, prompt: object, options: dict[str, Any], *, is_chat: bool) -> list[Rendered]:
@@ -202,7 +202,7 @@ class Engine:
             valids = await self._prepare(partial(validate, prompt, options), account, size_bytes)
             charge.grow(held_bytes(valids))
             if grammar_spec := valids[0].grammar_spec:
-                await self._grammars.check(grammar_spec, len(valids), will_run=will_run)
+                await self._grammars.check(grammar_spec, len(valids), account.tenant, will_run=will_run)
         return valids
 
     async def _cost(

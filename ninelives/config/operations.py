@@ -64,9 +64,11 @@ def provider(worker: WorkerSpec, operation: str) -> Backend:
 
 
 def objection(worker: WorkerSpec, operation: str) -> str | None:
-    """Why FlashInfer does not take this rank's attention, or its experts."""
+    """Why FlashInfer takes none of this rank's attention, or not its experts."""
     if operation == "attention":
-        return limits.attention_objection(worker.local.head_dim, worker.dtype)
+        groups = worker.local.attention_groups
+        objections = [limits.attention_objection(one.head_dim, one.dtype or worker.dtype) for one in groups]
+        return objections[0] if objections and all(objections) else None
     kernel = _fused_experts(worker)
     return kernel if isinstance(kernel, str) else None
 

@@ -6,9 +6,9 @@
    multiplied by it. One that was output `count` times then loses `count * frequency + presence`. The drafts
    before a pick count as output. Results are held to ±LOGIT_LIMIT.
 3. Temperature 0 picks the largest logit, and the lowest id among equals.
-4. Otherwise z = (logit - largest) / temperature. top_k keeps what is no smaller than the k-th largest.
-   Of those, top_p keeps a token if the strictly likelier ones hold less than top_p of the mass. min_p
-   keeps z >= log(min_p).
+4. Otherwise z = (logit - largest) / temperature. min_p keeps z >= log(min_p), and top_k what is no smaller
+   than the k-th largest. Of those, top_p keeps a token if the strictly likelier ones hold less than top_p
+   of their mass. That order is vLLM's; transformers applies min_p last.
 5. The pick is the largest z - log(-log(u)), where u is `uniforms(noise_key(seed_key(seed), position), id)`.
 """
 

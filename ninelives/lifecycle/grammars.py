@@ -2,6 +2,7 @@
 
 There are two sandboxes. The fast one has a short time limit, which is enough for nearly all grammars. The
 rest move to the slow one, so that expensive grammars queue behind each other and not before ordinary ones.
+Tenants take turns at each.
 """
 
 import asyncio
@@ -10,6 +11,8 @@ import os
 import signal
 from collections import Counter, OrderedDict
 from contextlib import suppress
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import anyio
 import msgspec
@@ -24,10 +27,10 @@ SANDBOX_MODULE = "ninelives.text.grammars.sandbox"
 FAST_CPU_LIMIT_S, SLOW_CPU_LIMIT_S = 0.1, 1.5  # of processor time
 REPLY_TIMEOUT_S = 30.0  # for a sandbox to start and answer on a busy machine
 QUEUE_TIMEOUT_S = 20.0
-CHEAP_COMPILE_S = 0.02  # a grammar that takes longer is rate-limited, as it takes the worker's time
+CHEAP_COMPILE_S = 0.02  # a grammar that takes longer is rate-limited, as others compile behind it
 MAX_COMPILE_S = 0.5  # for all the choices of a call with a costly grammar
-MAX_COMPILE_SHARE = 0.25  # of a worker's time
-MAX_WAITING = 128  # for each sandbox
+MAX_COMPILE_SHARE = 0.25  # of the time of a worker's compiling thread, for one tenant
+MAX_WAITING = 128  # of one tenant, for each sandbox
 MAX_WAITING_ANSWERS = 4096  # likewise; to refuse one throws away the work of writing it
 MAX_CACHED_RESULTS = 4096
 
@@ -40,16 +43,20 @@ class _Sandbox:
         self._cpu_s = cpu_s
         self._process: asyncio.subprocess.Process | None = None
         self._lock = asyncio.Lock()
-        self._waiting: Counter[str] = Counter()
+        self._turns = WeakValueDictionary[str, asyncio.Lock]()  # so a tenant has one place in line
+        self._waiting = Counter[tuple[str, str]]()
+        self.sender: asyncio.Task[object] | None = None  # to cancel it would leave a reply in the pipe
 
-    async def check(self, spec: str, answer: Answer | None = None) -> CheckResult:
+    async def check(self, tenant: str, spec: str, answer: Answer | None) -> CheckResult:
         kind, limit = ("grammar", MAX_WAITING) if answer is None else ("answer", MAX_WAITING_ANSWERS)
-        if self._waiting[kind] >= limit:
+        if self._waiting[tenant, kind] >= limit:
             raise EngineBusy(f"{limit} {kind}s are waiting to be checked; try again shortly.")
-        self._waiting[kind] += 1
+        self._waiting[tenant, kind] += 1
+        turn = self._turns.setdefault(tenant, asyncio.Lock())
         try:
-            async with asyncio.timeout(QUEUE_TIMEOUT_S) as waiting, self._lock:
+            async with asyncio.timeout(QUEUE_TIMEOUT_S) as waiting, turn, self._lock:
                 waiting.reschedule(None)
+                self.sender = asyncio.current_task()
                 for _ in range(2):  # the process may have been killed, even long ago
                     if (result := await self._send(spec, answer)).outcome != "killed":
                         return result
@@ -58,7 +65,9 @@ class _Sandbox:
                 f"The {kind} waited {QUEUE_TIMEOUT_S:g} s to be checked; try again shortly."
             ) from None
         finally:
-            self._waiting[kind] -= 1
+            self._waiting -= Counter([(tenant, kind)])
+            if self.sender is asyncio.current_task():
+                self.sender = None
         raise EngineBusy("The process that compiles grammars failed; try again shortly.")
 
     async def stop(self) -> None:
@@ -91,12 +100,16 @@ class _Sandbox:
 
 
 class CompileRateLimiter:
-    """Spaces out the calls whose grammars are costly for the worker to compile."""
+    """Spaces out a tenant's calls whose grammars are costly for the worker to compile."""
 
     def __init__(self) -> None:
         self._next_at = 0.0
         self._lock = asyncio.Lock()
         self._waiting_s = 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._lock.locked() and self._next_at <= asyncio.get_running_loop().time()
 
     async def wait(self, spacing_s: float) -> None:
         """A call is charged when it passes, so one that leaves while it waits delays nobody."""
@@ -112,8 +125,14 @@ class CompileRateLimiter:
             self._waiting_s -= spacing_s
 
 
+@dataclass(slots=True)
+class _Check:
+    task: asyncio.Task[CheckResult]
+    callers: int = 0
+
+
 class GrammarChecker:
-    """Caches its results, so that a grammar is checked once. Closing it ends its sandboxes."""
+    """Caches its results, so that a tenant's grammar is checked once. Closing it ends its sandboxes."""
 
     def __init__(self, vocabulary: bytes) -> None:
         self._fast, self._slow = (
@@ -121,13 +140,13 @@ class GrammarChecker:
             _Sandbox(vocabulary, SLOW_CPU_LIMIT_S),
         )
         self._results: OrderedDict[bytes, CheckResult] = OrderedDict()
-        self._running: dict[bytes, asyncio.Task[CheckResult]] = {}
-        self._rate_limiter = CompileRateLimiter()
+        self._running: dict[bytes, _Check] = {}
+        self._limiters: dict[str, CompileRateLimiter] = {}
         self._is_closed = False
 
-    async def check(self, spec: str, choices: int, *, will_run: bool = True) -> None:
+    async def check(self, spec: str, choices: int, tenant: str = "", *, will_run: bool = True) -> None:
         """Return once a worker may have the grammar. Raises InvalidRequest, EngineBusy or EngineFailed."""
-        result, field = await self._result_of(spec), field_of(spec)
+        result, field = await self._result_of(tenant, spec), field_of(spec)
         if result.outcome != "valid":
             reason = (
                 result.reason.rstrip(".") or f"it takes more than {SLOW_CPU_LIMIT_S} s to compile and try"
@@ -142,17 +161,19 @@ class GrammarChecker:
                 field,
             )
         if will_run:
-            await self._rate_limiter.wait(cost_s / MAX_COMPILE_SHARE)
+            self._limiters = {name: one for name, one in self._limiters.items() if not one.is_idle}
+            await self._limiters.setdefault(tenant, CompileRateLimiter()).wait(cost_s / MAX_COMPILE_SHARE)
 
-    async def validate(self, request: Request) -> None:
+    async def validate(self, tenant: str, request: Request) -> None:
         """Hold an answer that ended by itself to what its grammar could not. Raises as `check` does."""
         spec = request.valid.grammar_spec
         field, has_calls = field_of(spec), request.splitter and request.splitter.has_calls
         if not spec or not request.is_whole or (field == "tools" and not has_calls):
             return
-        if not (await self._result_of(spec)).needs_validation:
+        if not (await self._result_of(tenant, spec)).needs_validation:
             return
-        result, field = await self._result_of(spec, request.answer()), "tools" if has_calls else field
+        result = await self._result_of(tenant, spec, request.answer())
+        field = "tools" if has_calls else field
         if result.outcome != "valid":
             reason = result.reason or f"it takes more than {SLOW_CPU_LIMIT_S} s to validate"
             raise InvalidRequest(
@@ -164,39 +185,49 @@ class GrammarChecker:
     async def aclose(self) -> None:
         self._is_closed = True
         with anyio.CancelScope(shield=True):
-            if tasks := list(self._running.values()):
+            if tasks := [check.task for check in self._running.values()]:
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks)
             await self._fast.stop()
             await self._slow.stop()
 
-    async def _result_of(self, spec: str, answer: Answer | None = None) -> CheckResult:
-        """Calls with one grammar share a check, which outlives them."""
-        key = hashlib.sha256(msgspec.msgpack.encode((spec, answer))).digest()
+    async def _result_of(self, tenant: str, spec: str, answer: Answer | None = None) -> CheckResult:
+        """Calls with one grammar share a check. One that waits in line leaves with its last caller."""
+        key = hashlib.sha256(msgspec.msgpack.encode((tenant, spec, answer))).digest()
         if result := self._results.get(key):
             self._results.move_to_end(key)
             return result
-        if not self._is_closed:
-            await asyncio.wait([task := self._running.get(key) or self._start_check(key, spec, answer)])
         if self._is_closed:
             raise EngineFailed("The engine was closed.")
-        return task.result()
+        check = self._running.get(key) or self._start_check(key, tenant, spec, answer)
+        check.callers += 1
+        try:
+            await asyncio.wait([check.task])
+        finally:
+            check.callers -= 1
+            if not check.callers and check.task not in (self._fast.sender, self._slow.sender):
+                check.task.cancel()
+        if check.task.cancelled():  # by closing, or just before this call joined it
+            return await self._result_of(tenant, spec, answer)
+        return check.task.result()
 
-    def _start_check(self, key: bytes, spec: str, answer: Answer | None) -> asyncio.Task[CheckResult]:
+    def _start_check(self, key: bytes, tenant: str, spec: str, answer: Answer | None) -> _Check:
         def forget(task: asyncio.Task[CheckResult]) -> None:
             del self._running[key]
             if not task.cancelled():
                 task.exception()  # its callers may all have left
 
-        task = self._running[key] = asyncio.create_task(self._run_check(key, spec, answer))
-        task.add_done_callback(forget)
-        return task
+        check = self._running[key] = _Check(asyncio.create_task(self._run_check(key, tenant, spec, answer)))
+        check.task.add_done_callback(forget)
+        return check
 
-    async def _run_check(self, key: bytes, spec: str, answer: Answer | None) -> CheckResult:
-        result = await self._fast.check(spec, answer)
+    async def _run_check(self, key: bytes, tenant: str, spec: str, answer: Answer | None) -> CheckResult:
+        result = await self._fast.check(tenant, spec, answer)
         if result.outcome == "timeout":
-            result = await self._slow.check(spec, answer)
+            if not self._running[key].callers:
+                raise asyncio.CancelledError
+            result = await self._slow.check(tenant, spec, answer)
         if answer is None:
             self._results[key] = result
         if len(self._results) > MAX_CACHED_RESULTS:

@@ -16,6 +16,7 @@ class Layout(ABC):
     """One rank's slices of a model's tensors."""
 
     def __init__(self, spec: ModelSpec, share: Share) -> None:
+        self.whole = spec
         self.spec = share.narrow(spec)
         self.share = share
         self._at_load = load_time_format(spec)

@@ -17,6 +17,7 @@ from ninelives.selfcheck import projections, tasks
 from ninelives.selfcheck.batches import Batches, Span, graph_shape
 from ninelives.selfcheck.noise import ROWS, Case, Results, noise
 from ninelives.specs.device import is_on_cuda
+from ninelives.specs.model import AttentionSpec, ModelSpec
 from ninelives.specs.worker import WorkerSpec
 
 _SEATS, _DRAFTS, _LOGPROBS = 10, 2, 3
@@ -92,7 +93,7 @@ def _norm(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
 def _head_norm(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     model = spec.local
     norm = kernels.head_norm(_gains(model.num_heads + model.num_kv_heads, model.head_dim), model.norm_eps)
-    yield kernels.download(norm(kernels.upload(noise(ROWS, _qkv_width(spec), spread=2))))
+    yield kernels.download(norm(kernels.upload(noise(ROWS, _qkv_width(model), spread=2))))
 
 
 def _gate(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
@@ -107,16 +108,21 @@ def _rope(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     model = spec.local
     angles, heads = noise(5, model.rotary_dim // 2, spread=3), model.num_heads + model.num_kv_heads
     table = kernels.send(np.hstack([np.cos(angles), np.sin(angles)]))
-    x, positions = kernels.upload(noise(3, _qkv_width(spec))), kernels.send(np.array([4, -1, 2], np.int32))
+    x, positions = kernels.upload(noise(3, _qkv_width(model))), kernels.send(np.array([4, -1, 2], np.int32))
     yield kernels.download(kernels.rope(x, positions, table, heads, model.head_dim))
 
 
 def _attention(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
-    model, long = spec.local, 1100 if is_on_cuda(spec.kernels) else 40
-    count, width = 2 * -(-(long + 12) // spec.page_size), _qkv_width(spec)
-    sizes = {name: getattr(model, name) for name in ("num_heads", "num_kv_heads", "head_dim")}
+    for group in spec.local.attention_groups:
+        yield from _attention_of(group, kernels, spec)
+
+
+def _attention_of(group: AttentionSpec, kernels: Kernels[Any], spec: WorkerSpec) -> Results:
+    long, dtype = 1100 if is_on_cuda(spec.kernels) else 40, group.dtype or spec.dtype
+    count, width = 2 * -(-(long + 12) // spec.page_size), _qkv_width(group)
+    sizes = {name: getattr(group, name) for name in ("num_heads", "num_kv_heads", "head_dim")}
     cache = kernels.kv_cache(
-        CacheShape(num_layers=2, page_size=spec.page_size, num_pages=count, dtype=spec.dtype, **sizes)
+        CacheShape(num_layers=2, page_size=spec.page_size, num_pages=count, dtype=dtype, **sizes)
     )
     pages, cells = np.random.default_rng(0).permutation(count).tolist(), count * spec.page_size
     batches = _batches(kernels, spec, cells, _DRAFTS if spec.speculation else 0)
@@ -132,13 +138,13 @@ def _attention(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
         ]
         cache.plan(batch := _make(batches, spec, spans, is_padded))
         qkv = kernels.upload(_padded_noise(batch, sum(counts), width, spans[0].end))
-        y = cache.attend(batch, 1, qkv, 0.8 * model.head_dim**-0.5, skip_first=skip_first)
+        y = cache.attend(batch, 1, qkv, 0.8 * group.head_dim**-0.5, skip_first=skip_first)
         return kernels.download(y)[: sum(counts)]
 
     yield from (step(1, long), step(3, 1), step(1, 1), step(1, 1, is_padded=True))
     if spec.speculation:
         yield step(1, 2, is_padded=True)
-    if model.loads_mtp:
+    if spec.model.loads_mtp:
         yield step(1, 1, skip_first=True)
 
 
@@ -210,9 +216,8 @@ def _padded_noise(batch: ForwardBatch, count: int, width: int, seed: int) -> Flo
     return np.pad(noise(count, width, seed=seed), ((0, batch.shape.tokens - count), (0, 0)))
 
 
-def _qkv_width(spec: WorkerSpec) -> int:
-    model = spec.local
-    return (model.num_heads + 2 * model.num_kv_heads) * model.head_dim
+def _qkv_width(heads: ModelSpec | AttentionSpec) -> int:
+    return (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
 
 
 _CASES: dict[str, Case] = {

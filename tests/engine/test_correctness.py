@@ -116,7 +116,7 @@ async def test_frequencies_follow_transformers_with_defaults_from_generation_con
         raw = model(torch.tensor([prompt])).logits[:, -1]
     penalty = transformers.RepetitionPenaltyLogitsProcessor(1.9)
     temperature, top_k = transformers.TemperatureLogitsWarper, transformers.TopKLogitsWarper
-    cuts = [transformers.TopPLogitsWarper(0.8), transformers.MinPLogitsWarper(0.3)]
+    cuts = [transformers.MinPLogitsWarper(0.3), transformers.TopPLogitsWarper(0.8)]
     for result, processors in (
         (by_default, [penalty, temperature(1.6), top_k(25), *cuts]),
         (overridden, [penalty, temperature(0.4), top_k(3)]),

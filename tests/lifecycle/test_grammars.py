@@ -142,6 +142,21 @@ async def test_an_ordinary_grammar_overtakes_the_slow_ones_and_the_queue_is_boun
     assert not sandboxes()
 
 
+async def test_a_tenant_that_fills_a_sandboxs_line_holds_up_no_other_and_takes_its_checks_along(monkeypatch):
+    monkeypatch.setattr(grammars, "MAX_WAITING", 40)
+    async with aclosing(GrammarChecker(BYTES)) as checker:
+        many = [asyncio.create_task(checker.check(grammar_spec(regex=f"a{i}"), 1, "bob")) for i in range(41)]
+        with pytest.raises(EngineBusy, match="40 grammars are waiting"):
+            await many.pop()
+        await checker.check(grammar_spec(regex="b"), 1, "ann")
+        assert sum(one.done() for one in many) <= 2
+        for one in many:
+            one.cancel()
+        await until(lambda: not checker._running)
+        assert len(checker._results) <= 4
+        await checker.check(grammar_spec(regex="a39"), 1, "bob")
+
+
 async def test_a_killed_or_frozen_sandbox_is_replaced_and_results_are_cached(monkeypatch):
     monkeypatch.setattr(grammars, "MAX_CACHED_RESULTS", 2)
     async with aclosing(GrammarChecker(BYTES)) as checker:
@@ -186,6 +201,7 @@ async def test_a_costly_grammar_is_rate_limited(monkeypatch):
         await checker.check(grammar_spec(regex="a"), 1)
         with pytest.raises(EngineBusy):
             await checker.check(grammar_spec(regex="a"), 1)
+        await checker.check(grammar_spec(regex="a"), 1, "another tenant")
 
 
 async def test_a_call_that_leaves_while_it_waits_is_not_charged():

@@ -107,7 +107,7 @@ async def test_talk_of_a_call_in_the_thinking_is_reasoning(host, tools, talk):
 @pytest.mark.parametrize(("talk", "is_call"), [("Hm\n", True), ("With ", False), ("```\n", False)])
 def test_the_workers_grammar_starts_at_an_opener_only_where_that_can_be_a_call(host, talk, is_call):
     grammar = host.valid(tools=STRICT).sampling.grammar
-    constraint = Grammars(host.spec).open(grammar, host.encode(f"{talk}<tool_call>"))
+    constraint = Grammars(host.spec)._build(grammar, host.encode(f"{talk}<tool_call>"))
     assert len(constraint.masks(host.encode(","))) == (1 if is_call else 2)
 
 

@@ -29,7 +29,7 @@ def sample(raw: Tensor, batch: ForwardBatch, pick: int) -> int:
     keep = z >= floats[draw.LOG_MIN_P]
     if floats[draw.TOP_P] < 1:
         order = logits.argsort(descending=True)
-        probs = z[order].softmax(0)
+        probs = z.masked_fill(~keep, -math.inf)[order].softmax(0)
         keep &= logits >= logits[order][probs.cumsum(0) - probs < floats[draw.TOP_P]][-1]
     key = draw.noise_key(ints[draw.SEED_KEY], position)
     noise = -(-torch.from_numpy(draw.uniforms(key, tokens.numpy())).log()).log()

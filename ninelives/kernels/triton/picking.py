@@ -174,7 +174,9 @@ def find_cuts(
                 cut = _find_cut(cut, top_k.to(tl.float32), values, maxima, row_max, flat, vocab, BLOCK)
             if top_p < 1:
                 sharpness = tl.minimum((1 / temperature).to(tl.float32), _LIMIT)
-                pivots = tl.full([_PIVOTS], 0, tl.int32) + cut
+                floor = row_max + tl.minimum(temperature, _LIMIT) * tl.load(floats + _LOG_MIN_P)
+                least = tl.maximum(cut, _key(tl.maximum(floor, -2 * _LIMIT).to(tl.float32)))
+                pivots = tl.full([_PIVOTS], 0, tl.int32) + least
                 total = tl.max(_weights_from(pivots, values, maxima, row_max, sharpness, vocab, BLOCK), 0)
                 need = (top_p * total).to(tl.float32)
                 cut = _find_cut(cut, need, values, maxima, row_max, sharpness, vocab, BLOCK)

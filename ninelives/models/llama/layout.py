@@ -33,9 +33,8 @@ class LlamaLayout(Layout):
         hidden, q, kv = spec.hidden_size, spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
         for part, size in {"q": q * (1 + spec.attention_gate), "k": kv, "v": kv}.items():
             yield from self.projection(f"{name}.{part}_proj", size, hidden, spec.qkv_bias)
-        yield from self.projection(
-            f"{name}.o_proj", hidden, self.share.heads_of(spec)[0].times(spec.head_dim), spec.out_bias
-        )
+        heads, _ = self.share.heads_of(self.whole.of_layer(index))
+        yield from self.projection(f"{name}.o_proj", hidden, heads.times(spec.head_dim), spec.out_bias)
         if spec.qk_norm:
             yield from (self.norm(f"{name}.{part}_norm", spec.head_dim) for part in "qk")
 

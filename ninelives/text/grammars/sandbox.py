@@ -22,6 +22,7 @@ import msgspec
 import psutil
 from llguidance import LLMatcher
 
+from ninelives.specs.grammars import MAX_MASK_S
 from ninelives.text.grammars.answers import needs_validation, validate
 from ninelives.text.grammars.matcher import Matchers
 from ninelives.text.grammars.protocol import HEADER, MAX_MEMORY_BYTES, Answer, CheckRequest, CheckResult
@@ -30,7 +31,6 @@ from ninelives.text.grammars.spec import read_grammar_spec
 STACK_BYTES = 2 << 20  # these two are far below a worker's, so what passes here cannot overflow there
 RECURSION_LIMIT = 500
 WALK_TOKENS, WALK_S = 64, 0.03  # whichever comes first; a large vocabulary makes even ordinary masks slow
-MAX_MASK_S = 0.25
 
 _EXCERPT = re.compile(r"\n *\d+ \| .*|<non-verbose/>", re.DOTALL)
 _POSITION = re.compile(r"^(at )?\d+\(\d+\): ")

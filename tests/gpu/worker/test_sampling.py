@@ -62,6 +62,7 @@ def assert_frequencies(tokens, logits):
         {"top_k": 7},
         {"top_p": 0.7},
         {"min_p": 0.15},
+        {"temperature": 2.0, "min_p": 0.4, "top_p": 0.6},
         {"temperature": 2.0, "top_k": 12, "top_p": 0.8},
         {"temperature": 1.5, "top_k": 30, "top_p": 0.8, "min_p": 0.2, "repetition_penalty": 1.7},
     ],
@@ -71,9 +72,9 @@ def test_frequencies_match_transformers(backend, settings):
     processors = {
         "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
         "temperature": transformers.TemperatureLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,  # where vLLM applies it
         "top_k": transformers.TopKLogitsWarper,
         "top_p": transformers.TopPLogitsWarper,
-        "min_p": transformers.MinPLogitsWarper,
     }
     logits = torch.tensor(LOGITS[None])
     for name, processor in processors.items():

@@ -208,7 +208,8 @@ def _pick(work: Workspace, vocab: int, top: float, batch: int, pick: int) -> int
         store(work.weights, index, exp((load(work.values, index) - splat(top)) * splat(1 / temperature)))
     cut = -_MAX_FLOAT
     if top_p < 1:
-        cut = _cut_for(work, count, top_p * _mass_from(work, count, cut))
+        mass = _mass_from(work, count, max(top + temperature * floor, cut))
+        cut = _cut_for(work, count, top_p * mass)
     winner, best, bar = NO_TOKEN, _BELOW_ANY_NOISE, math.exp(-_BELOW_ANY_NOISE)
     for i in range(count):
         if work.values[i] < cut:
