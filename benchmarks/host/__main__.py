@@ -6,12 +6,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.host import actors, idle, streams
+from benchmarks.host import actors, idle, scaling, streams
 from benchmarks.host.model import write_model
 from ninelives.cli.limits import allow_many_sockets
 from ninelives.cli.values import at_least
 
-PARTS = ("actors", "streams", "idle")
+PARTS = ("actors", "streams", "scaling", "idle")
 
 
 def main() -> int:
@@ -20,7 +20,7 @@ def main() -> int:
     add("--only", action="append", choices=PARTS, help="Run this part; repeat it for more. Default: all.")
     add("--turns", type=at_least(int, 1, most=10), default=9, help="That each case of `actors` gets.")
     add("--tokens", type=at_least(int, 200, most=2000), default=800, help="In each of the streams.")
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="For the idle server.")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="For `idle`, and its tokenizer for `scaling`.")
     arguments, missed = parser.parse_args(), 0
     allow_many_sockets()
     with tempfile.TemporaryDirectory() as name:
@@ -29,6 +29,7 @@ def main() -> int:
         parts = {
             "actors": lambda: actors.measure(model, folder, arguments.turns),
             "streams": lambda: streams.measure(model, folder, arguments.tokens),
+            "scaling": lambda: scaling.measure(model, folder, arguments.model),
             "idle": lambda: idle.measure(arguments.model),
         }
         for part in dict.fromkeys(arguments.only or PARTS):

@@ -17,7 +17,7 @@ from typing import Any
 
 from benchmarks.host.figures import Figure
 from benchmarks.host.model import FIRST_CLOCK_TOKEN, MAX_LENGTH
-from benchmarks.host.worker import count_steps, read_steps
+from benchmarks.host.worker import command, count_steps, read_steps
 from ninelives.config.settings import EngineSettings, read_settings
 from ninelives.engine import Engine, open_engine
 
@@ -96,8 +96,8 @@ async def open_case(model: str, case: Case, log: Path) -> AsyncIterator[EngineUn
         "max_num_batched_tokens": MAX_LENGTH,
         "num_gpu_blocks_override": case.pages,
     }
-    settings, command = read_settings(EngineSettings, flags), ("benchmarks.host.worker", str(log))
-    async with open_engine(model, settings, command) as engine, AsyncExitStack() as streams:
+    settings = read_settings(EngineSettings, flags)
+    async with open_engine(model, settings, command(log)) as engine, AsyncExitStack() as streams:
 
         async def submit(number: int, length: int) -> None:
             prompt = [FIRST_CLOCK_TOKEN + number] + [number % 16] * (length - 1)

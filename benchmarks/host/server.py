@@ -2,6 +2,7 @@
 
 import os
 
+from benchmarks.host.worker import command
 from ninelives.actors.child import die_with
 from ninelives.cli import serve
 from ninelives.cli.exits import run_and_exit
@@ -13,4 +14,4 @@ if __name__ == "__main__":
     serve.add_command(parser)
     parser.add_argument("--step-log", required=True)
     arguments = parser.parse_args()
-    run_and_exit(lambda: serve.run(arguments, ("benchmarks.host.worker", arguments.step_log)))
+    run_and_exit(lambda: serve.run(arguments, command(arguments.step_log)))

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.host.worker LOG KERNELS SOCKET HOST_PID`: a real worker that computes nothing."""
+"""`python -m benchmarks.host.worker LOG PACE KERNELS SOCKET HOST_PID`: a worker that computes nothing."""
 
 import struct
 import sys
@@ -13,6 +13,10 @@ from ninelives.messages.steps import Plan, RowResult, StepResult
 
 PACE_S = 0.010
 _ENTRY = struct.Struct("ddq")
+
+
+def command(log: Path | str, pace_s: float = PACE_S) -> tuple[str, ...]:
+    return "benchmarks.host.worker", str(log), str(pace_s)
 
 
 class Step(NamedTuple):
@@ -31,10 +35,11 @@ def read_steps(log: Path) -> list[Step]:
 
 
 class PacedDevice:
-    """Each step takes PACE_S, and is logged. The time between steps is what the host wasted."""
+    """Each step takes the same time, and is logged. The time between steps is what the host wasted."""
 
     def __init__(self) -> None:
         self._log = Path(sys.argv[1]).open("ab", buffering=0)  # noqa: SIM115 (it lasts as long as the process)
+        self._pace_s = float(sys.argv[2])
         self._prompt_lengths: dict[int, int] = {}
         self._results: deque[StepResult] = deque()
 
@@ -50,7 +55,7 @@ class PacedDevice:
             lengths.pop(lease, None)
         lengths |= {opening.lease: len(opening.tokens) for opening in plan.openings}
         samples = [row.end >= lengths[row.lease] for row in plan.rows]
-        time.sleep(max(0.0, began + PACE_S - time.monotonic()))
+        time.sleep(max(0.0, began + self._pace_s - time.monotonic()))
         results = (RowResult(), RowResult((clock_token(),)))
         answer = StepResult(plan.epoch, plan.step, [results[has_token] for has_token in samples])
         self._log.write(_ENTRY.pack(began, time.monotonic(), len(plan.rows)))

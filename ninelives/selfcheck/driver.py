@@ -17,8 +17,8 @@ from ninelives.specs.worker import WorkerSpec
 
 TASK_TIMEOUT_S = 600.0
 FLASHINFER_TIMEOUT_S = 1800.0  # it builds its kernels with nvcc
-# Under `auto`, a backend that cannot be opened is replaced whole.
-_SUCCESSORS: dict[Backend, Backend] = {"flashinfer": "triton", "triton": "cpu", "cpu": "reference"}
+# Under `auto`, a backend that cannot be opened is replaced whole, but only on the same device.
+_SUCCESSORS: dict[Backend, Backend] = {"flashinfer": "triton", "cpu": "reference"}
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -110,9 +110,11 @@ class _SelfCheck:
             raise StartupError(f"{what}: {answer.problem}.")
 
     def _replace_backend(self, problem: str) -> Outcome:
-        spec, successor = self._spec, _SUCCESSORS[self._spec.kernels]
-        if spec.device.is_named:
-            raise StartupError(f"The {spec.kernels} kernels cannot run: {problem}.")
+        spec, successor = self._spec, _SUCCESSORS.get(self._spec.kernels)
+        if spec.device.is_named or successor is None:
+            is_told = spec.kernels == "cpu" or "--kernels cpu" in problem
+            way_out = "" if is_told else "; to serve without the GPU, use --kernels cpu"
+            raise StartupError(f"The {spec.kernels} kernels cannot run: {problem}{way_out}.")
         notice = f"The {successor} kernels replace the {spec.kernels} kernels, which cannot run: {problem}."
         return Outcome(successor, spec.device, [notice])
 

@@ -8,6 +8,7 @@ from ninelives.cli.flags import SETTINGS
 from ninelives.cli.foreign import FOREIGN
 from ninelives.config.settings import ServerSettings, flag
 from ninelives.http import access
+from ninelives.observe import process
 from ninelives.observe.families import FAMILIES
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -46,7 +47,7 @@ def foreign(is_refused):
 
 
 def metrics():
-    families = [*FAMILIES, access.CALLS, access.DURATIONS, access.FINE_DURATIONS]
+    families = [*FAMILIES, access.CALLS, access.DURATIONS, access.FINE_DURATIONS, *process.FAMILIES]
     return table(("Name", "Type", "Meaning"), [(f"`{one.name}`", one.type, one.help) for one in families])
 
 

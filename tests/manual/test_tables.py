@@ -17,9 +17,8 @@ from ninelives.http.openai import tokens
 from ninelives.http.responses import store
 from ninelives.http.routes import OPEN_PATHS, ROUTES
 from ninelives.lifecycle import grammars, options
-from ninelives.lifecycle.supervisor import MAX_HELD_VALUES
+from ninelives.specs.grammars import MAX_MASK_S
 from ninelives.text.grammars.protocol import MAX_MEMORY_BYTES
-from ninelives.text.grammars.sandbox import MAX_MASK_S
 from ninelives.text.grammars.spec import KINDS, MAX_SPEC_CHARS
 from ninelives.text.history import MAX_MESSAGES, MAX_PARSED_MARKS
 from tests.config.tables import TABLES, up_to_date
@@ -46,7 +45,6 @@ def test_the_routes_refused_fields_and_limits_match_the_code():
     assert [int(limit[1]) << (20 if limit[2] else 0) for limit in stated if limit] == [
         body.MAX_BODY_BYTES,
         body.READ_TIMEOUT_S,
-        body.MAX_BUFFERED_BYTES,
         body.MAX_DEPTH,
         body.MAX_OBJECTS,
         body.MAX_VALUES,
@@ -57,10 +55,7 @@ def test_the_routes_refused_fields_and_limits_match_the_code():
         options.MAX_CHOICES,
         options.MAX_LOGPROB_VALUES,
         options.MAX_COPIED_TOKENS,
-        MAX_HELD_VALUES,
         tokens.MAX_DECODED_TOKENS,
-        store.MAX_RESPONSES,
-        store.MAX_STORED_BYTES,
         store.MAX_CONVERSATION_BYTES,
     ]
 

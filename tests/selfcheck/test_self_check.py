@@ -196,6 +196,15 @@ async def test_without_a_gpu_a_named_cuda_backend_is_refused(tiny, monkeypatch):
             pass
 
 
+async def test_a_gpu_that_cannot_be_opened_is_not_left_for_the_cpu_under_auto(tiny, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    spec = worker_spec(tiny, "triton")
+    assert not spec.device.is_named
+    with pytest.raises(StartupError, match=r"The triton kernels cannot run: .*use --kernels cpu"):
+        await driver.self_check(spec, 1)
+
+
 async def test_what_python_prints_as_it_starts_is_not_taken_for_an_answer(tiny, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("print('Welcome', flush=True)")
     environment = child_environment()
