@@ -5,11 +5,14 @@ import os
 import re
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
 
+from ninelives import StartupError
 from ninelives.cli.serve import parse_serve_args
+from ninelives.http.addresses import with_environment
 from ninelives.http.server import HANDLER_SHUTDOWN_S
 from tests.faults.harness import frozen, kill
 from tests.support.servers import run_server
@@ -26,16 +29,21 @@ def instructions(name):
     return re.findall(rf"^{name} (.*)$", DOCKERFILE, re.MULTILINE)
 
 
-def served(words):
+def served(words, *variables):
+    """The server's settings, with these variables set."""
     assert words[0] == "serve"
     line = parse_serve_args(words[1:])
     assert line.notices == []
-    return line.server
+    with mock.patch.dict(os.environ, dict.fromkeys(variables, "1"), clear=True):
+        return with_environment(line.server)
 
 
 def test_the_image_serves_on_the_port_that_it_exposes():
     assert json.loads(*instructions("ENTRYPOINT"))[-1] in PROJECT["scripts"]
-    server = served(json.loads(*instructions("CMD")))
+    words, variables = json.loads(*instructions("CMD")), re.findall(r"(\w+)=", " ".join(instructions("ENV")))
+    with pytest.raises(StartupError, match="needs a key"):
+        served(words, *variables)
+    server = served(words, *variables, "VLLM_API_KEY")
     assert (server.host, [str(server.port)]) == ("0.0.0.0", instructions("EXPOSE"))
 
 
@@ -56,7 +64,8 @@ def test_the_pod_fits_the_image():
 
 
 def test_the_service_and_the_health_probes_reach_the_servers_port():
-    server, (port,) = served(CONTAINER["args"]), CONTAINER["ports"]
+    variables = [variable["name"] for variable in CONTAINER["env"]]
+    server, (port,) = served(CONTAINER["args"], "KUBERNETES_SERVICE_HOST", *variables), CONTAINER["ports"]
     assert (server.host, server.port) == ("0.0.0.0", port["containerPort"])
     probed = {CONTAINER[name]["httpGet"]["port"] for name in CONTAINER if name.endswith("Probe")}
     assert probed == {SERVICE["spec"]["ports"][0]["targetPort"]} == {port["name"]}

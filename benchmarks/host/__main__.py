@@ -20,7 +20,11 @@ def main() -> int:
     add("--only", action="append", choices=PARTS, help="Run this part; repeat it for more. Default: all.")
     add("--turns", type=at_least(int, 1, most=10), default=9, help="That each case of `actors` gets.")
     add("--tokens", type=at_least(int, 200, most=2000), default=800, help="In each of the streams.")
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="For `idle`, and its tokenizer for `scaling`.")
+    add(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="For `idle`; `scaling` has its tokenizer.",
+    )
     arguments, missed = parser.parse_args(), 0
     allow_many_sockets()
     with tempfile.TemporaryDirectory() as name:

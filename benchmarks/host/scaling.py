@@ -114,13 +114,13 @@ async def measure(
         "max_num_batched_tokens": 8192,
         "num_gpu_blocks_override": MAX_LENGTH // 8,
     }
-    settings, service = read_settings(EngineSettings, flags), Service(ServerSettings(host="127.0.0.1", port=0))
-    async with open_engine(model, settings, command(folder / "scaling", 0)) as service.loaded:
-        async with listening(service, 16) as url:
-            client = HostileClient(urlsplit(url).port or 0)
-            return [
-                figure
-                for part, size in usual.items()
-                for path in PROTOCOLS
-                for figure in await _compare(client, path, part, size, rounds)
-            ]
+    service = Service(ServerSettings(host="127.0.0.1", port=0))
+    opening = open_engine(model, read_settings(EngineSettings, flags), command(folder / "scaling", 0))
+    async with opening as service.loaded, listening(service, 16) as url:
+        client = HostileClient(urlsplit(url).port or 0)
+        return [
+            figure
+            for part, size in usual.items()
+            for path in PROTOCOLS
+            for figure in await _compare(client, path, part, size, rounds)
+        ]

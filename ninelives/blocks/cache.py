@@ -33,13 +33,13 @@ class PrefixCache:
         self._pending = Counter[bytes]()  # pages that open leases are about to compute
         self._candidate = _Candidate(-1, [])
 
-    def open(self, new_lease: OpenLease) -> Lease | None:
+    def open(self, new_lease: OpenLease, room_pages: int) -> Lease | None:
         """Start a lease on its cached prefix. None means wait: for room, or for a longer prefix."""
         if self._candidate.lease != new_lease.lease:
             self._candidate = _Candidate(new_lease.lease, self._digests(new_lease))
         if self._has_state and not self._slots.available:
             return None
-        if self._candidate.needed_pages > self._pages.available:
+        if self._candidate.needed_pages > room_pages:
             return None
         digests = self._candidate.digests
         reachable = digests[: new_lease.max_cached // self._capacity.page_size]
@@ -51,7 +51,7 @@ class PrefixCache:
         # Cached pages that no request holds count as free, so only the hits in use lower the need.
         in_use = sum(page in self._pages.ref_counts for page in hits)
         self._candidate.needed_pages = self._capacity.pages_for(len(new_lease.key.tokens)) - in_use
-        if self._candidate.needed_pages > self._pages.available:
+        if self._candidate.needed_pages > room_pages:
             return None
         for page in hits:
             self._pages.share(page)

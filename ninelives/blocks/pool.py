@@ -177,8 +177,9 @@ class BlockPool:
             fits = spare_tokens >= (1 if message.may_chunk else len(new_lease.key.tokens))
             if not fits or (prefill_budget and prefill_budget.is_spent):
                 break
-            if (lease := self._cache.open(new_lease)) is None:
-                lacking = self._cache.needed_pages - self._pages.available
+            room_pages = self._pages.available - message.promised_pages
+            if (lease := self._cache.open(new_lease, room_pages)) is None:
+                lacking = self._cache.needed_pages - room_pages
                 return rows, (new_lease.lease, max(lacking - self._draining_pages(), 0) if lacking > 0 else 0)
             self._leases[new_lease.lease] = lease
             start = len(lease.pages) * self._capacity.page_size

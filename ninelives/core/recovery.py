@@ -44,7 +44,7 @@ from ninelives.actors.deadline import Deadline
 from ninelives.core.epoch import Epoch, RowRange
 from ninelives.core.request_table import RequestTable
 from ninelives.messages.prompt_key import PromptKey
-from ninelives.messages.requests import Job, PoisonDetected
+from ninelives.messages.requests import Job, Pardoned, PoisonDetected
 from ninelives.messages.steps import Sampling
 from ninelives.scheduler.scheduler import MAX_ADMISSIONS_PER_STEP
 
@@ -139,9 +139,10 @@ class Recovery:
         charged = dict.fromkeys(by_priority[:near] + by_age[:near] + by_age[-MAX_ADMISSIONS_PER_STEP:])
         return self._charge(epoch, charged, from_outside=False, at_once=False)
 
-    def on_give_up(self) -> None:
+    def on_give_up(self) -> Pardoned:
         for job in self.restart_policy.quarantined:
             self._quarantine.unblock(job)
+        return Pardoned([job.tenant for job in self.restart_policy.quarantined])
 
     def _charge(
         self, epoch: Epoch, in_flight: dict[int, RowRange], *, from_outside: bool, at_once: bool

@@ -308,7 +308,7 @@ class Core:
         self._effects += self._incidents.add(cause, detail, recalled)
 
     def _give_up(self, reason: str) -> None:
-        self._recovery.on_give_up()
+        self._effects.append(self._recovery.on_give_up())
         self._effects += self._incidents.close(recovered=False)
         self._effects.append(CoreFailed(self.replica, reason, at_start=self._phase == "starting"))
         self.close()

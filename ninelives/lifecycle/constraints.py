@@ -96,7 +96,9 @@ class ConstraintBuilder:
                 'use "required", "none" or a tool\'s name.',
                 "tool_choice",
             )
-        is_restricted = len(tools) < len(offered) or any(tool.strict for tool in tools.values())
+        is_restricted = len(tools) < len(offered) or any(
+            one.strict or one.input_grammar for one in tools.values()
+        )
         return ToolCallConfig(
             tools=tools,
             parser=self._tool_parser,

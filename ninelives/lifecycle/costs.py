@@ -14,7 +14,7 @@ SCORE_BYTES = 80  # one logprob in the log
 LOGPROB_BYTES = 100  # the same in a result
 MAX_WEIGHED_ITEMS = 1 << 22
 
-_TEMPLATE_COPIES = 8  # of a conversation's text, while it is rendered
+_TEMPLATE_COPIES = 10  # of a conversation's text, while it is rendered plain and masked
 _ITEM_BYTES = 400  # a message or a part of a schema, which is copied a few times
 _MARK_BYTES = 250  # a value in a tool call's arguments, parsed and rendered
 _TOKENIZER_BYTES = 320  # for each byte that it works on

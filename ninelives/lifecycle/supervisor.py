@@ -32,6 +32,7 @@ from ninelives.messages.requests import (
     GaveUp,
     Job,
     Output,
+    Pardoned,
     PoisonDetected,
     Recall,
     Refusal,
@@ -45,7 +46,7 @@ from ninelives.text.tokenizer import Tokenizer
 class RequestSupervisor:
     """It numbers the requests and bounds how many are open. Only it tells a core to submit or withdraw."""
 
-    accepts = (Deliver, Interrupted, GaveUp)
+    accepts = (Deliver, Interrupted, Pardoned, GaveUp)
 
     def __init__(
         self,
@@ -143,6 +144,9 @@ class RequestSupervisor:
                 for request in message.requests:
                     if progression := self._progressions.get(request):
                         progression.call.note_incident(message.incident)
+            case Pardoned():
+                for tenant in message.tenants:
+                    self._ration.pardon(tenant)
             case GaveUp():
                 self._closed_because = self._closed_because or message.reason
                 return self.stop(list(self._live.values()), EngineFailed(message.reason))

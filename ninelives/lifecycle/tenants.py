@@ -85,6 +85,11 @@ class PoisonRation:
         if tenant:
             self._convictions[tenant] = self._convictions.get(tenant, (0, now))[0] + 1, now + THROTTLE_S
 
+    def pardon(self, tenant: str) -> None:
+        if tenant in self._convictions:
+            count, until = self._convictions[tenant]
+            self._convictions[tenant] = max(count - 1, 0), until
+
     def refusal(self, tenant: str, now: float) -> TenantThrottled | None:
         count, until = self._convictions.get(tenant, (0, now))
         if count < MAX_CONVICTIONS or until <= now:

@@ -106,6 +106,12 @@ class CoreFailed(Message, frozen=True):
     at_start: bool
 
 
+class Pardoned(Message, frozen=True):
+    """A replica's machine was at fault, so these convictions do not count against their tenants."""
+
+    tenants: list[str]  # one for each
+
+
 class GaveUp(Message, frozen=True):
     """The engine has ended, or was closed. Every open request fails for this reason."""
 

@@ -63,6 +63,7 @@ class Reserve(CoreMessage, frozen=True):
     may_chunk: bool = True  # otherwise a new lease waits for a step that holds its whole log
     # The prefill budget left after the running requests. None if no request is decoding.
     prefill_budget: PrefillBudget | None = None
+    promised_pages: int = 0  # that running prompts need after this step, and no new lease may count on
 
 
 class Reserved(CoreMessage, frozen=True):

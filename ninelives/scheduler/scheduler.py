@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Hashable
 from itertools import count
+from math import ceil
 from operator import attrgetter
 
 import msgspec
@@ -21,6 +22,7 @@ from ninelives.messages.requests import (
 )
 from ninelives.messages.scheduling import (
     Commit,
+    ExtendLease,
     Launch,
     PrefillBudget,
     Release,
@@ -168,7 +170,16 @@ class Scheduler:
         # Whatever the policy, a prompt is cut if no step could hold it, as when memory has run short.
         may_chunk = self._policy.chunks_prompts or any(one.length > self.step_tokens for one in starting[:1])
         new_leases = [sequence.open_lease() for sequence in starting[:spare]]
-        return [*effects, Reserve(self._epoch, extensions, new_leases, spare, may_chunk, budget)]
+        promised = self._promised_pages(extensions) if new_leases else 0
+        return [*effects, Reserve(self._epoch, extensions, new_leases, spare, may_chunk, budget, promised)]
+
+    def _promised_pages(self, extensions: list[ExtendLease]) -> int:
+        """Prompts take turns, so a new one could take the pages that a running one was admitted for."""
+        ends, size = {one.lease: one.end for one in extensions}, self._policy.page_size
+        prefills = (one for one in self._running.values() if one.planned < len(one.tokens))
+        return sum(
+            ceil(one.length / size) - ceil(ends.get(one.lease, one.planned) / size) for one in prefills
+        )
 
     def _next_in_line(self) -> list[Sequence]:
         """While others run, a request whose grammar is not compiled yet lets the next ones pass."""

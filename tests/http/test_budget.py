@@ -152,12 +152,12 @@ async def test_charges_cover_what_is_allocated_and_return_to_zero(site, monkeypa
         with tracing():
             await asyncio.gather(*map(client.exchange, mix))
             await until(lambda: not budget.used_bytes)
-            left_bytes, peak_bytes = tracemalloc.get_traced_memory()
+            # A thread lets go of its work a moment after the charge for it. A cycle never would.
+            await until(lambda: tracemalloc.get_traced_memory()[0] <= UNCHARGED_BYTES)
+            _, peak_bytes = tracemalloc.get_traced_memory()
         told = [calls.index(call) for call in mix], client.endings
-        print(told, peak_bytes >> 10, charged[0] >> 10, left_bytes >> 10)
         assert client.endings.keys() <= {"200", "400"}, told
         assert peak_bytes <= charged[0] + UNCHARGED_BYTES, told
-        assert left_bytes <= UNCHARGED_BYTES, told
 
 
 async def test_stored_responses_give_way_by_last_use_and_only_their_own_tenants(site):

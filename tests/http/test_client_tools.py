@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import tool_loop
 from ninelives import InvalidRequest
+from ninelives.actors.memory import Account, MemoryBudget
 from ninelives.http.responses import references
 from ninelives.http.responses.request import Item
 from tests.http import test_messages as messages
@@ -123,9 +124,11 @@ def test_references_cannot_multiply_a_long_item_without_limit():
             return item
 
     reference = Item(type="item_reference", id=item["id"])
-    assert references.with_references([reference], lambda _: Stored())[0].content == item["content"]
+    charge = Account(MemoryBudget(1 << 30), "").charge()
+    assert references.with_references([reference], lambda _: Stored(), charge)[0].content == item["content"]
+    assert charge.size_bytes > 1 << 20
     with pytest.raises(InvalidRequest, match=str(references.MAX_REFERENCED_BYTES)):
-        references.with_references([reference] * 10_000, lambda _: Stored())
+        references.with_references([reference] * 10_000, lambda _: Stored(), charge)
 
 
 @pytest.mark.parametrize(("said", "ending"), [("Hm,", "<think>\nHm,"), ("Hm, so.</think>It", "(Hm, so.)It")])

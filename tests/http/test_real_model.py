@@ -214,7 +214,7 @@ def test_a_forced_tool_loop_runs_on_responses(client, length_with_result):
     with client.responses.stream(
         input=[result], previous_response_id=first.id, tool_choice="none", **ask
     ) as stream:
-        second = stream.get_final_response()
+        second = list(stream)[-1].response  # the helper gives none for an answer that was cut
     assert second.output_text and second.usage.input_tokens >= length_with_result
 
 

@@ -73,12 +73,12 @@ async def test_needing_fewer_pages_than_are_held_costs_nothing(hybrid, monkeypat
 async def test_a_true_violation_touches_only_its_request(hybrid, monkeypatch):
     extend_lease, violations = Sequence.extend_lease, {tuple(call(1)[0]): 1, tuple(call(2)[0]): 2}
 
-    def illegal_extension(sequence, end, drafts):
+    def illegal_extension(sequence, end):
         prompt = sequence.tokens[: sequence.job.prompt_length]
         if sequence.slack and violations.get(prompt):
             violations[prompt] -= 1
-            return msgspec.structs.replace(extend_lease(sequence, end, drafts), slack=10_000)
-        return extend_lease(sequence, end, drafts)
+            return msgspec.structs.replace(extend_lease(sequence, end), slack=10_000)
+        return extend_lease(sequence, end)
 
     async with open_drafting(hybrid, calm=False, **FLAGS | {"num_gpu_blocks_override": 400}) as engine:
         expected = await asyncio.gather(*(generate(engine, number) for number in range(6)))

@@ -8,9 +8,8 @@ import random
 import numpy as np
 import pytest
 
-from ninelives import EngineBusy, InvalidRequest
+from ninelives import InvalidRequest
 from ninelives.lifecycle import options as limits
-from ninelives.lifecycle import supervisor
 from ninelives.lifecycle.options import Options
 from tests.lifecycle.extremes import EXTREMES
 from tests.support.engines import open_engine
@@ -55,7 +54,8 @@ async def test_every_extreme_option_is_refused_by_name_or_served_alone_and_in_co
         for call, subject in ((engine.generate, "Hi"), (engine.chat, MESSAGES)):
             for field in FIELDS:
                 params = await asyncio.gather(*(blamed(call, subject, **{field: v}) for v in values))
-                assert set(params) == {None, field}, field
+                lengthens_prompt = field in ("documents", "tools") and call == engine.chat
+                assert set(params) == {None, field, *["input_tokens"] * lengthens_prompt}, field
                 served[field] = [v for v, param in zip(values, params, strict=True) if param is None]
 
         for call, field in ((engine.generate, "prompt"), (engine.chat, "messages")):
@@ -101,14 +101,14 @@ async def test_each_limit_admits_its_bound_and_refuses_one_more(tmp_path):
             assert refusal.value.param == field
 
 
-async def test_what_a_calls_prompts_share_is_counted_once_and_its_copies_are_limited(tmp_path, monkeypatch):
-    monkeypatch.setattr(supervisor, "MAX_HELD_VALUES", 6000)
+async def test_what_a_calls_prompts_share_is_counted_once_and_its_copies_are_limited(tmp_path):
     allowed = {"allowed_token_ids": [*range(5000)], "max_tokens": 400, "ignore_eos": True}
     async with open_engine(write_tiny(tmp_path, vocab_size=5000)) as engine:
         async with engine.stream([[5]] * 20, n=2, **allowed):
-            assert await blamed(engine.generate, [5]) is None
-            with pytest.raises(EngineBusy, match="6000 token ids"):
-                await engine.generate([5], **allowed)
+            many_bytes = engine.memory_budget.used_bytes
+            async with engine.stream([5], **allowed):
+                one_bytes = engine.memory_budget.used_bytes - many_bytes
+        assert 5000 * 32 < one_bytes < many_bytes < 3 * one_bytes
         most = limits.MAX_COPIED_TOKENS // 5000
         assert len(await engine.render([[5]] * most, **allowed)) == most
         assert await blamed(engine.generate, [[5]] * (most + 1), **allowed) == "n"

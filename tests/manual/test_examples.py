@@ -312,6 +312,13 @@ def test_the_simulator_passes(text, capsys):
 
 
 @pytest.mark.slow
+@runs(r"ninelives chaos live .*--hostile", adapt=shrunk)
+def test_hostile_clients_are_sent_and_poison_is_rationed(text, shell):
+    """The other cases have a bar on speed, which no test may judge."""
+    assert "3 422, 1 429" in shell.run(f"{text} --duration 5 --case poison")
+
+
+@pytest.mark.slow
 @runs(r"ninelives chaos live", adapt=shrunk)
 def test_the_live_harness_passes(text, shell):
     printed = shell.run(f"{text} --duration 2 --calls 4 --clients 2 --gap 0.2")
@@ -342,6 +349,12 @@ def test_the_hosts_benchmark_tells_a_met_target_from_a_missed_one(text, shell, t
     figure, *rest = shell.run("python with_target.py --only idle --model ./dense", status).splitlines()
     assert figure.startswith("An idle server")
     assert rest == ["", verdict]
+
+
+@pytest.mark.slow
+@runs(r"python -m benchmarks\.step_overhead")
+def test_the_benchmark_of_a_steps_python_gives_its_figures(text, shell):
+    assert "penalties" in shell.run(f"{text} 1x16 --rounds 1")
 
 
 @pytest.mark.slow

@@ -21,8 +21,8 @@ from tests.support.tiny import write_tiny
 
 
 def swapped(operation):
-    return lambda real, self, weights, biases: real(
-        self, weights[::-1] if matmul_operation(weights) == operation else weights, biases
+    return lambda real, self, weights, *rest: real(
+        self, weights[::-1] if matmul_operation(weights) == operation else weights, *rest
     )
 
 
@@ -61,8 +61,8 @@ def without_drafts(real, self, batch):
 
 SLIPS = {
     "matmul": (CpuKernels, "linear", other_weights),
-    "fp8 matmul": (CpuKernels, "swiglu", swapped("fp8 matmul")),
-    "int4 matmul": (CpuKernels, "swiglu", swapped("int4 matmul")),
+    "fp8 matmul": (CpuKernels, "glu", swapped("fp8 matmul")),
+    "int4 matmul": (CpuKernels, "glu", swapped("int4 matmul")),
     "norm": (CpuKernels, "rms_norm", lambda real, self, weight, eps: real(self, 1.1 * weight, eps)),
     "q/k norm": (CpuKernels, "head_norm", lambda real, self, weights, eps: real(self, weights[:-1], eps)),
     "rope": (
@@ -78,7 +78,7 @@ SLIPS = {
     "experts": (
         CpuKernels,
         "experts",
-        lambda real, self, experts, k, *rest: real(self, experts, k - 1, *rest),
+        lambda real, self, experts, routing, *rest: real(self, experts, routing._replace(top_k=1), *rest),
     ),
     "sampling": (CpuKernels, "sample", without_top_k),
     "sampling: scores": (

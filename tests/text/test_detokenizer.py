@@ -78,7 +78,7 @@ def test_invalid_fallback_bytes_cost_only_themselves(byte_fallback, data):
 @pytest.mark.parametrize("unit", ["a", " ", "🙂", "The mill stood by the river. "], ids=ascii)
 def test_only_a_text_that_is_too_long_is_refused_untokenized(byte_level, unit):
     backend, tokenizer = byte_level
-    text = unit * (4 * SLICE_CHARS // len(unit) + 1)
+    text = unit * (16 * SLICE_CHARS // len(unit) + 1)
     count = len(backend.encode(text).ids)
     assert not tokenizer.surely_exceeds(text, count)
     assert tokenizer.surely_exceeds(text, count // 2)

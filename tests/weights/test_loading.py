@@ -163,7 +163,7 @@ def test_progress_rises_to_the_size_of_the_weights(tmp_path):
 
 @pytest.mark.parametrize("kernels", BACKENDS)
 def test_memory_holds_one_narrow_copy_and_no_untouched_page(tmp_path, kernels):
-    folder = write_tiny(tmp_path, "qwen2", dtype="bfloat16", vocab_size=400_000)
+    folder = write_tiny(tmp_path, "qwen2", dtype="bfloat16", vocab_size=50_000, hidden_size=384)
     spec, process = worker_spec(folder, kernels, num_pages=200_000), psutil.Process()
     load(spec)  # whatever a first load imports is not counted
     before = process.memory_info().rss

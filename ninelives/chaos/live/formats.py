@@ -43,7 +43,11 @@ _CHOICES = ["the tide is in", "the tide is out", "café fermé ☕"]
 
 TOOL_CALL = Format(
     "tool call",
-    {"tools": [_TOOL], "tool_choice": {"type": "function", "function": {"name": "adopt"}}},
+    {
+        "tools": [_TOOL],
+        "tool_choice": {"type": "function", "function": {"name": "adopt"}},
+        "truncate_prompt_tokens": 160,  # under a small vocabulary, the tool's description fills the context
+    },
     _is_cat,
 )
 FORMATS = (

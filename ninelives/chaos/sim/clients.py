@@ -17,12 +17,14 @@ from ninelives import (
     RequestQuarantined,
     Status,
     Stream,
+    TenantThrottled,
 )
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark
 from ninelives.chaos.sim.scenario import Call, Scenario
 from ninelives.lifecycle.sampling import sample_seed
+from ninelives.lifecycle.tenants import MAX_CONVICTIONS
 
 _FAILS_ALONE = (Mark.NON_FINITE, Mark.RAISE_IN_REQUEST, Mark.ILLEGAL_EXTENSION)
 # The marked ones finish if they need few rows.
@@ -174,6 +176,9 @@ class Clients:
                 is_expected = call.mark in _FAILS_ALONE or bool(
                     _seeds(call) & (self.glitched_seeds | self.revoked_seeds)
                 )
+            case TenantThrottled():
+                self.ledger.reach("tenant throttled")
+                is_expected = machines_break or self._poison_of(call.options["tenant"]) >= MAX_CONVICTIONS
             case EngineBusy() if "in the queue" in str(error):
                 self.ledger.reach("queue timeout")
                 is_expected = settings.queue_timeout < 60
@@ -185,6 +190,10 @@ class Clients:
             case _:
                 is_expected = isinstance(error, EngineFailed) and self.scenario.fault_mode == "all broken"
         self._require(call, is_expected, f"was innocent, and failed: {error!r}")
+
+    def _poison_of(self, tenant: str) -> int:
+        calls = [call for call in self.scenario.calls if call.options["tenant"] == tenant]
+        return sum(call.mark not in (None, *_FAILS_ALONE) for call in calls)
 
     async def _repeat(self, call: Call) -> None:
         with suppress(RequestQuarantined, EngineBusy, EngineFailed):

@@ -258,7 +258,7 @@ class FakeGroup:
         device = FakeDevice(spec, self._conditions)
         if self._conditions.bad_starts:
             self._conditions.bad_starts -= 1
-            if self.machine.random.random() < 0.5:
+            if self._conditions.loads == 1 or self.machine.random.random() < 0.5:  # the first sets the canary
                 raise WorkerDeath(signal.SIGSEGV)
             self._ledger.injected["worker failed to start"] += 1
             self.is_stuck = True

@@ -40,9 +40,9 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
         options, targets = body.options(passed, items)
         messages, options = await _chat(call, body, items, options)
         items_bytes = history.size_bytes
-        await history.reserve(2 * (items_bytes + call.body_bytes))  # both are encoded again
+        await history.reserve(3 * (items_bytes + call.body_bytes))  # both are encoded again
         response = Response(call.model, body.echoed(passed), targets)
-        conversation = encode(items) if body.store else b""
+        conversation = bytes(memoryview(encode(items))) if body.store else b""  # msgspec's has spare room
         history.resize(items_bytes + len(conversation) + response.echoed_bytes)
         try:
             stream = await call.enter(call.engine.stream_chat(messages, **options))

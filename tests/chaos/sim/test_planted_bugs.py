@@ -19,6 +19,7 @@ from ninelives.gpu.step import GpuStep
 from ninelives.gpu.supervisor import WorkerSupervisor
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.supervisor import RequestSupervisor
+from ninelives.lifecycle.tenants import PoisonRation
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.scheduler.scheduler import Scheduler
 from ninelives.scheduler.sequence import Sequence
@@ -121,6 +122,11 @@ BUGS = {
     "a crash in a compile charged to others": (Epoch.in_flight, "self.scheduler.compiling()", "()"),
     "a newcomer that waits for a seat": (Scheduler._reserve, "and not self._free_seats:", "and False:"),
     "a newcomer that waits for pages": (Scheduler._victims, "if pages else", "if False else"),
+    "one ration of poison for all tenants": (
+        PoisonRation.refusal,
+        "self._convictions.get(tenant, (0, now))",
+        "max(self._convictions.values(), default=(0, now))",
+    ),
     "one queue for all tenants": (Tenants._line, "yield seats, one.request", "yield 0, one.request"),
     "a tenant that is never in line": (
         Tenants.next_in_line,

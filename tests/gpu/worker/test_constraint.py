@@ -143,7 +143,7 @@ def check_calls(results):
     return {call.name for result in results for call in result.tool_calls}
 
 
-@pytest.mark.parametrize("parser", ["qwen3_coder", "hermes", None])
+@pytest.mark.parametrize("parser", ["qwen3_coder", "hermes", "none"])
 async def test_a_forced_call_is_valid_with_any_parser_or_none(folder, parser):
     host = Host(folder, tool_call_parser=parser, reasoning_parser="qwen3")
     results = await answers(host, 60, tools=TOOLS, tool_choice="required", structured_outputs={"regex": "a"})
