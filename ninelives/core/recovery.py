@@ -185,7 +185,7 @@ class FaultRecord:
     must_reach: int | None = None  # the position that clears it; None until its log is seen again
     faults: int = 0
     solo_crashes: int = 0
-    solo_crash_position: int | None = None  # of the last fault while it ran alone
+    solo_crash_rows: RowRange = None  # of the last fault while it ran alone
     is_pinned: bool = False  # on its replica, because it may be the cause
 
     def extend(self, rows: RowRange) -> None:
@@ -231,14 +231,19 @@ class CrashIsolator:
     def record_solo_crash(
         self, job: Job, rows: RowRange, now: float, *, from_outside: bool
     ) -> PoisonDetected | None:
-        """The suspect was alone at a fault. Once may be chance; twice at one position is not."""
+        """The suspect was alone at a fault. Once may be chance; twice at one position is not.
+
+        The step before the fatal one may or may not have been read, so it is enough that the rows overlap.
+        """
         record = self.records[job.request]
-        position = rows[0] if rows else len(job.key.tokens)
+        first, last = rows or (len(job.key.tokens),) * 2
+        before = record.solo_crash_rows
+        is_repeat = before is not None and first <= before[1] and before[0] <= last
         record.solo_crashes += not from_outside
-        if position == record.solo_crash_position or record.solo_crashes >= MAX_SOLO_CRASHES:
+        if is_repeat or record.solo_crashes >= MAX_SOLO_CRASHES:
             self._quarantine.block(job, self._replica, now)
             return PoisonDetected(job.request, confirmed=True)
-        record.solo_crash_position = position
+        record.solo_crash_rows = first, last
         if not from_outside and self._quarantine.rate_limit.is_reached(now):
             self._quarantine.pin_to_replica(job, self._replica, now)
             return PoisonDetected(job.request, confirmed=False)

@@ -58,7 +58,9 @@ async def check_newcomers(engine: Engine, deployment: Deployment, ledger: Ledger
         return
     ledger.reach("newcomers checked")
     everyone = {"data_parallel_rank": 0, "ignore_eos": True, "seed": 0}
-    for tenant, priority in (("newcomer", 9), ("hog", 0)):
+    # Against its own tenant a call keeps its last request, which may need the whole pool.
+    has_room = deployment.capacity.num_pages > deployment.capacity.pages_for(length)
+    for tenant, priority in (("newcomer", 9), ("hog", 0))[: 1 + has_room]:
         hog = engine.stream([6] * 12, n=40, max_tokens=length - 12, tenant="hog", **everyone)
         async with hog:
             await asyncio.sleep(FILL_S)

@@ -41,6 +41,7 @@ class HostFaults:
     armed: str | None = None
     broken_pool: BlockPool | None = None  # a stall or a leak takes a while to show
     revoked: set[int] = field(default_factory=set)  # seeds of the requests that lost a lease twice
+    schedulers: int = 0  # that have been made
 
     def fires(self, fault: str, cause: str) -> bool:
         if self.armed != fault:
@@ -68,6 +69,7 @@ def _scheduler(host_faults: HostFaults) -> type[Scheduler]:
             super().__init__(
                 epoch, msgspec.structs.replace(policy, prefill_budget=prefill_budget), step_tokens
             )
+            host_faults.schedulers += 1
             self.starvation = StarvationWatch(host_faults.ledger)
 
         def handle(self, message: Message) -> list[Message]:
@@ -146,6 +148,7 @@ def _request(host_faults: HostFaults) -> type[Request]:
     class WatchedRequest(Request):
         revocations = 0
         failed_drafts = 0  # since it last met a new scheduler
+        schedulers = 0  # as of its last admission
 
         def job(self) -> Job:
             """The grammar is added here, since a real one would first go to the sandbox process."""
@@ -174,8 +177,10 @@ def _request(host_faults: HostFaults) -> type[Request]:
             if isinstance(event, Admission) and self.valid.replica not in (None, event.replica):
                 ledger.reach("pin yielded")
             is_moved = isinstance(event, Admission) and event.replica != self.replica
-            if is_moved or (isinstance(event, Recall) and event.cause in ("recovery", "solo replay passed")):
+            if is_moved or (isinstance(event, Recall) and event.cause == "solo replay passed"):
                 self.failed_drafts = 0
+            if isinstance(event, Admission) and self.schedulers != host_faults.schedulers:
+                self.failed_drafts, self.schedulers = 0, host_faults.schedulers
             match event:
                 case Admission() if event.cached_tokens:
                     ledger.reach("cache hit")

@@ -51,8 +51,8 @@ BUGS = {
     "a repeated reply believed": (GpuStep.handle, "if message.step > self._retired_step", "if True"),
     "quarantine at the first solo crash": (
         CrashIsolator.record_solo_crash,
-        "position == record.solo_crash_position",
-        "True",
+        "if is_repeat or",
+        "if True or",
     ),
     "a quarantine that forgets": (Quarantine.is_blocked, "bool(blocked) and", "False and"),
     "a watchdog that never fires": (Core._set_timers, "elif not self._watchdog.is_set:", "elif False:"),
