@@ -11,9 +11,9 @@ import pytest
 import yaml
 
 from ninelives import StartupError
-from ninelives.cli.serve import parse_serve_args
 from ninelives.http.addresses import with_environment
 from ninelives.http.server import HANDLER_SHUTDOWN_S
+from tests.cli.parsing import parse_serve_args
 from tests.faults.harness import frozen, kill
 from tests.support.servers import run_server
 

@@ -3,23 +3,15 @@
 import argparse
 from collections.abc import Sequence
 
-from ninelives.cli.command_line import CommandLine, read_command_line
+from ninelives.cli.command_line import read_command_line
 from ninelives.cli.exits import exit_on_signals, exit_stopped
 from ninelives.cli.flags import add_flags
 from ninelives.cli.limits import allow_many_sockets, check_address_space, max_connections
-from ninelives.cli.parser import Parser
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
     add_flags(parser)
     parser.set_defaults(run=run)
-
-
-def parse_serve_args(words: Sequence[str]) -> CommandLine:
-    """What `ninelives serve WORDS` asks for. Raises StartupError."""
-    parser = Parser(prog="ninelives serve")
-    add_command(parser)
-    return read_command_line(parser.parse_args(words))
 
 
 @exit_on_signals()  # until the server takes them over, which it does before it starts a process

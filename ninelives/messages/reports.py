@@ -24,7 +24,7 @@ class Progress(Message, frozen=True):
     prompt_tokens: int
     cached_tokens: int
     first_token_waits_s: list[float]
-    token_gaps_s: list[float]
+    inter_token_latencies_s: list[float]
     preempted: int
     resumed: int
     output_tokens: int

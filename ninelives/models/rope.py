@@ -33,13 +33,12 @@ class Rope(Generic[T]):
 
     def extend_to(self, length: int) -> None:
         while self._filled < length:
-            start, self._filled = self._filled, self._filled + _BLOCK
+            start, end = self._filled, self._filled + _BLOCK
             # Models are trained on angles rounded to fp32, which is a visible error at far positions.
-            angles = np.outer(np.arange(start, self._filled, dtype=np.float32), self._frequencies).astype(
-                float
-            )
+            angles = np.outer(np.arange(start, end, dtype=np.float32), self._frequencies).astype(float)
             block = self._gain * np.hstack([np.cos(angles), np.sin(angles)])
             self._kernels.write(self._table[start:], block.astype(np.float32))
+            self._filled = end
 
 
 def frequencies(rope: RopeSpec, rotary_dim: int) -> Floats:

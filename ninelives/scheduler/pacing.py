@@ -3,7 +3,8 @@
 A stream gets one token a step, however long the step takes. Beside a call of 128 choices or a long prompt,
 that can be a fiftieth of its speed. So among k holders, a light one is owed a k-th of the speed that it has
 without the heavy ones, and when it falls behind, they sit out until it has caught up. Where a large step
-costs little more than a small one, as on a GPU, that seldom happens.
+costs little more than a small one, as on a GPU, that seldom happens. A heavy holder is owed a k-th of the
+device's time too, so it sits out no longer than that takes, even if newcomers keep the light ones behind.
 """
 
 import math
@@ -16,7 +17,8 @@ MAX_LAG_S = 4.0
 
 class Pacer:
     def __init__(self) -> None:
-        self.held: set[Hashable] = set()  # they sit out the next step, also if they leave and come back
+        self.held: dict[Hashable, float] = {}  # until when each sits out, also if it leaves and comes back
+        self._now_s = 0.0  # the sum of the steps' times
         self._step_s: dict[int, float] = {}  # of the last step with no heavy holder, by log2 of its size
         self._lag_s = 0.0
 
@@ -30,8 +32,13 @@ class Pacer:
         least, most = min(map(tokens.__getitem__, streams)), max(tokens.values())
         limit = max(2 * least, math.sqrt(least * most))
         size = sum(count for count in tokens.values() if count <= limit).bit_length()
+        self._now_s += elapsed_s
+        self.held = {holder: until for holder, until in self.held.items() if until > self._now_s}
         if most > limit:
-            self.held.update(holder for holder, count in tokens.items() if count > limit)
+            pause_s = max(holders, 2) * elapsed_s / sum(tokens.values())  # for each token
+            for holder, count in tokens.items():
+                if count > limit:
+                    self.held[holder] = self.held.get(holder, self._now_s) + pause_s * count
             self._step_s[size] = DECAY * self._step_s.get(size, 0.0)
         else:
             self._step_s[size] = elapsed_s

@@ -176,7 +176,7 @@ class Scheduler:
     def _promised_pages(self, extensions: list[ExtendLease]) -> int:
         """Prompts take turns, so a new one could take the pages that a running one was admitted for."""
         ends, size = {one.lease: one.end for one in extensions}, self._policy.page_size
-        prefills = (one for one in self._running.values() if one.planned < len(one.tokens))
+        prefills = (one for one in self._running.values() if not one.is_decoding)
         return sum(
             ceil(one.length / size) - ceil(ends.get(one.lease, one.planned) / size) for one in prefills
         )
@@ -200,13 +200,17 @@ class Scheduler:
         return self._unhindered(everyone)
 
     def _unhindered(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Leave out those that must sit out this step, because they have been slowing others."""
+        """Leave out those that must sit out this step, because they have been slowing others.
+
+        A holder's only stream slows nobody, whatever its prompt did.
+        """
         tenants, calls = self._tenant_pacer.held, self._call_pacer.held
         if tenants or calls:
             sequences = [
                 one
                 for one in sequences
-                if one.call.tenant.name not in tenants and one.call.number not in calls
+                if (one.call.tenant.name not in tenants or (one.is_decoding and one.call.tenant.seats == 1))
+                and (one.call.number not in calls or (one.is_decoding and one.call.seats == 1))
             ]
         return self._grammar_budget.affordable(sequences)
 

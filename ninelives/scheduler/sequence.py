@@ -55,6 +55,10 @@ class Sequence:
         """It needs no more rows, and its request is about to withdraw it."""
         return self.length >= self.max_length
 
+    @property
+    def is_decoding(self) -> bool:
+        return self.planned >= len(self.tokens)
+
     def open_lease(self) -> OpenLease:
         job = self.job
         # Logits come from the position before, so that one is computed even if it is cached.

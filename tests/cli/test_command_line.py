@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from ninelives import StartupError
 from ninelives.cli.flags import SETTINGS, TAKES
 from ninelives.cli.foreign import FOREIGN
-from ninelives.cli.serve import parse_serve_args
 from ninelives.config.settings import EngineSettings, ServerSettings, flag, read_settings
+from tests.cli.parsing import parse_serve_args
 
 INCIDENT_A = """Qwen/Qwen3.5-397B-A17B --trust-remote-code --served-model-name auto
   --distributed-executor-backend mp --data-parallel-size 1 --tensor-parallel-size 16 --enable-expert-parallel

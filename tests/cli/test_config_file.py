@@ -5,7 +5,7 @@ import codecs
 import pytest
 
 from ninelives import StartupError
-from ninelives.cli.serve import parse_serve_args
+from tests.cli.parsing import parse_serve_args
 
 CLEAN = """# café
 model: org/model

@@ -13,7 +13,7 @@ from tests.support.tiny import write_tiny
 
 def refusal(*words, port=0, levels=("info",), **options):
     with Command("serve", "--port", port, *words, **options) as command:
-        assert command.wait() in (1, 2)
+        assert command.wait() == 1
         return command.sentence(levels)
 
 

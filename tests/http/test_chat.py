@@ -63,7 +63,7 @@ def test_a_plain_reply_is_the_folded_stream_and_keeps_its_null_keys(stage):
         assert "".join(piece.function.arguments for piece in (first, *rest)) == whole.function.arguments
     assert plain.usage.completion_tokens == len(stage.encode(TWO_CALLS)) + 1
     thought = len(stage.encode("Two cities.\n"))
-    assert plain.usage.completion_tokens_details.reasoning_tokens in (thought, thought + 1)
+    assert plain.usage.completion_tokens_details.reasoning_tokens == thought + 1  # with its closing marker
     assert {"prompt_logprobs", "prompt_token_ids", "kv_transfer_params"} <= plain.to_dict().keys()
     assert {"stop_reason", "token_ids"} <= plain.choices[0].to_dict().keys()
 

@@ -1,4 +1,4 @@
-"""What every family must bring: a forward file that takes the tensors which its spec lists, and a twin."""
+"""What every family must bring: a forward file that takes the tensors of its spec, and a tiny model."""
 
 import sys
 
@@ -15,16 +15,16 @@ from tests.support.tiny import write_tiny
 
 
 @pytest.mark.parametrize("family", families())
-def test_a_family_s_spec_its_forward_file_and_its_twin_agree_on_the_tensors(tmp_path, family):
+def test_a_family_s_spec_its_forward_file_and_its_tiny_agree_on_the_tensors(tmp_path, family):
     kind, settings = TINY[family]  # so it is also compared with transformers
     spec = worker_spec(write_tiny(tmp_path, kind, **settings), "reference", load_format="dummy")
     model = load_model(spec, open_kernels("reference"), lambda done, total: None, sys.maxsize)
     assert type(model).__module__ == f"ninelives.models.{family}.forward"
-    twin = Checkpoint.open(tmp_path)
+    tiny = Checkpoint.open(tmp_path)
     for tensor in manifest(spec.model):
         for name in tensor.names():
-            twin.take(name, *tensor.shape)
-    twin.check_all_taken()
+            tiny.take(name, *tensor.shape)
+    tiny.check_all_taken()
 
 
 def test_no_architecture_has_two_families():

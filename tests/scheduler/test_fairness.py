@@ -111,6 +111,19 @@ def test_a_stream_keeps_half_its_speed_where_tokens_are_dear(tenant, hog, is_fir
     assert sum(step["hog"] for step in replica.steps[start:]) * 0.005 > 0.25 * (replica.clock_s - start_s)
 
 
+@pytest.mark.parametrize(("prompt", "steps"), [(30, 30), (2000, 250)])
+def test_a_call_that_sits_out_is_not_starved_by_endless_short_ones(prompt, steps):
+    replica = Replica(seats=256, pages=65536, step_s=0.02, token_s=0.002)
+    replica.call("stream")
+    replica.run(4)
+    for step in range(steps):
+        replica.call(f"short {step}", prompt=100, output=1)
+        if step == 4:
+            replica.call("late", prompt=prompt, output=20)
+        replica.run(1)
+    assert replica.outputs["late"] == 20
+
+
 def test_nobody_sits_out_where_a_large_step_costs_little_more():
     replica = Replica(seats=256, pages=65536, step_s=0.01, token_s=0.00002)
     replica.call("stream", "other")

@@ -79,6 +79,8 @@ class Graphs:
             try:
                 ours = self._run_dummies(shape)
             except InvariantError:
+                if self._runner.spec.ranks > 1:
+                    raise  # it has missed passes that its peers ran
                 failure = failure or Disagreement("it is losing track of where the rows start")
             new, self._replays = self._replays, {}
             expected = self._run_dummies(shape)

@@ -70,12 +70,12 @@ class Runner:
         self._launches += 1
         horizon = self._launches - 1 - self.loaded.kernels.is_asynchronous
         self._catch_up(horizon)
-        for ahead in plan.grammars:
-            self._grammars.compile_ahead(ahead)
         step = Launched(self._launches, plan, owners, self._tags, plan.rows, owners)
         try:
             with self.loaded.kernels.guard():
                 self._admit(step, horizon)
+                for ahead in plan.grammars:  # behind those that the step itself waits for
+                    self._grammars.compile_ahead(ahead)
                 if step.rows:
                     self._run(step)
         except MemoryError:
@@ -93,7 +93,8 @@ class Runner:
     def collect(self) -> StepResult:
         """Wait for the oldest step that has been launched, and return its result."""
         step = self._in_flight.popleft()
-        rows, compiled = self._read(step), self._grammars.newly_compiled()
+        rows = self._read(step)
+        compiled = self._grammars.newly_compiled() if step.plan.epoch == self._epoch else []
         leases, costs = tuple(cost.lease for cost in compiled), (*compiled, *step.grammar_costs)
         return StepResult(step.plan.epoch, step.plan.step, rows, leases, step.elapsed_s, costs)
 

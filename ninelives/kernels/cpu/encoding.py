@@ -23,7 +23,7 @@ TOKEN_ROWS, SAVES, PICKS, MASK_ROWS, LOGPROBS = range(24, 29)
 STARTS, FAULTS, NUM_SAMPLED, MATCHES, GUESSES, SAMPLED = range(29, 35)
 MASKS, COUNTS, TOKENS, POSITIONS, SAVE_SLOTS, PICK_SEATS, PICK_POSITIONS, LAST_TOKENS = range(35, 43)
 
-# PAIRS is bf16 with two inputs in each 32 bits, on both sides of a product. Its depth counts pairs.
+# PAIRS is bf16 with two inputs in each 32 bits, on both sides of a product. They count as one.
 # The kinds before FP8 are plain: one has no scale, or for INT8 one for each output, applied to its sum.
 FLOAT32, BFLOAT16, FLOAT16, PAIRS, INT8, FP8, INT4 = range(7)
 KINDS: dict[str, int] = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16}

@@ -141,19 +141,19 @@ def _blend(head: Head, rows: int, scores: int, stride: int, end: int, sums: int,
     while start < end:
         page, cell = start // head.page_size, start % head.page_size
         values, following = _values_of(head, page) + cell * step, _values_of(head, min(page + 1, last_page))
-        depth, gap = min(head.page_size - cell, end - start) // run, step
-        if not depth:  # its partner opens the next page, or lies past the end and has no weight
-            depth, gap = 1, following - values if start + 1 < end else 0
+        inputs, gap = min(head.page_size - cell, end - start) // run, step
+        if not inputs:  # its partner opens the next page, or lies past the end and has no weight
+            inputs, gap = 1, following - values if start + 1 < end else 0
         for first in range(0, last + 1, ATTENTION_VECTORS):
             for column in range(ATTENTION_VECTORS):
                 d = min(first + column, last) * LANES
                 table[column], table[ATTENTION_VECTORS + column] = values + d * size, sums + 4 * d
             table[2 * ATTENTION_VECTORS] = following + first * LANES * size
             value_tile(
-                kind, rows, scores + weight_size * start, 4 * stride, table, run * step, gap, depth,
+                kind, rows, scores + weight_size * start, 4 * stride, table, run * step, gap, inputs,
                 4 * padded(head.dim), start > 0,
             )  # fmt: skip
-        start += run * depth
+        start += run * inputs
 
 
 @kernel

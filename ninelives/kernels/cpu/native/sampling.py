@@ -126,11 +126,11 @@ def _ordered(key: int) -> float:
 
 
 @kernel
-def _mass_from(work: Workspace, count: int, cut: float) -> float:
-    zero = mass = splat(0.0)
+def _sum_from(work: Workspace, count: int, cut: float) -> float:
+    zero = row_sum = splat(0.0)
     for index in range(0, count, LANES):
-        mass = mass + where(load(work.values, index) >= splat(cut), load(work.weights, index), zero)
-    return float(lane_sum(mass))
+        row_sum = row_sum + where(load(work.values, index) >= splat(cut), load(work.weights, index), zero)
+    return float(lane_sum(row_sum))
 
 
 @kernel
@@ -139,7 +139,7 @@ def _cut_for(work: Workspace, count: int, need: float) -> float:
     low, high = -_MAX_FLOAT_BITS, _MAX_FLOAT_BITS
     while low < high:
         middle = (low + high + 1) >> 1
-        if _mass_from(work, count, _ordered(middle)) >= need:
+        if _sum_from(work, count, _ordered(middle)) >= need:
             low = middle
         else:
             high = middle - 1
@@ -208,8 +208,8 @@ def _pick(work: Workspace, vocab: int, top: float, batch: int, pick: int) -> int
         store(work.weights, index, exp((load(work.values, index) - splat(top)) * splat(1 / temperature)))
     cut = -_MAX_FLOAT
     if top_p < 1:
-        mass = _mass_from(work, count, max(top + temperature * floor, cut))
-        cut = _cut_for(work, count, top_p * mass)
+        row_sum = _sum_from(work, count, max(top + temperature * floor, cut))
+        cut = _cut_for(work, count, top_p * row_sum)
     winner, best, bar = NO_TOKEN, _BELOW_ANY_NOISE, math.exp(-_BELOW_ANY_NOISE)
     for i in range(count):
         if work.values[i] < cut:
@@ -274,10 +274,10 @@ def score(arguments: int, row: int, scratch: int) -> None:
         ids[0] = 0
         return
     top, own = largest(raw, vocab), splat(raw[token])
-    mass = above = splat(0.0)
+    row_sum = above = splat(0.0)
     for index in range(0, vocab, LANES):
         values = load_first(raw, index, vocab - index, -math.inf)
-        mass = mass + exp(values - splat(top))
+        row_sum = row_sum + exp(values - splat(top))
         above = above + where(values > own, splat(1.0), splat(0.0))
     if count:
         _list_top(
@@ -286,6 +286,6 @@ def score(arguments: int, row: int, scratch: int) -> None:
             count,
             int32s(all_ids + 4 * (row * columns + 1)),
         )
-    ids[0], log_mass = 1 + int(lane_sum(above)), math.log(np.float64(lane_sum(mass)))
+    ids[0], log_sum = 1 + int(lane_sum(above)), math.log(np.float64(lane_sum(row_sum)))
     for column in range(count + 1):
-        logprobs[column] = np.float64(raw[ids[column] if column else token]) - top - log_mass
+        logprobs[column] = np.float64(raw[ids[column] if column else token]) - top - log_sum
