@@ -36,6 +36,25 @@ class HermesToolParser(JsonToolParser):
         return f"{cls.opener}\n{super().write_call(name, arguments)}\n{cls.closer}"
 
     def read_call(self, start: str) -> Reading[None]:
-        yield from self.reader.skip_space()
-        if (yield from self.reader.accept("{")):
+        """A model may put its JSON in a fence, and several calls between one pair of markers."""
+        reader, count = self.reader, self.count
+        yield from self.skip_openers()
+        for wrapper in ("```", "json", "["):
+            if (yield from reader.accept(wrapper)):
+                yield from reader.skip_space()
+        while (yield from reader.accept("{")):
             yield from self.read_call_object()
+            if self.count == count or self.config.is_single:
+                return
+            count = self.count
+            following, end = yield from reader.look((",",))
+            following, end = yield from reader.look(("{",), end if following else 0)
+            if not following:
+                return
+            reader.take(end - 1)
+
+    def skip_openers(self) -> Reading[None]:
+        """Read the whitespace after the opener, and any repeat of it."""
+        yield from self.reader.skip_space()
+        while (yield from self.reader.accept(self.opener)):
+            yield from self.reader.skip_space()

@@ -10,10 +10,12 @@ from ninelives.parsers.input_grammars import quoted_input_rule
 from ninelives.parsers.literals import HEX_DIGITS, WORDS, convert_escape, escape_text
 from ninelives.parsers.reader import Reading, Sink, discard
 from ninelives.parsers.rules import arguments_schema, arguments_style, json_rule, one_of
-from ninelives.parsers.values import quoted
+from ninelives.parsers.values import ValueWriter, parameter_kind, quoted
 
 _QUOTES = ('"', "'")
-_PUNCTUATION = (*_QUOTES, *WORDS, "{", "[", "}", "]", ",")
+_AS_JSON = WORDS | {"(": "[", ")": "]"}
+_OPENERS, _CLOSERS = ("{", "[", "("), ("}", "]", ")")
+_PUNCTUATION = (*_QUOTES, *WORDS, *_OPENERS, *_CLOSERS, ",")
 _HEX = re.compile("[0-9a-fA-F]+")
 
 
@@ -36,7 +38,7 @@ class JsonToolParser(ToolParser):
         """Read a call from after its opening brace. Arguments that come before the name must wait for it."""
         reader, count = self.reader, self.count
         early: list[str] = []
-        has_arguments = False
+        has_arguments, tool = False, None
         while (yield from reader.skip_space()) in _QUOTES:
             key = yield from self._read_string()
             yield from reader.skip_space()
@@ -48,10 +50,11 @@ class JsonToolParser(ToolParser):
                     return
                 self.begin_call(name)
                 self.emit_arguments("".join(early))
+                tool = self.config.tools.get(name)
             elif key in ("arguments", "parameters") and first in ("{", *_QUOTES) and not has_arguments:
                 has_arguments = True
                 sink = self.emit_arguments if self.count > count else early.append
-                yield from self._read_arguments(first, sink)
+                yield from self._read_arguments(first, sink, tool)
             else:
                 yield from self.read_json(discard)
             yield from reader.skip_space()
@@ -60,28 +63,58 @@ class JsonToolParser(ToolParser):
         if self.count > count and not has_arguments and (self.is_whole or not reader.is_exhausted):
             self.emit_arguments("{}")
 
-    def read_json(self, sink: Sink) -> Reading[None]:
-        """Pass one value on as JSON, though it has Python's quotes and words, or raw line breaks.
+    def read_json(self, sink: Sink, parameters: Mapping[str, Any] | None = None) -> Reading[None]:
+        """Pass one value on as JSON, though it is a Python literal, or has raw line breaks.
+
+        `parameters` is its schema, by which an argument loses its quotes where no string will do.
 
         One whose brackets do not balance ends at the call's closer. The closer may hold none of JSON's
         punctuation, as `Reader.until` would find that first.
         """
         reader, depth = self.reader, 0
+        key: str | None = None  # of the argument that is being read
         markers = (self.closer, *_PUNCTUATION) if self.closer else _PUNCTUATION
         while marker := (yield from reader.until(markers, sink)):
-            if marker == self.closer or (not depth and marker in "}],"):
+            if marker == self.closer or (not depth and marker in (*_CLOSERS, ",")):
                 reader.put_back(marker)
                 return
-            if marker in _QUOTES:
+            if marker in _QUOTES and parameters and depth == 1:
+                key = yield from self._read_argument_string(marker, sink, parameters, key)
+            elif marker in _QUOTES:
                 yield from self._read_quoted(marker, sink)
+            elif marker == ",":
+                following, _ = yield from reader.look(_CLOSERS)
+                sink("" if following else marker)
+                key = None if depth == 1 else key
             else:
-                sink(WORDS.get(marker, marker))
-                depth += (marker in "{[") - (marker in "}]")
+                sink(_AS_JSON.get(marker, marker))
+                depth += (marker in _OPENERS) - (marker in _CLOSERS)
             if not depth:
                 return
 
+    def _read_argument_string(
+        self, quote: str, sink: Sink, parameters: Mapping[str, Any], key: str | None
+    ) -> Reading[str]:
+        """Read a key, or else the value of `key`. Return the key."""
+        kind = None if key is None else parameter_kind(parameters, key)
+        if key is not None and kind and "string" in kind.types:
+            yield from self._read_quoted(quote, sink)
+            return key
+        parts: list[str] = []
+        yield from self._read_quoted(quote, parts.append)
+        text = _loaded(written := "".join(parts))
+        if kind and text:
+            writer = ValueWriter(kind, sink)
+            writer.push(text)
+            writer.close()
+        else:
+            sink(written)
+        return text if key is None else key
+
     def _read_quoted(self, quote: str, sink: Sink) -> Reading[None]:
         reader = self.reader
+        if (yield from reader.accept(2 * quote)):
+            quote *= 3
         sink('"')
         while (
             marker := (yield from reader.until((quote, "\\"), lambda text: sink(escape_text(text))))
@@ -94,19 +127,16 @@ class JsonToolParser(ToolParser):
         if marker:
             sink('"')
 
-    def _read_arguments(self, first: str, sink: Sink) -> Reading[None]:
+    def _read_arguments(self, first: str, sink: Sink, tool: Tool | None) -> Reading[None]:
         if first == "{":
-            yield from self.read_json(sink)
+            yield from self.read_json(sink, tool.parameters if tool and not self.config.is_enforced else None)
         else:  # JSON within a string, as a history may have shown it
             sink((yield from self._read_string()) or "{}")
 
     def _read_string(self) -> Reading[str]:
         parts: list[str] = []
         yield from self.read_json(parts.append)
-        try:
-            return str(json.loads("".join(parts), strict=False)).encode(errors="replace").decode()
-        except ValueError:
-            return ""
+        return _loaded("".join(parts))
 
 
 class BareJsonToolParser(JsonToolParser):
@@ -124,3 +154,11 @@ class BareJsonToolParser(JsonToolParser):
     def read_call(self, start: str) -> Reading[None]:
         if start == "{" or (yield from self.reader.accept("{")):
             yield from self.read_call_object()
+
+
+def _loaded(string: str) -> str:
+    """Empty if it is not a whole JSON string."""
+    try:
+        return str(json.loads(string, strict=False)).encode(errors="replace").decode()
+    except ValueError:
+        return ""

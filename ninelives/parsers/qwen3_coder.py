@@ -69,7 +69,7 @@ class Qwen3CoderToolParser(HermesToolParser):
         if start == FUNCTION:
             yield from self._read_function(has_opener=False)
             return
-        yield from self.reader.skip_space()
+        yield from self.skip_openers()
         found, end = yield from self.reader.look((FUNCTION,))
         if found is None:
             yield from super().read_call(start)
