@@ -9,7 +9,7 @@ from ninelives.parsers.literals import WORDS, to_json
 
 MAX_VISITS = 64  # of subschemas, for one parameter; references can loop
 
-_TYPE_OF = {
+TYPE_OF = {
     str: "string",
     int: "integer",
     float: "number",
@@ -18,7 +18,7 @@ _TYPE_OF = {
     list: "array",
     dict: "object",
 }
-ANY_TYPE = frozenset(_TYPE_OF.values())
+ANY_TYPE = frozenset(TYPE_OF.values())
 _IMPLIED_TYPES = {"properties": "object", "items": "array", "pattern": "string", "maxLength": "string"}
 _EXACT_WORDS = WORDS | {word: word for word in WORDS.values()}
 _ANY_CASE_WORDS = {word.lower(): meaning for word, meaning in _EXACT_WORDS.items()}
@@ -54,7 +54,7 @@ def parameter_kind(parameters: Mapping[str, Any], name: str) -> Kind:
         if named:
             types.update(name.lower() for name in _listed(named) or [named] if isinstance(name, str))
         else:
-            types.update(_TYPE_OF.get(type(value)) for value in _listed(values))
+            types.update(TYPE_OF.get(type(value)) for value in _listed(values))
             types.update(implied for keyword, implied in _IMPLIED_TYPES.items() if keyword in schema)
         if isinstance(values, list):
             choices += (value for value in values if isinstance(value, str))
@@ -131,7 +131,7 @@ class ValueWriter:
             value = json.loads(text, parse_constant=_refuse)
             if isinstance(value, str):  # it was quoted, though the schema wants no string
                 return self._typed(value.encode(errors="replace").decode()) or text
-            return text if _TYPE_OF[type(value)] in self._types or not may_be_string else None
+            return text if TYPE_OF[type(value)] in self._types or not may_be_string else None
         return None
 
 

@@ -8,16 +8,20 @@ from typing import Any, NamedTuple
 from ninelives.parsers.schemas.conjunction import Conjunction, Flattener, Part
 from ninelives.parsers.schemas.dialects import BOUNDS, REFERENCE, TYPES, Schema, normalize
 from ninelives.parsers.schemas.patterns import read_pattern
+from ninelives.parsers.values import TYPE_OF
 
 # llguidance writes a bound out in decimal digits and counts in 64 bits, and in 32 for a `multipleOf`.
 MIN_BOUND, MAX_BOUND = 1e-20, 2**62
 MAX_STEP_DIGITS = 6
+INSET_DIGITS = 6  # below a range's width, by which an exclusive bound moves inwards
 MAX_INLINE_CHOICES = 64
 
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _FORMAT_ALIASES = {"url": "uri", "guid": "uuid"}
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _FORMAT_PATTERNS = {f"uuid{version}": _UUID % version for version in range(1, 9)}
+# zod gives these names to times with no zone or no seconds too, and then its pattern says what it takes.
+_LOOSE_FORMATS = {"date-time", "time"}
 _ONLY_VALIDATED = {"not", "contains", "unevaluatedItems", "unevaluatedProperties", "propertyNames"}
 _ONLY_VALIDATED |= {"minProperties"}  # a model may write one key twice
 
@@ -35,6 +39,10 @@ def rewrite(schema: Mapping[str, Any], *, is_lenient: bool = False) -> Rewritten
         root = rewriter.rewrite_root(normal["$ref"])
     finally:
         read_pattern.cache_clear()  # a worker must not keep what a client has made large
+    if root is False and is_lenient:
+        return Rewritten(
+            {"type": "object"}, is_exact=False
+        )  # or one tool would fail every call that offers it
     if root is False:
         raise ValueError("no value meets the schema")
     definitions = {"$defs": rewriter.definitions} if rewriter.definitions else {}
@@ -101,6 +109,7 @@ class _Rewriter:
                 merged |= own
             else:
                 types -= kinds
+        values = values and [value for value in values if _has_type(value, types)]
         if not types or values == []:
             return False
         if len(types) < len(TYPES):
@@ -112,7 +121,10 @@ class _Rewriter:
 
     def _string(self, parts: Sequence[Part]) -> Part | None:
         rules: list[Part] = []
+        is_spelled_out = any(one.startswith("^") and one.endswith("$") for one in _all(parts, "pattern"))
         for name in dict.fromkeys(_all(parts, "format")):
+            if is_spelled_out and name in _LOOSE_FORMATS:
+                continue
             if (name := _FORMAT_ALIASES.get(name, name)) in _FORMATS:
                 rules.append({"format": name})
             elif name in _FORMAT_PATTERNS:
@@ -135,6 +147,8 @@ class _Rewriter:
                 if abs(bound) < MAX_BOUND:
                     merged[keyword] = bound if abs(bound) >= MIN_BOUND else 0
                 self._is_exact &= merged.get(keyword) == bound
+        if (narrowed := _with_a_narrow_range_closed(merged)) != merged:
+            merged, self._is_exact = narrowed, False
         steps = set(_all(parts, "multipleOf"))
         if held := [step for step in steps if _has_few_digits(step)]:
             merged["multipleOf"] = max(held)
@@ -271,6 +285,12 @@ def _with_integers(names: Sequence[str]) -> set[str]:
     return {*names, "integer"} if "number" in names else set(names)
 
 
+def _has_type(value: Any, types: set[str]) -> bool:
+    if type(value) in (int, float):
+        return "number" in types or ("integer" in types and value % 1 == 0)
+    return TYPE_OF.get(type(value), "object") in types
+
+
 def _values(parts: Sequence[Part]) -> list[Any] | None:
     """What `enum` and `const` leave, or None if there is neither."""
     lists = [*_all(parts, "enum"), *([value] for value in _all(parts, "const"))]
@@ -310,6 +330,22 @@ def _key_pattern(parts: Sequence[Part], listed: list[str] | None) -> str | None:
             return _FORMAT_PATTERNS.get(name, _UUID % "[1-8]")
     lengths = _counts(parts, "Length")
     return f"^[^]{{{lengths.get('minLength', 0)},{lengths.get('maxLength', '')}}}$" if lengths else None
+
+
+def _with_a_narrow_range_closed(bounds: Part) -> Part:
+    """In a range narrower than 1, llguidance allows a whole number that is an exclusive bound."""
+    lows = [bound for keyword, bound in bounds.items() if keyword.endswith("inimum")]
+    highs = [bound for keyword, bound in bounds.items() if keyword.endswith("aximum")]
+    if not (lows and highs and 0 < (width := min(highs) - max(lows)) < 1):
+        return bounds
+    step, closed = 10 ** Decimal(Decimal(str(width)).adjusted() - INSET_DIGITS), dict(bounds)
+    for exclusive, inclusive, bound, inset in (
+        ("exclusiveMinimum", "minimum", max(lows), step),
+        ("exclusiveMaximum", "maximum", min(highs), -step),
+    ):
+        if closed.get(exclusive) == bound and bound % 1 == 0 and step >= MIN_BOUND:
+            closed[inclusive] = float(Decimal(closed.pop(exclusive)) + inset)
+    return closed
 
 
 def _has_few_digits(step: float) -> bool:

@@ -69,6 +69,18 @@ def test_a_malformed_keyword_is_named_unless_the_tool_is_not_strict(schema, name
     assert list(answers(tool_spec("hermes", obj(v=schema), strict=False), random.Random(0), 2))
 
 
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder"])
+@pytest.mark.parametrize(
+    "schema",
+    [text(enum=[1, 2]), {"allOf": [obj(**{key: INTEGER}) | {"additionalProperties": False} for key in "ab"]}],
+)
+def test_a_schema_that_nothing_meets_is_refused_unless_the_tool_is_not_strict(parser, schema):
+    with pytest.raises(ValueError, match="no value meets"):
+        compile_spec(tool_spec(parser, obj(v=schema)))
+    call = TOOL_PARSERS["hermes"].write_call("f", {"v": 1})
+    assert allows(tool_spec(parser, obj(v=schema), strict=False), call)
+
+
 def test_only_a_strict_tool_is_validated():
     answer = Answer("", [ToolCall(0, "f", '{"v": [1, 1]}')])
     assert not needs_validation(tool_spec("hermes", obj(v=UNIQUE), strict=False))
