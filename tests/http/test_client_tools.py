@@ -139,6 +139,20 @@ def test_a_cut_response_is_continued_from_its_own_items(stage, said, ending):
     assert stage.turns() == ["user:Hello", f"assistant:{ending}"]
 
 
+@pytest.mark.parametrize(
+    ("cut", "rest"), [("Hm,", " so.</think>It is."), ("Hm, so.</think>It", " is.")], ids=["thinking", "text"]
+)
+def test_a_cut_item_and_its_continuation_are_one_text_in_a_later_turn(stage, cut, rest):
+    stage.say("Hm, so.</think>It is.", rest)
+    create = stage.openai.responses.create
+    first = create(**ASK, max_output_tokens=len(stage.encode(cut)))
+    second = create(model="m", input=[], previous_response_id=first.id)
+    asked = {"model": "m", "input": "And?", "previous_response_id": second.id}
+    count = stage.openai.responses.input_tokens.count(**asked).input_tokens
+    assert create(**asked).usage.input_tokens == count
+    assert stage.turns()[:3] == ["user:Hello", "assistant:(Hm, so.)It is.", "user:And?"]
+
+
 def test_a_tool_that_anthropic_defines_is_described_and_typed(stage):
     editor = "str_replace_based_edit_tool"
     tools = [{"type": "bash_20250124", "name": "bash"}, {"type": "text_editor_20250728", "name": editor}]

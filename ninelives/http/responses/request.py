@@ -1,6 +1,6 @@
 """A Responses request, and the chat that it stands for."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -154,7 +154,7 @@ class ResponsesBody(Body, kw_only=True):
 def to_messages(items: Iterable[Item]) -> list[Json]:
     """One assistant turn is several items, and a template needs it as one message."""
     messages: list[Json] = []
-    for item in items:
+    for item in _with_continuations_joined(items):
         match item.type or "message":
             case "message" if item.role == "assistant":
                 _open_turn(messages)["content"].append(_text(item.content))
@@ -183,6 +183,29 @@ def to_messages(items: Iterable[Item]) -> list[Json]:
         if message["role"] == "assistant":
             message["content"] = "\n".join(filter(None, message["content"]))
     return messages
+
+
+def _with_continuations_joined(items: Iterable[Item]) -> Iterator[Item]:
+    """A text or reasoning that was unfinished runs on into the next item, if that is of its kind."""
+    run: list[Item] = []
+    for item in items:
+        is_same_kind = run and (item.type or "message", item.role) == (
+            run[-1].type or "message",
+            run[-1].role,
+        )
+        if run and not (is_same_kind and run[-1].is_unfinished):
+            yield _joined(run)
+            run = []
+        run.append(item)
+    if run:
+        yield _joined(run)
+
+
+def _joined(run: list[Item]) -> Item:
+    if len(run) == 1:
+        return run[0]
+    text = "".join(_text(one.content) or _text(one.summary) for one in run)
+    return Item(type=run[0].type, role=run[0].role, content=text)
 
 
 def _open_turn(messages: list[Json], *, must_be_empty: bool = False) -> Json:
