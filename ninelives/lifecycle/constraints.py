@@ -1,6 +1,7 @@
 """Turns a call's tools, format and thinking options into the worker's grammar and the host's parsers."""
 
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -79,11 +80,25 @@ class ConstraintBuilder:
             grammar = replace(grammar, thinking=thinking)
         # Calls are never parsed out of thinking, so tools set it apart even if the call did not ask for that.
         parsed = thinking if is_parsed or (tool_config and self._parses_reasoning) else None
+        parser = self._reasoning_parser if self._parses_reasoning and not grammar.spec else None
+        is_continued = options.continue_final_message and not (thinking and thinking.is_open)
         splitter_config = SplitterConfig(
-            parsed, options.include_reasoning, tool_config, constraints.size_chars
+            parsed,
+            options.include_reasoning,
+            tool_config,
+            constraints.size_chars,
+            thinking_markers=(parser.opener_id, parser.closer_id) if parser else None,
+            prefill=self._begun_answer(prompt) if is_continued and not grammar.spec else "",
         )
         is_constrained = grammar.spec or grammar.thinking or grammar.bad_words
         return grammar if is_constrained else None, splitter_config if parsed or tool_config else None
+
+    def _begun_answer(self, prompt: Tokens) -> str:
+        """The text of the prompt's last turn, after its thinking."""
+        special, parser = self._tokenizer.special_ids, self._reasoning_parser
+        closer = parser.closer_id if parser else None
+        tail = list(takewhile(lambda token: token != closer and token not in special, reversed(prompt)))
+        return self._tokenizer.decode(tail[::-1])
 
     def _tool_config(self, options: Options, *, has_format: bool) -> ToolCallConfig | None:
         offered = read_tools(options.tools) if options.tools else {}
@@ -116,7 +131,7 @@ class ConstraintBuilder:
         is_followed = self._parses_reasoning or (budget is not None and not spec)
         if not is_followed or not (parser := self._reasoning_parser):
             return None
-        state = parser.state_after(prompt, self._tokenizer.special_ids)
+        state = parser.state_after(prompt, self._tokenizer.special_ids, self._tokenizer.piece)
         if state == "closed" or (spec and not is_parsed and state != "open"):
             return None
         return Thinking(

@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -82,7 +82,8 @@ class ToolParser(ABC):
     template_markers: ClassVar[tuple[str, ...]] = ()  # a chat template with all of these asks for this format
     result_markers: ClassVar[tuple[str, str]] = ("", "")  # around a tool's result
 
-    def __init__(self, config: ToolCallConfig, *, is_thinking: bool = False) -> None:
+    def __init__(self, config: ToolCallConfig, *, is_thinking: bool = False, prefill: str = "") -> None:
+        """`prefill` is the start of the answer, which may have left a code fence open."""
         self.config = config
         self.is_thinking = is_thinking  # it reads the thinking, and not the answer
         self.is_in_call = False
@@ -96,6 +97,7 @@ class ToolParser(ABC):
         self._has_text = False  # before the first call
         self._trailers: list[_Trailer] = []
         self._code = CodeTracker()
+        self._code.push(prefill)
         self._doubtful: list[ToolCall] | None = None  # the pieces of calls that may prove to be only quoted
         self._opening_chars = frozenset(marker[0] for marker in self.call_starts())
         self._reading = self.read_output()
@@ -201,7 +203,7 @@ class ToolParser(ABC):
     def push(self, text: str) -> tuple[str, list[ToolCall]]:
         """Take more of the answer. Return what it adds to the text before the calls, and to the calls."""
         if self._is_plain_text(text):
-            self._has_text = self._has_text or bool(text)
+            self._has_text |= bool(text) and not self.is_thinking
             self._code.push(text)
             return text, []
         self.reader.unread += text
@@ -213,6 +215,11 @@ class ToolParser(ABC):
         """Arguments that were cut short stay unclosed, so that nobody takes them for the model's intent."""
         self.reader.has_ended, self.is_whole = True, is_whole
         return self.push(text)
+
+    @property
+    def is_in_markup(self) -> bool:
+        """In a call, or in what may yet prove to be one."""
+        return self.is_in_call or self.reader.record is not None
 
     @property
     def trailing_text(self) -> str:
@@ -304,13 +311,19 @@ class ReasoningParser:
         return f"{cls.opener}{cls.padding}{reasoning.strip()}{cls.padding}{cls.closer}{cls.gap}"
 
     def state_after(
-        self, prompt: Sequence[int], special_ids: frozenset[int]
+        self, prompt: Sequence[int], special_ids: frozenset[int], piece: Callable[[int], bytes]
     ) -> Literal["unopened", "open", "closed"]:
-        """Where a prompt leaves the thinking. Only its last turn counts, which a special token begins."""
-        for token in reversed(prompt):
-            if token in (self.opener_id, self.closer_id):
-                return "open" if token == self.opener_id else "closed"
-            if token in special_ids:
+        """Where a prompt leaves the thinking. Only its last turn counts, which a special token begins.
+
+        A prefill may quote a marker between backticks, or name the opener amid a sentence.
+        """
+        for index in reversed(range(len(prompt))):
+            if (token := prompt[index]) in (self.opener_id, self.closer_id):
+                is_inside = 0 < index < len(prompt) - 1
+                around = piece(prompt[index - 1])[-1:] + piece(prompt[index + 1])[:1] if is_inside else b""
+                if around != b"``" and not (token == self.opener_id and around in (b"  ", b" ,", b" .")):
+                    return "open" if token == self.opener_id else "closed"
+            elif token in special_ids:
                 break
         return "unopened"
 

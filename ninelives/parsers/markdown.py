@@ -29,6 +29,11 @@ class CodeTracker:
         return self._is_line_blank
 
     @property
+    def is_at_bare_line_start(self) -> bool:
+        """At the start of a line that is not code."""
+        return self._is_line_blank and not (self._fence or self._span)
+
+    @property
     def is_at_span_start(self) -> bool:
         return bool(self._span) and self._info == ""
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import InvalidRequest
 from ninelives.parsers.base import ReasoningParser, ToolParser
+from ninelives.parsers.markdown import CodeTracker
 from ninelives.text.history import (
     REASONING_NAMES,
     ROLES,
@@ -66,7 +67,12 @@ class ChatTemplate:
             _check_prefill(messages[-1], add_generation_prompt)
             if (thinking := self._with_thinking_prefill(messages, context)) is not None:
                 return thinking
-        return self._render(messages, context, opens=add_generation_prompt, continues=continue_final_message)
+        text = self._render(messages, context, opens=add_generation_prompt, continues=continue_final_message)
+        if continue_final_message and not text[-1:].isspace():
+            # The client joins the answer to its prefill, so the whitespace that a template trims must stay.
+            prefill = "\n".join(messages[-1]["content"])
+            text += prefill[len(prefill.rstrip()) :]
+        return text
 
     def _with_thinking_prefill(self, messages: list[Message], context: TemplateContext) -> str | None:
         """A template closes the thinking of every turn, so a prefill with its own follows a new turn's head.
@@ -124,7 +130,7 @@ class ChatTemplate:
         if context.tools and not features.shows_tools:
             messages = with_system_text(messages, self._tool_parser.describe_tools(context.tools))
             context = context._replace(tools=())
-        messages = [self._with_hidden_parts(message, features) for message in messages]
+        messages = [self._with_hidden_parts(self._with_quotes_kept(one), features) for one in messages]
         if not features.shows_results:
             messages = with_results_from_the_user(messages, self._tool_parser.write_result)
         if not features.shows_system:
@@ -132,6 +138,19 @@ class ChatTemplate:
         if features.needs_user:
             messages = with_a_user(messages)
         return messages, context._replace(variables=with_a_known_effort(context.variables, features.efforts))
+
+    def _with_quotes_kept(self, message: Message) -> Message:
+        """In a turn with no reasoning, a template takes all before a closer for that, and may drop it."""
+        parser = self._reasoning_parser
+        if parser is None or message["role"] != "assistant" or "reasoning" in message:
+            return message
+        before, closer, _ = "\n".join(message["content"]).partition(parser.closer)
+        if not closer or before.lstrip().startswith(parser.opener):
+            return message
+        code = CodeTracker()
+        code.push(before)
+        code.end_run()
+        return message if code.is_at_bare_line_start else message | dict.fromkeys(REASONING_NAMES, "")
 
     def _with_hidden_parts(self, message: Message, features: Features) -> Message:
         """Move the calls and the reasoning that the template would not show into the message's content."""

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ninelives.messages.grammar import Thinking
 from ninelives.parsers.base import ToolCall, ToolCallConfig, ToolParser, merge_call_deltas
+from ninelives.parsers.markdown import CodeTracker
 from ninelives.parsers.registry import tool_parser_class
 from ninelives.text.thinking import Thought
 
@@ -19,6 +20,8 @@ class SplitterConfig(NamedTuple):
     shows_reasoning: bool
     tool_config: ToolCallConfig | None
     size_chars: int  # of the tools
+    thinking_markers: tuple[int, int] | None = None  # the opener and closer, unless a grammar may ask for one
+    prefill: str = ""  # the start of the answer, if the prompt has it
 
 
 class SplitOutput(msgspec.Struct, gc=False):
@@ -31,7 +34,7 @@ class Splitter:
     """Tokens decide what is thinking. For each, call `expect`, apply the stop strings, and call `split`.
 
     A model may call a tool before it closes its thinking, so the thinking has a tool parser of its own.
-    Reasoning never comes after a call, and what the model thinks between that and the closer is dropped.
+    Its calls wait for the end of the thinking, since reasoning never comes after a call.
     """
 
     def __init__(self, config: SplitterConfig) -> None:
@@ -47,12 +50,16 @@ class Splitter:
         self._thinking_parser: ToolParser | None = None
         if tools := config.tool_config:
             parser_class = tool_parser_class(tools.parser)
-            self._parser = parser_class(tools)
+            self._parser = parser_class(tools, prefill=config.prefill)
             if config.thinking and parser_class.opener:
                 self._thinking_parser = parser_class(replace(tools, other_content="text"), is_thinking=True)
         self._early_calls: list[ToolCall] = []  # from the thinking
         self._late_calls: list[ToolCall] = []  # these two are of the answer, if there are early calls
         self._late_texts: list[str] = []
+        self._markers = config.thinking_markers
+        self._code = CodeTracker()  # of the answer
+        self._code.push(config.prefill if self._markers else "")
+        self._has_opener = False  # the answer has one that no closer has matched
 
     @property
     def is_done(self) -> bool:
@@ -62,7 +69,7 @@ class Splitter:
     @property
     def trailing_text(self) -> str:
         """The text between and after the calls, which `split` never gives."""
-        if self._thinking_parser and self._early_calls:  # the thinking was never closed
+        if self._thinking_parser and self._early_calls:  # the answer ended with its thinking unclosed
             return self._thinking_parser.trailing_text
         text = self._parser.trailing_text if self._parser else ""
         return ("".join(self._late_texts) + text).strip() if self._early_calls else text
@@ -70,7 +77,7 @@ class Splitter:
     def expect(self, token: int, piece: bytes, text: str) -> tuple[str, str]:
         """Note a new token. Of the text that it adds, return what is safe from stop strings, and the rest."""
         if (thought := self._thought) is None:
-            return "", text
+            return "", self._without_stray_closer(token, text)
         was_thinking = thought.phase == "thinking"
         is_in_call = self._thinking_parser is not None and self._thinking_parser.is_in_call
         self._part = thought.take(token, piece)
@@ -84,6 +91,7 @@ class Splitter:
             return "", ""
         if self._part == "reasoning":
             return ("", text) if is_in_call else (text, "")
+        text = self._without_stray_closer(token, text)
         rest = text.lstrip("\n") if self._is_in_gap else text
         self._is_in_gap &= not rest
         return text[: len(text) - len(rest)], rest
@@ -111,19 +119,32 @@ class Splitter:
         self.has_calls |= bool(calls)
         return SplitOutput(reasoning if self._shows_reasoning else "", text, calls or ())
 
+    def _without_stray_closer(self, token: int, text: str) -> str:
+        """A model may close its thinking again, as it often does after a budget has forced the closer."""
+        if self._markers is None or (self._parser and self._parser.is_in_markup):
+            return text
+        opener, closer = self._markers
+        if token == closer and not self._has_opener and self._code.is_at_bare_line_start:
+            return ""
+        self._has_opener = token == opener or (self._has_opener and token != closer)
+        self._code.push(text)
+        return text
+
     def _split_thinking(self, text: str, *, is_last: bool, is_whole: bool) -> tuple[str, list[ToolCall]]:
         parser = self._thinking_parser
         if parser is None or self._thought is None:
             return text, []
         if parser.config.is_enforced and not self._thought.is_unclosed:
             return text, []  # no grammar has held it, so it is no call
-        if self._is_closed:
+        if self._is_closed or (is_last and not is_whole):
             reasoning, calls = parser.finish(text, is_whole=False)
+            reasoning += parser.trailing_text
             self._thinking_parser = None
         else:
-            reasoning, calls = parser.finish(text, is_whole=is_whole) if is_last else parser.push(text)
+            reasoning, calls = parser.finish(text, is_whole=True) if is_last else parser.push(text)
         self._early_calls += calls
-        return reasoning, calls
+        is_over = self._is_closed or is_last or parser.is_done
+        return reasoning, merge_call_deltas(self._early_calls) if is_over else []
 
     def _new_calls(self) -> list[ToolCall]:
         """The answer's calls, less those that the thinking has made already, which must not run twice."""

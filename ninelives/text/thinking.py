@@ -53,7 +53,7 @@ class Thought:
         code = self._code
         if token in (thinking.call, thinking.opener, thinking.closer):
             code.end_run()
-        if token == thinking.call and code.is_at_line_start and not (code.is_in_fence or code.is_in_span):
+        if token == thinking.call and code.is_at_bare_line_start:
             self.phase, self.is_unclosed = "over", True
             return "answer"
         if token == thinking.closer and (token == self.forced or not code.is_at_span_start):

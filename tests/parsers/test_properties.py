@@ -231,6 +231,15 @@ def thinker(request, tmp_path_factory):
     return parser, Host(folder, unchecked={"reasoning_parser": request.param})
 
 
+def without_stray_closers(answer, opener, closer):
+    """Those that begin a line, and match no opener."""
+    kept, *parts = answer.split(closer)
+    for part in parts:
+        is_stray = kept[-1:] in ("", "\n") and opener not in kept.rpartition(closer)[2]
+        kept += part if is_stray else closer + part
+    return kept
+
+
 async def test_thinking_is_what_the_prompt_or_the_first_token_opens_up_to_the_closer(thinker):
     (parser, host), rng = thinker, random.Random(0)
     opener, closer = parser.opener, parser.closer
@@ -241,6 +250,8 @@ async def test_thinking_is_what_the_prompt_or_the_first_token_opens_up_to_the_cl
         reasoning, text = "", output
         if prompt.endswith(opener) or (words[0] == opener and not prompt.endswith(closer)):
             reasoning, _, text = output.partition(closer)
+        if not prompt.endswith(closer):
+            text = without_stray_closers(text, opener, closer)
         (valid,) = host.validator.completion(prompt, {"parse_reasoning": True})
         result = await host.read(valid, host.encode(output + END))
         assert (result.reasoning, result.text) == (reasoning.replace(opener, ""), text)

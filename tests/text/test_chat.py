@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from ninelives import InvalidRequest, StartupError
+from ninelives.config.source import Source
 from ninelives.text.history import MAX_MESSAGES, read_messages
 from ninelives.text.rendering import TemplateContext
 from tests.text.support import Host
@@ -95,6 +96,26 @@ def test_a_missing_or_objecting_template_is_a_bad_request(tiny, tmp_path):
         Host(folder).valid()
     with pytest.raises(InvalidRequest, match="roles must alternate"):
         render(load(tiny, chat_template="{{ raise_exception('roles must alternate') }}"), [HELLO])
+
+
+@pytest.mark.parametrize(
+    ("flags", "fetched"),
+    [
+        ({"tokenizer": "org/other", "revision": "v1"}, ("org/other", "v1")),
+        ({"tokenizer": "org/other", "revision": "v1", "tokenizer_revision": "v2"}, ("org/other", "v2")),
+        ({"tokenizer_revision": "v2", "load_format": "fastsafetensors"}, (None, "v2")),
+    ],
+)
+def test_the_tokenizer_has_its_own_revision_or_else_the_models(tiny, monkeypatch, flags, fetched):
+    asked = []
+
+    def source(name, revision, download_dir):
+        asked.append((name, revision))
+        return Source(str(tiny))
+
+    monkeypatch.setattr("ninelives.text.loading.Source", source)
+    Host(tiny, **flags)
+    assert asked == [(fetched[0] or str(tiny), fetched[1])]
 
 
 def test_a_template_is_sandboxed_and_text_is_never_a_template(tiny, template, tmp_path):

@@ -32,6 +32,19 @@ def host(thinker):
     ("options", "output", "reasoning", "text", "calls", "reason"),
     [
         ({}, f"Hm.\n</think>\n\nYes </think>{END}", "Hm.\n", "\n\nYes </think>", [], "stop"),
+        ({}, f"Hm</think>So.\n</think>\nYes{END}", "Hm", "So.\n\nYes", [], "stop"),
+        ({}, f"Hm</think>```\n</think>\n```{END}", "Hm", "```\n</think>\n```", [], "stop"),
+        ({}, f"Hm</think>So: <think>\n</think>{END}", "Hm", "So: <think>\n</think>", [], "stop"),
+        (
+            {"tools": TOOLS},
+            f"</think>{CALL}{OTHER_CALL}\n</think>{END}",
+            "",
+            "",
+            [FOUND, OTHER],
+            "tool_calls",
+        ),
+        ({"tools": TOOLS, "reasoning_effort": "none"}, f"</think>{CALL}{END}", "", "", [FOUND], "tool_calls"),
+        ({"tools": TOOLS}, f"Hm\n{CALL}\nDone.{END}", "Hm\n", "Done.", [FOUND], "tool_calls"),
         ({}, f"It never ends.{END}", "It never ends.", "", [], "stop"),
         (UNOPENED, f"<think>Hm</think>Yes{END}", "Hm", "Yes", [], "stop"),
         (UNOPENED, f"Yes <think>{END}", "", "Yes <think>", [], "stop"),
@@ -61,8 +74,15 @@ def host(thinker):
         ({}, f"A stray ` here</think>Yes{END}", "A stray ` here", "Yes", [], "stop"),
         ({"tools": TOOLS}, f"Hm. {CALL}{END}", "Hm. ", "", [FOUND], "tool_calls"),
         ({"tools": TOOLS}, f"Hm. {CALL}</think>\n\n{END}", "Hm. ", "", [FOUND], "tool_calls"),
-        ({"tools": TOOLS}, f"Hm\n{CALL}\nMore.</think>\n\nSo.{END}", "Hm\n", "So.", [FOUND], "tool_calls"),
-        ({"tools": STRICT}, f"Hm\n{CALL}\nMore.</think>\n\n{END}", "Hm\n", "", [FOUND], "tool_calls"),
+        (
+            {"tools": TOOLS},
+            f"Hm\n{CALL}\nMore.</think>\n\nSo.{END}",
+            "Hm\nMore.",
+            "So.",
+            [FOUND],
+            "tool_calls",
+        ),
+        ({"tools": STRICT}, f"Hm\n{CALL}\nMore.</think>\n\n{END}", "Hm\nMore.", "", [FOUND], "tool_calls"),
         ({"tools": TOOLS}, f"{CALL}</think>{CALL}{END}", "", "", [FOUND], "tool_calls"),
         ({"tools": TOOLS}, f"{CALL}</think>{OTHER_CALL}{END}", "", "", [FOUND, OTHER], "tool_calls"),
         ({"tools": TOOLS}, f"{CALL}{OTHER_CALL}{END}", "", "", [FOUND, OTHER], "tool_calls"),
@@ -118,6 +138,12 @@ async def test_text_after_a_call_follows_it_even_for_a_reader_that_lags(host):
         *earlier, last = [delta async for delta in stream]
     assert not any(delta.text for delta in earlier)
     assert (last.text, last.tool_calls, last.finish_reason) == ("Done.", [], "tool_calls")
+
+
+async def test_thinking_that_is_cut_after_a_call_is_no_answer(host):
+    tokens = host.encode(f"Hm\n{CALL}\nBut wait")
+    result = await host.read(host.valid(tools=TOOLS, max_tokens=len(tokens)), tokens)
+    assert (result.reasoning, result.text, result.tool_calls) == ("Hm\nBut wait", "", [FOUND])
 
 
 async def test_reasoning_tokens_are_counted_even_if_hidden(host):

@@ -45,6 +45,10 @@ TEMPLATES = {
     "one call and no text": template(
         "{% if m.tool_calls %}[{{ m.tool_calls[0].function.arguments }}]{% else %}" + TURN + "{% endif %}"
     ),
+    "splitting": template(
+        "{% if m.reasoning_content is string %}({{ m.reasoning_content }}){{ m.content }}"
+        "{% else %}{{ m.content.split('</think>')[-1] }}{% endif %}"
+    ),
     "refuses tools": template(TURN, "{% if tools %}{{ raise_exception('no') }}{% endif %}"),
     "three efforts": template(
         TURN,
@@ -154,6 +158,52 @@ async def test_a_prefill_goes_on_after_its_thinking(host_with, name, said):
     assert ("R1" in turn) == ("R1" in str(said))
     result = await host.read(valid, host.encode(" 4<|im_end|>"))
     assert (result.reasoning, result.text) == ("", " 4")
+
+
+@pytest.mark.parametrize("name", ["own", *PUBLISHED])
+@pytest.mark.parametrize(
+    ("said", "is_thinking"),
+    [
+        ({"content": "def f():\n    "}, False),
+        ({"content": "It is ", "reasoning": "R1"}, False),
+        ({"content": "The tag `<think>` is"}, False),
+        ({"content": "The tag <think> is"}, False),
+        ({"content": "The tag `</think>` is"}, False),
+        ({"reasoning": "The tag `</think>` is"}, True),
+    ],
+)
+async def test_a_prefill_keeps_its_whitespace_and_the_markers_that_it_quotes(
+    host_with, name, said, is_thinking
+):
+    host = host_with(name)
+    (valid,) = host.validator.chat([ASKED, {"role": "assistant", **said}], CONTINUED)
+    assert host.tokenizer.decode(valid.prompt).endswith(said.get("content") or said["reasoning"])
+    result = await host.read(valid, host.encode("4<|im_end|>"))
+    assert (result.reasoning, result.text) == (("4", "") if is_thinking else ("", "4"))
+
+
+async def test_a_prefill_may_leave_a_code_fence_open(host_with):
+    host, written = (
+        host_with("own"),
+        '<tool_call>\n{"name": "read", "arguments": {"path": "%s"}}\n</tool_call>',
+    )
+    begun = {"role": "assistant", "content": "So:\n```xml\n"}
+    (valid,) = host.validator.chat([ASKED, begun], CONTINUED | {"tools": TOOLS})
+    result = await host.read(valid, host.encode(f"{written % 'a'}\n```\n{written % 'b'}<|im_end|>"))
+    assert result.text == f"{written % 'a'}\n```"
+    assert [one.arguments for one in result.tool_calls] == ['{"path": "b"}']
+
+
+@pytest.mark.parametrize("name", ["splitting", *PUBLISHED])
+@pytest.mark.parametrize("said", ["Write `</think>` last.", "Write </think> last.", "```\n</think>\n```"])
+def test_an_earlier_answer_that_quotes_the_closer_is_shown_whole(host_with, name, said):
+    assert said in host_with(name).prompt([ASKED, {"role": "assistant", "content": said}, ASKED])
+
+
+@pytest.mark.parametrize("said", ["<think>R1</think>A1", "R1\n</think>\n\nA1"])
+def test_thinking_that_a_client_left_in_an_answer_is_left_to_the_template(host_with, said):
+    prompt = host_with("splitting").prompt([ASKED, {"role": "assistant", "content": said}, ASKED])
+    assert "A1" in prompt and "R1" not in prompt
 
 
 def test_a_prefill_with_calls_is_refused_and_not_cut_before_them(host_with):
