@@ -153,6 +153,23 @@ def test_a_cut_item_and_its_continuation_are_one_text_in_a_later_turn(stage, cut
     assert stage.turns()[:3] == ["user:Hello", "assistant:(Hm, so.)It is.", "user:And?"]
 
 
+def test_reasoning_items_in_a_row_belong_to_one_turn(stage):
+    stage.say("</think>Yes")
+    thoughts = [{"type": "reasoning", "summary": [{"type": "summary_text", "text": one}]} for one in "AB"]
+    said = {"role": "assistant", "content": "Hi"}
+    stage.openai.responses.create(model="m", input=[*HELLO, *thoughts, said, *HELLO])
+    assert stage.turns()[:3] == ["user:Hello", "assistant:(A\nB)Hi", "user:Hello"]
+
+
+def test_a_search_results_source_and_a_documents_context_are_shown(stage):
+    stage.say("</think>Yes")
+    found = {"type": "search_result", "title": "T", "source": "S", "content": [{"type": "text", "text": "A"}]}
+    source = {"type": "text", "media_type": "text/plain", "data": "B"}
+    content = [found, {"type": "document", "context": "C", "source": source}]
+    stage.anthropic.messages.create(model="m", max_tokens=9, messages=[{"role": "user", "content": content}])
+    assert stage.turns()[0] == "user:T\nS\nA\nC\nB"
+
+
 def test_a_tool_that_anthropic_defines_is_described_and_typed(stage):
     editor = "str_replace_based_edit_tool"
     tools = [{"type": "bash_20250124", "name": "bash"}, {"type": "text_editor_20250728", "name": editor}]

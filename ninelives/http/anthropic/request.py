@@ -31,6 +31,7 @@ class Block(msgspec.Struct):
     content: "str | list[Block] | dict[str, Any] | None" = None
     tool_name: str | None = None
     title: str | None = None
+    context: str | None = None  # of a document
     source: Any = None
 
     @property
@@ -203,7 +204,8 @@ def _text(block: Block, field: str) -> str:
             raise InvalidRequest(f"{field} holds a {block.type} block that is empty or out of place.", field)
         case _:
             raise not_text(block.type, field)
-    return f"{block.title}\n{body}" if block.title else body
+    address = block.source if isinstance(block.source, str) else None
+    return "\n".join(filter(None, (block.title, address, block.context, body)))
 
 
 def _inner_text(block: Block, field: str) -> str:

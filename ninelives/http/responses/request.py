@@ -162,7 +162,7 @@ def to_messages(items: Iterable[Item]) -> list[Json]:
                 messages.append({"role": item.role, "content": _text(item.content)})
             case "reasoning":
                 if text := _text(item.content) or _text(item.summary):
-                    _open_turn(messages, must_be_empty=True)["reasoning"] = text
+                    _open_turn(messages, must_be_empty=True).setdefault("reasoning", []).append(text)
             case "message":
                 raise InvalidRequest("input holds a message with no role.", "input")
             case kind if item.is_hosted or kind == "additional_tools":
@@ -182,6 +182,8 @@ def to_messages(items: Iterable[Item]) -> list[Json]:
     for message in messages:
         if message["role"] == "assistant":
             message["content"] = "\n".join(filter(None, message["content"]))
+        if "reasoning" in message:
+            message["reasoning"] = "\n".join(message["reasoning"])
     return messages
 
 
@@ -211,7 +213,7 @@ def _joined(run: list[Item]) -> Item:
 def _open_turn(messages: list[Json], *, must_be_empty: bool = False) -> Json:
     """The assistant's turn at the end of `messages`, which is added if need be."""
     is_open = messages and messages[-1]["role"] == "assistant"
-    if not is_open or (must_be_empty and any(map(messages[-1].get, ("reasoning", "content", "tool_calls")))):
+    if not is_open or (must_be_empty and any(map(messages[-1].get, ("content", "tool_calls")))):
         messages.append({"role": "assistant", "content": []})
     return messages[-1]
 
