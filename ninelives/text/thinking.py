@@ -12,13 +12,22 @@ Part = Literal["reasoning", "markup", "answer"]
 class Thought:
     """Tracks whether an output is in its thinking. A shallow copy is independent."""
 
-    __slots__ = ("_code", "_pending_gap", "_thinking", "_used_tokens", "is_unclosed", "phase")
+    __slots__ = (
+        "_code",
+        "_has_quoted_opener",
+        "_pending_gap",
+        "_thinking",
+        "_used_tokens",
+        "is_unclosed",
+        "phase",
+    )
 
     def __init__(self, thinking: Thinking) -> None:
         self.phase: Literal["undecided", "thinking", "over"] = "thinking" if thinking.is_open else "undecided"
         self.is_unclosed = False  # a call's opener has ended the thinking, and the closer may yet come
         self._thinking = thinking
         self._code = CodeTracker()
+        self._has_quoted_opener = False  # in the code that is open, whose next closer is then quoted too
         self._used_tokens = 0
         self._pending_gap: tuple[int, ...] = ()
 
@@ -56,11 +65,15 @@ class Thought:
         if token == thinking.call and code.is_at_bare_line_start:
             self.phase, self.is_unclosed = "over", True
             return "answer"
-        if token == thinking.closer and (token == self.forced or not code.is_at_span_start):
+        is_in_code = code.is_in_span or code.is_in_fence
+        is_quoted = code.is_at_span_start or (is_in_code and self._has_quoted_opener)
+        if token == thinking.closer and (token == self.forced or not is_quoted):
             self.phase, self._pending_gap = "over", thinking.gap
             return "markup"
         self._used_tokens += 1
-        if token == thinking.opener and not code.is_in_span:
+        if token == thinking.opener and not is_in_code:
             return "markup"
+        if token in (thinking.opener, thinking.closer) or not is_in_code:
+            self._has_quoted_opener = token == thinking.opener
         code.push(piece.decode("latin-1"))
         return "reasoning"

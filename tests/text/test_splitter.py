@@ -124,6 +124,20 @@ async def test_talk_of_a_call_in_the_thinking_is_reasoning(host, tools, talk):
     assert (result.reasoning, result.text.strip(), result.tool_calls) == (talk, "It is 12.", [])
 
 
+@pytest.mark.parametrize(
+    "talk",
+    [
+        "It is `<think>...</think>`, then.\n",
+        "So:\n```\n<think>\nHm\n</think>\n```\n",
+        "So:\n```\n<think>\n</think>\nThe fence never ends.\n",
+        "Use `<think>` and a stray ` here",
+    ],
+)
+async def test_a_block_of_thinking_that_is_quoted_as_code_ends_nothing(host, talk):
+    result = await host.read(host.valid(), host.encode(f"{talk}</think>Yes{END}"))
+    assert (result.reasoning, result.text) == (talk, "Yes")
+
+
 @pytest.mark.parametrize(("talk", "is_call"), [("Hm\n", True), ("With ", False), ("```\n", False)])
 def test_the_workers_grammar_starts_at_an_opener_only_where_that_can_be_a_call(host, talk, is_call):
     grammar = host.valid(tools=STRICT).sampling.grammar
