@@ -87,7 +87,7 @@ def _listed(value: object) -> list[Any]:
 class ValueWriter:
     """Writes a string as it comes. Any other value waits for its end, as it may turn out not to be JSON."""
 
-    def __init__(self, kind: Kind, write: Callable[[str], None]) -> None:
+    def __init__(self, kind: Kind, write: Callable[[str], object]) -> None:
         self._types, self._choices = kind
         self._write = write
         self._held: list[str] = []
