@@ -3,11 +3,12 @@
 A chat is rendered twice: as it is, and with the characters that begin special tokens masked in all that the
 client sent. Masking keeps every length, so the special tokens left in the second text are the template's own,
 and stand at the same places in the first. This also holds where a template joins or edits a client's texts.
+Where masking does move them, as when two keys become one, a chat that spells a special token is refused.
 """
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ class SpecialToken(NamedTuple):
 
     start: int
     text: str
+    gap_hash: int  # of the text since the one before, and the same whether or not that is masked
 
 
 class ChatTokenizer(Tokenizer):
@@ -68,7 +70,11 @@ class ChatTokenizer(Tokenizer):
         ]
 
     def special_tokens_in(self, masked: str) -> list[SpecialToken]:
-        return [SpecialToken(found.start(), found[0]) for found in self._pattern.finditer(masked)]
+        own, end = [], 0
+        for found in self._pattern.finditer(masked):
+            own.append(SpecialToken(found.start(), found[0], self._hash_gap(masked[end : found.start()])))
+            end = found.end()
+        return own
 
     def has_only(self, own: Sequence[SpecialToken], token_ids: Sequence[int], *, are_added: bool) -> bool:
         """Whether a prompt's special tokens are the template's, and those that the tokenizer adds."""
@@ -80,7 +86,10 @@ class ChatTokenizer(Tokenizer):
     @cached_property
     def literal(self) -> "LiteralTokenizer":
         """Few servers ever need it."""
-        return LiteralTokenizer(self._backend, self._around)
+        return LiteralTokenizer(self._backend, self._around, self._hash_gap)
+
+    def _hash_gap(self, text: str) -> int:
+        return hash(self._mask(text, ()).replace(_BRACKET_MASK, _MASK))
 
     def _mask(self, value: object, tags: Sequence[str]) -> Any:
         if isinstance(value, str):
@@ -105,7 +114,12 @@ class LiteralTokenizer(Tokenizer):
     It shares the vocabulary with the model's tokenizer, and gives that one's ids.
     """
 
-    def __init__(self, original: tokenizers.Tokenizer, around: tuple[list[int], list[int]]) -> None:
+    def __init__(
+        self,
+        original: tokenizers.Tokenizer,
+        around: tuple[list[int], list[int]],
+        hash_gap: Callable[[str], int],
+    ) -> None:
         backend = tokenizers.Tokenizer(original.model)
         backend.normalizer, backend.pre_tokenizer = original.normalizer, original.pre_tokenizer
         added, secret = original.get_added_tokens_decoder(), secrets.token_hex(8)
@@ -123,6 +137,7 @@ class LiteralTokenizer(Tokenizer):
         backend.add_tokens(list(copies.values()))
         self._original_ids = {backend.token_to_id(token.content): index for index, token in copies.items()}
         self._around = around
+        self._hash_gap = hash_gap
         super().__init__(backend)
 
     def spell(self, text: str, own: Sequence[SpecialToken]) -> str:
@@ -130,13 +145,14 @@ class LiteralTokenizer(Tokenizer):
         parts: list[str] = []
         end = 0
         for token in own:
-            if not text.startswith(token.text, token.start):
+            gap = text[end : token.start]
+            if not text.startswith(token.text, token.start) or self._hash_gap(gap) != token.gap_hash:
                 raise InvalidRequest(
                     "messages or tools spell out a special token that cannot be told from the chat "
                     "template's own; remove it.",
                     "messages",
                 )
-            parts += (text[end : token.start], self._spellings[token.text])
+            parts += (gap, self._spellings[token.text])
             end = token.start + len(token.text)
         return "".join([*parts, text[end:]])
 
