@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -31,12 +32,22 @@ class _Job:
         _current.job, self._cpu_s = self, time.thread_time()
         try:
             return work()
+        except Exception as error:
+            _clear_frames(error)
+            raise
         finally:
             self.owed_rest_s, _current.job = self.take_rest_s(), None
 
     def take_rest_s(self) -> float:
         before, self._cpu_s = self._cpu_s, time.thread_time()
         return REST_FACTOR * (self._cpu_s - before) if self._must_rest() else 0.0
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """An error outlives the charge for its work, and its frames would keep all that the work made."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def checkpoint() -> None:

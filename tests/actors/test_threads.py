@@ -3,6 +3,7 @@ import gc
 import threading
 from functools import partial
 from unittest.mock import Mock
+from weakref import WeakSet
 
 import pytest
 
@@ -74,3 +75,22 @@ async def test_large_work_holds_up_no_small_work_and_tenants_take_turns():
     gate.set()
     await waiting
     assert order == ["bob"] + ["ann"] * 5
+
+
+async def test_an_error_does_not_keep_what_its_work_made():
+    made = WeakSet()
+
+    def render():
+        made.add(text := Mock())
+        raise KeyError(len(str(text)))
+
+    def work():
+        try:
+            render()
+        except KeyError:
+            raise ValueError from None
+
+    with pytest.raises(ValueError) as raised:
+        await runner(Threads(1))(work)
+    gc.collect()
+    assert isinstance(raised.value.__context__, KeyError) and not made
