@@ -16,7 +16,7 @@ from ninelives.actors.turns import Turns
 from ninelives.config.fields import read_field
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
-from ninelives.lifecycle.costs import held_bytes, weigh
+from ninelives.lifecycle.costs import MAX_WEIGHED_ITEMS, held_bytes, weigh
 from ninelives.lifecycle.grammars import GrammarChecker
 from ninelives.lifecycle.options import LARGE_OPTIONS, MAX_BATCH_SIZE, MAX_TOKENIZED
 from ninelives.lifecycle.request import Request
@@ -37,6 +37,7 @@ TenantName = Annotated[str, Meta(max_length=256)]
 WORKER_COMMAND = ("ninelives.gpu.worker",)
 INLINE_SIZE = 2048  # characters or token ids; a larger input is prepared in a thread
 INLINE_ITEMS = 1 << 13  # texts, lists and mappings; more are weighed in a thread
+WEIGHING_BYTES = 10  # for each of those, which also keeps the longest weighing from the threads of small work
 
 
 class Engine:
@@ -211,10 +212,11 @@ class Engine:
         """The bytes that preparing an input takes, or 0 for one that is too small to count."""
         if _is_small_call(prompt, options):
             return 0
-        weight = weigh([prompt, options], INLINE_ITEMS)
-        if not weight.is_whole:
-            work = partial(weigh, [prompt, options])
-            weight = await self._threads.run(work, account, weight.preparing_bytes(0, is_chat=is_chat))
+        weight = weigh(prompt, options, INLINE_ITEMS)
+        for max_items in (8 * INLINE_ITEMS, MAX_WEIGHED_ITEMS // 4, MAX_WEIGHED_ITEMS):
+            if not weight.is_whole:
+                work = partial(weigh, prompt, options, max_items)
+                weight = await self._threads.run(work, account, WEIGHING_BYTES * max_items)
         if must_fit and is_chat:
             self._validator.check_arguments(weight.arguments)
         is_one_text = is_chat or isinstance(prompt, str)
@@ -273,7 +275,7 @@ def _is_small(value: object, depth: int = 0) -> bool:
     if isinstance(value, str):
         return len(value) <= INLINE_SIZE >> depth
     if isinstance(value, Mapping) and len(value) <= 4:
-        value = list(value.values())
+        value = [*value, *value.values()]
     if not isinstance(value, list | tuple):
         return not isinstance(value, Mapping)
     if depth == 0 and len(value) <= INLINE_SIZE and set(map(type, value)) == {int}:

@@ -84,11 +84,10 @@ class AccessLog:
                 request_id=request_id(request),
             )
 
-    def record_background(self, request: web.Request, outcome: Outcome) -> None:
+    def record_background(self, tenant: str, call_id: str, outcome: Outcome) -> None:
         """A background response ends after its call."""
         if self._is_logging:
-            fields = {"tenant": request[TENANT], "request_id": request_id(request)}
-            server_log.info("background response", **outcome.fields(), **fields)
+            server_log.info("background response", **outcome.fields(), tenant=tenant, request_id=call_id)
 
     def render(self) -> str:
         return (

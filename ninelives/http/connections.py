@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import cast
 
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
 from ninelives import EngineBusy, NinelivesError
@@ -55,6 +55,7 @@ class Connection(web.RequestHandler):
         self._received_bytes = 0  # less the headers of the calls so far, and the bodies of the earlier ones
         self._lines = 0  # of headers that no call has taken yet
         self._call_bytes = 0
+        self._is_discarding = False
         self._tls_bytes = TLS_BYTES if is_tls else 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -68,6 +69,8 @@ class Connection(web.RequestHandler):
         self.forget()
 
     def data_received(self, data: bytes) -> None:
+        if self._is_discarding:
+            return
         self._received_bytes += len(data)
         if self._is_tls:
             self._tls_bytes = min(self._tls_bytes + len(data), 2 * TLS_BYTES)
@@ -89,6 +92,10 @@ class Connection(web.RequestHandler):
     async def finish_response(
         self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
     ) -> tuple[web.StreamResponse, bool]:
+        if hdrs.CONTENT_ENCODING in request.headers and not request.content.is_eof():
+            # aiohttp would inflate the rest only to skip it, for any stranger, and never let the loop run.
+            self._is_discarding = True
+            resp.force_close()
         sent, is_reset = await super().finish_response(request, resp, start_time)
         if isinstance(sent, web.Response):
             sent.body = None  # aiohttp keeps the latest reply for as long as the connection

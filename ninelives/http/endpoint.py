@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from aiohttp import web
 
 from ninelives import Engine, InvalidRequest, Stream
-from ninelives.actors.memory import Account, Charge
+from ninelives.actors.memory import MIB, Account, Charge
 from ninelives.config.settings import ServerSettings
 from ninelives.http.body import read_body
 from ninelives.http.errors import HttpError, unknown_model
@@ -18,6 +18,8 @@ from ninelives.http.headers import INTEGER_HEADERS, adopt_id, header_options, re
 from ninelives.http.outcome import outcome_of
 from ninelives.http.replies import encode, send_json
 from ninelives.http.service import ACCOUNT, SERVICE
+
+INLINE_BYTES = MIB  # a larger body is translated in a thread
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
@@ -55,6 +57,11 @@ class Call:
         """In a thread, with this much charged meanwhile."""
         async with self.account.interruptible():
             return await self.request.app[SERVICE].threads.run(work, self.account, size_bytes)
+
+    async def translate(self, work: Callable[[], T], charge: Charge, size_bytes: int) -> T:
+        """Turn a protocol's conversation into the engine's. `charge` grows by the size of the result."""
+        await charge.reserve(size_bytes)
+        return work() if size_bytes <= INLINE_BYTES else await self.compute(work, 2 * size_bytes)
 
     async def enter(self, stream: Stream) -> Stream:
         try:

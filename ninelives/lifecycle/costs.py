@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ninelives.actors.memory import ID_BYTES
 from ninelives.lifecycle.validation import ValidRequest
@@ -15,6 +16,9 @@ LOGPROB_BYTES = 100  # the same in a result
 MAX_WEIGHED_ITEMS = 1 << 22
 
 _TEMPLATE_COPIES = 10  # of a conversation's text, while it is rendered plain and masked
+_JSON_COPIES = 6  # likewise, of the digits and the indentation that a template writes for a schema
+_INDENT_CHARS = 4
+_MAX_INDENT_CHARS = 70 * _INDENT_CHARS  # no body is nested more deeply
 _ITEM_BYTES = 400  # a message or a part of a schema, which is copied a few times
 _MARK_BYTES = 250  # a value in a tool call's arguments, parsed and rendered
 _TOKENIZER_BYTES = 320  # for each byte that it works on
@@ -29,6 +33,7 @@ class Weight:
     width: int = 1  # of a character: one that is not ASCII can widen the whole prompt
     items: int = 0  # texts, lists and mappings
     numbers: int = 0
+    json_chars: int = 0  # of its digits and indentation, were it written as JSON
     marks: int = 0  # brackets and commas in the arguments of tool calls
     arguments: int = 0  # of tool calls
     is_whole: bool = True
@@ -36,9 +41,11 @@ class Weight:
     def preparing_bytes(self, max_tokens: int, *, is_chat: bool) -> int:
         """The most that validation holds at once, with the input. A longer text is refused unread."""
         text_bytes = self.chars * self.width
+        json_bytes = self.json_chars * self.width if is_chat else 0
         tokens = min(text_bytes + 16 * self.items, max_tokens + _UNCHECKED_TOKENS)
         return (
             text_bytes * (_TEMPLATE_COPIES if is_chat else 2)
+            + json_bytes * _JSON_COPIES
             + self.items * _ITEM_BYTES
             + self.marks * _MARK_BYTES
             + (tokens + self.numbers) * ID_BYTES
@@ -46,28 +53,59 @@ class Weight:
         )
 
 
-def weigh(value: object, max_items: int = MAX_WEIGHED_ITEMS) -> Weight:
+def weigh(prompt: object, options: Mapping[str, Any], max_items: int = MAX_WEIGHED_ITEMS) -> Weight:
     """It stops after so many items, so it also ends on a value that holds itself."""
-    weight, left = Weight(), [value]
-    while left:
-        item = left.pop()
-        weight.items += 1
-        if isinstance(item, str):
-            weight.chars += len(item)
-            weight.width = weight.width if item.isascii() else 4
-        elif isinstance(item, list | tuple) and len(item) < 16 * max_items and set(map(type, item)) == {int}:
-            weight.numbers += len(item)
-        elif isinstance(item, list | tuple | Mapping):
-            if weight.items + len(left) + len(item) > max_items:
-                weight.items, weight.is_whole = max_items, False
-                break
-            left += item
-            if isinstance(item, Mapping):
-                left += item.values()
-                if isinstance(arguments := item.get("arguments"), str):
-                    weight.marks += sum(map(arguments.count, "[{,"))
-                    weight.arguments += arguments.count('":')
+    weight = _weigh([prompt, options], max_items)
+    variables = options.get("chat_template_kwargs")
+    if weight.is_whole and isinstance(variables, Mapping) and isinstance(prompt, list | tuple):
+        # These replace the tokenizer's own, such as `eos_token`, which a template writes in every turn.
+        tokens = [value for name, value in variables.items() if str(name).endswith("_token")]
+        each = _weigh(tokens, max_items)
+        weight.chars += len(prompt) * (each.chars + each.json_chars)
     return weight
+
+
+def _weigh(level: list[Any], max_items: int) -> Weight:
+    weight, indent = Weight(items=len(level)), 0
+    while level:
+        inner: list[Any] = []
+        weight.json_chars += indent * len(level)
+        for item in level:
+            if isinstance(item, str):
+                weight.chars += len(item)
+                weight.width = weight.width if item.isascii() else 4
+            elif isinstance(item, int):
+                weight.json_chars += item.bit_length() // 3
+            elif not isinstance(item, list | tuple | Mapping):
+                continue
+            elif weight.numbers + len(item) < 16 * max_items and _is_numbers(item):
+                weight.numbers += len(item)
+                weight.json_chars += (indent + _INDENT_CHARS) * len(item) + sum(
+                    map(int.bit_length, item)
+                ) // 3
+            elif (count := len(item) * (2 if isinstance(item, Mapping) else 1)) > max_items - weight.items:
+                weight.items, weight.is_whole = max_items, False
+                return weight
+            else:
+                weight.items += count
+                inner += item
+                if isinstance(item, Mapping):
+                    inner += item.values()
+                    _weigh_arguments(item.get("arguments"), weight)
+        level, indent = inner, min(indent + _INDENT_CHARS, _MAX_INDENT_CHARS)
+    return weight
+
+
+def _is_numbers(item: object) -> bool:
+    return isinstance(item, list | tuple) and set(map(type, item)) == {int}
+
+
+def _weigh_arguments(arguments: object, weight: Weight) -> None:
+    """Those of a tool call are JSON, which is parsed."""
+    if isinstance(arguments, str):
+        weight.marks += sum(map(arguments.count, "[{,"))
+        weight.arguments += arguments.count('":')
+        weight.width = 4 if "\\u" in arguments else weight.width
 
 
 def score_bytes(alternatives: int | None, each_bytes: int = SCORE_BYTES) -> int:

@@ -116,7 +116,7 @@ def test_a_reference_stands_for_an_item_of_a_stored_response(stage):
             stage.openai.responses.create(model="m", input=[{"type": "item_reference", "id": item_id}])
 
 
-def test_references_cannot_multiply_a_long_item_without_limit():
+async def test_references_cannot_multiply_a_long_item_without_limit():
     item = {"id": f"msg_{'0' * 32}_0", "role": "assistant", "content": "x" * (1 << 20)}
 
     class Stored:
@@ -125,10 +125,11 @@ def test_references_cannot_multiply_a_long_item_without_limit():
 
     reference = Item(type="item_reference", id=item["id"])
     charge = Account(MemoryBudget(1 << 30), "").charge()
-    assert references.with_references([reference], lambda _: Stored(), charge)[0].content == item["content"]
+    (resolved,) = await references.with_references([reference], lambda _: Stored(), charge)
+    assert resolved.content == item["content"]
     assert charge.size_bytes > 1 << 20
     with pytest.raises(InvalidRequest, match=str(references.MAX_REFERENCED_BYTES)):
-        references.with_references([reference] * 10_000, lambda _: Stored(), charge)
+        await references.with_references([reference] * 10_000, lambda _: Stored(), charge)
 
 
 @pytest.mark.parametrize(("said", "ending"), [("Hm,", "<think>\nHm,"), ("Hm, so.</think>It", "(Hm, so.)It")])

@@ -1,5 +1,6 @@
 """Resolves each `item_reference` of an input into the output item of a stored response."""
 
+import asyncio
 from collections.abc import Callable
 
 import msgspec
@@ -13,9 +14,10 @@ from ninelives.http.responses.request import Item
 from ninelives.http.responses.store import decoded_bytes
 
 MAX_REFERENCED_BYTES = 16 << 20  # over one input, where a short reference may stand for a long item
+ITEMS_PER_PASS = 1024  # of the event loop
 
 
-def with_references(items: list[Item], stored: Callable[[str], Response], charge: Charge) -> list[Item]:
+async def with_references(items: list[Item], stored: Callable[[str], Response], charge: Charge) -> list[Item]:
     """`stored` gives the client's response of an id, or raises HttpError."""
     resolved, size_bytes = [], 0
     for item in items:
@@ -30,6 +32,8 @@ def with_references(items: list[Item], stored: Callable[[str], Response], charge
             charge.grow(decoded_bytes(data))
             item = msgspec.json.decode(data, type=Item)
         resolved.append(item)
+        if not len(resolved) % ITEMS_PER_PASS:
+            await asyncio.sleep(0)
     return resolved
 
 

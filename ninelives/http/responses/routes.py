@@ -15,12 +15,14 @@ from ninelives.http.access import ACCESS
 from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.errors import HttpError
 from ninelives.http.fields import Json
+from ninelives.http.headers import request_id
 from ninelives.http.outcome import CLIENT_GONE, Outcome, outcome_of
 from ninelives.http.replies import WRITE_BYTES, encode, send_events, send_json
 from ninelives.http.responses.output import Response
 from ninelives.http.responses.references import with_references
 from ninelives.http.responses.request import Item, ResponsesBody, to_messages
 from ninelives.http.responses.store import STORE, Entry, Store
+from ninelives.http.responses.tools import Target
 from ninelives.http.responses.truncation import truncate_to_fit
 from ninelives.http.service import ACCOUNT
 
@@ -29,17 +31,20 @@ Feed = Callable[[Delta], None]
 ECHO_COPIES = 5  # of the fields that a response repeats, as its first two events are made and sent
 FRAME_BYTES = 64  # beside its text
 LOGPROB_BYTES = 600  # one value as JSON, in the response and in its last events
+TOOL_BYTES = 8 << 10  # as a function, with a few copies of its namespace's name
+TARGET_BYTES = 320  # beside its names
 
 
 @endpoint(ResponsesBody)
 async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
     """Answer a conversation in the form of OpenAI's Responses API."""
     store = call.request.app[STORE]
-    with call.account.charge() as history:
+    with call.account.charge() as history, call.account.charge() as chat:
         items = await _conversation(call, body, history)
-        options, targets = body.options(passed, items)
-        messages, options = await _chat(call, body, items, options)
         items_bytes = history.size_bytes
+        messages, options, targets = await _chat(call, body, passed, items, items_bytes, chat)
+        await call.hold(sum(TARGET_BYTES + 8 * len(name) for name in targets))
+        call.held.callback(targets.clear)  # a stored response has no more calls to name
         await history.reserve(3 * (items_bytes + call.body_bytes))  # both are encoded again
         response = Response(call.model, body.echoed(passed), targets)
         conversation = bytes(memoryview(encode(items))) if body.store else b""  # msgspec's has spare room
@@ -67,8 +72,10 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
     outcome = outcome_of(call.request)
     own = Outcome(timings=outcome.timings, requests=outcome.requests)
     outcome.timings = None  # they are known only once the response has ended
+    # It must not keep the request, whose headers are charged only while their connection lasts.
+    log = partial(call.request.app[ACCESS].record_background, call.account.tenant, request_id(call.request))
     entry.task = asyncio.create_task(
-        _run_in_background(call.request, call.held.pop_all(), response, stream, feed, own)
+        _run_in_background(log, call.held.pop_all(), response, stream, feed, own)
     )
     if entry.frames is None:
         return call.answer(response.json())
@@ -78,8 +85,9 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
 @endpoint(ResponsesBody)
 async def count_tokens(call: Call, body: ResponsesBody, passed: Json) -> Answer:
     """Count the input tokens of a response, and make none."""
-    items = await _conversation(call, body, await call.hold(0))
-    messages, options = await _chat(call, body, items, body.options(passed, items)[0])
+    charge = await call.hold(0)
+    items = await _conversation(call, body, charge)
+    messages, options, _ = await _chat(call, body, passed, items, charge.size_bytes, charge)
     count = len(await call.engine.tokenize_chat(messages, **options))
     return call.answer({"object": "response.input_tokens", "input_tokens": count})
 
@@ -133,19 +141,36 @@ async def _encoded(request: web.Request, entry: Entry) -> bytes:
         return encode(entry.response.json())
 
 
-async def _chat(call: Call, body: ResponsesBody, items: list[Item], options: Json) -> tuple[list[Json], Json]:
-    system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    messages = system + to_messages(items)
+async def _chat(
+    call: Call, body: ResponsesBody, passed: Json, items: list[Item], items_bytes: int, charge: Charge
+) -> tuple[list[Json], Json, dict[str, Target]]:
+    """The engine's messages and options, and the tool behind each name. `charge` grows by their size."""
+
+    def translate() -> tuple[list[Json], Json, dict[str, Target]]:
+        options, targets = body.options(passed, items)
+        system = [{"role": "system", "content": body.instructions}] if body.instructions else []
+        return system + to_messages(items), options, targets
+
+    size_bytes = items_bytes + call.body_bytes + TOOL_BYTES * _count_tools(body, items)
+    messages, options, targets = await call.translate(translate, charge, size_bytes)
     if body.truncation == "auto":
-        return await truncate_to_fit(call.engine, messages, options)
-    return messages, options
+        messages, options = await truncate_to_fit(call.engine, messages, options)
+    return messages, options, targets
+
+
+def _count_tools(body: ResponsesBody, items: list[Item]) -> int:
+    """With the members of namespaces, and each time that a tool is listed."""
+    tools = [*body.tools, *(tool for item in items for tool in item.tools or ())]
+    return len(tools) + sum(len(members) for tool in tools if isinstance(members := tool.get("tools"), list))
 
 
 async def _conversation(call: Call, body: ResponsesBody, charge: Charge) -> list[Item]:
     """The call's items, after those of its previous response. What comes from the store is charged."""
     store, tenant = call.request.app[STORE], call.account.tenant
     earlier = await _items_through(call, body.previous_response_id, charge)
-    return earlier + with_references(body.items, lambda id_: store.get(id_, tenant, "input").response, charge)
+    return earlier + await with_references(
+        body.items, lambda id_: store.get(id_, tenant, "input").response, charge
+    )
 
 
 async def _items_through(call: Call, response_id: str | None, charge: Charge) -> list[Item]:
@@ -226,7 +251,7 @@ async def _refusal(response: Response, error: HttpError) -> AsyncGenerator[bytes
 
 
 async def _run_in_background(
-    request: web.Request,
+    log: Callable[[Outcome], None],
     held: AsyncExitStack,
     response: Response,
     stream: Stream,
@@ -244,7 +269,7 @@ async def _run_in_background(
                 response.fail(outcome.fail(error))
     finally:
         outcome.end(CLIENT_GONE, "It was cancelled.")
-        request.app[ACCESS].record_background(request, outcome)
+        log(outcome)
 
 
 def _record(entry: Entry, frames: list[bytes], frame: bytes) -> None:
