@@ -168,3 +168,9 @@ async def test_flags_hide_the_docs_and_write_tokens_as_ids(engine):
         for own, are_ids in (({}, True), ({"return_tokens_as_token_ids": False}, False)):
             (choice,) = (await site.ask("ann", COMPLETIONS, body | own))[1]["choices"]
             assert (choice["logprobs"]["tokens"] == ["token_id:70"]) == are_ids
+
+
+async def test_a_flag_lets_tenants_hit_one_anothers_prefixes(tiny):
+    async with open_engine(tiny, share_prefix_cache=True) as engine:
+        results = [await engine.generate([9] * 50, max_tokens=1, tenant=name) for name in ("ann", "bob")]
+    assert [result.usage.cached_tokens for result in results] == [0, 48]
