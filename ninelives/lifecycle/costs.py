@@ -59,7 +59,7 @@ def weigh(prompt: object, options: Mapping[str, Any], max_items: int = MAX_WEIGH
     variables = options.get("chat_template_kwargs")
     if weight.is_whole and isinstance(variables, Mapping) and isinstance(prompt, list | tuple):
         # These replace the tokenizer's own, such as `eos_token`, which a template writes in every turn.
-        tokens = [value for name, value in variables.items() if str(name).endswith("_token")]
+        tokens = [one for name, one in variables.items() if isinstance(name, str) and name.endswith("_token")]
         each = _weigh(tokens, max_items)
         weight.chars += len(prompt) * (each.chars + each.json_chars)
     return weight
