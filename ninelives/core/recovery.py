@@ -14,6 +14,7 @@ find out which, and keep the other requests going meanwhile. `Recovery` applies 
 2. Will it come back? (`Quarantine`) A duplicate differs from a request only in its seed, as a retry or
    another choice does. Poison fails with its duplicates, and every replica refuses them for an hour. In a
    flood of poison, proof costs too many reloads, so a suspect is then turned away at its first solo crash.
+   A suspect that leaves unproven counts against its tenant, once for each crash, or leaving would be free.
 
 3. May it change replica? Poison must not spread, so the router keeps to these rules:
    - The choices of one prompt move together, and never while a step that names one of them is in flight.
@@ -33,7 +34,7 @@ find out which, and keep the other requests going meanwhile. `Recovery` applies 
 """
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,7 +45,7 @@ from ninelives.actors.deadline import Deadline
 from ninelives.core.epoch import Epoch, RowRange
 from ninelives.core.request_table import RequestTable
 from ninelives.messages.prompt_key import PromptKey
-from ninelives.messages.requests import Job, Pardoned, PoisonDetected
+from ninelives.messages.requests import Job, Pardoned, PoisonDetected, SuspectLeft
 from ninelives.messages.steps import Sampling
 from ninelives.scheduler.scheduler import MAX_ADMISSIONS_PER_STEP
 
@@ -74,6 +75,7 @@ class Decision(NamedTuple):
 
     poison: list[PoisonDetected]  # the requests to fail
     gives_up: bool
+    leavers: Sequence[SuspectLeft] = ()
 
 
 class Recovery:
@@ -94,6 +96,7 @@ class Recovery:
         self._table = table
         self._quarantine = quarantine
         self._clock = clock
+        self._unproven: dict[int, SuspectLeft] = {}  # by the requests in flight at the latest crash
 
     def on_submit(self, job: Job) -> PoisonDetected | None:
         """Return a refusal if the request is a duplicate of a quarantined one."""
@@ -102,11 +105,12 @@ class Recovery:
         self.isolator.note_submission(job)
         return None
 
-    def on_withdraw(self, epoch: Epoch, job: Job) -> None:
-        if self.isolator.is_pinned(job.request):
-            self._quarantine.pin_to_replica(job, self._replica, self._clock())
-        else:
+    def on_withdraw(self, epoch: Epoch, job: Job) -> list[SuspectLeft]:
+        if not self.isolator.is_pinned(job.request):
             epoch.note_withdrawal(job)
+            return []
+        self._quarantine.pin_to_replica(job, self._replica, self._clock())
+        return self._count_leavers([job.request])
 
     def forget(self, request: int) -> None:
         """The request has ended, or moved to another replica."""
@@ -125,7 +129,14 @@ class Recovery:
             # A rank that runs out alone takes its group along. The halving of the step bounds these restarts.
             self.isolator.pin_to_replica(self._live(in_flight))
             return Decision([], gives_up=False)
-        return self._charge(epoch, in_flight, from_outside=from_outside, at_once=not from_outside)
+        decision = self._charge(epoch, in_flight, from_outside=from_outside, at_once=not from_outside)
+        if from_outside or decision.poison:
+            return decision
+        jobs = {job.request: job for _, job in epoch.withdrawn} | self._table.jobs
+        tenants = {request: jobs[request].tenant for request in in_flight if request in jobs}
+        was_alone = len(set(tenants.values())) == 1
+        self._unproven = {request: SuspectLeft(tenant, was_alone) for request, tenant in tenants.items()}
+        return decision._replace(leavers=self._count_leavers(tenants.keys() - self._table.jobs.keys()))
 
     def on_core_error(self, epoch: Epoch, max_running: int) -> Decision:
         """The scheduler or the pool raised or stalled, so there is no step to look at.
@@ -168,6 +179,13 @@ class Recovery:
         # A suspect that crashes alone may overrun the restart budget, as MAX_SOLO_CRASHES bounds it.
         is_solo_crash = was_alone and not from_outside
         return Decision([], gives_up=not may_restart and not is_solo_crash)
+
+    def _count_leavers(self, requests: Iterable[int]) -> list[SuspectLeft]:
+        leavers = list(
+            dict.fromkeys(self._unproven[one] for one in sorted(requests) if one in self._unproven)
+        )
+        self._unproven = {request: one for request, one in self._unproven.items() if one not in leavers}
+        return leavers
 
     def _live(self, in_flight: dict[int, RowRange]) -> dict[int, RowRange]:
         return {request: rows for request, rows in in_flight.items() if request in self._table.jobs}

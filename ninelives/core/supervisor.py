@@ -144,7 +144,7 @@ class Core:
     def _withdraw(self, requests: list[int]) -> None:
         for request in requests:
             if job := self.table.jobs.get(request):
-                self._recovery.on_withdraw(self.epoch, job)
+                self._effects += self._recovery.on_withdraw(self.epoch, job)
             self._forget(request)
         if self._phase != "failed":
             self._run(Withdraw(requests))
@@ -288,6 +288,7 @@ class Core:
         if decision.poison:
             self._effects.append(Deliver([*decision.poison]))
         self._new_epoch(cause, detail)
+        self._effects += decision.leavers
         for poison in decision.poison:
             self._forget(poison.request)
         if decision.gives_up:

@@ -53,6 +53,7 @@ class Body(msgspec.Struct, kw_only=True):
         for field in _declared(cls):
             if field.name in fields:
                 values[field.name] = read_field(field.name, fields[field.name], field.type)
+                _refuse_inner_slips(fields[field.name], values[field.name])
             elif field.required:
                 raise InvalidRequest(f"{field.name} is required.", field.name)
         return cls(**values)
@@ -83,6 +84,13 @@ def renamed(error: InvalidRequest, names: Mapping[str, str]) -> InvalidRequest:
     return InvalidRequest(
         message.replace(error.param, own, 1) if error.param in message else f"Invalid {own}: {message}", own
     )
+
+
+def _refuse_inner_slips(given: object, read: object) -> None:
+    if isinstance(read, msgspec.Struct) and isinstance(given, dict):
+        refuse_slips(given, read.__struct_fields__)
+        for name in given.keys() & read.__struct_fields__:
+            _refuse_inner_slips(given[name], getattr(read, name))
 
 
 @cache

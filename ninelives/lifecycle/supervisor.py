@@ -23,7 +23,7 @@ from ninelives.lifecycle.reports import DeliveryStats, ending
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import OpenRequest, Timings
 from ninelives.lifecycle.states import ENDED, Move, State, after
-from ninelives.lifecycle.tenants import Places, PoisonRation
+from ninelives.lifecycle.tenants import SHARED_SUSPICION, Places, PoisonRation
 from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.base import Message
 from ninelives.messages.reports import Ended, Incident, Interrupted
@@ -38,6 +38,7 @@ from ninelives.messages.requests import (
     Refusal,
     RequestEvent,
     Submit,
+    SuspectLeft,
     Withdraw,
 )
 from ninelives.text.tokenizer import Tokenizer
@@ -46,7 +47,7 @@ from ninelives.text.tokenizer import Tokenizer
 class RequestSupervisor:
     """It numbers the requests and bounds how many are open. Only it tells a core to submit or withdraw."""
 
-    accepts = (Deliver, Interrupted, Pardoned, GaveUp)
+    accepts = (Deliver, Interrupted, SuspectLeft, Pardoned, GaveUp)
 
     def __init__(
         self,
@@ -144,6 +145,9 @@ class RequestSupervisor:
                 for request in message.requests:
                     if progression := self._progressions.get(request):
                         progression.call.note_incident(message.incident)
+            case SuspectLeft():
+                share = 1.0 if message.was_alone else SHARED_SUSPICION
+                return self._convict(message.tenant, self._clock(), share)
             case Pardoned():
                 for tenant in message.tenants:
                     self._ration.pardon(tenant)
@@ -167,9 +171,9 @@ class RequestSupervisor:
     def _stop_calls(self, calls: Iterable[Call], error: NinelivesError) -> list[Message]:
         return self.stop([request for call in calls for request in call.live.values()], error)
 
-    def _convict(self, tenant: str, now: float) -> list[Message]:
+    def _convict(self, tenant: str, now: float, share: float = 1.0) -> list[Message]:
         """A tenant that has used up its ration loses its open calls too, as they may be more poison."""
-        self._ration.record(tenant, now)
+        self._ration.record(tenant, now, share)
         refusal = self._ration.refusal(tenant, now)
         return self._stop_calls(self._places.calls_of(tenant), refusal) if refusal else []
 

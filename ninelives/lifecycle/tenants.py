@@ -8,6 +8,7 @@ from ninelives.errors import EngineBusy, TenantThrottled
 from ninelives.lifecycle.calls import Call
 
 MAX_CONVICTIONS = 3
+SHARED_SUSPICION = 0.25  # of a conviction, for leaving unproven a crash that other tenants were in
 THROTTLE_S = 600.0  # a tenant's convictions are forgotten so long after its latest
 
 
@@ -78,12 +79,12 @@ class PoisonRation:
     """
 
     def __init__(self) -> None:
-        self._convictions: dict[str, tuple[int, float]] = {}  # how many, and when they are forgotten
+        self._convictions: dict[str, tuple[float, float]] = {}  # how many, and when they are forgotten
 
-    def record(self, tenant: str, now: float) -> None:
+    def record(self, tenant: str, now: float, share: float) -> None:
         self._convictions = {name: one for name, one in self._convictions.items() if one[1] > now}
         if tenant:
-            self._convictions[tenant] = self._convictions.get(tenant, (0, now))[0] + 1, now + THROTTLE_S
+            self._convictions[tenant] = self._convictions.get(tenant, (0, now))[0] + share, now + THROTTLE_S
 
     def pardon(self, tenant: str) -> None:
         if tenant in self._convictions:
@@ -96,5 +97,5 @@ class PoisonRation:
             return None
         wait_s = ceil(until - now)
         return TenantThrottled(
-            f"{count} requests of this tenant have crashed the engine; try again in {wait_s} s.", wait_s
+            f"Requests of this tenant keep crashing the engine; try again in {wait_s} s.", wait_s
         )

@@ -106,6 +106,13 @@ class CoreFailed(Message, frozen=True):
     at_start: bool
 
 
+class SuspectLeft(Message, frozen=True):
+    """A request that may have crashed a worker was withdrawn before it could be replayed alone."""
+
+    tenant: str
+    was_alone: bool  # no other tenant had a request in the steps of the crash
+
+
 class Pardoned(Message, frozen=True):
     """A replica's machine was at fault, so these convictions do not count against their tenants."""
 

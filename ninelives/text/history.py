@@ -15,6 +15,7 @@ from ninelives.errors import InvalidRequest, TooLarge
 
 MAX_MESSAGES = 10_000
 MAX_PARSED_CHARS = 1 << 20  # of one tool call's arguments; parsing holds the GIL
+MAX_PARSED_DEPTH = 64
 MAX_PARSED_MARKS = 1 << 20  # brackets and commas in the arguments of all calls; each may make an object
 
 Message = dict[str, Any]
@@ -161,10 +162,22 @@ def _parse_arguments(functions: list[dict[str, Any]]) -> None:
             with suppress(ValueError, RecursionError):
                 parsed = json.loads(arguments, strict=False)
                 msgspec.json.encode(parsed)  # a model may write half of a surrogate pair, which is not text
-                arguments = parsed
+                arguments = arguments if _is_too_deep(parsed) else parsed
         if not isinstance(arguments, Mapping):
             arguments = {} if arguments is None else {"arguments": arguments}
         function["arguments"] = arguments
+
+
+def _is_too_deep(value: object) -> bool:
+    """A template that indents JSON multiplies its size by its depth."""
+    level = [value]
+    for _ in range(MAX_PARSED_DEPTH):
+        members = (
+            one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)
+        )
+        if not (level := [inner for own in members for inner in own]):
+            return False
+    return True
 
 
 def _text_of(part: object, where: str, *, is_result: bool = False) -> str:

@@ -1,4 +1,7 @@
+from types import SimpleNamespace
+
 import msgspec
+import pytest
 
 from ninelives.core.recovery import (
     MAX_QUARANTINES,
@@ -6,10 +9,12 @@ from ninelives.core.recovery import (
     QUARANTINE_S,
     CrashIsolator,
     Quarantine,
+    Recovery,
     StepTokenLimit,
 )
+from ninelives.core.request_table import RequestTable
 from ninelives.messages.prompt_key import PromptKey
-from ninelives.messages.requests import Job, PoisonDetected
+from ninelives.messages.requests import Job, PoisonDetected, SuspectLeft
 from ninelives.messages.steps import Sampling
 
 
@@ -61,6 +66,21 @@ def test_past_the_rate_limit_no_reload_is_spent_on_proof():
     for request in range(MAX_QUARANTINES):
         crash_twice(isolator, job(request, tokens=(request,)))
     assert crash_twice(isolator, job(99))[0] == PoisonDetected(99, confirmed=False)
+
+
+@pytest.mark.parametrize("from_outside", [False, True])
+@pytest.mark.parametrize(("others", "was_alone"), [("ann", False), ("bob", True)])
+async def test_suspects_that_leave_count_once_against_their_tenant(others, was_alone, from_outside):
+    table = RequestTable()
+    jobs = [msgspec.structs.replace(job(n), tenant=name) for n, name in enumerate(["bob", "bob", others], 1)]
+    for one in jobs:
+        table.add(one)
+    in_flight = dict.fromkeys((1, 2, 3), (4, 4))
+    epoch = SimpleNamespace(in_flight=lambda: in_flight, withdrawn=[], follows_oom=False, note_withdrawal=id)
+    recovery = Recovery(0, table, Quarantine(), 64, lambda: 0.0)
+    assert not recovery.on_worker_lost(epoch, from_outside=from_outside, is_recovering=False).leavers
+    counted = [one for leaver in jobs[:2] for one in recovery.on_withdraw(epoch, leaver)]
+    assert counted == ([] if from_outside else [SuspectLeft("bob", was_alone)])
 
 
 def test_the_step_budget_is_won_back_more_slowly_after_each_relapse():

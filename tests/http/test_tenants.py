@@ -125,6 +125,10 @@ async def test_a_calls_line_names_the_fault_that_paused_it_whose_series_began_at
         ),
         ({"temprature": 1}, "There is no field temprature; did you mean temperature?"),
         ({"guided_choices": ["a"]}, "There is no field guided_choices; did you mean guided_choice?"),
+        (
+            {"stream_options": {"include_usag": True}},
+            "There is no field include_usag; did you mean include_usage?",
+        ),
         ({"strema": True}, "There is no field strema; did you mean stream?"),
         ({"logprob_token_ids": [1]}, "logprob_token_ids is not supported."),
         ({"repetition_detection": {"min_count": 2}}, "repetition_detection is not supported."),

@@ -9,7 +9,7 @@ from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.lifecycle.tenants import MAX_CONVICTIONS, THROTTLE_S
 from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.reports import Interrupted
-from ninelives.messages.requests import Admission, Deliver, Hints, Output, PoisonDetected, Recall
+from ninelives.messages.requests import Admission, Deliver, Hints, Output, PoisonDetected, Recall, SuspectLeft
 from ninelives.messages.steps import RowResult, Sampling
 from ninelives.text.tokenizer import byte_tokenizer
 
@@ -93,6 +93,16 @@ def test_poison_is_rationed_by_tenant_for_a_while():
     door.now = THROTTLE_S
     door.poison("bob")
     assert errors(door.submit("bob")) == [None]
+
+
+@pytest.mark.parametrize(("was_alone", "times"), [(True, 3), (False, 12)])
+def test_leaving_before_a_conviction_does_not_dodge_the_ration(was_alone, times):
+    door = Door()
+    own = door.submit("bob")
+    for _ in range(times):
+        assert errors(own) == [None]
+        door.supervisor.handle(SuspectLeft("bob", was_alone))
+    assert errors(own) == [TenantThrottled]
 
 
 def test_a_calls_time_is_split_at_its_pauses_and_a_prefill_counts_chunk_by_chunk():

@@ -85,7 +85,7 @@ def shell(tmp_path, models):
 
 def ask(url):
     body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "ignore_eos": True}
-    headers = {"Content-Type": "application/json"}
+    headers = {"Content-Type": "application/json", "Authorization": "Bearer sk-one"}  # the manual's key
     request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
     with urllib.request.urlopen(request, timeout=120) as reply:
         assert json.load(reply)["usage"]["completion_tokens"] == 8

@@ -2,7 +2,9 @@
 
 import json
 import secrets
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from functools import partial
 
 import msgspec
 from aiohttp import web
@@ -40,8 +42,8 @@ def error_body(error: HttpError) -> bytes:
 @endpoint(MessagesBody, error_body)
 async def create(call: Call, body: MessagesBody, passed: Json) -> Answer:
     """Answer a conversation in Anthropic's form."""
-    messages, options = body.chat(passed)
-    stream = await call.enter(call.engine.stream_chat(messages, **options))
+    async with _chat(call, body, passed) as (messages, options):
+        stream = await call.enter(call.engine.stream_chat(messages, **options))
     reply = MessageReply(call, stream, hides_thinking=body.hides_thinking)
     return reply.send_events if body.stream else reply.send_whole
 
@@ -49,8 +51,15 @@ async def create(call: Call, body: MessagesBody, passed: Json) -> Answer:
 @endpoint(CountBody, error_body)
 async def count_tokens(call: Call, body: CountBody, passed: Json) -> Answer:
     """Count the tokens of a conversation in Anthropic's form."""
-    messages, options = body.chat(passed)
-    return call.answer({"input_tokens": len(await call.engine.tokenize_chat(messages, **options))})
+    async with _chat(call, body, passed) as (messages, options):
+        return call.answer({"input_tokens": len(await call.engine.tokenize_chat(messages, **options))})
+
+
+@asynccontextmanager
+async def _chat(call: Call, body: CountBody, passed: Json) -> AsyncIterator[tuple[list[Json], Json]]:
+    """The engine's messages and options. A signature decodes to a few times its size."""
+    with call.account.charge() as charge:
+        yield await call.translate(partial(body.chat, passed), charge, 4 * call.body_bytes)
 
 
 class MessageReply:

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from ninelives import InvalidRequest, NinelivesError
 from ninelives.actors.memory import Account, Charge
+from ninelives.http.body import MAX_VALUES
 from ninelives.http.errors import HttpError
 from ninelives.http.responses.output import Response
 
@@ -58,6 +59,11 @@ class Store:
             raise InvalidRequest(
                 f"input, instructions and tools come to {size} bytes, with those of earlier responses; the "
                 f"limit is {MAX_CONVERSATION_BYTES}.",
+                "input",
+            )
+        if (marks := sum(map(entry.conversation.count, b"{[,"))) > MAX_VALUES:
+            raise InvalidRequest(
+                f"input has {marks} brackets and commas, with earlier responses; the limit is {MAX_VALUES}.",
                 "input",
             )
         entry.charge.grow(ENTRY_BYTES + size)
