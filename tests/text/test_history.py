@@ -126,6 +126,13 @@ def test_half_of_a_surrogate_pair_in_a_call_does_not_end_the_conversation(host):
     assert in_order(host.prompt([SESSION[2], called, SESSION[6]], tools=TOOLS), "U1 P1 ud83d T1")
 
 
+def test_arguments_too_deep_for_a_template_to_indent_stay_text():
+    shallow, deep = (f'{{"path": {"[" * depth}0{"]" * depth}}}' for depth in (60, 70))
+    called = {"role": "assistant", "tool_calls": [call("a", shallow), call("b", deep)]}
+    first, second = (one["function"]["arguments"] for one in read_messages([called])[-1]["tool_calls"])
+    assert list(first) == ["path"] and second == {"arguments": deep}
+
+
 def test_arguments_cannot_smuggle_millions_of_objects_past_the_limits_of_a_body():
     called = {"role": "assistant", "tool_calls": [call("a", f'{{"path": [{"[]," * 1022}0]}}')]}
     most = MAX_PARSED_MARKS // 2046

@@ -62,8 +62,10 @@ def _format(asked: StructuredOutputs) -> str:
         return any_to_lark(asked.grammar)
     if asked.structural_tag is not None:
         return _tagged(_loaded(asked.structural_tag), style)
-    schema = {"type": "object"} if asked.json is None else _loaded(asked.json)
-    return f"start: {json_rule(rewrite(schema).schema, style)}"
+    schema = rewrite({"type": "object"} if asked.json is None else _loaded(asked.json)).schema
+    # Nothing ends a map but the model's choice, and with an entry a line, small models go on for longer.
+    has_map = '"additionalProperties": {' in json.dumps(schema)
+    return f"start: {json_rule(schema, ONE_LINE if has_map else style)}"
 
 
 def _loaded(value: Mapping[str, Any] | str) -> Mapping[str, Any]:
