@@ -89,6 +89,10 @@ class Engine:
         """The host's. A server charges to it what it holds itself for a client."""
         return self._tree.budget
 
+    def is_using_the_cpu(self) -> bool:
+        """Whether a worker computes on the host's own cores now. Any thread may ask."""
+        return self._tree.is_using_the_cpu()
+
     def on_account(self, account: Account) -> Self:
         """The same engine, with its calls made for this account's tenant, and charged to the account."""
         view = copy(self)

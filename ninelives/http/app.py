@@ -109,6 +109,9 @@ async def _require_key(request: web.Request, handler: Handler) -> web.StreamResp
 
 @web.middleware
 async def _limit_arrivals(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if TENANT in request:  # health probes do not queue
+    """A health probe does not queue, unless it comes in a batch."""
+    if TENANT in request:
         await request.app[SERVICE].arrivals.wait()
+    elif isinstance(request.protocol, Connection) and request.protocol.is_pipelining:
+        await request.app[SERVICE].pipelined.wait()
     return await handler(request)

@@ -16,6 +16,7 @@ from ninelives import EngineBusy, NinelivesError
 from ninelives.actors.deadline import Deadline
 from ninelives.actors.memory import MIB, Account, Charge
 from ninelives.http.service import ANONYMOUS, Service
+from ninelives.http.uploads import FREE_BYTES, READ_BYTES, Uploads
 
 IDLE_CONNECTION_S = 75.0  # also for a call's headers to arrive
 HANDSHAKE_S = 10.0
@@ -25,8 +26,9 @@ CONNECTION_BYTES = 12 << 10
 TLS_BYTES = 320 << 10  # asyncio's buffers and OpenSSL's, which grow by as much again with what passes
 BACKLOGGED = "(backlogged)"  # holds the connections that have much unread or unsent, so that those go first
 PROBE_CONNECTIONS = 32  # no call with a key may take these
-ACCEPTS_PER_PASS = 32
-ACCEPTS_PER_PASS_AT_CAP = 2  # so that a new connection is served before it has become the oldest
+ACCEPTS_PER_PASS = 128
+MIN_ACCEPTS_AT_CAP = 2
+PASSES_TO_CALL = 12  # at the cap, a new connection has so many before it has become the oldest
 ACCEPT_PAUSE_S = 0.1
 
 _LINE_BYTES = 1 << 10  # a parsed header, and its share of a pipelined call
@@ -56,11 +58,14 @@ class Connection(web.RequestHandler):
         self._lines = 0  # of headers that no call has taken yet
         self._call_bytes = 0
         self._is_discarding = False
+        self._uploaded_bytes = 0  # since the last call ended
+        self._awaits_turn = False
         self._tls_bytes = TLS_BYTES if is_tls else 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._channel = cast(asyncio.Transport, transport)
+        self._read_at_most(FREE_BYTES)
         # Whatever the socket does not take at once pauses the writing. TLS would pause for ever at 0.
         self._channel.set_write_buffer_limits(int(self._is_tls), 0)
 
@@ -78,6 +83,30 @@ class Connection(web.RequestHandler):
             self._lines += data.count(b"\n")
         super().data_received(data)
         self._recharge()
+        self._uploaded_bytes += len(data)
+        if data and self._uploaded_bytes >= FREE_BYTES and self._charge and not self._awaits_turn:
+            self._awaits_turn = True
+            self._read_at_most(READ_BYTES)
+            self._pause_transport_reading()
+            self._listener.uploads.wait_for_turn(self._charge.account.tenant, self._take_turn)
+
+    def _read_at_most(self, size_bytes: int) -> None:
+        if self._channel:
+            self._channel.max_size = size_bytes  # type: ignore[attr-defined]
+
+    @property
+    def is_pipelining(self) -> bool:
+        """Whether further calls were sent ahead of their turn."""
+        return bool(self._messages)
+
+    def _take_turn(self) -> None:
+        self._awaits_turn = False
+        if not (self._reading_paused or self._buffer_paused):
+            self._resume_transport_reading()
+
+    def _resume_transport_reading(self) -> None:
+        if not self._awaits_turn:
+            super()._resume_transport_reading()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -124,6 +153,9 @@ class Connection(web.RequestHandler):
             self.charge_to(account)
             yield
         finally:
+            if not self.is_pipelining:
+                self._uploaded_bytes = 0
+                self._read_at_most(FREE_BYTES)
             if self._listener.end_call(self, account):
                 self.charge_to(ANONYMOUS)
             else:
@@ -182,6 +214,7 @@ class Listener:
     def __init__(self, service: Service, server: web.Server, max_connections: int) -> None:
         self.service = service
         self.server = server
+        self.uploads = Uploads(service.is_using_the_cpu)
         self._max_connections = max_connections
         self._max_calls = max_connections - min(PROBE_CONNECTIONS, max_connections // 2)
         self._loop = asyncio.get_running_loop()
@@ -235,7 +268,8 @@ class Listener:
 
     def _accept(self, listening: socket.socket, tls: ssl.SSLContext | None) -> None:
         room = self._max_connections - len(self._open)
-        for _ in range(min(room, ACCEPTS_PER_PASS) if room > 0 else max(0, room + ACCEPTS_PER_PASS_AT_CAP)):
+        replaceable = max(MIN_ACCEPTS_AT_CAP, len(self._idle) // PASSES_TO_CALL)
+        for _ in range(min(room if room > 0 else room + replaceable, ACCEPTS_PER_PASS)):
             try:
                 accepted, _ = listening.accept()
             except (BlockingIOError, ConnectionAbortedError):

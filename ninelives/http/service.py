@@ -27,7 +27,8 @@ class Service:
         self.checks_host = not is_guarded(settings)  # unless it comes to listen beyond loopback
         self._loading_budget = MemoryBudget(MIN_HOST_BUDGET_BYTES)
         self.arrivals = Turns(ARRIVALS_PER_PASS)
-        self.threads = Lanes()  # for replies that are costly to make
+        self.pipelined = Turns(ARRIVALS_PER_PASS)  # for calls that need no key
+        self.threads = Lanes(self.is_using_the_cpu)  # for replies that are costly to make
         self.idle = asyncio.Event()
         self.idle.set()
         self.calls = 0  # in progress
@@ -43,6 +44,9 @@ class Service:
     @property
     def budget(self) -> MemoryBudget:
         return self.loaded.memory_budget if self.loaded else self._loading_budget
+
+    def is_using_the_cpu(self) -> bool:
+        return self.loaded is not None and self.loaded.is_using_the_cpu()
 
     @contextmanager
     def call(self) -> Iterator[Engine]:

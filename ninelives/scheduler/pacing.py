@@ -3,16 +3,18 @@
 A stream gets one token a step, however long the step takes. Beside a call of 128 choices or a long prompt,
 that can be a fiftieth of its speed. So among k holders, a light one is owed a k-th of the speed that it has
 without the heavy ones, and when it falls behind, they sit out until it has caught up. Where a large step
-costs little more than a small one, as on a GPU, that seldom happens. A heavy holder is owed a k-th of the
-device's time too, so it sits out no longer than that takes, even if newcomers keep the light ones behind.
+costs little more than a small one, as on a GPU, that seldom happens. A heavy holder is owed half a k-th of
+the device's time, so it sits out no longer than that takes, even if newcomers keep the light ones behind.
 """
 
 import math
 from collections.abc import Collection, Hashable, Mapping
 
-MARGIN = 0.8  # a light holder's tokens take at most this part of what an even share would allow
+MARGIN = 0.65  # a light holder's tokens take at most this part of what an even share would allow
 DECAY = 0.995  # of a light step's time, at each heavy one, so that it is measured again now and then
 MAX_LAG_S = 4.0
+LONG_STEP_S = 0.1  # beside it, the time to plan the next is nothing
+WARY_S = 10.0
 
 
 class Pacer:
@@ -21,24 +23,26 @@ class Pacer:
         self._now_s = 0.0  # the sum of the steps' times
         self._step_s: dict[int, float] = {}  # of the last step with no heavy holder, by log2 of its size
         self._lag_s = 0.0
+        self._long_step = 0, 0.0  # the tokens that make one, and until when that is remembered
 
     def record(
         self, elapsed_s: float, tokens: Mapping[Hashable, int], streams: Collection[Hashable], holders: int
     ) -> None:
-        """Take in a step: each holder's tokens, those that decoded, and how many holders there are."""
+        """Take in a step: each holder's tokens, those that wait for their next, and how many holders there are."""
+        self._now_s += elapsed_s
+        self.held = {holder: until for holder, until in self.held.items() if until > self._now_s}
         if not streams:
-            self.release()
             return
         least, most = min(map(tokens.__getitem__, streams)), max(tokens.values())
         limit = max(2 * least, math.sqrt(least * most))
         size = sum(count for count in tokens.values() if count <= limit).bit_length()
-        self._now_s += elapsed_s
-        self.held = {holder: until for holder, until in self.held.items() if until > self._now_s}
         if most > limit:
-            pause_s = max(holders, 2) * elapsed_s / sum(tokens.values())  # for each token
+            pause_s = 2 * max(holders, 2) * elapsed_s / sum(tokens.values())  # for each token
             for holder, count in tokens.items():
                 if count > limit:
                     self.held[holder] = self.held.get(holder, self._now_s) + pause_s * count
+            if elapsed_s > LONG_STEP_S:
+                self._long_step = most // 2, self._now_s + WARY_S
             self._step_s[size] = DECAY * self._step_s.get(size, 0.0)
         else:
             self._step_s[size] = elapsed_s
@@ -47,6 +51,11 @@ class Pacer:
         self._lag_s = min(max(self._lag_s + elapsed_s - allowed_s, -2 * allowed_s), MAX_LAG_S)
         if self._lag_s <= 0:
             self.held.clear()
+
+    def is_long(self, tokens: int) -> bool:
+        """Whether such a step has lately held up a light holder, which may come back while it runs."""
+        least, until = self._long_step
+        return self._now_s < until and tokens >= least
 
     def release(self) -> None:
         """No light holder is left to run."""

@@ -153,7 +153,11 @@ class Scheduler:
         """Share out the next step's seats and tokens, and ask the pool for the pages that this takes."""
         if self._reserving or len(self._in_flight) >= self._policy.max_steps_in_flight:
             return []
-        ready, running = self._next_in_line(), self._next_rows()
+        for sequences, prefills in self._in_flight:
+            if self._tenant_pacer.is_long(len(sequences) + sum(prefills.values())):
+                return []  # a newcomer would wait for both steps
+        ready = self._next_in_line()
+        running = self._next_rows(ready)
         starting = self._unhindered(ready)
         effects: list[Message] = []
         if self._admitting and starting and not self._free_seats:
@@ -189,15 +193,22 @@ class Scheduler:
         self._line = line
         return [sequence for sequence in line if not (sequence.awaits_grammar and self._running)]
 
-    def _next_rows(self) -> list[Sequence]:
+    def _next_rows(self, ready: list[Sequence]) -> list[Sequence]:
         """The running requests that may have a row. Nobody sits out unless someone gains by it."""
         everyone = list(self._running.values())
-        if all(one.is_finishing for one in self._unhindered(everyone)):
+        if all(one.is_finishing for one in self._unhindered(everyone)) and not self._can_start(ready):
             self._tenant_pacer.release()
             self._call_pacer.release()
             if all(one.is_finishing for one in self._unhindered(everyone)):
                 self._grammar_budget.forgive()
         return self._unhindered(everyone)
+
+    def _can_start(self, ready: list[Sequence]) -> bool:
+        """Whether the next step may have a newcomer, while a tenant sits out."""
+        first = self._unhindered(ready)[:1] if self._tenant_pacer.held and self._admitting else []
+        if not first or first[0] is self._refused:
+            return False
+        return bool(self._free_seats or self._tenants.seat_victims(first))
 
     def _unhindered(self, sequences: list[Sequence]) -> list[Sequence]:
         """Leave out those that must sit out this step, because they have been slowing others.
@@ -324,6 +335,12 @@ class Scheduler:
         tenants = self._tenants
         by_call = Counter[Hashable](map(_call_number, sequences))
         by_tenant = Counter[Hashable](map(_tenant_name, sequences))
+        if len(tenants.tenants) > 1:  # one that is left out with a seat or none falls behind as a stream does
+            by_tenant.update(
+                name
+                for name, tenant in tenants.tenants.items()
+                if not (tenant.seats > 1 or name in by_tenant or name in self._tenant_pacer.held)
+            )
         for pacer, tokens, holder_of, holders in (
             (self._call_pacer, by_call, _call_number, len(tenants.calls)),
             (self._tenant_pacer, by_tenant, _tenant_name, len(tenants.tenants)),

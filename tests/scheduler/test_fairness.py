@@ -95,7 +95,7 @@ def test_a_short_prompt_does_not_wait_for_a_long_one(tenant, steps):
     replica.call("short", tenant, prompt=20, output=1)
     replica.run(200)
     assert first_step(replica, "short") <= start + steps
-    assert all(step.total() == 64 for step in replica.steps[:-1])
+    assert all(step.total() == 64 for step in replica.steps[:-1] if "long" in step)
 
 
 @EITHER
@@ -122,6 +122,21 @@ def test_a_call_that_sits_out_is_not_starved_by_endless_short_ones(prompt, steps
             replica.call("late", prompt=prompt, output=20)
         replica.run(1)
     assert replica.outputs["late"] == 20
+
+
+@pytest.mark.parametrize("calls", [1, 10])
+def test_short_calls_in_a_row_keep_half_their_speed_too(calls):
+    replica = Replica(seats=256, pages=1 << 17, step_s=0.011, token_s=0.0017)
+    for number in range(calls):
+        replica.call(f"hog {number}", n=128, output=4000)
+    replica.run(4)
+    began_s, before = replica.clock_s, replica.outputs.total()
+    for name in "abcd":
+        replica.call(name, "other", prompt=4, output=100)
+        while replica.outputs[name] < 100:
+            replica.run(1)
+    assert 400 * (0.011 + 0.0017) / (replica.clock_s - began_s) > 0.5
+    assert (replica.outputs.total() - before - 400) * 0.0017 / (replica.clock_s - began_s) > 0.2
 
 
 def test_nobody_sits_out_where_a_large_step_costs_little_more():
