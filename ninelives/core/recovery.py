@@ -112,6 +112,12 @@ class Recovery:
         self._quarantine.pin_to_replica(job, self._replica, self._clock())
         return self._count_leavers([job.request])
 
+    def on_output(self, request: int, end: int) -> None:
+        """A request that has been through a step again has not left unproven, even if it ends now."""
+        self._unproven.pop(request, None)
+        if self.isolator.has_passed(request, end):
+            self.isolator.forget(request)
+
     def forget(self, request: int) -> None:
         """The request has ended, or moved to another replica."""
         if self.isolator.forget(request):

@@ -211,8 +211,8 @@ class Core:
                     self._restart_policy.reset()
                     continue
                 has_tokens = has_tokens or bool(event.result.tokens)
-                if has_records and self.isolator.has_passed(event.request, event.end):
-                    self.isolator.forget(event.request)
+                if has_records:
+                    self._recovery.on_output(event.request, event.end)
             elif isinstance(event, Admission):
                 self.table.note_admission(event.request)
             elif isinstance(event, Recall):

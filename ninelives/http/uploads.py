@@ -10,7 +10,7 @@ PAUSE_S = 0.002  # between reads, while a worker needs the same cores
 
 
 class Uploads:
-    """One connection reads in each pass of the event loop. Tenants take turns, and so do their connections."""
+    """One connection reads in each pass of the event loop. Tenants take turns, as do their connections."""
 
     def __init__(self, must_rest: Callable[[], bool]) -> None:
         self._must_rest = must_rest

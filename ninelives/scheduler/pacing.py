@@ -10,11 +10,12 @@ the device's time, so it sits out no longer than that takes, even if newcomers k
 import math
 from collections.abc import Collection, Hashable, Mapping
 
-MARGIN = 0.65  # a light holder's tokens take at most this part of what an even share would allow
+MARGIN = 0.75  # a light holder's tokens take at most this part of what an even share would allow
 DECAY = 0.995  # of a light step's time, at each heavy one, so that it is measured again now and then
 MAX_LAG_S = 4.0
-LONG_STEP_S = 0.1  # beside it, the time to plan the next is nothing
-WARY_S = 10.0
+SHORT_STEP_S = 0.1  # a step of that length is efficient on any device
+SHORT_FOR_S = 10.0
+MIN_STEP_TOKENS = 32
 
 
 class Pacer:
@@ -23,12 +24,12 @@ class Pacer:
         self._now_s = 0.0  # the sum of the steps' times
         self._step_s: dict[int, float] = {}  # of the last step with no heavy holder, by log2 of its size
         self._lag_s = 0.0
-        self._long_step = 0, 0.0  # the tokens that make one, and until when that is remembered
+        self._short_step = 0, 0.0  # its tokens, and until when steps are kept to that
 
     def record(
         self, elapsed_s: float, tokens: Mapping[Hashable, int], streams: Collection[Hashable], holders: int
     ) -> None:
-        """Take in a step: each holder's tokens, those that wait for their next, and how many holders there are."""
+        """Take in a step: each holder's tokens, those that wait for a token, and how many there are."""
         self._now_s += elapsed_s
         self.held = {holder: until for holder, until in self.held.items() if until > self._now_s}
         if not streams:
@@ -41,8 +42,9 @@ class Pacer:
             for holder, count in tokens.items():
                 if count > limit:
                     self.held[holder] = self.held.get(holder, self._now_s) + pause_s * count
-            if elapsed_s > LONG_STEP_S:
-                self._long_step = most // 2, self._now_s + WARY_S
+            if elapsed_s > SHORT_STEP_S / 2:
+                fitting = int(sum(tokens.values()) * SHORT_STEP_S / elapsed_s)
+                self._short_step = max(fitting, MIN_STEP_TOKENS), self._now_s + SHORT_FOR_S
             self._step_s[size] = DECAY * self._step_s.get(size, 0.0)
         else:
             self._step_s[size] = elapsed_s
@@ -52,10 +54,10 @@ class Pacer:
         if self._lag_s <= 0:
             self.held.clear()
 
-    def is_long(self, tokens: int) -> bool:
-        """Whether such a step has lately held up a light holder, which may come back while it runs."""
-        least, until = self._long_step
-        return self._now_s < until and tokens >= least
+    def step_tokens(self, most: int) -> int:
+        """Steps stay short for a while after a light holder was held up, since its next call may come."""
+        tokens, until = self._short_step
+        return min(tokens, most) if self._now_s < until else most
 
     def release(self) -> None:
         """No light holder is left to run."""

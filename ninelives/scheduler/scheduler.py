@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Hashable
 from itertools import count
 from math import ceil
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 import msgspec
 
@@ -153,9 +153,6 @@ class Scheduler:
         """Share out the next step's seats and tokens, and ask the pool for the pages that this takes."""
         if self._reserving or len(self._in_flight) >= self._policy.max_steps_in_flight:
             return []
-        for sequences, prefills in self._in_flight:
-            if self._tenant_pacer.is_long(len(sequences) + sum(prefills.values())):
-                return []  # a newcomer would wait for both steps
         ready = self._next_in_line()
         running = self._next_rows(ready)
         starting = self._unhindered(ready)
@@ -165,8 +162,13 @@ class Scheduler:
             running = [one for one in running if one.lease in self._running] if effects else running
         starting = self._first_admissions(starting) if self._admitting else []
         has_room = starting and starting[0] is not self._refused
+        step_tokens = self.step_tokens
+        if self._policy.chunks_prompts:
+            step_tokens = self._tenant_pacer.step_tokens(step_tokens)
+        if step_tokens < self.step_tokens:
+            running = _in_turns(running, step_tokens * 3 // 4)  # the rest is for newcomers
         extensions, spare, budget = share_tokens(
-            running, starting if has_room else [], self.step_tokens, self._policy.prefill_budget
+            running, starting if has_room else [], step_tokens, self._policy.prefill_budget
         )
         if not extensions and not starting:
             return effects
@@ -354,3 +356,12 @@ class Scheduler:
             for sequence, length in prefills.items():
                 tokens[holder_of(sequence)] += length - 1
             pacer.record(elapsed_s, tokens, streams, holders)
+
+
+def _in_turns(sequences: list[Sequence], count: int) -> list[Sequence]:
+    """So many of them. Tenants get rows evenly, each for those of its requests that have waited longest."""
+    taken, ranked = Counter[str](), []
+    for one in sorted((one for one in sequences if not one.is_finishing), key=attrgetter("last_step")):
+        taken[name := one.call.tenant.name] += 1
+        ranked.append((taken[name], one))
+    return [one for _, one in sorted(ranked, key=itemgetter(0))[:count]]
