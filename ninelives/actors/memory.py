@@ -18,7 +18,7 @@ from ninelives.errors import EngineBusy, NinelivesError, OverBudget
 MIB = 1 << 20
 ID_BYTES = 56  # what to charge for a token id: an integer, and its place in a few lists
 MAX_SHARE = 0.75  # of the budget, for one account, and for all the charges that cannot be evicted
-MUCH_FREED = 1 / 16  # of the budget
+MUCH_MOVED = 1 / 16  # of the budget
 EVICTION_WAIT_S = 5.0
 
 _FULL = "The host's memory budget is used up, and this call holds the most of it; try again shortly."
@@ -36,8 +36,8 @@ class MemoryBudget:
         self.limit_bytes = limit_bytes
         self.used_bytes = 0
         self.refusals = 0  # evictions of idle accounts do not count
-        self.on_much_freed: Callable[[], None] = lambda: None
-        self._freed_bytes = 0  # since that was last called
+        self.on_much_moved: Callable[[], None] = lambda: None
+        self._moved_bytes = 0  # charged or freed since that was last called
         self._leaving_bytes = 0  # of evicted accounts, whose owners are about to let go
         self._pinned_bytes = 0
         self._tenants: dict[str, _Tenant] = {}
@@ -89,10 +89,10 @@ class MemoryBudget:
             self._update_tenant(account, size_bytes)
         if size_bytes < 0:
             self._freed.set()
-            self._freed_bytes -= size_bytes
-            if self._freed_bytes > MUCH_FREED * self.limit_bytes:
-                self._freed_bytes = 0
-                self.on_much_freed()
+        self._moved_bytes += abs(size_bytes)
+        if self._moved_bytes > MUCH_MOVED * self.limit_bytes:
+            self._moved_bytes = 0
+            self.on_much_moved()
 
     def _update_tenant(self, account: "Account", size_bytes: int) -> None:
         tenant = self._tenants.get(account.tenant) or self._tenants.setdefault(account.tenant, _Tenant())

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import platform
 
 import psutil
@@ -9,7 +10,9 @@ import psutil
 from ninelives.actors.memory import MIB, MemoryBudget
 
 TRIM_DELAY_S = 0.02  # what was charged is freed a moment after its charge
-TRIM_ABOVE = 0.25  # of the budget, in growth since the start
+TRIM_ABOVE = 0.1  # of the budget, in growth since the start that nothing is charged for
+COLLECT_S = 2.0  # between collections of cycles, as closed connections leave them
+COLLECT_REST = 50  # and at least so many times as long as the last took
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
@@ -22,13 +25,20 @@ def return_freed_memory(budget: MemoryBudget) -> None:
         libc.mallopt(option, value)
     libc.malloc_trim(0)
     most_bytes = process.memory_info().rss + TRIM_ABOVE * budget.limit_bytes
-    is_due = False
+    is_due, may_collect_at = False, 0.0
+
+    def is_over() -> bool:
+        return bool(process.memory_info().rss > most_bytes + budget.used_bytes)
 
     def trim() -> None:
-        nonlocal is_due
+        nonlocal is_due, may_collect_at
         is_due = False
-        if process.memory_info().rss > most_bytes:
+        if is_over():
             libc.malloc_trim(0)
+        if is_over() and (began := loop.time()) >= may_collect_at:
+            gc.collect()
+            libc.malloc_trim(0)
+            may_collect_at = began + max(COLLECT_S, COLLECT_REST * (loop.time() - began))
 
     def schedule() -> None:
         nonlocal is_due
@@ -36,4 +46,4 @@ def return_freed_memory(budget: MemoryBudget) -> None:
             is_due = True
             loop.call_later(TRIM_DELAY_S, trim)
 
-    budget.on_much_freed = schedule
+    budget.on_much_moved = schedule

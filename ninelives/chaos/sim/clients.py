@@ -192,8 +192,11 @@ class Clients:
         self._require(call, is_expected, f"was innocent, and failed: {error!r}")
 
     def _poison_of(self, tenant: str) -> int:
+        """A call whose client leaves may have been a suspect then, and so may count too."""
         calls = [call for call in self.scenario.calls if call.options["tenant"] == tenant]
-        return sum(call.mark not in (None, *_FAILS_ALONE) for call in calls)
+        return sum(
+            call.mark not in (None, *_FAILS_ALONE) or call.leaves_after_s is not None for call in calls
+        )
 
     async def _repeat(self, call: Call) -> None:
         with suppress(RequestQuarantined, EngineBusy, EngineFailed):
