@@ -7,13 +7,14 @@ from typing import Any
 
 from ninelives.errors import StartupError
 from ninelives.kernels.interface import Kernels
-from ninelives.specs.device import CUDA_BACKENDS, Backend
+from ninelives.kernels.segments import HostMapper, Mapper
+from ninelives.specs.device import CUDA_BACKENDS, Backend, is_on_cuda
 from ninelives.specs.model import Dtype
 from ninelives.specs.worker import WorkerSpec
 
 
 def warm_up(backend: Backend) -> None:
-    """Do the slow part of opening a backend. It creates no CUDA context, so a spare holds no device memory.
+    """Do the slow part of opening a backend. It creates no CUDA context, and so takes no device memory.
 
     What fails here is left for the self-check, which may choose another backend.
     """
@@ -26,6 +27,16 @@ def warm_up(backend: Backend) -> None:
 
 def open_chosen(spec: WorkerSpec) -> Kernels[Any]:
     return open_kernels(spec.kernels, spec.dtype, spec.device_index, spec.device.replaced)
+
+
+def open_mapper(spec: WorkerSpec) -> Mapper:
+    """For the device of a backend that has been opened."""
+    if not is_on_cuda(spec.kernels):
+        return HostMapper()
+    from ninelives.kernels.cuda import select_device
+    from ninelives.kernels.cuda_segments import CudaMapper
+
+    return CudaMapper(select_device(spec.device_index))
 
 
 def open_kernels(

@@ -13,12 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninelives.kernels.batch import Array, BatchShape, ForwardBatch, Scores
+from ninelives.kernels.checksums import Labels
 from ninelives.kernels.draw import Ids
 from ninelives.kernels.projections import Projections
 from ninelives.specs.model import Dtype, RecurrentSpec
 
 T = TypeVar("T")
 Floats = NDArray[np.float32]
+Allocate = Callable[[int], Array]
+"""Gives so many bytes on the device, aligned for any kernel. They may be what an earlier worker left."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -83,7 +86,13 @@ class KvCache(Protocol[T]):
     def store(self, batch: ForwardBatch, layer: int, qkv: T) -> None:
         """Do the half of `attend` that stores k and v."""
 
-    def zero(self, pages: Sequence[int]) -> None: ...
+    def zero(self, pages: Sequence[int], first_cell: int = 0) -> None: ...
+
+    def write_checksums(self, batch: ForwardBatch) -> None:
+        """For the cells of the batch's tokens, once every layer has stored them."""
+
+    def read_labels(self, pages: Sequence[int]) -> Labels:
+        """Return each cell's checksum less its hash, as [pages, page size]. It waits for the device."""
 
 
 class StatePool(Protocol[T]):
@@ -106,6 +115,12 @@ class StatePool(Protocol[T]):
 
     def initialise(self, sources: Mapping[int, int]) -> None:
         """Fill each slot from its source, or with zeros for -1. Every source is read as it was before."""
+
+    def write_checksums(self, labels: Mapping[int, int]) -> None:
+        """For these slots. It is never part of a replay."""
+
+    def read_labels(self, slots: Sequence[int]) -> Labels:
+        """Return each slot's checksum less its hash. It waits for the device."""
 
 
 class Replays(Protocol[T]):
@@ -132,6 +147,16 @@ class Eager(Generic[T]):
 class Kernels(Projections[T], Arrays, Protocol[T]):
     is_asynchronous: bool  # a step may still be running when its `guard` ends
 
+    @property
+    def context(self) -> object:
+        """A loaded projection can be pickled, but for its arrays and for this, which is its process's own."""
+
+    def use_threads(self, count: int) -> None:
+        """Compute on so many of the host's threads from now on. No step is queued."""
+
+    def place_weights(self, allocate: Allocate | None) -> None:
+        """Pack later weights straight into this memory, if the backend can."""
+
     # Layers
 
     def ids(self, tokens: Array) -> T:
@@ -153,10 +178,12 @@ class Kernels(Projections[T], Arrays, Protocol[T]):
         `table` is [positions, 2 n] in float32: n cosines, then n sines. Element i of a head pairs with i + n.
         """
 
-    def kv_cache(self, shape: CacheShape) -> KvCache[T]:
+    def kv_cache(self, shape: CacheShape, allocate: Allocate | None = None) -> KvCache[T]:
         """Reserve a pool. Host memory is touched only as pages are used."""
 
-    def state_pool(self, shape: RecurrentSpec, num_slots: int, dtype: Dtype) -> StatePool[T]:
+    def state_pool(
+        self, shape: RecurrentSpec, num_slots: int, dtype: Dtype, allocate: Allocate | None = None
+    ) -> StatePool[T]:
         """Reserve a pool. Host memory is touched only as slots are used."""
 
     def take(self, x: T, rows: Array) -> T:

@@ -1,6 +1,7 @@
 """Host memory, as the CPU backends reserve and fill it."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 from collections.abc import Mapping
@@ -10,9 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninelives.kernels.draw import Ids
+from ninelives.kernels.interface import Allocate
 
 HUGE_PAGE_BYTES = 2 << 20
 _OVERRUN_BYTES = 128  # a kernel may read a whole vector at an array's last value
+_MADV_COLLAPSE = 25
+
+libc = ctypes.CDLL(None, use_errno=True)
+_RANGE = [ctypes.c_size_t, ctypes.c_size_t]
+libc.mmap.restype = ctypes.c_size_t
+libc.mmap.argtypes = [*_RANGE, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+libc.munmap.argtypes = _RANGE
+libc.madvise.argtypes = libc.mprotect.argtypes = [*_RANGE, ctypes.c_int]
 
 
 class Fetched:
@@ -30,10 +40,14 @@ class HostArrays:
     """The `Arrays` of a backend whose device is the host."""
 
     is_asynchronous = False
+    context: object = None
 
     def zeros(self, shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
         size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
         return reserve(size_bytes + _OVERRUN_BYTES, is_sparse=True)[:size_bytes].view(dtype).reshape(shape)
+
+    def place_weights(self, allocate: Allocate | None) -> None:
+        pass
 
     def send(self, values: NDArray[Any]) -> NDArray[Any]:
         return values.copy()
@@ -71,6 +85,20 @@ def reserve(size_bytes: int, *, is_sparse: bool = False) -> NDArray[np.uint8]:
     whole = np.frombuffer(pages, np.uint8)
     lead = -whole.ctypes.data % alignment
     return whole[lead : lead + size_bytes]
+
+
+def advise(address: int, size_bytes: int, advice: int) -> None:
+    """Advice changes no value, so a system that does not know it may refuse it."""
+    libc.madvise(address, size_bytes, advice)
+
+
+def use_huge_pages(part: NDArray[np.uint8]) -> None:
+    """Put on huge pages memory that this process is about to write. Shared memory gets none by itself."""
+    start = part.ctypes.data
+    lead, flat = start % HUGE_PAGE_BYTES, part.reshape(-1)
+    flat[:1] |= 0  # a huge page is made only around a small one
+    flat[HUGE_PAGE_BYTES - lead :: HUGE_PAGE_BYTES] |= 0
+    advise(start - lead, lead + part.size + -(lead + part.size) % HUGE_PAGE_BYTES, _MADV_COLLAPSE)
 
 
 def initialise_slots(pool: NDArray[np.uint8], sources: Mapping[int, int]) -> None:

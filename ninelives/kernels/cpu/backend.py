@@ -16,8 +16,8 @@ from ninelives.kernels.cpu.recordings import Recordings, describe
 from ninelives.kernels.cpu.state_pool import SlotPool
 from ninelives.kernels.cpu.stream import Rows, Stream
 from ninelives.kernels.draw import Ids
-from ninelives.kernels.interface import CacheShape, Floats
-from ninelives.kernels.memory import HostArrays
+from ninelives.kernels.interface import Allocate, CacheShape, Floats
+from ninelives.kernels.memory import HostArrays, reserve
 from ninelives.specs.model import Dtype, RecurrentSpec
 
 _SAMPLER_BYTES_PER_TOKEN = 20  # of scratch: three fp32 arrays and one of ids
@@ -26,6 +26,13 @@ _SAMPLER_BYTES_PER_TOKEN = 20  # of scratch: three fp32 arrays and one of ids
 class CpuKernels(CpuProjections, HostArrays):
     def __init__(self, dtype: Dtype = "float32", threads: int | None = None) -> None:
         self._stream = Stream(host_library(), threads or machine.thread_count(), dtype == "bfloat16")
+        self.context = self._stream
+
+    def use_threads(self, count: int) -> None:
+        self._stream.use_threads(count)
+
+    def place_weights(self, allocate: Allocate | None) -> None:
+        self._stream.allocate_kept = allocate
 
     def recordings(self) -> Recordings:
         return Recordings(self._stream)
@@ -78,11 +85,13 @@ class CpuKernels(CpuProjections, HostArrays):
         )  # fmt: skip
         return x
 
-    def kv_cache(self, shape: CacheShape) -> PagedCache:
-        return PagedCache(self._stream, shape)
+    def kv_cache(self, shape: CacheShape, allocate: Allocate | None = None) -> PagedCache:
+        return PagedCache(self._stream, shape, allocate or reserve)
 
-    def state_pool(self, shape: RecurrentSpec, num_slots: int, dtype: Dtype) -> SlotPool:
-        return SlotPool(self._stream, shape, num_slots, dtype)
+    def state_pool(
+        self, shape: RecurrentSpec, num_slots: int, dtype: Dtype, allocate: Allocate | None = None
+    ) -> SlotPool:
+        return SlotPool(self._stream, shape, num_slots, dtype, allocate or reserve)
 
     def take(self, x: Rows, rows: Ints) -> Rows:
         y = self._stream.rows(len(rows), x.width)

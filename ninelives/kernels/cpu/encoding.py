@@ -14,6 +14,7 @@ INSTRUCTION_WORDS = 16
 MATMUL, PACK, LOOKUP, RMS_NORM, ROPE, TAKE, FINITE, STORE_KV, ATTEND, SAMPLE, SCORE = range(11)
 HEAD_NORM, GATE, COLUMNS, CONVOLVE, DELTA, ROUTE, GROUP, COMBINE, NARROW, PUT, QUANTISE = range(11, 22)
 GATHER, IDS, PREPARE, ACCEPT, APPEND_DRAFTS, MATCH_NGRAMS, KEEP_DRAFTS = range(32, 39)
+WRITE_CHECKSUMS, READ_LABELS, HASH = range(39, 42)
 
 # A kernel finds a `ForwardBatch` through a table of words: these sizes, then these arrays' addresses.
 NUM_ROWS, NUM_TOKENS, NUM_PICKS, LONGEST, MAX_DRAFTS, LOG_WIDTH, TABLE_WIDTH, MASK_WIDTH = range(8)
@@ -43,6 +44,8 @@ MATRIX_WORDS = 8
 BLOCK_WORDS = 3  # of the experts' schedule: first row, end row, expert
 WIDENED_INPUTS = 128  # of a quantised block of outputs, at a time
 CHANNELS_PER_TASK = 512  # of the convolution
+HASHED_BYTES = 1 << 18  # of a slot, in one task
+HASH_LANES = 1024  # of 32 bits, into which a task folds them
 DELTA_TOKENS = 32  # that pass over a strip of state together
 
 

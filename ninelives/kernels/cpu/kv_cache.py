@@ -6,20 +6,23 @@ from typing import NamedTuple
 import numpy as np
 
 from ninelives.kernels.batch import ForwardBatch, Ints, split_rows, tile_counts
+from ninelives.kernels.checksums import Labels
 from ninelives.kernels.cpu.encoding import (
     ATTEND,
     KINDS,
     PAIRS,
+    READ_LABELS,
     SLACK,
     STORE_KV,
     TILE_TOKENS,
+    WRITE_CHECKSUMS,
     float_bits,
     padded,
 )
 from ninelives.kernels.cpu.recordings import describe
 from ninelives.kernels.cpu.stream import Rows, Stream
-from ninelives.kernels.interface import CacheShape
-from ninelives.kernels.memory import reserve
+from ninelives.kernels.interface import Allocate, CacheShape
+from ninelives.kernels.memory import use_huge_pages
 from ninelives.specs.model import DTYPE_BYTES
 
 _TABLE_BYTES = 1024  # of scratch, for a tile's addresses and sums
@@ -32,7 +35,7 @@ class _Plan(NamedTuple):
 
 
 class PagedCache:
-    def __init__(self, stream: Stream, shape: CacheShape) -> None:
+    def __init__(self, stream: Stream, shape: CacheShape, allocate: Allocate) -> None:
         self._stream = stream
         self._shape = shape
         is_paired = stream.uses_pairs and shape.dtype == "bfloat16" and shape.head_dim % 2 == 0
@@ -41,8 +44,17 @@ class PagedCache:
             2 * shape.num_kv_heads * shape.head_dim * shape.page_size * DTYPE_BYTES[shape.dtype]
         )
         self._page_bytes = shape.num_layers * self._layer_bytes
-        self._pool = reserve(shape.num_pages * self._page_bytes + 4 * SLACK)
+        self._pool = allocate(shape.num_pages * self._page_bytes + 4 * SLACK)
         self._address = self._pool.ctypes.data
+        self._checksums = allocate(4 * shape.num_pages * shape.page_size)
+        heads, halves = shape.num_layers * shape.num_kv_heads, DTYPE_BYTES[shape.dtype] // 2
+        self._layout = stream.hold_for_good(
+            np.array(
+                [self._address, self._checksums.ctypes.data, heads, shape.page_size, shape.head_dim, halves],
+                np.int64,
+            )
+        )
+        stream.need_scratch(2 * self._layer_bytes // shape.num_kv_heads)
 
     def plan(self, batch: ForwardBatch) -> None:
         stream, shape, host = self._stream, self._shape, batch.host
@@ -73,10 +85,29 @@ class PagedCache:
     def store(self, batch: ForwardBatch, layer: int, qkv: Rows) -> None:
         self._push(STORE_KV, batch, layer, qkv.address)
 
-    def zero(self, pages: Sequence[int]) -> None:
+    def zero(self, pages: Sequence[int], first_cell: int = 0) -> None:
         self._stream.finish()
+        shape = self._shape
         for page in pages:
-            self._pool[page * self._page_bytes : (page + 1) * self._page_bytes] = 0
+            memory = self._pool[page * self._page_bytes : (page + 1) * self._page_bytes]
+            if first_cell:
+                heads = memory.reshape(shape.num_layers * shape.num_kv_heads, 2, -1)
+                heads[:, 0].reshape(len(heads), shape.head_dim, shape.page_size, -1)[:, :, first_cell:] = 0
+                heads[:, 1].reshape(len(heads), shape.page_size, -1)[:, first_cell:] = 0
+            else:
+                use_huge_pages(memory)
+                memory[:] = 0
+
+    def write_checksums(self, batch: ForwardBatch) -> None:
+        stream = self._stream
+        stream.push(WRITE_CHECKSUMS, batch.shape.tokens, describe(batch, stream), self._layout)
+
+    def read_labels(self, pages: Sequence[int]) -> Labels:
+        stream, labels = self._stream, np.empty((len(pages), self._shape.page_size), np.uint32)
+        numbers = stream.hold(np.array(pages, np.int32))
+        stream.push(READ_LABELS, len(pages), self._layout, numbers, stream.hold(labels))
+        stream.finish()
+        return labels
 
     def _push(self, operation: int, batch: ForwardBatch, layer: int, *own: int) -> None:
         self._stream.retain(batch.plans[self])

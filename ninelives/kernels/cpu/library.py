@@ -58,7 +58,8 @@ def host_library() -> Library:
 def cache_path(target: Target) -> Path:
     """A name that changes with the CPU, the compiler and every kernel source."""
     key = hashlib.sha256(repr((target, llvmlite.__version__, importlib.metadata.version("numba"))).encode())
-    shared = [_SOURCES / name for name in ("draw.py", "projections.py", "cpu/encoding.py", "cpu/target.py")]
+    names = ("checksums.py", "draw.py", "projections.py", "cpu/encoding.py", "cpu/target.py")
+    shared = [_SOURCES / name for name in names]
     for source in [*shared, *sorted((_SOURCES / "cpu/native").glob("*.py"))]:
         key.update(hashlib.sha256(source.read_bytes()).digest())
     return machine.cache_folder() / "kernels" / f"{target.cpu}-{key.hexdigest()[:32]}.bin"

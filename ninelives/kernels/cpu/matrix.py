@@ -53,10 +53,20 @@ class _Matmul:
         self._is_paired = stream.uses_pairs and all(matrix.can_pair for matrix in matrices)
         for matrix in matrices:
             matrix.is_paired = self._is_paired
-        self.address = packed_weights.load(stream, sets)
+        self._descriptors = packed_weights.load(stream, sets)
         tile_bytes = tile_rows * first.in_features * (2 if self._is_paired else 4)
         fitting = tile_rows * max(_MIN_BLOCK_TILES, _BLOCK_BYTES // tile_bytes)
         self.block_rows = block_rows or fitting
+        self._bind()
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._bind()
+
+    def _bind(self) -> None:
+        """Do what holds only in this process."""
+        stream = self._stream
+        self.address = stream.hold_for_good(packed_weights.table_of(self._descriptors))
         stream.need_scratch(8 * stream.tiles.lanes * (WIDENED_INPUTS + self._members * self.block_rows))
 
     def push(self, x: Rows, y: Rows, column: int = 0, add: Rows | None = None) -> None:

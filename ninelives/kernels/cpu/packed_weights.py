@@ -7,7 +7,7 @@ those empty, and a 32-bit one changes by under 2 parts in a million.
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,19 @@ _BATCH_BYTES = 8 << 20  # mapped at a time, unless one set is larger
 _BATCH_MATRICES = 32  # each mapping holds a file open
 _KINDS_OF_CODES: dict[CodeType, int] = {"fp8": FP8, "int4": INT4}
 _CARRIERS_OF_TWO = {FP8: FLOAT16, PAIRS: FLOAT32}  # two inputs are transposed as one wider value
+
+
+class Descriptor(NamedTuple):
+    """One packed matrix, as `MATRIX_WORDS` has it, but with arrays in place of their addresses."""
+
+    codes: NDArray[np.uint8]
+    step: int
+    kind: int
+    depth: int
+    group_size: int
+    scales: NDArray[np.uint8]
+    groups: NDArray[Any] | int  # or 0, as is the next
+    bias: NDArray[Any] | int
 
 
 class PackedWeight:
@@ -84,20 +97,21 @@ class PackedWeight:
         target: NDArray[np.uint8],
         rows: list[NDArray[Any]],
         order: NDArray[np.int32] | None,
-    ) -> list[int]:
+    ) -> Descriptor:
         """Queue the transposition, and return the matrix's descriptor."""
-        scales, step, columns = target.ctypes.data, target.strides[0], self.n_blocks * self._block_n
-        codes, kind = scales + self._header_bytes, PAIRS if self.is_paired else self._kind
+        scales, step, columns = target[0], target.strides[0], self.n_blocks * self._block_n
+        codes, kind = scales[self._header_bytes :], PAIRS if self.is_paired else self._kind
         if rows:
             sources = np.zeros(columns, np.int64)
             sources[: self.out_features] = np.concatenate(
                 [stream.hold(part) + part.strides[0] * np.arange(len(part)) for part in rows]
             )
-            common, carrier = (self.n_blocks, stream.hold(sources), codes, step), _CARRIERS_OF_TWO.get(kind)
+            common = (self.n_blocks, stream.hold(sources), codes.ctypes.data, step)
+            carrier = _CARRIERS_OF_TWO.get(kind)
             if isinstance(first := self._parts[0], RoundedOnLoad):
-                scales = stream.keep(4 * columns).ctypes.data
+                scales = stream.keep(4 * columns)
                 stream.need_scratch(4 * padded(self.in_features))
-                stream.push(QUANTISE, *common, KINDS[first.dtype], self.in_features, scales)
+                stream.push(QUANTISE, *common, KINDS[first.dtype], self.in_features, scales.ctypes.data)
             elif carrier is None:
                 stream.push(PACK, *common, kind, self.in_features)
             else:
@@ -105,16 +119,8 @@ class PackedWeight:
         groups = 0 if order is None else _kept(stream, order, self.in_features)
         biases = [part.widened() for part in self._biases]
         bias = _kept(stream, np.concatenate(biases), columns) if biases else 0
-        return [
-            codes,
-            step,
-            kind,
-            self.in_features // 2 if self.is_paired else self.in_features,
-            self._group,
-            scales,
-            groups,
-            bias,
-        ]
+        depth = self.in_features // 2 if self.is_paired else self.in_features
+        return Descriptor(codes, step, kind, depth, self._group, scales, groups, bias)
 
     def _spread(self, words: NDArray[np.int32], target: NDArray[np.uint8]) -> None:
         """Copy [row, output] to [block, row, column]."""
@@ -131,12 +137,12 @@ def stack_key(weight: Weight) -> tuple[str, bool] | None:
     return (weight.dtype, isinstance(weight, RoundedOnLoad)) if isinstance(weight, Stored) else None
 
 
-def load(stream: Stream, sets: Sequence[Sequence[PackedWeight]]) -> int:
-    """Load the matrices, and return the address of their descriptors, which lie in the same order.
+def load(stream: Stream, sets: Sequence[Sequence[PackedWeight]]) -> list[Descriptor]:
+    """Load the matrices, and return their descriptors in the same order.
 
     The members of a set are used together, so their blocks alternate in memory and are read as one stream.
     """
-    descriptors: list[list[int]] = []
+    descriptors: list[Descriptor] = []
     batch: list[tuple[PackedWeight, NDArray[np.uint8]]] = []
     with ThreadPoolExecutor(stream.threads, "loading") as pool:
         for index, members in enumerate(sets, 1):
@@ -147,13 +153,18 @@ def load(stream: Stream, sets: Sequence[Sequence[PackedWeight]]) -> int:
             if is_full or index == len(sets):
                 descriptors += _load_batch(stream, pool, batch)
                 batch = []
-    table = np.array(descriptors, np.int64).ravel()
-    return _kept(stream, table, len(table))
+    return descriptors
+
+
+def table_of(descriptors: Sequence[Descriptor]) -> NDArray[np.int64]:
+    """The descriptors as the kernels read them, with the addresses that they have in this process."""
+    words = [[one.ctypes.data if isinstance(one, np.ndarray) else one for one in own] for own in descriptors]
+    return np.array(words, np.int64)
 
 
 def _load_batch(
     stream: Stream, pool: ThreadPoolExecutor, batch: Sequence[tuple[PackedWeight, NDArray[np.uint8]]]
-) -> list[list[int]]:
+) -> list[Descriptor]:
     results = (pool.map if len(batch) > 1 else map)(lambda job: job[0].read(job[1]), batch)
     descriptors = [
         packed.finish(stream, target, *result)
@@ -163,8 +174,8 @@ def _load_batch(
     return descriptors
 
 
-def _kept(stream: Stream, values: NDArray[Any], count: int) -> int:
-    """Return the address of a lasting copy, padded with zeros to `count` values."""
+def _kept(stream: Stream, values: NDArray[Any], count: int) -> NDArray[Any]:
+    """Return a lasting copy, padded with zeros to `count` values."""
     copy = stream.keep(count * values.itemsize).view(values.dtype)
     copy[: len(values)] = values
-    return copy.ctypes.data
+    return copy

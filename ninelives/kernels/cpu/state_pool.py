@@ -4,16 +4,21 @@ A head's matrix lies in strips of two vectors of values, each [key][value]. A st
 while a run of tokens passes over it.
 """
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ninelives.kernels.batch import ForwardBatch
+from ninelives.kernels.checksums import Labels
 from ninelives.kernels.cpu.encoding import (
     CHANNELS_PER_TASK,
     CONVOLVE,
     DELTA,
     DELTA_TOKENS,
+    HASH,
+    HASH_LANES,
+    HASHED_BYTES,
     KEEP_DRAFTS,
     KINDS,
     float_bits,
@@ -21,15 +26,17 @@ from ninelives.kernels.cpu.encoding import (
 )
 from ninelives.kernels.cpu.recordings import describe
 from ninelives.kernels.cpu.stream import Rows, Stream
-from ninelives.kernels.interface import DeltaWeights
-from ninelives.kernels.memory import initialise_slots, reserve
+from ninelives.kernels.interface import Allocate, DeltaWeights
+from ninelives.kernels.memory import initialise_slots, reserve, use_huge_pages
 from ninelives.specs.model import DTYPE_BYTES, Dtype, RecurrentSpec
 
 _LINE_BYTES = 64
 
 
 class SlotPool:
-    def __init__(self, stream: Stream, shape: RecurrentSpec, num_slots: int, dtype: Dtype) -> None:
+    def __init__(
+        self, stream: Stream, shape: RecurrentSpec, num_slots: int, dtype: Dtype, allocate: Allocate
+    ) -> None:
         self._stream = stream
         self._shape = shape
         self._kind = KINDS[dtype]
@@ -40,7 +47,10 @@ class SlotPool:
         window_bytes = (shape.taps - 1) * shape.channels * DTYPE_BYTES[dtype]
         self._layer_bytes = self._matrices_bytes + window_bytes + -window_bytes % _LINE_BYTES
         self._slot_bytes = len(shape.layers) * self._layer_bytes
-        self._pool = reserve(num_slots * self._slot_bytes).reshape(num_slots, self._slot_bytes)
+        self._pool = allocate(num_slots * self._slot_bytes).reshape(num_slots, self._slot_bytes)
+        self._checksums = allocate(4 * num_slots).view(np.uint32)
+        self._on_huge_pages: set[int] = set()
+        stream.need_scratch(4 * HASH_LANES)
         stream.need_scratch(4 * shape.taps * CHANNELS_PER_TASK)
         run_bytes = 4 * DELTA_TOKENS * (2 + 2 * padded(shape.key_dim) + padded(shape.value_dim))
         stream.need_scratch(run_bytes + self._matrices_bytes // shape.value_heads)
@@ -55,7 +65,23 @@ class SlotPool:
 
     def initialise(self, sources: Mapping[int, int]) -> None:
         self._stream.finish()
+        for slot in sources.keys() - self._on_huge_pages:
+            use_huge_pages(self._pool[slot])
+            self._on_huge_pages.add(slot)
         initialise_slots(self._pool, sources)
+
+    def write_checksums(self, labels: Mapping[int, int]) -> None:
+        self._checksums[list(labels)] = self._hashes(list(labels)) + np.fromiter(labels.values(), np.uint32)
+
+    def read_labels(self, slots: Sequence[int]) -> Labels:
+        return np.asarray(self._checksums[list(slots)] - self._hashes(slots))
+
+    def _hashes(self, slots: Sequence[int]) -> Labels:
+        stream, parts = self._stream, np.empty((len(slots), -(-self._slot_bytes // HASHED_BYTES)), np.uint32)
+        for slot, own in zip(slots, parts, strict=True):
+            stream.push(HASH, len(own), self._pool[slot].ctypes.data, self._slot_bytes, stream.hold(own))
+        stream.finish()
+        return np.array([zlib.crc32(own.data) for own in parts], np.uint32)
 
     def plan(self, batch: ForwardBatch) -> None:
         if batch.shape.drafts and not len(self._kept):  # room for any step, since recordings hold its address

@@ -17,6 +17,7 @@ from ninelives.errors import InvariantError
 from ninelives.kernels.cpu.encoding import INSTRUCTION_WORDS, SLACK, TAKE, padded, row_tasks
 from ninelives.kernels.cpu.library import Library
 from ninelives.kernels.draw import Ids
+from ninelives.kernels.interface import Allocate
 from ninelives.kernels.memory import reserve
 
 _PACKERS = [
@@ -54,7 +55,7 @@ class Stream:
     def __init__(self, library: Library, threads: int, may_narrow: bool) -> None:
         self.tiles = library.tiles
         self.uses_pairs = may_narrow and library.tiles.has_pairs
-        self.threads = threads
+        self.allocate_kept: Allocate | None = None  # in place of the arena
         self._run = library.run
         self._instructions: list[bytes] = []
         self._held: list[object] = []
@@ -63,12 +64,18 @@ class Stream:
         self._free: list[list[int]] = [[] for _ in range(64)]  # addresses, by the log of their size
         self._free_for_recordings: list[list[int]] = [[] for _ in self._free]
         self._arena: NDArray[np.uint8] = np.empty(0, np.uint8)
-        self._scratch = [reserve(1) for _ in range(threads)]
+        self._scratch = [reserve(1)]
+        self._inboxes: list[queue.SimpleQueue[_Job | None]] = []
+        self.use_threads(threads)
+
+    def use_threads(self, count: int) -> None:
+        """Threads past the count stay, and get no work."""
+        self._join()
+        self.threads = count
+        self._scratch = [reserve(len(self._scratch[0])) for _ in range(count)]
         self._scratch_addresses = [block.ctypes.data for block in self._scratch]
-        self._inboxes: list[queue.SimpleQueue[_Job | None]] = [
-            queue.SimpleQueue() for _ in range(threads - 1)
-        ]
-        for inbox in self._inboxes:
+        while len(self._inboxes) < count - 1:
+            self._inboxes.append(inbox := queue.SimpleQueue[_Job | None]())
             threading.Thread(target=_assist, args=(self._run, inbox), name="kernels", daemon=True).start()
             weakref.finalize(self, inbox.put, None)
 
@@ -103,6 +110,11 @@ class Stream:
         self._held.append(array)
         return array.ctypes.data
 
+    def hold_for_good(self, array: NDArray[Any]) -> int:
+        """Return the address of a contiguous array, which stays valid for as long as the stream."""
+        self._blocks.append(array)
+        return array.ctypes.data
+
     def rows(self, count: int, width: int) -> Rows:
         stride = padded(width)
         order = (4 * (count * stride + SLACK)).bit_length()
@@ -122,6 +134,8 @@ class Stream:
 
     def keep(self, size_bytes: int) -> NDArray[np.uint8]:
         """Return zeros that live as long as the stream. Neighbours share huge pages."""
+        if self.allocate_kept:
+            return np.asarray(self.allocate_kept(size_bytes))
         if size_bytes > len(self._arena):
             self._arena = reserve(max(size_bytes, _ARENA_BYTES))
             self._blocks.append(self._arena)
@@ -145,7 +159,7 @@ class Stream:
         count, threads = len(program) // INSTRUCTION_WORDS, len(self._scratch)
         counters = np.zeros((threads + 1, count + _LINE_BYTES // 8), np.int64)
         shared = (program.ctypes.data, count, counters.ctypes.data, counters.shape[1], threads)
-        for thread, inbox in enumerate(self._inboxes, 1):
+        for thread, inbox in enumerate(self._inboxes[: threads - 1], 1):
             inbox.put(((*shared, thread, self._scratch_addresses[thread]), (program, counters)))
         self._started = (
             (*shared, 0, self._scratch_addresses[0]),

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ninelives.kernels.batch import ForwardBatch
+from ninelives.kernels.checksums import Labels
 from ninelives.kernels.triton.kv_cache import KvCache
 from ninelives.kernels.triton.staging import Stager
 
@@ -58,8 +59,14 @@ class PagedCache:
     def store(self, batch: ForwardBatch, layer: int, qkv: Tensor) -> None:
         self._cache.store(batch, layer, qkv)
 
-    def zero(self, pages: Sequence[int]) -> None:
-        self._cache.zero(pages)
+    def zero(self, pages: Sequence[int], first_cell: int = 0) -> None:
+        self._cache.zero(pages, first_cell)
+
+    def write_checksums(self, batch: ForwardBatch) -> None:
+        self._cache.write_checksums(batch)
+
+    def read_labels(self, pages: Sequence[int]) -> Labels:
+        return self._cache.read_labels(pages)
 
     def _may_have_moved(self, batch: ForwardBatch) -> bool:
         host = batch.host

@@ -7,7 +7,7 @@ import torch
 
 from ninelives.kernels.flashinfer.attention import PagedCache
 from ninelives.kernels.flashinfer.experts import FlashinferProjections
-from ninelives.kernels.interface import CacheShape
+from ninelives.kernels.interface import Allocate, CacheShape
 from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.specs import limits
 from ninelives.specs.model import Dtype
@@ -23,8 +23,8 @@ class FlashinferKernels(FlashinferProjections, TritonKernels):
         self._capability = capability
         self._replaced = replaced
 
-    def kv_cache(self, shape: CacheShape) -> Any:
-        cache = super().kv_cache(shape)
+    def kv_cache(self, shape: CacheShape, allocate: Allocate | None = None) -> Any:
+        cache = super().kv_cache(shape, allocate)
         if "attention" in self._replaced or limits.attention_objection(shape.head_dim, shape.dtype):
             return cache
         return PagedCache(cache, self)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from ninelives import machine
 from ninelives.kernels.batch import ForwardBatch, Ints, Scores
+from ninelives.kernels.checksums import Labels, cell_labels
 from ninelives.kernels.draw import NO_TOKEN, NON_FINITE, Ids
-from ninelives.kernels.interface import CacheShape, Floats
+from ninelives.kernels.interface import Allocate, CacheShape, Floats
 from ninelives.kernels.memory import HostArrays, reserve
 from ninelives.kernels.reference import sampling
 from ninelives.kernels.reference.batch import accept, append_drafts, live_rows, match_ngrams, prepare
@@ -23,11 +25,13 @@ _QUERY_ROWS = 128  # of a span, at a time
 
 
 class _KvCache:
-    def __init__(self, shape: CacheShape) -> None:
+    def __init__(self, shape: CacheShape, allocate: Allocate) -> None:
         self._shape = shape
         sizes = (shape.num_pages, shape.page_size, shape.num_layers, 2, shape.num_kv_heads, shape.head_dim)
-        memory = reserve(math.prod(sizes) * DTYPE_BYTES[shape.dtype])
+        memory = allocate(math.prod(sizes) * DTYPE_BYTES[shape.dtype])
         self._pool = torch.from_numpy(memory).view(getattr(torch, shape.dtype)).view(sizes)
+        self._cell_bytes = memory.reshape(shape.num_pages * shape.page_size, -1)
+        self._checksums = allocate(4 * len(self._cell_bytes)).view(np.uint32)
 
     def plan(self, batch: ForwardBatch) -> None:
         pass
@@ -53,8 +57,21 @@ class _KvCache:
                 both[tokens].reshape(-1, *pool.shape[1:]).to(pool.dtype)
             )
 
-    def zero(self, pages: Sequence[int]) -> None:
-        self._pool[list(pages)] = 0
+    def zero(self, pages: Sequence[int], first_cell: int = 0) -> None:
+        self._pool[list(pages), first_cell:] = 0
+
+    def write_checksums(self, batch: ForwardBatch) -> None:
+        for _, seat, tokens, start, end in live_rows(batch):
+            cells = self._cells(batch, seat, start, end).numpy()
+            self._checksums[cells] = self._hashes(cells) + cell_labels(batch.tokens[tokens], start)
+
+    def read_labels(self, pages: Sequence[int]) -> Labels:
+        size = self._shape.page_size
+        cells = np.add.outer(np.multiply(pages, size), np.arange(size)).ravel()
+        return np.reshape(self._checksums[cells] - self._hashes(cells), (-1, size))
+
+    def _hashes(self, cells: Ids) -> Labels:
+        return np.array([zlib.crc32(self._cell_bytes[cell]) for cell in cells], np.uint32)
 
     def _cells(self, batch: ForwardBatch, seat: int, start: int, end: int) -> Tensor:
         positions, size = torch.arange(start, end), self._shape.page_size
@@ -107,11 +124,16 @@ class ReferenceKernels(ReferenceProjections, HostArrays):
         turned = torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2)
         return torch.cat([turned.flatten(1), x[:, width:]], dim=1)
 
-    def state_pool(self, shape: RecurrentSpec, num_slots: int, dtype: Dtype) -> StatePool:
-        return StatePool(shape, num_slots, dtype)
+    def use_threads(self, count: int) -> None:
+        torch.set_num_threads(count)
 
-    def kv_cache(self, shape: CacheShape) -> _KvCache:
-        return _KvCache(shape)
+    def state_pool(
+        self, shape: RecurrentSpec, num_slots: int, dtype: Dtype, allocate: Allocate | None = None
+    ) -> StatePool:
+        return StatePool(shape, num_slots, dtype, allocate or reserve)
+
+    def kv_cache(self, shape: CacheShape, allocate: Allocate | None = None) -> _KvCache:
+        return _KvCache(shape, allocate or reserve)
 
     def take(self, x: Tensor, rows: Ints) -> Tensor:
         return x[torch.from_numpy(rows.clip(0))]

@@ -25,28 +25,31 @@ def _copied(stored: Stored) -> Tensor:
 
 
 def _reader(weight: Weight) -> _Reader:
-    if isinstance(weight, Stored):
-        values = _copied(weight)
-        return lambda rows: values[rows].float()
-    return _quantised_reader(weight)
+    return partial(_read_plain, _copied(weight)) if isinstance(weight, Stored) else _QuantisedReader(weight)
 
 
-def _quantised_reader(weight: Quantised) -> _Reader:
-    (_, in_features), group_size, is_int4 = weight.shape, weight.group_size, weight.code_type == "int4"
-    codes, g_idx = _copied(weight.codes), weight.read_g_idx()
-    scales = torch.from_numpy(weight.read_scales()).T.to(getattr(torch, weight.scales.dtype))
-    zeros = torch.from_numpy(weight.read_zeros().copy()).T if is_int4 else None
+def _read_plain(values: Tensor, rows: slice | Tensor) -> Tensor:
+    return values[rows].float()
 
-    def read(rows: slice | Tensor) -> Tensor:
-        groups = torch.arange(in_features) // group_size if g_idx is None else torch.from_numpy(g_idx)
-        if zeros is None:
-            values = codes[rows].float()
+
+class _QuantisedReader:
+    def __init__(self, weight: Quantised) -> None:
+        g_idx = weight.read_g_idx()
+        in_order = torch.arange(weight.shape[1]) // weight.group_size
+        self._codes, self._groups = (
+            _copied(weight.codes),
+            in_order if g_idx is None else torch.from_numpy(g_idx),
+        )
+        self._scales = torch.from_numpy(weight.read_scales()).T.to(getattr(torch, weight.scales.dtype))
+        self._zeros = torch.from_numpy(weight.read_zeros().copy()).T if weight.code_type == "int4" else None
+
+    def __call__(self, rows: slice | Tensor) -> Tensor:
+        if self._zeros is None:
+            values = self._codes[rows].float()
         else:
-            values = (codes.T[rows][:, :, None] >> torch.arange(0, 32, 4) & 15).flatten(1)
-            values -= zeros[rows][:, groups]
-        return values * scales[rows][:, groups].float()
-
-    return read
+            values = (self._codes.T[rows][:, :, None] >> torch.arange(0, 32, 4) & 15).flatten(1)
+            values -= self._zeros[rows][:, self._groups]
+        return values * self._scales[rows][:, self._groups].float()
 
 
 class Linear:
@@ -75,11 +78,11 @@ class Linear:
 class Glu:
     def __init__(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> None:
         self._both = Linear(weights, biases)
-        self._activate = _ACTIVATIONS[activation]
+        self._activation = activation
 
     def __call__(self, x: Tensor) -> Tensor:
         gate, up = self._both(x).chunk(2, dim=1)
-        return self._activate(gate) * up
+        return _ACTIVATIONS[self._activation](gate) * up
 
 
 class Experts:

@@ -1,14 +1,17 @@
 """Gated DeltaNet in plain torch, a token at a time."""
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ninelives.kernels.batch import ForwardBatch, Ints
-from ninelives.kernels.interface import DeltaWeights
-from ninelives.kernels.memory import initialise_slots, reserve
+from ninelives.kernels.checksums import Labels
+from ninelives.kernels.interface import Allocate, DeltaWeights
+from ninelives.kernels.memory import initialise_slots
 from ninelives.kernels.reference.batch import live_rows
 from ninelives.specs.model import DTYPE_BYTES, Dtype, RecurrentSpec
 
@@ -16,7 +19,7 @@ _UNIT_EPS = 1e-6
 
 
 class StatePool:
-    def __init__(self, shape: RecurrentSpec, num_slots: int, dtype: Dtype) -> None:
+    def __init__(self, shape: RecurrentSpec, num_slots: int, dtype: Dtype, allocate: Allocate) -> None:
         self._shape = shape
         self._dtype = getattr(torch, dtype)
         self._kept: dict[int, tuple[DeltaWeights[Tensor], Tensor]] = {}  # each layer's last inputs
@@ -26,12 +29,25 @@ class StatePool:
             (shape.taps - 1) * shape.channels * DTYPE_BYTES[dtype],
         )
         self._matrices, self._windows = (
-            reserve(num_slots * layers * size).reshape(num_slots, layers, size) for size in sizes
+            allocate(num_slots * layers * size).reshape(num_slots, layers, size) for size in sizes
         )
+        self._checksums = allocate(4 * num_slots).view(np.uint32)
 
     def initialise(self, sources: Mapping[int, int]) -> None:
         initialise_slots(self._matrices, sources)
         initialise_slots(self._windows, sources)
+
+    def write_checksums(self, labels: Mapping[int, int]) -> None:
+        for slot, label in labels.items():
+            self._checksums[slot] = (self._hash(slot) + label) % 2**32
+
+    def read_labels(self, slots: Sequence[int]) -> Labels:
+        return np.array(
+            [(int(self._checksums[slot]) - self._hash(slot)) % 2**32 for slot in slots], np.uint32
+        )
+
+    def _hash(self, slot: int) -> int:
+        return zlib.crc32(self._windows[slot], zlib.crc32(self._matrices[slot]))
 
     def plan(self, batch: ForwardBatch) -> None:
         self._kept.clear()

@@ -10,7 +10,7 @@ from torch import Tensor
 from ninelives.errors import StartupError
 from ninelives.kernels.batch import ForwardBatch, Scores
 from ninelives.kernels.draw import Ids
-from ninelives.kernels.interface import CacheShape, Floats
+from ninelives.kernels.interface import Allocate, CacheShape, Floats
 from ninelives.kernels.triton import batch as batches
 from ninelives.kernels.triton import rowwise, sampling
 from ninelives.kernels.triton.device import Chip, Device
@@ -41,9 +41,15 @@ class TritonKernels(TritonProjections, Stager):
             chip = Chip.of(device)
         Stager.__init__(self, device)
         self.dtype: torch.dtype = getattr(torch, dtype)
-        self._on = Device(self, chip, self.dtype)
+        self.context = self._on = Device(self, chip, self.dtype)
         self._use_fla = use_fla
         self._columns: dict[bytes, Tensor] = {}
+
+    def use_threads(self, count: int) -> None:
+        pass
+
+    def place_weights(self, allocate: Allocate | None) -> None:
+        """They are packed by torch, in its own memory."""
 
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[Tensor], Tensor]:
         return rowwise.Norm(self._on, weight[None], eps, in_place=False)
@@ -64,11 +70,13 @@ class TritonKernels(TritonProjections, Stager):
     def rope(self, x: Tensor, positions: Tensor, table: Tensor, heads: int, head_dim: int) -> Tensor:
         return rowwise.rope(self._on.rows(x), positions, table, heads, head_dim)
 
-    def kv_cache(self, shape: CacheShape) -> KvCache:
-        return KvCache(self._on, shape)
+    def kv_cache(self, shape: CacheShape, allocate: Allocate | None = None) -> KvCache:
+        return KvCache(self._on, shape, allocate)
 
-    def state_pool(self, shape: RecurrentSpec, num_slots: int, dtype: Dtype) -> StatePool:
-        return StatePool(self._on, shape, num_slots, dtype, self._use_fla)
+    def state_pool(
+        self, shape: RecurrentSpec, num_slots: int, dtype: Dtype, allocate: Allocate | None = None
+    ) -> StatePool:
+        return StatePool(self._on, shape, num_slots, dtype, self._use_fla, allocate)
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
         return rowwise.copy(x, x.new_empty(len(rows), x.shape[1]), rows, is_scatter=False)

@@ -1,5 +1,6 @@
 """The device that a backend runs on, and the width of its activations."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,6 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
+from ninelives.kernels.interface import Allocate
 from ninelives.kernels.triton.staging import Array, Stager
 
 
@@ -38,6 +40,11 @@ class Device:
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, dtype=dtype or self.dtype, device=self.stager.device)
+
+    def pool(self, allocate: Allocate | None, *shape: int, dtype: torch.dtype) -> Tensor:
+        if allocate is None or not math.prod(shape):
+            return self.zeros(*shape, dtype=dtype)
+        return torch.as_tensor(allocate(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
 
     def rows(self, x: Tensor) -> Tensor:
         """Return x as kernels take it, which is no copy for another kernel's result."""

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from ninelives.kernels.batch import ForwardBatch, Ints, split_rows, tile_counts
-from ninelives.kernels.interface import CacheShape
+from ninelives.kernels.checksums import Labels
+from ninelives.kernels.interface import Allocate, CacheShape
 from ninelives.kernels.triton.attention import attend_tiles, gather_pages, merge_splits, write_cells
+from ninelives.kernels.triton.checksums import read_cell_labels, write_cell_checksums
 from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
 
@@ -18,6 +20,7 @@ _SHORT_TOKENS = 16  # a row of no more has too few tiles to fill the chip, so it
 _LEAST_SPLITS, _MOST_SPLITS = 4, 64  # even in a full batch, one long context must not run alone
 _PROGRAMS_PER_PROCESSOR = 4
 _WRITTEN_BLOCK, _MERGED_BLOCK = 1024, 128
+_HASHED_HALVES = 8192  # at a time, by one program
 
 
 class _Tiling(NamedTuple):
@@ -37,10 +40,11 @@ class _Launch(NamedTuple):
 class KvCache:
     """`pool[layer]` is [pages, 2, page size, KV heads, head width], which FlashInfer calls NHD."""
 
-    def __init__(self, device: Device, shape: CacheShape) -> None:
+    def __init__(self, device: Device, shape: CacheShape, allocate: Allocate | None) -> None:
         self.shape = shape
         sizes = (shape.num_layers, shape.num_pages, 2, shape.page_size, shape.num_kv_heads, shape.head_dim)
-        self.pool = device.zeros(*sizes, dtype=getattr(torch, shape.dtype))
+        self.pool = device.pool(allocate, *sizes, dtype=getattr(torch, shape.dtype))
+        self._checksums = device.pool(allocate, shape.num_pages, shape.page_size, dtype=torch.int32)
         self._device = device
         self._group = shape.num_heads // shape.num_kv_heads
         self._tile_dim = next_power_of_2(shape.head_dim, LEAST_TILE)
@@ -149,8 +153,44 @@ class KvCache:
         )
         return pages
 
-    def zero(self, pages: Sequence[int]) -> None:
-        self.pool.index_fill_(1, self._device.stager.send(np.array(pages, np.int64)), 0)
+    def zero(self, pages: Sequence[int], first_cell: int = 0) -> None:
+        self.pool[:, :, :, first_cell:].index_fill_(1, self._device.stager.send(np.array(pages, np.int64)), 0)
+
+    def write_checksums(self, batch: ForwardBatch) -> None:
+        write_cell_checksums[batch.shape.tokens,](
+            page_table=batch.leases.page_table,
+            seats=batch.inputs.seats,
+            token_rows=batch.inputs.token_rows,
+            tokens=batch.tokens,
+            positions=batch.positions,
+            table_width=batch.leases.page_table.shape[1],
+            **self._hashing(),
+        )
+
+    def read_labels(self, pages: Sequence[int]) -> Labels:
+        stager, labels = (
+            self._device.stager,
+            self._device.empty(len(pages), self.shape.page_size, dtype=torch.int32),
+        )
+        numbers = stager.send(np.array(pages, np.int32))
+        read_cell_labels[labels.numel(),](pages=numbers, labels=labels, **self._hashing())
+        return stager.fetch(labels).wait()[0].view(np.uint32)
+
+    def _hashing(self) -> dict[str, object]:
+        shape, halves = self.shape, self.pool.view(torch.int16)
+        width = shape.num_kv_heads * halves.shape[-1]
+        block = min(next_power_of_2(width), _WRITTEN_BLOCK)
+        return {
+            "pool": halves,
+            "sums": self._checksums,
+            "num_pages": shape.num_pages,
+            "LAYERS": shape.num_layers,
+            "WIDTH": width,
+            "PAGE": shape.page_size,
+            "HEIGHT": min(next_power_of_2(2 * shape.num_layers), _HASHED_HALVES // block),
+            "BLOCK": block,
+            "num_warps": 8,
+        }
 
     def _splits(self, tiles: int) -> int:
         wanted = cdiv(_PROGRAMS_PER_PROCESSOR * self._device.chip.processors, tiles * self.shape.num_kv_heads)

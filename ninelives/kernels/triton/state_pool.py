@@ -1,6 +1,6 @@
 """The slot pool, and the tables and launches of one step's Gated DeltaNet."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from ninelives.kernels.batch import ForwardBatch, Ints, split_rows, tile_counts
-from ninelives.kernels.interface import DeltaWeights
+from ninelives.kernels.checksums import Labels
+from ninelives.kernels.interface import Allocate, DeltaWeights
+from ninelives.kernels.triton.checksums import hash_parts
 from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.language import cdiv, next_power_of_2
 from ninelives.kernels.triton.prefill import Piece, Round, find_fla
@@ -21,6 +23,7 @@ from ninelives.specs.model import Dtype, RecurrentSpec
 _TAIL_TOKENS = 64
 _CONVOLVED_VALUES = 2048  # of one program
 _KEPT_BLOCK = 1024
+_HASHED_HALVES = 8192  # by one program
 
 
 class _Plan(NamedTuple):
@@ -32,17 +35,24 @@ class _Plan(NamedTuple):
 
 class StatePool:
     def __init__(
-        self, device: Device, shape: RecurrentSpec, num_slots: int, dtype: Dtype, use_fla: bool
+        self,
+        device: Device,
+        shape: RecurrentSpec,
+        num_slots: int,
+        dtype: Dtype,
+        use_fla: bool,
+        allocate: Allocate | None,
     ) -> None:
         layers, heads = len(shape.layers), shape.value_heads
         self.shape = shape
         self.use_fla = use_fla
-        self.matrices = device.zeros(
-            num_slots, layers, heads, shape.key_dim, shape.value_dim, dtype=torch.float32
+        self.matrices = device.pool(
+            allocate, num_slots, layers, heads, shape.key_dim, shape.value_dim, dtype=torch.float32
         )
-        self.windows = device.zeros(
-            num_slots, layers, shape.taps - 1, shape.channels, dtype=getattr(torch, dtype)
+        self.windows = device.pool(
+            allocate, num_slots, layers, shape.taps - 1, shape.channels, dtype=getattr(torch, dtype)
         )
+        self._checksums = device.pool(allocate, num_slots, dtype=torch.int32)
         self._device = device
         # A commit takes all layers in one launch, so their weights are held together.
         self._taps = device.zeros(layers, shape.taps, shape.channels, dtype=torch.float32)
@@ -59,6 +69,24 @@ class StatePool:
                     pool[slot].zero_()
                 else:
                     pool[slot].copy_(rescued.get(source, pool[source]))
+
+    def write_checksums(self, labels: Mapping[int, int]) -> None:
+        for slot, label in labels.items():
+            self._checksums[slot] = (self._hash(slot) + label).int()
+
+    def read_labels(self, slots: Sequence[int]) -> Labels:
+        labels = torch.stack([self._checksums[slot] - self._hash(slot) for slot in slots])
+        return self._device.stager.fetch(labels).wait()[0].astype(np.uint32)
+
+    def _hash(self, slot: int) -> Tensor:
+        pools = [pool.view(torch.int16) for pool in (self.matrices, self.windows) if pool.numel()]
+        programs = [cdiv(pool[0].numel(), _HASHED_HALVES) for pool in pools]
+        hashes = self._device.empty(len(pools), 2 * cdiv(max(programs), 2), dtype=torch.int64).zero_()
+        for pool, count, own in zip(pools, programs, hashes, strict=True):
+            hash_parts[count,](
+                pool=pool, hashes=own, slot=slot, count=pool[0].numel(), BLOCK=_HASHED_HALVES, num_warps=8
+            )
+        return hashes.sum()
 
     def plan(self, batch: ForwardBatch) -> None:
         """A decode step's tables follow from its shape, and so are sent once."""

@@ -9,6 +9,7 @@ from ninelives.kernels.cpu import encoding
 from ninelives.kernels.cpu.native import (
     attention,
     batch,
+    checksums,
     matmul,
     packing,
     recurrence,
@@ -83,6 +84,12 @@ def _perform(operation: int, arguments: int, task: int, scratch: int) -> None:
         routing.group(arguments, task, scratch)
     elif operation == encoding.COMBINE:
         routing.combine(arguments, task, scratch)
+    elif operation == encoding.WRITE_CHECKSUMS:
+        checksums.write_checksums(arguments, task, scratch)
+    elif operation == encoding.READ_LABELS:
+        checksums.read_labels(arguments, task, scratch)
+    elif operation == encoding.HASH:
+        checksums.hash_part(arguments, task, scratch)
 
 
 @kernel
