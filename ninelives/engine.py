@@ -166,6 +166,18 @@ class Engine:
         self._tree.post(*messages)
         return bool(messages)
 
+    async def scale(self, replicas: int, *, drain_timeout: float = 120.0) -> None:
+        """Change the number of replicas. Calls carry on, and move off those that leave.
+
+        If it raises, nothing has changed: RequestFailed if a new replica does not start, and TimeoutError if
+        for `drain_timeout` seconds the requests cannot move.
+        """
+        count = read_field("replicas", replicas, Annotated[int, Meta(ge=1)])
+        await self._tree.scale(
+            count, read_field("drain_timeout", drain_timeout, Annotated[float, Meta(gt=0)])
+        )
+        self._validator.replicas = count
+
     def metrics(self) -> str:
         """The metrics in Prometheus' text format."""
         return self._tree.metrics.render(self.status())

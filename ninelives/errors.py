@@ -9,6 +9,10 @@ class StartupError(NinelivesError):
     """The settings or the model's files cannot work. The message is one sentence that says why."""
 
 
+class UnreadableWeights(StartupError):
+    """A weights file is missing, cut short or cannot be read. Its storage may yet come back."""
+
+
 class InvalidRequest(NinelivesError, ValueError):
     """The request is at fault, and nothing is held for it. `param` names the field, if one is to blame."""
 

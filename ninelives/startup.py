@@ -13,7 +13,7 @@ import anyio.to_thread
 from msgspec.structs import replace
 
 from ninelives.cluster.cluster import Cluster
-from ninelives.cluster.launcher import Launcher, open_launcher
+from ninelives.cluster.launcher import open_launcher
 from ninelives.config.backend import expected_memory, useful_sizes
 from ninelives.config.files import file_notices, read_model
 from ninelives.config.memory import Memory, format_bytes, machine_memory
@@ -22,6 +22,7 @@ from ninelives.config.resolve import Deployment, resolve
 from ninelives.config.settings import EngineSettings
 from ninelives.config.source import SMALL_FILES, WEIGHT_FILES, Source
 from ninelives.errors import StartupError
+from ninelives.gpu.supervisor import Launcher
 from ninelives.lifecycle.options import model_defaults
 from ninelives.machine import cache_folder
 from ninelives.observe.log import log

@@ -2,22 +2,24 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from ninelives.actors.mailbox import Mailbox
 from ninelives.actors.memory import MemoryBudget
 from ninelives.actors.report import describe
+from ninelives.config.ranks import count_neighbours
 from ninelives.config.resolve import Deployment
 from ninelives.core.epoch import ActorClasses
 from ninelives.core.recovery import Quarantine
+from ninelives.core.replicas import Replicas
 from ninelives.core.router import Router
 from ninelives.core.supervisor import Core
-from ninelives.errors import EngineFailed, NinelivesError, StartupError
+from ninelives.errors import EngineFailed, InvalidRequest, NinelivesError, StartupError
+from ninelives.gpu.first_load import FirstLoad
 from ninelives.gpu.group import WorkerGroup
-from ninelives.gpu.supervisor import Worker, WorkerSupervisor
+from ninelives.gpu.supervisor import Launcher, Worker, WorkerSupervisor
 from ninelives.lifecycle.reports import arrival
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.supervisor import RequestSupervisor
@@ -25,7 +27,7 @@ from ninelives.lifecycle.validation import ValidRequest
 from ninelives.machine import default_host_budget_bytes
 from ninelives.messages.base import Message
 from ninelives.messages.reports import Incident
-from ninelives.messages.requests import GaveUp
+from ninelives.messages.requests import CoreFailed, GaveUp
 from ninelives.messages.workers import Starting, WorkerReady
 from ninelives.observe.loading import LoadingBar
 from ninelives.observe.log import log
@@ -43,13 +45,17 @@ class Tree:
         self,
         deployment: Deployment,
         tokenizer: Tokenizer,
-        launch: Callable[[int], Worker],  # takes the replica's number
+        launcher: Launcher,
         actor_classes: ActorClasses = ActorClasses(),  # noqa: B008 (it is frozen)
         request_actor: type[Request] = Request,
         recorder: type[Recorder] = Recorder,
     ) -> None:
         settings, clock = deployment.settings, asyncio.get_running_loop().time
-        replicas, quarantine = range(settings.data_parallel_size), Quarantine()
+        replicas = range(settings.data_parallel_size)
+        self._deployment, self._launcher, self._actor_classes = deployment, launcher, actor_classes
+        self._quarantine = Quarantine()
+        self._first_load = FirstLoad(deployment.worker)
+        self._neighbours = deployment.worker.neighbours
         self.metrics = Metrics(deployment)
         self.budget = MemoryBudget(settings.host_memory_budget or default_host_budget_bytes())
         self._is_on_the_cpu = not is_on_cuda(deployment.worker.kernels)
@@ -60,18 +66,16 @@ class Tree:
         self._started = asyncio.Event()
         self._loading = set(replicas)  # those whose first worker is not yet ready
         self._bar = LoadingBar(len(replicas))
-        self.cores = [
-            self._make_core(replica, deployment, launch, quarantine, actor_classes) for replica in replicas
-        ]
-        self._router = Router(deployment, self.cores, quarantine, clock)
-        limit = deployment.max_running * len(replicas) + settings.max_num_queued_reqs
+        self._router = Router(deployment, [self._make_core(one) for one in replicas], self._quarantine, clock)
+        self.cores = self._router.cores
+        self.replicas = Replicas(self._router, launcher, self._make_core, self.post)
         self.requests = RequestSupervisor(
-            tokenizer, limit, clock, request_actor, shares_prefixes=settings.share_prefix_cache
+            tokenizer, self._places(), clock, request_actor, shares_prefixes=settings.share_prefix_cache
         )
         self.recorder = recorder(self.metrics)
         actors = (self.requests, self._router, self.recorder)
         routes = {kind: actor.handle for actor in actors for kind in actor.accepts}
-        self._mailbox = Mailbox(routes | {GaveUp: self._end})
+        self._mailbox = Mailbox(routes | {CoreFailed: self.replicas.on_give_up, GaveUp: self._end})
 
     async def start(self) -> None:
         """Load every replica. The worker supervisors' deadlines bound the wait."""
@@ -102,6 +106,20 @@ class Tree:
 
     def stop(self, requests: Sequence[Request], error: NinelivesError | None) -> None:
         self.post(*self.requests.stop(requests, error))
+
+    async def scale(self, count: int, drain_timeout_s: float) -> None:
+        if count > (most := self._deployment.max_replicas):
+            raise InvalidRequest(
+                f"There is room for {most} replicas with caches of this size; to have more, start the server "
+                "with a smaller --kv-cache-memory-bytes.",
+                "new_data_parallel_size",
+            )
+        self.metrics.add_replicas(count)
+        await self.replicas.scale(count, drain_timeout_s)
+        self.requests.limit_places(self._places())
+        self._neighbours = count_neighbours(replace(self._deployment.settings, data_parallel_size=count))
+        for core in self.cores:
+            core.worker_supervisor.set_neighbours(self._neighbours)
 
     def is_using_the_cpu(self) -> bool:
         """Whether a worker computes on the host's own cores now. Any thread may ask."""
@@ -135,29 +153,36 @@ class Tree:
             host_memory=HostMemory(
                 budget.limit_bytes, budget.used_bytes, budget.by_tenant(), budget.refusals
             ),
+            is_scaling=self.replicas.is_scaling,
             incidents=[*self.recorder.incidents, *unclosed],
         )
 
-    def _make_core(
-        self,
-        replica: int,
-        deployment: Deployment,
-        launch: Callable[[int], Worker],
-        quarantine: Quarantine,
-        actor_classes: ActorClasses,
-    ) -> Core:
-        post = partial(self._on_message, replica)
+    def _places(self) -> int:
+        return self._deployment.max_running * len(self.cores) + self._deployment.settings.max_num_queued_reqs
+
+    def _make_core(self, replica: int) -> Core:
+        deployment = self._deployment
+
+        def post(message: Message) -> None:
+            self._on_message(core, message)
+
         worker_supervisor = WorkerSupervisor(
-            replace(deployment.worker, device_index=replica * deployment.worker.ranks),
-            partial(launch, replica),
+            replica,
+            replace(
+                deployment.worker, device_index=replica * deployment.worker.ranks, neighbours=self._neighbours
+            ),
+            self._launcher,
             post,
+            self._first_load,
             warm_spare=deployment.settings.warm_spare,
             step_timeout_s=deployment.step_timeout_s,
         )
-        return Core(replica, deployment, worker_supervisor, quarantine, post, actor_classes)
+        core = Core(replica, deployment, worker_supervisor, self._quarantine, post, self._actor_classes)
+        return core
 
-    def _on_message(self, replica: int, message: Message) -> None:
+    def _on_message(self, core: Core, message: Message) -> None:
         """Worker supervisors and watchdogs call this from the event loop, never during an exchange."""
+        replica = core.replica
         try:
             match message:
                 case Starting():
@@ -165,10 +190,12 @@ class Tree:
                         self._bar.show(replica, message)
                 case Incident():
                     self.post(replace(message, replica=replica))
+                case _ if self.replicas.on_trial.get(replica) is core:
+                    self.post(*self.replicas.on_trial_message(core, message))
                 case _:
                     if self._loading and isinstance(message, WorkerReady):
                         self._note_loaded(replica)
-                    self.post(*self._router.on_core_message(self.cores[replica], message))
+                    self.post(*self._router.on_core_message(core, message))
         except Exception as error:
             self._on_supervisor_error(error)
 
@@ -187,6 +214,7 @@ class Tree:
             self.failure = self.failure or message.reason
         self._loading.clear()
         self._bar.close(is_loaded=False)
+        self.replicas.close()
         for core in self.cores:
             core.close()
         self._started.set()
@@ -209,6 +237,7 @@ def _replica_status(core: Core, figures: ReplicaMetrics) -> ReplicaStatus:
         preemptions=figures.preempted,
         worker_restarts=core.restarts["worker"],
         core_restarts=core.restarts["core"],
+        has_standby=core.worker_supervisor.has_standby,
     )
 
 

@@ -8,7 +8,7 @@ from ninelives.blocks.pages import Pages
 from ninelives.blocks.slots import Slots, decrement
 from ninelives.errors import InvariantError
 from ninelives.messages.prompt_key import ROOT_DIGEST
-from ninelives.messages.scheduling import OpenLease
+from ninelives.messages.scheduling import OpenLease, Release
 from ninelives.specs.capacity import Capacity
 
 
@@ -22,7 +22,10 @@ class _Candidate:
 
 
 class PrefixCache:
-    """A hit is a run of indexed pages. With recurrent state, it must also end at a snapshot."""
+    """A hit is a run of indexed pages. With recurrent state, it must also end at a snapshot.
+
+    A request that a recovery has paused also finds its unfinished page, so it computes nothing twice.
+    """
 
     def __init__(self, capacity: Capacity, pages: Pages, slots: Slots, *, enabled: bool) -> None:
         self._capacity = capacity
@@ -47,7 +50,9 @@ class PrefixCache:
         depth = self._slots.deepest(digests[: len(matched)]) if self._has_state else len(matched)
         if self._is_pending(reachable[depth:]):
             return None
-        hits = matched[:depth]
+        hits, digest = matched[:depth], digests[depth - 1] if depth else ROOT_DIGEST
+        tail = self._find_tail(new_lease, depth, digest)
+        hits += tail
         # Cached pages that no request holds count as free, so only the hits in use lower the need.
         in_use = sum(page in self._pages.ref_counts for page in hits)
         self._candidate.needed_pages = self._capacity.pages_for(len(new_lease.key.tokens)) - in_use
@@ -55,6 +60,8 @@ class PrefixCache:
             return None
         for page in hits:
             self._pages.share(page)
+        for page in tail:
+            self._pages.remove_from_index(page)
         pending = deque(() if self._has_state else digests[depth:])
         self._pending.update(pending)
         return Lease(
@@ -62,9 +69,11 @@ class PrefixCache:
             pages=hits,
             peak_pages=self._capacity.peak_pages(new_lease.max_length),
             committed_pages=depth,
-            digest=digests[depth - 1] if depth else ROOT_DIGEST,
+            digest=digest,
             slots=self._slots.open(new_lease, digests, len(matched), depth) if self._has_state else None,
             pending=pending,
+            request=new_lease.request,
+            cached_tokens=new_lease.max_cached if tail else depth * self._capacity.page_size,
         )
 
     @property
@@ -84,18 +93,31 @@ class PrefixCache:
             if lease.slots:
                 self._slots.commit(lease.slots, lease.committed_pages * size, digest)
 
-    def release(self, lease: Lease, *, corrupt: bool) -> None:
+    def release(self, lease: Lease, message: Release) -> None:
         """The lease will add nothing more. If it is corrupt, all that it read or wrote leaves the cache."""
-        if corrupt:
-            for page in lease.pages:
+        spoilt_from = 0 if message.corrupt else message.spoilt_from
+        if spoilt_from is not None:
+            for page in lease.pages[spoilt_from // self._capacity.page_size :]:
                 self._pages.remove_from_index(page)
+        elif message.tail and self._enabled and not self._has_state:
+            digest = lease.key.tail_digest(lease.digest, message.tail, lease.request)
+            self._pages.add_to_index(lease.pages[lease.committed_pages], digest)
         decrement(self._pending, lease.pending)
         if lease.slots:
-            self._slots.release(lease.slots, corrupt=corrupt)
+            is_spoilt = message.spoilt_from == lease.cached_tokens
+            self._slots.release(lease.slots, corrupt=message.corrupt, has_spoilt_hit=is_spoilt)
 
     def audit_idle(self) -> None:
         if self._pending:
             raise InvariantError("a page is pending, but no lease is open")
+
+    def _find_tail(self, new_lease: OpenLease, depth: int, parent: bytes) -> list[int]:
+        """The unfinished page that the request left, if the hit reaches it."""
+        start, end = depth * self._capacity.page_size, new_lease.max_cached
+        if not 0 < end - start < self._capacity.page_size:
+            return []
+        key = new_lease.key
+        return self._pages.find([key.tail_digest(parent, key.tokens[start:end], new_lease.request)])
 
     def _digests(self, new_lease: OpenLease) -> list[bytes]:
         if not self._enabled:

@@ -16,4 +16,6 @@ class Lease:
     digest: bytes  # of the last committed page
     slots: LeaseSlots | None  # None for a model with no recurrent state
     pending: deque[bytes]  # the pages of its log that it has yet to commit, if pages alone make a hit
+    request: int = 0
+    cached_tokens: int = 0  # of its hit
     last_step: int = 0  # set on release

@@ -1,5 +1,6 @@
 """The block-pool actor. It lends pages and state slots to leases, and it alone knows their numbers."""
 
+import sys
 from collections import Counter
 from itertools import chain
 
@@ -9,6 +10,7 @@ from ninelives.blocks.cache import PrefixCache
 from ninelives.blocks.lease import Lease
 from ninelives.blocks.pages import Pages
 from ninelives.blocks.slots import Slots
+from ninelives.errors import InvariantError
 from ninelives.messages.base import Message
 from ninelives.messages.scheduling import (
     Commit,
@@ -23,6 +25,8 @@ from ninelives.messages.steps import Row
 from ninelives.specs.capacity import Capacity
 
 AUDITED_PAGES_PER_STEP = 256  # an idle pool is audited once enough steps have passed to pay for it
+
+Contents = tuple[Pages, Slots]
 
 
 class PoolCounts(msgspec.Struct, frozen=True):
@@ -49,13 +53,17 @@ class BlockPool:
 
     accepts = (Reserve, Retire, Release)
 
-    def __init__(self, epoch: int, capacity: Capacity, *, prefix_caching: bool) -> None:
+    def __init__(
+        self, epoch: int, capacity: Capacity, *, prefix_caching: bool, contents: Contents | None = None
+    ) -> None:
         self.over_allocations = 0  # extensions to fewer pages than are held, as after rejected drafts
         self._epoch = epoch
         self._capacity = capacity
         self._prefix_caching = prefix_caching
-        self._pages = Pages(capacity.num_pages)
-        self._slots = Slots(capacity.num_slots, capacity.page_size)
+        self._pages, self._slots = contents or (
+            Pages(capacity.num_pages),
+            Slots(capacity.num_slots, capacity.page_size),
+        )
         self._cache = PrefixCache(capacity, self._pages, self._slots, enabled=prefix_caching)
         self._leases: dict[int, Lease] = {}
         self._draining: list[Lease] = []
@@ -77,6 +85,17 @@ class BlockPool:
         if not self._leases and not self._draining and unaudited >= self._pages.total:
             self.audit()
         return effects
+
+    def hand_over(self, releases: list[Release]) -> Contents:
+        """The worker is dead, so no step will retire. Return what is cached, for the next epoch's pool."""
+        self._retired_step = sys.maxsize
+        for release in releases:
+            self._release(release)
+        leases, self._draining = self._draining, []
+        self._drain(leases)
+        if self._pages.available < self._pages.total or self._slots.available < self._slots.total:
+            raise InvariantError("a page or a slot is in use, but no lease is open")
+        return self._pages, self._slots
 
     def counts(self) -> PoolCounts:
         pages, draining = self._pages, self._draining_pages()
@@ -182,7 +201,7 @@ class BlockPool:
                 lacking = self._cache.needed_pages - room_pages
                 return rows, (new_lease.lease, max(lacking - self._draining_pages(), 0) if lacking > 0 else 0)
             self._leases[new_lease.lease] = lease
-            start = len(lease.pages) * self._capacity.page_size
+            start = lease.cached_tokens
             end = min(len(new_lease.key.tokens), start + spare_tokens)
             if prefill_budget:
                 end, prefill_budget = prefill_budget.take(start, end)
@@ -210,7 +229,7 @@ class BlockPool:
     def _release(self, message: Release) -> None:
         if (lease := self._leases.pop(message.lease, None)) is None:
             return
-        self._cache.release(lease, corrupt=message.corrupt)
+        self._cache.release(lease, message)
         lease.last_step = message.last_step
         self._drain([lease])
 

@@ -21,7 +21,7 @@ class Spacing:
     min_gain: int = 32  # a second snapshot, or a wait for one, must save this much
     prompt_tail: int = 16  # in a tool loop, the next call may rewrite this much of a prompt's end
     prompt_interval: int = 4096  # between the expendable snapshots of a long prompt
-    output_interval: int = 48  # between the snapshots that follow an output, each replacing the last
+    output_interval: int = 48  # between those that follow a log, each replacing the last, for a recovery
 
 
 @dataclass(slots=True)
@@ -36,8 +36,10 @@ class LeaseSlots:
     kept: list[bytes]  # the reuse points that it keeps from eviction, whichever lease saves them
     hit: bytes | None  # the snapshot that it started from
     branches: list[bytes]  # those of its reuse points that other conversations share
+    saved_until: int  # the position of its hit, or of its latest save
     planned_until: int = 0  # saves are planned up to this position
     last_output: bytes | None = None  # its last snapshot in the output
+    last_chunk: bytes | None = None  # likewise in the prompt, until a later one is made
     expendable: list[bytes] = field(default_factory=list)  # those that it made in the middle of its prompt
     saves: dict[int, int] = field(default_factory=dict)  # slots being written, by position
 
@@ -104,6 +106,7 @@ class Slots:
             kept=kept,
             hit=restored,
             branches=[digests[page - 1] for page in branches],
+            saved_until=hit * self._page_size,
         )
 
     def _branch_points(
@@ -134,20 +137,23 @@ class Slots:
         end = lease.planned_until = max(start, end)
         if end // size == start // size:
             return ()
-        is_output = end > lease.prompt_length
-        interval = self.spacing.output_interval if is_output else self.spacing.prompt_interval
-        interval = max(1, interval // size) * size
-        latest = end - end % interval
         positions = [position for position in lease.pending if start < position <= end]
-        if latest > max(start, lease.prompt_length if is_output else 0) and latest not in positions:
+        latest, regular = end - end % size, end - end % self._in_pages(self.spacing.prompt_interval)
+        if start < regular and end <= lease.prompt_length and regular not in positions:
+            positions.append(regular)
+        if latest - max([lease.saved_until, *positions]) >= self._in_pages(self.spacing.output_interval):
             positions.append(latest)
         for position in positions:
             self._touch(lease.kept)
             if self._free or self._may_evict(lease, position):
                 lease.saves[position] = self._allocate()
+                lease.saved_until = max(lease.saved_until, position)
             elif position in lease.pending:
                 self._pending.remove(lease.pending.pop(position))
         return tuple((at, lease.saves[at]) for at in sorted(positions) if at in lease.saves)
+
+    def _in_pages(self, tokens: int) -> int:
+        return max(1, tokens // self._page_size) * self._page_size
 
     def _may_evict(self, lease: LeaseSlots, position: int) -> bool:
         victim = self._snapshots.next_victim()
@@ -168,6 +174,9 @@ class Slots:
             snapshots.add(digest, slot, Kind.EXPENDABLE)
         else:
             self._free.append(slot)
+        if snapshots.kind_of(lease.last_chunk) is Kind.EXPENDABLE:
+            self._evict([lease.last_chunk])
+        lease.last_chunk = None
         if position in lease.pending:
             self._pending.remove(lease.pending.pop(position))
             snapshots.touch(digest, Kind.REUSE_POINT)
@@ -180,16 +189,20 @@ class Slots:
                 self._evict([lease.last_output])
             snapshots.touch(digest, Kind.OUTPUT)
             lease.last_output = digest
+        elif is_new and position % self._in_pages(self.spacing.prompt_interval):
+            lease.last_chunk = digest
         elif is_new:
             lease.expendable.append(digest)
 
-    def release(self, lease: LeaseSlots, *, corrupt: bool) -> None:
+    def release(self, lease: LeaseSlots, *, corrupt: bool, has_spoilt_hit: bool) -> None:
         """The lease will make nothing more. Its slots come back once it has drained."""
         self._pending.difference_update(lease.pending.values())
         decrement(self._open_digests, lease.digests)
         self._touch(lease.kept)
         if corrupt:
-            self._evict([*lease.kept, *lease.expendable, lease.hit, lease.last_output])
+            self._evict([*lease.kept, *lease.expendable, lease.hit, lease.last_chunk, lease.last_output])
+        elif has_spoilt_hit:
+            self._evict([lease.hit])
 
     def deallocate(self, lease: LeaseSlots) -> None:
         self._free += [lease.slot, *lease.saves.values()]

@@ -9,8 +9,9 @@ from ninelives.machine import address_limit_bytes
 
 MIN_ADDRESS_KIB = 2 << 20
 RESERVED_FILES = 64  # for the log, the listeners, the grammar sandboxes, downloads and traces
-FILES_PER_WORKER = 8  # its socket and its spare's, and the pipes that start a successor
+FILES_PER_WORKER = 12  # its socket and its spare's, its vaults, and the pipes that start a successor
 MIN_CONNECTIONS = 16
+SCALING_SHARE = 16  # one file in so many is kept for the workers of replicas that an operator adds
 
 
 def allow_many_sockets() -> None:
@@ -20,7 +21,7 @@ def allow_many_sockets() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
 
 
-def max_connections(workers: int) -> int:
+def max_connections(workers: int, *, may_scale: bool = False) -> int:
     """What the limit on open files leaves, once the workers can always be replaced. Raises StartupError."""
     max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     reserved = RESERVED_FILES + FILES_PER_WORKER * workers
@@ -28,7 +29,7 @@ def max_connections(workers: int) -> int:
         return sys.maxsize
     if max_files < (least := reserved + MIN_CONNECTIONS):
         raise StartupError(f"The server may open only {max_files} files; raise ulimit -n to {least} or more.")
-    return max_files - reserved
+    return max(max_files - reserved - may_scale * max_files // SCALING_SHARE, MIN_CONNECTIONS)
 
 
 def check_address_space() -> None:

@@ -16,6 +16,7 @@ from ninelives.config.backend import UNKNOWN_GPU, expected_memory
 from ninelives.config.files import file_notices, read_model
 from ninelives.config.memory import Memory, format_bytes
 from ninelives.config.operations import chosen_kernels
+from ninelives.config.pools import standby_bytes
 from ninelives.config.resolve import Deployment, resolve
 from ninelives.config.source import Source
 from ninelives.errors import StartupError
@@ -75,6 +76,7 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
             "page_tokens": capacity.page_size,
             "state_bytes": capacity.num_slots * sizes.slot_bytes,
             "state_slots": capacity.num_slots,
+            "standby_bytes": standby_bytes(deployment.settings, sizes, memory),
         },
         "backend": worker.kernels,
         "kernels": chosen_kernels(worker),
@@ -98,7 +100,8 @@ def render(plan: dict[str, Any]) -> str:
             "weights": format_bytes(rank["weight_bytes"]),
             "KV cache": f"{format_bytes(rank['kv_bytes'])} in {plan['dtype']}: {pages}",
             "recurrent state": f"{format_bytes(rank['state_bytes'])}: {rank['state_slots']:,} slots",
-        },
+        }
+        | ({"standby": format_bytes(rank["standby_bytes"])} if rank["standby_bytes"] else {}),
         "Capacity of a replica": {
             "context": f"{plan['max_model_len']:,} tokens",
             "full-length requests": f"{plan['full_length_requests']:,} at once",

@@ -23,13 +23,15 @@ def run(arguments: argparse.Namespace, worker_command: Sequence[str] | None = No
     import asyncio
 
     from ninelives.engine import WORKER_COMMAND, open_engine
+    from ninelives.http.addresses import with_environment
     from ninelives.http.server import serve
     from ninelives.observe.log import log
 
     for notice in line.notices:
         log.warning(notice)
     allow_many_sockets()
-    connections = max_connections(line.engine.tensor_parallel_size * line.engine.data_parallel_size)
+    workers = line.engine.tensor_parallel_size * line.engine.data_parallel_size
+    connections = max_connections(workers, may_scale=bool(with_environment(line.server).admin_key))
     opening = open_engine(line.model, line.engine, worker_command or WORKER_COMMAND)
     if interruption := asyncio.run(serve(opening, line.server, connections)):
         exit_stopped(interruption)

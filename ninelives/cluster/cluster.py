@@ -19,6 +19,7 @@ from ninelives.cluster.messages import (
     ChildExited,
     Connect,
     Connected,
+    Drop,
     Kill,
     Placed,
     Spawn,
@@ -131,11 +132,20 @@ class Cluster:
         if self._problem:
             raise StartupError(self._problem)
 
-    def __call__(self, replica: int) -> Worker:
+    def launch(self, replica: int) -> Worker:
         ranks = range(self._needs.ranks)
         return group_ranks(
             [self._spawn(RemoteWorker, replica, rank, self._arguments, None) for rank in ranks]
         )
+
+    def drop_memory(self, replica: int) -> None:
+        if self._driver:
+            self._driver.send(Drop(replica, is_for_good=False))
+
+    def remove(self, replica: int) -> None:
+        self._needs = msgspec.structs.replace(self._needs, replicas=min(self._needs.replicas, replica))
+        if self._driver:
+            self._driver.send(Drop(replica, is_for_good=True))
 
     async def run(self, arguments: Sequence[str], data: bytes) -> tuple[int, bytes]:
         """Run a module on `data` where the first rank will run. Return its exit code and its output."""

@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskError
-from ray.util.placement_group import PlacementGroup, placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ninelives.actors.child import EXIT_WAIT_S, attach_to_parent
@@ -24,6 +24,7 @@ from ninelives.cluster.messages import (
     ChildExited,
     Connect,
     Connected,
+    Drop,
     Kill,
     Placed,
     Spawn,
@@ -34,17 +35,18 @@ from ninelives.gpu.worker.loop import HEARTBEAT_S
 from ninelives.messages.base import Message
 from ninelives.messages.workers import Exited, Starting, WorkerLost
 
-SHARE = 0.25  # of a bundle for each child, as a worker, its spare and their exiting predecessors share one
+SHARE = 0.5  # of a bundle for a relay, so that one need not wait for its exiting predecessor
 ANSWER_WAIT_S = 2.0  # for a relay to confirm a kill; a silent one is taken for lost
 
 _HEARTBEAT = wire.frame(Starting(0, 0))
 
 
 class Child:
-    """One relay, from its placement to its end."""
+    """One process, from its placement to its end."""
 
     def __init__(self, spawn: Spawn, actor: Any, needs: Connect, send: Callable[[Message], None]) -> None:
         self._spawn = spawn
+        self.has_lost_relay = False  # it is dead, or cannot be trusted to answer
         self._actor = actor
         self._needs = needs
         self._send = send
@@ -64,21 +66,22 @@ class Child:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             return (tasks[0] if tasks[0] in done else tasks[1]).result()
         except RayError as error:
+            self.has_lost_relay = True
             return Exited(-signal.SIGKILL, _explain(error))
         finally:
             for task in tasks:
                 task.cancel()
-            ray.kill(self._actor)
 
     async def _follow(self) -> Exited:
         child, spawn = self._spawn.child, self._spawn
         start = self._actor.start.remote(
-            spawn.arguments, self._needs.environment, self._needs.threads, spawn.stdin
+            child, spawn.arguments, self._needs.environment, self._needs.threads, spawn.stdin
         )
         starting = _future(start)
         due = asyncio.get_running_loop().time() + self._needs.timeout_s + ANSWER_WAIT_S
         while not (await asyncio.wait([starting], timeout=HEARTBEAT_S))[0]:
             if asyncio.get_running_loop().time() > due:
+                self.has_lost_relay = True
                 detail = f"Ray found no node for it within {self._needs.timeout_s:g} s"
                 return Exited(-signal.SIGKILL, WorkerLost("worker killed", detail))
             if spawn.stdin is None:
@@ -87,12 +90,12 @@ class Child:
         self._has_started = True
         writing = asyncio.create_task(self._write())
         try:
-            while data := await self._actor.read.remote():
+            while data := await self._actor.read.remote(child):
                 self._send(ChildData(child, data))
         finally:
             writing.cancel()
-        code, was_out_of_memory = await self._actor.wait.remote()
-        return Exited(code, oom.LOSS if was_out_of_memory else None)
+        code, was_out_of_memory = await self._actor.wait.remote(child)
+        return Exited(code, oom.LOSS if was_out_of_memory else None, drops_memory=was_out_of_memory)
 
     async def _write(self) -> None:
         """One call at a time, because an actor with threads may take its calls in any order."""
@@ -100,16 +103,19 @@ class Child:
             while True:
                 parts = [await self._unsent.get()]
                 parts += (self._unsent.get_nowait() for _ in range(self._unsent.qsize()))
-                await self._actor.write.remote(b"".join(parts))
+                await self._actor.write.remote(self._spawn.child, b"".join(parts))
 
     async def _end_when_killed(self) -> Exited:
         """The child's own end comes first, if its node still answers."""
         await self._killed.wait()
-        if self._has_started:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(_future(self._actor.kill.remote()), ANSWER_WAIT_S)
-                await asyncio.sleep(EXIT_WAIT_S)
-        return Exited(-signal.SIGKILL)
+        if not self._has_started:
+            self._actor.cancel.remote(self._spawn.child)
+            return Exited(-signal.SIGKILL)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(_future(self._actor.kill.remote(self._spawn.child)), ANSWER_WAIT_S)
+            await asyncio.sleep(EXIT_WAIT_S)
+        self.has_lost_relay = True
+        return Exited(-signal.SIGKILL, drops_memory=True)
 
 
 class Driver:
@@ -118,16 +124,15 @@ class Driver:
         self._needs = needs
         self._send = send
         self._shortfall = _shortfall(needs)
-        self._groups: list[PlacementGroup] = [
-            placement_group([needs.bundle] * needs.ranks, strategy="PACK") for _ in range(needs.replicas)
-        ]
+        self._groups: dict[int, PlacementGroup] = {}  # by replica
+        self._relays: dict[tuple[int, int], Any] = {}  # by replica and rank
         self._relay: Any = ray.remote(relay.Relay)
         self._children: dict[int, Child] = {}
 
     async def reserve(self) -> None:
         """A child waits a little longer than this does, since this can say why."""
         self._send(Connected(self._shortfall))
-        ready = [_future(group.ready()) for group in self._groups]
+        ready = [_future(self._group(replica).ready()) for replica in range(self._needs.replicas)]
         _, pending = await asyncio.wait(ready, timeout=self._needs.timeout_s)
         reason = self._shortfall or "no node has room for another"
         problem = f"Ray found no place for the ranks within {self._needs.timeout_s:g} s: {reason}."
@@ -136,12 +141,24 @@ class Driver:
     def handle(self, message: Message, tasks: asyncio.TaskGroup) -> None:
         match message:
             case Spawn():
-                self._children[message.child] = Child(message, self._place(message), self._needs, self._send)
-                tasks.create_task(self._supervise(message.child))
+                place = message.replica, message.rank
+                actor = self._relays[place] = self._relays.get(place) or self._place(message)
+                self._children[message.child] = Child(message, actor, self._needs, self._send)
+                tasks.create_task(self._supervise(message.child, place, actor))
             case ChildData() if child := self._children.get(message.child):
                 child.write(message.data)
             case Kill() if child := self._children.get(message.child):
                 child.kill()
+            case Drop():
+                for place in [place for place in self._relays if place[0] == message.replica]:
+                    ray.kill(self._relays.pop(place))
+                if message.is_for_good and message.replica in self._groups:
+                    remove_placement_group(self._groups.pop(message.replica))
+
+    def _group(self, replica: int) -> PlacementGroup:
+        if replica not in self._groups:
+            self._groups[replica] = placement_group([self._needs.bundle] * self._needs.ranks, strategy="PACK")
+        return self._groups[replica]
 
     def _place(self, spawn: Spawn) -> Any:
         """When a node is lost, Ray moves its bundles, and a new actor waits for that."""
@@ -150,12 +167,13 @@ class Driver:
             num_cpus=SHARE * bundle.get("CPU", 0),
             num_gpus=SHARE * bundle.get("GPU", 0),
             max_concurrency=relay.THREADS,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self._groups[spawn.replica], spawn.rank),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group(spawn.replica), spawn.rank),
         ).remote()
 
-    async def _supervise(self, child: int) -> None:
+    async def _supervise(self, child: int, place: tuple[int, int], actor: Any) -> None:
         exited = await self._children[child].run()
-        del self._children[child]
+        if self._children.pop(child).has_lost_relay and self._relays.get(place) is actor:
+            ray.kill(self._relays.pop(place))
         self._send(ChildExited(child, exited))
 
 

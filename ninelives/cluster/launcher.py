@@ -1,17 +1,15 @@
 """Chooses where workers run: on this machine, or on a Ray cluster."""
 
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 
 from ninelives.cluster.cluster import Cluster
 from ninelives.config.backend import choose_kernels
 from ninelives.config.settings import EngineSettings
 from ninelives.gpu.process import Processes
-from ninelives.gpu.supervisor import Worker
-
-Launcher = Callable[[int], Worker]
-"""Starts all the ranks of the replica with this number. Raises OSError."""
+from ninelives.gpu.supervisor import Launcher
+from ninelives.specs.device import is_on_cuda
 
 
 @asynccontextmanager
@@ -23,6 +21,7 @@ async def open_launcher(settings: EngineSettings, worker_command: Sequence[str])
             await cluster.join()
             yield cluster
     else:
-        async with aclosing(Processes(*arguments)) as processes:
+        ranks, is_on_one_cpu = settings.tensor_parallel_size, not is_on_cuda(choose_kernels(settings))
+        async with aclosing(Processes(*arguments, ranks=ranks, shares_weights=is_on_one_cpu)) as processes:
             processes.launch_early()
-            yield lambda replica: processes.launch(settings.tensor_parallel_size)
+            yield processes

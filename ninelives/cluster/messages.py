@@ -40,6 +40,13 @@ class Kill(Message, frozen=True):
     child: int
 
 
+class Drop(Message, frozen=True):
+    """End a replica's relays, and with them its children and its memory."""
+
+    replica: int
+    is_for_good: bool  # its placement group goes too
+
+
 # Either way
 
 
@@ -75,7 +82,7 @@ class ChildExited(Message, frozen=True):
     exited: Exited
 
 
-ToDriver = Connect | Spawn | Kill | ChildData
+ToDriver = Connect | Spawn | Kill | Drop | ChildData
 FromDriver = Connected | Placed | Spawned | ChildData | ChildExited
 
 TO_DRIVER: msgspec.msgpack.Decoder[ToDriver] = msgspec.msgpack.Decoder(ToDriver)

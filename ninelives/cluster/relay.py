@@ -1,63 +1,101 @@
-"""The Ray actor that starts one child on its node, and passes bytes to and from it."""
+"""The Ray actor that starts one rank's children on its node, and passes bytes to and from them."""
 
 import contextlib
 import socket
 import subprocess
+import threading
+from dataclasses import dataclass, field
 
 import ray
 
 from ninelives.actors.child import child_environment, module_command, socket_arguments
 from ninelives.gpu import oom, wire
+from ninelives.gpu.vault import Vault, Vaults
 
-THREADS = 4  # reading, writing and killing each block, and must not wait for one another
+# Reading, writing and killing each block, for a worker, its spare and their exiting predecessors.
+THREADS = 16
+
+
+@dataclass
+class _Child:
+    process: subprocess.Popen[bytes]
+    socket: socket.socket
+    watcher: oom.OomWatcher = field(default_factory=oom.OomWatcher)
+    was_killed: bool = False
 
 
 class Relay:
-    """A worker dies with its relay, as it does with a local host. The relay dies with the driver."""
+    """Like a local host, it holds its workers' memory, and they die with it. It dies with the driver."""
+
+    def __init__(self) -> None:
+        self._vaults = Vaults(Vault(), Vault())
+        self._children: dict[int, _Child] = {}
+        self._cancelled: set[int] = set()  # before their start, since calls come in any order
+        self._starting = threading.Lock()
 
     def start(
-        self, arguments: list[str], environment: dict[str, str], threads: int, stdin: bytes | None
+        self, child: int, arguments: list[str], environment: dict[str, str], threads: int, stdin: bytes | None
     ) -> tuple[int, str]:
         """Return the child's pid and its node's id."""
-        self._socket, theirs = socket.socketpair()
-        self._oom, self._was_killed = oom.OomWatcher(), False
         own = {
             "NINELIVES_RANK_ADDRESS": ray.util.get_node_ip_address(),  # type: ignore[no-untyped-call]
             "OMP_NUM_THREADS": str(threads),
         }
-        with theirs:
-            is_worker, descriptor = stdin is None, theirs.fileno()
-            self._process = subprocess.Popen(
-                module_command(*arguments, *(socket_arguments(descriptor) if is_worker else ())),
-                env=environment | child_environment() | own,
-                stdin=subprocess.DEVNULL if is_worker else descriptor,
-                stdout=None if is_worker else descriptor,
-                pass_fds=[descriptor] if is_worker else [],
-            )
+        with self._starting:
+            if child in self._cancelled:
+                self._cancelled.remove(child)
+                return 0, ""
+            ours, theirs = socket.socketpair()
+            with theirs:
+                is_worker, descriptor = stdin is None, theirs.fileno()
+                process = subprocess.Popen(
+                    module_command(*arguments, *(socket_arguments(descriptor) if is_worker else ())),
+                    env=environment
+                    | child_environment()
+                    | own
+                    | (self._vaults.environment if is_worker else {}),
+                    stdin=subprocess.DEVNULL if is_worker else descriptor,
+                    stdout=None if is_worker else descriptor,
+                    pass_fds=[descriptor, *self._vaults.descriptors] if is_worker else [],
+                )
+            self._children[child] = _Child(process, ours)
         if stdin is not None:
-            self.write(stdin)
-            self._socket.shutdown(socket.SHUT_WR)
-        return self._process.pid, ray.get_runtime_context().get_node_id()
+            self.write(child, stdin)
+            ours.shutdown(socket.SHUT_WR)
+        return process.pid, ray.get_runtime_context().get_node_id()
 
-    def write(self, data: bytes) -> None:
-        with contextlib.suppress(OSError):  # it is dead, and the reader is about to find out how
-            self._socket.sendall(data)
+    def write(self, child: int, data: bytes) -> None:
+        with contextlib.suppress(OSError, KeyError):  # it is dead, and the reader is about to find out how
+            self._children[child].socket.sendall(data)
 
-    def read(self) -> bytes:
+    def read(self, child: int) -> bytes:
         """Empty at the end."""
+        one = self._children[child]
         try:
-            data = self._socket.recv(wire.READ_BYTES)
+            data = one.socket.recv(wire.READ_BYTES)
         except OSError:
             return b""
         if data:
-            self._oom.note_alive()
+            one.watcher.note_alive()
         return data
 
-    def wait(self) -> tuple[int, bool]:
-        """Return its exit code, and whether the kernel ended it for want of memory."""
-        code = self._process.wait()
-        return code, not self._was_killed and self._oom.explains(code)
+    def wait(self, child: int) -> tuple[int, bool]:
+        """Return its exit code, and whether the kernel ended it for want of memory. It is then forgotten."""
+        one = self._children[child]
+        code = one.process.wait()
+        self._children.pop(child).socket.close()
+        return code, not one.was_killed and one.watcher.explains(code)
 
-    def kill(self) -> None:
-        self._was_killed |= self._process.poll() is None
-        self._process.kill()
+    def kill(self, child: int) -> None:
+        if one := self._children.get(child):
+            one.was_killed |= one.process.poll() is None
+            one.process.kill()
+
+    def cancel(self, child: int) -> None:
+        """In place of all the calls above, for a child whose start has not been answered."""
+        with self._starting:
+            if child not in self._children:
+                self._cancelled.add(child)
+                return
+        self.kill(child)
+        self.wait(child)

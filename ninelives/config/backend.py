@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import sys
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -64,6 +65,7 @@ def fit_to_backend(worker: WorkerSpec, settings: EngineSettings, findings: Findi
         max_leases=leases,
         max_logprobs=settings.max_logprobs,
         is_named=settings.kernels != "auto",
+        outlives=sys.platform == "linux",
     )
     gpus = visible_gpus()
     if is_on_cuda(worker.kernels):

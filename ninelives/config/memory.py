@@ -14,6 +14,7 @@ class Memory(msgspec.Struct, frozen=True):
     available_bytes: int
     is_dedicated: bool = False  # a device that serves this model and nothing else
     reserved_bytes: int | None = None  # what a worker takes beside its weights and pools, if measured
+    outlives: bool = True  # a worker, unless the self-check has found that it cannot
 
 
 def machine_memory(workers: int = 1) -> Memory:

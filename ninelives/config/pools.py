@@ -6,11 +6,15 @@ from ninelives.config.findings import Findings
 from ninelives.config.memory import GIB, Memory, format_bytes
 from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings
 from ninelives.specs.capacity import Capacity
+from ninelives.specs.worker import SCRATCH_SLOTS, SCRATCH_TOKENS
 
 DEFAULT_CACHE_BYTES = 4 * GIB  # on a machine that has other work too
 DEFAULT_UTILIZATION = 0.9  # of a dedicated device
 RESERVED_BYTES = GIB  # for the workers' own code and scratch
 NEIGHBOUR_BYTES = GIB // 2  # for each further worker on a machine, as they share their code
+CONTEXT_BYTES = 640 << 20  # of a CUDA process, which a measured reserve leaves out
+SEGMENT_WASTE = 0.025  # the most that kept weights leave unused of their segments
+MAX_REPLICAS = 256
 SLOTS_PER_REQUEST = 4  # its live state, and snapshots at its anchor, its prompt's end and its output's
 MIN_PLANNED_REQUESTS = 16  # caches are sized for at least so many, which leaves room for prefixes
 USEFUL_CONTEXT = 8192  # advice leaves room for this much, where it can
@@ -24,6 +28,7 @@ class Sizes:
     page_bytes: int
     slot_bytes: int  # 0 for a model with no recurrent state
     sharers: int = 1  # the workers that draw on one memory, in equal parts
+    weight_copies: int = 1  # among those, since the replicas on one CPU share theirs
 
     def cache_bytes(self, pages: int, slots: int) -> int:
         return pages * self.page_bytes + slots * self.slot_bytes
@@ -71,6 +76,33 @@ def size_pools(
     return Capacity(page_size=settings.block_size, num_pages=pages, num_slots=slots)
 
 
+def standby_bytes(settings: EngineSettings, sizes: Sizes, memory: Memory) -> int:
+    """On a GPU: a second worker's context, graphs and activations, and its scratch pages and slots.
+
+    On a CPU it maps the same code as the worker, and touches little else until it takes over.
+    """
+    if not (memory.is_dedicated and memory.outlives):
+        return 0
+    scratch = sizes.cache_bytes(-(-SCRATCH_TOKENS // settings.block_size), SCRATCH_SLOTS)
+    own = RESERVED_BYTES if memory.reserved_bytes is None else memory.reserved_bytes + CONTEXT_BYTES
+    return scratch + int(SEGMENT_WASTE * sizes.weight_bytes) + own * settings.warm_spare
+
+
+def max_replicas(settings: EngineSettings, sizes: Sizes, capacity: Capacity, memory: Memory) -> int:
+    """On one CPU, each further replica takes pools of the same size. A GPU or a node is tried and seen."""
+    if memory.is_dedicated or settings.distributed_executor_backend == "ray":
+        return MAX_REPLICAS
+    room = _allowed_bytes(settings, memory) - sizes.weight_copies * sizes.weight_bytes
+    each = sizes.cache_bytes(capacity.num_pages, capacity.num_slots) + NEIGHBOUR_BYTES
+    fitting = (room - RESERVED_BYTES + NEIGHBOUR_BYTES) // (settings.tensor_parallel_size * each)
+    return max(min(fitting, MAX_REPLICAS), settings.data_parallel_size)
+
+
+def _allowed_bytes(settings: EngineSettings, memory: Memory) -> int:
+    share = settings.gpu_memory_utilization or (DEFAULT_UTILIZATION if memory.is_dedicated else 1.0)
+    return min(memory.available_bytes, int(share * memory.total_bytes))
+
+
 def _default_slots(sizes: Sizes, budget: int, peak: int, requests: int) -> int:
     if not sizes.slot_bytes:
         return 0
@@ -81,12 +113,12 @@ def _default_slots(sizes: Sizes, budget: int, peak: int, requests: int) -> int:
 
 
 def _room(settings: EngineSettings, sizes: Sizes, memory: Memory, findings: Findings) -> int:
-    share = settings.gpu_memory_utilization or (DEFAULT_UTILIZATION if memory.is_dedicated else 1.0)
-    allowed = min(memory.available_bytes, int(share * memory.total_bytes))
+    allowed = _allowed_bytes(settings, memory)
     reserved = RESERVED_BYTES + (sizes.sharers - 1) * NEIGHBOUR_BYTES
     if memory.reserved_bytes is not None:
         reserved = sizes.sharers * memory.reserved_bytes
-    weights = sizes.sharers * sizes.weight_bytes
+    reserved += standby_bytes(settings, sizes, memory)
+    weights = sizes.weight_copies * sizes.weight_bytes
     needed = weights + reserved + sizes.sharers * sizes.cache_bytes(1, 1)
     if allowed >= needed:
         return (allowed - weights - reserved) // sizes.sharers

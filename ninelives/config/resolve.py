@@ -10,7 +10,7 @@ from ninelives.config.files import override_notices
 from ninelives.config.findings import Findings
 from ninelives.config.loader import resolve_load_threads
 from ninelives.config.memory import Memory, format_bytes
-from ninelives.config.pools import Sizes, size_pools
+from ninelives.config.pools import Sizes, max_replicas, size_pools
 from ninelives.config.ranks import count_neighbours, resolve_ranks
 from ninelives.config.settings import (
     DEFAULT_MAX_NUM_SEQS,
@@ -47,7 +47,9 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     capacity: Capacity
     sizes: Sizes
     max_running: int
-    step_timeout_s: float
+    step_timeout_s: float  # the longest wait for a step
+    is_step_timeout_fixed: bool  # otherwise a wait follows what such steps have taken
+    max_replicas: int  # that the memory has room for, as far as is known
     notices: list[str]  # each default that had to move, and why
 
     @property
@@ -65,7 +67,8 @@ def resolve(
     spec = msgspec.structs.replace(spec, loads_mtp=loads_mtp, holds_int8=_holds_int8(settings, findings))
     max_length = _asked_length(spec, settings, findings)
     load_threads = resolve_load_threads(settings.model_loader_extra_config, findings)
-    step_timeout_s = _step_timeout_s(settings, findings)
+    asked_timeout_s = _step_timeout_s(settings, findings)
+    step_timeout_s = asked_timeout_s or DEFAULT_STEP_TIMEOUT_S
     _check_pairs(spec, settings, findings)
     by_expert = resolve_ranks(spec, settings, findings)
     if by_expert is None:
@@ -105,6 +108,8 @@ def resolve(
         sizes=sizes,
         max_running=_max_running(capacity, sizes, settings, findings),
         step_timeout_s=step_timeout_s,
+        is_step_timeout_fixed=bool(asked_timeout_s),
+        max_replicas=max_replicas(settings, sizes, capacity, memory),
         notices=findings.notices,
     )
 
@@ -144,6 +149,7 @@ def _sizes(spec: ModelSpec, settings: EngineSettings, dtype: Dtype, by_expert: b
         settings.block_size * local.kv_bytes_per_token(dtype),
         local.state_bytes(dtype),
         1 if memory.is_dedicated else count_neighbours(settings),
+        1 if memory.is_dedicated else min(count_neighbours(settings), settings.tensor_parallel_size),
     )
 
 
@@ -188,7 +194,7 @@ def _max_running(capacity: Capacity, sizes: Sizes, settings: EngineSettings, fin
     return most
 
 
-def _step_timeout_s(settings: EngineSettings, findings: Findings) -> float:
+def _step_timeout_s(settings: EngineSettings, findings: Findings) -> float | None:
     text = os.environ.get(STEP_TIMEOUT_VARIABLE)
     if text and not settings.step_timeout:
         try:
@@ -197,4 +203,4 @@ def _step_timeout_s(settings: EngineSettings, findings: Findings) -> float:
             findings.problems.append(
                 f"{STEP_TIMEOUT_VARIABLE} is {text!r}; use a positive number of seconds."
             )
-    return settings.step_timeout or DEFAULT_STEP_TIMEOUT_S
+    return settings.step_timeout

@@ -151,7 +151,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         Seconds | None,
         _scheduling(
             "Seconds with no progress that make a hang. Default: "
-            "`VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS`, or 300."
+            "`VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS`, or 15 to 300, by what such steps have taken."
         ),
     ] = None
 
@@ -163,7 +163,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     distributed_executor_backend: Annotated[
         Literal["mp", "uni", "ray"], _speed("Run the ranks as child processes, or on a Ray cluster.")
     ] = "mp"
-    warm_spare: Annotated[bool, _speed("Keep a spare worker, to shorten restarts.")] = True
+    warm_spare: Annotated[bool, _speed("Keep a standby worker, which takes over at once.")] = True
     speculative_config: Annotated[
         Json,
         _speed(
@@ -259,7 +259,9 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = ()
     admin_key: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
-        _security("The key for `/admin/`. Default: `NINELIVES_ADMIN_KEY`, or none, so a 403.", secret=True),
+        _security(
+            "The key for the admin routes. Default: `NINELIVES_ADMIN_KEY`, or none, so a 403.", secret=True
+        ),
     ] = None
     allowed_hosts: Annotated[
         Words,

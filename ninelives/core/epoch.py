@@ -29,7 +29,7 @@ class ActorClasses:
 
 
 class Epoch:
-    """All that a core throws away when it recovers."""
+    """All that a core throws away when it recovers, but for what the pool has cached."""
 
     def __init__(
         self,
@@ -38,7 +38,9 @@ class Epoch:
         step_tokens: int,
         actor_classes: ActorClasses,
         replica: int = 0,
+        predecessor: "Epoch | None" = None,
     ) -> None:
+        """It takes over the cache of a `predecessor` whose worker has died. That may raise."""
         settings = deployment.settings
         policy = Policy(
             max_running=deployment.max_running,
@@ -47,6 +49,7 @@ class Epoch:
             by_priority=settings.scheduling_policy == "priority",
             drafts=deployment.worker.speculation.drafts if deployment.worker.speculation else 0,
             chunks_prompts=settings.enable_chunked_prefill,
+            shares_pages=settings.enable_prefix_caching,
             prefill_budget=default_prefill_budget(deployment, _machine_threads()),
             replica=replica,
         )
@@ -55,9 +58,13 @@ class Epoch:
         self.runs_health_check = False  # the scheduler has HEALTH_CHECK_JOB, and nothing else
         # An idle scheduler launches a new request at once, or it has stalled, even if the request has left.
         self.owes_step = False
-        self.scheduler = actor_classes.scheduler(number, policy, step_tokens)
-        self.pool = actor_classes.pool(
-            number, deployment.capacity, prefix_caching=settings.enable_prefix_caching
+        self.scheduler: Scheduler = actor_classes.scheduler(number, policy, step_tokens)
+        self.cache_epoch: int = predecessor.cache_epoch if predecessor else number  # in which it was empty
+        self.pool: BlockPool = actor_classes.pool(
+            number,
+            deployment.capacity,
+            prefix_caching=settings.enable_prefix_caching or deployment.worker.device.outlives,
+            contents=predecessor.pool.hand_over(predecessor.scheduler.suspend_all()) if predecessor else None,
         )
         self.gpu = actor_classes.gpu()
         self.withdrawn: deque[tuple[int, Job]] = deque()  # with the last step that may name each

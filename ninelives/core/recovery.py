@@ -1,19 +1,21 @@
 """What a replica does after a fault, and why. `Core` and `Router` carry out what is decided here.
 
 A request's log is on the host, so every recovery is the same: the core starts a new epoch, and its requests
-submit their logs again. That would loop for ever if a request or the machine caused the fault. These rules
-find out which, and keep the other requests going meanwhile. `Recovery` applies them.
+submit their logs again. After a worker's death they find all that they had computed in the prefix cache. That
+would loop for ever if a request or the machine caused the fault. These rules find out which, and keep the
+other requests going meanwhile. `Recovery` applies them.
 
 1. Which request did it? (`CrashIsolator`) Errors surface late, so every request in flight is charged with
    the fault. A crash or a hang makes them suspects at once. A kill from outside, or an exception in the core,
    does so only if it is the request's second fault or follows a restart with no useful step since. Each
    suspect is replayed alone while the others are held, and is cleared when it passes the position of the
    fault. One that crashes alone twice at one position, or three times anywhere, is poison. There is no
-   bisection: a solo replay that passes costs a step or two, and one that fails costs a reload.
+   bisection: a solo replay that passes costs a step or two, and one that fails costs a worker. A hang may
+   be only a slow step, so it convicts only when the deadline has widened to its limit.
 
 2. Will it come back? (`Quarantine`) A duplicate differs from a request only in its seed, as a retry or
    another choice does. Poison fails with its duplicates, and every replica refuses them for an hour. In a
-   flood of poison, proof costs too many reloads, so a suspect is then turned away at its first solo crash.
+   flood of poison, proof costs too many workers, so a suspect is then turned away at its first solo crash.
    A suspect that leaves unproven counts against its tenant, once for each crash, or leaving would be free.
 
 3. May it change replica? Poison must not spread, so the router keeps to these rules:
@@ -129,14 +131,18 @@ class Recovery:
         self.isolator.pin_to_replica(self._live(in_flight))
         self._pin_withdrawn(epoch, in_flight)
 
-    def on_worker_lost(self, epoch: Epoch, *, from_outside: bool, is_recovering: bool) -> Decision:
+    def on_worker_lost(
+        self, epoch: Epoch, *, from_outside: bool, is_recovering: bool, may_be_slow: bool = False
+    ) -> Decision:
         in_flight = epoch.in_flight()
         if from_outside and epoch.follows_oom and is_recovering:
             # A rank that runs out alone takes its group along. The halving of the step bounds these restarts.
             self.isolator.pin_to_replica(self._live(in_flight))
             return Decision([], gives_up=False)
-        decision = self._charge(epoch, in_flight, from_outside=from_outside, at_once=not from_outside)
-        if from_outside or decision.poison:
+        decision = self._charge(
+            epoch, in_flight, from_outside=from_outside, at_once=not from_outside, may_be_slow=may_be_slow
+        )
+        if from_outside or may_be_slow or decision.poison:
             return decision
         jobs = {job.request: job for _, job in epoch.withdrawn} | self._table.jobs
         tenants = {request: jobs[request].tenant for request in in_flight if request in jobs}
@@ -162,15 +168,24 @@ class Recovery:
         return Pardoned([job.tenant for job in self.restart_policy.quarantined])
 
     def _charge(
-        self, epoch: Epoch, in_flight: dict[int, RowRange], *, from_outside: bool, at_once: bool
+        self,
+        epoch: Epoch,
+        in_flight: dict[int, RowRange],
+        *,
+        from_outside: bool,
+        at_once: bool,
+        may_be_slow: bool = False,
     ) -> Decision:
         """Charge a fault to these requests and to the machine."""
         isolator, policy, jobs = self.isolator, self.restart_policy, self._table.jobs
         suspect, poison = isolator.suspect, None
         was_alone = list(in_flight) == [suspect]
         if suspect is not None and was_alone:
-            rows = in_flight[suspect]
-            poison = isolator.record_solo_crash(jobs[suspect], rows, self._clock(), from_outside=from_outside)
+            rows, now = in_flight[suspect], self._clock()
+            if may_be_slow:
+                isolator.records[suspect].solo_crash_rows = _span(jobs[suspect], rows)
+            else:
+                poison = isolator.record_solo_crash(jobs[suspect], rows, now, from_outside=from_outside)
         if not in_flight.keys() <= jobs.keys():
             policy.note_suspect_gone()
         at_once |= policy.restarts > 0
@@ -260,7 +275,7 @@ class CrashIsolator:
         The step before the fatal one may or may not have been read, so it is enough that the rows overlap.
         """
         record = self.records[job.request]
-        first, last = rows or (len(job.key.tokens),) * 2
+        first, last = _span(job, rows)
         before = record.solo_crash_rows
         is_repeat = before is not None and first <= before[1] and before[0] <= last
         record.solo_crashes += not from_outside
@@ -296,6 +311,10 @@ class CrashIsolator:
         """Return whether the request had a record."""
         self._suspects.pop(request, None)
         return self.records.pop(request, None) is not None
+
+
+def _span(job: Job, rows: RowRange) -> tuple[int, int]:
+    return rows or (len(job.key.tokens), len(job.key.tokens))
 
 
 class _Entry(NamedTuple):
@@ -388,6 +407,11 @@ class RestartPolicy:
 
     def note_suspect_gone(self) -> None:
         """A request that may have caused the restarts is gone."""
+        self._suspect_is_gone = True
+
+    def put_on_trial(self) -> None:
+        """The replica is new or has given up before, so it must pass a health check before it serves."""
+        self._budget.try_spend()
         self._suspect_is_gone = True
 
     def needs_health_check(self) -> bool:

@@ -50,9 +50,9 @@ class _Bindings:
 
 
 class Router:
-    """With one replica, it only passes messages on."""
+    """While there has only ever been one replica, it only passes messages on."""
 
-    accepts = (Submit, Withdraw, CoreFailed)
+    accepts = (Submit, Withdraw)
 
     def __init__(
         self,
@@ -61,7 +61,9 @@ class Router:
         quarantine: Quarantine,
         clock: Callable[[], float],
     ) -> None:
-        self._cores = cores
+        self.cores = list(cores)
+        self._capacity = deployment.capacity
+        self._is_routing = len(cores) > 1
         self._quarantine = quarantine
         self._clock = clock
         self._max_running = deployment.max_running
@@ -77,8 +79,8 @@ class Router:
     def handle(self, message: Message) -> list[Message]:
         if isinstance(message, CoreFailed):
             return self._lose_replica(message)
-        if len(self._cores) == 1:
-            return self._cores[0].handle(message)
+        if not self._is_routing:
+            return self.cores[0].handle(message)
         effects: list[Message] = []
         match message:
             case Submit():
@@ -90,27 +92,52 @@ class Router:
 
     def on_core_message(self, core: Core, message: Message) -> list[Message]:
         """Pass a core a message from its worker supervisor or its watchdog."""
-        if len(self._cores) == 1:
+        if not self._is_routing:
             return core.handle(message)
         was_accepting = core.is_accepting
         effects = core.handle(message)
         return effects if was_accepting and core.is_accepting else effects + self._rebalance()
 
+    def add(self, core: Core) -> list[Message]:
+        """It takes the place of the one with its number that gave up, or the next place."""
+        if not self._is_routing:
+            self._is_routing = True
+            for group in _choice_groups(self.cores[0].table.jobs.values()):
+                self._place(group, group.job, self.cores)
+                self._groups.update(dict.fromkeys(group.members, group))
+        for old in self.cores[core.replica : core.replica + 1]:
+            self._forget(old)
+        self.cores[core.replica : core.replica + 1] = [core]
+        self._affinities[core] = Affinity(self._capacity)
+        return self._rebalance()
+
+    def remove_last(self) -> None:
+        """It has left, and its requests have moved."""
+        self._forget(self.cores.pop())
+
+    def _forget(self, core: Core) -> None:
+        del self._affinities[core], self._loads[core], self._last_placement[core]
+        self._sessions = OrderedDict((key, one) for key, one in self._sessions.items() if one is not core)
+
+    def _serving(self, replica: int | None) -> Core | None:
+        """The replica with this number, unless it has gone or given up."""
+        cores = [] if replica is None else self.cores[replica : replica + 1]
+        return next((core for core in cores if not core.has_failed), None)
+
     def _lose_replica(self, failure: CoreFailed) -> list[Message]:
         """The engine starts with every replica, and carries on with any."""
-        if failure.at_start or all(core.has_failed for core in self._cores):
-            return [GaveUp(failure.reason)]
+        if failure.at_start or all(core.has_failed for core in self.cores):
+            is_only = len(self.cores) == 1
+            return [
+                GaveUp(failure.reason.replace("Replica 0", "The engine", 1) if is_only else failure.reason)
+            ]
         return [Incident("replica gave up", failure.reason, [], replica=failure.replica), *self._rebalance()]
 
     def _place_arrivals(self, jobs: list[Job]) -> None:
-        groups: dict[PromptKey, _ChoiceGroup] = {}
-        for key, choices in groupby(jobs, attrgetter("key")):
-            first, *others = choices
-            group = groups.setdefault(key, _ChoiceGroup(first, {}))
-            group.members.update(dict.fromkeys(job.request for job in (first, *others)))
+        groups = _choice_groups(jobs)
         bindings = self._find_bindings() if groups else _Bindings({}, {})
-        for group in groups.values():
-            self._place(group, group.job, self._candidates(group, bindings) or self._cores)
+        for group in groups:
+            self._place(group, group.job, self._candidates(group, bindings) or self.cores)
             self._groups.update(dict.fromkeys(group.members, group))
 
     def _submit(self, jobs: Iterable[Job]) -> list[Message]:
@@ -130,7 +157,7 @@ class Router:
 
     def _find_bindings(self) -> _Bindings:
         bindings = _Bindings({}, {})
-        for core in self._cores:
+        for core in self.cores:
             if core.has_failed:
                 continue
             for request, record in core.isolator.records.items():
@@ -145,8 +172,8 @@ class Router:
             return None
         if core := bindings.pinned.get(group.fingerprint):
             return core
-        if (entry := pins.get(group.fingerprint)) and not self._cores[entry.replica].has_failed:
-            return self._cores[entry.replica]
+        if (entry := pins.get(group.fingerprint)) and (core := self._serving(entry.replica)):
+            return core
         core = bindings.preferred.get(group.fingerprint)
         return core if core and core.is_accepting else None
 
@@ -154,9 +181,9 @@ class Router:
         """Where a group may go: to replicas that serve or, if none does, to those that will."""
         if core := self._bound_replica(group, bindings):
             return [core]
-        if group.job.replica is not None and self._cores[group.job.replica].is_accepting:
-            return [self._cores[group.job.replica]]
-        alive = [core for core in self._cores if not core.has_failed]
+        if (core := self._serving(group.job.replica)) and core.is_accepting:
+            return [core]
+        alive = [core for core in self.cores if not core.has_failed]
         return [core for core in alive if core.is_accepting] or alive
 
     def _place(self, group: _ChoiceGroup, job: Job, candidates: Sequence[Core]) -> None:
@@ -165,7 +192,7 @@ class Router:
         session = hash((job.key.scope(), job.session))
 
         def cost(core: Core) -> tuple[int, int]:
-            saved = self._affinities[core].cached_tokens(hashes, core.epoch.number)
+            saved = self._affinities[core].cached_tokens(hashes, core.epoch.cache_epoch)
             saved += SESSION_TOKENS * (self._sessions.get(session) is core)
             return REQUEST_TOKENS * self._loads[core] - saved, self._last_placement[core]
 
@@ -173,7 +200,7 @@ class Router:
         group.placed_at = self._clock()
         self._loads[core] += len(group.members)
         self._last_placement[core] = next(self._placements)
-        self._affinities[core].note(hashes, core.epoch.number)
+        self._affinities[core].note(hashes, core.epoch.cache_epoch)
         if job.session:
             self._sessions[session] = core
             self._sessions.move_to_end(session)
@@ -182,10 +209,12 @@ class Router:
 
     def _rebalance(self) -> list[Message]:
         effects: list[Message] = []
-        for core in self._cores:
+        for core in self.cores:
             if core.is_accepting:
                 effects += self._share_queue(core)
-            elif core.table.held and (core.has_failed or any(other.is_accepting for other in self._cores)):
+            elif core.is_taking_over:
+                continue
+            elif core.table.held and (core.has_failed or any(other.is_accepting for other in self.cores)):
                 effects += self._fail_over(core)
         return effects
 
@@ -213,7 +242,7 @@ class Router:
         """Move the head of a standing queue to replicas that have room and no queue of their own."""
         if not core.table.waiting:
             return []
-        targets = [other for other in self._cores if other.is_accepting and not other.table.waiting]
+        targets = [other for other in self.cores if other.is_accepting and not other.table.waiting]
         if not any(self._loads[target] < min(self._max_running, self._loads[core] - 1) for target in targets):
             return []
         bindings, due, moving = self._find_bindings(), self._clock() - MIGRATE_AFTER_S, []
@@ -248,3 +277,12 @@ class Router:
         for job in jobs:
             source.migrate(job.request, self._groups[job.request].core)
         return source.handle(Withdraw([job.request for job in jobs])) + self._submit(jobs)
+
+
+def _choice_groups(jobs: Iterable[Job]) -> list[_ChoiceGroup]:
+    groups: dict[PromptKey, _ChoiceGroup] = {}
+    for key, choices in groupby(jobs, attrgetter("key")):
+        first, *others = choices
+        group = groups.setdefault(key, _ChoiceGroup(first, {}))
+        group.members.update(dict.fromkeys(job.request for job in (first, *others)))
+    return list(groups.values())

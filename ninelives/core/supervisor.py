@@ -12,6 +12,7 @@ from ninelives.core.epoch import ActorClasses, Epoch
 from ninelives.core.incidents import Incidents
 from ninelives.core.recovery import HEALTH_CHECK_JOB, MAX_RESTARTS, Decision, Quarantine, Recovery
 from ninelives.core.request_table import RequestTable
+from ninelives.core.step_deadline import StepDeadline
 from ninelives.gpu.supervisor import WorkerSupervisor
 from ninelives.messages.base import CoreMessage, Message
 from ninelives.messages.reports import Incident
@@ -25,10 +26,14 @@ from ninelives.messages.requests import (
     RequestEvent,
     Stalled,
     Submit,
+    TakeoverOverdue,
     Withdraw,
 )
 from ninelives.messages.steps import OutOfMemory, Plan, StepResult
 from ninelives.messages.workers import WorkerLost, WorkerReady
+from ninelives.specs.device import CUDA_BACKENDS
+
+TAKEOVER_S = 2.0  # for a standby to clear the suspects, before requests move to other replicas
 
 CoreState = Literal["starting", "serving", "recovering", "stuck", "failed"]
 
@@ -59,7 +64,15 @@ class Core:
         self._restart_policy = self._recovery.restart_policy
         self._step_limit = self._recovery.step_limit
         self._incidents = Incidents(replica, self._clock)
+        self._deadline = StepDeadline(
+            deployment.step_timeout_s,
+            self._clock,
+            is_fixed=deployment.is_step_timeout_fixed,
+            compiles=deployment.worker.kernels in CUDA_BACKENDS,
+        )
+        self._waiting_since = 0.0  # for the worker
         self._watchdog = Deadline(lambda: post(Stalled()))
+        self._takeover = Deadline(lambda: post(TakeoverOverdue()))
         self._phase: Literal["starting", "up", "down", "failed"] = "starting"
         self._down_since = self._clock()
         self._recovery_limit_s = deployment.step_timeout_s
@@ -80,6 +93,11 @@ class Core:
         return self._phase == "up" and not self.epoch.runs_health_check and self.isolator.suspect is None
 
     @property
+    def is_taking_over(self) -> bool:
+        """A standby is, and has the requests' pages. So they are better off here than on another replica."""
+        return self._takeover.is_set
+
+    @property
     def has_failed(self) -> bool:
         return self._phase == "failed"
 
@@ -93,6 +111,20 @@ class Core:
 
     def open_incidents(self) -> list[Incident]:
         return [incident for _, incident in self._incidents.open]
+
+    def put_on_trial(self, predecessor: "Core | None") -> None:
+        """Call it before the worker starts. The counts go on from those of the core that it replaces."""
+        self._restart_policy.put_on_trial()
+        if predecessor:
+            self.restarts = predecessor.restarts + Counter(["worker"])
+            self.epoch = self._make_epoch(predecessor.epoch.number + 1)
+
+    def leave(self) -> list[Message]:
+        """Stop serving, and hand the requests back. To the router, it is then like one that gave up."""
+        recalls: list[RequestEvent] = [Recall(request, "preempted") for request in self.table.recall_all()]
+        self.epoch = self._make_epoch(self.epoch.number + 1)
+        self.close()
+        return [Deliver(recalls), *self._incidents.close(recovered=True)]
 
     def migrate(self, request: int, target: "Core") -> None:
         """Pass on its fault record, so that what kills one replica is a suspect when it kills the next."""
@@ -117,9 +149,7 @@ class Core:
             case StepResult() | OutOfMemory():
                 self._on_reply(message)
             case WorkerReady():
-                if self._phase == "starting":  # a reload may take twice as long as the first load did
-                    self._recovery_limit_s += 2 * (self._clock() - self._down_since)
-                self._phase = "up"
+                self._on_ready(message)
             case WorkerLost():
                 self._replace_worker(message)
             case Stalled():
@@ -133,6 +163,15 @@ class Core:
         return effects
 
     # Serving
+
+    def _on_ready(self, ready: WorkerReady) -> None:
+        if self._phase == "starting":  # a reload may take twice as long as the first load did
+            self._recovery_limit_s += 2 * (self._clock() - self._down_since)
+        self._phase = "up"
+        self._deadline.note_new_worker(ready.canary_s)
+        if not ready.has_old_pools and (old := self.epoch).cache_epoch < old.number:
+            self.epoch = self._make_epoch(old.number)  # no plan has had this number
+            self.epoch.follows_oom = old.follows_oom
 
     def _receive(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -156,10 +195,12 @@ class Core:
     def _on_reply(self, reply: CoreMessage) -> None:
         """Take the worker's answer to a plan. Even a stale one shows that the worker has not hung."""
         if self._watchdog.is_set:
-            self._watchdog.set(self._deployment.step_timeout_s)
+            self._wait_for_worker()
         if reply.epoch != self.epoch.number:
             return
         if isinstance(reply, StepResult):
+            if unretired := self.epoch.gpu.unretired:
+                self._deadline.note_step(unretired[0].plan, reply.elapsed_s)
             self._run(reply)
         else:
             self._shrink_steps()
@@ -200,7 +241,7 @@ class Core:
         elif suspect in self.table.scheduled and suspect != self.isolator.suspect:
             self.table.note_recall(suspect)
             self._effects.append(Deliver([Recall(suspect, "solo replay passed")]))
-            self._run(Withdraw([suspect]))
+            self._run(Withdraw([suspect], will_return=True))
 
     def _observe(self, events: list[RequestEvent]) -> bool:
         """Read a delivery on its way to the requests. Return whether it brings any of them a token."""
@@ -223,6 +264,7 @@ class Core:
         """It gave a token, and not to a suspect that ran alone."""
         if self._restart_policy.restarts:
             self._restart_policy.reset()
+        self._deadline.note_useful_step()
         self._step_limit.note_useful_step()
         self.epoch.scheduler.step_tokens = self._step_limit.step_tokens
         if self._incidents.open:
@@ -235,11 +277,18 @@ class Core:
         if not (is_up and has_work):
             self._watchdog.clear()
         elif not self._watchdog.is_set:
-            self._watchdog.set(self._deployment.step_timeout_s)
+            self._wait_for_worker()
+        if self.is_accepting or self.has_failed:
+            self._takeover.clear()
         self._restart_policy.note_idleness(is_idle=is_up and not has_work)
         if is_up and not has_work:
             epoch.withdrawn.clear()
             self._effects += self._incidents.close(recovered=True)
+
+    def _wait_for_worker(self) -> None:
+        """The true deadline is worked out only if the least one passes."""
+        self._waiting_since = self._clock()
+        self._watchdog.set(self._deadline.least_s)
 
     # Recovering, by the rules of core/recovery.py
 
@@ -257,9 +306,15 @@ class Core:
         self.epoch.follows_oom = True
 
     def _on_stall(self) -> None:
-        detail = f"no step retired for {self._deployment.step_timeout_s:g} s"
+        allowed_s = self._deadline.for_plans(launch.plan for launch in self.epoch.gpu.unretired)
+        if (left_s := self._waiting_since + allowed_s - self._clock()) > 0:
+            self._watchdog.set(left_s)
+            return
+        detail = f"no step retired for {round(allowed_s, 2):g} s"
         if self.epoch.gpu.unretired:
-            self.worker_supervisor.abandon(WorkerLost("worker hung", detail))
+            self._deadline.note_alarm()
+            may_be_slow = allowed_s < self._deadline.limit_s
+            self.worker_supervisor.abandon(WorkerLost("worker hung", detail, may_be_slow))
         else:
             self._rebuild("core stalled", detail)
 
@@ -271,11 +326,16 @@ class Core:
         if self._phase == "up":
             self._phase, self._down_since = "down", self._clock()
         decision = self._recovery.on_worker_lost(
-            self.epoch, from_outside=loss.cause == "worker killed", is_recovering=bool(self._incidents.open)
+            self.epoch,
+            from_outside=loss.cause == "worker killed",
+            is_recovering=bool(self._incidents.open),
+            may_be_slow=loss.may_be_slow,
         )
-        self._recover(loss.cause, loss.detail, decision)
+        self._recover(loss.cause, loss.detail, decision, keeps_cache=self._deployment.worker.device.outlives)
         if not self.has_failed:
             self.restarts["worker"] += 1
+            if self.worker_supervisor.has_standby and len(self._incidents.open) == 1:
+                self._takeover.set(TAKEOVER_S)
             self.worker_supervisor.start()
 
     def _rebuild(self, cause: str, detail: str) -> None:
@@ -284,26 +344,34 @@ class Core:
         if not self.has_failed:
             self.restarts["core"] += 1
 
-    def _recover(self, cause: str, detail: str, decision: Decision) -> None:
+    def _recover(self, cause: str, detail: str, decision: Decision, *, keeps_cache: bool = False) -> None:
         if decision.poison:
             self._effects.append(Deliver([*decision.poison]))
-        self._new_epoch(cause, detail)
+        self._new_epoch(cause, detail, keeps_cache=keeps_cache)
         self._effects += decision.leavers
         for poison in decision.poison:
             self._forget(poison.request)
         if decision.gives_up:
-            is_only = self._deployment.settings.data_parallel_size == 1
             summary = f"gave up after {MAX_RESTARTS} restarts with no useful step ({cause}: {detail})"
-            self._give_up(f"The engine {summary}." if is_only else f"Replica {self.replica} {summary}.")
+            self._give_up(f"Replica {self.replica} {summary}.")
 
-    def _make_epoch(self, number: int) -> Epoch:
+    def _make_epoch(self, number: int, predecessor: Epoch | None = None) -> Epoch:
         return Epoch(
-            number, self._deployment, self._step_limit.step_tokens, self._actor_classes, self.replica
+            number,
+            self._deployment,
+            self._step_limit.step_tokens,
+            self._actor_classes,
+            self.replica,
+            predecessor,
         )
 
-    def _new_epoch(self, cause: str, detail: str) -> None:
-        recalled = self.table.recall_all()
-        self.epoch = self._make_epoch(self.epoch.number + 1)
+    def _new_epoch(self, cause: str, detail: str, *, keeps_cache: bool = False) -> None:
+        recalled, number = self.table.recall_all(), self.epoch.number + 1
+        try:
+            self.epoch = self._make_epoch(number, self.epoch if keeps_cache else None)
+        except Exception as error:
+            self.epoch = self._make_epoch(number)
+            detail += f"; the prefix cache was dropped, since {describe(error)}"
         self._watchdog.clear()
         self._effects.append(Deliver([Recall(request, "recovery") for request in recalled]))
         self._effects += self._incidents.add(cause, detail, recalled)

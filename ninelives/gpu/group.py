@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import partial
+from typing import cast, get_args
 
 import msgspec
 
@@ -25,6 +26,7 @@ from ninelives.messages.workers import (
     Join,
     Load,
     Loaded,
+    PoolsOrigin,
     Rendezvous,
     Starting,
     Stranded,
@@ -68,6 +70,7 @@ class WorkerGroup:
         self._blamed: tuple[_Certainty, WorkerLost] | None = None  # the best explanation so far
         self._blame_deadline = Deadline(self.kill)  # ends the wait for a better one
         self._is_killed = False
+        self._drops_memory = False
 
     @property
     def pid(self) -> int:
@@ -155,8 +158,8 @@ class WorkerGroup:
         differing = [rank for rank, answers in enumerate(self._answers) if _comparable(answers[0]) != first]
         if not differing:
             self._oom_deadline.clear()
-            answer, *_ = [answers.popleft() for answers in self._answers]
-            self._listener(answer)
+            answers = [answers.popleft() for answers in self._answers]
+            self._listener(_merged(cast(list[Loaded], answers)) if first is Loaded else answers[0])
         elif self._rank_out_of_memory():
             self._give_up_on_memory()
         else:
@@ -193,8 +196,22 @@ class WorkerGroup:
         loss = explain_exit(exited)
         self._fail(rank, _Certainty.CERTAIN if loss.cause == "worker killed" else _Certainty.CRASH, loss)
         self._alive.discard(rank)
+        self._drops_memory |= exited.drops_memory
         if not self._alive:
-            self._listener(Exited(-signal.SIGKILL, self._blamed[1] if self._blamed else None))
+            self._listener(
+                Exited(-signal.SIGKILL, self._blamed[1] if self._blamed else None, self._drops_memory)
+            )
+
+
+def _merged(loads: list[Loaded]) -> Loaded:
+    """A rank that has lost its node has new pools, and then the prefix cache is gone for all."""
+    memory = min((one.memory for one in loads), key=get_args(PoolsOrigin).index)
+    fingerprints = {
+        f"{name} (rank {rank})": value
+        for rank, one in enumerate(loads)
+        for name, value in one.fingerprints.items()
+    }
+    return msgspec.structs.replace(loads[0], fingerprints=fingerprints, memory=memory)
 
 
 def _comparable(answer: Message) -> object:

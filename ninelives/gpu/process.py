@@ -17,6 +17,7 @@ from ninelives.errors import InvariantError
 from ninelives.gpu import oom, wire
 from ninelives.gpu.group import group_ranks
 from ninelives.gpu.supervisor import Worker
+from ninelives.gpu.vault import Vault, Vaults
 from ninelives.messages.base import Message
 from ninelives.messages.workers import Dying, Exited
 
@@ -27,7 +28,10 @@ class WorkerProcess:
     """One child. Its listener gets its messages, and last of all one `Exited`."""
 
     def __init__(
-        self, arguments: Sequence[str], decoder: msgspec.msgpack.Decoder[Any] = wire.FROM_WORKER
+        self,
+        arguments: Sequence[str],
+        decoder: msgspec.msgpack.Decoder[Any] = wire.FROM_WORKER,
+        vaults: Vaults | None = None,
     ) -> None:
         """`arguments` are a module and its own arguments. Raises OSError."""
         self._loop = asyncio.get_running_loop()
@@ -42,9 +46,9 @@ class WorkerProcess:
             on_error.enter_context(self._socket)
             self._process = subprocess.Popen(
                 module_command(*arguments, *socket_arguments(theirs.fileno())),
-                env=child_environment(),
+                env={**child_environment(), **(vaults.environment if vaults else {})},
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *(vaults.descriptors if vaults else ())],
                 # Its own group, because Ctrl-C is for the host to handle. But the host's session, because the
                 # kernel then wakes and hangs up a frozen worker when the host dies, even before `die_with`.
                 process_group=0,
@@ -119,48 +123,72 @@ class WorkerProcess:
         if self.has_exited:
             code = self._process.returncode
             is_oom = not self._was_killed and self._oom.explains(code)
-            self._listener(Exited(code, oom.LOSS if is_oom else None))
+            self._listener(Exited(code, oom.LOSS if is_oom else None, drops_memory=is_oom))
         elif self._loop.time() < due:
             self._loop.call_later(POLL_S, self._reap, due)
         else:
             self.kill()
-            self._listener(Exited(-signal.SIGKILL))
+            self._listener(Exited(-signal.SIGKILL, drops_memory=True))
 
 
 class Processes:
-    """Starts workers, and leaves none behind."""
+    """The launcher for this machine. It leaves no worker behind, and none of their memory."""
 
-    def __init__(self, *arguments: str) -> None:
+    def __init__(self, *arguments: str, ranks: int = 1, shares_weights: bool = True) -> None:
+        """Replicas can share their weights if they share a device."""
         self._arguments = arguments
+        self._ranks = ranks
+        self._shares_weights = shares_weights
+        self._weights: dict[tuple[int | None, int], Vault] = {}  # by replica, or None for all, and by rank
+        self._pools: dict[tuple[int | None, int], Vault] = {}
         self._started: list[WorkerProcess] = []
         self._early: WorkerProcess | None = None
 
     def launch_early(self) -> None:
         """Let the first worker do its imports while the host reads the model's files."""
         with contextlib.suppress(OSError):  # `launch` tries again, and its caller reports the failure
-            self._early = self._launch_rank()
+            self._early = self._launch_rank(0, 0)
 
-    def launch(self, ranks: int = 1) -> Worker:
+    def launch(self, replica: int) -> Worker:
         """Raises OSError, and then leaves no rank running."""
         workers: list[WorkerProcess] = []
         with contextlib.ExitStack() as on_error:
-            for _ in range(ranks):
-                workers.append(self._launch_rank())
+            for rank in range(self._ranks):
+                workers.append(self._launch_rank(replica, rank))
                 on_error.callback(workers[-1].kill)
             on_error.pop_all()
         return group_ranks(workers)
 
-    def _launch_rank(self) -> WorkerProcess:
-        worker, self._early = self._early, None
-        if worker is None:
-            worker = WorkerProcess(self._arguments)
-            self._started = [other for other in self._started if not other.has_exited] + [worker]
+    def drop_memory(self, replica: int) -> None:
+        """Weights that are shared stay. Nothing can have written to them."""
+        for vaults in (self._weights, self._pools):
+            for key in [key for key in vaults if key[0] == replica]:
+                vaults.pop(key).close()
+
+    def remove(self, replica: int) -> None:
+        self.drop_memory(replica)
+
+    def _launch_rank(self, replica: int, rank: int) -> WorkerProcess:
+        if self._early and replica == rank == 0:
+            worker, self._early = self._early, None
+            return worker
+        weights = _vault(self._weights, (None if self._shares_weights else replica, rank))
+        worker = WorkerProcess(self._arguments, vaults=Vaults(weights, _vault(self._pools, (replica, rank))))
+        self._started = [other for other in self._started if not other.has_exited] + [worker]
         return worker
 
     async def aclose(self) -> None:
         for worker in self._started:
             worker.kill()
+        for vault in (*self._weights.values(), *self._pools.values()):
+            vault.close()
         with anyio.move_on_after(EXIT_WAIT_S, shield=True):
             for worker in self._started:
                 while not worker.has_exited:  # noqa: ASYNC110 (a child's exit has no portable event)
                     await anyio.sleep(POLL_S)
+
+
+def _vault(vaults: dict[tuple[int | None, int], Vault], key: tuple[int | None, int]) -> Vault:
+    if key not in vaults:
+        vaults[key] = Vault()
+    return vaults[key]

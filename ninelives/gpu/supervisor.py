@@ -1,15 +1,18 @@
-"""Keeps one loaded worker and one warm spare, and says how a worker was lost."""
+"""Keeps one loaded worker and one spare, and says how a worker was lost."""
 
 import asyncio
 import math
 import signal
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
 import msgspec
+from msgspec.structs import replace
 
 from ninelives.actors.deadline import Deadline
+from ninelives.gpu.first_load import FirstLoad
 from ninelives.messages.base import Message
 from ninelives.messages.reports import Incident
 from ninelives.messages.steps import Plan
@@ -18,19 +21,21 @@ from ninelives.messages.workers import (
     Exited,
     Load,
     Loaded,
+    Neighbours,
+    Ping,
     Starting,
     ToWorker,
     WorkerLost,
     WorkerReady,
 )
-from ninelives.specs.device import CUDA_BACKENDS
 from ninelives.specs.worker import MAX_START_S, WorkerSpec
 
 MIN_HEARTBEAT_TIMEOUT_S = 20.0  # imports can hold back a heartbeat for seconds
+PING_S = 3.0
+PING_TIMEOUT_S = 10.0
+STORAGE_WAIT_S = 600.0  # for the weights files, once they have been read before
 SPARE_RETRY_S = 2.0
 MAX_SPARE_RETRY_S = 300.0
-CANARY_TOLERANCE = 0.05
-GPU_CANARY_TOLERANCE = 0.5  # a GPU may sum in another order at each start; bf16 logits step by 0.125
 OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -44,131 +49,236 @@ class Worker(Protocol):
     def kill(self) -> None: ...
 
 
+class Launcher(Protocol):
+    """Starts workers, and keeps for each replica the memory that outlives them."""
+
+    def launch(self, replica: int) -> Worker:
+        """Start all the ranks. Raises OSError."""
+
+    def drop_memory(self, replica: int) -> None:
+        """Later workers get none of it. It is freed once those that have it are gone."""
+
+    def remove(self, replica: int) -> None:
+        """Its workers have been killed. Give back all that it held."""
+
+
+@dataclass(eq=False)
+class _Child:
+    worker: Worker
+    silence: Deadline = field(init=False)
+    load_due: float | None = None  # once it has been sent a `Load`
+    loaded: Loaded | None = None  # once that has passed its checks
+    loss: WorkerLost | None = None  # known before the process is gone
+    is_serving: bool = False
+    has_bad_memory: bool = False
+
+
 class WorkerSupervisor:
-    """Posts `WorkerReady`, then the worker's results, then `WorkerLost` once its process is gone."""
+    """Posts `WorkerReady`, then the worker's results, then `WorkerLost` once its process is gone.
+
+    Where memory outlives a worker, the spare is a *standby*: it has built its model over that memory. It gets
+    no plan before the worker is gone, so two never write to the same pages.
+    """
 
     def __init__(
         self,
+        replica: int,
         spec: WorkerSpec,
-        launch: Callable[[], Worker],
+        launcher: Launcher,
         post: Callable[[Message], None],
+        first_load: FirstLoad,
         *,
         warm_spare: bool,
         step_timeout_s: float,
     ) -> None:
-        self.worker: Worker | None = None
-        self.spare: Worker | None = None
-        self._load = Load(msgspec.msgpack.encode(spec))
-        self._tolerance = GPU_CANARY_TOLERANCE if spec.kernels in CUDA_BACKENDS else CANARY_TOLERANCE
-        self._launch = launch
+        self._replica = replica
+        self._spec = spec
+        self._launcher = launcher
         self._post = post
+        self._first_load = first_load
         self._warm_spare = warm_spare
-        self._heartbeat_timeout_s = max(step_timeout_s, MIN_HEARTBEAT_TIMEOUT_S)
+        self._longest_silence_s = max(step_timeout_s, MIN_HEARTBEAT_TIMEOUT_S)
+        self._silence_s = self._longest_silence_s  # of a start; the first compiles, and may take any time
         self._loop = asyncio.get_running_loop()
-        self._heartbeat_deadline = Deadline(lambda: self.abandon(WorkerLost("worker hung", "it fell silent")))
+        self._active: _Child | None = None
+        self._spare: _Child | None = None
+        self._next_ping = Deadline(self._ping)
         self._spare_retry = Deadline(self._start_spare)
         self._spare_retry_s = SPARE_RETRY_S
-        self._spare_error = ""
-        self._start_due = 0.0
-        self._is_loaded = False
-        self._loss: WorkerLost | None = None  # known before the process is gone
-        self._canary: list[float] | None = None
+        self._has_loaded = False
+
+    @property
+    def worker(self) -> Worker | None:
+        return self._active.worker if self._active else None
+
+    @property
+    def spare(self) -> Worker | None:
+        return self._spare.worker if self._spare else None
+
+    @property
+    def has_standby(self) -> bool:
+        return self._spare is not None and self._spare.loaded is not None
 
     def start(self) -> None:
-        """Load a worker: the spare if there is one."""
-        self._is_loaded, self._loss = False, None
+        """Make the spare the worker, if there is one, and else start a new one."""
+        self._next_ping.clear()
         self._spare_retry.clear()
         self._spare_retry_s = SPARE_RETRY_S
+        if self._spare and self._spare.loss:
+            self._drop_spare()
         try:
-            self.worker, self.spare = self.spare or self._listen_to_new(), None
+            self._active, self._spare = (child := self._spare or self._launch()), None
         except OSError as error:
             loss = WorkerLost("worker failed to start", f"A worker process cannot be started: {error}.")
             self._loop.call_soon(self._post, loss)
             return
-        self._start_due = self._loop.time() + MAX_START_S
-        self._heartbeat_deadline.set(self._heartbeat_timeout_s)
-        self.worker.send(self._load)
+        if child.loaded:
+            child.silence.set(MIN_HEARTBEAT_TIMEOUT_S)
+            child.worker.send(Ping())  # had it frozen since the last, its first step would be blamed
+        elif child.load_due is None:
+            self._load(child)
 
     def send(self, plan: Plan) -> None:
-        if self.worker is not None:
-            self.worker.send(plan)
+        if self._active:
+            self._active.worker.send(plan)
+
+    def set_neighbours(self, count: int) -> None:
+        self._spec = replace(self._spec, neighbours=count)
+        for child in filter(None, (self._active, self._spare)):
+            child.worker.send(Neighbours(count))
 
     def abandon(self, loss: WorkerLost) -> None:
-        """Kill the worker. The loss is posted when it has gone, and its memory with it."""
-        if self.worker is not None:
-            self._loss = self._loss or loss
-            self.worker.kill()
+        """Kill the worker. The loss is posted when it has gone."""
+        if self._active:
+            self._kill(self._active, loss)
 
     def close(self) -> None:
-        self._heartbeat_deadline.clear()
+        self._drop_spare()
         self._spare_retry.clear()
-        workers, self.worker, self.spare = (self.worker, self.spare), None, None
-        for worker in workers:
-            if worker is not None:
-                worker.kill()
+        if child := self._active:
+            self._active = None
+            child.silence.clear()
+            child.worker.kill()
 
-    def _listen_to_new(self) -> Worker:
-        worker = self._launch()
-        worker.listen(partial(self._on_message, worker))
-        return worker
+    def _launch(self) -> _Child:
+        child = _Child(self._launcher.launch(self._replica))
+        child.silence = Deadline(partial(self._on_silence, child))
+        child.worker.listen(partial(self._on_message, child))
+        child.silence.set(self._silence_s)
+        return child
 
-    def _start_spare(self) -> None:
-        if self._warm_spare and self.spare is None:
-            self._spare_error = ""
-            try:
-                self.spare = self._listen_to_new()
-            except OSError as error:
-                self._lose_spare(f"it cannot be started: {error}")
+    def _load(self, child: _Child) -> None:
+        child.load_due = self._loop.time() + MAX_START_S
+        child.silence.set(self._silence_s)
+        spec = replace(self._spec, storage_wait_s=STORAGE_WAIT_S if self._first_load.is_known else 0.0)
+        child.worker.send(Load(msgspec.msgpack.encode(spec)))
 
-    def _lose_spare(self, detail: str) -> None:
-        """Each try costs seconds of imports, so a spare that keeps dying is tried ever less often."""
-        self.spare = None
-        self._spare_retry.set(self._spare_retry_s)
-        self._spare_retry_s = min(2 * self._spare_retry_s, MAX_SPARE_RETRY_S)
-        self._post(Incident("spare lost", detail, []))
+    def _kill(self, child: _Child, loss: WorkerLost) -> None:
+        child.loss = child.loss or loss
+        child.silence.clear()
+        child.worker.kill()
 
-    def _on_message(self, worker: Worker, message: Message) -> None:
-        if worker is self.spare and isinstance(message, Dying):
-            self._spare_error = message.reason
-        if worker is self.spare and isinstance(message, Exited):
-            self._lose_spare(self._spare_error or explain_exit(message).detail)
-        if worker is not self.worker:
+    def _on_silence(self, child: _Child) -> None:
+        if child.loaded is None:  # it may only have been slow
+            self._silence_s = min(2 * self._silence_s, self._longest_silence_s)
+        self._kill(child, WorkerLost("worker hung", "it fell silent"))
+
+    def _on_message(self, child: _Child, message: Message) -> None:
+        if child is not self._active and child is not self._spare:
             return
         match message:
             case Exited():
-                self._lose(message)
-            case _ if self._loss:
+                self._on_exit(child, message)
+            case _ if child.loss:
                 pass  # messages from an abandoned worker are dropped
             case Dying():
-                self._loss = WorkerLost("worker crashed", message.reason)
-            case Starting():
-                self._heartbeat_deadline.set(self._heartbeat_timeout_s)
-                if self._loop.time() > self._start_due:
-                    self.abandon(WorkerLost("worker hung", f"it took over {MAX_START_S:.0f} s to load"))
-                self._post(message)
+                child.loss = WorkerLost("worker crashed", message.reason)
+            case Starting() if child.loaded is None:
+                child.silence.set(self._silence_s)
+                if self._loop.time() > (child.load_due or math.inf):
+                    self._kill(child, WorkerLost("worker hung", f"it took over {MAX_START_S:.0f} s to load"))
+                if child is self._active:
+                    self._post(message)
             case Loaded():
-                self._check_canary(message.canary)
-            case _:
+                self._on_loaded(child, message)
+            case Ping():
+                if child is self._spare:
+                    self._note_idle(child)
+                elif child.loaded and not child.is_serving:
+                    self._announce(child, child.loaded)
+            case _ if child is self._active:
                 self._post(message)
 
-    def _check_canary(self, canary: list[float]) -> None:
-        self._heartbeat_deadline.clear()
-        known = self._canary or canary
-        if not all(map(math.isfinite, canary)):
-            self.abandon(WorkerLost("worker crashed", "The model's output is not finite; check its weights."))
-        elif len(known) != len(canary) or math.dist(known, canary) > self._tolerance:
-            self.abandon(WorkerLost("worker crashed", "its answer to the canary is not the first worker's"))
+    def _on_loaded(self, child: _Child, loaded: Loaded) -> None:
+        if problem := self._first_load.check(loaded):
+            child.has_bad_memory = True
+            self._kill(child, WorkerLost("worker crashed", problem))
+            return
+        if not self._has_loaded:
+            self._has_loaded, self._silence_s = True, MIN_HEARTBEAT_TIMEOUT_S
+        child.loaded = loaded
+        if child is self._active:
+            self._announce(child, loaded)
         else:
-            self._canary, self._is_loaded = known, True
-            self._post(WorkerReady())
-            if self.worker is not None:
-                self._start_spare()
+            self._note_idle(child)
 
-    def _lose(self, exited: Exited) -> None:
-        self._heartbeat_deadline.clear()
-        self.worker = None
-        loss = self._loss or explain_exit(exited)
-        self._post(loss if self._is_loaded else WorkerLost("worker failed to start", loss.detail))
+    def _announce(self, child: _Child, loaded: Loaded) -> None:
+        child.is_serving = True
+        child.silence.clear()
+        self._post(WorkerReady(loaded.memory == "inherited", loaded.canary_s))
+        self._start_spare()
+
+    def _on_exit(self, child: _Child, exited: Exited) -> None:
+        child.silence.clear()
+        loss = child.loss or explain_exit(exited)
+        if child is self._spare:
+            self._lose_spare(loss.detail)
+            return
+        self._active = None
+        if exited.drops_memory or child.has_bad_memory:
+            self._drop_spare()
+            self._launcher.drop_memory(self._replica)
+        self._post(loss if child.is_serving else WorkerLost("worker failed to start", loss.detail))
+
+    # The spare
+
+    def _start_spare(self) -> None:
+        active = self._active
+        if not (self._warm_spare and self._spare is None and active and active.loaded and active.is_serving):
+            return
+        try:
+            self._spare = self._launch()
+        except OSError as error:
+            self._lose_spare(f"it cannot be started: {error}")
+            return
+        if active.loaded.memory == "own":
+            self._spare.worker.send(Ping())  # it is answered after the imports
+        else:
+            self._load(self._spare)
+
+    def _note_idle(self, spare: _Child) -> None:
+        spare.silence.set(PING_S + PING_TIMEOUT_S)
+        self._next_ping.set(PING_S)
+
+    def _ping(self) -> None:
+        if self._spare:
+            self._spare.silence.set(PING_TIMEOUT_S)
+            self._spare.worker.send(Ping())
+
+    def _drop_spare(self) -> None:
+        self._next_ping.clear()
+        if spare := self._spare:
+            self._spare = None
+            spare.silence.clear()
+            spare.worker.kill()
+
+    def _lose_spare(self, detail: str) -> None:
+        """Each try costs seconds of imports, so a spare that keeps dying is tried ever less often."""
+        self._spare = None
+        self._next_ping.clear()
+        self._spare_retry.set(self._spare_retry_s)
+        self._spare_retry_s = min(2 * self._spare_retry_s, MAX_SPARE_RETRY_S)
+        self._post(Incident("spare lost", detail, []))
 
 
 def explain_exit(exited: Exited) -> WorkerLost:

@@ -1,11 +1,21 @@
 """The routes that need --admin-key."""
 
-from aiohttp import web
+from typing import Annotated
 
+from aiohttp import web
+from msgspec import Meta
+
+from ninelives.http.body import read_body
 from ninelives.http.errors import HttpError
+from ninelives.http.fields import Body
 from ninelives.http.replies import encode, send_json
-from ninelives.http.service import SERVICE
+from ninelives.http.service import ACCOUNT, SERVICE
 from ninelives.observe.log import log
+
+
+class ScaleBody(Body, kw_only=True):
+    new_data_parallel_size: Annotated[int, Meta(ge=1)]
+    drain_timeout: Annotated[float, Meta(gt=0, le=86400)] = 120.0
 
 
 async def list_requests(request: web.Request) -> web.StreamResponse:
@@ -24,5 +34,23 @@ async def abort(request: web.Request) -> web.Response:
     return web.json_response({"id": number, "aborted": True})
 
 
-ROUTES = [web.get("/admin/requests", list_requests), web.post("/admin/requests/{id}/abort", abort)]
+async def scale(request: web.Request) -> web.Response:
+    """Change the number of replicas to `new_data_parallel_size`. Streams move off those that leave."""
+    with request[ACCOUNT].charge() as charge:
+        body = ScaleBody.read(await read_body(request, charge))
+    count, engine = body.new_data_parallel_size, request.app[SERVICE].engine
+    try:
+        await engine.scale(count, drain_timeout=body.drain_timeout)
+    except TimeoutError:
+        message = f"For {body.drain_timeout:g} s the requests could not move, so no replica was removed."
+        raise HttpError(408, "RequestTimeoutError", message, "drain_timeout") from None
+    log.info("replicas changed", replicas=count, client=request.remote)
+    return web.json_response({"message": f"Scaled to {count} data parallel engines"})
+
+
+ROUTES = [
+    web.get("/admin/requests", list_requests),
+    web.post("/admin/requests/{id}/abort", abort),
+    web.post("/scale_elastic_ep", scale),
+]
 PATHS = frozenset(route.path for route in ROUTES)

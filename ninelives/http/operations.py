@@ -6,7 +6,6 @@ import msgspec
 from aiohttp import web
 
 from ninelives.http.access import ACCESS
-from ninelives.http.errors import DO_NOT_RETRY, HttpError
 from ninelives.http.pages import Page
 from ninelives.http.replies import encode, send_json
 from ninelives.http.service import SERVICE
@@ -66,15 +65,9 @@ async def engine_load(request: web.Request) -> web.Response:
     return web.json_response({"load": requests["preparing"] + requests["queued"] + requests["running"]})
 
 
-async def scale(request: web.Request) -> web.Response:
-    """Refused: the number of replicas is fixed at the start."""
-    message = "Elastic scaling is not built; restart with another --data-parallel-size."
-    raise HttpError(501, "NotImplementedError", message, headers=DO_NOT_RETRY)
-
-
 async def is_scaling(request: web.Request) -> web.Response:
-    """Always false, as scaling never starts."""
-    return web.json_response({"is_scaling_elastic_ep": False})
+    """Whether the number of replicas is being changed."""
+    return web.json_response({"is_scaling_elastic_ep": request.app[SERVICE].engine.status().is_scaling})
 
 
 ROUTES = [
@@ -88,6 +81,5 @@ ROUTES = [
     web.get("/version", version),
     web.get("/load", server_load),
     web.get("/get_load", engine_load),
-    web.post("/scale_elastic_ep", scale),
     web.post("/is_scaling_elastic_ep", is_scaling),
 ]

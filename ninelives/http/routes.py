@@ -88,7 +88,7 @@ ROUTES = [
     *admin.ROUTES,
     *DOCS_ROUTES,
 ]
-REFUSED_PATHS = frozenset({"/docs/oauth2-redirect", "/scale_elastic_ep"})  # they answer 501
+REFUSED_PATHS = frozenset({"/docs/oauth2-redirect"})  # it answers 501
 
 
 def install(app: web.Application) -> list[web.RouteDef]:

@@ -137,6 +137,9 @@ class RequestSupervisor:
         effects: list[Message] = [self._end(request, request.state, error) for request in live]
         return [Withdraw([request.id for request in live]), *effects] if live else []
 
+    def limit_places(self, limit: int) -> None:
+        self._places.limit = limit
+
     def handle(self, message: Message) -> list[Message]:
         match message:
             case Deliver():
@@ -215,7 +218,7 @@ class RequestSupervisor:
                 if isinstance(event, PoisonDetected) and not event.is_duplicate:
                     convicted[progression.call] = None
             else:
-                if isinstance(event, Recall) and event.cause == "lease revoked":
+                if isinstance(event, Recall) and event.cause in ("lease revoked", "cache spoilt"):
                     incidents = [Incident(event.cause, event.detail, [request.id], replica=request.replica)]
             for incident in incidents:
                 reports.append(incident)

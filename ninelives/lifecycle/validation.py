@@ -86,7 +86,7 @@ class Validator:
         self._max_length = deployment.worker.max_length
         self._vocab_size = deployment.worker.model.vocab_size
         self._max_logprobs = deployment.settings.max_logprobs
-        self._replicas = deployment.settings.data_parallel_size
+        self.replicas = deployment.settings.data_parallel_size
         self._seeds = random.Random(deployment.settings.seed)
         ends = generation.get("eos_token_id", ())
         self._eos = frozenset(i for i in ends if isinstance(i, int) and 0 <= i < self._vocab_size)
@@ -137,8 +137,8 @@ class Validator:
         given = {name: value for name, value in values.items() if value is not None}
         options = read_options(self._defaults | {"parse_reasoning": is_chat or None} | given)
         check_combinations(options)
-        if (options.data_parallel_rank or 0) >= self._replicas:
-            raise InvalidRequest(f"data_parallel_rank must be below {self._replicas}.", "data_parallel_rank")
+        if (options.data_parallel_rank or 0) >= self.replicas:
+            raise InvalidRequest(f"data_parallel_rank must be below {self.replicas}.", "data_parallel_rank")
         return options
 
     def _choices(

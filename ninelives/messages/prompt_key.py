@@ -51,6 +51,10 @@ class PromptKey(Record, frozen=True):
             parent = sha256(data).digest()
             yield parent
 
+    def tail_digest(self, parent: bytes, tokens: Sequence[int], request: int) -> bytes:
+        """For an unfinished page, which only its own request may take and go on writing."""
+        return sha256(msgspec.msgpack.encode((parent, tokens, request, self.extra_keys()))).digest()
+
     def page_hashes(self, page_size: int) -> list[int]:
         """Like `page_digests`, but cheap, for where a collision does no harm. They hold in one process."""
         extra, tokens, chain = self._extras_by_page(page_size).get, self.tokens, 0

@@ -11,8 +11,8 @@ from ninelives.messages.base import Message
 MAX_NAMED_REQUESTS = 256
 CAUSES = (
     "worker killed", "worker crashed", "worker hung", "worker failed to start", "spare lost", "out of memory",
-    "core raised", "core stalled", "replica gave up", "lease revoked", "request failed",
-    "request quarantined", "request turned away",
+    "core raised", "core stalled", "replica gave up", "lease revoked", "cache spoilt",
+    "request failed", "request quarantined", "request turned away",
 )  # fmt: skip
 
 _INCIDENT_IDS = count(1)

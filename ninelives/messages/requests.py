@@ -43,10 +43,15 @@ class Withdraw(Message, frozen=True):
     """Forget these requests and release their leases. Unknown ones are legal."""
 
     requests: list[int]
+    will_return: bool = False  # so all that they have computed is worth keeping
 
 
 class Stalled(Message, frozen=True):
     """The core's watchdog ran out."""
+
+
+class TakeoverOverdue(Message, frozen=True):
+    """A core is still not serving, so the router should look at its requests again."""
 
 
 # A core to requests
@@ -72,7 +77,7 @@ class Recall(Record, frozen=True):
     """The core has dropped the request and its lease. It must submit itself again, from its log."""
 
     request: int
-    cause: Literal["preempted", "lease revoked", "recovery", "solo replay passed"]
+    cause: Literal["preempted", "lease revoked", "cache spoilt", "recovery", "solo replay passed"]
     detail: str = ""
 
 

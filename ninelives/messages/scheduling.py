@@ -52,6 +52,7 @@ class OpenLease(Record, frozen=True):
     max_cached: int  # a hit must stop here
     prompt_length: int = 0
     hints: Hints = Hints()
+    request: int = 0
 
 
 class Reserve(CoreMessage, frozen=True):
@@ -102,6 +103,8 @@ class Release(CoreMessage, frozen=True):
     lease: int
     last_step: int  # the lease drains until this step has retired
     corrupt: bool = False  # its pages leave the prefix index
+    spoilt_from: int | None = None  # those of its hit do, from this position on; see `RowResult`
+    tail: tuple[int, ...] = ()  # the computed tokens after its last commit, if its request will come back
 
 
 # The scheduler and the GPU-step actor

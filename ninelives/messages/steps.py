@@ -8,10 +8,11 @@ from ninelives.messages.grammar import Grammar
 # "draft failed" is a row with drafts that was not finite. A draft may be the cause, and drafts must change
 # nothing, so the request is computed again without them.
 # "mask skipped" is a row whose grammar had used up the step's time in other rows. It too is computed again.
+# "cache spoilt" is a first row whose cached prefix has failed its checksums. It too is computed again.
 # The scheduler itself gives the last two, for a grammar that has passed a limit.
 Fault = Literal[
     "non-finite logits", "no token to pick", "grammar failed", "draft failed", "mask skipped",
-    "grammar too slow", "grammar too large",
+    "cache spoilt", "grammar too slow", "grammar too large",
 ]  # fmt: skip
 
 
@@ -111,6 +112,7 @@ class RowResult(Record, frozen=True):
     prompt_scores: list[Score] | None = None  # of the wanted positions in (start, end]
     fault: Fault | None = None  # the lease's later rows repeat it
     drafted: int = 0  # how many drafts were verified
+    spoilt_from: int | None = None  # the first position that failed; for a snapshot, the row's start
 
 
 class GrammarCost(Record, frozen=True):

@@ -2,8 +2,13 @@
 
 from typing import Literal
 
+import msgspec
+
 from ninelives.messages.base import Message
 from ninelives.messages.steps import OutOfMemory, Plan, StepResult
+
+PoolsOrigin = Literal["own", "kept", "inherited"]
+"""A worker's pools die with it, or are new and will outlive it, or are those of an earlier worker."""
 
 
 class Join(Message, frozen=True):
@@ -34,6 +39,19 @@ class Starting(Message, frozen=True):
 
 class Loaded(Message, frozen=True):
     canary: list[float]  # logprobs of a fixed input, which every later worker must repeat
+    canary_s: float = 0.0  # that it took
+    fingerprints: dict[str, int] = msgspec.field(default_factory=dict)  # of the weights, by their names
+    memory: PoolsOrigin = "own"
+
+
+class Ping(Message, frozen=True):
+    """An idle spare sends it back, unless it is frozen."""
+
+
+class Neighbours(Message, frozen=True):
+    """A new value for `WorkerSpec.neighbours`."""
+
+    count: int
 
 
 class Dying(Message, frozen=True):
@@ -48,24 +66,27 @@ class Stranded(Message, frozen=True):
     reason: str
 
 
-ToWorker = Join | Load | Plan
-FromWorker = Rendezvous | Starting | Loaded | StepResult | OutOfMemory | Dying | Stranded
+ToWorker = Join | Load | Plan | Ping | Neighbours
+FromWorker = Rendezvous | Starting | Loaded | Ping | StepResult | OutOfMemory | Dying | Stranded
 
 
 # The worker supervisor to its core
 
 
 class WorkerReady(Message, frozen=True):
-    pass
+    has_old_pools: bool = False  # so the prefix index still holds
+    canary_s: float = 0.0
 
 
 class WorkerLost(Message, frozen=True):
     cause: Literal["worker killed", "worker crashed", "worker hung", "worker failed to start"]
     detail: str
+    may_be_slow: bool = False  # a hang that a longer wait might have disproved
 
 
 class Exited(Message, frozen=True):
-    """A transport's last message: the worker has gone, and its memory with it."""
+    """A transport's last message: the worker has gone, and writes nothing more."""
 
     code: int  # negative for a signal
     loss: WorkerLost | None = None  # if the transport knows more than the code tells
+    drops_memory: bool = False  # it may linger after all, or the machine needs the room

@@ -1,6 +1,6 @@
 """Turns one rank's slices of named tensors into a backend's operations, and reports the progress."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from typing import Generic, Protocol, TypeVar, cast
@@ -12,6 +12,7 @@ from ninelives.kernels.projections import Expert, Linear, Routing
 from ninelives.specs.model import Activation, ExpertsSpec, ModelSpec
 from ninelives.specs.sharding import Cut, Share
 from ninelives.weights.checkpoint import Checkpoint
+from ninelives.weights.fingerprint import fingerprint
 from ninelives.weights.formats import load_time_format, take_weight
 from ninelives.weights.quantised import Weight
 from ninelives.weights.slices import Outputs, read_ahead, runs_of, slice_of
@@ -39,6 +40,11 @@ class Peers(Protocol[T]):
     def zeros_like(self, x: T) -> T: ...
 
 
+class Journal(Protocol):
+    def once(self, build: Callable[[], _Loaded]) -> _Loaded:
+        """Return what `build` does, or what it did for an earlier worker. Only `build` may read files."""
+
+
 class Loader(Generic[T]):
     """Each module's format follows from the tensors that it has, never from a list or another module.
 
@@ -57,7 +63,12 @@ class Loader(Generic[T]):
         rank: int,
         peers: Peers[T] | None,
         readers: Executor | None,
+        journal: Journal | None = None,
+        fingerprints: dict[str, int] | None = None,
     ) -> None:
+        """`fingerprints` gets those of all that is read, by the names in each operation."""
+        self._fingerprints = fingerprints
+        self._journal = journal
         self.kernels = kernels
         self.share = shares[rank]
         self._vocab_sizes = [share.vocab.size for share in shares]
@@ -70,7 +81,7 @@ class Loader(Generic[T]):
         self._total_bytes = checkpoint.left_bytes
 
     def has(self, name: str) -> bool:
-        return self._checkpoint.has(name)
+        return self._once(lambda: self._checkpoint.has(name))
 
     def summed(self, part: Block[T]) -> Block[T]:
         """The residual is added after the sum, so that it is rounded once however many ranks there are."""
@@ -81,9 +92,13 @@ class Loader(Generic[T]):
         """Load the embedding and the head. Both give whole results."""
         peers, held, sizes = self._peers, self.share.vocab, self._vocab_sizes
         hidden = self._spec.hidden_size
-        whole = self._checkpoint.take(f"{name}.weight", held.whole, hidden)
-        rows = self._shard(name, whole, held, Cut.all(hidden))
-        table = self._load([rows], lambda: self.kernels.linear([rows], []))
+
+        def read() -> Linear[T]:
+            whole = self._checkpoint.take(f"{name}.weight", held.whole, hidden)
+            rows = self._shard(name, whole, held, Cut.all(hidden))
+            return self._load([name], [rows], lambda: self.kernels.linear([rows], []))
+
+        table = self._once(read)
         head = table if self._spec.tie_embeddings else self.linear({"lm_head": held}, hidden)
         if peers is None:
             return table.lookup, head
@@ -93,28 +108,34 @@ class Loader(Generic[T]):
         self, sizes: Mapping[str, Outputs], in_features: int | Cut, *, bias: bool = False
     ) -> Linear[T]:
         """Load one projection whose output is that of the named modules, side by side."""
-        weights, biases = self._modules(sizes, in_features, bias)
-        return self._load(weights, lambda: self.kernels.linear(weights, biases))
+        return self._once(partial(self._read_modules, sizes, in_features, bias, self.kernels.linear))
 
     def glu(
         self, gate: str, up: str, out_features: Cut, in_features: int, activation: Activation, *, bias: bool
     ) -> Callable[[T], T]:
-        weights, biases = self._modules({gate: out_features, up: out_features}, in_features, bias)
-        return self._load(weights, lambda: self.kernels.glu(weights, biases, activation))
+        sizes, build = (
+            {gate: out_features, up: out_features},
+            partial(self.kernels.glu, activation=activation),
+        )
+        return self._once(partial(self._read_modules, sizes, in_features, bias, build))
 
     def experts(self, name: str, routing: Routing, activation: Activation) -> Callable[[T, T, T | None], T]:
         """The result is this rank's part: of every expert, or from the experts that it holds."""
         spec, hidden = self._spec.experts, self._spec.hidden_size
         held, peers = self.share.experts, self._peers
         inner, outer, shard = self.share.expert, Cut.all(hidden), partial(self._shard, name)
-        experts = [
-            Expert(shard(gate, inner, outer), shard(up, inner, outer), shard(down, outer, inner))
-            for gate, up, down in self._whole_experts(name, spec, hidden)[held.start : held.stop]
-        ]
-        experts_forward = self._load(
-            [weight for expert in experts for weight in expert],
-            lambda: self.kernels.experts(experts, routing, activation, held.start),
-        )
+
+        def read() -> Callable[[T, T, T], T]:
+            experts = [
+                Expert(shard(gate, inner, outer), shard(up, inner, outer), shard(down, outer, inner))
+                for gate, up, down in self._whole_experts(name, spec, hidden)[held.start : held.stop]
+            ]
+            weights = [weight for expert in experts for weight in expert]
+            return self._load(
+                [name], weights, lambda: self.kernels.experts(experts, routing, activation, held.start)
+            )
+
+        experts_forward = self._once(read)
 
         def routed(x: T, logits: T, add: T | None) -> T:
             return experts_forward(x, logits, peers.zeros_like(x) if peers and add is None else cast(T, add))
@@ -130,29 +151,41 @@ class Loader(Generic[T]):
     def floats(self, name: str, rows: Outputs, *rest: int) -> Floats:
         """Read a small tensor in fp32. Only its first axis may be cut."""
         runs = runs_of(rows)
-        stored = self._checkpoint.take(name, runs[0].whole, *rest)
-        return self._load([], lambda: np.concatenate([_run(stored, run).widened() for run in runs]))
+
+        def read() -> Floats:
+            stored = self._checkpoint.take(name, runs[0].whole, *rest)
+            parts = [_run(stored, run) for run in runs]
+            return self._load([name], parts, lambda: np.concatenate([part.widened() for part in parts]))
+
+        return self._once(read)
+
+    def _once(self, read: Callable[[], _Loaded]) -> _Loaded:
+        return self._journal.once(read) if self._journal else read()
 
     def _whole_experts(self, name: str, spec: ExpertsSpec, hidden: int) -> list[Expert]:
         """They may be stored fused, one by one, or with one projection each way. Nothing is read yet."""
         take, count, intermediate = self._checkpoint.take, spec.count, spec.width
         both: list[Weight] = []
         downs: list[Weight] = []
-        if self.has(f"{name}.gate_up_proj"):
+        if self._checkpoint.has(f"{name}.gate_up_proj"):
             both += take(f"{name}.gate_up_proj", count, 2 * intermediate, hidden).matrices(intermediate)
         else:
             names = (f"{name}.{expert}.{part}_proj" for expert in range(count) for part in ("gate", "up"))
             both += (self._weight(module, intermediate, hidden) for module in names)
-        if self.has(f"{name}.down_proj"):
+        if self._checkpoint.has(f"{name}.down_proj"):
             downs += take(f"{name}.down_proj", count, hidden, intermediate).matrices(hidden)
         else:
             names = (f"{name}.{expert}.down_proj" for expert in range(count))
             downs += (self._weight(module, hidden, intermediate) for module in names)
         return [Expert(*parts) for parts in zip(both[::2], both[1::2], downs, strict=True)]
 
-    def _modules(
-        self, sizes: Mapping[str, Outputs], in_features: int | Cut, bias: bool
-    ) -> tuple[list[Weight], list[Stored]]:
+    def _read_modules(
+        self,
+        sizes: Mapping[str, Outputs],
+        in_features: int | Cut,
+        bias: bool,
+        build: Callable[[list[Weight], list[Stored]], _Loaded],
+    ) -> _Loaded:
         (inputs,) = runs_of(in_features)
         weights: list[Weight] = []
         biases: list[Stored] = []
@@ -164,7 +197,7 @@ class Loader(Generic[T]):
                 stored = self._checkpoint.take(f"{name}.bias", runs[0].whole)
                 if inputs.start == 0:  # a sum of parts must hold it once
                     biases += (_run(stored, run) for run in runs)
-        return weights, biases
+        return self._load(sizes, [*weights, *biases], partial(build, weights, biases))
 
     def _shard(self, name: str, weight: Weight, outputs: Cut, inputs: Cut) -> Weight:
         shard, at_load = slice_of(weight, outputs, inputs), self._at_load
@@ -176,10 +209,12 @@ class Loader(Generic[T]):
         shape = (out_features, in_features)
         return take_weight(self._checkpoint, self._spec.quant, name, shape, has_bias=has_bias)
 
-    def _load(self, weights: Sequence[Weight], build: Callable[[], _Loaded]) -> _Loaded:
+    def _load(self, names: Iterable[str], weights: Sequence[Weight], build: Callable[[], _Loaded]) -> _Loaded:
         if self._readers:
             read_ahead(weights, self._readers)
         loaded = build()
+        if self._fingerprints is not None:
+            self._fingerprints[" or ".join(names)] = fingerprint(weights)
         ranks = len(self._vocab_sizes)
         self._on_progress(
             (self._total_bytes - self._checkpoint.left_bytes) // ranks, self._total_bytes // ranks

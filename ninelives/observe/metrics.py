@@ -130,10 +130,14 @@ class _TenantMetrics:
 
 class Metrics:
     def __init__(self, deployment: Deployment) -> None:
-        self.replicas = [
-            ReplicaMetrics(deployment, one) for one in range(deployment.settings.data_parallel_size)
-        ]
+        self.replicas: list[ReplicaMetrics] = []
+        self._deployment = deployment
         self._tenants: dict[str, _TenantMetrics] = {}
+        self.add_replicas(deployment.settings.data_parallel_size)
+
+    def add_replicas(self, count: int) -> None:
+        """Have figures for at least so many. Those of one that has left go on if it comes back."""
+        self.replicas += (ReplicaMetrics(self._deployment, one) for one in range(len(self.replicas), count))
 
     def tenant(self, name: str) -> _TenantMetrics:
         """Its series begin at 0 with the first use."""

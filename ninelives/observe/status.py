@@ -50,6 +50,7 @@ class ReplicaStatus(msgspec.Struct, frozen=True, kw_only=True):
     preemptions: int
     worker_restarts: int
     core_restarts: int
+    has_standby: bool = False  # its spare is loaded, and can take over at once
 
     @property
     def cache_usage(self) -> float:
@@ -77,6 +78,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     requests_resumed: int
     requests_quarantined: int
     host_memory: HostMemory = HostMemory()
+    is_scaling: bool = False
     incidents: list[Incident]  # the latest, oldest first
 
 

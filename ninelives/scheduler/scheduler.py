@@ -57,6 +57,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     by_priority: bool
     drafts: int = 0  # the most draft tokens in one row
     chunks_prompts: bool = True
+    shares_pages: bool = True  # otherwise a request's pages are cached only for its own recovery
     prefill_budget: PrefillBudget | None = None  # for the steps that also decode
     replica: int = 0  # reported in each `Admission`
 
@@ -102,7 +103,9 @@ class Scheduler:
                 self._gave_way.difference_update(message.requests)
                 for request in message.requests:
                     if sequence := self._by_request.get(request):
-                        effects.append(self._drop(sequence))
+                        effects.append(
+                            self._suspend(sequence) if message.will_return else self._drop(sequence)
+                        )
             case Revoked():
                 if sequence := self._by_lease.get(message.lease):
                     recall = Recall(sequence.request, "lease revoked", message.reason)
@@ -120,6 +123,10 @@ class Scheduler:
         """The requests whose grammars the worker may be working on."""
         return [sequence.request for sequence in self._compiling.values()]
 
+    def suspend_all(self) -> list[Release]:
+        """The worker is dead. This scheduler gets no further message."""
+        return [self._suspend(sequence) for sequence in list(self._running.values())]
+
     def _enqueue(self, job: Job) -> None:
         if job.request in self._by_request:
             raise InvariantError(f"request {job.request} was submitted twice")
@@ -129,7 +136,7 @@ class Scheduler:
         self._by_request[job.request] = self._by_lease[sequence.lease] = sequence
         self._tenants.enqueue(sequence)
 
-    def _drop(self, sequence: Sequence, *, corrupt: bool = False) -> Release:
+    def _drop(self, sequence: Sequence, *, corrupt: bool = False, spoilt_from: int | None = None) -> Release:
         del self._by_request[sequence.request], self._by_lease[sequence.lease]
         self._tenants.remove(sequence)
         self._compiling.pop(sequence.lease, None)
@@ -138,7 +145,11 @@ class Scheduler:
             self._grammar_budget.close(sequence.call)
         if sequence.is_known_to_worker:
             self._closings.append(sequence.lease)
-        return Release(self._epoch, sequence.lease, sequence.last_step, corrupt)
+        is_useless = corrupt or not self._policy.shares_pages
+        return Release(self._epoch, sequence.lease, sequence.last_step, is_useless, spoilt_from)
+
+    def _suspend(self, sequence: Sequence) -> Release:
+        return msgspec.structs.replace(self._drop(sequence), corrupt=False, tail=sequence.tail())
 
     def _preempt(self, victims: list[Sequence]) -> list[Message]:
         recalls: list[RequestEvent] = [Recall(victim.request, "preempted") for victim in victims]
@@ -175,7 +186,9 @@ class Scheduler:
         self._reserving = True
         # Whatever the policy, a prompt is cut if no step could hold it, as when memory has run short.
         may_chunk = self._policy.chunks_prompts or any(one.length > self.step_tokens for one in starting[:1])
-        new_leases = [sequence.open_lease() for sequence in starting[:spare]]
+        new_leases = [
+            sequence.open_lease(shares_pages=self._policy.shares_pages) for sequence in starting[:spare]
+        ]
         promised = self._promised_pages(extensions) if new_leases else 0
         return [*effects, Reserve(self._epoch, extensions, new_leases, spare, may_chunk, budget, promised)]
 
@@ -286,7 +299,9 @@ class Scheduler:
                 if not sequence.last_step:  # its first row
                     self._tenants.admit(sequence)
                     self._compiling.pop(row.lease, None)
-                    openings.append(sequence.admit(row.start, *slots.get(row.lease, ())))
+                    openings.append(
+                        sequence.admit(row.start, self._policy.page_size, *slots.get(row.lease, ()))
+                    )
                     events.append(Admission(sequence.request, row.start, self._policy.replica))
             sequence.launch(row, self._step)
             sequences.append(sequence)
@@ -316,14 +331,19 @@ class Scheduler:
                 releases.append(self._drop(sequence))
                 outputs.append(Recall(sequence.request, "preempted", result.fault))
                 continue
+            if result.fault == "cache spoilt":
+                releases.append(self._drop(sequence, spoilt_from=result.spoilt_from))
+                detail = f"its cached prefix failed its check at position {result.spoilt_from}"
+                outputs.append(Recall(sequence.request, "cache spoilt", detail))
+                continue
             tokens = result.tokens
             outputs.append(Output(sequence.request, sequence.known if tokens else row.end, result))
             if result.fault:
                 releases.append(self._drop(sequence, corrupt=result.fault == "non-finite logits"))
                 continue
-            computed = sequence.retire(row, tokens)
-            if computed - sequence.committed >= page_size:
-                commits.append(sequence.commit(computed, page_size))
+            sequence.retire(row, tokens)
+            if sequence.computed - sequence.committed >= page_size:
+                commits.append(sequence.commit(page_size))
         for sequence, fault in self._charge_grammars(elapsed_s, retired.result):
             outputs.append(Output(sequence.request, sequence.known, RowResult(fault=fault)))
             releases.append(self._drop(sequence))

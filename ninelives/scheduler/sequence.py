@@ -1,5 +1,7 @@
 """The scheduler's view of one request, for the life of one lease."""
 
+from msgspec.structs import replace
+
 from ninelives.messages.grammar import Grammar
 from ninelives.messages.requests import Job
 from ninelives.messages.scheduling import Commit, ExtendLease, OpenLease
@@ -14,6 +16,7 @@ class Sequence:
         "awaits_grammar",
         "call",
         "committed",
+        "computed",
         "drafts",
         "has_given_way",
         "is_known_to_worker",
@@ -43,6 +46,7 @@ class Sequence:
         self.slack = 0  # drafts in flight
         self.max_length = job.max_length
         self.planned = 0  # positions that are computed, or will be by the steps in flight
+        self.computed = 0  # positions that retired steps have computed
         self.committed = 0  # positions that the pool has been told of
         self.last_step = 0  # the last step that has a row of it; 0 while it waits
         self.drafts = 0  # the most in one row
@@ -59,19 +63,23 @@ class Sequence:
     def is_decoding(self) -> bool:
         return self.planned >= len(self.tokens)
 
-    def open_lease(self) -> OpenLease:
+    def open_lease(self, *, shares_pages: bool) -> OpenLease:
         job = self.job
+        key = job.key if shares_pages else replace(job.key, salt=f"request {self.request}")
         # Logits come from the position before, so that one is computed even if it is cached.
         first_logits = job.score_from if job.score_from < job.prompt_length else len(self.tokens)
-        return OpenLease(self.lease, job.key, job.max_length, first_logits - 1, job.prompt_length, job.hints)
+        return OpenLease(
+            self.lease, key, job.max_length, first_logits - 1, job.prompt_length, job.hints, self.request
+        )
 
     def compile_grammar(self) -> CompileGrammar:
         job, self.is_known_to_worker = self.job, True
         return CompileGrammar(self.lease, job.sampling.grammar or Grammar(), self.tokens[job.prompt_length :])
 
-    def admit(self, cached_tokens: int, slot: int = -1, snapshot: int = -1) -> Opening:
+    def admit(self, cached_tokens: int, page_size: int, slot: int = -1, snapshot: int = -1) -> Opening:
         job = self.job
-        self.committed, self.is_known_to_worker = cached_tokens, True
+        self.computed, self.committed = cached_tokens, cached_tokens - cached_tokens % page_size
+        self.is_known_to_worker = True
         return Opening(
             self.lease,
             self.tokens,
@@ -98,11 +106,11 @@ class Sequence:
         if row.end == self.length:
             self.length += 1
 
-    def retire(self, row: Row, tokens: tuple[int, ...]) -> int:
-        """Take in a row's tokens, and return how many positions are now known to be computed."""
+    def retire(self, row: Row, tokens: tuple[int, ...]) -> None:
         self.slack -= row.drafts
         if not tokens:  # a chunk of the prompt, or a row past the end of the log
-            return row.end if row.end < len(self.tokens) else self.committed
+            self.computed = row.end if row.end < len(self.tokens) else self.computed
+            return
         self.output += tokens
         self.known += len(tokens)
         if row.drafts:
@@ -110,11 +118,17 @@ class Sequence:
             self.planned += len(tokens) - 1
         if tokens[-1] in self.stops:
             self.max_length = self.known
-        return self.known - 1
+        self.computed = self.known - 1
 
-    def commit(self, computed: int, page_size: int) -> Commit:
+    def commit(self, page_size: int) -> Commit:
         """The whole pages that are computed, and that the pool has not been told of."""
-        start, given = self.committed, self.tokens
-        end = self.committed = computed - computed % page_size
-        made = self.output[max(0, start - len(given)) : max(0, end - len(given))]
-        return Commit(self.lease, start, [*given[start:end], *made])
+        start, self.committed = self.committed, self.computed - self.computed % page_size
+        return Commit(self.lease, start, self._log(start, self.committed))
+
+    def tail(self) -> tuple[int, ...]:
+        """What is computed of the page after those."""
+        return tuple(self._log(self.committed, self.computed))
+
+    def _log(self, start: int, end: int) -> list[int]:
+        given = len(self.tokens)
+        return [*self.tokens[start:end], *self.output[max(0, start - given) : max(0, end - given)]]

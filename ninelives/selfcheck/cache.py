@@ -22,6 +22,7 @@ from ninelives.specs.worker import WorkerSpec
 _PACKAGE = Path(__file__).parent.parent
 _CPU_SOURCES = (
     "selfcheck/*.py",
+    "gpu/vault.py",
     "models/**/*.py",
     "weights/**/*.py",
     "kernels/*.py",
@@ -30,7 +31,7 @@ _CPU_SOURCES = (
 )
 _CUDA_SOURCES = ("kernels/triton/*.py", "kernels/flashinfer/*.py", "gpu/worker/**/*.py")
 _PACKAGES = ("torch", "numpy", "numba", "llvmlite")
-_CUDA_PACKAGES = ("triton", "fla-core", "flashinfer-python")
+_CUDA_PACKAGES = ("triton", "fla-core", "flashinfer-python", "cuda-bindings")
 _VARIABLES = (
     "NUMBA_CPU_NAME",
     "NUMBA_CPU_FEATURES",
@@ -66,8 +67,12 @@ class ResultCache:
             spec.ranks,
             spec.expert_parallel,
         )
-        variants = (device.replaced, bool(device.graph_sizes), bool(spec.speculation))
+        variants = (device.replaced, bool(device.graph_sizes), bool(spec.speculation), device.outlives)
         return self._key((spec.kernels, shapes, variants))
+
+    def machine_key(self, spec: WorkerSpec) -> str:
+        """For what depends on no model."""
+        return self._key((spec.kernels, platform.release()))
 
     def steps_key(self, spec: WorkerSpec) -> str:
         return self._key(replace(spec, folder="", num_pages=0, num_slots=0))

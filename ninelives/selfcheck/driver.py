@@ -43,7 +43,7 @@ class _SelfCheck:
         self._gpus = gpus
         self._has_gpu = is_on_cuda(spec.kernels)
         self._cache = ResultCache(spec)
-        self._unchecked: list[Task] = [*tasks.checks_for(spec)]
+        self._unchecked: list[Task] = [*tasks.checks_for(spec), *[tasks.CHECKSUMS] * spec.device.outlives]
         self._values: dict[Task, list[int]] = {}
         self._notices: list[str] = []
         self._failed_graphs = 0
@@ -55,7 +55,9 @@ class _SelfCheck:
             self._refuse_if_hopeless(task, answer)
             if task == tasks.OPEN:
                 return self._replace_backend(answer.problem)
-            if isinstance(task, int):
+            if task in (tasks.CHECKSUMS, tasks.OUTLIVING):
+                self._stop_outliving(answer.problem)
+            elif isinstance(task, int):
                 self._drop_graph(task, answer.problem)
             elif self._spec.kernels == "cpu":
                 return self._replace_cpu_backend(task, answer.problem)
@@ -65,7 +67,9 @@ class _SelfCheck:
         if not self._has_gpu:
             return Outcome(spec.kernels, spec.device, self._notices)
         (free, total), (reserved,) = self._values[tasks.MEMORY], self._values[tasks.PROFILE]
-        memory = Memory(total, free, is_dedicated=True, reserved_bytes=reserved)
+        memory = Memory(
+            total, free, is_dedicated=True, reserved_bytes=reserved, outlives=spec.device.outlives
+        )
         return Outcome(spec.kernels, spec.device, self._notices, memory)
 
     async def _run_pending(self) -> tuple[Task, Answer] | None:
@@ -76,10 +80,15 @@ class _SelfCheck:
         steps: list[Task] = [*reversed(spec.device.graph_sizes), *[tasks.PROFILE] * self._has_gpu]
         if steps and (known := cache.read(steps_key)) is not None:
             steps, self._values[tasks.PROFILE] = [], known
-        if not (checks or steps or self._has_gpu):
+        kills = (
+            [tasks.OUTLIVING] if spec.device.outlives and cache.read(cache.machine_key(spec)) is None else []
+        )
+        if not (checks or steps or kills or self._has_gpu):
             return None
         order = TaskList(
-            spec, self._gpus, [tasks.START, tasks.OPEN, *[tasks.MEMORY] * self._has_gpu, *checks, *steps]
+            spec,
+            self._gpus,
+            [tasks.START, tasks.OPEN, *[tasks.MEMORY] * self._has_gpu, *checks, *steps, *kills],
         )
         answered = list(zip(order.tasks, await run_tasks(order, self._timeout_s), strict=False))
         passed = {task: answer.values for task, answer in answered if not answer.problem}
@@ -89,6 +98,8 @@ class _SelfCheck:
             cache.write(kernels_key, [])
         if len(passed) < len(order.tasks):
             return answered[-1]
+        if kills:
+            cache.write(cache.machine_key(spec), [])
         if steps:
             cache.write(steps_key, self._values.get(tasks.PROFILE, []))
         return None
@@ -140,6 +151,14 @@ class _SelfCheck:
             raise StartupError(f"{failure}; use --kernels auto, which replaces it.")
         self._notices.append(f"{failure}. The triton kernel replaces it.")
         self._spec = replace(self._spec, device=replace(device, replaced=(*device.replaced, operation)))
+
+    def _stop_outliving(self, problem: str) -> None:
+        self._notices.append(
+            f"Memory cannot outlive a worker here: {problem}. A recovery loads the weights again, and "
+            "recomputes the open requests."
+        )
+        self._unchecked = [task for task in self._unchecked if task != tasks.CHECKSUMS]
+        self._spec = replace(self._spec, device=replace(self._spec.device, outlives=False))
 
     def _drop_graph(self, size: int, problem: str) -> None:
         """Each failure costs a new process, and a second one points to a cause that all sizes share."""

@@ -81,6 +81,7 @@ def _with_small_pools(spec: WorkerSpec, free_bytes: int) -> WorkerSpec:
     return replace(
         spec,
         load_format="dummy",
+        device=replace(spec.device, outlives=False),
         num_pages=min(spec.num_pages, 2 * rows),
         num_slots=max(1, min(rows, free_bytes // 2 // slot_bytes)) if slot_bytes else 0,
     )

@@ -9,6 +9,8 @@ from ninelives.kernels import cuda, open_chosen
 from ninelives.kernels.interface import Kernels
 from ninelives.selfcheck import tasks
 from ninelives.selfcheck.checks import check
+from ninelives.selfcheck.checksums import check_checksums
+from ninelives.selfcheck.outliving import check_outliving
 from ninelives.selfcheck.profile import Meter, ProfileRun
 from ninelives.selfcheck.shapes import reference
 from ninelives.specs.device import is_on_cuda
@@ -41,6 +43,10 @@ class TaskRunner:
                 return [min(both) for both in zip(*sizes, strict=True)]
             case tasks.PROFILE:
                 return [self._profile_run.reserved_bytes()]
+            case tasks.CHECKSUMS:
+                check_checksums(self._spec, self._kernels or open_chosen(self._spec))
+            case tasks.OUTLIVING:
+                check_outliving(self._spec)
             case int():
                 self._profile_run.capture(task)
             case _:

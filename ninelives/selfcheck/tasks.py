@@ -13,6 +13,8 @@ OPEN = "open"  # the backend
 MEMORY = "memory"  # gives the least free and total bytes among the GPUs
 ROWS = "rows"  # check the batch and the moving of rows, which everything else relies on
 PROFILE = "profile"  # gives the bytes that a worker takes beside its weights and pools
+CHECKSUMS = "checksums"  # this and the next are what it takes for memory to outlive a worker
+OUTLIVING = "outliving"
 
 Task = str | int
 

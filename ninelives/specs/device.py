@@ -29,4 +29,5 @@ class DeviceSpec(msgspec.Struct, frozen=True, kw_only=True):
     graph_sizes: tuple[int, ...] = ()  # the steps to capture, in tokens, rising
     is_named: bool = False  # the user chose the backend, so what fails in it is refused and not replaced
     replaced: tuple[str, ...] = ()  # operations whose library kernel failed its check, and is left to Triton
+    outlives: bool = False  # the weights and the pools are kept when a worker dies
     planned_bytes: int = 0  # of a GPU, for the weights and the pools

@@ -10,6 +10,8 @@ from ninelives.specs.sharding import Share, share_out
 from ninelives.specs.speculation import Speculation
 
 MAX_START_S = 3600.0  # from starting a worker to its being ready, however steadily it loads
+SCRATCH_TOKENS = 256
+SCRATCH_SLOTS = 2
 
 
 class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,6 +35,24 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     neighbours: int = 1  # the workers that share this machine's threads, itself included
     load_threads: int = 0  # that read the weights ahead of the backend
     collective_timeout_s: float = 3600.0  # the host's deadlines come first, and explain more
+    storage_wait_s: float = 0.0  # for weights files that cannot be read
+
+    @property
+    def scratch_pages(self) -> int:
+        """Past the host's pages, for a standby to warm up on while those are in use."""
+        return -(-SCRATCH_TOKENS // self.page_size) if self.device.outlives else 0
+
+    @property
+    def scratch_slots(self) -> int:
+        return SCRATCH_SLOTS if self.device.outlives and self.num_slots else 0
+
+    @property
+    def pool_pages(self) -> int:
+        return self.num_pages + self.scratch_pages
+
+    @property
+    def pool_slots(self) -> int:
+        return self.num_slots + self.scratch_slots
 
     @property
     def max_drafts(self) -> int:

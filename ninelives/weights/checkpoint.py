@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from ninelives.errors import StartupError
+from ninelives.errors import StartupError, UnreadableWeights
 from ninelives.specs.tensors import StoredDtype
 from ninelives.weights.stored import FLOAT_DTYPES, Stored
 
@@ -133,7 +133,7 @@ def _read_shards(folder: Path) -> dict[str, _Found]:
     try:
         homes = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map
     except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise StartupError(f"{index} is not a readable index ({error}); download it again.") from None
+        raise UnreadableWeights(f"{index} is not a readable index ({error}); download it again.") from None
     shards = {}
     for file in sorted(set(homes.values())):
         if Path(file).name != file or "\0" in file:
@@ -162,11 +162,13 @@ def _read_header(path: Path) -> dict[str, _Found]:
                 offset += size_bytes
     except FileNotFoundError:
         advice = "only safetensors are read, so download it again or convert the model"
-        raise StartupError(f"The weights file {path} is missing; {advice}.") from None
+        raise UnreadableWeights(f"The weights file {path} is missing; {advice}.") from None
     except OSError as error:
-        raise StartupError(f"The weights file {path} cannot be read: {error.strerror or error}.") from None
+        raise UnreadableWeights(
+            f"The weights file {path} cannot be read: {error.strerror or error}."
+        ) from None
     except SafetensorError as error:
-        raise StartupError(
+        raise UnreadableWeights(
             f"{path} is truncated, damaged or not a safetensors file ({error}); download it again."
         ) from None
     return tensors

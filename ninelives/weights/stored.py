@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ninelives.errors import InvariantError, StartupError
+from ninelives.errors import InvariantError, UnreadableWeights
 from ninelives.specs.tensors import STORED_BYTES, StoredDtype
 
 # numpy has no bfloat16 or FP8, so such values travel as their bits.
@@ -84,7 +84,7 @@ class Stored:
         except (OSError, ValueError) as error:
             if isinstance(error, OSError) and error.errno == errno.ENOMEM:
                 raise MemoryError(f"the system refused to map {size_bytes:,} bytes") from None
-            raise StartupError(f"The weights file {self.path} cannot be read: {error}.") from None
+            raise UnreadableWeights(f"The weights file {self.path} cannot be read: {error}.") from None
         values = np.frombuffer(pages, CARRIERS[self.dtype], offset=lead).reshape(-1, *self.shape[1:])
         return values[:, columns].copy() if columns else values
 

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from itertools import count, cycle
 from random import Random
-from signal import SIGKILL, SIGSEGV, SIGSTOP, Signals
+from signal import SIGKILL, SIGSEGV, SIGSTOP, SIGUSR1, Signals
 from typing import NamedTuple
 
 from ninelives.chaos.live.catalogue import FAULT_CALL, Call
@@ -33,6 +33,7 @@ CRASHED = "worker crashed"
 HUNG = "worker hung"
 START_FAILED = "worker failed to start"
 OUT_OF_MEMORY = "out of memory"
+SPOILT = "cache spoilt"
 _POISONS: dict[FaultType, str] = {"segfault": CRASHED, "sigkill": KILLED, "hang": HUNG, "raise": CRASHED}
 
 
@@ -81,6 +82,7 @@ class Injector:
             FaultKind("SIGKILL", partial(self._signal_worker, SIGKILL), (KILLED,), 1),
             FaultKind("SIGSEGV", partial(self._signal_worker, SIGSEGV), (CRASHED,), 1),
             FaultKind("SIGSTOP", partial(self._signal_worker, SIGSTOP), (HUNG,), 1),
+            FaultKind("scribble and SIGKILL", partial(self._signal_worker, SIGUSR1), (KILLED,), 1),
             FaultKind("kill during a reload", self._kill_during_reload, (KILLED, START_FAILED), 2),
             FaultKind("kill during a solo replay", self._kill_during_solo_replay, (CRASHED, KILLED), 2),
             FaultKind("kill of spare and worker", self._kill_spare_and_worker, ("spare lost", KILLED), 2),
@@ -109,7 +111,10 @@ class Injector:
         """Wait until no recovery is under way, and return the incidents since the last call."""
         status = await self._server.wait_for("recover", _is_recovered, self._timeout_s)
         seen, self._seen = self._seen, status.incidents
-        return [incident for incident in status.incidents if incident not in seen]
+        new = [incident for incident in status.incidents if incident not in seen]
+        # What was scribbled on is found when it is next hit, which may be long after.
+        has_scribbled = any(fault.name.startswith(("scribble", "poison")) for fault in self._record.faults)
+        return [incident for incident in new if not (has_scribbled and incident.cause == SPOILT)]
 
     async def _signal_worker(self, number: Signals, fault: Fault) -> None:
         """Signal one rank, and return once its group has a successor."""

@@ -9,12 +9,14 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from ninelives.chaos.live.marks import FaultType, read_mark
+from ninelives.chaos.live.scribble import scribble
 from ninelives.gpu.worker.lease import Lease
 from ninelives.gpu.worker.results import Launched
 from ninelives.gpu.worker.runner import Runner
 from ninelives.gpu.worker.setup import set_up
-from ninelives.gpu.worker.startup import canary, prepare
+from ninelives.gpu.worker.startup import prepare, report
 from ninelives.messages.steps import Row
+from ninelives.messages.workers import Loaded
 from ninelives.specs.worker import WorkerSpec
 
 STEP_COST_TOKENS = 128  # as on a GPU; at a CPU's costs a busy batch would hardly draft at all
@@ -50,15 +52,17 @@ class FaultyRunner(Runner):
 
 def start_faulty(
     pace_s: float, spec: WorkerSpec, on_progress: Callable[[int, int], None]
-) -> tuple[Runner, list[float]]:
+) -> tuple[Runner, Loaded]:
     spec = replace(spec, device=replace(spec.device, step_cost_tokens=STEP_COST_TOKENS))
     runner = FaultyRunner(spec, set_up(spec, on_progress))
     prepare(runner)
-    answer, runner.pace_s = canary(runner), pace_s
+    answer, runner.pace_s = report(runner), pace_s
     return runner, answer
 
 
 def _strike(fault_type: FaultType, lease: Lease) -> None:
+    if fault_type != "non-finite":
+        scribble()
     match fault_type:
         case "segfault":
             ctypes.string_at(0)

@@ -1,11 +1,13 @@
 """`python -m ninelives.chaos.live.worker PACE_S KERNELS SOCKET HOST_PID`: a worker that obeys marks."""
 
 import resource
+import signal
 import sys
 from functools import partial
 
 import msgspec
 
+from ninelives.chaos.live.scribble import scribble
 from ninelives.gpu.worker.loop import OpenDevice, run
 from ninelives.specs.device import Backend
 
@@ -18,6 +20,12 @@ def warm_up() -> OpenDevice:
     return partial(start_faulty, float(sys.argv[1]))
 
 
+def run_wild(*_: object) -> None:
+    scribble()
+    signal.raise_signal(signal.SIGKILL)
+
+
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a run crashes dozens of workers on purpose
+    signal.signal(signal.SIGUSR1, run_wild)
     run(warm_up)

@@ -66,17 +66,28 @@ class PlanAudit:
         """What a hit reads must be there already: only retired steps are published. Returns its pages."""
         size, require = self._spec.page_size, self._ledger.require
         self._tables[row.lease], self._slots[row.lease] = [], opening.slot
-        pages = row.new_pages[: row.start // size]
-        found = [self._device.cells[page * size + i] for page in pages for i in range(size)]
+        pages, memory = row.new_pages[: -(-row.start // size)], self._device.memory
+        addresses = [page * size + i for page in pages for i in range(size)][: row.start]
         expected = model.cells_of(opening.tokens[: row.start])
-        require(found == expected, f"lease {row.lease} hit pages that do not hold its prefix")
-        require(model.NAN not in found, f"lease {row.lease} hit non-finite pages")
+        sound = [
+            (memory.cells[at], one)
+            for at, one in zip(addresses, expected, strict=True)
+            if at not in memory.spoilt_cells
+        ]
+        require(
+            all(found == one for found, one in sound),
+            f"lease {row.lease} hit pages that do not hold its prefix",
+        )
+        require(all(found != model.NAN for found, _ in sound), f"lease {row.lease} hit non-finite pages")
+        self._ledger.branches["unfinished page kept"] += row.start % size > 0
         if opening.snapshot >= 0:
             self._ledger.reach(
                 "snapshot consumed" if opening.snapshot == opening.slot else "snapshot restored"
             )
-            state = self._device.states[opening.snapshot]
-            require([state] == expected[-1:], f"lease {row.lease} hit a snapshot that is not of its prefix")
+            is_right = (
+                opening.snapshot in memory.spoilt_slots or memory.states[opening.snapshot] == expected[-1]
+            )
+            require(is_right, f"lease {row.lease} hit a snapshot that is not of its prefix")
         return len(pages)
 
     def _check_slots(self, plan: Plan, in_flight: list[Row]) -> None:

@@ -5,7 +5,10 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from ninelives.chaos.sim import model
+from ninelives.chaos.sim.ledger import Ledger
+from ninelives.chaos.sim.memory import Memory
 from ninelives.chaos.sim.model import Mark
+from ninelives.gpu.worker.verifier import Hit, Verifier
 from ninelives.messages.steps import GrammarCost, Opening, Plan, Row, RowResult, Score, StepResult
 from ninelives.specs.worker import WorkerSpec
 
@@ -46,9 +49,12 @@ class _Lease:
 
 
 class FakeDevice:
-    def __init__(self, spec: WorkerSpec, conditions: Conditions) -> None:
-        self.cells = [model.NAN] * (spec.num_pages * spec.page_size)
-        self.states = [model.NAN] * spec.num_slots
+    def __init__(self, spec: WorkerSpec, conditions: Conditions, memory: Memory, ledger: Ledger) -> None:
+        self.memory = memory
+        self.cells, self.states = memory.cells, memory.states
+        self.has_run = False
+        self._verifier = Verifier(memory, spec.page_size, spec.num_pages, spec.num_slots)
+        self._ledger = ledger
         self.culprit: int | None = None  # the seed of the poison that stopped its last step
         self._page_size = spec.page_size
         self._conditions = conditions
@@ -68,7 +74,7 @@ class FakeDevice:
         return self._results.popleft()
 
     def launch(self, plan: Plan) -> None:
-        self.culprit = None
+        self.culprit, self.has_run = None, True
         if self._conditions.fatal:
             raise WorkerDeath(self._conditions.fatal)
         if plan.epoch != self._epoch:
@@ -79,6 +85,7 @@ class FakeDevice:
         for opening in plan.openings:
             mark = next((i for i, token in enumerate(opening.tokens) if token >= model.BYTES), None)
             self._leases[opening.lease] = _Lease(opening, list(opening.tokens), mark)
+        self._verify_hits(plan)
         restored = [0 if one.snapshot < 0 else self.states[one.snapshot] for one in plan.openings]
         for opening, state in zip(plan.openings, restored, strict=True):
             if self.states:
@@ -91,6 +98,32 @@ class FakeDevice:
         tokens = sum(row.end - row.start for row in plan.rows)
         elapsed_s = STEP_S + TOKEN_S * tokens + sum(cost.mask_s for cost in costs)
         self._results.append(StepResult(plan.epoch, plan.step, rows, compiled, elapsed_s, costs))
+
+    def use_threads(self, count: int) -> None:
+        pass
+
+    def _verify_hits(self, plan: Plan) -> None:
+        """As the real runner does."""
+        size, openings = self._page_size, {opening.lease: opening for opening in plan.openings}
+        rows = [row for row in plan.rows if row.lease in openings and row.start]
+        hits = [
+            Hit(openings[row.lease].tokens, row.start, row.new_pages, openings[row.lease].snapshot)
+            for row in rows
+        ]
+        for row, hit, spoilt_from in zip(rows, hits, self._verifier.verify(hits), strict=True):
+            if spoilt_from is None:
+                continue
+            self._leases[row.lease].last_result = RowResult(fault="cache spoilt", spoilt_from=spoilt_from)
+            if spoilt_from == hit.length:
+                self._ledger.reach("snapshot spoilt")
+                self._ledger.injected["cache spoilt"] += hit.snapshot in self.memory.spoilt_slots
+            else:
+                address = hit.pages[spoilt_from // size] * size + spoilt_from % size
+                self._ledger.injected["cache spoilt"] += address in self.memory.spoilt_cells
+        for row in plan.rows:
+            self._verifier.claim_pages(row.new_pages[-(-row.start // size) if row.lease in openings else 0 :])
+            self._verifier.claim_slots(slot for _, slot in row.saves)
+        self._verifier.claim_slots(opening.slot for opening in plan.openings)
 
     def _grammar_cost(self, row: Row) -> GrammarCost | None:
         lease = self._leases[row.lease]
@@ -161,7 +194,8 @@ class FakeDevice:
         memory, lease.end = self.cells, end
         cell = model.NAN if is_glitched else memory[lease.addresses[start - 1]] if start else 0
         for position in range(start, end):
-            cell = memory[lease.addresses[position]] = model.next_cell(cell, lease.tokens[position])
+            cell = model.next_cell(cell, lease.tokens[position])
+            self.memory.store(lease.addresses[position], cell, lease.tokens[position], position)
         cells = [memory[address] for address in lease.addresses[:end]]
         if self.states:
             self._recur(lease, start, cells)
@@ -176,7 +210,7 @@ class FakeDevice:
                 state = model.NAN
             cells[position] = state
             if position + 1 in lease.saves:
-                self.states[lease.saves.pop(position + 1)] = state
+                self.memory.save(lease.saves.pop(position + 1), state, position + 1)
         self.states[lease.opening.slot] = state
 
 

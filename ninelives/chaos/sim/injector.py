@@ -3,11 +3,13 @@
 import asyncio
 import signal
 from collections.abc import Iterable
+from contextlib import suppress
 from random import Random
 
 from ninelives.chaos.sim.host_faults import HOST_FAULTS, HostFaults
 from ninelives.chaos.sim.workers import FakeGroup, Machine
 from ninelives.core.supervisor import Core
+from ninelives.errors import RequestFailed
 from ninelives.gpu.supervisor import Worker
 from ninelives.messages.workers import Loaded
 from ninelives.tree import Tree
@@ -18,6 +20,7 @@ _SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGSEGV, signal.SIGSTOP)
 class FaultInjector:
     def __init__(self, random: Random, tree: Tree, machine: Machine, host_faults: HostFaults) -> None:
         self._random = random
+        self._tree = tree
         self._cores = tree.cores
         self._machine = machine
         self._host_faults = host_faults
@@ -32,11 +35,25 @@ class FaultInjector:
             if self._random.random() < 0.3:
                 core = await self._wait_for_solo_replay() or core
             self._inject_minor_fault(core)
-            if self._may_inject():
+            if self._may_inject() and core in self._cores:
                 self._inject_fault(core)
         self._host_faults.armed = None
-        for conditions in self._machine.conditions:
+        for conditions in self._machine.conditions.values():
             conditions.max_step_tokens, conditions.rank_disagrees = None, False
+
+    async def scale_at_random(self, duration_s: float) -> None:
+        """It ends with the replicas that it began with."""
+        for count in (self._random.randint(1, 3), self._random.randint(1, 3), len(self._cores)):
+            await asyncio.sleep(self._random.uniform(0, duration_s / 2))
+            while count != len(self._cores) and not self._tree.failure:
+                self._ledger.note(f"scaling to {count}")
+                self._ledger.reach("replica added" if count > len(self._cores) else "replica removed")
+                with suppress(RequestFailed, TimeoutError):
+                    await self._tree.scale(count, drain_timeout_s=1.0)
+
+    def mend(self, replica: int) -> None:
+        conditions = self._machine.conditions[replica]
+        conditions.bad_starts, conditions.fatal = 0, None
 
     def break_for_good(self, replicas: Iterable[int]) -> None:
         """Break these for good."""
@@ -46,7 +63,8 @@ class FaultInjector:
             if self._random.random() < 0.5:
                 self._ledger.note(f"no worker of replica {replica} will start again")
                 conditions.bad_starts = 1 << 30
-                if group := self._group(self._cores[replica].worker_supervisor.worker):
+                supervisor = self._cores[replica].worker_supervisor
+                for group in filter(None, map(self._group, (supervisor.spare, supervisor.worker))):
                     self._random.choice(group.ranks).receive_signal(number)
             else:
                 self._ledger.note(f"workers of replica {replica} will pass the canary, and die at every step")
@@ -72,7 +90,7 @@ class FaultInjector:
             rank.group.is_running for rank in machine.workers.values()
         )
         is_pending = self._host_faults.armed or any(
-            one.bad_starts or one.rank_disagrees for one in machine.conditions
+            one.bad_starts or one.rank_disagrees for one in machine.conditions.values()
         )
         is_broken = any(core.epoch.pool is self._host_faults.broken_pool for core in self._cores)
         return not (is_dying or is_pending or is_broken) and self._unrecovered() <= 1
@@ -104,8 +122,9 @@ class FaultInjector:
                 group.expect_incident("worker killed")
                 group.ranks[rank].lose_node()
             if spare := self._group(core.worker_supervisor.spare):
-                self._ledger.injected.update(["spare lost", "worker failed to start"])  # if promoted
+                spare.expect_incident("worker killed")
                 spare.ranks[rank].lose_node()
+            self._machine.drop_memory(core.replica)
 
     def _inject_minor_fault(self, core: Core) -> None:
         """Faults that spend no restart."""
@@ -124,5 +143,7 @@ class FaultInjector:
                 self._ledger.reach("stale reply")
                 group.reply(group.last_reply)
             case 6 if self._may_inject() and (spare := self._group(core.worker_supervisor.spare)):
-                self._ledger.injected.update(["spare lost", "worker failed to start"])  # if promoted
-                random.choice(spare.ranks).kill()
+                self._ledger.reach(
+                    "spare frozen" if (number := random.choice(_SIGNALS)) == signal.SIGSTOP else "spare died"
+                )
+                random.choice(spare.ranks).receive_signal(number)

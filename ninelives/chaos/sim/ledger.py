@@ -18,6 +18,8 @@ BRANCHES = (
     "one rank died", "one rank frozen", "collective failed", "one rank out of memory", "ranks disagreed",
     "node lost", "request moved", "queue shared", "pin yielded", "suspect held", "poison sent again",
     "replica gave up", "suspect refused", "quarantine lifted", "routes checked",
+    "memory inherited", "unfinished page kept", "cache spoilt", "snapshot spoilt", "spare frozen",
+    "replica came back", "replica added", "replica removed",
     "invalid request", "queue full",
     "tenant throttled", "queue timeout",
     "cancelled while preparing", "cancelled while queued", "cancelled while running",

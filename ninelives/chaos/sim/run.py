@@ -23,6 +23,7 @@ from ninelives.chaos.sim.scenario import ANCHOR_GAP, LAST_PROMPT, STEP_TIMEOUT_S
 from ninelives.chaos.sim.watch import WatchedTree
 from ninelives.chaos.sim.workers import Machine
 from ninelives.core.recovery import MAX_RESTARTS
+from ninelives.core.replicas import MAX_RETRY_S
 from ninelives.engine import Engine, Validate
 from ninelives.errors import NinelivesError
 from ninelives.lifecycle.validation import ValidRequest
@@ -36,6 +37,7 @@ from ninelives.tree import Tree
 TIME_LIMIT_S = 900.0  # virtual
 SETTLE_S = 100.0  # enough to wait out a frozen worker, and then to refill the restart budget
 PREPARE_S = 0.002
+SCALING_SHARE = 0.15  # of the runs with faults that pass
 
 _OUTCOMES = ("request quarantined", "request turned away", "replica gave up")  # the clients check these
 _tokenizer = cache(byte_tokenizer)
@@ -74,19 +76,25 @@ async def _run(ledger: Ledger) -> None:
     machine, host_faults = Machine(random, ledger, deployment), HostFaults(ledger)
     incidents = Counter[str]()
     actors = host_faults.actor_classes(), host_faults.request_actor(), _recorder(ledger, incidents)
-    tree = WatchedTree(deployment, _tokenizer(), machine.launch, *actors)
+    tree = WatchedTree(deployment, _tokenizer(), machine, *actors)
     tree.ledger = ledger
     engine = SimulatedEngine(deployment, _tokenizer(), {"eos_token_id": [model.END_OF_TEXT]}, tree)
     await tree.start()
 
     clients = Clients(engine, scenario, ledger, machine.glitched_seeds, host_faults.revoked)
     machine.on_poisoned = clients.note_poisoning
-    broken = await _run_traffic(scenario, clients, FaultInjector(random, tree, machine, host_faults), random)
+    injector = FaultInjector(random, tree, machine, host_faults)
+    broken = await _run_traffic(scenario, clients, injector, random)
     await asyncio.sleep(SETTLE_S)
     await clients.check_unblocked()
     await asyncio.sleep(1)
 
     _check_end(scenario, tree, ledger, broken)
+    if scenario.fault_mode == "one survivor":
+        injector.mend(broken[0])
+        await asyncio.sleep(MAX_RETRY_S / 2)
+        ledger.require(tree.cores[broken[0]].state == "serving", "a mended replica did not come back")
+        ledger.reach("replica came back")
     for cause, count in incidents.items():
         is_explained = cause in _OUTCOMES or count <= ledger.injected[cause]
         ledger.require(is_explained, f"{cause} {count} times, {ledger.injected[cause]} of them provoked")
@@ -102,6 +110,8 @@ async def _run_traffic(
     replicas, broken = scenario.deployment.settings.data_parallel_size, []
     tasks = [asyncio.create_task(clients.run_call(call)) for call in scenario.calls]
     if scenario.fault_mode == "transient":
+        if random.random() < SCALING_SHARE:
+            tasks.append(asyncio.create_task(injector.scale_at_random(scenario.duration_s)))
         await injector.run(2 * scenario.duration_s)
     elif scenario.breaks_machines:
         await injector.run(random.random() * scenario.duration_s)

@@ -67,7 +67,7 @@ class Scenario:
 
 def draw_scenario(random: Random) -> Scenario:
     fault_modes: list[FaultMode] = ["none", "transient", "poison flood", "all broken", "one survivor"]
-    (fault_mode,) = random.choices(fault_modes, [15, 73, 2, 4, 6])
+    (fault_mode,) = random.choices(fault_modes, [15, 71, 4, 4, 6])
     replicas = random.choice([2, 3] if fault_mode == "one survivor" else [1, 1, 1, 2, 2, 3])
     scenario = Scenario(fault_mode, _draw_deployment(random, replicas), random.choice([0.3, 2.0, 6.0]))
     prefixes = [_draw_tokens(random, random.randrange(40)) for _ in range(3)]
@@ -108,7 +108,9 @@ def _draw_deployment(random: Random, replicas: int) -> Deployment:
         speculative_config={"method": "ngram", "num_speculative_tokens": drafts} if drafts else None,
         enable_chunked_prefill=step_tokens < MAX_LENGTH or random.random() < 0.7,
     )
-    return deploy(settings, is_hybrid=random.random() < 0.5)
+    deployment, replace = deploy(settings, is_hybrid=random.random() < 0.5), msgspec.structs.replace
+    device = replace(deployment.worker.device, outlives=random.random() < 0.85)
+    return replace(deployment, worker=replace(deployment.worker, device=device))
 
 
 def deploy(settings: EngineSettings, *, is_hybrid: bool = False) -> Deployment:

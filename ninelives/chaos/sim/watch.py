@@ -54,7 +54,7 @@ class WatchedTree(Tree):
 
     def _check_left_behind(self, core: Core) -> None:
         """While some replica serves, only suspects and their duplicates may wait for another."""
-        if core.is_accepting or not core.table.held:
+        if core.is_accepting or core.is_taking_over or not core.table.held:
             return
         self.ledger.reach("suspect held")
         excused = self._pinned_jobs() + [

@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from itertools import count
 from random import Random
@@ -12,6 +12,7 @@ import msgspec
 from ninelives.chaos.sim.audit import PlanAudit
 from ninelives.chaos.sim.device import Conditions, FakeDevice, WorkerDeath
 from ninelives.chaos.sim.ledger import Ledger
+from ninelives.chaos.sim.memory import Memory
 from ninelives.config.resolve import Deployment
 from ninelives.gpu import wire
 from ninelives.gpu.group import group_ranks
@@ -24,6 +25,9 @@ from ninelives.messages.workers import (
     Join,
     Load,
     Loaded,
+    Neighbours,
+    Ping,
+    PoolsOrigin,
     Rendezvous,
     Stranded,
     ToWorker,
@@ -44,15 +48,20 @@ class Machine:
         self.ledger = ledger
         self.ranks = deployment.worker.ranks
         self.glitched_seeds: set[int] = set()
-        self.conditions = [
-            Conditions(self.glitched_seeds) for _ in range(deployment.settings.data_parallel_size)
-        ]
+        self.conditions = defaultdict[int, Conditions](lambda: Conditions(self.glitched_seeds))
+        self.memories = defaultdict[int, Memory](lambda: Memory(deployment.worker))
         self.workers: dict[int, FakeRank] = {}  # until the host has heard of their exit
         self.on_poisoned: Callable[[int, int], None] = lambda seed, replica: None  # once the host knows
         self.pids = count(1)
 
     def launch(self, replica: int) -> Worker:
         return group_ranks(FakeGroup(self, replica).ranks)
+
+    def drop_memory(self, replica: int) -> None:
+        self.memories.pop(replica, None)
+
+    def remove(self, replica: int) -> None:
+        self.drop_memory(replica)
 
 
 class FakeRank:
@@ -76,6 +85,8 @@ class FakeRank:
         self._listener = listener
 
     def send(self, message: ToWorker) -> None:
+        if isinstance(message, Neighbours):
+            return
         if isinstance(message, Join):
             if message.rank == 0:
                 self._soon(0.1, lambda: self.emit(Rendezvous("127.0.0.1", self.pid)))
@@ -125,6 +136,7 @@ class FakeRank:
 
     def _reap(self, exited: Exited) -> None:
         del self._machine.workers[self.pid]
+        self.group.scribble()
         self._listener(exited)
         if not any(rank.pid in self._machine.workers for rank in self.group.ranks):
             self.group.report_culprit()
@@ -151,10 +163,11 @@ class FakeGroup:
         self.last_reply: Message | None = None
         self.is_stuck = False  # in a collective that one rank has left
         self._conditions = machine.conditions[replica]
+        self._memory = machine.memories[replica]
         self._ledger = machine.ledger
         self._loop = asyncio.get_running_loop()
         self._launched_at = self._loop.time()
-        self._inbox: deque[Load | Plan] = deque()
+        self._inbox: deque[Load | Plan | Ping] = deque()
         self._unanswered: deque[Plan] = deque()  # launched
         self._is_scheduled = False
         self._is_asynchronous = machine.random.random() < 0.5  # as on a GPU
@@ -165,20 +178,28 @@ class FakeGroup:
         return not self.is_stuck and all(rank.is_running for rank in self.ranks)
 
     def receive(self, message: ToWorker) -> None:
-        if isinstance(message, Join):
+        if isinstance(message, Join | Neighbours):
             return
         if isinstance(message, Load):
             self._conditions.loads += 1
-            if self._conditions.loads > 1:
-                was_warm = self._launched_at + 0.1 < self._loop.time()
-                self._ledger.reach("spare promoted" if was_warm else "cold restart")
-        elif self._loaded:
+            if self._conditions.loads > 1 and self._launched_at + 0.1 < self._loop.time():
+                self._ledger.reach("spare promoted")
+        elif self._loaded and isinstance(message, Plan):
             self._loaded[1].check(message, (*self._unanswered, *self._inbox))
         self._inbox.append(message)
         self._schedule()
 
     def expect_incident(self, cause: str) -> None:
-        self._ledger.injected[cause if self._loaded else "worker failed to start"] += 1
+        """One that has run no step may be a spare, or may have been promoted since."""
+        if self._loaded and self._loaded[2].has_run:
+            self._ledger.injected[cause] += 1
+        else:
+            self._ledger.injected.update([cause, "worker failed to start", "spare lost"])
+
+    def scribble(self) -> None:
+        """A process may write to its pools up to the moment that it is gone."""
+        if self._loaded and self._loaded[2].has_run:
+            self._loaded[2].memory.scribble(self.machine.random)
 
     def fail_collectives(self) -> None:
         """The peers of a dead rank fail or hang in their collective. The host may hear of them first."""
@@ -225,6 +246,8 @@ class FakeGroup:
             answer = self._load(message)
             self._inbox.popleft()
             return answer
+        if isinstance(message, Ping):
+            return self._inbox.popleft()
         self._launch(message)
         self._inbox.popleft()
         return self._collect()
@@ -255,17 +278,24 @@ class FakeGroup:
 
     def _load(self, load: Load) -> Message:
         spec = msgspec.msgpack.decode(load.spec, type=WorkerSpec)
-        device = FakeDevice(spec, self._conditions)
+        memory = self._memory if spec.device.outlives else Memory(spec)
+        device = FakeDevice(spec, self._conditions, memory, self._ledger)
+        kind: PoolsOrigin = (
+            "inherited" if memory.has_been_loaded else "kept" if spec.device.outlives else "own"
+        )
+        memory.has_been_loaded = True
+        if self._conditions.loads > 1:
+            self._ledger.reach("memory inherited" if kind == "inherited" else "cold restart")
         if self._conditions.bad_starts:
             self._conditions.bad_starts -= 1
             if self._conditions.loads == 1 or self.machine.random.random() < 0.5:  # the first sets the canary
                 raise WorkerDeath(signal.SIGSEGV)
-            self._ledger.injected["worker failed to start"] += 1
+            self._ledger.injected.update(["worker failed to start", "spare lost"])
             self.is_stuck = True
             return Loaded([value - 1 for value in device.canary()])
         self._loaded = Executor(device), PlanAudit(spec, device, self._ledger), device
         self._ledger.note(f"worker {self.ranks[0].pid} (replica {self.replica}) is loaded")
-        return Loaded(device.canary())
+        return Loaded(device.canary(), memory=kind)
 
     def _launch(self, plan: Plan) -> None:
         if self._loaded is None:

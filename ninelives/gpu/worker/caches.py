@@ -6,7 +6,9 @@ from typing import Generic
 from ninelives.config.memory import format_bytes
 from ninelives.errors import StartupError
 from ninelives.kernels.batch import ForwardBatch
-from ninelives.kernels.interface import CacheShape, Kernels, KvCache, StatePool, T
+from ninelives.kernels.buffers import Save
+from ninelives.kernels.checksums import Labels, snapshot_label
+from ninelives.kernels.interface import Allocate, CacheShape, Kernels, KvCache, StatePool, T
 from ninelives.models.interface import KvLayer, StateLayer
 from ninelives.specs.model import AttentionSpec, RecurrentSpec
 from ninelives.specs.worker import WorkerSpec
@@ -15,16 +17,16 @@ from ninelives.specs.worker import WorkerSpec
 class Caches(Generic[T]):
     """Building one reserves the memory, or raises StartupError."""
 
-    def __init__(self, spec: WorkerSpec, kernels: Kernels[T]) -> None:
+    def __init__(self, spec: WorkerSpec, kernels: Kernels[T], allocate: Allocate | None = None) -> None:
         self.page_pools: list[KvCache[T]] = []
         self.slot_pools: list[StatePool[T]] = []
         layers: dict[int, KvLayer[T] | StateLayer[T]] = {}
         for group in spec.local.cache_groups:
             if isinstance(group, AttentionSpec):
-                self.page_pools.append(pages := _reserve_pages(spec, group, kernels))
+                self.page_pools.append(pages := _reserve_pages(spec, group, kernels, allocate))
                 layers |= {layer: KvLayer(pages, index) for index, layer in enumerate(group.layers)}
             else:
-                self.slot_pools.append(slots := _reserve_slots(spec, group, kernels))
+                self.slot_pools.append(slots := _reserve_slots(spec, group, kernels, allocate))
                 layers |= {layer: StateLayer(slots, index) for index, layer in enumerate(group.layers)}
         self.layers = [layers[layer] for layer in range(len(layers))]
 
@@ -41,28 +43,44 @@ class Caches(Generic[T]):
         for pool in self.slot_pools:
             pool.commit(batch)
 
-    def zero(self, pages: Sequence[int]) -> None:
+    def zero(self, pages: Sequence[int], first_cell: int = 0) -> None:
         for pool in self.page_pools:
-            pool.zero(pages)
+            pool.zero(pages, first_cell)
+
+    def checksum_cells(self, batch: ForwardBatch) -> None:
+        for pool in self.page_pools:
+            pool.write_checksums(batch)
+
+    def checksum_snapshots(self, saves: Sequence[Save]) -> None:
+        for pool in self.slot_pools:
+            pool.write_checksums({slot: snapshot_label(position) for _, position, slot in saves})
+
+    def page_labels(self, pages: Sequence[int]) -> list[Labels]:
+        return [pool.read_labels(pages) for pool in self.page_pools]
+
+    def slot_labels(self, slots: Sequence[int]) -> list[Labels]:
+        return [pool.read_labels(slots) for pool in self.slot_pools]
 
     def initialise(self, sources: Mapping[int, int]) -> None:
         for pool in self.slot_pools:
             pool.initialise(sources)
 
 
-def _reserve_pages(spec: WorkerSpec, group: AttentionSpec, kernels: Kernels[T]) -> KvCache[T]:
+def _reserve_pages(
+    spec: WorkerSpec, group: AttentionSpec, kernels: Kernels[T], allocate: Allocate | None
+) -> KvCache[T]:
     shape = CacheShape(
         num_layers=len(group.layers),
         num_heads=group.num_heads,
         num_kv_heads=group.num_kv_heads,
         head_dim=group.head_dim,
         page_size=spec.page_size,
-        num_pages=spec.num_pages,
+        num_pages=spec.pool_pages,
         dtype=group.dtype or spec.dtype,
     )
     try:
         with kernels.guard():
-            return kernels.kv_cache(shape)
+            return kernels.kv_cache(shape, allocate)
     except MemoryError:
         size = format_bytes(spec.num_pages * spec.page_size * spec.local.kv_bytes_per_token(spec.dtype))
         raise StartupError(
@@ -70,12 +88,14 @@ def _reserve_pages(spec: WorkerSpec, group: AttentionSpec, kernels: Kernels[T]) 
         ) from None
 
 
-def _reserve_slots(spec: WorkerSpec, group: RecurrentSpec, kernels: Kernels[T]) -> StatePool[T]:
+def _reserve_slots(
+    spec: WorkerSpec, group: RecurrentSpec, kernels: Kernels[T], allocate: Allocate | None
+) -> StatePool[T]:
     if spec.num_slots < 1:
         raise StartupError("A model with recurrent layers needs at least one state slot.")
     try:
         with kernels.guard():
-            return kernels.state_pool(group, spec.num_slots, spec.dtype)
+            return kernels.state_pool(group, spec.pool_slots, spec.dtype, allocate)
     except MemoryError:
         size = format_bytes(spec.num_slots * spec.local.state_bytes(spec.dtype))
         raise StartupError(

@@ -85,8 +85,8 @@ def _row_problem(row: Row, lease: Lease, spec: WorkerSpec) -> str | None:
         return problem
     if max(row.slack, row.drafts) > spec.max_drafts:
         return f"has {max(row.slack, row.drafts)} drafts in a row, above the limit of {spec.max_drafts}"
-    if not _all_below(row.new_pages, spec.num_pages):
-        return f"has a page outside the pool of {spec.num_pages}"
+    if not _all_below(row.new_pages, spec.pool_pages):
+        return f"has a page outside the pool of {spec.pool_pages}"
     if (count := len(lease.pages) + len(row.new_pages)) * spec.page_size < reach:
         return f"has {count} pages of {spec.page_size} tokens, too few for {reach} positions"
     if (count - 1) * spec.page_size >= spec.max_length:
@@ -117,7 +117,7 @@ def _place_problem(row: Row, lease: Lease) -> str | None:
 
 
 def _usable_slots(spec: WorkerSpec) -> int:
-    return spec.num_slots if spec.model.recurrent.layers else 0
+    return spec.pool_slots if spec.model.recurrent.layers else 0
 
 
 def _all_below(values: Sequence[int], limit: int) -> bool:

@@ -1,4 +1,4 @@
-"""Stands in for the host, so that a worker can run made-up requests before any real one holds a page."""
+"""Stands in for the host, so that a worker can run made-up requests that touch no real one's page."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -22,18 +22,21 @@ class DummyRun:
 
     def __init__(self, runner: Runner) -> None:
         spec = runner.spec
-        self.room = min(
-            spec.max_length, spec.num_pages * spec.page_size
-        )  # the positions that a lease can have
+        # Pools that outlive a worker are in another's use. Otherwise, no real request has begun yet.
+        self.pages = range(spec.pool_pages)[-spec.scratch_pages :]
+        self.slots = range(spec.pool_slots)[-spec.scratch_slots :]
+        self.room = min(spec.max_length, len(self.pages) * spec.page_size)  # the positions of one lease
         self._runner = runner
         self._epoch = next(_epochs)
-        self._pages = itertools.cycle(range(spec.num_pages))
+        self._pages = itertools.cycle(self.pages)
         self._requests: list[_Request] = []
 
     def open(self, tokens: Sequence[int], sampling: Sampling, reach: int) -> int:
         """Return a lease with pages for `reach` positions."""
         spec, lease = self._runner.spec, len(self._requests)
-        opening = Opening(lease, tuple(tokens), len(tokens), sampling, 1, lease if spec.num_slots else -1)
+        opening = Opening(
+            lease, tuple(tokens), len(tokens), sampling, 1, self.slots[lease] if self.slots else -1
+        )
         self._requests.append(
             _Request(opening, tuple(itertools.islice(self._pages, -(-reach // spec.page_size))), 0)
         )

@@ -105,7 +105,7 @@ class Graphs:
         if drafts < 0:
             return [], []
         reach = _CHECKED_STEPS * (1 + drafts)
-        most = min(spec.num_pages // -(-reach // spec.page_size), spec.num_slots or shape.rows, shape.rows)
+        most = min(len(run.pages) // -(-reach // spec.page_size), len(run.slots) or shape.rows, shape.rows)
         count = min(most, -(-shape.tokens // (1 + drafts)))
         tokens = np.random.default_rng(shape.tokens).integers(spec.model.vocab_size, size=(count, 2)).tolist()
         leases = [

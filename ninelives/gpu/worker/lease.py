@@ -32,6 +32,7 @@ class Lease:
         "seat",
         "slack",
         "slot",
+        "spoilt_from",
         "start",
         "stops",
     )
@@ -59,6 +60,7 @@ class Lease:
         # As of the last step that was collected:
         self.length = len(opening.tokens)  # of the log
         self.fault: Fault | None = None
+        self.spoilt_from: int | None = None  # see `RowResult`
         self.ended_at = math.inf  # the launch that ended its log, or failed
 
     @property

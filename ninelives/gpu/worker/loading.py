@@ -1,5 +1,7 @@
 """Loads one rank's weights into a backend."""
 
+import logging
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -7,17 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from ninelives.config.memory import format_bytes
-from ninelives.errors import StartupError
+from ninelives.errors import StartupError, UnreadableWeights
 from ninelives.kernels.interface import Kernels
 from ninelives.models.dummy import dummy_checkpoint
 from ninelives.models.interface import Model
-from ninelives.models.loader import Loader, Peers
+from ninelives.models.loader import Journal, Loader, Peers
 from ninelives.models.manifest import is_skipped
 from ninelives.models.registry import model_class
 from ninelives.specs.model import DTYPE_BYTES
 from ninelives.specs.worker import WorkerSpec
 from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.formats import load_time_format
+
+FIRST_STORAGE_PAUSE_S = 0.25
+MAX_STORAGE_PAUSE_S = 15.0
 
 
 def load_model(
@@ -27,10 +32,12 @@ def load_model(
     free_bytes: int,
     *,
     alone: bool = False,
+    journal: Journal | None = None,
+    fingerprints: dict[str, int] | None = None,
 ) -> Model[Any]:
     """A rank that is `alone` computes on its own shapes, to be checked or measured, and talks to nobody."""
     is_dummy = spec.load_format == "dummy"
-    checkpoint = dummy_checkpoint(spec.model) if is_dummy else Checkpoint.open(Path(spec.folder))
+    checkpoint = dummy_checkpoint(spec.model) if is_dummy else _await_checkpoint(spec)
     if spec.model.tie_embeddings:
         _check_tie(checkpoint)
     checkpoint.skip(lambda name: is_skipped(spec.model, name))
@@ -53,12 +60,46 @@ def load_model(
                 rank=spec.rank,
                 peers=_peers(spec, kernels, alone),
                 readers=readers,
+                journal=journal,
+                fingerprints=None if is_dummy else fingerprints,
             )
             model: Model[Any] = model_class(spec.model.family)(spec.model, loader)
     except MemoryError:
         raise StartupError(f"{shortage}; free some or use a smaller model.") from None
     checkpoint.check_all_taken()
     return model
+
+
+def inherit_model(spec: WorkerSpec, kernels: Kernels[Any], journal: Journal) -> Model[Any]:
+    """Build the model over the weights that an earlier worker loaded."""
+    with kernels.guard():
+        loader = Loader(
+            Checkpoint({}),
+            spec.model,
+            kernels,
+            lambda done, total: None,
+            shares=spec.shares,
+            rank=spec.rank,
+            peers=_peers(spec, kernels, alone=False),
+            readers=None,
+            journal=journal,
+        )
+        model: Model[Any] = model_class(spec.model.family)(spec.model, loader)
+    return model
+
+
+def _await_checkpoint(spec: WorkerSpec) -> Checkpoint:
+    due, pause_s = time.monotonic() + spec.storage_wait_s, FIRST_STORAGE_PAUSE_S
+    while True:
+        try:
+            return Checkpoint.open(Path(spec.folder))
+        except UnreadableWeights as error:
+            if (left_s := due - time.monotonic()) <= 0:
+                raise
+            if pause_s == FIRST_STORAGE_PAUSE_S:
+                logging.getLogger("ninelives").warning("%s It is waited for, up to %.0f s.", error, left_s)
+        time.sleep(min(pause_s, left_s))
+        pause_s = min(2 * pause_s, MAX_STORAGE_PAUSE_S)
 
 
 def _peers(spec: WorkerSpec, kernels: Kernels[Any], alone: bool) -> Peers[Any] | None:

@@ -19,7 +19,17 @@ from ninelives.errors import PeerLost, StartupError
 from ninelives.gpu import wire
 from ninelives.messages.base import Message
 from ninelives.messages.steps import OutOfMemory, Plan, StepResult
-from ninelives.messages.workers import Dying, Join, Load, Loaded, Starting, Stranded, ToWorker
+from ninelives.messages.workers import (
+    Dying,
+    Join,
+    Load,
+    Loaded,
+    Neighbours,
+    Ping,
+    Starting,
+    Stranded,
+    ToWorker,
+)
 from ninelives.specs.worker import WorkerSpec
 
 if TYPE_CHECKING:
@@ -35,17 +45,18 @@ class Device(Protocol):
     def launch(self, plan: Plan) -> None: ...
     def is_ready(self) -> bool: ...
     def collect(self) -> StepResult: ...
+    def use_threads(self, count: int) -> None: ...
 
 
-OpenDevice = Callable[[WorkerSpec, Callable[[int, int], None]], tuple[Device, list[float]]]
-"""Loads a model, reports its progress, and returns it with its canary."""
+OpenDevice = Callable[[WorkerSpec, Callable[[int, int], None]], tuple[Device, Loaded]]
+"""Loads a model, reports its progress, and returns it with its report."""
 
 
 class Executor:
     """Answers plans in their order. No step is retried in place, so running out of memory ends an epoch."""
 
     def __init__(self, device: Device) -> None:
-        self._device = device
+        self.device = device
         self._ended_epoch = -1
         self._owed: deque[OutOfMemory | None] = deque()  # None is a step on the device
 
@@ -57,7 +68,7 @@ class Executor:
         if plan.epoch == self._ended_epoch:
             return
         try:
-            self._device.launch(plan)
+            self.device.launch(plan)
         except MemoryError:
             self._ended_epoch = plan.epoch
             self._owed.append(OutOfMemory(plan.epoch))
@@ -66,12 +77,10 @@ class Executor:
 
     def should_collect(self) -> bool:
         """While one step runs, the next plan is worth waiting for. With two, the device has work enough."""
-        return self.in_flight > 1 or (
-            self.in_flight == 1 and (bool(self._owed[0]) or self._device.is_ready())
-        )
+        return self.in_flight > 1 or (self.in_flight == 1 and (bool(self._owed[0]) or self.device.is_ready()))
 
     def collect(self) -> StepResult | OutOfMemory:
-        return self._owed.popleft() or self._device.collect()
+        return self._owed.popleft() or self.device.collect()
 
 
 class HostSocket:
@@ -162,11 +171,15 @@ def _serve(host: HostSocket, warm_up: Callable[[], OpenDevice]) -> None:
             with host.heartbeat():
                 if group and message.rendezvous:
                     group.connect(message.rendezvous, spec)
-                device, canary = open_device(spec, host.report)
+                device, loaded = open_device(spec, host.report)
             gc.freeze()  # a full collection over torch's objects would stall a step
             executor = Executor(device)
-            host.send(Loaded(canary))
-        elif executor:
+            host.send(loaded)
+        elif isinstance(message, Ping):
+            host.send(message)
+        elif executor and isinstance(message, Neighbours):
+            executor.device.use_threads(max(1, threads // message.count))
+        elif executor and isinstance(message, Plan):
             executor.launch(message)
 
 

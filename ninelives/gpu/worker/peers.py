@@ -160,6 +160,16 @@ def first_proposal(number: int, own: list[int]) -> list[int]:
     return cast(list[int], json.loads(first))
 
 
+def least(own: list[int]) -> list[int]:
+    """The least of each value among the ranks. It waits for the device."""
+    values = torch.tensor(own, device="cuda" if distributed.get_backend() == "nccl" else "cpu")
+    try:
+        distributed.all_reduce(values, distributed.ReduceOp.MIN)
+    except RuntimeError as error:
+        raise PeerLost(_first_line(error)) from None
+    return cast(list[int], values.tolist())
+
+
 def _exchange(parts: list[Tensor], part: Tensor) -> None:
     """An all-gather from this thread. Gloo's own goes through another, which a busy machine makes dear."""
     own = distributed.get_rank()

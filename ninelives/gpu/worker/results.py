@@ -89,7 +89,7 @@ def read_rows(step: Launched, table: Ints, outputs: StepOutputs, tainted: set[in
 
 
 def result_after_end(lease: Lease) -> RowResult:
-    return RowResult(fault=lease.fault) if lease.fault else _NOTHING
+    return RowResult(fault=lease.fault, spoilt_from=lease.spoilt_from) if lease.fault else _NOTHING
 
 
 def _check_start(step: Launched, row: Row, start: int) -> None:

@@ -19,6 +19,7 @@ from ninelives.gpu.worker.results import Launched, read_rows, result_after_end
 from ninelives.gpu.worker.setup import LoadedModel
 from ninelives.gpu.worker.slots import SlotTags
 from ninelives.gpu.worker.step import PromptScore, Stepper
+from ninelives.gpu.worker.verifier import Hit, Verifier
 from ninelives.kernels.batch import ForwardBatch, Ints, StepOutputs
 from ninelives.kernels.buffers import (
     COUNT,
@@ -46,7 +47,12 @@ class Runner:
         self.loaded = loaded
         self.agree: Agree | None = None  # only a rank with peers has to
         self._drafter = open_drafter(spec, loaded)
-        self.stepper = Stepper(loaded, self._drafter)
+        self.stepper = Stepper(loaded, self._drafter, writes_checksums=spec.device.outlives)
+        self.verifier = (
+            Verifier(loaded.caches, spec.page_size, spec.pool_pages, spec.pool_slots)
+            if spec.device.outlives
+            else None
+        )
         self._grammars = Grammars(spec)
         self._epoch: int | None = None
         self._leases: dict[int, Lease] = {}
@@ -73,6 +79,8 @@ class Runner:
         step = Launched(self._launches, plan, owners, self._tags, plan.rows, owners)
         try:
             with self.loaded.kernels.guard():
+                if self.verifier and plan.openings:
+                    self._verify(step, self.verifier)
                 self._admit(step, horizon)
                 for ahead in plan.grammars:  # behind those that the step itself waits for
                     self._grammars.compile_ahead(ahead)
@@ -102,9 +110,13 @@ class Runner:
         self.launch(plan)
         return self.collect()
 
+    def use_threads(self, count: int) -> None:
+        self.loaded.kernels.use_threads(count)
+
     def _close(self, plan: Plan) -> None:
         if plan.epoch != self._epoch:
-            self._epoch, self._leases, self._tags = plan.epoch, {}, SlotTags()
+            self._epoch, self._leases = plan.epoch, {}
+            self._tags = SlotTags(self.verifier.unverified_slots if self.verifier else ())
             self._free_seats = list(range(self.spec.device.max_leases))
             self._grammars.clear()
         for closed in plan.closings:
@@ -123,47 +135,66 @@ class Runner:
             step, table, outputs = self._unlearned.popleft()
             self._drafter.learn(step.number, table, step.offer, outputs)
 
+    def _verify(self, step: Launched, verifier: Verifier) -> None:
+        """End the new leases whose cached prefixes an earlier worker has spoilt."""
+        pairs = zip(step.rows, step.leases, strict=True)
+        new = [(row, lease) for row, lease in pairs if lease.seat < 0 and row.start]
+        hits = [
+            Hit(lease.opening.tokens, row.start, row.new_pages, lease.opening.snapshot) for row, lease in new
+        ]
+        for (row, lease), spoilt_from in zip(new, verifier.verify(hits), strict=True):
+            if spoilt_from is not None:
+                lease.fault, lease.spoilt_from, lease.ended_at = "cache spoilt", spoilt_from, -1
+            elif lease.slot >= 0:
+                self._tags.record([(row.start, lease.opening.snapshot)])
+
     def _admit(self, step: Launched, horizon: int) -> None:
         """Write the new leases and pages to the device, and leave out the rows that are known to be over."""
         new: list[tuple[Lease, NewLease]] = []
-        pages = []
+        pages, fresh = [], list[int]()
         is_any_over = False
         for row, lease in zip(step.rows, step.leases, strict=True):
             if lease.seat < 0:
                 new.append((lease, lease.take_seat(heapq.heappop(self._free_seats), row.start)))
             if row.new_pages:
                 pages.append((lease.seat, len(lease.pages), row.new_pages))
-                self._add_pages(row, lease)
+                fresh += self._add_pages(row, lease)
             if row.saves:
                 lease.saves += row.saves
                 self._tags.forget(slot for _, slot in row.saves)
+                if self.verifier:
+                    self.verifier.claim_slots(slot for _, slot in row.saves)
             if lease.ended_at <= horizon:
                 is_any_over = True
         if pages:
             self.loaded.buffers.add_pages(pages)
+            if self.verifier:
+                self.verifier.claim_pages(fresh)
         if new:
             self._open(step.number, new)
         if is_any_over:
             live = [pair for pair in zip(step.rows, step.leases, strict=True) if pair[1].ended_at > horizon]
             step.rows, step.leases = [row for row, _ in live], [lease for _, lease in live]
 
-    def _add_pages(self, row: Row, lease: Lease) -> None:
-        if self._tainted:
-            # Pages that begin before the row hold a cached prefix, which other leases may be reading.
-            cached = -(-row.start // self.spec.page_size) - len(lease.pages)
-            if tainted := self._tainted.intersection(row.new_pages[max(cached, 0) :]):
-                self.loaded.caches.zero(sorted(tainted))
-                self._tainted -= tainted
+    def _add_pages(self, row: Row, lease: Lease) -> tuple[int, ...]:
+        """Return those that are fresh. The others hold a cached prefix, which other leases may be reading."""
+        fresh = row.new_pages[max(-(-row.start // self.spec.page_size) - len(lease.pages), 0) :]
+        if self._tainted and (tainted := self._tainted.intersection(fresh)):
+            self.loaded.caches.zero(sorted(tainted))
+            self._tainted -= tainted
         if lease.fault:
             self._tainted.update(row.new_pages)
         lease.pages += row.new_pages
         lease.capacity = min(len(lease.pages) * self.spec.page_size, self.spec.max_length)
+        return fresh
 
     def _open(self, number: int, new: list[tuple[Lease, NewLease]]) -> None:
         self.loaded.buffers.open([seated for _, seated in new])
         sources = {lease.slot: lease.opening.snapshot for lease, _ in new if lease.slot >= 0}
         if sources:
             self.loaded.caches.initialise(sources)
+            if self.verifier:
+                self.verifier.claim_slots(sources)
         if self._drafter:
             self._drafter.open(number, [lease.seat for lease, _ in new], sources)
         for lease, _ in new:
@@ -199,9 +230,11 @@ class Runner:
             self._choose_drafts(step, table)
         step.shape = shape = self.stepper.replays.shape_for(shape_of(table))
         loaded.model.extend_to(int(table[REACH].max()))
-        batch = loaded.buffers.fill(shape, table, _saves(unusual, table))
+        batch = loaded.buffers.fill(shape, table, saves := _saves(unusual, table))
         grammars = [index for index, _, lease in unusual if lease.constraint and table[PICKS, index]]
         hidden = self.stepper.launch(batch, partial(self._masks, step, batch, grammars) if grammars else None)
+        if saves and self.verifier:
+            loaded.caches.checksum_snapshots(saves)
         if wanted := _prompt_scores(unusual, batch):
             step.prompt_scores = list(self.stepper.score_prompts(hidden, wanted))
         if shape.picks and table[LOGPROBS].max() >= 0:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -10,12 +11,17 @@ from msgspec.structs import replace
 from ninelives import machine
 from ninelives.config.memory import format_bytes
 from ninelives.errors import StartupError
+from ninelives.gpu.vault import Vaults
 from ninelives.gpu.worker.caches import Caches
-from ninelives.gpu.worker.loading import load_model
-from ninelives.kernels import open_chosen
+from ninelives.gpu.worker.kept_pools import KeptPools
+from ninelives.gpu.worker.kept_weights import KeptWeights, NewWeights
+from ninelives.gpu.worker.loading import inherit_model, load_model
+from ninelives.kernels import open_chosen, open_mapper
 from ninelives.kernels.buffers import BatchBuffers, BatchLimits
 from ninelives.kernels.interface import Kernels, T
+from ninelives.messages.workers import PoolsOrigin
 from ninelives.models.interface import Model
+from ninelives.models.manifest import weight_bytes
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.worker import WorkerSpec
 
@@ -32,6 +38,8 @@ class LoadedModel(Generic[T]):
     caches: Caches[T]
     buffers: BatchBuffers
     logits_rows: int  # held at a time
+    fingerprints: dict[str, int]
+    memory: PoolsOrigin
 
     def slices(self, count: int) -> Iterator[slice]:
         """Cut picks into runs whose logits fit the memory that is set aside for them."""
@@ -41,8 +49,40 @@ class LoadedModel(Generic[T]):
 
 def set_up(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> LoadedModel[Any]:
     """Raises StartupError."""
-    free_bytes = _await_gpu(spec) if is_on_cuda(spec.kernels) else machine.available_bytes()
-    return assemble(spec, open_chosen(spec), on_progress, free_bytes)
+    vaults = Vaults.inherit() if spec.device.outlives else None
+    if vaults is None:
+        free_bytes = _free_bytes(spec)
+        return assemble(spec, open_chosen(spec), on_progress, free_bytes)
+    with closing(vaults.weights), closing(vaults.pools):
+        return _assemble_in(vaults, spec, on_progress)
+
+
+def _assemble_in(
+    vaults: Vaults, spec: WorkerSpec, on_progress: Callable[[int, int], None]
+) -> LoadedModel[Any]:
+    """In memory that outlives the worker. What an earlier one has left there is taken over."""
+    free_bytes = _free_bytes(spec) if vaults.weights.is_empty else 0
+    kernels = open_chosen(spec)
+    mapper, buffers = open_mapper(spec), _reserve_buffers(spec, kernels)
+    # The weights come first, because packing them takes room on the device that the pools will fill.
+    with vaults.weights.locked() as deposits:
+        fingerprints: dict[str, int] = {}
+        if deposits:
+            kept = KeptWeights.attach(kernels, mapper, deposits)
+            model, fingerprints = inherit_model(_for_loading(spec), kernels, kept), kept.once(dict)
+        else:
+            new = NewWeights(kernels, mapper, weight_bytes(spec.model, spec.share))
+            model = load_model(
+                _for_loading(spec), kernels, on_progress, free_bytes, journal=new, fingerprints=fingerprints
+            )
+            new.once(lambda: fingerprints)
+            new.deposit(vaults.weights)
+    with vaults.pools.locked() as deposits:
+        pools = KeptPools(mapper, deposits)
+        caches = Caches(spec, kernels, pools.allocate)
+        pools.deposit(vaults.pools)
+    memory: PoolsOrigin = "inherited" if pools.is_inherited else "kept"
+    return LoadedModel(kernels, model, caches, buffers, _logits_rows(spec), fingerprints, memory)
 
 
 def assemble(
@@ -53,12 +93,26 @@ def assemble(
     *,
     alone: bool = False,
 ) -> LoadedModel[Any]:
-    """The pools come first, because they fail sooner."""
-    caches, buffers = Caches(spec, kernels), _reserve_buffers(spec, kernels)
-    spec = replace(spec, model=replace(spec.model, max_length=spec.max_length))  # which sizes the rope table
-    model = load_model(spec, kernels, on_progress, free_bytes, alone=alone)
+    """In the worker's own memory. The pools come first, because they fail sooner."""
+    caches, buffers, fingerprints = Caches(spec, kernels), _reserve_buffers(spec, kernels), dict[str, int]()
+    model = load_model(
+        _for_loading(spec), kernels, on_progress, free_bytes, alone=alone, fingerprints=fingerprints
+    )
+    return LoadedModel(kernels, model, caches, buffers, _logits_rows(spec), fingerprints, "own")
+
+
+def _for_loading(spec: WorkerSpec) -> WorkerSpec:
+    """The model's length sizes the rope table."""
+    return replace(spec, model=replace(spec.model, max_length=spec.max_length))
+
+
+def _logits_rows(spec: WorkerSpec) -> int:
     rows = max(1, spec.device.logits_bytes // (4 * spec.model.vocab_size))
-    return LoadedModel(kernels, model, caches, buffers, rows - rows % 4 or rows)  # slices stay aligned
+    return rows - rows % 4 or rows  # slices stay aligned
+
+
+def _free_bytes(spec: WorkerSpec) -> int:
+    return _await_gpu(spec) if is_on_cuda(spec.kernels) else machine.available_bytes()
 
 
 def _reserve_buffers(spec: WorkerSpec, kernels: Kernels[Any]) -> BatchBuffers:

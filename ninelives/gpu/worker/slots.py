@@ -1,14 +1,15 @@
 """Knows what each slot holds. A wrong recurrent state raises nothing by itself, so it is checked."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from ninelives.gpu.worker.lease import Lease
 from ninelives.messages.steps import Row
 
 
 class SlotTags:
-    def __init__(self) -> None:
+    def __init__(self, unverified: Container[int] = ()) -> None:
+        self._unverified = unverified  # an earlier worker may have left snapshots there
         self._snapshots: dict[int, int] = {}  # the position of each that a collected step has saved
         self._owners: dict[int, Lease] = {}  # whose live state a slot holds
 
@@ -48,5 +49,5 @@ class SlotTags:
         if slot < 0:
             return "has no snapshot" if row.start else None
         if (position := self._snapshots.get(slot)) is None:
-            return f"slot {slot} holds no snapshot"
+            return None if slot in self._unverified else f"slot {slot} holds no snapshot"
         return None if position == row.start else f"slot {slot} holds the state at {position}"

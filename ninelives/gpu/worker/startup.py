@@ -1,6 +1,7 @@
 """Takes a worker from a spec to its first plan: it loads, warms up, records and runs the canary."""
 
 import logging
+import time
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -10,6 +11,7 @@ from ninelives.gpu.worker.runner import Runner
 from ninelives.gpu.worker.setup import set_up
 from ninelives.kernels.compare import Disagreement
 from ninelives.messages.steps import Sampling
+from ninelives.messages.workers import Loaded
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.worker import WorkerSpec
 
@@ -18,19 +20,26 @@ _CANARY_TOKENS = (1, 2, 3, 5)
 _CANARY_SAMPLING = Sampling(seed=9, top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=2, prompt_logprobs=0)
 
 
-def start(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> tuple[Runner, list[float]]:
-    """Return a runner that is ready for plans, and its canary. Raises StartupError."""
+def start(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> tuple[Runner, Loaded]:
+    """Return a runner that is ready for plans, and what the host must know of it. Raises StartupError."""
     runner = Runner(spec, set_up(spec, on_progress))
     prepare(runner)
-    return runner, canary(runner)
+    return runner, report(runner)
+
+
+def report(runner: Runner) -> Loaded:
+    began, answer = time.perf_counter(), canary(runner)
+    return Loaded(answer, time.perf_counter() - began, runner.loaded.fingerprints, runner.loaded.memory)
 
 
 def prepare(runner: Runner) -> None:
     spec = runner.spec
     if spec.ranks > 1:
-        from ninelives.gpu.worker.peers import first_proposal  # it imports torch
+        from ninelives.gpu.worker.peers import first_proposal, least  # they import torch
 
         runner.agree = first_proposal
+        if runner.verifier:
+            runner.verifier.least = least
     if is_on_cuda(spec.kernels):
         warm_up_prefill(runner)
     if spec.kernels == "cpu" and spec.ranks == 1:

@@ -22,7 +22,8 @@ class PromptScore(NamedTuple):
 
 
 class Stepper(Generic[T]):
-    def __init__(self, loaded: LoadedModel[T], drafter: Drafter[T] | None) -> None:
+    def __init__(self, loaded: LoadedModel[T], drafter: Drafter[T] | None, *, writes_checksums: bool) -> None:
+        self._writes_checksums = writes_checksums
         self.replays: Replays[T] = Eager()
         self._loaded = loaded
         self._kernels, self._model, self._caches = loaded.kernels, loaded.model, loaded.caches
@@ -87,3 +88,5 @@ class Stepper(Generic[T]):
             self._caches.commit(batch)
         if self._drafter:
             self._drafter.observe(batch, hidden)
+        if self._writes_checksums:
+            self._caches.checksum_cells(batch)

@@ -29,10 +29,10 @@ class MtpDrafter(Generic[T]):
         self._head = head
         self._policy = DraftPolicy(spec.device.step_cost_tokens, spec.device.max_leases, 1)
         self._depths = np.arange(spec.max_drafts, dtype=np.int32)
-        self._blank = spec.num_slots  # `_last` has a hidden state for each slot, and this row of zeros
+        self._blank = spec.pool_slots  # `_last` has a hidden state for each slot, and this row of zeros
         with loaded.kernels.guard():
             self._last = loaded.kernels.upload(
-                np.zeros((spec.num_slots + 1, spec.model.hidden_size), np.float32)
+                np.zeros((spec.pool_slots + 1, spec.model.hidden_size), np.float32)
             )
 
     def open(self, number: int, seats: Sequence[int], sources: Mapping[int, int]) -> None:

@@ -1,0 +1,38 @@
+"""Tells whether a weight that is read again is the one that was read before."""
+
+import zlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from ninelives.weights.quantised import Weight
+from ninelives.weights.stored import Stored
+
+_SLICE_BYTES = 4 << 20  # it is read twice, so it should stay in the cache
+_LINE_WORDS = 512
+
+
+def fingerprint(weights: Iterable[Weight]) -> int:
+    """Of every byte. It is made against accidents, and at the speed of memory: no forger is expected."""
+    total = 0
+    for weight in weights:
+        parts = (
+            [weight]
+            if isinstance(weight, Stored)
+            else [weight.codes, weight.scales, weight.zeros, weight.g_idx]
+        )
+        for stored in filter(None, parts):
+            total = _add(stored, zlib.crc32(f"{stored.dtype} {stored.shape}".encode(), total))
+    return total
+
+
+def _add(stored: Stored, total: int) -> int:
+    """The words are laid out in lines, and summed along both axes. So moving one changes the result too."""
+    step = max(1, _SLICE_BYTES * stored.shape[0] // max(stored.size_bytes, 1))
+    for first in range(0, stored.shape[0], step):
+        octets = np.ascontiguousarray(stored.read(slice(first, first + step))).view(np.uint8).ravel()
+        whole = len(octets) - len(octets) % (8 * _LINE_WORDS)
+        lines = octets[:whole].view(np.uint64).reshape(-1, _LINE_WORDS)
+        for part in (lines.sum(0), lines.sum(1), octets[whole:]):
+            total = zlib.crc32(part.data, total)
+    return total
