@@ -1,103 +1,114 @@
-"""Measures, through HTTP, the longest pause that streams see when the worker of a default server is killed.
+"""Measures, through HTTP, the pause that streams see when the worker of a default server dies.
 
-python benchmarks/recovery.py [MODEL] [--streams 8] [--rounds 5] [--kills 3] [-- FLAGS OF `ninelives serve`]
+python benchmarks/recovery.py [MODEL] [--context 100] [--faults SIGKILL SIGSEGV poison] [-- FLAGS OF serve]
 
-With `-- --data-parallel-size 2`, each kill strikes the replica that has the most streams.
+A signal's pause is the longest inter-token latency of any stream in its round. A poison request crashes three
+workers, and its figure is all that the slowest stream lost. Every token must match an undisturbed run.
+With `-- --data-parallel-size 2`, each signal strikes the replica that has the most streams.
 """
 
 import argparse
 import asyncio
+import random
 import signal
 import statistics
 import sys
 import time
+from collections.abc import Awaitable, Callable
 from itertools import pairwise
 
-from ninelives.chaos.live.catalogue import CHAT, Call
+from ninelives.chaos.live.catalogue import COMPLETIONS, Call
 from ninelives.chaos.live.client import Reply, difference, send
+from ninelives.chaos.live.marks import Mark
 from ninelives.chaos.live.server import Server, start_server
 from ninelives.observe.status import Status
 
-TOPICS = ("cats", "the tides", "a clock", "bread", "bees", "a lighthouse", "the moon", "a long journey")
-FIRST_KILL_TOKENS = 64
-TOKENS_A_KILL = 16
-QUIET_S = 3.0  # between rounds, for the new spare to finish its imports
-TIMEOUT_S = 300.0
+TOKENS_BEFORE = 12  # that each stream has had when the fault comes
+TIMEOUT_S = 900.0
 
 
-def make_calls(streams: int, kills: int) -> list[Call]:
-    fields = {"max_tokens": FIRST_KILL_TOKENS + TOKENS_A_KILL * (kills + 1), "ignore_eos": True}
-    asks = [f"Write story number {i}, about {TOPICS[i % len(TOPICS)]}." for i in range(streams)]
+def make_calls(streams: int, context: int, output: int) -> list[Call]:
+    prompts = [random.Random(seed).choices(range(100, 250), k=context) for seed in range(streams)]
+    fields = {"max_tokens": output, "ignore_eos": True, "logprobs": 0}
     return [
-        Call(ask, CHAT, fields | {"messages": [{"role": "user", "content": ask}], "seed": seed})
-        for seed, ask in enumerate(asks)
+        Call(str(seed), COMPLETIONS, fields | {"prompt": one, "seed": seed})
+        for seed, one in enumerate(prompts)
     ]
 
 
 def is_whole(status: Status) -> bool:
-    return all(replica.state == "serving" for replica in status.replicas)
+    has_spares = bool(status.spares)
+    return all(one.state == "serving" and one.has_standby == has_spares for one in status.replicas)
 
 
-async def run_round(server: Server, calls: list[Call], kills: int) -> tuple[list[Reply], list[float]]:
-    """Kill again as soon as every stream has had another token. Return each kill's pause."""
+async def strike(server: Server, fault: str) -> None:
+    if fault == "poison":
+        fields = {"prompt": [100, 101], "max_tokens": 4, "cache_salt": str(time.time())}
+        reply = await send(
+            server.session, Call(fault, COMPLETIONS, fields | Mark("segfault").fields()), stream=False
+        )
+        if reply.status != 422:
+            sys.exit(f"The poison request got {reply.failure or 'an answer'}.")
+        return
+    status = await server.status()
+    busiest = max(status.replicas, key=lambda replica: replica.running)
+    victim = next(worker for worker in status.workers if worker.replica == busiest.replica)
+    if not (busiest.running and server.signal(victim.pid, signal.Signals[fault])):
+        sys.exit("The streams ended before the fault; raise --output.")
+
+
+async def run_round(
+    server: Server, calls: list[Call], fault: Callable[[], Awaitable[object]]
+) -> tuple[list[Reply], list[list[float]]]:
+    """Return the replies, and each stream's inter-token latencies from the moment that all were decoding."""
+    await server.wait_for("have a standby", is_whole, TIMEOUT_S)
     arrivals: list[list[float]] = [[] for _ in calls]
-    counts, killed_at = [0] * len(calls), []
 
-    async def follow(index: int) -> Reply:
-        def on_frame(reply: Reply) -> None:
-            arrivals[index].append(time.monotonic())
-            counts[index] = reply.token_count
+    async def follow(call: Call, own: list[float]) -> Reply:
+        return await send(server.session, call, stream=True, on_frame=lambda _: own.append(time.monotonic()))
 
-        return await send(server.session, calls[index], stream=True, on_frame=on_frame)
-
-    replies = asyncio.gather(*map(follow, range(len(calls))))
-    wanted = [FIRST_KILL_TOKENS] * len(calls)
     async with asyncio.timeout(TIMEOUT_S):
-        for _ in range(kills):
-            while any(count < least for count, least in zip(counts, wanted, strict=True)):  # noqa: ASYNC110
-                await asyncio.sleep(0.005)
-            before = await server.wait_for("recover", is_whole, TIMEOUT_S)
-            busiest = max(before.replicas, key=lambda replica: replica.running)
-            if not busiest.running:
-                break  # they finished while the last victim was restarting
-            victim = next(worker for worker in before.workers if worker.replica == busiest.replica)
-            killed_at.append(time.monotonic())
-            if not server.signal(victim.pid, signal.SIGKILL):
-                sys.exit("The worker was gone before it could be killed.")
-            await server.wait_for("see its worker die", lambda now, e=before.epoch: now.epoch > e, TIMEOUT_S)
-            wanted = [count + 1 for count in counts]
+        replies = asyncio.gather(*map(follow, calls, arrivals))
+        while min(map(len, arrivals)) < TOKENS_BEFORE and not replies.done():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        await asyncio.sleep(random.random() * (arrivals[0][-1] - arrivals[0][-2]))  # anywhere in a step
+        began = time.monotonic()
+        await fault()
         done = await replies
-    gaps = [gap for times in arrivals for gap in pairwise(times)]
-    spans = pairwise([*killed_at, time.monotonic()])
-    return done, [max((b - a for a, b in gaps if began < b <= ended), default=0) for began, ended in spans]
+    return done, [[b - a for a, b in pairwise(own) if b > began] for own in arrivals]
 
 
 async def measure(arguments: argparse.Namespace) -> None:
-    calls, rounds = make_calls(arguments.streams, arguments.kills), []
-    async with start_server(["ninelives", "serve", arguments.model, *arguments.flags]) as server:
-        calm, _ = await run_round(server, calls, 0)
-        for number in range(1, arguments.rounds + 1):
-            await asyncio.sleep(QUIET_S)
-            replies, pauses = await run_round(server, calls, arguments.kills)
-            for reply, right in zip(replies, calm, strict=True):
-                if problem := reply.failure or difference(reply, right):
-                    sys.exit(f"A stream did not survive round {number}: {problem}")
-            print(f"round {number}: " + ", ".join(f"{pause:.2f} s" for pause in pauses), flush=True)
-            rounds.append(pauses)
-    firsts, laters = [pauses[0] for pauses in rounds], [pause for pauses in rounds for pause in pauses[1:]]
-    for name, pauses in (("a first kill", firsts), ("a kill right after a recovery", laters)):
-        if pauses:
-            middle = statistics.median(pauses)
-            print(f"{name}: median {middle:.2f} s, longest {max(pauses):.2f} s, of {len(pauses)} kills")
+    calls = make_calls(arguments.streams, arguments.context, arguments.output)
+    command = ["ninelives.cli.chaos_server"] if "poison" in arguments.faults else ["ninelives", "serve"]
+    async with start_server([*command, arguments.model, *arguments.flags]) as server:
+        calm, _ = await run_round(server, calls, lambda: asyncio.sleep(0))  # it fills the prefix cache too
+        _, latencies = await run_round(server, calls, lambda: asyncio.sleep(0))
+        step_s = statistics.median(one for own in latencies for one in own)
+        print(f"An ordinary step takes {step_s:.3f} s.", flush=True)
+        for fault in arguments.faults:
+            pauses = []
+            for _ in range(arguments.rounds):
+                replies, latencies = await run_round(server, calls, lambda one=fault: strike(server, one))
+                for reply, right in zip(replies, calm, strict=True):
+                    if problem := reply.failure or difference(reply, right):
+                        sys.exit(f"A stream did not survive {fault}: {problem}")
+                lost_s = (sum(own) - step_s * len(own) for own in latencies)
+                pauses.append(max(lost_s if fault == "poison" else map(max, latencies)))
+            middle, each = statistics.median(pauses), ", ".join(f"{pause:.2f}" for pause in pauses)
+            print(f"{fault}: median {middle:.2f} s, longest {max(pauses):.2f} s ({each})", flush=True)
     print(f"All {arguments.streams} streams matched the undisturbed run in every round.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--streams", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--kills", type=int, default=3, help="in each round, one right after another")
+    parser.add_argument("--streams", type=int, default=4)
+    parser.add_argument("--context", type=int, default=100, help="tokens in each prompt")
+    parser.add_argument("--output", type=int, default=48, help="tokens in each answer")
+    parser.add_argument("--rounds", type=int, default=5, help="of each fault")
+    choices = ("SIGKILL", "SIGSEGV", "SIGSTOP", "poison")
+    parser.add_argument("--faults", nargs="+", choices=choices, default=choices[:2])
     cut = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     asyncio.run(measure(parser.parse_args(sys.argv[1:cut], argparse.Namespace(flags=sys.argv[cut + 1 :]))))
 

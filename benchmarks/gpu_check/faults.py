@@ -1,11 +1,8 @@
 """Real faults of the device, under live streams."""
 
 import asyncio
-import contextlib
 import time
 from pathlib import Path
-
-import psutil
 
 from benchmarks.gpu_check.engines import GREEDY, TINY_FLAGS, prompts, watched_engine, worst_error
 from benchmarks.gpu_check.options import Checks, Figures, Options, require
@@ -14,12 +11,14 @@ from ninelives import Choice, Engine
 from tests.support.tiny import write_tiny
 
 OUTPUT_TOKENS = 300
-SPARE_WAIT_S = 60.0
+SPARE_WAIT_S = 180.0
 
 
 def checks(options: Options) -> Checks:
     return {
-        "an illegal access replaces the worker": lambda: asyncio.run(_survive(options, ILLEGAL_ACCESS, 1)),
+        "a standby goes on after an illegal access": lambda: asyncio.run(
+            _survive(options, ILLEGAL_ACCESS, 1)
+        ),
         "out of memory is recovered in place": lambda: asyncio.run(_survive(options, OUT_OF_MEMORY, 0)),
     }
 
@@ -30,10 +29,14 @@ async def _survive(options: Options, cue: str, restarts: int) -> Figures:
     flags = {"kernels": "reference"} if options.kernels == "cpu" and cue == OUT_OF_MEMORY else {}
     async with watched_engine(folder, options, **TINY_FLAGS, **flags, warm_spare=bool(restarts)) as engine:
         if restarts:
-            held = await asyncio.to_thread(_gpu_files, engine.status().spares[0].pid)
-            require(not held, f"the warm spare has opened {held}, so it may hold device memory")
+            await _await_standby(engine)
+            (folder / "model.safetensors").rename(folder / "away")  # no successor may need it
         choices = await _stream_through(engine, folder / cue)
         status = engine.status()
+        if restarts:
+            (folder / "away").rename(folder / "model.safetensors")
+            again = await engine.generate(choices[2].prompt_token_ids, max_tokens=1)
+            require(again.usage.cached_tokens > 0, "the prefix cache did not outlive the worker")
     require(not (folder / cue).exists(), "the fault was never met")
     require(status.worker_restarts == restarts, f"{status.worker_restarts} workers were replaced")
     causes = [incident.cause for incident in status.incidents]
@@ -60,13 +63,8 @@ async def _stream_through(engine: Engine, cue: Path) -> list[Choice]:
     return choices
 
 
-def _gpu_files(pid: int) -> list[str]:
-    """Wait until the process has done its imports, and list the driver's files that it has open."""
-    process, due = psutil.Process(pid), time.monotonic() + SPARE_WAIT_S
-    while process.cpu_percent(1.0) > 2 or process.status() != psutil.STATUS_SLEEPING:
-        require(time.monotonic() < due, "the warm spare never came to rest")
-    targets = []
-    for link in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(OSError):
-            targets.append(str(link.readlink()))
-    return sorted({target for target in targets if target.startswith("/dev/nvidia")})
+async def _await_standby(engine: Engine) -> None:
+    due = time.monotonic() + SPARE_WAIT_S
+    while not engine.status().replicas[0].has_standby:
+        require(time.monotonic() < due, "no standby was loaded, so memory does not outlive a worker here")
+        await asyncio.sleep(0.05)

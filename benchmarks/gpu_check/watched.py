@@ -13,6 +13,7 @@ import torch
 
 from ninelives.gpu.worker.startup import start
 from ninelives.messages.steps import Plan, StepResult
+from ninelives.messages.workers import Loaded
 from ninelives.models.dummy import Drawn
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.worker import WorkerSpec
@@ -59,7 +60,7 @@ class WatchedRunner:
         self._in_flight: deque[_Launched] = deque()
         self._last: _Launched | None = None
         with mock.patch.object(Drawn, "read", reusing_read()):
-            self._runner, self.canary = start(spec, on_progress)
+            self._runner, self.report = start(spec, on_progress)
         stepper = self._runner.stepper
         self._plan, stepper.plan = stepper.plan, self._before_pass
         self.is_ready = self._runner.is_ready
@@ -111,9 +112,9 @@ class WatchedRunner:
 
 def open_watched(
     folder: Path, spec: WorkerSpec, on_progress: Callable[[int, int], None]
-) -> tuple[WatchedRunner, list[float]]:
+) -> tuple[WatchedRunner, Loaded]:
     runner = WatchedRunner(folder, spec, on_progress)
-    return runner, runner.canary
+    return runner, runner.report
 
 
 def reusing_read() -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from benchmarks.host.model import clock_token
 from ninelives.gpu.worker.loop import run
 from ninelives.messages.steps import Plan, RowResult, StepResult
+from ninelives.messages.workers import Loaded
 
 PACE_S = 0.010
 _ENTRY = struct.Struct("ddq")
@@ -63,4 +64,4 @@ class PacedDevice:
 
 
 if __name__ == "__main__":
-    run(lambda: lambda spec, on_progress: (PacedDevice(), [0.0]))
+    run(lambda: lambda spec, on_progress: (PacedDevice(), Loaded([0.0])))

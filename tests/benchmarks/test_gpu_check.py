@@ -99,7 +99,7 @@ def test_the_stages_pass_on_the_cpu_kernels(run):
     code, found = run("--kernels", "cpu", *stages)
     assert [one for one in found.values() if one["outcome"] != "passed"] == []
     assert code == 0
-    assert "signal 11" in found["faults", "an illegal access replaces the worker"]["figures"]["detail"]
+    assert "signal 11" in found["faults", "a standby goes on after an illegal access"]["figures"]["detail"]
     assert [one["batch"] for one in found["time-hybrid", models.HYBRID]["figures"]["batches"]] == [1, 2, 4]
 
 

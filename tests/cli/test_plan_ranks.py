@@ -116,7 +116,11 @@ def test_workers_on_one_machine_share_its_memory_and_those_on_devices_do_not(con
 
     machine, flags = Memory(16 * GIB, 16 * GIB), {"tensor_parallel_size": 4, "data_parallel_size": 2}
     assert 11 * GIB < 8 * filled(machine, **flags) < 12 * GIB
-    assert 14 * GIB < filled(Memory(16 * GIB, 16 * GIB, is_dedicated=True), **flags) <= 15 * GIB
+    assert (
+        14 * GIB
+        < filled(Memory(16 * GIB, 16 * GIB, is_dedicated=True), warm_spare=False, **flags)
+        <= 15 * GIB
+    )
     with pytest.raises(StartupError, match="The weights of the 32 workers on this machine take"):
         filled(machine, tensor_parallel_size=4, data_parallel_size=8)
 

@@ -41,8 +41,8 @@ async def replicas(count=2, *, bad_starts=0, **flags):
     deployment = deploy(EngineSettings(data_parallel_size=count, step_timeout=5.0, **flags))
     ledger, generation = Ledger(0), {"eos_token_id": [model.END_OF_TEXT]}
     machine = Machine(Random(0), ledger, deployment)
-    machine.conditions[-1].bad_starts = bad_starts
-    tree = Tree(deployment, byte_tokenizer(), machine.launch)
+    machine.conditions[count - 1].bad_starts = bad_starts
+    tree = Tree(deployment, byte_tokenizer(), machine)
     try:
         await tree.start()
         yield (
@@ -64,7 +64,7 @@ def restarts(engine):
 
 @simulated
 async def test_a_restarted_replica_takes_its_share_of_the_queue():
-    async with replicas(max_num_seqs=2) as (engine, machine):
+    async with replicas(max_num_seqs=2, warm_spare=False) as (engine, machine):
         prompts = [[token] for token in range(1, 41)]
         async with engine.stream(prompts, **LONG) as stream:
             assert loads(engine) == [20, 20]
@@ -74,6 +74,17 @@ async def test_a_restarted_replica_takes_its_share_of_the_queue():
             await asyncio.sleep(3)
             assert [replica.running > 0 for replica in engine.status().replicas] == [True, True]
             assert all(len(choice.token_ids) == 60 for choice in (await stream.result()).choices)
+
+
+@simulated
+async def test_streams_stay_with_a_standby_that_has_their_pages():
+    async with replicas() as (engine, machine):
+        await asyncio.sleep(1)
+        async with engine.stream([[1], [2], [3], [4]], **LONG) as stream:
+            await anext(stream)
+            machine.workers[engine.status().workers[0].pid].receive_signal(signal.SIGSEGV)
+            await asyncio.sleep(0.3)
+            assert (loads(engine), restarts(engine)) == ([2, 2], [1, 0])
 
 
 @simulated

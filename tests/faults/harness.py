@@ -94,6 +94,8 @@ def changes(before, after):
     names = ("worker_restarts", "core_restarts", "requests_resumed", "requests_quarantined")
     found = {name: after[name] - before[name] for name in names}
     found["causes"] = [one["cause"] for one in after["incidents"] if one not in before["incidents"]]
+    # Poison scribbles on the pools, and that is found only when a page is next hit.
+    found["causes"] = [cause for cause in found["causes"] if cause != "cache spoilt"]
     return {name: value for name, value in found.items() if value}
 
 

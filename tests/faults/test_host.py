@@ -1,7 +1,6 @@
 """The host's own life: its health probes, giving up, draining, and what it leaves behind."""
 
 import asyncio
-import shutil
 import signal
 
 import psutil
@@ -18,6 +17,7 @@ from tests.faults.harness import (
     frozen,
     is_gone,
     kill,
+    pids,
     serving,
     spare_pid,
     worker_pid,
@@ -63,15 +63,16 @@ async def test_the_health_probes_follow_the_server_from_loading_to_stuck_and_bac
 
 
 @pytest.mark.slow
-async def test_the_server_gives_up_after_five_restarts_in_a_row(tiny, tmp_path):
-    folder = shutil.copytree(tiny, tmp_path / "model")
-    with paced_server(folder) as server:
+async def test_the_server_gives_up_after_five_restarts_in_a_row(tiny):
+    with paced_server(tiny) as server:
         streams = await Streams(server.url, CALLS).grow()
-        (folder / "model.safetensors").unlink()
         with frozen(spare_pid(server)):
-            kill(worker_pid(server))
+            kill(last := worker_pid(server))
             waiting = asyncio.create_task(ask(server.url, CALLS[0]))
             await until(lambda: server.status()["requests"]["queued"] == 10)
+            for _ in range(5):  # each successor, while it is still starting
+                server.wait_for(lambda: pids(server.status()["workers"]) not in ([], [last]))
+                kill(last := worker_pid(server))
         assert (await waiting).status == 503
         assert {(reply.error["code"], reply.broken) for reply in await streams.replies()} == {(503, None)}
         assert await exit_status(server) == 1
@@ -80,10 +81,10 @@ async def test_the_server_gives_up_after_five_restarts_in_a_row(tiny, tmp_path):
         assert "gave up after 5 restarts" in server.log().splitlines()[-1]
 
 
-async def test_a_library_that_gave_up_raises_engine_failed_and_is_unhealthy(tiny, tmp_path):
-    folder, others = shutil.copytree(tiny, tmp_path / "model"), set(psutil.Process().children())
-    async with open_engine(folder, calm=False) as engine, asyncio.timeout(120):
-        (folder / "model.safetensors").unlink()
+async def test_a_library_that_gave_up_raises_engine_failed_and_is_unhealthy(tiny):
+    others = set(psutil.Process().children())
+    async with open_engine(tiny, calm=False, warm_spare=False) as engine, asyncio.timeout(120):
+        engine._tree._launcher._arguments = ("no_such_worker",)
         kill(engine.status().workers[0].pid)
         for _ in ("while it restarts", "once it has given up"):
             with pytest.raises(ninelives.EngineFailed, match="5 restarts"):

@@ -1,7 +1,6 @@
 """Two replicas behind one port, and one of them dies."""
 
 import asyncio
-import shutil
 
 import pytest
 
@@ -93,11 +92,13 @@ async def test_poison_its_choices_and_its_repeats_crash_one_replica_only(pair, c
 
 
 @pytest.mark.slow
-async def test_the_engine_outlives_one_replica_but_not_both(tiny, tmp_path):
-    folder = shutil.copytree(tiny, tmp_path / "model")
-    async with harness_engine(folder, data_parallel_size=2) as engine, serving(engine) as (url, _):
+async def test_the_engine_outlives_one_replica_but_not_both(tiny):
+    async with (
+        harness_engine(tiny, data_parallel_size=2, warm_spare=False) as engine,
+        serving(engine) as (url, _),
+    ):
         calm = await Streams(url, CALLS).answers()
-        (folder / "model.safetensors").unlink()
+        engine._tree._launcher._arguments = ("no_such_worker",)
         kill(engine.status().workers[1].pid)
         await until(lambda: engine.status().replicas[1].state == "failed", timeout_s=180)
         assert (engine.status().state, engine.status().incidents[-1].cause) == ("serving", "replica gave up")

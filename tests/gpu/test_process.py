@@ -23,7 +23,7 @@ async def test_a_sigkill_is_the_kernels_if_its_count_of_kills_has_risen(monkeypa
     monkeypatch.setattr(oom, "count_kills", itertools.count(5, kills).__next__)
     heard = asyncio.Queue()
     async with aclosing(Processes("ninelives.gpu.worker", "cpu")) as processes, asyncio.timeout(60):
-        worker = processes.launch()
+        worker = processes.launch(0)
         worker.listen(heard.put_nowait)
         if by_host:
             worker.kill()
@@ -31,7 +31,7 @@ async def test_a_sigkill_is_the_kernels_if_its_count_of_kills_has_risen(monkeypa
             os.kill(worker.pid, signal.SIGKILL)
         while not isinstance(message := await heard.get(), Exited):
             pass
-    assert message == Exited(-signal.SIGKILL, loss)
+    assert message == Exited(-signal.SIGKILL, loss, drops_memory=loss is not None)
 
 
 async def test_a_worker_that_spoke_on_after_anothers_kill_is_not_taken_for_the_kernels_victim(monkeypatch):
@@ -39,7 +39,7 @@ async def test_a_worker_that_spoke_on_after_anothers_kill_is_not_taken_for_the_k
     monkeypatch.setattr(oom, "count_kills", lambda: kills)
     monkeypatch.setattr(oom, "RECOUNT_S", 0)
     async with aclosing(Processes("tests.gpu.beating")) as processes, asyncio.timeout(60):
-        worker, kills = processes.launch(), 6
+        worker, kills = processes.launch(0), 6
         worker.listen(heard.put_nowait)
         for _ in range(2):
             await heard.get()

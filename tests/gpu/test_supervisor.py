@@ -2,10 +2,12 @@
 
 import asyncio
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from ninelives.gpu import supervisor as module
+from ninelives.gpu.first_load import FirstLoad
 from ninelives.messages.workers import Dying, Exited, Loaded, Starting
 from tests.gpu.worker.driving import worker_spec
 
@@ -30,7 +32,13 @@ def posted():
 async def worker_supervisor(tiny, posted, monkeypatch):
     monkeypatch.setattr(module, "MAX_START_S", 0.001)
     made = module.WorkerSupervisor(
-        worker_spec(tiny), Puppet, posted.append, warm_spare=True, step_timeout_s=600
+        0,
+        worker_spec(tiny),
+        SimpleNamespace(launch=lambda replica: Puppet()),
+        posted.append,
+        FirstLoad(worker_spec(tiny)),
+        warm_spare=True,
+        step_timeout_s=600,
     )
     with closing(made):
         made.start()

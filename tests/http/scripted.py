@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ninelives.gpu.worker.loop import run
 from ninelives.messages.steps import RowResult, Score, StepResult
+from ninelives.messages.workers import Loaded
 
 MODULE = "tests.http.scripted"
 REPLIES = "replies.json"  # token ids for each request to come; the last are repeated
@@ -79,11 +80,11 @@ class Gated:
 def open_device(spec, on_progress):
     folder = Path(spec.folder)
     if (folder / REPLIES).exists():
-        return Gated(Scripted(folder), folder / STEPS), [0.0]
+        return Gated(Scripted(folder), folder / STEPS), Loaded([0.0])
     from ninelives.gpu.worker.startup import start
 
-    runner, canary = start(spec, on_progress)
-    return Gated(runner, folder / STEPS), canary
+    runner, loaded = start(spec, on_progress)
+    return Gated(runner, folder / STEPS), loaded
 
 
 if __name__ == "__main__":

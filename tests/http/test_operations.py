@@ -52,7 +52,7 @@ def site(tiny, tmp_path_factory):
 @pytest.fixture
 def connect(site):
     def session():
-        connector = aiohttp.TCPConnector(ssl=site.tls, force_close=True)
+        connector = aiohttp.TCPConnector(ssl=site.tls)
         return aiohttp.ClientSession(site.server.url, connector=connector, headers={"x-api-key": KEY})
 
     return session
@@ -87,11 +87,7 @@ async def test_the_operators_routes_answer(connect, tiny, root):
         status, refusal = await fetch(
             session, f"{root}/scale_elastic_ep", "POST", json={"new_data_parallel_size": 2}
         )
-        assert (status, refusal["error"]["type"], refusal["error"]["code"]) == (
-            501,
-            "NotImplementedError",
-            501,
-        )
+        assert status == 403 and "--admin-key" in refusal["error"]["message"]
         model_cards = (await fetch(session, f"{root}/v1/models"))[1]["data"]
     assert [
         (model_card["id"], model_card["root"], model_card["max_model_len"]) for model_card in model_cards

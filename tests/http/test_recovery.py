@@ -1,5 +1,6 @@
 """Streams with a JSON schema, on each API at once, through a worker that is killed under them."""
 
+import itertools
 import json
 import os
 import signal
@@ -69,8 +70,8 @@ def test_a_stream_with_a_schema_survives_a_killed_worker_on_each_api(tmp_path):
             server.wait_for(
                 lambda: sum(map(server.status()["requests"].get, ("queued", "running"))) == len(apis)
             )
-            allow(30)
-            server.wait_for(lambda: all(len(text) > 20 for text in texts.values()))
+            steps = itertools.count(1)  # one at a time, since grammars compile meanwhile
+            server.wait_for(lambda: all(len(text) > 20 for text in texts.values()) or allow(next(steps)))
             assert not any(reader.done() for reader in readers)
             os.kill(server.status()["workers"][0]["pid"], signal.SIGKILL)
         for reader in readers:

@@ -14,6 +14,7 @@ from ninelives.config.backend import expected_memory
 from ninelives.config.files import read_model
 from ninelives.config.memory import GIB
 from ninelives.config.operations import provider
+from ninelives.config.pools import CONTEXT_BYTES
 from ninelives.config.resolve import resolve
 from ninelives.config.settings import EngineSettings
 from ninelives.gpu.worker import setup
@@ -125,7 +126,9 @@ def start(tiny, tmp_path, monkeypatch):
     ids=str,
 )
 async def test_the_pools_take_what_the_profile_leaves(start, changes, planned):
-    worker = (await start(**changes)).worker
+    with_standby = (await start(**changes)).worker.device.planned_bytes
+    assert with_standby == pytest.approx((planned - 5) * GIB - CONTEXT_BYTES, abs=1 << 20)
+    worker = (await start(**changes, warm_spare=False)).worker
     assert worker.device.planned_bytes == pytest.approx(planned * GIB, abs=1 << 20)
     assert worker.num_pages * 16 * worker.model.kv_bytes_per_token("bfloat16") > (planned - 0.01) * GIB
 
@@ -163,9 +166,16 @@ async def test_a_graph_that_fails_is_left_out_and_a_second_ends_them_all(start):
         await start(lambda task, spec: task == 8, is_named=True)
 
 
-async def test_a_gpu_that_cannot_be_opened_leaves_the_work_to_the_cpu(start):
-    worker = (await start(lambda task, spec: task == tasks.OPEN and spec.kernels != "cpu")).worker
-    assert (worker.kernels, worker.max_step_tokens, worker.device.graph_sizes) == ("cpu", 256, ())
+async def test_a_gpu_that_cannot_be_opened_is_refused_with_the_way_out(start):
+    with pytest.raises(StartupError, match=r"The triton kernels cannot run: .*use --kernels cpu"):
+        await start(lambda task, spec: task == tasks.OPEN)
+
+
+@pytest.mark.parametrize("failing", [tasks.CHECKSUMS, tasks.OUTLIVING])
+async def test_a_gpu_whose_memory_cannot_outlive_a_worker_reloads_and_has_no_standby(start, caplog, failing):
+    device = (await start(lambda task, spec: task == failing)).worker.device
+    assert not device.outlives and device.planned_bytes == pytest.approx(67 * GIB, abs=1 << 20)
+    assert sum("Memory cannot outlive a worker here: it crashed." in line for line in caplog.messages) == 1
 
 
 def test_a_new_worker_waits_for_the_memory_of_the_dead_one(tiny, monkeypatch):

@@ -32,7 +32,8 @@ async def until(condition, timeout_s=60):
 @asynccontextmanager
 async def open_engine(model, *, calm=True, **flags):
     """`Engine.open`. The pool must end whole and, if `calm`, nothing may have been recovered."""
-    async with ninelives.Engine.open(model, **({"warm_spare": not calm} | flags)) as engine:
+    defaults = {"warm_spare": False, "step_timeout": 300} if calm else {}
+    async with ninelives.Engine.open(model, **(defaults | flags)) as engine:
         yield engine
         if engine.status().state != "failed":
             await until(lambda: is_at_rest(msgspec.to_builtins(engine.status())))

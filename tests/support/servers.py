@@ -14,6 +14,7 @@ from pathlib import Path
 from tests.support.engines import check_calm, is_at_rest
 
 SERVE = ("ninelives", "serve")
+CALM = ("--no-warm-spare", "--step-timeout", "300")  # some tests freeze its worker, to keep calls waiting
 
 
 class Server:
@@ -63,7 +64,7 @@ def run_server(model, *flags, calm=True, wait=True, command=SERVE, env=None):
     """Serve on a free port. A calm server must end whole, having recovered nothing."""
     flags = [str(flag) for flag in flags]
     key = {"x-api-key": flags[flags.index("--api-key") + 1]} if "--api-key" in flags else {}
-    words = [*command, str(model), "--port", "0", *(["--no-warm-spare"] if calm else []), *flags]
+    words = [*command, str(model), "--port", "0", *(CALM if calm else ()), *flags]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             [sys.executable, "-m", *words], stdout=log, stderr=log, env=env, start_new_session=True

@@ -12,11 +12,14 @@ from ninelives.blocks.slots import Slots
 from ninelives.chaos.sim.run import simulate
 from ninelives.core.epoch import Epoch
 from ninelives.core.recovery import CrashIsolator, Quarantine, Recovery
-from ninelives.core.router import Router
+from ninelives.core.replicas import Replicas
+from ninelives.core.router import Router, _choice_groups
 from ninelives.core.supervisor import Core
+from ninelives.gpu.first_load import FirstLoad
 from ninelives.gpu.group import WorkerGroup
 from ninelives.gpu.step import GpuStep
 from ninelives.gpu.supervisor import WorkerSupervisor
+from ninelives.gpu.worker.verifier import Verifier
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.lifecycle.tenants import PoisonRation
@@ -32,9 +35,9 @@ BUGS = {
     "a shared page freed by its first user": (Pages.deallocate, "self.ref_counts[page] > 1", "False"),
     "a leak on cancel": (RequestSupervisor.stop, "Withdraw([request.id for request in live]), ", ""),
     "publishing before retirement": (
-        Scheduler._retire,
-        "sequence.commit(computed,",
-        "sequence.commit(min(sequence.planned, sequence.known),",
+        Sequence.retire,
+        "self.computed = row.end if",
+        "self.computed = min(self.planned, self.known) if",
     ),
     "an evicted page left in the index": (Pages.allocate, "self.remove_from_index(page)", "pass"),
     "a hit across salts": (PromptKey.extra_keys, "self.scope()", "b''"),
@@ -66,8 +69,8 @@ BUGS = {
     "a slot that keeps its last owner's state": (Slots.open, "if restored else -1", "if restored else 0"),
     "a hit on KV past the deepest snapshot": (
         PrefixCache.open,
-        "hits = matched[:depth]",
-        "hits = matched",
+        "hits, digest = matched[:depth],",
+        "hits, digest = matched,",
     ),
     "a snapshot taken at the row's end": (
         Slots.plan_saves,
@@ -79,7 +82,7 @@ BUGS = {
         "snapshots.add(digest, slot, Kind.EXPENDABLE)",
         "snapshots.add(digest, lease.slot, Kind.EXPENDABLE); lease.slot = slot",
     ),
-    "a non-finite row's earlier pages kept": (PrefixCache.release, "if corrupt:", "if False:"),
+    "a non-finite row's earlier pages kept": (PrefixCache.release, "0 if message.corrupt", "0 if False"),
     "a non-finite row's snapshots kept": (Slots.release, "if corrupt:", "if False:"),
     "no snapshot at a branch point": (Slots._branch_points, ">= self.spacing.min_gain", "< 0"),
     "restarts forgiven on a broken machine": (
@@ -97,7 +100,11 @@ BUGS = {
         "self.planned += len(tokens) - 1",
         "self.planned += row.drafts",
     ),
-    "rejected drafts published": (Sequence.retire, "return self.known - 1", "return self.known"),
+    "rejected drafts published": (
+        Sequence.retire,
+        "self.computed = self.known - 1",
+        "self.computed = self.known",
+    ),
     "drafts in flight forgotten": (Sequence.launch, "self.slack += row.drafts", "self.slack = row.drafts"),
     "no pages for the drafts in flight": (
         BlockPool._extend_leases,
@@ -134,7 +141,36 @@ BUGS = {
         "in self._queues.items() if tenant.seats or not self.running",
     ),
     "a skipped mask that fails its request": (Scheduler._retire, ', "mask skipped")', ",)"),
-    "a wrong canary accepted": (WorkerSupervisor._check_canary, "self._canary or canary", "canary"),
+    "a wrong canary accepted": (
+        FirstLoad.check,
+        "self._first or loaded",
+        "loaded",
+    ),
+    "a page's check skipped": (Verifier._first_wrong_cell, "if len(wrong)", "if False"),
+    "a snapshot's check skipped": (Verifier.verify, "if hit.snapshot in slots:", "if False:"),
+    "a live state trusted": (
+        Slots.release,
+        "self._touch(lease.kept)",
+        "[self._snapshots.add(digest, lease.slot, Kind.OUTPUT) or setattr(lease, 'slot', self._free.pop())"
+        " for digest in lease.digests[-1:] if self._free and digest not in self._snapshots]",
+    ),
+    "a successor that starts too soon": (
+        WorkerSupervisor._kill,
+        "child.worker.kill()",
+        "child.worker.kill(); self._loop.call_soon(self._on_message, child, Exited(-9))",
+    ),
+    "a spoilt page left in the index": (PrefixCache.release, "else message.spoilt_from", "else None"),
+    "a replica that is never tried again": (
+        Replicas.on_give_up,
+        "self._retry_later(failure.replica)",
+        "pass",
+    ),
+    "a replica that serves before its health check": (
+        Core.put_on_trial,
+        "self._restart_policy.put_on_trial()",
+        "pass",
+    ),
+    "streams left on a replica that is removed": (Core.leave, "Deliver(recalls), ", ""),
     "streams that wait for the restart": (Router._rebalance, "effects += self._fail_over(core)", "pass"),
     "a suspect moved": (CrashIsolator.record_fault, "not may_leave or request in self._suspects", "False"),
     "a suspect's duplicate sent elsewhere": (
@@ -143,7 +179,7 @@ BUGS = {
         "None",
     ),
     "the choices of a call split up": (
-        Router._place_arrivals,
+        _choice_groups,
         'groupby(jobs, attrgetter("key"))',
         "((job.request, [job]) for job in jobs)",
     ),
@@ -161,7 +197,7 @@ BUGS = {
     ),
     "a quarantine for each replica": (
         Tree._make_core,
-        "worker_supervisor, quarantine,",
+        "worker_supervisor, self._quarantine,",
         "worker_supervisor, Quarantine(),",
     ),
     "one replica that ends the engine": (Router._lose_replica, "all(core.has_failed", "any(core.has_failed"),
@@ -170,10 +206,10 @@ BUGS = {
     "a route that ignores load": (Router._place, "REQUEST_TOKENS * self._loads[core] - saved", "-saved"),
     "a route that ignores the cache": (Router._place, "if self._has_caches", "if False"),
     "a session forgotten": (Router._place, "if job.session:", "if False:"),
-    "a pin ignored": (Router._candidates, "group.job.replica is not None", "False"),
+    "a pin ignored": (Router._candidates, "self._serving(group.job.replica)", "None"),
     "a pin held while its replica is down": (
         Router._candidates,
-        "and self._cores[group.job.replica].is_accepting",
+        " and core.is_accepting",
         "",
     ),
     "an admission under the wrong replica": (Scheduler._plan, "self._policy.replica", "0"),

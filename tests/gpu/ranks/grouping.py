@@ -32,7 +32,7 @@ class Ranks:
         return self._runner.run(self._ask(plan, StepResult))
 
     async def _launch(self, processes):
-        group = processes.launch(self.count)
+        group = processes.launch(0)
         group.listen(self._heard.put_nowait)
         return group
 
@@ -47,7 +47,7 @@ class Ranks:
 
 @contextmanager
 def open_ranks(count):
-    processes = Processes(*ALWAYS_DRAFTING, "cpu")
+    processes = Processes(*ALWAYS_DRAFTING, "cpu", ranks=count)
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         try:
             yield Ranks(runner, processes, count)

@@ -54,8 +54,8 @@ def check_replaced(server, before, ranks, cause, detail=""):
 
 def test_every_socket_is_on_loopback_and_every_group_has_its_own_rendezvous(server):
     ranks, spares = ranks_of(server), ranks_of(server, "spares")
-    server.wait_for(lambda: listening(spares[0]))
-    assert [len(listening(pid)) for pid in (*ranks, *spares)] == [2, 1, 1, 0]  # the store, and gloo
+    server.wait_for(lambda: server.status()["replicas"][0]["has_standby"])
+    assert [len(listening(pid)) for pid in (*ranks, *spares)] == [2, 1, 2, 1]  # the store, and gloo
     assert [address.port for address in listening(server.process.pid)] == [urlsplit(server.url).port]
     for pid in (server.process.pid, *ranks, *spares):
         for one in psutil.Process(pid).net_connections():

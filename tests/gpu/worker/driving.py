@@ -33,7 +33,7 @@ def load(spec: WorkerSpec) -> Runner:
 
 
 def canary_of(spec: WorkerSpec) -> list[float]:
-    return start(spec, lambda done, total: None)[1]
+    return start(spec, lambda done, total: None)[1].canary
 
 
 def random_tokens(count: int, seed: int = 0, below: int = 256) -> list[int]:

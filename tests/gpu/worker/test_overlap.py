@@ -23,7 +23,7 @@ from ninelives.kernels.cpu.backend import CpuKernels
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Job, Output, Submit, Withdraw
 from ninelives.messages.steps import Opening, Plan, Row, Sampling
-from ninelives.messages.workers import Load
+from ninelives.messages.workers import Load, Loaded
 from ninelives.scheduler.scheduler import Policy, Scheduler
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.speculation import Speculation
@@ -203,7 +203,7 @@ def test_the_loop_takes_the_next_plan_from_its_socket_before_it_waits(tiny, monk
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
     def open_device(spec, on_progress):
-        return Runner(spec, assemble(spec, kernels, on_progress, 1 << 40)), []
+        return Runner(spec, assemble(spec, kernels, on_progress, 1 << 40)), Loaded([])
 
     with ours, host._socket, pytest.raises(ConnectionError):
         ours.sendall(b"".join(map(wire.frame, [Load(msgspec.msgpack.encode(spec)), *plans])))
