@@ -8,6 +8,7 @@ from ninelives.errors import (
     EngineFailed,
     InvalidRequest,
     NinelivesError,
+    OtherModel,
     RequestFailed,
     RequestQuarantined,
     StartupError,
@@ -17,6 +18,7 @@ from ninelives.errors import (
 __all__ = [
     "Choice",
     "Delta",
+    "DeltaRecord",
     "Engine",
     "EngineBusy",
     "EngineFailed",
@@ -25,9 +27,11 @@ __all__ = [
     "NinelivesError",
     "OpenRequest",
     "Options",
+    "OtherModel",
     "Rendered",
     "RequestFailed",
     "RequestQuarantined",
+    "RequestRecord",
     "Result",
     "StartupError",
     "Status",
@@ -41,6 +45,7 @@ __all__ = [
 if TYPE_CHECKING:
     from ninelives.engine import Engine
     from ninelives.lifecycle.options import Options
+    from ninelives.lifecycle.record import DeltaRecord, RequestRecord
     from ninelives.lifecycle.results import (
         Choice,
         Delta,
@@ -56,8 +61,10 @@ if TYPE_CHECKING:
     from ninelives.observe.status import Status
 else:
     _HOMES = {
+        "DeltaRecord": "lifecycle.record",
         "Engine": "engine",
         "Options": "lifecycle.options",
+        "RequestRecord": "lifecycle.record",
         "Stream": "lifecycle.stream",
         "Status": "observe.status",
     }

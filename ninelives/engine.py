@@ -19,6 +19,8 @@ from ninelives.config.settings import EngineSettings, read_settings
 from ninelives.lifecycle.costs import MAX_WEIGHED_ITEMS, held_bytes, weigh
 from ninelives.lifecycle.grammars import GrammarChecker
 from ninelives.lifecycle.options import LARGE_OPTIONS, MAX_BATCH_SIZE, MAX_TOKENIZED
+from ninelives.lifecycle.record import RequestRecord
+from ninelives.lifecycle.replay import check_origin, replay, replaying_bytes
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import OpenRequest, Rendered, Result
 from ninelives.lifecycle.stream import READERS_PER_PASS, Stream
@@ -83,6 +85,11 @@ class Engine:
     def max_model_len(self) -> int:
         """The most tokens that a prompt and its answer may have together."""
         return self._deployment.worker.max_length
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the weights, the tokenizer and the chat template. A call resumes only where it is the same."""
+        return self._deployment.fingerprint
 
     @property
     def memory_budget(self) -> MemoryBudget:
@@ -194,14 +201,30 @@ class Engine:
     def _stream(self, prompt: object, options: dict[str, Any], *, is_chat: bool) -> Stream:
         charge = self._account_of(options.pop("tenant", None)).charge()
 
-        async def start() -> list[Request]:
+        async def start(record: RequestRecord | None) -> list[Request]:
+            if record:
+                check_origin(record, self._deployment)
             valids = await self._check(prompt, options, charge, is_chat=is_chat, will_run=True)
+            replayed = await self._replay(record, valids, charge.account) if record else []
             charge.account.check()
-            return self._tree.submit(valids, charge.account.tenant)
+            return self._tree.submit(valids, charge.account.tenant, replayed)
 
         timeout_s, timings = self._deployment.settings.queue_timeout, self._tree.requests.timings
         stop, validate = self._tree.stop, partial(self._grammars.validate, charge.account.tenant)
-        return Stream(start, stop, self._tokenizer, timeout_s, self._readers, charge, timings, validate)
+        tokenizer, readers = self._tokenizer, self._readers
+        return Stream(start, stop, tokenizer, timeout_s, readers, charge, timings, validate, self.fingerprint)
+
+    async def _replay(
+        self, record: RequestRecord, valids: list[ValidRequest], account: Account
+    ) -> list[Request]:
+        vocab_size = self._deployment.worker.model.vocab_size
+        async with self._preparing(account):
+            work = partial(replay, record, valids, self._tokenizer, vocab_size)
+            size_bytes = replaying_bytes(record, valids[0])
+            replayed = await self._compute(work, account, size_bytes)
+            with account.charge(size_bytes):  # until the stream charges for the logs
+                await self._grammars.check_outputs(account.tenant, replayed)
+        return replayed
 
     async def _render(self, prompt: object, options: dict[str, Any], *, is_chat: bool) -> list[Rendered]:
         with self._account_of(options.pop("tenant", None)).charge() as charge:

@@ -29,6 +29,10 @@ class OverBudget(TooLarge):
     """The call needs more of the host's memory budget than any one call may have."""
 
 
+class OtherModel(InvalidRequest):
+    """A call's record was made with another model or another release, so this engine cannot go on with it."""
+
+
 class RequestFailed(NinelivesError):
     """This request could not be finished. The engine and its other requests carry on."""
 

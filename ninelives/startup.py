@@ -16,6 +16,7 @@ from ninelives.cluster.cluster import Cluster
 from ninelives.cluster.launcher import open_launcher
 from ninelives.config.backend import expected_memory, useful_sizes
 from ninelives.config.files import file_notices, read_model
+from ninelives.config.fingerprint import fingerprint
 from ninelives.config.memory import Memory, format_bytes, machine_memory
 from ninelives.config.pools import RESERVED_BYTES
 from ninelives.config.resolve import Deployment, resolve
@@ -93,7 +94,8 @@ async def _prepare(model: str, settings: EngineSettings, launch: Launcher) -> Pr
     log.info("chose the parsers", tool_call_parser=text.tool_parser, reasoning_parser=text.reasoning_parser)
     notices = await _in_thread(file_notices, folder, deployment.worker.model, settings)
     deployment = text.complete(replace(deployment, notices=deployment.notices + notices))
-    return Prepared(deployment, text.tokenizer, generation)
+    served = await _in_thread(fingerprint, folder, deployment.settings, generation, text.digest)
+    return Prepared(replace(deployment, fingerprint=served), text.tokenizer, generation)
 
 
 def read_draft(source: Source, settings: EngineSettings) -> tuple[Path, Deployment, dict[str, Any]]:

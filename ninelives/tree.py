@@ -96,12 +96,15 @@ class Tree:
         except Exception as error:
             self._on_supervisor_error(error)
 
-    def submit(self, valids: Sequence[ValidRequest], tenant: str = "") -> list[Request]:
+    def submit(
+        self, valids: Sequence[ValidRequest], tenant: str = "", replayed: Sequence[Request] = ()
+    ) -> list[Request]:
         self.post(*self.requests.make_room(tenant, len(valids)))
         if self.failure:
             raise EngineFailed(self.failure)
-        requests, submit = self.requests.spawn(valids, tenant)
-        self.post(*(arrival(request, tenant) for request in requests), submit)
+        requests, submit = self.requests.spawn(valids, tenant, replayed)
+        if submit.jobs:
+            self.post(*(arrival(one, tenant) for one in requests if not one.finish_reason), submit)
         return requests
 
     def stop(self, requests: Sequence[Request], error: NinelivesError | None) -> None:

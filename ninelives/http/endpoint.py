@@ -2,19 +2,20 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, TypeVar
 
 from aiohttp import web
 
-from ninelives import Engine, InvalidRequest, Stream
+from ninelives import Engine, InvalidRequest, RequestRecord, Stream
 from ninelives.actors.memory import MIB, Account, Charge
 from ninelives.config.settings import ServerSettings
 from ninelives.http.body import read_body
 from ninelives.http.errors import HttpError, unknown_model
 from ninelives.http.fields import Body, Json, renamed
 from ninelives.http.headers import INTEGER_HEADERS, adopt_id, header_options, request_id
+from ninelives.http.ids import CallIds
 from ninelives.http.outcome import outcome_of
 from ninelives.http.replies import encode, send_json
 from ninelives.http.service import ACCOUNT, SERVICE
@@ -38,6 +39,8 @@ class Call:
     label: str = ""  # the client's own id for the call
     body_bytes: int = 0  # decoded
     keeps_body: bool = False  # its reply repeats some of it
+    ids: CallIds = field(default_factory=CallIds)
+    record: RequestRecord | None = None  # if the call was begun elsewhere, and until its stream has it
 
     @property
     def model(self) -> str:
@@ -64,8 +67,9 @@ class Call:
         return work() if size_bytes <= INLINE_BYTES else await self.compute(work, 2 * size_bytes)
 
     async def enter(self, stream: Stream) -> Stream:
+        record, self.record = self.record, None
         try:
-            return await self.held.enter_async_context(stream)
+            return await self.held.enter_async_context(stream.resume(record))
         finally:
             if ids := stream.request_ids:
                 outcome = outcome_of(self.request)
@@ -73,7 +77,12 @@ class Call:
 
     def reply_id(self, prefix: str, stream: Stream) -> str:
         """An id that the client did not choose ends with the engine's, as incidents name it."""
-        return prefix + (self.label or f"{request_id(self.request)}-{stream.request_ids[0]}")
+        self.ids.label = self.ids.label or self.label or f"{request_id(self.request)}-{stream.request_ids[0]}"
+        return prefix + self.ids.label
+
+    def derive_id(self, name: str) -> str:
+        """For a part of the reply, such as a tool call."""
+        return self.ids.derive(self.account.tenant, name)
 
     def answer(self, reply: object) -> Answer:
         return partial(send_json, self.request, encode(reply))

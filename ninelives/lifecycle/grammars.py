@@ -10,6 +10,7 @@ import hashlib
 import os
 import signal
 from collections import Counter, OrderedDict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
@@ -20,7 +21,7 @@ import msgspec
 from ninelives.actors.child import child_environment, module_command
 from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest
 from ninelives.lifecycle.request import Request
-from ninelives.text.grammars.protocol import HEADER, Answer, CheckRequest, CheckResult
+from ninelives.text.grammars.protocol import HEADER, CheckRequest, CheckResult, Output, Subject
 from ninelives.text.grammars.spec import field_of
 
 SANDBOX_MODULE = "ninelives.text.grammars.sandbox"
@@ -47,7 +48,7 @@ class _Sandbox:
         self._waiting = Counter[tuple[str, str]]()
         self.sender: asyncio.Task[object] | None = None  # to cancel it would leave a reply in the pipe
 
-    async def check(self, tenant: str, spec: str, answer: Answer | None) -> CheckResult:
+    async def check(self, tenant: str, spec: str, answer: Subject | None) -> CheckResult:
         kind, limit = ("grammar", MAX_WAITING) if answer is None else ("answer", MAX_WAITING_ANSWERS)
         if self._waiting[tenant, kind] >= limit:
             raise EngineBusy(f"{limit} {kind}s are waiting to be checked; try again shortly.")
@@ -79,7 +80,7 @@ class _Sandbox:
                 await asyncio.wait_for(process.wait(), REPLY_TIMEOUT_S)
             self._process = None
 
-    async def _send(self, spec: str, answer: Answer | None) -> CheckResult:
+    async def _send(self, spec: str, answer: Subject | None) -> CheckResult:
         frames = [msgspec.msgpack.encode(CheckRequest(spec, self._cpu_s, answer))]
         try:
             async with asyncio.timeout(REPLY_TIMEOUT_S):
@@ -182,6 +183,20 @@ class GrammarChecker:
                 field,
             )
 
+    async def check_outputs(self, tenant: str, replayed: Sequence[Request]) -> None:
+        """A record's tokens were picked by no mask of ours, so they are tried here first. Raises likewise."""
+        outputs = [
+            Output([token for token in request.tokens if token not in grammar.stops], grammar.thinking)
+            for request in replayed
+            if (grammar := request.valid.sampling.grammar) and grammar.spec and request.tokens
+        ]
+        if not outputs:
+            return
+        result = await self._result_of(tenant, replayed[0].valid.grammar_spec, outputs)
+        if result.outcome != "valid":
+            reason = result.reason or f"its tokens take more than {SLOW_CPU_LIMIT_S} s to follow"
+            raise InvalidRequest(f"The record is not of this call: {reason}.", "record")
+
     async def aclose(self) -> None:
         self._is_closed = True
         with anyio.CancelScope(shield=True):
@@ -192,7 +207,7 @@ class GrammarChecker:
             await self._fast.stop()
             await self._slow.stop()
 
-    async def _result_of(self, tenant: str, spec: str, answer: Answer | None = None) -> CheckResult:
+    async def _result_of(self, tenant: str, spec: str, answer: Subject | None = None) -> CheckResult:
         """Calls with one grammar share a check. One that waits in line leaves with its last caller."""
         key = hashlib.sha256(msgspec.msgpack.encode((tenant, spec, answer))).digest()
         if result := self._results.get(key):
@@ -212,7 +227,7 @@ class GrammarChecker:
             return await self._result_of(tenant, spec, answer)
         return check.task.result()
 
-    def _start_check(self, key: bytes, tenant: str, spec: str, answer: Answer | None) -> _Check:
+    def _start_check(self, key: bytes, tenant: str, spec: str, answer: Subject | None) -> _Check:
         def forget(task: asyncio.Task[CheckResult]) -> None:
             del self._running[key]
             if not task.cancelled():
@@ -222,7 +237,7 @@ class GrammarChecker:
         check.task.add_done_callback(forget)
         return check
 
-    async def _run_check(self, key: bytes, tenant: str, spec: str, answer: Answer | None) -> CheckResult:
+    async def _run_check(self, key: bytes, tenant: str, spec: str, answer: Subject | None) -> CheckResult:
         result = await self._fast.check(tenant, spec, answer)
         if result.outcome == "timeout":
             if not self._running[key].callers:

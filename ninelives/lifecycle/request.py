@@ -12,6 +12,7 @@ from ninelives.errors import (
     RequestFailed,
     RequestQuarantined,
 )
+from ninelives.lifecycle.record import DeltaRecord
 from ninelives.lifecycle.states import Move, State, after
 from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.prompt_key import PromptKey
@@ -69,12 +70,12 @@ class Request:
         self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=valid.skip_special_tokens)
         self._piece = tokenizer.piece
         self._stops = StopScanner(valid.stops, keep_match=valid.include_stop)
-        self._was_revoked = False
+        self._was_revoked = self._is_replayed = False
 
         self._prompt_length = len(valid.prompt)
         self._stop_token_ids = valid.sampling.stop_token_ids
-        is_text_only = not valid.stops and not self.splitter and valid.sampling.logprobs is None
-        self._fast_tokens = valid.max_tokens - 1 if is_text_only else 0  # how many may take the fast path
+        self._is_text_only = not valid.stops and not self.splitter and valid.sampling.logprobs is None
+        self._fast_tokens = 0  # how many may take the fast path, which a worker's first token opens
 
     @property
     def is_whole(self) -> bool:
@@ -111,7 +112,8 @@ class Request:
                 self.state = after(self.state, Move.ADMIT)
                 self.replica = event.replica
                 if self.admitted_at is None:
-                    self.admitted_at, self.cached_tokens = now, event.cached_tokens
+                    self.admitted_at = now
+                    self.cached_tokens = self.cached_tokens if self._is_replayed else event.cached_tokens
             case Recall():
                 self.state = after(self.state, Move.RECALL)
                 if event.cause == "lease revoked" and self._was_revoked:
@@ -125,6 +127,18 @@ class Request:
                 raise EngineBusy("The engine crashed while this request ran alone; try it again later.")
             case Refusal():
                 raise EngineBusy(event.reason)
+
+    def replay(self, delta: DeltaRecord) -> bool:
+        """Before it is submitted, take what another engine made. Returns whether the delta can be its own."""
+        self._is_replayed = True
+        self.cached_tokens = self.cached_tokens or delta.cached_tokens
+        self.prompt_scores += delta.prompt_scores
+        length = len(self.tokens) + len(delta.token_ids)
+        if self.valid.max_tokens == 0 and delta.is_last:
+            self._finish("length", None)
+        elif self.valid.max_tokens and not self.finish_reason:
+            self._append(delta.token_ids, delta.scores)
+        return len(self.tokens) == length and (bool(self.finish_reason) or not delta.is_last)
 
     def try_fast_path(self, output: Output, now: float) -> float | None:
         """A shortcut past `handle` for one token in the middle of an output that needs only its text.
@@ -166,18 +180,22 @@ class Request:
             raise InvariantError(f"a token came for position {output.end}, which is not the end of the log")
         if self.first_token_at is None:
             self.first_token_at = now
+            self._fast_tokens = valid.max_tokens - 1 if self._is_text_only else 0
         self.last_token_at = now
         if valid.max_tokens == 0:
             self._finish("length", None)  # only the prompt's scores were wanted
             return
-        for index, token in enumerate(result.tokens):
+        self._append(result.tokens, result.scores)
+
+    def _append(self, tokens: Sequence[int], scores: Sequence[Score] | None) -> None:
+        for index, token in enumerate(tokens):
             text, reason, stop = self._detokenize(token)
             if self.splitter:
                 text, reason = self._split(self.splitter, text, reason, stop)
             self.tokens.append(token)
             self.texts.append(text)
-            if result.scores:
-                self.scores.append(result.scores[index])
+            if scores:
+                self.scores.append(scores[index])
             if reason:
                 self._finish(reason, stop)
                 return  # a stop string may end it before the last accepted draft
@@ -216,4 +234,4 @@ class Request:
 
     def _finish(self, reason: FinishReason, stop: str | int | None) -> None:
         self.finish_reason, self.stop_reason = reason, stop
-        self.state = after(self.state, Move.FINISH)
+        self.state = after(self.state, Move.REPLAY_END if self.state is State.PREPARING else Move.FINISH)

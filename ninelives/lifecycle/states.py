@@ -2,6 +2,8 @@
 
     PREPARING -> QUEUED <-> RUNNING -> FINISHED | CANCELLED | FAILED
 
+A request that is replayed from a record may finish while it is PREPARING.
+
 QUEUED means that the request holds no lease, and RUNNING that it does. Prefill and decode are not states.
 A request ends exactly once: an ended request ignores whatever comes late. Any other move that the table
 lacks is a bug, and fails that one request.
@@ -27,6 +29,7 @@ class Move(StrEnum):
     ADVANCE = auto()
     RECALL = auto()
     FINISH = auto()
+    REPLAY_END = auto()
     CANCEL = auto()
     FAIL = auto()
 
@@ -36,7 +39,7 @@ ENDED = frozenset({State.FINISHED, State.CANCELLED, State.FAILED})
 _EXITS = {Move.CANCEL: State.CANCELLED, Move.FAIL: State.FAILED}
 
 TRANSITIONS: dict[State, dict[Move, State]] = {
-    State.PREPARING: {Move.SUBMIT: State.QUEUED, **_EXITS},
+    State.PREPARING: {Move.SUBMIT: State.QUEUED, Move.REPLAY_END: State.FINISHED, **_EXITS},
     State.QUEUED: {Move.ADMIT: State.RUNNING, Move.RECALL: State.QUEUED, **_EXITS},
     State.RUNNING: {
         Move.ADVANCE: State.RUNNING,

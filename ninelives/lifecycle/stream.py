@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from ninelives.actors.memory import ID_BYTES, Account, Charge, MemoryBudget
 from ninelives.actors.turns import Turns
 from ninelives.errors import EngineBusy, NinelivesError
 from ninelives.lifecycle.costs import CHAR_BYTES, LOGPROB_BYTES, TOKEN_BYTES, score_bytes
+from ninelives.lifecycle.record import MAX_DELTA_TOKENS, DeltaRecord, RequestRecord
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import Choice, Delta, Logprob, Result, Timings, Usage
 from ninelives.lifecycle.states import ENDED, State
@@ -22,11 +24,13 @@ from ninelives.messages.steps import Score
 from ninelives.parsers.base import merge_call_deltas
 from ninelives.text.tokenizer import Tokenizer
 
-MAX_DELTA_TOKENS = 128  # a reader that lags catches up in pieces, and lets the loop run between them
+REPLAYS_PER_PASS = 32  # deltas of a record, between which the loop does not run
 READERS_PER_PASS = 40  # one that waits for its turn past the next step reads both tokens at once
 CHARGED_TOKENS = 32  # of a choice's output are charged at a time, before they come
 MIN_REQUEUED_S = 3600.0  # a short queue timeout must not end a stream that waits out a recovery
 _LEFT_EARLY = "The stream was left before its end, which cancelled it; read it inside its `async with` block."
+
+Start = Callable[[RequestRecord | None], Awaitable[list[Request]]]
 
 
 @dataclass(slots=True)
@@ -55,7 +59,7 @@ class Stream:
 
     def __init__(
         self,
-        start: Callable[[], Awaitable[list[Request]]],
+        start: Start,
         stop: Callable[[Sequence[Request], NinelivesError | None], None],
         tokenizer: Tokenizer,
         queue_timeout_s: float,
@@ -63,7 +67,12 @@ class Stream:
         charge: Charge | None = None,  # `start` adds the prompts to it, and the stream the outputs
         timings: Callable[[Request], Timings] = lambda first: Timings(),
         validate: Callable[[Request], Awaitable[None]] | None = None,
+        fingerprint: str = "",
     ) -> None:
+        self.on_record: Callable[[DeltaRecord], None] | None = None  # gets each new delta as it is read
+        self._fingerprint = fingerprint
+        self._resumed: RequestRecord | None = None
+        self._replays: deque[DeltaRecord] = deque()
         self._charge = charge or Account(MemoryBudget(sys.maxsize), "").charge()
         self._charge.on_evict = self._on_evict
         self._token_bytes = TOKEN_BYTES
@@ -71,7 +80,7 @@ class Stream:
         self._timings = Timings()
         self._ids: list[int] = []
         self._error: NinelivesError | None = None  # set if it had to give up its logs
-        self._start: Callable[[], Awaitable[list[Request]]] | None = start
+        self._start: Start | None = start
         self._stop = stop
         self._piece = tokenizer.piece
         self._queue_timeout_s = queue_timeout_s
@@ -107,6 +116,26 @@ class Stream:
         """Where the call's time went, once it has ended, and the incidents that touched it."""
         return self._timings
 
+    @property
+    def record(self) -> RequestRecord:
+        """The call's record with no deltas. `on_record` gets those."""
+        seeds = tuple(request.valid.sampling.seed for request in self._requests)
+        return RequestRecord(fingerprint=self._fingerprint, seeds=seeds)
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether the next delta is one of the record's."""
+        return bool(self._replays)
+
+    def resume(self, record: RequestRecord | None) -> Self:
+        """Before entering: give the record's deltas again, and go on from there.
+
+        Entering then raises OtherModel if the fingerprints differ, and InvalidRequest for a record that this
+        call cannot have made.
+        """
+        self._resumed = record
+        return self
+
     def piece(self, token_id: int) -> bytes:
         """A token's bytes, as in a Logprob. A prompt's first token has no Logprob to give them."""
         return self._piece(token_id)
@@ -116,7 +145,7 @@ class Stream:
         if start is None:
             raise RuntimeError("A stream can be entered only once.")
         try:
-            self._requests = await start()
+            self._requests = await start(self._resumed)
             self._ids = [request.id for request in self._requests]
             self._timings = self._find_timings(self._requests[0])
             if error := next((request.error for request in self._requests if request.error), None):
@@ -130,6 +159,9 @@ class Stream:
         for index, request in enumerate(self._requests):
             cursor = self._open[index] = _Cursor(request)
             request.on_change = partial(self._on_change, index, cursor)
+            if self._resumed:
+                self._on_change(index, cursor)
+        self._replays, self._resumed = deque(self._resumed.deltas if self._resumed else ()), None
         self._expire_in(self._queue_timeout_s, None)
         return self
 
@@ -151,6 +183,9 @@ class Stream:
             if self._is_lagging:
                 self._is_lagging = False
                 await asyncio.sleep(0)
+            elif self._replays:
+                if delta := await self._replay():
+                    return delta
             elif not self._changed:
                 self._wake.clear()
                 await self._wake.wait()
@@ -219,6 +254,7 @@ class Stream:
         for request in self._requests:
             request.on_change = lambda: None
         self._requests, self._first_samples, self._open, self._changed = [], [], {}, {}
+        self._replays.clear()
         self._charge.release()
         self._wake.set()
 
@@ -250,25 +286,53 @@ class Stream:
     def _expire_in(self, delay_s: float, tokens: int | None) -> None:
         self._timer = asyncio.get_running_loop().call_later(delay_s, self._expire, delay_s, tokens)
 
+    async def _replay(self) -> Delta | None:
+        """The record's next delta, or None after a wait, in which anything may have happened."""
+        recorded = self._replays[0]
+        cursor = self._open[recorded.index]
+        if recorded.is_last and self._validate and cursor.needs_validation:
+            await self._validate(cursor.request)
+            cursor.is_validated = True
+            return None
+        self._replays.popleft()
+        self._is_lagging = len(recorded.token_ids) > 1 or not len(self._replays) % REPLAYS_PER_PASS
+        delta = Delta(index=recorded.index)
+        self._read_prompt_scores(cursor, delta, len(recorded.prompt_scores))
+        self._read_tokens(cursor, delta, len(recorded.token_ids))
+        if recorded.is_last:
+            self._changed.pop(recorded.index, None)
+            self._finish(cursor.request, delta)
+        return delta
+
+    def _delta_record(self, cursor: _Cursor, delta: Delta) -> DeltaRecord:
+        """Of the delta that has just been read."""
+        request = cursor.request
+        tokens = cursor.tokens - len(delta.token_ids)
+        prompt_scores = cursor.prompt_scores - len(delta.prompt_logprobs)
+        return DeltaRecord(
+            delta.index,
+            tuple(delta.token_ids),
+            delta.finish_reason is not None,
+            0 if tokens or prompt_scores else request.cached_tokens,
+            tuple(request.scores[tokens : cursor.tokens]),
+            tuple(request.prompt_scores[prompt_scores : cursor.prompt_scores]),
+        )
+
     def _read(self, index: int) -> Delta | None:
+        cursor = self._open[index]
+        delta = self._read_new(index, cursor)
+        if delta and self.on_record:
+            self.on_record(self._delta_record(cursor, delta))
+        return delta
+
+    def _read_new(self, index: int, cursor: _Cursor) -> Delta | None:
         """What a choice has added, or None if that is nothing. It stays changed while more is unread."""
         del self._changed[index]
-        cursor = self._open[index]
         request, delta = cursor.request, Delta(index=index)
         if cursor.prompt_scores < len(request.prompt_scores):
-            self._read_prompt_scores(cursor, delta)
+            self._read_prompt_scores(cursor, delta, MAX_DELTA_TOKENS)
         if cursor.prompt_scores == len(request.prompt_scores):
-            span = slice(cursor.tokens, cursor.tokens + MAX_DELTA_TOKENS)
-            delta.text, delta.token_ids = "".join(request.texts[span]), request.tokens[span]
-            if request.splitter:
-                delta.reasoning = "".join(request.reasonings[span])
-                delta.tool_calls = merge_call_deltas(chain.from_iterable(request.calls[span]))
-                unread = max(0, request.splitter.reasoning_tokens - cursor.tokens)
-                self._reasoning_read += min(unread, len(delta.token_ids))
-            if request.scores:
-                delta.logprobs = self._logprobs(delta.token_ids, request.scores[span])
-            cursor.tokens += len(delta.token_ids)
-            self._tokens_read += len(delta.token_ids)
+            self._read_tokens(cursor, delta, MAX_DELTA_TOKENS)
         unread_delta = delta if delta.token_ids or delta.prompt_logprobs else None
         if cursor.prompt_scores < len(request.prompt_scores) or cursor.tokens < len(request.tokens):
             self._changed[index], self._is_lagging = None, True
@@ -281,9 +345,22 @@ class Stream:
                 raise copy(request.error) or RuntimeError(_LEFT_EARLY)
         return unread_delta
 
-    def _read_prompt_scores(self, cursor: _Cursor, delta: Delta) -> None:
+    def _read_tokens(self, cursor: _Cursor, delta: Delta, most: int) -> None:
+        request, span = cursor.request, slice(cursor.tokens, cursor.tokens + most)
+        delta.text, delta.token_ids = "".join(request.texts[span]), request.tokens[span]
+        if request.splitter:
+            delta.reasoning = "".join(request.reasonings[span])
+            delta.tool_calls = merge_call_deltas(chain.from_iterable(request.calls[span]))
+            unread = max(0, request.splitter.reasoning_tokens - cursor.tokens)
+            self._reasoning_read += min(unread, len(delta.token_ids))
+        if request.scores:
+            delta.logprobs = self._logprobs(delta.token_ids, request.scores[span])
+        cursor.tokens += len(delta.token_ids)
+        self._tokens_read += len(delta.token_ids)
+
+    def _read_prompt_scores(self, cursor: _Cursor, delta: Delta, most: int) -> None:
         request, start = cursor.request, cursor.prompt_scores
-        scores = request.prompt_scores[start : start + MAX_DELTA_TOKENS]
+        scores = request.prompt_scores[start : start + most]
         scored = request.valid.prompt[1 + start : 1 + start + len(scores)]  # the first token has no score
         delta.prompt_logprobs = self._logprobs(scored, scores)
         cursor.prompt_scores += len(scores)

@@ -112,18 +112,25 @@ class RequestSupervisor:
             raise InvalidRequest(f"n makes {wanted} choices; this engine holds {limit}.", "n")
         return self._stop_calls(self._victims(tenant, wanted), self._places.full())
 
-    def spawn(self, valids: Sequence[ValidRequest], tenant: str = "") -> tuple[list[Request], Submit]:
-        """Start all of these, or none."""
-        requests = [self._actor(next(self._ids), valid, self._tokenizer, self._clock()) for valid in valids]
-        call = Call(requests[0].id, tenant, {request.id: request for request in requests})
-        submit = Submit([self._job(request, call) for request in requests])
-        for request in requests:
+    def spawn(
+        self, valids: Sequence[ValidRequest], tenant: str = "", replayed: Sequence[Request] = ()
+    ) -> tuple[list[Request], Submit]:
+        """Start all of these, or none. `replayed` are their actors if a record has made those already."""
+        now = self._clock()
+        for request in replayed:
+            request.id, request.arrived_at, request.last_token_at = next(self._ids), now, now
+        requests = [*replayed] or [self._actor(next(self._ids), one, self._tokenizer, now) for one in valids]
+        live = [request for request in requests if not request.finish_reason]
+        call = Call(requests[0].id, tenant, {request.id: request for request in live})
+        submit = Submit([self._job(request, call) for request in live])
+        for request in live:
             request.state = after(request.state, Move.SUBMIT)
             self._live[request.id], self._progressions[request.id] = request, Progression(call)
         self._timings[requests[0]] = call.timings
-        self._states[State.QUEUED] += len(requests)
-        self._places.take(tenant, len(requests))
-        self._places.add_call(call)
+        if live:
+            self._states[State.QUEUED] += len(live)
+            self._places.take(tenant, len(live))
+            self._places.add_call(call)
         return requests, submit
 
     def abort(self, request: int) -> list[Message]:

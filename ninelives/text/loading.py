@@ -1,5 +1,6 @@
 """Finds and loads the tokenizer that a deployment asks for."""
 
+import hashlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ class LoadedText(NamedTuple):
     tool_parser: str | None
     reasoning_parser: str | None
     notices: list[str]
+    digest: bytes = b""  # of the tokenizer and the chat template
 
     def complete(self, deployment: Deployment) -> Deployment:
         """The deployment with its vocabulary, and with the name of each parser, or None where it is off."""
@@ -76,7 +78,20 @@ def load_text(folder: Path, deployment: Deployment) -> LoadedText:
             f"{thinking.closer}, which this model lacks."
         )
     vocabulary = pack_vocabulary(tokenizer, size)
-    return LoadedText(tokenizer, loaded.eos_token_id, vocabulary, tool_parser, reasoning_parser, [])
+    digest = _digest(folder, source, loaded.special_tokens_map)
+    return LoadedText(tokenizer, loaded.eos_token_id, vocabulary, tool_parser, reasoning_parser, [], digest)
+
+
+def _digest(folder: Path, template: str, special_tokens: dict[str, Any]) -> bytes:
+    """Of the files, and not of what a library makes of them, which may change with its version."""
+    named = {name: str(special_tokens.get(name)) for name in ("bos_token", "eos_token")}
+    digest = hashlib.sha256(msgspec.json.encode((template, named)))
+    for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"):
+        if (path := folder / name).is_file():
+            digest.update(path.read_bytes())
+            if name == "tokenizer.json":
+                break  # it holds all that the others do, and a cache may lack them
+    return digest.digest()
 
 
 def _parsers(settings: EngineSettings, found: ParserNames) -> tuple[str | None, str | None]:

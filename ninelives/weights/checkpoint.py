@@ -5,8 +5,10 @@ bfloat16 and FP8 only through torch. `benchmarks/reading_weights.py` measures wh
 """
 
 import functools
+import hashlib
 import math
 import re
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -23,6 +25,8 @@ _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _LENGTH_BYTES = 8  # a file starts with the length of its header
 _SAMPLED_ROWS = 32
+_DIGEST_BYTES = 32 << 20
+_DIGEST_TENSORS = 4096
 _ROUNDING = 2**-8  # of bfloat16, as a copy may be stored in another dtype
 _DTYPES: dict[str, StoredDtype] = {
     "F32": "float32",
@@ -103,6 +107,22 @@ class Checkpoint:
         rows = range(0, first.shape[0], 1 + first.shape[0] // _SAMPLED_ROWS)
         pairs = ([one.part(range(row, row + 1)).widened() for one in (first, second)] for row in rows)
         return not all(np.allclose(one, two, rtol=_ROUNDING, atol=1e-6) for one, two in pairs)
+
+    def digest(self) -> bytes:
+        """Of every tensor's name, dtype and shape, and of 32 MiB of values from the tensors' middles.
+
+        To read them all would take minutes for a large model. How they are cut into files does not count.
+        """
+        tensors = {name: found for name, found in self._left.items() if isinstance(found, _Found)}
+        heads = [(name, tensors[name].spelling, tensors[name].shape) for name in sorted(tensors)]
+        digest = hashlib.sha256(msgspec.json.encode(heads))
+        sampled = sorted(tensors, key=lambda name: (zlib.crc32(name.encode()), name))[:_DIGEST_TENSORS]
+        for found in map(tensors.__getitem__, sampled):
+            size_bytes = min(found.size_bytes, _DIGEST_BYTES // len(sampled))
+            with found.path.open("rb") as file:
+                file.seek(found.offset + (found.size_bytes - size_bytes) // 2)
+                digest.update(file.read(size_bytes))
+        return digest.digest()
 
     def check_all_taken(self) -> None:
         if self._left:

@@ -21,7 +21,7 @@ async def wait_in_vain(events):
     clock, tokenizer = asyncio.get_running_loop().time, byte_tokenizer()
     supervisor = RequestSupervisor(tokenizer, 9, clock)
 
-    async def start():
+    async def start(record):
         return supervisor.spawn([VALID])[0]
 
     async with Stream(start, supervisor.stop, tokenizer, queue_timeout_s=5, turns=Turns(1)) as stream:

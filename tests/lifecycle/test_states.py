@@ -6,6 +6,7 @@ from ninelives.lifecycle.states import Move, State, after
 LIVE = ("preparing", "queued", "running")
 LEGAL = {
     ("preparing", "submit"): "queued",
+    ("preparing", "replay_end"): "finished",
     ("queued", "admit"): "running",
     ("queued", "recall"): "queued",
     ("running", "advance"): "running",

@@ -108,7 +108,7 @@ class Host:
         request = Request(1, valid, self.tokenizer, 0.0)
         request.state = State.RUNNING
 
-        async def start():
+        async def start(record):
             return [request]
 
         def feed(tokens):

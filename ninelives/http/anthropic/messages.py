@@ -1,7 +1,6 @@
 """POST /v1/messages and /v1/messages/count_tokens"""
 
 import json
-import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -68,6 +67,7 @@ class MessageReply:
     def __init__(self, call: Call, stream: Stream, *, hides_thinking: bool) -> None:
         self._call = call
         self._stream = stream
+        self._id = call.reply_id("msg_", stream)
         self._hides_thinking = hides_thinking
         self._is_started = False
         self._first: Piece | None = None  # of the open block
@@ -85,7 +85,8 @@ class MessageReply:
         wholes = [own[0]._replace(text="".join(piece.text for piece in own)) for own in blocks]
         is_cut = delta.finish_reason == "length"
         content = [
-            self._block(self._checked(whole, is_cut=is_cut and whole is wholes[-1])) for whole in wholes
+            self._block(self._checked(whole, is_cut=is_cut and whole is wholes[-1]), index)
+            for index, whole in enumerate(wholes)
         ]
         return await send_json(self._call.request, encode(self._message(content) | self._ending(delta)))
 
@@ -150,14 +151,14 @@ class MessageReply:
         self._has_calls = True
         return whole
 
-    def _block(self, piece: Piece) -> Json:
+    def _block(self, piece: Piece, index: int) -> Json:
         if piece.kind == "reasoning":
             shown = "" if self._hides_thinking else piece.text
             signature = self._signature(piece.text) if piece.text else ""
             return {"type": "thinking", "thinking": shown, "signature": signature}
         if piece.kind == "text":
             return {"type": "text", "text": piece.text}
-        call_id = f"toolu_{secrets.token_hex(12)}"
+        call_id = "toolu_" + self._call.derive_id(f"block {index}")
         return {"type": "tool_use", "id": call_id, "name": piece.name, "input": _arguments(piece) or {}}
 
     def _signature(self, reasoning: str) -> str:
@@ -170,7 +171,7 @@ class MessageReply:
         return {"stop_reason": reasons.get(delta.finish_reason or "", "end_turn"), "stop_sequence": None}
 
     def _block_start(self, piece: Piece) -> bytes:
-        block = self._block(piece._replace(text=""))
+        block = self._block(piece._replace(text=""), self._index)
         return named_frame("content_block_start", index=self._index, content_block=block)
 
     def _block_delta(self, kind: str, field: str, text: str) -> bytes:
@@ -178,7 +179,7 @@ class MessageReply:
 
     def _message(self, content: list[Json]) -> Json:
         return {
-            "id": self._call.reply_id("msg_", self._stream),
+            "id": self._id,
             "type": "message",
             "role": "assistant",
             "model": self._call.model,

@@ -1,6 +1,5 @@
 """POST /v1/chat/completions"""
 
-import secrets
 from collections.abc import Iterator
 from typing import Annotated, ClassVar
 
@@ -96,7 +95,7 @@ class ChatReply(OpenAIReply):
             "role": "assistant",
             "content": (text or None) if choice.tool_calls else text,
             "refusal": None,
-            "tool_calls": [_first_piece(call) for call in choice.tool_calls],
+            "tool_calls": [self._first_piece(choice, call) for call in choice.tool_calls],
             **dict.fromkeys(self._reasoning_fields, choice.reasoning or None),
         }
         return self.common_fields(choice) | {"message": message}
@@ -142,10 +141,11 @@ class ChatReply(OpenAIReply):
         if delta.text:
             changes.append({"content": delta.text})
         for call in delta.tool_calls:
-            piece = _first_piece(call) if call.name else {"function": {"arguments": call.arguments}}
+            more = {"function": {"arguments": call.arguments}}
+            piece = self._first_piece(delta, call) if call.name else more
             changes.append({"tool_calls": [{"index": call.index, **piece}]})
         return changes
 
-
-def _first_piece(call: ToolCall) -> Json:
-    return tool_call(f"chatcmpl-tool-{secrets.token_hex(12)}", call.name, call.arguments)
+    def _first_piece(self, delta: Delta, call: ToolCall) -> Json:
+        own = self.call.derive_id(f"tool call {delta.index} {call.index}")
+        return tool_call(f"chatcmpl-tool-{own}", call.name, call.arguments)

@@ -1,6 +1,5 @@
 """What chat and completions share: their common fields, and the head of their replies."""
 
-import time
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
@@ -93,7 +92,7 @@ class OpenAIReply(ChoicesReply):
         self.shows_token_ids = body.return_token_ids
         self.tokens_as_ids = body.return_tokens_as_token_ids
         self.prompt_logprobs = body.prompt_logprobs
-        self._created = int(time.time())
+        self._created = call.ids.created_at
 
     def head(self, *, is_chunk: bool) -> Json:
         kind = self.chunk_object if is_chunk else self.reply_object

@@ -1,7 +1,7 @@
 """A response as it grows. Its events and its final object come from one state, so they always agree."""
 
+import hashlib
 import re
-import secrets
 import time
 from collections.abc import Callable, Mapping
 from typing import Literal
@@ -11,6 +11,7 @@ import msgspec
 from ninelives import Delta, Usage
 from ninelives.http.errors import HttpError
 from ninelives.http.fields import Json
+from ninelives.http.ids import CallIds
 from ninelives.http.logprobs import logprob_entry
 from ninelives.http.pieces import Piece, pieces
 from ninelives.http.replies import encode, named_frame
@@ -42,7 +43,8 @@ class _Item:
         call_type = "custom_tool_call" if self.custom else "function_call"
         self.type = {"reasoning": "reasoning", "text": "message"}.get(piece.kind, call_type)
         prefix, self.stem, self.field = _FORMS[self.type]
-        self.id, self._call_id = f"{prefix}_{place}", f"call_{secrets.token_hex(12)}"
+        self.id = f"{prefix}_{place}"
+        self._call_id = f"call_{hashlib.blake2b(place.encode(), digest_size=12).hexdigest()}"
         # Such an item has its arguments as objects, so nothing of it is sent until they are whole.
         self.is_held = piece.kind == "call" and target.type in CLIENT_TOOLS
         self._client_fields: Json | None = None
@@ -87,11 +89,13 @@ class _Item:
 class Response:
     """Each change gives its events to `emit`, if there is one, as frames."""
 
-    def __init__(self, model: str, echoed: Json, targets: Mapping[str, Target]) -> None:
-        self.id = f"resp_{secrets.token_hex(16)}"  # never the client's, since it opens the stored response
+    def __init__(
+        self, model: str, echoed: Json, targets: Mapping[str, Target], ids: CallIds, tenant: str
+    ) -> None:
+        self.id = f"resp_{ids.derive(tenant, 'response', 16)}"  # never the client's: it opens the stored one
         self.status: Status = "queued"
         self.emit: Callable[[bytes], None] | None = None
-        self._head = {"id": self.id, "object": "response", "created_at": int(time.time()), "model": model}
+        self._head = {"id": self.id, "object": "response", "created_at": ids.created_at, "model": model}
         self._echoed = {name: msgspec.Raw(encode(value)) for name, value in echoed.items()}
         self._targets = targets
         self._ending: Json = dict.fromkeys(("completed_at", "incomplete_details", "error", "usage"))

@@ -46,7 +46,7 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
         await call.hold(sum(TARGET_BYTES + 8 * len(name) for name in targets))
         call.held.callback(targets.clear)  # a stored response has no more calls to name
         await history.reserve(3 * (items_bytes + call.body_bytes))  # both are encoded again
-        response = Response(call.model, body.echoed(passed), targets)
+        response = Response(call.model, body.echoed(passed), targets, call.ids, call.account.tenant)
         conversation = bytes(memoryview(encode(items))) if body.store else b""  # msgspec's has spare room
         history.resize(items_bytes + len(conversation) + response.echoed_bytes)
         try:

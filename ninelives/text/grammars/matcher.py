@@ -21,7 +21,7 @@ class Matchers:
 
     def __init__(self, packed_vocabulary: bytes) -> None:
         vocabulary = msgspec.msgpack.decode(packed_vocabulary, type=Vocabulary)
-        self.end = len(vocabulary.pieces)
+        self.pieces, self.end = vocabulary.pieces, len(vocabulary.pieces)
         wrapper = TokenizerWrapper(
             _TokenizerAdapter(
                 tokens=[*vocabulary.pieces, b"<end of the grammar>"],

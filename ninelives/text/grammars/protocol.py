@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from ninelives.messages.grammar import Thinking
 from ninelives.parsers.base import ToolCall
 
 HEADER = struct.Struct("<I")
@@ -16,10 +17,20 @@ class Answer(msgspec.Struct, frozen=True):
     calls: list[ToolCall]
 
 
+class Output(msgspec.Struct, frozen=True):
+    """What a record says that a choice has made so far, with no stop token."""
+
+    tokens: list[int]
+    thinking: Thinking | None
+
+
+Subject = Answer | list[Output]  # to be held to a grammar, in place of trying the grammar itself
+
+
 class CheckRequest(msgspec.Struct, frozen=True):
     spec: str
     cpu_s: float
-    answer: Answer | None = None  # to be validated, in place of the grammar
+    answer: Subject | None = None
 
 
 class CheckResult(msgspec.Struct, frozen=True):

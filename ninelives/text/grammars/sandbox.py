@@ -1,6 +1,7 @@
 """`python -m ninelives.text.grammars.sandbox`: the grammar sandbox, which checks each grammar in a fork.
 
-It validates finished answers in the same way, as a client's pattern may take for ever.
+It validates finished answers in the same way, as a client's pattern may take for ever, and follows the
+outputs of a record through their grammar before a worker does.
 
 Its input is the vocabulary and then one `CheckRequest` after another, each behind its length. It answers each
 with a line of JSON, and ends when its input does.
@@ -25,8 +26,16 @@ from llguidance import LLMatcher
 from ninelives.specs.grammars import MAX_MASK_S
 from ninelives.text.grammars.answers import needs_validation, validate
 from ninelives.text.grammars.matcher import Matchers
-from ninelives.text.grammars.protocol import HEADER, MAX_MEMORY_BYTES, Answer, CheckRequest, CheckResult
+from ninelives.text.grammars.protocol import (
+    HEADER,
+    MAX_MEMORY_BYTES,
+    Answer,
+    CheckRequest,
+    CheckResult,
+    Output,
+)
 from ninelives.text.grammars.spec import read_grammar_spec
+from ninelives.text.thinking import Thought
 
 STACK_BYTES = 2 << 20  # these two are far below a worker's, so what passes here cannot overflow there
 RECURSION_LIMIT = 500
@@ -81,7 +90,10 @@ def _run_child(matchers: Matchers, request: CheckRequest, pipe: int) -> NoReturn
     try:
         _set_limits(request.cpu_s)
         spec, answer = request.spec, request.answer
-        result = _compile_and_walk(matchers, spec) if answer is None else _validate(spec, answer)
+        if isinstance(answer, list):
+            result = _follow(matchers, spec, answer)
+        else:
+            result = _compile_and_walk(matchers, spec) if answer is None else _validate(spec, answer)
         os.write(pipe, msgspec.json.encode(result))
         os._exit(0)
     finally:
@@ -125,6 +137,30 @@ def _validate(spec: str, answer: Answer) -> CheckResult:
     except Exception as error:
         return CheckResult("invalid", _reason(error, spec))
     return CheckResult("valid")
+
+
+def _follow(matchers: Matchers, spec: str, outputs: list[Output]) -> CheckResult:
+    """As a worker does: with no masks at first, since only a grammar that is short of fuel needs them."""
+    fresh = matchers.compile(spec)
+    for output in outputs:
+        thought = Thought(output.thinking) if output.thinking else None
+        answer = [
+            token
+            for token in output.tokens
+            if thought is None or thought.take(token, matchers.pieces[token]) == "answer"
+        ]
+        if not any(_allows(fresh.deep_copy(), answer, with_masks=masks) for masks in (False, True)):
+            return CheckResult("invalid", "its grammar does not allow its tokens")
+    return CheckResult("valid")
+
+
+def _allows(matcher: LLMatcher, tokens: list[int], *, with_masks: bool) -> bool:
+    for token in tokens:
+        if with_masks:
+            matcher.compute_bitmask()
+        if not matcher.consume_token(token):
+            return False
+    return not matcher.is_error()
 
 
 def _reason(error: Exception, spec: str) -> str:

@@ -1,0 +1,34 @@
+"""The fingerprint of what a deployment serves. A call goes on only where it is the same.
+
+It is made from the model's files and from the settings that change what tokens mean, and from no path, time
+or library version. Sizes, kernels and ranks are not in it, so a restart may change them.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ninelives.config.files import read_json
+from ninelives.config.settings import EngineSettings
+from ninelives.errors import StartupError
+from ninelives.weights.checkpoint import Checkpoint
+
+_SETTINGS = (
+    "hf_overrides", "chat_template_content_format", "default_chat_template_kwargs", "tool_call_parser",
+    "reasoning_parser",
+)  # fmt: skip
+
+
+def fingerprint(folder: Path, settings: EngineSettings, generation: Mapping[str, Any], text: bytes) -> str:
+    """`text` is the digest of the tokenizer and the chat template."""
+    weights = b""
+    if settings.load_format != "dummy":
+        with suppress(StartupError, OSError):  # the worker says what is wrong with the files
+            weights = Checkpoint.open(folder).digest()
+    parts = [read_json(folder / "config.json"), generation, settings.quantization == "int8", weights, text]
+    parts += [getattr(settings, name) for name in _SETTINGS]
+    return hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()[:32]

@@ -1,0 +1,35 @@
+"""The request record: with a call's own input, all that another engine needs to go on with the call.
+
+It lists the deltas as they were read, so a replay gives the same deltas, cut in the same places.
+"""
+
+from typing import Annotated
+
+import msgspec
+
+from ninelives.messages.steps import Score
+
+RECORD_VERSION = 1
+MAX_DELTA_TOKENS = 128  # a reader that lags catches up in pieces, and lets the loop run between them
+
+_Natural = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class DeltaRecord(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """A delta, less all that its tokens give again."""
+
+    index: _Natural  # of the choice
+    token_ids: tuple[int, ...] = ()
+    is_last: bool = False
+    cached_tokens: _Natural = 0  # only in a choice's first delta
+    scores: tuple[Score, ...] = ()
+    prompt_scores: tuple[Score, ...] = ()
+
+
+class RequestRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """Encode it as msgpack, since a logprob may be infinite. One that is decoded is untrusted input."""
+
+    version: int = RECORD_VERSION
+    fingerprint: str  # of the model, its tokenizer and its template
+    seeds: tuple[_Natural, ...]  # one for each choice
+    deltas: tuple[DeltaRecord, ...] = ()
