@@ -25,8 +25,8 @@ RUN pip install -c /opt/constraints.txt "/opt/source[${EXTRAS}]" \
     && useradd --uid 10001 --user-group --home-dir /cache --no-create-home ninelives \
     && install -d -o ninelives -g ninelives /cache
 
-# Downloads, compiled kernels and Triton's cache all go under this one folder.
-ENV HOME=/cache XDG_CACHE_HOME=/cache
+# Downloads, compiled kernels, Triton's cache and stored responses all go under this one folder.
+ENV HOME=/cache XDG_CACHE_HOME=/cache XDG_STATE_HOME=/cache/state
 # With this, the server listens on every address if it has a key, and otherwise asks for one or for --host.
 ENV NINELIVES_IN_CONTAINER=1
 VOLUME /cache

@@ -1,4 +1,5 @@
 import os
+import secrets
 import signal
 
 import pytest
@@ -11,6 +12,20 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads crawl be
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def state_homes(tmp_path_factory):
+    """No server of a fixture stores responses in the real home folder."""
+    os.environ["XDG_STATE_HOME"] = str(folder := tmp_path_factory.mktemp("state"))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def state_home(state_homes):
+    """No test's server continues what another's has left."""
+    os.environ["XDG_STATE_HOME"] = str(folder := state_homes / secrets.token_hex(8))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -114,7 +114,7 @@ async def measure(
         "max_num_batched_tokens": 8192,
         "num_gpu_blocks_override": MAX_LENGTH // 8,
     }
-    service = Service(ServerSettings(host="127.0.0.1", port=0))
+    service = Service(ServerSettings(host="127.0.0.1", port=0, state_dir="none"))
     opening = open_engine(model, read_settings(EngineSettings, flags), command(folder / "scaling", 0))
     async with opening as service.loaded, listening(service, 16) as url:
         client = HostileClient(urlsplit(url).port or 0)

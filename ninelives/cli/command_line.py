@@ -60,6 +60,9 @@ def _no_effect_notices(model: str, engine: EngineSettings, server: ServerSetting
         yield "--tokenizer-revision has no effect: the tokenizer is a folder."
     if server.uds and server.host:
         yield "--host has no effect beside --uds."
+    for name in ("response_ttl", "response_quota"):
+        if server.state_dir == "none" and getattr(server, name) != getattr(ServerSettings(), name):
+            yield f"{flag(name)} has no effect beside --state-dir none."
     if engine.load_format == "fastsafetensors":
         yield "--load-format fastsafetensors reads the same files with the usual loader."
     if engine.load_format == "rfork":

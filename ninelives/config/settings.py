@@ -240,6 +240,19 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
         Seconds, _server("Seconds after which a client that reads nothing is dropped.")
     ] = 300.0
     shutdown_timeout: Annotated[SecondsOrZero, _server("Seconds that a drain waits for requests.")] = 30.0
+    state_dir: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        _server(
+            "Where stored responses are kept, or `none` for memory. Default: `ninelives` in "
+            "`XDG_STATE_HOME` or `~/.local/state`."
+        ),
+    ] = None
+    response_ttl: Annotated[
+        Seconds, _server("Seconds for which a response stays in `--state-dir`. The default is 30 days.")
+    ] = 2_592_000.0
+    response_quota: Annotated[
+        Annotated[int, Meta(ge=0)], _server("Bytes that one tenant may keep in `--state-dir`, such as `4G`.")
+    ] = 4 << 30
 
     api_key: Annotated[
         Words,

@@ -19,6 +19,7 @@ class Keys:
     def __init__(self, settings: ServerSettings) -> None:
         """Raises StartupError."""
         self._tenants: dict[bytes, str] = {}
+        self._named: set[bytes] = set()
         for number, key in enumerate(settings.api_key, 1):
             self._tenants.setdefault(_digest(key), f"key-{number}")
         for number, given in enumerate(settings.named_api_key, 1):
@@ -30,6 +31,7 @@ class Keys:
                 )
             if self._tenants.setdefault(_digest(named[2]), named[1]) != named[1]:
                 raise StartupError(f"The key of {named[1]} is another tenant's too; give each its own.")
+            self._named.add(_digest(named[2]))
         self._admin = _digest(settings.admin_key) if settings.admin_key else None
         if self._admin in self._tenants:
             raise StartupError("--admin-key is also a client's key; give the operator another.")
@@ -39,6 +41,20 @@ class Keys:
         if not self._tenants:
             return ""
         return next((self._tenants[one] for one in _offered(request) if one in self._tenants), None)
+
+    def owners(self, salt: bytes) -> dict[str, list[str]]:
+        """For each tenant, the owners on disk whose responses it reads. It stores under the first.
+
+        `key-1` may be another key after a restart, so a key with no name is known there by a salted, slow
+        digest. It keeps its responses when it is given a name.
+        """
+        owners: dict[str, list[str]] = {} if self._tenants else {"": [""]}
+        for digest, tenant in self._tenants.items():
+            own = owners.setdefault(tenant, [])
+            if digest in self._named and f"name:{tenant}" not in own:
+                own.append(f"name:{tenant}")
+            own.append(f"key:{hashlib.scrypt(digest, salt=salt, n=1 << 12, r=8, p=1, dklen=16).hex()}")
+        return owners
 
     def is_admin(self, request: web.Request) -> bool:
         return self._admin in _offered(request)

@@ -16,7 +16,7 @@ from ninelives.http.headers import add_request_id
 from ninelives.http.openai import chat, completions, generate, models, tokens
 from ninelives.http.replies import send_json
 from ninelives.http.responses import routes as responses
-from ninelives.http.responses.store import STORE, Store
+from ninelives.http.responses.lifetime import keep_store
 from ninelives.http.service import SERVICE
 
 OPEN_PATHS = frozenset(
@@ -92,12 +92,11 @@ REFUSED_PATHS = frozenset({"/docs/oauth2-redirect"})  # it answers 501
 
 
 def install(app: web.Application) -> list[web.RouteDef]:
-    store = app[STORE] = Store()
     left_out = DOCS_ROUTES if app[SERVICE].settings.disable_fastapi_docs else []
     routes = [route for route in ROUTES if route not in left_out]
     app.add_routes(routes)
     app.on_response_prepare.append(add_request_id)
-    app.on_cleanup.append(lambda _: store.close())
+    app.cleanup_ctx.append(keep_store)
     return routes
 
 

@@ -70,6 +70,7 @@ class Stream:
         fingerprint: str = "",
     ) -> None:
         self.on_record: Callable[[DeltaRecord], None] | None = None  # gets each new delta as it is read
+        self.max_delta_tokens = MAX_DELTA_TOKENS  # at 1, the deltas do not depend on when they are read
         self._fingerprint = fingerprint
         self._resumed: RequestRecord | None = None
         self._replays: deque[DeltaRecord] = deque()
@@ -332,7 +333,7 @@ class Stream:
         if cursor.prompt_scores < len(request.prompt_scores):
             self._read_prompt_scores(cursor, delta, MAX_DELTA_TOKENS)
         if cursor.prompt_scores == len(request.prompt_scores):
-            self._read_tokens(cursor, delta, MAX_DELTA_TOKENS)
+            self._read_tokens(cursor, delta, self.max_delta_tokens)
         unread_delta = delta if delta.token_ids or delta.prompt_logprobs else None
         if cursor.prompt_scores < len(request.prompt_scores) or cursor.tokens < len(request.tokens):
             self._changed[index], self._is_lagging = None, True

@@ -38,8 +38,8 @@ async def engine(tiny):
 
 
 @pytest_asyncio.fixture(loop_scope="module")
-async def site(engine):
-    async with open_site(engine) as site:
+async def site(engine, request):
+    async with open_site(engine, state_dir=getattr(request, "param", None)) as site:
         yield site
     await until(lambda: not engine.memory_budget.used_bytes)
     assert engine.status().host_memory.by_tenant == {}
@@ -160,6 +160,7 @@ async def test_charges_cover_what_is_allocated_and_return_to_zero(site, monkeypa
         assert peak_bytes <= charged[0] + UNCHARGED_BYTES, told
 
 
+@pytest.mark.parametrize("site", ["none"], indirect=True)
 async def test_stored_responses_give_way_by_last_use_and_only_their_own_tenants(site):
     async def make(name, size_mib):
         tools = [{"type": "web_search", "note": "x" * int(size_mib * MIB)}]

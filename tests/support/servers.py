@@ -1,6 +1,7 @@
 """Runs real server processes on loopback."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -65,7 +66,8 @@ def run_server(model, *flags, calm=True, wait=True, command=SERVE, env=None):
     flags = [str(flag) for flag in flags]
     key = {"x-api-key": flags[flags.index("--api-key") + 1]} if "--api-key" in flags else {}
     words = [*command, str(model), "--port", "0", *(CALM if calm else ()), *flags]
-    with tempfile.NamedTemporaryFile() as log:
+    with tempfile.NamedTemporaryFile() as log, tempfile.TemporaryDirectory() as state:
+        env = (os.environ if env is None else env) | {"XDG_STATE_HOME": state}
         process = subprocess.Popen(
             [sys.executable, "-m", *words], stdout=log, stderr=log, env=env, start_new_session=True
         )

@@ -115,7 +115,11 @@ async def start_server(
 def _spawn(words: Sequence[str], max_files: int | None) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
     environment = {k: v for k, v in child_environment().items() if k not in NOT_INHERITED}
     limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (max_files, max_files)) if max_files else None
-    with tempfile.NamedTemporaryFile(prefix="ninelives-chaos-") as log:
+    with (
+        tempfile.NamedTemporaryFile(prefix="ninelives-chaos-") as log,
+        tempfile.TemporaryDirectory(prefix="ninelives-chaos-") as state,
+    ):
+        environment["XDG_STATE_HOME"] = state  # what it stores must not land among the user's own responses
         process = subprocess.Popen(
             module_command(*words),
             stdin=subprocess.DEVNULL,

@@ -36,6 +36,18 @@ def place_of_item(item_id: str) -> tuple[str, int] | None:
     return (f"resp_{found[1]}", int(found[2])) if found else None
 
 
+def last_event(status: Status, sequence_number: int, response: object) -> bytes:
+    name = "incomplete" if status == "cancelled" else status
+    return named_frame(f"response.{name}", sequence_number=sequence_number, response=response)
+
+
+def error_json(error: HttpError) -> Json:
+    """Codex needs the code to be a string, and compacts its history on this one."""
+    other = "invalid_prompt" if error.status < 500 else "server_error"
+    code = "context_length_exceeded" if error.param == "input_tokens" else other
+    return {"code": code, "message": error.message}
+
+
 class _Item:
     def __init__(self, piece: Piece, target: Target, place: str) -> None:
         self.kind = piece.kind
@@ -90,9 +102,10 @@ class Response:
     """Each change gives its events to `emit`, if there is one, as frames."""
 
     def __init__(
-        self, model: str, echoed: Json, targets: Mapping[str, Target], ids: CallIds, tenant: str
+        self, model: str, echoed: Json, targets: Mapping[str, Target], ids: CallIds, tenant: str, id: str = ""
     ) -> None:
-        self.id = f"resp_{ids.derive(tenant, 'response', 16)}"  # never the client's: it opens the stored one
+        """`id` is that of a stored response which is continued. It is never the client's choice."""
+        self.id = id or f"resp_{ids.derive(tenant, 'response', 16)}"
         self.status: Status = "queued"
         self.emit: Callable[[bytes], None] | None = None
         self._head = {"id": self.id, "object": "response", "created_at": ids.created_at, "model": model}
@@ -111,11 +124,14 @@ class Response:
     def echoed_bytes(self) -> int:
         return sum(map(len, self._echoed.values()))
 
+    @property
+    def size_bytes(self) -> int:
+        """About what it takes as JSON, if every character is wide."""
+        texts = sum(len(text) for item in self._items for text in item.texts)
+        return self.echoed_bytes + 4 * texts + sum(len(one) for item in self._items for one in item.logprobs)
+
     def output(self) -> list[Json]:
         return [item.json() for item in self._items if not item.is_held]
-
-    def item(self, index: int) -> Json | None:
-        return self._items[index].json() if index < len(self._items) else None
 
     def json(self) -> Json:
         return self._head | {"status": self.status, "output": self.output()} | self._ending | self._echoed
@@ -148,22 +164,27 @@ class Response:
             self._finish(delta.finish_reason == "length", usage)
 
     def fail(self, error: HttpError) -> None:
-        """Codex needs the code to be a string, and compacts its history on this one."""
-        other = "invalid_prompt" if error.status < 500 else "server_error"
-        code = "context_length_exceeded" if error.param == "input_tokens" else other
-        self._abandon("failed", "response.failed", {"code": code, "message": error.message})
+        self._abandon("failed", error_json(error))
 
     def cancel(self) -> None:
-        self._abandon("cancelled", "response.incomplete", None)
+        self._abandon("cancelled", None)
 
-    def _abandon(self, status: Status, event: str, error: Json | None) -> None:
+    def mark_unstored(self) -> None:
+        self._echoed["store"] = msgspec.Raw(b"false")
+
+    def close(self) -> None:
+        """Emit the last event, once it is over and is known to be stored or not."""
+        if emit := self.emit:
+            self.emit = None
+            emit(last_event(self.status, self._events, self.json()))
+
+    def _abandon(self, status: Status, error: Json | None) -> None:
         """An open item gets no event for its end, because a client would run a call that it marks as done."""
         if not self.is_over:
             self.status, self._ending["error"] = status, error
             self._logprobs = []
             for item in self._items[-1:]:
                 item.status = "incomplete"
-            self._response_event(event)
 
     def _finish(self, is_cut: bool, usage: Usage) -> None:
         if not is_cut and all(item.kind == "reasoning" for item in self._items):
@@ -184,7 +205,6 @@ class Response:
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
-        self._response_event(f"response.{self.status}")
 
     def _open_item(self, piece: Piece) -> None:
         place = f"{self.id.removeprefix('resp_')}_{len(self._items)}"

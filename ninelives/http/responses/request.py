@@ -109,7 +109,7 @@ class ResponsesBody(Body, kw_only=True):
     top_logprobs: Natural = 0
     metadata: Annotated[_Metadata, Meta(max_length=16)] = {}  # noqa: RUF012
     stream: StreamFlag = False
-    store: Annotated[bool, doc("Keep the response in memory, for as long as there is room.")] = True
+    store: Annotated[bool, doc("Keep the response. Its own `store` says whether it was kept.")] = True
     background: Annotated[bool, doc("Run on without the client. Needs `store`.")] = False
 
     def options(self, passed: Json, items: Sequence[Item]) -> tuple[Json, dict[str, Target]]:
@@ -130,6 +130,12 @@ class ResponsesBody(Body, kw_only=True):
             options |= CONTINUATION
         add_format(options, json_format(self._format.type, self._format.schema, "text.format"), "text.format")
         return options, targets
+
+    def chat(self, passed: Json, items: Sequence[Item]) -> tuple[list[Json], Json, dict[str, Target]]:
+        """The engine's messages, and what `options` gives."""
+        options, targets = self.options(passed, items)
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        return system + to_messages(items), options, targets
 
     def echoed(self, passed: Json) -> Json:
         """The fields that a response repeats from its request."""

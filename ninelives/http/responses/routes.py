@@ -1,38 +1,32 @@
 """POST /v1/responses, and the routes for a stored response."""
 
-import asyncio
 import re
-from collections.abc import AsyncGenerator, Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncGenerator
 from functools import partial
 
 import msgspec
 from aiohttp import web
 
-from ninelives import Delta, InvalidRequest, NinelivesError, Stream
+from ninelives import InvalidRequest, Stream
 from ninelives.actors.memory import Charge
 from ninelives.http.access import ACCESS
 from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.errors import HttpError
 from ninelives.http.fields import Json
 from ninelives.http.headers import request_id
-from ninelives.http.outcome import CLIENT_GONE, Outcome, outcome_of
-from ninelives.http.replies import WRITE_BYTES, encode, send_events, send_json
+from ninelives.http.outcome import Outcome, outcome_of
+from ninelives.http.replies import encode, send_events, send_json
+from ninelives.http.responses import running
 from ninelives.http.responses.output import Response
 from ninelives.http.responses.references import with_references
-from ninelives.http.responses.request import Item, ResponsesBody, to_messages
-from ninelives.http.responses.store import STORE, Entry, Store
+from ninelives.http.responses.request import Item, ResponsesBody
+from ninelives.http.responses.running import ECHO_COPIES, Feed
+from ninelives.http.responses.store import STORE, BackgroundCall, Entry, Stored
 from ninelives.http.responses.tools import Target
 from ninelives.http.responses.truncation import truncate_to_fit
 from ninelives.http.service import ACCOUNT
 
-Feed = Callable[[Delta], None]
-
-ECHO_COPIES = 5  # of the fields that a response repeats, as its first two events are made and sent
-FRAME_BYTES = 64  # beside its text
-LOGPROB_BYTES = 600  # one value as JSON, in the response and in its last events
-TOOL_BYTES = 8 << 10  # as a function, with a few copies of its namespace's name
-TARGET_BYTES = 320  # beside its names
+PLAIN_SAVE_S = 10.0  # how long a reply that is not streamed waits to be stored
 
 
 @endpoint(ResponsesBody)
@@ -43,7 +37,7 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
         items = await _conversation(call, body, history)
         items_bytes = history.size_bytes
         messages, options, targets = await _chat(call, body, passed, items, items_bytes, chat)
-        await call.hold(sum(TARGET_BYTES + 8 * len(name) for name in targets))
+        await call.hold(running.targets_bytes(targets))
         call.held.callback(targets.clear)  # a stored response has no more calls to name
         await history.reserve(3 * (items_bytes + call.body_bytes))  # both are encoded again
         response = Response(call.model, body.echoed(passed), targets, call.ids, call.account.tenant)
@@ -58,28 +52,20 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
             return partial(
                 send_events, call.request, _refusal(response, outcome_of(call.request).fail(error))
             )
-    entry = Entry(response, body.store, conversation, await call.hold(0), is_background=body.background)
-    store.add(entry)
-    call.held.callback(_end, store, entry)
-    copies = await call.hold((ECHO_COPIES if body.stream else 2) * response.echoed_bytes)
-    feed = partial(_feed, response, stream, copies)
+    entry = Entry(response, body.store, conversation, call.account.charge(), is_background=body.background)
+    feed = await running.add(store, entry, stream, call.held, is_streamed=body.stream)
     if not body.background:
-        return partial(_send_events if body.stream else _send_whole, call.request, response, stream, feed)
-    if body.stream:
-        entry.frames = []
-        response.emit = partial(_record, entry, entry.frames)
-    response.create()
+        return partial(_send_events if body.stream else _send_whole, call.request, entry, stream, feed)
+    call_id = request_id(call.request)
+    await store.begin(entry, BackgroundCall.of(body, passed, call_id, stream.record))
+    reply = call.answer(response.json()) if entry.frames is None else None
     outcome = outcome_of(call.request)
     own = Outcome(timings=outcome.timings, requests=outcome.requests)
     outcome.timings = None  # they are known only once the response has ended
     # It must not keep the request, whose headers are charged only while their connection lasts.
-    log = partial(call.request.app[ACCESS].record_background, call.account.tenant, request_id(call.request))
-    entry.task = asyncio.create_task(
-        _run_in_background(log, call.held.pop_all(), response, stream, feed, own)
-    )
-    if entry.frames is None:
-        return call.answer(response.json())
-    return partial(send_events, call.request, _follow(call.request, entry, entry.frames, 0))
+    log = partial(call.request.app[ACCESS].record_background, call.account.tenant, call_id)
+    running.start(entry, stream, feed, call.held.pop_all(), own, log)
+    return reply or partial(send_events, call.request, entry.follow(call.account, 0))
 
 
 @endpoint(ResponsesBody)
@@ -94,114 +80,83 @@ async def count_tokens(call: Call, body: ResponsesBody, passed: Json) -> Answer:
 
 async def retrieve(request: web.Request) -> web.StreamResponse:
     """A stored response. With `stream=true`, the events of a background one, past `starting_after`."""
-    entry = _stored(request)
+    stored = await _stored(request)
     if request.query.get("stream", "").lower() not in ("true", "1"):
-        body = await _encoded(request, entry)
-        del entry  # it may be evicted while the client reads
+        body = await _encoded(request, stored)
+        del stored  # it may be evicted while the client reads
         return await send_json(request, body)
-    if entry.frames is None:
+    if not stored.is_streamed:
         raise InvalidRequest("stream needs a response that was made with background and stream.", "stream")
     after = request.query.get("starting_after", "-1")
     if not re.fullmatch(r"-1|[0-9]{1,18}", after):
         raise InvalidRequest("starting_after must be a sequence number.", "starting_after")
-    return await send_events(request, _follow(request, entry, entry.frames, int(after) + 1))
+    return await send_events(request, stored.follow(request[ACCOUNT], int(after) + 1))
 
 
 async def cancel(request: web.Request) -> web.StreamResponse:
     """Cancel a background response. One that has ended stays as it is."""
-    entry = _stored(request)
-    if not entry.is_background:
+    stored = await _stored(request)
+    if not stored.is_background:
         raise InvalidRequest(
             "Only a background response can be cancelled; to end another, disconnect.", "response_id"
         )
-    if entry.task:
-        entry.task.cancel()
-        await asyncio.wait([entry.task])
-    body = await _encoded(request, entry)
-    del entry
+    await stored.cancel()
+    body = await _encoded(request, stored)
+    del stored
     return await send_json(request, body)
 
 
 async def delete(request: web.Request) -> web.StreamResponse:
-    """Forget a stored response, and cancel it if it runs in the background."""
-    entry = _stored(request)
-    request.app[STORE].remove(entry)
-    if entry.task:
-        entry.task.cancel()
-    return web.json_response({"id": entry.response.id, "object": "response", "deleted": True})
+    """Delete a stored response, and cancel it if it runs in the background."""
+    response_id = request.match_info["response_id"]
+    await request.app[STORE].delete(response_id, request[ACCOUNT])
+    return web.json_response({"id": response_id, "object": "response", "deleted": True})
 
 
-def _stored(request: web.Request) -> Entry:
-    return request.app[STORE].get(request.match_info["response_id"], request[ACCOUNT].tenant, "response_id")
+async def _stored(request: web.Request) -> Stored:
+    return await request.app[STORE].get(request.match_info["response_id"], request[ACCOUNT], "response_id")
 
 
-async def _encoded(request: web.Request, entry: Entry) -> bytes:
+async def _encoded(request: web.Request, stored: Stored) -> bytes:
     with request[ACCOUNT].charge() as charge:
-        await charge.reserve(2 * entry.response.echoed_bytes + entry.output_bytes)
-        return encode(entry.response.json())
+        return await stored.json(charge)
 
 
 async def _chat(
     call: Call, body: ResponsesBody, passed: Json, items: list[Item], items_bytes: int, charge: Charge
 ) -> tuple[list[Json], Json, dict[str, Target]]:
     """The engine's messages and options, and the tool behind each name. `charge` grows by their size."""
-
-    def translate() -> tuple[list[Json], Json, dict[str, Target]]:
-        options, targets = body.options(passed, items)
-        system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-        return system + to_messages(items), options, targets
-
-    size_bytes = items_bytes + call.body_bytes + TOOL_BYTES * _count_tools(body, items)
-    messages, options, targets = await call.translate(translate, charge, size_bytes)
+    size_bytes = items_bytes + call.body_bytes + running.tools_bytes(body, items)
+    messages, options, targets = await call.translate(partial(body.chat, passed, items), charge, size_bytes)
     if body.truncation == "auto":
         messages, options = await truncate_to_fit(call.engine, messages, options)
     return messages, options, targets
 
 
-def _count_tools(body: ResponsesBody, items: list[Item]) -> int:
-    """With the members of namespaces, and each time that a tool is listed."""
-    tools = [*body.tools, *(tool for item in items for tool in item.tools or ())]
-    return len(tools) + sum(len(members) for tool in tools if isinstance(members := tool.get("tools"), list))
-
-
 async def _conversation(call: Call, body: ResponsesBody, charge: Charge) -> list[Item]:
     """The call's items, after those of its previous response. What comes from the store is charged."""
-    store, tenant = call.request.app[STORE], call.account.tenant
     earlier = await _items_through(call, body.previous_response_id, charge)
-    return earlier + await with_references(
-        body.items, lambda id_: store.get(id_, tenant, "input").response, charge
-    )
+    stored = partial(call.request.app[STORE].get, account=call.account, param="input")
+    return earlier + await with_references(body.items, stored, charge)
 
 
 async def _items_through(call: Call, response_id: str | None, charge: Charge) -> list[Item]:
     if not response_id:
         return []
-    entry = call.request.app[STORE].get(response_id, call.account.tenant, "previous_response_id")
-    if not entry.response.is_over:
+    stored = await call.request.app[STORE].get(response_id, call.account, "previous_response_id")
+    if not stored.is_over:
         raise InvalidRequest(
             "previous_response_id names a response that is still running.", "previous_response_id"
         )
-    await charge.reserve(entry.decoded_bytes + entry.output_bytes)
-    earlier = msgspec.json.decode(entry.conversation, type=list[Item])
-    return earlier + msgspec.convert(entry.response.output(), list[Item])
+    earlier = await stored.input(charge)
+    with call.account.charge() as encoded:
+        output = await stored.output(encoded)
+        await charge.reserve(4 * encoded.size_bytes)  # as objects
+        return earlier + [msgspec.json.decode(item, type=Item) for item in output]
 
 
-def _feed(response: Response, stream: Stream, charge: Charge, delta: Delta) -> None:
-    if scores := delta.logprobs:
-        charge.grow(LOGPROB_BYTES * len(scores) * (1 + len(scores[0].top)))
-    response.feed(delta, stream.usage)
-
-
-def _end(store: Store, entry: Entry) -> None:
-    entry.response.cancel()  # if nothing else has ended it
-    entry.response.emit = entry.task = None  # a cancelled task would keep its stream, and so the prompt
-    entry.output_bytes = 4 * len(encode(entry.response.output())) if entry.is_kept else 0  # as objects
-    store.end(entry)
-
-
-async def _send_whole(
-    request: web.Request, response: Response, stream: Stream, feed: Feed
-) -> web.StreamResponse:
+async def _send_whole(request: web.Request, entry: Entry, stream: Stream, feed: Feed) -> web.StreamResponse:
+    response = entry.response
     response.begin()
     try:
         async for delta in stream:
@@ -209,13 +164,12 @@ async def _send_whole(
     except Exception as error:
         response.fail(outcome_of(request).fail(error))
         raise
+    await request.app[STORE].save(entry, PLAIN_SAVE_S)
     return await send_json(request, encode(response.json()))
 
 
-async def _send_events(
-    request: web.Request, response: Response, stream: Stream, feed: Feed
-) -> web.StreamResponse:
-    unsent: list[bytes] = []
+async def _send_events(request: web.Request, entry: Entry, stream: Stream, feed: Feed) -> web.StreamResponse:
+    response, unsent = entry.response, list[bytes]()
     response.emit = unsent.append
 
     def take() -> bytes:
@@ -227,9 +181,15 @@ async def _send_events(
         response.create()
         response.begin()
         yield take()
-        async for delta in stream:
-            feed(delta)
-            yield take()
+        try:
+            async for delta in stream:
+                feed(delta)
+                yield take()
+        except Exception as error:
+            response.fail(outcome_of(request).fail(error))
+        await request.app[STORE].save(entry)
+        response.close()
+        yield take()
 
     def heartbeat() -> bytes:
         response.heartbeat()  # Codex's idle timer waits for an event, and not for a comment
@@ -237,6 +197,7 @@ async def _send_events(
 
     def failure(error: HttpError) -> bytes:
         response.fail(error)
+        response.close()
         return take()
 
     return await send_events(request, frames(), heartbeat=heartbeat, failure=failure)
@@ -245,61 +206,8 @@ async def _send_events(
 async def _refusal(response: Response, error: HttpError) -> AsyncGenerator[bytes]:
     frames: list[bytes] = []
     response.emit = frames.append
+    response.mark_unstored()
     response.create()
     response.fail(error)
+    response.close()
     yield b"".join(frames)
-
-
-async def _run_in_background(
-    log: Callable[[Outcome], None],
-    held: AsyncExitStack,
-    response: Response,
-    stream: Stream,
-    feed: Feed,
-    outcome: Outcome,
-) -> None:
-    try:
-        async with held:
-            try:
-                response.begin()
-                async for delta in stream:
-                    feed(delta)
-                outcome.end(200)
-            except Exception as error:
-                response.fail(outcome.fail(error))
-    finally:
-        outcome.end(CLIENT_GONE, "It was cancelled.")
-        log(outcome)
-
-
-def _record(entry: Entry, frames: list[bytes], frame: bytes) -> None:
-    """A response that outgrows its room is failed by its own stream."""
-    try:
-        entry.charge.grow(FRAME_BYTES + len(frame))
-    except NinelivesError as error:
-        entry.charge.account.evict(error)
-        entry.uncharged_bytes += FRAME_BYTES + len(frame)
-    frames.append(frame)
-    entry.changed.set()
-
-
-async def _follow(
-    request: web.Request, entry: Entry, frames: list[bytes], cursor: int
-) -> AsyncGenerator[bytes]:
-    with entry.reading(request[ACCOUNT]):
-        while cursor < len(frames) or not entry.response.is_over:
-            if cursor < len(frames):
-                batch = _batch(frames, cursor)
-                cursor += len(batch)
-                yield b"".join(batch)
-            else:
-                entry.changed.clear()
-                await entry.changed.wait()
-
-
-def _batch(frames: list[bytes], cursor: int) -> list[bytes]:
-    """As many as fit one write, or else one."""
-    end, size = cursor + 1, len(frames[cursor])
-    while end < len(frames) and (size := size + len(frames[end])) <= WRITE_BYTES:
-        end += 1
-    return frames[cursor:end]

@@ -1,0 +1,1 @@
+"""Stored responses that outlive the server, in SQLite under --state-dir."""
