@@ -6,7 +6,9 @@ python benchmarks/durability.py MODEL [--kills 200] [--seed 0]
 import argparse
 import asyncio
 import json
+import os
 import shutil
+import signal
 import sqlite3
 import sys
 import tempfile
@@ -56,12 +58,14 @@ class Server:
                     self.is_ready.set()
                 if event.get("level") == "error":
                     self._ledger.faults.append(f"The server logged {event}")
-        if await self._process.wait() != -9:
+        if await self._process.wait() != -signal.SIGKILL:
             raise RuntimeError(f"The server exited by itself: {line.decode()}")
 
     def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            self._process.kill()
+        """Not by `Process.kill`, which may reap it before asyncio has its status."""
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(self._process.pid, signal.SIGKILL)
 
     def client(self) -> openai.AsyncOpenAI:
         return openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="key", max_retries=0, timeout=TIMEOUT_S)
@@ -171,7 +175,7 @@ async def run(model: str, kills: int, seed: int) -> Ledger:
     ledger, moments, random = Ledger(), Random(seed), Random(seed)
     start_s, clock = 0.0, asyncio.get_running_loop().time
     with tempfile.TemporaryDirectory() as state:
-        for _ in range(kills):
+        for kill in range(1, kills + 1):
             async with serving(model, Path(state), ledger) as server:
                 if start_s and moments.random() < EARLY_KILLS:
                     await asyncio.sleep(moments.uniform(0, start_s))
@@ -186,6 +190,8 @@ async def run(model: str, kills: int, seed: int) -> Ledger:
                         server.is_ready.clear()
                         server.kill()
             check_files(Path(state), ledger)
+            if not kill % 20:
+                print(f"{kill} kills, {len(ledger.faults)} faults", file=sys.stderr)
         async with serving(model, Path(state), ledger) as server:
             await server.is_ready.wait()
             async with server.client() as client:

@@ -114,7 +114,9 @@ class Entry:
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     readers: list[Charge] = field(default_factory=list)  # of those who follow its frames
     saving: asyncio.Task[None] | None = None  # a client learns of its end only once this is done
-    deltas: list[DeltaRecord] | None = None  # of a background response that is on disk: those that are not yet
+    deltas: list[DeltaRecord] | None = (
+        None  # of a background response that is on disk: those that are not yet
+    )
     is_suspended: bool = False  # it has stopped here, and another server is to continue it
 
     @property
@@ -160,7 +162,9 @@ class Entry:
             finally:
                 self.readers.remove(charge)
         if not self.is_over:
-            raise EngineBusy("The server is stopping, and the next continues the response; use starting_after.")
+            raise EngineBusy(
+                "The server is stopping, and the next continues the response; use starting_after."
+            )
 
     async def cancel(self) -> None:
         if self.task:

@@ -3,11 +3,11 @@
 import json
 import os
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import openai
 import pytest
+from msgspec.structs import replace
 
 from ninelives import StartupError
 from ninelives.http.responses.durable.schema import PAGE_BYTES, VERSION
@@ -97,7 +97,9 @@ async def test_a_changed_byte_is_never_served(engine, tmp_path, caplog):
     assert "a stored response is damaged" in caplog.text
 
 
-async def test_damage_that_is_found_later_stops_all_writing_and_no_call(engine, tmp_path, caplog, monkeypatch):
+async def test_damage_that_is_found_later_stops_all_writing_and_no_call(
+    engine, tmp_path, caplog, monkeypatch
+):
     async with stored_site(engine, tmp_path) as site:
         name = (await site.responses.create(**ASK)).id
     DAMAGE["page"](database(tmp_path))

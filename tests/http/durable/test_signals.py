@@ -20,7 +20,9 @@ BACKGROUND = {"model": "m", "input": "Hello", "background": True, "stream": True
 
 def read(events, count=None):
     with events:
-        return [event.to_dict() for event in (events if count is None else (next(events) for _ in range(count)))]
+        return [
+            event.to_dict() for event in (events if count is None else (next(events) for _ in range(count)))
+        ]
 
 
 def takeovers(server):
@@ -44,7 +46,11 @@ def test_a_client_that_was_ahead_of_the_disk_at_a_kill_misses_and_repeats_nothin
         name, retrieve = seen[0]["response"]["id"], stage.openai.responses.retrieve
         rest = read(retrieve(name, stream=True, starting_after=len(seen) - 1))
         assert seen + rest == read(retrieve(name, stream=True)) and len(rest) == 4
-        assert [item.type for item in retrieve(name).output] == ["reasoning", "message", *["function_call"] * 2]
+        assert [item.type for item in retrieve(name).output] == [
+            "reasoning",
+            "message",
+            *["function_call"] * 2,
+        ]
         assert [event["tokens"] for event in takeovers(stage.server)] == [5]
 
 
@@ -54,9 +60,10 @@ def test_a_live_server_keeps_its_responses_even_frozen_and_a_stopped_one_leaves_
     for stage in (one, other):
         stage.say("</think>" + "x" * 40)
     flags = ("--state-dir", tmp_path, "--shutdown-timeout", 0, "--no-warm-spare")
-    with one.serve(*flags, calm=False), other.serve(*flags), one.steps(10):
+    with one.serve(*flags, calm=False), other.serve(*flags), one.steps(0) as allow:
         cancelled = one.openai.responses.create(**BACKGROUND | {"stream": False}).id
         events = one.openai.responses.create(**BACKGROUND)
+        allow(10)
         seen = [next(events).to_dict() for _ in range(6)]
         with closing(sqlite3.connect(database(tmp_path))) as connection:
             connection.execute("BEGIN IMMEDIATE")  # so that it does not freeze within a commit

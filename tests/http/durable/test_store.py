@@ -80,7 +80,11 @@ async def test_a_key_keeps_its_own_responses_when_keys_are_reordered_replaced_or
         with pytest.raises(openai.NotFoundError):
             await site.of("sk-b").delete(made["sk-a"])
     assert await readable(("sk-b", "sk-a")) == {"sk-a": ["sk-a"], "sk-b": ["sk-b"]}
-    assert await readable(("sk-new", "sk-b"), ("n=sk-d",)) == {"sk-new": [], "sk-b": ["sk-b"], "sk-d": ["sk-c"]}
+    assert await readable(("sk-new", "sk-b"), ("n=sk-d",)) == {
+        "sk-new": [],
+        "sk-b": ["sk-b"],
+        "sk-d": ["sk-c"],
+    }
     assert await readable((), ("key-2=sk-e",)) == {"sk-e": []}
     assert await readable((), ("m=sk-a", "m=sk-f")) == {"sk-a": ["sk-a"], "sk-f": ["sk-a"]}
     assert await readable(()) == {"any": []}
@@ -142,7 +146,9 @@ async def test_no_text_is_left_behind_when_sqlite_moves_rows_between_pages(tmp_p
     with closing(Database(path, 60, 1 << 30)) as store, store.transaction():
         for count in range(6000):
             text = f"<{count}>".encode()
-            kept.append((store.insert(str(count), [""], [Part("response", text * random.randint(1, 60))]), text))
+            kept.append(
+                (store.insert(str(count), [""], [Part("response", text * random.randint(1, 60))]), text)
+            )
             while kept and random.random() < 0.47:
                 number, text = kept.pop(random.randrange(len(kept)))
                 store.delete(number)
@@ -152,7 +158,10 @@ async def test_no_text_is_left_behind_when_sqlite_moves_rows_between_pages(tmp_p
 
 
 async def test_a_response_expires_when_its_own_time_is_up_and_is_erased(engine, tmp_path):
-    async with stored_site(engine, tmp_path) as site, stored_site(engine, tmp_path, response_ttl=0.2) as brief:
+    async with (
+        stored_site(engine, tmp_path) as site,
+        stored_site(engine, tmp_path, response_ttl=0.2) as brief,
+    ):
         kept = await site.responses.create(**ASK)
         ((expires_at,),) = query(tmp_path, "SELECT expires_at FROM responses")
         assert round((expires_at - time.time()) / 3600) == 30 * 24
@@ -173,10 +182,14 @@ async def test_a_tenant_whose_share_is_full_is_still_answered_and_loses_nothing(
         assert [(one.store, one.usage.output_tokens) for one in made] == [(True, 4)] * 3 + [(False, 4)]
         assert [await is_stored(site.responses, one.id) for one in made] == [True, True, True, False]
         async with asyncio.timeout(60):  # the first event says so once the room has been measured again
-            while (events := await read_all(site.responses.create(**ask, stream=True)))[0]["response"]["store"]:
+            while (events := await read_all(site.responses.create(**ask, stream=True)))[0]["response"][
+                "store"
+            ]:
                 assert events[-1]["response"]["store"] is False
         assert events[-1]["response"]["store"] is False
-        with pytest.raises(openai.APIStatusError, match="share of the store, 120000 bytes, is full") as refusal:
+        with pytest.raises(
+            openai.APIStatusError, match="share of the store, 120000 bytes, is full"
+        ) as refusal:
             await site.responses.create(**ask, background=True)
         assert (refusal.value.status_code, refusal.value.param) == (507, "background")
         assert (await site.of(KEYS["bob"]).create(**ask)).store
@@ -218,7 +231,9 @@ async def test_streams_run_to_their_end_while_nothing_can_be_written(engine, tmp
         assert await read_all(site.responses.retrieve(followed[0]["response"]["id"], stream=True)) == followed
 
 
-async def test_a_folder_that_cannot_be_written_is_refused_unless_it_is_the_default(engine, state_home, caplog):
+async def test_a_folder_that_cannot_be_written_is_refused_unless_it_is_the_default(
+    engine, state_home, caplog
+):
     state_home.write_text("A file is no folder, even for root.")
     with pytest.raises(StartupError, match=r"cannot be stored in .*use another --state-dir"):
         await stored_site(engine, state_home).__aenter__()

@@ -34,7 +34,9 @@ async def leave_unfinished(engine, folder, ask=STREAM, **settings):
     return seen[0]["response"]["id"], seen
 
 
-async def test_the_next_server_continues_with_the_same_events_under_another_name_for_the_key(engine, tmp_path):
+async def test_the_next_server_continues_with_the_same_events_under_another_name_for_the_key(
+    engine, tmp_path
+):
     ask, keys = STREAM | {"top_logprobs": 2, "instructions": "Be brief."}, (KEYS["ann"], KEYS["bob"])
     name, seen = await leave_unfinished(engine, tmp_path, ask, api_key=keys, named_api_key=())
     ((stored_deltas,),) = query(tmp_path, "SELECT deltas FROM responses")
@@ -62,7 +64,9 @@ async def test_another_server_follows_cancels_and_deletes_what_one_runs(engine, 
             reply = await other.responses.cancel(cancelled)
             assert reply.status == "cancelled" and reply.output_text
             assert await one.responses.retrieve(cancelled) == reply
-            assert text_of(await read_all(other.responses.retrieve(cancelled, stream=True))) == reply.output_text
+            assert (
+                text_of(await read_all(other.responses.retrieve(cancelled, stream=True))) == reply.output_text
+            )
             await other.responses.delete(deleted)
             await until(lambda: len(engine.open_requests()) == 1)
             assert not await is_stored(one.responses, deleted)
@@ -98,7 +102,9 @@ async def test_a_server_of_another_model_never_continues_one_and_in_the_end_fail
         assert stranger.status().tokens.output == 0
 
 
-async def test_one_whose_key_is_gone_is_not_continued_and_one_with_no_server_can_be_cancelled(engine, tmp_path):
+async def test_one_whose_key_is_gone_is_not_continued_and_one_with_no_server_can_be_cancelled(
+    engine, tmp_path
+):
     name, _ = await leave_unfinished(engine, tmp_path)
     async with stored_site(engine, tmp_path, named_api_key=("eve=key",)):
         await until(lambda: query(tmp_path, "SELECT orphaned_at FROM responses") != [(None,)])

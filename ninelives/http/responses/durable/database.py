@@ -1,7 +1,6 @@
 """Every statement that the store runs. Each method blocks, so it runs in a thread."""
 
 import shutil
-import sqlite3
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence

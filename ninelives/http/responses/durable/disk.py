@@ -84,15 +84,19 @@ class Disk:
         return parts
 
     async def write(
-        self, work: Callable[[Database], T], account: Account, size_bytes: int = 0, timeout_s: float = TIMEOUT_S
+        self,
+        work: Callable[[Database], T],
+        account: Account,
+        size_bytes: int = 0,
+        timeout_s: float = TIMEOUT_S,
     ) -> T:
-        """In one transaction, which may yet be committed after a timeout. `size_bytes` is its largest part."""
+        """In one transaction, which a timeout may not prevent. `size_bytes` is its largest part."""
         return await self._write(partial(self._commit, work), account, size_bytes, timeout_s)
 
     async def insert(
         self, work: Callable[[Database], int], account: Account, size_bytes: int, timeout_s: float
     ) -> int:
-        """As `write`, for work that adds a response and gives its number. If this raises, it does not stay."""
+        """As `write`, for work that adds a response and gives its number. If this raises, it is undone."""
         decided, numbers = threading.Lock(), []  # by the commit or by the deadline, whichever takes it
 
         def commit_in_time(database: Database) -> int:
@@ -169,7 +173,9 @@ class Disk:
         if self.is_damaged:
             raise _damaged()
 
-    async def _write(self, work: Callable[[Database], T], account: Account, size_bytes: int, timeout_s: float) -> T:
+    async def _write(
+        self, work: Callable[[Database], T], account: Account, size_bytes: int, timeout_s: float
+    ) -> T:
         with account.charge() as charge:
             await charge.reserve(WRITE_COPIES * size_bytes)
             return await self._run(self._writer, work, account, timeout_s)
@@ -182,7 +188,9 @@ class Disk:
                 return await connection.threads.run(partial(_retry, work, connection.database), account, 0)
         except TimeoutError:
             self._log("the response store is slow", timeout_s=timeout_s)
-            raise EngineBusy(f"The response store did not answer in {timeout_s:g} s; try again shortly.") from None
+            raise EngineBusy(
+                f"The response store did not answer in {timeout_s:g} s; try again shortly."
+            ) from None
         except NoRoom as error:
             self.log_full(account.tenant)
             raise _no_room(str(error)) from None

@@ -101,7 +101,7 @@ class Saved:
             await self.end(_OTHER_MODEL)
 
     async def end(self, error: HttpError | None = None) -> None:
-        """Fail or cancel it with no engine, and so with no output. A server that runs it can write no more."""
+        """Fail or cancel it with no engine, and so with no output. Its server can write no more."""
         if self.is_over:
             return
         status: Status = "failed" if error else "cancelled"

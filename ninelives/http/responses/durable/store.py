@@ -17,7 +17,15 @@ from ninelives.http.replies import encode
 from ninelives.http.responses.durable.database import PART_BYTES, Database, Part, Progress, Row
 from ninelives.http.responses.durable.disk import CLOSE_TIMEOUT_S, FAULTS, TIMEOUT_S, Disk
 from ninelives.http.responses.durable.saved import POLL_S, Saved
-from ninelives.http.responses.store import STREAM_SAVE_S, BackgroundCall, Entry, Store, Stored, conflict, not_stored
+from ninelives.http.responses.store import (
+    STREAM_SAVE_S,
+    BackgroundCall,
+    Entry,
+    Store,
+    Stored,
+    conflict,
+    not_stored,
+)
 from ninelives.http.service import Service
 from ninelives.observe.log import log
 
@@ -264,5 +272,5 @@ class DurableStore(Store):
                 database.delete(row.number)
 
         account, due = self._disk.account(), time.monotonic() + SWEEP_S
-        while time.monotonic() < due and await self._disk.read(Database.expired, account):
+        while time.monotonic() < due and len(await self._disk.read(Database.expired, account)):
             await self._disk.write(delete, account)

@@ -1,11 +1,11 @@
 """Finds the background responses whose server has gone, and continues those that this one can."""
 
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from functools import partial
 
 import msgspec
 
-from ninelives import DeltaRecord, EngineBusy, EngineFailed, NinelivesError, RequestRecord
+from ninelives import DeltaRecord, EngineBusy, EngineFailed, RequestRecord
 from ninelives.actors.memory import Account, Charge
 from ninelives.http.access import AccessLog
 from ninelives.http.errors import HttpError, translate
@@ -81,7 +81,8 @@ class Takeover:
             if seen.orphaned_at is None:
                 await disk.write(partial(Database.assign, seen=seen, server=None), account)
         elif row := await disk.write(partial(Database.assign, seen=seen, server=disk.folder.server), account):
-            if error := _DEADLY if row.deaths >= MAX_DEATHS else await self._try_to_continue(row, account):
+            error = _DEADLY if row.deaths >= MAX_DEATHS else await self._try_to_continue(row, account)
+            if error:
                 await Saved(disk, row, disk.account(tenant)).end(error)
 
     async def _try_to_continue(self, row: Row, account: Account) -> HttpError | None:
@@ -111,8 +112,12 @@ class Takeover:
                 held.enter_context(account.charge(running.targets_bytes(targets)))
                 held.callback(targets.clear)
                 ids = CallIds(created_at=head.created_at)
-                response = Response(head.model, body.echoed(call.passed), targets, ids, account.tenant, row.id)
-                stream = await held.enter_async_context(engine.stream_chat(messages, **options).resume(record))
+                response = Response(
+                    head.model, body.echoed(call.passed), targets, ids, account.tenant, row.id
+                )
+                stream = await held.enter_async_context(
+                    engine.stream_chat(messages, **options).resume(record)
+                )
                 held.enter_context(account.charge(running.DELTA_BYTES * len(record.deltas)))
             entry = Entry(response, True, conversation, account.charge(), is_background=True)
             feed = await running.add(self._store, entry, stream, held, is_streamed=body.stream)
@@ -121,7 +126,9 @@ class Takeover:
             log_end = partial(self._access.record_background, account.tenant, call.call_id)
             running.start(entry, stream, feed, held.pop_all(), outcome, log_end)
         tokens = sum(len(delta.token_ids) for delta in record.deltas)
-        log.info("background response continued", tenant=account.tenant, request_id=call.call_id, tokens=tokens)
+        log.info(
+            "background response continued", tenant=account.tenant, request_id=call.call_id, tokens=tokens
+        )
 
     async def _read(self, row: Row, charge: Charge) -> tuple[_Head, BackgroundCall, bytes]:
         """`charge` grows by what they take, with the conversation once it is decoded."""
