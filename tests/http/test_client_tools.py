@@ -1,5 +1,7 @@
 """Tools that the client runs, tool search, item references and prefills, through the official packages."""
 
+import json
+
 import anthropic
 import openai
 import pytest
@@ -120,16 +122,19 @@ async def test_references_cannot_multiply_a_long_item_without_limit():
     item = {"id": f"msg_{'0' * 32}_0", "role": "assistant", "content": "x" * (1 << 20)}
 
     class Stored:
-        def item(self, index):
-            return item
+        async def output(self, charge):
+            return [json.dumps(item).encode()]
+
+    async def stored(response_id):
+        return Stored()
 
     reference = Item(type="item_reference", id=item["id"])
     charge = Account(MemoryBudget(1 << 30), "").charge()
-    (resolved,) = await references.with_references([reference], lambda _: Stored(), charge)
+    (resolved,) = await references.with_references([reference], stored, charge)
     assert resolved.content == item["content"]
     assert charge.size_bytes > 1 << 20
     with pytest.raises(InvalidRequest, match=str(references.MAX_REFERENCED_BYTES)):
-        await references.with_references([reference] * 10_000, lambda _: Stored(), charge)
+        await references.with_references([reference] * 10_000, stored, charge)
 
 
 @pytest.mark.parametrize(("said", "ending"), [("Hm,", "<think>\nHm,"), ("Hm, so.</think>It", "(Hm, so.)It")])
