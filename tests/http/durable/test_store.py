@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+import re
 import shutil
 import sqlite3
 import stat
@@ -153,8 +154,8 @@ async def test_no_text_is_left_behind_when_sqlite_moves_rows_between_pages(tmp_p
                 number, text = kept.pop(random.randrange(len(kept)))
                 store.delete(number)
                 deleted.append(text)
-    data = path.read_bytes()
-    assert kept[0][1] in data and [text for text in deleted if text in data] == []
+    found = set(re.findall(rb"<\d+>", path.read_bytes()))
+    assert kept[0][1] in found and found.isdisjoint(deleted)
 
 
 async def test_a_response_expires_when_its_own_time_is_up_and_is_erased(engine, tmp_path):
