@@ -113,8 +113,19 @@ async def test_one_whose_key_is_gone_is_not_continued_and_one_with_no_server_can
         assert (await loading.responses.cancel(name)).status == "cancelled"
 
 
-async def test_one_that_has_seen_its_servers_die_with_no_progress_is_failed(engine, tmp_path):
-    name, _ = await leave_unfinished(engine, tmp_path)
-    query(tmp_path, f"UPDATE responses SET server = 'dead', deaths = {takeover.MAX_DEATHS - 1}")
-    async with stored_site(engine, tmp_path) as site:
-        assert "servers in a row died" in (await ended(site.responses, name)).error.message
+@pytest.mark.parametrize(
+    ("deaths", "status"), [(takeover.SUSPECT_DEATHS, "incomplete"), (takeover.MAX_DEATHS, "failed")]
+)
+async def test_one_whose_servers_keep_dying_waits_for_one_that_stays_up_and_in_the_end_fails(
+    engine, tmp_path, monkeypatch, deaths, status
+):
+    suspect, _ = await leave_unfinished(engine, tmp_path)
+    await engine.generate("Hi", max_tokens=1)  # sets the gate's count to zero
+    other, _ = await leave_unfinished(engine, tmp_path, named_api_key=(f"eve={KEYS['ann']}",))
+    query(tmp_path, f"UPDATE responses SET server = 'dead', deaths = {deaths - 1} WHERE id = '{suspect}'")
+    monkeypatch.setattr(takeover, "SUSPECT_WAIT_S", 1e9)
+    async with stored_site(engine, tmp_path, named_api_key=(f"ann={KEYS['ann']}", "eve=key")) as site:
+        await ended(site.of("key"), other)
+        assert query(tmp_path, "SELECT server FROM responses WHERE NOT is_over") == [("dead",)]
+        monkeypatch.setattr(takeover, "SUSPECT_WAIT_S", 0)
+        assert (await ended(site.responses, suspect)).status == status

@@ -1,5 +1,6 @@
 """Finds the background responses whose server has gone, and continues those that this one can."""
 
+import time
 from contextlib import AsyncExitStack
 from functools import partial
 
@@ -24,7 +25,11 @@ from ninelives.http.service import Service
 from ninelives.observe.log import log
 
 SEARCH_S = 0.5
-MAX_DEATHS = 5  # of its servers with no token between, after which it may be what kills them
+# A response whose servers die before its next token may be what kills them, or they may die young anyway.
+# So a suspect waits for a server that has stayed up, and only the deaths of such servers can fail it.
+SUSPECT_DEATHS = 3
+SUSPECT_WAIT_S = 20.0
+MAX_DEATHS = 8
 RECORD_FACTOR = 64  # the most that a record grows as it is decoded
 
 _DEADLY = HttpError(
@@ -45,6 +50,7 @@ class Takeover:
         self._disk = disk
         self._service = service
         self._access = access
+        self._unready_at = time.monotonic()  # when it was last seen with no model
         self._tenants = {owner: tenant for tenant, owners in store.owners.items() for owner in owners}
 
     async def run(self) -> None:
@@ -52,6 +58,8 @@ class Takeover:
         await repeat(self._take_over, SEARCH_S)
 
     async def _take_over(self) -> None:
+        if self._service.loaded is None:
+            self._unready_at = time.monotonic()
         refused = set()  # a tenant that has no room now waits for the next round
         for row in await self._disk.read(self._orphans, self._disk.account()):
             tenant = self._tenants.get(row.owner)
@@ -80,10 +88,16 @@ class Takeover:
         elif tenant is None or seen.fingerprint != engine.fingerprint:
             if seen.orphaned_at is None:
                 await disk.write(partial(Database.assign, seen=seen, server=None), account)
+        elif self._must_wait(seen):
+            return
         elif row := await disk.write(partial(Database.assign, seen=seen, server=disk.folder.server), account):
             error = _DEADLY if row.deaths >= MAX_DEATHS else await self._try_to_continue(row, account)
             if error:
                 await Saved(disk, row, disk.account(tenant)).end(error)
+
+    def _must_wait(self, row: Row) -> bool:
+        deaths = row.deaths + (row.server not in (None, self._disk.folder.server))
+        return deaths >= SUSPECT_DEATHS and time.monotonic() - self._unready_at < SUSPECT_WAIT_S
 
     async def _try_to_continue(self, row: Row, account: Account) -> HttpError | None:
         """Returns why it never can be. Raises what may pass."""
