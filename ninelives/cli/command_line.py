@@ -53,6 +53,16 @@ def read_command_line(arguments: argparse.Namespace) -> CommandLine:
     return CommandLine(str(model), engine, server, list(notices))
 
 
+def read_flags(arguments: argparse.Namespace) -> tuple[EngineSettings, ServerSettings]:
+    """For a command that takes some of the settings, and no model or file. Raises StartupError."""
+    flags = _FlagValues(arguments.problems)
+    flags.apply(arguments.given)
+    settings = flags.settings(EngineSettings), flags.settings(ServerSettings)
+    if flags.problems:
+        raise StartupError(" ".join(dict.fromkeys(flags.problems)))
+    return settings
+
+
 def _no_effect_notices(model: str, engine: EngineSettings, server: ServerSettings) -> Iterator[str]:
     if engine.revision and os.path.isdir(model):  # noqa: PTH112 (pathlib raises where it cannot read)
         yield "--revision has no effect: the model is a folder."

@@ -1,6 +1,7 @@
 """Makes the flags from the settings, and says which kind of value each one reads."""
 
 import argparse
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -43,20 +44,25 @@ TAKES: dict[str, Takes] = {
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage, parser.epilog = "%(prog)s MODEL [flags]", _FOREIGN_FLAGS
-    parser.set_defaults(given=[], problems=[])
     parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="A hub id or a folder.")
     parser.add_argument("--model", action=RecordFlag, help=argparse.SUPPRESS)
     parser.add_argument(
         "--config", action=RecordFlag, metavar="FILE", help="A YAML file of flags. The command line beats it."
     )
-    titles = dict.fromkeys(setting.title for setting in SETTINGS.values())
+    add_setting_flags(parser, SETTINGS)
+    for name, row in FOREIGN.items():
+        _add(parser, name, row.short, help=argparse.SUPPRESS)
+
+
+def add_setting_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    parser.set_defaults(given=[], problems=[])
+    settings = {name: SETTINGS[name] for name in names}
+    titles = dict.fromkeys(setting.title for setting in settings.values())
     groups = {title: parser.add_argument_group(title) for title in titles}
-    for name, setting in SETTINGS.items():
+    for name, setting in settings.items():
         shown = "" if setting.default in (None, ()) else f" Default: {str(setting.default).lower()}."
         text = (setting.description + shown).replace("`", "").replace("%", "%%")
         _add(groups[setting.title], name, setting.short, help=text, metavar=_metavar(setting))
-    for name, row in FOREIGN.items():
-        _add(parser, name, row.short, help=argparse.SUPPRESS)
 
 
 def _add(group: argparse._ActionsContainer, name: str, short: str, **shown: Any) -> None:

@@ -12,6 +12,7 @@ from ninelives.cli.parser import Parser
 # Each has a module of that name here, with an `add_command`.
 COMMANDS = {
     "serve": "Serve a model over HTTP.",
+    "route": "Front servers, so that calls outlive them.",
     "plan": "Show what serve would do, without loading.",
     "bench": "Time any OpenAI-compatible servers.",
     "chaos": "Prove that faults lose nothing.",

@@ -1,7 +1,7 @@
 """The application, and what stands before every route: log, error boundary, account, Host, CORS and key."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from aiohttp import web
@@ -21,7 +21,9 @@ from ninelives.http.service import ACCOUNT, ANONYMOUS, SERVICE, Service, route_o
 CALL_BYTES = 24 << 10  # a call's task, frames and stream
 
 
-def make_app(service: Service) -> web.Application:
+def make_app(
+    service: Service, add_routes: Callable[[web.Application], Sequence[web.RouteDef]] = install
+) -> web.Application:
     """Raises StartupError for settings that cannot work."""
     app = web.Application()
     app[SERVICE] = service
@@ -33,7 +35,7 @@ def make_app(service: Service) -> web.Application:
     cors.install(app)  # before the key, which a preflight never carries
     app.middlewares.append(_require_key)
     app.middlewares.append(_limit_arrivals)
-    routes = install(app)
+    routes = add_routes(app)
     if root := service.root_path:
         _mount_again(app, routes, root)
     return app

@@ -12,6 +12,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from ninelives import InvalidRequest
 from ninelives.actors.memory import Charge
+from ninelives.http import wire
 from ninelives.http.errors import HttpError
 
 MAX_BODY_BYTES = 32 << 20
@@ -76,12 +77,9 @@ async def read_body(request: web.Request, charge: Charge) -> dict[str, Any]:
     """The body's fields, less those that are null. `charge` grows as they arrive, and ends at their size."""
     if request.content_type != "application/json":
         raise InvalidRequest("The Content-Type must be application/json.", "Content-Type")
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise _too_large()
-    data, limits = bytearray(), JsonLimits()
     try:
         async with charge.account.interruptible():
-            await _read(request, data, limits, charge)
+            data, limits = await read_bytes(request, charge)
             decoded_bytes = limits.decoded_bytes(len(data))
             await charge.reserve(decoded_bytes + 2 * len(data))  # a string is unescaped, and may be widened
         body = _decode(data)
@@ -95,7 +93,12 @@ async def read_body(request: web.Request, charge: Charge) -> dict[str, Any]:
     return {name: value for name, value in body.items() if value is not None}
 
 
-async def _read(request: web.Request, data: bytearray, limits: JsonLimits, charge: Charge) -> None:
+async def read_bytes(request: web.Request, charge: Charge) -> tuple[bytearray, JsonLimits]:
+    """What is left of the body, within the limits of JSON but not yet decoded."""
+    record_bytes = wire.MAX_RECORD_BYTES if wire.RECORD_BYTES in request.headers else 0
+    if (request.content_length or 0) > MAX_BODY_BYTES + record_bytes:
+        raise _too_large()
+    data, limits = bytearray(), JsonLimits()
     try:
         async with asyncio.timeout(READ_TIMEOUT_S):
             while chunk := await request.content.read(_SLICE_BYTES):
@@ -112,6 +115,7 @@ async def _read(request: web.Request, data: bytearray, limits: JsonLimits, charg
         ) from None
     except (web.RequestPayloadError, HttpProcessingError):
         raise InvalidRequest("The body is cut short, or its encoding is damaged.", "body") from None
+    return data, limits
 
 
 def _decode(data: bytearray) -> object:

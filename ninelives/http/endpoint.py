@@ -1,7 +1,7 @@
 """What every protocol does with a call: read its body, open its stream, drop the body, then answer."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, TypeVar
@@ -17,6 +17,8 @@ from ninelives.http.fields import Body, Json, renamed
 from ninelives.http.headers import INTEGER_HEADERS, adopt_id, header_options, request_id
 from ninelives.http.ids import CallIds
 from ninelives.http.outcome import outcome_of
+from ninelives.http.record import Progress, read_record
+from ninelives.http.relay import RELAY_WRITER, RelayWriter, is_relayed
 from ninelives.http.replies import encode, send_json
 from ninelives.http.service import ACCOUNT, SERVICE
 
@@ -41,6 +43,8 @@ class Call:
     keeps_body: bool = False  # its reply repeats some of it
     ids: CallIds = field(default_factory=CallIds)
     record: RequestRecord | None = None  # if the call was begun elsewhere, and until its stream has it
+    progress: Progress | None = None  # of such a call's reply
+    stream: Stream | None = None  # that its reply is made from
 
     @property
     def model(self) -> str:
@@ -49,6 +53,11 @@ class Call:
     @property
     def account(self) -> Account:
         return self.request[ACCOUNT]
+
+    @property
+    def heartbeats(self) -> int:
+        """Those that the client has had from other servers."""
+        return self.progress.heartbeats if self.progress else 0
 
     async def hold(self, size_bytes: int) -> Charge:
         """Charge this much until the call ends."""
@@ -69,7 +78,8 @@ class Call:
     async def enter(self, stream: Stream) -> Stream:
         record, self.record = self.record, None
         try:
-            return await self.held.enter_async_context(stream.resume(record))
+            self.stream = await self.held.enter_async_context(stream.resume(record))
+            return stream
         finally:
             if ids := stream.request_ids:
                 outcome = outcome_of(self.request)
@@ -102,7 +112,7 @@ class Endpoint(Generic[B]):
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         try:
-            return await serve(request, self.open)
+            return await serve(request, self.open, self.error_body)
         except ConnectionError:
             raise
         except Exception as error:
@@ -134,11 +144,18 @@ def endpoint(
     return partial(Endpoint, body_type, error_body)
 
 
-async def serve(request: web.Request, begin: Callable[[Call, Json], Awaitable[Answer]]) -> web.StreamResponse:
+async def serve(
+    request: web.Request,
+    begin: Callable[[Call, Json], Awaitable[Answer]],
+    error_body: Callable[[HttpError], bytes] = HttpError.body,
+) -> web.StreamResponse:
     service = request.app[SERVICE]
     async with AsyncExitStack() as held:
         engine = held.enter_context(service.call()).on_account(request[ACCOUNT])
         call = Call(request, engine, service.settings, held)
+        if resumed := await read_record(request, held.enter_context(call.account.charge())):
+            call.record, call.ids, call.progress = resumed
+        del resumed
         body = held.enter_context(call.account.charge())
         fields = await read_body(request, body)
         call.body_bytes = body.size_bytes
@@ -146,4 +163,30 @@ async def serve(request: web.Request, begin: Callable[[Call, Json], Awaitable[An
         fields.clear()
         if not call.keeps_body:
             body.release()  # a full queue of requests could not each keep a large body
+        if call.stream and is_relayed(request):
+            return await _relay(call, call.stream, answer, error_body)
         return await answer()
+
+
+async def _relay(
+    call: Call, stream: Stream, answer: Answer, error_body: Callable[[HttpError], bytes]
+) -> web.StreamResponse:
+    """The router's reply begins now, so that it has the record long before a plain reply has a status."""
+    request = call.request
+    with closing(RelayWriter(request, call.progress)) as writer, suppress(ConnectionError):
+        request[RELAY_WRITER] = writer
+        try:
+            await writer.follow(stream, call.ids)
+            reply = await answer()
+        except ConnectionError:
+            raise
+        except Exception as error:
+            writer.leave_if_lost(error)
+            reply = outcome_of(request).fail(error).response(error_body)
+        finally:
+            del request[RELAY_WRITER]
+        if isinstance(reply, web.Response) and isinstance(reply.body, bytes) and not writer.has_started:
+            await writer.start({**reply.headers, "Content-Length": str(len(reply.body))}, reply.status)
+            await writer.write_body(reply.body)
+            await writer.finish()
+    return writer.response

@@ -10,16 +10,19 @@ from ninelives import (
     EngineBusy,
     EngineFailed,
     InvalidRequest,
+    OtherModel,
     RequestFailed,
     RequestQuarantined,
     TenantThrottled,
 )
 from ninelives.actors.report import describe
 from ninelives.errors import OverBudget
+from ninelives.http import wire
 from ninelives.observe.log import log
 
 DO_NOT_RETRY = {"x-should-retry": "false"}
 RETRY_SOON = {"Retry-After": "1"}
+TRY_ANOTHER = {wire.TRY_ANOTHER: "1"}
 
 
 @dataclass
@@ -51,6 +54,8 @@ def translate(error: Exception) -> HttpError:
             return error
         case OverBudget():
             return HttpError(413, "PayloadTooLargeError", str(error), error.param)
+        case OtherModel():
+            return HttpError(400, "BadRequestError", str(error), error.param, TRY_ANOTHER)
         case InvalidRequest():
             return HttpError(400, "BadRequestError", str(error), error.param)
         case RequestQuarantined():

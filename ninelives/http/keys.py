@@ -40,7 +40,7 @@ class Keys:
         """None if the call shows no key of the server's. Without keys there is one tenant, with no name."""
         if not self._tenants:
             return ""
-        return next((self._tenants[one] for one in _offered(request) if one in self._tenants), None)
+        return next((self._tenants[one] for one in offered_digests(request) if one in self._tenants), None)
 
     def owners(self, salt: bytes) -> dict[str, list[str]]:
         """For each tenant, the owners on disk whose responses it reads. It stores under the first.
@@ -57,10 +57,10 @@ class Keys:
         return owners
 
     def is_admin(self, request: web.Request) -> bool:
-        return self._admin in _offered(request)
+        return self._admin in offered_digests(request)
 
 
-def _offered(request: web.Request) -> list[bytes]:
+def offered_digests(request: web.Request) -> list[bytes]:
     scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
     keys = (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
     return [_digest(key) for key in keys if key]

@@ -8,16 +8,17 @@ from functools import partial
 import msgspec
 from aiohttp import web
 
-from ninelives.actors.deadline import Deadline
 from ninelives.http.errors import HttpError
-from ninelives.http.outcome import CLIENT_GONE, outcome_of
+from ninelives.http.outcome import outcome_of
+from ninelives.http.relay import RelayWriter, open_writer
 from ninelives.http.service import ACCOUNT, SERVICE
+from ninelives.http.writer import WRITE_BYTES as WRITE_BYTES
 
 KEEP_ALIVE = b": keep-alive\n\n"
 DONE = b"data: [DONE]\n\n"
-WRITE_BYTES = 1 << 16
 GATHERED_BYTES = 1 << 20
 
+EVENT_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _JSON = {"Content-Type": "application/json"}
 
 encode = msgspec.json.Encoder().encode
@@ -36,84 +37,15 @@ def _error_frames(error: HttpError) -> bytes:
     return b"data: " + error.body() + b"\n\n" + DONE
 
 
-class _Writer:
-    """Waits for the client when the socket's buffer is full, and drops it after the write timeout."""
-
-    def __init__(self, request: web.Request, response: web.StreamResponse) -> None:
-        self._response = response
-        self._transport = request.transport
-        self._timeout_s = request.app[SERVICE].settings.write_timeout
-        self._deadline = Deadline(self._check)
-        self._writes = 0  # in progress
-        self._in_slices = asyncio.Lock()
-        self._clock = asyncio.get_running_loop().time
-        self._last_write_at = self._clock()
-        self._outcome = outcome_of(request)
-        self.charge = request[ACCOUNT].charge(0, self._on_evict)  # for what is being written
-
-    async def write(self, data: bytes) -> None:
-        """One write waits for the end of another, so that a frame and a heartbeat never mix."""
-        self._deadline.set(self._timeout_s)
-        self._writes += 1
-        try:
-            if len(data) <= WRITE_BYTES and self._writes == 1:
-                await self._response.write(data)
-                return
-            async with self._in_slices:
-                for start in range(0, len(data), WRITE_BYTES):
-                    await self._response.write(data[start : start + WRITE_BYTES])
-                    await asyncio.sleep(0)  # a client that keeps up would otherwise never let the loop run
-                    if self._timeout_s:
-                        self._deadline.set(self._timeout_s)
-        finally:
-            self._writes -= 1
-            self._last_write_at = self._clock()
-
-    async def keep_alive(self, interval_s: float, heartbeat: Callable[[], bytes]) -> None:
-        with suppress(ConnectionError):
-            while interval_s:
-                await asyncio.sleep(interval_s - (self._clock() - self._last_write_at) % interval_s)
-                if not self._writes and self._clock() - self._last_write_at >= interval_s:
-                    await self.write(heartbeat())
-
-    async def finish(self) -> None:
-        """aiohttp would end the reply itself, but would then wait for the client with no deadline."""
-        self._outcome.end(self._response.status)  # a client may leave as soon as it has the last event
-        self._deadline.set(self._timeout_s)
-        self._writes += 1
-        await self._response.write_eof()
-
-    def close(self) -> None:
-        self._deadline.clear()
-        self.charge.release()
-
-    def abort(self) -> None:
-        if self._transport is not None:
-            self._transport.abort()
-
-    def _check(self) -> None:
-        if self._writes:
-            if not self.charge.account.error:
-                self._outcome.end(CLIENT_GONE, f"The client read nothing for {self._timeout_s:g} s.")
-            self.abort()
-
-    def _on_evict(self) -> None:
-        """Its memory is needed, so it can wait for its client no longer."""
-        self._timeout_s = 0
-        self._deadline.set(0)
-
-
 async def send_json(request: web.Request, body: bytes) -> web.StreamResponse:
     if len(body) <= WRITE_BYTES or request.method == "HEAD":
         return web.Response(body=body, content_type="application/json")
-    response = web.StreamResponse(headers=_JSON)
-    response.content_length = len(body)
-    with suppress(ConnectionError), closing(_Writer(request, response)) as writer:
+    with closing(open_writer(request)) as writer, suppress(ConnectionError):
         writer.charge.grow(len(body))
-        await response.prepare(request)
-        await writer.write(body)
+        await writer.start(_JSON | {"Content-Length": str(len(body))})
+        await writer.write_body(body)
         await writer.finish()
-    return response
+    return writer.response
 
 
 async def send_json_parts(
@@ -123,7 +55,6 @@ async def send_json_parts(
 
     To make one part takes up to `part_bytes`.
     """
-    response = web.StreamResponse(headers=_JSON)
     size_bytes = part_bytes + 2 * GATHERED_BYTES
     gather = partial(request.app[SERVICE].threads.run, partial(_gather, parts), request[ACCOUNT], size_bytes)
 
@@ -134,12 +65,12 @@ async def send_json_parts(
         writer.charge.grow(2 * len(data))  # its last part lives on in `parts`
         return data
 
-    with suppress(ConnectionError), closing(_Writer(request, response)) as writer:
+    with closing(open_writer(request)) as writer, suppress(ConnectionError):
         data = await next_data()  # while an error can still have its own status
-        await response.prepare(request)
+        await writer.start(_JSON)
         try:
             while data:
-                await writer.write(data)
+                await writer.write_body(data)
                 del data
                 data = await next_data()
         except ConnectionError:
@@ -149,7 +80,7 @@ async def send_json_parts(
             writer.abort()  # the body must not look whole
         else:
             await writer.finish()
-    return response
+    return writer.response
 
 
 def _gather(parts: Iterator[bytes]) -> bytes:
@@ -168,27 +99,32 @@ async def send_events(
     *,
     heartbeat: Callable[[], bytes] = lambda: KEEP_ALIVE,
     failure: Callable[[HttpError], bytes] = _error_frames,
+    rest_at: Callable[[], str] | None = None,
 ) -> web.StreamResponse:
-    """From here on the status is 200. Silence is filled with `heartbeat`, and an error ends in `failure`."""
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+    """From here on the status is 200. Silence is filled with `heartbeat`, and an error ends in `failure`.
+
+    `rest_at` gives the path at which a router can GET the frames after those that have been yielded.
+    """
     if request.method == "HEAD":  # aiohttp leaves out the body only of a reply that is not streamed
-        return response
+        return web.StreamResponse(headers=EVENT_HEADERS)
     interval_s = request.app[SERVICE].settings.sse_keep_alive_interval
-    with suppress(ConnectionError), closing(_Writer(request, response)) as writer:
-        await response.prepare(request)
+    with closing(open_writer(request)) as writer, suppress(ConnectionError):
+        if isinstance(writer, RelayWriter):
+            writer.rest_at = rest_at
+        await writer.start(EVENT_HEADERS)
         keep_alive = asyncio.create_task(writer.keep_alive(interval_s, heartbeat))
         try:
             async with aclosing(frames):
                 async for data in frames:
                     if len(data) > WRITE_BYTES or writer.charge.size_bytes:
                         writer.charge.resize(2 * len(data))  # its maker may still hold its parts
-                    if data:
-                        await writer.write(data)
+                    if wrapped := writer.wrap_frames(data):
+                        await writer.write(wrapped)
         except ConnectionError:
             raise
         except Exception as error:
-            await writer.write(failure(outcome_of(request).fail(error)))
+            await writer.write_failure(error, failure)
         finally:
             keep_alive.cancel()
         await writer.finish()
-    return response
+    return writer.response

@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 
 from ninelives import InvalidRequest
-from ninelives.http import admin, openapi, operations
+from ninelives.http import admin, openapi, operations, relay
 from ninelives.http.anthropic import messages
 from ninelives.http.endpoint import Answer, Call, Endpoint, serve
 from ninelives.http.errors import HttpError
@@ -97,6 +97,7 @@ def install(app: web.Application) -> list[web.RouteDef]:
     app.add_routes(routes)
     app.on_response_prepare.append(add_request_id)
     app.cleanup_ctx.append(keep_store)
+    app.on_response_prepare.append(relay.add_headers)
     return routes
 
 

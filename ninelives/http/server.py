@@ -36,7 +36,7 @@ async def serve(
     service = Service(with_environment(settings))
     async with listening(service, max_connections) as url:  # first, so that a taken port is told at once
         with anyio.CancelScope() as scope:
-            heard = _stop_on_signals(service, scope)
+            heard = stop_on_signals(service, scope)
             async with opening as engine:
                 service.loaded = engine
                 gc.freeze()  # a full collection over the imported libraries would stall every stream
@@ -65,10 +65,12 @@ def _listen(listener: Listener, service: Service) -> str:
 
 
 @asynccontextmanager
-async def listening(service: Service, max_connections: int) -> AsyncIterator[str]:
+async def listening(
+    service: Service, max_connections: int, app: web.Application | None = None
+) -> AsyncIterator[str]:
     """Answer calls until the block ends. Yields the URL. Raises StartupError."""
     runner = web.AppRunner(
-        make_app(service),
+        make_app(service) if app is None else app,
         handler_cancellation=True,  # a disconnect frees its request, streamed or not
         shutdown_timeout=HANDLER_SHUTDOWN_S,
     )
@@ -84,7 +86,7 @@ async def listening(service: Service, max_connections: int) -> AsyncIterator[str
         await runner.cleanup()
 
 
-def _stop_on_signals(service: Service, scope: anyio.CancelScope) -> list[int]:
+def stop_on_signals(service: Service, scope: anyio.CancelScope) -> list[int]:
     """The first signal drains, up to the timeout. A second one, or one during loading, stops at once.
 
     The list that is returned gets the first signal's number.
@@ -97,10 +99,10 @@ def _stop_on_signals(service: Service, scope: anyio.CancelScope) -> list[int]:
         heard[:] = heard or [number]
         if service.is_draining and number == signal.SIGHUP:  # a terminal and its shell each send one
             return
-        if service.is_draining or service.loaded is None:
+        if service.is_draining or service.is_loading:
             scope.cancel()
             return
-        service.is_draining = True
+        service.draining.set()
         log.info("draining", signal=signal.Signals(number).name, timeout_s=service.settings.shutdown_timeout)
         scope.deadline = loop.time() + service.settings.shutdown_timeout
         waiters.append(loop.create_task(service.idle.wait()))

@@ -23,7 +23,7 @@ class Service:
         self.settings = settings
         self.keys = Keys(settings)
         self.loaded: Engine | None = None
-        self.is_draining = False
+        self.draining = asyncio.Event()
         self.checks_host = not is_guarded(settings)  # unless it comes to listen beyond loopback
         self._loading_budget = MemoryBudget(MIN_HOST_BUDGET_BYTES)
         self.arrivals = Turns(ARRIVALS_PER_PASS)
@@ -34,6 +34,14 @@ class Service:
         self.calls = 0  # in progress
         self.root_path = "/" + path if (path := (settings.root_path or "").strip("/")) else ""
         self.mounted: dict[web.AbstractResource | None, str] = {}  # the routes under it, and their own paths
+
+    @property
+    def is_draining(self) -> bool:
+        return self.draining.is_set()
+
+    @property
+    def is_loading(self) -> bool:
+        return self.loaded is None
 
     @property
     def engine(self) -> Engine:
@@ -50,14 +58,19 @@ class Service:
 
     @contextmanager
     def call(self) -> Iterator[Engine]:
-        """A piece of work that a drain waits for."""
         engine = self.engine
+        with self.work():
+            yield engine
+
+    @contextmanager
+    def work(self) -> Iterator[None]:
+        """A piece of work that a drain waits for."""
         if self.is_draining:
             raise EngineBusy("The server is shutting down; try another.")
         self.calls += 1
         self.idle.clear()
         try:
-            yield engine
+            yield
         finally:
             self.calls -= 1
             if not self.calls:

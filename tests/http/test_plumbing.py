@@ -137,7 +137,7 @@ async def check_invocations_go_by_the_bodys_shape(engine):
 async def check_a_drain_waits_for_background_work(engine):
     async with serving(engine) as client:
         name = (await post(client, RESPONSES, ENDLESS)).json()["id"]
-        client.service.is_draining = True
+        client.service.draining.set()
         assert (await post(client, RESPONSES, ENDLESS)).status == 503
         assert not client.service.idle.is_set()
         assert (await (await client.post(f"{RESPONSES}/{name}/cancel")).json())["status"] == "cancelled"

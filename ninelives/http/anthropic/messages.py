@@ -69,7 +69,7 @@ class MessageReply:
         self._stream = stream
         self._id = call.reply_id("msg_", stream)
         self._hides_thinking = hides_thinking
-        self._is_started = False
+        self._is_started = bool(call.heartbeats)
         self._first: Piece | None = None  # of the open block
         self._unsent: list[str] = []  # of its text
         self._index = -1

@@ -136,6 +136,10 @@ class Response:
     def json(self) -> Json:
         return self._head | {"status": self.status, "output": self.output()} | self._ending | self._echoed
 
+    def skip_events(self, count: int) -> None:
+        """Another server's heartbeats have taken so many sequence numbers."""
+        self._events += count
+
     def create(self) -> None:
         self._response_event("response.created")
 

@@ -1,0 +1,44 @@
+"""The router's life: listen, watch the servers, drain, stop."""
+
+import asyncio
+import gc
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+
+from ninelives.config.settings import ServerSettings
+from ninelives.http.addresses import with_environment
+from ninelives.http.app import make_app
+from ninelives.http.heap import return_freed_memory
+from ninelives.http.server import YOUNG_OBJECTS, listening, stop_on_signals
+from ninelives.observe.log import server_log
+from ninelives.router.routes import install
+from ninelives.router.service import ROUTER, Router, RouterSettings
+
+
+async def route(settings: ServerSettings, own: RouterSettings, max_connections: int) -> None:
+    """Route until SIGTERM, SIGINT or SIGHUP, and then drain as a server does. Raises StartupError."""
+    router = Router(with_environment(settings), own)
+    async with routing(router, max_connections) as url:
+        with anyio.CancelScope() as scope:
+            stop_on_signals(router, scope)
+            gc.freeze()
+            gc.set_threshold(YOUNG_OBJECTS)
+            return_freed_memory(router.budget)
+            server_log.info("Application startup complete.", url=url)
+            await anyio.sleep_forever()
+
+
+@asynccontextmanager
+async def routing(router: Router, max_connections: int) -> AsyncIterator[str]:
+    """Pass calls on until the block ends. Yields the URL. Raises StartupError."""
+    app = make_app(router, install)
+    app[ROUTER] = router
+    async with listening(router, max_connections, app) as url, asyncio.TaskGroup() as group:
+        watching = group.create_task(router.servers.run())
+        try:
+            yield url
+        finally:
+            watching.cancel()
+            router.stop_calls()

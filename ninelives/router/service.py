@@ -1,0 +1,82 @@
+"""What the router's handlers share: its servers, its budget, its tenants and its counts."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from ninelives.actors.memory import Account, MemoryBudget
+from ninelives.config.settings import ServerSettings
+from ninelives.errors import EngineBusy
+from ninelives.http.keys import Keys, offered_digests
+from ninelives.http.service import Service
+from ninelives.router.affinity import Affinity
+from ninelives.router.servers import Servers, Target
+
+MAX_LEARNED_KEYS = 4096
+UNKNOWN_KEY = "(unknown key)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSettings:
+    targets: Sequence[Target]
+    budget_bytes: int
+    wait_timeout_s: float
+    server_timeout_s: float
+
+
+class LearnedKeys(Keys):
+    """A router with no keys of its own learns from the servers whose each key is.
+
+    Until one has taken a key, its calls share a tenant, or made-up keys would each get a share of the budget.
+    """
+
+    def __init__(self, settings: ServerSettings) -> None:
+        super().__init__(settings)
+        self._learned = OrderedDict[bytes, str]()
+
+    def tenant_of(self, request: web.Request) -> str | None:
+        if (own := super().tenant_of(request)) != "":
+            return own
+        return self._learned.get(b"".join(offered_digests(request)), UNKNOWN_KEY)
+
+    def learn(self, request: web.Request, tenant: str) -> None:
+        self._learned[key := b"".join(offered_digests(request))] = tenant
+        self._learned.move_to_end(key)
+        if len(self._learned) > MAX_LEARNED_KEYS:
+            self._learned.popitem(last=False)
+
+
+class Router(Service):
+    """A service with servers in place of an engine."""
+
+    keys: LearnedKeys
+
+    def __init__(self, settings: ServerSettings, own: RouterSettings) -> None:
+        super().__init__(settings)
+        self.own = own
+        self.keys = LearnedKeys(settings)
+        self.servers = Servers(own.targets, own.server_timeout_s)
+        self.affinity = Affinity()
+        self.waiting = 0  # calls that have no server
+        self.moves = Counter({"lost": 0, "draining": 0})  # calls that left a server, by its state
+        self.given_up = Counter({"two servers lost": 0, "no server": 0, "no record": 0})
+        self.accounts: set[Account] = set()  # of the calls in progress
+        self._budget = MemoryBudget(own.budget_bytes)
+
+    @property
+    def is_loading(self) -> bool:
+        return False
+
+    @property
+    def budget(self) -> MemoryBudget:
+        return self._budget
+
+    def stop_calls(self) -> None:
+        """Those that a drain has left get an error."""
+        for account in list(self.accounts):
+            account.evict(EngineBusy("The router has shut down; try again."))
+
+
+ROUTER = web.AppKey("router", Router)
