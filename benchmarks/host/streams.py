@@ -36,12 +36,13 @@ class Call:
     route: str
     tokens: int
     reads: list[tuple[float, bytes]] = field(default_factory=list)
+    prompt: str = PROMPT
 
     def request(self) -> bytes:
         prompt = (
-            {"messages": [{"role": "user", "content": PROMPT}]}
+            {"messages": [{"role": "user", "content": self.prompt}]}
             if "chat" in self.route
-            else {"prompt": PROMPT}
+            else {"prompt": self.prompt}
         )
         body = json.dumps(prompt | {"max_tokens": self.tokens, "stream": True})
         head = f"POST {self.route} HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n"

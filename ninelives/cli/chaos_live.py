@@ -33,6 +33,7 @@ _FLAGS: dict[str, tuple[str, float, str]] = {
     ),
     "faults_per_minute": ("--faults-per-minute", 0, "The run fails with fewer worker faults than this."),
     "budget_mib": ("--budget", 16, "With --hostile, the server's --host-memory-budget in MiB."),
+    "servers": ("--servers", 0, "In place of workers, fault so many whole servers behind a router."),
 }
 
 
@@ -70,15 +71,21 @@ def run(arguments: argparse.Namespace, server_command: Sequence[str] = SERVER_CO
     # aiohttp and matplotlib are slow to import, and --help has no need of them.
     from ninelives.chaos.live import report, summary, verdict
     from ninelives.chaos.live.hostile_run import run_hostile
+    from ninelives.chaos.live.routed_run import run_routed
     from ninelives.chaos.live.run import run_live
 
     options = Options(**{field.name: getattr(arguments, field.name) for field in fields(Options)})
+    if arguments.hostile and options.servers:
+        raise StartupError("--hostile and --servers are two kinds of run; pick one.")
     if arguments.report:  # a path that cannot be written is told before the run, and an old verdict goes
         _write(arguments.report, "This run has not finished.\n")
     if arguments.hostile:
         allow_many_sockets()
         checks = asyncio.run(run_hostile(options, server_command))
         text, render = summary.list_checks(checks), partial(report.render_hostile, options)
+    elif options.servers:
+        checks = asyncio.run(run_routed(options, server_command))
+        text, render = summary.list_checks(checks), partial(report.render_routed, options)
     else:
         record = asyncio.run(run_live(options, server_command))
         checks = verdict.run_checks(record)

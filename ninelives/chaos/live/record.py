@@ -30,6 +30,7 @@ class Options:
     faults_per_minute: float = 3.0
     budget_mib: int = 256
     case: str = ""
+    servers: int = 0
 
 
 @dataclass

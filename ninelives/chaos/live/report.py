@@ -66,6 +66,11 @@ def render_hostile(options: Options, checks: Sequence[Check]) -> str:
     return f"{_head(checks, setting)}<section><h2>Cases</h2>{_checks(checks)}</section>\n</body></html>\n"
 
 
+def render_routed(options: Options, checks: Sequence[Check]) -> str:
+    setting = f"{options.model} · {options.servers} servers behind a router · seed {options.seed}"
+    return f"{_head(checks, setting)}<section><h2>Checks</h2>{_checks(checks)}</section>\n</body></html>\n"
+
+
 def _head(checks: Sequence[Check], setting: str) -> str:
     failed = sum(not check.holds for check in checks)
     verdict = f"{failed} of {len(checks)} checks failed" if failed else "Every check passed"

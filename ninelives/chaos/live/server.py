@@ -72,6 +72,14 @@ class Server:
             await asyncio.sleep(POLL_S)
         return status
 
+    async def exit_status(self, timeout_s: float) -> int:
+        due = asyncio.get_running_loop().time() + timeout_s
+        while (status := self._process.poll()) is None:
+            if asyncio.get_running_loop().time() > due:
+                raise ServerLost(f"The server did not exit within {timeout_s:.0f} s.")
+            await asyncio.sleep(POLL_S)
+        return status
+
     def child(self, pid: int) -> psutil.Process | None:
         """The process, if it lives and is the server's own. psutil guards it against a reuse of the id."""
         with suppress(psutil.NoSuchProcess):
@@ -90,10 +98,10 @@ class Server:
 
 @asynccontextmanager
 async def start_server(
-    words: Sequence[str], key: str = "", max_files: int | None = None
+    words: Sequence[str], key: str = "", max_files: int | None = None, port: int = 0
 ) -> AsyncIterator[Server]:
-    """Run `python -m WORDS` on a free loopback port, until the block ends."""
-    with _spawn([*words, "--host", "127.0.0.1", "--port", "0"], max_files) as (process, log_path):
+    """Run `python -m WORDS` on a loopback port, by default a free one, until the block ends."""
+    with _spawn([*words, "--host", "127.0.0.1", "--port", str(port)], max_files) as (process, log_path):
         due = asyncio.get_running_loop().time() + START_TIMEOUT_S
 
         async def pause() -> None:

@@ -1,0 +1,167 @@
+"""A call goes on at another server from wherever its connection was cut. The oracle is the uncut call."""
+
+import asyncio
+import json
+
+import anthropic
+import openai
+import pytest
+
+from tests.router.asking import HELLO, open_sdks
+from tests.router.local import open_fleet
+from tests.support.engines import open_engine, until
+from tests.support.tiny import write_tiny
+from tests.text.support import PARSERS
+
+CUTS = 9  # spread over each reply
+ENDLESS = {"model": "m", "prompt": "the", "max_tokens": 1000, "extra_body": {"ignore_eos": True}, "seed": 1}
+
+
+def open_thinker(folder):
+    return open_engine(folder, served_model_name="m", **PARSERS)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_every_kind_of_call_is_the_same_wherever_it_is_cut(thinker, stream):
+    """Heartbeats come between most tokens, as they take sequence numbers and may start a message."""
+    async with (
+        open_thinker(thinker) as engine,
+        open_fleet([engine] * 2, {"sse_keep_alive_interval": 0.0005}) as front,
+        open_sdks(front.url) as sdks,
+    ):
+        for seed, ask in enumerate(sdks.of_each_kind()):
+            whole = await ask(seed, stream)
+            size_bytes = max(wire.reply_bytes for wire in front.wires)
+            for cut in range(CUTS):
+                front.cuts.append(size_bytes * cut // CUTS)
+                assert await ask(seed, stream) == whole, (ask.__name__, cut)
+            for wire in front.wires:
+                wire.reply_bytes = 0
+        resumed = sum(b"Ninelives-Record-Bytes" in call for wire in front.wires for call in wire.calls)
+        assert resumed > len(sdks.of_each_kind()) * CUTS // 3
+
+
+async def test_a_large_plain_reply_goes_on_in_the_middle_of_its_body(thinker):
+    body = {"prompt": "the", "max_tokens": 100, "ignore_eos": True, "logprobs": 20, "n": 4, "seed": 1}
+    async with open_thinker(thinker) as engine, open_fleet([engine] * 2) as front:
+        _, whole = await front.ask("", "/v1/completions", body)
+        assert len(json.dumps(whole)) > 3 << 16
+        front.cuts.append(max(wire.reply_bytes for wire in front.wires) - 1000)
+        status, again = await front.ask("", "/v1/completions", body)
+        assert (status, again["choices"]) == (200, whole["choices"])
+        assert await front.metric('calls_moved_total{cause="lost"}') == 1
+
+
+async def test_an_unseeded_call_keeps_its_seed(thinker):
+    """Two servers that go on from one record agree, and two calls do not."""
+    body = {"prompt": "the", "max_tokens": 300, "ignore_eos": True, "stream": True, "return_token_ids": True}
+
+    def tokens(text):
+        chunks = [json.loads(line.partition("data: ")[2]) for line in text.split("\n\n") if "data: {" in line]
+        return [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
+
+    async with open_thinker(thinker) as engine, open_fleet([engine]) as front:
+        front.cuts.append(3000)
+        routed = tokens((await front.ask("", "/v1/completions", body))[1])
+        reader, writer = await asyncio.open_connection("127.0.0.1", front.wires[0].site.port)
+        writer.write(front.wires[0].calls[1])
+        rest = tokens((await reader.read()).decode("latin-1"))
+        writer.close()
+        assert 0 < len(rest) < len(routed) == 300 and rest == routed[-len(rest) :]
+        assert tokens((await front.ask("", "/v1/completions", body))[1]) != routed
+
+
+async def test_a_call_that_has_lost_two_servers_goes_to_no_third(thinker):
+    async with (
+        open_thinker(thinker) as engine,
+        open_fleet([engine] * 3) as front,
+        open_sdks(front.url) as sdks,
+    ):
+        for ask, stream, error in (
+            (sdks.chat, False, openai.InternalServerError),
+            (sdks.chat, True, openai.APIError),
+            (sdks.response, True, openai.APIError),
+            (sdks.message, True, anthropic.APIStatusError),
+        ):
+            before = sum(len(wire.calls) for wire in front.wires)
+            front.cuts += [1500, 600] if stream else [0, 0]
+            with pytest.raises(error, match="Two servers were lost") as caught:
+                await ask(1, stream)
+            assert stream or caught.value.response.headers["x-should-retry"] == "false"
+            assert sum(len(wire.calls) for wire in front.wires) == before + 2
+        assert await front.metric('calls_failed_total{cause="two servers lost"}') == 4
+
+
+async def test_a_draining_server_hands_over_at_once_however_often(thinker):
+    async with (
+        open_thinker(thinker) as engine,
+        open_fleet([engine] * 4) as front,
+        open_sdks(front.url) as sdks,
+    ):
+        whole = (await sdks.openai.completions.create(**ENDLESS)).choices[0].text
+        services, text = [wire.site.service for wire in front.wires], ""
+        plain = asyncio.create_task(sdks.openai.completions.create(**ENDLESS))
+        async for chunk in await sdks.openai.completions.create(**ENDLESS, stream=True):
+            text += chunk.choices[0].text
+            if len(services) > 1 and (busy := next((one for one in services if one.calls), None)):
+                services.remove(busy)
+                busy.draining.set()
+                await busy.idle.wait()
+        assert text == (await plain).choices[0].text == whole
+        assert await front.metric('calls_moved_total{cause="draining"}') >= 3
+        assert engine.status().requests["finished"] == 3
+
+
+async def test_a_server_with_another_model_never_continues_a_call(tmp_path):
+    flags = {"served_model_name": "m", "max_model_len": 1024}
+    folders = [write_tiny(tmp_path / str(seed), seed=seed, max_position_embeddings=1024) for seed in (0, 1)]
+    async with (
+        open_engine(folders[0], **flags) as first,
+        open_engine(folders[1], **flags) as second,
+        open_fleet([first, second], wait_timeout_s=1) as front,
+        open_sdks(front.url) as sdks,
+    ):
+        options = {"max_tokens": 1000, "ignore_eos": True, "seed": 1}
+        texts = [(await engine.generate("the", **options)).text for engine in (first, second)]
+        services = [wire.site.service for wire in front.wires]
+
+        async def ask(meanwhile):
+            chunks = await sdks.openai.completions.create(**ENDLESS, stream=True)
+            own = next(index for index, wire in enumerate(front.wires) if wire.calls)
+            meanwhile(services[own])
+            try:
+                return own, "".join([chunk.choices[0].text async for chunk in chunks])
+            finally:
+                assert not front.wires[1 - own].calls
+                front.wires[own].calls.clear()
+                services[own].draining.clear()
+                await until(lambda: len(front.service.servers.ready) == 2)
+
+        own, text = await ask(lambda service: service.draining.set())
+        assert text == texts[own]  # it had nowhere to go, so it stayed
+        front.cuts.append(20_000)
+        with pytest.raises(openai.APIError, match="No server with this call's model"):
+            await ask(lambda service: service.draining.set())
+
+
+async def test_with_no_server_calls_wait_under_keep_alives_and_then_get_their_own_answer(thinker):
+    async with (
+        open_thinker(thinker) as engine,
+        open_fleet([engine], sse_keep_alive_interval=0.01) as front,
+        open_sdks(front.url) as sdks,
+    ):
+        wanted = [await ask(1, stream) for ask in sdks.of_each_api() for stream in (True, False)]
+        service = front.wires[0].site.service
+        service.loaded = None
+        await until(lambda: not front.service.servers.ready)
+        assert [(await front.ask("", path))[0] for path in ("/health", "/ready")] == [200, 503]
+        calls = asyncio.gather(*(ask(1, stream) for ask in sdks.of_each_api() for stream in (True, False)))
+        bad = await sdks.openai.chat.completions.create(model="m", messages=HELLO, n=0, stream=True)
+        async with front.session.post("/v1/completions", json={"prompt": "a", "stream": True}) as raw:
+            assert await raw.content.readexactly(28) == b": keep-alive\n\n" * 2
+            await until(lambda: front.service.waiting == 10)
+            service.loaded = engine
+            assert (await raw.read()).endswith(b"data: [DONE]\n\n")
+        assert await calls == wanted
+        with pytest.raises(openai.APIError, match="Invalid n"):
+            await anext(bad)

@@ -1,0 +1,189 @@
+"""Where the router sends a call, and the rules that it shares with a server."""
+
+import asyncio
+import gzip
+import json
+import socket
+
+import pytest
+
+from ninelives import StartupError
+from ninelives.router import servers
+from ninelives.router.servers import read_url
+from tests.http.local import NAMED_KEYS, meanwhile, open_site
+from tests.router.asking import open_sdks
+from tests.router.local import open_fleet, open_router
+from tests.support.engines import open_engine, until
+from tests.support.servers import free_ports
+
+SHORT = {"prompt": "the", "max_tokens": 1}
+
+
+def counts(front):
+    return sorted(len(wire.calls) for wire in front.wires)
+
+
+async def test_calls_follow_their_prefix_or_session_until_that_server_is_much_busier(tiny):
+    async with open_engine(tiny) as engine, open_fleet([engine] * 2) as front:
+        for turn in range(4):
+            await front.ask("", "/v1/completions", SHORT | {"prompt": "the cat " * 20 + str(turn)})
+        assert counts(front) == [0, 4]
+        for other in range(4):
+            await front.ask("", "/v1/completions", SHORT | {"prompt": str(other) + "the cat " * 20})
+        assert counts(front) == [2, 6]
+        for _ in range(4):
+            async with front.session.post(
+                "/v1/completions", json=SHORT, headers={"X-Session-ID": "a"}
+            ) as reply:
+                assert reply.status == 200
+        assert counts(front) in ([6, 6], [2, 10])
+
+        for wire in front.wires:
+            wire.calls.clear()
+        body = SHORT | {"prompt": "the time " * 20}
+        await asyncio.gather(
+            *(
+                front.ask("", "/v1/completions", body | {"min_tokens": 50, "max_tokens": 50})
+                for _ in range(24)
+            )
+        )
+        assert counts(front)[0] >= 6
+
+
+async def test_a_server_that_others_keep_busy_gets_no_new_calls(tiny):
+    async with open_engine(tiny) as engine, open_fleet([engine] * 2) as front:
+        with front.wires[0].site.service.work():
+            await until(lambda: front.service.servers.listed[0].load == 1)
+            for _ in range(3):
+                await front.ask("", "/v1/completions", SHORT)
+        assert not front.wires[0].calls
+
+
+async def test_any_router_finds_a_stored_response_and_waits_for_a_server_that_may_have_it(tiny):
+    async with open_engine(tiny, served_model_name="m") as engine, open_fleet([engine] * 3) as front:
+        urls = [str(server.address) for server in front.service.servers.listed]
+        async with open_router(urls) as other, open_sdks(other.url) as sdks:
+            _, first = await front.ask("", "/v1/responses", {"input": "Hello", "max_output_tokens": 3})
+            for _ in range(3):
+                assert await front.ask("", f"/v1/responses/{first['id']}") == (200, first)
+            assert counts(front) == [0, 0, 4]
+            (home,) = (wire.site.service for wire in front.wires if wire.calls)
+
+            responses = sdks.openai.responses
+            for _ in range(3):
+                assert (await responses.retrieve(first["id"])).id == first["id"]
+                await responses.create(
+                    model="m", input="More", previous_response_id=first["id"], max_output_tokens=1
+                )
+            assert (await other.ask("", "/v1/responses/resp_none"))[0] == 404
+
+            home.loaded = None
+            await until(lambda: len(other.service.servers.ready) == 2)
+            async with meanwhile(responses.retrieve(first["id"])) as waiting:
+                await until(lambda: other.service.waiting)
+                home.loaded = engine
+                assert (await waiting).id == first["id"]
+
+
+async def test_the_addresses_of_a_name_are_followed(tiny, monkeypatch):
+    (port,), found, resolve = free_ports(1), ["127.0.0.2"], socket.getaddrinfo
+
+    def getaddrinfo(name, *arguments, **options):
+        if name != "servers.test":
+            return resolve(name, *arguments, **options)
+        if isinstance(found[0], int):
+            raise socket.gaierror(found[0], "no answer")
+        return [one for ip in found for one in resolve(ip, *arguments, **options)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    monkeypatch.setattr(servers, "DNS_INTERVAL_S", 0.01)
+    async with (
+        open_engine(tiny) as engine,
+        open_site(engine, host="127.0.0.2", port=port),
+        open_site(engine, host="127.0.0.3", port=port),
+        open_router([f"http://servers.test:{port}"]) as front,
+    ):
+        for found[:], wanted in (
+            (["127.0.0.2", "127.0.0.3"], ["127.0.0.2", "127.0.0.3"]),
+            (["127.0.0.3"], ["127.0.0.3"]),
+            ([socket.EAI_AGAIN], ["127.0.0.3"]),
+            ([socket.EAI_NONAME], []),
+            (["127.0.0.2"], ["127.0.0.2"]),
+        ):
+            await asyncio.sleep(0.05)
+            await until(
+                lambda wanted=wanted: [one.address.ip for one in front.service.servers.ready] == wanted
+            )
+            assert not wanted or (await front.ask("ann", "/v1/completions", SHORT))[0] == 200
+
+
+async def test_keys_pass_through_and_only_those_that_a_server_took_are_tenants(tiny):
+    async with open_engine(tiny) as engine, open_fleet([engine], {"named_api_key": NAMED_KEYS}) as front:
+        for name, status in (("ann", 200), ("wrong", 401), ("", 401)):
+            assert (await front.ask(name, "/v1/completions", SHORT))[0] == status
+        _, stored = await front.ask("ann", "/v1/responses", {"input": "Hello", "max_output_tokens": 1})
+        assert (await front.ask("bob", f"/v1/responses/{stored['id']}"))[0] == 404
+
+        front.wires[0].site.service.loaded = None
+        await until(lambda: not front.service.servers.ready)
+        names = ("ann", "bob", "wrong", "made up")
+        async with meanwhile(asyncio.gather(*(front.ask(name, "/v1/completions", SHORT) for name in names))):
+            await until(lambda: front.service.waiting == 4)
+            assert front.service.budget.by_tenant().keys() - {"(anonymous)"} == {
+                "ann",
+                "bob",
+                "(unknown key)",
+            }
+
+
+async def test_waiting_calls_are_charged_and_the_largest_holder_gives_way():
+    urls = [f"127.0.0.1:{free_ports(1)[0]}"]
+    flags = {"budget_bytes": 16 << 20, "wait_timeout_s": 2, "named_api_key": NAMED_KEYS}
+    async with open_router(urls, ready=0, **flags) as front:
+        assert (await front.ask("wrong", "/v1/completions", SHORT))[0] == 401
+        assert (await front.ask("ann", "/v1/completions", {"prompt": "a" * (13 << 20)}))[0] == 413
+        large = [front.ask("ann", "/v1/completions", {"prompt": "a" * (2 << 20)}) for _ in range(12)]
+        small, *others = await asyncio.gather(front.ask("bob", "/v1/completions", SHORT), *large)
+        assert small[0] == 503 and "No server has been ready for 2 s" in small[1]["error"]["message"]
+        assert sum("memory budget" in reply["error"]["message"] for _, reply in others) >= 5
+
+
+async def test_a_client_can_send_no_record_and_reach_no_operators_route(tiny):
+    async with open_engine(tiny) as engine, open_fleet([engine]) as front:
+        headers = {
+            "Ninelives-Record-Bytes": "4",
+            "Content-Encoding": "gzip",
+            "Content-Type": "application/json",
+        }
+        data = gzip.compress(json.dumps(SHORT).encode())
+        async with front.session.post("/v1/completions", data=data, headers=headers) as reply:
+            assert (reply.status, (await reply.json())["usage"]["completion_tokens"]) == (200, 1)
+            assert not [name for name in reply.headers if "ninelives" in name.lower()]
+        async with front.session.get("/v1/models", headers={"Host": "example.test"}) as reply:
+            assert reply.status == 403
+        for path in ("/engine", "/admin/requests", "/v1/../engine", "/v1/%2e%2e/engine"):
+            assert (await front.ask("", path))[0] == 404
+        assert (await front.ask("", "/v1/models"))[0] == 200
+
+
+async def test_a_client_that_reads_nothing_is_dropped_and_frees_its_request(thinker):
+    body = json.dumps(
+        {"prompt": "a", "max_tokens": 900, "ignore_eos": True, "logprobs": 20, "n": 64, "stream": True}
+    )
+    async with open_engine(thinker) as engine, open_fleet([engine], write_timeout=0.2) as front:
+        with socket.socket() as client:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+            client.connect(("127.0.0.1", front.port))
+            head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n"
+            client.sendall(f"{head}Content-Type: application/json\r\n\r\n{body}".encode())
+            await until(lambda: engine.status().requests["cancelled"] == 64)
+            await until(lambda: not front.service.calls)
+
+
+@pytest.mark.parametrize(
+    "url", ["ftp://a", "http://a/v1", "http://a:99999", "http://me:secret@a", "", "a..b"]
+)
+def test_a_bad_url_is_refused(url):
+    with pytest.raises(StartupError, match="is not a server's URL") as caught:
+        read_url(url)
+    assert "secret" not in str(caught.value)
