@@ -1,6 +1,6 @@
 """Measures what `ninelives route` adds to a token's latency, and whether its memory is flat.
 
-The server is real, and its worker computes nothing: a step takes 10 ms, and each token tells when it was made.
+The server is real, and its worker computes nothing: a step takes 10 ms, and a token tells when it was made.
 """
 
 import argparse

@@ -44,6 +44,7 @@ class Call:
     ids: CallIds = field(default_factory=CallIds)
     record: RequestRecord | None = None  # if the call was begun elsewhere, and until its stream has it
     progress: Progress | None = None  # of such a call's reply
+    history: bytes = b""  # what it took from a store, which a router keeps for it
     stream: Stream | None = None  # that its reply is made from
 
     @property
@@ -154,7 +155,7 @@ async def serve(
         engine = held.enter_context(service.call()).on_account(request[ACCOUNT])
         call = Call(request, engine, service.settings, held)
         if resumed := await read_record(request, held.enter_context(call.account.charge())):
-            call.record, call.ids, call.progress = resumed
+            call.record, call.ids, call.progress, call.history = resumed
         del resumed
         body = held.enter_context(call.account.charge())
         fields = await read_body(request, body)
@@ -176,7 +177,8 @@ async def _relay(
     with closing(RelayWriter(request, call.progress)) as writer, suppress(ConnectionError):
         request[RELAY_WRITER] = writer
         try:
-            await writer.follow(stream, call.ids)
+            await writer.follow(stream, call.ids, call.history)
+            call.history = b""
             reply = await answer()
         except ConnectionError:
             raise

@@ -1,4 +1,8 @@
-"""A call's record as a router keeps it: entries, each behind its length, that only a server can read."""
+"""A call's record as a router keeps it: entries, each behind its length, that only a server can read.
+
+The first is the history that the call took from its server's store, as JSON, and is mostly empty. The second
+is an Opening, and each later one a Progress.
+"""
 
 import asyncio
 import re
@@ -30,15 +34,11 @@ _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**48)]
 
 
 class Opening(msgspec.Struct):
-    """The first entry."""
-
     record: RequestRecord
     ids: CallIds
 
 
 class Progress(msgspec.Struct, array_like=True, gc=False):
-    """Each later one."""
-
     sent: _Count = 0  # of a stream, the times that its protocol has yielded; of a plain reply, its bytes
     heartbeats: _Count = 0
     delta: DeltaRecord | None = None
@@ -48,10 +48,16 @@ class Resumed(NamedTuple):
     record: RequestRecord
     ids: CallIds
     progress: Progress
+    history: bytes
 
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_progress = msgspec.msgpack.Decoder(Progress).decode
+
+
+def opening(record: RequestRecord, ids: CallIds, history: bytes = b"") -> bytes:
+    """The entries that a record starts with."""
+    return _LENGTH.pack(len(history)) + history + entry(Opening(record, ids))
 
 
 def entry(value: Opening | Progress) -> bytes:
@@ -70,7 +76,8 @@ async def read_record(request: web.Request, charge: Charge) -> Resumed | None:
     try:
         async with charge.account.interruptible():
             data = await _read(request, int(given), charge)
-            threads, size_bytes = request.app[SERVICE].threads, _DECODING_FACTOR * len(data)
+            threads = request.app[SERVICE].threads
+            size_bytes = 2 * len(data) + _DECODING_FACTOR * (len(data) - _history_end(data))
             resumed, held_bytes = await threads.run(partial(_decode, data), charge.account, size_bytes)
         charge.resize(held_bytes)
     except OverBudget:
@@ -92,28 +99,35 @@ async def _read(request: web.Request, size_bytes: int, charge: Charge) -> bytear
     return data
 
 
+def _history_end(data: bytearray) -> int:
+    if (end := _LENGTH.size + int.from_bytes(data[: _LENGTH.size], "little")) >= len(data):
+        raise _refusal("it is cut short")
+    return end
+
+
 def _decode(data: bytearray) -> tuple[Resumed, int]:
     """With the size of its objects."""
     entries, progress, deltas = _entries(data), Progress(), list[DeltaRecord]()
     try:
-        opening = msgspec.msgpack.decode(next(entries), type=Opening)
+        first = msgspec.msgpack.decode(next(entries), type=Opening)
         for one in entries:
             checkpoint()
             if (progress := _decode_progress(one)).delta:
                 deltas.append(progress.delta)
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         raise _refusal("an entry is damaged") from None
-    held_bytes = ID_BYTES * len(opening.record.seeds)
+    history = bytes(data[_LENGTH.size : _history_end(data)])
+    held_bytes = len(history) + ID_BYTES * len(first.record.seeds)
     for delta in deltas:
         held_bytes += _DELTA_BYTES + ID_BYTES * len(delta.token_ids)
         for score in (*delta.scores, *delta.prompt_scores):
             held_bytes += _SCORE_BYTES + ID_BYTES * (len(score.top_ids) + len(score.top_logprobs))
-    record = msgspec.structs.replace(opening.record, deltas=tuple(deltas))
-    return Resumed(record, opening.ids, Progress(progress.sent, progress.heartbeats)), held_bytes
+    record = msgspec.structs.replace(first.record, deltas=tuple(deltas))
+    return Resumed(record, first.ids, Progress(progress.sent, progress.heartbeats), history), held_bytes
 
 
 def _entries(data: bytearray) -> Iterator[bytearray]:
-    end = 0
+    end = _history_end(data)
     while end < len(data):
         start = end + _LENGTH.size
         end = start + int.from_bytes(data[end:start], "little")

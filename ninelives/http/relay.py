@@ -12,7 +12,7 @@ from ninelives.http import wire
 from ninelives.http.errors import HttpError
 from ninelives.http.ids import CallIds
 from ninelives.http.keys import TENANT
-from ninelives.http.record import Opening, Progress, entry
+from ninelives.http.record import Progress, entry, opening
 from ninelives.http.service import SERVICE
 from ninelives.http.wire import Kind, part
 from ninelives.http.writer import WRITE_BYTES, Writer
@@ -24,6 +24,11 @@ STORED_ID = web.RequestKey("stored_id", str)
 
 def is_relayed(request: web.Request) -> bool:
     return request.headers.get(wire.RELAY) == wire.VERSION
+
+
+def is_handed_over(request: web.Request, error: Exception) -> bool:
+    """To a router, an engine that has ended is a lost server, and no fault of the call's."""
+    return is_relayed(request) and isinstance(error, EngineFailed)
 
 
 async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
@@ -60,12 +65,12 @@ class RelayWriter(Writer):
     def has_started(self) -> bool:
         return bool(self._status)
 
-    async def follow(self, stream: Stream, ids: CallIds) -> None:
+    async def follow(self, stream: Stream, ids: CallIds, history: bytes) -> None:
         """Keep the router's record up to date with what is read from the stream."""
         stream.on_record = self._deltas.append
         await self._open()
         if not self._is_resumed:
-            await self.write(part(Kind.DATA, entry(Opening(stream.record, ids))))
+            await self.write(part(Kind.DATA, opening(stream.record, ids, history)))
         self._reporter = asyncio.create_task(self._report())
 
     async def start(self, headers: Mapping[str, str], status: int = 200) -> None:
@@ -96,8 +101,8 @@ class RelayWriter(Writer):
         await self.write(part(Kind.DATA, data=failure(self._outcome.fail(error))) + self._end())
 
     def leave_if_lost(self, error: Exception) -> None:
-        """An engine that has ended is a lost server, and no fault of the call's."""
-        if isinstance(error, EngineFailed):
+        """The router then goes on elsewhere."""
+        if is_handed_over(self._request, error) or (self.rest_at and self._request.app[SERVICE].is_draining):
             self._outcome.fail(error)
             self.abort()
             raise ConnectionResetError

@@ -112,8 +112,7 @@ class RoutedCall:
         if self._record or self._rest_at:
             return True
         since = self._clock() - self._router.own.wait_timeout_s
-        away = (one for one in self._router.servers.listed if one.state != "ready")
-        return wire.TRY_ANOTHER in refusal.headers and any(one.ready_at > since for one in away)
+        return wire.TRY_ANOTHER in refusal.headers and self._router.servers.has_lost_one_since(since)
 
     def _restart_wait(self) -> None:
         now, router = self._clock(), self._router

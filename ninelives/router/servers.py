@@ -62,7 +62,6 @@ class Server:
         self.fingerprint = ""
         self.calls: set[Occupant] = set()
         self.picked_at = 0.0
-        self.ready_at = -math.inf  # when it was last seen to be
         self._others_calls = 0  # from other routers, and from clients of its own
         self._timeout_s = timeout_s
         self._on_change = on_change
@@ -132,7 +131,6 @@ class Server:
         if wire.DRAINING in head.headers:
             self.note_draining()
         elif head.status == 200:
-            self.ready_at = self._clock()
             self._move("ready")
         else:
             self._move("unready", f"/ready answers {head.status}")
@@ -153,10 +151,16 @@ class Servers:
         self._addresses: dict[Target, list[Address]] = {target: [] for target in targets}
         self._watched: dict[tuple[str, int], tuple[Server, asyncio.Task[None]]] = {}
         self._timeout_s = timeout_s
+        self._ready_count = 0
+        self._fell_at: dict[int, float] = {}  # when that count last fell, by what it had been
 
     @property
     def ready(self) -> list[Server]:
         return [server for server in self.listed if server.state == "ready"]
+
+    def has_lost_one_since(self, time: float) -> bool:
+        """Whether more have been ready than are now. One that restarts may come back at another address."""
+        return any(count > self._ready_count and at > time for count, at in self._fell_at.items())
 
     async def run(self) -> None:
         """Follow the names and watch the servers, until it is cancelled."""
@@ -199,6 +203,9 @@ class Servers:
             self._on_change()
 
     def _on_change(self) -> None:
+        before, self._ready_count = self._ready_count, len(self.ready)
+        if self._ready_count < before:
+            self._fell_at[before] = asyncio.get_running_loop().time()
         changed, self.changed = self.changed, asyncio.Event()
         changed.set()
 

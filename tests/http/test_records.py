@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ninelives import DeltaRecord, RequestRecord
 from ninelives.http import wire
 from ninelives.http.ids import CallIds
-from ninelives.http.record import Opening, Progress, entry
+from ninelives.http.record import Progress, entry, opening
 from tests.http.local import KEYS, open_site
 from tests.support.engines import open_engine
 
@@ -31,8 +31,8 @@ def framed(value):
 async def test_a_forged_or_oversized_record_gets_a_400(tiny):
     async with open_engine(tiny, host_memory_budget=64 << 20) as engine, open_site(engine) as site:
         record = RequestRecord(fingerprint=engine.fingerprint, seeds=(1,))
-        opening = entry(Opening(record, CallIds()))
-        good = opening + entry(Progress(0, 0, DeltaRecord(0, (7,))))
+        start = opening(record, CallIds())
+        good = start + entry(Progress(0, 0, DeltaRecord(0, (7,))))
         assert (await send(site, "ann", good))[0] == 200
         assert (await send(site, "wrong", good))[0] == 401
         for forged in (
@@ -42,12 +42,13 @@ async def test_a_forged_or_oversized_record_gets_a_400(tiny):
             good + framed([-1]),
             good + framed([0, 0, [0, ["7"]]]),
             good + b"\0\0\1\0" + b"\x91" * (1 << 16),
-            opening + entry(Progress(0, 0, DeltaRecord(0, (7,) * 5))),
-            opening + entry(Progress(0, 0, DeltaRecord(0, (2**63,)))),
-            entry(Opening(replace(record, fingerprint="other"), CallIds())),
-            entry(Opening(replace(record, version=2), CallIds())),
-            entry(Opening(record, CallIds(nonce="a" * 33))),
-            opening + entry(Progress()) * (1 << 19),
+            start + entry(Progress(0, 0, DeltaRecord(0, (7,) * 5))),
+            start + entry(Progress(0, 0, DeltaRecord(0, (2**63,)))),
+            opening(replace(record, fingerprint="other"), CallIds()),
+            opening(replace(record, version=2), CallIds()),
+            opening(record, CallIds(nonce="a" * 33)),
+            *(opening(record, CallIds(), history) for history in (b"{", b"[7]", b"[" * 99 + b"]" * 99)),
+            start + entry(Progress()) * (1 << 19),
         ):
             status, body = await send(site, "ann", forged)
             assert (status, msgspec.json.decode(body)["error"]["param"]) == (400, "record"), forged[:200]
@@ -58,7 +59,7 @@ async def test_a_forged_or_oversized_record_gets_a_400(tiny):
 
 async def test_another_tenants_record_does_not_give_its_response(tiny):
     async with open_engine(tiny) as engine, open_site(engine) as site:
-        record = entry(Opening(RequestRecord(fingerprint=engine.fingerprint, seeds=(1,)), CallIds()))
+        record = opening(RequestRecord(fingerprint=engine.fingerprint, seeds=(1,)), CallIds())
         (anns,) = set(re.findall(rb"resp_\w+", (await send(site, "ann", record))[1]))
         _, stored = await site.ask("ann", f"/v1/responses/{anns.decode()}")
         (bobs,) = set(re.findall(rb"resp_\w+", (await send(site, "bob", record, b'{"input": "Mine"}'))[1]))

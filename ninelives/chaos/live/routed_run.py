@@ -141,7 +141,7 @@ class RoutedRun:
     async def _until(self, complaint: str, condition: Callable[[], Awaitable[bool]]) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(WAIT_TIMEOUT_S + self._record.options.step_timeout_s):
-                while not await condition():
+                while not await condition():  # noqa: ASYNC110 (another process has the state)
                     await asyncio.sleep(POLL_S)
                 return
         raise ServerLost(f"{complaint} after {WAIT_TIMEOUT_S:g} s.")

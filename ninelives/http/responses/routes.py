@@ -15,8 +15,9 @@ from ninelives.http.errors import HttpError
 from ninelives.http.fields import Json
 from ninelives.http.headers import request_id
 from ninelives.http.outcome import Outcome, outcome_of
+from ninelives.http.relay import STORED_ID, is_handed_over
 from ninelives.http.replies import encode, send_events, send_json
-from ninelives.http.responses import running
+from ninelives.http.responses import routed, running
 from ninelives.http.responses.output import Response
 from ninelives.http.responses.references import with_references
 from ninelives.http.responses.request import Item, ResponsesBody
@@ -34,7 +35,7 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
     """Answer a conversation in the form of OpenAI's Responses API."""
     store = call.request.app[STORE]
     with call.account.charge() as history, call.account.charge() as chat:
-        items = await _conversation(call, body, history)
+        items = await routed.conversation(call, body, history, partial(_conversation, call, body, history))
         items_bytes = history.size_bytes
         messages, options, targets = await _chat(call, body, passed, items, items_bytes, chat)
         await call.hold(running.targets_bytes(targets))
@@ -54,9 +55,12 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
             )
     entry = Entry(response, body.store, conversation, call.account.charge(), is_background=body.background)
     feed = await running.add(store, entry, stream, call.held, is_streamed=body.stream)
+    if body.store:
+        call.request[STORED_ID] = response.id
     if not body.background:
+        routed.attach(call, entry)
         return partial(_send_events if body.stream else _send_whole, call.request, entry, stream, feed)
-    call_id = request_id(call.request)
+    call_id, call.stream = request_id(call.request), None  # the store keeps its record
     await store.begin(entry, BackgroundCall.of(body, passed, call_id, stream.record))
     reply = call.answer(response.json()) if entry.frames is None else None
     outcome = outcome_of(call.request)
@@ -65,7 +69,7 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
     # It must not keep the request, whose headers are charged only while their connection lasts.
     log = partial(call.request.app[ACCESS].record_background, call.account.tenant, call_id)
     running.start(entry, stream, feed, call.held.pop_all(), own, log)
-    return reply or partial(send_events, call.request, entry.follow(call.account, 0))
+    return reply or partial(routed.follow, call.request, response.id, entry, 0)
 
 
 @endpoint(ResponsesBody)
@@ -90,7 +94,7 @@ async def retrieve(request: web.Request) -> web.StreamResponse:
     after = request.query.get("starting_after", "-1")
     if not re.fullmatch(r"-1|[0-9]{1,18}", after):
         raise InvalidRequest("starting_after must be a sequence number.", "starting_after")
-    return await send_events(request, stored.follow(request[ACCOUNT], int(after) + 1))
+    return await routed.follow(request, request.match_info["response_id"], stored, int(after) + 1)
 
 
 async def cancel(request: web.Request) -> web.StreamResponse:
@@ -162,7 +166,8 @@ async def _send_whole(request: web.Request, entry: Entry, stream: Stream, feed: 
         async for delta in stream:
             feed(delta)
     except Exception as error:
-        response.fail(outcome_of(request).fail(error))
+        if not is_handed_over(request, error):
+            response.fail(outcome_of(request).fail(error))
         raise
     await request.app[STORE].save(entry, PLAIN_SAVE_S)
     return await send_json(request, encode(response.json()))
@@ -186,6 +191,8 @@ async def _send_events(request: web.Request, entry: Entry, stream: Stream, feed:
                 feed(delta)
                 yield take()
         except Exception as error:
+            if is_handed_over(request, error):
+                raise
             response.fail(outcome_of(request).fail(error))
         await request.app[STORE].save(entry)
         response.close()

@@ -13,7 +13,7 @@ from aiohttp import web
 from ninelives import DeltaRecord, EngineBusy, InvalidRequest, NinelivesError, RequestRecord
 from ninelives.actors.memory import Account, Charge
 from ninelives.http.body import MAX_VALUES
-from ninelives.http.errors import HttpError
+from ninelives.http.errors import TRY_ANOTHER, HttpError
 from ninelives.http.fields import Json
 from ninelives.http.replies import WRITE_BYTES, encode
 from ninelives.http.responses.output import Response
@@ -42,6 +42,7 @@ def not_stored(response_id: str, param: str) -> HttpError:
         f"The response is not stored here: `{response_id:.100}` {NOT_STORED}; send the whole conversation as "
         "input.",
         param,
+        TRY_ANOTHER,
     )
 
 

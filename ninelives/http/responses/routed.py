@@ -1,0 +1,80 @@
+"""What a response needs beside its record, so that a router can take its call to another server."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+
+import msgspec
+from aiohttp import web
+
+from ninelives import InvalidRequest
+from ninelives.actors.memory import Charge
+from ninelives.http.body import JsonLimits
+from ninelives.http.endpoint import Call
+from ninelives.http.relay import is_relayed
+from ninelives.http.replies import encode, send_events
+from ninelives.http.responses.request import Item, ResponsesBody
+from ninelives.http.responses.store import Entry, Stored
+from ninelives.http.service import ACCOUNT
+
+_SLICE_BYTES = 1 << 17
+
+
+async def conversation(
+    call: Call, body: ResponsesBody, charge: Charge, from_store: Callable[[], Awaitable[list[Item]]]
+) -> list[Item]:
+    """Items that came from a store go into the record, since the next server may not have that store."""
+    if call.record and body.background:
+        raise InvalidRequest("The record is not of this call: a background response has none.", "record")
+    if call.history:
+        return await _read_history(call, charge)
+    items = await from_store()
+    if charge.size_bytes and is_relayed(call.request) and not body.background:
+        held = await call.hold(charge.size_bytes + call.body_bytes)
+        call.history = encode(items)
+        held.resize(2 * len(call.history))
+    return items
+
+
+async def _read_history(call: Call, charge: Charge) -> list[Item]:
+    """It is held to the limits of a body, in which the client could have sent the same items."""
+    history, limits = call.history, JsonLimits()
+
+    def measure() -> None:
+        for start in range(0, len(history), _SLICE_BYTES):
+            limits.feed(history[start : start + _SLICE_BYTES])
+
+    try:
+        await call.compute(measure, 32 * _SLICE_BYTES)
+        await charge.reserve(limits.decoded_bytes(len(history)))
+        return msgspec.json.decode(history, type=list[Item])
+    except (InvalidRequest, msgspec.DecodeError, UnicodeError):
+        raise InvalidRequest(
+            "The record cannot be read: its history is damaged or too large.", "record"
+        ) from None
+
+
+def attach(call: Call, entry: Entry) -> None:
+    """For a response in the foreground. One that is left unfinished here may be finished elsewhere."""
+
+    def drop_if_unfinished() -> None:
+        entry.is_kept &= entry.is_over
+
+    entry.response.skip_events(call.heartbeats)
+    if is_relayed(call.request):
+        call.held.callback(drop_if_unfinished)
+
+
+async def follow(request: web.Request, response_id: str, stored: Stored, cursor: int) -> web.StreamResponse:
+    """Send a background response's events. A router learns with each write where to get the rest."""
+
+    async def frames() -> AsyncGenerator[bytes]:
+        nonlocal cursor
+        async with aclosing(stored.follow(request[ACCOUNT], cursor)) as batches:
+            async for batch in batches:
+                cursor += batch.count(b"\n\n")
+                yield batch
+
+    def rest_at() -> str:
+        return f"/v1/responses/{response_id}?stream=true&starting_after={cursor - 1}"
+
+    return await send_events(request, frames(), rest_at=rest_at)
