@@ -11,6 +11,8 @@ import pytest
 import yaml
 
 from ninelives import StartupError
+from ninelives.cli.command_line import read_flags
+from ninelives.cli.main import make_parser
 from ninelives.http.addresses import with_environment
 from ninelives.http.server import HANDLER_SHUTDOWN_S
 from tests.cli.parsing import parse_serve_args
@@ -20,9 +22,9 @@ from tests.support.servers import run_server
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
-DEPLOYMENT, SERVICE = yaml.safe_load_all((ROOT / "deploy" / "kubernetes.yaml").read_text())
-POD = DEPLOYMENT["spec"]["template"]["spec"]
-(CONTAINER,) = POD["containers"]
+SERVERS, HEADLESS, ROUTERS, SERVICE = yaml.safe_load_all((ROOT / "deploy" / "kubernetes.yaml").read_text())
+POD, ROUTER_POD = (one["spec"]["template"]["spec"] for one in (SERVERS, ROUTERS))
+(CONTAINER,), (ROUTER,) = POD["containers"], ROUTER_POD["containers"]
 
 
 def instructions(name):
@@ -30,12 +32,15 @@ def instructions(name):
 
 
 def served(words, *variables):
-    """The server's settings, with these variables set."""
-    assert words[0] == "serve"
-    line = parse_serve_args(words[1:])
-    assert line.notices == []
+    """The settings of a server or a router, with these variables set."""
+    if words[0] == "route":
+        _, settings = read_flags(make_parser(words[:1]).parse_args(words))
+    else:
+        assert words[0] == "serve"
+        *_, settings, notices = parse_serve_args(words[1:])
+        assert notices == []
     with mock.patch.dict(os.environ, dict.fromkeys(variables, "1"), clear=True):
-        return with_environment(line.server)
+        return with_environment(settings)
 
 
 def test_the_image_serves_on_the_port_that_it_exposes():
@@ -57,25 +62,34 @@ def test_the_image_is_built_from_files_and_extras_that_exist():
 
 
 def test_the_pod_fits_the_image():
-    user = POD["securityContext"]
-    assert instructions("USER") == [f"{user['runAsUser']}:{user['runAsGroup']}"]
+    for user in (POD["securityContext"], ROUTER_POD["securityContext"]):
+        assert instructions("USER") == [f"{user['runAsUser']}:{user['runAsGroup']}"]
     assert {*instructions("VOLUME"), "/tmp"} <= {mount["mountPath"] for mount in CONTAINER["volumeMounts"]}
-    assert CONTAINER["image"] == f"{PROJECT['name']}:{PROJECT['version']}"
+    assert CONTAINER["image"] == ROUTER["image"] == f"{PROJECT['name']}:{PROJECT['version']}"
 
 
-def test_the_service_and_the_health_probes_reach_the_servers_port():
-    variables = [variable["name"] for variable in CONTAINER["env"]]
-    server, (port,) = served(CONTAINER["args"], "KUBERNETES_SERVICE_HOST", *variables), CONTAINER["ports"]
+@pytest.mark.parametrize(("pods", "service"), [(SERVERS, HEADLESS), (ROUTERS, SERVICE)])
+def test_the_services_and_the_health_probes_reach_their_pods_ports(pods, service):
+    (container,) = pods["spec"]["template"]["spec"]["containers"]
+    variables = [variable["name"] for variable in container["env"]]
+    server, (port,) = served(container["args"], "KUBERNETES_SERVICE_HOST", *variables), container["ports"]
     assert (server.host, server.port) == ("0.0.0.0", port["containerPort"])
-    probed = {CONTAINER[name]["httpGet"]["port"] for name in CONTAINER if name.endswith("Probe")}
-    assert probed == {SERVICE["spec"]["ports"][0]["targetPort"]} == {port["name"]}
-    assert SERVICE["spec"]["selector"] == DEPLOYMENT["spec"]["template"]["metadata"]["labels"]
+    probed = {container[name]["httpGet"]["port"] for name in container if name.endswith("Probe")}
+    assert probed == {service["spec"]["ports"][0]["targetPort"]} == {port["name"]}
+    assert service["spec"]["selector"] == pods["spec"]["template"]["metadata"]["labels"]
 
 
-def test_the_grace_period_outlasts_the_drain():
-    pause_s = int(CONTAINER["lifecycle"]["preStop"]["exec"]["command"][1])
-    drain_s = served(CONTAINER["args"]).shutdown_timeout
-    assert POD["terminationGracePeriodSeconds"] > pause_s + drain_s + 2 * HANDLER_SHUTDOWN_S
+def test_the_routers_name_the_servers_own_addresses_and_have_their_key():
+    """A headless Service maps no port."""
+    assert (HEADLESS["spec"]["clusterIP"], ROUTER["env"]) == ("None", CONTAINER["env"])
+    assert ROUTER["args"][1] == f"http://{HEADLESS['metadata']['name']}:{served(CONTAINER['args']).port}"
+
+
+def test_the_grace_periods_outlast_the_drains():
+    pause_s = int(ROUTER["lifecycle"]["preStop"]["exec"]["command"][1])
+    for pod, before_s in ((POD, 0), (ROUTER_POD, pause_s)):
+        drain_s = served(pod["containers"][0]["args"]).shutdown_timeout
+        assert pod["terminationGracePeriodSeconds"] > before_s + drain_s + 2 * HANDLER_SHUTDOWN_S
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from ninelives.config.settings import ServerSettings, flag
 from ninelives.http import access
 from ninelives.observe import process
 from ninelives.observe.families import FAMILIES
+from ninelives.router import families as router
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -46,15 +47,19 @@ def foreign(is_refused):
     return table(("Flags", "Why"), cells)
 
 
-def metrics():
-    families = [*FAMILIES, access.CALLS, access.DURATIONS, access.FINE_DURATIONS, *process.FAMILIES]
+def metrics(*families):
     return table(("Name", "Type", "Meaning"), [(f"`{one.name}`", one.type, one.help) for one in families])
 
 
 TABLES = {
     "configuration.md": {"flags": flags},
     "from-vllm.md": {"notices": lambda: foreign(False), "refusals": lambda: foreign(True)},
-    "operations.md": {"metrics": metrics},
+    "operations.md": {
+        "metrics": lambda: metrics(
+            *FAMILIES, access.CALLS, access.DURATIONS, access.FINE_DURATIONS, *process.FAMILIES
+        )
+    },
+    "router.md": {"metrics": lambda: metrics(*router.FAMILIES)},
 }
 
 

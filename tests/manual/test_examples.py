@@ -121,7 +121,7 @@ def test_no_command_or_block_escapes_the_list():
 
 @runs(*NOT_RUN)
 def test_docker_is_given_the_image_that_the_manifest_names(text):
-    (image,) = re.findall(r"image: (\S+)", read("deploy/kubernetes.yaml"))
+    (image,) = set(re.findall(r"image: (\S+)", read("deploy/kubernetes.yaml")))
     assert image in text.split()
 
 
@@ -152,10 +152,10 @@ def test_kubernetes_takes_the_manifest_and_its_key(script, shell):
         shell.variables |= {"KUBECONFIG": str(config), "KUBECACHEDIR": str(shell.folder)}
         assert "Warning" not in shell.run(script)
         stored = shell.run(
-            "kubectl get secret,deployment,service --field-selector metadata.name=ninelives -o json"
+            "kubectl get secret,statefulset,service --field-selector metadata.name=ninelives -o json"
         )
-        secret, deployment, _ = json.loads(stored)["items"]
-        (container,) = deployment["spec"]["template"]["spec"]["containers"]
+        secret, servers, _ = json.loads(stored)["items"]
+        (container,) = servers["spec"]["template"]["spec"]["containers"]
         (key,) = (variable["valueFrom"]["secretKeyRef"] for variable in container["env"])
         assert key["name"] == secret["metadata"]["name"] and secret["data"][key["key"]]
         for slip, told, status in (
@@ -167,18 +167,29 @@ def test_kubernetes_takes_the_manifest_and_its_key(script, shell):
 
 @pytest.mark.slow
 @runs(r"engine\(\) .*kill -9")
+@pytest.mark.parametrize("second_act", list(claim(r"server\(\) .*kill -9")), ids=["and the server's"])
 @pytest.mark.parametrize("start", list(claim(r"make serve$")))
-def test_the_readmes_stream_survives_kill_9_unchanged(start, text, shell):
+def test_the_readmes_stream_survives_kill_9_unchanged(start, text, second_act, shell):
     """With real weights and the README's own sizes, so the kill must land in time as it does for a reader."""
-    shell.variables |= {"MODEL": SMOL, "ARGS": "--port 0"}
+    port, routers = free_ports(2)
+    shell.variables |= {"MODEL": SMOL, "ARGS": f"--port {port}"}
     with shell.serve(start) as server:
         (victim,) = server.status()["workers"]
         printed = shell.run(text.replace("127.0.0.1:8000", server.url))
         status, metrics = server.status(), server.get("/metrics")[1].decode()
         assert not psutil.pid_exists(victim["pid"])
+        script = text[: text.index("story | tee")] + second_act.replace("8001", str(routers))
+        with shell.start(script.replace("127.0.0.1:8000", server.url)) as (second, log):
+            server.process.wait(120)
+            assert second.poll() is None
+            with shell.serve(start) as again:
+                assert second.wait(120) == 0, log.read_text()
+                assert 0 < again.status()["tokens"]["output"] < 190
+    story = (shell.folder / "story.txt").read_text()
+    assert log.read_text().replace(" [kill -9] ", "", 1) == f"{story}\nidentical\n"
     *told, counts, verdict = printed.splitlines()
     before, after = "\n".join(told).split(" [kill -9] ")
-    assert before + after == (shell.folder / "story.txt").read_text()
+    assert before + after == story
     assert len(after.split()) > len(before.split()) > 10
     assert verdict == "identical"
     assert counts == '{"worker_restarts":1,"requests_resumed":1}'
@@ -252,6 +263,13 @@ def test_a_router_takes_turns_between_two_servers(text, shell, server):
         assert [server.status()["tokens"]["output"] - before, other.status()["tokens"]["output"]] == [16, 16]
 
 
+@pytest.mark.slow
+@runs(r"ninelives route")
+def test_the_router_answers(text, shell, server):
+    with shell.serve(re.sub(r"--port \d+", "--port 0", aimed(text, server))) as router:
+        ask(router.url)
+
+
 def is_listening(port):
     with socket.socket() as client:
         return client.connect_ex(("127.0.0.1", port)) == 0
@@ -316,6 +334,14 @@ def test_the_simulator_passes(text, capsys):
 def test_hostile_clients_are_sent_and_poison_is_rationed(text, shell):
     """The other cases have a bar on speed, which no test may judge."""
     assert "3 422, 1 429" in shell.run(f"{text} --duration 5 --case poison")
+
+
+@pytest.mark.slow
+@runs(r"python -m benchmarks\.router")
+def test_the_routers_benchmark_gives_its_figures(text, shell):
+    """Its status tells whether the targets hold, which no test may judge."""
+    printed = shell.run(f"{text} --streams 4 --tokens 20 --rounds 1 --calls 50 || true")
+    assert "  added" in printed and re.search(r"50 calls: lost +0 ", printed)
 
 
 @pytest.mark.slow

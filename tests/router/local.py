@@ -88,7 +88,7 @@ async def open_fleet(engines, server=None, **router):
         cuts, wires, urls = [], [], []
         for engine in engines:
             site = await stack.enter_async_context(
-                open_site(engine, **{"named_api_key": ()} | (server or {}))
+                open_site(engine, **{"named_api_key": (), "state_dir": "none"} | (server or {}))
             )
             wires.append(wire := Wire(site, cuts))
             proxy = await stack.enter_async_context(await asyncio.start_server(wire.serve, "127.0.0.1", 0))

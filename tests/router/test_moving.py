@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+from functools import partial
 
 import anthropic
 import openai
 import pytest
 
-from tests.router.asking import HELLO, open_sdks
+from tests.faults.harness import frozen
+from tests.router.asking import HELLO, checked_response, open_sdks
 from tests.router.local import open_fleet
 from tests.support.engines import open_engine, until
 from tests.support.tiny import write_tiny
@@ -165,3 +167,44 @@ async def test_with_no_server_calls_wait_under_keep_alives_and_then_get_their_ow
         assert await calls == wanted
         with pytest.raises(openai.APIError, match="Invalid n"):
             await anext(bad)
+
+
+async def test_a_response_takes_its_history_along_and_is_stored_only_where_it_ends(thinker):
+    async with (
+        open_thinker(thinker) as engine,
+        open_fleet([engine] * 2, {"state_dir": "none"}) as front,
+        open_sdks(front.url) as sdks,
+    ):
+        create = partial(sdks.openai.responses.create, model="m", extra_body={"seed": 1, "ignore_eos": True})
+        first = await create(input="Hello", max_output_tokens=20)
+        home, other = sorted(front.wires, key=lambda wire: not wire.calls)
+        ask = partial(create, input="More", previous_response_id=first.id, max_output_tokens=600)
+        whole, stream = await ask(), await ask(stream=True)
+        events = [await anext(stream) for _ in range(9)]
+        home.site.service.draining.set()
+        moved = checked_response(events + [event async for event in stream])
+        assert moved.usage.input_tokens == whole.usage.input_tokens
+        assert [item.content for item in moved.output] == [item.content for item in whole.output]
+        path = f"/v1/responses/{moved.id}"
+        assert [(await wire.site.ask("", path))[0] for wire in (home, other)] == [404, 200]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_an_engine_that_ends_is_a_lost_server(thinker, stream):
+    async with (
+        open_engine(thinker, served_model_name="m", calm=False, warm_spare=False, **PARSERS) as ending,
+        open_thinker(thinker) as engine,
+        open_fleet([ending, engine]) as front,
+        open_sdks(front.url) as sdks,
+    ):
+        wanted = [await ask(1, stream) for ask in sdks.of_each_api()]
+        other = front.wires[1].site.service
+        other.loaded = None
+        await until(lambda: len(front.service.servers.ready) == 1)
+        with frozen(ending.status().workers[0].pid):
+            calls = asyncio.gather(*(ask(1, stream) for ask in sdks.of_each_api()))
+            await until(lambda: len(ending.open_requests()) == 5)
+            other.loaded = engine
+            ending._tree.close()
+        assert await calls == wanted
+        assert await front.metric('calls_moved_total{cause="lost"}') == 4

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from tests.http import scripted
-from tests.router.asking import open_sdks
+from tests.router.asking import LONG, checked_response, open_sdks
 from tests.router.local import port_of
 from tests.support.engines import until
 from tests.support.servers import run_server
@@ -116,3 +116,20 @@ async def test_rolling_restarts_under_load_fail_no_call(fleet, count, rounds):
     fleet.router.process.terminate()
     assert fleet.router.process.wait(60) == 0
     assert "handler raised" not in fleet.router.log()
+
+
+@pytest.mark.slow
+async def test_a_background_stream_goes_on_when_its_server_is_back(fleet):
+    await asyncio.to_thread(fleet.start, 0)
+    fleet.route()
+    async with open_sdks(fleet.router.url) as sdks:
+        fields = {"model": "m", "input": "Hello", "max_output_tokens": 60, "extra_body": LONG | {"seed": 1}}
+        calm, events = await sdks.openai.responses.create(**fields), []
+        with fleet.holding(0, 0):
+            stream = await sdks.openai.responses.create(**fields, background=True, stream=True)
+            scripted.write(fleet.folders[0] / scripted.STEPS, 40)
+            while len(events) < 15:
+                events.append(await anext(stream))
+            fleet.servers[0].process.kill()
+        await asyncio.to_thread(fleet.start, 0)
+        assert checked_response(events + [event async for event in stream]).output_text == calm.output_text

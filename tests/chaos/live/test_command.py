@@ -109,3 +109,17 @@ def test_what_cannot_run_is_refused_in_a_sentence(tmp_path, flags, complaint):
     assert process.returncode != 0
     assert complaint in output.splitlines()[-1]
     assert "Traceback" not in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("servers", [1, 2])
+def test_whole_servers_are_killed_drained_and_frozen_behind_a_router(tiny, tmp_path, servers):
+    with live(
+        tiny, "--servers", servers, "--duration", 1, "--report", tmp_path / "out.html", *QUICK
+    ) as process:
+        family = family_once_faults_begin(process)
+        output = process.stdout.read()
+        assert process.wait() == 0, output
+    assert all(map(is_gone, family))
+    assert re.search(r"from 1 killed, \d+ from 1 drained, \d+ from 1 frozen", output)
+    assert "Every check passed" in (tmp_path / "out.html").read_text()
