@@ -26,7 +26,7 @@ LOAD_FACTOR, LOAD_SLACK = 1.25, 4
 
 
 class Traits(NamedTuple):
-    """Hashes of what a call may share with others of its tenant."""
+    """Hashes of what a call may share with others that have its key."""
 
     prefixes: dict[int, int]  # each with the bytes that it adds to the one before
     ids: list[int]
@@ -37,21 +37,21 @@ class Traits(NamedTuple):
         return 128 * (len(self.prefixes) + len(self.ids))
 
 
-def traits_of(tenant: str, fields: Mapping[str, msgspec.Raw], path: str, session: str) -> Traits:
+def traits_of(caller: bytes, fields: Mapping[str, msgspec.Raw], path: str, session: str) -> Traits:
     longest = heapq.nlargest(MAX_FIELDS, fields, key=lambda name: len(fields[name]))
-    prefixes = {key: size for name in longest for key, size in _prefixes(tenant, memoryview(fields[name]))}
+    prefixes = {key: size for name in longest for key, size in _prefixes(caller, memoryview(fields[name]))}
     short = [value for value in fields.values() if len(value) < MIN_PREFIX_BYTES][:MAX_IDS]
     ids = [bytes(value).strip(b'"').decode("latin-1") for value in short] + path.split("/")[:MAX_IDS]
     return Traits(
-        prefixes, [hash((tenant, one)) for one in ids], hash((session, tenant, 0)) if session else None
+        prefixes, [hash((caller, one)) for one in ids], hash((session, caller, 0)) if session else None
     )
 
 
-def _prefixes(tenant: str, value: memoryview) -> Iterator[tuple[int, int]]:
+def _prefixes(caller: bytes, value: memoryview) -> Iterator[tuple[int, int]]:
     start, end, checksum = 0, MIN_PREFIX_BYTES, 0
     while end <= min(len(value), MAX_PREFIX_BYTES):
         checksum = zlib.crc32(value[start:end], checksum)
-        yield hash((tenant, end, checksum)), end - start
+        yield hash((caller, end, checksum)), end - start
         start, end = end, max(end + MIN_PREFIX_BYTES, int(end * PREFIX_GROWTH))
 
 
@@ -77,8 +77,8 @@ class Affinity:
         self._remember([*traits.prefixes, *([] if traits.session is None else [traits.session])], best)
         return best
 
-    def note_stored(self, tenant: str, stored_id: str, server: Server) -> None:
-        self._remember([hash((tenant, stored_id))], server)
+    def note_stored(self, caller: bytes, stored_id: str, server: Server) -> None:
+        self._remember([hash((caller, stored_id))], server)
 
     def _remember(self, keys: Iterable[int], server: Server) -> None:
         for key in keys:

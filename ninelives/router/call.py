@@ -20,7 +20,7 @@ from ninelives.router.affinity import Traits
 from ninelives.router.client import Client
 from ninelives.router.headers import for_client, request_head
 from ninelives.router.servers import Server
-from ninelives.router.service import ROUTER
+from ninelives.router.service import ROUTER, caller_of
 from ninelives.router.upstream import Lost, Part, ReplyHead, Upstream
 
 MAX_LOST_SERVERS = 2  # the call itself may be what kills them
@@ -207,9 +207,7 @@ class RoutedCall:
         if (tenant := headers.get(wire.TENANT)) is not None:
             self._router.keys.learn(self._request, tenant)
         if stored_id := headers.get(wire.STORED):
-            self._router.affinity.note_stored(
-                self._router.keys.tenant_of(self._request) or "", stored_id, server
-            )
+            self._router.affinity.note_stored(caller_of(self._request), stored_id, server)
         if headers.get("Content-Type") == wire.CONTENT_TYPE:
             if not self._record:
                 self._fingerprint, self._has_lost_record = headers.get(wire.FINGERPRINT, ""), False

@@ -18,7 +18,7 @@ from ninelives.router import families
 from ninelives.router.affinity import Traits, traits_of
 from ninelives.router.call import RoutedCall
 from ninelives.router.client import Client
-from ninelives.router.service import ROUTER
+from ninelives.router.service import ROUTER, caller_of
 
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -49,7 +49,7 @@ async def _read(request: web.Request, charge: Charge) -> tuple[bytearray, Traits
         await decoded.reserve(limits.decoded_bytes(len(body)))
         fields = _decode_fields(body)
     session = request.headers.get(TEXT_HEADERS["session_id"], "")
-    traits = traits_of(charge.account.tenant, fields, request.path, session)
+    traits = traits_of(caller_of(request), fields, request.path, session)
     charge.grow(traits.size_bytes)
     return body, traits, bytes(memoryview(fields.get("stream", b""))[:4]) == b"true"
 

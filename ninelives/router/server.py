@@ -20,25 +20,26 @@ from ninelives.router.service import ROUTER, Router, RouterSettings
 async def route(settings: ServerSettings, own: RouterSettings, max_connections: int) -> None:
     """Route until SIGTERM, SIGINT or SIGHUP, and then drain as a server does. Raises StartupError."""
     router = Router(with_environment(settings), own)
-    async with routing(router, max_connections) as url:
+    async with routing(router, max_connections) as (url, watching):
         with anyio.CancelScope() as scope:
             stop_on_signals(router, scope)
             gc.freeze()
             gc.set_threshold(YOUNG_OBJECTS)
             return_freed_memory(router.budget)
             server_log.info("Application startup complete.", url=url)
-            await anyio.sleep_forever()
+            await asyncio.shield(watching)  # only a bug ends it
 
 
 @asynccontextmanager
-async def routing(router: Router, max_connections: int) -> AsyncIterator[str]:
-    """Pass calls on until the block ends. Yields the URL. Raises StartupError."""
+async def routing(router: Router, max_connections: int) -> AsyncIterator[tuple[str, asyncio.Task[None]]]:
+    """Pass calls on until the block ends. Yields the URL, and the task that watches the servers."""
     app = make_app(router, install)
     app[ROUTER] = router
-    async with listening(router, max_connections, app) as url, asyncio.TaskGroup() as group:
-        watching = group.create_task(router.servers.run())
+    async with listening(router, max_connections, app) as url:
+        watching = asyncio.create_task(router.servers.run())
         try:
-            yield url
+            yield url, watching
         finally:
             watching.cancel()
             router.stop_calls()
+            await asyncio.wait([watching])

@@ -26,6 +26,11 @@ class RouterSettings:
     server_timeout_s: float
 
 
+def caller_of(request: web.Request) -> bytes:
+    """The digests of the keys that a call shows."""
+    return b"".join(offered_digests(request))
+
+
 class LearnedKeys(Keys):
     """A router with no keys of its own learns from the servers whose each key is.
 
@@ -39,10 +44,10 @@ class LearnedKeys(Keys):
     def tenant_of(self, request: web.Request) -> str | None:
         if (own := super().tenant_of(request)) != "":
             return own
-        return self._learned.get(b"".join(offered_digests(request)), UNKNOWN_KEY)
+        return self._learned.get(caller_of(request), UNKNOWN_KEY)
 
     def learn(self, request: web.Request, tenant: str) -> None:
-        self._learned[key := b"".join(offered_digests(request))] = tenant
+        self._learned[key := caller_of(request)] = tenant
         self._learned.move_to_end(key)
         if len(self._learned) > MAX_LEARNED_KEYS:
             self._learned.popitem(last=False)

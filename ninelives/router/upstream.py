@@ -111,7 +111,7 @@ class Upstream(asyncio.Protocol):
                 await self._wait()
                 if self._on_data is None:
                     return None
-            return self._take_part() if self._on_data else None
+            return self._take_part() if self._on_data is not None else None
         finally:
             self._on_data = None
 

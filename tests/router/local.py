@@ -73,7 +73,7 @@ async def open_router(urls, *, budget_bytes=256 << 20, wait_timeout_s=60, ready=
     )
     router = Router(ServerSettings(host="127.0.0.1", port=0, **settings), own)
     async with (
-        routing(router, 400) as url,
+        routing(router, 400) as (url, _),
         aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(force_close=True)) as session,
     ):
         await until(lambda: len(router.servers.ready) == (len(urls) if ready is None else ready))

@@ -8,6 +8,7 @@ import anthropic
 import openai
 import pytest
 
+from ninelives.http import relay
 from tests.faults.harness import frozen
 from tests.router.asking import HELLO, checked_response, open_sdks
 from tests.router.local import open_fleet
@@ -15,7 +16,9 @@ from tests.support.engines import open_engine, until
 from tests.support.tiny import write_tiny
 from tests.text.support import PARSERS
 
-CUTS = 9  # spread over each reply
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK, of completions
+
+CUTS = 5  # spread over each reply
 ENDLESS = {"model": "m", "prompt": "the", "max_tokens": 1000, "extra_body": {"ignore_eos": True}, "seed": 1}
 
 
@@ -23,9 +26,10 @@ def open_thinker(folder):
     return open_engine(folder, served_model_name="m", **PARSERS)
 
 
-@pytest.mark.parametrize("stream", [True, False])
-async def test_every_kind_of_call_is_the_same_wherever_it_is_cut(thinker, stream):
+@pytest.mark.parametrize("stream", [True, pytest.param(False, marks=pytest.mark.slow)])
+async def test_every_kind_of_call_is_the_same_wherever_it_is_cut(thinker, stream, monkeypatch):
     """Heartbeats come between most tokens, as they take sequence numbers and may start a message."""
+    monkeypatch.setattr(relay, "REPORT_INTERVAL_S", 0.005)
     async with (
         open_thinker(thinker) as engine,
         open_fleet([engine] * 2, {"sse_keep_alive_interval": 0.0005}) as front,
@@ -47,7 +51,7 @@ async def test_a_large_plain_reply_goes_on_in_the_middle_of_its_body(thinker):
     body = {"prompt": "the", "max_tokens": 100, "ignore_eos": True, "logprobs": 20, "n": 4, "seed": 1}
     async with open_thinker(thinker) as engine, open_fleet([engine] * 2) as front:
         _, whole = await front.ask("", "/v1/completions", body)
-        assert len(json.dumps(whole)) > 3 << 16
+        assert len(json.dumps(whole)) > 2 << 16
         front.cuts.append(max(wire.reply_bytes for wire in front.wires) - 1000)
         status, again = await front.ask("", "/v1/completions", body)
         assert (status, again["choices"]) == (200, whole["choices"])

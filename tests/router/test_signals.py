@@ -15,6 +15,8 @@ from tests.router.local import port_of
 from tests.support.engines import until
 from tests.support.servers import run_server
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK, of completions
+
 FLAGS = ("--served-model-name", "m", "--no-warm-spare", "--kernels", "cpu", "--kv-cache-memory-bytes", "64M")
 
 

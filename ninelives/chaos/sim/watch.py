@@ -17,8 +17,10 @@ class WatchedTree(Tree):
     ledger: Ledger
     _placements: Sequence[tuple[Request, Core | None]] = ()
 
-    def submit(self, valids: Sequence[ValidRequest], tenant: str = "") -> list[Request]:
-        requests = super().submit(valids, tenant)
+    def submit(
+        self, valids: Sequence[ValidRequest], tenant: str = "", replayed: Sequence[Request] = ()
+    ) -> list[Request]:
+        requests = super().submit(valids, tenant, replayed)
         if len(self.cores) > 1:
             self._placements = [*self._placements, *((request, None) for request in requests)]
         return requests
