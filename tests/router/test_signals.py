@@ -31,13 +31,20 @@ class Fleet:
     def start(self, index):
         port = port_of(self.servers[index].url) if self.servers[index] else 0
         running = run_server(
-            self.folders[index], *FLAGS, "--port", port, calm=False, command=[scripted.MODULE]
+            self.folders[index],
+            *FLAGS,
+            "--port",
+            port,
+            "--state-dir",
+            self.folders[index] / "state",
+            calm=False,
+            command=[scripted.MODULE],
         )
         self.servers[index] = self._stack.enter_context(running)
 
     def route(self, *flags):
-        urls = [server.url for server in self.servers if server]
-        running = run_server(*urls, *flags, calm=False, command=("ninelives", "route"))
+        *urls, last = (server.url for server in self.servers if server)
+        running = run_server(last, *flags, calm=False, command=("ninelives", "route", *urls))
         self.router = self._stack.enter_context(running)
 
     def metric(self, name):
