@@ -15,7 +15,7 @@ MAX_DELTA_TOKENS = 128  # a reader that lags catches up in pieces, and lets the 
 _Natural = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class DeltaRecord(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+class DeltaRecord(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A delta, less all that its tokens give again."""
 
     index: _Natural  # of the choice

@@ -5,11 +5,14 @@ import gzip
 import json
 import socket
 
+import aiohttp
 import pytest
 
 from ninelives import StartupError
 from ninelives.router import servers
 from ninelives.router.servers import read_url
+from tests.faults.harness import frozen
+from tests.http.certificates import make_certificate
 from tests.http.local import NAMED_KEYS, meanwhile, open_site
 from tests.router.asking import open_sdks
 from tests.router.local import open_fleet, open_router
@@ -178,6 +181,51 @@ async def test_a_client_that_reads_nothing_is_dropped_and_frees_its_request(thin
             client.sendall(f"{head}Content-Type: application/json\r\n\r\n{body}".encode())
             await until(lambda: engine.status().requests["cancelled"] == 64)
             await until(lambda: not front.service.calls)
+
+
+async def test_a_server_with_tls_is_used_only_if_its_certificate_is_trusted(
+    tiny, tmp_path, monkeypatch, caplog
+):
+    certificate, key = make_certificate(tmp_path, "server")
+    caplog.set_level("INFO", "ninelives")
+    async with (
+        open_engine(tiny) as engine,
+        open_site(engine, ssl_certfile=certificate, ssl_keyfile=key) as site,
+    ):
+        async with open_router([site.url], ready=0) as front:
+            await until(lambda: "certificate verify failed" in caplog.text)
+            assert (await front.ask("", "/ready"))[0] == 503
+        monkeypatch.setenv("SSL_CERT_FILE", certificate)
+        async with open_router([site.url], root_path="/llm") as front:
+            for path in ("/v1/completions", "/llm/v1/completions"):
+                assert (await front.ask("ann", path, SHORT))[0] == 200
+
+
+async def test_a_router_that_stops_refuses_new_calls_and_ends_the_rest_with_an_error():
+    async with aiohttp.ClientSession() as session:
+        async with open_router([f"127.0.0.1:{free_ports(1)[0]}"], ready=0) as front:
+            waiting = asyncio.ensure_future(session.post(front.url + "/v1/completions", json=SHORT))
+            await until(lambda: front.service.waiting)
+            front.service.draining.set()
+            assert "shutting down" in (await front.ask("", "/v1/completions", SHORT))[1]["error"]["message"]
+        async with await waiting as reply:
+            assert (reply.status, "has shut down" in await reply.text()) == (503, True)
+
+
+async def test_a_call_that_one_server_is_too_busy_for_goes_to_another(tiny):
+    flags = {"max_num_seqs": 1, "max_num_queued_reqs": 0}
+    async with (
+        open_engine(tiny, **flags) as first,
+        open_engine(tiny, **flags) as second,
+        open_fleet([first, second]) as front,
+    ):
+        with frozen(first.status().workers[0].pid):
+            async with first.stream("the"):
+                assert [(await front.ask("", "/v1/completions", SHORT))[0] for _ in range(2)] == [200, 200]
+                assert front.wires[0].calls
+                with frozen(second.status().workers[0].pid):
+                    async with second.stream("the"):
+                        assert (await front.ask("", "/v1/completions", SHORT))[0] == 503
 
 
 @pytest.mark.parametrize(
