@@ -11,7 +11,7 @@ from ninelives.config.settings import ServerSettings
 from ninelives.http.addresses import with_environment
 from ninelives.http.app import make_app
 from ninelives.http.heap import return_freed_memory
-from ninelives.http.server import YOUNG_OBJECTS, listening, stop_on_signals
+from ninelives.http.server import listening, stop_on_signals
 from ninelives.observe.log import server_log
 from ninelives.router.routes import install
 from ninelives.router.service import ROUTER, Router, RouterSettings
@@ -23,8 +23,7 @@ async def route(settings: ServerSettings, own: RouterSettings, max_connections: 
     async with routing(router, max_connections) as (url, watching):
         with anyio.CancelScope() as scope:
             stop_on_signals(router, scope)
-            gc.freeze()
-            gc.set_threshold(YOUNG_OBJECTS)
+            gc.freeze()  # the rest of the heap is small, so the collector may run as often as usual
             return_freed_memory(router.budget)
             server_log.info("Application startup complete.", url=url)
             await asyncio.shield(watching)  # only a bug ends it
