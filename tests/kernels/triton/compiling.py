@@ -134,6 +134,8 @@ def attend(kernels, heads, kv_heads, dim, rotary, counts, start=1000, padded=Non
         y = cache.attend(batch, layer % 2, x, 1 / (1 + layer), skip_first=bool(layer % 2))
         kernels.sigmoid_gate(y, y)
         cache.list_pages(batch, np.arange(1 + batch.shape.rows, dtype=np.int32))
+        cache.write_checksums(batch)
+        cache.read_labels(range(len(step)))
 
 
 def recur(kernels, heads, layers, counts, padded=None):
@@ -150,6 +152,7 @@ def recur(kernels, heads, layers, counts, padded=None):
         pool.recur(batch, layer, weights, rows_of(kernels, batch.shape.tokens, width))
         if batch.shape.drafts:
             pool.commit(batch)
+        pool.write_checksums({len(step): layer})
 
 
 def pick(kernels, hidden, vocab, step, padded=None):
