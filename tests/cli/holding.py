@@ -32,6 +32,7 @@ def hold(folder, moments):
             for moment in moments:
                 if name.endswith(MOMENTS[moment]):
                     Path(folder, moment).touch()
-                    time.sleep(3600)
+                    for _ in range(36_000):  # a signal that another thread takes does not end a sleep
+                        time.sleep(0.1)
 
     sys.addaudithook(hear)

@@ -13,7 +13,7 @@ import pytest_asyncio
 from ninelives.actors.memory import MIB
 from ninelives.chaos.live.hostile_clients import RESPONSES, HostileClient, raw_call
 from ninelives.http.connections import MAX_BUFFERED_BODY_BYTES, Connection
-from ninelives.http.responses import routes
+from ninelives.http.responses import request as bodies
 from ninelives.lifecycle.costs import weigh
 from tests.http.clients import CHAT, COMPLETIONS, HELLO
 from tests.http.local import KEYS, open_site
@@ -115,7 +115,7 @@ async def test_the_tools_of_a_stored_history_are_charged_as_they_are_read_again(
 
 
 async def test_a_small_follow_up_to_many_items_is_translated_off_the_loop(site, monkeypatch):
-    to_messages, are_on_the_loop = routes.to_messages, []
+    to_messages, are_on_the_loop = bodies.to_messages, []
 
     def watch(items):
         are_on_the_loop.append(threading.current_thread() is threading.main_thread())
@@ -123,7 +123,7 @@ async def test_a_small_follow_up_to_many_items_is_translated_off_the_loop(site, 
 
     body = CUT | {"input": [*[{"type": "web_search_call"}] * 10_000, *HELLO]}
     earlier = {"previous_response_id": (await site.ask("bob", RESPONSES, body))[1]["id"]}
-    monkeypatch.setattr(routes, "to_messages", watch)
+    monkeypatch.setattr(bodies, "to_messages", watch)
     for fields in ({}, earlier):
         assert (await site.ask("bob", RESPONSES, CUT | {"input": "Hi"} | fields))[0] == 200
     assert are_on_the_loop == [True, False]
