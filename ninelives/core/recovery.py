@@ -6,8 +6,8 @@ would loop for ever if a request or the machine caused the fault. These rules fi
 other requests going meanwhile. `Recovery` applies them.
 
 1. Which request did it? (`CrashIsolator`) Errors surface late, so every request in flight is charged with
-   the fault. A crash or a hang makes them suspects at once. A kill from outside, or an exception in the core,
-   does so only if it is the request's second fault or follows a restart with no useful step since. Each
+   the fault. A hang makes them suspects at once, and so does a crash that no standby takes over from. Any
+   other fault does only if it is the request's second, or follows a restart with no useful step since. Each
    suspect is replayed alone while the others are held, and is cleared when it passes the position of the
    fault. One that crashes alone twice at one position, or three times anywhere, is poison. There is no
    bisection: a solo replay that passes costs a step or two, and one that fails costs a worker. A hang may
@@ -132,15 +132,22 @@ class Recovery:
         self._pin_withdrawn(epoch, in_flight)
 
     def on_worker_lost(
-        self, epoch: Epoch, *, from_outside: bool, is_recovering: bool, may_be_slow: bool = False
+        self,
+        epoch: Epoch,
+        *,
+        from_outside: bool,
+        is_recovering: bool,
+        may_be_slow: bool = False,
+        is_cheap: bool = False,
     ) -> Decision:
         in_flight = epoch.in_flight()
+        at_once = not from_outside and not (is_cheap and len(in_flight) > 1)
         if from_outside and epoch.follows_oom and is_recovering:
             # A rank that runs out alone takes its group along. The halving of the step bounds these restarts.
             self.isolator.pin_to_replica(self._live(in_flight))
             return Decision([], gives_up=False)
         decision = self._charge(
-            epoch, in_flight, from_outside=from_outside, at_once=not from_outside, may_be_slow=may_be_slow
+            epoch, in_flight, from_outside=from_outside, at_once=at_once, may_be_slow=may_be_slow
         )
         if from_outside or may_be_slow or decision.poison:
             return decision

@@ -106,6 +106,7 @@ class WorkerSupervisor:
         self._spare_retry = Deadline(self._start_spare)
         self._spare_retry_s = SPARE_RETRY_S
         self._has_loaded = False
+        self._is_first_step_due = False  # of a standby that has taken over
 
     @property
     def worker(self) -> Worker | None:
@@ -205,9 +206,13 @@ class WorkerSupervisor:
                 if child is self._spare:
                     self._note_idle(child)
                 elif child.loaded and not child.is_serving:
+                    self._is_first_step_due = True  # a new spare's imports would slow it
+                    self._spare_retry.set(SPARE_RETRY_S)
                     self._announce(child, child.loaded)
             case _ if child is self._active:
                 self._post(message)
+                if self._is_first_step_due:
+                    self._start_spare()
 
     def _on_loaded(self, child: _Child, loaded: Loaded) -> None:
         if problem := self._first_load.check(loaded):
@@ -219,6 +224,7 @@ class WorkerSupervisor:
         child.loaded = loaded
         if child is self._active:
             self._announce(child, loaded)
+            self._start_spare()
         else:
             self._note_idle(child)
 
@@ -226,7 +232,6 @@ class WorkerSupervisor:
         child.is_serving = True
         child.silence.clear()
         self._post(WorkerReady(loaded.memory == "inherited", loaded.canary_s))
-        self._start_spare()
 
     def _on_exit(self, child: _Child, exited: Exited) -> None:
         child.silence.clear()
@@ -243,7 +248,7 @@ class WorkerSupervisor:
     # The spare
 
     def _start_spare(self) -> None:
-        active = self._active
+        active, self._is_first_step_due = self._active, False
         if not (self._warm_spare and self._spare is None and active and active.loaded and active.is_serving):
             return
         try:

@@ -12,6 +12,8 @@ from collections.abc import Collection, Hashable, Mapping
 
 MARGIN = 0.75  # a light holder's tokens take at most this part of what an even share would allow
 DECAY = 0.995  # of a light step's time, at each heavy one, so that it is measured again now and then
+RISE = 1.001  # of the fastest light step, at each further one
+MAX_SLOWING = 1.5  # a light step that is slower than the fastest by more has other causes too
 MAX_LAG_S = 4.0
 SHORT_STEP_S = 0.1  # a step of that length is efficient on any device
 SHORT_FOR_S = 10.0
@@ -23,6 +25,7 @@ class Pacer:
         self.held: dict[Hashable, float] = {}  # until when each sits out, also if it leaves and comes back
         self._now_s = 0.0  # the sum of the steps' times
         self._step_s: dict[int, float] = {}  # of the last step with no heavy holder, by log2 of its size
+        self._fastest_s: dict[int, float] = {}  # likewise, of the recent ones
         self._lag_s = 0.0
         self._short_step = 0, 0.0  # its tokens, and until when steps are kept to that
 
@@ -47,7 +50,9 @@ class Pacer:
                 self._short_step = max(fitting, MIN_STEP_TOKENS), self._now_s + SHORT_FOR_S
             self._step_s[size] = DECAY * self._step_s.get(size, 0.0)
         else:
-            self._step_s[size] = elapsed_s
+            # A heavy holder's calls also slow the light steps, where the host works on the same cores.
+            self._fastest_s[size] = min(elapsed_s, RISE * self._fastest_s.get(size, elapsed_s))
+            self._step_s[size] = max(self._fastest_s[size], elapsed_s / MAX_SLOWING)
         allowed_s = MARGIN * max(holders, 2) * self._step_s[size]
         # Two steps are in flight, so a hold ends a step late. What that step repays is kept.
         self._lag_s = min(max(self._lag_s + elapsed_s - allowed_s, -2 * allowed_s), MAX_LAG_S)

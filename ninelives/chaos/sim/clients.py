@@ -80,6 +80,11 @@ class Clients:
             self.repeats.append(asyncio.create_task(self._send_again(call)))
 
     async def check_unblocked(self) -> None:
+        with suppress(EngineFailed):
+            try:
+                await self.engine.tokenize("a", tenant="one that has sent nothing")
+            except TenantThrottled:
+                self.ledger.require(False, "a tenant was throttled for the poison of others")
         for call in self.wrongly_quarantined:
             self.ledger.reach("quarantine lifted")
             with suppress(RequestFailed):

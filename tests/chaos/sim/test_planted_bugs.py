@@ -121,7 +121,7 @@ BUGS = {
         "max(start, lease.planned_until)",
         "start",
     ),
-    "accepted drafts read past a stop string": (Request._advance, "return  # a stop string", "pass  #"),
+    "accepted drafts read past a stop string": (Request._append, "return  # a stop string", "pass  #"),
     "a failed draft that fails its request": (Scheduler._retire, '("draft failed", ', '("", '),
     "drafts again after a failed one": (Scheduler._enqueue, "job.request in self._undrafted", "False"),
     "a step that waits for a grammar": (Scheduler._next_in_line, "and self._running", "and False"),

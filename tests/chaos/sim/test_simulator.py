@@ -36,7 +36,7 @@ def test_a_seed_replays_exactly_in_another_process():
 
 
 def test_a_violation_names_its_seed_and_fails_the_command(monkeypatch, capsys):
-    monkeypatch.setattr(RequestSupervisor, "end_preparing", lambda self: None)
+    monkeypatch.setattr(RequestSupervisor, "end_preparing", lambda self, tenant: None)
     assert run_in_process("--seeds", "2") == 1
     assert "replay it with --seed 0" in capsys.readouterr().out
     assert run_in_process("--seed", "0") == 1
