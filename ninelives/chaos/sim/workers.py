@@ -62,6 +62,8 @@ class Machine:
 
     def remove(self, replica: int) -> None:
         self.drop_memory(replica)
+        for rank in self.workers.values():
+            rank.group.is_removed |= rank.group.replica == replica
 
 
 class FakeRank:
@@ -161,6 +163,7 @@ class FakeGroup:
         self.replica = replica
         self.ranks = [FakeRank(self, rank) for rank in range(machine.ranks)]
         self.last_reply: Message | None = None
+        self.is_removed = False  # with its replica, so that a poison which it held has cost nothing
         self.is_stuck = False  # in a collective that one rank has left
         self._conditions = machine.conditions[replica]
         self._memory = machine.memories[replica]
@@ -213,7 +216,7 @@ class FakeGroup:
             rank.emit(message)
 
     def report_culprit(self) -> None:
-        if self._loaded and (seed := self._loaded[2].culprit) is not None:
+        if self._loaded and not self.is_removed and (seed := self._loaded[2].culprit) is not None:
             self.machine.on_poisoned(seed, self.replica)
 
     def _schedule(self) -> None:
