@@ -75,6 +75,7 @@ async def test_the_streams_of_a_killed_replica_finish_on_the_other_before_it_res
 async def test_poison_its_choices_and_its_repeats_crash_one_replica_only(pair, calm):
     poison = FAULT_CALL.with_fields(**Mark("segfault", 2).fields(), n=3, temperature=1)._replace(replica=0)
     elsewhere = poison._replace(replica=1)
+    pair.wait_for(lambda: all(each(pair, "has_standby")))
     before, safe = each(pair, "worker_restarts"), pid_of(pair, "workers", 1)
     streams = await Streams(pair.url, CALLS).grow()
     with frozen(pid_of(pair, "spares", 0)):
@@ -87,7 +88,7 @@ async def test_poison_its_choices_and_its_repeats_crash_one_replica_only(pair, c
         assert (await ask(pair.url, stranger)).answers == calm[0]
     assert [(await reply).status for reply in (first, repeat, ask(pair.url, elsewhere))] == [422] * 3
     assert await streams.answers() == calm
-    assert each(pair, "worker_restarts") == [before[0] + 3, before[1]]
+    assert each(pair, "worker_restarts") == [before[0] + 4, before[1]]
     assert pid_of(pair, "workers", 1) == safe
 
 
