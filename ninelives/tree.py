@@ -121,7 +121,7 @@ class Tree:
         await self.replicas.scale(count, drain_timeout_s)
         self.requests.limit_places(self._places())
         self._neighbours = count_neighbours(replace(self._deployment.settings, data_parallel_size=count))
-        for core in self.cores:
+        for core in (*self.cores, *self.replicas.on_trial.values()):
             core.worker_supervisor.set_neighbours(self._neighbours)
 
     def is_using_the_cpu(self) -> bool:

@@ -138,9 +138,12 @@ class Recovery:
         from_outside: bool,
         is_recovering: bool,
         may_be_slow: bool = False,
+        is_hang: bool = False,
         is_cheap: bool = False,
     ) -> Decision:
         in_flight = epoch.in_flight()
+        if is_hang and not may_be_slow:
+            self.isolator.confirm_hang()
         at_once = not from_outside and not (is_cheap and len(in_flight) > 1)
         if from_outside and epoch.follows_oom and is_recovering:
             # A rank that runs out alone takes its group along. The halving of the step bounds these restarts.
@@ -190,7 +193,7 @@ class Recovery:
         if suspect is not None and was_alone:
             rows, now = in_flight[suspect], self._clock()
             if may_be_slow:
-                isolator.records[suspect].solo_crash_rows = _span(jobs[suspect], rows)
+                isolator.records[suspect].slow_rows = _span(jobs[suspect], rows)
             else:
                 poison = isolator.record_solo_crash(jobs[suspect], rows, now, from_outside=from_outside)
         if not in_flight.keys() <= jobs.keys():
@@ -232,6 +235,7 @@ class FaultRecord:
     faults: int = 0
     solo_crashes: int = 0
     solo_crash_rows: RowRange = None  # of the last fault while it ran alone
+    slow_rows: RowRange = None  # likewise of an alarm, which counts only if it hangs again at the limit
     is_pinned: bool = False  # on its replica, because it may be the cause
 
     def extend(self, rows: RowRange) -> None:
@@ -273,6 +277,12 @@ class CrashIsolator:
 
     def is_pinned(self, request: int) -> bool:
         return request in self.records and self.records[request].is_pinned
+
+    def confirm_hang(self) -> None:
+        """The deadline was at its limit, so the suspect's last alarm was not a false one."""
+        if self.suspect is not None:
+            record = self.records[self.suspect]
+            record.solo_crash_rows = record.solo_crash_rows or record.slow_rows
 
     def record_solo_crash(
         self, job: Job, rows: RowRange, now: float, *, from_outside: bool

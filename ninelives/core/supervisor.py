@@ -330,6 +330,7 @@ class Core:
             from_outside=loss.cause == "worker killed",
             is_recovering=bool(self._incidents.open),
             may_be_slow=loss.may_be_slow,
+            is_hang=loss.cause == "worker hung",
             is_cheap=loss.cause == "worker crashed" and self.worker_supervisor.has_standby,
         )
         self._recover(loss.cause, loss.detail, decision, keeps_cache=self._deployment.worker.device.outlives)

@@ -105,6 +105,7 @@ class WorkerSupervisor:
         self._next_ping = Deadline(self._ping)
         self._spare_retry = Deadline(self._start_spare)
         self._spare_retry_s = SPARE_RETRY_S
+        self._spare_lost_at = 0.0
         self._has_loaded = False
         self._is_first_step_due = False  # of a standby that has taken over
 
@@ -279,7 +280,9 @@ class WorkerSupervisor:
 
     def _lose_spare(self, detail: str) -> None:
         """Each try costs seconds of imports, so a spare that keeps dying is tried ever less often."""
-        self._spare = None
+        if self._loop.time() - self._spare_lost_at > 2 * MAX_SPARE_RETRY_S:
+            self._spare_retry_s = SPARE_RETRY_S
+        self._spare, self._spare_lost_at = None, self._loop.time()
         self._next_ping.clear()
         self._spare_retry.set(self._spare_retry_s)
         self._spare_retry_s = min(2 * self._spare_retry_s, MAX_SPARE_RETRY_S)

@@ -140,6 +140,11 @@ def _is_sharded(folder: Path) -> bool:
 def _read_unindexed(folder: Path) -> dict[str, _Found]:
     """The one file of the usual name, or else all the files, whatever their names."""
     paths = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+    for path in paths if folder / _SINGLE not in paths else ():
+        if (numbered := re.search(r"-of-(\d+)$", path.stem)) and len(paths) < int(numbered[1]):
+            raise UnreadableWeights(
+                f"{folder} has {len(paths)} of {int(numbered[1])} weights files; download it again."
+            )
     tensors: dict[str, _Found] = {}
     for path in paths if paths and folder / _SINGLE not in paths else [folder / _SINGLE]:
         for name, found in _read_header(path).items():

@@ -209,7 +209,7 @@ def test_one_replica_that_is_down_shows_and_so_does_a_drain(stage, visit):
 
 def test_the_manual_sends_its_examples_with_the_key(server, visit):
     page = visit(f"{server.url}/llm/docs")
-    page.locator("summary", has_text="GET /v1/models").click()
+    page.locator("summary", has_text="GET /v1/models The served").click()
     page.get_by_role("button", name="Send").click()
     see(page, "pre", "401 Unauthorized")
     page.get_by_label("API key").fill(KEY)

@@ -11,6 +11,7 @@ import pytest
 from ninelives import RequestQuarantined
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.clock import VirtualLoop
+from ninelives.chaos.sim.device import FakeDevice, WorkerDeath
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.run import SimulatedEngine
 from ninelives.chaos.sim.scenario import deploy
@@ -100,6 +101,23 @@ def test_steps_that_are_only_slow_change_no_token_and_convict_nobody(monkeypatch
     monkeypatch.setattr(FakeGroup, "_work", slow_work)
     monkeypatch.setattr("ninelives.chaos.sim.device.STEP_S", step_s)
     on_virtual_time(test)
+
+
+def test_a_false_alarm_and_a_stray_kill_together_convict_nobody(monkeypatch):
+    signals = [signal.SIGSTOP, signal.SIGSTOP, signal.SIGKILL]
+
+    def launch(device, plan, launch=FakeDevice.launch):
+        if signals:
+            raise WorkerDeath(signals.pop(0))
+        launch(device, plan)
+
+    async def test():
+        async with simulated() as (engine, _):
+            assert (await engine.generate(PROMPT, **OPTIONS)).token_ids == RIGHT
+
+    monkeypatch.setattr(FakeDevice, "launch", launch)
+    on_virtual_time(test)
+    assert not signals
 
 
 def test_a_request_that_always_hangs_is_convicted_at_the_limit():

@@ -93,7 +93,7 @@ def ask(url):
 
 def check_answers(server):
     ask(server.url)
-    check_calm(server.status())
+    check_calm(server.status({"x-api-key": "sk-one"}))
     assert [event["event"] for event in server.events() if event["level"] != "info"] == []
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from ninelives.errors import UnreadableWeights
 from ninelives.gpu.worker.kept_pools import KeptPools
 from ninelives.gpu.worker.startup import start
 from tests.gpu.worker.driving import BACKENDS, worker_spec
@@ -74,6 +75,13 @@ def test_a_flipped_bit_is_found_if_the_answer_depends_on_it(tmp_path, pools, bac
 def test_a_live_state_is_never_taken_for_a_snapshot(tmp_path, backend):
     both = Succession(write_tiny(tmp_path / "model", "qwen3_5"), backend)
     assert both.resume(snapshot=0).spoilt_from == 8
+
+
+def test_shards_that_come_back_one_by_one_are_waited_for(tmp_path):
+    (write_tiny(tmp_path, shards=2) / "model.safetensors.index.json").unlink()
+    (tmp_path / "model-00002-of-00002.safetensors").unlink()
+    with pytest.raises(UnreadableWeights, match="has 1 of 2 weights files"):
+        start(worker_spec(tmp_path), lambda done, total: None)
 
 
 def test_kept_weights_cannot_be_written(tmp_path):
