@@ -16,6 +16,7 @@ from ninelives.gpu.worker.setup import set_up
 from ninelives.gpu.worker.startup import canary
 from ninelives.weights.checkpoint import Checkpoint
 from tests.gpu.worker.driving import BACKENDS, canary_of, load, worker_spec
+from tests.support.memory import resident_bytes
 from tests.support.tiny import write_tiny
 
 FILE, INDEX, SHARD = "model.safetensors", "model.safetensors.index.json", "model-00002-of-00002.safetensors"
@@ -166,8 +167,8 @@ def test_memory_holds_one_narrow_copy_and_no_untouched_page(tmp_path, kernels):
     folder = write_tiny(tmp_path, "qwen2", dtype="bfloat16", vocab_size=50_000, hidden_size=384)
     spec, process = worker_spec(folder, kernels, num_pages=200_000), psutil.Process()
     load(spec)  # whatever a first load imports is not counted
-    before = process.memory_info().rss
+    before = resident_bytes()
     runner = load(spec)
-    assert process.memory_info().rss - before < 1.25 * (folder / FILE).stat().st_size
+    assert resident_bytes() - before < 1.25 * (folder / FILE).stat().st_size
     assert not any(str(folder) in mapping.path for mapping in process.memory_maps())
     assert canary(runner)
