@@ -58,7 +58,8 @@ async def test_at_the_cap_idle_connections_go_first_and_then_the_largest_tenants
 @pytest.mark.slow
 async def test_idle_sockets_leave_the_files_that_a_worker_needs_and_a_hang_up_drains(tiny, tmp_path):
     (tmp_path / "few_files.py").write_text(
-        "import resource, runpy\nresource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))\n"
+        "import resource, runpy, signal\nresource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))\n"
+        "signal.signal(signal.SIGHUP, signal.SIG_DFL)\n"  # the tests may run under nohup
         "runpy.run_module('ninelives', run_name='__main__')\n"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}

@@ -2,7 +2,6 @@
 
 import json
 
-import psutil
 import pytest
 import torch
 from msgspec.structs import replace
@@ -13,10 +12,9 @@ from ninelives.config.files import read_model
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.gpu.worker.setup import set_up
-from ninelives.gpu.worker.startup import canary
 from ninelives.weights.checkpoint import Checkpoint
 from tests.gpu.worker.driving import BACKENDS, canary_of, load, worker_spec
-from tests.support.memory import resident_bytes
+from tests.support.memory import growth_of_a_load, in_a_new_process
 from tests.support.tiny import write_tiny
 
 FILE, INDEX, SHARD = "model.safetensors", "model.safetensors.index.json", "model-00002-of-00002.safetensors"
@@ -165,10 +163,6 @@ def test_progress_rises_to_the_size_of_the_weights(tmp_path):
 @pytest.mark.parametrize("kernels", BACKENDS)
 def test_memory_holds_one_narrow_copy_and_no_untouched_page(tmp_path, kernels):
     folder = write_tiny(tmp_path, "qwen2", dtype="bfloat16", vocab_size=50_000, hidden_size=384)
-    spec, process = worker_spec(folder, kernels, num_pages=200_000), psutil.Process()
-    load(spec)  # whatever a first load imports is not counted
-    before = resident_bytes()
-    runner = load(spec)
-    assert resident_bytes() - before < 1.25 * (folder / FILE).stat().st_size
-    assert not any(str(folder) in mapping.path for mapping in process.memory_maps())
-    assert canary(runner)
+    grown, mapped = in_a_new_process(growth_of_a_load, worker_spec(folder, kernels, num_pages=200_000))
+    assert 0.9 < grown / (folder / FILE).stat().st_size < 1.25
+    assert not any(str(folder) in path for path in mapped)

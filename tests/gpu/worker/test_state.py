@@ -6,7 +6,7 @@ from ninelives.errors import InvariantError, StartupError
 from ninelives.gpu.worker.startup import canary
 from ninelives.messages.steps import Opening, Plan, Row
 from tests.gpu.worker.driving import BACKENDS, SCORED, load, oracle_logprobs, random_tokens, worker_spec
-from tests.support.memory import resident_bytes
+from tests.support.memory import growth_of_a_load, in_a_new_process
 from tests.support.tiny import write_tiny
 
 LOG, OTHER = tuple(random_tokens(12)), tuple(random_tokens(12, seed=1))
@@ -146,9 +146,9 @@ def test_a_model_without_state_takes_no_slot_and_a_hybrid_needs_one(folder, tiny
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_slots_cost_nothing_until_they_are_used(folder, backend):
     spec = worker_spec(folder, backend, num_slots=20_000)
-    before = resident_bytes()
     runner = load(spec)
     assert canary(runner) == canary(runner)
-    assert resident_bytes() - before < 0.1 * spec.num_slots * spec.model.state_bytes("float32")
+    grown, _ = in_a_new_process(growth_of_a_load, spec)
+    assert grown < 0.1 * spec.num_slots * spec.model.state_bytes("float32")
     with pytest.raises(StartupError, match=r"too little memory for .* of recurrent state"):
         load(worker_spec(folder, backend, num_slots=2**45))
