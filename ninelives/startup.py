@@ -2,6 +2,7 @@
 
 import asyncio
 import tempfile
+import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
@@ -94,8 +95,19 @@ async def _prepare(model: str, settings: EngineSettings, launch: Launcher) -> Pr
     log.info("chose the parsers", tool_call_parser=text.tool_parser, reasoning_parser=text.reasoning_parser)
     notices = await _in_thread(file_notices, folder, deployment.worker.model, settings)
     deployment = text.complete(replace(deployment, notices=deployment.notices + notices))
-    served = await _in_thread(fingerprint, folder, deployment.settings, generation, text.digest)
+    served = await _fingerprint(partial(fingerprint, folder, deployment.settings, generation, text.digest))
     return Prepared(replace(deployment, fingerprint=served), text.tokenizer, generation)
+
+
+async def _fingerprint(make: Callable[[threading.Event], str]) -> str:
+    """Its threads stop reading if the start is cancelled."""
+    explain = partial(log.info, "reading the weights for the model's fingerprint")
+    timer, is_abandoned = asyncio.get_running_loop().call_later(SILENT_CHECK_S, explain), threading.Event()
+    try:
+        return await _in_thread(make, is_abandoned)
+    finally:
+        timer.cancel()
+        is_abandoned.set()
 
 
 def read_draft(source: Source, settings: EngineSettings) -> tuple[Path, Deployment, dict[str, Any]]:

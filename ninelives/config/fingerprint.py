@@ -5,8 +5,9 @@ or library version. Sizes, kernels and ranks are not in it, so a restart may cha
 """
 
 import hashlib
+import secrets
+import threading
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ import msgspec
 from ninelives.config.files import read_json
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
-from ninelives.weights.checkpoint import Checkpoint
+from ninelives.weights.checkpoint import find_tensors
+from ninelives.weights.digest import digest
 
 _SETTINGS = (
     "hf_overrides", "chat_template_content_format", "default_chat_template_kwargs", "tool_call_parser",
@@ -23,12 +25,19 @@ _SETTINGS = (
 )  # fmt: skip
 
 
-def fingerprint(folder: Path, settings: EngineSettings, generation: Mapping[str, Any], text: bytes) -> str:
-    """`text` is the digest of the tokenizer and the chat template."""
-    weights = b""
-    if settings.load_format != "dummy":
-        with suppress(StartupError, OSError):  # the worker says what is wrong with the files
-            weights = Checkpoint.open(folder).digest()
+def fingerprint(
+    folder: Path,
+    settings: EngineSettings,
+    generation: Mapping[str, Any],
+    text: bytes,
+    is_abandoned: threading.Event,
+) -> str:
+    """`text` is the digest of the tokenizer and the chat template. It may read all the weights."""
+    try:
+        weights = b"" if settings.load_format == "dummy" else digest(find_tensors(folder), is_abandoned)
+    except (StartupError, OSError):
+        # The worker says what is wrong with the files. If it can read them after all, no server is its like.
+        weights = secrets.token_bytes()
     parts = [read_json(folder / "config.json"), generation, settings.quantization == "int8", weights, text]
     parts += [getattr(settings, name) for name in _SETTINGS]
     return hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()[:32]

@@ -5,10 +5,8 @@ bfloat16 and FP8 only through torch. `benchmarks/reading_weights.py` measures wh
 """
 
 import functools
-import hashlib
 import math
 import re
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -25,8 +23,6 @@ _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _LENGTH_BYTES = 8  # a file starts with the length of its header
 _SAMPLED_ROWS = 32
-_DIGEST_BYTES = 32 << 20
-_DIGEST_TENSORS = 4096
 _ROUNDING = 2**-8  # of bfloat16, as a copy may be stored in another dtype
 _DTYPES: dict[str, StoredDtype] = {
     "F32": "float32",
@@ -45,7 +41,7 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     """A tensor of any dtype. Only one that is taken must have a dtype that is served."""
 
     path: Path
@@ -64,14 +60,14 @@ class _Found(NamedTuple):
 class Checkpoint:
     """Every method raises StartupError for files that cannot work."""
 
-    def __init__(self, tensors: Mapping[str, _Found | Stored]) -> None:
+    def __init__(self, tensors: Mapping[str, Found | Stored]) -> None:
         self._left = dict(tensors)
         self.left_bytes = sum(found.size_bytes for found in tensors.values())  # neither taken nor skipped
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         """Read only the headers."""
-        return cls(_read_shards(folder) if _is_sharded(folder) else _read_unindexed(folder))
+        return cls(find_tensors(folder))
 
     def names(self) -> list[str]:
         return list(self._left)
@@ -99,7 +95,7 @@ class Checkpoint:
     def differs(self, name: str, other: str) -> bool:
         """Whether both matrices are there, and unequal in a sample of their rows. Neither is taken."""
         found = [self._left.get(one) for one in (name, other)]
-        first, second = (one.stored(name, FLOAT_DTYPES) if isinstance(one, _Found) else None for one in found)
+        first, second = (one.stored(name, FLOAT_DTYPES) if isinstance(one, Found) else None for one in found)
         if first is None or second is None:
             return False
         if first.shape != second.shape or len(first.shape) != 2:
@@ -107,22 +103,6 @@ class Checkpoint:
         rows = range(0, first.shape[0], 1 + first.shape[0] // _SAMPLED_ROWS)
         pairs = ([one.part(range(row, row + 1)).widened() for one in (first, second)] for row in rows)
         return not all(np.allclose(one, two, rtol=_ROUNDING, atol=1e-6) for one, two in pairs)
-
-    def digest(self) -> bytes:
-        """Of every tensor's name, dtype and shape, and of 32 MiB of values from the tensors' middles.
-
-        To read them all would take minutes for a large model. How they are cut into files does not count.
-        """
-        tensors = {name: found for name, found in self._left.items() if isinstance(found, _Found)}
-        heads = [(name, tensors[name].spelling, tensors[name].shape) for name in sorted(tensors)]
-        digest = hashlib.sha256(msgspec.json.encode(heads))
-        sampled = sorted(tensors, key=lambda name: (zlib.crc32(name.encode()), name))[:_DIGEST_TENSORS]
-        for found in map(tensors.__getitem__, sampled):
-            size_bytes = min(found.size_bytes, _DIGEST_BYTES // len(sampled))
-            with found.path.open("rb") as file:
-                file.seek(found.offset + (found.size_bytes - size_bytes) // 2)
-                digest.update(file.read(size_bytes))
-        return digest.digest()
 
     def check_all_taken(self) -> None:
         if self._left:
@@ -133,11 +113,16 @@ class Checkpoint:
             )
 
 
+def find_tensors(folder: Path) -> dict[str, Found]:
+    """Read only the headers. Raises StartupError."""
+    return _read_shards(folder) if _is_sharded(folder) else _read_unindexed(folder)
+
+
 def _is_sharded(folder: Path) -> bool:
     return (folder / _INDEX).exists() and not (folder / _SINGLE).exists()
 
 
-def _read_unindexed(folder: Path) -> dict[str, _Found]:
+def _read_unindexed(folder: Path) -> dict[str, Found]:
     """The one file of the usual name, or else all the files, whatever their names."""
     paths = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
     for path in paths if folder / _SINGLE not in paths else ():
@@ -145,7 +130,7 @@ def _read_unindexed(folder: Path) -> dict[str, _Found]:
             raise UnreadableWeights(
                 f"{folder} has {len(paths)} of {int(numbered[1])} weights files; download it again."
             )
-    tensors: dict[str, _Found] = {}
+    tensors: dict[str, Found] = {}
     for path in paths if paths and folder / _SINGLE not in paths else [folder / _SINGLE]:
         for name, found in _read_header(path).items():
             if (first := tensors.setdefault(name, found)) is not found:
@@ -153,7 +138,7 @@ def _read_unindexed(folder: Path) -> dict[str, _Found]:
     return tensors
 
 
-def _read_shards(folder: Path) -> dict[str, _Found]:
+def _read_shards(folder: Path) -> dict[str, Found]:
     index = folder / _INDEX
     try:
         homes = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map
@@ -172,7 +157,7 @@ def _read_shards(folder: Path) -> dict[str, _Found]:
     return tensors
 
 
-def _read_header(path: Path) -> dict[str, _Found]:
+def _read_header(path: Path) -> dict[str, Found]:
     """The package gives no offsets, but it checks that the tensors fill the file end to end."""
     tensors = {}
     try:
@@ -183,7 +168,7 @@ def _read_header(path: Path) -> dict[str, _Found]:
                 entry = header.get_slice(name)
                 shape, spelling = tuple(entry.get_shape()), entry.get_dtype()
                 size_bytes = math.prod(shape) * _bits(spelling) // 8
-                tensors[name] = _Found(path, offset, shape, spelling, size_bytes)
+                tensors[name] = Found(path, offset, shape, spelling, size_bytes)
                 offset += size_bytes
     except FileNotFoundError:
         advice = "only safetensors are read, so download it again or convert the model"

@@ -1,6 +1,7 @@
 """A call goes on from its record, as if it had never stopped. The oracle is the call that did not stop."""
 
 import shutil
+import threading
 
 import msgspec
 import pytest
@@ -116,7 +117,7 @@ async def test_a_record_that_the_call_cannot_have_made_is_refused(tiny):
 
 def fingerprint_of(folder, **flags):
     folder, draft, generation = read_draft(Source(str(folder)), EngineSettings(**flags))
-    return fingerprint(folder, draft.settings, generation, load_text(folder, draft).digest)
+    return fingerprint(folder, draft.settings, generation, load_text(folder, draft).digest, threading.Event())
 
 
 def test_the_fingerprint_follows_the_files_and_not_their_place_or_the_pools(tmp_path):
@@ -138,3 +139,8 @@ def test_the_fingerprint_follows_the_files_and_not_their_place_or_the_pools(tmp_
         tokenizer.read_text().replace('"add_prefix_space": false', '"add_prefix_space": true')
     )
     assert fingerprint_of(first) != own
+
+
+def test_weights_that_the_host_cannot_read_match_no_others(tmp_path):
+    (write_tiny(tmp_path) / "model.safetensors").unlink()
+    assert fingerprint_of(tmp_path) != fingerprint_of(tmp_path)
