@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from aiohttp import web
 
-from ninelives import Engine, InvalidRequest, RequestRecord, Stream
+from ninelives import Engine, EngineFailed, InvalidRequest, RequestRecord, Stream
 from ninelives.actors.memory import MIB, Account, Charge
 from ninelives.config.settings import ServerSettings
 from ninelives.http.body import read_body
@@ -18,7 +18,7 @@ from ninelives.http.headers import INTEGER_HEADERS, adopt_id, header_options, re
 from ninelives.http.ids import CallIds
 from ninelives.http.outcome import outcome_of
 from ninelives.http.record import Progress, read_record
-from ninelives.http.relay import RELAY_WRITER, RelayWriter, is_relayed
+from ninelives.http.relay import RELAY_WRITER, RelayWriter, hang_up, is_relayed
 from ninelives.http.replies import encode, send_json
 from ninelives.http.service import ACCOUNT, SERVICE
 
@@ -160,7 +160,12 @@ async def serve(
         body = held.enter_context(call.account.charge())
         fields = await read_body(request, body)
         call.body_bytes = body.size_bytes
-        answer = await begin(call, fields)
+        try:
+            answer = await begin(call, fields)
+        except EngineFailed as error:
+            if is_relayed(request):
+                hang_up(request, error)
+            raise
         fields.clear()
         if not call.keeps_body:
             body.release()  # a full queue of requests could not each keep a large body

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import NoReturn
 
 import msgspec
 from aiohttp import web
@@ -12,6 +13,7 @@ from ninelives.http import wire
 from ninelives.http.errors import HttpError
 from ninelives.http.ids import CallIds
 from ninelives.http.keys import TENANT
+from ninelives.http.outcome import outcome_of
 from ninelives.http.record import Progress, entry, opening
 from ninelives.http.service import SERVICE
 from ninelives.http.wire import Kind, part
@@ -29,6 +31,14 @@ def is_relayed(request: web.Request) -> bool:
 def is_handed_over(request: web.Request, error: Exception) -> bool:
     """To a router, an engine that has ended is a lost server, and no fault of the call's."""
     return is_relayed(request) and isinstance(error, EngineFailed)
+
+
+def hang_up(request: web.Request, error: Exception) -> NoReturn:
+    """The router then goes on elsewhere."""
+    outcome_of(request).fail(error)
+    if request.transport:
+        request.transport.abort()
+    raise ConnectionResetError
 
 
 async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
@@ -101,11 +111,8 @@ class RelayWriter(Writer):
         await self.write(part(Kind.DATA, data=failure(self._outcome.fail(error))) + self._end())
 
     def leave_if_lost(self, error: Exception) -> None:
-        """The router then goes on elsewhere."""
         if is_handed_over(self._request, error) or (self.rest_at and self._request.app[SERVICE].is_draining):
-            self._outcome.fail(error)
-            self.abort()
-            raise ConnectionResetError
+            hang_up(self._request, error)
 
     async def finish(self) -> None:
         await self.write(self._end())

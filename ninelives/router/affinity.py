@@ -64,7 +64,7 @@ class Affinity:
     def pick(self, servers: Sequence[Server], traits: Traits) -> Server:
         servers = [server for server in servers if not server.is_slow] or servers
         homes, shared = self._homes, Counter[Server | None]()
-        best = next((homes[key] for key in traits.ids if homes.get(key) in servers), None)
+        best = next(iter(self.homes_among(servers, traits)), None)
         if best is None:
             for key, size_bytes in traits.prefixes.items():
                 shared[homes.get(key)] += size_bytes
@@ -76,6 +76,10 @@ class Affinity:
         best.picked_at = time.monotonic()
         self._remember([*traits.prefixes, *([] if traits.session is None else [traits.session])], best)
         return best
+
+    def homes_among(self, servers: Sequence[Server], traits: Traits) -> list[Server]:
+        """Those that have stored something which the call names."""
+        return [home for key in traits.ids if (home := self._homes.get(key)) and home in servers]
 
     def note_stored(self, caller: bytes, stored_id: str, server: Server) -> None:
         self._remember([hash((caller, stored_id))], server)

@@ -1,10 +1,9 @@
 """One routed call, from server to server until it has been answered."""
 
 import asyncio
+import math
 from collections.abc import Iterator
-from contextlib import suppress
 from enum import Enum, auto
-from typing import NamedTuple
 
 import msgspec
 from aiohttp import web
@@ -13,18 +12,19 @@ from ninelives.actors.memory import Charge
 from ninelives.http import wire
 from ninelives.http.errors import DO_NOT_RETRY, RETRY_SOON, HttpError
 from ninelives.http.outcome import outcome_of
+from ninelives.http.replies import EVENT_HEADERS
 from ninelives.http.service import ACCOUNT
 from ninelives.http.wire import Kind
 from ninelives.observe.log import log
 from ninelives.router.affinity import Traits
 from ninelives.router.client import Client
 from ninelives.router.headers import for_client, request_head
+from ninelives.router.search import Reply, Search
 from ninelives.router.servers import Server
 from ninelives.router.service import ROUTER, caller_of
 from ninelives.router.upstream import Lost, Part, ReplyHead, Upstream
 
 MAX_LOST_SERVERS = 2  # the call itself may be what kills them
-RETRY_S = 1.0  # before the servers that have refused a waiting call are asked again
 RECORD_STEP_BYTES = 1 << 12  # a record is charged so much at a time
 
 
@@ -35,14 +35,6 @@ class HandedOver(Exception):
 class Next(Enum):
     DONE = auto()
     ANOTHER_SERVER = auto()
-
-
-class Refusal(NamedTuple):
-    """One server's, which another may not share."""
-
-    status: int
-    headers: dict[str, str]
-    body: bytes
 
 
 class RoutedCall:
@@ -62,27 +54,27 @@ class RoutedCall:
         self._record_charge = self._account.charge()
         self._has_lost_record = False  # it outgrew its limit
         self._fingerprint = ""  # of the server that began the record
-        self._rest_at = (
-            ""  # the path of the rest of a stream, which takes the place of the body and the record
-        )
+        self._rest_at = ""  # the path of a stream's rest, which takes the place of the body and the record
 
         self._upstream: Upstream | None = None
         self._lost_servers = 0
-        self._refused_by: set[Server] = set()
-        self._refusal: Refusal | None = None
-        self._due = self._keep_alive_at = 0.0
+        self._search = Search(self._router, traits)
+        self._deleted: Reply | None = None  # the answer to a DELETE, which every other server still gets
+        self._keep_alive_at = self._clock() + self._router.settings.sse_keep_alive_interval
+
+    @property
+    def _has_begun(self) -> bool:
+        return bool(self._record or self._rest_at)
 
     async def run(self) -> None:
         """Raises HttpError, what the budget raises, or ConnectionError if the client has gone."""
         with self._record_charge, self._account.charge() as buffered:
-            self._restart_wait()
             while True:
                 if server := self._pick():
                     if await self._try(server, buffered) is Next.DONE:
                         return
-                elif self._refusal and (self._clock() >= self._due or not self._may_outlast(self._refusal)):
-                    status, headers, body = self._refusal
-                    await self._client.send_whole(status, for_client(headers), body)
+                elif reply := self._final_reply():
+                    await self._client.send_whole(reply.status, for_client(reply.headers), reply.body)
                     return
                 else:
                     await self._wait()
@@ -98,53 +90,35 @@ class RoutedCall:
             self._upstream.abort(Lost("it has fallen silent"))
 
     def _pick(self) -> Server | None:
-        servers = [one for one in self._router.servers.ready if one not in self._refused_by]
-        if self._record:
-            same = [one for one in servers if one.fingerprint == self._fingerprint]
-            if servers and not same and not self._client.has_data:
-                self._record.clear()  # the client has had none of it, so another model may begin anew
-            else:
-                servers = same
-        return self._router.affinity.pick(servers, self._traits) if servers else None
+        search, servers = self._search, self._search.unasked
+        if not self._record:
+            return search.pick(servers) if servers else search.pick_keeper(of_all=bool(self._deleted))
+        same = [one for one in servers if one.fingerprint == self._fingerprint]
+        server = search.pick(same if same or self._client.has_data else servers)
+        if server and not same:
+            self._record.clear()  # the client has had none of it, so another model may begin anew
+        return server
 
-    def _may_outlast(self, refusal: Refusal) -> bool:
-        """A call that has begun waits for room. A stored response may be on a server that is restarting."""
-        if self._record or self._rest_at:
-            return True
-        since = self._clock() - self._router.own.wait_timeout_s
-        return wire.TRY_ANOTHER in refusal.headers and self._router.servers.has_lost_one_since(since)
-
-    def _restart_wait(self) -> None:
-        now, router = self._clock(), self._router
-        self._due = now + router.own.wait_timeout_s
-        self._keep_alive_at = now + (
-            0 if self._client.has_started else router.settings.sse_keep_alive_interval
-        )
-        self._refused_by.clear()
-        self._refusal = None
+    def _final_reply(self) -> Reply | None:
+        if self._deleted and (not self._search.unasked or self._search.is_overdue):
+            return self._deleted
+        return self._search.final_refusal(has_begun=self._has_begun)
 
     async def _wait(self) -> None:
         router, client = self._router, self._client
-        changed, interval_s = router.servers.changed, router.settings.sse_keep_alive_interval
-        if self._clock() >= self._due:
+        if self._search.is_overdue:
             router.given_up["no server"] += 1
             kind = "with this call's model " if self._record else ""
             message = f"No server {kind}has been ready for {router.own.wait_timeout_s:g} s; try again later."
             raise HttpError(503, "ServiceUnavailableError", message, headers=RETRY_SOON)
-        until = min(self._due, self._clock() + RETRY_S) if self._refused_by else self._due
-        if interval_s and (client.is_stream if client.has_started else self._wants_stream):
-            if self._clock() >= self._keep_alive_at:
-                self._keep_alive_at = self._clock() + interval_s
-                await client.write_keep_alive()
-            until = min(until, self._keep_alive_at)
-        router.waiting += 1
-        try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(until):
-                    await changed.wait()
-        finally:
-            router.waiting -= 1
-        self._refused_by.clear()
+        interval_s = router.settings.sse_keep_alive_interval
+        if not (interval_s and (client.is_stream if client.has_started else self._wants_stream)):
+            await self._search.wait(math.inf)
+        elif self._clock() < self._keep_alive_at:
+            await self._search.wait(self._keep_alive_at)
+        else:
+            await client.write_keep_alive()
+            self._keep_alive_at = self._clock() + interval_s
 
     async def _try(self, server: Server, buffered: Charge) -> Next:
         upstream = Upstream(buffered)
@@ -154,25 +128,24 @@ class RoutedCall:
                 await upstream.connect(server.address, self._router.own.server_timeout_s)
             except OSError as error:
                 server.note_lost(error.strerror or "it takes no connection")
-                self._refused_by.add(server)
+                self._search.note_asked(server)
                 return Next.ANOTHER_SERVER
             self._upstream = upstream
             await upstream.send(self._pieces(server))
             return await self._receive(server, upstream, await upstream.read_head())
         except HandedOver:
-            self._note_move(server, "draining")
+            self._move(server, "draining")
         except Lost as error:
             was_draining = server.state == "draining"
             server.note_lost(str(error))
             self._lost_servers += not was_draining
             self._check_may_go_on()
-            self._note_move(server, "draining" if was_draining else "lost")
+            self._move(server, "draining" if was_draining else "lost")
         finally:
             server.calls.discard(self)
             self._upstream = None
             upstream.abort()
             buffered.resize(0)
-        self._restart_wait()
         return Next.ANOTHER_SERVER
 
     def _pieces(self, server: Server) -> Iterator[bytes | bytearray]:
@@ -189,14 +162,19 @@ class RoutedCall:
                 "two servers lost",
                 "Two servers were lost while they had this call, so no third gets it.",
             )
-        elif self._client.has_data and not (self._record or self._rest_at):
+        elif self._client.has_data and not self._has_begun:
             cause, reason = "no record", "The server was lost, and this reply has no record to go on from."
         else:
             return
         self._router.given_up[cause] += 1
         raise HttpError(502, "BadGatewayError", reason, headers=DO_NOT_RETRY)
 
-    def _note_move(self, server: Server, cause: str) -> None:
+    def _move(self, server: Server, cause: str) -> None:
+        self._search = Search(self._router, self._traits, follows_loss=cause == "lost")
+        if cause == "lost":
+            self._router.servers.probe_now()
+        else:
+            self._search.note_asked(server)
         self._router.moves[cause] += 1
         log.debug(
             "call left a server", server=str(server.address), cause=cause, record_bytes=len(self._record)
@@ -216,19 +194,29 @@ class RoutedCall:
         length = "0" if self._request.method == "HEAD" else headers.get("Content-Length", "")
         if not length.isdecimal():
             raise Lost("its reply has no length")
-        body = await upstream.read_body(int(length))
-        if status != 503 and wire.TRY_ANOTHER not in headers:
-            await self._client.send_whole(status, for_client(headers), body)
+        reply = Reply(status, headers, await upstream.read_body(int(length)))
+        if self._request.method == "DELETE" and status == 200:
+            # A server that is lost between its commit and its reply leaves a second copy of a response.
+            self._deleted = reply
+            self._search.note_asked(server)
+        elif (
+            status == 503
+            or wire.TRY_ANOTHER in headers
+            or (status >= 400 and (self._has_begun or self._deleted))
+        ):
+            self._note_refusal(server, reply)
+        else:
+            await self._client.send_whole(status, for_client(headers), reply.body)
             return Next.DONE
-        self._refused_by.add(server)
-        if wire.DRAINING in headers:
+        return Next.ANOTHER_SERVER
+
+    def _note_refusal(self, server: Server, refusal: Reply) -> None:
+        """That of a server which loads or drains says nothing of the call."""
+        is_serving = wire.FINGERPRINT in refusal.headers and wire.DRAINING not in refusal.headers
+        self._search.note_asked(server, refusal if is_serving else None)
+        if wire.DRAINING in refusal.headers:
             server.calls.discard(self)
             server.note_draining()
-        elif wire.FINGERPRINT in headers and (
-            status == 503 or not self._refusal or self._refusal.status != 503
-        ):
-            self._refusal = Refusal(status, headers, body)
-        return Next.ANOTHER_SERVER
 
     async def _relay(self, server: Server, upstream: Upstream, outer: dict[str, str]) -> None:
         client = self._client
@@ -238,11 +226,12 @@ class RoutedCall:
                     await client.drain()
                 case Part(Kind.HEAD, _, data):
                     head = msgspec.json.decode(data, type=wire.Head)
-                    if not client.has_started:
-                        await client.start(for_client(outer, head.headers), head.status)
-                    elif not client.fits(head.status, head.headers):
-                        await client.send_whole(head.status, {}, await _first_data(upstream))
+                    if head.status != 200 or (client.has_started and not client.fits(head.headers)):
+                        _, body = await _first_data(upstream)  # which holds all of an error
+                        await client.send_whole(head.status, for_client(outer, head.headers), body)
                         return
+                    if not client.has_started:
+                        await self._start(upstream, for_client(outer, head.headers))
                 case Part(Kind.FOLLOW, path, data):
                     self._rest_at = path.decode()
                     if not self._on_data(b"", data):
@@ -257,6 +246,14 @@ class RoutedCall:
                 case _:
                     raise Lost("its reply has a part of an unknown kind")
 
+    async def _start(self, upstream: Upstream, headers: dict[str, str]) -> None:
+        """A plain reply waits for its body, since another server's may have another length."""
+        is_stream = headers.get("Content-Type") == EVENT_HEADERS["Content-Type"]
+        entries, data = (b"", b"") if is_stream else await _first_data(upstream)
+        await self._client.start(headers)
+        if not self._on_data(entries, data):
+            await self._client.drain()
+
     def _on_data(self, entries: bytes, data: bytes) -> bool:
         if not self._has_lost_record:
             record = self._record
@@ -269,13 +266,17 @@ class RoutedCall:
         return self._client.pass_on(data) if data else True
 
 
-async def _first_data(upstream: Upstream) -> bytes:
-    """An error's body fits one part."""
-    found = bytearray()
+async def _first_data(upstream: Upstream) -> tuple[bytes, bytes]:
+    """The entries up to the first bytes of a plain body, and those bytes."""
+    all_entries, found = bytearray(), bytearray()
 
     def take(entries: bytes, data: bytes) -> bool:
+        all_entries.extend(entries)
         found.extend(data)
         return not data
 
-    await upstream.read_part(take)
-    return bytes(found)
+    while part := await upstream.read_part(take):
+        if part.kind != Kind.DRAINING:  # a health probe tells that too
+            raise Lost("its reply has no body")
+        all_entries.extend(part.entries)
+    return bytes(all_entries), bytes(found)

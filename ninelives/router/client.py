@@ -41,11 +41,10 @@ class Client(Writer):
         await super().start(headers, status)
         self._is_chunked = self.response.content_length is None and self._request.version >= HttpVersion11
 
-    def fits(self, status: int, headers: Mapping[str, str]) -> bool:
+    def fits(self, headers: Mapping[str, str]) -> bool:
         """Whether a reply with this head is the one that has begun."""
         names = ("Content-Type", "Content-Length")
-        own = self.response
-        return status == own.status and all(headers.get(name) == own.headers.get(name) for name in names)
+        return all(headers.get(name) == self.response.headers.get(name) for name in names)
 
     def pass_on(self, data: bytes) -> bool:
         """Write without waiting. Returns whether the socket has taken it all."""

@@ -51,6 +51,8 @@ async def _read(request: web.Request, charge: Charge) -> tuple[bytearray, Traits
     session = request.headers.get(TEXT_HEADERS["session_id"], "")
     traits = traits_of(caller_of(request), fields, request.path, session)
     charge.grow(traits.size_bytes)
+    if request.method == "GET":
+        return body, traits, request.query.get("stream", "").lower() == "true"
     return body, traits, bytes(memoryview(fields.get("stream", b""))[:4]) == b"true"
 
 

@@ -62,6 +62,7 @@ class Server:
         self.fingerprint = ""
         self.calls: set[Occupant] = set()
         self.picked_at = 0.0
+        self.seen_at = -math.inf  # the start of the latest health probe that it answered
         self._others_calls = 0  # from other routers, and from clients of its own
         self._timeout_s = timeout_s
         self._on_change = on_change
@@ -87,16 +88,23 @@ class Server:
         """One connection has failed. A health probe tells at once whether that was all."""
         if self.state != "draining":
             self._move("down", reason)
+        self.probe_now()
+
+    def probe_now(self) -> None:
+        """Its answer counts as a change."""
         self._must_probe.set()
 
     async def watch(self) -> None:
         answered_at = self._clock()
         while True:
+            is_awaited = self._must_probe.is_set()
             self._must_probe.clear()
             self._asked_at = self._clock()
             try:
                 self._take(await self._probe())
-                answered_at = self._clock()
+                self.seen_at, answered_at = self._asked_at, self._clock()
+                if is_awaited:
+                    self._on_change()
             except (OSError, Lost) as error:
                 self._move("down", str(error) or "it does not answer")
                 if self._clock() - answered_at >= self._timeout_s:
@@ -133,7 +141,7 @@ class Server:
         elif head.status == 200:
             self._move("ready")
         else:
-            self._move("unready", f"/ready answers {head.status}")
+            self._move("unready" if head.status == 503 else "down", f"/ready answers {head.status}")
 
     def _move(self, state: State, reason: str = "") -> None:
         if state == self.state and self._is_reported:
@@ -157,6 +165,15 @@ class Servers:
     @property
     def ready(self) -> list[Server]:
         return [server for server in self.listed if server.state == "ready"]
+
+    @property
+    def unready(self) -> list[Server]:
+        """Those that answer, but take no new calls."""
+        return [server for server in self.listed if server.state in ("unready", "draining")]
+
+    def probe_now(self) -> None:
+        for server in self.listed:
+            server.probe_now()
 
     def has_lost_one_since(self, time: float) -> bool:
         """Whether more have been ready than are now. One that restarts may come back at another address."""

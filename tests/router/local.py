@@ -14,6 +14,8 @@ from ninelives.router.service import Router, RouterSettings
 from tests.http.local import Site, open_site
 from tests.support.engines import until
 
+SHORT = {"prompt": "the", "max_tokens": 1}
+
 
 class Wire:
     """A TCP proxy before a server. `cuts` holds, for each call to come, the bytes of its reply that pass."""
@@ -21,7 +23,13 @@ class Wire:
     def __init__(self, site, cuts):
         self.site = site
         self.calls = []  # the bytes that each was sent
-        self.reply_bytes = 0  # of the latest
+        self.reply = b""  # the latest, as far as it has passed
+        self.cut_before = None  # a text at which the next reply that has it is cut
+        self.on_cut = lambda: None
+        self.is_down = False  # it hangs up on whoever calls
+        self.answers_probes = asyncio.Event()
+        self.answers_probes.set()
+        self.held_probes = 0
         self._cuts = cuts
         self._tasks = set()
 
@@ -36,6 +44,11 @@ class Wire:
 
     async def _pass(self, reader, writer, call):
         is_probe = call.startswith(b"GET /ready")
+        if self.is_down:
+            return
+        if is_probe and not self.answers_probes.is_set():
+            self.held_probes += 1
+            await self.answers_probes.wait()
         call += await reader.readexactly(0 if is_probe else int(re.search(rb"Length: (\d+)", call)[1]))
         self.calls += [] if is_probe else [bytes(call)]
         room = self._cuts.pop(0) if self._cuts and not is_probe else 1 << 40
@@ -44,10 +57,15 @@ class Wire:
         hang_up.add_done_callback(lambda done: (done.cancelled() or done.exception(), to_server.close()))
         try:
             to_server.write(call)
-            passed = 0
-            while data := await from_server.read(room - passed):
-                passed += len(data)
-                self.reply_bytes = self.reply_bytes if is_probe else passed
+            passed = bytearray()
+            self.reply = self.reply if is_probe else passed
+            while data := await from_server.read(room - len(passed)):
+                passed += data
+                if self.cut_before and (end := passed.find(self.cut_before)) >= 0:
+                    writer.write(data[: max(0, end - len(passed) + len(data))])
+                    self.cut_before = None
+                    self.on_cut()
+                    return
                 writer.write(data)
                 await writer.drain()
         finally:
@@ -96,7 +114,11 @@ async def open_fleet(engines, server=None, **router):
             urls.append(f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
         front = await stack.enter_async_context(open_router(urls, **router))
         front.wires, front.cuts = wires, cuts
-        yield front
+        try:
+            yield front
+        finally:
+            for wire in wires:
+                wire.answers_probes.set()
 
 
 def port_of(url):

@@ -7,11 +7,14 @@ from functools import partial
 import anthropic
 import openai
 import pytest
+from msgspec.structs import replace
 
 from ninelives.http import relay
+from ninelives.router import servers
 from tests.faults.harness import frozen
+from tests.http.local import meanwhile
 from tests.router.asking import HELLO, checked_response, open_sdks
-from tests.router.local import open_fleet
+from tests.router.local import SHORT, open_fleet
 from tests.support.engines import open_engine, until
 from tests.support.tiny import write_tiny
 from tests.text.support import PARSERS
@@ -37,12 +40,12 @@ async def test_every_kind_of_call_is_the_same_wherever_it_is_cut(thinker, stream
     ):
         for seed, ask in enumerate(sdks.of_each_kind()):
             whole = await ask(seed, stream)
-            size_bytes = max(wire.reply_bytes for wire in front.wires)
+            size_bytes = max(len(wire.reply) for wire in front.wires)
             for cut in range(CUTS):
                 front.cuts.append(size_bytes * cut // CUTS)
                 assert await ask(seed, stream) == whole, (ask.__name__, cut)
             for wire in front.wires:
-                wire.reply_bytes = 0
+                wire.reply = b""
         resumed = sum(b"Ninelives-Record-Bytes" in call for wire in front.wires for call in wire.calls)
         assert resumed > len(sdks.of_each_kind()) * CUTS // 3
 
@@ -52,7 +55,7 @@ async def test_a_large_plain_reply_goes_on_in_the_middle_of_its_body(thinker):
     async with open_thinker(thinker) as engine, open_fleet([engine] * 2) as front:
         _, whole = await front.ask("", "/v1/completions", body)
         assert len(json.dumps(whole)) > 2 << 16
-        front.cuts.append(max(wire.reply_bytes for wire in front.wires) - 1000)
+        front.cuts.append(max(len(wire.reply) for wire in front.wires) - 1000)
         status, again = await front.ask("", "/v1/completions", body)
         assert (status, again["choices"]) == (200, whole["choices"])
         assert await front.metric('calls_moved_total{cause="lost"}') == 1
@@ -131,10 +134,10 @@ async def test_a_server_with_another_model_never_continues_a_call(tmp_path):
         texts = [(await engine.generate("the", **options)).text for engine in (first, second)]
         services = [wire.site.service for wire in front.wires]
 
-        async def ask(meanwhile):
+        async def ask(disturb):
             chunks = await sdks.openai.completions.create(**ENDLESS, stream=True)
             own = next(index for index, wire in enumerate(front.wires) if wire.calls)
-            meanwhile(services[own])
+            disturb(services[own])
             try:
                 return own, "".join([chunk.choices[0].text async for chunk in chunks])
             finally:
@@ -212,3 +215,63 @@ async def test_an_engine_that_ends_is_a_lost_server(thinker, stream):
             ending._tree.close()
         assert await calls == wanted
         assert await front.metric('calls_moved_total{cause="lost"}') == 4
+
+
+async def test_a_call_waits_if_the_engine_of_the_only_server_has_just_ended(tiny, monkeypatch):
+    monkeypatch.setattr(servers, "PROBE_INTERVAL_S", 1000)
+    async with (
+        open_engine(tiny, calm=False, warm_spare=False) as ending,
+        open_engine(tiny) as engine,
+        open_fleet([ending]) as front,
+    ):
+        ending._tree.close()
+        async with meanwhile(front.ask("", "/v1/completions", SHORT)) as asking:
+            await until(lambda: asking.done() or not front.service.servers.ready)
+            front.wires[0].site.service.loaded = engine
+            assert (await asking)[0] == 200
+
+
+async def test_a_call_that_has_lost_a_server_goes_only_to_one_that_has_answered_since(tiny):
+    """Or two servers that go with one machine would count as two that the call has killed."""
+    async with open_engine(tiny) as engine, open_fleet([engine] * 2) as front:
+        for wire in front.wires:
+            wire.answers_probes.clear()
+        await until(lambda: all(wire.held_probes for wire in front.wires))
+        front.cuts.append(0)
+        async with meanwhile(front.ask("", "/v1/completions", SHORT)) as asking:
+            await until(lambda: asking.done() or front.service.waiting)
+            assert sum(len(wire.calls) for wire in front.wires) == 1
+            front.wires[0].answers_probes.set()
+            assert (await asking)[0] == 200
+
+
+async def test_a_call_that_one_server_refuses_to_continue_goes_to_another(thinker):
+    async with (
+        open_thinker(thinker) as engine,
+        open_engine(thinker, served_model_name="other", **PARSERS) as renamed,
+        open_fleet([engine, renamed]) as front,
+        open_sdks(front.url) as sdks,
+    ):
+        home, other = front.wires
+        other.is_down = True
+        await until(lambda: len(front.service.servers.ready) == 1)
+        whole = (await sdks.openai.completions.create(**ENDLESS)).choices[0].text
+        with frozen(engine.status().workers[0].pid):
+            chunks = await sdks.openai.completions.create(**ENDLESS, stream=True)
+            home.site.service.draining.set()
+            await home.site.service.idle.wait()
+        other.is_down = False
+        await until(lambda: b" 404 " in other.reply)
+        home.site.service.draining.clear()
+        assert "".join([chunk.choices[0].text async for chunk in chunks]) == whole
+
+
+async def test_a_plain_reply_begins_only_with_its_body(tiny):
+    """Another server's reply may have another length, as it has here by a setting."""
+    async with open_engine(tiny) as engine, open_fleet([engine]) as front:
+        (wire,) = front.wires
+        service = wire.site.service
+        detailed = replace(service.settings, enable_prompt_tokens_details=True)
+        wire.cut_before, wire.on_cut = b'{"id"', partial(setattr, service, "settings", detailed)
+        status, reply = await front.ask("", "/v1/completions", SHORT)
+        assert (status, reply["usage"]["prompt_tokens_details"]) == (200, {"cached_tokens": 0})

@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import socket
+from functools import partial
 
 import aiohttp
 import pytest
@@ -15,11 +16,9 @@ from tests.faults.harness import frozen
 from tests.http.certificates import make_certificate
 from tests.http.local import NAMED_KEYS, meanwhile, open_site
 from tests.router.asking import open_sdks
-from tests.router.local import open_fleet, open_router
+from tests.router.local import SHORT, open_fleet, open_router
 from tests.support.engines import open_engine, until
 from tests.support.servers import free_ports
-
-SHORT = {"prompt": "the", "max_tokens": 1}
 
 
 def counts(front):
@@ -70,7 +69,7 @@ async def test_any_router_finds_a_stored_response_and_waits_for_a_server_that_ma
             for _ in range(3):
                 assert await front.ask("", f"/v1/responses/{first['id']}") == (200, first)
             assert counts(front) == [0, 0, 4]
-            (home,) = (wire.site.service for wire in front.wires if wire.calls)
+            (home,) = (wire for wire in front.wires if wire.calls)
 
             responses = sdks.openai.responses
             for _ in range(3):
@@ -80,12 +79,47 @@ async def test_any_router_finds_a_stored_response_and_waits_for_a_server_that_ma
                 )
             assert (await other.ask("", "/v1/responses/resp_none"))[0] == 404
 
-            home.loaded = None
+            home.is_down = True
             await until(lambda: len(other.service.servers.ready) == 2)
             async with meanwhile(responses.retrieve(first["id"])) as waiting:
                 await until(lambda: other.service.waiting)
-                home.loaded = engine
+                home.is_down = False
                 assert (await waiting).id == first["id"]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+async def test_a_background_response_can_be_cancelled_on_a_server_that_it_keeps_draining(tiny, count):
+    async with open_engine(tiny) as engine, open_fleet([engine] * count, wait_timeout_s=5) as front:
+        with frozen(engine.status().workers[0].pid):
+            _, begun = await front.ask("", "/v1/responses", {"input": "Hello", "background": True})
+            (home,) = (wire.site.service for wire in front.wires if wire.calls)
+            home.draining.set()
+            await until(lambda: len(front.service.servers.ready) == count - 1)
+            path = f"/v1/responses/{begun['id']}"
+            assert (await front.ask("", path))[0] == 200
+            assert (await front.ask("", f"{path}/cancel", {}))[1]["status"] == "cancelled"
+
+
+async def test_a_response_that_two_servers_have_stored_is_deleted_on_both(tiny):
+    """The first is lost between its commit and its reply."""
+    async with open_engine(tiny) as engine, open_fleet([engine] * 2) as front:
+        first, second = front.wires
+        first.cut_before, first.on_cut = b'{"id"', partial(setattr, first, "is_down", True)
+        _, stored = await front.ask("", "/v1/responses", {"input": "Hello", "max_output_tokens": 1})
+        first.is_down, path = False, f"/v1/responses/{stored['id']}"
+        await until(lambda: len(front.service.servers.ready) == 2)
+        assert [(await wire.site.ask("", path))[0] for wire in (first, second)] == [200, 200]
+        assert (await front.ask("", path, method="DELETE"))[1]["deleted"]
+        assert (await front.ask("", path))[0] == (await front.ask("", path, method="DELETE"))[0] == 404
+
+
+async def test_a_stream_that_is_fetched_again_waits_under_keep_alives():
+    urls = [f"127.0.0.1:{free_ports(1)[0]}"]
+    async with (
+        open_router(urls, ready=0, sse_keep_alive_interval=0.01) as front,
+        front.session.get("/v1/responses/resp_1?stream=true") as reply,
+    ):
+        assert await reply.content.readexactly(14) == b": keep-alive\n\n"
 
 
 async def test_the_addresses_of_a_name_are_followed(tiny, monkeypatch):

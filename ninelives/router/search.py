@@ -1,0 +1,98 @@
+"""One call's search for a server: which it may ask next, how long it waits, and which refusal is final."""
+
+import asyncio
+import math
+from contextlib import suppress
+from typing import NamedTuple
+
+from ninelives.http import wire
+from ninelives.router.affinity import Traits
+from ninelives.router.servers import Server
+from ninelives.router.service import Router
+
+RETRY_S = 1.0  # before the servers that have refused a waiting call are asked again
+ROLL_CALL_S = 0.25  # after a loss, for all the others to answer, or the first would get every call
+
+_BUSY = (429, 503)
+
+
+class Reply(NamedTuple):
+    """A server's, which came whole."""
+
+    status: int
+    headers: dict[str, str]
+    body: bytes
+
+
+class Search:
+    """It lasts until a server takes the call."""
+
+    def __init__(self, router: Router, traits: Traits, *, follows_loss: bool = False) -> None:
+        self._router = router
+        self._traits = traits
+        self._clock = asyncio.get_running_loop().time
+        self._due = self._clock() + router.own.wait_timeout_s
+        self._lost_at = self._clock() if follows_loss else -math.inf
+        self._asked: set[Server] = set()
+        self._refusal: Reply | None = None
+
+    @property
+    def is_overdue(self) -> bool:
+        return self._clock() >= self._due
+
+    @property
+    def unasked(self) -> list[Server]:
+        """Those that are ready."""
+        return [server for server in self._router.servers.ready if server not in self._asked]
+
+    def pick(self, servers: list[Server]) -> Server | None:
+        """One that has not answered since the call's loss may have gone too, and would count against it."""
+        answered = [server for server in servers if server.seen_at >= self._lost_at]
+        if len(answered) < len(servers) and self._clock() < self._lost_at + ROLL_CALL_S:
+            return None
+        return self._router.affinity.pick(answered, self._traits) if answered else None
+
+    def pick_keeper(self, *, of_all: bool) -> Server | None:
+        """One that loads, recovers or drains takes no new call, but still answers for what it has stored."""
+        servers = [one for one in self._router.servers.unready if one not in self._asked]
+        if not (of_all or self._lacks_stored):
+            servers = self._router.affinity.homes_among(servers, self._traits)
+        return next((server for server in servers if server.seen_at >= self._lost_at), None)
+
+    def note_asked(self, server: Server, refusal: Reply | None = None) -> None:
+        """A server that is busy may yet take the call, so its refusal counts before any other."""
+        self._asked.add(server)
+        if refusal and not (self._refusal and self._refusal.status in _BUSY):
+            self._refusal = refusal
+
+    def final_refusal(self, *, has_begun: bool) -> Reply | None:
+        """A call that has begun waits for room. It, or one for a stored response, waits for a lost server."""
+        refusal, router = self._refusal, self._router
+        if refusal is None or self.is_overdue:
+            return refusal
+        if self._awaits_answers or (has_begun and refusal.status in _BUSY):
+            return None
+        may_return = router.servers.has_lost_one_since(self._clock() - router.own.wait_timeout_s)
+        return None if may_return and (has_begun or self._lacks_stored) else refusal
+
+    async def wait(self, until: float) -> None:
+        """For a change among the servers, or a time to try them again."""
+        router, now = self._router, self._clock()
+        times = [until, self._due, now + RETRY_S if self._asked else math.inf]
+        times += [roll_call] if (roll_call := self._lost_at + ROLL_CALL_S) > now else []
+        router.waiting += 1
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(min(times)):
+                    await router.servers.changed.wait()
+        finally:
+            router.waiting -= 1
+        self._asked.clear()
+
+    @property
+    def _lacks_stored(self) -> bool:
+        return self._refusal is not None and wire.TRY_ANOTHER in self._refusal.headers
+
+    @property
+    def _awaits_answers(self) -> bool:
+        return any(server.seen_at < self._lost_at for server in self.unasked)
