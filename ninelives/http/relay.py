@@ -139,10 +139,12 @@ class RelayWriter(Writer):
             return part(Kind.FOLLOW, self.rest_at().encode(), data)
         if not self._reporter:
             return part(kind, data=data)
-        sent, heartbeats = max(self._sent, self._had), self._heartbeats
-        entries = [entry(Progress(sent, heartbeats, delta)) for delta in self._deltas]
-        self._deltas.clear()
-        return part(kind, b"".join(entries) or entry(Progress(sent, heartbeats)), data)
+        sent, deltas = max(self._sent, self._had), self._deltas
+        entries = entry(Progress(sent, self._heartbeats, deltas.pop() if deltas else None))
+        if deltas:
+            entries = b"".join([entry(Progress(sent, self._heartbeats, one)) for one in deltas]) + entries
+            deltas.clear()
+        return part(kind, entries, data)
 
     async def _report(self) -> None:
         service = self._request.app[SERVICE]

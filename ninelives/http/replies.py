@@ -118,7 +118,7 @@ async def send_events(
                 async for data in frames:
                     if len(data) > WRITE_BYTES or writer.charge.size_bytes:
                         writer.charge.resize(2 * len(data))  # its maker may still hold its parts
-                    if wrapped := writer.wrap_frames(data):
+                    if (wrapped := writer.wrap_frames(data)) and not writer.try_write(wrapped):
                         await writer.write(wrapped)
         except ConnectionError:
             raise

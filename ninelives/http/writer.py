@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
 from ninelives.actors.deadline import Deadline
 from ninelives.http.errors import HttpError
@@ -20,7 +20,8 @@ class Writer:
     def __init__(self, request: web.Request) -> None:
         self.response = web.StreamResponse()
         self._request = request
-        self._transport = request.transport
+        self._transport, self._protocol = request.transport, request.protocol
+        self._is_chunked = False
         self._timeout_s = request.app[SERVICE].settings.write_timeout
         self._deadline = Deadline(self._check)
         self._writes = 0  # in progress
@@ -34,6 +35,14 @@ class Writer:
         self.response.set_status(status)
         self.response.headers.update(headers)
         await self.response.prepare(self._request)
+        self._is_chunked = self.response.content_length is None and self._request.version >= HttpVersion11
+
+    def try_write(self, data: bytes) -> bool:
+        """It costs no coroutine and no deadline. False, with nothing written, if it may have to wait."""
+        if self._writes or len(data) > WRITE_BYTES or self._protocol.writing_paused:
+            return False
+        self._last_write_at = self._clock()
+        return self._send(data)
 
     async def write(self, data: bytes) -> None:
         """One write waits for the end of another, so that a frame and a heartbeat never mix."""
@@ -87,6 +96,13 @@ class Writer:
     def abort(self) -> None:
         if self._transport is not None:
             self._transport.abort()
+
+    def _send(self, data: bytes) -> bool:
+        """False if the client has gone."""
+        if self._transport is None or self._transport.is_closing():
+            return False
+        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
+        return True
 
     def _check(self) -> None:
         if self._writes:

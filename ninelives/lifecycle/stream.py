@@ -307,8 +307,9 @@ class Stream:
 
     def _delta_record(self, cursor: _Cursor, delta: Delta) -> DeltaRecord:
         """Of the delta that has just been read."""
-        request = cursor.request
-        tokens = cursor.tokens - len(delta.token_ids)
+        request, tokens = cursor.request, cursor.tokens - len(delta.token_ids)
+        if tokens and not delta.logprobs:  # as nearly all are
+            return DeltaRecord(delta.index, tuple(delta.token_ids), delta.finish_reason is not None)
         prompt_scores = cursor.prompt_scores - len(delta.prompt_logprobs)
         return DeltaRecord(
             delta.index,

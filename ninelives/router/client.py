@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 import msgspec
-from aiohttp import HttpVersion11, web
+from aiohttp import web
 
 from ninelives.http.anthropic.messages import ERROR_TYPES
 from ninelives.http.errors import HttpError
@@ -26,8 +26,6 @@ class Client(Writer):
     def __init__(self, request: web.Request) -> None:
         super().__init__(request)
         self.has_data = False  # it has had more than a head and the router's own keep-alives
-        self._protocol = request.protocol
-        self._is_chunked = False
 
     @property
     def has_started(self) -> bool:
@@ -37,10 +35,6 @@ class Client(Writer):
     def is_stream(self) -> bool:
         return self.has_started and self.response.content_type == EVENT_HEADERS["Content-Type"]
 
-    async def start(self, headers: Mapping[str, str], status: int = 200) -> None:
-        await super().start(headers, status)
-        self._is_chunked = self.response.content_length is None and self._request.version >= HttpVersion11
-
     def fits(self, headers: Mapping[str, str]) -> bool:
         """Whether a reply with this head is the one that has begun."""
         names = ("Content-Type", "Content-Length")
@@ -49,10 +43,7 @@ class Client(Writer):
     def pass_on(self, data: bytes) -> bool:
         """Write without waiting. Returns whether the socket has taken it all."""
         self.has_data = True
-        if self._transport is None or self._transport.is_closing():
-            return False
-        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
-        return not self._protocol.writing_paused
+        return self._send(data) and not self._protocol.writing_paused
 
     async def drain(self) -> None:
         if self._transport is None or self._transport.is_closing():
