@@ -1,6 +1,6 @@
 """Measures what `ninelives route` adds to a token's latency, and whether its memory is flat.
 
-The server is real, and its worker computes nothing: a step takes 10 ms, and a token tells when it was made.
+The server is real, and its worker computes nothing: a step takes a set time, and a token tells its age.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import asyncio
 import gc
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median, quantiles
@@ -16,6 +17,7 @@ from urllib.parse import urlsplit
 from benchmarks.host.figures import Figure
 from benchmarks.host.model import write_model
 from benchmarks.host.streams import Call, drive
+from benchmarks.host.worker import PACE_S
 from ninelives.chaos.live.routed_run import ROUTER_COMMAND
 from ninelives.chaos.live.server import Server, start_server
 from ninelives.cli.limits import allow_many_sockets
@@ -49,9 +51,11 @@ def waits_ms(server: Server, streams: int, tokens: int) -> list[float]:
 
 def measure_latency(server: Server, router: Server, arguments: argparse.Namespace) -> list[Figure]:
     """The two ways take turns, so that a slow spell of the machine falls on both."""
-    direct, routed, before_s = [], [], cpu_s(router)
+    direct, routed, shares, before_s = [], [], [], cpu_s(router)
     for _ in range(arguments.rounds):
+        began, host_s = time.monotonic(), cpu_s(server)
         direct.append(waits_ms(server, arguments.streams, arguments.tokens))
+        shares.append((cpu_s(server) - host_s) / (time.monotonic() - began))
         routed.append(waits_ms(router, arguments.streams, arguments.tokens))
     added = [median(one) - median(other) for one, other in zip(routed, direct, strict=True)]
     each_us = 1e6 * (cpu_s(router) - before_s) / sum(map(len, routed))
@@ -65,6 +69,7 @@ def measure_latency(server: Server, router: Server, arguments: argparse.Namespac
         figure("  through the router", routed),
         Figure("  added", median(added), "ms", TARGET_ADDED_MS, f"from {min(added):.2f} to {max(added):.2f}"),
         Figure("  the router's processor time for a token", each_us, "µs"),
+        Figure("  the server's share of a core, with no router", 100 * median(shares), "%"),
     ]
 
 
@@ -93,6 +98,7 @@ async def measure(folder: Path, arguments: argparse.Namespace) -> list[Figure]:
     words = ["benchmarks.host.server", write_model(folder), f"--step-log={folder / 'steps'}"]
     words += ["--load-format=dummy", "--kernels=cpu", "--no-warm-spare", "--max-num-seqs=1024"]
     words += ["--max-num-batched-tokens=32768", "--num-gpu-blocks-override=131072"]
+    words.append(f"--pace={arguments.step_ms / 1000}")
     async with start_server(words) as server, start_server([*ROUTER_COMMAND, server.url]) as router:
         drive(port_of(router), [Call(CHAT, 2)], 1)  # the template is compiled at its first use
         parts = arguments.only or PARTS
@@ -106,6 +112,7 @@ def main() -> int:
     add("--only", action="append", choices=PARTS, help="Run this part. Default: both.")
     add("--streams", type=at_least(int, 1, most=1024), default=256)
     add("--tokens", type=at_least(int, 2, most=2000), default=400, help="In each of the streams.")
+    add("--step-ms", type=at_least(float, 1, most=1000), default=1000 * PACE_S)
     add("--rounds", type=at_least(int, 1), default=5)
     add("--calls", type=at_least(int, SAMPLES), default=100_000, help="For `memory`.")
     arguments = parser.parse_args()

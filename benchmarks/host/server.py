@@ -2,7 +2,7 @@
 
 import os
 
-from benchmarks.host.worker import command
+from benchmarks.host.worker import PACE_S, command
 from ninelives.actors.child import die_with
 from ninelives.cli import serve
 from ninelives.cli.exits import run_and_exit
@@ -13,5 +13,6 @@ if __name__ == "__main__":
     parser = Parser(prog="benchmarks.host.server")
     serve.add_command(parser)
     parser.add_argument("--step-log", required=True)
+    parser.add_argument("--pace", type=float, default=PACE_S)
     arguments = parser.parse_args()
-    run_and_exit(lambda: serve.run(arguments, command(arguments.step_log)))
+    run_and_exit(lambda: serve.run(arguments, command(arguments.step_log, arguments.pace)))
