@@ -5,6 +5,8 @@ from typing import Literal
 
 import msgspec
 
+from ninelives.specs.tuning import Candidate
+
 Backend = Literal["reference", "cpu", "triton", "flashinfer"]
 CUDA_BACKENDS: tuple[Backend, ...] = ("triton", "flashinfer")
 LEAST_CAPABILITY = 80  # the first with bfloat16
@@ -29,5 +31,8 @@ class DeviceSpec(msgspec.Struct, frozen=True, kw_only=True):
     graph_sizes: tuple[int, ...] = ()  # the steps to capture, in tokens, rising
     is_named: bool = False  # the user chose the backend, so what fails in it is refused and not replaced
     replaced: tuple[str, ...] = ()  # operations whose library kernel failed its check, and is left to Triton
+    is_deterministic: bool = False  # a request must get the same bits in any batch
+    tuning_limit_s: float = 0.0  # for timing the candidates
+    choices: tuple[Candidate, ...] = ()  # the fastest of them; other shapes have their default kernels
     outlives: bool = False  # the weights and the pools are kept when a worker dies
     planned_bytes: int = 0  # of a GPU, for the weights and the pools
