@@ -60,8 +60,8 @@ _ROWS = [
         all2all_backend="value",
         gdn_prefill_backend="value",
         disable_cascade_attn="switch",
-        enable_flashinfer_autotune="switch",
     ),
+    *_notice("--tuning-time-limit governs all tuning", enable_flashinfer_autotune="switch"),
     *_notice(
         "cudagraph_capture_sizes in --compilation-config picks the graphs",
         cuda_graph_sizes="values",

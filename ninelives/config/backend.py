@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import os
 import sys
 from collections.abc import Iterable
 from typing import Annotated
@@ -27,6 +28,8 @@ MAX_GRAPH_TOKENS = 512  # by default; past it, launches are a small part of a st
 MAX_GRAPH_SIZES = 256
 UNKNOWN_GPU = Memory(1024 * GIB, 1024 * GIB, is_dedicated=True)  # so large that it refuses nothing
 SIZES_KEY = "cudagraph_capture_sizes"
+DEFAULT_TUNING_LIMIT_S = 300.0
+DETERMINISTIC_VARIABLE = "VLLM_BATCH_INVARIANT"
 
 _Sizes = Annotated[list[Annotated[int, msgspec.Meta(ge=1)]], msgspec.Meta(max_length=MAX_GRAPH_SIZES)]
 
@@ -36,7 +39,8 @@ def choose_kernels(settings: EngineSettings) -> Backend:
         return settings.kernels
     if not visible_gpus() or _why_not_cuda():
         return "cpu"
-    return "flashinfer" if importlib.util.find_spec("flashinfer") else "triton"
+    has_flashinfer = importlib.util.find_spec("flashinfer") is not None
+    return "flashinfer" if has_flashinfer and not _is_deterministic(settings) else "triton"
 
 
 def expected_memory(settings: EngineSettings) -> Memory:
@@ -60,11 +64,14 @@ def fit_to_backend(worker: WorkerSpec, settings: EngineSettings, findings: Findi
     leases = min(leases, worker.num_slots or leases, worker.num_pages)
     rows = min(leases, worker.max_step_tokens)
     sizes = _graph_sizes(worker, rows, settings, findings)
+    _check_deterministic(worker.kernels, settings, findings)
     device = DeviceSpec(
         max_rows=rows,
         max_leases=leases,
         max_logprobs=settings.max_logprobs,
         is_named=settings.kernels != "auto",
+        is_deterministic=worker.kernels in CUDA_BACKENDS and _is_deterministic(settings),
+        tuning_limit_s=_tuning_limit_s(worker.kernels, settings, findings),
         outlives=sys.platform == "linux",
     )
     gpus = visible_gpus()
@@ -81,7 +88,7 @@ def fit_to_backend(worker: WorkerSpec, settings: EngineSettings, findings: Findi
     elif settings.kernels == "auto" and gpus and (reason := _why_not_cuda()):
         findings.notices.append(f"The model runs on the CPU and not on the {gpus[0].name}, because {reason}.")
     worker = replace(worker, device=device)
-    if worker.kernels == "flashinfer":
+    if settings.kernels == "flashinfer":  # under `auto` its kernels are only candidates
         findings.notices += _flashinfer_notices(worker)
     return worker
 
@@ -90,6 +97,37 @@ def useful_sizes(sizes: Iterable[int], worker: WorkerSpec, rows: int) -> tuple[i
     """No graph is larger than the largest step in which so many rows decode and verify."""
     largest = min(rows * (1 + worker.max_drafts), worker.max_step_tokens)
     return tuple(sorted({min(size, largest) for size in sizes}))
+
+
+def _is_deterministic(settings: EngineSettings) -> bool:
+    if settings.deterministic is None:
+        return os.environ.get(DETERMINISTIC_VARIABLE, "").strip() == "1"
+    return settings.deterministic
+
+
+def _check_deterministic(kernels: Backend, settings: EngineSettings, findings: Findings) -> None:
+    text = os.environ.get(DETERMINISTIC_VARIABLE, "").strip()
+    if settings.deterministic is None and text not in ("", "0", "1"):
+        findings.problems.append(f"{DETERMINISTIC_VARIABLE} is {text!r:.40}; use 1 or 0.")
+    if _is_deterministic(settings) and kernels in ("reference", "flashinfer"):
+        asked = "--deterministic" if settings.deterministic else f"{DETERMINISTIC_VARIABLE}=1"
+        findings.problems.append(
+            f"{asked} needs kernels whose results do not depend on the batch, and the {kernels} kernels' do; "
+            f"use --kernels {'cpu' if kernels == 'reference' else 'triton'}."
+        )
+
+
+def _tuning_limit_s(kernels: Backend, settings: EngineSettings, findings: Findings) -> float:
+    given = settings.tuning_time_limit
+    if kernels not in CUDA_BACKENDS:
+        if given:
+            findings.notices.append(
+                f"--tuning-time-limit has no effect: the {kernels} kernels are not tuned."
+            )
+        return 0.0
+    if given is None:  # the interpreter's times say nothing of a GPU's
+        return DEFAULT_TUNING_LIMIT_S if is_on_cuda(kernels) else 0.0
+    return given
 
 
 def _why_not_cuda() -> str | None:

@@ -179,6 +179,17 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
             "check. A named backend is refused instead."
         ),
     ] = "auto"
+    deterministic: Annotated[
+        bool | None,
+        _speed(
+            "Give a request the same bits in any batch on a GPU, as the `cpu` kernels always do. "
+            "Default: `VLLM_BATCH_INVARIANT`, or false."
+        ),
+    ] = None
+    tuning_time_limit: Annotated[
+        SecondsOrZero | None,
+        _speed("Seconds that a first start may spend timing a GPU's kernels. 0 tunes nothing. Default: 300."),
+    ] = None
     enforce_eager: Annotated[bool, _speed("Capture no CUDA graphs.")] = False
     compilation_config: Annotated[
         Json, _speed("`cudagraph_capture_sizes`: the steps to capture, in tokens.", short="-cc")

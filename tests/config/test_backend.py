@@ -16,7 +16,7 @@ from ninelives.config.gpus import visible_gpus
 from ninelives.config.memory import GIB, Memory
 from ninelives.config.operations import chosen_kernels
 from ninelives.config.resolve import resolve
-from ninelives.config.settings import EngineSettings
+from ninelives.config.settings import EngineSettings, read_settings
 from tests.support.tiny import write_tiny
 
 H100 = "GPU-aa11, 9.0, 81559, 580.1, NVIDIA H100 80GB HBM3"
@@ -39,7 +39,7 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setattr(importlib.util, "find_spec", lambda name: name in packages or None)
         monkeypatch.setattr(importlib.metadata, "version", lambda name: torch)
 
-    for name in ("CUDA_VISIBLE_DEVICES", "TRITON_INTERPRET"):
+    for name in ("CUDA_VISIBLE_DEVICES", "TRITON_INTERPRET", "VLLM_BATCH_INVARIANT"):
         monkeypatch.delenv(name, raising=False)
     return install
 
@@ -163,3 +163,64 @@ def test_a_head_that_flashinfer_does_not_take_goes_to_triton(machine, moe):
     deployment = deploy(replace(moe, head_dim=80, rotary_dim=80), kernels="flashinfer")
     assert chosen_kernels(deployment.worker)["attention"].startswith("triton")
     assert "and not 80" in deployment.notices[0]
+
+
+def test_under_auto_flashinfer_s_limits_get_no_notice(machine, moe):
+    machine(H100, packages=("triton", "flashinfer"))
+    deployment = deploy(replace(moe, head_dim=80, rotary_dim=80))
+    assert (deployment.worker.kernels, deployment.notices) == ("flashinfer", [])
+
+
+@pytest.mark.parametrize(
+    ("variable", "flag", "is_deterministic"),
+    [("", None, False), ("0", None, False), ("1", None, True), ("0", True, True), ("1", False, False)],
+)
+def test_determinism_keeps_auto_from_flashinfer(machine, monkeypatch, moe, variable, flag, is_deterministic):
+    machine(H100, packages=("triton", "flashinfer"))
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", variable)
+    worker = deploy(moe, deterministic=flag).worker
+    assert worker.device.is_deterministic == is_deterministic
+    assert worker.kernels == ("triton" if is_deterministic else "flashinfer")
+
+
+def test_determinism_changes_nothing_on_the_cpu_kernels(machine, moe):
+    machine()
+    flags = {"max_model_len": 64, "num_gpu_blocks_override": 8}
+    assert deploy(moe, deterministic=True, **flags).worker == deploy(moe, **flags).worker
+
+
+@pytest.mark.parametrize(
+    ("variable", "flags", "words"),
+    [
+        ("", {"kernels": "reference", "deterministic": True}, "--deterministic needs .* use --kernels cpu"),
+        ("1", {"kernels": "flashinfer"}, "VLLM_BATCH_INVARIANT=1 needs .* use --kernels triton"),
+        ("yes", {}, "VLLM_BATCH_INVARIANT is 'yes'; use 1 or 0"),
+    ],
+)
+def test_determinism_that_cannot_be_given_is_refused(machine, monkeypatch, moe, variable, flags, words):
+    machine(H100)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", variable)
+    with pytest.raises(StartupError, match=words):
+        deploy(moe, **flags)
+
+
+def test_only_a_real_gpu_is_tuned_by_default(machine, monkeypatch, moe):
+    machine(H100)
+
+    def limits_s(kernels):
+        deployments = [
+            deploy(moe, kernels=kernels, max_model_len=64, tuning_time_limit=given) for given in (None, 0, 7)
+        ]
+        assert [bool(one.notices) for one in deployments] == [False, False, kernels in ("cpu", "reference")]
+        return [one.worker.device.tuning_limit_s for one in deployments]
+
+    assert limits_s("auto") == limits_s("flashinfer") == [300, 0, 7]
+    assert limits_s("cpu") == limits_s("reference") == [0, 0, 0]
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert limits_s("triton") == [0, 0, 7]
+
+
+@pytest.mark.parametrize("limit", [-1.0, float("nan"), float("inf")])
+def test_a_tuning_limit_that_is_no_time_is_refused(limit):
+    with pytest.raises(StartupError, match="--tuning-time-limit cannot be"):
+        read_settings(EngineSettings, {"tuning_time_limit": limit})
