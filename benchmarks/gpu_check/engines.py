@@ -20,6 +20,7 @@ from tests.support.tiny_oracle import load_oracle
 # Of a logprob. A wrong position or state moves a tiny model's by about 1.
 TOLERANCES = {"float32": 5e-3, "bfloat16": 0.3}
 TINY_FLAGS = {"max_num_seqs": 8, "max_num_batched_tokens": 128, "num_gpu_blocks_override": 256}
+_DEFAULTS = {"dtype": "float32", "warm_spare": False, "tuning_time_limit": 0}
 GREEDY = {"temperature": 0, "logprobs": 0, "ignore_eos": True}
 
 
@@ -28,7 +29,7 @@ async def watched_engine(folder: Path, options: Options, **flags: Any) -> AsyncI
     """The model's folder also takes the record of its steps."""
     configure_logging()
     (folder / STEPS_FILE).unlink(missing_ok=True)
-    settings = read_settings(EngineSettings, {"kernels": options.kernels, "warm_spare": False} | flags)
+    settings = read_settings(EngineSettings, _DEFAULTS | {"kernels": options.kernels} | flags)
     async with open_engine(str(folder), settings, ("benchmarks.gpu_check.worker", str(folder))) as engine:
         yield engine
 

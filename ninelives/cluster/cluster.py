@@ -61,7 +61,7 @@ class RemoteWorker:
         self._listener = listener
 
     def send(self, message: ToWorker) -> None:
-        if isinstance(message, Load):  # Ray shows a rank only its own GPU
+        if isinstance(message, Load):  # the relay shows a rank only its own GPU
             spec = msgspec.structs.replace(
                 msgspec.msgpack.decode(message.spec, type=WorkerSpec), device_index=0
             )

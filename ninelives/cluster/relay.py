@@ -32,6 +32,9 @@ class Relay:
         self._children: dict[int, _Child] = {}
         self._cancelled: set[int] = set()  # before their start, since calls come in any order
         self._starting = threading.Lock()
+        # Under RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES, Ray assigns a GPU but leaves them all visible.
+        gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU")
+        self._own_gpu = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
 
     def start(
         self, child: int, arguments: list[str], environment: dict[str, str], threads: int, stdin: bytes | None
@@ -40,6 +43,7 @@ class Relay:
         own = {
             "NINELIVES_RANK_ADDRESS": ray.util.get_node_ip_address(),  # type: ignore[no-untyped-call]
             "OMP_NUM_THREADS": str(threads),
+            **self._own_gpu,
         }
         with self._starting:
             if child in self._cancelled:

@@ -1,4 +1,4 @@
-"""The NVIDIA GPUs of this machine, as the driver's own tool lists them. It does not initialise CUDA."""
+"""The NVIDIA GPUs of this machine, as CUDA numbers them. This process does not initialise CUDA."""
 
 import functools
 import os
@@ -6,6 +6,8 @@ import shutil
 import subprocess
 
 import msgspec
+
+from ninelives.actors.child import child_environment, module_command
 
 QUERY_TIMEOUT_S = 30.0
 _QUERY = ("--query-gpu=uuid,compute_cap,memory.total,driver_version,name", "--format=csv,noheader,nounits")
@@ -19,10 +21,17 @@ class Gpu(msgspec.Struct, frozen=True):
 
 
 def visible_gpus() -> list[Gpu]:
-    """Those that CUDA_VISIBLE_DEVICES leaves. CUDA may number unlike GPUs otherwise."""
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    """Those that CUDA_VISIBLE_DEVICES leaves, in CUDA's order.
+
+    nvidia-smi lists GPUs by their place on the bus, and CUDA by default puts the fastest first. Only CUDA
+    knows which that is, so it is asked where the GPUs differ.
+    """
+    chosen, order = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER")
     tool = shutil.which("nvidia-smi")
     gpus = _listed(tool) if tool and chosen != "" else {}
+    if len(set(gpus.values())) > 1 and order != "PCI_BUS_ID" and (shown := _shown_by_cuda(tool, chosen)):
+        driver = next(iter(gpus.values())).driver
+        return [Gpu(*device, driver) for device in shown]
     if chosen is None or not gpus:
         return list(gpus.values())
     visible, uuids = [], list(gpus)
@@ -40,21 +49,36 @@ def visible_gpus() -> list[Gpu]:
 
 @functools.cache
 def _listed(tool: str) -> dict[str, Gpu]:
-    try:
-        done = subprocess.run(
-            [tool, *_QUERY],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=QUERY_TIMEOUT_S,
-            check=True,
-        )
-    except (OSError, subprocess.SubprocessError):
-        return {}
-    rows = [line.split(", ", 4) for line in done.stdout.decode(errors="replace").splitlines()]
+    rows = [line.split(", ", 4) for line in _output([tool, *_QUERY]).decode(errors="replace").splitlines()]
     return {
         uuid: Gpu(name, _number(capability.replace(".", "")), _number(total) << 20, driver)
         for uuid, capability, total, driver, name in (row for row in rows if len(row) == 5)
     }
+
+
+@functools.cache
+def _shown_by_cuda(tool: str, chosen: str | None) -> list[tuple[str, int, int]]:
+    """The arguments only key the cache. Where CUDA cannot start, the self-check will say why."""
+    try:
+        output = _output(module_command("ninelives.config.cuda_devices"))
+        return msgspec.json.decode(output, type=list[tuple[str, int, int]])
+    except msgspec.DecodeError:
+        return []
+
+
+def _output(command: list[str]) -> bytes:
+    """Empty if the command fails."""
+    try:
+        return subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env=child_environment(),
+            timeout=QUERY_TIMEOUT_S,
+            check=True,
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return b""
 
 
 def _number(text: str) -> int:

@@ -22,6 +22,7 @@ from ninelives.config.speculation import resolve_speculation
 from ninelives.errors import StartupError
 from ninelives.models.manifest import weight_bytes
 from ninelives.specs.capacity import Capacity
+from ninelives.specs.device import is_on_cuda
 from ninelives.specs.model import Dtype, ModelSpec
 from ninelives.specs.sharding import share_out
 from ninelives.specs.worker import MAX_START_S, WorkerSpec
@@ -74,7 +75,7 @@ def resolve(
     by_expert = resolve_ranks(spec, settings, findings)
     if by_expert is None:
         raise findings.refusal()
-    dtype = _DTYPES.get(settings.dtype, spec.stored_dtype)
+    dtype = _dtype(spec, settings, findings)
     sizes = _sizes(spec, settings, dtype, by_expert, memory)
     capacity = size_pools(settings, sizes, max_length, memory, findings)
     if not capacity:
@@ -125,6 +126,16 @@ def _check_pairs(spec: ModelSpec, settings: EngineSettings, findings: Findings) 
         findings.problems.append(
             f"A hybrid's prefix cache needs small pages; lower --block-size to {MAX_HYBRID_PAGE_SIZE}."
         )
+
+
+def _dtype(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> Dtype:
+    if settings.dtype == "auto" and spec.stored_dtype == "float32" and is_on_cuda(choose_kernels(settings)):
+        findings.notices.append(
+            "The model is in float32, and on a GPU its activations and KV cache are narrowed to bfloat16; "
+            "--dtype float32 keeps them."
+        )
+        return "bfloat16"
+    return _DTYPES.get(settings.dtype, spec.stored_dtype)
 
 
 def _holds_int8(settings: EngineSettings, findings: Findings) -> bool:

@@ -67,7 +67,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
-        _model("Width of the KV cache, and the least width of activations. Weights keep their stored width."),
+        _model(
+            "Width of the KV cache, and the least width of activations. Weights keep their stored width. "
+            "`auto` is the model's, but bfloat16 for a float32 model on a GPU."
+        ),
     ] = "auto"
     quantization: Annotated[
         Literal["fp8", "gptq", "gptq_marlin", "moe_wna16", "int8"] | None,

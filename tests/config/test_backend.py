@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ninelives import StartupError
 from ninelives.config.backend import choose_kernels, expected_memory
 from ninelives.config.files import read_model
-from ninelives.config.gpus import visible_gpus
+from ninelives.config.gpus import Gpu, visible_gpus
 from ninelives.config.memory import GIB, Memory
 from ninelives.config.operations import chosen_kernels
 from ninelives.config.resolve import resolve
@@ -41,6 +41,7 @@ def machine(tmp_path, monkeypatch):
 
     for name in ("CUDA_VISIBLE_DEVICES", "TRITON_INTERPRET", "VLLM_BATCH_INVARIANT"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     return install
 
 
@@ -87,6 +88,41 @@ def test_only_the_visible_gpus_count(machine, monkeypatch, chosen, capabilities)
     machine(H100, B200, A10)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", chosen)
     assert [gpu.capability for gpu in visible_gpus()] == capabilities
+
+
+@pytest.mark.parametrize(
+    ("order", "chosen", "shown", "names"),
+    [
+        (None, None, [H100, T4], ["NVIDIA H100 80GB HBM3", "Tesla T4"]),
+        ("FASTEST_FIRST", "0", [H100], ["NVIDIA H100 80GB HBM3"]),
+        ("PCI_BUS_ID", "0", [H100], ["Tesla T4"]),  # CUDA is not asked
+        (None, None, [], ["Tesla T4", "NVIDIA H100 80GB HBM3"]),  # CUDA cannot start
+    ],
+)
+def test_unlike_gpus_are_judged_in_cuda_s_order(machine, monkeypatch, order, chosen, shown, names):
+    machine(T4, H100)
+    monkeypatch.syspath_prepend(Path(__file__).parent / "libcuda")
+    monkeypatch.setenv("SHOWN_GPUS", "\n".join(shown))
+    monkeypatch.delenv("CUDA_DEVICE_ORDER")
+    for name, value in (("CUDA_DEVICE_ORDER", order), ("CUDA_VISIBLE_DEVICES", chosen)):
+        if value:
+            monkeypatch.setenv(name, value)
+    known = {"Tesla T4": (75, 15360 << 20, "580.1"), "NVIDIA H100 80GB HBM3": (90, 81559 << 20, "580.1")}
+    assert visible_gpus() == [Gpu(name, *known[name]) for name in names]
+    assert choose_kernels(EngineSettings()) == ("cpu" if names[0] == "Tesla T4" else "triton")
+
+
+def test_auto_narrows_a_float32_model_only_on_a_real_gpu(machine, monkeypatch, moe):
+    machine(H100)
+
+    def dtype(stored="float32", **flags):
+        deployment = deploy(replace(moe, stored_dtype=stored), max_model_len=64, **flags)
+        return deployment.worker.dtype, sum("--dtype float32" in notice for notice in deployment.notices)
+
+    assert (dtype(), dtype("float16")) == (("bfloat16", 1), ("float16", 0))
+    assert dtype(dtype="float32") == dtype(kernels="cpu") == ("float32", 0)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert dtype(kernels="triton") == ("float32", 0)
 
 
 def test_choosing_imports_no_torch(machine):

@@ -33,12 +33,13 @@ class RayCluster:
     def environment(self):
         return QUIET | {"RAY_ADDRESS": self.address}
 
-    def add_node(self, cpus=1):
+    def add_node(self, cpus=1, gpus="", **variables):
+        """`gpus` is its CUDA_VISIBLE_DEVICES. Ray counts them without asking whether they exist."""
         head = [self.address] if self.address else []
         process = subprocess.Popen(
             [sys.executable, "-m", "tests.faults.ray_node", self._folder, str(cpus), *head],
             cwd=Path(__file__).parents[2],
-            env=os.environ | QUIET,
+            env=os.environ | QUIET | {"CUDA_VISIBLE_DEVICES": gpus} | variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -4,6 +4,7 @@
 clouds' metadata addresses where it is. So this starts the node's processes without that server.
 """
 
+import os
 import sys
 
 import psutil
@@ -25,7 +26,7 @@ def main(folder, cpus, head=None):
         node_ip_address="127.0.0.1",  # with this address, Ray listens on no other
         temp_dir=folder,
         num_cpus=int(cpus),
-        num_gpus=0,
+        num_gpus=len(os.environ["CUDA_VISIBLE_DEVICES"].replace(",", " ").split()),
         resources={"TPU": 0},  # a node with a TPU would ask the metadata server about it
         object_store_memory=80 << 20,
         include_dashboard=False,

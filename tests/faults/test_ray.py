@@ -157,3 +157,18 @@ async def test_without_ray_the_error_names_the_extra(tiny, monkeypatch):
     with pytest.raises(ninelives.StartupError, match=r"install ninelives\[ray\]"):
         async with open_engine(tiny, **ON_RAY):
             pass
+
+
+async def test_each_rank_sees_its_own_gpu_also_where_ray_hides_none(cluster):
+    node = cluster.add_node(cpus=0, gpus="3,5", RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES="1")
+    settings = EngineSettings(kernels="triton", tensor_parallel_size=2, **ON_RAY)
+    try:
+        async with open_launcher(settings, HARNESS) as launcher:
+            ended, arguments = asyncio.Queue(), ["tests.faults.visible_gpus"]
+            ranks = [launcher._spawn(transport._Command, 0, rank, arguments, b"") for rank in range(2)]
+            for rank in ranks:
+                rank.listen(ended.put_nowait)
+            assert [(await ended.get()).code for _ in ranks] == [0, 0]
+    finally:
+        cluster.remove_node(node)
+    assert sorted(rank.output for rank in ranks) == [b"3", b"5"]

@@ -6,8 +6,9 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from ninelives.errors import InvariantError
+from ninelives.errors import InvariantError, StartupError
 from ninelives.gpu.worker.dummy_run import DummyRun
+from ninelives.gpu.worker.peers import least
 from ninelives.gpu.worker.runner import Runner
 from ninelives.kernels import cuda
 from ninelives.kernels.batch import BatchShape, ForwardBatch
@@ -21,6 +22,7 @@ from ninelives.specs.worker import WorkerSpec
 
 Replay = Callable[[], Tensor]
 Capture = Callable[[Replay], Replay]
+_Replays = dict[tuple[BatchShape, str], Replay]  # by their shape and the name of their work
 
 _CHECKED_STEPS = 3
 _DECISIVE_BIAS = 1e4
@@ -29,7 +31,7 @@ _DECISIVE_BIAS = 1e4
 class Graphs:
     """Each shape has two: the whole step, and the forward pass alone for a step with grammars.
 
-    A shape whose graphs failed is still padded, so that ranks sum tensors of one size whatever befell each.
+    A shape whose graphs failed is still padded, so that it meets only kernels that have been compiled.
     """
 
     def __init__(self, runner: Runner, capture: Capture) -> None:
@@ -37,7 +39,7 @@ class Graphs:
         self._runner = runner
         self._capture = capture
         self._shapes: list[BatchShape] = []  # the cheapest first
-        self._replays: dict[tuple[BatchShape, str], Replay] = {}  # by the name of their work
+        self._replays: _Replays = {}
         self._seen: list[Floats] | None = None  # each step's hidden states, while a shape is checked
 
     def shape_for(self, shape: BatchShape) -> BatchShape:
@@ -59,40 +61,75 @@ class Graphs:
     def add(self, shape: BatchShape) -> None:
         """Capture a shape, and keep its graphs if they agree with the kernels run one by one. Else raise.
 
-        Add the largest first. Every call runs the same passes, also one that fails, since other ranks wait
-        in them.
+        Add the largest first. NCCL needs all ranks to replay a collective or all to launch it, so a failure
+        on one rank is a failure on all. A rank that may have missed a pass raises StartupError.
         """
-        loaded, stepper = self._runner.loaded, self._runner.stepper
-        failure: Exception | None = None
         self._shapes = sorted([*self._shapes, shape], key=lambda one: (one.drafts, one.tokens))
         kept, self._replays = self._replays, {}
         try:
-            with loaded.kernels.guard():
-                batch = loaded.buffers.fill(shape, row_table([]))  # capturing runs it, on nothing but padding
-                stepper.plan(batch)
-                for work in (stepper.whole, stepper.forward):
-                    try:
-                        self._replays[shape, work.__name__] = self._capture(partial(work, batch))
-                    except RuntimeError as error:
-                        failure = error
-            # The graphs go first, or they might read what they should have written.
-            try:
-                ours = self._run_dummies(shape)
-            except InvariantError:
-                if self._runner.spec.ranks > 1:
-                    raise  # it has missed passes that its peers ran
-                failure = failure or Disagreement("it is losing track of where the rows start")
-            new, self._replays = self._replays, {}
-            expected = self._run_dummies(shape)
+            new, failure = self._try(shape)
+        except (RuntimeError, MemoryError) as error:
+            if not self._has_peers:
+                raise
+            reason = str(error).partition("\n")[0].rstrip(".")
+            raise StartupError(
+                f"The graph of {shape.tokens} tokens failed on rank {self._runner.spec.rank}: {reason}; "
+                "use --enforce-eager."
+            ) from None
         finally:
             self._replays = kept
         if failure:
             raise failure
-        if ours[1] != expected[1]:
-            raise Disagreement("it is not sampling the same tokens")
-        for step in zip(ours[0], expected[0], strict=True):
-            require_close(*step, self._runner.spec.dtype)
         self._replays |= new
+
+    @property
+    def _has_peers(self) -> bool:
+        """The self-check runs one rank of several alone."""
+        return self._runner.agree is not None
+
+    def _try(self, shape: BatchShape) -> tuple[_Replays, Exception | None]:
+        """Return a shape's graphs, and why they must not be kept. A failure leaves out no pass."""
+        spec, failure = self._runner.spec, self._failure_of_any_rank(self._capture_both(shape))
+        if failure:
+            self._replays = {}
+        # The graphs go first, or they might read what they should have written.
+        try:
+            ours = self._run_dummies(shape)
+        except InvariantError:
+            if spec.ranks > 1:
+                raise  # it has missed passes that its peers ran
+            failure = failure or Disagreement("it is losing track of where the rows start")
+        new, self._replays = self._replays, {}
+        expected = self._run_dummies(shape)
+        if failure:
+            return new, failure
+        try:
+            if ours[1] != expected[1]:
+                raise Disagreement("it is not sampling the same tokens")
+            for step in zip(ours[0], expected[0], strict=True):
+                require_close(*step, spec.dtype)
+        except Disagreement as error:
+            failure = error
+        return new, self._failure_of_any_rank(failure)
+
+    def _capture_both(self, shape: BatchShape) -> Exception | None:
+        loaded, stepper, failure = self._runner.loaded, self._runner.stepper, None
+        with loaded.kernels.guard():
+            batch = loaded.buffers.fill(shape, row_table([]))  # capturing runs it, on nothing but padding
+            stepper.plan(batch)
+            for work in (stepper.whole, stepper.forward):
+                try:
+                    self._replays[shape, work.__name__] = self._capture(partial(work, batch))
+                except RuntimeError as error:
+                    failure = error
+        return failure
+
+    def _failure_of_any_rank(self, own: Exception | None) -> Exception | None:
+        if not self._has_peers:
+            return own
+        spec = self._runner.spec
+        (first,) = least([spec.rank if own else spec.ranks])
+        return own or (Disagreement(f"it failed on rank {first}") if first < spec.ranks else None)
 
     def _run_dummies(self, shape: BatchShape) -> tuple[list[Floats], list[object]]:
         """Run ragged steps that fill the shape or the pools, and return their hidden states and tokens.

@@ -20,6 +20,7 @@ from torch import Tensor, distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ninelives.errors import PeerLost, StartupError
+from ninelives.kernels import cuda
 from ninelives.kernels.interface import Kernels, T
 from ninelives.kernels.projections import Linear
 from ninelives.messages.workers import Join, Rendezvous
@@ -52,6 +53,8 @@ class ProcessGroup:
         if distributed.is_initialized():
             return
         backend = "nccl" if is_on_cuda(spec.kernels) else "gloo"
+        # Left to itself, torch may bind NCCL to the GPU with the rank's number, which is another replica's.
+        device = cuda.select_device(spec.device_index) if backend == "nccl" else None
         try:
             with _patient_threads() if backend == "gloo" else nullcontext():
                 distributed.init_process_group(
@@ -60,6 +63,7 @@ class ProcessGroup:
                     rank=self._join.rank,
                     world_size=self._join.ranks,
                     timeout=timedelta(seconds=spec.collective_timeout_s),
+                    device_id=device,
                 )
         except RuntimeError as error:
             raise PeerLost(_first_line(error)) from None
@@ -90,7 +94,7 @@ class TorchPeers(Generic[T]):
         self._is_torch = isinstance(sample, Tensor)
         if not self._is_torch:
             torch.set_num_threads(1)  # its idle threads would spin, and starve those of the kernels
-        self.sum(sample, None)  # NCCL connects and takes its memory at the first collective
+        self.sum(sample, None)  # NCCL loads its kernels at the first collective
 
     def sum(self, part: T, add: T | None) -> T:
         total = self._total(self._tensor(part))
@@ -206,6 +210,8 @@ def _confine(address: str) -> None:
         if ipaddress.ip_address(address).is_loopback or name not in os.environ:
             os.environ[name] = value
     os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # it would listen on a fixed port
+    # A connection that is made at its first use takes memory in the middle of a step, or of a capture.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # a survivor that aborted would pass for the cause
 
 
