@@ -107,7 +107,8 @@ def _peers(spec: WorkerSpec, kernels: Kernels[Any], alone: bool) -> Peers[Any] |
         return None
     from ninelives.gpu.worker.peers import AbsentPeers, TorchPeers  # they import torch
 
-    return (AbsentPeers if alone else TorchPeers)(kernels, spec.ranks)
+    kind = AbsentPeers if alone else TorchPeers
+    return kind(kernels, spec.ranks, is_deterministic=spec.device.is_deterministic)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import Any, Generic, cast
+from typing import Any, Generic, Protocol, cast
 
 import numpy as np
 import psutil
@@ -84,12 +84,25 @@ class ProcessGroup:
         )
 
 
+class Deferring(Protocol[T]):
+    """Kernels whose activations may be work that has not been launched yet."""
+
+    def as_tensor(self, x: T) -> Tensor:
+        """Launch what is left of it. Integers stay integers."""
+
+    def add(self, x: T, y: T) -> T:
+        """The sum, which the next norm's launch computes."""
+
+
 class TorchPeers(Generic[T]):
     """On a GPU nothing here waits for the device, so a CUDA graph can capture it."""
 
-    def __init__(self, kernels: Kernels[T], ranks: int) -> None:
+    def __init__(self, kernels: Kernels[T], ranks: int, *, is_deterministic: bool = False) -> None:
         self._kernels = kernels
         self._ranks = ranks
+        self._is_deterministic = is_deterministic
+        # From Python 3.12, isinstance misses the methods that a wrapper such as the self-check's passes on.
+        self._deferring = cast(Deferring[T], kernels) if hasattr(kernels, "as_tensor") else None
         sample = kernels.upload(np.zeros((1, 1), np.float32))
         self._is_torch = isinstance(sample, Tensor)
         if not self._is_torch:
@@ -98,7 +111,11 @@ class TorchPeers(Generic[T]):
 
     def sum(self, part: T, add: T | None) -> T:
         total = self._total(self._tensor(part))
-        return self._own(total if add is None else total.add_(self._tensor(add)))
+        if add is None:
+            return self._own(total)
+        if self._deferring:
+            return self._deferring.add(self._own(total), add)
+        return self._own(total.add_(self._tensor(add)))
 
     def side_by_side(self, part: T, widths: Sequence[int]) -> T:
         own = self._tensor(part)
@@ -115,15 +132,18 @@ class TorchPeers(Generic[T]):
         return self._own(torch.zeros_like(self._tensor(x)))
 
     def _total(self, part: Tensor) -> Tensor:
-        if part.is_cuda:
+        if self._may_all_reduce(part):
             part = part.contiguous()
             distributed.all_reduce(part)
             return part
-        # The order of gloo's own sum depends on the tensor's size, and so a row's result would on its batch.
         total, *others = self._gather(part)
         for other in others:
             total += other
         return total
+
+    def _may_all_reduce(self, part: Tensor) -> bool:
+        """The order of an all-reduce's sum depends on the tensor's size, so a row's bits do on its batch."""
+        return part.is_cuda and not self._is_deterministic
 
     def _gather(self, part: Tensor) -> list[Tensor]:
         part = part.contiguous()
@@ -135,6 +155,8 @@ class TorchPeers(Generic[T]):
         return parts
 
     def _tensor(self, x: T) -> Tensor:
+        if self._deferring:
+            return self._deferring.as_tensor(x)
         return cast(Tensor, x) if self._is_torch else torch.from_numpy(self._kernels.download(x))
 
     def _own(self, tensor: Tensor) -> T:
@@ -145,7 +167,7 @@ class AbsentPeers(TorchPeers[T]):
     """Every result has its shape and takes its memory, and no other rank is asked."""
 
     def _total(self, part: Tensor) -> Tensor:
-        return part
+        return part if self._may_all_reduce(part) else self._gather(part)[0]
 
     def _gather(self, part: Tensor) -> list[Tensor]:
         return list(part.repeat(self._ranks, 1, 1).unbind())
