@@ -1,21 +1,41 @@
-"""The shapes of the models that are timed, and what a step of theirs must read."""
+"""The models that are timed: their shapes, their files and flags, and what a step of theirs must read."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu_check.options import Options
-from ninelives.models.manifest import manifest
-from ninelives.specs.model import ModelSpec
+import tokenizers
 
-DENSE, HYBRID = "Qwen3-8B", "Qwen3.5-35B-A3B"
-PROMPT_TOKENS, OUTPUT_TOKENS = 64, 64
-BATCHES = (1, 32, 256)
+from benchmarks.gpu_check.options import Options, Skipped
+from ninelives.config.backend import expected_memory
+from ninelives.config.files import read_model
+from ninelives.config.memory import format_bytes
+from ninelives.config.resolve import resolve
+from ninelives.config.settings import EngineSettings
+from ninelives.models.manifest import manifest, weight_bytes
+from ninelives.specs.model import ModelSpec
+from ninelives.specs.worker import WorkerSpec
+
+DENSE_BF16, DENSE, HYBRID, MOE = "Qwen3-8B", "Qwen3-8B-FP8", "Qwen3.5-9B-FP8", "Qwen3.5-35B-A3B-FP8"
+MOST_WEIGHTS_SHARE = 0.82  # of a GPU; more leaves no room to serve
 
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _COMMON = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "dtype": "bfloat16", "tie_word_embeddings": False}
+_QWEN3_5 = {
+    "vocab_size": 248320,
+    "full_attention_interval": 4,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
 _SHAPES: dict[str, dict[str, Any]] = {
-    DENSE: {
+    "Qwen3-8B": {
         "architectures": ["Qwen3ForCausalLM"],
         "model_type": "qwen3",
         "vocab_size": 151936,
@@ -28,27 +48,26 @@ _SHAPES: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 40960,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
     },
-    HYBRID: {
+    "Qwen3.5-9B": {
+        **_QWEN3_5,
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_text",
+        "hidden_size": 4096,
+        "num_hidden_layers": 32,
+        "num_key_value_heads": 4,
+        "intermediate_size": 12288,
+    },
+    "Qwen3.5-35B-A3B": {
+        **_QWEN3_5,
         "architectures": ["Qwen3_5MoeForCausalLM"],
         "model_type": "qwen3_5_moe_text",
-        "vocab_size": 248320,
         "hidden_size": 2048,
         "num_hidden_layers": 40,
-        "full_attention_interval": 4,
-        "num_attention_heads": 16,
         "num_key_value_heads": 2,
-        "head_dim": 256,
-        "linear_conv_kernel_dim": 4,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 32,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
         "num_experts": 256,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
-        "max_position_embeddings": 262144,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
     },
 }
 _TINY = {
@@ -69,34 +88,51 @@ _TINY = {
 
 
 def config(name: str, is_tiny: bool) -> dict[str, Any]:
-    """Without the quantisation."""
-    shapes = _SHAPES[name]
-    return _COMMON | shapes | {key: value for key, value in _TINY.items() if is_tiny and key in shapes}
-
-
-def batches(options: Options) -> tuple[int, ...]:
-    return (1, 2, 4) if options.is_tiny else BATCHES
-
-
-def note_batches(name: str, options: Options, reached: list[int]) -> None:
-    (options.place("cache") / f"{name}.json").write_text(json.dumps(reached))
-
-
-def reached_batches(name: str, options: Options) -> list[int]:
-    """Those at which the engine was timed in this run, if it was."""
-    path = options.place("cache") / f"{name}.json"
-    return json.loads(path.read_text()) if path.exists() else list(batches(options))
+    shapes = _SHAPES[name.removesuffix("-FP8")]
+    tiny = {key: value for key, value in _TINY.items() if is_tiny and key in shapes}
+    return _COMMON | shapes | tiny | ({"quantization_config": _FP8} if name.endswith("-FP8") else {})
 
 
 def write_config(name: str, options: Options) -> Path:
     folder = options.place(name)
-    (folder / "config.json").write_text(
-        json.dumps(config(name, options.is_tiny) | {"quantization_config": _FP8})
-    )
+    (folder / "config.json").write_text(json.dumps(config(name, options.is_tiny)))
     return folder
 
 
-def step_bytes(spec: ModelSpec, rows: int) -> float:
+def write_tokenizer(name: str, options: Options) -> None:
+    """Every token has a text. A server sends no chunk for one without, and so would do less work."""
+    pieces = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    pieces += [f"w{token}" for token in range(len(pieces), config(name, options.is_tiny)["vocab_size"])]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({one: at for at, one in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    folder = options.place(name)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+
+
+def flags(options: Options) -> dict[str, Any]:
+    """Only a few sizes are captured, which saves compiling and checking the others."""
+    return {
+        "load_format": "dummy",
+        "dtype": "auto",
+        "max_model_len": 1024 if options.is_tiny else 4608,
+        "compilation_config": {"cudagraph_capture_sizes": [1, 32, *range(64, 257, 64)]},
+        "kernels": options.kernels,
+        "tuning_time_limit": options.tuning_s,
+    } | ({"max_num_seqs": 8} if options.is_tiny else {})
+
+
+def worker_spec(name: str, options: Options) -> WorkerSpec:
+    """Raises Skipped for a model that is too large for the GPU."""
+    folder, settings = write_config(name, options), EngineSettings(**flags(options))
+    model, memory = read_model(folder)[0], expected_memory(settings)
+    if (size := weight_bytes(model)) > MOST_WEIGHTS_SHARE * memory.total_bytes:
+        raise Skipped(f"its weights take {format_bytes(size)} of {format_bytes(memory.total_bytes)}")
+    return resolve(name, folder, model, settings, memory).worker
+
+
+def step_bytes(spec: ModelSpec, rows: int, context: int) -> float:
     """The least that a step of decoding moves. Tokens are taken to choose their experts at random."""
     chosen = 1 - (1 - spec.experts.per_token / spec.experts.count) ** rows
     weights = sum(
@@ -104,5 +140,4 @@ def step_bytes(spec: ModelSpec, rows: int) -> float:
         for tensor in manifest(spec)
         if tensor.held_bytes and (spec.tie_embeddings or "embed_tokens" not in tensor.name)
     )
-    context = PROMPT_TOKENS + OUTPUT_TOKENS // 2
     return weights + rows * (context * spec.kv_bytes_per_token("bfloat16") + 2 * spec.state_bytes("bfloat16"))

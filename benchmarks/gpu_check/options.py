@@ -20,6 +20,7 @@ class Options(msgspec.Struct, frozen=True):
     folder: str  # for the report, the logs and the models' files
     kernels: str = "triton"
     is_tiny: bool = False  # small stand-ins for the real models, to try this command itself on a CPU
+    tuning_s: float = 120.0  # a timed model's limit; the server's own default would not fit a stage
 
     @property
     def has_gpu(self) -> bool:

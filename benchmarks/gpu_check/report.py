@@ -8,6 +8,10 @@ import msgspec
 
 from benchmarks.gpu_check.options import Figures, Options
 
+# The checks that the tables are made of.
+START, ONE_STREAM, PREFILL, FULL_LOAD = "the server starts", "one stream", "prefill", "a full load"
+KILL, COST = "a killed worker", "the speed with the flag, against that without"
+
 
 class Finding(msgspec.Struct):
     stage: str
@@ -31,7 +35,11 @@ def write_report(findings: list[Finding], options: Options) -> str:
     if options.is_tiny:
         lines.append("The timed models are tiny stand-ins, so their figures say nothing of the real ones.")
     lines += [f"- {line(finding)}" for finding in findings if finding.stage == "machine"]
-    lines += _timings(findings)
+    known = {(finding.stage, finding.check): finding.figures for finding in findings}
+    lines += _speeds(known) + _steps(known)
+    if ratios := known.get(("deterministic-cost", COST)):
+        shares = " and ".join(f"{ratio:.0%} for {name}" for name, ratio in ratios.items())
+        lines += ["", f"With --deterministic, the speed is {shares}."]
     if wrong := [finding for finding in findings if finding.outcome in ("failed", "unfinished")]:
         again = " ".join(dict.fromkeys(finding.stage for finding in wrong))
         lines += ["", "## To look at", "", *(f"- {line(finding)}" for finding in wrong), ""]
@@ -45,20 +53,53 @@ def write_report(findings: list[Finding], options: Options) -> str:
     return text
 
 
-def _timings(findings: list[Finding]) -> list[str]:
-    known = {(finding.stage, finding.check): finding.figures for finding in findings}
+def _speeds(known: dict[tuple[str, str], Figures]) -> list[str]:
+    def cell(stage: str, check: str, name: str = "tokens_per_s", form: str = "{:,.0f}") -> str:
+        figures = known.get((stage, check), {})
+        return form.format(figures[name]) if name in figures else "-"
+
+    rows = [
+        (
+            figures["model"],
+            cell(stage, ONE_STREAM),
+            _of_bandwidth(known.get((stage, ONE_STREAM), {}), known),
+            cell(stage, PREFILL),
+            cell(stage, FULL_LOAD),
+            cell(stage, KILL, "pause_s", "{:.2f} s"),
+        )
+        for (stage, check), figures in known.items()
+        if stage.startswith("time-") and check == START and figures
+    ]
+    heads = ("Model", "One stream", "Of the bandwidth", "Prefill", "Full load", "Pause for a killed worker")
+    return _table("Tokens a second, through HTTP", heads, rows)
+
+
+def _steps(known: dict[tuple[str, str], Figures]) -> list[str]:
+    rows = [
+        (
+            model,
+            one["batch"],
+            f"{one['step_ms']:.2f} ms",
+            _of_bandwidth(one, known),
+            f"{one['idle_share']:.1%}",
+            f"{one['python_ms']:.2f} ms",
+        )
+        for (stage, model), figures in known.items()
+        if stage == "idle"
+        for one in figures.get("batches", ())
+    ]
+    heads = ("Model", "Batch", "Step", "Of the bandwidth", "Idle between steps", "Python a step")
+    return _table("Steps of decoding", heads, rows)
+
+
+def _of_bandwidth(figures: Figures, known: dict[tuple[str, str], Figures]) -> str:
     bandwidth = known.get(("machine", "bandwidth"), {}).get("gb_per_s")
-    lines = []
-    for finding in findings:
-        theirs = known.get(("transformers", finding.check), {}).get("tokens_per_s", {})
-        for one in finding.figures.get("batches", ()) if finding.stage.startswith("time-") else ():
-            rate, rival = one["tokens_per_s"], theirs.get(str(one["batch"]))
-            share = f"{one['gb_per_s'] / bandwidth:.0%}" if bandwidth else "-"
-            cells = (finding.check, one["batch"], f"{rate:,.0f}", share, f"{one['idle_share']:.1%}")
-            lines.append(_row(*cells, f"{one['python_ms']:.2f} ms", f"{rate / rival:.2f}x" if rival else "-"))
-    heads = ("Model", "Batch", "Tokens/s", "Of the bandwidth", "Idle between steps")
-    heads += ("Python a step", "Against transformers")
-    return ["", "## Decoding", "", _row(*heads), _row(*["---"] * len(heads)), *lines] if lines else []
+    return f"{figures['gb_per_s'] / bandwidth:.0%}" if bandwidth and figures else "-"
+
+
+def _table(title: str, heads: tuple[str, ...], rows: list[tuple[object, ...]]) -> list[str]:
+    lines = [_row(*cells) for cells in (heads, ["---"] * len(heads), *rows)]
+    return ["", f"## {title}", "", *lines] if rows else []
 
 
 def _row(*cells: object) -> str:

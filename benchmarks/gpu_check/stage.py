@@ -10,30 +10,38 @@ from collections.abc import Callable
 
 import msgspec
 
+from benchmarks.gpu_check.models import DENSE, DENSE_BF16, HYBRID, MOE
 from benchmarks.gpu_check.options import KERNEL_STAGES, Checks, Options, Skipped
 from benchmarks.gpu_check.report import Finding
 from ninelives.actors.child import die_with
 
-_HOMES = {
-    "machine": "machine.checks",
-    "kernels": "parity.kernels",
-    "engines": "parity.engines",
-    "graphs": "parity.graphs",
-    "flashinfer": "parity.flashinfer",
-    "faults": "faults.checks",
-    "shapes-dense": "timing.dense_shapes",
-    "shapes-hybrid": "timing.hybrid_shapes",
-    "time-dense": "timing.dense",
-    "time-hybrid": "timing.hybrid",
-    "transformers": "rival.checks",
+# The module and the function that give a stage's checks, and what that function takes beside the options.
+_HOMES: dict[str, tuple[str, *tuple[object, ...]]] = {
+    "machine": ("machine.checks",),
+    **{stage: ("parity.kernels", part, len(KERNEL_STAGES)) for part, stage in enumerate(KERNEL_STAGES)},
+    "engines": ("parity.engines",),
+    "graphs": ("parity.graphs",),
+    "flashinfer": ("parity.flashinfer",),
+    "faults": ("faults.checks",),
+    "shapes-dense": ("shapes.checks", DENSE),
+    "shapes-hybrid": ("shapes.checks", HYBRID),
+    "shapes-moe": ("shapes.checks", MOE),
+    "tuning": ("tuning.checks",),
+    "time-bf16": ("speed.one_stream_checks", "time-bf16", DENSE_BF16),
+    "time-dense": ("speed.checks", "time-dense", DENSE),
+    "time-hybrid": ("speed.checks", "time-hybrid", HYBRID),
+    "time-moe": ("speed.checks", "time-moe", MOE),
+    "idle": ("idle.checks",),
+    "deterministic": ("determinism.checks", "deterministic", DENSE),
+    "deterministic-moe": ("determinism.checks", "deterministic-moe", MOE),
+    "deterministic-cost": ("determinism.cost_checks",),
 }
 
 
 def find_checks(stage: str, options: Options) -> Checks:
-    is_part = stage in KERNEL_STAGES
-    module, name = _HOMES["kernels" if is_part else stage].split(".")
-    part = (KERNEL_STAGES.index(stage), len(KERNEL_STAGES)) if is_part else ()
-    return getattr(importlib.import_module(f"benchmarks.gpu_check.{module}"), name)(options, *part)
+    home, *arguments = _HOMES[stage]
+    module, name = home.split(".")
+    return getattr(importlib.import_module(f"benchmarks.gpu_check.{module}"), name)(options, *arguments)
 
 
 def main(find: Callable[[str, Options], Checks] = find_checks) -> None:

@@ -62,7 +62,7 @@ def _child(stage: str, first: int, options: Options, log: Path) -> Iterator[subp
         try:
             yield child
         finally:
-            if child.poll() is None:  # workers and self-checks die with it
+            if child.poll() is None:  # servers, workers and self-checks die with it
                 os.killpg(child.pid, signal.SIGKILL)
 
 
