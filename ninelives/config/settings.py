@@ -67,7 +67,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
-        _model("Width of the KV cache, and the least width of activations. Weights keep their stored width."),
+        _model(
+            "Width of the KV cache, and the least width of activations. Weights keep their stored width. "
+            "`auto` is the model's, but bfloat16 for a float32 model on a GPU."
+        ),
     ] = "auto"
     quantization: Annotated[
         Literal["fp8", "gptq", "gptq_marlin", "moe_wna16", "int8"] | None,
@@ -179,6 +182,17 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
             "check. A named backend is refused instead."
         ),
     ] = "auto"
+    deterministic: Annotated[
+        bool | None,
+        _speed(
+            "Give a request the same bits in any batch on a GPU, as the `cpu` kernels always do. "
+            "Default: `VLLM_BATCH_INVARIANT`, or false."
+        ),
+    ] = None
+    tuning_time_limit: Annotated[
+        SecondsOrZero | None,
+        _speed("Seconds that a first start may spend timing a GPU's kernels. 0 tunes nothing. Default: 300."),
+    ] = None
     enforce_eager: Annotated[bool, _speed("Capture no CUDA graphs.")] = False
     compilation_config: Annotated[
         Json, _speed("`cudagraph_capture_sizes`: the steps to capture, in tokens.", short="-cc")

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import Any, Generic, cast
+from typing import Any, Generic, Protocol, cast
 
 import numpy as np
 import psutil
@@ -20,6 +20,7 @@ from torch import Tensor, distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ninelives.errors import PeerLost, StartupError
+from ninelives.kernels import cuda
 from ninelives.kernels.interface import Kernels, T
 from ninelives.kernels.projections import Linear
 from ninelives.messages.workers import Join, Rendezvous
@@ -52,6 +53,8 @@ class ProcessGroup:
         if distributed.is_initialized():
             return
         backend = "nccl" if is_on_cuda(spec.kernels) else "gloo"
+        # Left to itself, torch may bind NCCL to the GPU with the rank's number, which is another replica's.
+        device = cuda.select_device(spec.device_index) if backend == "nccl" else None
         try:
             with _patient_threads() if backend == "gloo" else nullcontext():
                 distributed.init_process_group(
@@ -60,6 +63,7 @@ class ProcessGroup:
                     rank=self._join.rank,
                     world_size=self._join.ranks,
                     timeout=timedelta(seconds=spec.collective_timeout_s),
+                    device_id=device,
                 )
         except RuntimeError as error:
             raise PeerLost(_first_line(error)) from None
@@ -80,21 +84,38 @@ class ProcessGroup:
         )
 
 
+class Deferring(Protocol[T]):
+    """Kernels whose activations may be work that has not been launched yet."""
+
+    def as_tensor(self, x: T) -> Tensor:
+        """Launch what is left of it. Integers stay integers."""
+
+    def add(self, x: T, y: T) -> T:
+        """The sum, which the next norm's launch computes."""
+
+
 class TorchPeers(Generic[T]):
     """On a GPU nothing here waits for the device, so a CUDA graph can capture it."""
 
-    def __init__(self, kernels: Kernels[T], ranks: int) -> None:
+    def __init__(self, kernels: Kernels[T], ranks: int, *, is_deterministic: bool = False) -> None:
         self._kernels = kernels
         self._ranks = ranks
+        self._is_deterministic = is_deterministic
+        # From Python 3.12, isinstance misses the methods that a wrapper such as the self-check's passes on.
+        self._deferring = cast(Deferring[T], kernels) if hasattr(kernels, "as_tensor") else None
         sample = kernels.upload(np.zeros((1, 1), np.float32))
         self._is_torch = isinstance(sample, Tensor)
         if not self._is_torch:
             torch.set_num_threads(1)  # its idle threads would spin, and starve those of the kernels
-        self.sum(sample, None)  # NCCL connects and takes its memory at the first collective
+        self.sum(sample, None)  # NCCL loads its kernels at the first collective
 
     def sum(self, part: T, add: T | None) -> T:
         total = self._total(self._tensor(part))
-        return self._own(total if add is None else total.add_(self._tensor(add)))
+        if add is None:
+            return self._own(total)
+        if self._deferring:
+            return self._deferring.add(self._own(total), add)
+        return self._own(total.add_(self._tensor(add)))
 
     def side_by_side(self, part: T, widths: Sequence[int]) -> T:
         own = self._tensor(part)
@@ -111,15 +132,18 @@ class TorchPeers(Generic[T]):
         return self._own(torch.zeros_like(self._tensor(x)))
 
     def _total(self, part: Tensor) -> Tensor:
-        if part.is_cuda:
+        if self._may_all_reduce(part):
             part = part.contiguous()
             distributed.all_reduce(part)
             return part
-        # The order of gloo's own sum depends on the tensor's size, and so a row's result would on its batch.
         total, *others = self._gather(part)
         for other in others:
             total += other
         return total
+
+    def _may_all_reduce(self, part: Tensor) -> bool:
+        """The order of an all-reduce's sum depends on the tensor's size, so a row's bits do on its batch."""
+        return part.is_cuda and not self._is_deterministic
 
     def _gather(self, part: Tensor) -> list[Tensor]:
         part = part.contiguous()
@@ -131,6 +155,8 @@ class TorchPeers(Generic[T]):
         return parts
 
     def _tensor(self, x: T) -> Tensor:
+        if self._deferring:
+            return self._deferring.as_tensor(x)
         return cast(Tensor, x) if self._is_torch else torch.from_numpy(self._kernels.download(x))
 
     def _own(self, tensor: Tensor) -> T:
@@ -141,7 +167,7 @@ class AbsentPeers(TorchPeers[T]):
     """Every result has its shape and takes its memory, and no other rank is asked."""
 
     def _total(self, part: Tensor) -> Tensor:
-        return part
+        return part if self._may_all_reduce(part) else self._gather(part)[0]
 
     def _gather(self, part: Tensor) -> list[Tensor]:
         return list(part.repeat(self._ranks, 1, 1).unbind())
@@ -206,6 +232,8 @@ def _confine(address: str) -> None:
         if ipaddress.ip_address(address).is_loopback or name not in os.environ:
             os.environ[name] = value
     os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # it would listen on a fixed port
+    # A connection that is made at its first use takes memory in the middle of a step, or of a capture.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # a survivor that aborted would pass for the cause
 
 
