@@ -5,13 +5,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FLASHINFER := build/flashinfer
 KUBERNETES := build/kubernetes
+OLD_TORCH := build/torch-2.11
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 # The tests of one file share servers and models, so a file stays in one process.
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow test-browser test-kubernetes soak lint flashinfer-check gpu-check
+.PHONY: serve test test-slow test-browser test-kubernetes soak lint flashinfer-check old-torch-check gpu-check
 
 serve: $(VENV)/.serve
 	exec $(BIN)/ninelives serve $(MODEL) $(ARGS)
@@ -54,6 +55,12 @@ lint: $(VENV)/.dev
 flashinfer-check: $(VENV)/.dev $(FLASHINFER)/.installed
 	PYTHONPATH=$(FLASHINFER) NINELIVES_REQUIRE_FLASHINFER=1 $(BIN)/pytest -q tests/kernels/test_flashinfer.py $(ARGS)
 
+# The oldest torch that is supported, with its Triton. PyPI has it only for CUDA, which takes 5 GB.
+# That Triton's interpreter needs an older numpy.
+old-torch-check: $(VENV)/.dev $(OLD_TORCH)/.installed
+	PYTHONPATH=$(abspath $(OLD_TORCH)) $(BIN)/pytest -q tests/kernels/triton/test_candidates.py \
+		tests/kernels/triton/test_compiling.py -k 'not fits or 90' $(ARGS)
+
 # It installs nothing: it runs in .venv if that exists, and else in $(PYTHON).
 gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
@@ -61,6 +68,11 @@ gpu-check:
 $(FLASHINFER)/.installed: | $(BIN)/pip
 	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --no-compile --upgrade --target $(FLASHINFER) \
 		flashinfer-python==0.7.8 apache-tvm-ffi==0.1.16 nvidia-ml-py==13.620.70
+	touch $@
+
+$(OLD_TORCH)/.installed: | $(BIN)/pip
+	$(BIN)/python -m pip install --disable-pip-version-check --no-compile --upgrade --target $(OLD_TORCH) \
+		torch==2.11.0 'numpy<2.4'
 	touch $@
 
 $(KUBERNETES)/.installed:

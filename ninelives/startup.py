@@ -132,6 +132,8 @@ async def _checked(draft: Deployment, resolve: Resolve, launch: Launcher) -> Dep
                 )
         for notice in outcome.notices:
             log.warning(notice)
+        if outcome.has_tuned:
+            log.info("tuned the kernels", choices=len(outcome.device.choices))
         if outcome.kernels == worker.kernels:
             return _settled(draft, outcome, resolve)
         settings = replace(settings, kernels=outcome.kernels)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -21,6 +22,8 @@ from ninelives.config.resolve import Deployment, resolve
 from ninelives.config.source import Source
 from ninelives.errors import StartupError
 from ninelives.lifecycle.options import model_defaults
+from ninelives.selfcheck.cache import ResultCache
+from ninelives.selfcheck.tuning import remembered
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
 def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
     worker, capacity, sizes = deployment.worker, deployment.capacity, deployment.sizes
     running = deployment.max_running
+    tuning = remembered(ResultCache(worker), worker) if worker.device.tuning_limit_s else None
     return {
         "model": deployment.model,
         "dtype": worker.dtype,
@@ -80,6 +84,8 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
         },
         "backend": worker.kernels,
         "kernels": chosen_kernels(worker),
+        "choices": msgspec.to_builtins(tuning.choices) if tuning else [],
+        "will_tune": bool(worker.device.tuning_limit_s and not tuning),
         "notices": deployment.notices,
     }
 
@@ -115,5 +121,19 @@ def render(plan: dict[str, Any]) -> str:
     for title, rows in sections.items():
         if rows:
             lines += ["", title, *(f"  {name:<22}{value}" for name, value in rows.items())]
+    lines += _tuning_lines(plan)
     lines += ["", "Notices", *(f"  {notice}" for notice in plan["notices"] or ["none"])]
     return "\n".join(lines)
+
+
+def _tuning_lines(plan: dict[str, Any]) -> list[str]:
+    if plan["will_tune"]:
+        return ["", "Tuned kernels", "  none yet; the first start on this GPU times the candidates"]
+    lines = ["", "Tuned kernels"] if plan["choices"] else []
+    for case, choices in groupby(plan["choices"], lambda one: f"{one['operation']}, {one['shape']}"):
+        lines.append(f"  {case}")
+        lines += (
+            f"    {one['rows']:>5,} rows {one['time_ns'] / 1000:>10,.1f} us  {one['kernel']}"
+            for one in choices
+        )
+    return lines

@@ -2,7 +2,7 @@
 
 from ninelives.models.manifest import manifest
 from ninelives.specs import limits
-from ninelives.specs.device import Backend
+from ninelives.specs.device import CUDA_BACKENDS, Backend, has_fp8_arithmetic
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.quantisation import CODE_BITS
 from ninelives.specs.worker import WorkerSpec
@@ -22,7 +22,7 @@ _KERNELS: dict[str, tuple[str, str, str]] = {
     ),
     "norm": ("row norm", "row norm", "torch norm"),
     "q/k norm": ("head norm", "head norm", "torch norm"),
-    "rope": ("in-place rotation", "in-place rotation", "torch rotation"),
+    "rope": ("rotation, with the KV write", "in-place rotation", "torch rotation"),
     "attention": (
         "paged attention, split for decode",
         "paged attention",
@@ -37,6 +37,11 @@ _KERNELS: dict[str, tuple[str, str, str]] = {
     ),
     "experts": ("grouped matmul", "grouped packed matmul", "torch, expert by expert"),
     "sampling": ("keyed sampler", "keyed sampler", "torch keyed sampler"),
+}
+_INVARIANT = {
+    "matmul": "matmul with no split",
+    "attention": "paged attention in fixed splits",
+    "recurrence": "gated delta rule, token by token",
 }
 _COLUMNS: tuple[Backend, ...] = ("triton", "cpu", "reference")
 
@@ -56,10 +61,10 @@ def operations(spec: ModelSpec) -> list[str]:
 
 
 def provider(worker: WorkerSpec, operation: str) -> Backend:
-    """Who serves an operation. FlashInfer does only where it takes the shapes and has passed its check."""
+    """Who serves an operation by default. FlashInfer does if the user named it, and it takes the shapes."""
     if worker.kernels != "flashinfer":
         return worker.kernels
-    is_offered = operation in ("attention", "experts") and operation not in worker.device.replaced
+    is_offered = operation in ("attention", "experts") and worker.device.is_named
     return "flashinfer" if is_offered and not objection(worker, operation) else "triton"
 
 
@@ -81,11 +86,16 @@ def padded_width(worker: WorkerSpec) -> int:
 
 
 def chosen_kernels(worker: WorkerSpec) -> dict[str, str]:
-    """Name the kernel that this worker runs for each operation."""
+    """Name the kernel that this worker runs for each operation, unless tuning finds a faster one."""
     table = {}
     for name in operations(worker.local):
         chosen = provider(worker, name)
         table[name] = _flashinfer_name(worker, name) if chosen == "flashinfer" else _name(name, chosen)
+    if worker.kernels in CUDA_BACKENDS:
+        if worker.device.is_deterministic:
+            table |= {name: f"triton: {kernel}" for name, kernel in _INVARIANT.items() if name in table}
+        if "fp8 matmul" in table and has_fp8_arithmetic(worker.device.capability, worker.dtype):
+            table["fp8 matmul"] = "triton: FP8 arithmetic, with inputs quantised by group"
     return table
 
 

@@ -2,13 +2,12 @@
 
 import contextlib
 import importlib
-from collections.abc import Collection
 from typing import Any
 
 from ninelives.errors import StartupError
 from ninelives.kernels.interface import Kernels
 from ninelives.kernels.segments import HostMapper, Mapper
-from ninelives.specs.device import CUDA_BACKENDS, Backend, is_on_cuda
+from ninelives.specs.device import CUDA_BACKENDS, Backend, DeviceSpec, is_on_cuda
 from ninelives.specs.model import Dtype
 from ninelives.specs.worker import WorkerSpec
 
@@ -26,7 +25,7 @@ def warm_up(backend: Backend) -> None:
 
 
 def open_chosen(spec: WorkerSpec) -> Kernels[Any]:
-    return open_kernels(spec.kernels, spec.dtype, spec.device_index, spec.device.replaced)
+    return open_kernels(spec.kernels, spec.dtype, spec.device_index, spec.device)
 
 
 def open_mapper(spec: WorkerSpec) -> Mapper:
@@ -40,16 +39,13 @@ def open_mapper(spec: WorkerSpec) -> Mapper:
 
 
 def open_kernels(
-    backend: Backend, dtype: Dtype = "float32", device_index: int = 0, replaced: Collection[str] = ()
+    backend: Backend, dtype: Dtype = "float32", device_index: int = 0, spec: DeviceSpec | None = None
 ) -> Kernels[Any]:
-    """Make a backend ready to run, with activations no narrower than `dtype`. Raises StartupError.
-
-    On a GPU, the operations in `replaced` take no kernel from FlashInfer or fla-core.
-    """
+    """Make a backend ready to run, with activations no narrower than `dtype`. Raises StartupError."""
     if backend in CUDA_BACKENDS:
         from ninelives.kernels.cuda import open_gpu
 
-        return open_gpu(backend, dtype, device_index, replaced)
+        return open_gpu(backend, dtype, device_index, spec)
     if backend == "cpu":
         from ninelives.kernels.cpu.backend import CpuKernels
 

@@ -1,7 +1,9 @@
-"""Chooses a GPU, reads its memory, and captures graphs on it."""
+"""Chooses a GPU, reads its memory, and captures and times graphs on it."""
 
 import importlib.util
-from collections.abc import Callable, Collection
+import logging
+import statistics
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,14 +11,15 @@ from torch import Tensor
 
 from ninelives.errors import StartupError
 from ninelives.kernels.interface import Kernels
-from ninelives.specs.device import LEAST_CAPABILITY, Backend, is_interpreted
+from ninelives.specs.device import LEAST_CAPABILITY, Backend, DeviceSpec, is_interpreted
 from ninelives.specs.model import Dtype
 
 MAX_OUTSIDE_TORCH_BYTES = 2 << 30  # if more of a GPU is gone, another process has taken it
+_TIMED_REPLAYS = 15
 _EXTRAS = {"triton": "cuda", "flashinfer": "flashinfer"}
 
 
-def open_gpu(backend: Backend, dtype: Dtype, index: int, replaced: Collection[str]) -> Kernels[Any]:
+def open_gpu(backend: Backend, dtype: Dtype, index: int, spec: DeviceSpec | None) -> Kernels[Any]:
     for package in ("triton", backend):
         if not importlib.util.find_spec(package):
             raise StartupError(f"The package {package} is missing; install ninelives[{_EXTRAS[backend]}].")
@@ -26,10 +29,10 @@ def open_gpu(backend: Backend, dtype: Dtype, index: int, replaced: Collection[st
             raise StartupError("FlashInfer needs a GPU; unset TRITON_INTERPRET, or use --kernels triton.")
         from ninelives.kernels.flashinfer.backend import FlashinferKernels
 
-        return FlashinferKernels(dtype, device, capability(device), replaced)
+        return FlashinferKernels(dtype, device, spec)
     from ninelives.kernels.triton.backend import TritonKernels
 
-    return TritonKernels(dtype, device, use_fla="recurrence" not in replaced)
+    return TritonKernels(dtype, device, spec)
 
 
 def select_device(index: int) -> torch.device:
@@ -122,3 +125,33 @@ class Capturer:
             return output
 
         return replay
+
+
+def time_replays(work: Callable[[], Tensor]) -> int:
+    """Return the median nanoseconds of the work as a graph.
+
+    In a real step, other layers' weights have passed through the L2 cache since. So before each replay the
+    GPU reads more than that holds, which also keeps it busy while the host queues the replay.
+    """
+    replay, pairs = Capturer()(work), []
+    cache_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    other = torch.zeros(cache_bytes, dtype=torch.float32, device="cuda")
+    for _ in range(_TIMED_REPLAYS):
+        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        other.sum()
+        began.record()
+        replay()
+        ended.record()
+        pairs.append((began, ended))
+    torch.cuda.synchronize()
+    return round(1e6 * float(statistics.median(began.elapsed_time(ended) for began, ended in pairs)))
+
+
+def report_compiling() -> None:
+    """From now on, log each Triton kernel that is compiled. The warm-up should have left none."""
+    import triton
+
+    def report(*, fn: Any, **_: Any) -> None:
+        logging.getLogger("ninelives").warning("The kernel %s was compiled while serving.", fn.name)
+
+    triton.knobs.runtime.jit_post_compile_hook = report

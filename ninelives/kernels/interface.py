@@ -2,6 +2,7 @@
 
 `T` is a backend's own type for activations: a matrix with one row a token. Callers only hand it back.
 Calls may merely queue their work, which runs in their order. Only `download` and `Fetch.wait` wait for it.
+A backend may put a launch off until its result is read, so read that before the next `prepare`.
 """
 
 from collections.abc import Callable, Mapping, Sequence

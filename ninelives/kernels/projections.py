@@ -28,6 +28,7 @@ class Routing(NamedTuple):
     top_k: int
     scoring: Scoring
     renormalise: bool  # the chosen scores are scaled to sum to 1
+    num_experts: int = 0  # on all ranks together, as a hint of how many tokens each will get
 
 
 class Linear(Protocol[T]):

@@ -25,7 +25,7 @@ def main() -> NoReturn:
     runner = TaskRunner(order.spec, order.gpus)
     for task in order.tasks:
         try:
-            answer = Answer(runner.run(task))
+            answer = runner.answer(task)
         except Exception as error:
             # A GPU too full for a context fails as it is opened, before there is a guard.
             is_shortage = isinstance(error, MemoryError) or "out of memory" in str(error)

@@ -10,6 +10,7 @@ import os
 import platform
 import tempfile
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from msgspec.structs import replace
 from ninelives.config.gpus import visible_gpus
 from ninelives.machine import cache_folder
 from ninelives.specs.device import CUDA_BACKENDS
+from ninelives.specs.tuning import tuned_rows
 from ninelives.specs.worker import WorkerSpec
 
 _PACKAGE = Path(__file__).parent.parent
@@ -41,6 +43,7 @@ _VARIABLES = (
 )
 _CPU_FIELDS = ("model name", "flags", "Features", "CPU part")
 _SEAL_BYTES = hashlib.sha256().digest_size
+_Kept = TypeVar("_Kept")
 
 
 class ResultCache:
@@ -60,31 +63,28 @@ class ResultCache:
     def kernels_key(self, spec: WorkerSpec) -> str:
         """The checks depend on neither the pools nor the step."""
         device = spec.device
-        shapes = (
-            replace(spec.model, max_length=0),
-            spec.dtype,
-            spec.page_size,
-            spec.ranks,
-            spec.expert_parallel,
-        )
-        variants = (device.replaced, bool(device.graph_sizes), bool(spec.speculation), device.outlives)
-        return self._key((spec.kernels, shapes, variants))
+        variants = (device.replaced, bool(device.graph_sizes), device.outlives)
+        return self._key((_shapes(spec), variants))
+
+    def tuning_key(self, spec: WorkerSpec) -> str:
+        return self._key((_shapes(spec), "tuning", tuned_rows(spec.max_step_tokens)))
 
     def machine_key(self, spec: WorkerSpec) -> str:
         """For what depends on no model."""
         return self._key((spec.kernels, platform.release()))
 
     def steps_key(self, spec: WorkerSpec) -> str:
-        return self._key(replace(spec, folder="", num_pages=0, num_slots=0))
+        device = replace(spec.device, tuning_limit_s=0.0)
+        return self._key(replace(spec, folder="", num_pages=0, num_slots=0, device=device))
 
-    def read(self, key: str) -> list[int] | None:
+    def read(self, key: str, kind: type[_Kept]) -> _Kept | None:
         with contextlib.suppress(OSError, RuntimeError):
             sealed = _path(key).read_bytes()
             if sealed[:_SEAL_BYTES] == _seal(key, sealed[_SEAL_BYTES:]):
-                return msgspec.json.decode(sealed[_SEAL_BYTES:], type=list[int])
+                return msgspec.json.decode(sealed[_SEAL_BYTES:], type=kind)
         return None
 
-    def write(self, key: str, values: list[int]) -> None:
+    def write(self, key: str, values: object) -> None:
         body = msgspec.json.encode(values)
         with contextlib.suppress(OSError, RuntimeError):
             path = _path(key)
@@ -98,6 +98,13 @@ class ResultCache:
         key = self._origin.copy()
         key.update(msgspec.json.encode(subject, order="deterministic"))
         return key.hexdigest()[:32]
+
+
+def _shapes(spec: WorkerSpec) -> tuple[object, ...]:
+    """All that decides which kernels a worker may have, and on what shapes."""
+    device, model = spec.device, replace(spec.model, max_length=0)
+    modes = (spec.kernels, device.is_deterministic, device.is_named and spec.kernels == "flashinfer")
+    return modes, model, spec.dtype, spec.page_size, spec.ranks, spec.expert_parallel, bool(spec.speculation)
 
 
 def _path(key: str) -> Path:

@@ -16,8 +16,8 @@ from ninelives.kernels.interface import CacheShape, DeltaWeights, Floats, Kernel
 from ninelives.selfcheck import projections, tasks
 from ninelives.selfcheck.batches import Batches, Span, graph_shape
 from ninelives.selfcheck.noise import ROWS, Case, Results, noise
-from ninelives.specs.device import is_on_cuda
-from ninelives.specs.model import AttentionSpec, ModelSpec
+from ninelives.specs.device import has_fp8_arithmetic, is_on_cuda
+from ninelives.specs.model import AttentionSpec, Dtype, ModelSpec
 from ninelives.specs.worker import WorkerSpec
 
 _SEATS, _DRAFTS, _LOGPROBS = 10, 2, 3
@@ -26,15 +26,27 @@ _PADDED_ROWS = 4
 
 def check(operation: str, spec: WorkerSpec, kernels: Kernels[Any], reference: Kernels[Any]) -> None:
     """Raises Disagreement, or whatever the kernel raises. Ranks of equal shapes are checked once."""
-    # The reference holds no int8, and rounding to that costs about as much as rounding to bfloat16.
-    is_rounded = spec.model.holds_int8 and ("matmul" in operation or operation == "experts")
     case = _CASES[operation]
     for rank in {rank.local: rank for rank in reversed(spec.each_rank())}.values():
         with kernels.guard():
             for ours, expected in zip(case(kernels, rank), case(reference, rank), strict=True):
                 if not np.isfinite(expected).all():
                     raise InvariantError("the reference's result is not finite")
-                require_close(ours, expected, "bfloat16" if is_rounded else spec.dtype)
+                require_close(ours, expected, precision_of(operation, spec))
+
+
+def precision_of(operation: str, spec: WorkerSpec) -> Dtype:
+    """Return the type whose rounding a kernel is allowed.
+
+    The reference holds no int8, and rounding to that costs about as much as rounding to bfloat16. So do the
+    FP8 codes of experts' hidden values, which the last bit of a sum may move.
+    """
+    model = spec.model
+    is_int8 = model.holds_int8 and ("matmul" in operation or operation == "experts")
+    is_fp8 = (
+        model.quant and model.quant.method == "fp8" and has_fp8_arithmetic(spec.device.capability, spec.dtype)
+    )
+    return "bfloat16" if is_int8 or (is_fp8 and operation == "experts") else spec.dtype
 
 
 def _gains(*shape: int) -> Floats:

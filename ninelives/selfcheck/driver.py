@@ -12,7 +12,9 @@ from ninelives.selfcheck import tasks
 from ninelives.selfcheck.cache import ResultCache
 from ninelives.selfcheck.process import run_tasks
 from ninelives.selfcheck.tasks import Answer, Task, TaskList
-from ninelives.specs.device import Backend, DeviceSpec, is_on_cuda
+from ninelives.selfcheck.tuning import Tuner, remembered
+from ninelives.specs.device import CUDA_BACKENDS, Backend, DeviceSpec, is_on_cuda
+from ninelives.specs.tuning import Candidate
 from ninelives.specs.worker import WorkerSpec
 
 TASK_TIMEOUT_S = 600.0
@@ -28,6 +30,7 @@ class Outcome(msgspec.Struct, frozen=True):
     device: DeviceSpec
     notices: list[str]
     memory: Memory | None = None  # of a GPU
+    has_tuned: bool = False  # in this start
 
 
 async def self_check(spec: WorkerSpec, gpus: int) -> Outcome:
@@ -43,15 +46,33 @@ class _SelfCheck:
         self._gpus = gpus
         self._has_gpu = is_on_cuda(spec.kernels)
         self._cache = ResultCache(spec)
-        self._unchecked: list[Task] = [*tasks.checks_for(spec), *[tasks.CHECKSUMS] * spec.device.outlives]
+        self._unchecked: list[Task] = [
+            *tasks.checks_for(spec),
+            *[tasks.FUSIONS] * (spec.kernels in CUDA_BACKENDS),
+            *[tasks.CHECKSUMS] * spec.device.outlives,
+        ]
         self._values: dict[Task, list[int]] = {}
         self._notices: list[str] = []
         self._failed_graphs = 0
+        self._must_tune, self._has_tuned = bool(spec.device.tuning_limit_s), False
+        if known := remembered(self._cache, spec):
+            self._choose(known.choices)
 
     async def run(self) -> Outcome:
-        """Each failure takes away a library's kernel or a graph, or is the last, so this ends."""
-        while failure := await self._run_pending():
+        """Each failure takes away some kernels or a graph, or is the last, so this ends."""
+        while (failure := await self._run_pending()) or self._must_tune:
+            if failure is None:
+                await self._tune()
+                continue
             task, answer = failure
+            if self._spec.device.choices and (
+                isinstance(task, int) or task in (tasks.INVARIANCE, tasks.PROFILE)
+            ):
+                self._notices.append(
+                    f"The tuned kernels failed in a step: {answer.problem}. The default kernels replace them."
+                )
+                self._choose(())
+                continue
             self._refuse_if_hopeless(task, answer)
             if task == tasks.OPEN:
                 return self._replace_backend(answer.problem)
@@ -60,28 +81,50 @@ class _SelfCheck:
             elif isinstance(task, int):
                 self._drop_graph(task, answer.problem)
             elif self._spec.kernels == "cpu":
-                return self._replace_cpu_backend(task, answer.problem)
+                return self._replace_cpu_backend(str(task), answer.problem)
             else:
-                self._replace_library_kernel(task, answer.problem)
+                self._replace_library_kernel(str(task), answer.problem)
         spec = self._spec
         if not self._has_gpu:
-            return Outcome(spec.kernels, spec.device, self._notices)
+            return Outcome(spec.kernels, spec.device, self._notices, has_tuned=self._has_tuned)
         (free, total), (reserved,) = self._values[tasks.MEMORY], self._values[tasks.PROFILE]
         memory = Memory(
             total, free, is_dedicated=True, reserved_bytes=reserved, outlives=spec.device.outlives
         )
-        return Outcome(spec.kernels, spec.device, self._notices, memory)
+        return Outcome(spec.kernels, spec.device, self._notices, memory, self._has_tuned)
+
+    async def _tune(self) -> None:
+        """The default kernels have passed. What depends on the choices comes after this."""
+        tuner = Tuner(self._spec, run_tasks)
+        tuning = await tuner.run()
+        self._cache.write(self._cache.tuning_key(self._spec), tuning)
+        self._notices += tuner.notices
+        self._has_tuned = True
+        self._choose(tuning.choices)
+
+    def _choose(self, choices: tuple[Candidate, ...]) -> None:
+        self._spec = replace(self._spec, device=replace(self._spec.device, choices=choices))
+        self._must_tune = False
 
     async def _run_pending(self) -> tuple[Task, Answer] | None:
         """Do what no earlier start has done, and return the first failure. A GPU's memory is always read."""
         spec, cache = self._spec, self._cache
         kernels_key, steps_key = cache.kernels_key(spec), cache.steps_key(spec)
-        checks = [] if cache.read(kernels_key) is not None else list(self._unchecked)
-        steps: list[Task] = [*reversed(spec.device.graph_sizes), *[tasks.PROFILE] * self._has_gpu]
-        if steps and (known := cache.read(steps_key)) is not None:
+        checks = [] if cache.read(kernels_key, list[int]) is not None else list(self._unchecked)
+        compares_bits = spec.device.is_deterministic and spec.kernels in CUDA_BACKENDS
+        steps: list[Task] = [
+            *[tasks.INVARIANCE] * compares_bits,
+            *reversed(spec.device.graph_sizes),
+            *[tasks.PROFILE] * self._has_gpu,
+        ]
+        if self._must_tune:
+            steps = []
+        elif steps and (known := cache.read(steps_key, list[int])) is not None:
             steps, self._values[tasks.PROFILE] = [], known
         kills = (
-            [tasks.OUTLIVING] if spec.device.outlives and cache.read(cache.machine_key(spec)) is None else []
+            [tasks.OUTLIVING]
+            if spec.device.outlives and cache.read(cache.machine_key(spec), list[int]) is None
+            else []
         )
         if not (checks or steps or kills or self._has_gpu):
             return None
@@ -114,6 +157,8 @@ class _SelfCheck:
             if task == tasks.PROFILE:
                 advice += ", or lower --max-num-batched-tokens or --max-num-seqs"
             raise StartupError(f"There is too little memory for the self-check ({answer.problem}); {advice}.")
+        if task == tasks.INVARIANCE:
+            raise StartupError(f"--deterministic cannot be kept on this GPU: {answer.problem}; leave it out.")
         if task == tasks.MEMORY:
             raise StartupError(f"{answer.problem}.")
         if task in (tasks.START, tasks.PROFILE):
@@ -122,7 +167,7 @@ class _SelfCheck:
 
     def _replace_backend(self, problem: str) -> Outcome:
         spec, successor = self._spec, _SUCCESSORS.get(self._spec.kernels)
-        if spec.device.is_named or successor is None:
+        if spec.device.is_named or successor is None or spec.device.is_deterministic:
             is_told = spec.kernels == "cpu" or "--kernels cpu" in problem
             way_out = "" if is_told else "; to serve without the GPU, use --kernels cpu"
             raise StartupError(f"The {spec.kernels} kernels cannot run: {problem}{way_out}.")
@@ -134,21 +179,23 @@ class _SelfCheck:
         failure = f"The cpu kernel for {operation} failed its check: {problem}"
         if self._spec.device.is_named:
             raise StartupError(f"{failure}; use --kernels auto or reference.")
+        if self._spec.device.is_deterministic:
+            raise StartupError(f"{failure}; leave out --deterministic, and the reference kernels serve.")
         return Outcome(
             "reference", self._spec.device, [f"{failure}. The slower reference kernels replace them all."]
         )
 
     def _replace_library_kernel(self, operation: str, problem: str) -> None:
-        """Triton's own kernel replaces one of FlashInfer or fla-core. Nothing replaces Triton's."""
+        """Triton's own kernels replace fla-core's, which is no backend and so was not named by the user."""
         device, failed = self._spec.device, provider(self._spec, operation)
-        # fla-core is no backend, so it may be replaced even where Triton was named.
         is_fla = operation == "recurrence" and self._has_gpu and operation not in device.replaced
-        is_fla = is_fla and importlib.util.find_spec("fla") is not None
+        is_fla = is_fla and not device.is_deterministic and importlib.util.find_spec("fla") is not None
         failure = f"The {'fla-core' if is_fla else failed} kernel for {operation} failed its check: {problem}"
-        if failed == "triton" and not is_fla:
-            raise StartupError(f"{failure}; to serve without the GPU, use --kernels cpu.")
-        if device.is_named and not is_fla:
-            raise StartupError(f"{failure}; use --kernels auto, which replaces it.")
+        if not is_fla:
+            way_out = (
+                "to serve without the GPU, use --kernels cpu" if failed == "triton" else "use --kernels auto"
+            )
+            raise StartupError(f"{failure}; {way_out}.")
         self._notices.append(f"{failure}. The triton kernel replaces it.")
         self._spec = replace(self._spec, device=replace(device, replaced=(*device.replaced, operation)))
 

@@ -17,11 +17,15 @@ from ninelives.errors import StartupError
 from ninelives.gpu.supervisor import OUTSIDE_SIGNALS
 from ninelives.selfcheck.tasks import ANSWER_MARK, Answer, Task, TaskList
 
-MAX_LINE_BYTES = 1 << 16
+MAX_LINE_BYTES = 1 << 22
 LAST_WORDS_BYTES = 300
 
+OnAnswer = Callable[[Task, Answer], None]
 
-async def run_tasks(order: TaskList, timeout_s: Callable[[Task], float]) -> list[Answer]:
+
+async def run_tasks(
+    order: TaskList, timeout_s: Callable[[Task], float], on_answer: OnAnswer | None = None
+) -> list[Answer]:
     """Return an answer for each task, up to the first problem. A crash or a hang is its task's problem.
 
     The process is gone by then, and with it whatever it held of a GPU.
@@ -37,7 +41,7 @@ async def run_tasks(order: TaskList, timeout_s: Callable[[Task], float]) -> list
         except OSError as error:
             raise StartupError(f"The self-check's process cannot be started: {error}.") from None
         try:
-            return await _converse(process, order, timeout_s, printed)
+            return await _converse(process, order, timeout_s, on_answer, printed)
         finally:
             if process.returncode is None:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -47,13 +51,17 @@ async def run_tasks(order: TaskList, timeout_s: Callable[[Task], float]) -> list
 
 
 async def _converse(
-    process: Process, order: TaskList, timeout_s: Callable[[Task], float], printed: IO[bytes]
+    process: Process,
+    order: TaskList,
+    timeout_s: Callable[[Task], float],
+    on_answer: OnAnswer | None,
+    printed: IO[bytes],
 ) -> list[Answer]:
     if process.stdin is None or process.stdout is None:
         raise StartupError("The self-check's process has no pipes.")
     lines, answers = BufferedByteReceiveStream(process.stdout), list[Answer]()
     for task in order.tasks:
-        answer = Answer(problem=f"it did not finish within {timeout_s(task):g} s")
+        answer = Answer(problem=f"it did not finish within {timeout_s(task):g} s", is_late=True)
         with anyio.move_on_after(timeout_s(task)):
             try:
                 if not answers:
@@ -64,6 +72,8 @@ async def _converse(
             except (anyio.IncompleteRead, anyio.BrokenResourceError, ConnectionError):
                 answer = Answer(problem=_explain(await process.wait(), printed))
         answers.append(answer)
+        if on_answer:
+            on_answer(task, answer)
         if answer.problem:
             break
     return answers

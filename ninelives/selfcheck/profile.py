@@ -14,11 +14,13 @@ from ninelives.gpu.worker.dummy_run import DummyRun
 from ninelives.gpu.worker.graphs import open_graphs, padded_shapes
 from ninelives.gpu.worker.runner import Runner
 from ninelives.gpu.worker.setup import assemble
+from ninelives.gpu.worker.warm_up import warm_up
 from ninelives.kernels import open_chosen
 from ninelives.kernels.interface import Kernels
 from ninelives.messages.steps import Sampling
 from ninelives.models.manifest import weight_bytes
 from ninelives.selfcheck.shapes import Call, Distinct
+from ninelives.specs.device import is_on_cuda
 from ninelives.specs.worker import WorkerSpec
 
 MARGIN_BYTES = 256 << 20  # for the gaps that other steps leave in the allocator
@@ -57,6 +59,8 @@ class ProfileRun:
         spec, local = self._spec, self._spec.local
         if self._meter is None:
             raise InvariantError("a profile was ordered before the memory was read")
+        if is_on_cuda(spec.kernels):
+            warm_up(self._runner)  # libraries take their workspaces
         _verify(self._runner)
         _prefill(self._runner)
         # A real worker also holds the weights of all the layers that shared another's here.

@@ -27,8 +27,8 @@ def matmul_operation(weights: Sequence[Weight]) -> str:
 
 
 def _row_counts(spec: WorkerSpec) -> tuple[int, ...]:
-    """A GPU picks its tiles by the number of rows. These reach every BLOCK_M, of experts too."""
-    return (1, 5, 11, ROWS, 50, 70, 300) if is_on_cuda(spec.kernels) else (1, ROWS)
+    """A GPU picks its tiles by the number of rows. These reach most of them, and tuning checks the rest."""
+    return (1, 5, ROWS, 70, 300) if is_on_cuda(spec.kernels) else (1, ROWS)
 
 
 def _matmuls(operation: str, kernels: Kernels[Any], spec: WorkerSpec) -> Results:

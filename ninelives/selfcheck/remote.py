@@ -18,7 +18,8 @@ Run = Callable[[Sequence[str], bytes], Awaitable[tuple[int, bytes]]]
 
 async def self_check_on_cluster(run: Run, spec: WorkerSpec) -> Outcome:
     """The first rank's node stands for all."""
-    with anyio.move_on_after(TIMEOUT_S):
+    timeout_s = TIMEOUT_S + spec.device.tuning_limit_s
+    with anyio.move_on_after(timeout_s):
         code, output = await run(("ninelives.selfcheck.remote",), msgspec.json.encode(spec))
         if code:
             raise StartupError(f"The self-check ended with status {code} on the cluster.")
@@ -26,7 +27,7 @@ async def self_check_on_cluster(run: Run, spec: WorkerSpec) -> Outcome:
         if isinstance(answer, str):
             raise StartupError(answer)
         return answer
-    raise StartupError(f"The self-check did not finish on the cluster within {TIMEOUT_S:g} s.")
+    raise StartupError(f"The self-check did not finish on the cluster within {timeout_s:g} s.")
 
 
 async def _answer() -> Outcome | str:

@@ -12,7 +12,7 @@ from ninelives.gpu.worker.loading import load_model
 from ninelives.kernels.interface import Kernels
 from ninelives.kernels.projections import Expert, Routing
 from ninelives.kernels.reference import ReferenceKernels
-from ninelives.specs.model import Activation
+from ninelives.specs.model import Activation, Dtype, ModelSpec
 from ninelives.specs.worker import WorkerSpec
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
@@ -61,34 +61,39 @@ class Distinct:
 
 
 @functools.cache
-def reference() -> Kernels[Any]:
-    """There is one, since opening it sets torch's number of threads."""
-    return ReferenceKernels()
+def reference(fp8_from: Dtype | None = None) -> Kernels[Any]:
+    """They are kept, since opening one sets torch's number of threads."""
+    return ReferenceKernels(fp8_from)
 
 
-def distinct_calls(spec: WorkerSpec) -> list[Call]:
-    model, calls = spec.model, list[Call]()
+def shallow(model: ModelSpec) -> ModelSpec:
+    """Keep the layers up to the first of each kind."""
     kinds = [
         [layer in group.layers for group in (*model.cache_groups, model.experts)]
         for layer in range(model.num_layers)
     ]
-    num_layers, period = 1 + max(map(kinds.index, kinds)), VOCABULARY_PERIOD * spec.ranks
-    shallow = replace(
+    num_layers = 1 + max(map(kinds.index, kinds))
+    return replace(
         model,
         num_layers=num_layers,
-        vocab_size=min(model.vocab_size, period + model.vocab_size % period),
         recurrent=replace(
             model.recurrent, layers=tuple(at for at in model.recurrent.layers if at < num_layers)
         ),
         experts=replace(model.experts, layers=tuple(at for at in model.experts.layers if at < num_layers)),
     )
 
+
+def distinct_calls(spec: WorkerSpec, *, cuts_vocabulary: bool = True) -> list[Call]:
+    model, calls, period = shallow(spec.model), list[Call](), VOCABULARY_PERIOD * spec.ranks
+    if cuts_vocabulary:
+        model = replace(model, vocab_size=min(model.vocab_size, period + model.vocab_size % period))
+
     def note(call: Call) -> object:
         calls.append(call)
         return SimpleNamespace(lookup=None)  # the model is never run
 
     kernels = cast(Kernels[Any], Distinct(reference(), note))
-    dummy = replace(spec, model=shallow, load_format="dummy")
+    dummy = replace(spec, model=model, load_format="dummy")
     load_model(dummy, kernels, lambda done, total: None, sys.maxsize, alone=True)
     return calls
 
@@ -103,5 +108,7 @@ def _signature(weight: Weight) -> tuple[object, ...]:
         weight.scales.shape,
         weight.scales.dtype,
         weight.group_size,
+        weight.block_rows,
+        weight.input_group,
         optional,
     )

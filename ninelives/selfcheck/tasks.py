@@ -3,11 +3,13 @@
 import msgspec
 
 from ninelives.config.operations import operations
+from ninelives.specs.tuning import Candidate
 from ninelives.specs.worker import WorkerSpec
 
 ANSWER_MARK = b"\0"  # before each answer, since a sitecustomize may have printed first
 
-# Any other string is an operation to check, and an integer is the size of a graph to capture.
+# Any other string is an operation to check, an integer is the size of a graph to capture, and a
+# candidate is checked and gives its time in nanoseconds.
 START = "start"  # import the reference
 OPEN = "open"  # the backend
 MEMORY = "memory"  # gives the least free and total bytes among the GPUs
@@ -15,8 +17,11 @@ ROWS = "rows"  # check the batch and the moving of rows, which everything else r
 PROFILE = "profile"  # gives the bytes that a worker takes beside its weights and pools
 CHECKSUMS = "checksums"  # this and the next are what it takes for memory to outlive a worker
 OUTLIVING = "outliving"
+FUSIONS = "fusions"  # check the chains that the Triton kernels run as one launch
+CANDIDATES = "candidates"  # lists them
+INVARIANCE = "invariance"  # compare a request's bits under many schedules
 
-Task = str | int
+Task = str | int | Candidate
 
 
 def checks_for(spec: WorkerSpec) -> list[str]:
@@ -36,3 +41,5 @@ class Answer(msgspec.Struct, frozen=True):
     values: list[int] = []
     problem: str = ""
     is_shortage: bool = False  # of memory, which is no kernel's fault
+    is_late: bool = False
+    candidates: list[Candidate] = []

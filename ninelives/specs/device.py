@@ -5,11 +5,18 @@ from typing import Literal
 
 import msgspec
 
+from ninelives.specs.model import Dtype
 from ninelives.specs.tuning import Candidate
 
 Backend = Literal["reference", "cpu", "triton", "flashinfer"]
 CUDA_BACKENDS: tuple[Backend, ...] = ("triton", "flashinfer")
 LEAST_CAPABILITY = 80  # the first with bfloat16
+FP8_CAPABILITY = 89  # the first with FP8 arithmetic
+
+
+def has_fp8_arithmetic(capability: int, dtype: Dtype) -> bool:
+    """Whether FP8 weights get FP8 inputs. Whoever asks for float32 wants no such rounding."""
+    return capability >= FP8_CAPABILITY and dtype != "float32"
 
 
 def is_interpreted() -> bool:

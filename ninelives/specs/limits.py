@@ -50,7 +50,7 @@ def fused_experts(
     For a GPU that is not known, that is the kernel with the strictest limits.
     """
     if is_quantised:
-        return "its kernels for quantised weights would round the activations too"
+        return "it is used only for unquantised experts"
     if activation != "silu":
         return f"its experts are used only with silu, and not with {activation}"
     kernels = [

@@ -13,6 +13,8 @@ from ninelives.weights.stored import FLOAT_DTYPES, Stored
 
 INT4_PER_WORD = PACK_FACTORS["int4"]
 SYMMETRIC_ZERO = 8  # the zero point of int4 codes that have no `zeros`
+FP8_MAX, LEAST_INPUT_MAX = 448.0, 1e-10  # a group of inputs is scaled so that its largest becomes FP8_MAX
+INPUT_GROUPS = (32, 64, 128)  # that an FP8 product can take in one step
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,6 +33,7 @@ class Quantised:
     block_rows: int = 1  # outputs that share a scale
     zeros: Stored | None = None  # uint8, in the shape of the scales
     g_idx: Stored | None = None  # int32 [in_features]: each input's group, for act-order
+    has_fp8_inputs: bool = False  # as declared: each token's inputs get a scale for each group, as they come
 
     def __post_init__(self) -> None:
         """The kernels take addresses on trust, so a format's slip must stop here."""
@@ -54,6 +57,12 @@ class Quantised:
     @property
     def num_groups(self) -> int:
         return self.scales.shape[0]
+
+    @property
+    def input_group(self) -> int:
+        """The inputs that share a scale on a chip with FP8 arithmetic, or 0 if they stay unquantised."""
+        is_even = self.group_size in INPUT_GROUPS and self.shape[1] % self.group_size == 0
+        return self.group_size if self.has_fp8_inputs and is_even else 0
 
     def read_scales(self) -> NDArray[np.float32]:
         """Return [groups, out_features]."""

@@ -12,16 +12,20 @@ import flashinfer
 import pytest
 import torch
 from flashinfer.fused_moe import convert_to_block_layout, core
+from flashinfer.gemm import gemm_base
 
 from ninelives.gpu.worker import setup
 from ninelives.kernels.flashinfer.backend import FlashinferKernels
 from ninelives.kernels.reference import ReferenceKernels
 from ninelives.selfcheck.checks import check
+from ninelives.selfcheck.trials import Trials
 from ninelives.specs import limits
 from ninelives.specs.device import DeviceSpec
 from tests.gpu.worker import taping
 from tests.gpu.worker.driving import worker_spec
+from tests.kernels.triton.interpreted import chip_of, true_floats
 from tests.support.parity import Trial, pools
+from tests.support.parity.weights import weight
 
 CPU = torch.device("cpu")
 
@@ -107,6 +111,13 @@ def trtllm(mode, _, __, chosen, weights, x, up_gate, down, *rest, **options):
     return mix(x, chosen, weights, unshuffled(up_gate, True), unshuffled(down, False), first, rest[-1])
 
 
+def groupwise(workspace, a, b, a_scale, b_scale, out, *layout):
+    assert layout[:4] == (1, 128, 128, "K") and len(a) % 4 == 0
+    assert all(one.is_contiguous() for one in (a, b, a_scale, b_scale))
+    weights = b.float() * b_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    out.copy_((a.float() * a_scale.repeat_interleave(128, 1)) @ weights.T)
+
+
 @contextlib.contextmanager
 def compiled_parts():
     """Yield what would have been compiled, as mocks that count their calls."""
@@ -116,6 +127,7 @@ def compiled_parts():
         paged_run=mock.Mock(side_effect=paged_run),
         cutlass_fused_moe=mock.Mock(side_effect=cutlass),
         trtllm_bf16_moe=mock.Mock(side_effect=trtllm),
+        gemm_fp8_nt_groupwise=mock.Mock(side_effect=groupwise),
     )
     with (
         mock.patch.multiple(
@@ -126,18 +138,51 @@ def compiled_parts():
         mock.patch.object(core, "get_cutlass_fused_moe_module", return_value=parts),
         mock.patch.object(core, "get_trtllm_moe_sm100_module", return_value=parts),
         mock.patch.object(core, "get_compute_capability", return_value=(9, 0)),
+        mock.patch.object(flashinfer.utils, "get_compute_capability", return_value=(10, 0)),
+        mock.patch.multiple(
+            gemm_base,
+            get_gemm_sm100_module=lambda: parts,
+            is_sm100a_supported=lambda device: True,
+            is_sm12x_supported=lambda device: False,
+            _get_stream_cache_buf=mock.Mock(),
+        ),
         mock.patch.object(core, "device_support_pdl", return_value=False),
         mock.patch("ninelives.kernels.triton.backend._check"),  # no Triton kernel runs in bfloat16 here
     ):
         yield parts
 
 
-def check_operation(folder, operation, dtype, capability, plain=(), **changes):
+def open_flashinfer(dtype, capability, is_named=True):
+    return FlashinferKernels(dtype, CPU, DeviceSpec(is_named=is_named), chip=chip_of(capability))
+
+
+def check_operation(folder, operation, dtype, capability, is_named=True, **changes):
     """Run the start-up check, and return the compiled parts that served it."""
     spec = worker_spec(folder, "flashinfer", dtype=dtype, device=DeviceSpec(graph_sizes=(4,)), **changes)
-    with compiled_parts() as parts:
-        check(operation, spec, FlashinferKernels(dtype, CPU, capability, plain), ReferenceKernels())
+    with compiled_parts() as parts, true_floats():
+        check(operation, spec, open_flashinfer(dtype, capability, is_named), ReferenceKernels(dtype))
     return {name for name, part in vars(parts).items() if part.called}
+
+
+def try_its_candidates(folder, dtype, capability):
+    """Run the trial of each of its kernels under `auto`, and return the compiled parts that served them."""
+    spec = worker_spec(folder, "flashinfer", dtype=dtype, max_step_tokens=16)
+    with compiled_parts() as parts, true_floats():
+        trials = Trials(spec, open_flashinfer(dtype, capability, is_named=False), ReferenceKernels(dtype))
+        for candidate in trials.candidates():
+            if candidate.kernel.startswith("FlashInfer"):
+                trials.run(candidate)
+    return {name for name, part in vars(parts).items() if part.called}
+
+
+def multiply_fp8():
+    trial = Trial(open_flashinfer("float16", 100, is_named=False), "float16")
+    weights, x = [weight(trial, "w8a8", 128, 256) for _ in range(2)], trial.noise(5, 256)
+    with compiled_parts() as parts, true_floats():
+        offered = trial.kernels.linear(weights, []).candidates()
+        trial.kernels.choose(one for one in offered if one.kernel.startswith("FlashInfer"))
+        trial.agree("FP8", lambda k: k.linear(weights, [])(k.upload(x)))
+    return parts.gemm_fp8_nt_groupwise.call_count
 
 
 def check_unpadded(folder):
@@ -162,7 +207,7 @@ def heads_that_it_refuses():
 
 def replay_steps(folder, method):
     """Return how many steps were replayed, and whether FlashInfer attended in any."""
-    kernels = FlashinferKernels("float16", CPU, 90)
+    kernels = open_flashinfer("float16", 90)
     with compiled_parts() as parts, mock.patch.object(setup, "open_chosen", return_value=kernels):
         replayed = taping.replay_against_the_reference(folder, method, "flashinfer", "float16", 0.02)
     return replayed, parts.paged_run.called
@@ -171,7 +216,7 @@ def replay_steps(folder, method):
 def attend_in_every_way():
     """The parity cases, whose rows skip a key, have drafts and take other scales."""
     with compiled_parts() as parts:
-        trial = Trial(FlashinferKernels("float16", CPU, 90), "float16")
+        trial = Trial(open_flashinfer("float16", 90), "float16")
         pools.long_contexts(trial, 5, 4, 2, 64)
         pools.scaled_attention(trial, 5, 4, 2, 64)
     return parts.paged_run.call_count

@@ -67,7 +67,7 @@ def test_a_scale_is_passed_on_and_a_skipped_key_is_left_to_triton(scene):
 def test_what_it_does_not_take_goes_to_triton(scene, dense, tiny, tmp_path):
     assert scene("heads_that_it_refuses") == [80]
     assert not scene("check_operation", tiny, "attention", "float16", 90)
-    assert not scene("check_operation", dense, "attention", "float16", 90, plain=["attention"])
+    assert not scene("check_operation", dense, "attention", "float16", 90, is_named=False)
     assert not scene(
         "check_operation", write_tiny(tmp_path, "qwen3_moe", quant="fp8"), "experts", "float16", 90
     )
@@ -81,3 +81,13 @@ def test_experts_of_width_96_and_uneven_shares_match_the_reference(scene, moe, c
 
 def test_without_the_padding_a_width_of_96_breaks_the_block_layout(scene, moe):
     assert scene("check_unpadded", moe) == "K must be divisible by blockK"
+
+
+def test_under_auto_its_attention_and_experts_are_candidates_that_pass_their_trials(scene, tmp_path):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "head_dim": 64, "num_hidden_layers": 1}
+    folder = write_tiny(tmp_path, "qwen3_moe", dtype="float16", **sizes)
+    assert scene("try_its_candidates", folder, "float16", 90) == {"plan", "paged_run", "cutlass_fused_moe"}
+
+
+def test_its_fp8_product_matches_the_reference(scene):
+    assert scene("multiply_fp8") == 1

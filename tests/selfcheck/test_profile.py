@@ -18,8 +18,9 @@ from ninelives.config.pools import CONTEXT_BYTES
 from ninelives.config.resolve import resolve
 from ninelives.config.settings import EngineSettings
 from ninelives.gpu.worker import setup
-from ninelives.gpu.worker.startup import canary, warm_up_prefill
+from ninelives.gpu.worker.startup import canary
 from ninelives.gpu.worker.step import Stepper
+from ninelives.gpu.worker.warm_up import warm_up
 from ninelives.kernels import cuda
 from ninelives.kernels.batch import BatchShape
 from ninelives.selfcheck import driver, tasks
@@ -109,7 +110,9 @@ def start(tiny, tmp_path, monkeypatch):
             return answers
 
         monkeypatch.setattr(driver, "run_tasks", run_tasks)
-        settings = EngineSettings(**({"kernels": "flashinfer", "max_num_seqs": 64} | flags))
+        settings = EngineSettings(
+            **({"kernels": "flashinfer", "max_num_seqs": 64, "tuning_time_limit": 0} | flags)
+        )
         draft = resolve("m", Path(), spec, settings, expected_memory(settings))
         draft = replace(
             draft, worker=replace(draft.worker, device=replace(draft.worker.device, is_named=is_named))
@@ -140,15 +143,12 @@ async def test_a_second_start_only_reads_the_gpu_s_memory(start):
     assert start.orders[1] == [tasks.START, tasks.OPEN, tasks.MEMORY]
 
 
-async def test_triton_replaces_a_kernel_of_flashinfer_and_the_graphs_stay(start, caplog):
+async def test_flashinfer_is_a_default_that_must_pass_only_where_it_is_named(start):
     def fails(task, spec):
         return task == "attention" and provider(spec, task) == "flashinfer"
 
     worker = (await start(fails)).worker
     assert (worker.kernels, provider(worker, "attention")) == ("flashinfer", "triton")
-    assert worker.device.graph_sizes
-    (line,) = (line for line in caplog.messages if "failed its check" in line)
-    assert "The flashinfer kernel for attention" in line and "The triton kernel replaces it." in line
     with pytest.raises(StartupError, match=r"flashinfer kernel for attention .*use --kernels auto"):
         await start(fails, is_named=True)
 
@@ -187,9 +187,9 @@ def test_a_new_worker_waits_for_the_memory_of_the_dead_one(tiny, monkeypatch):
         setup._await_gpu(spec)
 
 
-def test_a_gpu_s_warming_prefill_fits_a_small_pool_and_changes_no_answer(tmp_path):
+def test_a_gpu_s_warm_up_fits_a_small_pool_and_changes_no_answer(tmp_path):
     spec = worker_spec(write_tiny(tmp_path, "qwen3_5"), "reference", num_pages=2, num_slots=1)
     runner = load(spec)
     cold = canary(runner)
-    warm_up_prefill(runner)
+    warm_up(runner)
     assert canary(runner) == cold

@@ -9,13 +9,13 @@ from ninelives.errors import StartupError
 from ninelives.gpu.worker.dummy_run import DummyRun
 from ninelives.gpu.worker.runner import Runner
 from ninelives.gpu.worker.setup import set_up
+from ninelives.gpu.worker.warm_up import warm_up
 from ninelives.kernels.compare import Disagreement
 from ninelives.messages.steps import Sampling
 from ninelives.messages.workers import Loaded
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.worker import WorkerSpec
 
-WARM_UP_TOKENS = 256
 _CANARY_TOKENS = (1, 2, 3, 5)
 _CANARY_SAMPLING = Sampling(seed=9, top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=2, prompt_logprobs=0)
 
@@ -24,7 +24,12 @@ def start(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> tuple[Ru
     """Return a runner that is ready for plans, and what the host must know of it. Raises StartupError."""
     runner = Runner(spec, set_up(spec, on_progress))
     prepare(runner)
-    return runner, report(runner)
+    loaded = report(runner)
+    if is_on_cuda(spec.kernels):
+        from ninelives.kernels.cuda import report_compiling  # it imports torch
+
+        report_compiling()
+    return runner, loaded
 
 
 def report(runner: Runner) -> Loaded:
@@ -41,7 +46,7 @@ def prepare(runner: Runner) -> None:
         if runner.verifier:
             runner.verifier.least = least
     if is_on_cuda(spec.kernels):
-        warm_up_prefill(runner)
+        warm_up(runner)
     if spec.kernels == "cpu" and spec.ranks == 1:
         runner.stepper.replays = cast(Any, runner.loaded.kernels).recordings()
     elif spec.device.graph_sizes:
@@ -61,13 +66,6 @@ def canary(runner: Runner) -> list[float]:
         )
     scores = [score for result in results for score in (*(result.prompt_scores or ()), *result.scores)]
     return [*(score.logprob for score in scores), *scores[-1].top_logprobs]
-
-
-def warm_up_prefill(runner: Runner) -> None:
-    """Libraries import and tune at their first long row, which the first request should not wait for."""
-    run = DummyRun(runner)
-    count = min(WARM_UP_TOKENS, runner.spec.max_step_tokens, run.room)
-    run.step({run.open([0] * count, Sampling(), count): count})
 
 
 def _capture_all(runner: Runner) -> None:

@@ -1,6 +1,5 @@
 """FlashInfer's paged attention over Triton's pool, which also writes the keys and values."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import flashinfer
@@ -10,67 +9,31 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ninelives.kernels.batch import ForwardBatch
-from ninelives.kernels.checksums import Labels
-from ninelives.kernels.triton.kv_cache import KvCache
-from ninelives.kernels.triton.staging import Stager
+from ninelives.kernels.triton.device import Device
+from ninelives.kernels.triton.kv_cache import Attend, KvCache
 
 WORKSPACE_BYTES = 256 << 20  # for the partial results of split keys
 
 
-class PagedCache:
-    """One wrapper of FlashInfer's serves every step that is not captured. Each captured one has its own.
+class PagedAttention:
+    """One wrapper of FlashInfer's serves every step that is not captured. Each captured one has its own."""
 
-    FlashInfer plans on the host, from the rows' lengths. So Triton takes the steps in which drafts may have
-    moved a row, and those that skip a key.
-    """
+    NAME = "FlashInfer fa2"
 
-    def __init__(self, cache: KvCache, stager: Stager) -> None:
+    def __init__(self, device: Device, cache: KvCache) -> None:
         self._cache = cache
-        self._stager = stager
-        self._workspace = stager.zeros((WORKSPACE_BYTES,), np.uint8)
+        self._stager = device.stager
+        self._workspace = device.stager.zeros((WORKSPACE_BYTES,), np.uint8)
         self._indices: Tensor | None = None  # graphs share it, since only one runs at a time
         self._wrappers: dict[int, Any] = {}  # by the rows of their graphs, or 0
 
-    def plan(self, batch: ForwardBatch) -> None:
-        shape = batch.shape
-        if batch.max_drafts and (shape.is_decode or self._may_have_moved(batch)):
-            self._cache.plan(batch)
-            return
-        rows = shape.rows if shape.is_padded else 0
+    def plan(self, batch: ForwardBatch) -> Attend:
+        rows = batch.shape.rows if batch.shape.is_padded else 0
         if rows not in self._wrappers:
             self._wrappers[rows] = self._new_wrapper(batch, rows)
-        batch.plans[self] = self._wrappers[rows]
-        self._plan(batch, self._wrappers[rows])
-
-    def attend(
-        self, batch: ForwardBatch, layer: int, qkv: Tensor, scale: float, *, skip_first: bool = False
-    ) -> Tensor:
-        if skip_first or self not in batch.plans:
-            self._cache.plan(batch)  # only a step that is not captured may still lack its tiles
-            return self._cache.attend(batch, layer, qkv, scale, skip_first=skip_first)
-        shape, pool = self._cache.shape, self._cache.pool
-        qkv = qkv.to(pool.dtype)
-        self.store(batch, layer, qkv)
-        queries = qkv[:, : shape.num_heads * shape.head_dim].view(-1, shape.num_heads, shape.head_dim)
+        self._plan(batch, wrapper := self._wrappers[rows])
         # The wrapper is planned with a scale of 1, which `q_scale` multiplies.
-        output: Tensor = batch.plans[self].run(queries, pool[layer], q_scale=scale)
-        return output.flatten(1)
-
-    def store(self, batch: ForwardBatch, layer: int, qkv: Tensor) -> None:
-        self._cache.store(batch, layer, qkv)
-
-    def zero(self, pages: Sequence[int], first_cell: int = 0) -> None:
-        self._cache.zero(pages, first_cell)
-
-    def write_checksums(self, batch: ForwardBatch) -> None:
-        self._cache.write_checksums(batch)
-
-    def read_labels(self, pages: Sequence[int]) -> Labels:
-        return self._cache.read_labels(pages)
-
-    def _may_have_moved(self, batch: ForwardBatch) -> bool:
-        host = batch.host
-        return bool((host.reaches > host.planned_starts + host.planned_counts).any())
+        return lambda queries, pool, scale: wrapper.run(queries.to(pool.dtype), pool, q_scale=scale)
 
     def _new_wrapper(self, batch: ForwardBatch, rows: int) -> Any:
         buffers = {}

@@ -1,30 +1,55 @@
-"""Hands FlashInfer what its declared limits take."""
+"""Offers FlashInfer's kernels where its declared limits allow. Named by the user, they are the defaults."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
-from ninelives.kernels.flashinfer.attention import PagedCache
-from ninelives.kernels.flashinfer.experts import FlashinferProjections
-from ninelives.kernels.interface import Allocate, CacheShape
+from ninelives.kernels.flashinfer.attention import PagedAttention
+from ninelives.kernels.flashinfer.experts import FUSED_EXPERTS
+from ninelives.kernels.flashinfer.products import PRODUCTS
+from ninelives.kernels.interface import CacheShape
+from ninelives.kernels.projections import Expert, Routing
+from ninelives.kernels.triton.activations import Rows
 from ninelives.kernels.triton.backend import TritonKernels
+from ninelives.kernels.triton.device import Chip
+from ninelives.kernels.triton.experts import Experts, describe
+from ninelives.kernels.triton.kv_cache import Libraries
 from ninelives.specs import limits
-from ninelives.specs.model import Dtype
+from ninelives.specs.device import DeviceSpec
+from ninelives.specs.model import Activation, Dtype
+from ninelives.specs.tuning import EXPERTS
+from ninelives.weights.stored import Stored
 
 
-class FlashinferKernels(FlashinferProjections, TritonKernels):
+class FlashinferKernels(TritonKernels):
     def __init__(
-        self, dtype: Dtype, device: torch.device, capability: int, replaced: Collection[str] = ()
+        self, dtype: Dtype, device: torch.device, spec: DeviceSpec | None = None, *, chip: Chip | None = None
     ) -> None:
-        """The operations in `replaced` are left to Triton."""
-        super().__init__(dtype, device, use_fla="recurrence" not in replaced)
+        super().__init__(dtype, device, spec, chip=chip)
         self._dtype_name = dtype
-        self._capability = capability
-        self._replaced = replaced
+        self._products = (*self._products, *PRODUCTS)
 
-    def kv_cache(self, shape: CacheShape, allocate: Allocate | None = None) -> Any:
-        cache = super().kv_cache(shape, allocate)
-        if "attention" in self._replaced or limits.attention_objection(shape.head_dim, shape.dtype):
-            return cache
-        return PagedCache(cache, self)
+    def experts(
+        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
+    ) -> Callable[[Rows, Rows, Rows], Rows]:
+        device, (intermediate_size, hidden_size) = self._on, experts[0].gate.shape
+        kernel = limits.fused_experts(
+            hidden_size,
+            intermediate_size,
+            self._dtype_name,
+            device.chip.capability,
+            is_quantised=not all(isinstance(weight, Stored) for expert in experts for weight in expert),
+            activation=activation,
+        )
+        if isinstance(kernel, str):
+            return super().experts(experts, routing, activation, first)
+        name = f"FlashInfer {kernel.name}"
+        if self._spec.is_named or device.choices.has(EXPERTS, describe(device, experts, routing), name):
+            return FUSED_EXPERTS[kernel](experts, kernel.padded(intermediate_size), routing, first, device)
+        return Experts(device, experts, routing, activation, first, rivals=[name])
+
+    def _attention_libraries(self, shape: CacheShape) -> tuple[Libraries, str]:
+        libraries, default = super()._attention_libraries(shape)
+        if limits.attention_objection(shape.head_dim, shape.dtype):
+            return libraries, default
+        return {**libraries, PagedAttention.NAME: PagedAttention}, PagedAttention.NAME * self._spec.is_named

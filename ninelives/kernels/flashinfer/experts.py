@@ -1,7 +1,6 @@
 """FlashInfer's fused experts. The routing is done here, so that it is the same on every GPU."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from flashinfer import fused_moe
@@ -10,10 +9,10 @@ from torch import Tensor
 
 from ninelives.errors import InvariantError
 from ninelives.kernels.projections import RENORMALISE_EPS, Expert, Routing
-from ninelives.kernels.triton.experts import TritonProjections
+from ninelives.kernels.triton.activations import Rows, tensor_of
+from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.packing import mapped
 from ninelives.specs import limits
-from ninelives.specs.model import Activation, Dtype
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
 
@@ -25,22 +24,22 @@ class _Fused:
         intermediate_size: int,
         routing: Routing,
         first: int,
-        device: torch.device,
-        dtype: torch.dtype,
+        device: Device,
     ) -> None:
         """Pad the experts to `intermediate_size`. A padded unit has weights of zero, so it adds nothing."""
         unpadded, hidden_size = experts[0].gate.shape
         self._num_local, self._intermediate_size, self._first = len(experts), intermediate_size, first
-        self._routing = routing
-        up_gate = torch.zeros(len(experts), 2 * intermediate_size, hidden_size, dtype=dtype, device=device)
-        down = torch.zeros(len(experts), hidden_size, intermediate_size, dtype=dtype, device=device)
+        self._device, self._routing = device, routing
+        up_gate = device.zeros(len(experts), 2 * intermediate_size, hidden_size)
+        down = device.zeros(len(experts), hidden_size, intermediate_size)
         for index, expert in enumerate(experts):
             up_gate[index, :unpadded] = _tensor(expert.up)
             up_gate[index, intermediate_size : intermediate_size + unpadded] = _tensor(expert.gate)
             down[index, :, :unpadded] = _tensor(expert.down)
         self._up_gate, self._down = self._lay_out(up_gate, down)
 
-    def __call__(self, x: Tensor, logits: Tensor, add: Tensor) -> Tensor:
+    def __call__(self, x: Rows, logits: Rows, add: Rows) -> Tensor:
+        x, logits, add = (tensor_of(self._device, one) for one in (x, logits, add))
         best, topk_ids = logits.topk(self._routing.top_k)
         if self._routing.scoring == "softmax":
             weights = logits.softmax(1, dtype=torch.float32).gather(1, topk_ids)
@@ -48,7 +47,6 @@ class _Fused:
             weights = best.float().sigmoid()
         if self._routing.renormalise:
             weights /= weights.sum(1, keepdim=True) + RENORMALISE_EPS
-        x = x.to(self._down.dtype).contiguous()
         y = torch.zeros_like(x)
         self._run(x, topk_ids.int(), weights, logits.shape[1], y)
         return y.add_(add)
@@ -113,34 +111,4 @@ def _tensor(weight: Weight) -> Tensor:
     return mapped(weight)
 
 
-_EXPERTS = {limits.BLOCK_EXPERTS: BlockExperts, limits.CUTLASS_EXPERTS: CutlassExperts}
-
-
-class FlashinferProjections(TritonProjections):
-    _dtype_name: Dtype
-    _capability: int
-    _replaced: Collection[str]
-
-    def experts(
-        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
-    ) -> Any:
-        intermediate_size, hidden_size = experts[0].gate.shape
-        is_quantised = not all(isinstance(weight, Stored) for expert in experts for weight in expert)
-        kernel = limits.fused_experts(
-            hidden_size,
-            intermediate_size,
-            self._dtype_name,
-            self._capability,
-            is_quantised=is_quantised,
-            activation=activation,
-        )
-        if "experts" in self._replaced or isinstance(kernel, str):
-            return super().experts(experts, routing, activation, first)
-        return _EXPERTS[kernel](
-            experts,
-            kernel.padded(intermediate_size),
-            routing,
-            first,
-            self._on.stager.device,
-            self._on.dtype,
-        )
+FUSED_EXPERTS = {limits.BLOCK_EXPERTS: BlockExperts, limits.CUTLASS_EXPERTS: CutlassExperts}

@@ -93,7 +93,8 @@ class _KvCache:
 
 
 class ReferenceKernels(ReferenceProjections, HostArrays):
-    def __init__(self) -> None:
+    def __init__(self, fp8_from: Dtype | None = None) -> None:
+        self.fp8_from = fp8_from
         torch.set_num_threads(machine.thread_count())
 
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[Tensor], Tensor]:

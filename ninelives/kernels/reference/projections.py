@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ninelives.kernels.projections import RENORMALISE_EPS, Expert, Routing
-from ninelives.specs.model import Activation
-from ninelives.weights.quantised import Quantised, Weight
+from ninelives.specs.model import Activation, Dtype
+from ninelives.weights.quantised import FP8_MAX, LEAST_INPUT_MAX, Quantised, Weight
 from ninelives.weights.stored import Stored
 
 _WIDENED_ELEMENTS = 1 << 20  # of a weight, at a time
@@ -52,32 +52,42 @@ class _QuantisedReader:
         return values * self._scales[rows][:, self._groups].float()
 
 
+def _as_fp8(x: Tensor, group: int, dtype: Dtype) -> Tensor:
+    """Round inputs that are held in `dtype` as FP8 arithmetic does, with a scale for each group of a row."""
+    groups = x.to(getattr(torch, dtype)).float().reshape(len(x), -1, group)
+    scales = groups.abs().amax(2, keepdim=True).clamp(min=LEAST_INPUT_MAX) / FP8_MAX
+    return ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(1)
+
+
 class Linear:
-    def __init__(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> None:
-        self._parts = [(_reader(weight), weight.shape[0]) for weight in weights]
+    def __init__(self, weights: Sequence[Weight], biases: Sequence[Stored], fp8_from: Dtype | None) -> None:
+        self._parts = [
+            (_reader(weight), weight.shape[0], 0 if isinstance(weight, Stored) else weight.input_group)
+            for weight in weights
+        ]
         self._bias = torch.cat([torch.from_numpy(part.widened()) for part in biases]) if biases else None
+        self._fp8_from = fp8_from
 
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
-        y = torch.cat([x @ part.T for part in self._slices(max(1, _WIDENED_ELEMENTS // x.shape[1]))], dim=1)
+        y = torch.cat(list(self._products(x, max(1, _WIDENED_ELEMENTS // x.shape[1]))), dim=1)
         if self._bias is not None:
             y += self._bias
         return y if add is None else y + add
 
     def lookup(self, tokens: Tensor) -> Tensor:
-        ((read, _),) = self._parts
+        ((read, _, _),) = self._parts
         return read(tokens[:, 0].clamp(min=0))
 
-    def _slices(self, rows: int) -> Iterator[Tensor]:
-        return (
-            read(slice(at, at + rows))
-            for read, out_features in self._parts
-            for at in range(0, out_features, rows)
-        )
+    def _products(self, x: Tensor, rows: int) -> Iterator[Tensor]:
+        for read, out_features, group in self._parts:
+            inputs = _as_fp8(x, group, self._fp8_from) if group and self._fp8_from else x
+            for at in range(0, out_features, rows):
+                yield inputs @ read(slice(at, at + rows)).T
 
 
 class Glu:
-    def __init__(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> None:
-        self._both = Linear(weights, biases)
+    def __init__(self, both: Linear, activation: Activation) -> None:
+        self._both = both
         self._activation = activation
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -87,10 +97,15 @@ class Glu:
 
 class Experts:
     def __init__(
-        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
+        self,
+        experts: Sequence[Expert],
+        routing: Routing,
+        activation: Activation,
+        first: int,
+        fp8_from: Dtype | None,
     ) -> None:
         self._experts = {
-            number: (Glu([gate, up], [], activation), Linear([down], []))
+            number: (Glu(Linear([gate, up], [], fp8_from), activation), Linear([down], [], fp8_from))
             for number, (gate, up, down) in enumerate(experts, first)
         }
         self._routing = routing
@@ -110,13 +125,17 @@ class Experts:
 
 
 class ReferenceProjections:
+    fp8_from: Dtype | None = (
+        None  # set to follow a backend that has FP8 arithmetic, and activations of this type
+    )
+
     def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
-        return Linear(weights, biases)
+        return Linear(weights, biases, self.fp8_from)
 
     def glu(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> Glu:
-        return Glu(weights, biases, activation)
+        return Glu(self.linear(weights, biases), activation)
 
     def experts(
         self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
     ) -> Experts:
-        return Experts(experts, routing, activation, first)
+        return Experts(experts, routing, activation, first, self.fp8_from)

@@ -3,39 +3,20 @@
 A tile is a few consecutive tokens of one row, times the query heads that share one KV head. Its entry in
 `tiles` is that row, and its first token there. Where the row starts, and how long it is, is in the batch.
 A layer of the pool is [pages, 2, page size, KV heads, head width].
+
+Keys lie in stripes of a fixed size, which are dealt out to the splits in turn. Each split is summed from
+nothing, and the splits are folded in rising order. A block of keys that a token cannot see changes no bit of
+its sums. So with a fixed number of splits, the order of a token's sums depends on its position alone, whether
+each split has a program of its own or one program takes them all.
 """
 
 import triton.language as tl
 
-from ninelives.kernels.triton.language import inline, kernel
+from ninelives.kernels.triton.activations import emit, load_columns
+from ninelives.kernels.triton.language import arrives_last, inline, kernel, sigmoid
 
 _FLOOR = tl.constexpr(-1e30)  # a running maximum starts finite, so that a row with no key yet makes no NaN
-_LEAST_SHARE = tl.constexpr(2)  # blocks of keys in a split
-
-
-@kernel("table_width")
-def write_cells(
-    qkv: tl.tensor,
-    pool: tl.tensor,
-    page_table: tl.tensor,
-    seats: tl.tensor,
-    token_rows: tl.tensor,
-    positions: tl.tensor,
-    table_width: tl.tensor,
-    QUERIES: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PAGE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    position = tl.load(positions + row)
-    seat = tl.load(seats + tl.load(token_rows + row), position >= 0, 0).to(tl.int64)
-    page = tl.load(page_table + seat * table_width + position // PAGE, position >= 0, 0).to(tl.int64)
-    inside = columns < tl.where(position >= 0, WIDTH, 0)
-    source = qkv + row * (QUERIES + 2 * WIDTH) + QUERIES + columns
-    target = pool + (page * 2 * PAGE + position % PAGE) * WIDTH + columns
-    tl.store(target, tl.load(source, inside), inside)
-    tl.store(target + PAGE * WIDTH, tl.load(source + WIDTH, inside), inside)
+_STRIPE_BLOCKS = tl.constexpr(2)
 
 
 @kernel("table_width")
@@ -56,36 +37,98 @@ def gather_pages(
 
 
 @inline
-def _share(end: tl.tensor, splits: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
-    """How many keys each split takes. The grid is fixed, so the last splits of a short row take none."""
-    return tl.maximum((end + KEYS * splits - 1) // (KEYS * splits), _LEAST_SHARE) * KEYS
+def _no_sums(HEIGHT: tl.constexpr, TILE_DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    row_max, row_sum = tl.full([HEIGHT], _FLOOR, tl.float32), tl.full([HEIGHT], 0, tl.float32)
+    return row_max, row_sum, tl.full([HEIGHT, TILE_DIM], 0, tl.float32)
 
 
 @inline
-def _tile(
-    entry: tl.tensor, query_starts: tl.tensor, starts: tl.tensor, counts: tl.tensor, tile_tokens: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Return the tile's row, its first token in the batch, its first position, and its number of tokens."""
-    row, ahead = tl.load(entry), tl.load(entry + 1)
-    count = tl.minimum(tl.load(counts + row) - ahead, tile_tokens)
-    return row, (tl.load(query_starts + row) + ahead).to(tl.int64), tl.load(starts + row) + ahead, count
+def _sum_split(
+    q: tl.tensor,
+    own_positions: tl.tensor,
+    head_cells: tl.tensor,
+    own_pages: tl.tensor,
+    first_key: tl.tensor,
+    end: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
+    scale: tl.tensor,
+    CELL: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return each query's largest score, its sum of weights and its weighted sum of values."""
+    row_max, row_sum, total = _no_sums(q.shape[0], q.shape[1])
+    dims, blocks, period = (
+        tl.arange(0, q.shape[1])[None, :],
+        (end + KEYS - 1) // KEYS,
+        splits * _STRIPE_BLOCKS,
+    )
+    rest = tl.minimum(tl.maximum(blocks % period - split * _STRIPE_BLOCKS, 0), _STRIPE_BLOCKS)
+    for step in range(blocks // period * _STRIPE_BLOCKS + rest):
+        block = step + step // _STRIPE_BLOCKS * (period - _STRIPE_BLOCKS) + split * _STRIPE_BLOCKS
+        keys = block * KEYS + tl.arange(0, KEYS)
+        page = tl.load(own_pages + keys // PAGE, keys < end, 0).to(tl.int64)
+        cells = head_cells + ((page * 2 * PAGE + keys % PAGE) * CELL)[:, None] + dims
+        # A stale cell is never loaded: a weight of zero would not stop its NaN.
+        held = ((keys >= first_key) & (keys < end))[:, None] & (dims < DIM)
+        k = tl.load(cells, held, 0.0).to(q.dtype)
+        v = tl.load(cells + PAGE * CELL, held, 0.0).to(q.dtype)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        seen = (keys >= first_key)[None, :] & (keys[None, :] <= own_positions[:, None])
+        scores = tl.where(seen, scores, float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        probs, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+        total = tl.dot(probs.to(q.dtype), v, total * rescale[:, None], input_precision="ieee")
+        row_max, row_sum = new_max, tl.fma(row_sum, rescale, tl.sum(probs, 1))
+    return row_max, row_sum, total
 
 
-@kernel("first_key", "tile_tokens", "table_width")
+@inline
+def _fold(
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    total: tl.tensor,
+    next_max: tl.tensor,
+    next_sum: tl.tensor,
+    next_total: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The fused products are spelt out, since the compiler might fuse the other one of each two."""
+    new_max = tl.maximum(row_max, next_max)
+    old, new = tl.exp2(row_max - new_max), tl.exp2(next_max - new_max)
+    return (
+        new_max,
+        tl.fma(next_sum, new, row_sum * old),
+        tl.fma(next_total, new[:, None], total * old[:, None]),
+    )
+
+
+@kernel("first_key", "tile_tokens", "table_width", "splits", "padded_tokens", "scale_stride")
 def attend_tiles(
-    qkv: tl.tensor,
+    queries: tl.tensor,
     pool: tl.tensor,
     tiles: tl.tensor,
     query_starts: tl.tensor,
     starts: tl.tensor,
     counts: tl.tensor,
+    positions: tl.tensor,
     seats: tl.tensor,
     page_table: tl.tensor,
-    table_width: tl.tensor,
+    gates: tl.tensor,
+    gate_columns: tl.tensor,
+    parts: tl.tensor,
+    counters: tl.tensor,
     out: tl.tensor,
-    weights: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    scale_stride: tl.tensor,
+    table_width: tl.tensor,
+    gate_stride: tl.tensor,
     first_key: tl.tensor,
     tile_tokens: tl.tensor,
+    padded_tokens: tl.tensor,
+    splits: tl.tensor,
     scale: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -94,76 +137,92 @@ def attend_tiles(
     HEIGHT: tl.constexpr,
     KEYS: tl.constexpr,
     TILE_DIM: tl.constexpr,
+    FOLDS: tl.constexpr,
+    FP8_GROUP: tl.constexpr,
 ) -> None:
-    """With `weights`, the keys are split: `out` gets each split's sum, and `weights` its maximum and sum."""
-    tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    row, first, position, count = _tile(tiles + 2 * tile, query_starts, starts, counts, tile_tokens)
-    share = _share(position + count, splits, KEYS)
-    end = tl.minimum(position + count, (split + 1) * share)
-    if (count > 0) & (split * share < end):
-        lanes, dims = tl.arange(0, HEIGHT), tl.arange(0, TILE_DIM)[None, :]
-        tokens, heads = lanes // GROUP, kv_head * GROUP + lanes % GROUP
-        rows = first + tokens
-        live = (tokens < count)[:, None] & (dims < DIM)
-        q = tl.load(qkv + ((rows * (GROUP + 2) * KV_HEADS + heads) * DIM)[:, None] + dims, live, 0.0)
-        own_pages = page_table + tl.load(seats + row).to(tl.int64) * table_width
-        row_max, row_sum = tl.full([HEIGHT], _FLOOR, tl.float32), tl.full([HEIGHT], 0, tl.float32)
-        total = tl.full([HEIGHT, TILE_DIM], 0, tl.float32)
-        for start in range(split * share, end, KEYS):
-            keys = start + tl.arange(0, KEYS)
-            page = tl.load(own_pages + keys // PAGE, keys < end, 0).to(tl.int64)
-            cells = pool + (((page * 2 * PAGE + keys % PAGE) * KV_HEADS + kv_head) * DIM)[:, None] + dims
-            # A stale cell is never loaded: a weight of zero would not stop its NaN.
-            held = ((keys >= first_key) & (keys < end))[:, None] & (dims < DIM)
-            k = tl.load(cells, held, 0.0).to(q.dtype)
-            v = tl.load(cells + PAGE * KV_HEADS * DIM, held, 0.0).to(q.dtype)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-            seen = (keys >= first_key)[None, :] & (keys[None, :] <= position + tokens[:, None])
-            scores = tl.where(seen, scores, float("-inf"))
-            new_max = tl.maximum(row_max, tl.max(scores, 1))
-            probs, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
-            total = tl.dot(probs.to(q.dtype), v, total * rescale[:, None], input_precision="ieee")
-            row_max, row_sum = new_max, row_sum * rescale + tl.sum(probs, 1)
-        if weights is None:
-            places = (rows * GROUP * KV_HEADS + heads) * DIM
-            tl.store(out + places[:, None] + dims, total / row_sum[:, None], live)
+    """With `parts`, each split has a program, and the last to finish folds them. With FOLDS, one does all.
+
+    Of the first `padded_tokens`, those that no row has get zeros.
+    """
+    WIDTH: tl.constexpr = KV_HEADS * GROUP * DIM
+    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    lanes, dims = tl.arange(0, HEIGHT), tl.arange(0, TILE_DIM)[None, :]
+    tokens, firsts = lanes // GROUP, (kv_head * GROUP + lanes % GROUP) * DIM
+    if parts is not None:
+        for token in range(tile, tl.where(split == 0, padded_tokens, 0), tl.num_programs(0)):
+            if tl.load(positions + token) < 0:
+                zeros, sizes = tl.full([HEIGHT, TILE_DIM], 0, tl.float32), tl.where(tokens == 0, DIM, 0)
+                own = (token + tokens).to(tl.int64)
+                emit(zeros, own, firsts, sizes, WIDTH, out, codes, scales, scale_stride, FP8_GROUP)
+    row, ahead = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    count, position = tl.minimum(tl.load(counts + row) - ahead, tile_tokens), tl.load(starts + row) + ahead
+    end = position + count
+    used = tl.minimum((end + KEYS * _STRIPE_BLOCKS - 1) // (KEYS * _STRIPE_BLOCKS), splits)
+    if (count > 0) & (split < used):
+        rows, live = (tl.load(query_starts + row) + ahead).to(tl.int64) + tokens, tokens < count
+        inside = live[:, None] & (dims < DIM)
+        q = tl.load(queries + (rows * WIDTH + firsts)[:, None] + dims, inside, 0.0)
+        own_pages, cells = page_table + tl.load(seats + row).to(tl.int64) * table_width, pool + kv_head * DIM
+        CELL: tl.constexpr = KV_HEADS * DIM
+        is_done = count > 0
+        if FOLDS:
+            row_max, row_sum, total = _no_sums(HEIGHT, TILE_DIM)
+            for each in range(used):
+                next_max, next_sum, next_total = _sum_split(
+                    q,
+                    position + tokens,
+                    cells,
+                    own_pages,
+                    first_key,
+                    end,
+                    each,
+                    splits,
+                    scale,
+                    CELL,
+                    DIM,
+                    PAGE,
+                    KEYS,
+                )
+                row_max, row_sum, total = _fold(row_max, row_sum, total, next_max, next_sum, next_total)
         else:
-            places = ((tile.to(tl.int64) * tile_tokens + tokens) * GROUP * KV_HEADS + heads) * splits + split
-            tl.store(out + places[:, None] * DIM + dims, total, live)
-            tl.store(weights + 2 * places, row_max, tokens < count)
-            tl.store(weights + 2 * places + 1, row_sum, tokens < count)
-
-
-@kernel("tile_tokens", "splits")
-def merge_splits(
-    totals: tl.tensor,
-    weights: tl.tensor,
-    tiles: tl.tensor,
-    query_starts: tl.tensor,
-    starts: tl.tensor,
-    counts: tl.tensor,
-    out: tl.tensor,
-    tile_tokens: tl.tensor,
-    splits: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    KEYS: tl.constexpr,
-    TILE_SPLITS: tl.constexpr,
-    TILE_DIM: tl.constexpr,
-) -> None:
-    tile, token, head = tl.program_id(0) // tile_tokens, tl.program_id(0) % tile_tokens, tl.program_id(1)
-    _, first, position, count = _tile(tiles + 2 * tile, query_starts, starts, counts, tile_tokens)
-    if token < count:
-        end = position + count
-        each, dims = tl.arange(0, TILE_SPLITS), tl.program_id(2) * TILE_DIM + tl.arange(0, TILE_DIM)
-        used = each * _share(end, splits, KEYS) < end
-        places = (tl.program_id(0).to(tl.int64) * HEADS + head) * splits + each
-        maxima = tl.load(weights + 2 * places, used, _FLOOR)
-        row_sums = tl.load(weights + 2 * places + 1, used, 0.0)
-        sums = tl.load(
-            totals + places[:, None] * DIM + dims[None, :], used[:, None] & (dims < DIM)[None, :], 0.0
-        )
-        rescale = tl.exp2(maxima - tl.max(maxima, 0))
-        row = first + token
-        merged = tl.sum(sums * rescale[:, None], 0) / tl.sum(row_sums * rescale, 0)
-        tl.store(out + (row * HEADS + head) * DIM + dims, merged, dims < DIM)
+            row_max, row_sum, total = _sum_split(
+                q,
+                position + tokens,
+                cells,
+                own_pages,
+                first_key,
+                end,
+                split,
+                splits,
+                scale,
+                CELL,
+                DIM,
+                PAGE,
+                KEYS,
+            )
+        if parts is not None:  # noqa: SIM102 (one condition is the compiler's, and one the program's)
+            if used > 1:
+                PART: tl.constexpr = TILE_DIM + 4  # its sums, then its maximum and its sum of weights
+                team = tile.to(tl.int64) * KV_HEADS + kv_head
+                own_parts = parts + (team * tile_tokens * GROUP + lanes) * splits * PART
+                tl.store((own_parts + split * PART)[:, None] + dims, total, inside)
+                tl.store(own_parts + split * PART + TILE_DIM, row_max, live)
+                tl.store(own_parts + split * PART + TILE_DIM + 1, row_sum, live)
+                is_done = arrives_last(counters + team, used)
+                row_max, row_sum, total = _no_sums(HEIGHT, TILE_DIM)
+                for each in tl.range(tl.where(is_done, used, 0), loop_unroll_factor=4 if HEIGHT <= 16 else 1):
+                    part = own_parts + each * PART
+                    row_max, row_sum, total = _fold(
+                        row_max,
+                        row_sum,
+                        total,
+                        tl.load(part + TILE_DIM, live, 0.0, cache_modifier=".cg"),
+                        tl.load(part + TILE_DIM + 1, live, 1.0, cache_modifier=".cg"),
+                        tl.load(part[:, None] + dims, inside, 0.0, cache_modifier=".cg"),
+                    )
+        if is_done:
+            y = total / row_sum[:, None]
+            if gates is not None:
+                own_gates = gates + rows[:, None] * gate_stride
+                y *= sigmoid(load_columns(own_gates, gate_columns, firsts[:, None] + dims, inside))
+            emit(y, rows, firsts, tl.where(live, DIM, 0), WIDTH, out, codes, scales, scale_stride, FP8_GROUP)

@@ -1,7 +1,7 @@
 """The kernel interface on torch tensors, for a CUDA device or for Triton's interpreter."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -11,21 +11,31 @@ from ninelives.errors import StartupError
 from ninelives.kernels.batch import ForwardBatch, Scores
 from ninelives.kernels.draw import Ids
 from ninelives.kernels.interface import Allocate, CacheShape, Floats
+from ninelives.kernels.projections import Expert, Routing
 from ninelives.kernels.triton import batch as batches
 from ninelives.kernels.triton import rowwise, sampling
-from ninelives.kernels.triton.device import Chip, Device
-from ninelives.kernels.triton.experts import TritonProjections
-from ninelives.kernels.triton.kv_cache import KvCache
+from ninelives.kernels.triton.activations import Columns, Deferred, Rows, Sum, tensor_of
+from ninelives.kernels.triton.attention_plans import Attention
+from ninelives.kernels.triton.device import COUNTERS, Chip, Choices, Device
+from ninelives.kernels.triton.experts import Experts
+from ninelives.kernels.triton.heads import HeadNorm, rotated
+from ninelives.kernels.triton.kv_cache import KvCache, Libraries
 from ninelives.kernels.triton.language import IS_INTERPRETED
+from ninelives.kernels.triton.libraries import PRODUCTS, FlashAttention, Product
+from ninelives.kernels.triton.projections import Linear
 from ninelives.kernels.triton.staging import Stager
 from ninelives.kernels.triton.state_pool import StatePool
-from ninelives.specs.model import Dtype, RecurrentSpec
+from ninelives.specs.device import DeviceSpec, has_fp8_arithmetic
+from ninelives.specs.model import Activation, Dtype, RecurrentSpec
+from ninelives.specs.tuning import Candidate
+from ninelives.weights.quantised import Weight
+from ninelives.weights.stored import Stored
 
 # Only torch's own CUDA allocator has an error type for it. None of these leaves the context broken.
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "not enough memory", "bad_alloc")
 
 
-class TritonKernels(TritonProjections, Stager):
+class TritonKernels(Stager):
     """Launches on the current stream of the current device, which must be `device`.
 
     `chip` stands in for the device's own, to compile for a chip that is not there.
@@ -34,16 +44,38 @@ class TritonKernels(TritonProjections, Stager):
     is_asynchronous = True
 
     def __init__(
-        self, dtype: Dtype, device: torch.device, *, use_fla: bool = True, chip: Chip | None = None
+        self, dtype: Dtype, device: torch.device, spec: DeviceSpec | None = None, *, chip: Chip | None = None
     ) -> None:
         if chip is None:
             _check(dtype, device)
             chip = Chip.of(device)
-        Stager.__init__(self, device)
+        super().__init__(device)
         self.dtype: torch.dtype = getattr(torch, dtype)
-        self.context = self._on = Device(self, chip, self.dtype)
-        self._use_fla = use_fla
+        self._spec = spec = spec or DeviceSpec()
+        self.context = self._on = Device(
+            stager=self,
+            chip=chip,
+            dtype=self.dtype,
+            has_fp8_arithmetic=has_fp8_arithmetic(chip.capability, dtype),
+            is_deterministic=spec.is_deterministic,
+            choices=Choices(),
+            counters=self.zeros((COUNTERS,), np.int32),
+        )
+        # A library decides for itself how to split a sum.
+        self._products: Sequence[Product] = () if spec.is_deterministic else PRODUCTS
         self._columns: dict[bytes, Tensor] = {}
+        self.choose(spec.choices)
+
+    def choose(self, chosen: Iterable[Candidate]) -> None:
+        """A layout holds for the weights that are loaded from now on, and a kernel for all."""
+        self._on.choices.replace(chosen)
+
+    def as_tensor(self, x: Rows) -> Tensor:
+        return x.values() if isinstance(x, Deferred) else x
+
+    def add(self, x: Rows, residual: Rows) -> Rows:
+        """Return the sum, which may overwrite x."""
+        return Sum(self._on, tensor_of(self._on, x), tensor_of(self._on, residual))
 
     def use_threads(self, count: int) -> None:
         pass
@@ -51,41 +83,59 @@ class TritonKernels(TritonProjections, Stager):
     def place_weights(self, allocate: Allocate | None) -> None:
         """They are packed by torch, in its own memory."""
 
-    def rms_norm(self, weight: Floats, eps: float) -> Callable[[Tensor], Tensor]:
-        return rowwise.Norm(self._on, weight[None], eps, in_place=False)
+    def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
+        return Linear(self._on, weights, biases, self._products)
 
-    def head_norm(self, weights: Floats, eps: float) -> Callable[[Tensor], Tensor]:
-        return rowwise.Norm(self._on, weights, eps, in_place=True)
+    def glu(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> Linear:
+        return Linear(self._on, weights, biases, self._products, activation)
 
-    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        return rowwise.sigmoid_gate(self._on, x, gates)
+    def experts(
+        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
+    ) -> Callable[[Rows, Rows, Rows], Rows]:
+        return Experts(self._on, experts, routing, activation, first)
 
-    def columns(self, x: Tensor, chosen: Ids) -> Tensor:
+    def rms_norm(self, weight: Floats, eps: float) -> Callable[[Rows], Rows]:
+        return rowwise.Norm(self._on, weight, eps)
+
+    def head_norm(self, weights: Floats, eps: float) -> Callable[[Rows], Rows]:
+        return HeadNorm(self._on, weights, eps)
+
+    def sigmoid_gate(self, x: Rows, gates: Rows) -> Rows:
+        fused = x.gated(gates) if isinstance(x, Attention) else None
+        return rowwise.Scaled(self._on, tensor_of(self._on, x), gates=gates) if fused is None else fused
+
+    def columns(self, x: Rows, chosen: Ids) -> Rows:
         """A model has few choices, and each is sent once, since a captured pass can send nothing."""
         key = chosen.tobytes()
         if key not in self._columns:
-            self._columns[key] = self.send(chosen)
-        return x[:, self._columns[key]]
+            self._columns[key] = self.send(chosen.astype(np.int32))
+        return Columns(self._on, tensor_of(self._on, x), self._columns[key])
 
-    def rope(self, x: Tensor, positions: Tensor, table: Tensor, heads: int, head_dim: int) -> Tensor:
-        return rowwise.rope(self._on.rows(x), positions, table, heads, head_dim)
+    def rope(self, x: Rows, positions: Tensor, table: Tensor, heads: int, head_dim: int) -> Rows:
+        return rotated(self._on, x, positions, table, heads, head_dim)
 
     def kv_cache(self, shape: CacheShape, allocate: Allocate | None = None) -> KvCache:
-        return KvCache(self._on, shape, allocate)
+        return KvCache(self._on, shape, allocate, *self._attention_libraries(shape))
+
+    def _attention_libraries(self, shape: CacheShape) -> tuple[Libraries, str]:
+        """Return those that take this shape, and the name of the one that is the default, if any is."""
+        is_offered = not self._on.is_deterministic and FlashAttention.takes(self._on, shape)
+        return {FlashAttention.NAME: FlashAttention} if is_offered else {}, ""
 
     def state_pool(
         self, shape: RecurrentSpec, num_slots: int, dtype: Dtype, allocate: Allocate | None = None
     ) -> StatePool:
-        return StatePool(self._on, shape, num_slots, dtype, self._use_fla, allocate)
+        return StatePool(self._on, shape, num_slots, dtype, "recurrence" not in self._spec.replaced, allocate)
 
-    def take(self, x: Tensor, rows: Tensor) -> Tensor:
-        return rowwise.copy(x, x.new_empty(len(rows), x.shape[1]), rows, is_scatter=False)
+    def take(self, x: Rows, rows: Tensor) -> Tensor:
+        source = self.as_tensor(x)
+        return rowwise.copy(source, source.new_empty(len(rows), source.shape[1]), rows, is_scatter=False)
 
-    def put(self, target: Tensor, rows: Tensor, source: Tensor) -> None:
-        rowwise.copy(source, target, rows, is_scatter=True)
+    def put(self, target: Rows, rows: Tensor, source: Rows) -> None:
+        rowwise.copy(self.as_tensor(source), self.as_tensor(target), rows, is_scatter=True)
 
-    def join(self, left: Tensor, right: Tensor) -> Tensor:
-        return torch.cat([self._on.rows(left), self._on.rows(right)], 1)
+    def join(self, left: Rows, right: Rows) -> Tensor:
+        return torch.cat([tensor_of(self._on, left), tensor_of(self._on, right)], 1)
 
     def ids(self, tokens: Tensor) -> Tensor:
         return tokens[:, None]
@@ -93,14 +143,14 @@ class TritonKernels(TritonProjections, Stager):
     def prepare(self, batch: ForwardBatch, ahead: int = 0) -> None:
         batches.prepare(batch, ahead)
 
-    def flag_non_finite(self, x: Tensor, batch: ForwardBatch) -> None:
-        batches.flag_non_finite(x, batch)
+    def flag_non_finite(self, x: Rows, batch: ForwardBatch) -> None:
+        batches.flag_non_finite(self.as_tensor(x), batch)
 
-    def sample(self, logits: Tensor, batch: ForwardBatch, first: int = 0) -> None:
-        sampling.sample(self._on, logits, batch, first)
+    def sample(self, logits: Rows, batch: ForwardBatch, first: int = 0) -> None:
+        sampling.sample(self._on, self.as_tensor(logits), batch, first)
 
-    def score(self, logits: Tensor, tokens: Tensor, counts: Tensor, scores: Scores) -> None:
-        sampling.score(logits, tokens, counts, scores)
+    def score(self, logits: Rows, tokens: Tensor, counts: Tensor, scores: Scores) -> None:
+        sampling.score(self.as_tensor(logits), tokens, counts, scores)
 
     def accept(self, batch: ForwardBatch) -> None:
         batches.accept(batch)
@@ -118,19 +168,23 @@ class TritonKernels(TritonProjections, Stager):
         """The values stay in fp32, which the recurrence's weights need. Operations narrow their inputs."""
         return self._on.constant(values).float()
 
-    def download(self, x: Tensor) -> Floats:
-        return self.fetch(x.float()).wait()[0].copy()
+    def download(self, x: Rows) -> Floats:
+        return self.fetch(self.as_tensor(x).float()).wait()[0].copy()
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
-        """Any other error of the device passes, since it may be sticky and must end the worker."""
+        """Any other error of the device passes, since it may be sticky and must end the worker.
+
+        So does NCCL's own lack of memory, which ends its communicator.
+        """
         try:
             with np.errstate(all="ignore"):  # the interpreter computes masked lanes in numpy
                 yield
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or any(
-                word in str(error) for word in _OUT_OF_MEMORY
-            ):
+            is_shortage = (
+                any(word in str(error) for word in _OUT_OF_MEMORY) and "nccl" not in str(error).lower()
+            )
+            if is_shortage or isinstance(error, torch.OutOfMemoryError):
                 self._settle()
                 raise MemoryError(str(error)) from error
             raise

@@ -1,26 +1,36 @@
 """Routed experts. Every launch's grid follows from the number of rows, so the host never learns a choice."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ninelives.kernels.projections import Expert, Routing
+from ninelives.kernels.triton.activations import Rows, tensor_of
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
-from ninelives.kernels.triton.packing import Packing, pack, packing_of
-from ninelives.kernels.triton.projections import ExpertSchedule, Linear, Matrix, block_m_for, stackable
-from ninelives.kernels.triton.reduction import reduce_parts
+from ninelives.kernels.triton.language import cdiv, next_power_of_2
+from ninelives.kernels.triton.libraries import GROUPED_MM, run_grouped_mm, takes_grouped_mm
+from ninelives.kernels.triton.matrix import ExpertSchedule, multiply
+from ninelives.kernels.triton.packing import PackedWeight, Packing, pack, packing_of
+from ninelives.kernels.triton.projections import stackable
 from ninelives.kernels.triton.routing import choose_experts, schedule_pairs, sum_choices
+from ninelives.kernels.triton.rowwise import Scaled
+from ninelives.kernels.triton.tilings import Tiling, block_m_for, tilings_of
 from ninelives.specs.model import Activation
-from ninelives.weights.quantised import Weight
-from ninelives.weights.stored import Stored
+from ninelives.specs.tuning import EXPERTS, TUNED_ROWS, Candidate, tuned_rows
 
-_UNSORTED_ROWS = 2  # so few tokens seldom share an expert, and save the launch that would find out
 _BLOCK = 1024
+
+_Tilings = Mapping[Packing, Tiling]  # all of one height
+
+
+def describe(device: Device, experts: Sequence[Expert], routing: Routing) -> str:
+    """Name the shape of these experts."""
+    first = experts[0].gate
+    sizes = f"{routing.top_k} of {len(experts)}, each {first.shape[0]} x {first.shape[1]}"
+    return sizes + packing_of(first, device).describe()
 
 
 class _ExpertStack:
@@ -31,30 +41,49 @@ class _ExpertStack:
     ) -> None:
         indices = np.full(count, -1, np.int32)
         indices[list(members)] = np.arange(len(members))
-        places, weights = device.constant(indices), [list(expert) for expert in members.values()]
-        *self._gate_up, self._down = (
-            Matrix(device, pack(device, packings[run.start], [own[run] for own in weights]), places)
+        weights = [list(expert) for expert in members.values()]
+        self.matrices = [
+            pack(device, packings[run.start], [own[run] for own in weights])
             for run in (*stackable(packings[:2]), slice(2, 3))
-        )
+        ]
         self._device = device
-        self._intermediate_size = sum(matrix.out_features for matrix in self._gate_up) // 2
+        self._places = device.constant(indices)
 
-    def run(self, x: Tensor, routed: ExpertSchedule, results: Tensor, activation: Activation) -> None:
-        hidden = self._device.empty(len(results), self._intermediate_size)
-        if len(self._gate_up) == 1:
-            self._gate_up[0].multiply_pairs(x, hidden, routed, activation=activation)
+    def run(
+        self, x: Rows, routed: ExpertSchedule, tilings: _Tilings, results: Tensor, activation: Activation
+    ) -> None:
+        device, (*gate_up, down) = self._device, self.matrices
+
+        def project(
+            packed: PackedWeight, x: Rows, out: Tensor, activation: Activation | None = None
+        ) -> Tensor:
+            tiling = tilings[packed.packing]
+            multiply(
+                device, packed, tiling, x, out, activation=activation, routed=routed, places=self._places
+            )
+            return out
+
+        if len(gate_up) == 1:
+            hidden: Rows = project(gate_up[0], x, device.empty(len(results), down.in_features), activation)
         else:
-            both = self._device.empty(len(results), 2 * self._intermediate_size)
-            for matrix, half in zip(self._gate_up, both.chunk(2, 1), strict=True):
-                matrix.multiply_pairs(x, half, routed)
-            reduce_parts(both[:, None], hidden, activation=activation)
-        self._down.multiply_pairs(hidden, results, routed)
+            both = device.empty(len(results), 2 * down.in_features)
+            for packed, half in zip(gate_up, both.chunk(2, 1), strict=True):
+                project(packed, x, half)
+            hidden = Scaled(device, both, activation=activation)
+        project(down, hidden, results)
 
 
 class Experts:
     def __init__(
-        self, device: Device, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int
+        self,
+        device: Device,
+        experts: Sequence[Expert],
+        routing: Routing,
+        activation: Activation,
+        first: int,
+        rivals: Sequence[str] = (),
     ) -> None:
+        """`rivals` name the kernels that would hold these experts in a layout of their own."""
         stacks: dict[tuple[Packing, ...], dict[int, Expert]] = defaultdict(dict)
         for index, expert in enumerate(experts):
             stacks[tuple(packing_of(weight, device) for weight in expert)][index] = expert
@@ -66,19 +95,45 @@ class Experts:
         self._device = device
         self._routing = routing
         self._activation = activation
+        self._shape = describe(device, experts, routing)
+        self._rivals = rivals
+        self._tilings = {rows: self._list_tilings(rows) for rows in TUNED_ROWS}
 
-    def __call__(self, x: Tensor, logits: Tensor, add: Tensor) -> Tensor:
+    def candidates(self) -> list[Candidate]:
+        matrices = [one for stack in self._stacks for one in stack.matrices]
+        is_grouped = len(matrices) == 2 and takes_grouped_mm(matrices, self._device)
+        libraries = [GROUPED_MM] * (is_grouped and not self._device.is_deterministic)
+        return [
+            Candidate(EXPERTS, self._shape, rows, name, name if name in self._rivals else "")
+            for rows, tilings in self._tilings.items()
+            for name in (*tilings, *libraries, *self._rivals)
+        ]
+
+    def __call__(self, x: Rows, logits: Rows, add: Rows) -> Tensor:
         device, (rows, hidden_size), pairs = self._device, x.shape, len(x) * self._routing.top_k
+        name, offered = (
+            device.choices.kernel(EXPERTS, self._shape, tuned_rows(rows)),
+            self._tilings[tuned_rows(rows)],
+        )
+        tilings = offered.get(name) or next(iter(offered.values()))
         topk_ids, weights = device.empty(pairs, dtype=torch.int32), device.empty(pairs, dtype=torch.float32)
-        routed = self._route(device.rows(logits), topk_ids, weights)
-        results, out = device.empty(pairs, hidden_size), device.empty(rows, hidden_size)
-        for stack in self._stacks:
-            stack.run(device.rows(x), routed, results, self._activation)
+        block_m = next(iter(tilings.values())).block_m
+        routed = self._route(
+            tensor_of(device, logits), topk_ids, weights, block_m, is_scheduled=name != GROUPED_MM
+        )
+        if name == GROUPED_MM:
+            gate_up, down = (one.codes for one in self._stacks[0].matrices)
+            results = run_grouped_mm(device, gate_up, down, tensor_of(device, x), topk_ids, self._activation)
+        else:
+            results = device.empty(pairs, hidden_size)
+            for stack in self._stacks:
+                stack.run(x, routed, tilings, results, self._activation)
+        out = device.empty(rows, hidden_size)
         sum_choices[rows, cdiv(hidden_size, _BLOCK)](
             results=results,
             topk_ids=topk_ids,
             topk_weights=weights,
-            add=device.rows(add),
+            add=tensor_of(device, add),
             out=out,
             hidden_size=hidden_size,
             TOP_K=self._routing.top_k,
@@ -86,11 +141,27 @@ class Experts:
         )
         return out
 
-    def _route(self, logits: Tensor, topk_ids: Tensor, weights: Tensor) -> ExpertSchedule:
+    def _list_tilings(self, rows: int) -> dict[str, _Tilings]:
+        """Routing is uneven, so a tile holds twice an expert's mean share by default, or else once."""
+        routing = self._routing
+        device, share = self._device, cdiv(rows * routing.top_k, routing.num_experts or self._num_local)
+        packings = list(dict.fromkeys(one.packing for stack in self._stacks for one in stack.matrices))
+        found: dict[str, _Tilings] = {}
+        for height, most in ((block_m_for(device, 2 * share), None), (block_m_for(device, share), 1)):
+            lists = [
+                [one for one in tilings_of(device, packing, height) if one.block_m == height]
+                for packing in packings
+            ]
+            for tilings in list(zip(*lists, strict=False))[:most]:
+                found.setdefault(tilings[0].name, dict(zip(packings, tilings, strict=True)))
+        return found
+
+    def _route(
+        self, logits: Tensor, topk_ids: Tensor, weights: Tensor, block_m: int, *, is_scheduled: bool
+    ) -> ExpertSchedule:
+        """A lone token's pairs are a tile each, which saves the launch that sorts them."""
         (rows, count), pairs = logits.shape, len(topk_ids)
-        is_sorted = rows > _UNSORTED_ROWS
-        # Routing is uneven, so a tile holds twice an expert's mean share.
-        block_m = block_m_for(self._device, cdiv(2 * pairs, count)) if is_sorted else LEAST_TILE
+        is_sorted = rows > 1
         tiles = min(pairs, pairs // block_m + self._num_local) if is_sorted else pairs
         schedule = self._device.empty(1 + tiles * (block_m + 1), dtype=torch.int32)
         choose_experts[rows,](
@@ -109,25 +180,8 @@ class Experts:
             BLOCK_TOP_K=next_power_of_2(self._routing.top_k),
             num_warps=1,
         )
-        if is_sorted:
+        if is_sorted and is_scheduled:
             schedule_pairs[self._num_local,](
                 topk_ids=topk_ids, schedule=schedule, count=pairs, BLOCK_M=block_m, BLOCK=_BLOCK
             )
-        return ExpertSchedule(schedule, tiles, block_m)
-
-
-class TritonProjections:
-    _on: Device
-
-    def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
-        return Linear(self._on, weights, biases)
-
-    def glu(
-        self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation
-    ) -> Callable[[Tensor], Tensor]:
-        return partial(Linear(self._on, weights, biases).gated, activation=activation)
-
-    def experts(
-        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
-    ) -> Experts:
-        return Experts(self._on, experts, routing, activation, first)
+        return ExpertSchedule(schedule, tiles)

@@ -1,143 +1,99 @@
-"""The page pool, and the tables and launches of one step's attention."""
+"""The page pool, and the choice of the kernel that attends over it."""
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ninelives.kernels.batch import ForwardBatch, Ints, split_rows, tile_counts
+from ninelives.kernels.batch import ForwardBatch, Ints
 from ninelives.kernels.checksums import Labels
 from ninelives.kernels.interface import Allocate, CacheShape
-from ninelives.kernels.triton.attention import attend_tiles, gather_pages, merge_splits, write_cells
+from ninelives.kernels.triton import heads
+from ninelives.kernels.triton.activations import Rows
+from ninelives.kernels.triton.attention import gather_pages
+from ninelives.kernels.triton.attention_plans import Attention, Planner
 from ninelives.kernels.triton.checksums import read_cell_labels, write_cell_checksums
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
+from ninelives.kernels.triton.language import next_power_of_2
+from ninelives.specs.tuning import DECODE_ATTENTION, PREFILL_ATTENTION, Candidate, tuned_rows
 
-_SHORT_TOKENS = 16  # a row of no more has too few tiles to fill the chip, so its keys are split
-_LEAST_SPLITS, _MOST_SPLITS = 4, 64  # even in a full batch, one long context must not run alone
-_PROGRAMS_PER_PROCESSOR = 4
-_WRITTEN_BLOCK, _MERGED_BLOCK = 1024, 128
+_WRITTEN_BLOCK = 1024
 _HASHED_HALVES = 8192  # at a time, by one program
+_DECODE_ROWS, _PREFILL_ROWS = (1, 16, 64, 256), 4096  # at which attention is timed
+
+Attend = Callable[[Tensor, Tensor, float], Tensor]
+"""Takes queries [tokens, heads, head width], a layer of the pool and the scale of the scores."""
 
 
-class _Tiling(NamedTuple):
-    tokens: int
-    height: int
-    keys: int
-    warps: int
-    stages: int
+class LibraryAttention(Protocol):
+    def plan(self, batch: ForwardBatch) -> Attend:
+        """It may rely on the rows starting as the host has planned."""
 
 
-class _Launch(NamedTuple):
-    tiling: _Tiling
-    tiles: Tensor
-    is_split: bool
+Libraries = Mapping[str, Callable[[Device, "KvCache"], LibraryAttention]]
 
 
 class KvCache:
-    """`pool[layer]` is [pages, 2, page size, KV heads, head width], which FlashInfer calls NHD."""
+    """`pool[layer]` is [pages, 2, page size, KV heads, head width], which FlashInfer calls NHD.
 
-    def __init__(self, device: Device, shape: CacheShape, allocate: Allocate | None) -> None:
+    Libraries plan on the host, from the rows' lengths. So Triton takes the steps in which drafts may have
+    moved a row, and those that skip a key.
+    """
+
+    def __init__(
+        self, device: Device, shape: CacheShape, allocate: Allocate | None, libraries: Libraries, default: str
+    ) -> None:
+        """`default` names the library that serves where no kernel has been chosen, if one does."""
         self.shape = shape
         sizes = (shape.num_layers, shape.num_pages, 2, shape.page_size, shape.num_kv_heads, shape.head_dim)
         self.pool = device.pool(allocate, *sizes, dtype=getattr(torch, shape.dtype))
         self._checksums = device.pool(allocate, shape.num_pages, shape.page_size, dtype=torch.int32)
         self._device = device
-        self._group = shape.num_heads // shape.num_kv_heads
-        self._tile_dim = next_power_of_2(shape.head_dim, LEAST_TILE)
+        self._planner = Planner(device, shape)
+        self._name = f"{shape.num_heads} heads of {shape.head_dim} on {shape.num_kv_heads}"
+        self._libraries, self._default = libraries, default
+        self._opened: dict[str, LibraryAttention] = {}  # each may take a workspace
+
+    def candidates(self, has_drafts: bool) -> Iterator[Candidate]:
+        if self._default:
+            return
+        for name in (*(one.name for one in self._planner.long), *self._libraries):
+            yield Candidate(PREFILL_ATTENTION, self._name, _PREFILL_ROWS, name)
+        for rows in _DECODE_ROWS:
+            for name in (
+                *(one.name for one in self._planner.short),
+                *(() if has_drafts else self._libraries),
+            ):
+                yield Candidate(DECODE_ATTENTION, self._name, rows, name)
 
     def plan(self, batch: ForwardBatch) -> None:
-        """A decode step's tiles follow from its shape, and so are sent once."""
-        if self in batch.plans:
-            return
-        counts = tile_counts(batch)
-        is_short = counts <= (batch.shape.longest if batch.shape.is_decode else _SHORT_TOKENS)
-        short, long = self._short_tiling(int(counts.max(initial=1, where=is_short))), self._long_tiling()
-        tables = (
-            (long, split_rows(counts * ~is_short, long.tokens)[::-1]),  # those with most keys start first
-            (short, split_rows(counts * is_short, short.tokens)),
+        name, host = self._chosen(batch), batch.host
+        may_have_moved = batch.max_drafts and (
+            batch.shape.is_decode or (host.reaches > host.planned_starts + host.planned_counts).any()
         )
-        send = self._device.stager.send
-        batch.plans[self] = [
-            _Launch(tiling, send(tiles), tiling is short) for tiling, tiles in tables if len(tiles)
-        ]
+        if name not in self._libraries or may_have_moved:
+            self._plan_tiles(batch)
+            return
+        if name not in self._opened:
+            self._opened[name] = self._libraries[name](self._device, self)
+        batch.plans[self] = self._opened[name].plan(batch)
 
     def attend(
-        self, batch: ForwardBatch, layer: int, qkv: Tensor, scale: float, *, skip_first: bool = False
-    ) -> Tensor:
-        device, heads, dim = self._device, self.shape.num_heads, self.shape.head_dim
-        qkv = device.rows(qkv)
-        out = (device.zeros if batch.shape.is_padded and len(qkv) > 1 else device.empty)(
-            len(qkv), heads * dim
-        )
-        self.store(batch, layer, qkv)
-        for tiling, tiles, is_split in batch.plans[self]:
-            splits, rows = self._splits(len(tiles)) if is_split else 1, len(tiles) * tiling.tokens
-            totals, weights = out, None
-            if is_split:
-                totals, weights = (
-                    device.empty(rows, heads, splits, last, dtype=torch.float32) for last in (dim, 2)
-                )
-            shared = {
-                "tiles": tiles,
-                "query_starts": batch.inputs.query_starts,
-                "starts": batch.outputs.starts,
-                "counts": batch.counts,
-                "weights": weights,
-                "tile_tokens": tiling.tokens,
-                "DIM": dim,
-                "KEYS": tiling.keys,
-            }
-            attend_tiles[len(tiles), self.shape.num_kv_heads, splits](
-                qkv=qkv,
-                pool=self.pool[layer],
-                seats=batch.inputs.seats,
-                page_table=batch.leases.page_table,
-                table_width=batch.leases.page_table.shape[1],
-                out=totals,
-                first_key=int(skip_first),
-                scale=math.log2(math.e) * scale,
-                KV_HEADS=self.shape.num_kv_heads,
-                GROUP=self._group,
-                PAGE=self.shape.page_size,
-                HEIGHT=tiling.height,
-                TILE_DIM=self._tile_dim,
-                num_warps=tiling.warps,
-                num_stages=tiling.stages,
-                **shared,
-            )
-            if is_split:
-                block = min(self._tile_dim, _MERGED_BLOCK)
-                merge_splits[rows, heads, cdiv(dim, block)](
-                    totals=totals,
-                    out=out,
-                    splits=splits,
-                    HEADS=heads,
-                    TILE_SPLITS=_MOST_SPLITS,
-                    TILE_DIM=block,
-                    **shared,
-                )
-        return out
+        self, batch: ForwardBatch, layer: int, qkv: Rows, scale: float, *, skip_first: bool = False
+    ) -> Rows:
+        pool = self.pool[layer]
+        queries = heads.store(self._device, qkv, pool, batch)
+        if self in batch.plans and not skip_first:
+            attend: Attend = batch.plans[self]
+            return attend(queries.view(len(queries), -1, self.shape.head_dim), pool, scale).flatten(1)
+        self._plan_tiles(batch)  # only a step that is not captured may still lack them
+        launches = batch.plans[self._planner]
+        return Attention(self._device, batch, launches, queries, pool, scale, first_key=int(skip_first))
 
-    def store(self, batch: ForwardBatch, layer: int, qkv: Tensor) -> None:
-        width = self.shape.num_kv_heads * self.shape.head_dim
-        block = min(next_power_of_2(width), _WRITTEN_BLOCK)
-        write_cells[len(qkv), cdiv(width, block)](
-            qkv=self._device.rows(qkv),
-            pool=self.pool[layer],
-            page_table=batch.leases.page_table,
-            seats=batch.inputs.seats,
-            token_rows=batch.inputs.token_rows,
-            positions=batch.positions,
-            table_width=batch.leases.page_table.shape[1],
-            QUERIES=self._group * width,
-            WIDTH=width,
-            PAGE=self.shape.page_size,
-            BLOCK=block,
-        )
+    def store(self, batch: ForwardBatch, layer: int, qkv: Rows) -> None:
+        heads.store(self._device, qkv, self.pool[layer], batch)
 
     def list_pages(self, batch: ForwardBatch, bounds: Ints) -> Tensor:
         """Lay the rows' first pages end to end, each row's between its bounds, as FlashInfer takes them."""
@@ -192,28 +148,13 @@ class KvCache:
             "num_warps": 8,
         }
 
-    def _splits(self, tiles: int) -> int:
-        wanted = cdiv(_PROGRAMS_PER_PROCESSOR * self._device.chip.processors, tiles * self.shape.num_kv_heads)
-        return min(max(wanted, _LEAST_SPLITS), _MOST_SPLITS)
+    def _chosen(self, batch: ForwardBatch) -> str:
+        operation, rows = PREFILL_ATTENTION, _PREFILL_ROWS
+        if batch.shape.is_decode:
+            operation, rows = DECODE_ATTENTION, min(tuned_rows(batch.shape.rows), _DECODE_ROWS[-1])
+        return self._device.choices.kernel(operation, self._name, rows) or self._default
 
-    def _short_tiling(self, longest: int) -> _Tiling:
-        height = max(
-            min(next_power_of_2(longest * self._group, LEAST_TILE), 2 * LEAST_TILE),
-            next_power_of_2(self._group),
-        )
-        return _Tiling(min(height // self._group, longest), height, self._keys_in_block(), 4, self._stages())
-
-    def _long_tiling(self) -> _Tiling:
-        """A tile's fp32 sums must fit the registers."""
-        is_narrow = self._device.dtype.itemsize == 2
-        height = max(
-            (128 if self._tile_dim <= 128 else 64) if is_narrow else 32, next_power_of_2(self._group)
-        )
-        return _Tiling(height // self._group, height, self._keys_in_block(), 8, self._stages())
-
-    def _keys_in_block(self) -> int:
-        """As many as make 16 KiB."""
-        return min(max((16 << 10) // (self._tile_dim * self._device.dtype.itemsize), LEAST_TILE), 64)
-
-    def _stages(self) -> int:
-        return 3 if self._device.chip.shared_bytes > 128 << 10 else 2
+    def _plan_tiles(self, batch: ForwardBatch) -> None:
+        """A decode step's tiles follow from its shape, and so are sent once."""
+        if self._planner not in batch.plans:
+            batch.plans[self._planner] = self._planner.plan(batch, self._chosen(batch))

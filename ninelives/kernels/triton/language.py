@@ -45,6 +45,19 @@ def cdiv(size: int, block: int) -> int:
 
 
 @inline
+def arrives_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """Whether the other programs that share a counter are all past this point. The last one resets it.
+
+    That one sees what they have stored, if it loads with `.cg` and so past its own cache. Nobody waits.
+    """
+    tl.debug_barrier()
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == programs - 1
+    tl.store(counter, 0, is_last)
+    tl.debug_barrier()
+    return is_last
+
+
+@inline
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1 / (1 + tl.exp(-x))
 

@@ -1,15 +1,17 @@
-"""One matmul kernel for weights that cuBLAS cannot take: quantised, narrower than the inputs, or experts'.
+"""One matmul kernel for every packing of weights, dense or experts', with bias, activation and residual.
 
 It computes W xᵀ, so that the weights, which are widened in registers, are the operand that may stay there.
 Codes are exact in every activation dtype, and a group's scale multiplies the fp32 sum of its products.
 
 Codes are packed in planes: of every 16 words, plane p holds the p-th 16 of the inputs that they cover. Each
 plane then has a product of its own, and no code has to move between threads.
+
+With FP8 arithmetic nothing is widened: both sides are FP8, and a block of inputs is one group of scales.
 """
 
 import triton.language as tl
 
-from ninelives.kernels.triton.language import LEAST_TILE, activate, inline, kernel
+from ninelives.kernels.triton.language import LEAST_TILE, activate, arrives_last, inline, kernel
 
 _STRIDE = tl.constexpr(LEAST_TILE)
 
@@ -91,15 +93,50 @@ def _product(
             if g_idx is not None:
                 weights = (weights.to(tl.float32) * tl.load(scales + places).to(tl.float32)).to(DTYPE)
             part = tl.dot(weights, tl.trans(x), part, input_precision="ieee")
-        total = total + part * tl.load(scales + places).to(tl.float32) if IS_SCALED_AFTER else part
+        total = tl.fma(part, tl.load(scales + places).to(tl.float32), total) if IS_SCALED_AFTER else part
     return total
 
 
-@kernel("num_rows", "splits", "pairs_per_row", "group_size", "rows_per_scale", "num_scale_rows", "num_groups")
+@inline
+def _fp8_product(
+    x_rows: tl.tensor,
+    x_scales: tl.tensor,
+    row_mask: tl.tensor,
+    rows: tl.tensor,
+    row_scales: tl.tensor,
+    scale_stride: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """Each group is summed from nothing and then added in fp32, as FP8 tensor cores keep fewer bits."""
+    total = tl.full([rows.shape[0], x_rows.shape[0]], 0, tl.float32)
+    for block in range(first, last):
+        inputs = block * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        part = tl.dot(tl.load(rows[:, None] + inputs), tl.trans(tl.load(x_rows[:, None] + inputs)))
+        own = tl.load(x_scales + block * scale_stride, row_mask, 0.0)
+        total = tl.fma(part, tl.load(row_scales + block)[:, None] * own[None, :], total)
+    return total
+
+
+@kernel(
+    "num_rows",
+    "splits",
+    "pairs_per_row",
+    "scale_stride",
+    "group_size",
+    "rows_per_scale",
+    "num_scale_rows",
+    "num_groups",
+)
 def multiply_tiles(
     x: tl.tensor,
+    x_scales: tl.tensor,
     out: tl.tensor,
     add: tl.tensor,
+    bias: tl.tensor,
+    parts: tl.tensor,
+    counters: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -110,6 +147,7 @@ def multiply_tiles(
     num_rows: tl.tensor,
     splits: tl.tensor,
     pairs_per_row: tl.tensor,
+    scale_stride: tl.tensor,
     out_features: tl.tensor,
     in_features: tl.tensor,
     row_words: tl.tensor,
@@ -128,7 +166,7 @@ def multiply_tiles(
 
     Without a `schedule` there are `num_rows` rows and one matrix. With one (see `routing`), a tile's rows are
     pairs of one expert, whose matrix is `places[expert]`, and pair p reads the row p // pairs_per_row.
-    With an ACTIVATION, the matrix is [gate | up].
+    With an ACTIVATION, the matrix is [gate | up]. With `parts`, the last split to finish sums them in order.
     """
     IS_GATED: tl.constexpr = ACTIVATION is not None
     tile, lanes = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, BLOCK_M)
@@ -154,33 +192,58 @@ def multiply_tiles(
         first, last = steps * split // splits, steps * (split + 1) // splits
         rows = codes + (matrix * out_features + outputs) * row_words
         scale_rows = (matrix * num_scale_rows + outputs // rows_per_scale) * num_groups
-        total = _product(
-            x_rows=x + sources * in_features,
-            row_mask=row_mask,
-            rows=rows,
-            scales=scales,
-            zeros=zeros,
-            g_idx=g_idx,
-            perm=perm,
-            scale_rows=scale_rows,
-            matrix=matrix,
-            first=first,
-            last=last,
-            in_features=in_features,
-            row_words=row_words,
-            group_size=group_size,
-            BITS=BITS,
-            BLOCK_M=BLOCK_M,
-            BLOCK_N=BLOCK_N,
-            BLOCK_K=BLOCK_K,
-        )
-        total = tl.trans(total)
-        if IS_GATED:
-            gate, up = tl.split(tl.reshape(total, [BLOCK_M, RESULTS, 2]))
-            total = activate(gate, ACTIVATION) * up
-        columns = (block * RESULTS + tl.arange(0, RESULTS))[None, :]
-        cells = (targets * splits + split)[:, None] * stride + columns
-        mask = row_mask[:, None] & (columns < results)
-        if add is not None:
-            total += tl.load(add + cells, mask, 0.0).to(tl.float32)
-        tl.store(out + cells, total, mask)
+        if x_scales is not None:
+            total = _fp8_product(
+                x_rows=x + tl.where(row_mask, sources, 0) * in_features,
+                x_scales=x_scales + sources,
+                row_mask=row_mask,
+                rows=rows,
+                row_scales=scales + scale_rows,
+                scale_stride=scale_stride,
+                first=first,
+                last=last,
+                BLOCK_K=BLOCK_K,
+            )
+        else:
+            total = _product(
+                x_rows=x + sources * in_features,
+                row_mask=row_mask,
+                rows=rows,
+                scales=scales,
+                zeros=zeros,
+                g_idx=g_idx,
+                perm=perm,
+                scale_rows=scale_rows,
+                matrix=matrix,
+                first=first,
+                last=last,
+                in_features=in_features,
+                row_words=row_words,
+                group_size=group_size,
+                BITS=BITS,
+                BLOCK_M=BLOCK_M,
+                BLOCK_N=BLOCK_N,
+                BLOCK_K=BLOCK_K,
+            )
+        is_done = matrix >= 0
+        if parts is not None:
+            team = tile * (tl.num_programs(1) // splits) + block
+            SIZE: tl.constexpr = BLOCK_N * BLOCK_M
+            own_parts = parts + team * splits * SIZE + each[:, None] * BLOCK_M + lanes[None, :]
+            tl.store(own_parts + split * SIZE, total, row_mask[None, :])
+            is_done = arrives_last(counters + team, splits)
+            total = tl.full([BLOCK_N, BLOCK_M], 0, tl.float32)
+            for part in range(tl.where(is_done, splits, 0)):
+                total += tl.load(own_parts + part * SIZE, row_mask[None, :], 0.0, cache_modifier=".cg")
+        if is_done:
+            if bias is not None:
+                total += tl.load(bias + outputs).to(tl.float32)[:, None]
+            y = tl.trans(total)
+            if IS_GATED:
+                gate, up = tl.split(tl.reshape(y, [BLOCK_M, RESULTS, 2]))
+                y = activate(gate, ACTIVATION) * up
+            columns = (block * RESULTS + tl.arange(0, RESULTS))[None, :]
+            cells, mask = targets[:, None] * stride + columns, row_mask[:, None] & (columns < results)
+            if add is not None:
+                y += tl.load(add + cells, mask, 0.0).to(tl.float32)
+            tl.store(out + cells, y, mask)

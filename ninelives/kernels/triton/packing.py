@@ -37,6 +37,22 @@ class Packing:
     def planes(self) -> int:
         return 8 * self.words.itemsize // self.bits
 
+    @property
+    def input_group(self) -> int:
+        """The inputs that share a scale if they are to be FP8, and else 0."""
+        return self.group_size if self.words == torch.float8_e4m3fn else 0
+
+    def describe(self) -> str:
+        """Tell apart the packings of one size that may need other kernels."""
+        notes = {
+            str(self.words).removeprefix("torch."): self.scales is None and self.bits == 16,
+            f"groups of {self.group_size or 'any size'}": self.scales is not None,
+            "FP8 inputs": self.input_group,
+            "zero points": self.has_zeros,
+            "act-order": self.is_reordered,
+        }
+        return "".join(f", {note}" for note, applies in notes.items() if applies)
+
 
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
@@ -59,6 +75,8 @@ def packing_of(weight: Weight, device: Device) -> Packing:
         return Packing(held, 8 * held.itemsize)
     in_features = weight.shape[1]
     size = weight.group_size
+    if device.has_fp8_arithmetic and weight.input_group:
+        return Packing(torch.float8_e4m3fn, 8, torch.float32, weight.block_rows, size, weight.num_groups)
     group_size = (
         next_power_of_2(in_features, 4 * LEAST_TILE)
         if size >= in_features
@@ -89,7 +107,7 @@ def pack(device: Device, packing: Packing, matrices: Sequence[Sequence[Weight]])
     """Each matrix is its parts, one under the other. A reordered matrix has only one."""
     sizes, in_features = [part.shape[0] for part in matrices[0]], matrices[0][0].shape[1]
     row_words = (
-        in_features if packing.scales is None else LEAST_TILE * cdiv(in_features, LEAST_TILE * packing.planes)
+        in_features if packing.planes == 1 else LEAST_TILE * cdiv(in_features, LEAST_TILE * packing.planes)
     )
     codes = device.empty(len(matrices), sum(sizes), row_words, dtype=packing.words)
     quantised = [[part for part in parts if not isinstance(part, Stored)] for parts in matrices]
@@ -132,6 +150,9 @@ def _groups(weight: Quantised, packing: Packing) -> NDArray[np.int32]:
 def _copy_codes(target: Tensor, weight: Weight, packing: Packing, perm: Tensor | None) -> None:
     if isinstance(weight, Stored):
         target.copy_(mapped(weight))
+        return
+    if packing.input_group:
+        target.copy_(mapped(weight.codes))
         return
     stored = mapped(weight.codes).to(target.device)
     if weight.code_type == "fp8":

@@ -2,6 +2,9 @@
 
 Which kernels run, and on what grid, depends only on the number of picks. A program reads its pick's settings,
 and skips what they turn off. Nothing is sorted: top_k and top_p each come to a cut, which is searched for.
+
+`draw` defines penalties and noise in fp64, which most chips do slowly. So only the tokens that have been seen
+are penalised in it. Noise is first drawn in fp32, and then exactly for the blocks that are near the best.
 """
 
 import triton.language as tl
@@ -23,6 +26,8 @@ _NO_ID = tl.constexpr(2**31 - 1)
 _NO_RANKING = tl.constexpr(-(2**63) + 1)
 _LOWEST_KEY = tl.constexpr(-0x7F7FFFFF)  # that of the least finite float
 _PIVOTS = tl.constexpr(16)  # tried in one pass over the logits, so a search takes at most eight
+_MARGIN = tl.constexpr(2e-3)  # ten times what fp32 can be off by, in a score that might win
+_PENALISED = tl.constexpr(128)  # tokens at a time
 
 
 @inline
@@ -35,6 +40,26 @@ def _key(values: tl.tensor) -> tl.tensor:
     """Number the floats in rising order, with zero at 0."""
     bits = values.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(bits & _NO_ID), bits)
+
+
+@inline
+def _times_seen(
+    ids: tl.tensor, entries: tl.tensor, log: tl.tensor, length: tl.tensor, position: tl.tensor
+) -> tl.tensor:
+    """Add the drafts before a pick to its token counts."""
+    seen = entries & (_IS_STOP - 1)
+    for place in range(length, position):
+        seen += (ids == tl.load(log + place)).to(tl.int32)
+    return seen
+
+
+@inline
+def _penalised(values: tl.tensor, seen: tl.tensor, floats: tl.tensor) -> tl.tensor:
+    wide, count, penalty = values.to(tl.float64), seen & _COUNT_MASK, tl.load(floats + _REPETITION)
+    wide = tl.where(wide > 0, wide / penalty, wide * penalty)
+    return _held(
+        wide - (count * tl.load(floats + _FREQUENCY) + tl.minimum(count, 1) * tl.load(floats + _PRESENCE))
+    )
 
 
 @kernel("first", "log_width")
@@ -69,9 +94,8 @@ def process_logits(
         words = tl.load(
             masks + mask * ((vocab + 31) // 32) + ids // 32, ids < tl.where(mask >= 0, vocab, 0), -1
         )
-        shifts = tl.load(
-            bias + seat * vocab + ids, ids < tl.where(tl.load(ints + _IS_BIASED) != 0, vocab, 0), 0.0
-        )
+        biased = tl.where(tl.load(ints + _IS_BIASED) != 0, vocab, 0)
+        shifts = tl.load(bias + seat * vocab + ids, ids < biased, 0.0)
         is_early, is_penalised = position < tl.load(ints + _MIN_LENGTH), tl.load(ints + _IS_PENALISED) != 0
         entries = tl.load(
             token_counts + seat * vocab + ids, ids < tl.where(is_early | is_penalised, vocab, 0), 0
@@ -80,20 +104,25 @@ def process_logits(
         is_kept &= entries & tl.where(is_early, _IS_STOP, 0) == 0
         values = _held(_held(values) + shifts)
         if is_penalised:
-            seen = entries & (_IS_STOP - 1)
-            for place in range(tl.load(lengths + seat), position):  # the drafts before this pick
-                seen += (ids == tl.load(logs + seat * log_width + place)).to(tl.int32)
-            if tl.max(seen, 0) > 0:  # fp64 is slow on most chips
-                wide, count, penalty = (
-                    values.to(tl.float64),
-                    seen & _COUNT_MASK,
-                    tl.load(floats + _REPETITION),
+            log, length = logs + seat * log_width, tl.load(lengths + seat)
+            is_seen = (ids < vocab) & (_times_seen(ids, entries, log, length, position) > 0)
+            # The block's place in `work` first lists the tokens that were seen, and then their new logits.
+            listed, ranks = work + row * vocab + tl.program_id(1) * BLOCK, tl.cumsum(is_seen.to(tl.int32), 0)
+            tl.store(listed + ranks - 1, ids.to(tl.float32), is_seen)
+            tl.debug_barrier()
+            total = tl.max(ranks, 0)
+            for start in range(0, total, _PENALISED):
+                each = start + tl.arange(0, _PENALISED)
+                own = tl.load(listed + each, each < total, 0.0).to(tl.int32)
+                raw = _held(tl.load(logits + row * vocab + own)) + tl.load(
+                    bias + seat * vocab + own, own < biased, 0.0
                 )
-                wide = tl.where(wide > 0, wide / penalty, wide * penalty)
-                wide -= count * tl.load(floats + _FREQUENCY) + tl.minimum(count, 1) * tl.load(
-                    floats + _PRESENCE
-                )
-                values = tl.where(seen > 0, _held(wide), values)
+                seen = _times_seen(own, tl.load(token_counts + seat * vocab + own), log, length, position)
+                tl.debug_barrier()
+                tl.store(listed + each, _penalised(_held(raw), seen, floats), each < total)
+            tl.debug_barrier()
+            values = tl.where(is_seen, tl.load(listed + ranks - 1, is_seen, 0.0), values)
+            tl.debug_barrier()
         values = tl.where(is_kept, values, float("-inf"))
         block = row * tl.num_programs(1) + tl.program_id(1)
         tl.store(work + row * vocab + ids, values, ids < vocab)
@@ -144,6 +173,21 @@ def _find_cut(
     return low.to(tl.int32)
 
 
+@inline
+def _min_p_cut(row_max: tl.tensor, temperature: tl.tensor, log_min_p: tl.tensor) -> tl.tensor:
+    """Return the least key that min_p keeps, by the very test of `draw`."""
+    low, high, each = tl.full([], _LOWEST_KEY, tl.int64), _key(row_max).to(tl.int64), tl.arange(0, _PIVOTS)
+    while low < high:
+        step = (high - low + _PIVOTS) // _PIVOTS
+        pivots = tl.maximum(high - step * each, low)
+        keys = pivots.to(tl.int32)
+        values = tl.abs(keys).to(tl.float32, bitcast=True) * tl.where(keys < 0, -1.0, 1.0)
+        is_kept = (values.to(tl.float64) - row_max.to(tl.float64)) / temperature >= log_min_p
+        high = tl.min(tl.where(is_kept, pivots, high), 0)
+        low = tl.maximum(low, high - step + 1)
+    return high.to(tl.int32)
+
+
 @kernel("first")
 def find_cuts(
     work: tl.tensor,
@@ -159,7 +203,7 @@ def find_cuts(
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Find a row's largest logit, and the key of the least that top_k and top_p keep."""
+    """Find a row's largest logit, and the key of the least that top_k, min_p and top_p keep."""
     row, each = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     seat = tl.load(pick_seats + first + row).to(tl.int64)
     if seat >= 0:
@@ -172,11 +216,11 @@ def find_cuts(
             if (top_k > 0) & (top_k < vocab):
                 flat = tl.full([], 0, tl.float32)
                 cut = _find_cut(cut, top_k.to(tl.float32), values, maxima, row_max, flat, vocab, BLOCK)
+            if tl.load(floats + _LOG_MIN_P) > float("-inf"):
+                cut = tl.maximum(cut, _min_p_cut(row_max, temperature, tl.load(floats + _LOG_MIN_P)))
             if top_p < 1:
                 sharpness = tl.minimum((1 / temperature).to(tl.float32), _LIMIT)
-                floor = row_max + tl.minimum(temperature, _LIMIT) * tl.load(floats + _LOG_MIN_P)
-                least = tl.maximum(cut, _key(tl.maximum(floor, -2 * _LIMIT).to(tl.float32)))
-                pivots = tl.full([_PIVOTS], 0, tl.int32) + least
+                pivots = tl.full([_PIVOTS], 0, tl.int32) + cut
                 total = tl.max(_weights_from(pivots, values, maxima, row_max, sharpness, vocab, BLOCK), 0)
                 need = (top_p * total).to(tl.float32)
                 cut = _find_cut(cut, need, values, maxima, row_max, sharpness, vocab, BLOCK)
@@ -192,8 +236,23 @@ def _hash(key: tl.tensor, counters: tl.tensor) -> tl.tensor:
     return bits ^ (bits >> _LAST_SHIFT)
 
 
+@inline
+def _noise_bits(ints: tl.tensor, position: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    """The 52 bits of each token's uniform number."""
+    return _hash(_hash(tl.load(ints + _SEED_KEY).to(tl.uint64, bitcast=True), position), ids) >> 12
+
+
+@inline
+def _rough_noise(bits: tl.tensor) -> tl.tensor:
+    """The noise in fp32. It is largest where u is nearly 1, so there it comes from 1 - u, by a series."""
+    high, low = (bits >> 26).to(tl.int32), bits.to(tl.int32) & (2**26 - 1)
+    u = (high.to(tl.float32) + (low.to(tl.float32) + 0.5) * 2.0**-26) * 2.0**-26
+    w = ((2**26 - 1 - high).to(tl.float32) + ((2**26 - 1 - low).to(tl.float32) + 0.5) * 2.0**-26) * 2.0**-26
+    return -tl.log(tl.where(w < 2.0**-6, w * (1 + w * (0.5 + w / 3)), -tl.log(u)))
+
+
 @kernel("first")
-def pick_in_blocks(
+def score_blocks(
     work: tl.tensor,
     pick_seats: tl.tensor,
     pick_positions: tl.tensor,
@@ -202,59 +261,71 @@ def pick_in_blocks(
     row_maxima: tl.tensor,
     cuts: tl.tensor,
     block_scores: tl.tensor,
-    block_tokens: tl.tensor,
     first: tl.tensor,
     vocab: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A block with no token left does none of the fp64 work."""
+    """Turn a block's largest logit into its best score, in fp32. For a greedy pick they are the same."""
     row, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    seat = tl.load(pick_seats + first + row).to(tl.int64)
-    if seat >= 0:
-        values, floats = (
-            tl.load(work + row * vocab + ids, ids < vocab, float("-inf")),
-            float_settings + seat * _FLOATS,
-        )
-        temperature, largest, cut = tl.load(floats + _TEMPERATURE), tl.max(values, 0), tl.load(cuts + row)
-        if temperature == 0:
-            best, token = largest.to(tl.float64), tl.min(tl.where(values == largest, ids, _NO_ID), 0)
-        elif _key(largest) >= cut:
-            seed = tl.load(int_settings + seat * _INTS + _SEED_KEY).to(tl.uint64, bitcast=True)
-            bits = _hash(_hash(seed, tl.load(pick_positions + first + row)), ids)
-            noise = -tl.log(-tl.log(((bits >> 12).to(tl.float64) + 0.5) * 2.0**-52))
-            z = (values.to(tl.float64) - tl.load(row_maxima + row).to(tl.float64)) / temperature
-            noisy = tl.where(
-                (_key(values) >= cut) & (z >= tl.load(floats + _LOG_MIN_P)), z + noise, float("-inf")
-            )
-            best = tl.max(noisy, 0)
-            token = tl.min(tl.where(noisy == best, ids, _NO_ID), 0)
-        else:
-            best, token = tl.full([], float("-inf"), tl.float64), tl.full([], _NO_ID, tl.int32)
-        tl.store(block_scores + row * tl.num_programs(1) + tl.program_id(1), best)
-        tl.store(block_tokens + row * tl.num_programs(1) + tl.program_id(1), token)
+    seat, own = (
+        tl.load(pick_seats + first + row).to(tl.int64),
+        block_scores + row * tl.num_programs(1) + tl.program_id(1),
+    )
+    temperature = tl.load(float_settings + seat * _FLOATS + _TEMPERATURE, seat >= 0, 0.0)
+    if temperature > 0:
+        cut, best = tl.load(cuts + row), tl.full([], float("-inf"), tl.float32)
+        if _key(tl.load(own)) >= cut:
+            values = tl.load(work + row * vocab + ids, ids < vocab, float("-inf"))
+            root = tl.sqrt(1 / temperature).to(tl.float32)  # 1 / temperature itself may not fit fp32
+            bits = _noise_bits(int_settings + seat * _INTS, tl.load(pick_positions + first + row), ids)
+            noisy = (values - tl.load(row_maxima + row)) * root * root + _rough_noise(bits)
+            best = tl.max(tl.where(_key(values) >= cut, noisy, float("-inf")), 0)
+        tl.debug_barrier()
+        tl.store(own, best)
 
 
 @kernel("first")
 def pick_tokens(
-    block_scores: tl.tensor,
-    block_tokens: tl.tensor,
-    block_is_finite: tl.tensor,
+    work: tl.tensor,
     pick_seats: tl.tensor,
+    pick_positions: tl.tensor,
+    int_settings: tl.tensor,
+    float_settings: tl.tensor,
+    row_maxima: tl.tensor,
+    cuts: tl.tensor,
+    block_scores: tl.tensor,
+    block_is_finite: tl.tensor,
     sampled: tl.tensor,
     first: tl.tensor,
+    vocab: tl.tensor,
     BLOCKS: tl.constexpr,
     TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
+    """Score exactly the blocks that may hold the pick. Nearly always there is one."""
     row, each = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
-    places, inside = row * BLOCKS + each, each < tl.where(tl.load(pick_seats + first + row) >= 0, BLOCKS, 0)
-    own = tl.load(block_scores + places, inside, float("-inf"))
-    best = tl.max(own, 0)
-    token = tl.min(tl.where(own == best, tl.load(block_tokens + places, inside, _NO_ID), _NO_ID), 0)
+    seat = tl.load(pick_seats + first + row).to(tl.int64)
+    places, inside = row * BLOCKS + each, each < tl.where(seat >= 0, BLOCKS, 0)
+    temperature = tl.load(float_settings + seat * _FLOATS + _TEMPERATURE, seat >= 0, 0.0)
+    rough = tl.load(block_scores + places, inside, float("-inf"))
+    is_close = (rough > float("-inf")) & (rough >= tl.max(rough, 0) - tl.where(temperature > 0, _MARGIN, 0.0))
+    best, token = tl.full([], float("-inf"), tl.float64), tl.full([], _NO_TOKEN, tl.int32)
+    block = tl.min(tl.where(is_close, each, BLOCKS), 0)
+    while block < BLOCKS:
+        ids = block * BLOCK + tl.arange(0, BLOCK)
+        values = tl.load(work + row * vocab + ids, ids < vocab, float("-inf"))
+        if temperature > 0:
+            bits = _noise_bits(int_settings + seat * _INTS, tl.load(pick_positions + first + row), ids)
+            z = (values.to(tl.float64) - tl.load(row_maxima + row).to(tl.float64)) / temperature
+            noise = -tl.log(-tl.log((bits.to(tl.float64) + 0.5) * 2.0**-52))
+            scores = tl.where(_key(values) >= tl.load(cuts + row), z + noise, float("-inf"))
+        else:
+            scores = values.to(tl.float64)
+        own = tl.max(scores, 0)
+        token = tl.where(own > best, tl.min(tl.where(scores == own, ids, _NO_ID), 0), token)
+        best, block = tl.maximum(best, own), tl.min(tl.where(is_close & (each > block), each, BLOCKS), 0)
     is_finite = tl.min(tl.load(block_is_finite + places, inside, 1), 0) != 0
-    tl.store(
-        sampled + first + row,
-        tl.where(is_finite, tl.where(best > float("-inf"), token, _NO_TOKEN), _NON_FINITE),
-    )
+    tl.store(sampled + first + row, tl.where(is_finite, token, _NON_FINITE))
 
 
 @inline

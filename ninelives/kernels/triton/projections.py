@@ -1,142 +1,96 @@
-"""Projections: cuBLAS for weights in the activations' dtype, and the matmul kernel for all others."""
+"""Dense projections. Each matrix takes the kernel that was chosen for its shape and the number of rows."""
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from ninelives.kernels.triton.activations import Rows, Sum, tensor_of
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
-from ninelives.kernels.triton.matmul import multiply_tiles
-from ninelives.kernels.triton.packing import PackedWeight, Packing, pack, packing_of
-from ninelives.kernels.triton.reduction import reduce_parts
+from ninelives.kernels.triton.libraries import CUBLAS, Product
+from ninelives.kernels.triton.matrix import multiply
+from ninelives.kernels.triton.packing import Packing, pack, packing_of
+from ninelives.kernels.triton.rowwise import Scaled
+from ninelives.kernels.triton.tilings import Tiling, block_m_for, tilings_of, with_splits
 from ninelives.specs.model import Activation
+from ninelives.specs.tuning import TUNED_ROWS, Candidate, tuned_rows
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
 
-_GROUP_M = 8  # tiles of rows that run together, so that they and their weights meet in the L2 cache
-_PROGRAMS_PER_PROCESSOR = 2  # fewer leave too few loads in flight to use the memory's bandwidth
-_MIN_SPLIT_STEPS, _MAX_SPLITS = 4, 8  # of a split of the inputs
-
-
-class ExpertSchedule(NamedTuple):
-    """How a step's pairs of a token and an expert lie in tiles."""
-
-    schedule: Tensor
-    tiles: int  # at most
-    block_m: int
-
-
-class _Tiling(NamedTuple):
-    block_m: int
-    block_n: int
-    block_k: int
-    warps: int
-    stages: int
-
-
-def block_m_for(device: Device, rows: int) -> int:
-    """There are few heights, since each is compiled when it is first met."""
-    return min(next_power_of_2(rows, LEAST_TILE), 128 if device.dtype.itemsize == 2 else 32)
+_MAX_TIMED_VALUES = 1 << 28  # of a result; the logits of more rows are never held at once
 
 
 class Matrix:
-    """Matrices of one packing and shape. For experts, `places` gives each expert's matrix, or -1."""
+    """Weights of one packing, one under the other."""
 
-    def __init__(self, device: Device, packed: PackedWeight, places: Tensor | None = None) -> None:
-        self.out_features = packed.codes.shape[1]
-        self.plain = packed.codes[0] if packed.scales is None else None
-        self.is_for_cublas = packed.packing.words == device.dtype
-        self._device = device
-        self._packed = packed
-        self._places = places
-
-    def multiply(
-        self, x: Tensor, out: Tensor, add: Tensor | None = None, *, activation: Activation | None = None
-    ) -> None:
-        """Write x Wᵀ + add into `out`. Both may be columns of wider matrices, of one width."""
-        device, packed, rows = self._device, self._packed, len(x)
-        if packed.perm is not None:
-            x = x[:, packed.perm[0]].contiguous()
-        tiling = self._tiling(block_m_for(device, rows))
-        tiles = cdiv(rows, tiling.block_m)
-        programs = tiles * cdiv(self.out_features, tiling.block_n)
-        wanted = _PROGRAMS_PER_PROCESSOR * device.chip.processors // programs
-        splits = min(wanted, packed.in_features // (_MIN_SPLIT_STEPS * tiling.block_k), _MAX_SPLITS)
-        if splits <= 1:
-            self._launch(x, out, add, tiling, tiles, activation=activation)
-            return
-        parts = device.empty(rows, splits, self.out_features, dtype=torch.float32)
-        self._launch(x, parts.flatten(0, 1), None, tiling, tiles, splits=splits)
-        reduce_parts(parts, out, add, activation=activation)
-
-    def multiply_pairs(
-        self, x: Tensor, out: Tensor, routed: ExpertSchedule, *, activation: Activation | None = None
-    ) -> None:
-        """`out` has a row a pair, and x a row a pair or a token. Only these matrices' pairs are written."""
-        tiling = self._tiling(routed.block_m)
-        self._launch(x, out, None, tiling, routed.tiles, schedule=routed.schedule, activation=activation)
-
-    def _tiling(self, block_m: int) -> _Tiling:
-        packing = self._packed.packing
-        if self._device.dtype.itemsize == 4:
-            tiling = _Tiling(block_m, 64, 64, 4, 2)
-        elif packing.scales is not None and not packing.group_size:
-            tiling = _Tiling(block_m, 64, 32, 4, 2)  # every weight has a scale and a zero point in registers
-        elif block_m == 128:
-            tiling = _Tiling(block_m, 128, 64, 8, 3)
-        else:
-            tiling = _Tiling(block_m, 64, 128, 4, 4 if block_m <= 32 else 3)
-        return tiling._replace(block_k=math.gcd(tiling.block_k, packing.group_size))
-
-    def _launch(
+    def __init__(
         self,
-        x: Tensor,
-        out: Tensor,
-        add: Tensor | None,
-        tiling: _Tiling,
-        tiles: int,
+        device: Device,
+        weights: Sequence[Weight],
+        biases: Sequence[Stored],
+        products: Sequence[Product],
         *,
-        splits: int = 1,
-        schedule: Tensor | None = None,
-        activation: Activation | None = None,
+        activation: Activation | None,
+        is_whole: bool,
     ) -> None:
-        packed, group_m = self._packed, min(tiles, _GROUP_M)
-        perm = None if schedule is None else packed.perm
-        multiply_tiles[group_m, cdiv(self.out_features, tiling.block_n) * splits, cdiv(tiles, group_m)](
-            x=x,
-            out=out,
-            add=add,
-            codes=packed.codes,
-            scales=packed.scales,
-            zeros=packed.zeros,
-            g_idx=packed.g_idx,
-            perm=perm,
-            places=self._places,
-            schedule=schedule,
-            num_rows=len(x),
-            splits=splits,
-            pairs_per_row=len(out) // len(x),
-            out_features=self.out_features,
-            in_features=packed.in_features,
-            row_words=packed.codes.shape[2],
-            stride=out.stride(0),
-            group_size=packed.packing.group_size or packed.in_features,
-            rows_per_scale=packed.rows_per_scale,
-            num_scale_rows=1 if packed.scales is None else packed.scales.shape[1],
-            num_groups=packed.packing.num_groups,
-            ACTIVATION=activation,
-            BITS=packed.packing.bits,
-            BLOCK_M=tiling.block_m,
-            BLOCK_N=tiling.block_n,
-            BLOCK_K=tiling.block_k,
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
+        """One that is not the whole of its projection writes in place by default, which libraries cannot."""
+        first, packing = weights[0], packing_of(weights[0], device)
+        self.out_features, in_features = sum(one.shape[0] for one in weights), first.shape[1]
+        self._device, self._activation = device, activation
+        self._operation = "matmul" if isinstance(first, Stored) else f"{first.code_type} matmul"
+        self._shape = f"{self.out_features} x {in_features}{packing.describe()}" + ", gated" * bool(
+            activation
         )
+        offered = [one for one in products if one.takes(device, packing, weights)]
+        self._kernels: dict[int, dict[str, Tiling | Product]] = {}  # each with its default first
+        for rows in TUNED_ROWS:
+            tilings = tilings_of(device, packing, block_m_for(device, rows))
+            kernels: list[Tiling | Product] = [
+                *with_splits(device, tilings, rows, self.out_features, in_features),
+                *offered,
+            ]
+            kernels.sort(key=lambda one: not (is_whole and one.name == CUBLAS.name))
+            self._kernels[rows] = {one.name: one for one in kernels}
+        chosen = (one for one in offered if device.choices.has(self._operation, self._shape, one.name))
+        self._sole = next((one for one in chosen if one.pack), None)  # no other kernel reads its layout
+        if self._sole and self._sole.pack:
+            self.packed = self._sole.pack(device, packing, weights)
+        else:
+            self.packed = pack(device, packing, [weights])
+        self._bias = None
+        if biases:
+            self._bias = tensor_of(
+                device, device.constant(np.concatenate([bias.widened() for bias in biases]))
+            )
+
+    def candidates(self) -> Iterator[Candidate]:
+        for rows, kernels in self._kernels.items():
+            if rows * self.out_features <= _MAX_TIMED_VALUES:
+                for name, kernel in kernels.items():
+                    layout = name if isinstance(kernel, Product) and kernel.pack else ""
+                    yield Candidate(self._operation, self._shape, rows, name, layout)
+
+    def __call__(self, x: Rows, add: Tensor | None, out: Tensor | None = None) -> Rows:
+        device, rows = self._device, tuned_rows(len(x))
+        kernels, name = self._kernels[rows], device.choices.kernel(self._operation, self._shape, rows)
+        kernel = self._sole or kernels.get(name) or next(iter(kernels.values()))
+        if isinstance(kernel, Tiling):
+            out = (
+                device.empty(len(x), self.out_features // (2 if self._activation else 1))
+                if out is None
+                else out
+            )
+            multiply(
+                device, self.packed, kernel, x, out, add=add, bias=self._bias, activation=self._activation
+            )
+            return out
+        y = kernel.multiply(device, self.packed, x, self._bias)
+        if out is not None:
+            return out.copy_(y if add is None else y.add_(add))
+        if self._activation:
+            return Scaled(device, y, activation=self._activation)
+        return y if add is None else Sum(device, y, add)
 
 
 def stackable(packings: Sequence[Packing]) -> list[slice]:
@@ -150,42 +104,45 @@ def stackable(packings: Sequence[Packing]) -> list[slice]:
 
 
 class Linear:
-    def __init__(self, device: Device, weights: Sequence[Weight], biases: Sequence[Stored]) -> None:
-        packings = [packing_of(weight, device) for weight in weights]
-        self._device = device
+    """With an activation, its weights give [gate | up], and it gives activation(gate) · up."""
+
+    def __init__(
+        self,
+        device: Device,
+        weights: Sequence[Weight],
+        biases: Sequence[Stored],
+        products: Sequence[Product],
+        activation: Activation | None = None,
+    ) -> None:
+        runs = stackable([packing_of(weight, device) for weight in weights])
+        is_whole = len(runs) == 1
+        self._device, self._activation = device, activation
         self._matrices = [
-            Matrix(device, pack(device, packings[run.start], [weights[run]])) for run in stackable(packings)
+            Matrix(
+                device,
+                weights[run],
+                biases[run],
+                products,
+                activation=activation if is_whole else None,
+                is_whole=is_whole,
+            )
+            for run in runs
         ]
-        self._sizes = [matrix.out_features for matrix in self._matrices]
-        self._bias = None
-        if biases:
-            self._bias = device.rows(device.constant(np.concatenate([bias.widened() for bias in biases])))
 
-    def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
-        device, first = self._device, self._matrices[0]
-        x, add = device.rows(x), None if add is None else device.rows(add)
-        if add is None and len(self._matrices) == 1 and first.plain is not None and first.is_for_cublas:
-            return functional.linear(x, first.plain, self._bias)
-        out, start = device.empty(len(x), sum(self._sizes)), 0
-        for matrix in self._matrices:
-            columns, start = slice(start, start + matrix.out_features), start + matrix.out_features
-            if matrix.plain is None or not matrix.is_for_cublas:
-                matrix.multiply(x, out[:, columns], None if add is None else add[:, columns])
-            elif add is None:
-                torch.mm(x, matrix.plain.T, out=out[:, columns])
-            else:
-                torch.addmm(add[:, columns], x, matrix.plain.T, out=out[:, columns])
-        return out if self._bias is None else out.add_(self._bias)
+    def candidates(self) -> list[Candidate]:
+        return [one for matrix in self._matrices for one in matrix.candidates()]
 
-    def gated(self, x: Tensor, activation: Activation) -> Tensor:
-        """Return activation(gate) · up, where this projection gives [gate | up]."""
-        out, first = self._device.empty(len(x), sum(self._sizes) // 2), self._matrices[0]
-        if len(self._matrices) == 1 and self._bias is None and not first.is_for_cublas:
-            first.multiply(self._device.rows(x), out, activation=activation)
-        else:
-            reduce_parts(self(x)[:, None], out, activation=activation)
-        return out
+    def __call__(self, x: Rows, add: Rows | None = None) -> Rows:
+        device, matrices = self._device, self._matrices
+        if len(matrices) == 1:
+            return matrices[0](x, None if add is None else tensor_of(device, add))
+        sizes = [matrix.out_features for matrix in matrices]
+        out = device.empty(len(x), sum(sizes))
+        adds = [None] * len(sizes) if add is None else torch.split(tensor_of(device, add), sizes, 1)
+        for matrix, own_add, own_out in zip(matrices, adds, torch.split(out, sizes, 1), strict=True):
+            matrix(x, own_add, own_out)
+        return Scaled(device, out, activation=self._activation) if self._activation else out
 
     def lookup(self, tokens: Tensor) -> Tensor:
-        (table,) = (matrix.plain for matrix in self._matrices if matrix.plain is not None)
-        return self._device.rows(table.index_select(0, tokens[:, 0].clamp(min=0)))
+        (matrix,) = self._matrices
+        return tensor_of(self._device, matrix.packed.codes[0].index_select(0, tokens[:, 0].clamp(min=0)))

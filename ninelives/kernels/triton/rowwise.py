@@ -1,79 +1,100 @@
-"""Norms, rope, gates and copies, which treat each row alone."""
+"""Norms, gates, activations and copies, which treat each row alone."""
+
+from typing import Any
 
 import numpy as np
 import triton.language as tl
 from torch import Tensor
 
+from ninelives.errors import InvariantError
 from ninelives.kernels.interface import Floats
+from ninelives.kernels.triton.activations import (
+    Fp8Rows,
+    Quantisable,
+    Rows,
+    Sum,
+    emit,
+    gates_of,
+    load_columns,
+    tensor_of,
+)
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import cdiv, kernel, next_power_of_2, sigmoid
+from ninelives.kernels.triton.language import activate, cdiv, kernel, next_power_of_2, sigmoid
+from ninelives.specs.model import Activation
 
 _BLOCK = 1024  # values of one program
 
 
-@kernel()
+@kernel("scale_stride")
 def normalise(
     x: tl.tensor,
-    out: tl.tensor,
+    residual: tl.tensor,
     gains: tl.tensor,
-    stride: tl.tensor,
+    out: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    scale_stride: tl.tensor,
     eps: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    TILE_HEADS: tl.constexpr,
-    TILE_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    FP8_GROUP: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * stride
-    heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
-    dims = tl.arange(0, TILE_DIM)[None, :]
-    places, inside = heads * DIM + dims, (heads < HEADS) & (dims < DIM)
-    values = tl.load(x + row + places, inside, 0.0).to(tl.float32)
-    gain = tl.load(gains + places, inside, 0.0)
-    scale = tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)
-    tl.debug_barrier()
-    tl.store(out + row + places, values * scale[:, None] * gain, inside)
+    """With a `residual`, x becomes their sum, and that is normed as it is stored."""
+    one = tl.full([1], 0, tl.int32)
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)[None, :]
+    places, inside = row * WIDTH + columns, columns < WIDTH
+    values = tl.load(x + places, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        total = (values + tl.load(residual + places, inside, 0.0).to(tl.float32)).to(x.dtype.element_ty)
+        tl.debug_barrier()
+        tl.store(x + places, total, inside)
+        values = total.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)
+    values = values * scale[:, None] * tl.load(gains + columns, inside, 0.0)
+    emit(values, row + one, one, WIDTH + one, WIDTH, out, codes, scales, scale_stride, FP8_GROUP)
 
 
-@kernel()
-def rotate(
-    x: tl.tensor,
-    positions: tl.tensor,
-    table: tl.tensor,
-    stride: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    PAIRS: tl.constexpr,
-    TILE_HEADS: tl.constexpr,
-    TILE_PAIRS: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
-    pairs = tl.arange(0, TILE_PAIRS)[None, :]
-    angles = table + tl.maximum(tl.load(positions + row), 0).to(tl.int64) * 2 * PAIRS
-    cos = tl.load(angles + pairs, pairs < PAIRS, 0.0)
-    sin = tl.load(angles + PAIRS + pairs, pairs < PAIRS, 0.0)
-    firsts, inside = x + row * stride + heads * DIM + pairs, (heads < HEADS) & (pairs < PAIRS)
-    a = tl.load(firsts, inside, 0.0).to(tl.float32)
-    b = tl.load(firsts + PAIRS, inside, 0.0).to(tl.float32)
-    tl.debug_barrier()
-    tl.store(firsts, a * cos - b * sin, inside)
-    tl.store(firsts + PAIRS, b * cos + a * sin, inside)
-
-
-@kernel()
-def gate_rows(
+@kernel("scale_stride")
+def scale_values(
     x: tl.tensor,
     gates: tl.tensor,
+    gate_columns: tl.tensor,
     out: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    scale_stride: tl.tensor,
     width: tl.tensor,
+    gate_stride: tl.tensor,
+    ACTIVATION: tl.constexpr,
     IS_SHARED: tl.constexpr,
     BLOCK: tl.constexpr,
+    FP8_GROUP: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    places, inside = row * width + columns, columns < width
-    gate = tl.load(gates + row) if IS_SHARED else tl.load(gates + places, inside, 0.0)
-    values = tl.load(x + places, inside, 0.0).to(tl.float32)
-    tl.store(out + places, values * sigmoid(gate.to(tl.float32)), inside)
+    """With an ACTIVATION, x is [gate | up]. With neither that nor `gates`, it is only quantised."""
+    one, first = tl.full([1], 0, tl.int32), tl.program_id(1) * BLOCK
+    row, columns = tl.program_id(0).to(tl.int64), first + tl.arange(0, BLOCK)[None, :]
+    inside = columns < width
+    if ACTIVATION is None:
+        values = tl.load(x + row * width + columns, inside, 0.0).to(tl.float32)
+    else:
+        both = x + row * 2 * width + columns
+        values = activate(tl.load(both, inside, 0.0).to(tl.float32), ACTIVATION)
+        values *= tl.load(both + width, inside, 0.0).to(tl.float32)
+    if gates is not None:
+        places = 0 * columns if IS_SHARED else columns
+        values *= sigmoid(load_columns(gates + row * gate_stride, gate_columns, places, inside))
+    emit(
+        values,
+        row + one,
+        first + one,
+        width - first + one,
+        width,
+        out,
+        codes,
+        scales,
+        scale_stride,
+        FP8_GROUP,
+    )
 
 
 @kernel()
@@ -96,60 +117,78 @@ def copy_rows(
 
 
 class Norm:
-    """An RMS norm of each row's first heads. A norm of whole rows has one head, and keeps its input."""
+    """An RMS norm of whole rows."""
 
-    def __init__(self, device: Device, gains: Floats, eps: float, *, in_place: bool) -> None:
+    def __init__(self, device: Device, gains: Floats, eps: float) -> None:
         self._device = device
         self._gains = device.constant(gains.astype(np.float32))
         self._eps = float(eps)
-        self._in_place = in_place
 
-    def __call__(self, x: Tensor) -> Tensor:
-        x, (heads, dim) = self._device.rows(x), self._gains.shape
-        out, tile = x if self._in_place else self._device.empty(*x.shape), _heads_in_tile(heads, dim)
-        normalise[len(x), cdiv(heads, tile)](
-            x=x,
-            out=out,
+    def __call__(self, x: Rows) -> Rows:
+        return _Normed(self._device, x, self._gains, self._eps)
+
+
+class _Normed(Quantisable):
+    def __init__(self, device: Device, x: Rows, gains: Tensor, eps: float) -> None:
+        super().__init__(device, len(x), len(gains), run=len(gains))
+        self._x, self._gains, self._eps = x, gains, eps
+
+    def _launch(self, outputs: dict[str, Any]) -> None:
+        x, (rows, width), residual = self._x, self.shape, None
+        if isinstance(x, Sum) and x.is_pending:
+            residual = x.residual
+            x.settle()
+        normalise[rows,](
+            x=tensor_of(self._device, x),
+            residual=residual,
             gains=self._gains,
-            stride=x.shape[1],
             eps=self._eps,
-            HEADS=heads,
-            DIM=dim,
-            TILE_HEADS=tile,
-            TILE_DIM=next_power_of_2(dim),
-            num_warps=8 if dim > 2 * _BLOCK else 4,
+            WIDTH=width,
+            TILE=next_power_of_2(width),
+            num_warps=8 if width > 2 * _BLOCK else 4,
+            **outputs,
         )
-        return out
 
 
-def rope(x: Tensor, positions: Tensor, table: Tensor, heads: int, head_dim: int) -> Tensor:
-    pairs = table.shape[1] // 2
-    tile = _heads_in_tile(heads, pairs)
-    rotate[len(x), cdiv(heads, tile)](
-        x=x,
-        positions=positions,
-        table=table,
-        stride=x.shape[1],
-        HEADS=heads,
-        DIM=head_dim,
-        PAIRS=pairs,
-        TILE_HEADS=tile,
-        TILE_PAIRS=next_power_of_2(pairs),
-    )
-    return x
+class Scaled(Quantisable):
+    """x times the sigmoid of `gates`, or with an activation, the product of x's halves."""
+
+    def __init__(
+        self, device: Device, x: Tensor, *, gates: Rows | None = None, activation: Activation | None = None
+    ) -> None:
+        super().__init__(device, len(x), x.shape[1] // (2 if activation else 1), run=_BLOCK)
+        self._x, self._activation = x, activation
+        self._gates, self._gate_columns = gates_of(device, gates)
+        self._is_shared = gates is not None and gates.shape[1] == 1
+
+    def _launch(self, outputs: dict[str, Any]) -> None:
+        rows, width = self.shape
+        scale_values[rows, cdiv(width, _BLOCK)](
+            x=self._x,
+            gates=self._gates,
+            gate_columns=self._gate_columns,
+            width=width,
+            gate_stride=0 if self._gates is None else self._gates.shape[1],
+            ACTIVATION=self._activation,
+            IS_SHARED=self._is_shared,
+            BLOCK=_BLOCK,
+            **outputs,
+        )
 
 
-def sigmoid_gate(device: Device, x: Tensor, gates: Tensor) -> Tensor:
-    out, (rows, width) = device.empty(*x.shape), x.shape
-    gate_rows[rows, cdiv(width, _BLOCK)](
-        x=device.rows(x),
-        gates=device.rows(gates),
-        out=out,
-        width=width,
-        IS_SHARED=gates.shape[1] == 1,
-        BLOCK=_BLOCK,
-    )
-    return out
+class _CodesOnly(Scaled):
+    def _output(self) -> None:
+        return None
+
+
+def fp8_of(device: Device, x: Rows, group: int) -> Fp8Rows:
+    """Quantise x in the launch that computes it, or else in one of its own."""
+    fp8 = x.as_fp8(group) if isinstance(x, Quantisable) else None
+    if not (fp8 := fp8 or _CodesOnly(device, tensor_of(device, x)).as_fp8(group)):
+        raise InvariantError(f"inputs cannot be quantised in groups of {group}")
+    if isinstance(x, Quantisable):
+        x.fp8[group] = fp8
+    return fp8
 
 
 def copy(source: Tensor, target: Tensor, rows: Tensor, *, is_scatter: bool) -> Tensor:
@@ -159,7 +198,3 @@ def copy(source: Tensor, target: Tensor, rows: Tensor, *, is_scatter: bool) -> T
         source=source.contiguous(), target=target, rows=rows, width=width, IS_SCATTER=is_scatter, BLOCK=_BLOCK
     )
     return target
-
-
-def _heads_in_tile(heads: int, dim: int) -> int:
-    return min(next_power_of_2(heads), max(_BLOCK // next_power_of_2(dim), 1))

@@ -15,10 +15,9 @@ _ROW_BLOCK = 4096  # tokens of a step, where it has one
 def sample(device: Device, logits: Tensor, batch: ForwardBatch, first: int) -> None:
     (rows, vocab), blocks, leases = logits.shape, cdiv(logits.shape[1], _BLOCK), batch.leases
     work = device.empty(rows, vocab, dtype=torch.float32)
-    block_maxima, block_scores = (
-        device.empty(rows, blocks, dtype=one) for one in (torch.float32, torch.float64)
+    block_maxima, block_is_finite = (
+        device.empty(rows, blocks, dtype=one) for one in (torch.float32, torch.int32)
     )
-    block_is_finite, block_tokens = (device.empty(rows, blocks, dtype=torch.int32) for _ in range(2))
     row_maxima, cuts = device.empty(rows, dtype=torch.float32), device.empty(rows, dtype=torch.int32)
     shared = {
         "work": work,
@@ -52,23 +51,20 @@ def sample(device: Device, logits: Tensor, batch: ForwardBatch, first: int) -> N
         num_warps=16,
         **shared,
     )
-    picking.pick_in_blocks[rows, blocks](
-        pick_positions=batch.pick_positions,
-        row_maxima=row_maxima,
-        cuts=cuts,
-        block_scores=block_scores,
-        block_tokens=block_tokens,
-        **shared,
-    )
+    shared |= {
+        "pick_positions": batch.pick_positions,
+        "row_maxima": row_maxima,
+        "cuts": cuts,
+        "block_scores": block_maxima,
+    }
+    picking.score_blocks[rows, blocks](**shared)
     picking.pick_tokens[rows,](
-        block_scores=block_scores,
-        block_tokens=block_tokens,
         block_is_finite=block_is_finite,
-        pick_seats=batch.pick_seats,
         sampled=batch.outputs.sampled,
-        first=first,
         BLOCKS=blocks,
         TILE=next_power_of_2(blocks),
+        num_warps=16,
+        **shared,
     )
 
 

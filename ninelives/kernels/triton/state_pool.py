@@ -11,6 +11,7 @@ from torch import Tensor
 from ninelives.kernels.batch import ForwardBatch, Ints, split_rows, tile_counts
 from ninelives.kernels.checksums import Labels
 from ninelives.kernels.interface import Allocate, DeltaWeights
+from ninelives.kernels.triton.activations import Rows, tensor_of
 from ninelives.kernels.triton.checksums import hash_parts
 from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.language import cdiv, next_power_of_2
@@ -28,8 +29,7 @@ _HASHED_HALVES = 8192  # by one program
 
 class _Plan(NamedTuple):
     rounds: list[Round]  # all that comes before the rows' tails
-    height: int
-    tiles: Tensor  # of the convolution
+    tiles: Tensor | None  # of the convolution, if there are rounds
     tails: Tensor  # of the rule, token by token
 
 
@@ -53,7 +53,9 @@ class StatePool:
             allocate, num_slots, layers, shape.taps - 1, shape.channels, dtype=getattr(torch, dtype)
         )
         self._checksums = device.pool(allocate, num_slots, dtype=torch.int32)
+        self._counters = device.zeros(num_slots, layers, shape.key_heads, dtype=torch.int32)
         self._device = device
+        self._height = next_power_of_2(shape.taps - 1, 16)  # of a tile of the convolution
         # A commit takes all layers in one launch, so their weights are held together.
         self._taps = device.zeros(layers, shape.taps, shape.channels, dtype=torch.float32)
         self._decay = device.zeros(layers, 2, heads, dtype=torch.float32)
@@ -98,34 +100,34 @@ class StatePool:
         if self in batch.plans:
             return
         counts = tile_counts(batch)
-        pieces = {row: _pieces(batch, row) for row in np.flatnonzero(counts > _TAIL_TOKENS).tolist()}
+        # Chunks would round otherwise than single tokens, and otherwise at each cut.
+        long_rows = [] if device.is_deterministic else np.flatnonzero(counts > _TAIL_TOKENS).tolist()
+        pieces = {row: _pieces(batch, row) for row in long_rows}
         fla = find_fla(device, shape) if self.use_fla and pieces else None
         rounds = [Round(device, shape, [*filter(None, some)], fla) for some in zip_longest(*pieces.values())]
         tails: Ints = split_rows(np.ones_like(counts), 1)
         tails[list(pieces), 1] = [sum(piece.tokens for piece in own) for own in pieces.values()]
-        height = next_power_of_2(shape.taps - 1, 16 if rounds else 4)
-        batch.plans[self] = _Plan(
-            rounds, height, *map(device.stager.send, (split_rows(counts, height), tails))
-        )
+        tiles = device.stager.send(split_rows(counts, self._height)) if rounds else None
+        batch.plans[self] = _Plan(rounds, tiles, device.stager.send(tails))
 
-    def recur(self, batch: ForwardBatch, layer: int, weights: DeltaWeights[Tensor], x: Tensor) -> Tensor:
-        device = self._device
-        allocate = device.zeros if batch.shape.is_padded and len(x) > 1 else device.empty
-        x, out = device.rows(x), allocate(len(x), self.shape.value_width)
+    def recur(self, batch: ForwardBatch, layer: int, weights: DeltaWeights[Tensor], x: Rows) -> Tensor:
+        plan: _Plan = batch.plans[self]
+        inputs, out = tensor_of(self._device, x), self._device.empty(len(x), self.shape.value_width)
         if self._weights.get(layer) is not weights:
             self._taps[layer], self._decay[layer], self._weights[layer] = weights.taps, weights.decay, weights
         if batch.shape.drafts and self._kept is not None:
-            self._keep(batch, x, self._kept, layer)
-        mixed = self._convolve(batch, x[:, None], layer, is_commit=False)
-        for one in batch.plans[self].rounds:
-            one.run(x, mixed, weights, self.matrices[:, layer], out)
-        self._recur(batch, x[:, None], mixed, layer, weights, out)
+            self._keep(batch, inputs, self._kept, layer)
+        mixed = None
+        if plan.tiles is not None:
+            mixed = self._convolve(batch, inputs, layer, plan.tiles)
+            for one in plan.rounds:
+                one.run(inputs, mixed, weights, self.matrices[:, layer], out)
+        self._recur(batch, inputs[:, None], mixed, layer, weights, out)
         return out
 
     def commit(self, batch: ForwardBatch) -> None:
         if self._kept is not None:
-            kept = self._kept[: batch.shape.picks]
-            self._recur(batch, kept, self._convolve(batch, kept, 0, is_commit=True), 0)
+            self._recur(batch, self._kept[: batch.shape.picks], None, 0)
 
     def _keep(self, batch: ForwardBatch, x: Tensor, kept: Tensor, layer: int) -> None:
         _, layers, width = kept.shape
@@ -141,29 +143,21 @@ class StatePool:
             BLOCK=_KEPT_BLOCK,
         )
 
-    def _convolve(self, batch: ForwardBatch, x: Tensor, layer: int, *, is_commit: bool) -> Tensor:
-        """x is [tokens, layers from `layer` on, width], and so is the result."""
-        shape, plan, (tokens, layers, width) = self.shape, batch.plans[self], x.shape
-        mixed, block = (
-            self._device.empty(tokens, layers, shape.channels),
-            max(_CONVOLVED_VALUES // plan.height, 1),
-        )
-        convolve[len(plan.tiles), cdiv(shape.channels, block), layers](
+    def _convolve(self, batch: ForwardBatch, x: Tensor, layer: int, tiles: Tensor) -> Tensor:
+        shape, block = self.shape, max(_CONVOLVED_VALUES // self._height, 1)
+        mixed = self._device.empty(len(x), shape.channels)
+        convolve[len(tiles), cdiv(shape.channels, block)](
             x=x,
             mixed=mixed,
-            windows=self.windows,
-            taps=self._taps,
-            tiles=plan.tiles,
-            first_layer=layer,
-            width=width,
-            LAYERS=len(shape.layers),
+            tiles=tiles,
+            counts=batch.counts,
+            layer=layer,
+            width=x.shape[1],
             CHANNELS=shape.channels,
-            TAPS=shape.taps,
-            HEIGHT=plan.height,
+            HEIGHT=self._height,
             BLOCK=block,
-            IS_COMMIT=is_commit,
             num_warps=8,
-            **_row_arrays(batch, is_commit),
+            **self._shared(batch),
         )
         return mixed
 
@@ -171,11 +165,12 @@ class StatePool:
         self,
         batch: ForwardBatch,
         x: Tensor,
-        mixed: Tensor,
+        mixed: Tensor | None,
         layer: int,
         weights: DeltaWeights[Tensor] | None = None,
         out: Tensor | None = None,
     ) -> None:
+        """x is [tokens, layers from `layer` on, width]. Without `out`, it is a commit."""
         shape, tails = self.shape, batch.plans[self].tails
         tile_key, tile_dim = next_power_of_2(shape.key_dim), next_power_of_2(shape.value_dim)
         recur[len(tails), shape.value_heads, x.shape[1]](
@@ -185,11 +180,16 @@ class StatePool:
             matrices=self.matrices,
             decay=self._decay,
             gain=weights.gain if weights else None,
+            counters=self._counters,
             tiles=tails,
+            firsts=batch.inputs.first_picks if out is None else batch.inputs.query_starts,
+            counts=batch.outputs.num_sampled if out is None else batch.counts,
+            positions=batch.positions,
+            padded_tokens=len(x) * batch.shape.is_padded,
             first_layer=layer,
             width=x.shape[2],
             eps=weights.eps if weights else 0.0,
-            LAYERS=len(shape.layers),
+            TILE_TAPS=next_power_of_2(shape.taps),
             KEY_HEADS=shape.key_heads,
             HEADS=shape.value_heads,
             KEY_DIM=shape.key_dim,
@@ -197,20 +197,20 @@ class StatePool:
             TILE_KEY=tile_key,
             TILE_DIM=tile_dim,
             num_warps=8 if tile_key * tile_dim > 4096 else 4,
-            **_row_arrays(batch, is_commit=out is None),
+            **self._shared(batch),
         )
 
-
-def _row_arrays(batch: ForwardBatch, is_commit: bool) -> dict[str, Tensor]:
-    inputs = batch.inputs
-    return {
-        "firsts": inputs.first_picks if is_commit else inputs.query_starts,
-        "counts": batch.outputs.num_sampled if is_commit else batch.counts,
-        "query_starts": inputs.query_starts,
-        "drafts": inputs.drafts,
-        "slots": inputs.slots,
-        "save_slots": batch.save_slots,
-    }
+    def _shared(self, batch: ForwardBatch) -> dict[str, object]:
+        return {
+            "windows": self.windows,
+            "taps": self._taps,
+            "query_starts": batch.inputs.query_starts,
+            "drafts": batch.inputs.drafts,
+            "slots": batch.inputs.slots,
+            "save_slots": batch.save_slots,
+            "LAYERS": len(self.shape.layers),
+            "TAPS": self.shape.taps,
+        }
 
 
 def _pieces(batch: ForwardBatch, row: int) -> list[Piece]:

@@ -88,11 +88,14 @@ class Mixture(Generic[T]):
         hidden, shared = spec.hidden_size, load.share.shared
         self.router = load.linear({f"{name}.gate": spec.experts.count}, hidden)
         self.shared = SharedExpert(spec, load, f"{name}.shared_expert", shared) if shared.size else None
-        routing = Routing(spec.experts.per_token, spec.experts.scoring, spec.experts.renormalise)
+        routing = Routing(
+            spec.experts.per_token, spec.experts.scoring, spec.experts.renormalise, spec.experts.count
+        )
         self.experts = load.experts(f"{name}.experts", routing, spec.activation)
 
     def __call__(self, x: T, add: T | None = None) -> T:
-        return self.experts(x, self.router(x), self.shared(x, add) if self.shared else add)
+        add = self.shared(x, add) if self.shared else add
+        return self.experts(x, self.router(x), add)
 
 
 def feed_forward(spec: ModelSpec, load: Loader[T], name: str, is_routed: bool) -> Block[T]:

@@ -56,6 +56,7 @@ class Fp8(CheckpointFormat):
             scales=checkpoint.take(f"{name}.weight_scale_inv", *_blocks(projection)).transposed(),
             group_size=projection.group_size,
             block_rows=projection.quant.block_rows,
+            has_fp8_inputs=True,
         )
 
 

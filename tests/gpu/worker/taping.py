@@ -19,7 +19,7 @@ from ninelives.selfcheck.tasks import checks_for
 from ninelives.specs.device import DeviceSpec
 from ninelives.specs.speculation import Speculation
 from tests.gpu.worker.driving import Host, Request, random_tokens, worker_spec
-from tests.kernels.triton.interpreted import open_trial, true_bfloat16
+from tests.kernels.triton.interpreted import open_trial, true_floats
 from tests.kernels.triton.tape import capture
 
 # With two tokens to choose from, drafts are right often enough, and not always.
@@ -149,7 +149,7 @@ def check_in_bfloat16(folder):
     speculation, device = Speculation(method="mtp", drafts=2), DeviceSpec(graph_sizes=(4,))
     spec = worker_spec(folder, "triton", dtype="bfloat16", device=device, speculation=speculation)
     kernels = open_trial("bfloat16").kernels
-    with true_bfloat16():
+    with true_floats():
         for operation in checks_for(spec):
             check(operation, spec, kernels, ReferenceKernels())
 

@@ -28,16 +28,16 @@ from ninelives.kernels.triton.device import Chip
 from ninelives.kernels.triton.staging import Stager
 from ninelives.selfcheck.batches import Span, graph_shape
 from ninelives.specs.model import RecurrentSpec
-from tests.kernels.triton.compiling_projections import mix, project, rows_of
+from tests.kernels.triton.compiling_projections import mix, project, read, rows_of
 from tests.support.parity import CASES, Trial
 from tests.support.parity.trial import open_batches
 
 # An A100, an L40S, an H100 and a B200.
 CHIPS = {
-    80: Chip(108, 163 << 10),
-    89: Chip(142, 99 << 10),
-    90: Chip(132, 227 << 10),
-    100: Chip(148, 227 << 10),
+    80: Chip(108, 163 << 10, 80),
+    89: Chip(142, 99 << 10, 89),
+    90: Chip(132, 227 << 10, 90),
+    100: Chip(148, 227 << 10, 100),
 }
 
 
@@ -47,6 +47,8 @@ class Built(NamedTuple):
     shared_bytes: int
     spilled_bytes: int  # of each thread
     has_tf32: bool
+    products: tuple[str, ...]  # the kinds of tensor-core instruction
+    is_fp8: bool
 
 
 def declared_kernels():
@@ -56,10 +58,14 @@ def declared_kernels():
         for module in pkgutil.iter_modules(package.__path__)
     ]
     functions = [one for module in modules for one in vars(module).values() if isinstance(one, JITFunction)]
-    return {one.__name__ for one in functions if one.fn.__annotations__["return"] is None}
+    return {
+        one.__name__
+        for one in functions
+        if one.fn.__annotations__["return"] is None and one.__name__[0] != "_"
+    } - {"emit"}
 
 
-def build(capability, dtype, *drives):
+def build(capability, dtype, *drives, spec=None):
     """Return what each of `drives` compiles that none before it did."""
     target, seen, builds = GPUTarget("cuda", capability, 32), set(), []
     triton.runtime.driver.set_active(
@@ -80,7 +86,7 @@ def build(capability, dtype, *drives):
 
         return launch
 
-    kernels = TritonKernels(dtype, torch.device("meta"), chip=CHIPS[capability])
+    kernels = TritonKernels(dtype, torch.device("meta"), spec, chip=CHIPS[capability])
     with mock.patch.object(JITFunction, "__getitem__", launcher), mock.patch.object(Stager, "fetch", _zeros):
         for drive in drives:
             builds.append([])
@@ -109,6 +115,8 @@ def _describe(function, options, compiled):
         compiled.metadata.shared,
         spilled,
         "tf32" in compiled.asm["ptx"],
+        tuple(sorted(set(re.findall(r"\b(wgmma|tcgen05|mma)\.(?:mma|sync)", compiled.asm["ptx"])))),
+        bool(re.search(r"mma\S*(e4m3|f8f6f4)", compiled.asm["ptx"])),
     )
 
 
@@ -129,10 +137,11 @@ def attend(kernels, heads, kv_heads, dim, rotary, counts, start=1000, padded=Non
     table = kernels.zeros((262144, rotary), np.float32)
     for layer, step in enumerate(counts):
         cache.plan(batch := make_batch(kernels, step, start=start, padded=padded))
-        x = norm(rows_of(kernels, batch.shape.tokens, (heads + 2 * kv_heads) * dim))
+        projected = rows_of(kernels, batch.shape.tokens, 2 * (heads + kv_heads) * dim)
+        x = norm(kernels.columns(projected, np.arange((heads + 2 * kv_heads) * dim)))
         x = kernels.rope(x, batch.positions, table, heads + kv_heads, dim)
         y = cache.attend(batch, layer % 2, x, 1 / (1 + layer), skip_first=bool(layer % 2))
-        kernels.sigmoid_gate(y, y)
+        read(kernels, kernels.sigmoid_gate(y, kernels.columns(projected, np.arange(heads * dim))))
         cache.list_pages(batch, np.arange(1 + batch.shape.rows, dtype=np.int32))
         cache.write_checksums(batch)
         cache.read_labels(range(len(step)))
@@ -158,7 +167,8 @@ def recur(kernels, heads, layers, counts, padded=None):
 def pick(kernels, hidden, vocab, step, padded=None):
     """All that a step with drafts does around its layers, with the picks in slices of four."""
     batch = make_batch(kernels, step, vocab, padded=padded)
-    x = kernels.rms_norm(np.ones(hidden, np.float32), 1e-6)(rows_of(kernels, batch.shape.tokens, hidden))
+    x = kernels.add(*[rows_of(kernels, batch.shape.tokens, hidden)] * 2)
+    x = read(kernels, kernels.rms_norm(np.ones(hidden, np.float32), 1e-6)(x))
     kernels.flag_non_finite(kernels.sigmoid_gate(x, rows_of(kernels, len(x), 1)), batch)
     for ahead in range(batch.shape.drafts):
         kernels.prepare(batch.draft, ahead)
@@ -211,8 +221,8 @@ def other_steps(kernels):
     attend(kernels, 16, 2, 256, 64, [[4, 4]], start=200000, padded=graph_shape(3, 3))
     recur(kernels, 32, 30, [[4, 1]], graph_shape(3, 3))
     recur(kernels, 32, 30, [[1] * 16, [2, 1], [65, 9, 1000], [3, 200], [64], [4] * 256])
-    mix(kernels, "fp8", 2048, 512, 256, 8, [2, 1000])
-    project(kernels, "fp8", 4096, 12288, [3, 16, 17, 8191])
+    mix(kernels, "fp8", 2048, 512, 256, 8, [257, 1000])
+    project(kernels, "fp8", 4096, 12288, [17, 64, 1025, 8191])
     for step in ([1], [1] * 16, [4, 1, 3, 2000]):
         pick(kernels, 2048, 248320, step)
     pick(kernels, 2048, 248320, [2], graph_shape(5, 3))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ninelives.kernels.projections import Expert, Routing
+from ninelives.kernels.triton.rowwise import fp8_of
 from ninelives.weights.quantised import Quantised
 from ninelives.weights.stored import CARRIERS
 from tests.support.parity.weights import Held
@@ -14,6 +15,13 @@ from tests.support.parity.weights import Held
 
 def rows_of(kernels, *shape, dtype=None):
     return torch.empty(shape, dtype=dtype or kernels.dtype, device="meta")
+
+
+def read(kernels, x):
+    """Launch what is pending, as a product with FP8 weights would."""
+    if kernels.context.has_fp8_arithmetic:
+        fp8_of(kernels.context, x, 128)
+    return kernels.as_tensor(x)
 
 
 def weight(form, out_features, in_features, group=128):
@@ -26,7 +34,7 @@ def weight(form, out_features, in_features, group=128):
     if form == "fp8":
         codes = held("float8_e4m3fn", out_features, in_features)
         scales = held("float32", groups, -(-out_features // 128))
-        return make(code_type="fp8", codes=codes, scales=scales, block_rows=128)
+        return make(code_type="fp8", codes=codes, scales=scales, block_rows=128, has_fp8_inputs=True)
     inputs = np.arange(in_features)
     order = {"act-order": inputs % groups, "sliced": inputs**2 % groups}.get(form)
     return make(
@@ -65,6 +73,6 @@ def mix(
 
 
 def gelu_and_sigmoid(kernels):
-    """One row splits its inputs, so its activation is in the reduction and not in the matmul."""
-    project(kernels, "fp8", 4096, 1024, [1], "gelu_tanh")
+    """cuBLAS leaves the activation to a launch of its own."""
+    project(kernels, "bf16", 4096, 1024, [1], "gelu_tanh")
     mix(kernels, "bf16", 4096, 1408, 128, 8, [1], scoring="sigmoid", activation="gelu_tanh")

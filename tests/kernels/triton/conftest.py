@@ -1,9 +1,27 @@
 import multiprocessing
-import os
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+
+
+def patch_once_a_launch():
+    """The interpreter patches Triton's modules at each call of a helper, which takes most of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+        return None
+
+    def launch_afresh(self, *arguments, **options):
+        patched.clear()
+        launch(self, *arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 @contextmanager
@@ -13,7 +31,7 @@ def child(interpret):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TRITON_INTERPRET", interpret)
             patch.setenv("OMP_NUM_THREADS", "1")
-            pool.submit(os.getpid).result()
+            pool.submit(patch_once_a_launch).result()
         yield lambda function, *args: pool.submit(function, *args).result()
 
 

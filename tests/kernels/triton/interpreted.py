@@ -28,13 +28,20 @@ from tests.support.parity.trial import open_batches
 CPU = torch.device("cpu")
 
 
-def open_trial(dtype="float32"):
-    return Trial(TritonKernels(dtype, CPU, chip=Chip.of(CPU)), dtype)
+NARROW = {tl.bfloat16: (torch.bfloat16, torch.uint16), tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8)}
+
+
+def chip_of(capability):
+    return replace(Chip.of(CPU), capability=capability)
+
+
+def open_trial(dtype="float32", capability=0, spec=None):
+    return Trial(TritonKernels(dtype, CPU, spec, chip=chip_of(capability)), dtype)
 
 
 @contextlib.contextmanager
-def true_bfloat16():
-    """The interpreter holds bfloat16 as its bits, computes on them as integers, and truncates to it."""
+def true_floats():
+    """The interpreter computes on bfloat16's bits as integers, and rounds badly to it and to FP8."""
     cast, binary, dot = (
         InterpreterBuilder.cast_impl,
         InterpreterBuilder.binary_op,
@@ -42,15 +49,18 @@ def true_bfloat16():
     )
 
     def wide(one):
-        if one.dtype.scalar != tl.bfloat16:
+        if one.dtype.scalar not in NARROW:
             return one
-        return TensorHandle((one.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        return TensorHandle(
+            torch.tensor(one.data).view(NARROW[one.dtype.scalar][0]).float().numpy(), tl.float32
+        )
 
-    def narrow(one):
-        return TensorHandle(torch.tensor(one.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+    def narrow(one, to=tl.bfloat16):
+        dtype, bits = NARROW[to]
+        return TensorHandle(torch.tensor(one.data).to(dtype).view(bits).numpy(), to)
 
     def convert(self, one, to, *_):
-        return narrow(wide(one)) if to.scalar == tl.bfloat16 else cast(self, wide(one), to)
+        return narrow(wide(one), to.scalar) if to.scalar in NARROW else cast(self, wide(one), to)
 
     def combine(self, left, right, op):
         result = binary(self, wide(left), wide(right), op)
@@ -68,9 +78,9 @@ def true_bfloat16():
         yield
 
 
-def run_case(name, dtype):
-    with true_bfloat16() if dtype == "bfloat16" else contextlib.nullcontext():
-        CASES[name](open_trial(dtype))
+def run_case(name, dtype, capability=0):
+    with true_floats() if dtype == "bfloat16" or capability else contextlib.nullcontext():
+        CASES[name](open_trial(dtype, capability))
 
 
 def run_case_with_a_dropped_store(name):
@@ -93,7 +103,9 @@ class Replay:
         batch = pools.batches[kernels].buffers.fill(self.shape, row_table([]))
         pools.of[kernels].plan(batch)
         with trial.kernels.guard():
-            self.replay = capture(lambda: kernels.prepare(batch) or work(kernels, batch, self.x.clone()))
+            self.replay = capture(
+                lambda: kernels.prepare(batch) or kernels.as_tensor(work(kernels, batch, self.x.clone()))
+            )
 
     def step(self, spans, accepted=()):
         trial, count = self.pools.trial, count_rows(spans)

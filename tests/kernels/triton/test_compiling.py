@@ -20,6 +20,10 @@ def test_every_kernel_fits_the_chip_and_no_length_compiles_it_again(natively, ca
     assert {one.kernel for one in builds} == natively(compiling.declared_kernels)
     check_fit(builds, capability)
     assert later == []
+    products = [one for one in builds if one.kernel == "multiply_tiles"]
+    assert any(one.is_fp8 for one in products) == (capability >= 89)
+    if capability == 90:
+        assert {one.products for one in products} == {("wgmma",)}
 
 
 def test_float32_fits_the_smallest_chip_and_is_never_rounded_to_tf32(natively):

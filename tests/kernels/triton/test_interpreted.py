@@ -18,7 +18,7 @@ def test_float32(interpret, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [name for name in CASES if not re.match("sampling|common|scores|.*steps|far", name)]
+    "name", [name for name in CASES if not re.match("sampling|common|scores|.*steps|far|.*w8a8", name)]
 )
 def test_bfloat16(interpret, name):
     interpret(interpreted.run_case, name, "bfloat16")
@@ -29,6 +29,12 @@ def test_bfloat16(interpret, name):
 )
 def test_float16(interpret, name):
     interpret(interpreted.run_case, name, "float16")
+
+
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [name for name in CASES if "w8a8" in name])
+def test_fp8_arithmetic(interpret, name, dtype):
+    interpret(interpreted.run_case, name, dtype, 89)
 
 
 def test_a_value_that_no_kernel_wrote_is_a_mismatch(interpret):

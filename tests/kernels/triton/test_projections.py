@@ -21,17 +21,17 @@ from tests.support.parity.weights import weight
 
 
 def reach_far_experts():
-    trial, make = open_trial("float16"), experts.Matrix
+    trial, multiply = open_trial("float16"), experts.multiply
 
-    def moved(device, packed, places):
+    def moved(device, packed, *given, places, **options):
         far = 2**31 // packed.codes[0].numel() + 1
         codes = untouched(device, far + len(packed.codes), *packed.codes.shape[1:])
         codes[far:] = packed.codes
-        return make(device, replace(packed, codes=codes), places + far)
+        multiply(device, replace(packed, codes=codes), *given, places=places + far, **options)
 
     weights = [Expert(*(weight(trial, "plain", 16, 16) for _ in range(3))) for _ in range(2)]
     inputs = [trial.noise(1, 16), trial.noise(1, 2), trial.noise(1, 16)]
-    with mock.patch.object(experts, "Matrix", moved):
+    with mock.patch.object(experts, "multiply", moved):
         trial.agree(
             "experts",
             lambda k: k.experts(weights, Routing(2, "softmax", True), "silu")(*map(k.upload, inputs)),
@@ -60,5 +60,8 @@ def test_offsets_of_experts_pass_32_bits(interpret):
 @pytest.mark.slow
 def test_gelu_and_sigmoid_routing_compile(natively):
     (builds,) = natively(compiling.build, 90, "bfloat16", gelu_and_sigmoid)
-    assert {one.kernel for one in builds if "gelu_tanh" in one.constants} == {"multiply_tiles", "sum_parts"}
+    assert {one.kernel for one in builds if "gelu_tanh" in one.constants} == {
+        "multiply_tiles",
+        "scale_values",
+    }
     assert {one.kernel for one in builds if "sigmoid" in one.constants} == {"choose_experts"}

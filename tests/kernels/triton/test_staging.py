@@ -104,6 +104,7 @@ def test_fetched_values_are_those_of_the_time_of_asking():
             RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
             MemoryError,
         ),
+        (RuntimeError("NCCL error: unhandled cuda error. Cuda failure 2 'out of memory'"), RuntimeError),
         (RuntimeError("CUDA error: an illegal memory access was encountered"), RuntimeError),
     ],
 )

@@ -60,7 +60,7 @@ def _experts(
     scoring: Scoring = "softmax",
     activation: Activation = "silu",
 ) -> None:
-    hidden, out_features, held = 136, 96, held or range(count)
+    hidden, out_features, held = 160 if "w8a8" in forms else 136, 96, held or range(count)
     shapes = [(out_features, hidden), (out_features, hidden), (hidden, out_features)]
     experts = [
         Expert(*(weight(trial, forms[at % len(forms)], *shape, 32) for shape in shapes)) for at in held
@@ -86,6 +86,9 @@ _PROJECTIONS = {
     "fp8 in split inputs": (["fp8", "fp8"], 1104, 24, 128, [2]),
     "fp8 in odd groups": (["fp8", "fp8"], 70, 9, 20, [5, 140]),
     "fp8 in many rows": (["fp8", "fp8"], 16, 5, 128, [1030]),
+    "w8a8": (["w8a8", "w8a8"], 384, 70, 128, [3, 20, 140]),
+    "w8a8 in split inputs": (["w8a8", "w8a8"], 1152, 24, 128, [2]),
+    "w8a8 beside other formats": (["w8a8", "plain", "fp8"], 96, 11, 32, [5]),
     "int4": (["int4", "int4"], 392, 70, 128, [3, 20, 50, 140]),
     "int4 in one group": (["asymmetric", "asymmetric"], 1104, 17, -1, [2]),
     "int4 in small groups": (["asymmetric", "asymmetric"], 96, 33, 16, [5]),
@@ -98,6 +101,8 @@ _PROJECTIONS = {
 _EXPERTS = {
     "for one token": (["plain"], 1, 37, 3),
     "in fp8": (["fp8"], 2, 6, 2),
+    "in w8a8": (["w8a8"], 9, 4, 2),
+    "in w8a8, of one rank for one token": (["w8a8"], 1, 8, 5, range(3, 7)),
     "in int4": (["int4"], 7, 4, 2),
     "in act-order": (["act-order", "sliced act-order"], 5, 3, 3),
     "of mixed formats": (["narrow", "fp8", "asymmetric"], 20, 4, 1),

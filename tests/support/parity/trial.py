@@ -43,7 +43,8 @@ class _Poison(TorchFunctionMode):
 class Trial:
     def __init__(self, kernels: Backend, dtype: Dtype) -> None:
         self.kernels = kernels
-        self.reference: Backend = ReferenceKernels()
+        has_fp8 = getattr(kernels.context, "has_fp8_arithmetic", False)
+        self.reference: Backend = ReferenceKernels(dtype if has_fp8 else None)
         self.backends = (self.kernels, self.reference)
         self.dtype = dtype
         self.rng = np.random.default_rng(0)

@@ -33,7 +33,7 @@ def stored(trial: Trial, values: NDArray[Any], dtype: StoredDtype | None = None)
 
 
 def weight(trial: Trial, form: str, out_features: int, in_features: int, group_size: int = 128) -> Weight:
-    """`form` is plain, narrow (bfloat16), fp8, int4, asymmetric, blocks, act-order or sliced act-order."""
+    """`form` is plain, narrow (bfloat16), fp8, w8a8, int4, asymmetric, blocks, or (sliced) act-order."""
     if form in ("plain", "narrow"):
         return stored(
             trial,
@@ -42,11 +42,18 @@ def weight(trial: Trial, form: str, out_features: int, in_features: int, group_s
         )
     size = in_features if group_size < 0 else min(group_size, in_features)
     count, make = math.ceil(in_features / size), partial(Quantised, name=form, group_size=size)
-    if form == "fp8":
+    if form in ("fp8", "w8a8"):
+        rows = 128 if form == "w8a8" and out_features % 128 == 0 else 24
         values = trial.noise(out_features, in_features, spread=100).clip(-448, 448)
-        scales = _scales(trial, (count, math.ceil(out_features / 24)), 100 * in_features**0.5)
+        scales = _scales(trial, (count, math.ceil(out_features / rows)), 100 * in_features**0.5)
         codes = stored(trial, values, "float8_e4m3fn")
-        return make(code_type="fp8", codes=codes, scales=stored(trial, scales, "float32"), block_rows=24)
+        return make(
+            code_type="fp8",
+            codes=codes,
+            scales=stored(trial, scales, "float32"),
+            block_rows=rows,
+            has_fp8_inputs=form == "w8a8",
+        )
     groups = trial.rng.permutation(in_features) // size
     if form == "sliced act-order":  # a rank's inputs fall unevenly into the whole matrix's groups
         groups, count = trial.rng.integers(0, 2 * count, in_features), 2 * count

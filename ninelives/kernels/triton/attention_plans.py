@@ -1,0 +1,184 @@
+"""Cuts a step's rows into the tiles of the attention kernel, and launches it on them."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ninelives.kernels.batch import ForwardBatch, Ints, split_rows, tile_counts
+from ninelives.kernels.interface import CacheShape
+from ninelives.kernels.triton.activations import Quantisable, Rows, gates_of
+from ninelives.kernels.triton.attention import attend_tiles
+from ninelives.kernels.triton.device import COUNTERS, Device
+from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
+
+_SHORT_TOKENS = 16  # a row of no more has too few tiles to fill the chip, so its splits get a program each
+_LEAST_SPLITS, _MOST_SPLITS = 4, 32  # even in a full batch, one long context must not run alone
+_FIXED_SPLITS = 16  # under --deterministic
+_PARTS_BYTES = 128 << 20  # of one launch beside a prompt; a decode step's are in the memory profile
+
+
+class Tiling(NamedTuple):
+    keys: int
+    warps: int
+    stages: int
+    height: int = 0  # 0 for the least that holds a short row
+    programs: int = 0  # that the splits of short rows should give each processor
+
+    @property
+    def name(self) -> str:
+        tile = f"{self.height} x {self.keys}" if self.height else f"{self.keys} keys"
+        load = f", {self.programs} programs a processor" if self.programs else ""
+        return f"triton {tile}, {self.warps} warps, {self.stages} stages{load}"
+
+
+class Launch(NamedTuple):
+    tiling: Tiling
+    tiles: Tensor
+    tokens: int  # of a tile
+    splits: int
+    is_short: bool
+
+
+class Planner:
+    """Its lists of tilings begin with the default."""
+
+    def __init__(self, device: Device, shape: CacheShape) -> None:
+        self._device = device
+        self._kv_heads, self._group = shape.num_kv_heads, shape.num_heads // shape.num_kv_heads
+        dim, is_narrow = next_power_of_2(shape.head_dim, LEAST_TILE), device.dtype.itemsize == 2
+        self._dim = dim
+        keys = min(max((16 << 10) // (dim * device.dtype.itemsize), LEAST_TILE), 64)  # as many as make 16 KiB
+        stages, is_roomy = (3, True) if device.chip.shared_bytes > 128 << 10 else (2, False)
+        # A tile's fp32 sums must fit the registers.
+        height = max((128 if dim <= 128 else 64) if is_narrow else 32, next_power_of_2(self._group))
+        low = min(max(64, next_power_of_2(self._group)), height)  # the least that Hopper's `wgmma` takes
+        if device.is_deterministic:  # another tile would sum a row's weights in another order
+            self.long = self.short = [
+                Tiling(keys, 4 if dim <= 128 else 8, each, low) for each in (stages, stages - 1)
+            ]
+            return
+        self.long = [Tiling(keys, 8, stages, height), Tiling(keys, 4, stages, low)]
+        self.short = [
+            Tiling(keys, 4, stages, programs=4),
+            Tiling(keys, 4, 2, programs=8),
+            Tiling(keys, 4, stages, programs=2),
+        ]
+        if is_roomy:
+            self.long.append(Tiling(2 * keys, 8, 2, height))
+            self.short.append(Tiling(2 * keys, 4, 2, programs=2))
+        self.short = list(dict.fromkeys(self.short))
+
+    def plan(self, batch: ForwardBatch, chosen: str) -> list[Launch]:
+        """The short rows beside a prompt take the default tiling, so that they need no other kernel."""
+        counts = tile_counts(batch)
+        if batch.shape.is_decode:
+            return self._cut_short(counts, _named(self.short, chosen), batch.shape.longest, math.inf)
+        is_short, long = counts <= _SHORT_TOKENS, _named(self.long, chosen)
+        tokens, splits = long.height // self._group, _FIXED_SPLITS if self._device.is_deterministic else 1
+        tiles = split_rows(counts * ~is_short, tokens)[::-1]  # those with most keys start first
+        launches = (
+            [Launch(long, self._device.stager.send(tiles), tokens, splits, False)] if len(tiles) else []
+        )
+        for is_own in (
+            counts == 1,
+            is_short & (counts > 1),
+        ):  # a launch has room for its longest row in every tile
+            launches += self._cut_short(counts * is_own, self.short[0], _SHORT_TOKENS, _PARTS_BYTES)
+        return launches
+
+    def _cut_short(self, counts: Ints, tiling: Tiling, longest: int, room_bytes: float) -> list[Launch]:
+        if not counts.any():
+            return []
+        device, group = self._device, self._group
+        height = tiling.height or max(
+            min(next_power_of_2(longest * group, LEAST_TILE), 2 * LEAST_TILE), next_power_of_2(group)
+        )
+        tokens = min(height // group, int(counts.max()))
+        tiles = split_rows(counts, tokens)
+        wanted = cdiv(tiling.programs * device.chip.processors, len(tiles) * self._kv_heads)
+        splits = _FIXED_SPLITS if device.is_deterministic else min(max(wanted, _LEAST_SPLITS), _MOST_SPLITS)
+        tile_bytes = 4 * self._kv_heads * tokens * group * splits * (self._dim + 4)
+        most = int(max(min(COUNTERS // self._kv_heads, room_bytes / tile_bytes), 1))
+        return [
+            Launch(
+                tiling._replace(height=height),
+                device.stager.send(tiles[at : at + most]),
+                tokens,
+                splits,
+                True,
+            )
+            for at in range(0, len(tiles), most)
+        ]
+
+
+def _named(tilings: list[Tiling], name: str) -> Tiling:
+    return next((one for one in tilings if one.name == name), tilings[0])
+
+
+class Attention(Quantisable):
+    """Attention over keys and values that have been stored, to which a gate may still be added."""
+
+    def __init__(
+        self,
+        device: Device,
+        batch: ForwardBatch,
+        launches: list[Launch],
+        queries: Tensor,
+        pool: Tensor,
+        scale: float,
+        *,
+        first_key: int,
+        gates: Rows | None = None,
+    ) -> None:
+        super().__init__(device, len(queries), queries.shape[1], run=pool.shape[-1])
+        self._batch, self._launches, self._queries, self._pool = batch, launches, queries, pool
+        self._scale, self._first_key = scale, first_key
+        self._gates, self._gate_columns = gates_of(device, gates)
+
+    def gated(self, gates: Rows) -> "Attention | None":
+        """Return this times the sigmoid of the gates, if the same launch can still do that."""
+        if not self.is_pending or self._gates is not None or gates.shape[1] != self.shape[1]:
+            return None
+        given = (self._device, self._batch, self._launches, self._queries, self._pool, self._scale)
+        return Attention(*given, first_key=self._first_key, gates=gates)
+
+    def _launch(self, outputs: dict[str, Any]) -> None:
+        device, batch, (_, _, page_size, kv_heads, dim) = self._device, self._batch, self._pool.shape
+        group, tile_dim = self.shape[1] // (kv_heads * dim), next_power_of_2(dim, LEAST_TILE)
+        for tiling, tiles, tokens, splits, is_short in self._launches:
+            sizes = (len(tiles) * kv_heads * tokens * group, splits, tile_dim + 4)
+            attend_tiles[len(tiles), kv_heads, splits if is_short else 1](
+                queries=self._queries,
+                pool=self._pool,
+                tiles=tiles,
+                query_starts=batch.inputs.query_starts,
+                starts=batch.outputs.starts,
+                counts=batch.counts,
+                positions=batch.positions,
+                seats=batch.inputs.seats,
+                page_table=batch.leases.page_table,
+                gates=self._gates,
+                gate_columns=self._gate_columns,
+                parts=device.empty(*sizes, dtype=torch.float32) if is_short else None,
+                counters=device.counters,
+                table_width=batch.leases.page_table.shape[1],
+                gate_stride=0 if self._gates is None else self._gates.shape[1],
+                first_key=self._first_key,
+                tile_tokens=tokens,
+                padded_tokens=len(self) * batch.shape.is_padded,
+                splits=splits,
+                scale=math.log2(math.e) * self._scale,
+                KV_HEADS=kv_heads,
+                GROUP=group,
+                DIM=dim,
+                PAGE=page_size,
+                HEIGHT=tiling.height,
+                KEYS=tiling.keys,
+                TILE_DIM=tile_dim,
+                FOLDS=splits > 1 and not is_short,
+                num_warps=tiling.warps,
+                num_stages=tiling.stages,
+                **outputs,
+            )

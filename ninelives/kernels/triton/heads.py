@@ -1,0 +1,165 @@
+"""What lies between the q/k/v projection and attention, in one launch: norms, rope and the KV write."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from torch import Tensor
+
+from ninelives.kernels.batch import ForwardBatch
+from ninelives.kernels.interface import Floats
+from ninelives.kernels.triton.activations import Deferred, Rows, load_columns, source_of
+from ninelives.kernels.triton.device import Device
+from ninelives.kernels.triton.language import cdiv, kernel, next_power_of_2
+
+_BLOCK = 512  # values of one program
+
+
+@kernel("table_width")
+def prepare_heads(
+    x: tl.tensor,
+    columns: tl.tensor,
+    gains: tl.tensor,
+    angles: tl.tensor,
+    rope_positions: tl.tensor,
+    out: tl.tensor,
+    pool: tl.tensor,
+    page_table: tl.tensor,
+    seats: tl.tensor,
+    token_rows: tl.tensor,
+    positions: tl.tensor,
+    table_width: tl.tensor,
+    stride: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    KEPT: tl.constexpr,
+    DIM: tl.constexpr,
+    NORMED: tl.constexpr,
+    ROTATED: tl.constexpr,
+    PAIRS: tl.constexpr,
+    PAGE: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    TILE_DIM: tl.constexpr,
+) -> None:
+    """The first KEPT columns go to `out`. With a pool, the others are keys and then values, and go there."""
+    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, TILE_DIM)[None, :]
+    heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
+    places = heads * DIM + dims
+    inside = (dims < DIM) & (places < WIDTH)
+    values = load_columns(x + row * stride, columns, places, inside)
+    if gains is not None:
+        scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / DIM + eps)
+        scale = tl.where(heads < NORMED, scale, 1.0)
+        values = values * scale * tl.load(gains + places, inside & (heads < NORMED), 1.0)
+    if angles is not None:
+        turns, is_first = inside & (heads < ROTATED) & (dims < 2 * PAIRS), dims < PAIRS
+        partners = places + (1 - 2 * (dims // PAIRS)) * PAIRS
+        others = load_columns(x + row * stride, columns, partners, turns)
+        if gains is not None:
+            others = others * scale * tl.load(gains + partners, turns & (heads < NORMED), 1.0)
+        own = angles + tl.maximum(tl.load(rope_positions + row), 0).to(tl.int64) * 2 * PAIRS + dims % PAIRS
+        cos, sin = tl.load(own), tl.load(own + PAIRS)
+        values = tl.where(turns, values * cos + others * tl.where(is_first, -sin, sin), values)
+    tl.store(out + row * KEPT + places, values, inside & (places < KEPT))
+    if pool is not None:
+        CELL: tl.constexpr = (WIDTH - KEPT) // 2
+        position = tl.load(positions + row)
+        seat = tl.load(seats + tl.load(token_rows + row), position >= 0, 0).to(tl.int64)
+        page = tl.load(page_table + seat * table_width + position // PAGE, position >= 0, 0).to(tl.int64)
+        halves = (heads * DIM >= KEPT + CELL).to(tl.int32)
+        cells = ((page * 2 + halves) * PAGE + position % PAGE - halves) * CELL + places - KEPT
+        tl.store(pool + cells, values, inside & (places >= tl.where(position >= 0, KEPT, WIDTH)))
+
+
+@dataclass(frozen=True, slots=True)
+class _Steps:
+    """What is still to be done to the heads of x, in this order."""
+
+    x: Tensor
+    columns: Tensor | None
+    head_dim: int
+    gains: Tensor | None = None  # [normed heads, head_dim]
+    eps: float = 0.0
+    angles: Tensor | None = None
+    positions: Tensor | None = None
+    rotated: int = 0
+
+    @property
+    def width(self) -> int:
+        return self.x.shape[1] if self.columns is None else len(self.columns)
+
+    def launch(self, out: Tensor, pool: Tensor | None = None, batch: ForwardBatch | None = None) -> Tensor:
+        heads, tile_dim = cdiv(self.width, self.head_dim), next_power_of_2(self.head_dim)
+        tile = min(next_power_of_2(heads), max(_BLOCK // tile_dim, 1))
+        cells: dict[str, Any] = {
+            "page_table": batch and batch.leases.page_table,
+            "seats": batch and batch.inputs.seats,
+            "token_rows": batch and batch.inputs.token_rows,
+            "positions": batch and batch.positions,
+            "table_width": batch.leases.page_table.shape[1] if batch else 0,
+        }
+        prepare_heads[len(out), cdiv(heads, tile)](
+            x=self.x,
+            columns=self.columns,
+            gains=self.gains,
+            angles=self.angles,
+            rope_positions=self.positions,
+            out=out,
+            pool=pool,
+            stride=self.x.shape[1],
+            eps=self.eps,
+            WIDTH=self.width,
+            KEPT=out.shape[1],
+            DIM=self.head_dim,
+            NORMED=0 if self.gains is None else len(self.gains),
+            ROTATED=self.rotated,
+            PAIRS=0 if self.angles is None else self.angles.shape[1] // 2,
+            PAGE=0 if pool is None else pool.shape[2],
+            TILE_HEADS=tile,
+            TILE_DIM=tile_dim,
+            **cells,
+        )
+        return out
+
+
+class _Heads(Deferred):
+    def __init__(self, device: Device, steps: _Steps) -> None:
+        super().__init__(device, len(steps.x), steps.width)
+        self.steps = steps
+
+    def _compute(self) -> Tensor:
+        return self.steps.launch(self._device.empty(*self.shape))
+
+
+class HeadNorm:
+    """An RMS norm of each row's first heads."""
+
+    def __init__(self, device: Device, gains: Floats, eps: float) -> None:
+        self._device = device
+        self._gains = device.constant(gains.astype(np.float32))
+        self._eps = float(eps)
+
+    def __call__(self, x: Rows) -> Rows:
+        steps = _Steps(*source_of(self._device, x), self._gains.shape[1], self._gains, self._eps)
+        return _Heads(self._device, steps)
+
+
+def rotated(device: Device, x: Rows, positions: Tensor, table: Tensor, heads: int, head_dim: int) -> Rows:
+    steps = _steps_of(device, x, head_dim)
+    if steps.angles is not None:
+        steps = _Steps(*source_of(device, x), head_dim)
+    return _Heads(device, replace(steps, angles=table, positions=positions, rotated=heads))
+
+
+def store(device: Device, qkv: Rows, pool: Tensor, batch: ForwardBatch) -> Tensor:
+    """Write the keys and values to a layer of the pool, and return the queries."""
+    *_, kv_heads, head_dim = pool.shape
+    queries = device.empty(len(qkv), qkv.shape[1] - 2 * kv_heads * head_dim)
+    return _steps_of(device, qkv, head_dim).launch(queries, pool, batch)
+
+
+def _steps_of(device: Device, x: Rows, head_dim: int) -> _Steps:
+    if isinstance(x, _Heads) and x.is_pending and x.steps.head_dim == head_dim:
+        return x.steps
+    return _Steps(*source_of(device, x), head_dim)
