@@ -103,7 +103,6 @@ _ROWS = [
     Foreign("nnodes", "value", True, _USE_RAY, ("1",), "-n"),
     Foreign("node_rank", "value", True, _USE_RAY, ("0",), "-r"),
     *_refuse(_USE_RAY, master_addr="value", master_port="value"),
-    Foreign("kv_cache_dtype", "value", True, "the cache has the width of --dtype; use auto", ("auto",)),
     Foreign("cpu_offload_gb", "value", True, "weights stay on the device; use more ranks", ("0", "0.0")),
     Foreign("tokenizer_mode", "value", True, "use auto, hf or slow", ("auto", "hf", "slow")),
     Foreign("task", "value", True, "only generation is served", ("auto", "generate"), is_obsolete=True),

@@ -66,7 +66,12 @@ def resolve(
     findings = Findings(notices=override_notices(folder, settings))
     speculation = resolve_speculation(settings.speculative_config, spec, findings)
     loads_mtp = speculation is not None and speculation.method == "mtp"
-    spec = msgspec.structs.replace(spec, loads_mtp=loads_mtp, holds_int8=_holds_int8(settings, findings))
+    spec = msgspec.structs.replace(
+        spec,
+        loads_mtp=loads_mtp,
+        load_as=_load_as(spec, settings, findings),
+        kv_dtype=None if settings.kv_cache_dtype == "auto" else "float8_e4m3fn",
+    )
     max_length = _asked_length(spec, settings, findings)
     load_threads = resolve_load_threads(settings.model_loader_extra_config, findings)
     asked_timeout_s = _step_timeout_s(settings, findings)
@@ -138,12 +143,12 @@ def _dtype(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> Dty
     return _DTYPES.get(settings.dtype, spec.stored_dtype)
 
 
-def _holds_int8(settings: EngineSettings, findings: Findings) -> bool:
+def _load_as(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> str | None:
     if settings.quantization == "int8" and (kernels := choose_kernels(settings)) != "cpu":
         findings.problems.append(
             f"--quantization int8 needs the cpu kernels, and not {kernels}; use an FP8 or GPTQ checkpoint."
         )
-    return settings.quantization == "int8"
+    return settings.quantization if not spec.quant and settings.quantization in ("int8", "fp8") else None
 
 
 def _asked_length(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> int:

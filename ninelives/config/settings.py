@@ -72,15 +72,37 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
             "`auto` is the model's, but bfloat16 for a float32 model on a GPU."
         ),
     ] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3"],
+        _model("`fp8` keeps keys and values in e4m3, with the checkpoint's scales if it has any."),
+    ] = "auto"
     quantization: Annotated[
-        Literal["fp8", "gptq", "gptq_marlin", "moe_wna16", "int8"] | None,
+        Literal[
+            "fp8",
+            "int8",
+            "awq",
+            "awq_marlin",
+            "compressed-tensors",
+            "gptq",
+            "gptq_marlin",
+            "modelopt",
+            "modelopt_fp4",
+            "modelopt_mixed",
+            "moe_wna16",
+            "mxfp4",
+        ]
+        | None,
         _model(
-            "`int8` quantises plain weights as they load, on the CPU. The others only check that the "
-            "checkpoint is FP8, or GPTQ.",
+            "`fp8` and `int8` quantise plain weights as they load, `int8` only on the CPU. The others only "
+            "check the checkpoint's format.",
             short="-q",
             unset=["None"],
         ),
     ] = None
+    model_impl: Annotated[
+        Literal["auto", "vllm", "transformers"],
+        _model("`auto` runs transformers' code for a model with no native family, and `vllm` never does."),
+    ] = "auto"
     hf_overrides: Annotated[Json, _model("Values laid over `config.json`, such as rope scaling.")] = None
     generation_config: Annotated[
         str, _model("Sampling defaults: `auto` for the model's, `vllm` for neutral ones, or a folder's.")

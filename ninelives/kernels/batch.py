@@ -41,10 +41,14 @@ class LeaseArrays(NamedTuple):
     lengths: Array  # of the log
     computed: Array  # where the next row starts
     page_table: Array  # [seats, pages]
+    window_table: Array  # the same, for groups with a window; an entry before the window names any page
     int_settings: Array  # int64, and the next float64, in the columns that `draw` names
     float_settings: Array
     token_counts: Array  # [seats, vocabulary], with the flags that `draw` names
     bias: Array  # [seats, vocabulary] in float32; -inf drops a token
+
+    def table_for(self, window: int) -> Array:
+        return self.window_table if window else self.page_table
 
 
 class StepInputs(NamedTuple):

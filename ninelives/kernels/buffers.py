@@ -62,11 +62,13 @@ class BatchBuffers:
         self.limits = limits
         self._arrays = arrays
         self._table_width = -(-limits.length // limits.page_size)
+        table = zeros((seats, self._table_width), np.int32)
         self.leases = LeaseArrays(
             tokens=zeros((seats, limits.length + 1 + limits.drafts), np.int32),
             lengths=zeros((seats,), np.int32),
             computed=zeros((seats,), np.int32),
-            page_table=zeros((seats, self._table_width), np.int32),
+            page_table=table,
+            window_table=table,
             int_settings=zeros((seats, draw.INT_SETTINGS), np.int64),
             float_settings=zeros((seats, draw.FLOAT_SETTINGS), np.float64),
             token_counts=zeros((seats, vocab), np.int32),

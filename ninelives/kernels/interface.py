@@ -17,7 +17,7 @@ from ninelives.kernels.batch import Array, BatchShape, ForwardBatch, Scores
 from ninelives.kernels.checksums import Labels
 from ninelives.kernels.draw import Ids
 from ninelives.kernels.projections import Projections
-from ninelives.specs.model import Dtype, RecurrentSpec
+from ninelives.specs.model import Activation, Dtype, KvDtype, RecurrentSpec
 
 T = TypeVar("T")
 Floats = NDArray[np.float32]
@@ -33,7 +33,22 @@ class CacheShape:
     head_dim: int
     page_size: int
     num_pages: int
-    dtype: Dtype
+    dtype: KvDtype
+    window: int = 0  # a token attends to so many positions, its own included; 0 for all
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AttentionOptions:
+    """What one layer asks of attention."""
+
+    scale: float  # on the scores
+    soft_cap: float = 0.0  # if it is not 0, a scaled score s becomes soft_cap · tanh(s / soft_cap)
+    sinks: Array | None = None  # float32, by head: one more score in the softmax, which has no value
+    # An FP8 cache holds k and v divided by these, held to ±448, and rounded. Other caches ignore them.
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+    skip_first: bool = False  # no row starts at position 0, and no token attends to it
+    is_shared: bool = False  # the rows are q alone, and an earlier layer has stored k and v in this step
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -76,15 +91,15 @@ class KvCache(Protocol[T]):
     def plan(self, batch: ForwardBatch) -> None:
         """Do the host's part for a batch that has been filled. It is never part of a replay."""
 
-    def attend(self, batch: ForwardBatch, layer: int, qkv: T, scale: float, *, skip_first: bool = False) -> T:
-        """Return causal attention over the rows [q | k | v], with `scale` on the scores.
+    def attend(self, batch: ForwardBatch, layer: int, qkv: T, options: AttentionOptions) -> T:
+        """Return causal attention over the rows [q | k | v].
 
         It stores k and v first and reads them back in the cache's dtype, so that a token sees the same
-        values whichever step wrote them. What lies past a row's end never reaches a result. With
-        `skip_first`, no row starts at position 0, and no token attends to it.
+        values whichever step wrote them. What lies past a row's end, or before the window of its first
+        token, never reaches a result.
         """
 
-    def store(self, batch: ForwardBatch, layer: int, qkv: T) -> None:
+    def store(self, batch: ForwardBatch, layer: int, qkv: T, options: AttentionOptions) -> None:
         """Do the half of `attend` that stores k and v."""
 
     def zero(self, pages: Sequence[int], first_cell: int = 0) -> None: ...
@@ -170,6 +185,15 @@ class Kernels(Projections[T], Arrays, Protocol[T]):
 
     def sigmoid_gate(self, x: T, gates: T) -> T:
         """Return x · sigmoid(gates), which may overwrite x. `gates` is as wide as x, or one column."""
+
+    def activate(self, gate: T, up: T, activation: Activation) -> T:
+        """Return what `glu` makes of its two projections. It overwrites neither."""
+
+    def scale(self, x: T, factor: float, add: T | None = None) -> T:
+        """Return (x + add) · factor, which may overwrite x."""
+
+    def soft_cap(self, x: T, cap: float) -> T:
+        """Return cap · tanh(x / cap), which may overwrite x."""
 
     def columns(self, x: T, chosen: Ids) -> T: ...
 

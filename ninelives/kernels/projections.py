@@ -4,6 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ninelives.specs.model import Activation, Scoring
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
@@ -13,6 +16,8 @@ T = TypeVar("T")
 # gelu_tanh(x) is x · sigmoid(x · (GELU_LINEAR + GELU_CUBIC · x²)), as 1 + tanh(y) is 2 sigmoid(2y).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+# swiglu_oai is (u + 1) · g · sigmoid(ALPHA · g), where g = min(gate, LIMIT) and u is up held to ±LIMIT.
+OAI_ALPHA, OAI_LIMIT = 1.702, 7.0
 RENORMALISE_EPS = 1e-20  # added to the sum, since sigmoids may all be 0
 
 
@@ -22,13 +27,29 @@ class Expert(NamedTuple):
     down: Weight
 
 
+class ExpertBiases(NamedTuple):
+    """Each is [experts, out_features]."""
+
+    gate: NDArray[np.float32]
+    up: NDArray[np.float32]
+    down: NDArray[np.float32]
+
+
 class Routing(NamedTuple):
-    """A token goes to the experts with its `top_k` largest logits, and their scores weight their outputs."""
+    """A token goes to the experts with its `top_k` largest logits, and their scores weight their outputs.
+
+    With a `bias` it chooses by score + bias. With `groups` it then chooses only within the `top_groups` runs
+    of neighbouring experts whose best two add up to most. The lower number wins a tie.
+    """
 
     top_k: int
     scoring: Scoring
     renormalise: bool  # the chosen scores are scaled to sum to 1
     num_experts: int = 0  # on all ranks together, as a hint of how many tokens each will get
+    bias: NDArray[np.float32] | None = None  # by expert, as is the next
+    gains: NDArray[np.float32] | None = None  # multiply the weights, last
+    groups: int = 1  # above 1 only with a bias
+    top_groups: int = 1
 
 
 class Linear(Protocol[T]):
@@ -60,7 +81,12 @@ class Projections(Protocol[T]):
         """Load a gate and an up projection, and return x ↦ activation(gate(x)) · up(x)."""
 
     def experts(
-        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
+        self,
+        experts: Sequence[Expert],
+        routing: Routing,
+        activation: Activation,
+        first: int = 0,
+        biases: ExpertBiases | None = None,
     ) -> Experts[T]:
         """Load the experts, each x ↦ down(activation(gate(x)) · up(x)).
 

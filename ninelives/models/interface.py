@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol
 
 from ninelives.kernels.batch import ForwardBatch
-from ninelives.kernels.interface import DeltaWeights, KvCache, StatePool, T
+from ninelives.kernels.interface import AttentionOptions, DeltaWeights, KvCache, StatePool, T
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,11 +15,11 @@ class KvLayer(Generic[T]):
     pool: KvCache[T]
     index: int
 
-    def attend(self, qkv: T, batch: ForwardBatch, scale: float, *, skip_first: bool = False) -> T:
-        return self.pool.attend(batch, self.index, qkv, scale, skip_first=skip_first)
+    def attend(self, qkv: T, batch: ForwardBatch, options: AttentionOptions) -> T:
+        return self.pool.attend(batch, self.index, qkv, options)
 
-    def store(self, qkv: T, batch: ForwardBatch) -> None:
-        self.pool.store(batch, self.index, qkv)
+    def store(self, qkv: T, batch: ForwardBatch, options: AttentionOptions) -> None:
+        self.pool.store(batch, self.index, qkv, options)
 
 
 @dataclass(frozen=True, slots=True)

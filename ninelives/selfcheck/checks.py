@@ -12,7 +12,7 @@ from ninelives.kernels.batch import ForwardBatch
 from ninelives.kernels.buffers import BatchLimits
 from ninelives.kernels.compare import require_close
 from ninelives.kernels.draw import SamplingRow
-from ninelives.kernels.interface import CacheShape, DeltaWeights, Floats, Kernels
+from ninelives.kernels.interface import AttentionOptions, CacheShape, DeltaWeights, Floats, Kernels
 from ninelives.selfcheck import projections, tasks
 from ninelives.selfcheck.batches import Batches, Span, graph_shape
 from ninelives.selfcheck.noise import ROWS, Case, Results, noise
@@ -42,7 +42,7 @@ def precision_of(operation: str, spec: WorkerSpec) -> Dtype:
     FP8 codes of experts' hidden values, which the last bit of a sum may move.
     """
     model = spec.model
-    is_int8 = model.holds_int8 and ("matmul" in operation or operation == "experts")
+    is_int8 = model.load_as == "int8" and ("matmul" in operation or operation == "experts")
     is_fp8 = (
         model.quant and model.quant.method == "fp8" and has_fp8_arithmetic(spec.device.capability, spec.dtype)
     )
@@ -140,7 +140,9 @@ def _attention_of(group: AttentionSpec, kernels: Kernels[Any], spec: WorkerSpec)
     batches = _batches(kernels, spec, cells, _DRAFTS if spec.speculation else 0)
     cache.plan(batch := batches.make([Span(0, cells, pages)]))
     # What lies past a row must never reach a result.
-    cache.store(batch, 1, kernels.upload(np.full((cells, width), np.nan, np.float32)))
+    cache.store(
+        batch, 1, kernels.upload(np.full((cells, width), np.nan, np.float32)), AttentionOptions(scale=1)
+    )
     spans = [Span(0, 0, pages[: count // 2]), Span(0, 0, pages[count // 2 :])]
 
     def step(*counts: int, is_padded: bool = False, skip_first: bool = False) -> Floats:
@@ -150,7 +152,9 @@ def _attention_of(group: AttentionSpec, kernels: Kernels[Any], spec: WorkerSpec)
         ]
         cache.plan(batch := _make(batches, spec, spans, is_padded))
         qkv = kernels.upload(_padded_noise(batch, sum(counts), width, spans[0].end))
-        y = cache.attend(batch, 1, qkv, 0.8 * group.head_dim**-0.5, skip_first=skip_first)
+        y = cache.attend(
+            batch, 1, qkv, AttentionOptions(scale=0.8 * group.head_dim**-0.5, skip_first=skip_first)
+        )
         return kernels.download(y)[: sum(counts)]
 
     yield from (step(1, long), step(3, 1), step(1, 1), step(1, 1, is_padded=True))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ninelives.kernels.buffers import BatchLimits
 from ninelives.kernels.checksums import cell_labels
 from ninelives.kernels.compare import Disagreement
-from ninelives.kernels.interface import CacheShape, DeltaWeights, Kernels
+from ninelives.kernels.interface import AttentionOptions, CacheShape, DeltaWeights, Kernels
 from ninelives.selfcheck.batches import Batches, Span
 from ninelives.selfcheck.noise import noise
 from ninelives.specs.model import AttentionSpec
@@ -51,7 +51,12 @@ def _check_cells(spec: WorkerSpec, group: AttentionSpec, batches: Batches) -> No
     def store(start: int, end: int, layers: range, seed: int) -> None:
         cache.plan(batch := batches.make([Span(start, end, _PAGES, tokens=tokens[:end])]))
         for layer in layers:
-            cache.store(batch, layer, kernels.upload(noise(end - start, width, seed=seed + layer)))
+            cache.store(
+                batch,
+                layer,
+                kernels.upload(noise(end - start, width, seed=seed + layer)),
+                AttentionOptions(scale=1),
+            )
         if len(layers) == _LAYERS:
             cache.write_checksums(batch)
         cache.read_labels([0])  # the next batch takes this one's arrays

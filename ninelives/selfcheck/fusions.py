@@ -8,7 +8,7 @@ import numpy as np
 
 from ninelives.kernels.buffers import BatchLimits
 from ninelives.kernels.compare import Disagreement, require_close
-from ninelives.kernels.interface import CacheShape, Kernels
+from ninelives.kernels.interface import AttentionOptions, CacheShape, Kernels
 from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.rowwise import fp8_of
 from ninelives.selfcheck.batches import Batches, Span
@@ -67,7 +67,9 @@ def _attention(spec: WorkerSpec, group: AttentionSpec, backends: tuple[Any, ...]
     earlier, angles = noise(context, width), noise(length, model.rotary_dim // 2, spread=3)
     columns = np.random.default_rng(0).permutation(width + group.num_heads * dim * model.attention_gate)
     for k in backends:
-        caches[k].store(batches[k].make([Span(0, context, pages)]), 0, k.upload(earlier))
+        caches[k].store(
+            batches[k].make([Span(0, context, pages)]), 0, k.upload(earlier), AttentionOptions(scale=1)
+        )
 
     def attend(span: Span, k: Any) -> Any:
         caches[k].plan(batch := batches[k].make([span]))
@@ -76,7 +78,7 @@ def _attention(spec: WorkerSpec, group: AttentionSpec, backends: tuple[Any, ...]
         if model.qk_norm:
             qkv = k.head_norm(1 + noise(heads, dim, spread=0.25), model.norm_eps)(qkv)
         qkv = k.rope(qkv, batch.positions, k.send(np.hstack([np.cos(angles), np.sin(angles)])), heads, dim)
-        y = caches[k].attend(batch, 0, qkv, dim**-0.5)
+        y = caches[k].attend(batch, 0, qkv, AttentionOptions(scale=dim**-0.5))
         return k.sigmoid_gate(y, k.columns(projected, columns[width:])) if model.attention_gate else y
 
     for span in (Span(context, context + 1, pages), Span(context + 1, length, pages)):

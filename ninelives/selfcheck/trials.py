@@ -14,7 +14,7 @@ from torch import Tensor
 from ninelives.kernels import cuda
 from ninelives.kernels.buffers import BatchLimits
 from ninelives.kernels.compare import Disagreement, require_close
-from ninelives.kernels.interface import CacheShape, Floats, Kernels
+from ninelives.kernels.interface import AttentionOptions, CacheShape, Floats, Kernels
 from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.experts import Experts
 from ninelives.kernels.triton.projections import Linear
@@ -186,4 +186,6 @@ class _Attention:
         cache.plan(batch)
         width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_dim
         qkv = torch.randn(rows, width, dtype=kernels.dtype, device=kernels.device)
-        return lambda: kernels.as_tensor(cache.attend(batch, 0, qkv, shape.head_dim**-0.5))
+        return lambda: kernels.as_tensor(
+            cache.attend(batch, 0, qkv, AttentionOptions(scale=shape.head_dim**-0.5))
+        )

@@ -8,12 +8,16 @@ from ninelives.specs.quantisation import QuantSpec
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 DTYPE_BYTES: dict[Dtype, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
-Activation = Literal["silu", "gelu_tanh"]  # the second is GELU in its tanh approximation
+KvDtype = Literal[Dtype, "float8_e4m3fn"]
+KV_BYTES: dict[KvDtype, int] = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
+# The second is GELU in its tanh approximation. The third is gpt-oss's, which `kernels.projections` defines.
+Activation = Literal["silu", "gelu_tanh", "swiglu_oai"]
 Scoring = Literal["softmax", "sigmoid"]  # what turns a router's logits into the experts' weights
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 _Extras = TypeVar("_Extras")
+_BY_LAYER = ("num_heads", "num_kv_heads", "head_dim", "window")
 
 
 class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,16 +36,17 @@ class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True):
-    """Layers that attend to the whole log. They keep a key and a value for each token, in pages."""
+    """Attention layers of one shape. They keep a key and a value for each token, in pages."""
 
     layers: tuple[int, ...]
     num_heads: Size
     num_kv_heads: Size
     head_dim: Size
-    dtype: Dtype | None = None  # of the keys and values, if it is not the worker's
+    window: Count = 0  # a token attends to so many positions, its own included; 0 for the whole log
+    dtype: KvDtype | None = None  # of the keys and values, if it is not the worker's
 
     def bytes_per_token(self, dtype: Dtype) -> int:
-        return 2 * len(self.layers) * self.num_kv_heads * self.head_dim * DTYPE_BYTES[self.dtype or dtype]
+        return 2 * len(self.layers) * self.num_kv_heads * self.head_dim * KV_BYTES[self.dtype or dtype]
 
 
 class RecurrentSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -83,6 +88,11 @@ class ExpertsSpec(msgspec.Struct, frozen=True, kw_only=True):
     shared_width: Count = 0  # 0 for no shared expert
     scoring: Scoring = "softmax"
     renormalise: bool = True  # the chosen experts' weights sum to 1
+    biased_choice: bool = False  # a learned bias is added to the scores, only to choose the experts
+    groups: Size = 1  # of neighbouring experts
+    top_groups: Size = 1  # a token chooses only among so many of them
+    has_gains: bool = False  # the chosen experts' weights are scaled, after they are renormalised
+    has_biases: bool = False  # on each expert's three projections
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -107,13 +117,18 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     qk_norm: bool = False
     attention_gate: bool = False
     norm_offset: float = 0.0  # added to the stored weights of the RMS norms
-    other_attention: tuple[AttentionSpec, ...] = ()  # layers whose heads are not those above
+    window: Count = 0  # as in `AttentionSpec`
+    attention_sinks: bool = False
+    attention_soft_cap: float = 0.0
+    other_attention: tuple[AttentionSpec, ...] = ()  # layers whose heads or window are not those above
+    shared_kv: tuple[tuple[int, int], ...] = ()  # a layer that stores nothing, and the one whose KV it reads
+    kv_dtype: KvDtype | None = None  # of every group that has none of its own
     recurrent: RecurrentSpec = RecurrentSpec()
     experts: ExpertsSpec = ExpertsSpec()
     quant: QuantSpec | None = None
     mtp_layers: Count = 0
     loads_mtp: bool = False  # the head makes drafts, so its weights and its layer of KV are held
-    holds_int8: bool = False  # plain matrices are quantised as they load
+    load_as: Literal["int8", "fp8"] | None = None  # plain matrices are quantised so as they load
     extras: str = "{}"  # what only its family knows of, as JSON
 
     def read_extras(self, kind: type[_Extras]) -> _Extras:
@@ -125,24 +140,27 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def attention_groups(self) -> list[AttentionSpec]:
-        """The draft head's layer counts as one past the last."""
+        """Of the layers that store keys and values. The draft head's layer counts as one past the last."""
         others = set(self.recurrent.layers).union(*(group.layers for group in self.other_attention))
         layers = tuple(layer for layer in range(self.num_layers + self.loads_mtp) if layer not in others)
-        own = AttentionSpec(
-            layers=layers, num_heads=self.num_heads, num_kv_heads=self.num_kv_heads, head_dim=self.head_dim
-        )
-        return [group for group in (own, *self.other_attention) if group.layers]
+        own = AttentionSpec(layers=layers, **{name: getattr(self, name) for name in _BY_LAYER})
+        readers = dict(self.shared_kv)
+        return [
+            msgspec.structs.replace(group, layers=storing, dtype=group.dtype or self.kv_dtype)
+            for group in (own, *self.other_attention)
+            if (storing := tuple(layer for layer in group.layers if layer not in readers))
+        ]
 
     @property
     def cache_groups(self) -> list[CacheGroup]:
-        """Each layer is in exactly one."""
+        """Each layer is in exactly one, unless it reads another's KV."""
         return [*self.attention_groups, *([self.recurrent] if self.recurrent.layers else [])]
 
     def of_layer(self, layer: int) -> "ModelSpec":
-        """The spec as one layer sees it, with its own heads."""
+        """The spec as one layer sees it, with its own heads and window."""
         for group in self.other_attention:
             if layer in group.layers:
-                heads = {name: getattr(group, name) for name in ("num_heads", "num_kv_heads", "head_dim")}
+                heads = {name: getattr(group, name) for name in _BY_LAYER}
                 return msgspec.structs.replace(self, other_attention=(), **heads)
         return self
 

@@ -4,11 +4,16 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-CodeType = Literal["fp8", "int4"]
-"""What the kernels can read: e4m3, and unsigned 4-bit integers with a zero point."""
-CODE_BITS: dict[CodeType, int] = {"fp8": 8, "int4": 4}
+CodeType = Literal["fp8", "int8", "int4", "nvfp4", "mxfp4"]
+"""What the kernels can read: e4m3, signed bytes, unsigned 4-bit integers with a zero point, and e2m1 twice.
+
+NVFP4 has an e4m3 scale for each 16 inputs and one more for the matrix. MXFP4 has a power of two for each 32.
+"""
+CODE_BITS: dict[CodeType, int] = {"fp8": 8, "int8": 8, "int4": 4, "nvfp4": 4, "mxfp4": 4}
 # So many inputs of an output lie together in the kernels' words, and no rank's edge may part them.
-PACK_FACTORS: dict[CodeType, int] = {"fp8": 2, "int4": 8}
+PACK_FACTORS: dict[CodeType, int] = {"fp8": 2, "int8": 4, "int4": 8, "nvfp4": 16, "mxfp4": 32}
+# What a worker holds for each output and group. Four bytes are a scale, and a zero point if there is one.
+SCALE_BYTES: dict[CodeType, int] = {"fp8": 4, "int8": 4, "int4": 4, "nvfp4": 1, "mxfp4": 1}
 _Extras = TypeVar("_Extras")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninelives.specs.model import ModelSpec
-from ninelives.specs.quantisation import CODE_BITS, CodeType, QuantSpec
+from ninelives.specs.quantisation import CODE_BITS, SCALE_BYTES, CodeType, QuantSpec
 from ninelives.specs.sharding import Cut
 from ninelives.specs.tensors import StoredDtype, Tensor
 from ninelives.weights.checkpoint import Checkpoint
@@ -45,8 +45,10 @@ class Projection(NamedTuple):
         return Tensor(f"{self.name}.{suffix}", shape, dtype, "codes", held_bytes, code_type=code_type)
 
     def scales(self, suffix: str, shape: tuple[int, ...], dtype: StoredDtype, code_type: CodeType) -> Tensor:
-        """A worker holds one 32-bit word for each output and group, which is its scale and its zero point."""
-        name, held_bytes = f"{self.name}.{suffix}", 4 * self.out_features * self.num_groups
+        name, held_bytes = (
+            f"{self.name}.{suffix}",
+            SCALE_BYTES[code_type] * self.out_features * self.num_groups,
+        )
         return Tensor(name, shape, dtype, "scales", held_bytes, inputs=self.inputs, code_type=code_type)
 
     def other(self, suffix: str, shape: tuple[int, ...], dtype: StoredDtype, held_bytes: int = 0) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninelives.errors import InvariantError, StartupError
-from ninelives.specs.quantisation import PACK_FACTORS, CodeType
+from ninelives.specs.quantisation import CODE_BITS, PACK_FACTORS, CodeType
 from ninelives.specs.tensors import StoredDtype
 from ninelives.weights.stored import FLOAT_DTYPES, Stored
 
@@ -15,25 +15,30 @@ INT4_PER_WORD = PACK_FACTORS["int4"]
 SYMMETRIC_ZERO = 8  # the zero point of int4 codes that have no `zeros`
 FP8_MAX, LEAST_INPUT_MAX = 448.0, 1e-10  # a group of inputs is scaled so that its largest becomes FP8_MAX
 INPUT_GROUPS = (32, 64, 128)  # that an FP8 product can take in one step
+E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
+_CODE_DTYPES: dict[CodeType, StoredDtype] = {"fp8": "float8_e4m3fn", "int8": "int8"}  # the others are int32
+_BYTE_SCALES: dict[CodeType, StoredDtype] = {"nvfp4": "float8_e4m3fn", "mxfp4": "uint8"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Quantised:
     """A weight is (code - zero point) times a scale. The tensors are read only as a backend packs them.
 
-    fp8 codes are float8_e4m3fn [out_features, in_features], with no `zeros` and no `g_idx`. int4 codes are
-    int32 [in_features / 8, out_features], where input 8r + j lies in bits 4j to 4j + 3 of row r.
+    Codes of 8 bits are float8_e4m3fn or int8 [out_features, in_features]. Codes of 4 bits are int32
+    [in_features / 8, out_features], where input 8r + j lies in bits 4j to 4j + 3 of row r. Only int4 has
+    `zeros` or `g_idx`. The group of an FP4 type is its pack factor, and its `block_rows` are 1.
     """
 
     name: str
     code_type: CodeType
     codes: Stored
-    scales: Stored  # [groups, blocks of outputs], of any float type
+    scales: Stored  # [groups, blocks of outputs], of any float type; e4m3 for nvfp4, and uint8 for mxfp4
     group_size: int  # inputs that share a scale, and at most in_features
     block_rows: int = 1  # outputs that share a scale
     zeros: Stored | None = None  # uint8, in the shape of the scales
     g_idx: Stored | None = None  # int32 [in_features]: each input's group, for act-order
     has_fp8_inputs: bool = False  # as declared: each token's inputs get a scale for each group, as they come
+    global_scale: float = 1.0  # multiplies every scale of nvfp4
 
     def __post_init__(self) -> None:
         """The kernels take addresses on trust, so a format's slip must stop here."""
@@ -44,15 +49,24 @@ class Quantised:
             raise InvariantError(f"{self.name} has groups of {self.group_size} of {in_features} inputs")
         if not is_int4 and (self.zeros or self.g_idx):
             raise InvariantError(f"{self.name} has zeros or g_idx, which only int4 takes")
-        self._require("codes", self.codes, self.codes.shape, "int32" if is_int4 else "float8_e4m3fn")
-        self._require("scales", self.scales, scales, *FLOAT_DTYPES)
+        if self.has_byte_scales and (self.group_size, self.block_rows) != (PACK_FACTORS[self.code_type], 1):
+            raise InvariantError(f"{self.name} has blocks that {self.code_type} does not")
+        if self.global_scale != 1 and self.code_type != "nvfp4":
+            raise InvariantError(f"{self.name} has a global scale, which only nvfp4 takes")
+        scale_dtypes = (_BYTE_SCALES[self.code_type],) if self.has_byte_scales else FLOAT_DTYPES
+        self._require("codes", self.codes, self.codes.shape, _CODE_DTYPES.get(self.code_type, "int32"))
+        self._require("scales", self.scales, scales, *scale_dtypes)
         self._require("zeros", self.zeros, scales, "uint8")
         self._require("g_idx", self.g_idx, (in_features,), "int32")
 
     @property
     def shape(self) -> tuple[int, ...]:
         rows, columns = self.codes.shape
-        return (columns, INT4_PER_WORD * rows) if self.code_type == "int4" else (rows, columns)
+        return (columns, INT4_PER_WORD * rows) if CODE_BITS[self.code_type] == 4 else (rows, columns)
+
+    @property
+    def has_byte_scales(self) -> bool:
+        return self.code_type in _BYTE_SCALES
 
     @property
     def num_groups(self) -> int:
@@ -66,7 +80,19 @@ class Quantised:
 
     def read_scales(self) -> NDArray[np.float32]:
         """Return [groups, out_features]."""
+        if self.has_byte_scales:
+            return self.scale_values()[self.scales.view()]
         return self._for_each_output(self.scales.widened())
+
+    def scale_values(self) -> NDArray[np.float32]:
+        """Return the scale that each of the 256 bytes stands for, with the global scale in it."""
+        octets = np.arange(256)
+        if self.code_type == "mxfp4":
+            return np.where(octets == 255, np.nan, 2.0 ** (octets - 127)).astype(np.float32)
+        exponents, fractions = octets >> 3 & 15, (octets & 7) / 8
+        sizes = np.where(exponents, (1 + fractions) * 2.0 ** (exponents - 7), fractions / 64)
+        values = np.where(octets & 127 == 127, np.nan, np.where(octets & 128, -sizes, sizes))
+        return values.astype(np.float32) * np.float32(self.global_scale)
 
     def read_zeros(self) -> NDArray[np.uint8]:
         """Return the zero points of int4 codes, as [groups, out_features]."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from ninelives.errors import StartupError
-from ninelives.specs.quantisation import PACK_FACTORS
+from ninelives.specs.quantisation import CODE_BITS, PACK_FACTORS
 from ninelives.specs.sharding import Cut
 from ninelives.weights.quantised import INT4_PER_WORD, Quantised, Weight
 from ninelives.weights.stored import Stored
@@ -69,7 +69,7 @@ def _quantised_slice(weight: Quantised, outputs: Cut, inputs: Cut) -> Quantised:
         g_idx = None
     if g_idx:  # shuffled inputs may name any group
         group_size, groups = weight.group_size, range(weight.num_groups)
-    if weight.code_type == "int4":
+    if CODE_BITS[weight.code_type] == 4:
         words = range(inputs.start // INT4_PER_WORD, -(-inputs.stop // INT4_PER_WORD))
         codes = weight.codes.part(words, _places(outputs))
     else:

@@ -8,7 +8,7 @@ import pytest
 
 from ninelives.kernels.cpu.backend import CpuKernels
 from ninelives.kernels.draw import NON_FINITE
-from ninelives.kernels.interface import CacheShape, DeltaWeights
+from ninelives.kernels.interface import AttentionOptions, CacheShape, DeltaWeights
 from ninelives.kernels.reference import ReferenceKernels
 from ninelives.selfcheck.batches import Span
 from ninelives.specs.model import RecurrentSpec
@@ -99,7 +99,9 @@ def test_attention_ignores_stale_cells(backends, dtype, page_size, heads, kv_hea
 
     def attend(kernels, spans, layer, qkv, scale=head_dim**-0.5, **options):
         batch = planned(kernels, caches[kernels], spans, page_size=page_size)
-        return caches[kernels].attend(batch, layer, kernels.upload(qkv), scale, **options)
+        return caches[kernels].attend(
+            batch, layer, kernels.upload(qkv), AttentionOptions(scale=scale, **options)
+        )
 
     for kernels in backends:
         for layer in range(2):
@@ -111,7 +113,7 @@ def test_attention_ignores_stale_cells(backends, dtype, page_size, heads, kv_hea
     assert_agree(backends, lambda k: attend(k, spans, 1, qkv, 0.3 * head_dim**-0.5))
     for kernels, cache in caches.items():
         batch = planned(kernels, cache, [Span(0, 3, pages)], page_size=page_size)
-        cache.store(batch, 0, kernels.upload(noise(3, width)))
+        cache.store(batch, 0, kernels.upload(noise(3, width)), AttentionOptions(scale=1))
     assert_agree(backends, lambda k: attend(k, [Span(3, 40, pages)], 0, noise(37, width), skip_first=True))
 
 
@@ -128,7 +130,9 @@ def test_bfloat16_attention_is_within_its_rounding_and_the_same_under_any_page_s
 
         def step(start, x):
             batch = planned(kernels, cache, [Span(start, start + len(x), pages)], page_size=page_size)
-            return kernels.download(cache.attend(batch, 0, kernels.upload(x), head_dim**-0.5))
+            return kernels.download(
+                cache.attend(batch, 0, kernels.upload(x), AttentionOptions(scale=head_dim**-0.5))
+            )
 
         step(0, stale)
         return np.concatenate([step(start, qkv[start:end]) for start, end in pairwise(cuts)])
@@ -227,9 +231,14 @@ def test_a_steps_tables_outlive_a_download_between_its_layers(backends):
     def second_layer(kernels):
         cache = kernels.kv_cache(shape)
         batch = planned(kernels, cache, [Span(0, 9, range(3))], page_size=4)
-        kernels.download(cache.attend(batch, 0, kernels.upload(noise(9, 24)), 0.3))
+        kernels.download(cache.attend(batch, 0, kernels.upload(noise(9, 24)), AttentionOptions(scale=0.3)))
         reusing_freed_memory = [np.zeros(size, np.int64) for size in range(1, 9) for _ in range(20)]
-        y = cache.attend(batch, 1, kernels.upload(noise(9, 24, seed=len(reusing_freed_memory))), 0.3)
+        y = cache.attend(
+            batch,
+            1,
+            kernels.upload(noise(9, 24, seed=len(reusing_freed_memory))),
+            AttentionOptions(scale=0.3),
+        )
         return kernels.upload(kernels.download(y))
 
     assert_agree(backends, second_layer)

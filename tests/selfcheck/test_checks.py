@@ -127,7 +127,7 @@ def test_weights_held_in_int8_pass(tmp_path):
     for operation in ("matmul", "experts"):
         run_check(
             operation,
-            msgspec.structs.replace(spec, model=msgspec.structs.replace(spec.model, holds_int8=True)),
+            msgspec.structs.replace(spec, model=msgspec.structs.replace(spec.model, load_as="int8")),
         )
 
 

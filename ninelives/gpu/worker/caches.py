@@ -28,6 +28,7 @@ class Caches(Generic[T]):
             else:
                 self.slot_pools.append(slots := _reserve_slots(spec, group, kernels, allocate))
                 layers |= {layer: StateLayer(slots, index) for index, layer in enumerate(group.layers)}
+        layers |= {layer: layers[source] for layer, source in spec.model.shared_kv}
         self.layers = [layers[layer] for layer in range(len(layers))]
 
     def plan(self, batch: ForwardBatch) -> None:
@@ -77,6 +78,7 @@ def _reserve_pages(
         page_size=spec.page_size,
         num_pages=spec.pool_pages,
         dtype=group.dtype or spec.dtype,
+        window=group.window,
     )
     try:
         with kernels.guard():

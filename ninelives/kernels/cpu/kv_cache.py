@@ -21,7 +21,7 @@ from ninelives.kernels.cpu.encoding import (
 )
 from ninelives.kernels.cpu.recordings import describe
 from ninelives.kernels.cpu.stream import Rows, Stream
-from ninelives.kernels.interface import Allocate, CacheShape
+from ninelives.kernels.interface import Allocate, AttentionOptions, CacheShape
 from ninelives.kernels.memory import use_huge_pages
 from ninelives.specs.model import DTYPE_BYTES
 
@@ -74,15 +74,15 @@ class PagedCache:
         row_floats = scores_stride + 2 * padded(shape.head_dim)
         stream.need_scratch(_TABLE_BYTES + 4 * stream.tiles.attention_rows * row_floats)
 
-    def attend(
-        self, batch: ForwardBatch, layer: int, qkv: Rows, scale: float, *, skip_first: bool = False
-    ) -> Rows:
-        self.store(batch, layer, qkv)
+    def attend(self, batch: ForwardBatch, layer: int, qkv: Rows, options: AttentionOptions) -> Rows:
+        self.store(batch, layer, qkv, options)
         y = self._stream.rows(qkv.count, self._shape.num_heads * self._shape.head_dim)
-        self._push(ATTEND, batch, layer, qkv.address, y.address, float_bits(scale), skip_first)
+        self._push(
+            ATTEND, batch, layer, qkv.address, y.address, float_bits(options.scale), options.skip_first
+        )
         return y
 
-    def store(self, batch: ForwardBatch, layer: int, qkv: Rows) -> None:
+    def store(self, batch: ForwardBatch, layer: int, qkv: Rows, options: AttentionOptions) -> None:
         self._push(STORE_KV, batch, layer, qkv.address)
 
     def zero(self, pages: Sequence[int], first_cell: int = 0) -> None:

@@ -13,22 +13,23 @@ from ninelives import machine
 from ninelives.kernels.batch import ForwardBatch, Ints, Scores
 from ninelives.kernels.checksums import Labels, cell_labels
 from ninelives.kernels.draw import NO_TOKEN, NON_FINITE, Ids
-from ninelives.kernels.interface import Allocate, CacheShape, Floats
+from ninelives.kernels.interface import Allocate, AttentionOptions, CacheShape, Floats
 from ninelives.kernels.memory import HostArrays, reserve
 from ninelives.kernels.reference import sampling
 from ninelives.kernels.reference.batch import accept, append_drafts, live_rows, match_ngrams, prepare
-from ninelives.kernels.reference.projections import ReferenceProjections
+from ninelives.kernels.reference.projections import ReferenceProjections, activated
 from ninelives.kernels.reference.recurrence import StatePool
-from ninelives.specs.model import DTYPE_BYTES, Dtype, RecurrentSpec
+from ninelives.specs.model import KV_BYTES, Activation, Dtype, RecurrentSpec
+from ninelives.weights.quantised import FP8_MAX
 
 _QUERY_ROWS = 128  # of a span, at a time
 
 
 class _KvCache:
     def __init__(self, shape: CacheShape, allocate: Allocate) -> None:
-        self._shape = shape
+        self._shape, self._is_fp8 = shape, shape.dtype == "float8_e4m3fn"
         sizes = (shape.num_pages, shape.page_size, shape.num_layers, 2, shape.num_kv_heads, shape.head_dim)
-        memory = allocate(math.prod(sizes) * DTYPE_BYTES[shape.dtype])
+        memory = allocate(math.prod(sizes) * KV_BYTES[shape.dtype])
         self._pool = torch.from_numpy(memory).view(getattr(torch, shape.dtype)).view(sizes)
         self._cell_bytes = memory.reshape(shape.num_pages * shape.page_size, -1)
         self._checksums = allocate(4 * len(self._cell_bytes)).view(np.uint32)
@@ -36,26 +37,23 @@ class _KvCache:
     def plan(self, batch: ForwardBatch) -> None:
         pass
 
-    def attend(
-        self, batch: ForwardBatch, layer: int, qkv: Tensor, scale: float, *, skip_first: bool = False
-    ) -> Tensor:
-        self.store(batch, layer, qkv)
-        y = qkv.new_zeros(len(qkv), self._shape.num_heads * self._shape.head_dim)
-        for _, seat, tokens, _, end in live_rows(batch):
-            y[tokens] = self._attend(
-                layer, qkv[tokens], self._cells(batch, seat, int(skip_first), end), scale
-            )
+    def attend(self, batch: ForwardBatch, layer: int, qkv: Tensor, options: AttentionOptions) -> Tensor:
+        shape = self._shape
+        if not options.is_shared:
+            self.store(batch, layer, qkv, options)
+        y = qkv.new_zeros(len(qkv), shape.num_heads * shape.head_dim)
+        for _, seat, tokens, start, end in live_rows(batch):
+            first = max(int(options.skip_first), start + 1 - shape.window if shape.window else 0)
+            y[tokens] = self._attend(layer, qkv[tokens], self._cells(batch, seat, first, end), options)
         return y
 
-    def store(self, batch: ForwardBatch, layer: int, qkv: Tensor) -> None:
-        pool, both = (
-            self._pool.flatten(0, 1)[:, layer],
-            qkv[:, self._shape.num_heads * self._shape.head_dim :],
-        )
+    def store(self, batch: ForwardBatch, layer: int, qkv: Tensor, options: AttentionOptions) -> None:
+        pool = self._pool.flatten(0, 1)[:, layer]
+        both = qkv[:, self._shape.num_heads * self._shape.head_dim :].reshape(-1, *pool.shape[1:])
+        if self._is_fp8:
+            both = (both / _kv_scales(options)).clamp(-FP8_MAX, FP8_MAX)
         for _, seat, tokens, start, end in live_rows(batch):
-            pool[self._cells(batch, seat, start, end)] = (
-                both[tokens].reshape(-1, *pool.shape[1:]).to(pool.dtype)
-            )
+            pool[self._cells(batch, seat, start, end)] = both[tokens].to(pool.dtype)
 
     def zero(self, pages: Sequence[int], first_cell: int = 0) -> None:
         self._pool[list(pages), first_cell:] = 0
@@ -75,21 +73,34 @@ class _KvCache:
 
     def _cells(self, batch: ForwardBatch, seat: int, start: int, end: int) -> Tensor:
         positions, size = torch.arange(start, end), self._shape.page_size
-        return torch.from_numpy(batch.leases.page_table[seat])[positions // size] * size + positions % size
+        pages = torch.from_numpy(batch.leases.table_for(self._shape.window)[seat])
+        return pages[positions // size] * size + positions % size
 
-    def _attend(self, layer: int, qkv: Tensor, cells: Tensor, scale: float) -> Tensor:
+    def _attend(self, layer: int, qkv: Tensor, cells: Tensor, options: AttentionOptions) -> Tensor:
         shape, start = self._shape, len(cells) - len(qkv)
         heads = qkv.view(len(qkv), -1, shape.head_dim)
-        keys, values = self._pool.flatten(0, 1)[cells, layer].float().unbind(1)
+        both = self._pool.flatten(0, 1)[cells, layer].float()
+        keys, values = (both * _kv_scales(options) if self._is_fp8 else both).unbind(1)
         queries = heads[:, : shape.num_heads].reshape(len(qkv), shape.num_kv_heads, -1, shape.head_dim)
         positions = torch.arange(len(cells))
         outputs = []
         for first in range(0, len(qkv), _QUERY_ROWS):
             rows = slice(first, first + _QUERY_ROWS)
-            scores = torch.einsum("qhgd,khd->hgqk", queries[rows], keys) * scale
-            scores.masked_fill_(positions > positions[start:][rows, None], -math.inf)
-            outputs.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1))
+            scores = torch.einsum("qhgd,khd->hgqk", queries[rows], keys) * options.scale
+            if options.soft_cap:
+                scores = options.soft_cap * (scores / options.soft_cap).tanh()
+            ages = positions[start:][rows, None] - positions
+            scores.masked_fill_((ages < 0) | (ages >= (shape.window or len(cells))), -math.inf)
+            if options.sinks is not None:
+                sinks = torch.tensor(options.sinks).view(shape.num_kv_heads, -1, 1, 1)
+                scores = torch.cat([scores, sinks.expand(*scores.shape[:3], 1)], dim=3)
+            probs = scores.softmax(-1)[..., : len(cells)]
+            outputs.append(torch.einsum("hgqk,khd->qhgd", probs, values).flatten(1))
         return torch.cat(outputs)
+
+
+def _kv_scales(options: AttentionOptions) -> Tensor:
+    return torch.tensor([options.k_scale, options.v_scale])[:, None, None]
 
 
 class ReferenceKernels(ReferenceProjections, HostArrays):
@@ -113,6 +124,15 @@ class ReferenceKernels(ReferenceProjections, HostArrays):
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         return x * gates.sigmoid()
+
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        return activated(gate, up, activation)
+
+    def scale(self, x: Tensor, factor: float, add: Tensor | None = None) -> Tensor:
+        return (x if add is None else x + add) * factor
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return cap * (x / cap).tanh()
 
     def columns(self, x: Tensor, chosen: Ids) -> Tensor:
         return x[:, torch.from_numpy(chosen)]

@@ -1,23 +1,52 @@
 """Projections and experts in plain torch. Weights keep their type, and are widened a slice at a time."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ninelives.kernels.projections import RENORMALISE_EPS, Expert, Routing
+from ninelives.kernels.projections import OAI_ALPHA, OAI_LIMIT, RENORMALISE_EPS, Expert, ExpertBiases, Routing
 from ninelives.specs.model import Activation, Dtype
-from ninelives.weights.quantised import FP8_MAX, LEAST_INPUT_MAX, Quantised, Weight
+from ninelives.weights.quantised import E2M1, FP8_MAX, LEAST_INPUT_MAX, Quantised, Weight
 from ninelives.weights.stored import Stored
 
 _WIDENED_ELEMENTS = 1 << 20  # of a weight, at a time
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
 _Reader = Callable[[slice | Tensor], Tensor]  # gives rows of a weight in fp32
+
+
+def activated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    match activation:
+        case "silu":
+            return functional.silu(gate) * up
+        case "gelu_tanh":
+            return functional.gelu(gate, approximate="tanh") * up
+        case "swiglu_oai":
+            gate = gate.clamp(max=OAI_LIMIT)
+            return (up.clamp(-OAI_LIMIT, OAI_LIMIT) + 1) * gate * (OAI_ALPHA * gate).sigmoid()
+
+
+def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Return each row's chosen experts, and their weights."""
+    scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
+    merits = logits if routing.bias is None else scores + torch.tensor(routing.bias)
+    if routing.groups > 1:
+        by_group = merits.view(len(merits), routing.groups, -1)
+        best = _largest(by_group.topk(2).values.sum(2), routing.top_groups)
+        is_out = torch.ones(by_group.shape[:2], dtype=torch.bool).scatter(1, best, False)
+        merits = by_group.masked_fill(is_out[:, :, None], -math.inf).flatten(1)
+    topk_ids = _largest(merits, routing.top_k)
+    weights = scores.gather(1, topk_ids)
+    if routing.renormalise:
+        weights = weights / (weights.sum(1, keepdim=True) + RENORMALISE_EPS)
+    return topk_ids, weights if routing.gains is None else weights * torch.tensor(routing.gains)[topk_ids]
+
+
+def _largest(values: Tensor, count: int) -> Tensor:
+    return values.argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
 def _copied(stored: Stored) -> Tensor:
@@ -25,7 +54,13 @@ def _copied(stored: Stored) -> Tensor:
 
 
 def _reader(weight: Weight) -> _Reader:
-    return partial(_read_plain, _copied(weight)) if isinstance(weight, Stored) else _QuantisedReader(weight)
+    if isinstance(weight, Stored):
+        return partial(_read_plain, _copied(weight))
+    return _Fp4Reader(weight) if weight.has_byte_scales else _QuantisedReader(weight)
+
+
+def _nibbles(words: Tensor, rows: slice | Tensor) -> Tensor:
+    return (words.T[rows][:, :, None] >> torch.arange(0, 32, 4) & 15).flatten(1)
 
 
 def _read_plain(values: Tensor, rows: slice | Tensor) -> Tensor:
@@ -47,9 +82,20 @@ class _QuantisedReader:
         if self._zeros is None:
             values = self._codes[rows].float()
         else:
-            values = (self._codes.T[rows][:, :, None] >> torch.arange(0, 32, 4) & 15).flatten(1)
+            values = _nibbles(self._codes, rows)
             values -= self._zeros[rows][:, self._groups]
         return values * self._scales[rows][:, self._groups].float()
+
+
+class _Fp4Reader:
+    def __init__(self, weight: Quantised) -> None:
+        self._codes, self._group = _copied(weight.codes), weight.group_size
+        self._scales = torch.from_numpy(weight.scales.view().copy()).T
+        self._values = torch.from_numpy(weight.scale_values())
+
+    def __call__(self, rows: slice | Tensor) -> Tensor:
+        scales = self._values[self._scales[rows].long()].repeat_interleave(self._group, 1)
+        return torch.from_numpy(E2M1)[_nibbles(self._codes, rows)] * scales
 
 
 def _as_fp8(x: Tensor, group: int, dtype: Dtype) -> Tensor:
@@ -92,7 +138,7 @@ class Glu:
 
     def __call__(self, x: Tensor) -> Tensor:
         gate, up = self._both(x).chunk(2, dim=1)
-        return _ACTIVATIONS[self._activation](gate) * up
+        return activated(gate, up, self._activation)
 
 
 class Experts:
@@ -102,25 +148,26 @@ class Experts:
         routing: Routing,
         activation: Activation,
         first: int,
+        biases: ExpertBiases | None,
         fp8_from: Dtype | None,
     ) -> None:
         self._experts = {
-            number: (Glu(Linear([gate, up], [], fp8_from), activation), Linear([down], [], fp8_from))
+            number: (Linear([gate, up], [], fp8_from), Linear([down], [], fp8_from))
             for number, (gate, up, down) in enumerate(experts, first)
         }
-        self._routing = routing
+        self._routing, self._activation, self._first = routing, activation, first
+        self._biases = [torch.tensor(part) for part in biases or np.zeros((3, len(experts), 1), np.float32)]
 
     def __call__(self, x: Tensor, logits: Tensor, add: Tensor) -> Tensor:
-        scores = logits.softmax(1) if self._routing.scoring == "softmax" else logits.sigmoid()
-        topk_ids = logits.topk(self._routing.top_k).indices
-        weights = scores.gather(1, topk_ids)
-        if self._routing.renormalise:
-            weights = weights / (weights.sum(1, keepdim=True) + RENORMALISE_EPS)
+        topk_ids, weights = route(logits, self._routing)
         y = add.clone()
         for expert in sorted(self._experts.keys() & topk_ids.flatten().tolist()):
             rows, ranks = torch.where(topk_ids == expert)
-            glu, down = self._experts[expert]
-            y[rows] += weights[rows, ranks, None] * down(glu(x[rows]))
+            both, down = self._experts[expert]
+            gate_bias, up_bias, down_bias = (part[expert - self._first] for part in self._biases)
+            gate, up = both(x[rows]).chunk(2, dim=1)
+            inner = activated(gate + gate_bias, up + up_bias, self._activation)
+            y[rows] += weights[rows, ranks, None] * (down(inner) + down_bias)
         return y
 
 
@@ -136,6 +183,11 @@ class ReferenceProjections:
         return Glu(self.linear(weights, biases), activation)
 
     def experts(
-        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
+        self,
+        experts: Sequence[Expert],
+        routing: Routing,
+        activation: Activation,
+        first: int = 0,
+        biases: ExpertBiases | None = None,
     ) -> Experts:
-        return Experts(experts, routing, activation, first, self.fp8_from)
+        return Experts(experts, routing, activation, first, biases, self.fp8_from)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ninelives.kernels.batch import ForwardBatch, Ints
 from ninelives.kernels.checksums import Labels
-from ninelives.kernels.interface import Allocate, CacheShape
+from ninelives.kernels.interface import Allocate, AttentionOptions, CacheShape
 from ninelives.kernels.triton import heads
 from ninelives.kernels.triton.activations import Rows
 from ninelives.kernels.triton.attention import gather_pages
@@ -80,10 +80,9 @@ class KvCache:
             self._opened[name] = self._libraries[name](self._device, self)
         batch.plans[self] = self._opened[name].plan(batch)
 
-    def attend(
-        self, batch: ForwardBatch, layer: int, qkv: Rows, scale: float, *, skip_first: bool = False
-    ) -> Rows:
+    def attend(self, batch: ForwardBatch, layer: int, qkv: Rows, options: AttentionOptions) -> Rows:
         pool = self.pool[layer]
+        scale, skip_first = options.scale, options.skip_first
         queries = heads.store(self._device, qkv, pool, batch)
         if self in batch.plans and not skip_first:
             attend: Attend = batch.plans[self]
@@ -92,7 +91,7 @@ class KvCache:
         launches = batch.plans[self._planner]
         return Attention(self._device, batch, launches, queries, pool, scale, first_key=int(skip_first))
 
-    def store(self, batch: ForwardBatch, layer: int, qkv: Rows) -> None:
+    def store(self, batch: ForwardBatch, layer: int, qkv: Rows, options: AttentionOptions) -> None:
         heads.store(self._device, qkv, self.pool[layer], batch)
 
     def list_pages(self, batch: ForwardBatch, bounds: Ints) -> Tensor:

@@ -3,7 +3,7 @@
 from typing import Any, Generic, Protocol
 
 from ninelives.kernels.batch import ForwardBatch
-from ninelives.kernels.interface import T
+from ninelives.kernels.interface import AttentionOptions, T
 from ninelives.models.interface import DraftHead, KvLayer, LayerCaches
 from ninelives.models.loader import Block, Loader
 from ninelives.models.rope import Rope
@@ -25,14 +25,15 @@ class Attention(Generic[T]):
             f"{name}.k_proj": kv,
             f"{name}.v_proj": kv,
         }
-        self.rope, self.scale = rope.of_heads(heads.size + kv_heads.size, spec.head_dim), spec.head_dim**-0.5
+        self.rope = rope.of_heads(heads.size + kv_heads.size, spec.head_dim)
+        self.options = AttentionOptions(scale=spec.head_dim**-0.5)
         self.qkv = load.linear(widths, spec.hidden_size, bias=spec.qkv_bias)
         self.out = load.summed(load.linear({f"{name}.o_proj": spec.hidden_size}, q, bias=spec.out_bias))
 
     def __call__(self, x: T, batch: ForwardBatch, cache: KvLayer[T], add: T) -> T:
         qkv = self.qkv(x)
         qkv = self.rope(qkv, batch)
-        y = cache.attend(qkv, batch, self.scale)
+        y = cache.attend(qkv, batch, self.options)
         return self.out(y, add=add)
 
 

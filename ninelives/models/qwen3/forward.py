@@ -1,5 +1,6 @@
 """The Qwen3 and Qwen3.5 decoders. A layer has attention or Gated DeltaNet, then one MLP or routed experts."""
 
+from dataclasses import replace
 from typing import Generic
 
 import numpy as np
@@ -28,7 +29,8 @@ class NormedAttention(Attention[T]):
         dim, (heads, kv_heads) = spec.head_dim, (cut.size for cut in load.share.heads_of(spec))
         gains = [load.floats(f"{name}.{part}_norm.weight", dim) + spec.norm_offset for part in "qk"]
         self.kernels = load.kernels
-        self.is_gated, self.skips_first = spec.attention_gate, skips_first
+        self.is_gated = spec.attention_gate
+        self.options = replace(self.options, skip_first=skips_first)
         self.norm = self.kernels.head_norm(np.repeat(gains, [heads, kv_heads], 0), spec.norm_eps)
         # A gated q_proj gives each head's query, then that head's gate.
         pairs = np.arange(2 * heads * dim).reshape(heads, 2, dim)
@@ -38,7 +40,7 @@ class NormedAttention(Attention[T]):
     def __call__(self, x: T, batch: ForwardBatch, cache: KvLayer[T], add: T) -> T:
         projected = self.qkv(x)
         qkv = self.rope(self.heads(projected), batch)
-        y = cache.attend(qkv, batch, self.scale, skip_first=self.skips_first)
+        y = cache.attend(qkv, batch, self.options)
         if self.is_gated:
             y = self.kernels.sigmoid_gate(y, self.kernels.columns(projected, self.gate_columns))
         return self.out(y, add=add)
@@ -140,7 +142,7 @@ class Mtp(Generic[T]):
     def remember(self, batch: ForwardBatch, previous: T, caches: LayerCaches) -> None:
         x = self.layer.mixer_norm(self._entries(batch, previous))
         qkv = self.attention.heads(self.attention.qkv(x))
-        caches[-1].store(self.attention.rope(qkv, batch), batch)
+        caches[-1].store(self.attention.rope(qkv, batch), batch, self.attention.options)
 
     def predict(self, batch: ForwardBatch, previous: T, caches: LayerCaches) -> T:
         return self.norm(self.layer(self._entries(batch, previous), batch, caches[-1]))

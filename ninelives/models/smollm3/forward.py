@@ -11,7 +11,7 @@ from ninelives.models.smollm3.spec import Extras
 class UnrotatedAttention(Attention[T]):
     def __call__(self, x: T, batch: ForwardBatch, cache: KvLayer[T], add: T) -> T:
         qkv = self.qkv(x)
-        y = cache.attend(qkv, batch, self.scale)
+        y = cache.attend(qkv, batch, self.options)
         return self.out(y, add=add)
 
 

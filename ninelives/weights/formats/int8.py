@@ -14,7 +14,7 @@ class Int8(LoadTimeFormat):
     bits = 8
 
     def is_chosen(self, spec: ModelSpec) -> bool:
-        return spec.holds_int8
+        return spec.load_as == "int8"
 
     def applies_to(self, module: str) -> bool:
         """Routers and gates stay as they are stored: they are small, and a slight error changes much."""

@@ -21,7 +21,7 @@ from triton.runtime.jit import JITFunction
 
 from ninelives.kernels import triton as package
 from ninelives.kernels.batch import Scores
-from ninelives.kernels.interface import CacheShape, DeltaWeights
+from ninelives.kernels.interface import AttentionOptions, CacheShape, DeltaWeights
 from ninelives.kernels.memory import Fetched
 from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.device import Chip
@@ -140,7 +140,9 @@ def attend(kernels, heads, kv_heads, dim, rotary, counts, start=1000, padded=Non
         projected = rows_of(kernels, batch.shape.tokens, 2 * (heads + kv_heads) * dim)
         x = norm(kernels.columns(projected, np.arange((heads + 2 * kv_heads) * dim)))
         x = kernels.rope(x, batch.positions, table, heads + kv_heads, dim)
-        y = cache.attend(batch, layer % 2, x, 1 / (1 + layer), skip_first=bool(layer % 2))
+        y = cache.attend(
+            batch, layer % 2, x, AttentionOptions(scale=1 / (1 + layer), skip_first=bool(layer % 2))
+        )
         read(kernels, kernels.sigmoid_gate(y, kernels.columns(projected, np.arange(heads * dim))))
         cache.list_pages(batch, np.arange(1 + batch.shape.rows, dtype=np.int32))
         cache.write_checksums(batch)

@@ -14,7 +14,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from ninelives.kernels.buffers import row_table
 from ninelives.kernels.draw import SamplingRow
-from ninelives.kernels.interface import CacheShape
+from ninelives.kernels.interface import AttentionOptions, CacheShape
 from ninelives.kernels.triton import prefill, state_pool
 from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.device import Chip, Device
@@ -135,7 +135,7 @@ def replay_attention(longest):
 
     def work(kernels, batch, x):
         return caches.of[kernels].attend(
-            batch, 1, kernels.rope(x, batch.positions, tables[kernels], 13, 6), 0.4
+            batch, 1, kernels.rope(x, batch.positions, tables[kernels], 13, 6), AttentionOptions(scale=0.4)
         )
 
     caches.write([Span(0, 140, one)])
@@ -196,7 +196,7 @@ def reach_far_pages():
 
     def attend(kernels, pool, span, x):
         pool.plan(batch := open_batches(kernels).make([span]))
-        return kernels.download(pool.attend(batch, 0, kernels.upload(x), 0.2))
+        return kernels.download(pool.attend(batch, 0, kernels.upload(x), AttentionOptions(scale=0.2)))
 
     for start, end in ((0, 20), (20, 21)):
         x = trial.noise(end - start, 128)
@@ -245,7 +245,7 @@ def reach_far_seats():
             )
         cache = kernels.kv_cache(shape)
         cache.plan(batch := batches.make([span]))
-        y = kernels.download(cache.attend(batch, 0, kernels.upload(qkv), 0.5))
+        y = kernels.download(cache.attend(batch, 0, kernels.upload(qkv), AttentionOptions(scale=0.5)))
         kernels.sample(kernels.upload(logits), batch)
         kernels.accept(batch)
         kernels.match_ngrams(batch, 1, 2)

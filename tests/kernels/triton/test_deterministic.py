@@ -12,7 +12,7 @@ import pytest
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from ninelives.kernels.compare import Disagreement
-from ninelives.kernels.interface import CacheShape
+from ninelives.kernels.interface import AttentionOptions, CacheShape
 from ninelives.kernels.projections import Expert, Routing
 from ninelives.selfcheck.batches import Span, graph_shape
 from ninelives.selfcheck.invariance import check_invariance
@@ -76,7 +76,7 @@ def attention(trial, k):
         span = Span(position - before, position + 1 + after, pages, drafts=drafts)
         cache.plan(batch := batches.make([span, *others], padded))
         rows = np.resize(qkv[20 - before :], (batch.shape.tokens, 64))
-        return k.download(cache.attend(batch, 0, k.upload(rows), 0.25))[before]
+        return k.download(cache.attend(batch, 0, k.upload(rows), AttentionOptions(scale=0.25)))[before]
 
     yield attend(20, 0)  # it also stores the keys before the token
     yield attend(0, 0)

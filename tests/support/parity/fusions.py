@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ninelives.kernels.interface import AttentionOptions
 from ninelives.selfcheck.batches import Span
 from tests.support.parity.pools import Caches, count_rows
 from tests.support.parity.trial import Backend, Case, Trial, bound
@@ -44,7 +45,7 @@ def _gated_attention(
         )
         qkv = k.head_norm(gains, 0.01)(k.columns(x, columns[: caches.width]))
         qkv = k.rope(qkv, batch.positions, table, heads + kv_heads, dim)
-        y = caches.of[k].attend(batch, 1, qkv, caches.scale)
+        y = caches.of[k].attend(batch, 1, qkv, AttentionOptions(scale=caches.scale))
         return k.sigmoid_gate(y, k.columns(x, columns[caches.width :]))
 
     return chain

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ninelives.kernels.batch import ForwardBatch, Ints
-from ninelives.kernels.interface import CacheShape, DeltaWeights, Floats
+from ninelives.kernels.interface import AttentionOptions, CacheShape, DeltaWeights, Floats
 from ninelives.selfcheck.batches import Span
 from ninelives.specs.model import RecurrentSpec
 from tests.support.parity.trial import Backend, Case, Trial, bound, open_batches
@@ -38,14 +38,18 @@ class Caches:
 
     def write(self, spans: Sequence[Span], spread: float = 1.0) -> None:
         qkv = self.trial.noise(count_rows(spans), self.width, spread=spread)
-        self.trial.both(lambda k: self.of[k].store(self.plan(k, spans), 1, k.upload(qkv)))
+        self.trial.both(
+            lambda k: self.of[k].store(self.plan(k, spans), 1, k.upload(qkv), AttentionOptions(scale=1))
+        )
 
     def attend(self, spans: Sequence[Span], gain: float = 1.0, *, skip_first: bool = False) -> None:
         """`gain` multiplies the usual scale."""
         qkv, scale = self.trial.noise(count_rows(spans), self.width), gain * self.scale
         self.trial.agree(
             f"attention at {[(span.start, span.end) for span in spans]}",
-            lambda k: self.of[k].attend(self.plan(k, spans), 1, k.upload(qkv), scale, skip_first=skip_first),
+            lambda k: self.of[k].attend(
+                self.plan(k, spans), 1, k.upload(qkv), AttentionOptions(scale=scale, skip_first=skip_first)
+            ),
         )
 
 
