@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ninelives.specs.model import Activation, Scoring
+from ninelives.specs.model import Activation, ExpertsSpec, Scoring
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
 
@@ -51,6 +51,24 @@ class Routing(NamedTuple):
     groups: int = 1  # above 1 only with a bias
     top_groups: int = 1
 
+    @classmethod
+    def of(
+        cls,
+        spec: ExpertsSpec,
+        bias: NDArray[np.float32] | None = None,
+        gains: NDArray[np.float32] | None = None,
+    ) -> "Routing":
+        return cls(
+            spec.per_token,
+            spec.scoring,
+            spec.renormalise,
+            spec.count,
+            bias,
+            gains,
+            spec.groups,
+            spec.top_groups,
+        )
+
 
 class Linear(Protocol[T]):
     def __call__(self, x: T, add: T | None = None) -> T:
@@ -64,7 +82,7 @@ class Linear(Protocol[T]):
 
 
 class Experts(Protocol[T]):
-    def __call__(self, x: T, logits: T, add: T) -> T:
+    def __call__(self, x: T, logits: T, add: T | None) -> T:
         """Return `add` plus the weighted outputs of each row's chosen experts."""
 
 

@@ -7,6 +7,7 @@ import msgspec
 
 from ninelives.errors import StartupError
 from ninelives.models.registry import Config, families
+from ninelives.models.windows import SLIDING
 from ninelives.specs.model import Activation, ModelSpec
 from ninelives.weights.formats import read_quantisation
 
@@ -35,7 +36,8 @@ def read_spec(config: Config) -> ModelSpec:
     architecture, family = check_architecture(config)
     try:
         text = _language_keys(config)
-        _check_layers(text)
+        text = {**text, **families()[family].shared_keys(config, text)}
+        _check_activation(text)
         fields = _shared_fields(text) | families()[family].architectures[architecture](text)
         extras = msgspec.json.encode(fields.get("extras", {})).decode()
         spec = msgspec.convert(fields | {"family": family, "extras": extras}, ModelSpec)
@@ -48,6 +50,7 @@ def read_spec(config: Config) -> ModelSpec:
     except _MALFORMED as error:
         raise StartupError(f"config.json holds a value that is not supported: {error}.") from None
     _check_shapes(spec)
+    _check_windows(spec, text, architecture)
     return msgspec.structs.replace(spec, quant=quant)
 
 
@@ -58,24 +61,26 @@ def _language_keys(config: Config) -> Config:
     return {**text, **{key: config[key] for key in outer if config.get(key) is not None}}
 
 
-def _check_layers(config: Config) -> None:
+def _check_activation(config: Config) -> None:
     """Refuse what no backend has a kernel for."""
     if (activation := config["hidden_act"]) not in _ACTIVATIONS:
         raise StartupError(f"The activation {activation} is not supported; use {', '.join(_ACTIVATIONS)}.")
-    if _has_sliding_window(config):
-        raise StartupError("Sliding-window attention is not supported; set use_sliding_window to false.")
 
 
-def _has_sliding_window(config: Config) -> bool:
-    if kinds := config.get("layer_types"):
-        return "sliding_attention" in kinds
-    return bool(config.get("use_sliding_window") and config.get("sliding_window"))
+def _check_windows(spec: ModelSpec, config: Config, architecture: str) -> None:
+    kinds, is_used = (
+        config.get("layer_types"),
+        config.get("use_sliding_window") and config.get("sliding_window"),
+    )
+    if (SLIDING in kinds if kinds else is_used) and not spec.window:
+        raise StartupError(f"config.json asks for a sliding window, which {architecture} does not have.")
 
 
 def _check_shapes(spec: ModelSpec) -> None:
     recurrent, experts = spec.recurrent, spec.experts
-    if spec.num_kv_heads < 1 or spec.num_heads % spec.num_kv_heads:
-        raise StartupError(f"{spec.num_kv_heads} KV heads do not divide {spec.num_heads} attention heads.")
+    for one in (spec, *spec.other_attention):
+        if one.num_kv_heads < 1 or one.num_heads % one.num_kv_heads:
+            raise StartupError(f"{one.num_kv_heads} KV heads do not divide {one.num_heads} attention heads.")
     if not 0 < spec.rotary_dim <= spec.head_dim or spec.rotary_dim % 2:
         raise StartupError(f"Rope cannot turn {spec.rotary_dim} of a head's {spec.head_dim} values in pairs.")
     if recurrent.value_heads % recurrent.key_heads:
@@ -92,8 +97,13 @@ def _check_shapes(spec: ModelSpec) -> None:
         spec.rope.rope_theta <= 1 or not spec.rope.original_max_position_embeddings
     ):
         raise StartupError("YaRN needs a rope_theta above 1, and original_max_position_embeddings above 0.")
-    if experts.per_token > experts.count:
-        raise StartupError(f"A token cannot be routed to {experts.per_token} of {experts.count} experts.")
+    per_group, spare = divmod(experts.count, experts.groups)
+    if spare or experts.top_groups > experts.groups or (experts.groups > 1 and per_group < 2):
+        raise StartupError(
+            f"A token cannot choose {experts.top_groups} of {experts.groups} groups of {experts.count} experts."
+        )
+    if experts.per_token > (offered := experts.top_groups * per_group):
+        raise StartupError(f"A token cannot be routed to {experts.per_token} of {offered} experts.")
 
 
 def _shared_fields(config: Config) -> dict[str, Any]:

@@ -18,9 +18,10 @@ Fields = dict[str, Any]
 class Family(NamedTuple):
     architectures: Mapping[str, Callable[[Config], Fields]]  # by their names in config.json
     layout: type[Layout]
-    keys: tuple[
-        str, ...
-    ] = ()  # of config.json, beyond the shared ones, that it reads or knows to be harmless
+    # Of config.json, beyond the shared ones: those that it reads, or knows to be harmless.
+    keys: tuple[str, ...] = ()
+    # From all of config.json and its language keys, gives shared keys that the family has in another form.
+    shared_keys: Callable[[Config, Config], Config] = lambda whole, text: {}
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ninelives.kernels.batch import ForwardBatch
 from ninelives.kernels.interface import Floats, Kernels, T
-from ninelives.specs.model import ModelSpec, RopeSpec
+from ninelives.specs.model import RopeSpec
 
 _BLOCK = 256
 
@@ -17,14 +17,11 @@ _BLOCK = 256
 class Rope(Generic[T]):
     """Rotates q and k by a table on the device. That is filled in fixed blocks, as rows first reach them."""
 
-    def __init__(self, kernels: Kernels[T], spec: ModelSpec) -> None:
-        rope = spec.rope
+    def __init__(self, kernels: Kernels[T], rope: RopeSpec, rotary_dim: int, max_length: int) -> None:
         self._kernels = kernels
-        self._frequencies = frequencies(rope, spec.rotary_dim)
+        self._frequencies = frequencies(rope, rotary_dim)
         self._gain = rope.attention_factor if rope.rope_type == "yarn" else 1.0
-        self._table = kernels.zeros(
-            (spec.max_length + -spec.max_length % _BLOCK, spec.rotary_dim), np.float32
-        )
+        self._table = kernels.zeros((max_length + -max_length % _BLOCK, rotary_dim), np.float32)
         self._filled = 0
 
     def of_heads(self, heads: int, head_dim: int) -> Callable[[T, ForwardBatch], T]:
@@ -33,12 +30,14 @@ class Rope(Generic[T]):
 
     def extend_to(self, length: int) -> None:
         while self._filled < length:
-            start, end = self._filled, self._filled + _BLOCK
-            # Models are trained on angles rounded to fp32, which is a visible error at far positions.
-            angles = np.outer(np.arange(start, end, dtype=np.float32), self._frequencies).astype(float)
-            block = self._gain * np.hstack([np.cos(angles), np.sin(angles)])
-            self._kernels.write(self._table[start:], block.astype(np.float32))
-            self._filled = end
+            positions = np.arange(self._filled, self._filled + _BLOCK, dtype=np.float32)
+            self._kernels.write(self._table[self._filled :], self.rows_for(positions).astype(np.float32))
+            self._filled += _BLOCK
+
+    def rows_for(self, positions: Floats) -> NDArray[np.float64]:
+        # Models are trained on angles rounded to fp32, which is a visible error at far positions.
+        angles = np.outer(positions, self._frequencies).astype(float)
+        return self._gain * np.hstack([np.cos(angles), np.sin(angles)])
 
 
 def frequencies(rope: RopeSpec, rotary_dim: int) -> Floats:

@@ -49,8 +49,8 @@ def test_a_format_that_is_not_served_is_named(tmp_path, quantisation, words):
         ("qwen3_5", {"layer_types": ["linear_attention"] * 4}, "no full_attention layer"),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_moe", {"num_experts_per_tok": 8}, "8 of 7 experts"),
-        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 64}, "Sliding-window"),
-        ("smollm3", {"use_sliding_window": True, "sliding_window": 64}, "Sliding-window"),
+        ("llama", {"use_sliding_window": True, "sliding_window": 64}, "LlamaForCausalLM does not have"),
+        ("qwen2", {"layer_types": ["sliding_attention"] * 2}, "sliding_window must be above 0"),
         ("smollm3", {"no_rope_layers": [1], "layer_types": ["full_attention"] * 4}, "1 entries.*4 layers"),
         ("llama", {"architectures": ["Qwen3MoeForCausalLM"]}, "lacks decoder_sparse_step.*model_type llama"),
         (

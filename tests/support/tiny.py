@@ -61,6 +61,12 @@ _KINDS: dict[str, dict[str, Any]] = {
         "pad_token_id": END_OF_TEXT,
         "rope_parameters": {"rope_type": "default", "rope_theta": 5000000.0},
     },
+    "mistral": {
+        "architectures": ["MistralForCausalLM"],
+        "model_type": "mistral",
+        "sliding_window": 21,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
+    },
     **tiny_qwen.KINDS,
 }
 

@@ -158,9 +158,9 @@ class Experts:
         self._routing, self._activation, self._first = routing, activation, first
         self._biases = [torch.tensor(part) for part in biases or np.zeros((3, len(experts), 1), np.float32)]
 
-    def __call__(self, x: Tensor, logits: Tensor, add: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, logits: Tensor, add: Tensor | None) -> Tensor:
         topk_ids, weights = route(logits, self._routing)
-        y = add.clone()
+        y = torch.zeros_like(x) if add is None else add.clone()
         for expert in sorted(self._experts.keys() & topk_ids.flatten().tolist()):
             rows, ranks = torch.where(topk_ids == expert)
             both, down = self._experts[expert]

@@ -63,7 +63,7 @@ class Llama(Generic[T]):
     def __init__(self, spec: ModelSpec, load: Loader[T], root: str = "model") -> None:
         self.spec = spec
         self.kernels = load.kernels
-        self.rope = Rope(load.kernels, spec)
+        self.rope = Rope(load.kernels, spec.rope, spec.rotary_dim, spec.max_length)
         self.embed, self.head = load.vocabulary(f"{root}.embed_tokens")
         self.layers = [self.load_layer(load, f"{root}.layers.{at}", at) for at in range(spec.num_layers)]
         self.norm = load.rms_norm(f"{root}.norm")

@@ -2,6 +2,7 @@
 
 from ninelives.models.llama.layout import LlamaLayout
 from ninelives.models.registry import Config, Family, Fields
+from ninelives.models.windows import read_windows
 
 
 def read_llama(config: Config) -> Fields:
@@ -10,7 +11,7 @@ def read_llama(config: Config) -> Fields:
 
 
 def read_qwen2(config: Config) -> Fields:
-    return {"qkv_bias": True}
+    return read_windows(config) | {"qkv_bias": True}
 
 
 KEYS = ("attention_bias", "mlp_bias", "is_llama_config")

@@ -90,10 +90,7 @@ class Mixture(Generic[T]):
         hidden, shared = spec.hidden_size, load.share.shared
         self.router = load.linear({f"{name}.gate": spec.experts.count}, hidden)
         self.shared = SharedExpert(spec, load, f"{name}.shared_expert", shared) if shared.size else None
-        routing = Routing(
-            spec.experts.per_token, spec.experts.scoring, spec.experts.renormalise, spec.experts.count
-        )
-        self.experts = load.experts(f"{name}.experts", routing, spec.activation)
+        self.experts = load.experts(f"{name}.experts", Routing.of(spec.experts), spec.activation)
 
     def __call__(self, x: T, add: T | None = None) -> T:
         add = self.shared(x, add) if self.shared else add

@@ -5,6 +5,7 @@ import msgspec
 from ninelives.errors import StartupError
 from ninelives.models.qwen3.layout import Extras, Qwen3Layout
 from ninelives.models.registry import Config, Family, Fields
+from ninelives.models.windows import read_one_window, read_windows
 
 _READ_KEYS = (
     "attention_bias", "decoder_sparse_step", "mlp_only_layers", "norm_topk_prob", "num_experts",
@@ -21,6 +22,10 @@ _HARMLESS_KEYS = (
 
 
 def read_qwen3(config: Config) -> Fields:
+    return _attention(config) | read_windows(config)
+
+
+def _attention(config: Config) -> Fields:
     bias = config["attention_bias"]
     return {"qkv_bias": bias, "out_bias": bias, "qk_norm": True}
 
@@ -29,7 +34,7 @@ def read_qwen3_moe(config: Config) -> Fields:
     step, dense = max(config["decoder_sparse_step"], 1), config.get("mlp_only_layers") or ()
     layers = [index for index in range(step - 1, config["num_hidden_layers"], step) if index not in dense]
     routing = {"layers": layers, "renormalise": config["norm_topk_prob"]}
-    return read_qwen3(config) | {"experts": _experts(config) | routing}
+    return _attention(config) | read_one_window(config) | {"experts": _experts(config) | routing}
 
 
 def read_qwen3_5(config: Config) -> Fields:
@@ -44,7 +49,7 @@ def read_qwen3_5(config: Config) -> Fields:
         "value_dim": config["linear_value_head_dim"],
         "taps": config["linear_conv_kernel_dim"],
     }
-    return read_qwen3(config) | {
+    return _attention(config) | {
         "rotary_dim": int(config["head_dim"] * config["rope_parameters"].get("partial_rotary_factor", 1.0)),
         "attention_gate": True,
         "norm_offset": 1.0,

@@ -6,6 +6,7 @@ from ninelives.errors import StartupError
 from ninelives.models.llama.layout import LlamaLayout
 from ninelives.models.llama.spec import KEYS, read_llama
 from ninelives.models.registry import Config, Family, Fields
+from ninelives.models.windows import read_windows
 
 
 class Extras(msgspec.Struct, frozen=True):
@@ -16,7 +17,7 @@ def read_smollm3(config: Config) -> Fields:
     extras, layers = msgspec.convert(config, Extras), config["num_hidden_layers"]
     if (count := len(extras.no_rope_layers)) < layers:
         raise StartupError(f"no_rope_layers has {count} entries; give one for each of the {layers} layers.")
-    return read_llama(config) | {"extras": extras}
+    return read_llama(config) | read_windows(config) | {"extras": extras}
 
 
 FAMILY = Family(

@@ -1,0 +1,1 @@
+"""Mistral and Ministral, also as the language model of Mistral 3."""

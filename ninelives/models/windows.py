@@ -1,0 +1,34 @@
+"""Reads which layers of a model attend through a sliding window."""
+
+from ninelives.errors import StartupError
+from ninelives.models.registry import Config, Fields
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def layer_types(config: Config) -> list[str]:
+    kinds: list[str] = config["layer_types"]
+    if len(kinds) != config["num_hidden_layers"] or set(kinds) - {FULL, SLIDING}:
+        raise StartupError(f"layer_types must give {FULL} or {SLIDING} for every layer.")
+    if SLIDING in kinds and not config["sliding_window"]:
+        raise StartupError(f"layer_types has {SLIDING}, so sliding_window must be above 0.")
+    return kinds
+
+
+def read_one_window(config: Config) -> Fields:
+    """For an architecture whose layers all have the window, if there is one."""
+    return {"window": config.get("sliding_window") or 0}
+
+
+def read_windows(config: Config, **full_heads: int) -> Fields:
+    """For one that goes by `layer_types`. `full_heads` is where the layers without a window differ."""
+    kinds = layer_types(config)
+    if SLIDING not in kinds:
+        return dict(full_heads)
+    full = {
+        "layers": [index for index, kind in enumerate(kinds) if kind == FULL],
+        "num_heads": config["num_attention_heads"],
+        "num_kv_heads": config["num_key_value_heads"],
+        "head_dim": config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"],
+    }
+    return read_one_window(config) | {"other_attention": [full | full_heads] if FULL in kinds else []}
