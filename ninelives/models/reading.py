@@ -100,7 +100,7 @@ def _check_shapes(spec: ModelSpec) -> None:
     per_group, spare = divmod(experts.count, experts.groups)
     if spare or experts.top_groups > experts.groups or (experts.groups > 1 and per_group < 2):
         raise StartupError(
-            f"A token cannot choose {experts.top_groups} of {experts.groups} groups of {experts.count} experts."
+            f"{experts.count} experts do not make {experts.groups} groups to choose {experts.top_groups} of."
         )
     if experts.per_token > (offered := experts.top_groups * per_group):
         raise StartupError(f"A token cannot be routed to {experts.per_token} of {offered} experts.")

@@ -18,6 +18,7 @@ class Rope(Generic[T]):
     """Rotates q and k by a table on the device. That is filled in fixed blocks, as rows first reach them."""
 
     def __init__(self, kernels: Kernels[T], rope: RopeSpec, rotary_dim: int, max_length: int) -> None:
+        self.rotary_dim = rotary_dim
         self._kernels = kernels
         self._frequencies = frequencies(rope, rotary_dim)
         self._gain = rope.attention_factor if rope.rope_type == "yarn" else 1.0

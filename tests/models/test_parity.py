@@ -8,6 +8,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from tests.gpu.worker.driving import BACKENDS, Host, Request, oracle_logprobs, random_tokens
+from tests.support import tiny_families
 from tests.support.tiny import write_tiny
 
 YARN = {"rope_type": "yarn", "rope_theta": 5000.0, "factor": 8.0, "original_max_position_embeddings": 64}
@@ -22,7 +23,11 @@ TINY = {
     "llama-gptq": ("llama", {"quant": "gptq_asym", "intermediate_size": 104, "attention_bias": True}),
     "smollm3": ("smollm3", {}),
     "smollm3-listed-yarn": ("smollm3", {"no_rope_layers": [0, 1, 1, 0], "rope_parameters": YARN}),
-    "mistral": ("mistral", {}),
+    **{kind: (kind, {}) for kind in tiny_families.KINDS},
+    "gemma4_moe-nested": ("gemma4_moe", {"conditional": True, "dtype": "bfloat16", "global_head_dim": 512}),
+    "mistral3": ("mistral", {"conditional": True, "sliding_window": None}),
+    "ministral3-nested": ("ministral3", {"conditional": True, "tie_word_embeddings": True}),
+    "glm4_moe-air": ("glm4_moe", {"use_qk_norm": False, "n_group": 1, "topk_group": 1}),
     "qwen2-windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
     "qwen3_moe-window": ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 5}),
     "qwen3": ("qwen3", {"dtype": "bfloat16"}),

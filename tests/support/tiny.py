@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.support import tiny_quant, tiny_qwen
+from tests.support import tiny_families, tiny_quant, tiny_qwen
 
 END_OF_TEXT, IM_START, IM_END = 0, 1, 2
 _SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -61,12 +61,7 @@ _KINDS: dict[str, dict[str, Any]] = {
         "pad_token_id": END_OF_TEXT,
         "rope_parameters": {"rope_type": "default", "rope_theta": 5000000.0},
     },
-    "mistral": {
-        "architectures": ["MistralForCausalLM"],
-        "model_type": "mistral",
-        "sliding_window": 21,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
-    },
+    **tiny_families.KINDS,
     **tiny_qwen.KINDS,
 }
 
@@ -100,6 +95,9 @@ def write_tiny(
         conditional = is_hybrid and conditional is not False
         tensors = tiny_qwen.draw_tensors(config, conditional, generator)
         config = tiny_qwen.published_config(config, conditional)
+    elif kind in tiny_families.KINDS:
+        config = tiny_families.published_config(config, conditional)
+        tensors = tiny_families.draw_tensors(config, generator)
     else:
         tensors = {
             name: _noise(name, shape, generator).to(getattr(torch, dtype))
@@ -108,7 +106,7 @@ def write_tiny(
     if quant:
         tensors = tiny_quant.quantise(tensors, quant, generator)
         config["quantization_config"] = tiny_quant.CONFIGS[quant]
-    elif experts == "mixed" or is_hybrid:
+    elif kind in tiny_qwen.KINDS and (experts == "mixed" or is_hybrid):
         tiny_qwen.fuse_experts(tensors, range(0, layers, 2 if experts == "mixed" else 1))
     _write_json(folder / "config.json", config)
     write_weights(folder, tensors, shards)

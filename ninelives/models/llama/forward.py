@@ -16,6 +16,11 @@ class Mixer(Protocol[T]):
         """Return what each token takes from those before it, plus `add`."""
 
 
+def attention_options(load: Loader[T], name: str, scale: float) -> AttentionOptions:
+    k_scale, v_scale = load.kv_scales(name)
+    return AttentionOptions(scale=scale, k_scale=k_scale, v_scale=v_scale)
+
+
 class Attention(Generic[T]):
     def __init__(self, spec: ModelSpec, load: Loader[T], name: str, rope: Rope[T]) -> None:
         heads, kv_heads = load.share.heads_of(spec)
@@ -26,7 +31,7 @@ class Attention(Generic[T]):
             f"{name}.v_proj": kv,
         }
         self.rope = rope.of_heads(heads.size + kv_heads.size, spec.head_dim)
-        self.options = AttentionOptions(scale=spec.head_dim**-0.5)
+        self.options = attention_options(load, name, spec.head_dim**-0.5)
         self.qkv = load.linear(widths, spec.hidden_size, bias=spec.qkv_bias)
         self.out = load.summed(load.linear({f"{name}.o_proj": spec.hidden_size}, q, bias=spec.out_bias))
 
@@ -60,11 +65,13 @@ class Layer(Generic[T]):
 
 
 class Llama(Generic[T]):
-    def __init__(self, spec: ModelSpec, load: Loader[T], root: str = "model") -> None:
+    def __init__(
+        self, spec: ModelSpec, load: Loader[T], root: str = "model", head: str | None = "lm_head"
+    ) -> None:
         self.spec = spec
         self.kernels = load.kernels
         self.rope = Rope(load.kernels, spec.rope, spec.rotary_dim, spec.max_length)
-        self.embed, self.head = load.vocabulary(f"{root}.embed_tokens")
+        self.embed, self.head = load.vocabulary(f"{root}.embed_tokens", head)
         self.layers = [self.load_layer(load, f"{root}.layers.{at}", at) for at in range(spec.num_layers)]
         self.norm = load.rms_norm(f"{root}.norm")
         self.draft_head: DraftHead[T] | None = None

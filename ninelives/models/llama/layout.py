@@ -1,10 +1,22 @@
 """The tensors of a Llama checkpoint."""
 
+import re
 from collections.abc import Iterator
 
+import msgspec
+
 from ninelives.models.layout import Layout
+from ninelives.specs.model import ModelSpec
 from ninelives.specs.sharding import Cut
-from ninelives.specs.tensors import Tensor
+from ninelives.specs.tensors import EACH_EXPERT, Tensor
+
+MLP_PARTS = ("gate_proj", "up_proj", "down_proj")
+
+
+def is_past_last_layer(spec: ModelSpec, name: str) -> bool:
+    """Some checkpoints store a draft head as one more layer."""
+    found = re.match(r"model\.layers\.(\d+)\.", name)
+    return found is not None and int(found[1]) >= spec.num_layers
 
 
 class LlamaLayout(Layout):
@@ -38,8 +50,18 @@ class LlamaLayout(Layout):
         if spec.qk_norm:
             yield from (self.norm(f"{name}.{part}_norm", spec.head_dim) for part in "qk")
 
-    def mlp(self, name: str, intermediate: Cut) -> Iterator[Tensor]:
-        hidden, bias = self.spec.hidden_size, self.spec.mlp_bias
-        yield from self.projection(f"{name}.gate_proj", intermediate.size, hidden, bias)
-        yield from self.projection(f"{name}.up_proj", intermediate.size, hidden, bias)
-        yield from self.projection(f"{name}.down_proj", hidden, intermediate, bias)
+    def mlp(self, name: str, intermediate: Cut, parts: tuple[str, str, str] = MLP_PARTS) -> Iterator[Tensor]:
+        hidden, bias, (gate, up, down) = self.spec.hidden_size, self.spec.mlp_bias, parts
+        yield from self.projection(f"{name}.{gate}", intermediate.size, hidden, bias)
+        yield from self.projection(f"{name}.{up}", intermediate.size, hidden, bias)
+        yield from self.projection(f"{name}.{down}", hidden, intermediate, bias)
+
+    def experts(self, name: str, parts: tuple[str, str, str] = MLP_PARTS) -> Iterator[Tensor]:
+        """Stored one by one."""
+        for tensor in self.mlp(f"{name}.{EACH_EXPERT}", self.share.expert, parts):
+            yield msgspec.structs.replace(tensor, copies=self.share.experts.size)
+
+    def fused_experts(self, name: str) -> Iterator[Tensor]:
+        held, hidden, width = self.share.experts.size, self.spec.hidden_size, self.spec.experts.width
+        yield self.matrix(f"{name}.gate_up_proj", held, 2 * width, hidden)
+        yield self.matrix(f"{name}.down_proj", held, hidden, width)

@@ -6,7 +6,7 @@ from ninelives.models.llama.layout import LlamaLayout
 from ninelives.specs.model import ModelSpec, Size
 from ninelives.specs.sharding import Share
 
-# The decoder and the head of a checkpoint that has a vision tower: as published, and as transformers has them.
+# The decoder and the head beside a vision tower: as they are published, and as transformers names them.
 NESTED_NAMES = (("language_model.model", "language_model.lm_head"), ("model.language_model", "lm_head"))
 _SKIPPED = ("vision_tower.", "multi_modal_projector.")
 

@@ -29,7 +29,7 @@ def read_mistral(config: Config) -> Fields:
 
 
 def shared_keys(whole: Config, text: Config) -> Config:
-    """transformers calls Mistral 3 tied by default, and unties it when the checkpoint turns out to have a head."""
+    """transformers calls Mistral 3 tied by default, and unties it if the checkpoint has a head."""
     inner = whole.get("text_config") or whole
     may_tie = bool(text.get("tie_word_embeddings"))
     return {"tie_word_embeddings": may_tie and inner.get("tie_word_embeddings"), "may_tie": may_tie}

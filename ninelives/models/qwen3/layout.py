@@ -7,7 +7,7 @@ import msgspec
 from ninelives.models.llama.layout import LlamaLayout
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.sharding import Share
-from ninelives.specs.tensors import EACH_EXPERT, Tensor
+from ninelives.specs.tensors import Tensor
 
 NESTED_ROOT = "model.language_model"  # in a checkpoint that has a vision tower
 
@@ -67,19 +67,16 @@ class Qwen3Layout(LlamaLayout):
         yield Tensor(f"{name}.norm.weight", (shape.value_dim,), "float32", "gain", 4 * shape.value_dim)
 
     def _routed(self, name: str) -> Iterator[Tensor]:
-        spec, experts, held = self.spec, self.spec.experts, self.share.experts.size
+        spec, experts = self.spec, self.spec.experts
         yield self.matrix(f"{name}.gate.weight", experts.count, spec.hidden_size)
         if experts.shared_width:
             yield from self.mlp(f"{name}.shared_expert", self.share.shared)
             yield self.matrix(f"{name}.shared_expert_gate.weight", 1, spec.hidden_size)
         # Only the main layers of an unquantised Qwen3.5 are published fused.
         if spec.recurrent.layers and not spec.quant and not name.startswith("mtp."):
-            prefix = f"{name}.experts"
-            yield self.matrix(f"{prefix}.gate_up_proj", held, 2 * experts.width, spec.hidden_size)
-            yield self.matrix(f"{prefix}.down_proj", held, spec.hidden_size, experts.width)
+            yield from self.fused_experts(f"{name}.experts")
         else:
-            for tensor in self.mlp(f"{name}.experts.{EACH_EXPERT}", self.share.expert):
-                yield msgspec.structs.replace(tensor, copies=held)
+            yield from self.experts(f"{name}.experts")
 
     def _mtp(self) -> Iterator[Tensor]:
         spec = self.spec
