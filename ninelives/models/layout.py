@@ -5,7 +5,10 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from ninelives.specs.model import ModelSpec
+from ninelives.specs.quantisation import QuantSpec
 from ninelives.specs.sharding import Cut, Share
 from ninelives.specs.tensors import EACH_EXPERT, STORED_BYTES, Tensor
 from ninelives.weights.format import Projection
@@ -40,13 +43,27 @@ class Layout(ABC):
     ) -> Iterator[Tensor]:
         """A module that is stored in the model's quantised format, unless config.json excludes it."""
         inputs = Cut.all(in_features) if isinstance(in_features, int) else in_features
-        quant, first = self.spec.quant, name.replace(EACH_EXPERT, "0")
-        if quant is None or any(pattern.match(first) for pattern in self._ignored):
-            yield self.matrix(f"{name}.weight", out_features, inputs.size)
-        else:
+        if quant := self._quant_of(name):
             yield from format_of(quant).forecast(Projection(name, quant, out_features, inputs, bias))
+        else:
+            yield self.matrix(f"{name}.weight", out_features, inputs.size)
         if bias:
             yield self.vector(f"{name}.bias", out_features)
+
+    def interleaved_experts(self, name: str) -> Iterator[Tensor]:
+        """gpt-oss's experts: for each way, one tensor of weights and one of biases."""
+        count, hidden, width = self.share.experts.size, self.spec.hidden_size, self.share.expert
+        for part, out_features, inputs in (
+            (f"{name}.gate_up_proj", 2 * width.size, Cut.all(hidden)),
+            (f"{name}.down_proj", hidden, width),
+        ):
+            if quant := self._quant_of(part):
+                projection = Projection(part, quant, out_features, inputs, has_bias=False)
+                yield from format_of(quant).forecast_stack(projection, count)
+            else:
+                plain = self.matrix(part, count, out_features, inputs.size)
+                yield replace(plain, shape=(count, inputs.size, out_features))
+            yield self.vector(f"{part}_bias", count, out_features)
 
     def matrix(self, name: str, *shape: int) -> Tensor:
         dtype = self.spec.stored_dtype
@@ -60,3 +77,7 @@ class Layout(ABC):
 
     def norm(self, name: str, size: int) -> Tensor:
         return Tensor(f"{name}.weight", (size,), self.spec.stored_dtype, "norm", 4 * size)
+
+    def _quant_of(self, module: str) -> QuantSpec | None:
+        first = module.replace(EACH_EXPERT, "0")
+        return None if any(pattern.match(first) for pattern in self._ignored) else self.spec.quant

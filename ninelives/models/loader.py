@@ -8,17 +8,19 @@ from typing import Generic, Protocol, TypeVar, cast
 import numpy as np
 
 from ninelives.kernels.interface import Floats, Kernels, T
-from ninelives.kernels.projections import Expert, Linear, Routing
-from ninelives.specs.model import Activation, ExpertsSpec, ModelSpec
+from ninelives.kernels.projections import Expert, ExpertBiases, Linear, Routing
+from ninelives.specs.model import Activation, ModelSpec
 from ninelives.specs.sharding import Cut, Share
 from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.fingerprint import fingerprint
-from ninelives.weights.formats import load_time_format, take_weight
+from ninelives.weights.formats import load_time_format, take_stack, take_weight
+from ninelives.weights.kv_scales import kv_scale, take_kv_scales
 from ninelives.weights.quantised import Weight
-from ninelives.weights.slices import Outputs, read_ahead, runs_of, slice_of
+from ninelives.weights.slices import Outputs, deinterleave, read_ahead, runs_of, slice_of, slice_of_plain
 from ninelives.weights.stored import Stored
 
 _Loaded = TypeVar("_Loaded")
+_WholeExperts = tuple[list[Expert], list[Stored]]  # with the biases of gate, up and down, if there are any
 
 
 class Block(Protocol[T]):
@@ -92,17 +94,17 @@ class Loader(Generic[T]):
         """Load the embedding and the head. Both give whole results."""
         peers, held, sizes = self._peers, self.share.vocab, self._vocab_sizes
         hidden = self._spec.hidden_size
-
-        def read() -> Linear[T]:
-            whole = self._checkpoint.take(f"{name}.weight", held.whole, hidden)
-            rows = self._shard(name, whole, held, Cut.all(hidden))
-            return self._load([name], [rows], lambda: self.kernels.linear([rows], []))
-
-        table = self._once(read)
+        table = self._table(name, held, hidden)
         head = table if self._spec.tie_embeddings else self.linear({"lm_head": held}, hidden)
         if peers is None:
             return table.lookup, head
-        return lambda tokens: peers.lookup(table, held, tokens), lambda x: peers.side_by_side(head(x), sizes)
+        return partial(peers.lookup, table, held), lambda x: peers.side_by_side(head(x), sizes)
+
+    def table(self, name: str, rows: int, width: int) -> Callable[[T], T]:
+        """Load one more embedding, of which the rank holds `share.rows_of(rows)`. It gives whole rows."""
+        peers, held = self._peers, self.share.rows_of(rows)
+        table = self._table(name, held, width)
+        return table.lookup if peers is None else partial(peers.lookup, table, held)
 
     def linear(
         self, sizes: Mapping[str, Outputs], in_features: int | Cut, *, bias: bool = False
@@ -119,28 +121,36 @@ class Loader(Generic[T]):
         )
         return self._once(partial(self._read_modules, sizes, in_features, bias, build))
 
-    def experts(self, name: str, routing: Routing, activation: Activation) -> Callable[[T, T, T | None], T]:
-        """The result is this rank's part: of every expert, or from the experts that it holds."""
-        spec, hidden = self._spec.experts, self._spec.hidden_size
-        held, peers = self.share.experts, self._peers
-        inner, outer, shard = self.share.expert, Cut.all(hidden), partial(self._shard, name)
+    def experts(
+        self,
+        name: str,
+        routing: Routing,
+        activation: Activation,
+        *,
+        parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> Callable[[T, T, T | None], T]:
+        """The result is this rank's part: of every expert, or from the experts that it holds.
 
-        def read() -> Callable[[T, T, T], T]:
-            experts = [
-                Expert(shard(gate, inner, outer), shard(up, inner, outer), shard(down, outer, inner))
-                for gate, up, down in self._whole_experts(name, spec, hidden)[held.start : held.stop]
-            ]
-            weights = [weight for expert in experts for weight in expert]
-            return self._load(
-                [name], weights, lambda: self.kernels.experts(experts, routing, activation, held.start)
-            )
+        `parts` are the names of an expert's gate, up and down projections.
+        """
+        return self._routed(name, routing, activation, lambda: (self._whole_experts(name, parts), []))
 
-        experts_forward = self._once(read)
+    def interleaved_experts(
+        self, name: str, routing: Routing, activation: Activation
+    ) -> Callable[[T, T, T | None], T]:
+        """Like `experts`, in gpt-oss's layout: with biases, and with gate and up in alternate outputs."""
+        return self._routed(name, routing, activation, partial(self._whole_interleaved, name))
 
-        def routed(x: T, logits: T, add: T | None) -> T:
-            return experts_forward(x, logits, peers.zeros_like(x) if peers and add is None else cast(T, add))
+    def kv_scales(self, name: str) -> tuple[float, float]:
+        """Read what an attention module's keys and values are divided by in an FP8 cache: by default, 1."""
 
-        return routed
+        def read() -> tuple[float, float]:
+            keys, values = take_kv_scales(self._checkpoint, name)
+            if not (found := keys | values):
+                return 1.0, 1.0
+            return self._load(found, list(found.values()), lambda: (kv_scale(keys), kv_scale(values)))
+
+        return self._once(read)
 
     def rms_norm(self, name: str) -> Callable[[T], T]:
         """Load a norm of the hidden state."""
@@ -162,22 +172,74 @@ class Loader(Generic[T]):
     def _once(self, read: Callable[[], _Loaded]) -> _Loaded:
         return self._journal.once(read) if self._journal else read()
 
-    def _whole_experts(self, name: str, spec: ExpertsSpec, hidden: int) -> list[Expert]:
+    def _table(self, name: str, held: Cut, width: int) -> Linear[T]:
+        def read() -> Linear[T]:
+            whole = self._checkpoint.take(f"{name}.weight", held.whole, width)
+            rows = self._shard(name, whole, held, Cut.all(width))
+            return self._load([name], [rows], lambda: self.kernels.linear([rows], []))
+
+        return self._once(read)
+
+    def _routed(
+        self, name: str, routing: Routing, activation: Activation, take: Callable[[], _WholeExperts]
+    ) -> Callable[[T, T, T | None], T]:
+        held, peers = self.share.experts, self._peers
+        inner, outer, shard = self.share.expert, Cut.all(self._spec.hidden_size), partial(self._shard, name)
+
+        def read() -> Callable[[T, T, T], T]:
+            whole, whole_biases = take()
+            experts = [
+                Expert(shard(gate, inner, outer), shard(up, inner, outer), shard(down, outer, inner))
+                for gate, up, down in whole[held.start : held.stop]
+            ]
+            cuts = zip(whole_biases, (inner, inner, outer), strict=False)
+            biases = [slice_of_plain(bias, held, cut) for bias, cut in cuts]
+
+            def build() -> Callable[[T, T, T], T]:
+                if not biases:
+                    return self.kernels.experts(experts, routing, activation, held.start)
+                gate, up, down = (bias.widened() for bias in biases)
+                once = down if inner.start == 0 else np.zeros_like(down)  # in a sum of parts
+                return self.kernels.experts(
+                    experts, routing, activation, held.start, ExpertBiases(gate, up, once)
+                )
+
+            return self._load([name], [*(weight for expert in experts for weight in expert), *biases], build)
+
+        experts_forward = self._once(read)
+
+        def routed(x: T, logits: T, add: T | None) -> T:
+            return experts_forward(x, logits, peers.zeros_like(x) if peers and add is None else cast(T, add))
+
+        return routed
+
+    def _whole_experts(self, name: str, parts: tuple[str, str, str]) -> list[Expert]:
         """They may be stored fused, one by one, or with one projection each way. Nothing is read yet."""
-        take, count, intermediate = self._checkpoint.take, spec.count, spec.width
+        take, hidden = self._checkpoint.take, self._spec.hidden_size
+        count, width = self._spec.experts.count, self._spec.experts.width
         both: list[Weight] = []
         downs: list[Weight] = []
         if self._checkpoint.has(f"{name}.gate_up_proj"):
-            both += take(f"{name}.gate_up_proj", count, 2 * intermediate, hidden).matrices(intermediate)
+            both += take(f"{name}.gate_up_proj", count, 2 * width, hidden).matrices(width)
         else:
-            names = (f"{name}.{expert}.{part}_proj" for expert in range(count) for part in ("gate", "up"))
-            both += (self._weight(module, intermediate, hidden) for module in names)
+            names = (f"{name}.{expert}.{part}" for expert in range(count) for part in parts[:2])
+            both += (self._weight(module, width, hidden) for module in names)
         if self._checkpoint.has(f"{name}.down_proj"):
-            downs += take(f"{name}.down_proj", count, hidden, intermediate).matrices(hidden)
+            downs += take(f"{name}.down_proj", count, hidden, width).matrices(hidden)
         else:
-            names = (f"{name}.{expert}.down_proj" for expert in range(count))
-            downs += (self._weight(module, hidden, intermediate) for module in names)
-        return [Expert(*parts) for parts in zip(both[::2], both[1::2], downs, strict=True)]
+            names = (f"{name}.{expert}.{parts[2]}" for expert in range(count))
+            downs += (self._weight(module, hidden, width) for module in names)
+        return [Expert(*weights) for weights in zip(both[::2], both[1::2], downs, strict=True)]
+
+    def _whole_interleaved(self, name: str) -> _WholeExperts:
+        checkpoint, quant, hidden = self._checkpoint, self._spec.quant, self._spec.hidden_size
+        count, width = self._spec.experts.count, self._spec.experts.width
+        both = take_stack(checkpoint, quant, f"{name}.gate_up_proj", count, (2 * width, hidden))
+        downs = take_stack(checkpoint, quant, f"{name}.down_proj", count, (hidden, width))
+        both_bias = checkpoint.take(f"{name}.gate_up_proj_bias", count, 2 * width)
+        down_bias = checkpoint.take(f"{name}.down_proj_bias", count, hidden)
+        experts = [Expert(*deinterleave(pair), down) for pair, down in zip(both, downs, strict=True)]
+        return experts, [both_bias.every_other(1, 0), both_bias.every_other(1, 1), down_bias]
 
     def _read_modules(
         self,

@@ -65,6 +65,10 @@ class Share(NamedTuple):
         heads, kv_heads = _split_attention(attention, self.ranks)
         return heads[self.rank], kv_heads[self.rank]
 
+    def rows_of(self, table_rows: int) -> Cut:
+        """The rank's rows of an embedding, which may have another length than the vocabulary."""
+        return _split_features(table_rows, self.ranks, None, "an embedding")[self.rank]
+
     def narrow(self, spec: ModelSpec) -> ModelSpec:
         """The rank's heads and widths. It still routes among all experts, and samples among all tokens."""
         return replace(

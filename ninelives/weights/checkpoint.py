@@ -76,8 +76,20 @@ class Checkpoint:
         return name in self._left
 
     def skip(self, is_needless: Callable[[str], bool]) -> None:
-        for name in list(filter(is_needless, self._left)):
+        self.drop(*filter(is_needless, self._left))
+
+    def drop(self, *names: str) -> None:
+        """Skip those of these tensors that are there."""
+        for name in filter(self.has, names):
             self.left_bytes -= self._left.pop(name).size_bytes
+
+    def take_flat(self, name: str) -> Stored:
+        """Take floats of any shape, as a vector. Writers store one number as [], [1] or [1, 1]."""
+        shape = self._left[name].shape if self.has(name) else ()
+        if 0 in shape:
+            raise StartupError(f"The tensor {name} is empty; download it again.")
+        stored = self.take(name, *shape)
+        return stored.seen_as((math.prod(shape),), stored.dtype)
 
     def take(self, name: str, *shape: int, dtypes: Sequence[StoredDtype] = FLOAT_DTYPES) -> Stored:
         found = self._left.pop(name, None)

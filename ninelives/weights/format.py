@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ninelives.errors import StartupError
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.quantisation import CODE_BITS, SCALE_BYTES, CodeType, QuantSpec
 from ninelives.specs.sharding import Cut
@@ -79,6 +80,14 @@ class CheckpointFormat(ABC):
 
         `Stored.transposed` and `Stored.computed` give a tensor another layout as it is read.
         """
+
+    def forecast_stack(self, projection: Projection, count: int) -> Iterator[Tensor]:
+        """Like `forecast`, for one projection of `count` experts that share their tensors."""
+        raise StartupError(f"{projection.name} stacks experts, which are not supported in {self.title}.")
+
+    def take_stack(self, checkpoint: Checkpoint, projection: Projection, count: int) -> list[Quantised]:
+        """Like `take`, with a weight for each expert."""
+        raise StartupError(f"{projection.name} stacks experts, which are not supported in {self.title}.")
 
     def dummy_values(
         self, quant: QuantSpec, tensor: Tensor, generator: np.random.Generator, count: int

@@ -38,13 +38,29 @@ def slice_of(weight: Weight, outputs: Cut, inputs: Cut) -> Weight:
     if outputs.is_whole and inputs.is_whole:
         return weight
     if isinstance(weight, Stored):
-        return weight.part(_places(outputs), _places(inputs))
+        return slice_of_plain(weight, outputs, inputs)
     if inputs.unit % (factor := PACK_FACTORS[weight.code_type]):
         raise StartupError(
             f"A rank's {inputs.size} inputs of a quantised projection are not a multiple of {factor}; "
             "lower --tensor-parallel-size."
         )
     return _quantised_slice(weight, outputs, inputs)
+
+
+def slice_of_plain(matrix: Stored, rows: Cut, columns: Cut) -> Stored:
+    return matrix.part(_places(rows), _places(columns))
+
+
+def deinterleave(weight: Weight) -> tuple[Weight, Weight]:
+    """Return the even outputs and the odd ones, of a weight with scales for each output and no zeros."""
+    if isinstance(weight, Stored):
+        return weight.every_other(0, 0), weight.every_other(0, 1)
+    axis = int(CODE_BITS[weight.code_type] == 4)
+    even, odd = (
+        replace(weight, codes=weight.codes.every_other(axis, at), scales=weight.scales.every_other(1, at))
+        for at in (0, 1)
+    )
+    return even, odd
 
 
 def read_ahead(weights: Sequence[Weight], readers: Executor) -> None:

@@ -45,6 +45,22 @@ class Stored:
         step = math.prod(shape) * STORED_BYTES[self.dtype]
         return [replace(self, offset=self.offset + at, shape=shape) for at in range(0, self.size_bytes, step)]
 
+    def seen_as(self, shape: tuple[int, ...], dtype: StoredDtype) -> Self:
+        """The same bytes in another shape or dtype. Like `matrices`, it is for a tensor as it was taken."""
+        return replace(self, shape=shape, dtype=dtype)
+
+    def every_other(self, axis: int, first: int) -> "Stored":
+        """Return a matrix's even or odd rows or columns. Nothing is read."""
+
+        def compute(*window: range) -> NDArray[Any]:
+            places = list(window)
+            places[axis] = range(2 * window[axis].start, 2 * window[axis].stop)
+            values = self.part(*places).view()
+            return values[:, first::2] if axis else values[first::2]
+
+        rows, columns = self.shape
+        return self.computed((rows, columns // 2) if axis else (rows // 2, columns), self.dtype, compute)
+
     def part(self, rows: Sequence[int], columns: Sequence[int] | None = None) -> "Stored":
         """Choose places on the first two axes, in rising order and perhaps with repeats. Nothing is read."""
         chosen = [rows] if columns is None else [rows, columns]

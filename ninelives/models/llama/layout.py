@@ -17,7 +17,7 @@ class LlamaLayout(Layout):
             yield from self.layer(f"{self.root}.layers.{index}", index)
         yield self.norm(f"{self.root}.norm", spec.hidden_size)
         if not spec.tie_embeddings:
-            yield self.matrix("lm_head.weight", self.share.vocab.size, spec.hidden_size)
+            yield from self.projection("lm_head", self.share.vocab.size, spec.hidden_size)
 
     def layer(self, name: str, index: int) -> Iterator[Tensor]:
         yield from self.layer_norms(name)

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ninelives.errors import StartupError
@@ -53,22 +53,39 @@ def take_weight(
     checkpoint: Checkpoint, quant: QuantSpec | None, name: str, shape: tuple[int, int], *, has_bias: bool
 ) -> Weight:
     """Take a module's weight: in the declared format if it has that format's tensors, and else plain."""
-    if quant and (declared := format_of(quant)).is_stored_in(checkpoint, name):
+    if projection := _quantised(checkpoint, quant, name, shape, has_bias):
+        return format_of(projection.quant).take(checkpoint, projection)
+    return checkpoint.take(f"{name}.weight", *shape)
+
+
+def take_stack(
+    checkpoint: Checkpoint, quant: QuantSpec | None, name: str, count: int, shape: tuple[int, int]
+) -> Sequence[Weight]:
+    """Take one projection of all of gpt-oss's experts. Plain, it is [experts, in_features, out_features]."""
+    if projection := _quantised(checkpoint, quant, name, shape, has_bias=False):
+        return format_of(projection.quant).take_stack(checkpoint, projection, count)
+    out_features, in_features = shape
+    stack = checkpoint.take(name, count, in_features, out_features)
+    return [matrix.transposed() for matrix in stack.matrices(in_features)]
+
+
+def _quantised(
+    checkpoint: Checkpoint, quant: QuantSpec | None, name: str, shape: tuple[int, int], has_bias: bool
+) -> Projection | None:
+    if quant and format_of(quant).is_stored_in(checkpoint, name):
         out_features, in_features = shape
         if in_features % quant.pack_factor:
             raise StartupError(
                 f"{name} has {in_features} inputs, "
                 f"but {quant.method} needs a multiple of {quant.pack_factor}."
             )
-        return declared.take(
-            checkpoint, Projection(name, quant, out_features, Cut.all(in_features), has_bias)
-        )
+        return Projection(name, quant, out_features, Cut.all(in_features), has_bias)
     for method, other in checkpoint_formats().items():
         if other.is_stored_in(checkpoint, name):
             raise StartupError(
                 f"{name} is stored as {method}, but config.json has no such quantization_config."
             )
-    return checkpoint.take(f"{name}.weight", *shape)
+    return None
 
 
 def check_flag(quant: QuantSpec | None, asked: str) -> None:

@@ -27,7 +27,11 @@ class Fp8(CheckpointFormat):
     def read_config(self, config: Mapping[str, Any]) -> QuantSpec:
         declared = msgspec.convert(config, _Config)
         block = declared.weight_block_size
-        if declared.fmt != "e4m3" or declared.activation_scheme != "dynamic" or block is None:
+        if (
+            declared.fmt not in ("e4m3", "float8_e4m3fn")
+            or declared.activation_scheme != "dynamic"
+            or block is None
+        ):
             raise StartupError("FP8 weights must be e4m3, with a weight_block_size and dynamic activations.")
         if min(block) < 1 or block[1] % PACK_FACTORS["fp8"]:
             raise StartupError(f"The FP8 block {list(block)} is not supported; use an even, positive size.")
@@ -36,7 +40,7 @@ class Fp8(CheckpointFormat):
             pack_factor=PACK_FACTORS["fp8"],
             block_rows=block[0],
             group_size=block[1],
-            ignored=patterns_for(declared.modules_to_not_convert),
+            ignored=patterns_for(["lm_head", *(declared.modules_to_not_convert or ())]),
         )
 
     def forecast(self, projection: Projection) -> Iterator[Tensor]:

@@ -23,6 +23,7 @@ class _Config(msgspec.Struct):
     group_size: int = 128
     sym: bool = True
     desc_act: bool = False
+    lm_head: bool = False
     checkpoint_format: str | None = None
     format: str | None = None
     modules_to_not_convert: list[str] | None = None
@@ -47,12 +48,13 @@ class Gptq(CheckpointFormat):
             raise StartupError(f"The GPTQ format {layout} is not supported; use gptq or gptq_v2.")
         if group != -1 and (group < 1 or group % INT4_PER_WORD):
             raise StartupError(f"The GPTQ group size {group} is not supported; use -1 or a multiple of 8.")
+        plain = [*(declared.modules_to_not_convert or ()), *([] if declared.lm_head else ["lm_head"])]
         return QuantSpec(
             method="gptq",
             pack_factor=INT4_PER_WORD,
             group_size=group,
             act_order=declared.desc_act,
-            ignored=(*_excluded(declared), *patterns_for(declared.modules_to_not_convert)),
+            ignored=(*_excluded(declared), *patterns_for(plain)),
             extras=msgspec.json.encode(_Extras(declared.sym, int(layout == "gptq"))).decode(),
         )
 
