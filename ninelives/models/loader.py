@@ -73,7 +73,7 @@ class Loader(Generic[T]):
         self._journal = journal
         self.kernels = kernels
         self.share = shares[rank]
-        self._vocab_sizes = [share.vocab.size for share in shares]
+        self.shares = shares
         self._peers = peers
         self._readers = readers
         self._checkpoint = checkpoint
@@ -90,15 +90,22 @@ class Loader(Generic[T]):
         peers = self._peers
         return part if peers is None else lambda x, add=None: peers.sum(part(x), add)
 
-    def vocabulary(self, name: str) -> tuple[Callable[[T], T], Callable[[T], T]]:
-        """Load the embedding and the head. Both give whole results."""
-        peers, held, sizes = self._peers, self.share.vocab, self._vocab_sizes
-        hidden = self._spec.hidden_size
+    def side_by_side(self, width_of: Callable[[Share], int]) -> Callable[[T], T]:
+        """Return what joins every rank's columns, in the order of the ranks."""
+        peers, widths = self._peers, [width_of(share) for share in self.shares]
+        return (lambda part: part) if peers is None else lambda part: peers.side_by_side(part, widths)
+
+    def vocabulary(
+        self, name: str, head: str | None = "lm_head"
+    ) -> tuple[Callable[[T], T], Callable[[T], T]]:
+        """Load the embedding and the head, which is tied if it has no name. Both give whole results."""
+        peers, held, hidden = self._peers, self.share.vocab, self._spec.hidden_size
         table = self._table(name, held, hidden)
-        head = table if self._spec.tie_embeddings else self.linear({"lm_head": held}, hidden)
+        logits = self.linear({head: held}, hidden) if head and not self._spec.tie_embeddings else table
         if peers is None:
-            return table.lookup, head
-        return partial(peers.lookup, table, held), lambda x: peers.side_by_side(head(x), sizes)
+            return table.lookup, logits
+        joined = self.side_by_side(lambda share: share.vocab.size)
+        return partial(peers.lookup, table, held), lambda x: joined(logits(x))
 
     def table(self, name: str, rows: int, width: int) -> Callable[[T], T]:
         """Load one more embedding, of which the rank holds `share.rows_of(rows)`. It gives whole rows."""
@@ -277,7 +284,7 @@ class Loader(Generic[T]):
         loaded = build()
         if self._fingerprints is not None:
             self._fingerprints[" or ".join(names)] = fingerprint(weights)
-        ranks = len(self._vocab_sizes)
+        ranks = len(self.shares)
         self._on_progress(
             (self._total_bytes - self._checkpoint.left_bytes) // ranks, self._total_bytes // ranks
         )

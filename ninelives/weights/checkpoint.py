@@ -21,6 +21,7 @@ from ninelives.weights.stored import FLOAT_DTYPES, Stored
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_OTHERS = (".", "consolidated")  # hidden files, and Mistral's copy of the weights under its own names
 _LENGTH_BYTES = 8  # a file starts with the length of its header
 _SAMPLED_ROWS = 32
 _ROUNDING = 2**-8  # of bfloat16, as a copy may be stored in another dtype
@@ -136,7 +137,7 @@ def _is_sharded(folder: Path) -> bool:
 
 def _read_unindexed(folder: Path) -> dict[str, Found]:
     """The one file of the usual name, or else all the files, whatever their names."""
-    paths = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+    paths = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith(_OTHERS))
     for path in paths if folder / _SINGLE not in paths else ():
         if (numbered := re.search(r"-of-(\d+)$", path.stem)) and len(paths) < int(numbered[1]):
             raise UnreadableWeights(
