@@ -21,6 +21,7 @@ from ninelives.weights.stored import FLOAT_DTYPES, Stored
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_OTHERS = (".", "consolidated")  # hidden files, and Mistral's copy of the weights under its own names
 _LENGTH_BYTES = 8  # a file starts with the length of its header
 _SAMPLED_ROWS = 32
 _ROUNDING = 2**-8  # of bfloat16, as a copy may be stored in another dtype
@@ -76,8 +77,20 @@ class Checkpoint:
         return name in self._left
 
     def skip(self, is_needless: Callable[[str], bool]) -> None:
-        for name in list(filter(is_needless, self._left)):
+        self.drop(*filter(is_needless, self._left))
+
+    def drop(self, *names: str) -> None:
+        """Skip those of these tensors that are there."""
+        for name in filter(self.has, names):
             self.left_bytes -= self._left.pop(name).size_bytes
+
+    def take_flat(self, name: str) -> Stored:
+        """Take floats of any shape, as a vector. Writers store one number as [], [1] or [1, 1]."""
+        shape = self._left[name].shape if self.has(name) else ()
+        if 0 in shape:
+            raise StartupError(f"The tensor {name} is empty; download it again.")
+        stored = self.take(name, *shape)
+        return stored.seen_as((math.prod(shape),), stored.dtype)
 
     def take(self, name: str, *shape: int, dtypes: Sequence[StoredDtype] = FLOAT_DTYPES) -> Stored:
         found = self._left.pop(name, None)
@@ -124,7 +137,7 @@ def _is_sharded(folder: Path) -> bool:
 
 def _read_unindexed(folder: Path) -> dict[str, Found]:
     """The one file of the usual name, or else all the files, whatever their names."""
-    paths = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+    paths = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith(_OTHERS))
     for path in paths if folder / _SINGLE not in paths else ():
         if (numbered := re.search(r"-of-(\d+)$", path.stem)) and len(paths) < int(numbered[1]):
             raise UnreadableWeights(

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 
 def load_oracle(folder: Path | str) -> PreTrainedModel:
     """Return the language model, with its quantised weights multiplied out."""
     raw = json.loads(Path(folder, "config.json").read_text()) if Path(folder).is_dir() else {}
     if not raw.get("model_type", "").startswith("qwen3") and "quantization_config" not in raw:
-        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        auto = AutoModelForImageTextToText if "vision_config" in raw else AutoModelForCausalLM
+        return auto.from_pretrained(folder, dtype=torch.float32)
     quantisation = raw.pop("quantization_config", None)
     text = raw.get("text_config", raw) | {"tie_word_embeddings": raw["tie_word_embeddings"]}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text), dtype=torch.float32)
