@@ -16,7 +16,7 @@ def load_oracle(folder: Path | str) -> PreTrainedModel:
     raw = json.loads(Path(folder, "config.json").read_text()) if Path(folder).is_dir() else {}
     if not raw.get("model_type", "").startswith("qwen3") and "quantization_config" not in raw:
         auto = AutoModelForImageTextToText if "vision_config" in raw else AutoModelForCausalLM
-        return auto.from_pretrained(folder, dtype=torch.float32)
+        return auto.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
     quantisation = raw.pop("quantization_config", None)
     text = raw.get("text_config", raw) | {"tie_word_embeddings": raw["tie_word_embeddings"]}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text), dtype=torch.float32)
