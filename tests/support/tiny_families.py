@@ -72,6 +72,13 @@ KINDS = {
         "attention_bias": True,
         "use_qk_norm": True,
     },
+    "minimax_m2": _EXPERTS
+    | {
+        "architectures": ["MiniMaxM2ForCausalLM"],
+        "model_type": "minimax_m2",
+        "num_local_experts": 7,
+        "rotary_dim": 10,
+    },
 }
 _TOWER = {
     "hidden_size": 16,

@@ -1,0 +1,42 @@
+"""Reads the configuration of MiniMax M2."""
+
+from ninelives.errors import StartupError
+from ninelives.models.minimax_m2.layout import MiniMaxM2Layout
+from ninelives.models.registry import Config, Family, Fields
+
+# The published files have these, and transformers reads none of them.
+_FIXED = {
+    "scoring_func": "sigmoid",
+    "use_routing_bias": True,
+    "use_qk_norm": True,
+    "qk_norm_type": "per_layer",
+    "shared_intermediate_size": 0,
+}
+_KEYS = (
+    *_FIXED, "attn_type_list", "rotary_dim", "num_local_experts", "num_experts_per_tok",
+    "use_mtp", "num_mtp_modules", "mtp_transformer_layers",  # the draft head is not loaded
+    "output_router_logits", "router_aux_loss_coef", "router_jitter_noise",  # for training
+)  # fmt: skip
+
+
+def read_minimax_m2(config: Config) -> Fields:
+    for key, served in _FIXED.items():
+        if config.get(key, served) != served:
+            raise StartupError(
+                f"config.json sets {key} to {config[key]!r:.40}; only {served!r} is supported."
+            )
+    if set(config.get("attn_type_list") or ()) - {1}:
+        raise StartupError("attn_type_list names linear attention, which is not supported.")
+    experts = {
+        "layers": list(range(config["num_hidden_layers"])),
+        "count": config["num_local_experts"],
+        "per_token": config["num_experts_per_tok"],
+        "width": config["intermediate_size"],
+        "scoring": "sigmoid",
+        "biased_choice": True,
+    }
+    rotary_dim = int(config["head_dim"] * config["rope_parameters"].get("partial_rotary_factor", 1.0))
+    return {"rotary_dim": rotary_dim, "mlp_width": 0, "experts": experts}
+
+
+FAMILY = Family({"MiniMaxM2ForCausalLM": read_minimax_m2}, MiniMaxM2Layout, _KEYS)
