@@ -1,7 +1,8 @@
 """Each `cpu` kernel against the reference, on widths that fit no vector, in memory full of NaN."""
 
 import random
-from itertools import pairwise
+from itertools import pairwise, product
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from ninelives.kernels.draw import NON_FINITE
 from ninelives.kernels.interface import AttentionOptions, CacheShape, DeltaWeights
 from ninelives.kernels.reference import ReferenceKernels
 from ninelives.selfcheck.batches import Span
-from ninelives.specs.model import RecurrentSpec
+from ninelives.specs.model import Activation, RecurrentSpec
 from tests.kernels.comparing import DTYPES, assert_agree, noise
 from tests.support.parity import Trial, picks, pools, steps
 from tests.support.parity.pools import in_slot
@@ -74,6 +75,48 @@ def test_norm_rope_and_take(backends, width):
         kernels.put(target, ints(kernels, [18, 0, -1, 7]), kernels.upload(-x[:4]))
         expected[[18, 0, 7]] = -x[[0, 1, 3]]
         assert np.array_equal(kernels.download(target), expected)
+
+
+@pytest.mark.parametrize("width", [1, 17, 512])
+def test_activations_scales_and_soft_caps(backends, width):
+    gate, up = 6 * noise(2, 19, width)
+
+    def with_inputs(k, activation):
+        """The inputs are joined on, since neither may be overwritten."""
+        inputs = k.upload(gate), k.upload(up)
+        return k.join(k.activate(*inputs, activation), k.join(*inputs))
+
+    for activation in get_args(Activation):
+        assert_agree(backends, lambda k, a=activation: with_inputs(k, a))
+    assert_agree(backends, lambda k: k.scale(k.upload(gate), 0.3))
+    assert_agree(backends, lambda k: k.scale(k.upload(gate), -53.0, k.upload(up)))
+    assert_agree(backends, lambda k: k.soft_cap(k.upload(gate), 5.0))
+
+
+def test_a_soft_cap_is_exact_at_every_size_and_keeps_nan(backends):
+    sizes = np.array([0, *np.geomspace(1e-20, 1e30, 2000), np.inf, np.nan], np.float32)
+    x = np.stack([sizes, -sizes])
+    for kernels in backends:
+        ours = kernels.download(kernels.soft_cap(kernels.upload(x), 30.0))
+        np.testing.assert_allclose(ours, 30 * np.tanh(x.astype(float) / 30), rtol=5e-7)
+
+
+def test_nan_passes_through_every_activation(backends):
+    gate, up = np.array([[[np.nan, 1]], [[1, np.nan]]], np.float32)
+    for k, activation in product(backends, get_args(Activation)):
+        assert np.isnan(k.download(k.activate(k.upload(gate), k.upload(up), activation))).all()
+
+
+def test_row_operations_chain_at_the_widest_heads(backends):
+    x, angles, positions = noise(9, 3 * 512), noise(9, 256), range(9)
+    table, repeated = np.hstack([np.cos(angles), np.sin(angles)]), np.r_[0:1536, 1024:1536]
+
+    def heads(k):
+        y = k.head_norm(noise(4, 512), 0.01)(k.columns(k.upload(x), repeated))
+        y = k.rope(k.rope(y, ints(k, positions), table, 3, 512), ints(k, positions), table, 2, 512)
+        return k.rms_norm(noise(2048 + 256), 0.01)(k.join(y, k.upload(angles)))
+
+    assert_agree(backends, heads)
 
 
 def test_a_value_that_is_not_finite_is_seen_in_every_column(backends):

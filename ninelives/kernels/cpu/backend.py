@@ -18,7 +18,7 @@ from ninelives.kernels.cpu.stream import Rows, Stream
 from ninelives.kernels.draw import Ids
 from ninelives.kernels.interface import Allocate, CacheShape, Floats
 from ninelives.kernels.memory import HostArrays, reserve
-from ninelives.specs.model import Dtype, RecurrentSpec
+from ninelives.specs.model import Activation, Dtype, RecurrentSpec
 
 _SAMPLER_BYTES_PER_TOKEN = 20  # of scratch: three fp32 arrays and one of ids
 
@@ -67,6 +67,25 @@ class CpuKernels(CpuProjections, HostArrays):
             encoding.GATE, row_tasks(x.count), x.address, x.stride, x.count, x.width, gates.address,
             gates.stride, gates.width,
         )  # fmt: skip
+        return x
+
+    def activate(self, gate: Rows, up: Rows, activation: Activation) -> Rows:
+        y = self._stream.rows(gate.count, gate.width)
+        self._stream.push(
+            encoding.ACTIVATE, row_tasks(y.count), gate.address, y.stride, y.count, y.width, up.address,
+            encoding.ACTIVATIONS[activation], y.address,
+        )  # fmt: skip
+        return y
+
+    def scale(self, x: Rows, factor: float, add: Rows | None = None) -> Rows:
+        self._stream.push(
+            encoding.SCALE, row_tasks(x.count), x.address, x.stride, x.count, x.width, float_bits(factor),
+            0 if add is None else add.address,
+        )  # fmt: skip
+        return x
+
+    def soft_cap(self, x: Rows, cap: float) -> Rows:
+        self._stream.push(encoding.SOFT_CAP, x.count, x.address, x.stride, x.width, float_bits(cap))
         return x
 
     def columns(self, x: Rows, chosen: Ids) -> Rows:

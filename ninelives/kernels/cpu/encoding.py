@@ -9,12 +9,12 @@ ids are rows of one value, which fp32 holds exactly.
 import struct
 
 ENTRY = "ninelives_run"
-INSTRUCTION_WORDS = 16
+INSTRUCTION_WORDS = 24
 
 MATMUL, PACK, LOOKUP, RMS_NORM, ROPE, TAKE, FINITE, STORE_KV, ATTEND, SAMPLE, SCORE = range(11)
 HEAD_NORM, GATE, COLUMNS, CONVOLVE, DELTA, ROUTE, GROUP, COMBINE, NARROW, PUT, QUANTISE = range(11, 22)
 GATHER, IDS, PREPARE, ACCEPT, APPEND_DRAFTS, MATCH_NGRAMS, KEEP_DRAFTS = range(32, 39)
-WRITE_CHECKSUMS, READ_LABELS, HASH = range(39, 42)
+WRITE_CHECKSUMS, READ_LABELS, HASH, ACTIVATE, SCALE, SOFT_CAP = range(39, 45)
 
 # A kernel finds a `ForwardBatch` through a table of words: these sizes, then these arrays' addresses.
 NUM_ROWS, NUM_TOKENS, NUM_PICKS, LONGEST, MAX_DRAFTS, LOG_WIDTH, TABLE_WIDTH, MASK_WIDTH = range(8)
@@ -27,12 +27,13 @@ MASKS, COUNTS, TOKENS, POSITIONS, SAVE_SLOTS, PICK_SEATS, PICK_POSITIONS, LAST_T
 
 # PAIRS is bf16 with two inputs in each 32 bits, on both sides of a product. They count as one.
 # The kinds before FP8 are plain: one has no scale, or for INT8 one for each output, applied to its sum.
-FLOAT32, BFLOAT16, FLOAT16, PAIRS, INT8, FP8, INT4 = range(7)
-KINDS: dict[str, int] = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16}
-FP8_GAIN = 256  # the ratio of the exponent biases of fp16 and e4m3; held scales include it
+FLOAT32, BFLOAT16, FLOAT16, PAIRS, INT8, FP8, GROUPED_INT8, INT4, NVFP4, MXFP4 = range(10)
+KINDS: dict[str, int] = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16, "float8_e4m3fn": FP8}
+# Codes of e4m3 and e2m1 are read as fp16, which leaves them too small by these. Their scales make up for it.
+FP8_GAIN, FP4_GAIN = 1 << 8, 1 << 14
 
-SILU, GELU_TANH = range(2)
-ACTIVATIONS: dict[str, int] = {"silu": SILU, "gelu_tanh": GELU_TANH}
+SILU, GELU_TANH, SWIGLU_OAI = range(3)
+ACTIVATIONS: dict[str, int] = {"silu": SILU, "gelu_tanh": GELU_TANH, "swiglu_oai": SWIGLU_OAI}
 SOFTMAX, SIGMOID = range(2)
 SCORINGS: dict[str, int] = {"softmax": SOFTMAX, "sigmoid": SIGMOID}
 
@@ -40,8 +41,8 @@ SLACK = 32  # elements that a kernel may overrun; two of the widest vectors
 ROWS_PER_TASK = 8  # in the kernels that treat each row by itself
 TILE_TOKENS = 24  # of one row, in a task of attention; whole tiles for any number of query heads
 # A matrix: its first block's weights, the step between blocks, its kind, in_features and group size, its
-# first scales, then its inputs' groups and its bias, or 0.
-MATRIX_WORDS = 8
+# first scales, its inputs' groups and its bias, or 0, then the bits of its global scale.
+MATRIX_WORDS = 9
 BLOCK_WORDS = 3  # of the experts' schedule: first row, end row, expert
 WIDENED_INPUTS = 128  # of a quantised block of outputs, at a time
 CHANNELS_PER_TASK = 512  # of the convolution
@@ -61,7 +62,7 @@ def row_tasks(rows: int) -> int:
 
 def bits_of_kind(kind: int) -> int:
     if kind >= INT8:
-        return 4 if kind == INT4 else 8
+        return 4 if kind >= INT4 else 8
     return 16 if BFLOAT16 <= kind <= FLOAT16 else 32
 
 

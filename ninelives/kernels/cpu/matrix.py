@@ -23,7 +23,7 @@ from ninelives.kernels.cpu.encoding import (
 )
 from ninelives.kernels.cpu.packed_weights import PackedWeight
 from ninelives.kernels.cpu.stream import Rows, Stream
-from ninelives.kernels.projections import Expert, Routing
+from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.specs.model import Activation
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
@@ -107,7 +107,8 @@ class Linear:
         formats = [packed_weights.stack_key(part) or index for index, part in enumerate(weights)]
         for _, members in groupby(range(len(weights)), formats.__getitem__):
             run = list(members)
-            stacked = PackedWeight(stream, weights[run[0] : run[-1] + 1], biases[run[0] : run[-1] + 1])
+            parts = slice(run[0], run[-1] + 1)
+            stacked = PackedWeight(stream, weights[parts], [bias.widened() for bias in biases[parts]])
             self._matmuls.append((self._out_features, _Matmul(stream, [[stacked]])))
             self._out_features += stacked.out_features
 
@@ -129,9 +130,8 @@ class Glu:
         self, stream: Stream, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation
     ) -> None:
         self._stream = stream
-        pair = [
-            PackedWeight(stream, [weight], biases[index : index + 1]) for index, weight in enumerate(weights)
-        ]
+        widened = [bias.widened() for bias in biases]
+        pair = [PackedWeight(stream, [weight], widened[at : at + 1]) for at, weight in enumerate(weights)]
         self._matmul = _Matmul(stream, [pair], activation=activation)
 
     def __call__(self, x: Rows) -> Rows:
@@ -144,21 +144,35 @@ class Experts:
     """A step's (token, expert) pairs are sorted by expert, so that each expert's weights are read once."""
 
     def __init__(
-        self, stream: Stream, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int
+        self,
+        stream: Stream,
+        experts: Sequence[Expert],
+        routing: Routing,
+        activation: Activation,
+        first: int,
+        biases: ExpertBiases | None,
     ) -> None:
         self._stream = stream
         self._local_experts = (first, first + len(experts))
         self._routing = routing
-        pairs = [[PackedWeight(stream, [e.gate]), PackedWeight(stream, [e.up])] for e in experts]
-        self._gate_up = _Matmul(stream, pairs, activation=activation)
-        self._down = _Matmul(
-            stream, [[PackedWeight(stream, [e.down])] for e in experts], self._gate_up.block_rows
-        )
+        self._bias_and_gains = [
+            None if values is None else np.array(values, np.float32)
+            for values in (routing.bias, routing.gains)
+        ]
+        packed = [
+            [
+                PackedWeight(stream, [weight], [biases[part][at]] if biases else [])
+                for part, weight in enumerate(expert)
+            ]
+            for at, expert in enumerate(experts)
+        ]
+        self._gate_up = _Matmul(stream, [[gate, up] for gate, up, _ in packed], activation=activation)
+        self._down = _Matmul(stream, [[down] for _, _, down in packed], self._gate_up.block_rows)
 
-    def __call__(self, x: Rows, logits: Rows, add: Rows) -> Rows:
+    def __call__(self, x: Rows, logits: Rows, add: Rows | None = None) -> Rows:
         stream, routing, block_rows = self._stream, self._routing, self._gate_up.block_rows
         count, top_k = logits.width, routing.top_k
-        stream.need_scratch(8 * padded(count))
+        stream.need_scratch(12 * padded(count))
         pairs = x.count * top_k
         blocks = min(self._local_experts[1] - self._local_experts[0], pairs) + pairs // block_rows  # at most
         topk_ids = stream.hold(np.empty(4 * pairs + BLOCK_WORDS * blocks, np.int64))
@@ -166,6 +180,8 @@ class Experts:
         stream.push(
             ROUTE, row_tasks(x.count), logits.address, logits.stride, x.count, count, top_k,
             SCORINGS[routing.scoring], routing.renormalise, topk_ids, weights,
+            *(0 if values is None else stream.hold(values) for values in self._bias_and_gains),
+            routing.groups, routing.top_groups,
         )  # fmt: skip
         stream.push(
             GROUP, 1, topk_ids, pairs, top_k, count, block_rows, places, sources, schedule, blocks,
@@ -189,7 +205,7 @@ class Experts:
         y = stream.rows(x.count, x.width)
         stream.push(
             COMBINE, row_tasks(x.count), grouped.address, y.stride, x.count, x.width, top_k, places,
-            weights, add.address, y.address,
+            weights, 0 if add is None else add.address, y.address,
         )  # fmt: skip
         return y
 
@@ -204,6 +220,11 @@ class CpuProjections:
         return Glu(self._stream, weights, biases, activation)
 
     def experts(
-        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
+        self,
+        experts: Sequence[Expert],
+        routing: Routing,
+        activation: Activation,
+        first: int = 0,
+        biases: ExpertBiases | None = None,
     ) -> Experts:
-        return Experts(self._stream, experts, routing, activation, first)
+        return Experts(self._stream, experts, routing, activation, first, biases)

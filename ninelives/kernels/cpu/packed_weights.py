@@ -2,7 +2,8 @@
 
 The outputs lie in blocks of two vectors, each stored input by input. A quantised block begins with a word for
 each group and output: the fp32 scale, with an int4 zero point in its four lowest bits. A 16-bit scale leaves
-those empty, and a 32-bit one changes by under 2 parts in a million.
+those empty, and a 32-bit one changes by under 2 parts in a million. For FP4 each such scale is the
+stored byte, and 16 bits of codes hold four inputs. An int8 matrix of one group has its scales apart.
 """
 
 from collections.abc import Sequence
@@ -12,29 +13,41 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ninelives.errors import StartupError
 from ninelives.kernels.cpu.encoding import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
     FP8,
     FP8_GAIN,
+    GROUPED_INT8,
     INT4,
     INT8,
     KINDS,
+    MXFP4,
+    NVFP4,
     PACK,
     PAIRS,
     QUANTISE,
     bits_of_kind,
+    float_bits,
     padded,
 )
 from ninelives.kernels.cpu.stream import Stream
-from ninelives.specs.quantisation import CodeType
-from ninelives.weights.quantised import RoundedOnLoad, Weight
+from ninelives.kernels.interface import Floats
+from ninelives.specs.quantisation import SCALE_BYTES, CodeType
+from ninelives.weights.quantised import Quantised, RoundedOnLoad, Weight
 from ninelives.weights.stored import Stored
 
 _BATCH_BYTES = 8 << 20  # mapped at a time, unless one set is larger
 _BATCH_MATRICES = 32  # each mapping holds a file open
-_KINDS_OF_CODES: dict[CodeType, int] = {"fp8": FP8, "int4": INT4}
+_KINDS_OF_CODES: dict[CodeType, int] = {
+    "fp8": FP8,
+    "int8": GROUPED_INT8,
+    "int4": INT4,
+    "nvfp4": NVFP4,
+    "mxfp4": MXFP4,
+}
 _CARRIERS_OF_TWO = {FP8: FLOAT16, PAIRS: FLOAT32}  # two inputs are transposed as one wider value
 
 
@@ -49,12 +62,13 @@ class Descriptor(NamedTuple):
     scales: NDArray[np.uint8]
     groups: NDArray[Any] | int  # or 0, as is the next
     bias: NDArray[Any] | int
+    global_scale_bits: int
 
 
 class PackedWeight:
     """One quantised weight, or plain ones of one dtype, stacked."""
 
-    def __init__(self, stream: Stream, parts: Sequence[Weight], biases: Sequence[Stored] = ()) -> None:
+    def __init__(self, stream: Stream, parts: Sequence[Weight], biases: Sequence[Floats] = ()) -> None:
         first, self._block_n = parts[0], 2 * stream.tiles.lanes
         self._parts = parts
         self._biases = biases
@@ -64,9 +78,16 @@ class PackedWeight:
         if isinstance(first, Stored):
             self._kind = INT8 if isinstance(first, RoundedOnLoad) else KINDS[first.dtype]
             self._group, self._header_bytes = self.in_features, 0
+        elif first.code_type == "int8" and first.num_groups == 1:
+            self._kind, self._group, self._header_bytes = INT8, self.in_features, 0
+        elif first.code_type == "fp8" and self.in_features % 2:
+            raise StartupError(
+                f"{first.name} has {self.in_features} inputs, and the cpu kernels take FP8 weights only with "
+                "an even number; use --kernels reference."
+            )
         else:
             self._kind, self._group = _KINDS_OF_CODES[first.code_type], first.group_size
-            self._header_bytes = 4 * self._block_n * first.num_groups
+            self._header_bytes = SCALE_BYTES[first.code_type] * self._block_n * first.num_groups
         self.block_bytes = (
             self._header_bytes + self._block_n * self.in_features * bits_of_kind(self._kind) // 8
         )
@@ -84,8 +105,14 @@ class PackedWeight:
         if isinstance(first, Stored):
             return [part.view() for part in self._parts if isinstance(part, Stored)], None
         header, codes = target[:, : self._header_bytes], target[:, self._header_bytes :]
-        if first.code_type == "fp8":
-            self._spread((first.read_scales() * np.float32(FP8_GAIN)).view(np.int32), header)
+        if first.has_byte_scales:
+            shorts = first.codes.view().view(np.int16).reshape(-1, self.out_features, 2).swapaxes(1, 2)
+            self._spread(first.scales.view(), header)
+            self._spread(shorts.reshape(-1, self.out_features), codes)
+            return [], None
+        if self._kind != INT4:
+            if self._header_bytes:
+                self._spread(first.read_scales() * np.float32(FP8_GAIN if self._kind == FP8 else 1), header)
             return [first.codes.view()], None
         self._spread(first.read_scales().view(np.int32) & np.int32(~15) | first.read_zeros(), header)
         self._spread(first.codes.view(), codes)
@@ -101,6 +128,7 @@ class PackedWeight:
         """Queue the transposition, and return the matrix's descriptor."""
         scales, step, columns = target[0], target.strides[0], self.n_blocks * self._block_n
         codes, kind = scales[self._header_bytes :], PAIRS if self.is_paired else self._kind
+        first = self._parts[0]
         if rows:
             sources = np.zeros(columns, np.int64)
             sources[: self.out_features] = np.concatenate(
@@ -108,23 +136,27 @@ class PackedWeight:
             )
             common = (self.n_blocks, stream.hold(sources), codes.ctypes.data, step)
             carrier = _CARRIERS_OF_TWO.get(kind)
-            if isinstance(first := self._parts[0], RoundedOnLoad):
+            if isinstance(first, RoundedOnLoad):
                 scales = stream.keep(4 * columns)
                 stream.need_scratch(4 * padded(self.in_features))
                 stream.push(QUANTISE, *common, KINDS[first.dtype], self.in_features, scales.ctypes.data)
             elif carrier is None:
-                stream.push(PACK, *common, kind, self.in_features)
+                stream.push(PACK, *common, INT8 if kind == GROUPED_INT8 else kind, self.in_features)
             else:
                 stream.push(PACK, *common, carrier, self.in_features // 2)
         groups = 0 if order is None else _kept(stream, order, self.in_features)
-        biases = [part.widened() for part in self._biases]
-        bias = _kept(stream, np.concatenate(biases), columns) if biases else 0
+        if kind == INT8 and isinstance(first, Quantised):
+            scales = _kept(stream, first.read_scales()[0], columns)
+        bias = _kept(stream, np.concatenate(self._biases, dtype=np.float32), columns) if self._biases else 0
+        global_scale = first.global_scale if isinstance(first, Quantised) else 1.0
         depth = self.in_features // 2 if self.is_paired else self.in_features
-        return Descriptor(codes, step, kind, depth, self._group, scales, groups, bias)
+        return Descriptor(
+            codes, step, kind, depth, self._group, scales, groups, bias, float_bits(global_scale)
+        )
 
-    def _spread(self, words: NDArray[np.int32], target: NDArray[np.uint8]) -> None:
+    def _spread(self, words: NDArray[Any], target: NDArray[np.uint8]) -> None:
         """Copy [row, output] to [block, row, column]."""
-        blocks = target.view(np.int32).reshape(self.n_blocks, len(words), self._block_n)
+        blocks = target.view(words.dtype).reshape(self.n_blocks, len(words), self._block_n)
         whole, rest = divmod(self.out_features, self._block_n)
         blocks[:whole] = (
             words[:, : self.out_features - rest].reshape(len(words), whole, self._block_n).swapaxes(0, 1)

@@ -1,7 +1,8 @@
 """Paged causal attention. A task is one KV head for a few consecutive tokens of a row.
 
 A tile of queries takes all its scores, then the softmax, then the values. A query's weights past its own
-position are exact zeros, which leave its sums unchanged, so its neighbours in the tile do not matter.
+position and before its window are exact zeros, which leave its sums unchanged, so its neighbours in the tile
+do not matter. A tile's scores begin at a multiple of LANES, so a position always has the same lane.
 
 On a CPU that multiplies bf16 pairs, queries and weights are rounded to bf16 as well. Cells are paired by
 their position and not by their place in a page, so that the page size changes no sum.
@@ -11,7 +12,7 @@ import math
 from typing import NamedTuple
 
 from ninelives.kernels.cpu import encoding as at
-from ninelives.kernels.cpu.encoding import BFLOAT16, PAIRS, TILE_TOKENS
+from ninelives.kernels.cpu.encoding import BFLOAT16, FP8, PAIRS, TILE_TOKENS
 from ninelives.kernels.cpu.native.batch import entry
 from ninelives.kernels.cpu.native.language import (
     Pointer,
@@ -20,15 +21,19 @@ from ninelives.kernels.cpu.native.language import (
     int32s,
     ints,
     kernel,
+    octets,
     padded,
     size_of,
+    to_fp8,
     words,
     write,
 )
+from ninelives.kernels.cpu.native.rowwise import cap_values
 from ninelives.kernels.cpu.native.tiles import ATTENTION_ROWS, ATTENTION_VECTORS, key_tile, value_tile
 from ninelives.kernels.cpu.native.vectors import (
     LANES,
     exp,
+    lane_of,
     lane_sum,
     largest,
     load,
@@ -40,6 +45,7 @@ from ninelives.kernels.cpu.native.vectors import (
 )
 
 _TOTALS_AT, _QUERIES_AT = 512, 1024  # in scratch, after a tile's table of addresses
+_OWN_AT = 8 * 11  # in the arguments, after those that storing and attending share
 
 
 class Head(NamedTuple):
@@ -54,15 +60,25 @@ class Head(NamedTuple):
     dim: int
 
 
+class Keys(NamedTuple):
+    """The positions that a tile of queries reads, and where their scores lie."""
+
+    begin: int
+    end: int
+    origin: int  # the position of a row's first score
+    scores: int
+    stride: int
+
+
 @kernel
 def _open(arguments: int, task: int) -> tuple[Head, int, int, int, int]:
     """Return the task's head and its index, then its first token, its first position and its length."""
-    batch, tiles, count, kind, page_bytes, page_size, _, _, dim, layer = words(arguments, 10)
+    batch, tiles, count, kind, page_bytes, page_size, _, _, dim, table, layer = words(arguments, 11)
     index, tile = task // count, int32s(tiles + 8 * (1 + task % count))
     row, ahead, is_paired = tile[0], tile[1], kind == PAIRS
     kind = BFLOAT16 if is_paired else kind
     base = layer + index * 2 * dim * page_size * size_of(kind)
-    pages = ints(batch)[at.PAGE_TABLE] + 4 * entry(batch, at.SEATS, row) * ints(batch)[at.TABLE_WIDTH]
+    pages = ints(batch)[table] + 4 * entry(batch, at.SEATS, row) * ints(batch)[at.TABLE_WIDTH]
     return (
         Head(kind, is_paired, base, pages, page_bytes, page_size, dim),
         index,
@@ -84,65 +100,83 @@ def _values_of(head: Head, page: int) -> int:
 
 @kernel
 def store_kv(arguments: int, task: int, scratch: int) -> None:
-    _, _, _, _, _, page_size, heads, kv_heads, dim, _, qkv = words(arguments, 11)
-    stride = padded((heads + 2 * kv_heads) * dim)
+    _, _, _, _, _, page_size, heads, kv_heads, dim = words(arguments, 9)
+    qkv, stride, k_scale_bits, v_scale_bits = words(arguments + _OWN_AT, 4)
     head, index, row, start, length = _open(arguments, task)
     for token in range(length):
         page, cell = (start + token) // page_size, (start + token) % page_size
         key = floats(qkv + 4 * ((row + token) * stride + (heads + index) * dim))
         keys, values = _keys_of(head, page), _values_of(head, page)
-        for d in range(dim):
-            write(head.kind, keys, d * page_size + cell, key[d])
-        for d in range(dim):
-            write(head.kind, values, cell * dim + d, key[kv_heads * dim + d])
+        if head.kind == FP8:
+            for d in range(dim):
+                octets(keys)[d * page_size + cell] = to_fp8(key[d] / from_bits(k_scale_bits))
+            for d in range(dim):
+                octets(values)[cell * dim + d] = to_fp8(key[kv_heads * dim + d] / from_bits(v_scale_bits))
+        else:
+            for d in range(dim):
+                write(head.kind, keys, d * page_size + cell, key[d])
+            for d in range(dim):
+                write(head.kind, values, cell * dim + d, key[kv_heads * dim + d])
 
 
 @kernel
-def _score(head: Head, rows: int, queries: int, end: int, scores: int, stride: int, table: Pointer) -> None:
-    """A vector that overruns its page gives junk, which lies past `end` or which the next page overwrites."""
+def _vector_of(head: Head, position: int, per_page: int) -> int:
+    return position // head.page_size * per_page + position % head.page_size // LANES
+
+
+@kernel
+def _score(head: Head, rows: int, queries: int, keys: Keys, table: Pointer) -> None:
+    """A vector that overruns its page gives junk, which lies past the end or which the next overwrites."""
     size, per_page = size_of(head.kind), (head.page_size + LANES - 1) // LANES
-    last = (end - 1) // head.page_size * per_page + (end - 1) % head.page_size // LANES
-    for first in range(0, last + 1, ATTENTION_VECTORS):
+    last = _vector_of(head, keys.end - 1, per_page)
+    for first in range(_vector_of(head, keys.begin, per_page), last + 1, ATTENTION_VECTORS):
         for column in range(ATTENTION_VECTORS):
             vector = min(first + column, last)
             page, cell = vector // per_page, vector % per_page * LANES
             table[column] = _keys_of(head, page) + cell * size
-            table[ATTENTION_VECTORS + column] = scores + 4 * (page * head.page_size + cell)
+            table[ATTENTION_VECTORS + column] = keys.scores + 4 * (page * head.page_size + cell - keys.origin)
             following = first + column + ATTENTION_VECTORS
             ahead = _keys_of(head, following // per_page) if following <= last else _values_of(head, page)
             table[2 * ATTENTION_VECTORS + column] = ahead
         query_step, key_step = 4 * padded(head.dim), head.page_size * size
         kind, run = (PAIRS, 2) if head.is_paired else (head.kind, 1)
         key_tile(
-            kind, rows, queries, query_step, table, run * key_step, key_step, head.dim // run, 4 * stride,
-            False,
+            kind, rows, queries, query_step, table, run * key_step, key_step, head.dim // run,
+            4 * keys.stride, False,
         )  # fmt: skip
 
 
 @kernel
-def _softmax(scores: Pointer, count: int, end: int, is_paired: bool) -> float:
-    """Turn the first `count` scores into weights and the rest into zeros, and return their sum."""
-    top, total = splat(largest(scores, count)), splat(0.0)
+def _softmax(scores: Pointer, low: int, high: int, end: int, sink: float, is_paired: bool) -> float:
+    """Turn the scores from `low` to `high` into weights and the rest into zeros, and return their sum."""
+    for index in range(low):
+        scores[index] = -math.inf
+    top, total = splat(max(largest(scores, high), sink)), splat(0.0)
     for index in range(0, end, LANES):
-        weights = exp(load_first(scores, index, count - index, -math.inf) - top)
+        weights = exp(load_first(scores, index, high - index, -math.inf) - top)
         if is_paired:
             store_narrowed(scores, index, weights)
         else:
             store(scores, index, weights)
         total = total + weights
-    return float(lane_sum(total))
+    if sink == -math.inf:
+        return float(lane_sum(total))
+    return float(lane_sum(total) + lane_of(exp(splat(sink) - top), 0))
 
 
 @kernel
-def _blend(head: Head, rows: int, scores: int, stride: int, end: int, sums: int, table: Pointer) -> None:
+def _blend(head: Head, rows: int, keys: Keys, sums: int, table: Pointer) -> None:
+    begin, end, origin, scores, stride = keys
     size, last = size_of(head.kind), (head.dim - 1) // LANES
     kind, run, weight_size = (PAIRS, 2, 2) if head.is_paired else (head.kind, 1, 4)
-    last_page, step, start = (end - 1) // head.page_size, head.dim * size, 0
+    last_page, step, start = (end - 1) // head.page_size, head.dim * size, begin & -run
     while start < end:
-        page, cell = start // head.page_size, start % head.page_size
+        page, cell = max(start, begin) // head.page_size, max(start, begin) % head.page_size
         values, following = _values_of(head, page) + cell * step, _values_of(head, min(page + 1, last_page))
         inputs, gap = min(head.page_size - cell, end - start) // run, step
-        if not inputs:  # its partner opens the next page, or lies past the end and has no weight
+        if start < begin:  # its partner lies before the window and may hold NaN, so it is read twice
+            inputs, gap = 1, 0
+        elif not inputs:  # its partner opens the next page, or lies past the end and has no weight
             inputs, gap = 1, following - values if start + 1 < end else 0
         for first in range(0, last + 1, ATTENTION_VECTORS):
             for column in range(ATTENTION_VECTORS):
@@ -150,39 +184,51 @@ def _blend(head: Head, rows: int, scores: int, stride: int, end: int, sums: int,
                 table[column], table[ATTENTION_VECTORS + column] = values + d * size, sums + 4 * d
             table[2 * ATTENTION_VECTORS] = following + first * LANES * size
             value_tile(
-                kind, rows, scores + weight_size * start, 4 * stride, table, run * step, gap, inputs,
-                4 * padded(head.dim), start > 0,
+                kind, rows, scores + weight_size * (start - origin), 4 * stride, table, run * step, gap,
+                inputs, 4 * padded(head.dim), start > begin,
             )  # fmt: skip
         start += run * inputs
 
 
 @kernel
+def _scale_query(head: Head, query: Pointer, scale: float, target: int) -> None:
+    if head.is_paired:
+        for d in range(head.dim):
+            write(BFLOAT16, target, d, query[d] * scale)
+    else:
+        for d in range(0, head.dim, LANES):
+            store(floats(target), d, load(query, d) * splat(scale))
+
+
+@kernel
 def attend(arguments: int, task: int, scratch: int) -> None:
-    _, tiles, _, _, _, _, heads, kv_heads, dim, _, qkv, y, scale_bits, skips_first = words(arguments, 14)
-    qkv_stride, y_stride, stride = padded((heads + 2 * kv_heads) * dim), padded(heads * dim), int32s(tiles)[0]
+    """`scale` and `v_gain` include what an FP8 cache leaves out of its keys and values."""
+    _, tiles, _, _, _, page_size, heads, kv_heads, dim = words(arguments, 9)
+    q, q_stride, y, scale_bits, v_gain_bits, cap_bits, sinks, lowest, window = words(arguments + _OWN_AT, 9)
     head, index, row, start, length = _open(arguments, task)
-    sharing, width, scale = heads // kv_heads, padded(dim), from_bits(scale_bits)
+    sharing, width, y_stride, stride = heads // kv_heads, padded(dim), padded(heads * dim), int32s(tiles)[0]
     table, totals, queries = ints(scratch), floats(scratch + _TOTALS_AT), scratch + _QUERIES_AT
     sums, scores = queries + 4 * ATTENTION_ROWS * width, queries + 8 * ATTENTION_ROWS * width
+    window = window if window else start + length
     for first in range(0, length * sharing, ATTENTION_ROWS):
         rows = min(ATTENTION_ROWS, length * sharing - first)
-        end = start + (first + rows - 1) // sharing + 1
+        begin = max(start + first // sharing + 1 - window, lowest)
+        end, origin = start + (first + rows - 1) // sharing + 1, (begin - begin % page_size % LANES) & -LANES
+        keys = Keys(begin, end, origin, scores, stride)
         for r in range(rows):
             token, offset = (first + r) // sharing, (index * sharing + (first + r) % sharing) * dim
-            query = floats(qkv + 4 * ((row + token) * qkv_stride + offset))
-            if head.is_paired:
-                for d in range(dim):
-                    write(BFLOAT16, queries + 4 * r * width, d, query[d] * scale)
-            else:
-                for d in range(0, dim, LANES):
-                    store(floats(queries), r * width + d, load(query, d) * splat(scale))
-        _score(head, rows, queries, end, scores, stride, table)
+            query = floats(q + 4 * ((row + token) * q_stride + offset))
+            _scale_query(head, query, from_bits(scale_bits), queries + 4 * r * width)
+        _score(head, rows, queries, keys, table)
         for r in range(rows):
-            if skips_first:
-                floats(scores)[r * stride] = -math.inf
-            count = start + (first + r) // sharing + 1
-            totals[r] = _softmax(floats(scores + 4 * r * stride), count, end, head.is_paired)
-        _blend(head, rows, scores, stride, end, sums, table)
+            high, own = start + (first + r) // sharing + 1, floats(scores + 4 * r * stride)
+            if cap_bits:
+                cap_values(own, high - origin, from_bits(cap_bits))
+            sink = floats(sinks)[index * sharing + (first + r) % sharing] if sinks else -math.inf
+            low = max(high - window, lowest)
+            total = _softmax(own, low - origin, high - origin, end - origin, sink, head.is_paired)
+            totals[r] = total / from_bits(v_gain_bits)
+        _blend(head, rows, keys, sums, table)
         for r in range(rows):
             token, offset = (first + r) // sharing, (index * sharing + (first + r) % sharing) * dim
             output = floats(y + 4 * ((row + token) * y_stride + offset))

@@ -1,6 +1,6 @@
-"""Hashes of cells and of slots: polynomials over their 16-bit halves, modulo 2³².
+"""Hashes of cells and of slots: polynomials over their parts of 16 bits, or of 8 in FP8, modulo 2³².
 
-The factors are odd, so a change to any one half changes the hash. All the heads of a page are first folded
+The factors are odd, so a change to any one part changes the hash. All the heads of a page are first folded
 into one, in a loop that the compiler turns into vectors, and only that one is then taken apart into cells.
 """
 
@@ -9,7 +9,7 @@ from numba import uint32
 from ninelives.kernels.checksums import LABEL_OFFSET, POSITION_FACTOR, TOKEN_FACTOR
 from ninelives.kernels.cpu import encoding as at
 from ninelives.kernels.cpu.native.batch import entry
-from ninelives.kernels.cpu.native.language import int32s, ints, kernel, longs, shorts, words
+from ninelives.kernels.cpu.native.language import int32s, ints, kernel, longs, octets, shorts, words
 
 _FOLD_FACTOR, _SUM_FACTOR = 0x01000193, 0x5BD1E995
 
@@ -22,39 +22,44 @@ def _clear(lanes: int, count: int) -> None:
 
 
 @kernel
-def _fold(source: int, lanes: int, count: int) -> None:
-    halves, sums = shorts(source), longs(lanes)
-    for index in range(count):
-        sums[index] = uint32(sums[index] * _FOLD_FACTOR + halves[index])
+def _fold(source: int, lanes: int, count: int, part_bytes: int) -> None:
+    sums = longs(lanes)
+    if part_bytes == 1:
+        for index in range(count):
+            sums[index] = uint32(sums[index] * _FOLD_FACTOR + octets(source)[index])
+    else:
+        for index in range(count):
+            sums[index] = uint32(sums[index] * _FOLD_FACTOR + shorts(source)[index])
 
 
 @kernel
 def _fold_page(pool: int, page: int, first: int, last: int, lanes: int) -> None:
     """`pool` is a table of words. Keys lie by dimension, so those of every cell are read."""
-    start, _, heads, page_size, dim, halves = words(pool, 6)
-    keys, cell = page_size * dim * halves, dim * halves
+    start, _, heads, page_size, dim, size = words(pool, 6)
+    cell, part_bytes = dim * ((size + 1) // 2), min(size, 2)
+    keys = page_size * cell
     _clear(lanes, 2 * keys)
     for head in range(heads):
-        source, values = start + 4 * keys * (page * heads + head), keys + first * cell
-        _fold(source, lanes, keys)
-        _fold(source + 2 * values, lanes + 4 * values, (last - first) * cell)
+        source, values = start + 2 * part_bytes * keys * (page * heads + head), keys + first * cell
+        _fold(source, lanes, keys, part_bytes)
+        _fold(source + part_bytes * values, lanes + 4 * values, (last - first) * cell, part_bytes)
 
 
 @kernel
 def _hash_cell(pool: int, cell: int, lanes: int) -> int:
-    _, _, _, page_size, dim, halves = words(pool, 6)
-    sums, total = longs(lanes), 0
+    _, _, _, page_size, dim, size = words(pool, 6)
+    sums, total, parts = longs(lanes), 0, (size + 1) // 2
     for d in range(dim):
-        for half in range(halves):
-            total = total * _SUM_FACTOR + sums[(d * page_size + cell) * halves + half]
-            total = total * _SUM_FACTOR + sums[((page_size + cell) * dim + d) * halves + half]
+        for part in range(parts):
+            total = total * _SUM_FACTOR + sums[(d * page_size + cell) * parts + part]
+            total = total * _SUM_FACTOR + sums[((page_size + cell) * dim + d) * parts + part]
     return total
 
 
 @kernel
 def write_checksums(arguments: int, token: int, scratch: int) -> None:
     """A row's first token in a page stands for all that it has there."""
-    batch, pool = words(arguments, 2)
+    batch, pool, table = words(arguments, 3)
     _, checksums, _, page_size = words(pool, 4)
     position = entry(batch, at.POSITIONS, token)
     if position < 0:
@@ -64,8 +69,8 @@ def write_checksums(arguments: int, token: int, scratch: int) -> None:
     if first and ahead:
         return
     count = min(page_size - first, entry(batch, at.COUNTS, row) - ahead)
-    table = entry(batch, at.SEATS, row) * ints(batch)[at.TABLE_WIDTH]
-    page = entry(batch, at.PAGE_TABLE, table + position // page_size)
+    seat = entry(batch, at.SEATS, row)
+    page = entry(batch, table, seat * ints(batch)[at.TABLE_WIDTH] + position // page_size)
     _fold_page(pool, page, first, first + count, scratch)
     for index in range(count):
         label = entry(batch, at.TOKENS, token + index) * TOKEN_FACTOR + (position + index) * POSITION_FACTOR
@@ -90,7 +95,7 @@ def hash_part(arguments: int, task: int, scratch: int) -> None:
     end, total = min((task + 1) * at.HASHED_BYTES, size_bytes), 0
     _clear(scratch, at.HASH_LANES)
     for start in range(task * at.HASHED_BYTES, end, 2 * at.HASH_LANES):
-        _fold(source + start, scratch, min(at.HASH_LANES, (end - start) // 2))
+        _fold(source + start, scratch, min(at.HASH_LANES, (end - start) // 2), 2)
     for lane in range(at.HASH_LANES):
         total = total * _SUM_FACTOR + longs(scratch)[lane]
     longs(hashes)[task] = uint32(total)

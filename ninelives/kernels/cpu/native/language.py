@@ -1,5 +1,6 @@
 """What the kernels add to Numba: raw pointers, atomics, and the means to declare more primitives."""
 
+import math
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -26,6 +27,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 INT, REAL = types.int64, types.float32
 INTS, FLOATS = types.CPointer(INT), types.CPointer(REAL)
+
+# As the bits of fp32: infinity, e4m3's largest and least normal values, and the value whose last place is
+# e4m3's least.
+_INFINITY, _FP8_LARGEST, _FP8_LEAST_NORMAL, _FP8_ROUNDER = map(
+    encoding.float_bits, (math.inf, 448, 2**-6, 2**14)
+)
 
 
 def kernel(function: _Function) -> _Function:
@@ -141,7 +148,7 @@ bits_of_kind = kernel(encoding.bits_of_kind)
 
 @kernel
 def size_of(kind: int) -> int:
-    return 4 if kind == encoding.FLOAT32 else 2
+    return 4 if kind == encoding.FLOAT32 else 1 if kind >= encoding.INT8 else 2
 
 
 @kernel
@@ -163,3 +170,15 @@ def write(kind: int, address: int, index: int, value: float) -> None:
     else:
         bits = to_bits(value)
         shorts(address)[index] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if value == value else 0x7FC0
+
+
+@kernel
+def to_fp8(value: float) -> int:
+    """Return the nearest e4m3 code, the even one at a tie. It saturates, and keeps NaN."""
+    sign, size = to_bits(value) >> 24 & 0x80, to_bits(value) & 0x7FFFFFFF
+    if size > _INFINITY:
+        return int(sign | 0x7F)
+    if size < _FP8_LEAST_NORMAL:
+        return int(sign | to_bits(from_bits(size) + from_bits(_FP8_ROUNDER)) - _FP8_ROUNDER)
+    size = min(size, _FP8_LARGEST)
+    return int(sign | ((size - _FP8_LEAST_NORMAL + 0x7FFFF + (size >> 20 & 1)) >> 20) + 8)

@@ -4,9 +4,9 @@ from ninelives.kernels.cpu.encoding import (
     BLOCK_WORDS,
     FLOAT32,
     FP8,
-    GELU_TANH,
     INT8,
     MATRIX_WORDS,
+    NVFP4,
     WIDENED_INPUTS,
 )
 from ninelives.kernels.cpu.native import amx
@@ -18,9 +18,9 @@ from ninelives.kernels.cpu.native.language import (
     words,
 )
 from ninelives.kernels.cpu.native.quantised import SHORT_ROWS, short_tile, widen
+from ninelives.kernels.cpu.native.rowwise import activated
 from ninelives.kernels.cpu.native.tiles import BLOCK_N, MATMUL_ROWS, matmul_tile, row_tile, row_tile_pair
-from ninelives.kernels.cpu.native.vectors import LANES, Vector, fma, gated, load, splat, store_first
-from ninelives.kernels.projections import GELU_CUBIC, GELU_LINEAR
+from ninelives.kernels.cpu.native.vectors import LANES, Vector, load, store_first
 
 _BLOCK_K = 1024  # inputs; this much of the weights stays in cache while a block's tiles pass over it
 # One row reads fast enough to keep the hardware's prefetcher running. Taller tiles must ask far ahead.
@@ -28,9 +28,46 @@ _NEAR_BYTES, _FAR_BYTES = 512, 8192
 
 
 @kernel
+def _run_at(matrix: int, n_block: int, start: int, end: int) -> tuple[int, int, int]:
+    """Return how many of these inputs one call can widen, and the addresses of their codes and scales."""
+    first, step, kind, _, group, scales, groups = words(matrix, 7)
+    codes, scales = (
+        first + n_block * step + start * (BLOCK_N * bits_of_kind(kind) // 8),
+        scales + n_block * step,
+    )
+    if groups:
+        return end - start, codes, scales
+    if kind >= NVFP4:
+        return end - start, codes, scales + BLOCK_N * (start // group)
+    return min(end - start, group - start % group), codes, scales + 4 * BLOCK_N * (start // group)
+
+
+@kernel
+def _multiply_short(matrix: int, n_block: int, rows: int, x: int, x_step: int, sums: int) -> None:
+    _, _, kind, in_features, _, _, _, _, global_bits = words(matrix, MATRIX_WORDS)
+    start = 0
+    while start < in_features:
+        count, codes, scales = _run_at(matrix, n_block, start, in_features)
+        inputs = x + 4 * start
+        short_tile(kind, rows, inputs, x_step, codes, count, sums, start > 0, scales, global_bits, _FAR_BYTES)
+        start += count
+
+
+@kernel
+def _widen(matrix: int, n_block: int, start: int, end: int, target: int) -> None:
+    _, _, kind, _, _, _, groups, _, global_bits = words(matrix, MATRIX_WORDS)
+    while start < end:
+        count, codes, scales = _run_at(matrix, n_block, start, end)
+        widen(
+            kind, codes, count, scales, global_bits, groups + 4 * start if groups else 0, target, _FAR_BYTES
+        )
+        start, target = start + count, target + 4 * BLOCK_N * count
+
+
+@kernel
 def _multiply(matrix: int, n_block: int, rows: int, x: int, x_step: int, sums: int, widened: int) -> None:
     """Set sums[rows][BLOCK_N] to the rows' products with one block of outputs."""
-    first, step, kind, in_features, group, scales, groups = words(matrix, 7)
+    first, step, kind, in_features = words(matrix, 4)
     row_bytes, tiles = BLOCK_N * bits_of_kind(kind) // 8, (rows + MATMUL_ROWS - 1) // MATMUL_ROWS
     k_blocks, start = (in_features + _BLOCK_K - 1) // _BLOCK_K, 0
     while start < in_features:
@@ -41,13 +78,8 @@ def _multiply(matrix: int, n_block: int, rows: int, x: int, x_step: int, sums: i
             prefetch_at = weights + (_FAR_BYTES if tiles == 1 else count * row_bytes)
             prefetch_step = (row_bytes + tiles - 1) // tiles
         else:
-            count = min(WIDENED_INPUTS, group - start % group, in_features - start)
-            at = scales + n_block * step + (0 if groups else 4 * BLOCK_N * (start // group))
-            if rows <= SHORT_ROWS and not groups:
-                short_tile(kind, rows, x + 4 * start, x_step, weights, count, sums, resume, at, _FAR_BYTES)
-                start += count
-                continue
-            widen(kind, weights, count, at, groups + 4 * start if groups else 0, widened, _FAR_BYTES)
+            count = min(WIDENED_INPUTS, in_features - start)
+            _widen(matrix, n_block, start, start + count, widened)
             weights, tile_kind, prefetch_at, prefetch_step = widened, FLOAT32, widened, 0
         for tile in range(tiles):
             low, high = rows * tile // tiles, rows * (tile + 1) // tiles
@@ -70,7 +102,7 @@ def _multiply(matrix: int, n_block: int, rows: int, x: int, x_step: int, sums: i
 
 @kernel
 def _sum(matrix: int, n_block: int, rows: int, x: int, x_step: int, sums: int, scratch: int) -> None:
-    weights, step, kind, in_features = words(matrix, 4)
+    weights, step, kind, in_features, _, _, groups = words(matrix, 7)
     weights += n_block * step
     if amx.takes(kind, in_features):
         amx.multiply(weights, in_features, rows, x, x_step, sums, scratch)
@@ -79,24 +111,19 @@ def _sum(matrix: int, n_block: int, rows: int, x: int, x_step: int, sums: int, s
     ):  # it needs no blocking, and memory would stand idle while that was worked out
         prefetch_step = BLOCK_N * bits_of_kind(kind) // 8
         row_tile(kind, 1, x, 0, weights, in_features, sums, False, weights + _NEAR_BYTES, prefetch_step)
+    elif rows <= SHORT_ROWS and kind >= FP8 and not groups:
+        _multiply_short(matrix, n_block, rows, x, x_step, sums)
     else:
         _multiply(matrix, n_block, rows, x, x_step, sums, scratch)
 
 
 @kernel
 def _output(matrix: int, column: int, sums: Pointer, index: int) -> Vector:
-    _, _, kind, _, _, scales, _, bias = words(matrix, MATRIX_WORDS)
+    _, _, kind, _, _, scales, _, bias = words(matrix, 8)
     value = load(sums, index)
     if kind == INT8:
         value = value * load(floats(scales), column)
     return value + load(floats(bias), column) if bias else value
-
-
-@kernel
-def _activate(activation: int, x: Vector) -> Vector:
-    if activation == GELU_TANH:
-        return gated(x, x * fma(x * x, splat(GELU_CUBIC), splat(GELU_LINEAR)))
-    return gated(x, x)
 
 
 @kernel
@@ -163,7 +190,7 @@ def matmul(arguments: int, task: int, scratch: int) -> None:
             source, output = (row - first) * BLOCK_N + column, n_block * BLOCK_N + column
             value = _output(matrix, output, floats(sums), source)
             if members == 2:
-                value = _activate(activation, value) * _output(other, output, floats(sums), size + source)
+                value = activated(activation, value, _output(other, output, floats(sums), size + source))
             if add:
                 value = value + load(floats(add), row * y_stride + output)
             store_first(floats(y), row * y_stride + output, left - column, value)

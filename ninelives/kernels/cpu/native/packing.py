@@ -52,6 +52,8 @@ def pack(arguments: int, n_block: int, scratch: int) -> None:
         for k in range(whole, in_features if by_place[place] else 0):
             if kind == FLOAT32:
                 longs(target)[k * BLOCK_N + place] = longs(by_place[place])[k]
+            elif kind == INT8:
+                octets(target)[k * BLOCK_N + place] = octets(by_place[place])[k]
             else:
                 shorts(target)[k * BLOCK_N + place] = shorts(by_place[place])[k]
 

@@ -72,6 +72,12 @@ def _perform(operation: int, arguments: int, task: int, scratch: int) -> None:
         rowwise.head_norm(arguments, task, scratch)
     elif operation == encoding.GATE:
         rowwise.gate(arguments, task, scratch)
+    elif operation == encoding.ACTIVATE:
+        rowwise.activate(arguments, task, scratch)
+    elif operation == encoding.SCALE:
+        rowwise.scale(arguments, task, scratch)
+    elif operation == encoding.SOFT_CAP:
+        rowwise.soft_cap(arguments, task, scratch)
     elif operation == encoding.COLUMNS:
         rowwise.columns(arguments, task, scratch)
     elif operation == encoding.CONVOLVE:

@@ -2,8 +2,10 @@
 
 import math
 
+from numba import float32
+
 from ninelives.kernels.cpu.encoding import BLOCK_WORDS, SOFTMAX
-from ninelives.kernels.cpu.native.language import floats, ints, kernel, padded, words
+from ninelives.kernels.cpu.native.language import Pointer, floats, ints, kernel, padded, words
 from ninelives.kernels.cpu.native.rowwise import rows_of
 from ninelives.kernels.cpu.native.vectors import (
     LANES,
@@ -24,33 +26,71 @@ _LOWEST = -3e38  # a logit of -inf counts as this, since -inf marks an expert th
 
 
 @kernel
-def route(arguments: int, task: int, scratch: int) -> None:
-    """Among equals the lower expert wins. A row of NaN still names real experts, with weights of NaN.
+def _take_best(merits: Pointer, count: int) -> int:
+    """Among equals the lower number wins, and NaN beats all."""
+    best, merit = 0, -math.inf
+    for index in range(count):
+        if not merits[index] <= merit:
+            best, merit = index, merits[index]
+            if merit != merit:
+                break
+    merits[best] = -math.inf
+    return best
 
-    The logits decide, since the scores of unequal ones may round to the same number.
+
+@kernel
+def _keep_best_groups(merits: Pointer, size: int, groups: int, top_groups: int, means: Pointer) -> None:
+    """The mean of a group's best two ranks it as their sum does, and cannot overflow."""
+    for group in range(groups):
+        first = second = _LOWEST
+        for expert in range(group * size, (group + 1) * size):
+            merit = merits[expert]
+            if merit > first or merit != merit:
+                first, second = merit, first
+            elif merit > second:
+                second = merit
+        means[group] = (first + second) / 2
+    for _ in range(top_groups):
+        _take_best(means, groups)
+    for group in range(groups):
+        if means[group] != -math.inf:
+            for expert in range(group * size, (group + 1) * size):
+                merits[expert] = _LOWEST
+
+
+@kernel
+def route(arguments: int, task: int, scratch: int) -> None:
+    """A row of NaN still names real experts, with weights of NaN.
+
+    With no bias the logits decide, since the scores of unequal ones may round to the same number.
     """
-    x, stride, rows, num_experts, top_k, scoring, renormalise, topk_ids, topk_weights = words(arguments, 9)
-    scores, left = floats(scratch), floats(scratch + 4 * padded(num_experts))
+    x, stride, rows, count, top_k, scoring, renormalise, topk_ids, topk_weights = words(arguments, 9)
+    bias, gains, groups, top_groups = words(arguments + 8 * 9, 4)
+    scores, merits, weights = floats(scratch), floats(scratch + 4 * padded(count)), floats(topk_weights)
     for row in rows_of(task, rows):
         logits, first = floats(x + 4 * row * stride), row * top_k
-        row_max, row_sums, chosen_sum = splat(largest(logits, num_experts)), splat(0.0), RENORMALISE_EPS
-        for index in range(0, num_experts, LANES):
-            values = load_first(logits, index, num_experts - index, -math.inf)
-            store(left, index, larger(splat(_LOWEST), values))
+        row_max, row_sums, chosen_sum = splat(largest(logits, count)), splat(0.0), RENORMALISE_EPS
+        for index in range(0, count, LANES):
+            values = load_first(logits, index, count - index, -math.inf)
+            store(merits, index, larger(splat(_LOWEST), values))
             store(scores, index, exp(values - row_max) if scoring == SOFTMAX else gated(splat(1.0), values))
             row_sums = row_sums + load(scores, index)
+        row_sum = lane_sum(row_sums) if scoring == SOFTMAX else float32(1)
+        for expert in range(count if bias else 0):
+            merit = scores[expert] / row_sum + floats(bias)[expert]
+            merits[expert] = _LOWEST if merit < _LOWEST else merit
+        if groups > 1:
+            _keep_best_groups(
+                merits, count // groups, groups, top_groups, floats(scratch + 8 * padded(count))
+            )
         for pair in range(first, first + top_k):
-            best, logit = 0, -math.inf
-            for expert in range(num_experts):
-                if not left[expert] <= logit:
-                    best, logit = expert, left[expert]
-                    if logit != logit:
-                        break
-            ints(topk_ids)[pair], floats(topk_weights)[pair], left[best] = best, scores[best], -math.inf
+            best = _take_best(merits, count)
+            ints(topk_ids)[pair], weights[pair] = best, scores[best]
             chosen_sum += scores[best]
-        if renormalise or scoring == SOFTMAX:
-            for pair in range(first, first + top_k):
-                floats(topk_weights)[pair] /= chosen_sum if renormalise else lane_sum(row_sums)
+        for pair in range(first, first + top_k):
+            weights[pair] /= chosen_sum if renormalise else row_sum
+            if gains:
+                weights[pair] *= floats(gains)[ints(topk_ids)[pair]]
 
 
 @kernel
@@ -96,4 +136,6 @@ def combine(arguments: int, task: int, scratch: int) -> None:
                 if ints(places)[pair] >= 0:
                     output = load(floats(outputs), ints(places)[pair] * stride + index)
                     total = fma(splat(floats(topk_weights)[pair]), output, total)
-            store(floats(y), row * stride + index, total + load(floats(add), row * stride + index))
+            if add:
+                total = total + load(floats(add), row * stride + index)
+            store(floats(y), row * stride + index, total)

@@ -2,17 +2,32 @@
 
 import math
 
-from ninelives.kernels.cpu.encoding import BFLOAT16, ROWS_PER_TASK
-from ninelives.kernels.cpu.native.language import floats, from_bits, int32s, ints, kernel, words, write
+from ninelives.kernels.cpu.encoding import BFLOAT16, GELU_TANH, ROWS_PER_TASK, SWIGLU_OAI
+from ninelives.kernels.cpu.native.language import (
+    Pointer,
+    floats,
+    from_bits,
+    int32s,
+    ints,
+    kernel,
+    words,
+    write,
+)
 from ninelives.kernels.cpu.native.vectors import (
     LANES,
+    Vector,
+    fma,
     gated,
+    larger,
     load,
+    soft_capped,
     splat,
     store,
     store_first,
     sum_of_squares,
+    where,
 )
+from ninelives.kernels.projections import GELU_CUBIC, GELU_LINEAR, OAI_ALPHA, OAI_LIMIT
 
 
 @kernel
@@ -52,6 +67,48 @@ def gate(arguments: int, task: int, scratch: int) -> None:
         for index in range(0, width, LANES):
             level = splat(levels[0]) if gates_width == 1 else load(levels, index)
             store(values, index, gated(load(values, index), level))
+
+
+@kernel
+def activated(activation: int, gate: Vector, up: Vector) -> Vector:
+    level = gate
+    if activation == GELU_TANH:
+        level = gate * fma(gate * gate, splat(GELU_CUBIC), splat(GELU_LINEAR))
+    elif activation == SWIGLU_OAI:
+        limit = splat(OAI_LIMIT)  # NaN fails each comparison, and so stays
+        gate, up = where(gate > limit, limit, gate), where(up > limit, limit, up)
+        level, up = gate * splat(OAI_ALPHA), larger(splat(-OAI_LIMIT), up) + splat(1.0)
+    return gated(gate, level) * up
+
+
+@kernel
+def activate(arguments: int, task: int, scratch: int) -> None:
+    gates, stride, rows, width, ups, activation, y = words(arguments, 7)
+    for row in rows_of(task, rows):
+        for at in range(row * stride, row * stride + width, LANES):
+            store(floats(y), at, activated(activation, load(floats(gates), at), load(floats(ups), at)))
+
+
+@kernel
+def scale(arguments: int, task: int, scratch: int) -> None:
+    x, stride, rows, width, factor_bits, add = words(arguments, 6)
+    for row in rows_of(task, rows):
+        for at in range(row * stride, row * stride + width, LANES):
+            value = load(floats(x), at) + load(floats(add), at) if add else load(floats(x), at)
+            store(floats(x), at, value * splat(from_bits(factor_bits)))
+
+
+@kernel
+def cap_values(values: Pointer, count: int, cap: float) -> None:
+    for index in range(0, count, LANES):
+        store(values, index, soft_capped(load(values, index), cap))
+
+
+@kernel
+def soft_cap(arguments: int, row: int, scratch: int) -> None:
+    """A row of logits is long enough to be a task."""
+    x, stride, width, cap_bits = words(arguments, 4)
+    cap_values(floats(x + 4 * row * stride), width, from_bits(cap_bits))
 
 
 @kernel

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ninelives.kernels.cpu.encoding import BFLOAT16, FLOAT16, FLOAT32, INT8, PAIRS, bits_of_kind
+from ninelives.kernels.cpu.encoding import BFLOAT16, FLOAT16, FLOAT32, FP8, INT8, PAIRS, bits_of_kind
 from ninelives.kernels.cpu.native.language import (
     F32,
     I8,
@@ -35,8 +35,8 @@ BLOCK_N = 2 * LANES  # outputs whose weights are packed together
 TRANSPOSE_TILE = 8  # the side of a block that is transposed in registers
 
 _SIZES = {FLOAT32: 4, BFLOAT16: 2, FLOAT16: 2}
-_PAGE_KINDS = [*_SIZES, *[PAIRS] * TARGET.tiles.has_pairs]
-_MATMUL_KINDS = [*_PAGE_KINDS, INT8]
+_FLOAT_KINDS = [*_SIZES, *[PAIRS] * TARGET.tiles.has_pairs]
+_PAGE_KINDS, _MATMUL_KINDS = [*_FLOAT_KINDS, FP8], [*_FLOAT_KINDS, INT8]
 Steps = Callable[[Value], Iterable[Sequence[Value]]]  # emits one turn of a loop: each input's weights
 
 
@@ -64,7 +64,14 @@ def fetch(b: Builder, address: Value, shape: Value) -> Value:
     return b.load(b.inttoptr(address, shape.as_pointer()), align=1)
 
 
-def _widen(b: Builder, kind: int, address: Value) -> Value:
+def fetch_widened(b: Builder, kind: int, address: Value) -> Value:
+    """Load a vector of values. Those of FP8 come out FP8_GAIN too small."""
+    if kind == FP8:
+        shorts = ir.VectorType(I16, LANES)
+        bits = b.shl(b.sext(fetch(b, address, ir.VectorType(I8, LANES)), shorts), shorts([7] * LANES))
+        # The exponent's top bit now repeats the sign. This clears it, unless a carry shows the code of NaN.
+        bits = b.xor(bits, b.and_(b.add(bits, shorts([0x80] * LANES)), shorts([0x4000] * LANES)))
+        return b.fpext(b.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), VF32)
     if kind == FLOAT32:
         return fetch(b, address, VF32)
     if kind == INT8:
@@ -79,7 +86,7 @@ def _widen(b: Builder, kind: int, address: Value) -> Value:
 def load_stored(b: Builder, kind: Value, address: Value) -> Value:
     vector = cgutils.alloca_once_value(b, VF32(None))
     for known_kind, _ in each_shape(b, kind, list(_SIZES), I64(1), 1):
-        b.store(_widen(b, known_kind, address), vector)
+        b.store(fetch_widened(b, known_kind, address), vector)
     return b.load(vector)
 
 
@@ -146,7 +153,7 @@ def _weight_reader(b: Builder, kind: int, packed: Value, ahead: Value, prefetch_
         for line in range(0, BLOCK_N * size, 64):
             emit_prefetch(b, b.add(wanted, I64(line)))
         if kind != BFLOAT16:
-            return [[_widen(b, kind, b.add(address, I64(half * LANES * size))) for half in range(2)]]
+            return [[fetch_widened(b, kind, b.add(address, I64(half * LANES * size))) for half in range(2)]]
         # The two vectors are interleaved, so that each is one shift or one mask away from fp32.
         return [_halves(b, fetch(b, address, VI32))]
 
@@ -210,7 +217,7 @@ def _page_reader(
 
     def read(address: Value) -> Value:
         if kind != PAIRS:
-            return _widen(b, kind, address)
+            return fetch_widened(b, kind, address)
         return b.shuffle_vector(fetch(b, address, shorts), fetch(b, b.add(address, gap), shorts), zipped)
 
     def weights_at(k: Value) -> list[list[Value]]:
@@ -252,21 +259,19 @@ value_tile = _page_tile(prefetches=1)
 
 @primitive(types.void, INT, INT, INT, INT)
 def transpose(b: Builder, size: Value, sources: Value, k: Value, target: Value) -> None:
-    """Write elements k onwards of TRANSPOSE_TILE listed rows as packed columns, of 2 or 4 bytes each."""
+    """Write elements k onwards of TRANSPOSE_TILE listed rows as packed columns, of `size` bytes each."""
     picks = ir.VectorType(I32, TRANSPOSE_TILE)
     zips = [
         picks([half + i // 2 + i % 2 * TRANSPOSE_TILE for i in range(TRANSPOSE_TILE)])
         for half in (0, TRANSPOSE_TILE // 2)
     ]
-    with b.if_else(b.icmp_signed("==", size, I64(2))) as branches:
-        for branch, known_size in zip(branches, (2, 4), strict=True):
-            with branch:
-                line = ir.VectorType(ir.IntType(8 * known_size), TRANSPOSE_TILE)
-                starts = [fetch(b, b.add(sources, I64(8 * i)), I64) for i in range(TRANSPOSE_TILE)]
-                lines = [fetch(b, plus(b, start, k, size), line) for start in starts]
-                for _ in range(TRANSPOSE_TILE.bit_length() - 1):
-                    pairs = zip(lines[: TRANSPOSE_TILE // 2], lines[TRANSPOSE_TILE // 2 :], strict=True)
-                    lines = [b.shuffle_vector(x, y, order) for x, y in pairs for order in zips]
-                for i, values in enumerate(lines):
-                    output = b.add(target, I64(i * BLOCK_N * known_size))
-                    b.store(values, b.inttoptr(output, line.as_pointer()), align=2)
+    for known_size, _ in each_shape(b, size, (1, 2, 4), I64(1), 1):
+        line = ir.VectorType(ir.IntType(8 * known_size), TRANSPOSE_TILE)
+        starts = [fetch(b, b.add(sources, I64(8 * i)), I64) for i in range(TRANSPOSE_TILE)]
+        lines = [fetch(b, plus(b, start, k, size), line) for start in starts]
+        for _ in range(TRANSPOSE_TILE.bit_length() - 1):
+            pairs = zip(lines[: TRANSPOSE_TILE // 2], lines[TRANSPOSE_TILE // 2 :], strict=True)
+            lines = [b.shuffle_vector(x, y, order) for x, y in pairs for order in zips]
+        for i, values in enumerate(lines):
+            output = b.add(target, I64(i * BLOCK_N * known_size))
+            b.store(values, b.inttoptr(output, line.as_pointer()), align=1)

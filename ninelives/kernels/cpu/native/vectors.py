@@ -35,6 +35,7 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _LOG2_E = math.log2(math.e)
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(7, -1, -1))
 _LOWEST_EXPONENT = -87.0  # its exp is still a normal number
+_TANH_SERIES, _TANH_SERIES_LIMIT = (62 / 2835, -17 / 315, 2 / 15, -1 / 3), 0.25  # in x², after the term x
 
 
 def _register_type(name: str, stored_as: Any) -> Any:
@@ -187,6 +188,18 @@ def gated(x: Vector, gate: Vector) -> Vector:
     zero, one = splat(0.0), splat(1.0)
     decay = exp(zero - larger(gate, zero - gate))
     return x * where(gate < zero, decay, one) / (one + decay)
+
+
+@kernel
+def soft_capped(x: Vector, cap: float) -> Vector:
+    """cap · tanh(x / cap). Near 0 the exponentials would cancel, so a series stands in."""
+    zero, one, ratio = splat(0.0), splat(1.0), x / splat(cap)
+    size, square, series = larger(ratio, zero - ratio), ratio * ratio, zero
+    for coefficient in _TANH_SERIES:
+        series = (series + splat(coefficient)) * square
+    decay = exp(size * splat(-2.0))
+    far = where(x < zero, splat(-cap), splat(cap)) * (one - decay) / (one + decay)
+    return where(size < splat(_TANH_SERIES_LIMIT), fma(series, x, x), far)
 
 
 @kernel
