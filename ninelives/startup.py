@@ -19,8 +19,9 @@ from ninelives.config.backend import expected_memory, useful_sizes
 from ninelives.config.files import file_notices, read_model
 from ninelives.config.fingerprint import fingerprint
 from ninelives.config.memory import Memory, format_bytes, machine_memory
+from ninelives.config.placement import place
 from ninelives.config.pools import RESERVED_BYTES
-from ninelives.config.resolve import Deployment, resolve
+from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings
 from ninelives.config.source import SMALL_FILES, WEIGHT_FILES, Source
 from ninelives.errors import StartupError
@@ -31,6 +32,7 @@ from ninelives.observe.log import log
 from ninelives.observe.monitoring import open_monitoring
 from ninelives.selfcheck.driver import Outcome, self_check
 from ninelives.selfcheck.remote import self_check_on_cluster
+from ninelives.specs.model import ModelSpec
 from ninelives.text.loading import load_text
 from ninelives.text.tokenizer import Tokenizer
 from ninelives.tree import Tree
@@ -48,14 +50,21 @@ class Prepared(NamedTuple):
     generation: dict[str, Any]
 
 
+class _Regrouped(Exception):
+    """The workers must be laid out otherwise than they were launched."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self.deployment = deployment
+
+
 @asynccontextmanager
 async def start_tree(
     model: str, settings: EngineSettings, worker_command: Sequence[str]
 ) -> AsyncIterator[tuple[Tree, Prepared]]:
     if settings.distributed_executor_backend != "ray":
         _check_least_memory()
-    async with open_monitoring(settings) as watch, open_launcher(settings, worker_command) as launch:
-        prepared = await _prepare(model, settings, launch)
+    async with open_monitoring(settings) as watch, _launched(model, settings, worker_command) as both:
+        launch, prepared = both
         for notice in prepared.deployment.notices:
             log.warning(notice)
         tree = Tree(prepared.deployment, prepared.tokenizer, launch)
@@ -64,6 +73,32 @@ async def start_tree(
             yield tree, prepared
         finally:
             tree.close()
+
+
+@asynccontextmanager
+async def _launched(
+    model: str, settings: EngineSettings, worker_command: Sequence[str]
+) -> AsyncIterator[tuple[Launcher, Prepared]]:
+    """Whether replicas fit may be known only once a GPU has been measured, which takes a launcher."""
+    while True:
+        async with open_launcher(settings, worker_command) as launch:
+            try:
+                prepared = await _prepare(model, settings, launch)
+            except _Regrouped as found:
+                log.warning(found.deployment.notices[0])
+                settings = found.deployment.settings
+                continue
+            yield launch, prepared
+            return
+
+
+def _resolve(
+    model: str, folder: Path, spec: ModelSpec, settings: EngineSettings, memory: Memory
+) -> Deployment:
+    deployment = place(model, folder, spec, settings, memory)
+    if deployment.settings != settings:
+        raise _Regrouped(deployment)
+    return deployment
 
 
 def _check_least_memory() -> None:
@@ -80,7 +115,7 @@ async def _prepare(model: str, settings: EngineSettings, launch: Launcher) -> Pr
     source = Source(model, settings.revision, settings.download_dir)
     folder, draft, generation = await _in_thread(read_draft, source, settings)
     checking = asyncio.create_task(
-        _checked(draft, partial(resolve, model, folder, draft.worker.model), launch)
+        _checked(draft, partial(_resolve, model, folder, draft.worker.model), launch)
     )
     try:
         text = await _in_thread(load_text, folder, draft)
@@ -115,7 +150,7 @@ def read_draft(source: Source, settings: EngineSettings) -> tuple[Path, Deployme
     folder = source.fetch(SMALL_FILES)
     spec, generation = read_model(folder, settings)
     model_defaults(generation)
-    return folder, resolve(source.name, folder, spec, settings, expected_memory(settings)), generation
+    return folder, _resolve(source.name, folder, spec, settings, expected_memory(settings)), generation
 
 
 async def _checked(draft: Deployment, resolve: Resolve, launch: Launcher) -> Deployment:

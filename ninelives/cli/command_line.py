@@ -75,6 +75,8 @@ def _no_effect_notices(model: str, engine: EngineSettings, server: ServerSetting
             yield f"{flag(name)} has no effect beside --state-dir none."
     if engine.load_format == "fastsafetensors":
         yield "--load-format fastsafetensors reads the same files with the usual loader."
+    if engine.load_format == "mistral":
+        yield "--load-format mistral reads the same weights from the files in transformers' format."
     if engine.load_format == "rfork":
         yield "--load-format rfork asks no peer: the weights come from the model's files."
     if ignored := [key for key in engine.override_generation_config or {} if key not in GENERATION_KEYS]:
@@ -128,7 +130,7 @@ class _FlagValues:
             row = FOREIGN.get(name)
             if row is None or value is False or (value in row.fine and not row.is_obsolete):
                 continue
-            if row.is_refused and value not in row.fine:
+            if row.is_refused and value not in row.fine + row.harmless:
                 shown = f" {value:.40}" if row.fine else ""
                 self.problems.append(f"{flag(name)}{shown} is refused: {row.reason}.")
             else:

@@ -13,6 +13,7 @@ class Foreign(NamedTuple):
     fine: tuple[str, ...] = ()  # values that ask for what happens anyway, and pass in silence
     short: str = ""
     is_obsolete: bool = False  # in vLLM too, so even a fine value gets a notice
+    harmless: tuple[str, ...] = ()  # values that get a notice, although others are refused
 
 
 def _notice(reason: str, **flags: Takes) -> list[Foreign]:
@@ -24,6 +25,7 @@ def _refuse(reason: str, **flags: Takes) -> list[Foreign]:
 
 
 _USE_RAY = "to span machines, use --distributed-executor-backend ray"
+_USE_HF_FILES = "the files in transformers' format are always read"
 
 _ROWS = [
     *_notice("no code from a model is ever run", trust_remote_code="switch", code_revision="value"),
@@ -43,6 +45,7 @@ _ROWS = [
         mm_encoder_tp_mode="value",
         disable_mm_preprocessor_cache="switch",
         skip_mm_profiling="switch",
+        disable_chunked_mm_input="switch",
         allowed_media_domains="values",
         allowed_local_media_path="value",
     ),
@@ -60,7 +63,29 @@ _ROWS = [
         all2all_backend="value",
         gdn_prefill_backend="value",
         disable_cascade_attn="switch",
+        linear_backend="value",
+        mamba_backend="value",
+        mm_encoder_attn_backend="value",
+        attention_config="json",
+        kernel_config="json",
+        performance_mode="value",
     ),
+    *_notice(
+        "the recurrent state is always float32", mamba_ssm_cache_dtype="value", mamba_cache_dtype="value"
+    ),
+    *_notice("layers with a window always have their own pages", disable_hybrid_kv_cache_manager="switch"),
+    *_notice("every layer runs on every token", kv_sharing_fast_prefill="switch"),
+    *_notice(
+        "experts stay where they were loaded, and a step is one batch",
+        enable_eplb="switch",
+        eplb_config="json",
+        expert_placement_strategy="value",
+        enable_dbo="switch",
+        dbo_decode_token_threshold="value",
+        dbo_prefill_token_threshold="value",
+    ),
+    *_notice("a rank reads only its own experts anyway", enable_ep_weight_filter="switch"),
+    *_notice("an FP8 cache takes the checkpoint's scales, or 1", calculate_kv_scales="switch"),
     *_notice("--tuning-time-limit governs all tuning", enable_flashinfer_autotune="switch"),
     *_notice(
         "cudagraph_capture_sizes in --compilation-config picks the graphs",
@@ -104,7 +129,9 @@ _ROWS = [
     Foreign("node_rank", "value", True, _USE_RAY, ("0",), "-r"),
     *_refuse(_USE_RAY, master_addr="value", master_port="value"),
     Foreign("cpu_offload_gb", "value", True, "weights stay on the device; use more ranks", ("0", "0.0")),
-    Foreign("tokenizer_mode", "value", True, "use auto, hf or slow", ("auto", "hf", "slow")),
+    Foreign("tokenizer_mode", "value", True, _USE_HF_FILES, ("auto", "hf", "slow"), harmless=("mistral",)),
+    Foreign("config_format", "value", True, _USE_HF_FILES, ("auto", "hf"), harmless=("mistral",)),
+    *_refuse("no tool runs in the server; let the client run them", tool_server="value"),
     Foreign("task", "value", True, "only generation is served", ("auto", "generate"), is_obsolete=True),
     Foreign("runner", "value", True, "only generation is served", ("auto", "generate")),
     *_refuse("the KV cache is never sent elsewhere", kv_transfer_config="json"),

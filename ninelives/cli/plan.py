@@ -17,8 +17,9 @@ from ninelives.config.backend import UNKNOWN_GPU, expected_memory
 from ninelives.config.files import file_notices, read_model
 from ninelives.config.memory import Memory, format_bytes
 from ninelives.config.operations import chosen_kernels
+from ninelives.config.placement import place
 from ninelives.config.pools import standby_bytes
-from ninelives.config.resolve import Deployment, resolve
+from ninelives.config.resolve import Deployment
 from ninelives.config.source import Source
 from ninelives.errors import StartupError
 from ninelives.lifecycle.options import model_defaults
@@ -49,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     memory = Memory(size, size, is_dedicated=True) if size else expected_memory(settings)
     if memory is UNKNOWN_GPU:
         raise StartupError("No GPU tells its size here; give --device-memory, such as 80GiB.")
-    plan = describe(resolve(model, folder, spec, settings, memory), memory)
+    plan = describe(place(model, folder, spec, settings, memory), memory)
     plan["notices"] = notices + file_notices(folder, spec, settings) + plan["notices"]
     print(json.dumps(plan, indent=2) if arguments.json else render(plan))
     return 0

@@ -12,7 +12,7 @@ _PARTS = {  # by the projection that ends each
     ".out_proj.": "Gated DeltaNet",
     ".mlp.down_proj.": "MLP",
     ".shared_expert.down_proj.": "shared expert",
-    ".experts.*.down_proj.": "experts",
+    ".shared_experts.down_proj.": "shared expert",
 }
 
 
@@ -86,13 +86,13 @@ def _checked_share(spec: ModelSpec, ranks: int, by_expert: bool) -> Share:
 
 def quantised_inputs(spec: ModelSpec, share: Share) -> dict[str, Cut]:
     """For each part that is quantised, the inputs of its last projection, which is where the ranks cut it."""
-    return {
-        part: tensor.inputs
-        for tensor in (manifest(spec, share) if spec.quant else ())
-        if tensor.inputs and tensor.held_bytes
-        for ending, part in _PARTS.items()
-        if ending in tensor.name
-    }
+    found: dict[str, Cut] = {}
+    for tensor in manifest(spec, share) if spec.quant else ():
+        if tensor.inputs and tensor.held_bytes:
+            found |= {part: tensor.inputs for ending, part in _PARTS.items() if ending in tensor.name}
+            if ".experts." in tensor.name and tensor.inputs == share.expert:
+                found["experts"] = tensor.inputs
+    return found
 
 
 def scale_groups(spec: ModelSpec, inputs: Cut) -> tuple[int, int]:

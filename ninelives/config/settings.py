@@ -59,7 +59,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         str | None, _model("The tokenizer's branch, tag or commit on the hub. Default: `--revision`.")
     ] = None
     load_format: Annotated[
-        Literal["auto", "safetensors", "fastsafetensors", "dummy", "rfork"],
+        Literal["auto", "safetensors", "fastsafetensors", "mistral", "dummy", "rfork"],
         _model("`dummy` makes up weights, to try sizes and speeds. The others read the model's files."),
     ] = "auto"
     model_loader_extra_config: Annotated[

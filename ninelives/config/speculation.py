@@ -56,6 +56,12 @@ def resolve_speculation(
 def _mtp(config: _Config, spec: ModelSpec, findings: Findings) -> Speculation | None:
     if spec.mtp_layers == 1 and spec.recurrent.layers:
         return Speculation(method="mtp", drafts=config.num_speculative_tokens or 1)
+    if not spec.recurrent.layers and (spec.mtp_layers or config.model):
+        findings.notices.append(
+            "The speculative method mtp is built only for Qwen3.5's head, so decoding runs without drafts, "
+            "and slower than it would with them; ngram works on every model."
+        )
+        return None
     found = f"gives {spec.mtp_layers} mtp_num_hidden_layers" if spec.mtp_layers else "declares no mtp.* head"
     findings.problems.append(
         f"The speculative method mtp needs a Qwen3.5 hybrid with a head of one layer, and this model's "

@@ -40,7 +40,8 @@ def flags():
 
 def foreign(is_refused):
     def name(row):
-        return spelled(row) + (f" unless it is `{'`, `'.join(row.fine)}`" if row.fine else "")
+        taken = row.fine + row.harmless
+        return spelled(row) + (f" unless it is `{'`, `'.join(taken)}`" if taken else "")
 
     rows = groupby((row for row in FOREIGN.values() if row.is_refused == is_refused), lambda row: row.reason)
     cells = [("; ".join(map(name, group)), re.sub(r"--[\w-]+", r"`\g<0>`", reason)) for reason, group in rows]

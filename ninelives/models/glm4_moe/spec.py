@@ -34,6 +34,7 @@ def read_glm4_moe(config: Config) -> Fields:
         "qkv_bias": config["attention_bias"],
         "qk_norm": config["use_qk_norm"],
         "experts": experts,
+        "mtp_layers": config.get("num_nextn_predict_layers") or 0,
         "extras": msgspec.convert(config, Extras),
     }
 

@@ -36,7 +36,8 @@ def read_minimax_m2(config: Config) -> Fields:
         "biased_choice": True,
     }
     rotary_dim = int(config["head_dim"] * config["rope_parameters"].get("partial_rotary_factor", 1.0))
-    return {"rotary_dim": rotary_dim, "mlp_width": 0, "experts": experts}
+    heads = config.get("num_mtp_modules") or 0
+    return {"rotary_dim": rotary_dim, "mlp_width": 0, "experts": experts, "mtp_layers": heads}
 
 
 FAMILY = Family({"MiniMaxM2ForCausalLM": read_minimax_m2}, MiniMaxM2Layout, _KEYS)

@@ -38,7 +38,7 @@ def write_model(folder, name):
 
 
 def ways_for(name):
-    return (False, True) if "moe" in MODELS[name][0] else (False,)
+    return (False, True) if any(word in MODELS[name][0] for word in ("moe", "oss", "minimax")) else (False,)
 
 
 @pytest.mark.parametrize(
