@@ -7,7 +7,9 @@ import shutil
 import pytest
 
 from ninelives import StartupError, startup
+from ninelives.config.files import read_model
 from ninelives.config.memory import Memory
+from ninelives.models.manifest import weight_bytes
 from tests.cli.test_plan import plan as run_plan  # noqa: F401 (a fixture)
 from tests.support.engines import open_engine
 from tests.support.published import FAMILY_FILES, QWEN_FILES
@@ -105,12 +107,12 @@ def test_replicas_become_one_group_only_where_they_do_not_fit(large_experts, pla
 
 @pytest.mark.slow
 async def test_the_workers_are_launched_again_as_one_group(tmp_path, monkeypatch):
-    def memory(settings):
-        return Memory(8 << 30, 8 << 30 if settings.data_parallel_size == 1 else 1 << 20, is_dedicated=True)
-
-    monkeypatch.setattr(startup, "expected_memory", memory)
-    flags = {"data_parallel_size": 2, "enable_expert_parallel": True, "num_gpu_blocks_override": 40}
-    async with open_engine(write_tiny(tmp_path, "glm4_moe"), kernels="reference", **flags) as engine:
+    folder = write_tiny(tmp_path, "glm4_moe")
+    size = weight_bytes(read_model(folder)[0])
+    memory = Memory(size, size, is_dedicated=True, reserved_bytes=0, outlives=False)
+    monkeypatch.setattr(startup, "expected_memory", lambda settings: memory)
+    flags = {"data_parallel_size": 2, "enable_expert_parallel": True}
+    async with open_engine(folder, kernels="reference", **flags) as engine:
         assert (await engine.generate("Once", max_tokens=3, ignore_eos=True)).finish_reason == "length"
         assert [(worker.replica, worker.rank) for worker in engine.status().workers] == [(0, 0), (0, 1)]
 

@@ -1,15 +1,20 @@
 """The manifest and the memory arithmetic, against the published totals and against tiny checkpoints."""
 
 import json
+import math
+import shutil
 
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ninelives.config.files import read_model
+from ninelives.config.files import file_notices, read_model
+from ninelives.config.settings import EngineSettings
 from ninelives.models.manifest import manifest, weight_bytes
-from tests.support.published import QWEN_FILES
+from tests.support import tiny_families
+from tests.support.published import FAMILY_FILES, QWEN_FILES
 from tests.support.tiny import write_tiny
 from tests.support.tiny_quant import PUBLISHED_FP8, PUBLISHED_GPTQ
 
@@ -60,6 +65,44 @@ def test_a_qwen3_manifest_has_the_parameters_that_transformers_builds(tmp_path, 
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
     assert totals(manifest(spec))[1] == 2 * model.num_parameters()
+
+
+def count_values(spec):
+    """As if the checkpoint were not quantised. transformers builds no draft head."""
+    tensors = (one for one in manifest(replace(spec, quant=None)) if not one.name.startswith("mtp."))
+    return sum(one.copies * math.prod(one.shape) for one in tensors)
+
+
+def count_in_transformers(config):
+    with torch.device("meta"):
+        model = tiny_families.build(config)
+    return sum(one.numel() for one in set(model.state_dict(keep_vars=True).values()))
+
+
+@needs_real
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gemma-4-26B-A4B", "Gemma-4-31B-IT-NVFP4", "gpt-oss-20b", "gpt-oss-120b", "MiniMax-M2.7",
+        "Meta-Llama-3.1-8B", "Llama-3.1-70B-Instruct-FP8", "Qwen3.6-27B-NVFP4", "Qwen3.6-35B-A3B-NVFP4",
+        "Qwen3.8-2.4T-A95B",
+    ],
+)  # fmt: skip
+def test_a_native_family_s_published_config_adds_up_to_transformers_count(tmp_path, name):
+    for path in FAMILY_FILES.glob(f"{name}.*.json"):
+        shutil.copy(path, tmp_path / path.name.removeprefix(f"{name}."))
+    spec, _ = read_model(tmp_path)
+    assert count_values(spec) == count_in_transformers(json.loads((tmp_path / "config.json").read_text()))
+    assert file_notices(tmp_path, spec, EngineSettings()) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "conditional"), [*((kind, False) for kind in tiny_families.KINDS), ("gemma4", True)]
+)
+def test_a_tiny_config_adds_up_to_transformers_count(tmp_path, kind, conditional):
+    spec, _ = read_model(write_tiny(tmp_path, kind, conditional=conditional))
+    assert count_values(spec) == count_in_transformers(json.loads((tmp_path / "config.json").read_text()))
+    assert file_notices(tmp_path, spec, EngineSettings()) == []
 
 
 @needs_real

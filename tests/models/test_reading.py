@@ -14,6 +14,8 @@ from tests.gpu.worker.driving import worker_spec
 from tests.support.tiny import IM_END, write_tiny
 from tests.support.tiny_quant import PUBLISHED_FP8, PUBLISHED_GPTQ
 
+NEWER_KINDS = ("gemma4_moe", "gemma4_e2b", "gpt_oss", "ministral3", "glm4_moe", "minimax_m2")
+
 
 def read_changed(folder, kind, changes):
     path = write_tiny(folder, kind, conditional=False) / "config.json"
@@ -51,6 +53,13 @@ def test_a_format_that_is_not_served_is_named(tmp_path, quantisation, words):
         ("qwen3_moe", {"num_experts_per_tok": 8}, "8 of 7 experts"),
         ("llama", {"use_sliding_window": True, "sliding_window": 64}, "LlamaForCausalLM does not have"),
         ("qwen2", {"layer_types": ["sliding_attention"] * 2}, "sliding_window must be above 0"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "is for encoders"),
+        ("gemma4_e2b", {"num_kv_shared_layers": 4}, "must leave a layer of each type"),
+        ("gemma4", {"per_layer_config": {"0": {"head_dim": 8}}}, "only give the full_attention layers"),
+        ("gpt_oss", {"swiglu_limit": 9.0}, "swiglu_limit of 7.0"),
+        ("glm4_moe", {"n_group": 5}, "12 experts do not make 5 groups"),
+        ("glm4_moe", {"num_experts_per_tok": 7}, "7 of 6 experts"),
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "only 'per_layer'"),
         ("smollm3", {"no_rope_layers": [1], "layer_types": ["full_attention"] * 4}, "1 entries.*4 layers"),
         ("llama", {"architectures": ["Qwen3MoeForCausalLM"]}, "lacks decoder_sparse_step.*model_type llama"),
         (
@@ -72,7 +81,15 @@ def spoilt(config):
         yield from (config | {key: wrong} for wrong in (0, -1, None, "x", *inner))
 
 
-@pytest.mark.parametrize(("kind", "quant"), [("yarn", None), ("qwen3_moe", "gptq_v2"), ("qwen3_5_moe", None)])
+@pytest.mark.parametrize(
+    ("kind", "quant"),
+    [
+        ("yarn", None),
+        ("qwen3_moe", "gptq_v2"),
+        ("qwen3_5_moe", None),
+        *((kind, None) for kind in NEWER_KINDS),
+    ],
+)
 def test_a_wrong_value_is_refused_or_leaves_a_model_that_can_be_built(tmp_path, kind, quant):
     path, refused = write_tiny(tmp_path, kind, quant=quant) / "config.json", 0
     for config in spoilt(json.loads(path.read_text())):

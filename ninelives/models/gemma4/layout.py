@@ -1,10 +1,11 @@
-"""The tensors of the language model in a Gemma 4 checkpoint."""
+"""The tensors of a Gemma 4 checkpoint."""
 
 import re
 from collections.abc import Iterator
 
 import msgspec
 
+from ninelives.models.gemma4.vision import Vision, tower_shapes
 from ninelives.models.llama.layout import LlamaLayout
 from ninelives.specs.model import Count, ModelSpec, Positive, RopeSpec
 from ninelives.specs.sharding import Cut, Share
@@ -19,6 +20,7 @@ class Extras(msgspec.Struct, frozen=True, kw_only=True):
     full_layers: tuple[int, ...]
     full_rope: RopeSpec
     full_rotary_dim: int
+    tower: Vision | None
     # These are named as in config.json.
     attention_k_eq_v: bool
     final_logit_softcapping: Positive | None
@@ -43,7 +45,7 @@ class Gemma4Layout(LlamaLayout):
     def __init__(self, spec: ModelSpec, share: Share) -> None:
         super().__init__(spec, share)
         extras = spec.read_extras(Extras)
-        self._per_layer = extras.hidden_size_per_layer_input
+        self._per_layer, self._tower = extras.hidden_size_per_layer_input, extras.tower
         if extras.is_nested:
             self.root = NESTED_ROOT
 
@@ -64,6 +66,10 @@ class Gemma4Layout(LlamaLayout):
             yield self.matrix(f"{self.root}.embed_tokens_per_layer.weight", self.share.vocab.size, width)
             yield from self.projection(f"{self.root}.per_layer_model_projection", width, spec.hidden_size)
             yield self.norm(f"{self.root}.per_layer_projection_norm", self._per_layer)
+        if self._tower:
+            yield from (
+                self.matrix(name, *shape) for name, shape in tower_shapes(self._tower, self.spec.hidden_size)
+            )
 
     def layer(self, name: str, index: int) -> Iterator[Tensor]:
         hidden = self.spec.hidden_size

@@ -102,6 +102,7 @@ def shared_keys(whole: Config, text: Config) -> Config:
         "rope_parameters": ropes[SLIDING],
         "full_rope": ropes[FULL],
         "is_nested": "text_config" in whole,
+        "tower": whole.get("vision_config") if whole["model_type"] == "gemma4" else None,
     }
 
 
