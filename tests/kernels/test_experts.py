@@ -19,7 +19,7 @@ def weights_by_expert(kernels, routing, logits):
     across, back = (stored(trial, np.zeros(shape, np.float32)) for shape in [(1, count), (count, 1)])
     biases = ExpertBiases(*np.zeros((2, count, 1), np.float32), np.eye(count, dtype=np.float32))
     experts = kernels.experts([Expert(across, across, back)] * count, routing, "silu", 0, biases)
-    return experts(kernels.upload(noise(rows, count)), kernels.upload(logits))
+    return experts(kernels.upload(noise(rows, count)), kernels.upload(logits), None)
 
 
 @pytest.mark.parametrize(

@@ -169,7 +169,7 @@ class Experts:
         self._gate_up = _Matmul(stream, [[gate, up] for gate, up, _ in packed], activation=activation)
         self._down = _Matmul(stream, [[down] for _, _, down in packed], self._gate_up.block_rows)
 
-    def __call__(self, x: Rows, logits: Rows, add: Rows | None = None) -> Rows:
+    def __call__(self, x: Rows, logits: Rows, add: Rows | None) -> Rows:
         stream, routing, block_rows = self._stream, self._routing, self._gate_up.block_rows
         count, top_k = logits.width, routing.top_k
         stream.need_scratch(12 * padded(count))

@@ -76,9 +76,12 @@ def route(arguments: int, task: int, scratch: int) -> None:
             store(scores, index, exp(values - row_max) if scoring == SOFTMAX else gated(splat(1.0), values))
             row_sums = row_sums + load(scores, index)
         row_sum = lane_sum(row_sums) if scoring == SOFTMAX else float32(1)
-        for expert in range(count if bias else 0):
-            merit = scores[expert] / row_sum + floats(bias)[expert]
-            merits[expert] = _LOWEST if merit < _LOWEST else merit
+        if bias:
+            for expert in range(count):
+                scores[expert] /= row_sum
+                merit = scores[expert] + floats(bias)[expert]
+                merits[expert] = _LOWEST if merit < _LOWEST else merit
+            row_sum = float32(1)
         if groups > 1:
             _keep_best_groups(
                 merits, count // groups, groups, top_groups, floats(scratch + 8 * padded(count))
