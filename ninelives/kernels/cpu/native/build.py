@@ -12,6 +12,7 @@ from ninelives.kernels.cpu.native import program
 from ninelives.kernels.cpu.native.language import INT, OPTIONS, TARGET
 
 _C_LIBRARY = {"exp", "log", "sqrt", "sched_yield", "usleep"}
+_FEWEST_PASSES, _MOST_PASSES = 2, 6
 
 
 def optimised_module(machine: Any) -> Any:
@@ -23,16 +24,21 @@ def optimised_module(machine: Any) -> Any:
             symbol.name = ENTRY
         elif not symbol.is_declaration:
             symbol.linkage = "internal"
-    # The second pass finds that no kernel can fail, and drops Numba's calls into Python to report it.
-    for _ in range(2):
+    # Later passes find that no kernel can fail, and drop Numba's calls into Python to report it. Kernels
+    # that are not inlined may take a pass for each level of their calls.
+    for done in range(1, _MOST_PASSES + 1):
         passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=3))
         passes.getModulePassManager().run(module, passes)
+        if done >= _FEWEST_PASSES and not _foreign_symbols(module):
+            return module
+    raise SystemExit(f"the kernels refer to {', '.join(sorted(_foreign_symbols(module)))}")
+
+
+def _foreign_symbols(module: Any) -> set[str]:
     needed = {
         symbol.name for symbol in (*module.functions, *module.global_variables) if symbol.is_declaration
     }
-    if foreign := {name for name in needed - _C_LIBRARY if not name.startswith("llvm.")}:
-        raise SystemExit(f"the kernels refer to {', '.join(sorted(foreign))}")
-    return module
+    return {name for name in needed - _C_LIBRARY if not name.startswith("llvm.")}
 
 
 def main(form: str, output: str) -> None:
