@@ -62,6 +62,18 @@ async def test_tiny_models_match_transformers_cold_and_cached(tmp_path, kind):
         await check_cold_and_cached(engine, folder, [random_tokens(length, length) for length in LENGTHS])
 
 
+@pytest.mark.slow
+async def test_an_fp8_cache_raises_the_perplexity_of_smollm2_by_under_two_percent():
+    async with open_engine(SMOL, kv_cache_dtype="fp8") as engine:
+        scored = await engine.generate(PROSE, max_tokens=0, prompt_logprobs=0)
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOL).encode(PROSE)
+    (rows,) = oracle_logprobs(SMOL, [tokens])
+    gaps = [
+        float(rows[at, tokens[at + 1]]) - entry.logprob for at, entry in enumerate(scored.prompt_logprobs)
+    ]
+    assert math.exp(sum(gaps) / len(gaps)) < 1.02
+
+
 async def test_smollm2_at_default_settings_keeps_its_perplexity_and_chats_as_transformers_does():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     messages = [{"role": "user", "content": "What is the capital of France?"}]
