@@ -26,9 +26,9 @@ def describe_shares(spec: ModelSpec, shares: list[Share]) -> dict[str, str]:
     if spec.experts.shared_width:
         rows["shared expert"] = f"width {held('shared')}"
     rows["vocabulary"] = f"tokens {held('vocab')}"
-    for part, cut in quantised_inputs(spec, shares[0]).items():
-        stored, refined = scale_groups(spec, cut)
-        if spec.quant and spec.quant.act_order and not cut.is_whole:
+    for part, (cut, quant) in quantised_inputs(spec, shares[0]).items():
+        stored, refined = scale_groups(cut, quant)
+        if quant.act_order and not cut.is_whole:
             rows[part] += "; every group's scales, for act-order"
         elif refined < stored:
             rows[part] += f"; scales refined from groups of {stored} to {refined}"

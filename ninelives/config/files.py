@@ -36,10 +36,40 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_config(folder: Path) -> dict[str, Any]:
+    """Read config.json, with a `quantization_config` wherever the checkpoint's writer put that."""
+    config, modelopt = read_json(folder / "config.json"), folder / "hf_quant_config.json"
+    if older := config.pop("compression_config", None):  # compressed-tensors' first name for it
+        config["quantization_config"] = config.get("quantization_config") or older
+    places = (one for one in (config, config.get("text_config")) if isinstance(one, dict))
+    declared = next(filter(None, (one.get("quantization_config") for one in places)), {})
+    if isinstance(declared, dict) and str(declared.get("quant_method", "modelopt")).startswith("modelopt"):
+        if "quant_algo" in declared:
+            config["quantization_config"] = declared | {"quant_method": "modelopt"}
+        elif modelopt.exists():
+            config["quantization_config"] = read_json(modelopt) | {"quant_method": "modelopt"}
+    return config
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Read config.json, with `quantization_config` at its top, wherever the checkpoint's writer put that."""
+    config, modelopt = read_json(folder / "config.json"), folder / "hf_quant_config.json"
+    older = config.pop("compression_config", None)  # compressed-tensors' first name for it
+    text = config.get("text_config")
+    nested = text.pop("quantization_config", None) if isinstance(text, dict) else None
+    declared = config.get("quantization_config") or nested or older or {}
+    if isinstance(declared, dict) and str(declared.get("quant_method", "modelopt")).startswith("modelopt"):
+        if "quant_algo" not in declared and modelopt.exists():
+            declared = read_json(modelopt)
+        if "quant_algo" in declared or "quantization" in declared:
+            declared = declared | {"quant_method": "modelopt"}
+    return config | ({"quantization_config": declared} if declared else {})
+
+
 def read_model(folder: Path, settings: EngineSettings | None = None) -> tuple[ModelSpec, dict[str, Any]]:
     """Return the model's spec, and its generation settings with every end-of-text id in `eos_token_id`."""
     settings = settings or EngineSettings()
-    raw = override(read_json(folder / "config.json"), settings.hf_overrides or {})
+    raw = override(read_config(folder), settings.hf_overrides or {})
     try:
         check_architecture(raw)
     except StartupError as error:
@@ -67,7 +97,7 @@ def file_notices(folder: Path, spec: ModelSpec, settings: EngineSettings) -> lis
     """Name the keys that nothing reads, and that are not known to be harmless."""
     own, chosen = _generation_files(folder, settings)
     unread = {
-        "config.json": unread_keys(read_json(folder / "config.json"), spec),
+        "config.json": unread_keys(read_config(folder), spec),
         "generation_config.json": unread_defaults(
             (own or {}) if settings.generation_config == "auto" else chosen
         ),

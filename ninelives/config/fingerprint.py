@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from ninelives.config.files import read_json
+from ninelives.config.files import read_config
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.weights.checkpoint import find_tensors
@@ -38,6 +38,10 @@ def fingerprint(
     except (StartupError, OSError):
         # The worker says what is wrong with the files. If it can read them after all, no server is its like.
         weights = secrets.token_bytes()
-    parts = [read_json(folder / "config.json"), generation, settings.quantization == "int8", weights, text]
+    config = read_config(folder)
+    is_rounded = settings.quantization and not any(
+        (one or {}).get("quantization_config") for one in (config, config.get("text_config"))
+    )
+    parts = [config, generation, settings.quantization if is_rounded else False, weights, text]
     parts += [getattr(settings, name) for name in _SETTINGS]
     return hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()[:32]

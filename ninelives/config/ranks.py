@@ -4,6 +4,8 @@ from ninelives.config.findings import Findings
 from ninelives.config.settings import EngineSettings
 from ninelives.models.manifest import manifest
 from ninelives.specs.model import ModelSpec
+from ninelives.specs.quantisation import QuantSpec
+from ninelives.specs.quantisation import QuantSpec
 from ninelives.specs.sharding import Cut, Indivisible, Share, share_out
 
 MAX_REFINEMENT = 4  # beyond it, the repeated scales cost more than whole experts' uneven load does
@@ -12,7 +14,13 @@ _PARTS = {  # by the projection that ends each
     ".out_proj.": "Gated DeltaNet",
     ".mlp.down_proj.": "MLP",
     ".shared_expert.down_proj.": "shared expert",
+    ".shared_experts.down_proj.": "shared expert",
+    ".shared_experts.down_proj.": "shared expert",
     ".experts.*.down_proj.": "experts",
+    ".experts.*.w2.": "experts",
+    ".experts.down_proj_": "experts",
+    ".experts.*.w2.": "experts",
+    ".experts.down_proj_": "experts",
 }
 
 
@@ -58,12 +66,12 @@ def _choose(spec: ModelSpec, ranks: int, by_expert: bool) -> tuple[bool, str | N
             raise error from None
         way = "a slice of every expert" if by_expert else "whole experts"
         return not by_expert, f"Each rank holds {way}, because {ranks} ranks cannot divide {error}."
-    if (cut := quantised_inputs(spec, share).get("experts")) and spec.experts.count >= ranks:
-        stored, refined = scale_groups(spec, cut)
+    if (end := quantised_inputs(spec, share).get("experts")) and spec.experts.count >= ranks:
+        stored, refined = scale_groups(*end)
         if MAX_REFINEMENT * refined < stored:
             return True, (
-                f"Each rank holds whole experts, because slices of width {cut.size} would need their scales "
-                f"refined from groups of {stored} to {refined}."
+                f"Each rank holds whole experts, because slices of width {end[0].size} would need their "
+                f"scales refined from groups of {stored} to {refined}."
             )
     return by_expert, None
 
@@ -77,25 +85,29 @@ def _can_share(spec: ModelSpec, ranks: int) -> bool:
 
 
 def _checked_share(spec: ModelSpec, ranks: int, by_expert: bool) -> Share:
-    share, factor = share_out(spec, ranks, by_expert)[0], spec.quant.pack_factor if spec.quant else 1
-    for part, cut in quantised_inputs(spec, share).items():
-        if cut.unit % factor:
+    share = share_out(spec, ranks, by_expert)[0]
+    for part, cut, quant in _quantised_ends(spec, share):
+        if cut.unit % (factor := quant.pack_factor):
             raise Indivisible(f"the {part}'s {cut.whole} channels, which are packed {factor} together")
     return share
 
 
-def quantised_inputs(spec: ModelSpec, share: Share) -> dict[str, Cut]:
+def quantised_inputs(spec: ModelSpec, share: Share) -> dict[str, tuple[Cut, QuantSpec]]:
     """For each part that is quantised, the inputs of its last projection, which is where the ranks cut it."""
-    return {
-        part: tensor.inputs
+    return {part: (cut, quant) for part, cut, quant in _quantised_ends(spec, share)}
+
+
+def scale_groups(inputs: Cut, quant: QuantSpec) -> tuple[int, int]:
+    """How many inputs share a scale: as stored, and as a rank's cut needs."""
+    stored = quant.group_for(inputs.whole)
+    return stored, inputs.block(stored)
+
+
+def _quantised_ends(spec: ModelSpec, share: Share) -> list[tuple[str, Cut, QuantSpec]]:
+    return [
+        (part, tensor.inputs, tensor.quant)
         for tensor in (manifest(spec, share) if spec.quant else ())
-        if tensor.inputs and tensor.held_bytes
+        if tensor.inputs and tensor.quant and tensor.held_bytes
         for ending, part in _PARTS.items()
         if ending in tensor.name
-    }
-
-
-def scale_groups(spec: ModelSpec, inputs: Cut) -> tuple[int, int]:
-    """How many inputs share a scale: as stored, and as a rank's cut needs."""
-    stored = spec.quant.group_for(inputs.whole) if spec.quant else inputs.whole
-    return stored, inputs.block(stored)
+    ]

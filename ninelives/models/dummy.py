@@ -13,14 +13,17 @@ from numpy.typing import NDArray
 from ninelives.models.manifest import manifest
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.quantisation import CodeType
-from ninelives.specs.tensors import Tensor
+from ninelives.specs.tensors import STORED_BYTES, Tensor
 from ninelives.weights.checkpoint import Checkpoint
+from ninelives.weights.format import DUMMY_GLOBAL_SCALE
+from ninelives.weights.format import DUMMY_GLOBAL_SCALE
 from ninelives.weights.formats import format_of
-from ninelives.weights.quantised import INT4_PER_WORD
+from ninelives.weights.quantised import E4M3, INT4_PER_WORD
 from ninelives.weights.stored import CARRIERS, Stored
 
 _FP8_CODES = (0x30, 0x40)  # of the magnitudes from 0.5 to 2
-_CODES_RMS: dict[CodeType, float] = {"fp8": 1.2, "int4": 4.3}  # of the codes that are drawn
+# Of the codes that are drawn.
+_CODES_RMS: dict[CodeType, float] = {"fp8": 1.2, "int8": 73.6, "int4": 4.3, "nvfp4": 3.0, "mxfp4": 3.0}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +44,18 @@ class Drawn(Stored):
     def _draw(self, generator: np.random.Generator, count: int) -> NDArray[Any]:
         if self.tensor.role == "codes":
             return _codes(self.tensor, generator, count).view(CARRIERS[self.dtype])[:count]
-        if self.tensor.role == "other" and (quant := self.model.quant):
+        if self.tensor.role == "other" and (quant := self.tensor.quant):
             return format_of(quant).dummy_values(quant, self.tensor, generator, count)
         mean, spread = _moments(self.tensor, self.model)
         values = mean + spread * generator.standard_normal(count, np.float32)
+        if self.tensor.role == "scales" and self.tensor.code_type == "nvfp4":
+            return np.searchsorted(E4M3[:126], values / DUMMY_GLOBAL_SCALE).astype(np.uint8)
+        if self.tensor.role == "scales" and self.tensor.code_type == "mxfp4":
+            return np.asarray(127 + np.log2(np.abs(values)).round(), np.uint8)
+        if self.tensor.role == "scales" and self.tensor.code_type == "nvfp4":
+            return np.searchsorted(E4M3[:126], values / DUMMY_GLOBAL_SCALE).astype(np.uint8)
+        if self.tensor.role == "scales" and self.tensor.code_type == "mxfp4":  # rounded up or down, by chance
+            return np.asarray(127 + math.log2(mean) + generator.uniform(-0.5, 1, count), np.uint8)
         if self.dtype == "bfloat16":
             return (values.view(np.uint32) >> 16).astype(np.uint16)
         return values.astype(CARRIERS[self.dtype])
@@ -80,5 +91,9 @@ def _codes(tensor: Tensor, generator: np.random.Generator, count: int) -> NDArra
     if tensor.code_type == "fp8":
         signs = generator.choice(np.array([0, 0x80], np.uint8), count)
         return np.asarray(generator.integers(*_FP8_CODES, count, np.uint8) | signs)
+    if tensor.code_type == "int8":
+        return generator.integers(-127, 128, count * STORED_BYTES[tensor.dtype], np.int8)
+    if tensor.code_type == "int8":
+        return generator.integers(-127, 128, count * STORED_BYTES[tensor.dtype], np.int8)
     codes = generator.integers(1, 16, (INT4_PER_WORD, count), np.int32)
     return np.asarray(sum(row << 4 * place for place, row in enumerate(codes)))

@@ -14,6 +14,8 @@ from ninelives.specs.tensors import EACH_EXPERT, STORED_BYTES, Tensor
 from ninelives.weights.format import Projection
 from ninelives.weights.formats import format_of, load_time_format
 
+_VOCABULARY = re.compile(r"(lm_head|embed\w*|\bw[tp]e)$")
+
 
 class Layout(ABC):
     """One rank's slices of a model's tensors."""
@@ -23,7 +25,6 @@ class Layout(ABC):
         self.spec = share.narrow(spec)
         self.share = share
         self._at_load = load_time_format(spec)
-        self._ignored = [re.compile(pattern) for pattern in spec.quant.ignored] if spec.quant else []
 
     @staticmethod
     def is_skipped(spec: ModelSpec, name: str) -> bool:
@@ -66,10 +67,10 @@ class Layout(ABC):
             yield self.vector(f"{part}_bias", count, out_features)
 
     def matrix(self, name: str, *shape: int) -> Tensor:
-        dtype = self.spec.stored_dtype
-        if self._at_load and self._at_load.applies_to(name.removesuffix(".weight")):
-            held_bytes = self._at_load.held_bytes(math.prod(shape[:-1]), shape[-1])
-            return Tensor(name, shape, dtype, "matrix", held_bytes)
+        dtype, at_load, module = self.spec.stored_dtype, self._at_load, name.removesuffix(".weight")
+        if at_load and at_load.applies_to(module, shape[-1], is_vocabulary=bool(_VOCABULARY.search(module))):
+            held_bytes = at_load.held_bytes(math.prod(shape[:-1]), shape[-1])
+            return Tensor(name, shape, dtype, "matrix", held_bytes, code_type=at_load.code_type)
         return Tensor(name, shape, dtype, "matrix", math.prod(shape) * STORED_BYTES[dtype])
 
     def vector(self, name: str, *shape: int) -> Tensor:
@@ -79,5 +80,5 @@ class Layout(ABC):
         return Tensor(f"{name}.weight", (size,), self.spec.stored_dtype, "norm", 4 * size)
 
     def _quant_of(self, module: str) -> QuantSpec | None:
-        first = module.replace(EACH_EXPERT, "0")
-        return None if any(pattern.match(first) for pattern in self._ignored) else self.spec.quant
+        quant = self.spec.quant
+        return quant.declared_for(module.replace(EACH_EXPERT, "0")) if quant else None

@@ -182,7 +182,7 @@ class Loader(Generic[T]):
     def _table(self, name: str, held: Cut, width: int) -> Linear[T]:
         def read() -> Linear[T]:
             whole = self._checkpoint.take(f"{name}.weight", held.whole, width)
-            rows = self._shard(name, whole, held, Cut.all(width))
+            rows = self._shard(name, whole, held, Cut.all(width), is_vocabulary=True)
             return self._load([name], [rows], lambda: self.kernels.linear([rows], []))
 
         return self._once(read)
@@ -246,7 +246,8 @@ class Loader(Generic[T]):
         both_bias = checkpoint.take(f"{name}.gate_up_proj_bias", count, 2 * width)
         down_bias = checkpoint.take(f"{name}.down_proj_bias", count, hidden)
         experts = [Expert(*deinterleave(pair), down) for pair, down in zip(both, downs, strict=True)]
-        return experts, [both_bias.every_other(1, 0), both_bias.every_other(1, 1), down_bias]
+        gate_bias, up_bias = (both_bias.part(range(count), range(first, 2 * width, 2)) for first in (0, 1))
+        return experts, [gate_bias, up_bias, down_bias]
 
     def _read_modules(
         self,
@@ -268,11 +269,17 @@ class Loader(Generic[T]):
                     biases += (_run(stored, run) for run in runs)
         return self._load(sizes, [*weights, *biases], partial(build, weights, biases))
 
-    def _shard(self, name: str, weight: Weight, outputs: Cut, inputs: Cut) -> Weight:
-        shard, at_load = slice_of(weight, outputs, inputs), self._at_load
-        if at_load and isinstance(shard, Stored) and at_load.applies_to(name):
-            return at_load.quantise(shard)
-        return shard
+    def _shard(
+        self, name: str, weight: Weight, outputs: Cut, inputs: Cut, *, is_vocabulary: bool = False
+    ) -> Weight:
+        at_load, is_vocabulary = self._at_load, is_vocabulary or name.endswith("lm_head")
+        if (
+            at_load
+            and isinstance(weight, Stored)
+            and at_load.applies_to(name, inputs.size, is_vocabulary=is_vocabulary)
+        ):
+            return at_load.quantise(name, weight, outputs, inputs)
+        return slice_of(weight, outputs, inputs)
 
     def _weight(self, name: str, out_features: int, in_features: int, has_bias: bool = False) -> Weight:
         shape = (out_features, in_features)

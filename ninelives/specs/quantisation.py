@@ -1,5 +1,8 @@
 """How a checkpoint's projections are quantised, in terms that all formats share."""
 
+import math
+import re
+from collections.abc import Sequence
 from typing import Literal, TypeVar
 
 import msgspec
@@ -25,8 +28,42 @@ class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
     group_size: int  # inputs that share a scale; -1 for all of them
     block_rows: int = 1  # outputs that share a scale
     act_order: bool = False  # a group's inputs are not neighbours, so every rank holds all the scales
+    has_fp8_inputs: bool = False  # blocks of FP8 weights are declared to meet FP8 inputs, scaled as they come
     ignored: tuple[str, ...] = ()  # patterns of the modules that are declared unquantised
+    targets: tuple[str, ...] = ("",)  # patterns of the others that it is declared for
+    schemes: tuple[
+        "QuantSpec", ...
+    ] = ()  # where a format can mix several; the first that fits counts
     extras: str = "{}"  # what only its format knows of, as JSON
+
+    @classmethod
+    def of_schemes(cls, schemes: Sequence["QuantSpec"], ignored: tuple[str, ...]) -> "QuantSpec":
+        """Ranks cut the inputs where it suits every scheme."""
+        pack_factor = math.lcm(*(one.pack_factor for one in schemes))
+        groups = [one.group_size for one in schemes if one.group_size > 0]
+        return cls(
+            method=schemes[0].method,
+            pack_factor=pack_factor,
+            group_size=math.lcm(pack_factor, *groups) if groups else -1,
+            act_order=any(one.act_order for one in schemes),
+            has_fp8_inputs=any(one.has_fp8_inputs for one in schemes),
+            ignored=ignored,
+            schemes=tuple(schemes),
+        )
+
+    @property
+    def name(self) -> str:
+        """As `quant_method` has it."""
+        return self.method.replace("_", "-")
+
+    def declared_for(self, module: str) -> "QuantSpec | None":
+        """Return the scheme that config.json gives a module, or None if it leaves it plain."""
+
+        def is_among(patterns: tuple[str, ...]) -> bool:
+            return any(re.match(pattern, module) for pattern in patterns)
+
+        declared = (one for one in self.schemes or (self,) if is_among(one.targets))
+        return None if is_among(self.ignored) else next(declared, None)
 
     def read_extras(self, kind: type[_Extras]) -> _Extras:
         return msgspec.json.decode(self.extras, type=kind)

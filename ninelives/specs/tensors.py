@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from ninelives.specs.quantisation import CodeType
+from ninelives.specs.quantisation import CodeType, QuantSpec
 from ninelives.specs.sharding import Cut
 
 StoredDtype = Literal["float32", "bfloat16", "float16", "float8_e4m3fn", "int8", "uint8", "int32", "int64"]
@@ -35,7 +35,8 @@ class Tensor(msgspec.Struct, frozen=True):
     held_bytes: int  # by a worker, for one copy
     copies: int = 1
     inputs: Cut | None = None  # for scales: the inputs of their projection
-    code_type: CodeType | None = None  # for codes and their scales
+    code_type: CodeType | None = None  # for codes and their scales, and a matrix that gets codes as it loads
+    quant: QuantSpec | None = None  # for a quantised module's: its own scheme
 
     @property
     def size_bytes(self) -> int:

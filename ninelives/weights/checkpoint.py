@@ -16,7 +16,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ninelives.errors import StartupError, UnreadableWeights
-from ninelives.specs.tensors import StoredDtype
+from ninelives.specs.tensors import StoredDtype, Tensor
 from ninelives.weights.stored import FLOAT_DTYPES, Stored
 
 _SINGLE = "model.safetensors"
@@ -76,6 +76,14 @@ class Checkpoint:
     def has(self, name: str) -> bool:
         return name in self._left
 
+    def likeness(self, forecast: Tensor) -> int:
+        """Count what a tensor has of a forecast: its name, its kind of values and its shape."""
+        if (found := self._left.get(forecast.name)) is None:
+            return 0
+        dtype = found.dtype if isinstance(found, Stored) else _DTYPES.get(found.spelling)
+        is_alike = dtype == forecast.dtype or {dtype, forecast.dtype} <= set(FLOAT_DTYPES)
+        return 1 + is_alike + (found.shape == forecast.shape)
+
     def skip(self, is_needless: Callable[[str], bool]) -> None:
         self.drop(*filter(is_needless, self._left))
 
@@ -84,12 +92,12 @@ class Checkpoint:
         for name in filter(self.has, names):
             self.left_bytes -= self._left.pop(name).size_bytes
 
-    def take_flat(self, name: str) -> Stored:
-        """Take floats of any shape, as a vector. Writers store one number as [], [1] or [1, 1]."""
+    def take_flat(self, name: str, dtypes: Sequence[StoredDtype] = FLOAT_DTYPES) -> Stored:
+        """Take a tensor of any shape, as a vector. Writers store one number as [], [1] or [1, 1]."""
         shape = self._left[name].shape if self.has(name) else ()
         if 0 in shape:
             raise StartupError(f"The tensor {name} is empty; download it again.")
-        stored = self.take(name, *shape)
+        stored = self.take(name, *shape, dtypes=dtypes)
         return stored.seen_as((math.prod(shape),), stored.dtype)
 
     def take(self, name: str, *shape: int, dtypes: Sequence[StoredDtype] = FLOAT_DTYPES) -> Stored:

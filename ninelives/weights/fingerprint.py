@@ -16,12 +16,13 @@ def fingerprint(weights: Iterable[Weight]) -> int:
     """Of every byte. It is made against accidents, and at the speed of memory: no forger is expected."""
     total = 0
     for weight in weights:
-        parts = (
-            [weight]
-            if isinstance(weight, Stored)
-            else [weight.codes, weight.scales, weight.zeros, weight.g_idx]
-        )
-        for stored in filter(None, parts):
+        if isinstance(weight, Stored):
+            parts: list[Stored | None] = [weight]
+        else:
+            parts = [weight.codes, weight.scales, weight.zeros, weight.g_idx]
+            total = zlib.crc32(repr(weight.global_scale).encode(), total)
+        origins = {id(origin): origin for part in parts if part for origin in [part.origin()]}
+        for stored in origins.values():
             total = _add(stored, zlib.crc32(f"{stored.dtype} {stored.shape}".encode(), total))
     return total
 

@@ -10,12 +10,18 @@ from numpy.typing import NDArray
 
 from ninelives.errors import StartupError
 from ninelives.specs.model import ModelSpec
-from ninelives.specs.quantisation import CODE_BITS, SCALE_BYTES, CodeType, QuantSpec
+from ninelives.specs.quantisation import CODE_BITS, PACK_FACTORS, SCALE_BYTES, CodeType, QuantSpec
 from ninelives.specs.sharding import Cut
 from ninelives.specs.tensors import StoredDtype, Tensor
 from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.quantised import Quantised, Weight
 from ninelives.weights.stored import CARRIERS, Stored
+
+DUMMY_GLOBAL_SCALE = 2**-8  # of NVFP4; it brings dummy scales into the range of e4m3
+_ROUTERS_AND_GATES = (
+    ".mlp.gate", ".mlp.router", ".router.proj", ".block_sparse_moe.gate", ".shared_expert_gate", ".in_proj_a",
+    ".in_proj_b",
+)  # fmt: skip
 
 
 class Projection(NamedTuple):
@@ -32,6 +38,15 @@ class Projection(NamedTuple):
         return self.inputs.size
 
     @property
+    def shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
+    @property
+    def blocks(self) -> tuple[int, int]:
+        """The shape of scales that are stored by output."""
+        return -(-self.out_features // self.quant.block_rows), self.num_groups
+
+    @property
     def group_size(self) -> int:
         return self.quant.group_for(self.inputs.whole)
 
@@ -43,17 +58,19 @@ class Projection(NamedTuple):
 
     def codes(self, suffix: str, shape: tuple[int, ...], dtype: StoredDtype, code_type: CodeType) -> Tensor:
         held_bytes = self.out_features * self.in_features * CODE_BITS[code_type] // 8
-        return Tensor(f"{self.name}.{suffix}", shape, dtype, "codes", held_bytes, code_type=code_type)
+        return self._tensor(suffix, shape, dtype, "codes", held_bytes, code_type=code_type)
 
     def scales(self, suffix: str, shape: tuple[int, ...], dtype: StoredDtype, code_type: CodeType) -> Tensor:
-        name, held_bytes = (
-            f"{self.name}.{suffix}",
-            SCALE_BYTES[code_type] * self.out_features * self.num_groups,
+        held_bytes = SCALE_BYTES[code_type] * self.out_features * self.num_groups
+        return self._tensor(
+            suffix, shape, dtype, "scales", held_bytes, inputs=self.inputs, code_type=code_type
         )
-        return Tensor(name, shape, dtype, "scales", held_bytes, inputs=self.inputs, code_type=code_type)
 
     def other(self, suffix: str, shape: tuple[int, ...], dtype: StoredDtype, held_bytes: int = 0) -> Tensor:
-        return Tensor(f"{self.name}.{suffix}", shape, dtype, "other", held_bytes)
+        return self._tensor(suffix, shape, dtype, "other", held_bytes)
+
+    def _tensor(self, suffix: str, *fields: Any, **optional: Any) -> Tensor:
+        return Tensor(f"{self.name}.{suffix}", *fields, quant=self.quant, **optional)
 
 
 class CheckpointFormat(ABC):
@@ -63,8 +80,11 @@ class CheckpointFormat(ABC):
     flags: tuple[str, ...] = ()  # the values of --quantization that agree with it
 
     @abstractmethod
-    def read_config(self, config: Mapping[str, Any]) -> QuantSpec:
-        """Read `quantization_config`. Raises StartupError for a variant that is not served."""
+    def read_config(self, config: Mapping[str, Any]) -> QuantSpec | None:
+        """Read `quantization_config`, which may leave all weights plain.
+
+        Raises StartupError for a variant that is not served.
+        """
 
     @abstractmethod
     def forecast(self, projection: Projection) -> Iterator[Tensor]:
@@ -101,19 +121,44 @@ class LoadTimeFormat(ABC):
 
     flags: tuple[str, ...]  # the values of --quantization that ask for it
     bits: int
+    code_type: CodeType | None = None  # of the `Quantised` weights that it gives, if it gives such
 
     @abstractmethod
     def is_chosen(self, spec: ModelSpec) -> bool: ...
 
-    @abstractmethod
-    def applies_to(self, module: str) -> bool: ...
+    def applies_to(self, module: str, in_features: int, *, is_vocabulary: bool) -> bool:
+        """Routers and gates stay as they are stored: they are small, and a slight error changes much.
+
+        `in_features` are a rank's. An embedding and the head are the vocabulary.
+        """
+        return not module.endswith(_ROUTERS_AND_GATES)
 
     @abstractmethod
     def held_bytes(self, out_features: int, in_features: int) -> int: ...
 
     @abstractmethod
-    def quantise(self, weight: Stored) -> Weight:
-        """`weight` is one rank's slice."""
+    def quantise(self, module: str, whole: Stored, outputs: Cut, inputs: Cut) -> Weight:
+        """Return one rank's slice, unread."""
+
+
+def check_block(block: tuple[int, int]) -> tuple[int, int]:
+    if min(block) < 1 or block[1] % PACK_FACTORS["fp8"]:
+        raise StartupError(f"The FP8 block {list(block)} is not supported; use an even, positive size.")
+    return block
+
+
+def check_int4_group(title: str, size: int) -> int:
+    if size != -1 and (size < 1 or size % PACK_FACTORS["int4"]):
+        raise StartupError(f"The {title} group size {size} is not supported; use -1 or a multiple of 8.")
+    return size
+
+
+def check_pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise StartupError(f"config.json holds the invalid pattern {pattern!r}: {error}.") from None
+    return pattern
 
 
 def patterns_for(modules: Sequence[str] | None) -> tuple[str, ...]:

@@ -1,9 +1,9 @@
 """The scales that a checkpoint gives an attention layer's keys and values, for an FP8 cache."""
 
-import numpy as np
+from collections.abc import Sequence
 
-from ninelives.errors import StartupError
 from ninelives.weights.checkpoint import Checkpoint
+from ninelives.weights.layouts import read_positive
 from ninelives.weights.stored import Stored
 
 # Within the attention module. The first that is there counts.
@@ -20,7 +20,7 @@ _UNUSED = (
 def take_kv_scales(checkpoint: Checkpoint, module: str) -> list[dict[str, Stored]]:
     """Take every such tensor of an attention module. Return those of the keys, then those of the values."""
 
-    def take(suffixes: list[str] | tuple[str, ...]) -> dict[str, Stored]:
+    def take(suffixes: Sequence[str]) -> dict[str, Stored]:
         names = (f"{module}.{suffix}" for suffix in suffixes)
         return {name: checkpoint.take_flat(name) for name in names if checkpoint.has(name)}
 
@@ -32,11 +32,5 @@ def take_kv_scales(checkpoint: Checkpoint, module: str) -> list[dict[str, Stored
 def kv_scale(found: dict[str, Stored]) -> float:
     """A layer's cache has one scale. Of one for each head, the largest clips none."""
     for name, stored in found.items():
-        values = stored.widened()
-        if len(wrong := values[~(np.isfinite(values) & (values > 0))]):
-            raise StartupError(
-                f"The tensor {name} holds {wrong[0]}, but a scale must be finite and above 0; "
-                "download it again."
-            )
-        return float(values.max())
+        return float(read_positive(name, stored).max())
     return 1.0

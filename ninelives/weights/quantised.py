@@ -16,8 +16,18 @@ SYMMETRIC_ZERO = 8  # the zero point of int4 codes that have no `zeros`
 FP8_MAX, LEAST_INPUT_MAX = 448.0, 1e-10  # a group of inputs is scaled so that its largest becomes FP8_MAX
 INPUT_GROUPS = (32, 64, 128)  # that an FP8 product can take in one step
 E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
-_CODE_DTYPES: dict[CodeType, StoredDtype] = {"fp8": "float8_e4m3fn", "int8": "int8"}  # the others are int32
-_BYTE_SCALES: dict[CodeType, StoredDtype] = {"nvfp4": "float8_e4m3fn", "mxfp4": "uint8"}
+CODE_DTYPES: dict[CodeType, StoredDtype] = {"fp8": "float8_e4m3fn", "int8": "int8"}  # the others are int32
+BYTE_SCALES: dict[CodeType, StoredDtype] = {"nvfp4": "float8_e4m3fn", "mxfp4": "uint8"}
+
+
+def _e4m3_values() -> NDArray[np.float32]:
+    octets = np.arange(256)
+    exponents, fractions = octets >> 3 & 15, (octets & 7) / 8
+    sizes = np.where(exponents, (1 + fractions) * 2.0 ** (exponents - 7), fractions / 64)
+    return np.where(octets & 127 == 127, np.nan, np.where(octets & 128, -sizes, sizes)).astype(np.float32)
+
+
+E4M3 = _e4m3_values()  # of each byte
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,8 +63,8 @@ class Quantised:
             raise InvariantError(f"{self.name} has blocks that {self.code_type} does not")
         if self.global_scale != 1 and self.code_type != "nvfp4":
             raise InvariantError(f"{self.name} has a global scale, which only nvfp4 takes")
-        scale_dtypes = (_BYTE_SCALES[self.code_type],) if self.has_byte_scales else FLOAT_DTYPES
-        self._require("codes", self.codes, self.codes.shape, _CODE_DTYPES.get(self.code_type, "int32"))
+        scale_dtypes = (BYTE_SCALES[self.code_type],) if self.has_byte_scales else FLOAT_DTYPES
+        self._require("codes", self.codes, self.codes.shape, CODE_DTYPES.get(self.code_type, "int32"))
         self._require("scales", self.scales, scales, *scale_dtypes)
         self._require("zeros", self.zeros, scales, "uint8")
         self._require("g_idx", self.g_idx, (in_features,), "int32")
@@ -66,7 +76,7 @@ class Quantised:
 
     @property
     def has_byte_scales(self) -> bool:
-        return self.code_type in _BYTE_SCALES
+        return self.code_type in BYTE_SCALES
 
     @property
     def num_groups(self) -> int:
@@ -86,13 +96,10 @@ class Quantised:
 
     def scale_values(self) -> NDArray[np.float32]:
         """Return the scale that each of the 256 bytes stands for, with the global scale in it."""
+        if self.code_type == "nvfp4":
+            return E4M3 * np.float32(self.global_scale)
         octets = np.arange(256)
-        if self.code_type == "mxfp4":
-            return np.where(octets == 255, np.nan, 2.0 ** (octets - 127)).astype(np.float32)
-        exponents, fractions = octets >> 3 & 15, (octets & 7) / 8
-        sizes = np.where(exponents, (1 + fractions) * 2.0 ** (exponents - 7), fractions / 64)
-        values = np.where(octets & 127 == 127, np.nan, np.where(octets & 128, -sizes, sizes))
-        return values.astype(np.float32) * np.float32(self.global_scale)
+        return np.where(octets == 255, np.nan, 2.0 ** (octets - 127)).astype(np.float32)
 
     def read_zeros(self) -> NDArray[np.uint8]:
         """Return the zero points of int4 codes, as [groups, out_features]."""
@@ -160,6 +167,11 @@ def pack_int4(codes: NDArray[np.uint8]) -> NDArray[np.int32]:
     for place in range(INT4_PER_WORD):
         words |= codes[place::INT4_PER_WORD].astype(np.uint32) << 4 * place
     return words.view(np.int32)
+
+
+def centred_zeros(count: int, zero: int = SYMMETRIC_ZERO) -> NDArray[np.int32]:
+    """Return words whose eight zero points are all the same, for dummy weights."""
+    return np.full(count, 0x11111111 * zero, np.uint32).view(np.int32)
 
 
 def read_int4(words: Stored, rows: range, columns: range) -> NDArray[np.uint8]:

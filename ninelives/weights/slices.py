@@ -53,20 +53,14 @@ def slice_of_plain(matrix: Stored, rows: Cut, columns: Cut) -> Stored:
 
 def deinterleave(weight: Weight) -> tuple[Weight, Weight]:
     """Return the even outputs and the odd ones, of a weight with scales for each output and no zeros."""
-    if isinstance(weight, Stored):
-        return weight.every_other(0, 0), weight.every_other(0, 1)
-    axis = int(CODE_BITS[weight.code_type] == 4)
-    even, odd = (
-        replace(weight, codes=weight.codes.every_other(axis, at), scales=weight.scales.every_other(1, at))
-        for at in (0, 1)
-    )
+    even, odd = (_outputs_at(weight, range(first, weight.shape[0], 2)) for first in (0, 1))
     return even, odd
 
 
 def read_ahead(weights: Sequence[Weight], readers: Executor) -> None:
     """Have many threads bring the weights into the page cache, while the backend takes them in order."""
     for weight in weights:
-        stored = weight if isinstance(weight, Stored) else weight.codes
+        stored = (weight if isinstance(weight, Stored) else weight.codes).origin()
         step = max(1, READ_AHEAD_BYTES * stored.shape[0] // stored.size_bytes)
         for first in range(0, stored.shape[0], step):
             readers.submit(_touch, stored, slice(first, first + step))
@@ -77,6 +71,22 @@ def _touch(stored: Stored, rows: slice) -> None:
     stored.read(rows)
 
 
+def _outputs_at(weight: Weight, outputs: range) -> Weight:
+    if isinstance(weight, Stored):
+        return weight.part(outputs)
+    return replace(
+        weight,
+        codes=_codes_at(weight, outputs, range(weight.shape[1])),
+        scales=weight.scales.part(range(weight.num_groups), outputs),
+    )
+
+
+def _codes_at(weight: Quantised, outputs: range, inputs: range) -> Stored:
+    if CODE_BITS[weight.code_type] == 8:
+        return weight.codes.part(outputs, inputs)
+    return weight.codes.part(range(inputs.start // INT4_PER_WORD, -(-inputs.stop // INT4_PER_WORD)), outputs)
+
+
 def _quantised_slice(weight: Quantised, outputs: Cut, inputs: Cut) -> Quantised:
     block_rows, blocks = _refined(outputs, weight.block_rows)
     group_size, groups = _refined(inputs, weight.group_size)
@@ -85,14 +95,9 @@ def _quantised_slice(weight: Quantised, outputs: Cut, inputs: Cut) -> Quantised:
         g_idx = None
     if g_idx:  # shuffled inputs may name any group
         group_size, groups = weight.group_size, range(weight.num_groups)
-    if CODE_BITS[weight.code_type] == 4:
-        words = range(inputs.start // INT4_PER_WORD, -(-inputs.stop // INT4_PER_WORD))
-        codes = weight.codes.part(words, _places(outputs))
-    else:
-        codes = weight.codes.part(_places(outputs), _places(inputs))
     return replace(
         weight,
-        codes=codes,
+        codes=_codes_at(weight, _places(outputs), _places(inputs)),
         scales=weight.scales.part(groups, blocks),
         group_size=min(group_size, inputs.size),
         block_rows=block_rows,

@@ -26,6 +26,7 @@ CARRIERS: dict[StoredDtype, type[np.generic]] = {
     "int64": np.int64,
 }
 FLOAT_DTYPES: tuple[StoredDtype, ...] = ("bfloat16", "float16", "float32")
+_TRANSPOSED_ROWS = 64  # at a time, so that the lines being read stay in the cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,20 +50,8 @@ class Stored:
         """The same bytes in another shape or dtype. Like `matrices`, it is for a tensor as it was taken."""
         return replace(self, shape=shape, dtype=dtype)
 
-    def every_other(self, axis: int, first: int) -> "Stored":
-        """Return a matrix's even or odd rows or columns. Nothing is read."""
-
-        def compute(*window: range) -> NDArray[Any]:
-            places = list(window)
-            places[axis] = range(2 * window[axis].start, 2 * window[axis].stop)
-            values = self.part(*places).view()
-            return values[:, first::2] if axis else values[first::2]
-
-        rows, columns = self.shape
-        return self.computed((rows, columns // 2) if axis else (rows // 2, columns), self.dtype, compute)
-
     def part(self, rows: Sequence[int], columns: Sequence[int] | None = None) -> "Stored":
-        """Choose places on the first two axes, in rising order and perhaps with repeats. Nothing is read."""
+        """Choose places on the first two axes, rising, perhaps with gaps or repeats. Nothing is read."""
         chosen = [rows] if columns is None else [rows, columns]
         if all(places == range(size) for places, size in zip(chosen, self.shape, strict=False)):
             return self
@@ -73,13 +62,21 @@ class Stored:
         self, shape: tuple[int, ...], dtype: StoredDtype, compute: Callable[[range, range], NDArray[Any]]
     ) -> "Stored":
         """Return a matrix that is made from this tensor. `compute` gives the rows and columns asked for."""
-        return _Computed(self.path, self.offset, shape, dtype, compute)
+        return _Computed(self.path, self.offset, shape, dtype, compute, None)
+
+    def derived(
+        self, shape: tuple[int, ...], dtype: StoredDtype, compute: Callable[[range, range], NDArray[Any]]
+    ) -> "Stored":
+        """Like `computed`, where this tensor alone decides the result, and is cheaper to read."""
+        return _Computed(self.path, self.offset, shape, dtype, compute, self)
 
     def transposed(self) -> "Stored":
-        """Nothing is read."""
-        return self.computed(
-            self.shape[::-1], self.dtype, lambda rows, columns: self.part(columns, rows).view().T
-        )
+        """Nothing is read. A matrix that is transposed twice is read as it is stored."""
+        return _Transposed(self.path, self.offset, self.shape[::-1], self.dtype, self)
+
+    def origin(self) -> "Stored":
+        """Return what to read to tell whether the values have changed, or to fetch them ahead."""
+        return self
 
     def view(self) -> NDArray[Any]:
         """Return the values, contiguous and perhaps read-only. A mapping ends when the array is dropped."""
@@ -106,9 +103,13 @@ class Stored:
 
     def widened(self) -> NDArray[np.float32]:
         """Copy the values into fp32."""
+        return self.widen(self.view())
+
+    def widen(self, values: NDArray[Any]) -> NDArray[np.float32]:
+        """Copy values that were read from this tensor into fp32."""
         if self.dtype == "bfloat16":
-            return (self.view().astype(np.uint32) << 16).view(np.float32)
-        return self.view().astype(np.float32)
+            return (values.astype(np.uint32) << 16).view(np.float32)
+        return values.astype(np.float32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,8 +127,36 @@ class _Part(Stored):
 
 
 @dataclass(frozen=True, slots=True)
+class _Transposed(Stored):
+    source: Stored
+
+    def part(self, rows: Sequence[int], columns: Sequence[int] | None = None) -> Stored:
+        return self.source.part(range(self.shape[1]) if columns is None else columns, rows).transposed()
+
+    def transposed(self) -> Stored:
+        return self.source
+
+    def origin(self) -> Stored:
+        return self.source.origin()
+
+    def read(self, rows: slice, columns: slice | None = None) -> NDArray[Any]:
+        down, across = range(self.shape[0])[rows], range(self.shape[1])[columns or slice(None)]
+        stored, values = (
+            self.source.part(across, down).view(),
+            np.empty((len(down), len(across)), CARRIERS[self.dtype]),
+        )
+        for first in range(0, len(stored), _TRANSPOSED_ROWS):
+            values[:, first : first + _TRANSPOSED_ROWS] = stored[first : first + _TRANSPOSED_ROWS].T
+        return values
+
+
+@dataclass(frozen=True, slots=True)
 class _Computed(Stored):
     compute: Callable[[range, range], NDArray[Any]]
+    source: Stored | None
+
+    def origin(self) -> Stored:
+        return self.source.origin() if self.source else self
 
     def read(self, rows: slice, columns: slice | None = None) -> NDArray[Any]:
         down, across = range(self.shape[0])[rows], range(self.shape[1])[columns or slice(None)]
@@ -142,4 +171,5 @@ def _span(places: Sequence[int]) -> slice:
 
 
 def _repeated(values: NDArray[Any], places: Sequence[int], axis: int) -> NDArray[Any]:
-    return values if isinstance(places, range) else values.take(np.subtract(places, places[0]), axis)
+    is_a_run = isinstance(places, range) and places.step == 1
+    return values if is_a_run else values.take(np.subtract(places, places[0]), axis)

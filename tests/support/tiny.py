@@ -81,13 +81,15 @@ def write_tiny(
     """Write a model into `folder`, and return the folder.
 
     `kind` is a key of `_KINDS`. A Qwen3.5 is `conditional` unless told otherwise: it has a nested
-    configuration, a vision tower and an MTP head. `quant` is a key of `tiny_quant.CONFIGS`.
+    configuration, a vision tower and an MTP head. `quant` is a key of `tiny_quant.CONFIGS`, and
+    rounds the widths up to what that format needs.
     Unquantised `experts` are "mixed" (fused in every other layer) or as "published".
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     vocab_size = _write_tokenizer(folder) + 6
-    config = _COMMON | {"vocab_size": vocab_size, "dtype": dtype} | _KINDS[kind] | config_overrides
+    config = _COMMON | {"vocab_size": vocab_size, "dtype": dtype} | _KINDS[kind]
+    config = (tiny_quant.fitted(config, quant) if quant else config) | config_overrides
     _write_json(folder / "generation_config.json", {"eos_token_id": config["eos_token_id"]})
     generator, layers = torch.Generator().manual_seed(seed), config["num_hidden_layers"]
     is_hybrid = kind.startswith("qwen3_5")
@@ -105,7 +107,10 @@ def write_tiny(
         }
     if quant:
         tensors = tiny_quant.quantise(tensors, quant, generator)
-        config["quantization_config"] = tiny_quant.CONFIGS[quant]
+        if quant == "modelopt_fp8":  # as in NVIDIA's older releases, config.json says nothing of it
+            _write_json(folder / "hf_quant_config.json", tiny_quant.CONFIGS[quant])
+        else:
+            config["quantization_config"] = tiny_quant.declaration(quant, tensors)
     elif kind in tiny_qwen.KINDS and (experts == "mixed" or is_hybrid):
         tiny_qwen.fuse_experts(tensors, range(0, layers, 2 if experts == "mixed" else 1))
     _write_json(folder / "config.json", config)

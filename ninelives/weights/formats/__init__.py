@@ -14,6 +14,9 @@ from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.format import CheckpointFormat, LoadTimeFormat, Projection
 from ninelives.weights.quantised import Weight
 
+# Static scales of activations, which are never quantised by them.
+_OF_INPUTS = ("input_scale", "input_zero_point", "input_global_scale", "activation_scale")
+
 
 @functools.cache
 def _formats() -> Mapping[str, object]:
@@ -41,7 +44,8 @@ def read_quantisation(config: Mapping[str, Any] | None) -> QuantSpec | None:
     if not config:
         return None
     method, served = config.get("quant_method"), checkpoint_formats()
-    if (found := served.get(str(method).replace("-", "_"))) is None:
+    by_flag = {flag: one for one in served.values() for flag in one.flags}
+    if (found := served.get(str(method).replace("-", "_")) or by_flag.get(str(method))) is None:
         *titles, last = ["bf16", *(one.title for one in served.values())]
         raise StartupError(
             f"The quantisation method {method} is not supported; use {', '.join(titles)} or {last} weights."
@@ -53,6 +57,7 @@ def take_weight(
     checkpoint: Checkpoint, quant: QuantSpec | None, name: str, shape: tuple[int, int], *, has_bias: bool
 ) -> Weight:
     """Take a module's weight: in the declared format if it has that format's tensors, and else plain."""
+    checkpoint.drop(*(f"{name}.{suffix}" for suffix in _OF_INPUTS))
     if projection := _quantised(checkpoint, quant, name, shape, has_bias):
         return format_of(projection.quant).take(checkpoint, projection)
     return checkpoint.take(f"{name}.weight", *shape)
@@ -74,18 +79,39 @@ def _quantised(
 ) -> Projection | None:
     if quant and format_of(quant).is_stored_in(checkpoint, name):
         out_features, in_features = shape
-        if in_features % quant.pack_factor:
+        projection = _with_scheme(
+            checkpoint, Projection(name, quant, out_features, Cut.all(in_features), has_bias)
+        )
+        if in_features % (factor := projection.quant.pack_factor):
             raise StartupError(
-                f"{name} has {in_features} inputs, "
-                f"but {quant.method} needs a multiple of {quant.pack_factor}."
+                f"{name} has {in_features} inputs, but {quant.name} needs a multiple of {factor}."
             )
-        return Projection(name, quant, out_features, Cut.all(in_features), has_bias)
-    for method, other in checkpoint_formats().items():
-        if other.is_stored_in(checkpoint, name):
-            raise StartupError(
-                f"{name} is stored as {method}, but config.json has no such quantization_config."
-            )
+        return projection
+    if titles := [one.title for one in checkpoint_formats().values() if one.is_stored_in(checkpoint, name)]:
+        raise StartupError(
+            f"{name} is stored as {' or '.join(titles)}, but config.json has no such quantization_config."
+        )
     return None
+
+
+def _with_scheme(checkpoint: Checkpoint, projection: Projection) -> Projection:
+    """Choose the scheme whose codes and scales are most like the module's. Its name only breaks a tie.
+
+    A tool may have written the targets with other names than the tensors have.
+    """
+    quant = projection.quant
+    options = [projection._replace(quant=scheme) for scheme in quant.schemes or (quant,)]
+    if len(options) == 1:
+        return options[0]
+    declared = quant.declared_for(projection.name)
+
+    def merit(option: Projection) -> tuple[int, bool, int]:
+        tensors = list(format_of(quant).forecast(option))
+        likeness = sum(checkpoint.likeness(tensor) for tensor in tensors if tensor.role != "other")
+        others = sum(1 if checkpoint.has(tensor.name) else -1 for tensor in tensors if tensor.role == "other")
+        return likeness, option.quant is declared, others
+
+    return max(options, key=merit)
 
 
 def check_flag(quant: QuantSpec | None, asked: str) -> None:
@@ -93,6 +119,6 @@ def check_flag(quant: QuantSpec | None, asked: str) -> None:
     for_plain = [flag for one in _formats().values() if isinstance(one, LoadTimeFormat) for flag in one.flags]
     if asked not in (format_of(quant).flags if quant else for_plain):
         raise StartupError(
-            f"--quantization is {asked}, but the checkpoint is {quant.method if quant else 'not quantised'}; "
+            f"--quantization is {asked}, but the checkpoint is {quant.name if quant else 'not quantised'}; "
             "drop the flag, or use another checkpoint."
         )

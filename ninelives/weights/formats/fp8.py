@@ -1,7 +1,7 @@
-"""Block FP8: e4m3 weights, with one scale for each block of outputs and inputs."""
+"""FP8: e4m3 weights, with one scale for each block of outputs and inputs, or one for the whole tensor."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -9,63 +9,66 @@ from ninelives.errors import StartupError
 from ninelives.specs.quantisation import PACK_FACTORS, QuantSpec
 from ninelives.specs.tensors import Tensor
 from ninelives.weights.checkpoint import Checkpoint
-from ninelives.weights.format import CheckpointFormat, Projection, patterns_for
+from ninelives.weights.format import CheckpointFormat, Projection, check_block, patterns_for
+from ninelives.weights.layouts import take_bytes
 from ninelives.weights.quantised import Quantised
+
+_SCALES = ("weight_scale_inv", "weight_scale")  # the codes are multiplied by either, whatever the name says
 
 
 class _Config(msgspec.Struct):
     fmt: str = "e4m3"
-    activation_scheme: str = "dynamic"
+    activation_scheme: Literal["dynamic", "static"] = "dynamic"
     weight_block_size: tuple[int, int] | None = None
+    expert_dtype: str = "fp8"
     modules_to_not_convert: list[str] | None = None
+    ignored_layers: list[str] | None = None
+
+
+class _Extras(msgspec.Struct):
+    has_input_scale: bool
 
 
 class Fp8(CheckpointFormat):
-    title = "block FP8"
+    title = "FP8"
     flags = ("fp8",)
 
     def read_config(self, config: Mapping[str, Any]) -> QuantSpec:
         declared = msgspec.convert(config, _Config)
-        block = declared.weight_block_size
-        if (
-            declared.fmt not in ("e4m3", "float8_e4m3fn")
-            or declared.activation_scheme != "dynamic"
-            or block is None
-        ):
-            raise StartupError("FP8 weights must be e4m3, with a weight_block_size and dynamic activations.")
-        if min(block) < 1 or block[1] % PACK_FACTORS["fp8"]:
-            raise StartupError(f"The FP8 block {list(block)} is not supported; use an even, positive size.")
+        block, is_static = declared.weight_block_size, declared.activation_scheme == "static"
+        if declared.fmt not in ("e4m3", "float8_e4m3fn"):
+            raise StartupError(f"FP8 weights in {declared.fmt} are not supported; use e4m3.")
+        if declared.expert_dtype != "fp8":
+            raise StartupError(f"Experts in {declared.expert_dtype} are not supported in an FP8 checkpoint.")
+        block_rows, group_size = check_block(block) if block else (1, -1)
+        plain = ["lm_head", *(declared.modules_to_not_convert or ()), *(declared.ignored_layers or ())]
         return QuantSpec(
             method="fp8",
             pack_factor=PACK_FACTORS["fp8"],
-            block_rows=block[0],
-            group_size=block[1],
-            ignored=patterns_for(["lm_head", *(declared.modules_to_not_convert or ())]),
+            block_rows=block_rows,
+            group_size=group_size,
+            has_fp8_inputs=block is not None and not is_static,
+            ignored=patterns_for(plain),
+            extras=msgspec.json.encode(_Extras(is_static)).decode(),
         )
 
     def forecast(self, projection: Projection) -> Iterator[Tensor]:
-        shape = (projection.out_features, projection.in_features)
-        yield projection.codes("weight", shape, "float8_e4m3fn", "fp8")
-        yield projection.scales("weight_scale_inv", _blocks(projection), "bfloat16", "fp8")
+        yield projection.codes("weight", projection.shape, "float8_e4m3fn", "fp8")
+        if projection.quant.group_size > 0:
+            yield projection.scales("weight_scale_inv", projection.blocks, "bfloat16", "fp8")
+        else:
+            yield projection.scales("weight_scale", (), "float32", "fp8")
+        if projection.quant.read_extras(_Extras).has_input_scale:
+            yield projection.other("input_scale", (), "float32")
 
     def is_stored_in(self, checkpoint: Checkpoint, module: str) -> bool:
-        return checkpoint.has(f"{module}.weight_scale_inv")
+        return any(checkpoint.has(f"{module}.{suffix}") for suffix in _SCALES)
 
     def take(self, checkpoint: Checkpoint, projection: Projection) -> Quantised:
-        name, shape = projection.name, (projection.out_features, projection.in_features)
-        return Quantised(
-            name=name,
-            code_type="fp8",
-            codes=checkpoint.take(f"{name}.weight", *shape, dtypes=["float8_e4m3fn"]),
-            scales=checkpoint.take(f"{name}.weight_scale_inv", *_blocks(projection)).transposed(),
-            group_size=projection.group_size,
-            block_rows=projection.quant.block_rows,
-            has_fp8_inputs=True,
-        )
-
-
-def _blocks(projection: Projection) -> tuple[int, int]:
-    return -(-projection.out_features // projection.quant.block_rows), projection.num_groups
+        name = projection.name
+        codes = checkpoint.take(f"{name}.weight", *projection.shape, dtypes=["float8_e4m3fn"])
+        suffix = next(suffix for suffix in _SCALES if checkpoint.has(f"{name}.{suffix}"))
+        return take_bytes(checkpoint, projection, codes, suffix)
 
 
 FORMAT = Fp8()

@@ -1,6 +1,5 @@
 """GPTQ in 4 bits: codes packed along the inputs, and zero points packed along the outputs."""
 
-import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -13,8 +12,14 @@ from ninelives.errors import StartupError
 from ninelives.specs.quantisation import QuantSpec
 from ninelives.specs.tensors import Tensor
 from ninelives.weights.checkpoint import Checkpoint
-from ninelives.weights.format import CheckpointFormat, Projection, patterns_for
-from ninelives.weights.quantised import INT4_PER_WORD, SYMMETRIC_ZERO, Quantised, read_int4
+from ninelives.weights.format import (
+    CheckpointFormat,
+    Projection,
+    check_int4_group,
+    check_pattern,
+    patterns_for,
+)
+from ninelives.weights.quantised import INT4_PER_WORD, SYMMETRIC_ZERO, Quantised, centred_zeros, read_int4
 from ninelives.weights.stored import Stored
 
 
@@ -41,18 +46,16 @@ class Gptq(CheckpointFormat):
 
     def read_config(self, config: Mapping[str, Any]) -> QuantSpec:
         declared = msgspec.convert(config, _Config)
-        layout, group = declared.checkpoint_format or declared.format or "gptq", declared.group_size
+        layout = declared.checkpoint_format or declared.format or "gptq"
         if declared.bits != 4:
             raise StartupError(f"GPTQ weights of {declared.bits} bits are not supported; use 4 bits.")
         if layout not in ("gptq", "gptq_v2"):
             raise StartupError(f"The GPTQ format {layout} is not supported; use gptq or gptq_v2.")
-        if group != -1 and (group < 1 or group % INT4_PER_WORD):
-            raise StartupError(f"The GPTQ group size {group} is not supported; use -1 or a multiple of 8.")
         plain = [*(declared.modules_to_not_convert or ()), *([] if declared.lm_head else ["lm_head"])]
         return QuantSpec(
             method="gptq",
             pack_factor=INT4_PER_WORD,
-            group_size=group,
+            group_size=check_int4_group("GPTQ", declared.group_size),
             act_order=declared.desc_act,
             ignored=(*_excluded(declared), *patterns_for(plain)),
             extras=msgspec.json.encode(_Extras(declared.sym, int(layout == "gptq"))).decode(),
@@ -100,8 +103,7 @@ class Gptq(CheckpointFormat):
         self, quant: QuantSpec, tensor: Tensor, generator: np.random.Generator, count: int
     ) -> NDArray[Any]:
         if tensor.name.endswith("qzeros"):
-            zero = SYMMETRIC_ZERO - quant.read_extras(_Extras).zero_shift
-            return np.full(count, 0x11111111 * zero, np.uint32).view(np.int32)
+            return centred_zeros(count, SYMMETRIC_ZERO - quant.read_extras(_Extras).zero_shift)
         groups = np.arange(count, dtype=np.int32) // quant.group_for(count)
         return generator.permutation(groups) if quant.act_order else groups
 
@@ -117,13 +119,7 @@ def _shapes(projection: Projection) -> dict[str, tuple[int, ...]]:
 
 
 def _excluded(declared: _Config) -> list[str]:
-    patterns = [key.removeprefix("-:") for key in declared.dynamic or () if key.startswith("-:")]
-    for pattern in patterns:
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise StartupError(f"config.json holds the invalid pattern {pattern!r}: {error}.") from None
-    return patterns
+    return [check_pattern(key.removeprefix("-:")) for key in declared.dynamic or () if key.startswith("-:")]
 
 
 def _zero_points(qzeros: Stored, shift: int, groups: range, outputs: range) -> NDArray[np.uint8]:

@@ -10,6 +10,7 @@ from ninelives.specs.quantisation import PACK_FACTORS, QuantSpec
 from ninelives.specs.tensors import Tensor
 from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.format import CheckpointFormat, Projection
+from ninelives.weights.layouts import finite
 from ninelives.weights.quantised import INT4_PER_WORD, Quantised
 
 _GROUP = PACK_FACTORS["mxfp4"]
@@ -20,8 +21,8 @@ class Mxfp4(CheckpointFormat):
     flags = ("mxfp4",)
 
     def read_config(self, config: Mapping[str, Any]) -> QuantSpec:
-        all_but_stacks = r"(?!.*\.experts\.(gate_up|down)_proj$)"
-        return QuantSpec(method="mxfp4", pack_factor=_GROUP, group_size=_GROUP, ignored=(all_but_stacks,))
+        stacks = r".*\.experts\.(gate_up|down)_proj$"
+        return QuantSpec(method="mxfp4", pack_factor=_GROUP, group_size=_GROUP, targets=(stacks,))
 
     def forecast(self, projection: Projection) -> Iterator[Tensor]:
         raise StartupError(f"mxfp4 holds only gpt-oss's experts, and not {projection.name}.")
@@ -51,7 +52,7 @@ class Mxfp4(CheckpointFormat):
                 name=name,
                 code_type="mxfp4",
                 codes=own_words.transposed(),
-                scales=own_scales.transposed(),
+                scales=finite(f"{name}_scales", own_scales).transposed(),
                 group_size=_GROUP,
             )
             for own_words, own_scales in zip(words.matrices(rows), scales.matrices(rows), strict=True)
