@@ -63,7 +63,11 @@ class Served:
                 env=self._environment,
                 preexec_fn=partial(die_with, os.getpid()),
             )
-        self._runner.run(self._await_ready(self._process))
+        try:
+            self._runner.run(self._await_ready(self._process))
+        except BaseException:
+            self._runner.close()
+            raise
         self._is_ready, start_s = True, round(time.monotonic() - began, 1)
         if self._flags.get("warm_spare", True):  # its loading would slow what is timed
             with suppress(ServerLost):  # only the checks that kill a worker fail for that

@@ -5,6 +5,7 @@ import json
 from functools import partial
 
 import anthropic
+import msgspec
 import openai
 import pytest
 from msgspec.structs import replace
@@ -55,7 +56,8 @@ async def test_a_large_plain_reply_goes_on_in_the_middle_of_its_body(thinker):
     async with open_thinker(thinker) as engine, open_fleet([engine] * 2) as front:
         _, whole = await front.ask("", "/v1/completions", body)
         assert len(json.dumps(whole)) > 2 << 16
-        front.cuts.append(max(len(wire.reply) for wire in front.wires) - 1000)
+        # Not by the bytes on the wire, which hold more reports the slower the machine is.
+        front.cuts.append(len(msgspec.json.encode(whole)) - 1000)
         status, again = await front.ask("", "/v1/completions", body)
         assert (status, again["choices"]) == (200, whole["choices"])
         assert await front.metric('calls_moved_total{cause="lost"}') == 1
