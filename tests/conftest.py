@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 import signal
@@ -19,6 +20,13 @@ def state_homes(tmp_path_factory):
     """No server of a fixture stores responses in the real home folder."""
     os.environ["XDG_STATE_HOME"] = str(folder := tmp_path_factory.mktemp("state"))
     return folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collect_garbage():
+    """What a file leaves unclosed then fails that file, and not whichever runs at the next collection."""
+    yield
+    gc.collect()
 
 
 @pytest.fixture(autouse=True)
