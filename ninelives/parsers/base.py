@@ -296,6 +296,9 @@ class ReasoningParser:
     names: ClassVar[tuple[str, ...]] = ()  # vLLM's, for --reasoning-parser
     opener: ClassVar[str]
     closer: ClassVar[str]
+    template_markers: ClassVar[tuple[str, ...]] = ()  # tell it from others that have the same two tokens
+    lead: ClassVar[str] = ""  # what the model writes before the opener, if the prompt has not
+    label: ClassVar[str] = ""  # follows the opener, and is no reasoning
     padding: ClassVar[str] = ""  # what the model writes after the opener, and before the closer
     gap: ClassVar[str] = ""  # what the model writes after the closer; it is forced before a grammar starts
 
@@ -306,9 +309,18 @@ class ReasoningParser:
     @classmethod
     def write_reasoning(cls, reasoning: str, *, is_open: bool = False) -> str:
         """Thinking as the model would write it. The answer follows, or more thinking if it is left open."""
+        start = f"{cls.opener}{cls.label}{cls.padding}"
         if is_open:
-            return f"{cls.opener}{cls.padding}{reasoning}"
-        return f"{cls.opener}{cls.padding}{reasoning.strip()}{cls.padding}{cls.closer}{cls.gap}"
+            return start + reasoning
+        return f"{start}{reasoning.strip()}{cls.padding}{cls.closer}{cls.gap}"
+
+    @classmethod
+    def without_begun_thinking(cls, head: str) -> str:
+        """The head of a new turn, less the thinking that its template has opened, or closed at once."""
+        bare, start = head.rstrip(), cls.opener + cls.label.rstrip()
+        is_closed = bare.endswith(cls.closer)
+        bare = bare.removesuffix(cls.closer).rstrip()
+        return bare.removesuffix(start) if is_closed or bare.endswith(start) else head
 
     def state_after(
         self, prompt: Sequence[int], special_ids: frozenset[int], piece: Callable[[int], bytes]

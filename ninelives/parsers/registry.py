@@ -43,13 +43,15 @@ def choose_parsers(template: str, vocabulary: Container[str]) -> ParserNames:
         if parser.template_markers and all(marker in template for marker in parser.template_markers)
     ]
     tool = max(matching, key=lambda parser: len(parser.template_markers), default=HermesToolParser)
-    reasonings = (
-        name
-        for name, parser in REASONING_PARSERS.items()
+    reasonings = [
+        parser
+        for parser in REASONING_PARSERS.values()
         if parser.opener in vocabulary and parser.closer in vocabulary
         if parser.opener in template or parser.closer in template
-    )
-    return ParserNames(tool.names[0], next(reasonings, None))
+        if all(marker in template for marker in parser.template_markers)
+    ]
+    reasoning = max(reasonings, key=lambda parser: len(parser.template_markers), default=None)
+    return ParserNames(tool.names[0], reasoning.names[0] if reasoning else None)
 
 
 def tool_parser_class(name: str | None) -> type[ToolParser]:
@@ -70,9 +72,10 @@ def tool_marker_tokens(name: str | None, added_tokens: Collection[str]) -> set[s
 def find_reasoning_parser(name: str | None, token_ids_of: Callable[..., list[int]]) -> ReasoningParser | None:
     """The named parser, if the model has its tokens.
 
-    With no name it is the first whose tokens the model has, as a thinking budget works without the flag.
+    With no name it is the plainest whose tokens the model has, as a thinking budget works without the flag.
     """
-    for parser in REASONING_PARSERS.values() if name is None else [REASONING_PARSERS[name]]:
+    plainest_first = sorted(REASONING_PARSERS.values(), key=lambda parser: len(parser.template_markers))
+    for parser in plainest_first if name is None else [REASONING_PARSERS[name]]:
         if ids := token_ids_of(parser.opener, parser.closer):
             return parser(*ids)
     return None
