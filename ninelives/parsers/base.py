@@ -4,6 +4,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import groupby
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -16,6 +17,7 @@ from ninelives.parsers.reader import Reader, Reading
 MAX_NAME_CHARS = 256
 NAME = re.compile(rf'[^\x00-\x1f<>"\\]{{1,{MAX_NAME_CHARS}}}')  # what every format of call can hold
 _WORD = re.compile(r"\s*\w")
+_USUAL_NAME = re.compile(r"[\w.:/-]+")
 
 
 class ToolCall(msgspec.Struct, frozen=True, gc=False):
@@ -185,6 +187,17 @@ class ToolParser(ABC):
             self._spaces.clear()
         self._spaces.append(text[len(words) :])
 
+    def read_name(self, ends: tuple[str, ...]) -> Reading[str]:
+        """Read a name that has no quotes. It is one word, unless it is a tool's and one of `ends` follows."""
+        reader, parts = self.reader, []
+        yield from reader.skip_space()
+        unusual = {name + end: name for name in self._unusual_names for end in ends}
+        if unusual and (found := (yield from reader.look(tuple(sorted(unusual, key=len))))[0]):
+            return reader.take(len(unusual[found]))
+        while (yield from reader.peek()) and (word := _USUAL_NAME.match(reader.unread)):
+            parts.append(reader.take(word.end()))
+        return "".join(parts)
+
     def may_call(self, name: str) -> bool:
         """An answer may call a tool that does not exist, so that the client can tell the model so."""
         return name in self.config.tools if self.is_thinking else bool(NAME.fullmatch(name))
@@ -228,6 +241,10 @@ class ToolParser(ABC):
             text for trailer in self._trailers if (text := trailer.text(self.closer, self.inner_closers))
         ]
         return "\n".join(["", *texts] if self._has_text else texts)
+
+    @cached_property
+    def _unusual_names(self) -> list[str]:
+        return [name for name in self.config.tools if not _USUAL_NAME.fullmatch(name)]
 
     def _add_piece(self, piece: ToolCall) -> None:
         (self._pieces if self._doubtful is None else self._doubtful).append(piece)

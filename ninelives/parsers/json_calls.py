@@ -26,9 +26,14 @@ class JsonToolParser(ToolParser):
     def call_rule(cls, tool: Tool) -> str:
         """The Lark expression for a call to this tool, less the markers around it."""
         head = quoted(f'{{"name": {quoted(tool.name)}, "arguments": ')
+        return f'{head} {cls.arguments_rule(tool)} "}}"'
+
+    @classmethod
+    def arguments_rule(cls, tool: Tool) -> str:
+        """The Lark expression for this tool's arguments as JSON."""
         if tool.input_grammar:
-            return rf'{head} "{{\"input\": " {quoted_input_rule(tool.input_grammar)} "}}}}"'
-        return f'{head} {json_rule(arguments_schema(tool), arguments_style(tool))} "}}"'
+            return rf'"{{\"input\": " {quoted_input_rule(tool.input_grammar)} "}}"'
+        return json_rule(arguments_schema(tool), arguments_style(tool))
 
     @classmethod
     def write_call(cls, name: str, arguments: Mapping[str, Any]) -> str:
@@ -40,13 +45,13 @@ class JsonToolParser(ToolParser):
         early: list[str] = []
         has_arguments, tool = False, None
         while (yield from reader.skip_space()) in _QUOTES:
-            key = yield from self._read_string()
+            key = yield from self.read_string()
             yield from reader.skip_space()
             if not (yield from reader.accept(":")):
                 break
             first = yield from reader.skip_space()
             if key == "name" and first in _QUOTES and self.count == count:
-                if not self.may_call(name := (yield from self._read_string())):
+                if not self.may_call(name := (yield from self.read_string())):
                     return
                 self.begin_call(name)
                 self.emit_arguments("".join(early))
@@ -62,6 +67,10 @@ class JsonToolParser(ToolParser):
         yield from reader.accept("}")
         if self.count > count and not has_arguments and (self.is_whole or not reader.is_exhausted):
             self.emit_arguments("{}")
+
+    def read_json_arguments(self, name: str) -> Reading[None]:
+        """Read the arguments of the latest call, from before their opening brace."""
+        yield from self._read_arguments("{", self.emit_arguments, self.config.tools.get(name))
 
     def read_json(self, sink: Sink, parameters: Mapping[str, Any] | None = None) -> Reading[None]:
         """Pass one value on as JSON, though it is a Python literal, or has raw line breaks.
@@ -91,6 +100,11 @@ class JsonToolParser(ToolParser):
                 depth += (marker in _OPENERS) - (marker in _CLOSERS)
             if not depth:
                 return
+
+    def read_string(self) -> Reading[str]:
+        parts: list[str] = []
+        yield from self.read_json(parts.append)
+        return _loaded("".join(parts))
 
     def _read_argument_string(
         self, quote: str, sink: Sink, parameters: Mapping[str, Any], key: str | None
@@ -131,12 +145,7 @@ class JsonToolParser(ToolParser):
         if first == "{":
             yield from self.read_json(sink, tool.parameters if tool and not self.config.is_enforced else None)
         else:  # JSON within a string, as a history may have shown it
-            sink((yield from self._read_string()) or "{}")
-
-    def _read_string(self) -> Reading[str]:
-        parts: list[str] = []
-        yield from self.read_json(parts.append)
-        return _loaded("".join(parts))
+            sink((yield from self.read_string()) or "{}")
 
 
 class BareJsonToolParser(JsonToolParser):

@@ -15,7 +15,7 @@ class CodeTracker:
     may close at the end of a line of code.
     """
 
-    __slots__ = ("_fence", "_info", "_is_line_blank", "_run", "_run_begins_line", "_span")
+    __slots__ = ("_fence", "_info", "_is_line_blank", "_run", "_run_begins_line", "_span", "is_at_margin")
 
     def __init__(self) -> None:
         self._fence = self._span = ""  # the run that opened each
@@ -23,6 +23,7 @@ class CodeTracker:
         self._run = ""  # of backticks or tildes, which may yet grow
         self._run_begins_line = False
         self._is_line_blank = True
+        self.is_at_margin = True  # at the start of a line, with no indent
 
     @property
     def is_at_line_start(self) -> bool:
@@ -48,6 +49,7 @@ class CodeTracker:
 
     def push(self, text: str) -> None:
         for part in _PARTS.findall(text):
+            self.is_at_margin = part == "\n"
             if self._run and self._run[0] != part[0]:
                 self.end_run(part[0])
             if part == "\n":

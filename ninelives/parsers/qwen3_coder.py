@@ -12,7 +12,7 @@ from ninelives.parsers.base import MAX_NAME_CHARS, NAME, Tool, ToolCallConfig
 from ninelives.parsers.hermes import HermesToolParser
 from ninelives.parsers.input_grammars import raw_input_rule
 from ninelives.parsers.reader import Reading, Sink
-from ninelives.parsers.rules import ANY_TEXT, arguments_schema, arguments_style, json_rule
+from ninelives.parsers.rules import arguments_schema, is_closed_object, raw_string_rule, raw_value_rule
 from ninelives.parsers.values import ValueWriter, declared_names, parameter_kind, quoted
 
 FUNCTION, FUNCTION_END = "<function=", "</function>"
@@ -32,7 +32,7 @@ class Qwen3CoderToolParser(HermesToolParser):
 
     @classmethod
     def grammar(cls, config: ToolCallConfig) -> list[str]:
-        return [*super().grammar(config), f"string[lazy]: {ANY_TEXT} {quoted(_VALUE_END)}"]
+        return [*super().grammar(config), raw_string_rule(_VALUE_END)]
 
     @classmethod
     def call_rule(cls, tool: Tool) -> str:
@@ -41,8 +41,7 @@ class Qwen3CoderToolParser(HermesToolParser):
             head, end = quoted(f"{FUNCTION}{tool.name}>\n{PARAMETER}input>\n"), quoted(f"\n{FUNCTION_END}")
             return f"{head} {raw_input_rule(tool.input_grammar, _VALUE_END)} {end}"
         schema = arguments_schema(tool)
-        is_list = schema.keys() - {"$defs"} == {"type", "properties", "required", "additionalProperties"}
-        if is_list and schema["additionalProperties"] is False:
+        if is_closed_object(schema):
             parameters = [_parameter_rule(tool, name, schema) for name in schema["properties"]]
             if None not in parameters:
                 head = quoted(f"{FUNCTION}{tool.name}>\n")
@@ -163,25 +162,7 @@ class Qwen3CoderToolParser(HermesToolParser):
 
 def _parameter_rule(tool: Tool, name: str, parameters: Mapping[str, Any]) -> str | None:
     """None if unquoted text cannot be held to its schema."""
-    schema, end = parameters["properties"][name], quoted(_VALUE_END)
-    if not isinstance(schema, dict) or not NAME.fullmatch(name):
-        return None
-    kind = parameter_kind(tool.parameters or {}, name)  # by which the value will be read
-    branches = [one for one in schema.get("anyOf", [schema]) if one != {"type": "null"}]
-    rules = branches[0] if len(branches) == 1 and kind.types <= {"string", "null"} else {}
-    if schema == {"type": "boolean"} and "boolean" in kind.types:
-        value = f'("true" | "false" | "True" | "False") {end}'
-    elif "string" not in kind.types and "string" not in parameter_kind(parameters, name).types:
-        definitions = {"$defs": parameters["$defs"]} if "$defs" in parameters else {}
-        value = f"{json_rule(schema | definitions, arguments_style(tool))} {end}"
-    elif rules in ({"type": "string"}, {"type": ["null", "string"]}):
-        value = "string"  # it is valid whether the parser makes it a string or a null
-    elif rules.keys() - {"type"} == {"enum"} and all(one in kind.choices for one in rules["enum"]):
-        if any(_MARKUP.search(one) for one in rules["enum"]):
-            return None
-        words = [*rules["enum"], *(("null", "None") if "anyOf" in schema else ())]
-        value = f"({' | '.join(quoted(one + _VALUE_END) for one in words)})"
-    else:
+    if (value := raw_value_rule(tool, name, parameters, _VALUE_END, _MARKUP)) is None:
         return None
     head = quoted(f"{PARAMETER}{name}>\n")
     return rf'({head} {value} "\n")' + ("" if name in parameters["required"] else "?")

@@ -32,9 +32,9 @@ class Reader:
         return text
 
     def put_back(self, taken: str) -> None:
-        """Undo the last `take`."""
+        """Undo the last `take`, unless `taken` is empty."""
         self.unread = taken + self.unread
-        if self.record:
+        if taken and self.record:
             self.record.pop()
 
     def peek(self) -> Reading[str]:
@@ -71,6 +71,15 @@ class Reader:
             if self.has_ended:
                 return "", len(self.unread)
             yield
+
+    def expect(self, words: tuple[str, ...]) -> Reading[str | None]:
+        """As `look`, but read the word, or the part of one with which the input ends."""
+        word, end = yield from self.look(words)
+        if word is not None:
+            self.take(end - len(word))
+            self.take(len(word))  # apart from the whitespace, so that it can be put back
+            self.is_exhausted |= not word
+        return word
 
     def look_for(self, pattern: re.Pattern[str], max_chars: int, offset: int = 0) -> Reading[str]:
         """The text at `offset` that the pattern matches, within so many characters. Nothing is read."""

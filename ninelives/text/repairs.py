@@ -123,7 +123,7 @@ def _with_alternating_turns(messages: list[Message], hidden: _HiddenTexts) -> li
         role, last = message["role"], repaired[-1] if repaired else {}
         if role in ("user", "assistant") and last.get("role") == role and "tool_calls" not in last:
             texts, expected = repaired.pop()["content"], role
-            texts += ("", *message["content"])
+            texts += ("", *message["content"]) if any(message["content"]) else ()
             repaired.append(last | message | {"content": texts})
         else:
             if role in ("user", "assistant") and role != expected and "tool_calls" not in message:

@@ -133,7 +133,7 @@ def test_every_refused_flag_is_named_at_once():
         "--task embed",
         "--trust-request-chat-template",
         "--distributed-executor-backend external_launcher",
-        "--tool-call-parser llama3_json",
+        "--tool-call-parser pythonic",
         "--load-format gguf",
         "--port 70000",
         "--block-size many",

@@ -1,10 +1,11 @@
 """Runs a tool parser over pieces of text."""
 
 from ninelives.parsers.base import ToolCallConfig, merge_call_deltas
-from ninelives.parsers.registry import tool_parser_class
+from ninelives.parsers.registry import TOOL_PARSERS, tool_parser_class
 from ninelives.text.tools import read_tools
 from tests.text.support import tool
 
+PARSERS = list(dict.fromkeys(parser.names[0] for parser in TOOL_PARSERS.values()))  # one name for each
 TYPES = {
     "text": {"type": "string"},
     "count": {"type": "integer"},

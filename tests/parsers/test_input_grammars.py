@@ -10,7 +10,7 @@ from ninelives.text.grammars.spec import GrammarSpec, write_grammar_spec
 from ninelives.text.loading import pack_vocabulary
 from ninelives.text.tokenizer import byte_tokenizer
 from ninelives.text.tools import read_tools
-from tests.parsers.support import make_config, parse_with
+from tests.parsers.support import PARSERS, make_config, parse_with
 from tests.text.support import tool
 
 EDITS = r"""
@@ -57,7 +57,7 @@ def compiled(matchers, parser, tools):
     return matchers.compile(write_grammar_spec(GrammarSpec(None, config)))
 
 
-@pytest.mark.parametrize("parser", [None, "hermes", "qwen3_coder"])
+@pytest.mark.parametrize("parser", [None, *PARSERS])
 @pytest.mark.parametrize(("syntax", "definition", "texts", "are_allowed"), CASES)
 def test_just_the_texts_of_the_grammar_can_be_written(
     matchers, parser, syntax, definition, texts, are_allowed

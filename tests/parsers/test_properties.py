@@ -23,10 +23,10 @@ from ninelives.text.grammars.spec import GrammarSpec, Vocabulary, write_grammar_
 from ninelives.text.thinking import Thought
 from ninelives.text.tools import read_tools
 from tests.parsers.madeup import MadeUpReasoningParser, MadeUpToolParser
-from tests.parsers.support import TYPES, make_config, make_parser, parse_with
+from tests.parsers.support import PARSERS, TYPES, make_config, make_parser, parse_with
 from tests.text.support import Host, tool, write_thinker
 
-NAMES = [*TOOL_PARSERS, "madeup"]
+NAMES = [*PARSERS, "madeup"]
 MATCHERS = Matchers(msgspec.msgpack.encode(Vocabulary([bytes([byte]) for byte in range(256)], [])))
 END = "<|im_end|>"
 SMALL = {"unit": {"enum": ["c", "12"]}, "count": {"type": "integer", "minimum": -5, "maximum": 50}}
@@ -247,9 +247,11 @@ async def test_thinking_is_what_the_prompt_or_the_first_token_opens_up_to_the_cl
         words = rng.choices([opener, closer, "é🙂", " the", "\n"], k=6)
         prompt = rng.choice(["Hi", f"Hi{opener}", f"Hi{opener}{closer}", f"{opener}Hm{END}Hi"])
         output = "".join(words)
-        reasoning, text = "", output
+        if parser.lead and words[0] == parser.lead and not prompt.endswith((opener, closer)):
+            del words[0]
+        reasoning, text = "", "".join(words)
         if prompt.endswith(opener) or (words[0] == opener and not prompt.endswith(closer)):
-            reasoning, _, text = output.partition(closer)
+            reasoning, _, text = text.partition(closer)
         if not prompt.endswith(closer):
             text = without_stray_closers(text, opener, closer)
         (valid,) = host.validator.completion(prompt, {"parse_reasoning": True})

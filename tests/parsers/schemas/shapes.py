@@ -86,7 +86,7 @@ SHAPES = {
                    "2024-05-06T09:30", "2024", None),
     "safe integer": (INTEGER | {"minimum": -SAFE, "maximum": SAFE}, SAFE, SAFE + 2, None),
     "int64": (INTEGER | {"format": "int64", "maximum": 2**63 - 1}, 2**62, 2**63, "maximum"),
-    "double": ({"type": "number", "minimum": -1.7e308, "maximum": 1.7e308}, 1.5, "1", None),
+    "double": ({"type": "number", "minimum": -1.7e308, "maximum": 1.7e308}, 1.5, 1.75e308, "maximum"),
     "tiny step": ({"type": "number", "multipleOf": 1e-12, "minimum": 5e-324}, 0.5, 0, "minimum"),
     "optional": ({"anyOf": [{"not": {}}, STRING]}, "a", 1, None),
     "never": (obj([], a={"not": {}}, b=INTEGER), {"b": 1}, {"a": 1}, None),

@@ -39,9 +39,27 @@ def test_a_right_value_is_allowed_and_a_wrong_one_is_never_returned(name):
 
 
 @pytest.mark.parametrize("name", SHAPES)
+def test_gemmas_form_is_held_to_a_schema_as_tightly_as_json_is(name):
+    _, right, wrong, keyword = SHAPES[name]
+    spec, write = tool_spec("gemma4", whole(name)), TOOL_PARSERS["gemma4"].write_call
+
+    def is_allowed(value):
+        """In its own form, or with JSON for the value, or for each of its members."""
+        forms = [json.dumps(value, ensure_ascii=False)]
+        if isinstance(value, dict):
+            forms.append("{" + ",".join(f"{key}:{json.dumps(one)}" for key, one in value.items()) + "}")
+        calls = [write("f", {"v": value}), *(f"<|tool_call>call:f{{v:{one}}}<tool_call|>" for one in forms)]
+        return any(allows(spec, call) for call in calls)
+
+    assert is_allowed(right)
+    assert keyword or not is_allowed(wrong)
+
+
+@pytest.mark.parametrize("name", SHAPES)
 def test_no_shape_has_a_dead_end_as_a_format_or_as_a_tool(name):
     rng, schema = random.Random(0), whole(name)
-    for spec in (format_spec(schema), tool_spec("hermes", schema), tool_spec("qwen3_coder", schema)):
+    parsers = ("hermes", "qwen3_coder", "glm45", "gemma4")  # the others hold arguments as one of these does
+    for spec in (format_spec(schema), *(tool_spec(parser, schema) for parser in parsers)):
         found = list(answers(spec, rng, 4))
         assert found
         for output, reason in found:

@@ -9,11 +9,10 @@ from ninelives.text.grammars.protocol import Answer
 from ninelives.text.grammars.spec import GrammarSpec, StructuredOutputs, Vocabulary, write_grammar_spec
 from tests.parsers.support import make_config, parse_with
 
-HABITS = [b"\n</parameter>", b'"', b"}", b"]", b",", b"@"]
-MATCHERS = Matchers(
-    msgspec.msgpack.encode(Vocabulary([*(bytes([one]) for one in range(256)), HABITS[0]], []))
-)
-_PIECES = [*(bytes([one]) for one in range(256)), HABITS[0]]
+ENDS = [b"\n</parameter>", b"</arg_value>", b'<|"|>']
+HABITS = [*ENDS, b'"', b"}", b"]", b",", b"@"]
+_PIECES = [*(bytes([one]) for one in range(256)), *ENDS]
+MATCHERS = Matchers(msgspec.msgpack.encode(Vocabulary(_PIECES, [])))
 _LIKED = [_PIECES.index(habit) for habit in HABITS]
 
 
