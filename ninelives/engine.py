@@ -204,7 +204,10 @@ class Engine:
         async def start(record: RequestRecord | None) -> list[Request]:
             if record:
                 check_origin(record, self._deployment)
-            valids = await self._check(prompt, options, charge, is_chat=is_chat, will_run=True)
+            begun_s = record.local_time_s if record else None
+            valids = await self._check(
+                prompt, options, charge, is_chat=is_chat, will_run=True, local_time_s=begun_s
+            )
             replayed = await self._replay(record, valids, charge.account) if record else []
             charge.account.check()
             return self._tree.submit(valids, charge.account.tenant, replayed)
@@ -232,10 +235,18 @@ class Engine:
             return self._validator.rendered(valids, options, is_chat=is_chat)
 
     async def _check(
-        self, prompt: object, options: Mapping[str, Any], charge: Charge, *, is_chat: bool, will_run: bool
+        self,
+        prompt: object,
+        options: Mapping[str, Any],
+        charge: Charge,
+        *,
+        is_chat: bool,
+        will_run: bool,
+        local_time_s: int | None = None,
     ) -> list[ValidRequest]:
         """Validate a call, charge what its requests hold, and check its grammar in the sandbox."""
-        validate = self._validator.chat if is_chat else self._validator.completion
+        chat = partial(self._validator.chat, local_time_s=local_time_s)
+        validate = chat if is_chat else self._validator.completion
         async with self._preparing(account := charge.account):
             must_fit = options.get("truncate_prompt_tokens") is None
             size_bytes = await self._cost(prompt, options, account, is_chat=is_chat, must_fit=must_fit)

@@ -8,12 +8,15 @@ from msgspec.structs import replace
 
 from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest
+from ninelives.lifecycle.harmony import Harmony
 from ninelives.lifecycle.options import MAX_BAD_WORDS_CHARS, Options
 from ninelives.lifecycle.prompts import Tokens, check_text
-from ninelives.messages.grammar import Grammar, Thinking
+from ninelives.messages.grammar import Grammar, MessageHeader, Thinking
 from ninelives.parsers.base import ToolCallConfig
+from ninelives.parsers.harmony import MARKERS, HarmonyReasoningParser, HarmonyToolParser
 from ninelives.parsers.registry import find_reasoning_parser, tool_parser_class
 from ninelives.text.grammars.spec import GrammarSpec, read_structured_outputs, write_grammar_spec
+from ninelives.text.harmony.splitter import HarmonyConfig
 from ninelives.text.splitter import SplitterConfig
 from ninelives.text.tokenizer import Tokenizer
 from ninelives.text.tools import read_choice, read_tools
@@ -25,6 +28,7 @@ class CallConstraints(NamedTuple):
     grammar: Grammar
     tool_config: ToolCallConfig | None
     size_chars: int  # of the tools and the format
+    headers: tuple[MessageHeader, ...] = ()  # that an output in Harmony may have
 
 
 class ConstraintBuilder:
@@ -39,8 +43,18 @@ class ConstraintBuilder:
         self._parses_reasoning = settings.reasoning_parser is not None
         token_ids_of = partial(tokenizer.token_ids_of, size)
         self._reasoning_parser = find_reasoning_parser(settings.reasoning_parser, token_ids_of)
+        self._harmony: Harmony | None = None
+        if isinstance(self._reasoning_parser, HarmonyReasoningParser):
+            self._reasoning_parser, name = None, HarmonyToolParser.names[0]
+            if self._tool_parser in (None, name) and (ids := token_ids_of(*MARKERS)):
+                self._harmony, self._tool_parser = Harmony(tokenizer, ids), name
         call_opener = tool_parser_class(self._tool_parser).opener
         self._call_id = next(iter(token_ids_of(call_opener)), None) if call_opener else None
+
+    @property
+    def format_stops(self) -> frozenset[int]:
+        """The tokens that end an output, though the model's generation config may not list them."""
+        return self._harmony.stops if self._harmony else frozenset()
 
     def for_call(self, options: Options, stops: frozenset[int]) -> CallConstraints:
         """`stops` holds the end-of-text tokens even under `ignore_eos`: a grammar must be able to end."""
@@ -59,20 +73,23 @@ class ConstraintBuilder:
                 "A grammar needs a token to end on, and this model has none; set stop_token_ids.",
                 "stop_token_ids",
             )
-        if options.allowed_token_ids and (spec or (self._reasoning_parser and _budget(options) is not None)):
+        has_budget = (self._reasoning_parser or self._harmony) and _budget(options) is not None
+        if options.allowed_token_ids and (spec or has_budget):
             raise InvalidRequest(
                 "allowed_token_ids cannot be combined with structured_outputs, enforced tools or "
                 "thinking_token_budget, as that may leave no token to pick.",
                 "allowed_token_ids",
             )
-        return CallConstraints(
-            Grammar(spec, bad_words=self._bad_words(options, stops)), tool_config, len(written)
-        )
+        headers = self._harmony.headers(tool_config, has_grammar=bool(spec)) if self._harmony else ()
+        grammar = Grammar(spec, bad_words=self._bad_words(options, stops))
+        return CallConstraints(grammar, tool_config, len(written), headers)
 
     def for_prompt(
         self, prompt: Tokens, options: Options, constraints: CallConstraints
-    ) -> tuple[Grammar | None, SplitterConfig | None]:
+    ) -> tuple[Grammar | None, SplitterConfig | HarmonyConfig | None]:
         """The worker's part and the host's, for one prompt. Each is None if it would have nothing to do."""
+        if self._harmony:
+            return self._for_harmony(self._harmony, prompt, options, constraints)
         grammar, tool_config = constraints.grammar, constraints.tool_config
         is_parsed = self._parses_reasoning and bool(options.parse_reasoning)
         thinking = self._thinking(prompt, options, constraints, is_parsed=is_parsed)
@@ -92,6 +109,30 @@ class ConstraintBuilder:
         )
         is_constrained = grammar.spec or grammar.thinking or grammar.bad_words
         return grammar if is_constrained else None, splitter_config if parsed or tool_config else None
+
+    def _for_harmony(
+        self, harmony: Harmony, prompt: Tokens, options: Options, constraints: CallConstraints
+    ) -> tuple[Grammar | None, HarmonyConfig | None]:
+        """Masks have a cost, so the worker steers only an output that must be kept from something."""
+        grammar, tool_config, budget = constraints.grammar, constraints.tool_config, _budget(options)
+        position = harmony.position_after(prompt)
+        forbids_calls = not tool_config and bool(options.tools or options.tool_choice == "none")
+        is_limited = position.skips_thinking or (forbids_calls and position.start != "text")
+        if grammar.spec or budget is not None or (is_limited and not options.allowed_token_ids):
+            grammar = replace(grammar, channels=harmony.channels(position, constraints.headers, budget))
+        splitter_config = HarmonyConfig(
+            harmony.markers,
+            position.start,
+            self._tokenizer.decode(position.header),
+            options.include_reasoning,
+            tool_config,
+            constraints.size_chars,
+        )
+        is_split = (self._parses_reasoning and options.parse_reasoning) or tool_config or grammar.spec
+        return (
+            grammar if grammar.channels or grammar.bad_words else None,
+            splitter_config if is_split else None,
+        )
 
     def _begun_answer(self, prompt: Tokens) -> str:
         """The text of the prompt's last turn, after its thinking."""
@@ -114,12 +155,14 @@ class ConstraintBuilder:
         is_restricted = len(tools) < len(offered) or any(
             one.strict or one.input_grammar for one in tools.values()
         )
+        is_enforced = mode != "auto" or has_format or is_restricted
+        is_single = mode == "named" or not options.parallel_tool_calls
         return ToolCallConfig(
             tools=tools,
             parser=self._tool_parser,
             other_content="nothing" if mode != "auto" else "format" if has_format else "text",
-            is_enforced=mode != "auto" or has_format or is_restricted,
-            is_single=mode == "named" or not options.parallel_tool_calls,
+            is_enforced=is_enforced,
+            is_single=is_single or (is_enforced and self._harmony is not None),  # its call ends the output
         )
 
     def _thinking(

@@ -186,7 +186,11 @@ class GrammarChecker:
     async def check_outputs(self, tenant: str, replayed: Sequence[Request]) -> None:
         """A record's tokens were picked by no mask of ours, so they are tried here first. Raises likewise."""
         outputs = [
-            Output([token for token in request.tokens if token not in grammar.stops], grammar.thinking)
+            Output(
+                [token for token in request.tokens if token not in grammar.stops],
+                grammar.thinking,
+                grammar.channels,
+            )
             for request in replayed
             if (grammar := request.valid.sampling.grammar) and grammar.spec and request.tokens
         ]

@@ -1,6 +1,7 @@
 """From a call's prompt or messages to token ids."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from ninelives.text.special_tokens import ChatTokenizer
 from ninelives.text.tokenizer import Tokenizer
 
 Tokens = tuple[int, ...]
+
+_EPOCH = datetime(1970, 1, 1)
 
 
 class _EncodedChat(NamedTuple):
@@ -54,19 +57,20 @@ class PromptProcessor:
         tokens = {i: self._tokens_of(prompts[i], "prompt", special, options) for i in order}
         return [tokens[i] for i in range(len(prompts))]
 
-    def chat(self, messages: object, options: Options) -> tuple[Tokens, Hints]:
+    def chat(self, messages: object, options: Options, local_time_s: int) -> tuple[Tokens, Hints]:
         """The prompt, and for a model with recurrent state the places where it is worth a snapshot."""
-        conversation = read_messages(messages)
-        chat = self._encode_chat(conversation, options, must_fit=not self._truncated_length(options))
+        conversation, context = read_messages(messages), self._context(options, local_time_s)
+        chat = self._encode_chat(conversation, context, options, must_fit=not self._truncated_length(options))
         prompt = self._tokens_of(chat.token_ids, "messages", False, options)
         if not self._needs_hints:
             return prompt, Hints()
         template = self._chat_tokenizer().chat_template
-        starts = prefixes_of_later_prompts(template, conversation, chat.text, _context(options))
+        starts = prefixes_of_later_prompts(template, conversation, chat.text, context)
         return prompt, Hints(*(common_prefix_length(prompt, tuple(chat.encode(start))) for start in starts))
 
     def tokenize_chat(self, messages: object, options: Options) -> list[int]:
-        tokens = self._encode_chat(read_messages(messages), options, must_fit=False).token_ids
+        conversation, context = read_messages(messages), self._context(options, read_local_time_s())
+        tokens = self._encode_chat(conversation, context, options, must_fit=False).token_ids
         return list(_truncated(tokens, self._truncated_length(options), options))
 
     def tokenize(self, text: object, field: str, add_special_tokens: bool) -> list[int]:
@@ -91,10 +95,23 @@ class PromptProcessor:
             )
         return self._tokenizer
 
-    def _encode_chat(self, conversation: list[Message], options: Options, *, must_fit: bool) -> _EncodedChat:
+    def _context(self, options: Options, local_time_s: int) -> TemplateContext:
+        effort = options.reasoning_effort
+        implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        shows_format = self._chat_tokenizer().chat_template.shows_format
+        return TemplateContext(
+            implied | options.chat_template_kwargs,
+            list(map(_without_input_grammar, options.tools)),
+            options.documents,
+            answer_schema=options.structured_outputs.get("json") or None if shows_format else None,
+            now=_EPOCH + timedelta(seconds=local_time_s),
+        )
+
+    def _encode_chat(
+        self, conversation: list[Message], context: TemplateContext, options: Options, *, must_fit: bool
+    ) -> _EncodedChat:
         """Only the special tokens that the template wrote are real. Any other is encoded as characters."""
-        tokenizer, context = self._chat_tokenizer(), _context(options)
-        adds = bool(options.add_special_tokens)
+        tokenizer, adds = self._chat_tokenizer(), bool(options.add_special_tokens)
         render = partial(
             tokenizer.chat_template.render,
             add_generation_prompt=options.add_generation_prompt,
@@ -167,11 +184,9 @@ def _truncated(tokens: Sequence[int], kept: int | None, options: Options) -> Seq
     return tokens[-kept:] if options.truncation_side == "left" else tokens[:kept]
 
 
-def _context(options: Options) -> TemplateContext:
-    effort = options.reasoning_effort
-    implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    tools = list(map(_without_input_grammar, options.tools))
-    return TemplateContext(implied | options.chat_template_kwargs, tools, options.documents)
+def read_local_time_s() -> int:
+    """What this machine's clock and calendar show, so another time zone gives a template the same date."""
+    return max(0, int((datetime.now() - _EPOCH).total_seconds()))
 
 
 def _without_input_grammar(tool: dict[str, Any]) -> dict[str, Any]:

@@ -33,3 +33,4 @@ class RequestRecord(msgspec.Struct, frozen=True, kw_only=True):
     fingerprint: str  # of the model, its tokenizer and its template
     seeds: tuple[_Natural, ...]  # one for each choice
     deltas: tuple[DeltaRecord, ...] = ()
+    local_time_s: int | None = None  # of a chat: the server's clock as its template read it, from 1970

@@ -16,6 +16,8 @@ from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.steps import Score
 from ninelives.text.tokenizer import Tokenizer
 
+MAX_LOCAL_TIME_S = 1 << 37  # well within the years that a date can have
+
 _CHARS_PER_TOKEN = 8  # until the stream has measured the text
 
 
@@ -26,6 +28,8 @@ def check_origin(record: RequestRecord, deployment: Deployment) -> None:
         )
     if record.fingerprint != deployment.fingerprint:
         raise OtherModel("The call was begun with another model, tokenizer or chat template.", "record")
+    if not 0 <= (record.local_time_s or 0) <= MAX_LOCAL_TIME_S:
+        raise _refusal(f"its time must be from 0 to {MAX_LOCAL_TIME_S} s")
 
 
 def replaying_bytes(record: RequestRecord, first: ValidRequest) -> int:

@@ -23,7 +23,8 @@ from ninelives.specs.grammars import MAX_GRAMMAR_BYTES, MAX_MASK_S
 from ninelives.text.detokenizer import Detokenizer
 from ninelives.text.grammars.protocol import Answer
 from ninelives.text.grammars.spec import field_of
-from ninelives.text.splitter import Splitter
+from ninelives.text.harmony.splitter import HarmonyConfig, HarmonySplitter
+from ninelives.text.splitter import Splitter, SplitterConfig
 from ninelives.text.stops import StopScanner
 from ninelives.text.tokenizer import Tokenizer
 
@@ -66,7 +67,7 @@ class Request:
         self.first_token_at: float | None = None
         self.last_token_at = now
 
-        self.splitter = Splitter(valid.splitter_config) if valid.splitter_config else None
+        self.splitter = _make_splitter(valid.splitter_config)
         self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=valid.skip_special_tokens)
         self._piece = tokenizer.piece
         self._stops = StopScanner(valid.stops, keep_match=valid.include_stop)
@@ -210,7 +211,7 @@ class Request:
             piece += self._detokenizer.flush()
         safe = ""
         if splitter := self.splitter:
-            safe, piece = splitter.expect(token, self._piece(token), piece)
+            safe, piece = splitter.expect(token, self._piece(token), piece, is_last=is_last)
             if not splitter.is_stoppable:
                 safe = self._stops.flush() + safe
         text, stop = self._stops.push(piece, armed=count > valid.min_tokens)
@@ -225,7 +226,11 @@ class Request:
         return text, "length", None
 
     def _split(
-        self, splitter: Splitter, text: str, reason: FinishReason | None, stop: str | int | None
+        self,
+        splitter: Splitter | HarmonySplitter,
+        text: str,
+        reason: FinishReason | None,
+        stop: str | int | None,
     ) -> tuple[str, FinishReason | None]:
         parts = splitter.split(text, is_last=reason is not None, is_whole=reason == "stop" and stop is None)
         self.reasonings.append(parts.reasoning)
@@ -235,3 +240,9 @@ class Request:
     def _finish(self, reason: FinishReason, stop: str | int | None) -> None:
         self.finish_reason, self.stop_reason = reason, stop
         self.state = after(self.state, Move.REPLAY_END if self.state is State.PREPARING else Move.FINISH)
+
+
+def _make_splitter(config: SplitterConfig | HarmonyConfig | None) -> Splitter | HarmonySplitter | None:
+    if isinstance(config, HarmonyConfig):
+        return HarmonySplitter(config)
+    return Splitter(config) if config else None

@@ -71,6 +71,7 @@ class Stream:
     ) -> None:
         self.on_record: Callable[[DeltaRecord], None] | None = None  # gets each new delta as it is read
         self.max_delta_tokens = MAX_DELTA_TOKENS  # at 1, the deltas do not depend on when they are read
+        self.hidden_tokens = 0  # how many of the latest delta's first tokens are its thinking or markup
         self._fingerprint = fingerprint
         self._resumed: RequestRecord | None = None
         self._replays: deque[DeltaRecord] = deque()
@@ -121,7 +122,8 @@ class Stream:
     def record(self) -> RequestRecord:
         """The call's record with no deltas. `on_record` gets those."""
         seeds = tuple(request.valid.sampling.seed for request in self._requests)
-        return RequestRecord(fingerprint=self._fingerprint, seeds=seeds)
+        local_time_s = self._requests[0].valid.local_time_s if self._requests else None
+        return RequestRecord(fingerprint=self._fingerprint, seeds=seeds, local_time_s=local_time_s)
 
     @property
     def is_replaying(self) -> bool:
@@ -334,7 +336,9 @@ class Stream:
         if cursor.prompt_scores < len(request.prompt_scores):
             self._read_prompt_scores(cursor, delta, MAX_DELTA_TOKENS)
         if cursor.prompt_scores == len(request.prompt_scores):
-            self._read_tokens(cursor, delta, self.max_delta_tokens)
+            end = cursor.tokens + self.max_delta_tokens
+            end = request.splitter.delta_end(cursor.tokens, end) if request.splitter else end
+            self._read_tokens(cursor, delta, end - cursor.tokens)
         unread_delta = delta if delta.token_ids or delta.prompt_logprobs else None
         if cursor.prompt_scores < len(request.prompt_scores) or cursor.tokens < len(request.tokens):
             self._changed[index], self._is_lagging = None, True
@@ -353,8 +357,9 @@ class Stream:
         if request.splitter:
             delta.reasoning = "".join(request.reasonings[span])
             delta.tool_calls = merge_call_deltas(chain.from_iterable(request.calls[span]))
-            unread = max(0, request.splitter.reasoning_tokens - cursor.tokens)
-            self._reasoning_read += min(unread, len(delta.token_ids))
+            counts = request.splitter.counts(cursor.tokens, cursor.tokens + len(delta.token_ids))
+            self._reasoning_read += counts.reasoning
+            self.hidden_tokens = counts.hidden
         if request.scores:
             delta.logprobs = self._logprobs(delta.token_ids, request.scores[span])
         cursor.tokens += len(delta.token_ids)

@@ -21,11 +21,18 @@ from ninelives.lifecycle.options import (
     model_defaults,
     read_options,
 )
-from ninelives.lifecycle.prompts import PromptProcessor, Tokens, check_text, check_token_ids
+from ninelives.lifecycle.prompts import (
+    PromptProcessor,
+    Tokens,
+    check_text,
+    check_token_ids,
+    read_local_time_s,
+)
 from ninelives.lifecycle.results import Rendered
 from ninelives.lifecycle.sampling import read_sampling, sample_seed, with_grammar
 from ninelives.messages.requests import Hints
 from ninelives.messages.steps import Sampling
+from ninelives.text.harmony.splitter import HarmonyConfig
 from ninelives.text.splitter import SplitterConfig
 from ninelives.text.tokenizer import Tokenizer
 from ninelives.text.tools import read_tools
@@ -53,7 +60,8 @@ class ValidRequest:
     trace_headers: tuple[tuple[str, str], ...] = ()
     session: str = ""
     replica: int | None = None
-    splitter_config: SplitterConfig | None = None  # None if the output is all text
+    splitter_config: SplitterConfig | HarmonyConfig | None = None  # None if the output is all text
+    local_time_s: int | None = None  # that a chat's template was given
 
     @property
     def grammar_spec(self) -> str:
@@ -68,9 +76,10 @@ class ValidRequest:
     def listed_tokens(self) -> int:
         sampling = self.sampling
         words = sampling.grammar.bad_words if sampling.grammar else ()
-        return sum(
-            map(len, (sampling.allowed_token_ids, sampling.stop_token_ids, sampling.logit_bias, *words))
-        )
+        channels = sampling.grammar and sampling.grammar.channels
+        headers = [header.tokens for header in channels.headers] if channels else []
+        listed = (sampling.allowed_token_ids, sampling.stop_token_ids, sampling.logit_bias)
+        return sum(map(len, (*listed, *words, *headers)))
 
 
 class Validator:
@@ -88,7 +97,7 @@ class Validator:
         self._max_logprobs = deployment.settings.max_logprobs
         self.replicas = deployment.settings.data_parallel_size
         self._seeds = random.Random(deployment.settings.seed)
-        ends = generation.get("eos_token_id", ())
+        ends = (*generation.get("eos_token_id", ()), *self._constraints.format_stops)
         self._eos = frozenset(i for i in ends if isinstance(i, int) and 0 <= i < self._vocab_size)
         self._defaults = model_defaults(generation)
         self._output_limit = generation.get("output_limit")
@@ -98,10 +107,14 @@ class Validator:
         options = self._options(values)
         return self._choices(self._prompts.batch(prompt, options), options)
 
-    def chat(self, messages: object, values: Mapping[str, Any]) -> list[ValidRequest]:
+    def chat(
+        self, messages: object, values: Mapping[str, Any], local_time_s: int | None = None
+    ) -> list[ValidRequest]:
+        """A call that was begun elsewhere brings its time, as a template may write the date."""
         options = self._options(values, is_chat=True)
-        prompt, hints = self._prompts.chat(messages, options)
-        return self._choices([prompt], options, hints)
+        local_time_s = read_local_time_s() if local_time_s is None else local_time_s
+        prompt, hints = self._prompts.chat(messages, options, local_time_s)
+        return self._choices([prompt], options, hints, local_time_s)
 
     def tokenize(self, text: object, add_special_tokens: object) -> list[int]:
         options = read_options({"add_special_tokens": add_special_tokens})
@@ -142,7 +155,11 @@ class Validator:
         return options
 
     def _choices(
-        self, prompts: Sequence[Tokens], options: Options, hints: Hints = _NO_HINTS
+        self,
+        prompts: Sequence[Tokens],
+        options: Options,
+        hints: Hints = _NO_HINTS,
+        local_time_s: int | None = None,
     ) -> list[ValidRequest]:
         stops = _stop_strings(options)
         for field in ("cache_salt", "request_id", "session_id"):
@@ -174,6 +191,7 @@ class Validator:
                     session=options.session_id,
                     replica=options.data_parallel_rank,
                     splitter_config=splitter_config,
+                    local_time_s=local_time_s,
                 )
                 for sample in range(options.n)
             )

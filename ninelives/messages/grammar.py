@@ -1,5 +1,7 @@
 """What constrains a request's output."""
 
+from typing import Literal
+
 from ninelives.messages.base import Record
 
 
@@ -14,6 +16,26 @@ class Thinking(Record, frozen=True):
     budget: int | None = None  # the closer is forced after so many tokens
 
 
+class MessageHeader(Record, frozen=True):
+    """The start of one kind of message. No header's tokens are the start of another's."""
+
+    tokens: tuple[int, ...]
+    body: Literal["thinking", "preamble", "free", "grammar"]  # only the last two may end the output
+    closer: int
+    is_in_grammar: bool = False  # the grammar spec spells this header, before the body
+
+
+class Channels(Record, frozen=True):
+    """The messages that an output may be made of, for a model whose thinking is one of them."""
+
+    headers: tuple[MessageHeader, ...]
+    end: int  # closes a message that another follows
+    markers: tuple[int, ...]  # stand in no body
+    begun: tuple[int, ...]  # the prompt's last header, or as much as it has of it
+    must_end: bool = False  # the prompt ends in a message that the output may not have
+    budget: int | None = None  # of tokens, in all the thinking
+
+
 class Grammar(Record, frozen=True):
     """All that makes the choice of a token depend on the output before it."""
 
@@ -24,3 +46,4 @@ class Grammar(Record, frozen=True):
     # These hold off the stops for as long as the grammar spec allows another token.
     min_tokens: int = 0
     ignore_eos: bool = False
+    channels: Channels | None = None  # in place of `thinking`

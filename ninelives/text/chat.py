@@ -32,6 +32,8 @@ class ChatTemplate:
     `apply` is transformers' `apply_chat_template`, and `source` the template's text.
     """
 
+    shows_format = False
+
     def __init__(
         self,
         apply: Callable[..., object],
@@ -61,10 +63,9 @@ class ChatTemplate:
         continue_final_message: bool = False,
     ) -> str:
         """Raises InvalidRequest."""
-        if reserved := self._renderer.reserved.intersection(context.variables):
-            raise InvalidRequest(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
+        self._renderer.check_variables(context.variables)
         if continue_final_message:
-            _check_prefill(messages[-1], add_generation_prompt)
+            check_prefill(messages[-1], add_generation_prompt)
             if (thinking := self._with_thinking_prefill(messages, context)) is not None:
                 return thinking
         text = self._render(messages, context, opens=add_generation_prompt, continues=continue_final_message)
@@ -176,7 +177,7 @@ class ChatTemplate:
         }
 
 
-def _check_prefill(last: Message, add_generation_prompt: bool) -> None:
+def check_prefill(last: Message, add_generation_prompt: bool) -> None:
     field = "continue_final_message"
     if add_generation_prompt:
         raise InvalidRequest(f"{field} needs add_generation_prompt to be false.", field)

@@ -12,11 +12,16 @@ from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings
 from ninelives.config.source import SMALL_FILES, Source
 from ninelives.errors import StartupError
+from ninelives.parsers import harmony
 from ninelives.parsers.registry import REASONING_PARSERS, ParserNames, choose_parsers, tool_parser_class
 from ninelives.text.chat import ChatTemplate
 from ninelives.text.grammars.spec import Vocabulary
+from ninelives.text.harmony.template import HarmonyTemplate
 from ninelives.text.special_tokens import ChatTokenizer
 from ninelives.text.tokenizer import Tokenizer, byte_tokenizer, has_tokenizer
+
+_HARMONY = ParserNames(harmony.HarmonyToolParser.names[0], harmony.HarmonyReasoningParser.names[0])
+_TEMPLATE_NOTICE = "This model reads Harmony, so --chat-template writes only the system message."
 
 
 class LoadedText(NamedTuple):
@@ -62,11 +67,19 @@ def load_text(folder: Path, deployment: Deployment) -> LoadedText:
         loaded.chat_template = _read_template(settings.chat_template)
     backend, named = loaded.backend_tokenizer, loaded.chat_template or ""
     source = "\n".join(named.values()) if isinstance(named, dict) else named
-    found = choose_parsers(source, {token for token, index in backend.get_vocab().items() if index < size})
+    tokens = {token for token, index in backend.get_vocab().items() if index < size}
+    found = choose_parsers(source, tokens)
+    is_harmony = _is_harmony(settings, found, tokens)
+    if is_harmony or found.reasoning == _HARMONY.reasoning:
+        found = _HARMONY if is_harmony else found._replace(reasoning=None)
     tool_parser, reasoning_parser = _parsers(settings, found)
     # With the parser off, a history's reasoning is still written as the model would write it.
     thinking = REASONING_PARSERS.get(reasoning_parser or found.reasoning or "")
-    if source:
+    if source and is_harmony:
+        tokenizer = ChatTokenizer(
+            backend, tool_parser, HarmonyTemplate(loaded.apply_chat_template, source, settings)
+        )
+    elif source:
         calls = tool_parser_class(tool_parser)
         template = ChatTemplate(loaded.apply_chat_template, source, settings, calls, thinking)
         tokenizer = ChatTokenizer(backend, tool_parser, template)
@@ -79,7 +92,28 @@ def load_text(folder: Path, deployment: Deployment) -> LoadedText:
         )
     vocabulary = pack_vocabulary(tokenizer, size)
     digest = _digest(folder, source, loaded.special_tokens_map)
-    return LoadedText(tokenizer, loaded.eos_token_id, vocabulary, tool_parser, reasoning_parser, [], digest)
+    notices = [_TEMPLATE_NOTICE] if is_harmony and settings.chat_template else []
+    return LoadedText(
+        tokenizer, loaded.eos_token_id, vocabulary, tool_parser, reasoning_parser, notices, digest
+    )
+
+
+def _is_harmony(settings: EngineSettings, found: ParserNames, tokens: set[str]) -> bool:
+    """Its two parsers read one format, so neither goes with another. Raises StartupError."""
+    flags = {
+        "--tool-call-parser": (settings.tool_call_parser, _HARMONY.tool),
+        "--reasoning-parser": (settings.reasoning_parser, _HARMONY.reasoning),
+    }
+    if found.tool != _HARMONY.tool and all(given != own for given, own in flags.values()):
+        return False
+    if missing := [marker for marker in harmony.MARKERS if marker not in tokens]:
+        raise StartupError(
+            f"The chat template or a flag asks for Harmony, whose token {missing[0]} this model lacks."
+        )
+    for flag, (given, own) in flags.items():
+        if given not in (None, "none", own):
+            raise StartupError(f"{flag} {given} cannot read Harmony, which this model writes; use {own}.")
+    return True
 
 
 def _digest(folder: Path, template: str, special_tokens: dict[str, Any]) -> bytes:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from ninelives.errors import InvalidRequest
 from ninelives.text.chat import ChatTemplate
+from ninelives.text.harmony.template import HarmonyTemplate
 from ninelives.text.history import Message, leading_system
 from ninelives.text.rendering import TemplateContext
 
@@ -19,7 +20,7 @@ _NEXT_TURN: tuple[Message, ...] = (
 
 
 def prefixes_of_later_prompts(
-    template: ChatTemplate, messages: list[Message], prompt: str, context: TemplateContext
+    template: ChatTemplate | HarmonyTemplate, messages: list[Message], prompt: str, context: TemplateContext
 ) -> tuple[str, str]:
     """The starts of `prompt` that the next turn, and a new conversation, will repeat. Empty if unknown."""
 

@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple
 
-from ninelives.errors import StartupError
+from ninelives.errors import InvalidRequest, StartupError
 from ninelives.text.history import Message
 
 RENDERER_NAMES = ("self", "messages", "conversations")
@@ -16,6 +17,8 @@ class TemplateContext(NamedTuple):
     variables: Mapping[str, Any] = {}
     tools: Sequence[Mapping[str, Any]] = ()
     documents: Sequence[Mapping[str, Any]] = ()
+    answer_schema: Mapping[str, Any] | str | None = None  # only for a template that `shows_format`
+    now: datetime | None = None  # in place of the clock, so that a call gives the same prompt at any time
 
 
 class Renderer:
@@ -28,6 +31,10 @@ class Renderer:
         self.reserved = frozenset({*inspect.signature(apply).parameters, *RENDERER_NAMES})
         if reserved := self.reserved.intersection(defaults):
             raise StartupError(f"--default-chat-template-kwargs cannot set {min(reserved)}.")
+
+    def check_variables(self, variables: Mapping[str, Any]) -> None:
+        if reserved := self.reserved.intersection(variables):
+            raise InvalidRequest(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
 
     def render(
         self,
@@ -43,6 +50,7 @@ class Renderer:
         def content(texts: list[str]) -> object:
             return [{"type": "text", "text": text} for text in texts] if as_parts else "\n".join(texts)
 
+        clock = {"strftime_now": context.now.strftime} if context.now else {}
         rendered = self._apply(
             [message | {"content": content(message["content"])} for message in messages],
             tools=list(context.tools) or None,
@@ -50,6 +58,6 @@ class Renderer:
             tokenize=False,
             add_generation_prompt=opens,
             continue_final_message=continues,
-            **{**self._defaults, **context.variables},
+            **{**clock, **self._defaults, **context.variables},
         )
         return str(rendered)

@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from ninelives.errors import InvalidRequest
+from ninelives.parsers import harmony
 from ninelives.parsers.registry import REASONING_PARSERS
 from ninelives.text.chat import ChatTemplate
+from ninelives.text.harmony.template import HarmonyTemplate
 from ninelives.text.history import Message
 from ninelives.text.tokenizer import Tokenizer
 
@@ -38,7 +40,7 @@ class ChatTokenizer(Tokenizer):
     """A tokenizer that has a chat template."""
 
     def __init__(
-        self, backend: tokenizers.Tokenizer, tool_parser: str | None, template: ChatTemplate
+        self, backend: tokenizers.Tokenizer, tool_parser: str | None, template: ChatTemplate | HarmonyTemplate
     ) -> None:
         super().__init__(backend, tool_parser)
         self.chat_template = template
@@ -52,7 +54,7 @@ class ChatTokenizer(Tokenizer):
         # A template may look for these in a message, and must find them in both renderings.
         self._tags = sorted(set(_TAG.findall(template.source)) - self._specials.keys())
         markers = (marker for one in REASONING_PARSERS.values() for marker in (one.opener, one.closer))
-        self._assistant_tags = sorted({*self._tags, *markers})
+        self._assistant_tags = sorted({*self._tags, *markers}.difference(harmony.MARKERS))
         bare, whole = (self.encode("a", add_special_tokens=adds) for adds in (False, True))
         start = whole.index(bare[0]) if bare else len(whole)
         self._around = whole[:start], whole[start + len(bare) :]

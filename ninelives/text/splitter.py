@@ -30,6 +30,13 @@ class SplitOutput(msgspec.Struct, gc=False):
     calls: Sequence[ToolCall]
 
 
+class TokenCounts(NamedTuple):
+    """Of the tokens of one delta."""
+
+    reasoning: int
+    hidden: int  # its first, which add nothing to the text or the calls
+
+
 class Splitter:
     """Tokens decide what is thinking. For each, call `expect`, apply the stop strings, and call `split`.
 
@@ -38,7 +45,7 @@ class Splitter:
     """
 
     def __init__(self, config: SplitterConfig) -> None:
-        self.reasoning_tokens = 0  # they are the output's first
+        self._reasoning_tokens = 0  # they are the output's first
         self.has_calls = False
         self._thought = Thought(config.thinking) if config.thinking else None
         self._closer = config.thinking and config.thinking.closer
@@ -74,14 +81,22 @@ class Splitter:
         text = self._parser.trailing_text if self._parser else ""
         return ("".join(self._late_texts) + text).strip() if self._early_calls else text
 
-    def expect(self, token: int, piece: bytes, text: str) -> tuple[str, str]:
+    def delta_end(self, start: int, end: int) -> int:
+        """Where a delta that has these tokens must end, to keep reasoning, text and calls in order."""
+        return end
+
+    def counts(self, start: int, end: int) -> TokenCounts:
+        thought = max(0, min(end, self._reasoning_tokens) - start)
+        return TokenCounts(thought, thought)
+
+    def expect(self, token: int, piece: bytes, text: str, *, is_last: bool) -> tuple[str, str]:
         """Note a new token. Of the text that it adds, return what is safe from stop strings, and the rest."""
         if (thought := self._thought) is None:
             return "", self._without_stray_closer(token, text)
         was_thinking = thought.phase == "thinking"
         is_in_call = self._thinking_parser is not None and self._thinking_parser.is_in_call
         self._part = thought.take(token, piece)
-        self.reasoning_tokens += self._part != "answer"
+        self._reasoning_tokens += self._part != "answer"
         if thought.is_unclosed and not self._is_closed:
             self._is_closed = self._is_in_gap = token == self._closer and not is_in_call
             self._part = "markup" if self._is_closed else "reasoning"

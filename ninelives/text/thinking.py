@@ -1,10 +1,12 @@
 """Follows a model in and out of its thinking. The host and the worker share it, and so they agree."""
 
+from collections.abc import Sequence
 from copy import copy
 from typing import Literal, Self
 
-from ninelives.messages.grammar import Thinking
+from ninelives.messages.grammar import Channels, Thinking
 from ninelives.parsers.markdown import CodeTracker
+from ninelives.text.steering import Steering
 
 Part = Literal["reasoning", "markup", "answer"]
 
@@ -21,6 +23,10 @@ class Thought:
         "is_unclosed",
         "phase",
     )
+
+    begun: Sequence[int] = ()  # the prompt's tokens that the grammar must take first
+    excluded: Sequence[int] = ()  # tokens that may not come next
+    may_stop_freely = False  # the output may end though the grammar is not satisfied
 
     def __init__(self, thinking: Thinking) -> None:
         self.phase: Literal["undecided", "thinking", "over"] = "thinking" if thinking.is_open else "undecided"
@@ -45,6 +51,27 @@ class Thought:
         if self.phase == "thinking" and budget is not None and self._used_tokens >= budget:
             return self._thinking.closer
         return self._pending_gap[0] if self._pending_gap else None
+
+    @property
+    def choices(self) -> Sequence[int]:
+        """The only tokens that may come next, or none if the choice is open."""
+        return () if (forced := self.forced) is None else (forced,)
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the grammar does not hold the next token."""
+        return self.phase == "thinking"
+
+    @property
+    def exits(self) -> Sequence[int]:
+        """Tokens that may come next, whatever the grammar says."""
+        if self.phase == "over":
+            return ()
+        return (self._thinking.closer if self.phase == "thinking" else self._thinking.opener,)
+
+    def for_grammar(self, token: int, piece: bytes) -> Sequence[int]:
+        """Take a token, and return those that the grammar must now take."""
+        return (token,) if self.take(token, piece) == "answer" else ()
 
     def take(self, token: int, piece: bytes = b"") -> Part:
         """The token's bytes tell whether a later marker is only quoted."""
@@ -77,3 +104,8 @@ class Thought:
             self._has_quoted_opener = token == thinking.opener
         code.push(piece.decode("latin-1"))
         return "reasoning"
+
+
+def follow(thinking: Thinking | None, channels: Channels | None) -> Thought | Steering | None:
+    """What tells a grammar's part of an output from the rest."""
+    return Steering(channels) if channels else Thought(thinking) if thinking else None

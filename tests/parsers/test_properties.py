@@ -223,9 +223,14 @@ def test_whatever_the_grammar_forces_is_parsed_into_valid_calls(name):
     assert called == {"f", "g"}
 
 
-@pytest.fixture(scope="module", params=[*REASONING_PARSERS, "madeup"])
+@pytest.fixture(
+    scope="module", params=[*(name for name in REASONING_PARSERS if name != "openai_gptoss"), "madeup"]
+)
 def thinker(request, tmp_path_factory):
-    """A reasoning parser, and a host whose model has its tokens."""
+    """A reasoning parser, and a host whose model has its tokens.
+
+    No one token opens Harmony's thinking, so `tests/text/harmony/` has these tests in its terms.
+    """
     parser = REASONING_PARSERS[request.param]
     folder = write_thinker(tmp_path_factory.mktemp("thinker"), tags=(parser.opener, parser.closer))
     return parser, Host(folder, unchecked={"reasoning_parser": request.param})

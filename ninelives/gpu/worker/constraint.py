@@ -22,7 +22,7 @@ from ninelives.messages.steps import CompileGrammar, GrammarCost, Opening
 from ninelives.specs.worker import WorkerSpec
 from ninelives.text.grammars.matcher import Matchers
 from ninelives.text.grammars.spec import Vocabulary
-from ninelives.text.thinking import Thought
+from ninelives.text.thinking import follow
 
 MAX_COMPILED_AHEAD = 256  # one that is dropped is compiled again when its lease opens
 
@@ -77,7 +77,7 @@ class Grammars:
         count = 1 + self._has_drafts + bool(output) if grammar.spec else 0
         if count:
             _ = self._matchers  # all leases share the vocabulary, so none is charged for it
-        pieces, meter = self._pieces if grammar.thinking else (), GrammarMeter()
+        pieces, meter = self._pieces if grammar.thinking or grammar.channels else (), GrammarMeter()
         matchers = [meter.run(self._compile, grammar.spec) for _ in range(count)]
         constraint = Constraint(grammar, self._vocab_size, matchers.pop, output, pieces, meter)
         meter.forget_time()  # no step has waited for it
@@ -179,23 +179,28 @@ class Constraint:
     def _mask(self, state: "_GrammarState", drafts: Sequence[int]) -> Mask | None:
         """`others` is every token that may come next but the stop tokens, which are decided last."""
         grammar, thought = self._grammar, state.thought
-        if thought and thought.forced is not None:
-            return _mask_of([thought.forced], self._vocab_size)
+        if thought and (choices := thought.choices):
+            return _mask_of(choices, self._vocab_size)
         is_early = len(self._output) + len(drafts) < grammar.min_tokens
         banned = self._bad_tokens(drafts)
-        if not (grammar.spec or is_early or banned):
+        excluded = thought.excluded if thought else ()
+        if not (grammar.spec or is_early or banned or excluded):
             return None
         if (parsed := state.parsed()) is None:
-            others, may_stop = self._everything & ~self._stops, not grammar.spec
+            others = self._everything & ~self._stops
+            may_stop = not grammar.spec or bool(thought and thought.may_stop_freely)
         else:
             others = parsed[: len(self._stops)] & self._everything & ~self._stops
             may_stop = _has(parsed, self._vocab_size)
-        if grammar.spec and grammar.thinking and thought and thought.phase != "over":
-            mark = grammar.thinking.closer if thought.phase == "thinking" else grammar.thinking.opener
-            others |= _mask_of([mark], self._vocab_size)
+        if grammar.spec and thought and thought.exits:
+            others |= _mask_of(thought.exits, self._vocab_size)
+        stops = self._stops
+        if excluded:
+            kept = ~_mask_of(excluded, self._vocab_size)
+            others, stops = others & kept, stops & kept
         # The grammar spec outranks what would leave no token to pick.
         if may_stop and not ((is_early or grammar.ignore_eos) and others.any()):
-            others |= self._stops
+            others |= stops
         if banned and (kept := others & ~_mask_of(banned, self._vocab_size)).any():
             return kept
         return others
@@ -216,10 +221,11 @@ class _GrammarState:
     ) -> None:
         self._pieces = pieces
         self._meter = meter
-        self.thought = Thought(grammar.thinking) if grammar.thinking else None
+        self.thought = follow(grammar.thinking, grammar.channels)
         self._is_missing = bool(grammar.spec) and matcher is None
         self._matcher = matcher
         self._parsed: Mask | None = None
+        self._consume(self.thought.begun if self.thought else (), with_mask=False)
 
     def copy(self) -> Self:
         other = copy.copy(self)
@@ -232,15 +238,20 @@ class _GrammarState:
 
     def parsed(self) -> Mask | None:
         """The matcher's mask, unless the output is free here."""
-        if self._matcher is None or (self.thought and self.thought.phase == "thinking"):
+        if self._matcher is None or (self.thought and self.thought.is_free):
             return None
         if self._parsed is None:
             self._parsed = np.frombuffer(self._meter.run(self._matcher.compute_bitmask), np.int32)
         return self._parsed
 
     def take(self, token: int, *, with_mask: bool = True) -> None:
-        is_answer = self.thought is None or self.thought.take(token, self._pieces[token]) == "answer"
-        if is_answer and self._matcher:
+        held = self.thought.for_grammar(token, self._pieces[token]) if self.thought else (token,)
+        self._consume(held, with_mask=with_mask)
+
+    def _consume(self, tokens: Sequence[int], *, with_mask: bool) -> None:
+        if self._matcher is None:
+            return
+        for token in tokens:
             if with_mask:
                 self.parsed()
             self._meter.run(self._matcher.consume_token, token)

@@ -151,10 +151,9 @@ class Response:
         if not self.is_over:
             self._response_event("response.in_progress")
 
-    def feed(self, delta: Delta, usage: Usage) -> None:
-        """`usage` counts this delta too."""
-        if answered := min(len(delta.logprobs), usage.completion_tokens - usage.reasoning_tokens):
-            self._logprobs += [msgspec.Raw(encode(logprob_entry(one))) for one in delta.logprobs[-answered:]]
+    def feed(self, delta: Delta, usage: Usage, hidden_tokens: int) -> None:
+        """`usage` counts this delta too. Its first `hidden_tokens` are no part of the answer."""
+        self._logprobs += [msgspec.Raw(encode(logprob_entry(one))) for one in delta.logprobs[hidden_tokens:]]
         for piece in pieces(delta):
             if not self._items or not piece.continues(self._items[-1].kind):
                 self._close_item("completed")

@@ -94,7 +94,7 @@ async def _run(
 def _feed(response: Response, stream: Stream, charge: Charge, delta: Delta) -> None:
     if scores := delta.logprobs:
         charge.grow(LOGPROB_BYTES * len(scores) * (1 + len(scores[0].top)))
-    response.feed(delta, stream.usage)
+    response.feed(delta, stream.usage, stream.hidden_tokens)
 
 
 def _end(store: Store, entry: Entry) -> None:

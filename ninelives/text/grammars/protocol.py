@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from ninelives.messages.grammar import Thinking
+from ninelives.messages.grammar import Channels, Thinking
 from ninelives.parsers.base import ToolCall
 
 HEADER = struct.Struct("<I")
@@ -22,6 +22,7 @@ class Output(msgspec.Struct, frozen=True):
 
     tokens: list[int]
     thinking: Thinking | None
+    channels: Channels | None = None
 
 
 Subject = Answer | list[Output]  # to be held to a grammar, in place of trying the grammar itself

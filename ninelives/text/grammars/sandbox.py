@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import NoReturn
 
 import msgspec
@@ -35,7 +36,7 @@ from ninelives.text.grammars.protocol import (
     Output,
 )
 from ninelives.text.grammars.spec import read_grammar_spec
-from ninelives.text.thinking import Thought
+from ninelives.text.thinking import follow
 
 STACK_BYTES = 2 << 20  # these two are far below a worker's, so what passes here cannot overflow there
 RECURSION_LIMIT = 500
@@ -143,12 +144,10 @@ def _follow(matchers: Matchers, spec: str, outputs: list[Output]) -> CheckResult
     """As a worker does: with no masks at first, since only a grammar that is short of fuel needs them."""
     fresh = matchers.compile(spec)
     for output in outputs:
-        thought = Thought(output.thinking) if output.thinking else None
-        answer = [
-            token
-            for token in output.tokens
-            if thought is None or thought.take(token, matchers.pieces[token]) == "answer"
-        ]
+        answer = output.tokens
+        if thought := follow(output.thinking, output.channels):
+            held = (thought.for_grammar(token, matchers.pieces[token]) for token in output.tokens)
+            answer = [*thought.begun, *chain.from_iterable(held)]
         if not any(_allows(fresh.deep_copy(), answer, with_masks=masks) for masks in (False, True)):
             return CheckResult("invalid", "its grammar does not allow its tokens")
     return CheckResult("valid")
