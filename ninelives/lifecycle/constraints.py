@@ -184,6 +184,8 @@ class ConstraintBuilder:
             call=self._call_id if tool_config else None,
             gap=tuple(self._tokenizer.encode(parser.gap, add_special_tokens=False)) if spec else (),
             budget=budget,
+            lead=parser.lead.encode(),
+            label=parser.label.encode(),
         )
 
     def _bad_words(self, options: Options, stops: frozenset[int]) -> tuple[Tokens, ...]:

@@ -14,6 +14,8 @@ class Thinking(Record, frozen=True):
     call: int | None = None  # begins a tool call, which at the start of a line ends the thinking too
     gap: tuple[int, ...] = ()  # forced after the closer, and no part of the answer
     budget: int | None = None  # the closer is forced after so many tokens
+    lead: bytes = b""  # may come before the opener, and is then no part of the answer
+    label: bytes = b""  # may follow the opener, and is then no part of the reasoning
 
 
 class MessageHeader(Record, frozen=True):

@@ -22,7 +22,8 @@ from ninelives.text.history import (
     with_system_text,
     without_system,
 )
-from ninelives.text.rendering import Renderer, TemplateContext
+from ninelives.text.rendering import TemplateContext
+from ninelives.text.repairs import RepairingRenderer
 from ninelives.text.template_features import Features, find_features, with_a_known_effort
 
 
@@ -43,7 +44,9 @@ class ChatTemplate:
         reasoning_parser: type[ReasoningParser] | None,
     ) -> None:
         self.source = source
-        self._renderer = Renderer(apply, settings.default_chat_template_kwargs or {})
+        markers = (reasoning_parser.opener, reasoning_parser.closer) if reasoning_parser else ()
+        defaults = settings.default_chat_template_kwargs or {}
+        self._renderer = RepairingRenderer(apply, defaults, tool_parser.opener, markers)
         self._tool_parser = tool_parser
         self._reasoning_parser = reasoning_parser
         content_format = settings.chat_template_content_format
@@ -51,8 +54,8 @@ class ChatTemplate:
         self._with_tools = find_features(self._renderer, content_format, with_tools=True)
         # It stands before the reasoning that we write. A template may put an empty block there, which goes.
         self._mark = secrets.token_hex(8)
-        markers = (reasoning_parser.opener, reasoning_parser.closer) if reasoning_parser else ("", "")
-        self._empty_block = re.compile(r"{}\s*+{}\s*+{}".format(*map(re.escape, markers), self._mark))
+        opener, closer = map(re.escape, markers or ("", ""))
+        self._empty_block = re.compile(rf"{opener}\s*+{closer}\s*+{self._mark}")
 
     def render(
         self,
@@ -91,8 +94,7 @@ class ChatTemplate:
         else:
             return None
         head = self._render(messages[:-1], context, opens=True, continues=False)
-        bare = head.rstrip().removesuffix(parser.closer).rstrip()
-        return (bare.removesuffix(parser.opener) if bare.endswith(parser.opener) else head) + prefill
+        return parser.without_begun_thinking(head) + prefill
 
     def _render(
         self, messages: list[Message], context: TemplateContext, *, opens: bool, continues: bool

@@ -18,7 +18,7 @@ class TemplateContext(NamedTuple):
     tools: Sequence[Mapping[str, Any]] = ()
     documents: Sequence[Mapping[str, Any]] = ()
     answer_schema: Mapping[str, Any] | str | None = None  # only for a template that `shows_format`
-    now: datetime | None = None  # in place of the clock, so that a call gives the same prompt at any time
+    now: datetime | None = None  # in place of the clock, so that a moved call keeps its prompt
 
 
 class Renderer:

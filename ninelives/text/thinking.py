@@ -18,6 +18,7 @@ class Thought:
         "_code",
         "_has_quoted_opener",
         "_pending_gap",
+        "_pending_markup",
         "_thinking",
         "_used_tokens",
         "is_unclosed",
@@ -36,6 +37,7 @@ class Thought:
         self._has_quoted_opener = False  # in the code that is open, whose next closer is then quoted too
         self._used_tokens = 0
         self._pending_gap: tuple[int, ...] = ()
+        self._pending_markup = b"" if thinking.is_open else thinking.lead  # or what is left of the label
 
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
@@ -49,7 +51,7 @@ class Thought:
         """The token that must come next, if one must."""
         budget = self._thinking.budget
         if self.phase == "thinking" and budget is not None and self._used_tokens >= budget:
-            return self._thinking.closer
+            return None if self._pending_markup else self._thinking.closer
         return self._pending_gap[0] if self._pending_gap else None
 
     @property
@@ -80,8 +82,12 @@ class Thought:
             self._pending_gap = self._pending_gap[1:]
             return "markup"
         self._pending_gap = ()
+        pending, self._pending_markup = self._pending_markup, b""
+        if piece and pending.startswith(piece):
+            self._pending_markup = pending[len(piece) :]
+            return "markup"
         if self.phase == "undecided" and token == thinking.opener:
-            self.phase = "thinking"
+            self.phase, self._pending_markup = "thinking", thinking.label
             return "markup"
         if self.phase != "thinking":
             self.phase = "over"
@@ -99,6 +105,7 @@ class Thought:
             return "markup"
         self._used_tokens += 1
         if token == thinking.opener and not is_in_code:
+            self._pending_markup = thinking.label if self._used_tokens == 1 else b""
             return "markup"
         if token in (thinking.opener, thinking.closer) or not is_in_code:
             self._has_quoted_opener = token == thinking.opener
