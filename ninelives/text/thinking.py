@@ -1,10 +1,12 @@
 """Follows a model in and out of its thinking. The host and the worker share it, and so they agree."""
 
+from collections.abc import Sequence
 from copy import copy
 from typing import Literal, Self
 
-from ninelives.messages.grammar import Thinking
+from ninelives.messages.grammar import Channels, Thinking
 from ninelives.parsers.markdown import CodeTracker
+from ninelives.text.steering import Steering
 
 Part = Literal["reasoning", "markup", "answer"]
 
@@ -16,11 +18,16 @@ class Thought:
         "_code",
         "_has_quoted_opener",
         "_pending_gap",
+        "_pending_markup",
         "_thinking",
         "_used_tokens",
         "is_unclosed",
         "phase",
     )
+
+    begun: Sequence[int] = ()  # the prompt's tokens that the grammar must take first
+    excluded: Sequence[int] = ()  # tokens that may not come next
+    may_stop_freely = False  # the output may end though the grammar is not satisfied
 
     def __init__(self, thinking: Thinking) -> None:
         self.phase: Literal["undecided", "thinking", "over"] = "thinking" if thinking.is_open else "undecided"
@@ -30,6 +37,7 @@ class Thought:
         self._has_quoted_opener = False  # in the code that is open, whose next closer is then quoted too
         self._used_tokens = 0
         self._pending_gap: tuple[int, ...] = ()
+        self._pending_markup = b"" if thinking.is_open else thinking.lead  # or what is left of the label
 
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
@@ -43,8 +51,29 @@ class Thought:
         """The token that must come next, if one must."""
         budget = self._thinking.budget
         if self.phase == "thinking" and budget is not None and self._used_tokens >= budget:
-            return self._thinking.closer
+            return None if self._pending_markup else self._thinking.closer
         return self._pending_gap[0] if self._pending_gap else None
+
+    @property
+    def choices(self) -> Sequence[int]:
+        """The only tokens that may come next, or none if the choice is open."""
+        return () if (forced := self.forced) is None else (forced,)
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the grammar does not hold the next token."""
+        return self.phase == "thinking"
+
+    @property
+    def exits(self) -> Sequence[int]:
+        """Tokens that may come next, whatever the grammar says."""
+        if self.phase == "over":
+            return ()
+        return (self._thinking.closer if self.phase == "thinking" else self._thinking.opener,)
+
+    def for_grammar(self, token: int, piece: bytes) -> Sequence[int]:
+        """Take a token, and return those that the grammar must now take."""
+        return (token,) if self.take(token, piece) == "answer" else ()
 
     def take(self, token: int, piece: bytes = b"") -> Part:
         """The token's bytes tell whether a later marker is only quoted."""
@@ -53,8 +82,12 @@ class Thought:
             self._pending_gap = self._pending_gap[1:]
             return "markup"
         self._pending_gap = ()
+        pending, self._pending_markup = self._pending_markup, b""
+        if piece and pending.startswith(piece):
+            self._pending_markup = pending[len(piece) :]
+            return "markup"
         if self.phase == "undecided" and token == thinking.opener:
-            self.phase = "thinking"
+            self.phase, self._pending_markup = "thinking", thinking.label
             return "markup"
         if self.phase != "thinking":
             self.phase = "over"
@@ -72,8 +105,14 @@ class Thought:
             return "markup"
         self._used_tokens += 1
         if token == thinking.opener and not is_in_code:
+            self._pending_markup = thinking.label if self._used_tokens == 1 else b""
             return "markup"
         if token in (thinking.opener, thinking.closer) or not is_in_code:
             self._has_quoted_opener = token == thinking.opener
         code.push(piece.decode("latin-1"))
         return "reasoning"
+
+
+def follow(thinking: Thinking | None, channels: Channels | None) -> Thought | Steering | None:
+    """What tells a grammar's part of an output from the rest."""
+    return Steering(channels) if channels else Thought(thinking) if thinking else None
