@@ -1,7 +1,8 @@
 """What every registered parser must do.
 
 The tool parser in `ninelives/parsers/NAME.py` needs `write_calls` in `tests/parsers/test_NAME.py`, which
-writes a list of names and arguments as the model does. That module may add `FRAGMENTS` of broken markup.
+writes a list of names and arguments as the model does. That module may add `FRAGMENTS` of broken markup,
+and `FAMILIES` for test_families.py.
 """
 
 import json
@@ -175,19 +176,39 @@ def test_a_long_string_streams_as_it_comes(name):
 
 
 @pytest.mark.parametrize("name", [*NAMES, None])
+def test_the_text_that_is_read_again_does_not_grow_with_the_output(name):
+    """Each push scans what is unread, so this bound keeps the time linear."""
+    words = " ".join(fragment for fragment in fragments_of(name) if not re.search(r"[<>|`]", fragment)) * 9
+    calls = [("f", {"text": words, "tags": [[words], *range(999)]}), *[("g", {})] * 99]
+    parser, longest = make_parser(name), 0
+    for character in ("" if name is None else "Some words. " * 99 + "\n") + write(name, *calls):
+        parser.push(character)
+        longest = max(longest, len(parser.reader.unread))
+    assert parser.count == len(calls) and longest < 100
+
+
+@pytest.mark.parametrize("name", [*PARSERS, None])
+@pytest.mark.parametrize("called", ["get-the.weather", "get the weather", "météo (v2)", "g'[0]"])
+def test_a_tool_is_called_by_any_name_that_it_may_have(name, called):
+    tools, output = read_tools([tool("get"), tool(called)]), write(name, (called, {}))
+    assert parse_with(name, *output, tools=tools) == ("", [(called, "{}")])
+    assert allows(name, "nothing", output, tools)
+
+
+@pytest.mark.parametrize("name", [*NAMES, None])
 def test_a_single_call_ends_the_answer(name):
     parser = make_parser(name, is_single=True)
     assert [call.name for call in parser.push(write(name, ("g", {}), ("f", {})))[1]] == ["g"]
     assert parser.is_done
 
 
-def compile_grammar(name, other_content):
-    config = make_config(name, other_content, is_enforced=True, tools=SMALL_TOOLS)
+def compile_grammar(name, other_content, tools=SMALL_TOOLS):
+    config = make_config(name, other_content, is_enforced=True, tools=tools)
     return MATCHERS.compile(write_grammar_spec(GrammarSpec(None, config)))
 
 
-def allows(name, other_content, output):
-    matcher, tokens = compile_grammar(name, other_content), list(output.encode())
+def allows(name, other_content, output, tools=SMALL_TOOLS):
+    matcher, tokens = compile_grammar(name, other_content, tools), list(output.encode())
     return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
 
