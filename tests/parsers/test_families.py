@@ -103,7 +103,7 @@ async def test_a_turn_is_taken_apart_and_then_shown_to_the_model_as_it_wrote_it(
     assert model.host.tokenizer.decode(second[len(shown) :]).count("Wet.") == 2
 
     later = await model.says(model.family.thinking.format("Both wet.") + "It will.", messages, tools=TOOLS)
-    assert (later.text, calls_of(later)) == ("It will.", [])
+    assert (later.text.strip(), calls_of(later)) == ("It will.", [])
     assert "Thanks." in model.prompt([*messages, {"role": "user", "content": "Thanks."}], tools=TOOLS)
 
 

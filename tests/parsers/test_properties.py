@@ -48,7 +48,8 @@ def module_of(name):
 
 def write(name, *calls):
     if name is None:
-        return "\n".join(json.dumps({"name": tool, "arguments": values}) for tool, values in calls)
+        objects = ({"name": tool, "arguments": values} for tool, values in calls)
+        return "\n".join(json.dumps(one, ensure_ascii=False) for one in objects)
     return module_of(name).write_calls(calls)
 
 
