@@ -1,7 +1,6 @@
 """From a call's prompt or messages to token ids."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest, TooLarge
 from ninelives.lifecycle.options import MAX_BATCH_SIZE, MAX_CHOICES, MAX_TOKENIZED, Options
 from ninelives.messages.requests import Hints
+from ninelives.text.clock import read_local_time_s, time_formats, time_variables
 from ninelives.text.history import Message, read_messages
 from ninelives.text.prefixes import common_prefix_length, prefixes_of_later_prompts
 from ninelives.text.rendering import TemplateContext
@@ -16,8 +16,6 @@ from ninelives.text.special_tokens import ChatTokenizer
 from ninelives.text.tokenizer import Tokenizer
 
 Tokens = tuple[int, ...]
-
-_EPOCH = datetime(1970, 1, 1)
 
 
 class _EncodedChat(NamedTuple):
@@ -31,6 +29,8 @@ class PromptProcessor:
 
     def __init__(self, deployment: Deployment, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        is_chat = isinstance(tokenizer, ChatTokenizer)
+        self._time_formats = time_formats(self._chat_tokenizer().chat_template.source) if is_chat else []
         self._max_length = deployment.worker.max_length
         self._vocab_size = deployment.worker.model.vocab_size
         self._needs_hints = deployment.capacity.num_slots > 0 and deployment.settings.enable_prefix_caching
@@ -100,11 +100,10 @@ class PromptProcessor:
         implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         shows_format = self._chat_tokenizer().chat_template.shows_format
         return TemplateContext(
-            implied | options.chat_template_kwargs,
+            implied | options.chat_template_kwargs | time_variables(self._time_formats, local_time_s),
             list(map(_without_input_grammar, options.tools)),
             options.documents,
             answer_schema=options.structured_outputs.get("json") or None if shows_format else None,
-            now=_EPOCH + timedelta(seconds=local_time_s),
         )
 
     def _encode_chat(
@@ -182,11 +181,6 @@ def _truncated(tokens: Sequence[int], kept: int | None, options: Options) -> Seq
     if not kept:
         return tokens
     return tokens[-kept:] if options.truncation_side == "left" else tokens[:kept]
-
-
-def read_local_time_s() -> int:
-    """What this machine's clock and calendar show, so another time zone gives a template the same date."""
-    return max(0, int((datetime.now() - _EPOCH).total_seconds()))
 
 
 def _without_input_grammar(tool: dict[str, Any]) -> dict[str, Any]:

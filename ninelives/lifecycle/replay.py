@@ -14,9 +14,8 @@ from ninelives.lifecycle.record import MAX_DELTA_TOKENS, RECORD_VERSION, DeltaRe
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.steps import Score
+from ninelives.text.clock import MAX_LOCAL_TIME_S
 from ninelives.text.tokenizer import Tokenizer
-
-MAX_LOCAL_TIME_S = 1 << 37  # well within the years that a date can have
 
 _CHARS_PER_TOKEN = 8  # until the stream has measured the text
 

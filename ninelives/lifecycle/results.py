@@ -25,7 +25,8 @@ class Delta(msgspec.Struct, kw_only=True):
     """What one choice has added since its last delta. Deltas add up to the choice.
 
     A choice gives all its reasoning, then its text, then its tool calls one by one. Any text that the
-    model wrote between or after the calls comes last, in the final delta.
+    model wrote between or after the calls comes last, in the final delta. Harmony's messages come in the
+    order in which the model wrote them, and that order holds only within each delta.
     """
 
     index: int  # of the choice: the prompt's index times n, plus the sample's

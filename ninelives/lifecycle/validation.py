@@ -26,12 +26,12 @@ from ninelives.lifecycle.prompts import (
     Tokens,
     check_text,
     check_token_ids,
-    read_local_time_s,
 )
 from ninelives.lifecycle.results import Rendered
 from ninelives.lifecycle.sampling import read_sampling, sample_seed, with_grammar
 from ninelives.messages.requests import Hints
 from ninelives.messages.steps import Sampling
+from ninelives.text.clock import read_local_time_s
 from ninelives.text.harmony.splitter import HarmonyConfig
 from ninelives.text.splitter import SplitterConfig
 from ninelives.text.tokenizer import Tokenizer

@@ -15,6 +15,7 @@ from ninelives.errors import StartupError
 from ninelives.parsers import harmony
 from ninelives.parsers.registry import REASONING_PARSERS, ParserNames, choose_parsers, tool_parser_class
 from ninelives.text.chat import ChatTemplate
+from ninelives.text.clock import time_formats, with_given_time
 from ninelives.text.grammars.spec import Vocabulary
 from ninelives.text.harmony.template import HarmonyTemplate
 from ninelives.text.special_tokens import ChatTokenizer
@@ -67,6 +68,12 @@ def load_text(folder: Path, deployment: Deployment) -> LoadedText:
         loaded.chat_template = _read_template(settings.chat_template)
     backend, named = loaded.backend_tokenizer, loaded.chat_template or ""
     source = "\n".join(named.values()) if isinstance(named, dict) else named
+    if formats := time_formats(source):
+        loaded.chat_template = (
+            {name: with_given_time(one, formats) for name, one in named.items()}
+            if isinstance(named, dict)
+            else with_given_time(named, formats)
+        )
     tokens = {token for token, index in backend.get_vocab().items() if index < size}
     found = choose_parsers(source, tokens)
     is_harmony = _is_harmony(settings, found, tokens)

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
 from typing import Any, NamedTuple
 
 from ninelives.errors import InvalidRequest, StartupError
@@ -18,7 +17,6 @@ class TemplateContext(NamedTuple):
     tools: Sequence[Mapping[str, Any]] = ()
     documents: Sequence[Mapping[str, Any]] = ()
     answer_schema: Mapping[str, Any] | str | None = None  # only for a template that `shows_format`
-    now: datetime | None = None  # in place of the clock, so that a moved call keeps its prompt
 
 
 class Renderer:
@@ -50,7 +48,6 @@ class Renderer:
         def content(texts: list[str]) -> object:
             return [{"type": "text", "text": text} for text in texts] if as_parts else "\n".join(texts)
 
-        clock = {"strftime_now": context.now.strftime} if context.now else {}
         rendered = self._apply(
             [message | {"content": content(message["content"])} for message in messages],
             tools=list(context.tools) or None,
@@ -58,6 +55,6 @@ class Renderer:
             tokenize=False,
             add_generation_prompt=opens,
             continue_final_message=continues,
-            **{**clock, **self._defaults, **context.variables},
+            **{**self._defaults, **context.variables},
         )
         return str(rendered)

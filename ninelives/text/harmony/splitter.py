@@ -139,37 +139,46 @@ class HarmonySplitter:
 
     def _take_in_header(self, text: str, marker: str, *, is_last: bool) -> str:
         """Return the start of a message whose header the model did not end."""
-        header = self._header = f"{self._header}{text}"
+        header = f"{self._header}{text}"
         self._header_tokens += 1
         if marker == MESSAGE:
             is_first = not self._messages and CHANNEL in header
             self._after, self._header = self._message(header, "reasoning" if is_first else "text"), None
             self._count_header(self._after)
             return ""
-        is_over = marker in (START, END, CALL, RETURN)
-        if not is_over:
-            header = self._header = header + marker
-            self._has_marker |= bool(marker)
-            if len(header) <= MAX_HEADER_CHARS and not is_last:
-                return ""
-        words, rest = split_unended_header(header)
-        is_cut_short = not is_over and len(header) <= MAX_HEADER_CHARS
-        if is_cut_short and (self._has_marker or words != self._config.header or " to".startswith(rest)):
-            return ""
-        # Words with no channel are the answer, unless another message follows them.
-        is_answer = marker not in (START, END, CALL)
-        other = self._kind if self._is_interrupted else "text" if is_answer else "reasoning"
-        message = self._message(words, other)
-        is_continued = self._is_interrupted and message.kind == self._kind
-        rest = rest if is_continued or not self._has_marker else rest.lstrip()
-        if rest.strip() or (message.kind == "call" and marker == CALL) or not is_over:
-            self._before = message._replace(is_continued=is_continued)
-            self._count_header(message)
-        if is_over:
+        if marker in (START, END, CALL, RETURN):
+            text = self._run_on(header, marker)
             self._begin_header(marker)
-        else:
-            self._header = None
-        return rest if self._before else ""
+            self._header_tokens += marker == START
+            return text
+        header = self._header = header + marker
+        self._has_marker |= bool(marker)
+        if len(header) <= MAX_HEADER_CHARS and not (is_last and self._is_plain_text(header)):
+            return ""
+        text = self._run_on(header, "")
+        self._header = None if self._before else ""
+        return text
+
+    def _is_plain_text(self, header: str) -> bool:
+        """Whether a header that was cut short cannot have been one."""
+        words, rest = split_unended_header(header)
+        if self._is_interrupted:
+            return words in (START, CHANNEL) and not rest[:1].isalpha()
+        return not self._has_marker and words == self._config.header and not " to".startswith(rest)
+
+    def _run_on(self, header: str, closer: str) -> str:
+        """Begin the message that a header has run on into, if it has, and return its text."""
+        words, rest = split_unended_header(header)
+        is_followed = closer in (START, END, CALL)  # by another message, so this is not the answer
+        message = self._message(words, self._kind if self._is_interrupted else "text")
+        is_continued = self._is_interrupted and message.kind == self._kind
+        if message.kind == "text" and is_followed and not (is_continued or words.endswith("final")):
+            message = _Message("reasoning")
+        if not rest.strip() and not (message.kind == "call" and closer == CALL):
+            return ""
+        self._before = message._replace(is_continued=is_continued)
+        self._count_header(message)
+        return rest.lstrip() if self._has_marker and not is_continued else rest
 
     def _message(self, header: str, other: Kind) -> _Message:
         """`other` is the kind of one that names no channel."""

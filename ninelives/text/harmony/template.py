@@ -96,9 +96,7 @@ class HarmonyTemplate:
         variables = context.variables
         if not _is_thinking(variables) or variables.get("reasoning_effort") == "none":
             variables = {**variables, "reasoning_effort": EFFORTS[0]}
-        own = TemplateContext(
-            with_a_known_effort(variables, EFFORTS), [_ANY_TOOL] if context.tools else (), now=context.now
-        )
+        own = TemplateContext(with_a_known_effort(variables, EFFORTS), [_ANY_TOOL] if context.tools else ())
         mark = secrets.token_hex(8)
         sample = [{"role": "system", "content": [mark]}, {"role": "user", "content": ["a"]}]
         try:
