@@ -177,6 +177,7 @@ def test_a_tool_loop_runs_through_the_official_sdks(model, monkeypatch):
     family, stage = model.family, FamilyStage(model.folder)
     replies = family.thinking.format("Two cities.") + family.calling, family.thinking.format("So.") + "Mild."
     monkeypatch.setattr(tool_loop, "NAME", "weather")
+    monkeypatch.setattr(tool_loop, "SCHEMA", TOOLS[0]["function"]["parameters"])
     stage.say("")
     flags = ("--tool-call-parser", "auto", "--reasoning-parser", "auto")
     with stage.serve(*flags, "--default-chat-template-kwargs", json.dumps(family.variables)):

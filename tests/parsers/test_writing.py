@@ -49,6 +49,8 @@ def test_reasoning_is_written_closed_or_open():
         ("<tool_call> <function= <parameter=", THINK, ("qwen3_coder", None)),
         ("<tool_call> <function= <parameter= <think>", THINK, ("qwen3_coder", "qwen3")),
         ("<function=", set(), ("hermes", None)),
+        ("[TOOL_CALLS] [THINK]", THINK, ("mistral", None)),
+        ("<tool_call> <arg_key> <arg_value> <think>", THINK, ("glm45", "qwen3")),
     ],
 )
 def test_the_template_and_the_vocabulary_choose_the_parsers(template, vocabulary, chosen):
