@@ -109,7 +109,7 @@ class _TypeWriter:
     def _object(self, schema: Mapping[str, Any], indent: str, depth: int) -> str:
         properties, others = schema.get("properties"), schema.get("additionalProperties")
         required = {name for name in _listed(schema.get("required")) if isinstance(name, str)}
-        lines = []
+        lines: list[str] = []
         for name, member in properties.items() if isinstance(properties, Mapping) else ():
             described = member if isinstance(member, Mapping) else {}
             written, notes = self.write(member, indent + _INDENT, depth), _notes(described)
