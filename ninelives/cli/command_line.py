@@ -75,6 +75,8 @@ def _no_effect_notices(model: str, engine: EngineSettings, server: ServerSetting
             yield f"{flag(name)} has no effect beside --state-dir none."
     if engine.load_format == "fastsafetensors":
         yield "--load-format fastsafetensors reads the same files with the usual loader."
+    if engine.reasoning_parser == "minimax_m2_append_think":
+        yield "--reasoning-parser minimax_m2_append_think sets the thinking apart, as minimax_m2 does."
     if engine.load_format == "mistral":
         yield "--load-format mistral reads the same weights from the files in transformers' format."
     if engine.load_format == "rfork":
