@@ -37,21 +37,6 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """Read config.json, with a `quantization_config` wherever the checkpoint's writer put that."""
-    config, modelopt = read_json(folder / "config.json"), folder / "hf_quant_config.json"
-    if older := config.pop("compression_config", None):  # compressed-tensors' first name for it
-        config["quantization_config"] = config.get("quantization_config") or older
-    places = (one for one in (config, config.get("text_config")) if isinstance(one, dict))
-    declared = next(filter(None, (one.get("quantization_config") for one in places)), {})
-    if isinstance(declared, dict) and str(declared.get("quant_method", "modelopt")).startswith("modelopt"):
-        if "quant_algo" in declared:
-            config["quantization_config"] = declared | {"quant_method": "modelopt"}
-        elif modelopt.exists():
-            config["quantization_config"] = read_json(modelopt) | {"quant_method": "modelopt"}
-    return config
-
-
-def read_config(folder: Path) -> dict[str, Any]:
     """Read config.json, with `quantization_config` at its top, wherever the checkpoint's writer put that."""
     config, modelopt = read_json(folder / "config.json"), folder / "hf_quant_config.json"
     older = config.pop("compression_config", None)  # compressed-tensors' first name for it
