@@ -107,8 +107,8 @@ def test_quantization_is_checked_against_the_checkpoint(tiny, tmp_path):
         read(fp8, quantization="gptq_marlin")
     with pytest.raises(StartupError, match="is int8, but the checkpoint is fp8"):
         read(fp8, quantization="int8")
-    with pytest.raises(StartupError, match="is fp8, but the checkpoint is not quantised"):
-        read(tiny, quantization="fp8")
+    with pytest.raises(StartupError, match="is awq, but the checkpoint is not quantised"):
+        read(tiny, quantization="awq")
 
 
 async def test_a_models_own_code_is_never_run(tmp_path):

@@ -24,9 +24,7 @@ def read_changed(folder, kind, changes):
 @pytest.mark.parametrize(
     ("quantisation", "words"),
     [
-        ({"quant_method": "awq"}, "method awq is not supported"),
-        ({"quant_method": "fp8"}, "with a weight_block_size"),
-        (PUBLISHED_FP8 | {"activation_scheme": "static"}, "dynamic activations"),
+        ({"quant_method": "bitsandbytes"}, "method bitsandbytes is not supported"),
         (PUBLISHED_FP8 | {"weight_block_size": [0, 128]}, "even, positive"),
         (PUBLISHED_GPTQ | {"bits": 8}, "8 bits"),
         (PUBLISHED_GPTQ | {"group_size": 0}, "group size 0"),

@@ -117,7 +117,8 @@ def fitted(config: dict[str, Any], quant: str) -> dict[str, Any]:
     unit = 32 if "mxfp4" in quant else 16 if "nvfp4" in quant or "mixed" in quant else 8
     keys = _WIDTHS if quant == "fp8" or quant.startswith("gptq") else _WIDTHS + _HEADS
     config = {"head_dim": config["hidden_size"] // config["num_attention_heads"]} | config
-    return config | {key: config[key] + -config[key] % unit for key in keys if key in config}
+    rounded = {key: config[key] + -config[key] % unit for key in keys if key in config}
+    return config | rounded | ({"hidden_size": 96} if unit > 8 else {})  # which six heads divide
 
 
 def declaration(quant: str, quantised: dict[str, Tensor]) -> dict[str, Any]:
@@ -228,11 +229,8 @@ def _to_compressed(weight: Tensor, group: dict[str, Any], generator: torch.Gener
         parts |= {"weight_packed": _in_words(codes).T, "weight_scale": scales.T}
         parts |= {} if args["symmetric"] else {"weight_zero_point": _in_words(zeros.T)}
         return parts | ({"weight_g_idx": groups.int()} if "actorder" in args else {})
-    whole = weight.shape
-    block = args.get("block_structure") or (
-        whole[0] if args["strategy"] == "tensor" else 1,
-        args.get("group_size", whole[1]),
-    )
+    rows = len(weight) if args["strategy"] == "tensor" else 1
+    block = args.get("block_structure") or (rows, args.get("group_size", weight.shape[1]))
     values, scales = _by_blocks(weight, *block, 440 if args["type"] == "float" else 126)
     parts["weight_scale"] = scales[0] if args["strategy"] == "tensor" else scales
     if group["format"] == _PACKED:

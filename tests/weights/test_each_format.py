@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ninelives.config.operations import operations
 from ninelives.gpu.worker.loading import load_model
 from ninelives.kernels import open_kernels
 from ninelives.models.manifest import manifest
@@ -117,9 +116,9 @@ def test_a_successor_takes_over_mixed_weights(tmp_path, kernels):
     check_succession(write_tiny(tmp_path / "model", "qwen3_moe", quant="ct_mixed"), kernels)
 
 
-def test_the_schemes_are_found_by_their_tensors_under_other_names(tmp_path, monkeypatch):
+def test_the_schemes_are_found_by_their_tensors_under_other_names(tmp_path):
     expected = canary_of(worker_spec(write_tiny(tmp_path, quant="ct_mixed")))
-    assert {"fp8 matmul", "int4 matmul", "nvfp4 matmul"} <= set(operations(worker_spec(tmp_path).model))
+    assert {one.code_type for one in manifest(worker_spec(tmp_path).model)} == {None, "fp8", "int4", "nvfp4"}
     path = tmp_path / "config.json"
     path.write_text(path.read_text().replace("re:.*", "re:decoder.*"))
     assert canary_of(worker_spec(tmp_path)) == expected

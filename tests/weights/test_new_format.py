@@ -83,7 +83,7 @@ def take_down(folder):
 
 
 def test_without_its_module_it_is_refused(models):
-    with pytest.raises(ninelives.StartupError, match="made-up is not supported; use bf16, block FP8"):
+    with pytest.raises(ninelives.StartupError, match="made-up is not supported; use bf16, AWQ"):
         read_model(models[0])
 
 
