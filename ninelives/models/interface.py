@@ -1,11 +1,12 @@
 """What the runner gives to a model, and what it expects of one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol
 
 from ninelives.kernels.batch import ForwardBatch
 from ninelives.kernels.interface import AttentionOptions, DeltaWeights, KvCache, StatePool, T
+from ninelives.specs.model import KvDtype
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,16 @@ class Model(Protocol[T]):
         """Get ready for the positions below `length`. It is never part of a replay."""
 
     def forward(self, batch: ForwardBatch, caches: LayerCaches) -> T:
-        """Return every token's final hidden state. It calls nothing but kernels, so it may be replayed."""
+        """Return every token's final hidden state. Unless `Borrowed`, it calls nothing but kernels."""
 
     def logits(self, hidden: T) -> T: ...
+
+
+class Borrowed(Protocol):
+    """A model whose code is transformers'. That runs between the kernels, so no pass of it is replayed."""
+
+    def compare(self, prompt: Sequence[int], steps: Iterator[int], kv_dtype: KvDtype) -> None:
+        """Raise StartupError unless the steps give what transformers' own attention does for the prompt.
+
+        Each item of `steps` runs one, and says how many of the prompt's tokens end its batch.
+        """

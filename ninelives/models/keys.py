@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ninelives.errors import StartupError
-from ninelives.models.registry import Config, families
+from ninelives.models.registry import TRANSFORMERS, Config, families
 from ninelives.specs.model import ModelSpec, RopeSpec
 
 # By every family, or by transformers as it completes the configuration.
@@ -60,6 +60,8 @@ def check_keys(config: Config, spec: ModelSpec) -> None:
 
 
 def unread_keys(config: Config, spec: ModelSpec) -> list[str]:
+    if spec.family == TRANSFORMERS:  # the model's own code reads them
+        return []
     values = _flat(config)
     known = {*_READ, *_HARMLESS, *_served_values(values, spec), *families()[spec.family].keys}
     unread = (key for key in values if key not in known and not key.startswith("_"))

@@ -9,6 +9,7 @@ from ninelives.errors import StartupError
 from ninelives.models.registry import Config, families
 from ninelives.models.windows import SLIDING
 from ninelives.specs.model import Activation, ModelSpec
+from ninelives.specs.quantisation import QuantSpec
 from ninelives.weights.formats import read_quantisation
 
 # What a value of the wrong type or size raises as it is read. transformers checks only some keys.
@@ -21,19 +22,39 @@ _ACTIVATIONS: dict[str, Activation] = {  # by their names in transformers
 }
 
 
-def check_architecture(config: Config) -> tuple[str, str]:
-    """Return the architecture that config.json names and its family. Raises StartupError if it has none."""
+def architecture_of(config: Config) -> str:
     names = config.get("architectures")
-    architecture = str(names[0]) if isinstance(names, list) and names else str(config.get("model_type"))
-    served = {one: name for name, family in families().items() for one in family.architectures}
-    if architecture not in served:
-        raise StartupError(f"The architecture {architecture} is not supported; use {', '.join(served)}.")
-    return architecture, served[architecture]
+    return str(names[0]) if isinstance(names, list) and names else str(config.get("model_type"))
+
+
+def native_families() -> dict[str, str]:
+    """By the architectures that they serve."""
+    return {one: name for name, family in families().items() for one in family.architectures}
+
+
+def is_native(config: Config, model_impl: str) -> bool:
+    """Tell whether a native family reads the model, or transformers' code. Raises StartupError."""
+    architecture, served = architecture_of(config), native_families()
+    if model_impl == "vllm" and architecture not in served:
+        raise StartupError(
+            f"The architecture {architecture} has no native family; "
+            f"leave out --model-impl vllm, or use {', '.join(served)}."
+        )
+    return model_impl != "transformers" and architecture in served
+
+
+def quantisation_of(config: Config) -> QuantSpec | None:
+    """Raises StartupError."""
+    try:
+        return read_quantisation(_language_keys(config).get("quantization_config"))
+    except (KeyError, *_MALFORMED) as error:
+        raise StartupError(f"config.json holds a value that is not supported: {error}.") from None
 
 
 def read_spec(config: Config) -> ModelSpec:
     """Read a configuration as transformers completes it (`AutoConfig.to_dict`). Raises StartupError."""
-    architecture, family = check_architecture(config)
+    architecture = architecture_of(config)
+    family = native_families()[architecture]
     try:
         text = _language_keys(config)
         text = {**text, **families()[family].shared_keys(config, text)}
@@ -41,7 +62,6 @@ def read_spec(config: Config) -> ModelSpec:
         fields = _shared_fields(text) | families()[family].architectures[architecture](text)
         extras = msgspec.json.encode(fields.get("extras", {})).decode()
         spec = msgspec.convert(fields | {"family": family, "extras": extras}, ModelSpec)
-        quant = read_quantisation(text.get("quantization_config"))
     except KeyError as error:
         raise StartupError(
             f"config.json lacks {error.args[0]}, which {architecture} needs; "
@@ -51,7 +71,7 @@ def read_spec(config: Config) -> ModelSpec:
         raise StartupError(f"config.json holds a value that is not supported: {error}.") from None
     _check_shapes(spec)
     _check_windows(spec, text, architecture)
-    return msgspec.structs.replace(spec, quant=quant)
+    return msgspec.structs.replace(spec, quant=quantisation_of(config))
 
 
 def _language_keys(config: Config) -> Config:

@@ -8,6 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ninelives.models.layout import Layout
+from ninelives.specs.model import ModelSpec
+from ninelives.weights.checkpoint import Checkpoint
+
+TRANSFORMERS = "transformers"  # the family of every model that has no native one
 
 Config = Mapping[str, Any]
 """The language model's keys of config.json, with transformers' defaults."""
@@ -34,3 +38,12 @@ def families() -> Mapping[str, Family]:
 def model_class(family: str) -> Any:
     """The class that loads and runs a family's model, from a `ModelSpec` and a `Loader`."""
     return importlib.import_module(f"{__package__}.{family}.forward").MODEL
+
+
+def open_checkpoint(spec: ModelSpec, folder: Path) -> Checkpoint:
+    """Read the headers, and give the tensors the names that the family's layout has for them."""
+    if spec.family != TRANSFORMERS:
+        return Checkpoint.open(folder)
+    renaming = importlib.import_module(f"{__package__}.{TRANSFORMERS}.checkpoint")  # it imports torch
+    checkpoint: Checkpoint = renaming.open_checkpoint(spec, folder)
+    return checkpoint

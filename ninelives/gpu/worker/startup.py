@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from ninelives.errors import StartupError
+from ninelives.gpu.worker.comparison import compare
 from ninelives.gpu.worker.dummy_run import DummyRun
 from ninelives.gpu.worker.runner import Runner
 from ninelives.gpu.worker.setup import set_up
@@ -13,6 +14,8 @@ from ninelives.gpu.worker.warm_up import warm_up
 from ninelives.kernels.compare import Disagreement
 from ninelives.messages.steps import Sampling
 from ninelives.messages.workers import Loaded
+from ninelives.models.interface import Borrowed
+from ninelives.models.registry import TRANSFORMERS
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.worker import WorkerSpec
 
@@ -47,7 +50,9 @@ def prepare(runner: Runner) -> None:
             runner.verifier.least = least
     if is_on_cuda(spec.kernels):
         warm_up(runner)
-    if spec.kernels == "cpu" and spec.ranks == 1:
+    if spec.model.family == TRANSFORMERS:
+        compare(runner, cast(Borrowed, runner.loaded.model))
+    elif spec.kernels == "cpu" and spec.ranks == 1:
         runner.stepper.replays = cast(Any, runner.loaded.kernels).recordings()
     elif spec.device.graph_sizes:
         _capture_all(runner)
