@@ -10,12 +10,13 @@ from ninelives.config.settings import EngineSettings
 from ninelives.models.registry import TRANSFORMERS
 from ninelives.models.transformers.structure import Structure
 from ninelives.specs.model import ModelSpec
+from ninelives.specs.worker import WorkerSpec
 
 
-def fit_to_model_code(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> EngineSettings:
+def check_model_code(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> None:
     """Raises StartupError, as nothing that is worked out for such settings would be true."""
     if spec.family != TRANSFORMERS:
-        return settings
+        return
     structure = Structure.of(spec)
     subject = f"{structure.architecture} runs through transformers' code"
     if (ranks := settings.tensor_parallel_size) > 1:
@@ -42,4 +43,10 @@ def fit_to_model_code(spec: ModelSpec, settings: EngineSettings, findings: Findi
             f"The context is at most {structure.max_length} tokens, because past that LongRoPE turns the "
             "earlier tokens otherwise, which cached keys cannot follow."
         )
-    return replace(settings, enforce_eager=True)
+
+
+def without_graphs(worker: WorkerSpec) -> WorkerSpec:
+    """transformers' code may read the device between two kernels, which no graph can hold."""
+    if worker.model.family != TRANSFORMERS:
+        return worker
+    return replace(worker, device=replace(worker.device, graph_sizes=()))
