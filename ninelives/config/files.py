@@ -14,7 +14,8 @@ from ninelives.config.overrides import omissions, override
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.models.keys import check_keys, unread_keys
-from ninelives.models.reading import check_architecture, read_spec
+from ninelives.models.reading import is_native, read_spec
+from ninelives.models.transformers.spec import read_through_transformers
 from ninelives.specs.model import ModelSpec
 from ninelives.weights.formats import check_flag
 
@@ -55,13 +56,16 @@ def read_model(folder: Path, settings: EngineSettings | None = None) -> tuple[Mo
     """Return the model's spec, and its generation settings with every end-of-text id in `eos_token_id`."""
     settings = settings or EngineSettings()
     raw = override(read_config(folder), settings.hf_overrides or {})
-    try:
-        check_architecture(raw)
-    except StartupError as error:
-        if "auto_map" not in raw:
-            raise
-        raise StartupError(f"{error} Its own code is never run, even with --trust-remote-code.") from None
+    if is_native(raw, settings.model_impl):
+        spec = _read_native(folder, raw, settings)
+    else:
+        spec = read_through_transformers(raw)
+    if settings.quantization:
+        check_flag(spec.quant, settings.quantization)
+    return spec, _generation(folder, raw, settings)
 
+
+def _read_native(folder: Path, raw: dict[str, Any], settings: EngineSettings) -> ModelSpec:
     with TRANSFORMERS_LOCK:
         from transformers import AutoConfig
 
@@ -73,9 +77,7 @@ def read_model(folder: Path, settings: EngineSettings | None = None) -> tuple[Mo
             raise StartupError(f"{path}{changed} is not valid: {first_line(error)}") from None
     spec = read_spec(config)
     check_keys(raw, spec)
-    if settings.quantization:
-        check_flag(spec.quant, settings.quantization)
-    return spec, _generation(folder, raw, settings)
+    return spec
 
 
 def file_notices(folder: Path, spec: ModelSpec, settings: EngineSettings) -> list[str]:

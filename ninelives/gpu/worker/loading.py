@@ -15,7 +15,7 @@ from ninelives.models.dummy import dummy_checkpoint
 from ninelives.models.interface import Model
 from ninelives.models.loader import Journal, Loader, Peers
 from ninelives.models.manifest import is_skipped
-from ninelives.models.registry import model_class
+from ninelives.models.registry import model_class, open_checkpoint
 from ninelives.specs.model import DTYPE_BYTES
 from ninelives.specs.worker import WorkerSpec
 from ninelives.weights.checkpoint import Checkpoint
@@ -92,7 +92,7 @@ def _await_checkpoint(spec: WorkerSpec) -> Checkpoint:
     due, pause_s = time.monotonic() + spec.storage_wait_s, FIRST_STORAGE_PAUSE_S
     while True:
         try:
-            return Checkpoint.open(Path(spec.folder))
+            return open_checkpoint(spec.model, Path(spec.folder))
         except UnreadableWeights as error:
             if (left_s := due - time.monotonic()) <= 0:
                 raise
