@@ -1,7 +1,6 @@
 """Lists a checkpoint's tensors from its spec alone. Each family extends this."""
 
 import math
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
@@ -13,8 +12,6 @@ from ninelives.specs.sharding import Cut, Share
 from ninelives.specs.tensors import EACH_EXPERT, STORED_BYTES, Tensor
 from ninelives.weights.format import Projection
 from ninelives.weights.formats import format_of, load_time_format
-
-_VOCABULARY = re.compile(r"(lm_head|embed\w*|\bw[tp]e)$")
 
 
 class Layout(ABC):
@@ -68,7 +65,7 @@ class Layout(ABC):
 
     def matrix(self, name: str, *shape: int) -> Tensor:
         dtype, at_load, module = self.spec.stored_dtype, self._at_load, name.removesuffix(".weight")
-        if at_load and at_load.applies_to(module, shape[-1], is_vocabulary=bool(_VOCABULARY.search(module))):
+        if at_load and at_load.applies_to(module, shape[-1]):
             held_bytes = at_load.held_bytes(math.prod(shape[:-1]), shape[-1])
             return Tensor(name, shape, dtype, "matrix", held_bytes, code_type=at_load.code_type)
         return Tensor(name, shape, dtype, "matrix", math.prod(shape) * STORED_BYTES[dtype])

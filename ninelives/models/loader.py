@@ -182,7 +182,7 @@ class Loader(Generic[T]):
     def _table(self, name: str, held: Cut, width: int) -> Linear[T]:
         def read() -> Linear[T]:
             whole = self._checkpoint.take(f"{name}.weight", held.whole, width)
-            rows = self._shard(name, whole, held, Cut.all(width), is_vocabulary=True)
+            rows = self._shard(name, whole, held, Cut.all(width), is_table=True)
             return self._load([name], [rows], lambda: self.kernels.linear([rows], []))
 
         return self._once(read)
@@ -270,13 +270,13 @@ class Loader(Generic[T]):
         return self._load(sizes, [*weights, *biases], partial(build, weights, biases))
 
     def _shard(
-        self, name: str, weight: Weight, outputs: Cut, inputs: Cut, *, is_vocabulary: bool = False
+        self, name: str, weight: Weight, outputs: Cut, inputs: Cut, *, is_table: bool = False
     ) -> Weight:
-        at_load, is_vocabulary = self._at_load, is_vocabulary or name.endswith("lm_head")
+        at_load = self._at_load
         if (
             at_load
             and isinstance(weight, Stored)
-            and at_load.applies_to(name, inputs.size, is_vocabulary=is_vocabulary)
+            and at_load.applies_to(name, inputs.size, is_table=is_table)
         ):
             return at_load.quantise(name, weight, outputs, inputs)
         return slice_of(weight, outputs, inputs)

@@ -126,10 +126,10 @@ class LoadTimeFormat(ABC):
     @abstractmethod
     def is_chosen(self, spec: ModelSpec) -> bool: ...
 
-    def applies_to(self, module: str, in_features: int, *, is_vocabulary: bool) -> bool:
+    def applies_to(self, module: str, in_features: int, *, is_table: bool = False) -> bool:
         """Routers and gates stay as they are stored: they are small, and a slight error changes much.
 
-        `in_features` are a rank's. An embedding and the head are the vocabulary.
+        `in_features` are a rank's. A table is looked up, and a forecast knows it only by its name.
         """
         return not module.endswith(_ROUTERS_AND_GATES)
 

@@ -141,6 +141,15 @@ def test_the_fingerprint_follows_the_files_and_not_their_place_or_the_pools(tmp_
     assert fingerprint_of(first) != own
 
 
+def test_the_fingerprint_follows_quantisation_wherever_it_is_asked_for(tmp_path, tiny):
+    assert len({fingerprint_of(tiny, quantization=one) for one in (None, "fp8", "int8")}) == 3
+    own = fingerprint_of(write_tiny(tmp_path, quant="modelopt_fp8"))
+    assert fingerprint_of(tmp_path, quantization="modelopt") == own
+    path = tmp_path / "hf_quant_config.json"
+    path.write_text(path.read_text().replace("lm_head", "mtp*"))
+    assert fingerprint_of(tmp_path) != own
+
+
 def test_weights_that_the_host_cannot_read_match_no_others(tmp_path):
     (write_tiny(tmp_path) / "model.safetensors").unlink()
     assert fingerprint_of(tmp_path) != fingerprint_of(tmp_path)

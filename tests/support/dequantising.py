@@ -75,11 +75,5 @@ def _awq(parts: dict[str, Tensor], config: dict[str, Any]) -> Tensor:
 
 def _nibbles(words: Tensor) -> Tensor:
     """Unpack along the last axis, through the little-endian bytes."""
-    octets = (
-        words.reshape(-1)
-        .clone(memory_format=torch.contiguous_format)
-        .view(torch.uint8)
-        .view(len(words), -1)
-        .long()
-    )
+    octets = words.clone(memory_format=torch.contiguous_format).view(torch.uint8).long()
     return torch.stack([octets % 16, octets // 16], -1).flatten(1)

@@ -1,6 +1,7 @@
 """`--quantization fp8`: plain weights are rounded to e4m3 as they load, with one scale for each output."""
 
 import functools
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,6 +19,7 @@ from ninelives.weights.quantised import E4M3, FP8_MAX, Quantised, Weight
 from ninelives.weights.slices import slice_of_plain
 from ninelives.weights.stored import Stored
 
+_TABLES_AND_HEADS = re.compile(r"(lm_head|embed\w*|\bw[tp]e)$")
 _SLAB_VALUES = 1 << 17  # are rounded at a time, so that they stay in the cache
 _LEAST_PEAK = 1e-30  # a row of zeros needs a scale too
 
@@ -30,10 +32,10 @@ class Fp8AtLoad(LoadTimeFormat):
     def is_chosen(self, spec: ModelSpec) -> bool:
         return spec.load_as == "fp8"
 
-    def applies_to(self, module: str, in_features: int, *, is_vocabulary: bool) -> bool:
+    def applies_to(self, module: str, in_features: int, *, is_table: bool = False) -> bool:
         """Only a plain table can be looked up, and the kernels take FP8 codes in pairs."""
-        is_packable = not is_vocabulary and in_features % PACK_FACTORS["fp8"] == 0
-        return is_packable and super().applies_to(module, in_features, is_vocabulary=is_vocabulary)
+        is_spared = is_table or _TABLES_AND_HEADS.search(module) or in_features % PACK_FACTORS["fp8"]
+        return not is_spared and super().applies_to(module, in_features)
 
     def held_bytes(self, out_features: int, in_features: int) -> int:
         return out_features * (in_features + SCALE_BYTES["fp8"])
