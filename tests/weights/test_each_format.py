@@ -6,11 +6,15 @@ import sys
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file
 
+from ninelives.config.operations import operations
+from ninelives.errors import StartupError
 from ninelives.gpu.worker.loading import load_model
 from ninelives.kernels import open_kernels
 from ninelives.models.manifest import manifest
+from ninelives.selfcheck.checks import check
 from ninelives.specs.sharding import Cut
 from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.formats import take_weight
@@ -34,7 +38,7 @@ def folder(request, tmp_path_factory):
     """One layer is dense and one has experts. Attention has biases, and the head is not tied."""
     folder, quant = tmp_path_factory.mktemp(request.param), request.param
     if quant == "mxfp4":
-        return write_tiny(folder, "gpt_oss", quant=quant, sliding_window=512)
+        return write_tiny(folder, "gpt_oss", quant=quant)
     return write_tiny(
         folder, "qwen3_moe", quant=quant, dtype="bfloat16", mlp_only_layers=[0], attention_bias=True
     )
@@ -65,6 +69,15 @@ def test_it_matches_transformers_on_two_ranks(folder, ranks):
     assert error_of(folder, hosts) < 1e-3
 
 
+@pytest.mark.slow
+def test_two_ranks_round_to_fp8_at_load_as_one_does(tmp_path, ranks):
+    plain = worker_spec(write_tiny(tmp_path, "qwen3_moe", mlp_only_layers=[0]))
+    spec = replace(plain, model=replace(plain.model, load_as="fp8"))
+    ranks.load(replace(spec, ranks=2, neighbours=2))
+    assert ranks.canary == pytest.approx(canary_of(spec), abs=1e-4)
+    assert ranks.canary != pytest.approx(canary_of(plain), abs=1e-3)
+
+
 @pytest.mark.parametrize(
     ("kind", "quant"),
     [
@@ -77,7 +90,7 @@ def test_it_matches_transformers_on_two_ranks(folder, ranks):
     ],
 )
 def test_other_families_match_transformers_in_the_formats_that_they_are_published_in(tmp_path, kind, quant):
-    write_tiny(tmp_path, kind, quant=quant, **({"sliding_window": 512} if "gemma" in kind else {}))
+    write_tiny(tmp_path, kind, quant=quant)
     assert error_of(tmp_path, (Host(tmp_path, kernels) for kernels in BACKENDS)) < 1e-3
 
 
@@ -109,6 +122,20 @@ def test_a_slice_at_any_output_reads_no_codes_until_it_is_packed(tmp_path, monke
     values = open_kernels("reference").linear([weight], [])(torch.eye(width - 48))
     expected = dequantised(load_file(tmp_path / FILE), CONFIGS[quant])[f"{DOWN}.weight"][13:50, 48:]
     np.testing.assert_allclose(values.T, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("quant", ["ct_mixed", "ct_w8a8", "ct_mxfp4"])
+def test_dummy_weights_pass_the_self_check(tmp_path, quant):
+    spec = worker_spec(write_tiny(tmp_path, "qwen3_moe", quant=quant), ranks=2)
+    for operation in operations(spec.model):
+        if operation.endswith((" matmul", "experts")):
+            check(operation, spec, open_kernels("cpu"), open_kernels("reference"))
+
+
+def test_gpt_oss_s_experts_in_another_format_are_refused(tmp_path):
+    spec = worker_spec(write_tiny(tmp_path, "gpt_oss", quant="ct_nvfp4")).model
+    with pytest.raises(StartupError, match="stacks experts, which are not supported in compressed-tensors"):
+        manifest(spec)
 
 
 @pytest.mark.parametrize("kernels", BACKENDS)

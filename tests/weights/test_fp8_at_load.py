@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 from ninelives.config.operations import operations
 from ninelives.models.manifest import manifest
 from ninelives.weights.formats.fp8_at_load import _to_e4m3
-from tests.gpu.ranks.grouping import open_ranks
 from tests.gpu.worker.driving import BACKENDS, Host, Request, canary_of, load, random_tokens, worker_spec
 from tests.models.test_parity import largest_error
 from tests.support.tiny import write_tiny
@@ -47,8 +46,8 @@ def test_every_float_is_rounded_as_torch_rounds_it():
     [
         ("qwen2", {}),  # its embedding is tied, and its MLP has an odd width
         ("qwen3_5_moe", {"conditional": False, "experts": "published"}),
-        ("gpt_oss", {"intermediate_size": 40, "sliding_window": 512}),
-        ("gemma4_moe", {"sliding_window": 512}),
+        ("gpt_oss", {"intermediate_size": 40}),
+        ("gemma4_moe", {}),
         ("minimax_m2", {}),
     ],
 )
@@ -65,16 +64,6 @@ def test_all_but_the_vocabulary_the_routers_and_odd_widths_is_rounded(tmp_path, 
     rounded = round_weights(folder, -2 if kind == "gpt_oss" else -1)
     assert largest_error(folder, requests) < 1e-3
     assert {name for one in manifest(narrow.worker.model) if one.code_type for name in one.names()} == rounded
-
-
-@pytest.mark.slow
-def test_two_ranks_round_as_one_does(tmp_path):
-    spec = worker_spec(write_tiny(tmp_path, "qwen3_moe", mlp_only_layers=[0]))
-    model = replace(spec.model, load_as="fp8")
-    with open_ranks(2) as ranks:
-        ranks.load(replace(spec, model=model, ranks=2, neighbours=2))
-        assert ranks.canary == pytest.approx(canary_of(replace(spec, model=model)), abs=1e-4)
-        assert ranks.canary != pytest.approx(canary_of(spec), abs=1e-3)
 
 
 def test_a_row_of_zeros_loads_and_an_infinite_weight_is_named(tmp_path):

@@ -19,6 +19,7 @@ from ninelives.weights.format import (
     check_pattern,
     patterns_for,
 )
+from ninelives.weights.layouts import finite
 from ninelives.weights.quantised import INT4_PER_WORD, SYMMETRIC_ZERO, Quantised, centred_zeros, read_int4
 from ninelives.weights.stored import Stored
 
@@ -79,6 +80,7 @@ class Gptq(CheckpointFormat):
 
         codes = take_words("qweight")
         scales = checkpoint.take(f"{name}.scales", *shapes["scales"], dtypes=["float16", "bfloat16"])
+        scales = finite(f"{name}.scales", scales)
         qzeros, zeros = take_words("qzeros"), None
         if extras.symmetric:
             scales = scales.computed(
