@@ -7,19 +7,18 @@ from ninelives.specs.model import ModelSpec
 from ninelives.specs.quantisation import CODE_BITS
 from ninelives.specs.worker import WorkerSpec
 
+_TITLES = {code_type: code_type.upper() if "fp" in code_type else code_type for code_type in CODE_BITS}
 # On `triton`, on `cpu` and on `reference`.
 _KERNELS: dict[str, tuple[str, str, str]] = {
     "matmul": ("cuBLAS", "packed matmul", "torch matmul"),
-    "fp8 matmul": (
-        "FP8 widened in the kernel",
-        "packed matmul, FP8 widened in the kernel",
-        "torch, widened by slices",
-    ),
-    "int4 matmul": (
-        "int4 widened in the kernel",
-        "packed matmul, int4 widened in the kernel",
-        "torch, widened by slices",
-    ),
+    **{
+        f"{code_type} matmul": (
+            f"{title} widened in the kernel",
+            f"packed matmul, {title} widened in the kernel",
+            "torch, widened by slices",
+        )
+        for code_type, title in _TITLES.items()
+    },
     "norm": ("row norm", "row norm", "torch norm"),
     "q/k norm": ("head norm", "head norm", "torch norm"),
     "rope": ("rotation, with the KV write", "in-place rotation", "torch rotation"),
@@ -49,6 +48,8 @@ _COLUMNS: tuple[Backend, ...] = ("triton", "cpu", "reference")
 def operations(spec: ModelSpec) -> list[str]:
     """Those that this model uses."""
     code_types = {tensor.code_type for tensor in manifest(spec) if tensor.held_bytes}
+    if spec.load_as == "fp8":
+        code_types.add("fp8")
     is_used = {
         **{f"{code_type} matmul": code_type in code_types for code_type in CODE_BITS},
         "q/k norm": spec.qk_norm,
@@ -119,6 +120,7 @@ def _fused_experts(worker: WorkerSpec) -> limits.FusedExperts | str:
         local.experts.width,
         worker.dtype,
         capability,
-        is_quantised=local.quant is not None,
+        is_quantised=local.quant is not None or local.load_as == "fp8",
+        has_biases=local.experts.has_biases,
         activation=local.activation,
     )

@@ -43,7 +43,14 @@ def attention_objection(head_dim: int, dtype: Dtype) -> str | None:
 
 
 def fused_experts(
-    hidden: int, width: int, dtype: Dtype, capability: int, *, is_quantised: bool, activation: Activation
+    hidden: int,
+    width: int,
+    dtype: Dtype,
+    capability: int,
+    *,
+    is_quantised: bool,
+    has_biases: bool,
+    activation: Activation,
 ) -> FusedExperts | str:
     """Return the kernel for experts of this per-rank width, or why there is none.
 
@@ -51,6 +58,8 @@ def fused_experts(
     """
     if is_quantised:
         return "it is used only for unquantised experts"
+    if has_biases:
+        return "it is used only for experts without biases"
     if activation != "silu":
         return f"its experts are used only with silu, and not with {activation}"
     kernels = [

@@ -8,7 +8,7 @@ from ninelives.kernels.flashinfer.attention import PagedAttention
 from ninelives.kernels.flashinfer.experts import FUSED_EXPERTS
 from ninelives.kernels.flashinfer.products import PRODUCTS
 from ninelives.kernels.interface import CacheShape
-from ninelives.kernels.projections import Expert, Routing
+from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.kernels.triton.activations import Rows
 from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.device import Chip
@@ -30,8 +30,13 @@ class FlashinferKernels(TritonKernels):
         self._products = (*self._products, *PRODUCTS)
 
     def experts(
-        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
-    ) -> Callable[[Rows, Rows, Rows], Rows]:
+        self,
+        experts: Sequence[Expert],
+        routing: Routing,
+        activation: Activation,
+        first: int = 0,
+        biases: ExpertBiases | None = None,
+    ) -> Callable[[Rows, Rows, Rows | None], Rows]:
         device, (intermediate_size, hidden_size) = self._on, experts[0].gate.shape
         kernel = limits.fused_experts(
             hidden_size,
@@ -39,14 +44,15 @@ class FlashinferKernels(TritonKernels):
             self._dtype_name,
             device.chip.capability,
             is_quantised=not all(isinstance(weight, Stored) for expert in experts for weight in expert),
+            has_biases=biases is not None,
             activation=activation,
         )
         if isinstance(kernel, str):
-            return super().experts(experts, routing, activation, first)
+            return super().experts(experts, routing, activation, first, biases)
         name = f"FlashInfer {kernel.name}"
         if self._spec.is_named or device.choices.has(EXPERTS, describe(device, experts, routing), name):
             return FUSED_EXPERTS[kernel](experts, kernel.padded(intermediate_size), routing, first, device)
-        return Experts(device, experts, routing, activation, first, rivals=[name])
+        return Experts(device, experts, routing, activation, first, biases, rivals=[name])
 
     def _attention_libraries(self, shape: CacheShape) -> tuple[Libraries, str]:
         libraries, default = super()._attention_libraries(shape)

@@ -8,10 +8,11 @@ from flashinfer.fused_moe.prepare import prepare_trtllm_bf16_weights
 from torch import Tensor
 
 from ninelives.errors import InvariantError
-from ninelives.kernels.projections import RENORMALISE_EPS, Expert, Routing
+from ninelives.kernels.projections import Expert, Routing
 from ninelives.kernels.triton.activations import Rows, tensor_of
 from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.packing import mapped
+from ninelives.kernels.triton.routing import Router
 from ninelives.specs import limits
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
@@ -29,7 +30,7 @@ class _Fused:
         """Pad the experts to `intermediate_size`. A padded unit has weights of zero, so it adds nothing."""
         unpadded, hidden_size = experts[0].gate.shape
         self._num_local, self._intermediate_size, self._first = len(experts), intermediate_size, first
-        self._device, self._routing = device, routing
+        self._device, self._router = device, Router(device, routing)
         up_gate = device.zeros(len(experts), 2 * intermediate_size, hidden_size)
         down = device.zeros(len(experts), hidden_size, intermediate_size)
         for index, expert in enumerate(experts):
@@ -38,18 +39,12 @@ class _Fused:
             down[index, :, :unpadded] = _tensor(expert.down)
         self._up_gate, self._down = self._lay_out(up_gate, down)
 
-    def __call__(self, x: Rows, logits: Rows, add: Rows) -> Tensor:
-        x, logits, add = (tensor_of(self._device, one) for one in (x, logits, add))
-        best, topk_ids = logits.topk(self._routing.top_k)
-        if self._routing.scoring == "softmax":
-            weights = logits.softmax(1, dtype=torch.float32).gather(1, topk_ids)
-        else:
-            weights = best.float().sigmoid()
-        if self._routing.renormalise:
-            weights /= weights.sum(1, keepdim=True) + RENORMALISE_EPS
+    def __call__(self, x: Rows, logits: Rows, add: Rows | None) -> Tensor:
+        x, logits = (tensor_of(self._device, one) for one in (x, logits))
+        topk_ids, weights = self._router.choose(logits, range(logits.shape[1]))
         y = torch.zeros_like(x)
-        self._run(x, topk_ids.int(), weights, logits.shape[1], y)
-        return y.add_(add)
+        self._run(x, topk_ids.view(len(x), -1), weights.view(len(x), -1), logits.shape[1], y)
+        return y if add is None else y.add_(tensor_of(self._device, add))
 
     def _lay_out(self, up_gate: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
         return up_gate, down
@@ -94,7 +89,7 @@ class BlockExperts(_Fused):
             gemm1_weights=self._up_gate,
             gemm2_weights=self._down,
             num_experts=num_experts,
-            top_k=self._routing.top_k,
+            top_k=topk_ids.shape[1],
             n_group=None,
             topk_group=None,
             intermediate_size=self._intermediate_size,

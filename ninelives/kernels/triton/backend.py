@@ -11,7 +11,7 @@ from ninelives.errors import StartupError
 from ninelives.kernels.batch import ForwardBatch, Scores
 from ninelives.kernels.draw import Ids
 from ninelives.kernels.interface import Allocate, CacheShape, Floats
-from ninelives.kernels.projections import Expert, Routing
+from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.kernels.triton import batch as batches
 from ninelives.kernels.triton import rowwise, sampling
 from ninelives.kernels.triton.activations import Columns, Deferred, Rows, Sum, tensor_of
@@ -90,9 +90,14 @@ class TritonKernels(Stager):
         return Linear(self._on, weights, biases, self._products, activation)
 
     def experts(
-        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
-    ) -> Callable[[Rows, Rows, Rows], Rows]:
-        return Experts(self._on, experts, routing, activation, first)
+        self,
+        experts: Sequence[Expert],
+        routing: Routing,
+        activation: Activation,
+        first: int = 0,
+        biases: ExpertBiases | None = None,
+    ) -> Callable[[Rows, Rows, Rows | None], Rows]:
+        return Experts(self._on, experts, routing, activation, first, biases)
 
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[Rows], Rows]:
         return rowwise.Norm(self._on, weight, eps)

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ninelives.kernels.projections import Expert, Routing
+from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.kernels.triton.activations import Rows, tensor_of
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import cdiv, next_power_of_2
+from ninelives.kernels.triton.language import cdiv
 from ninelives.kernels.triton.libraries import GROUPED_MM, run_grouped_mm, takes_grouped_mm
 from ninelives.kernels.triton.matrix import ExpertSchedule, multiply
-from ninelives.kernels.triton.packing import PackedWeight, Packing, pack, packing_of
+from ninelives.kernels.triton.packing import Packing, pack, packing_of
 from ninelives.kernels.triton.projections import stackable
-from ninelives.kernels.triton.routing import choose_experts, schedule_pairs, sum_choices
+from ninelives.kernels.triton.routing import Router, schedule_pairs, sum_choices
 from ninelives.kernels.triton.rowwise import Scaled
 from ninelives.kernels.triton.tilings import Tiling, block_m_for, tilings_of
 from ninelives.specs.model import Activation
@@ -26,25 +26,33 @@ _BLOCK = 1024
 _Tilings = Mapping[Packing, Tiling]  # all of one height
 
 
-def describe(device: Device, experts: Sequence[Expert], routing: Routing) -> str:
-    """Name the shape of these experts."""
+def describe(device: Device, experts: Sequence[Expert], routing: Routing, *, has_biases: bool = False) -> str:
+    """Name the shape of these experts. Those of one name take the same kernels."""
     first = experts[0].gate
     sizes = f"{routing.top_k} of {len(experts)}, each {first.shape[0]} x {first.shape[1]}"
-    return sizes + packing_of(first, device).describe()
+    packings = dict.fromkeys(packing_of(weight, device) for weight in experts[0])
+    notes = (f", {one.code_type}" * bool(one.code_type) + one.describe() for one in packings)
+    return sizes + "".join(dict.fromkeys(notes)) + ", biases" * has_biases
 
 
 class _ExpertStack:
     """The experts whose three weights have the same packings. That is all of them, in a published model."""
 
     def __init__(
-        self, device: Device, packings: Sequence[Packing], members: Mapping[int, Expert], count: int
+        self,
+        device: Device,
+        packings: Sequence[Packing],
+        members: Mapping[int, Expert],
+        count: int,
+        biases: ExpertBiases | None,
     ) -> None:
         indices = np.full(count, -1, np.int32)
         indices[list(members)] = np.arange(len(members))
         weights = [list(expert) for expert in members.values()]
-        self.matrices = [
-            pack(device, packings[run.start], [own[run] for own in weights])
-            for run in (*stackable(packings[:2]), slice(2, 3))
+        runs = (*stackable(packings[:2]), slice(2, 3))
+        self.matrices = [pack(device, packings[run.start], [own[run] for own in weights]) for run in runs]
+        self._biases = [
+            device.constant(np.hstack(biases[run])[list(members)]) if biases else None for run in runs
         ]
         self._device = device
         self._places = device.constant(indices)
@@ -54,23 +62,29 @@ class _ExpertStack:
     ) -> None:
         device, (*gate_up, down) = self._device, self.matrices
 
-        def project(
-            packed: PackedWeight, x: Rows, out: Tensor, activation: Activation | None = None
-        ) -> Tensor:
-            tiling = tilings[packed.packing]
+        def project(index: int, x: Rows, out: Tensor, activation: Activation | None = None) -> Tensor:
+            packed = self.matrices[index]
             multiply(
-                device, packed, tiling, x, out, activation=activation, routed=routed, places=self._places
+                device,
+                packed,
+                tilings[packed.packing],
+                x,
+                out,
+                bias=self._biases[index],
+                activation=activation,
+                routed=routed,
+                places=self._places,
             )
             return out
 
         if len(gate_up) == 1:
-            hidden: Rows = project(gate_up[0], x, device.empty(len(results), down.in_features), activation)
+            hidden: Rows = project(0, x, device.empty(len(results), down.in_features), activation)
         else:
             both = device.empty(len(results), 2 * down.in_features)
-            for packed, half in zip(gate_up, both.chunk(2, 1), strict=True):
-                project(packed, x, half)
+            for index, half in enumerate(both.chunk(2, 1)):
+                project(index, x, half)
             hidden = Scaled(device, both, activation=activation)
-        project(down, hidden, results)
+        project(-1, hidden, results)
 
 
 class Experts:
@@ -81,6 +95,7 @@ class Experts:
         routing: Routing,
         activation: Activation,
         first: int,
+        biases: ExpertBiases | None,
         rivals: Sequence[str] = (),
     ) -> None:
         """`rivals` name the kernels that would hold these experts in a layout of their own."""
@@ -88,40 +103,39 @@ class Experts:
         for index, expert in enumerate(experts):
             stacks[tuple(packing_of(weight, device) for weight in expert)][index] = expert
         self._stacks = [
-            _ExpertStack(device, packings, members, len(experts)) for packings, members in stacks.items()
+            _ExpertStack(device, packings, members, len(experts), biases)
+            for packings, members in stacks.items()
         ]
-        self._first = first
-        self._num_local = len(experts)
+        self._held = range(first, first + len(experts))
         self._device = device
-        self._routing = routing
+        self._router, self._top_k = Router(device, routing), routing.top_k
         self._activation = activation
-        self._shape = describe(device, experts, routing)
+        self._shape = describe(device, experts, routing, has_biases=biases is not None)
         self._rivals = rivals
-        self._tilings = {rows: self._list_tilings(rows) for rows in TUNED_ROWS}
+        self._tilings = {rows: self._list_tilings(rows, routing) for rows in TUNED_ROWS}
+        matrices = [one for stack in self._stacks for one in stack.matrices]
+        is_grouped = len(matrices) == 2 and biases is None and takes_grouped_mm(matrices, device)
+        self._libraries = [GROUPED_MM] * (is_grouped and not device.is_deterministic)
 
     def candidates(self) -> list[Candidate]:
-        matrices = [one for stack in self._stacks for one in stack.matrices]
-        is_grouped = len(matrices) == 2 and takes_grouped_mm(matrices, self._device)
-        libraries = [GROUPED_MM] * (is_grouped and not self._device.is_deterministic)
         return [
             Candidate(EXPERTS, self._shape, rows, name, name if name in self._rivals else "")
             for rows, tilings in self._tilings.items()
-            for name in (*tilings, *libraries, *self._rivals)
+            for name in (*tilings, *self._libraries, *self._rivals)
         ]
 
-    def __call__(self, x: Rows, logits: Rows, add: Rows) -> Tensor:
-        device, (rows, hidden_size), pairs = self._device, x.shape, len(x) * self._routing.top_k
+    def __call__(self, x: Rows, logits: Rows, add: Rows | None) -> Tensor:
+        device, (rows, hidden_size), pairs = self._device, x.shape, len(x) * self._top_k
         name, offered = (
             device.choices.kernel(EXPERTS, self._shape, tuned_rows(rows)),
             self._tilings[tuned_rows(rows)],
         )
         tilings = offered.get(name) or next(iter(offered.values()))
-        topk_ids, weights = device.empty(pairs, dtype=torch.int32), device.empty(pairs, dtype=torch.float32)
-        block_m = next(iter(tilings.values())).block_m
-        routed = self._route(
-            tensor_of(device, logits), topk_ids, weights, block_m, is_scheduled=name != GROUPED_MM
+        block_m, is_grouped = next(iter(tilings.values())).block_m, name in self._libraries
+        topk_ids, weights, routed = self._route(
+            tensor_of(device, logits), block_m, is_scheduled=not is_grouped
         )
-        if name == GROUPED_MM:
+        if is_grouped:
             gate_up, down = (one.codes for one in self._stacks[0].matrices)
             results = run_grouped_mm(device, gate_up, down, tensor_of(device, x), topk_ids, self._activation)
         else:
@@ -133,18 +147,17 @@ class Experts:
             results=results,
             topk_ids=topk_ids,
             topk_weights=weights,
-            add=tensor_of(device, add),
+            add=None if add is None else tensor_of(device, add),
             out=out,
             hidden_size=hidden_size,
-            TOP_K=self._routing.top_k,
+            TOP_K=self._top_k,
             BLOCK=_BLOCK,
         )
         return out
 
-    def _list_tilings(self, rows: int) -> dict[str, _Tilings]:
+    def _list_tilings(self, rows: int, routing: Routing) -> dict[str, _Tilings]:
         """Routing is uneven, so a tile holds twice an expert's mean share by default, or else once."""
-        routing = self._routing
-        device, share = self._device, cdiv(rows * routing.top_k, routing.num_experts or self._num_local)
+        device, share = self._device, cdiv(rows * routing.top_k, routing.num_experts or len(self._held))
         packings = list(dict.fromkeys(one.packing for stack in self._stacks for one in stack.matrices))
         found: dict[str, _Tilings] = {}
         for height, most in ((block_m_for(device, 2 * share), None), (block_m_for(device, share), 1)):
@@ -157,31 +170,15 @@ class Experts:
         return found
 
     def _route(
-        self, logits: Tensor, topk_ids: Tensor, weights: Tensor, block_m: int, *, is_scheduled: bool
-    ) -> ExpertSchedule:
+        self, logits: Tensor, block_m: int, *, is_scheduled: bool
+    ) -> tuple[Tensor, Tensor, ExpertSchedule]:
         """A lone token's pairs are a tile each, which saves the launch that sorts them."""
-        (rows, count), pairs = logits.shape, len(topk_ids)
-        is_sorted = rows > 1
-        tiles = min(pairs, pairs // block_m + self._num_local) if is_sorted else pairs
+        pairs, is_sorted = len(logits) * self._top_k, len(logits) > 1
+        tiles = min(pairs, pairs // block_m + len(self._held)) if is_sorted else pairs
         schedule = self._device.empty(1 + tiles * (block_m + 1), dtype=torch.int32)
-        choose_experts[rows,](
-            logits=logits,
-            topk_ids=topk_ids,
-            topk_weights=weights,
-            schedule=schedule,
-            first=self._first,
-            num_local=self._num_local,
-            NUM_EXPERTS=count,
-            TOP_K=self._routing.top_k,
-            SCORING=self._routing.scoring,
-            RENORMALISE=self._routing.renormalise,
-            UNSORTED_BLOCK_M=0 if is_sorted else block_m,
-            BLOCK_EXPERTS=next_power_of_2(count),
-            BLOCK_TOP_K=next_power_of_2(self._routing.top_k),
-            num_warps=1,
-        )
+        topk_ids, weights = self._router.choose(logits, self._held, schedule, 0 if is_sorted else block_m)
         if is_sorted and is_scheduled:
-            schedule_pairs[self._num_local,](
+            schedule_pairs[len(self._held),](
                 topk_ids=topk_ids, schedule=schedule, count=pairs, BLOCK_M=block_m, BLOCK=_BLOCK
             )
-        return ExpertSchedule(schedule, tiles)
+        return topk_ids, weights, ExpertSchedule(schedule, tiles)

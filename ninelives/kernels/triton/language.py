@@ -15,13 +15,14 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ninelives.kernels.projections import GELU_CUBIC, GELU_LINEAR
+from ninelives.kernels.projections import GELU_CUBIC, GELU_LINEAR, OAI_ALPHA, OAI_LIMIT
 
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns unless it is told
 
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 LEAST_TILE = 16  # of any side of a `tl.dot`
 _GELU_LINEAR, _GELU_CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
+_OAI_ALPHA, _OAI_LIMIT = tl.constexpr(OAI_ALPHA), tl.constexpr(OAI_LIMIT)
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
@@ -68,10 +69,15 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 
 @inline
-def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "gelu_tanh":
-        y = x * sigmoid(x * (x * x * _GELU_CUBIC + _GELU_LINEAR))
+        y = gate * sigmoid(gate * (gate * gate * _GELU_CUBIC + _GELU_LINEAR)) * up
+    elif ACTIVATION == "swiglu_oai":
+        # On a GPU, `tl.minimum` would turn a NaN into the limit, and so hide a fault.
+        gate = tl.where(gate > _OAI_LIMIT, _OAI_LIMIT, gate)
+        up = tl.where(up > _OAI_LIMIT, _OAI_LIMIT, tl.where(up < -_OAI_LIMIT, -_OAI_LIMIT, up))
+        y = (up + 1) * gate * sigmoid(gate * _OAI_ALPHA)
     else:
         tl.static_assert(ACTIVATION == "silu")
-        y = silu(x)
+        y = silu(gate) * up
     return y

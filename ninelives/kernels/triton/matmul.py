@@ -2,6 +2,7 @@
 
 It computes W xᵀ, so that the weights, which are widened in registers, are the operand that may stay there.
 Codes are exact in every activation dtype, and a group's scale multiplies the fp32 sum of its products.
+An FP4 code times its byte of scale is exact too, so that is done first, and groups of 16 cost no sums.
 
 Codes are packed in planes: of every 16 words, plane p holds the p-th 16 of the inputs that they cover. Each
 plane then has a product of its own, and no code has to move between threads.
@@ -12,36 +13,9 @@ With FP8 arithmetic nothing is widened: both sides are FP8, and a block of input
 import triton.language as tl
 
 from ninelives.kernels.triton.language import LEAST_TILE, activate, arrives_last, inline, kernel
+from ninelives.kernels.triton.widening import widen_byte_scales, widen_fp4, widen_fp8, widen_int4, widen_int8
 
 _STRIDE = tl.constexpr(LEAST_TILE)
-
-
-@inline
-def _widen_fp8(words: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Set a code's sign at bit 15 and the rest at bits 10 to 4, then undo bfloat16's larger exponent bias.
-
-    sm_80 has no FP8 type, and on later chips Triton's cast to bfloat16 takes the slow conversion unit.
-    """
-    bits = words.to(tl.uint16, bitcast=True)
-    bits = bits & 0x87F0 if PLANE == 0 else (bits << 4) & 0x80F0 | (bits >> 4) & 0x0700
-    if DTYPE.is_bf16():
-        values = bits.to(tl.bfloat16, bitcast=True) * 2.0**120
-    else:
-        values = ((bits & 0x8000 | (bits & 0x07F0) << 3).to(tl.float16, bitcast=True) * 2.0**8).to(DTYPE)
-    return values
-
-
-@inline
-def _widen_int4(words: tl.tensor, zeros: tl.tensor, PLANE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """A code is set into the low bits of 128 or 1024, since converting integers is slower than memory."""
-    HALF: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float16
-    BASE: tl.constexpr = 0x4300 if DTYPE.is_bf16() else 0x6400
-    codes = ((words.to(tl.int16) >> 4 * PLANE) & 15 | BASE).to(HALF, bitcast=True)
-    if zeros is None:
-        values = codes - (136.0 if DTYPE.is_bf16() else 1032.0)  # a symmetric model's zero point is 8
-    else:
-        values = codes - (zeros.to(tl.int16) | BASE).to(HALF, bitcast=True)
-    return values.to(DTYPE)
 
 
 @inline
@@ -49,6 +23,7 @@ def _product(
     x_rows: tl.tensor,
     row_mask: tl.tensor,
     rows: tl.tensor,
+    byte_scale_rows: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     g_idx: tl.tensor,
@@ -60,6 +35,7 @@ def _product(
     in_features: tl.tensor,
     row_words: tl.tensor,
     group_size: tl.tensor,
+    CODE_TYPE: tl.constexpr,
     BITS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -68,12 +44,17 @@ def _product(
     """Return [BLOCK_N, BLOCK_M], summed over the blocks of inputs from `first` to `last`."""
     DTYPE: tl.constexpr = x_rows.dtype.element_ty
     PLANES: tl.constexpr = rows.dtype.element_ty.primitive_bitwidth // BITS
+    RUNS: tl.constexpr = BLOCK_K // PLANES // _STRIDE  # of 16 words, in a block
+    RUNS: tl.constexpr = BLOCK_K // PLANES // _STRIDE  # of 16 words, in a block
     IS_SCALED_AFTER: tl.constexpr = scales is not None and g_idx is None
     total, each = tl.full([BLOCK_N, BLOCK_M], 0, tl.float32), tl.arange(0, BLOCK_K // PLANES)
     for block in range(first, last):
         at = block * (BLOCK_K // PLANES) + each
         words = tl.load(rows[:, None] + at[None, :], at[None, :] < row_words, 0)
         places = scale_rows[:, None] + block * BLOCK_K // group_size
+        if byte_scale_rows is not None:
+            runs = block * RUNS + tl.arange(0, RUNS)[None, :]
+            scale_words = tl.load(byte_scale_rows[:, None] + runs, runs < row_words // _STRIDE, 0)
         part = tl.full([BLOCK_N, BLOCK_M], 0, tl.float32) if IS_SCALED_AFTER else total
         for plane in tl.static_range(PLANES):
             inputs = block * BLOCK_K + each // _STRIDE * (_STRIDE * PLANES) + plane * _STRIDE + each % _STRIDE
@@ -84,10 +65,16 @@ def _product(
                 places = (
                     scale_rows[:, None] + tl.load(g_idx + matrix * in_features + inputs, mask, 0)[None, :]
                 )
-            if BITS == 4:
-                weights = _widen_int4(words, None if zeros is None else tl.load(zeros + places), plane, DTYPE)
-            elif BITS == 8:
-                weights = _widen_fp8(words, plane, DTYPE)
+            if byte_scale_rows is not None:
+                factors = widen_byte_scales(scale_words, plane, CODE_TYPE, DTYPE)[:, :, None]
+                factors = tl.broadcast_to(factors, [BLOCK_N, RUNS, _STRIDE])
+                weights = widen_fp4(words, plane, DTYPE) * tl.reshape(factors, [BLOCK_N, BLOCK_K // PLANES])
+            elif CODE_TYPE == "int4":
+                weights = widen_int4(words, None if zeros is None else tl.load(zeros + places), plane, DTYPE)
+            elif CODE_TYPE == "int8":
+                weights = widen_int8(words, plane, DTYPE)
+            elif CODE_TYPE == "fp8":
+                weights = widen_fp8(words, plane, DTYPE)
             else:
                 weights = words.to(DTYPE)
             if g_idx is not None:
@@ -138,6 +125,7 @@ def multiply_tiles(
     parts: tl.tensor,
     counters: tl.tensor,
     codes: tl.tensor,
+    byte_scales: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     g_idx: tl.tensor,
@@ -157,7 +145,9 @@ def multiply_tiles(
     num_scale_rows: tl.tensor,
     num_groups: tl.tensor,
     ACTIVATION: tl.constexpr,
+    CODE_TYPE: tl.constexpr,
     BITS: tl.constexpr,
+    IS_SCALED_ONCE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -205,11 +195,15 @@ def multiply_tiles(
                 BLOCK_K=BLOCK_K,
             )
         else:
+            byte_scale_rows = None
+            if byte_scales is not None:
+                byte_scale_rows = byte_scales + (matrix * out_features + outputs) * (row_words // _STRIDE)
             total = _product(
                 x_rows=x + sources * in_features,
                 row_mask=row_mask,
                 rows=rows,
-                scales=scales,
+                byte_scale_rows=byte_scale_rows,
+                scales=None if IS_SCALED_ONCE else scales,
                 zeros=zeros,
                 g_idx=g_idx,
                 perm=perm,
@@ -220,11 +214,14 @@ def multiply_tiles(
                 in_features=in_features,
                 row_words=row_words,
                 group_size=group_size,
+                CODE_TYPE=CODE_TYPE,
                 BITS=BITS,
                 BLOCK_M=BLOCK_M,
                 BLOCK_N=BLOCK_N,
                 BLOCK_K=BLOCK_K,
             )
+            if IS_SCALED_ONCE:
+                total *= tl.load(scales + scale_rows).to(tl.float32)[:, None]
         is_done = matrix >= 0
         if parts is not None:
             team = tile * (tl.num_programs(1) // splits) + block
@@ -237,11 +234,12 @@ def multiply_tiles(
                 total += tl.load(own_parts + part * SIZE, row_mask[None, :], 0.0, cache_modifier=".cg")
         if is_done:
             if bias is not None:
-                total += tl.load(bias + outputs).to(tl.float32)[:, None]
+                own_bias = bias if schedule is None else bias + matrix * out_features
+                total += tl.load(own_bias + outputs).to(tl.float32)[:, None]
             y = tl.trans(total)
             if IS_GATED:
                 gate, up = tl.split(tl.reshape(y, [BLOCK_M, RESULTS, 2]))
-                y = activate(gate, ACTIVATION) * up
+                y = activate(gate, up, ACTIVATION)
             columns = (block * RESULTS + tl.arange(0, RESULTS))[None, :]
             cells, mask = targets[:, None] * stride + columns, row_mask[:, None] & (columns < results)
             if add is not None:

@@ -40,7 +40,7 @@ def multiply(
     """Write x Wᵀ + bias + add into `out`, which like `add` may be some columns of a wider matrix.
 
     For experts, `places` gives each one's matrix, or -1. `out` then has a row a pair, and x a row a pair or a
-    token. Only the pairs of these matrices are written.
+    token, and `bias` a row a matrix. Only the pairs of these matrices are written.
     """
     packing, out_features = packed.packing, packed.codes.shape[1]
     inputs, x_scales = (
@@ -63,6 +63,7 @@ def multiply(
         parts=device.empty(*part_sizes, dtype=torch.float32) if splits > 1 else None,
         counters=device.counters,
         codes=packed.codes,
+        byte_scales=packed.byte_scales,
         scales=packed.scales,
         zeros=packed.zeros,
         g_idx=packed.g_idx,
@@ -82,7 +83,9 @@ def multiply(
         num_scale_rows=1 if packed.scales is None else packed.scales.shape[1],
         num_groups=packing.num_groups,
         ACTIVATION=activation,
+        CODE_TYPE=packing.code_type,
         BITS=packing.bits,
+        IS_SCALED_ONCE=packing.is_scaled_once,
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
         BLOCK_K=tiling.block_k,

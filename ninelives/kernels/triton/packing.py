@@ -4,7 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,8 +14,13 @@ from torch.nn import functional
 
 from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
+from ninelives.specs.quantisation import CodeType
 from ninelives.weights.quantised import Quantised, Weight
 from ninelives.weights.stored import Stored
+
+_FP4_RUN = 4 * LEAST_TILE  # inputs whose bytes of scale are one word
+_E8M0_BIAS, _E8M0_NAN = 127, 255
+_FLOAT16_EXPONENT = 13  # the largest at which 6, the largest FP4 code, is still finite
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +29,11 @@ class Packing:
 
     words: torch.dtype
     bits: int  # of one weight
+    code_type: CodeType | None = None
     scales: torch.dtype | None = None
-    block_rows: int = 1
-    group_size: int = (
-        0  # 0 where no block of inputs would lie within one group, so `g_idx` names each input's
-    )
+    block_rows: int = 0  # only with FP8 inputs; other parts that are stacked may each have their own
+    # 0 where no block of inputs would lie within one group, so `g_idx` names each input's.
+    group_size: int = 0
     num_groups: int = 1
     has_zeros: bool = False
     is_reordered: bool = False  # act-order: the inputs are sorted by group
@@ -42,11 +47,22 @@ class Packing:
         """The inputs that share a scale if they are to be FP8, and else 0."""
         return self.group_size if self.words == torch.float8_e4m3fn else 0
 
+    @property
+    def has_byte_scales(self) -> bool:
+        """FP4 has these beside its codes. Its `scales` are the global ones, so they have one group."""
+        return self.code_type in ("nvfp4", "mxfp4")
+
+    @property
+    def is_scaled_once(self) -> bool:
+        """An output has one scale, which multiplies its finished sum."""
+        return self.num_groups == 1 and self.group_size > 0 and not self.input_group
+
     def describe(self) -> str:
         """Tell apart the packings of one size that may need other kernels."""
         notes = {
             str(self.words).removeprefix("torch."): self.scales is None and self.bits == 16,
-            f"groups of {self.group_size or 'any size'}": self.scales is not None,
+            f"groups of {self.group_size or 'any size'}": self.scales is not None and not self.is_scaled_once,
+            "one scale an output": self.is_scaled_once and not self.has_byte_scales,
             "FP8 inputs": self.input_group,
             "zero points": self.has_zeros,
             "act-order": self.is_reordered,
@@ -66,6 +82,7 @@ class PackedWeight:
     zeros: Tensor | None = None  # as the scales
     g_idx: Tensor | None = None  # [matrices, in_features], of the sorted inputs
     perm: Tensor | None = None  # [matrices, in_features]: the column of x that each sorted input is
+    byte_scales: Tensor | None = None  # [matrices, out_features, runs of 64 inputs], with a word for each
 
 
 def packing_of(weight: Weight, device: Device) -> Packing:
@@ -73,19 +90,19 @@ def packing_of(weight: Weight, device: Device) -> Packing:
         stored: torch.dtype = getattr(torch, weight.dtype)
         held = stored if stored.itemsize < device.dtype.itemsize else device.dtype
         return Packing(held, 8 * held.itemsize)
-    in_features = weight.shape[1]
-    size = weight.group_size
-    if device.has_fp8_arithmetic and weight.input_group:
-        return Packing(torch.float8_e4m3fn, 8, torch.float32, weight.block_rows, size, weight.num_groups)
-    group_size = (
-        next_power_of_2(in_features, 4 * LEAST_TILE)
-        if size >= in_features
-        else 0
-        if size % (2 * LEAST_TILE)
-        else size
-    )
-    if weight.code_type == "fp8":
-        return Packing(torch.int16, 8, torch.float32, weight.block_rows, group_size, weight.num_groups)
+    code_type, in_features, size = weight.code_type, weight.shape[1], weight.group_size
+    if code_type == "fp8" and device.has_fp8_arithmetic and weight.input_group:
+        return Packing(
+            torch.float8_e4m3fn, 8, code_type, torch.float32, weight.block_rows, size, weight.num_groups
+        )
+    whole = next_power_of_2(in_features, 4 * LEAST_TILE)
+    if weight.has_byte_scales:
+        return Packing(torch.int16, 4, code_type, torch.float32, group_size=whole)
+    group_size = whole if size >= in_features else 0 if size % (2 * LEAST_TILE) else size
+    if code_type != "int4":
+        return Packing(
+            torch.int16, 8, code_type, torch.float32, group_size=group_size, num_groups=weight.num_groups
+        )
     groups = weight.read_g_idx()
     is_even = groups is None or np.array_equal(np.sort(groups), np.arange(in_features) // size)
     group_size *= is_even
@@ -94,8 +111,8 @@ def packing_of(weight: Weight, device: Device) -> Packing:
         if group_size and group_size % (4 * LEAST_TILE) == 0
         else torch.uint8,  # a block must lie in one group
         4,
+        code_type,
         getattr(torch, weight.scales.dtype),
-        weight.block_rows,
         group_size=group_size,
         num_groups=weight.num_groups,
         has_zeros=weight.zeros is not None,
@@ -120,7 +137,10 @@ def pack(device: Device, packing: Packing, matrices: Sequence[Sequence[Weight]])
             _copy_codes(target, part, packing, None if perm is None else perm[index])
     if packing.scales is None:
         return PackedWeight(packing, in_features, codes)
-    rows = math.gcd(packing.block_rows, *sizes[:-1])  # no block of scales may straddle two parts
+    if packing.has_byte_scales:
+        return _with_byte_scales(device, PackedWeight(packing, in_features, codes), quantised)
+    # No block of scales may straddle two parts.
+    rows = math.gcd(*(part.block_rows for parts in quantised for part in parts), *sizes[:-1])
     scales = np.array(
         [np.concatenate([part.read_scales().T[::rows] for part in parts]) for parts in quantised]
     )
@@ -141,6 +161,35 @@ def pack(device: Device, packing: Packing, matrices: Sequence[Sequence[Weight]])
     )
 
 
+def _with_byte_scales(device: Device, packed: PackedWeight, matrices: list[list[Quantised]]) -> PackedWeight:
+    """Each part has its own global scale."""
+    sizes, runs = [part.shape[0] for part in matrices[0]], cdiv(packed.in_features, _FP4_RUN)
+    word = torch.int32 if packed.packing.code_type == "nvfp4" else torch.int16
+    octets = device.zeros(len(matrices), sum(sizes), runs * word.itemsize, dtype=torch.uint8)
+    global_scales = np.empty((len(matrices), len(sizes)), np.float32)
+    for index, parts in enumerate(matrices):
+        for place, (target, part) in enumerate(zip(torch.split(octets[index], sizes), parts, strict=True)):
+            own, global_scales[index, place] = _byte_scales(part, device.dtype)
+            target[:, : len(own)] = device.constant(own).T
+    rows = math.gcd(*sizes)
+    scales = device.constant(global_scales.repeat([size // rows for size in sizes], 1)[:, :, None])
+    return replace(packed, scales=scales, rows_per_scale=rows, byte_scales=octets.view(word))
+
+
+def _byte_scales(weight: Quantised, dtype: torch.dtype) -> tuple[NDArray[np.uint8], float]:
+    """Return them and the global scale, which takes what float16 cannot hold of MXFP4's exponents.
+
+    Every weight down to 2⁻³⁶ of the largest scale then stays exact.
+    """
+    octets = weight.scales.view()
+    if weight.code_type != "mxfp4" or dtype != torch.float16:
+        return octets, weight.global_scale
+    is_number = octets != _E8M0_NAN
+    shift = max(int(octets.max(initial=0, where=is_number)) - _FLOAT16_EXPONENT, 1) - _E8M0_BIAS
+    moved = np.where(is_number, (octets.astype(np.int16) - shift).clip(0), _E8M0_NAN)
+    return moved.astype(np.uint8), 2.0**shift
+
+
 def _groups(weight: Quantised, packing: Packing) -> NDArray[np.int32]:
     in_features = weight.shape[1]
     groups = weight.read_g_idx() if packing.is_reordered else None
@@ -155,7 +204,7 @@ def _copy_codes(target: Tensor, weight: Weight, packing: Packing, perm: Tensor |
         target.copy_(mapped(weight.codes))
         return
     stored = mapped(weight.codes).to(target.device)
-    if weight.code_type == "fp8":
+    if packing.bits == 8:
         codes = stored.view(torch.uint8)
     else:
         # A word's bytes hold its inputs in rising order, the even one of each two in the low bits.
@@ -171,7 +220,7 @@ def _copy_codes(target: Tensor, weight: Weight, packing: Packing, perm: Tensor |
         words = (one & 0x80) << 8 | (one & 0x7F) << 4
         words |= (other & 0x70) << 8 | (other & 0x80) << 4 | other & 0x0F
     else:
-        words = functools.reduce(lambda higher, plane: higher << 4 | plane, reversed(planes))
+        words = functools.reduce(lambda higher, plane: higher << packing.bits | plane, reversed(planes))
     target.copy_(words.flatten(1))
 
 

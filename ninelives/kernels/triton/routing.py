@@ -4,18 +4,93 @@ A schedule is the number of tiles in use, then for each tile its expert and BLOC
 Pair p is choice p % TOP_K of token p // TOP_K.
 """
 
+import numpy as np
+import torch
 import triton.language as tl
+from torch import Tensor
 
-from ninelives.kernels.projections import RENORMALISE_EPS
-from ninelives.kernels.triton.language import kernel, sigmoid
+from ninelives.kernels.projections import RENORMALISE_EPS, Routing
+from ninelives.kernels.triton.device import Device
+from ninelives.kernels.triton.language import inline, kernel, next_power_of_2, sigmoid
 
-_LOWEST = tl.constexpr(-3e38)
+# Every merit is at least the first. An expert outside the best groups has the second, and a taken one -inf.
+_LOWEST, _PASSED_OVER = tl.constexpr(-3e38), tl.constexpr(-3.2e38)
 _EPS = tl.constexpr(RENORMALISE_EPS)
+
+
+class Router:
+    def __init__(self, device: Device, routing: Routing) -> None:
+        self._device, self._routing = device, routing._replace(bias=None, gains=None)
+        self._bias, self._gains = (
+            None if one is None else device.constant(one.astype(np.float32))
+            for one in (routing.bias, routing.gains)
+        )
+
+    def choose(
+        self, logits: Tensor, held: range, schedule: Tensor | None = None, unsorted_block_m: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """Return each pair's expert and weight. Ids count within `held`, and any other expert's is -1.
+
+        A schedule is emptied, or with `unsorted_block_m`, gets a tile for each pair.
+        """
+        (rows, count), routing = logits.shape, self._routing
+        topk_ids = self._device.empty(rows * routing.top_k, dtype=torch.int32)
+        weights = self._device.empty(rows * routing.top_k, dtype=torch.float32)
+        choose_experts[rows,](
+            logits=logits,
+            bias=self._bias,
+            gains=self._gains,
+            topk_ids=topk_ids,
+            topk_weights=weights,
+            schedule=schedule,
+            first=held.start,
+            num_local=len(held),
+            NUM_EXPERTS=count,
+            TOP_K=routing.top_k,
+            GROUPS=routing.groups,
+            TOP_GROUPS=routing.top_groups,
+            SCORING=routing.scoring,
+            RENORMALISE=routing.renormalise,
+            UNSORTED_BLOCK_M=unsorted_block_m,
+            BLOCK_GROUPS=next_power_of_2(routing.groups),
+            BLOCK_MEMBERS=next_power_of_2(count // routing.groups),
+            BLOCK_TOP_K=next_power_of_2(routing.top_k),
+            num_warps=1,
+        )
+        return topk_ids, weights
+
+
+@inline
+def _score(chosen: tl.tensor, raw: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
+    """Score some of a row's logits. A sum over all of them, `raw`, carries a NaN on."""
+    if SCORING == "softmax":
+        row_max = tl.max(raw, 0)
+        scores = tl.exp(chosen - row_max) / tl.sum(tl.exp(raw - row_max), 0)
+    else:
+        tl.static_assert(SCORING == "sigmoid")
+        scores = sigmoid(chosen) + tl.sum(tl.where(raw == raw, 0.0, raw), 0)
+    return scores
+
+
+@inline
+def _within_best_groups(merits: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr) -> tl.tensor:
+    """`merits` has a row a group, and a group is worth the sum of its best two."""
+    groups, members = tl.arange(0, merits.shape[0]), tl.arange(0, merits.shape[1])[None, :]
+    best = tl.max(merits, 1)
+    place = tl.min(tl.where(merits == best[:, None], members, merits.shape[1]), 1)
+    worth = best + tl.max(tl.where(members == place[:, None], float("-inf"), merits), 1)
+    left = tl.where(groups < GROUPS, tl.maximum(worth, _LOWEST), float("-inf"))
+    for _ in range(TOP_GROUPS):
+        pick = tl.min(tl.where(left == tl.max(left, 0), groups, GROUPS), 0)
+        left = tl.where(groups == pick, float("-inf"), left)
+    return tl.where(left[:, None] == float("-inf"), merits, tl.minimum(merits, _PASSED_OVER))
 
 
 @kernel("first", "num_local")
 def choose_experts(
     logits: tl.tensor,
+    bias: tl.tensor,
+    gains: tl.tensor,
     topk_ids: tl.tensor,
     topk_weights: tl.tensor,
     schedule: tl.tensor,
@@ -23,34 +98,44 @@ def choose_experts(
     num_local: tl.tensor,
     NUM_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     SCORING: tl.constexpr,
     RENORMALISE: tl.constexpr,
     UNSORTED_BLOCK_M: tl.constexpr,
-    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    BLOCK_MEMBERS: tl.constexpr,
     BLOCK_TOP_K: tl.constexpr,
 ) -> None:
-    """Ids count from `first`, and another rank's is -1. With UNSORTED_BLOCK_M, each pair is a tile."""
-    row, experts, ranks = tl.program_id(0), tl.arange(0, BLOCK_EXPERTS), tl.arange(0, BLOCK_TOP_K)
-    raw = tl.load(logits + row.to(tl.int64) * NUM_EXPERTS + experts, experts < NUM_EXPERTS, float("-inf")).to(
-        tl.float32
-    )
-    # A row with a NaN still chooses real and distinct experts, and a sum over the row carries the NaN on.
-    left = tl.where(experts < NUM_EXPERTS, tl.where(raw > _LOWEST, raw, _LOWEST), float("-inf"))
+    """One program a token. Each group of experts is padded to BLOCK_MEMBERS lanes."""
+    row, ranks = tl.program_id(0), tl.arange(0, BLOCK_TOP_K)
+    experts, own_logits = tl.arange(0, BLOCK_GROUPS * BLOCK_MEMBERS), logits + row.to(tl.int64) * NUM_EXPERTS
+    if GROUPS > 1:
+        MEMBERS: tl.constexpr = NUM_EXPERTS // GROUPS
+        members = experts % BLOCK_MEMBERS
+        experts = tl.where(members < MEMBERS, experts // BLOCK_MEMBERS * MEMBERS + members, NUM_EXPERTS)
+    is_real = experts < NUM_EXPERTS
+    raw = tl.load(own_logits + experts, is_real, float("-inf")).to(tl.float32)
+    merits = raw if bias is None else _score(raw, raw, SCORING) + tl.load(bias + experts, is_real, 0.0)
+    # A row with a NaN still chooses real and distinct experts.
+    left = tl.where(is_real, tl.where(merits > _LOWEST, merits, _LOWEST), float("-inf"))
+    if GROUPS > 1:
+        by_group = _within_best_groups(tl.reshape(left, [BLOCK_GROUPS, BLOCK_MEMBERS]), GROUPS, TOP_GROUPS)
+        left = tl.reshape(by_group, [BLOCK_GROUPS * BLOCK_MEMBERS])
     picks, best = tl.full([BLOCK_TOP_K], 0, tl.int32), tl.full([BLOCK_TOP_K], float("-inf"), tl.float32)
     for rank in range(TOP_K):
         value = tl.max(left, 0)
         pick = tl.min(tl.where(left == value, experts, NUM_EXPERTS - 1), 0)
         left = tl.where(experts == pick, float("-inf"), left)
         picks, best = tl.where(ranks == rank, pick, picks), tl.where(ranks == rank, value, best)
-    if SCORING == "softmax":
-        row_max = tl.max(raw, 0)
-        scores = tl.exp(best - row_max) / tl.sum(tl.exp(raw - row_max), 0)
-    else:
-        tl.static_assert(SCORING == "sigmoid")
-        scores = sigmoid(best) + tl.sum(tl.where(raw == raw, 0.0, raw), 0)
+    pairs, mask = row * TOP_K + ranks, ranks < TOP_K
+    if bias is not None:
+        best = tl.load(own_logits + picks, mask, float("-inf")).to(tl.float32)
+    scores = _score(best, raw, SCORING)
     if RENORMALISE:
         scores /= tl.sum(scores, 0) + _EPS
-    pairs, mask = row * TOP_K + ranks, ranks < TOP_K
+    if gains is not None:
+        scores *= tl.load(gains + picks)
     picks = tl.where((picks >= first) & (picks < first + num_local), picks - first, -1)
     tl.store(topk_ids + pairs, picks, mask)
     tl.store(topk_weights + pairs, scores, mask)
@@ -62,7 +147,7 @@ def choose_experts(
         tl.store(entries, picks, mask)
         tl.store(entries[:, None] + 1 + lanes, tl.where(lanes == 0, pairs[:, None], -1), mask[:, None])
         tl.store(schedule, tl.num_programs(0) * TOP_K, row == 0)
-    else:
+    elif schedule is not None:
         tl.store(schedule, 0, row == 0)
 
 
@@ -104,7 +189,10 @@ def sum_choices(
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < hidden_size
-    total = tl.load(add + row * hidden_size + columns, mask, 0.0).to(tl.float32)
+    if add is None:
+        total = tl.full([BLOCK], 0, tl.float32)
+    else:
+        total = tl.load(add + row * hidden_size + columns, mask, 0.0).to(tl.float32)
     for rank in tl.static_range(TOP_K):
         pair = row * TOP_K + rank
         is_made = columns < tl.where(tl.load(topk_ids + pair) >= 0, hidden_size, 0)

@@ -78,8 +78,8 @@ def scale_values(
         values = tl.load(x + row * width + columns, inside, 0.0).to(tl.float32)
     else:
         both = x + row * 2 * width + columns
-        values = activate(tl.load(both, inside, 0.0).to(tl.float32), ACTIVATION)
-        values *= tl.load(both + width, inside, 0.0).to(tl.float32)
+        gate = tl.load(both, inside, 0.0).to(tl.float32)
+        values = activate(gate, tl.load(both + width, inside, 0.0).to(tl.float32), ACTIVATION)
     if gates is not None:
         places = 0 * columns if IS_SHARED else columns
         values *= sigmoid(load_columns(gates + row * gate_stride, gate_columns, places, inside))

@@ -43,7 +43,7 @@ def tilings_of(device: Device, packing: Packing, block_m: int) -> list[Tiling]:
             (block_m, 32, 256, 4, 3),
             (block_m, 128, 128, 4, 3),
         ]
-    elif packing.scales is None:
+    elif packing.scales is None or packing.is_scaled_once:
         sizes = [(128, 128, 64, 8, 3), (128, 256, 64, 8, 3), (64, 128, 64, 4, 4)]
     else:  # a group's own sums take as many registers again
         sizes = [(128, 128, 64, 8, 3), (128, 64, 128, 4, 4), (64, 128, 128, 4, 4)]
