@@ -45,7 +45,6 @@ def _product(
     DTYPE: tl.constexpr = x_rows.dtype.element_ty
     PLANES: tl.constexpr = rows.dtype.element_ty.primitive_bitwidth // BITS
     RUNS: tl.constexpr = BLOCK_K // PLANES // _STRIDE  # of 16 words, in a block
-    RUNS: tl.constexpr = BLOCK_K // PLANES // _STRIDE  # of 16 words, in a block
     IS_SCALED_AFTER: tl.constexpr = scales is not None and g_idx is None
     total, each = tl.full([BLOCK_N, BLOCK_M], 0, tl.float32), tl.arange(0, BLOCK_K // PLANES)
     for block in range(first, last):
