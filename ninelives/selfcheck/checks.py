@@ -16,6 +16,7 @@ from ninelives.kernels.interface import AttentionOptions, CacheShape, DeltaWeigh
 from ninelives.selfcheck import projections, tasks
 from ninelives.selfcheck.batches import Batches, Span, graph_shape
 from ninelives.selfcheck.noise import ROWS, Case, Results, noise
+from ninelives.selfcheck.shapes import input_group
 from ninelives.specs.device import has_fp8_arithmetic, is_on_cuda
 from ninelives.specs.model import AttentionSpec, Dtype, ModelSpec
 from ninelives.specs.worker import WorkerSpec
@@ -41,12 +42,10 @@ def precision_of(operation: str, spec: WorkerSpec) -> Dtype:
     The reference holds no int8, and rounding to that costs about as much as rounding to bfloat16. So do the
     FP8 codes of experts' hidden values, which the last bit of a sum may move.
     """
-    model = spec.model
-    is_int8 = model.load_as == "int8" and ("matmul" in operation or operation == "experts")
-    is_fp8 = (
-        model.quant and model.quant.method == "fp8" and has_fp8_arithmetic(spec.device.capability, spec.dtype)
-    )
-    return "bfloat16" if is_int8 or (is_fp8 and operation == "experts") else spec.dtype
+    is_int8 = spec.model.load_as == "int8" and ("matmul" in operation or operation == "experts")
+    has_fp8 = has_fp8_arithmetic(spec.device.capability, spec.dtype)
+    is_fp8 = has_fp8 and operation == "experts" and input_group(spec, of_experts=True)
+    return "bfloat16" if is_int8 or is_fp8 else spec.dtype
 
 
 def _gains(*shape: int) -> Floats:

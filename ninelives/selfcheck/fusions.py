@@ -13,10 +13,10 @@ from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.rowwise import fp8_of
 from ninelives.selfcheck.batches import Batches, Span
 from ninelives.selfcheck.noise import ROWS, noise
+from ninelives.selfcheck.shapes import input_group
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.model import AttentionSpec
 from ninelives.specs.worker import WorkerSpec
-from ninelives.weights.quantised import INPUT_GROUPS
 
 _GPU_CONTEXT = 4500  # the stripes of keys then come round to the first split again
 
@@ -25,12 +25,12 @@ _Chain = Callable[[Any], Any]
 
 def check_fusions(spec: WorkerSpec, kernels: TritonKernels, reference: Kernels[Any]) -> None:
     """Raises Disagreement. FP8 codes must be those that a launch of their own gives."""
-    quant, device = spec.model.quant, kernels.context
-    group = quant.group_size if quant and quant.method == "fp8" and device.has_fp8_arithmetic else 0
+    device = kernels.context
+    group = input_group(spec) if device.has_fp8_arithmetic else 0
     with kernels.guard():
         for chain in _chains(spec, kernels, reference):
             ours = chain(kernels)
-            if group in INPUT_GROUPS and ours.shape[1] % group == 0:
+            if group and ours.shape[1] % group == 0:
                 fused, apart = fp8_of(device, ours, group), fp8_of(device, kernels.as_tensor(ours), group)
                 pairs = ((fused.codes.float(), apart.codes.float()), (fused.scales.T, apart.scales.T))
                 if not all(one[: len(ours)].equal(other[: len(ours)]) for one, other in pairs):

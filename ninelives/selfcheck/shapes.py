@@ -4,20 +4,23 @@ import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from msgspec.structs import replace
 
 from ninelives.gpu.worker.loading import load_model
 from ninelives.kernels.interface import Kernels
-from ninelives.kernels.projections import Expert, Routing
+from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.kernels.reference import ReferenceKernels
-from ninelives.specs.model import Activation, Dtype, ModelSpec
+from ninelives.selfcheck.noise import noise
+from ninelives.specs.model import Activation, AttentionSpec, Dtype, ExpertsSpec, ModelSpec, RecurrentSpec
 from ninelives.specs.worker import WorkerSpec
-from ninelives.weights.quantised import Weight
+from ninelives.weights.quantised import Quantised, Weight
 from ninelives.weights.stored import Stored
 
 VOCABULARY_PERIOD = 2048  # a longer vocabulary is cut by whole periods, which keeps its ragged end
+_KEPT_SPECS = 16
+_Group = TypeVar("_Group", AttentionSpec, RecurrentSpec, ExpertsSpec)
 
 
 class Call(NamedTuple):
@@ -48,10 +51,21 @@ class Distinct:
         return self._once(Call("glu", weights, (biases, activation)), signatures)
 
     def experts(
-        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
+        self,
+        experts: Sequence[Expert],
+        routing: Routing,
+        activation: Activation,
+        first: int = 0,
+        biases: ExpertBiases | None = None,
     ) -> Any:
-        signatures = (*map(_signature, experts[0]), routing, activation)
-        return self._once(Call("experts", experts, (routing, activation, first)), signatures)
+        optional = (routing.bias is None, routing.gains is None, biases is None)
+        signatures = (
+            *map(_signature, experts[0]),
+            routing._replace(bias=None, gains=None),
+            activation,
+            optional,
+        )
+        return self._once(Call("experts", experts, (routing, activation, first, biases)), signatures)
 
     def _once(self, call: Call, signatures: Hashable) -> Any:
         if (key := (call.method, signatures)) not in self._loaded:
@@ -68,34 +82,75 @@ def reference(fp8_from: Dtype | None = None) -> Kernels[Any]:
 
 def shallow(model: ModelSpec) -> ModelSpec:
     """Keep the layers up to the first of each kind."""
+    groups, readers = (*model.other_attention, model.recurrent, model.experts), dict(model.shared_kv)
     kinds = [
-        [layer in group.layers for group in (*model.cache_groups, model.experts)]
-        for layer in range(model.num_layers)
+        [layer in readers, *(layer in one.layers for one in groups)] for layer in range(model.num_layers)
     ]
     num_layers = 1 + max(map(kinds.index, kinds))
+
+    def cut(group: _Group) -> _Group:
+        return replace(group, layers=tuple(at for at in group.layers if at < num_layers))
+
     return replace(
         model,
         num_layers=num_layers,
-        recurrent=replace(
-            model.recurrent, layers=tuple(at for at in model.recurrent.layers if at < num_layers)
-        ),
-        experts=replace(model.experts, layers=tuple(at for at in model.experts.layers if at < num_layers)),
+        other_attention=tuple(map(cut, model.other_attention)),
+        shared_kv=tuple(pair for pair in model.shared_kv if pair[0] < num_layers),
+        recurrent=cut(model.recurrent),
+        experts=cut(model.experts),
     )
 
 
-def distinct_calls(spec: WorkerSpec, *, cuts_vocabulary: bool = True) -> list[Call]:
-    model, calls, period = shallow(spec.model), list[Call](), VOCABULARY_PERIOD * spec.ranks
+@functools.lru_cache(_KEPT_SPECS)
+def distinct_calls(spec: WorkerSpec, *, cuts_vocabulary: bool = True) -> tuple[Call, ...]:
+    """All layers are loaded, since any of them may have a format of its own.
+
+    With the whole vocabulary, a table that is only looked up is left out, as it may take gigabytes.
+    """
+    model, calls, period = spec.model, list[Call](), VOCABULARY_PERIOD * spec.ranks
     if cuts_vocabulary:
         model = replace(model, vocab_size=min(model.vocab_size, period + model.vocab_size % period))
 
     def note(call: Call) -> object:
-        calls.append(call)
+        if call.method == "experts":
+            calls.append(_with_telling_values(call))
+        elif cuts_vocabulary or not _is_second_table(call, spec):
+            calls.append(call)
         return SimpleNamespace(lookup=None)  # the model is never run
 
     kernels = cast(Kernels[Any], Distinct(reference(), note))
     dummy = replace(spec, model=model, load_format="dummy")
     load_model(dummy, kernels, lambda done, total: None, sys.maxsize, alone=True)
-    return calls
+    return tuple(calls)
+
+
+def input_group(spec: WorkerSpec, *, of_experts: bool = False) -> int:
+    """The inputs that share a scale on a chip with FP8 arithmetic, or 0 if all stay unquantised."""
+    calls = [call for call in distinct_calls(spec) if call.method == "experts" or not of_experts]
+    weights = [
+        one for call in calls for one in (call.weights[0] if call.method == "experts" else call.weights)
+    ]
+    return max((one.input_group for one in weights if isinstance(one, Quantised)), default=0)
+
+
+def _is_second_table(call: Call, spec: WorkerSpec) -> bool:
+    rows, width = call.weights[0].shape
+    return bool(rows == spec.share.vocab.size > VOCABULARY_PERIOD and width != spec.model.hidden_size)
+
+
+def _with_telling_values(call: Call) -> Call:
+    """Make each vector large enough that a slip shows, and the router's bias too small to decide alone."""
+    routing, activation, first, biases = call.others
+    if routing.bias is not None:
+        count = len(routing.bias)
+        routing = routing._replace(
+            bias=noise(count, spread=0.1 if routing.scoring == "sigmoid" else 1 / count)
+        )
+    if routing.gains is not None:
+        routing = routing._replace(gains=routing.gains * (1 + noise(len(routing.gains), seed=1, spread=0.25)))
+    if biases:
+        biases = ExpertBiases(*(noise(*one.shape, seed=at, spread=2) for at, one in enumerate(biases)))
+    return call._replace(others=(routing, activation, first, biases))
 
 
 def _signature(weight: Weight) -> tuple[object, ...]:

@@ -22,6 +22,7 @@ from ninelives.selfcheck.batches import Batches, Span, graph_shape
 from ninelives.selfcheck.checks import check, precision_of
 from ninelives.selfcheck.fusions import check_fusions
 from ninelives.selfcheck.noise import noise
+from ninelives.selfcheck.projections import expert_inputs
 from ninelives.selfcheck.shapes import Call, distinct_calls
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.model import AttentionSpec
@@ -119,11 +120,7 @@ class _Projection:
     def _inputs(self) -> list[Floats]:
         method, weights, _ = self._call
         if method == "experts":
-            count, hidden = self._spec.model.experts.count, weights[0].gate.shape[1]
-            # The largest logits of a row do not tie, even in bfloat16, so both sides choose alike.
-            logits = (noise(_DISTINCT_ROWS, count).argsort(1) - count) / 4
-            add = noise(_DISTINCT_ROWS, hidden, seed=1, spread=0.06)
-            return [noise(_DISTINCT_ROWS, hidden, spread=2), logits.astype(np.float32), add]
+            return expert_inputs(self._call, _DISTINCT_ROWS, self._spec.model.experts.count)
         x, out_features = noise(_DISTINCT_ROWS, weights[0].shape[1]), sum(one.shape[0] for one in weights)
         has_residual = method == "linear" and out_features == self._spec.model.hidden_size
         return [x, noise(_DISTINCT_ROWS, out_features, seed=1, spread=0.5)] if has_residual else [x]
