@@ -9,6 +9,7 @@ import inspect
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
@@ -17,11 +18,12 @@ from torch.nn import functional
 from torch.nn.attention import varlen
 from torch.utils._pytree import tree_map_only
 
-from ninelives.kernels.projections import Expert, Routing
+from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.kernels.triton.libraries import FlashAttention
 from ninelives.selfcheck.batches import Span
 from ninelives.specs.tuning import TUNED_ROWS, fewest_rows
 from tests.kernels.triton.interpreted import open_trial, true_floats
+from tests.kernels.triton.quantised_weights import FP4_TYPES, quantised
 from tests.support.parity.pools import Caches
 from tests.support.parity.trial import open_batches
 from tests.support.parity.weights import stored, weight
@@ -151,6 +153,36 @@ def try_experts():
 def test_experts(interpret):
     kernels = interpret(try_experts)
     assert "torch grouped_mm" in kernels and len(kernels) > 5
+
+
+def offered(form, has_biases):
+    trial = open_trial("bfloat16", 90)
+    one, biases = quantised(trial, form, 128, 512), ExpertBiases(*np.zeros((3, 1, 128), np.float32))
+    square = quantised(trial, form, 128, 128)
+    experts = trial.kernels.experts(
+        [Expert(square, square, square)],
+        Routing(1, "softmax", True),
+        "silu",
+        0,
+        biases if has_biases else None,
+    )
+    candidates = [*trial.kernels.linear([one], []).candidates(), *experts.candidates()]
+    libraries = {one.kernel for one in candidates if not one.kernel.startswith("triton")}
+    return libraries, candidates[-1].shape
+
+
+def test_a_library_is_offered_only_what_it_computes_and_no_two_kinds_of_experts_share_a_choice(interpret):
+    expected = {
+        ("plain", False): {"cuBLAS", "torch grouped_mm"},
+        ("plain", True): {"cuBLAS"},
+        ("int4 by group", False): {"torch int4"},
+        **{
+            (form, False): set() for form in (*FP4_TYPES, "int8 by output", "fp8 by output", "int4 by output")
+        },
+    }
+    libraries, shapes = zip(*(interpret(offered, *case) for case in expected), strict=True)
+    assert list(libraries) == list(expected.values())
+    assert len(set(shapes)) == len(shapes)
 
 
 def try_attention():

@@ -6,11 +6,17 @@ import numpy as np
 import pytest
 import torch
 
+from ninelives.gpu.worker.kept_weights import NewWeights
+from ninelives.kernels.cuda_segments import CudaMapper
 from ninelives.kernels.projections import Expert, ExpertBiases, Routing
+from ninelives.specs.device import DeviceSpec
 from ninelives.specs.quantisation import CODE_BITS, PACK_FACTORS, SCALE_BYTES
 from ninelives.weights.quantised import E2M1, Quantised
-from tests.kernels.triton.interpreted import open_trial, true_floats
+from tests.kernels.triton.driver import stand_in
+from tests.kernels.triton.interpreted import CPU, open_trial, true_floats
 from tests.kernels.triton.quantised_weights import FP4_TYPES, fp4, quantised
+from tests.kernels.triton.tape import capture
+from tests.kernels.triton.test_deterministic import ordered_sums
 from tests.support.parity.weights import stored
 
 DTYPES = ("float32", "float16", "bfloat16")
@@ -112,12 +118,51 @@ def test_each_expert_has_its_own_scales_and_biases(interpret, forms, rows, dtype
     interpret(run, experts, dtype, forms, rows)
 
 
+def last_rows(form):
+    """Of steps of several heights, by each tiling that is offered for them."""
+    trial = open_trial("float16", spec=DeviceSpec(is_deterministic=True))
+    k, x = trial.kernels, trial.noise(70, 1120)
+    linear, results = k.linear([quantised(trial, form, 20, 1120)], []), []
+    with ordered_sums(), trial.poisoned():
+        for candidate in (one for one in linear.candidates() if one.rows in (1, 256)):
+            k.choose([candidate])
+            results.append(k.download(linear(k.upload(x[-min(candidate.rows, 70) :])))[-1].tobytes())
+    return results
+
+
+@pytest.mark.parametrize("form", ["nvfp4", "int8 by output"])
+def test_under_deterministic_a_row_has_the_same_bits_in_every_step(interpret, form):
+    results = interpret(last_rows, form)
+    assert len(results) > 2 and len(set(results)) == 1
+
+
+def keep_and_replay(trial):
+    """The experts go through the journal, and a pass that was captured on zeros runs on other rows."""
+    k, shapes = trial.kernels, [(32, 64), (32, 64), (64, 32)]
+    weights = [Expert(*(quantised(trial, "nvfp4", *shape) for shape in shapes)) for _ in range(4)]
+    routing = Routing(2, "sigmoid", True, 4, trial.noise(4, spread=0.3), trial.noise(4), 2, 1)
+    biases = ExpertBiases(*(trial.noise(4, shape[0]) for shape in shapes))
+    arguments, inputs = (weights, routing, "swiglu_oai", 0, biases), [trial.noise(3, 64), trial.noise(3, 4)]
+    with stand_in(), k.guard():
+        kept = NewWeights(k, CudaMapper(CPU), 1 << 16).once(lambda: k.experts(*arguments))
+        held = [k.upload(0 * one) for one in inputs]
+        replay = capture(lambda: kept(*held, None))
+        for target, values in zip(held, inputs, strict=True):
+            k.write(target, values)
+        ours = k.download(replay())
+    trial.close(
+        "experts", ours, trial.reference.experts(*arguments)(*map(torch.tensor, inputs), None).numpy()
+    )
+
+
+def test_kept_weights_and_a_graph_hold_all_that_experts_need(interpret):
+    interpret(run, keep_and_replay, "float32")
+
+
 def held_bytes(trial, form, out_features, in_features):
     linear = trial.kernels.linear([quantised(trial, form, out_features, in_features)], [])
-    ((matrix,), total) = linear._matrices, 0
-    for name in matrix.packed.__slots__:
-        total += getattr(getattr(matrix.packed, name), "nbytes", 0)
-    return total
+    (packed,) = (matrix.packed for matrix in linear._matrices)
+    return sum(getattr(getattr(packed, name), "nbytes", 0) for name in packed.__slots__)
 
 
 @pytest.mark.parametrize(("form", "groups"), [("nvfp4", 180), ("mxfp4", 90), ("int8 by output", 1)])

@@ -15,7 +15,7 @@ from tests.kernels.mlp_oracles import (
     check_saturated_scores,
 )
 from tests.kernels.triton import compiling
-from tests.kernels.triton.compiling_projections import gelu_and_sigmoid
+from tests.kernels.triton.compiling_projections import gelu_and_sigmoid, new_codes
 from tests.kernels.triton.interpreted import open_trial, untouched
 from tests.support.parity.weights import weight
 
@@ -65,3 +65,13 @@ def test_gelu_and_sigmoid_routing_compile(natively):
         "scale_values",
     }
     assert {one.kernel for one in builds if "sigmoid" in one.constants} == {"choose_experts"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "dtype"), [(80, "float16"), (90, "bfloat16")])
+def test_the_other_code_types_and_routing_by_groups_compile_without_spills(natively, capability, dtype):
+    (builds,) = natively(compiling.build, capability, dtype, new_codes)
+    products = [one for one in builds if one.kernel == "multiply_tiles"]
+    assert {one.products for one in products} == {("wgmma" if capability == 90 else "mma",)}
+    assert max(one.shared_bytes for one in builds) <= compiling.CHIPS[capability].shared_bytes
+    assert not any(one.spilled_bytes for one in builds)
