@@ -48,8 +48,6 @@ _COLUMNS: tuple[Backend, ...] = ("triton", "cpu", "reference")
 def operations(spec: ModelSpec) -> list[str]:
     """Those that this model uses."""
     code_types = {tensor.code_type for tensor in manifest(spec) if tensor.held_bytes}
-    if spec.load_as == "fp8":
-        code_types.add("fp8")
     is_used = {
         **{f"{code_type} matmul": code_type in code_types for code_type in CODE_BITS},
         "q/k norm": spec.qk_norm,

@@ -160,7 +160,8 @@ class Experts:
         device, share = self._device, cdiv(rows * routing.top_k, routing.num_experts or len(self._held))
         packings = list(dict.fromkeys(one.packing for stack in self._stacks for one in stack.matrices))
         found: dict[str, _Tilings] = {}
-        for height, most in ((block_m_for(device, 2 * share), None), (block_m_for(device, share), 1)):
+        for rows_of_tile, most in ((2 * share, None), (share, 1)):
+            height = block_m_for(device, rows_of_tile, packings)
             lists = [
                 [one for one in tilings_of(device, packing, height) if one.block_m == height]
                 for packing in packings

@@ -45,7 +45,7 @@ class Matrix:
         offered = [one for one in products if one.takes(device, packing, weights)]
         self._kernels: dict[int, dict[str, Tiling | Product]] = {}  # each with its default first
         for rows in TUNED_ROWS:
-            tilings = tilings_of(device, packing, block_m_for(device, rows))
+            tilings = tilings_of(device, packing, block_m_for(device, rows, [packing]))
             kernels: list[Tiling | Product] = [
                 *with_splits(device, tilings, rows, self.out_features, in_features),
                 *offered,

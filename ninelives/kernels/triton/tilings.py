@@ -1,6 +1,8 @@
 """The tilings of the matmul kernel that are worth timing. Each list begins with the default."""
 
 import math
+import sys
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ninelives.kernels.triton.device import Device
@@ -11,6 +13,8 @@ from ninelives.specs.tuning import TUNED_ROWS
 _PROGRAMS_PER_PROCESSOR = 2  # fewer leave too few loads in flight to use the memory's bandwidth
 _MIN_SPLIT_STEPS, _MAX_SPLITS = 4, 8  # of a split of the inputs
 _FIXED_BLOCK_K = 64  # under --deterministic
+# Blackwell's tensor memory has 512 columns of 128 sums. Half of them are left for the widened weights.
+_SUM_COLUMNS, _COLUMN_HEIGHT = 256, 128
 
 
 class Tiling(NamedTuple):
@@ -27,8 +31,10 @@ class Tiling(NamedTuple):
         return f"triton {tile}, {self.warps} warps, {self.stages} stages{splits * (self.splits > 1)}"
 
 
-def block_m_for(device: Device, rows: int) -> int:
-    return min(next_power_of_2(rows, LEAST_TILE), 128 if device.dtype.itemsize == 2 else 32)
+def block_m_for(device: Device, rows: int, packings: Iterable[Packing]) -> int:
+    """Return a height at which each of these packings has tilings."""
+    most = min(128 if device.dtype.itemsize == 2 else 32, *(_most_columns(device, one) for one in packings))
+    return min(next_power_of_2(rows, LEAST_TILE), most)
 
 
 def tilings_of(device: Device, packing: Packing, block_m: int) -> list[Tiling]:
@@ -50,7 +56,8 @@ def tilings_of(device: Device, packing: Packing, block_m: int) -> list[Tiling]:
     # A narrower tile takes other instructions on Hopper, which round otherwise.
     least_n = 64 if device.is_deterministic else 0
     tilings = [_fitted(device, packing, Tiling(*size)) for size in sizes if size[1] >= least_n]
-    return list(dict.fromkeys(tilings))
+    most = _most_columns(device, packing)
+    return [one for one in dict.fromkeys(tilings) if one.block_m * cdiv(one.block_n, _COLUMN_HEIGHT) <= most]
 
 
 def with_splits(
@@ -70,6 +77,11 @@ def with_splits(
         return tiling._replace(splits=max(min(wanted, most), 1) if rows < TUNED_ROWS[-1] else 1)
 
     return list(dict.fromkeys([*map(split, tilings), tilings[0]]))
+
+
+def _most_columns(device: Device, packing: Packing) -> int:
+    """Where sums lie in tensor memory, Triton gives each plane's product a copy of them."""
+    return _SUM_COLUMNS // packing.planes if device.chip.capability // 10 in (10, 11) else sys.maxsize
 
 
 def _fitted(device: Device, packing: Packing, tiling: Tiling) -> Tiling:

@@ -68,10 +68,11 @@ def test_gelu_and_sigmoid_routing_compile(natively):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "dtype"), [(80, "float16"), (90, "bfloat16")])
+@pytest.mark.parametrize(("capability", "dtype"), [(80, "float16"), (90, "bfloat16"), (100, "bfloat16")])
 def test_the_other_code_types_and_routing_by_groups_compile_without_spills(natively, capability, dtype):
+    """A tile that overfills Blackwell's tensor memory compiles too, but to a kernel with no product."""
     (builds,) = natively(compiling.build, capability, dtype, new_codes)
     products = [one for one in builds if one.kernel == "multiply_tiles"]
-    assert {one.products for one in products} == {("wgmma" if capability == 90 else "mma",)}
+    assert {one.products for one in products} == {({80: "mma", 90: "wgmma", 100: "tcgen05"}[capability],)}
     assert max(one.shared_bytes for one in builds) <= compiling.CHIPS[capability].shared_bytes
     assert not any(one.spilled_bytes for one in builds)
