@@ -39,9 +39,7 @@ def fingerprint(
         # The worker says what is wrong with the files. If it can read them after all, no server is its like.
         weights = secrets.token_bytes()
     config = read_config(folder)
-    is_rounded = settings.quantization and not any(
-        (one or {}).get("quantization_config") for one in (config, config.get("text_config"))
-    )
-    parts = [config, generation, settings.quantization if is_rounded else False, weights, text]
+    rounded_to = None if config.get("quantization_config") else settings.quantization
+    parts = [config, generation, rounded_to, weights, text]
     parts += [getattr(settings, name) for name in _SETTINGS]
     return hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()[:32]
