@@ -16,6 +16,7 @@ from ninelives.config.memory import GIB, Memory, gpu_memory, machine_memory
 from ninelives.config.operations import objection, operations, padded_width
 from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings
 from ninelives.specs.device import CUDA_BACKENDS, LEAST_CAPABILITY, Backend, DeviceSpec, is_on_cuda
+from ninelives.specs.limits import triton_attention_objection
 from ninelives.specs.worker import WorkerSpec
 
 CPU_STEP_TOKENS = 256
@@ -88,6 +89,8 @@ def fit_to_backend(worker: WorkerSpec, settings: EngineSettings, findings: Findi
     elif settings.kernels == "auto" and gpus and (reason := _why_not_cuda()):
         findings.notices.append(f"The model runs on the CPU and not on the {gpus[0].name}, because {reason}.")
     worker = replace(worker, device=device)
+    if worker.kernels in CUDA_BACKENDS:
+        findings.problems += _attention_problems(worker)
     if settings.kernels == "flashinfer":  # under `auto` its kernels are only candidates
         findings.notices += _flashinfer_notices(worker)
     return worker
@@ -155,6 +158,15 @@ def _graph_sizes(
                 f"{SIZES_KEY} of --compilation-config must list up to {MAX_GRAPH_SIZES} positive integers."
             )
     return useful_sizes(sizes, worker, rows)
+
+
+def _attention_problems(worker: WorkerSpec) -> list[str]:
+    reasons = (triton_attention_objection(group, worker.dtype) for group in worker.local.attention_groups)
+    return [
+        f"The {worker.kernels} kernels cannot attend for this model: {reason}; use --kernels cpu."
+        for reason in dict.fromkeys(reasons)
+        if reason
+    ]
 
 
 def _flashinfer_notices(worker: WorkerSpec) -> list[str]:

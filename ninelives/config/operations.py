@@ -71,8 +71,7 @@ def provider(worker: WorkerSpec, operation: str) -> Backend:
 def objection(worker: WorkerSpec, operation: str) -> str | None:
     """Why FlashInfer takes none of this rank's attention, or not its experts."""
     if operation == "attention":
-        groups = worker.local.attention_groups
-        objections = [limits.attention_objection(one.head_dim, one.dtype or worker.dtype) for one in groups]
+        objections = _attention_objections(worker)
         return objections[0] if objections and all(objections) else None
     kernel = _fused_experts(worker)
     return kernel if isinstance(kernel, str) else None
@@ -106,10 +105,23 @@ def _name(operation: str, backend: Backend) -> str:
 def _flashinfer_name(worker: WorkerSpec, operation: str) -> str:
     kernel = _fused_experts(worker)
     if operation == "attention" or isinstance(kernel, str):
-        return "flashinfer: paged attention (fa2)"
+        groups = zip(worker.local.attention_groups, _attention_objections(worker), strict=True)
+        widths = dict.fromkeys(str(group.head_dim) for group, reason in groups if reason)
+        others = f", and triton for heads of {' and '.join(widths)}" if widths else ""
+        return f"flashinfer: paged attention (fa2){others}"
     width, padded = worker.local.experts.width, padded_width(worker)
     padding = f", width {width} padded to {padded}" if padded > width else ""
     return f"flashinfer: fused experts ({kernel.name}){padding}"
+
+
+def _attention_objections(worker: WorkerSpec) -> list[str | None]:
+    """FlashInfer's, for each of the rank's groups."""
+    return [
+        "its fa2 kernels have no attention sinks"
+        if worker.model.attention_sinks
+        else limits.attention_objection(group.head_dim, worker.dtype, group.dtype or worker.dtype)
+        for group in worker.local.attention_groups
+    ]
 
 
 def _fused_experts(worker: WorkerSpec) -> limits.FusedExperts | str:

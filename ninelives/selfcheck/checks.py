@@ -1,6 +1,5 @@
 """Runs each operation on a backend and on the reference, with one rank's shapes and a few ragged rows."""
 
-from collections.abc import Sequence
 from dataclasses import replace as changed
 from typing import Any
 
@@ -8,20 +7,19 @@ import numpy as np
 from msgspec.structs import replace
 
 from ninelives.errors import InvariantError
-from ninelives.kernels.batch import ForwardBatch
 from ninelives.kernels.buffers import BatchLimits
 from ninelives.kernels.compare import require_close
 from ninelives.kernels.draw import SamplingRow
-from ninelives.kernels.interface import AttentionOptions, CacheShape, DeltaWeights, Floats, Kernels
+from ninelives.kernels.interface import DeltaWeights, Floats, Kernels
 from ninelives.selfcheck import projections, tasks
-from ninelives.selfcheck.batches import Batches, Span, graph_shape
+from ninelives.selfcheck.attention import attention, make_batch, padded_noise, qkv_width, rope_table
+from ninelives.selfcheck.batches import Batches, Span
 from ninelives.selfcheck.noise import ROWS, Case, Results, noise
 from ninelives.specs.device import has_fp8_arithmetic, is_on_cuda
-from ninelives.specs.model import AttentionSpec, Dtype, ModelSpec
+from ninelives.specs.model import Dtype
 from ninelives.specs.worker import WorkerSpec
 
 _SEATS, _DRAFTS, _LOGPROBS = 10, 2, 3
-_PADDED_ROWS = 4
 
 
 def check(operation: str, spec: WorkerSpec, kernels: Kernels[Any], reference: Kernels[Any]) -> None:
@@ -67,12 +65,6 @@ def _batches(kernels: Kernels[Any], spec: WorkerSpec, length: int, drafts: int =
     return Batches(kernels, limits)
 
 
-def _make(batches: Batches, spec: WorkerSpec, spans: Sequence[Span], is_padded: bool) -> ForwardBatch:
-    """Only a worker with graphs pads its steps."""
-    padded = graph_shape(_PADDED_ROWS, max(span.drafts for span in spans))
-    return batches.make(spans, padded if is_padded and spec.device.graph_sizes else None)
-
-
 def _rows(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     values, places = noise(ROWS, spec.local.hidden_size), np.array([ROWS - 1, -1, 7], np.int32)
     x, target = kernels.upload(values), kernels.upload(-values)
@@ -102,10 +94,22 @@ def _norm(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     yield kernels.download(norm(kernels.upload(noise(ROWS, width, spread=4))))
 
 
-def _head_norm(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
+def _elementwise(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
+    """The values reach past every limit of an activation, and past the cap."""
     model = spec.local
-    norm = kernels.head_norm(_gains(model.num_heads + model.num_kv_heads, model.head_dim), model.norm_eps)
-    yield kernels.download(norm(kernels.upload(noise(ROWS, _qkv_width(model), spread=2))))
+    x, other = (noise(ROWS, model.hidden_size, seed=seed, spread=5) for seed in range(2))
+    yield kernels.download(kernels.activate(kernels.upload(x), kernels.upload(other), model.activation))
+    yield kernels.download(kernels.scale(kernels.upload(x), 0.3))
+    yield kernels.download(kernels.scale(kernels.upload(x), -1.7, kernels.upload(other)))
+    yield kernels.download(kernels.soft_cap(kernels.upload(x), 3.0))
+
+
+def _head_norm(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
+    """Over q and k, and over v too."""
+    for group in spec.local.attention_groups:
+        for heads in (group.num_heads + parts * group.num_kv_heads for parts in (1, 2)):
+            norm = kernels.head_norm(_gains(heads, group.head_dim), spec.local.norm_eps)
+            yield kernels.download(norm(kernels.upload(noise(ROWS, qkv_width(group), spread=2))))
 
 
 def _gate(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
@@ -117,51 +121,13 @@ def _gate(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
 
 
 def _rope(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
-    model = spec.local
-    angles, heads = noise(5, model.rotary_dim // 2, spread=3), model.num_heads + model.num_kv_heads
-    table = kernels.send(np.hstack([np.cos(angles), np.sin(angles)]))
-    x, positions = kernels.upload(noise(3, _qkv_width(model))), kernels.send(np.array([4, -1, 2], np.int32))
-    yield kernels.download(kernels.rope(x, positions, table, heads, model.head_dim))
-
-
-def _attention(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     for group in spec.local.attention_groups:
-        yield from _attention_of(group, kernels, spec)
-
-
-def _attention_of(group: AttentionSpec, kernels: Kernels[Any], spec: WorkerSpec) -> Results:
-    long, dtype = 1100 if is_on_cuda(spec.kernels) else 40, group.dtype or spec.dtype
-    count, width = 2 * -(-(long + 12) // spec.page_size), _qkv_width(group)
-    sizes = {name: getattr(group, name) for name in ("num_heads", "num_kv_heads", "head_dim")}
-    cache = kernels.kv_cache(
-        CacheShape(num_layers=2, page_size=spec.page_size, num_pages=count, dtype=dtype, **sizes)
-    )
-    pages, cells = np.random.default_rng(0).permutation(count).tolist(), count * spec.page_size
-    batches = _batches(kernels, spec, cells, _DRAFTS if spec.speculation else 0)
-    cache.plan(batch := batches.make([Span(0, cells, pages)]))
-    # What lies past a row must never reach a result.
-    cache.store(
-        batch, 1, kernels.upload(np.full((cells, width), np.nan, np.float32)), AttentionOptions(scale=1)
-    )
-    spans = [Span(0, 0, pages[: count // 2]), Span(0, 0, pages[count // 2 :])]
-
-    def step(*counts: int, is_padded: bool = False, skip_first: bool = False) -> Floats:
-        spans[:] = [
-            Span(one.end, one.end + new, one.pages, drafts=is_padded * (new - 1))
-            for one, new in zip(spans, counts, strict=True)
-        ]
-        cache.plan(batch := _make(batches, spec, spans, is_padded))
-        qkv = kernels.upload(_padded_noise(batch, sum(counts), width, spans[0].end))
-        y = cache.attend(
-            batch, 1, qkv, AttentionOptions(scale=0.8 * group.head_dim**-0.5, skip_first=skip_first)
+        table, heads = rope_table(kernels, spec, group, 5), group.num_heads + group.num_kv_heads
+        x, positions = (
+            kernels.upload(noise(3, qkv_width(group))),
+            kernels.send(np.array([4, -1, 2], np.int32)),
         )
-        return kernels.download(y)[: sum(counts)]
-
-    yield from (step(1, long), step(3, 1), step(1, 1), step(1, 1, is_padded=True))
-    if spec.speculation:
-        yield step(1, 2, is_padded=True)
-    if spec.model.loads_mtp:
-        yield step(1, 1, skip_first=True)
+        yield kernels.download(kernels.rope(x, positions, table, heads, group.head_dim))
 
 
 def _recurrence(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
@@ -179,10 +145,10 @@ def _recurrence(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
 
     def step(*spans: Span, is_padded: bool = False) -> Floats:
         """The first of a row's drafts is accepted, as every token is 0, and the second is not."""
-        pool.plan(batch := _make(batches, spec, spans, is_padded))
+        pool.plan(batch := make_batch(batches, spec, spans, is_padded))
         count, results = sum(one.end - one.start for one in spans), []
         for layer in (0, 1):
-            x = kernels.upload(_padded_noise(batch, count, width, 2 * spans[0].end + layer))
+            x = kernels.upload(padded_noise(batch, count, width, 2 * spans[0].end + layer))
             results.append(kernels.download(pool.recur(batch, layer, weights, x))[:count])
         if batch.shape.drafts:
             kernels.write(batch.outputs.sampled, np.array([0, 1, 0], np.int32))
@@ -228,21 +194,14 @@ def _sampling(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     yield kernels.fetch(batch.scores.logprobs).wait()[0][:-1]
 
 
-def _padded_noise(batch: ForwardBatch, count: int, width: int, seed: int) -> Floats:
-    return np.pad(noise(count, width, seed=seed), ((0, batch.shape.tokens - count), (0, 0)))
-
-
-def _qkv_width(heads: ModelSpec | AttentionSpec) -> int:
-    return (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
-
-
 _CASES: dict[str, Case] = {
     tasks.ROWS: _rows,
+    tasks.ELEMENTWISE: _elementwise,
     **projections.CASES,
     "norm": _norm,
     "q/k norm": _head_norm,
     "rope": _rope,
-    "attention": _attention,
+    "attention": attention,
     "gate": _gate,
     "recurrence": _recurrence,
     "sampling": _sampling,

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from ninelives.kernels.buffers import BatchLimits
 from ninelives.kernels.checksums import cell_labels
 from ninelives.kernels.compare import Disagreement
-from ninelives.kernels.interface import AttentionOptions, CacheShape, DeltaWeights, Kernels
+from ninelives.kernels.interface import DeltaWeights, Kernels
+from ninelives.selfcheck.attention import cache_shape, options_for, qkv_width
 from ninelives.selfcheck.batches import Batches, Span
 from ninelives.selfcheck.noise import noise
 from ninelives.specs.model import AttentionSpec
@@ -41,22 +42,14 @@ def check_checksums(spec: WorkerSpec, kernels: Kernels[Any]) -> None:
 
 def _check_cells(spec: WorkerSpec, group: AttentionSpec, batches: Batches) -> None:
     kernels, length = batches.kernels, len(_PAGES) * spec.page_size
-    sizes = {name: getattr(group, name) for name in ("num_heads", "num_kv_heads", "head_dim")}
-    dtype, width = group.dtype or spec.dtype, (group.num_heads + 2 * group.num_kv_heads) * group.head_dim
-    cache = kernels.kv_cache(
-        CacheShape(num_layers=_LAYERS, page_size=spec.page_size, num_pages=len(_PAGES), dtype=dtype, **sizes)
-    )
+    cache = kernels.kv_cache(cache_shape(spec, group, num_layers=_LAYERS, num_pages=len(_PAGES)))
+    width, options = qkv_width(group), options_for(kernels, spec, group)
     tokens, middle = [7 * at % spec.model.vocab_size for at in range(length)], length // 2
 
     def store(start: int, end: int, layers: range, seed: int) -> None:
         cache.plan(batch := batches.make([Span(start, end, _PAGES, tokens=tokens[:end])]))
         for layer in layers:
-            cache.store(
-                batch,
-                layer,
-                kernels.upload(noise(end - start, width, seed=seed + layer)),
-                AttentionOptions(scale=1),
-            )
+            cache.store(batch, layer, kernels.upload(noise(end - start, width, seed=seed + layer)), options)
         if len(layers) == _LAYERS:
             cache.write_checksums(batch)
         cache.read_labels([0])  # the next batch takes this one's arrays

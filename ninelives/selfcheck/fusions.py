@@ -8,13 +8,14 @@ import numpy as np
 
 from ninelives.kernels.buffers import BatchLimits
 from ninelives.kernels.compare import Disagreement, require_close
-from ninelives.kernels.interface import AttentionOptions, CacheShape, Kernels
+from ninelives.kernels.interface import Kernels
 from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.rowwise import fp8_of
+from ninelives.selfcheck.attention import cache_shape, options_for, qkv_width, rope_table
 from ninelives.selfcheck.batches import Batches, Span
 from ninelives.selfcheck.noise import ROWS, noise
 from ninelives.specs.device import is_on_cuda
-from ninelives.specs.model import AttentionSpec
+from ninelives.specs.model import AttentionSpec, Dtype
 from ninelives.specs.worker import WorkerSpec
 from ninelives.weights.quantised import INPUT_GROUPS
 
@@ -28,19 +29,25 @@ def check_fusions(spec: WorkerSpec, kernels: TritonKernels, reference: Kernels[A
     quant, device = spec.model.quant, kernels.context
     group = quant.group_size if quant and quant.method == "fp8" and device.has_fp8_arithmetic else 0
     with kernels.guard():
-        for chain in _chains(spec, kernels, reference):
+        for chain, precision in _chains(spec, kernels, reference):
             ours = chain(kernels)
             if group in INPUT_GROUPS and ours.shape[1] % group == 0:
                 fused, apart = fp8_of(device, ours, group), fp8_of(device, kernels.as_tensor(ours), group)
                 pairs = ((fused.codes.float(), apart.codes.float()), (fused.scales.T, apart.scales.T))
                 if not all(one[: len(ours)].equal(other[: len(ours)]) for one, other in pairs):
                     raise Disagreement("it quantises otherwise than a launch of its own")
-            require_close(kernels.download(ours), reference.download(chain(reference)), spec.dtype)
+            require_close(kernels.download(ours), reference.download(chain(reference)), precision)
         if device.counters.any():
             raise Disagreement("it leaves a counter that is not 0")
 
 
-def _chains(spec: WorkerSpec, kernels: TritonKernels, reference: Kernels[Any]) -> Iterator[_Chain]:
+def _chains(
+    spec: WorkerSpec, kernels: TritonKernels, reference: Kernels[Any]
+) -> Iterator[tuple[_Chain, Dtype]]:
+    """Each with the type whose rounding it is allowed.
+
+    The last bit of a rotated key may move its FP8 code, and a few such codes cost less than bfloat16 does.
+    """
     model = spec.local
     x, residual = (noise(ROWS, model.hidden_size, seed=seed) for seed in range(2))
 
@@ -48,28 +55,25 @@ def _chains(spec: WorkerSpec, kernels: TritonKernels, reference: Kernels[Any]) -
         total = k.add(k.upload(x), k.upload(residual)) if k is kernels else k.upload(x + residual)
         return k.rms_norm(1 + noise(model.hidden_size, spread=0.25), model.norm_eps)(total)
 
-    yield norm
+    yield norm, spec.dtype
+    yield (lambda k: k.scale(norm(k), 0.7, k.upload(x))), spec.dtype
     for group in model.attention_groups:
-        yield from _attention(spec, group, (kernels, reference))
+        for chain in _attention(spec, group, (kernels, reference)):
+            yield chain, "bfloat16" if group.dtype == "float8_e4m3fn" else spec.dtype
 
 
 def _attention(spec: WorkerSpec, group: AttentionSpec, backends: tuple[Any, ...]) -> Iterator[_Chain]:
     """A long context is read by a decode step, and then by a chunk of a prompt."""
     model, context = spec.local, _GPU_CONTEXT if is_on_cuda(spec.kernels) else 5
     heads, dim, length = group.num_heads + group.num_kv_heads, group.head_dim, context + 1 + ROWS
-    width, pages = (heads + group.num_kv_heads) * dim, range(-(-length // spec.page_size))
-    sizes = {name: getattr(group, name) for name in ("num_heads", "num_kv_heads", "head_dim")}
-    shape = CacheShape(
-        num_layers=1, page_size=spec.page_size, num_pages=len(pages), dtype=group.dtype or spec.dtype, **sizes
-    )
+    width, pages = qkv_width(group), range(-(-length // spec.page_size))
+    shape = cache_shape(spec, group, num_layers=1, num_pages=len(pages))
     limits = BatchLimits(seats=1, tokens=length, length=length, page_size=spec.page_size, vocab_size=2)
     caches, batches = {k: k.kv_cache(shape) for k in backends}, {k: Batches(k, limits) for k in backends}
-    earlier, angles = noise(context, width), noise(length, model.rotary_dim // 2, spread=3)
+    earlier, options = noise(context, width), {k: options_for(k, spec, group) for k in backends}
     columns = np.random.default_rng(0).permutation(width + group.num_heads * dim * model.attention_gate)
     for k in backends:
-        caches[k].store(
-            batches[k].make([Span(0, context, pages)]), 0, k.upload(earlier), AttentionOptions(scale=1)
-        )
+        caches[k].store(batches[k].make([Span(0, context, pages)]), 0, k.upload(earlier), options[k])
 
     def attend(span: Span, k: Any) -> Any:
         caches[k].plan(batch := batches[k].make([span]))
@@ -77,8 +81,8 @@ def _attention(spec: WorkerSpec, group: AttentionSpec, backends: tuple[Any, ...]
         qkv = k.columns(projected, columns[:width]) if model.attention_gate else projected
         if model.qk_norm:
             qkv = k.head_norm(1 + noise(heads, dim, spread=0.25), model.norm_eps)(qkv)
-        qkv = k.rope(qkv, batch.positions, k.send(np.hstack([np.cos(angles), np.sin(angles)])), heads, dim)
-        y = caches[k].attend(batch, 0, qkv, AttentionOptions(scale=dim**-0.5))
+        qkv = k.rope(qkv, batch.positions, rope_table(k, spec, group, length), heads, dim)
+        y = caches[k].attend(batch, 0, qkv, options[k])
         return k.sigmoid_gate(y, k.columns(projected, columns[width:])) if model.attention_gate else y
 
     for span in (Span(context, context + 1, pages), Span(context + 1, length, pages)):

@@ -14,6 +14,7 @@ START = "start"  # import the reference
 OPEN = "open"  # the backend
 MEMORY = "memory"  # gives the least free and total bytes among the GPUs
 ROWS = "rows"  # check the batch and the moving of rows, which everything else relies on
+ELEMENTWISE = "elementwise"  # check the activations, scales and soft caps
 PROFILE = "profile"  # gives the bytes that a worker takes beside its weights and pools
 CHECKSUMS = "checksums"  # this and the next are what it takes for memory to outlive a worker
 OUTLIVING = "outliving"
@@ -26,7 +27,7 @@ Task = str | int | Candidate
 
 def checks_for(spec: WorkerSpec) -> list[str]:
     """All that a worker's kernels must pass. The recurrence's check takes in the convolution."""
-    return [ROWS, *(operation for operation in operations(spec.local) if operation != "convolution")]
+    return [ROWS, ELEMENTWISE, *(name for name in operations(spec.local) if name != "convolution")]
 
 
 class TaskList(msgspec.Struct, frozen=True):

@@ -14,10 +14,11 @@ from torch import Tensor
 from ninelives.kernels import cuda
 from ninelives.kernels.buffers import BatchLimits
 from ninelives.kernels.compare import Disagreement, require_close
-from ninelives.kernels.interface import AttentionOptions, CacheShape, Floats, Kernels
+from ninelives.kernels.interface import Floats, Kernels
 from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.experts import Experts
 from ninelives.kernels.triton.projections import Linear
+from ninelives.selfcheck.attention import cache_shape, options_for
 from ninelives.selfcheck.batches import Batches, Span, graph_shape
 from ninelives.selfcheck.checks import check, precision_of
 from ninelives.selfcheck.fusions import check_fusions
@@ -148,20 +149,13 @@ class _Attention:
         self._context, tokens = (
             (_CONTEXT, _CACHED_TOKENS) if is_on_cuda(spec.kernels) else (8, TUNED_ROWS[-1])
         )
-        self._shape = CacheShape(
-            num_layers=1,
-            num_heads=group.num_heads,
-            num_kv_heads=group.num_kv_heads,
-            head_dim=group.head_dim,
-            page_size=spec.page_size,
-            num_pages=-(-tokens // spec.page_size),
-            dtype=group.dtype or spec.dtype,
-        )
+        self._shape = cache_shape(spec, group, num_layers=1, num_pages=-(-tokens // spec.page_size))
+        self._options = options_for(kernels, spec, group)
         self._passed: set[tuple[str, str]] = set()
 
     def candidates(self) -> list[Candidate]:
         cache = self._kernels.kv_cache(changed(self._shape, num_pages=1))
-        return list(cache.candidates(has_drafts=bool(self._spec.speculation)))
+        return list(cache.candidates(self._options, has_drafts=bool(self._spec.speculation)))
 
     def check(self, candidate: Candidate) -> None:
         """The usual checks, with this kernel for any number of rows."""
@@ -182,10 +176,8 @@ class _Attention:
         limits = BatchLimits(seats=count, tokens=rows, length=length, page_size=shape.page_size, vocab_size=2)
         batch = Batches(kernels, limits).make(spans, None if is_prefill else graph_shape(rows, 0))
         cache = kernels.kv_cache(shape)
-        cache.pool.normal_()
+        cache.pool.copy_(torch.randn_like(cache.pool, dtype=kernels.dtype))  # torch draws no FP8
         cache.plan(batch)
         width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_dim
         qkv = torch.randn(rows, width, dtype=kernels.dtype, device=kernels.device)
-        return lambda: kernels.as_tensor(
-            cache.attend(batch, 0, qkv, AttentionOptions(scale=shape.head_dim**-0.5))
-        )
+        return lambda: kernels.as_tensor(cache.attend(batch, 0, qkv, self._options))

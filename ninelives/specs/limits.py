@@ -1,9 +1,14 @@
-"""The shapes that FlashInfer's kernels take, as data, so that the rest is routed before any weight loads."""
+"""The shapes that the GPU's kernels take, as data, so that the rest is routed before any weight loads."""
 
 import msgspec
 
-from ninelives.specs.model import Activation, Dtype
+from ninelives.specs.model import DTYPE_BYTES, Activation, AttentionSpec, Dtype, KvDtype
 
+# Triton's attention holds in shared memory all the queries of a token that share a KV head.
+WIDE_HEAD, MAX_HEAD_DIM = 256, 512  # a head that is wider than the first has tiles of its own
+WIDE_QUERIES_BYTES = 32 << 10
+
+# The rest are FlashInfer's.
 ATTENTION_DTYPES: tuple[Dtype, ...] = ("bfloat16", "float16")
 ATTENTION_HEAD_DIMS = (64, 128, 256)
 MAX_PADDED_SHARE = 1.5  # padding is held and read like weights, so past this Triton is the better choice
@@ -33,12 +38,28 @@ CUTLASS_EXPERTS = FusedExperts(
 )
 
 
-def attention_objection(head_dim: int, dtype: Dtype) -> str | None:
+def triton_attention_objection(group: AttentionSpec, dtype: Dtype) -> str | None:
+    """Say why Triton's kernels do not take these heads, if they do not."""
+    if group.head_dim > MAX_HEAD_DIM:
+        return f"they take heads of up to {MAX_HEAD_DIM} values, and not {group.head_dim}"
+    sharing, most = (
+        group.num_heads // group.num_kv_heads,
+        WIDE_QUERIES_BYTES // MAX_HEAD_DIM // DTYPE_BYTES[dtype],
+    )
+    if group.head_dim > WIDE_HEAD and sharing > most:
+        return f"in {dtype} at most {most} heads of {group.head_dim} values may share a KV head, and not {sharing}"
+    return None
+
+
+def attention_objection(head_dim: int, dtype: Dtype, kv_dtype: KvDtype) -> str | None:
     """Say why FlashInfer does not take this attention, if it does not."""
     if dtype not in ATTENTION_DTYPES:
         return f"it takes no {dtype}"
+    if kv_dtype not in (dtype, "float8_e4m3fn"):
+        return f"it takes no KV cache in {kv_dtype} with queries in {dtype}"
     if head_dim not in ATTENTION_HEAD_DIMS:
-        return f"it takes heads of {', '.join(map(str, ATTENTION_HEAD_DIMS))} values, and not {head_dim}"
+        widths = ", ".join(map(str, ATTENTION_HEAD_DIMS))
+        return f"it is used for heads of {widths} values, and not {head_dim}"
     return None
 
 

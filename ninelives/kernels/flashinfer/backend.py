@@ -50,6 +50,6 @@ class FlashinferKernels(TritonKernels):
 
     def _attention_libraries(self, shape: CacheShape) -> tuple[Libraries, str]:
         libraries, default = super()._attention_libraries(shape)
-        if limits.attention_objection(shape.head_dim, shape.dtype):
+        if limits.attention_objection(shape.head_dim, self._dtype_name, shape.dtype):
             return libraries, default
         return {**libraries, PagedAttention.NAME: PagedAttention}, PagedAttention.NAME * self._spec.is_named

@@ -17,6 +17,7 @@ from ninelives.kernels.triton import rowwise, sampling
 from ninelives.kernels.triton.activations import Columns, Deferred, Rows, Sum, tensor_of
 from ninelives.kernels.triton.attention_plans import Attention
 from ninelives.kernels.triton.device import COUNTERS, Chip, Choices, Device
+from ninelives.kernels.triton.elementwise import Mapped
 from ninelives.kernels.triton.experts import Experts
 from ninelives.kernels.triton.heads import HeadNorm, rotated
 from ninelives.kernels.triton.kv_cache import KvCache, Libraries
@@ -103,6 +104,17 @@ class TritonKernels(Stager):
     def sigmoid_gate(self, x: Rows, gates: Rows) -> Rows:
         fused = x.gated(gates) if isinstance(x, Attention) else None
         return rowwise.Scaled(self._on, tensor_of(self._on, x), gates=gates) if fused is None else fused
+
+    def activate(self, gate: Rows, up: Rows, activation: Activation) -> Rows:
+        return Mapped(self._on, activation, gate, up)
+
+    def scale(self, x: Rows, factor: float, add: Rows | None = None) -> Rows:
+        added = None if add is None else tensor_of(self._on, add)
+        fused = x.scaled(factor, added) if isinstance(x, rowwise.Normed) else None
+        return Mapped(self._on, "scale", x, added, factor) if fused is None else fused
+
+    def soft_cap(self, x: Rows, cap: float) -> Rows:
+        return Mapped(self._on, "soft_cap", x, constant=cap)
 
     def columns(self, x: Rows, chosen: Ids) -> Rows:
         """A model has few choices, and each is sent once, since a captured pass can send nothing."""

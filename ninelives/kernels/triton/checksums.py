@@ -16,7 +16,7 @@ _LABEL_OFFSET = tl.constexpr(checksums.LABEL_OFFSET)
 def _weighted(halves: tl.tensor, places: tl.tensor) -> tl.tensor:
     factors = (places.to(tl.uint32) + 1) * 0x5BD1E995
     factors = (factors ^ (factors >> 15)) * 0x2C1B3C6D
-    return halves.to(tl.uint16, bitcast=True).to(tl.uint32) * ((factors ^ (factors >> 13)) | 1)
+    return halves.to(tl.uint16).to(tl.uint32) * ((factors ^ (factors >> 13)) | 1)
 
 
 @inline

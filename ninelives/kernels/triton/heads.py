@@ -1,16 +1,19 @@
 """What lies between the q/k/v projection and attention, in one launch: norms, rope and the KV write."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from torch import Tensor
 
 from ninelives.kernels.batch import ForwardBatch
-from ninelives.kernels.interface import Floats
+from ninelives.kernels.interface import AttentionOptions, Floats
 from ninelives.kernels.triton.activations import Deferred, Rows, load_columns, source_of
 from ninelives.kernels.triton.device import Device
+from ninelives.kernels.triton.kv_codes import encode
 from ninelives.kernels.triton.language import cdiv, kernel, next_power_of_2
 
 _BLOCK = 512  # values of one program
@@ -32,6 +35,8 @@ def prepare_heads(
     table_width: tl.tensor,
     stride: tl.tensor,
     eps: tl.tensor,
+    k_scale: tl.tensor,
+    v_scale: tl.tensor,
     WIDTH: tl.constexpr,
     KEPT: tl.constexpr,
     DIM: tl.constexpr,
@@ -42,7 +47,10 @@ def prepare_heads(
     TILE_HEADS: tl.constexpr,
     TILE_DIM: tl.constexpr,
 ) -> None:
-    """The first KEPT columns go to `out`. With a pool, the others are keys and then values, and go there."""
+    """The first KEPT columns go to `out`. With a pool, the others are keys and then values, and go there.
+
+    With scales, the pool is of FP8 codes.
+    """
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, TILE_DIM)[None, :]
     heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
     places = heads * DIM + dims
@@ -69,7 +77,15 @@ def prepare_heads(
         page = tl.load(page_table + seat * table_width + position // PAGE, position >= 0, 0).to(tl.int64)
         halves = (heads * DIM >= KEPT + CELL).to(tl.int32)
         cells = ((page * 2 + halves) * PAGE + position % PAGE - halves) * CELL + places - KEPT
+        if k_scale is not None:
+            values = encode(tl.math.div_rn(values, tl.where(halves == 0, k_scale, v_scale)))
         tl.store(pool + cells, values, inside & (places >= tl.where(position >= 0, KEPT, WIDTH)))
+
+
+_NO_POOL = dict.fromkeys(("pool", "page_table", "seats", "token_rows", "positions", "k_scale", "v_scale")) | {
+    "table_width": 0,
+    "PAGE": 0,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,16 +105,10 @@ class _Steps:
     def width(self) -> int:
         return self.x.shape[1] if self.columns is None else len(self.columns)
 
-    def launch(self, out: Tensor, pool: Tensor | None = None, batch: ForwardBatch | None = None) -> Tensor:
+    def launch(self, out: Tensor, cells: Mapping[str, Any]) -> Tensor:
+        """`cells` are the kernel's arguments that say where keys and values go."""
         heads, tile_dim = cdiv(self.width, self.head_dim), next_power_of_2(self.head_dim)
         tile = min(next_power_of_2(heads), max(_BLOCK // tile_dim, 1))
-        cells: dict[str, Any] = {
-            "page_table": batch and batch.leases.page_table,
-            "seats": batch and batch.inputs.seats,
-            "token_rows": batch and batch.inputs.token_rows,
-            "positions": batch and batch.positions,
-            "table_width": batch.leases.page_table.shape[1] if batch else 0,
-        }
         prepare_heads[len(out), cdiv(heads, tile)](
             x=self.x,
             columns=self.columns,
@@ -106,7 +116,6 @@ class _Steps:
             angles=self.angles,
             rope_positions=self.positions,
             out=out,
-            pool=pool,
             stride=self.x.shape[1],
             eps=self.eps,
             WIDTH=self.width,
@@ -115,7 +124,6 @@ class _Steps:
             NORMED=0 if self.gains is None else len(self.gains),
             ROTATED=self.rotated,
             PAIRS=0 if self.angles is None else self.angles.shape[1] // 2,
-            PAGE=0 if pool is None else pool.shape[2],
             TILE_HEADS=tile,
             TILE_DIM=tile_dim,
             **cells,
@@ -129,7 +137,7 @@ class _Heads(Deferred):
         self.steps = steps
 
     def _compute(self) -> Tensor:
-        return self.steps.launch(self._device.empty(*self.shape))
+        return self.steps.launch(self._device.empty(*self.shape), _NO_POOL)
 
 
 class HeadNorm:
@@ -152,11 +160,24 @@ def rotated(device: Device, x: Rows, positions: Tensor, table: Tensor, heads: in
     return _Heads(device, replace(steps, angles=table, positions=positions, rotated=heads))
 
 
-def store(device: Device, qkv: Rows, pool: Tensor, batch: ForwardBatch) -> Tensor:
-    """Write the keys and values to a layer of the pool, and return the queries."""
-    *_, kv_heads, head_dim = pool.shape
+def store(
+    device: Device, qkv: Rows, pool: Tensor, batch: ForwardBatch, table: Tensor, options: AttentionOptions
+) -> Tensor:
+    """Write the keys and values to a layer of the pool, by a page table, and return the queries."""
+    (*_, page_size, kv_heads, head_dim), is_fp8 = pool.shape, pool.dtype == torch.float8_e4m3fn
     queries = device.empty(len(qkv), qkv.shape[1] - 2 * kv_heads * head_dim)
-    return _steps_of(device, qkv, head_dim).launch(queries, pool, batch)
+    cells = {
+        "pool": pool.view(torch.uint8) if is_fp8 else pool,
+        "page_table": table,
+        "seats": batch.inputs.seats,
+        "token_rows": batch.inputs.token_rows,
+        "positions": batch.positions,
+        "k_scale": float(options.k_scale) if is_fp8 else None,
+        "v_scale": float(options.v_scale) if is_fp8 else None,
+        "table_width": table.shape[1],
+        "PAGE": page_size,
+    }
+    return _steps_of(device, qkv, head_dim).launch(queries, cells)
 
 
 def _steps_of(device: Device, x: Rows, head_dim: int) -> _Steps:

@@ -11,9 +11,9 @@ from ninelives.kernels.batch import ForwardBatch, Ints
 from ninelives.kernels.checksums import Labels
 from ninelives.kernels.interface import Allocate, AttentionOptions, CacheShape
 from ninelives.kernels.triton import heads
-from ninelives.kernels.triton.activations import Rows
+from ninelives.kernels.triton.activations import Rows, tensor_of
 from ninelives.kernels.triton.attention import gather_pages
-from ninelives.kernels.triton.attention_plans import Attention, Planner
+from ninelives.kernels.triton.attention_plans import Attention, Launch, Planner
 from ninelives.kernels.triton.checksums import read_cell_labels, write_cell_checksums
 from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.language import next_power_of_2
@@ -23,23 +23,30 @@ _WRITTEN_BLOCK = 1024
 _HASHED_HALVES = 8192  # at a time, by one program
 _DECODE_ROWS, _PREFILL_ROWS = (1, 16, 64, 256), 4096  # at which attention is timed
 
-Attend = Callable[[Tensor, Tensor, float], Tensor]
-"""Takes queries [tokens, heads, head width], a layer of the pool and the scale of the scores."""
+Attend = Callable[[Tensor, Tensor, AttentionOptions], Tensor]
+"""Takes queries [tokens, heads, head width], a layer of the pool and the layer's options."""
 
 
 class LibraryAttention(Protocol):
-    def plan(self, batch: ForwardBatch) -> Attend:
+    def __init__(self, device: Device, cache: "KvCache") -> None: ...
+
+    @staticmethod
+    def honours(options: AttentionOptions) -> bool: ...
+
+    def plan(self, batch: ForwardBatch, soft_cap: float) -> Attend:
         """It may rely on the rows starting as the host has planned."""
 
 
-Libraries = Mapping[str, Callable[[Device, "KvCache"], LibraryAttention]]
+Libraries = Mapping[str, type[LibraryAttention]]
 
 
 class KvCache:
     """`pool[layer]` is [pages, 2, page size, KV heads, head width], which FlashInfer calls NHD.
 
     Libraries plan on the host, from the rows' lengths. So Triton takes the steps in which drafts may have
-    moved a row, and those that skip a key.
+    moved a row, and the layers whose options a library does not honour. A layer's options are first seen as
+    it attends, and what they need is then planned late. That is never in a capture, which follows a plain
+    pass over the same batch.
     """
 
     def __init__(
@@ -52,20 +59,20 @@ class KvCache:
         self._checksums = device.pool(allocate, shape.num_pages, shape.page_size, dtype=torch.int32)
         self._device = device
         self._planner = Planner(device, shape)
-        self._name = f"{shape.num_heads} heads of {shape.head_dim} on {shape.num_kv_heads}"
+        traits = ", windowed" * bool(shape.window) + ", FP8" * (shape.dtype == "float8_e4m3fn")
+        self._name = f"{shape.num_heads} heads of {shape.head_dim} on {shape.num_kv_heads}{traits}"
         self._libraries, self._default = libraries, default
         self._opened: dict[str, LibraryAttention] = {}  # each may take a workspace
+        self._soft_caps: set[float] = set()  # of the layers that a library has served
 
-    def candidates(self, has_drafts: bool) -> Iterator[Candidate]:
-        if self._default:
+    def candidates(self, options: AttentionOptions, has_drafts: bool) -> Iterator[Candidate]:
+        libraries = [name for name, library in self._libraries.items() if library.honours(options)]
+        if self._default in libraries:
             return
-        for name in (*(one.name for one in self._planner.long), *self._libraries):
+        for name in (*(one.name for one in self._planner.long), *libraries):
             yield Candidate(PREFILL_ATTENTION, self._name, _PREFILL_ROWS, name)
         for rows in _DECODE_ROWS:
-            for name in (
-                *(one.name for one in self._planner.short),
-                *(() if has_drafts else self._libraries),
-            ):
+            for name in (*(one.name for one in self._planner.short), *(() if has_drafts else libraries)):
                 yield Candidate(DECODE_ATTENTION, self._name, rows, name)
 
     def plan(self, batch: ForwardBatch) -> None:
@@ -75,33 +82,36 @@ class KvCache:
         )
         if name not in self._libraries or may_have_moved:
             self._plan_tiles(batch)
-            return
-        if name not in self._opened:
-            self._opened[name] = self._libraries[name](self._device, self)
-        batch.plans[self] = self._opened[name].plan(batch)
+        else:
+            batch.plans[self] = name, {cap: self._open(name).plan(batch, cap) for cap in self._soft_caps}
 
     def attend(self, batch: ForwardBatch, layer: int, qkv: Rows, options: AttentionOptions) -> Rows:
-        pool = self.pool[layer]
-        scale, skip_first = options.scale, options.skip_first
-        queries = heads.store(self._device, qkv, pool, batch)
-        if self in batch.plans and not skip_first:
-            attend: Attend = batch.plans[self]
-            return attend(queries.view(len(queries), -1, self.shape.head_dim), pool, scale).flatten(1)
-        self._plan_tiles(batch)  # only a step that is not captured may still lack them
-        launches = batch.plans[self._planner]
-        return Attention(self._device, batch, launches, queries, pool, scale, first_key=int(skip_first))
+        device, pool = self._device, self.pool[layer]
+        queries = tensor_of(device, qkv) if options.is_shared else self._store(batch, pool, qkv, options)
+        if attend := self._library_plan(batch, options):
+            return attend(queries.view(len(queries), -1, self.shape.head_dim), pool, options).flatten(1)
+        launches = self._plan_tiles(batch)
+        return Attention(device, batch, launches, queries, pool, options, window=self.shape.window)
 
     def store(self, batch: ForwardBatch, layer: int, qkv: Rows, options: AttentionOptions) -> None:
-        heads.store(self._device, qkv, self.pool[layer], batch)
+        self._store(batch, self.pool[layer], qkv, options)
 
-    def list_pages(self, batch: ForwardBatch, bounds: Ints) -> Tensor:
-        """Lay the rows' first pages end to end, each row's between its bounds, as FlashInfer takes them."""
-        table = batch.leases.page_table
+    def table(self, batch: ForwardBatch) -> Tensor:
+        table: Tensor = batch.leases.table_for(self.shape.window)
+        return table
+
+    def list_pages(self, batch: ForwardBatch, bounds: Ints, skipped: Ints) -> Tensor:
+        """Lay the rows' pages end to end, each row's between its bounds, as FlashInfer takes them.
+
+        In a window, the first `skipped` of each row are left out.
+        """
+        table, send = self.table(batch), self._device.stager.send
         pages = self._device.empty(int(bounds[-1]), dtype=table.dtype)
         gather_pages[batch.shape.rows,](
             page_table=table,
             seats=batch.inputs.seats,
-            bounds=self._device.stager.send(bounds),
+            bounds=send(bounds),
+            skipped=send(skipped) if self.shape.window else None,
             pages=pages,
             table_width=table.shape[1],
             BLOCK=_WRITTEN_BLOCK,
@@ -109,16 +119,18 @@ class KvCache:
         return pages
 
     def zero(self, pages: Sequence[int], first_cell: int = 0) -> None:
-        self.pool[:, :, :, first_cell:].index_fill_(1, self._device.stager.send(np.array(pages, np.int64)), 0)
+        numbers = self._device.stager.send(np.array(pages, np.int64))
+        self._words()[:, :, :, first_cell:].index_fill_(1, numbers, 0)
 
     def write_checksums(self, batch: ForwardBatch) -> None:
+        table = self.table(batch)
         write_cell_checksums[batch.shape.tokens,](
-            page_table=batch.leases.page_table,
+            page_table=table,
             seats=batch.inputs.seats,
             token_rows=batch.inputs.token_rows,
             tokens=batch.tokens,
             positions=batch.positions,
-            table_width=batch.leases.page_table.shape[1],
+            table_width=table.shape[1],
             **self._hashing(),
         )
 
@@ -131,9 +143,17 @@ class KvCache:
         read_cell_labels[labels.numel(),](pages=numbers, labels=labels, **self._hashing())
         return stager.fetch(labels).wait()[0].view(np.uint32)
 
+    def _store(self, batch: ForwardBatch, pool: Tensor, qkv: Rows, options: AttentionOptions) -> Tensor:
+        return heads.store(self._device, qkv, pool, batch, self.table(batch), options)
+
+    def _words(self) -> Tensor:
+        """Return the pool with each key and each value as 16-bit integers, or as bytes if those are odd."""
+        cells = self.pool.flatten(4)
+        return cells.view(torch.uint8 if cells.shape[4] * cells.itemsize % 2 else torch.int16)
+
     def _hashing(self) -> dict[str, object]:
-        shape, halves = self.shape, self.pool.view(torch.int16)
-        width = shape.num_kv_heads * halves.shape[-1]
+        shape, halves = self.shape, self._words()
+        width = halves.shape[4]
         block = min(next_power_of_2(width), _WRITTEN_BLOCK)
         return {
             "pool": halves,
@@ -153,7 +173,26 @@ class KvCache:
             operation, rows = DECODE_ATTENTION, min(tuned_rows(batch.shape.rows), _DECODE_ROWS[-1])
         return self._device.choices.kernel(operation, self._name, rows) or self._default
 
-    def _plan_tiles(self, batch: ForwardBatch) -> None:
+    def _open(self, name: str) -> LibraryAttention:
+        if name not in self._opened:
+            self._opened[name] = self._libraries[name](self._device, self)
+        return self._opened[name]
+
+    def _library_plan(self, batch: ForwardBatch, options: AttentionOptions) -> Attend | None:
+        if self not in batch.plans:
+            return None
+        name, by_cap = batch.plans[self]
+        if not self._libraries[name].honours(options):
+            return None
+        if options.soft_cap not in by_cap:
+            by_cap[options.soft_cap] = self._open(name).plan(batch, options.soft_cap)
+            self._soft_caps.add(options.soft_cap)
+        attend: Attend = by_cap[options.soft_cap]
+        return attend
+
+    def _plan_tiles(self, batch: ForwardBatch) -> list[Launch]:
         """A decode step's tiles follow from its shape, and so are sent once."""
         if self._planner not in batch.plans:
             batch.plans[self._planner] = self._planner.plan(batch, self._chosen(batch))
+        launches: list[Launch] = batch.plans[self._planner]
+        return launches

@@ -58,6 +58,14 @@ def arrives_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
 
 
 @inline
+def tanh(x: tl.tensor) -> tl.tensor:
+    """The interpreter has no libdevice. Near 0 the quotient would cancel, so the series stands in."""
+    square, decayed = x * x, tl.exp(-2 * tl.abs(x))
+    far = (1 - decayed) / (1 + decayed)
+    return tl.where(square < 0.01, x + x * square * (square * (2 / 15) - 1 / 3), tl.where(x < 0, -far, far))
+
+
+@inline
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1 / (1 + tl.exp(-x))
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.attention import varlen
 
 from ninelives.kernels.batch import ForwardBatch
-from ninelives.kernels.interface import CacheShape
+from ninelives.kernels.interface import AttentionOptions, CacheShape
 from ninelives.kernels.triton.activations import Rows, tensor_of
 from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.kv_cache import Attend, KvCache
@@ -149,16 +149,22 @@ class FlashAttention:
 
     @staticmethod
     def takes(device: Device, shape: CacheShape) -> bool:
-        """torch 2.11 has no pages there."""
+        """torch 2.11 has no pages there.
+
+        It takes a window, but loads whole blocks, and a weight of zero would not stop a NaN before that.
+        """
         is_paged = "block_table" in inspect.signature(varlen.varlen_attn).parameters
         is_native = (
             device.chip.capability > 0 and getattr(torch, shape.dtype) == device.dtype != torch.float32
         )
-        return (
-            is_paged and is_native and shape.page_size % _FLASH_PAGE == 0 and shape.head_dim in (64, 128, 256)
-        )
+        is_even = shape.page_size % _FLASH_PAGE == 0 and shape.head_dim in (64, 128, 256)
+        return is_paged and is_native and is_even and not shape.window
 
-    def plan(self, batch: ForwardBatch) -> Attend:
+    @staticmethod
+    def honours(options: AttentionOptions) -> bool:
+        return options.sinks is None and not options.soft_cap and not options.skip_first
+
+    def plan(self, batch: ForwardBatch, soft_cap: float) -> Attend:
         """A row of padding reads the first cell of seat 0, and is dropped."""
         stager, shape, counts = self._device.stager, batch.shape, batch.host.planned_counts.clip(1)
         values = (np.append(0, np.cumsum(counts)).astype(np.int32), batch.host.planned_starts + counts)
@@ -169,7 +175,7 @@ class FlashAttention:
             bounds, lengths = held[0].copy_(bounds), held[1].copy_(lengths)
             most_keys = batch.leases.tokens.shape[1] - 1
 
-        def attend(queries: Tensor, pool: Tensor, scale: float) -> Tensor:
+        def attend(queries: Tensor, pool: Tensor, options: AttentionOptions) -> Tensor:
             y = varlen.varlen_attn(
                 queries,
                 pool[:, 0],
@@ -178,7 +184,7 @@ class FlashAttention:
                 cu_seq_k=None,
                 max_q=shape.longest,
                 max_k=most_keys,
-                scale=scale,
+                scale=options.scale,
                 window_size=(-1, 0),
                 enable_gqa=True,
                 seqused_k=lengths,

@@ -30,6 +30,8 @@ def normalise(
     x: tl.tensor,
     residual: tl.tensor,
     gains: tl.tensor,
+    add: tl.tensor,
+    factor: tl.tensor,
     out: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
@@ -39,7 +41,10 @@ def normalise(
     TILE: tl.constexpr,
     FP8_GROUP: tl.constexpr,
 ) -> None:
-    """With a `residual`, x becomes their sum, and that is normed as it is stored."""
+    """With a `residual`, x becomes their sum, and that is normed as it is stored.
+
+    The result is (norm + add) · factor, with whichever of those are given.
+    """
     one = tl.full([1], 0, tl.int32)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)[None, :]
     places, inside = row * WIDTH + columns, columns < WIDTH
@@ -51,6 +56,10 @@ def normalise(
         values = total.to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)
     values = values * scale[:, None] * tl.load(gains + columns, inside, 0.0)
+    if add is not None:
+        values += tl.load(add + places, inside, 0.0).to(tl.float32)
+    if factor is not None:
+        values *= factor
     emit(values, row + one, one, WIDTH + one, WIDTH, out, codes, scales, scale_stride, FP8_GROUP)
 
 
@@ -125,13 +134,27 @@ class Norm:
         self._eps = float(eps)
 
     def __call__(self, x: Rows) -> Rows:
-        return _Normed(self._device, x, self._gains, self._eps)
+        return Normed(self._device, x, self._gains, self._eps)
 
 
-class _Normed(Quantisable):
-    def __init__(self, device: Device, x: Rows, gains: Tensor, eps: float) -> None:
+class Normed(Quantisable):
+    def __init__(
+        self,
+        device: Device,
+        x: Rows,
+        gains: Tensor,
+        eps: float,
+        add: Tensor | None = None,
+        factor: float | None = None,
+    ) -> None:
         super().__init__(device, len(x), len(gains), run=len(gains))
-        self._x, self._gains, self._eps = x, gains, eps
+        self._x, self._gains, self._eps, self._add, self._factor = x, gains, eps, add, factor
+
+    def scaled(self, factor: float, add: Tensor | None) -> "Normed | None":
+        """Return (this + add) · factor, if the same launch can still do that."""
+        if not self.is_pending or self._factor is not None:
+            return None
+        return Normed(self._device, self._x, self._gains, self._eps, add, float(factor))
 
     def _launch(self, outputs: dict[str, Any]) -> None:
         x, (rows, width), residual = self._x, self.shape, None
@@ -142,6 +165,8 @@ class _Normed(Quantisable):
             x=tensor_of(self._device, x),
             residual=residual,
             gains=self._gains,
+            add=self._add,
+            factor=self._factor,
             eps=self._eps,
             WIDTH=width,
             TILE=next_power_of_2(width),

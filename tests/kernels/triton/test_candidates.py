@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.nn.attention import varlen
 from torch.utils._pytree import tree_map_only
 
+from ninelives.kernels.interface import AttentionOptions
 from ninelives.kernels.projections import Expert, Routing
 from ninelives.kernels.triton.libraries import FlashAttention
 from ninelives.selfcheck.batches import Span
@@ -158,7 +159,7 @@ def try_attention():
     with cuda_only_kernels():
         caches = Caches(trial, 256, 2, 1, 64)
         one, other = caches.pages
-        candidates = list(caches.of[trial.kernels].candidates(has_drafts=False))
+        candidates = list(caches.of[trial.kernels].candidates(AttentionOptions(scale=1), has_drafts=False))
         caches.write([Span(0, 260, one)])
         for candidate in {(one.operation, one.kernel): one for one in candidates}.values():
             trial.kernels.choose(replace(candidate, rows=rows) for rows in TUNED_ROWS)
