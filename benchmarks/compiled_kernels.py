@@ -14,7 +14,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ninelives.kernels.interface import CacheShape
+from ninelives.kernels.interface import AttentionOptions, CacheShape
 from ninelives.kernels.projections import Expert, Routing
 from ninelives.specs.device import DeviceSpec
 from ninelives.specs.tuning import PREFILL_ATTENTION, TUNED_ROWS
@@ -23,7 +23,7 @@ from tests.kernels.triton.compiling_projections import rows_of, weight
 
 Drive = Callable[[Any], None]
 LARGE_PRODUCTS = ("multiply_tiles", "attend_tiles")
-HEADS = {"Qwen3-8B": (32, 8, 128, 128), "Qwen3.5-35B-A3B": (16, 2, 256, 64)}
+HEADS = {"Qwen3-8B": (32, 8, 128, 128), "Qwen3.5-35B-A3B": (16, 2, 256, 64), "Gemma 4 31B": (32, 4, 512, 128)}
 
 
 def _products(form: str, rows: int, kernels: Any) -> None:
@@ -48,7 +48,7 @@ def _experts(form: str, rows: int, kernels: Any) -> None:
 def _attention(sizes: tuple[int, ...], rows: int, kernels: Any) -> None:
     heads = dict(zip(("num_heads", "num_kv_heads", "head_dim"), sizes, strict=False))
     cache = kernels.kv_cache(CacheShape(num_layers=1, num_pages=1, page_size=16, dtype="bfloat16", **heads))
-    for candidate in cache.candidates(has_drafts=False):
+    for candidate in cache.candidates(AttentionOptions(scale=1), has_drafts=False):
         if candidate.rows == rows:
             kernels.choose(replace(candidate, rows=each) for each in TUNED_ROWS)
             compiling.attend(kernels, *sizes, [[rows if candidate.operation == PREFILL_ATTENTION else 1]])

@@ -63,7 +63,10 @@ def _chains(
 
 
 def _attention(spec: WorkerSpec, group: AttentionSpec, backends: tuple[Any, ...]) -> Iterator[_Chain]:
-    """A long context is read by a decode step, and then by a chunk of a prompt."""
+    """A long context is read by a decode step, and then by a chunk of a prompt.
+
+    The chunk's columns are rearranged and its values normed, as a family may do whatever its spec says.
+    """
     model, context = spec.local, _GPU_CONTEXT if is_on_cuda(spec.kernels) else 5
     heads, dim, length = group.num_heads + group.num_kv_heads, group.head_dim, context + 1 + ROWS
     width, pages = qkv_width(group), range(-(-length // spec.page_size))
@@ -75,15 +78,16 @@ def _attention(spec: WorkerSpec, group: AttentionSpec, backends: tuple[Any, ...]
     for k in backends:
         caches[k].store(batches[k].make([Span(0, context, pages)]), 0, k.upload(earlier), options[k])
 
-    def attend(span: Span, k: Any) -> Any:
+    def attend(span: Span, is_rearranged: bool, k: Any) -> Any:
         caches[k].plan(batch := batches[k].make([span]))
         projected = k.upload(noise(span.end - span.start, len(columns), seed=1))
-        qkv = k.columns(projected, columns[:width]) if model.attention_gate else projected
+        qkv = k.columns(projected, columns[:width]) if model.attention_gate or is_rearranged else projected
         if model.qk_norm:
-            qkv = k.head_norm(1 + noise(heads, dim, spread=0.25), model.norm_eps)(qkv)
+            normed = heads + group.num_kv_heads * is_rearranged
+            qkv = k.head_norm(1 + noise(normed, dim, spread=0.25), model.norm_eps)(qkv)
         qkv = k.rope(qkv, batch.positions, rope_table(k, spec, group, length), heads, dim)
         y = caches[k].attend(batch, 0, qkv, options[k])
         return k.sigmoid_gate(y, k.columns(projected, columns[width:])) if model.attention_gate else y
 
-    for span in (Span(context, context + 1, pages), Span(context + 1, length, pages)):
-        yield partial(attend, span)
+    yield partial(attend, Span(context, context + 1, pages), False)
+    yield partial(attend, Span(context + 1, length, pages), True)

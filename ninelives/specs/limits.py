@@ -42,12 +42,10 @@ def triton_attention_objection(group: AttentionSpec, dtype: Dtype) -> str | None
     """Say why Triton's kernels do not take these heads, if they do not."""
     if group.head_dim > MAX_HEAD_DIM:
         return f"they take heads of up to {MAX_HEAD_DIM} values, and not {group.head_dim}"
-    sharing, most = (
-        group.num_heads // group.num_kv_heads,
-        WIDE_QUERIES_BYTES // MAX_HEAD_DIM // DTYPE_BYTES[dtype],
-    )
+    sharing = group.num_heads // group.num_kv_heads
+    most = WIDE_QUERIES_BYTES // (MAX_HEAD_DIM * DTYPE_BYTES[dtype])
     if group.head_dim > WIDE_HEAD and sharing > most:
-        return f"in {dtype} at most {most} heads of {group.head_dim} values may share a KV head, and not {sharing}"
+        return f"in {dtype} up to {most} heads of {group.head_dim} may share a KV head, and not {sharing}"
     return None
 
 

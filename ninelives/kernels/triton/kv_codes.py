@@ -1,8 +1,9 @@
-"""The e4m3 codes of an FP8 KV cache. sm_80 has no such type, so they are made and read as bytes."""
+"""The e4m3 codes of an FP8 KV cache. They are made as bytes, and read so on sm_80, which lacks the type."""
 
 import triton.language as tl
 
 from ninelives.kernels.triton.language import inline
+from ninelives.kernels.triton.widening import widen_fp8
 from ninelives.weights.quantised import FP8_MAX
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
@@ -26,11 +27,9 @@ def encode(x: tl.tensor) -> tl.tensor:
 def load_cells(cells: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Read a pool of any type. Every 16-bit type holds the value of a code exactly."""
     if cells.dtype.element_ty == tl.uint8:
-        codes = tl.load(cells, mask, 0).to(tl.uint16)
-        # These are the bits of a float16 that is 256 times too small, also for a subnormal code.
-        halves = (((codes & 0x80) << 8) | ((codes & 0x7F) << 7)).to(tl.uint16)
-        halves = tl.where((codes & 0x7F) == _NAN_CODE, 0x7E00, halves).to(tl.uint16)
-        values = halves.to(tl.float16, bitcast=True) * 256
+        codes = tl.load(cells, mask, 0).to(tl.int16)
+        values = widen_fp8(codes << 8 & -0x8000 | (codes & 0x7F) << 4, 0, dtype)
+        values = tl.where(codes & 0x7F == _NAN_CODE, float("nan"), values)
     else:
         values = tl.load(cells, mask, 0.0)
     return values.to(dtype)

@@ -130,9 +130,12 @@ def make_batch(kernels, step, vocab=2, start=0, padded=None):
     return open_batches(kernels, drafts=3, has_saves=True, **sizes).make(spans, padded)
 
 
-def attend(kernels, heads, kv_heads, dim, rotary, counts, start=1000, padded=None):
-    sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": dim, "page_size": 16}
-    cache = kernels.kv_cache(CacheShape(num_layers=2, num_pages=1 << 20, dtype=_dtype(kernels), **sizes))
+def attend(kernels, heads, kv_heads, dim, rotary, counts, start=1000, padded=None, cached=None, **options):
+    """`cached` has more fields of the cache's shape."""
+    sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": dim, "dtype": _dtype(kernels)}
+    cache = kernels.kv_cache(
+        CacheShape(num_layers=2, num_pages=1 << 20, page_size=16, **sizes | (cached or {}))
+    )
     norm = kernels.head_norm(np.ones((heads + kv_heads, dim), np.float32), 1e-6)
     table = kernels.zeros((262144, rotary), np.float32)
     for layer, step in enumerate(counts):
@@ -140,11 +143,11 @@ def attend(kernels, heads, kv_heads, dim, rotary, counts, start=1000, padded=Non
         projected = rows_of(kernels, batch.shape.tokens, 2 * (heads + kv_heads) * dim)
         x = norm(kernels.columns(projected, np.arange((heads + 2 * kv_heads) * dim)))
         x = kernels.rope(x, batch.positions, table, heads + kv_heads, dim)
-        y = cache.attend(
-            batch, layer % 2, x, AttentionOptions(scale=1 / (1 + layer), skip_first=bool(layer % 2))
-        )
+        own = AttentionOptions(scale=1 / (1 + layer), skip_first=bool(layer % 2), **options)
+        y = cache.attend(batch, layer % 2, x, own)
         read(kernels, kernels.sigmoid_gate(y, kernels.columns(projected, np.arange(heads * dim))))
-        cache.list_pages(batch, np.arange(1 + batch.shape.rows, dtype=np.int32))
+        bounds = np.arange(1 + batch.shape.rows, dtype=np.int32)
+        cache.list_pages(batch, bounds, bounds[1:])
         cache.write_checksums(batch)
         cache.read_labels(range(len(step)))
 
@@ -217,10 +220,25 @@ def qwen3_5_397b_a17b(kernels):
     mix(kernels, "int4", 4096, 1024, 512, 10, [1])
 
 
+def gemma4_31b(kernels):
+    """Its full layers with an FP8 cache, and what lies around its blocks."""
+    attend(kernels, 32, 4, 512, 128, [[1], [2048]], cached={"dtype": "float8_e4m3fn"})
+    x, norm = rows_of(kernels, 1, 5376), kernels.rms_norm(np.ones(5376, np.float32), 1e-6)
+    read(kernels, kernels.activate(kernels.scale(norm(x), 1, add=x), x, "gelu_tanh"))
+    kernels.as_tensor(kernels.soft_cap(kernels.scale(x, 2), 30))
+
+
+def gpt_oss(kernels, counts=([1], [2048]), window=128):
+    """With a soft cap too, which it does not have."""
+    sinks = rows_of(kernels, 64, dtype=torch.float32)
+    attend(kernels, 64, 8, 64, 64, counts, cached={"window": window}, sinks=sinks, soft_cap=window / 2)
+
+
 def other_steps(kernels):
     """Other lengths, batch sizes and layers of models that have run, in tiles of the same heights."""
     attend(kernels, 16, 2, 256, 64, [[1] * 16, [1] * 255, [3, 1, 2], [17, 1, 8191], [16] * 3], start=16)
     attend(kernels, 16, 2, 256, 64, [[4, 4]], start=200000, padded=graph_shape(3, 3))
+    gpt_oss(kernels, [[1] * 16, [999]], window=4097)
     recur(kernels, 32, 30, [[4, 1]], graph_shape(3, 3))
     recur(kernels, 32, 30, [[1] * 16, [2, 1], [65, 9, 1000], [3, 200], [64], [4] * 256])
     mix(kernels, "fp8", 2048, 512, 256, 8, [257, 1000])
@@ -233,6 +251,7 @@ def other_steps(kernels):
 def wide_floats(kernels):
     """The largest tiles of a model in float32."""
     attend(kernels, 16, 2, 256, 64, [[4], [2048]])
+    attend(kernels, 16, 1, 512, 128, [[4], [2048]])
     recur(kernels, 32, 30, [[2048]])
     project(kernels, "fp8", 4096, 12288, [2048])
 
