@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from ninelives.kernels.interface import AttentionOptions, CacheShape
 from ninelives.kernels.projections import Expert, Routing
 from ninelives.specs.device import DeviceSpec
+from ninelives.specs.limits import WIDE_HEAD
 from ninelives.specs.tuning import PREFILL_ATTENTION, TUNED_ROWS
 from tests.kernels.triton import compiling
 from tests.kernels.triton.compiling_projections import rows_of, weight
@@ -61,7 +62,8 @@ def _drives() -> Iterator[tuple[str, bool, Drive]]:
             yield f"{form} product, {rows} rows", rows > 1, partial(_products, form, rows)
         yield f"fp8 experts, {rows} rows", rows > 1, partial(_experts, "fp8", rows)
         for model, sizes in HEADS.items():
-            yield f"attention of {model}, {rows} rows", rows > 1, partial(_attention, sizes, rows)
+            is_large = rows > 1 and sizes[2] <= WIDE_HEAD  # a wider head's tile is too low for wgmma
+            yield f"attention of {model}, {rows} rows", is_large, partial(_attention, sizes, rows)
     yield "Gated DeltaNet", False, lambda kernels: compiling.recur(kernels, 32, 30, [[1], [4], [2048]])
     yield "sampler", False, lambda kernels: compiling.pick(kernels, 4096, 151936, [1])
 

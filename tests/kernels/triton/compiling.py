@@ -133,9 +133,8 @@ def make_batch(kernels, step, vocab=2, start=0, padded=None):
 def attend(kernels, heads, kv_heads, dim, rotary, counts, start=1000, padded=None, cached=None, **options):
     """`cached` has more fields of the cache's shape."""
     sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": dim, "dtype": _dtype(kernels)}
-    cache = kernels.kv_cache(
-        CacheShape(num_layers=2, num_pages=1 << 20, page_size=16, **sizes | (cached or {}))
-    )
+    sizes |= cached or {}
+    cache = kernels.kv_cache(CacheShape(num_layers=2, num_pages=1 << 20, page_size=16, **sizes))
     norm = kernels.head_norm(np.ones((heads + kv_heads, dim), np.float32), 1e-6)
     table = kernels.zeros((262144, rotary), np.float32)
     for layer, step in enumerate(counts):

@@ -6,7 +6,14 @@ from ninelives.errors import StartupError
 from tests.kernels.triton import compiling, interpreted
 
 pytestmark = pytest.mark.slow
-MODELS = (compiling.qwen3_8b, compiling.qwen3_30b_a3b, compiling.qwen3_5_35b_a3b, compiling.qwen3_5_397b_a17b)
+MODELS = (
+    compiling.qwen3_8b,
+    compiling.qwen3_30b_a3b,
+    compiling.qwen3_5_35b_a3b,
+    compiling.qwen3_5_397b_a17b,
+    compiling.gemma4_31b,
+    compiling.gpt_oss,
+)
 
 
 def check_fit(builds, capability):
