@@ -18,6 +18,8 @@ from benchmarks.gpu_check.supervise import run_stage
 # These run at once, since they mostly wait for compilers. The others need the GPU to themselves.
 TOGETHER = (
     "shapes-moe",
+    "shapes-gemma",
+    "shapes-gpt-oss",
     "shapes-hybrid",
     "shapes-dense",
     "faults",

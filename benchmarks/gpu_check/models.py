@@ -17,6 +17,7 @@ from ninelives.specs.model import ModelSpec
 from ninelives.specs.worker import WorkerSpec
 
 DENSE_BF16, DENSE, HYBRID, MOE = "Qwen3-8B", "Qwen3-8B-FP8", "Qwen3.5-9B-FP8", "Qwen3.5-35B-A3B-FP8"
+GEMMA, GPT_OSS = "gemma-4-26B-A4B", "gpt-oss-20b"  # these are only checked
 MOST_WEIGHTS_SHARE = 0.82  # of a GPU; more leaves no room to serve
 
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -69,6 +70,43 @@ _SHAPES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
     },
+    GEMMA: {
+        "architectures": ["Gemma4ForCausalLM"],
+        "model_type": "gemma4_text",
+        "vocab_size": 262144,
+        "hidden_size": 2816,
+        "hidden_size_per_layer_input": 0,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "intermediate_size": 2112,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+        "final_logit_softcapping": 30.0,
+        "tie_word_embeddings": True,
+    },
+    GPT_OSS: {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "vocab_size": 201088,
+        "hidden_size": 2880,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "sliding_window": 128,
+        "intermediate_size": 2880,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
 }
 _TINY = {
     "vocab_size": 300,
@@ -76,6 +114,7 @@ _TINY = {
     "num_hidden_layers": 4,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
+    "num_global_key_value_heads": 1,
     "intermediate_size": 32,
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
@@ -123,9 +162,9 @@ def flags(options: Options) -> dict[str, Any]:
     } | ({"max_num_seqs": 8} if options.is_tiny else {})
 
 
-def worker_spec(name: str, options: Options) -> WorkerSpec:
+def worker_spec(name: str, options: Options, **more_flags: Any) -> WorkerSpec:
     """Raises Skipped for a model that is too large for the GPU."""
-    folder, settings = write_config(name, options), EngineSettings(**flags(options))
+    folder, settings = write_config(name, options), EngineSettings(**flags(options), **more_flags)
     model, memory = read_model(folder)[0], expected_memory(settings)
     if (size := weight_bytes(model)) > MOST_WEIGHTS_SHARE * memory.total_bytes:
         raise Skipped(f"its weights take {format_bytes(size)} of {format_bytes(memory.total_bytes)}")

@@ -10,13 +10,13 @@ from ninelives.selfcheck.cache import ResultCache
 from ninelives.selfcheck.process import run_tasks
 
 
-def checks(options: Options, model: str) -> Checks:
-    return {model: partial(_check, model, options)}
+def checks(options: Options, model: str, kv_cache_dtype: str = "auto") -> Checks:
+    return {model: partial(_check, model, options, kv_cache_dtype)}
 
 
-def _check(name: str, options: Options) -> None:
+def _check(name: str, options: Options, kv_cache_dtype: str) -> None:
     """It also compiles the kernels before they are timed."""
-    spec = models.worker_spec(name, options)
+    spec = models.worker_spec(name, options, kv_cache_dtype=kv_cache_dtype)
     left, problems = tasks.checks_for(spec), []
     while left:
         order = tasks.TaskList(spec, 1, [tasks.OPEN, *left])

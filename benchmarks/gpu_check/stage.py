@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from benchmarks.gpu_check.models import DENSE, DENSE_BF16, HYBRID, MOE
+from benchmarks.gpu_check.models import DENSE, DENSE_BF16, GEMMA, GPT_OSS, HYBRID, MOE
 from benchmarks.gpu_check.options import KERNEL_STAGES, Checks, Options, Skipped
 from benchmarks.gpu_check.report import Finding
 from ninelives.actors.child import die_with
@@ -26,6 +26,8 @@ _HOMES: dict[str, tuple[str, *tuple[object, ...]]] = {
     "shapes-dense": ("shapes.checks", DENSE),
     "shapes-hybrid": ("shapes.checks", HYBRID),
     "shapes-moe": ("shapes.checks", MOE),
+    "shapes-gemma": ("shapes.checks", GEMMA, "fp8"),
+    "shapes-gpt-oss": ("shapes.checks", GPT_OSS),
     "tuning": ("tuning.checks",),
     "time-bf16": ("speed.one_stream_checks", "time-bf16", DENSE_BF16),
     "time-dense": ("speed.checks", "time-dense", DENSE),

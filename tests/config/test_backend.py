@@ -17,6 +17,7 @@ from ninelives.config.memory import GIB, Memory
 from ninelives.config.operations import chosen_kernels
 from ninelives.config.resolve import resolve
 from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.specs.model import AttentionSpec
 from tests.support.tiny import write_tiny
 
 H100 = "GPU-aa11, 9.0, 81559, 580.1, NVIDIA H100 80GB HBM3"
@@ -199,6 +200,26 @@ def test_a_head_that_flashinfer_does_not_take_goes_to_triton(machine, moe):
     deployment = deploy(replace(moe, head_dim=80, rotary_dim=80), kernels="flashinfer")
     assert chosen_kernels(deployment.worker)["attention"].startswith("triton")
     assert "and not 80" in deployment.notices[0]
+
+
+def test_plan_says_which_attention_flashinfer_leaves_to_triton(machine, moe):
+    machine(H100)
+    wide = AttentionSpec(layers=(0,), num_heads=32, num_kv_heads=4, head_dim=512)
+    mixed = deploy(replace(moe, other_attention=(wide,)), kernels="flashinfer", kv_cache_dtype="fp8")
+    assert chosen_kernels(mixed.worker)["attention"].endswith("(fa2), and triton for heads of 512")
+    sinks = deploy(replace(moe, attention_sinks=True), kernels="flashinfer")
+    assert chosen_kernels(sinks.worker)["attention"].startswith("triton")
+    assert "no attention sinks" in sinks.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "kv_heads", "dtype", "words"),
+    [(576, 4, "bfloat16", "up to 512 values, and not 576"), (512, 1, "float32", "up to 16 heads .* not 32")],
+)
+def test_heads_that_the_gpu_s_kernels_cannot_hold_are_refused(machine, moe, head_dim, kv_heads, dtype, words):
+    machine(B200)
+    with pytest.raises(StartupError, match=f"{words}; use --kernels cpu"):
+        deploy(replace(moe, head_dim=head_dim, num_kv_heads=kv_heads), dtype=dtype, max_model_len=64)
 
 
 def test_under_auto_flashinfer_s_limits_get_no_notice(machine, moe):

@@ -17,6 +17,7 @@ from flashinfer.gemm import gemm_base
 from ninelives.gpu.worker import setup
 from ninelives.kernels.flashinfer.backend import FlashinferKernels
 from ninelives.kernels.reference import ReferenceKernels
+from ninelives.selfcheck.batches import Span
 from ninelives.selfcheck.checks import check
 from ninelives.selfcheck.trials import Trials
 from ninelives.specs import limits
@@ -24,6 +25,7 @@ from ninelives.specs.device import DeviceSpec
 from tests.gpu.worker import taping
 from tests.gpu.worker.driving import worker_spec
 from tests.kernels.triton.interpreted import chip_of, true_floats
+from tests.kernels.triton.test_attention_options import Pools
 from tests.support.parity import Trial, pools
 from tests.support.parity.weights import weight
 
@@ -37,21 +39,30 @@ def attend(
     v: torch.Tensor,
     tables: list[torch.Tensor],
     scale: float,
+    soft_cap: float,
+    window_left: int,
     out: torch.Tensor,
 ) -> None:
-    """One launch, as a graph sees it: the tables are read when it runs."""
+    """One launch, as a graph sees it: the tables are read when it runs.
+
+    As fa2 does, it loads the keys from the window of a row's first token on.
+    """
     queries, bounds, pages, last = (table.tolist() for table in tables)
     for row, tail in enumerate(last):
         assert 1 <= tail <= k.shape[1]
         own = pages[bounds[row] : bounds[row + 1]]
         length, rows = (len(own) - 1) * k.shape[1] + tail, slice(*queries[row : row + 2])
+        reach = length if window_left < 0 else window_left
+        first = max(length - len(q[rows]) - reach, 0)
         keys, values = (
-            pool[own].flatten(0, 1)[:length].float().repeat_interleave(q.shape[1] // k.shape[2], 1)
+            pool.float()[own].flatten(0, 1)[first:length].repeat_interleave(q.shape[1] // k.shape[2], 1)
             for pool in (k, v)
         )
         scores = torch.einsum("qhd,khd->hqk", q[rows].float(), keys) * scale
-        ahead = torch.arange(length) > torch.arange(length - len(q[rows]), length)[:, None]
-        out[rows] = torch.einsum("hqk,khd->qhd", scores.masked_fill(ahead, -math.inf).softmax(2), values)
+        scores = soft_cap * (scores / soft_cap).tanh() if soft_cap else scores
+        ages = torch.arange(length - len(q[rows]), length)[:, None] - torch.arange(first, length)
+        probs = scores.masked_fill((ages < 0) | (ages > reach), -math.inf).softmax(2)
+        out[rows] = torch.einsum("hqk,khd->qhd", probs, values)
 
 
 @functools.cache
@@ -70,7 +81,15 @@ def paged_run(floats, ints, plan, q, k, v, *rest):
         flashinfer.utils.TensorLayout.NHD.value,
     )
     assert all(table.dtype == torch.int32 for table in tables)
-    attend(q, k, v, tables, (floats, ints, plan, q, k, v, *rest)[place_of("sm_scale")], out)
+    given, names = (floats, ints, plan, q, k, v, *rest), ("sm_scale", "logits_soft_cap", "window_left")
+    attend(
+        q,
+        k,
+        v,
+        tables,
+        *(given[place_of(name)] for name in ("sm_scale", "logits_soft_cap", "window_left")),
+        out,
+    )
 
 
 def mix(x, chosen, weights, up_gate, down, first, out):
@@ -220,3 +239,16 @@ def attend_in_every_way():
         pools.long_contexts(trial, 5, 4, 2, 64)
         pools.scaled_attention(trial, 5, 4, 2, 64)
     return parts.paged_run.call_count
+
+
+def attend_with(options):
+    """Return how many calls it served, and the most pages that it was given."""
+    with compiled_parts() as parts, true_floats():
+        trial = Trial(open_flashinfer("float16", 90), "float16")
+        pools = Pools(trial, 2, 1, 64, length=50, drafts=0, **options)
+        one, other = pools.pages
+        pools.write(Span(0, 30, one))
+        pools.attend(Span(30, 38, one), Span(0, 2, other))
+        pools.attend(Span(38, 39, one), Span(2, 3, other))
+    calls = parts.paged_run.call_args_list
+    return len(calls), max((len(one.args[place_of("paged_kv_indices")]) for one in calls), default=0)

@@ -64,6 +64,19 @@ def test_a_scale_is_passed_on_and_a_skipped_key_is_left_to_triton(scene):
     assert scene("attend_in_every_way") == 1
 
 
+@pytest.mark.parametrize(
+    ("options", "served"),
+    [
+        ({"window": 7}, (4, 5)),
+        ({"soft_cap": 1.5, "dtype": "float8_e4m3fn", "k_scale": 0.01, "v_scale": 1.7}, (4, 9)),
+        ({"sinks": True}, (0, 0)),
+    ],
+    ids=str,
+)
+def test_it_takes_windows_caps_and_an_fp8_cache_and_leaves_sinks_to_triton(scene, options, served):
+    assert scene("attend_with", options) == served
+
+
 def test_what_it_does_not_take_goes_to_triton(scene, dense, tiny, tmp_path):
     assert scene("heads_that_it_refuses") == [80]
     assert not scene("check_operation", tiny, "attention", "float16", 90)

@@ -44,8 +44,8 @@ def one_key_more(real, self, batch, *rest, **options):
     return real(self, batch, *rest, **options)
 
 
-def with_the_usual_scale(real, self, batch, layer, qkv, scale, **options):
-    return real(self, batch, layer, qkv, self._shape.head_dim**-0.5, **options)
+def with_the_usual_scale(real, self, batch, layer, qkv, options):
+    return real(self, batch, layer, qkv, replace(options, scale=self._shape.head_dim**-0.5))
 
 
 def without_top_k(real, self, logits, batch):
@@ -72,6 +72,17 @@ SLIPS = {
     ),
     "attention": (PagedCache, "attend", one_key_more),
     "attention: scale": (PagedCache, "attend", with_the_usual_scale),
+    "elementwise: activate": (
+        CpuKernels,
+        "activate",
+        lambda real, self, gate, up, activation: real(self, up, gate, activation),
+    ),
+    "elementwise: scale": (
+        CpuKernels,
+        "scale",
+        lambda real, self, x, factor, add=None: real(self, x, factor),
+    ),
+    "elementwise: soft cap": (CpuKernels, "soft_cap", lambda real, self, x, cap: x),
     "gate": (CpuKernels, "sigmoid_gate", lambda real, self, x, gates: x),
     "recurrence": (SlotPool, "recur", without_saves),
     "recurrence: commit": (SlotPool, "commit", lambda real, self, batch: None),

@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import replace
 from unittest import mock
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -12,10 +13,17 @@ from ninelives.kernels.checksums import cell_labels
 from ninelives.kernels.interface import AttentionOptions, CacheShape
 from ninelives.kernels.triton import attention, attention_plans
 from ninelives.selfcheck.batches import Span, graph_shape
+from ninelives.selfcheck.checks import check
+from ninelives.selfcheck.checksums import check_checksums
+from ninelives.selfcheck.fusions import check_fusions
+from ninelives.selfcheck.trials import Trials
 from ninelives.specs.device import DeviceSpec
+from tests.gpu.worker import taping
+from tests.gpu.worker.driving import worker_spec
 from tests.kernels.triton.interpreted import Replay, open_trial, true_floats
 from tests.support.parity.pools import count_rows
 from tests.support.parity.trial import open_batches
+from tests.support.tiny import write_tiny
 
 FP8 = "float8_e4m3fn"
 
@@ -23,7 +31,9 @@ FP8 = "float8_e4m3fn"
 class Pools:
     """A cache on each backend with two leases, and a last page that is full of NaN."""
 
-    def __init__(self, trial, heads, kv_heads, dim, *, length, window=0, dtype=None, sinks=False, **options):
+    def __init__(
+        self, trial, heads, kv_heads, dim, *, length, window=0, dtype=None, sinks=False, drafts=3, **options
+    ):
         self.size, self.window = 5, window
         count = -(-length // self.size)
         sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": dim, "page_size": self.size}
@@ -33,7 +43,7 @@ class Pools:
         self.trial, self.width, self.q_width = trial, (heads + 2 * kv_heads) * dim, heads * dim
         self.pages, self.spoilt = trial.rng.permutation(2 * count).reshape(2, count), 2 * count
         self.of = {k: k.kv_cache(shape) for k in trial.backends}
-        limits = {"page_size": self.size, "drafts": 3, "length": length + 5, "tokens": length + 5}
+        limits = {"page_size": self.size, "drafts": drafts, "length": length + 5, "tokens": length + 5}
         self.batches = {k: open_batches(k, **limits) for k in trial.backends}
         logits = np.linspace(5, -2, heads, dtype=np.float32)
         self.options = {
@@ -192,3 +202,30 @@ def work_of_a_decode(window, context, is_deterministic):
 @pytest.mark.parametrize("is_deterministic", [False, True])
 def test_the_work_follows_the_window_and_not_the_context(interpret, is_deterministic):
     assert interpret(work_of_a_decode, 128, 100_000, is_deterministic) == (2, 3)
+
+
+def self_check(folder):
+    """A false alarm would refuse to start on sound kernels."""
+    spec = worker_spec(folder, "triton", dtype="bfloat16", device=DeviceSpec(graph_sizes=(4,)))
+    model = msgspec.structs.replace(spec.model, attention_sinks=True, attention_soft_cap=50.0, kv_dtype=FP8)
+    spec, trial = msgspec.structs.replace(spec, model=model), open_trial("bfloat16", 80)
+    with true_floats():
+        check("attention", spec, *trial.backends)
+        check_fusions(spec, *trial.backends)
+        check_checksums(spec, trial.kernels)
+        trials = Trials(spec, *trial.backends)
+        return {one.shape for one in trials.candidates() if "attention" in one.operation}
+
+
+@pytest.mark.slow
+def test_the_self_check_passes_every_option_and_tunes_each_group(interpret, tmp_path):
+    write_tiny(tmp_path, "gemma4_e2b", dtype="bfloat16", num_attention_heads=2, num_key_value_heads=1)
+    assert interpret(self_check, tmp_path) == {"2 heads of 12 on 1, windowed, FP8", "2 heads of 40 on 1, FP8"}
+
+
+@pytest.mark.slow
+def test_gemma_4_replays_as_the_reference_runs_it(interpret, tmp_path):
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 3}
+    write_tiny(tmp_path, "gemma4_e2b", **layers, **heads)
+    assert interpret(taping.replay_against_the_reference, tmp_path, None) == 7

@@ -18,7 +18,7 @@ from torch.nn import functional
 from torch.nn.attention import varlen
 from torch.utils._pytree import tree_map_only
 
-from ninelives.kernels.interface import AttentionOptions
+from ninelives.kernels.interface import AttentionOptions, CacheShape
 from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.kernels.triton.libraries import FlashAttention
 from ninelives.selfcheck.batches import Span
@@ -199,6 +199,23 @@ def try_attention():
             count = 19 if candidate.rows == TUNED_ROWS[-1] else 1
             caches.attend([Span(260, 261, one), Span(0, count, other)])
     return {one.kernel for one in candidates}
+
+
+def is_offered(window, dtype, options):
+    sizes = {"num_heads": 2, "num_kv_heads": 1, "head_dim": 64, "page_size": 256}
+    cache = open_trial("float16", 90).kernels.kv_cache(
+        CacheShape(num_layers=1, num_pages=1, dtype=dtype, window=window, **sizes)
+    )
+    offered = cache.candidates(AttentionOptions(scale=1, **options), has_drafts=False)
+    return FlashAttention.NAME in {one.kernel for one in offered}
+
+
+def test_varlen_attn_is_offered_only_for_plain_attention(interpret):
+    assert interpret(is_offered, 0, "float16", {}) == HAS_PAGES
+    assert not interpret(is_offered, 128, "float16", {})
+    assert not interpret(is_offered, 0, "float8_e4m3fn", {})
+    assert not interpret(is_offered, 0, "float16", {"soft_cap": 50})
+    assert not interpret(is_offered, 0, "float16", {"sinks": torch.zeros(2)})
 
 
 def test_attention(interpret):

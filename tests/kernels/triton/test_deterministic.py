@@ -65,18 +65,20 @@ def experts(trial, k):
         yield k.download(mix(*(k.upload(one[-rows:]) for one in inputs)))[-1]
 
 
-def attention(trial, k):
+def attention(trial, k, window=0):
     """One token, late enough that the stripes have come round to the first split again."""
     position, sizes = 2200, {"num_heads": 2, "num_kv_heads": 1, "head_dim": 16, "page_size": 16}
-    cache = k.kv_cache(CacheShape(num_layers=1, num_pages=160, dtype="float32", **sizes))
+    cache = k.kv_cache(CacheShape(num_layers=1, num_pages=160, dtype="float32", window=window, **sizes))
     cache.pool.normal_()
+    sinks = k.send(np.array([3, -1], np.float32))
+    options = AttentionOptions(scale=0.25, **({"soft_cap": 2.0, "sinks": sinks} if window else {}))
     batches, qkv, pages = open_batches(k, length=2400, drafts=2), trial.noise(120, 64), range(150)
 
     def attend(before, after, others=(), padded=None, drafts=0):
         span = Span(position - before, position + 1 + after, pages, drafts=drafts)
         cache.plan(batch := batches.make([span, *others], padded))
         rows = np.resize(qkv[20 - before :], (batch.shape.tokens, 64))
-        return k.download(cache.attend(batch, 0, k.upload(rows), AttentionOptions(scale=0.25)))[before]
+        return k.download(cache.attend(batch, 0, k.upload(rows), options))[before]
 
     yield attend(20, 0)  # it also stores the keys before the token
     yield attend(0, 0)
@@ -117,6 +119,7 @@ def recurrence(trial, k):
         (products, ("float32", "plain")),
         (products, ("float32", "int4")),
         (attention, ("float32",)),
+        (attention, ("float32", 405)),  # its window begins a stripe after that of the tokens before it
         (recurrence, ("float32",)),
     ],
 )

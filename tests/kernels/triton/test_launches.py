@@ -1,5 +1,7 @@
 """How many kernels a decode step launches, and that a started worker has met every one."""
 
+from collections import Counter
+
 import pytest
 
 from tests.kernels.triton import launches
@@ -58,6 +60,18 @@ def test_a_dense_layer_decodes_in_at_most_nine_launches(interpret, tmp_path, mod
         )
         assert 8 <= len(names) <= 9, names
         assert [names.count(name) for name in ("normalise", "prepare_heads", "attend_tiles")] == [2, 1, 1]
+
+
+def test_a_layer_of_gemma_4_adds_its_residuals_in_its_norms(interpret, tmp_path):
+    passes = []
+    for count in (1, 2):
+        kinds = [*["sliding_attention"] * count, "full_attention"]
+        folder = write_tiny(
+            tmp_path / str(count), "gemma4", dtype="float16", num_hidden_layers=len(kinds), layer_types=kinds
+        )
+        passes.append(Counter(interpret(launches.launches_of_a_decode, folder, 4, 0, False, False)))
+    own = {"normalise": 4, "prepare_heads": 1, "attend_tiles": 1, "scale_values": 1}
+    assert passes[1] - passes[0] == {"mm": 4, **own}
 
 
 def test_a_gated_delta_net_decodes_in_one_launch_between_its_projections(interpret, tmp_path):
