@@ -11,12 +11,13 @@ from ninelives.errors import StartupError
 from ninelives.kernels.batch import ForwardBatch, Scores
 from ninelives.kernels.draw import Ids
 from ninelives.kernels.interface import Allocate, CacheShape, Floats
-from ninelives.kernels.projections import Expert, Routing
+from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.kernels.triton import batch as batches
 from ninelives.kernels.triton import rowwise, sampling
 from ninelives.kernels.triton.activations import Columns, Deferred, Rows, Sum, tensor_of
 from ninelives.kernels.triton.attention_plans import Attention
 from ninelives.kernels.triton.device import COUNTERS, Chip, Choices, Device
+from ninelives.kernels.triton.elementwise import Mapped
 from ninelives.kernels.triton.experts import Experts
 from ninelives.kernels.triton.heads import HeadNorm, rotated
 from ninelives.kernels.triton.kv_cache import KvCache, Libraries
@@ -90,9 +91,14 @@ class TritonKernels(Stager):
         return Linear(self._on, weights, biases, self._products, activation)
 
     def experts(
-        self, experts: Sequence[Expert], routing: Routing, activation: Activation, first: int = 0
-    ) -> Callable[[Rows, Rows, Rows], Rows]:
-        return Experts(self._on, experts, routing, activation, first)
+        self,
+        experts: Sequence[Expert],
+        routing: Routing,
+        activation: Activation,
+        first: int = 0,
+        biases: ExpertBiases | None = None,
+    ) -> Callable[[Rows, Rows, Rows | None], Rows]:
+        return Experts(self._on, experts, routing, activation, first, biases)
 
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[Rows], Rows]:
         return rowwise.Norm(self._on, weight, eps)
@@ -103,6 +109,17 @@ class TritonKernels(Stager):
     def sigmoid_gate(self, x: Rows, gates: Rows) -> Rows:
         fused = x.gated(gates) if isinstance(x, Attention) else None
         return rowwise.Scaled(self._on, tensor_of(self._on, x), gates=gates) if fused is None else fused
+
+    def activate(self, gate: Rows, up: Rows, activation: Activation) -> Rows:
+        return Mapped(self._on, activation, gate, up)
+
+    def scale(self, x: Rows, factor: float, add: Rows | None = None) -> Rows:
+        added = None if add is None else tensor_of(self._on, add)
+        fused = x.scaled(factor, added) if isinstance(x, rowwise.Normed) else None
+        return Mapped(self._on, "scale", x, added, factor) if fused is None else fused
+
+    def soft_cap(self, x: Rows, cap: float) -> Rows:
+        return Mapped(self._on, "soft_cap", x, constant=cap)
 
     def columns(self, x: Rows, chosen: Ids) -> Rows:
         """A model has few choices, and each is sent once, since a captured pass can send nothing."""
