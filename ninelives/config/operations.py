@@ -1,6 +1,7 @@
 """The operations of a model's forward pass, and the kernel that serves each."""
 
 from ninelives.models.manifest import manifest
+from ninelives.models.registry import TRANSFORMERS
 from ninelives.specs import limits
 from ninelives.specs.device import CUDA_BACKENDS, Backend, has_fp8_arithmetic
 from ninelives.specs.model import ModelSpec
@@ -51,6 +52,7 @@ def operations(spec: ModelSpec) -> list[str]:
     code_types = {tensor.code_type for tensor in manifest(spec) if tensor.held_bytes}
     is_used = {
         **{f"{code_type} matmul": code_type in code_types for code_type in CODE_BITS},
+        **dict.fromkeys(("norm", "rope"), spec.family != TRANSFORMERS),  # its own code has them
         "q/k norm": spec.qk_norm,
         "gate": spec.attention_gate or spec.experts.shared_width > 0,
         "convolution": bool(spec.recurrent.layers),

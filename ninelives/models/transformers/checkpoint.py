@@ -95,8 +95,10 @@ class _Renamer:
         if target not in self._state:
             module, _, suffix = name.rpartition(".")
             stray, (target, pattern) = target, self._rename(f"{module}.weight")
-            if target not in self._unused and (self._is_needless(stray) or target not in self._state):
-                yield from () if self._is_needless(stray) else [(stray, found)]
+            if self._needless.search(stray):
+                return
+            if target not in self._state:
+                yield stray, found
                 return
         if target in self._unused:
             return
@@ -111,15 +113,15 @@ class _Renamer:
         else:
             yield f"{self._names.get(target, target).removesuffix('.weight')}.{suffix}", found
 
-    def _is_needless(self, name: str) -> bool:
-        return bool(self._needless.search(name))
-
     @functools.cached_property
     def _needless(self) -> re.Pattern[str]:
         """Such patterns are loose, and are tried only on tensors that are no parameter."""
         buffers = {name.rpartition(".")[2] for name, _ in self._model.named_non_persistent_buffers()}
         own = self._model._keys_to_ignore_on_load_unexpected or ()
-        return re.compile("|".join([*_NEEDLESS, *own, *(rf"\.{re.escape(name)}$" for name in buffers)]))
+        towers = [name for name, one in self._model.named_modules() if isinstance(one, skeleton.AbsentTower)]
+        patterns = [rf"\.{re.escape(name)}$" for name in buffers]
+        patterns += [rf"(^|\.){re.escape(name.rpartition('.')[2])}\." for name in towers]
+        return re.compile("|".join([*_NEEDLESS, *own, *patterns]))
 
     def _expert_module(self, name: str, target: str, pattern: str) -> str | None:
         """For a projection of one expert, which transformers would only stack."""

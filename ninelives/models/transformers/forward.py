@@ -136,7 +136,7 @@ class TransformersModel(Generic[T]):
         try:
             comparison = Comparison(self._model, structure.trunk, scales, self._bridge.dtype, kv_dtype)
             hidden = comparison.record(steps)
-            with skeleton.calling_back(self):
+            with self._bridge.kernels.guard(), skeleton.calling_back(self):
                 comparison.check(prompt, self._logits(hidden))
         except Refusal as refusal:
             raise StartupError(f"The architecture {structure.architecture} is not supported: {refusal}.") from None

@@ -45,8 +45,10 @@ def probe(text: str) -> Structure:
     stored_dtype = str(config.dtype or language.dtype or "float32").removeprefix("torch.")
     if stored_dtype not in DTYPE_BYTES:
         raise Refusal(f"its dtype is {stored_dtype}, and not {' or '.join(DTYPE_BYTES)}")
-    max_length, has_long_rope = _max_length(language)
-    tracer = Tracer(skeleton.build(config, torch.float32))
+    model = skeleton.build(config, torch.float32)
+    if len(config.sub_configs) < 2 and not model._can_set_attn_implementation():  # a tower need not
+        raise Refusal(_NO_INTERFACE)
+    (max_length, has_long_rope), tracer = _max_length(language), Tracer(model)
     tokens = torch.tensor([_TOKENS[:max_length]])
     first, trunk = _first_pass(tracer, tokens)
     modules = {module: name for name, module in tracer.model.named_modules()}
@@ -77,7 +79,7 @@ def _max_length(config: Any) -> tuple[int, bool]:
     """LongRoPE turns all of a sequence otherwise once it is long, which cached keys cannot follow."""
     length = next(filter(None, (getattr(config, key, None) for key in _LENGTH_KEYS)), DEFAULT_MAX_LENGTH)
     if length < 2:
-        raise Refusal(f"its context is {length} tokens")
+        raise Refusal(f"config.json gives it a context of {length} tokens")
     rope = getattr(config, "rope_parameters", None) or {}
     for own in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         original = own.get("original_max_position_embeddings") or length
@@ -91,14 +93,12 @@ def _max_length(config: Any) -> tuple[int, bool]:
 def _first_pass(tracer: Tracer, tokens: Tensor) -> tuple[Pass, str]:
     """Run a prompt as transformers would. Return also the outermost module that gives hidden states."""
     model, trunks = tracer.model, list[str]()
-    if len(model.config.sub_configs) < 2 and not model._can_set_attn_implementation():  # a tower need not
-        raise Refusal(_NO_INTERFACE)
     cache = ForgetfulCache(model.config)
     if any(type(one) not in (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer) for one in cache.layers):
         raise Refusal("it has layers that remember more than keys and values")
 
     def note(name: str, output: object) -> None:
-        if getattr(output, "last_hidden_state", None) is not None:
+        if getattr(output, "last_hidden_state", None) is not None and not hasattr(output, "logits"):
             trunks.append(name)
 
     hooks = [
@@ -157,7 +157,10 @@ def _window(allows: MaskFunction | None, length: int) -> int:
     keys, zero = torch.arange(length), torch.tensor(0)
 
     def row(query: int) -> Tensor:
-        return allows(zero, zero, torch.tensor(query), keys).expand(length)
+        try:
+            return allows(zero, zero, torch.tensor(query), keys).expand(length)
+        except IndexError:
+            raise Refusal("its mask depends on the tokens") from None
 
     if row(0)[1:].any():
         raise Refusal("its attention is bidirectional")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -26,6 +27,8 @@ _LAYER_KINDS = {
     "chunked_attention": "chunked attention",
     "indexed_attention": "sparse attention, in which an indexer picks the keys",
     "linear_attention": "linear attention or state-space layers",
+    "hybrid": "layers with a recurrent state",
+    "hybrid_sliding": "layers with a recurrent state",
     "conv": "convolutions over the tokens",
 }
 _SERVED_KINDS = ("full_attention", "sliding_attention")
@@ -98,26 +101,42 @@ def _model_class(config: Any) -> Any:
         modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     )
     offered = [table[config.model_type] for table in tables if config.model_type in table]
-    if not offered:
-        raise Refusal(f"transformers has no decoder for the model_type {config.model_type}")
-    named = str(config.architectures[0]) if config.architectures else offered[0]
-    if not (same := [name for name in offered if name.lower() == named.lower()]):
+    named = str(config.architectures[0]) if config.architectures else "".join(offered[:1])
+    if same := [name for name in offered if name.lower() == named.lower()]:
+        return getattr(transformers, same[0])
+    if named in tables[1].values() and isinstance(config, getattr(transformers, named).config_class):
+        return getattr(transformers, named)  # the text part of a larger model, saved alone
+    if offered:
         raise Refusal(f"the decoder that transformers has for {config.model_type} is {offered[0]}")
-    return getattr(transformers, same[0])
+    raise Refusal(f"transformers has no decoder for the model_type {config.model_type}")
+
+
+class AbsentTower(nn.Module):
+    """Takes the place of a vision tower that would need timm, which text has no use for."""
+
+    @classmethod
+    def _from_config(cls, config: Any, **options: Any) -> "AbsentTower":
+        return cls()
 
 
 def build(config: Any, dtype: torch.dtype) -> Any:
     """Return the model with its parameters and buffers on the meta device. Raises Refusal."""
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    model_class = _model_class(config)
-    if not isinstance(config, model_class.config_class):
-        config = config.get_text_config(decoder=True)
+    model_class, text = _model_class(config), config.get_text_config(decoder=True)
+    if not isinstance(config, model_class.config_class) and isinstance(text, model_class.config_class):
+        config = text
+    for tower in (getattr(config, key, None) for key in config.sub_configs):
+        if modeling_auto.MODEL_MAPPING_NAMES.get(getattr(tower, "model_type", "")) == "TimmWrapperModel":
+            transformers.AutoModel.register(type(tower), AbsentTower, exist_ok=True)
     with torch.device("meta"), initialization.meta_device_safe_creation_ops():
         model = model_class._from_config(
             config, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
         )
     for own in _configs(model):
         own._experts_implementation = PAGED
+    for module in model.modules():
+        if type(module).__name__ == "FalconLinear":  # the same product, written so that it is not seen as one
+            module.forward = partial(nn.Linear.forward, module)
     return model.eval()
 
 

@@ -19,7 +19,7 @@ from ninelives.specs.model import AttentionSpec, ExpertsSpec, ModelSpec, RopeSpe
 PROBE_TIMEOUT_S = 300.0
 _PROBE = f"{__package__}.probe"
 _LATENT_KEYS = ("kv_lora_rank", "compress_ratios", "compress_rates")
-_MAMBA_2_KEYS = ("mamba_num_heads", "mamba_n_heads", "n_mamba_heads")
+_MAMBA_2_KEYS = ("mamba_num_heads", "mamba_n_heads", "mamba_ngroups")
 
 FAMILY = Family({}, TransformersLayout)
 
