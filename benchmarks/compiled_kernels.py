@@ -14,16 +14,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ninelives.kernels.interface import CacheShape
+from ninelives.kernels.interface import AttentionOptions, CacheShape
 from ninelives.kernels.projections import Expert, Routing
 from ninelives.specs.device import DeviceSpec
+from ninelives.specs.limits import WIDE_HEAD
 from ninelives.specs.tuning import PREFILL_ATTENTION, TUNED_ROWS
 from tests.kernels.triton import compiling
 from tests.kernels.triton.compiling_projections import rows_of, weight
 
 Drive = Callable[[Any], None]
 LARGE_PRODUCTS = ("multiply_tiles", "attend_tiles")
-HEADS = {"Qwen3-8B": (32, 8, 128, 128), "Qwen3.5-35B-A3B": (16, 2, 256, 64)}
+HEADS = {"Qwen3-8B": (32, 8, 128, 128), "Qwen3.5-35B-A3B": (16, 2, 256, 64), "Gemma 4 31B": (32, 4, 512, 128)}
 
 
 def _products(form: str, rows: int, kernels: Any) -> None:
@@ -48,7 +49,7 @@ def _experts(form: str, rows: int, kernels: Any) -> None:
 def _attention(sizes: tuple[int, ...], rows: int, kernels: Any) -> None:
     heads = dict(zip(("num_heads", "num_kv_heads", "head_dim"), sizes, strict=False))
     cache = kernels.kv_cache(CacheShape(num_layers=1, num_pages=1, page_size=16, dtype="bfloat16", **heads))
-    for candidate in cache.candidates(has_drafts=False):
+    for candidate in cache.candidates(AttentionOptions(scale=1), has_drafts=False):
         if candidate.rows == rows:
             kernels.choose(replace(candidate, rows=each) for each in TUNED_ROWS)
             compiling.attend(kernels, *sizes, [[rows if candidate.operation == PREFILL_ATTENTION else 1]])
@@ -61,7 +62,8 @@ def _drives() -> Iterator[tuple[str, bool, Drive]]:
             yield f"{form} product, {rows} rows", rows > 1, partial(_products, form, rows)
         yield f"fp8 experts, {rows} rows", rows > 1, partial(_experts, "fp8", rows)
         for model, sizes in HEADS.items():
-            yield f"attention of {model}, {rows} rows", rows > 1, partial(_attention, sizes, rows)
+            is_large = rows > 1 and sizes[2] <= WIDE_HEAD  # a wider head's tile is too low for wgmma
+            yield f"attention of {model}, {rows} rows", is_large, partial(_attention, sizes, rows)
     yield "Gated DeltaNet", False, lambda kernels: compiling.recur(kernels, 32, 30, [[1], [4], [2048]])
     yield "sampler", False, lambda kernels: compiling.pick(kernels, 4096, 151936, [1])
 

@@ -8,19 +8,18 @@ from ninelives.specs.model import ModelSpec
 from ninelives.specs.quantisation import CODE_BITS
 from ninelives.specs.worker import WorkerSpec
 
+_TITLES = {code_type: code_type.upper() if "fp" in code_type else code_type for code_type in CODE_BITS}
 # On `triton`, on `cpu` and on `reference`.
 _KERNELS: dict[str, tuple[str, str, str]] = {
     "matmul": ("cuBLAS", "packed matmul", "torch matmul"),
-    "fp8 matmul": (
-        "FP8 widened in the kernel",
-        "packed matmul, FP8 widened in the kernel",
-        "torch, widened by slices",
-    ),
-    "int4 matmul": (
-        "int4 widened in the kernel",
-        "packed matmul, int4 widened in the kernel",
-        "torch, widened by slices",
-    ),
+    **{
+        f"{code_type} matmul": (
+            f"{title} widened in the kernel",
+            f"packed matmul, {title} widened in the kernel",
+            "torch, widened by slices",
+        )
+        for code_type, title in _TITLES.items()
+    },
     "norm": ("row norm", "row norm", "torch norm"),
     "q/k norm": ("head norm", "head norm", "torch norm"),
     "rope": ("rotation, with the KV write", "in-place rotation", "torch rotation"),
@@ -50,6 +49,8 @@ _COLUMNS: tuple[Backend, ...] = ("triton", "cpu", "reference")
 def operations(spec: ModelSpec) -> list[str]:
     """Those that this model uses."""
     code_types = {tensor.code_type for tensor in manifest(spec) if tensor.held_bytes}
+    if spec.load_as == "fp8":
+        code_types.add("fp8")
     is_used = {
         **{f"{code_type} matmul": code_type in code_types for code_type in CODE_BITS},
         **dict.fromkeys(("norm", "rope"), spec.family != TRANSFORMERS),  # its own code has them
@@ -73,8 +74,7 @@ def provider(worker: WorkerSpec, operation: str) -> Backend:
 def objection(worker: WorkerSpec, operation: str) -> str | None:
     """Why FlashInfer takes none of this rank's attention, or not its experts."""
     if operation == "attention":
-        groups = worker.local.attention_groups
-        objections = [limits.attention_objection(one.head_dim, one.dtype or worker.dtype) for one in groups]
+        objections = _attention_objections(worker)
         return objections[0] if objections and all(objections) else None
     kernel = _fused_experts(worker)
     return kernel if isinstance(kernel, str) else None
@@ -108,10 +108,23 @@ def _name(operation: str, backend: Backend) -> str:
 def _flashinfer_name(worker: WorkerSpec, operation: str) -> str:
     kernel = _fused_experts(worker)
     if operation == "attention" or isinstance(kernel, str):
-        return "flashinfer: paged attention (fa2)"
+        groups = zip(worker.local.attention_groups, _attention_objections(worker), strict=True)
+        widths = dict.fromkeys(str(group.head_dim) for group, reason in groups if reason)
+        others = f", and triton for heads of {' and '.join(widths)}" if widths else ""
+        return f"flashinfer: paged attention (fa2){others}"
     width, padded = worker.local.experts.width, padded_width(worker)
     padding = f", width {width} padded to {padded}" if padded > width else ""
     return f"flashinfer: fused experts ({kernel.name}){padding}"
+
+
+def _attention_objections(worker: WorkerSpec) -> list[str | None]:
+    """FlashInfer's, for each of the rank's groups."""
+    return [
+        "its fa2 kernels have no attention sinks"
+        if worker.model.attention_sinks
+        else limits.attention_objection(group.head_dim, worker.dtype, group.dtype or worker.dtype)
+        for group in worker.local.attention_groups
+    ]
 
 
 def _fused_experts(worker: WorkerSpec) -> limits.FusedExperts | str:
@@ -121,6 +134,7 @@ def _fused_experts(worker: WorkerSpec) -> limits.FusedExperts | str:
         local.experts.width,
         worker.dtype,
         capability,
-        is_quantised=local.quant is not None,
+        is_quantised=local.quant is not None or local.load_as == "fp8",
+        has_biases=local.experts.has_biases,
         activation=local.activation,
     )
