@@ -2,60 +2,61 @@
 
 import json
 import re
+import shutil
+import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+
+from tests.support.dequantising import dequantised
 
 
 def load_oracle(folder: Path | str) -> PreTrainedModel:
     """Return the language model, with its quantised weights multiplied out."""
     raw = json.loads(Path(folder, "config.json").read_text()) if Path(folder).is_dir() else {}
-    if not raw.get("model_type", "").startswith("qwen3") and "quantization_config" not in raw:
+    if not raw.get("model_type", "").startswith("qwen3"):
+        if "quantization_config" in raw or Path(folder, "hf_quant_config.json").exists():
+            with tempfile.TemporaryDirectory() as twin:
+                return load_oracle(write_twin(folder, Path(twin)))
         auto = AutoModelForImageTextToText if "vision_config" in raw else AutoModelForCausalLM
         return auto.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
-    quantisation = raw.pop("quantization_config", None)
+    quantisation = raw.pop("quantization_config", {})
     text = raw.get("text_config", raw) | {"tie_word_embeddings": raw["tie_word_embeddings"]}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text), dtype=torch.float32)
     tensors = {
         name.replace("model.language_model.", "model."): tensor
-        for path in Path(folder).glob("*.safetensors")
-        for name, tensor in load_file(path).items()
+        for name, tensor in _read(folder).items()
         if not name.startswith(("mtp.", "model.visual."))
     }
-    tensors = with_experts_stacked(_dequantised(tensors, quantisation))
+    tensors = with_experts_stacked(dequantised(tensors, quantisation))
     if raw["tie_word_embeddings"]:
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
     model.load_state_dict(tensors, strict=True)
     return model.eval()
 
 
-def _dequantised(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[str, Tensor]:
-    for module in [name.rpartition(".")[0] for name in tensors if name.endswith("weight_scale_inv")]:
-        codes, scales = tensors[f"{module}.weight"], tensors.pop(f"{module}.weight_scale_inv")
-        spread = torch.kron(scales.float(), torch.ones(config["weight_block_size"]))
-        tensors[f"{module}.weight"] = codes.float() * spread[: len(codes), : codes.shape[1]]
-    for module in [name.rpartition(".")[0] for name in tensors if name.endswith("qweight")]:
-        codes, zeros, scales, groups = (
-            tensors.pop(f"{module}.{part}") for part in ("qweight", "qzeros", "scales", "g_idx")
-        )
-        points = _nibbles(zeros) + (config.get("checkpoint_format") == "gptq")
-        tensors[f"{module}.weight"] = (_nibbles(codes.T) - points[groups].T) * scales[groups].T.float()
-    return {name: tensor.float() for name, tensor in tensors.items()}
+def write_twin(folder: Path | str, twin: Path) -> Path:
+    """Write the plain checkpoint that has the values of a quantised one."""
+    raw = json.loads(Path(folder, "config.json").read_text())
+    tensors = dequantised(_read(folder), raw.pop("quantization_config", {}))
+    if raw["model_type"].startswith("gemma4"):  # transformers reads its experts only fused
+        tensors = with_experts_stacked(tensors)
+    shutil.copytree(folder, twin, ignore=shutil.ignore_patterns("model*", "*quant*"), dirs_exist_ok=True)
+    (twin / "config.json").write_text(json.dumps(raw))
+    save_file({name: one.contiguous() for name, one in tensors.items()}, twin / "model.safetensors")
+    return twin
 
 
-def _nibbles(words: Tensor) -> Tensor:
-    """Unpack along the last axis, through the little-endian bytes."""
-    octets = words.contiguous().view(torch.uint8).long()
-    return torch.stack([octets % 16, octets // 16], -1).flatten(1)
+def _read(folder: Path | str) -> dict[str, Tensor]:
+    return {name: one for path in Path(folder).glob("*.safetensors") for name, one in load_file(path).items()}
 
 
 def with_experts_stacked(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     for prefix in {found[1] for name in tensors if (found := re.match(r"(.*\.experts)\.\d", name))}:
-        experts = range(len(tensors[prefix.replace(".experts", ".gate.weight")]))
+        experts = range(sum(name.startswith(f"{prefix}.") for name in tensors) // 3)
         gate, up, down = (
             torch.stack([tensors.pop(f"{prefix}.{expert}.{part}_proj.weight") for expert in experts])
             for part in ("gate", "up", "down")
