@@ -146,6 +146,7 @@ class Tree:
                 one for core in self.cores for one in _processes(core.replica, core.worker_supervisor.spare)
             ],
             pool=total([replica.pool for replica in replicas]),
+            window_pool=total([replica.window_pool for replica in replicas]),
             slots=total([replica.slots for replica in replicas]),
             tokens=total([replica.tokens for replica in replicas]),
             requests=self.requests.counts(),
@@ -231,6 +232,7 @@ def _replica_status(core: Core, figures: ReplicaMetrics) -> ReplicaStatus:
         state=core.state,
         epoch=core.epoch.number,
         pool=core.epoch.pool.counts(),
+        window_pool=core.epoch.pool.window_counts(),
         slots=core.epoch.pool.slot_counts(),
         running=core.running,
         waiting=len(core.table.jobs) - core.running,

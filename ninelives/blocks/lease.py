@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from ninelives.blocks.slots import LeaseSlots
+from ninelives.blocks.windows import LeaseWindow
 from ninelives.messages.prompt_key import PromptKey
 
 
@@ -15,6 +16,7 @@ class Lease:
     committed_pages: int  # those at its start that are computed, and known to the cache
     digest: bytes  # of the last committed page
     slots: LeaseSlots | None  # None for a model with no recurrent state
+    window: LeaseWindow | None  # None for a model with no pool of window pages
     pending: deque[bytes]  # the pages of its log that it has yet to commit, if pages alone make a hit
     request: int = 0
     cached_tokens: int = 0  # of its hit

@@ -43,13 +43,16 @@ class Pages:
         self._cached.pop(page, None)
         self.ref_counts[page] = self.ref_counts.get(page, 0) + 1
 
-    def deallocate(self, page: int) -> None:
+    def deallocate(self, page: int, *, is_expendable: bool = False) -> None:
+        """If it stays cached, it is the last in line for eviction, or if it is expendable the first."""
         if self.ref_counts[page] > 1:
             self.ref_counts[page] -= 1
             return
         del self.ref_counts[page]
         if page in self._digest_of:
             self._cached[page] = None
+            if is_expendable:
+                self._cached.move_to_end(page, last=False)
         else:
             self._free.append(page)
 
@@ -57,16 +60,33 @@ class Pages:
         """The pages with these contents, up to the first that is not indexed."""
         return [self._page_of[digest] for digest in takewhile(self._page_of.__contains__, digests)]
 
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._page_of
+
+    def digest_of(self, page: int) -> bytes | None:
+        return self._digest_of.get(page)
+
+    def returning(self, pages: Iterable[int]) -> int:
+        """How many come back when each of these uses has ended."""
+        return sum(self.ref_counts.get(page) == count for page, count in Counter(pages).items())
+
     def add_to_index(self, page: int, digest: bytes) -> None:
         """Index a page in use. It replaces an idle copy, which could be evicted from under what follows."""
         copy = self._page_of.get(digest)
         if copy is not None:
             if copy in self.ref_counts:
                 return
-            del self._cached[copy], self._digest_of[copy]
-            self._free.append(copy)
+            self.discard(digest)
         self._page_of[digest] = page
         self._digest_of[page] = digest
+
+    def discard(self, digest: bytes) -> None:
+        """Take these contents out of the index, if they are in it. An idle page becomes free."""
+        if (page := self._page_of.pop(digest, None)) is not None:
+            del self._digest_of[page]
+            if page not in self.ref_counts:
+                del self._cached[page]
+                self._free.append(page)
 
     def remove_from_index(self, page: int) -> None:
         if (digest := self._digest_of.pop(page, None)) is not None:

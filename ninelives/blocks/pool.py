@@ -1,15 +1,16 @@
 """The block-pool actor. It lends pages and state slots to leases, and it alone knows their numbers."""
 
 import sys
-from collections import Counter
+from collections.abc import Iterable
 from itertools import chain
 
 import msgspec
 
-from ninelives.blocks.cache import PrefixCache
+from ninelives.blocks.cache import PageCount, PrefixCache
 from ninelives.blocks.lease import Lease
 from ninelives.blocks.pages import Pages
 from ninelives.blocks.slots import Slots
+from ninelives.blocks.windows import LeaseWindow, Windows
 from ninelives.errors import InvariantError
 from ninelives.messages.base import Message
 from ninelives.messages.scheduling import (
@@ -26,7 +27,7 @@ from ninelives.specs.capacity import Capacity
 
 AUDITED_PAGES_PER_STEP = 256  # an idle pool is audited once enough steps have passed to pay for it
 
-Contents = tuple[Pages, Slots]
+Contents = tuple[Pages, Slots, Windows | None]
 
 
 class PoolCounts(msgspec.Struct, frozen=True):
@@ -35,6 +36,14 @@ class PoolCounts(msgspec.Struct, frozen=True):
     held: int
     cached: int
     draining: int
+
+    @property
+    def usage(self) -> float:
+        """The share in use. Cached pages that no request holds count as free."""
+        return (self.held + self.draining) / max(self.total, 1)
+
+
+NO_POOL = PoolCounts(0, 0, 0, 0, 0)
 
 
 class SlotCounts(msgspec.Struct, frozen=True):
@@ -60,11 +69,12 @@ class BlockPool:
         self._epoch = epoch
         self._capacity = capacity
         self._prefix_caching = prefix_caching
-        self._pages, self._slots = contents or (
+        self._pages, self._slots, self._windows = contents or (
             Pages(capacity.num_pages),
             Slots(capacity.num_slots, capacity.page_size),
+            Windows(capacity) if capacity.window else None,
         )
-        self._cache = PrefixCache(capacity, self._pages, self._slots, enabled=prefix_caching)
+        self._cache = PrefixCache(capacity, self._pages, self._slots, self._windows, enabled=prefix_caching)
         self._leases: dict[int, Lease] = {}
         self._draining: list[Lease] = []
         self._retired_step = 0
@@ -81,6 +91,8 @@ class BlockPool:
                 self._release(message)
         self._pages.check()
         self._slots.check()
+        if self._windows:
+            self._windows.pages.check()
         unaudited = (self._retired_step - self._audited_step) * AUDITED_PAGES_PER_STEP
         if not self._leases and not self._draining and unaudited >= self._pages.total:
             self.audit()
@@ -93,13 +105,20 @@ class BlockPool:
             self._release(release)
         leases, self._draining = self._draining, []
         self._drain(leases)
-        if self._pages.available < self._pages.total or self._slots.available < self._slots.total:
+        pools = (self._pages, self._slots, *([self._windows.pages] if self._windows else []))
+        if any(pool.available < pool.total for pool in pools):
             raise InvariantError("a page or a slot is in use, but no lease is open")
-        return self._pages, self._slots
+        return self._pages, self._slots, self._windows
 
     def counts(self) -> PoolCounts:
-        pages, draining = self._pages, self._draining_pages()
-        return PoolCounts(pages.total, pages.free, len(pages.ref_counts) - draining, pages.cached, draining)
+        return _counts(self._pages, self._draining_pages()) if self._capacity.has_full_layers else NO_POOL
+
+    def window_counts(self) -> PoolCounts:
+        if not self._windows:
+            return NO_POOL
+        pages = self._windows.pages
+        draining = chain.from_iterable(window.pages for window in _windows_of(self._draining))
+        return _counts(pages, pages.returning(draining))
 
     def slot_counts(self) -> SlotCounts:
         slots = self._slots
@@ -112,12 +131,22 @@ class BlockPool:
         if not self._leases:
             self._cache.audit_idle()
         self._pages.audit(chain.from_iterable(lease.pages for lease in leases))
+        if self._windows:
+            self._windows.pages.audit(chain.from_iterable(window.pages for window in _windows_of(leases)))
 
     def _reserve(self, message: Reserve) -> list[Message]:
         """Running leases come first, then new ones, then drafts, and snapshots get what is left."""
         rows, refusals, missing = self._extend_leases(message.extensions)
-        first_rows, refused = ([], None) if missing else self._admit(message)
-        if not missing and (
+        self._note_planned(rows)
+        short = missing.pages > 0 and missing.pages > self._pages.available + self._draining_pages()
+        first_rows: list[Row] = []
+        refused, lacking = None, PageCount()
+        if not short and missing.window_pages and missing.window_pages > self._coming_window_pages():
+            short, lacking = True, PageCount(window_pages=missing.window_pages)
+        elif not missing.pages and message.new_leases:
+            first_rows, waiting, lacking = self._admit(message)
+            refused = None if waiting is None else (waiting, lacking.pages or lacking.window_pages)
+        if not any(missing) and (
             wanted := {
                 extension.lease: extension.drafts for extension in message.extensions if extension.drafts
             }
@@ -129,15 +158,18 @@ class BlockPool:
             if lease_slots := self._leases[row.lease].slots:
                 slots[row.lease] = lease_slots.slot, lease_slots.restored_from
         rows += first_rows
+        size = self._capacity.page_size
         if self._slots.total and self._prefix_caching:
-            size = self._capacity.page_size
             rows = [self._with_saves(row) if row.reach // size > row.start // size else row for row in rows]
-        short = missing > 0 and missing > self._pages.available + self._draining_pages()
-        return [*refusals, Reserved(self._epoch, rows, short, slots, refused)]
+        if self._windows:
+            rows = [self._with_window_pages(row) if row.new_pages else row for row in rows]
+        window_tokens = self._capacity.window_span * size if lacking.window_pages and not lacking.pages else 0
+        return [*refusals, Reserved(self._epoch, rows, short, slots, refused, window_tokens)]
 
-    def _extend_leases(self, extensions: list[ExtendLease]) -> tuple[list[Row], list[Revoked], int]:
+    def _extend_leases(self, extensions: list[ExtendLease]) -> tuple[list[Row], list[Revoked], PageCount]:
         """Return a row for each granted extension, the illegal ones, and the pages that the rest lack."""
-        rows, refusals, missing, size = [], [], 0, self._capacity.page_size
+        rows, refusals, size, windows = [], [], self._capacity.page_size, self._windows
+        missing = missing_in_window = 0
         for extension in extensions:
             lease, reach = self._leases.get(extension.lease), extension.end + extension.slack
             if lease and 0 <= len(lease.pages) * size - reach < size:  # most rows end in the last page held
@@ -147,21 +179,35 @@ class BlockPool:
             if lease is None or pages > lease.peak_pages:
                 reason = f"it asks for {pages} pages and may hold {lease.peak_pages if lease else 0}"
                 refusals.append(Revoked(self._epoch, extension.lease, reason))
-            elif pages - len(lease.pages) > self._pages.available:
-                missing += pages - len(lease.pages)
+                continue
+            end = self._cut(lease, extension.start, extension.end)
+            count = self._capacity.pages_for(reach - extension.end + end) - len(lease.pages)
+            if count > self._pages.available:
+                missing += count
+            elif windows and count > windows.pages.available:
+                # With drafts in flight it can wait, as their step may show that it needs no more.
+                missing_in_window += 0 if extension.slack else count
             else:
-                self.over_allocations += pages < len(lease.pages)
-                rows.append(
-                    Row(
-                        extension.lease,
-                        extension.start,
-                        extension.end,
-                        self._grow(lease, pages),
-                        (),
-                        extension.slack,
-                    )
-                )
-        return rows, refusals, missing
+                self.over_allocations += count < 0
+                new_pages = self._grow(lease, len(lease.pages) + count)
+                rows.append(Row(extension.lease, extension.start, end, new_pages, (), extension.slack))
+        return rows, refusals, PageCount(missing, missing_in_window)
+
+    def _cut(self, lease: Lease, start: int, end: int) -> int:
+        """Where a chunk must end for the window pages that it can have. It keeps a token."""
+        if self._windows and lease.window:
+            return max(min(end, self._windows.reach(lease.window)), start + 1)
+        return end
+
+    def _note_planned(self, rows: list[Row]) -> None:
+        for row in rows if self._windows else ():
+            if window := self._leases[row.lease].window:
+                window.planned = row.end
+
+    def _with_window_pages(self, row: Row) -> Row:
+        window = self._leases[row.lease].window
+        pages = window.pages[-len(row.new_pages) :] if window else ()
+        return msgspec.structs.replace(row, window_pages=tuple(pages))
 
     def _with_saves(self, row: Row) -> Row:
         lease_slots = self._leases[row.lease].slots
@@ -171,9 +217,11 @@ class BlockPool:
     def _with_drafts(self, rows: list[Row], wanted: dict[int, int], spare_tokens: int) -> list[Row]:
         """Share the tokens evenly, since a row's first draft is the likeliest to be accepted."""
         size, share, granted = self._capacity.page_size, spare_tokens // len(wanted), []
+        windows = self._windows
         for row in rows:
             lease = self._leases[row.lease]
-            room = min(len(lease.pages) + self._pages.available, lease.peak_pages) * size - row.reach
+            available = min(self._pages.available, (windows.pages if windows else self._pages).available)
+            room = min(len(lease.pages) + available, lease.peak_pages) * size - row.reach
             if drafts := min(wanted.get(row.lease, 0), share, room):
                 pages = row.new_pages + self._grow(lease, self._capacity.pages_for(row.reach + drafts))
                 row = Row(row.lease, row.start, row.end, pages, (), row.slack, drafts)
@@ -186,33 +234,40 @@ class BlockPool:
             return ()
         taken = tuple([self._pages.allocate() for _ in range(pages - len(lease.pages))])
         lease.pages += taken
+        if self._windows and lease.window:
+            self._windows.grow(lease.window, len(taken))
         return taken
 
-    def _admit(self, message: Reserve) -> tuple[list[Row], tuple[int, int] | None]:
-        """Open leases in order, until one must wait. Return the first row of each, and `Reserved.refused`."""
+    def _admit(self, message: Reserve) -> tuple[list[Row], int | None, PageCount]:
+        """Open leases in order, until one must wait. Return their first rows, that one, and what it lacks."""
         rows: list[Row] = []
         spare_tokens, prefill_budget = message.spare_tokens, message.prefill_budget
+        window_room = self._window_room()
         for new_lease in message.new_leases:
             fits = spare_tokens >= (1 if message.may_chunk else len(new_lease.key.tokens))
             if not fits or (prefill_budget and prefill_budget.is_spent):
                 break
-            room_pages = self._pages.available - message.promised_pages
-            if (lease := self._cache.open(new_lease, room_pages)) is None:
-                lacking = self._cache.needed_pages - room_pages
-                return rows, (new_lease.lease, max(lacking - self._draining_pages(), 0) if lacking > 0 else 0)
+            room = PageCount(self._pages.available - message.promised_pages, window_room)
+            lease, need = self._cache.open(new_lease, room), self._cache.need
+            if lease is None:
+                lacking = need.pages - room.pages - self._draining_pages() if need.pages > room.pages else 0
+                lacking_in_window = need.window_pages - window_room
+                return rows, new_lease.lease, PageCount(max(lacking, 0), max(lacking_in_window, 0))
             self._leases[new_lease.lease] = lease
             start = lease.cached_tokens
-            end = min(len(new_lease.key.tokens), start + spare_tokens)
+            end = self._cut(lease, start, min(len(new_lease.key.tokens), start + spare_tokens))
             if prefill_budget:
                 end, prefill_budget = prefill_budget.take(start, end)
             self._grow(lease, self._capacity.pages_for(end))
             rows.append(Row(new_lease.lease, start, end, tuple(lease.pages)))
+            self._note_planned(rows[-1:])
             spare_tokens -= end - start
-        return rows, None
+            window_room -= need.window_pages
+        return rows, None, PageCount()
 
     def _retire(self, message: Retire) -> list[Message]:
         self._retired_step = message.step
-        refusals = [self._commit(commit) for commit in message.commits if self._prefix_caching]
+        refusals = [self._commit(one) for one in message.commits if self._prefix_caching or self._windows]
         leases, self._draining = self._draining, []
         self._drain(leases)
         return [refusal for refusal in refusals if refusal]
@@ -223,7 +278,12 @@ class BlockPool:
             return Revoked(self._epoch, commit.lease, f"a commit at {commit.start} does not follow its last")
         if commit.start + len(commit.tokens) > len(lease.pages) * size:
             return Revoked(self._epoch, commit.lease, f"a commit runs past its {len(lease.pages)} pages")
-        self._cache.commit(lease, commit.tokens)
+        if self._prefix_caching:
+            self._cache.commit(lease, commit.tokens)
+        else:
+            lease.committed_pages += len(commit.tokens) // size
+        if self._windows and lease.window:
+            self._windows.slide(lease.window, lease.committed_pages)
         return None
 
     def _release(self, message: Release) -> None:
@@ -243,8 +303,26 @@ class BlockPool:
                 self._pages.deallocate(page)
             if lease.slots:
                 self._slots.deallocate(lease.slots)
+            if self._windows and lease.window:
+                self._windows.deallocate(lease.window)
 
     def _draining_pages(self) -> int:
         """Pages that only released leases use, and that are therefore on their way back."""
-        uses = Counter(chain.from_iterable(lease.pages for lease in self._draining))
-        return sum(self._pages.ref_counts.get(page) == count for page, count in uses.items())
+        return self._pages.returning(chain.from_iterable(lease.pages for lease in self._draining))
+
+    def _coming_window_pages(self) -> int:
+        running, draining = _windows_of(self._leases.values()), _windows_of(self._draining)
+        return self._windows.coming(running, draining) if self._windows else 0
+
+    def _window_room(self) -> int:
+        if not self._windows:
+            return 0
+        return self._windows.room(_windows_of(self._leases.values()), _windows_of(self._draining))
+
+
+def _windows_of(leases: Iterable[Lease]) -> list[LeaseWindow]:
+    return [lease.window for lease in leases if lease.window]
+
+
+def _counts(pages: Pages, draining: int) -> PoolCounts:
+    return PoolCounts(pages.total, pages.free, len(pages.ref_counts) - draining, pages.cached, draining)

@@ -62,10 +62,12 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
     return {
         "model": deployment.model,
         "dtype": worker.dtype,
+        "kv_dtype": worker.model.kv_dtype or worker.dtype,
         "max_model_len": worker.max_length,
+        "window": capacity.window,
         "max_num_seqs": running,
         "max_num_batched_tokens": worker.max_step_tokens,
-        "full_length_requests": min(running, capacity.num_pages // capacity.peak_pages(worker.max_length)),
+        "full_length_requests": min(running, capacity.requests_of(worker.max_length)),
         "speculation": msgspec.to_builtins(worker.speculation),
         "replicas": deployment.settings.data_parallel_size,
         "ranks": worker.ranks,
@@ -76,7 +78,9 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
             "memory_bytes": memory.total_bytes // sizes.sharers,
             "weight_bytes": sizes.weight_bytes,
             "kv_bytes": capacity.num_pages * sizes.page_bytes,
-            "kv_pages": capacity.num_pages,
+            "kv_pages": capacity.full_pages,
+            "window_bytes": capacity.num_window_pages * sizes.window_page_bytes,
+            "window_pages": capacity.num_window_pages,
             "page_tokens": capacity.page_size,
             "state_bytes": capacity.num_slots * sizes.slot_bytes,
             "state_slots": capacity.num_slots,
@@ -92,7 +96,6 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
 
 def render(plan: dict[str, Any]) -> str:
     rank = plan["per_rank"]
-    pages = f"{rank['kv_pages']:,} pages of {rank['page_tokens']} tokens"
     drafts = plan["speculation"]
     sections = {
         "Workers": {
@@ -102,12 +105,7 @@ def render(plan: dict[str, Any]) -> str:
             + ("on Ray" if plan["executor"] == "ray" else "on this machine"),
         },
         "A rank's share": plan["shares"],
-        f"Memory per rank (of {format_bytes(rank['memory_bytes'])})": {
-            "weights": format_bytes(rank["weight_bytes"]),
-            "KV cache": f"{format_bytes(rank['kv_bytes'])} in {plan['dtype']}: {pages}",
-            "recurrent state": f"{format_bytes(rank['state_bytes'])}: {rank['state_slots']:,} slots",
-        }
-        | ({"standby": format_bytes(rank["standby_bytes"])} if rank["standby_bytes"] else {}),
+        f"Memory per rank (of {format_bytes(rank['memory_bytes'])})": _memory_rows(plan),
         "Capacity of a replica": {
             "context": f"{plan['max_model_len']:,} tokens",
             "full-length requests": f"{plan['full_length_requests']:,} at once",
@@ -124,6 +122,19 @@ def render(plan: dict[str, Any]) -> str:
     lines += _tuning_lines(plan)
     lines += ["", "Notices", *(f"  {notice}" for notice in plan["notices"] or ["none"])]
     return "\n".join(lines)
+
+
+def _memory_rows(plan: dict[str, Any]) -> dict[str, str]:
+    rank = plan["per_rank"]
+    rows = {"weights": format_bytes(rank["weight_bytes"])}
+    for name, kind in (("KV cache", "kv"), ("window KV cache", "window")):
+        if count := rank[f"{kind}_pages"]:
+            pages = f"{count:,} pages of {rank['page_tokens']} tokens"
+            rows[name] = f"{format_bytes(rank[f'{kind}_bytes'])} in {plan['kv_dtype']}: {pages}"
+    if plan["window"]:
+        rows["window KV cache"] += f", for a window of {plan['window']:,}"
+    rows["recurrent state"] = f"{format_bytes(rank['state_bytes'])}: {rank['state_slots']:,} slots"
+    return rows | ({"standby": format_bytes(rank["standby_bytes"])} if rank["standby_bytes"] else {})
 
 
 def _tuning_lines(plan: dict[str, Any]) -> list[str]:

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from ninelives.config.backend import default_step_tokens
 from ninelives.config.findings import Findings
 from ninelives.config.memory import GIB, Memory, format_bytes
 from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings
+from ninelives.config.windows import PageSplit
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.worker import SCRATCH_SLOTS, SCRATCH_TOKENS
 
@@ -25,13 +27,20 @@ class Sizes:
     """Of the rank that holds the most."""
 
     weight_bytes: int
-    page_bytes: int
+    page_bytes: int  # 0 if every layer is in the window pool
     slot_bytes: int  # 0 for a model with no recurrent state
     sharers: int = 1  # the workers that draw on one memory, in equal parts
     weight_copies: int = 1  # among those, since the replicas on one CPU share theirs
+    window: int = 0  # the largest, if the layers with a window have a pool of their own
+    window_page_bytes: int = 0
 
     def cache_bytes(self, pages: int, slots: int) -> int:
-        return pages * self.page_bytes + slots * self.slot_bytes
+        """With so many pages in each pool."""
+        return pages * (self.page_bytes + self.window_page_bytes) + slots * self.slot_bytes
+
+    def pool_bytes(self, capacity: Capacity) -> int:
+        kv_bytes = capacity.num_pages * self.page_bytes + capacity.num_window_pages * self.window_page_bytes
+        return kv_bytes + capacity.num_slots * self.slot_bytes
 
 
 def size_pools(
@@ -52,28 +61,38 @@ def size_pools(
             f"of memory; lower --kv-cache-memory-bytes to {room}."
         )
     ceiling = min(given_bytes or room, room)
-    peak = Capacity(page_size=settings.block_size, num_pages=0).peak_pages(max_length)
-    least_pages = settings.num_gpu_blocks_override or (peak if settings.max_model_len else 1)
+    split, override = _split(settings, sizes, max_length, memory), settings.num_gpu_blocks_override
+    least_pages = override or (split.needed if settings.max_model_len else 1)
     least_slots = (settings.num_state_slots or settings.max_num_seqs or 1) if sizes.slot_bytes else 0
-    if sizes.cache_bytes(least_pages, least_slots) > ceiling:
-        findings.problems.append(_shortfall(settings, sizes, least_pages, least_slots, peak, ceiling, room))
+    if split.least_cost.of(least_pages) + least_slots * sizes.slot_bytes > ceiling:
+        findings.problems.append(_shortfall(settings, sizes, split, least_pages, least_slots, ceiling, room))
         return None
 
     takes_all = given_bytes or memory.is_dedicated or settings.gpu_memory_utilization
     budget = ceiling if takes_all else min(DEFAULT_CACHE_BYTES // sizes.sharers, room // 2)
-    requests = max(settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS, MIN_PLANNED_REQUESTS)
-    slots = _default_slots(sizes, budget, peak, requests)
-    pages = min(
-        (budget - min(slots, settings.num_state_slots or slots) * sizes.slot_bytes) // sizes.page_bytes,
-        peak * requests,
-    )
-    pages = settings.num_gpu_blocks_override or max(pages, least_pages)
+    slots = _default_slots(sizes, budget, split.least_cost.of(split.needed), split.requests)
+    kv_bytes = budget - min(slots, settings.num_state_slots or slots) * sizes.slot_bytes
+    spare_bytes = ceiling - least_pages * sizes.page_bytes - least_slots * sizes.slot_bytes
+    cost = split.cost(split.bytes_beside(override) if override else kv_bytes, spare_bytes)
+    pages = override or max(min(cost.fitting(kv_bytes), split.peak * split.requests), least_pages)
     if sizes.slot_bytes:  # over the ceiling, slots for snapshots give way first, and then pages
-        fitting = (ceiling - pages * sizes.page_bytes) // sizes.slot_bytes
+        fitting = (ceiling - cost.of(pages)) // sizes.slot_bytes
         slots = settings.num_state_slots or max(least_slots, min(max(slots, 2 * least_slots), fitting))
-    fitting = (ceiling - slots * sizes.slot_bytes) // sizes.page_bytes
-    pages = fitting if given_bytes else min(pages, fitting)
-    return Capacity(page_size=settings.block_size, num_pages=pages, num_slots=slots)
+    fitting = cost.fitting(ceiling - slots * sizes.slot_bytes)
+    return split.capacity(cost, fitting if given_bytes else min(pages, fitting), slots)
+
+
+def _split(settings: EngineSettings, sizes: Sizes, max_length: int, memory: Memory) -> PageSplit:
+    geometry = Capacity(page_size=settings.block_size, num_pages=0, window=sizes.window)
+    unchunked = 0 if settings.enable_chunked_prefill else max_length
+    return PageSplit(
+        geometry,
+        sizes.page_bytes,
+        sizes.window_page_bytes,
+        peak=geometry.peak_pages(max_length),
+        requests=max(settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS, MIN_PLANNED_REQUESTS),
+        step_tokens=settings.max_num_batched_tokens or max(default_step_tokens(settings, memory), unchunked),
+    )
 
 
 def standby_bytes(settings: EngineSettings, sizes: Sizes, memory: Memory) -> int:
@@ -93,7 +112,7 @@ def max_replicas(settings: EngineSettings, sizes: Sizes, capacity: Capacity, mem
     if memory.is_dedicated or settings.distributed_executor_backend == "ray":
         return MAX_REPLICAS
     room = _allowed_bytes(settings, memory) - sizes.weight_copies * sizes.weight_bytes
-    each = sizes.cache_bytes(capacity.num_pages, capacity.num_slots) + NEIGHBOUR_BYTES
+    each = sizes.pool_bytes(capacity) + NEIGHBOUR_BYTES
     fitting = (room - RESERVED_BYTES + NEIGHBOUR_BYTES) // (settings.tensor_parallel_size * each)
     return max(min(fitting, MAX_REPLICAS), settings.data_parallel_size)
 
@@ -103,11 +122,11 @@ def _allowed_bytes(settings: EngineSettings, memory: Memory) -> int:
     return min(memory.available_bytes, int(share * memory.total_bytes))
 
 
-def _default_slots(sizes: Sizes, budget: int, peak: int, requests: int) -> int:
+def _default_slots(sizes: Sizes, budget: int, context_bytes: int, requests: int) -> int:
     if not sizes.slot_bytes:
         return 0
     slots = min(SLOTS_PER_REQUEST * requests, budget // 2 // sizes.slot_bytes)
-    beside_context = (budget - peak * sizes.page_bytes) // sizes.slot_bytes
+    beside_context = (budget - context_bytes) // sizes.slot_bytes
     # Past a few slots, the full context is worth more than further ones.
     return max(1, min(slots, beside_context) if beside_context >= MIN_PLANNED_REQUESTS else slots)
 
@@ -137,19 +156,20 @@ def _room(settings: EngineSettings, sizes: Sizes, memory: Memory, findings: Find
 
 
 def _shortfall(
-    settings: EngineSettings, sizes: Sizes, pages: int, slots: int, peak: int, ceiling: int, room: int
+    settings: EngineSettings, sizes: Sizes, split: PageSplit, pages: int, slots: int, ceiling: int, room: int
 ) -> str:
     """Say what is needed, and each change of one flag that would be enough."""
-    size, needed, ways = settings.block_size, sizes.cache_bytes(pages, slots), []
-    if (fitting := (ceiling - slots * sizes.slot_bytes) // sizes.page_bytes) > 0:
+    size, cost, ways = settings.block_size, split.least_cost, []
+    needed = cost.of(pages) + slots * sizes.slot_bytes
+    if (fitting := cost.fitting(ceiling - slots * sizes.slot_bytes)) > 0:
         if not settings.num_gpu_blocks_override:
             ways.append(f"lower --max-model-len to {Capacity(page_size=size, num_pages=fitting).longest_log}")
-        elif fitting >= peak or not settings.max_model_len:
+        elif fitting >= split.needed or not settings.max_model_len:
             ways.append(f"lower --num-gpu-blocks-override to {fitting}")
     if slots > 1:
         is_fixed = settings.num_gpu_blocks_override or settings.max_model_len
-        left = pages if is_fixed else max(1, min(USEFUL_CONTEXT // size, ceiling // 2 // sizes.page_bytes))
-        if (fitting := (ceiling - left * sizes.page_bytes) // sizes.slot_bytes) > 0:
+        left = pages if is_fixed else max(1, min(USEFUL_CONTEXT // size, cost.fitting(ceiling // 2)))
+        if (fitting := (ceiling - cost.of(left)) // sizes.slot_bytes) > 0:
             ways.append(
                 f"lower --{'num-state-slots' if settings.num_state_slots else 'max-num-seqs'} to {fitting}"
             )

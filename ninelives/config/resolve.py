@@ -81,7 +81,7 @@ def resolve(
     if by_expert is None:
         raise findings.refusal()
     dtype = _dtype(spec, settings, findings)
-    sizes = _sizes(spec, settings, dtype, by_expert, memory)
+    sizes = _sizes(spec, settings, dtype, by_expert, max_length, memory)
     capacity = size_pools(settings, sizes, max_length, memory, findings)
     if not capacity:
         raise findings.refusal()
@@ -96,6 +96,7 @@ def resolve(
         max_length=max_length,
         max_step_tokens=_step_tokens(settings, max_length, capacity, memory, findings),
         num_slots=capacity.num_slots,
+        num_window_pages=capacity.num_window_pages,
         load_format="dummy" if settings.load_format == "dummy" else "safetensors",
         speculation=speculation,
         ranks=settings.tensor_parallel_size,
@@ -158,23 +159,34 @@ def _asked_length(spec: ModelSpec, settings: EngineSettings, findings: Findings)
     return max(2, min(length, spec.max_length))
 
 
-def _sizes(spec: ModelSpec, settings: EngineSettings, dtype: Dtype, by_expert: bool, memory: Memory) -> Sizes:
+def _sizes(
+    spec: ModelSpec, settings: EngineSettings, dtype: Dtype, by_expert: bool, max_length: int, memory: Memory
+) -> Sizes:
     share = share_out(spec, settings.tensor_parallel_size, by_expert)[0]
-    local = share.narrow(spec)
+    local, size = share.narrow(spec), settings.block_size
+    # A window from which no page of the longest log would fall needs no pool of its own.
+    geometry = Capacity(page_size=size, num_pages=0, window=spec.largest_window)
+    window = geometry.window if geometry.window_span < geometry.peak_pages(max_length) else 0
+    windowed = sum(
+        group.bytes_per_token(dtype) for group in local.attention_groups if window and group.window
+    )
     return Sizes(
         weight_bytes(spec, share),
-        settings.block_size * local.kv_bytes_per_token(dtype),
+        size * (local.kv_bytes_per_token(dtype) - windowed),
         local.state_bytes(dtype),
         1 if memory.is_dedicated else count_neighbours(settings),
         1 if memory.is_dedicated else min(count_neighbours(settings), settings.tensor_parallel_size),
+        window,
+        size * windowed,
     )
 
 
 def _fit_context(max_length: int, capacity: Capacity, settings: EngineSettings, findings: Findings) -> int:
-    peak, longest = capacity.peak_pages(max_length), capacity.longest_log
-    if peak <= capacity.num_pages:
+    if max_length <= (longest := capacity.longest_log):
         return max_length
-    shortfall = f"{max_length} tokens need {peak} KV pages and the cache has {capacity.num_pages}"
+    needed, pages = capacity.peak_pages(max_length), capacity.peak_pages(longest)
+    needed = needed if capacity.has_full_layers else capacity.window_span
+    shortfall = f"{max_length} tokens need {needed} KV pages and the cache has {pages}"
     if settings.max_model_len:
         findings.problems.append(
             f"{shortfall}; lower --max-model-len to {longest}, or give the cache more pages."

@@ -35,6 +35,7 @@ class BatchLimits:
     drafts: int = 0  # in a row
     logprobs: int = 0
     has_saves: bool = False
+    has_window_table: bool = False  # otherwise the groups with a window use the page table
 
     @property
     def picks(self) -> int:
@@ -68,13 +69,13 @@ class BatchBuffers:
             lengths=zeros((seats,), np.int32),
             computed=zeros((seats,), np.int32),
             page_table=table,
-            window_table=table,
+            window_table=zeros((seats, self._table_width), np.int32) if limits.has_window_table else table,
             int_settings=zeros((seats, draw.INT_SETTINGS), np.int64),
             float_settings=zeros((seats, draw.FLOAT_SETTINGS), np.float64),
             token_counts=zeros((seats, vocab), np.int32),
             bias=zeros((seats, vocab), np.float32),
         )
-        self._pages = self.leases.page_table.reshape(-1)
+        self._pages, self._window_pages = table.reshape(-1), self.leases.window_table.reshape(-1)
         largest = BatchShape(min(seats, limits.tokens), limits.tokens, picks, 1, 0, is_decode=False)
         self._host = np.zeros(_total(self._input_sizes(largest)), np.int32)
         self._inputs = zeros(self._host.shape, np.int32)
@@ -110,14 +111,18 @@ class BatchBuffers:
             held.float_settings, seats, np.array([one.float_settings() for one in settings], float)
         )
 
-    def add_pages(self, additions: Sequence[tuple[int, int, Sequence[int]]]) -> None:
-        """Each addition is a seat, the number of pages that it has, and those that follow."""
+    def add_pages(
+        self, additions: Sequence[tuple[int, int, Sequence[int]]], *, in_window: bool = False
+    ) -> None:
+        """Each addition is a seat, a place in its table, and the pages from there on."""
         places: list[int] = []
         for seat, count, pages in additions:
             first = seat * self._table_width + count
             places += range(first, first + len(pages))
         numbers = np.fromiter(chain.from_iterable(pages for _, _, pages in additions), np.int32)
-        self._arrays.scatter(self._pages, np.array(places, np.int64), numbers)
+        self._arrays.scatter(
+            self._window_pages if in_window else self._pages, np.array(places, np.int64), numbers
+        )
 
     def fill(self, shape: BatchShape, table: Ints, saves: Sequence[Save] = ()) -> ForwardBatch:
         """Write a step's inputs from its `row_table`. The shape may be larger than the table's own."""

@@ -30,7 +30,8 @@ class PromptProcessor:
         self._tokenizer = tokenizer
         self._max_length = deployment.worker.max_length
         self._vocab_size = deployment.worker.model.vocab_size
-        self._needs_hints = deployment.capacity.num_slots > 0 and deployment.settings.enable_prefix_caching
+        forgets = bool(deployment.capacity.num_slots or deployment.capacity.window)
+        self._needs_hints = forgets and deployment.settings.enable_prefix_caching
 
     def batch(self, prompt: object, options: Options) -> list[Tokens]:
         """`prompt` is a text, a list of token ids, or a list of either."""
@@ -55,7 +56,7 @@ class PromptProcessor:
         return [tokens[i] for i in range(len(prompts))]
 
     def chat(self, messages: object, options: Options) -> tuple[Tokens, Hints]:
-        """The prompt, and for a model with recurrent state the places where it is worth a snapshot."""
+        """The prompt, and the places at which a recurrent state or a window is worth keeping."""
         conversation = read_messages(messages)
         chat = self._encode_chat(conversation, options, must_fit=not self._truncated_length(options))
         prompt = self._tokens_of(chat.token_ids, "messages", False, options)

@@ -186,8 +186,8 @@ class Validator:
         room = self._max_length - prompt_length
         max_tokens = room if options.max_tokens is None else min(room, options.max_tokens)
         max_tokens = min(max_tokens, self._output_limit or max_tokens)
-        peak = self._capacity.peak_pages(prompt_length + max(max_tokens, 1))
-        if (room == 0 and options.max_tokens != 0) or peak > self._capacity.num_pages:
+        length = prompt_length + max(max_tokens, 1)
+        if (room == 0 and options.max_tokens != 0) or length > self._capacity.longest_log:
             remark = " The reply needs one token."
             raise self._prompts.too_long(prompt_length, remark, maximum=self._max_length - 1)
         if options.min_tokens > max_tokens:

@@ -34,7 +34,10 @@ class PrefillBudget(Record, frozen=True):
 
 
 class ExtendLease(Record, frozen=True):
-    """Hold at least the pages for `end` tokens, and `slack` more, so that a row can run from `start`."""
+    """Hold at least the pages for `end` tokens, and `slack` more, so that a row can run from `start`.
+
+    The row ends earlier if window pages are too few for the whole chunk.
+    """
 
     lease: int
     start: int
@@ -73,6 +76,8 @@ class Reserved(CoreMessage, frozen=True):
     slots: dict[int, tuple[int, int]]  # for a new lease with recurrent state: `Opening`'s slot and snapshot
     # The first new lease that must wait, and the pages, if any, that it lacks beside the draining ones.
     refused: tuple[int, int] | None = None
+    # If it is window pages that are lacking: the most tokens of one log that they hold. Otherwise 0.
+    window_tokens: int = 0
 
 
 class Revoked(CoreMessage, frozen=True):

@@ -81,6 +81,10 @@ class Row(Record, frozen=True):
     saves: tuple[tuple[int, int], ...] = ()
     slack: int = 0  # the most that the row can have moved on
     drafts: int = 0  # the most that may be verified after its token
+    # For the layers with a window, if they have a pool of their own: a page beside each of the last of
+    # `new_pages`. Only a first row has fewer, as it leaves out those before its window. The worker is never
+    # told that a page has left the window, since no later row reads it.
+    window_pages: tuple[int, ...] = ()
 
     @property
     def reach(self) -> int:

@@ -40,8 +40,9 @@ class ReplicaMetrics:
         self._cache_config = labels(
             **own,
             block_size=worker.page_size,
-            num_gpu_blocks=worker.num_pages,
-            cache_dtype="auto",
+            num_gpu_blocks=deployment.capacity.full_pages or worker.num_window_pages,
+            num_window_blocks=worker.num_window_pages,
+            cache_dtype=settings.kv_cache_dtype,
             enable_prefix_caching=settings.enable_prefix_caching,
             gpu_memory_utilization=settings.gpu_memory_utilization,
         )

@@ -5,7 +5,7 @@ from typing import Literal, TypeVar, get_args
 
 import msgspec
 
-from ninelives.blocks.pool import PoolCounts, SlotCounts
+from ninelives.blocks.pool import NO_POOL, PoolCounts, SlotCounts
 from ninelives.messages.reports import Incident
 
 State = Literal["serving", "recovering", "starting", "stuck", "failed"]  # the best first
@@ -41,6 +41,7 @@ class ReplicaStatus(msgspec.Struct, frozen=True, kw_only=True):
     state: State
     epoch: int
     pool: PoolCounts  # KV pages
+    window_pool: PoolCounts = NO_POOL  # those of the layers with a window, which `pool` then leaves out
     slots: SlotCounts  # recurrent state
     running: int  # requests that hold a lease
     waiting: int
@@ -54,8 +55,8 @@ class ReplicaStatus(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def cache_usage(self) -> float:
-        """The share of pages in use. Cached pages that no request holds count as free."""
-        return (self.pool.held + self.pool.draining) / max(self.pool.total, 1)
+        """The share of pages in use, in the fuller pool."""
+        return max(self.pool.usage, self.window_pool.usage)
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
@@ -70,6 +71,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     workers: list[WorkerStatus]
     spares: list[WorkerStatus]
     pool: PoolCounts
+    window_pool: PoolCounts = NO_POOL
     slots: SlotCounts
     tokens: TokenCounts
     requests: dict[str, int]  # by state; the ended states count all that ever ended

@@ -280,11 +280,12 @@ class Scheduler:
         if not (reserved.short or newcomer) or any(one.is_finishing for one in self._running.values()):
             return []  # if one is finishing, pages are about to come back
         if newcomer:
-            if victims := self._tenants.page_victims(newcomer, pages * self._policy.page_size):
+            missing_tokens = pages * self._policy.page_size
+            if victims := self._tenants.page_victims(newcomer, missing_tokens, reserved.window_tokens):
                 self._owed = newcomer
                 self._gave_way.update(victim.request for victim in victims)
             return victims
-        if victim := self._tenants.shortage_victim():
+        if victim := self._tenants.shortage_victim(reserved.window_tokens):
             self._admitting = False
         return [victim] if victim else []
 

@@ -101,10 +101,10 @@ class Tenants:
                 moved.subtract((call, tenant))
         return victims
 
-    def page_victims(self, newcomer: Sequence, missing_tokens: int) -> list[Sequence]:
+    def page_victims(self, newcomer: Sequence, missing_tokens: int, window_tokens: int) -> list[Sequence]:
         """The requests that should make room in the pool, or none if that would not even out the shares."""
-        own, need, victims = newcomer.call, newcomer.length, list[Sequence]()
-        held, left = self._held_tokens(), list(self.running.values())
+        own, need, victims = newcomer.call, _share(newcomer, window_tokens), list[Sequence]()
+        held, left = self._held_tokens(window_tokens), list(self.running.values())
         seats = Counter[Tenant | Call](holder for one in left for holder in (one.call, one.call.tenant))
 
         def may_give_way(one: Sequence) -> bool:
@@ -121,22 +121,23 @@ class Tenants:
                 return []
             left.remove(victim)
             victims.append(victim)
-            missing_tokens -= victim.length
+            missing_tokens -= (freed := _share(victim, window_tokens))
             for holder in (victim.call, victim.call.tenant):
-                held[holder] -= victim.length
+                held[holder] -= freed
                 seats[holder] -= 1
         return victims
 
-    def shortage_victim(self) -> Sequence | None:
+    def shortage_victim(self, window_tokens: int) -> Sequence | None:
         """It is never the oldest, so that some request always finishes."""
         oldest = min(self.running.values(), key=_request, default=None)
-        return _largest((one for one in self.running.values() if one is not oldest), self._held_tokens())
+        others = (one for one in self.running.values() if one is not oldest)
+        return _largest(others, self._held_tokens(window_tokens))
 
-    def _held_tokens(self) -> Counter[Tenant | Call]:
+    def _held_tokens(self, window_tokens: int) -> Counter[Tenant | Call]:
         held = Counter[Tenant | Call]()
         for sequence in self.running.values():
-            held[sequence.call] += sequence.length
-            held[sequence.call.tenant] += sequence.length
+            held[sequence.call] += (tokens := _share(sequence, window_tokens))
+            held[sequence.call.tenant] += tokens
         return held
 
     def _line(self, tenant: Tenant, calls: list[Call]) -> Iterator[tuple[int, int, Sequence]]:
@@ -160,6 +161,11 @@ class Tenants:
             del queue[bisect_left(queue, call.rank, key=_rank)]
             if not queue:
                 del self._queues[call.tenant]
+
+
+def _share(sequence: Sequence, window_tokens: int) -> int:
+    """The tokens that it has in the pool that is short. See `Reserved.window_tokens`."""
+    return min(sequence.length, window_tokens or sequence.length)
 
 
 def _largest(sequences: Iterable[Sequence], held: Counter[Tenant | Call]) -> Sequence | None:

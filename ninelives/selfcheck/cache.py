@@ -75,7 +75,8 @@ class ResultCache:
 
     def steps_key(self, spec: WorkerSpec) -> str:
         device = replace(spec.device, tuning_limit_s=0.0)
-        return self._key(replace(spec, folder="", num_pages=0, num_slots=0, device=device))
+        sizes = {"num_pages": 0, "num_slots": 0, "num_window_pages": min(spec.num_window_pages, 1)}
+        return self._key(replace(spec, folder="", device=device, **sizes))
 
     def read(self, key: str, kind: type[_Kept]) -> _Kept | None:
         with contextlib.suppress(OSError, RuntimeError):

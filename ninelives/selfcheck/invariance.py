@@ -55,6 +55,7 @@ def _open(spec: WorkerSpec, length: int, rows: int) -> Runner:
         max_length=reach + 1,
         max_step_tokens=reach + rows,
         num_pages=-(-reach // spec.page_size) + rows * -(-_COMPANY_REACH // spec.page_size),
+        num_window_pages=0,
         num_slots=rows if spec.num_slots else 0,
         device=replace(
             spec.device, outlives=False, graph_sizes=(), max_rows=rows, max_leases=rows, max_logprobs=2

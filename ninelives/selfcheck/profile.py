@@ -65,10 +65,8 @@ class ProfileRun:
         _prefill(self._runner)
         # A real worker also holds the weights of all the layers that shared another's here.
         unloaded = sum(self._sizes[id(use)] for use in self._kernels.uses) - sum(self._sizes.values())
-        pools = spec.num_pages * spec.page_size * local.kv_bytes_per_token(spec.dtype)
-        counted = (
-            weight_bytes(spec.model, spec.share) + pools + spec.num_slots * local.state_bytes(spec.dtype)
-        )
+        pools = spec.kv_bytes + spec.num_slots * local.state_bytes(spec.dtype)
+        counted = weight_bytes(spec.model, spec.share) + pools
         return self._meter.peak_bytes() + unloaded - counted + MARGIN_BYTES + PEERS_BYTES * (spec.ranks > 1)
 
     def _load(self, call: Call) -> Any:
@@ -87,6 +85,7 @@ def _with_small_pools(spec: WorkerSpec, free_bytes: int) -> WorkerSpec:
         load_format="dummy",
         device=replace(spec.device, outlives=False),
         num_pages=min(spec.num_pages, 2 * rows),
+        num_window_pages=min(spec.num_window_pages, 2 * rows),
         num_slots=max(1, min(rows, free_bytes // 2 // slot_bytes)) if slot_bytes else 0,
     )
 

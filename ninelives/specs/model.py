@@ -152,6 +152,11 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         ]
 
     @property
+    def largest_window(self) -> int:
+        """0 if every layer attends to the whole log."""
+        return max((group.window for group in self.attention_groups), default=0)
+
+    @property
     def cache_groups(self) -> list[CacheGroup]:
         """Each layer is in exactly one, unless it reads another's KV."""
         return [*self.attention_groups, *([self.recurrent] if self.recurrent.layers else [])]

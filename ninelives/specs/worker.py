@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from ninelives.specs.device import Backend, DeviceSpec
-from ninelives.specs.model import Dtype, ModelSpec
+from ninelives.specs.model import AttentionSpec, Dtype, ModelSpec
 from ninelives.specs.sharding import Share, share_out
 from ninelives.specs.speculation import Speculation
 
@@ -24,6 +24,7 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     max_length: int  # positions stay below this
     max_step_tokens: int
     num_slots: int = 0  # of recurrent state, for live states and snapshots alike
+    num_window_pages: int = 0  # with none, the layers that have a window keep every page, as the others do
     load_format: Literal["safetensors", "dummy"] = "safetensors"  # dummy makes up seeded weights
     speculation: Speculation | None = None
     vocabulary: bytes = b""  # the tokenizer, as grammars need it
@@ -49,6 +50,22 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def pool_pages(self) -> int:
         return self.num_pages + self.scratch_pages
+
+    @property
+    def pool_window_pages(self) -> int:
+        return self.num_window_pages + self.scratch_pages if self.num_window_pages else 0
+
+    def uses_window_pool(self, group: AttentionSpec) -> bool:
+        return bool(group.window and self.num_window_pages)
+
+    @property
+    def kv_bytes(self) -> int:
+        """Of this rank's pages, without the scratch ones."""
+        return self.page_size * sum(
+            (self.num_window_pages if self.uses_window_pool(group) else self.num_pages)
+            * group.bytes_per_token(self.dtype)
+            for group in self.local.attention_groups
+        )
 
     @property
     def pool_slots(self) -> int:

@@ -18,8 +18,10 @@ def check_calm(status):
 
 
 def is_at_rest(status):
-    pool, requests = status["pool"], status["requests"]
-    is_whole = pool["free"] + pool["cached"] == pool["total"] and not status["slots"]["held"]
+    pools, requests = (status["pool"], status["window_pool"]), status["requests"]
+    is_whole = (
+        all(one["free"] + one["cached"] == one["total"] for one in pools) and not status["slots"]["held"]
+    )
     return is_whole and not (requests["preparing"] or requests["queued"] or requests["running"])
 
 

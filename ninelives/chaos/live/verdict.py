@@ -5,7 +5,7 @@ from statistics import median
 from typing import NamedTuple
 
 from ninelives.chaos.live.record import Record, Violation
-from ninelives.observe.status import Status
+from ninelives.observe.status import Status, total
 
 MIB = 1 << 20
 HOST_GROWTH_BYTES = 8 * MIB
@@ -21,7 +21,7 @@ class Check(NamedTuple):
 
 
 def is_idle(status: Status) -> bool:
-    pool, requests = status.pool, status.requests
+    pool, requests = total([status.pool, status.window_pool]), status.requests
     is_whole = pool.free + pool.cached == pool.total and not pool.held and not pool.draining
     is_whole = is_whole and not status.slots.held
     return is_whole and not (requests["preparing"] or requests["queued"] or requests["running"])
@@ -76,7 +76,7 @@ def _check_drafts(record: Record) -> Check:
 def _check_pool(final: Status | None) -> Check:
     if final is None:
         return Check("The pool ends whole", False, "the run did not reach its end")
-    pool = final.pool
+    pool = total([final.pool, final.window_pool])
     left = sum(final.requests[state] for state in ("preparing", "queued", "running"))
     evidence = f"{pool.free} free and {pool.cached} cached of {pool.total} pages, {left} requests open"
     return Check("The pool ends whole", is_idle(final), evidence)

@@ -1,5 +1,6 @@
 """Checks each plan as it is sent, for the errors that a device which runs its steps in order would hide."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain
 
@@ -18,6 +19,8 @@ class PlanAudit:
         self._device = device
         self._ledger = ledger
         self._tables: dict[int, list[int]] = {}  # by lease; an opening starts one afresh
+        self._window_tables: dict[int, dict[int, int]] = {}  # likewise, with each page by its place
+        self._last_positions: dict[int, int] = {}
         self._slots: dict[int, int] = {}
         self._epoch = 0
         self._open: set[int] = set()  # the leases that have seats
@@ -39,9 +42,36 @@ class PlanAudit:
                 cached = self._check_hit(row, openings[row.lease]) if row.lease in openings else 0
                 require(busy.isdisjoint(row.new_pages[cached:]), f"lease {row.lease} got a page still in use")
                 self._tables[row.lease] += row.new_pages
+            if self._device.window:
+                starts = [(row.lease, self._latest_start(row)) for row in in_flight]
+                self._check_window_pages(growing, starts + [(row.lease, row.start) for row in plan.rows])
         if self._spec.num_slots:
             self._check_slots(plan, in_flight)
         self._check_grammars(plan)
+
+    def _latest_start(self, row: Row) -> int:
+        """Of a row in flight. The host has seen the step before, whose drafts may even have ended the log."""
+        may_have_ended = self._spec.max_drafts > 0 and row.end + row.slack == self._last_positions[row.lease]
+        return row.start + row.slack + may_have_ended
+
+    def _check_window_pages(self, growing: list[Row], starts: list[tuple[int, int]]) -> None:
+        """A page that a row is to write must be in no other's window."""
+        size, window = self._spec.page_size, self._device.window
+        for row in growing:
+            first = len(self._tables[row.lease]) - len(row.window_pages)
+            self._window_tables[row.lease].update(enumerate(row.window_pages, first))
+            self._ledger.branches["hit past a window"] += len(row.window_pages) < len(row.new_pages)
+        uses: defaultdict[int, set[tuple[int, int]]] = defaultdict(set)
+        for lease, start in starts:
+            for place, page in self._window_tables[lease].items():
+                if (place + 1) * size > start + 1 - window:
+                    uses[page].add((lease, place))
+        for row in growing:
+            table, count = self._window_tables[row.lease], len(self._tables[row.lease])
+            for place in range(max(count - len(row.window_pages), row.start // size), count):
+                is_alone = uses[table[place]] == {(row.lease, place)}
+                self._ledger.require(is_alone, f"lease {row.lease} got a window page still in use")
+            self._ledger.branches["window page used again"] += len(set(table.values())) < len(table)
 
     def _check_grammars(self, plan: Plan) -> None:
         require = self._ledger.require
@@ -65,14 +95,18 @@ class PlanAudit:
     def _check_hit(self, row: Row, opening: Opening) -> int:
         """What a hit reads must be there already: only retired steps are published. Returns its pages."""
         size, require = self._spec.page_size, self._ledger.require
-        self._tables[row.lease], self._slots[row.lease] = [], opening.slot
+        self._tables[row.lease], self._window_tables[row.lease], self._slots[row.lease] = [], {}, opening.slot
         pages, memory = row.new_pages[: -(-row.start // size)], self._device.memory
-        addresses = [page * size + i for page in pages for i in range(size)][: row.start]
+        self._last_positions[row.lease] = opening.max_length - 1
         expected = model.cells_of(opening.tokens[: row.start])
+        reads = [(memory.cells, memory.cells.addresses(pages), 0)]
+        if window := self._device.window:
+            reads.append((memory.window_cells, self._device.window_addresses(row), row.start + 1 - window))
         sound = [
-            (memory.cells[at], one)
-            for at, one in zip(addresses, expected, strict=True)
-            if at not in memory.spoilt_cells
+            (cells.values[addresses[position]], expected[position])
+            for cells, addresses, first in reads
+            for position in range(max(first, 0), row.start)
+            if addresses[position] not in cells.spoilt
         ]
         require(
             all(found == one for found, one in sound),

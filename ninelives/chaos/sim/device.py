@@ -43,6 +43,7 @@ class _Lease:
     tokens: list[int]
     mark: int | None  # where the prompt's mark is
     addresses: list[int] = field(default_factory=list)  # of each position's cell
+    window_addresses: list[int] = field(default_factory=list)  # likewise; any before its first window
     end: int | None = None
     saves: dict[int, int] = field(default_factory=dict)  # slots by position, until a row gets there
     last_result: RowResult | None = None  # of every further row, once the log has ended or failed
@@ -51,9 +52,10 @@ class _Lease:
 class FakeDevice:
     def __init__(self, spec: WorkerSpec, conditions: Conditions, memory: Memory, ledger: Ledger) -> None:
         self.memory = memory
-        self.cells, self.states = memory.cells, memory.states
+        self.cells, self.states = memory.cells.values, memory.states
         self.has_run = False
-        self._verifier = Verifier(memory, spec.page_size, spec.num_pages, spec.num_slots)
+        self._verifier = Verifier(memory, spec)
+        self.window = max(group.window for group in spec.model.attention_groups) * bool(spec.num_window_pages)
         self._ledger = ledger
         self.culprit: int | None = None  # the seed of the poison that stopped its last step
         self._page_size = spec.page_size
@@ -106,24 +108,35 @@ class FakeDevice:
         """As the real runner does."""
         size, openings = self._page_size, {opening.lease: opening for opening in plan.openings}
         rows = [row for row in plan.rows if row.lease in openings and row.start]
-        hits = [
-            Hit(openings[row.lease].tokens, row.start, row.new_pages, openings[row.lease].snapshot)
-            for row in rows
-        ]
+        hits = [Hit(openings[row.lease].tokens, row, openings[row.lease].snapshot) for row in rows]
         for row, hit, spoilt_from in zip(rows, hits, self._verifier.verify(hits), strict=True):
-            if spoilt_from is None:
-                continue
-            self._leases[row.lease].last_result = RowResult(fault="cache spoilt", spoilt_from=spoilt_from)
-            if spoilt_from == hit.length:
-                self._ledger.reach("snapshot spoilt")
-                self._ledger.injected["cache spoilt"] += hit.snapshot in self.memory.spoilt_slots
-            else:
-                address = hit.pages[spoilt_from // size] * size + spoilt_from % size
-                self._ledger.injected["cache spoilt"] += address in self.memory.spoilt_cells
+            if spoilt_from is not None:
+                self._leases[row.lease].last_result = RowResult(fault="cache spoilt", spoilt_from=spoilt_from)
+                self._ledger.injected["cache spoilt"] += self._is_spoilt(hit, spoilt_from)
         for row in plan.rows:
-            self._verifier.claim_pages(row.new_pages[-(-row.start // size) if row.lease in openings else 0 :])
+            fresh = len(row.new_pages) - (-(-row.start // size) if row.lease in openings else 0)
+            if fresh:
+                self._verifier.claim_pages(row.new_pages[-fresh:])
+            if fresh and self.window:
+                self._verifier.claim_pages(row.window_pages[-fresh:], in_window=True)
             self._verifier.claim_slots(slot for _, slot in row.saves)
         self._verifier.claim_slots(opening.slot for opening in plan.openings)
+
+    def _is_spoilt(self, hit: Hit, position: int) -> bool:
+        """Whether the verifier is right to fail a hit there."""
+        row, memory = hit.row, self.memory
+        if position == row.start:
+            self._ledger.reach("snapshot spoilt")
+            return hit.snapshot in memory.spoilt_slots
+        if memory.cells.addresses(row.new_pages)[position] in memory.cells.spoilt:
+            return True
+        self._ledger.reach("window page spoilt")
+        return bool(self.window) and self.window_addresses(row)[position] in memory.window_cells.spoilt
+
+    def window_addresses(self, row: Row) -> list[int]:
+        """Beside those of its new pages. An entry that the host has left out names page 0."""
+        left_out = [0] * (len(row.new_pages) - len(row.window_pages))
+        return self.memory.window_cells.addresses([*left_out, *row.window_pages])
 
     def _grammar_cost(self, row: Row) -> GrammarCost | None:
         lease = self._leases[row.lease]
@@ -144,9 +157,10 @@ class FakeDevice:
         return tuple(lease for lease, steps in self.grammars.items() if steps == 0)
 
     def _compute(self, row: Row) -> RowResult:
-        lease, size = self._leases[row.lease], self._page_size
-        for page in row.new_pages:
-            lease.addresses += range(page * size, (page + 1) * size)
+        lease = self._leases[row.lease]
+        if row.new_pages:
+            lease.addresses += self.memory.cells.addresses(row.new_pages)
+            lease.window_addresses += self.window_addresses(row)
         if lease.last_result:
             return lease.last_result
         start = row.start if lease.end is None else lease.end
@@ -176,7 +190,7 @@ class FakeDevice:
         """Some requests draft well and some never do. Every draft leaves a cell, accepted or not."""
         end, seed = len(lease.tokens) - 1, lease.opening.sampling.seed
         if model.has_non_finite_drafts(seed):
-            self.cells[lease.addresses[end]] = model.NAN
+            self._leave(lease, end, model.NAN)
             lease.last_result = RowResult(fault="draft failed")
             return lease.last_result
         roll = hash((seed, end, lease.opening.lease)) // 7
@@ -187,19 +201,41 @@ class FakeDevice:
                 more = self._advance(lease, len(lease.tokens) - 1, len(lease.tokens), False)
                 tokens, scores = tokens + more.tokens, scores + more.scores
         for position in range(len(lease.tokens) - 1, end + drafted):
-            self.cells[lease.addresses[position]] = model.REJECTED
+            self._leave(lease, position, model.REJECTED)
         return RowResult(tokens, scores, drafted=drafted)
+
+    def _leave(self, lease: _Lease, position: int, value: int) -> None:
+        self.cells[lease.addresses[position]] = value
+        if self.window:
+            self.memory.window_cells.values[lease.window_addresses[position]] = value
 
     def _advance(self, lease: _Lease, start: int, end: int, is_glitched: bool) -> RowResult:
         memory, lease.end = self.cells, end
         cell = model.NAN if is_glitched else memory[lease.addresses[start - 1]] if start else 0
+        if self.window:
+            cell = self._attend_to_window(lease, start, end, cell)
         for position in range(start, end):
             cell = model.next_cell(cell, lease.tokens[position])
-            self.memory.store(lease.addresses[position], cell, lease.tokens[position], position)
+            self.memory.cells.store(lease.addresses[position], cell, lease.tokens[position], position)
         cells = [memory[address] for address in lease.addresses[:end]]
         if self.states:
             self._recur(lease, start, cells)
         return _read_out(lease, start, cells)
+
+    def _attend_to_window(self, lease: _Lease, start: int, end: int, previous: int) -> int:
+        """Store the row's window cells, which repeat the other cells, and then read all that it can see.
+
+        Return the cell that the row goes on from: `previous`, unless one of those is not what it should be.
+        """
+        cells, addresses, first = self.memory.window_cells, lease.window_addresses, start + 1 - self.window
+        expected, cell = [self.cells[at] for at in lease.addresses[max(first, 0) : start]], previous
+        for position in range(start, end):
+            expected.append(cell := model.next_cell(cell, lease.tokens[position]))
+            cells.store(addresses[position], cell, lease.tokens[position], position)
+        found = [cells.values[at] for at in addresses[max(first, 0) : end]]
+        if found == expected:
+            return previous
+        return model.NAN if model.NAN in found else model.next_cell(previous, hash(tuple(found)))
 
     def _recur(self, lease: _Lease, start: int, cells: list[int]) -> None:
         """The state runs the same chain as the cells, from its own past. The row reads it in their place."""

@@ -59,7 +59,10 @@ async def check_newcomers(engine: Engine, deployment: Deployment, ledger: Ledger
     ledger.reach("newcomers checked")
     everyone = {"data_parallel_rank": 0, "ignore_eos": True, "seed": 0}
     # Against its own tenant a call keeps its last request, which may need the whole pool.
-    has_room = deployment.capacity.num_pages > deployment.capacity.pages_for(length)
+    capacity = deployment.capacity
+    has_room = capacity.num_pages > capacity.pages_for(length)
+    if capacity.window:
+        has_room = has_room and capacity.num_window_pages > capacity.window_span
     for tenant, priority in (("newcomer", 9), ("hog", 0))[: 1 + has_room]:
         hog = engine.stream([6] * 12, n=40, max_tokens=length - 12, tenant="hog", **everyone)
         async with hog:

@@ -14,7 +14,15 @@ from ninelives.core.epoch import ActorClasses
 from ninelives.lifecycle.request import Request
 from ninelives.messages.base import Message
 from ninelives.messages.requests import Admission, Job, Output, PoisonDetected, Recall, Refusal, RequestEvent
-from ninelives.messages.scheduling import ExtendLease, Launch, PrefillBudget, Release, Reserve, Retire
+from ninelives.messages.scheduling import (
+    ExtendLease,
+    Launch,
+    PrefillBudget,
+    Release,
+    Reserve,
+    Reserved,
+    Retire,
+)
 from ninelives.scheduler.scheduler import Policy, Scheduler
 
 # Both are in proportion to the simulator's short logs. The budget gives chunks of 20 tokens down to 8.
@@ -121,16 +129,33 @@ def _pool(host_faults: HostFaults) -> type[BlockPool]:
             self.over_allocations = 0
             if corrupt:
                 self._check_scrubbed(corrupt)
+            if self._windows:
+                self._check_windows(message, effects)
             if not self.is_leaky:
                 self.audit()
             return effects
 
         def _check_scrubbed(self, lease: Lease) -> None:
             is_indexed = not self._pages._digest_of.keys().isdisjoint(lease.pages)
+            if self._windows and lease.window:
+                is_indexed = is_indexed or any(map(self._windows.pages.digest_of, lease.window.pages))
             has_state = lease.slots and self._slots.deepest(lease.slots.kept)
             host_faults.ledger.require(
                 not is_indexed and not has_state, "part of a non-finite row stays cached"
             )
+
+        def _check_windows(self, message: Message, effects: list[Message]) -> None:
+            ledger, size = host_faults.ledger, self._capacity.page_size
+            for number, lease in self._leases.items():
+                held = len(lease.window.pages) if lease.window else 0
+                behind = held - (len(lease.pages) - lease.committed_pages)
+                is_bounded = (behind - 1) * size < self._capacity.window - 1
+                ledger.require(is_bounded, f"lease {number} holds a page that has left its window")
+            if isinstance(message, Reserve) and isinstance(reserved := effects[-1], Reserved):
+                ends = {extension.lease: extension.end for extension in message.extensions}
+                is_cut = any(row.end < ends.get(row.lease, 0) for row in reserved.rows)
+                ledger.branches["chunk cut for window pages"] += is_cut
+                ledger.branches["short of window pages"] += reserved.short and reserved.window_tokens > 0
 
         def _make_illegal(self, extension: ExtendLease) -> ExtendLease:
             if extension.lease in self.marked:

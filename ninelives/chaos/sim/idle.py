@@ -3,7 +3,7 @@
 from ninelives import Engine
 from ninelives.chaos.sim.host_faults import SPACING
 from ninelives.chaos.sim.ledger import Ledger
-from ninelives.chaos.sim.scenario import ANCHOR_GAP
+from ninelives.chaos.sim.scenario import ANCHOR_GAP, window_pages_for_hits
 from ninelives.config.resolve import Deployment
 
 
@@ -28,13 +28,14 @@ async def check_routes(engine: Engine, deployment: Deployment, ledger: Ledger) -
 
 async def check_hits(engine: Engine, deployment: Deployment, ledger: Ledger) -> None:
     """If the pools have room, a repeat hits, and so does a shared prefix's third request."""
-    size, slots = deployment.capacity.page_size, deployment.capacity.num_slots
-    if (
-        not deployment.settings.enable_prefix_caching
-        or 0 < slots < 8
-        or deployment.capacity.longest_log < 100
-    ):
+    capacity = deployment.capacity
+    size, slots = capacity.page_size, capacity.num_slots
+    if not deployment.settings.enable_prefix_caching or 0 < slots < 8 or capacity.longest_log < 100:
         return
+    if capacity.window:
+        if capacity.num_window_pages < window_pages_for_hits(capacity):
+            return
+        ledger.reach("window hits checked")
     hits = []
     for rest in (2, 2, 3, 4):
         result = await engine.generate([1] * 33 + [rest] * 25, max_tokens=1, cache_salt="hits")

@@ -12,6 +12,8 @@ BRANCHES = (
     "core raised", "core stalled", "audit failed", "lease revoked", "lease revoked twice",
     "out of memory", "non-finite row", "request raised", "stale reply", "preempted", "cache hit",
     "snapshot saved", "snapshot restored", "snapshot consumed", "hits checked",
+    "window page used again", "hit past a window", "window hits checked", "window page spoilt",
+    "chunk cut for window pages", "short of window pages",
     "draft accepted", "draft rejected", "draft failed", "more pages held than needed",
     "grammar compiled ahead", "launched before the last step was read", "mask skipped",
     "grammar too slow", "grammar too large", "newcomers checked",

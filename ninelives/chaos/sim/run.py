@@ -72,7 +72,7 @@ async def _run(ledger: Ledger) -> None:
     random = Random(ledger.seed)
     scenario = draw_scenario(random)
     deployment = scenario.deployment
-    ledger.note(f"faults: {scenario.fault_mode}, on {deployment.settings}")
+    ledger.note(f"faults: {scenario.fault_mode}, on {deployment.settings} and {deployment.capacity}")
     machine, host_faults = Machine(random, ledger, deployment), HostFaults(ledger)
     incidents = Counter[str]()
     actors = host_faults.actor_classes(), host_faults.request_actor(), _recorder(ledger, incidents)
@@ -160,7 +160,8 @@ def _check_end(scenario: Scenario, tree: Tree, ledger: Ledger, broken: list[int]
         if one.replica in broken:
             require(one.worker_restarts + one.core_restarts >= MAX_RESTARTS, "a replica gave up early")
             continue
-        require(one.pool.free + one.pool.cached == one.pool.total, f"the pool is not whole: {one.pool}")
+        for pool in (one.pool, one.window_pool):
+            require(pool.free + pool.cached == pool.total, f"a pool is not whole: {pool}")
         require(not one.slots.held, f"the slots are not whole: {one.slots}")
         require(not core.open_incidents(), "a fault was never closed")
         require(not core.restarts_in_a_row, "the restart budget was never refilled")

@@ -7,15 +7,19 @@ from typing import Any, Literal
 
 import msgspec
 
+from ninelives.blocks.windows import PROMPT_TAIL
 from ninelives.chaos.sim.model import BYTES, VOCAB_SIZE, Mark
 from ninelives.config.memory import GIB, Memory
 from ninelives.config.resolve import Deployment, resolve
 from ninelives.config.settings import EngineSettings
-from ninelives.specs.model import ModelSpec, RecurrentSpec, RopeSpec
+from ninelives.specs.capacity import Capacity
+from ninelives.specs.model import AttentionSpec, ModelSpec, RecurrentSpec, RopeSpec
 
 MAX_LENGTH = 72
 ANCHOR_GAP = 6  # in place of a chat template, each prompt's anchor stands this far before its end
 LAST_PROMPT = (1, 1, 2, 3, 5, 8, 13)  # sent when all else has ended
+WINDOWS = (1, 2, 5, 8, 9, 16, 23, 100)
+WINDOW_SHARE = 0.45  # of the seeds
 STEP_TIMEOUT_S = 2.5  # a group takes 2 s to settle why it failed
 
 FaultMode = Literal["none", "transient", "poison flood", "all broken", "one survivor"]
@@ -25,7 +29,7 @@ _SPEC = ModelSpec(
     family="qwen3",
     vocab_size=VOCAB_SIZE,
     hidden_size=1,
-    num_layers=2,
+    num_layers=3,
     num_heads=6,
     num_kv_heads=1,
     head_dim=2,
@@ -37,7 +41,6 @@ _SPEC = ModelSpec(
     tie_embeddings=True,
     stored_dtype="float32",
 )
-_HYBRID_SPEC = msgspec.structs.replace(_SPEC, recurrent=RecurrentSpec(layers=(0,), value_heads=6))
 
 
 @dataclass
@@ -108,13 +111,37 @@ def _draw_deployment(random: Random, replicas: int) -> Deployment:
         speculative_config={"method": "ngram", "num_speculative_tokens": drafts} if drafts else None,
         enable_chunked_prefill=step_tokens < MAX_LENGTH or random.random() < 0.7,
     )
-    deployment, replace = deploy(settings, is_hybrid=random.random() < 0.5), msgspec.structs.replace
-    device = replace(deployment.worker.device, outlives=random.random() < 0.85)
-    return replace(deployment, worker=replace(deployment.worker, device=device))
+    deployment, replace = deploy(settings, _draw_model(random)), msgspec.structs.replace
+    worker, capacity = deployment.worker, deployment.capacity
+    span, pages = capacity.window_span, capacity.num_window_pages
+    if capacity.window:  # the resolver would not make its pool so small
+        pages = random.choice([span, span + 1, 2 * span + 1, pages, *[window_pages_for_hits(capacity)] * 2])
+    device = replace(worker.device, outlives=random.random() < 0.85)
+    return replace(
+        deployment,
+        worker=replace(worker, device=device, num_window_pages=pages),
+        capacity=replace(capacity, num_window_pages=pages),
+    )
 
 
-def deploy(settings: EngineSettings, *, is_hybrid: bool = False) -> Deployment:
-    spec = _HYBRID_SPEC if is_hybrid else _SPEC
+def window_pages_for_hits(capacity: Capacity) -> int:
+    """A prompt keeps a window at its hit and a longer one at its end, and its chunks borrow as much again."""
+    return 4 * capacity.window_span + 2 * capacity.pages_for(PROMPT_TAIL)
+
+
+def _draw_model(random: Random) -> ModelSpec:
+    """The last layer may have a window, and then the others may have a shorter one."""
+    spec, replace = _SPEC, msgspec.structs.replace
+    if has_window := random.random() < WINDOW_SHARE:
+        window = random.choice(WINDOWS)
+        last = AttentionSpec(layers=(2,), num_heads=6, num_kv_heads=1, head_dim=2, window=window)
+        spec = replace(spec, other_attention=(last,), window=random.choice([0, 0, -(-window // 2)]))
+    if random.random() < (0.25 if has_window else 0.65):
+        spec = replace(spec, recurrent=RecurrentSpec(layers=(0,), value_heads=6))
+    return spec
+
+
+def deploy(settings: EngineSettings, spec: ModelSpec = _SPEC) -> Deployment:
     return resolve("hashes", Path(), spec, settings, Memory(64 * GIB, 64 * GIB))
 
 

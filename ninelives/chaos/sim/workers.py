@@ -306,10 +306,11 @@ class FakeGroup:
         self._ledger.steps += 1
         if self._ledger.trace is not None:
             rows = " ".join(
-                f"{row.lease}:{row.start}-{row.end}{list(row.new_pages) or ''}" for row in plan.rows
+                f"{row.lease}:{row.start}-{row.end}{list(row.new_pages) or ''}{list(row.window_pages) or ''}"
+                for row in plan.rows
             )
             where = f"replica {self.replica} epoch {plan.epoch} step {plan.step}"
-            self._ledger.note(f"{where} runs lease:span[pages] {rows}")
+            self._ledger.note(f"{where} runs lease:span[pages][window pages] {rows}")
         executor, before = self._loaded[0], self._loaded[0].in_flight
         if before:
             self._ledger.reach("launched before the last step was read")

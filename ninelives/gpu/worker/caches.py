@@ -1,4 +1,7 @@
-"""The pools of one rank: one for each cache group. The groups that keep pages number them alike."""
+"""The pools of one rank: one for each cache group.
+
+The groups that keep pages number them alike, but those with a window may have numbers of their own.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Generic
@@ -20,10 +23,12 @@ class Caches(Generic[T]):
     def __init__(self, spec: WorkerSpec, kernels: Kernels[T], allocate: Allocate | None = None) -> None:
         self.page_pools: list[KvCache[T]] = []
         self.slot_pools: list[StatePool[T]] = []
+        self._numbered: dict[bool, list[KvCache[T]]] = {False: [], True: []}  # by `in_window`
         layers: dict[int, KvLayer[T] | StateLayer[T]] = {}
         for group in spec.local.cache_groups:
             if isinstance(group, AttentionSpec):
                 self.page_pools.append(pages := _reserve_pages(spec, group, kernels, allocate))
+                self._numbered[spec.uses_window_pool(group)].append(pages)
                 layers |= {layer: KvLayer(pages, index) for index, layer in enumerate(group.layers)}
             else:
                 self.slot_pools.append(slots := _reserve_slots(spec, group, kernels, allocate))
@@ -44,8 +49,8 @@ class Caches(Generic[T]):
         for pool in self.slot_pools:
             pool.commit(batch)
 
-    def zero(self, pages: Sequence[int], first_cell: int = 0) -> None:
-        for pool in self.page_pools:
+    def zero(self, pages: Sequence[int], first_cell: int = 0, *, in_window: bool = False) -> None:
+        for pool in self._numbered[in_window]:
             pool.zero(pages, first_cell)
 
     def checksum_cells(self, batch: ForwardBatch) -> None:
@@ -56,8 +61,8 @@ class Caches(Generic[T]):
         for pool in self.slot_pools:
             pool.write_checksums({slot: snapshot_label(position) for _, position, slot in saves})
 
-    def page_labels(self, pages: Sequence[int]) -> list[Labels]:
-        return [pool.read_labels(pages) for pool in self.page_pools]
+    def page_labels(self, pages: Sequence[int], *, in_window: bool = False) -> list[Labels]:
+        return [pool.read_labels(pages) for pool in self._numbered[in_window]]
 
     def slot_labels(self, slots: Sequence[int]) -> list[Labels]:
         return [pool.read_labels(slots) for pool in self.slot_pools]
@@ -76,7 +81,7 @@ def _reserve_pages(
         num_kv_heads=group.num_kv_heads,
         head_dim=group.head_dim,
         page_size=spec.page_size,
-        num_pages=spec.pool_pages,
+        num_pages=spec.pool_window_pages if spec.uses_window_pool(group) else spec.pool_pages,
         dtype=group.dtype or spec.dtype,
         window=group.window,
     )
@@ -84,7 +89,7 @@ def _reserve_pages(
         with kernels.guard():
             return kernels.kv_cache(shape, allocate)
     except MemoryError:
-        size = format_bytes(spec.num_pages * spec.page_size * spec.local.kv_bytes_per_token(spec.dtype))
+        size = format_bytes(spec.kv_bytes)
         raise StartupError(
             f"There is too little memory for a KV cache of {size}; lower --kv-cache-memory-bytes."
         ) from None

@@ -32,7 +32,7 @@ def check_plan(
         owners.append(lease)
         # Most rows are one token that follows the last, in a page that the lease already has.
         if 0 <= lease.start == row.start == row.end - 1 < lease.capacity and not (
-            row.new_pages or row.saves or row.slack or row.drafts
+            row.new_pages or row.saves or row.slack or row.drafts or row.window_pages
         ):
             count += 1
         elif problem := _row_problem(row, lease, spec):
@@ -91,6 +91,8 @@ def _row_problem(row: Row, lease: Lease, spec: WorkerSpec) -> str | None:
         return f"has {count} pages of {spec.page_size} tokens, too few for {reach} positions"
     if (count - 1) * spec.page_size >= spec.max_length:
         return f"has {count} pages of {spec.page_size} tokens, too many for {spec.max_length} positions"
+    if (row.new_pages or row.window_pages) and (problem := _window_problem(row, lease, spec)):
+        return problem
     if row.saves:
         positions, slots = zip(*row.saves, strict=True)
         floor = max(lease.saves[-1][0] if lease.saves else 0, row.start, 0 if lease.is_over else lease.start)
@@ -98,6 +100,18 @@ def _row_problem(row: Row, lease: Lease, spec: WorkerSpec) -> str | None:
             return f"saves at {list(positions)}, which do not rise within its row from {row.start} to {reach}"
         if not _all_below(slots, _usable_slots(spec)):
             return f"saves to a slot outside the pool of {_usable_slots(spec)}"
+    return None
+
+
+def _window_problem(row: Row, lease: Lease, spec: WorkerSpec) -> str | None:
+    if not _all_below(row.window_pages, spec.pool_window_pages):
+        return f"has a window page outside the pool of {spec.pool_window_pages}"
+    if not spec.num_window_pages:
+        return None
+    # Only a first row may leave pages out, and only those before its window.
+    spare = 0 if lease.pages else max(row.start + 1 - spec.model.largest_window, 0) // spec.page_size
+    if not 0 <= len(row.new_pages) - len(row.window_pages) <= spare:
+        return f"has {len(row.window_pages)} window pages beside {len(row.new_pages)} pages, from {row.start}"
     return None
 
 

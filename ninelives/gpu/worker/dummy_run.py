@@ -23,7 +23,9 @@ class DummyRun:
     def __init__(self, runner: Runner) -> None:
         spec = runner.spec
         # Pools that outlive a worker are in another's use. Otherwise, no real request has begun yet.
-        self.pages = range(spec.pool_pages)[-spec.scratch_pages :]
+        count = spec.scratch_pages or min(spec.num_pages, spec.num_window_pages or spec.num_pages)
+        self.pages = range(spec.pool_pages)[-count:]
+        self.window_pages = range(spec.pool_window_pages)[-count:]
         self.slots = range(spec.pool_slots)[-spec.scratch_slots :]
         self.room = min(spec.max_length, len(self.pages) * spec.page_size)  # the positions of one lease
         self._runner = runner
@@ -46,7 +48,14 @@ class DummyRun:
         """Compute so many tokens of each lease, and verify exactly so many drafts."""
         requests, drafts = [self._requests[lease] for lease in counts], drafts or {}
         rows = [
-            Row(lease, one.computed, one.computed + count, one.pages, drafts=drafts.get(lease, 0))
+            Row(
+                lease,
+                one.computed,
+                one.computed + count,
+                one.pages,
+                drafts=drafts.get(lease, 0),
+                window_pages=self._beside(one.pages),
+            )
             for (lease, count), one in zip(counts.items(), requests, strict=True)
         ]
         plan = Plan(self._epoch, 0, [], [one.opening for one in requests if one.opening], rows)
@@ -58,3 +67,7 @@ class DummyRun:
         for request, row, result in zip(requests, rows, results, strict=True):
             request.opening, request.pages, request.computed = None, (), row.end + len(result.tokens[1:])
         return results
+
+    def _beside(self, pages: Sequence[int]) -> tuple[int, ...]:
+        """A window page for each, if there is a pool of them."""
+        return tuple(self.window_pages[page - self.pages.start] for page in pages if self.window_pages)

@@ -35,6 +35,7 @@ class Lease:
         "spoilt_from",
         "start",
         "stops",
+        "window_pages",
     )
 
     def __init__(self, opening: Opening) -> None:
@@ -49,6 +50,7 @@ class Lease:
         self.score_until = opening.prompt_length - 1 if is_scored else 0  # later rows score no prompt token
         self.pages: list[int] = []
         self.capacity = 0  # the positions that those hold
+        self.window_pages: list[int] = []  # all that it has had
         self.saves: list[tuple[int, int]] = []  # those that no collected row has reached
         self.constraint: Future[Constraint] | None = None
 

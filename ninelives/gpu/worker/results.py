@@ -1,7 +1,7 @@
 """A step that has been launched, and how its arrays become the rows of a result."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,10 +42,12 @@ class Launched:
     results: list[RowResult] | None = None  # by the plan's rows, once it has been read
 
 
-def read_rows(step: Launched, table: Ints, outputs: StepOutputs, tainted: set[int]) -> list[RowResult]:
+def read_rows(
+    step: Launched, table: Ints, outputs: StepOutputs, taint: Callable[[Lease], None]
+) -> list[RowResult]:
     """Return a result for each row of the batch, and bring its lease up to date.
 
-    The pages of a lease that fails are added to `tainted`.
+    A lease that fails is handed to `taint`.
     """
     sampled, results, pick = outputs.sampled.tolist(), [], 0
     scores = step.scores.wait() if step.scores else []
@@ -74,7 +76,7 @@ def read_rows(step: Launched, table: Ints, outputs: StepOutputs, tainted: set[in
         if lease.fault:
             lease.ended_at = min(lease.ended_at, step.number)
             step.tags.forget([lease.slot, *(slot for _, slot in lease.saves)])
-            tainted.update(lease.pages)
+            taint(lease)
         if lease.is_over:
             results.append(result_after_end(lease))
             continue

@@ -19,6 +19,7 @@ from ninelives.gpu.worker.results import Launched, read_rows, result_after_end
 from ninelives.gpu.worker.setup import LoadedModel
 from ninelives.gpu.worker.slots import SlotTags
 from ninelives.gpu.worker.step import PromptScore, Stepper
+from ninelives.gpu.worker.tables import PageTables
 from ninelives.gpu.worker.verifier import Hit, Verifier
 from ninelives.kernels.batch import ForwardBatch, Ints, StepOutputs
 from ninelives.kernels.buffers import (
@@ -48,17 +49,13 @@ class Runner:
         self.agree: Agree | None = None  # only a rank with peers has to
         self._drafter = open_drafter(spec, loaded)
         self.stepper = Stepper(loaded, self._drafter, writes_checksums=spec.device.outlives)
-        self.verifier = (
-            Verifier(loaded.caches, spec.page_size, spec.pool_pages, spec.pool_slots)
-            if spec.device.outlives
-            else None
-        )
+        self.verifier = Verifier(loaded.caches, spec) if spec.device.outlives else None
+        self._tables = PageTables(spec, loaded, self.verifier)
         self._grammars = Grammars(spec)
         self._epoch: int | None = None
         self._leases: dict[int, Lease] = {}
         self._free_seats: list[int] = []  # a heap, so that little of the seats' memory is touched
         self._tags = SlotTags()
-        self._tainted: set[int] = set()  # pages of a failed lease, to be zeroed before reuse in any epoch
         self._launches = 0
         self._read_at = 0.0
         self._in_flight: deque[Launched] = deque()  # launched, and not yet collected
@@ -139,9 +136,7 @@ class Runner:
         """End the new leases whose cached prefixes an earlier worker has spoilt."""
         pairs = zip(step.rows, step.leases, strict=True)
         new = [(row, lease) for row, lease in pairs if lease.seat < 0 and row.start]
-        hits = [
-            Hit(lease.opening.tokens, row.start, row.new_pages, lease.opening.snapshot) for row, lease in new
-        ]
+        hits = [Hit(lease.opening.tokens, row, lease.opening.snapshot) for row, lease in new]
         for (row, lease), spoilt_from in zip(new, verifier.verify(hits), strict=True):
             if spoilt_from is not None:
                 lease.fault, lease.spoilt_from, lease.ended_at = "cache spoilt", spoilt_from, -1
@@ -151,14 +146,13 @@ class Runner:
     def _admit(self, step: Launched, horizon: int) -> None:
         """Write the new leases and pages to the device, and leave out the rows that are known to be over."""
         new: list[tuple[Lease, NewLease]] = []
-        pages, fresh = [], list[int]()
+        growing = []
         is_any_over = False
         for row, lease in zip(step.rows, step.leases, strict=True):
             if lease.seat < 0:
                 new.append((lease, lease.take_seat(heapq.heappop(self._free_seats), row.start)))
             if row.new_pages:
-                pages.append((lease.seat, len(lease.pages), row.new_pages))
-                fresh += self._add_pages(row, lease)
+                growing.append((row, lease))
             if row.saves:
                 lease.saves += row.saves
                 self._tags.forget(slot for _, slot in row.saves)
@@ -166,27 +160,13 @@ class Runner:
                     self.verifier.claim_slots(slot for _, slot in row.saves)
             if lease.ended_at <= horizon:
                 is_any_over = True
-        if pages:
-            self.loaded.buffers.add_pages(pages)
-            if self.verifier:
-                self.verifier.claim_pages(fresh)
+        if growing:
+            self._tables.extend(growing)
         if new:
             self._open(step.number, new)
         if is_any_over:
             live = [pair for pair in zip(step.rows, step.leases, strict=True) if pair[1].ended_at > horizon]
             step.rows, step.leases = [row for row, _ in live], [lease for _, lease in live]
-
-    def _add_pages(self, row: Row, lease: Lease) -> tuple[int, ...]:
-        """Return those that are fresh. The others hold a cached prefix, which other leases may be reading."""
-        fresh = row.new_pages[max(-(-row.start // self.spec.page_size) - len(lease.pages), 0) :]
-        if self._tainted and (tainted := self._tainted.intersection(fresh)):
-            self.loaded.caches.zero(sorted(tainted))
-            self._tainted -= tainted
-        if lease.fault:
-            self._tainted.update(row.new_pages)
-        lease.pages += row.new_pages
-        lease.capacity = min(len(lease.pages) * self.spec.page_size, self.spec.max_length)
-        return fresh
 
     def _open(self, number: int, new: list[tuple[Lease, NewLease]]) -> None:
         self.loaded.buffers.open([seated for _, seated in new])
@@ -263,7 +243,7 @@ class Runner:
             step.results = []
             if step.outputs and step.shape and step.table is not None:
                 outputs = self.loaded.buffers.unpack_outputs(step.shape, step.outputs.wait()[0])
-                step.results = read_rows(step, step.table, outputs, self._tainted)
+                step.results = read_rows(step, step.table, outputs, self._tables.taint)
                 began, self._read_at = max(step.launched_at, self._read_at), time.perf_counter()
                 step.elapsed_s = self._read_at - began
                 if self._drafter and not self.takes_every_draft:

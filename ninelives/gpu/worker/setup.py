@@ -125,6 +125,7 @@ def _reserve_buffers(spec: WorkerSpec, kernels: Kernels[Any]) -> BatchBuffers:
         drafts=spec.max_drafts,
         logprobs=spec.max_logprobs,
         has_saves=bool(spec.model.recurrent.layers),
+        has_window_table=spec.num_window_pages > 0,
     )
     try:
         with kernels.guard():

@@ -25,6 +25,7 @@ def warm_up(runner: Runner) -> None:
             _launch(runner, [1 + own for own in drafts], drafts, slot)
         if spec.device.outlives:
             loaded.caches.page_labels([run.pages[0]])
+            loaded.caches.page_labels(list(run.window_pages[:1]), in_window=True)
             loaded.caches.slot_labels([slot])
 
 

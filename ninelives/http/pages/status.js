@@ -73,6 +73,9 @@ function stateOf(status) {
 
 function tiles(status, history) {
   const { requests, tokens } = status;
+  const usage = (pool) => inUse(pool) / (pool.total || 1);
+  const isWindowed = !status.pool.total || usage(status.window_pool) > usage(status.pool);
+  const [pages, pool] = isWindowed ? ["Window pages", status.window_pool] : ["Pages", status.pool];
   const rate = (kind) => (history.at(-1)?.end === status.uptime_s ? number(history.at(-1)[kind]) : "–");
   const tile = (title, value, note) =>
     html("li", { class: "card" }, html("h3", { class: "faint" }, title), html("b", {}, value), html("small", {}, note));
@@ -80,7 +83,7 @@ function tiles(status, history) {
     tile("Output tokens/s", rate("output"), `${number(tokens.output)} in all`),
     tile("Prompt tokens/s", rate("prompt"), `${percent(tokens.cached, tokens.prompt)} from the cache`),
     tile("Running", number(requests.running), `${number(requests.queued + requests.preparing)} waiting`),
-    tile("Pages in use", percent(inUse(status.pool), status.pool.total), `of ${number(status.pool.total)}`),
+    tile(`${pages} in use`, percent(inUse(pool), pool.total), `of ${number(pool.total)}`),
     tile("Worker restarts", number(status.worker_restarts), count(status.core_restarts, "core restart")),
     tile("Requests resumed", number(status.requests_resumed), `${number(status.requests_quarantined)} quarantined`),
   ]);
@@ -105,12 +108,16 @@ function tree(status) {
 }
 
 function core(status, replica) {
-  const { pool, slots } = replica;
+  const { pool, window_pool: windows, slots } = replica;
   const restarts = [count(replica.worker_restarts, "worker restart"), count(replica.core_restarts, "core restart")];
   const queues = [`${number(replica.running)} running`, `${number(replica.waiting)} waiting`];
   return node(`core of replica ${replica.replica}`, replica.state, [`epoch ${replica.epoch}`, ...restarts], [
     node("scheduler", null, [...queues, count(replica.preemptions, "preemption")]),
-    node("block pool", null, [`${count(inUse(pool), "page")} in use`, slots.total && count(slots.held, "state slot")]),
+    node("block pool", null, [
+      pool.total && `${count(inUse(pool), "page")} in use`,
+      windows.total && `${count(inUse(windows), "window page")} in use`,
+      slots.total && count(slots.held, "state slot"),
+    ]),
     node("GPU-step", null, [`${count(replica.steps_in_flight, "step")} in flight`]),
     node("worker supervisor", null, [], processes(status, replica)),
   ]);

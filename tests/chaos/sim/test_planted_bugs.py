@@ -9,6 +9,7 @@ from ninelives.blocks.cache import PrefixCache
 from ninelives.blocks.pages import Pages
 from ninelives.blocks.pool import BlockPool
 from ninelives.blocks.slots import Slots
+from ninelives.blocks.windows import Windows
 from ninelives.chaos.sim.run import simulate
 from ninelives.core.epoch import Epoch
 from ninelives.core.recovery import CrashIsolator, Quarantine, Recovery
@@ -19,7 +20,7 @@ from ninelives.gpu.first_load import FirstLoad
 from ninelives.gpu.group import WorkerGroup
 from ninelives.gpu.step import GpuStep
 from ninelives.gpu.supervisor import WorkerSupervisor
-from ninelives.gpu.worker.verifier import Verifier
+from ninelives.gpu.worker.verifier import PageTrust, Verifier, _check_snapshot
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.lifecycle.tenants import PoisonRation
@@ -27,6 +28,8 @@ from ninelives.messages.prompt_key import PromptKey
 from ninelives.scheduler.scheduler import Scheduler
 from ninelives.scheduler.sequence import Sequence
 from ninelives.scheduler.tenants import Tenants
+from ninelives.specs.capacity import Capacity
+from ninelives.specs.model import ModelSpec
 from ninelives.tree import Tree
 
 BUGS = {
@@ -85,6 +88,53 @@ BUGS = {
     "a non-finite row's earlier pages kept": (PrefixCache.release, "0 if message.corrupt", "0 if False"),
     "a non-finite row's snapshots kept": (Slots.release, "if corrupt:", "if False:"),
     "no snapshot at a branch point": (Slots._branch_points, ">= self.spacing.min_gain", "< 0"),
+    "a window page freed one too early": (
+        Windows.slide,
+        "start(committed_pages)",
+        "start(committed_pages + 1)",
+    ),
+    "window pages freed before their step retires": (
+        BlockPool._commit,
+        "slide(lease.window, lease.committed_pages)",
+        "slide(lease.window, len(lease.pages) - 1)",
+    ),
+    "window pages held to the end": (BlockPool._commit, "if self._windows and lease.window:", "if False:"),
+    "a window that is a token short": (Capacity.window_span.fget, "self.window - 1", "self.window - 2"),
+    "pages freed by the smallest window": (
+        ModelSpec.largest_window.fget,
+        "max((group.window for group in self.attention_groups)",
+        "min((group.window for group in self.attention_groups if group.window)",
+    ),
+    "a hit without its window": (Windows.deepest, "if digests[place] not in self.pages:", "if False:"),
+    "a hit on an unfinished page without its window's": (
+        PrefixCache._find_tail,
+        "has_window and digest in self._pages else None",
+        "digest in self._pages and not (self._windows and self._windows.pages.discard(digest)) else None",
+    ),
+    "a leak of window pages": (Windows.deallocate, "reversed(lease.pages)", "reversed(lease.pages[1:])"),
+    "a window page indexed in the wrong place": (Windows.commit, "place - lease.first", "-1"),
+    "a window page's check skipped": (Verifier.verify, "in self._pages if", "in self._pages[:1] if"),
+    "a non-finite row's window kept": (
+        PrefixCache._forget,
+        "if self._windows and lease.window:",
+        "if False:",
+    ),
+    "no window kept at a reuse point": (Windows.slide, "is_expendable=not is_kept", "is_expendable=True"),
+    "a chunk that waits for more window pages than there are": (
+        BlockPool._cut,
+        "self._windows.reach(lease.window)",
+        "end",
+    ),
+    "no preemption for window pages": (
+        BlockPool._reserve,
+        "short, lacking = True,",
+        "short, lacking = False,",
+    ),
+    "drafts without window pages": (
+        BlockPool._with_drafts,
+        "windows.pages if windows else self._pages",
+        "self._pages",
+    ),
     "restarts forgiven on a broken machine": (
         Core._schedule_held,
         "self._run(Submit([HEALTH_CHECK_JOB]))",
@@ -146,8 +196,8 @@ BUGS = {
         "self._first or loaded",
         "loaded",
     ),
-    "a page's check skipped": (Verifier._first_wrong_cell, "if len(wrong)", "if False"),
-    "a snapshot's check skipped": (Verifier.verify, "if hit.snapshot in slots:", "if False:"),
+    "a page's check skipped": (PageTrust._first_wrong_cell, "if len(wrong)", "if False"),
+    "a snapshot's check skipped": (_check_snapshot, "if hit.snapshot not in slots:", "if True:"),
     "a live state trusted": (
         Slots.release,
         "self._touch(lease.kept)",

@@ -57,7 +57,7 @@ def test_a_flipped_bit_is_found_if_the_answer_depends_on_it(tmp_path, pools, bac
     for lease, (index, at) in enumerate(places, 1):
         for array, copy in zip(arrays, saved, strict=True):
             array[:] = copy
-        verifier._is_trusted[:] = False
+        verifier._pages[0]._is_trusted[:] = False
         verifier.unverified_slots.update(range(both.spec.num_slots))
         arrays[index][at] ^= 1 << random.integers(8)
         result = both.resume(lease)
