@@ -11,9 +11,10 @@ from tests.faults.harness import harness_engine
 from tests.gpu.worker.driving import oracle_logprobs, random_tokens
 from tests.observe.scraping import scrape
 from tests.support.engines import open_engine
+from tests.support.speculating import drafts, open_drafting
 from tests.support.tiny import write_tiny
 
-PAGE, STEP, DRAFTS = 4, 16, 3
+PAGE, STEP = 4, 16
 SPAN = 6  # pages, for the tiny models' window of 21
 FLAGS = {"dtype": "float32", "block_size": PAGE, "max_num_batched_tokens": STEP, "max_model_len": 300}
 OPTIONS = {"max_tokens": 60, "ignore_eos": True, "logprobs": 0, "seed": 2}
@@ -69,9 +70,8 @@ async def test_chunked_preempted_and_cached_requests_hold_only_their_windows(
 
 async def test_drafts_that_are_accepted_and_rejected_change_nothing(tmp_path, most_held):
     folder = write_tiny(tmp_path, "ministral")
-    config = {"method": "ngram", "num_speculative_tokens": DRAFTS, "prompt_lookup_min": 1}
     prompts = [[10, 11] * 30, [11, 10, 10] * 9]
-    async with open_engine(folder, speculative_config=config, **FLAGS) as engine:
+    async with open_drafting(folder, **drafts("ngram", prompt_lookup_min=1), **FLAGS) as engine:
         results = await serve(engine, prompts, allowed_token_ids=[10, 11], logit_bias={10: 2.0})
         metrics = scrape(engine.metrics())
     accepted = metrics["vllm:spec_decode_num_accepted_tokens_total"]
@@ -82,12 +82,12 @@ async def test_drafts_that_are_accepted_and_rejected_change_nothing(tmp_path, mo
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "ranks"), [("mistral", 1), ("ministral", 2)])
-async def test_a_successor_goes_on_from_the_windows_that_are_sound(tmp_path, most_held, kind, ranks):
+async def test_a_successor_goes_on_from_the_windows_that_are_sound(tmp_path, kind, ranks):
     """The first worker is killed, and the second scribbles on its pools before it dies."""
     folder, outputs = write_tiny(tmp_path, kind), [[] for _ in PROMPTS]
     deaths = {15: signal.SIGKILL, 35: signal.SIGUSR1}
     flags = FLAGS | {"num_gpu_blocks_override": 200, "tensor_parallel_size": ranks}
-    async with harness_engine(folder, **flags) as engine, engine.stream(PROMPTS, **OPTIONS) as stream:
+    async with harness_engine(folder, 0.005, **flags) as engine, engine.stream(PROMPTS, **OPTIONS) as stream:
         async for delta in stream:
             outputs[delta.index] += delta.logprobs
             if deaths and min(map(len, outputs)) >= min(deaths):
