@@ -5,7 +5,6 @@ from ninelives.config.settings import EngineSettings
 from ninelives.models.manifest import manifest
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.quantisation import QuantSpec
-from ninelives.specs.quantisation import QuantSpec
 from ninelives.specs.sharding import Cut, Indivisible, Share, share_out
 
 MAX_REFINEMENT = 4  # beyond it, the repeated scales cost more than whole experts' uneven load does

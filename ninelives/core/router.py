@@ -280,8 +280,8 @@ class Router:
 
 
 def _choice_groups(jobs: Iterable[Job]) -> list[_ChoiceGroup]:
-    groups: dict[PromptKey, _ChoiceGroup] = {}
-    for key, choices in groupby(jobs, attrgetter("key")):
+    groups: dict[tuple[PromptKey, int], _ChoiceGroup] = {}
+    for key, choices in groupby(jobs, attrgetter("key", "call")):
         first, *others = choices
         group = groups.setdefault(key, _ChoiceGroup(first, {}))
         group.members.update(dict.fromkeys(job.request for job in (first, *others)))

@@ -16,7 +16,6 @@ from ninelives.specs.quantisation import CodeType
 from ninelives.specs.tensors import STORED_BYTES, Tensor
 from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.format import DUMMY_GLOBAL_SCALE
-from ninelives.weights.format import DUMMY_GLOBAL_SCALE
 from ninelives.weights.formats import format_of
 from ninelives.weights.quantised import E4M3, INT4_PER_WORD
 from ninelives.weights.stored import CARRIERS, Stored

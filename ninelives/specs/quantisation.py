@@ -31,9 +31,7 @@ class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
     has_fp8_inputs: bool = False  # blocks of FP8 weights are declared to meet FP8 inputs, scaled as they come
     ignored: tuple[str, ...] = ()  # patterns of the modules that are declared unquantised
     targets: tuple[str, ...] = ("",)  # patterns of the others that it is declared for
-    schemes: tuple[
-        "QuantSpec", ...
-    ] = ()  # where a format can mix several; the first that fits counts
+    schemes: tuple["QuantSpec", ...] = ()  # where a format can mix several; the first that fits counts
     extras: str = "{}"  # what only its format knows of, as JSON
 
     @classmethod

@@ -186,3 +186,13 @@ async def test_drafts_that_do_not_fit_in_memory_are_given_up_and_their_request_i
         machine.conditions[0].max_step_tokens = 1
         assert len((await engine.generate([1], **LONG)).token_ids) == 60
         assert restarts(engine) == [0]
+
+
+@simulated
+async def test_calls_with_one_prompt_are_not_tied_together_when_a_second_replica_comes():
+    async with replicas(1, max_num_seqs=1) as (engine, _):
+        calls = asyncio.gather(*(engine.generate([7], **LONG) for _ in range(20)))
+        await asyncio.sleep(0.1)
+        await engine.scale(2)
+        await calls
+        assert all(replica.tokens.output for replica in engine.status().replicas)

@@ -49,7 +49,9 @@ def _compressed(*groups: dict[str, Any], ignore: Sequence[str] = ()) -> dict[str
 # Blocks and groups are small and divide no width, so that every matrix has several and a ragged last one.
 _CLASSIC = {"quant_method": "gptq", "bits": 4, "group_size": 16, "sym": True, "checkpoint_format": "gptq"}
 _PACKED, _FLOAT = "pack-quantized", "float-quantized"
-_FP8, _INT8 = ({"type": kind, "num_bits": 8, "symmetric": True, "dynamic": False} for kind in ("float", "int"))
+_FP8, _INT8 = (
+    {"type": kind, "num_bits": 8, "symmetric": True, "dynamic": False} for kind in ("float", "int")
+)
 _INT4, _FP4 = (one | {"num_bits": 4, "strategy": "group", "group_size": 16} for one in (_INT8, _FP8))
 _NVFP4, _BY_TOKEN = _FP4 | {"strategy": "tensor_group"}, {"strategy": "token", "dynamic": True}
 _GROUPS = {
@@ -96,7 +98,12 @@ CONFIGS: dict[str, dict[str, Any]] = {
     ),
 }
 _PROJECTION = re.compile(r"(?!.*vision).*(_proj|in_proj_qkv|in_proj_z|\.w[123])")
-_SPARED = {"gptq": "attn|shared_expert|mtp", "modelopt_nvfp4": "mtp", "modelopt_mixed": "mtp", "ct_mixed": "k_proj"}
+_SPARED = {
+    "gptq": "attn|shared_expert|mtp",
+    "modelopt_nvfp4": "mtp",
+    "modelopt_mixed": "mtp",
+    "ct_mixed": "k_proj",
+}
 _WIDTHS = (
     "hidden_size", "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size",
     "hidden_size_per_layer_input",
@@ -151,7 +158,11 @@ def _parts(module: str, weight: Tensor, quant: str, generator: torch.Generator) 
         parts = {"weight": octets, "weight_scale": scales, "weight_scale_2": second}
         return parts | ({"input_scale": inputs} if quant == "modelopt_nvfp4" else {})
     scale = weight.abs().max() / 440
-    names = ("weight_scale_inv", "activation_scale") if quant == "fp8_mistral" else ("weight_scale", "input_scale")
+    names = (
+        ("weight_scale_inv", "activation_scale")
+        if quant == "fp8_mistral"
+        else ("weight_scale", "input_scale")
+    )
     return {"weight": (weight / scale).to(torch.float8_e4m3fn), names[0]: scale, names[1]: inputs}
 
 
@@ -162,7 +173,9 @@ def _algorithm(module: str) -> str:
 def _with_experts_apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Tools store quantised experts one by one. Those of gpt-oss, which have biases, stay as they are."""
     tensors = dict(tensors)
-    for name in [name for name in tensors if name.endswith(".gate_up_proj") and f"{name}_bias" not in tensors]:
+    for name in [
+        name for name in tensors if name.endswith(".gate_up_proj") and f"{name}_bias" not in tensors
+    ]:
         prefix = name.removesuffix(".gate_up_proj")
         stacks = (*tensors.pop(name).chunk(2, 1), tensors.pop(f"{prefix}.down_proj"))
         for part, stack in zip(("gate", "up", "down"), stacks, strict=True):
@@ -186,7 +199,9 @@ def _to_e2m1(values: Tensor) -> Tensor:
 def _to_mxfp4(weight: Tensor) -> tuple[Tensor, Tensor]:
     groups = weight.unflatten(-1, (-1, 32))
     powers = (groups.abs().amax(-1) / 6).log2().round()
-    return _to_e2m1((groups / 2 ** powers[..., None]).flatten(-2)), (powers + 127).to(torch.uint8).contiguous()
+    return _to_e2m1((groups / 2 ** powers[..., None]).flatten(-2)), (powers + 127).to(
+        torch.uint8
+    ).contiguous()
 
 
 def _to_nvfp4(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -207,17 +222,24 @@ def _to_compressed(weight: Tensor, group: dict[str, Any], generator: torch.Gener
     if group["format"] == _PACKED:
         parts["weight_shape"] = torch.tensor(weight.shape)
     if args["num_bits"] == 4:
-        codes, zeros, scales, groups = _to_int4(weight, args["group_size"], args["symmetric"], "actorder" in args, generator, torch.bfloat16)
+        codes, zeros, scales, groups = _to_int4(
+            weight, args["group_size"], args["symmetric"], "actorder" in args, generator, torch.bfloat16
+        )
         parts |= {"weight_packed": _in_words(codes).T, "weight_scale": scales.T}
         parts |= {} if args["symmetric"] else {"weight_zero_point": _in_words(zeros.T)}
         return parts | ({"weight_g_idx": groups.int()} if "actorder" in args else {})
     whole = weight.shape
-    block = args.get("block_structure") or (whole[0] if args["strategy"] == "tensor" else 1, args.get("group_size", whole[1]))
+    block = args.get("block_structure") or (
+        whole[0] if args["strategy"] == "tensor" else 1,
+        args.get("group_size", whole[1]),
+    )
     values, scales = _by_blocks(weight, *block, 440 if args["type"] == "float" else 126)
     parts["weight_scale"] = scales[0] if args["strategy"] == "tensor" else scales
     if group["format"] == _PACKED:
         return parts | {"weight_packed": (values.round() + 128).to(torch.uint8).view(torch.int32)}
-    return parts | {"weight": values.to(torch.float8_e4m3fn) if args["type"] == "float" else values.round().char()}
+    return parts | {
+        "weight": values.to(torch.float8_e4m3fn) if args["type"] == "float" else values.round().char()
+    }
 
 
 def _to_awq(weight: Tensor, generator: torch.Generator) -> dict[str, Tensor]:

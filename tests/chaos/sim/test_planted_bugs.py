@@ -230,7 +230,7 @@ BUGS = {
     ),
     "the choices of a call split up": (
         _choice_groups,
-        'groupby(jobs, attrgetter("key"))',
+        'groupby(jobs, attrgetter("key", "call"))',
         "((job.request, [job]) for job in jobs)",
     ),
     "a fault record left behind": (Core.migrate, "target.isolator.records[request] = record", "pass"),
