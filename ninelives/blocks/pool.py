@@ -15,7 +15,6 @@ from ninelives.errors import InvariantError
 from ninelives.messages.base import Message
 from ninelives.messages.scheduling import (
     Commit,
-    ExtendLease,
     Release,
     Reserve,
     Reserved,
@@ -136,7 +135,7 @@ class BlockPool:
 
     def _reserve(self, message: Reserve) -> list[Message]:
         """Running leases come first, then new ones, then drafts, and snapshots get what is left."""
-        rows, refusals, missing = self._extend_leases(message.extensions)
+        rows, refusals, missing = self._extend_leases(message)
         self._note_planned(rows)
         short = missing.pages > 0 and missing.pages > self._pages.available + self._draining_pages()
         first_rows: list[Row] = []
@@ -166,11 +165,12 @@ class BlockPool:
         window_tokens = self._capacity.window_span * size if lacking.window_pages and not lacking.pages else 0
         return [*refusals, Reserved(self._epoch, rows, short, slots, refused, window_tokens)]
 
-    def _extend_leases(self, extensions: list[ExtendLease]) -> tuple[list[Row], list[Revoked], PageCount]:
+    def _extend_leases(self, message: Reserve) -> tuple[list[Row], list[Revoked], PageCount]:
         """Return a row for each granted extension, the illegal ones, and the pages that the rest lack."""
         rows, refusals, size, windows = [], [], self._capacity.page_size, self._windows
         missing = missing_in_window = 0
-        for extension in extensions:
+        spared = min(len(message.new_leases), 1)  # a window page for a newcomer, or all might stay borrowed
+        for extension in message.extensions:
             lease, reach = self._leases.get(extension.lease), extension.end + extension.slack
             if lease and 0 <= len(lease.pages) * size - reach < size:  # most rows end in the last page held
                 rows.append(Row(extension.lease, extension.start, extension.end, (), (), extension.slack))
@@ -180,11 +180,11 @@ class BlockPool:
                 reason = f"it asks for {pages} pages and may hold {lease.peak_pages if lease else 0}"
                 refusals.append(Revoked(self._epoch, extension.lease, reason))
                 continue
-            end = self._cut(lease, extension.start, extension.end)
+            end = self._cut(lease, extension.start, extension.end, spared)
             count = self._capacity.pages_for(reach - extension.end + end) - len(lease.pages)
             if count > self._pages.available:
                 missing += count
-            elif windows and count > windows.pages.available:
+            elif windows and lease.window and count > windows.allowance(lease.window, spared):
                 # With drafts in flight it can wait, as their step may show that it needs no more.
                 missing_in_window += 0 if extension.slack else count
             else:
@@ -193,10 +193,10 @@ class BlockPool:
                 rows.append(Row(extension.lease, extension.start, end, new_pages, (), extension.slack))
         return rows, refusals, PageCount(missing, missing_in_window)
 
-    def _cut(self, lease: Lease, start: int, end: int) -> int:
+    def _cut(self, lease: Lease, start: int, end: int, spared: int = 0) -> int:
         """Where a chunk must end for the window pages that it can have. It keeps a token."""
         if self._windows and lease.window:
-            return max(min(end, self._windows.reach(lease.window)), start + 1)
+            return max(min(end, self._windows.reach(lease.window, spared)), start + 1)
         return end
 
     def _note_planned(self, rows: list[Row]) -> None:

@@ -79,10 +79,14 @@ class Windows:
             kept=[range(start(point), point) for point in reuse_points],
         )
 
-    def reach(self, lease: LeaseWindow) -> int:
-        """How far its next chunk may go. It borrows half of what is left, so that others can start."""
+    def allowance(self, lease: LeaseWindow, spared: int) -> int:
+        """The pages that it may take now. Beyond those that it is owed, it leaves so many to others."""
         available = self.pages.available
-        taken = min(max(self._span - len(lease.pages), -(-available // 2)), available)
+        return min(max(self._span - len(lease.pages), available - spared, 0), available)
+
+    def reach(self, lease: LeaseWindow, spared: int) -> int:
+        """How far its next chunk may go. It borrows half of what is left, so that the cache keeps some."""
+        taken = self.allowance(lease, max(self.pages.available // 2, spared))
         return (lease.first + len(lease.pages) + taken) * self._capacity.page_size
 
     def grow(self, lease: LeaseWindow, count: int) -> None:

@@ -133,7 +133,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
             "CPU 4 GiB, less if memory is short or no load could fill it, more if other flags need it."
         ),
     ] = None
-    num_gpu_blocks_override: Annotated[Count | None, _memory("Size of the KV cache, in pages.")] = None
+    num_gpu_blocks_override: Annotated[
+        Count | None,
+        _memory("Size of the KV cache, in pages. Layers with a window get their own in proportion."),
+    ] = None
     block_size: Annotated[Annotated[int, Meta(ge=1, le=4096)], _memory("Tokens in a KV page.")] = 16
     num_state_slots: Annotated[
         Count | None,

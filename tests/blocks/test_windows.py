@@ -111,6 +111,13 @@ def test_pages_that_a_step_in_flight_will_leave_behind_are_no_shortage():
     assert driver.reserve([ExtendLease(1, 12, 13)]).rows[0].window_pages == row.window_pages[:1]
 
 
+def test_a_stream_leaves_the_last_page_to_a_newcomer():
+    driver = Driver(4)
+    driver.reserve(new_leases=[opening(1, text(0, 12))], tokens=12)
+    reserved = driver.reserve([ExtendLease(1, 12, 13)], [opening(2, [500])])
+    assert ([row.lease for row in reserved.rows], reserved.short) == ([2], False)
+
+
 def test_a_shortage_of_window_pages_is_told_with_what_a_request_holds_of_them():
     driver = Driver(3)
     driver.prefill(1, text(0, 3))

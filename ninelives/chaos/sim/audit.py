@@ -55,7 +55,7 @@ class PlanAudit:
         return row.start + row.slack + may_have_ended
 
     def _check_window_pages(self, growing: list[Row], starts: list[tuple[int, int]]) -> None:
-        """A page that a row is to write must be in no other's window."""
+        """A fresh page must be in no other's window."""
         size, window = self._spec.page_size, self._device.window
         for row in growing:
             first = len(self._tables[row.lease]) - len(row.window_pages)
@@ -68,7 +68,7 @@ class PlanAudit:
                     uses[page].add((lease, place))
         for row in growing:
             table, count = self._window_tables[row.lease], len(self._tables[row.lease])
-            for place in range(max(count - len(row.window_pages), row.start // size), count):
+            for place in range(max(count - len(row.window_pages), -(-row.start // size)), count):
                 is_alone = uses[table[place]] == {(row.lease, place)}
                 self._ledger.require(is_alone, f"lease {row.lease} got a window page still in use")
             self._ledger.branches["window page used again"] += len(set(table.values())) < len(table)

@@ -122,7 +122,7 @@ BUGS = {
     "no window kept at a reuse point": (Windows.slide, "is_expendable=not is_kept", "is_expendable=True"),
     "a chunk that waits for more window pages than there are": (
         BlockPool._cut,
-        "self._windows.reach(lease.window)",
+        "self._windows.reach(lease.window, spared)",
         "end",
     ),
     "no preemption for window pages": (
@@ -277,7 +277,7 @@ def plant(monkeypatch, function, right, wrong):
     source = textwrap.dedent(inspect.getsource(function))
     assert source.count(right) == 1
     scope = {}
-    exec(source.replace(right, wrong), function.__globals__, scope)
+    exec(source.removeprefix("@property\n").replace(right, wrong), function.__globals__, scope)
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
 
 
