@@ -33,7 +33,8 @@ class PromptProcessor:
         self._time_formats = time_formats(self._chat_tokenizer().chat_template.source) if is_chat else []
         self._max_length = deployment.worker.max_length
         self._vocab_size = deployment.worker.model.vocab_size
-        self._needs_hints = deployment.capacity.num_slots > 0 and deployment.settings.enable_prefix_caching
+        forgets = bool(deployment.capacity.num_slots or deployment.capacity.window)
+        self._needs_hints = forgets and deployment.settings.enable_prefix_caching
 
     def batch(self, prompt: object, options: Options) -> list[Tokens]:
         """`prompt` is a text, a list of token ids, or a list of either."""
@@ -58,7 +59,7 @@ class PromptProcessor:
         return [tokens[i] for i in range(len(prompts))]
 
     def chat(self, messages: object, options: Options, local_time_s: int) -> tuple[Tokens, Hints]:
-        """The prompt, and for a model with recurrent state the places where it is worth a snapshot."""
+        """The prompt, and the places at which a recurrent state or a window is worth keeping."""
         conversation, context = read_messages(messages), self._context(options, local_time_s)
         chat = self._encode_chat(conversation, context, options, must_fit=not self._truncated_length(options))
         prompt = self._tokens_of(chat.token_ids, "messages", False, options)
