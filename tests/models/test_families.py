@@ -7,6 +7,7 @@ import pytest
 from ninelives.gpu.worker.loading import load_model
 from ninelives.kernels import open_kernels
 from ninelives.models.manifest import manifest
+from ninelives.models.reading import native_families
 from ninelives.models.registry import families
 from ninelives.weights.checkpoint import Checkpoint
 from tests.gpu.worker.driving import worker_spec
@@ -14,7 +15,7 @@ from tests.models.test_parity import TINY
 from tests.support.tiny import write_tiny
 
 
-@pytest.mark.parametrize("family", families())
+@pytest.mark.parametrize("family", sorted(set(native_families().values())))
 def test_a_family_s_spec_its_forward_file_and_its_tiny_agree_on_the_tensors(tmp_path, family):
     kind, settings = TINY[family]  # so it is also compared with transformers
     spec = worker_spec(write_tiny(tmp_path, kind, **settings), "reference", load_format="dummy")

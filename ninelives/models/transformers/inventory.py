@@ -1,6 +1,6 @@
 """Sorts a traced model's parameters: those for the kernels, those for torch, and those that text never uses."""
 
-import os
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -24,9 +24,9 @@ class Inventory:
         self._tracer, self._head = tracer, first.last_product
         modules = {module: name for name, module in tracer.model.named_modules()}
         # A parameter among the layers counts as used, since it may be an expert's that no token went to.
-        callers = [modules[call.module] for call in first.attention]
-        self._layers = os.path.commonprefix([f"{name.rpartition('.')[0]}." for name in callers])  # noqa: RUF071
-        self._layers = self._layers[: self._layers.rfind(".") + 1]
+        callers = [modules[call.module].split(".")[:-1] for call in first.attention]
+        shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*callers, strict=False))
+        self._layers = "".join(f"{part}." for part, *_ in shared)
         if not self._head:
             raise Refusal("its head is no linear layer")
         self.vocab_size, self.hidden_size = self._vocabulary(first)
@@ -35,8 +35,12 @@ class Inventory:
             for name in tracer.tensors
             if tracer.is_matrix(name) and name not in tracer.touched and self._is_used(name)
         )
+        idle = {one: 0 for one, name in modules.items() if _is_experts(one) and name.startswith(self._layers)}
         self.experts = self._alike(
-            [_read_experts(modules[module], module, calls) for module, calls in first.experts.items()]
+            [
+                _read_experts(modules[module], module, calls)
+                for module, calls in (idle | first.experts).items()
+            ]
         )
         taken = {name for matrix in self.matrices for name in (*matrix.parameters, matrix.bias)}
         taken.update(*(experts.parameters for experts in self.experts))
@@ -73,7 +77,9 @@ class Inventory:
         is_transposed, is_head = isinstance(owners[0], Conv1D), name == self._head
         out_features, in_features = tracer.tensors[name].shape[:: -1 if is_transposed else 1]
         for use in tracer.products.get(name, ()):
-            if use.is_transposed != is_transposed or not (use.is_lookup == is_table or (is_table and is_head)):
+            if use.is_transposed != is_transposed or not (
+                use.is_lookup == is_table or (is_table and is_head)
+            ):
                 raise Refusal(f"it uses {name} in more ways than one")
         if is_table and is_head and in_features != self.hidden_size:
             raise Refusal("its head is tied to another embedding than its tokens'")
@@ -105,6 +111,11 @@ class Inventory:
 
         fit = [kind(one) for one in found if one.activation and one.hidden == self.hidden_size]
         return tuple(one if kind(one) in fit[:1] else replace(one, activation=None) for one in found)
+
+
+def _is_experts(module: nn.Module) -> bool:
+    """transformers marks the modules that go through its experts interface with these."""
+    return hasattr(module, "has_gate") and hasattr(module, "is_concatenated")
 
 
 def _read_experts(name: str, module: Any, calls_before: int) -> Experts:

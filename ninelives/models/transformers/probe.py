@@ -4,6 +4,7 @@ It needs no weights, so it runs before any are downloaded. It also tries the mod
 refuses what the worker's short comparison would not show.
 """
 
+import functools
 import sys
 from typing import Any
 
@@ -150,6 +151,7 @@ def _read_attention(
     )
 
 
+@functools.lru_cache(maxsize=4)  # layers share their masks
 def _window(allows: MaskFunction | None, length: int) -> int:
     """Read the window off the mask at the last position, and hold it against the mask at others."""
     if allows is None:

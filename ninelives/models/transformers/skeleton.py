@@ -80,7 +80,10 @@ def read_config(text: str) -> Any:
     config = CONFIG_MAPPING[kind](**values)
     if config.is_encoder_decoder:
         raise Refusal("it has an encoder")
-    kinds = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
+    language = config.get_text_config(decoder=True)
+    if getattr(language, "prefix_lm", False):
+        raise Refusal("its attention is bidirectional over the prompt")
+    kinds = getattr(language, "layer_types", None) or ()
     if other := next((one for one in kinds if one not in _SERVED_KINDS), None):
         raise Refusal(f"it has {_LAYER_KINDS.get(other, f'layers of the kind {other}')}")
     return config
