@@ -82,14 +82,7 @@ def paged_run(floats, ints, plan, q, k, v, *rest):
     )
     assert all(table.dtype == torch.int32 for table in tables)
     given, names = (floats, ints, plan, q, k, v, *rest), ("sm_scale", "logits_soft_cap", "window_left")
-    attend(
-        q,
-        k,
-        v,
-        tables,
-        *(given[place_of(name)] for name in ("sm_scale", "logits_soft_cap", "window_left")),
-        out,
-    )
+    attend(q, k, v, tables, *(given[place_of(name)] for name in names), out)
 
 
 def mix(x, chosen, weights, up_gate, down, first, out):
