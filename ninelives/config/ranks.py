@@ -5,7 +5,6 @@ from ninelives.config.settings import EngineSettings
 from ninelives.models.manifest import manifest
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.quantisation import QuantSpec
-from ninelives.specs.quantisation import QuantSpec
 from ninelives.specs.sharding import Cut, Indivisible, Share, share_out
 
 MAX_REFINEMENT = 4  # beyond it, the repeated scales cost more than whole experts' uneven load does
@@ -15,9 +14,6 @@ _PARTS = {  # by the projection that ends each
     ".mlp.down_proj.": "MLP",
     ".shared_expert.down_proj.": "shared expert",
     ".shared_experts.down_proj.": "shared expert",
-    ".experts.*.down_proj.": "experts",
-    ".experts.*.w2.": "experts",
-    ".experts.down_proj_": "experts",
 }
 
 
@@ -101,10 +97,10 @@ def scale_groups(inputs: Cut, quant: QuantSpec) -> tuple[int, int]:
 
 
 def _quantised_ends(spec: ModelSpec, share: Share) -> list[tuple[str, Cut, QuantSpec]]:
-    return [
-        (part, tensor.inputs, tensor.quant)
-        for tensor in (manifest(spec, share) if spec.quant else ())
-        if tensor.inputs and tensor.quant and tensor.held_bytes
-        for ending, part in _PARTS.items()
-        if ending in tensor.name
-    ]
+    ends = []
+    for tensor in manifest(spec, share) if spec.quant else ():
+        if tensor.inputs and tensor.quant and tensor.held_bytes:
+            parts = [part for ending, part in _PARTS.items() if ending in tensor.name]
+            parts += ["experts"] if ".experts." in tensor.name and tensor.inputs == share.expert else []
+            ends += [(part, tensor.inputs, tensor.quant) for part in parts]
+    return ends

@@ -16,7 +16,6 @@ from ninelives.specs.quantisation import CodeType
 from ninelives.specs.tensors import STORED_BYTES, Tensor
 from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.format import DUMMY_GLOBAL_SCALE
-from ninelives.weights.format import DUMMY_GLOBAL_SCALE
 from ninelives.weights.formats import format_of
 from ninelives.weights.quantised import E4M3, INT4_PER_WORD
 from ninelives.weights.stored import CARRIERS, Stored
@@ -48,10 +47,6 @@ class Drawn(Stored):
             return format_of(quant).dummy_values(quant, self.tensor, generator, count)
         mean, spread = _moments(self.tensor, self.model)
         values = mean + spread * generator.standard_normal(count, np.float32)
-        if self.tensor.role == "scales" and self.tensor.code_type == "nvfp4":
-            return np.searchsorted(E4M3[:126], values / DUMMY_GLOBAL_SCALE).astype(np.uint8)
-        if self.tensor.role == "scales" and self.tensor.code_type == "mxfp4":
-            return np.asarray(127 + np.log2(np.abs(values)).round(), np.uint8)
         if self.tensor.role == "scales" and self.tensor.code_type == "nvfp4":
             return np.searchsorted(E4M3[:126], values / DUMMY_GLOBAL_SCALE).astype(np.uint8)
         if self.tensor.role == "scales" and self.tensor.code_type == "mxfp4":  # rounded up or down, by chance
@@ -91,8 +86,6 @@ def _codes(tensor: Tensor, generator: np.random.Generator, count: int) -> NDArra
     if tensor.code_type == "fp8":
         signs = generator.choice(np.array([0, 0x80], np.uint8), count)
         return np.asarray(generator.integers(*_FP8_CODES, count, np.uint8) | signs)
-    if tensor.code_type == "int8":
-        return generator.integers(-127, 128, count * STORED_BYTES[tensor.dtype], np.int8)
     if tensor.code_type == "int8":
         return generator.integers(-127, 128, count * STORED_BYTES[tensor.dtype], np.int8)
     codes = generator.integers(1, 16, (INT4_PER_WORD, count), np.int32)
