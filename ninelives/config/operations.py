@@ -92,7 +92,8 @@ def chosen_kernels(worker: WorkerSpec) -> dict[str, str]:
     if worker.kernels in CUDA_BACKENDS:
         if worker.device.is_deterministic:
             table |= {name: f"triton: {kernel}" for name, kernel in _INVARIANT.items() if name in table}
-        if "fp8 matmul" in table and has_fp8_arithmetic(worker.device.capability, worker.dtype):
+        has_fp8_inputs = "fp8 matmul" in table and worker.model.quant and worker.model.quant.has_fp8_inputs
+        if has_fp8_inputs and has_fp8_arithmetic(worker.device.capability, worker.dtype):
             table["fp8 matmul"] = "triton: FP8 arithmetic, with inputs quantised by group"
     return table
 
