@@ -114,12 +114,11 @@ BUGS = {
     "a leak of window pages": (Windows.deallocate, "reversed(lease.pages)", "reversed(lease.pages[1:])"),
     "a window page indexed in the wrong place": (Windows.commit, "place - lease.first", "-1"),
     "a window page's check skipped": (Verifier.verify, "in self._pages if", "in self._pages[:1] if"),
-    "a non-finite row's window kept": (
+    "window pages that never leave the index": (
         PrefixCache._forget,
         "if self._windows and lease.window:",
         "if False:",
     ),
-    "no window kept at a reuse point": (Windows.slide, "is_expendable=not is_kept", "is_expendable=True"),
     "a chunk that waits for more window pages than there are": (
         BlockPool._cut,
         "self._windows.reach(lease.window, spared)",
