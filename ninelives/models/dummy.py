@@ -49,10 +49,6 @@ class Drawn(Stored):
         values = mean + spread * generator.standard_normal(count, np.float32)
         if self.tensor.role == "scales" and self.tensor.code_type == "nvfp4":
             return np.searchsorted(E4M3[:126], values / DUMMY_GLOBAL_SCALE).astype(np.uint8)
-        if self.tensor.role == "scales" and self.tensor.code_type == "mxfp4":
-            return np.asarray(127 + np.log2(np.abs(values)).round(), np.uint8)
-        if self.tensor.role == "scales" and self.tensor.code_type == "nvfp4":
-            return np.searchsorted(E4M3[:126], values / DUMMY_GLOBAL_SCALE).astype(np.uint8)
         if self.tensor.role == "scales" and self.tensor.code_type == "mxfp4":  # rounded up or down, by chance
             return np.asarray(127 + math.log2(mean) + generator.uniform(-0.5, 1, count), np.uint8)
         if self.dtype == "bfloat16":
@@ -90,8 +86,6 @@ def _codes(tensor: Tensor, generator: np.random.Generator, count: int) -> NDArra
     if tensor.code_type == "fp8":
         signs = generator.choice(np.array([0, 0x80], np.uint8), count)
         return np.asarray(generator.integers(*_FP8_CODES, count, np.uint8) | signs)
-    if tensor.code_type == "int8":
-        return generator.integers(-127, 128, count * STORED_BYTES[tensor.dtype], np.int8)
     if tensor.code_type == "int8":
         return generator.integers(-127, 128, count * STORED_BYTES[tensor.dtype], np.int8)
     codes = generator.integers(1, 16, (INT4_PER_WORD, count), np.int32)

@@ -9,6 +9,7 @@ import inspect
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
@@ -17,11 +18,13 @@ from torch.nn import functional
 from torch.nn.attention import varlen
 from torch.utils._pytree import tree_map_only
 
-from ninelives.kernels.projections import Expert, Routing
+from ninelives.kernels.interface import AttentionOptions, CacheShape
+from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.kernels.triton.libraries import FlashAttention
 from ninelives.selfcheck.batches import Span
 from ninelives.specs.tuning import TUNED_ROWS, fewest_rows
 from tests.kernels.triton.interpreted import open_trial, true_floats
+from tests.kernels.triton.quantised_weights import FP4_TYPES, quantised
 from tests.support.parity.pools import Caches
 from tests.support.parity.trial import open_batches
 from tests.support.parity.weights import stored, weight
@@ -153,12 +156,42 @@ def test_experts(interpret):
     assert "torch grouped_mm" in kernels and len(kernels) > 5
 
 
+def offered(form, has_biases):
+    trial = open_trial("bfloat16", 90)
+    one, biases = quantised(trial, form, 128, 512), ExpertBiases(*np.zeros((3, 1, 128), np.float32))
+    square = quantised(trial, form, 128, 128)
+    experts = trial.kernels.experts(
+        [Expert(square, square, square)],
+        Routing(1, "softmax", True),
+        "silu",
+        0,
+        biases if has_biases else None,
+    )
+    candidates = [*trial.kernels.linear([one], []).candidates(), *experts.candidates()]
+    libraries = {one.kernel for one in candidates if not one.kernel.startswith("triton")}
+    return libraries, candidates[-1].shape
+
+
+def test_a_library_is_offered_only_what_it_computes_and_no_two_kinds_of_experts_share_a_choice(interpret):
+    expected = {
+        ("plain", False): {"cuBLAS", "torch grouped_mm"},
+        ("plain", True): {"cuBLAS"},
+        ("int4 by group", False): {"torch int4"},
+        **{
+            (form, False): set() for form in (*FP4_TYPES, "int8 by output", "fp8 by output", "int4 by output")
+        },
+    }
+    libraries, shapes = zip(*(interpret(offered, *case) for case in expected), strict=True)
+    assert list(libraries) == list(expected.values())
+    assert len(set(shapes)) == len(shapes)
+
+
 def try_attention():
     trial = open_trial("float16", 90)
     with cuda_only_kernels():
         caches = Caches(trial, 256, 2, 1, 64)
         one, other = caches.pages
-        candidates = list(caches.of[trial.kernels].candidates(has_drafts=False))
+        candidates = list(caches.of[trial.kernels].candidates(AttentionOptions(scale=1), has_drafts=False))
         caches.write([Span(0, 260, one)])
         for candidate in {(one.operation, one.kernel): one for one in candidates}.values():
             trial.kernels.choose(replace(candidate, rows=rows) for rows in TUNED_ROWS)
@@ -166,6 +199,23 @@ def try_attention():
             count = 19 if candidate.rows == TUNED_ROWS[-1] else 1
             caches.attend([Span(260, 261, one), Span(0, count, other)])
     return {one.kernel for one in candidates}
+
+
+def is_offered(window, dtype, options):
+    sizes = {"num_heads": 2, "num_kv_heads": 1, "head_dim": 64, "page_size": 256}
+    cache = open_trial("float16", 90).kernels.kv_cache(
+        CacheShape(num_layers=1, num_pages=1, dtype=dtype, window=window, **sizes)
+    )
+    offered = cache.candidates(AttentionOptions(scale=1, **options), has_drafts=False)
+    return FlashAttention.NAME in {one.kernel for one in offered}
+
+
+def test_varlen_attn_is_offered_only_for_plain_attention(interpret):
+    assert interpret(is_offered, 0, "float16", {}) == HAS_PAGES
+    assert not interpret(is_offered, 128, "float16", {})
+    assert not interpret(is_offered, 0, "float8_e4m3fn", {})
+    assert not interpret(is_offered, 0, "float16", {"soft_cap": 50})
+    assert not interpret(is_offered, 0, "float16", {"sinks": torch.zeros(2)})
 
 
 def test_attention(interpret):
