@@ -36,7 +36,7 @@ needs_published = pytest.mark.skipif(not FAMILY_FILES.is_dir(), reason="the publ
 def in_this_process(monkeypatch):
     """A child would import torch for each model, and see no planted fault."""
     monkeypatch.setattr(reading, "ask_probe", probe.answer)
-    monkeypatch.setattr(reading, "_structure", reading._structure.__wrapped__)
+    monkeypatch.setattr(reading, "_answer", reading._answer.__wrapped__)
     monkeypatch.setattr(driving, "read_model", partial(read_model, settings=FORCED))
 
 

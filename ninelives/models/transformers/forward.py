@@ -114,12 +114,11 @@ class TransformersModel(Generic[T]):
         """What follows the trunk is the model's own too: a scale, a soft cap or further layers."""
         trunk = self._model.get_submodule(self._structure.trunk)
         zeros = hidden.new_zeros(len(hidden), 1, dtype=torch.long)
-        # This passes over the trunk's hooks too.
-        trunk._call_impl = lambda *_, **__: self._output_type(last_hidden_state=hidden[:, None])
+        trunk.forward = lambda *_, **__: self._output_type(last_hidden_state=hidden[:, None])
         try:
             logits: Tensor = self._run(zeros, zeros).logits[:, 0]
         finally:
-            del trunk._call_impl
+            del trunk.forward
         if lacking := self._structure.vocab_size - logits.shape[1]:
             return functional.pad(logits, (0, lacking), value=torch.finfo(self._bridge.dtype).min)
         return logits

@@ -170,7 +170,7 @@ class PagedAttention(Generic[T]):
         """The probe has seen to it that they are the same in every step."""
         sinks = next((given[key] for key in skeleton.SINK_KEYS if given.get(key) is not None), None)
         return AttentionOptions(
-            scale=key_width**-0.5 if given.get("scaling") is None else given["scaling"],
+            scale=key_width**-0.5 if given.get("scaling") is None else float(given["scaling"]),
             soft_cap=self._layer.soft_cap,
             sinks=None if sinks is None else self._bridge.kernels.send(sinks.flatten().float().cpu().numpy()),
             k_scale=self.kv_scales[0],

@@ -28,7 +28,9 @@ def read_through_transformers(config: Config) -> ModelSpec:
     """Read config.json as it is written. Raises StartupError."""
     try:
         _check_kind(config)
-        structure = _structure(json.dumps({k: v for k, v in config.items() if k != "quantization_config"}))
+        structure = _answer(json.dumps({k: v for k, v in config.items() if k != "quantization_config"}))
+        if isinstance(structure, str):
+            raise Refusal(structure)
     except Refusal as refusal:
         architecture, advice = architecture_of(config), ""
         if architecture in native_families():
@@ -53,10 +55,9 @@ def _check_kind(config: Config) -> None:
 
 
 @functools.lru_cache(maxsize=16)
-def _structure(config: str) -> Structure:
-    answer = msgspec.json.decode(ask_probe(config), type=Structure | str)
-    if isinstance(answer, str):
-        raise Refusal(answer)
+def _answer(config: str) -> Structure | str:
+    """A start reads its model several times."""
+    answer: Structure | str = msgspec.json.decode(ask_probe(config), type=Structure | str)
     return answer
 
 
