@@ -49,8 +49,6 @@ _COLUMNS: tuple[Backend, ...] = ("triton", "cpu", "reference")
 def operations(spec: ModelSpec) -> list[str]:
     """Those that this model uses."""
     code_types = {tensor.code_type for tensor in manifest(spec) if tensor.held_bytes}
-    if spec.load_as == "fp8":
-        code_types.add("fp8")
     is_used = {
         **{f"{code_type} matmul": code_type in code_types for code_type in CODE_BITS},
         **dict.fromkeys(("norm", "rope"), spec.family != TRANSFORMERS),  # its own code has them
@@ -96,7 +94,8 @@ def chosen_kernels(worker: WorkerSpec) -> dict[str, str]:
     if worker.kernels in CUDA_BACKENDS:
         if worker.device.is_deterministic:
             table |= {name: f"triton: {kernel}" for name, kernel in _INVARIANT.items() if name in table}
-        if "fp8 matmul" in table and has_fp8_arithmetic(worker.device.capability, worker.dtype):
+        has_fp8_inputs = "fp8 matmul" in table and worker.model.quant and worker.model.quant.has_fp8_inputs
+        if has_fp8_inputs and has_fp8_arithmetic(worker.device.capability, worker.dtype):
             table["fp8 matmul"] = "triton: FP8 arithmetic, with inputs quantised by group"
     return table
 

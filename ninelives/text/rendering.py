@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ninelives.errors import StartupError
+from ninelives.errors import InvalidRequest, StartupError
 from ninelives.text.history import Message
 
 RENDERER_NAMES = ("self", "messages", "conversations")
@@ -16,6 +16,7 @@ class TemplateContext(NamedTuple):
     variables: Mapping[str, Any] = {}
     tools: Sequence[Mapping[str, Any]] = ()
     documents: Sequence[Mapping[str, Any]] = ()
+    answer_schema: Mapping[str, Any] | str | None = None  # only for a template that `shows_format`
 
 
 class Renderer:
@@ -28,6 +29,10 @@ class Renderer:
         self.reserved = frozenset({*inspect.signature(apply).parameters, *RENDERER_NAMES})
         if reserved := self.reserved.intersection(defaults):
             raise StartupError(f"--default-chat-template-kwargs cannot set {min(reserved)}.")
+
+    def check_variables(self, variables: Mapping[str, Any]) -> None:
+        if reserved := self.reserved.intersection(variables):
+            raise InvalidRequest(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
 
     def render(
         self,

@@ -1,7 +1,8 @@
 """What every registered parser must do.
 
 The tool parser in `ninelives/parsers/NAME.py` needs `write_calls` in `tests/parsers/test_NAME.py`, which
-writes a list of names and arguments as the model does. That module may add `FRAGMENTS` of broken markup.
+writes a list of names and arguments as the model does. That module may add `FRAGMENTS` of broken markup,
+and `FAMILIES` for test_families.py.
 """
 
 import json
@@ -23,10 +24,10 @@ from ninelives.text.grammars.spec import GrammarSpec, Vocabulary, write_grammar_
 from ninelives.text.thinking import Thought
 from ninelives.text.tools import read_tools
 from tests.parsers.madeup import MadeUpReasoningParser, MadeUpToolParser
-from tests.parsers.support import TYPES, make_config, make_parser, parse_with
+from tests.parsers.support import PARSERS, TYPES, make_config, make_parser, parse_with
 from tests.text.support import Host, tool, write_thinker
 
-NAMES = [*TOOL_PARSERS, "madeup"]
+NAMES = [*PARSERS, "madeup"]
 MATCHERS = Matchers(msgspec.msgpack.encode(Vocabulary([bytes([byte]) for byte in range(256)], [])))
 END = "<|im_end|>"
 SMALL = {"unit": {"enum": ["c", "12"]}, "count": {"type": "integer", "minimum": -5, "maximum": 50}}
@@ -47,7 +48,8 @@ def module_of(name):
 
 def write(name, *calls):
     if name is None:
-        return "\n".join(json.dumps({"name": tool, "arguments": values}) for tool, values in calls)
+        objects = ({"name": tool, "arguments": values} for tool, values in calls)
+        return "\n".join(json.dumps(one, ensure_ascii=False) for one in objects)
     return module_of(name).write_calls(calls)
 
 
@@ -175,19 +177,39 @@ def test_a_long_string_streams_as_it_comes(name):
 
 
 @pytest.mark.parametrize("name", [*NAMES, None])
+def test_the_text_that_is_read_again_does_not_grow_with_the_output(name):
+    """Each push scans what is unread, so this bound keeps the time linear."""
+    words = " ".join(fragment for fragment in fragments_of(name) if not re.search(r"[<>|`]", fragment)) * 9
+    calls = [("f", {"text": words, "tags": [[words], *range(999)]}), *[("g", {})] * 99]
+    parser, longest = make_parser(name), 0
+    for character in ("" if name is None else "Some words. " * 99 + "\n") + write(name, *calls):
+        parser.push(character)
+        longest = max(longest, len(parser.reader.unread))
+    assert parser.count == len(calls) and longest < 100
+
+
+@pytest.mark.parametrize("name", [*PARSERS, None])
+@pytest.mark.parametrize("called", ["get-the.weather", "get the weather", "météo (v2)", "g'[0]"])
+def test_a_tool_is_called_by_any_name_that_it_may_have(name, called):
+    tools, output = read_tools([tool("get"), tool(called)]), write(name, (called, {}))
+    assert parse_with(name, *output, tools=tools) == ("", [(called, "{}")])
+    assert allows(name, "nothing", output, tools)
+
+
+@pytest.mark.parametrize("name", [*NAMES, None])
 def test_a_single_call_ends_the_answer(name):
     parser = make_parser(name, is_single=True)
     assert [call.name for call in parser.push(write(name, ("g", {}), ("f", {})))[1]] == ["g"]
     assert parser.is_done
 
 
-def compile_grammar(name, other_content):
-    config = make_config(name, other_content, is_enforced=True, tools=SMALL_TOOLS)
+def compile_grammar(name, other_content, tools=SMALL_TOOLS):
+    config = make_config(name, other_content, is_enforced=True, tools=tools)
     return MATCHERS.compile(write_grammar_spec(GrammarSpec(None, config)))
 
 
-def allows(name, other_content, output):
-    matcher, tokens = compile_grammar(name, other_content), list(output.encode())
+def allows(name, other_content, output, tools=SMALL_TOOLS):
+    matcher, tokens = compile_grammar(name, other_content, tools), list(output.encode())
     return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
 
@@ -223,9 +245,14 @@ def test_whatever_the_grammar_forces_is_parsed_into_valid_calls(name):
     assert called == {"f", "g"}
 
 
-@pytest.fixture(scope="module", params=[*REASONING_PARSERS, "madeup"])
+@pytest.fixture(
+    scope="module", params=[*(name for name in REASONING_PARSERS if name != "openai_gptoss"), "madeup"]
+)
 def thinker(request, tmp_path_factory):
-    """A reasoning parser, and a host whose model has its tokens."""
+    """A reasoning parser, and a host whose model has its tokens.
+
+    No one token opens Harmony's thinking, so `tests/text/harmony/` has these tests in its terms.
+    """
     parser = REASONING_PARSERS[request.param]
     folder = write_thinker(tmp_path_factory.mktemp("thinker"), tags=(parser.opener, parser.closer))
     return parser, Host(folder, unchecked={"reasoning_parser": request.param})
@@ -247,9 +274,11 @@ async def test_thinking_is_what_the_prompt_or_the_first_token_opens_up_to_the_cl
         words = rng.choices([opener, closer, "é🙂", " the", "\n"], k=6)
         prompt = rng.choice(["Hi", f"Hi{opener}", f"Hi{opener}{closer}", f"{opener}Hm{END}Hi"])
         output = "".join(words)
-        reasoning, text = "", output
+        if parser.lead and words[0] == parser.lead and not prompt.endswith((opener, closer)):
+            del words[0]
+        reasoning, text = "", "".join(words)
         if prompt.endswith(opener) or (words[0] == opener and not prompt.endswith(closer)):
-            reasoning, _, text = output.partition(closer)
+            reasoning, _, text = text.partition(closer)
         if not prompt.endswith(closer):
             text = without_stray_closers(text, opener, closer)
         (valid,) = host.validator.completion(prompt, {"parse_reasoning": True})
