@@ -1,7 +1,9 @@
 """A model's distinct projections, found by loading it. Their weights are made up, and drawn only if used."""
 
 import functools
+import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar, cast
@@ -12,6 +14,7 @@ from ninelives.gpu.worker.loading import load_model
 from ninelives.kernels.interface import Kernels
 from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.kernels.reference import ReferenceKernels
+from ninelives.models.manifest import manifest
 from ninelives.selfcheck.noise import noise
 from ninelives.specs.model import Activation, AttentionSpec, Dtype, ExpertsSpec, ModelSpec, RecurrentSpec
 from ninelives.specs.worker import WorkerSpec
@@ -81,10 +84,15 @@ def reference(fp8_from: Dtype | None = None) -> Kernels[Any]:
 
 
 def shallow(model: ModelSpec) -> ModelSpec:
-    """Keep the layers up to the first of each kind."""
+    """Keep the layers up to the first of each kind. One whose tensors have other types is another kind."""
     groups, readers = (*model.other_attention, model.recurrent, model.experts), dict(model.shared_kv)
+    tensors = defaultdict[int, set[Hashable]](set)
+    for tensor in manifest(model):
+        if tensor.held_bytes and (found := re.search(r"\.(\d+)\.(.*)", tensor.name)):
+            tensors[int(found[1])].add((found[2], tensor.shape, tensor.dtype))
     kinds = [
-        [layer in readers, *(layer in one.layers for one in groups)] for layer in range(model.num_layers)
+        [tensors[layer], layer in readers, *(layer in one.layers for one in groups)]
+        for layer in range(model.num_layers)
     ]
     num_layers = 1 + max(map(kinds.index, kinds))
 
@@ -103,11 +111,10 @@ def shallow(model: ModelSpec) -> ModelSpec:
 
 @functools.lru_cache(_KEPT_SPECS)
 def distinct_calls(spec: WorkerSpec, *, cuts_vocabulary: bool = True) -> tuple[Call, ...]:
-    """All layers are loaded, since any of them may have a format of its own.
-
-    With the whole vocabulary, a table that is only looked up is left out, as it may take gigabytes.
-    """
-    model, calls, period = spec.model, list[Call](), VOCABULARY_PERIOD * spec.ranks
+    """With the whole vocabulary, a table that is only looked up is left out, as it may take gigabytes."""
+    # A width may depend on the number of layers, and only layers of experts are slow to list.
+    model = shallow(spec.model) if spec.model.experts.layers else spec.model
+    calls, period = list[Call](), VOCABULARY_PERIOD * spec.ranks
     if cuts_vocabulary:
         model = replace(model, vocab_size=min(model.vocab_size, period + model.vocab_size % period))
 

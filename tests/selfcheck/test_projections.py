@@ -10,6 +10,7 @@ from ninelives.kernels.reference import ReferenceKernels
 from ninelives.selfcheck.checks import check
 from ninelives.selfcheck.projections import matmul_operation
 from ninelives.selfcheck.shapes import distinct_calls, reference, shallow
+from ninelives.selfcheck.tasks import checks_for
 from tests.gpu.worker.driving import worker_spec
 from tests.support.tiny import write_tiny
 
@@ -67,13 +68,23 @@ def test_the_cpu_kernels_pass_on_each_rank(models, kind):
 
 
 def test_a_format_that_only_a_late_layer_has_is_tried(tmp_path):
-    spec = worker_spec(write_tiny(tmp_path, "qwen3", quant="fp8", num_hidden_layers=3))
-    quant = replace(spec.model.quant, ignored=(r"(?!model\.layers\.2\.)",))
-    calls = distinct_calls(replace(spec, model=replace(spec.model, quant=quant)))
-    assert {matmul_operation(call.weights) for call in calls if call.method == "glu"} == {
-        "matmul",
-        "fp8 matmul",
-    }
+    spec = worker_spec(write_tiny(tmp_path, "qwen3_moe", quant="fp8", num_hidden_layers=4))
+    model = replace(spec.model, quant=replace(spec.model.quant, ignored=(r"(?!model\.layers\.2\.)",)))
+    calls = distinct_calls(replace(spec, model=model))
+    tried = [matmul_operation(call.weights[0]) for call in calls if call.method == "experts"]
+    assert tried == ["matmul", "fp8 matmul"] and shallow(model).num_layers == 3
+
+
+def test_each_code_type_of_a_mixed_checkpoint_has_its_own_check(tmp_path):
+    class Swapping(ReferenceKernels):
+        def glu(self, weights, *rest):
+            return super().glu(weights[::-1], *rest)
+
+    spec = worker_spec(write_tiny(tmp_path, "qwen3", quant="modelopt_mixed"), dtype="bfloat16")
+    assert {"fp8 matmul", "nvfp4 matmul"} <= set(checks_for(spec))
+    check("fp8 matmul", spec, Swapping(), reference())
+    with pytest.raises(Disagreement):
+        check("nvfp4 matmul", spec, Swapping(), reference())
 
 
 def test_a_table_that_is_only_looked_up_is_checked_but_not_tuned(models):

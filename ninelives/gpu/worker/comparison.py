@@ -19,13 +19,19 @@ def compare(runner: Runner, model: Borrowed) -> None:
     is_batched = min(len(run.pages), spec.device.max_rows, spec.max_step_tokens) > 1
     beside = min(NEIGHBOUR_TOKENS, spec.page_size, room) if is_batched else 0
     length = min(PROMPT_TOKENS, room, (len(run.pages) - is_batched) * spec.page_size)
-    prompt, neighbour = (generator.integers(spec.model.vocab_size, size=size).tolist() for size in (length, beside))
-    model.compare(prompt, _steps(run, prompt, neighbour, spec.max_step_tokens), spec.model.kv_dtype or spec.dtype)
+    prompt, neighbour = (
+        generator.integers(spec.model.vocab_size, size=size).tolist() for size in (length, beside)
+    )
+    model.compare(
+        prompt, _steps(run, prompt, neighbour, spec.max_step_tokens), spec.model.kv_dtype or spec.dtype
+    )
 
 
 def _steps(run: DummyRun, prompt: Sequence[int], neighbour: Sequence[int], most: int) -> Iterator[int]:
     """Each step has half of both prompts, the neighbour's first, unless that is more than a step holds."""
-    lengths = {run.open(tokens, Sampling(), len(tokens)): len(tokens) for tokens in (neighbour, prompt) if tokens}
+    lengths = {
+        run.open(tokens, Sampling(), len(tokens)): len(tokens) for tokens in (neighbour, prompt) if tokens
+    }
     left, own = dict(lengths), max(lengths)
     while left[own]:
         counts = {

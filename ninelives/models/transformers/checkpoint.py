@@ -71,7 +71,9 @@ class _Renamer:
         self._converted = functools.lru_cache(_HELD_CONVERSIONS)(self._convert)
 
     def tensors(self) -> dict[str, _Entry]:
-        entries = [pair for name in sorted(self._found, key=loading.dot_natural_key) for pair in self._sort(name)]
+        entries = [
+            pair for name in sorted(self._found, key=loading.dot_natural_key) for pair in self._sort(name)
+        ]
         entries += [pair for group in self._groups for pair in self._conversions(group)]
         tensors: dict[str, _Entry] = {}
         for name, entry in entries:
@@ -191,7 +193,10 @@ def _unstack(experts: Experts, parameter: str, stack: Stored) -> Iterator[tuple[
         whole = matrix.transposed() if experts.is_transposed else matrix
         size = whole.shape[0] // len(parts)
         for index, part in enumerate(parts):
-            yield f"{experts.name}.{number}.{part}.weight", whole.part(range(index * size, (index + 1) * size))
+            yield (
+                f"{experts.name}.{number}.{part}.weight",
+                whole.part(range(index * size, (index + 1) * size)),
+            )
 
 
 def _hollow(stored: Stored) -> Tensor:

@@ -96,9 +96,13 @@ class Comparison:
                 stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
                 stack.enter_context(module.register_forward_hook(partial(self._leave, name)))
             with _Widened():
-                expected = model(input_ids=tokens, cache=self._cache, use_cache=True, return_dict=True).logits[0]
+                expected = model(
+                    input_ids=tokens, cache=self._cache, use_cache=True, return_dict=True
+                ).logits[0]
         is_open = expected > torch.finfo(expected.dtype).min / 2  # a model may rule some tokens out
-        self._require_close("logits", logits[:, : expected.shape[1]].where(is_open, 0), expected.where(is_open, 0))
+        self._require_close(
+            "logits", logits[:, : expected.shape[1]].where(is_open, 0), expected.where(is_open, 0)
+        )
 
     def _enter(self, name: str, module: nn.Module, inputs: object) -> None:
         self._cache.scales = self._kv_scales[name]

@@ -44,9 +44,13 @@ class TransformersModel(Generic[T]):
             for one in structure.experts
         }
         self._plain = {one: load.floats(one.parameters[0], *(one.shape or (1,))) for one in structure.plain}
-        scales = {name: load.kv_scales(name) for name in dict.fromkeys(one.module for one in structure.attention)}
+        scales = {
+            name: load.kv_scales(name) for name in dict.fromkeys(one.module for one in structure.attention)
+        }
         self._attention = [
-            PagedAttention(bridge, one, scales[(one if one.source is None else structure.attention[one.source]).module])
+            PagedAttention(
+                bridge, one, scales[(one if one.source is None else structure.attention[one.source]).module]
+            )
             for one in structure.attention
         ]
         self._names: dict[nn.Module, str] = {}
@@ -64,7 +68,9 @@ class TransformersModel(Generic[T]):
         state, wide = model.state_dict(keep_vars=True), model._get_dtype_plan(bridge.dtype)
         for plain in structure.plain:
             name, old = plain.parameters[0], state[plain.parameters[0]]
-            dtype = torch.float32 if any(re.search(one.replace("*", ".*"), name) for one in wide) else old.dtype
+            dtype = (
+                torch.float32 if any(re.search(one.replace("*", ".*"), name) for one in wide) else old.dtype
+            )
             new = torch.from_numpy(self._plain.pop(plain)).reshape(plain.shape).to(bridge.device, dtype)
             new = nn.Parameter(new, requires_grad=False) if isinstance(old, nn.Parameter) else new
             for name in plain.parameters:
@@ -83,7 +89,9 @@ class TransformersModel(Generic[T]):
 
     def forward(self, batch: ForwardBatch, caches: LayerCaches) -> T:
         bridge, trunk = self._bridge, self._model.get_submodule(self._structure.trunk)
-        tokens, positions = (bridge.integers(one).clamp(min=0)[:, None] for one in (batch.tokens, batch.positions))
+        tokens, positions = (
+            bridge.integers(one).clamp(min=0)[:, None] for one in (batch.tokens, batch.positions)
+        )
         self._calls = (
             partial(attention, batch=batch, cache=cache)
             for attention, cache in zip(self._attention, caches, strict=True)
@@ -132,14 +140,18 @@ class TransformersModel(Generic[T]):
 
     def compare(self, prompt: Sequence[int], steps: Iterator[int], kv_dtype: KvDtype) -> None:
         structure = self._structure
-        scales = {one.module: own.kv_scales for one, own in zip(structure.attention, self._attention, strict=True)}
+        scales = {
+            one.module: own.kv_scales for one, own in zip(structure.attention, self._attention, strict=True)
+        }
         try:
             comparison = Comparison(self._model, structure.trunk, scales, self._bridge.dtype, kv_dtype)
             hidden = comparison.record(steps)
             with skeleton.calling_back(self):
                 comparison.check(prompt, self._logits(hidden))
         except Refusal as refusal:
-            raise StartupError(f"The architecture {structure.architecture} is not supported: {refusal}.") from None
+            raise StartupError(
+                f"The architecture {structure.architecture} is not supported: {refusal}."
+            ) from None
         except (RuntimeError, AttributeError, LookupError, TypeError, ValueError, InvariantError) as error:
             raise StartupError(
                 f"The architecture {structure.architecture} is not supported: its code in transformers "

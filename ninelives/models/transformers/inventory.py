@@ -73,7 +73,9 @@ class Inventory:
         is_transposed, is_head = isinstance(owners[0], Conv1D), name == self._head
         out_features, in_features = tracer.tensors[name].shape[:: -1 if is_transposed else 1]
         for use in tracer.products.get(name, ()):
-            if use.is_transposed != is_transposed or not (use.is_lookup == is_table or (is_table and is_head)):
+            if use.is_transposed != is_transposed or not (
+                use.is_lookup == is_table or (is_table and is_head)
+            ):
                 raise Refusal(f"it uses {name} in more ways than one")
         if is_table and is_head and in_features != self.hidden_size:
             raise Refusal("its head is tied to another embedding than its tokens'")

@@ -45,7 +45,9 @@ def _check_kind(config: Config) -> None:
     if any(map(text.get, _LATENT_KEYS)):
         raise Refusal("it has latent attention")
     kinds = text.get("layer_types")
-    is_all_attention = isinstance(kinds, list) and all(one in ("attention", "full_attention") for one in kinds)
+    is_all_attention = isinstance(kinds, list) and all(
+        one in ("attention", "full_attention") for one in kinds
+    )
     if text.get("model_type") == "mamba2" or (any(map(text.get, _MAMBA_2_KEYS)) and not is_all_attention):
         raise Refusal("it has Mamba-2 layers")
 

@@ -122,7 +122,11 @@ class Tracer(TorchFunctionMode):
         """No token sees another."""
         self._pass.attention.append(AttentionCall(module, query, key, value, mask, options))
         self._touch(options.values())
-        if key.shape[2] != query.shape[2] or query.shape[1] % key.shape[1] or value.shape[:3] != key.shape[:3]:
+        if (
+            key.shape[2] != query.shape[2]
+            or query.shape[1] % key.shape[1]
+            or value.shape[:3] != key.shape[:3]
+        ):
             raise Refusal("its attention has other keys than one for each token and group of heads")
         return value.repeat_interleave(query.shape[1] // key.shape[1], 1).transpose(1, 2).contiguous()
 
@@ -150,7 +154,9 @@ class Tracer(TorchFunctionMode):
                 self._touch(value)
             elif name := self.name_of(value):
                 if value.numel() > MAX_PLAIN_VALUES:
-                    raise Refusal(f"it uses {name} outside a linear layer and transformers' experts interface")
+                    raise Refusal(
+                        f"it uses {name} outside a linear layer and transformers' experts interface"
+                    )
                 self.touched.add(name)
 
 

@@ -20,14 +20,18 @@ from torch.utils._pytree import tree_map_only
 
 from ninelives.kernels.interface import AttentionOptions, CacheShape
 from ninelives.kernels.projections import Expert, ExpertBiases, Routing
+from ninelives.kernels.reference import ReferenceKernels
 from ninelives.kernels.triton.libraries import FlashAttention
 from ninelives.selfcheck.batches import Span
+from ninelives.selfcheck.trials import Trials
 from ninelives.specs.tuning import TUNED_ROWS, fewest_rows
+from tests.gpu.worker.driving import worker_spec
 from tests.kernels.triton.interpreted import open_trial, true_floats
 from tests.kernels.triton.quantised_weights import FP4_TYPES, quantised
 from tests.support.parity.pools import Caches
 from tests.support.parity.trial import open_batches
 from tests.support.parity.weights import stored, weight
+from tests.support.tiny import write_tiny
 
 HAS_PAGES = "block_table" in inspect.signature(varlen.varlen_attn).parameters
 
@@ -184,6 +188,21 @@ def test_a_library_is_offered_only_what_it_computes_and_no_two_kinds_of_experts_
     libraries, shapes = zip(*(interpret(offered, *case) for case in expected), strict=True)
     assert list(libraries) == list(expected.values())
     assert len(set(shapes)) == len(shapes)
+
+
+def tune_experts(folder):
+    spec = worker_spec(folder, "triton", dtype="float16", max_step_tokens=1)
+    trials = Trials(spec, open_trial("float16").kernels, ReferenceKernels())
+    candidate = next(one for one in trials.candidates() if one.operation == "experts")
+    trials.run(candidate)
+    return candidate.shape
+
+
+@pytest.mark.parametrize(
+    ("kind", "quant", "notes"), [("gpt_oss", "mxfp4", "mxfp4, biases"), ("glm4_moe", None, "float16")]
+)
+def test_tuning_tries_the_model_s_own_experts(interpret, tmp_path, kind, quant, notes):
+    assert interpret(tune_experts, write_tiny(tmp_path, kind, quant=quant)).endswith(notes)
 
 
 def try_attention():
