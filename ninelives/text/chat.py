@@ -22,7 +22,8 @@ from ninelives.text.history import (
     with_system_text,
     without_system,
 )
-from ninelives.text.rendering import Renderer, TemplateContext
+from ninelives.text.rendering import TemplateContext
+from ninelives.text.repairs import RepairingRenderer
 from ninelives.text.template_features import Features, find_features, with_a_known_effort
 
 
@@ -31,6 +32,8 @@ class ChatTemplate:
 
     `apply` is transformers' `apply_chat_template`, and `source` the template's text.
     """
+
+    shows_format = False
 
     def __init__(
         self,
@@ -41,7 +44,9 @@ class ChatTemplate:
         reasoning_parser: type[ReasoningParser] | None,
     ) -> None:
         self.source = source
-        self._renderer = Renderer(apply, settings.default_chat_template_kwargs or {})
+        markers = (reasoning_parser.opener, reasoning_parser.closer) if reasoning_parser else ()
+        defaults = settings.default_chat_template_kwargs or {}
+        self._renderer = RepairingRenderer(apply, defaults, tool_parser.opener, markers)
         self._tool_parser = tool_parser
         self._reasoning_parser = reasoning_parser
         content_format = settings.chat_template_content_format
@@ -49,8 +54,8 @@ class ChatTemplate:
         self._with_tools = find_features(self._renderer, content_format, with_tools=True)
         # It stands before the reasoning that we write. A template may put an empty block there, which goes.
         self._mark = secrets.token_hex(8)
-        markers = (reasoning_parser.opener, reasoning_parser.closer) if reasoning_parser else ("", "")
-        self._empty_block = re.compile(r"{}\s*+{}\s*+{}".format(*map(re.escape, markers), self._mark))
+        opener, closer = map(re.escape, markers or ("", ""))
+        self._empty_block = re.compile(rf"{opener}\s*+{closer}\s*+{self._mark}")
 
     def render(
         self,
@@ -61,10 +66,9 @@ class ChatTemplate:
         continue_final_message: bool = False,
     ) -> str:
         """Raises InvalidRequest."""
-        if reserved := self._renderer.reserved.intersection(context.variables):
-            raise InvalidRequest(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
+        self._renderer.check_variables(context.variables)
         if continue_final_message:
-            _check_prefill(messages[-1], add_generation_prompt)
+            check_prefill(messages[-1], add_generation_prompt)
             if (thinking := self._with_thinking_prefill(messages, context)) is not None:
                 return thinking
         text = self._render(messages, context, opens=add_generation_prompt, continues=continue_final_message)
@@ -90,8 +94,7 @@ class ChatTemplate:
         else:
             return None
         head = self._render(messages[:-1], context, opens=True, continues=False)
-        bare = head.rstrip().removesuffix(parser.closer).rstrip()
-        return (bare.removesuffix(parser.opener) if bare.endswith(parser.opener) else head) + prefill
+        return parser.without_begun_thinking(head) + prefill
 
     def _render(
         self, messages: list[Message], context: TemplateContext, *, opens: bool, continues: bool
@@ -176,7 +179,7 @@ class ChatTemplate:
         }
 
 
-def _check_prefill(last: Message, add_generation_prompt: bool) -> None:
+def check_prefill(last: Message, add_generation_prompt: bool) -> None:
     field = "continue_final_message"
     if add_generation_prompt:
         raise InvalidRequest(f"{field} needs add_generation_prompt to be false.", field)
