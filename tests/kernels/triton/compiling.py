@@ -80,6 +80,8 @@ def build(capability, dtype, *drives, spec=None):
         def launch(**options):
             assert min(grid) > 0 and max(grid[1:], default=1) < 2**16, (function, grid)
             compiled = function.warmup(grid=grid, **options)
+            # One that needs more of Blackwell's tensor memory compiles too, and cannot be launched.
+            assert (compiled.metadata.tmem_size or 0) <= 512, function
             if compiled.hash not in seen:
                 seen.add(compiled.hash)
                 builds[-1].append(_describe(function, options, compiled))
