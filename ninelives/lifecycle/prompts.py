@@ -1,7 +1,7 @@
 """From a call's prompt or messages to token ids."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from ninelives.config.resolve import Deployment
@@ -29,8 +29,6 @@ class PromptProcessor:
 
     def __init__(self, deployment: Deployment, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        is_chat = isinstance(tokenizer, ChatTokenizer)
-        self._time_formats = time_formats(self._chat_tokenizer().chat_template.source) if is_chat else []
         self._max_length = deployment.worker.max_length
         self._vocab_size = deployment.worker.model.vocab_size
         self._needs_hints = deployment.capacity.num_slots > 0 and deployment.settings.enable_prefix_caching
@@ -94,6 +92,10 @@ class PromptProcessor:
                 "messages",
             )
         return self._tokenizer
+
+    @cached_property
+    def _time_formats(self) -> list[str]:
+        return time_formats(self._chat_tokenizer().chat_template.source)
 
     def _context(self, options: Options, local_time_s: int) -> TemplateContext:
         effort = options.reasoning_effort
