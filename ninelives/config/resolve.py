@@ -10,6 +10,7 @@ from ninelives.config.files import override_notices
 from ninelives.config.findings import Findings
 from ninelives.config.loader import resolve_load_threads
 from ninelives.config.memory import Memory, format_bytes
+from ninelives.config.model_impl import check_model_code, without_graphs
 from ninelives.config.pools import Sizes, max_replicas, size_pools
 from ninelives.config.ranks import count_neighbours, resolve_ranks
 from ninelives.config.settings import (
@@ -77,6 +78,7 @@ def resolve(
     asked_timeout_s = _step_timeout_s(settings, findings)
     step_timeout_s = asked_timeout_s or DEFAULT_STEP_TIMEOUT_S
     _check_pairs(spec, settings, findings)
+    check_model_code(spec, settings, findings)
     by_expert = resolve_ranks(spec, settings, findings)
     if by_expert is None:
         raise findings.refusal()
@@ -105,7 +107,7 @@ def resolve(
         load_threads=load_threads,
         collective_timeout_s=MAX_START_S + step_timeout_s,
     )
-    worker = fit_to_backend(worker, settings, findings)
+    worker = without_graphs(fit_to_backend(worker, settings, findings))
     if findings.problems:
         raise findings.refusal()
     return Deployment(
