@@ -11,7 +11,10 @@ class MadeUp(CheckpointFormat):
     title = "made-up"
 
     def read_config(self, config):
-        return QuantSpec(method="made_up", pack_factor=INT4_PER_WORD, group_size=config["group"])
+        group_size = config["group"]
+        return QuantSpec(
+            method="made_up", pack_factor=INT4_PER_WORD, group_size=group_size, ignored=("lm_head",)
+        )
 
     def forecast(self, projection):
         words, scales = _shapes(projection)
