@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ninelives.errors import StartupError
@@ -70,7 +71,7 @@ class Projection(NamedTuple):
         return self._tensor(suffix, shape, dtype, "other", held_bytes)
 
     def _tensor(self, suffix: str, *fields: Any, **optional: Any) -> Tensor:
-        return Tensor(f"{self.name}.{suffix}", *fields, quant=self.quant, **optional)
+        return replace(Tensor(f"{self.name}.{suffix}", *fields, **optional), quant=self.quant)
 
 
 class CheckpointFormat(ABC):

@@ -97,7 +97,7 @@ class Quantised:
     def scale_values(self) -> NDArray[np.float32]:
         """Return the scale that each of the 256 bytes stands for, with the global scale in it."""
         if self.code_type == "nvfp4":
-            return E4M3 * np.float32(self.global_scale)
+            return np.asarray(E4M3 * np.float32(self.global_scale))
         octets = np.arange(256)
         return np.where(octets == 255, np.nan, 2.0 ** (octets - 127)).astype(np.float32)
 
