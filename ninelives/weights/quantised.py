@@ -91,13 +91,13 @@ class Quantised:
     def read_scales(self) -> NDArray[np.float32]:
         """Return [groups, out_features]."""
         if self.has_byte_scales:
-            return self.scale_values()[self.scales.view()]
+            return np.asarray(self.scale_values()[self.scales.view()])
         return self._for_each_output(self.scales.widened())
 
     def scale_values(self) -> NDArray[np.float32]:
         """Return the scale that each of the 256 bytes stands for, with the global scale in it."""
         if self.code_type == "nvfp4":
-            return np.asarray(E4M3 * np.float32(self.global_scale))
+            return E4M3 * np.float32(self.global_scale)
         octets = np.arange(256)
         return np.where(octets == 255, np.nan, 2.0 ** (octets - 127)).astype(np.float32)
 
