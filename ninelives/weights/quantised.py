@@ -91,7 +91,7 @@ class Quantised:
     def read_scales(self) -> NDArray[np.float32]:
         """Return [groups, out_features]."""
         if self.has_byte_scales:
-            return self.scale_values()[self.scales.view()]
+            return np.asarray(self.scale_values()[self.scales.view()])
         return self._for_each_output(self.scales.widened())
 
     def scale_values(self) -> NDArray[np.float32]:
