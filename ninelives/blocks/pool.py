@@ -104,8 +104,8 @@ class BlockPool:
             self._release(release)
         leases, self._draining = self._draining, []
         self._drain(leases)
-        pools = (self._pages, self._slots, *([self._windows.pages] if self._windows else []))
-        if any(pool.available < pool.total for pool in pools):
+        has_window_pages = self._windows and self._windows.pages.ref_counts
+        if self._pages.ref_counts or has_window_pages or self._slots.available < self._slots.total:
             raise InvariantError("a page or a slot is in use, but no lease is open")
         return self._pages, self._slots, self._windows
 

@@ -69,6 +69,7 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
         "max_num_seqs": running,
         "max_num_batched_tokens": worker.max_step_tokens,
         "full_length_requests": min(running, capacity.requests_of(worker.max_length)),
+        "full_window_requests": min(running, capacity.num_window_pages // capacity.window_span),
         "speculation": msgspec.to_builtins(worker.speculation),
         "replicas": deployment.settings.data_parallel_size,
         "ranks": worker.ranks,
@@ -110,6 +111,7 @@ def render(plan: dict[str, Any]) -> str:
         "Capacity of a replica": {
             "context": f"{plan['max_model_len']:,} tokens",
             "full-length requests": f"{plan['full_length_requests']:,} at once",
+            **({"past the window": f"{plan['full_window_requests']:,} at once"} if plan["window"] else {}),
             "short requests": f"{plan['max_num_seqs']:,} at once",
             "step": f"{plan['max_num_batched_tokens']:,} tokens",
             "drafts": f"{drafts['method']}, up to {drafts['drafts']} a step" if drafts else "none",

@@ -61,10 +61,12 @@ def test_memory_that_would_hold_one_log_of_gemma_whole_holds_several(deploy):
 def test_a_small_window_takes_little_and_serves_a_full_batch(deploy):
     deployment = deploy("gpt-oss")
     capacity = deployment.capacity
-    assert (deployment.worker.max_length, capacity.requests_of(512)) >= (131072, 256)
+    assert deployment.worker.max_length == 131072
+    assert capacity.requests_of(512) >= 256
     assert capacity.num_window_pages < capacity.num_pages / 3
     text = render(describe(deployment, MEMORY))
     assert f"{capacity.num_window_pages:,} pages of 16 tokens, for a window of 128" in text
+    assert re.search(r"past the window +256 at once", text)
 
 
 def test_with_only_windows_the_context_does_not_depend_on_the_memory(deploy):

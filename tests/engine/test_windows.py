@@ -68,6 +68,16 @@ async def test_chunked_preempted_and_cached_requests_hold_only_their_windows(
     assert SPAN < most_held[0] <= SPAN + 2 * STEP // PAGE
 
 
+async def test_chats_hit_a_system_prompt_that_lies_far_before_their_ends(tmp_path):
+    def chat(question):
+        return [{"role": "system", "content": "Be brief. " * 9}, {"role": "user", "content": question * 100}]
+
+    async with open_engine(write_tiny(tmp_path, "mistral"), num_gpu_blocks_override=40, **FLAGS) as engine:
+        first, second = [await engine.chat(chat(question), max_tokens=1) for question in "xy"]
+    shared = len(os.path.commonprefix([first.prompt_token_ids, second.prompt_token_ids]))
+    assert second.usage.cached_tokens == shared // PAGE * PAGE > 2 * SPAN * PAGE
+
+
 async def test_drafts_that_are_accepted_and_rejected_change_nothing(tmp_path, most_held):
     folder = write_tiny(tmp_path, "ministral")
     prompts = [[10, 11] * 30, [11, 10, 10] * 9]
