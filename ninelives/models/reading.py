@@ -98,9 +98,10 @@ def _check_windows(spec: ModelSpec, config: Config, architecture: str) -> None:
 
 def _check_shapes(spec: ModelSpec) -> None:
     recurrent, experts = spec.recurrent, spec.experts
-    for one in (spec, *spec.other_attention):
-        if one.num_kv_heads < 1 or one.num_heads % one.num_kv_heads:
-            raise StartupError(f"{one.num_kv_heads} KV heads do not divide {one.num_heads} attention heads.")
+    shapes = [(group.num_heads, group.num_kv_heads) for group in spec.other_attention]
+    for heads, kv_heads in [(spec.num_heads, spec.num_kv_heads), *shapes]:
+        if kv_heads < 1 or heads % kv_heads:
+            raise StartupError(f"{kv_heads} KV heads do not divide {heads} attention heads.")
     if not 0 < spec.rotary_dim <= spec.head_dim or spec.rotary_dim % 2:
         raise StartupError(f"Rope cannot turn {spec.rotary_dim} of a head's {spec.head_dim} values in pairs.")
     if recurrent.value_heads % recurrent.key_heads:

@@ -38,7 +38,7 @@ class Rope(Generic[T]):
     def rows_for(self, positions: Floats) -> NDArray[np.float64]:
         # Models are trained on angles rounded to fp32, which is a visible error at far positions.
         angles = np.outer(positions, self._frequencies).astype(float)
-        return self._gain * np.hstack([np.cos(angles), np.sin(angles)])
+        return np.hstack([self._gain * np.cos(angles), self._gain * np.sin(angles)])
 
 
 def frequencies(rope: RopeSpec, rotary_dim: int) -> Floats:

@@ -69,7 +69,7 @@ def published(folder, name):
 @pytest.mark.parametrize(("name", "gibibytes", "flags"), RECIPES)
 def test_a_recipe_plans(tmp_path, plan, name, gibibytes, flags):
     found = plan(published(tmp_path, name), "--device-memory", f"{gibibytes}GiB", *shlex.split(flags))
-    assert found["full_length_requests"] >= 1
+    assert (found["dtype"], found["full_length_requests"] >= 1) == ("bfloat16", True)
     assert not [notice for notice in found["notices"] if "unknown" in notice]
 
 

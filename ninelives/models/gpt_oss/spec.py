@@ -35,4 +35,9 @@ def read_gpt_oss(config: Config) -> Fields:
     }
 
 
-FAMILY = Family({"GptOssForCausalLM": read_gpt_oss}, GptOssLayout, _KEYS)
+def shared_keys(whole: Config, text: Config) -> Config:
+    """The published weights are in bfloat16, and their config.json does not say so."""
+    return {"dtype": text.get("dtype") or "bfloat16"}
+
+
+FAMILY = Family({"GptOssForCausalLM": read_gpt_oss}, GptOssLayout, _KEYS, shared_keys)
