@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from ninelives.blocks.pool import BlockPool
+from ninelives.text.prefixes import common_prefix_length
 from tests.faults.harness import harness_engine
 from tests.gpu.worker.driving import oracle_logprobs, random_tokens
 from tests.observe.scraping import scrape
@@ -74,7 +75,7 @@ async def test_chats_hit_a_system_prompt_that_lies_far_before_their_ends(tmp_pat
 
     async with open_engine(write_tiny(tmp_path, "mistral"), num_gpu_blocks_override=40, **FLAGS) as engine:
         first, second = [await engine.chat(chat(question), max_tokens=1) for question in "xy"]
-    shared = len(os.path.commonprefix([first.prompt_token_ids, second.prompt_token_ids]))
+    shared = common_prefix_length(first.prompt_token_ids, second.prompt_token_ids)
     assert second.usage.cached_tokens == shared // PAGE * PAGE > 2 * SPAN * PAGE
 
 

@@ -271,6 +271,9 @@ BUGS = {
     ),
 }
 
+# The order only saves time: after the first few come those that have caught the rarest bugs.
+SEEDS = list(dict.fromkeys([0, 1, 2, 3, 5, 43, 44, 18, 28, 33, 40, 58, 60, 65, 91, 109, *range(200)]))
+
 
 def plant(monkeypatch, function, right, wrong):
     source = textwrap.dedent(inspect.getsource(function))
@@ -284,7 +287,7 @@ def plant(monkeypatch, function, right, wrong):
 def test_a_planted_bug_is_caught_within_200_seeds(bug, monkeypatch):
     with monkeypatch.context() as patch:
         plant(patch, *BUGS[bug])
-        seed = next((seed for seed in range(200) if simulate(seed).violations), None)
+        seed = next((seed for seed in SEEDS if simulate(seed).violations), None)
     assert seed is not None
     assert simulate(seed).violations == []
 
