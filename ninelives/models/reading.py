@@ -8,7 +8,7 @@ import msgspec
 from ninelives.errors import StartupError
 from ninelives.models.registry import Config, families
 from ninelives.models.windows import SLIDING
-from ninelives.specs.model import Activation, ModelSpec
+from ninelives.specs.model import Activation, AttentionSpec, ModelSpec
 from ninelives.specs.quantisation import QuantSpec
 from ninelives.weights.formats import read_quantisation
 
@@ -98,7 +98,8 @@ def _check_windows(spec: ModelSpec, config: Config, architecture: str) -> None:
 
 def _check_shapes(spec: ModelSpec) -> None:
     recurrent, experts = spec.recurrent, spec.experts
-    for one in (spec, *spec.other_attention):
+    groups: list[ModelSpec | AttentionSpec] = [spec, *spec.other_attention]
+    for one in groups:
         if one.num_kv_heads < 1 or one.num_heads % one.num_kv_heads:
             raise StartupError(f"{one.num_kv_heads} KV heads do not divide {one.num_heads} attention heads.")
     if not 0 < spec.rotary_dim <= spec.head_dim or spec.rotary_dim % 2:

@@ -62,7 +62,7 @@ def write_architecture(folder: Path, architecture: str, **changes: Any) -> Any:
 
 
 def save_with_noise(folder: Path, architecture: str, config: Any) -> Any:
-    """Return the model, with transformers' plainest attention and experts. The folder gets a tokenizer too."""
+    """Return the model, with transformers' plainest attention and experts. A tokenizer is written too."""
     model = getattr(transformers, architecture)._from_config(
         config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )

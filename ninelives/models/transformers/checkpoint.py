@@ -104,8 +104,8 @@ class _Renamer:
                 return
         if target in self._unused:
             return
-        if pattern and (module := self._expert_module(name, target, pattern)):
-            yield f"{module}.{suffix}", found
+        if pattern and (expert := self._expert_module(name, target, pattern)):
+            yield f"{expert}.{suffix}", found
         elif pattern and suffix != "weight":
             raise StartupError(f"transformers rearranges the module of {name}, so it cannot be quantised.")
         elif pattern:

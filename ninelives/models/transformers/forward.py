@@ -96,7 +96,7 @@ class TransformersModel(Generic[T]):
             partial(attention, batch=batch, cache=cache)
             for attention, cache in zip(self._attention, caches, strict=True)
         )
-        outputs = []
+        outputs: list[Any] = []
 
         def stop(module: nn.Module, inputs: object, output: object) -> None:
             outputs.append(output)
@@ -114,11 +114,12 @@ class TransformersModel(Generic[T]):
         """What follows the trunk is the model's own too: a scale, a soft cap or further layers."""
         trunk = self._model.get_submodule(self._structure.trunk)
         zeros = hidden.new_zeros(len(hidden), 1, dtype=torch.long)
-        trunk.forward = lambda *_, **__: self._output_type(last_hidden_state=hidden[:, None])
+        # Unlike `forward`, this passes over the trunk's hooks, by which the comparison records a step.
+        trunk._call_impl = lambda *_, **__: self._output_type(last_hidden_state=hidden[:, None])
         try:
             logits: Tensor = self._run(zeros, zeros).logits[:, 0]
         finally:
-            del trunk.forward
+            del trunk._call_impl
         if lacking := self._structure.vocab_size - logits.shape[1]:
             return functional.pad(logits, (0, lacking), value=torch.finfo(self._bridge.dtype).min)
         return logits
@@ -134,8 +135,9 @@ class TransformersModel(Generic[T]):
         return y
 
     def run_experts(self, module: Any, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        pairs = self._experts[self._names[module]](module, x, topk_ids).unflatten(0, topk_ids.shape)
-        return (pairs * topk_weights[:, :, None]).sum(1).to(x.dtype)
+        pairs = self._experts[self._names[module]](module, x, topk_ids).reshape(*topk_ids.shape, -1)
+        y: Tensor = (pairs * topk_weights[:, :, None]).sum(1)
+        return y.to(x.dtype)
 
     def compare(self, prompt: Sequence[int], steps: Iterator[int], kv_dtype: KvDtype) -> None:
         structure = self._structure

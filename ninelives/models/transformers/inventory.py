@@ -1,4 +1,4 @@
-"""Sorts a traced model's parameters: those for the kernels, those for torch, and those that text never uses."""
+"""Sorts a traced model's parameters: the kernels', torch's, and those that text never uses."""
 
 from itertools import takewhile
 from typing import Any

@@ -94,7 +94,7 @@ class Packed(Generic[T]):
         if product.is_lookup:
             # The kernels check no id, and the tokens that no row has may hold any.
             ids = bridge.ids(x.flatten().clamp(0, self._rows - 1))
-            return bridge.tensor(self._lookup(ids)).unflatten(0, x.shape)
+            return bridge.tensor(self._lookup(ids)).reshape(*x.shape, -1)
         if not x.numel():  # as for an expert that has no token
             return x.new_empty(*x.shape[:-1], self._rows)
         y = bridge.tensor(self._multiply(bridge.rows(x.reshape(-1, x.shape[-1]))))

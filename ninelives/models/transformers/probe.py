@@ -62,7 +62,7 @@ def probe(text: str) -> Structure:
     return Structure(
         architecture=type(tracer.model).__name__,
         config=text,
-        stored_dtype=stored_dtype,  # type: ignore[arg-type]  # checked above
+        stored_dtype=stored_dtype,
         vocab_size=inventory.vocab_size,
         hidden_size=inventory.hidden_size,
         max_length=max_length,
