@@ -8,7 +8,7 @@ import msgspec
 from ninelives.errors import StartupError
 from ninelives.models.registry import Config, families
 from ninelives.models.windows import SLIDING
-from ninelives.specs.model import Activation, ModelSpec
+from ninelives.specs.model import Activation, AttentionSpec, ModelSpec
 from ninelives.specs.quantisation import QuantSpec
 from ninelives.weights.formats import read_quantisation
 
@@ -98,10 +98,10 @@ def _check_windows(spec: ModelSpec, config: Config, architecture: str) -> None:
 
 def _check_shapes(spec: ModelSpec) -> None:
     recurrent, experts = spec.recurrent, spec.experts
-    shapes = [(group.num_heads, group.num_kv_heads) for group in spec.other_attention]
-    for heads, kv_heads in [(spec.num_heads, spec.num_kv_heads), *shapes]:
-        if kv_heads < 1 or heads % kv_heads:
-            raise StartupError(f"{kv_heads} KV heads do not divide {heads} attention heads.")
+    groups: list[ModelSpec | AttentionSpec] = [spec, *spec.other_attention]
+    for one in groups:
+        if one.num_kv_heads < 1 or one.num_heads % one.num_kv_heads:
+            raise StartupError(f"{one.num_kv_heads} KV heads do not divide {one.num_heads} attention heads.")
     if not 0 < spec.rotary_dim <= spec.head_dim or spec.rotary_dim % 2:
         raise StartupError(f"Rope cannot turn {spec.rotary_dim} of a head's {spec.head_dim} values in pairs.")
     if recurrent.value_heads % recurrent.key_heads:
