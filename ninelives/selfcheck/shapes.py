@@ -85,15 +85,13 @@ def reference(fp8_from: Dtype | None = None) -> Kernels[Any]:
 
 def shallow(model: ModelSpec) -> ModelSpec:
     """Keep the layers up to the first of each kind. One whose tensors have other types is another kind."""
-    groups, readers = (*model.other_attention, model.recurrent, model.experts), dict(model.shared_kv)
+    groups = [*(one.layers for one in model.other_attention), model.recurrent.layers, model.experts.layers]
+    groups.append(tuple(layer for layer, _ in model.shared_kv))
     tensors = defaultdict[int, set[Hashable]](set)
     for tensor in manifest(model):
         if tensor.held_bytes and (found := re.search(r"\.(\d+)\.(.*)", tensor.name)):
             tensors[int(found[1])].add((found[2], tensor.shape, tensor.dtype))
-    kinds = [
-        [tensors[layer], layer in readers, *(layer in one.layers for one in groups)]
-        for layer in range(model.num_layers)
-    ]
+    kinds = [[tensors[layer], *(layer in group for group in groups)] for layer in range(model.num_layers)]
     num_layers = 1 + max(map(kinds.index, kinds))
 
     def cut(group: _Group) -> _Group:

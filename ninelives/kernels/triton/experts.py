@@ -52,7 +52,7 @@ class _ExpertStack:
         runs = (*stackable(packings[:2]), slice(2, 3))
         self.matrices = [pack(device, packings[run.start], [own[run] for own in weights]) for run in runs]
         self._biases = [
-            device.constant(np.hstack(biases[run])[list(members)]) if biases else None for run in runs
+            device.constant(np.hstack([*biases][run])[list(members)]) if biases else None for run in runs
         ]
         self._device = device
         self._places = device.constant(indices)
