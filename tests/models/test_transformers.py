@@ -24,7 +24,7 @@ from tests.gpu.worker.driving import Host, Request, canary_of, random_tokens, wo
 from tests.models.test_parity import largest_error
 from tests.support.published import FAMILY_FILES
 from tests.support.tiny import write_tiny
-from tests.support.tiny_transformers import CONFIGS, SIZES, write_architecture
+from tests.support.tiny_transformers import CONFIGS, SIZES, error_against, write_architecture
 
 # ruff: noqa: F811
 FORCED = EngineSettings(model_impl="transformers")
@@ -52,17 +52,6 @@ def served(folder, kernels="cpu", **changes):
     host.generate(requests, 3, chunk=29)
     host.generate([cached := host.after_hit(requests[-1], 3)], 3)
     return [*requests, cached]
-
-
-def error_against(model, requests):
-    errors = []
-    for request in requests:
-        with torch.no_grad():
-            expected = model(input_ids=torch.tensor([request.tokens])).logits[0].log_softmax(1)
-        for position, score in request.scores.items():
-            ids, logprobs = [request.tokens[position], *score.top_ids], [score.logprob, *score.top_logprobs]
-            errors.append(torch.tensor(logprobs) - expected[position - 1, ids])
-    return float(torch.cat(errors).abs().max())
 
 
 def count_of(spec):

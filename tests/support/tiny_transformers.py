@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from tests.gpu.worker.driving import Host, Request, random_tokens
 from tests.support.tiny import IM_END, write_tiny
 
 VOCAB_SIZE = 320
@@ -79,3 +80,22 @@ def save_with_noise(folder: Path, architecture: str, config: Any) -> Any:
     (folder / "model.safetensors").unlink()
     model.save_pretrained(folder)
     return model.eval()
+
+
+def error_against(model, requests):
+    errors = []
+    for request in requests:
+        with torch.no_grad():
+            expected = model(input_ids=torch.tensor([request.tokens])).logits[0].log_softmax(1)
+        for position, score in request.scores.items():
+            ids, logprobs = [request.tokens[position], *score.top_ids], [score.logprob, *score.top_logprobs]
+            errors.append(torch.tensor(logprobs) - expected[position - 1, ids])
+    return float(torch.cat(errors).abs().max())
+
+
+def error_on_triton(folder: Path, architecture: str, dtype: str) -> float:
+    """For a process in which Triton's interpreter runs."""
+    model = write_architecture(folder, architecture)
+    requests = [Request(random_tokens(length, length)) for length in (2, 30)]
+    Host(folder, "triton", dtype=dtype, max_length=64, max_step_tokens=64).generate(requests, 2, chunk=19)
+    return error_against(model, requests)
