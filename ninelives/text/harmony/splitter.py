@@ -47,6 +47,12 @@ class _Message(NamedTuple):
     is_continued: bool = False  # what looked like its header was a stray marker in the message before
 
 
+class _BodyParser(HarmonyToolParser):
+    """Reads a call whose end the splitter finds by its token, so no text may pass for the closer."""
+
+    closer = "\ud800"  # half of a surrogate pair, which is in no output
+
+
 class HarmonySplitter:
     """It is used as a `Splitter` is. A message stays the current one until the next header has ended."""
 
@@ -198,7 +204,7 @@ class HarmonySplitter:
         self._kind, self._has_body = message.kind, message.is_continued
         self._messages += 1
         if message.kind == "call" and (tools := self._config.tool_config):
-            parser = self._parser = HarmonyToolParser(replace(tools, other_content="nothing", is_single=True))
+            parser = self._parser = _BodyParser(replace(tools, other_content="nothing", is_single=True))
             self._calls += 1
             calls += self._read_call(parser, call_header(FUNCTIONS + message.recipient))
         return calls

@@ -4,7 +4,7 @@ It takes any JSON as a schema, and the text is linear in the schema, however its
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 MAX_DEPTH = 24  # of subschemas; a deeper one is `any`
@@ -16,6 +16,10 @@ _NOTED_KEYWORDS = (
     "default", "format", "pattern", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum",
     "multipleOf", "minLength", "maxLength", "minItems", "maxItems", "uniqueItems", "examples",
 )  # fmt: skip
+
+
+class _Compound(str):
+    """A union or an intersection. Its text cannot tell so, as a description or a constant may hold a bar."""
 
 
 def write_namespace(functions: Sequence[Mapping[str, Any]]) -> str:
@@ -68,11 +72,11 @@ class _TypeWriter:
         if "const" in schema:
             return _json(schema["const"])
         if values := _listed(schema.get("enum")):
-            written = " | ".join(map(_json, values))
+            written = _union(map(_json, values))
         else:
             parts = [part for part in self._parts(schema, indent, depth + 1) if part != "any"]
-            written = " & ".join(map(_grouped, parts)) if len(parts) > 1 else next(iter(parts), "any")
-        return f"{written} | null" if schema.get("nullable") is True else written
+            written = _intersection(parts or ["any"])
+        return _union((written, "null")) if schema.get("nullable") is True else written
 
     def _parts(self, schema: Mapping[str, Any], indent: str, depth: int) -> Iterator[str]:
         """The types that a value must all have."""
@@ -80,14 +84,14 @@ class _TypeWriter:
         names = dict.fromkeys(name.lower() for name in _listed(named) or [named] if isinstance(name, str))
         is_combined = any(key in schema for key in ("$ref", "allOf", "anyOf", "oneOf"))
         if names and (not is_combined or "properties" in schema or "items" in schema or len(names) > 1):
-            yield " | ".join(self._named(name, schema, indent, depth) for name in names)
+            yield _union(self._named(name, schema, indent, depth) for name in names)
         if isinstance(reference := schema.get("$ref"), str):
             yield self._definition(reference, indent, depth)
         for part in _listed(schema.get("allOf")):
             yield self._member(part, indent, depth)
         for key in ("anyOf", "oneOf"):
             if variants := _listed(schema.get(key)):
-                yield " | ".join(self._member(variant, indent, depth) for variant in variants)
+                yield _union(self._member(variant, indent, depth) for variant in variants)
 
     def _member(self, schema: object, indent: str, depth: int) -> str:
         """A type that has no line of its own for its comments."""
@@ -95,7 +99,7 @@ class _TypeWriter:
         if not isinstance(schema, Mapping):
             return written
         said = " ".join(filter(None, (*str(schema.get("description") or "").splitlines(), _notes(schema))))
-        return f"{written} /* {said} */" if said else written
+        return type(written)(f"{written} /* {said} */") if said else written
 
     def _named(self, name: str, schema: Mapping[str, Any], indent: str, depth: int) -> str:
         if name == "object":
@@ -136,12 +140,19 @@ class _TypeWriter:
         name = self._repeats[id(target)] = reference.rpartition("/")[2][:MAX_REPEATED_CHARS]
         written = self._member(target, indent, depth)
         if id(target) in self._looped or len(written) > MAX_REPEATED_CHARS:
-            return f"/* {name} */ {written}"
+            return type(written)(f"/* {name} */ {written}")
         self._repeats[id(target)] = written
         return written
 
 
+def _union(types: Iterable[str]) -> str:
+    listed = list(types)
+    return _Compound(" | ".join(listed)) if len(listed) > 1 else listed[0]
+
+
+def _intersection(types: list[str]) -> str:
+    return _Compound(" & ".join(map(_grouped, types))) if len(types) > 1 else types[0]
+
+
 def _grouped(written: str) -> str:
-    """Brackets where a union or an intersection stands outside the braces of an object."""
-    outer = written.partition("{")[0] + written.rpartition("}")[2]
-    return f"({written})" if " | " in outer or " & " in outer or "} | " in written else written
+    return f"({written})" if isinstance(written, _Compound) else written

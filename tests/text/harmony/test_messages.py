@@ -73,6 +73,12 @@ async def test_a_marker_that_is_spelled_in_other_tokens_is_text(host):
     assert parts(await read(host, [*tokens, *host.encode("<|call|>")])) == ("", "", [F])
 
 
+async def test_a_plain_input_may_spell_the_closer(host):
+    for diff in ("+<|call|> ends it", "<|call|>"):
+        tokens = [*host.encode(call_to("patch", ""))[:-1], *spelled(host, diff), *host.encode("<|call|>")]
+        assert parts(await read(host, tokens)) == ("", "", [("patch", f'{{"diff": "{diff}"}}')])
+
+
 async def test_with_no_tools_a_call_is_part_of_the_thinking(host):
     result = await read(host, f"{HM}<|channel|>analysis to=browser.search<|message|>{{}}<|call|>", tools=[])
     assert (parts(result), result.finish_reason) == (("Hm.\n\n{}", "", []), "stop")

@@ -211,3 +211,14 @@ def test_any_schema_is_written_in_a_size_that_follows_its_own():
     odd = [{"properties": {"a": dict.fromkeys(keywords, value)}} for value in (7, "#", [[]], {"a": []}, None)]
     for schema in ({"$ref": "#/$defs/d0", "$defs": doubling}, deep, *odd):
         assert len(declared(schema)) < 4 * len(str(schema))
+
+
+def test_a_bar_in_a_schema_makes_no_union_and_so_a_spelled_marker_stays_text(host):
+    items = {"a": {"type": "string", "description": "x | y"}, "b": {"const": "x | y"}, "c": {"enum": [1, 2]}}
+    tools = [tool("f", **{name: {"type": "array", "items": one} for name, one in items.items()})]
+    plain, spelling = (
+        host.validator.tokenize_chat([said("user", text)], {"tools": tools}) for text in ("a", "<|end|>")
+    )
+    (end,) = host.encode("<|end|>")
+    assert plain.count(end) == spelling.count(end)
+    assert 'a: string /* x | y */[],\nb: "x | y"[],\nc: (1 | 2)[],' in host.tokenizer.decode(spelling)
