@@ -8,10 +8,10 @@ own strings are read too, so JSON is what a grammar or a history falls back on f
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
-from ninelives.parsers.base import ReasoningParser, Tool, ToolCallConfig
+from ninelives.parsers.base import MAX_NAME_CHARS, ReasoningParser, Tool, ToolCallConfig
 from ninelives.parsers.input_grammars import raw_input_rule
 from ninelives.parsers.json_calls import JsonToolParser
 from ninelives.parsers.reader import Reading, Sink
@@ -30,6 +30,8 @@ from ninelives.parsers.values import ANY_TYPE, Kind, ValueWriter, declared_names
 OPENER, CLOSER, CALL, QUOTE = "<|tool_call>", "<tool_call|>", "call:", '<|"|>'
 
 _BARE_KEY = r"[\w$@.-]+"
+_UP_TO_PUNCTUATION = re.compile(r"[\w$@.:+-]*+.", re.DOTALL)
+_REST_OF_KEY = re.compile(r"([^\W\d].*):(?:[<{\[]|(?:true|false|null|-?\d[\d.e+-]*)[,}])")
 _CLOSING = {"{": "}", "[": "]"}
 _VALUE_ENDS = (",", "}", "]", CLOSER)
 _ANY_KIND = Kind(ANY_TYPE)
@@ -105,7 +107,7 @@ class Gemma4ToolParser(JsonToolParser):
             elif found is None:
                 kind = _ANY_KIND
                 if closers[-1] == "}":
-                    key = yield from self._read_key()
+                    key = yield from self._read_key(() if closers[1:] else declared)
                     if reader.is_exhausted:
                         continue
                     comma = f"{comma}{quoted(key)}: "
@@ -119,7 +121,7 @@ class Gemma4ToolParser(JsonToolParser):
                     yield from self._read_scalar(first, kind)
                     comma = ", "
 
-    def _read_key(self) -> Reading[str]:
+    def _read_key(self, declared: Container[str]) -> Reading[str]:
         reader = self.reader
         parts: list[str] = []
         if (yield from reader.skip_space()) in ('"', "'"):
@@ -130,7 +132,19 @@ class Gemma4ToolParser(JsonToolParser):
         else:
             reader.put_back((yield from reader.until((":", *_VALUE_ENDS), parts.append)))
             key = "".join(parts).strip()
+            if (yield from reader.accept(":")):
+                return (yield from self._read_rest_of_key(key, declared))
         yield from reader.expect((":",))
+        return key
+
+    def _read_rest_of_key(self, start: str, declared: Container[str]) -> Reading[str]:
+        """A bare key may hold colons, as `build:prod` does. Then a value follows the last of them."""
+        ahead = yield from self.reader.look_for(_UP_TO_PUNCTUATION, MAX_NAME_CHARS)
+        if not (found := _REST_OF_KEY.fullmatch(ahead)):
+            return start
+        if (key := f"{start}:{found[1]}") not in declared and start in declared:
+            return start
+        self.reader.take(found.end(1) + 1)
         return key
 
     def _read_scalar(self, first: str, kind: Kind) -> Reading[None]:

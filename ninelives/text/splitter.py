@@ -67,6 +67,8 @@ class Splitter:
         self._code = CodeTracker()  # of the answer
         self._code.push(config.prefill if self._markers else "")
         self._has_opener = False  # the answer has one that no closer has matched
+        self._label = config.thinking.label.decode() if config.thinking else ""
+        self._stray_label = ""  # what is left of it, after an opener in the answer
 
     @property
     def is_done(self) -> bool:
@@ -92,7 +94,7 @@ class Splitter:
     def expect(self, token: int, piece: bytes, text: str, *, is_last: bool) -> tuple[str, str]:
         """Note a new token. Of the text that it adds, return what is safe from stop strings, and the rest."""
         if (thought := self._thought) is None:
-            return "", self._without_stray_closer(token, text)
+            return "", self._without_stray_markup(token, text)
         was_thinking = thought.phase == "thinking"
         is_in_call = self._thinking_parser is not None and self._thinking_parser.is_in_call
         self._part = thought.take(token, piece)
@@ -106,7 +108,7 @@ class Splitter:
             return "", ""
         if self._part == "reasoning":
             return ("", text) if is_in_call else (text, "")
-        text = self._without_stray_closer(token, text)
+        text = self._without_stray_markup(token, text)
         rest = text.lstrip("\n") if self._is_in_gap else text
         self._is_in_gap &= not rest
         return text[: len(text) - len(rest)], rest
@@ -134,11 +136,18 @@ class Splitter:
         self.has_calls |= bool(calls)
         return SplitOutput(reasoning if self._shows_reasoning else "", text, calls or ())
 
-    def _without_stray_closer(self, token: int, text: str) -> str:
-        """A model may close its thinking again, as it often does after a budget has forced the closer."""
+    def _without_stray_markup(self, token: int, text: str) -> str:
+        """A model may close its thinking again, as it often does after a budget has forced the closer.
+
+        If it opens another, whose markers are skipped as special, the label goes with them.
+        """
         if self._markers is None or (self._parser and self._parser.is_in_markup):
             return text
         opener, closer = self._markers
+        label, self._stray_label = self._stray_label, self._label if token == opener and not text else ""
+        if text and label.startswith(text):
+            self._stray_label = label[len(text) :]
+            return ""
         if token == closer and not self._has_opener and self._code.is_at_bare_line_start:
             return ""
         self._has_opener = token == opener or (self._has_opener and token != closer)

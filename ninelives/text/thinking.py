@@ -101,7 +101,8 @@ class Thought:
         is_in_code = code.is_in_span or code.is_in_fence
         is_quoted = code.is_at_span_start or (is_in_code and self._has_quoted_opener)
         if token == thinking.closer and (token == self.forced or not is_quoted):
-            self.phase, self._pending_gap = "over", thinking.gap
+            may_reopen = thinking.label and not self._used_tokens and token != self.forced
+            self.phase, self._pending_gap = "undecided" if may_reopen else "over", thinking.gap
             return "markup"
         self._used_tokens += 1
         if token == thinking.opener and not is_in_code:

@@ -4,10 +4,11 @@ from functools import partial
 import pytest
 
 from ninelives.parsers.gemma4 import Gemma4ToolParser
-from tests.parsers.families import Family
+from tests.parsers.families import Family, write_model
 from tests.parsers.schemas.shapes import INTEGER, STRING, obj, text
 from tests.parsers.schemas.walking import allows, tool_spec
 from tests.parsers.support import TYPES, parse_with
+from tests.text.support import Host
 
 Q = '<|"|>'
 FRAGMENTS = ["<|tool_call>call:f{", f"{Q},", f"{Q}}}", "call:", *(f"{key}:{Q}" for key in TYPES), "count:"]
@@ -148,6 +149,29 @@ def test_a_quote_ends_a_string_only_where_the_calls_own_markup_follows(value, re
 )
 def test_what_models_write_is_understood_or_left_as_text(output, found, calls):
     assert parse(output) == parse(*output) == (found, calls)
+
+
+def test_a_bare_key_may_hold_colons():
+    inner = {"build:prod": "tsc", "a:b:c": {"x:y": [1]}, "aws:Secure": False, "xs:min": -1.5, "z": "a:"}
+    output = write_calls([("f", {"any": inner, "dc:title": "A"})])
+    for _, [(_, given)] in (parse(output), parse(*output)):
+        assert json.loads(given) == {"any": inner, "dc:title": "A"}
+    _, [(_, given)] = parse("<|tool_call>call:f{text:localhost:80,any:{at:12:30}}<tool_call|>")
+    assert json.loads(given) == {"text": "localhost:80", "any": {"at": "12:30"}}
+
+
+async def test_a_thinking_that_was_not_asked_for_leaves_no_label_in_the_text(tmp_path):
+    host, empty = Host(write_model(tmp_path, FAMILIES["Gemma 4"])), "<|channel>thought\n<channel|>"
+    for output, reasoning, answer in (
+        (f"{empty}Hi", "", "Hi"),
+        ("<|channel>thought\nHm.<channel|>Hi", "Hm.", "Hi"),
+        (f"{empty}<|channel>thought\nHm.<channel|>Hi", "Hm.", "Hi"),
+        (f"A {empty}thought\n", "", "A thought\n"),
+    ):
+        for thinks in (False, True):
+            valid = host.valid(chat_template_kwargs={"enable_thinking": thinks})
+            result = await host.read(valid, host.encode(f"{output}<|im_end|>"))
+            assert (result.reasoning, result.text) == (reasoning, answer)
 
 
 def test_any_depth_of_brackets_is_read():
