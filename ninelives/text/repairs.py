@@ -59,10 +59,11 @@ class RepairingRenderer(Renderer):
         super().__init__(apply, defaults)
         self._markers = call_opener, thinking_markers
         self._repairs: list[_Repair] = []
+        as_parts = not self._shows([{"role": "user", "content": ["label_1"]}], as_parts=False)
         for repair, sample in _samples(call_opener, thinking_markers):
-            if not self._shows(sample):
+            if not self._shows(sample, as_parts=as_parts):
                 self._repairs.append(repair)
-                if not self._shows(sample):
+                if not self._shows(sample, as_parts=as_parts):
                     self._repairs.pop()
 
     def render(
@@ -80,14 +81,12 @@ class RepairingRenderer(Renderer):
         text = super().render(repaired, context, as_parts=as_parts, opens=opens, continues=continues)
         return hidden.restore(text)
 
-    def _shows(self, sample: list[Message]) -> bool:
+    def _shows(self, sample: list[Message], *, as_parts: bool) -> bool:
         """Whether the sample's labels all reach the prompt, in their order."""
         context = TemplateContext(tools=[_TOOL] if any("tool_calls" in one for one in sample) else [])
-        for as_parts in (False, True):
-            with suppress(Exception):
-                shown = _LABEL.findall(self.render(sample, context, as_parts=as_parts))
-                if shown == _LABEL.findall(str(sample)):
-                    return True
+        with suppress(Exception):
+            shown = _LABEL.findall(self.render(sample, context, as_parts=as_parts))
+            return shown == _LABEL.findall(str(sample))
         return False
 
 
@@ -132,6 +131,22 @@ def _with_alternating_turns(messages: list[Message], hidden: _HiddenTexts) -> li
         if role in ("user", "assistant") and "tool_calls" not in message:
             expected = "assistant" if role == "user" else "user"
     return repaired
+
+
+def _with_a_user_first(messages: list[Message], hidden: _HiddenTexts) -> list[Message]:
+    """A chat may open with the assistant's greeting."""
+    is_greeted = bool(messages) and messages[0]["role"] == "assistant"
+    return [{"role": "user", "content": [" "]}, *messages] if is_greeted else messages
+
+
+def _with_no_empty_answers(messages: list[Message], hidden: _HiddenTexts) -> list[Message]:
+    """A client keeps an empty answer in its history, so a refusal would end the chat for good."""
+
+    def repaired(message: Message) -> Message:
+        is_empty = "tool_calls" not in message and not any(message["content"])
+        return message | {"content": [" "]} if message["role"] == "assistant" and is_empty else message
+
+    return [*map(repaired, messages[:-1]), *messages[-1:]]  # the last may be a prefill
 
 
 def _with_system_in_last_question(messages: list[Message], hidden: _HiddenTexts) -> list[Message]:
@@ -191,6 +206,8 @@ def _samples(call_opener: str, thinking_markers: Sequence[str]) -> list[tuple[_R
     samples: list[tuple[_Repair, list[Message]]] = [
         (_with_short_ids, loop("", "call_1")),
         (_with_alternating_turns, [asked, said("user", "label_2")]),
+        (_with_a_user_first, [said("assistant", "label_0"), asked]),
+        (_with_no_empty_answers, [asked, said("assistant", ""), said("user", "label_2")]),
         (_with_system_in_last_question, [said("system", "label_0"), *loop("", "call00001")]),
     ]
     if call_opener:

@@ -156,3 +156,13 @@ def test_turns_that_do_not_alternate_are_merged_or_parted_by_a_blank_one(nemo):
     prompt = nemo.prompt([*messages, *loop("a"), said("user", "U3")])
     assert prompt.startswith("<s>[INST] [/INST]A0</s>[INST]U1\n\nU2[/INST]A1[TOOL_CALLS][")
     assert prompt.endswith("[/TOOL_RESULTS] </s>[INST]U3[/INST]")
+
+
+def test_a_greeting_and_an_empty_answer_are_not_refused(tmp_path):
+    """The newest templates let turns repeat, but not the assistant begin."""
+    first = "{{ raise_exception('who asked?') if messages[0].role == 'assistant' }}{% set turns = messages %}"
+    family = FAMILIES["Ministral 3"]._replace(template=first + MINISTRAL)
+    turns = (("assistant", "A0"), ("user", "U1"), ("assistant", None), ("user", "U2"))
+    messages = [{"role": role, "content": text} for role, text in turns]
+    prompt = Host(write_model(tmp_path, family)).prompt(messages)
+    assert prompt.endswith("[INST] [/INST]A0</s>[INST]U1[/INST] </s>[INST]U2[/INST]")
