@@ -175,7 +175,8 @@ class ConstraintBuilder:
         if not is_followed or not (parser := self._reasoning_parser):
             return None
         state = parser.state_after(prompt, self._tokenizer.special_ids, self._tokenizer.piece)
-        if parser.label and prompt[-1] == parser.closer_id and not spec:
+        empty = parser.write_reasoning("")
+        if parser.label and not spec and self._tokenizer.decode(prompt[-len(empty) :]).endswith(empty):
             state = "unopened"  # Gemma may think though the prompt has an empty thinking
         if state == "closed" or (spec and not is_parsed and state != "open"):
             return None

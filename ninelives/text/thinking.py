@@ -16,6 +16,7 @@ class Thought:
 
     __slots__ = (
         "_code",
+        "_has_label",
         "_has_quoted_opener",
         "_pending_gap",
         "_pending_markup",
@@ -34,6 +35,7 @@ class Thought:
         self.is_unclosed = False  # a call's opener has ended the thinking, and the closer may yet come
         self._thinking = thinking
         self._code = CodeTracker()
+        self._has_label = False  # the model wrote it, and may think again if it wrote no more
         self._has_quoted_opener = False  # in the code that is open, whose next closer is then quoted too
         self._used_tokens = 0
         self._pending_gap: tuple[int, ...] = ()
@@ -85,6 +87,7 @@ class Thought:
         pending, self._pending_markup = self._pending_markup, b""
         if piece and pending.startswith(piece):
             self._pending_markup = pending[len(piece) :]
+            self._has_label = self.phase == "thinking"
             return "markup"
         if self.phase == "undecided" and token == thinking.opener:
             self.phase, self._pending_markup = "thinking", thinking.label
@@ -101,7 +104,7 @@ class Thought:
         is_in_code = code.is_in_span or code.is_in_fence
         is_quoted = code.is_at_span_start or (is_in_code and self._has_quoted_opener)
         if token == thinking.closer and (token == self.forced or not is_quoted):
-            may_reopen = thinking.label and not self._used_tokens and token != self.forced
+            may_reopen = self._has_label and not self._used_tokens and token != self.forced
             self.phase, self._pending_gap = "undecided" if may_reopen else "over", thinking.gap
             return "markup"
         self._used_tokens += 1
