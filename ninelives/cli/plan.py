@@ -1,4 +1,4 @@
-"""`ninelives plan`: what `serve` would do, from config.json alone."""
+"""`ninelives plan`: what `serve` would do, from the model's configuration alone."""
 
 import argparse
 import json
@@ -20,7 +20,7 @@ from ninelives.config.operations import chosen_kernels
 from ninelives.config.placement import place
 from ninelives.config.pools import standby_bytes
 from ninelives.config.resolve import Deployment
-from ninelives.config.source import Source
+from ninelives.config.source import CONFIG_FILES, Source
 from ninelives.errors import StartupError
 from ninelives.lifecycle.options import model_defaults
 from ninelives.selfcheck.cache import ResultCache
@@ -43,7 +43,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     model, settings, _, notices = read_command_line(arguments)
     check_address_space()
-    folder = Source(model, settings.revision, settings.download_dir).fetch(["config.json"])
+    folder = Source(model, settings.revision, settings.download_dir).fetch(CONFIG_FILES)
     spec, generation = read_model(folder, settings)
     model_defaults(generation)
     size = arguments.device_memory

@@ -10,14 +10,16 @@ MODEL_DEFAULTS = (
     "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty",
     "skip_special_tokens", "stop",
 )  # fmt: skip
-GENERATION_KEYS = (*MODEL_DEFAULTS, "max_new_tokens", "do_sample", "stop_strings", "eos_token_id")
+GENERATION_KEYS = (
+    *MODEL_DEFAULTS, "max_new_tokens", "do_sample", "stop_strings", "eos_token_id", "suppress_tokens",
+)  # fmt: skip
 
 # What transformers would do with these is not served. Each is listed with the value at which it does nothing.
 _UNSERVED: dict[str, object] = {
     "num_beams": 1, "penalty_alpha": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None,
     "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1,
     "min_length": 0, "min_new_tokens": 0, "guidance_scale": 1, "bad_words_ids": [], "force_words_ids": [],
-    "suppress_tokens": [], "begin_suppress_tokens": [], "sequence_bias": [], "forced_bos_token_id": None,
+    "begin_suppress_tokens": [], "sequence_bias": [], "forced_bos_token_id": None,
     "forced_eos_token_id": None, "exponential_decay_length_penalty": None, "watermarking_config": None,
     "dola_layers": None, "token_healing": False,
 }  # fmt: skip

@@ -10,6 +10,7 @@ from typing import Any
 from ninelives.config.files import first_line
 from ninelives.errors import StartupError
 
+CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 WEIGHT_FILES = ("*.safetensors",)
 

@@ -114,11 +114,20 @@ def model_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
     defaults["max_tokens"] = generation.get("max_new_tokens")
     try:
         read_options(defaults)
+        suppressed_tokens(generation)
     except InvalidRequest as error:
         raise StartupError(
             f"generation_config.json or --override-generation-config cannot be used: {error}"
         ) from None
     return defaults
+
+
+def suppressed_tokens(generation: Mapping[str, Any]) -> list[int]:
+    """Raises InvalidRequest."""
+    tokens = generation.get("suppress_tokens") or []
+    if not isinstance(tokens, list) or len(tokens) > MAX_LISTED_TOKENS or set(map(type, tokens)) - {int}:
+        raise InvalidRequest(f"suppress_tokens must list up to {MAX_LISTED_TOKENS} ids.", "suppress_tokens")
+    return tokens
 
 
 def check_combinations(options: Options) -> None:

@@ -20,6 +20,7 @@ from ninelives.lifecycle.options import (
     for_token_ids,
     model_defaults,
     read_options,
+    suppressed_tokens,
 )
 from ninelives.lifecycle.prompts import (
     PromptProcessor,
@@ -28,7 +29,7 @@ from ninelives.lifecycle.prompts import (
     check_token_ids,
 )
 from ninelives.lifecycle.results import Rendered
-from ninelives.lifecycle.sampling import read_sampling, sample_seed, with_grammar
+from ninelives.lifecycle.sampling import MAX_BIAS, read_sampling, sample_seed, with_grammar
 from ninelives.messages.requests import Hints
 from ninelives.messages.steps import Sampling
 from ninelives.text.clock import read_local_time_s
@@ -100,6 +101,7 @@ class Validator:
         ends = (*generation.get("eos_token_id", ()), *self._constraints.format_stops)
         self._eos = frozenset(i for i in ends if isinstance(i, int) and 0 <= i < self._vocab_size)
         self._defaults = model_defaults(generation)
+        self._bias = {i: -MAX_BIAS for i in suppressed_tokens(generation) if 0 <= i < self._vocab_size}
         self._output_limit = generation.get("output_limit")
 
     def completion(self, prompt: object, values: Mapping[str, Any]) -> list[ValidRequest]:
@@ -166,7 +168,8 @@ class Validator:
             check_text([getattr(options, field)], field)
         constraints = self._constraints.for_call(options, self._eos.union(options.stop_token_ids))
         eos = frozenset() if options.ignore_eos and not constraints.grammar.spec else self._eos
-        common = read_sampling(options, eos, self._vocab_size, self._max_logprobs)
+        biased = msgspec.structs.replace(options, logit_bias=self._bias | options.logit_bias)
+        common = read_sampling(biased, eos, self._vocab_size, self._max_logprobs)
         choices: list[ValidRequest] = []
         for prompt in prompts:
             grammar, splitter_config = self._constraints.for_prompt(prompt, options, constraints)

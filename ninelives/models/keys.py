@@ -19,6 +19,7 @@ _HARMLESS = (
     "initializer_range", "pretraining_tp", "gradient_checkpointing",  # for training
     "auto_map", "use_cache", "transformers.js_config", "attn_implementation", "chunk_size_feed_forward",
     "return_dict", "output_attentions", "output_hidden_states", "id2label", "label2id", "problem_type",
+    "unsloth_fixed",
 )  # fmt: skip
 _HARMLESS_ENDINGS = ("_token_id", "_dropout", "_version")
 # These change the maths. Each is listed with the values that are served, if any is.

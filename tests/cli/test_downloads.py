@@ -68,6 +68,19 @@ def test_bad_defaults_are_refused_by_plan_and_before_the_weights_are_fetched(hub
     assert not hub.stalled.is_set()
 
 
+@pytest.mark.parametrize(
+    ("file", "content", "words"),
+    [
+        ("hf_quant_config.json", b'{"quantization": {"quant_algo": "INT4_AWQ"}}', "algorithm INT4_AWQ"),
+        ("generation_config.json", b'{"num_beams": 4}', "sets num_beams"),
+    ],
+    ids=["quantisation", "generation"],
+)
+def test_plan_fetches_every_file_that_configures_the_model(hub, file, content, words):
+    hub.files[file] = content
+    assert words in refusal(hub)
+
+
 def test_the_weights_are_of_the_commit_that_the_config_was(hub):
     first, hub.next_commit = hub.commit, "b" * 40
     done = fetch(hub, "source.fetch(SMALL_FILES); print(*source.fetch(WEIGHT_FILES).glob('*.safetensors'))")

@@ -103,7 +103,7 @@ def test_penalties_stops_and_greediness_are_defaults_that_a_call_can_replace(fol
     assert settings(valid) == settings(again) == (0.0, 0.0, True, (), 1.0)
 
 
-@pytest.mark.parametrize("changes", [{"num_beams": 4}, {"typical_p": 0.9}, {"suppress_tokens": [3]}], ids=str)
+@pytest.mark.parametrize("changes", [{"num_beams": 4}, {"typical_p": 0.9}, {"min_length": 3}], ids=str)
 def test_a_way_of_sampling_that_is_not_served_is_refused_with_a_way_out(folder, changes):
     (key,) = changes
     with pytest.raises(StartupError, match=f"sets {key} to .*--override-generation-config"):
@@ -111,6 +111,15 @@ def test_a_way_of_sampling_that_is_not_served_is_refused_with_a_way_out(folder, 
     assert (
         read(folder, override_generation_config={key: None})[0] == read(folder, generation_config="vllm")[0]
     )
+
+
+def test_suppressed_tokens_are_biased_beside_those_of_a_call(folder):
+    host = Host(edit(folder, GENERATION, suppress_tokens=[3, 5, 10**6]))
+    assert notices(folder) == []
+    assert dict(host.valid().sampling.logit_bias) == {3: -100, 5: -100}
+    assert dict(host.valid(logit_bias={5: 1.0, 7: 2.0}).sampling.logit_bias) == {3: -100, 5: 1, 7: 2}
+    with pytest.raises(StartupError, match="suppress_tokens must list"):
+        Host(edit(folder, GENERATION, suppress_tokens=["<eoi>"]))
 
 
 def test_the_end_of_text_comes_from_the_first_source_that_has_one(folder, tmp_path):

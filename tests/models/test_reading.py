@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from ninelives.config.files import read_model
+from ninelives.config.files import file_notices, read_model
 from ninelives.config.operations import chosen_kernels
+from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.models.manifest import manifest
 from ninelives.models.rope import frequencies
@@ -44,6 +45,7 @@ def test_a_format_that_is_not_served_is_named(tmp_path, quantisation, words):
     ("kind", "changes", "words"),
     [
         ("llama", {"hidden_act": "gelu"}, "activation gelu is not supported; use silu, swish, gelu_pytorch"),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "--model-impl transformers"),
         ("qwen3_5", {"hidden_act": "gelu_new"}, "DeltaNet layers need the activation silu"),
         ("qwen3_5", {"linear_num_key_heads": 3}, "3 linear key heads do not divide 4"),
         ("qwen3_5", {"layer_types": ["linear_attention"] * 4}, "no full_attention layer"),
@@ -70,6 +72,21 @@ def test_a_format_that_is_not_served_is_named(tmp_path, quantisation, words):
 def test_shapes_that_cannot_work_are_named(tmp_path, kind, changes, words):
     with pytest.raises(StartupError, match=words):
         read_changed(tmp_path, kind, changes)
+
+
+@pytest.mark.parametrize("model_type", ["minimax_m2", "minimax", "mixtral"])
+def test_minimax_s_rope_turns_part_of_a_head_under_any_model_type(tmp_path, model_type):
+    published = {"mlp_intermediate_size": 8192, "shared_moe_mode": "sigmoid", "layernorm_mlp_beta": 1.0}
+    spec, _ = read_changed(tmp_path, "minimax_m2", published | {"model_type": model_type})
+    assert (spec.rotary_dim, spec.head_dim) == (10, 20)
+    assert file_notices(tmp_path, spec, EngineSettings()) == []
+
+
+def test_mistral_4_is_refused_for_its_latent_attention(tmp_path):
+    config = {"architectures": ["Mistral3ForConditionalGeneration"], "model_type": "mistral3"}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"text_config": {"model_type": "mistral4"}}))
+    with pytest.raises(StartupError, match="latent attention"):
+        read_model(tmp_path)
 
 
 def spoilt(config):

@@ -131,9 +131,10 @@ def test_shards_and_needless_tensors_change_nothing(tmp_path):
     assert canary_of(worker_spec(plain)) == canary_of(worker_spec(sharded)) == expected
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5", "ministral3"])
 def test_a_head_of_its_own_under_a_config_that_ties_it_is_refused_with_a_way_out(tmp_path, kind):
-    expected = canary_of(spec := worker_spec(write_tiny(tmp_path, kind, tie_word_embeddings=False)))
+    write_tiny(tmp_path, kind, conditional=True, tie_word_embeddings=False)
+    expected = canary_of(spec := worker_spec(tmp_path))
     config = tmp_path / "config.json"
     config.write_text(
         config.read_text().replace('"tie_word_embeddings": false', '"tie_word_embeddings": true')
@@ -141,6 +142,18 @@ def test_a_head_of_its_own_under_a_config_that_ties_it_is_refused_with_a_way_out
     assert_refused(worker_spec(tmp_path), '"tie_word_embeddings": false')
     untied, _ = read_model(tmp_path, EngineSettings(hf_overrides={"tie_word_embeddings": False}))
     assert canary_of(replace(spec, model=untied)) == expected
+
+
+@pytest.mark.parametrize("quant", ["modelopt_nvfp4", "ct_w4a16"])
+def test_gemma_s_experts_are_also_found_under_vllm_s_name(tmp_path, quant):
+    spec = worker_spec(write_tiny(tmp_path, "gemma4_moe", quant=quant), "reference")
+    expected = canary_of(spec)
+    tensors = load_file(tmp_path / FILE).items()
+    assert any(".experts.0." in name for name, _ in tensors)
+    save_file(
+        {name.replace(".experts.", ".moe.experts."): one.clone() for name, one in tensors}, tmp_path / FILE
+    )
+    assert canary_of(spec) == expected
 
 
 @pytest.mark.parametrize("kernels", BACKENDS)

@@ -125,8 +125,9 @@ def _readers(threads: int) -> Iterator[Executor | None]:
 
 def _check_tie(checkpoint: Checkpoint) -> None:
     """A fine-tune may have trained its head and kept its base's config."""
+    heads = [name for name in checkpoint.names() if name.removeprefix("language_model.") == "lm_head.weight"]
     for name in checkpoint.names():
-        if name.endswith("embed_tokens.weight") and checkpoint.differs("lm_head.weight", name):
+        if name.endswith("embed_tokens.weight") and any(checkpoint.differs(head, name) for head in heads):
             raise StartupError(
                 "config.json ties the head to the embedding, but the checkpoint has another lm_head.weight; "
                 """to use it, give --hf-overrides '{"tie_word_embeddings": false}'."""

@@ -16,6 +16,8 @@ from ninelives.models.loader import Block, Loader
 from ninelives.models.rope import Rope
 from ninelives.specs.model import ModelSpec
 
+_CODES = ("weight", "weight_packed", "qweight")
+
 
 def turned_first(head_dim: int, rotary_dim: int) -> Ids:
     """Reorder a head so that the pairs which turn, i and i + head_dim / 2, lead it, as the kernels expect.
@@ -76,7 +78,9 @@ class Mixture(Generic[T]):
         self.router_norm = load.kernels.rms_norm(router_gains, spec.norm_eps)
         self.router = load.linear({f"{layer}.router.proj": count}, hidden)
         self.norm = load.rms_norm(f"{layer}.pre_feedforward_layernorm_2")
-        self.experts = load.experts(f"{layer}.experts", routing, spec.activation)
+        is_moved = any(load.has(f"{layer}.moe.experts.0.down_proj.{codes}") for codes in _CODES)
+        name = f"{layer}.moe.experts" if is_moved else f"{layer}.experts"  # some quantisers write vLLM's name
+        self.experts = load.experts(name, routing, spec.activation)
 
     def __call__(self, x: T, add: T | None = None) -> T:
         logits = self.router(self.router_norm(x))

@@ -11,9 +11,13 @@ _FIXED = {
     "use_qk_norm": True,
     "qk_norm_type": "per_layer",
     "shared_intermediate_size": 0,
+    "layernorm_full_attention_beta": 1.0,
+    "layernorm_mlp_beta": 1.0,
 }
 _KEYS = (
     *_FIXED, "attn_type_list", "rotary_dim", "num_local_experts", "num_experts_per_tok",
+    "mlp_intermediate_size", "shared_moe_mode",  # there is no dense layer, and no shared expert
+    "layernorm_linear_attention_beta",  # nor linear attention
     "use_mtp", "num_mtp_modules", "mtp_transformer_layers",  # the draft head is not loaded
     "output_router_logits", "router_aux_loss_coef", "router_jitter_noise",  # for training
 )  # fmt: skip
@@ -35,7 +39,9 @@ def read_minimax_m2(config: Config) -> Fields:
         "scoring": "sigmoid",
         "biased_choice": True,
     }
-    rotary_dim = int(config["head_dim"] * config["rope_parameters"].get("partial_rotary_factor", 1.0))
+    # transformers turns rotary_dim into a share only under its own model_type, which not every copy has.
+    head_dim, share = config["head_dim"], config["rope_parameters"].get("partial_rotary_factor")
+    rotary_dim = (config.get("rotary_dim") or head_dim) if share is None else int(head_dim * share)
     heads = config.get("num_mtp_modules") or 0
     return {"rotary_dim": rotary_dim, "mlp_width": 0, "experts": experts, "mtp_layers": heads}
 

@@ -15,10 +15,12 @@ _KEYS = (
 
 
 def read_mistral(config: Config) -> Fields:
+    if config.get("kv_lora_rank"):
+        raise StartupError(f"The model {config['model_type']} is not supported: it has latent attention.")
     if config["model_type"] not in _MODEL_TYPES:
         raise StartupError(
             f"The language model is of the type {config['model_type']}, which is not supported; "
-            f"use {', '.join(_MODEL_TYPES)}."
+            f"use {', '.join(_MODEL_TYPES)}, or try --model-impl transformers."
         )
     extras = {"is_nested": "vision_config" in config, "may_tie": config["may_tie"]}
     if config["model_type"] == "ministral3":
