@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from ninelives.blocks.pool import BlockPool
+from ninelives.text.prefixes import common_prefix_length
 from tests.faults.harness import harness_engine
 from tests.gpu.worker.driving import oracle_logprobs, random_tokens
 from tests.observe.scraping import scrape
@@ -66,6 +67,16 @@ async def test_chunked_preempted_and_cached_requests_hold_only_their_windows(
         assert (engine.status().pool.total == 0) == (kind == "mistral")
     check(folder, prompts, [result.logprobs for result in results])
     assert SPAN < most_held[0] <= SPAN + 2 * STEP // PAGE
+
+
+async def test_chats_hit_a_system_prompt_that_lies_far_before_their_ends(tmp_path):
+    def chat(question):
+        return [{"role": "system", "content": "Be brief. " * 9}, {"role": "user", "content": question * 100}]
+
+    async with open_engine(write_tiny(tmp_path, "mistral"), num_gpu_blocks_override=40, **FLAGS) as engine:
+        first, second = [await engine.chat(chat(question), max_tokens=1) for question in "xy"]
+    shared = common_prefix_length(first.prompt_token_ids, second.prompt_token_ids)
+    assert second.usage.cached_tokens == shared // PAGE * PAGE > 2 * SPAN * PAGE
 
 
 async def test_drafts_that_are_accepted_and_rejected_change_nothing(tmp_path, most_held):
