@@ -13,6 +13,10 @@ class UnreadableWeights(StartupError):
     """A weights file is missing, cut short or cannot be read. Its storage may yet come back."""
 
 
+class NotNative(StartupError):
+    """The model's family lacks something that config.json asks for, and transformers' code may have it."""
+
+
 class InvalidRequest(NinelivesError, ValueError):
     """The request is at fault, and nothing is held for it. `param` names the field, if one is to blame."""
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ninelives.config.generation import read_defaults, unread_defaults
 from ninelives.config.overrides import omissions, override
 from ninelives.config.settings import EngineSettings
-from ninelives.errors import StartupError
+from ninelives.errors import NotNative, StartupError
 from ninelives.models.keys import check_keys, unread_keys
 from ninelives.models.reading import is_native, read_spec
 from ninelives.models.transformers.spec import read_through_transformers
@@ -56,13 +56,20 @@ def read_model(folder: Path, settings: EngineSettings | None = None) -> tuple[Mo
     """Return the model's spec, and its generation settings with every end-of-text id in `eos_token_id`."""
     settings = settings or EngineSettings()
     raw = override(read_config(folder), settings.hf_overrides or {})
-    if is_native(raw, settings.model_impl):
-        spec = _read_native(folder, raw, settings)
-    else:
-        spec = read_through_transformers(raw)
+    spec = _read_spec(folder, raw, settings)
     if settings.quantization:
         check_flag(spec.quant, settings.quantization)
     return spec, _generation(folder, raw, settings)
+
+
+def _read_spec(folder: Path, raw: dict[str, Any], settings: EngineSettings) -> ModelSpec:
+    if is_native(raw, settings.model_impl):
+        try:
+            return _read_native(folder, raw, settings)
+        except NotNative as error:
+            if settings.model_impl == "vllm":
+                raise StartupError(f"{error} Leave out --model-impl vllm.") from None
+    return read_through_transformers(raw)
 
 
 def _read_native(folder: Path, raw: dict[str, Any], settings: EngineSettings) -> ModelSpec:

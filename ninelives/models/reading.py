@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from ninelives.errors import StartupError
+from ninelives.errors import NotNative, StartupError
 from ninelives.models.registry import Config, families
 from ninelives.models.windows import SLIDING
 from ninelives.specs.model import Activation, AttentionSpec, ModelSpec
@@ -84,10 +84,7 @@ def _language_keys(config: Config) -> Config:
 def _check_activation(config: Config) -> None:
     """Refuse what no backend has a kernel for."""
     if (activation := config["hidden_act"]) not in _ACTIVATIONS:
-        raise StartupError(
-            f"The activation {activation} is not supported; use {', '.join(_ACTIVATIONS)}, "
-            "or try --model-impl transformers."
-        )
+        raise NotNative(f"The activation {activation} is not native; those are {', '.join(_ACTIVATIONS)}.")
 
 
 def _check_windows(spec: ModelSpec, config: Config, architecture: str) -> None:
@@ -157,7 +154,7 @@ def _shared_fields(config: Config) -> dict[str, Any]:
 def _rope(config: Config) -> dict[str, Any]:
     rope = {key: value for key, value in config["rope_parameters"].items() if value is not None}
     if rope["rope_type"] in ("dynamic", "longrope"):
-        raise StartupError(f"The rope {rope['rope_type']} is not native; give --model-impl transformers.")
+        raise NotNative(f"The rope {rope['rope_type']} is not native.")
     if rope["rope_type"] == "yarn":
         factor = rope.setdefault(
             "factor", config["max_position_embeddings"] / rope["original_max_position_embeddings"]

@@ -15,13 +15,14 @@ from tests.gpu.worker.driving import worker_spec
 from tests.support.tiny import IM_END, write_tiny
 from tests.support.tiny_quant import PUBLISHED_FP8, PUBLISHED_GPTQ
 
+NATIVE = EngineSettings(model_impl="vllm")
 NEWER_KINDS = ("gemma4_moe", "gemma4_e2b", "gpt_oss", "ministral3", "glm4_moe", "minimax_m2")
 
 
 def read_changed(folder, kind, changes):
     path = write_tiny(folder, kind, conditional=False) / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    return read_model(folder)
+    return read_model(folder, NATIVE)
 
 
 @pytest.mark.parametrize(
@@ -44,8 +45,8 @@ def test_a_format_that_is_not_served_is_named(tmp_path, quantisation, words):
 @pytest.mark.parametrize(
     ("kind", "changes", "words"),
     [
-        ("llama", {"hidden_act": "gelu"}, "activation gelu is not supported; use silu, swish, gelu_pytorch"),
-        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "--model-impl transformers"),
+        ("llama", {"hidden_act": "gelu"}, "activation gelu is not native; those are silu, swish"),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "Leave out --model-impl vllm"),
         ("qwen3_5", {"hidden_act": "gelu_new"}, "DeltaNet layers need the activation silu"),
         ("qwen3_5", {"linear_num_key_heads": 3}, "3 linear key heads do not divide 4"),
         ("qwen3_5", {"layer_types": ["linear_attention"] * 4}, "no full_attention layer"),
@@ -89,6 +90,11 @@ def test_mistral_4_is_refused_for_its_latent_attention(tmp_path):
         read_model(tmp_path)
 
 
+@pytest.mark.slow
+def test_what_a_native_family_lacks_is_left_to_transformers(tmp_path):
+    assert read_model(write_tiny(tmp_path, hidden_act="relu"))[0].family == "transformers"
+
+
 def spoilt(config):
     """Yield the configuration with one value at a time made wrong, also in its nested parts."""
     for key, value in config.items():
@@ -110,7 +116,7 @@ def test_a_wrong_value_is_refused_or_leaves_a_model_that_can_be_built(tmp_path, 
     for config in spoilt(json.loads(path.read_text())):
         path.write_text(json.dumps(config))
         try:
-            spec, _ = read_model(tmp_path)
+            spec, _ = read_model(tmp_path, NATIVE)
         except StartupError:
             refused += 1
             continue

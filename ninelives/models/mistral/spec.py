@@ -2,7 +2,7 @@
 
 import msgspec
 
-from ninelives.errors import StartupError
+from ninelives.errors import NotNative, StartupError
 from ninelives.models.mistral.layout import Extras, MistralLayout
 from ninelives.models.registry import Config, Family, Fields
 from ninelives.models.windows import read_one_window, read_windows
@@ -18,10 +18,7 @@ def read_mistral(config: Config) -> Fields:
     if config.get("kv_lora_rank"):
         raise StartupError(f"The model {config['model_type']} is not supported: it has latent attention.")
     if config["model_type"] not in _MODEL_TYPES:
-        raise StartupError(
-            f"The language model is of the type {config['model_type']}, which is not supported; "
-            f"use {', '.join(_MODEL_TYPES)}, or try --model-impl transformers."
-        )
+        raise NotNative(f"A language model of the type {config['model_type']} is not native.")
     extras = {"is_nested": "vision_config" in config, "may_tie": config["may_tie"]}
     if config["model_type"] == "ministral3":
         rope = config["rope_parameters"]
