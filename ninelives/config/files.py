@@ -69,7 +69,7 @@ def _read_spec(folder: Path, raw: dict[str, Any], settings: EngineSettings) -> M
         except NotNative as error:
             if settings.model_impl == "vllm":
                 raise StartupError(f"{error} Leave out --model-impl vllm.") from None
-    return read_through_transformers(raw)
+    return read_through_transformers(raw, is_forced=settings.model_impl == "transformers")
 
 
 def _read_native(folder: Path, raw: dict[str, Any], settings: EngineSettings) -> ModelSpec:

@@ -24,7 +24,7 @@ _MAMBA_2_KEYS = ("mamba_num_heads", "mamba_n_heads", "mamba_ngroups")
 FAMILY = Family({}, TransformersLayout)
 
 
-def read_through_transformers(config: Config) -> ModelSpec:
+def read_through_transformers(config: Config, *, is_forced: bool) -> ModelSpec:
     """Read config.json as it is written. Raises StartupError."""
     try:
         _check_kind(config)
@@ -33,7 +33,7 @@ def read_through_transformers(config: Config) -> ModelSpec:
             raise Refusal(structure)
     except Refusal as refusal:
         architecture, advice = architecture_of(config), ""
-        if architecture in native_families():
+        if is_forced and architecture in native_families():
             advice = " Leave out --model-impl transformers, and its native family reads it."
         elif "auto_map" in config:
             advice = " Its own code is never run, even with --trust-remote-code."
