@@ -86,7 +86,7 @@ class PrefixCache:
             committed_pages=depth,
             digest=digest,
             slots=self._slots.open(new_lease, digests, len(matched), depth) if self._has_state else None,
-            window=windows.open(new_lease, window_hits, len(matched), depth) if windows else None,
+            window=windows.open(new_lease, window_hits, len(matched), digests[:depth]) if windows else None,
             pending=pending,
             request=new_lease.request,
             cached_tokens=new_lease.max_cached if tail else depth * self._capacity.page_size,
@@ -132,12 +132,12 @@ class PrefixCache:
         """The page after those that it has committed."""
         self._pages.add_to_index(lease.pages[lease.committed_pages], digest)
         if self._windows and lease.window:
-            self._windows.commit(lease.window, lease.committed_pages, digest)
+            self._windows.commit(lease.window, digest)
 
     def _forget(self, lease: Lease, place: int) -> None:
         """Its pages from this place on leave the index."""
         if self._windows and lease.window:
-            self._windows.forget(lease.window, place, map(self._pages.digest_of, lease.pages[place:]))
+            self._windows.forget(lease.window, place)
         for page in lease.pages[place:]:
             self._pages.remove_from_index(page)
 

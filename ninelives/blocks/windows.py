@@ -22,6 +22,7 @@ class LeaseWindow:
 
     first: int  # the place in the page table of the first that it holds
     pages: list[int]
+    digests: list[bytes]  # of its hit and of what it has committed, from the log's start
     log_pages: int  # of its log when it opened
     kept: list[range]  # places whose pages later prompts are expected to hit
     planned: int = 0  # where its last row ends
@@ -64,17 +65,18 @@ class Windows:
         """Whether a first row would have a page to write now, whatever is on its way back."""
         return has_tail or self.pages.available > sum(page not in self.pages.ref_counts for page in hits)
 
-    def open(self, new_lease: OpenLease, hits: list[int], matched: int, depth: int) -> LeaseWindow:
-        """The first `matched` pages of the log are in the index, and the first `depth` are its hit."""
+    def open(self, new_lease: OpenLease, hits: list[int], matched: int, digests: list[bytes]) -> LeaseWindow:
+        """The first `matched` pages of the log are in the index, and `digests` are those of its hit."""
         for page in hits:
             self.pages.share(page)
-        size, start = self._capacity.page_size, self._capacity.window_start
+        size, start, depth = self._capacity.page_size, self._capacity.window_start, len(digests)
         end, hints = new_lease.prompt_length - 1, new_lease.hints
         positions = (hints.preamble, hints.anchor, end - PROMPT_TAIL, end)
         reuse_points = {depth, matched, *(position // size for position in positions)}
         return LeaseWindow(
             first=start(depth),
             pages=hits,
+            digests=digests,
             log_pages=self._capacity.pages_for(len(new_lease.key.tokens)),
             kept=[range(start(point), point) for point in reuse_points],
         )
@@ -92,8 +94,9 @@ class Windows:
     def grow(self, lease: LeaseWindow, count: int) -> None:
         lease.pages += [self.pages.allocate() for _ in range(count)]
 
-    def commit(self, lease: LeaseWindow, place: int, digest: bytes) -> None:
-        self.pages.add_to_index(lease.pages[place - lease.first], digest)
+    def commit(self, lease: LeaseWindow, digest: bytes) -> None:
+        self.pages.add_to_index(lease.pages[len(lease.digests) - lease.first], digest)
+        lease.digests.append(digest)
 
     def slide(self, lease: LeaseWindow, committed_pages: int) -> None:
         """Take back the pages that no row after the committed ones can read."""
@@ -104,11 +107,11 @@ class Windows:
         del lease.pages[:count]
         lease.first += count
 
-    def forget(self, lease: LeaseWindow, place: int, digests: Iterable[bytes | None]) -> None:
-        """Its pages from this place on leave the index, as do these contents, which it may have passed."""
+    def forget(self, lease: LeaseWindow, place: int) -> None:
+        """Its pages from this place on leave the index, as do those that it has passed."""
         for page in lease.pages[max(place - lease.first, 0) :]:
             self.pages.remove_from_index(page)
-        for digest in filter(None, digests):
+        for digest in lease.digests[place:]:
             self.pages.discard(digest)
 
     def deallocate(self, lease: LeaseWindow) -> None:
@@ -127,7 +130,7 @@ class Windows:
         for lease in running:
             pages = min(max(lease.log_pages, self._capacity.pages_for(lease.planned + 1)), self._span)
             owed += max(pages - len(lease.pages) + self._passing(lease), 0)
-        return self.coming(running, draining) - owed
+        return self.coming(running, draining) - owed - self._capacity.window_headroom
 
     def _passing(self, lease: LeaseWindow) -> int:
         """How many of its pages its rows in flight will leave behind, if they accept no draft."""

@@ -2,6 +2,8 @@
 
 import msgspec
 
+HEADROOM_PARTS = 16
+
 
 class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     page_size: int
@@ -23,6 +25,14 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
         """The window pages with which a request can always go on: one to write, and those that it reads."""
         return self.pages_for(max(self.window - 1, 0)) + 1
 
+    @property
+    def window_headroom(self) -> int:
+        """The window pages that admission leaves for chunks to borrow. Two requests always fit beside them.
+
+        With none, a prompt in a full pool would gain one page a step.
+        """
+        return max(self.num_window_pages - 2 * self.window_span, 0) // HEADROOM_PARTS
+
     def window_start(self, page: int) -> int:
         """The first page that a token of this one may read, in a layer with a window."""
         return max(page + 1 - self.window_span, 0)
@@ -42,4 +52,5 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
         """How many logs of this length fit at once."""
         peak = self.peak_pages(max_length)
         count = self.num_pages // peak
-        return min(count, self.num_window_pages // min(peak, self.window_span)) if self.window else count
+        window_pages = self.num_window_pages - self.window_headroom
+        return min(count, window_pages // min(peak, self.window_span)) if self.window else count

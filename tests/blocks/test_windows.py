@@ -30,9 +30,9 @@ class Driver:
         start, end = row.start // 4 * 4, row.end // 4 * 4
         assert not self.pool.handle(Retire(1, 0, [Commit(row.lease, start, list(tokens[start:end]))]))
 
-    def prefill(self, lease, tokens, hints=NO_HINTS, between=lambda: None):
+    def prefill(self, lease, tokens, hints=NO_HINTS, between=lambda: None, max_cached=999):
         """Return the length of its hit."""
-        (row,) = self.reserve(new_leases=[opening(lease, tokens, hints)]).rows
+        (row,) = self.reserve(new_leases=[opening(lease, tokens, hints, max_cached)]).rows
         hit = row.start
         while True:
             between()
@@ -47,8 +47,10 @@ class Driver:
         return hit
 
 
-def opening(lease, tokens, hints=NO_HINTS):
-    return OpenLease(lease, PromptKey(tuple(tokens)), 999, len(tokens) - 1, len(tokens), hints)
+def opening(lease, tokens, hints=NO_HINTS, max_cached=999):
+    return OpenLease(
+        lease, PromptKey(tuple(tokens)), 999, min(len(tokens) - 1, max_cached), len(tokens), hints
+    )
 
 
 def text(first, length):
@@ -133,3 +135,23 @@ def test_a_corrupt_lease_also_takes_the_windows_that_it_has_passed_out_of_the_ca
     driver.prefill(1, text(0, 101))
     driver.pool.handle(Release(1, 1, 0, corrupt=True))
     assert driver.pool.window_counts().free == 100
+
+
+def test_a_corrupt_lease_leaves_no_window_of_a_prefix_that_it_computed_beside_another():
+    driver = Driver(30)
+    driver.prefill(1, text(0, 400))
+    driver.prefill(2, text(0, 150) + text(900, 99), Hints(preamble=150), max_cached=0)
+    driver.pool.handle(Release(1, 2, 0, corrupt=True))
+    assert driver.serve(text(0, 150) + text(2000, 9)) < 148
+
+
+def test_the_last_prompt_that_is_admitted_still_runs_in_chunks():
+    driver, tokens, rows = Driver(150), text(0, 99), {}
+    for lease in count(1):
+        if not (first_rows := driver.reserve(new_leases=[opening(lease, tokens[lease:])], tokens=12).rows):
+            break
+        rows[lease] = first_rows[0]
+    last = max(rows)
+    driver.commit(rows[last], tokens[last:])
+    assert last > 45
+    assert driver.reserve([ExtendLease(last, 12, 28)]).rows[0].end == 28

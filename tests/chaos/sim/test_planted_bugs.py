@@ -112,7 +112,7 @@ BUGS = {
         "digest in self._pages and not (self._windows and self._windows.pages.discard(digest)) else None",
     ),
     "a leak of window pages": (Windows.deallocate, "reversed(lease.pages)", "reversed(lease.pages[1:])"),
-    "a window page indexed in the wrong place": (Windows.commit, "place - lease.first", "-1"),
+    "a window page indexed in the wrong place": (Windows.commit, "len(lease.digests) - lease.first", "-1"),
     "a window page's check skipped": (Verifier.verify, "in self._pages if", "in self._pages[:1] if"),
     "window pages that never leave the index": (
         PrefixCache._forget,
