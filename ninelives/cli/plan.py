@@ -69,7 +69,7 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
         "max_num_seqs": running,
         "max_num_batched_tokens": worker.max_step_tokens,
         "full_length_requests": min(running, capacity.requests_of(worker.max_length)),
-        "full_window_requests": min(running, capacity.num_window_pages // capacity.window_span),
+        "full_window_requests": min(running, capacity.admitted_window_pages // capacity.window_span),
         "speculation": msgspec.to_builtins(worker.speculation),
         "replicas": deployment.settings.data_parallel_size,
         "ranks": worker.ranks,

@@ -33,6 +33,10 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
         """
         return max(self.num_window_pages - 2 * self.window_span, 0) // HEADROOM_PARTS
 
+    @property
+    def admitted_window_pages(self) -> int:
+        return self.num_window_pages - self.window_headroom
+
     def window_start(self, page: int) -> int:
         """The first page that a token of this one may read, in a layer with a window."""
         return max(page + 1 - self.window_span, 0)
@@ -52,5 +56,4 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
         """How many logs of this length fit at once."""
         peak = self.peak_pages(max_length)
         count = self.num_pages // peak
-        window_pages = self.num_window_pages - self.window_headroom
-        return min(count, window_pages // min(peak, self.window_span)) if self.window else count
+        return min(count, self.admitted_window_pages // min(peak, self.window_span)) if self.window else count

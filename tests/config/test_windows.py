@@ -55,7 +55,7 @@ def test_memory_that_would_hold_one_log_of_gemma_whole_holds_several(deploy):
     whole_bytes = 8192 * deployment.worker.model.kv_bytes_per_token("bfloat16")
     assert deployment.worker.kv_bytes == deployment.sizes.pool_bytes(deployment.capacity) < 2 * whole_bytes
     assert deployment.capacity.requests_of(8192) >= 5
-    assert deployment.capacity.requests_of(1024) >= 10
+    assert deployment.capacity.requests_of(1024) == 9  # ten windows, less the room for chunks
 
 
 def test_a_small_window_takes_little_and_serves_a_full_batch(deploy):
