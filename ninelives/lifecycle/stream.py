@@ -57,6 +57,8 @@ class Stream:
     raises RuntimeError. A stream that must give way in the host's memory budget loses what is unread.
     """
 
+    hidden_tokens = 0  # how many of the latest delta's first tokens are its thinking or markup
+
     def __init__(
         self,
         start: Start,
@@ -71,7 +73,6 @@ class Stream:
     ) -> None:
         self.on_record: Callable[[DeltaRecord], None] | None = None  # gets each new delta as it is read
         self.max_delta_tokens = MAX_DELTA_TOKENS  # at 1, the deltas do not depend on when they are read
-        self.hidden_tokens = 0  # how many of the latest delta's first tokens are its thinking or markup
         self._fingerprint = fingerprint
         self._resumed: RequestRecord | None = None
         self._replays: deque[DeltaRecord] = deque()
