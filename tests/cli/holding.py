@@ -10,7 +10,7 @@ MOMENTS = {
     "first import": "/msgspec/__init__.py",
     "log's import": "/structlog/__init__.py",
     "server's import": "/aiohttp/__init__.py",
-    "tokenizer's import": "/transformers/__init__.py",
+    "tokenizer's import": "-packages/transformers/__init__.py",
     "compile": "/cpu/native/build.py",
     "self-check": "/selfcheck/runner.py",
     "weights": "/model.safetensors",
