@@ -92,6 +92,22 @@ class Scores(NamedTuple):
     logprobs: Array  # float32
 
 
+class RopeAxes(NamedTuple):
+    """Positions on three axes: time, row and column."""
+
+    offsets: Array  # [tokens, 3]: what to add to the token's position on each axis
+    of_pairs: Array  # the axis of each rotated pair of a head
+
+
+class MediaRows(NamedTuple):
+    """The tokens of a step that stand for pictures. A step that has any is no decode step."""
+
+    places: Array  # their tokens in the batch, rising
+    outputs: tuple[Any, ...]  # the tower's, as activations with a row for each place
+    # By token of the batch, for a bidirectional tower: the end of the token's span, or 0 outside one.
+    visible_ends: Array | None = None
+
+
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class ForwardBatch:
     """Views of persistent arrays. One shape has the same addresses in every step, so it can be replayed."""
@@ -117,6 +133,8 @@ class ForwardBatch:
     previous_tokens: Array  # by token: the one before it in the batch
     draft: "ForwardBatch | None" = None  # one token a row, for a head that makes this step's drafts
     plans: dict[object, Any] = field(default_factory=dict)  # what a backend or a pool has derived from it
+    rope_offsets: Array | None = None  # `RopeAxes.offsets`, for a model whose positions have axes
+    media: MediaRows | None = None
 
 
 def split_rows(counts: Ints, size: int) -> Ints:

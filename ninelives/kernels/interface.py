@@ -13,9 +13,10 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ninelives.kernels.batch import Array, BatchShape, ForwardBatch, Scores
+from ninelives.kernels.batch import Array, BatchShape, ForwardBatch, RopeAxes, Scores
 from ninelives.kernels.checksums import Labels
 from ninelives.kernels.draw import Ids
+from ninelives.kernels.encoders import Encoders
 from ninelives.kernels.projections import Projections
 from ninelives.specs.model import Activation, Dtype, KvDtype, RecurrentSpec
 
@@ -49,6 +50,7 @@ class AttentionOptions:
     v_scale: float = 1.0
     skip_first: bool = False  # no row starts at position 0, and no token attends to it
     is_shared: bool = False  # the rows are q alone, and an earlier layer has stored k and v in this step
+    is_bidirectional: bool = False  # a token in a span attends up to its `MediaRows.visible_ends`
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -160,7 +162,7 @@ class Eager(Generic[T]):
         return work(batch)
 
 
-class Kernels(Projections[T], Arrays, Protocol[T]):
+class Kernels(Projections[T], Encoders[T], Arrays, Protocol[T]):
     is_asynchronous: bool  # a step may still be running when its `guard` ends
 
     @property
@@ -197,10 +199,13 @@ class Kernels(Projections[T], Arrays, Protocol[T]):
 
     def columns(self, x: T, chosen: Ids) -> T: ...
 
-    def rope(self, x: T, positions: Array, table: Array, heads: int, head_dim: int) -> T:
+    def rope(
+        self, x: T, positions: Array, table: Array, heads: int, head_dim: int, axes: RopeAxes | None = None
+    ) -> T:
         """Rotate each row's first `heads` heads, perhaps in place. A negative position counts as 0.
 
         `table` is [positions, 2 n] in float32: n cosines, then n sines. Element i of a head pairs with i + n.
+        With `axes`, pair i takes its angle from the position plus the token's offset on that pair's axis.
         """
 
     def kv_cache(self, shape: CacheShape, allocate: Allocate | None = None) -> KvCache[T]:

@@ -7,6 +7,7 @@ from hashlib import sha256
 import msgspec
 
 from ninelives.messages.base import Record
+from ninelives.messages.media import MediaSpan
 
 ROOT_DIGEST = bytes(32)  # the parent of a first page; its fixed length keeps a digest's input unambiguous
 
@@ -22,14 +23,15 @@ class PromptKey(Record, frozen=True):
     tokens: tuple[int, ...]
     salt: str = ""  # the call's `cache_salt`
     tenant: str = ""  # left empty under --share-prefix-cache
+    media: tuple[MediaSpan, ...] = ()  # in order; all pictures have the same pad token
 
     def scope(self) -> bytes:
         """All that applies to the whole log. Keys of different scopes share nothing."""
-        return msgspec.msgpack.encode(msgspec.structs.replace(self, tokens=()))
+        return msgspec.msgpack.encode(msgspec.structs.replace(self, tokens=(), media=()))
 
     def extra_keys(self) -> list[tuple[int, bytes]]:
         """What counts besides the tokens, each with the position in `tokens` from which it applies."""
-        return [(0, self.scope())]
+        return [(0, self.scope()), *((span.start, span.digest) for span in self.media)]
 
     def prefix(self, length: int) -> "PromptKey":
         """The key of the first tokens. `length` must cover the prompt, as only the tokens are cut."""

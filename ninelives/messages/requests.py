@@ -2,7 +2,10 @@
 
 from typing import Literal
 
+import msgspec
+
 from ninelives.messages.base import Message, Record
+from ninelives.messages.media import Pixels
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.steps import RowResult, Sampling
 
@@ -31,6 +34,7 @@ class Job(Record, frozen=True):
     session: str = ""  # requests that share one prefer the same replica
     tenant: str = ""
     call: int = 0  # the id of the call's first request
+    pixels: Pixels = msgspec.field(default_factory=dict)  # of the key's media
 
 
 class Submit(Message, frozen=True):

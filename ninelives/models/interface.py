@@ -1,8 +1,11 @@
 """What the runner gives to a model, and what it expects of one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ninelives.kernels.batch import ForwardBatch
 from ninelives.kernels.interface import AttentionOptions, DeltaWeights, KvCache, StatePool, T
@@ -48,7 +51,19 @@ class DraftHead(Protocol[T]):
         """Store them too, and return hidden states that stand in for the model's own at those positions."""
 
 
+class Tower(Protocol[T]):
+    def encode(self, pixels: NDArray[np.uint8], piece_flops: float) -> Generator[float, None, tuple[T, ...]]:
+        """Encode one span, [frames, height, width, 3], in pieces of about so much arithmetic.
+
+        After queueing each piece it yields the share of the work that is done. Steps, and other spans, may
+        run between two pieces. It returns `VisionSpec.outputs` matrices, each with a row for every token.
+        """
+
+
 class Model(Protocol[T]):
+    @property
+    def tower(self) -> Tower[T] | None: ...
+
     @property
     def draft_head(self) -> DraftHead[T] | None: ...
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 
 from ninelives.specs.quantisation import QuantSpec
+from ninelives.specs.vision import VisionSpec
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 DTYPE_BYTES: dict[Dtype, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -129,6 +130,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     mtp_layers: Count = 0
     loads_mtp: bool = False  # the head makes drafts, so its weights and its layer of KV are held
     load_as: Literal["int8", "fp8"] | None = None  # plain matrices are quantised so as they load
+    vision: VisionSpec | None = None  # None also if the checkpoint's tower is not to be loaded
     extras: str = "{}"  # what only its family knows of, as JSON
 
     def read_extras(self, kind: type[_Extras]) -> _Extras:

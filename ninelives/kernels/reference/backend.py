@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from ninelives import machine
-from ninelives.kernels.batch import ForwardBatch, Ints, Scores
+from ninelives.kernels.batch import ForwardBatch, Ints, RopeAxes, Scores
 from ninelives.kernels.checksums import Labels, cell_labels
 from ninelives.kernels.draw import NO_TOKEN, NON_FINITE, Ids
 from ninelives.kernels.interface import Allocate, AttentionOptions, CacheShape, Floats
 from ninelives.kernels.memory import HostArrays, reserve
 from ninelives.kernels.reference import sampling
 from ninelives.kernels.reference.batch import accept, append_drafts, live_rows, match_ngrams, prepare
+from ninelives.kernels.reference.encoders import ReferenceEncoders
 from ninelives.kernels.reference.projections import ReferenceProjections, activated
 from ninelives.kernels.reference.recurrence import StatePool
 from ninelives.specs.model import KV_BYTES, Activation, Dtype, RecurrentSpec
@@ -44,7 +45,11 @@ class _KvCache:
         y = qkv.new_zeros(len(qkv), shape.num_heads * shape.head_dim)
         for _, seat, tokens, start, end in live_rows(batch):
             first = max(int(options.skip_first), start + 1 - shape.window if shape.window else 0)
-            y[tokens] = self._attend(layer, qkv[tokens], self._cells(batch, seat, first, end), options)
+            ends = torch.arange(start, end) + 1
+            if options.is_bidirectional and batch.media and batch.media.visible_ends is not None:
+                ends = ends.maximum(torch.from_numpy(batch.media.visible_ends[tokens]))
+            cells = self._cells(batch, seat, first, end)
+            y[tokens] = self._attend(layer, qkv[tokens], cells, ends - first, options)
         return y
 
     def store(self, batch: ForwardBatch, layer: int, qkv: Tensor, options: AttentionOptions) -> None:
@@ -76,7 +81,10 @@ class _KvCache:
         pages = torch.from_numpy(batch.leases.table_for(self._shape.window)[seat])
         return pages[positions // size] * size + positions % size
 
-    def _attend(self, layer: int, qkv: Tensor, cells: Tensor, options: AttentionOptions) -> Tensor:
+    def _attend(
+        self, layer: int, qkv: Tensor, cells: Tensor, ends: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        """Each token sees the cells before its entry of `ends`."""
         shape, start = self._shape, len(cells) - len(qkv)
         heads = qkv.view(len(qkv), -1, shape.head_dim)
         both = self._pool.flatten(0, 1)[cells, layer].float()
@@ -90,7 +98,8 @@ class _KvCache:
             if options.soft_cap:
                 scores = options.soft_cap * (scores / options.soft_cap).tanh()
             ages = positions[start:][rows, None] - positions
-            scores.masked_fill_((ages < 0) | (ages >= (shape.window or len(cells))), -math.inf)
+            is_hidden = (positions >= ends[rows, None]) | (ages >= (shape.window or len(cells)))
+            scores.masked_fill_(is_hidden, -math.inf)
             if options.sinks is not None:
                 sinks = torch.tensor(options.sinks).view(shape.num_kv_heads, -1, 1, 1)
                 scores = torch.cat([scores, sinks.expand(*scores.shape[:3], 1)], dim=3)
@@ -103,7 +112,7 @@ def _kv_scales(options: AttentionOptions) -> Tensor:
     return torch.tensor([options.k_scale, options.v_scale])[:, None, None]
 
 
-class ReferenceKernels(ReferenceProjections, HostArrays):
+class ReferenceKernels(ReferenceProjections, ReferenceEncoders, HostArrays):
     def __init__(self, fp8_from: Dtype | None = None) -> None:
         self.fp8_from = fp8_from
         torch.set_num_threads(machine.thread_count())
@@ -137,8 +146,17 @@ class ReferenceKernels(ReferenceProjections, HostArrays):
     def columns(self, x: Tensor, chosen: Ids) -> Tensor:
         return x[:, torch.from_numpy(chosen)]
 
-    def rope(self, x: Tensor, positions: Ints, table: Floats, heads: int, head_dim: int) -> Tensor:
-        cos, sin = torch.from_numpy(table[positions.clip(0)])[:, None].chunk(2, dim=2)
+    def rope(
+        self,
+        x: Tensor,
+        positions: Ints,
+        table: Floats,
+        heads: int,
+        head_dim: int,
+        axes: RopeAxes | None = None,
+    ) -> Tensor:
+        rows = positions[:, None] + (axes.offsets[:, np.tile(axes.of_pairs, 2)] if axes else 0)
+        cos, sin = torch.from_numpy(np.take_along_axis(table, rows.clip(0), 0))[:, None].chunk(2, dim=2)
         width, half = heads * head_dim, cos.shape[2]
         parts = x[:, :width].reshape(len(x), heads, head_dim)
         a, b, rest = parts[..., :half], parts[..., half : 2 * half], parts[..., 2 * half :]

@@ -10,7 +10,7 @@ from ninelives.kernels.draw import Ids
 from ninelives.kernels.interface import T
 from ninelives.kernels.projections import Routing
 from ninelives.models.gemma4.layout import NESTED_ROOT, Extras, kv_projections, mlp_width
-from ninelives.models.interface import DraftHead, KvLayer, LayerCaches
+from ninelives.models.interface import DraftHead, KvLayer, LayerCaches, Tower
 from ninelives.models.llama.forward import Mlp, attention_options
 from ninelives.models.loader import Block, Loader
 from ninelives.models.rope import Rope
@@ -185,6 +185,7 @@ class Gemma4(Generic[T]):
             self.layers[layer].attention.share_kv_of(self.layers[source].attention)
         self.norm = load.rms_norm(f"{root}.norm")
         self.draft_head: DraftHead[T] | None = None
+        self.tower: Tower[T] | None = None
 
     def extend_to(self, length: int) -> None:
         self.window_rope.extend_to(length)

@@ -4,7 +4,7 @@ from typing import Any, Generic, Protocol
 
 from ninelives.kernels.batch import ForwardBatch
 from ninelives.kernels.interface import AttentionOptions, T
-from ninelives.models.interface import DraftHead, KvLayer, LayerCaches
+from ninelives.models.interface import DraftHead, KvLayer, LayerCaches, Tower
 from ninelives.models.loader import Block, Loader
 from ninelives.models.rope import Rope
 from ninelives.specs.model import ModelSpec
@@ -75,6 +75,7 @@ class Llama(Generic[T]):
         self.layers = [self.load_layer(load, f"{root}.layers.{at}", at) for at in range(spec.num_layers)]
         self.norm = load.rms_norm(f"{root}.norm")
         self.draft_head: DraftHead[T] | None = None
+        self.tower: Tower[T] | None = None
 
     def load_layer(self, load: Loader[T], name: str, index: int) -> Layer[T]:
         return Layer(load, name, self.load_mixer(load, name, index), self.load_mlp(load, name, index))

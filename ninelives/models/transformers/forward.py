@@ -33,7 +33,7 @@ class _Reached(Exception):
 
 
 class TransformersModel(Generic[T]):
-    draft_head = None
+    draft_head = tower = None
 
     def __init__(self, spec: ModelSpec, load: Loader[T]) -> None:
         self._structure = structure = Structure.of(spec)
