@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ninelives.kernels.batch import split_rows
 from ninelives.specs.model import Dtype
 
 T = TypeVar("T")
@@ -57,3 +58,16 @@ class Encoders(Protocol[T]):
 
     def stack(self, parts: Sequence[T]) -> T:
         """Return the parts' rows, end to end."""
+
+
+def query_runs(bounds: NDArray[np.int64], first: int, count: int, size: int) -> NDArray[np.int64]:
+    """Cut `count` rows from token `first` on into runs of at most `size`, each within one sequence.
+
+    Sequence i lies from `bounds[i]` to the next. A run is its first row and its number of rows, then its
+    sequence's first token and end.
+    """
+    edges = (bounds - first).clip(0, count)
+    sequences, aheads = split_rows(np.diff(edges), size).T
+    rows = edges[sequences] + aheads
+    counts = np.minimum(edges[sequences + 1] - rows, size)
+    return np.stack([rows, counts, bounds[sequences], bounds[sequences + 1]], 1)

@@ -52,6 +52,10 @@ class AttentionOptions:
     is_shared: bool = False  # the rows are q alone, and an earlier layer has stored k and v in this step
     is_bidirectional: bool = False  # a token in a span attends up to its `MediaRows.visible_ends`
 
+    def visible_ends(self, batch: ForwardBatch) -> Array | None:
+        """Return None if this layer is causal in this step."""
+        return batch.media.visible_ends if self.is_bidirectional and batch.media else None
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeltaWeights(Generic[T]):

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ninelives import machine
-from ninelives.kernels.batch import ForwardBatch, Ints, Scores
+from ninelives.kernels.batch import ForwardBatch, Ints, RopeAxes, Scores
 from ninelives.kernels.cpu import encoding
+from ninelives.kernels.cpu.encoders import CpuEncoders
 from ninelives.kernels.cpu.encoding import float_bits, padded, row_tasks
 from ninelives.kernels.cpu.kv_cache import PagedCache
 from ninelives.kernels.cpu.library import host_library
@@ -23,7 +24,7 @@ from ninelives.specs.model import Activation, Dtype, RecurrentSpec
 _SAMPLER_BYTES_PER_TOKEN = 20  # of scratch: three fp32 arrays and one of ids
 
 
-class CpuKernels(CpuProjections, HostArrays):
+class CpuKernels(CpuProjections, CpuEncoders, HostArrays):
     def __init__(self, dtype: Dtype = "float32", threads: int | None = None) -> None:
         self._stream = Stream(host_library(), threads or machine.thread_count(), dtype == "bfloat16")
         self.context = self._stream
@@ -96,11 +97,14 @@ class CpuKernels(CpuProjections, HostArrays):
         )  # fmt: skip
         return y
 
-    def rope(self, x: Rows, positions: Ints, table: Floats, heads: int, head_dim: int) -> Rows:
-        hold = self._stream.hold
-        self._stream.push(
+    def rope(
+        self, x: Rows, positions: Ints, table: Floats, heads: int, head_dim: int, axes: RopeAxes | None = None
+    ) -> Rows:
+        stream, hold = self._stream, self._stream.hold
+        stream.need_scratch(4 * padded(table.shape[1]))
+        stream.push(
             encoding.ROPE, row_tasks(x.count), x.address, x.stride, x.count, heads, head_dim, hold(positions),
-            hold(table), table.shape[1] // 2,
+            hold(table), table.shape[1] // 2, *(map(hold, axes) if axes else (0, 0)),
         )  # fmt: skip
         return x
 

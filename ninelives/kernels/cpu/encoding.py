@@ -15,6 +15,7 @@ MATMUL, PACK, LOOKUP, RMS_NORM, ROPE, TAKE, FINITE, STORE_KV, ATTEND, SAMPLE, SC
 HEAD_NORM, GATE, COLUMNS, CONVOLVE, DELTA, ROUTE, GROUP, COMBINE, NARROW, PUT, QUANTISE = range(11, 22)
 GATHER, IDS, PREPARE, ACCEPT, APPEND_DRAFTS, MATCH_NGRAMS, KEEP_DRAFTS = range(32, 39)
 WRITE_CHECKSUMS, READ_LABELS, HASH, ACTIVATE, SCALE, SOFT_CAP = range(39, 45)
+ENCODER_STORE, ENCODER_ATTEND, LAYER_NORM, GELU, CLAMP, MEAN_ROWS = range(22, 28)
 
 # A kernel finds a `ForwardBatch` through a table of words: these sizes, then these arrays' addresses.
 NUM_ROWS, NUM_TOKENS, NUM_PICKS, LONGEST, MAX_DRAFTS, LOG_WIDTH, TABLE_WIDTH, MASK_WIDTH = range(8)
@@ -40,6 +41,9 @@ SCORINGS: dict[str, int] = {"softmax": SOFTMAX, "sigmoid": SIGMOID}
 SLACK = 32  # elements that a kernel may overrun; two of the widest vectors
 ROWS_PER_TASK = 8  # in the kernels that treat each row by itself
 TILE_TOKENS = 24  # of one row, in a task of attention; whole tiles for any number of query heads
+STORED_TOKENS = 64  # of one KV head, in a task that stores an encoder's keys and values
+ENCODER_QUERIES = 256  # of one head and sequence, in a task of an encoder's attention
+ENCODER_KEYS = 96  # that those queries take at a time; whole tiles on every CPU
 # A matrix: its first block's weights, the step between blocks, its kind, in_features and group size, its
 # first scales, its inputs' groups and its bias, or 0, then the bits of its global scale.
 MATRIX_WORDS = 9

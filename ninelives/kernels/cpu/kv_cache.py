@@ -69,9 +69,10 @@ class PagedCache:
             )  # fmt: skip
             batch.plans[self] = _Plan(tiles, table, words)
         tiles, table, _ = batch.plans[self]
-        # A tile's scores cover its tokens' windows, and begin up to two vectors before them.
-        most = int(host.reaches.max())
-        scores = min(most, shape.window + TILE_TOKENS + SLACK) if shape.window else most
+        # A tile's scores cover its tokens' windows, and begin up to two vectors before them. Those of a span
+        # may reach to the row's end.
+        most, ahead = int(host.reaches.max()), max(TILE_TOKENS, batch.shape.longest)
+        scores = min(most, shape.window + ahead + SLACK) if shape.window else most
         table[0] = scores_stride = padded(scores + SLACK)
         # Leases that share a prefix become neighbours, so that a head's pages come from memory only once.
         first_pages = batch.leases.table_for(shape.window)[host.seats[tiles[:, 0]], 0]
@@ -85,11 +86,12 @@ class PagedCache:
         stream, shape, scale, v_gain = self._stream, self._shape, options.scale, 1.0
         if self._kind == FP8:
             scale, v_gain = scale * options.k_scale * FP8_GAIN, options.v_scale * FP8_GAIN
+        ends = options.visible_ends(batch)
         y = stream.rows(qkv.count, shape.num_heads * shape.head_dim)
         self._push(
             ATTEND, batch, layer, qkv.address, qkv.stride, y.address, float_bits(scale), float_bits(v_gain),
             float_bits(options.soft_cap), 0 if options.sinks is None else stream.hold(options.sinks),
-            options.skip_first, shape.window,
+            options.skip_first, shape.window, 0 if ends is None else stream.hold(ends),
         )  # fmt: skip
         return y
 

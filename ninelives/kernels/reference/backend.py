@@ -46,8 +46,8 @@ class _KvCache:
         for _, seat, tokens, start, end in live_rows(batch):
             first = max(int(options.skip_first), start + 1 - shape.window if shape.window else 0)
             ends = torch.arange(start, end) + 1
-            if options.is_bidirectional and batch.media and batch.media.visible_ends is not None:
-                ends = ends.maximum(torch.from_numpy(batch.media.visible_ends[tokens]))
+            if (visible_ends := options.visible_ends(batch)) is not None:
+                ends = ends.maximum(torch.from_numpy(visible_ends[tokens]))
             cells = self._cells(batch, seat, first, end)
             y[tokens] = self._attend(layer, qkv[tokens], cells, ends - first, options)
         return y

@@ -201,10 +201,22 @@ def _scale_query(head: Head, query: Pointer, scale: float, target: int) -> None:
 
 
 @kernel
+def _visible_end(arguments: int, task: int, ends: int, token: int, position: int) -> int:
+    """Return the position before which a token sees. It is never past its row's end."""
+    if not ends:
+        return position + 1
+    batch, tiles, count = words(arguments, 3)
+    row = int32s(tiles + 8 * (1 + task % count))[0]
+    row_end = entry(batch, at.STARTS, row) + entry(batch, at.COUNTS, row)
+    return int(min(max(int32s(ends)[token], position + 1), row_end))
+
+
+@kernel
 def attend(arguments: int, task: int, scratch: int) -> None:
     """`scale` and `v_gain` include what an FP8 cache leaves out of its keys and values."""
     _, tiles, _, _, _, page_size, heads, kv_heads, dim = words(arguments, 9)
-    q, q_stride, y, scale_bits, v_gain_bits, cap_bits, sinks, lowest, window = words(arguments + _OWN_AT, 9)
+    q, q_stride, y, scale_bits, v_gain_bits, cap_bits = words(arguments + _OWN_AT, 6)
+    sinks, lowest, window, ends = words(arguments + _OWN_AT + 8 * 6, 4)
     head, index, row, start, length = _open(arguments, task)
     sharing, width, y_stride, stride = heads // kv_heads, padded(dim), padded(heads * dim), int32s(tiles)[0]
     table, totals, queries = ints(scratch), floats(scratch + _TOTALS_AT), scratch + _QUERIES_AT
@@ -213,7 +225,8 @@ def attend(arguments: int, task: int, scratch: int) -> None:
     for first in range(0, length * sharing, ATTENTION_ROWS):
         rows = min(ATTENTION_ROWS, length * sharing - first)
         begin = max(start + first // sharing + 1 - window, lowest)
-        end, origin = start + (first + rows - 1) // sharing + 1, (begin - begin % page_size % LANES) & -LANES
+        last, origin = (first + rows - 1) // sharing, (begin - begin % page_size % LANES) & -LANES
+        end = _visible_end(arguments, task, ends, row + last, start + last)
         keys = Keys(begin, end, origin, scores, stride)
         for r in range(rows):
             token, offset = (first + r) // sharing, (index * sharing + (first + r) % sharing) * dim
@@ -221,11 +234,12 @@ def attend(arguments: int, task: int, scratch: int) -> None:
             _scale_query(head, query, from_bits(scale_bits), queries + 4 * r * width)
         _score(head, rows, queries, keys, table)
         for r in range(rows):
-            high, own = start + (first + r) // sharing + 1, floats(scores + 4 * r * stride)
+            token, own = (first + r) // sharing, floats(scores + 4 * r * stride)
+            high = _visible_end(arguments, task, ends, row + token, start + token)
             if cap_bits:
                 cap_values(own, high - origin, from_bits(cap_bits))
             sink = floats(sinks)[index * sharing + (first + r) % sharing] if sinks else -math.inf
-            low = max(high - window, lowest)
+            low = max(start + token + 1 - window, lowest)
             total = _softmax(own, low - origin, high - origin, end - origin, sink, head.is_paired)
             totals[r] = total / from_bits(v_gain_bits)
         _blend(head, rows, keys, sums, table)

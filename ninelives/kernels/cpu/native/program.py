@@ -10,6 +10,8 @@ from ninelives.kernels.cpu.native import (
     attention,
     batch,
     checksums,
+    encoder_attention,
+    encoder_rows,
     matmul,
     packing,
     recurrence,
@@ -64,6 +66,18 @@ def _perform(operation: int, arguments: int, task: int, scratch: int) -> None:
         attention.store_kv(arguments, task, scratch)
     elif operation == encoding.ATTEND:
         attention.attend(arguments, task, scratch)
+    elif operation == encoding.ENCODER_STORE:
+        encoder_attention.store_kv(arguments, task, scratch)
+    elif operation == encoding.ENCODER_ATTEND:
+        encoder_attention.attend(arguments, task, scratch)
+    elif operation == encoding.LAYER_NORM:
+        encoder_rows.layer_norm(arguments, task, scratch)
+    elif operation == encoding.GELU:
+        encoder_rows.gelu(arguments, task, scratch)
+    elif operation == encoding.CLAMP:
+        encoder_rows.clamp(arguments, task, scratch)
+    elif operation == encoding.MEAN_ROWS:
+        encoder_rows.mean_rows(arguments, task, scratch)
     elif operation == encoding.SAMPLE:
         sampling.sample(arguments, task, scratch)
     elif operation == encoding.SCORE:

@@ -122,9 +122,13 @@ def columns(arguments: int, task: int, scratch: int) -> None:
 
 @kernel
 def rope(arguments: int, task: int, scratch: int) -> None:
-    x, stride, rows, heads, head_dim, positions, table, half = words(arguments, 8)
+    x, stride, rows, heads, head_dim, positions, table, half, offsets, axes = words(arguments, 10)
     for row in rows_of(task, rows):
-        turn = floats(table + 8 * max(int32s(positions)[row], 0) * half)
+        position = int32s(positions)[row]
+        turn = floats(scratch if offsets else table + 8 * max(position, 0) * half)
+        for pair in range(half if offsets else 0):
+            own = floats(table + 8 * max(position + int32s(offsets)[3 * row + int32s(axes)[pair]], 0) * half)
+            turn[pair], turn[half + pair] = own[pair], own[half + pair]
         for index in range(0, half, LANES):
             cos, sin = load(turn, index), load(turn, half + index)
             for head in range(heads):

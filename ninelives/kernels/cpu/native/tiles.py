@@ -160,14 +160,14 @@ def _weight_reader(b: Builder, kind: int, packed: Value, ahead: Value, prefetch_
     return weights_at
 
 
-def _matmul_tile(most_rows: int) -> Callable[..., None]:
+def _matmul_tile(most_rows: int, kinds: Sequence[int] = _MATMUL_KINDS) -> Callable[..., None]:
     """Multiplies rows by packed weights into sums[rows][BLOCK_N], prefetching from `ahead` on."""
 
     def matmul_tile(
         b: Builder, kind: Value, rows: Value, x: Value, x_step: Value, packed: Value, in_features: Value,
         sums: Value, resume: Value, ahead: Value, prefetch_step: Value,
     ) -> None:  # fmt: skip
-        for known_kind, known_rows in each_shape(b, kind, _MATMUL_KINDS, rows, most_rows):
+        for known_kind, known_rows in each_shape(b, kind, kinds, rows, most_rows):
             inputs = [plus(b, x, I64(r), x_step) for r in range(known_rows)]
             outputs = [
                 [b.add(sums, I64(4 * (r * BLOCK_N + v * LANES))) for v in range(2)] for r in range(known_rows)
@@ -181,6 +181,7 @@ def _matmul_tile(most_rows: int) -> Callable[..., None]:
 
 matmul_tile = _matmul_tile(MATMUL_ROWS)
 row_tile = _matmul_tile(1)
+encoder_tile = _matmul_tile(MATMUL_ROWS, [FLOAT32, *[PAIRS] * TARGET.tiles.has_pairs])
 
 
 @primitive(types.void, *[INT] * 7)
