@@ -16,6 +16,7 @@ class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
     mlp_matrices: int = 2  # 3 if it is gated
     patch_size: int  # pixels on a side
     merge_size: int  # so many patches on a side make one token
+    max_span_tokens: int = 16384  # in the longest span that its processor makes
     frames_per_patch: int = 1  # a still picture fills them all
     deepstack_layers: tuple[int, ...] = ()  # after each, the tower gives one more output for every token
     image_token: int  # the pad token, as is the next
