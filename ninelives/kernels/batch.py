@@ -29,9 +29,11 @@ class BatchShape(NamedTuple):
     drafts: int  # the most in one row
     is_decode: bool  # no row has more than one token beside its drafts
     is_padded: bool = False  # it is a graph's, and a step may fill only part of it
+    has_adapters: bool = False  # some row has a LoRA adapter
 
     def holds(self, other: "BatchShape") -> bool:
-        return other.rows <= self.rows and other.tokens <= self.tokens and other.drafts <= self.drafts
+        fits = other.rows <= self.rows and other.tokens <= self.tokens and other.drafts <= self.drafts
+        return fits and other.has_adapters == self.has_adapters
 
 
 class LeaseArrays(NamedTuple):

@@ -17,6 +17,7 @@ from ninelives.kernels.batch import Array, BatchShape, ForwardBatch, RopeAxes, S
 from ninelives.kernels.checksums import Labels
 from ninelives.kernels.draw import Ids
 from ninelives.kernels.encoders import Encoders
+from ninelives.kernels.lora import LowRank
 from ninelives.kernels.projections import Projections
 from ninelives.specs.model import Activation, Dtype, KvDtype, RecurrentSpec
 
@@ -166,7 +167,7 @@ class Eager(Generic[T]):
         return work(batch)
 
 
-class Kernels(Projections[T], Encoders[T], Arrays, Protocol[T]):
+class Kernels(Projections[T], Encoders[T], LowRank[T], Arrays, Protocol[T]):
     is_asynchronous: bool  # a step may still be running when its `guard` ends
 
     @property

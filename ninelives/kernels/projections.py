@@ -81,6 +81,11 @@ class Linear(Protocol[T]):
         """
 
 
+class Glu(Protocol[T]):
+    def __call__(self, x: T, add: T | None = None) -> T:
+        """Return activation(gate(x)) · up(x). `add` is [gate | up], and is added before the activation."""
+
+
 class Experts(Protocol[T]):
     def __call__(self, x: T, logits: T, add: T | None) -> T:
         """Return `add` plus the weighted outputs of each row's chosen experts."""
@@ -95,8 +100,8 @@ class Projections(Protocol[T]):
 
     def glu(
         self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation
-    ) -> Callable[[T], T]:
-        """Load a gate and an up projection, and return x ↦ activation(gate(x)) · up(x)."""
+    ) -> Glu[T]:
+        """Load a gate and an up projection."""
 
     def experts(
         self,

@@ -16,6 +16,7 @@ HEAD_NORM, GATE, COLUMNS, CONVOLVE, DELTA, ROUTE, GROUP, COMBINE, NARROW, PUT, Q
 GATHER, IDS, PREPARE, ACCEPT, APPEND_DRAFTS, MATCH_NGRAMS, KEEP_DRAFTS = range(32, 39)
 WRITE_CHECKSUMS, READ_LABELS, HASH, ACTIVATE, SCALE, SOFT_CAP = range(39, 45)
 ENCODER_STORE, ENCODER_ATTEND, LAYER_NORM, GELU, CLAMP, MEAN_ROWS = range(22, 28)
+LORA_SHRINK, LORA_EXPAND = range(60, 62)
 
 # A kernel finds a `ForwardBatch` through a table of words: these sizes, then these arrays' addresses.
 NUM_ROWS, NUM_TOKENS, NUM_PICKS, LONGEST, MAX_DRAFTS, LOG_WIDTH, TABLE_WIDTH, MASK_WIDTH = range(8)
@@ -48,6 +49,8 @@ ENCODER_KEYS = 96  # that those queries take at a time; whole tiles on every CPU
 # first scales, its inputs' groups and its bias, or 0, then the bits of its global scale.
 MATRIX_WORDS = 9
 BLOCK_WORDS = 3  # of the experts' schedule: first row, end row, expert
+LORA_PART_WORDS = 3  # of a slot's part: its first row in the stacked A, its rank, the bits of its scale
+LORA_CHUNK_WORDS = 5  # a part, where it starts in B and in the result, then its first and its end column
 WIDENED_INPUTS = 128  # of a quantised block of outputs, at a time
 CHANNELS_PER_TASK = 512  # of the convolution
 HASHED_BYTES = 1 << 18  # of a slot, in one task

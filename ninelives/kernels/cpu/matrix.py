@@ -24,6 +24,8 @@ from ninelives.kernels.cpu.encoding import (
 from ninelives.kernels.cpu.packed_weights import PackedWeight
 from ninelives.kernels.cpu.stream import Rows, Stream
 from ninelives.kernels.projections import Expert, ExpertBiases, Routing
+from ninelives.kernels.lora import LoraShape
+from ninelives.kernels.cpu.lora import Lora
 from ninelives.specs.model import Activation
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
@@ -134,9 +136,9 @@ class Glu:
         pair = [PackedWeight(stream, [weight], widened[at : at + 1]) for at, weight in enumerate(weights)]
         self._matmul = _Matmul(stream, [pair], activation=activation)
 
-    def __call__(self, x: Rows) -> Rows:
+    def __call__(self, x: Rows, add: Rows | None = None) -> Rows:
         y = self._stream.rows(x.count, self._matmul.out_features)
-        self._matmul.push(x, y)
+        self._matmul.push(x, y, add=add)
         return y
 
 
@@ -218,6 +220,9 @@ class CpuProjections:
 
     def glu(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> Glu:
         return Glu(self._stream, weights, biases, activation)
+
+    def lora(self, shape: LoraShape) -> Lora:
+        return Lora(self._stream, shape)
 
     def experts(
         self,

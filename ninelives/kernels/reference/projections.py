@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ninelives.kernels.projections import OAI_ALPHA, OAI_LIMIT, RENORMALISE_EPS, Expert, ExpertBiases, Routing
+from ninelives.kernels.lora import LoraShape
+from ninelives.kernels.reference.lora import Lora
 from ninelives.specs.model import Activation, Dtype
 from ninelives.weights.quantised import E2M1, FP8_MAX, LEAST_INPUT_MAX, Quantised, Weight
 from ninelives.weights.stored import Stored
@@ -136,8 +138,8 @@ class Glu:
         self._both = both
         self._activation = activation
 
-    def __call__(self, x: Tensor) -> Tensor:
-        gate, up = self._both(x).chunk(2, dim=1)
+    def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+        gate, up = self._both(x, add).chunk(2, dim=1)
         return activated(gate, up, self._activation)
 
 
@@ -181,6 +183,9 @@ class ReferenceProjections:
 
     def glu(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> Glu:
         return Glu(self.linear(weights, biases), activation)
+
+    def lora(self, shape: LoraShape) -> Lora:
+        return Lora(shape)
 
     def experts(
         self,

@@ -26,6 +26,8 @@ from ninelives.kernels.triton.libraries import PRODUCTS, FlashAttention, Product
 from ninelives.kernels.triton.projections import Linear
 from ninelives.kernels.triton.staging import Stager
 from ninelives.kernels.triton.state_pool import StatePool
+from ninelives.kernels.lora import LoraShape
+from ninelives.kernels.triton.lora import Lora
 from ninelives.specs.device import DeviceSpec, has_fp8_arithmetic
 from ninelives.specs.model import Activation, Dtype, RecurrentSpec
 from ninelives.specs.tuning import Candidate
@@ -89,6 +91,9 @@ class TritonKernels(Stager):
 
     def glu(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> Linear:
         return Linear(self._on, weights, biases, self._products, activation)
+
+    def lora(self, shape: LoraShape) -> Lora:
+        return Lora(self._on, shape)
 
     def experts(
         self,

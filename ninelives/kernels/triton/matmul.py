@@ -155,7 +155,8 @@ def multiply_tiles(
 
     Without a `schedule` there are `num_rows` rows and one matrix. With one (see `routing`), a tile's rows are
     pairs of one expert, whose matrix is `places[expert]`, and pair p reads the row p // pairs_per_row.
-    With an ACTIVATION, the matrix is [gate | up]. With `parts`, the last split to finish sums them in order.
+    With an ACTIVATION, the matrix and `add` are [gate | up]. With `parts`, the last split to finish sums them
+    in order.
     """
     IS_GATED: tl.constexpr = ACTIVATION is not None
     tile, lanes = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, BLOCK_M)
@@ -237,10 +238,13 @@ def multiply_tiles(
                 total += tl.load(own_bias + outputs).to(tl.float32)[:, None]
             y = tl.trans(total)
             if IS_GATED:
+                if add is not None:
+                    halves = add + targets[:, None] * out_features + outputs[None, :]
+                    y += tl.load(halves, row_mask[:, None], 0.0).to(tl.float32)
                 gate, up = tl.split(tl.reshape(y, [BLOCK_M, RESULTS, 2]))
                 y = activate(gate, up, ACTIVATION)
             columns = (block * RESULTS + tl.arange(0, RESULTS))[None, :]
             cells, mask = targets[:, None] * stride + columns, row_mask[:, None] & (columns < results)
-            if add is not None:
+            if add is not None and not IS_GATED:
                 y += tl.load(add + cells, mask, 0.0).to(tl.float32)
             tl.store(out + cells, y, mask)

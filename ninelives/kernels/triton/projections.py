@@ -89,7 +89,7 @@ class Matrix:
         if out is not None:
             return out.copy_(y if add is None else y.add_(add))
         if self._activation:
-            return Scaled(device, y, activation=self._activation)
+            return Scaled(device, y if add is None else y.add_(add), activation=self._activation)
         return y if add is None else Sum(device, y, add)
 
 

@@ -15,6 +15,7 @@ from ninelives.kernels.cpu.native.language import (
     bits_of_kind,
     floats,
     kernel,
+    padded,
     words,
 )
 from ninelives.kernels.cpu.native.quantised import SHORT_ROWS, short_tile, widen
@@ -128,7 +129,7 @@ def _output(matrix: int, column: int, sums: Pointer, index: int) -> Vector:
 
 @kernel
 def matmul(arguments: int, task: int, scratch: int) -> None:
-    """One block of rows by one block of outputs, then the bias, and the activation or the residual.
+    """One block of rows by one block of outputs, then the bias, `add` and any activation.
 
     With two members, the matrix is a gate and the next one its up projection. With a schedule, each block
     names its rows and its expert, whose matrices follow those of the expert before. A lone row may take two
@@ -190,7 +191,11 @@ def matmul(arguments: int, task: int, scratch: int) -> None:
             source, output = (row - first) * BLOCK_N + column, n_block * BLOCK_N + column
             value = _output(matrix, output, floats(sums), source)
             if members == 2:
-                value = activated(activation, value, _output(other, output, floats(sums), size + source))
-            if add:
+                up = _output(other, output, floats(sums), size + source)
+                if add:
+                    at = row * padded(2 * out_features) + output
+                    value, up = value + load(floats(add), at), up + load(floats(add), at + out_features)
+                value = activated(activation, value, up)
+            elif add:
                 value = value + load(floats(add), row * y_stride + output)
             store_first(floats(y), row * y_stride + output, left - column, value)

@@ -12,6 +12,7 @@ from ninelives.kernels.cpu.native import (
     checksums,
     encoder_attention,
     encoder_rows,
+    lora,
     matmul,
     packing,
     recurrence,
@@ -30,6 +31,10 @@ _NAP_US = 50
 def _perform(operation: int, arguments: int, task: int, scratch: int) -> None:
     if operation == encoding.MATMUL:
         matmul.matmul(arguments, task, scratch)
+    elif operation == encoding.LORA_SHRINK:
+        lora.shrink(arguments, task, scratch)
+    elif operation == encoding.LORA_EXPAND:
+        lora.expand(arguments, task, scratch)
     elif operation == encoding.NARROW:
         rowwise.narrow(arguments, task, scratch)
     elif operation == encoding.PACK:
