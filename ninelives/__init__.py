@@ -24,6 +24,7 @@ __all__ = [
     "EngineFailed",
     "InvalidRequest",
     "Logprob",
+    "LoraAdapter",
     "NinelivesError",
     "OpenRequest",
     "Options",
@@ -44,6 +45,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from ninelives.engine import Engine
+    from ninelives.lifecycle.adapters import LoraAdapter
     from ninelives.lifecycle.options import Options
     from ninelives.lifecycle.record import DeltaRecord, RequestRecord
     from ninelives.lifecycle.results import (
@@ -63,6 +65,7 @@ else:
     _HOMES = {
         "DeltaRecord": "lifecycle.record",
         "Engine": "engine",
+        "LoraAdapter": "lifecycle.adapters",
         "Options": "lifecycle.options",
         "RequestRecord": "lifecycle.record",
         "Stream": "lifecycle.stream",

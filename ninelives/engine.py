@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from copy import copy
 from functools import partial
+from types import MappingProxyType
 from typing import Annotated, Any, Self, TypeVar
 
 from msgspec import Meta
@@ -16,6 +17,7 @@ from ninelives.actors.turns import Turns
 from ninelives.config.fields import read_field
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.lifecycle.adapters import LoraAdapter
 from ninelives.lifecycle.costs import MAX_WEIGHED_ITEMS, held_bytes, weigh
 from ninelives.lifecycle.grammars import GrammarChecker
 from ninelives.lifecycle.options import LARGE_OPTIONS, MAX_BATCH_SIZE, MAX_TOKENIZED
@@ -25,6 +27,7 @@ from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import OpenRequest, Rendered, Result
 from ninelives.lifecycle.stream import READERS_PER_PASS, Stream
 from ninelives.lifecycle.validation import Validator, ValidRequest
+from ninelives.observe.lora import render_lora
 from ninelives.observe.status import Status
 from ninelives.startup import start_tree
 from ninelives.text.tokenizer import Tokenizer
@@ -56,6 +59,8 @@ class Engine:
         self._deployment = deployment
         self._tokenizer = tokenizer
         self._validator = Validator(deployment, tokenizer, generation)
+        self._adapters = self._validator.adapters
+        self._adapters.in_use = tree.requests.adapters
         self._grammars = GrammarChecker(deployment.worker.vocabulary)
         self._tree = tree
         self._readers = Turns(READERS_PER_PASS)
@@ -185,9 +190,35 @@ class Engine:
         )
         self._validator.replicas = count
 
+    @property
+    def takes_adapters(self) -> bool:
+        """Whether it was opened with `enable_lora`."""
+        return self._deployment.worker.lora is not None
+
+    @property
+    def lora_adapters(self) -> Mapping[str, LoraAdapter]:
+        """Those that are loaded now, by the name that a call gives as `adapter`."""
+        return MappingProxyType(self._adapters.loaded)
+
+    async def load_lora_adapter(
+        self, name: str, path: str | os.PathLike[str], *, load_inplace: bool = False
+    ) -> None:
+        """Read a PEFT adapter from a folder or the hub. With `load_inplace`, it may replace one of this name.
+
+        If it raises, nothing has changed: InvalidRequest says why the adapter cannot be served.
+        """
+        await self._adapters.load(name, path, self._deployment.worker.folder, may_replace=load_inplace)
+
+    def unload_lora_adapter(self, name: str) -> None:
+        """New calls can no longer name it. The open requests that have it carry on."""
+        self._adapters.unload(name)
+
     def metrics(self) -> str:
         """The metrics in Prometheus' text format."""
-        return self._tree.metrics.render(self.status())
+        lora = self._deployment.worker.lora
+        return self._tree.metrics.render(self.status()) + (
+            render_lora(lora, self._tree.requests) if lora else ""
+        )
 
     async def wait_failed(self) -> str:
         """Wait until the engine has given up or been closed, and return why."""
@@ -303,6 +334,7 @@ async def open_engine(
     """`Engine.open`, for the commands. The chaos harness hands in a worker of its own."""
     async with start_tree(model, settings, worker_command) as (tree, prepared):
         engine = Engine(*prepared, tree)
+        await engine._adapters.load_initial()
         await tree.start()
         async with aclosing(engine._grammars):
             yield engine

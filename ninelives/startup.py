@@ -215,6 +215,6 @@ def _settled(draft: Deployment, outcome: Outcome, resolve: Resolve) -> Deploymen
         max_rows=rows,
         max_leases=worker.device.max_leases,
         graph_sizes=useful_sizes(device.graph_sizes, worker, rows),
-        planned_bytes=sizes.weight_bytes + sizes.pool_bytes(final.capacity),
+        planned_bytes=sizes.weight_bytes + sizes.adapter_bytes + sizes.pool_bytes(final.capacity),
     )
     return replace(final, worker=replace(worker, device=device))

@@ -15,6 +15,7 @@ from ninelives.cli.shares import describe_shares
 from ninelives.cli.values import memory_size
 from ninelives.config.backend import UNKNOWN_GPU, expected_memory
 from ninelives.config.files import file_notices, read_model
+from ninelives.config.lora import max_host_adapters
 from ninelives.config.memory import Memory, format_bytes
 from ninelives.config.operations import chosen_kernels
 from ninelives.config.placement import place
@@ -71,6 +72,7 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
         "full_length_requests": min(running, capacity.requests_of(worker.max_length)),
         "full_window_requests": min(running, capacity.admitted_window_pages // capacity.window_span),
         "speculation": msgspec.to_builtins(worker.speculation),
+        "lora": _describe_lora(deployment),
         "replicas": deployment.settings.data_parallel_size,
         "ranks": worker.ranks,
         "executor": deployment.settings.distributed_executor_backend,
@@ -86,6 +88,7 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
             "page_tokens": capacity.page_size,
             "state_bytes": capacity.num_slots * sizes.slot_bytes,
             "state_slots": capacity.num_slots,
+            "adapter_bytes": sizes.adapter_bytes,
             "standby_bytes": standby_bytes(deployment.settings, sizes, memory),
         },
         "backend": worker.kernels,
@@ -93,6 +96,18 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
         "choices": msgspec.to_builtins(tuning.choices) if tuning else [],
         "will_tune": bool(worker.device.tuning_limit_s and not tuning),
         "notices": deployment.notices,
+    }
+
+
+def _describe_lora(deployment: Deployment) -> dict[str, Any] | None:
+    if (lora := deployment.worker.lora) is None:
+        return None
+    return {
+        "max_loras": lora.slots,
+        "max_lora_rank": lora.rank,
+        "dtype": lora.dtype,
+        "max_cpu_loras": max_host_adapters(deployment.settings),
+        "host_bytes": deployment.sizes.host_adapter_bytes,
     }
 
 
@@ -137,6 +152,12 @@ def _memory_rows(plan: dict[str, Any]) -> dict[str, str]:
     if plan["window"]:
         rows["window KV cache"] += f", for a window of {plan['window']:,}"
     rows["recurrent state"] = f"{format_bytes(rank['state_bytes'])}: {rank['state_slots']:,} slots"
+    if lora := plan["lora"]:
+        rows["adapter slots"] = (
+            f"{format_bytes(rank['adapter_bytes'])} in {lora['dtype']}: {lora['max_loras']} of rank "
+            f"{lora['max_lora_rank']}, and in the host up to {format_bytes(lora['host_bytes'])} for "
+            f"{lora['max_cpu_loras']} adapters"
+        )
     return rows | ({"standby": format_bytes(rank["standby_bytes"])} if rank["standby_bytes"] else {})
 
 

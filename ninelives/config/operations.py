@@ -36,6 +36,7 @@ _KERNELS: dict[str, tuple[str, str, str]] = {
         "torch, token by token",
     ),
     "experts": ("grouped matmul", "grouped packed matmul", "torch, expert by expert"),
+    "lora": ("low-rank products by slot", "packed low-rank products", "torch, slot by slot"),
     "sampling": ("keyed sampler", "keyed sampler", "torch keyed sampler"),
 }
 _INVARIANT = {
@@ -46,7 +47,7 @@ _INVARIANT = {
 _COLUMNS: tuple[Backend, ...] = ("triton", "cpu", "reference")
 
 
-def operations(spec: ModelSpec) -> list[str]:
+def operations(spec: ModelSpec, *, has_lora: bool = False) -> list[str]:
     """Those that this model uses."""
     code_types = {tensor.code_type for tensor in manifest(spec) if tensor.held_bytes}
     is_used = {
@@ -57,6 +58,7 @@ def operations(spec: ModelSpec) -> list[str]:
         "convolution": bool(spec.recurrent.layers),
         "recurrence": bool(spec.recurrent.layers),
         "experts": bool(spec.experts.layers),
+        "lora": has_lora,
     }
     return [name for name in _KERNELS if is_used.get(name, True)]
 
@@ -88,7 +90,7 @@ def padded_width(worker: WorkerSpec) -> int:
 def chosen_kernels(worker: WorkerSpec) -> dict[str, str]:
     """Name the kernel that this worker runs for each operation, unless tuning finds a faster one."""
     table = {}
-    for name in operations(worker.local):
+    for name in operations(worker.local, has_lora=worker.lora is not None):
         chosen = provider(worker, name)
         table[name] = _flashinfer_name(worker, name) if chosen == "flashinfer" else _name(name, chosen)
     if worker.kernels in CUDA_BACKENDS:

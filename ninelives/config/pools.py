@@ -33,6 +33,8 @@ class Sizes:
     weight_copies: int = 1  # among those, since the replicas on one CPU share theirs
     window: int = 0  # the largest, if the layers with a window have a pool of their own
     window_page_bytes: int = 0
+    adapter_bytes: int = 0  # of a worker's LoRA slots
+    host_adapter_bytes: int = 0  # the most that the host's adapters take
 
     def cache_bytes(self, pages: int, slots: int) -> int:
         """With so many pages in each pool."""
@@ -104,6 +106,7 @@ def standby_bytes(settings: EngineSettings, sizes: Sizes, memory: Memory) -> int
         return 0
     scratch = sizes.cache_bytes(-(-SCRATCH_TOKENS // settings.block_size), SCRATCH_SLOTS)
     own = RESERVED_BYTES if memory.reserved_bytes is None else memory.reserved_bytes + CONTEXT_BYTES
+    own += sizes.adapter_bytes
     return scratch + int(SEGMENT_WASTE * sizes.weight_bytes) + own * settings.warm_spare
 
 
@@ -112,7 +115,8 @@ def max_replicas(settings: EngineSettings, sizes: Sizes, capacity: Capacity, mem
     if memory.is_dedicated or settings.distributed_executor_backend == "ray":
         return MAX_REPLICAS
     room = _allowed_bytes(settings, memory) - sizes.weight_copies * sizes.weight_bytes
-    each = sizes.pool_bytes(capacity) + NEIGHBOUR_BYTES
+    room -= sizes.host_adapter_bytes
+    each = sizes.pool_bytes(capacity) + sizes.adapter_bytes + NEIGHBOUR_BYTES
     fitting = (room - RESERVED_BYTES + NEIGHBOUR_BYTES) // (settings.tensor_parallel_size * each)
     return max(min(fitting, MAX_REPLICAS), settings.data_parallel_size)
 
@@ -137,12 +141,16 @@ def _room(settings: EngineSettings, sizes: Sizes, memory: Memory, findings: Find
     if memory.reserved_bytes is not None:
         reserved = sizes.sharers * memory.reserved_bytes
     reserved += standby_bytes(settings, sizes, memory)
+    adapters = sizes.sharers * sizes.adapter_bytes + (0 if memory.is_dedicated else sizes.host_adapter_bytes)
+    reserved += adapters
     weights = sizes.weight_copies * sizes.weight_bytes
     needed = weights + reserved + sizes.sharers * sizes.cache_bytes(1, 1)
     if allowed >= needed:
         return (allowed - weights - reserved) // sizes.sharers
     more = "a larger --tensor-parallel-size" if memory.is_dedicated else "more memory"
     way_out = f"use {more}, or a smaller or quantised model"
+    if adapters > needed - allowed:
+        way_out = "lower --max-loras, --max-lora-rank or --max-cpu-loras"
     if needed <= memory.available_bytes:
         way_out = (
             f"raise --gpu-memory-utilization to {min(1.0, needed / memory.total_bytes + 0.01):.2f} or more"

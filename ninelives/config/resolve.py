@@ -9,6 +9,7 @@ from ninelives.config.backend import choose_kernels, default_step_tokens, fit_to
 from ninelives.config.files import override_notices
 from ninelives.config.findings import Findings
 from ninelives.config.loader import resolve_load_threads
+from ninelives.config.lora import max_host_adapters, resolve_lora
 from ninelives.config.memory import Memory, format_bytes
 from ninelives.config.model_impl import check_model_code, without_graphs
 from ninelives.config.pools import Sizes, max_replicas, size_pools
@@ -21,9 +22,11 @@ from ninelives.config.settings import (
 )
 from ninelives.config.speculation import resolve_speculation
 from ninelives.errors import StartupError
+from ninelives.models.lora import adapter_bytes, slots_bytes
 from ninelives.models.manifest import weight_bytes
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.device import is_on_cuda
+from ninelives.specs.lora import LoraSpec
 from ninelives.specs.model import Dtype, ModelSpec
 from ninelives.specs.sharding import share_out
 from ninelives.specs.worker import MAX_START_S, WorkerSpec
@@ -83,7 +86,8 @@ def resolve(
     if by_expert is None:
         raise findings.refusal()
     dtype = _dtype(spec, settings, findings)
-    sizes = _sizes(spec, settings, dtype, by_expert, max_length, memory)
+    lora = resolve_lora(spec, settings, settings.served_model_name or (model,), dtype, findings)
+    sizes = _sizes(spec, settings, dtype, by_expert, max_length, memory, lora)
     capacity = size_pools(settings, sizes, max_length, memory, findings)
     if not capacity:
         raise findings.refusal()
@@ -101,6 +105,7 @@ def resolve(
         num_window_pages=capacity.num_window_pages,
         load_format="dummy" if settings.load_format == "dummy" else "safetensors",
         speculation=speculation,
+        lora=lora,
         ranks=settings.tensor_parallel_size,
         expert_parallel=by_expert,
         neighbours=count_neighbours(settings),
@@ -162,7 +167,13 @@ def _asked_length(spec: ModelSpec, settings: EngineSettings, findings: Findings)
 
 
 def _sizes(
-    spec: ModelSpec, settings: EngineSettings, dtype: Dtype, by_expert: bool, max_length: int, memory: Memory
+    spec: ModelSpec,
+    settings: EngineSettings,
+    dtype: Dtype,
+    by_expert: bool,
+    max_length: int,
+    memory: Memory,
+    lora: LoraSpec | None,
 ) -> Sizes:
     share = share_out(spec, settings.tensor_parallel_size, by_expert)[0]
     local, size = share.narrow(spec), settings.block_size
@@ -180,6 +191,8 @@ def _sizes(
         1 if memory.is_dedicated else min(count_neighbours(settings), settings.tensor_parallel_size),
         window,
         size * windowed,
+        adapter_bytes=slots_bytes(spec, lora, share),
+        host_adapter_bytes=max_host_adapters(settings) * adapter_bytes(spec, lora) if lora else 0,
     )
 
 

@@ -40,6 +40,7 @@ _model = partial(_doc, "Model")
 _memory = partial(_doc, "Memory")
 _scheduling = partial(_doc, "Scheduling")
 _speed = partial(_doc, "Speed and scale")
+_lora = partial(_doc, "LoRA")
 _chat = partial(_doc, "Chat and tools")
 _logs = partial(_doc, "Logs and traces")
 _server = partial(_doc, "Server")
@@ -222,6 +223,28 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     compilation_config: Annotated[
         Json, _speed("`cudagraph_capture_sizes`: the steps to capture, in tokens.", short="-cc")
     ] = None
+
+    enable_lora: Annotated[bool, _lora("Serve LoRA adapters beside the model.")] = False
+    lora_modules: Annotated[
+        Words, _lora("Adapters to load at the start, each as `NAME=PATH` or as JSON with `name` and `path`.")
+    ] = ()
+    max_loras: Annotated[
+        Annotated[int, Meta(ge=1, le=256)], _lora("Most adapters in one batch. Further ones take turns.")
+    ] = 4
+    max_lora_rank: Annotated[Annotated[int, Meta(ge=1, le=512)], _lora("Largest rank of an adapter.")] = 16
+    max_cpu_loras: Annotated[
+        Count | None,
+        _lora(
+            "Most adapters that the host holds. Default: 4 for each of `--max-loras`, or all that are listed."
+        ),
+    ] = None
+    lora_dtype: Annotated[
+        Literal["bfloat16", "float16", "float32"] | None,
+        _lora("Width of the adapters' weights. Default, also as `auto`: that of `--dtype`.", unset=["auto"]),
+    ] = None
+    lora_target_modules: Annotated[
+        Words, _lora("Keep room only for these modules, such as `q_proj v_proj`. Default: all.")
+    ] = ()
 
     chat_template: Annotated[str | None, _chat("A template, or its file. Default: the tokenizer's.")] = None
     chat_template_content_format: Annotated[

@@ -36,8 +36,16 @@ _DISK_ERRORS = (
 class Source:
     """A folder or a hub id. Every fetch gets the files of one commit."""
 
-    def __init__(self, name: str, revision: str | None = None, download_dir: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        download_dir: str | None = None,
+        marker: str = "config.json",
+    ) -> None:
+        """`marker` is the file by which a user knows the right folder."""
         self.name = name
+        self._marker = marker
         self._revision = revision
         self._download_dir = download_dir
         self._commit: str | None = None
@@ -45,7 +53,7 @@ class Source:
 
     def fetch(self, patterns: Sequence[str]) -> Path:
         """Return the folder, with the files that match. Raises StartupError."""
-        if folder := _local_folder(self.name):
+        if folder := _local_folder(self.name, self._marker):
             return folder
         if self._commit is None:
             self._hub_error = self._ask_hub()
@@ -120,14 +128,14 @@ class Source:
         )
 
 
-def _local_folder(name: str) -> Path | None:
+def _local_folder(name: str, marker: str) -> Path | None:
     """None for what may be a hub id. Unlike pathlib, `os.path` does not raise where a path cannot be read."""
     path = os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112
         return Path(path).absolute()
     if os.path.lexists(path) or name.startswith(("/", ".", "~")):
         raise StartupError(
-            f"{name} is not a folder that you can read; give the folder that holds config.json, or a hub id."
+            f"{name} is not a folder that you can read; give the folder that holds {marker}, or a hub id."
         )
     return None
 

@@ -52,6 +52,7 @@ class Epoch:
             shares_pages=settings.enable_prefix_caching,
             prefill_budget=default_prefill_budget(deployment, _machine_threads()),
             replica=replica,
+            adapter_slots=deployment.worker.lora.slots if deployment.worker.lora else 0,
         )
         self.number = number
         self.follows_oom = False  # it began because a step ran out of memory

@@ -36,6 +36,8 @@ class StepDeadline:
         self._slowest_s.setdefault(_size(CANARY_WORK), canary_s)
 
     def note_step(self, plan: Plan, elapsed_s: float) -> None:
+        if not plan.rows:
+            return
         size = _size(_work(plan))
         self._compiled.add(size)
         self._slowest_s[size] = max(elapsed_s, DECAY * self._slowest_s.get(size, 0.0))

@@ -296,7 +296,7 @@ class Core:
         """A step ran out of memory. Nobody is blamed, unless no smaller step is possible."""
         rows = self.epoch.gpu.unretired[0].plan.rows
         tokens = sum(row.end - row.start + row.drafts for row in rows)
-        if tokens == 1:
+        if tokens <= 1:
             self.worker_supervisor.abandon(
                 WorkerLost("worker crashed", "it ran out of memory on a step of one token")
             )

@@ -39,6 +39,7 @@ class Call:
     settings: ServerSettings
     held: AsyncExitStack  # the stream, and the place among the calls that a drain waits for
     label: str = ""  # the client's own id for the call
+    adapter: str = ""  # the LoRA adapter that its `model` names
     body_bytes: int = 0  # decoded
     keeps_body: bool = False  # its reply repeats some of it
     ids: CallIds = field(default_factory=CallIds)
@@ -49,7 +50,7 @@ class Call:
 
     @property
     def model(self) -> str:
-        return self.engine.served_model_names[0]
+        return self.adapter or self.engine.served_model_names[0]
 
     @property
     def account(self) -> Account:
@@ -124,9 +125,15 @@ class Endpoint(Generic[B]):
             fields.setdefault("return_tokens_as_token_ids", True)
         body = self.body_type.read(fields)
         if body.model and body.model not in call.engine.served_model_names:
-            raise unknown_model(body.model)
+            if body.model not in call.engine.lora_adapters:
+                raise unknown_model(body.model, may_be_elsewhere=call.engine.takes_adapters)
+            call.adapter = body.model
+        if fields.get("adapter"):
+            raise InvalidRequest("adapter is not a field; give the adapter's name as model.", "adapter")
         headers = header_options(call.request)
         options = {name: fields[name] for name in body.passed if name in fields} | headers
+        if call.adapter:
+            options["adapter"] = call.adapter
         if options.get("request_id", "") == "":
             options["request_id"] = request_id(call.request)
         else:

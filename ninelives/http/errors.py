@@ -44,8 +44,10 @@ class HttpError(Exception):
         )
 
 
-def unknown_model(name: str) -> HttpError:
-    return HttpError(404, "NotFoundError", f"The model `{name:.200}` does not exist.", "model")
+def unknown_model(name: str, *, may_be_elsewhere: bool = False) -> HttpError:
+    """The servers behind one router may have loaded different adapters."""
+    headers = TRY_ANOTHER if may_be_elsewhere else {}
+    return HttpError(404, "NotFoundError", f"The model `{name:.200}` does not exist.", "model", headers)
 
 
 def translate(error: Exception) -> HttpError:

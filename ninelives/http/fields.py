@@ -17,7 +17,7 @@ _PROTOCOL_OPTIONS = (
     "max_tokens", "n", "stop", "logprobs", "prompt_logprobs", "add_special_tokens", "add_generation_prompt",
     "continue_final_message", "chat_template_kwargs", "documents", "tools", "tool_choice",
     "parallel_tool_calls", "reasoning_effort", "include_reasoning", "parse_reasoning", "trace_headers",
-    "data_parallel_rank",
+    "data_parallel_rank", "adapter",
 )  # fmt: skip
 # Every protocol takes all the others under the engine's own names, so a new option needs no line here.
 SHARED_OPTIONS = tuple(name for name in Options.__struct_fields__ if name not in _PROTOCOL_OPTIONS)
@@ -43,7 +43,7 @@ class Body(msgspec.Struct, kw_only=True):
     passed: ClassVar[tuple[str, ...]] = ()  # fields that go to the engine as they are; Options decodes them
     refused: ClassVar[tuple[str, ...]] = REFUSED_FIELDS
 
-    model: Annotated[str, doc("One of the served names.")] = ""
+    model: Annotated[str, doc("One of the served names, or an adapter's.")] = ""
 
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> Self:

@@ -1,7 +1,7 @@
 """The part of the kernel interface that multiplies by weights: projections, gated MLPs and experts."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -98,9 +98,7 @@ class Projections(Protocol[T]):
         There is a bias for each, or none. Each stays in its own type, and is widened only while it is used.
         """
 
-    def glu(
-        self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation
-    ) -> Glu[T]:
+    def glu(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> Glu[T]:
         """Load a gate and an up projection."""
 
     def experts(

@@ -96,6 +96,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     trace_headers: Annotated[dict[_Label, _Label], Meta(max_length=2)] = {}  # traceparent and tracestate
     session_id: _Label = ""
     data_parallel_rank: Natural | None = None
+    adapter: _Label = ""  # the name of a LoRA adapter
 
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Options)}

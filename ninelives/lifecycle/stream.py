@@ -124,7 +124,10 @@ class Stream:
         """The call's record with no deltas. `on_record` gets those."""
         seeds = tuple(request.valid.sampling.seed for request in self._requests)
         local_time_s = self._requests[0].valid.local_time_s if self._requests else None
-        return RequestRecord(fingerprint=self._fingerprint, seeds=seeds, local_time_s=local_time_s)
+        adapter = self._requests[0].valid.adapter_digest if self._requests else ""
+        return RequestRecord(
+            fingerprint=self._fingerprint, seeds=seeds, local_time_s=local_time_s, adapter=adapter
+        )
 
     @property
     def is_replaying(self) -> bool:

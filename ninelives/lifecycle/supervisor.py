@@ -18,6 +18,7 @@ from ninelives.errors import (
     RequestFailed,
     RequestQuarantined,
 )
+from ninelives.lifecycle.adapters import LoraAdapter
 from ninelives.lifecycle.calls import Call, Progression
 from ninelives.lifecycle.reports import DeliveryStats, ending
 from ninelives.lifecycle.request import Request
@@ -91,6 +92,11 @@ class RequestSupervisor:
             )
             for request, progression in zip(self._live.values(), self._progressions.values(), strict=True)
         ]
+
+    def adapters(self, state: State | None = None) -> list[LoraAdapter]:
+        """One for each open request that has one, or for each of those in this state."""
+        live = (request for request in self._live.values() if state in (None, request.state))
+        return [request.valid.adapter for request in live if request.valid.adapter]
 
     def timings(self, first: Request) -> Timings:
         """Of the call that this request is the first of. They are filled in as its requests end."""

@@ -9,6 +9,7 @@ import msgspec
 
 from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest
+from ninelives.lifecycle.adapters import AdapterRegistry, LoraAdapter
 from ninelives.lifecycle.constraints import ConstraintBuilder
 from ninelives.lifecycle.options import (
     MAX_COPIED_TOKENS,
@@ -63,11 +64,16 @@ class ValidRequest:
     replica: int | None = None
     splitter_config: SplitterConfig | HarmonyConfig | None = None  # None if the output is all text
     local_time_s: int | None = None  # that a chat's template was given
+    adapter: LoraAdapter | None = None
 
     @property
     def grammar_spec(self) -> str:
         """The grammar sandbox must accept it before a worker sees it."""
         return self.sampling.grammar.spec if self.sampling.grammar else ""
+
+    @property
+    def adapter_digest(self) -> str:
+        return self.adapter.digest if self.adapter else ""
 
     @property
     def min_tokens(self) -> int:
@@ -92,6 +98,7 @@ class Validator:
     def __init__(self, deployment: Deployment, tokenizer: Tokenizer, generation: Mapping[str, Any]) -> None:
         self._prompts = PromptProcessor(deployment, tokenizer)
         self._constraints = ConstraintBuilder(deployment, tokenizer)
+        self.adapters = AdapterRegistry(deployment)
         self._capacity = deployment.capacity
         self._max_length = deployment.worker.max_length
         self._vocab_size = deployment.worker.model.vocab_size
@@ -164,6 +171,7 @@ class Validator:
         local_time_s: int | None = None,
     ) -> list[ValidRequest]:
         stops = _stop_strings(options)
+        adapter = self.adapters.find(options.adapter) if options.adapter else None
         for field in ("cache_salt", "request_id", "session_id"):
             check_text([getattr(options, field)], field)
         constraints = self._constraints.for_call(options, self._eos.union(options.stop_token_ids))
@@ -195,6 +203,7 @@ class Validator:
                     replica=options.data_parallel_rank,
                     splitter_config=splitter_config,
                     local_time_s=local_time_s,
+                    adapter=adapter,
                 )
                 for sample in range(options.n)
             )

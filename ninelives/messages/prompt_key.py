@@ -24,6 +24,7 @@ class PromptKey(Record, frozen=True):
     salt: str = ""  # the call's `cache_salt`
     tenant: str = ""  # left empty under --share-prefix-cache
     media: tuple[MediaSpan, ...] = ()  # in order; all pictures have the same pad token
+    adapter: str = ""  # the digest of its LoRA adapter
 
     def scope(self) -> bytes:
         """All that applies to the whole log. Keys of different scopes share nothing."""

@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from ninelives.messages.adapters import Factors
 from ninelives.messages.base import Message, Record
 from ninelives.messages.media import Pixels
 from ninelives.messages.prompt_key import PromptKey
@@ -35,6 +36,7 @@ class Job(Record, frozen=True):
     tenant: str = ""
     call: int = 0  # the id of the call's first request
     pixels: Pixels = msgspec.field(default_factory=dict)  # of the key's media
+    factors: tuple[Factors, ...] = ()  # of the key's adapter, which all its jobs share
 
 
 class Submit(Message, frozen=True):

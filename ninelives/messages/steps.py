@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from ninelives.messages.adapters import AdapterPiece
 from ninelives.messages.base import CoreMessage, Record
 from ninelives.messages.grammar import Grammar
 
@@ -58,6 +59,7 @@ class Opening(Record, frozen=True):
     # -1 zeroes `slot`, and the row starts at 0. All of a plan's copies read before any slot is written.
     snapshot: int = -1
     max_length: int = 2**31  # of the log
+    adapter: str = ""  # the digest of one that a slot holds whole, for as long as the lease has rows
 
 
 class Row(Record, frozen=True):
@@ -108,6 +110,7 @@ class Plan(CoreMessage, frozen=True):
     openings: list[Opening]
     rows: list[Row]
     grammars: tuple[CompileGrammar, ...] = ()
+    adapter_pieces: tuple[AdapterPiece, ...] = ()  # a plan that has one may have no rows
 
 
 class RowResult(Record, frozen=True):

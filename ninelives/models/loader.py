@@ -9,6 +9,8 @@ import numpy as np
 
 from ninelives.kernels.interface import Floats, Kernels, T
 from ninelives.kernels.projections import Expert, ExpertBiases, Linear, Routing
+from ninelives.models.lora import LoraLayers
+from ninelives.specs.lora import HEAD
 from ninelives.specs.model import Activation, ModelSpec
 from ninelives.specs.sharding import Cut, Share
 from ninelives.weights.checkpoint import Checkpoint
@@ -67,10 +69,12 @@ class Loader(Generic[T]):
         readers: Executor | None,
         journal: Journal | None = None,
         fingerprints: dict[str, int] | None = None,
+        lora: LoraLayers[T] | None = None,
     ) -> None:
         """`fingerprints` gets those of all that is read, by the names in each operation."""
         self._fingerprints = fingerprints
         self._journal = journal
+        self._lora = lora
         self.kernels = kernels
         self.share = shares[rank]
         self.shares = shares
@@ -101,11 +105,17 @@ class Loader(Generic[T]):
         """Load the embedding and the head, which is tied if it has no name. Both give whole results."""
         peers, held, hidden = self._peers, self.share.vocab, self._spec.hidden_size
         table = self._table(name, held, hidden)
-        logits = self.linear({head: held}, hidden) if head and not self._spec.tie_embeddings else table
+        if head and not self._spec.tie_embeddings:
+            logits = self.linear({head: held}, hidden)
+        else:
+            logits = self._lora.linear(table, {HEAD: held}, hidden) if self._lora else table
+        embed = table.lookup if peers is None else partial(peers.lookup, table, held)
+        if self._lora:
+            embed = self._lora.embedding(embed, name, hidden, held.whole)
         if peers is None:
-            return table.lookup, logits
+            return embed, logits
         joined = self.side_by_side(lambda share: share.vocab.size)
-        return partial(peers.lookup, table, held), lambda x: joined(logits(x))
+        return embed, lambda x: joined(logits(x))
 
     def table(self, name: str, rows: int, width: int) -> Callable[[T], T]:
         """Load one more embedding, of which the rank holds `share.rows_of(rows)`. It gives whole rows."""
@@ -117,7 +127,8 @@ class Loader(Generic[T]):
         self, sizes: Mapping[str, Outputs], in_features: int | Cut, *, bias: bool = False
     ) -> Linear[T]:
         """Load one projection whose output is that of the named modules, side by side."""
-        return self._once(partial(self._read_modules, sizes, in_features, bias, self.kernels.linear))
+        base = self._once(partial(self._read_modules, sizes, in_features, bias, self.kernels.linear))
+        return self._lora.linear(base, sizes, in_features) if self._lora else base
 
     def glu(
         self, gate: str, up: str, out_features: Cut, in_features: int, activation: Activation, *, bias: bool
@@ -126,7 +137,8 @@ class Loader(Generic[T]):
             {gate: out_features, up: out_features},
             partial(self.kernels.glu, activation=activation),
         )
-        return self._once(partial(self._read_modules, sizes, in_features, bias, build))
+        base = self._once(partial(self._read_modules, sizes, in_features, bias, build))
+        return self._lora.glu(base, sizes, in_features) if self._lora else base
 
     def experts(
         self,

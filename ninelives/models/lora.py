@@ -49,6 +49,10 @@ def adapter_bytes(spec: ModelSpec, lora: LoraSpec, share: Share | None = None) -
     return lora.rank * DTYPE_BYTES[lora.dtype] * sum(map(sum, adaptable_modules(spec, lora, share).values()))
 
 
+def slots_bytes(spec: ModelSpec, lora: LoraSpec | None, share: Share) -> int:
+    return lora.slots * adapter_bytes(spec, lora, share) if lora else 0
+
+
 class _Place(NamedTuple):
     """Where a module's factors go, and this rank's runs of them."""
 

@@ -33,6 +33,7 @@ from ninelives.messages.scheduling import (
     Revoked,
 )
 from ninelives.messages.steps import CompileGrammar, Fault, Opening, Plan, Row, RowResult, StepResult
+from ninelives.scheduler.adapters import AdapterSlots, Pace
 from ninelives.scheduler.grammar_budget import GrammarBudget, excess_s
 from ninelives.scheduler.pacing import Pacer
 from ninelives.scheduler.sequence import Sequence
@@ -60,12 +61,14 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     shares_pages: bool = True  # otherwise a request's pages are cached only for its own recovery
     prefill_budget: PrefillBudget | None = None  # for the steps that also decode
     replica: int = 0  # reported in each `Admission`
+    adapter_slots: int = 0
 
 
 class Scheduler:
     """A step is made in one exchange: `Reserve` to the pool, `Reserved` back, `Launch` to the device."""
 
     accepts = (Submit, Withdraw, Reserved, Revoked, Retired)
+    adapter_pace = Pace()
 
     def __init__(self, epoch: int, policy: Policy, step_tokens: int) -> None:
         self.step_tokens = step_tokens
@@ -78,6 +81,7 @@ class Scheduler:
         self._running = self._tenants.running
         self._tenant_pacer, self._call_pacer = Pacer(), Pacer()
         self._grammar_budget = GrammarBudget()
+        self._adapters = AdapterSlots(policy.adapter_slots, self.adapter_pace)
         self._closings: list[int] = []  # leases that the next plan tells the worker to forget
         self._compiling: dict[int, Sequence] = {}  # by lease
         self._undrafted: set[int] = set()  # requests that a draft may have made non-finite
@@ -102,6 +106,7 @@ class Scheduler:
                 self._undrafted.difference_update(message.requests)
                 self._gave_way.difference_update(message.requests)
                 for request in message.requests:
+                    self._adapters.unpark(request)
                     if sequence := self._by_request.get(request):
                         effects.append(
                             self._suspend(sequence) if message.will_return else self._drop(sequence)
@@ -120,8 +125,9 @@ class Scheduler:
         return effects + self._reserve()
 
     def compiling(self) -> list[int]:
-        """The requests whose grammars the worker may be working on."""
-        return [sequence.request for sequence in self._compiling.values()]
+        """The requests whose grammars or adapters the worker may be working on."""
+        sent_for = self._adapters.sent_for(self._step - len(self._in_flight))
+        return [sequence.request for sequence in self._compiling.values()] + sent_for
 
     def suspend_all(self) -> list[Release]:
         """The worker is dead. This scheduler gets no further message."""
@@ -130,15 +136,21 @@ class Scheduler:
     def _enqueue(self, job: Job) -> None:
         if job.request in self._by_request:
             raise InvariantError(f"request {job.request} was submitted twice")
+        if job.key.adapter and self._adapters.park(job):
+            return
         sequence = Sequence(job, next(self._lease_ids), self._tenants.call_of(job, self._step))
         sequence.drafts = 0 if job.request in self._undrafted else self._policy.drafts
         sequence.has_given_way = job.request in self._gave_way
         self._by_request[job.request] = self._by_lease[sequence.lease] = sequence
         self._tenants.enqueue(sequence)
+        if job.key.adapter:
+            self._adapters.add(sequence)
 
     def _drop(self, sequence: Sequence, *, corrupt: bool = False, spoilt_from: int | None = None) -> Release:
         del self._by_request[sequence.request], self._by_lease[sequence.lease]
         self._tenants.remove(sequence)
+        if sequence.job.key.adapter:
+            self._adapters.remove(sequence)
         self._compiling.pop(sequence.lease, None)
         self._grammar_budget.forget(sequence)
         if sequence.call.number not in self._tenants.calls:
@@ -164,12 +176,12 @@ class Scheduler:
         """Share out the next step's seats and tokens, and ask the pool for the pages that this takes."""
         if self._reserving or len(self._in_flight) >= self._policy.max_steps_in_flight:
             return []
+        effects = self._turn_adapters() if self._adapters.parked else []
         ready = self._next_in_line()
         running = self._next_rows(ready)
         starting = self._unhindered(ready)
-        effects: list[Message] = []
         if self._admitting and starting and not self._free_seats:
-            effects = self._preempt(self._tenants.seat_victims(starting[:MAX_PREEMPTIONS_PER_STEP]))
+            effects += self._preempt(self._tenants.seat_victims(starting[:MAX_PREEMPTIONS_PER_STEP]))
             running = [one for one in running if one.lease in self._running] if effects else running
         starting = self._first_admissions(starting) if self._admitting else []
         has_room = starting and starting[0] is not self._refused
@@ -181,7 +193,7 @@ class Scheduler:
         extensions, spare, budget = share_tokens(
             running, starting if has_room else [], step_tokens, self._policy.prefill_budget
         )
-        if not extensions and not starting:
+        if not (extensions or starting or self._adapters.is_sending):
             return effects
         self._reserving = True
         # Whatever the policy, a prompt is cut if no step could hold it, as when memory has run short.
@@ -191,6 +203,17 @@ class Scheduler:
         ]
         promised = self._promised_pages(extensions) if new_leases else 0
         return [*effects, Reserve(self._epoch, extensions, new_leases, spare, may_chunk, budget, promised)]
+
+    def _turn_adapters(self) -> list[Message]:
+        """Requests that leave a slot may leave it idle, and then it is given at once."""
+        effects: list[Message] = []
+        while True:
+            turn = self._adapters.take_turns(self._step, next(iter(self._line), None))
+            effects += [*map(self._drop, turn.unqueued), *self._preempt(turn.preempted)]
+            for job in (*turn.ready, *(sequence.job for sequence in turn.unqueued)):
+                self._enqueue(job)
+            if not (turn.unqueued or turn.preempted):
+                return effects
 
     def _promised_pages(self, extensions: list[ExtendLease]) -> int:
         """Prompts take turns, so a new one could take the pages that a running one was admitted for."""
@@ -265,7 +288,10 @@ class Scheduler:
 
     def _launch(self, reserved: Reserved) -> list[Message]:
         effects = self._preempt(self._victims(reserved))
-        if rows := [row for row in reserved.rows if row.lease in self._by_lease]:
+        rows = [row for row in reserved.rows if row.lease in self._by_lease]
+        if self._adapters.is_used:  # the kernels take neighbouring rows of one adapter together
+            rows.sort(key=lambda row: self._by_lease[row.lease].job.key.adapter)
+        if rows or self._adapters.is_sending:
             admissions: list[RequestEvent] = []
             effects.append(self._plan(rows, reserved.slots, admissions))
             if admissions:
@@ -309,7 +335,15 @@ class Scheduler:
         note_prefills(list(prefills), self._step)
         self._in_flight.append((sequences, prefills))
         closings, self._closings = self._closings, []
-        plan = Plan(self._epoch, self._step, closings, openings, rows, self._compile_ahead())
+        plan = Plan(
+            self._epoch,
+            self._step,
+            closings,
+            openings,
+            rows,
+            self._compile_ahead(),
+            adapter_pieces=self._adapters.pieces(self._step),
+        )
         return Launch(self._epoch, plan, [sequence.request for sequence in sequences])
 
     def _retire(self, retired: Retired) -> list[Message]:
@@ -355,6 +389,8 @@ class Scheduler:
         return self._grammar_budget.record(others_s, costs)
 
     def _pace(self, elapsed_s: float, sequences: list[Sequence], prefills: dict[Sequence, int]) -> None:
+        if not sequences:
+            return
         tenants = self._tenants
         by_call = Counter[Hashable](map(_call_number, sequences))
         by_tenant = Counter[Hashable](map(_tenant_name, sequences))

@@ -89,6 +89,7 @@ class Sequence:
             slot,
             snapshot,
             job.max_length,
+            adapter=job.key.adapter,
         )
 
     def extend_lease(self, end: int) -> ExtendLease:

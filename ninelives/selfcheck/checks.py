@@ -14,6 +14,7 @@ from ninelives.kernels.interface import DeltaWeights, Floats, Kernels
 from ninelives.selfcheck import projections, tasks
 from ninelives.selfcheck.attention import attention, make_batch, padded_noise, qkv_width, rope_table
 from ninelives.selfcheck.batches import Batches, Span
+from ninelives.selfcheck.lora import lora
 from ninelives.selfcheck.noise import ROWS, Case, Results, noise
 from ninelives.selfcheck.shapes import input_group
 from ninelives.specs.device import has_fp8_arithmetic, is_on_cuda
@@ -203,5 +204,6 @@ _CASES: dict[str, Case] = {
     "attention": attention,
     "gate": _gate,
     "recurrence": _recurrence,
+    "lora": lora,
     "sampling": _sampling,
 }

@@ -18,6 +18,7 @@ from ninelives.gpu.worker.warm_up import warm_up
 from ninelives.kernels import open_chosen
 from ninelives.kernels.interface import Kernels
 from ninelives.messages.steps import Sampling
+from ninelives.models.lora import slots_bytes
 from ninelives.models.manifest import weight_bytes
 from ninelives.selfcheck.shapes import Call, Distinct
 from ninelives.specs.device import is_on_cuda
@@ -66,7 +67,9 @@ class ProfileRun:
         # A real worker also holds the weights of all the layers that shared another's here.
         unloaded = sum(self._sizes[id(use)] for use in self._kernels.uses) - sum(self._sizes.values())
         pools = spec.kv_bytes + spec.num_slots * local.state_bytes(spec.dtype)
-        counted = weight_bytes(spec.model, spec.share) + pools
+        counted = (
+            weight_bytes(spec.model, spec.share) + pools + slots_bytes(spec.model, spec.lora, spec.share)
+        )
         return self._meter.peak_bytes() + unloaded - counted + MARGIN_BYTES + PEERS_BYTES * (spec.ranks > 1)
 
     def _load(self, call: Call) -> Any:
@@ -92,7 +95,7 @@ def _with_small_pools(spec: WorkerSpec, free_bytes: int) -> WorkerSpec:
 
 def _verify(runner: Runner) -> None:
     """Run a full batch with all its drafts. No memory but the pools' depends on how long the rows are."""
-    spec, run = runner.spec, DummyRun(runner)
+    spec, run = runner.spec, DummyRun(runner, has_adapter=True)
     drafts = min(spec.max_drafts, spec.max_step_tokens - 1, spec.max_length - 2)
     count = min(_most_rows(spec), spec.max_step_tokens // (1 + drafts))
     leases = [run.open([0], _costliest_sampling(spec), 2 + drafts) for _ in range(count)]
@@ -102,7 +105,7 @@ def _verify(runner: Runner) -> None:
 
 def _prefill(runner: Runner) -> None:
     """Run a full step of a full batch: prompts that want every score, beside rows of one token."""
-    spec, run, counts = runner.spec, DummyRun(runner), {}
+    spec, run, counts = runner.spec, DummyRun(runner, has_adapter=True), {}
     left, rows = spec.max_step_tokens, min(_most_rows(spec), spec.max_step_tokens)
     for index in range(rows):
         tokens = min(left - (rows - 1 - index), spec.max_length)

@@ -27,7 +27,8 @@ Task = str | int | Candidate
 
 def checks_for(spec: WorkerSpec) -> list[str]:
     """All that a worker's kernels must pass. The recurrence's check takes in the convolution."""
-    return [ROWS, ELEMENTWISE, *(name for name in operations(spec.local) if name != "convolution")]
+    names = operations(spec.local, has_lora=spec.lora is not None)
+    return [ROWS, ELEMENTWISE, *(name for name in names if name != "convolution")]
 
 
 class TaskList(msgspec.Struct, frozen=True):

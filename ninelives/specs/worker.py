@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from ninelives.specs.device import Backend, DeviceSpec
+from ninelives.specs.lora import LoraSpec
 from ninelives.specs.model import AttentionSpec, Dtype, ModelSpec
 from ninelives.specs.sharding import Share, share_out
 from ninelives.specs.speculation import Speculation
@@ -27,6 +28,7 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     num_window_pages: int = 0  # with none, the layers that have a window keep every page, as the others do
     load_format: Literal["safetensors", "dummy"] = "safetensors"  # dummy makes up seeded weights
     speculation: Speculation | None = None
+    lora: LoraSpec | None = None
     vocabulary: bytes = b""  # the tokenizer, as grammars need it
     device: DeviceSpec = DeviceSpec()
     rank: int = 0

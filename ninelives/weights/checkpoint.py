@@ -153,7 +153,7 @@ def _read_unindexed(folder: Path) -> dict[str, Found]:
             )
     tensors: dict[str, Found] = {}
     for path in paths if paths and folder / _SINGLE not in paths else [folder / _SINGLE]:
-        for name, found in _read_header(path).items():
+        for name, found in read_header(path).items():
             if (first := tensors.setdefault(name, found)) is not found:
                 raise StartupError(f"{first.path} and {path.name} both hold the tensor {name}; remove one.")
     return tensors
@@ -169,7 +169,7 @@ def _read_shards(folder: Path) -> dict[str, Found]:
     for file in sorted(set(homes.values())):
         if Path(file).name != file or "\0" in file:
             raise StartupError(f"{index} names {file!r}, which is not a file in its own folder.")
-        shards[file] = _read_header(folder / file)
+        shards[file] = read_header(folder / file)
     tensors = {name: found for shard in shards.values() for name, found in shard.items()}
     for name, file in homes.items():
         if name not in shards[file]:
@@ -178,7 +178,7 @@ def _read_shards(folder: Path) -> dict[str, Found]:
     return tensors
 
 
-def _read_header(path: Path) -> dict[str, Found]:
+def read_header(path: Path) -> dict[str, Found]:
     """The package gives no offsets, but it checks that the tensors fill the file end to end."""
     tensors = {}
     try:

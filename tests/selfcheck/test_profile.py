@@ -81,7 +81,7 @@ def test_the_steps_are_full_of_drafts_and_logprobs(tmp_path, monkeypatch, method
 
     monkeypatch.setattr(Stepper, "launch", noted)
     monkeypatch.setattr(
-        Stepper, "score_prompts", lambda *given: steps.append(given[2]) or score_prompts(*given)
+        Stepper, "score_prompts", lambda *given: steps.append(given[3]) or score_prompts(*given)
     )
     speculation, device = Speculation(method=method, drafts=2), DeviceSpec(max_rows=3, max_logprobs=7)
     reserved(write_tiny(tmp_path, "qwen3_5"), speculation=speculation, device=device)

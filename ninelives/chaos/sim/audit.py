@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from itertools import chain
 
 from ninelives.chaos.sim import model
+from ninelives.chaos.sim.adapters import root_of
 from ninelives.chaos.sim.device import FakeDevice
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.scenario import LAST_PROMPT
@@ -98,7 +99,7 @@ class PlanAudit:
         self._tables[row.lease], self._window_tables[row.lease], self._slots[row.lease] = [], {}, opening.slot
         pages, memory = row.new_pages[: -(-row.start // size)], self._device.memory
         self._last_positions[row.lease] = opening.max_length - 1
-        expected = model.cells_of(opening.tokens[: row.start])
+        expected = model.cells_of(opening.tokens[: row.start], root_of(opening.adapter))
         reads = [(memory.cells, memory.cells.addresses(pages), 0)]
         if window := self._device.window:
             reads.append((memory.window_cells, self._device.window_addresses(row), row.start + 1 - window))

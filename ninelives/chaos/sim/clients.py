@@ -20,6 +20,7 @@ from ninelives import (
     TenantThrottled,
 )
 from ninelives.chaos.sim import model
+from ninelives.chaos.sim.adapters import root_of
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark
 from ninelives.chaos.sim.scenario import Call, Scenario
@@ -97,6 +98,8 @@ class Clients:
             before = None
             try:
                 async with stream:
+                    if name := call.options.get("adapter"):
+                        call.root = root_of(self.engine.lora_adapters[name].digest)
                     self.ledger.note(f"call {call.number} is requests {stream.request_ids}: {call}")
                     try:
                         async for delta in stream:
@@ -140,11 +143,11 @@ class Clients:
         ends = {model.END_OF_TEXT, *options["stop_token_ids"]}
         max_tokens = min(options["max_tokens"], self.engine.max_model_len - len(prompt))
         seed = sample_seed(options["seed"], choice.index)
-        tokens = model.continuation(prompt, seed, max_tokens, options.get("min_tokens", 0), ends)
+        tokens = model.continuation(prompt, seed, max_tokens, options.get("min_tokens", 0), ends, call.root)
         stops = ends | set(map(ord, options.get("stop", ())))
         tokens = tokens[: next((i + 1 for i, token in enumerate(tokens) if token in stops), len(tokens))]
         has_stopped = bool(tokens) and tokens[-1] in stops
-        logprobs = [model.logprob_after(cell) for cell in model.cells_of(prompt + tokens)[:-1]]
+        logprobs = [model.logprob_after(cell) for cell in model.cells_of(prompt + tokens, call.root)[:-1]]
         expected: tuple[Sequence[object], ...] = (
             tokens,
             bytes(tokens[: len(tokens) - has_stopped]).decode(errors="replace"),

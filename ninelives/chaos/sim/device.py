@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from ninelives.chaos.sim import model
+from ninelives.chaos.sim.adapters import FakeSlots
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.memory import Memory
 from ninelives.chaos.sim.model import Mark
@@ -57,6 +58,7 @@ class FakeDevice:
         self._verifier = Verifier(memory, spec)
         self.window = max(group.window for group in spec.model.attention_groups) * bool(spec.num_window_pages)
         self._ledger = ledger
+        self._adapters = FakeSlots(ledger)
         self.culprit: int | None = None  # the seed of the poison that stopped its last step
         self._page_size = spec.page_size
         self._conditions = conditions
@@ -83,12 +85,17 @@ class FakeDevice:
             self._epoch, self._leases, self.grammars = plan.epoch, {}, {}
         for lease in plan.closings:
             self._leases.pop(lease, None)
+        if fatal := self._adapters.receive(plan.adapter_pieces):
+            raise WorkerDeath(fatal)
         compiled = self._compile(plan)
         for opening in plan.openings:
             mark = next((i for i, token in enumerate(opening.tokens) if token >= model.BYTES), None)
             self._leases[opening.lease] = _Lease(opening, list(opening.tokens), mark)
         self._verify_hits(plan)
-        restored = [0 if one.snapshot < 0 else self.states[one.snapshot] for one in plan.openings]
+        restored = [
+            self._adapters.root(one.adapter) if one.snapshot < 0 else self.states[one.snapshot]
+            for one in plan.openings
+        ]
         for opening, state in zip(plan.openings, restored, strict=True):
             if self.states:
                 self.states[opening.slot] = state
@@ -211,7 +218,8 @@ class FakeDevice:
 
     def _advance(self, lease: _Lease, start: int, end: int, is_glitched: bool) -> RowResult:
         memory, lease.end = self.cells, end
-        cell = model.NAN if is_glitched else memory[lease.addresses[start - 1]] if start else 0
+        root = self._adapters.root(lease.opening.adapter)
+        cell = model.NAN if is_glitched else memory[lease.addresses[start - 1]] if start else root
         if self.window:
             cell = self._attend_to_window(lease, start, end, cell)
         for position in range(start, end):

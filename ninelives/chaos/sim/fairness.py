@@ -43,7 +43,7 @@ class StarvationWatch:
 
     def _count(self, launch: Launch, *, is_full: bool) -> None:
         rows = Counter(self._tenants[request] for request in launch.requests)
-        counts = not is_full and max(rows.values()) > 1
+        counts = not is_full and max(rows.values(), default=0) > 1
         left_out = sorted({*self._tenants.values()} - rows.keys())
         self._passed_over = Counter({tenant: self._passed_over[tenant] + counts for tenant in left_out})
         for tenant, steps in self._passed_over.items():

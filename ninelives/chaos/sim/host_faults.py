@@ -7,6 +7,7 @@ import msgspec
 from ninelives.blocks.lease import Lease
 from ninelives.blocks.pool import BlockPool
 from ninelives.blocks.slots import Spacing
+from ninelives.chaos.sim.adapters import PACE
 from ninelives.chaos.sim.fairness import StarvationWatch
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark, grammar_of
@@ -68,6 +69,8 @@ class HostFaults:
 
 def _scheduler(host_faults: HostFaults) -> type[Scheduler]:
     class FaultyScheduler(Scheduler):
+        adapter_pace = PACE
+
         def __init__(self, epoch: int, policy: Policy, step_tokens: int) -> None:
             prefill_budget = (
                 PREFILL_BUDGETS[host_faults.ledger.seed % len(PREFILL_BUDGETS)]

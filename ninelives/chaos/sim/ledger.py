@@ -22,6 +22,7 @@ BRANCHES = (
     "replica gave up", "suspect refused", "quarantine lifted", "routes checked",
     "memory inherited", "unfinished page kept", "cache spoilt", "snapshot spoilt", "spare frozen",
     "replica came back", "replica added", "replica removed",
+    "adapter replaced", "adapter crashed a worker", "adapter turns checked",
     "invalid request", "queue full",
     "tenant throttled", "queue timeout",
     "cancelled while preparing", "cancelled while queued", "cancelled while running",

@@ -12,6 +12,7 @@ from typing import Any
 import anyio
 
 from ninelives.chaos.sim import model
+from ninelives.chaos.sim.adapters import check_turns, draw_adapters, keep_loading
 from ninelives.chaos.sim.clients import Clients
 from ninelives.chaos.sim.clock import Deadlock, VirtualLoop
 from ninelives.chaos.sim.fairness import check_newcomers
@@ -71,6 +72,7 @@ async def _run(ledger: Ledger) -> None:
     asyncio.get_running_loop().set_exception_handler(escaped)
     random = Random(ledger.seed)
     scenario = draw_scenario(random)
+    draw_adapters(scenario, ledger.seed)
     deployment = scenario.deployment
     ledger.note(f"faults: {scenario.fault_mode}, on {deployment.settings} and {deployment.capacity}")
     machine, host_faults = Machine(random, ledger, deployment), HostFaults(ledger)
@@ -109,6 +111,8 @@ async def _run_traffic(
     """Return the replicas that were broken for good."""
     replicas, broken = scenario.deployment.settings.data_parallel_size, []
     tasks = [asyncio.create_task(clients.run_call(call)) for call in scenario.calls]
+    if scenario.deployment.worker.lora:
+        tasks.append(asyncio.create_task(keep_loading(clients.engine, scenario.duration_s)))
     if scenario.fault_mode == "transient":
         if random.random() < SCALING_SHARE:
             tasks.append(asyncio.create_task(injector.scale_at_random(scenario.duration_s)))
@@ -124,6 +128,7 @@ async def _run_traffic(
         await clients.engine.generate(list(LAST_PROMPT), max_tokens=1)
         await check_hits(clients.engine, scenario.deployment, clients.ledger)
         await check_newcomers(clients.engine, scenario.deployment, clients.ledger)
+        await check_turns(clients.engine, scenario.deployment, clients.ledger)
         await check_routes(clients.engine, scenario.deployment, clients.ledger)
     for replica, token in product(broken, (1, 2)):  # a broken step shows only under load
         await asyncio.sleep(2 * STEP_TIMEOUT_S)

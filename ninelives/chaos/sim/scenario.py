@@ -54,6 +54,7 @@ class Call:
     is_apart: bool = False  # it has a salt or a tenant of its own
     leaves_after_s: float | None = None
     reads_every_s: float = 0.0
+    root: int = 0  # of the adapter that had its name when the call began
 
 
 @dataclass

@@ -54,6 +54,8 @@ def _opening_problem(opening: Opening, spec: WorkerSpec) -> str | None:
         return f"has a prompt of {opening.prompt_length} tokens in a log of {len(opening.tokens)}"
     if len(opening.tokens) > spec.max_length:
         return f"has a log of {len(opening.tokens)} tokens, above the limit of {spec.max_length}"
+    if opening.adapter and not spec.lora:
+        return "has an adapter, but the worker has no slots for one"
     named = {
         "log": opening.tokens,
         "allowed ids": sampling.allowed_token_ids,

@@ -20,8 +20,10 @@ class _Request:
 class DummyRun:
     """It hands out the pages in turn, and again from the first when they run out."""
 
-    def __init__(self, runner: Runner) -> None:
-        spec = runner.spec
+    def __init__(self, runner: Runner, *, has_adapter: bool = False) -> None:
+        """With `has_adapter` all its requests have one, which takes the first slot."""
+        spec, adapters = runner.spec, runner.loaded.adapters
+        self._pieces = (adapters.made_up(),) if adapters and has_adapter else ()
         # Pools that outlive a worker are in another's use. Otherwise, no real request has begun yet.
         count = spec.scratch_pages or min(spec.num_pages, spec.num_window_pages or spec.num_pages)
         self.pages = range(spec.pool_pages)[-count:]
@@ -37,7 +39,13 @@ class DummyRun:
         """Return a lease with pages for `reach` positions."""
         spec, lease = self._runner.spec, len(self._requests)
         opening = Opening(
-            lease, tuple(tokens), len(tokens), sampling, 1, self.slots[lease] if self.slots else -1
+            lease,
+            tuple(tokens),
+            len(tokens),
+            sampling,
+            1,
+            self.slots[lease] if self.slots else -1,
+            adapter=self._pieces[0].digest if self._pieces else "",
         )
         self._requests.append(
             _Request(opening, tuple(itertools.islice(self._pages, -(-reach // spec.page_size))), 0)
@@ -58,7 +66,14 @@ class DummyRun:
             )
             for (lease, count), one in zip(counts.items(), requests, strict=True)
         ]
-        plan = Plan(self._epoch, 0, [], [one.opening for one in requests if one.opening], rows)
+        plan = Plan(
+            self._epoch,
+            0,
+            [],
+            [one.opening for one in requests if one.opening],
+            rows,
+            adapter_pieces=self._pieces,
+        )
         before, self._runner.takes_every_draft = self._runner.takes_every_draft, True
         try:
             results = self._runner.execute(plan).rows

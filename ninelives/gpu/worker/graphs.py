@@ -137,7 +137,7 @@ class Graphs:
         A bias decides each row's tokens, since two runs may round otherwise. The second step reverses the
         rows, the third drops one, and a fourth has a grammar.
         """
-        spec, run = self._runner.spec, DummyRun(self._runner)
+        spec, run = self._runner.spec, DummyRun(self._runner, has_adapter=shape.has_adapters)
         drafts = min(shape.drafts, (run.room - 1) // _CHECKED_STEPS - 1)
         if drafts < 0:
             return [], []
@@ -157,7 +157,7 @@ class Graphs:
             results = run.step(dict.fromkeys(leases, 1))
             results += run.step(dict.fromkeys(leases[::-1], 1), own_drafts)
             results += run.step(dict.fromkeys(leases[1:] or leases, 1), own_drafts)
-            run = DummyRun(self._runner)
+            run = DummyRun(self._runner, has_adapter=shape.has_adapters)
             constrained = Sampling(grammar=Grammar(), logit_bias=((tokens[0][0], _DECISIVE_BIAS),))
             results += run.step({run.open(tokens[0][1:], constrained, 1): 1})
             return self._seen, [(result.tokens, result.fault) for result in results]
@@ -173,11 +173,14 @@ def open_graphs(runner: Runner) -> Graphs:
 
 
 def padded_shapes(spec: WorkerSpec, size: int) -> list[BatchShape]:
-    """The shapes for one of the spec's sizes: one that verifies drafts, and one that only decodes."""
+    """The shapes for one of the spec's sizes: one that verifies drafts, and one that only decodes.
+
+    With LoRA each has a second, so that a step with no adapter launches none of its kernels.
+    """
     rows, shapes = min(size, spec.device.max_rows), []
     if drafts := min(spec.max_drafts, size - 1):
         tokens = min(size, rows * (1 + drafts))
         shapes.append(BatchShape(rows, tokens, tokens, 1 + drafts, drafts, is_decode=True, is_padded=True))
     if not any(rows <= smaller < size for smaller in spec.device.graph_sizes):
         shapes.append(BatchShape(rows, rows, rows, 1, 0, is_decode=True, is_padded=True))
-    return shapes
+    return shapes + [shape._replace(has_adapters=True) for shape in shapes if spec.lora]

@@ -14,6 +14,7 @@ from ninelives.kernels.interface import Kernels
 from ninelives.models.dummy import dummy_checkpoint
 from ninelives.models.interface import Model
 from ninelives.models.loader import Journal, Loader, Peers
+from ninelives.models.lora import LoraLayers
 from ninelives.models.manifest import is_skipped
 from ninelives.models.registry import model_class, open_checkpoint
 from ninelives.specs.model import DTYPE_BYTES
@@ -34,6 +35,7 @@ def load_model(
     alone: bool = False,
     journal: Journal | None = None,
     fingerprints: dict[str, int] | None = None,
+    lora: LoraLayers[Any] | None = None,
 ) -> Model[Any]:
     """A rank that is `alone` computes on its own shapes, to be checked or measured, and talks to nobody."""
     is_dummy = spec.load_format == "dummy"
@@ -62,6 +64,7 @@ def load_model(
                 readers=readers,
                 journal=journal,
                 fingerprints=None if is_dummy else fingerprints,
+                lora=lora,
             )
             model: Model[Any] = model_class(spec.model.family)(spec.model, loader)
     except MemoryError:
@@ -70,7 +73,9 @@ def load_model(
     return model
 
 
-def inherit_model(spec: WorkerSpec, kernels: Kernels[Any], journal: Journal) -> Model[Any]:
+def inherit_model(
+    spec: WorkerSpec, kernels: Kernels[Any], journal: Journal, lora: LoraLayers[Any] | None = None
+) -> Model[Any]:
     """Build the model over the weights that an earlier worker loaded."""
     with kernels.guard():
         loader = Loader(
@@ -83,6 +88,7 @@ def inherit_model(spec: WorkerSpec, kernels: Kernels[Any], journal: Journal) -> 
             peers=_peers(spec, kernels, alone=False),
             readers=None,
             journal=journal,
+            lora=lora,
         )
         model: Model[Any] = model_class(spec.model.family)(spec.model, loader)
     return model

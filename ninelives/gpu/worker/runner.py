@@ -76,6 +76,8 @@ class Runner:
         step = Launched(self._launches, plan, owners, self._tags, plan.rows, owners)
         try:
             with self.loaded.kernels.guard():
+                if plan.adapter_pieces and self.loaded.adapters:
+                    self.loaded.adapters.receive(plan.adapter_pieces)
                 if self.verifier and plan.openings:
                     self._verify(step, self.verifier)
                 self._admit(step, horizon)
@@ -208,15 +210,20 @@ class Runner:
         step.table = table = row_table(rows)
         if self._drafter:
             self._choose_drafts(step, table)
-        step.shape = shape = self.stepper.replays.shape_for(shape_of(table))
+        shape = shape_of(table)
+        if loaded.adapters and any(lease.opening.adapter for lease in step.leases):
+            shape = shape._replace(has_adapters=True)
+        step.shape = shape = self.stepper.replays.shape_for(shape)
         loaded.model.extend_to(int(table[REACH].max()))
         batch = loaded.buffers.fill(shape, table, saves := _saves(unusual, table))
+        if loaded.adapters and shape.has_adapters:
+            loaded.adapters.fill(batch, step.leases)
         grammars = [index for index, _, lease in unusual if lease.constraint and table[PICKS, index]]
         hidden = self.stepper.launch(batch, partial(self._masks, step, batch, grammars) if grammars else None)
         if saves and self.verifier:
             loaded.caches.checksum_snapshots(saves)
         if wanted := _prompt_scores(unusual, batch):
-            step.prompt_scores = list(self.stepper.score_prompts(hidden, wanted))
+            step.prompt_scores = list(self.stepper.score_prompts(batch, hidden, wanted))
         if shape.picks and table[LOGPROBS].max() >= 0:
             step.scores = kernels.fetch(*batch.scores)
         step.outputs = kernels.fetch(loaded.buffers.packed_outputs(shape))

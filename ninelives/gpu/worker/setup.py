@@ -12,6 +12,7 @@ from ninelives import machine
 from ninelives.config.memory import format_bytes
 from ninelives.errors import StartupError
 from ninelives.gpu.vault import Vaults
+from ninelives.gpu.worker.adapters import Adapters
 from ninelives.gpu.worker.caches import Caches
 from ninelives.gpu.worker.kept_pools import KeptPools
 from ninelives.gpu.worker.kept_weights import KeptWeights, NewWeights
@@ -40,6 +41,7 @@ class LoadedModel(Generic[T]):
     logits_rows: int  # held at a time
     fingerprints: dict[str, int]
     memory: PoolsOrigin
+    adapters: Adapters[T] | None = None
 
     def slices(self, count: int) -> Iterator[slice]:
         """Cut picks into runs whose logits fit the memory that is set aside for them."""
@@ -64,16 +66,24 @@ def _assemble_in(
     free_bytes = _free_bytes(spec) if vaults.weights.is_empty else 0
     kernels = open_chosen(spec)
     mapper, buffers = open_mapper(spec), _reserve_buffers(spec, kernels)
+    adapters = Adapters(spec, spec.lora, kernels) if spec.lora else None
+    lora = adapters.layers if adapters else None
     # The weights come first, because packing them takes room on the device that the pools will fill.
     with vaults.weights.locked() as deposits:
         fingerprints: dict[str, int] = {}
         if deposits:
             kept = KeptWeights.attach(kernels, mapper, deposits)
-            model, fingerprints = inherit_model(_for_loading(spec), kernels, kept), kept.once(dict)
+            model, fingerprints = inherit_model(_for_loading(spec), kernels, kept, lora), kept.once(dict)
         else:
             new = NewWeights(kernels, mapper, weight_bytes(spec.model, spec.share))
             model = load_model(
-                _for_loading(spec), kernels, on_progress, free_bytes, journal=new, fingerprints=fingerprints
+                _for_loading(spec),
+                kernels,
+                on_progress,
+                free_bytes,
+                journal=new,
+                fingerprints=fingerprints,
+                lora=lora,
             )
             new.once(lambda: fingerprints)
             new.deposit(vaults.weights)
@@ -82,7 +92,7 @@ def _assemble_in(
         caches = Caches(spec, kernels, pools.allocate)
         pools.deposit(vaults.pools)
     memory: PoolsOrigin = "inherited" if pools.is_inherited else "kept"
-    return LoadedModel(kernels, model, caches, buffers, _logits_rows(spec), fingerprints, memory)
+    return LoadedModel(kernels, model, caches, buffers, _logits_rows(spec), fingerprints, memory, adapters)
 
 
 def assemble(
@@ -95,10 +105,18 @@ def assemble(
 ) -> LoadedModel[Any]:
     """In the worker's own memory. The pools come first, because they fail sooner."""
     caches, buffers, fingerprints = Caches(spec, kernels), _reserve_buffers(spec, kernels), dict[str, int]()
+    adapters = Adapters(spec, spec.lora, kernels) if spec.lora else None
+    lora = adapters.layers if adapters else None
     model = load_model(
-        _for_loading(spec), kernels, on_progress, free_bytes, alone=alone, fingerprints=fingerprints
+        _for_loading(spec),
+        kernels,
+        on_progress,
+        free_bytes,
+        alone=alone,
+        fingerprints=fingerprints,
+        lora=lora,
     )
-    return LoadedModel(kernels, model, caches, buffers, _logits_rows(spec), fingerprints, "own")
+    return LoadedModel(kernels, model, caches, buffers, _logits_rows(spec), fingerprints, "own", adapters)
 
 
 def _for_loading(spec: WorkerSpec) -> WorkerSpec:

@@ -1,10 +1,12 @@
 """Queues one step on the device: drafts, the forward pass and the sampler. It waits for nothing."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Generic, NamedTuple
 
 import numpy as np
 
+from ninelives.gpu.worker.adapters import Adapters
 from ninelives.gpu.worker.drafts.interface import Drafter
 from ninelives.gpu.worker.setup import LoadedModel
 from ninelives.kernels.batch import ForwardBatch, Scores
@@ -58,18 +60,26 @@ class Stepper(Generic[T]):
         return hidden
 
     def forward(self, batch: ForwardBatch) -> T:
-        hidden = self._model.forward(batch, self._caches.layers)
+        adapters = self._adapters_of(batch)
+        with adapters.on_tokens(batch) if adapters else nullcontext():
+            hidden = self._model.forward(batch, self._caches.layers)
         self._kernels.flag_non_finite(hidden, batch)
         return hidden
 
-    def score_prompts(self, hidden: T, wanted: Sequence[PromptScore]) -> Iterator[Fetch]:
-        kernels, size = self._kernels, self._loaded.logits_rows
+    def score_prompts(self, batch: ForwardBatch, hidden: T, wanted: Sequence[PromptScore]) -> Iterator[Fetch]:
+        kernels, size, adapters = self._kernels, self._loaded.logits_rows, self._adapters_of(batch)
         for first in range(0, len(wanted), size):
             columns = np.array(wanted[first : first + size], np.int32).T
             places, tokens, counts = map(kernels.send, columns)
             scores = self._loaded.buffers.new_scores(len(places))
-            kernels.score(self._model.logits(kernels.take(hidden, places)), tokens, counts, scores)
+            with adapters.on_places(columns[0]) if adapters else nullcontext():
+                logits = self._model.logits(kernels.take(hidden, places))
+            kernels.score(logits, tokens, counts, scores)
             yield kernels.fetch(*scores)
+
+    def _adapters_of(self, batch: ForwardBatch) -> Adapters[T] | None:
+        """A draft head runs without them, since drafts never change the output."""
+        return self._loaded.adapters if batch.shape.has_adapters else None
 
     def _prepare(self, batch: ForwardBatch) -> None:
         if self._drafter:
@@ -77,9 +87,10 @@ class Stepper(Generic[T]):
         self._kernels.prepare(batch)
 
     def _sample(self, batch: ForwardBatch, hidden: T) -> None:
-        kernels, inputs = self._kernels, batch.inputs
+        kernels, inputs, adapters = self._kernels, batch.inputs, self._adapters_of(batch)
         for picks in self._loaded.slices(batch.shape.picks):
-            logits = self._model.logits(kernels.take(hidden, inputs.picks[picks]))
+            with adapters.on_picks(picks) if adapters else nullcontext():
+                logits = self._model.logits(kernels.take(hidden, inputs.picks[picks]))
             kernels.sample(logits, batch, picks.start)
             scores = Scores(*(array[picks] for array in batch.scores))
             kernels.score(logits, batch.outputs.sampled[picks], inputs.logprobs[picks], scores)

@@ -38,10 +38,12 @@ def _launch(
         for count, own in zip(counts, drafts, strict=True)
     ]
     table, stepper = row_table(rows), runner.stepper
-    stepper.plan(batch := runner.loaded.buffers.fill(shape_of(table), table))
-    hidden = stepper.whole(batch)
-    for scores in stepper.score_prompts(hidden, [PromptScore(0, 0, 0)] * sum(counts)):
-        scores.wait()
+    for has_adapters in {False, bool(runner.spec.lora)}:
+        shape = shape_of(table)._replace(has_adapters=has_adapters)
+        stepper.plan(batch := runner.loaded.buffers.fill(shape, table))
+        hidden = stepper.whole(batch)
+        for scores in stepper.score_prompts(batch, hidden, [PromptScore(0, 0, 0)] * sum(counts)):
+            scores.wait()
 
 
 def _prefills(spec: WorkerSpec) -> Iterator[list[int]]:

@@ -18,7 +18,9 @@ from ninelives.http.spelling import refuse_slips
 TOP_LEVEL_OPTIONS = ("request_id", "session_id", "cache_salt", "priority")  # at the body's top level
 HEADER_OPTIONS = ("trace_headers", "data_parallel_rank")  # never in the body
 RENDERED_BYTES = 4 << 10  # one body as objects, less its prompt
-SAMPLING_PARAMS = tuple(name for name in Options.__struct_fields__ if name not in HEADER_OPTIONS)
+SAMPLING_PARAMS = tuple(
+    name for name in Options.__struct_fields__ if name not in (*HEADER_OPTIONS, "adapter")
+)
 
 
 class GenerateBody(StreamedBody, kw_only=True):
@@ -29,7 +31,7 @@ class GenerateBody(StreamedBody, kw_only=True):
 
     def options(self, passed: Json) -> Json:
         given = self.sampling_params
-        refuse(given, (*REFUSED_FIELDS, "extra_args", "guided_decoding"))
+        refuse(given, (*REFUSED_FIELDS, "extra_args", "guided_decoding", "adapter"))
         refuse_slips(given, SAMPLING_PARAMS, ALL_FIELDS)
         options = {name: given[name] for name in SAMPLING_PARAMS if name in given}
         options |= {name: value for name, value in passed.items() if value != ""}  # no salt is dropped
@@ -77,6 +79,7 @@ async def render_completion(call: Call, body: CompletionBody, passed: Json) -> A
 
 def _generate_body(call: Call, body: StreamedBody, rendered: Rendered, request_id: str) -> Json:
     options = dict(rendered.options)
+    options.pop("adapter", None)  # `model` names it
     if body.stream:
         options.pop("prompt_logprobs", None)  # `echo` asked for them, and that route cannot stream them
     return {

@@ -21,11 +21,11 @@ from ninelives.kernels.cpu.encoding import (
     padded,
     row_tasks,
 )
+from ninelives.kernels.cpu.lora import Lora
 from ninelives.kernels.cpu.packed_weights import PackedWeight
 from ninelives.kernels.cpu.stream import Rows, Stream
-from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.kernels.lora import LoraShape
-from ninelives.kernels.cpu.lora import Lora
+from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.specs.model import Activation
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ninelives.kernels.projections import OAI_ALPHA, OAI_LIMIT, RENORMALISE_EPS, Expert, ExpertBiases, Routing
 from ninelives.kernels.lora import LoraShape
+from ninelives.kernels.projections import OAI_ALPHA, OAI_LIMIT, RENORMALISE_EPS, Expert, ExpertBiases, Routing
 from ninelives.kernels.reference.lora import Lora
 from ninelives.specs.model import Activation, Dtype
 from ninelives.weights.quantised import E2M1, FP8_MAX, LEAST_INPUT_MAX, Quantised, Weight

@@ -11,6 +11,7 @@ from ninelives.errors import StartupError
 from ninelives.kernels.batch import ForwardBatch, Scores
 from ninelives.kernels.draw import Ids
 from ninelives.kernels.interface import Allocate, CacheShape, Floats
+from ninelives.kernels.lora import LoraShape
 from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.kernels.triton import batch as batches
 from ninelives.kernels.triton import rowwise, sampling
@@ -23,11 +24,10 @@ from ninelives.kernels.triton.heads import HeadNorm, rotated
 from ninelives.kernels.triton.kv_cache import KvCache, Libraries
 from ninelives.kernels.triton.language import IS_INTERPRETED
 from ninelives.kernels.triton.libraries import PRODUCTS, FlashAttention, Product
+from ninelives.kernels.triton.lora import Lora
 from ninelives.kernels.triton.projections import Linear
 from ninelives.kernels.triton.staging import Stager
 from ninelives.kernels.triton.state_pool import StatePool
-from ninelives.kernels.lora import LoraShape
-from ninelives.kernels.triton.lora import Lora
 from ninelives.specs.device import DeviceSpec, has_fp8_arithmetic
 from ninelives.specs.model import Activation, Dtype, RecurrentSpec
 from ninelives.specs.tuning import Candidate

@@ -55,8 +55,12 @@ def shrink_rows(
             total = tl.full([TILE, TILE], 0, tl.float32)
             for start in range(split * SPLIT, tl.minimum((split + 1) * SPLIT, in_features), BLOCK_K):
                 inputs = (start + tl.arange(0, BLOCK_K))[None, :]
-                own = tl.load(x + rows[:, None] * in_features + inputs, is_own[:, None] & (inputs < in_features), 0.0)
-                weights = tl.load(a_rows[:, None] + inputs, (outputs < rank)[:, None] & (inputs < in_features), 0.0)
+                own = tl.load(
+                    x + rows[:, None] * in_features + inputs, is_own[:, None] & (inputs < in_features), 0.0
+                )
+                weights = tl.load(
+                    a_rows[:, None] + inputs, (outputs < rank)[:, None] & (inputs < in_features), 0.0
+                )
                 total = tl.dot(own, tl.trans(weights.to(own.dtype)), total, input_precision="ieee")
         places = ((split.to(tl.int64) * num_rows + rows) * num_parts + part) * RANK
         tl.store(low + places[:, None] + outputs[None, :], total, mask)

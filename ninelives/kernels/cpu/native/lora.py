@@ -71,7 +71,9 @@ def expand(arguments: int, task: int, scratch: int) -> None:
     slot, height = int32s(slots)[first], _height(slots, rows, first)
     if not height:
         return
-    part, b_start, y_start, start, end = words(chunks + 8 * LORA_CHUNK_WORDS * (task % count), LORA_CHUNK_WORDS)
+    part, b_start, y_start, start, end = words(
+        chunks + 8 * LORA_CHUNK_WORDS * (task % count), LORA_CHUNK_WORDS
+    )
     entry = table + max(slot, 0) * table_step + 8 * (1 + LORA_PART_WORDS * part)
     low_start, rank, scale_bits = words(entry, LORA_PART_WORDS)
     is_adapted, scale = slot >= 0 and rank > 0, splat(from_bits(scale_bits))
