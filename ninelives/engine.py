@@ -18,6 +18,7 @@ from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
 from ninelives.lifecycle.costs import MAX_WEIGHED_ITEMS, held_bytes, weigh
 from ninelives.lifecycle.grammars import GrammarChecker
+from ninelives.lifecycle.media import ChatMedia, count_parts, fetch_files, load_media, take_media
 from ninelives.lifecycle.options import LARGE_OPTIONS, MAX_BATCH_SIZE, MAX_TOKENIZED
 from ninelives.lifecycle.record import RequestRecord
 from ninelives.lifecycle.replay import check_origin, replay, replaying_bytes
@@ -25,6 +26,8 @@ from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import OpenRequest, Rendered, Result
 from ninelives.lifecycle.stream import READERS_PER_PASS, Stream
 from ninelives.lifecycle.validation import Validator, ValidRequest
+from ninelives.media.items import MediaKind, MediaSource
+from ninelives.media.loader import MediaLoader
 from ninelives.observe.status import Status
 from ninelives.startup import start_tree
 from ninelives.text.tokenizer import Tokenizer
@@ -57,6 +60,7 @@ class Engine:
         self._tokenizer = tokenizer
         self._validator = Validator(deployment, tokenizer, generation)
         self._grammars = GrammarChecker(deployment.worker.vocabulary)
+        self._media = MediaLoader(deployment)
         self._tree = tree
         self._readers = Turns(READERS_PER_PASS)
         self._threads = Lanes(tree.is_using_the_cpu)
@@ -90,6 +94,11 @@ class Engine:
     def fingerprint(self) -> str:
         """Of the weights, the tokenizer and the chat template. A call resumes only where it is the same."""
         return self._deployment.fingerprint
+
+    @property
+    def media_kinds(self) -> tuple[MediaKind, ...]:
+        """What a chat may hold beside text: "image", "video", both or neither."""
+        return self._media.kinds
 
     @property
     def memory_budget(self) -> MemoryBudget:
@@ -144,10 +153,19 @@ class Engine:
 
     async def tokenize_chat(self, messages: Messages, **options: Any) -> list[int]:
         """The prompt of a chat, which need not fit the context."""
-        async with self._preparing(account := self._account_of(options.pop("tenant", None))):
-            size_bytes = await self._cost(messages, options, account, is_chat=True, must_fit=False)
-            work = partial(self._validator.tokenize_chat, messages, options)
-            return await self._compute(work, account, size_bytes)
+        with self._account_of(options.pop("tenant", None)).charge() as charge:
+            async with self._preparing(account := charge.account):
+                messages, media = await self._read_media(messages, options, charge, must_fit=False)
+                size_bytes = await self._cost(messages, options, account, is_chat=True, must_fit=False)
+                work = partial(self._validator.tokenize_chat, messages, options, media)
+                return await self._compute(work, account, size_bytes + media.preparing_bytes)
+
+    async def fetch_images(self, urls: Sequence[str], *, tenant: str = "") -> dict[str, bytes]:
+        """The files behind those URLs that are not data URLs, under the rules for a chat's."""
+        sources = [MediaSource("image", f"Image {n} in messages", url) for n, url in enumerate(urls, 1)]
+        with self._account_of(tenant).charge() as charge:
+            async with self._preparing(charge.account):
+                return await fetch_files(self._media, sources, charge)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these tokens, special ones included. Any thread may call it."""
@@ -204,10 +222,7 @@ class Engine:
         async def start(record: RequestRecord | None) -> list[Request]:
             if record:
                 check_origin(record, self._deployment)
-            begun_s = record.local_time_s if record else None
-            valids = await self._check(
-                prompt, options, charge, is_chat=is_chat, will_run=True, local_time_s=begun_s
-            )
+            valids = await self._check(prompt, options, charge, is_chat=is_chat, will_run=True, record=record)
             replayed = await self._replay(record, valids, charge.account) if record else []
             charge.account.check()
             return self._tree.submit(valids, charge.account.tenant, replayed)
@@ -242,19 +257,44 @@ class Engine:
         *,
         is_chat: bool,
         will_run: bool,
-        local_time_s: int | None = None,
+        record: RequestRecord | None = None,
     ) -> list[ValidRequest]:
         """Validate a call, charge what its requests hold, and check its grammar in the sandbox."""
-        chat = partial(self._validator.chat, local_time_s=local_time_s)
-        validate = chat if is_chat else self._validator.completion
         async with self._preparing(account := charge.account):
             must_fit = options.get("truncate_prompt_tokens") is None
-            size_bytes = await self._cost(prompt, options, account, is_chat=is_chat, must_fit=must_fit)
-            valids = await self._prepare(partial(validate, prompt, options), account, size_bytes)
+            validate, size_bytes = partial(self._validator.completion, prompt, options), 0
+            if is_chat:
+                prompt, media = await self._read_media(prompt, options, charge, must_fit, record)
+                begun_s, size_bytes = record.local_time_s if record else None, media.preparing_bytes
+                validate = partial(self._validator.chat, prompt, options, begun_s, media)
+            size_bytes += await self._cost(prompt, options, account, is_chat=is_chat, must_fit=must_fit)
+            valids = await self._prepare(validate, account, size_bytes)
             charge.grow(held_bytes(valids))
             if grammar_spec := valids[0].grammar_spec:
                 await self._grammars.check(grammar_spec, len(valids), account.tenant, will_run=will_run)
         return valids
+
+    async def _read_media(
+        self,
+        messages: object,
+        options: Mapping[str, Any],
+        charge: Charge,
+        must_fit: bool,
+        record: RequestRecord | None = None,
+    ) -> tuple[Any, ChatMedia]:
+        """The messages with a mark for each picture and video, and those, decoded and charged."""
+        parts, take = count_parts(messages), partial(take_media, messages, self._media.kinds)
+        size_bytes = WEIGHING_BYTES * parts if parts > INLINE_ITEMS else 0
+        messages, sources = await self._compute(take, charge.account, size_bytes) if parts else (messages, [])
+        if not sources:
+            return messages, ChatMedia()
+        salt = read_field("cache_salt", options.get("cache_salt") or "", str)
+        max_tokens = self.max_model_len if must_fit else max(MAX_TOKENIZED, self.max_model_len)
+        files = record.files if record else None
+        media = await load_media(
+            self._media, sources, charge, salt=salt, max_tokens=max_tokens, recorded=files
+        )
+        return messages, media
 
     async def _cost(
         self, prompt: object, options: Mapping[str, Any], account: Account, *, is_chat: bool, must_fit: bool
@@ -304,7 +344,7 @@ async def open_engine(
     async with start_tree(model, settings, worker_command) as (tree, prepared):
         engine = Engine(*prepared, tree)
         await tree.start()
-        async with aclosing(engine._grammars):
+        async with aclosing(engine._grammars), aclosing(engine._media):
             yield engine
 
 

@@ -22,9 +22,9 @@ def object_schema(required: Sequence[str], **properties: Json) -> Json:
     return {"type": "object", "properties": properties, "required": list(required)}
 
 
-def needs_a_screen(tool_type: str) -> InvalidRequest:
+def no_computer_use(tool_type: str) -> InvalidRequest:
     return InvalidRequest(
-        f"tools has one of type {tool_type!r:.40}, which needs a model that reads images; leave it out.",
+        f"tools has one of type {tool_type!r:.40}, but computer use is not supported; declare it as a function.",
         "tools",
     )
 
@@ -38,8 +38,18 @@ def tool_call(call_id: str | None, name: str | None, arguments: object) -> Json:
     return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def image_part(url: str | None) -> Json:
+    return {"type": "image_url", "image_url": url}
+
+
+def user_turn(parts: Sequence[str | Json]) -> Json:
+    """Texts alone are joined, as a template that takes parts would run them together."""
+    texts = [part for part in parts if isinstance(part, str)]
+    return {"role": "user", "content": "\n".join(texts) if len(texts) == len(parts) else list(parts)}
+
+
 def tool_result(call_id: str | None, content: str | Sequence[str | Json]) -> Json:
-    """A part of the content is a text, or else has the type of its medium."""
+    """A part of the content is a text, an image, or else only the type of its medium."""
     return {"role": "tool", "tool_call_id": call_id or "", "content": content}
 
 

@@ -25,7 +25,7 @@ SHARED_OPTIONS = tuple(name for name in Options.__struct_fields__ if name not in
 REFUSED_FIELDS = (
     "chat_template", "functions", "suffix", "use_beam_search", "prompt_embeds", "kv_transfer_params", "audio",
     "guided_whitespace_pattern", "logits_processors", "vllm_xargs", "features", "logprob_token_ids",
-    "repetition_detection",
+    "repetition_detection", "mm_processor_kwargs", "media_io_kwargs",
 )  # fmt: skip
 ALL_FIELDS = frozenset((*Options.__struct_fields__, *REFUSED_FIELDS))
 
@@ -69,10 +69,10 @@ def refuse(fields: Mapping[str, Any], names: tuple[str, ...]) -> None:
             raise InvalidRequest(f"{name} is not supported.", name)
 
 
-def not_text(kind: str, field: str) -> InvalidRequest:
+def unsupported_part(kind: str, field: str) -> InvalidRequest:
     return InvalidRequest(
-        f"{field} holds a part of type {kind!r:.40}, but image, audio, video and file inputs are not "
-        "supported; send text.",
+        f"{field} holds a part of type {kind!r:.40}, which is not supported there. A user's turn or a tool's "
+        "result may hold text and images.",
         field,
     )
 

@@ -1,13 +1,14 @@
 """A call's record as a router keeps it: entries, each behind its length, that only a server can read.
 
 The first is the history that the call took from its server's store, as JSON, and is mostly empty. The second
-is an Opening, and each later one a Progress.
+is an Opening. The files that the call's URLs gave follow, as they are, and each later entry is a Progress.
 """
 
 import asyncio
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Annotated, NamedTuple
 
@@ -25,6 +26,7 @@ from ninelives.http.ids import CallIds
 from ninelives.http.service import SERVICE
 
 MAX_ENTRY_BYTES = 4 << 20  # holds the largest delta, and bounds the time for which decoding holds the GIL
+MAX_FILES = 1 << 14
 
 _DECODING_FACTOR = 40  # the most bytes of objects that a byte of an entry can make
 _DELTA_BYTES = 160
@@ -36,6 +38,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**48)]
 class Opening(msgspec.Struct):
     record: RequestRecord
     ids: CallIds
+    files: _Count = 0  # the record's, which are too large to be in this entry
 
 
 class Progress(msgspec.Struct, array_like=True, gc=False):
@@ -57,10 +60,12 @@ _decode_progress = msgspec.msgpack.Decoder(Progress).decode
 
 def opening(record: RequestRecord, ids: CallIds, history: bytes = b"") -> bytes:
     """The entries that a record starts with."""
-    return _LENGTH.pack(len(history)) + history + entry(Opening(record, ids))
+    head = _encode(Opening(msgspec.structs.replace(record, files=()), ids, len(record.files)))
+    entries = (history, head, *record.files)
+    return b"".join(piece for one in entries for piece in (_LENGTH.pack(len(one)), one))
 
 
-def entry(value: Opening | Progress) -> bytes:
+def entry(value: Progress) -> bytes:
     encoded = _encode(value)
     return _LENGTH.pack(len(encoded)) + encoded
 
@@ -77,8 +82,13 @@ async def read_record(request: web.Request, charge: Charge) -> Resumed | None:
         async with charge.account.interruptible():
             data = await _read(request, int(given), charge)
             threads = request.app[SERVICE].threads
-            size_bytes = 2 * len(data) + _DECODING_FACTOR * (len(data) - _history_end(data))
-            resumed, held_bytes = await threads.run(partial(_decode, data), charge.account, size_bytes)
+            entries = _Entries(data)
+            history, head = entries.take(len(data)), entries.take(MAX_ENTRY_BYTES)
+            size_bytes = 2 * len(data) + _DECODING_FACTOR * len(head)
+            first = await threads.run(partial(_decode_opening, head, entries), charge.account, size_bytes)
+            size_bytes += _DECODING_FACTOR * entries.left_bytes
+            work = partial(_decode, first, history, entries)
+            resumed, held_bytes = await threads.run(work, charge.account, size_bytes)
         charge.resize(held_bytes)
     except OverBudget:
         raise _refusal("it is too large for this server's --host-memory-budget") from None
@@ -99,41 +109,59 @@ async def _read(request: web.Request, size_bytes: int, charge: Charge) -> bytear
     return data
 
 
-def _history_end(data: bytearray) -> int:
-    if (end := _LENGTH.size + int.from_bytes(data[: _LENGTH.size], "little")) >= len(data):
-        raise _refusal("it is cut short")
-    return end
+class _Entries:
+    def __init__(self, data: bytearray) -> None:
+        self._data = memoryview(data)
+
+    @property
+    def left_bytes(self) -> int:
+        return len(self._data)
+
+    def take(self, max_bytes: int) -> memoryview:
+        size_bytes = int.from_bytes(self._data[: _LENGTH.size], "little")
+        if size_bytes > max_bytes:
+            raise _refusal(f"an entry is over {max_bytes} bytes")
+        if (end := _LENGTH.size + size_bytes) > len(self._data):
+            raise _refusal("it is cut short")
+        taken, self._data = self._data[_LENGTH.size : end], self._data[end:]
+        return taken
 
 
-def _decode(data: bytearray) -> tuple[Resumed, int]:
+def _decode_opening(head: memoryview, entries: _Entries) -> Opening:
+    """With the files that follow it."""
+    with _readable():
+        first = msgspec.msgpack.decode(head, type=Opening)
+    if first.files > MAX_FILES:
+        raise _refusal(f"it has more than {MAX_FILES} files")
+    files = tuple(bytes(entries.take(wire.MAX_RECORD_BYTES)) for _ in range(first.files))
+    return Opening(msgspec.structs.replace(first.record, files=files), first.ids)
+
+
+def _decode(first: Opening, history: memoryview, entries: _Entries) -> tuple[Resumed, int]:
     """With the size of its objects."""
-    entries, progress, deltas = _entries(data), Progress(), list[DeltaRecord]()
-    try:
-        first = msgspec.msgpack.decode(next(entries), type=Opening)
-        for one in entries:
+    progress, deltas = Progress(), list[DeltaRecord]()
+    with _readable():
+        while entries.left_bytes:
             checkpoint()
-            if (progress := _decode_progress(one)).delta:
+            if (progress := _decode_progress(entries.take(MAX_ENTRY_BYTES))).delta:
                 deltas.append(progress.delta)
-    except (msgspec.DecodeError, RecursionError, UnicodeError):
-        raise _refusal("an entry is damaged") from None
-    history = bytes(data[_LENGTH.size : _history_end(data)])
-    held_bytes = len(history) + ID_BYTES * len(first.record.seeds)
+    held_bytes = len(history) + ID_BYTES * len(first.record.seeds) + sum(map(len, first.record.files))
     for delta in deltas:
         held_bytes += _DELTA_BYTES + ID_BYTES * len(delta.token_ids)
         for score in (*delta.scores, *delta.prompt_scores):
             held_bytes += _SCORE_BYTES + ID_BYTES * (len(score.top_ids) + len(score.top_logprobs))
     record = msgspec.structs.replace(first.record, deltas=tuple(deltas))
-    return Resumed(record, first.ids, Progress(progress.sent, progress.heartbeats), history), held_bytes
+    return Resumed(
+        record, first.ids, Progress(progress.sent, progress.heartbeats), bytes(history)
+    ), held_bytes
 
 
-def _entries(data: bytearray) -> Iterator[bytearray]:
-    end = _history_end(data)
-    while end < len(data):
-        start = end + _LENGTH.size
-        end = start + int.from_bytes(data[end:start], "little")
-        if end > min(len(data), start + MAX_ENTRY_BYTES):
-            raise _refusal(f"an entry is cut short, or is over {MAX_ENTRY_BYTES} bytes")
-        yield data[start:end]
+@contextmanager
+def _readable() -> Iterator[None]:
+    try:
+        yield
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        raise _refusal("an entry is damaged") from None
 
 
 def _refusal(reason: str) -> InvalidRequest:

@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest, TooLarge
 from ninelives.lifecycle.options import MAX_BATCH_SIZE, MAX_CHOICES, MAX_TOKENIZED, Options
+from ninelives.lifecycle.placeholders import Placeholders, truncate_spans
+from ninelives.media.items import Media
+from ninelives.messages.media import MediaSpan
 from ninelives.messages.requests import Hints
 from ninelives.text.clock import read_local_time_s, time_formats, time_variables
 from ninelives.text.history import Message, read_messages
+from ninelives.text.media_marks import marks_in
 from ninelives.text.prefixes import common_prefix_length, prefixes_of_later_prompts
 from ninelives.text.rendering import TemplateContext
 from ninelives.text.special_tokens import ChatTokenizer
@@ -22,6 +26,13 @@ class _EncodedChat(NamedTuple):
     text: str
     token_ids: list[int]
     encode: Callable[[str], list[int]]  # a start of the text, in the same way
+    spans: Sequence[MediaSpan] = ()
+
+
+class ChatPrompt(NamedTuple):
+    tokens: Tokens
+    spans: tuple[MediaSpan, ...]
+    hints: Hints  # the places at which a recurrent state or a window is worth keeping
 
 
 class PromptProcessor:
@@ -31,6 +42,7 @@ class PromptProcessor:
         self._tokenizer = tokenizer
         self._max_length = deployment.worker.max_length
         self._vocab_size = deployment.worker.model.vocab_size
+        self._vision = deployment.worker.model.vision
         forgets = bool(deployment.capacity.num_slots or deployment.capacity.window)
         self._needs_hints = forgets and deployment.settings.enable_prefix_caching
 
@@ -56,21 +68,25 @@ class PromptProcessor:
         tokens = {i: self._tokens_of(prompts[i], "prompt", special, options) for i in order}
         return [tokens[i] for i in range(len(prompts))]
 
-    def chat(self, messages: object, options: Options, local_time_s: int) -> tuple[Tokens, Hints]:
-        """The prompt, and the places at which a recurrent state or a window is worth keeping."""
+    def chat(
+        self, messages: object, media: Sequence[Media], options: Options, local_time_s: int
+    ) -> ChatPrompt:
         conversation, context = read_messages(messages), self._context(options, local_time_s)
-        chat = self._encode_chat(conversation, context, options, must_fit=not self._truncated_length(options))
-        prompt = self._tokens_of(chat.token_ids, "messages", False, options)
+        must_fit = not self._truncated_length(options)
+        chat = self._encode_chat(conversation, media, context, options, must_fit=must_fit)
+        token_ids, spans = self._truncated_chat(chat, options)
+        prompt = self._tokens_of(token_ids, "messages", False, options)
         if not self._needs_hints:
-            return prompt, Hints()
+            return ChatPrompt(prompt, spans, Hints())
         template = self._chat_tokenizer().chat_template
         starts = prefixes_of_later_prompts(template, conversation, chat.text, context)
-        return prompt, Hints(*(common_prefix_length(prompt, tuple(chat.encode(start))) for start in starts))
+        lengths = (common_prefix_length(prompt, tuple(chat.encode(start))) for start in starts)
+        return ChatPrompt(prompt, spans, Hints(*lengths))
 
-    def tokenize_chat(self, messages: object, options: Options) -> list[int]:
+    def tokenize_chat(self, messages: object, media: Sequence[Media], options: Options) -> list[int]:
         conversation, context = read_messages(messages), self._context(options, read_local_time_s())
-        tokens = self._encode_chat(conversation, context, options, must_fit=False).token_ids
-        return list(_truncated(tokens, self._truncated_length(options), options))
+        chat = self._encode_chat(conversation, media, context, options, must_fit=False)
+        return self._truncated_chat(chat, options)[0]
 
     def tokenize(self, text: object, field: str, add_special_tokens: bool) -> list[int]:
         """Whether or not it fits the context."""
@@ -110,9 +126,14 @@ class PromptProcessor:
         )
 
     def _encode_chat(
-        self, conversation: list[Message], context: TemplateContext, options: Options, *, must_fit: bool
+        self,
+        conversation: list[Message],
+        media: Sequence[Media],
+        context: TemplateContext,
+        options: Options,
+        *,
+        must_fit: bool,
     ) -> _EncodedChat:
-        """Only the special tokens that the template wrote are real. Any other is encoded as characters."""
         tokenizer, adds = self._chat_tokenizer(), bool(options.add_special_tokens)
         render = partial(
             tokenizer.chat_template.render,
@@ -120,15 +141,46 @@ class PromptProcessor:
             continue_final_message=options.continue_final_message,
         )
         text = render(conversation, context)
+
+        def render_masked() -> str | None:
+            try:
+                masked = tokenizer.mask_messages(conversation), TemplateContext(*map(tokenizer.mask, context))
+                is_same = masked == (conversation, context)
+            except RecursionError:
+                raise InvalidRequest("messages or tools are nested too deeply.", "messages") from None
+            return None if is_same else render(*masked)
+
+        if not (media and self._vision):
+            return self._encode_rendering(text, render_masked, adds, must_fit=must_fit)
+        marks, masked = (
+            marks_in(one for message in conversation for one in message["content"]),
+            render_masked(),
+        )
+        placeholders = Placeholders(self._vision, [media[mark.number] for mark in marks], masked or text)
+        expand_text, expand_tokens = placeholders.expand_text, placeholders.expand_tokens
+        chat = self._encode_rendering(
+            expand_text(text), lambda: masked and expand_text(masked), adds, must_fit=must_fit
+        )
+
+        def encode(start: str) -> list[int]:
+            return expand_tokens(chat.encode(expand_text(start)), is_whole=False)[0]
+
+        token_ids, spans = expand_tokens(chat.token_ids, is_whole=True)
+        return _EncodedChat(text, token_ids, encode, spans)
+
+    def _encode_rendering(
+        self, text: str, render_masked: Callable[[], str | None], adds: bool, *, must_fit: bool
+    ) -> _EncodedChat:
+        """Only the special tokens that the template wrote are real. Any other is encoded as characters.
+
+        The masked rendering is None if the client's texts have nothing to mask.
+        """
+        tokenizer = self._chat_tokenizer()
         token_ids = self._encode(tokenizer, text, "messages", adds, must_fit=must_fit)
         plain = _EncodedChat(text, token_ids, partial(tokenizer.encode, add_special_tokens=adds))
-        try:
-            masked = tokenizer.mask_messages(conversation), TemplateContext(*map(tokenizer.mask, context))
-            if masked == (conversation, context):
-                return plain
-        except RecursionError:
-            raise InvalidRequest("messages or tools are nested too deeply.", "messages") from None
-        own = tokenizer.special_tokens_in(render(*masked))
+        if (masked := render_masked()) is None:
+            return plain
+        own = tokenizer.special_tokens_in(masked)
         if tokenizer.has_only(own, token_ids, are_added=adds):
             return plain
         literal = tokenizer.literal
@@ -139,6 +191,13 @@ class PromptProcessor:
 
         token_ids = self._encode(literal, literal.spell(text, own), "messages", adds, must_fit=must_fit)
         return _EncodedChat(text, token_ids, encode)
+
+    def _truncated_chat(
+        self, chat: _EncodedChat, options: Options
+    ) -> tuple[list[int], tuple[MediaSpan, ...]]:
+        kept = _truncated(range(len(chat.token_ids)), self._truncated_length(options), options)
+        positions, spans = truncate_spans(chat.spans, kept[0], kept[-1] + 1) if kept else (slice(0), [])
+        return chat.token_ids[positions], tuple(spans)
 
     def _encode(
         self, tokenizer: Tokenizer, text: str, field: str, adds: bool, *, must_fit: bool

@@ -93,7 +93,7 @@ class Request:
         return Job(
             request=self.id,
             priority=valid.priority,
-            key=PromptKey(valid.prompt + tuple(self.tokens), valid.salt),
+            key=PromptKey(valid.prompt + tuple(self.tokens), valid.salt, media=valid.media),
             prompt_length=len(valid.prompt),
             max_length=len(valid.prompt) + max(valid.max_tokens, 1),
             score_from=1 + len(self.prompt_scores) if scoring else len(valid.prompt),
@@ -101,6 +101,7 @@ class Request:
             hints=valid.hints,
             replica=valid.replica,
             session=valid.session,
+            pixels=valid.pixels or {},
         )
 
     def handle(self, event: RequestEvent, now: float) -> None:

@@ -123,8 +123,11 @@ class Stream:
     def record(self) -> RequestRecord:
         """The call's record with no deltas. `on_record` gets those."""
         seeds = tuple(request.valid.sampling.seed for request in self._requests)
-        local_time_s = self._requests[0].valid.local_time_s if self._requests else None
-        return RequestRecord(fingerprint=self._fingerprint, seeds=seeds, local_time_s=local_time_s)
+        first = self._requests[0].valid if self._requests else None
+        local_time_s, files = (first.local_time_s, first.files) if first else (None, ())
+        return RequestRecord(
+            fingerprint=self._fingerprint, seeds=seeds, local_time_s=local_time_s, files=files
+        )
 
     @property
     def is_replaying(self) -> bool:

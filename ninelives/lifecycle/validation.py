@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -10,6 +10,7 @@ import msgspec
 from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest
 from ninelives.lifecycle.constraints import ConstraintBuilder
+from ninelives.lifecycle.media import ChatMedia
 from ninelives.lifecycle.options import (
     MAX_COPIED_TOKENS,
     MAX_LOGPROB_VALUES,
@@ -30,6 +31,7 @@ from ninelives.lifecycle.prompts import (
 )
 from ninelives.lifecycle.results import Rendered
 from ninelives.lifecycle.sampling import MAX_BIAS, read_sampling, sample_seed, with_grammar
+from ninelives.messages.media import MediaSpan, Pixels
 from ninelives.messages.requests import Hints
 from ninelives.messages.steps import Sampling
 from ninelives.text.clock import read_local_time_s
@@ -39,6 +41,7 @@ from ninelives.text.tokenizer import Tokenizer
 from ninelives.text.tools import read_tools
 
 _NO_HINTS = Hints()
+_NO_MEDIA = ChatMedia()
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +66,9 @@ class ValidRequest:
     replica: int | None = None
     splitter_config: SplitterConfig | HarmonyConfig | None = None  # None if the output is all text
     local_time_s: int | None = None  # that a chat's template was given
+    media: tuple[MediaSpan, ...] = ()
+    pixels: Pixels | None = None  # of those
+    files: tuple[bytes, ...] = ()  # as in `RequestRecord`
 
     @property
     def grammar_spec(self) -> str:
@@ -110,27 +116,41 @@ class Validator:
         return self._choices(self._prompts.batch(prompt, options), options)
 
     def chat(
-        self, messages: object, values: Mapping[str, Any], local_time_s: int | None = None
+        self,
+        messages: object,
+        values: Mapping[str, Any],
+        local_time_s: int | None = None,
+        media: ChatMedia = _NO_MEDIA,
     ) -> list[ValidRequest]:
         """A call that was begun elsewhere brings its time, as a template may write the date."""
         options = self._options(values, is_chat=True)
         local_time_s = read_local_time_s() if local_time_s is None else local_time_s
-        prompt, hints = self._prompts.chat(messages, options, local_time_s)
-        return self._choices([prompt], options, hints, local_time_s)
+        prompt, spans, hints = self._prompts.chat(messages, media.items, options, local_time_s)
+        choices = self._choices([prompt], options, hints, local_time_s)
+        if not media.items:
+            return choices
+        pixels = {one.digest: one.pixels for item in media.items for one in item.inputs}
+        return [replace(choice, media=spans, pixels=pixels, files=media.files) for choice in choices]
 
     def tokenize(self, text: object, add_special_tokens: object) -> list[int]:
         options = read_options({"add_special_tokens": add_special_tokens})
         return self._prompts.tokenize(text, "prompt", options.add_special_tokens is not False)
 
-    def tokenize_chat(self, messages: object, values: Mapping[str, Any]) -> list[int]:
+    def tokenize_chat(
+        self, messages: object, values: Mapping[str, Any], media: ChatMedia = _NO_MEDIA
+    ) -> list[int]:
         options = read_options(values)
         read_tools(options.tools)
-        return self._prompts.tokenize_chat(messages, options)
+        return self._prompts.tokenize_chat(messages, media.items, options)
 
     def rendered(
         self, valids: Sequence[ValidRequest], values: Mapping[str, Any], *, is_chat: bool
     ) -> list[Rendered]:
         """Describe the call that made `valids` by its token ids, and the options that matter."""
+        if valids[0].media:
+            raise InvalidRequest(
+                "Token ids cannot stand for a picture; send these messages as a chat.", "messages"
+            )
         options = for_token_ids(self._options(values, is_chat=is_chat))
         first_samples = (valid for valid in valids if valid.sample == 0)
         return [

@@ -22,6 +22,7 @@ from ninelives.text.history import (
     with_system_text,
     without_system,
 )
+from ninelives.text.media_marks import with_media_after_results
 from ninelives.text.rendering import TemplateContext
 from ninelives.text.repairs import RepairingRenderer
 from ninelives.text.template_features import Features, find_features, with_a_known_effort
@@ -136,6 +137,8 @@ class ChatTemplate:
         messages = [self._with_hidden_parts(self._with_quotes_kept(one), features) for one in messages]
         if not features.shows_results:
             messages = with_results_from_the_user(messages, self._tool_parser.write_result)
+        elif not features.shows_media_of_results:
+            messages = with_media_after_results(messages)
         if not features.shows_system:
             messages = without_system(messages)
         if features.needs_user:

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from ninelives.errors import InvalidRequest, TooLarge
+from ninelives.text.media_marks import MediaMark
 
 MAX_MESSAGES = 10_000
 MAX_PARSED_CHARS = 1 << 20  # of one tool call's arguments; parsing holds the GIL
@@ -19,7 +20,7 @@ MAX_PARSED_DEPTH = 64
 MAX_PARSED_MARKS = 1 << 20  # brackets and commas in the arguments of all calls; each may make an object
 
 Message = dict[str, Any]
-"""Its content is a list of texts."""
+"""Its content is a list of texts, among which are the marks of its pictures and videos."""
 
 ROLES = ("system", "user", "assistant", "tool")
 REASONING_NAMES = ("reasoning_content", "reasoning")
@@ -181,18 +182,17 @@ def _is_too_deep(value: object) -> bool:
 
 
 def _text_of(part: object, where: str, *, is_result: bool = False) -> str:
-    """An agent cannot take back what a tool returned, so there a note takes the place of what is not text."""
-    if isinstance(part, str):
-        return part
+    """An agent cannot take back what a tool returned, so there a note takes the place of what is unread."""
+    if isinstance(part, str | MediaMark):
+        return str(part)
     kind = part.get("type") if isinstance(part, Mapping) else None
     if isinstance(part, Mapping) and isinstance(kind, str):
-        if is_result and (medium := next((one for one in _MEDIA if one in kind), None)):
-            return f"[The tool's {medium} is left out, because this model reads only text.]"
+        medium = next((one for one in _MEDIA if one in kind), None)
+        if is_result and medium:
+            return f"[The tool's {medium} is left out, because this model cannot read it.]"
         if kind not in _TEXT_PARTS:
-            raise InvalidRequest(
-                f"{where} has type {kind!r:.40}, but image, audio, video and file inputs are not supported.",
-                "messages",
-            )
+            reason = f"this model reads no {medium} input" if medium else "that is not supported"
+            raise InvalidRequest(f"{where} has type {kind!r:.40}, but {reason}.", "messages")
         if isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
             return text
     raise InvalidRequest(f"{where} must be an object with a type and a text.", "messages")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ninelives.errors import InvalidRequest, StartupError
 from ninelives.text.history import Message
+from ninelives.text.media_marks import has_marks, template_parts
 
 RENDERER_NAMES = ("self", "messages", "conversations")
 
@@ -46,7 +47,11 @@ class Renderer:
         """Raises whatever the template does."""
 
         def content(texts: list[str]) -> object:
-            return [{"type": "text", "text": text} for text in texts] if as_parts else "\n".join(texts)
+            if not as_parts and not has_marks(texts):
+                return "\n".join(texts)
+            return [
+                part for text in (texts if as_parts else ["\n".join(texts)]) for part in template_parts(text)
+            ]
 
         rendered = self._apply(
             [message | {"content": content(message["content"])} for message in messages],

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ninelives.errors import StartupError
 from ninelives.text.history import Message
+from ninelives.text.media_marks import MediaMark
 from ninelives.text.rendering import Renderer, TemplateContext
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
@@ -26,6 +27,7 @@ class Features(NamedTuple):
     shows_a_call: bool
     shows_all_calls: bool  # several in one turn, with its text
     shows_results: bool
+    shows_media_of_results: bool
     shows_reasoning: bool  # of the latest turn at least; a template may drop that of earlier ones on purpose
     efforts: tuple[str, ...]  # the values of `reasoning_effort` that it takes
 
@@ -46,6 +48,8 @@ def find_features(renderer: Renderer, content_format: str, *, with_tools: bool) 
     a_call, two_calls = _called("", _SENTINEL), _called(_SENTINEL, _SENTINEL, _SENTINEL)
     thought = {"reasoning": _SENTINEL, "reasoning_content": _SENTINEL}
     shows_a_call = shows(user, a_call, _result("a")) or shows(user, a_call)
+    before_result = _called("", "a") if shows_a_call else _said("assistant", "a")
+
     document = {"title": _SENTINEL, "text": _SENTINEL}
     return Features(
         takes_parts=takes_parts,
@@ -58,7 +62,8 @@ def find_features(renderer: Renderer, content_format: str, *, with_tools: bool) 
         shows_documents=shows(user, documents=[document]),
         shows_a_call=shows_a_call,
         shows_all_calls=shows(user, two_calls, _result("a"), count=3) or shows(user, two_calls, count=3),
-        shows_results=shows(user, _called("", "a") if shows_a_call else _said("assistant", "a"), _result()),
+        shows_results=shows(user, before_result, _result()),
+        shows_media_of_results=_shows_picture(renderer, [user, before_result, _result()], tools),
         shows_reasoning=shows(user, _called("", "a") | thought, _result("a"))
         or shows(user, _said("assistant", "a") | thought),
         efforts=tuple(
@@ -93,6 +98,16 @@ def _sample(renderer: Renderer, messages: Sequence[Message], context: TemplateCo
         ) from None
     except Exception:
         return ""
+
+
+def _shows_picture(renderer: Renderer, messages: list[Message], tools: list[dict[str, Any]]) -> bool:
+    """In the last message. A template that prints the parts as they are does not."""
+    *earlier, last = messages
+    pictured = [*earlier, last | {"content": [*last["content"], str(MediaMark("image", 0))]}]
+    plain, shown = (
+        _sample(renderer, one, TemplateContext(tools=tools), True) for one in (messages, pictured)
+    )
+    return len(shown) > len(plain) and shown.count("type") == plain.count("type")
 
 
 def _said(role: str, text: str = _SENTINEL) -> Message:

@@ -18,7 +18,7 @@ from tests.http.test_responses import ASK, TOOLS, streamed, without_ids
 
 SEARCH = {"type": "tool_search", "execution": "client"}
 SEA = {"type": "namespace", "name": "sea", "description": "The tides.", "tools": TOOLS}
-NOTE = "[The tool's image is left out, because this model reads only text.]"
+NOTE = "[The tool's image is left out, because this model cannot read it.]"
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ def test_other_spellings_of_an_assistants_turn_are_read(host_with, said):
 def test_media_become_a_note_in_a_result_and_are_refused_from_the_user(host_with, kind, medium):
     content = [{"type": kind}, {"type": "text", "text": "T1"}]
     prompt = host_with("own").prompt([*LOOP[:3], {"role": "tool", "content": content}])
-    assert f"[The tool's {medium} is left out, because this model reads only text.]\nT1" in prompt
+    assert f"[The tool's {medium} is left out, because this model cannot read it.]\nT1" in prompt
     with pytest.raises(InvalidRequest, match=kind):
         host_with("own").prompt([{"role": "user", "content": content}])
 

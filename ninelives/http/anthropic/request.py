@@ -9,8 +9,24 @@ from ninelives import InvalidRequest
 from ninelives.config.fields import Natural, read_field
 from ninelives.http.anthropic.signatures import reasoning_in
 from ninelives.http.anthropic.tools import Tool
-from ninelives.http.chat_format import CONTINUATION, add_format, named_tool, tool_call, tool_result
-from ninelives.http.fields import REFUSED_FIELDS, SHARED_OPTIONS, Body, Json, StreamFlag, doc, not_text
+from ninelives.http.chat_format import (
+    CONTINUATION,
+    add_format,
+    image_part,
+    named_tool,
+    tool_call,
+    tool_result,
+    user_turn,
+)
+from ninelives.http.fields import (
+    REFUSED_FIELDS,
+    SHARED_OPTIONS,
+    Body,
+    Json,
+    StreamFlag,
+    doc,
+    unsupported_part,
+)
 
 # Claude Code puts a hash of each request in this block, which would end every hit in the prefix cache.
 BILLING_HEADER = "x-anthropic-billing-header"
@@ -41,9 +57,9 @@ class Block(msgspec.Struct):
         return is_hosted or self.type == "redacted_thinking"
 
     @property
-    def is_media(self) -> bool:
+    def is_file(self) -> bool:
         kind = self.source.get("type") if isinstance(self.source, dict) else None
-        return self.type == "image" or (self.type == "document" and kind not in ("text", "content"))
+        return self.type == "document" and kind not in ("text", "content")
 
 
 class Message(msgspec.Struct):
@@ -172,8 +188,7 @@ def _turns(message: Message) -> Iterator[Json]:
         for result in results:
             yield tool_result(result.tool_use_id, _result_parts(result))
         if len(results) < len(blocks) or not results:
-            texts = (_text(block, "messages") for block in blocks if block.type != "tool_result")
-            yield {"role": "user", "content": "\n".join(texts)}
+            yield user_turn([_part(block) for block in blocks if block.type != "tool_result"])
 
 
 def _assistant(blocks: list[Block]) -> Json:
@@ -185,6 +200,17 @@ def _assistant(blocks: list[Block]) -> Json:
     if calls := [block for block in blocks if block.type == "tool_use"]:
         turn["tool_calls"] = [tool_call(one.id, one.name, one.input) for one in calls]
     return turn
+
+
+def _part(block: Block) -> str | Json:
+    if block.type != "image":
+        return _text(block, "messages")
+    match block.source:
+        case {"type": "base64", "data": str(data)}:
+            return image_part(f"data:;base64,{data}")  # its content tells its format
+        case {"type": "url", "url": str(url)}:
+            return image_part(url)
+    return image_part(None)
 
 
 def _text(block: Block, field: str) -> str:
@@ -203,7 +229,7 @@ def _text(block: Block, field: str) -> str:
         case "text" | "thinking" | "tool_use" | "tool_result", _:
             raise InvalidRequest(f"{field} holds a {block.type} block that is empty or out of place.", field)
         case _:
-            raise not_text(block.type, field)
+            raise unsupported_part(block.type, field)
     address = block.source if isinstance(block.source, str) else None
     return "\n".join(filter(None, (block.title, address, block.context, body)))
 
@@ -220,8 +246,7 @@ def _inner_blocks(block: Block, field: str) -> list[Block]:
 
 def _result_parts(result: Block) -> list[str | Json]:
     parts: list[str | Json] = [
-        {"type": block.type} if block.is_media else _text(block, "messages")
-        for block in _inner_blocks(result, "messages")
+        {"type": block.type} if block.is_file else _part(block) for block in _inner_blocks(result, "messages")
     ]
     if not result.is_error:
         return parts

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from ninelives.http.chat_format import function_tool, needs_a_screen, object_schema
+from ninelives.http.chat_format import function_tool, no_computer_use, object_schema
 from ninelives.http.fields import Json
 
 
@@ -74,7 +74,7 @@ class Tool(msgspec.Struct):
         if self.input_schema is not None or self.type is None or self.type == "custom":
             return function_tool(self.name, self.description, self.input_schema, self.strict)
         if self.type.startswith(("computer_", "browser_")):
-            raise needs_a_screen(self.type)
+            raise no_computer_use(self.type)
         for start, (description, schema) in _CLIENT_TOOLS.items():
             if self.type.startswith(start):
                 return function_tool(self.name, description, schema, self.strict)

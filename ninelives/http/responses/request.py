@@ -8,13 +8,29 @@ from msgspec import Meta
 
 from ninelives import InvalidRequest
 from ninelives.config.fields import Natural
-from ninelives.http.chat_format import CONTINUATION, add_format, json_format, tool_call, tool_result
-from ninelives.http.fields import REFUSED_FIELDS, SHARED_OPTIONS, Body, Json, StreamFlag, doc, not_text
+from ninelives.http.chat_format import (
+    CONTINUATION,
+    add_format,
+    image_part,
+    json_format,
+    tool_call,
+    tool_result,
+    user_turn,
+)
+from ninelives.http.fields import (
+    REFUSED_FIELDS,
+    SHARED_OPTIONS,
+    Body,
+    Json,
+    StreamFlag,
+    doc,
+    unsupported_part,
+)
 from ninelives.http.responses.client_tools import CLIENT_TOOLS
 from ninelives.http.responses.tools import Target, flat_name, flat_names, flatten, flatten_choice
 
 TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
-MEDIA_PARTS = ("input_image", "input_audio", "input_video", "input_file")
+UNREAD_PARTS = ("input_audio", "input_video", "input_file")
 HOSTED_CALLS = (
     "web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_call",
     "mcp_list_tools", "tool_search_call", "tool_search_output",
@@ -35,6 +51,7 @@ class Part(msgspec.Struct, omit_defaults=True):
     type: str = ""
     text: str | None = None
     refusal: str | None = None
+    image_url: str | None = None
     stdout: str | None = None
     stderr: str | None = None
     outcome: Json | None = None
@@ -164,6 +181,8 @@ def to_messages(items: Iterable[Item]) -> list[Json]:
         match item.type or "message":
             case "message" if item.role == "assistant":
                 _open_turn(messages)["content"].append(_text(item.content))
+            case "message" if item.role == "user" and isinstance(item.content, list):
+                messages.append(user_turn(list(map(_part, item.content))))
             case "message" if item.role:
                 messages.append({"role": item.role, "content": _text(item.content)})
             case "reasoning":
@@ -246,13 +265,17 @@ def _output(item: Item) -> Sequence[str | Json]:
 
 
 def _output_part(part: Part) -> str | Json:
-    if part.type in MEDIA_PARTS:
+    if part.type in UNREAD_PARTS:
         return {"type": part.type}
     if part.outcome is None:
-        return _text([part])
+        return _part(part)
     is_late = part.outcome.get("type") == "timeout"
     outcome = "The command timed out." if is_late else f"Exit code: {part.outcome.get('exit_code')}"
     return "\n".join(filter(None, (part.stdout, part.stderr and f"stderr: {part.stderr}", outcome)))
+
+
+def _part(part: Part) -> str | Json:
+    return image_part(part.image_url) if part.type == "input_image" else _text([part])
 
 
 def _text(content: str | list[Part] | None) -> str:
@@ -260,5 +283,5 @@ def _text(content: str | list[Part] | None) -> str:
         return content or ""
     for part in content:
         if part.type not in TEXT_PARTS:
-            raise not_text(part.type, "input")
+            raise unsupported_part(part.type, "input")
     return "\n".join(part.text or part.refusal or "" for part in content)

@@ -18,6 +18,7 @@ from ninelives.http.outcome import Outcome, outcome_of
 from ninelives.http.relay import STORED_ID, is_handed_over
 from ninelives.http.replies import encode, send_events, send_json
 from ninelives.http.responses import routed, running
+from ninelives.http.responses.images import inline_images
 from ninelives.http.responses.output import Response
 from ninelives.http.responses.references import with_references
 from ninelives.http.responses.request import Item, ResponsesBody
@@ -141,7 +142,9 @@ async def _conversation(call: Call, body: ResponsesBody, charge: Charge) -> list
     """The call's items, after those of its previous response. What comes from the store is charged."""
     earlier = await _items_through(call, body.previous_response_id, charge)
     stored = partial(call.request.app[STORE].get, account=call.account, param="input")
-    return earlier + await with_references(body.items, stored, charge)
+    items = earlier + await with_references(body.items, stored, charge)
+    await inline_images(call, items, charge)
+    return items
 
 
 async def _items_through(call: Call, response_id: str | None, charge: Charge) -> list[Item]:

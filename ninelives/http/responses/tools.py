@@ -9,7 +9,7 @@ import msgspec
 
 from ninelives import InvalidRequest
 from ninelives.config.fields import read_field
-from ninelives.http.chat_format import function_tool, named_tool, needs_a_screen, object_schema
+from ninelives.http.chat_format import function_tool, named_tool, no_computer_use, object_schema
 from ninelives.http.fields import Json, doc
 from ninelives.http.responses.client_tools import CLIENT_TOOLS
 
@@ -147,7 +147,7 @@ def _callable(tools: list[Tool], namespace: str | None) -> Iterator[tuple[Tool, 
         elif tool.is_run_by_the_client:
             yield tool, Target(tool.type, None, tool.type)
         elif tool.type.startswith("computer"):
-            raise needs_a_screen(tool.type)
+            raise no_computer_use(tool.type)
         elif tool.type == "namespace" and namespace is None:
             about = (
                 tool.description and f"About all the {flat_name('*', tool.name)} tools: {tool.description}"
