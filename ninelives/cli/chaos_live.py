@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import shlex
 from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
@@ -44,6 +45,14 @@ def add_command(parser: argparse.ArgumentParser) -> None:
         "--speculative-config",
         metavar="JSON",
         help="As for `serve`. The run then fails unless drafts are both accepted and rejected.",
+    )
+    parser.add_argument(
+        "--media",
+        choices=("image", "video"),
+        help="Put pictures, or pictures and videos, in some chats, and send broken files too.",
+    )
+    parser.add_argument(
+        "--serve-args", type=shlex.split, default=(), metavar="FLAGS", help="More flags for `serve`, quoted."
     )
     parser.add_argument(
         "--hostile",

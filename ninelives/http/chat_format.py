@@ -24,7 +24,7 @@ def object_schema(required: Sequence[str], **properties: Json) -> Json:
 
 def no_computer_use(tool_type: str) -> InvalidRequest:
     return InvalidRequest(
-        f"tools has one of type {tool_type!r:.40}, but computer use is not supported; declare it as a function.",
+        f"tools has one of type {tool_type!r:.40}, but computer use is not supported; use a function.",
         "tools",
     )
 

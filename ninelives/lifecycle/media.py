@@ -15,7 +15,8 @@ from ninelives.text.media_marks import MediaMark
 MAX_MEDIA_S = 300.0  # to fetch and decode all that one call has
 MAX_FETCHES = 4  # of one call, at a time
 
-# By a part's type: its kind, and the keys that may hold its source. They are OpenAI's, vLLM's and transformers'.
+# By a part's type: its kind, and the keys that may hold its source. The forms are OpenAI's, vLLM's and
+# transformers'.
 _PARTS: dict[str, tuple[MediaKind, tuple[str, ...]]] = {
     "image_url": ("image", ("image_url",)),
     "input_image": ("image", ("image_url",)),

@@ -34,6 +34,4 @@ class RequestRecord(msgspec.Struct, frozen=True, kw_only=True):
     seeds: tuple[_Natural, ...]  # one for each choice
     deltas: tuple[DeltaRecord, ...] = ()
     local_time_s: int | None = None  # of a chat: the server's clock as its template read it, from 1970
-    files: tuple[
-        bytes, ...
-    ] = ()  # what each distinct URL of the chat's media gave, so that none is fetched twice
+    files: tuple[bytes, ...] = ()  # what each distinct URL of a chat gave, so that none is fetched twice

@@ -9,6 +9,8 @@ from ninelives.chaos.live.formats import FORMATS, TOOL_CALL, Format
 from ninelives.chaos.live.marks import NO_FAULT
 
 Json = dict[str, Any]
+BadBody = tuple[str, bytes, int]
+"""A path, a body, and the status that must refuse it."""
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MAX_MODEL_LEN = 512  # holds every call below, even at a token a character
@@ -56,7 +58,7 @@ FAULT_CALL = Call(
 )
 """The call that the harness marks for a fault."""
 
-BAD_BODIES: tuple[tuple[str, bytes, int], ...] = (
+BAD_BODIES: tuple[BadBody, ...] = (
     (COMPLETIONS, b'{"prompt": "cut sho', 400),
     (COMPLETIONS, b'{"prompt": "hi", "temperature": NaN}', 400),
     (COMPLETIONS, b'{"prompt": "hi", "max_tokens": -1}', 400),
@@ -71,7 +73,6 @@ BAD_BODIES: tuple[tuple[str, bytes, int], ...] = (
     (CHAT, b'{"messages": [{"content": 7}]}', 400),
     (CHAT, b"[" * 200, 400),
 )
-"""Each with the status that must refuse it."""
 
 
 def make_catalogue(seed: int, size: int) -> list[Call]:

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -31,6 +32,8 @@ class Options:
     budget_mib: int = 256
     case: str = ""
     servers: int = 0
+    media: Literal["image", "video"] | None = None
+    serve_args: Sequence[str] = ()
 
 
 @dataclass

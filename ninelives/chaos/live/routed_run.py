@@ -9,7 +9,7 @@ from itertools import cycle
 from random import Random
 from urllib.parse import urlsplit
 
-from ninelives.chaos.live.catalogue import MAX_MODEL_LEN, make_catalogue
+from ninelives.chaos.live.catalogue import MAX_MODEL_LEN
 from ninelives.chaos.live.record import Options, Record, Violation
 from ninelives.chaos.live.server import POLL_S, Server, ServerLost, start_server
 from ninelives.chaos.live.traffic import Traffic
@@ -55,6 +55,7 @@ async def run_routed(options: Options, server_command: Sequence[str]) -> list[Ch
         f"--tensor-parallel-size={options.ranks}",
         f"--data-parallel-size={options.replicas}",
         *([f"--speculative-config={options.speculative_config}"] if options.speculative_config else []),
+        *options.serve_args,
     ]
     record, slots = Record(options), [Slot(words) for _ in range(options.servers)]
     async with AsyncExitStack() as stack:
@@ -66,7 +67,7 @@ async def run_routed(options: Options, server_command: Sequence[str]) -> list[Ch
         words.append(f"--server-timeout={options.step_timeout_s}")
         router = await stack.enter_async_context(start_server(words))
         print(f"Recording the answers to {options.calls} calls, with no faults.", flush=True)
-        traffic = Traffic(router.session, make_catalogue(options.seed, options.calls), record)
+        traffic = Traffic(router.session, record)
         await traffic.record_baseline()
         print(f"Injecting faults for {options.duration_s:g} s.", flush=True)
         run = RoutedRun(router, slots, traffic, record)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ninelives.chaos.live.catalogue import MAX_MODEL_LEN, make_catalogue
+from ninelives.chaos.live.catalogue import MAX_MODEL_LEN
 from ninelives.chaos.live.faults import Injector
 from ninelives.chaos.live.monitor import monitor
 from ninelives.chaos.live.record import Options, Record
@@ -47,9 +47,9 @@ async def run_live(options: Options, server_command: Sequence[str]) -> Record:
     record = Record(options)
     print(f"Starting a server for {options.model}.", flush=True)
     words = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
-    async with start_server([*server_command, options.model, *words]) as server:
+    async with start_server([*server_command, options.model, *words, *options.serve_args]) as server:
         print(f"Recording the answers to {options.calls} calls, with no faults.", flush=True)
-        traffic = Traffic(server.session, make_catalogue(options.seed, options.calls), record)
+        traffic = Traffic(server.session, record)
         record.origin = time.monotonic()
         record.baseline_tokens_per_s = await traffic.record_baseline() / record.now_s()
         record.open_files.append(server.host.num_fds())

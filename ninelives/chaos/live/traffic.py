@@ -1,14 +1,14 @@
 """The clients of a run: the baseline pass, then ordinary, impatient, stalled and mistaken callers."""
 
 import asyncio
-from collections.abc import Sequence
 from contextlib import suppress
 from random import Random
 
 import aiohttp
 
-from ninelives.chaos.live.catalogue import BAD_BODIES, FAULT_CALL, Call
+from ninelives.chaos.live.catalogue import BAD_BODIES, FAULT_CALL, Call, make_catalogue
 from ninelives.chaos.live.client import Reply, difference, send
+from ninelives.chaos.live.pictures import broken_files, with_pictures
 from ninelives.chaos.live.record import Record
 from ninelives.chaos.live.server import ServerLost
 
@@ -18,10 +18,14 @@ BAD_REQUEST_INTERVAL_S = 0.5
 
 
 class Traffic:
-    def __init__(self, session: aiohttp.ClientSession, catalogue: Sequence[Call], record: Record) -> None:
+    def __init__(self, session: aiohttp.ClientSession, record: Record) -> None:
+        options = record.options
         self.is_over = False
         self._session = session
-        self._catalogue = catalogue
+        self._catalogue, self._bad_bodies = make_catalogue(options.seed, options.calls), list(BAD_BODIES)
+        if options.media:
+            self._catalogue = with_pictures(self._catalogue, options.seed, has_video=options.media == "video")
+            self._bad_bodies = [*broken_files(), *BAD_BODIES]
         self._record = record
         self._baseline: dict[str, Reply] = {}
 
@@ -125,7 +129,7 @@ class Traffic:
     async def _send_bad_requests(self) -> None:
         headers, sent = {"Content-Type": "application/json"}, 0
         while not self.is_over:
-            path, body, wanted = BAD_BODIES[sent % len(BAD_BODIES)]
+            path, body, wanted = self._bad_bodies[sent % len(self._bad_bodies)]
             try:
                 async with self._session.post(path, data=body, headers=headers) as response:
                     got = str(response.status)

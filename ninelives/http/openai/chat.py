@@ -27,8 +27,8 @@ Messages = Annotated[
     list[Annotated[Json, msgspec.Meta(extra_json_schema=_MESSAGE)]],
     msgspec.Meta(min_length=1),
     doc(
-        "Each has a `role` and a `content` of text or of parts: `text`, `image_url` and `video_url`. An assistant's may have `reasoning` and "
-        "`tool_calls`, and a tool's has a `tool_call_id`.",
+        "Each has a `role` and a `content` of text or of parts: `text`, `image_url` and `video_url`. An "
+        "assistant's may have `reasoning` and `tool_calls`, and a tool's has a `tool_call_id`.",
         [{"role": "user", "content": "Hello"}],
     ),
 ]

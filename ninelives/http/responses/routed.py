@@ -22,7 +22,7 @@ _SLICE_BYTES = 1 << 17
 async def conversation(
     call: Call, body: ResponsesBody, charge: Charge, from_store: Callable[[], Awaitable[list[Item]]]
 ) -> list[Item]:
-    """Items that came from a store or a URL go into the record, since the next server may not get the same."""
+    """Items from a store or a URL go into the record, since the next server may not get the same."""
     if call.record and body.background:
         raise InvalidRequest("The record is not of this call: a background response has none.", "record")
     if call.history:
