@@ -1,9 +1,9 @@
 """The host's one memory budget. Whatever a client can make the host hold is charged to it first.
 
 A `Charge` stands for one thing in memory. An `Account` has the charges of one call, connection or stored
-response, and belongs to a tenant. When a charge does not fit, the tenant that holds the most gives way:
-first its idle accounts, least recently used first, and then its largest. If that is the account which asked,
-it is refused. Any other is evicted, and its owners are told to let go.
+response, and belongs to a tenant. When a charge does not fit, a cache gives way, and after it the tenant that
+holds the most: first its idle accounts, least recently used first, and then its largest. If that is the
+account which asked, it is refused. Any other is evicted, and its owners are told to let go.
 """
 
 import asyncio
@@ -37,6 +37,7 @@ class MemoryBudget:
         self.used_bytes = 0
         self.refusals = 0  # evictions of idle accounts do not count
         self.on_much_moved: Callable[[], None] = lambda: None
+        self.drop_cached: Callable[[], bool] = bool  # frees one entry of a cache, unless that is empty
         self._moved_bytes = 0  # charged or freed since that was last called
         self._leaving_bytes = 0  # of evicted accounts, whose owners are about to let go
         self._pinned_bytes = 0
@@ -54,6 +55,8 @@ class MemoryBudget:
                 f"{most / MIB:.0f} MiB; send or ask for less, or raise --host-memory-budget."
             )
         while self.used_bytes - self._leaving_bytes + size_bytes > self.limit_bytes:
+            if self.drop_cached():
+                continue
             victim = self._largest_holder(account, size_bytes)
             self.refusals += not victim.is_idle
             if victim is account:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ninelives.cli.flags import SETTINGS, TAKES, read_value
 from ninelives.cli.foreign import FOREIGN
 from ninelives.cli.parser import FlagUse
-from ninelives.cli.values import set_key
+from ninelives.cli.values import counts, set_key
 from ninelives.config.generation import GENERATION_KEYS
 from ninelives.config.settings import (
     EngineSettings,
@@ -114,8 +114,8 @@ class _FlagValues:
             raise ValueError("no dotted key")
         if one.key:
             set_key(self.values.setdefault(one.name, {}), one.key, one.values)
-        elif one.name == "limit_mm_per_prompt":  # it once took image=4, and is not used
-            self.values[one.name] = {}
+        elif one.name == "limit_mm_per_prompt" and "=" in "".join(one.values):  # vLLM once took image=4
+            self.values[one.name] = counts(",".join(one.values))
         else:
             value = read_value(one.name, one.values)
             self.values[one.name] = not value if one.is_negated else value

@@ -54,6 +54,13 @@ def json_object(text: str) -> dict[str, Any]:
         raise ValueError(f"a JSON object ({error})") from None
 
 
+def counts(text: str) -> dict[str, int]:
+    """Read `image=4,video=0`. Raises ValueError."""
+    with suppress(ValueError):
+        return {name.strip(): int(count) for name, count in (pair.split("=") for pair in text.split(","))}
+    raise ValueError("a JSON object, or counts such as image=4,video=0")
+
+
 def set_key(values: dict[str, Any], key: str, texts: list[str]) -> None:
     """`a.b` sets one value inside a JSON flag, and `a.b+` appends to a list. Raises ValueError."""
     *parents, last = key.replace("-", "_").removesuffix("+").split(".")

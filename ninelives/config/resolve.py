@@ -9,6 +9,7 @@ from ninelives.config.backend import choose_kernels, default_step_tokens, fit_to
 from ninelives.config.files import override_notices
 from ninelives.config.findings import Findings
 from ninelives.config.loader import resolve_load_threads
+from ninelives.config.media import resolve_media
 from ninelives.config.memory import Memory, format_bytes
 from ninelives.config.model_impl import check_model_code, without_graphs
 from ninelives.config.pools import Sizes, max_replicas, size_pools
@@ -24,6 +25,7 @@ from ninelives.errors import StartupError
 from ninelives.models.manifest import weight_bytes
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.device import is_on_cuda
+from ninelives.specs.media import MediaSpec
 from ninelives.specs.model import Dtype, ModelSpec
 from ninelives.specs.sharding import share_out
 from ninelives.specs.worker import MAX_START_S, WorkerSpec
@@ -53,6 +55,7 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     is_step_timeout_fixed: bool  # otherwise a wait follows what such steps have taken
     max_replicas: int  # that the memory has room for, as far as is known
     notices: list[str]  # each default that had to move, and why
+    media: MediaSpec | None = None  # None if only text is served
     fingerprint: str = ""  # known once the files are all there
 
     @property
@@ -73,6 +76,7 @@ def resolve(
         load_as=_load_as(spec, settings, findings),
         kv_dtype=None if settings.kv_cache_dtype == "auto" else "float8_e4m3fn",
     )
+    media = resolve_media(folder, spec.vision, settings, findings)
     max_length = _asked_length(spec, settings, findings)
     load_threads = resolve_load_threads(settings.model_loader_extra_config, findings)
     asked_timeout_s = _step_timeout_s(settings, findings)
@@ -121,6 +125,7 @@ def resolve(
         is_step_timeout_fixed=bool(asked_timeout_s),
         max_replicas=max_replicas(settings, sizes, capacity, memory),
         notices=findings.notices,
+        media=media,
     )
 
 

@@ -41,6 +41,7 @@ _memory = partial(_doc, "Memory")
 _scheduling = partial(_doc, "Scheduling")
 _speed = partial(_doc, "Speed and scale")
 _chat = partial(_doc, "Chat and tools")
+_media = partial(_doc, "Images and video")
 _logs = partial(_doc, "Logs and traces")
 _server = partial(_doc, "Server")
 _security = partial(_doc, "Security")
@@ -238,6 +239,26 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     reasoning_parser: Annotated[
         ReasoningParserName | None,
         _chat("How the model marks its thinking. Default: as its chat template shows.", unset=["auto"]),
+    ] = None
+
+    limit_mm_per_prompt: Annotated[
+        Json, _media("Most of each kind in one prompt, by `image` and `video`. Default: 999 of each.")
+    ] = None
+    mm_processor_kwargs: Annotated[
+        Json, _media("Values laid over the model's processor files, such as `max_pixels` or `fps`.")
+    ] = None
+    media_io_kwargs: Annotated[
+        Json, _media("`rgba_background_color` under `image`, and `num_frames` and `fps` under `video`.")
+    ] = None
+    mm_processor_cache_gb: Annotated[
+        Annotated[float, Meta(ge=0, le=1e6)],
+        _media("GiB of decoded media to keep, as far as `--host-memory-budget` has room to spare."),
+    ] = 4.0
+    allowed_media_domains: Annotated[
+        Words, _media("The only hosts that media is fetched from, even internal ones. Default: any public one.")
+    ] = ()
+    allowed_local_media_path: Annotated[
+        str | None, _media("The folder whose files a `file:` URL may name. Default: none.")
     ] = None
 
     enable_log_requests: Annotated[

@@ -17,7 +17,7 @@ WEIGHT_FILES = ("*.safetensors",)
 # With no hub, a cache may lack the other small files: they serve other programs, or repeat these.
 _NEEDED_FILES = (
     "config.json", "generation_config.json", "*quant*config.json", "tokenizer.json", "tokenizer_config.json",
-    "chat_template.jinja", "additional_chat_templates/*",
+    "chat_template.jinja", "additional_chat_templates/*", "*processor_config.json",
 )  # fmt: skip
 # Other folders hold other versions of the model. Templates are fetched from any.
 _IGNORED_FILES = ("*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors", "consolidated*")

@@ -1,0 +1,100 @@
+"""Decodes a picture's file to the 8-bit RGB that a viewer would show. It runs only in the sandbox."""
+
+import io
+from contextlib import suppress
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+from ninelives.media.protocol import Refused, check_pixels
+from ninelives.specs.media import Processing
+
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # none of them runs another program
+
+_DAMAGED = "is cut short or damaged; send the whole file"
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}  # by EXIF orientation; Pillow's own function also rewrites the tags, and fails on odd ones
+
+
+def prepare() -> None:
+    """A fork can open no file, so all of Pillow's parts are loaded first."""
+    Image.init()
+    Image.MAX_IMAGE_PIXELS = None  # `check_pixels` takes its place
+
+
+def read_picture(data: bytes, processing: Processing) -> Image.Image:
+    """The first frame, upright, in sRGB and on the background. Raises Refused or MemoryError."""
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=_formats())
+        check_pixels(*image.size, processing.max_source_pixels)
+        image.load()
+        turn, profile = _turn(image), image.info.get("icc_profile")
+        image = _in_eight_bits(image)
+        alpha = None
+        if image.has_transparency_data:
+            image = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
+            alpha, image = image.getchannel("A"), image.convert(image.mode[:-1])
+        image = _in_srgb(image, profile)
+    except (Refused, MemoryError):
+        raise
+    except UnidentifiedImageError:
+        raise _unidentified(data) from None
+    except Exception:
+        raise Refused(_DAMAGED) from None
+    if alpha:
+        image = Image.composite(image, Image.new("RGB", image.size, processing.background), alpha)
+    return image if turn is None else image.transpose(turn)
+
+
+def _formats() -> list[str]:
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
+def _unidentified(data: bytes) -> Refused:
+    """Pillow gives the same error for a format that it does not know and for a header that is cut."""
+    signatures = [Image.OPEN[name][1] for name in _formats() if name != "AVIF"]  # which HEIC's would pass for
+    if any(accepts and accepts(data[:16]) is True for accepts in signatures):
+        return Refused(_DAMAGED)
+    return Refused(f"is not a picture in a format that is read; send one of {', '.join(_formats())}")
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    with suppress(Exception):  # a viewer ignores broken EXIF too
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's conversion clips wide greys, and does not scale them."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image)
+    if image.mode.startswith("I;16"):
+        white = 2 ** getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
+    else:  # these have no range of their own, so the least usual one that holds the values is taken
+        values = np.nan_to_num(values, posinf=0, neginf=0)
+        brightest = values.max()
+        white = next((level for level in (1, 255, 65535) if brightest <= level), brightest)
+    grey = Image.fromarray((values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8))
+    if (hidden := image.info.get("transparency")) is not None:
+        grey.putalpha(Image.fromarray(values != hidden))
+    return grey
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """A profile that is broken, or is not of the picture's mode, is ignored. So is sRGB's, which would round."""
+    if image.mode not in ("RGB", "CMYK", "L"):
+        image = image.convert("RGB")
+    if profile:
+        with suppress(ImageCms.PyCMSError, OSError, TypeError, ValueError):
+            own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            if not ImageCms.getProfileDescription(own).startswith("sRGB"):
+                image = ImageCms.buildTransform(own, ImageCms.createProfile("sRGB"), image.mode, "RGB").apply(image)
+    return image if image.mode == "RGB" else image.convert("RGB")
