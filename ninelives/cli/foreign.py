@@ -37,18 +37,22 @@ _ROWS = [
     *_notice(
         "only text is served, and no media is ever fetched or read",
         language_model_only="switch",
-        limit_mm_per_prompt="json",
-        media_io_kwargs="json",
-        mm_processor_kwargs="json",
-        mm_processor_cache_gb="value",
-        mm_processor_cache_type="value",
-        mm_encoder_tp_mode="value",
-        disable_mm_preprocessor_cache="switch",
-        skip_mm_profiling="switch",
-        disable_chunked_mm_input="switch",
-        allowed_media_domains="values",
-        allowed_local_media_path="value",
     ),
+    *_notice(
+        "decoded media is cached in the host, and --mm-processor-cache-gb sets how much",
+        mm_processor_cache_type="value",
+        mm_shm_cache_max_object_size_mb="value",
+        disable_mm_preprocessor_cache="switch",
+    ),
+    *_notice("how ranks share a vision tower is fixed", mm_encoder_tp_mode="value"),
+    *_notice("a vision tower's peak is always planned for", skip_mm_profiling="switch"),
+    *_notice(
+        "a prefill is cut inside a picture only where no answer changes", disable_chunked_mm_input="switch"
+    ),
+    *_notice("a picture always keeps its place among the text", interleave_mm_strings="switch"),
+    *_refuse("a request cannot bring embeddings; send the picture", enable_mm_embeds="switch"),
+    *_refuse("a request cannot size its media; use --mm-processor-kwargs", trust_request_mm_kwargs="switch"),
+    Foreign("video_pruning_rate", "value", True, "lower fps in --mm-processor-kwargs instead", ("0", "0.0")),
     *_notice("it tunes another platform", additional_config="json"),
     *_notice(
         "a span for each request comes with --otlp-traces-endpoint",

@@ -68,19 +68,13 @@ class _Variables(msgspec.Struct, frozen=True, rename=lambda name: f"VLLM_{name.u
     max_image_pixels: Positive = 1 << 26
 
 
-def allows_no_media(vision: VisionSpec, settings: EngineSettings) -> bool:
-    """Whether --limit-mm-per-prompt is 0 for all that the model takes, so that its tower is of no use."""
-    counts = _counts(settings, Findings())
-    return not counts["image"] and (vision.video_token is None or not counts["video"])
-
-
 def resolve_media(
     folder: Path, vision: VisionSpec | None, settings: EngineSettings, findings: Findings
 ) -> MediaSpec | None:
-    """None for a model that takes no media, or else with a problem."""
+    """None if the model or the limits take no media, or else with a problem."""
     counts = _counts(settings, findings)
     io = findings.read_keys("--media-io-kwargs", settings.media_io_kwargs or {}, _MediaIo) or _MediaIo()
-    if vision is None:
+    if vision is None or not (counts["image"] or (counts["video"] and vision.video_token is not None)):
         idle = [flag(name) for name in _FLAGS if getattr(settings, name)]
         findings.notices += [f"{name} has no effect: only text is served." for name in idle]
         return None
@@ -110,6 +104,11 @@ def resolve_media(
         follows_redirects=variables.media_url_allow_redirects,
         cache_bytes=int(settings.mm_processor_cache_gb * GIB),
     )
+
+
+def tower_for(media: MediaSpec | None, max_length: int) -> VisionSpec | None:
+    """A tower is loaded only if media may come, and planned for the longest span that can."""
+    return media and replace(media.processing.vision, max_span_tokens=min(media.max_span_tokens, max_length))
 
 
 def host_of(url: URL) -> str:

@@ -112,7 +112,7 @@ def _check_fixed(own: _Keys, fixed: _Keys, findings: Findings) -> None:
     for key, needed in fixed.items():
         if own.get(key) is not None and not _is_same(own[key], needed):
             problem = (
-                f"The processor's files set {key} to {own[key]!r:.80}, and this model's tower needs {needed}; "
+                f"The processor's files set {key} to {own[key]!r:.80}, and the tower needs {needed}; "
                 "--language-model-only serves its text alone."
             )
             findings.problems += [problem] if problem not in findings.problems else []

@@ -9,7 +9,7 @@ from ninelives.config.backend import choose_kernels, default_step_tokens, fit_to
 from ninelives.config.files import override_notices
 from ninelives.config.findings import Findings
 from ninelives.config.loader import resolve_load_threads
-from ninelives.config.media import resolve_media
+from ninelives.config.media import resolve_media, tower_for
 from ninelives.config.memory import Memory, format_bytes
 from ninelives.config.model_impl import check_model_code, without_graphs
 from ninelives.config.pools import Sizes, max_replicas, size_pools
@@ -76,8 +76,9 @@ def resolve(
         load_as=_load_as(spec, settings, findings),
         kv_dtype=None if settings.kv_cache_dtype == "auto" else "float8_e4m3fn",
     )
-    media = resolve_media(folder, spec.vision, settings, findings)
     max_length = _asked_length(spec, settings, findings)
+    media = resolve_media(folder, spec.vision, settings, findings)
+    spec = msgspec.structs.replace(spec, vision=tower_for(media, max_length))
     load_threads = resolve_load_threads(settings.model_loader_extra_config, findings)
     asked_timeout_s = _step_timeout_s(settings, findings)
     step_timeout_s = asked_timeout_s or DEFAULT_STEP_TIMEOUT_S

@@ -255,7 +255,8 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         _media("GiB of decoded media to keep, as far as `--host-memory-budget` has room to spare."),
     ] = 4.0
     allowed_media_domains: Annotated[
-        Words, _media("The only hosts that media is fetched from, even internal ones. Default: any public one.")
+        Words,
+        _media("The only hosts that media is fetched from, even internal ones. Default: any public one."),
     ] = ()
     allowed_local_media_path: Annotated[
         str | None, _media("The folder whose files a `file:` URL may name. Default: none.")

@@ -1,4 +1,4 @@
-"""Keeps decoded media for the next turn of a chat, in the part of the host's budget that nobody else wants."""
+"""Keeps decoded media for the next turn of a chat, in what is left over of the host's budget."""
 
 from collections import OrderedDict
 from typing import NamedTuple

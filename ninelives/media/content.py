@@ -1,4 +1,4 @@
-"""What a source holds, in the form in which it is hashed and sent to the sandbox. The host decodes none of it."""
+"""What a source holds, as it is hashed and sent to the sandbox. The host decodes none of it."""
 
 import asyncio
 import hashlib

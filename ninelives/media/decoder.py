@@ -28,7 +28,9 @@ class Decoder:
         self._processing = processing
         pictures.prepare()
         family = importlib.import_module(f"ninelives.media.processors.{processing.vision.processor}")
-        self._images: Callable[[Image.Image, int], Processed] = family.Images(processing.images, processing.vision)
+        self._images: Callable[[Image.Image, int], Processed] = family.Images(
+            processing.images, processing.vision
+        )
         if processing.videos:
             self._videos = family.Videos(processing.videos, processing.vision)
         self._read_video: Callable[..., Processed] | None = None
@@ -65,7 +67,9 @@ class Decoder:
         if task.kind == "image":
             return self._images(pictures.read_picture(data, self._processing), task.max_tokens)
         if self._read_video is None:
-            raise Refused("is a video's file, and reading one needs PyAV; install ninelives[video] on the server")
+            raise Refused(
+                "is a video's file, and reading one needs PyAV; install ninelives[video] on the server"
+            )
         return self._read_video(data, self._videos, self._processing.max_source_pixels, task.max_tokens)
 
     def _frame_list(self, data: bytes, max_tokens: int) -> Processed:
@@ -73,7 +77,8 @@ class Decoder:
         videos, count = self._videos, data.count(b",") + 1
         if count > videos.sizes.max_frames:
             raise Refused(
-                f"has {count} frames, and the limit is {videos.sizes.max_frames}; send fewer", is_too_large=True
+                f"has {count} frames, and the limit is {videos.sizes.max_frames}; send fewer",
+                is_too_large=True,
             )
         frames, size = [], None
         for index, part in enumerate(data.split(b",")):
@@ -81,10 +86,14 @@ class Decoder:
                 picture = pictures.read_picture(_from_base64(part), self._processing)
             except Refused as error:
                 reason, is_too_large = error.refusal.reason, error.refusal.is_too_large
-                raise Refused(f"has a frame, at index {index}, that {reason}", is_too_large=is_too_large) from None
+                raise Refused(
+                    f"has a frame, at index {index}, that {reason}", is_too_large=is_too_large
+                ) from None
             size = size or videos.frame_size(count, *picture.size, max_tokens)
             frames.append(videos.resize(picture, size))
-        joined: Processed = videos.join(frames, [index / videos.sizes.frame_list_fps for index in range(count)])
+        joined: Processed = videos.join(
+            frames, [index / videos.sizes.frame_list_fps for index in range(count)]
+        )
         return joined
 
 

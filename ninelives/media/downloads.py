@@ -1,6 +1,6 @@
 """Fetches a file over HTTP, only from addresses that a client may make the server call.
 
-Each URL is parsed once. Its host is resolved once, and the connection goes to the addresses that were checked.
+Each URL is parsed once and its host resolved once, and the connection goes to the checked addresses.
 """
 
 import asyncio
@@ -83,7 +83,9 @@ class Downloader:
             raise Refused(f"{subject} that is not http or https with a host")
         is_named = host_of(url) in self._spec.allowed_domains
         if self._spec.allowed_domains and not is_named:
-            raise Refused(f"{subject} whose host is not in --allowed-media-domains; send the file as a data URL")
+            raise Refused(
+                f"{subject} whose host is not in --allowed-media-domains; send the file as a data URL"
+            )
         try:
             addresses = [ip_address(url.raw_host)]
         except ValueError:
@@ -131,7 +133,9 @@ async def _get(url: URL, addresses: list[Address], max_bytes: int, charge: Charg
     except aiohttp.ClientConnectorError:
         raise Refused("cannot be fetched, as its host cannot be reached") from None
     except (aiohttp.ClientError, HttpProcessingError, OSError, ValueError):
-        raise Refused("cannot be fetched, as its URL or its host's answer is cut short or malformed") from None
+        raise Refused(
+            "cannot be fetched, as its URL or its host's answer is cut short or malformed"
+        ) from None
 
 
 async def _read(response: aiohttp.ClientResponse, max_bytes: int, charge: Charge) -> bytes:

@@ -59,7 +59,9 @@ class Fetcher:
 def _parse(text: str) -> URL:
     """Parsers disagree on what a backslash or a control character means, so neither passes."""
     if len(text) > MAX_URL_CHARS:
-        raise Refused(f"is no data URL, and has more than the {MAX_URL_CHARS} characters that another may have")
+        raise Refused(
+            f"is no data URL, and has more than the {MAX_URL_CHARS} characters that another may have"
+        )
     try:
         url = URL(text := text.strip())
         if url.scheme in ("http", "https", "file") and text.isprintable() and "\\" not in text:

@@ -17,7 +17,15 @@ from ninelives.machine import thread_count
 from ninelives.media.cache import Key, MediaCache, held_bytes
 from ninelives.media.content import Content, as_file, content_of, is_data_url, is_pillow_image
 from ninelives.media.items import Media, MediaKind, MediaSource, TowerInput
-from ninelives.media.protocol import Layout, Refusal, Refused, Task, check_pixels, check_tokens, file_too_large
+from ninelives.media.protocol import (
+    Layout,
+    Refusal,
+    Refused,
+    Task,
+    check_pixels,
+    check_tokens,
+    file_too_large,
+)
 from ninelives.specs.media import MediaSpec
 
 if TYPE_CHECKING:
@@ -60,7 +68,7 @@ class MediaLoader:
                 )
 
     async def fetch(self, source: MediaSource, charge: Charge) -> bytes | None:
-        """The file behind a URL, by whose size `charge` grows. None for a source that holds its own content."""
+        """The file behind a URL, by whose size `charge` grows. None if the source holds its own content."""
         spec = self._spec_for(source)
         if not isinstance(source.source, str) or is_data_url(source.source):
             return None
@@ -109,14 +117,17 @@ class MediaLoader:
             what = "an image" if source.kind == "image" else "a video"
             takes = "text and images" if self._spec else "text"
             raise InvalidRequest(
-                f"{source.field} is {what}, and this model, as it is served, takes only {takes}.", source.field
+                f"{source.field} is {what}, and this model, as it is served, takes only {takes}.",
+                source.field,
             )
         return self._spec
 
     async def _content(self, source: MediaSource, spec: MediaSpec, charge: Charge) -> Content:
         if source.kind == "image" and is_pillow_image(image := source.source):
             check_pixels(*image.size, spec.processing.max_source_pixels)
-            file = await self._thread.run(partial(as_file, image), charge.account, 5 * image.width * image.height)
+            file = await self._thread.run(
+                partial(as_file, image), charge.account, 5 * image.width * image.height
+            )
             charge.grow(len(file))
             return content_of(file, "image")
         content = content_of(source.source, source.kind)

@@ -89,12 +89,14 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
 
 
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """A profile that is broken, or is not of the picture's mode, is ignored. So is sRGB's, which would round."""
+    """A profile that is broken or of another mode is ignored. So is sRGB's, which would only round."""
     if image.mode not in ("RGB", "CMYK", "L"):
         image = image.convert("RGB")
     if profile:
         with suppress(ImageCms.PyCMSError, OSError, TypeError, ValueError):
             own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             if not ImageCms.getProfileDescription(own).startswith("sRGB"):
-                image = ImageCms.buildTransform(own, ImageCms.createProfile("sRGB"), image.mode, "RGB").apply(image)
+                image = ImageCms.buildTransform(own, ImageCms.createProfile("sRGB"), image.mode, "RGB").apply(
+                    image
+                )
     return image if image.mode == "RGB" else image.convert("RGB")

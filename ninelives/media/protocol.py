@@ -1,7 +1,7 @@
 """The messages between the host and the media sandbox.
 
-The host sends a `Task` and then the file. The fork answers with a `Layout` or a `Refusal`. After a `Layout` it
-sends a frame of pixels for each span.
+The host sends a `Task` and then the file. The fork answers with a `Layout` or a `Refusal`. After a `Layout`
+it sends a frame of pixels for each span.
 """
 
 from typing import Literal
@@ -47,6 +47,7 @@ class Refused(Exception):
     """What is wrong with a picture, a video or its URL, in our own words, which follow the field's name."""
 
     def __init__(self, reason: str, *, is_too_large: bool = False) -> None:
+        super().__init__(reason)
         self.refusal = Refusal(reason, is_too_large)
 
 

@@ -120,7 +120,7 @@ def _is_cut(data: bytes, stream: VideoStream) -> bool:
 
 
 def _matroska_bytes(data: bytes) -> int:
-    """Where the segment ends, which comes after the header. It is 0 for a live recording, which does not tell."""
+    """Where the segment after the header ends. It is 0 for a live recording, which does not tell."""
     end = 0
     for _ in range(2):
         at = end + 4  # past the element's id, to its size, whose leading zeros tell its own width

@@ -91,7 +91,6 @@ class MediaSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def max_span_tokens(self) -> int:
-        """No span has more. It is 0 if the limits allow no media."""
         own = self.processing
         return max(
             sizes.max_span_tokens(own.vision) if sizes and self.limits[kind].per_prompt else 0

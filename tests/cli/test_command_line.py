@@ -98,13 +98,12 @@ def test_incident_a_gets_one_notice_for_each_idle_flag():
     assert [notice.split()[0] for notice in idle] == [
         "--trust-remote-code",
         "--mamba-cache-mode",
-        "--mm-processor-cache-gb",
         "--mm-processor-cache-type",
         "--token-level-profiling",
         "--additional-config",
         "--load-format",
     ]
-    assert "enable_cpu_binding, multistream_overlap_shared_expert" in idle[5]
+    assert "enable_cpu_binding, multistream_overlap_shared_expert" in idle[4]
 
 
 def test_incident_a_with_its_ascend_flags_fails_with_one_message():
@@ -148,16 +147,13 @@ def test_every_refused_flag_is_named_at_once():
 @pytest.mark.parametrize(
     "flags",
     [
-        "--limit-mm-per-prompt image=4",
-        "--limit-mm-per-prompt.video 0",
+        "--mm-encoder-tp-mode data",
         "--language-model-only",
         "--disable-custom-all-reduce",
         "--disable-log-requests",
         "--swap-space 16",
         "--task generate",
         "--guided-decoding-backend outlines",
-        "--allowed-media-domains a.example b.example",
-        "--allowed-local-media-path /media",
         "--allow-credentials",
         "--override-generation-config.enable_thinking true",
     ],

@@ -1,7 +1,7 @@
 """One module for each `VisionSpec.processor`: from a decoded picture to its spans' pixels and its text.
 
-They run only in the sandbox. Each has a class `Images`, which resizes with transformers' own processor and stops
-at the 8-bit pixels, as the tower scales them and cuts the patches on its device.
+They run only in the sandbox. Each has a class `Images`, which resizes with transformers' own processor and
+stops at the 8-bit pixels, as the tower scales them and cuts the patches on its device.
 """
 
 from typing import NamedTuple

@@ -51,7 +51,11 @@ class Videos:
         """The width and height at which so many frames share the budget of pixels."""
         vision, side = self._vision, self._vision.token_size
         spans = math.ceil(count / vision.frames_per_patch)
-        frames, least, most = spans * vision.frames_per_patch, self.sizes.min_pixels, self.sizes.pixel_budget(count, vision)
+        frames, least, most = (
+            spans * vision.frames_per_patch,
+            self.sizes.min_pixels,
+            self.sizes.pixel_budget(count, vision),
+        )
         _check_aspect(width, height)
         if min(width, height) < side:
             scale = side / min(width, height)
@@ -73,7 +77,9 @@ class Videos:
         """The last frame fills up the last span. Each span comes after its time, which is ordinary text."""
         step, last = self._vision.frames_per_patch, len(frames) - 1
         groups = [[min(first + at, last) for at in range(step)] for first in range(0, len(frames), step)]
-        text = "".join(f"<{(times_s[group[0]] + times_s[group[-1]]) / 2:.1f} seconds>{VIDEO}" for group in groups)
+        text = "".join(
+            f"<{(times_s[group[0]] + times_s[group[-1]]) / 2:.1f} seconds>{VIDEO}" for group in groups
+        )
         return Processed(VIDEO, text, [np.stack([frames[at] for at in group]) for group in groups])
 
 
