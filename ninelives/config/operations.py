@@ -28,6 +28,11 @@ _KERNELS: dict[str, tuple[str, str, str]] = {
         "paged attention",
         "torch attention over gathered pages",
     ),
+    "encoder": (
+        "attention in blocks, layer norm and GELU",
+        "attention in blocks, layer norm and GELU",
+        "torch attention by slices, layer norm and GELU",
+    ),
     "gate": ("sigmoid gate", "sigmoid gate", "torch sigmoid"),
     "convolution": ("windowed convolution", "windowed convolution", "torch convolution"),
     "recurrence": (
@@ -53,6 +58,7 @@ def operations(spec: ModelSpec) -> list[str]:
         **{f"{code_type} matmul": code_type in code_types for code_type in CODE_BITS},
         **dict.fromkeys(("norm", "rope"), spec.family != TRANSFORMERS),  # its own code has them
         "q/k norm": spec.qk_norm,
+        "encoder": spec.vision is not None,
         "gate": spec.attention_gate or spec.experts.shared_width > 0,
         "convolution": bool(spec.recurrent.layers),
         "recurrence": bool(spec.recurrent.layers),

@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ninelives.errors import InvariantError
 from ninelives.kernels.batch import split_rows
 from ninelives.specs.model import Dtype
 
@@ -66,6 +67,8 @@ def query_runs(bounds: NDArray[np.int64], first: int, count: int, size: int) -> 
     Sequence i lies from `bounds[i]` to the next. A run is its first row and its number of rows, then its
     sequence's first token and end.
     """
+    if first + count > bounds[-1]:
+        raise InvariantError(f"{count} rows from token {first} on pass the last sequence's end, {bounds[-1]}")
     edges = (bounds - first).clip(0, count)
     sequences, aheads = split_rows(np.diff(edges), size).T
     rows = edges[sequences] + aheads

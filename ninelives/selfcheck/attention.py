@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ninelives.kernels.batch import Array, ForwardBatch
+from ninelives.kernels.batch import Array, ForwardBatch, RopeAxes
 from ninelives.kernels.buffers import BatchLimits
 from ninelives.kernels.interface import AttentionOptions, CacheShape, Floats, Kernels
-from ninelives.selfcheck.batches import Batches, Span, graph_shape
+from ninelives.selfcheck.batches import Batches, Span, graph_shape, with_spans
+from ninelives.selfcheck.encoders import rope_axes
 from ninelives.selfcheck.noise import ROWS, Results, noise
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.model import AttentionSpec
@@ -46,6 +47,7 @@ def options_for(kernels: Kernels[Any], spec: WorkerSpec, group: AttentionSpec) -
         sinks=kernels.send(sinks) if model.attention_sinks else None,
         k_scale=_K_SCALE,
         v_scale=_V_SCALE,
+        is_bidirectional=bool(model.vision and model.vision.is_bidirectional and group.window),
     )
 
 
@@ -59,11 +61,24 @@ def rope_table(kernels: Kernels[Any], spec: WorkerSpec, group: AttentionSpec, le
     return kernels.send(np.hstack([np.cos(angles), np.sin(angles)]))
 
 
+def model_axes(kernels: Kernels[Any], spec: WorkerSpec, tokens: int) -> RopeAxes | None:
+    return rope_axes(kernels, tokens, spec.model.vision.rope_axes if spec.model.vision else ())
+
+
 def attention(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     for group in spec.local.attention_groups:
         yield from _from_the_start(kernels, spec, group)
         if group.window:
             yield from _past_the_window(kernels, spec, group)
+        if options_for(kernels, spec, group).is_bidirectional:
+            yield from _in_spans(kernels, spec, group)
+
+
+def _in_spans(kernels: Kernels[Any], spec: WorkerSpec, group: AttentionSpec) -> Results:
+    """A short row and a long one each have a span among their text."""
+    long = 280 if is_on_cuda(spec.kernels) else 30
+    visible_ends = [0, 4, 4, 4, 0, 0, 0, *[2 + long] * long, 0]
+    yield _Rows(kernels, spec, group, long + 3).step(5, long + 3, visible_ends=visible_ends)
 
 
 def _from_the_start(kernels: Kernels[Any], spec: WorkerSpec, group: AttentionSpec) -> Results:
@@ -121,7 +136,13 @@ class _Rows:
         """Overwrite positions of the second lease."""
         self._store(Span(start, start + len(qkv), self._pages[1]), qkv)
 
-    def step(self, *counts: int, is_padded: bool = False, skip_first: bool = False) -> Floats:
+    def step(
+        self,
+        *counts: int,
+        is_padded: bool = False,
+        skip_first: bool = False,
+        visible_ends: Sequence[int] = (),
+    ) -> Floats:
         """Return a layer's result, and under it that of a layer which shares its KV, if any does."""
         kernels, group, total = self._kernels, self._group, sum(counts)
         spans = [
@@ -130,6 +151,8 @@ class _Rows:
         ]
         self.ends = [span.end for span in spans]
         self._cache.plan(batch := make_batch(self._batches, self._spec, spans, is_padded))
+        if visible_ends:
+            batch = with_spans(kernels, batch, visible_ends)
         options = replace(self._options, skip_first=skip_first)
         layers = [(qkv_width(group), options)]
         if self._is_shared:

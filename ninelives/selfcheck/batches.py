@@ -1,12 +1,12 @@
 """Makes a `ForwardBatch` of given rows, so that one kernel can be run without a model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ninelives.kernels.batch import BatchShape, ForwardBatch
+from ninelives.kernels.batch import BatchShape, ForwardBatch, MediaRows
 from ninelives.kernels.buffers import BatchBuffers, BatchLimits, NewLease, Save, row_table, shape_of
 from ninelives.kernels.draw import SamplingRow
 from ninelives.kernels.interface import Kernels
@@ -58,6 +58,13 @@ class Batches:
         batch = buffers.fill(padded or shape_of(table), table, saves)
         self.kernels.prepare(batch)
         return batch
+
+
+def with_spans(kernels: Kernels[Any], batch: ForwardBatch, visible_ends: Sequence[int]) -> ForwardBatch:
+    """Give the batch as much of its media as attention reads."""
+    ends = np.array(visible_ends, np.int32)
+    places = np.flatnonzero(ends).astype(np.int32)
+    return replace(batch, media=MediaRows(kernels.send(places), (), kernels.send(ends)))
 
 
 def graph_shape(rows: int, drafts: int) -> BatchShape:

@@ -12,8 +12,16 @@ from ninelives.kernels.compare import require_close
 from ninelives.kernels.draw import SamplingRow
 from ninelives.kernels.interface import DeltaWeights, Floats, Kernels
 from ninelives.selfcheck import projections, tasks
-from ninelives.selfcheck.attention import attention, make_batch, padded_noise, qkv_width, rope_table
+from ninelives.selfcheck.attention import (
+    attention,
+    make_batch,
+    model_axes,
+    padded_noise,
+    qkv_width,
+    rope_table,
+)
 from ninelives.selfcheck.batches import Batches, Span
+from ninelives.selfcheck.encoders import encoder
 from ninelives.selfcheck.noise import ROWS, Case, Results, noise
 from ninelives.selfcheck.shapes import input_group
 from ninelives.specs.device import has_fp8_arithmetic, is_on_cuda
@@ -126,7 +134,9 @@ def _rope(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
             kernels.upload(noise(3, qkv_width(group))),
             kernels.send(np.array([4, -1, 2], np.int32)),
         )
-        yield kernels.download(kernels.rope(x, positions, table, heads, group.head_dim))
+        yield kernels.download(
+            kernels.rope(x, positions, table, heads, group.head_dim, model_axes(kernels, spec, 3))
+        )
 
 
 def _recurrence(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
@@ -201,6 +211,7 @@ _CASES: dict[str, Case] = {
     "q/k norm": _head_norm,
     "rope": _rope,
     "attention": attention,
+    "encoder": encoder,
     "gate": _gate,
     "recurrence": _recurrence,
     "sampling": _sampling,

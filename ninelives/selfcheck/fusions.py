@@ -11,7 +11,7 @@ from ninelives.kernels.compare import Disagreement, require_close
 from ninelives.kernels.interface import Kernels
 from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.rowwise import fp8_of
-from ninelives.selfcheck.attention import cache_shape, options_for, qkv_width, rope_table
+from ninelives.selfcheck.attention import cache_shape, model_axes, options_for, qkv_width, rope_table
 from ninelives.selfcheck.batches import Batches, Span
 from ninelives.selfcheck.noise import ROWS, noise
 from ninelives.selfcheck.shapes import input_group
@@ -85,7 +85,14 @@ def _attention(spec: WorkerSpec, group: AttentionSpec, backends: tuple[Any, ...]
         if model.qk_norm:
             normed = heads + group.num_kv_heads * is_rearranged
             qkv = k.head_norm(1 + noise(normed, dim, spread=0.25), model.norm_eps)(qkv)
-        qkv = k.rope(qkv, batch.positions, rope_table(k, spec, group, length), heads, dim)
+        qkv = k.rope(
+            qkv,
+            batch.positions,
+            rope_table(k, spec, group, length),
+            heads,
+            dim,
+            model_axes(k, spec, batch.shape.tokens),
+        )
         y = caches[k].attend(batch, 0, qkv, options[k])
         return k.sigmoid_gate(y, k.columns(projected, columns[width:])) if model.attention_gate else y
 

@@ -16,7 +16,7 @@ from ninelives.kernels.cpu.backend import CpuKernels
 from ninelives.kernels.interface import AttentionOptions, CacheShape
 from ninelives.kernels.memory import reserve
 from ninelives.kernels.reference import ReferenceKernels
-from ninelives.selfcheck.batches import Span
+from ninelives.selfcheck.batches import Span, with_spans
 from tests.kernels.comparing import DTYPES, noise
 from tests.support.parity.trial import open_batches
 
@@ -53,14 +53,17 @@ class Lease:
     def first_seen(self, position):
         return max(position + 1 - self.window, 0) if self.window else 0
 
-    def attend(self, qkv, options, cuts=CUTS, *, spoils=True):
+    def attend(self, qkv, options, cuts=CUTS, *, spoils=True, visible_ends=None):
         """With `spoils`, what has left the window becomes NaN before each step."""
         kernels, results = self.kernels, []
         for start, end in pairwise(cuts):
             if spoils and (gone := self.first_seen(start)):
                 junk = kernels.upload(np.full((gone, self.width), np.nan, np.float32))
                 self.cache.store(self.plan(0, gone), 1, junk, options)
-            y = self.cache.attend(self.plan(start, end), 1, kernels.upload(qkv[start:end]), options)
+            batch = self.plan(start, end)
+            if visible_ends is not None:
+                batch = with_spans(kernels, batch, visible_ends[start:end])
+            y = self.cache.attend(batch, 1, kernels.upload(qkv[start:end]), options)
             results.append(kernels.download(y))
         return np.concatenate(results)
 
@@ -199,3 +202,18 @@ def test_checksums_follow_the_caches_own_table_and_notice_any_byte(backends, dty
             lease.memory[0][at] ^= 0x80
             assert (lease.cache.read_labels(pages) != labels).sum(1).tolist() == [0, 1, 0]
             lease.memory[0][at] ^= 0x80
+
+
+@pytest.mark.parametrize("window", [0, 9, 70])
+def test_the_tokens_of_a_span_see_one_another_under_any_cuts_between_spans(backends, window):
+    qkv, ends = noise(LENGTH, 8 * 10), np.repeat([0, 5, 0, 110, 113, 0], [2, 3, 2, 103, 3, 7])
+    options = AttentionOptions(scale=0.4, is_bidirectional=True)
+
+    def attend(kernels, options, cuts):
+        return Lease(kernels, "float32", 16, 4, 2, 10, window).attend(qkv, options, cuts, visible_ends=ends)
+
+    ours, expected = (attend(kernels, options, (0, LENGTH)) for kernels in backends)
+    assert_close(ours, expected)
+    np.testing.assert_array_equal(attend(backends[0], options, (0, 1, 6, 110, LENGTH)), ours)
+    causal = attend(backends[0], replace(options, is_bidirectional=False), (0, LENGTH))
+    assert ((causal != ours).any(1) == (ends > np.arange(LENGTH) + 1)).all()

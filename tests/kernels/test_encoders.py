@@ -1,7 +1,6 @@
 """The encoders' kernels and rope on three axes, on `cpu`."""
 
 import weakref
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from ninelives.errors import InvariantError
 from ninelives.kernels.batch import RopeAxes
 from ninelives.kernels.cpu.backend import CpuKernels
 from ninelives.kernels.encoders import EncoderShape
+from ninelives.selfcheck.encoders import attended
 from tests.kernels.comparing import DTYPES, assert_agree, noise
 
 LENGTHS = [3, 1, 300, 17, 96, 97]
@@ -18,14 +18,6 @@ LENGTHS = [3, 1, 300, 17, 96, 97]
 
 def shape_of(heads, kv_heads, head_dim, dtype="float32"):
     return EncoderShape(num_heads=heads, num_kv_heads=kv_heads, head_dim=head_dim, dtype=dtype)
-
-
-def attended(kernels, shape, lengths, qkv, cuts=()):
-    kv, bounds = kernels.encoder_kv(shape, lengths), pairwise([0, *cuts, len(qkv)])
-    chunks = [(first, kernels.upload(qkv[first:end])) for first, end in bounds]
-    for first, rows in chunks:
-        kv.store(first, rows)
-    return kernels.stack([kv.attend(first, rows, shape.head_dim**-0.5) for first, rows in chunks])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -69,7 +61,7 @@ def test_a_sequence_has_the_same_bits_alone_and_in_chunks_beside_broken_ones(dty
 
 
 def test_rows_past_the_last_sequence_are_refused(backends):
-    with pytest.raises(InvariantError, match="pass the end"):
+    with pytest.raises(InvariantError, match="pass the last"):
         backends[0].encoder_kv(shape_of(1, 1, 4), [3]).store(1, backends[0].upload(noise(3, 12)))
 
 

@@ -1,12 +1,12 @@
 """The encoders' kernels, as instructions for the native code."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import numpy as np
 
-from ninelives.errors import InvariantError
 from ninelives.kernels.cpu import encoding
 from ninelives.kernels.cpu.encoding import (
     ENCODER_KEYS,
@@ -30,8 +30,9 @@ class EncoderKv:
     def __init__(self, stream: Stream, shape: EncoderShape, lengths: Sequence[int]) -> None:
         self._stream = stream
         self._shape = shape
-        self._bounds = np.cumsum([0, *lengths])
-        capacity, dim = padded(int(self._bounds[-1])), shape.head_dim
+        bounds, capacity, dim = np.cumsum([0, *lengths]), padded(sum(lengths)), shape.head_dim
+        # Every layer comes in the same chunks.
+        self._runs = functools.cache(functools.partial(query_runs, bounds, size=ENCODER_QUERIES))
         self._pool = reserve(2 * shape.num_kv_heads * capacity * dim * DTYPE_BYTES[shape.dtype] + 4 * SLACK)
         is_paired = stream.uses_pairs and shape.dtype == "bfloat16"
         kind = encoding.PAIRS if is_paired else encoding.KINDS[shape.dtype]
@@ -40,20 +41,18 @@ class EncoderKv:
         stream.need_scratch(4 * (2 * dim + SLACK) * (ENCODER_KEYS + SLACK + ENCODER_QUERIES))
 
     def store(self, first: int, qkv: Rows) -> None:
+        self._runs(first, qkv.count)  # refuses rows that would pass the pool's end
         tasks = -(-qkv.count // STORED_TOKENS) * self._shape.num_kv_heads
-        self._push(encoding.ENCODER_STORE, tasks, first, qkv, first, qkv.count)
+        self._push(encoding.ENCODER_STORE, tasks, qkv, first, qkv.count)
 
     def attend(self, first: int, qkv: Rows, scale: float) -> Rows:
-        stream, shape = self._stream, self._shape
-        runs = query_runs(self._bounds, first, qkv.count, ENCODER_QUERIES)
+        stream, shape, runs = self._stream, self._shape, self._runs(first, qkv.count)
         y = stream.rows(qkv.count, shape.num_heads * shape.head_dim)
         own = (stream.hold(runs), len(runs), float_bits(scale / math.log(2)), y.address, y.stride)
-        self._push(encoding.ENCODER_ATTEND, len(runs) * shape.num_heads, first, qkv, *own)
+        self._push(encoding.ENCODER_ATTEND, len(runs) * shape.num_heads, qkv, *own)
         return y
 
-    def _push(self, operation: int, tasks: int, first: int, qkv: Rows, *own: int) -> None:
-        if first + qkv.count > self._bounds[-1]:
-            raise InvariantError(f"{qkv.count} rows from token {first} on pass the end, {self._bounds[-1]}")
+    def _push(self, operation: int, tasks: int, qkv: Rows, *own: int) -> None:
         self._stream.retain(self._pool)
         self._stream.push(operation, tasks, *self._words, qkv.address, qkv.stride, *own)
 

@@ -70,6 +70,7 @@ def _nth_split(index: tl.tensor, first_stripe: tl.tensor, used: tl.tensor, split
 def _sum_split(
     q: tl.tensor,
     own_positions: tl.tensor,
+    last_seen: tl.tensor,
     head_cells: tl.tensor,
     own_pages: tl.tensor,
     first_key: tl.tensor,
@@ -108,7 +109,7 @@ def _sum_split(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if cap is not None:
             scores = tanh(scores) * cap
-        seen = (keys >= first_key)[None, :] & (keys[None, :] <= own_positions[:, None])
+        seen = (keys >= first_key)[None, :] & (keys[None, :] <= last_seen[:, None])
         if window is not None:
             seen &= keys[None, :] > (own_positions - window)[:, None]
         scores = tl.where(seen, scores, float("-inf"))
@@ -138,7 +139,16 @@ def _fold(
     )
 
 
-@kernel("first_key", "window", "tile_tokens", "table_width", "splits", "padded_tokens", "scale_stride")
+@kernel(
+    "first_key",
+    "window",
+    "tile_tokens",
+    "table_width",
+    "splits",
+    "padded_tokens",
+    "scale_stride",
+    "visible_ends",
+)
 def attend_tiles(
     queries: tl.tensor,
     pool: tl.tensor,
@@ -149,6 +159,7 @@ def attend_tiles(
     positions: tl.tensor,
     seats: tl.tensor,
     page_table: tl.tensor,
+    visible_ends: tl.tensor,
     sinks: tl.tensor,
     gates: tl.tensor,
     gate_columns: tl.tensor,
@@ -181,7 +192,7 @@ def attend_tiles(
     """With `parts`, each split has a program, and the last to finish folds them. With FOLDS, one does all.
 
     A score is q·k · scale, or with a cap, tanh of that times the cap. Of the first `padded_tokens`, those
-    that no row has get zeros.
+    that no row has get zeros. A token also sees the later ones before its entry of `visible_ends`.
     """
     WIDTH: tl.constexpr = KV_HEADS * GROUP * DIM
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -195,7 +206,11 @@ def attend_tiles(
                 emit(zeros, own, firsts, sizes, WIDTH, out, codes, scales, scale_stride, FP8_GROUP)
     row, ahead = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
     count, position = tl.minimum(tl.load(counts + row) - ahead, tile_tokens), tl.load(starts + row) + ahead
-    end = position + count
+    end, last_seen = position + count, position + tokens
+    if visible_ends is not None:
+        own_ends = tl.load(visible_ends + tl.load(query_starts + row) + ahead + tokens, tokens < count, 0)
+        own_ends = tl.minimum(own_ends, tl.load(starts + row) + tl.load(counts + row))
+        end, last_seen = tl.maximum(end, tl.max(own_ends, 0)), tl.maximum(last_seen, own_ends - 1)
     stripes = (end + KEYS * _STRIPE_BLOCKS - 1) // (KEYS * _STRIPE_BLOCKS)
     if window is not None:
         first_key = tl.maximum(first_key, position + 1 - window)
@@ -214,6 +229,7 @@ def attend_tiles(
                 next_max, next_sum, next_total = _sum_split(
                     q,
                     position + tokens,
+                    last_seen,
                     cells,
                     own_pages,
                     first_key,
@@ -234,6 +250,7 @@ def attend_tiles(
             row_max, row_sum, total = _sum_split(
                 q,
                 position + tokens,
+                last_seen,
                 cells,
                 own_pages,
                 first_key,

@@ -208,7 +208,11 @@ class Attention(Quantisable):
         options, pool, is_fp8 = self._options, self._pool, self._pool.dtype == torch.float8_e4m3fn
         scale, cap = options.scale * (options.k_scale if is_fp8 else 1), options.soft_cap
         is_bytes = is_fp8 and self._device.chip.capability < FP8_CAPABILITY
+        ends = options.visible_ends(self._batch)
+        if ends is None and options.is_bidirectional:
+            ends = self._batch.positions  # these show no later token, and need no other kernel
         return {
+            "visible_ends": ends,
             "pool": pool.view(torch.uint8) if is_bytes else pool,
             "first_key": int(options.skip_first),
             "window": self._window or None,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ninelives.errors import StartupError
-from ninelives.kernels.batch import ForwardBatch, Scores
+from ninelives.kernels.batch import ForwardBatch, RopeAxes, Scores
 from ninelives.kernels.draw import Ids
 from ninelives.kernels.interface import Allocate, CacheShape, Floats
 from ninelives.kernels.projections import Expert, ExpertBiases, Routing
@@ -18,6 +18,7 @@ from ninelives.kernels.triton.activations import Columns, Deferred, Rows, Sum, t
 from ninelives.kernels.triton.attention_plans import Attention
 from ninelives.kernels.triton.device import COUNTERS, Chip, Choices, Device
 from ninelives.kernels.triton.elementwise import Mapped
+from ninelives.kernels.triton.encoders import TritonEncoders
 from ninelives.kernels.triton.experts import Experts
 from ninelives.kernels.triton.heads import HeadNorm, rotated
 from ninelives.kernels.triton.kv_cache import KvCache, Libraries
@@ -36,7 +37,7 @@ from ninelives.weights.stored import Stored
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "not enough memory", "bad_alloc")
 
 
-class TritonKernels(Stager):
+class TritonKernels(TritonEncoders, Stager):
     """Launches on the current stream of the current device, which must be `device`.
 
     `chip` stands in for the device's own, to compile for a chip that is not there.
@@ -128,8 +129,16 @@ class TritonKernels(Stager):
             self._columns[key] = self.send(chosen.astype(np.int32))
         return Columns(self._on, tensor_of(self._on, x), self._columns[key])
 
-    def rope(self, x: Rows, positions: Tensor, table: Tensor, heads: int, head_dim: int) -> Rows:
-        return rotated(self._on, x, positions, table, heads, head_dim)
+    def rope(
+        self,
+        x: Rows,
+        positions: Tensor,
+        table: Tensor,
+        heads: int,
+        head_dim: int,
+        axes: RopeAxes | None = None,
+    ) -> Rows:
+        return rotated(self._on, x, positions, table, heads, head_dim, axes)
 
     def kv_cache(self, shape: CacheShape, allocate: Allocate | None = None) -> KvCache:
         return KvCache(self._on, shape, allocate, *self._attention_libraries(shape))

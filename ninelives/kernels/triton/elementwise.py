@@ -1,5 +1,6 @@
-"""Activations, scales and soft caps, which treat each value alone."""
+"""Activations, scales, soft caps and clamps, which treat each value alone."""
 
+import math
 from typing import Any, Literal
 
 import triton.language as tl
@@ -10,6 +11,7 @@ from ninelives.kernels.triton.language import activate, cdiv, kernel, tanh
 from ninelives.specs.model import Activation
 
 _BLOCK = 1024  # values of one program
+_SQRT_HALF = tl.constexpr(math.sqrt(0.5))
 
 
 @kernel("scale_stride")
@@ -26,6 +28,7 @@ def map_values(
     x_stride: tl.tensor,
     other_stride: tl.tensor,
     constant: tl.tensor,
+    low: tl.tensor,
     OPERATION: tl.constexpr,
     BLOCK: tl.constexpr,
     FP8_GROUP: tl.constexpr,
@@ -41,6 +44,12 @@ def map_values(
         values *= constant
     elif OPERATION == "soft_cap":
         values = tanh(values / constant) * constant
+    elif OPERATION == "clamp":  # NaN fails each comparison, and so stays
+        values = tl.where(values > constant, constant, tl.where(values < low, low, values))
+    elif OPERATION == "gelu":
+        values *= 0.5 + 0.5 * tl.math.erf(values * _SQRT_HALF)
+    elif other is None:
+        values = activate(values, 1.0, OPERATION)
     else:
         values = activate(values, others, OPERATION)
     counts = width - first + one
@@ -48,21 +57,23 @@ def map_values(
 
 
 class Mapped(Quantisable):
-    """(x + other) · constant, a soft cap of x, or an activation of the gate x and the up `other`.
+    """(x + other) · constant, a soft cap of x, x held between `low` and the constant, or an activation.
 
-    It overwrites nothing, since a launch that is still deferred may read x.
+    An activation is of the gate x, times the up `other` if there is one. Nothing is overwritten, since a
+    launch that is still deferred may read x.
     """
 
     def __init__(
         self,
         device: Device,
-        operation: Literal["scale", "soft_cap", Activation],
+        operation: Literal["scale", "soft_cap", "clamp", "gelu", Activation],
         x: Rows,
         other: Rows | None = None,
         constant: float = 1.0,
+        low: float = 0.0,
     ) -> None:
         super().__init__(device, len(x), x.shape[1], run=_BLOCK)
-        self._operation, self._constant = operation, float(constant)
+        self._operation, self._constant, self._low = operation, float(constant), float(low)
         self._x, self._x_columns = source_of(device, x)
         self._other, self._other_columns = gates_of(device, other)
 
@@ -77,6 +88,7 @@ class Mapped(Quantisable):
             x_stride=self._x.shape[1],
             other_stride=0 if self._other is None else self._other.shape[1],
             constant=self._constant,
+            low=self._low,
             OPERATION=self._operation,
             BLOCK=_BLOCK,
             **outputs,

@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ninelives.kernels.batch import ForwardBatch
+from ninelives.kernels.batch import ForwardBatch, RopeAxes
 from ninelives.kernels.interface import AttentionOptions, Floats
 from ninelives.kernels.triton.activations import Deferred, Rows, load_columns, source_of
 from ninelives.kernels.triton.device import Device
@@ -19,13 +19,15 @@ from ninelives.kernels.triton.language import cdiv, kernel, next_power_of_2
 _BLOCK = 512  # values of one program
 
 
-@kernel("table_width")
+@kernel("table_width", "rope_positions", "rope_offsets")
 def prepare_heads(
     x: tl.tensor,
     columns: tl.tensor,
     gains: tl.tensor,
     angles: tl.tensor,
     rope_positions: tl.tensor,
+    rope_offsets: tl.tensor,
+    pair_axes: tl.tensor,
     out: tl.tensor,
     pool: tl.tensor,
     page_table: tl.tensor,
@@ -66,7 +68,10 @@ def prepare_heads(
         others = load_columns(x + row * stride, columns, partners, turns)
         if gains is not None:
             others = others * scale * tl.load(gains + partners, turns & (heads < NORMED), 1.0)
-        own = angles + tl.maximum(tl.load(rope_positions + row), 0).to(tl.int64) * 2 * PAIRS + dims % PAIRS
+        turned_to = tl.load(rope_positions + row)
+        if rope_offsets is not None:
+            turned_to = turned_to + tl.load(rope_offsets + 3 * row + tl.load(pair_axes + dims % PAIRS))
+        own = angles + tl.maximum(turned_to, 0).to(tl.int64) * 2 * PAIRS + dims % PAIRS
         cos, sin = tl.load(own), tl.load(own + PAIRS)
         values = tl.where(turns, values * cos + others * tl.where(is_first, -sin, sin), values)
     tl.store(out + row * KEPT + places, values, inside & (places < KEPT))
@@ -99,6 +104,7 @@ class _Steps:
     eps: float = 0.0
     angles: Tensor | None = None
     positions: Tensor | None = None
+    axes: RopeAxes | None = None
     rotated: int = 0
 
     @property
@@ -115,6 +121,8 @@ class _Steps:
             gains=self.gains,
             angles=self.angles,
             rope_positions=self.positions,
+            rope_offsets=self.axes.offsets if self.axes else None,
+            pair_axes=self.axes.of_pairs if self.axes else None,
             out=out,
             stride=self.x.shape[1],
             eps=self.eps,
@@ -153,11 +161,19 @@ class HeadNorm:
         return _Heads(self._device, steps)
 
 
-def rotated(device: Device, x: Rows, positions: Tensor, table: Tensor, heads: int, head_dim: int) -> Rows:
+def rotated(
+    device: Device,
+    x: Rows,
+    positions: Tensor,
+    table: Tensor,
+    heads: int,
+    head_dim: int,
+    axes: RopeAxes | None,
+) -> Rows:
     steps = _steps_of(device, x, head_dim)
     if steps.angles is not None:
         steps = _Steps(*source_of(device, x), head_dim)
-    return _Heads(device, replace(steps, angles=table, positions=positions, rotated=heads))
+    return _Heads(device, replace(steps, angles=table, positions=positions, axes=axes, rotated=heads))
 
 
 def store(

@@ -44,9 +44,9 @@ class KvCache:
     """`pool[layer]` is [pages, 2, page size, KV heads, head width], which FlashInfer calls NHD.
 
     Libraries plan on the host, from the rows' lengths. So Triton takes the steps in which drafts may have
-    moved a row, and the layers whose options a library does not honour. A layer's options are first seen as
-    it attends, and what they need is then planned late. That is never in a capture, which follows a plain
-    pass over the same batch.
+    moved a row, the layers whose options a library does not honour, and those in which a span's tokens see
+    one another. A layer's options are first seen as it attends, and what they need is then planned late. That
+    is never in a capture, which follows a plain pass over the same batch.
     """
 
     def __init__(
@@ -179,7 +179,7 @@ class KvCache:
         return self._opened[name]
 
     def _library_plan(self, batch: ForwardBatch, options: AttentionOptions) -> Attend | None:
-        if self not in batch.plans:
+        if self not in batch.plans or options.visible_ends(batch) is not None:
             return None
         name, by_cap = batch.plans[self]
         if not self._libraries[name].honours(options):

@@ -30,6 +30,7 @@ def normalise(
     x: tl.tensor,
     residual: tl.tensor,
     gains: tl.tensor,
+    biases: tl.tensor,
     add: tl.tensor,
     factor: tl.tensor,
     out: tl.tensor,
@@ -43,7 +44,7 @@ def normalise(
 ) -> None:
     """With a `residual`, x becomes their sum, and that is normed as it is stored.
 
-    The result is (norm + add) · factor, with whichever of those are given.
+    With `biases` it is a layer norm. The result is (norm + add) · factor, with whichever of those are given.
     """
     one = tl.full([1], 0, tl.int32)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)[None, :]
@@ -54,8 +55,12 @@ def normalise(
         tl.debug_barrier()
         tl.store(x + places, total, inside)
         values = total.to(tl.float32)
+    if biases is not None:
+        values = tl.where(inside, values - tl.sum(values, 1, keep_dims=True) / WIDTH, 0.0)
     scale = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)
     values = values * scale[:, None] * tl.load(gains + columns, inside, 0.0)
+    if biases is not None:
+        values += tl.load(biases + columns, inside, 0.0)
     if add is not None:
         values += tl.load(add + places, inside, 0.0).to(tl.float32)
     if factor is not None:
@@ -126,35 +131,30 @@ def copy_rows(
 
 
 class Norm:
-    """An RMS norm of whole rows."""
+    """An RMS norm of whole rows, or with biases a layer norm."""
 
-    def __init__(self, device: Device, gains: Floats, eps: float) -> None:
+    def __init__(self, device: Device, gains: Floats, eps: float, biases: Floats | None = None) -> None:
         self._device = device
-        self._gains = device.constant(gains.astype(np.float32))
-        self._eps = float(eps)
+        self.gains = device.constant(gains.astype(np.float32))
+        self.biases = None if biases is None else device.constant(biases.astype(np.float32))
+        self.eps = float(eps)
 
     def __call__(self, x: Rows) -> Rows:
-        return Normed(self._device, x, self._gains, self._eps)
+        return Normed(self._device, x, self)
 
 
 class Normed(Quantisable):
     def __init__(
-        self,
-        device: Device,
-        x: Rows,
-        gains: Tensor,
-        eps: float,
-        add: Tensor | None = None,
-        factor: float | None = None,
+        self, device: Device, x: Rows, norm: Norm, add: Tensor | None = None, factor: float | None = None
     ) -> None:
-        super().__init__(device, len(x), len(gains), run=len(gains))
-        self._x, self._gains, self._eps, self._add, self._factor = x, gains, eps, add, factor
+        super().__init__(device, len(x), len(norm.gains), run=len(norm.gains))
+        self._x, self._norm, self._add, self._factor = x, norm, add, factor
 
     def scaled(self, factor: float, add: Tensor | None) -> "Normed | None":
         """Return (this + add) · factor, if the same launch can still do that."""
         if not self.is_pending or self._factor is not None:
             return None
-        return Normed(self._device, self._x, self._gains, self._eps, add, float(factor))
+        return Normed(self._device, self._x, self._norm, add, float(factor))
 
     def _launch(self, outputs: dict[str, Any]) -> None:
         x, (rows, width), residual = self._x, self.shape, None
@@ -164,10 +164,11 @@ class Normed(Quantisable):
         normalise[rows,](
             x=tensor_of(self._device, x),
             residual=residual,
-            gains=self._gains,
+            gains=self._norm.gains,
+            biases=self._norm.biases,
             add=self._add,
             factor=self._factor,
-            eps=self._eps,
+            eps=self._norm.eps,
             WIDTH=width,
             TILE=next_power_of_2(width),
             num_warps=8 if width > 2 * _BLOCK else 4,

@@ -20,7 +20,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from ninelives.kernels import triton as package
-from ninelives.kernels.batch import Scores
+from ninelives.kernels.batch import RopeAxes, Scores
+from ninelives.kernels.encoders import EncoderShape
 from ninelives.kernels.interface import AttentionOptions, CacheShape, DeltaWeights
 from ninelives.kernels.memory import Fetched
 from ninelives.kernels.triton.backend import TritonKernels
@@ -235,10 +236,31 @@ def gpt_oss(kernels, counts=([1], [2048]), window=128):
     attend(kernels, 64, 8, 64, 64, counts, cached={"window": window}, sinks=sinks, soft_cap=window / 2)
 
 
+def encode(kernels, heads, dim, lengths):
+    """A block of a tower, and what follows the last."""
+    shape = EncoderShape(num_heads=heads, num_kv_heads=heads, head_dim=dim, dtype=_dtype(kernels))
+    kv, count, ones = kernels.encoder_kv(shape, lengths), sum(lengths), np.ones(heads * dim, np.float32)
+    axes = RopeAxes(
+        kernels.zeros((count + 1, 3), np.int32)[count % 2 :], kernels.zeros((dim // 2,), np.int32)
+    )
+    positions, table = kernels.zeros((count + 1,), np.int32)[count % 2 :], kernels.zeros((9, dim), np.float32)
+    qkv = kernels.rope(rows_of(kernels, count, 3 * heads * dim), positions, table, 2 * heads, dim, axes)
+    kv.store(0, qkv)
+    x = kernels.layer_norm(ones, ones, 1e-6)(kernels.add(*[kv.attend(0, qkv, 0.1)] * 2))
+    kernels.mean_rows(kernels.gelu(kernels.clamp(x, -1, 1), is_exact=True), lengths)
+
+
+def vision(kernels):
+    """Qwen3.5's largest tower, and a window layer in which the tokens of a span see one another."""
+    encode(kernels, 16, 72, [1024])
+    attend(kernels, 8, 4, 256, 256, [[2048]], cached={"window": 512}, is_bidirectional=True)
+
+
 def other_steps(kernels):
     """Other lengths, batch sizes and layers of models that have run, in tiles of the same heights."""
     attend(kernels, 16, 2, 256, 64, [[1] * 16, [1] * 255, [3, 1, 2], [17, 1, 8191], [16] * 3], start=16)
     attend(kernels, 16, 2, 256, 64, [[4, 4]], start=200000, padded=graph_shape(3, 3))
+    encode(kernels, 16, 72, [47376, 1])
     gpt_oss(kernels, [[1] * 16, [999]], window=4097)
     recur(kernels, 32, 30, [[4, 1]], graph_shape(3, 3))
     recur(kernels, 32, 30, [[1] * 16, [2, 1], [65, 9, 1000], [3, 200], [64], [4] * 256])
@@ -254,6 +276,7 @@ def wide_floats(kernels):
     attend(kernels, 16, 2, 256, 64, [[4], [2048]])
     attend(kernels, 16, 1, 512, 128, [[4], [2048]])
     recur(kernels, 32, 30, [[2048]])
+    encode(kernels, 2, 128, [1024])
     project(kernels, "fp8", 4096, 12288, [2048])
 
 
@@ -270,6 +293,8 @@ def odd_shapes(kernels):
         "projections: int4 in odd groups",
         "experts in act-order",
         "attention (1, 1, 1, 2)",
+        "encoder attention (1, 1, 6)",
+        "encoder rows of 1",
         "short spans (1, 1, 1, 1, 1)",
         "long spans (2, 4, 21, 37, 4)",
         "sampling from 1",

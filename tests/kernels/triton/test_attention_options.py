@@ -12,7 +12,7 @@ import torch
 from ninelives.kernels.checksums import cell_labels
 from ninelives.kernels.interface import AttentionOptions, CacheShape
 from ninelives.kernels.triton import attention, attention_plans
-from ninelives.selfcheck.batches import Span, graph_shape
+from ninelives.selfcheck.batches import Span, graph_shape, with_spans
 from ninelives.selfcheck.checks import check
 from ninelives.selfcheck.checksums import check_checksums
 from ninelives.selfcheck.fusions import check_fusions
@@ -34,7 +34,7 @@ class Pools:
     def __init__(
         self, trial, heads, kv_heads, dim, *, length, window=0, dtype=None, sinks=False, drafts=3, **options
     ):
-        self.size, self.window = 5, window
+        self.size, self.window, self.visible_ends = 5, window, None
         count = -(-length // self.size)
         sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": dim, "page_size": self.size}
         shape = CacheShape(
@@ -78,6 +78,8 @@ class Pools:
 
         def layers(k):
             batch, cache, options = self.plan(k, spans), self.of[k], self.options[k]
+            if self.visible_ends:
+                batch = with_spans(k, batch, self.visible_ends)
             y = cache.attend(batch, 0, k.upload(qkv), options)
             return k.join(cache.attend(batch, 0, k.upload(q), replace(options, is_shared=True)), y)
 
@@ -117,6 +119,24 @@ STEPS = {
 @pytest.mark.parametrize("name", STEPS)
 def test_prompts_and_drafts_match_the_reference(interpret, name):
     interpret(attend, *STEPS[name])
+
+
+def attend_in_spans(is_deterministic, window, length):
+    """Long and short rows have spans, and one starts inside its own. The next step has none."""
+    trial = open_trial(spec=DeviceSpec(is_deterministic=is_deterministic))
+    pools = Pools(trial, 2, 1, 6, length=130 + length, window=window, is_bidirectional=True)
+    one, other = pools.pages
+    pools.write(Span(0, 100, one))
+    pools.write(Span(0, 122, other))
+    pools.visible_ends = [0, 0, *[102 + length] * length, 0, *[106 + length] * 3, *[131] * 9, 0]
+    pools.attend(Span(100, 106 + length, one), Span(122, 132, other))
+    pools.visible_ends = None
+    pools.attend(Span(106 + length, 109 + length, one))
+
+
+@pytest.mark.parametrize("sizes", [(False, 7, 40), (True, 50, 40), (False, 0, 30)])
+def test_the_tokens_of_a_span_see_one_another(interpret, sizes):
+    interpret(attend_in_spans, *sizes)
 
 
 def store_and_read(dtype, capability):

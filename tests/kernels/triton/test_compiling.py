@@ -13,6 +13,7 @@ MODELS = (
     compiling.qwen3_5_397b_a17b,
     compiling.gemma4_31b,
     compiling.gpt_oss,
+    compiling.vision,
 )
 
 
