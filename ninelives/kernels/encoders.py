@@ -10,6 +10,8 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ninelives.errors import InvariantError
+from ninelives.kernels.batch import split_rows
 from ninelives.specs.model import Dtype
 
 T = TypeVar("T")
@@ -57,3 +59,18 @@ class Encoders(Protocol[T]):
 
     def stack(self, parts: Sequence[T]) -> T:
         """Return the parts' rows, end to end."""
+
+
+def query_runs(bounds: NDArray[np.int64], first: int, count: int, size: int) -> NDArray[np.int64]:
+    """Cut `count` rows from token `first` on into runs of at most `size`, each within one sequence.
+
+    Sequence i lies from `bounds[i]` to the next. A run is its first row and its number of rows, then its
+    sequence's first token and end.
+    """
+    if first + count > bounds[-1]:
+        raise InvariantError(f"{count} rows from token {first} on pass the last sequence's end, {bounds[-1]}")
+    edges = (bounds - first).clip(0, count)
+    sequences, aheads = split_rows(np.diff(edges), size).T
+    rows = edges[sequences] + aheads
+    counts = np.minimum(edges[sequences + 1] - rows, size)
+    return np.stack([rows, counts, bounds[sequences], bounds[sequences + 1]], 1)
