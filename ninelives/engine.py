@@ -18,7 +18,7 @@ from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
 from ninelives.lifecycle.costs import MAX_WEIGHED_ITEMS, held_bytes, weigh
 from ninelives.lifecycle.grammars import GrammarChecker
-from ninelives.lifecycle.media import ChatMedia, count_parts, fetch_files, load_media, take_media
+from ninelives.lifecycle.media import ChatMedia, MediaReader, count_parts, take_media
 from ninelives.lifecycle.options import LARGE_OPTIONS, MAX_BATCH_SIZE, MAX_TOKENIZED
 from ninelives.lifecycle.record import RequestRecord
 from ninelives.lifecycle.replay import check_origin, replay, replaying_bytes
@@ -60,7 +60,8 @@ class Engine:
         self._tokenizer = tokenizer
         self._validator = Validator(deployment, tokenizer, generation)
         self._grammars = GrammarChecker(deployment.worker.vocabulary)
-        self._media = MediaLoader(deployment)
+        self._media_loader = MediaLoader(deployment)
+        self._media = MediaReader(self._media_loader, self._validator.too_long)
         self._tree = tree
         self._readers = Turns(READERS_PER_PASS)
         self._threads = Lanes(tree.is_using_the_cpu)
@@ -98,7 +99,7 @@ class Engine:
     @property
     def media_kinds(self) -> tuple[MediaKind, ...]:
         """What a chat may hold beside text: "image", "video", both or neither."""
-        return self._media.kinds
+        return tuple(self._deployment.media.limits) if self._deployment.media else ()
 
     @property
     def memory_budget(self) -> MemoryBudget:
@@ -165,7 +166,7 @@ class Engine:
         sources = [MediaSource("image", f"Image {n} in messages", url) for n, url in enumerate(urls, 1)]
         with self._account_of(tenant).charge() as charge:
             async with self._preparing(charge.account):
-                return await fetch_files(self._media, sources, charge)
+                return await self._media.fetch(sources, charge)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these tokens, special ones included. Any thread may call it."""
@@ -283,7 +284,7 @@ class Engine:
         record: RequestRecord | None = None,
     ) -> tuple[Any, ChatMedia]:
         """The messages with a mark for each picture and video, and those, decoded and charged."""
-        parts, take = count_parts(messages), partial(take_media, messages, self._media.kinds)
+        parts, take = count_parts(messages), partial(take_media, messages, self.media_kinds)
         size_bytes = WEIGHING_BYTES * parts if parts > INLINE_ITEMS else 0
         messages, sources = await self._compute(take, charge.account, size_bytes) if parts else (messages, [])
         if not sources:
@@ -291,9 +292,7 @@ class Engine:
         salt = read_field("cache_salt", options.get("cache_salt") or "", str)
         max_tokens = self.max_model_len if must_fit else max(MAX_TOKENIZED, self.max_model_len)
         files = record.files if record else None
-        media = await load_media(
-            self._media, sources, charge, salt=salt, max_tokens=max_tokens, recorded=files
-        )
+        media = await self._media.load(sources, charge, salt=salt, max_tokens=max_tokens, recorded=files)
         return messages, media
 
     async def _cost(
@@ -344,7 +343,7 @@ async def open_engine(
     async with start_tree(model, settings, worker_command) as (tree, prepared):
         engine = Engine(*prepared, tree)
         await tree.start()
-        async with aclosing(engine._grammars), aclosing(engine._media):
+        async with aclosing(engine._grammars), aclosing(engine._media_loader):
             yield engine
 
 

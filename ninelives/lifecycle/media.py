@@ -2,17 +2,19 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
 from ninelives.actors.memory import ID_BYTES, Charge
 from ninelives.errors import InvalidRequest
+from ninelives.media.content import is_data_url
 from ninelives.media.items import Media, MediaKind, MediaSource
 from ninelives.media.loader import MediaLoader
 from ninelives.text.history import MAX_MESSAGES
 from ninelives.text.media_marks import MediaMark
 
-MAX_MEDIA_S = 300.0  # to fetch and decode all that one call has
+MAX_MEDIA_S = 300.0  # to fetch all that one call has, and as long to decode it
 MAX_FETCHES = 4  # of one call, at a time
 
 # By a part's type: its kind, and the keys that may hold its source. The forms are OpenAI's, vLLM's and
@@ -70,68 +72,78 @@ def take_media(messages: object, kinds: Collection[MediaKind]) -> tuple[object, 
     return [changed.get(index, message) for index, message in enumerate(messages)], sources
 
 
-async def load_media(
-    loader: MediaLoader,
-    sources: Sequence[MediaSource],
-    charge: Charge,
-    *,
-    salt: str,
-    max_tokens: int,
-    recorded: Sequence[bytes] | None = None,
-) -> ChatMedia:
-    """`recorded` are the files of a call that was begun elsewhere. A URL may give something else by now."""
-    items: list[Media] = []
-    loaded: dict[tuple[MediaKind, object], Media] = {}
+class MediaReader:
+    """Its methods raise what `MediaLoader` does. `too_long` refuses a prompt of at least so many tokens."""
+
+    def __init__(self, loader: MediaLoader, too_long: Callable[[int], InvalidRequest]) -> None:
+        self._loader = loader
+        self._too_long = too_long
+
+    async def load(
+        self,
+        sources: Sequence[MediaSource],
+        charge: Charge,
+        *,
+        salt: str,
+        max_tokens: int,
+        recorded: Sequence[bytes] | None = None,
+    ) -> ChatMedia:
+        """`recorded` are the files of a call that was begun elsewhere. A URL may give another by now."""
+        items: list[Media] = []
+        loaded: dict[tuple[MediaKind, object], Media] = {}
+        files, tokens = await self.fetch(sources, charge, recorded), 0
+        async with _within_limits("decode"):
+            for kind, field, given in sources:
+                key = kind, given if isinstance(given, str | bytes) else id(given)
+                if key not in loaded:
+                    source = MediaSource(
+                        kind, field, files.get(given, given) if isinstance(given, str) else given
+                    )
+                    loaded[key] = await self._loader.load(source, charge, salt=salt, max_tokens=max_tokens)
+                items.append(loaded[key])
+                if (tokens := tokens + sum(one.length for one in loaded[key].inputs)) > max_tokens:
+                    break
+        if tokens > max_tokens:
+            raise self._too_long(tokens)
+        return ChatMedia(items, tuple(files.values()))
+
+    async def fetch(
+        self, sources: Sequence[MediaSource], charge: Charge, recorded: Sequence[bytes] | None = None
+    ) -> dict[str, bytes]:
+        """By URL, in the order of the sources. Those that hold their own content are left out."""
+        linked = {url: one for one in sources if isinstance(url := one.source, str) and not is_data_url(url)}
+        if recorded is not None and len(recorded) != len(linked):
+            raise InvalidRequest("The record is not of this call: it needs a file for each URL.", "record")
+        waiting, files = iter(linked.items()), dict.fromkeys(linked, b"")
+
+        async def fetch_in_turn() -> None:
+            for url, source in waiting:
+                files[url] = await self._loader.fetch(source, charge) or b""
+
+        async with _within_limits("fetch"):
+            self._loader.check_counts(sources)
+            if recorded is not None:
+                return dict(zip(linked, recorded, strict=True))
+            try:
+                async with asyncio.TaskGroup() as group:
+                    for _ in range(min(MAX_FETCHES, len(linked))):
+                        group.create_task(fetch_in_turn())
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+        return files
+
+
+@asynccontextmanager
+async def _within_limits(verb: str) -> AsyncIterator[None]:
+    """An error's text names the picture, and its `param` the field that holds it."""
     try:
         async with asyncio.timeout(MAX_MEDIA_S):
-            files = await fetch_files(loader, sources, charge, recorded)
-            for source in sources:
-                given = source.source
-                key = source.kind, given if isinstance(given, str | bytes) else id(given)
-                if key not in loaded:
-                    own = (
-                        source._replace(source=files.get(given, given)) if isinstance(given, str) else source
-                    )
-                    loaded[key] = await loader.load(own, charge, salt=salt, max_tokens=max_tokens)
-                items.append(loaded[key])
-                max_tokens = max(max_tokens - sum(one.length for one in loaded[key].inputs), 0)
+            yield
     except TimeoutError:
-        raise InvalidRequest(
-            f"The media in messages took over {MAX_MEDIA_S:g} s to fetch and decode; send less.", "messages"
-        ) from None
-    return ChatMedia(items, tuple(files.values()))
-
-
-async def fetch_files(
-    loader: MediaLoader,
-    sources: Sequence[MediaSource],
-    charge: Charge,
-    recorded: Sequence[bytes] | None = None,
-) -> dict[str, bytes]:
-    """By URL, in the order of the sources. Those that hold their own content are left out."""
-    loader.check_counts(sources)
-    linked = {
-        one.source: one
-        for one in sources
-        if isinstance(one.source, str) and one.source[:5].lower() != "data:"
-    }
-    if recorded is not None:
-        if len(recorded) != len(linked):
-            raise InvalidRequest("The record is not of this call: it needs a file for each URL.", "record")
-        return dict(zip(linked, recorded, strict=True))
-    waiting, files = iter(linked.items()), dict.fromkeys(linked, b"")
-
-    async def fetch() -> None:
-        for url, source in waiting:
-            files[url] = await loader.fetch(source, charge) or b""
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(min(MAX_FETCHES, len(linked))):
-                group.create_task(fetch())
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return files
+        message = f"The media in messages took over {MAX_MEDIA_S:g} s to {verb}; send less."
+        raise InvalidRequest(message, "messages") from None
+    except InvalidRequest as error:
+        raise type(error)(str(error), "messages") from None
 
 
 def _contents(messages: object) -> list[tuple[int, Mapping[str, Any], list[object]]]:

@@ -161,7 +161,10 @@ class Validator:
     def check_arguments(self, count: int) -> None:
         """Each argument of an earlier tool call takes tokens, and a template is slow to write them out."""
         if count > self._max_length:
-            raise self._prompts.too_long(count, " That count is a lower bound.")
+            raise self.too_long(count)
+
+    def too_long(self, least_tokens: int) -> InvalidRequest:
+        return self._prompts.too_long(least_tokens, " That count is a lower bound.")
 
     def check_token_ids(self, token_ids: object, field: str) -> None:
         if not isinstance(token_ids, Sequence):
