@@ -36,7 +36,6 @@ _ROWS = [
     ),
     *_notice(
         "only text is served, and no media is ever fetched or read",
-        language_model_only="switch",
         limit_mm_per_prompt="json",
         media_io_kwargs="json",
         mm_processor_kwargs="json",

@@ -14,7 +14,7 @@ from ninelives.config.overrides import omissions, override
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import NotNative, StartupError
 from ninelives.models.keys import check_keys, unread_keys
-from ninelives.models.reading import is_native, read_spec
+from ninelives.models.reading import is_native, read_spec, read_tower
 from ninelives.models.transformers.spec import read_through_transformers
 from ninelives.specs.model import ModelSpec
 from ninelives.weights.formats import check_flag
@@ -84,7 +84,9 @@ def _read_native(folder: Path, raw: dict[str, Any], settings: EngineSettings) ->
             raise StartupError(f"{path}{changed} is not valid: {first_line(error)}") from None
     spec = read_spec(config)
     check_keys(raw, spec)
-    return spec
+    if settings.language_model_only or not raw.get("vision_config"):  # transformers would make one up
+        return spec
+    return replace(spec, vision=read_tower(config, spec))
 
 
 def file_notices(folder: Path, spec: ModelSpec, settings: EngineSettings) -> list[str]:

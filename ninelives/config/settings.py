@@ -103,6 +103,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "vllm", "transformers"],
         _model("`auto` runs transformers' code for a model with no native family, and `vllm` never does."),
     ] = "auto"
+    language_model_only: Annotated[bool, _model("Load no vision tower, and serve text alone.")] = False
     hf_overrides: Annotated[Json, _model("Values laid over `config.json`, such as rope scaling.")] = None
     generation_config: Annotated[
         str, _model("Sampling defaults: `auto` for the model's, `vllm` for neutral ones, or a folder's.")

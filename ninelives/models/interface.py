@@ -55,8 +55,8 @@ class Tower(Protocol[T]):
     def encode(self, pixels: NDArray[np.uint8], piece_flops: float) -> Generator[float, None, tuple[T, ...]]:
         """Encode one span, [frames, height, width, 3], in pieces of about so much arithmetic.
 
-        After queueing each piece it yields the share of the work that is done. Steps, and other spans, may
-        run between two pieces. It returns `VisionSpec.outputs` matrices, each with a row for every token.
+        Between two pieces it yields the share of the work that is queued, and steps and other spans may run.
+        With the last it returns `VisionSpec.outputs` matrices, each with a row for every token.
         """
 
 

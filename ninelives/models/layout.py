@@ -10,6 +10,7 @@ from ninelives.specs.model import ModelSpec
 from ninelives.specs.quantisation import QuantSpec
 from ninelives.specs.sharding import Cut, Share
 from ninelives.specs.tensors import EACH_EXPERT, STORED_BYTES, Tensor
+from ninelives.specs.vision import is_in_tower
 from ninelives.weights.format import Projection
 from ninelives.weights.formats import format_of, load_time_format
 
@@ -26,7 +27,7 @@ class Layout(ABC):
     @staticmethod
     def is_skipped(spec: ModelSpec, name: str) -> bool:
         return (
-            name.startswith(("model.visual.", "visual."))
+            (is_in_tower(name) and not spec.vision)
             or (name.startswith("mtp.") and not spec.loads_mtp)
             or name.endswith("rotary_emb.inv_freq")
             or (spec.tie_embeddings and name == "lm_head.weight")
@@ -75,6 +76,18 @@ class Layout(ABC):
 
     def norm(self, name: str, size: int) -> Tensor:
         return Tensor(f"{name}.weight", (size,), self.spec.stored_dtype, "norm", 4 * size)
+
+    def biased(self, name: str, *shape: int) -> Iterator[Tensor]:
+        """A tower's projection, or with one axis its layer norm.
+
+        It is forecast unquantised, as nearly all are published, whether or not config.json excludes it.
+        """
+        weight = f"{name}.weight"
+        yield self.matrix(weight, *shape) if len(shape) > 1 else self.gain(weight, *shape)
+        yield self.vector(f"{name}.bias", shape[0])
+
+    def gain(self, name: str, *shape: int) -> Tensor:
+        return replace(self.vector(name, *shape), role="gain")
 
     def _quant_of(self, module: str) -> QuantSpec | None:
         quant = self.spec.quant

@@ -1,5 +1,6 @@
 """Turns one rank's slices of named tensors into a backend's operations, and reports the progress."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
@@ -9,7 +10,7 @@ import numpy as np
 
 from ninelives.kernels.interface import Floats, Kernels, T
 from ninelives.kernels.projections import Expert, ExpertBiases, Linear, Routing
-from ninelives.specs.model import Activation, ModelSpec
+from ninelives.specs.model import Activation, Dtype, ModelSpec
 from ninelives.specs.sharding import Cut, Share
 from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.fingerprint import fingerprint
@@ -61,6 +62,7 @@ class Loader(Generic[T]):
         kernels: Kernels[T],
         on_progress: Callable[[int, int], None],
         *,
+        dtype: Dtype,
         shares: Sequence[Share],
         rank: int,
         peers: Peers[T] | None,
@@ -72,6 +74,7 @@ class Loader(Generic[T]):
         self._fingerprints = fingerprints
         self._journal = journal
         self.kernels = kernels
+        self.dtype = dtype  # in which keys and values are held
         self.share = shares[rank]
         self.shares = shares
         self._peers = peers
@@ -118,6 +121,38 @@ class Loader(Generic[T]):
     ) -> Linear[T]:
         """Load one projection whose output is that of the named modules, side by side."""
         return self._once(partial(self._read_modules, sizes, in_features, bias, self.kernels.linear))
+
+    def whole_table(self, name: str, *shape: int) -> Callable[[T], T]:
+        """Load an embedding that every rank holds whole. Its rows run over all its axes but the last."""
+
+        def read() -> Linear[T]:
+            (rows,) = self._checkpoint.take(name, *shape).matrices(math.prod(shape[:-1]))
+            return self._load([name], [rows], lambda: self.kernels.linear([rows], []))
+
+        return self._once(read).lookup
+
+    def convolution(self, name: str, out_features: int, *kernel: int) -> Linear[T]:
+        """Load one whose stride is its size, which is a projection of each flattened patch."""
+
+        def read() -> Linear[T]:
+            stored = self._checkpoint.take(f"{name}.weight", out_features, *kernel)
+            weight = stored.seen_as((out_features, math.prod(kernel)), stored.dtype)
+            bias = self._checkpoint.take(f"{name}.bias", out_features)
+            return self._load([name], [weight, bias], lambda: self.kernels.linear([weight], [bias]))
+
+        return self._once(read)
+
+    def diagonal(self, name: str, size: int) -> Linear[T]:
+        """Load a gain for each column, as a projection."""
+
+        def read() -> Linear[T]:
+            gains = self._checkpoint.take(name, size)
+            weight = gains.derived(
+                (size, size), gains.dtype, lambda rows, columns: np.diag(gains.view())[np.ix_(rows, columns)]
+            )
+            return self._load([name], [weight], lambda: self.kernels.linear([weight], []))
+
+        return self._once(read)
 
     def glu(
         self, gate: str, up: str, out_features: Cut, in_features: int, activation: Activation, *, bias: bool
@@ -176,6 +211,13 @@ class Loader(Generic[T]):
 
         return self._once(read)
 
+    def number(self, name: str) -> float:
+        def read() -> float:
+            stored = self._checkpoint.take_flat(name)
+            return self._load([name], [stored], lambda: float(stored.widened()[0]))
+
+        return self._once(read)
+
     def _once(self, read: Callable[[], _Loaded]) -> _Loaded:
         return self._journal.once(read) if self._journal else read()
 
@@ -222,21 +264,30 @@ class Loader(Generic[T]):
 
     def _whole_experts(self, name: str, parts: tuple[str, str, str]) -> list[Expert]:
         """They may be stored fused, one by one, or with one projection each way. Nothing is read yet."""
-        take, hidden = self._checkpoint.take, self._spec.hidden_size
+        hidden = self._spec.hidden_size
         count, width = self._spec.experts.count, self._spec.experts.width
         both: list[Weight] = []
         downs: list[Weight] = []
         if self._checkpoint.has(f"{name}.gate_up_proj"):
-            both += take(f"{name}.gate_up_proj", count, 2 * width, hidden).matrices(width)
+            both += self._fused(f"{name}.gate_up_proj", 2, width, hidden)
         else:
             names = (f"{name}.{expert}.{part}" for expert in range(count) for part in parts[:2])
             both += (self._weight(module, width, hidden) for module in names)
         if self._checkpoint.has(f"{name}.down_proj"):
-            downs += take(f"{name}.down_proj", count, hidden, width).matrices(hidden)
+            downs += self._fused(f"{name}.down_proj", 1, hidden, width)
         else:
             names = (f"{name}.{expert}.{parts[2]}" for expert in range(count))
             downs += (self._weight(module, hidden, width) for module in names)
         return [Expert(*weights) for weights in zip(both[::2], both[1::2], downs, strict=True)]
+
+    def _fused(self, name: str, parts: int, out_features: int, in_features: int) -> list[Stored]:
+        """Qwen3-VL's are published transposed. As in transformers, only their shape tells."""
+        count, rows = self._spec.experts.count, parts * out_features
+        if rows == in_features or self._checkpoint.shape_of(name) != (count, in_features, rows):
+            return self._checkpoint.take(name, count, rows, in_features).matrices(out_features)
+        stack = self._checkpoint.take(name, count, in_features, rows).matrices(in_features)
+        runs = [range(first, first + out_features) for first in range(0, rows, out_features)]
+        return [matrix.transposed().part(run) for matrix in stack for run in runs]
 
     def _whole_interleaved(self, name: str) -> _WholeExperts:
         checkpoint, quant, hidden = self._checkpoint, self._spec.quant, self._spec.hidden_size

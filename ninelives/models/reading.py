@@ -10,6 +10,7 @@ from ninelives.models.registry import Config, families
 from ninelives.models.windows import SLIDING
 from ninelives.specs.model import Activation, AttentionSpec, ModelSpec
 from ninelives.specs.quantisation import QuantSpec
+from ninelives.specs.vision import MAX_HEAD_DIM, VisionSpec
 from ninelives.weights.formats import read_quantisation
 
 # What a value of the wrong type or size raises as it is read. transformers checks only some keys.
@@ -72,6 +73,36 @@ def read_spec(config: Config) -> ModelSpec:
     _check_shapes(spec)
     _check_windows(spec, text, architecture)
     return msgspec.structs.replace(spec, quant=quantisation_of(config))
+
+
+def read_tower(config: Config, spec: ModelSpec) -> VisionSpec | None:
+    """The vision tower, if the model has one that its family serves. Raises StartupError."""
+    if config.get("language_model_only") or not architecture_of(config).endswith("ForConditionalGeneration"):
+        return None
+    try:
+        fields = families()[spec.family].read_tower(config, spec)
+        vision = msgspec.convert(fields, VisionSpec) if fields else None
+        if vision:
+            _check_tower(vision, config["vision_config"])
+    except (KeyError, *_MALFORMED) as error:
+        raise StartupError(
+            f"The vision tower in config.json is not supported: {error}; "
+            "give --language-model-only to serve text alone."
+        ) from None
+    return vision
+
+
+def _check_tower(vision: VisionSpec, config: Config) -> None:
+    activation = config.get("hidden_activation") or config["hidden_act"]
+    if _ACTIVATIONS.get(activation) != "gelu_tanh":
+        raise ValueError(f"its activation is {activation}, and not gelu_pytorch_tanh")
+    if (channels := config.get("in_channels") or config.get("num_channels") or 3) != 3:
+        raise ValueError(f"it takes {channels} channels, and not 3")
+    if vision.num_heads % vision.num_kv_heads:
+        raise ValueError(f"{vision.num_kv_heads} KV heads do not divide {vision.num_heads} heads")
+    multiple = 4 if vision.rope_theta else 2
+    if vision.head_dim % multiple or vision.head_dim > MAX_HEAD_DIM:
+        raise ValueError(f"a head is {vision.head_dim} wide, not a multiple of {multiple} up to {MAX_HEAD_DIM}")
 
 
 def _language_keys(config: Config) -> Config:

@@ -1,13 +1,13 @@
 """Rotary embeddings, plain or stretched for a longer context."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Generic
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ninelives.kernels.batch import ForwardBatch
+from ninelives.kernels.batch import ForwardBatch, RopeAxes
 from ninelives.kernels.interface import Floats, Kernels, T
 from ninelives.specs.model import RopeSpec
 
@@ -17,17 +17,24 @@ _BLOCK = 256
 class Rope(Generic[T]):
     """Rotates q and k by a table on the device. That is filled in fixed blocks, as rows first reach them."""
 
-    def __init__(self, kernels: Kernels[T], rope: RopeSpec, rotary_dim: int, max_length: int) -> None:
+    def __init__(self, kernels: Kernels[T], rope: RopeSpec, rotary_dim: int, max_length: int, axes: Sequence[int] = ()) -> None:
+        """`axes` are `VisionSpec.rope_axes`."""
         self.rotary_dim = rotary_dim
         self._kernels = kernels
         self._frequencies = frequencies(rope, rotary_dim)
         self._gain = rope.attention_factor if rope.rope_type == "yarn" else 1.0
         self._table = kernels.zeros((max_length + -max_length % _BLOCK, rotary_dim), np.float32)
         self._filled = 0
+        self._axes = kernels.send(np.array(axes, np.int32)) if axes else None
 
     def of_heads(self, heads: int, head_dim: int) -> Callable[[T, ForwardBatch], T]:
         """Return the rotation of each row's first heads."""
-        return lambda qkv, batch: self._kernels.rope(qkv, batch.positions, self._table, heads, head_dim)
+
+        def rotate(qkv: T, batch: ForwardBatch) -> T:
+            axes = None if batch.rope_offsets is None else RopeAxes(batch.rope_offsets, self._axes)
+            return self._kernels.rope(qkv, batch.positions, self._table, heads, head_dim, axes)
+
+        return rotate
 
     def extend_to(self, length: int) -> None:
         while self._filled < length:

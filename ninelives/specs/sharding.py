@@ -6,6 +6,7 @@ norms and routers, every rank holds whole.
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from ninelives.specs.model import AttentionSpec, ModelSpec
 from ninelives.specs.quantisation import QuantSpec
+from ninelives.specs.vision import VisionSpec
 
 PLAIN_BLOCK = 128  # kernels like unquantised widths in multiples of this
 PLAIN_MULTIPLE = 16  # and are content with these
@@ -47,6 +49,14 @@ class Cut(NamedTuple):
         return size if size >= self.whole else math.gcd(size, self.unit)
 
 
+class TowerShare(NamedTuple):
+    """Of each block of a vision tower. Every rank holds the whole of what comes before and after the blocks."""
+
+    heads: Cut
+    kv_heads: Cut
+    mlp: Cut
+
+
 class Share(NamedTuple):
     heads: Cut
     kv_heads: Cut
@@ -68,6 +78,17 @@ class Share(NamedTuple):
     def rows_of(self, table_rows: int) -> Cut:
         """The rank's rows of an embedding, which may have another length than the vocabulary."""
         return _split_features(table_rows, self.ranks, None, "an embedding")[self.rank]
+
+    def tower_of(self, vision: VisionSpec, quant: QuantSpec | None) -> TowerShare:
+        """Unless the ranks divide the tower's heads, each of them runs all of it."""
+        ranks, counts = self.ranks, (vision.num_heads, vision.num_kv_heads)
+        cuts_words = quant and (vision.num_heads // ranks * vision.head_dim) % quant.pack_factor
+        if not (vision.num_kv_heads % ranks or cuts_words):
+            with suppress(Indivisible):
+                mlp = _split_features(vision.mlp_width, ranks, quant, "a tower's MLP")
+                heads, kv_heads = (_split_evenly(count, ranks, 1)[self.rank] for count in counts)
+                return TowerShare(heads, kv_heads, mlp[self.rank])
+        return TowerShare(*map(Cut.all, (*counts, vision.mlp_width)))
 
     def narrow(self, spec: ModelSpec) -> ModelSpec:
         """The rank's heads and widths. It still routes among all experts, and samples among all tokens."""

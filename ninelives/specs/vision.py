@@ -1,22 +1,38 @@
 """The shapes of a vision tower, whatever its family."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
+
+MAX_HEAD_DIM = 128  # that the encoders' kernels take
+CHUNK_PATCHES = (64, 256, 1024, 4096)  # a tower works on so many at a time; few sizes, as memory is reused by size
+KEPT_QKV_PATCHES = 8192  # later ones are projected twice in a block, which is little beside their attention
+Size = Annotated[int, msgspec.Meta(gt=0)]
+_MODULES = ("visual.", "vision_model.", "connector.", "vision_tower.", "embed_vision.")
+
+
+def is_in_tower(name: str) -> bool:
+    """Tell whether a tensor or a module belongs to a vision tower, or to the projection of its output."""
+    return name.removeprefix("model.").startswith(_MODULES)
 
 
 class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
     processor: Literal["qwen", "smolvlm", "gemma4"]  # its module in `media.processors`
-    num_layers: int
-    hidden_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    mlp_width: int
+    num_layers: Size
+    hidden_size: Size
+    num_heads: Size
+    num_kv_heads: Size
+    head_dim: Size
+    mlp_width: Size
     mlp_matrices: int = 2  # 3 if it is gated
-    patch_size: int  # pixels on a side
-    merge_size: int  # so many patches on a side make one token
-    frames_per_patch: int = 1  # a still picture fills them all
+    norm_eps: float = 1e-6
+    rope_theta: float = 0.0  # of the tower's own rope, by row and column; 0 for none
+    table_side: Size = 1  # the learned positions, along each side of a picture
+    is_clipped: bool = False  # each projection of a block has bounds for its inputs and its outputs
+    is_standardised: bool = False  # the pooled outputs are shifted and scaled
+    patch_size: Size  # pixels on a side
+    merge_size: Size  # so many patches on a side make one token
+    frames_per_patch: Size = 1  # a still picture fills them all
     deepstack_layers: tuple[int, ...] = ()  # after each, the tower gives one more output for every token
     image_token: int  # the pad token, as is the next
     video_token: int | None = None  # None if the model takes no video

@@ -76,6 +76,9 @@ class Checkpoint:
     def has(self, name: str) -> bool:
         return name in self._left
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._left[name].shape
+
     def likeness(self, forecast: Tensor) -> int:
         """Count what a tensor has of a forecast: its name, its kind of values and its shape."""
         if (found := self._left.get(forecast.name)) is None:

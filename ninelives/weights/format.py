@@ -14,6 +14,7 @@ from ninelives.specs.model import ModelSpec
 from ninelives.specs.quantisation import CODE_BITS, PACK_FACTORS, SCALE_BYTES, CodeType, QuantSpec
 from ninelives.specs.sharding import Cut
 from ninelives.specs.tensors import StoredDtype, Tensor
+from ninelives.specs.vision import is_in_tower
 from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.quantised import Quantised, Weight
 from ninelives.weights.stored import CARRIERS, Stored
@@ -128,11 +129,11 @@ class LoadTimeFormat(ABC):
     def is_chosen(self, spec: ModelSpec) -> bool: ...
 
     def applies_to(self, module: str, in_features: int, *, is_table: bool = False) -> bool:
-        """Routers and gates stay as they are stored: they are small, and a slight error changes much.
+        """Routers, gates and towers stay as they are stored: they are small, and a slight error changes much.
 
         `in_features` are a rank's. A table is looked up, and a forecast knows it only by its name.
         """
-        return not module.endswith(_ROUTERS_AND_GATES)
+        return not (module.endswith(_ROUTERS_AND_GATES) or is_in_tower(module))
 
     @abstractmethod
     def held_bytes(self, out_features: int, in_features: int) -> int: ...

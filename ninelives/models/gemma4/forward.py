@@ -5,15 +5,17 @@ from typing import Generic
 
 import numpy as np
 
-from ninelives.kernels.batch import ForwardBatch
+from ninelives.kernels.batch import ForwardBatch, MediaRows
 from ninelives.kernels.draw import Ids
 from ninelives.kernels.interface import T
 from ninelives.kernels.projections import Routing
 from ninelives.models.gemma4.layout import NESTED_ROOT, Extras, kv_projections, mlp_width
+from ninelives.models.gemma4.tower import GemmaTower
 from ninelives.models.interface import DraftHead, KvLayer, LayerCaches, Tower
 from ninelives.models.llama.forward import Mlp, attention_options
 from ninelives.models.loader import Block, Loader
 from ninelives.models.rope import Rope
+from ninelives.models.tower import place_media
 from ninelives.specs.model import ModelSpec
 
 _CODES = ("weight", "weight_packed", "qweight")
@@ -52,6 +54,8 @@ class Attention(Generic[T]):
         self.norm = self.kernels.head_norm(gains, spec.norm_eps)
         self.rope = rope.of_heads(heads.size + stored, dim)
         self.options = attention_options(load, name, scale=1.0)
+        if spec.vision and spec.vision.is_bidirectional and index not in spec.read_extras(Extras).full_layers:
+            self.options = replace(self.options, is_bidirectional=True)
         self.out = load.summed(
             load.linear({f"{name}.o_proj": spec.hidden_size}, heads.times(dim), bias=spec.out_bias)
         )
@@ -117,14 +121,19 @@ class PerLayerInputs(Generic[T]):
             width**0.5,
             spec.hidden_size**-0.5,
         )
+        self.pad_token = spec.read_extras(Extras).pad_token_id or 0
         self.table = load.table(f"{root}.embed_tokens_per_layer", spec.vocab_size, whole)
         self.project = load.linear({f"{root}.per_layer_model_projection": whole}, spec.hidden_size)
         self.norm = self.kernels.head_norm(np.tile(gains, (spec.num_layers, 1)), spec.norm_eps)
 
-    def __call__(self, tokens: T, embedded: T) -> T:
-        scale = self.kernels.scale
+    def __call__(self, tokens: T, embedded: T, media: MediaRows | None) -> T:
+        """A picture's tokens take the row of the text's padding token."""
+        kernels, scale, rows = self.kernels, self.kernels.scale, self.table(tokens)
+        if media:
+            pads = kernels.send(np.full(len(media.places), self.pad_token, np.int32))
+            kernels.put(rows, media.places, self.table(kernels.ids(pads)))
         projected = self.norm(scale(self.project(embedded), self.projection_scale))
-        return scale(projected, 0.5**0.5, add=scale(self.table(tokens), self.table_scale))
+        return scale(projected, 0.5**0.5, add=scale(rows, self.table_scale))
 
 
 class PerLayerBlock(Generic[T]):
@@ -173,6 +182,7 @@ class Gemma4(Generic[T]):
             spec.hidden_size**0.5,
             extras.final_logit_softcapping,
         )
+        self.tower: Tower[T] | None = GemmaTower(spec, spec.vision, load) if spec.vision else None
         self.window_rope = Rope(kernels, spec.rope, spec.rotary_dim, spec.max_length)
         self.full_rope = Rope(kernels, extras.full_rope, extras.full_rotary_dim, spec.max_length)
         self.embed, self.head = load.vocabulary(f"{root}.embed_tokens")
@@ -185,7 +195,6 @@ class Gemma4(Generic[T]):
             self.layers[layer].attention.share_kv_of(self.layers[source].attention)
         self.norm = load.rms_norm(f"{root}.norm")
         self.draft_head: DraftHead[T] | None = None
-        self.tower: Tower[T] | None = None
 
     def extend_to(self, length: int) -> None:
         self.window_rope.extend_to(length)
@@ -193,8 +202,8 @@ class Gemma4(Generic[T]):
 
     def forward(self, batch: ForwardBatch, caches: LayerCaches) -> T:
         tokens = self.kernels.ids(batch.tokens)
-        x = self.kernels.scale(self.embed(tokens), self.embedding_scale)
-        inputs = self.per_layer(tokens, x) if self.per_layer else None
+        x = place_media(self.kernels, self.kernels.scale(self.embed(tokens), self.embedding_scale), batch)
+        inputs = self.per_layer(tokens, x, batch.media) if self.per_layer else None
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, inputs, batch, cache)
         return self.norm(x)

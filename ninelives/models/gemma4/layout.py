@@ -5,14 +5,16 @@ from collections.abc import Iterator
 
 import msgspec
 
-from ninelives.models.gemma4.vision import Vision, tower_shapes
 from ninelives.models.llama.layout import LlamaLayout
 from ninelives.specs.model import Count, ModelSpec, Positive, RopeSpec
 from ninelives.specs.sharding import Cut, Share
 from ninelives.specs.tensors import Tensor
+from ninelives.specs.vision import VisionSpec
 
 NESTED_ROOT = "model.language_model"  # in a checkpoint that has towers
-_TOWERS = ("vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.", "vision_embedder.")
+TOWER_ROOT, TOWER_PROJECTION = "model.vision_tower", "model.embed_vision.embedding_projection"
+BOUNDS = ("input_min", "input_max", "output_min", "output_max")  # of a clipped projection
+_UNSERVED = ("audio_tower.", "embed_audio.", "vision_embedder.")
 
 
 class Extras(msgspec.Struct, frozen=True, kw_only=True):
@@ -20,12 +22,12 @@ class Extras(msgspec.Struct, frozen=True, kw_only=True):
     full_layers: tuple[int, ...]
     full_rope: RopeSpec
     full_rotary_dim: int
-    tower: Vision | None
     # These are named as in config.json.
     attention_k_eq_v: bool
     final_logit_softcapping: Positive | None
     use_double_wide_mlp: bool
     hidden_size_per_layer_input: Count = 0
+    pad_token_id: int | None = None
 
 
 def kv_projections(spec: ModelSpec, index: int) -> str:
@@ -45,16 +47,16 @@ class Gemma4Layout(LlamaLayout):
     def __init__(self, spec: ModelSpec, share: Share) -> None:
         super().__init__(spec, share)
         extras = spec.read_extras(Extras)
-        self._per_layer, self._tower = extras.hidden_size_per_layer_input, extras.tower
+        self._per_layer = extras.hidden_size_per_layer_input
         if extras.is_nested:
             self.root = NESTED_ROOT
 
     @staticmethod
     def is_skipped(spec: ModelSpec, name: str) -> bool:
         """A layer that reads another's KV may still have the weights to make its own."""
-        found = re.search(r"\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.", name)
+        found = re.search(r"(?<!encoder)\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.", name)
         return (
-            name.removeprefix("model.").startswith(_TOWERS)
+            name.removeprefix("model.").startswith(_UNSERVED)
             or (found is not None and int(found[1]) in dict(spec.shared_kv))
             or LlamaLayout.is_skipped(spec, name)
         )
@@ -66,10 +68,8 @@ class Gemma4Layout(LlamaLayout):
             yield self.matrix(f"{self.root}.embed_tokens_per_layer.weight", self.share.vocab.size, width)
             yield from self.projection(f"{self.root}.per_layer_model_projection", width, spec.hidden_size)
             yield self.norm(f"{self.root}.per_layer_projection_norm", self._per_layer)
-        if self._tower:
-            yield from (
-                self.matrix(name, *shape) for name, shape in tower_shapes(self._tower, self.spec.hidden_size)
-            )
+        if self.spec.vision:
+            yield from self._tower(self.spec.vision)
 
     def layer(self, name: str, index: int) -> Iterator[Tensor]:
         hidden = self.spec.hidden_size
@@ -101,3 +101,35 @@ class Gemma4Layout(LlamaLayout):
         for part, size in (("scale", spec.hidden_size), ("per_expert_scale", count)):
             yield Tensor(f"{name}.router.{part}", (size,), spec.stored_dtype, "gain", 4 * size)
         yield from (self.experts if spec.quant else self.fused_experts)(f"{name}.experts")
+
+    def _tower(self, vision: VisionSpec) -> Iterator[Tensor]:
+        width, embedder = vision.hidden_size, f"{TOWER_ROOT}.patch_embedder"
+        yield self.matrix(f"{embedder}.input_proj.weight", width, 3 * vision.patch_size**2)
+        yield self.matrix(f"{embedder}.position_embedding_table", 2, vision.table_side, width)
+        for index in range(vision.num_layers):
+            yield from self._tower_block(f"{TOWER_ROOT}.encoder.layers.{index}", vision)
+        if vision.is_standardised:
+            yield self.vector(f"{TOWER_ROOT}.std_bias", width)
+            diagonal_bytes = self.matrix(TOWER_ROOT, width, width).held_bytes
+            yield Tensor(f"{TOWER_ROOT}.std_scale", (width,), self.spec.stored_dtype, "gain", diagonal_bytes)
+        yield self.matrix(f"{TOWER_PROJECTION}.weight", self.spec.hidden_size, width)
+
+    def _tower_block(self, name: str, vision: VisionSpec) -> Iterator[Tensor]:
+        share, width, dim = self.share.tower_of(vision, self.spec.quant), vision.hidden_size, vision.head_dim
+        q, kv, inner = share.heads.size * dim, share.kv_heads.size * dim, share.mlp.size
+        for part in ("input", "post_attention", "pre_feedforward", "post_feedforward"):
+            yield self.norm(f"{name}.{part}_layernorm", width)
+        yield from (self.norm(f"{name}.self_attn.{part}_norm", dim) for part in "qk")
+        projections = {
+            "self_attn.q_proj": (q, width),
+            "self_attn.k_proj": (kv, width),
+            "self_attn.v_proj": (kv, width),
+            "self_attn.o_proj": (width, q),
+            "mlp.gate_proj": (inner, width),
+            "mlp.up_proj": (inner, width),
+            "mlp.down_proj": (width, inner),
+        }
+        for part, shape in projections.items():
+            yield self.matrix(f"{name}.{part}.linear.weight", *shape)
+            if vision.is_clipped:
+                yield from (self.vector(f"{name}.{part}.{bound}") for bound in BOUNDS)

@@ -6,14 +6,14 @@ from ninelives.errors import StartupError
 from ninelives.models.gemma4.layout import Extras, Gemma4Layout
 from ninelives.models.registry import Config, Family, Fields
 from ninelives.models.windows import FULL, SLIDING, layer_types, read_windows
-from ninelives.specs.model import Size
+from ninelives.specs.model import ModelSpec, Size
 
 _KEYS = (
     "attention_bias", "attention_k_eq_v", "hidden_activation", "final_logit_softcapping", "global_head_dim",
     "num_global_key_value_heads", "per_layer_config", "num_kv_shared_layers", "use_double_wide_mlp",
     "hidden_size_per_layer_input", "vocab_size_per_layer_input", "enable_moe_block", "num_experts",
     "top_k_experts", "moe_intermediate_size", "use_bidirectional_attention", FULL, SLIDING,
-    "vision_config", "audio_config", "vision_soft_tokens_per_image", "eoa_token_index",  # not for text
+    "vision_config", "vision_soft_tokens_per_image", "audio_config", "eoa_token_index",
 )  # fmt: skip
 
 
@@ -102,11 +102,36 @@ def shared_keys(whole: Config, text: Config) -> Config:
         "rope_parameters": ropes[SLIDING],
         "full_rope": ropes[FULL],
         "is_nested": "text_config" in whole,
-        "tower": whole.get("vision_config") if whole["model_type"] == "gemma4" else None,
+    }
+
+
+def read_tower(whole: Config, spec: ModelSpec) -> Fields | None:
+    """The unified models have no such tower."""
+    if whole["model_type"] != "gemma4":
+        return None
+    tower = whole["vision_config"]
+    return {
+        "processor": "gemma4",
+        "num_layers": tower["num_hidden_layers"],
+        "hidden_size": tower["hidden_size"],
+        "num_heads": tower["num_attention_heads"],
+        "num_kv_heads": tower["num_key_value_heads"],
+        "head_dim": tower["head_dim"],
+        "mlp_width": tower["intermediate_size"],
+        "mlp_matrices": 3,
+        "norm_eps": tower["rms_norm_eps"],
+        "rope_theta": tower["rope_parameters"]["rope_theta"],
+        "table_side": tower["position_embedding_size"],
+        "is_clipped": tower["use_clipped_linears"],
+        "is_standardised": tower["standardize"],
+        "patch_size": tower["patch_size"],
+        "merge_size": tower["pooling_kernel_size"],
+        "image_token": whole["image_token_id"],
+        "is_bidirectional": whole["text_config"]["use_bidirectional_attention"] == "vision",
     }
 
 
 _NAMES = [
     f"Gemma4{kind}For{task}" for kind in ("", "Unified") for task in ("CausalLM", "ConditionalGeneration")
 ]
-FAMILY = Family(dict.fromkeys(_NAMES, read_gemma4), Gemma4Layout, _KEYS, shared_keys)
+FAMILY = Family(dict.fromkeys(_NAMES, read_gemma4), Gemma4Layout, _KEYS, shared_keys, read_tower)

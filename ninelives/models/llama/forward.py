@@ -7,6 +7,7 @@ from ninelives.kernels.interface import AttentionOptions, T
 from ninelives.models.interface import DraftHead, KvLayer, LayerCaches, Tower
 from ninelives.models.loader import Block, Loader
 from ninelives.models.rope import Rope
+from ninelives.models.tower import add_deepstack, place_media
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.sharding import Cut
 
@@ -70,7 +71,8 @@ class Llama(Generic[T]):
     ) -> None:
         self.spec = spec
         self.kernels = load.kernels
-        self.rope = Rope(load.kernels, spec.rope, spec.rotary_dim, spec.max_length)
+        axes = spec.vision.rope_axes if spec.vision else ()
+        self.rope = Rope(load.kernels, spec.rope, spec.rotary_dim, spec.max_length, axes)
         self.embed, self.head = load.vocabulary(f"{root}.embed_tokens", head)
         self.layers = [self.load_layer(load, f"{root}.layers.{at}", at) for at in range(spec.num_layers)]
         self.norm = load.rms_norm(f"{root}.norm")
@@ -89,10 +91,15 @@ class Llama(Generic[T]):
     def extend_to(self, length: int) -> None:
         self.rope.extend_to(length)
 
+    def embeddings(self, batch: ForwardBatch) -> T:
+        return place_media(self.kernels, self.embed(self.kernels.ids(batch.tokens)), batch)
+
     def forward(self, batch: ForwardBatch, caches: LayerCaches) -> T:
-        x = self.embed(self.kernels.ids(batch.tokens))
-        for layer, cache in zip(self.layers, caches, strict=False):
+        x = self.embeddings(batch)
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=False)):
             x = layer(x, batch, cache)
+            if batch.media:
+                add_deepstack(self.kernels, x, batch.media, index)
         return self.norm(x)
 
     def logits(self, hidden: T) -> T:

@@ -1,4 +1,4 @@
-"""The Qwen3 and Qwen3.5 decoders. A layer has attention or Gated DeltaNet, then one MLP or routed experts."""
+"""The Qwen3, Qwen3-VL and Qwen3.5 decoders: attention or Gated DeltaNet, then one MLP or routed experts."""
 
 from dataclasses import replace
 from typing import Generic
@@ -13,6 +13,7 @@ from ninelives.models.interface import KvLayer, LayerCaches, StateLayer
 from ninelives.models.llama.forward import Attention, Layer, Llama, Mixer, Mlp
 from ninelives.models.loader import Block, Loader
 from ninelives.models.qwen3.layout import NESTED_ROOT
+from ninelives.models.qwen3.tower import QwenTower
 from ninelives.models.rope import Rope
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.sharding import Cut
@@ -104,7 +105,9 @@ def feed_forward(spec: ModelSpec, load: Loader[T], name: str, is_routed: bool) -
 class Qwen3(Llama[T]):
     def __init__(self, spec: ModelSpec, load: Loader[T]) -> None:
         is_nested = load.has(f"{NESTED_ROOT}.embed_tokens.weight")
+        tower = QwenTower(spec, spec.vision, load) if spec.vision else None  # first, as it may be missing
         super().__init__(spec, load, NESTED_ROOT if is_nested else "model")
+        self.tower = tower
         if spec.loads_mtp:
             self.draft_head = Mtp(self, load)
 
@@ -145,7 +148,7 @@ class Mtp(Generic[T]):
         return self.norm(self.layer(self._entries(batch, previous), batch, caches[-1]))
 
     def _entries(self, batch: ForwardBatch, previous: T) -> T:
-        tokens = self.token_norm(self.model.embed(self.model.kernels.ids(batch.tokens)))
+        tokens = self.token_norm(self.model.embeddings(batch))
         return self.fc(self.model.kernels.join(tokens, self.previous_norm(previous)))
 
 

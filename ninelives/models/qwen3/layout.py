@@ -1,4 +1,4 @@
-"""The tensors of Qwen3 and Qwen3.5 checkpoints, with the draft head and the vision tower."""
+"""The tensors of Qwen3, Qwen3-VL and Qwen3.5 checkpoints, with the draft head and the vision tower."""
 
 from collections.abc import Iterator
 
@@ -8,41 +8,30 @@ from ninelives.models.llama.layout import LlamaLayout
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.sharding import Share
 from ninelives.specs.tensors import Tensor
+from ninelives.specs.vision import VisionSpec
 
 NESTED_ROOT = "model.language_model"  # in a checkpoint that has a vision tower
-
-
-class Vision(msgspec.Struct, frozen=True, kw_only=True):
-    """A vision tower, which is counted and not loaded. The fields are named as in `vision_config`."""
-
-    depth: int
-    hidden_size: int
-    intermediate_size: int
-    out_hidden_size: int
-    in_channels: int
-    patch_size: int
-    temporal_patch_size: int
-    spatial_merge_size: int
-    num_position_embeddings: int
+TOWER_ROOTS = ("model.visual", "visual")
 
 
 class Extras(msgspec.Struct, frozen=True):
-    vision_config: Vision | None = None
+    is_nested: bool = False
+    has_transposed_experts: bool = False  # fused, as [experts, in_features, out_features]
 
 
 class Qwen3Layout(LlamaLayout):
     def __init__(self, spec: ModelSpec, share: Share) -> None:
         super().__init__(spec, share)
-        self._tower = spec.read_extras(Extras).vision_config
-        if self._tower:
+        self._extras = spec.read_extras(Extras)
+        if self._extras.is_nested:
             self.root = NESTED_ROOT
 
     def model(self) -> Iterator[Tensor]:
         yield from super().model()
         if self.spec.mtp_layers:
             yield from self._mtp()
-        if self._tower:
-            yield from self._vision(self._tower)
+        if self.spec.vision:
+            yield from self._tower(self.spec.vision)
 
     def layer(self, name: str, index: int) -> Iterator[Tensor]:
         return self._layer(name, index, index in self.spec.experts.layers)
@@ -75,6 +64,10 @@ class Qwen3Layout(LlamaLayout):
         # Only the main layers of an unquantised Qwen3.5 are published fused.
         if spec.recurrent.layers and not spec.quant and not name.startswith("mtp."):
             yield from self.fused_experts(f"{name}.experts")
+        elif self._extras.has_transposed_experts and not spec.quant:
+            for tensor in self.fused_experts(f"{name}.experts"):
+                count, out_features, in_features = tensor.shape
+                yield msgspec.structs.replace(tensor, shape=(count, in_features, out_features))
         else:
             yield from self.experts(f"{name}.experts")
 
@@ -86,25 +79,25 @@ class Qwen3Layout(LlamaLayout):
         for index in range(spec.mtp_layers):
             yield from self._layer(f"mtp.layers.{index}", self.spec.num_layers, bool(spec.experts.layers))
 
-    def _vision(self, vision: Vision) -> Iterator[Tensor]:
-        width, inner, patch = vision.hidden_size, vision.intermediate_size, vision.patch_size
-        merged = width * vision.spatial_merge_size**2
+    def _tower(self, vision: VisionSpec) -> Iterator[Tensor]:
+        root, share = TOWER_ROOTS[0], self.share.tower_of(vision, self.spec.quant)
+        width, heads, patch = vision.hidden_size, share.heads.size * vision.head_dim, vision.patch_size
         block = {
             "norm1": (width,),
             "norm2": (width,),
-            "attn.qkv": (3 * width, width),
-            "attn.proj": (width, width),
-            "mlp.linear_fc1": (inner, width),
-            "mlp.linear_fc2": (width, inner),
+            "attn.qkv": (3 * heads, width),
+            "attn.proj": (width, heads),
+            "mlp.linear_fc1": (share.mlp.size, width),
+            "mlp.linear_fc2": (width, share.mlp.size),
         }
-        modules = {
-            "patch_embed.proj": (width, vision.in_channels, vision.temporal_patch_size, patch, patch),
-            **{f"blocks.{i}.{name}": shape for i in range(vision.depth) for name, shape in block.items()},
-            "merger.norm": (width,),
-            "merger.linear_fc1": (merged, merged),
-            "merger.linear_fc2": (vision.out_hidden_size, merged),
-        }
-        yield self.matrix("model.visual.pos_embed.weight", vision.num_position_embeddings, width)
-        for name, shape in modules.items():
-            yield self.matrix(f"model.visual.{name}.weight", *shape)
-            yield self.vector(f"model.visual.{name}.bias", shape[0])
+        yield from self.biased(f"{root}.patch_embed.proj", width, 3, vision.frames_per_patch, patch, patch)
+        yield self.vector(f"{root}.pos_embed.weight", vision.table_side**2, width)
+        for index in range(vision.num_layers):
+            for name, shape in block.items():
+                yield from self.biased(f"{root}.blocks.{index}.{name}", *shape)
+        merged = width * vision.merge_size**2
+        deepstack = {f"deepstack_merger_list.{at}": merged for at in range(len(vision.deepstack_layers))}
+        for name, normed in ({"merger": width} | deepstack).items():
+            yield from self.biased(f"{root}.{name}.norm", normed)
+            yield from self.biased(f"{root}.{name}.linear_fc1", merged, merged)
+            yield from self.biased(f"{root}.{name}.linear_fc2", self.spec.hidden_size, merged)

@@ -1,0 +1,1 @@
+"""SmolVLM and Idefics3: a Llama that reads tiles of a picture through a SigLIP tower."""
