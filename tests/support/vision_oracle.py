@@ -30,6 +30,13 @@ class VisionOracle:
             arrays.append(np.frombuffer(pixels[span.digest], np.uint8).reshape(-1, span.height, span.width, 3))
         return self._run(tokens, kinds, getattr(self, f"_{self.family}_inputs")(arrays) if spans else {})
 
+    @torch.no_grad()
+    def encodings(self, pixels):
+        """The tower's outputs for one span."""
+        inputs = getattr(self, f"_{self.family}_inputs")([pixels])
+        found = self.model.model.get_image_features(*inputs.values(), return_dict=True)
+        return [one[0] for one in (found.pooler_output, *getattr(found, "deepstack_features", ()))]
+
     def chat(self, messages, output=(), **processor_kwargs):
         """Return the prompt's tokens, and the logprobs of those and `output`, by transformers' processors.
 

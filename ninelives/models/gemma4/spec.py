@@ -8,6 +8,7 @@ from ninelives.models.registry import Config, Family, Fields
 from ninelives.models.windows import FULL, SLIDING, layer_types, read_windows
 from ninelives.specs.model import ModelSpec, Size
 
+MAX_SOFT_TOKENS = 1120  # the most that its processor can be asked for
 _KEYS = (
     "attention_bias", "attention_k_eq_v", "hidden_activation", "final_logit_softcapping", "global_head_dim",
     "num_global_key_value_heads", "per_layer_config", "num_kv_shared_layers", "use_double_wide_mlp",
@@ -126,6 +127,7 @@ def read_tower(whole: Config, spec: ModelSpec) -> Fields | None:
         "is_standardised": tower["standardize"],
         "patch_size": tower["patch_size"],
         "merge_size": tower["pooling_kernel_size"],
+        "max_span_tokens": min(MAX_SOFT_TOKENS, (tower["position_embedding_size"] // tower["pooling_kernel_size"]) ** 2),
         "image_token": whole["image_token_id"],
         "is_bidirectional": whole["text_config"]["use_bidirectional_attention"] == "vision",
     }

@@ -25,6 +25,7 @@ def shared_keys(whole: Config, text: Config) -> Config:
 
 def read_tower(whole: Config, spec: ModelSpec) -> Fields:
     tower = whole["vision_config"]
+    side = tower["image_size"] // tower["patch_size"]
     return {
         "processor": "smolvlm",
         "num_layers": tower["num_hidden_layers"],
@@ -34,7 +35,8 @@ def read_tower(whole: Config, spec: ModelSpec) -> Fields:
         "head_dim": tower["hidden_size"] // tower["num_attention_heads"],
         "mlp_width": tower["intermediate_size"],
         "norm_eps": tower["layer_norm_eps"],
-        "table_side": tower["image_size"] // tower["patch_size"],
+        "table_side": side,
+        "max_span_tokens": (side // whole["scale_factor"]) ** 2,
         "patch_size": tower["patch_size"],
         "merge_size": whole["scale_factor"],
         "image_token": whole["image_token_id"],
