@@ -102,7 +102,9 @@ def _check_tower(vision: VisionSpec, config: Config) -> None:
         raise ValueError(f"{vision.num_kv_heads} KV heads do not divide {vision.num_heads} heads")
     multiple = 4 if vision.rope_theta else 2
     if vision.head_dim % multiple or vision.head_dim > MAX_HEAD_DIM:
-        raise ValueError(f"a head is {vision.head_dim} wide, not a multiple of {multiple} up to {MAX_HEAD_DIM}")
+        raise ValueError(
+            f"a head is {vision.head_dim} wide, not a multiple of {multiple} up to {MAX_HEAD_DIM}"
+        )
 
 
 def _language_keys(config: Config) -> Config:

@@ -26,7 +26,7 @@ class Family(NamedTuple):
     keys: tuple[str, ...] = ()
     # From all of config.json and its language keys, gives shared keys that the family has in another form.
     shared_keys: Callable[[Config, Config], Config] = lambda whole, text: {}
-    # From all of config.json and the language model's spec, gives the fields of a `VisionSpec`, if it has one.
+    # From all of config.json and the language model's spec, gives the fields of a `VisionSpec`, if any.
     read_tower: Callable[[Config, ModelSpec], Fields | None] = lambda whole, spec: None
 
 

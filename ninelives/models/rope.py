@@ -17,7 +17,9 @@ _BLOCK = 256
 class Rope(Generic[T]):
     """Rotates q and k by a table on the device. That is filled in fixed blocks, as rows first reach them."""
 
-    def __init__(self, kernels: Kernels[T], rope: RopeSpec, rotary_dim: int, max_length: int, axes: Sequence[int] = ()) -> None:
+    def __init__(
+        self, kernels: Kernels[T], rope: RopeSpec, rotary_dim: int, max_length: int, axes: Sequence[int] = ()
+    ) -> None:
         """`axes` are `VisionSpec.rope_axes`."""
         self.rotary_dim = rotary_dim
         self._kernels = kernels

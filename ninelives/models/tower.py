@@ -51,7 +51,9 @@ class TowerBlock(ABC, Generic[T]):
 class PreNormBlock(TowerBlock[T]):
     """A plain vision transformer's: layer norms, biases and a tanh GELU."""
 
-    def __init__(self, tower: "ChunkedTower[T]", load: Loader[T], qkv: Block[T], names: Sequence[str]) -> None:
+    def __init__(
+        self, tower: "ChunkedTower[T]", load: Loader[T], qkv: Block[T], names: Sequence[str]
+    ) -> None:
         """`names` are of the attention's norm and output, and then of the MLP's norm and two projections."""
         vision, share, width = tower.vision, tower.share, tower.vision.hidden_size
         norm, out, mlp_norm, up, down = names
@@ -148,7 +150,9 @@ class ChunkedTower(ABC, Generic[T]):
         count = tokens * merged
         patch_flops = vision.flops(tokens) // (count * vision.num_layers)
         qkv_flops = 2 * vision.hidden_size * (vision.num_heads + 2 * vision.num_kv_heads) * vision.head_dim
-        size = max((one for one in CHUNK_PATCHES if one * patch_flops <= piece_flops), default=CHUNK_PATCHES[0])
+        size = max(
+            (one for one in CHUNK_PATCHES if one * patch_flops <= piece_flops), default=CHUNK_PATCHES[0]
+        )
         size = max(size - size % merged, merged)
         kv, table = self.kernels.encoder_kv(self._shape, [count]), self._rope_table(pixels)
         chunks: list[_Chunk[T]] = []

@@ -50,7 +50,7 @@ class Cut(NamedTuple):
 
 
 class TowerShare(NamedTuple):
-    """Of each block of a vision tower. Every rank holds the whole of what comes before and after the blocks."""
+    """Of each block of a vision tower. Every rank holds all that comes before and after the blocks."""
 
     heads: Cut
     kv_heads: Cut

@@ -5,7 +5,12 @@ from typing import Annotated, Literal
 import msgspec
 
 MAX_HEAD_DIM = 128  # that the encoders' kernels take
-CHUNK_PATCHES = (64, 256, 1024, 4096)  # a tower works on so many at a time; few sizes, as memory is reused by size
+CHUNK_PATCHES = (
+    64,
+    256,
+    1024,
+    4096,
+)  # a tower works on so many at a time; few sizes, as memory is reused by size
 KEPT_QKV_PATCHES = 8192  # later ones are projected twice in a block, which is little beside their attention
 Size = Annotated[int, msgspec.Meta(gt=0)]
 _MODULES = ("visual.", "vision_model.", "connector.", "vision_tower.", "embed_vision.")

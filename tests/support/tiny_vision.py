@@ -158,7 +158,7 @@ _MROPE = {
 }
 _BIDIRECTIONAL = {"use_bidirectional_attention": "vision"}
 _SLOW_ROPE = {"rope_parameters": tiny_qwen.KINDS["qwen3_5"]["rope_parameters"] | {"rope_theta": 500}}
-# The kind's architecture and family, the kind of its language model, and what it changes there and in the tower.
+# The architecture, the family, the language model's kind, and what is changed there and in the tower.
 KINDS = {
     "smolvlm": ("Idefics3", _SMOLVLM, "llama", {}, {}),
     "qwen3_5": ("Qwen3_5", _QWEN, "qwen3_5", _SLOW_ROPE, {}),
@@ -261,7 +261,7 @@ def make_prompt(folder, *parts) -> Prompt:
             digest = sha256(repr(part.shape).encode() + part.tobytes()).digest()
             spans.append(MediaSpan(len(tokens), length, digest, frames, height, width))
             pixels[digest] = part.tobytes()
-            part = [vision.video_token if frames > 1 else vision.image_token] * length  # noqa: PLW2901
+            part = [vision.video_token if frames > 1 else vision.image_token] * length
         tokens += part
     return Prompt(tokens, tuple(spans), pixels)
 

@@ -1,4 +1,4 @@
-"""transformers' fp32 logprobs for a log with pictures. It shares no code with the towers or the processors."""
+"""transformers' fp32 logprobs for a log with pictures. It shares no code with the towers or processors."""
 
 import json
 from pathlib import Path
@@ -27,7 +27,9 @@ class VisionOracle:
         kinds, arrays = np.zeros(len(tokens), int), []
         for span in spans:
             kinds[span.start : span.end] = span.frames
-            arrays.append(np.frombuffer(pixels[span.digest], np.uint8).reshape(-1, span.height, span.width, 3))
+            arrays.append(
+                np.frombuffer(pixels[span.digest], np.uint8).reshape(-1, span.height, span.width, 3)
+            )
         return self._run(tokens, kinds, getattr(self, f"_{self.family}_inputs")(arrays) if spans else {})
 
     @torch.no_grad()

@@ -127,7 +127,9 @@ def read_tower(whole: Config, spec: ModelSpec) -> Fields | None:
         "is_standardised": tower["standardize"],
         "patch_size": tower["patch_size"],
         "merge_size": tower["pooling_kernel_size"],
-        "max_span_tokens": min(MAX_SOFT_TOKENS, (tower["position_embedding_size"] // tower["pooling_kernel_size"]) ** 2),
+        "max_span_tokens": min(
+            MAX_SOFT_TOKENS, (tower["position_embedding_size"] // tower["pooling_kernel_size"]) ** 2
+        ),
         "image_token": whole["image_token_id"],
         "is_bidirectional": whole["text_config"]["use_bidirectional_attention"] == "vision",
     }

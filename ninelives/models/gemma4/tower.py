@@ -21,7 +21,7 @@ def clipped(load: Loader[T], name: str, linear: Block[T]) -> Callable[[T], T]:
 
 
 class GemmaBlock(TowerBlock[T]):
-    """Rope pairs the values within each half of a head. So its middle quarters are swapped, in q and k alike."""
+    """Rope pairs values within each half of a head, so the middle quarters of q and k are swapped."""
 
     def __init__(self, tower: ChunkedTower[T], load: Loader[T], name: str) -> None:
         vision, share, attention = tower.vision, tower.share, f"{name}.self_attn"
@@ -31,14 +31,20 @@ class GemmaBlock(TowerBlock[T]):
             self.kernels.rms_norm(load.floats(f"{name}.{part}_layernorm.weight", width), vision.norm_eps)
             for part in ("input", "post_attention", "pre_feedforward", "post_feedforward")
         )
-        widths = {f"{attention}.{part}_proj": (heads if part == "q" else kv_heads).times(dim) for part in "qkv"}
+        widths = {
+            f"{attention}.{part}_proj": (heads if part == "q" else kv_heads).times(dim) for part in "qkv"
+        }
         self.qkv = self._side_by_side(load, widths)
 
         order = np.arange(dim).reshape(4, -1)[[0, 2, 1, 3]].ravel()
         projected = np.arange((heads.size + 2 * kv_heads.size) * dim).reshape(-1, dim)
-        self.columns = np.concatenate([projected[: -kv_heads.size, order], projected[-kv_heads.size :]]).ravel()
+        self.columns = np.concatenate(
+            [projected[: -kv_heads.size, order], projected[-kv_heads.size :]]
+        ).ravel()
         q_gains, k_gains = (load.floats(f"{attention}.{part}_norm.weight", dim)[order] for part in "qk")
-        gains = np.repeat([q_gains, k_gains, np.ones_like(q_gains)], [heads.size, kv_heads.size, kv_heads.size], 0)
+        gains = np.repeat(
+            [q_gains, k_gains, np.ones_like(q_gains)], [heads.size, kv_heads.size, kv_heads.size], 0
+        )
         self.head_norm = self.kernels.head_norm(gains, vision.norm_eps)
 
         self.out = self._summed(tower, load, f"{attention}.o_proj", heads.times(dim))
@@ -59,7 +65,9 @@ class GemmaBlock(TowerBlock[T]):
         width, join = self._vision.hidden_size, self.kernels.join
         if not self._vision.is_clipped:
             return load.linear({f"{name}.linear": cut for name, cut in widths.items()}, width)
-        parts = [clipped(load, name, load.linear({f"{name}.linear": cut}, width)) for name, cut in widths.items()]
+        parts = [
+            clipped(load, name, load.linear({f"{name}.linear": cut}, width)) for name, cut in widths.items()
+        ]
         return lambda x: reduce(join, (part(x) for part in parts))
 
     def _glu(self, load: Loader[T], gate_name: str, up_name: str, cut: Cut) -> Callable[[T], T]:
@@ -84,7 +92,9 @@ class GemmaTower(ChunkedTower[T]):
         self.scale = 1.0
         self.project = load.linear({f"{root}.patch_embedder.input_proj": width}, 3 * vision.patch_size**2)
         self.table = load.whole_table(f"{root}.{table}", 2, vision.table_side, width)
-        self.blocks = [GemmaBlock(self, load, f"{root}.encoder.layers.{at}") for at in range(vision.num_layers)]
+        self.blocks = [
+            GemmaBlock(self, load, f"{root}.encoder.layers.{at}") for at in range(vision.num_layers)
+        ]
         if vision.is_standardised:
             self.shift = load.floats(f"{root}.std_bias", width) * np.float32(-(width**-0.5))
             self.spread = load.diagonal(f"{root}.std_scale", width)

@@ -112,8 +112,7 @@ def read_tower(whole: Config, spec: ModelSpec) -> Fields:
         "image_token": whole["image_token_id"],
         "video_token": whole["video_token_id"],
         "rope_axes": [
-            pair % 3 if pair < 3 * sections[pair % 3] else 0
-            for pair in range(spec.rotary_dim // 2)
+            pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(spec.rotary_dim // 2)
         ],
     }
 

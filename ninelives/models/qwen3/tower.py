@@ -32,7 +32,9 @@ class Merger(Generic[T]):
     ) -> None:
         self.kernels, self.count, self.joins_first = load.kernels, vision.merge_size**2, joins_first
         joined = vision.hidden_size * self.count
-        self.norm = layer_norm(load, f"{name}.norm", joined if joins_first else vision.hidden_size, vision.norm_eps)
+        self.norm = layer_norm(
+            load, f"{name}.norm", joined if joins_first else vision.hidden_size, vision.norm_eps
+        )
         self.up = load.linear({f"{name}.linear_fc1": joined}, joined, bias=True)
         self.down = load.linear({f"{name}.linear_fc2": spec.hidden_size}, joined, bias=True)
 
@@ -49,7 +51,9 @@ class QwenTower(ChunkedTower[T]):
         super().__init__(spec, vision, load)
         root = find_tower(load, TOWER_ROOTS, "pos_embed.weight")
         width, patch, side = vision.hidden_size, vision.patch_size, vision.table_side
-        self.project = load.convolution(f"{root}.patch_embed.proj", width, 3, vision.frames_per_patch, patch, patch)
+        self.project = load.convolution(
+            f"{root}.patch_embed.proj", width, 3, vision.frames_per_patch, patch, patch
+        )
         self.table = load.floats(f"{root}.pos_embed.weight", side**2, width).reshape(side, side, width)
         self.blocks = [self._block(load, f"{root}.blocks.{at}") for at in range(vision.num_layers)]
         names = ["merger", *(f"deepstack_merger_list.{at}" for at in range(len(vision.deepstack_layers)))]

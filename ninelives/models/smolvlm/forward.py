@@ -27,7 +27,9 @@ class SiglipTower(ChunkedTower[T]):
         root = find_tower(load, [TOWER_ROOT], "post_layernorm.weight")
         width, patch = vision.hidden_size, vision.patch_size
         self.project = load.convolution(f"{root}.embeddings.patch_embedding", width, 3, patch, patch)
-        self.table = load.whole_table(f"{root}.embeddings.position_embedding.weight", vision.table_side**2, width)
+        self.table = load.whole_table(
+            f"{root}.embeddings.position_embedding.weight", vision.table_side**2, width
+        )
         self.blocks = [self._block(load, f"{root}.encoder.layers.{at}") for at in range(vision.num_layers)]
         self.norm = layer_norm(load, f"{root}.post_layernorm", width, vision.norm_eps)
         self.connector = load.linear({CONNECTOR: spec.hidden_size}, width * vision.merge_size**2)
