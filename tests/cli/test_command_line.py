@@ -148,7 +148,6 @@ def test_every_refused_flag_is_named_at_once():
     "flags",
     [
         "--mm-encoder-tp-mode data",
-        "--language-model-only",
         "--disable-custom-all-reduce",
         "--disable-log-requests",
         "--swap-space 16",

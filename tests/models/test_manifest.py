@@ -152,5 +152,6 @@ def test_the_manifest_lists_a_tiny_checkpoint_exactly(tmp_path, kind, conditiona
 
 def test_skipped_tensors_take_no_memory(tmp_path):
     folders = [write_tiny(tmp_path / str(flag), "qwen3_5_moe", conditional=flag) for flag in (True, False)]
-    whole, text = (weight_bytes(read_model(folder)[0]) for folder in folders)
+    settings = EngineSettings(language_model_only=True)
+    whole, text = (weight_bytes(read_model(folder, settings)[0]) for folder in folders)
     assert whole == text == sum(t.nbytes for t in load_file(folders[1] / "model.safetensors").values())

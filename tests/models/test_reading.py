@@ -139,7 +139,7 @@ def test_every_end_of_text_id_is_returned(tmp_path):
     [
         ("qwen3", "fp8", {"q/k norm", "fp8 matmul"}),
         ("qwen3_moe", None, {"q/k norm", "experts"}),
-        ("qwen3_5", "gptq", {"q/k norm", "gate", "convolution", "recurrence", "int4 matmul"}),
+        ("qwen3_5", "gptq", {"encoder", "q/k norm", "gate", "convolution", "recurrence", "int4 matmul"}),
     ],
 )
 def test_the_kernel_table_lists_what_the_model_uses(tmp_path, tiny, kind, quant, beyond_llama):
