@@ -13,6 +13,7 @@ from ninelives.blocks.slots import Slots
 from ninelives.blocks.windows import LeaseWindow, Windows
 from ninelives.errors import InvariantError
 from ninelives.messages.base import Message
+from ninelives.messages.media import span_around, spans_from
 from ninelives.messages.scheduling import (
     Commit,
     Release,
@@ -182,9 +183,10 @@ class BlockPool:
                 continue
             end = self._cut(lease, extension.start, extension.end, spared)
             count = self._capacity.pages_for(reach - extension.end + end) - len(lease.pages)
+            left_over = 0 if lease.key.media else spared  # a span that cannot be cut may need every page
             if count > self._pages.available:
                 missing += count
-            elif windows and lease.window and count > windows.allowance(lease.window, spared):
+            elif windows and lease.window and count > windows.allowance(lease.window, left_over):
                 # With drafts in flight it can wait, as their step may show that it needs no more.
                 missing_in_window += 0 if extension.slack else count
             else:
@@ -194,9 +196,15 @@ class BlockPool:
         return rows, refusals, PageCount(missing, missing_in_window)
 
     def _cut(self, lease: Lease, start: int, end: int, spared: int = 0) -> int:
-        """Where a chunk must end for the window pages that it can have. It keeps a token."""
+        """Where a chunk must end for the window pages that it can have. It keeps a token, or a whole span."""
         if self._windows and lease.window:
-            return max(min(end, self._windows.reach(lease.window, spared)), start + 1)
+            end = min(end, max(self._windows.reach(lease.window, spared), start + 1))
+            if (
+                self._capacity.whole_span_tokens
+                and end > start
+                and (span := span_around(lease.key.media, end))
+            ):
+                return span.start if span.start > start else span.end
         return end
 
     def _note_planned(self, rows: list[Row]) -> None:
@@ -242,12 +250,12 @@ class BlockPool:
         """Open leases in order, until one must wait. Return their first rows, that one, and what it lacks."""
         rows: list[Row] = []
         spare_tokens, prefill_budget = message.spare_tokens, message.prefill_budget
-        window_room = self._window_room()
+        window_room, promised = self._window_room(), message.promised_pages
         for new_lease in message.new_leases:
             fits = spare_tokens >= (1 if message.may_chunk else len(new_lease.key.tokens))
             if not fits or (prefill_budget and prefill_budget.is_spent):
                 break
-            room = PageCount(self._pages.available - message.promised_pages, window_room)
+            room = PageCount(self._pages.available - promised, window_room)
             lease, need = self._cache.open(new_lease, room), self._cache.need
             if lease is None:
                 lacking = need.pages - room.pages - self._draining_pages() if need.pages > room.pages else 0
@@ -255,7 +263,7 @@ class BlockPool:
                 return rows, new_lease.lease, PageCount(max(lacking, 0), max(lacking_in_window, 0))
             self._leases[new_lease.lease] = lease
             start = lease.cached_tokens
-            end = self._cut(lease, start, min(len(new_lease.key.tokens), start + spare_tokens))
+            end = self._cut(lease, start, min(_text_end(lease), start + spare_tokens))
             if prefill_budget:
                 end, prefill_budget = prefill_budget.take(start, end)
             self._grow(lease, self._capacity.pages_for(end))
@@ -263,6 +271,7 @@ class BlockPool:
             self._note_planned(rows[-1:])
             spare_tokens -= end - start
             window_room -= need.window_pages
+            promised += self._capacity.pages_for(len(lease.key.tokens)) - len(lease.pages)
         return rows, None, PageCount()
 
     def _retire(self, message: Retire) -> list[Message]:
@@ -318,6 +327,12 @@ class BlockPool:
         if not self._windows:
             return 0
         return self._windows.room(_windows_of(self._leases.values()), _windows_of(self._draining))
+
+
+def _text_end(lease: Lease) -> int:
+    """A first row stops before any span, since only its hit tells which ones must be encoded."""
+    spans = spans_from(lease.key.media, lease.cached_tokens)
+    return max(spans[0].start, lease.cached_tokens) if spans else len(lease.key.tokens)
 
 
 def _windows_of(leases: Iterable[Lease]) -> list[LeaseWindow]:

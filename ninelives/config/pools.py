@@ -33,6 +33,7 @@ class Sizes:
     weight_copies: int = 1  # among those, since the replicas on one CPU share theirs
     window: int = 0  # the largest, if the layers with a window have a pool of their own
     window_page_bytes: int = 0
+    whole_span_tokens: int = 0  # see `Capacity`
 
     def cache_bytes(self, pages: int, slots: int) -> int:
         """With so many pages in each pool."""
@@ -83,7 +84,12 @@ def size_pools(
 
 
 def _split(settings: EngineSettings, sizes: Sizes, max_length: int, memory: Memory) -> PageSplit:
-    geometry = Capacity(page_size=settings.block_size, num_pages=0, window=sizes.window)
+    geometry = Capacity(
+        page_size=settings.block_size,
+        num_pages=0,
+        window=sizes.window,
+        whole_span_tokens=sizes.whole_span_tokens,
+    )
     unchunked = 0 if settings.enable_chunked_prefill else max_length
     return PageSplit(
         geometry,

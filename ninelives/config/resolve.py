@@ -24,6 +24,7 @@ from ninelives.errors import StartupError
 from ninelives.models.manifest import weight_bytes
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.device import is_on_cuda
+from ninelives.specs.encoder import whole_span_tokens
 from ninelives.specs.model import Dtype, ModelSpec
 from ninelives.specs.sharding import share_out
 from ninelives.specs.worker import MAX_START_S, WorkerSpec
@@ -180,6 +181,7 @@ def _sizes(
         1 if memory.is_dedicated else min(count_neighbours(settings), settings.tensor_parallel_size),
         window,
         size * windowed,
+        whole_span_tokens=whole_span_tokens(spec),
     )
 
 
@@ -187,7 +189,7 @@ def _fit_context(max_length: int, capacity: Capacity, settings: EngineSettings, 
     if max_length <= (longest := capacity.longest_log):
         return max_length
     needed, pages = capacity.peak_pages(max_length), capacity.peak_pages(longest)
-    needed = needed if capacity.has_full_layers else capacity.window_span
+    needed = needed if capacity.has_full_layers else capacity.least_window_pages
     shortfall = f"{max_length} tokens need {needed} KV pages and the cache has {pages}"
     if settings.max_model_len:
         findings.problems.append(

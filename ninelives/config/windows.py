@@ -86,7 +86,7 @@ class PageSplit:
         if not self.geometry.window:
             return 0
         chunk = self.geometry.pages_for(min(LEAST_CHUNK, self.step_tokens))
-        return min(self.geometry.window_span + chunk, self.peak)
+        return min(max(self.geometry.window_span + chunk, self.geometry.least_window_pages), self.peak)
 
     @property
     def _planned_pages(self) -> int:

@@ -10,7 +10,7 @@ from ninelives.config.resolve import Deployment
 from ninelives.gpu.step import GpuStep
 from ninelives.machine import thread_count
 from ninelives.messages.requests import Job
-from ninelives.scheduler.prefill_budget import default_prefill_budget
+from ninelives.scheduler.prefill_budget import default_prefill_budget, encoder_policy
 from ninelives.scheduler.scheduler import Policy, Scheduler
 
 RowRange = tuple[int, int] | None
@@ -41,7 +41,7 @@ class Epoch:
         predecessor: "Epoch | None" = None,
     ) -> None:
         """It takes over the cache of a `predecessor` whose worker has died. That may raise."""
-        settings = deployment.settings
+        settings, prefill_budget = deployment.settings, default_prefill_budget(deployment, _machine_threads())
         policy = Policy(
             max_running=deployment.max_running,
             max_steps_in_flight=2 if settings.async_scheduling else 1,
@@ -50,7 +50,8 @@ class Epoch:
             drafts=deployment.worker.speculation.drafts if deployment.worker.speculation else 0,
             chunks_prompts=settings.enable_chunked_prefill,
             shares_pages=settings.enable_prefix_caching,
-            prefill_budget=default_prefill_budget(deployment, _machine_threads()),
+            prefill_budget=prefill_budget,
+            encoder=encoder_policy(deployment.worker.local, prefill_budget),
             replica=replica,
         )
         self.number = number
@@ -82,7 +83,10 @@ class Epoch:
         """The requests that the worker is busy with, for a row or a grammar, and how far their rows go."""
         in_flight: dict[int, RowRange] = dict.fromkeys(self.scheduler.compiling())
         for launch in self.gpu.unretired:
+            # A request has got past an encoding only when it has computed a token of that span.
+            encoded = {encode.lease: encode.span.start for encode in launch.plan.encodes}
             for request, row in zip(launch.requests, launch.plan.rows, strict=True):
                 first, last = in_flight.get(request) or (row.end, row.end)
-                in_flight[request] = first, max(last, row.reach)
+                reach = max(encoded[row.lease], row.end) + 1 if row.lease in encoded else row.reach
+                in_flight[request] = first, max(last, reach)
         return in_flight

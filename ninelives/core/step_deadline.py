@@ -65,7 +65,8 @@ class StepDeadline:
 
 def _work(plan: Plan) -> float:
     """In tokens."""
-    return sum([(row.end - row.start) * (CONTEXT_TOKENS + row.end) for row in plan.rows]) / CONTEXT_TOKENS
+    rows = sum([(row.end - row.start) * (CONTEXT_TOKENS + row.end) for row in plan.rows]) / CONTEXT_TOKENS
+    return rows + sum([encode.work for encode in plan.encodes])
 
 
 def _size(work: float) -> int:

@@ -15,7 +15,7 @@ from ninelives.core.request_table import RequestTable
 from ninelives.core.step_deadline import StepDeadline
 from ninelives.gpu.supervisor import WorkerSupervisor
 from ninelives.messages.base import CoreMessage, Message
-from ninelives.messages.reports import Incident
+from ninelives.messages.reports import Incident, SpansEncoded
 from ninelives.messages.requests import (
     Admission,
     CoreFailed,
@@ -232,6 +232,8 @@ class Core:
                     if self._observe(effect.events) and suspect is None:
                         self._note_useful_step()
                     self._effects.append(effect)
+                elif isinstance(effect, SpansEncoded):
+                    self._effects.append(effect)
         except Exception as error:
             self._rebuild("core raised", describe(error))
             return
@@ -294,9 +296,9 @@ class Core:
 
     def _shrink_steps(self) -> None:
         """A step ran out of memory. Nobody is blamed, unless no smaller step is possible."""
-        rows = self.epoch.gpu.unretired[0].plan.rows
-        tokens = sum(row.end - row.start + row.drafts for row in rows)
-        if tokens == 1:
+        # A span that cannot be cut makes a step larger than any limit.
+        tokens = min(self.epoch.gpu.unretired[0].plan.tokens, self._step_limit.step_tokens)
+        if tokens <= 1:
             self.worker_supervisor.abandon(
                 WorkerLost("worker crashed", "it ran out of memory on a step of one token")
             )

@@ -36,6 +36,7 @@ class BatchLimits:
     logprobs: int = 0
     has_saves: bool = False
     has_window_table: bool = False  # otherwise the groups with a window use the page table
+    has_rope_axes: bool = False
 
     @property
     def picks(self) -> int:
@@ -83,6 +84,9 @@ class BatchBuffers:
         self._derived = zeros((_total(_derived_sizes(largest)),), np.int32)
         self._masks = zeros((picks, -(-vocab // 32)), np.int32)
         self._scores = self.new_scores(picks)
+        # A step's and its draft batch's. They are 0 for text, and so only steps with pictures write them.
+        counts = (limits.tokens, largest.rows) if limits.has_rope_axes else ()
+        self.rope_offsets = [zeros((count, 3), np.int32) for count in counts]
         self._host_range = np.arange(limits.tokens, dtype=np.int32)
         self._range, self._previous = map(arrays.send, (self._host_range, (self._host_range - 1).clip(0)))
         self._batches: dict[BatchShape, ForwardBatch] = {}  # the least recently used comes first
@@ -189,6 +193,7 @@ class BatchBuffers:
             pick_positions=pick_positions,
             last_tokens=last_tokens,
             previous_tokens=self._previous[: shape.tokens],
+            rope_offsets=self.rope_offsets[0][: shape.tokens] if self.rope_offsets else None,
         )
         return replace(batch, draft=self._draft_batch(batch)) if shape.drafts else batch
 
@@ -213,6 +218,7 @@ class BatchBuffers:
             host=one_token_each(batch.host, self._host_range[:rows]),
             tokens=batch.tokens[:rows],
             positions=batch.positions[:rows],
+            rope_offsets=self.rope_offsets[1][:rows] if self.rope_offsets else None,
             plans={},
         )
 

@@ -4,7 +4,9 @@ A *span* is the run of pad tokens that one pass of the vision tower fills: a pic
 of a video's frames. Past the decoder, nothing knows of files, pictures or videos, but only of spans.
 """
 
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
 from ninelives.messages.base import Record
 
@@ -23,3 +25,13 @@ class MediaSpan(Record, frozen=True):
     @property
     def end(self) -> int:
         return self.start + self.length
+
+
+def spans_from(spans: Sequence[MediaSpan], position: int) -> Sequence[MediaSpan]:
+    """Those that have a token at this position or after it."""
+    return spans[bisect_right(spans, position, key=attrgetter("end")) :]
+
+
+def span_around(spans: Sequence[MediaSpan], end: int) -> MediaSpan | None:
+    """The one that a chunk with this end would cut in two."""
+    return next((span for span in spans_from(spans, end)[:1] if span.start < end), None)

@@ -33,6 +33,11 @@ class PromptKey(Record, frozen=True):
         """What counts besides the tokens, each with the position in `tokens` from which it applies."""
         return [(0, self.scope()), *((span.start, span.digest) for span in self.media)]
 
+    def scoped_media(self) -> tuple[MediaSpan, ...]:
+        """The spans, with digests that also cover the scope. Encodings are cached under those."""
+        scope, replace = self.scope(), msgspec.structs.replace
+        return tuple(replace(span, digest=sha256(scope + span.digest).digest()) for span in self.media)
+
     def prefix(self, length: int) -> "PromptKey":
         """The key of the first tokens. `length` must cover the prompt, as only the tokens are cut."""
         return msgspec.structs.replace(self, tokens=self.tokens[:length])

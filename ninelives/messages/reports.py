@@ -33,6 +33,14 @@ class Progress(Message, frozen=True):
     prefilled_tokens: int = 0  # prompt tokens, as their chunks are computed
 
 
+class SpansEncoded(Message, frozen=True):
+    """What one plan did for pictures."""
+
+    replica: int
+    encoded: int
+    cache_hits: int
+
+
 class Arrived(Message, frozen=True):
     """One choice of one prompt. The choices of a prompt have consecutive numbers."""
 

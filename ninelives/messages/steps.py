@@ -4,6 +4,7 @@ from typing import Literal
 
 from ninelives.messages.base import CoreMessage, Record
 from ninelives.messages.grammar import Grammar
+from ninelives.messages.media import MediaSpan
 
 # "draft failed" is a row with drafts that was not finite. A draft may be the cause, and drafts must change
 # nothing, so the request is computed again without them.
@@ -58,6 +59,7 @@ class Opening(Record, frozen=True):
     # -1 zeroes `slot`, and the row starts at 0. All of a plan's copies read before any slot is written.
     snapshot: int = -1
     max_length: int = 2**31  # of the log
+    media: tuple[MediaSpan, ...] = ()  # see `PromptKey.scoped_media`; those of its hit still move positions
 
 
 class Row(Record, frozen=True):
@@ -70,6 +72,8 @@ class Row(Record, frozen=True):
 
     The host plans as if every draft in flight were rejected. Each one that was accepted moves the row on by
     a position, and only the device knows by how many.
+
+    A row may have no tokens while its lease has spans left. It then stands for that lease's `Encode`s.
     """
 
     lease: int
@@ -100,14 +104,33 @@ class CompileGrammar(Record, frozen=True):
     output: tuple[int, ...]  # the log after the prompt
 
 
+class Encode(Record, frozen=True):
+    """Go on with one span's encoding. Later plans' rows may read it once it is finished."""
+
+    lease: int
+    span: MediaSpan
+    work: int  # what this part counts for in the step's budget, in tokens
+    until: float  # the share of the span that is encoded after it; 1 finishes it
+    pixels: bytes = b""  # only with its first part
+    piece_flops: float = 0.0  # see `Tower.encode`
+
+
 class Plan(CoreMessage, frozen=True):
-    """One step. The first plan of a new epoch makes the worker forget every lease."""
+    """One step. The first plan of a new epoch makes the worker forget every lease and every encoding."""
 
     step: int
     closings: list[int]  # leases to forget first; unknown ones are legal
     openings: list[Opening]
     rows: list[Row]
     grammars: tuple[CompileGrammar, ...] = ()
+    evictions: tuple[bytes, ...] = ()  # encodings to forget first, finished or not
+    encodes: tuple[Encode, ...] = ()
+
+    @property
+    def tokens(self) -> int:
+        """What it takes of the step's budget."""
+        rows = sum(row.end - row.start + row.drafts for row in self.rows)
+        return rows + sum(encode.work for encode in self.encodes)
 
 
 class RowResult(Record, frozen=True):

@@ -38,6 +38,8 @@ _COUNTERS = {
     "vllm:spec_decode_num_draft_tokens_total": "Drafts verified.",
     "vllm:spec_decode_num_accepted_tokens_total": "Drafts accepted.",
     "vllm:spec_decode_num_accepted_tokens_per_pos_total": "Drafts accepted, by position in the row.",
+    "ninelives:spans_encoded_total": "Pictures, tiles and pairs of frames that the vision tower encoded.",
+    "ninelives:encoder_cache_hits_total": "Those whose encoding was cached, or under way already.",
     "ninelives:faults_total": "Faults, by cause.",
     "ninelives:worker_restarts_total": "Workers replaced.",
     "ninelives:core_restarts_total": "Cores rebuilt around a live worker.",

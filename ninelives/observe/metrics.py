@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from ninelives.config.resolve import Deployment
-from ninelives.messages.reports import CAUSES, Ended, Incident, Progress
+from ninelives.messages.reports import CAUSES, Ended, Incident, Progress, SpansEncoded
 from ninelives.observe import families
 from ninelives.observe.exposition import Histogram, labels
 from ninelives.observe.families import BUCKETS, LENGTH_BUCKETS, OLD_NAMES, REPLICA_FAMILIES
@@ -23,6 +23,7 @@ class ReplicaMetrics:
     def __init__(self, deployment: Deployment, replica: int) -> None:
         self.prompt_tokens = self.cached_tokens = self.output_tokens = self.prefilled_tokens = 0
         self.drafts = self.draft_tokens = self.preempted = self.resumed = 0
+        self.spans_encoded = self.encoder_cache_hits = 0
         worker, settings = deployment.worker, deployment.settings
         positions = range(worker.speculation.drafts if worker.speculation else 0)
         self.accepted = Counter(dict.fromkeys(map(str, positions), 0))
@@ -109,6 +110,8 @@ class ReplicaMetrics:
             "vllm:spec_decode_num_draft_tokens_total": self.draft_tokens,
             "vllm:spec_decode_num_accepted_tokens_total": self.accepted.total(),
             "vllm:spec_decode_num_accepted_tokens_per_pos_total": ("position", self.accepted),
+            "ninelives:spans_encoded_total": self.spans_encoded,
+            "ninelives:encoder_cache_hits_total": self.encoder_cache_hits,
             "ninelives:faults_total": ("cause", self.faults),
             "ninelives:worker_restarts_total": status.worker_restarts,
             "ninelives:core_restarts_total": status.core_restarts,
@@ -163,6 +166,11 @@ class Metrics:
         figures.histograms["vllm:inter_token_latency_seconds"].observe(*progress.inter_token_latencies_s)
         if tokens := progress.prompt_tokens - progress.cached_tokens + progress.output_tokens:
             figures.histograms["vllm:iteration_tokens_total"].observe(tokens)
+
+    def record_spans(self, spans: SpansEncoded) -> None:
+        figures = self.replicas[spans.replica]
+        figures.spans_encoded += spans.encoded
+        figures.encoder_cache_hits += spans.cache_hits
 
     def record_end(self, ended: Ended) -> None:
         figures = self.replicas[ended.replica]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ninelives.actors.report import describe
 from ninelives.messages.base import Message
-from ninelives.messages.reports import Arrived, Ended, Incident, Progress
+from ninelives.messages.reports import Arrived, Ended, Incident, Progress, SpansEncoded
 from ninelives.observe.log import log
 from ninelives.observe.metrics import Metrics
 
@@ -13,7 +13,7 @@ RECENT_INCIDENTS = 100
 
 
 class Recorder:
-    accepts = (Arrived, Progress, Ended, Incident)
+    accepts = (Arrived, Progress, SpansEncoded, Ended, Incident)
 
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
@@ -33,6 +33,8 @@ class Recorder:
         match message:
             case Progress():
                 self._metrics.record_progress(message)
+            case SpansEncoded():
+                self._metrics.record_spans(message)
             case Arrived() if self.logs_requests:
                 _log_arrival(message)
             case Ended():

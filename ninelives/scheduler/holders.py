@@ -1,6 +1,6 @@
 """The two levels at which the engine is shared out: a tenant, and each of its calls."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True, eq=False)
@@ -9,6 +9,7 @@ class Tenant:
     turn: int  # the step of its last prefill; the lowest is served first
     calls: int = 0
     seats: int = 0
+    lane_turns: dict[int, int] = field(default_factory=dict)  # when it last got each of the encoder's lanes
 
 
 @dataclass(slots=True, eq=False)

@@ -1,8 +1,12 @@
-"""How much prefill a CPU can do in one step without stalling the requests that are decoding."""
+"""What prefill and encoding cost, and how much a CPU can do in a step without stalling the streams."""
+
+from math import inf
 
 from ninelives.config.resolve import Deployment
 from ninelives.messages.scheduling import PrefillBudget
+from ninelives.scheduler.encoder import EncoderPolicy
 from ninelives.specs.device import is_on_cuda
+from ninelives.specs.encoder import cache_tokens
 from ninelives.specs.model import ModelSpec
 
 MAX_STALL_S = 0.9
@@ -16,6 +20,18 @@ def default_prefill_budget(deployment: Deployment, threads: int) -> PrefillBudge
         return None
     model, own_threads = worker.local, max(1, threads // worker.neighbours)
     return PrefillBudget(MAX_STALL_S * THREAD_FLOPS * own_threads, _token_flops(model), _context_flops(model))
+
+
+def encoder_policy(model: ModelSpec, budget: PrefillBudget | None) -> EncoderPolicy:
+    if model.vision is None:
+        return EncoderPolicy()
+    return EncoderPolicy(
+        span_flops=model.vision.flops,
+        token_flops=_token_flops(model),
+        max_step_flops=budget.flops_left if budget else inf,
+        cache_tokens=cache_tokens(model),
+        is_bidirectional=model.vision.is_bidirectional,
+    )
 
 
 def _token_flops(model: ModelSpec) -> int:

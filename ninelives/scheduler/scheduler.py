@@ -33,6 +33,7 @@ from ninelives.messages.scheduling import (
     Revoked,
 )
 from ninelives.messages.steps import CompileGrammar, Fault, Opening, Plan, Row, RowResult, StepResult
+from ninelives.scheduler.encoder import Encoder, EncoderPolicy
 from ninelives.scheduler.grammar_budget import GrammarBudget, excess_s
 from ninelives.scheduler.pacing import Pacer
 from ninelives.scheduler.sequence import Sequence
@@ -59,6 +60,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     chunks_prompts: bool = True
     shares_pages: bool = True  # otherwise a request's pages are cached only for its own recovery
     prefill_budget: PrefillBudget | None = None  # for the steps that also decode
+    encoder: EncoderPolicy = EncoderPolicy()
     replica: int = 0  # reported in each `Admission`
 
 
@@ -78,6 +80,7 @@ class Scheduler:
         self._running = self._tenants.running
         self._tenant_pacer, self._call_pacer = Pacer(), Pacer()
         self._grammar_budget = GrammarBudget()
+        self._encoder = Encoder(policy.encoder, policy.replica)
         self._closings: list[int] = []  # leases that the next plan tells the worker to forget
         self._compiling: dict[int, Sequence] = {}  # by lease
         self._undrafted: set[int] = set()  # requests that a draft may have made non-finite
@@ -141,6 +144,7 @@ class Scheduler:
         self._tenants.remove(sequence)
         self._compiling.pop(sequence.lease, None)
         self._grammar_budget.forget(sequence)
+        self._encoder.forget(sequence, corrupt=corrupt)
         if sequence.call.number not in self._tenants.calls:
             self._grammar_budget.close(sequence.call)
         if sequence.is_known_to_worker:
@@ -206,11 +210,12 @@ class Scheduler:
         if (owed := self._owed) and owed.lease in self._by_lease and not owed.last_step:
             line = [owed, *(sequence for sequence in line if sequence is not owed)]
         self._line = line
+        line = self._encoder.without_followers(line)
         return [sequence for sequence in line if not (sequence.awaits_grammar and self._running)]
 
     def _next_rows(self, ready: list[Sequence]) -> list[Sequence]:
         """The running requests that may have a row. Nobody sits out unless someone gains by it."""
-        everyone = list(self._running.values())
+        everyone = self._encoder.runnable(list(self._running.values()), self.step_tokens)
         if all(one.is_finishing for one in self._unhindered(everyone)) and not self._can_start(ready):
             self._tenant_pacer.release()
             self._call_pacer.release()
@@ -270,12 +275,15 @@ class Scheduler:
             effects.append(self._plan(rows, reserved.slots, admissions))
             if admissions:
                 effects.append(Deliver(admissions))
+            effects += self._encoder.report()
         return effects
 
     def _victims(self, reserved: Reserved) -> list[Sequence]:
         """Choose who gives up pages, for a running request that has run out or for a newcomer."""
         lease, pages = reserved.refused or (0, 0)
         self._refused = self._by_lease.get(lease)
+        if self._refused and not pages:
+            self._encoder.note_wait(self._refused)
         newcomer = self._refused if pages else None
         if not (reserved.short or newcomer) or any(one.is_finishing for one in self._running.values()):
             return []  # if one is finishing, pages are about to come back
@@ -296,12 +304,13 @@ class Scheduler:
         for row in rows:
             sequence = self._by_lease[row.lease]
             if row.start < len(sequence.tokens):
-                prefills[sequence] = row.end - row.start
+                prefills[sequence] = row.end - row.start or (sequence.spans.work if sequence.spans else 1)
                 if not sequence.last_step:  # its first row
                     self._tenants.admit(sequence)
                     self._compiling.pop(row.lease, None)
+                    media = self._encoder.admit(sequence, row.start)
                     openings.append(
-                        sequence.admit(row.start, self._policy.page_size, *slots.get(row.lease, ()))
+                        sequence.admit(row.start, self._policy.page_size, media, *slots.get(row.lease, ()))
                     )
                     events.append(Admission(sequence.request, row.start, self._policy.replica))
             sequence.launch(row, self._step)
@@ -309,7 +318,17 @@ class Scheduler:
         note_prefills(list(prefills), self._step)
         self._in_flight.append((sequences, prefills))
         closings, self._closings = self._closings, []
-        plan = Plan(self._epoch, self._step, closings, openings, rows, self._compile_ahead())
+        evictions, encodes = self._encoder.plan(prefills)
+        plan = Plan(
+            self._epoch,
+            self._step,
+            closings,
+            openings,
+            rows,
+            self._compile_ahead(),
+            evictions=evictions,
+            encodes=encodes,
+        )
         return Launch(self._epoch, plan, [sequence.request for sequence in sequences])
 
     def _retire(self, retired: Retired) -> list[Message]:

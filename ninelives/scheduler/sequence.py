@@ -3,10 +3,12 @@
 from msgspec.structs import replace
 
 from ninelives.messages.grammar import Grammar
+from ninelives.messages.media import MediaSpan
 from ninelives.messages.requests import Job
 from ninelives.messages.scheduling import Commit, ExtendLease, OpenLease
 from ninelives.messages.steps import CompileGrammar, Opening, Row
 from ninelives.scheduler.holders import Call
+from ninelives.scheduler.spans import Spans
 
 
 class Sequence:
@@ -30,6 +32,7 @@ class Sequence:
         "planned",
         "request",
         "slack",
+        "spans",
         "stops",
         "tokens",
     )
@@ -53,6 +56,7 @@ class Sequence:
         self.awaits_grammar = bool(job.sampling.grammar and job.sampling.grammar.spec)
         self.is_known_to_worker = False
         self.has_given_way = False  # to a newcomer, in an earlier lease
+        self.spans: Spans | None = None  # while it runs, and has pictures left to compute
 
     @property
     def is_finishing(self) -> bool:
@@ -76,7 +80,14 @@ class Sequence:
         job, self.is_known_to_worker = self.job, True
         return CompileGrammar(self.lease, job.sampling.grammar or Grammar(), self.tokens[job.prompt_length :])
 
-    def admit(self, cached_tokens: int, page_size: int, slot: int = -1, snapshot: int = -1) -> Opening:
+    def admit(
+        self,
+        cached_tokens: int,
+        page_size: int,
+        media: tuple[MediaSpan, ...],
+        slot: int = -1,
+        snapshot: int = -1,
+    ) -> Opening:
         job = self.job
         self.computed, self.committed = cached_tokens, cached_tokens - cached_tokens % page_size
         self.is_known_to_worker = True
@@ -89,6 +100,7 @@ class Sequence:
             slot,
             snapshot,
             job.max_length,
+            media=media,
         )
 
     def extend_lease(self, end: int) -> ExtendLease:

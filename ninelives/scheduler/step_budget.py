@@ -26,7 +26,7 @@ def share_tokens(
     """
     extensions, prefills = [], []
     for sequence in running:
-        if sequence.length - sequence.planned > 1:
+        if sequence.length - sequence.planned > 1 or sequence.spans:
             prefills.append(sequence)
         elif sequence.length < sequence.max_length:
             extensions.append(sequence.extend_lease(sequence.length))
@@ -35,17 +35,36 @@ def share_tokens(
     for sequence in sorted(prefills + starting, key=_turn) if prefills else ():
         if not left or (budget and budget.is_spent):
             break
-        end, before = min(sequence.length, sequence.planned + left), budget
-        if budget:
-            end, budget = budget.take(sequence.planned, end)
-        left -= end - sequence.planned
+        before = budget
+        end, tokens, budget = _next_chunk(sequence, left, budget)
+        left -= tokens
         if sequence.last_step:
             extensions.append(sequence.extend_lease(end))
-            spare -= end - sequence.planned
+            spare -= tokens
             if spare_budget and before and budget:
                 flops_left = spare_budget.flops_left - (before.flops_left - budget.flops_left)
                 spare_budget = replace(spare_budget, flops_left=flops_left)
     return Shares(extensions, spare, spare_budget)
+
+
+def _next_chunk(
+    sequence: Sequence, left: int, budget: PrefillBudget | None
+) -> tuple[int, int, PrefillBudget | None]:
+    """Return where its row ends, the tokens that this takes, and the prefill budget left after it.
+
+    A span that cannot be cut may overdraw both budgets, and no prompt follows it in that step.
+    """
+    start, spans = sequence.planned, sequence.spans
+    if spans and spans.work:
+        spans.work = min(spans.work, left)
+        if budget:
+            spans.work, budget = budget.take(0, spans.work)
+        return start, spans.work, budget
+    end = min(sequence.length, start + left)
+    if budget:
+        end, budget = budget.take(start, spans.chunk_end(end) if spans else end)
+    end = spans.chunk_end(end) if spans else end
+    return end, min(end - start, left), budget
 
 
 def note_prefills(sequences: list[Sequence], step: int) -> None:

@@ -12,6 +12,7 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     window: int = 0  # the largest, if the layers with a window have a pool of their own
     num_window_pages: int = 0
     has_full_layers: bool = True  # otherwise the `num_pages` take no memory, and only index prefixes
+    whole_span_tokens: int = 0  # the longest span of a picture that no chunk may end inside
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -24,6 +25,11 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     def window_span(self) -> int:
         """The window pages with which a request can always go on: one to write, and those that it reads."""
         return self.pages_for(max(self.window - 1, 0)) + 1
+
+    @property
+    def least_window_pages(self) -> int:
+        """With which a request that runs alone can always go on, also into a span that cannot be cut."""
+        return self.window_span + self.pages_for(self.whole_span_tokens)
 
     @property
     def window_headroom(self) -> int:
@@ -49,7 +55,7 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def longest_log(self) -> int:
         """The greatest length whose peak fits the pools."""
-        is_cramped = self.window and self.num_window_pages < min(self.window_span, self.num_pages)
+        is_cramped = self.window and self.num_window_pages < min(self.least_window_pages, self.num_pages)
         return (self.num_window_pages if is_cramped else self.num_pages) * self.page_size + 1
 
     def requests_of(self, max_length: int) -> int:

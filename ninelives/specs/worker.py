@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from ninelives.specs.device import Backend, DeviceSpec
+from ninelives.specs.encoder import whole_span_tokens
 from ninelives.specs.model import AttentionSpec, Dtype, ModelSpec
 from ninelives.specs.sharding import Share, share_out
 from ninelives.specs.speculation import Speculation
@@ -70,6 +71,11 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def pool_slots(self) -> int:
         return self.num_slots + self.scratch_slots
+
+    @property
+    def max_batch_tokens(self) -> int:
+        """A step may overdraw its budget for a span that cannot be cut."""
+        return self.max_step_tokens + min(whole_span_tokens(self.model), self.max_length)
 
     @property
     def max_drafts(self) -> int:

@@ -6,7 +6,9 @@ from itertools import pairwise
 from ninelives.errors import InvariantError
 from ninelives.gpu.worker.lease import Lease
 from ninelives.gpu.worker.slots import SlotTags
+from ninelives.messages.media import MediaSpan, span_around
 from ninelives.messages.steps import Opening, Plan, Row
+from ninelives.specs.encoder import whole_span_tokens
 from ninelives.specs.worker import WorkerSpec
 
 
@@ -41,8 +43,15 @@ def check_plan(
             count += row.end - row.start + row.drafts
     if len(set(owners)) < len(owners):
         raise InvariantError(f"Step {plan.step}: a lease has more than one row.")
-    if count > spec.max_step_tokens:
-        raise InvariantError(f"Step {plan.step}: {count} tokens exceed the limit of {spec.max_step_tokens}.")
+    if count > spec.max_batch_tokens:
+        raise InvariantError(f"Step {plan.step}: {count} tokens exceed the limit of {spec.max_batch_tokens}.")
+    for encode in plan.encodes:
+        span = encode.span
+        if not _is_span(span, spec) or len(encode.pixels) not in (
+            0,
+            3 * span.frames * span.height * span.width,
+        ):
+            raise InvariantError(f"Step {plan.step}: lease {encode.lease} has pixels unlike their span.")
     if spec.num_slots and (problem := tags.problem(plan.rows, owners)):
         raise InvariantError(f"Step {plan.step}: {problem}.")
     return opened, owners
@@ -54,6 +63,9 @@ def _opening_problem(opening: Opening, spec: WorkerSpec) -> str | None:
         return f"has a prompt of {opening.prompt_length} tokens in a log of {len(opening.tokens)}"
     if len(opening.tokens) > spec.max_length:
         return f"has a log of {len(opening.tokens)} tokens, above the limit of {spec.max_length}"
+    edges = [0, *(edge for span in opening.media for edge in (span.start, span.end)), opening.prompt_length]
+    if opening.media and (edges != sorted(edges) or not all(_is_span(span, spec) for span in opening.media)):
+        return "has spans that overlap, lie outside its prompt or do not suit the tower"
     named = {
         "log": opening.tokens,
         "allowed ids": sampling.allowed_token_ids,
@@ -78,9 +90,15 @@ def _opening_problem(opening: Opening, spec: WorkerSpec) -> str | None:
 
 
 def _row_problem(row: Row, lease: Lease, spec: WorkerSpec) -> str | None:
-    reach = row.reach
-    if min(row.slack, row.drafts) < 0 or not 0 <= row.start < row.end <= reach <= spec.max_length:
+    reach, media = row.reach, lease.opening.media
+    least = 0 if media and row.start < media[-1].end else 1
+    if (
+        min(row.start, row.slack, row.drafts) < 0
+        or not row.start + least <= row.end <= reach <= spec.max_length
+    ):
         return f"has a row from {row.start} to {reach}, which is empty or outside 0 to {spec.max_length}"
+    if not least and row.start < row.end and whole_span_tokens(spec.model) and span_around(media, row.end):
+        return f"has a row that ends at {row.end}, inside a span whose tokens see one another"
     if not lease.is_over and (problem := _place_problem(row, lease)):
         return problem
     if max(row.slack, row.drafts) > spec.max_drafts:
@@ -128,6 +146,17 @@ def _place_problem(row: Row, lease: Lease) -> str | None:
     if row.drafts and not (pending == 1 and start >= lease.opening.prompt_length):
         return f"has drafts in a row from {start} to {end}, which does not follow a sampled token"
     return None
+
+
+def _is_span(span: MediaSpan, spec: WorkerSpec) -> bool:
+    if (vision := spec.model.vision) is None:
+        return False
+    (rows, rest), (columns, other_rest) = (
+        divmod(side, vision.token_size) for side in (span.height, span.width)
+    )
+    return (
+        rows > 0 and 0 < span.length == rows * columns <= vision.max_span_tokens and not (rest or other_rest)
+    )
 
 
 def _usable_slots(spec: WorkerSpec) -> int:

@@ -25,7 +25,7 @@ class Launched:
     plan: Plan
     owners: list[Lease]  # of the plan's rows
     tags: SlotTags
-    # The rest is of the batch, which leaves out the rows whose leases were known to be over.
+    # The rest is of the batch, which leaves out the empty rows and those whose leases were known to be over.
     rows: list[Row]
     leases: list[Lease]
     shape: BatchShape | None = None

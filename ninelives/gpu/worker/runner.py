@@ -15,6 +15,7 @@ from ninelives.gpu.worker.contract import check_plan
 from ninelives.gpu.worker.drafts import open_drafter
 from ninelives.gpu.worker.lease import Lease
 from ninelives.gpu.worker.masks import Agree, compute_masks
+from ninelives.gpu.worker.media import MediaInputs
 from ninelives.gpu.worker.results import Launched, read_rows, result_after_end
 from ninelives.gpu.worker.setup import LoadedModel
 from ninelives.gpu.worker.slots import SlotTags
@@ -52,6 +53,8 @@ class Runner:
         self.verifier = Verifier(loaded.caches, spec) if spec.device.outlives else None
         self._tables = PageTables(spec, loaded, self.verifier)
         self._grammars = Grammars(spec)
+        vision, tower = spec.model.vision, loaded.model.tower
+        self.media = MediaInputs(vision, tower, loaded) if vision and tower else None
         self._epoch: int | None = None
         self._leases: dict[int, Lease] = {}
         self._free_seats: list[int] = []  # a heap, so that little of the seats' memory is touched
@@ -64,7 +67,7 @@ class Runner:
     def launch(self, plan: Plan) -> None:
         """Queue a step. It waits for the one before only if a grammar needs that step's tokens.
 
-        After InvariantError, only the plan's epoch and closings have taken effect. After MemoryError, the
+        After a failed check, only the plan's epoch and closings have taken effect. After MemoryError, the
         leases of its rows are forgotten, since their pages and slots are half written.
         """
         self._close(plan)
@@ -81,8 +84,12 @@ class Runner:
                 self._admit(step, horizon)
                 for ahead in plan.grammars:  # behind those that the step itself waits for
                     self._grammars.compile_ahead(ahead)
+                if self.media:
+                    self.media.encodings.apply(plan)
                 if step.rows:
                     self._run(step)
+                elif plan.encodes:  # anything will do, to learn when they have run
+                    step.outputs = self.loaded.kernels.fetch(self.loaded.buffers.leases.lengths[:1])
         except MemoryError:
             for row, lease in zip(plan.rows, owners, strict=True):
                 self._tags.forget([lease.slot, *(slot for _, slot in (*lease.saves, *row.saves))])
@@ -116,6 +123,8 @@ class Runner:
             self._tags = SlotTags(self.verifier.unverified_slots if self.verifier else ())
             self._free_seats = list(range(self.spec.device.max_leases))
             self._grammars.clear()
+            if self.media:
+                self.media.clear()
         for closed in plan.closings:
             self._forget(closed)
 
@@ -123,6 +132,8 @@ class Runner:
         self._grammars.forget(lease_id)
         if (lease := self._leases.pop(lease_id, None)) and lease.seat >= 0:
             heapq.heappush(self._free_seats, lease.seat)
+            if self.media:
+                self.media.close(lease.seat)
 
     def _catch_up(self, horizon: int) -> None:
         for step in self._in_flight:
@@ -144,7 +155,7 @@ class Runner:
                 self._tags.record([(row.start, lease.opening.snapshot)])
 
     def _admit(self, step: Launched, horizon: int) -> None:
-        """Write the new leases and pages to the device, and leave out the rows that are known to be over."""
+        """Write the new leases and pages to the device, and leave out the rows that are empty or over."""
         new: list[tuple[Lease, NewLease]] = []
         growing = []
         is_any_over = False
@@ -158,14 +169,15 @@ class Runner:
                 self._tags.forget(slot for _, slot in row.saves)
                 if self.verifier:
                     self.verifier.claim_slots(slot for _, slot in row.saves)
-            if lease.ended_at <= horizon:
+            if lease.ended_at <= horizon or row.start == row.end:
                 is_any_over = True
         if growing:
             self._tables.extend(growing)
         if new:
             self._open(step.number, new)
         if is_any_over:
-            live = [pair for pair in zip(step.rows, step.leases, strict=True) if pair[1].ended_at > horizon]
+            pairs = zip(step.rows, step.leases, strict=True)
+            live = [(row, lease) for row, lease in pairs if lease.ended_at > horizon and row.start < row.end]
             step.rows, step.leases = [row for row, _ in live], [lease for _, lease in live]
 
     def _open(self, number: int, new: list[tuple[Lease, NewLease]]) -> None:
@@ -179,6 +191,8 @@ class Runner:
             self._drafter.open(number, [lease.seat for lease, _ in new], sources)
         for lease, _ in new:
             self._tags.claim(lease)
+            if self.media and lease.opening.media:
+                self.media.open(lease.seat, lease.opening.media)
             if grammar := lease.opening.sampling.grammar:
                 lease.constraint = self._grammars.open(lease.opening, grammar)
 
@@ -208,9 +222,12 @@ class Runner:
         step.table = table = row_table(rows)
         if self._drafter:
             self._choose_drafts(step, table)
-        step.shape = shape = self.stepper.replays.shape_for(shape_of(table))
+        shape = self.media.shape_for(shape_of(table), table) if self.media else shape_of(table)
+        step.shape = shape = self.stepper.replays.shape_for(shape)
         loaded.model.extend_to(int(table[REACH].max()))
         batch = loaded.buffers.fill(shape, table, saves := _saves(unusual, table))
+        if self.media:
+            batch = self.media.fill(batch, table)
         grammars = [index for index, _, lease in unusual if lease.constraint and table[PICKS, index]]
         hidden = self.stepper.launch(batch, partial(self._masks, step, batch, grammars) if grammars else None)
         if saves and self.verifier:
@@ -244,10 +261,13 @@ class Runner:
             if step.outputs and step.shape and step.table is not None:
                 outputs = self.loaded.buffers.unpack_outputs(step.shape, step.outputs.wait()[0])
                 step.results = read_rows(step, step.table, outputs, self._tables.taint)
-                began, self._read_at = max(step.launched_at, self._read_at), time.perf_counter()
-                step.elapsed_s = self._read_at - began
                 if self._drafter and not self.takes_every_draft:
                     self._unlearned.append((step, step.table, outputs))
+            elif step.outputs:
+                step.outputs.wait()
+            if step.outputs:
+                began, self._read_at = max(step.launched_at, self._read_at), time.perf_counter()
+                step.elapsed_s = self._read_at - began
             if len(step.results) < len(step.owners):
                 live = dict(zip(step.leases, step.results, strict=True))
                 step.results = [live[one] if one in live else result_after_end(one) for one in step.owners]

@@ -118,7 +118,7 @@ def _free_bytes(spec: WorkerSpec) -> int:
 def _reserve_buffers(spec: WorkerSpec, kernels: Kernels[Any]) -> BatchBuffers:
     limits = BatchLimits(
         seats=spec.device.max_leases,
-        tokens=spec.max_step_tokens,
+        tokens=spec.max_batch_tokens,
         length=spec.max_length,
         page_size=spec.page_size,
         vocab_size=spec.model.vocab_size,
@@ -126,6 +126,7 @@ def _reserve_buffers(spec: WorkerSpec, kernels: Kernels[Any]) -> BatchBuffers:
         logprobs=spec.max_logprobs,
         has_saves=bool(spec.model.recurrent.layers),
         has_window_table=spec.num_window_pages > 0,
+        has_rope_axes=bool(spec.model.vision and spec.model.vision.rope_axes),
     )
     try:
         with kernels.guard():
