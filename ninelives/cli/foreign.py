@@ -35,10 +35,6 @@ _ROWS = [
         mamba_block_size="value",
     ),
     *_notice(
-        "only text is served, and no media is ever fetched or read",
-        language_model_only="switch",
-    ),
-    *_notice(
         "decoded media is cached in the host, and --mm-processor-cache-gb sets how much",
         mm_processor_cache_type="value",
         mm_shm_cache_max_object_size_mb="value",
