@@ -21,7 +21,7 @@ class LoadBody(UnloadBody, kw_only=True):
 
 
 async def load(request: web.Request) -> web.Response:
-    """Load the PEFT adapter at `lora_path` as `lora_name`. With `load_inplace`, it replaces one of that name."""
+    """Load the PEFT adapter at `lora_path` as `lora_name`. With `load_inplace`, it replaces its namesake."""
     with request[ACCOUNT].charge() as charge:
         body = LoadBody.read(await read_body(request, charge))
     name, engine = body.lora_name, request.app[SERVICE].engine

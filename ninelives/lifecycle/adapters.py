@@ -1,4 +1,4 @@
-"""The adapters that calls may name. A request takes the adapter itself, and keeps it whatever its name becomes."""
+"""The adapters that calls may name. A request takes the adapter itself, and not its name."""
 
 import asyncio
 import os

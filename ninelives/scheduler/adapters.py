@@ -1,7 +1,7 @@
 """Which adapters hold the worker's slots, and whose turn is next.
 
-A job whose adapter has no slot is *parked*, outside the queue, so it holds nobody up. Adapters get slots in the
-order in which they began to wait. An idle slot is given at once, and a busy one *closes* when its turn is
+A job whose adapter has no slot is *parked*, outside the queue, so it holds nobody up. Adapters get slots in
+the order in which they began to wait. An idle slot is given at once, and a busy one *closes* when its turn is
 over: it takes no more requests, and each that runs is preempted once it has made a turn's worth of tokens.
 """
 

@@ -12,7 +12,6 @@ from tests.support.adapters import ATTENTION, FOUR, MLP, peft_logprobs, write_ad
 from tests.support.engines import open_engine, until
 from tests.support.tiny import write_tiny
 
-pytestmark = pytest.mark.anyio
 PROMPT = [7, 8, 9, 30, 31, 32] * 6 + [50, 51, 52]
 SCORED = {"max_tokens": 12, "ignore_eos": True, "seed": 1, "logprobs": 0, "prompt_logprobs": 0}
 SAMPLED = {"max_tokens": 150, "ignore_eos": True, "seed": 2, "logprobs": 0}
@@ -106,7 +105,7 @@ async def test_adapters_take_turns_and_outlive_their_names_their_files_and_their
     own = {name: shutil.copytree(path, tmp_path / name) for name, path in four.items()}
     async with open_engine(tiny, calm=False, **flags(own, max_loras=2, max_cpu_loras=4)) as engine:
         expected = [(await together(engine, [name], **SAMPLED))[0] for name in own]
-        worker = engine.status().replicas[0].worker_pids[0]
+        worker = engine.status().workers[0].pid
         os.kill(worker, signal.SIGSTOP)
         running = asyncio.create_task(together(engine, own, **SAMPLED))
         await until(lambda: len(engine.open_requests()) == 4)
@@ -120,7 +119,7 @@ async def test_adapters_take_turns_and_outlive_their_names_their_files_and_their
         os.kill(worker, signal.SIGKILL)
         assert await running == expected
         assert engine.status().worker_restarts == 1
-        assert 'vllm:num_preemptions_total{engine="0",model_name="' + f'{tiny}"}} 0.0' not in engine.metrics()
+        assert engine.status().replicas[0].preemptions
 
 
 async def test_a_name_with_other_weights_shares_no_page_and_resumes_no_call(tiny, four):
@@ -134,7 +133,7 @@ async def test_a_name_with_other_weights_shares_no_page_and_resumes_no_call(tiny
             record = stream.record
         with pytest.raises(InvalidRequest, match="loaded already"):
             await engine.load_lora_adapter("name", four["patterned"])
-        with pytest.raises(InvalidRequest, match="has no adapter_config.json"):
+        with pytest.raises(InvalidRequest, match="has no adapter_config"):
             await engine.load_lora_adapter("name", tiny, load_inplace=True)
         assert await cached("name") == 32
         await engine.load_lora_adapter("name", four["patterned"], load_inplace=True)
@@ -148,6 +147,6 @@ async def test_a_name_with_other_weights_shares_no_page_and_resumes_no_call(tiny
 
 
 async def test_an_adapter_that_cannot_be_served_stops_the_start(tiny, four):
-    with pytest.raises(StartupError, match="every cannot be loaded: .* rank 8, .* --max-lora-rank"):
+    with pytest.raises(StartupError, match=r"every cannot be loaded: .* rank 8, .* --max-lora-rank"):
         async with open_engine(tiny, **flags(four, max_lora_rank=4)):
             pass

@@ -43,7 +43,7 @@ def _hash(factors: Iterable[Factors]) -> int:
 
 
 def draw_adapters(scenario: Scenario, seed: int) -> None:
-    """Poison keeps one adapter, since its repeats must be known again, as must any call on a broken machine."""
+    """A call that may be quarantined keeps one adapter, so that its repeats are known again."""
     random, deployment, replace = Random(f"adapters {seed}"), scenario.deployment, msgspec.structs.replace
     if random.random() >= ADAPTER_SHARE:
         return
