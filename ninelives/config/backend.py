@@ -14,7 +14,7 @@ from ninelives.config.findings import Findings
 from ninelives.config.gpus import visible_gpus
 from ninelives.config.memory import GIB, Memory, gpu_memory, machine_memory
 from ninelives.config.operations import objection, operations, padded_width
-from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings
+from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, ENCODER_MAX_NUM_SEQS, EngineSettings
 from ninelives.specs.device import CUDA_BACKENDS, LEAST_CAPABILITY, Backend, DeviceSpec, is_on_cuda
 from ninelives.specs.limits import triton_attention_objection
 from ninelives.specs.worker import WorkerSpec
@@ -61,7 +61,7 @@ def default_step_tokens(settings: EngineSettings, memory: Memory) -> int:
 
 def fit_to_backend(worker: WorkerSpec, settings: EngineSettings, findings: Findings) -> WorkerSpec:
     """Settle what only the backend decides."""
-    leases = settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS
+    leases = settings.max_num_seqs or (ENCODER_MAX_NUM_SEQS if worker.model.is_encoder else DEFAULT_MAX_NUM_SEQS)
     leases = min(leases, worker.num_slots or leases, worker.num_pages)
     rows = min(leases, worker.max_step_tokens)
     sizes = _graph_sizes(worker, rows, settings, findings)

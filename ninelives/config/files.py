@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ninelives.config.generation import read_defaults, unread_defaults
 from ninelives.config.overrides import omissions, override
+from ninelives.config.pooling import backbone, pooling_task, with_pooling
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import NotNative, StartupError
 from ninelives.models.keys import check_keys, unread_keys
@@ -56,7 +57,11 @@ def read_model(folder: Path, settings: EngineSettings | None = None) -> tuple[Mo
     """Return the model's spec, and its generation settings with every end-of-text id in `eos_token_id`."""
     settings = settings or EngineSettings()
     raw = override(read_config(folder), settings.hf_overrides or {})
-    spec = _read_spec(folder, raw, settings)
+    if task := pooling_task(folder, raw, settings):
+        spec = _read_native(folder, backbone(raw, task, settings), settings)
+        spec = with_pooling(spec, task, folder, raw, settings)
+    else:
+        spec = _read_spec(folder, raw, settings)
     if settings.quantization:
         check_flag(spec.quant, settings.quantization)
     return spec, _generation(folder, raw, settings)

@@ -46,7 +46,10 @@ def check_model_code(spec: ModelSpec, settings: EngineSettings, findings: Findin
 
 
 def without_graphs(worker: WorkerSpec) -> WorkerSpec:
-    """transformers' code may read the device between two kernels, which no graph can hold."""
-    if worker.model.family != TRANSFORMERS:
+    """transformers' code may read the device between two kernels, which no graph can hold.
+
+    A pooling model has no decode steps to capture.
+    """
+    if worker.model.family != TRANSFORMERS and not worker.model.pooling:
         return worker
     return replace(worker, device=replace(worker.device, graph_sizes=()))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ninelives.config.backend import default_step_tokens
 from ninelives.config.findings import Findings
 from ninelives.config.memory import GIB, Memory, format_bytes
-from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings
+from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, ENCODER_MAX_NUM_SEQS, EngineSettings
 from ninelives.config.windows import PageSplit
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.worker import SCRATCH_SLOTS, SCRATCH_TOKENS
@@ -80,6 +80,16 @@ def size_pools(
         slots = settings.num_state_slots or max(least_slots, min(max(slots, 2 * least_slots), fitting))
     fitting = cost.fitting(ceiling - slots * sizes.slot_bytes)
     return split.capacity(cost, fitting if given_bytes else min(pages, fitting), slots)
+
+
+def encoder_capacity(
+    settings: EngineSettings, sizes: Sizes, max_length: int, memory: Memory, findings: Findings
+) -> Capacity | None:
+    """An encoder has no pools. Each lease gets one page, which takes no memory, and there are always enough."""
+    if not _room(settings, sizes, memory, findings):
+        return None
+    leases = 3 * (settings.max_num_seqs or ENCODER_MAX_NUM_SEQS)  # with those that drain for two steps
+    return Capacity(page_size=max_length, num_pages=leases, has_full_layers=False)
 
 
 def _split(settings: EngineSettings, sizes: Sizes, max_length: int, memory: Memory) -> PageSplit:

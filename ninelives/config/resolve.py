@@ -11,11 +11,13 @@ from ninelives.config.findings import Findings
 from ninelives.config.loader import resolve_load_threads
 from ninelives.config.memory import Memory, format_bytes
 from ninelives.config.model_impl import check_model_code, without_graphs
-from ninelives.config.pools import Sizes, max_replicas, size_pools
+from ninelives.config.pooling import check_pooling
+from ninelives.config.pools import Sizes, encoder_capacity, max_replicas, size_pools
 from ninelives.config.ranks import count_neighbours, resolve_ranks
 from ninelives.config.settings import (
     DEFAULT_MAX_NUM_SEQS,
     DEFAULT_STEP_TIMEOUT_S,
+    ENCODER_MAX_NUM_SEQS,
     EngineSettings,
     read_settings,
 )
@@ -28,6 +30,7 @@ from ninelives.specs.model import Dtype, ModelSpec
 from ninelives.specs.sharding import share_out
 from ninelives.specs.worker import MAX_START_S, WorkerSpec
 
+ENCODER_STEP_TOKENS = 1024  # no stream waits for its steps, and whole inputs must fill them
 MAX_HYBRID_PAGE_SIZE = 64  # snapshots stand at the ends of pages
 STEP_TIMEOUT_VARIABLE = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
 
@@ -65,6 +68,7 @@ def resolve(
 ) -> Deployment:
     """Raises one StartupError with a sentence for each setting that cannot work."""
     findings = Findings(notices=override_notices(folder, settings))
+    check_pooling(spec, settings, findings)
     speculation = resolve_speculation(settings.speculative_config, spec, findings)
     loads_mtp = speculation is not None and speculation.method == "mtp"
     spec = msgspec.structs.replace(
@@ -84,7 +88,7 @@ def resolve(
         raise findings.refusal()
     dtype = _dtype(spec, settings, findings)
     sizes = _sizes(spec, settings, dtype, by_expert, max_length, memory)
-    capacity = size_pools(settings, sizes, max_length, memory, findings)
+    capacity = (encoder_capacity if spec.is_encoder else size_pools)(settings, sizes, max_length, memory, findings)
     if not capacity:
         raise findings.refusal()
     max_length = _fit_context(max_length, capacity, settings, findings)
@@ -96,7 +100,7 @@ def resolve(
         page_size=capacity.page_size,
         num_pages=capacity.num_pages,
         max_length=max_length,
-        max_step_tokens=_step_tokens(settings, max_length, capacity, memory, findings),
+        max_step_tokens=_step_tokens(spec, settings, max_length, capacity, memory, findings),
         num_slots=capacity.num_slots,
         num_window_pages=capacity.num_window_pages,
         load_format="dummy" if settings.load_format == "dummy" else "safetensors",
@@ -116,7 +120,7 @@ def resolve(
         worker=worker,
         capacity=capacity,
         sizes=sizes,
-        max_running=_max_running(capacity, sizes, settings, findings),
+        max_running=_max_running(spec, capacity, sizes, settings, findings),
         step_timeout_s=step_timeout_s,
         is_step_timeout_fixed=bool(asked_timeout_s),
         max_replicas=max_replicas(settings, sizes, capacity, memory),
@@ -155,7 +159,7 @@ def _load_as(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> s
 
 
 def _asked_length(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> int:
-    length = settings.max_model_len or spec.max_length
+    length = settings.max_model_len or (spec.pooling and spec.pooling.max_length) or spec.max_length
     if not 2 <= length <= spec.max_length:
         findings.problems.append(f"--max-model-len is {length}; this model takes 2 to {spec.max_length}.")
     return max(2, min(length, spec.max_length))
@@ -199,9 +203,11 @@ def _fit_context(max_length: int, capacity: Capacity, settings: EngineSettings, 
 
 
 def _step_tokens(
-    settings: EngineSettings, max_length: int, capacity: Capacity, memory: Memory, findings: Findings
+    spec: ModelSpec, settings: EngineSettings, max_length: int, capacity: Capacity, memory: Memory, findings: Findings
 ) -> int:
     given, default = settings.max_num_batched_tokens, default_step_tokens(settings, memory)
+    if spec.is_encoder:  # a longer input gets a step of its own
+        return given or max(default, ENCODER_STEP_TOKENS)
     if settings.enable_chunked_prefill:
         return min(given or default, capacity.longest_log)
     if given and given < max_length:
@@ -212,8 +218,9 @@ def _step_tokens(
     return min(given or max(max_length, default), capacity.longest_log)
 
 
-def _max_running(capacity: Capacity, sizes: Sizes, settings: EngineSettings, findings: Findings) -> int:
-    wanted, slots = settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS, capacity.num_slots
+def _max_running(spec: ModelSpec, capacity: Capacity, sizes: Sizes, settings: EngineSettings, findings: Findings) -> int:
+    default = ENCODER_MAX_NUM_SEQS if spec.is_encoder else DEFAULT_MAX_NUM_SEQS
+    wanted, slots = settings.max_num_seqs or default, capacity.num_slots
     # By default, a full batch leaves a quarter of the slots to snapshots.
     most = slots if settings.max_num_seqs else slots - slots // 4
     if not slots or wanted <= most:

@@ -14,6 +14,7 @@ from ninelives.errors import StartupError
 from ninelives.parsers.registry import REASONING_PARSERS, TOOL_PARSERS
 
 DEFAULT_MAX_NUM_SEQS = 256
+ENCODER_MAX_NUM_SEQS = 1024
 DEFAULT_STEP_TIMEOUT_S = 300.0
 MIN_HOST_BUDGET_BYTES = 16 << 20
 
@@ -103,6 +104,17 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "vllm", "transformers"],
         _model("`auto` runs transformers' code for a model with no native family, and `vllm` never does."),
     ] = "auto"
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"],
+        _model("`pooling` embeds or scores. `auto` goes by the architecture and by `modules.json`."),
+    ] = "auto"
+    convert: Annotated[
+        Literal["auto", "none", "embed", "classify"],
+        _model("Serve the model for embeddings, or with `classify` as a reranker, whatever it was saved as."),
+    ] = "auto"
+    pooler_config: Annotated[
+        Json, _model("`pooling_type`, `use_activation` and `dimensions`, in place of the model's own.")
+    ] = None
     hf_overrides: Annotated[Json, _model("Values laid over `config.json`, such as rope scaling.")] = None
     generation_config: Annotated[
         str, _model("Sampling defaults: `auto` for the model's, `vllm` for neutral ones, or a folder's.")
@@ -156,10 +168,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     max_num_seqs: Annotated[
         Count | None,
-        _scheduling("Most requests that run at once. Default: 256, or what a hybrid's state slots allow."),
+        _scheduling("Most requests that run at once. Default: 256, an encoder's 1,024, or what state slots allow."),
     ] = None
     max_num_batched_tokens: Annotated[
-        Count | None, _scheduling("Most tokens in one step. Default: 256 on a CPU, more on a GPU.")
+        Count | None, _scheduling("Most tokens in one step. Default: 256 on a CPU, more for an encoder or a GPU.")
     ] = None
     max_num_queued_reqs: Annotated[
         Annotated[int, Meta(ge=0)], _scheduling("Most requests beyond `--max-num-seqs`. More get a 503.")

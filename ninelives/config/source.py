@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from ninelives.config.files import first_line
+from ninelives.config.sentence_transformers import MODEL_FILE, MODULES_FILE, TOKENIZER_FILE, TRANSFORMER_FILES, read_modules
 from ninelives.errors import StartupError
 
-CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
+_POOLING_FILES = (MODULES_FILE, MODEL_FILE, TRANSFORMER_FILES)
+CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json", TOKENIZER_FILE, *_POOLING_FILES)
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 WEIGHT_FILES = ("*.safetensors",)
 
 # With no hub, a cache may lack the other small files: they serve other programs, or repeat these.
 _NEEDED_FILES = (
     "config.json", "generation_config.json", "*quant*config.json", "tokenizer.json", "tokenizer_config.json",
-    "chat_template.jinja", "additional_chat_templates/*",
+    "chat_template.jinja", "additional_chat_templates/*", *_POOLING_FILES,
 )  # fmt: skip
 # Other folders hold other versions of the model. Templates are fetched from any.
 _IGNORED_FILES = ("*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors", "consolidated*")
@@ -51,8 +53,16 @@ class Source:
             self._hub_error = self._ask_hub()
         if self._hub_error and patterns == SMALL_FILES:
             patterns = _NEEDED_FILES
+        folder = self._fetch(patterns, _IGNORED_FILES)
+        # The modules of sentence-transformers are a part of the model, though each has a folder of its own.
+        own = "*.safetensors" if patterns == WEIGHT_FILES else "config.json"
+        if inner := [f"{module.path}/{own}" for module in read_modules(folder) if module.path]:
+            self._fetch(inner, ())
+        return folder
+
+    def _fetch(self, patterns: Sequence[str], ignored: Sequence[str]) -> Path:
         try:
-            folder = self._download(patterns)
+            folder = self._download(patterns, ignored)
         except Exception as error:
             raise StartupError(self._explain(self._hub_error or error)) from None
         self._commit = folder.name
@@ -68,7 +78,7 @@ class Source:
             return error
         return None
 
-    def _download(self, patterns: Sequence[str]) -> Path:
+    def _download(self, patterns: Sequence[str], ignored: Sequence[str]) -> Path:
         from huggingface_hub import snapshot_download
 
         with _deadlines(), _one_bar() as relay:
@@ -78,7 +88,7 @@ class Source:
                 cache_dir=self._download_dir,
                 local_files_only=self._hub_error is not None,
                 allow_patterns=list(patterns),
-                ignore_patterns=list(_IGNORED_FILES),
+                ignore_patterns=list(ignored),
                 tqdm_class=relay,
             )
         return Path(folder)

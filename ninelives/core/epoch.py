@@ -41,7 +41,8 @@ class Epoch:
         predecessor: "Epoch | None" = None,
     ) -> None:
         """It takes over the cache of a `predecessor` whose worker has died. That may raise."""
-        settings = deployment.settings
+        settings, is_encoder = deployment.settings, deployment.worker.model.is_encoder
+        has_cache = (settings.enable_prefix_caching or deployment.worker.device.outlives) and not is_encoder
         policy = Policy(
             max_running=deployment.max_running,
             max_steps_in_flight=2 if settings.async_scheduling else 1,
@@ -52,6 +53,7 @@ class Epoch:
             shares_pages=settings.enable_prefix_caching,
             prefill_budget=default_prefill_budget(deployment, _machine_threads()),
             replica=replica,
+            keeps_rows_whole=is_encoder,
         )
         self.number = number
         self.follows_oom = False  # it began because a step ran out of memory
@@ -63,7 +65,7 @@ class Epoch:
         self.pool: BlockPool = actor_classes.pool(
             number,
             deployment.capacity,
-            prefix_caching=settings.enable_prefix_caching or deployment.worker.device.outlives,
+            prefix_caching=has_cache,
             contents=predecessor.pool.hand_over(predecessor.scheduler.suspend_all()) if predecessor else None,
         )
         self.gpu = actor_classes.gpu()

@@ -296,9 +296,10 @@ class Core:
         """A step ran out of memory. Nobody is blamed, unless no smaller step is possible."""
         rows = self.epoch.gpu.unretired[0].plan.rows
         tokens = sum(row.end - row.start + row.drafts for row in rows)
-        if tokens == 1:
+        if tokens == 1 or (len(rows) == 1 and self._deployment.worker.model.is_encoder):
+            least = "token" if tokens == 1 else "input"
             self.worker_supervisor.abandon(
-                WorkerLost("worker crashed", "it ran out of memory on a step of one token")
+                WorkerLost("worker crashed", f"it ran out of memory on a step of one {least}")
             )
             return
         self._recovery.on_out_of_memory(self.epoch, tokens)

@@ -34,6 +34,7 @@ class Job(Record, frozen=True):
     session: str = ""  # requests that share one prefer the same replica
     tenant: str = ""
     call: int = 0  # the id of the call's first request
+    pair_start: int = 0  # as in `Opening`
     pixels: Pixels = msgspec.field(default_factory=dict)  # of the key's media
 
 

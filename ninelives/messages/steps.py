@@ -58,6 +58,7 @@ class Opening(Record, frozen=True):
     # -1 zeroes `slot`, and the row starts at 0. All of a plan's copies read before any slot is written.
     snapshot: int = -1
     max_length: int = 2**31  # of the log
+    pair_start: int = 0  # where an encoder's second text begins, if that has a token type of its own
 
 
 class Row(Record, frozen=True):
@@ -117,6 +118,8 @@ class RowResult(Record, frozen=True):
     fault: Fault | None = None  # the lease's later rows repeat it
     drafted: int = 0  # how many drafts were verified
     spoilt_from: int | None = None  # the first position that failed; for a snapshot, the row's start
+    # A pooling model's output, in float32. It comes with the token 0, which ends the log as any last token does.
+    pooled: bytes = b""
 
 
 class GrammarCost(Record, frozen=True):

@@ -7,7 +7,8 @@ from typing import Any, Generic, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ninelives.kernels.batch import ForwardBatch
+from ninelives.kernels.batch import ForwardBatch, Ints
+from ninelives.kernels.encoders import EncoderKv
 from ninelives.kernels.interface import AttentionOptions, DeltaWeights, KvCache, StatePool, T
 from ninelives.specs.model import KvDtype
 
@@ -74,6 +75,24 @@ class Model(Protocol[T]):
         """Return every token's final hidden state. Unless `Borrowed`, it calls nothing but kernels."""
 
     def logits(self, hidden: T) -> T: ...
+
+
+@dataclass(frozen=True, slots=True)
+class EncoderBatch(Generic[T]):
+    """Whole inputs, end to end. The arrays are the host's."""
+
+    tokens: Ints
+    starts: Ints  # by input, as are the next two
+    lengths: Ints
+    pair_starts: Ints  # see `Opening.pair_start`
+    kv: EncoderKv[T]
+
+
+class Encoder(Protocol[T]):
+    """What a family gives in place of a `Model`, if its spec `is_encoder`."""
+
+    def encode(self, batch: EncoderBatch[T], rows: Ints | None) -> T:
+        """Return the final hidden states of these tokens of the batch, or of all."""
 
 
 class Borrowed(Protocol):

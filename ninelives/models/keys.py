@@ -14,6 +14,9 @@ _READ = (
     "head_dim", "hidden_act", "rms_norm_eps", "max_position_embeddings", "tie_word_embeddings", "layer_types",
     "use_sliding_window", "sliding_window", "max_window_layers", "rope_parameters", "rope_scaling", "type",
     "mscale", "mscale_all_dim", *RopeSpec.__struct_fields__,
+    # For a pooling model
+    "num_labels", "sentence_transformers", "sbert_ce_default_activation_function", "classifier_from_token",
+    "is_original_qwen3_reranker", "method", "is_matryoshka", "matryoshka_dimensions",
 )  # fmt: skip
 _HARMLESS = (
     "initializer_range", "pretraining_tp", "gradient_checkpointing",  # for training

@@ -24,6 +24,11 @@ class Layout(ABC):
         self._at_load = load_time_format(spec)
 
     @staticmethod
+    def own_name(name: str) -> str:
+        """What this layout calls a tensor of a pooling model. One with no head is saved without its prefix."""
+        return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
+
+    @staticmethod
     def is_skipped(spec: ModelSpec, name: str) -> bool:
         return (
             name.startswith(("model.visual.", "visual."))
@@ -35,6 +40,12 @@ class Layout(ABC):
     @abstractmethod
     def model(self) -> Iterator[Tensor]:
         """Yield every tensor of the published checkpoint."""
+
+    def pooling_head(self) -> Iterator[Tensor]:
+        for dense in self.spec.pooling.head if self.spec.pooling else ():
+            yield self.matrix(f"{dense.name}.weight", dense.out_features, dense.in_features)
+            if dense.has_bias:
+                yield self.vector(f"{dense.name}.bias", dense.out_features)
 
     def projection(
         self, name: str, out_features: int, in_features: int | Cut, bias: bool = False

@@ -24,7 +24,7 @@ def manifest(spec: ModelSpec, share: Share | None = None) -> list[Tensor]:
     layout = families()[spec.family].layout(spec, share or share_out(spec, 1)[0])
     return [
         msgspec.structs.replace(tensor, held_bytes=0) if layout.is_skipped(spec, tensor.name) else tensor
-        for tensor in layout.model()
+        for tensor in (*layout.model(), *layout.pooling_head())
     ]
 
 

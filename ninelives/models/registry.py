@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ninelives.models.layout import Layout
 from ninelives.specs.model import ModelSpec
-from ninelives.weights.checkpoint import Checkpoint
+from ninelives.weights.checkpoint import Checkpoint, find_tensors
 
 TRANSFORMERS = "transformers"  # the family of every model that has no native one
 
@@ -42,6 +42,12 @@ def model_class(family: str) -> Any:
 
 def open_checkpoint(spec: ModelSpec, folder: Path) -> Checkpoint:
     """Read the headers, and give the tensors the names that the family's layout has for them."""
+    if spec.pooling:
+        own_name = families()[spec.family].layout.own_name
+        tensors = {own_name(name): found for name, found in find_tensors(folder).items()}
+        for inner in filter(None, (dense.folder for dense in spec.pooling.head)):
+            tensors |= {f"{inner}.{name}": found for name, found in find_tensors(folder / inner).items()}
+        return Checkpoint(tensors)
     if spec.family != TRANSFORMERS:
         return Checkpoint.open(folder)
     renaming = importlib.import_module(f"{__package__}.{TRANSFORMERS}.checkpoint")  # it imports torch

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Hashable
-from itertools import count
+from itertools import accumulate, count
 from math import ceil
 from operator import attrgetter, itemgetter
 
@@ -60,6 +60,12 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     shares_pages: bool = True  # otherwise a request's pages are cached only for its own recovery
     prefill_budget: PrefillBudget | None = None  # for the steps that also decode
     replica: int = 0  # reported in each `Admission`
+    keeps_rows_whole: bool = False  # an encoder's are never cut, so a step is stretched to hold its first
+
+    @property
+    def max_admissions(self) -> int:
+        """An encoder's requests last one step, so a few steps' admissions are all that ever run."""
+        return max(MAX_ADMISSIONS_PER_STEP, self.max_running // 4 if self.keeps_rows_whole else 0)
 
 
 class Scheduler:
@@ -186,6 +192,9 @@ class Scheduler:
         self._reserving = True
         # Whatever the policy, a prompt is cut if no step could hold it, as when memory has run short.
         may_chunk = self._policy.chunks_prompts or any(one.length > self.step_tokens for one in starting[:1])
+        if self._policy.keeps_rows_whole:
+            may_chunk, spare = False, max(spare, starting[0].length)
+            starting = _fitting(starting, spare)
         new_leases = [
             sequence.open_lease(shares_pages=self._policy.shares_pages) for sequence in starting[:spare]
         ]
@@ -202,7 +211,7 @@ class Scheduler:
 
     def _next_in_line(self) -> list[Sequence]:
         """While others run, a request whose grammar is not compiled yet lets the next ones pass."""
-        line = self._tenants.next_in_line(min(self._free_seats, MAX_ADMISSIONS_PER_STEP) + MAX_COMPILING)
+        line = self._tenants.next_in_line(min(self._free_seats, self._policy.max_admissions) + MAX_COMPILING)
         if (owed := self._owed) and owed.lease in self._by_lease and not owed.last_step:
             line = [owed, *(sequence for sequence in line if sequence is not owed)]
         self._line = line
@@ -243,7 +252,7 @@ class Scheduler:
     def _first_admissions(self, sequences: list[Sequence]) -> list[Sequence]:
         chosen: list[Sequence] = []
         tokens = grammars = 0
-        for sequence in sequences[: min(self._free_seats, MAX_ADMISSIONS_PER_STEP)]:
+        for sequence in sequences[: min(self._free_seats, self._policy.max_admissions)]:
             if tokens >= MAX_ADMITTED_TOKENS or grammars >= MAX_GRAMMARS_PER_STEP:
                 break
             chosen.append(sequence)
@@ -377,6 +386,12 @@ class Scheduler:
             for sequence, length in prefills.items():
                 tokens[holder_of(sequence)] += length - 1
             pacer.record(elapsed_s, tokens, streams, holders)
+
+
+def _fitting(sequences: list[Sequence], tokens: int) -> list[Sequence]:
+    """The first of them, as far as their logs fit."""
+    ends = accumulate(one.length for one in sequences)
+    return [one for one, end in zip(sequences, ends, strict=True) if end <= tokens]
 
 
 def _in_turns(sequences: list[Sequence], count: int) -> list[Sequence]:

@@ -89,6 +89,7 @@ class Sequence:
             slot,
             snapshot,
             job.max_length,
+            pair_start=job.pair_start,
         )
 
     def extend_lease(self, end: int) -> ExtendLease:

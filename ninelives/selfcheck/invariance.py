@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ninelives.gpu.worker.dummy_run import DummyRun
+from ninelives.gpu.worker.encoder_runner import EncoderRunner
 from ninelives.gpu.worker.runner import Runner
 from ninelives.gpu.worker.setup import assemble
 from ninelives.kernels import open_chosen
@@ -29,6 +30,9 @@ _SAMPLING = Sampling(seed=1, logprobs=2, prompt_logprobs=1)
 def check_invariance(spec: WorkerSpec) -> None:
     """Raises Disagreement."""
     length = GPU_PROMPT if is_on_cuda(spec.kernels) else INTERPRETED_PROMPT
+    if spec.model.is_encoder:
+        _check_encoder(spec, length)
+        return
     # Each number of rows that has kernels of its own, as a chunk and as a batch.
     sizes = [size for size in map(fewest_rows, TUNED_ROWS) if 2 * size < length]
     chunks, batches = [*sizes, length - sum(sizes)], [size for size in sizes[1:] if size < TUNED_ROWS[3]]
@@ -44,6 +48,19 @@ def check_invariance(spec: WorkerSpec) -> None:
     for name, schedule in schedules.items():
         if _scores(runner, prompt, *schedule) != alone:
             raise Disagreement(f"a request gets other logprobs {name} than whole and alone")
+
+
+def _check_encoder(spec: WorkerSpec, tokens: int) -> None:
+    """Its inputs are never cut, so only their company varies."""
+    small = replace(spec, model=replace(spec.model, num_layers=2), load_format="dummy")
+    loaded = assemble(small, open_chosen(small), lambda done, total: None, sys.maxsize, alone=True)
+    runner, draw = EncoderRunner(small, loaded), np.random.default_rng(0).integers
+    for length in (3, min(tokens, spec.max_length)):
+        own = draw(spec.model.vocab_size, size=length).tolist()
+        alone = runner.encode([own])
+        for rows in (size for size in map(fewest_rows, TUNED_ROWS) if 2 * size < tokens):
+            if runner.encode([*draw(spec.model.vocab_size, size=(rows, 1)).tolist(), own])[-1:] != alone:
+                raise Disagreement(f"an input gets other values behind {rows} more than alone")
 
 
 def _open(spec: WorkerSpec, length: int, rows: int) -> Runner:

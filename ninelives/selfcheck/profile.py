@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ninelives.errors import InvariantError
 from ninelives.gpu.worker.dummy_run import DummyRun
+from ninelives.gpu.worker.encoder_runner import EncoderRunner
 from ninelives.gpu.worker.graphs import open_graphs, padded_shapes
 from ninelives.gpu.worker.runner import Runner
 from ninelives.gpu.worker.setup import assemble
@@ -59,10 +60,13 @@ class ProfileRun:
         spec, local = self._spec, self._spec.local
         if self._meter is None:
             raise InvariantError("a profile was ordered before the memory was read")
-        if is_on_cuda(spec.kernels):
-            warm_up(self._runner)  # libraries take their workspaces
-        _verify(self._runner)
-        _prefill(self._runner)
+        if spec.model.is_encoder:
+            EncoderRunner(spec, self._runner.loaded).warm_up()
+        else:
+            if is_on_cuda(spec.kernels):
+                warm_up(self._runner)  # libraries take their workspaces
+            _verify(self._runner)
+            _prefill(self._runner)
         # A real worker also holds the weights of all the layers that shared another's here.
         unloaded = sum(self._sizes[id(use)] for use in self._kernels.uses) - sum(self._sizes.values())
         pools = spec.kv_bytes + spec.num_slots * local.state_bytes(spec.dtype)

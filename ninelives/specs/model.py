@@ -4,6 +4,7 @@ from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
+from ninelives.specs.pooling import PoolingSpec
 from ninelives.specs.quantisation import QuantSpec
 from ninelives.specs.vision import VisionSpec
 
@@ -131,6 +132,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     loads_mtp: bool = False  # the head makes drafts, so its weights and its layer of KV are held
     load_as: Literal["int8", "fp8"] | None = None  # plain matrices are quantised so as they load
     vision: VisionSpec | None = None  # None also if the checkpoint's tower is not to be loaded
+    is_encoder: bool = False  # every token sees all the others, so nothing is cached and no input is cut
+    pooling: PoolingSpec | None = None  # None for a model that generates
     extras: str = "{}"  # what only its family knows of, as JSON
 
     def read_extras(self, kind: type[_Extras]) -> _Extras:
@@ -143,6 +146,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def attention_groups(self) -> list[AttentionSpec]:
         """Of the layers that store keys and values. The draft head's layer counts as one past the last."""
+        if self.is_encoder:
+            return []
         others = set(self.recurrent.layers).union(*(group.layers for group in self.other_attention))
         layers = tuple(layer for layer in range(self.num_layers + self.loads_mtp) if layer not in others)
         own = AttentionSpec(layers=layers, **{name: getattr(self, name) for name in _BY_LAYER})
@@ -160,7 +165,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def cache_groups(self) -> list[CacheGroup]:
-        """Each layer is in exactly one, unless it reads another's KV."""
+        """Each layer of a decoder is in exactly one, unless it reads another's KV."""
         return [*self.attention_groups, *([self.recurrent] if self.recurrent.layers else [])]
 
     def of_layer(self, layer: int) -> "ModelSpec":

@@ -1,11 +1,13 @@
 """Finds and loads the tokenizer that a deployment asks for."""
 
 import hashlib
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
+from tokenizers import normalizers
 
 from ninelives.config.files import TRANSFORMERS_LOCK, first_line, read_json
 from ninelives.config.resolve import Deployment
@@ -14,6 +16,8 @@ from ninelives.config.source import SMALL_FILES, Source
 from ninelives.errors import StartupError
 from ninelives.parsers import harmony
 from ninelives.parsers.registry import REASONING_PARSERS, ParserNames, choose_parsers, tool_parser_class
+from ninelives.specs.pooling import PoolingSpec
+from ninelives.text.pooling import PROMPT_ROLE, Frame, PoolingTokenizer
 from ninelives.text.chat import ChatTemplate
 from ninelives.text.clock import time_formats, with_given_time
 from ninelives.text.grammars.spec import Vocabulary
@@ -23,6 +27,10 @@ from ninelives.text.tokenizer import Tokenizer, byte_tokenizer, has_tokenizer
 
 _HARMONY = ParserNames(harmony.HarmonyToolParser.names[0], harmony.HarmonyReasoningParser.names[0])
 _TEMPLATE_NOTICE = "This model reads Harmony, so --chat-template writes only the system message."
+_BARE_PAIRS_NOTICE = (
+    "No template writes this reranker's pairs, so a query and a document are only joined. Give --chat-template, "
+    "or send texts that hold the prompt with which the model was trained."
+)
 
 
 class LoadedText(NamedTuple):
@@ -33,6 +41,7 @@ class LoadedText(NamedTuple):
     reasoning_parser: str | None
     notices: list[str]
     digest: bytes = b""  # of the tokenizer and the chat template
+    pooling: PoolingSpec | None = None  # with the ids of its label tokens
 
     def complete(self, deployment: Deployment) -> Deployment:
         """The deployment with its vocabulary, and with the name of each parser, or None where it is off."""
@@ -42,7 +51,8 @@ class LoadedText(NamedTuple):
             reasoning_parser=self.reasoning_parser,
             enable_auto_tool_choice=deployment.settings.enable_auto_tool_choice and bool(self.tool_parser),
         )
-        worker = replace(deployment.worker, vocabulary=self.vocabulary)
+        model = replace(deployment.worker.model, pooling=self.pooling)
+        worker = replace(deployment.worker, vocabulary=self.vocabulary, model=model)
         return replace(
             deployment, settings=settings, worker=worker, notices=deployment.notices + self.notices
         )
@@ -56,7 +66,8 @@ def load_text(folder: Path, deployment: Deployment) -> LoadedText:
         folder = Source(settings.tokenizer or deployment.model, revision, settings.download_dir).fetch(
             SMALL_FILES
         )
-    if settings.load_format == "dummy" and not settings.tokenizer and not has_tokenizer(folder):
+    may_lack_one = settings.load_format == "dummy" and not deployment.worker.model.pooling
+    if may_lack_one and not settings.tokenizer and not has_tokenizer(folder):
         tokenizer, notice = (
             byte_tokenizer(),
             "The model has no tokenizer, so each byte of a text is one token.",
@@ -66,6 +77,8 @@ def load_text(folder: Path, deployment: Deployment) -> LoadedText:
     loaded = _load(folder)
     if settings.chat_template:
         loaded.chat_template = _read_template(settings.chat_template)
+    if deployment.worker.model.pooling:
+        return _for_pooling(loaded, deployment.worker.model.pooling, settings, folder)
     backend, named = loaded.backend_tokenizer, loaded.chat_template or ""
     source = "\n".join(named.values()) if isinstance(named, dict) else named
     if formats := time_formats(source):
@@ -103,6 +116,36 @@ def load_text(folder: Path, deployment: Deployment) -> LoadedText:
     return LoadedText(
         tokenizer, loaded.eos_token_id, vocabulary, tool_parser, reasoning_parser, notices, digest
     )
+
+
+def _for_pooling(loaded: Any, pooling: PoolingSpec, settings: EngineSettings, folder: Path) -> LoadedText:
+    backend, frames = loaded.backend_tokenizer, _frames(loaded, pooling, is_given=bool(settings.chat_template))
+    if pooling.lower_case:
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+    labels = [backend.token_to_id(one) if isinstance(one, str) else one for one in pooling.label_tokens]
+    if None in labels:
+        missing = pooling.label_tokens[labels.index(None)]
+        raise StartupError(f"classifier_from_token names {missing!r}, which is not a token of this model.")
+    tokenizer = PoolingTokenizer(backend, frames, has_types="token_type_ids" in loaded.model_input_names)
+    notices = [_BARE_PAIRS_NOTICE] if pooling.task == "score" and pooling.method == "last" and not frames else []
+    digest = _digest(folder, repr(frames), loaded.special_tokens_map)
+    return LoadedText(tokenizer, None, b"", None, None, notices, digest, replace(pooling, label_tokens=tuple(labels)))
+
+
+def _frames(loaded: Any, pooling: PoolingSpec, *, is_given: bool) -> dict[bool, Frame]:
+    """A reranker's own template is used if it knows a pair's roles. An embedder's is, if its files say so."""
+    is_needed, roles = is_given or pooling.uses_template, ["user"] if pooling.task == "embed" else ["query", "document"]
+    if not (is_needed or (pooling.task == "score" and loaded.chat_template)):
+        return {}
+    render = partial(loaded.apply_chat_template, tokenize=False, add_generation_prompt=pooling.adds_generation_prompt)
+    if plain := Frame.of(render, roles):
+        prompted = Frame.of(render, [PROMPT_ROLE, *roles])
+        return {False: plain} | ({True: prompted} if prompted else {})
+    if is_needed:
+        raise StartupError(
+            f"The chat template must write the content of each message once, as it is; their roles are {' and '.join(roles)}."
+        )
+    return {}
 
 
 def _is_harmony(settings: EngineSettings, found: ParserNames, tokens: set[str]) -> bool:

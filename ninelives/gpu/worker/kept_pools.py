@@ -28,6 +28,6 @@ class KeptPools:
         return segment.bytes[:size_bytes]
 
     def deposit(self, vault: Vault) -> None:
-        if not self.is_inherited:
+        if self._deposits and not self.is_inherited:  # an encoder has none
             self._mapper.synchronize()
             vault.fill(self._deposits)

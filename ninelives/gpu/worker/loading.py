@@ -15,7 +15,8 @@ from ninelives.models.dummy import dummy_checkpoint
 from ninelives.models.interface import Model
 from ninelives.models.loader import Journal, Loader, Peers
 from ninelives.models.manifest import is_skipped
-from ninelives.models.registry import model_class, open_checkpoint
+from ninelives.models.pooling import build_model
+from ninelives.models.registry import open_checkpoint
 from ninelives.specs.model import DTYPE_BYTES
 from ninelives.specs.worker import WorkerSpec
 from ninelives.weights.checkpoint import Checkpoint
@@ -38,7 +39,8 @@ def load_model(
     """A rank that is `alone` computes on its own shapes, to be checked or measured, and talks to nobody."""
     is_dummy = spec.load_format == "dummy"
     checkpoint = dummy_checkpoint(spec.model) if is_dummy else _await_checkpoint(spec)
-    if spec.model.tie_embeddings:
+    pooling = spec.model.pooling
+    if spec.model.tie_embeddings and (not pooling or pooling.label_tokens):  # otherwise no logit is read
         _check_tie(checkpoint)
     checkpoint.skip(lambda name: is_skipped(spec.model, name))
     size_bytes = checkpoint.left_bytes // spec.ranks
@@ -63,7 +65,7 @@ def load_model(
                 journal=journal,
                 fingerprints=None if is_dummy else fingerprints,
             )
-            model: Model[Any] = model_class(spec.model.family)(spec.model, loader)
+            model = build_model(spec.model, loader)
     except MemoryError:
         raise StartupError(f"{shortage}; free some or use a smaller model.") from None
     checkpoint.check_all_taken()
@@ -84,7 +86,7 @@ def inherit_model(spec: WorkerSpec, kernels: Kernels[Any], journal: Journal) -> 
             readers=None,
             journal=journal,
         )
-        model: Model[Any] = model_class(spec.model.family)(spec.model, loader)
+        model = build_model(spec.model, loader)
     return model
 
 

@@ -127,6 +127,8 @@ def _reserve_buffers(spec: WorkerSpec, kernels: Kernels[Any]) -> BatchBuffers:
         has_saves=bool(spec.model.recurrent.layers),
         has_window_table=spec.num_window_pages > 0,
     )
+    if spec.model.is_encoder:  # it keeps nothing from step to step
+        limits = BatchLimits(seats=1, tokens=1, length=1, page_size=1, vocab_size=1)
     try:
         with kernels.guard():
             return BatchBuffers(kernels, limits)

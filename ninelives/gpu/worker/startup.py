@@ -8,6 +8,8 @@ from typing import Any, cast
 from ninelives.errors import StartupError
 from ninelives.gpu.worker.comparison import compare
 from ninelives.gpu.worker.dummy_run import DummyRun
+from ninelives.gpu.worker.encoder_runner import EncoderRunner
+from ninelives.gpu.worker.pooling_runner import PoolingRunner, canary_of
 from ninelives.gpu.worker.runner import Runner
 from ninelives.gpu.worker.setup import set_up
 from ninelives.gpu.worker.warm_up import warm_up
@@ -23,10 +25,16 @@ _CANARY_TOKENS = (1, 2, 3, 5)
 _CANARY_SAMPLING = Sampling(seed=9, top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=2, prompt_logprobs=0)
 
 
-def start(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> tuple[Runner, Loaded]:
+def start(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> tuple[Any, Loaded]:
     """Return a runner that is ready for plans, and what the host must know of it. Raises StartupError."""
-    runner = Runner(spec, set_up(spec, on_progress))
-    prepare(runner)
+    runner: Runner | EncoderRunner
+    if spec.model.is_encoder:
+        runner = EncoderRunner(spec, set_up(spec, on_progress))
+        if is_on_cuda(spec.kernels):
+            runner.warm_up()
+    else:
+        runner = (PoolingRunner if spec.model.pooling else Runner)(spec, set_up(spec, on_progress))
+        prepare(runner)
     loaded = report(runner)
     if is_on_cuda(spec.kernels):
         from ninelives.kernels.cuda import report_compiling  # it imports torch
@@ -35,7 +43,7 @@ def start(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> tuple[Ru
     return runner, loaded
 
 
-def report(runner: Runner) -> Loaded:
+def report(runner: Runner | EncoderRunner) -> Loaded:
     began, answer = time.perf_counter(), canary(runner)
     return Loaded(answer, time.perf_counter() - began, runner.loaded.fingerprints, runner.loaded.memory)
 
@@ -52,19 +60,24 @@ def prepare(runner: Runner) -> None:
         warm_up(runner)
     if spec.model.family == TRANSFORMERS:
         compare(runner, cast(Borrowed, runner.loaded.model))
-    elif spec.kernels == "cpu" and spec.ranks == 1:
+    elif spec.kernels == "cpu" and spec.ranks == 1 and not spec.model.pooling:
         runner.stepper.replays = cast(Any, runner.loaded.kernels).recordings()
     elif spec.device.graph_sizes:
         _capture_all(runner)
 
 
-def canary(runner: Runner) -> list[float]:
-    """Return a few logprobs of fixed tokens. Raises StartupError if they are not finite."""
+def canary(runner: Runner | EncoderRunner) -> list[float]:
+    """Return a few logprobs of fixed tokens, or pooled values. Raises StartupError if they are not finite."""
+    if isinstance(runner, EncoderRunner):
+        tokens = [token % runner.spec.model.vocab_size for token in _CANARY_TOKENS[: runner.spec.max_length]]
+        return canary_of(runner.encode([tokens])[0], runner.spec)
     spec, run = runner.spec, DummyRun(runner)
     tokens = [token % spec.model.vocab_size for token in _CANARY_TOKENS[: min(run.room, spec.max_length - 1)]]
-    lease, results = run.open(tokens, _CANARY_SAMPLING, len(tokens)), []
+    lease, results = run.open(tokens, Sampling() if spec.model.pooling else _CANARY_SAMPLING, len(tokens)), []
     for first in range(0, len(tokens), spec.max_step_tokens):
         results += run.step({lease: min(spec.max_step_tokens, len(tokens) - first)})
+    if spec.model.pooling:
+        return canary_of(results[-1], spec)
     if not results[-1].scores:
         raise StartupError(
             f"The model gives non-finite logits in {spec.dtype}; check its weights and --dtype."
