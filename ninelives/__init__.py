@@ -19,6 +19,7 @@ __all__ = [
     "Choice",
     "Delta",
     "DeltaRecord",
+    "Embeddings",
     "Engine",
     "EngineBusy",
     "EngineFailed",
@@ -28,11 +29,14 @@ __all__ = [
     "OpenRequest",
     "Options",
     "OtherModel",
+    "Ranked",
+    "Ranking",
     "Rendered",
     "RequestFailed",
     "RequestQuarantined",
     "RequestRecord",
     "Result",
+    "Scores",
     "StartupError",
     "Status",
     "Stream",
@@ -45,6 +49,7 @@ __all__ = [
 if TYPE_CHECKING:
     from ninelives.engine import Engine
     from ninelives.lifecycle.options import Options
+    from ninelives.lifecycle.pooled import Embeddings, Ranked, Ranking, Scores
     from ninelives.lifecycle.record import DeltaRecord, RequestRecord
     from ninelives.lifecycle.results import (
         Choice,
@@ -61,6 +66,7 @@ if TYPE_CHECKING:
     from ninelives.observe.status import Status
 else:
     _HOMES = {
+        **dict.fromkeys(("Embeddings", "Ranked", "Ranking", "Scores"), "lifecycle.pooled"),
         "DeltaRecord": "lifecycle.record",
         "Engine": "engine",
         "Options": "lifecycle.options",

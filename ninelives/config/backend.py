@@ -61,7 +61,9 @@ def default_step_tokens(settings: EngineSettings, memory: Memory) -> int:
 
 def fit_to_backend(worker: WorkerSpec, settings: EngineSettings, findings: Findings) -> WorkerSpec:
     """Settle what only the backend decides."""
-    leases = settings.max_num_seqs or (ENCODER_MAX_NUM_SEQS if worker.model.is_encoder else DEFAULT_MAX_NUM_SEQS)
+    leases = settings.max_num_seqs or (
+        ENCODER_MAX_NUM_SEQS if worker.model.is_encoder else DEFAULT_MAX_NUM_SEQS
+    )
     leases = min(leases, worker.num_slots or leases, worker.num_pages)
     rows = min(leases, worker.max_step_tokens)
     sizes = _graph_sizes(worker, rows, settings, findings)

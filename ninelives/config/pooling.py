@@ -1,4 +1,4 @@
-"""Decides whether a model generates, embeds or scores, and how it pools: from its files, and then the flags."""
+"""Decides whether a model generates, embeds or scores, and how it pools, from its files and the flags."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -130,7 +130,9 @@ def _embedder(own: PoolingSpec, files: Files, keys: _Keys) -> PoolingSpec:
 
 def _scorer(own: PoolingSpec, files: Files, keys: _Keys, spec: ModelSpec) -> PoolingSpec:
     if files.method or files.dense:
-        raise StartupError("A reranker with Pooling or Dense modules is not supported; it needs a classifier.")
+        raise StartupError(
+            "A reranker with Pooling or Dense modules is not supported; it needs a classifier."
+        )
     labels = () if spec.is_encoder else tuple(keys.classifier_from_token or files.label_tokens)
     count = keys.num_labels or len(keys.id2label or ()) or 2
     if len(labels) > 2 or (not labels and count != 1):
@@ -152,7 +154,9 @@ def _scorer(own: PoolingSpec, files: Files, keys: _Keys, spec: ModelSpec) -> Poo
 
 def _check(pooling: PoolingSpec, spec: ModelSpec) -> None:
     if not spec.is_encoder and pooling.method != "last":
-        raise StartupError(f"A decoder is pooled by its last token, and {pooling.method} pooling is not supported.")
+        raise StartupError(
+            f"A decoder is pooled by its last token, and {pooling.method} pooling is not supported."
+        )
     width = spec.hidden_size
     for dense in pooling.head:
         if dense.in_features != width:
@@ -165,7 +169,7 @@ def _check(pooling: PoolingSpec, spec: ModelSpec) -> None:
 
 
 def check_pooling(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> None:
-    """The flags that do not go with what the model does. Raises StartupError if nothing more can be planned."""
+    """Raises StartupError for flags that leave nothing to plan."""
     if not spec.pooling:
         if settings.pooler_config:
             findings.problems.append("--pooler-config is for a pooling model; add --runner pooling.")

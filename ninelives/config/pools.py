@@ -33,6 +33,7 @@ class Sizes:
     weight_copies: int = 1  # among those, since the replicas on one CPU share theirs
     window: int = 0  # the largest, if the layers with a window have a pool of their own
     window_page_bytes: int = 0
+    whole_span_tokens: int = 0  # see `Capacity`
 
     def cache_bytes(self, pages: int, slots: int) -> int:
         """With so many pages in each pool."""
@@ -85,7 +86,7 @@ def size_pools(
 def encoder_capacity(
     settings: EngineSettings, sizes: Sizes, max_length: int, memory: Memory, findings: Findings
 ) -> Capacity | None:
-    """An encoder has no pools. Each lease gets one page, which takes no memory, and there are always enough."""
+    """An encoder has no pools. Each lease gets one page that takes no memory, and none is ever short."""
     if not _room(settings, sizes, memory, findings):
         return None
     leases = 3 * (settings.max_num_seqs or ENCODER_MAX_NUM_SEQS)  # with those that drain for two steps
@@ -93,7 +94,12 @@ def encoder_capacity(
 
 
 def _split(settings: EngineSettings, sizes: Sizes, max_length: int, memory: Memory) -> PageSplit:
-    geometry = Capacity(page_size=settings.block_size, num_pages=0, window=sizes.window)
+    geometry = Capacity(
+        page_size=settings.block_size,
+        num_pages=0,
+        window=sizes.window,
+        whole_span_tokens=sizes.whole_span_tokens,
+    )
     unchunked = 0 if settings.enable_chunked_prefill else max_length
     return PageSplit(
         geometry,

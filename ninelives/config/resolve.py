@@ -9,6 +9,7 @@ from ninelives.config.backend import choose_kernels, default_step_tokens, fit_to
 from ninelives.config.files import override_notices
 from ninelives.config.findings import Findings
 from ninelives.config.loader import resolve_load_threads
+from ninelives.config.media import resolve_media, tower_for
 from ninelives.config.memory import Memory, format_bytes
 from ninelives.config.model_impl import check_model_code, without_graphs
 from ninelives.config.pooling import check_pooling
@@ -26,6 +27,8 @@ from ninelives.errors import StartupError
 from ninelives.models.manifest import weight_bytes
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.device import is_on_cuda
+from ninelives.specs.encoder import whole_span_tokens
+from ninelives.specs.media import MediaSpec
 from ninelives.specs.model import Dtype, ModelSpec
 from ninelives.specs.sharding import share_out
 from ninelives.specs.worker import MAX_START_S, WorkerSpec
@@ -56,6 +59,7 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     is_step_timeout_fixed: bool  # otherwise a wait follows what such steps have taken
     max_replicas: int  # that the memory has room for, as far as is known
     notices: list[str]  # each default that had to move, and why
+    media: MediaSpec | None = None  # None if only text is served
     fingerprint: str = ""  # known once the files are all there
 
     @property
@@ -78,6 +82,8 @@ def resolve(
         kv_dtype=None if settings.kv_cache_dtype == "auto" else "float8_e4m3fn",
     )
     max_length = _asked_length(spec, settings, findings)
+    media = resolve_media(folder, spec.vision, settings, findings)
+    spec = msgspec.structs.replace(spec, vision=tower_for(media, max_length))
     load_threads = resolve_load_threads(settings.model_loader_extra_config, findings)
     asked_timeout_s = _step_timeout_s(settings, findings)
     step_timeout_s = asked_timeout_s or DEFAULT_STEP_TIMEOUT_S
@@ -88,7 +94,9 @@ def resolve(
         raise findings.refusal()
     dtype = _dtype(spec, settings, findings)
     sizes = _sizes(spec, settings, dtype, by_expert, max_length, memory)
-    capacity = (encoder_capacity if spec.is_encoder else size_pools)(settings, sizes, max_length, memory, findings)
+    capacity = (encoder_capacity if spec.is_encoder else size_pools)(
+        settings, sizes, max_length, memory, findings
+    )
     if not capacity:
         raise findings.refusal()
     max_length = _fit_context(max_length, capacity, settings, findings)
@@ -125,6 +133,7 @@ def resolve(
         is_step_timeout_fixed=bool(asked_timeout_s),
         max_replicas=max_replicas(settings, sizes, capacity, memory),
         notices=findings.notices,
+        media=media,
     )
 
 
@@ -184,6 +193,7 @@ def _sizes(
         1 if memory.is_dedicated else min(count_neighbours(settings), settings.tensor_parallel_size),
         window,
         size * windowed,
+        whole_span_tokens=whole_span_tokens(spec),
     )
 
 
@@ -191,7 +201,7 @@ def _fit_context(max_length: int, capacity: Capacity, settings: EngineSettings, 
     if max_length <= (longest := capacity.longest_log):
         return max_length
     needed, pages = capacity.peak_pages(max_length), capacity.peak_pages(longest)
-    needed = needed if capacity.has_full_layers else capacity.window_span
+    needed = needed if capacity.has_full_layers else capacity.least_window_pages
     shortfall = f"{max_length} tokens need {needed} KV pages and the cache has {pages}"
     if settings.max_model_len:
         findings.problems.append(
@@ -203,7 +213,12 @@ def _fit_context(max_length: int, capacity: Capacity, settings: EngineSettings, 
 
 
 def _step_tokens(
-    spec: ModelSpec, settings: EngineSettings, max_length: int, capacity: Capacity, memory: Memory, findings: Findings
+    spec: ModelSpec,
+    settings: EngineSettings,
+    max_length: int,
+    capacity: Capacity,
+    memory: Memory,
+    findings: Findings,
 ) -> int:
     given, default = settings.max_num_batched_tokens, default_step_tokens(settings, memory)
     if spec.is_encoder:  # a longer input gets a step of its own
@@ -218,7 +233,9 @@ def _step_tokens(
     return min(given or max(max_length, default), capacity.longest_log)
 
 
-def _max_running(spec: ModelSpec, capacity: Capacity, sizes: Sizes, settings: EngineSettings, findings: Findings) -> int:
+def _max_running(
+    spec: ModelSpec, capacity: Capacity, sizes: Sizes, settings: EngineSettings, findings: Findings
+) -> int:
     default = ENCODER_MAX_NUM_SEQS if spec.is_encoder else DEFAULT_MAX_NUM_SEQS
     wanted, slots = settings.max_num_seqs or default, capacity.num_slots
     # By default, a full batch leaves a quarter of the slots to snapshots.

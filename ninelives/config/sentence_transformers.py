@@ -13,6 +13,7 @@ MODULES_FILE = "modules.json"
 MODEL_FILE = "config_sentence_transformers.json"
 TRANSFORMER_FILES = "sentence_*_config.json"
 TOKENIZER_FILE = "tokenizer_config.json"
+CONFIGURED = ("Pooling", "Dense", "LogitScore")  # the modules that have a config.json
 
 _METHODS: dict[str, PoolingMethod] = {"cls": "cls", "mean": "mean", "lasttoken": "last"}
 _OLD_MODES = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean"}
@@ -94,7 +95,9 @@ def read_modules(folder: Path) -> list[Module]:
 def read_files(folder: Path) -> Files:
     modules = [one for one in read_modules(folder) if one.kind != "Dropout"]
     _check_modules(modules)
-    configs = {kind: [folder / one.path / "config.json" for one in modules if one.kind == kind] for kind in _ORDER}
+    configs = {
+        kind: [folder / one.path / "config.json" for one in modules if one.kind == kind] for kind in _ORDER
+    }
     transformer = next((_read(one, TransformerFile) for one in sorted(folder.glob(TRANSFORMER_FILES))), None)
     transformer = transformer or TransformerFile()
     model = _read(folder / MODEL_FILE, ModelFile) if (folder / MODEL_FILE).exists() else ModelFile()
@@ -114,23 +117,27 @@ def _check_modules(modules: list[Module]) -> None:
     kinds = [one.kind for one in modules]
     if unknown := [kind for kind in kinds if kind not in _ORDER]:
         raise StartupError(
-            f"{MODULES_FILE} lists the module {unknown[0]}, which is not supported; those are {', '.join(_ORDER)}."
+            f"{MODULES_FILE} lists the module {unknown[0]}; the supported ones are {', '.join(_ORDER)}."
         )
     if kinds != sorted(kinds, key=_ORDER.index):
         raise StartupError(
-            f"{MODULES_FILE} lists {', '.join(kinds)}; the only order that is supported is {', '.join(_ORDER)}."
+            f"{MODULES_FILE} lists {', '.join(kinds)}; the only supported order is {', '.join(_ORDER)}."
         )
 
 
 def _method(path: Path, has_prompts: bool) -> PoolingMethod:
     config = _read(path, dict[str, Any])
     flagged = (key for key, is_set in config.items() if key.startswith("pooling_mode_") and is_set)
-    modes = config.get("pooling_mode") or [_OLD_MODES.get(key, key.removeprefix("pooling_mode_")) for key in flagged]
+    modes = config.get("pooling_mode") or [
+        _OLD_MODES.get(key, key.removeprefix("pooling_mode_")) for key in flagged
+    ]
     mode = " and ".join(map(str, modes if isinstance(modes, list) else [modes])) or "mean"
     if mode not in _METHODS:
         raise StartupError(f"{path} asks for {mode} pooling; only one of {', '.join(_METHODS)} is supported.")
     if config.get("include_prompt") is False and has_prompts and mode != "lasttoken":
-        raise StartupError(f"{path} leaves the prompt out of the pooling (include_prompt), which is not supported.")
+        raise StartupError(
+            f"{path} leaves the prompt out of the pooling (include_prompt), which is not supported."
+        )
     return _METHODS[mode]
 
 
@@ -138,7 +145,9 @@ def _dense(path: Path) -> Dense:
     config, inner = _read(path, _DenseFile), path.parent.name
     activation = config.activation_function.rpartition(".")[2]
     if activation not in ("Tanh", "Identity"):
-        raise StartupError(f"{path} asks for the activation {activation}; only Tanh and Identity are supported.")
+        raise StartupError(
+            f"{path} asks for the activation {activation}; only Tanh and Identity are supported."
+        )
     if config.use_residual or config.module_input_name != _POOLED:
         raise StartupError(f"{path} sets use_residual or module_input_name, which are not supported.")
     return Dense(

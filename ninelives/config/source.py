@@ -8,18 +8,31 @@ from pathlib import Path
 from typing import Any
 
 from ninelives.config.files import first_line
-from ninelives.config.sentence_transformers import MODEL_FILE, MODULES_FILE, TOKENIZER_FILE, TRANSFORMER_FILES, read_modules
+from ninelives.config.sentence_transformers import (
+    CONFIGURED,
+    MODEL_FILE,
+    MODULES_FILE,
+    TOKENIZER_FILE,
+    TRANSFORMER_FILES,
+    read_modules,
+)
 from ninelives.errors import StartupError
 
 _POOLING_FILES = (MODULES_FILE, MODEL_FILE, TRANSFORMER_FILES)
-CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json", TOKENIZER_FILE, *_POOLING_FILES)
+CONFIG_FILES = (
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    TOKENIZER_FILE,
+    *_POOLING_FILES,
+)
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 WEIGHT_FILES = ("*.safetensors",)
 
 # With no hub, a cache may lack the other small files: they serve other programs, or repeat these.
 _NEEDED_FILES = (
     "config.json", "generation_config.json", "*quant*config.json", "tokenizer.json", "tokenizer_config.json",
-    "chat_template.jinja", "additional_chat_templates/*", *_POOLING_FILES,
+    "chat_template.jinja", "additional_chat_templates/*", "*processor_config.json", *_POOLING_FILES,
 )  # fmt: skip
 # Other folders hold other versions of the model. Templates are fetched from any.
 _IGNORED_FILES = ("*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors", "consolidated*")
@@ -55,8 +68,10 @@ class Source:
             patterns = _NEEDED_FILES
         folder = self._fetch(patterns, _IGNORED_FILES)
         # The modules of sentence-transformers are a part of the model, though each has a folder of its own.
-        own = "*.safetensors" if patterns == WEIGHT_FILES else "config.json"
-        if inner := [f"{module.path}/{own}" for module in read_modules(folder) if module.path]:
+        own, kinds = (
+            ("*.safetensors", ("Dense",)) if patterns == WEIGHT_FILES else ("config.json", CONFIGURED)
+        )
+        if inner := [f"{module.path}/{own}" for module in read_modules(folder) if module.kind in kinds]:
             self._fetch(inner, ())
         return folder
 

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -22,6 +22,7 @@ from ninelives.lifecycle.options import (
     read_options,
     suppressed_tokens,
 )
+from ninelives.lifecycle.pooling import Piece, PoolingInputs
 from ninelives.lifecycle.prompts import (
     PromptProcessor,
     Tokens,
@@ -34,11 +35,13 @@ from ninelives.messages.requests import Hints
 from ninelives.messages.steps import Sampling
 from ninelives.text.clock import read_local_time_s
 from ninelives.text.harmony.splitter import HarmonyConfig
+from ninelives.text.pooling import PoolingTokenizer
 from ninelives.text.splitter import SplitterConfig
 from ninelives.text.tokenizer import Tokenizer
 from ninelives.text.tools import read_tools
 
 _NO_HINTS = Hints()
+_NO_SAMPLING = Sampling()
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +66,7 @@ class ValidRequest:
     replica: int | None = None
     splitter_config: SplitterConfig | HarmonyConfig | None = None  # None if the output is all text
     local_time_s: int | None = None  # that a chat's template was given
+    pair_start: int = 0  # as in `Opening`
 
     @property
     def grammar_spec(self) -> str:
@@ -103,9 +107,13 @@ class Validator:
         self._defaults = model_defaults(generation)
         self._bias = {i: -MAX_BIAS for i in suppressed_tokens(generation) if 0 <= i < self._vocab_size}
         self._output_limit = generation.get("output_limit")
+        pooling = deployment.worker.model.pooling
+        self.pooling = pooling and PoolingInputs(deployment, pooling, cast(PoolingTokenizer, tokenizer))
 
     def completion(self, prompt: object, values: Mapping[str, Any]) -> list[ValidRequest]:
-        """`prompt` is a text, a list of token ids, or a list of either."""
+        """`prompt` is a text, a list of token ids, or a list of either. A pooling model takes a `Piece`."""
+        if self.pooling and isinstance(prompt, Piece):
+            return self._pooled(self.pooling, prompt, values)
         options = self._options(values)
         return self._choices(self._prompts.batch(prompt, options), options)
 
@@ -149,12 +157,47 @@ class Validator:
         check_token_ids(token_ids, self._vocab_size, field)
 
     def _options(self, values: Mapping[str, Any], *, is_chat: bool = False) -> Options:
+        if self.pooling:
+            uses = "embed, score or rerank" if self.pooling.pooling.task == "embed" else "score or rerank"
+            raise InvalidRequest(
+                f"This is a pooling model, which generates nothing; {uses} with it.", "model"
+            )
         given = {name: value for name, value in values.items() if value is not None}
         options = read_options(self._defaults | {"parse_reasoning": is_chat or None} | given)
         check_combinations(options)
+        self._check_routing(options)
+        return options
+
+    def _check_routing(self, options: Options) -> None:
         if (options.data_parallel_rank or 0) >= self.replicas:
             raise InvalidRequest(f"data_parallel_rank must be below {self.replicas}.", "data_parallel_rank")
-        return options
+        for field in ("cache_salt", "request_id", "session_id"):
+            check_text([getattr(options, field)], field)
+
+    def _pooled(self, inputs: PoolingInputs, piece: Piece, values: Mapping[str, Any]) -> list[ValidRequest]:
+        options = inputs.options(values)
+        self._check_routing(shared := options.shared)
+        return [
+            ValidRequest(
+                prompt=tuple(tokens),
+                sample=0,
+                max_tokens=0,
+                sampling=_NO_SAMPLING,
+                eos_token_ids=self._eos,
+                stops=(),
+                include_stop=False,
+                skip_special_tokens=True,
+                priority=shared.priority,
+                salt=shared.cache_salt,
+                hints=_NO_HINTS,
+                label=shared.request_id,
+                trace_headers=tuple(shared.trace_headers.items()),
+                session=shared.session_id,
+                replica=shared.data_parallel_rank,
+                pair_start=pair_start,
+            )
+            for tokens, pair_start in inputs.read(piece, options)
+        ]
 
     def _choices(
         self,
@@ -164,8 +207,6 @@ class Validator:
         local_time_s: int | None = None,
     ) -> list[ValidRequest]:
         stops = _stop_strings(options)
-        for field in ("cache_salt", "request_id", "session_id"):
-            check_text([getattr(options, field)], field)
         constraints = self._constraints.for_call(options, self._eos.union(options.stop_token_ids))
         eos = frozenset() if options.ignore_eos and not constraints.grammar.spec else self._eos
         biased = msgspec.structs.replace(options, logit_bias=self._bias | options.logit_bias)

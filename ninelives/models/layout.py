@@ -25,7 +25,7 @@ class Layout(ABC):
 
     @staticmethod
     def own_name(name: str) -> str:
-        """What this layout calls a tensor of a pooling model. One with no head is saved without its prefix."""
+        """What this layout calls a tensor of a pooling model. One with no head is saved with no prefix."""
         return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
 
     @staticmethod

@@ -24,7 +24,7 @@ class PoolingSpec(msgspec.Struct, frozen=True, kw_only=True):
     task: PoolingTask
     method: PoolingMethod
     head: tuple[Dense, ...] = ()
-    # A reranker with no head of its own scores by the logit of the last of these, less that of the one before.
+    # A reranker with no head scores by the logit of the last of these, less that of the one before.
     label_tokens: tuple[int | str, ...] = ()  # they are all ids once the tokenizer has been loaded
 
     # For the host

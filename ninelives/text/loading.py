@@ -17,19 +17,19 @@ from ninelives.errors import StartupError
 from ninelives.parsers import harmony
 from ninelives.parsers.registry import REASONING_PARSERS, ParserNames, choose_parsers, tool_parser_class
 from ninelives.specs.pooling import PoolingSpec
-from ninelives.text.pooling import PROMPT_ROLE, Frame, PoolingTokenizer
 from ninelives.text.chat import ChatTemplate
 from ninelives.text.clock import time_formats, with_given_time
 from ninelives.text.grammars.spec import Vocabulary
 from ninelives.text.harmony.template import HarmonyTemplate
+from ninelives.text.pooling import PROMPT_ROLE, Frame, PoolingTokenizer
 from ninelives.text.special_tokens import ChatTokenizer
 from ninelives.text.tokenizer import Tokenizer, byte_tokenizer, has_tokenizer
 
 _HARMONY = ParserNames(harmony.HarmonyToolParser.names[0], harmony.HarmonyReasoningParser.names[0])
 _TEMPLATE_NOTICE = "This model reads Harmony, so --chat-template writes only the system message."
 _BARE_PAIRS_NOTICE = (
-    "No template writes this reranker's pairs, so a query and a document are only joined. Give --chat-template, "
-    "or send texts that hold the prompt with which the model was trained."
+    "No template writes this reranker's pairs, so a query and a document are only joined. Give "
+    "--chat-template, or send texts that hold the prompt with which the model was trained."
 )
 
 
@@ -119,31 +119,46 @@ def load_text(folder: Path, deployment: Deployment) -> LoadedText:
 
 
 def _for_pooling(loaded: Any, pooling: PoolingSpec, settings: EngineSettings, folder: Path) -> LoadedText:
-    backend, frames = loaded.backend_tokenizer, _frames(loaded, pooling, is_given=bool(settings.chat_template))
+    backend, frames = (
+        loaded.backend_tokenizer,
+        _frames(loaded, pooling, is_given=bool(settings.chat_template)),
+    )
     if pooling.lower_case:
-        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+        )
     labels = [backend.token_to_id(one) if isinstance(one, str) else one for one in pooling.label_tokens]
     if None in labels:
         missing = pooling.label_tokens[labels.index(None)]
         raise StartupError(f"classifier_from_token names {missing!r}, which is not a token of this model.")
     tokenizer = PoolingTokenizer(backend, frames, has_types="token_type_ids" in loaded.model_input_names)
-    notices = [_BARE_PAIRS_NOTICE] if pooling.task == "score" and pooling.method == "last" and not frames else []
+    notices = (
+        [_BARE_PAIRS_NOTICE] if pooling.task == "score" and pooling.method == "last" and not frames else []
+    )
     digest = _digest(folder, repr(frames), loaded.special_tokens_map)
-    return LoadedText(tokenizer, None, b"", None, None, notices, digest, replace(pooling, label_tokens=tuple(labels)))
+    return LoadedText(
+        tokenizer, None, b"", None, None, notices, digest, replace(pooling, label_tokens=tuple(labels))
+    )
 
 
 def _frames(loaded: Any, pooling: PoolingSpec, *, is_given: bool) -> dict[bool, Frame]:
     """A reranker's own template is used if it knows a pair's roles. An embedder's is, if its files say so."""
-    is_needed, roles = is_given or pooling.uses_template, ["user"] if pooling.task == "embed" else ["query", "document"]
+    is_needed, roles = (
+        is_given or pooling.uses_template,
+        ["user"] if pooling.task == "embed" else ["query", "document"],
+    )
     if not (is_needed or (pooling.task == "score" and loaded.chat_template)):
         return {}
-    render = partial(loaded.apply_chat_template, tokenize=False, add_generation_prompt=pooling.adds_generation_prompt)
+    render = partial(
+        loaded.apply_chat_template, tokenize=False, add_generation_prompt=pooling.adds_generation_prompt
+    )
     if plain := Frame.of(render, roles):
         prompted = Frame.of(render, [PROMPT_ROLE, *roles])
         return {False: plain} | ({True: prompted} if prompted else {})
     if is_needed:
         raise StartupError(
-            f"The chat template must write the content of each message once, as it is; their roles are {' and '.join(roles)}."
+            "The chat template must write the content of each message once, as it is; their roles are "
+            f"{' and '.join(roles)}."
         )
     return {}
 

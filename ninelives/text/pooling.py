@@ -49,12 +49,18 @@ class PoolingTokenizer(Tokenizer):
         self.before, self.after = self._added_around()
         pair = backend.encode("a", "a")
         first, second = ([at for at, owner in enumerate(pair.sequence_ids) if owner == one] for one in (0, 1))
-        self._around_pair = pair.ids[: first[0]], pair.ids[first[-1] + 1 : second[0]], pair.ids[second[-1] + 1 :]
+        self._around_pair = (
+            pair.ids[: first[0]],
+            pair.ids[first[-1] + 1 : second[0]],
+            pair.ids[second[-1] + 1 :],
+        )
         # How many of the tokens between the two texts have the first one's type, if the second has another
         types = pair.type_ids[first[-1] + 1 :]
         self._first_type_tokens = types.index(1) if has_types and 1 in types else None
         specials = [one.content for one in backend.get_added_tokens_decoder().values() if one.special]
-        self._special = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)")
+        self._special = re.compile(
+            "|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)"
+        )
 
     @property
     def pair_tokens(self) -> int:
@@ -62,7 +68,7 @@ class PoolingTokenizer(Tokenizer):
         return sum(map(len, self._around_pair))
 
     def encode_all(self, texts: Sequence[str]) -> Iterator[Ids]:
-        """With no special tokens added. Short texts go together, as much at a time as one slice of a long one."""
+        """With no special tokens added. Short texts go together, as much at a time as a long one's slice."""
         batch: list[str] = []
         chars = 0
         for text in texts:
@@ -80,7 +86,9 @@ class PoolingTokenizer(Tokenizer):
         """Return the pair with its special tokens, and its `Opening.pair_start`."""
         before, between, after = self._around_pair
         own = self._first_type_tokens
-        return [*before, *first, *between, *second, *after], 0 if own is None else len(before) + len(first) + own
+        return [*before, *first, *between, *second, *after], 0 if own is None else len(before) + len(
+            first
+        ) + own
 
     def encode_framed(self, frame: Frame, texts: Sequence[dict[str, str]]) -> Iterator[Ids]:
         """Each input has a text for each role. Only the template's special tokens are real."""
@@ -115,7 +123,7 @@ def cut(ids: Ids, count: int, side: Side) -> Ids:
 
 
 def cut_pair(first: Ids, second: Ids, count: int, side: Side) -> tuple[Ids, Ids]:
-    """The longer text gives way first, and an odd token stays with it, as in transformers' `longest_first`."""
+    """The longer text gives way first, and an odd token stays with it, as under `longest_first`."""
     shorter = min(len(first), len(second), count // 2)
     if len(first) > len(second):
         return cut(first, count - shorter, side), cut(second, shorter, side)

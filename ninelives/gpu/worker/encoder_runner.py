@@ -48,19 +48,26 @@ class EncoderRunner:
         kernels, lengths = self.loaded.kernels, np.array(list(map(len, inputs)), np.int32)
         tokens = np.fromiter(chain.from_iterable(inputs), np.int32)
         if not 0 <= tokens.min() <= tokens.max() < self.spec.model.vocab_size:
-            raise InvariantError(f"An input has a token outside the vocabulary of {self.spec.model.vocab_size}.")
+            raise InvariantError(
+                f"An input has a token outside the vocabulary of {self.spec.model.vocab_size}."
+            )
         starts = np.cumsum(lengths, dtype=np.int32) - lengths
         pairs = np.array(pair_starts or [0] * len(inputs), np.int32)
         with kernels.guard():
-            batch = EncoderBatch(tokens, starts, lengths, pairs, kernels.encoder_kv(self._shape, lengths.tolist()))
+            batch = EncoderBatch(
+                tokens, starts, lengths, pairs, kernels.encoder_kv(self._shape, lengths.tolist())
+            )
             return pooled_results(kernels.download(self._model.pool(batch)))
 
     def warm_up(self) -> None:
-        """Run a step of each size that has kernels of its own, up to the largest, in long and in short inputs."""
+        """Run a step of each size that has kernels of its own, and the largest, in long and short inputs."""
         spec = self.spec
         most = max(spec.max_step_tokens, spec.max_length)
         for size in sorted({min(size, most) for size in (*map(fewest_rows, TUNED_ROWS), most)}):
-            for length in {min(size, spec.max_length), min(-(-size // spec.device.max_rows), spec.max_length)}:
+            for length in {
+                min(size, spec.max_length),
+                min(-(-size // spec.device.max_rows), spec.max_length),
+            }:
                 self.encode([[0] * min(length, size - first) for first in range(0, size, length)])
 
     def _checked(self, plan: Plan) -> list[Opening]:
@@ -70,9 +77,11 @@ class EncoderRunner:
             length = len(openings[row.lease].tokens) if row.lease in openings else 0
             if (row.start, row.end) != (0, length) or not 0 < length <= spec.max_length:
                 raise InvariantError(
-                    f"Step {plan.step}: lease {row.lease} has a row from {row.start} to {row.end}, which is not "
-                    f"a whole input of at most {spec.max_length} tokens."
+                    f"Step {plan.step}: lease {row.lease} has a row from {row.start} to {row.end}, which "
+                    f"is not a whole input of at most {spec.max_length} tokens."
                 )
-        if (count := sum(row.end for row in plan.rows)) > max(spec.max_step_tokens, spec.max_length):
-            raise InvariantError(f"Step {plan.step}: {count} tokens exceed the limit of {spec.max_step_tokens}.")
+        if len(plan.rows) > 1 and (count := sum(row.end for row in plan.rows)) > spec.max_step_tokens:
+            raise InvariantError(
+                f"Step {plan.step}: {count} tokens exceed the limit of {spec.max_step_tokens}."
+            )
         return [openings[row.lease] for row in plan.rows]

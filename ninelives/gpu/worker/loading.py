@@ -86,8 +86,7 @@ def inherit_model(spec: WorkerSpec, kernels: Kernels[Any], journal: Journal) -> 
             readers=None,
             journal=journal,
         )
-        model = build_model(spec.model, loader)
-    return model
+        return build_model(spec.model, loader)
 
 
 def _await_checkpoint(spec: WorkerSpec) -> Checkpoint:

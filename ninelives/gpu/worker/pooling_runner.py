@@ -1,4 +1,4 @@
-"""Runs plans on a decoder that pools. A row that reaches its log's end gives a vector, and samples nothing."""
+"""Runs plans on a decoder that pools. A row that reaches its log's end gives a vector and no sample."""
 
 from typing import Any, cast
 
@@ -31,7 +31,9 @@ def pooled_results(rows: Floats) -> list[RowResult]:
 def canary_of(result: RowResult, spec: WorkerSpec) -> list[float]:
     """A few of its values, on the scale of logprobs. Raises StartupError."""
     if not result.pooled:
-        raise StartupError(f"The model gives non-finite values in {spec.dtype}; check its weights and --dtype.")
+        raise StartupError(
+            f"The model gives non-finite values in {spec.dtype}; check its weights and --dtype."
+        )
     values = np.frombuffer(result.pooled, np.float32)[:_CANARY_VALUES]
     return list(map(float, values / max(np.abs(values).max(), 1.0)))
 
@@ -45,7 +47,9 @@ class _PoolingStepper(Stepper[T]):
         kernels.accept(batch)
         if self._writes_checksums:
             self._caches.checksum_cells(batch)
-        lasts = (kernels.take(hidden, batch.inputs.picks[some]) for some in self._loaded.slices(batch.shape.picks))
+        lasts = (
+            kernels.take(hidden, batch.inputs.picks[some]) for some in self._loaded.slices(batch.shape.picks)
+        )
         self.pooled = [result for last in lasts for result in pooled_results(model.pool(last))]
 
 
@@ -60,10 +64,14 @@ class PoolingRunner(Runner):
     def collect(self) -> StepResult:
         step = self._in_flight[0]
         result, pooled = super().collect(), self._pooled.pop(step, {})
-        rows = [pooled[lease] if row.tokens else row for lease, row in zip(step.owners, result.rows, strict=True)]
+        rows = [
+            pooled[lease] if row.tokens else row for lease, row in zip(step.owners, result.rows, strict=True)
+        ]
         return replace(result, rows=rows)
 
     def _run(self, step: Launched) -> None:
         super()._run(step)
         ending = np.flatnonzero(cast(Any, step.table)[PICKS]).tolist()
-        self._pooled[step] = {step.leases[at]: one for at, one in zip(ending, self.stepper.pooled, strict=True)}
+        self._pooled[step] = {
+            step.leases[at]: one for at, one in zip(ending, self.stepper.pooled, strict=True)
+        }

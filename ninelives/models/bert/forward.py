@@ -15,7 +15,9 @@ from ninelives.specs.model import ModelSpec
 
 
 def _layer_norm(spec: ModelSpec, load: Loader[T], module: str) -> Callable[[T], T]:
-    weight, bias = (load.floats(f"{module}.LayerNorm.{part}", spec.hidden_size) for part in ("weight", "bias"))
+    weight, bias = (
+        load.floats(f"{module}.LayerNorm.{part}", spec.hidden_size) for part in ("weight", "bias")
+    )
     return load.kernels.layer_norm(weight, bias, spec.norm_eps)
 
 
@@ -42,7 +44,7 @@ class Embeddings(Generic[T]):
         return self.norm(x)
 
     def _past_padding(self, tokens: Ints, firsts: Ints) -> Ints:
-        """A text may spell out the pad token, which has a position of its own and takes none from the rest."""
+        """A text may spell out the pad token, which has a position of its own and takes no other's."""
         counts = tokens != self.extras.pad_token
         totals = np.cumsum(counts)
         within = totals - (totals - counts)[firsts]

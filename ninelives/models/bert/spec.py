@@ -40,7 +40,9 @@ def read_encoder(config: Config, *, is_roberta: bool, has_classifier: bool) -> F
         pad_token=config["pad_token_id"] if is_roberta else None,
         is_gelu_exact=config["is_gelu_exact"],
     )
-    first, last = ("classifier.dense", "classifier.out_proj") if is_roberta else ("pooler.dense", "classifier")
+    first, last = (
+        ("classifier.dense", "classifier.out_proj") if is_roberta else ("pooler.dense", "classifier")
+    )
     head = [
         {"name": first, "in_features": hidden, "out_features": hidden, "has_tanh": True},
         {"name": last, "in_features": hidden, "out_features": 1},
