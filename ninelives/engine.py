@@ -242,7 +242,7 @@ class Engine:
     def _pooling_call(self, options: dict[str, Any]) -> PoolingCall:
         if not (inputs := self._validator.pooling):
             raise InvalidRequest(
-                "This model only generates; to embed or score, serve a pooling model or use --convert embed.",
+                "This model only generates; serve a pooling model, or use --convert embed.",
                 "model",
             )
         account, deployment = self._account_of(options.pop("tenant", None)), self._deployment
