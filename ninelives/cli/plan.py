@@ -23,6 +23,7 @@ from ninelives.config.resolve import Deployment
 from ninelives.config.source import CONFIG_FILES, Source
 from ninelives.errors import StartupError
 from ninelives.lifecycle.options import model_defaults
+from ninelives.models.manifest import tower_bytes
 from ninelives.selfcheck.cache import ResultCache
 from ninelives.selfcheck.tuning import remembered
 
@@ -70,6 +71,7 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
         "max_num_batched_tokens": worker.max_step_tokens,
         "full_length_requests": min(running, capacity.requests_of(worker.max_length)),
         "full_window_requests": min(running, capacity.admitted_window_pages // capacity.window_span),
+        "max_span_tokens": worker.model.vision.max_span_tokens if worker.model.vision else 0,
         "speculation": msgspec.to_builtins(worker.speculation),
         "replicas": deployment.settings.data_parallel_size,
         "ranks": worker.ranks,
@@ -86,6 +88,9 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
             "page_tokens": capacity.page_size,
             "state_bytes": capacity.num_slots * sizes.slot_bytes,
             "state_slots": capacity.num_slots,
+            "tower_bytes": tower_bytes(worker.model, worker.share),
+            "tower_peak_bytes": sizes.vision.peak,
+            "encodings_bytes": sizes.vision.encodings,
             "standby_bytes": standby_bytes(deployment.settings, sizes, memory),
         },
         "backend": worker.kernels,
@@ -130,6 +135,11 @@ def render(plan: dict[str, Any]) -> str:
 def _memory_rows(plan: dict[str, Any]) -> dict[str, str]:
     rank = plan["per_rank"]
     rows = {"weights": format_bytes(rank["weight_bytes"])}
+    if rank["tower_bytes"]:
+        rows["weights"] += f", of which the vision tower has {format_bytes(rank['tower_bytes'])}"
+        longest = f"spans of up to {plan['max_span_tokens']:,} tokens"
+        rows["tower's peak"] = f"{format_bytes(rank['tower_peak_bytes'])}, for {longest}"
+        rows["encodings"] = format_bytes(rank["encodings_bytes"])
     for name, kind in (("KV cache", "kv"), ("window KV cache", "window")):
         if count := rank[f"{kind}_pages"]:
             pages = f"{count:,} pages of {rank['page_tokens']} tokens"

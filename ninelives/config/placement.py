@@ -1,7 +1,7 @@
-"""Chooses between whole replicas and one group of ranks, for `-dp N --enable-expert-parallel`.
+"""Resolves the settings as they are given, or else in the nearest way that can run.
 
-vLLM then spreads the experts over all N, so its command lines ask this of models that no replica could hold.
-Replicas are kept where they fit, as each can fail alone.
+Under `-dp N --enable-expert-parallel`, vLLM spreads the experts over all N, so its command lines ask this of
+models that no replica could hold. Replicas are kept where they fit, as each can fail alone.
 """
 
 from pathlib import Path
@@ -14,8 +14,33 @@ from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.specs.model import ModelSpec
 
+_MEDIA_SETTINGS = (
+    "limit_mm_per_prompt", "mm_processor_kwargs", "media_io_kwargs", "allowed_media_domains",
+    "allowed_local_media_path",
+)  # fmt: skip
+
 
 def place(model: str, folder: Path, spec: ModelSpec, settings: EngineSettings, memory: Memory) -> Deployment:
+    """A model that can run only without its tower serves text alone, unless a flag has asked for media."""
+    try:
+        return _place_replicas(model, folder, spec, settings, memory)
+    except StartupError as error:
+        if spec.vision is None or settings.language_model_only:
+            raise
+        refusal = error
+    try:
+        deployment = _place_replicas(model, folder, spec, replace(settings, language_model_only=True), memory)
+    except StartupError:
+        raise refusal from None
+    if any(getattr(settings, name) for name in _MEDIA_SETTINGS):
+        raise StartupError(f"{refusal} With --language-model-only, text alone can be served.")
+    notice = f"Only text is served, as with --language-model-only. With the vision tower: {refusal}"
+    return replace(deployment, notices=[notice, *deployment.notices])
+
+
+def _place_replicas(
+    model: str, folder: Path, spec: ModelSpec, settings: EngineSettings, memory: Memory
+) -> Deployment:
     """Resolve the settings, or else the same GPUs as one replica. Then the first notice says so."""
     replicas, ranks = settings.data_parallel_size, settings.tensor_parallel_size
     try:

@@ -6,6 +6,7 @@ from ninelives.config.backend import default_step_tokens
 from ninelives.config.findings import Findings
 from ninelives.config.memory import GIB, Memory, format_bytes
 from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings
+from ninelives.config.vision import NO_VISION, VisionBytes
 from ninelives.config.windows import PageSplit
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.worker import SCRATCH_SLOTS, SCRATCH_TOKENS
@@ -33,6 +34,7 @@ class Sizes:
     weight_copies: int = 1  # among those, since the replicas on one CPU share theirs
     window: int = 0  # the largest, if the layers with a window have a pool of their own
     window_page_bytes: int = 0
+    vision: VisionBytes = NO_VISION
     whole_span_tokens: int = 0  # see `Capacity`
 
     def cache_bytes(self, pages: int, slots: int) -> int:
@@ -118,7 +120,7 @@ def max_replicas(settings: EngineSettings, sizes: Sizes, capacity: Capacity, mem
     if memory.is_dedicated or settings.distributed_executor_backend == "ray":
         return MAX_REPLICAS
     room = _allowed_bytes(settings, memory) - sizes.weight_copies * sizes.weight_bytes
-    each = sizes.pool_bytes(capacity) + NEIGHBOUR_BYTES
+    each = sizes.pool_bytes(capacity) + sum(sizes.vision) + NEIGHBOUR_BYTES
     fitting = (room - RESERVED_BYTES + NEIGHBOUR_BYTES) // (settings.tensor_parallel_size * each)
     return max(min(fitting, MAX_REPLICAS), settings.data_parallel_size)
 
@@ -142,7 +144,7 @@ def _room(settings: EngineSettings, sizes: Sizes, memory: Memory, findings: Find
     reserved = RESERVED_BYTES + (sizes.sharers - 1) * NEIGHBOUR_BYTES
     if memory.reserved_bytes is not None:
         reserved = sizes.sharers * memory.reserved_bytes
-    reserved += standby_bytes(settings, sizes, memory)
+    reserved += standby_bytes(settings, sizes, memory) + sizes.sharers * sum(sizes.vision)
     weights = sizes.weight_copies * sizes.weight_bytes
     needed = weights + reserved + sizes.sharers * sizes.cache_bytes(1, 1)
     if allowed >= needed:

@@ -21,6 +21,7 @@ from ninelives.config.settings import (
     read_settings,
 )
 from ninelives.config.speculation import resolve_speculation
+from ninelives.config.vision import vision_bytes
 from ninelives.errors import StartupError
 from ninelives.models.manifest import weight_bytes
 from ninelives.specs.capacity import Capacity
@@ -78,7 +79,7 @@ def resolve(
         kv_dtype=None if settings.kv_cache_dtype == "auto" else "float8_e4m3fn",
     )
     max_length = _asked_length(spec, settings, findings)
-    media = resolve_media(folder, spec.vision, settings, findings)
+    media = resolve_media(folder, None if settings.language_model_only else spec.vision, settings, findings)
     spec = msgspec.structs.replace(spec, vision=tower_for(media, max_length))
     load_threads = resolve_load_threads(settings.model_loader_extra_config, findings)
     asked_timeout_s = _step_timeout_s(settings, findings)
@@ -179,6 +180,7 @@ def _sizes(
     windowed = sum(
         group.bytes_per_token(dtype) for group in local.attention_groups if window and group.window
     )
+    step_tokens = settings.max_num_batched_tokens or default_step_tokens(settings, memory)
     return Sizes(
         weight_bytes(spec, share),
         size * (local.kv_bytes_per_token(dtype) - windowed),
@@ -187,6 +189,7 @@ def _sizes(
         1 if memory.is_dedicated else min(count_neighbours(settings), settings.tensor_parallel_size),
         window,
         size * windowed,
+        vision_bytes(local, dtype, step_tokens, is_narrow=memory.is_dedicated),
         whole_span_tokens=whole_span_tokens(spec),
     )
 

@@ -9,10 +9,11 @@ from ninelives.models.registry import families
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.sharding import Share, share_out
 from ninelives.specs.tensors import Tensor
+from ninelives.specs.vision import is_in_tower
 
 
 def is_skipped(spec: ModelSpec, name: str) -> bool:
-    """Tell whether a checkpoint may hold this tensor although text generation has no use for it."""
+    """Tell whether a checkpoint may hold this tensor although the worker has no use for it."""
     return families()[spec.family].layout.is_skipped(spec, name)
 
 
@@ -31,3 +32,8 @@ def manifest(spec: ModelSpec, share: Share | None = None) -> list[Tensor]:
 def weight_bytes(spec: ModelSpec, share: Share | None = None) -> int:
     """The memory that a worker's weights take."""
     return sum(tensor.copies * tensor.held_bytes for tensor in manifest(spec, share))
+
+
+def tower_bytes(spec: ModelSpec, share: Share) -> int:
+    """The vision tower's part of `weight_bytes`."""
+    return sum(tensor.held_bytes for tensor in manifest(spec, share) if is_in_tower(tensor.name))

@@ -134,6 +134,7 @@ class ChunkedTower(ABC, Generic[T]):
         """The pieces follow from the whole model's shapes, so they are the same on every rank."""
         vision, outputs = self.vision, [list[T]() for _ in range(self.vision.outputs)]
         tokens = (pixels.shape[1] // vision.token_size) * (pixels.shape[2] // vision.token_size)
+        piece_flops *= vision.num_heads // self.share.heads.size  # each rank does only its part
         total, done, piece, uploads = vision.flops(tokens), 0, 0, 0
         for work in self._run(pixels, tokens, piece_flops, outputs):
             # The host prepares the patches, and holds them until the piece has run.

@@ -102,7 +102,12 @@ class Share(NamedTuple):
                 spec.recurrent, key_heads=self.key_heads.size, value_heads=self.value_heads.size
             ),
             experts=replace(spec.experts, width=self.expert.size, shared_width=self.shared.size),
+            vision=spec.vision and self._narrow_tower(spec.vision, spec.quant),
         )
+
+    def _narrow_tower(self, vision: VisionSpec, quant: QuantSpec | None) -> VisionSpec:
+        heads, kv_heads, mlp = self.tower_of(vision, quant)
+        return replace(vision, num_heads=heads.size, num_kv_heads=kv_heads.size, mlp_width=mlp.size)
 
     def _narrow_attention(self, group: AttentionSpec) -> AttentionSpec:
         heads, kv_heads = self.heads_of(group)

@@ -79,7 +79,8 @@ def test_a_real_config_fills_its_share_of_the_device(plan, tmp_path):
     rank = planned["per_rank"]
     assert rank["kv_bytes"] == rank["kv_pages"] * 16 * 65_536
     assert rank["state_bytes"] == rank["state_slots"] * (150_994_944 + 2_949_120)
-    assert 70 * GIB < sum(rank[f"{part}_bytes"] for part in ("weight", "kv", "state", "standby")) < 72 * GIB
+    parts = ("weight", "kv", "state", "standby", "tower_peak", "encodings")
+    assert 70 * GIB < sum(rank[f"{part}_bytes"] for part in parts) < 72 * GIB
     alone = plan(tmp_path, "--device-memory", "80GiB", "--no-warm-spare", "--json")["per_rank"]
     assert rank["standby_bytes"] - alone["standby_bytes"] == GIB
     assert planned["full_length_requests"] == 1

@@ -115,8 +115,8 @@ class Gemma4Layout(LlamaLayout):
         yield self.matrix(f"{TOWER_PROJECTION}.weight", self.spec.hidden_size, width)
 
     def _tower_block(self, name: str, vision: VisionSpec) -> Iterator[Tensor]:
-        share, width, dim = self.share.tower_of(vision, self.spec.quant), vision.hidden_size, vision.head_dim
-        q, kv, inner = share.heads.size * dim, share.kv_heads.size * dim, share.mlp.size
+        width, inner, dim = vision.hidden_size, vision.mlp_width, vision.head_dim
+        q, kv = vision.num_heads * dim, vision.num_kv_heads * dim
         for part in ("input", "post_attention", "pre_feedforward", "post_feedforward"):
             yield self.norm(f"{name}.{part}_layernorm", width)
         yield from (self.norm(f"{name}.self_attn.{part}_norm", dim) for part in "qk")

@@ -80,15 +80,15 @@ class Qwen3Layout(LlamaLayout):
             yield from self._layer(f"mtp.layers.{index}", self.spec.num_layers, bool(spec.experts.layers))
 
     def _tower(self, vision: VisionSpec) -> Iterator[Tensor]:
-        root, share = TOWER_ROOTS[0], self.share.tower_of(vision, self.spec.quant)
-        width, heads, patch = vision.hidden_size, share.heads.size * vision.head_dim, vision.patch_size
+        root = TOWER_ROOTS[0]
+        width, heads, patch = vision.hidden_size, vision.num_heads * vision.head_dim, vision.patch_size
         block = {
             "norm1": (width,),
             "norm2": (width,),
             "attn.qkv": (3 * heads, width),
             "attn.proj": (width, heads),
-            "mlp.linear_fc1": (share.mlp.size, width),
-            "mlp.linear_fc2": (width, share.mlp.size),
+            "mlp.linear_fc1": (vision.mlp_width, width),
+            "mlp.linear_fc2": (width, vision.mlp_width),
         }
         yield from self.biased(f"{root}.patch_embed.proj", width, 3, vision.frames_per_patch, patch, patch)
         yield self.vector(f"{root}.pos_embed.weight", vision.table_side**2, width)

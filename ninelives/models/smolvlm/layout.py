@@ -19,15 +19,14 @@ class SmolVlmLayout(LlamaLayout):
             yield from self._tower(self.spec.vision)
 
     def _tower(self, vision: VisionSpec) -> Iterator[Tensor]:
-        share = self.share.tower_of(vision, self.spec.quant)
-        width, heads, patch = vision.hidden_size, share.heads.size * vision.head_dim, vision.patch_size
+        width, heads, patch = vision.hidden_size, vision.num_heads * vision.head_dim, vision.patch_size
         block = {
             "layer_norm1": (width,),
             "layer_norm2": (width,),
             **{f"self_attn.{part}_proj": (heads, width) for part in "qkv"},
             "self_attn.out_proj": (width, heads),
-            "mlp.fc1": (share.mlp.size, width),
-            "mlp.fc2": (width, share.mlp.size),
+            "mlp.fc1": (vision.mlp_width, width),
+            "mlp.fc2": (width, vision.mlp_width),
         }
         yield from self.biased(f"{TOWER_ROOT}.embeddings.patch_embedding", width, 3, patch, patch)
         yield self.matrix(f"{TOWER_ROOT}.embeddings.position_embedding.weight", vision.table_side**2, width)
