@@ -14,26 +14,10 @@ from sentence_transformers.sentence_transformer import modules
 from tests.support.tiny import END_OF_TEXT, write_tiny
 
 MAX_LENGTH = 96
-WORDS = [
-    "the",
-    "cat",
-    "sat",
-    "upon",
-    "a",
-    "time",
-    "and",
-    "Once",
-    "Hello",
-    "of",
-    "nine",
-    "lives",
-    "is",
-    "to",
-    "Zebra",
-    "quick",
-    "42",
-    "naïve",
-]
+WORDS = (
+    "the", "cat", "sat", "upon", "a", "time", "and", "Once", "Hello", "of", "nine", "lives", "is", "to",
+    "Zebra", "quick", "42", "naïve",
+)  # fmt: skip
 PROMPTS = {"query": "the query is: ", "document": ""}
 RERANKER_OVERRIDES = {
     "architectures": ["Qwen3ForSequenceClassification"],
@@ -88,7 +72,7 @@ def write_embedder(folder, architecture="XLMRobertaModel", pooling="cls", *, den
 
 
 def write_qwen3_embedder(folder):
-    """As Qwen publishes them: no head, no prefix, an end-of-text token after each text, and the old layout."""
+    """As Qwen publishes them: no head, no prefix, an end-of-text token after a text, and the old layout."""
     write_tiny(folder, "qwen3", tie_word_embeddings=False)
     tensors = load_file(folder / "model.safetensors")
     del tensors["lm_head.weight"]
