@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from ninelives.config.backend import default_step_tokens
 from ninelives.config.findings import Findings
 from ninelives.config.memory import GIB, Memory, format_bytes
-from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, EngineSettings
+from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, ENCODER_MAX_NUM_SEQS, EngineSettings
+from ninelives.config.vision import NO_VISION, VisionBytes
 from ninelives.config.windows import PageSplit
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.worker import SCRATCH_SLOTS, SCRATCH_TOKENS
@@ -33,6 +34,7 @@ class Sizes:
     weight_copies: int = 1  # among those, since the replicas on one CPU share theirs
     window: int = 0  # the largest, if the layers with a window have a pool of their own
     window_page_bytes: int = 0
+    vision: VisionBytes = NO_VISION
     whole_span_tokens: int = 0  # see `Capacity`
     adapter_bytes: int = 0  # of a worker's LoRA slots
     host_adapter_bytes: int = 0  # the most that the host's adapters take
@@ -85,6 +87,16 @@ def size_pools(
     return split.capacity(cost, fitting if given_bytes else min(pages, fitting), slots)
 
 
+def encoder_capacity(
+    settings: EngineSettings, sizes: Sizes, max_length: int, memory: Memory, findings: Findings
+) -> Capacity | None:
+    """An encoder has no pools. Each lease gets one page that takes no memory, and none is ever short."""
+    if not _room(settings, sizes, memory, findings):
+        return None
+    leases = 3 * (settings.max_num_seqs or ENCODER_MAX_NUM_SEQS)  # with those that drain for two steps
+    return Capacity(page_size=max_length, num_pages=leases, has_full_layers=False)
+
+
 def _split(settings: EngineSettings, sizes: Sizes, max_length: int, memory: Memory) -> PageSplit:
     geometry = Capacity(
         page_size=settings.block_size,
@@ -122,7 +134,7 @@ def max_replicas(settings: EngineSettings, sizes: Sizes, capacity: Capacity, mem
         return MAX_REPLICAS
     room = _allowed_bytes(settings, memory) - sizes.weight_copies * sizes.weight_bytes
     room -= sizes.host_adapter_bytes
-    each = sizes.pool_bytes(capacity) + sizes.adapter_bytes + NEIGHBOUR_BYTES
+    each = sizes.pool_bytes(capacity) + sum(sizes.vision) + sizes.adapter_bytes + NEIGHBOUR_BYTES
     fitting = (room - RESERVED_BYTES + NEIGHBOUR_BYTES) // (settings.tensor_parallel_size * each)
     return max(min(fitting, MAX_REPLICAS), settings.data_parallel_size)
 
@@ -146,7 +158,7 @@ def _room(settings: EngineSettings, sizes: Sizes, memory: Memory, findings: Find
     reserved = RESERVED_BYTES + (sizes.sharers - 1) * NEIGHBOUR_BYTES
     if memory.reserved_bytes is not None:
         reserved = sizes.sharers * memory.reserved_bytes
-    reserved += standby_bytes(settings, sizes, memory)
+    reserved += standby_bytes(settings, sizes, memory) + sizes.sharers * sum(sizes.vision)
     adapters = sizes.sharers * sizes.adapter_bytes + (0 if memory.is_dedicated else sizes.host_adapter_bytes)
     reserved += adapters
     weights = sizes.weight_copies * sizes.weight_bytes

@@ -101,6 +101,7 @@ class Sequence:
             snapshot,
             job.max_length,
             media=media,
+            pair_start=job.pair_start,
             adapter=job.key.adapter,
         )
 
