@@ -47,14 +47,11 @@ def resolve_lora(
         dtype=settings.lora_dtype or dtype,
         targets=settings.lora_target_modules,
     )
-    every = (
-        {}
-        if spec.family == TRANSFORMERS
-        else adaptable_modules(spec, msgspec.structs.replace(lora, targets=()))
-    )
+    is_served = spec.family != TRANSFORMERS and spec.pooling is None
+    every = adaptable_modules(spec, msgspec.structs.replace(lora, targets=())) if is_served else {}
     if not every:
         findings.problems.append(
-            "--enable-lora needs a decoder of a native family; merge the adapter into this model's weights."
+            "--enable-lora needs a model of a native family that generates; merge the adapter into the weights."
         )
         return None
     known = sorted({name.split(".")[-1] for name in every})

@@ -25,6 +25,7 @@ from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.lifecycle.tenants import PoisonRation
 from ninelives.messages.prompt_key import PromptKey
+from ninelives.scheduler.adapters import AdapterSlots
 from ninelives.scheduler.scheduler import Scheduler
 from ninelives.scheduler.sequence import Sequence
 from ninelives.scheduler.tenants import Tenants
@@ -44,6 +45,10 @@ BUGS = {
     ),
     "an evicted page left in the index": (Pages.allocate, "self.remove_from_index(page)", "pass"),
     "a hit across salts": (PromptKey.extra_keys, "self.scope()", "b''"),
+    "a hit across adapters": (PromptKey.scope, "media=()", "media=(), adapter=''"),
+    "a slot given while its adapter runs": (AdapterSlots._idle_slot, "not slot.sequences and", "True and"),
+    "a row before the last piece of its adapter": (AdapterSlots.pieces, "slot.sent == len(factors)", "True"),
+    "a turn that never ends": (AdapterSlots._is_over, "if not slot.is_whole or", "if True or"),
     "a hit that skips scoring": (Sequence.open_lease, "first_logits - 1", "len(self.tokens) - 1"),
     "caching a non-finite row": (Scheduler._retire, "if result.fault:", "if False:"),
     "a repeated token on resume": (Request.job, "tuple(self.tokens)", "tuple(self.tokens[:-1])"),
