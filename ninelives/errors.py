@@ -4,6 +4,8 @@
 class NinelivesError(Exception):
     """The base of the errors below."""
 
+    index: int | None = None  # of the item that it is about, in a list or in `map`
+
 
 class StartupError(NinelivesError):
     """The settings or the model's files cannot work. The message is one sentence that says why."""
@@ -51,6 +53,10 @@ class RequestAborted(RequestFailed):
 
 class EngineBusy(NinelivesError):
     """The engine cannot take the request now. Trying again later is safe."""
+
+
+class NoRoom(EngineBusy):
+    """A queue or the memory budget is full. A call that may wait tries again by itself."""
 
 
 class TenantThrottled(EngineBusy):

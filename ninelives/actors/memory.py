@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Self
 
-from ninelives.errors import EngineBusy, NinelivesError, OverBudget
+from ninelives.errors import NinelivesError, NoRoom, OverBudget
 
 MIB = 1 << 20
 ID_BYTES = 56  # what to charge for a token id: an integer, and its place in a few lists
@@ -36,6 +36,7 @@ class MemoryBudget:
         self.limit_bytes = limit_bytes
         self.used_bytes = 0
         self.refusals = 0  # evictions of idle accounts do not count
+        self.shortages = 0  # the refusals of calls that would have fitted alone
         self.on_much_moved: Callable[[], None] = lambda: None
         self._moved_bytes = 0  # charged or freed since that was last called
         self._leaving_bytes = 0  # of evicted accounts, whose owners are about to let go
@@ -56,9 +57,10 @@ class MemoryBudget:
         while self.used_bytes - self._leaving_bytes + size_bytes > self.limit_bytes:
             victim = self._largest_holder(account, size_bytes)
             self.refusals += not victim.is_idle
+            self.shortages += not victim.is_idle
             if victim is account:
-                raise EngineBusy(_FULL)
-            victim.evict(EngineBusy(_FULL))
+                raise NoRoom(_FULL)
+            victim.evict(NoRoom(_FULL))
 
     def _largest_holder(self, asking: "Account", size_bytes: int) -> "Account":
         sizes = self.by_tenant()
@@ -114,10 +116,13 @@ class MemoryBudget:
 class Account:
     """An idle one holds what nobody is waiting for, such as a stored response."""
 
-    def __init__(self, budget: MemoryBudget, tenant: str, *, is_idle: bool = False) -> None:
+    def __init__(
+        self, budget: MemoryBudget, tenant: str, *, is_idle: bool = False, may_wait: bool = False
+    ) -> None:
         self.budget = budget
         self.tenant = tenant
         self.is_idle = is_idle
+        self.may_wait = may_wait  # its calls wait for room, where others are refused
         self.size_bytes = self.evictable_bytes = 0
         self.error: NinelivesError | None = None  # set once it has been evicted
         self._charges: dict[Charge, None] = {}
@@ -214,6 +219,13 @@ class Charge:
                 async with asyncio.timeout(EVICTION_WAIT_S):
                     await budget._wait_until(lambda: budget.used_bytes <= budget.limit_bytes)
             self.account.check()
+
+    def start_over(self) -> bool:
+        """Give all back. Returns whether it may grow again: an evicted account must hold nothing else."""
+        self.resize(0)
+        if not self.account.evictable_bytes:
+            self.account.error = None
+        return self.account.error is None
 
     def release(self) -> None:
         self.resize(0)

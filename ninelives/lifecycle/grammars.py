@@ -19,7 +19,7 @@ import anyio
 import msgspec
 
 from ninelives.actors.child import child_environment, module_command
-from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest
+from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest, NoRoom
 from ninelives.lifecycle.request import Request
 from ninelives.text.grammars.protocol import HEADER, CheckRequest, CheckResult, Output, Subject
 from ninelives.text.grammars.spec import field_of
@@ -51,7 +51,7 @@ class _Sandbox:
     async def check(self, tenant: str, spec: str, answer: Subject | None) -> CheckResult:
         kind, limit = ("grammar", MAX_WAITING) if answer is None else ("answer", MAX_WAITING_ANSWERS)
         if self._waiting[tenant, kind] >= limit:
-            raise EngineBusy(f"{limit} {kind}s are waiting to be checked; try again shortly.")
+            raise NoRoom(f"{limit} {kind}s are waiting to be checked; try again shortly.")
         self._waiting[tenant, kind] += 1
         turn = self._turns.setdefault(tenant, asyncio.Lock())
         try:
@@ -62,7 +62,7 @@ class _Sandbox:
                     if (result := await self._send(spec, answer)).outcome != "killed":
                         return result
         except TimeoutError:
-            raise EngineBusy(
+            raise NoRoom(
                 f"The {kind} waited {QUEUE_TIMEOUT_S:g} s to be checked; try again shortly."
             ) from None
         finally:
@@ -116,7 +116,7 @@ class CompileRateLimiter:
         """A call is charged when it passes, so one that leaves while it waits delays nobody."""
         clock = asyncio.get_running_loop().time
         if max(self._next_at - clock(), 0.0) + self._waiting_s > QUEUE_TIMEOUT_S:
-            raise EngineBusy("Too many large grammars are waiting for the worker; try again shortly.")
+            raise NoRoom("Too many large grammars are waiting for the worker; try again shortly.")
         self._waiting_s += spacing_s
         try:
             async with self._lock:

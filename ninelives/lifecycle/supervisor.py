@@ -59,7 +59,7 @@ class RequestSupervisor:
         shares_prefixes: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
-        self._places = Places(limit)
+        self.places = Places(limit)
         self._ration = PoisonRation()
         self._clock = clock
         self._actor = actor
@@ -74,6 +74,13 @@ class RequestSupervisor:
     def counts(self) -> dict[str, int]:
         """Requests by state. The ended states count all that ever ended."""
         return {state.value: self._states[state] for state in State}
+
+    def count(self, state: State) -> int:
+        return self._states[state]
+
+    def new_group(self) -> int:
+        """A number for several calls that the scheduler is to take for one."""
+        return next(self._ids)
 
     def open_requests(self) -> list[OpenRequest]:
         now = self._clock()
@@ -99,18 +106,18 @@ class RequestSupervisor:
     def begin_preparing(self, tenant: str) -> None:
         """Hold a place for a call whose input is still being tokenized. Nobody gives way to it yet."""
         self._victims(tenant, 1)
-        self._places.take(tenant, 1)
+        self.places.take(tenant, 1)
         self._states[State.PREPARING] += 1
 
     def end_preparing(self, tenant: str) -> None:
-        self._places.take(tenant, -1)
+        self.places.take(tenant, -1)
         self._states[State.PREPARING] -= 1
 
     def make_room(self, tenant: str, wanted: int) -> list[Message]:
         """Before `spawn`: end the calls that must give way to so many new requests, or refuse those."""
-        if wanted > (limit := self._places.limit):
+        if wanted > (limit := self.places.limit):
             raise InvalidRequest(f"n makes {wanted} choices; this engine holds {limit}.", "n")
-        return self._stop_calls(self._victims(tenant, wanted), self._places.full())
+        return self._stop_calls(self._victims(tenant, wanted), self.places.full())
 
     def spawn(
         self, valids: Sequence[ValidRequest], tenant: str = "", replayed: Sequence[Request] = ()
@@ -129,8 +136,8 @@ class RequestSupervisor:
         self._timings[requests[0]] = call.timings
         if live:
             self._states[State.QUEUED] += len(live)
-            self._places.take(tenant, len(live))
-            self._places.add_call(call)
+            self.places.take(tenant, len(live))
+            self.places.add_call(call)
         return requests, submit
 
     def abort(self, request: int) -> list[Message]:
@@ -145,7 +152,8 @@ class RequestSupervisor:
         return [Withdraw([request.id for request in live]), *effects] if live else []
 
     def limit_places(self, limit: int) -> None:
-        self._places.limit = limit
+        self.places.limit = limit
+        self.places.on_change()
 
     def handle(self, message: Message) -> list[Message]:
         match message:
@@ -169,14 +177,14 @@ class RequestSupervisor:
     def _job(self, request: Request, call: Call) -> Job:
         job = request.job()
         key = job.key if self._shares_prefixes else replace(job.key, tenant=call.tenant)
-        return replace(job, key=key, tenant=call.tenant, call=call.id)
+        return replace(job, key=key, tenant=call.tenant, call=request.valid.group or call.id)
 
     def _victims(self, tenant: str, wanted: int) -> list[Call]:
         if self._closed_because:
             raise EngineFailed(self._closed_because)
         if refusal := self._ration.refusal(tenant, self._clock()):
             raise copy(refusal)  # one that this frame holds would make a cycle with its traceback
-        return self._places.victims(tenant, wanted)
+        return self.places.victims(tenant, wanted)
 
     def _stop_calls(self, calls: Iterable[Call], error: NinelivesError) -> list[Message]:
         return self.stop([request for call in calls for request in call.live.values()], error)
@@ -185,7 +193,7 @@ class RequestSupervisor:
         """A tenant that has used up its ration loses its open calls too, as they may be more poison."""
         self._ration.record(tenant, now, share)
         refusal = self._ration.refusal(tenant, now)
-        return self._stop_calls(self._places.calls_of(tenant), refusal) if refusal else []
+        return self._stop_calls(self.places.calls_of(tenant), refusal) if refusal else []
 
     def _deliver(self, events: list[RequestEvent]) -> list[Message]:
         now, stats = self._clock(), DeliveryStats()
@@ -251,9 +259,9 @@ class RequestSupervisor:
         progression = self._progressions.pop(request.id)
         call, now = progression.call, self._clock()
         del self._live[request.id], call.live[request.id]
-        self._places.take(call.tenant, -1)
+        self.places.take(call.tenant, -1)
         if not call.live:
-            self._places.remove_call(call)
+            self.places.remove_call(call)
         if error or request.state is not State.FINISHED:
             request.state = after(before, Move.FAIL if error else Move.CANCEL)
             request.error, request.finish_reason = error, None

@@ -1,10 +1,10 @@
 """The rules that keep tenants apart at the queue's door: its places, and the ration of poison."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import ceil
 
-from ninelives.errors import EngineBusy, TenantThrottled
+from ninelives.errors import NoRoom, TenantThrottled
 from ninelives.lifecycle.calls import Call
 
 MAX_CONVICTIONS = 3
@@ -17,16 +17,21 @@ class Places:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self._taken = 0
+        self.taken = 0
+        self.on_change: Callable[[], None] = lambda: None  # wakes whoever waits for a place
         self._by_tenant = Counter[str]()
         self._calls: dict[str, dict[Call, None]] = {}  # by tenant, oldest first
 
     def take(self, tenant: str, count: int) -> None:
         """A negative count gives places back."""
-        self._taken += count
+        self.taken += count
         self._by_tenant[tenant] += count
         if not self._by_tenant[tenant]:
             del self._by_tenant[tenant]
+        self.on_change()
+
+    def held_by(self, tenant: str) -> int:
+        return self._by_tenant[tenant]
 
     def add_call(self, call: Call) -> None:
         self._calls.setdefault(call.tenant, {})[call] = None
@@ -39,12 +44,12 @@ class Places:
     def calls_of(self, tenant: str) -> list[Call]:
         return list(self._calls.get(tenant, ()))
 
-    def full(self) -> EngineBusy:
-        return EngineBusy(f"The engine is at its limit of {self.limit} open requests; try again shortly.")
+    def full(self) -> NoRoom:
+        return NoRoom(f"The engine is at its limit of {self.limit} open requests; try again shortly.")
 
     def victims(self, tenant: str, wanted: int) -> list[Call]:
         """The calls that must end to make room. Raises EngineBusy if the new one is the largest holder."""
-        if (missing := self._taken + wanted - self.limit) <= 0:
+        if (missing := self.taken + wanted - self.limit) <= 0:
             return []
         held, victims = self._by_tenant + Counter({tenant: wanted}), []
         candidates: dict[str, Iterator[Call]] = {}

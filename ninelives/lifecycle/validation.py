@@ -61,6 +61,7 @@ class ValidRequest:
     trace_headers: tuple[tuple[str, str], ...] = ()
     session: str = ""
     replica: int | None = None
+    group: int = 0  # of calls that the scheduler takes for one, as it does the items of a list
     splitter_config: SplitterConfig | HarmonyConfig | None = None  # None if the output is all text
     local_time_s: int | None = None  # that a chat's template was given
 
@@ -217,8 +218,11 @@ class Validator:
             )
         return max_tokens
 
+    def draw_seed(self) -> int:
+        return self._seeds.getrandbits(64)
+
     def _seed(self, seed: int | None, sample: int) -> int:
-        return self._seeds.getrandbits(64) if seed is None else sample_seed(seed, sample)
+        return self.draw_seed() if seed is None else sample_seed(seed, sample)
 
 
 def _check_logprob_values(choices: Sequence[ValidRequest], sampling: Sampling) -> None:

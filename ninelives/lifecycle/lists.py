@@ -1,0 +1,126 @@
+"""Runs a list or an iterable of any length, as a call for each item and a window of those at a time."""
+
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ninelives.actors.window import as_finished
+from ninelives.errors import EngineFailed, InvalidRequest, NinelivesError
+from ninelives.lifecycle.presets import Presets
+from ninelives.lifecycle.results import Result, Usage
+from ninelives.lifecycle.sampling import sample_seed
+from ninelives.lifecycle.stream import Stream
+
+Outcome = tuple[int, Result | NinelivesError]
+
+
+class Item(NamedTuple):
+    """One prompt or one conversation."""
+
+    prompt: object
+    options: Mapping[str, Any]
+    is_chat: bool
+
+
+def read_item(given: object, options: Mapping[str, Any]) -> Item:
+    """An item of `map`. Its own options beat the shared ones. Raises InvalidRequest."""
+    if not isinstance(given, Mapping):
+        is_chat = isinstance(given, list | tuple) and bool(given) and isinstance(given[0], Mapping)
+        return Item(given, options, is_chat)
+    own = dict(given)
+    if ("prompt" in own) == (is_chat := "messages" in own) or set(map(type, own)) != {str}:
+        raise InvalidRequest("An item that is a mapping needs prompt or messages, and options by name.", "items")
+    return Item(own.pop("messages" if is_chat else "prompt"), {**options, **own}, is_chat)
+
+
+def list_items(given: object, options: Mapping[str, Any], *, is_chat: bool) -> list[Item]:
+    """The items of a list of prompts or conversations, or none if it is one prompt or conversation."""
+    kinds = (list, tuple) if is_chat else (str, list, tuple)
+    if not isinstance(given, list | tuple) or not given or not isinstance(given[0], kinds):
+        return []
+    return [Item(one, options, is_chat) for one in given]
+
+
+@dataclass(slots=True)
+class ListRun:
+    """One use of `map`, or one list. To the scheduler and to the queue's timeout its items are one call."""
+
+    complete: Callable[[Item, Presets, Callable[[Stream], Awaitable[Result]]], Awaitable[Result]]
+    check: Callable[[Item, Presets], Awaitable[None]]
+    window: int
+    seed: int
+    group: int
+    _streams: set[Stream] = field(default_factory=set)  # those that are open
+    _finished: int = 0
+
+    def map(
+        self, items: Iterable[object] | AsyncIterable[object], options: Mapping[str, Any]
+    ) -> AsyncGenerator[Outcome]:
+        async def run(index: int, given: object) -> Outcome:
+            try:
+                return index, await self._run(index, read_item(given, options))
+            except EngineFailed:
+                raise
+            except NinelivesError as error:
+                return index, _named(error, index)
+
+        return as_finished(items, run, self.window)
+
+    async def gather(self, items: Sequence[Item]) -> Result:
+        """The first error ends all. A bad item far down the list is found before anything runs."""
+
+        async def check(index: int, item: Item) -> None:
+            _check_single(item)
+            await self.check(item, self._presets(index, item))
+
+        if len(items) > self.window:
+            await self._all(items, check)
+        return _joined(await self._all(items, self._run))
+
+    async def _all(self, items: Sequence[Item], work: Callable[[int, Item], Awaitable[Any]]) -> list[Any]:
+        results: list[Any] = [None] * len(items)
+
+        async def run(index: int, item: Item) -> None:
+            try:
+                results[index] = await work(index, item)
+            except EngineFailed:
+                raise
+            except NinelivesError as error:
+                raise _named(error, index) from None
+
+        async with aclosing(as_finished(items, run, self.window)) as finished:
+            async for _ in finished:
+                pass
+        return results
+
+    async def _run(self, index: int, item: Item) -> Result:
+        _check_single(item)
+        return await self.complete(item, self._presets(index, item), self._read)
+
+    def _presets(self, index: int, item: Item) -> Presets:
+        """The scheduler gives a call one priority, so an item that has any stands alone."""
+        return Presets(sample_seed(self.seed, index), group=0 if item.options.get("priority") else self.group)
+
+
+def _check_single(item: Item) -> None:
+    if not item.is_chat and list_items(item.prompt, {}, is_chat=False):
+        raise InvalidRequest("prompt must be one text or one list of token ids, and not a list of those.", "prompt")
+
+
+def _named(error: NinelivesError, index: int) -> NinelivesError:
+    """A copy, which has no traceback to keep the call's frames."""
+    named = copy(error)
+    named.args, named.index = (f"Item {index}: {error}",), index
+    return named
+
+
+def _joined(results: Sequence[Result]) -> Result:
+    choices = [choice for result in results for choice in result.choices]
+    for index, choice in enumerate(choices):
+        choice.index = index
+    counts = zip(*(msgspec.structs.astuple(result.usage) for result in results), strict=True)
+    return msgspec.structs.replace(results[0], choices=choices, usage=Usage(*map(sum, counts)))

@@ -1,0 +1,142 @@
+"""Lets calls wait for room in a full engine: each tenant's in order, and the tenant with the least first.
+
+A call that waits holds no place, and the engine frees places whether or not anyone reads. Memory is
+different, as a stream keeps its log until it is left. So a call that finds no memory lets go of all that it
+has and tries again, while fewer requests are let in, and gives up once nothing runs that could free any.
+"""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from itertools import count
+from typing import TypeVar
+
+from ninelives.actors.memory import Account, MemoryBudget
+from ninelives.errors import EngineBusy, NoRoom
+from ninelives.lifecycle.states import State
+from ninelives.lifecycle.supervisor import RequestSupervisor
+
+T = TypeVar("T")
+Line = OrderedDict[int, asyncio.Event]  # by ticket
+
+FIRST_RETRY_S, LAST_RETRY_S = 0.01, 0.5
+STUCK_S = 3.0  # for other tasks to read the streams that have ended
+
+_HELD_BY_STREAMS = (
+    "The host's memory budget is used up, and no request runs that could free any; leave the streams that "
+    "have ended, or raise --host-memory-budget."
+)
+
+
+class WaitingLine:
+    """Only a call whose account may wait comes to stand in it. The line is as long as its callers make it."""
+
+    def __init__(self, requests: RequestSupervisor, budget: MemoryBudget, timeout_s: float) -> None:
+        self._requests, self._places, self._budget = requests, requests.places, budget
+        self._timeout_s = timeout_s
+        self._tickets = count()
+        self._arrived: dict[str, Line] = {}  # by tenant
+        self._prepared = Line()  # they have had their turn, and need more than the one place that it gave
+        self._retrying = 0
+        self._shortages = budget.shortages
+        self._memory_cap: tuple[int, int] | None = None  # so many places, when so many had finished
+        self._places.on_change = self._wake_first
+
+    async def wait_to_prepare(self, account: Account) -> None:
+        """Return when one place is free and it is this call's. Take it before the next `await`."""
+        if account.may_wait and (self._prepared or self._arrived or not self._fits(1)):
+            line = self._arrived.setdefault(account.tenant, Line())
+            await self._wait(line, 1, account)
+
+    async def wait_to_submit(self, account: Account, wanted: int) -> None:
+        """Likewise, for all the requests of a call that is prepared."""
+        if account.may_wait and wanted <= self._places.limit and not self._fits(wanted):
+            async with account.interruptible():
+                await self._wait(self._prepared, wanted, account)
+
+    async def keep_trying(self, attempt: Callable[[], Awaitable[T]], reset: Callable[[], bool]) -> T:
+        """Repeat what finds no room. `reset` frees what it held, and says whether it can be repeated."""
+        clock = asyncio.get_running_loop().time
+        delay_s, finished, moved_at = FIRST_RETRY_S, self._finished(), clock()
+        is_retrying = False
+        try:
+            while True:
+                shortages = self._budget.shortages
+                try:
+                    return await attempt()
+                except NoRoom as error:
+                    if not reset():
+                        raise
+                    reason = str(error)
+                if not is_retrying or finished != self._finished():
+                    finished, moved_at = self._finished(), clock()
+                self._retrying += not is_retrying
+                is_retrying = True
+                if self._requests.count(State.RUNNING) or self._requests.count(State.QUEUED):
+                    moved_at = clock()
+                elif shortages != self._budget.shortages and clock() - moved_at > STUCK_S:
+                    raise EngineBusy(_HELD_BY_STREAMS)
+                elif clock() - moved_at > self._timeout_s:
+                    raise EngineBusy(reason)
+                await asyncio.sleep(delay_s)
+                delay_s = min(2 * delay_s, LAST_RETRY_S)
+        finally:
+            self._retrying -= is_retrying
+
+    async def _wait(self, line: Line, wanted: int, account: Account) -> None:
+        turn = line[ticket := next(self._tickets)] = asyncio.Event()
+        try:
+            while self._first() is not turn or not self._fits(wanted):
+                turn.clear()
+                finished = self._finished()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._timeout_s):
+                        await turn.wait()
+                        continue
+                if finished == self._finished() and not self._requests.count(State.RUNNING):
+                    raise EngineBusy(
+                        f"The call waited {self._timeout_s:g} s in the queue, and no request ran; try again "
+                        "later."
+                    )
+        finally:
+            del line[ticket]
+            if not line and line is not self._prepared:
+                del self._arrived[account.tenant]
+            self._wake_first()
+
+    def _first(self) -> asyncio.Event | None:
+        line = self._prepared
+        if not line and self._arrived:
+            held = self._places.held_by
+            line = min(self._arrived.items(), key=lambda one: (held(one[0]), next(iter(one[1]))))[1]
+        return next(iter(line.values()), None)
+
+    def _wake_first(self) -> None:
+        """It looks for itself whether it fits, and then wakes the next."""
+        if (self._prepared or self._arrived) and (turn := self._first()):
+            turn.set()
+
+    def _fits(self, wanted: int) -> bool:
+        taken = self._places.taken
+        most = self._most_places()
+        return taken + wanted <= most or not taken
+
+    def _most_places(self) -> int:
+        """A shortage of memory halves the open requests, and each that finishes then makes room for two.
+
+        Without that, calls that outgrow the budget together would evict one another for ever.
+        """
+        finished, limit = self._finished(), self._places.limit
+        if self._shortages != self._budget.shortages:
+            self._shortages, self._memory_cap = self._budget.shortages, (self._places.taken // 2, finished)
+        if self._memory_cap is None:
+            return limit
+        places, finished_then = self._memory_cap
+        if not self._retrying and self._budget.used_bytes < self._budget.limit_bytes / 2:
+            places += finished - finished_then
+        self._memory_cap = (places, finished) if places < limit else None
+        return min(places, limit)
+
+    def _finished(self) -> int:
+        return self._requests.count(State.FINISHED)
