@@ -2,29 +2,42 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from copy import copy
-from functools import partial
-from typing import Annotated, Any, Self, TypeVar
+from functools import partial, wraps
+from typing import Annotated, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from msgspec import Meta
 
 from ninelives.actors.memory import Account, Charge, MemoryBudget
 from ninelives.actors.threads import Lanes
 from ninelives.actors.turns import Turns
+from ninelives.actors.window import window_for
 from ninelives.config.fields import read_field
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
 from ninelives.lifecycle.costs import MAX_WEIGHED_ITEMS, held_bytes, weigh
 from ninelives.lifecycle.grammars import GrammarChecker
+from ninelives.lifecycle.lists import Item, ListRun, Outcome, list_items
 from ninelives.lifecycle.options import LARGE_OPTIONS, MAX_BATCH_SIZE, MAX_TOKENIZED
+from ninelives.lifecycle.presets import Presets
 from ninelives.lifecycle.record import RequestRecord
 from ninelives.lifecycle.replay import check_origin, replay, replaying_bytes
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import OpenRequest, Rendered, Result
 from ninelives.lifecycle.stream import READERS_PER_PASS, Stream
 from ninelives.lifecycle.validation import Validator, ValidRequest
+from ninelives.lifecycle.waiting import WaitingLine
 from ninelives.observe.status import Status
 from ninelives.startup import start_tree
 from ninelives.text.tokenizer import Tokenizer
@@ -34,6 +47,7 @@ Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]  # each s
 Messages = Sequence[Mapping[str, Any]]
 Validate = Callable[[], list[ValidRequest]]
 T = TypeVar("T")
+P = ParamSpec("P")
 TenantName = Annotated[str, Meta(max_length=256)]
 
 WORKER_COMMAND = ("ninelives.gpu.worker",)
@@ -42,12 +56,26 @@ INLINE_ITEMS = 1 << 13  # texts, lists and mappings; more are weighed in a threa
 WEIGHING_BYTES = 10  # for each of those, which also keeps the longest weighing from the threads of small work
 
 
+def _tried_again(
+    method: Callable[Concatenate["Engine", P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Engine", P], Coroutine[Any, Any, T]]:
+    """For a call that shows nothing before its end, and so can begin anew if it has had to give way."""
+
+    @wraps(method)
+    async def call(engine: "Engine", /, *args: P.args, **options: P.kwargs) -> T:
+        may_repeat = engine._account is None and options.get("wait") is not False
+        return await engine._line.keep_trying(partial(method, engine, *args, **options), lambda: may_repeat)
+
+    return call
+
+
 class Engine:
     """A model behind supervised actors. Get one from `Engine.open`, and use it on that event loop.
 
-    The options of a call are the fields of `Options`, by name, and `tenant`. Any call raises InvalidRequest
-    for bad input, EngineBusy if it should be tried again later, and EngineFailed once the engine has given
-    up or been closed. A crash of the worker raises nothing: calls pause, and then carry on.
+    The options of a call are the fields of `Options`, by name, `tenant` and `wait`. A call waits for room in
+    a full engine, unless `wait` is false. Any call raises InvalidRequest for bad input, EngineBusy if it
+    should be tried again later, and EngineFailed once the engine has given up or been closed. A crash of the
+    worker raises nothing: calls pause, and then carry on.
     """
 
     def __init__(
@@ -62,6 +90,8 @@ class Engine:
         self._threads = Lanes(tree.is_using_the_cpu)
         self._loop = asyncio.get_running_loop()
         self._account: Account | None = None  # by default, each call has its own
+        self._presets = Presets()
+        self._line = WaitingLine(tree.requests, tree.budget, deployment.settings.queue_timeout)
 
     @staticmethod
     def open(model: str | os.PathLike[str], **flags: Any) -> AbstractAsyncContextManager["Engine"]:
@@ -87,6 +117,11 @@ class Engine:
         return self._deployment.worker.max_length
 
     @property
+    def max_running(self) -> int:
+        """The most requests that run at once, over all replicas."""
+        return self._deployment.max_running * len(self._tree.cores)
+
+    @property
     def fingerprint(self) -> str:
         """Of the weights, the tokenizer and the chat template. A call resumes only where it is the same."""
         return self._deployment.fingerprint
@@ -106,18 +141,33 @@ class Engine:
         view._account = account
         return view
 
+    def repeatable(self, seed: int, local_time_s: int) -> Self:
+        """The same engine, with this seed behind its unseeded calls, and this time for chat templates."""
+        return self._with(Presets(seed, local_time_s))
+
     async def generate(self, prompt: Prompt, **options: Any) -> Result:
-        """Continue a text or a list of token ids, or each of a list of them.
+        """Continue a text or a list of token ids, or each of a list of them, however long that is.
 
-        Raises RequestFailed if this call cannot be finished. Cancelling the task frees its requests.
+        Raises RequestFailed if this call cannot be finished. An error about an item of a list has its
+        `index`, and ends the rest. Cancelling the task frees its requests.
         """
-        async with self.stream(prompt, **options) as stream:
-            return await stream.result()
+        if items := list_items(prompt, options, is_chat=False):
+            return await self._list_run().gather(items)
+        return await self._complete(prompt, False, **options)
 
-    async def chat(self, messages: Messages, **options: Any) -> Result:
-        """Answer a conversation in OpenAI's form, through the chat template. Otherwise as `generate`."""
-        async with self.stream_chat(messages, **options) as stream:
-            return await stream.result()
+    async def chat(self, messages: Messages | Sequence[Messages], **options: Any) -> Result:
+        """Answer a conversation in OpenAI's form, or each of a list of them. Otherwise as `generate`."""
+        if items := list_items(messages, options, is_chat=True):
+            return await self._list_run().gather(items)
+        return await self._complete(messages, True, **options)
+
+    def map(self, items: Iterable[Any] | AsyncIterable[Any], **options: Any) -> AsyncGenerator[Outcome]:
+        """Yield each item's index and its Result or its error, as it ends, in bounded memory.
+
+        An item is a prompt, a conversation, or a mapping of `prompt` or `messages` and options of its own.
+        Iterating raises EngineFailed, and what `items` raises. Closing the generator frees its requests.
+        """
+        return self._list_run().map(items, options)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """`generate`, delta by delta. Nothing is checked or queued until the stream is entered."""
@@ -127,24 +177,32 @@ class Engine:
         """`chat`, delta by delta. Nothing is checked or queued until the stream is entered."""
         return self._stream(messages, options, is_chat=True)
 
+    @_tried_again
     async def render(self, prompt: Prompt, **options: Any) -> list[Rendered]:
         """Check a call to `generate` without running it, and resolve each of its prompts."""
         return await self._render(prompt, options, is_chat=False)
 
+    @_tried_again
     async def render_chat(self, messages: Messages, **options: Any) -> Rendered:
         """Check a call to `chat` without running it, and resolve it into a call to `generate`."""
         return (await self._render(messages, options, is_chat=True))[0]
 
-    async def tokenize(self, text: str, *, add_special_tokens: bool = True, tenant: str = "") -> list[int]:
+    @_tried_again
+    async def tokenize(
+        self, text: str, *, add_special_tokens: bool = True, tenant: str = "", wait: bool = True
+    ) -> list[int]:
         """The token ids of a text, which need not fit the context."""
-        async with self._preparing(account := self._account_of(tenant)):
+        async with self._preparing(account := self._account_of(tenant, wait)):
             size_bytes = await self._cost(text, {}, account, is_chat=False, must_fit=False)
             work = partial(self._validator.tokenize, text, add_special_tokens)
             return await self._compute(work, account, size_bytes)
 
+    @_tried_again
     async def tokenize_chat(self, messages: Messages, **options: Any) -> list[int]:
         """The prompt of a chat, which need not fit the context."""
-        async with self._preparing(account := self._account_of(options.pop("tenant", None))):
+        async with self._preparing(
+            account := self._account_of(options.pop("tenant", None), options.pop("wait", None))
+        ):
             size_bytes = await self._cost(messages, options, account, is_chat=True, must_fit=False)
             work = partial(self._validator.tokenize_chat, messages, options)
             return await self._compute(work, account, size_bytes)
@@ -194,28 +252,76 @@ class Engine:
         await self._tree.ended.wait()
         return self._tree.failure
 
-    def _account_of(self, tenant: object) -> Account:
+    def _account_of(self, tenant: object, wait: object = None) -> Account:
         name = read_field("tenant", "" if tenant is None else tenant, TenantName)
-        return self._account or Account(self._tree.budget, name)
+        may_wait = wait is None or read_field("wait", wait, bool)
+        return self._account or Account(self._tree.budget, name, may_wait=may_wait)
+
+    def _with(self, presets: Presets) -> Self:
+        view = copy(self)
+        view._presets = presets
+        return view
+
+    def _list_run(self) -> ListRun:
+        own = self._presets
+
+        async def complete(item: Item, presets: Presets) -> Result:
+            return await self._with(presets)._complete(item.prompt, item.is_chat, **item.options)
+
+        async def check(item: Item, presets: Presets) -> None:
+            await self._with(presets)._check_only(item.prompt, item.is_chat, **item.options)
+
+        seed = self._validator.draw_seed() if own.seed is None else own.seed
+        shared = Presets(seed, own.local_time_s, self._tree.requests.new_group(), is_item=True)
+        return ListRun(complete, check, window_for(self.max_running), shared)
+
+    @_tried_again
+    async def _complete(self, prompt: object, is_chat: bool, /, **options: Any) -> Result:
+        async with self._stream(prompt, options, is_chat=is_chat) as stream:
+            return await stream.result()
+
+    @_tried_again
+    async def _check_only(self, prompt: object, is_chat: bool, /, **options: Any) -> None:
+        with self._account_of(options.pop("tenant", None), options.pop("wait", None)).charge() as charge:
+            await self._check(prompt, options, charge, is_chat=is_chat, will_run=False)
 
     def _stream(self, prompt: object, options: dict[str, Any], *, is_chat: bool) -> Stream:
-        charge = self._account_of(options.pop("tenant", None)).charge()
+        charge = self._account_of(options.pop("tenant", None), options.pop("wait", None)).charge()
 
         async def start(record: RequestRecord | None) -> list[Request]:
             if record:
                 check_origin(record, self._deployment)
-            begun_s = record.local_time_s if record else None
+            begun_s = record.local_time_s if record else self._presets.local_time_s
             valids = await self._check(
                 prompt, options, charge, is_chat=is_chat, will_run=True, local_time_s=begun_s
             )
             replayed = await self._replay(record, valids, charge.account) if record else []
+            await self._line.wait_to_submit(charge.account, len(valids))
             charge.account.check()
             return self._tree.submit(valids, charge.account.tenant, replayed)
 
+        async def start_with_room(record: RequestRecord | None) -> list[Request]:
+            attempt = partial(start, record)
+            return await self._line.keep_trying(
+                attempt, lambda: charge.account.may_wait and charge.start_over()
+            )
+
+        is_excused = self._line.watch() if self._presets.is_item else bool
         timeout_s, timings = self._deployment.settings.queue_timeout, self._tree.requests.timings
         stop, validate = self._tree.stop, partial(self._grammars.validate, charge.account.tenant)
         tokenizer, readers = self._tokenizer, self._readers
-        return Stream(start, stop, tokenizer, timeout_s, readers, charge, timings, validate, self.fingerprint)
+        return Stream(
+            start_with_room,
+            stop,
+            tokenizer,
+            timeout_s,
+            readers,
+            charge,
+            timings,
+            validate,
+            self.fingerprint,
+            is_excused=is_excused,
+        )
 
     async def _replay(
         self, record: RequestRecord, valids: list[ValidRequest], account: Account
@@ -230,7 +336,7 @@ class Engine:
         return replayed
 
     async def _render(self, prompt: object, options: dict[str, Any], *, is_chat: bool) -> list[Rendered]:
-        with self._account_of(options.pop("tenant", None)).charge() as charge:
+        with self._account_of(options.pop("tenant", None), options.pop("wait", None)).charge() as charge:
             valids = await self._check(prompt, options, charge, is_chat=is_chat, will_run=False)
             return self._validator.rendered(valids, options, is_chat=is_chat)
 
@@ -254,7 +360,7 @@ class Engine:
             charge.grow(held_bytes(valids))
             if grammar_spec := valids[0].grammar_spec:
                 await self._grammars.check(grammar_spec, len(valids), account.tenant, will_run=will_run)
-        return valids
+        return self._presets.apply(valids, is_seeded=options.get("seed") is not None)
 
     async def _cost(
         self, prompt: object, options: Mapping[str, Any], account: Account, *, is_chat: bool, must_fit: bool
@@ -288,6 +394,7 @@ class Engine:
                 "This engine was opened on another event loop; hand the call to that one, "
                 "as with asyncio.run_coroutine_threadsafe."
             )
+        await self._line.wait_to_prepare(account)
         self._tree.requests.begin_preparing(account.tenant)
         try:
             async with account.interruptible():

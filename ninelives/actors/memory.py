@@ -75,7 +75,9 @@ class MemoryBudget:
             largest = max(tenant.active, key=lambda one: one.evictable_bytes, default=None)
             if name == asking.tenant:
                 is_larger = largest and largest.evictable_bytes > asking.size_bytes + size_bytes
-                return largest if largest and is_larger and not asking.is_idle else asking
+                return (
+                    largest if largest and is_larger and not (asking.is_idle or asking.gives_way) else asking
+                )
             if largest and largest.evictable_bytes:
                 return largest
         return asking
@@ -126,6 +128,7 @@ class Account:
         self.tenant = tenant
         self.is_idle = is_idle
         self.may_wait = may_wait  # its calls wait for room, where others are refused
+        self.gives_way = may_wait  # to its own tenant's calls, until it has a request in the engine
         self.size_bytes = self.evictable_bytes = 0
         self.error: NinelivesError | None = None  # set once it has been evicted
         self._charges: dict[Charge, None] = {}

@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 
 from ninelives.actors.child import EXIT_WAIT_S, child_environment, module_command, socket_arguments
 from ninelives.actors.forks import HEADER, ORDER
-from ninelives.errors import EngineBusy, EngineFailed
+from ninelives.errors import EngineFailed, NoRoom
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # a process with threads cannot fork
 
@@ -46,7 +46,7 @@ class Line:
     ) -> AsyncIterator[None]:
         """Raises EngineBusy, which says that a `noun` waits to be `verb`."""
         if self._waiting[tenant, noun] >= most_waiting:
-            raise EngineBusy(f"{most_waiting} {noun}s are waiting to be {verb}; try again shortly.")
+            raise NoRoom(f"{most_waiting} {noun}s are waiting to be {verb}; try again shortly.")
         self._waiting[tenant, noun] += 1
         turn = self._turns.setdefault(tenant, asyncio.Semaphore(self._per_tenant))
         try:
@@ -54,7 +54,7 @@ class Line:
                 waiting.reschedule(None)
                 yield
         except TimeoutError:
-            raise EngineBusy(f"The {noun} waited {wait_s:g} s to be {verb}; try again shortly.") from None
+            raise NoRoom(f"The {noun} waited {wait_s:g} s to be {verb}; try again shortly.") from None
         finally:
             self._waiting -= Counter([(tenant, noun)])
 

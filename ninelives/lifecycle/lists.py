@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,7 +13,6 @@ from ninelives.errors import EngineFailed, InvalidRequest, NinelivesError
 from ninelives.lifecycle.presets import Presets
 from ninelives.lifecycle.results import Result, Usage
 from ninelives.lifecycle.sampling import sample_seed
-from ninelives.lifecycle.stream import Stream
 
 Outcome = tuple[int, Result | NinelivesError]
 
@@ -33,7 +32,9 @@ def read_item(given: object, options: Mapping[str, Any]) -> Item:
         return Item(given, options, is_chat)
     own = dict(given)
     if ("prompt" in own) == (is_chat := "messages" in own) or set(map(type, own)) != {str}:
-        raise InvalidRequest("An item that is a mapping needs prompt or messages, and options by name.", "items")
+        raise InvalidRequest(
+            "An item that is a mapping needs prompt or messages, and options by name.", "items"
+        )
     return Item(own.pop("messages" if is_chat else "prompt"), {**options, **own}, is_chat)
 
 
@@ -47,19 +48,20 @@ def list_items(given: object, options: Mapping[str, Any], *, is_chat: bool) -> l
 
 @dataclass(slots=True)
 class ListRun:
-    """One use of `map`, or one list. To the scheduler and to the queue's timeout its items are one call."""
+    """One use of `map`, or one list. To the scheduler its items are one call."""
 
-    complete: Callable[[Item, Presets, Callable[[Stream], Awaitable[Result]]], Awaitable[Result]]
-    check: Callable[[Item, Presets], Awaitable[None]]
+    complete: Callable[[Item, Presets], Awaitable[Result]]
+    check: Callable[[Item, Presets], Awaitable[object]]
     window: int
-    seed: int
-    group: int
-    _streams: set[Stream] = field(default_factory=set)  # those that are open
-    _finished: int = 0
+    shared: Presets
 
     def map(
         self, items: Iterable[object] | AsyncIterable[object], options: Mapping[str, Any]
     ) -> AsyncGenerator[Outcome]:
+        if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable | AsyncIterable):
+            kind = type(items).__name__
+            raise InvalidRequest(f"items must be a list or another iterable of items, not {kind}.", "items")
+
         async def run(index: int, given: object) -> Outcome:
             try:
                 return index, await self._run(index, read_item(given, options))
@@ -99,16 +101,20 @@ class ListRun:
 
     async def _run(self, index: int, item: Item) -> Result:
         _check_single(item)
-        return await self.complete(item, self._presets(index, item), self._read)
+        return await self.complete(item, self._presets(index, item))
 
     def _presets(self, index: int, item: Item) -> Presets:
         """The scheduler gives a call one priority, so an item that has any stands alone."""
-        return Presets(sample_seed(self.seed, index), group=0 if item.options.get("priority") else self.group)
+        shared = self.shared
+        group = shared.group if item.options.get("priority") is None else 0
+        return replace(shared, seed=sample_seed(shared.seed or 0, index), group=group)
 
 
 def _check_single(item: Item) -> None:
     if not item.is_chat and list_items(item.prompt, {}, is_chat=False):
-        raise InvalidRequest("prompt must be one text or one list of token ids, and not a list of those.", "prompt")
+        raise InvalidRequest(
+            "prompt must be one text or one list of token ids, and not a list of those.", "prompt"
+        )
 
 
 def _named(error: NinelivesError, index: int) -> NinelivesError:

@@ -13,6 +13,7 @@ class Presets:
     seed: int | None = None  # from which an unseeded call's choices get theirs
     local_time_s: int | None = None  # for a chat's template
     group: int = 0  # the calls of one group get one call's share of the engine
+    is_item: bool = False  # of a list, so the queue that it waits in may be its own
 
     def apply(self, valids: list[ValidRequest], *, is_seeded: bool) -> list[ValidRequest]:
         if self.seed is None:

@@ -70,7 +70,9 @@ class Stream:
         timings: Callable[[Request], Timings] = lambda first: Timings(),
         validate: Callable[[Request], Awaitable[None]] | None = None,
         fingerprint: str = "",
+        is_excused: Callable[[], bool] = bool,  # from the queue's timeout, for as long again
     ) -> None:
+        self._is_excused = is_excused
         self.on_record: Callable[[DeltaRecord], None] | None = None  # gets each new delta as it is read
         self.max_delta_tokens = MAX_DELTA_TOKENS  # at 1, the deltas do not depend on when they are read
         self._fingerprint = fingerprint
@@ -280,7 +282,9 @@ class Stream:
         tokens = sum(len(request.tokens) for request in requests)
         has_begun = any(request.admitted_at is not None for request in requests)
         is_running = any(request.state is State.RUNNING for request in requests)
-        if not has_begun or (tokens == tokens_before and not is_running):
+        if self._is_excused():
+            self._expire_in(waited_s, tokens_before)
+        elif not has_begun or (tokens == tokens_before and not is_running):
             self._stop(
                 requests, EngineBusy(f"The request waited {waited_s:g} s in the queue; try again later.")
             )

@@ -54,12 +54,23 @@ class WaitingLine:
         if account.may_wait and wanted <= self._places.limit and not self._fits(wanted):
             async with account.interruptible():
                 await self._wait(self._prepared, wanted, account)
+        account.gives_way = False
+
+    def watch(self) -> Callable[[], bool]:
+        """A test of whether a request runs, or has finished since the test was made or last used."""
+        finished = self._finished()
+
+        def is_moving() -> bool:
+            nonlocal finished
+            before, finished = finished, self._finished()
+            return before != finished or bool(self._requests.count(State.RUNNING))
+
+        return is_moving
 
     async def keep_trying(self, attempt: Callable[[], Awaitable[T]], reset: Callable[[], bool]) -> T:
-        """Repeat what finds no room. `reset` frees what it held, and says whether it can be repeated."""
-        clock = asyncio.get_running_loop().time
-        delay_s, finished, moved_at = FIRST_RETRY_S, self._finished(), clock()
-        is_retrying = False
+        """Repeat what finds no room. `reset` frees what it held, and says whether it may be repeated."""
+        clock, is_moving = asyncio.get_running_loop().time, self.watch()
+        delay_s, moved_at, is_retrying = FIRST_RETRY_S, 0.0, False
         try:
             while True:
                 shortages = self._budget.shortages
@@ -69,36 +80,31 @@ class WaitingLine:
                     if not reset():
                         raise
                     reason = str(error)
-                if not is_retrying or finished != self._finished():
-                    finished, moved_at = self._finished(), clock()
-                self._retrying += not is_retrying
-                is_retrying = True
-                if self._requests.count(State.RUNNING) or self._requests.count(State.QUEUED):
+                if is_moving() or self._requests.count(State.QUEUED) or not is_retrying:
                     moved_at = clock()
                 elif shortages != self._budget.shortages and clock() - moved_at > STUCK_S:
                     raise EngineBusy(_HELD_BY_STREAMS)
                 elif clock() - moved_at > self._timeout_s:
                     raise EngineBusy(reason)
+                self._retrying += not is_retrying
+                is_retrying = True
                 await asyncio.sleep(delay_s)
                 delay_s = min(2 * delay_s, LAST_RETRY_S)
         finally:
             self._retrying -= is_retrying
 
     async def _wait(self, line: Line, wanted: int, account: Account) -> None:
-        turn = line[ticket := next(self._tickets)] = asyncio.Event()
+        ticket, turn, is_moving = next(self._tickets), asyncio.Event(), self.watch()
+        line[ticket] = turn
         try:
             while self._first() is not turn or not self._fits(wanted):
                 turn.clear()
-                finished = self._finished()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._timeout_s):
                         await turn.wait()
-                        continue
-                if finished == self._finished() and not self._requests.count(State.RUNNING):
-                    raise EngineBusy(
-                        f"The call waited {self._timeout_s:g} s in the queue, and no request ran; try again "
-                        "later."
-                    )
+                if not turn.is_set() and not is_moving():
+                    waited = f"The call waited {self._timeout_s:g} s in the queue"
+                    raise EngineBusy(f"{waited}, and no request ran; try again later.")
         finally:
             del line[ticket]
             if not line and line is not self._prepared:
@@ -118,9 +124,7 @@ class WaitingLine:
             turn.set()
 
     def _fits(self, wanted: int) -> bool:
-        taken = self._places.taken
-        most = self._most_places()
-        return taken + wanted <= most or not taken
+        return self._places.taken + wanted <= self._most_places() or not self._places.taken
 
     def _most_places(self) -> int:
         """A shortage of memory halves the open requests, and each that finishes then makes room for two.

@@ -103,7 +103,7 @@ async def test_the_queue_is_bounded_and_served_in_the_order_of_its_policy(tiny, 
                 for priority in (5, -3, 9, 0)
             }
             with pytest.raises(EngineBusy):
-                await engine.generate([12])
+                await engine.generate([12], wait=False)
         await asyncio.gather(*map(read, streams, streams.values()))
         with pytest.raises(InvalidRequest, match="n makes 6 choices"):
             await engine.generate([12], n=6)

@@ -187,7 +187,7 @@ async def test_a_stream_that_nobody_reads_gives_up_its_log_to_another_tenant(eng
     async with engine.stream([5] * 500, n=22, **scored) as unread:
         assert budget.by_tenant()["bob"] > 18 * MIB
         with pytest.raises(EngineBusy, match="memory budget"):
-            await engine.stream([5] * 500, n=23, **scored).__aenter__()
+            await engine.stream([5] * 500, n=23, wait=False, **scored).__aenter__()
         async with engine.stream([5] * 500, n=16, **scored | {"tenant": "ann"}):
             await until(lambda: budget.used_bytes < 18 * MIB)
         with pytest.raises(EngineBusy, match="memory budget"):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ninelives import EngineBusy, TenantThrottled
+from ninelives import EngineBusy, NoRoom, TenantThrottled
 from ninelives.http.errors import translate
 from ninelives.lifecycle.calls import Timings
 from ninelives.lifecycle.supervisor import RequestSupervisor
@@ -59,7 +59,7 @@ def test_a_full_queue_refuses_the_largest_holder_and_spares_what_has_begun():
     door.supervisor.end_preparing("ann")
     assert errors(first, waiting, newest) == [None] * 3
     door.submit("ann", 2)
-    assert errors(first, waiting, newest, bystander) == [None, EngineBusy, None, None]
+    assert errors(first, waiting, newest, bystander) == [None, NoRoom, None, None]
     with pytest.raises(EngineBusy):
         door.submit("ann", 4)
 
@@ -70,7 +70,7 @@ def test_within_a_tenant_a_small_call_displaces_only_a_larger_one_that_has_not_b
     door.deliver(0, Admission(running[0].id, 0))
     for _ in range(5):
         door.submit("")
-    assert errors(running, waiting) == [None, EngineBusy]
+    assert errors(running, waiting) == [None, NoRoom]
     with pytest.raises(EngineBusy):
         door.submit("")
 

@@ -57,6 +57,10 @@ class Clients:
         self.ledger.note(f"call {call.number} (requests {stream.request_ids}) ends: {error or 'well'}")
         for choice in choices:
             self._check_output(call, choice)
+        if isinstance(error, EngineBusy) and call.options["wait"] and not stream.request_ids:
+            self._require(call, "open requests" not in str(error), "was refused, though it would wait")
+            is_hasty = self.scenario.deployment.settings.queue_timeout < 60
+            self._require(call, is_hasty or "in the queue" not in str(error), "was left waiting for a place")
         if error:
             await self._check_error(call, error)
         elif call.leaves_after_s is None:

@@ -161,6 +161,7 @@ def _draw_call(random: Random, number: int, scenario: Scenario, prefix: list[int
         "stop_token_ids": _draw_tokens(random, random.choice([0, 0, 8])),
         "cache_salt": random.choice(["", "", "", "salt"]),
         "tenant": random.choice(["a", "a", "a", "a", "b", "c"]),
+        "wait": bool(number % 2),
     }
     match random.randrange(10):
         case 0:

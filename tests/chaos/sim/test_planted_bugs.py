@@ -24,6 +24,7 @@ from ninelives.gpu.worker.verifier import PageTrust, Verifier, _check_snapshot
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.lifecycle.tenants import PoisonRation
+from ninelives.lifecycle.waiting import WaitingLine
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.scheduler.scheduler import Scheduler
 from ninelives.scheduler.sequence import Sequence
@@ -43,6 +44,7 @@ BUGS = {
         "self.computed = min(self.planned, self.known) if",
     ),
     "an evicted page left in the index": (Pages.allocate, "self.remove_from_index(page)", "pass"),
+    "a call left in line when a place is free": (WaitingLine._wake_first, "turn.set()", "pass"),
     "a hit across salts": (PromptKey.extra_keys, "self.scope()", "b''"),
     "a hit that skips scoring": (Sequence.open_lease, "first_logits - 1", "len(self.tokens) - 1"),
     "caching a non-finite row": (Scheduler._retire, "if result.fault:", "if False:"),
