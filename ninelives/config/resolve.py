@@ -21,10 +21,12 @@ from ninelives.config.settings import (
     read_settings,
 )
 from ninelives.config.speculation import resolve_speculation
+from ninelives.config.vision import vision_bytes
 from ninelives.errors import StartupError
 from ninelives.models.manifest import weight_bytes
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.device import is_on_cuda
+from ninelives.specs.encoder import whole_span_tokens
 from ninelives.specs.media import MediaSpec
 from ninelives.specs.model import Dtype, ModelSpec
 from ninelives.specs.sharding import share_out
@@ -77,7 +79,7 @@ def resolve(
         kv_dtype=None if settings.kv_cache_dtype == "auto" else "float8_e4m3fn",
     )
     max_length = _asked_length(spec, settings, findings)
-    media = resolve_media(folder, spec.vision, settings, findings)
+    media = resolve_media(folder, None if settings.language_model_only else spec.vision, settings, findings)
     spec = msgspec.structs.replace(spec, vision=tower_for(media, max_length))
     load_threads = resolve_load_threads(settings.model_loader_extra_config, findings)
     asked_timeout_s = _step_timeout_s(settings, findings)
@@ -178,6 +180,7 @@ def _sizes(
     windowed = sum(
         group.bytes_per_token(dtype) for group in local.attention_groups if window and group.window
     )
+    step_tokens = settings.max_num_batched_tokens or default_step_tokens(settings, memory)
     return Sizes(
         weight_bytes(spec, share),
         size * (local.kv_bytes_per_token(dtype) - windowed),
@@ -186,6 +189,8 @@ def _sizes(
         1 if memory.is_dedicated else min(count_neighbours(settings), settings.tensor_parallel_size),
         window,
         size * windowed,
+        vision_bytes(local, dtype, step_tokens, is_narrow=memory.is_dedicated),
+        whole_span_tokens=whole_span_tokens(spec),
     )
 
 
@@ -193,7 +198,7 @@ def _fit_context(max_length: int, capacity: Capacity, settings: EngineSettings, 
     if max_length <= (longest := capacity.longest_log):
         return max_length
     needed, pages = capacity.peak_pages(max_length), capacity.peak_pages(longest)
-    needed = needed if capacity.has_full_layers else capacity.window_span
+    needed = needed if capacity.has_full_layers else capacity.least_window_pages
     shortfall = f"{max_length} tokens need {needed} KV pages and the cache has {pages}"
     if settings.max_model_len:
         findings.problems.append(

@@ -241,6 +241,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         _chat("How the model marks its thinking. Default: as its chat template shows.", unset=["auto"]),
     ] = None
 
+    language_model_only: Annotated[bool, _media("Load no vision tower, and serve text alone.")] = False
     limit_mm_per_prompt: Annotated[
         Json, _media("Most of each kind in one prompt, by `image` and `video`. Default: 999 of each.")
     ] = None
