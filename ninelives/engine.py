@@ -370,10 +370,8 @@ class Engine:
             validate, size_bytes = partial(self._validator.completion, prompt, options), 0
             if is_chat:
                 prompt, media = await self._read_media(prompt, options, charge, must_fit, record)
-                begun_s, size_bytes = (
-                    record.local_time_s if record else self._presets.local_time_s,
-                    media.preparing_bytes,
-                )
+                begun_s = record.local_time_s if record else self._presets.local_time_s
+                size_bytes = media.preparing_bytes
                 validate = partial(self._validator.chat, prompt, options, begun_s, media)
             size_bytes += await self._cost(prompt, options, account, is_chat=is_chat, must_fit=must_fit)
             valids = await self._prepare(validate, account, size_bytes)

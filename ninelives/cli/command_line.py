@@ -29,7 +29,7 @@ class CommandLine(NamedTuple):
     notices: list[str]
 
 
-def read_command_line(arguments: argparse.Namespace) -> CommandLine:
+def read_command_line(arguments: argparse.Namespace, *, takes_model_flag: bool = False) -> CommandLine:
     """The command line beats `--config`, which beats the defaults. Raises StartupError."""
     flags = _FlagValues(arguments.problems)
     given: list[FlagUse] = arguments.given
@@ -39,7 +39,8 @@ def read_command_line(arguments: argparse.Namespace) -> CommandLine:
         flags.apply(read_config(path, flags.problems))
     flags.apply(one for one in given if one.name != "config")
     if any(one.name == "model" for one in given):
-        flags.notices.append("--model works, but the model belongs right after the command.")
+        if not takes_model_flag:
+            flags.notices.append("--model works, but the model belongs right after the command.")
         if arguments.positional_model not in (None, flags.values.get("model")) and not arguments.problems:
             flags.problems.append("The model is named twice; drop --model.")
     model = arguments.positional_model or flags.values.get("model")

@@ -1,7 +1,7 @@
 """Makes the flags from the settings, and says which kind of value each one reads."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -42,14 +42,17 @@ TAKES: dict[str, Takes] = {
 }
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, shown: Collection[str] = SETTINGS) -> None:
+    """The settings that are not `shown` are taken too, and left out of `--help`."""
     parser.usage, parser.epilog = "%(prog)s MODEL [flags]", _FOREIGN_FLAGS
     parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="A hub id or a folder.")
     parser.add_argument("--model", action=RecordFlag, help=argparse.SUPPRESS)
     parser.add_argument(
         "--config", action=RecordFlag, metavar="FILE", help="A YAML file of flags. The command line beats it."
     )
-    add_setting_flags(parser, SETTINGS)
+    add_setting_flags(parser, shown)
+    for name in SETTINGS.keys() - shown:
+        _add(parser, name, SETTINGS[name].short, help=argparse.SUPPRESS)
     for name, row in FOREIGN.items():
         _add(parser, name, row.short, help=argparse.SUPPRESS)
 

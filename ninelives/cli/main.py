@@ -13,6 +13,7 @@ from ninelives.cli.parser import Parser
 COMMANDS = {
     "serve": "Serve a model over HTTP.",
     "route": "Front servers, so that calls outlive them.",
+    "run-batch": "Answer a file of requests, and carry on after a kill.",
     "plan": "Show what serve would do, without loading.",
     "bench": "Time any OpenAI-compatible servers.",
     "chaos": "Prove that faults lose nothing.",
@@ -37,7 +38,7 @@ def make_parser(wanted: Collection[str] = COMMANDS) -> Parser:
     for name, text in COMMANDS.items():
         command = commands.add_parser(name, help=text, description=text)
         if name in wanted:
-            import_module(f"ninelives.cli.{name}").add_command(command)
+            import_module(f"ninelives.cli.{name.replace('-', '_')}").add_command(command)
     return parser
 
 

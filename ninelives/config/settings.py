@@ -367,6 +367,9 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = ()
 
 
+# Those of the server's that shape a reply, and so apply to `ninelives run-batch` too.
+REPLY_SETTINGS = ("enable_prompt_tokens_details", "return_tokens_as_token_ids", "reasoning_fields")
+
 Settings = TypeVar("Settings", EngineSettings, ServerSettings)
 
 

@@ -99,6 +99,9 @@ class Call:
         return partial(send_json, self.request, encode(reply))
 
 
+Begin = Callable[[Call, Json], Awaitable[Answer]]
+
+
 @dataclass(frozen=True)
 class Endpoint(Generic[B]):
     """One POST route. Make one by decorating its `begin` with `endpoint`.
@@ -147,7 +150,7 @@ def endpoint(
 
 async def serve(
     request: web.Request,
-    begin: Callable[[Call, Json], Awaitable[Answer]],
+    begin: Begin,
     error_body: Callable[[HttpError], bytes] = HttpError.body,
 ) -> web.StreamResponse:
     service = request.app[SERVICE]

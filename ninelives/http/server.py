@@ -39,13 +39,18 @@ async def serve(
             heard = stop_on_signals(service, scope)
             async with opening as engine:
                 service.loaded = engine
-                gc.freeze()  # a full collection over the imported libraries would stall every stream
-                gc.set_threshold(YOUNG_OBJECTS)
-                sys.setswitchinterval(SWITCH_INTERVAL_S)
-                return_freed_memory(engine.memory_budget)
+                tune_process(engine)
                 server_log.info("Application startup complete.", url=url, max_model_len=engine.max_model_len)
                 raise EngineFailed(await engine.wait_failed())
         return None if service.loaded else heard[0]
+
+
+def tune_process(engine: Engine) -> None:
+    """For a process that does nothing but feed this engine."""
+    gc.freeze()  # a full collection over the imported libraries would stall every stream
+    gc.set_threshold(YOUNG_OBJECTS)
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    return_freed_memory(engine.memory_budget)
 
 
 def _listen(listener: Listener, service: Service) -> str:

@@ -73,7 +73,7 @@ async def test_leaving_a_stream_or_cancelling_its_task_frees_it_within_two_steps
                         break
                     await asyncio.sleep(0)
 
-        task = asyncio.create_task(engine.generate(["a long list of prompts"] * 200, **LONG))
+        task = asyncio.create_task(engine.stream(["a long list of prompts"] * 200, **LONG).__aenter__())
         await asyncio.sleep(0)
         assert engine.status().requests["preparing"] == 1
         task.cancel()

@@ -2,7 +2,8 @@
 
 import pytest
 
-from ninelives import EngineBusy, NoRoom, TenantThrottled
+from ninelives import EngineBusy, TenantThrottled
+from ninelives.errors import NoRoom
 from ninelives.http.errors import translate
 from ninelives.lifecycle.calls import Timings
 from ninelives.lifecycle.supervisor import RequestSupervisor
