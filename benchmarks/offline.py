@@ -190,9 +190,7 @@ async def measure_speed(arguments: argparse.Namespace, folder: Path) -> bool:
             shown = ", ".join(f"{name} {speed:.1f}" for name, speed in speeds.items())
             print(f"round {number + 1}: tokens/s: {shown}; ratio {ratios[-1]:.3f}")
     median = statistics.median(ratios)
-    print(
-        f"median ratio {median:.3f} ({min(ratios):.3f} to {max(ratios):.3f}); the target is {MIN_SPEED_RATIO}"
-    )
+    print(f"median ratio {median:.3f} ({min(ratios):.3f} to {max(ratios):.3f}); target {MIN_SPEED_RATIO}")
     return median >= MIN_SPEED_RATIO
 
 

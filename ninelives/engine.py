@@ -15,7 +15,7 @@ from collections.abc import (
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from copy import copy
 from functools import partial, wraps
-from typing import Annotated, Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Annotated, Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from msgspec import Meta
 
@@ -26,11 +26,13 @@ from ninelives.actors.window import window_for
 from ninelives.config.fields import read_field
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.errors import InvalidRequest
 from ninelives.lifecycle.costs import MAX_WEIGHED_ITEMS, held_bytes, weigh
 from ninelives.lifecycle.grammars import GrammarChecker
 from ninelives.lifecycle.lists import Item, ListRun, Outcome, list_items
 from ninelives.lifecycle.media import ChatMedia, MediaReader, count_parts, take_media
 from ninelives.lifecycle.options import LARGE_OPTIONS, MAX_BATCH_SIZE, MAX_TOKENIZED
+from ninelives.lifecycle.pooled import Embeddings, PoolingCall, Ranking, Scores
 from ninelives.lifecycle.presets import Presets
 from ninelives.lifecycle.record import RequestRecord
 from ninelives.lifecycle.replay import check_origin, replay, replaying_bytes
@@ -47,6 +49,7 @@ from ninelives.text.tokenizer import Tokenizer
 from ninelives.tree import Tree
 
 Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]  # each sequence a list or a tuple
+Texts = str | Sequence[str]
 Messages = Sequence[Mapping[str, Any]]
 Validate = Callable[[], list[ValidRequest]]
 T = TypeVar("T")
@@ -127,6 +130,11 @@ class Engine:
         return self._deployment.max_running * len(self._tree.cores)
 
     @property
+    def task(self) -> Literal["generate", "embed", "score"]:
+        """What the model does. One that embeds can score too."""
+        return pooling.task if (pooling := self._deployment.worker.model.pooling) else "generate"
+
+    @property
     def fingerprint(self) -> str:
         """Of the weights, the tokenizer and the chat template. A call resumes only where it is the same."""
         return self._deployment.fingerprint
@@ -186,6 +194,23 @@ class Engine:
     def stream_chat(self, messages: Messages, **options: Any) -> Stream:
         """`chat`, delta by delta. Nothing is checked or queued until the stream is entered."""
         return self._stream(messages, options, is_chat=True)
+
+    @_tried_again
+    async def embed(self, input: Prompt, **options: Any) -> Embeddings:
+        """Embed a text or a list of token ids, or each of a list of them. It takes a pooling model."""
+        return await self._pooling_call(options).embed(input)
+
+    @_tried_again
+    async def score(self, queries: Texts, documents: Texts, **options: Any) -> Scores:
+        """Score each document for the one query, or for its own. An embedding model gives their cosine."""
+        return await self._pooling_call(options).score(queries, documents)
+
+    @_tried_again
+    async def rerank(
+        self, query: str, documents: Texts, *, top_n: int | None = None, **options: Any
+    ) -> Ranking:
+        """`score`, with the best documents first."""
+        return await self._pooling_call(options).rerank(query, documents, top_n)
 
     @_tried_again
     async def render(self, prompt: Prompt, **options: Any) -> list[Rendered]:
@@ -301,6 +326,18 @@ class Engine:
     async def _check_only(self, prompt: object, is_chat: bool, /, **options: Any) -> None:
         with self._account_of(options.pop("tenant", None), options.pop("wait", None)).charge() as charge:
             await self._check(prompt, options, charge, is_chat=is_chat, will_run=False)
+
+    def _pooling_call(self, options: dict[str, Any]) -> PoolingCall:
+        if not (inputs := self._validator.pooling):
+            raise InvalidRequest(
+                "This model only generates; serve a pooling model, or use --convert embed.",
+                "model",
+            )
+        account = self._account_of(options.pop("tenant", None), options.pop("wait", None))
+        deployment = self._deployment
+        open_stream = partial(self.on_account(account)._stream, is_chat=False)
+        places = deployment.max_running + deployment.settings.max_num_queued_reqs
+        return PoolingCall(inputs, options, open_stream, account, places)
 
     def _stream(self, prompt: object, options: dict[str, Any], *, is_chat: bool) -> Stream:
         charge = self._account_of(options.pop("tenant", None), options.pop("wait", None)).charge()

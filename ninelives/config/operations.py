@@ -57,8 +57,9 @@ def operations(spec: ModelSpec) -> list[str]:
     is_used = {
         **{f"{code_type} matmul": code_type in code_types for code_type in CODE_BITS},
         **dict.fromkeys(("norm", "rope"), spec.family != TRANSFORMERS),  # its own code has them
+        **dict.fromkeys(("norm", "rope", "attention", "sampling") if spec.is_encoder else (), False),
         "q/k norm": spec.qk_norm,
-        "encoder": spec.vision is not None,
+        "encoder": spec.vision is not None or spec.is_encoder,
         "gate": spec.attention_gate or spec.experts.shared_width > 0,
         "convolution": bool(spec.recurrent.layers),
         "recurrence": bool(spec.recurrent.layers),

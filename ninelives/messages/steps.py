@@ -60,6 +60,7 @@ class Opening(Record, frozen=True):
     snapshot: int = -1
     max_length: int = 2**31  # of the log
     media: tuple[MediaSpan, ...] = ()  # see `PromptKey.scoped_media`; those of its hit still move positions
+    pair_start: int = 0  # where an encoder's second text begins, if that has a token type of its own
 
 
 class Row(Record, frozen=True):
@@ -140,6 +141,8 @@ class RowResult(Record, frozen=True):
     fault: Fault | None = None  # the lease's later rows repeat it
     drafted: int = 0  # how many drafts were verified
     spoilt_from: int | None = None  # the first position that failed; for a snapshot, the row's start
+    # A pooling model's output, in float32. It comes with the token 0, which ends the log as usual.
+    pooled: bytes = b""
 
 
 class GrammarCost(Record, frozen=True):
