@@ -12,20 +12,39 @@ import math
 from typing import NamedTuple
 
 from ninelives.kernels.cpu.encoding import BFLOAT16, ENCODER_KEYS, FLOAT32, PAIRS, STORED_TOKENS
+from ninelives.kernels.cpu.native.exponentials import weigh_one, weigh_two
 from ninelives.kernels.cpu.native.language import (
-    Pointer,
+    TARGET,
     floats,
     from_bits,
     kernel,
+    padded,
     shorts,
     size_of,
     words,
     write,
 )
-from ninelives.kernels.cpu.native.tiles import BLOCK_N, MATMUL_ROWS, encoder_tile, load_stored
-from ninelives.kernels.cpu.native.vectors import LANES, exp2, fma, larger, load, paired, splat, store
+from ninelives.kernels.cpu.native.tiles import (
+    BLOCK_N,
+    MATMUL_ROWS,
+    TRANSPOSE_TILE,
+    encoder_tile,
+    load_stored,
+    transpose_block,
+)
+from ninelives.kernels.cpu.native.vectors import (
+    LANES,
+    larger,
+    load,
+    paired,
+    splat,
+    store,
+    store_first,
+    store_narrowed,
+)
 
 _LINE = 4 * BLOCK_N  # bytes of one value for each query of a tile
+_HAS_PAIRS = TARGET.tiles.has_pairs
 _OWN_AT = 8 * 8  # in the arguments, after those that storing and attending share
 
 
@@ -45,14 +64,14 @@ class Tile(NamedTuple):
 
     row_max: int
     row_sum: int
+    outputs: int  # straight after the sum, as they are rescaled together
     queries: int
-    outputs: int
 
 
 @kernel
 def _head(arguments: int, index: int) -> Head:
     pool, kind, capacity, _, _, dim = words(arguments, 6)
-    is_paired = kind == PAIRS
+    is_paired = _HAS_PAIRS and kind == PAIRS
     kind = BFLOAT16 if is_paired else kind
     half = capacity * dim * size_of(kind)
     return Head(kind, is_paired, pool + 2 * index * half, pool + (2 * index + 1) * half, capacity, dim)
@@ -80,9 +99,12 @@ def _stage(head: Head, source: int, count: int, target: int) -> None:
         for index in range(0, count, 2 * LANES):
             store(floats(target), index // 2, load(floats(source), index // 2))
         shorts(target)[count] = 0  # an odd count's last partner is another sequence's, and may be NaN
+    elif head.kind == FLOAT32:
+        for index in range(0, count, LANES):
+            store(floats(target), index, load(floats(source), index))
     else:
         for index in range(0, count, LANES):
-            store(floats(target), index, load_stored(head.kind, source + index * size_of(head.kind)))
+            store(floats(target), index, load_stored(head.kind, source + 2 * index))
 
 
 @kernel
@@ -102,56 +124,69 @@ def _multiply(
 
 @kernel
 def _tile(head: Head, tiles: int, index: int) -> Tile:
+    """Tiles are begun in rising order, since a transposition may overrun into the next."""
     at = tiles + index * (2 + 2 * head.dim) * _LINE
     return Tile(at, at + _LINE, at + 2 * _LINE, at + (2 + head.dim) * _LINE)
 
 
 @kernel
-def _begin(head: Head, tile: Tile, queries: Pointer, stride: int, count: int, scale: float) -> None:
-    for index in range(0, (2 + 2 * head.dim) * BLOCK_N, LANES):
-        store(floats(tile.row_max), index, splat(-math.inf if index < BLOCK_N else 0.0))
-    for lane in range(count):
-        for d in range(head.dim):
-            value = queries[lane * stride + d] * scale
-            if head.is_paired:
-                write(BFLOAT16, tile.queries, (d // 2 * BLOCK_N + lane) * 2 + d % 2, value)
-            else:
-                floats(tile.queries)[d * BLOCK_N + lane] = value
-
-
-@kernel
-def _softmax(head: Head, tile: Tile, scores: Pointer, count: int) -> None:
-    """Turn a block's scores into weights, and rescale what earlier blocks gave."""
-    end, row_max, row_sum = count * BLOCK_N, floats(tile.row_max), floats(tile.row_sum)
-    left, right = load(row_max, 0), load(row_max, LANES)
-    for at in range(0, end, BLOCK_N):
-        left, right = larger(left, load(scores, at)), larger(right, load(scores, at + LANES))
+def _begin(head: Head, tile: Tile, queries: int, stride: int, count: int, scale: float, spare: int) -> None:
+    """A lane past the count repeats an earlier query, or has zeros."""
+    step, depth = 4 * padded(head.dim), head.dim // 2 if head.is_paired else head.dim
+    for at in range(0, head.dim * BLOCK_N if count < BLOCK_N else 0, LANES):
+        store(floats(tile.queries), at, splat(0.0))
+    for first in range(0, count, TRANSPOSE_TILE):
+        for lane in range(TRANSPOSE_TILE):
+            query, target = floats(queries + 4 * min(first + lane, count - 1) * stride), spare + lane * step
+            for d in range(0, head.dim, LANES):
+                if head.is_paired:
+                    store_narrowed(floats(target), d, load(query, d) * splat(scale))
+                else:
+                    store(floats(target), d, load(query, d) * splat(scale))
+        for d in range(0, depth, TRANSPOSE_TILE):
+            transpose_block(spare + 4 * d, step, tile.queries + d * _LINE + 4 * first, _LINE)
     for lane in range(0, BLOCK_N, LANES):
-        top, total = right if lane else left, splat(0.0)
-        for at in range(lane, end, BLOCK_N):
-            weights = exp2(load(scores, at) - top)
-            store(scores, at, weights)
-            total = total + weights
-        rescale = exp2(load(row_max, lane) - top)
-        store(row_max, lane, top)
-        store(row_sum, lane, fma(load(row_sum, lane), rescale, total))
-        for at in range(lane, head.dim * BLOCK_N, BLOCK_N):
-            store(floats(tile.outputs), at, load(floats(tile.outputs), at) * rescale)
-        if head.is_paired:
-            for key in range(0, count, 2):
-                at = key * BLOCK_N + lane
-                partner = load(scores, at + BLOCK_N) if key + 1 < count else splat(0.0)
-                store(scores, key // 2 * BLOCK_N + lane, paired(load(scores, at), partner))
+        store(floats(tile.row_max), lane, splat(-math.inf))
+        store(floats(tile.row_sum), lane, splat(0.0))
 
 
 @kernel
-def _end(head: Head, tile: Tile, y: Pointer, stride: int, count: int) -> None:
-    outputs = floats(tile.outputs)
-    for at in range(0, head.dim * BLOCK_N, LANES):
-        store(outputs, at, load(outputs, at) / load(floats(tile.row_sum), at % BLOCK_N))
-    for lane in range(count):
-        for d in range(head.dim):
-            y[lane * stride + d] = outputs[d * BLOCK_N + lane]
+def _softmax(head: Head, tile: Tile, scores: int, count: int, is_first: bool) -> None:
+    """Turn a block's scores into weights, and rescale what earlier blocks gave."""
+    own, row_max, rescale = floats(scores), floats(tile.row_max), scores + count * _LINE
+    left, right = load(row_max, 0), load(row_max, LANES)
+    store(floats(rescale), 0, left)
+    store(floats(rescale), LANES, right)
+    for at in range(0, count * BLOCK_N, BLOCK_N):
+        left, right = larger(left, load(own, at)), larger(right, load(own, at + LANES))
+    store(row_max, 0, left)
+    store(row_max, LANES, right)
+    if not is_first:
+        weigh_one(rescale, tile.row_max, rescale + _LINE)
+        left, right, sums = load(floats(rescale), 0), load(floats(rescale), LANES), floats(tile.row_sum)
+        for at in range(0, (1 + head.dim) * BLOCK_N, BLOCK_N):
+            store(sums, at, load(sums, at) * left)
+            store(sums, at + LANES, load(sums, at + LANES) * right)
+    store(floats(rescale), 0, splat(-math.inf))  # the partner of an odd count's last key has no weight
+    store(floats(rescale), LANES, splat(-math.inf))
+    for key in range(0, count, 2):
+        weigh_two(scores + key * _LINE, tile.row_max, tile.row_sum)
+    for key in range(0, count if head.is_paired else 0, 2):
+        for at in range(key * BLOCK_N, (key + 1) * BLOCK_N, LANES):
+            store(own, at - key // 2 * BLOCK_N, paired(load(own, at), load(own, at + BLOCK_N)))
+
+
+@kernel
+def _end(head: Head, tile: Tile, y: int, stride: int, count: int, spare: int) -> None:
+    step = 4 * padded(head.dim)
+    for first in range(0, count, TRANSPOSE_TILE):
+        for d in range(0, head.dim, TRANSPOSE_TILE):
+            transpose_block(tile.outputs + d * _LINE + 4 * first, _LINE, spare + 4 * d, step)
+        for lane in range(min(TRANSPOSE_TILE, count - first)):
+            sums, output = floats(spare + lane * step), floats(y + 4 * (first + lane) * stride)
+            share = splat(1 / floats(tile.row_sum)[first + lane])
+            for d in range(0, head.dim, LANES):
+                store_first(output, d, head.dim - d, load(sums, d) * share)
 
 
 @kernel
@@ -166,12 +201,12 @@ def attend(arguments: int, task: int, scratch: int) -> None:
     row, rows, start, end = words(runs + 32 * (task % num_runs), 4)
     head = _head(arguments, index // (heads // kv_heads))
     scores, size, count = scratch, size_of(head.kind), (rows + BLOCK_N - 1) // BLOCK_N
-    keys = scores + ENCODER_KEYS * _LINE
+    keys = scores + (ENCODER_KEYS + 2) * _LINE
     values, step = keys + 4 * ENCODER_KEYS * dim + _LINE, ENCODER_KEYS + BLOCK_N
     tiles, scale = values + 4 * step * dim, from_bits(scale_bits)
     for at in range(count):
-        queries = floats(q + 4 * ((row + at * BLOCK_N) * q_stride + index * dim))
-        _begin(head, _tile(head, tiles, at), queries, q_stride, min(BLOCK_N, rows - at * BLOCK_N), scale)
+        queries, tile = q + 4 * ((row + at * BLOCK_N) * q_stride + index * dim), _tile(head, tiles, at)
+        _begin(head, tile, queries, q_stride, min(BLOCK_N, rows - at * BLOCK_N), scale, scratch)
     for first in range(start, end, ENCODER_KEYS):
         length = min(ENCODER_KEYS, end - first)
         _stage(head, head.keys + first * dim * size, length * dim, keys)
@@ -181,8 +216,8 @@ def attend(arguments: int, task: int, scratch: int) -> None:
         for at in range(count):
             tile = _tile(head, tiles, at)
             _multiply(head, length, keys, dim, tile.queries, dim, scores, False)
-            _softmax(head, tile, floats(scores), length)
-            _multiply(head, dim, values, step, scores, length, tile.outputs, True)
+            _softmax(head, tile, scores, length, first == start)
+            _multiply(head, dim, values, step, scores, length, tile.outputs, first > start)
     for at in range(count):
-        outputs = floats(y + 4 * ((row + at * BLOCK_N) * y_stride + index * dim))
-        _end(head, _tile(head, tiles, at), outputs, y_stride, min(BLOCK_N, rows - at * BLOCK_N))
+        outputs = y + 4 * ((row + at * BLOCK_N) * y_stride + index * dim)
+        _end(head, _tile(head, tiles, at), outputs, y_stride, min(BLOCK_N, rows - at * BLOCK_N), scratch)

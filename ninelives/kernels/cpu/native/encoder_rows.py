@@ -2,13 +2,12 @@
 
 import math
 
-from ninelives.kernels.cpu.encoding import GELU_TANH
+from ninelives.kernels.cpu.encoding import SLACK
+from ninelives.kernels.cpu.native.exponentials import exact_gelu, tanh_gelu
 from ninelives.kernels.cpu.native.language import floats, from_bits, kernel, words
-from ninelives.kernels.cpu.native.rowwise import activated, rows_of
+from ninelives.kernels.cpu.native.rowwise import rows_of
 from ninelives.kernels.cpu.native.vectors import (
     LANES,
-    Vector,
-    exp2,
     fma,
     lane_sum,
     larger,
@@ -19,11 +18,6 @@ from ninelives.kernels.cpu.native.vectors import (
     sum_of_squares,
     where,
 )
-
-# Abramowitz and Stegun's 7.1.26, which gives erfc to 1.5e-7. Here it gives the normal distribution's tail.
-_TAIL_SLOPE = 0.3275911 / math.sqrt(2)
-_TAIL_SERIES = tuple(one / 2 for one in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592))
-_TAIL_DECAY = -math.log2(math.e) / 2
 
 
 @kernel
@@ -44,23 +38,14 @@ def layer_norm(arguments: int, task: int, scratch: int) -> None:
 
 
 @kernel
-def _exact_gelu(x: Vector) -> Vector:
-    zero, one = splat(0.0), splat(1.0)
-    ratio, series = one / fma(larger(x, zero - x), splat(_TAIL_SLOPE), one), zero
-    for coefficient in _TAIL_SERIES:
-        series = fma(series, ratio, splat(coefficient))
-    tail = series * ratio * exp2(x * x * splat(_TAIL_DECAY))
-    return x * where(x < zero, tail, one - tail)
-
-
-@kernel
 def gelu(arguments: int, task: int, scratch: int) -> None:
     x, stride, rows, width, is_exact = words(arguments, 5)
     for row in rows_of(task, rows):
-        values = floats(x + 4 * row * stride)
-        for index in range(0, width, LANES):
-            value = load(values, index)
-            store(values, index, _exact_gelu(value) if is_exact else activated(GELU_TANH, value, splat(1.0)))
+        for address in range(x + 4 * row * stride, x + 4 * (row * stride + width), 4 * SLACK):
+            if is_exact:
+                exact_gelu(address)
+            else:
+                tanh_gelu(address)
 
 
 @kernel

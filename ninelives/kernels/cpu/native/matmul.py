@@ -1,5 +1,7 @@
 """Multiplies rows by packed weights, BLOCK_N outputs at a time."""
 
+from typing import NamedTuple
+
 from ninelives.kernels.cpu.encoding import (
     BLOCK_WORDS,
     FLOAT32,
@@ -15,16 +17,25 @@ from ninelives.kernels.cpu.native.language import (
     bits_of_kind,
     floats,
     kernel,
+    prefetch,
     words,
 )
 from ninelives.kernels.cpu.native.quantised import SHORT_ROWS, short_tile, widen
 from ninelives.kernels.cpu.native.rowwise import activated
 from ninelives.kernels.cpu.native.tiles import BLOCK_N, MATMUL_ROWS, matmul_tile, row_tile, row_tile_pair
-from ninelives.kernels.cpu.native.vectors import LANES, Vector, load, store_first
+from ninelives.kernels.cpu.native.vectors import LANES, Vector, load, splat, store, store_first
 
 _BLOCK_K = 1024  # inputs; this much of the weights stays in cache while a block's tiles pass over it
 # One row reads fast enough to keep the hardware's prefetcher running. Taller tiles must ask far ahead.
 _NEAR_BYTES, _FAR_BYTES = 512, 8192
+
+
+class Results(NamedTuple):
+    """The addresses of a task's first output and of what is added to that, or 0, and a row's bytes."""
+
+    y: int
+    add: int
+    step: int
 
 
 @kernel
@@ -65,11 +76,17 @@ def _widen(matrix: int, n_block: int, start: int, end: int, target: int) -> None
 
 
 @kernel
-def _multiply(matrix: int, n_block: int, rows: int, x: int, x_step: int, sums: int, widened: int) -> None:
-    """Set sums[rows][BLOCK_N] to the rows' products with one block of outputs."""
+def _multiply(
+    matrix: int, n_block: int, rows: int, x: int, x_step: int, sums: int, widened: int, results: Results
+) -> None:
+    """Set sums[rows][BLOCK_N] to the rows' products with one block of outputs.
+
+    Each row's results lie in lines of their own, which are asked for while its last inputs are multiplied.
+    """
     first, step, kind, in_features = words(matrix, 4)
     row_bytes, tiles = BLOCK_N * bits_of_kind(kind) // 8, (rows + MATMUL_ROWS - 1) // MATMUL_ROWS
     k_blocks, start = (in_features + _BLOCK_K - 1) // _BLOCK_K, 0
+    height, taller = rows // tiles, rows % tiles
     while start < in_features:
         weights, tile_kind, resume = first + n_block * step + start * row_bytes, kind, start > 0
         if kind < FP8:
@@ -82,7 +99,12 @@ def _multiply(matrix: int, n_block: int, rows: int, x: int, x_step: int, sums: i
             _widen(matrix, n_block, start, start + count, widened)
             weights, tile_kind, prefetch_at, prefetch_step = widened, FLOAT32, widened, 0
         for tile in range(tiles):
-            low, high = rows * tile // tiles, rows * (tile + 1) // tiles
+            low, high = tile * height + min(tile, taller), (tile + 1) * height + min(tile + 1, taller)
+            for row in range(low, high if start + count == in_features else low):
+                for line in range(0, 4 * BLOCK_N, 64):
+                    prefetch(results.y + row * results.step + line)
+                    if results.add:
+                        prefetch(results.add + row * results.step + line)
             inputs, tile_sums = x + low * x_step + 4 * start, sums + 4 * low * BLOCK_N
             matmul_tile(
                 tile_kind,
@@ -101,7 +123,9 @@ def _multiply(matrix: int, n_block: int, rows: int, x: int, x_step: int, sums: i
 
 
 @kernel
-def _sum(matrix: int, n_block: int, rows: int, x: int, x_step: int, sums: int, scratch: int) -> None:
+def _sum(
+    matrix: int, n_block: int, rows: int, x: int, x_step: int, sums: int, scratch: int, results: Results
+) -> None:
     weights, step, kind, in_features, _, _, groups = words(matrix, 7)
     weights += n_block * step
     if amx.takes(kind, in_features):
@@ -114,7 +138,7 @@ def _sum(matrix: int, n_block: int, rows: int, x: int, x_step: int, sums: int, s
     elif rows <= SHORT_ROWS and kind >= FP8 and not groups:
         _multiply_short(matrix, n_block, rows, x, x_step, sums)
     else:
-        _multiply(matrix, n_block, rows, x, x_step, sums, scratch)
+        _multiply(matrix, n_block, rows, x, x_step, sums, scratch, results)
 
 
 @kernel
@@ -124,6 +148,21 @@ def _output(matrix: int, column: int, sums: Pointer, index: int) -> Vector:
     if kind == INT8:
         value = value * load(floats(scales), column)
     return value + load(floats(bias), column) if bias else value
+
+
+@kernel
+def _finish_block(matrix: int, n_block: int, rows: int, sums: Pointer, results: Results) -> None:
+    """The usual end of a task, with the bias in registers. With few inputs, it is much of the time."""
+    bias, left, right = words(matrix, 8)[7], splat(-0.0), splat(-0.0)  # adding these changes no bit
+    if bias:
+        left, right = load(floats(bias), n_block * BLOCK_N), load(floats(bias), n_block * BLOCK_N + LANES)
+    for row in range(rows):
+        low, high = load(sums, row * BLOCK_N) + left, load(sums, row * BLOCK_N + LANES) + right
+        if results.add:
+            add = floats(results.add + row * results.step)
+            low, high = low + load(add, 0), high + load(add, LANES)
+        store(floats(results.y + row * results.step), 0, low)
+        store(floats(results.y + row * results.step), LANES, high)
 
 
 @kernel
@@ -164,6 +203,8 @@ def matmul(arguments: int, task: int, scratch: int) -> None:
     other, inputs = matrix + 8 * MATRIX_WORDS * (members - 1), x + 4 * first * x_stride
     other_n_block = n_block + 1 if task_n_blocks == 2 and left > BLOCK_N else n_block
     (weights, step, kind, in_features), (other_weights, _, other_kind) = words(matrix, 4), words(other, 3)
+    offset = 4 * (first * y_stride + n_block * BLOCK_N)
+    results = Results(y + offset, add + offset if add and members == 1 else 0, 4 * y_stride)
     halves = 2 if other != matrix or other_n_block != n_block else 1
     if (
         halves == 2
@@ -184,7 +225,12 @@ def matmul(arguments: int, task: int, scratch: int) -> None:
     else:
         for half in range(halves if size else 0):
             own, own_n_block = (other, other_n_block) if half else (matrix, n_block)
-            _sum(own, own_n_block, last - first, inputs, 4 * x_stride, sums + 4 * half * size, scratch)
+            _sum(
+                own, own_n_block, last - first, inputs, 4 * x_stride, sums + 4 * half * size, scratch, results
+            )
+    if members == task_n_blocks == 1 and kind != INT8 and left >= BLOCK_N:
+        _finish_block(matrix, n_block, last - first, floats(sums), results)
+        return
     for row in range(first, last):
         for column in range(0, min(task_n_blocks * BLOCK_N, left), LANES):
             source, output = (row - first) * BLOCK_N + column, n_block * BLOCK_N + column

@@ -258,21 +258,34 @@ key_tile = _page_tile(prefetches=ATTENTION_VECTORS)
 value_tile = _page_tile(prefetches=1)
 
 
-@primitive(types.void, INT, INT, INT, INT)
-def transpose(b: Builder, size: Value, sources: Value, k: Value, target: Value) -> None:
-    """Write elements k onwards of TRANSPOSE_TILE listed rows as packed columns, of `size` bytes each."""
+def _transposed(b: Builder, lines: list[Value]) -> list[Value]:
     picks = ir.VectorType(I32, TRANSPOSE_TILE)
     zips = [
         picks([half + i // 2 + i % 2 * TRANSPOSE_TILE for i in range(TRANSPOSE_TILE)])
         for half in (0, TRANSPOSE_TILE // 2)
     ]
+    for _ in range(TRANSPOSE_TILE.bit_length() - 1):
+        pairs = zip(lines[: TRANSPOSE_TILE // 2], lines[TRANSPOSE_TILE // 2 :], strict=True)
+        lines = [b.shuffle_vector(x, y, order) for x, y in pairs for order in zips]
+    return lines
+
+
+@primitive(types.void, INT, INT, INT, INT)
+def transpose_block(b: Builder, source: Value, source_step: Value, target: Value, target_step: Value) -> None:
+    """Of TRANSPOSE_TILE rows of as many fp32 values."""
+    line = ir.VectorType(F32, TRANSPOSE_TILE)
+    lines = [fetch(b, plus(b, source, I64(i), source_step), line) for i in range(TRANSPOSE_TILE)]
+    for i, values in enumerate(_transposed(b, lines)):
+        b.store(values, b.inttoptr(plus(b, target, I64(i), target_step), line.as_pointer()), align=4)
+
+
+@primitive(types.void, INT, INT, INT, INT)
+def transpose(b: Builder, size: Value, sources: Value, k: Value, target: Value) -> None:
+    """Write elements k onwards of TRANSPOSE_TILE listed rows as packed columns, of `size` bytes each."""
     for known_size, _ in each_shape(b, size, (1, 2, 4), I64(1), 1):
         line = ir.VectorType(ir.IntType(8 * known_size), TRANSPOSE_TILE)
         starts = [fetch(b, b.add(sources, I64(8 * i)), I64) for i in range(TRANSPOSE_TILE)]
         lines = [fetch(b, plus(b, start, k, size), line) for start in starts]
-        for _ in range(TRANSPOSE_TILE.bit_length() - 1):
-            pairs = zip(lines[: TRANSPOSE_TILE // 2], lines[TRANSPOSE_TILE // 2 :], strict=True)
-            lines = [b.shuffle_vector(x, y, order) for x, y in pairs for order in zips]
-        for i, values in enumerate(lines):
+        for i, values in enumerate(_transposed(b, lines)):
             output = b.add(target, I64(i * BLOCK_N * known_size))
             b.store(values, b.inttoptr(output, line.as_pointer()), align=1)

@@ -8,7 +8,6 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
-from numpy.polynomial import Chebyshev, Polynomial
 
 from ninelives.kernels.cpu.native.language import (
     F32,
@@ -35,7 +34,6 @@ _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _LOG2_E = math.log2(math.e)
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(7, -1, -1))
-_EXP2_SERIES = Chebyshev.interpolate(lambda x: 2**x, 5, (-0.5, 0.5)).convert(kind=Polynomial).coef.tolist()
 _LOWEST_EXPONENT = -87.0  # its exp is still a normal number
 _TANH_SERIES, _TANH_SERIES_LIMIT = (62 / 2835, -17 / 315, 2 / 15, -1 / 3), 0.25  # in x², after the term x
 
@@ -102,7 +100,7 @@ def paired(b: Builder, low: Value, high: Value) -> Value:
 
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)
 def fma(b: Builder, x: Value, y: Value, addend: Value) -> Value:
-    return call(b, f"llvm.fma.v{LANES}f32", VF32, x, y, addend)
+    return call(b, f"llvm.fma.v{x.type.count}f32", x.type, x, y, addend)
 
 
 @primitive(VECTOR, MASK, VECTOR, VECTOR)
@@ -164,21 +162,6 @@ def exp(b: Builder, x: Value) -> Value:
     scale = b.shl(b.add(b.bitcast(shifted, VI32), VI32([127] * LANES)), VI32([23] * LANES))
     is_tiny = b.fcmp_ordered("<", x, constant(_LOWEST_EXPONENT))
     return b.select(is_tiny, constant(0.0), b.fmul(series, b.bitcast(scale, VF32)))
-
-
-@primitive(VECTOR, VECTOR)
-def exp2(b: Builder, x: Value) -> Value:
-    """For x <= 0, to 3 parts in ten million, with half the products of `exp`. It keeps NaN."""
-
-    def constant(value: float) -> Value:
-        return VF32([value] * LANES)
-
-    x, rounder = larger(b, constant(-127.0), x), constant(1.5 * 2**23 + 127)
-    shifted = b.fadd(x, rounder)  # its low bits are the result's exponent field
-    rest, series = b.fsub(x, b.fsub(shifted, rounder)), constant(_EXP2_SERIES[-1])
-    for coefficient in _EXP2_SERIES[-2::-1]:
-        series = fma(b, series, rest, constant(coefficient))
-    return b.fmul(series, b.bitcast(b.shl(b.bitcast(shifted, VI32), VI32([23] * LANES)), VF32))
 
 
 @kernel
