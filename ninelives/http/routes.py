@@ -13,7 +13,7 @@ from ninelives.http.endpoint import Answer, Call, Endpoint, serve
 from ninelives.http.errors import HttpError
 from ninelives.http.fields import Json
 from ninelives.http.headers import add_request_id
-from ninelives.http.openai import chat, completions, generate, models, tokens
+from ninelives.http.openai import chat, completions, generate, models, pooling, tokens
 from ninelives.http.replies import send_json
 from ninelives.http.responses import routes as responses
 from ninelives.http.responses.lifetime import keep_store
@@ -30,6 +30,9 @@ ENDPOINTS: Mapping[str, Endpoint[Any]] = {
     "/v1/responses/input_tokens": responses.count_tokens,
     "/v1/messages": messages.create,
     "/v1/messages/count_tokens": messages.count_tokens,
+    "/v1/embeddings": pooling.embed,
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), pooling.rerank),
+    **dict.fromkeys(("/v1/score", "/score"), pooling.score),
     "/tokenize": tokens.tokenize,
     "/detokenize": tokens.detokenize,
     "/v1/chat/completions/render": generate.render_chat,

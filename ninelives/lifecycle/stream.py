@@ -109,6 +109,11 @@ class Stream:
         return [request.valid.prompt for request in self._requests]
 
     @property
+    def pooled(self) -> list[bytes]:
+        """What a pooling model has made of each input, in float32, once the stream has been read."""
+        return [request.pooled for request in self._requests]
+
+    @property
     def usage(self) -> Usage:
         """Counts the tokens that have been read so far."""
         cached_tokens = sum(request.cached_tokens for request in self._first_samples)
