@@ -51,7 +51,7 @@ def resolve_lora(
     every = adaptable_modules(spec, msgspec.structs.replace(lora, targets=())) if is_served else {}
     if not every:
         findings.problems.append(
-            "--enable-lora needs a model of a native family that generates; merge the adapter into the weights."
+            "--enable-lora needs a generating model of a native family; merge the adapter into the weights."
         )
         return None
     known = sorted({name.split(".")[-1] for name in every})

@@ -69,7 +69,7 @@ def test_the_command_line_beats_the_file_with_no_notice(read):
 
 
 def test_a_repeated_key_and_an_idle_one_get_their_notices(read):
-    line = read("block-size: 8\nblock_size: 32\nswap-space: 4\nenable-lora: false", "m")
+    line = read("block-size: 8\nblock_size: 32\nswap-space: 4\nenable-ssl-refresh: false", "m")
     assert line.engine.block_size == 32
     assert [notice.split()[0] for notice in line.notices] == ["--block-size", "--swap-space"]
 
@@ -84,7 +84,7 @@ def test_a_template_keeps_its_own_spacing(read):
     ("text", "words"),
     [
         ("port: 1\nmax-modle-len: 4", "serve.yaml, line 2); did you mean --max-model-len?"),
-        ("enable-lora: true\nport: many", "--enable-lora is refused"),
+        ("enable-ssl-refresh: true\nport: many", "--enable-ssl-refresh is refused"),
         ("port: [1, 2]", "line 1) takes one value"),
         ("enforce-eager: maybe", "takes true or false"),
         ("enforce-eager:", "has no value"),

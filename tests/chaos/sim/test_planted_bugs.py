@@ -24,6 +24,7 @@ from ninelives.gpu.worker.verifier import PageTrust, Verifier, _check_snapshot
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.lifecycle.tenants import PoisonRation
+from ninelives.lifecycle.waiting import WaitingLine
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.scheduler.adapters import AdapterSlots
 from ninelives.scheduler.scheduler import Scheduler
@@ -44,6 +45,7 @@ BUGS = {
         "self.computed = min(self.planned, self.known) if",
     ),
     "an evicted page left in the index": (Pages.allocate, "self.remove_from_index(page)", "pass"),
+    "a call left in line when a place is free": (WaitingLine._wake_first, "turn.set()", "pass"),
     "a hit across salts": (PromptKey.extra_keys, "self.scope()", "b''"),
     "a hit across adapters": (PromptKey.scope, "media=()", "media=(), adapter=''"),
     "a slot given while its adapter runs": (AdapterSlots._idle_slot, "not slot.sequences and", "True and"),
