@@ -24,7 +24,7 @@ FREE_SETTINGS = frozenset((
     "max_num_queued_reqs", "enable_chunked_prefill", "scheduling_policy", "async_scheduling", "queue_timeout",
     "step_timeout", "data_parallel_size", "distributed_executor_backend", "warm_spare", "speculative_config",
     "tuning_time_limit", "enforce_eager", "compilation_config", "enable_log_requests", "disable_log_stats",
-    "otlp_traces_endpoint", "mm_processor_cache_gb",
+    "otlp_traces_endpoint", "mm_processor_cache_gb", "lora_modules", "max_loras", "max_cpu_loras",
 ))  # fmt: skip
 
 _DIGEST_CHARS = 12
@@ -48,9 +48,10 @@ class Job(NamedTuple):
         local_time_s: int,
     ) -> Self:
         given = _given(flags) | _given(server)
+        adapters = sorted((name, adapter.digest) for name, adapter in engine.lora_adapters.items())
         return cls(
             input_digest[:_DIGEST_CHARS],
-            _digest([engine.fingerprint, engine.served_model_names]),
+            _digest([engine.fingerprint, engine.served_model_names, *adapters]),
             _digest({name: value for name, value in given.items() if name not in FREE_SETTINGS}),
             engine.max_model_len,
             local_time_s,

@@ -48,7 +48,7 @@ async def test_the_key_guards_every_route_of_the_router_but_the_open_ones(root):
         for method, pattern in routes:
             path = re.sub(r"\{.*?\}", "x", pattern)
             own = path.removeprefix(root) if path.startswith(f"{root}/") else path
-            if own.startswith(("/admin/", "/scale_elastic_ep")):
+            if own.startswith(("/admin/", "/scale_elastic_ep", "/v1/load_lora", "/v1/unload_lora")):
                 async with client.request(method, path, headers={"x-api-key": "one"}) as reply:
                     assert reply.status == 403 and (method == "HEAD" or "--admin-key" in await reply.text())
                 continue

@@ -58,6 +58,7 @@ class Request:
     save_at: Sequence[int] = ()  # positions, for a model with recurrent state
     saved: dict[int, int] = field(default_factory=dict)  # slots by position
     snapshot: int = -1
+    adapter: str = ""
 
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)
@@ -89,7 +90,15 @@ class Host:
                 tokens = tuple(request.tokens)
                 state = (self._slots.pop() if self.spec.num_slots else -1, request.snapshot)
                 openings.append(
-                    Opening(request.lease, tokens, request.prompt_length, request.sampling, 1, *state)
+                    Opening(
+                        request.lease,
+                        tokens,
+                        request.prompt_length,
+                        request.sampling,
+                        1,
+                        *state,
+                        adapter=request.adapter,
+                    )
                 )
             end = min(len(request.tokens), request.computed + chunk)
             while len(request.pages) * self.spec.page_size < end + drafts:

@@ -12,12 +12,16 @@ from ninelives.errors import StartupError
 from ninelives.gpu.worker import graphs, startup
 from ninelives.kernels.reference import ReferenceKernels
 from ninelives.kernels.triton.projections import Linear
+from ninelives.messages.adapters import AdapterPiece
 from ninelives.messages.grammar import Grammar
 from ninelives.messages.steps import Plan, Sampling
 from ninelives.selfcheck.checks import check
 from ninelives.selfcheck.tasks import checks_for
 from ninelives.specs.device import DeviceSpec
+from ninelives.specs.lora import LoraSpec
 from ninelives.specs.speculation import Speculation
+from ninelives.weights.checkpoint import find_tensors
+from ninelives.weights.peft import read_adapter
 from tests.gpu.worker.driving import Host, Request, random_tokens, worker_spec
 from tests.kernels.triton.interpreted import open_trial, true_floats
 from tests.kernels.triton.tape import capture
@@ -121,6 +125,34 @@ def replay_against_the_reference(folder, method, kernels="triton", dtype="float3
     if method:
         assert {len(one.tokens) > 1 for one in ours.results if one.drafted} == {True, False}
     return host.runner.stepper.replays.replayed_steps
+
+
+def replay_adapters(folder, adapters):
+    """Rows change their places and their adapters between replays. Return how many steps were replayed."""
+    lora, scenes = LoraSpec(slots=2, rank=16, dtype="float32"), []
+    device = DeviceSpec(graph_sizes=(3,), max_rows=3, max_leases=3, is_named=True)
+    for kernels, own in (("triton", {"device": device}), ("reference", {})):
+        with taping():
+            scenes.append(scene := Scene(host := Host(folder, kernels, lora=lora, max_length=32, **own), 0))
+        modules = host.runner.loaded.adapters.layers.modules
+        one, two, three = (
+            read_adapter(path, modules, lora, partial(find_tensors, folder)) for path in adapters
+        )
+
+        def load(slot, adapter, host=host):
+            piece = AdapterPiece(slot, adapter.digest, adapter.factors, is_first=True, is_last=True)
+            host.runner.execute(Plan(0, 0, [], [], [], adapter_pieces=(piece,)))
+            return Request(random_tokens(2), NARROW, adapter=adapter.digest)
+
+        first, second, base = load(0, one), load(1, two), Request([70], GREEDY)
+        scene.step(first, base, second)
+        scene.step(second, first, base)
+        scene.step(base)
+        scene.close(first)
+        scene.step(third := load(0, three))
+        scene.step(base, third)
+    assert_same(*scenes, 1e-4)
+    return scenes[0].in_python.count("")
 
 
 def start_with_a_stale_input(folder, name, is_named):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.kernels.triton.conftest import child
+from tests.support.adapters import FOUR, write_adapter
 from tests.support.tiny import write_tiny
 
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -35,6 +36,13 @@ def test_a_step_replays_with_the_drafts_of_a_hybrid_s_own_head(scene, tmp_path):
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     folder = write_tiny(tmp_path, "qwen3_5_moe", num_experts=3, num_experts_per_tok=2, **layers, **SMALL)
     assert scene("replay_against_the_reference", folder, "mtp") == 7
+
+
+@pytest.mark.slow
+def test_a_step_replays_as_its_rows_and_its_slots_change_their_adapters(scene, dense, tmp_path):
+    configs = (FOUR["every"], FOUR["vocabulary"], {"r": 2, "target_modules": ["up_proj"]})
+    adapters = [write_adapter(dense, tmp_path / str(at), at, **one) for at, one in enumerate(configs)]
+    assert scene("replay_adapters", dense, adapters) == 3
 
 
 @pytest.mark.parametrize("name", ["seats", "picks", "page_table", "bias"])

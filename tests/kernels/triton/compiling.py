@@ -29,7 +29,7 @@ from ninelives.kernels.triton.device import Chip
 from ninelives.kernels.triton.staging import Stager
 from ninelives.selfcheck.batches import Span, graph_shape
 from ninelives.specs.model import RecurrentSpec
-from tests.kernels.triton.compiling_projections import mix, project, read, rows_of
+from tests.kernels.triton.compiling_projections import adapt, mix, project, read, rows_of
 from tests.support.parity import CASES, Trial
 from tests.support.parity.trial import open_batches
 
@@ -200,6 +200,7 @@ def qwen3_8b(kernels):
     project(kernels, "fp8", 4096, 12288, [1, 32, 2048])
     project(kernels, "int4", 4096, 12288, [1, 2048])
     project(kernels, "sliced", 4096, 1536, [1])
+    adapt(kernels, 4096, 12288, [32])
     pick(kernels, 4096, 151936, [1])
 
 
@@ -266,6 +267,7 @@ def other_steps(kernels):
     recur(kernels, 32, 30, [[1] * 16, [2, 1], [65, 9, 1000], [3, 200], [64], [4] * 256])
     mix(kernels, "fp8", 2048, 512, 256, 8, [257, 1000])
     project(kernels, "fp8", 4096, 12288, [17, 64, 1025, 8191])
+    adapt(kernels, 4096, 12288, [17, 64], slots=1)
     for step in ([1], [1] * 16, [4, 1, 3, 2000]):
         pick(kernels, 2048, 248320, step)
     pick(kernels, 2048, 248320, [2], graph_shape(5, 3))

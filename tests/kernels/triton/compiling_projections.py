@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ninelives.kernels.lora import LoraShape
 from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.kernels.triton.routing import Router
 from ninelives.kernels.triton.rowwise import fp8_of
@@ -63,6 +64,19 @@ def project(kernels, form, hidden, out_features, heights, activation="silu"):
     down = kernels.linear([weight(form, hidden, out_features)], [])
     for rows in heights:
         down(glu(rows_of(kernels, rows, hidden)), rows_of(kernels, rows, hidden))
+
+
+def adapt(kernels, hidden, out_features, heights, slots=4):
+    """An MLP and an embedding with LoRA, whose gate takes an addend."""
+    dtype = str(kernels.dtype).removeprefix("torch.")
+    glu = kernels.glu([weight("fp8", out_features, hidden)] * 2, [], "silu")
+    both, down, table = (
+        kernels.lora(LoraShape(inputs, parts, slots, 64, dtype))
+        for inputs, parts in ((hidden, (out_features,) * 2), (out_features, (hidden,)), (151936, (hidden,)))
+    )
+    for rows in heights:
+        x, ids = rows_of(kernels, rows, hidden), rows_of(kernels, rows, dtype=torch.int32)
+        table.lookup(kernels.ids(ids), ids, down(glu(x, both(x, ids)), ids, x))
 
 
 def mix(
