@@ -14,9 +14,9 @@ from ninelives import EngineBusy, RequestQuarantined, StartupError
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.clock import VirtualLoop
 from ninelives.chaos.sim.device import FakeDevice, WorkerDeath
+from ninelives.chaos.sim.engine import SimulatedEngine
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark
-from ninelives.chaos.sim.run import SimulatedEngine
 from ninelives.chaos.sim.scenario import deploy
 from ninelives.chaos.sim.workers import Machine
 from ninelives.config.settings import EngineSettings

@@ -6,6 +6,7 @@ from itertools import chain
 
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.device import FakeDevice
+from ninelives.chaos.sim.encoder_audit import EncoderAudit
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.scenario import LAST_PROMPT
 from ninelives.messages.steps import Opening, Plan, Row
@@ -18,6 +19,7 @@ class PlanAudit:
         self._spec = spec
         self._device = device
         self._ledger = ledger
+        self._encoder = EncoderAudit(ledger)
         self._tables: dict[int, list[int]] = {}  # by lease; an opening starts one afresh
         self._window_tables: dict[int, dict[int, int]] = {}  # likewise, with each page by its place
         self._last_positions: dict[int, int] = {}
@@ -30,13 +32,12 @@ class PlanAudit:
         require = self._ledger.require
         unfinished = [other for other in waiting if isinstance(other, Plan) and other.epoch == plan.epoch]
         require(len(unfinished) < 2, "more than two steps are in flight")
-        require(
-            sum(row.end - row.start + row.drafts for row in plan.rows) <= self._spec.max_step_tokens,
-            "a step is too big",
-        )
+        require(plan.tokens <= self._spec.max_batch_tokens, "a step is too big")
+        self._ledger.branches["step overdrawn for a span"] += plan.tokens > self._spec.max_step_tokens
+        self._encoder.check(plan)
         in_flight = [row for other in unfinished for row in other.rows]
         openings = {opening.lease: opening for opening in plan.openings}
-        if growing := [row for row in plan.rows if row.new_pages]:
+        if growing := [row for row in plan.rows if row.new_pages or row.lease in openings]:
             busy = set(chain.from_iterable(self._tables[row.lease] for row in in_flight))
             for row in growing:
                 cached = self._check_hit(row, openings[row.lease]) if row.lease in openings else 0
@@ -98,7 +99,7 @@ class PlanAudit:
         self._tables[row.lease], self._window_tables[row.lease], self._slots[row.lease] = [], {}, opening.slot
         pages, memory = row.new_pages[: -(-row.start // size)], self._device.memory
         self._last_positions[row.lease] = opening.max_length - 1
-        expected = model.cells_of(opening.tokens[: row.start])
+        expected = model.cells_of(self._encoder.hit_as_seen(opening, row.start))
         reads = [(memory.cells, memory.cells.addresses(pages), 0)]
         if window := self._device.window:
             reads.append((memory.window_cells, self._device.window_addresses(row), row.start + 1 - window))

@@ -22,6 +22,7 @@ from ninelives import (
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark
+from ninelives.chaos.sim.pictures import prompt_as_seen
 from ninelives.chaos.sim.scenario import Call, Scenario
 from ninelives.lifecycle.sampling import sample_seed
 from ninelives.lifecycle.tenants import MAX_CONVICTIONS
@@ -136,7 +137,7 @@ class Clients:
         """What was delivered begins the oracle's answer, and is all of it if the choice finished."""
         if call.is_invalid:
             return
-        options, prompt = call.options, call.prompt
+        options, prompt = call.options, prompt_as_seen(call.prompt)
         ends = {model.END_OF_TEXT, *options["stop_token_ids"]}
         max_tokens = min(options["max_tokens"], self.engine.max_model_len - len(prompt))
         seed = sample_seed(options["seed"], choice.index)
@@ -169,7 +170,7 @@ class Clients:
         machines_break = self.scenario.breaks_machines  # then the first to crash alone takes the blame
         match error:
             case InvalidRequest():
-                self.ledger.reach("invalid request")
+                self.ledger.reach("broken file" if "is cut short" in str(error) else "invalid request")
                 is_expected = call.is_invalid or call.mark in (Mark.SLOW_GRAMMAR, Mark.LARGE_GRAMMAR)
             case RequestQuarantined():
                 is_expected = machines_break or call.mark not in (None, *_FAILS_ALONE)

@@ -2,14 +2,22 @@
 
 import signal
 from collections import deque
+from collections.abc import Generator
 from dataclasses import dataclass, field
 
-from ninelives.chaos.sim import model
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from ninelives.chaos.sim import model, pictures
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.memory import Memory
 from ninelives.chaos.sim.model import Mark
+from ninelives.gpu.worker.encodings import Encodings
 from ninelives.gpu.worker.verifier import Hit, Verifier
+from ninelives.messages.media import span_around
 from ninelives.messages.steps import GrammarCost, Opening, Plan, Row, RowResult, Score, StepResult
+from ninelives.specs.encoder import whole_span_tokens
 from ninelives.specs.worker import WorkerSpec
 
 CANARY = [-1.0, -2.0]
@@ -47,6 +55,10 @@ class _Lease:
     end: int | None = None
     saves: dict[int, int] = field(default_factory=dict)  # slots by position, until a row gets there
     last_result: RowResult | None = None  # of every further row, once the log has ended or failed
+    encoded: dict[int, int] = field(default_factory=dict)  # what takes the place of each pad token so far
+
+    def seen(self, position: int) -> int:
+        return self.encoded.get(position) or self.tokens[position]
 
 
 class FakeDevice:
@@ -62,6 +74,8 @@ class FakeDevice:
         self._conditions = conditions
         self._epoch = 0
         self._leases: dict[int, _Lease] = {}
+        self._encodings = Encodings(_tower)
+        self.has_whole_spans = whole_span_tokens(spec.model) > 0
         self._results: deque[StepResult] = deque()
         self.is_running_ahead = False  # the next plan is there before the last step has finished
         self.grammars: dict[int, int] = {}  # of leases that are not open: the steps until each is compiled
@@ -81,6 +95,7 @@ class FakeDevice:
             raise WorkerDeath(self._conditions.fatal)
         if plan.epoch != self._epoch:
             self._epoch, self._leases, self.grammars = plan.epoch, {}, {}
+            self._encodings.clear()
         for lease in plan.closings:
             self._leases.pop(lease, None)
         compiled = self._compile(plan)
@@ -93,16 +108,31 @@ class FakeDevice:
             if self.states:
                 self.states[opening.slot] = state
         limit = self._conditions.max_step_tokens
-        if limit and sum(row.end - row.start + row.drafts for row in plan.rows) > limit:
+        if limit and (len(plan.rows) if self.has_whole_spans else plan.tokens) > limit:
             raise MemoryError
+        self._encode(plan)
         rows = [self._compute(row) for row in plan.rows]
         costs = tuple(filter(None, map(self._grammar_cost, plan.rows)))
-        tokens = sum(row.end - row.start for row in plan.rows)
+        tokens = plan.tokens - sum(row.drafts for row in plan.rows)
         elapsed_s = STEP_S + TOKEN_S * tokens + sum(cost.mask_s for cost in costs)
         self._results.append(StepResult(plan.epoch, plan.step, rows, compiled, elapsed_s, costs))
 
     def use_threads(self, count: int) -> None:
         pass
+
+    def _encode(self, plan: Plan) -> None:
+        self._encodings.apply(replace(plan, encodes=()))
+        for encode in plan.encodes:
+            self.culprit = self._leases[encode.lease].opening.sampling.seed
+            self._encodings.advance(encode)
+        self.culprit = None
+
+    def _read_spans(self, lease: _Lease, start: int, end: int) -> None:
+        if self.has_whole_spans and span_around(lease.opening.media, end):
+            raise ValueError(f"a row of lease {lease.opening.lease} ends inside a span that cannot be cut")
+        for span in lease.opening.media:
+            if span.start < end and start < span.end:
+                lease.encoded.update(enumerate(self._encodings[span], span.start))
 
     def _verify_hits(self, plan: Plan) -> None:
         """As the real runner does."""
@@ -161,8 +191,8 @@ class FakeDevice:
         if row.new_pages:
             lease.addresses += self.memory.cells.addresses(row.new_pages)
             lease.window_addresses += self.window_addresses(row)
-        if lease.last_result:
-            return lease.last_result
+        if lease.last_result or row.start == row.end:
+            return lease.last_result or RowResult()
         start = row.start if lease.end is None else lease.end
         end = start + row.end - row.start
         if not row.start <= start <= row.start + row.slack or not start < end <= len(lease.tokens):
@@ -172,9 +202,10 @@ class FakeDevice:
         if not all(start < position <= row.reach for position, _ in row.saves):
             raise ValueError(f"{row} saves outside its span")
         lease.saves.update(row.saves)
+        self._read_spans(lease, start, end)
         if lease.mark is not None and lease.mark < end:
             self.culprit = lease.opening.sampling.seed
-            _take_poison(lease, start)
+            _take_poison(lease.tokens[lease.mark], is_decode=start >= len(lease.opening.tokens))
             self.culprit = None
         if lease.opening.sampling.grammar and hash((row.lease, end)) % 61 == 0:
             lease.last_result = RowResult(fault="mask skipped")
@@ -215,7 +246,7 @@ class FakeDevice:
         if self.window:
             cell = self._attend_to_window(lease, start, end, cell)
         for position in range(start, end):
-            cell = model.next_cell(cell, lease.tokens[position])
+            cell = model.next_cell(cell, lease.seen(position))
             self.memory.cells.store(lease.addresses[position], cell, lease.tokens[position], position)
         cells = [memory[address] for address in lease.addresses[:end]]
         if self.states:
@@ -230,7 +261,7 @@ class FakeDevice:
         cells, addresses, first = self.memory.window_cells, lease.window_addresses, start + 1 - self.window
         expected, cell = [self.cells[at] for at in lease.addresses[max(first, 0) : start]], previous
         for position in range(start, end):
-            expected.append(cell := model.next_cell(cell, lease.tokens[position]))
+            expected.append(cell := model.next_cell(cell, lease.seen(position)))
             cells.store(addresses[position], cell, lease.tokens[position], position)
         found = [cells.values[at] for at in addresses[max(first, 0) : end]]
         if found == expected:
@@ -241,7 +272,7 @@ class FakeDevice:
         """The state runs the same chain as the cells, from its own past. The row reads it in their place."""
         state = self.states[lease.opening.slot]
         for position in range(start, len(cells)):
-            state = model.next_cell(state, lease.tokens[position])
+            state = model.next_cell(state, lease.seen(position))
             if cells[position] == model.NAN:
                 state = model.NAN
             cells[position] = state
@@ -250,11 +281,20 @@ class FakeDevice:
         self.states[lease.opening.slot] = state
 
 
-def _take_poison(lease: _Lease, start: int) -> None:
-    match lease.tokens[lease.mark or 0]:
+def _tower(pixels: NDArray[np.uint8], piece_flops: float) -> Generator[float, None, list[int]]:
+    """Its poison shows only late, so that a suspect has run some steps alone by then."""
+    yield from (0.3, 0.7)
+    _take_poison(pictures.mark_of(pixels.tobytes()), is_decode=False)
+    if pixels.size % 2:  # a last piece may end the span without a word
+        yield 1.0
+    return pictures.encoding_of(pixels.tobytes())
+
+
+def _take_poison(mark: int | None, *, is_decode: bool) -> None:
+    match mark:
         case Mark.CRASH | Mark.CRASH_IN_GRAMMAR:
             raise WorkerDeath(signal.SIGSEGV)
-        case Mark.CRASH_IN_DECODE if start >= len(lease.opening.tokens):
+        case Mark.CRASH_IN_DECODE if is_decode:
             raise WorkerDeath(signal.SIGSEGV)
         case Mark.HANG:
             raise WorkerDeath(signal.SIGSTOP)

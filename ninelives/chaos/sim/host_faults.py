@@ -10,6 +10,7 @@ from ninelives.blocks.slots import Spacing
 from ninelives.chaos.sim.fairness import StarvationWatch
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark, grammar_of
+from ninelives.chaos.sim.pictures import cache_tokens
 from ninelives.core.epoch import ActorClasses
 from ninelives.lifecycle.request import Request
 from ninelives.messages.base import Message
@@ -74,8 +75,10 @@ def _scheduler(host_faults: HostFaults) -> type[Scheduler]:
                 if policy.chunks_prompts
                 else None
             )
+            replace = msgspec.structs.replace
+            encoder = replace(policy.encoder, cache_tokens=cache_tokens(host_faults.ledger.seed))
             super().__init__(
-                epoch, msgspec.structs.replace(policy, prefill_budget=prefill_budget), step_tokens
+                epoch, replace(policy, prefill_budget=prefill_budget, encoder=encoder), step_tokens
             )
             host_faults.schedulers += 1
             self.starvation = StarvationWatch(host_faults.ledger)

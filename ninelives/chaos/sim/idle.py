@@ -3,6 +3,7 @@
 from ninelives import Engine
 from ninelives.chaos.sim.host_faults import SPACING
 from ninelives.chaos.sim.ledger import Ledger
+from ninelives.chaos.sim.pictures import PAD, Prompt, picture
 from ninelives.chaos.sim.scenario import ANCHOR_GAP, window_pages_for_hits
 from ninelives.config.resolve import Deployment
 
@@ -43,3 +44,17 @@ async def check_hits(engine: Engine, deployment: Deployment, ledger: Ledger) -> 
     ledger.reach("hits checked")
     ledger.require(hits[1] >= (58 - ANCHOR_GAP) // size * size, "a repeated prompt missed the cache")
     ledger.require(hits[3] > 33 // size * size - SPACING.min_gain, "a shared prefix missed the cache")
+
+
+async def check_encodings(engine: Engine, deployment: Deployment, ledger: Ledger) -> None:
+    """A picture is encoded once for all its choices and after any text, and again only under another salt."""
+    if deployment.media is None:
+        return
+    counts = []
+    for text, salt in (([1], "own"), ([2, 2], "own"), ([1], "other")):
+        before, prompt = ledger.branches["span encoded"], [*text, *[PAD] * 4, 9]
+        with_picture = Prompt(prompt, {len(text): picture(2, 2, 7)})
+        await engine.generate(with_picture, max_tokens=1, n=3, cache_salt=salt, data_parallel_rank=0)
+        counts.append(ledger.branches["span encoded"] - before)
+    ledger.reach("encodings checked")
+    ledger.require(counts == [1, 0, 1], f"a picture was encoded {counts} times, for two texts and a new salt")

@@ -22,6 +22,8 @@ BRANCHES = (
     "replica gave up", "suspect refused", "quarantine lifted", "routes checked",
     "memory inherited", "unfinished page kept", "cache spoilt", "snapshot spoilt", "spare frozen",
     "replica came back", "replica added", "replica removed",
+    "span encoded", "encoding evicted", "encoding given up", "encoding cut short by a fault",
+    "hit inside a span", "step overdrawn for a span", "broken file", "encodings checked",
     "invalid request", "queue full",
     "tenant throttled", "queue timeout",
     "cancelled while preparing", "cancelled while queued", "cancelled while running",
@@ -36,6 +38,7 @@ class Ledger:
     violations: list[str] = field(default_factory=list)
     branches: Counter[str] = field(default_factory=Counter)
     injected: Counter[str] = field(default_factory=Counter)  # incidents that the harness caused, by cause
+    pixels: dict[bytes, bytes] = field(default_factory=dict)  # that any worker was sent, by their digests
     requests: int = 0
     steps: int = 0
 

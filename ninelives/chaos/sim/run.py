@@ -1,7 +1,6 @@
 """Runs one seed: inject faults, stop them, then require that every promise was kept."""
 
 import asyncio
-import dataclasses
 from collections import Counter
 from contextlib import suppress
 from functools import cache
@@ -14,42 +13,31 @@ import anyio
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.clients import Clients
 from ninelives.chaos.sim.clock import Deadlock, VirtualLoop
+from ninelives.chaos.sim.engine import SimulatedEngine
 from ninelives.chaos.sim.fairness import check_newcomers
 from ninelives.chaos.sim.host_faults import HostFaults
-from ninelives.chaos.sim.idle import check_hits, check_routes
+from ninelives.chaos.sim.idle import check_encodings, check_hits, check_routes
 from ninelives.chaos.sim.injector import FaultInjector
 from ninelives.chaos.sim.ledger import Ledger
-from ninelives.chaos.sim.scenario import ANCHOR_GAP, LAST_PROMPT, STEP_TIMEOUT_S, Scenario, draw_scenario
+from ninelives.chaos.sim.picture_traffic import add_pictures, has_pictures
+from ninelives.chaos.sim.scenario import LAST_PROMPT, STEP_TIMEOUT_S, Scenario, draw_scenario
 from ninelives.chaos.sim.watch import WatchedTree
 from ninelives.chaos.sim.workers import Machine
 from ninelives.core.recovery import MAX_RESTARTS
 from ninelives.core.replicas import MAX_RETRY_S
-from ninelives.engine import Engine, Validate
 from ninelives.errors import NinelivesError
-from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.base import Message
 from ninelives.messages.reports import Incident
-from ninelives.messages.requests import Hints
 from ninelives.observe.recorder import Recorder
 from ninelives.text.tokenizer import byte_tokenizer
 from ninelives.tree import Tree
 
 TIME_LIMIT_S = 900.0  # virtual
 SETTLE_S = 100.0  # enough to wait out a frozen worker, and then to refill the restart budget
-PREPARE_S = 0.002
 SCALING_SHARE = 0.15  # of the runs with faults that pass
 
 _OUTCOMES = ("request quarantined", "request turned away", "replica gave up")  # the clients check these
 _tokenizer = cache(byte_tokenizer)
-
-
-class SimulatedEngine(Engine):
-    async def _prepare(self, validate: Validate, *_: object) -> list[ValidRequest]:
-        await asyncio.sleep(PREPARE_S)  # in place of a thread
-        return [
-            dataclasses.replace(valid, hints=Hints(max(0, len(valid.prompt) - ANCHOR_GAP)))
-            for valid in validate()
-        ]
 
 
 def simulate(seed: int, *, trace: bool = False) -> Ledger:
@@ -71,6 +59,8 @@ async def _run(ledger: Ledger) -> None:
     asyncio.get_running_loop().set_exception_handler(escaped)
     random = Random(ledger.seed)
     scenario = draw_scenario(random)
+    if has_pictures(ledger.seed):
+        add_pictures(scenario, random)
     deployment = scenario.deployment
     ledger.note(f"faults: {scenario.fault_mode}, on {deployment.settings} and {deployment.capacity}")
     machine, host_faults = Machine(random, ledger, deployment), HostFaults(ledger)
@@ -98,6 +88,8 @@ async def _run(ledger: Ledger) -> None:
     for cause, count in incidents.items():
         is_explained = cause in _OUTCOMES or count <= ledger.injected[cause]
         ledger.require(is_explained, f"{cause} {count} times, {ledger.injected[cause]} of them provoked")
+    await engine.loader.aclose()
+    ledger.require(not tree.budget.used_bytes, "the host's budget is still charged")
     tree.close()
     await asyncio.sleep(1)
     ledger.require(not machine.workers, "a worker outlived the engine")
@@ -123,6 +115,7 @@ async def _run_traffic(
     if scenario.fault_mode == "none":
         await clients.engine.generate(list(LAST_PROMPT), max_tokens=1)
         await check_hits(clients.engine, scenario.deployment, clients.ledger)
+        await check_encodings(clients.engine, scenario.deployment, clients.ledger)
         await check_newcomers(clients.engine, scenario.deployment, clients.ledger)
         await check_routes(clients.engine, scenario.deployment, clients.ledger)
     for replica, token in product(broken, (1, 2)):  # a broken step shows only under load

@@ -14,6 +14,7 @@ from ninelives.chaos.sim.device import Conditions, FakeDevice, WorkerDeath
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.memory import Memory
 from ninelives.config.resolve import Deployment
+from ninelives.errors import InvariantError
 from ninelives.gpu import wire
 from ninelives.gpu.group import group_ranks
 from ninelives.gpu.supervisor import Worker
@@ -233,7 +234,7 @@ class FakeGroup:
             answer = self._collect() or self._take_message()
         except WorkerDeath as death:
             self.machine.random.choice(self.ranks).receive_signal(death.signal)
-        except (LookupError, ValueError) as error:
+        except (InvariantError, LookupError, ValueError) as error:
             self._ledger.require(False, f"the device cannot run a plan: {error!r}")
             self.ranks[0].exit(Exited(-signal.SIGABRT))
         else:
@@ -327,6 +328,6 @@ class FakeGroup:
             return None
         answer, plan = executor.collect(), self._unanswered.popleft()
         if isinstance(answer, OutOfMemory):
-            tokens = sum(row.end - row.start + row.drafts for row in plan.rows)
-            self._ledger.injected["out of memory" if tokens > 1 else "worker crashed"] += 1
+            self._ledger.injected["out of memory"] += plan.tokens > 1
+            self._ledger.injected["worker crashed"] += plan.tokens <= 1 or device.has_whole_spans
         return answer

@@ -12,7 +12,7 @@ from ninelives.blocks.slots import Slots
 from ninelives.blocks.windows import Windows
 from ninelives.chaos.sim.run import simulate
 from ninelives.core.epoch import Epoch
-from ninelives.core.recovery import CrashIsolator, Quarantine, Recovery
+from ninelives.core.recovery import CrashIsolator, Quarantine, Recovery, _identity
 from ninelives.core.replicas import Replicas
 from ninelives.core.router import Router, _choice_groups
 from ninelives.core.supervisor import Core
@@ -25,8 +25,11 @@ from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.lifecycle.tenants import PoisonRation
 from ninelives.messages.prompt_key import PromptKey
+from ninelives.scheduler.encoder import Encoder
+from ninelives.scheduler.encoder_cache import EncoderCache
 from ninelives.scheduler.scheduler import Scheduler
 from ninelives.scheduler.sequence import Sequence
+from ninelives.scheduler.spans import Spans
 from ninelives.scheduler.tenants import Tenants
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.model import ModelSpec
@@ -268,6 +271,25 @@ BUGS = {
         WorkerGroup._forward_answer,
         "if not differing:",
         "if not self._rank_out_of_memory():",
+    ),
+}
+
+PICTURE_BUGS = {
+    "two pictures that share KV": (PromptKey.extra_keys, "in self.media", "in ()"),
+    "a stale encoding of the same size": (PromptKey.scoped_media, "span.digest", "bytes([span.length])"),
+    "an encoding shared across salts": (PromptKey.scoped_media, "scope + ", ""),
+    "an encoding evicted under its reader": (EncoderCache.hold, "self._idle.pop(span.digest, None)", "False"),
+    "evictions kept from the worker": (EncoderCache.take_evictions, "return evictions", "return ()"),
+    "a cache of encodings with no bound": (EncoderCache.advance, "while self._cached_tokens >", "while 0 >"),
+    "a lane kept by a request that has gone": (Encoder.forget, "self._cache.release(encoding)", "pass"),
+    "the spans of a hit encoded": (Encoder.admit, "spans_from(scoped, cached_tokens)", "scoped"),
+    "a span cut for the step's budget": (Spans.chunk_end, "if self.is_bidirectional:", "if False:"),
+    "a span cut for window pages": (BlockPool._cut, "self._capacity.whole_span_tokens", "False"),
+    "a suspect cleared before its picture is encoded": (Epoch.in_flight, "row.lease in encoded", "False"),
+    "a quarantine that cannot tell pictures apart": (
+        _identity,
+        "job.key.prefix(job.prompt_length)",
+        "msgspec.structs.replace(job.key.prefix(job.prompt_length), media=())",
     ),
 }
 
