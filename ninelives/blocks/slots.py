@@ -121,7 +121,7 @@ class Slots:
         return [page for page in shared if (page - hit) * size >= self.spacing.min_gain]
 
     def _reuse_points(self, new_lease: OpenLease) -> list[int]:
-        """In pages: the anchor and the prompt's end. An anchor near that end serves for both."""
+        """In pages: the anchor, the prompt's end and its last picture's. An anchor near the end serves both."""
         end, anchor = new_lease.prompt_length - 1, new_lease.hints.anchor
         if not anchor:
             positions = [end]
@@ -129,6 +129,7 @@ class Slots:
             positions = [min(anchor, end)]
         else:
             positions = [anchor, end - self.spacing.prompt_tail]
+        positions += [min(span.end, end) for span in new_lease.key.media[-1:]]
         return [position // self._page_size for position in positions]
 
     def plan_saves(self, lease: LeaseSlots, start: int, end: int) -> tuple[tuple[int, int], ...]:

@@ -71,7 +71,8 @@ class Windows:
             self.pages.share(page)
         size, start, depth = self._capacity.page_size, self._capacity.window_start, len(digests)
         end, hints = new_lease.prompt_length - 1, new_lease.hints
-        positions = (hints.preamble, hints.anchor, end - PROMPT_TAIL, end)
+        positions = [hints.preamble, hints.anchor, end - PROMPT_TAIL, end]
+        positions += [span.end for span in new_lease.key.media[-1:]]
         reuse_points = {depth, matched, *(position // size for position in positions)}
         return LeaseWindow(
             first=start(depth),

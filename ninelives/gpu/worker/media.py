@@ -17,7 +17,7 @@ from ninelives.models.interface import Tower
 from ninelives.specs.vision import VisionSpec
 
 
-class _Part(NamedTuple):
+class SpanPart(NamedTuple):
     """What one row computes of one span."""
 
     span: MediaSpan
@@ -29,7 +29,7 @@ class MediaInputs(Generic[T]):
     """While no lease has a picture, a step costs nothing here. A table is a `row_table`."""
 
     def __init__(self, vision: VisionSpec, tower: Tower[T], loaded: LoadedModel[T]) -> None:
-        self.encodings = Encodings(self.encode)
+        self.encodings = Encodings(self._encode)
         self._vision = vision
         self._tower = tower
         self._kernels, self._buffers = loaded.kernels, loaded.buffers
@@ -38,13 +38,6 @@ class MediaInputs(Generic[T]):
         self._ends = np.zeros(loaded.buffers.limits.seats, np.int32)  # of the last span
         self._text_offsets = np.zeros_like(self._ends)  # of every token after it
         self._has_written_offsets = False
-
-    def encode(self, pixels: NDArray[np.uint8], piece_flops: float) -> Generator[float, None, tuple[T, ...]]:
-        """The outputs are copied, since the tower's may be deferred, or share a larger array's memory."""
-        outputs = yield from self._tower.encode(pixels, piece_flops)
-        tokens = pixels.shape[1] * pixels.shape[2] // self._vision.token_size**2
-        rows = self._kernels.send(np.arange(tokens, dtype=np.int32))
-        return tuple(self._kernels.take(output, rows) for output in outputs)
 
     def open(self, seat: int, spans: Sequence[MediaSpan]) -> None:
         self._spans[seat], self._ends[seat] = spans, spans[-1].end
@@ -76,27 +69,9 @@ class MediaInputs(Generic[T]):
             for offsets in self._buffers.rope_offsets:
                 self._kernels.fill(offsets, 0)
         parts = self._parts(table) if self._spans and not batch.shape.is_decode else []
-        return replace(batch, media=self._media_rows(parts, batch.shape.tokens)) if parts else batch
+        return replace(batch, media=self.media_rows(parts, batch.shape.tokens)) if parts else batch
 
-    def _rows_before_ends(self, table: Ints) -> list[tuple[int, int, int, int]]:
-        """Each one's seat, start, count and first place. They follow no draft, so their starts are known."""
-        seats, starts, counts = table[SEAT], table[START], table[COUNT]
-        if not len(rows := np.flatnonzero(starts < self._ends[seats])):
-            return []
-        columns = (seats, starts, counts, counts.cumsum() - counts)
-        return list(zip(*(column[rows].tolist() for column in columns), strict=True))
-
-    def _parts(self, table: Ints) -> list[_Part]:
-        parts = []
-        for seat, start, count, place in self._rows_before_ends(table):
-            for span in spans_from(self._spans[seat], start):
-                if span.start >= start + count:
-                    break
-                positions = np.arange(max(span.start, start), min(span.end, start + count), dtype=np.int32)
-                parts.append(_Part(span, positions - span.start, positions + (place - start)))
-        return parts
-
-    def _media_rows(self, parts: list[_Part], tokens: int) -> MediaRows:
+    def media_rows(self, parts: Sequence[SpanPart], tokens: int) -> MediaRows:
         kernels, visible_ends = self._kernels, None
         taken = []
         for part in parts:
@@ -109,6 +84,31 @@ class MediaInputs(Generic[T]):
             visible_ends = kernels.send(ends)
         places = kernels.send(np.concatenate([part.places for part in parts]))
         return MediaRows(places, tuple(map(kernels.stack, zip(*taken, strict=True))), visible_ends)
+
+    def _encode(self, pixels: NDArray[np.uint8], piece_flops: float) -> Generator[float, None, tuple[T, ...]]:
+        """The outputs are copied, since the tower's may be deferred, or share a larger array's memory."""
+        outputs = yield from self._tower.encode(pixels, piece_flops)
+        tokens = pixels.shape[1] * pixels.shape[2] // self._vision.token_size**2
+        rows = self._kernels.send(np.arange(tokens, dtype=np.int32))
+        return tuple(self._kernels.take(output, rows) for output in outputs)
+
+    def _rows_before_ends(self, table: Ints) -> list[tuple[int, int, int, int]]:
+        """Each one's seat, start, count and first place. They follow no draft, so their starts are known."""
+        seats, starts, counts = table[SEAT], table[START], table[COUNT]
+        if not len(rows := np.flatnonzero(starts < self._ends[seats])):
+            return []
+        columns = (seats, starts, counts, counts.cumsum() - counts)
+        return list(zip(*(column[rows].tolist() for column in columns), strict=True))
+
+    def _parts(self, table: Ints) -> list[SpanPart]:
+        parts = []
+        for seat, start, count, place in self._rows_before_ends(table):
+            for span in spans_from(self._spans[seat], start):
+                if span.start >= start + count:
+                    break
+                positions = np.arange(max(span.start, start), min(span.end, start + count), dtype=np.int32)
+                parts.append(SpanPart(span, positions - span.start, positions + (place - start)))
+        return parts
 
     def _write_offsets(self, batch: ForwardBatch, table: Ints) -> None:
         """No offset is positive, so a stale one on a token of padding stays within rope's table."""

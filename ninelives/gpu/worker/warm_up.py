@@ -4,13 +4,22 @@ The steps are planned like real ones, but no row may reach even its first positi
 and nothing that they compute is kept.
 """
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from ninelives.gpu.worker.dummy_run import DummyRun
+from ninelives.gpu.worker.media import MediaInputs, SpanPart
 from ninelives.gpu.worker.runner import Runner
 from ninelives.gpu.worker.step import PromptScore
 from ninelives.kernels.buffers import row_table, shape_of
+from ninelives.messages.media import MediaSpan
+from ninelives.messages.steps import Encode
 from ninelives.specs.tuning import TUNED_ROWS, fewest_rows, tuned_rows
+from ninelives.specs.vision import CHUNK_PATCHES, VisionSpec
 from ninelives.specs.worker import WorkerSpec
 
 
@@ -23,14 +32,45 @@ def warm_up(runner: Runner) -> None:
                 _launch(runner, counts, [0] * len(counts), slot, may_have_moved=may_have_moved)
         for drafts in _decodes(spec):
             _launch(runner, [1 + own for own in drafts], drafts, slot)
+        if runner.media and spec.model.vision:
+            _launch_pictures(runner, runner.media, spec.model.vision, slot)
         if spec.device.outlives:
             loaded.caches.page_labels([run.pages[0]])
             loaded.caches.page_labels(list(run.window_pages[:1]), in_window=True)
             loaded.caches.slot_labels([slot])
 
 
+def _launch_pictures(runner: Runner, media: MediaInputs[Any], vision: VisionSpec, slot: int) -> None:
+    """The tower, and then each prefill with two spans in it, and a step of nothing but one pad token."""
+    spans, first = list(_spans(vision)), np.zeros(1, np.int32)
+    for span in spans:
+        media.encodings.advance(Encode(0, span, 1, 1.0, bytes(3 * span.height * span.width), math.inf))
+    for counts in ([1], *_prefills(runner.spec)):
+        parts = [SpanPart(spans[0], first, first + place) for place in range(min(sum(counts), 2))]
+        for may_have_moved in {False, bool(runner.spec.max_drafts)}:
+            _launch(runner, counts, [0] * len(counts), slot, may_have_moved=may_have_moved, parts=parts)
+    media.clear()
+
+
+def _spans(vision: VisionSpec) -> Iterator[MediaSpan]:
+    """For each of TUNED_ROWS, one with so many patches and one with so many tokens."""
+    merged, size = vision.merge_size**2, vision.token_size
+    counts = {-(-fewest_rows(tuned) // patches) for tuned in TUNED_ROWS for patches in (1, merged)}
+    for count in sorted(counts):
+        if count <= min(vision.max_span_tokens, CHUNK_PATCHES[-1] // merged):
+            height = math.isqrt(count)
+            width = -(-count // height)
+            yield MediaSpan(0, height * width, b"%d" % count, 1, height * size, width * size)
+
+
 def _launch(
-    runner: Runner, counts: Sequence[int], drafts: Sequence[int], slot: int, *, may_have_moved: bool = False
+    runner: Runner,
+    counts: Sequence[int],
+    drafts: Sequence[int],
+    slot: int,
+    *,
+    may_have_moved: bool = False,
+    parts: Sequence[SpanPart] = (),
 ) -> None:
     """A row that may have moved has a reach past its planned end."""
     rows = [
@@ -38,7 +78,11 @@ def _launch(
         for count, own in zip(counts, drafts, strict=True)
     ]
     table, stepper = row_table(rows), runner.stepper
-    stepper.plan(batch := runner.loaded.buffers.fill(shape_of(table), table))
+    shape = shape_of(table)._replace(is_decode=False) if parts else shape_of(table)
+    batch = runner.loaded.buffers.fill(shape, table)
+    if runner.media and parts:
+        batch = replace(batch, media=runner.media.media_rows(parts, shape.tokens))
+    stepper.plan(batch)
     hidden = stepper.whole(batch)
     for scores in stepper.score_prompts(hidden, [PromptScore(0, 0, 0)] * sum(counts)):
         scores.wait()
@@ -47,7 +91,7 @@ def _launch(
 def _prefills(spec: WorkerSpec) -> Iterator[list[int]]:
     """For each of TUNED_ROWS, prompts beside a row of one token."""
     most_rows = spec.device.max_rows
-    most = min(spec.max_step_tokens, most_rows * spec.max_length)
+    most = min(spec.max_batch_tokens, most_rows * spec.max_length)
     for tuned in TUNED_ROWS[1:]:
         if fewest_rows(tuned) <= most:
             whole, rest = divmod(min(fewest_rows(tuned), most), spec.max_length)

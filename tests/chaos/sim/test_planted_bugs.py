@@ -10,6 +10,7 @@ from ninelives.blocks.pages import Pages
 from ninelives.blocks.pool import BlockPool
 from ninelives.blocks.slots import Slots
 from ninelives.blocks.windows import Windows
+from ninelives.chaos.sim.picture_traffic import has_pictures
 from ninelives.chaos.sim.run import simulate
 from ninelives.core.epoch import Epoch
 from ninelives.core.recovery import CrashIsolator, Quarantine, Recovery, _identity
@@ -295,6 +296,7 @@ PICTURE_BUGS = {
 
 # The order only saves time: after the first few come those that have caught the rarest bugs.
 SEEDS = list(dict.fromkeys([0, 1, 2, 3, 5, 43, 44, 18, 28, 33, 40, 58, 60, 65, 91, 109, *range(200)]))
+PICTURE_SEEDS = list(dict.fromkeys([6, 7, 14, 223, *filter(has_pictures, range(800))]))
 
 
 def plant(monkeypatch, function, right, wrong):
@@ -305,11 +307,12 @@ def plant(monkeypatch, function, right, wrong):
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
 
 
-@pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.parametrize("bug", BUGS | PICTURE_BUGS)
 def test_a_planted_bug_is_caught_within_200_seeds(bug, monkeypatch):
+    seeds = PICTURE_SEEDS if bug in PICTURE_BUGS else SEEDS
     with monkeypatch.context() as patch:
-        plant(patch, *BUGS[bug])
-        seed = next((seed for seed in SEEDS if simulate(seed).violations), None)
+        plant(patch, *(BUGS | PICTURE_BUGS)[bug])
+        seed = next((seed for seed in seeds if simulate(seed).violations), None)
     assert seed is not None
     assert simulate(seed).violations == []
 

@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from ninelives.config.files import read_model
 from ninelives.gpu.worker.runner import Runner
 from ninelives.gpu.worker.startup import start
-from ninelives.messages.steps import Opening, Plan, Row, RowResult, Sampling, Score
+from ninelives.messages.media import MediaSpan, Pixels, span_around
+from ninelives.messages.steps import Encode, Opening, Plan, Row, RowResult, Sampling, Score
+from ninelives.specs.encoder import whole_span_tokens
 from ninelives.specs.worker import WorkerSpec
 from tests.support.tiny_oracle import load_oracle
 
@@ -58,6 +60,8 @@ class Request:
     save_at: Sequence[int] = ()  # positions, for a model with recurrent state
     saved: dict[int, int] = field(default_factory=dict)  # slots by position
     snapshot: int = -1
+    spans: tuple[MediaSpan, ...] = ()
+    pixels: Pixels = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)
@@ -78,9 +82,10 @@ class Host:
         self._free = random.Random(0).sample(range(self.spec.num_pages), self.spec.num_pages)
         self._slots = random.Random(0).sample(range(self.spec.num_slots), self.spec.num_slots)
         self._leases = 0
+        self._encoded: set[bytes] = set()
 
     def step(self, requests: Sequence[Request], chunk: int = 10**6, drafts: int = 0) -> list[RowResult]:
-        openings, rows = [], []
+        openings, rows, encodes = [], [], []
         for request in requests:
             known = len(request.pages)
             if request.lease is None:
@@ -89,9 +94,23 @@ class Host:
                 tokens = tuple(request.tokens)
                 state = (self._slots.pop() if self.spec.num_slots else -1, request.snapshot)
                 openings.append(
-                    Opening(request.lease, tokens, request.prompt_length, request.sampling, 1, *state)
+                    Opening(
+                        request.lease,
+                        tokens,
+                        request.prompt_length,
+                        request.sampling,
+                        1,
+                        *state,
+                        media=request.spans,
+                    )
                 )
             end = min(len(request.tokens), request.computed + chunk)
+            if whole_span_tokens(self.spec.model) and (cut := span_around(request.spans, end)):
+                end = cut.end
+            for span in request.spans:
+                if span.start < end and request.computed < span.end and span.digest not in self._encoded:
+                    self._encoded.add(span.digest)
+                    encodes.append(Encode(request.lease, span, 1, 1.0, request.pixels[span.digest], 1e9))
             while len(request.pages) * self.spec.page_size < end + drafts:
                 request.pages.append(self._free.pop())
             due = [
@@ -103,7 +122,7 @@ class Host:
             rows.append(
                 Row(request.lease, request.computed, end, tuple(request.pages[known:]), saves, 0, drafts)
             )
-        results = self.runner.execute(Plan(0, 0, [], openings, rows)).rows
+        results = self.runner.execute(Plan(0, 0, [], openings, rows, encodes=tuple(encodes))).rows
         for request, row, result in zip(requests, rows, results, strict=True):
             request.computed = row.end + len(result.tokens[1:])
             request.scores.update(enumerate(result.prompt_scores or [], row.start + 1))
@@ -119,4 +138,5 @@ class Host:
         """The donor's prompt again, starting after its first pages."""
         prompt, start = donor.tokens[: donor.prompt_length], pages * self.spec.page_size
         snapshot = donor.saved.get(start, -1)
-        return Request(prompt, donor.sampling, computed=start, pages=donor.pages[:pages], snapshot=snapshot)
+        hit = {"computed": start, "pages": donor.pages[:pages], "snapshot": snapshot}
+        return Request(prompt, donor.sampling, spans=donor.spans, pixels=donor.pixels, **hit)

@@ -19,6 +19,7 @@ from ninelives.specs.device import DeviceSpec
 from ninelives.specs.speculation import Speculation
 from tests.gpu.worker.driving import Host, Request, random_tokens, worker_spec
 from tests.kernels.triton.interpreted import CPU, chip_of, true_floats
+from tests.support.tiny_vision import draw_prompt
 
 
 class TorchLaunches(TorchDispatchMode):
@@ -76,7 +77,7 @@ def noting_variants(variants):
         yield
 
 
-def variants_after_start(folder, method, is_warmed):
+def variants_after_start(folder, method, is_warmed, has_pictures=False):
     """Return the kernels that a mixed load would still have to compile."""
     drafts, started, served = 2 * bool(method), set(), set()
     sizes = {"max_step_tokens": 72, "max_length": 80, "dtype": "float16"}
@@ -99,4 +100,10 @@ def variants_after_start(folder, method, is_warmed):
             host.step([second, third])
             host.step([first, second, third], drafts=drafts)
             host.step([first, third])
+            if has_pictures:
+                tokens, spans, pixels = draw_prompt(folder)
+                pictured = Request(tokens, Sampling(), spans=spans, pixels=pixels)
+                host.step([first, pictured], chunk=9)
+                host.step([pictured], chunk=1)
+                host.generate([pictured], 2)
     return sorted(served - started, key=str)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.kernels.triton import launches
 from tests.support.tiny import write_tiny
+from tests.support.tiny_vision import write_tiny_vision
 
 SIZES = {"hidden_size": 192, "intermediate_size": 1152, "head_dim": 128}
 MODELS = {
@@ -84,6 +85,13 @@ def test_no_kernel_is_left_to_compile_after_the_warm_up(interpret, tmp_path):
     kinds = ["linear_attention", "full_attention"]
     write_tiny(tmp_path, "qwen3_5_moe", quant="fp8", dtype="float16", num_hidden_layers=2, layer_types=kinds)
     assert interpret(launches.variants_after_start, tmp_path, "mtp", True) == []
+
+
+@pytest.mark.slow
+def test_nor_is_one_left_for_pictures(interpret, tmp_path):
+    kinds = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    write_tiny_vision(tmp_path, "gemma4", dtype="float16", tower={"num_hidden_layers": 1}, **kinds)
+    assert interpret(launches.variants_after_start, tmp_path, None, True, True) == []
 
 
 def test_without_the_warm_up_some_would_be(interpret, tmp_path):
