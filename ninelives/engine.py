@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from copy import copy
 from functools import partial
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from msgspec import Meta
 
@@ -16,10 +16,12 @@ from ninelives.actors.turns import Turns
 from ninelives.config.fields import read_field
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.errors import InvalidRequest
 from ninelives.lifecycle.costs import MAX_WEIGHED_ITEMS, held_bytes, weigh
 from ninelives.lifecycle.grammars import GrammarChecker
 from ninelives.lifecycle.media import ChatMedia, MediaReader, count_parts, take_media
 from ninelives.lifecycle.options import LARGE_OPTIONS, MAX_BATCH_SIZE, MAX_TOKENIZED
+from ninelives.lifecycle.pooled import Embeddings, PoolingCall, Ranking, Scores
 from ninelives.lifecycle.record import RequestRecord
 from ninelives.lifecycle.replay import check_origin, replay, replaying_bytes
 from ninelives.lifecycle.request import Request
@@ -34,6 +36,7 @@ from ninelives.text.tokenizer import Tokenizer
 from ninelives.tree import Tree
 
 Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]  # each sequence a list or a tuple
+Texts = str | Sequence[str]
 Messages = Sequence[Mapping[str, Any]]
 Validate = Callable[[], list[ValidRequest]]
 T = TypeVar("T")
@@ -92,6 +95,11 @@ class Engine:
         return self._deployment.worker.max_length
 
     @property
+    def task(self) -> Literal["generate", "embed", "score"]:
+        """What the model does. One that embeds can score too."""
+        return pooling.task if (pooling := self._deployment.worker.model.pooling) else "generate"
+
+    @property
     def fingerprint(self) -> str:
         """Of the weights, the tokenizer and the chat template. A call resumes only where it is the same."""
         return self._deployment.fingerprint
@@ -136,6 +144,20 @@ class Engine:
     def stream_chat(self, messages: Messages, **options: Any) -> Stream:
         """`chat`, delta by delta. Nothing is checked or queued until the stream is entered."""
         return self._stream(messages, options, is_chat=True)
+
+    async def embed(self, input: Prompt, **options: Any) -> Embeddings:
+        """Embed a text or a list of token ids, or each of a list of them. It takes a pooling model."""
+        return await self._pooling_call(options).embed(input)
+
+    async def score(self, queries: Texts, documents: Texts, **options: Any) -> Scores:
+        """Score each document for the one query, or for its own. An embedding model gives their cosine."""
+        return await self._pooling_call(options).score(queries, documents)
+
+    async def rerank(
+        self, query: str, documents: Texts, *, top_n: int | None = None, **options: Any
+    ) -> Ranking:
+        """`score`, with the best documents first."""
+        return await self._pooling_call(options).rerank(query, documents, top_n)
 
     async def render(self, prompt: Prompt, **options: Any) -> list[Rendered]:
         """Check a call to `generate` without running it, and resolve each of its prompts."""
@@ -216,6 +238,17 @@ class Engine:
     def _account_of(self, tenant: object) -> Account:
         name = read_field("tenant", "" if tenant is None else tenant, TenantName)
         return self._account or Account(self._tree.budget, name)
+
+    def _pooling_call(self, options: dict[str, Any]) -> PoolingCall:
+        if not (inputs := self._validator.pooling):
+            raise InvalidRequest(
+                "This model only generates; serve a pooling model, or use --convert embed.",
+                "model",
+            )
+        account, deployment = self._account_of(options.pop("tenant", None)), self._deployment
+        open_stream = partial(self.on_account(account)._stream, is_chat=False)
+        places = deployment.max_running + deployment.settings.max_num_queued_reqs
+        return PoolingCall(inputs, options, open_stream, account, places)
 
     def _stream(self, prompt: object, options: dict[str, Any], *, is_chat: bool) -> Stream:
         charge = self._account_of(options.pop("tenant", None)).charge()

@@ -101,6 +101,7 @@ class Sequence:
             snapshot,
             job.max_length,
             media=media,
+            pair_start=job.pair_start,
         )
 
     def extend_lease(self, end: int) -> ExtendLease:

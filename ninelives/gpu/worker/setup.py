@@ -128,6 +128,8 @@ def _reserve_buffers(spec: WorkerSpec, kernels: Kernels[Any]) -> BatchBuffers:
         has_window_table=spec.num_window_pages > 0,
         has_rope_axes=bool(spec.model.vision and spec.model.vision.rope_axes),
     )
+    if spec.model.is_encoder:  # it keeps nothing from step to step
+        limits = BatchLimits(seats=1, tokens=1, length=1, page_size=1, vocab_size=1)
     try:
         with kernels.guard():
             return BatchBuffers(kernels, limits)
