@@ -107,9 +107,7 @@ async def test_pictures_that_are_cut_cached_repeated_and_alike(tmp_path, plans, 
     assert any(encode.until < 1 for plan in plans for encode in plan.encodes)
 
 
-@pytest.mark.parametrize(
-    ("kind", "method"), [("qwen3_5_moe", "mtp"), ("gemma4", "ngram")]
-)
+@pytest.mark.parametrize(("kind", "method"), [("qwen3_5_moe", "mtp"), ("gemma4", "ngram")])
 async def test_drafts_and_preemption_change_nothing(tmp_path, kind, method):
     folder, chats = write_tiny_vision(tmp_path, kind), [chat(one, "Go") for one in (WIDE, TALL, OTHER)]
     flags = (
