@@ -121,7 +121,7 @@ class Slots:
         return [page for page in shared if (page - hit) * size >= self.spacing.min_gain]
 
     def _reuse_points(self, new_lease: OpenLease) -> list[int]:
-        """In pages: the anchor, the prompt's end and its last picture's. An anchor near the end serves both."""
+        """In pages: the anchor, the prompt's end unless the anchor is near, and the last picture's end."""
         end, anchor = new_lease.prompt_length - 1, new_lease.hints.anchor
         if not anchor:
             positions = [end]

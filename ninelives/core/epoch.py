@@ -56,6 +56,7 @@ class Epoch:
             encoder=encoder_policy(deployment.worker.local, prefill_budget),
             replica=replica,
             keeps_rows_whole=is_encoder,
+            adapter_slots=deployment.worker.lora.slots if deployment.worker.lora else 0,
         )
         self.number = number
         self.follows_oom = False  # it began because a step ran out of memory

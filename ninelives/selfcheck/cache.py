@@ -105,7 +105,8 @@ def _shapes(spec: WorkerSpec) -> tuple[object, ...]:
     """All that decides which kernels a worker may have, and on what shapes."""
     device, model = spec.device, replace(spec.model, max_length=0)
     modes = (spec.kernels, device.is_deterministic, device.is_named and spec.kernels == "flashinfer")
-    return modes, model, spec.dtype, spec.page_size, spec.ranks, spec.expert_parallel, bool(spec.speculation)
+    sizes = (spec.dtype, spec.page_size, spec.ranks, spec.expert_parallel)
+    return modes, model, *sizes, bool(spec.speculation), spec.lora
 
 
 def _path(key: str) -> Path:

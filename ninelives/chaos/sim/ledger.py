@@ -24,6 +24,7 @@ BRANCHES = (
     "replica came back", "replica added", "replica removed",
     "span encoded", "encoding evicted", "encoding given up", "encoding cut short by a fault",
     "hit inside a span", "step overdrawn for a span", "broken file", "encodings checked",
+    "adapter replaced", "adapter crashed a worker", "adapter turns checked",
     "invalid request", "queue full",
     "tenant throttled", "queue timeout",
     "cancelled while preparing", "cancelled while queued", "cancelled while running",

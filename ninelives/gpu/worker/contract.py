@@ -66,6 +66,8 @@ def _opening_problem(opening: Opening, spec: WorkerSpec) -> str | None:
     edges = [0, *(edge for span in opening.media for edge in (span.start, span.end)), opening.prompt_length]
     if opening.media and (edges != sorted(edges) or not all(_is_span(span, spec) for span in opening.media)):
         return "has spans that overlap, lie outside its prompt or do not suit the tower"
+    if opening.adapter and not spec.lora:
+        return "has an adapter, but the worker has no slots for one"
     named = {
         "log": opening.tokens,
         "allowed ids": sampling.allowed_token_ids,

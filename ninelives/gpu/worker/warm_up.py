@@ -78,14 +78,15 @@ def _launch(
         for count, own in zip(counts, drafts, strict=True)
     ]
     table, stepper = row_table(rows), runner.stepper
-    shape = shape_of(table)._replace(is_decode=False) if parts else shape_of(table)
-    batch = runner.loaded.buffers.fill(shape, table)
-    if runner.media and parts:
-        batch = replace(batch, media=runner.media.media_rows(parts, shape.tokens))
-    stepper.plan(batch)
-    hidden = stepper.whole(batch)
-    for scores in stepper.score_prompts(hidden, [PromptScore(0, 0, 0)] * sum(counts)):
-        scores.wait()
+    own_shape = shape_of(table)._replace(is_decode=False) if parts else shape_of(table)
+    for has_adapters in {False, bool(runner.spec.lora)}:
+        batch = runner.loaded.buffers.fill(own_shape._replace(has_adapters=has_adapters), table)
+        if runner.media and parts:
+            batch = replace(batch, media=runner.media.media_rows(parts, own_shape.tokens))
+        stepper.plan(batch)
+        hidden = stepper.whole(batch)
+        for scores in stepper.score_prompts(batch, hidden, [PromptScore(0, 0, 0)] * sum(counts)):
+            scores.wait()
 
 
 def _prefills(spec: WorkerSpec) -> Iterator[list[int]]:
