@@ -60,9 +60,9 @@ async def _run(ledger: Ledger) -> None:
     asyncio.get_running_loop().set_exception_handler(escaped)
     random = Random(ledger.seed)
     scenario = draw_scenario(random)
-    draw_adapters(scenario, ledger.seed)
     if has_pictures(ledger.seed):
         add_pictures(scenario, random)
+    draw_adapters(scenario, ledger.seed)
     deployment = scenario.deployment
     ledger.note(f"faults: {scenario.fault_mode}, on {deployment.settings} and {deployment.capacity}")
     machine, host_faults = Machine(random, ledger, deployment), HostFaults(ledger)
