@@ -13,6 +13,7 @@ from ninelives.errors import (
     RequestQuarantined,
     StartupError,
     TenantThrottled,
+    WeightsChanged,
 )
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "Timings",
     "ToolCall",
     "Usage",
+    "WeightsChanged",
 ]
 
 if TYPE_CHECKING:

@@ -16,6 +16,7 @@ from ninelives.actors.turns import Turns
 from ninelives.config.fields import read_field
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.controls import Controls
 from ninelives.lifecycle.costs import MAX_WEIGHED_ITEMS, held_bytes, weigh
 from ninelives.lifecycle.grammars import GrammarChecker
 from ninelives.lifecycle.options import LARGE_OPTIONS, MAX_BATCH_SIZE, MAX_TOKENIZED
@@ -42,7 +43,7 @@ INLINE_ITEMS = 1 << 13  # texts, lists and mappings; more are weighed in a threa
 WEIGHING_BYTES = 10  # for each of those, which also keeps the longest weighing from the threads of small work
 
 
-class Engine:
+class Engine(Controls):
     """A model behind supervised actors. Get one from `Engine.open`, and use it on that event loop.
 
     The options of a call are the fields of `Options`, by name, and `tenant`. Any call raises InvalidRequest
@@ -89,7 +90,12 @@ class Engine:
     @property
     def fingerprint(self) -> str:
         """Of the weights, the tokenizer and the chat template. A call resumes only where it is the same."""
-        return self._deployment.fingerprint
+        return self._tree.switchboard.weights.version.fingerprint
+
+    @property
+    def weight_version(self) -> str:
+        """The name of the weights that a new call gets."""
+        return self._tree.switchboard.weights.version.name
 
     @property
     def memory_budget(self) -> MemoryBudget:
@@ -203,19 +209,24 @@ class Engine:
 
         async def start(record: RequestRecord | None) -> list[Request]:
             if record:
-                check_origin(record, self._deployment)
+                check_origin(record, self.fingerprint)
             begun_s = record.local_time_s if record else None
             valids = await self._check(
                 prompt, options, charge, is_chat=is_chat, will_run=True, local_time_s=begun_s
             )
             replayed = await self._replay(record, valids, charge.account) if record else []
+            if not self._tree.gate.is_open:
+                async with self._preparing(charge.account):
+                    await self._tree.gate.wait(timeout_s)
+            if record:  # the weights may have changed meanwhile
+                check_origin(record, self.fingerprint)
             charge.account.check()
             return self._tree.submit(valids, charge.account.tenant, replayed)
 
         timeout_s, timings = self._deployment.settings.queue_timeout, self._tree.requests.timings
         stop, validate = self._tree.stop, partial(self._grammars.validate, charge.account.tenant)
         tokenizer, readers = self._tokenizer, self._readers
-        return Stream(start, stop, tokenizer, timeout_s, readers, charge, timings, validate, self.fingerprint)
+        return Stream(start, stop, tokenizer, timeout_s, readers, charge, timings, validate, self._tree.gate.shut_s)
 
     async def _replay(
         self, record: RequestRecord, valids: list[ValidRequest], account: Account
@@ -302,7 +313,7 @@ async def open_engine(
 ) -> AsyncIterator[Engine]:
     """`Engine.open`, for the commands. The chaos harness hands in a worker of its own."""
     async with start_tree(model, settings, worker_command) as (tree, prepared):
-        engine = Engine(*prepared, tree)
+        engine = Engine(prepared.deployment, prepared.tokenizer, prepared.generation, tree)
         await tree.start()
         async with aclosing(engine._grammars):
             yield engine

@@ -61,6 +61,10 @@ class TenantThrottled(EngineBusy):
         self.retry_after_s = retry_after_s
 
 
+class WeightsChanged(EngineBusy):
+    """The weights were replaced before this call had finished. All that it gave is of the old ones."""
+
+
 class EngineFailed(NinelivesError):
     """The engine has given up or was closed, and will serve nothing more."""
 

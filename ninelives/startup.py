@@ -24,6 +24,7 @@ from ninelives.config.pools import RESERVED_BYTES
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings
 from ninelives.config.source import SMALL_FILES, WEIGHT_FILES, Source
+from ninelives.config.update import CheckpointChecker
 from ninelives.errors import StartupError
 from ninelives.gpu.supervisor import Launcher
 from ninelives.lifecycle.options import model_defaults
@@ -48,6 +49,7 @@ class Prepared(NamedTuple):
     deployment: Deployment
     tokenizer: Tokenizer
     generation: dict[str, Any]
+    checker: CheckpointChecker
 
 
 class _Regrouped(Exception):
@@ -67,7 +69,7 @@ async def start_tree(
         launch, prepared = both
         for notice in prepared.deployment.notices:
             log.warning(notice)
-        tree = Tree(prepared.deployment, prepared.tokenizer, launch)
+        tree = Tree(prepared.deployment, prepared.tokenizer, launch, checker=prepared.checker)
         try:
             watch(tree.recorder, tree.status)
             yield tree, prepared
@@ -131,7 +133,9 @@ async def _prepare(model: str, settings: EngineSettings, launch: Launcher) -> Pr
     notices = await _in_thread(file_notices, folder, deployment.worker.model, settings)
     deployment = text.complete(replace(deployment, notices=deployment.notices + notices))
     served = await _fingerprint(partial(fingerprint, folder, deployment.settings, generation, text.digest))
-    return Prepared(replace(deployment, fingerprint=served), text.tokenizer, generation)
+    declared, _ = await _in_thread(read_model, folder, deployment.settings)
+    checker = CheckpointChecker(deployment.settings, declared, deployment.worker.model, generation, text.digest)
+    return Prepared(replace(deployment, fingerprint=served), text.tokenizer, generation, checker)
 
 
 async def _fingerprint(make: Callable[[threading.Event], str]) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -11,15 +11,20 @@ from ninelives.actors.memory import MemoryBudget
 from ninelives.actors.report import describe
 from ninelives.config.ranks import count_neighbours
 from ninelives.config.resolve import Deployment
+from ninelives.config.update import CheckpointChecker
 from ninelives.core.epoch import ActorClasses
+from ninelives.core.gate import Gate
 from ninelives.core.recovery import Quarantine
 from ninelives.core.replicas import Replicas
 from ninelives.core.router import Router
 from ninelives.core.supervisor import Core
-from ninelives.errors import EngineFailed, InvalidRequest, NinelivesError, StartupError
+from ninelives.core.switchboard import Switchboard
+from ninelives.core.versions import Weights
+from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest, NinelivesError, StartupError
 from ninelives.gpu.first_load import FirstLoad
 from ninelives.gpu.group import WorkerGroup
 from ninelives.gpu.supervisor import Launcher, Worker, WorkerSupervisor
+from ninelives.gpu.vault import FIRST_MEMORY
 from ninelives.lifecycle.reports import arrival
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.supervisor import RequestSupervisor
@@ -28,12 +33,13 @@ from ninelives.machine import default_host_budget_bytes
 from ninelives.messages.base import Message
 from ninelives.messages.reports import Incident
 from ninelives.messages.requests import CoreFailed, GaveUp
+from ninelives.messages.weights import weight_version
 from ninelives.messages.workers import Starting, WorkerReady
 from ninelives.observe.loading import LoadingBar
 from ninelives.observe.log import log
 from ninelives.observe.metrics import Metrics, ReplicaMetrics
 from ninelives.observe.recorder import Recorder
-from ninelives.observe.status import HostMemory, ReplicaStatus, Status, WorkerStatus, best_state, total
+from ninelives.observe.status import HostMemory, ReplicaStatus, State, Status, WorkerStatus, best_state, total
 from ninelives.specs.device import is_on_cuda
 from ninelives.text.tokenizer import Tokenizer
 
@@ -49,12 +55,16 @@ class Tree:
         actor_classes: ActorClasses = ActorClasses(),  # noqa: B008 (it is frozen)
         request_actor: type[Request] = Request,
         recorder: type[Recorder] = Recorder,
+        checker: CheckpointChecker | None = None,
     ) -> None:
         settings, clock = deployment.settings, asyncio.get_running_loop().time
         replicas = range(settings.data_parallel_size)
         self._deployment, self._launcher, self._actor_classes = deployment, launcher, actor_classes
         self._quarantine = Quarantine()
-        self._first_load = FirstLoad(deployment.worker)
+        self.gate = Gate()
+        weights = Weights(
+            weight_version(0, deployment.fingerprint), deployment.worker, FirstLoad(deployment.worker), FIRST_MEMORY
+        )
         self._neighbours = deployment.worker.neighbours
         self.metrics = Metrics(deployment)
         self.budget = MemoryBudget(settings.host_memory_budget or default_host_budget_bytes())
@@ -66,11 +76,24 @@ class Tree:
         self._started = asyncio.Event()
         self._loading = set(replicas)  # those whose first worker is not yet ready
         self._bar = LoadingBar(len(replicas))
-        self._router = Router(deployment, [self._make_core(one) for one in replicas], self._quarantine, clock)
+        cores = [self._make_core(one, weights) for one in replicas]
+        self._router = Router(deployment, cores, self._quarantine, clock)
         self.cores = self._router.cores
         self.replicas = Replicas(self._router, launcher, self._make_core, self.post)
         self.requests = RequestSupervisor(
             tokenizer, self._places(), clock, request_actor, shares_prefixes=settings.share_prefix_cache
+        )
+        self.switchboard = Switchboard(
+            deployment,
+            weights,
+            self.gate,
+            self._router,
+            self.replicas,
+            self.requests,
+            launcher,
+            self._make_worker_supervisor,
+            self.post,
+            checker,
         )
         self.recorder = recorder(self.metrics)
         actors = (self.requests, self._router, self.recorder)
@@ -117,6 +140,8 @@ class Tree:
                 "with a smaller --kv-cache-memory-bytes.",
                 "new_data_parallel_size",
             )
+        if self.switchboard.is_busy or self.switchboard.sleep_level:
+            raise EngineBusy("The engine is asleep, or is changing its state or its weights; scale it afterwards.")
         self.metrics.add_replicas(count)
         await self.replicas.scale(count, drain_timeout_s)
         self.requests.limit_places(self._places())
@@ -136,7 +161,12 @@ class Tree:
             model=self._model,
             unix_time=time.time(),
             uptime_s=self._clock() - self._began,
-            state=best_state(replicas),
+            state=self._state(best_state(replicas)),
+            weight_version=self.switchboard.weights.version.name,
+            weight_updates=dict(self.switchboard.updates),
+            is_updating=self.switchboard.is_updating,
+            is_paused=self.switchboard.is_paused,
+            sleep_level=self.switchboard.sleep_level,
             epoch=1 + sum(replica.epoch - 1 for replica in replicas),
             replicas=replicas,
             workers=[
@@ -164,25 +194,36 @@ class Tree:
     def _places(self) -> int:
         return self._deployment.max_running * len(self.cores) + self._deployment.settings.max_num_queued_reqs
 
-    def _make_core(self, replica: int) -> Core:
-        deployment = self._deployment
+    def _state(self, best: State) -> State:
+        switchboard = self.switchboard
+        if self.gate.is_open or best in ("stuck", "failed"):
+            return best
+        if switchboard.sleep_level is not None:
+            return "sleeping"
+        return "updating" if switchboard.is_updating and not switchboard.is_paused else "paused"
 
+    def _make_core(self, replica: int, weights: Weights | None = None) -> Core:
         def post(message: Message) -> None:
             self._on_message(core, message)
 
-        worker_supervisor = WorkerSupervisor(
+        supervisor = self._make_worker_supervisor(replica, weights or self.switchboard.weights, post, False)
+        core = Core(replica, self._deployment, supervisor, self._quarantine, post, self._actor_classes, self.gate)
+        return core
+
+    def _make_worker_supervisor(
+        self, replica: int, weights: Weights, post: Callable[[Message], None], is_on_trial: bool
+    ) -> WorkerSupervisor:
+        return WorkerSupervisor(
             replica,
-            replace(
-                deployment.worker, device_index=replica * deployment.worker.ranks, neighbours=self._neighbours
-            ),
+            replace(weights.spec, device_index=replica * weights.spec.ranks, neighbours=self._neighbours),
             self._launcher,
             post,
-            self._first_load,
-            warm_spare=deployment.settings.warm_spare,
-            step_timeout_s=deployment.step_timeout_s,
+            weights.first_load,
+            warm_spare=self._deployment.settings.warm_spare,
+            step_timeout_s=self._deployment.step_timeout_s,
+            memory=weights.memory,
+            is_on_trial=is_on_trial,
         )
-        core = Core(replica, deployment, worker_supervisor, self._quarantine, post, self._actor_classes)
-        return core
 
     def _on_message(self, core: Core, message: Message) -> None:
         """Worker supervisors and watchdogs call this from the event loop, never during an exchange."""
@@ -218,6 +259,7 @@ class Tree:
             self.failure = self.failure or message.reason
         self._loading.clear()
         self._bar.close(is_loaded=False)
+        self.switchboard.close()
         self.replicas.close()
         for core in self.cores:
             core.close()

@@ -22,6 +22,7 @@ from ninelives.cluster.messages import (
     Drop,
     Kill,
     Placed,
+    Release,
     Spawn,
     Spawned,
 )
@@ -32,6 +33,7 @@ from ninelives.gpu import wire
 from ninelives.gpu.group import group_ranks
 from ninelives.gpu.process import POLL_S, WorkerProcess
 from ninelives.gpu.supervisor import Worker, explain_exit
+from ninelives.gpu.vault import FIRST_MEMORY, MemoryIds
 from ninelives.messages.base import Message
 from ninelives.messages.workers import Dying, Exited, Load, ToWorker, WorkerLost
 from ninelives.specs.device import is_on_cuda
@@ -132,15 +134,19 @@ class Cluster:
         if self._problem:
             raise StartupError(self._problem)
 
-    def launch(self, replica: int) -> Worker:
+    def launch(self, replica: int, memory: MemoryIds = FIRST_MEMORY) -> Worker:
         ranks = range(self._needs.ranks)
         return group_ranks(
-            [self._spawn(RemoteWorker, replica, rank, self._arguments, None) for rank in ranks]
+            [self._spawn(RemoteWorker, replica, rank, self._arguments, None, memory) for rank in ranks]
         )
 
     def drop_memory(self, replica: int) -> None:
         if self._driver:
             self._driver.send(Drop(replica, is_for_good=False))
+
+    def release(self, *numbers: int) -> None:
+        if self._driver:
+            self._driver.send(Release(numbers))
 
     def remove(self, replica: int) -> None:
         self._needs = msgspec.structs.replace(self._needs, replicas=min(self._needs.replicas, replica))
@@ -180,11 +186,11 @@ class Cluster:
         return self._driver
 
     def _spawn(
-        self, kind: type[Child], replica: int, rank: int, arguments: list[str], stdin: bytes | None
+        self, kind: type[Child], replica: int, rank: int, arguments: list[str], stdin: bytes | None, memory: MemoryIds = FIRST_MEMORY,
     ) -> Child:
         driver, number = self._connect(), next(self._numbers)
         self._children[number] = child = kind(number, driver)
-        driver.send(Spawn(number, replica, rank, arguments, stdin))
+        driver.send(Spawn(number, replica, rank, arguments, stdin, memory))
         return child
 
     def _on_message(self, message: Message) -> None:

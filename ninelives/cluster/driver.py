@@ -27,6 +27,7 @@ from ninelives.cluster.messages import (
     Drop,
     Kill,
     Placed,
+    Release,
     Spawn,
     Spawned,
 )
@@ -75,7 +76,7 @@ class Child:
     async def _follow(self) -> Exited:
         child, spawn = self._spawn.child, self._spawn
         start = self._actor.start.remote(
-            child, spawn.arguments, self._needs.environment, self._needs.threads, spawn.stdin
+            child, spawn.arguments, self._needs.environment, self._needs.threads, spawn.stdin, spawn.memory
         )
         starting = _future(start)
         due = asyncio.get_running_loop().time() + self._needs.timeout_s + ANSWER_WAIT_S
@@ -149,6 +150,9 @@ class Driver:
                 child.write(message.data)
             case Kill() if child := self._children.get(message.child):
                 child.kill()
+            case Release():
+                for actor in self._relays.values():
+                    actor.release.remote(message.numbers)
             case Drop():
                 for place in [place for place in self._relays if place[0] == message.replica]:
                     ray.kill(self._relays.pop(place))

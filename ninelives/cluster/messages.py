@@ -4,6 +4,7 @@ import os
 
 import msgspec
 
+from ninelives.gpu.vault import FIRST_MEMORY, MemoryIds
 from ninelives.messages.base import Message
 from ninelives.messages.workers import Exited
 
@@ -34,6 +35,7 @@ class Spawn(Message, frozen=True):
     rank: int
     arguments: list[str]  # a module and its own arguments
     stdin: bytes | None = None  # makes it a plain command, which answers on its standard output
+    memory: MemoryIds = FIRST_MEMORY
 
 
 class Kill(Message, frozen=True):
@@ -45,6 +47,12 @@ class Drop(Message, frozen=True):
 
     replica: int
     is_for_good: bool  # its placement group goes too
+
+
+class Release(Message, frozen=True):
+    """Every relay closes the vaults that have these numbers."""
+
+    numbers: tuple[int, ...]
 
 
 # Either way
@@ -82,7 +90,7 @@ class ChildExited(Message, frozen=True):
     exited: Exited
 
 
-ToDriver = Connect | Spawn | Kill | Drop | ChildData
+ToDriver = Connect | Spawn | Kill | Drop | Release | ChildData
 FromDriver = Connected | Placed | Spawned | ChildData | ChildExited
 
 TO_DRIVER: msgspec.msgpack.Decoder[ToDriver] = msgspec.msgpack.Decoder(ToDriver)

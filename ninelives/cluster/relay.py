@@ -10,7 +10,7 @@ import ray
 
 from ninelives.actors.child import child_environment, module_command, socket_arguments
 from ninelives.gpu import oom, wire
-from ninelives.gpu.vault import Vault, Vaults
+from ninelives.gpu.vault import MemoryIds, VaultStore
 
 # Reading, writing and killing each block, for a worker, its spare and their exiting predecessors.
 THREADS = 16
@@ -28,7 +28,7 @@ class Relay:
     """Like a local host, it holds its workers' memory, and they die with it. It dies with the driver."""
 
     def __init__(self) -> None:
-        self._vaults = Vaults(Vault(), Vault())
+        self._store = VaultStore(shares_weights=False)
         self._children: dict[int, _Child] = {}
         self._cancelled: set[int] = set()  # before their start, since calls come in any order
         self._starting = threading.Lock()
@@ -37,7 +37,7 @@ class Relay:
         self._own_gpu = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
 
     def start(
-        self, child: int, arguments: list[str], environment: dict[str, str], threads: int, stdin: bytes | None
+        self, child: int, arguments: list[str], environment: dict[str, str], threads: int, stdin: bytes | None, memory: MemoryIds,
     ) -> tuple[int, str]:
         """Return the child's pid and its node's id."""
         own = {
@@ -49,7 +49,7 @@ class Relay:
             if child in self._cancelled:
                 self._cancelled.remove(child)
                 return 0, ""
-            ours, theirs = socket.socketpair()
+            vaults, (ours, theirs) = self._store.vaults(memory, 0, 0), socket.socketpair()
             with theirs:
                 is_worker, descriptor = stdin is None, theirs.fileno()
                 process = subprocess.Popen(
@@ -57,16 +57,20 @@ class Relay:
                     env=environment
                     | child_environment()
                     | own
-                    | (self._vaults.environment if is_worker else {}),
+                    | (vaults.environment if is_worker else {}),
                     stdin=subprocess.DEVNULL if is_worker else descriptor,
                     stdout=None if is_worker else descriptor,
-                    pass_fds=[descriptor, *self._vaults.descriptors] if is_worker else [],
+                    pass_fds=[descriptor, *vaults.descriptors] if is_worker else [],
                 )
             self._children[child] = _Child(process, ours)
         if stdin is not None:
             self.write(child, stdin)
             ours.shutdown(socket.SHUT_WR)
         return process.pid, ray.get_runtime_context().get_node_id()
+
+    def release(self, numbers: tuple[int, ...]) -> None:
+        with self._starting:
+            self._store.release(numbers)
 
     def write(self, child: int, data: bytes) -> None:
         with contextlib.suppress(OSError, KeyError):  # it is dead, and the reader is about to find out how

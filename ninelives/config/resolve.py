@@ -53,7 +53,7 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     is_step_timeout_fixed: bool  # otherwise a wait follows what such steps have taken
     max_replicas: int  # that the memory has room for, as far as is known
     notices: list[str]  # each default that had to move, and why
-    fingerprint: str = ""  # known once the files are all there
+    fingerprint: str = ""  # of the first weights; known once the files are all there
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -150,6 +150,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = None
     enable_prefix_caching: Annotated[bool, _memory("Reuse the pages of prefixes seen before.")] = True
+    enable_sleep_mode: Annotated[
+        bool, _memory("Allow `sleep` at levels 1 and 2, which give the device's memory back.")
+    ] = False
     share_prefix_cache: Annotated[
         bool, _memory("Let tenants hit one another's cached prefixes, and so learn of one another's prompts.")
     ] = False

@@ -397,8 +397,9 @@ def are_duplicates(one: Job, other: Job) -> bool:
 
 
 def _identity(job: Job) -> tuple[PromptKey, Sampling]:
-    """A retry gets a new seed and has no output yet, so both are left out."""
-    return job.key.prefix(job.prompt_length), msgspec.structs.replace(job.sampling, seed=0)
+    """A retry gets a new seed and has no output yet, so both are left out. Poison outlasts the weights."""
+    key = msgspec.structs.replace(job.key.prefix(job.prompt_length), weights=0)
+    return key, msgspec.structs.replace(job.sampling, seed=0)
 
 
 class RestartPolicy:

@@ -18,6 +18,7 @@ from ninelives.messages.requests import CoreFailed, Submit
 FIRST_RETRY_S = 10.0
 MAX_RETRY_S = 600.0  # a replica that has then served for so long starts from the first again
 POLL_S = 0.05
+SUSPENDED_POLL_S = 1.0
 
 
 class Replicas:
@@ -41,7 +42,7 @@ class Replicas:
         self._retry_s: dict[int, float] = {}
         self._joined_at: dict[int, float] = {}
         self._failure = ""  # of a replica that is being added
-        self._is_closed = False
+        self._is_closed = self._is_suspended = False
 
     def on_give_up(self, failure: Message) -> list[Message]:
         if isinstance(failure, CoreFailed):
@@ -74,6 +75,16 @@ class Replicas:
                 await self._shrink(count, drain_timeout_s)
         finally:
             self.is_scaling = False
+
+    def suspend(self) -> None:
+        """Try no replica until `resume`, since the weights are being changed or the engine sleeps."""
+        self._is_suspended = True
+        for replica in list(self.on_trial):
+            self._stop_trying(replica)
+            self._retry_in(replica, SUSPENDED_POLL_S)
+
+    def resume(self) -> None:
+        self._is_suspended = False
 
     def close(self) -> None:
         self._is_closed = True
@@ -128,12 +139,18 @@ class Replicas:
         self._launcher.drop_memory(replica)
         retry_s = self._retry_s.get(replica, FIRST_RETRY_S)
         self._retry_s[replica] = min(2 * retry_s, MAX_RETRY_S)
+        self._retry_in(replica, retry_s)
+
+    def _retry_in(self, replica: int, delay_s: float) -> None:
         self._retries[replica] = Deadline(partial(self._retry, replica))
-        self._retries[replica].set(retry_s)
+        self._retries[replica].set(delay_s)
 
     def _retry(self, replica: int) -> None:
         del self._retries[replica]
-        self._try(replica)
+        if self._is_suspended:
+            self._retry_in(replica, SUSPENDED_POLL_S)
+        else:
+            self._try(replica)
 
     def _try(self, replica: int) -> Core:
         core = self.on_trial[replica] = self._make_core(replica)

@@ -9,6 +9,7 @@ from ninelives.actors.deadline import Deadline
 from ninelives.actors.report import describe
 from ninelives.config.resolve import Deployment
 from ninelives.core.epoch import ActorClasses, Epoch
+from ninelives.core.gate import Gate
 from ninelives.core.incidents import Incidents
 from ninelives.core.recovery import HEALTH_CHECK_JOB, MAX_RESTARTS, Decision, Quarantine, Recovery
 from ninelives.core.request_table import RequestTable
@@ -18,8 +19,10 @@ from ninelives.messages.base import CoreMessage, Message
 from ninelives.messages.reports import Incident
 from ninelives.messages.requests import (
     Admission,
+    ClearCache,
     CoreFailed,
     Deliver,
+    GateMoved,
     Job,
     Output,
     Recall,
@@ -35,7 +38,7 @@ from ninelives.specs.device import CUDA_BACKENDS
 
 TAKEOVER_S = 2.0  # for a standby to clear the suspects, before requests move to other replicas
 
-CoreState = Literal["starting", "serving", "recovering", "stuck", "failed"]
+CoreState = Literal["starting", "serving", "recovering", "sleeping", "stuck", "failed"]
 
 
 class Core:
@@ -49,6 +52,7 @@ class Core:
         quarantine: Quarantine,
         post: Callable[[Message], None],  # brings a message back to `handle`, from the event loop
         actor_classes: ActorClasses,
+        gate: Gate,
     ) -> None:
         self.replica = replica
         self.worker_supervisor = worker_supervisor
@@ -56,6 +60,8 @@ class Core:
         self.restarts: Counter[str] = Counter()
         self._deployment = deployment
         self._actor_classes = actor_classes
+        self._gate = gate
+        self.post = post
         self._clock = asyncio.get_running_loop().time
         self._recovery = Recovery(
             replica, self.table, quarantine, deployment.worker.max_step_tokens, self._clock
@@ -73,7 +79,7 @@ class Core:
         self._waiting_since = 0.0  # for the worker
         self._watchdog = Deadline(lambda: post(Stalled()))
         self._takeover = Deadline(lambda: post(TakeoverOverdue()))
-        self._phase: Literal["starting", "up", "down", "failed"] = "starting"
+        self._phase: Literal["starting", "up", "down", "sleeping", "failed"] = "starting"
         self._down_since = self._clock()
         self._recovery_limit_s = deployment.step_timeout_s
         self._effects: list[Message] = []
@@ -94,8 +100,11 @@ class Core:
 
     @property
     def is_taking_over(self) -> bool:
-        """A standby is, and has the requests' pages. So they are better off here than on another replica."""
-        return self._takeover.is_set
+        """A standby is, and has the requests' pages. So they are better off here than on another replica.
+
+        The same goes for one that sleeps or has just woken, since all do that together.
+        """
+        return self._takeover.is_set or self._phase == "sleeping"
 
     @property
     def has_failed(self) -> bool:
@@ -121,10 +130,22 @@ class Core:
 
     def leave(self) -> list[Message]:
         """Stop serving, and hand the requests back. To the router, it is then like one that gave up."""
-        recalls: list[RequestEvent] = [Recall(request, "preempted") for request in self.table.recall_all()]
-        self.epoch = self._make_epoch(self.epoch.number + 1)
+        recalls = self._start_afresh()
         self.close()
-        return [Deliver(recalls), *self._incidents.close(recovered=True)]
+        return [recalls, *self._incidents.close(recovered=True)]
+
+    def sleep(self) -> list[Message]:
+        """End its workers, and forget what they computed. It holds its requests until `wake`."""
+        recalls, self._phase = self._start_afresh(), "sleeping"
+        self._set_timers()
+        self.worker_supervisor.close()
+        return [recalls, *self._incidents.close(recovered=True)]
+
+    def wake(self, worker_supervisor: WorkerSupervisor) -> None:
+        """Go on with these workers, as after a fault. Never call it within an exchange."""
+        self.worker_supervisor, self._phase, self._down_since = worker_supervisor, "down", self._clock()
+        self._takeover.set(TAKEOVER_S)
+        worker_supervisor.end_trial(self.post)
 
     def migrate(self, request: int, target: "Core") -> None:
         """Pass on its fault record, so that what kills one replica is a suspect when it kills the next."""
@@ -154,6 +175,10 @@ class Core:
                 self._replace_worker(message)
             case Stalled():
                 self._on_stall()
+            case GateMoved():
+                self._recall([request for request in self.table.scheduled if not self._may_run(request)], "paused")
+            case ClearCache():
+                self._effects.append(self._start_afresh())
         epoch = None
         while epoch is not self.epoch:  # scheduling may itself end an epoch; the restart budget bounds that
             epoch = self.epoch
@@ -214,11 +239,28 @@ class Core:
         if self._restart_policy.needs_health_check() and is_empty:
             self.epoch.runs_health_check = True
             self._run(Submit([HEALTH_CHECK_JOB]))
-        elif suspect is None and table.held:
+        elif suspect is None and table.held and (requests := list(filter(self._may_run, table.held))):
             self.epoch.owes_step |= is_empty
-            self._run(Submit(table.schedule(list(table.held))))
-        elif suspect in table.held and is_empty:
+            self._run(Submit(table.schedule(requests)))
+        elif suspect in table.held and is_empty and self._may_run(suspect):
             self._run(Submit(table.schedule([suspect])))
+
+    def _may_run(self, request: int) -> bool:
+        return self._gate.is_open or self._gate.lets(request, is_suspect=request == self.isolator.suspect)
+
+    def _recall(self, requests: list[int], cause: Literal["solo replay passed", "paused"]) -> None:
+        """All that they have computed stays in the cache."""
+        if requests:
+            for request in requests:
+                self.table.note_recall(request)
+            self._effects.append(Deliver([Recall(request, cause) for request in requests]))
+            self._run(Withdraw(requests, will_return=True))
+
+    def _start_afresh(self) -> Deliver:
+        """Begin an epoch with an empty cache, though nothing has failed."""
+        recalled = self.table.recall_all()
+        self.epoch = self._make_epoch(self.epoch.number + 1)
+        return Deliver([Recall(request, "preempted") for request in recalled])
 
     def _run(self, message: Message) -> None:
         """The exception boundary around the scheduler, the pool and the GPU-step actor."""
@@ -239,9 +281,7 @@ class Core:
             self.epoch.runs_health_check = False
             self._run(Withdraw([HEALTH_CHECK_JOB.request]))
         elif suspect in self.table.scheduled and suspect != self.isolator.suspect:
-            self.table.note_recall(suspect)
-            self._effects.append(Deliver([Recall(suspect, "solo replay passed")]))
-            self._run(Withdraw([suspect], will_return=True))
+            self._recall([suspect], "solo replay passed")
 
     def _observe(self, events: list[RequestEvent]) -> bool:
         """Read a delivery on its way to the requests. Return whether it brings any of them a token."""
@@ -273,7 +313,8 @@ class Core:
     def _set_timers(self) -> None:
         """The watchdog runs while there is work. Without a worker, its supervisor has the deadlines."""
         is_up, epoch = self._phase == "up", self.epoch
-        has_work = bool(self.table.jobs or epoch.gpu.unretired or epoch.runs_health_check or epoch.owes_step)
+        requests = self.table.jobs if self._gate.is_open else self.table.scheduled
+        has_work = bool(requests or epoch.gpu.unretired or epoch.runs_health_check or epoch.owes_step)
         if not (is_up and has_work):
             self._watchdog.clear()
         elif not self._watchdog.is_set:

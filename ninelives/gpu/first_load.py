@@ -1,4 +1,4 @@
-"""What an engine's first worker loaded. Every later one, of any replica, must have loaded the same."""
+"""What the first worker of a version of the weights loaded. Every later one must have loaded the same."""
 
 import math
 
@@ -27,7 +27,7 @@ class FirstLoad:
             if first.fingerprints.get(name) != value:
                 return (
                     f"The weights in {self._folder} have changed since they were first loaded: {name} "
-                    "differs; put them back, or start the server again to serve the new ones."
+                    "differs; put them back, or serve the new ones with update_weights."
                 )
         if not all(map(math.isfinite, loaded.canary)):
             return "The model's output is not finite; check its weights."

@@ -17,7 +17,7 @@ from ninelives.errors import InvariantError
 from ninelives.gpu import oom, wire
 from ninelives.gpu.group import group_ranks
 from ninelives.gpu.supervisor import Worker
-from ninelives.gpu.vault import Vault, Vaults
+from ninelives.gpu.vault import FIRST_MEMORY, MemoryIds, Vaults, VaultStore
 from ninelives.messages.base import Message
 from ninelives.messages.workers import Dying, Exited
 
@@ -138,57 +138,47 @@ class Processes:
         """Replicas can share their weights if they share a device."""
         self._arguments = arguments
         self._ranks = ranks
-        self._shares_weights = shares_weights
-        self._weights: dict[tuple[int | None, int], Vault] = {}  # by replica, or None for all, and by rank
-        self._pools: dict[tuple[int | None, int], Vault] = {}
+        self._store = VaultStore(shares_weights=shares_weights)
         self._started: list[WorkerProcess] = []
         self._early: WorkerProcess | None = None
 
     def launch_early(self) -> None:
         """Let the first worker do its imports while the host reads the model's files."""
         with contextlib.suppress(OSError):  # `launch` tries again, and its caller reports the failure
-            self._early = self._launch_rank(0, 0)
+            self._early = self._launch_rank(0, 0, FIRST_MEMORY)
 
-    def launch(self, replica: int) -> Worker:
+    def launch(self, replica: int, memory: MemoryIds = FIRST_MEMORY) -> Worker:
         """Raises OSError, and then leaves no rank running."""
         workers: list[WorkerProcess] = []
         with contextlib.ExitStack() as on_error:
             for rank in range(self._ranks):
-                workers.append(self._launch_rank(replica, rank))
+                workers.append(self._launch_rank(replica, rank, memory))
                 on_error.callback(workers[-1].kill)
             on_error.pop_all()
         return group_ranks(workers)
 
     def drop_memory(self, replica: int) -> None:
-        """Weights that are shared stay. Nothing can have written to them."""
-        for vaults in (self._weights, self._pools):
-            for key in [key for key in vaults if key[0] == replica]:
-                vaults.pop(key).close()
+        self._store.drop(replica)
+
+    def release(self, *numbers: int) -> None:
+        self._store.release(numbers)
 
     def remove(self, replica: int) -> None:
         self.drop_memory(replica)
 
-    def _launch_rank(self, replica: int, rank: int) -> WorkerProcess:
+    def _launch_rank(self, replica: int, rank: int, memory: MemoryIds) -> WorkerProcess:
         if self._early and replica == rank == 0:
             worker, self._early = self._early, None
             return worker
-        weights = _vault(self._weights, (None if self._shares_weights else replica, rank))
-        worker = WorkerProcess(self._arguments, vaults=Vaults(weights, _vault(self._pools, (replica, rank))))
+        worker = WorkerProcess(self._arguments, vaults=self._store.vaults(memory, replica, rank))
         self._started = [other for other in self._started if not other.has_exited] + [worker]
         return worker
 
     async def aclose(self) -> None:
         for worker in self._started:
             worker.kill()
-        for vault in (*self._weights.values(), *self._pools.values()):
-            vault.close()
+        self._store.close()
         with anyio.move_on_after(EXIT_WAIT_S, shield=True):
             for worker in self._started:
                 while not worker.has_exited:  # noqa: ASYNC110 (a child's exit has no portable event)
                     await anyio.sleep(POLL_S)
-
-
-def _vault(vaults: dict[tuple[int | None, int], Vault], key: tuple[int | None, int]) -> Vault:
-    if key not in vaults:
-        vaults[key] = Vault()
-    return vaults[key]

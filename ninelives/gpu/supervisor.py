@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ninelives.actors.deadline import Deadline
 from ninelives.gpu.first_load import FirstLoad
+from ninelives.gpu.vault import FIRST_MEMORY, MemoryIds
 from ninelives.messages.base import Message
 from ninelives.messages.reports import Incident
 from ninelives.messages.steps import Plan
@@ -52,11 +53,14 @@ class Worker(Protocol):
 class Launcher(Protocol):
     """Starts workers, and keeps for each replica the memory that outlives them."""
 
-    def launch(self, replica: int) -> Worker:
+    def launch(self, replica: int, memory: MemoryIds) -> Worker:
         """Start all the ranks. Raises OSError."""
 
     def drop_memory(self, replica: int) -> None:
         """Later workers get none of it. It is freed once those that have it are gone."""
+
+    def release(self, *numbers: int) -> None:
+        """Give up, for every replica, the memory that has these `MemoryIds`."""
 
     def remove(self, replica: int) -> None:
         """Its workers have been killed. Give back all that it held."""
@@ -78,6 +82,9 @@ class WorkerSupervisor:
 
     Where memory outlives a worker, the spare is a *standby*: it has built its model over that memory. It gets
     no plan before the worker is gone, so two never write to the same pages.
+
+    All its workers have the same weights. One that is *on trial* loads beside the replica's own, so it starts
+    no spare, waits for no file, and drops none of the replica's memory.
     """
 
     def __init__(
@@ -90,7 +97,12 @@ class WorkerSupervisor:
         *,
         warm_spare: bool,
         step_timeout_s: float,
+        memory: MemoryIds = FIRST_MEMORY,
+        is_on_trial: bool = False,
     ) -> None:
+        self._memory = memory
+        self._is_on_trial = is_on_trial
+        self._children: set[_Child] = set()  # until their processes have gone
         self._replica = replica
         self._spec = spec
         self._launcher = launcher
@@ -120,6 +132,19 @@ class WorkerSupervisor:
     @property
     def has_standby(self) -> bool:
         return self._spare is not None and self._spare.loaded is not None
+
+    @property
+    def has_processes(self) -> bool:
+        return bool(self._children)
+
+    def end_trial(self, post: Callable[[Message], None]) -> None:
+        """From now on it serves a core, with the worker that it has loaded, or else with a new one."""
+        self._post, self._is_on_trial = post, False
+        if self._active is None:
+            self.start()
+        elif self._active.loaded:
+            self._announce(self._active, self._active.loaded)
+            self._start_spare()
 
     def start(self) -> None:
         """Make the spare the worker, if there is one, and else start a new one."""
@@ -163,7 +188,8 @@ class WorkerSupervisor:
             child.worker.kill()
 
     def _launch(self) -> _Child:
-        child = _Child(self._launcher.launch(self._replica))
+        child = _Child(self._launcher.launch(self._replica, self._memory))
+        self._children.add(child)
         child.silence = Deadline(partial(self._on_silence, child))
         child.worker.listen(partial(self._on_message, child))
         child.silence.set(self._silence_s)
@@ -172,7 +198,8 @@ class WorkerSupervisor:
     def _load(self, child: _Child) -> None:
         child.load_due = self._loop.time() + MAX_START_S
         child.silence.set(self._silence_s)
-        spec = replace(self._spec, storage_wait_s=STORAGE_WAIT_S if self._first_load.is_known else 0.0)
+        waits = self._first_load.is_known and not self._is_on_trial
+        spec = replace(self._spec, storage_wait_s=STORAGE_WAIT_S if waits else 0.0)
         child.worker.send(Load(msgspec.msgpack.encode(spec)))
 
     def _kill(self, child: _Child, loss: WorkerLost) -> None:
@@ -186,6 +213,8 @@ class WorkerSupervisor:
         self._kill(child, WorkerLost("worker hung", "it fell silent"))
 
     def _on_message(self, child: _Child, message: Message) -> None:
+        if isinstance(message, Exited):
+            self._children.discard(child)
         if child is not self._active and child is not self._spare:
             return
         match message:
@@ -241,7 +270,7 @@ class WorkerSupervisor:
             self._lose_spare(loss.detail)
             return
         self._active = None
-        if exited.drops_memory or child.has_bad_memory:
+        if (exited.drops_memory or child.has_bad_memory) and not self._is_on_trial:
             self._drop_spare()
             self._launcher.drop_memory(self._replica)
         self._post(loss if child.is_serving else WorkerLost("worker failed to start", loss.detail))
@@ -250,7 +279,8 @@ class WorkerSupervisor:
 
     def _start_spare(self) -> None:
         active, self._is_first_step_due = self._active, False
-        if not (self._warm_spare and self._spare is None and active and active.loaded and active.is_serving):
+        is_wanted = self._warm_spare and self._spare is None and not self._is_on_trial
+        if not (is_wanted and active and active.loaded and active.is_serving):
             return
         try:
             self._spare = self._launch()

@@ -75,17 +75,68 @@ class Vaults(NamedTuple):
 
     weights: Vault
     pools: Vault
+    offloaded: Vault | None = None  # a copy of a GPU's weights in the host's memory
 
     @classmethod
     def inherit(cls) -> Self | None:
         """Those that this process was started with. They are given out once."""
         descriptors = list(map(int, os.environ.pop(VARIABLE, "").split()))
-        return cls(Vault(descriptors[:2]), Vault(descriptors[2:])) if descriptors else None
+        vaults = [Vault(descriptors[first : first + 2]) for first in range(0, len(descriptors), 2)]
+        return cls(*vaults) if vaults else None
 
     @property
     def descriptors(self) -> list[int]:
-        return self.weights.descriptors + self.pools.descriptors
+        return [descriptor for vault in self if vault for descriptor in vault.descriptors]
+
+    def close(self) -> None:
+        for vault in filter(None, self):
+            vault.close()
 
     @property
     def environment(self) -> dict[str, str]:
         return {VARIABLE: " ".join(map(str, self.descriptors))}
+
+
+class MemoryIds(NamedTuple):
+    """Names the `Vaults` that a worker gets. A number that has been released is never used again."""
+
+    weights: int = 0
+    pools: int = 1
+    offloaded: int = 2
+
+
+class VaultStore:
+    """The vaults of one machine. Each is opened when a worker first needs it."""
+
+    def __init__(self, *, shares_weights: bool) -> None:
+        self._shares_weights = shares_weights
+        self._vaults: dict[tuple[int, int | None, int], Vault] = {}  # by number, replica or None, and rank
+
+    def vaults(self, memory: MemoryIds, replica: int, rank: int) -> Vaults:
+        return Vaults(
+            self._vault(memory.weights, None if self._shares_weights else replica, rank),
+            self._vault(memory.pools, replica, rank),
+            self._vault(memory.offloaded, None, rank),
+        )
+
+    def drop(self, replica: int) -> None:
+        """What the replicas share stays. Nothing can have written to it."""
+        self._close([key for key in self._vaults if key[1] == replica])
+
+    def release(self, numbers: Sequence[int]) -> None:
+        self._close([key for key in self._vaults if key[0] in numbers])
+
+    def close(self) -> None:
+        self._close(list(self._vaults))
+
+    def _vault(self, number: int, replica: int | None, rank: int) -> Vault:
+        if (key := (number, replica, rank)) not in self._vaults:
+            self._vaults[key] = Vault()
+        return self._vaults[key]
+
+    def _close(self, keys: list[tuple[int, int | None, int]]) -> None:
+        for key in keys:
+            self._vaults.pop(key).close()
+
+
+FIRST_MEMORY = MemoryIds()

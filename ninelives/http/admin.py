@@ -5,6 +5,7 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta
 
+from ninelives.http import training
 from ninelives.http.body import read_body
 from ninelives.http.errors import HttpError
 from ninelives.http.fields import Body
@@ -52,5 +53,6 @@ ROUTES = [
     web.get("/admin/requests", list_requests),
     web.post("/admin/requests/{id}/abort", abort),
     web.post("/scale_elastic_ep", scale),
+    *training.ROUTES,
 ]
 PATHS = frozenset(route.path for route in ROUTES)

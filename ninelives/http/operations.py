@@ -17,15 +17,15 @@ _STATUS_PAGE = Page("status")
 
 
 async def health(request: web.Request) -> web.Response:
-    """200 while the engine serves, or recovers within its deadline. Otherwise it needs a restart."""
+    """200 while the engine serves, is paused or asleep, or recovers in time. Otherwise it needs a restart."""
     state = request.app[SERVICE].engine.status().state
-    return web.Response(status=200 if state in ("serving", "recovering") else 503)
+    return web.Response(status=503 if state in ("starting", "stuck", "failed") else 200)
 
 
 async def ready(request: web.Request) -> web.Response:
-    """200 if a request would run now."""
+    """200 if a request would run now, or as soon as the weights have been switched."""
     service = request.app[SERVICE]
-    is_ready = service.engine.status().state == "serving" and not service.is_draining
+    is_ready = service.engine.status().state in ("serving", "updating") and not service.is_draining
     return web.Response(status=200 if is_ready else 503)
 
 

@@ -23,6 +23,7 @@ from ninelives.observe.log import log, server_log
 
 YOUNG_OBJECTS = 10_000  # between collections; a call makes hundreds, and leaves only a few in cycles
 SWITCH_INTERVAL_S = 0.0005  # beside a busy thread, the loop waits so long for the GIL after each system call
+DRAIN_POLL_S = 0.1
 HANDLER_SHUTDOWN_S = 2.0  # for the handlers to send their errors, once the engine has ended
 
 
@@ -86,6 +87,13 @@ async def listening(
         await runner.cleanup()
 
 
+async def _drained(service: Service) -> None:
+    """The calls of a paused engine would only wait out the timeout."""
+    while service.calls and not service.is_halted:
+        with anyio.move_on_after(DRAIN_POLL_S):
+            await service.idle.wait()
+
+
 def stop_on_signals(service: Service, scope: anyio.CancelScope) -> list[int]:
     """The first signal drains, up to the timeout. A second one, or one during loading, stops at once.
 
@@ -105,7 +113,7 @@ def stop_on_signals(service: Service, scope: anyio.CancelScope) -> list[int]:
         service.draining.set()
         log.info("draining", signal=signal.Signals(number).name, timeout_s=service.settings.shutdown_timeout)
         scope.deadline = loop.time() + service.settings.shutdown_timeout
-        waiters.append(loop.create_task(service.idle.wait()))
+        waiters.append(loop.create_task(_drained(service)))
         waiters[0].add_done_callback(lambda _: scope.cancel())
 
     for number in (signal.SIGTERM, signal.SIGINT):

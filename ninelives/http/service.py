@@ -44,6 +44,11 @@ class Service:
         return self.loaded is None
 
     @property
+    def is_halted(self) -> bool:
+        """The engine is paused or asleep, so no call can finish."""
+        return self.loaded is not None and (self.loaded.is_paused or self.loaded.is_sleeping)
+
+    @property
     def engine(self) -> Engine:
         if self.loaded is None:
             raise EngineBusy("The model is still loading; try again shortly.")

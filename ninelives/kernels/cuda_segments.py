@@ -40,6 +40,10 @@ class CudaMapper:
     def populate(self, part: Array) -> None:
         pass
 
+    def copy(self, target: Array, source: Array) -> None:
+        torch.as_tensor(target).copy_(torch.as_tensor(source))
+        self.synchronize()
+
     def protect(self, segment: Segment) -> None:
         self._allow(segment.address, len(segment.bytes), is_writable=False)
 

@@ -33,6 +33,9 @@ class Mapper(Protocol):
     def populate(self, part: Array) -> None:
         """Get ready a part of a new segment that is about to be filled."""
 
+    def copy(self, target: Array, source: Array) -> None:
+        """Between a segment of its own and one of the host's, either way. It waits for the copy."""
+
     def protect(self, segment: Segment) -> None:
         """Let nothing write to it any more. All that was queued to fill it has finished."""
 
@@ -64,6 +67,9 @@ class HostMapper:
 
     def populate(self, part: Array) -> None:
         use_huge_pages(part)
+
+    def copy(self, target: Array, source: Array) -> None:
+        target[:] = source
 
     def protect(self, segment: Segment) -> None:
         if libc.mprotect(segment.address, len(segment.bytes), mmap.PROT_READ):

@@ -18,6 +18,11 @@ class Call:
     timings: Timings = field(default_factory=Timings)
     has_begun: bool = False
 
+    @property
+    def is_bound(self) -> bool:
+        """Whether it must end on the weights that it has. Any other may still be given new ones."""
+        return self.has_begun or any(request.is_bound for request in self.live.values())
+
     def note_incident(self, incident: int) -> None:
         incidents = self.timings.incidents
         if incident not in incidents and len(incidents) < MAX_INCIDENTS:

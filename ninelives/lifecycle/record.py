@@ -8,6 +8,7 @@ from typing import Annotated
 import msgspec
 
 from ninelives.messages.steps import Score
+from ninelives.messages.weights import MAX_NAME_CHARS
 
 RECORD_VERSION = 1
 MAX_DELTA_TOKENS = 128  # a reader that lags catches up in pieces, and lets the loop run between them
@@ -33,4 +34,5 @@ class RequestRecord(msgspec.Struct, frozen=True, kw_only=True):
     fingerprint: str  # of the model, its tokenizer and its template
     seeds: tuple[_Natural, ...]  # one for each choice
     deltas: tuple[DeltaRecord, ...] = ()
+    weight_version: Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)] = ""  # as its results name it
     local_time_s: int | None = None  # of a chat: the server's clock as its template read it, from 1970

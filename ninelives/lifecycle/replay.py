@@ -6,7 +6,6 @@ from dataclasses import replace
 import msgspec
 
 from ninelives.actors.threads import checkpoint
-from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest, OtherModel
 from ninelives.lifecycle.costs import CHAR_BYTES, TOKEN_BYTES, score_bytes
 from ninelives.lifecycle.prompts import check_token_ids
@@ -20,12 +19,12 @@ from ninelives.text.tokenizer import Tokenizer
 _CHARS_PER_TOKEN = 8  # until the stream has measured the text
 
 
-def check_origin(record: RequestRecord, deployment: Deployment) -> None:
+def check_origin(record: RequestRecord, fingerprint: str) -> None:
     if record.version != RECORD_VERSION:
         raise OtherModel(
             f"The record has version {record.version}, and this release reads {RECORD_VERSION}.", "record"
         )
-    if record.fingerprint != deployment.fingerprint:
+    if record.fingerprint != fingerprint:
         raise OtherModel("The call was begun with another model, tokenizer or chat template.", "record")
     if not 0 <= (record.local_time_s or 0) <= MAX_LOCAL_TIME_S:
         raise _refusal(f"its time must be from 0 to {MAX_LOCAL_TIME_S} s")

@@ -18,6 +18,7 @@ from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Admission, Job, Output, PoisonDetected, Recall, Refusal, RequestEvent
 from ninelives.messages.steps import Fault, Score
+from ninelives.messages.weights import WeightVersion
 from ninelives.parsers.base import ToolCall, merge_call_deltas
 from ninelives.specs.grammars import MAX_GRAMMAR_BYTES, MAX_MASK_S
 from ninelives.text.detokenizer import Detokenizer
@@ -61,6 +62,8 @@ class Request:
         self.error: NinelivesError | None = None
         self.cached_tokens = 0
         self.replica = 0  # where it last ran
+        self.weights = WeightVersion()
+        self.is_bound = False  # to those weights, before it has begun: someone has been told of them
 
         self.arrived_at = now
         self.admitted_at: float | None = None
@@ -93,7 +96,7 @@ class Request:
         return Job(
             request=self.id,
             priority=valid.priority,
-            key=PromptKey(valid.prompt + tuple(self.tokens), valid.salt),
+            key=PromptKey(valid.prompt + tuple(self.tokens), valid.salt, weights=self.weights.number),
             prompt_length=len(valid.prompt),
             max_length=len(valid.prompt) + max(valid.max_tokens, 1),
             score_from=1 + len(self.prompt_scores) if scoring else len(valid.prompt),

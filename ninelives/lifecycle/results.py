@@ -38,6 +38,7 @@ class Delta(msgspec.Struct, kw_only=True):
     prompt_logprobs: list[Logprob] = []  # from the prompt's second token on; all come before any output
     finish_reason: Literal["stop", "length", "tool_calls"] | None = None  # set on the choice's last delta
     stop_reason: str | int | None = None  # the request's own stop string or token, if one ended it
+    weight_version: str = ""  # of the weights that made it, which are the same for a whole call
 
 
 class Choice(Delta, kw_only=True):

@@ -21,6 +21,7 @@ from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import Choice, Delta, Logprob, Result, Timings, Usage
 from ninelives.lifecycle.states import ENDED, State
 from ninelives.messages.steps import Score
+from ninelives.messages.weights import WeightVersion
 from ninelives.parsers.base import merge_call_deltas
 from ninelives.text.tokenizer import Tokenizer
 
@@ -28,6 +29,7 @@ REPLAYS_PER_PASS = 32  # deltas of a record, between which the loop does not run
 READERS_PER_PASS = 40  # one that waits for its turn past the next step reads both tokens at once
 CHARGED_TOKENS = 32  # of a choice's output are charged at a time, before they come
 MIN_REQUEUED_S = 3600.0  # a short queue timeout must not end a stream that waits out a recovery
+MAX_HELD_S = 3600.0  # of a pause or an update do not count as time in the queue
 _LEFT_EARLY = "The stream was left before its end, which cancelled it; read it inside its `async with` block."
 
 Start = Callable[[RequestRecord | None], Awaitable[list[Request]]]
@@ -69,11 +71,12 @@ class Stream:
         charge: Charge | None = None,  # `start` adds the prompts to it, and the stream the outputs
         timings: Callable[[Request], Timings] = lambda first: Timings(),
         validate: Callable[[Request], Awaitable[None]] | None = None,
-        fingerprint: str = "",
+        held_s: Callable[[], float] = lambda: 0.0,  # for how long, in all, the engine has been paused
     ) -> None:
         self.on_record: Callable[[DeltaRecord], None] | None = None  # gets each new delta as it is read
         self.max_delta_tokens = MAX_DELTA_TOKENS  # at 1, the deltas do not depend on when they are read
-        self._fingerprint = fingerprint
+        self._held_s, self._excused_s = held_s, 0.0
+        self._recorded_version = ""  # another server may have another name for the same weights
         self._resumed: RequestRecord | None = None
         self._replays: deque[DeltaRecord] = deque()
         self._charge = charge or Account(MemoryBudget(sys.maxsize), "").charge()
@@ -124,7 +127,17 @@ class Stream:
         """The call's record with no deltas. `on_record` gets those."""
         seeds = tuple(request.valid.sampling.seed for request in self._requests)
         local_time_s = self._requests[0].valid.local_time_s if self._requests else None
-        return RequestRecord(fingerprint=self._fingerprint, seeds=seeds, local_time_s=local_time_s)
+        return RequestRecord(
+            fingerprint=self._bind().fingerprint,
+            seeds=seeds,
+            weight_version=self.weight_version,
+            local_time_s=local_time_s,
+        )
+
+    @property
+    def weight_version(self) -> str:
+        """Of the call's weights. Once this or `record` has been read, an update can give it no others."""
+        return self._recorded_version or self._bind().name
 
     @property
     def is_replaying(self) -> bool:
@@ -137,7 +150,7 @@ class Stream:
         Entering then raises OtherModel if the fingerprints differ, and InvalidRequest for a record that this
         call cannot have made.
         """
-        self._resumed = record
+        self._resumed, self._recorded_version = record, record.weight_version if record else ""
         return self
 
     def piece(self, token_id: int) -> bytes:
@@ -217,6 +230,7 @@ class Stream:
             choice.tool_calls += delta.tool_calls
             texts[delta.index].append(delta.text)
             choice.token_ids += delta.token_ids
+            choice.weight_version = delta.weight_version
             choice.logprobs += delta.logprobs
             choice.prompt_logprobs += delta.prompt_logprobs
             if delta.finish_reason:
@@ -224,6 +238,12 @@ class Stream:
                 choice.tool_calls = merge_call_deltas(choice.tool_calls)
                 choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
         return Result(**msgspec.structs.asdict(choices[0]), choices=choices, usage=self.usage)
+
+    def _bind(self) -> WeightVersion:
+        for request in self._requests[:1]:
+            request.is_bound = True
+            return request.weights
+        return WeightVersion()
 
     def _charge_for_result(self) -> None:
         """A result has its own copy of the prompts and of every score."""
@@ -274,8 +294,14 @@ class Stream:
             self._turns.call(self._wake.set)
         self._changed[index] = None
 
-    def _expire(self, waited_s: float, tokens_before: int | None) -> None:
+    def _expire(self, waited_s: float, tokens_before: int | None, held_before_s: float) -> None:
         """End a call that never began, or that a priority has kept waiting ever since it was preempted."""
+        if (held_s := self._held_s() - held_before_s) > 0 and self._excused_s < MAX_HELD_S:
+            self._excused_s += (delay_s := max(held_s, 1.0))
+            self._timer = asyncio.get_running_loop().call_later(
+                delay_s, self._expire, waited_s, tokens_before, self._held_s()
+            )
+            return
         requests = self._requests
         tokens = sum(len(request.tokens) for request in requests)
         has_begun = any(request.admitted_at is not None for request in requests)
@@ -288,7 +314,7 @@ class Stream:
             self._expire_in(max(self._queue_timeout_s, MIN_REQUEUED_S), tokens)
 
     def _expire_in(self, delay_s: float, tokens: int | None) -> None:
-        self._timer = asyncio.get_running_loop().call_later(delay_s, self._expire, delay_s, tokens)
+        self._timer = asyncio.get_running_loop().call_later(delay_s, self._expire, delay_s, tokens, self._held_s())
 
     async def _replay(self) -> Delta | None:
         """The record's next delta, or None after a wait, in which anything may have happened."""
@@ -300,7 +326,7 @@ class Stream:
             return None
         self._replays.popleft()
         self._is_lagging = len(recorded.token_ids) > 1 or not len(self._replays) % REPLAYS_PER_PASS
-        delta = Delta(index=recorded.index)
+        delta = Delta(index=recorded.index, weight_version=self.weight_version)
         self._read_prompt_scores(cursor, delta, len(recorded.prompt_scores))
         self._read_tokens(cursor, delta, len(recorded.token_ids))
         if recorded.is_last:
@@ -333,7 +359,8 @@ class Stream:
     def _read_new(self, index: int, cursor: _Cursor) -> Delta | None:
         """What a choice has added, or None if that is nothing. It stays changed while more is unread."""
         del self._changed[index]
-        request, delta = cursor.request, Delta(index=index)
+        request = cursor.request
+        delta = Delta(index=index, weight_version=self._recorded_version or request.weights.name)
         if cursor.prompt_scores < len(request.prompt_scores):
             self._read_prompt_scores(cursor, delta, MAX_DELTA_TOKENS)
         if cursor.prompt_scores == len(request.prompt_scores):

@@ -17,6 +17,7 @@ from ninelives.errors import (
     RequestAborted,
     RequestFailed,
     RequestQuarantined,
+    WeightsChanged,
 )
 from ninelives.lifecycle.calls import Call, Progression
 from ninelives.lifecycle.reports import DeliveryStats, ending
@@ -41,6 +42,7 @@ from ninelives.messages.requests import (
     SuspectLeft,
     Withdraw,
 )
+from ninelives.messages.weights import WeightVersion
 from ninelives.text.tokenizer import Tokenizer
 
 
@@ -70,6 +72,7 @@ class RequestSupervisor:
         self._shares_prefixes = shares_prefixes
         self._states: Counter[State] = Counter()
         self._closed_because: str | None = None
+        self.weights = WeightVersion()  # of new calls
 
     def counts(self) -> dict[str, int]:
         """Requests by state. The ended states count all that ever ended."""
@@ -120,6 +123,8 @@ class RequestSupervisor:
         for request in replayed:
             request.id, request.arrived_at, request.last_token_at = next(self._ids), now, now
         requests = [*replayed] or [self._actor(next(self._ids), one, self._tokenizer, now) for one in valids]
+        for request in requests:
+            request.weights, request.is_bound = self.weights, bool(replayed)
         live = [request for request in requests if not request.finish_reason]
         call = Call(requests[0].id, tenant, {request.id: request for request in live})
         submit = Submit([self._job(request, call) for request in live])
@@ -143,6 +148,20 @@ class RequestSupervisor:
         live = [request for request in requests if request.id in self._live]
         effects: list[Message] = [self._end(request, request.state, error) for request in live]
         return [Withdraw([request.id for request in live]), *effects] if live else []
+
+    def calls(self) -> list[Call]:
+        return list(dict.fromkeys(progression.call for progression in self._progressions.values()))
+
+    def change_weights(self, weights: WeightVersion) -> list[Message]:
+        """While no request runs. The calls that are bound to the old weights end, and the rest begin anew."""
+        error = WeightsChanged(
+            f"The weights were replaced before this call had finished; send it again to use {weights.name}."
+        )
+        ended = self._stop_calls([call for call in self.calls() if call.is_bound], error)
+        self.weights = weights
+        for request in self._live.values():
+            request.weights = weights
+        return [*ended, Deliver([Recall(request, "paused") for request in self._live])]
 
     def limit_places(self, limit: int) -> None:
         self._places.limit = limit

@@ -58,6 +58,14 @@ class TakeoverOverdue(Message, frozen=True):
     """A core is still not serving, so the router should look at its requests again."""
 
 
+class GateMoved(Message, frozen=True):
+    """Other requests than before may run."""
+
+
+class ClearCache(Message, frozen=True):
+    """Forget all that was computed. The running requests compute it again."""
+
+
 # A core to requests
 
 
@@ -81,7 +89,7 @@ class Recall(Record, frozen=True):
     """The core has dropped the request and its lease. It must submit itself again, from its log."""
 
     request: int
-    cause: Literal["preempted", "lease revoked", "cache spoilt", "recovery", "solo replay passed"]
+    cause: Literal["preempted", "lease revoked", "cache spoilt", "recovery", "solo replay passed", "paused"]
     detail: str = ""
 
 

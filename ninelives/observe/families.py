@@ -17,12 +17,12 @@ LENGTH_BUCKETS = tuple(m * 10**power for power in range(10) for m in (1, 2, 5)) 
 _GAUGES = {
     "vllm:num_requests_running": "Requests that hold a lease.",
     "vllm:num_requests_waiting": "Requests in the queue.",
-    "vllm:num_requests_waiting_by_reason": "The same by reason: capacity, or deferred while it recovers.",
+    "vllm:num_requests_waiting_by_reason": "The same by reason: capacity, or deferred by a recovery or a pause.",
     "vllm:kv_cache_usage_perc": (
         "Share of pages in use, 0 to 1. Cached pages that no request holds count as free."
     ),
     "vllm:cache_config_info": "The KV cache's settings, such as block_size and num_gpu_blocks.",
-    "vllm:engine_sleep_state": "By sleep_state. It is always awake.",
+    "vllm:engine_sleep_state": "1 for the sleep_state that holds: awake, weights_offloaded or discard_all.",
     "ninelives:replica_up": "1 while the replica serves.",
 }
 _COUNTERS = {
@@ -91,4 +91,7 @@ TENANT_REQUESTS = Family("ninelives:tenant_requests_total", "counter", "Requests
 TENANT_TOKENS = Family(
     "ninelives:tenant_tokens_total", "counter", "Their tokens, by tenant and kind: prompt or output."
 )
-FAMILIES = [*REPLICA_FAMILIES, BUDGET, USED, REFUSALS, TENANT_MEMORY, TENANT_REQUESTS, TENANT_TOKENS]
+WEIGHTS = Family("ninelives:weights_info", "gauge", "The weight_version that new calls get.")
+UPDATES = Family("ninelives:weight_updates_total", "counter", "Updates of the weights, by outcome: done or failed.")
+PAUSED = Family("ninelives:paused", "gauge", "1 from a pause to its resume.")
+FAMILIES = [*REPLICA_FAMILIES, WEIGHTS, UPDATES, PAUSED, BUDGET, USED, REFUSALS, TENANT_MEMORY, TENANT_REQUESTS, TENANT_TOKENS]

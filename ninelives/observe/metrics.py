@@ -59,9 +59,9 @@ class ReplicaMetrics:
         for name, value in values.items():
             self.histograms[f"vllm:{name}"].observe(value)
 
-    def render(self, status: ReplicaStatus) -> dict[str, str]:
+    def render(self, status: ReplicaStatus, engine: Status) -> dict[str, str]:
         """Each family's lines."""
-        values, texts = self._gauges(status) | self._counters(status), {}
+        values, texts = self._gauges(status, engine) | self._counters(status), {}
         for name, _, _ in REPLICA_FAMILIES:
             source = OLD_NAMES.get(name, name)
             if source in self.histograms:
@@ -75,8 +75,9 @@ class ReplicaMetrics:
                 texts[name] = f"{name}{self._labels()} {float(value)}\n"
         return texts
 
-    def _gauges(self, status: ReplicaStatus) -> dict[str, Value]:
-        deferred = 0 if status.state == "serving" else status.waiting
+    def _gauges(self, status: ReplicaStatus, engine: Status) -> dict[str, Value]:
+        level = engine.sleep_level
+        deferred = 0 if status.state == engine.state == "serving" else status.waiting
         reasons = {"capacity": status.waiting - deferred, "deferred": deferred}
         return {
             "vllm:num_requests_running": status.running,
@@ -85,7 +86,7 @@ class ReplicaMetrics:
             "vllm:kv_cache_usage_perc": status.cache_usage,
             "vllm:engine_sleep_state": (
                 "sleep_state",
-                {"awake": 1, "weights_offloaded": 0, "discard_all": 0},
+                {"awake": level is None, "weights_offloaded": level == 1, "discard_all": level == 2},
             ),
             "ninelives:replica_up": status.state == "serving",
         }
@@ -200,9 +201,9 @@ class Metrics:
             figures.histograms["ninelives:recovery_seconds"].observe(incident.recovery_s)
 
     def render(self, status: Status) -> str:
-        replicas = [self.replicas[one.replica].render(one) for one in status.replicas]
+        replicas = [self.replicas[one.replica].render(one, status) for one in status.replicas]
         texts = [family.render(texts[family.name] for texts in replicas) for family in REPLICA_FAMILIES]
-        return "".join(texts) + self._render_host(status)
+        return "".join(texts) + _render_weights(status) + self._render_host(status)
 
     def _render_host(self, status: Status) -> str:
         memory, tenants = status.host_memory, self._tenants.values()
@@ -218,3 +219,12 @@ class Metrics:
             + requests.render(f"{requests.name}{one.labels} {one.requests}.0\n" for one in tenants)
             + tokens.render(one.token_lines(tokens.name) for one in tenants)
         )
+
+
+def _render_weights(status: Status) -> str:
+    weights, updates = families.WEIGHTS, families.UPDATES
+    return (
+        weights.render([f"{weights.name}{labels(weight_version=status.weight_version)} 1.0\n"])
+        + updates.render(f"{updates.name}{labels(outcome=one)} {n}.0\n" for one, n in status.weight_updates.items())
+        + families.PAUSED.render_one(int(status.is_paused))
+    )

@@ -8,7 +8,8 @@ import msgspec
 from ninelives.blocks.pool import NO_POOL, PoolCounts, SlotCounts
 from ninelives.messages.reports import Incident
 
-State = Literal["serving", "recovering", "starting", "stuck", "failed"]  # the best first
+State = Literal["serving", "updating", "recovering", "paused", "sleeping", "starting", "stuck", "failed"]
+"""The best first. Only the whole engine is updating or paused."""
 
 
 class TokenCounts(msgspec.Struct, frozen=True):
@@ -65,8 +66,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     model: str  # its first served name
     unix_time: float  # of this snapshot
     uptime_s: float  # by a clock that is never set, so that two snapshots give a rate
-    state: State  # of the replica that is best off
-    epoch: int  # 1, and one more for each recovery
+    state: State  # of the replica that is best off, unless the engine holds its requests
+    epoch: int  # 1, and one more for each recovery, each emptying of the cache and each change of workers
     replicas: list[ReplicaStatus]
     workers: list[WorkerStatus]
     spares: list[WorkerStatus]
@@ -81,6 +82,11 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     requests_quarantined: int
     host_memory: HostMemory = HostMemory()
     is_scaling: bool = False
+    weight_version: str = ""  # that a new call gets
+    weight_updates: dict[str, int] = {}  # by outcome: done or failed
+    is_updating: bool = False
+    is_paused: bool = False
+    sleep_level: int | None = None
     incidents: list[Incident]  # the latest, oldest first
 
 

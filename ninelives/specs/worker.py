@@ -36,6 +36,7 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     neighbours: int = 1  # the workers that share this machine's threads, itself included
     load_threads: int = 0  # that read the weights ahead of the backend
     collective_timeout_s: float = 3600.0  # the host's deadlines come first, and explain more
+    offloads: bool = False  # it leaves a copy of its weights in the host's memory
     storage_wait_s: float = 0.0  # for weights files that cannot be read
 
     @property

@@ -32,7 +32,7 @@ class _Piece(NamedTuple):
     size_bytes: int
 
 
-class _Stamp(NamedTuple):
+class Stamp(NamedTuple):
     """Any write to a file changes it, as no program can set the time of a file's last change."""
 
     path: bytes
@@ -80,7 +80,7 @@ def _kept_at(heads: bytes, pieces: list[_Piece]) -> Path | None:
     """The name stands for the files as they are now, so a change to one leaves what was kept unused."""
     if sum(piece.size_bytes for piece in pieces) < MIN_KEPT_BYTES:
         return None
-    stamps = {path: _stamp(path) for path in {piece.path for piece in pieces}}
+    stamps = {path: stamp_of(path) for path in {piece.path for piece in pieces}}
     if any(time.time() - stamp.changed_ns / 1e9 < SETTLED_S for stamp in stamps.values()):
         return None
     places = [(stamps[path], offset, size_bytes) for path, offset, size_bytes in pieces]
@@ -89,9 +89,9 @@ def _kept_at(heads: bytes, pieces: list[_Piece]) -> Path | None:
     return None
 
 
-def _stamp(path: Path) -> _Stamp:
+def stamp_of(path: Path) -> Stamp:
     status = path.stat()
-    return _Stamp(
+    return Stamp(
         bytes(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     )
 

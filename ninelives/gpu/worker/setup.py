@@ -16,6 +16,7 @@ from ninelives.gpu.worker.caches import Caches
 from ninelives.gpu.worker.kept_pools import KeptPools
 from ninelives.gpu.worker.kept_weights import KeptWeights, NewWeights
 from ninelives.gpu.worker.loading import inherit_model, load_model
+from ninelives.gpu.worker.offloading import offload, restore
 from ninelives.kernels import open_chosen, open_mapper
 from ninelives.kernels.buffers import BatchBuffers, BatchLimits
 from ninelives.kernels.interface import Kernels, T
@@ -53,7 +54,7 @@ def set_up(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> LoadedM
     if vaults is None:
         free_bytes = _free_bytes(spec)
         return assemble(spec, open_chosen(spec), on_progress, free_bytes)
-    with closing(vaults.weights), closing(vaults.pools):
+    with closing(vaults):
         return _assemble_in(vaults, spec, on_progress)
 
 
@@ -64,6 +65,8 @@ def _assemble_in(
     free_bytes = _free_bytes(spec) if vaults.weights.is_empty else 0
     kernels = open_chosen(spec)
     mapper, buffers = open_mapper(spec), _reserve_buffers(spec, kernels)
+    if vaults.offloaded:
+        restore(vaults.weights, vaults.offloaded, mapper)
     # The weights come first, because packing them takes room on the device that the pools will fill.
     with vaults.weights.locked() as deposits:
         fingerprints: dict[str, int] = {}
@@ -77,6 +80,8 @@ def _assemble_in(
             )
             new.once(lambda: fingerprints)
             new.deposit(vaults.weights)
+    if vaults.offloaded and spec.offloads:
+        offload(vaults.weights, vaults.offloaded, mapper)
     with vaults.pools.locked() as deposits:
         pools = KeptPools(mapper, deposits)
         caches = Caches(spec, kernels, pools.allocate)

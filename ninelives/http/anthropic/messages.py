@@ -183,6 +183,7 @@ class MessageReply:
             "type": "message",
             "role": "assistant",
             "model": self._call.model,
+            "weight_version": self._stream.weight_version,
             "content": content,
             "stop_reason": None,
             "stop_sequence": None,

@@ -91,12 +91,14 @@ class ChoicesReply(ABC):
         for choice in result.choices:
             yield (b"," if choice.index else b"") + encode(self.full_choice(choice))
         rest = {"usage": self._usage(result.usage), "kv_transfer_params": None} | self.extra_fields(result)
+        rest["weight_version"] = result.weight_version
         yield b"]," + encode(rest).removeprefix(b"{")
 
     async def _chunks(self) -> AsyncGenerator[bytes]:
         head, stream = self.head(is_chunk=True), self.stream
         entries = await self.call.hold(0)
         async for delta in stream:
+            head["weight_version"] = delta.weight_version
             if delta.logprobs or delta.prompt_logprobs:
                 entries.resize(_entry_bytes(delta))
             for choice, extra in self.chunk_choices(delta):

@@ -8,11 +8,14 @@ const MAX_GAP_S = 5; // between two snapshots that still make a point of a chart
 const NAMED_REQUESTS = 3;
 const TONES = {
   good: ["serving", "computing"],
-  wary: ["starting", "loading", "recovering", "degraded", "draining", "stale", "locked"],
+  wary: ["starting", "loading", "recovering", "degraded", "draining", "stale", "locked", "updating", "paused", "sleeping"],
   bad: ["stuck", "failed", "unreachable", "absent"],
 };
 const TROUBLES = {
   recovering: "The engine is recovering from a fault. Its streams pause, and then carry on.",
+  updating: "The engine is changing its weights. New calls wait for that.",
+  paused: "The engine is paused. Calls wait until it is resumed.",
+  sleeping: "The engine is asleep. Calls wait until it is woken.",
   degraded: "Not every replica is serving.",
   draining: "The server is shutting down. It lets open calls finish, and refuses new ones.",
   stuck: "The engine has not recovered in time. The server needs a restart.",

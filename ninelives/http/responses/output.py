@@ -136,6 +136,9 @@ class Response:
     def json(self) -> Json:
         return self._head | {"status": self.status, "output": self.output()} | self._ending | self._echoed
 
+    def note_weights(self, weight_version: str) -> None:
+        self._head["weight_version"] = weight_version
+
     def skip_events(self, count: int) -> None:
         """Another server's heartbeats have taken so many sequence numbers."""
         self._events += count

@@ -53,6 +53,7 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
             return partial(
                 send_events, call.request, _refusal(response, outcome_of(call.request).fail(error))
             )
+    response.note_weights(stream.weight_version)
     entry = Entry(response, body.store, conversation, call.account.charge(), is_background=body.background)
     feed = await running.add(store, entry, stream, call.held, is_streamed=body.stream)
     if body.store:

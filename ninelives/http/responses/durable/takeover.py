@@ -88,7 +88,7 @@ class Takeover:
         elif tenant is None or seen.fingerprint != engine.fingerprint:
             if seen.orphaned_at is None:
                 await disk.write(partial(Database.assign, seen=seen, server=None), account)
-        elif self._must_wait(seen):
+        elif self._service.is_halted or self._must_wait(seen):
             return
         elif row := await disk.write(partial(Database.assign, seen=seen, server=disk.folder.server), account):
             error = _DEADLY if row.deaths >= MAX_DEATHS else await self._try_to_continue(row, account)
@@ -132,6 +132,7 @@ class Takeover:
                 stream = await held.enter_async_context(
                     engine.stream_chat(messages, **options).resume(record)
                 )
+                response.note_weights(stream.weight_version)
                 held.enter_context(account.charge(running.DELTA_BYTES * len(record.deltas)))
             entry = Entry(response, True, conversation, account.charge(), is_background=True)
             feed = await running.add(self._store, entry, stream, held, is_streamed=body.stream)

@@ -1,0 +1,104 @@
+"""Checks a checkpoint that is to replace the served weights, before any worker reads it."""
+
+import json
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio.to_thread
+import msgspec
+
+from ninelives.config.files import read_model
+from ninelives.config.fingerprint import fingerprint
+from ninelives.config.settings import EngineSettings
+from ninelives.errors import InvalidRequest, StartupError
+from ninelives.models.manifest import is_skipped
+from ninelives.models.registry import TRANSFORMERS
+from ninelives.specs.model import ModelSpec
+from ninelives.weights.checkpoint import find_tensors
+from ninelives.weights.digest import Stamp, stamp_of
+from ninelives.weights.finite import first_non_finite
+
+_BOOKKEEPING = ("transformers_version", "_name_or_path", "use_cache")  # keys that a trainer rewrites
+
+_in_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
+
+
+@dataclass(frozen=True)
+class Checked:
+    folder: str  # with no link in it, since a trainer may point one elsewhere
+    fingerprint: str
+    stamps: Mapping[Path, Stamp]  # of its files, from before they were read
+
+
+@dataclass(frozen=True)
+class CheckpointChecker:
+    """It holds what an update leaves as it is. Its methods raise InvalidRequest."""
+
+    settings: EngineSettings
+    declared: ModelSpec  # as config.json had it, before the resolver's changes
+    served: ModelSpec
+    generation: Mapping[str, Any]
+    text_digest: bytes
+
+    async def check(self, folder: str) -> Checked:
+        """It reads all the weights, in a thread that stops if this is cancelled."""
+        is_abandoned = threading.Event()
+        try:
+            return await _in_thread(self._check, folder, is_abandoned)
+        except StartupError as error:
+            raise _refusal(str(error)) from None
+        except (OSError, ValueError, RuntimeError) as error:
+            raise _refusal(f"{folder!r:.200} cannot be read: {error}.") from None
+        finally:
+            is_abandoned.set()
+
+    async def confirm(self, checked: Checked) -> None:
+        """Once the workers have loaded: they must have read the bytes that the fingerprint is of."""
+        try:
+            is_same = await _in_thread(_stamps, Path(checked.folder)) == checked.stamps
+        except OSError:
+            is_same = False
+        if not is_same:
+            raise _refusal(
+                f"The files in {checked.folder} changed while they were read; leave them until the update ends."
+            )
+
+    def _check(self, given: str, is_abandoned: threading.Event) -> Checked:
+        if not (folder := Path(given).expanduser().resolve()).is_dir():
+            raise StartupError(f"{given!r:.200} is not a folder on the server's machine.")
+        stamps = _stamps(folder)
+        served, found = _fields(self.declared), _fields(read_model(folder, self.settings)[0])
+        if name := next((name for name in served | found if served.get(name) != found.get(name)), None):
+            raise StartupError(
+                f"config.json gives {name} as {found.get(name)!r:.100}, and the served model has "
+                f"{served.get(name)!r:.100}; save a checkpoint of the same model, or start another server."
+            )
+        tensors = {name: one for name, one in find_tensors(folder).items() if not is_skipped(self.served, name)}
+        if name := first_non_finite(tensors, is_abandoned):
+            raise StartupError(f"The tensor {name} holds a NaN or an infinity.")
+        settings = msgspec.structs.replace(self.settings, load_format="auto")
+        return Checked(
+            str(folder), fingerprint(folder, settings, self.generation, self.text_digest, is_abandoned), stamps
+        )
+
+
+def _fields(spec: ModelSpec) -> dict[str, object]:
+    """A model that is transformers' own code is built from all of its config.json."""
+    fields = msgspec.structs.asdict(spec)
+    if spec.family == TRANSFORMERS:
+        config = json.loads(json.loads(fields.pop("extras"))["config"])
+        fields = {key: value for key, value in config.items() if key not in _BOOKKEEPING} | fields
+    return fields
+
+
+def _stamps(folder: Path) -> dict[Path, Stamp]:
+    patterns = ("*.safetensors", "*.safetensors.index.json", "config.json")
+    return {path: stamp_of(path) for pattern in patterns for path in folder.glob(pattern)}
+
+
+def _refusal(reason: str) -> InvalidRequest:
+    return InvalidRequest(f"The weights were not changed. {reason}", "folder")
