@@ -9,7 +9,6 @@ from msgspec import Meta
 from ninelives.config.fields import read_field
 from ninelives.core.switchboard import PauseMode, WakeTag
 from ninelives.messages.weights import MAX_NAME_CHARS
-from ninelives.observe.log import log
 from ninelives.tree import Tree
 
 DRAIN_TIMEOUT_S = 120.0
@@ -55,7 +54,6 @@ class Controls:
             read_field("drain_timeout", drain_timeout, _Timeout),
             read_field("load_timeout", load_timeout, _Timeout),
         )
-        log.info("weights updated", weight_version=version.name, fingerprint=version.fingerprint)
         return version.name
 
     async def pause(

@@ -226,7 +226,9 @@ class Engine(Controls):
         timeout_s, timings = self._deployment.settings.queue_timeout, self._tree.requests.timings
         stop, validate = self._tree.stop, partial(self._grammars.validate, charge.account.tenant)
         tokenizer, readers = self._tokenizer, self._readers
-        return Stream(start, stop, tokenizer, timeout_s, readers, charge, timings, validate, self._tree.gate.shut_s)
+        return Stream(
+            start, stop, tokenizer, timeout_s, readers, charge, timings, validate, self._tree.gate.shut_s
+        )
 
     async def _replay(
         self, record: RequestRecord, valids: list[ValidRequest], account: Account

@@ -134,7 +134,9 @@ async def _prepare(model: str, settings: EngineSettings, launch: Launcher) -> Pr
     deployment = text.complete(replace(deployment, notices=deployment.notices + notices))
     served = await _fingerprint(partial(fingerprint, folder, deployment.settings, generation, text.digest))
     declared, _ = await _in_thread(read_model, folder, deployment.settings)
-    checker = CheckpointChecker(deployment.settings, declared, deployment.worker.model, generation, text.digest)
+    checker = CheckpointChecker(
+        deployment.settings, declared, deployment.worker.model, generation, text.digest
+    )
     return Prepared(replace(deployment, fingerprint=served), text.tokenizer, generation, checker)
 
 

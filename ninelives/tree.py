@@ -11,7 +11,7 @@ from ninelives.actors.memory import MemoryBudget
 from ninelives.actors.report import describe
 from ninelives.config.ranks import count_neighbours
 from ninelives.config.resolve import Deployment
-from ninelives.config.update import CheckpointChecker
+from ninelives.config.update import Checker
 from ninelives.core.epoch import ActorClasses
 from ninelives.core.gate import Gate
 from ninelives.core.recovery import Quarantine
@@ -55,7 +55,7 @@ class Tree:
         actor_classes: ActorClasses = ActorClasses(),  # noqa: B008 (it is frozen)
         request_actor: type[Request] = Request,
         recorder: type[Recorder] = Recorder,
-        checker: CheckpointChecker | None = None,
+        checker: Checker | None = None,
     ) -> None:
         settings, clock = deployment.settings, asyncio.get_running_loop().time
         replicas = range(settings.data_parallel_size)
@@ -63,7 +63,10 @@ class Tree:
         self._quarantine = Quarantine()
         self.gate = Gate()
         weights = Weights(
-            weight_version(0, deployment.fingerprint), deployment.worker, FirstLoad(deployment.worker), FIRST_MEMORY
+            weight_version(0, deployment.fingerprint),
+            deployment.worker,
+            FirstLoad(deployment.worker),
+            FIRST_MEMORY,
         )
         self._neighbours = deployment.worker.neighbours
         self.metrics = Metrics(deployment)
@@ -141,7 +144,9 @@ class Tree:
                 "new_data_parallel_size",
             )
         if self.switchboard.is_busy or self.switchboard.sleep_level:
-            raise EngineBusy("The engine is asleep, or is changing its state or its weights; scale it afterwards.")
+            raise EngineBusy(
+                "The engine is asleep, or is changing its state or its weights; scale it afterwards."
+            )
         self.metrics.add_replicas(count)
         await self.replicas.scale(count, drain_timeout_s)
         self.requests.limit_places(self._places())
@@ -207,7 +212,9 @@ class Tree:
             self._on_message(core, message)
 
         supervisor = self._make_worker_supervisor(replica, weights or self.switchboard.weights, post, False)
-        core = Core(replica, self._deployment, supervisor, self._quarantine, post, self._actor_classes, self.gate)
+        core = Core(
+            replica, self._deployment, supervisor, self._quarantine, post, self._actor_classes, self.gate
+        )
         return core
 
     def _make_worker_supervisor(

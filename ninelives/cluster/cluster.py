@@ -186,7 +186,13 @@ class Cluster:
         return self._driver
 
     def _spawn(
-        self, kind: type[Child], replica: int, rank: int, arguments: list[str], stdin: bytes | None, memory: MemoryIds = FIRST_MEMORY,
+        self,
+        kind: type[Child],
+        replica: int,
+        rank: int,
+        arguments: list[str],
+        stdin: bytes | None,
+        memory: MemoryIds = FIRST_MEMORY,
     ) -> Child:
         driver, number = self._connect(), next(self._numbers)
         self._children[number] = child = kind(number, driver)

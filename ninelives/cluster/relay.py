@@ -37,7 +37,13 @@ class Relay:
         self._own_gpu = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
 
     def start(
-        self, child: int, arguments: list[str], environment: dict[str, str], threads: int, stdin: bytes | None, memory: MemoryIds,
+        self,
+        child: int,
+        arguments: list[str],
+        environment: dict[str, str],
+        threads: int,
+        stdin: bytes | None,
+        memory: MemoryIds,
     ) -> tuple[int, str]:
         """Return the child's pid and its node's id."""
         own = {
@@ -54,10 +60,7 @@ class Relay:
                 is_worker, descriptor = stdin is None, theirs.fileno()
                 process = subprocess.Popen(
                     module_command(*arguments, *(socket_arguments(descriptor) if is_worker else ())),
-                    env=environment
-                    | child_environment()
-                    | own
-                    | (vaults.environment if is_worker else {}),
+                    env=environment | child_environment() | own | (vaults.environment if is_worker else {}),
                     stdin=subprocess.DEVNULL if is_worker else descriptor,
                     stdout=None if is_worker else descriptor,
                     pass_fds=[descriptor, *vaults.descriptors] if is_worker else [],

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import anyio.to_thread
 import msgspec
@@ -34,9 +34,18 @@ class Checked:
     stamps: Mapping[Path, Stamp]  # of its files, from before they were read
 
 
+class Checker(Protocol):
+    """Both methods raise InvalidRequest. The simulator has one of its own."""
+
+    async def check(self, folder: str) -> Checked: ...
+
+    async def confirm(self, checked: Checked) -> None:
+        """Once the workers have loaded: they must have read the bytes that the fingerprint is of."""
+
+
 @dataclass(frozen=True)
 class CheckpointChecker:
-    """It holds what an update leaves as it is. Its methods raise InvalidRequest."""
+    """It holds what an update leaves as it is."""
 
     settings: EngineSettings
     declared: ModelSpec  # as config.json had it, before the resolver's changes
@@ -57,15 +66,12 @@ class CheckpointChecker:
             is_abandoned.set()
 
     async def confirm(self, checked: Checked) -> None:
-        """Once the workers have loaded: they must have read the bytes that the fingerprint is of."""
         try:
             is_same = await _in_thread(_stamps, Path(checked.folder)) == checked.stamps
         except OSError:
             is_same = False
         if not is_same:
-            raise _refusal(
-                f"The files in {checked.folder} changed while they were read; leave them until the update ends."
-            )
+            raise _refusal(f"The files in {checked.folder} changed while they were read; update again.")
 
     def _check(self, given: str, is_abandoned: threading.Event) -> Checked:
         if not (folder := Path(given).expanduser().resolve()).is_dir():
@@ -77,12 +83,16 @@ class CheckpointChecker:
                 f"config.json gives {name} as {found.get(name)!r:.100}, and the served model has "
                 f"{served.get(name)!r:.100}; save a checkpoint of the same model, or start another server."
             )
-        tensors = {name: one for name, one in find_tensors(folder).items() if not is_skipped(self.served, name)}
+        tensors = {
+            name: one for name, one in find_tensors(folder).items() if not is_skipped(self.served, name)
+        }
         if name := first_non_finite(tensors, is_abandoned):
             raise StartupError(f"The tensor {name} holds a NaN or an infinity.")
         settings = msgspec.structs.replace(self.settings, load_format="auto")
         return Checked(
-            str(folder), fingerprint(folder, settings, self.generation, self.text_digest, is_abandoned), stamps
+            str(folder),
+            fingerprint(folder, settings, self.generation, self.text_digest, is_abandoned),
+            stamps,
         )
 
 

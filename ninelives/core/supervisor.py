@@ -139,7 +139,7 @@ class Core:
         recalls, self._phase = self._start_afresh(), "sleeping"
         self._set_timers()
         self.worker_supervisor.close()
-        return [recalls, *self._incidents.close(recovered=True)]
+        return [recalls, *self._close_idle_incidents()]
 
     def wake(self, worker_supervisor: WorkerSupervisor) -> None:
         """Go on with these workers, as after a fault. Never call it within an exchange."""
@@ -176,7 +176,9 @@ class Core:
             case Stalled():
                 self._on_stall()
             case GateMoved():
-                self._recall([request for request in self.table.scheduled if not self._may_run(request)], "paused")
+                self._recall(
+                    [request for request in self.table.scheduled if not self._may_run(request)], "paused"
+                )
             case ClearCache():
                 self._effects.append(self._start_afresh())
         epoch = None
@@ -324,7 +326,11 @@ class Core:
         self._restart_policy.note_idleness(is_idle=is_up and not has_work)
         if is_up and not has_work:
             epoch.withdrawn.clear()
-            self._effects += self._incidents.close(recovered=True)
+            self._effects += self._close_idle_incidents()
+
+    def _close_idle_incidents(self) -> list[Incident]:
+        """A pause may hold requests that have yet to pass a fault."""
+        return [] if self.isolator.records else self._incidents.close(recovered=True)
 
     def _wait_for_worker(self) -> None:
         """The true deadline is worked out only if the least one passes."""

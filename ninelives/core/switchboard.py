@@ -23,7 +23,7 @@ import anyio
 from msgspec.structs import replace
 
 from ninelives.config.resolve import Deployment
-from ninelives.config.update import Checked, CheckpointChecker
+from ninelives.config.update import Checked, Checker
 from ninelives.core.gate import Gate
 from ninelives.core.replicas import POLL_S, Replicas
 from ninelives.core.router import Router
@@ -61,7 +61,7 @@ class Switchboard:
         launcher: Launcher,
         make_supervisor: MakeSupervisor,
         post: Callable[..., None],
-        checker: CheckpointChecker | None,
+        checker: Checker | None,
     ) -> None:
         self.weights, requests.weights = weights, weights.version
         self.is_paused = self.is_updating = False
@@ -130,7 +130,9 @@ class Switchboard:
 
     async def _perform(self, operation: Callable[[], Awaitable[T]]) -> T:
         if len(self._operations) >= MAX_OPERATIONS:
-            raise EngineBusy(f"{MAX_OPERATIONS} updates, pauses and sleeps are waiting already; try again later.")
+            raise EngineBusy(
+                f"{MAX_OPERATIONS} updates, pauses and sleeps are waiting already; try again later."
+            )
         if not self._is_closed:
             task = asyncio.create_task(self._in_turn(operation))
             self._operations[task] = None
@@ -179,7 +181,9 @@ class Switchboard:
             self._replicas.suspend()
             switch = self._switch_beside if self.has_room_for_two else self._switch_in_place
             new = Weights(version, spec, FirstLoad(spec), memory)
-            await (self._switch_asleep if self.sleep_level else switch)(new, checked, drain_timeout_s, load_timeout_s)
+            await (self._switch_asleep if self.sleep_level else switch)(
+                new, checked, drain_timeout_s, load_timeout_s
+            )
             outcome = "done"
             return version
         except RequestFailed as error:
@@ -309,7 +313,9 @@ class Switchboard:
         self._gate.shut()
         if mode == "abort":
             requests = [request for call in self._requests.calls() for request in call.live.values()]
-            self._post(*self._requests.stop(requests, RequestAborted("A pause of the engine aborted this request.")))
+            self._post(
+                *self._requests.stop(requests, RequestAborted("A pause of the engine aborted this request."))
+            )
         self._tell_cores(GateMoved())
         await self._until(lambda: not any(core.epoch.gpu.unretired for core in self._cores))
 

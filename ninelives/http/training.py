@@ -10,6 +10,7 @@ from ninelives.http.body import read_body
 from ninelives.http.fields import Body
 from ninelives.http.service import ACCOUNT, SERVICE
 from ninelives.http.spelling import refuse_slips
+from ninelives.observe.log import log
 
 
 class UpdateBody(Body, kw_only=True):
@@ -24,12 +25,16 @@ async def update_weights(request: web.Request) -> web.Response:
     with request[ACCOUNT].charge() as charge:
         fields = msgspec.structs.asdict(UpdateBody.read(await read_body(request, charge)))
     given = {name: value for name, value in fields.items() if value is not None and name != "model"}
-    return web.json_response({"weight_version": await request.app[SERVICE].engine.update_weights(**given)})
+    weight_version = await request.app[SERVICE].engine.update_weights(**given)
+    log.info("weights updated", weight_version=weight_version, client=request.remote)
+    return web.json_response({"weight_version": weight_version})
 
 
 async def pause(request: web.Request) -> web.Response:
     """Run nothing until /resume. `mode` says what becomes of the open calls: abort, wait or keep."""
-    options = _query(request, mode=str, wait_for_inflight_requests=bool, clear_cache=bool, drain_timeout=float)
+    options = _query(
+        request, mode=str, wait_for_inflight_requests=bool, clear_cache=bool, drain_timeout=float
+    )
     if options.pop("wait_for_inflight_requests", False):
         options["mode"] = "wait"
     await request.app[SERVICE].engine.pause(**options)

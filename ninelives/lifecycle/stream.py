@@ -314,7 +314,9 @@ class Stream:
             self._expire_in(max(self._queue_timeout_s, MIN_REQUEUED_S), tokens)
 
     def _expire_in(self, delay_s: float, tokens: int | None) -> None:
-        self._timer = asyncio.get_running_loop().call_later(delay_s, self._expire, delay_s, tokens, self._held_s())
+        self._timer = asyncio.get_running_loop().call_later(
+            delay_s, self._expire, delay_s, tokens, self._held_s()
+        )
 
     async def _replay(self) -> Delta | None:
         """The record's next delta, or None after a wait, in which anything may have happened."""

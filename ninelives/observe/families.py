@@ -92,6 +92,19 @@ TENANT_TOKENS = Family(
     "ninelives:tenant_tokens_total", "counter", "Their tokens, by tenant and kind: prompt or output."
 )
 WEIGHTS = Family("ninelives:weights_info", "gauge", "The weight_version that new calls get.")
-UPDATES = Family("ninelives:weight_updates_total", "counter", "Updates of the weights, by outcome: done or failed.")
+UPDATES = Family(
+    "ninelives:weight_updates_total", "counter", "Updates of the weights, by outcome: done or failed."
+)
 PAUSED = Family("ninelives:paused", "gauge", "1 from a pause to its resume.")
-FAMILIES = [*REPLICA_FAMILIES, WEIGHTS, UPDATES, PAUSED, BUDGET, USED, REFUSALS, TENANT_MEMORY, TENANT_REQUESTS, TENANT_TOKENS]
+FAMILIES = [
+    *REPLICA_FAMILIES,
+    WEIGHTS,
+    UPDATES,
+    PAUSED,
+    BUDGET,
+    USED,
+    REFUSALS,
+    TENANT_MEMORY,
+    TENANT_REQUESTS,
+    TENANT_TOKENS,
+]

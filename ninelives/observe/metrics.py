@@ -225,6 +225,8 @@ def _render_weights(status: Status) -> str:
     weights, updates = families.WEIGHTS, families.UPDATES
     return (
         weights.render([f"{weights.name}{labels(weight_version=status.weight_version)} 1.0\n"])
-        + updates.render(f"{updates.name}{labels(outcome=one)} {n}.0\n" for one, n in status.weight_updates.items())
+        + updates.render(
+            f"{updates.name}{labels(outcome=one)} {n}.0\n" for one, n in status.weight_updates.items()
+        )
         + families.PAUSED.render_one(int(status.is_paused))
     )

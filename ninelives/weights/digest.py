@@ -91,9 +91,7 @@ def _kept_at(heads: bytes, pieces: list[_Piece]) -> Path | None:
 
 def stamp_of(path: Path) -> Stamp:
     status = path.stat()
-    return Stamp(
-        bytes(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    )
+    return Stamp(bytes(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def _keep(path: Path, result: bytes) -> None:

@@ -34,7 +34,7 @@ async def worker_supervisor(tiny, posted, monkeypatch):
     made = module.WorkerSupervisor(
         0,
         worker_spec(tiny),
-        SimpleNamespace(launch=lambda replica: Puppet()),
+        SimpleNamespace(launch=lambda replica, memory: Puppet()),
         posted.append,
         FirstLoad(worker_spec(tiny)),
         warm_spare=True,

@@ -98,7 +98,7 @@ class PlanAudit:
         self._tables[row.lease], self._window_tables[row.lease], self._slots[row.lease] = [], {}, opening.slot
         pages, memory = row.new_pages[: -(-row.start // size)], self._device.memory
         self._last_positions[row.lease] = opening.max_length - 1
-        expected = model.cells_of(opening.tokens[: row.start])
+        expected = model.cells_of(opening.tokens[: row.start], self._device.weights)
         reads = [(memory.cells, memory.cells.addresses(pages), 0)]
         if window := self._device.window:
             reads.append((memory.window_cells, self._device.window_addresses(row), row.start + 1 - window))

@@ -18,11 +18,13 @@ from ninelives import (
     Status,
     Stream,
     TenantThrottled,
+    WeightsChanged,
 )
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark
 from ninelives.chaos.sim.scenario import Call, Scenario
+from ninelives.errors import RequestAborted
 from ninelives.lifecycle.sampling import sample_seed
 from ninelives.lifecycle.tenants import MAX_CONVICTIONS
 
@@ -39,6 +41,7 @@ class Clients:
     glitched_seeds: set[int]  # requests that a passing fault has hit, and that may therefore fail
     revoked_seeds: set[int]
     wrongly_quarantined: list[Call] = field(default_factory=list)  # innocent, on a broken machine
+    excused: set[type[NinelivesError]] = field(default_factory=set)  # that the trainer has brought about
     repeats: list[asyncio.Task[None]] = field(default_factory=list)
     _timeouts: dict[int, asyncio.Timeout] = field(default_factory=dict)  # of the calls being read
     _victims: dict[int, set[int]] = field(default_factory=dict)  # the replicas that each call took down
@@ -55,6 +58,8 @@ class Clients:
         except NinelivesError as raised:
             error = raised
         self.ledger.note(f"call {call.number} (requests {stream.request_ids}) ends: {error or 'well'}")
+        versions = {choice.weight_version for choice in choices} - {""}
+        self._require(call, len(versions) <= 1, "has choices of two versions of the weights")
         for choice in choices:
             self._check_output(call, choice)
         if error:
@@ -98,6 +103,8 @@ class Clients:
             try:
                 async with stream:
                     self.ledger.note(f"call {call.number} is requests {stream.request_ids}: {call}")
+                    if call.number % 3 == 0:  # as a router does, which must know before the first token
+                        choices[0].weight_version = stream.record.weight_version
                     try:
                         async for delta in stream:
                             self._fold(call, choices[delta.index], delta)
@@ -126,6 +133,8 @@ class Clients:
 
     def _fold(self, call: Call, choice: Choice, delta: Delta) -> None:
         self._require(call, not choice.finish_reason, "went on after its end")
+        self._require(call, choice.weight_version in ("", delta.weight_version), "changed its weights")
+        choice.weight_version = delta.weight_version
         choice.text += delta.text
         choice.token_ids += delta.token_ids
         choice.logprobs += delta.logprobs
@@ -140,11 +149,12 @@ class Clients:
         ends = {model.END_OF_TEXT, *options["stop_token_ids"]}
         max_tokens = min(options["max_tokens"], self.engine.max_model_len - len(prompt))
         seed = sample_seed(options["seed"], choice.index)
-        tokens = model.continuation(prompt, seed, max_tokens, options.get("min_tokens", 0), ends)
+        weights = int(choice.weight_version or 0)
+        tokens = model.continuation(prompt, seed, max_tokens, options.get("min_tokens", 0), ends, weights)
         stops = ends | set(map(ord, options.get("stop", ())))
         tokens = tokens[: next((i + 1 for i, token in enumerate(tokens) if token in stops), len(tokens))]
         has_stopped = bool(tokens) and tokens[-1] in stops
-        logprobs = [model.logprob_after(cell) for cell in model.cells_of(prompt + tokens)[:-1]]
+        logprobs = [model.logprob_after(cell) for cell in model.cells_of(prompt + tokens, weights)[:-1]]
         expected: tuple[Sequence[object], ...] = (
             tokens,
             bytes(tokens[: len(tokens) - has_stopped]).decode(errors="replace"),
@@ -177,6 +187,9 @@ class Clients:
                     await self._repeat(call)
                 elif call.mark is None:
                     self.wrongly_quarantined.append(call)
+            case WeightsChanged() | RequestAborted():
+                self.ledger.branches["call outlasted an update"] += isinstance(error, WeightsChanged)
+                is_expected = type(error) in self.excused
             case RequestFailed():
                 is_expected = call.mark in _FAILS_ALONE or bool(
                     _seeds(call) & (self.glitched_seeds | self.revoked_seeds)

@@ -54,6 +54,7 @@ class FakeDevice:
         self.memory = memory
         self.cells, self.states = memory.cells.values, memory.states
         self.has_run = False
+        self.weights = 0
         self._verifier = Verifier(memory, spec)
         self.window = max(group.window for group in spec.model.attention_groups) * bool(spec.num_window_pages)
         self._ledger = ledger
@@ -88,7 +89,7 @@ class FakeDevice:
             mark = next((i for i, token in enumerate(opening.tokens) if token >= model.BYTES), None)
             self._leases[opening.lease] = _Lease(opening, list(opening.tokens), mark)
         self._verify_hits(plan)
-        restored = [0 if one.snapshot < 0 else self.states[one.snapshot] for one in plan.openings]
+        restored = [self.weights if one.snapshot < 0 else self.states[one.snapshot] for one in plan.openings]
         for opening, state in zip(plan.openings, restored, strict=True):
             if self.states:
                 self.states[opening.slot] = state
@@ -211,7 +212,7 @@ class FakeDevice:
 
     def _advance(self, lease: _Lease, start: int, end: int, is_glitched: bool) -> RowResult:
         memory, lease.end = self.cells, end
-        cell = model.NAN if is_glitched else memory[lease.addresses[start - 1]] if start else 0
+        cell = model.NAN if is_glitched else memory[lease.addresses[start - 1]] if start else self.weights
         if self.window:
             cell = self._attend_to_window(lease, start, end, cell)
         for position in range(start, end):

@@ -9,7 +9,7 @@ from random import Random
 from ninelives.chaos.sim.host_faults import HOST_FAULTS, HostFaults
 from ninelives.chaos.sim.workers import FakeGroup, Machine
 from ninelives.core.supervisor import Core
-from ninelives.errors import RequestFailed
+from ninelives.errors import EngineBusy, RequestFailed
 from ninelives.gpu.supervisor import Worker
 from ninelives.messages.workers import Loaded
 from ninelives.tree import Tree
@@ -48,8 +48,11 @@ class FaultInjector:
             while count != len(self._cores) and not self._tree.failure:
                 self._ledger.note(f"scaling to {count}")
                 self._ledger.reach("replica added" if count > len(self._cores) else "replica removed")
-                with suppress(RequestFailed, TimeoutError):
-                    await self._tree.scale(count, drain_timeout_s=1.0)
+                try:
+                    with suppress(RequestFailed, TimeoutError):
+                        await self._tree.scale(count, drain_timeout_s=1.0)
+                except EngineBusy:
+                    await asyncio.sleep(0.5)
 
     def mend(self, replica: int) -> None:
         conditions = self._machine.conditions[replica]

@@ -22,6 +22,8 @@ BRANCHES = (
     "replica gave up", "suspect refused", "quarantine lifted", "routes checked",
     "memory inherited", "unfinished page kept", "cache spoilt", "snapshot spoilt", "spare frozen",
     "replica came back", "replica added", "replica removed",
+    "weights updated", "updated in place", "updated while paused", "updated asleep", "update refused",
+    "update failed", "new worker killed", "call outlasted an update", "paused", "slept", "wake refused",
     "invalid request", "queue full",
     "tenant throttled", "queue timeout",
     "cancelled while preparing", "cancelled while queued", "cancelled while running",

@@ -51,8 +51,9 @@ def next_cell(previous: int, token: int) -> int:
     return hash((previous, token)) & (2**60 - 1)
 
 
-def cells_of(tokens: Sequence[int]) -> list[int]:
-    cell = 0
+def cells_of(tokens: Sequence[int], weights: int = 0) -> list[int]:
+    """A checkpoint is a number, from which the chain of hashes starts."""
+    cell = weights
     return [cell := next_cell(cell, token) for token in tokens]
 
 
@@ -68,9 +69,14 @@ def logprob_after(cell: int) -> float:
 
 
 def continuation(
-    prompt: Sequence[int], seed: int, max_tokens: int, min_tokens: int, ends: Collection[int]
+    prompt: Sequence[int],
+    seed: int,
+    max_tokens: int,
+    min_tokens: int,
+    ends: Collection[int],
+    weights: int = 0,
 ) -> list[int]:
-    cells, output = cells_of(prompt), list[int]()
+    cells, output = cells_of(prompt, weights), list[int]()
     while len(output) < max_tokens and not (output and output[-1] in ends):
         output.append(pick(cells, seed, ends if len(output) < min_tokens else ()))
         cells.append(next_cell(cells[-1], output[-1]))

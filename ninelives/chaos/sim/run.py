@@ -20,6 +20,7 @@ from ninelives.chaos.sim.idle import check_hits, check_routes
 from ninelives.chaos.sim.injector import FaultInjector
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.scenario import ANCHOR_GAP, LAST_PROMPT, STEP_TIMEOUT_S, Scenario, draw_scenario
+from ninelives.chaos.sim.trainer import TRAINING_SHARE, Trainer
 from ninelives.chaos.sim.watch import WatchedTree
 from ninelives.chaos.sim.workers import Machine
 from ninelives.core.recovery import MAX_RESTARTS
@@ -76,7 +77,7 @@ async def _run(ledger: Ledger) -> None:
     machine, host_faults = Machine(random, ledger, deployment), HostFaults(ledger)
     incidents = Counter[str]()
     actors = host_faults.actor_classes(), host_faults.request_actor(), _recorder(ledger, incidents)
-    tree = WatchedTree(deployment, _tokenizer(), machine, *actors)
+    tree = WatchedTree(deployment, _tokenizer(), machine, *actors, machine.checkpoints)
     tree.ledger = ledger
     engine = SimulatedEngine(deployment, _tokenizer(), {"eos_token_id": [model.END_OF_TEXT]}, tree)
     await tree.start()
@@ -84,7 +85,10 @@ async def _run(ledger: Ledger) -> None:
     clients = Clients(engine, scenario, ledger, machine.glitched_seeds, host_faults.revoked)
     machine.on_poisoned = clients.note_poisoning
     injector = FaultInjector(random, tree, machine, host_faults)
-    broken = await _run_traffic(scenario, clients, injector, random)
+    own, others = Random(f"trainer {ledger.seed}"), []
+    if scenario.fault_mode == "transient" and own.random() < TRAINING_SHARE:
+        others.append(asyncio.create_task(Trainer(own, tree, machine, clients).run(scenario.duration_s)))
+    broken = await _run_traffic(scenario, clients, injector, random, others)
     await asyncio.sleep(SETTLE_S)
     await clients.check_unblocked()
     await asyncio.sleep(1)
@@ -104,11 +108,15 @@ async def _run(ledger: Ledger) -> None:
 
 
 async def _run_traffic(
-    scenario: Scenario, clients: Clients, injector: FaultInjector, random: Random
+    scenario: Scenario,
+    clients: Clients,
+    injector: FaultInjector,
+    random: Random,
+    others: list[asyncio.Task[None]],
 ) -> list[int]:
     """Return the replicas that were broken for good."""
     replicas, broken = scenario.deployment.settings.data_parallel_size, []
-    tasks = [asyncio.create_task(clients.run_call(call)) for call in scenario.calls]
+    tasks = [asyncio.create_task(clients.run_call(call)) for call in scenario.calls] + others
     if scenario.fault_mode == "transient":
         if random.random() < SCALING_SHARE:
             tasks.append(asyncio.create_task(injector.scale_at_random(scenario.duration_s)))

@@ -94,6 +94,7 @@ def _draw_deployment(random: Random, replicas: int) -> Deployment:
     step_tokens = random.choice([1, 3, 7, 16, 16, 64, 64, 256])
     drafts = random.choice([0, 1, 3, 3, 6])
     settings = EngineSettings(
+        enable_sleep_mode=True,
         block_size=page_size,
         num_gpu_blocks_override=random.choice([32, 48, 72, 72, 100, 160, 320]) // page_size,
         num_state_slots=random.choice([1, 2, 3, 5, 8, 40]),
@@ -142,7 +143,8 @@ def _draw_model(random: Random) -> ModelSpec:
 
 
 def deploy(settings: EngineSettings, spec: ModelSpec = _SPEC) -> Deployment:
-    return resolve("hashes", Path(), spec, settings, Memory(64 * GIB, 64 * GIB))
+    deployment = resolve("hashes", Path(), spec, settings, Memory(64 * GIB, 64 * GIB))
+    return msgspec.structs.replace(deployment, fingerprint="0")
 
 
 def _draw_tokens(random: Random, count: int) -> list[int]:

@@ -10,17 +10,21 @@ from random import Random
 import msgspec
 
 from ninelives.chaos.sim.audit import PlanAudit
+from ninelives.chaos.sim.checkpoints import Checkpoints
 from ninelives.chaos.sim.device import Conditions, FakeDevice, WorkerDeath
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.memory import Memory
 from ninelives.config.resolve import Deployment
+from ninelives.errors import StartupError
 from ninelives.gpu import wire
 from ninelives.gpu.group import group_ranks
 from ninelives.gpu.supervisor import Worker
+from ninelives.gpu.vault import FIRST_MEMORY, MemoryIds
 from ninelives.gpu.worker.loop import Executor
 from ninelives.messages.base import Message
 from ninelives.messages.steps import OutOfMemory, Plan, RowResult, StepResult
 from ninelives.messages.workers import (
+    Dying,
     Exited,
     Join,
     Load,
@@ -49,16 +53,24 @@ class Machine:
         self.ranks = deployment.worker.ranks
         self.glitched_seeds: set[int] = set()
         self.conditions = defaultdict[int, Conditions](lambda: Conditions(self.glitched_seeds))
-        self.memories = defaultdict[int, Memory](lambda: Memory(deployment.worker))
+        # By their replica, and their number among `MemoryIds`.
+        self.memories = defaultdict[tuple[int, int], Memory](lambda: Memory(deployment.worker))
+        self.checkpoints = Checkpoints(deployment.worker.folder)
         self.workers: dict[int, FakeRank] = {}  # until the host has heard of their exit
         self.on_poisoned: Callable[[int, int], None] = lambda seed, replica: None  # once the host knows
         self.pids = count(1)
 
-    def launch(self, replica: int) -> Worker:
-        return group_ranks(FakeGroup(self, replica).ranks)
+    def launch(self, replica: int, memory: MemoryIds = FIRST_MEMORY) -> Worker:
+        return group_ranks(FakeGroup(self, replica, memory).ranks)
 
     def drop_memory(self, replica: int) -> None:
-        self.memories.pop(replica, None)
+        for key in [key for key in self.memories if key[0] == replica]:
+            del self.memories[key]
+
+    def release(self, *numbers: int) -> None:
+        self.checkpoints.release(numbers)
+        for key in [key for key in self.memories if key[1] in numbers]:
+            del self.memories[key]
 
     def remove(self, replica: int) -> None:
         self.drop_memory(replica)
@@ -158,7 +170,8 @@ class FakeRank:
 class FakeGroup:
     """The ranks of one launch. They work in lockstep on one device, so none gets on while another cannot."""
 
-    def __init__(self, machine: Machine, replica: int) -> None:
+    def __init__(self, machine: Machine, replica: int, memory_ids: MemoryIds) -> None:
+        self.memory_ids = memory_ids
         self.machine = machine
         self.replica = replica
         self.ranks = [FakeRank(self, rank) for rank in range(machine.ranks)]
@@ -166,7 +179,7 @@ class FakeGroup:
         self.is_removed = False  # with its replica, so that a poison which it held has cost nothing
         self.is_stuck = False  # in a collective that one rank has left
         self._conditions = machine.conditions[replica]
-        self._memory = machine.memories[replica]
+        self._memory = machine.memories[replica, memory_ids.pools]
         self._ledger = machine.ledger
         self._loop = asyncio.get_running_loop()
         self._launched_at = self._loop.time()
@@ -233,6 +246,9 @@ class FakeGroup:
             answer = self._collect() or self._take_message()
         except WorkerDeath as death:
             self.machine.random.choice(self.ranks).receive_signal(death.signal)
+        except StartupError as error:
+            self.ranks[0].emit(Dying(str(error)))
+            self.ranks[0].exit(Exited(1))
         except (LookupError, ValueError) as error:
             self._ledger.require(False, f"the device cannot run a plan: {error!r}")
             self.ranks[0].exit(Exited(-signal.SIGABRT))
@@ -283,6 +299,7 @@ class FakeGroup:
         spec = msgspec.msgpack.decode(load.spec, type=WorkerSpec)
         memory = self._memory if spec.device.outlives else Memory(spec)
         device = FakeDevice(spec, self._conditions, memory, self._ledger)
+        device.weights = self.machine.checkpoints.load(spec, self.memory_ids)
         kind: PoolsOrigin = (
             "inherited" if memory.has_been_loaded else "kept" if spec.device.outlives else "own"
         )
@@ -291,14 +308,14 @@ class FakeGroup:
             self._ledger.reach("memory inherited" if kind == "inherited" else "cold restart")
         if self._conditions.bad_starts:
             self._conditions.bad_starts -= 1
-            if self._conditions.loads == 1 or self.machine.random.random() < 0.5:  # the first sets the canary
+            if not spec.storage_wait_s or self.machine.random.random() < 0.5:  # a first sets the canary
                 raise WorkerDeath(signal.SIGSEGV)
             self._ledger.injected.update(["worker failed to start", "spare lost"])
             self.is_stuck = True
             return Loaded([value - 1 for value in device.canary()])
         self._loaded = Executor(device), PlanAudit(spec, device, self._ledger), device
         self._ledger.note(f"worker {self.ranks[0].pid} (replica {self.replica}) is loaded")
-        return Loaded(device.canary(), memory=kind)
+        return Loaded(device.canary(), fingerprints={"all": device.weights}, memory=kind)
 
     def _launch(self, plan: Plan) -> None:
         if self._loaded is None:

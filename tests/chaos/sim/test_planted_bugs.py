@@ -262,7 +262,7 @@ BUGS = {
         "",
     ),
     "an admission under the wrong replica": (Scheduler._plan, "self._policy.replica", "0"),
-    "replicas that share a device": (Tree._make_core, "replica * deployment.worker.ranks", "0"),
+    "replicas that share a device": (Tree._make_worker_supervisor, "replica * weights.spec.ranks", "0"),
     "a step that one rank never gets": (WorkerGroup.send, "in self.ranks:", "in self.ranks[:1]:"),
     "one rank's answer believed": (
         WorkerGroup._forward_answer,
