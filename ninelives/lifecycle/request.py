@@ -96,7 +96,9 @@ class Request:
         return Job(
             request=self.id,
             priority=valid.priority,
-            key=PromptKey(valid.prompt + tuple(self.tokens), valid.salt, weights=self.weights.number),
+            key=PromptKey(
+                valid.prompt + tuple(self.tokens), valid.salt, weights=self.weights.number, media=valid.media
+            ),
             prompt_length=len(valid.prompt),
             max_length=len(valid.prompt) + max(valid.max_tokens, 1),
             score_from=1 + len(self.prompt_scores) if scoring else len(valid.prompt),
@@ -104,6 +106,7 @@ class Request:
             hints=valid.hints,
             replica=valid.replica,
             session=valid.session,
+            pixels=valid.pixels or {},
         )
 
     def handle(self, event: RequestEvent, now: float) -> None:

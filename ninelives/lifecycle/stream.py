@@ -126,12 +126,14 @@ class Stream:
     def record(self) -> RequestRecord:
         """The call's record with no deltas. `on_record` gets those."""
         seeds = tuple(request.valid.sampling.seed for request in self._requests)
-        local_time_s = self._requests[0].valid.local_time_s if self._requests else None
+        first = self._requests[0].valid if self._requests else None
+        local_time_s, files = (first.local_time_s, first.files) if first else (None, ())
         return RequestRecord(
             fingerprint=self._bind().fingerprint,
             seeds=seeds,
             weight_version=self.weight_version,
             local_time_s=local_time_s,
+            files=files,
         )
 
     @property
@@ -240,10 +242,10 @@ class Stream:
         return Result(**msgspec.structs.asdict(choices[0]), choices=choices, usage=self.usage)
 
     def _bind(self) -> WeightVersion:
-        for request in self._requests[:1]:
-            request.is_bound = True
-            return request.weights
-        return WeightVersion()
+        if not self._requests:
+            return WeightVersion()
+        self._requests[0].is_bound = True
+        return self._requests[0].weights
 
     def _charge_for_result(self) -> None:
         """A result has its own copy of the prompts and of every score."""

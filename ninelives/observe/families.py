@@ -17,7 +17,7 @@ LENGTH_BUCKETS = tuple(m * 10**power for power in range(10) for m in (1, 2, 5)) 
 _GAUGES = {
     "vllm:num_requests_running": "Requests that hold a lease.",
     "vllm:num_requests_waiting": "Requests in the queue.",
-    "vllm:num_requests_waiting_by_reason": "The same by reason: capacity, or deferred by a recovery or a pause.",
+    "vllm:num_requests_waiting_by_reason": "The same by reason: capacity, or deferred by a fault or a pause.",
     "vllm:kv_cache_usage_perc": (
         "Share of pages in use, 0 to 1. Cached pages that no request holds count as free."
     ),
@@ -38,6 +38,8 @@ _COUNTERS = {
     "vllm:spec_decode_num_draft_tokens_total": "Drafts verified.",
     "vllm:spec_decode_num_accepted_tokens_total": "Drafts accepted.",
     "vllm:spec_decode_num_accepted_tokens_per_pos_total": "Drafts accepted, by position in the row.",
+    "ninelives:spans_encoded_total": "Pictures, tiles and pairs of frames that the vision tower encoded.",
+    "ninelives:encoder_cache_hits_total": "Those whose encoding was cached, or under way already.",
     "ninelives:faults_total": "Faults, by cause.",
     "ninelives:worker_restarts_total": "Workers replaced.",
     "ninelives:core_restarts_total": "Cores rebuilt around a live worker.",
