@@ -45,4 +45,6 @@ def fingerprint(
     parts += [getattr(settings, name) for name in _SETTINGS]
     if "vision_config" in config:
         parts += [read_processor_files(folder), settings.mm_processor_kwargs, settings.media_io_kwargs]
+    if settings.logprobs_mode != "raw_logprobs":  # a record holds logprobs
+        parts.append(settings.logprobs_mode)
     return hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()[:32]

@@ -107,6 +107,7 @@ def resolve(
         num_window_pages=capacity.num_window_pages,
         load_format="dummy" if settings.load_format == "dummy" else "safetensors",
         speculation=speculation,
+        logprobs_mode=settings.logprobs_mode,
         ranks=settings.tensor_parallel_size,
         expert_parallel=by_expert,
         neighbours=count_neighbours(settings),

@@ -12,6 +12,7 @@ from msgspec import Meta, inspect
 
 from ninelives.errors import StartupError
 from ninelives.parsers.registry import REASONING_PARSERS, TOOL_PARSERS
+from ninelives.specs.worker import LogprobsMode
 
 DEFAULT_MAX_NUM_SEQS = 256
 DEFAULT_STEP_TIMEOUT_S = 300.0
@@ -111,6 +112,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     override_generation_config: Annotated[
         Json, _model("Values laid over those defaults. `max_new_tokens` caps every request.")
     ] = None
+    logprobs_mode: Annotated[
+        LogprobsMode,
+        _model("What logprobs hold: logprobs or logits, raw or after penalties, temperature and filters."),
+    ] = "raw_logprobs"
     seed: Annotated[int | None, _model("Makes the seeds of unseeded requests repeat from run to run.")] = None
 
     max_model_len: Annotated[

@@ -10,6 +10,9 @@
    than the k-th largest. Of those, top_p keeps a token if the strictly likelier ones hold less than top_p
    of their mass. That order is vLLM's; transformers applies min_p last.
 5. The pick is the largest z - log(-log(u)), where u is `uniforms(noise_key(seed_key(seed), position), id)`.
+
+The *processed logits* are those after step 2, and unless the temperature is 0, divided by it and held again.
+A token that step 1 or 4 has dropped has DROPPED. So their softmax is what the pick was drawn from.
 """
 
 import math
@@ -25,6 +28,8 @@ Mask = NDArray[np.int32]  # token i is bit i % 32 of word i // 32; it covers the
 NON_FINITE = -1
 NO_TOKEN = -2
 LOGIT_LIMIT = 1e38  # the difference of two logits stays finite in fp32
+DROPPED = -float(np.finfo(np.float32).max)  # finite, so that a row with it can be scored
+LEAST_KEPT_SCORE = -2.2 * LOGIT_LIMIT  # any score of a dropped token is less, and that of no other
 
 # The columns of a seat's settings.
 SEED_KEY, TOP_K, MIN_LENGTH, IS_PENALISED, IS_BIASED = range(INT_SETTINGS := 5)

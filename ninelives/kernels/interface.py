@@ -247,6 +247,12 @@ class Kernels(Projections[T], Encoders[T], Arrays, Protocol[T]):
         first, and all share the best rank.
         """
 
+    def sample_processed(self, logits: T, batch: ForwardBatch, first: int = 0) -> T:
+        """`sample`, and return the processed logits of the picks that got a token. It may overwrite `logits`."""
+
+    def score_logits(self, logits: T, tokens: Array, counts: Array, scores: Scores) -> None:
+        """`score`, with the logits themselves in place of logprobs."""
+
     def accept(self, batch: ForwardBatch) -> None:
         """Append to each log its first pick, and each pick that follows a draft which was itself picked."""
 

@@ -8,7 +8,7 @@ from ninelives.parsers.base import ToolCall as ToolCall
 
 
 class Logprob(msgspec.Struct, frozen=True, gc=False):
-    """A token and the model's raw log probability for it, before temperature, bias and penalties."""
+    """A token and its log probability: the model's raw one, unless `logprobs_mode` says otherwise."""
 
     token_id: int
     piece: bytes  # may be part of a character

@@ -38,7 +38,7 @@ class Sampling(Record, frozen=True):
 
 
 class Score(Record, frozen=True):
-    """The model's raw opinion of one position, before temperature, bias and penalties."""
+    """The model's opinion of one position, in the terms of `--logprobs-mode`."""
 
     logprob: float  # of the token that stands there
     rank: int  # of that token; the likeliest has rank 1

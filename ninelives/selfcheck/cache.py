@@ -63,7 +63,7 @@ class ResultCache:
     def kernels_key(self, spec: WorkerSpec) -> str:
         """The checks depend on neither the pools nor the step."""
         device = spec.device
-        variants = (device.replaced, bool(device.graph_sizes), device.outlives)
+        variants = (device.replaced, bool(device.graph_sizes), device.outlives, spec.logprobs_mode)
         return self._key((_shapes(spec), variants))
 
     def tuning_key(self, spec: WorkerSpec) -> str:

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from ninelives.errors import InvariantError
 from ninelives.kernels.buffers import BatchLimits
 from ninelives.kernels.compare import require_close
-from ninelives.kernels.draw import SamplingRow
+from ninelives.kernels.draw import LEAST_KEPT_SCORE, SamplingRow
 from ninelives.kernels.interface import DeltaWeights, Floats, Kernels
+from ninelives.kernels.scoring import sample_and_score
 from ninelives.selfcheck import projections, tasks
 from ninelives.selfcheck.attention import (
     attention,
@@ -197,10 +198,10 @@ def _sampling(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     )
     mask = np.random.default_rng(0).integers(-(2**31), 2**31, -(-vocab // 32)).astype(np.int32)
     batches.buffers.set_masks(batch, {6: mask})
-    kernels.sample(logits, batch)
-    kernels.score(logits, batch.outputs.sampled, batch.inputs.logprobs, batch.scores)
+    sample_and_score(kernels, spec.logprobs_mode, logits, batch, slice(0, len(options)))
     yield from kernels.fetch(batch.outputs.sampled, batch.scores.ids).wait()
-    yield kernels.fetch(batch.scores.logprobs).wait()[0][:-1]
+    scores = kernels.fetch(batch.scores.logprobs).wait()[0][:-1]
+    yield np.where(scores < LEAST_KEPT_SCORE, 0, scores)
 
 
 _CASES: dict[str, Case] = {

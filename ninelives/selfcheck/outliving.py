@@ -55,7 +55,7 @@ def _pattern() -> torch.Tensor:
 
 def _fill_and_die(spec: WorkerSpec, vaults: Vaults) -> None:
     mapper = open_mapper(spec)
-    for vault in vaults:
+    for vault in (vaults.weights, vaults.pools):
         segment = mapper.create(SIZE_BYTES)
         torch.as_tensor(segment.bytes)[:SIZE_BYTES].copy_(_pattern())
         mapper.synchronize()

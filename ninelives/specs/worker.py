@@ -14,6 +14,8 @@ MAX_START_S = 3600.0  # from starting a worker to its being ready, however stead
 SCRATCH_TOKENS = 256
 SCRATCH_SLOTS = 2
 
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+
 
 class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     folder: str  # holds the safetensors files
@@ -28,6 +30,7 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     num_window_pages: int = 0  # with none, the layers that have a window keep every page, as the others do
     load_format: Literal["safetensors", "dummy"] = "safetensors"  # dummy makes up seeded weights
     speculation: Speculation | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     vocabulary: bytes = b""  # the tokenizer, as grammars need it
     device: DeviceSpec = DeviceSpec()
     rank: int = 0

@@ -12,7 +12,7 @@ from ninelives.gpu.worker.lease import Lease
 from ninelives.gpu.worker.slots import SlotTags
 from ninelives.kernels.batch import BatchShape, Ints, StepOutputs
 from ninelives.kernels.buffers import PICKS
-from ninelives.kernels.draw import NO_TOKEN
+from ninelives.kernels.draw import LEAST_KEPT_SCORE, NO_TOKEN
 from ninelives.kernels.interface import Fetch
 from ninelives.messages.steps import Fault, GrammarCost, Plan, Row, RowResult, Score
 
@@ -133,6 +133,8 @@ def _note_saves(tags: SlotTags, lease: Lease, computed: int) -> None:
 
 
 def _score(row: Sequence[NDArray[Any]], count: int) -> Score | None:
-    """Read one row of `Scores`."""
+    """Read one row of `Scores`. The tokens that sampling dropped are no alternatives."""
     (rank, *top_ids), (own, *top) = (column[: 1 + count].tolist() for column in row)
+    while top and top[-1] < LEAST_KEPT_SCORE:
+        del top[-1], top_ids[-1]
     return Score(own, rank, top_ids, top) if rank else None

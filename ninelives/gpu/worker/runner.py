@@ -49,7 +49,9 @@ class Runner:
         self.loaded = loaded
         self.agree: Agree | None = None  # only a rank with peers has to
         self._drafter = open_drafter(spec, loaded)
-        self.stepper = Stepper(loaded, self._drafter, writes_checksums=spec.device.outlives)
+        self.stepper = Stepper(
+            loaded, self._drafter, writes_checksums=spec.device.outlives, logprobs_mode=spec.logprobs_mode
+        )
         self.verifier = Verifier(loaded.caches, spec) if spec.device.outlives else None
         self._tables = PageTables(spec, loaded, self.verifier)
         self._grammars = Grammars(spec)

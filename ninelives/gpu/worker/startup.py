@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any, cast
 
+from msgspec.structs import replace
+
 from ninelives.errors import StartupError
 from ninelives.gpu.worker.comparison import compare
 from ninelives.gpu.worker.dummy_run import DummyRun
@@ -62,7 +64,9 @@ def canary(runner: Runner) -> list[float]:
     """Return a few logprobs of fixed tokens. Raises StartupError if they are not finite."""
     spec, run = runner.spec, DummyRun(runner)
     tokens = [token % spec.model.vocab_size for token in _CANARY_TOKENS[: min(run.room, spec.max_length - 1)]]
-    lease, results = run.open(tokens, _CANARY_SAMPLING, len(tokens)), []
+    # Processed scores would jump if rounding moved a token across the cut of top_p.
+    sampling = replace(_CANARY_SAMPLING, top_p=1.0) if "processed" in spec.logprobs_mode else _CANARY_SAMPLING
+    lease, results = run.open(tokens, sampling, len(tokens)), []
     for first in range(0, len(tokens), spec.max_step_tokens):
         results += run.step({lease: min(spec.max_step_tokens, len(tokens) - first)})
     if not results[-1].scores:

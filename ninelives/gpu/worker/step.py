@@ -7,9 +7,11 @@ import numpy as np
 
 from ninelives.gpu.worker.drafts.interface import Drafter
 from ninelives.gpu.worker.setup import LoadedModel
-from ninelives.kernels.batch import ForwardBatch, Scores
+from ninelives.kernels.batch import ForwardBatch
 from ninelives.kernels.draw import Mask
 from ninelives.kernels.interface import Eager, Fetch, Replays, T
+from ninelives.kernels.scoring import sample_and_score, score
+from ninelives.specs.worker import LogprobsMode
 
 MaskMaker = Callable[[Fetch | None], dict[int, Mask]]
 """Gives the masks of a step's picks. It is handed the batch's tokens, if there are drafts among them."""
@@ -22,7 +24,15 @@ class PromptScore(NamedTuple):
 
 
 class Stepper(Generic[T]):
-    def __init__(self, loaded: LoadedModel[T], drafter: Drafter[T] | None, *, writes_checksums: bool) -> None:
+    def __init__(
+        self,
+        loaded: LoadedModel[T],
+        drafter: Drafter[T] | None,
+        *,
+        writes_checksums: bool,
+        logprobs_mode: LogprobsMode,
+    ) -> None:
+        self._mode: LogprobsMode = logprobs_mode
         self._writes_checksums = writes_checksums
         self.replays: Replays[T] = Eager()
         self._loaded = loaded
@@ -68,7 +78,9 @@ class Stepper(Generic[T]):
             columns = np.array(wanted[first : first + size], np.int32).T
             places, tokens, counts = map(kernels.send, columns)
             scores = self._loaded.buffers.new_scores(len(places))
-            kernels.score(self._model.logits(kernels.take(hidden, places)), tokens, counts, scores)
+            score(
+                kernels, self._mode, self._model.logits(kernels.take(hidden, places)), tokens, counts, scores
+            )
             yield kernels.fetch(*scores)
 
     def _prepare(self, batch: ForwardBatch) -> None:
@@ -80,9 +92,7 @@ class Stepper(Generic[T]):
         kernels, inputs = self._kernels, batch.inputs
         for picks in self._loaded.slices(batch.shape.picks):
             logits = self._model.logits(kernels.take(hidden, inputs.picks[picks]))
-            kernels.sample(logits, batch, picks.start)
-            scores = Scores(*(array[picks] for array in batch.scores))
-            kernels.score(logits, batch.outputs.sampled[picks], inputs.logprobs[picks], scores)
+            sample_and_score(kernels, self._mode, logits, batch, picks)
         kernels.accept(batch)
         if batch.shape.drafts:
             self._caches.commit(batch)

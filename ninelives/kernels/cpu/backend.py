@@ -143,19 +143,32 @@ class CpuKernels(CpuProjections, CpuEncoders, HostArrays):
         self._stream.push(encoding.FINITE, row_tasks(x.count), table, x.address, x.stride, x.width)
 
     def sample(self, logits: Rows, batch: ForwardBatch, first: int = 0) -> None:
+        self._sample(logits, batch, first, processes=False)
+
+    def sample_processed(self, logits: Rows, batch: ForwardBatch, first: int = 0) -> Rows:
+        self._sample(logits, batch, first, processes=True)
+        return logits
+
+    def _sample(self, logits: Rows, batch: ForwardBatch, first: int, *, processes: bool) -> None:
         stream = self._stream
         stream.need_scratch(_SAMPLER_BYTES_PER_TOKEN * padded(logits.width))
         stream.push(
             encoding.SAMPLE, logits.count, describe(batch, stream), first, logits.address, logits.stride,
-            logits.width,
+            logits.width, int(processes),
         )  # fmt: skip
 
     def score(self, logits: Rows, tokens: Ints, counts: Ints, scores: Scores) -> None:
+        self._score(logits, tokens, counts, scores, normalises=True)
+
+    def score_logits(self, logits: Rows, tokens: Ints, counts: Ints, scores: Scores) -> None:
+        self._score(logits, tokens, counts, scores, normalises=False)
+
+    def _score(self, logits: Rows, tokens: Ints, counts: Ints, scores: Scores, *, normalises: bool) -> None:
         stream = self._stream
         stream.need_scratch(_SAMPLER_BYTES_PER_TOKEN * padded(logits.width))
         stream.push(
             encoding.SCORE, logits.count, logits.address, logits.stride, logits.width,
-            *map(stream.hold, (tokens, counts, *scores)), scores.ids.shape[1],
+            *map(stream.hold, (tokens, counts, *scores)), scores.ids.shape[1], int(normalises),
         )  # fmt: skip
 
     def accept(self, batch: ForwardBatch) -> None:

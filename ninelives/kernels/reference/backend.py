@@ -12,7 +12,7 @@ from torch import Tensor
 from ninelives import machine
 from ninelives.kernels.batch import ForwardBatch, Ints, RopeAxes, Scores
 from ninelives.kernels.checksums import Labels, cell_labels
-from ninelives.kernels.draw import NO_TOKEN, NON_FINITE, Ids
+from ninelives.kernels.draw import DROPPED, NO_TOKEN, NON_FINITE, Ids
 from ninelives.kernels.interface import Allocate, AttentionOptions, CacheShape, Floats
 from ninelives.kernels.memory import HostArrays, reserve
 from ninelives.kernels.reference import sampling
@@ -201,10 +201,17 @@ class ReferenceKernels(ReferenceProjections, ReferenceEncoders, HostArrays):
             batch.outputs.sampled[pick] = sampling.sample(raw, batch, pick) if is_live else NO_TOKEN
 
     def score(self, logits: Tensor, tokens: Ints, counts: Ints, scores: Scores) -> None:
-        for row in np.flatnonzero(counts >= 0).tolist():
-            sampling.score(
-                logits[row], int(tokens[row]), int(counts[row]), scores.ids[row], scores.logprobs[row]
-            )
+        sampling.score(logits, tokens, counts, scores, normalises=True)
+
+    def sample_processed(self, logits: Tensor, batch: ForwardBatch, first: int = 0) -> Tensor:
+        processed = torch.full(logits.shape, DROPPED)
+        for pick, (raw, own) in enumerate(zip(logits, processed, strict=True), first):
+            is_live = batch.pick_seats[pick] >= 0
+            batch.outputs.sampled[pick] = sampling.sample(raw, batch, pick, own) if is_live else NO_TOKEN
+        return processed
+
+    def score_logits(self, logits: Tensor, tokens: Ints, counts: Ints, scores: Scores) -> None:
+        sampling.score(logits, tokens, counts, scores, normalises=False)
 
     def accept(self, batch: ForwardBatch) -> None:
         accept(batch)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ninelives.kernels import draw
-from ninelives.kernels.batch import ForwardBatch, Ints
-from ninelives.kernels.interface import Floats
+from ninelives.kernels.batch import ForwardBatch, Ints, Scores
 
 
-def sample(raw: Tensor, batch: ForwardBatch, pick: int) -> int:
+def sample(raw: Tensor, batch: ForwardBatch, pick: int, processed: Tensor | None = None) -> int:
+    """`processed` gets the processed logits."""
     if not raw.isfinite().all():
         return draw.NON_FINITE
     seat, position = int(batch.pick_seats[pick]), int(batch.pick_positions[pick])
@@ -21,6 +21,8 @@ def sample(raw: Tensor, batch: ForwardBatch, pick: int) -> int:
     if not len(tokens):
         return draw.NO_TOKEN
     if floats[draw.TEMPERATURE] == 0:
+        if processed is not None:
+            processed[tokens] = logits[tokens]
         return int(logits.argmax())
     if 0 < ints[draw.TOP_K] < len(tokens):
         tokens = tokens[logits[tokens] >= logits.topk(ints[draw.TOP_K]).values[-1]]
@@ -31,17 +33,23 @@ def sample(raw: Tensor, batch: ForwardBatch, pick: int) -> int:
         order = logits.argsort(descending=True)
         probs = z.masked_fill(~keep, -math.inf)[order].softmax(0)
         keep &= logits >= logits[order][probs.cumsum(0) - probs < floats[draw.TOP_P]][-1]
+    if processed is not None:
+        processed[tokens[keep]] = _held(logits[keep] / floats[draw.TEMPERATURE])
     key = draw.noise_key(ints[draw.SEED_KEY], position)
     noise = -(-torch.from_numpy(draw.uniforms(key, tokens.numpy())).log()).log()
     return int(tokens[keep][(z + noise)[keep].argmax()])
 
 
-def score(logits: Tensor, token: int, count: int, ids: Ints, logprobs: Floats) -> None:
-    ids[0] = 0
-    if token >= 0 and logits.isfinite().all():
-        top = logits.argsort(descending=True, stable=True)[:count].tolist() if count else []
-        ids[: 1 + count] = [1 + int((logits > logits[token]).sum()), *top]
-        logprobs[: 1 + count] = logits.log_softmax(0)[[token, *top]].numpy()
+def score(logits: Tensor, tokens: Ints, counts: Ints, scores: Scores, *, normalises: bool) -> None:
+    for row in np.flatnonzero(counts >= 0).tolist():
+        own, token, count = logits[row], int(tokens[row]), int(counts[row])
+        scores.ids[row, 0] = 0
+        if token >= 0 and own.isfinite().all():
+            top = own.argsort(descending=True, stable=True)[:count].tolist() if count else []
+            scores.ids[row, : 1 + count] = [1 + int((own > own[token]).sum()), *top]
+            scores.logprobs[row, : 1 + count] = (own.log_softmax(0) if normalises else own)[
+                [token, *top]
+            ].numpy()
 
 
 def _adjusted(raw: Tensor, batch: ForwardBatch, pick: int, ints: list[int], floats: list[float]) -> Tensor:

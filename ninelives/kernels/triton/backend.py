@@ -173,10 +173,16 @@ class TritonKernels(TritonEncoders, Stager):
         batches.flag_non_finite(self.as_tensor(x), batch)
 
     def sample(self, logits: Rows, batch: ForwardBatch, first: int = 0) -> None:
-        sampling.sample(self._on, self.as_tensor(logits), batch, first)
+        sampling.sample(self._on, self.as_tensor(logits), batch, first, processes=False)
 
     def score(self, logits: Rows, tokens: Tensor, counts: Tensor, scores: Scores) -> None:
-        sampling.score(self.as_tensor(logits), tokens, counts, scores)
+        sampling.score(self.as_tensor(logits), tokens, counts, scores, normalises=True)
+
+    def sample_processed(self, logits: Rows, batch: ForwardBatch, first: int = 0) -> Rows:
+        return sampling.sample(self._on, self.as_tensor(logits), batch, first, processes=True)
+
+    def score_logits(self, logits: Rows, tokens: Tensor, counts: Tensor, scores: Scores) -> None:
+        sampling.score(self.as_tensor(logits), tokens, counts, scores, normalises=False)
 
     def accept(self, batch: ForwardBatch) -> None:
         batches.accept(batch)

@@ -13,6 +13,7 @@ from ninelives.kernels import draw
 from ninelives.kernels.triton.language import inline, kernel
 
 _LIMIT = tl.constexpr(draw.LOGIT_LIMIT)
+_DROPPED = tl.constexpr(draw.DROPPED)
 _NON_FINITE, _NO_TOKEN = tl.constexpr(draw.NON_FINITE), tl.constexpr(draw.NO_TOKEN)
 _GOLDEN, _LAST_SHIFT = tl.constexpr(draw.GOLDEN), tl.constexpr(draw.MIX_LAST_SHIFT)
 _SHIFT_1, _FACTOR_1, _SHIFT_2, _FACTOR_2 = (tl.constexpr(one) for pair in draw.MIX_ROUNDS for one in pair)
@@ -328,6 +329,29 @@ def pick_tokens(
     tl.store(sampled + first + row, tl.where(is_finite, token, _NON_FINITE))
 
 
+@kernel("first")
+def keep_processed(
+    work: tl.tensor,
+    pick_seats: tl.tensor,
+    float_settings: tl.tensor,
+    cuts: tl.tensor,
+    first: tl.tensor,
+    vocab: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Once the tokens are picked, turn a block of `work` into processed logits."""
+    row, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    seat = tl.load(pick_seats + first + row).to(tl.int64)
+    if seat >= 0:
+        values = tl.load(work + row * vocab + ids, ids < vocab, 0.0)
+        is_kept, values = _key(values) >= tl.load(cuts + row), _held(values)
+        temperature = tl.load(float_settings + seat * _FLOATS + _TEMPERATURE)
+        if temperature > 0:
+            root = tl.sqrt(1 / temperature).to(tl.float32)  # 1 / temperature itself may not fit fp32
+            values = _held(_held(values * root) * root)
+        tl.store(work + row * vocab + ids, tl.where(is_kept, values, _DROPPED), ids < vocab)
+
+
 @inline
 def _ranking(values: tl.tensor, ids: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """Give each token an integer that rises with its logit and, among equals, falls with its id."""
@@ -345,6 +369,7 @@ def score_rows(
     vocab: tl.tensor,
     BLOCK: tl.constexpr,
     TILE: tl.constexpr,
+    NORMALISES: tl.constexpr,
 ) -> None:
     """Each lane keeps the likeliest of its tokens, at most TILE, and finds its next when that is listed."""
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -364,6 +389,8 @@ def score_rows(
             likeliest = tl.maximum(likeliest, _ranking(values, start + lanes, inside))
         row_max = tl.max(maxima, 0)
         log_sum = tl.log(tl.sum(sums * tl.exp(maxima - row_max), 0))
+        if not NORMALISES:
+            row_max, log_sum = tl.full([], 0, tl.float32), tl.full([], 0, tl.float32)
         is_scored = (token >= 0) & (tl.min(is_finite, 0) != 0)
         tl.store(top_ids + row * columns, tl.where(is_scored, 1 + tl.sum(above, 0), 0))
         tl.store(logprobs + row * columns, own - row_max - log_sum)

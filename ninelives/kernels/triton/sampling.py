@@ -12,7 +12,8 @@ _BLOCK = 1024  # tokens of a program, where a row has many programs
 _ROW_BLOCK = 4096  # tokens of a step, where it has one
 
 
-def sample(device: Device, logits: Tensor, batch: ForwardBatch, first: int) -> None:
+def sample(device: Device, logits: Tensor, batch: ForwardBatch, first: int, *, processes: bool) -> Tensor:
+    """If it `processes`, what it returns holds the processed logits."""
     (rows, vocab), blocks, leases = logits.shape, cdiv(logits.shape[1], _BLOCK), batch.leases
     work = device.empty(rows, vocab, dtype=torch.float32)
     block_maxima, block_is_finite = (
@@ -66,9 +67,20 @@ def sample(device: Device, logits: Tensor, batch: ForwardBatch, first: int) -> N
         num_warps=16,
         **shared,
     )
+    if processes:
+        picking.keep_processed[rows, blocks](
+            work=work,
+            pick_seats=batch.pick_seats,
+            float_settings=leases.float_settings,
+            cuts=cuts,
+            first=first,
+            vocab=vocab,
+            BLOCK=_BLOCK,
+        )
+    return work
 
 
-def score(logits: Tensor, tokens: Tensor, counts: Tensor, scores: Scores) -> None:
+def score(logits: Tensor, tokens: Tensor, counts: Tensor, scores: Scores, *, normalises: bool) -> None:
     rows, vocab = logits.shape
     picking.score_rows[rows,](
         logits=logits.contiguous(),
@@ -80,5 +92,6 @@ def score(logits: Tensor, tokens: Tensor, counts: Tensor, scores: Scores) -> Non
         vocab=vocab,
         BLOCK=_ROW_BLOCK,
         TILE=next_power_of_2(cdiv(vocab, _ROW_BLOCK)),
+        NORMALISES=normalises,
         num_warps=16,
     )

@@ -24,6 +24,7 @@ from ninelives.kernels.batch import RopeAxes, Scores
 from ninelives.kernels.encoders import EncoderShape
 from ninelives.kernels.interface import AttentionOptions, CacheShape, DeltaWeights
 from ninelives.kernels.memory import Fetched
+from ninelives.kernels.scoring import sample_and_score
 from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.device import Chip
 from ninelives.kernels.triton.staging import Stager
@@ -186,6 +187,7 @@ def pick(kernels, hidden, vocab, step, padded=None):
         kernels.sample(logits, batch, first)
         scores = Scores(*(array[picks] for array in batch.scores))
         kernels.score(logits, batch.outputs.sampled[picks], batch.inputs.logprobs[picks], scores)
+        sample_and_score(kernels, "processed_logits", logits, batch, picks)
     kernels.accept(batch)
     kernels.put(x, batch.save_slots, x)
     kernels.match_ngrams(batch, len(step), 16 * len(step))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ninelives.kernels.batch import Scores
-from ninelives.kernels.draw import NO_TOKEN, NON_FINITE, Mask, SamplingRow
+from ninelives.kernels.draw import DROPPED, NO_TOKEN, NON_FINITE, Mask, SamplingRow
 from ninelives.kernels.interface import Floats
 from ninelives.selfcheck.batches import Span
 from tests.support.parity.trial import Backend, Case, Trial, bound, ints, open_batches
@@ -86,6 +86,34 @@ def _common_draws(trial: Trial) -> None:
         _compare(trial, logits, spans, {})
 
 
+def _processed(trial: Trial, vocab: int) -> None:
+    rng, logits = random.Random(vocab), trial.noise(24, vocab, spread=3)
+    spans = [_random_span(rng, vocab, 0) for _ in logits]
+    sizes = {"seats": len(spans), "tokens": len(spans), "length": max(span.end for span in spans)}
+
+    def process(kernels: Backend) -> tuple[list[int], Floats]:
+        batch = open_batches(kernels, vocab_size=vocab, **sizes).make(spans)
+        processed = kernels.download(kernels.sample_processed(kernels.upload(logits), batch))
+        tokens = kernels.fetch(batch.outputs.sampled).wait()[0]
+        return tokens.tolist(), processed[tokens >= 0]
+
+    (our_tokens, ours), (tokens, expected) = trial.both(process)
+    trial.same("tokens", our_tokens, tokens)
+    trial.same("the dropped tokens", (ours == DROPPED).tolist(), (expected == DROPPED).tolist())
+    trial.close("processed logits", np.arcsinh(ours), np.arcsinh(expected))  # they span all of fp32
+
+
+def _scored_logits(trial: Trial) -> None:
+    logits, kernels = trial.noise(2, 4200, spread=3), trial.kernels
+    logits[1, 5:] = DROPPED
+    held = Scores(kernels.zeros((2, 8), np.int32), kernels.zeros((2, 8), np.float32))
+    uploaded = kernels.upload(logits)
+    kernels.score_logits(uploaded, ints(kernels, [3, 3]), ints(kernels, [7, 7]), held)
+    values = kernels.download(uploaded)
+    expected = np.concatenate([values[:, 3:4], -np.sort(-values)[:, :7]], axis=1)
+    trial.same("logits", kernels.fetch(held.logprobs).wait()[0].tolist(), expected.tolist())
+
+
 def scores(kernels: Backend, logits: Floats, tokens: Sequence[int], counts: Sequence[int]) -> list[Any]:
     """Return each row's rank and ids, and its logprobs, as far as they are defined."""
     shape = (len(logits), 1 + max(counts))
@@ -121,5 +149,7 @@ CASES: dict[str, Case] = {
         for vocab, picks in ((1, 6), (37, 90), (1100, 30))
     },
     "common draws": _common_draws,
+    "processed logits": bound(_processed, 1100),
+    "scored logits": _scored_logits,
     **{f"scores of {vocab}": bound(_scores, vocab) for vocab in (1, 21, 4200)},
 }

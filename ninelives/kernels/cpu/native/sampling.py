@@ -39,7 +39,15 @@ from ninelives.kernels.cpu.native.vectors import (
     store,
     where,
 )
-from ninelives.kernels.draw import GOLDEN, LOGIT_LIMIT, MIX_LAST_SHIFT, MIX_ROUNDS, NO_TOKEN, NON_FINITE
+from ninelives.kernels.draw import (
+    DROPPED,
+    GOLDEN,
+    LOGIT_LIMIT,
+    MIX_LAST_SHIFT,
+    MIX_ROUNDS,
+    NO_TOKEN,
+    NON_FINITE,
+)
 
 _MAX_FLOAT, _MAX_FLOAT_BITS = float(np.finfo(np.float32).max), 0x7F7FFFFF
 _GOLDEN = np.uint64(GOLDEN)
@@ -198,7 +206,9 @@ def _uniform(key: int, token: int) -> float:
 
 
 @kernel
-def _pick(work: Workspace, vocab: int, top: float, batch: int, pick: int) -> int:
+def _pick(
+    work: Workspace, vocab: int, top: float, batch: int, pick: int, raw: Pointer, processes: int
+) -> int:
     seat = entry(batch, at.PICK_SEATS, pick)
     key = _hash(int_setting(batch, seat, draw.SEED_KEY), entry(batch, at.PICK_POSITIONS, pick))
     top_k, settings = int_setting(batch, seat, draw.TOP_K), _float_settings(batch, seat)
@@ -210,6 +220,13 @@ def _pick(work: Workspace, vocab: int, top: float, batch: int, pick: int) -> int
     if top_p < 1:
         row_sum = _sum_from(work, count, max(top + temperature * floor, cut))
         cut = _cut_for(work, count, top_p * row_sum)
+    if processes:
+        for token in range(vocab):
+            raw[token] = DROPPED
+        for i in range(count):
+            value = np.float64(work.values[i])
+            if value >= cut and (value - top) / temperature >= floor:
+                raw[work.ids[i]] = _held(value / temperature)
     winner, best, bar = NO_TOKEN, _BELOW_ANY_NOISE, math.exp(-_BELOW_ANY_NOISE)
     for i in range(count):
         if work.values[i] < cut:
@@ -226,7 +243,8 @@ def _pick(work: Workspace, vocab: int, top: float, batch: int, pick: int) -> int
 
 
 @kernel
-def _sample(raw: Pointer, vocab: int, batch: int, pick: int, scratch: int) -> int:
+def _sample(raw: Pointer, vocab: int, batch: int, pick: int, scratch: int, processes: int) -> int:
+    """If it `processes`, the processed logits replace the raw ones."""
     seat = entry(batch, at.PICK_SEATS, pick)
     if seat < 0:
         return NO_TOKEN
@@ -238,16 +256,18 @@ def _sample(raw: Pointer, vocab: int, batch: int, pick: int, scratch: int) -> in
     if top == -math.inf:
         return NO_TOKEN
     if _float_settings(batch, seat)[draw.TEMPERATURE] == 0:
+        for token in range(vocab if processes else 0):
+            raw[token] = max(work.logits[token], DROPPED)
         _list_from(work, vocab, top)
         return int(work.ids[0])
-    return _pick(work, vocab, top, batch, pick)
+    return _pick(work, vocab, top, batch, pick, raw, processes)
 
 
 @kernel
 def sample(arguments: int, row: int, scratch: int) -> None:
-    batch, first, logits, stride, vocab = words(arguments, 5)
+    batch, first, logits, stride, vocab, processes = words(arguments, 6)
     raw = floats(logits + 4 * row * stride)
-    array(batch, at.SAMPLED)[first + row] = _sample(raw, vocab, batch, first + row, scratch)
+    array(batch, at.SAMPLED)[first + row] = _sample(raw, vocab, batch, first + row, scratch, processes)
 
 
 @kernel
@@ -265,7 +285,7 @@ def _list_top(work: Workspace, vocab: int, count: int, ids: Pointer) -> None:
 
 @kernel
 def score(arguments: int, row: int, scratch: int) -> None:
-    logits, stride, vocab, tokens, counts, all_ids, all_logprobs, columns = words(arguments, 8)
+    logits, stride, vocab, tokens, counts, all_ids, all_logprobs, columns, normalises = words(arguments, 9)
     raw, token, count = floats(logits + 4 * row * stride), int32s(tokens)[row], int64(int32s(counts)[row])
     ids, logprobs = int32s(all_ids + 4 * row * columns), floats(all_logprobs + 4 * row * columns)
     if count < 0:
@@ -288,4 +308,5 @@ def score(arguments: int, row: int, scratch: int) -> None:
         )
     ids[0], log_sum = 1 + int(lane_sum(above)), math.log(np.float64(lane_sum(row_sum)))
     for column in range(count + 1):
-        logprobs[column] = np.float64(raw[ids[column] if column else token]) - top - log_sum
+        value = np.float64(raw[ids[column] if column else token])
+        logprobs[column] = value - top - log_sum if normalises else value
