@@ -248,7 +248,7 @@ class Kernels(Projections[T], Encoders[T], Arrays, Protocol[T]):
         """
 
     def sample_processed(self, logits: T, batch: ForwardBatch, first: int = 0) -> T:
-        """`sample`, and return the processed logits of the picks that got a token. It may overwrite `logits`."""
+        """`sample`, and return the processed logits of the picks with a token. It may overwrite `logits`."""
 
     def score_logits(self, logits: T, tokens: Array, counts: Array, scores: Scores) -> None:
         """`score`, with the logits themselves in place of logprobs."""
