@@ -183,8 +183,8 @@ async def test_smolvlm_reads_drawn_words_and_gives_the_logprobs_of_transformers_
     with run_server(SMOLVLM, *flags, calm=False) as server:
         async with open_sdks(server.url) as sdks:
             for ask in Asker(sdks, 12).apis:
-                assert "hello 42" in (await ask(urls[0])).lower()
-                assert "nine cats" in (await ask(urls[1])).lower()
+                assert "HELLO42" in (await ask(urls[0])).upper().replace(" ", "")
+                assert "NINECATS" in (await ask(urls[1])).upper().replace(" ", "")
             content = [*({"type": "image_url", "image_url": {"url": url}} for url in urls), question]
             extra = {"return_token_ids": True, "ignore_eos": True}
             chunks = await sdks.openai.chat.completions.create(

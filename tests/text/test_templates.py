@@ -8,7 +8,11 @@ import pytest
 from huggingface_hub import try_to_load_from_cache
 
 from ninelives import InvalidRequest
+from ninelives.text.history import read_messages
+from ninelives.text.media_marks import MediaMark
+from ninelives.text.rendering import TemplateContext
 from tests.parsers.support import parse_with
+from tests.support.tiny import write_tiny
 from tests.text.support import TEMPLATE, Host, real_template, tool
 from tests.text.test_history import call, in_order
 
@@ -56,6 +60,12 @@ TEMPLATES = {
         "{% if effort not in ('unset', 'low', 'medium', 'xhigh') %}{{ raise_exception('no') }}{% endif %}",
     ),
 }
+PARTS = (
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ part.text or ('<|image_pad|>' if m.role in ROLES else '') }}{% endfor %}{% endif %}"
+)
+for _name, _roles in {"pictures": "('user', 'tool')", "only a user's pictures": "('user',)"}.items():
+    TEMPLATES[_name] = template(TURN.replace("{{ m.content }}", PARTS.replace("ROLES", _roles)))
 PUBLISHED = ("qwen3", "qwen3_5_think", "qwen3_5_nothink", "SmolLM3")
 
 
@@ -121,6 +131,16 @@ def test_a_role_that_the_template_would_drop_is_refused(host_with):
 def test_other_spellings_of_an_assistants_turn_are_read(host_with, said):
     prompt = host_with("own").prompt([ASKED, {"role": "assistant", **said}])
     assert "A1" in prompt.partition("<think>\nR1\n</think>")[2]
+
+
+@pytest.mark.parametrize("name", ["pictures", "only a user's pictures", "qwen3_5_think"])
+def test_a_tools_picture_stays_in_its_result_unless_the_template_drops_it(host_with, name):
+    result = LOOP[3] | {"content": ["T1", MediaMark("image", 0), "T3"]}
+    render = host_with(name).tokenizer.chat_template.render
+    prompt = render(read_messages([*LOOP[:3], result, LOOP[4]]), TemplateContext(tools=TOOLS))
+    is_moved = name == "only a user's pictures"
+    assert prompt.count("<|image_pad|>") == 1
+    assert in_order(prompt, "R1 T1 T3 T2 <|image_pad|>" if is_moved else "R1 T1 <|image_pad|> T3 T2")
 
 
 @pytest.mark.parametrize(
@@ -244,3 +264,9 @@ async def test_with_no_flag_thinking_and_calls_are_set_apart(host_with):
     )
     result = await host.read(host.valid(tools=TOOLS), host.encode(f"{said}<|im_end|>"))
     assert (result.reasoning, result.text, result.tool_calls[0].arguments) == ("Hm", "", '{"path": "a"}')
+
+
+def test_the_template_of_a_processor_comes_before_that_of_its_tokenizer(tmp_path):
+    folder = write_tiny(tmp_path)
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template(TURN, "P1")}))
+    assert Host(folder).prompt([ASKED]).startswith("P1")

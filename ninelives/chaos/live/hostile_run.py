@@ -61,6 +61,7 @@ async def run_hostile(options: Options, server_command: Sequence[str]) -> list[C
         f"--tensor-parallel-size={options.ranks}",
         f"--data-parallel-size={options.replicas}",
         *("--named-api-key", *(f"{name}={key}" for name, key in keys.items())),
+        *options.serve_args,
     ]
     cases = memory_cases(keys["hostile"], options.budget_mib / 256) + worker_cases(keys["hostile"])
     idle = Case("idle sockets", [Send(b"", MAX_FILES + 100, reads=False)])

@@ -22,6 +22,7 @@ _COUNTERS = {
     "prompt tokens found in the cache": "vllm:prompt_tokens_cached_total",
     "drafts verified": "vllm:spec_decode_num_draft_tokens_total",
     "drafts accepted": "vllm:spec_decode_num_accepted_tokens_total",
+    "spans encoded": "ninelives:spans_encoded_total",
     "spoilt prefixes found": 'ninelives:faults_total{cause="cache spoilt"',
     "worker restarts": "ninelives:worker_restarts_total",
     "requests resumed": "ninelives:requests_resumed_total",

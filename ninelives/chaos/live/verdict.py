@@ -45,6 +45,7 @@ def run_checks(record: Record) -> list[Check]:
         none_of("changed", "No token changes", f"{compared:,} tokens compared", was_tried=compared),
         none_of("malformed", "Structured answers are valid", f"{tested:,} tested", was_tried=tested),
         *([_check_drafts(record)] if options.speculative_config else []),
+        *([_check_media(record)] if options.media else []),
         none_of(
             "mishandled", "Bad and poison requests fail alone", f"{traffic['bad requests']:,} bad ones sent"
         ),
@@ -71,6 +72,12 @@ def _check_drafts(record: Record) -> Check:
     rejected = record.served["drafts verified"] - accepted
     evidence = f"{accepted:,} accepted and {rejected:,} rejected"
     return Check("Drafts are kept and rolled back", accepted > 0 and rejected > 0, evidence)
+
+
+def _check_media(record: Record) -> Check:
+    """The baseline has encoded every picture once, so these are those that faults and evictions cost."""
+    spans = record.served["spans encoded"]
+    return Check("Pictures are encoded again", spans > 0, f"{spans:,} spans")
 
 
 def _check_pool(final: Status | None) -> Check:

@@ -14,6 +14,7 @@ from ninelives.cli import chaos_live
 from ninelives.cli.main import make_parser
 from tests.faults.harness import is_gone
 from tests.support.soak import write_soak_model
+from tests.support.tiny_vision import write_tiny_vision
 
 QUICK = ("--calls", "8", "--clients", "4", "--gap", "0.2", "--step-timeout", "3")
 MTP = '{"method": "mtp", "num_speculative_tokens": 3}'
@@ -46,6 +47,15 @@ def test_a_short_run_passes_writes_its_report_and_leaves_nothing_behind(tiny, tm
     page = (tmp_path / "out.html").read_text()
     assert "Every check passed" in page
     assert "poison: " in page
+
+
+@pytest.mark.slow
+def test_a_run_passes_with_pictures_videos_and_broken_files(tmp_path):
+    folder = write_tiny_vision(tmp_path, "qwen3_5")
+    with live(folder, "--media", "video", "--duration", 10, *QUICK, "--calls", 10) as process:
+        output = process.stdout.read()
+        assert process.wait() == 0, output
+    assert re.search(r"Pictures are encoded again.* [1-9][0-9]* spans", output)
 
 
 @pytest.mark.slow
