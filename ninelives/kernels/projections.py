@@ -1,7 +1,7 @@
 """The part of the kernel interface that multiplies by weights: projections, gated MLPs and experts."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -81,6 +81,11 @@ class Linear(Protocol[T]):
         """
 
 
+class Glu(Protocol[T]):
+    def __call__(self, x: T, add: T | None = None) -> T:
+        """Return activation(gate(x)) · up(x). `add` is [gate | up], and is added before the activation."""
+
+
 class Experts(Protocol[T]):
     def __call__(self, x: T, logits: T, add: T | None) -> T:
         """Return `add` plus the weighted outputs of each row's chosen experts."""
@@ -93,10 +98,8 @@ class Projections(Protocol[T]):
         There is a bias for each, or none. Each stays in its own type, and is widened only while it is used.
         """
 
-    def glu(
-        self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation
-    ) -> Callable[[T], T]:
-        """Load a gate and an up projection, and return x ↦ activation(gate(x)) · up(x)."""
+    def glu(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> Glu[T]:
+        """Load a gate and an up projection."""
 
     def experts(
         self,
