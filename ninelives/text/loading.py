@@ -77,14 +77,11 @@ def load_text(folder: Path, deployment: Deployment) -> LoadedText:
     loaded = _load(folder)
     if settings.chat_template:
         loaded.chat_template = _read_template(settings.chat_template)
-<<<<<<< HEAD
     elif (of_processor := folder / "chat_template.json").is_file() and not any(folder.glob("*.jinja")):
         # A vision model's is here, and its tokenizer may have another, which knows nothing of pictures.
         loaded.chat_template = str(read_json(of_processor).get("chat_template") or "") or loaded.chat_template
-=======
     if deployment.worker.model.pooling:
         return _for_pooling(loaded, deployment.worker.model.pooling, settings, folder)
->>>>>>> next
     backend, named = loaded.backend_tokenizer, loaded.chat_template or ""
     source = "\n".join(named.values()) if isinstance(named, dict) else named
     if formats := time_formats(source):
