@@ -20,20 +20,25 @@ __all__ = [
     "Choice",
     "Delta",
     "DeltaRecord",
+    "Embeddings",
     "Engine",
     "EngineBusy",
     "EngineFailed",
     "InvalidRequest",
     "Logprob",
+    "LoraAdapter",
     "NinelivesError",
     "OpenRequest",
     "Options",
     "OtherModel",
+    "Ranked",
+    "Ranking",
     "Rendered",
     "RequestFailed",
     "RequestQuarantined",
     "RequestRecord",
     "Result",
+    "Scores",
     "StartupError",
     "Status",
     "Stream",
@@ -46,7 +51,9 @@ __all__ = [
 
 if TYPE_CHECKING:
     from ninelives.engine import Engine
+    from ninelives.lifecycle.adapters import LoraAdapter
     from ninelives.lifecycle.options import Options
+    from ninelives.lifecycle.pooled import Embeddings, Ranked, Ranking, Scores
     from ninelives.lifecycle.record import DeltaRecord, RequestRecord
     from ninelives.lifecycle.results import (
         Choice,
@@ -63,8 +70,10 @@ if TYPE_CHECKING:
     from ninelives.observe.status import Status
 else:
     _HOMES = {
+        **dict.fromkeys(("Embeddings", "Ranked", "Ranking", "Scores"), "lifecycle.pooled"),
         "DeltaRecord": "lifecycle.record",
         "Engine": "engine",
+        "LoraAdapter": "lifecycle.adapters",
         "Options": "lifecycle.options",
         "RequestRecord": "lifecycle.record",
         "Stream": "lifecycle.stream",

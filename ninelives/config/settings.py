@@ -15,6 +15,7 @@ from ninelives.parsers.registry import REASONING_PARSERS, TOOL_PARSERS
 from ninelives.specs.worker import LogprobsMode
 
 DEFAULT_MAX_NUM_SEQS = 256
+ENCODER_MAX_NUM_SEQS = 1024
 DEFAULT_STEP_TIMEOUT_S = 300.0
 MIN_HOST_BUDGET_BYTES = 16 << 20
 
@@ -41,6 +42,7 @@ _model = partial(_doc, "Model")
 _memory = partial(_doc, "Memory")
 _scheduling = partial(_doc, "Scheduling")
 _speed = partial(_doc, "Speed and scale")
+_lora = partial(_doc, "LoRA")
 _chat = partial(_doc, "Chat and tools")
 _media = partial(_doc, "Images and video")
 _logs = partial(_doc, "Logs and traces")
@@ -105,6 +107,17 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "vllm", "transformers"],
         _model("`auto` runs transformers' code for a model with no native family, and `vllm` never does."),
     ] = "auto"
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"],
+        _model("`pooling` embeds or scores. `auto` goes by the architecture and by `modules.json`."),
+    ] = "auto"
+    convert: Annotated[
+        Literal["auto", "none", "embed", "classify"],
+        _model("Serve the model for embeddings, or with `classify` as a reranker, whatever it was saved as."),
+    ] = "auto"
+    pooler_config: Annotated[
+        Json, _model("`pooling_type`, `use_activation` and `dimensions`, in place of the model's own.")
+    ] = None
     hf_overrides: Annotated[Json, _model("Values laid over `config.json`, such as rope scaling.")] = None
     generation_config: Annotated[
         str, _model("Sampling defaults: `auto` for the model's, `vllm` for neutral ones, or a folder's.")
@@ -165,10 +178,13 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     max_num_seqs: Annotated[
         Count | None,
-        _scheduling("Most requests that run at once. Default: 256, or what a hybrid's state slots allow."),
+        _scheduling(
+            "Most requests that run at once. Default: 256, an encoder's 1,024, or what state slots allow."
+        ),
     ] = None
     max_num_batched_tokens: Annotated[
-        Count | None, _scheduling("Most tokens in one step. Default: 256 on a CPU, more on a GPU.")
+        Count | None,
+        _scheduling("Most tokens in one step. Default: 256 on a CPU, more for an encoder or a GPU."),
     ] = None
     max_num_queued_reqs: Annotated[
         Annotated[int, Meta(ge=0)], _scheduling("Most requests beyond `--max-num-seqs`. More get a 503.")
@@ -231,6 +247,26 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     compilation_config: Annotated[
         Json, _speed("`cudagraph_capture_sizes`: the steps to capture, in tokens.", short="-cc")
     ] = None
+
+    enable_lora: Annotated[bool, _lora("Serve LoRA adapters beside the model.")] = False
+    lora_modules: Annotated[
+        Words, _lora("Adapters to load at the start, each as `NAME=PATH` or as JSON with `name` and `path`.")
+    ] = ()
+    max_loras: Annotated[
+        Annotated[int, Meta(ge=1, le=256)], _lora("Most adapters in one batch. Further ones take turns.")
+    ] = 4
+    max_lora_rank: Annotated[Annotated[int, Meta(ge=1, le=512)], _lora("Largest rank of an adapter.")] = 16
+    max_cpu_loras: Annotated[
+        Count | None,
+        _lora("Most adapters that the host holds. Default: 4 a slot, or all of `--lora-modules`."),
+    ] = None
+    lora_dtype: Annotated[
+        Literal["bfloat16", "float16", "float32"] | None,
+        _lora("Width of the adapters' weights. Default, also as `auto`: that of `--dtype`.", unset=["auto"]),
+    ] = None
+    lora_target_modules: Annotated[
+        Words, _lora("Keep room only for these modules, such as `q_proj v_proj`. Default: all.")
+    ] = ()
 
     chat_template: Annotated[str | None, _chat("A template, or its file. Default: the tokenizer's.")] = None
     chat_template_content_format: Annotated[
@@ -374,6 +410,9 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
         Words, _logs("Paths to leave out of the access log, with commas or spaces between.")
     ] = ()
 
+
+# Those of the server's that shape a reply, and so apply to `ninelives run-batch` too.
+REPLY_SETTINGS = ("enable_prompt_tokens_details", "return_tokens_as_token_ids", "reasoning_fields")
 
 Settings = TypeVar("Settings", EngineSettings, ServerSettings)
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta
 
-from ninelives.http import training
+from ninelives.http import adapters, training
 from ninelives.http.body import read_body
 from ninelives.http.errors import HttpError
 from ninelives.http.fields import Body
@@ -53,6 +53,7 @@ ROUTES = [
     web.get("/admin/requests", list_requests),
     web.post("/admin/requests/{id}/abort", abort),
     web.post("/scale_elastic_ep", scale),
+    *adapters.ROUTES,
     *training.ROUTES,
 ]
 PATHS = frozenset(route.path for route in ROUTES)

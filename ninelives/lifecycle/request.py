@@ -56,6 +56,7 @@ class Request:
         self.calls: list[Sequence[ToolCall]] = []
         self.scores: list[Score] = []
         self.prompt_scores: list[Score] = []  # from the prompt's second token on
+        self.pooled = b""  # see `RowResult`
 
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
@@ -97,7 +98,11 @@ class Request:
             request=self.id,
             priority=valid.priority,
             key=PromptKey(
-                valid.prompt + tuple(self.tokens), valid.salt, weights=self.weights.number, media=valid.media
+                valid.prompt + tuple(self.tokens),
+                valid.salt,
+                weights=self.weights.number,
+                media=valid.media,
+                adapter=valid.adapter_digest,
             ),
             prompt_length=len(valid.prompt),
             max_length=len(valid.prompt) + max(valid.max_tokens, 1),
@@ -107,6 +112,8 @@ class Request:
             replica=valid.replica,
             session=valid.session,
             pixels=valid.pixels or {},
+            pair_start=valid.pair_start,
+            factors=valid.adapter.weights.factors if valid.adapter else (),
         )
 
     def handle(self, event: RequestEvent, now: float) -> None:
@@ -189,8 +196,9 @@ class Request:
             self.first_token_at = now
             self._fast_tokens = valid.max_tokens - 1 if self._is_text_only else 0
         self.last_token_at = now
-        if valid.max_tokens == 0:
-            self._finish("length", None)  # only the prompt's scores were wanted
+        if valid.max_tokens == 0:  # only the prompt's scores were wanted, or what it pools to
+            self.pooled = result.pooled
+            self._finish("stop" if result.pooled else "length", None)
             return
         self._append(result.tokens, result.scores)
 

@@ -72,7 +72,9 @@ class Stream:
         timings: Callable[[Request], Timings] = lambda first: Timings(),
         validate: Callable[[Request], Awaitable[None]] | None = None,
         held_s: Callable[[], float] = lambda: 0.0,  # for how long, in all, the engine has been paused
+        is_excused: Callable[[], bool] = bool,  # from the queue's timeout, for as long again
     ) -> None:
+        self._is_excused = is_excused
         self.on_record: Callable[[DeltaRecord], None] | None = None  # gets each new delta as it is read
         self.max_delta_tokens = MAX_DELTA_TOKENS  # at 1, the deltas do not depend on when they are read
         self._held_s, self._excused_s = held_s, 0.0
@@ -112,6 +114,11 @@ class Stream:
         return [request.valid.prompt for request in self._requests]
 
     @property
+    def pooled(self) -> list[bytes]:
+        """What a pooling model has made of each input, in float32, once the stream has been read."""
+        return [request.pooled for request in self._requests]
+
+    @property
     def usage(self) -> Usage:
         """Counts the tokens that have been read so far."""
         cached_tokens = sum(request.cached_tokens for request in self._first_samples)
@@ -134,6 +141,7 @@ class Stream:
             weight_version=self.weight_version,
             local_time_s=local_time_s,
             files=files,
+            adapter=first.adapter_digest if first else "",
         )
 
     @property
@@ -308,7 +316,9 @@ class Stream:
         tokens = sum(len(request.tokens) for request in requests)
         has_begun = any(request.admitted_at is not None for request in requests)
         is_running = any(request.state is State.RUNNING for request in requests)
-        if not has_begun or (tokens == tokens_before and not is_running):
+        if self._is_excused():
+            self._expire_in(waited_s, tokens_before)
+        elif not has_begun or (tokens == tokens_before and not is_running):
             self._stop(
                 requests, EngineBusy(f"The request waited {waited_s:g} s in the queue; try again later.")
             )

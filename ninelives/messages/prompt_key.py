@@ -25,6 +25,7 @@ class PromptKey(Record, frozen=True):
     tenant: str = ""  # left empty under --share-prefix-cache
     weights: int = 0  # the number of their version
     media: tuple[MediaSpan, ...] = ()  # in order; all pictures have the same pad token
+    adapter: str = ""  # the digest of its LoRA adapter
 
     def scope(self) -> bytes:
         """All that applies to the whole log. Keys of different scopes share nothing."""

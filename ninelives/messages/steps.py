@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from ninelives.messages.adapters import AdapterPiece
 from ninelives.messages.base import CoreMessage, Record
 from ninelives.messages.grammar import Grammar
 from ninelives.messages.media import MediaSpan
@@ -60,6 +61,8 @@ class Opening(Record, frozen=True):
     snapshot: int = -1
     max_length: int = 2**31  # of the log
     media: tuple[MediaSpan, ...] = ()  # see `PromptKey.scoped_media`; those of its hit still move positions
+    pair_start: int = 0  # where an encoder's second text begins, if that has a token type of its own
+    adapter: str = ""  # the digest of one that a slot holds whole, for as long as the lease has rows
 
 
 class Row(Record, frozen=True):
@@ -125,6 +128,7 @@ class Plan(CoreMessage, frozen=True):
     grammars: tuple[CompileGrammar, ...] = ()
     evictions: tuple[bytes, ...] = ()  # encodings to forget first, finished or not
     encodes: tuple[Encode, ...] = ()
+    adapter_pieces: tuple[AdapterPiece, ...] = ()  # a plan that has one may have no rows
 
     @property
     def tokens(self) -> int:
@@ -140,6 +144,8 @@ class RowResult(Record, frozen=True):
     fault: Fault | None = None  # the lease's later rows repeat it
     drafted: int = 0  # how many drafts were verified
     spoilt_from: int | None = None  # the first position that failed; for a snapshot, the row's start
+    # A pooling model's output, in float32. It comes with the token 0, which ends the log as usual.
+    pooled: bytes = b""
 
 
 class GrammarCost(Record, frozen=True):

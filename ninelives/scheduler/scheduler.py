@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Hashable
-from itertools import count
+from itertools import accumulate, count
 from math import ceil
 from operator import attrgetter, itemgetter
 
@@ -33,6 +33,7 @@ from ninelives.messages.scheduling import (
     Revoked,
 )
 from ninelives.messages.steps import CompileGrammar, Fault, Opening, Plan, Row, RowResult, StepResult
+from ninelives.scheduler.adapters import AdapterSlots, Pace
 from ninelives.scheduler.encoder import Encoder, EncoderPolicy
 from ninelives.scheduler.grammar_budget import GrammarBudget, excess_s
 from ninelives.scheduler.pacing import Pacer
@@ -62,12 +63,20 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     prefill_budget: PrefillBudget | None = None  # for the steps that also decode
     encoder: EncoderPolicy = EncoderPolicy()
     replica: int = 0  # reported in each `Admission`
+    keeps_rows_whole: bool = False  # an encoder's are never cut, so a step is stretched to hold its first
+    adapter_slots: int = 0
+
+    @property
+    def max_admissions(self) -> int:
+        """An encoder's requests last one step, so a few steps' admissions are all that ever run."""
+        return max(MAX_ADMISSIONS_PER_STEP, self.max_running // 4 if self.keeps_rows_whole else 0)
 
 
 class Scheduler:
     """A step is made in one exchange: `Reserve` to the pool, `Reserved` back, `Launch` to the device."""
 
     accepts = (Submit, Withdraw, Reserved, Revoked, Retired)
+    adapter_pace = Pace()
 
     def __init__(self, epoch: int, policy: Policy, step_tokens: int) -> None:
         self.step_tokens = step_tokens
@@ -81,6 +90,7 @@ class Scheduler:
         self._tenant_pacer, self._call_pacer = Pacer(), Pacer()
         self._grammar_budget = GrammarBudget()
         self._encoder = Encoder(policy.encoder, policy.replica)
+        self._adapters = AdapterSlots(policy.adapter_slots, self.adapter_pace)
         self._closings: list[int] = []  # leases that the next plan tells the worker to forget
         self._compiling: dict[int, Sequence] = {}  # by lease
         self._undrafted: set[int] = set()  # requests that a draft may have made non-finite
@@ -105,6 +115,7 @@ class Scheduler:
                 self._undrafted.difference_update(message.requests)
                 self._gave_way.difference_update(message.requests)
                 for request in message.requests:
+                    self._adapters.unpark(request)
                     if sequence := self._by_request.get(request):
                         effects.append(
                             self._suspend(sequence) if message.will_return else self._drop(sequence)
@@ -123,8 +134,9 @@ class Scheduler:
         return effects + self._reserve()
 
     def compiling(self) -> list[int]:
-        """The requests whose grammars the worker may be working on."""
-        return [sequence.request for sequence in self._compiling.values()]
+        """The requests whose grammars or adapters the worker may be working on."""
+        sent_for = self._adapters.sent_for(self._step - len(self._in_flight))
+        return [sequence.request for sequence in self._compiling.values()] + sent_for
 
     def suspend_all(self) -> list[Release]:
         """The worker is dead. This scheduler gets no further message."""
@@ -133,15 +145,21 @@ class Scheduler:
     def _enqueue(self, job: Job) -> None:
         if job.request in self._by_request:
             raise InvariantError(f"request {job.request} was submitted twice")
+        if job.key.adapter and self._adapters.park(job):
+            return
         sequence = Sequence(job, next(self._lease_ids), self._tenants.call_of(job, self._step))
         sequence.drafts = 0 if job.request in self._undrafted else self._policy.drafts
         sequence.has_given_way = job.request in self._gave_way
         self._by_request[job.request] = self._by_lease[sequence.lease] = sequence
         self._tenants.enqueue(sequence)
+        if job.key.adapter:
+            self._adapters.add(sequence)
 
     def _drop(self, sequence: Sequence, *, corrupt: bool = False, spoilt_from: int | None = None) -> Release:
         del self._by_request[sequence.request], self._by_lease[sequence.lease]
         self._tenants.remove(sequence)
+        if sequence.job.key.adapter:
+            self._adapters.remove(sequence)
         self._compiling.pop(sequence.lease, None)
         self._grammar_budget.forget(sequence)
         self._encoder.forget(sequence, corrupt=corrupt)
@@ -168,12 +186,12 @@ class Scheduler:
         """Share out the next step's seats and tokens, and ask the pool for the pages that this takes."""
         if self._reserving or len(self._in_flight) >= self._policy.max_steps_in_flight:
             return []
+        effects = self._turn_adapters() if self._adapters.parked else []
         ready = self._next_in_line()
         running = self._next_rows(ready)
         starting = self._unhindered(ready)
-        effects: list[Message] = []
         if self._admitting and starting and not self._free_seats:
-            effects = self._preempt(self._tenants.seat_victims(starting[:MAX_PREEMPTIONS_PER_STEP]))
+            effects += self._preempt(self._tenants.seat_victims(starting[:MAX_PREEMPTIONS_PER_STEP]))
             running = [one for one in running if one.lease in self._running] if effects else running
         starting = self._first_admissions(starting) if self._admitting else []
         has_room = starting and starting[0] is not self._refused
@@ -185,16 +203,30 @@ class Scheduler:
         extensions, spare, budget = share_tokens(
             running, starting if has_room else [], step_tokens, self._policy.prefill_budget
         )
-        if not extensions and not starting:
+        if not (extensions or starting or self._adapters.is_sending):
             return effects
         self._reserving = True
         # Whatever the policy, a prompt is cut if no step could hold it, as when memory has run short.
         may_chunk = self._policy.chunks_prompts or any(one.length > self.step_tokens for one in starting[:1])
+        if self._policy.keeps_rows_whole:
+            may_chunk, spare = False, max(spare, starting[0].length)
+            starting = _fitting(starting, spare)
         new_leases = [
             sequence.open_lease(shares_pages=self._policy.shares_pages) for sequence in starting[:spare]
         ]
         promised = self._promised_pages(extensions) if new_leases else 0
         return [*effects, Reserve(self._epoch, extensions, new_leases, spare, may_chunk, budget, promised)]
+
+    def _turn_adapters(self) -> list[Message]:
+        """Requests that leave a slot may leave it idle, and then it is given at once."""
+        effects: list[Message] = []
+        while True:
+            turn = self._adapters.take_turns(self._step, next(iter(self._line), None))
+            effects += [*map(self._drop, turn.unqueued), *self._preempt(turn.preempted)]
+            for job in (*turn.ready, *(sequence.job for sequence in turn.unqueued)):
+                self._enqueue(job)
+            if not (turn.unqueued or turn.preempted):
+                return effects
 
     def _promised_pages(self, extensions: list[ExtendLease]) -> int:
         """Prompts take turns, so a new one could take the pages that a running one was admitted for."""
@@ -206,7 +238,7 @@ class Scheduler:
 
     def _next_in_line(self) -> list[Sequence]:
         """While others run, a request whose grammar is not compiled yet lets the next ones pass."""
-        line = self._tenants.next_in_line(min(self._free_seats, MAX_ADMISSIONS_PER_STEP) + MAX_COMPILING)
+        line = self._tenants.next_in_line(min(self._free_seats, self._policy.max_admissions) + MAX_COMPILING)
         if (owed := self._owed) and owed.lease in self._by_lease and not owed.last_step:
             line = [owed, *(sequence for sequence in line if sequence is not owed)]
         self._line = line
@@ -248,7 +280,7 @@ class Scheduler:
     def _first_admissions(self, sequences: list[Sequence]) -> list[Sequence]:
         chosen: list[Sequence] = []
         tokens = grammars = 0
-        for sequence in sequences[: min(self._free_seats, MAX_ADMISSIONS_PER_STEP)]:
+        for sequence in sequences[: min(self._free_seats, self._policy.max_admissions)]:
             if tokens >= MAX_ADMITTED_TOKENS or grammars >= MAX_GRAMMARS_PER_STEP:
                 break
             chosen.append(sequence)
@@ -270,7 +302,8 @@ class Scheduler:
 
     def _launch(self, reserved: Reserved) -> list[Message]:
         effects = self._preempt(self._victims(reserved))
-        if rows := [row for row in reserved.rows if row.lease in self._by_lease]:
+        rows = [row for row in reserved.rows if row.lease in self._by_lease]
+        if rows or self._adapters.is_sending:
             admissions: list[RequestEvent] = []
             effects.append(self._plan(rows, reserved.slots, admissions))
             if admissions:
@@ -315,6 +348,9 @@ class Scheduler:
                     events.append(Admission(sequence.request, row.start, self._policy.replica))
             sequence.launch(row, self._step)
             sequences.append(sequence)
+        if self._adapters.is_used:  # the kernels take neighbouring rows of one adapter together
+            rows = sorted(rows, key=lambda row: self._by_lease[row.lease].job.key.adapter)
+            sequences = [self._by_lease[row.lease] for row in rows]
         note_prefills(list(prefills), self._step)
         self._in_flight.append((sequences, prefills))
         closings, self._closings = self._closings, []
@@ -328,6 +364,7 @@ class Scheduler:
             self._compile_ahead(),
             evictions=evictions,
             encodes=encodes,
+            adapter_pieces=self._adapters.pieces(self._step),
         )
         return Launch(self._epoch, plan, [sequence.request for sequence in sequences])
 
@@ -374,6 +411,8 @@ class Scheduler:
         return self._grammar_budget.record(others_s, costs)
 
     def _pace(self, elapsed_s: float, sequences: list[Sequence], prefills: dict[Sequence, int]) -> None:
+        if not sequences:
+            return
         tenants = self._tenants
         by_call = Counter[Hashable](map(_call_number, sequences))
         by_tenant = Counter[Hashable](map(_tenant_name, sequences))
@@ -396,6 +435,12 @@ class Scheduler:
             for sequence, length in prefills.items():
                 tokens[holder_of(sequence)] += length - 1
             pacer.record(elapsed_s, tokens, streams, holders)
+
+
+def _fitting(sequences: list[Sequence], tokens: int) -> list[Sequence]:
+    """The first of them, as far as their logs fit."""
+    ends = accumulate(one.length for one in sequences)
+    return [one for one, end in zip(sequences, ends, strict=True) if end <= tokens]
 
 
 def _in_turns(sequences: list[Sequence], count: int) -> list[Sequence]:

@@ -101,6 +101,8 @@ class Sequence:
             snapshot,
             job.max_length,
             media=media,
+            pair_start=job.pair_start,
+            adapter=job.key.adapter,
         )
 
     def extend_lease(self, end: int) -> ExtendLease:

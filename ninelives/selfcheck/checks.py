@@ -23,6 +23,7 @@ from ninelives.selfcheck.attention import (
 )
 from ninelives.selfcheck.batches import Batches, Span
 from ninelives.selfcheck.encoders import encoder
+from ninelives.selfcheck.lora import lora
 from ninelives.selfcheck.noise import ROWS, Case, Results, noise
 from ninelives.selfcheck.shapes import input_group
 from ninelives.specs.device import has_fp8_arithmetic, is_on_cuda
@@ -215,5 +216,6 @@ _CASES: dict[str, Case] = {
     "encoder": encoder,
     "gate": _gate,
     "recurrence": _recurrence,
+    "lora": lora,
     "sampling": _sampling,
 }

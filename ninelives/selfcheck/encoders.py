@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ninelives.errors import InvariantError
 from ninelives.kernels.batch import RopeAxes
 from ninelives.kernels.encoders import EncoderShape
 from ninelives.kernels.interface import Floats, Kernels
@@ -16,12 +15,11 @@ from ninelives.specs.worker import WorkerSpec
 
 
 def encoder(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
-    if (vision := spec.local.vision) is None:
-        raise InvariantError("a model with no encoder was to have its encoder checked")
+    model = spec.local.vision or spec.local
     shape = EncoderShape(
-        num_heads=vision.num_heads,
-        num_kv_heads=vision.num_kv_heads,
-        head_dim=vision.head_dim,
+        num_heads=model.num_heads,
+        num_kv_heads=model.num_kv_heads,
+        head_dim=model.head_dim,
         dtype=spec.dtype,
     )
     long, width = (
@@ -30,7 +28,7 @@ def encoder(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     )
     qkv = noise(3 + long + ROWS, width)
     yield kernels.download(attended(kernels, shape, [3, long, ROWS], qkv, [long // 2]))
-    yield from _rowwise(kernels, vision.hidden_size, vision.mlp_width)
+    yield from _rowwise(kernels, model.hidden_size, model.mlp_width)
     angles, heads = noise(2 * ROWS, shape.head_dim // 2, spread=3), shape.num_heads + shape.num_kv_heads
     table, axes = kernels.send(np.hstack([np.cos(angles), np.sin(angles)])), np.arange(angles.shape[1]) % 3
     positions = kernels.send(np.arange(ROWS, dtype=np.int32))

@@ -73,7 +73,7 @@ async def test_leaving_a_stream_or_cancelling_its_task_frees_it_within_two_steps
                         break
                     await asyncio.sleep(0)
 
-        task = asyncio.create_task(engine.generate(["a long list of prompts"] * 200, **LONG))
+        task = asyncio.create_task(engine.stream(["a long list of prompts"] * 200, **LONG).__aenter__())
         await asyncio.sleep(0)
         assert engine.status().requests["preparing"] == 1
         task.cancel()
@@ -103,7 +103,7 @@ async def test_the_queue_is_bounded_and_served_in_the_order_of_its_policy(tiny, 
                 for priority in (5, -3, 9, 0)
             }
             with pytest.raises(EngineBusy):
-                await engine.generate([12])
+                await engine.generate([12], wait=False)
         await asyncio.gather(*map(read, streams, streams.values()))
         with pytest.raises(InvalidRequest, match="n makes 6 choices"):
             await engine.generate([12], n=6)

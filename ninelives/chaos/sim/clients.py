@@ -21,6 +21,7 @@ from ninelives import (
     WeightsChanged,
 )
 from ninelives.chaos.sim import model
+from ninelives.chaos.sim.adapters import root_of
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark
 from ninelives.chaos.sim.scenario import Call, Scenario
@@ -62,6 +63,10 @@ class Clients:
         self._require(call, len(versions) <= 1, "has choices of two versions of the weights")
         for choice in choices:
             self._check_output(call, choice)
+        if isinstance(error, EngineBusy) and call.options["wait"] and not stream.request_ids:
+            self._require(call, "open requests" not in str(error), "was refused, though it would wait")
+            is_hasty = self.scenario.deployment.settings.queue_timeout < 60
+            self._require(call, is_hasty or "in the queue" not in str(error), "was left waiting for a place")
         if error:
             await self._check_error(call, error)
         elif call.leaves_after_s is None:
@@ -102,6 +107,8 @@ class Clients:
             before = None
             try:
                 async with stream:
+                    if name := call.options.get("adapter"):
+                        call.root = root_of(self.engine.lora_adapters[name].digest)
                     self.ledger.note(f"call {call.number} is requests {stream.request_ids}: {call}")
                     if call.number % 3 == 0:  # as a router does, which must know before the first token
                         choices[0].weight_version = stream.record.weight_version
@@ -149,12 +156,12 @@ class Clients:
         ends = {model.END_OF_TEXT, *options["stop_token_ids"]}
         max_tokens = min(options["max_tokens"], self.engine.max_model_len - len(prompt))
         seed = sample_seed(options["seed"], choice.index)
-        weights = int(choice.weight_version or 0)
-        tokens = model.continuation(prompt, seed, max_tokens, options.get("min_tokens", 0), ends, weights)
+        root = int(choice.weight_version or 0) + call.root
+        tokens = model.continuation(prompt, seed, max_tokens, options.get("min_tokens", 0), ends, root)
         stops = ends | set(map(ord, options.get("stop", ())))
         tokens = tokens[: next((i + 1 for i, token in enumerate(tokens) if token in stops), len(tokens))]
         has_stopped = bool(tokens) and tokens[-1] in stops
-        logprobs = [model.logprob_after(cell) for cell in model.cells_of(prompt + tokens, weights)[:-1]]
+        logprobs = [model.logprob_after(cell) for cell in model.cells_of(prompt + tokens, root)[:-1]]
         expected: tuple[Sequence[object], ...] = (
             tokens,
             bytes(tokens[: len(tokens) - has_stopped]).decode(errors="replace"),

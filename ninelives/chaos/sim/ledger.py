@@ -24,6 +24,7 @@ BRANCHES = (
     "replica came back", "replica added", "replica removed",
     "weights updated", "updated in place", "updated while paused", "updated asleep", "update refused",
     "update failed", "new worker killed", "call outlasted an update", "paused", "slept", "wake refused",
+    "adapter replaced", "adapter crashed a worker", "adapter turns checked",
     "invalid request", "queue full",
     "tenant throttled", "queue timeout",
     "cancelled while preparing", "cancelled while queued", "cancelled while running",

@@ -51,9 +51,9 @@ def next_cell(previous: int, token: int) -> int:
     return hash((previous, token)) & (2**60 - 1)
 
 
-def cells_of(tokens: Sequence[int], weights: int = 0) -> list[int]:
-    """A checkpoint is a number, from which the chain of hashes starts."""
-    cell = weights
+def cells_of(tokens: Sequence[int], root: int = 0) -> list[int]:
+    """`root` stands for the weights."""
+    cell = root
     return [cell := next_cell(cell, token) for token in tokens]
 
 
@@ -69,14 +69,9 @@ def logprob_after(cell: int) -> float:
 
 
 def continuation(
-    prompt: Sequence[int],
-    seed: int,
-    max_tokens: int,
-    min_tokens: int,
-    ends: Collection[int],
-    weights: int = 0,
+    prompt: Sequence[int], seed: int, max_tokens: int, min_tokens: int, ends: Collection[int], root: int = 0
 ) -> list[int]:
-    cells, output = cells_of(prompt, weights), list[int]()
+    cells, output = cells_of(prompt, root), list[int]()
     while len(output) < max_tokens and not (output and output[-1] in ends):
         output.append(pick(cells, seed, ends if len(output) < min_tokens else ()))
         cells.append(next_cell(cells[-1], output[-1]))

@@ -280,7 +280,7 @@ class FakeGroup:
             self.is_stuck = True
             odd.emit(answer)
             return
-        if isinstance(answer, StepResult) and self._conditions.rank_disagrees:
+        if isinstance(answer, StepResult) and answer.rows and self._conditions.rank_disagrees:
             self._ledger.reach("ranks disagreed")
             self._ledger.injected["worker crashed"] += 1
             self._conditions.rank_disagrees, self.is_stuck = False, True

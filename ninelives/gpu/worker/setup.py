@@ -12,6 +12,7 @@ from ninelives import machine
 from ninelives.config.memory import format_bytes
 from ninelives.errors import StartupError
 from ninelives.gpu.vault import Vaults
+from ninelives.gpu.worker.adapters import Adapters
 from ninelives.gpu.worker.caches import Caches
 from ninelives.gpu.worker.kept_pools import KeptPools
 from ninelives.gpu.worker.kept_weights import KeptWeights, NewWeights
@@ -41,6 +42,7 @@ class LoadedModel(Generic[T]):
     logits_rows: int  # held at a time
     fingerprints: dict[str, int]
     memory: PoolsOrigin
+    adapters: Adapters[T] | None = None
 
     def slices(self, count: int) -> Iterator[slice]:
         """Cut picks into runs whose logits fit the memory that is set aside for them."""
@@ -65,6 +67,8 @@ def _assemble_in(
     free_bytes = _free_bytes(spec) if vaults.weights.is_empty else 0
     kernels = open_chosen(spec)
     mapper, buffers = open_mapper(spec), _reserve_buffers(spec, kernels)
+    adapters = Adapters(spec, spec.lora, kernels) if spec.lora else None
+    lora = adapters.layers if adapters else None
     if vaults.offloaded:
         restore(vaults.weights, vaults.offloaded, mapper)
     # The weights come first, because packing them takes room on the device that the pools will fill.
@@ -72,11 +76,17 @@ def _assemble_in(
         fingerprints: dict[str, int] = {}
         if deposits:
             kept = KeptWeights.attach(kernels, mapper, deposits)
-            model, fingerprints = inherit_model(_for_loading(spec), kernels, kept), kept.once(dict)
+            model, fingerprints = inherit_model(_for_loading(spec), kernels, kept, lora), kept.once(dict)
         else:
             new = NewWeights(kernels, mapper, weight_bytes(spec.model, spec.share))
             model = load_model(
-                _for_loading(spec), kernels, on_progress, free_bytes, journal=new, fingerprints=fingerprints
+                _for_loading(spec),
+                kernels,
+                on_progress,
+                free_bytes,
+                journal=new,
+                fingerprints=fingerprints,
+                lora=lora,
             )
             new.once(lambda: fingerprints)
             new.deposit(vaults.weights)
@@ -87,7 +97,7 @@ def _assemble_in(
         caches = Caches(spec, kernels, pools.allocate)
         pools.deposit(vaults.pools)
     memory: PoolsOrigin = "inherited" if pools.is_inherited else "kept"
-    return LoadedModel(kernels, model, caches, buffers, _logits_rows(spec), fingerprints, memory)
+    return LoadedModel(kernels, model, caches, buffers, _logits_rows(spec), fingerprints, memory, adapters)
 
 
 def assemble(
@@ -100,10 +110,18 @@ def assemble(
 ) -> LoadedModel[Any]:
     """In the worker's own memory. The pools come first, because they fail sooner."""
     caches, buffers, fingerprints = Caches(spec, kernels), _reserve_buffers(spec, kernels), dict[str, int]()
+    adapters = Adapters(spec, spec.lora, kernels) if spec.lora else None
+    lora = adapters.layers if adapters else None
     model = load_model(
-        _for_loading(spec), kernels, on_progress, free_bytes, alone=alone, fingerprints=fingerprints
+        _for_loading(spec),
+        kernels,
+        on_progress,
+        free_bytes,
+        alone=alone,
+        fingerprints=fingerprints,
+        lora=lora,
     )
-    return LoadedModel(kernels, model, caches, buffers, _logits_rows(spec), fingerprints, "own")
+    return LoadedModel(kernels, model, caches, buffers, _logits_rows(spec), fingerprints, "own", adapters)
 
 
 def _for_loading(spec: WorkerSpec) -> WorkerSpec:
@@ -133,6 +151,8 @@ def _reserve_buffers(spec: WorkerSpec, kernels: Kernels[Any]) -> BatchBuffers:
         has_window_table=spec.num_window_pages > 0,
         has_rope_axes=bool(spec.model.vision and spec.model.vision.rope_axes),
     )
+    if spec.model.is_encoder:  # it keeps nothing from step to step
+        limits = BatchLimits(seats=1, tokens=1, length=1, page_size=1, vocab_size=1)
     try:
         with kernels.guard():
             return BatchBuffers(kernels, limits)
