@@ -313,7 +313,9 @@ class Engine(Controls):
 
         If it raises, nothing has changed: InvalidRequest says why the adapter cannot be served.
         """
-        await self._adapters.load(name, path, self._deployment.worker.folder, may_replace=load_inplace)
+        await self._adapters.load(
+            name, path, self._tree.switchboard.weights.spec.folder, may_replace=load_inplace
+        )
 
     def unload_lora_adapter(self, name: str) -> None:
         """New calls can no longer name it. The open requests that have it carry on."""

@@ -104,11 +104,14 @@ class Clients:
 
     async def _read(self, call: Call, stream: Stream, choices: list[Choice]) -> None:
         async with asyncio.timeout(call.leaves_after_s) as self._timeouts[call.number]:
-            before = None
+            before, shut_s = None, self.engine._tree.gate.shut_s()
             try:
                 async with stream:
                     if name := call.options.get("adapter"):
-                        call.root = root_of(self.engine.lora_adapters[name].digest)
+                        digest = self.engine.lora_adapters[name].digest
+                        if self.engine._tree.gate.shut_s() > shut_s:  # it has waited since it took one
+                            digest = stream._requests[0].valid.adapter_digest
+                        call.root = root_of(digest)
                     self.ledger.note(f"call {call.number} is requests {stream.request_ids}: {call}")
                     if call.number % 3 == 0:  # as a router does, which must know before the first token
                         choices[0].weight_version = stream.record.weight_version
