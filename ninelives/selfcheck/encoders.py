@@ -22,20 +22,12 @@ def encoder(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
         head_dim=model.head_dim,
         dtype=spec.dtype,
     )
-    long, width = (
-        1100 if is_on_cuda(spec.kernels) else 110,
-        (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_dim,
-    )
-    qkv = noise(3 + long + ROWS, width)
+    long = 1100 if is_on_cuda(spec.kernels) else 110
+    qkv = noise(3 + long + ROWS, (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_dim)
     yield kernels.download(attended(kernels, shape, [3, long, ROWS], qkv, [long // 2]))
     yield from _rowwise(kernels, model.hidden_size, model.mlp_width)
-    angles, heads = noise(2 * ROWS, shape.head_dim // 2, spread=3), shape.num_heads + shape.num_kv_heads
-    table, axes = kernels.send(np.hstack([np.cos(angles), np.sin(angles)])), np.arange(angles.shape[1]) % 3
-    positions = kernels.send(np.arange(ROWS, dtype=np.int32))
-    x = kernels.upload(qkv[:ROWS].copy())
-    yield kernels.download(
-        kernels.rope(x, positions, table, heads, shape.head_dim, rope_axes(kernels, ROWS, axes.tolist()))
-    )
+    if spec.model.vision:
+        yield kernels.download(_rotated(kernels, shape, kernels.upload(qkv[:ROWS])))
 
 
 def attended(
@@ -53,6 +45,15 @@ def rope_axes(kernels: Kernels[Any], tokens: int, of_pairs: Sequence[int]) -> Ro
     """The offsets are never above 0, so a table for the positions alone holds them."""
     offsets = np.random.default_rng(0).integers(-3, 1, (tokens, 3), np.int32)
     return RopeAxes(kernels.send(offsets), kernels.send(np.array(of_pairs, np.int32))) if of_pairs else None
+
+
+def _rotated(kernels: Kernels[Any], shape: EncoderShape, qkv: Any) -> Any:
+    angles, heads = noise(ROWS, shape.head_dim // 2, spread=3), shape.num_heads + shape.num_kv_heads
+    table = kernels.send(np.hstack([np.cos(angles), np.sin(angles)]))
+    axes = rope_axes(kernels, ROWS, [pair % 3 for pair in range(shape.head_dim // 2)])
+    return kernels.rope(
+        qkv, kernels.send(np.arange(ROWS, dtype=np.int32)), table, heads, shape.head_dim, axes
+    )
 
 
 def _rowwise(kernels: Kernels[Any], width: int, mlp_width: int) -> Results:

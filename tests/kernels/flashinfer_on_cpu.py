@@ -245,3 +245,15 @@ def attend_with(options):
         pools.attend(Span(38, 39, one), Span(2, 3, other))
     calls = parts.paged_run.call_args_list
     return len(calls), max((len(one.args[place_of("paged_kv_indices")]) for one in calls), default=0)
+
+
+def attend_in_a_span():
+    """Return how many calls it has served after a step with a span, and after one without."""
+    with compiled_parts() as parts:
+        trial = Trial(open_flashinfer("float16", 90), "float16")
+        pools = Pools(trial, 2, 1, 64, length=20, drafts=0, window=7, is_bidirectional=True)
+        pools.visible_ends = [0, 5, 5, 5, 5, 0]
+        pools.attend(Span(0, 6, pools.pages[0]))
+        before, pools.visible_ends = parts.paged_run.call_count, None
+        pools.attend(Span(6, 9, pools.pages[0]))
+    return before, parts.paged_run.call_count

@@ -77,6 +77,10 @@ def test_it_takes_windows_caps_and_an_fp8_cache_and_leaves_sinks_to_triton(scene
     assert scene("attend_with", options) == served
 
 
+def test_it_leaves_to_triton_only_the_steps_in_which_a_span_s_tokens_see_one_another(scene):
+    assert scene("attend_in_a_span") == (0, 2)
+
+
 def test_what_it_does_not_take_goes_to_triton(scene, dense, tiny, tmp_path):
     assert scene("heads_that_it_refuses") == [80]
     assert not scene("check_operation", tiny, "attention", "float16", 90)

@@ -108,7 +108,8 @@ def run_kernel_tests(files, **variables):
 @pytest.mark.slow
 def test_the_kernels_are_right_on_the_plainest_cpu_of_this_architecture():
     plainest = HASWELL if host_target().triple.startswith("x86_64") else ARM
-    files = ["test_against_reference.py", "test_attention.py", "../gpu/worker/test_invariance.py"]
+    files = ["test_against_reference.py", "test_attention.py", "test_encoders.py"]
+    files.append("../gpu/worker/test_invariance.py")
     run_kernel_tests(files, NUMBA_CPU_NAME=plainest.cpu, NUMBA_CPU_FEATURES=plainest.features)
     assert library.cache_path(replace(plainest, triple=host_target().triple)).exists()
 
@@ -133,4 +134,6 @@ def test_the_kernels_compile_to_amx():
 
 @pytest.mark.slow
 def test_the_kernels_are_right_with_the_bf16_instructions_emulated():
-    run_kernel_tests(["test_against_reference.py", "test_attention.py"], NINELIVES_AMX="emulate")
+    run_kernel_tests(
+        ["test_against_reference.py", "test_attention.py", "test_encoders.py"], NINELIVES_AMX="emulate"
+    )
