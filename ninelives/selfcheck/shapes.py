@@ -17,6 +17,7 @@ from ninelives.kernels.reference import ReferenceKernels
 from ninelives.models.manifest import manifest
 from ninelives.selfcheck.noise import noise
 from ninelives.specs.model import Activation, AttentionSpec, Dtype, ExpertsSpec, ModelSpec, RecurrentSpec
+from ninelives.specs.vision import is_in_tower
 from ninelives.specs.worker import WorkerSpec
 from ninelives.weights.quantised import Quantised, Weight
 from ninelives.weights.stored import Stored
@@ -89,7 +90,11 @@ def shallow(model: ModelSpec) -> ModelSpec:
     groups.append(tuple(layer for layer, _ in model.shared_kv))
     tensors = defaultdict[int, set[Hashable]](set)
     for tensor in manifest(model):
-        if tensor.held_bytes and (found := re.search(r"\.(\d+)\.(.*)", tensor.name)):
+        if (
+            tensor.held_bytes
+            and not is_in_tower(tensor.name)
+            and (found := re.search(r"\.(\d+)\.(.*)", tensor.name))
+        ):
             tensors[int(found[1])].add((found[2], tensor.shape, tensor.dtype))
     kinds = [[tensors[layer], *(layer in group for group in groups)] for layer in range(model.num_layers)]
     num_layers = 1 + max(map(kinds.index, kinds))

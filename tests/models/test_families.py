@@ -13,12 +13,17 @@ from ninelives.weights.checkpoint import Checkpoint
 from tests.gpu.worker.driving import worker_spec
 from tests.models.test_parity import TINY
 from tests.support.tiny import write_tiny
+from tests.support.tiny_vision import write_tiny_vision
 
 
 @pytest.mark.parametrize("family", sorted(set(native_families().values())))
 def test_a_family_s_spec_its_forward_file_and_its_tiny_agree_on_the_tensors(tmp_path, family):
-    kind, settings = TINY[family]  # so it is also compared with transformers
-    spec = worker_spec(write_tiny(tmp_path, kind, **settings), "reference", load_format="dummy")
+    if family in TINY:  # so it is also compared with transformers, as are the vision models
+        kind, settings = TINY[family]
+        write_tiny(tmp_path, kind, **settings)
+    else:
+        write_tiny_vision(tmp_path, family)
+    spec = worker_spec(tmp_path, "reference", load_format="dummy")
     model = load_model(spec, open_kernels("reference"), lambda done, total: None, sys.maxsize)
     assert type(model).__module__ == f"ninelives.models.{family}.forward"
     tiny = Checkpoint.open(tmp_path)

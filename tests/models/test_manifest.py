@@ -85,7 +85,7 @@ def count_in_transformers(config):
     [
         "gemma-4-26B-A4B", "Gemma-4-31B-IT-NVFP4", "gpt-oss-20b", "gpt-oss-120b", "MiniMax-M2.7",
         "Meta-Llama-3.1-8B", "Llama-3.1-70B-Instruct-FP8", "Qwen3.6-27B-NVFP4", "Qwen3.6-35B-A3B-NVFP4",
-        "Qwen3.8-2.4T-A95B",
+        "Qwen3.8-2.4T-A95B", "SmolVLM-256M-Instruct", "Qwen3-VL-2B-Instruct",
     ],
 )  # fmt: skip
 def test_a_native_family_s_published_config_adds_up_to_transformers_count(tmp_path, name):

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
@@ -60,10 +61,12 @@ PROSE = (
 
 
 def largest_error(folder: Path, requests: list[Request]) -> float:
+    return error_against(oracle_logprobs(folder, [request.tokens for request in requests]), requests)
+
+
+def error_against(logprobs: list[torch.Tensor], requests: list[Request]) -> float:
     errors = []
-    for request, expected in zip(
-        requests, oracle_logprobs(folder, [r.tokens for r in requests]), strict=True
-    ):
+    for request, expected in zip(requests, logprobs, strict=True):
         for position, score in request.scores.items():
             row = expected[position - 1]
             errors.append(score.logprob - row[request.tokens[position]])

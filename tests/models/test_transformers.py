@@ -234,7 +234,7 @@ def published(folder, name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["gemma-3-27b-it", "Muse-Glimmer-30B", "MiMo-V2-Flash", "SmolVLM-256M-Instruct", "Qwen3-VL-2B-Instruct"],
+    ["gemma-3-27b-it", "Muse-Glimmer-30B", "MiMo-V2-Flash"],
 )
 def test_a_published_config_plans_with_transformers_count(plan, tmp_path, name):
     folder = published(tmp_path, name)

@@ -129,13 +129,15 @@ def declaration(quant: str, quantised: dict[str, Tensor]) -> dict[str, Any]:
     return CONFIGS[quant] | {"quantized_layers": layers}
 
 
-def quantise(tensors: dict[str, Tensor], quant: str, generator: torch.Generator) -> dict[str, Tensor]:
+def quantise(
+    tensors: dict[str, Tensor], quant: str, generator: torch.Generator, targets: re.Pattern[str] = _PROJECTION
+) -> dict[str, Tensor]:
     if quant == "mxfp4":
         return _with_mxfp4_experts(tensors)
     result = {}
     for name, tensor in _with_experts_apart(tensors).items():
         module = name.removesuffix(".weight")
-        is_target = _PROJECTION.fullmatch(module) or (quant == "modelopt_mixed" and module == "lm_head")
+        is_target = targets.fullmatch(module) or (quant == "modelopt_mixed" and module == "lm_head")
         if module == name or not is_target or (quant in _SPARED and re.search(_SPARED[quant], name)):
             result[name] = tensor
         else:

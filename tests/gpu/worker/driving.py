@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from ninelives.config.files import read_model
 from ninelives.gpu.worker.runner import Runner
 from ninelives.gpu.worker.startup import start
-from ninelives.messages.steps import Opening, Plan, Row, RowResult, Sampling, Score
+from ninelives.messages.media import MediaSpan, Pixels
+from ninelives.messages.steps import Encode, Opening, Plan, Row, RowResult, Sampling, Score
 from ninelives.specs.worker import WorkerSpec
 from tests.support.tiny_oracle import load_oracle
 
@@ -58,6 +59,8 @@ class Request:
     save_at: Sequence[int] = ()  # positions, for a model with recurrent state
     saved: dict[int, int] = field(default_factory=dict)  # slots by position
     snapshot: int = -1
+    spans: tuple[MediaSpan, ...] = ()
+    pixels: Pixels = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)
@@ -88,10 +91,12 @@ class Host:
                 self._leases += 1
                 tokens = tuple(request.tokens)
                 state = (self._slots.pop() if self.spec.num_slots else -1, request.snapshot)
-                openings.append(
-                    Opening(request.lease, tokens, request.prompt_length, request.sampling, 1, *state)
-                )
+                opening = Opening(request.lease, tokens, request.prompt_length, request.sampling, 1, *state)
+                openings.append(replace(opening, media=request.spans))
+                self._encode(request)
             end = min(len(request.tokens), request.computed + chunk)
+            if request.spans and self.spec.model.vision.is_bidirectional:
+                end = max([end, *(span.end for span in request.spans if span.start < end)])
             while len(request.pages) * self.spec.page_size < end + drafts:
                 request.pages.append(self._free.pop())
             due = [
@@ -111,6 +116,11 @@ class Host:
             request.tokens += result.tokens
         return results
 
+    def _encode(self, request: Request) -> None:
+        encodes = [Encode(request.lease, one, 1, 1, request.pixels[one.digest], 1e6) for one in request.spans]
+        if encodes:
+            self.runner.execute(Plan(0, 0, [], [], [], encodes=tuple(encodes)))
+
     def generate(self, requests: Sequence[Request], count: int, chunk: int = 10**6) -> None:
         while running := [request for request in requests if len(request.output) < count]:
             assert not any(result.fault for result in self.step(running, chunk))
@@ -119,4 +129,5 @@ class Host:
         """The donor's prompt again, starting after its first pages."""
         prompt, start = donor.tokens[: donor.prompt_length], pages * self.spec.page_size
         snapshot = donor.saved.get(start, -1)
-        return Request(prompt, donor.sampling, computed=start, pages=donor.pages[:pages], snapshot=snapshot)
+        hit = {"computed": start, "pages": donor.pages[:pages], "snapshot": snapshot}
+        return Request(prompt, donor.sampling, spans=donor.spans, pixels=donor.pixels, **hit)
