@@ -22,7 +22,7 @@ def refusal(*words, port=0, levels=("info",), **options):
     [
         (["--max-num-seqs", "0"], "--max-num-seqs cannot be 0"),
         (["--block-size", "many"], "--block-size"),
-        (["--enable-lora"], "--enable-lora"),
+        (["--lora-modules", "a=b"], "--enable-lora"),
     ],
 )
 def test_a_bad_flag_is_named(tiny, flags, words):

@@ -54,6 +54,7 @@ class Call:
     is_apart: bool = False  # it has a salt or a tenant of its own
     leaves_after_s: float | None = None
     reads_every_s: float = 0.0
+    root: int = 0  # of the adapter that had its name when the call began
 
 
 @dataclass
@@ -161,6 +162,7 @@ def _draw_call(random: Random, number: int, scenario: Scenario, prefix: list[int
         "stop_token_ids": _draw_tokens(random, random.choice([0, 0, 8])),
         "cache_salt": random.choice(["", "", "", "salt"]),
         "tenant": random.choice(["a", "a", "a", "a", "b", "c"]),
+        "wait": bool(number % 2),
     }
     match random.randrange(10):
         case 0:

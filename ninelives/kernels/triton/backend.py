@@ -11,6 +11,7 @@ from ninelives.errors import StartupError
 from ninelives.kernels.batch import ForwardBatch, RopeAxes, Scores
 from ninelives.kernels.draw import Ids
 from ninelives.kernels.interface import Allocate, CacheShape, Floats
+from ninelives.kernels.lora import LoraShape
 from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.kernels.triton import batch as batches
 from ninelives.kernels.triton import rowwise, sampling
@@ -24,6 +25,7 @@ from ninelives.kernels.triton.heads import HeadNorm, rotated
 from ninelives.kernels.triton.kv_cache import KvCache, Libraries
 from ninelives.kernels.triton.language import IS_INTERPRETED
 from ninelives.kernels.triton.libraries import PRODUCTS, FlashAttention, Product
+from ninelives.kernels.triton.lora import Lora
 from ninelives.kernels.triton.projections import Linear
 from ninelives.kernels.triton.staging import Stager
 from ninelives.kernels.triton.state_pool import StatePool
@@ -90,6 +92,9 @@ class TritonKernels(TritonEncoders, Stager):
 
     def glu(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> Linear:
         return Linear(self._on, weights, biases, self._products, activation)
+
+    def lora(self, shape: LoraShape) -> Lora:
+        return Lora(self._on, shape)
 
     def experts(
         self,
