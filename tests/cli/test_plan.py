@@ -9,6 +9,7 @@ from ninelives.cli.main import make_parser
 from tests.support.engines import open_engine
 from tests.support.published import QWEN_FILES
 from tests.support.tiny import write_tiny
+from tests.support.tiny_vision import write_tiny_vision
 
 GIB = 1 << 30
 
@@ -98,3 +99,39 @@ def test_a_step_is_planned_for_the_device_that_was_named(plan, tmp_path, size, t
     model = write_tiny(tmp_path, max_position_embeddings=16_384)
     planned = plan(model, "--kernels", "triton", "--device-memory", size, "--json")
     assert planned["max_num_batched_tokens"] == tokens
+
+
+@pytest.fixture
+def seeing(tmp_path):
+    """In fp32 its tower's peak is over a GiB, as the largest picture has 16,384 tokens."""
+    folder = write_tiny_vision(tmp_path, "qwen3_5", max_position_embeddings=1 << 20)
+    for path in folder.glob("*processor_config.json"):
+        path.unlink()
+    config = json.loads((folder / "config.json").read_text())
+    config["vision_config"] |= {"hidden_size": 1024, "num_heads": 16, "patch_size": 16}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_the_pools_leave_room_for_a_tower_its_peak_and_its_encodings(plan, seeing):
+    def planned(*flags):
+        return plan(seeing, "--device-memory", "8GiB", "--max-num-seqs", 16, "--json", *flags)["per_rank"]
+
+    seen, text = planned(), planned("--language-model-only")
+    assert text == planned("--limit-mm-per-prompt", '{"image": 0, "video": 0}')
+    assert seen["weight_bytes"] - text["weight_bytes"] == seen["tower_bytes"] > 0
+    taken = sum(seen[f"{part}_bytes"] for part in ("tower", "tower_peak", "encodings"))
+    assert text["kv_bytes"] - seen["kv_bytes"] == pytest.approx(taken, rel=0.01)
+    smaller = planned(
+        "--mm-processor-kwargs", '{"max_pixels": 262144}', "--limit-mm-per-prompt", '{"video": 0}'
+    )
+    assert 0 < 10 * smaller["tower_peak_bytes"] < seen["tower_peak_bytes"]
+    assert "for spans of up to 16,384 tokens" in plan(seeing, "--device-memory", "8GiB")
+
+
+def test_a_model_that_fits_only_without_its_tower_serves_text_unless_media_is_asked_for(plan, seeing):
+    planned = plan(seeing, "--device-memory", "3GiB", "--json")
+    assert planned["per_rank"]["tower_bytes"] == 0
+    assert planned["notices"][0].startswith("Only text is served")
+    with pytest.raises(StartupError, match=r"of memory is available.* With --language-model-only"):
+        plan(seeing, "--device-memory", "3GiB", "--limit-mm-per-prompt", '{"image": 2}')

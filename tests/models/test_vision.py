@@ -126,5 +126,4 @@ def test_smolvlm_reads_drawn_words_as_transformers_does():
     request.sampling = replace(request.sampling, temperature=0)
     Host(folder).generate([request], 12, chunk=40)
     assert "hello 42" in tokenizer.decode(request.output).lower()
-    assert (error := largest_error(folder, [request])) < 2e-3
-    print(error)
+    assert largest_error(folder, [request]) < 2e-3

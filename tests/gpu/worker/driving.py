@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from ninelives.config.files import read_model
 from ninelives.gpu.worker.runner import Runner
 from ninelives.gpu.worker.startup import start
-from ninelives.messages.media import MediaSpan, Pixels
+from ninelives.messages.media import MediaSpan, Pixels, span_around
 from ninelives.messages.steps import Encode, Opening, Plan, Row, RowResult, Sampling, Score
+from ninelives.specs.encoder import whole_span_tokens
 from ninelives.specs.worker import WorkerSpec
 from tests.support.tiny_oracle import load_oracle
 
@@ -81,9 +82,10 @@ class Host:
         self._free = random.Random(0).sample(range(self.spec.num_pages), self.spec.num_pages)
         self._slots = random.Random(0).sample(range(self.spec.num_slots), self.spec.num_slots)
         self._leases = 0
+        self._encoded: set[bytes] = set()
 
     def step(self, requests: Sequence[Request], chunk: int = 10**6, drafts: int = 0) -> list[RowResult]:
-        openings, rows = [], []
+        openings, rows, encodes = [], [], []
         for request in requests:
             known = len(request.pages)
             if request.lease is None:
@@ -91,12 +93,24 @@ class Host:
                 self._leases += 1
                 tokens = tuple(request.tokens)
                 state = (self._slots.pop() if self.spec.num_slots else -1, request.snapshot)
-                opening = Opening(request.lease, tokens, request.prompt_length, request.sampling, 1, *state)
-                openings.append(replace(opening, media=request.spans))
-                self._encode(request)
+                openings.append(
+                    Opening(
+                        request.lease,
+                        tokens,
+                        request.prompt_length,
+                        request.sampling,
+                        1,
+                        *state,
+                        media=request.spans,
+                    )
+                )
             end = min(len(request.tokens), request.computed + chunk)
-            if request.spans and self.spec.model.vision.is_bidirectional:
-                end = max([end, *(span.end for span in request.spans if span.start < end)])
+            if whole_span_tokens(self.spec.model) and (cut := span_around(request.spans, end)):
+                end = cut.end
+            for span in request.spans:
+                if span.start < end and request.computed < span.end and span.digest not in self._encoded:
+                    self._encoded.add(span.digest)
+                    encodes.append(Encode(request.lease, span, 1, 1.0, request.pixels[span.digest], 1e9))
             while len(request.pages) * self.spec.page_size < end + drafts:
                 request.pages.append(self._free.pop())
             due = [
@@ -108,18 +122,13 @@ class Host:
             rows.append(
                 Row(request.lease, request.computed, end, tuple(request.pages[known:]), saves, 0, drafts)
             )
-        results = self.runner.execute(Plan(0, 0, [], openings, rows)).rows
+        results = self.runner.execute(Plan(0, 0, [], openings, rows, encodes=tuple(encodes))).rows
         for request, row, result in zip(requests, rows, results, strict=True):
             request.computed = row.end + len(result.tokens[1:])
             request.scores.update(enumerate(result.prompt_scores or [], row.start + 1))
             request.scores.update(enumerate(result.scores, row.end))
             request.tokens += result.tokens
         return results
-
-    def _encode(self, request: Request) -> None:
-        encodes = [Encode(request.lease, one, 1, 1, request.pixels[one.digest], 1e6) for one in request.spans]
-        if encodes:
-            self.runner.execute(Plan(0, 0, [], [], [], encodes=tuple(encodes)))
 
     def generate(self, requests: Sequence[Request], count: int, chunk: int = 10**6) -> None:
         while running := [request for request in requests if len(request.output) < count]:

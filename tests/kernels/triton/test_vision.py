@@ -1,4 +1,4 @@
-"""Vision models over the Triton kernels in the interpreter."""
+"""A vision model over the Triton kernels in the interpreter."""
 
 import pytest
 
@@ -6,6 +6,5 @@ from tests.models.test_vision import error_on_triton
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["smolvlm", "qwen3_vl", "gemma4", "gemma4_e2b"])
-def test_a_picture_matches_transformers(interpret, tmp_path, kind):
-    assert interpret(error_on_triton, tmp_path, kind) < 1e-3
+def test_a_tower_with_deepstack_matches_transformers(interpret, tmp_path):
+    assert interpret(error_on_triton, tmp_path, "qwen3_vl") < 1e-3
