@@ -21,11 +21,11 @@ from ninelives.errors import EngineBusy, EngineFailed
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # a process with threads cannot fork
 
-Cause = Literal["unstarted", "killed", "timeout", "crashed"]
+Cause = Literal["unstarted", "killed", "frozen", "timeout", "crashed"]
 
 
 class ForkFailed(Exception):
-    """A job gave no whole answer. It is not to blame if it was `unstarted`, and may not be if `killed`."""
+    """A job gave no whole answer. `timeout` is by processor time, and `frozen` by the clock."""
 
     def __init__(self, cause: Cause) -> None:
         self.cause = cause
@@ -151,7 +151,7 @@ class Sandbox:
                 await process.stop()
                 raise ForkFailed("unstarted") from None
             if isinstance(error, TimeoutError):
-                raise ForkFailed("timeout") from None
+                raise ForkFailed("frozen") from None
             has_ended = True
             raise ForkFailed(await _cause_of_end(process, number)) from None
         finally:

@@ -7,21 +7,17 @@ Tenants take turns at each.
 
 import asyncio
 import hashlib
-import os
-import signal
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from weakref import WeakValueDictionary
 
 import anyio
 import msgspec
 
-from ninelives.actors.child import child_environment, module_command
+from ninelives.actors.sandbox import ForkFailed, Line, Sandbox
 from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest
 from ninelives.lifecycle.request import Request
-from ninelives.text.grammars.protocol import HEADER, CheckRequest, CheckResult, Output, Subject
+from ninelives.text.grammars.protocol import MAX_MEMORY_BYTES, CheckRequest, CheckResult, Output, Subject
 from ninelives.text.grammars.spec import field_of
 
 SANDBOX_MODULE = "ninelives.text.grammars.sandbox"
@@ -34,70 +30,41 @@ MAX_COMPILE_SHARE = 0.25  # of the time of a worker's compiling thread, for one 
 MAX_WAITING = 128  # of one tenant, for each sandbox
 MAX_WAITING_ANSWERS = 4096  # likewise; to refuse one throws away the work of writing it
 MAX_CACHED_RESULTS = 4096
+MAX_RESULT_BYTES = 1 << 16
 
 
-class _Sandbox:
-    """One sandbox process, which starts when it is first needed and ends when its input closes."""
+class _Lane:
+    """One sandbox, which runs one check at a time."""
 
     def __init__(self, vocabulary: bytes, cpu_s: float) -> None:
-        self._vocabulary = vocabulary
+        self.sandbox = Sandbox(SANDBOX_MODULE, vocabulary)
         self._cpu_s = cpu_s
-        self._process: asyncio.subprocess.Process | None = None
-        self._lock = asyncio.Lock()
-        self._turns = WeakValueDictionary[str, asyncio.Lock]()  # so a tenant has one place in line
-        self._waiting = Counter[tuple[str, str]]()
-        self.sender: asyncio.Task[object] | None = None  # to cancel it would leave a reply in the pipe
+        self._line = Line()
+        self.sender: asyncio.Task[object] | None = None  # it is left to finish, so that its result is kept
 
     async def check(self, tenant: str, spec: str, answer: Subject | None) -> CheckResult:
         kind, limit = ("grammar", MAX_WAITING) if answer is None else ("answer", MAX_WAITING_ANSWERS)
-        if self._waiting[tenant, kind] >= limit:
-            raise EngineBusy(f"{limit} {kind}s are waiting to be checked; try again shortly.")
-        self._waiting[tenant, kind] += 1
-        turn = self._turns.setdefault(tenant, asyncio.Lock())
-        try:
-            async with asyncio.timeout(QUEUE_TIMEOUT_S) as waiting, turn, self._lock:
-                waiting.reschedule(None)
-                self.sender = asyncio.current_task()
+        async with self._line.turn(tenant, kind, "checked", limit, QUEUE_TIMEOUT_S):
+            self.sender = asyncio.current_task()
+            try:
                 for _ in range(2):  # the process may have been killed, even long ago
-                    if (result := await self._send(spec, answer)).outcome != "killed":
+                    if result := await self._send(CheckRequest(spec, self._cpu_s, answer)):
                         return result
-        except TimeoutError:
-            raise EngineBusy(
-                f"The {kind} waited {QUEUE_TIMEOUT_S:g} s to be checked; try again shortly."
-            ) from None
-        finally:
-            self._waiting -= Counter([(tenant, kind)])
-            if self.sender is asyncio.current_task():
+            finally:
                 self.sender = None
         raise EngineBusy("The process that compiles grammars failed; try again shortly.")
 
-    async def stop(self) -> None:
-        if process := self._process:
-            if process.returncode is None:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), REPLY_TIMEOUT_S)
-            self._process = None
-
-    async def _send(self, spec: str, answer: Subject | None) -> CheckResult:
-        frames = [msgspec.msgpack.encode(CheckRequest(spec, self._cpu_s, answer))]
+    async def _send(self, request: CheckRequest) -> CheckResult | None:
+        """None if the grammar is not to blame for the lack of a result."""
         try:
-            async with asyncio.timeout(REPLY_TIMEOUT_S):
-                if self._process is None:
-                    self._process = await _start_sandbox()
-                    frames.insert(0, self._vocabulary)
-                if (
-                    (stdin := self._process.stdin)
-                    and (stdout := self._process.stdout)
-                    and not stdout.at_eof()
-                ):
-                    stdin.write(b"".join(HEADER.pack(len(frame)) + frame for frame in frames))
-                    return msgspec.json.decode(await stdout.readline(), type=CheckResult)
-        except (OSError, msgspec.DecodeError):  # a timeout is an OSError
-            pass
-        await self.stop()
-        return CheckResult("killed")
+            async with self.sandbox.fork(REPLY_TIMEOUT_S, REPLY_TIMEOUT_S) as fork:
+                await fork.send(msgspec.msgpack.encode(request))
+                return msgspec.json.decode(await fork.receive(MAX_RESULT_BYTES), type=CheckResult)
+        except ForkFailed as failure:
+            if failure.cause == "crashed":
+                reason = f"it is nested too deeply, or needs more than {MAX_MEMORY_BYTES >> 20} MiB"
+                return CheckResult("invalid", reason)
+            return CheckResult("timeout") if failure.cause == "timeout" else None
 
 
 class CompileRateLimiter:
@@ -137,8 +104,8 @@ class GrammarChecker:
 
     def __init__(self, vocabulary: bytes) -> None:
         self._fast, self._slow = (
-            _Sandbox(vocabulary, FAST_CPU_LIMIT_S),
-            _Sandbox(vocabulary, SLOW_CPU_LIMIT_S),
+            _Lane(vocabulary, FAST_CPU_LIMIT_S),
+            _Lane(vocabulary, SLOW_CPU_LIMIT_S),
         )
         self._results: OrderedDict[bytes, CheckResult] = OrderedDict()
         self._running: dict[bytes, _Check] = {}
@@ -208,8 +175,8 @@ class GrammarChecker:
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks)
-            await self._fast.stop()
-            await self._slow.stop()
+            await self._fast.sandbox.aclose()
+            await self._slow.sandbox.aclose()
 
     async def _result_of(self, tenant: str, spec: str, answer: Subject | None = None) -> CheckResult:
         """Calls with one grammar share a check. One that waits in line leaves with its last caller."""
@@ -252,13 +219,3 @@ class GrammarChecker:
         if len(self._results) > MAX_CACHED_RESULTS:
             self._results.popitem(last=False)
         return result
-
-
-async def _start_sandbox() -> asyncio.subprocess.Process:
-    return await asyncio.create_subprocess_exec(
-        *module_command(SANDBOX_MODULE),
-        env=child_environment(),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        process_group=0,  # Ctrl-C is for the host, and killing the group takes the fork too
-    )

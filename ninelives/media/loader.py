@@ -167,11 +167,11 @@ class MediaLoader:
                     await fork.send_parts(content.size, content.parts())
                     return await _receive(fork, task.kind, token_size, charge)
             except ForkFailed as failure:
-                if (cause := failure.cause) in ("timeout", "crashed"):
+                if (cause := failure.cause) not in ("unstarted", "killed"):
                     break
         if cause == "unstarted":
             raise EngineBusy("The process that decodes media failed to start; try again shortly.")
-        if cause == "timeout":
+        if cause in ("timeout", "frozen"):
             raise Refused(f"takes more than {task.cpu_s:g} s to decode; send a smaller {task.kind}")
         raise Refused("crashed its decoder; save it again, or in another format")
 

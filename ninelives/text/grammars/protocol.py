@@ -1,6 +1,5 @@
 """The messages between the host and a grammar sandbox."""
 
-import struct
 from typing import Literal
 
 import msgspec
@@ -8,7 +7,6 @@ import msgspec
 from ninelives.messages.grammar import Channels, Thinking
 from ninelives.parsers.base import ToolCall
 
-HEADER = struct.Struct("<I")
 MAX_MEMORY_BYTES = 512 << 20
 
 
@@ -35,7 +33,7 @@ class CheckRequest(msgspec.Struct, frozen=True):
 
 
 class CheckResult(msgspec.Struct, frozen=True):
-    outcome: Literal["valid", "invalid", "timeout", "killed"]
+    outcome: Literal["valid", "invalid", "timeout"]
     reason: str = ""
     compile_s: float = 0.0  # of processor time, which a worker spends again on each choice
     needs_validation: bool = False  # the grammar allows answers that its schemas do not

@@ -3,32 +3,25 @@
 It validates finished answers in the same way, as a client's pattern may take for ever, and follows the
 outputs of a record through their grammar before a worker does.
 
-Its input is the vocabulary and then one `CheckRequest` after another, each behind its length. It answers each
-with a line of JSON, and ends when its input does.
+Its setup is the vocabulary. A fork gets one `CheckRequest`, and answers with a `CheckResult`.
 """
 
-import os
 import random
 import re
 import resource
-import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import chain
-from typing import NoReturn
 
 import msgspec
-import psutil
 from llguidance import LLMatcher
 
+from ninelives.actors.forks import Channel, Work, serve_forks, set_limits
 from ninelives.specs.grammars import MAX_MASK_S
 from ninelives.text.grammars.answers import needs_validation, validate
 from ninelives.text.grammars.matcher import Matchers
 from ninelives.text.grammars.protocol import (
-    HEADER,
     MAX_MEMORY_BYTES,
     Answer,
     CheckRequest,
@@ -46,74 +39,29 @@ _EXCERPT = re.compile(r"\n *\d+ \| .*|<non-verbose/>", re.DOTALL)
 _POSITION = re.compile(r"^(at )?\d+\(\d+\): ")
 
 
-def main() -> None:
-    frames = _frames()
-    if (vocabulary := next(frames, None)) is None:
-        return
+def _prepare(vocabulary: bytes) -> Work:
     try:
-        check = partial(_check_in_fork, Matchers(vocabulary))
+        return partial(_check, Matchers(vocabulary))
     except BaseException as error:  # which a panic in Rust is
-        refusal = CheckResult("invalid", f"llguidance cannot take this model's tokenizer: {error!s:.200}")
-        check = partial(_always, refusal)
-    for frame in frames:
-        result = check(msgspec.msgpack.decode(frame, type=CheckRequest))
-        with suppress(BrokenPipeError):
-            os.write(sys.stdout.fileno(), msgspec.json.encode(result) + b"\n")
+        reason = f"llguidance cannot take this model's tokenizer: {error!s:.200}"
+        return partial(_always, CheckResult("invalid", reason))
 
 
-def _always(result: CheckResult, request: CheckRequest) -> CheckResult:
-    return result
+def _always(result: CheckResult, channel: Channel) -> None:
+    channel.receive()
+    channel.send(msgspec.json.encode(result))
 
 
-def _frames() -> Iterator[bytes]:
-    while len(header := sys.stdin.buffer.read(HEADER.size)) == HEADER.size:
-        (size,) = HEADER.unpack(header)
-        if len(frame := sys.stdin.buffer.read(size)) == size:
-            yield frame
-
-
-def _check_in_fork(matchers: Matchers, request: CheckRequest) -> CheckResult:
-    read_end, write_end = os.pipe()
-    if not (pid := os.fork()):
-        _run_child(matchers, request, write_end)
-    os.close(write_end)
-    with os.fdopen(read_end, "rb") as pipe:
-        answer = pipe.read()
-    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    if code == 0:
-        return msgspec.json.decode(answer, type=CheckResult)
-    if code in (-signal.SIGPROF, -signal.SIGKILL):
-        return CheckResult("timeout" if code == -signal.SIGPROF else "killed")
-    return CheckResult("invalid", f"it is nested too deeply, or needs more than {MAX_MEMORY_BYTES >> 20} MiB")
-
-
-def _run_child(matchers: Matchers, request: CheckRequest, pipe: int) -> NoReturn:
-    try:
-        _set_limits(request.cpu_s)
-        spec, answer = request.spec, request.answer
-        if isinstance(answer, list):
-            result = _follow(matchers, spec, answer)
-        else:
-            result = _compile_and_walk(matchers, spec) if answer is None else _validate(spec, answer)
-        os.write(pipe, msgspec.json.encode(result))
-        os._exit(0)
-    finally:
-        os._exit(1)
-
-
-def _set_limits(cpu_s: float) -> None:
-    """The deadline is in processor time, so that a busy machine does not change the result."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+def _check(matchers: Matchers, channel: Channel) -> None:
+    request = msgspec.msgpack.decode(channel.receive(), type=CheckRequest)
     sys.setrecursionlimit(RECURSION_LIMIT)
-    for kind, limit in (
-        (resource.RLIMIT_AS, psutil.Process().memory_info().vms + MAX_MEMORY_BYTES),
-        (resource.RLIMIT_STACK, STACK_BYTES),
-        (resource.RLIMIT_CORE, 0),
-    ):
-        with suppress(ValueError, OSError):  # it is lower already, or the system has no such limit
-            resource.setrlimit(kind, (limit, limit))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_PROF, cpu_s)
+    set_limits(request.cpu_s, MAX_MEMORY_BYTES, {resource.RLIMIT_STACK: STACK_BYTES})
+    spec, answer = request.spec, request.answer
+    if isinstance(answer, list):
+        result = _follow(matchers, spec, answer)
+    else:
+        result = _compile_and_walk(matchers, spec) if answer is None else _validate(spec, answer)
+    channel.send(msgspec.json.encode(result))
 
 
 def _compile_and_walk(matchers: Matchers, spec: str) -> CheckResult:
@@ -190,4 +138,4 @@ def _walk(matcher: LLMatcher, end: int) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    serve_forks(_prepare)
