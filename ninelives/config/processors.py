@@ -65,13 +65,7 @@ def resolve_sizes(
         values: _Keys = defaults | _sizes(own, vision, group) | _sizes(given[group], vision, group)
         if "fps" in given[group] and "num_frames" not in given[group]:
             values.pop("num_frames", None)
-        sizes = findings.read_keys(f"The processor's files with {FLAG}", values, kind)
-        if isinstance(sizes, QwenImages | QwenVideos) and sizes.min_pixels > sizes.max_pixels:
-            findings.problems.append(
-                f"{FLAG} leaves at least {sizes.min_pixels} pixels and at most {sizes.max_pixels}; "
-                "give both shortest_edge and longest_edge in size."
-            )
-        return sizes
+        return findings.read_keys(f"The processor's files with {FLAG}", values, kind)
 
     if vision.processor == "smolvlm":
         return read("images_kwargs", SmolVlmImages, tile_size=tile_size, longest_edge=4 * tile_size), None

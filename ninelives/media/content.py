@@ -5,6 +5,7 @@ import hashlib
 import io
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 from ninelives.media.items import MediaKind
@@ -58,7 +59,7 @@ def is_pillow_image(source: object) -> "TypeGuard[Image]":
 def content_of(source: object, kind: MediaKind) -> Content:
     """A file's own bytes tell its format, so a MIME type counts only where it marks a list of frames."""
     if isinstance(source, bytes | bytearray):
-        return Content("file", memoryview(bytes(source)))
+        return Content("file", memoryview(source))
     if not isinstance(source, str) or not is_data_url(source):
         others = "a file's bytes or a Pillow image" if kind == "image" else "or a file's bytes"
         raise Refused(f"is of the type {type(source).__name__:.40}; give a URL, {others}")
@@ -72,11 +73,15 @@ def content_of(source: object, kind: MediaKind) -> Content:
 
 def as_file(image: "Image") -> bytes:
     """A program's own image, uncompressed, with all that decides how it looks. It blocks."""
+    from PIL.Image import Exif
+
     file = io.BytesIO()
     try:
         image.load()
-        exif = type(image.getexif())()
-        exif[_ORIENTATION] = image.getexif().get(_ORIENTATION, 1)
+        exif = Exif()
+        with suppress(Exception):  # a viewer ignores broken EXIF too
+            if (orientation := image.getexif()[_ORIENTATION]) in range(2, 9):
+                exif[_ORIENTATION] = int(orientation)
         if image.mode not in _PNG_MODES + _TIFF_MODES:
             image = image.convert("RGBA" if image.has_transparency_data else "RGB")
         options = {"exif": exif, "icc_profile": image.info.get("icc_profile")}

@@ -97,7 +97,8 @@ class Downloader:
                 f"{subject} whose host is unknown or has an address that is not public; send the file as a "
                 "data URL, or name the host in --allowed-media-domains"
             )
-        return addresses
+        # Each address that is tried takes a socket, so only the first of each family is.
+        return [addresses[0], *[one for one in addresses if one.version != addresses[0].version][:1]]
 
     async def _resolve(self, host: str) -> list[Address]:
         look_up = partial(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)

@@ -14,7 +14,7 @@ from ninelives.media.protocol import Refused, file_too_large
 from ninelives.specs.media import KindLimits, MediaSpec
 
 MAX_URL_CHARS = 8192
-MAX_FETCHES, MAX_TENANT_FETCHES = 64, 16  # at once
+MAX_FETCHES, MAX_TENANT_FETCHES = 24, 8  # at once
 MAX_WAITING = 1024  # of one tenant
 QUEUE_TIMEOUT_S = 60.0
 

@@ -1,17 +1,18 @@
 """Decodes a picture's file to the 8-bit RGB that a viewer would show. It runs only in the sandbox."""
 
+import importlib
 import io
+import warnings
 from contextlib import suppress
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from ninelives.media.protocol import Refused, check_pixels
+from ninelives.media.protocol import DAMAGED, Refused, check_pixels
 from ninelives.specs.media import Processing
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # none of them runs another program
 
-_DAMAGED = "is cut short or damaged; send the whole file"
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -26,12 +27,16 @@ _TURNS = {
 def prepare() -> None:
     """A fork can open no file, so all of Pillow's parts are loaded first."""
     Image.init()
+    importlib.import_module("PIL.ImageColor")
+    warnings.simplefilter("ignore")  # PYTHONWARNINGS must not make an error of odd metadata
     Image.MAX_IMAGE_PIXELS = None  # `check_pixels` takes its place
 
 
 def read_picture(data: bytes, processing: Processing) -> Image.Image:
     """The first frame, upright, in sRGB and on the background. Raises Refused or MemoryError."""
     try:
+        if size := _webp_size(data):
+            check_pixels(*size, processing.max_source_pixels)
         image: Image.Image = Image.open(io.BytesIO(data), formats=_formats())
         check_pixels(*image.size, processing.max_source_pixels)
         image.load()
@@ -47,7 +52,7 @@ def read_picture(data: bytes, processing: Processing) -> Image.Image:
     except UnidentifiedImageError:
         raise _unidentified(data) from None
     except Exception:
-        raise Refused(_DAMAGED) from None
+        raise Refused(DAMAGED) from None
     if alpha:
         image = Image.composite(image, Image.new("RGB", image.size, processing.background), alpha)
     return image if turn is None else image.transpose(turn)
@@ -57,11 +62,26 @@ def _formats() -> list[str]:
     return [name for name in FORMATS if name in Image.OPEN]
 
 
+def _webp_size(data: bytes) -> tuple[int, int] | None:
+    """Pillow allocates a WebP's canvas before it tells the size."""
+    match data[8:16] if len(data) >= 30 else None:
+        case b"WEBPVP8X":
+            return 1 + int.from_bytes(data[24:27], "little"), 1 + int.from_bytes(data[27:30], "little")
+        case b"WEBPVP8L":
+            bits = int.from_bytes(data[21:25], "little")
+            return 1 + (bits & 0x3FFF), 1 + (bits >> 14 & 0x3FFF)
+        case b"WEBPVP8 ":
+            bits = int.from_bytes(data[26:30], "little")
+            return bits & 0x3FFF, bits >> 16 & 0x3FFF
+    return None
+
+
 def _unidentified(data: bytes) -> Refused:
     """Pillow gives the same error for a format that it does not know and for a header that is cut."""
-    signatures = [Image.OPEN[name][1] for name in _formats() if name != "AVIF"]  # which HEIC's would pass for
-    if any(accepts and accepts(data[:16]) is True for accepts in signatures):
-        return Refused(_DAMAGED)
+    is_heic = data[4:8] == b"ftyp" and data[8:12] not in (b"avif", b"avis")  # it may have AVIF's signature
+    signatures = [Image.OPEN[name][1] for name in _formats()]
+    if not is_heic and any(accepts and accepts(data[:16]) is True for accepts in signatures):
+        return Refused(DAMAGED)
     return Refused(f"is not a picture in a format that is read; send one of {', '.join(_formats())}")
 
 

@@ -10,6 +10,8 @@ import msgspec
 
 from ninelives.media.items import MediaKind
 
+DAMAGED = "is cut short or damaged; send the whole file"
+
 Encoding = Literal["file", "base64", "frames"]  # the last is pictures in base64, with commas between
 
 

@@ -6,27 +6,28 @@ from contextlib import contextmanager
 from typing import NamedTuple, NoReturn
 
 import av
+import av.subtitles.codeccontext  # PyAV imports these two at its first file, which a fork could not
+import av.subtitles.stream
 from av.container import InputContainer
 from av.video import VideoFrame, VideoStream
 from PIL import Image
 
+from ninelives.media.containers import container_of
 from ninelives.media.processors import Array, Processed
 from ninelives.media.processors.qwen import Videos
-from ninelives.media.protocol import Refused, check_pixels
+from ninelives.media.protocol import DAMAGED, Refused, check_pixels
 
 MAX_FRAMES = 108_000  # in a file: an hour at 30 a second
 MAX_TOTAL_PIXELS = 40_000_000_000  # of all those frames, as all are decoded: ten minutes of that in 1080p
 UNKNOWN_FPS = 24.0
-CONTAINERS = {"mov": "MP4, MOV", "matroska": "WebM, MKV", "avi": "AVI", "gif": "GIF"}  # and no playlist
 CODECS = ("h264", "hevc", "vp8", "vp9", "av1", "mpeg4", "mjpeg", "prores", "gif")
 
 _DECODERS = ",".join((*CODECS, "libdav1d"))
-_DAMAGED = "is cut short or damaged; send the whole file"
 
 
 class _Timing(NamedTuple):
     frames: int
-    seconds: float  # 0 if the file does not tell
+    seconds: float  # from the first frame to the last; 0 if the file does not tell
 
 
 def read_video(data: bytes, videos: Videos, max_pixels: int, max_tokens: int) -> Processed:
@@ -44,15 +45,15 @@ def read_video(data: bytes, videos: Videos, max_pixels: int, max_tokens: int) ->
         raise
     except Exception:
         pass
-    raise Refused(_DAMAGED)
+    raise Refused(DAMAGED)
 
 
 @contextmanager
 def _open(data: bytes, max_pixels: int) -> Iterator[tuple[InputContainer, VideoStream]]:
-    """The container is told by its first bytes, so FFmpeg tries none of its other readers."""
+    """The container is named, so FFmpeg tries none of its other readers, such as those of playlists."""
     options = {"protocol_whitelist": "none", "codec_whitelist": _DECODERS, "threads": "1"}
     with av.open(
-        io.BytesIO(data), "r", _container(data), options, metadata_errors="ignore", io_open=_open_nothing
+        io.BytesIO(data), "r", container_of(data), options, metadata_errors="ignore", io_open=_open_nothing
     ) as container:
         stream = container.streams.best("video")
         if not isinstance(stream, VideoStream):
@@ -66,70 +67,32 @@ def _open(data: bytes, max_pixels: int) -> Iterator[tuple[InputContainer, VideoS
         yield container, stream
 
 
-def _container(data: bytes) -> str:
-    if data[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
-        return "mov"
-    if data.startswith(b"\x1a\x45\xdf\xa3"):
-        return "matroska"
-    if data.startswith(b"RIFF") and data[8:12] == b"AVI ":
-        return "avi"
-    if data.startswith(b"GIF8"):
-        return "gif"
-    raise Refused(f"is not a video in a format that is read; send one of {', '.join(CONTAINERS.values())}")
-
-
 def _open_nothing(*what: object) -> NoReturn:
     raise Refused("refers to another file; send a video that holds its own frames")
 
 
 def _measure(data: bytes, max_pixels: int) -> _Timing:
-    """Go through the packets and decode none, so that a cut or overlong file is refused at once."""
+    """Go through the packets and decode none, so that an overlong file is refused at once."""
     with _open(data, max_pixels) as (container, stream):
         most = min(MAX_FRAMES, MAX_TOTAL_PIXELS // max(stream.width * stream.height, 1))
         frames, first_s, last_s = 0, float("inf"), 0.0
         for packet in container.demux(stream):
             if packet.is_corrupt:
-                raise Refused(_DAMAGED)
+                raise Refused(DAMAGED)
             if not packet.size:
                 continue
-            start_s = float((packet.pts or packet.dts or 0) * packet.time_base)
-            stop_s = start_s + float((packet.duration or 0) * packet.time_base)
+            start_s = float(((packet.dts or 0) if packet.pts is None else packet.pts) * packet.time_base)
             if not packet.is_discard:
-                frames, first_s, last_s = frames + 1, min(first_s, start_s), max(last_s, stop_s)
+                frames, first_s, last_s = frames + 1, min(first_s, start_s), max(last_s, start_s)
             if frames > most:
                 raise Refused(
                     f"has more than {most:,} frames, which is the limit at {stream.width} x {stream.height} "
                     "pixels; send a shorter or smaller video",
                     is_too_large=True,
                 )
-        if not frames or _is_cut(data, stream):
-            raise Refused(_DAMAGED)
+        if not frames:
+            raise Refused(DAMAGED)
         return _Timing(frames, last_s - first_s)
-
-
-def _is_cut(data: bytes, stream: VideoStream) -> bool:
-    """FFmpeg takes the end of the bytes for the end of the video, so this asks what the header promised."""
-    match _container(data):
-        case "mov":
-            return any(entry.pos + entry.size > len(data) for entry in stream.index_entries)
-        case "avi":
-            return 8 + int.from_bytes(data[4:8], "little") > len(data)
-        case "gif":
-            return not data.rstrip(b"\0").endswith(b";")
-    return _matroska_bytes(data) > len(data)
-
-
-def _matroska_bytes(data: bytes) -> int:
-    """Where the segment after the header ends. It is 0 for a live recording, which does not tell."""
-    end = 0
-    for _ in range(2):
-        at = end + 4  # past the element's id, to its size, whose leading zeros tell its own width
-        width = 9 - data[at].bit_length()
-        unknown = (1 << 7 * width) - 1
-        if (size := int.from_bytes(data[at : at + width]) & unknown) == unknown:
-            return 0
-        end = at + width + size
-    return end
 
 
 def _decode(
@@ -156,10 +119,10 @@ def _decode(
 
 def _fps(stream: VideoStream, timing: _Timing) -> float:
     """The stated rate, unless the frames belie it, as those of a screen's recording do."""
-    stated = float(stream.average_rate or 0)
-    if timing.seconds <= 0 or abs(stated * timing.seconds - timing.frames) <= 1 + timing.frames / 100:
+    stated, gaps = float(stream.average_rate or 0), timing.frames - 1
+    if timing.seconds <= 0 or not gaps or abs(stated * timing.seconds - gaps) <= 1 + gaps / 100:
         return stated or UNKNOWN_FPS
-    return timing.frames / timing.seconds
+    return gaps / timing.seconds
 
 
 def _time_s(frame: VideoFrame, index: int, fps: float, start_s: float) -> float:

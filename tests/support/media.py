@@ -3,8 +3,10 @@
 import base64
 import io
 import json
+from fractions import Fraction
 from types import SimpleNamespace
 
+import av
 import numpy as np
 from PIL import Image
 
@@ -43,20 +45,21 @@ def data_url(data, mime_type="image/png"):
     return f"data:{mime_type};base64,{base64.b64encode(data).decode()}"
 
 
-def video_file(frames, form="mp4", codec="libx264", fps=10, rotation=0, times_ms=None, **options):
-    from fractions import Fraction
-
-    import av
-
+def video_file(frames, form="mp4", codec="libx264", fps=10, rotation=0, times_ms=None, sound=None):
     file = io.BytesIO()
     with av.open(file, "w", form) as container:
-        stream = container.add_stream(codec, fps, **options)
+        stream = container.add_stream(codec, fps)
         stream.width, stream.height = frames[0].size
         stream.pix_fmt = {"gif": "rgb8", "mjpeg": "yuvj420p"}.get(codec, "yuv420p")
         if rotation:
             stream.set_display_rotation(rotation)
         if times_ms:
             stream.codec_context.time_base = Fraction(1, 1000)
+        if sound:
+            track = container.add_stream(sound, 48000, layout="mono")
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 48000), np.float32), "fltp", "mono")
+            silence.sample_rate, silence.pts = 48000, 0
+            container.mux([*track.encode(silence), *track.encode()])
         for index, picture in enumerate(frames):
             frame = av.VideoFrame.from_image(picture)
             if times_ms:
