@@ -35,10 +35,6 @@ _ROWS = [
         mamba_block_size="value",
     ),
     *_notice(
-        "only text is served, and no media is ever fetched or read",
-        language_model_only="switch",
-    ),
-    *_notice(
         "decoded media is cached in the host, and --mm-processor-cache-gb sets how much",
         mm_processor_cache_type="value",
         mm_shm_cache_max_object_size_mb="value",
@@ -136,8 +132,8 @@ _ROWS = [
     Foreign("tokenizer_mode", "value", True, _USE_HF_FILES, ("auto", "hf", "slow"), harmless=("mistral",)),
     Foreign("config_format", "value", True, _USE_HF_FILES, ("auto", "hf"), harmless=("mistral",)),
     *_refuse("no tool runs in the server; let the client run them", tool_server="value"),
-    Foreign("task", "value", True, "only generation is served", ("auto", "generate"), is_obsolete=True),
-    Foreign("runner", "value", True, "only generation is served", ("auto", "generate")),
+    Foreign("task", "value", True, "use --runner and --convert", ("auto", "generate"), is_obsolete=True),
+    *_refuse("use --pooler-config", override_pooler_config="json"),
     *_refuse("the KV cache is never sent elsewhere", kv_transfer_config="json"),
     *_refuse("no outside code runs in the server; use a proxy", middleware="value"),
     *_refuse("tool parsers are built in; see --tool-call-parser", tool_parser_plugin="value"),

@@ -109,6 +109,11 @@ class Stream:
         return [request.valid.prompt for request in self._requests]
 
     @property
+    def pooled(self) -> list[bytes]:
+        """What a pooling model has made of each input, in float32, once the stream has been read."""
+        return [request.pooled for request in self._requests]
+
+    @property
     def usage(self) -> Usage:
         """Counts the tokens that have been read so far."""
         cached_tokens = sum(request.cached_tokens for request in self._first_samples)
@@ -123,8 +128,11 @@ class Stream:
     def record(self) -> RequestRecord:
         """The call's record with no deltas. `on_record` gets those."""
         seeds = tuple(request.valid.sampling.seed for request in self._requests)
-        local_time_s = self._requests[0].valid.local_time_s if self._requests else None
-        return RequestRecord(fingerprint=self._fingerprint, seeds=seeds, local_time_s=local_time_s)
+        first = self._requests[0].valid if self._requests else None
+        local_time_s, files = (first.local_time_s, first.files) if first else (None, ())
+        return RequestRecord(
+            fingerprint=self._fingerprint, seeds=seeds, local_time_s=local_time_s, files=files
+        )
 
     @property
     def is_replaying(self) -> bool:

@@ -2,14 +2,15 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import msgspec
 
 from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest
 from ninelives.lifecycle.constraints import ConstraintBuilder
+from ninelives.lifecycle.media import ChatMedia
 from ninelives.lifecycle.options import (
     MAX_COPIED_TOKENS,
     MAX_LOGPROB_VALUES,
@@ -22,6 +23,7 @@ from ninelives.lifecycle.options import (
     read_options,
     suppressed_tokens,
 )
+from ninelives.lifecycle.pooling import Piece, PoolingInputs
 from ninelives.lifecycle.prompts import (
     PromptProcessor,
     Tokens,
@@ -30,15 +32,19 @@ from ninelives.lifecycle.prompts import (
 )
 from ninelives.lifecycle.results import Rendered
 from ninelives.lifecycle.sampling import MAX_BIAS, read_sampling, sample_seed, with_grammar
+from ninelives.messages.media import MediaSpan, Pixels
 from ninelives.messages.requests import Hints
 from ninelives.messages.steps import Sampling
 from ninelives.text.clock import read_local_time_s
 from ninelives.text.harmony.splitter import HarmonyConfig
+from ninelives.text.pooling import PoolingTokenizer
 from ninelives.text.splitter import SplitterConfig
 from ninelives.text.tokenizer import Tokenizer
 from ninelives.text.tools import read_tools
 
 _NO_HINTS = Hints()
+_NO_MEDIA = ChatMedia()
+_NO_SAMPLING = Sampling()
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +69,10 @@ class ValidRequest:
     replica: int | None = None
     splitter_config: SplitterConfig | HarmonyConfig | None = None  # None if the output is all text
     local_time_s: int | None = None  # that a chat's template was given
+    media: tuple[MediaSpan, ...] = ()
+    pixels: Pixels | None = None  # of those
+    files: tuple[bytes, ...] = ()  # as in `RequestRecord`
+    pair_start: int = 0  # as in `Opening`
 
     @property
     def grammar_spec(self) -> str:
@@ -103,34 +113,52 @@ class Validator:
         self._defaults = model_defaults(generation)
         self._bias = {i: -MAX_BIAS for i in suppressed_tokens(generation) if 0 <= i < self._vocab_size}
         self._output_limit = generation.get("output_limit")
+        pooling = deployment.worker.model.pooling
+        self.pooling = pooling and PoolingInputs(deployment, pooling, cast(PoolingTokenizer, tokenizer))
 
     def completion(self, prompt: object, values: Mapping[str, Any]) -> list[ValidRequest]:
-        """`prompt` is a text, a list of token ids, or a list of either."""
+        """`prompt` is a text, a list of token ids, or a list of either. A pooling model takes a `Piece`."""
+        if self.pooling and isinstance(prompt, Piece):
+            return self._pooled(self.pooling, prompt, values)
         options = self._options(values)
         return self._choices(self._prompts.batch(prompt, options), options)
 
     def chat(
-        self, messages: object, values: Mapping[str, Any], local_time_s: int | None = None
+        self,
+        messages: object,
+        values: Mapping[str, Any],
+        local_time_s: int | None = None,
+        media: ChatMedia = _NO_MEDIA,
     ) -> list[ValidRequest]:
         """A call that was begun elsewhere brings its time, as a template may write the date."""
         options = self._options(values, is_chat=True)
         local_time_s = read_local_time_s() if local_time_s is None else local_time_s
-        prompt, hints = self._prompts.chat(messages, options, local_time_s)
-        return self._choices([prompt], options, hints, local_time_s)
+        prompt, spans, hints = self._prompts.chat(messages, media.items, options, local_time_s)
+        choices = self._choices([prompt], options, hints, local_time_s)
+        if not media.items:
+            return choices
+        pixels = {one.digest: one.pixels for item in media.items for one in item.inputs}
+        return [replace(choice, media=spans, pixels=pixels, files=media.files) for choice in choices]
 
     def tokenize(self, text: object, add_special_tokens: object) -> list[int]:
         options = read_options({"add_special_tokens": add_special_tokens})
         return self._prompts.tokenize(text, "prompt", options.add_special_tokens is not False)
 
-    def tokenize_chat(self, messages: object, values: Mapping[str, Any]) -> list[int]:
+    def tokenize_chat(
+        self, messages: object, values: Mapping[str, Any], media: ChatMedia = _NO_MEDIA
+    ) -> list[int]:
         options = read_options(values)
         read_tools(options.tools)
-        return self._prompts.tokenize_chat(messages, options)
+        return self._prompts.tokenize_chat(messages, media.items, options)
 
     def rendered(
         self, valids: Sequence[ValidRequest], values: Mapping[str, Any], *, is_chat: bool
     ) -> list[Rendered]:
         """Describe the call that made `valids` by its token ids, and the options that matter."""
+        if valids[0].media:
+            raise InvalidRequest(
+                "Token ids cannot stand for a picture; send these messages as a chat.", "messages"
+            )
         options = for_token_ids(self._options(values, is_chat=is_chat))
         first_samples = (valid for valid in valids if valid.sample == 0)
         return [
@@ -141,7 +169,10 @@ class Validator:
     def check_arguments(self, count: int) -> None:
         """Each argument of an earlier tool call takes tokens, and a template is slow to write them out."""
         if count > self._max_length:
-            raise self._prompts.too_long(count, " That count is a lower bound.")
+            raise self.too_long(count)
+
+    def too_long(self, least_tokens: int) -> InvalidRequest:
+        return self._prompts.too_long(least_tokens, " That count is a lower bound.")
 
     def check_token_ids(self, token_ids: object, field: str) -> None:
         if not isinstance(token_ids, Sequence):
@@ -149,12 +180,47 @@ class Validator:
         check_token_ids(token_ids, self._vocab_size, field)
 
     def _options(self, values: Mapping[str, Any], *, is_chat: bool = False) -> Options:
+        if self.pooling:
+            uses = "embed, score or rerank" if self.pooling.pooling.task == "embed" else "score or rerank"
+            raise InvalidRequest(
+                f"This is a pooling model, which generates nothing; {uses} with it.", "model"
+            )
         given = {name: value for name, value in values.items() if value is not None}
         options = read_options(self._defaults | {"parse_reasoning": is_chat or None} | given)
         check_combinations(options)
+        self._check_routing(options)
+        return options
+
+    def _check_routing(self, options: Options) -> None:
         if (options.data_parallel_rank or 0) >= self.replicas:
             raise InvalidRequest(f"data_parallel_rank must be below {self.replicas}.", "data_parallel_rank")
-        return options
+        for field in ("cache_salt", "request_id", "session_id"):
+            check_text([getattr(options, field)], field)
+
+    def _pooled(self, inputs: PoolingInputs, piece: Piece, values: Mapping[str, Any]) -> list[ValidRequest]:
+        options = inputs.options(values)
+        self._check_routing(shared := options.shared)
+        return [
+            ValidRequest(
+                prompt=tuple(tokens),
+                sample=0,
+                max_tokens=0,
+                sampling=_NO_SAMPLING,
+                eos_token_ids=self._eos,
+                stops=(),
+                include_stop=False,
+                skip_special_tokens=True,
+                priority=shared.priority,
+                salt=shared.cache_salt,
+                hints=_NO_HINTS,
+                label=shared.request_id,
+                trace_headers=tuple(shared.trace_headers.items()),
+                session=shared.session_id,
+                replica=shared.data_parallel_rank,
+                pair_start=pair_start,
+            )
+            for tokens, pair_start in inputs.read(piece, options)
+        ]
 
     def _choices(
         self,
@@ -164,8 +230,6 @@ class Validator:
         local_time_s: int | None = None,
     ) -> list[ValidRequest]:
         stops = _stop_strings(options)
-        for field in ("cache_salt", "request_id", "session_id"):
-            check_text([getattr(options, field)], field)
         constraints = self._constraints.for_call(options, self._eos.union(options.stop_token_ids))
         eos = frozenset() if options.ignore_eos and not constraints.grammar.spec else self._eos
         biased = msgspec.structs.replace(options, logit_bias=self._bias | options.logit_bias)

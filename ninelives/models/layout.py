@@ -10,6 +10,7 @@ from ninelives.specs.model import ModelSpec
 from ninelives.specs.quantisation import QuantSpec
 from ninelives.specs.sharding import Cut, Share
 from ninelives.specs.tensors import EACH_EXPERT, STORED_BYTES, Tensor
+from ninelives.specs.vision import is_in_tower
 from ninelives.weights.format import Projection
 from ninelives.weights.formats import format_of, load_time_format
 
@@ -24,9 +25,14 @@ class Layout(ABC):
         self._at_load = load_time_format(spec)
 
     @staticmethod
+    def own_name(name: str) -> str:
+        """What this layout calls a tensor of a pooling model. One with no head is saved with no prefix."""
+        return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
+
+    @staticmethod
     def is_skipped(spec: ModelSpec, name: str) -> bool:
         return (
-            name.startswith(("model.visual.", "visual."))
+            (is_in_tower(name) and not spec.vision)
             or (name.startswith("mtp.") and not spec.loads_mtp)
             or name.endswith("rotary_emb.inv_freq")
             or (spec.tie_embeddings and name == "lm_head.weight")
@@ -35,6 +41,12 @@ class Layout(ABC):
     @abstractmethod
     def model(self) -> Iterator[Tensor]:
         """Yield every tensor of the published checkpoint."""
+
+    def pooling_head(self) -> Iterator[Tensor]:
+        for dense in self.spec.pooling.head if self.spec.pooling else ():
+            yield self.matrix(f"{dense.name}.weight", dense.out_features, dense.in_features)
+            if dense.has_bias:
+                yield self.vector(f"{dense.name}.bias", dense.out_features)
 
     def projection(
         self, name: str, out_features: int, in_features: int | Cut, bias: bool = False
@@ -75,6 +87,18 @@ class Layout(ABC):
 
     def norm(self, name: str, size: int) -> Tensor:
         return Tensor(f"{name}.weight", (size,), self.spec.stored_dtype, "norm", 4 * size)
+
+    def biased(self, name: str, *shape: int) -> Iterator[Tensor]:
+        """A tower's projection, or with one axis its layer norm.
+
+        It is forecast unquantised, as nearly all are published, whether or not config.json excludes it.
+        """
+        weight = f"{name}.weight"
+        yield self.matrix(weight, *shape) if len(shape) > 1 else self.gain(weight, *shape)
+        yield self.vector(f"{name}.bias", shape[0])
+
+    def gain(self, name: str, *shape: int) -> Tensor:
+        return replace(self.vector(name, *shape), role="gain")
 
     def _quant_of(self, module: str) -> QuantSpec | None:
         quant = self.spec.quant

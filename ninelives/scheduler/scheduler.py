@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Hashable
-from itertools import count
+from itertools import accumulate, count
 from math import ceil
 from operator import attrgetter, itemgetter
 
@@ -33,6 +33,7 @@ from ninelives.messages.scheduling import (
     Revoked,
 )
 from ninelives.messages.steps import CompileGrammar, Fault, Opening, Plan, Row, RowResult, StepResult
+from ninelives.scheduler.encoder import Encoder, EncoderPolicy
 from ninelives.scheduler.grammar_budget import GrammarBudget, excess_s
 from ninelives.scheduler.pacing import Pacer
 from ninelives.scheduler.sequence import Sequence
@@ -59,7 +60,14 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     chunks_prompts: bool = True
     shares_pages: bool = True  # otherwise a request's pages are cached only for its own recovery
     prefill_budget: PrefillBudget | None = None  # for the steps that also decode
+    encoder: EncoderPolicy = EncoderPolicy()
     replica: int = 0  # reported in each `Admission`
+    keeps_rows_whole: bool = False  # an encoder's are never cut, so a step is stretched to hold its first
+
+    @property
+    def max_admissions(self) -> int:
+        """An encoder's requests last one step, so a few steps' admissions are all that ever run."""
+        return max(MAX_ADMISSIONS_PER_STEP, self.max_running // 4 if self.keeps_rows_whole else 0)
 
 
 class Scheduler:
@@ -78,6 +86,7 @@ class Scheduler:
         self._running = self._tenants.running
         self._tenant_pacer, self._call_pacer = Pacer(), Pacer()
         self._grammar_budget = GrammarBudget()
+        self._encoder = Encoder(policy.encoder, policy.replica)
         self._closings: list[int] = []  # leases that the next plan tells the worker to forget
         self._compiling: dict[int, Sequence] = {}  # by lease
         self._undrafted: set[int] = set()  # requests that a draft may have made non-finite
@@ -141,6 +150,7 @@ class Scheduler:
         self._tenants.remove(sequence)
         self._compiling.pop(sequence.lease, None)
         self._grammar_budget.forget(sequence)
+        self._encoder.forget(sequence, corrupt=corrupt)
         if sequence.call.number not in self._tenants.calls:
             self._grammar_budget.close(sequence.call)
         if sequence.is_known_to_worker:
@@ -186,6 +196,9 @@ class Scheduler:
         self._reserving = True
         # Whatever the policy, a prompt is cut if no step could hold it, as when memory has run short.
         may_chunk = self._policy.chunks_prompts or any(one.length > self.step_tokens for one in starting[:1])
+        if self._policy.keeps_rows_whole:
+            may_chunk, spare = False, max(spare, starting[0].length)
+            starting = _fitting(starting, spare)
         new_leases = [
             sequence.open_lease(shares_pages=self._policy.shares_pages) for sequence in starting[:spare]
         ]
@@ -202,15 +215,16 @@ class Scheduler:
 
     def _next_in_line(self) -> list[Sequence]:
         """While others run, a request whose grammar is not compiled yet lets the next ones pass."""
-        line = self._tenants.next_in_line(min(self._free_seats, MAX_ADMISSIONS_PER_STEP) + MAX_COMPILING)
+        line = self._tenants.next_in_line(min(self._free_seats, self._policy.max_admissions) + MAX_COMPILING)
         if (owed := self._owed) and owed.lease in self._by_lease and not owed.last_step:
             line = [owed, *(sequence for sequence in line if sequence is not owed)]
         self._line = line
+        line = self._encoder.without_followers(line)
         return [sequence for sequence in line if not (sequence.awaits_grammar and self._running)]
 
     def _next_rows(self, ready: list[Sequence]) -> list[Sequence]:
         """The running requests that may have a row. Nobody sits out unless someone gains by it."""
-        everyone = list(self._running.values())
+        everyone = self._encoder.runnable(list(self._running.values()), self.step_tokens)
         if all(one.is_finishing for one in self._unhindered(everyone)) and not self._can_start(ready):
             self._tenant_pacer.release()
             self._call_pacer.release()
@@ -243,7 +257,7 @@ class Scheduler:
     def _first_admissions(self, sequences: list[Sequence]) -> list[Sequence]:
         chosen: list[Sequence] = []
         tokens = grammars = 0
-        for sequence in sequences[: min(self._free_seats, MAX_ADMISSIONS_PER_STEP)]:
+        for sequence in sequences[: min(self._free_seats, self._policy.max_admissions)]:
             if tokens >= MAX_ADMITTED_TOKENS or grammars >= MAX_GRAMMARS_PER_STEP:
                 break
             chosen.append(sequence)
@@ -270,12 +284,15 @@ class Scheduler:
             effects.append(self._plan(rows, reserved.slots, admissions))
             if admissions:
                 effects.append(Deliver(admissions))
+            effects += self._encoder.report()
         return effects
 
     def _victims(self, reserved: Reserved) -> list[Sequence]:
         """Choose who gives up pages, for a running request that has run out or for a newcomer."""
         lease, pages = reserved.refused or (0, 0)
         self._refused = self._by_lease.get(lease)
+        if self._refused and not pages:
+            self._encoder.note_wait(self._refused)
         newcomer = self._refused if pages else None
         if not (reserved.short or newcomer) or any(one.is_finishing for one in self._running.values()):
             return []  # if one is finishing, pages are about to come back
@@ -296,12 +313,13 @@ class Scheduler:
         for row in rows:
             sequence = self._by_lease[row.lease]
             if row.start < len(sequence.tokens):
-                prefills[sequence] = row.end - row.start
+                prefills[sequence] = row.end - row.start or (sequence.spans.work if sequence.spans else 1)
                 if not sequence.last_step:  # its first row
                     self._tenants.admit(sequence)
                     self._compiling.pop(row.lease, None)
+                    media = self._encoder.admit(sequence, row.start)
                     openings.append(
-                        sequence.admit(row.start, self._policy.page_size, *slots.get(row.lease, ()))
+                        sequence.admit(row.start, self._policy.page_size, media, *slots.get(row.lease, ()))
                     )
                     events.append(Admission(sequence.request, row.start, self._policy.replica))
             sequence.launch(row, self._step)
@@ -309,7 +327,17 @@ class Scheduler:
         note_prefills(list(prefills), self._step)
         self._in_flight.append((sequences, prefills))
         closings, self._closings = self._closings, []
-        plan = Plan(self._epoch, self._step, closings, openings, rows, self._compile_ahead())
+        evictions, encodes = self._encoder.plan(prefills)
+        plan = Plan(
+            self._epoch,
+            self._step,
+            closings,
+            openings,
+            rows,
+            self._compile_ahead(),
+            evictions=evictions,
+            encodes=encodes,
+        )
         return Launch(self._epoch, plan, [sequence.request for sequence in sequences])
 
     def _retire(self, retired: Retired) -> list[Message]:
@@ -377,6 +405,12 @@ class Scheduler:
             for sequence, length in prefills.items():
                 tokens[holder_of(sequence)] += length - 1
             pacer.record(elapsed_s, tokens, streams, holders)
+
+
+def _fitting(sequences: list[Sequence], tokens: int) -> list[Sequence]:
+    """The first of them, as far as their logs fit."""
+    ends = accumulate(one.length for one in sequences)
+    return [one for one, end in zip(sequences, ends, strict=True) if end <= tokens]
 
 
 def _in_turns(sequences: list[Sequence], count: int) -> list[Sequence]:
