@@ -55,7 +55,8 @@ def resolve_sizes(
     folder: Path, vision: VisionSpec, settings: EngineSettings, findings: Findings
 ) -> tuple[QwenImages | SmolVlmImages | Gemma4Images | None, QwenVideos | None]:
     """What the files leave out is as in the family's published models. None comes with a problem."""
-    files, tile_size = read_processor_files(folder), _tile_size(folder, settings)
+    files = read_processor_files(folder)
+    tile_size = _tile_size(folder, settings) if vision.processor == "smolvlm" else 0
     fixed = _fixed_keys(vision, tile_size)
     given = _flag_groups(vision, settings.mm_processor_kwargs or {}, fixed, findings)
 

@@ -13,9 +13,11 @@ import pytest
 from ninelives.actors.memory import MIB, MemoryBudget
 from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest, OverBudget, TooLarge
 from ninelives.media import loader as loading
+from ninelives.media import videos
 from ninelives.media.items import MediaSource
+from tests.manual.pages import table
 from tests.support.engines import until
-from tests.support.media import FIELD, load, media_loader, new_charge, noise, saved
+from tests.support.media import FIELD, load, media_loader, media_spec, new_charge, noise, saved
 
 FILES = [saved(noise(512, 512, seed), "BMP") for seed in range(4)]
 HELD = 512 * 512 * 3 + 1024
@@ -169,3 +171,17 @@ async def test_one_tenants_slow_files_hold_up_no_other_and_leave_with_their_call
     await loader.aclose()
     with pytest.raises(EngineFailed):
         await slow[0]
+
+
+def test_the_manual_states_the_limits_of_the_code(tmp_path):
+    spec, _ = media_spec(tmp_path)
+    stated = [int(row[1].split()[0].replace(",", "")) for row in table("docs/media.md", "Limits")]
+    assert stated == [
+        *(limits.file_bytes >> 20 for limits in spec.limits.values()),
+        spec.processing.max_source_pixels,
+        videos.MAX_FRAMES,
+        videos.MAX_TOTAL_PIXELS,
+        *loading.CPU_LIMIT_S.values(),
+        loading.MAX_WAITING,
+        *loading.QUEUE_TIMEOUT_S.values(),
+    ]

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from transformers import Gemma4ImageProcessorPil, Idefics3ImageProcessorPil, Qwen2VLImageProcessorPil
 from transformers.models.gemma4.processing_gemma4 import Gemma4Processor
 from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
@@ -83,6 +84,13 @@ def test_smolvlm_follows_its_settings(edge, is_split):
         check_smolvlm(spans, text, noise(*shape), size={"longest_edge": edge}, do_image_splitting=is_split)
         with pytest.raises(Refused, match=f"takes {64 * len(spans)} tokens"):
             images(noise(*shape), 63)
+
+
+def test_smolvlm_leaves_out_the_edge_that_fills_no_patch():
+    vision = replace(VISIONS["smolvlm"], patch_size=14, merge_size=3)
+    images = smolvlm.Images(SmolVlmImages(tile_size=384, longest_edge=384), vision)
+    (span,) = images(noise(384, 384), 81).spans
+    assert np.array_equal(span[0], noise(384, 384).crop((0, 0, 378, 378)))
 
 
 async def test_gemma4_has_the_pixels_and_the_text_of_transformers(tmp_path):

@@ -23,6 +23,7 @@ class Images:
     def __init__(self, sizes: SmolVlmImages, vision: VisionSpec) -> None:
         self._processor = Idefics3ImageProcessorPil()
         self._sizes = sizes
+        self._side = sizes.tile_size - sizes.tile_size % vision.token_size  # the tower never reads the rest
         self._tile_tokens = sizes.max_span_tokens(vision)
 
     def __call__(self, picture: Image.Image, max_tokens: int) -> Processed:
@@ -41,7 +42,7 @@ class Images:
             for row in range(rows)
         ]
         text = "".join(lines) + "\n" + _WHOLE if lines else _WHOLE
-        return Processed(PAD, text, [as_span(one) for one in tiles])
+        return Processed(PAD, text, [as_span(one[:, : self._side, : self._side]) for one in tiles])
 
     def _count_tiles(self, height: int, width: int) -> int:
         """The long side is stretched to whole tiles, and the short one follows before it is stretched too."""
