@@ -15,7 +15,7 @@ import anyio
 import msgspec
 
 from ninelives.actors.sandbox import ForkFailed, Line, Sandbox
-from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest
+from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest, NoRoom
 from ninelives.lifecycle.request import Request
 from ninelives.text.grammars.protocol import MAX_MEMORY_BYTES, CheckRequest, CheckResult, Output, Subject
 from ninelives.text.grammars.spec import field_of
@@ -83,7 +83,7 @@ class CompileRateLimiter:
         """A call is charged when it passes, so one that leaves while it waits delays nobody."""
         clock = asyncio.get_running_loop().time
         if max(self._next_at - clock(), 0.0) + self._waiting_s > QUEUE_TIMEOUT_S:
-            raise EngineBusy("Too many large grammars are waiting for the worker; try again shortly.")
+            raise NoRoom("Too many large grammars are waiting for the worker; try again shortly.")
         self._waiting_s += spacing_s
         try:
             async with self._lock:
