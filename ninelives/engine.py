@@ -15,6 +15,7 @@ from collections.abc import (
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from copy import copy
 from functools import partial, wraps
+from types import MappingProxyType
 from typing import Annotated, Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from msgspec import Meta
@@ -27,6 +28,7 @@ from ninelives.config.fields import read_field
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
 from ninelives.errors import InvalidRequest
+from ninelives.lifecycle.adapters import LoraAdapter
 from ninelives.lifecycle.costs import MAX_WEIGHED_ITEMS, held_bytes, weigh
 from ninelives.lifecycle.grammars import GrammarChecker
 from ninelives.lifecycle.lists import Item, ListRun, Outcome, list_items
@@ -43,6 +45,7 @@ from ninelives.lifecycle.validation import Validator, ValidRequest
 from ninelives.lifecycle.waiting import WaitingLine
 from ninelives.media.items import MediaKind, MediaSource
 from ninelives.media.loader import MediaLoader
+from ninelives.observe.lora import render_lora
 from ninelives.observe.status import Status
 from ninelives.startup import start_tree
 from ninelives.text.tokenizer import Tokenizer
@@ -90,6 +93,8 @@ class Engine:
         self._deployment = deployment
         self._tokenizer = tokenizer
         self._validator = Validator(deployment, tokenizer, generation)
+        self._adapters = self._validator.adapters
+        self._adapters.in_use = tree.requests.adapters
         self._grammars = GrammarChecker(deployment.worker.vocabulary)
         self._media_loader = MediaLoader(deployment)
         self._media = MediaReader(self._media_loader, self._validator.too_long)
@@ -285,9 +290,35 @@ class Engine:
         )
         self._validator.replicas = count
 
+    @property
+    def takes_adapters(self) -> bool:
+        """Whether it was opened with `enable_lora`."""
+        return self._deployment.worker.lora is not None
+
+    @property
+    def lora_adapters(self) -> Mapping[str, LoraAdapter]:
+        """Those that are loaded now, by the name that a call gives as `adapter`."""
+        return MappingProxyType(self._adapters.loaded)
+
+    async def load_lora_adapter(
+        self, name: str, path: str | os.PathLike[str], *, load_inplace: bool = False
+    ) -> None:
+        """Read a PEFT adapter from a folder or the hub. With `load_inplace`, it replaces its namesake.
+
+        If it raises, nothing has changed: InvalidRequest says why the adapter cannot be served.
+        """
+        await self._adapters.load(name, path, self._deployment.worker.folder, may_replace=load_inplace)
+
+    def unload_lora_adapter(self, name: str) -> None:
+        """New calls can no longer name it. The open requests that have it carry on."""
+        self._adapters.unload(name)
+
     def metrics(self) -> str:
         """The metrics in Prometheus' text format."""
-        return self._tree.metrics.render(self.status())
+        lora = self._deployment.worker.lora
+        return self._tree.metrics.render(self.status()) + (
+            render_lora(lora, self._tree.requests) if lora else ""
+        )
 
     async def wait_failed(self) -> str:
         """Wait until the engine has given up or been closed, and return why."""
@@ -485,6 +516,7 @@ async def open_engine(
     """`Engine.open`, for the commands. The chaos harness hands in a worker of its own."""
     async with start_tree(model, settings, worker_command) as (tree, prepared):
         engine = Engine(*prepared, tree)
+        await engine._adapters.load_initial()
         await tree.start()
         async with aclosing(engine._grammars), aclosing(engine._media_loader):
             yield engine

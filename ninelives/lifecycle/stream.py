@@ -133,7 +133,11 @@ class Stream:
         first = self._requests[0].valid if self._requests else None
         local_time_s, files = (first.local_time_s, first.files) if first else (None, ())
         return RequestRecord(
-            fingerprint=self._fingerprint, seeds=seeds, local_time_s=local_time_s, files=files
+            fingerprint=self._fingerprint,
+            seeds=seeds,
+            local_time_s=local_time_s,
+            files=files,
+            adapter=first.adapter_digest if first else "",
         )
 
     @property
