@@ -17,15 +17,15 @@ from weakref import WeakValueDictionary
 
 from ninelives.actors.child import EXIT_WAIT_S, child_environment, module_command, socket_arguments
 from ninelives.actors.forks import HEADER, ORDER
-from ninelives.errors import EngineBusy, EngineFailed
+from ninelives.errors import EngineFailed, NoRoom
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # a process with threads cannot fork
 
-Cause = Literal["unstarted", "killed", "timeout", "crashed"]
+Cause = Literal["unstarted", "killed", "frozen", "timeout", "crashed"]
 
 
 class ForkFailed(Exception):
-    """A job gave no whole answer. It is not to blame if it was `unstarted`, and may not be if `killed`."""
+    """A job gave no whole answer. `timeout` is by processor time, and `frozen` by the clock."""
 
     def __init__(self, cause: Cause) -> None:
         self.cause = cause
@@ -44,9 +44,9 @@ class Line:
     async def turn(
         self, tenant: str, noun: str, verb: str, most_waiting: int, wait_s: float
     ) -> AsyncIterator[None]:
-        """Raises EngineBusy, which says that a `noun` waits to be `verb`."""
+        """Raises NoRoom, which says that a `noun` waits to be `verb`."""
         if self._waiting[tenant, noun] >= most_waiting:
-            raise EngineBusy(f"{most_waiting} {noun}s are waiting to be {verb}; try again shortly.")
+            raise NoRoom(f"{most_waiting} {noun}s are waiting to be {verb}; try again shortly.")
         self._waiting[tenant, noun] += 1
         turn = self._turns.setdefault(tenant, asyncio.Semaphore(self._per_tenant))
         try:
@@ -54,7 +54,7 @@ class Line:
                 waiting.reschedule(None)
                 yield
         except TimeoutError:
-            raise EngineBusy(f"The {noun} waited {wait_s:g} s to be {verb}; try again shortly.") from None
+            raise NoRoom(f"The {noun} waited {wait_s:g} s to be {verb}; try again shortly.") from None
         finally:
             self._waiting -= Counter([(tenant, noun)])
 
@@ -151,7 +151,7 @@ class Sandbox:
                 await process.stop()
                 raise ForkFailed("unstarted") from None
             if isinstance(error, TimeoutError):
-                raise ForkFailed("timeout") from None
+                raise ForkFailed("frozen") from None
             has_ended = True
             raise ForkFailed(await _cause_of_end(process, number)) from None
         finally:

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from ninelives.messages.adapters import AdapterPiece
 from ninelives.messages.base import CoreMessage, Record
 from ninelives.messages.grammar import Grammar
 from ninelives.messages.media import MediaSpan
@@ -61,6 +62,7 @@ class Opening(Record, frozen=True):
     max_length: int = 2**31  # of the log
     media: tuple[MediaSpan, ...] = ()  # see `PromptKey.scoped_media`; those of its hit still move positions
     pair_start: int = 0  # where an encoder's second text begins, if that has a token type of its own
+    adapter: str = ""  # the digest of one that a slot holds whole, for as long as the lease has rows
 
 
 class Row(Record, frozen=True):
@@ -126,6 +128,7 @@ class Plan(CoreMessage, frozen=True):
     grammars: tuple[CompileGrammar, ...] = ()
     evictions: tuple[bytes, ...] = ()  # encodings to forget first, finished or not
     encodes: tuple[Encode, ...] = ()
+    adapter_pieces: tuple[AdapterPiece, ...] = ()  # a plan that has one may have no rows
 
     @property
     def tokens(self) -> int:

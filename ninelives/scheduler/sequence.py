@@ -102,6 +102,7 @@ class Sequence:
             job.max_length,
             media=media,
             pair_start=job.pair_start,
+            adapter=job.key.adapter,
         )
 
     def extend_lease(self, end: int) -> ExtendLease:
