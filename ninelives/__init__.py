@@ -25,6 +25,7 @@ __all__ = [
     "EngineFailed",
     "InvalidRequest",
     "Logprob",
+    "LoraAdapter",
     "NinelivesError",
     "OpenRequest",
     "Options",
@@ -48,6 +49,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from ninelives.engine import Engine
+    from ninelives.lifecycle.adapters import LoraAdapter
     from ninelives.lifecycle.options import Options
     from ninelives.lifecycle.pooled import Embeddings, Ranked, Ranking, Scores
     from ninelives.lifecycle.record import DeltaRecord, RequestRecord
@@ -69,6 +71,7 @@ else:
         **dict.fromkeys(("Embeddings", "Ranked", "Ranking", "Scores"), "lifecycle.pooled"),
         "DeltaRecord": "lifecycle.record",
         "Engine": "engine",
+        "LoraAdapter": "lifecycle.adapters",
         "Options": "lifecycle.options",
         "RequestRecord": "lifecycle.record",
         "Stream": "lifecycle.stream",

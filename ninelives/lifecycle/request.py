@@ -94,7 +94,9 @@ class Request:
         return Job(
             request=self.id,
             priority=valid.priority,
-            key=PromptKey(valid.prompt + tuple(self.tokens), valid.salt, media=valid.media),
+            key=PromptKey(
+                valid.prompt + tuple(self.tokens), valid.salt, media=valid.media, adapter=valid.adapter_digest
+            ),
             prompt_length=len(valid.prompt),
             max_length=len(valid.prompt) + max(valid.max_tokens, 1),
             score_from=1 + len(self.prompt_scores) if scoring else len(valid.prompt),
@@ -104,6 +106,7 @@ class Request:
             session=valid.session,
             pixels=valid.pixels or {},
             pair_start=valid.pair_start,
+            factors=valid.adapter.weights.factors if valid.adapter else (),
         )
 
     def handle(self, event: RequestEvent, now: float) -> None:

@@ -56,7 +56,7 @@ def refusal(line):
         ("--async-scheduling=False --enforce-eager=true", {"async_scheduling": False, "enforce_eager": True}),
         ("-tp 2 -dp=3", {"tensor_parallel_size": 2, "data_parallel_size": 3}),
         ("-ep -q fp8", {"enable_expert_parallel": True, "quantization": "fp8"}),
-        ("-pp 1 -n 1 -r 0 --cpu-offload-gb 0 --no-enable-lora", {}),
+        ("-pp 1 -n 1 -r 0 --cpu-offload-gb 0 --no-enable-ssl-refresh", {}),
         ("--kv-cache-dtype auto --tokenizer-mode slow --runner generate", {}),
         ("-O0 -O3 -O=2 -O 1", {}),
         ("--chat-template '--a_b {{ x }}'", {"chat_template": "--a_b {{ x }}"}),
@@ -114,10 +114,7 @@ def test_incident_a_with_its_ascend_flags_fails_with_one_message():
 
 def test_every_refused_flag_is_named_at_once():
     flags = [
-        "--enable-lora",
-        "--lora-modules a=b c=d",
-        "--max-loras 2",
-        "--max-lora-rank 8",
+        "--enable-tower-connector-lora",
         "--pipeline-parallel-size 2",
         "--nnodes 2",
         "--node-rank 1",
