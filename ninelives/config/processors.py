@@ -55,7 +55,8 @@ def resolve_sizes(
     folder: Path, vision: VisionSpec, settings: EngineSettings, findings: Findings
 ) -> tuple[QwenImages | SmolVlmImages | Gemma4Images | None, QwenVideos | None]:
     """What the files leave out is as in the family's published models. None comes with a problem."""
-    files, tile_size = read_processor_files(folder), _tile_size(folder, settings)
+    files = read_processor_files(folder)
+    tile_size = _tile_size(folder, settings) if vision.processor == "smolvlm" else 0
     fixed = _fixed_keys(vision, tile_size)
     given = _flag_groups(vision, settings.mm_processor_kwargs or {}, fixed, findings)
 
@@ -65,13 +66,7 @@ def resolve_sizes(
         values: _Keys = defaults | _sizes(own, vision, group) | _sizes(given[group], vision, group)
         if "fps" in given[group] and "num_frames" not in given[group]:
             values.pop("num_frames", None)
-        sizes = findings.read_keys(f"The processor's files with {FLAG}", values, kind)
-        if isinstance(sizes, QwenImages | QwenVideos) and sizes.min_pixels > sizes.max_pixels:
-            findings.problems.append(
-                f"{FLAG} leaves at least {sizes.min_pixels} pixels and at most {sizes.max_pixels}; "
-                "give both shortest_edge and longest_edge in size."
-            )
-        return sizes
+        return findings.read_keys(f"The processor's files with {FLAG}", values, kind)
 
     if vision.processor == "smolvlm":
         return read("images_kwargs", SmolVlmImages, tile_size=tile_size, longest_edge=4 * tile_size), None
