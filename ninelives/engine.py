@@ -27,6 +27,7 @@ from ninelives.actors.window import window_for
 from ninelives.config.fields import read_field
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.controls import Controls
 from ninelives.errors import InvalidRequest
 from ninelives.lifecycle.adapters import LoraAdapter
 from ninelives.lifecycle.costs import MAX_WEIGHED_ITEMS, held_bytes, weigh
@@ -78,7 +79,7 @@ def _tried_again(
     return call
 
 
-class Engine:
+class Engine(Controls):
     """A model behind supervised actors. Get one from `Engine.open`, and use it on that event loop.
 
     The options of a call are the fields of `Options`, by name, `tenant` and `wait`. A call waits for room in
@@ -142,7 +143,12 @@ class Engine:
     @property
     def fingerprint(self) -> str:
         """Of the weights, the tokenizer and the chat template. A call resumes only where it is the same."""
-        return self._deployment.fingerprint
+        return self._tree.switchboard.weights.version.fingerprint
+
+    @property
+    def weight_version(self) -> str:
+        """The name of the weights that a new call gets."""
+        return self._tree.switchboard.weights.version.name
 
     @property
     def media_kinds(self) -> tuple[MediaKind, ...]:
@@ -307,7 +313,9 @@ class Engine:
 
         If it raises, nothing has changed: InvalidRequest says why the adapter cannot be served.
         """
-        await self._adapters.load(name, path, self._deployment.worker.folder, may_replace=load_inplace)
+        await self._adapters.load(
+            name, path, self._tree.switchboard.weights.spec.folder, may_replace=load_inplace
+        )
 
     def unload_lora_adapter(self, name: str) -> None:
         """New calls can no longer name it. The open requests that have it carry on."""
@@ -375,10 +383,12 @@ class Engine:
 
         async def start(record: RequestRecord | None) -> list[Request]:
             if record:
-                check_origin(record, self._deployment)
+                check_origin(record, self.fingerprint)
             valids = await self._check(prompt, options, charge, is_chat=is_chat, will_run=True, record=record)
             replayed = await self._replay(record, valids, charge.account) if record else []
-            await self._line.wait_to_submit(charge.account, len(valids))
+            await self._wait_to_submit(charge.account, len(valids))
+            if record:  # the weights may have changed meanwhile
+                check_origin(record, self.fingerprint)
             charge.account.check()
             return self._tree.submit(valids, charge.account.tenant, replayed)
 
@@ -401,9 +411,17 @@ class Engine:
             charge,
             timings,
             validate,
-            self.fingerprint,
+            self._tree.gate.shut_s,
             is_excused=is_excused,
         )
+
+    async def _wait_to_submit(self, account: Account, count: int) -> None:
+        """For room and for an open gate at once, since a call gets its weights as it is submitted."""
+        await self._line.wait_to_submit(account, count)
+        while not self._tree.gate.is_open:
+            async with self._preparing(account):
+                await self._tree.gate.wait(self._deployment.settings.queue_timeout)
+            await self._line.wait_to_submit(account, count)
 
     async def _replay(
         self, record: RequestRecord, valids: list[ValidRequest], account: Account
@@ -515,7 +533,7 @@ async def open_engine(
 ) -> AsyncIterator[Engine]:
     """`Engine.open`, for the commands. The chaos harness hands in a worker of its own."""
     async with start_tree(model, settings, worker_command) as (tree, prepared):
-        engine = Engine(*prepared, tree)
+        engine = Engine(prepared.deployment, prepared.tokenizer, prepared.generation, tree)
         await engine._adapters.load_initial()
         await tree.start()
         async with aclosing(engine._grammars), aclosing(engine._media_loader):

@@ -15,6 +15,8 @@ MAX_START_S = 3600.0  # from starting a worker to its being ready, however stead
 SCRATCH_TOKENS = 256
 SCRATCH_SLOTS = 2
 
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+
 
 class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     folder: str  # holds the safetensors files
@@ -29,6 +31,7 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     num_window_pages: int = 0  # with none, the layers that have a window keep every page, as the others do
     load_format: Literal["safetensors", "dummy"] = "safetensors"  # dummy makes up seeded weights
     speculation: Speculation | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     lora: LoraSpec | None = None
     vocabulary: bytes = b""  # the tokenizer, as grammars need it
     device: DeviceSpec = DeviceSpec()
@@ -39,6 +42,7 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     neighbours: int = 1  # the workers that share this machine's threads, itself included
     load_threads: int = 0  # that read the weights ahead of the backend
     collective_timeout_s: float = 3600.0  # the host's deadlines come first, and explain more
+    offloads: bool = False  # it leaves a copy of its weights in the host's memory
     storage_wait_s: float = 0.0  # for weights files that cannot be read
 
     @property

@@ -100,7 +100,9 @@ class PlanAudit:
         self._tables[row.lease], self._window_tables[row.lease], self._slots[row.lease] = [], {}, opening.slot
         pages, memory = row.new_pages[: -(-row.start // size)], self._device.memory
         self._last_positions[row.lease] = opening.max_length - 1
-        expected = model.cells_of(self._encoder.hit_as_seen(opening, row.start), root_of(opening.adapter))
+        expected = model.cells_of(
+            self._encoder.hit_as_seen(opening, row.start), self._device.weights + root_of(opening.adapter)
+        )
         reads = [(memory.cells, memory.cells.addresses(pages), 0)]
         if window := self._device.window:
             reads.append((memory.window_cells, self._device.window_addresses(row), row.start + 1 - window))

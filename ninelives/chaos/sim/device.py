@@ -67,6 +67,7 @@ class FakeDevice:
         self.memory = memory
         self.cells, self.states = memory.cells.values, memory.states
         self.has_run = False
+        self.weights = 0
         self._verifier = Verifier(memory, spec)
         self.window = max(group.window for group in spec.model.attention_groups) * bool(spec.num_window_pages)
         self._ledger = ledger
@@ -108,7 +109,7 @@ class FakeDevice:
             self._leases[opening.lease] = _Lease(opening, list(opening.tokens), mark)
         self._verify_hits(plan)
         restored = [
-            self._adapters.root(one.adapter) if one.snapshot < 0 else self.states[one.snapshot]
+            self.weights + self._adapters.root(one.adapter) if one.snapshot < 0 else self.states[one.snapshot]
             for one in plan.openings
         ]
         for opening, state in zip(plan.openings, restored, strict=True):
@@ -249,7 +250,7 @@ class FakeDevice:
 
     def _advance(self, lease: _Lease, start: int, end: int, is_glitched: bool) -> RowResult:
         memory, lease.end = self.cells, end
-        root = self._adapters.root(lease.opening.adapter)
+        root = self.weights + self._adapters.root(lease.opening.adapter)
         cell = model.NAN if is_glitched else memory[lease.addresses[start - 1]] if start else root
         if self.window:
             cell = self._attend_to_window(lease, start, end, cell)

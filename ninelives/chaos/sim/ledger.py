@@ -24,6 +24,8 @@ BRANCHES = (
     "replica came back", "replica added", "replica removed",
     "span encoded", "encoding evicted", "encoding given up", "encoding cut short by a fault",
     "hit inside a span", "step overdrawn for a span", "broken file", "encodings checked",
+    "weights updated", "updated in place", "updated while paused", "updated asleep", "update refused",
+    "update failed", "new worker killed", "call outlasted an update", "paused", "slept", "wake refused",
     "adapter replaced", "adapter crashed a worker", "adapter turns checked",
     "invalid request", "queue full",
     "tenant throttled", "queue timeout",

@@ -9,9 +9,11 @@ import numpy as np
 from ninelives.gpu.worker.adapters import Adapters
 from ninelives.gpu.worker.drafts.interface import Drafter
 from ninelives.gpu.worker.setup import LoadedModel
-from ninelives.kernels.batch import ForwardBatch, Scores
+from ninelives.kernels.batch import ForwardBatch
 from ninelives.kernels.draw import Mask
 from ninelives.kernels.interface import Eager, Fetch, Replays, T
+from ninelives.kernels.scoring import sample_and_score, score
+from ninelives.specs.worker import LogprobsMode
 
 MaskMaker = Callable[[Fetch | None], dict[int, Mask]]
 """Gives the masks of a step's picks. It is handed the batch's tokens, if there are drafts among them."""
@@ -24,7 +26,15 @@ class PromptScore(NamedTuple):
 
 
 class Stepper(Generic[T]):
-    def __init__(self, loaded: LoadedModel[T], drafter: Drafter[T] | None, *, writes_checksums: bool) -> None:
+    def __init__(
+        self,
+        loaded: LoadedModel[T],
+        drafter: Drafter[T] | None,
+        *,
+        writes_checksums: bool,
+        logprobs_mode: LogprobsMode,
+    ) -> None:
+        self._mode: LogprobsMode = logprobs_mode
         self._writes_checksums = writes_checksums
         self.replays: Replays[T] = Eager()
         self._loaded = loaded
@@ -74,7 +84,7 @@ class Stepper(Generic[T]):
             scores = self._loaded.buffers.new_scores(len(places))
             with adapters.on_places(columns[0]) if adapters else nullcontext():
                 logits = self._model.logits(kernels.take(hidden, places))
-            kernels.score(logits, tokens, counts, scores)
+            score(kernels, self._mode, logits, tokens, counts, scores)
             yield kernels.fetch(*scores)
 
     def _adapters_of(self, batch: ForwardBatch) -> Adapters[T] | None:
@@ -91,9 +101,7 @@ class Stepper(Generic[T]):
         for picks in self._loaded.slices(batch.shape.picks):
             with adapters.on_picks(picks) if adapters else nullcontext():
                 logits = self._model.logits(kernels.take(hidden, inputs.picks[picks]))
-            kernels.sample(logits, batch, picks.start)
-            scores = Scores(*(array[picks] for array in batch.scores))
-            kernels.score(logits, batch.outputs.sampled[picks], inputs.logprobs[picks], scores)
+            sample_and_score(kernels, self._mode, logits, batch, picks)
         kernels.accept(batch)
         if batch.shape.drafts:
             self._caches.commit(batch)
