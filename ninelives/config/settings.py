@@ -12,6 +12,7 @@ from msgspec import Meta, inspect
 
 from ninelives.errors import StartupError
 from ninelives.parsers.registry import REASONING_PARSERS, TOOL_PARSERS
+from ninelives.specs.worker import LogprobsMode
 
 DEFAULT_MAX_NUM_SEQS = 256
 ENCODER_MAX_NUM_SEQS = 1024
@@ -124,6 +125,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     override_generation_config: Annotated[
         Json, _model("Values laid over those defaults. `max_new_tokens` caps every request.")
     ] = None
+    logprobs_mode: Annotated[
+        LogprobsMode,
+        _model("What logprobs hold: logprobs or logits, raw or after penalties, temperature and filters."),
+    ] = "raw_logprobs"
     seed: Annotated[int | None, _model("Makes the seeds of unseeded requests repeat from run to run.")] = None
 
     max_model_len: Annotated[
@@ -164,6 +169,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = None
     enable_prefix_caching: Annotated[bool, _memory("Reuse the pages of prefixes seen before.")] = True
+    enable_sleep_mode: Annotated[
+        bool, _memory("Allow `sleep` at levels 1 and 2, which give the device's memory back.")
+    ] = False
     share_prefix_cache: Annotated[
         bool, _memory("Let tenants hit one another's cached prefixes, and so learn of one another's prompts.")
     ] = False

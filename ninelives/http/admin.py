@@ -5,7 +5,7 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta
 
-from ninelives.http import adapters
+from ninelives.http import adapters, training
 from ninelives.http.body import read_body
 from ninelives.http.errors import HttpError
 from ninelives.http.fields import Body
@@ -54,5 +54,6 @@ ROUTES = [
     web.post("/admin/requests/{id}/abort", abort),
     web.post("/scale_elastic_ep", scale),
     *adapters.ROUTES,
+    *training.ROUTES,
 ]
 PATHS = frozenset(route.path for route in ROUTES)

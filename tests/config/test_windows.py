@@ -15,6 +15,7 @@ from ninelives.config.resolve import resolve
 from ninelives.config.settings import EngineSettings
 from ninelives.specs.model import AttentionSpec, RecurrentSpec
 from tests.support.tiny import write_tiny
+from tests.support.tiny_vision import write_tiny_vision
 
 
 def attention(layers, period, window, kv_heads, head_dim, full_kv_heads, full_head_dim):
@@ -110,3 +111,16 @@ def test_what_the_user_set_is_met_or_refused_and_all_advice_works(deploy, shape)
         limit = (None if override else flags["kv_cache_memory_bytes"]) or 14 * GIB
         assert deployment.sizes.pool_bytes(capacity) <= limit
     assert followed > 10
+
+
+def test_a_window_pool_holds_a_span_that_cannot_be_cut_or_names_the_fix(tmp_path):
+    spec, _ = read_model(write_tiny_vision(tmp_path, "gemma4"))
+    spec = replace(spec, other_attention=())  # so that the override sets the window pool
+    flags = {"block_size": 4, "max_model_len": 400, "max_num_batched_tokens": 8}
+
+    def deploy(pages):
+        return resolve("m", tmp_path, spec, EngineSettings(num_gpu_blocks_override=pages, **flags), MEMORY)
+
+    assert deploy(6 + 18).worker.max_batch_tokens == 8 + 70
+    with pytest.raises(StartupError, match="need 24 KV pages and the cache has 23; lower --max-model-len"):
+        deploy(6 + 17)

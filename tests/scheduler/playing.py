@@ -4,7 +4,9 @@ from collections import Counter, deque
 
 from ninelives.actors.mailbox import Mailbox
 from ninelives.blocks.pool import BlockPool
+from ninelives.messages.media import MediaSpan
 from ninelives.messages.prompt_key import PromptKey
+from ninelives.messages.reports import SpansEncoded
 from ninelives.messages.requests import Job, Output, Recall, Submit, Withdraw
 from ninelives.messages.scheduling import Launch, Retired
 from ninelives.messages.steps import GrammarCost, RowResult, Sampling, StepResult
@@ -15,9 +17,22 @@ from ninelives.specs.capacity import Capacity
 class Replica:
     """A step takes `step_s`, `token_s` for each token, and its masks. Recalled requests come back."""
 
-    def __init__(self, *, seats=8, pages=4096, step_tokens=256, by_priority=False, step_s=0.01, token_s=0.0):
-        policy = Policy(max_running=seats, max_steps_in_flight=2, page_size=4, by_priority=by_priority)
-        pool = BlockPool(1, Capacity(page_size=4, num_pages=pages), prefix_caching=False)
+    def __init__(
+        self,
+        *,
+        seats=8,
+        pages=4096,
+        step_tokens=256,
+        by_priority=False,
+        step_s=0.01,
+        token_s=0.0,
+        prefix_caching=False,
+        **more,
+    ):
+        policy = Policy(
+            max_running=seats, max_steps_in_flight=2, page_size=4, by_priority=by_priority, **more
+        )
+        pool = BlockPool(1, Capacity(page_size=4, num_pages=pages), prefix_caching=prefix_caching)
         actors = Scheduler(1, policy, step_tokens), pool
         self._mailbox = Mailbox({kind: actor.handle for actor in actors for kind in actor.accepts})
         self._costs_s, self._in_flight, self._jobs, self._names = (step_s, token_s), deque(), {}, {}
@@ -26,6 +41,7 @@ class Replica:
         self.steps = []  # for each, the tokens by the name of their call
         self.outputs, self.preempted, self.faults = Counter(), Counter(), {}
         self.clock_s = 0.0
+        self.plans, self.non_finite = [], set()  # the calls whose chunks fail
 
     def call(self, name, tenant="", n=1, prompt=2, output=1000, priority=0, grammar=None):
         first, sampling = len(self._names) + 1, Sampling(grammar=grammar)
@@ -36,6 +52,21 @@ class Replica:
                 tenant=tenant, call=first,
             )  # fmt: skip
         self._post(Submit([self._jobs[request]() for request in range(first, first + n)]))
+
+    def ask(self, name, *parts, tenant="", output=1):
+        """A part is so many tokens of text, or a picture: its name and its length."""
+        request, log, media = len(self._names) + 1, [], []
+        for part in parts:
+            if isinstance(part, tuple):
+                media.append(MediaSpan(len(log), part[1], part[0].encode(), 1, 1, part[1]))
+            log += [0] * part[1] if isinstance(part, tuple) else [1] * part
+        pixels = {span.digest: bytes(3072 * span.length) for span in media}
+        self._names[request], self._logs[request] = name, tuple(log)
+        self._jobs[request] = lambda: Job(
+            request, 0, PromptKey(self._logs[request], media=tuple(media)), len(log), len(log) + output,
+            len(log), Sampling(), tenant=tenant, pixels=pixels,
+        )  # fmt: skip
+        self._post(Submit([self._jobs[request]()]))
 
     def run(self, steps):
         for _ in range(steps):
@@ -49,12 +80,14 @@ class Replica:
                 if (cost := self.grammar_costs.get(name))
             ]
             step_s, token_s = self._costs_s
-            elapsed_s = step_s + sum(token_s * (row.end - row.start) for row in plan.rows)
+            elapsed_s = step_s + token_s * plan.tokens
             elapsed_s += sum(cost.mask_s for cost in costs)
             self.clock_s += elapsed_s
             rows = [
-                RowResult((7,) if row.end >= len(self._logs[request]) else ())
-                for row, request in zip(plan.rows, launch.requests, strict=True)
+                RowResult(fault="non-finite logits")
+                if name in self.non_finite and row.end > row.start
+                else RowResult((7,) if row.end >= len(self._logs[request]) else ())
+                for row, request, name in zip(plan.rows, launch.requests, names, strict=True)
             ]
             compiled = tuple(ahead.lease for ahead in plan.grammars)
             self._post(Retired(1, launch, StepResult(1, plan.step, rows, compiled, elapsed_s, tuple(costs))))
@@ -70,11 +103,12 @@ class Replica:
         for effect in self._mailbox.exchange(message):
             if isinstance(effect, Launch):
                 self._in_flight.append(effect)
+                self.plans.append(effect.plan)
                 self.steps.append(tokens := Counter())
                 for request, row in zip(effect.requests, effect.plan.rows, strict=True):
                     tokens[self._names[request]] += row.end - row.start
                 continue
-            for event in effect.events:
+            for event in () if isinstance(effect, SpansEncoded) else effect.events:
                 name = self._names[event.request]
                 if isinstance(event, Recall):
                     self.preempted[name] += 1

@@ -17,6 +17,7 @@ from ninelives.gpu.worker.caches import Caches
 from ninelives.gpu.worker.kept_pools import KeptPools
 from ninelives.gpu.worker.kept_weights import KeptWeights, NewWeights
 from ninelives.gpu.worker.loading import inherit_model, load_model
+from ninelives.gpu.worker.offloading import offload, restore
 from ninelives.kernels import open_chosen, open_mapper
 from ninelives.kernels.buffers import BatchBuffers, BatchLimits
 from ninelives.kernels.interface import Kernels, T
@@ -55,7 +56,7 @@ def set_up(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> LoadedM
     if vaults is None:
         free_bytes = _free_bytes(spec)
         return assemble(spec, open_chosen(spec), on_progress, free_bytes)
-    with closing(vaults.weights), closing(vaults.pools):
+    with closing(vaults):
         return _assemble_in(vaults, spec, on_progress)
 
 
@@ -68,6 +69,8 @@ def _assemble_in(
     mapper, buffers = open_mapper(spec), _reserve_buffers(spec, kernels)
     adapters = Adapters(spec, spec.lora, kernels) if spec.lora else None
     lora = adapters.layers if adapters else None
+    if vaults.offloaded:
+        restore(vaults.weights, vaults.offloaded, mapper)
     # The weights come first, because packing them takes room on the device that the pools will fill.
     with vaults.weights.locked() as deposits:
         fingerprints: dict[str, int] = {}
@@ -87,6 +90,8 @@ def _assemble_in(
             )
             new.once(lambda: fingerprints)
             new.deposit(vaults.weights)
+    if vaults.offloaded and spec.offloads:
+        offload(vaults.weights, vaults.offloaded, mapper)
     with vaults.pools.locked() as deposits:
         pools = KeptPools(mapper, deposits)
         caches = Caches(spec, kernels, pools.allocate)
