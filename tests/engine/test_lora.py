@@ -146,6 +146,17 @@ async def test_a_name_with_other_weights_shares_no_page_and_resumes_no_call(tiny
             pass
 
 
+@pytest.mark.slow
+async def test_adapters_follow_their_requests_to_a_new_replica_and_outlive_new_weights(tiny, four, tmp_path):
+    newer = write_tiny(tmp_path, seed=1)
+    async with open_engine(tiny, calm=False, warm_spare=False, **flags(four)) as engine:
+        await engine.scale(2)
+        found = await together(engine, four, data_parallel_rank=1, **SCORED)
+        check_against_peft(tiny, four.values(), found)
+        await engine.update_weights(newer)
+        check_against_peft(newer, [four["every"]], await together(engine, ["every"], **SCORED))
+
+
 async def test_an_adapter_that_cannot_be_served_stops_the_start(tiny, four):
     with pytest.raises(StartupError, match=r"every cannot be loaded: .* rank 8, .* --max-lora-rank"):
         async with open_engine(tiny, **flags(four, max_lora_rank=4)):

@@ -170,10 +170,5 @@ async def test_four_adapters_on_real_weights_match_peft_through_a_killed_worker(
         assert server.status()["requests_resumed"] == 4
     for folder, (tokens, logprobs) in zip(adapters.values(), found, strict=True):
         expected, base = (peft_logprobs(SMOL, one, [prompt + tokens])[0][-40:] for one in (folder, None))
-        print(
-            "ERR",
-            max(abs(a - b) for a, b in zip(logprobs, expected)),
-            max(abs(a - b) for a, b in zip(logprobs, base)),
-        )
         assert logprobs == pytest.approx(expected, abs=1e-3)
         assert logprobs != pytest.approx(base, abs=0.02)

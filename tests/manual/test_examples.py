@@ -25,6 +25,7 @@ from tests.manual.kubernetes import kubernetes
 from tests.manual.pages import PAGES, ROOT, examples, read
 from tests.manual.shell import Shell
 from tests.observe.collectors import run_collector
+from tests.support.adapters import write_adapter
 from tests.support.engines import SMOL, check_calm, open_engine
 from tests.support.servers import Server, free_ports
 from tests.support.tiny import write_tiny
@@ -245,6 +246,15 @@ def test_a_server_sends_its_spans(text, shell):
     ):
         check_answers(server)
         assert server.wait_for(lambda: collector.spans)[0].name == "llm_request"
+
+
+@pytest.mark.slow
+@runs(r"ninelives serve .*--enable-lora", adapt=small_server)
+def test_a_server_lists_its_adapter(text, shell):
+    write_adapter(shell.folder / "dense", shell.folder / "sql-adapter", target_modules="all-linear")
+    with shell.serve(text) as server:
+        check_answers(server)
+        assert server.get("/v1/models/sql")[0] == 200
 
 
 @pytest.mark.slow

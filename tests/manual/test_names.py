@@ -7,6 +7,7 @@ import pytest
 from ninelives import StartupError
 from ninelives.cli.main import make_parser
 from ninelives.observe.families import FAMILIES
+from ninelives.observe.lora import LORA_INFO
 from ninelives.router import families as router
 from tests.manual.pages import PAGES, ROOT, read, spans
 from tests.manual.reading import check_command
@@ -30,7 +31,7 @@ def flags():
 
 
 def unknown(text, flags):
-    metrics = [family.name for family in (*FAMILIES, *router.FAMILIES)]
+    metrics = [family.name for family in (*FAMILIES, LORA_INFO, *router.FAMILIES)]
 
     def exists(span):
         if flag := re.match(r"--[\w-]+", span):

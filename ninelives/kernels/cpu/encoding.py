@@ -49,7 +49,9 @@ ENCODER_KEYS = 96  # that those queries take at a time; whole tiles on every CPU
 # first scales, its inputs' groups and its bias, or 0, then the bits of its global scale.
 MATRIX_WORDS = 9
 BLOCK_WORDS = 3  # of the experts' schedule: first row, end row, expert
+LORA_SLOT_WORDS = 3  # the addresses of a slot's A and B, and the height of its A; its parts follow
 LORA_PART_WORDS = 3  # of a slot's part: its first row in the stacked A, its rank, the bits of its scale
+LORA_CHUNK_COLUMNS = 1024  # of a part's result, in one task
 LORA_CHUNK_WORDS = 5  # a part, where it starts in B and in the result, then its first and its end column
 WIDENED_INPUTS = 128  # of a quantised block of outputs, at a time
 CHANNELS_PER_TASK = 512  # of the convolution

@@ -1,6 +1,7 @@
 """Matmuls with packed weights: projections, gated pairs and routed experts."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
@@ -21,7 +22,7 @@ from ninelives.kernels.cpu.encoding import (
     padded,
     row_tasks,
 )
-from ninelives.kernels.cpu.lora import Lora
+from ninelives.kernels.cpu.lora import Arenas, Lora
 from ninelives.kernels.cpu.packed_weights import PackedWeight
 from ninelives.kernels.cpu.stream import Rows, Stream
 from ninelives.kernels.lora import LoraShape
@@ -221,8 +222,12 @@ class CpuProjections:
     def glu(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> Glu:
         return Glu(self._stream, weights, biases, activation)
 
+    @cached_property
+    def _arenas(self) -> Arenas:
+        return Arenas()
+
     def lora(self, shape: LoraShape) -> Lora:
-        return Lora(self._stream, shape)
+        return Lora(self._stream, self._arenas, shape)
 
     def experts(
         self,
