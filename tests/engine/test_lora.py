@@ -101,6 +101,7 @@ async def test_each_kind_of_projection_matches_peft(tmp_path, kind, written, tar
     check_against_peft(model, [*adapters.values(), None], found)
 
 
+@pytest.mark.slow
 async def test_adapters_take_turns_and_outlive_their_names_their_files_and_their_worker(tiny, four, tmp_path):
     own = {name: shutil.copytree(path, tmp_path / name) for name, path in four.items()}
     async with open_engine(tiny, calm=False, **flags(own, max_loras=2, max_cpu_loras=4)) as engine:
