@@ -135,12 +135,8 @@ class Quantised:
 
 
 @dataclass(frozen=True, slots=True)
-class RoundedOnLoad(Stored):
-    """A plain weight that gets its int8 codes as it is packed, so that it is read only once.
-
-    An output's scale is its largest magnitude over 127, and each weight becomes the nearest multiple.
-    Only the `cpu` backend does that. To any other, this is the plain weight that it reads.
-    """
+class _Marked(Stored):
+    """A plain weight, whose type tells the `cpu` backend how to pack it. Any other backend only reads it."""
 
     source: Stored
 
@@ -150,6 +146,22 @@ class RoundedOnLoad(Stored):
 
     def read(self, rows: slice, columns: slice | None = None) -> NDArray[Any]:
         return self.source.read(rows, columns)
+
+    def view(self) -> NDArray[Any]:
+        return self.source.view()
+
+
+@dataclass(frozen=True, slots=True)
+class RoundedOnLoad(_Marked):
+    """It gets its int8 codes as it is packed, so that it is read only once.
+
+    An output's scale is its largest magnitude over 127, and each weight becomes the nearest multiple.
+    """
+
+
+@dataclass(frozen=True, slots=True)
+class TowerWeight(_Marked):
+    """It always meets many rows, so under `--dtype bfloat16` it is worth multiplying as 16-bit integers."""
 
 
 Weight = Stored | Quantised  # each is [out_features, in_features]

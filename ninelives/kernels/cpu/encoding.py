@@ -16,6 +16,7 @@ HEAD_NORM, GATE, COLUMNS, CONVOLVE, DELTA, ROUTE, GROUP, COMBINE, NARROW, PUT, Q
 GATHER, IDS, PREPARE, ACCEPT, APPEND_DRAFTS, MATCH_NGRAMS, KEEP_DRAFTS = range(32, 39)
 WRITE_CHECKSUMS, READ_LABELS, HASH, ACTIVATE, SCALE, SOFT_CAP = range(39, 45)
 ENCODER_STORE, ENCODER_ATTEND, LAYER_NORM, GELU, CLAMP, MEAN_ROWS = range(22, 28)
+PACK_FIXED, NARROW_FIXED = range(28, 30)
 LORA_SHRINK, LORA_EXPAND = range(60, 62)
 
 # A kernel finds a `ForwardBatch` through a table of words: these sizes, then these arrays' addresses.
@@ -28,8 +29,9 @@ STARTS, FAULTS, NUM_SAMPLED, MATCHES, GUESSES, SAMPLED = range(30, 36)
 MASKS, COUNTS, TOKENS, POSITIONS, SAVE_SLOTS, PICK_SEATS, PICK_POSITIONS, LAST_TOKENS = range(36, 44)
 
 # PAIRS is bf16 with two inputs in each 32 bits, on both sides of a product. They count as one.
-# The kinds before FP8 are plain: one has no scale, or for INT8 one for each output, applied to its sum.
-FLOAT32, BFLOAT16, FLOAT16, PAIRS, INT8, FP8, GROUPED_INT8, INT4, NVFP4, MXFP4 = range(10)
+# FIXED is the same in 16-bit integers, with a scale for each output and for each row of inputs.
+# The other kinds before FP8 are plain: one has no scale, or for INT8 one for each output, applied to its sum.
+FLOAT32, BFLOAT16, FLOAT16, PAIRS, FIXED, INT8, FP8, GROUPED_INT8, INT4, NVFP4, MXFP4 = range(11)
 KINDS: dict[str, int] = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16, "float8_e4m3fn": FP8}
 # Codes of e4m3 and e2m1 are read as fp16, which leaves them too small by these. Their scales make up for it.
 FP8_GAIN, FP4_GAIN = 1 << 8, 1 << 14

@@ -10,10 +10,12 @@ from ninelives.kernels.cpu.encoding import (
     ACTIVATIONS,
     BLOCK_WORDS,
     COMBINE,
+    FIXED,
     GROUP,
     LOOKUP,
     MATMUL,
     NARROW,
+    NARROW_FIXED,
     ROUTE,
     SCORINGS,
     TAKE,
@@ -52,11 +54,12 @@ class _Matmul:
         self._n_blocks = first.n_blocks
         self.out_features, self.in_features = first.out_features, first.in_features
         matrices = [matrix for members in sets for matrix in members]
-        self._is_paired = stream.uses_pairs and all(matrix.can_pair for matrix in matrices)
+        kinds = {matrix.pair_kind(stream) for matrix in matrices}
+        self._paired_as = kinds.pop() if len(kinds) == 1 else None
         for matrix in matrices:
-            matrix.is_paired = self._is_paired
+            matrix.paired_as = self._paired_as
         self._descriptors = packed_weights.load(stream, sets)
-        tile_bytes = tile_rows * first.in_features * (2 if self._is_paired else 4)
+        tile_bytes = tile_rows * first.in_features * (2 if self._paired_as else 4)
         fitting = tile_rows * max(_MIN_BLOCK_TILES, _BLOCK_BYTES // tile_bytes)
         self.block_rows = block_rows or fitting
         self._bind()
@@ -77,10 +80,10 @@ class _Matmul:
     def push_blocks(
         self, x: Rows, y: Rows, blocks: int, schedule: int, column: int = 0, add: Rows | None = None
     ) -> None:
-        if self._is_paired:
+        if self._paired_as:
             wide, x = x, self._stream.rows(x.count, x.width // 2)
             self._stream.push(
-                NARROW,
+                NARROW_FIXED if self._paired_as == FIXED else NARROW,
                 row_tasks(x.count),
                 wide.address,
                 wide.stride,

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ninelives.errors import StartupError
 from ninelives.kernels.cpu.encoding import (
     BFLOAT16,
+    FIXED,
     FLOAT16,
     FLOAT32,
     FP8,
@@ -27,6 +28,7 @@ from ninelives.kernels.cpu.encoding import (
     MXFP4,
     NVFP4,
     PACK,
+    PACK_FIXED,
     PAIRS,
     QUANTISE,
     bits_of_kind,
@@ -36,7 +38,7 @@ from ninelives.kernels.cpu.encoding import (
 from ninelives.kernels.cpu.stream import Stream
 from ninelives.kernels.interface import Floats
 from ninelives.specs.quantisation import SCALE_BYTES, CodeType
-from ninelives.weights.quantised import Quantised, RoundedOnLoad, Weight
+from ninelives.weights.quantised import Quantised, RoundedOnLoad, TowerWeight, Weight
 from ninelives.weights.stored import Stored
 
 _BATCH_BYTES = 8 << 20  # mapped at a time, unless one set is larger
@@ -72,7 +74,7 @@ class PackedWeight:
         first, self._block_n = parts[0], 2 * stream.tiles.lanes
         self._parts = parts
         self._biases = biases
-        self.is_paired = False
+        self.paired_as: int | None = None  # one of `pair_kind`'s, if its whole matmul takes that
         self.out_features, self.in_features = sum(part.shape[0] for part in parts), first.shape[1]
         self.n_blocks = -(-self.out_features // self._block_n)
         if isinstance(first, Stored):
@@ -92,9 +94,13 @@ class PackedWeight:
             self._header_bytes + self._block_n * self.in_features * bits_of_kind(self._kind) // 8
         )
 
-    @property
-    def can_pair(self) -> bool:
-        return self._kind == BFLOAT16 and self.in_features % 2 == 0
+    def pair_kind(self, stream: Stream) -> int | None:
+        """Return the kind in which this stream may multiply two inputs at once, if it may."""
+        if self._kind != BFLOAT16 or self.in_features % 2:
+            return None
+        if stream.uses_fixed and isinstance(self._parts[0], TowerWeight):
+            return FIXED
+        return PAIRS if stream.uses_pairs else None
 
     def read(self, target: NDArray[np.uint8]) -> tuple[list[NDArray[Any]], NDArray[np.int32] | None]:
         """Fill what is a plain copy into `target` [block, byte]. Any thread may call this.
@@ -127,7 +133,7 @@ class PackedWeight:
     ) -> Descriptor:
         """Queue the transposition, and return the matrix's descriptor."""
         scales, step, columns = target[0], target.strides[0], self.n_blocks * self._block_n
-        codes, kind = scales[self._header_bytes :], PAIRS if self.is_paired else self._kind
+        codes, kind = scales[self._header_bytes :], self.paired_as or self._kind
         first = self._parts[0]
         if rows:
             sources = np.zeros(columns, np.int64)
@@ -140,6 +146,10 @@ class PackedWeight:
                 scales = stream.keep(4 * columns)
                 stream.need_scratch(4 * padded(self.in_features))
                 stream.push(QUANTISE, *common, KINDS[first.dtype], self.in_features, scales.ctypes.data)
+            elif kind == FIXED:
+                scales = stream.keep(4 * columns)
+                stream.need_scratch(8 * padded(self.in_features))
+                stream.push(PACK_FIXED, *common, self.in_features, scales.ctypes.data)
             elif carrier is None:
                 stream.push(PACK, *common, INT8 if kind == GROUPED_INT8 else kind, self.in_features)
             else:
@@ -149,7 +159,7 @@ class PackedWeight:
             scales = _kept(stream, first.read_scales()[0], columns)
         bias = _kept(stream, np.concatenate(self._biases, dtype=np.float32), columns) if self._biases else 0
         global_scale = first.global_scale if isinstance(first, Quantised) else 1.0
-        depth = self.in_features // 2 if self.is_paired else self.in_features
+        depth = self.in_features // 2 if self.paired_as else self.in_features
         return Descriptor(
             codes, step, kind, depth, self._group, scales, groups, bias, float_bits(global_scale)
         )

@@ -55,6 +55,7 @@ class Stream:
     def __init__(self, library: Library, threads: int, may_narrow: bool) -> None:
         self.tiles = library.tiles
         self.uses_pairs = may_narrow and library.tiles.has_pairs
+        self.uses_fixed = may_narrow and library.tiles.has_fixed
         self.allocate_kept: Allocate | None = None  # in place of the arena
         self._run = library.run
         self._instructions: list[bytes] = []

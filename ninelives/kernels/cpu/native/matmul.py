@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ninelives.kernels.cpu.encoding import (
     BLOCK_WORDS,
+    FIXED,
     FLOAT32,
     FP8,
     INT8,
@@ -11,7 +12,7 @@ from ninelives.kernels.cpu.encoding import (
     NVFP4,
     WIDENED_INPUTS,
 )
-from ninelives.kernels.cpu.native import amx
+from ninelives.kernels.cpu.native import amx, fixed_point
 from ninelives.kernels.cpu.native.language import (
     Pointer,
     bits_of_kind,
@@ -229,6 +230,11 @@ def matmul(arguments: int, task: int, scratch: int) -> None:
             _sum(
                 own, own_n_block, last - first, inputs, 4 * x_stride, sums + 4 * half * size, scratch, results
             )
+    for half in range(halves if kind == FIXED else 0):
+        own, own_n_block = (other, other_n_block) if half else (matrix, n_block)
+        fixed_point.widen_sums(
+            own, own_n_block, last - first, inputs, 4 * x_stride, floats(sums + 4 * half * size)
+        )
     if members == task_n_blocks == 1 and kind != INT8 and left >= BLOCK_N:
         _finish_block(matrix, n_block, last - first, floats(sums), results)
         return

@@ -2,7 +2,9 @@
 
 import math
 
-from ninelives.kernels.cpu.encoding import BFLOAT16, FLOAT32, INT8, PAIRS
+import numba
+
+from ninelives.kernels.cpu.encoding import BFLOAT16, FIXED, FLOAT32, INT8, PAIRS
 from ninelives.kernels.cpu.native.language import (
     floats,
     ints,
@@ -95,6 +97,10 @@ def lookup(arguments: int, row: int, scratch: int) -> None:
                 floats(y)[row * y_stride + 2 * k + half] = read(
                     BFLOAT16, n_block, 2 * (place + k * BLOCK_N) + half
                 )
+        elif kind == FIXED:
+            for half in range(2):
+                code = numba.int16(shorts(n_block)[2 * (place + k * BLOCK_N) + half])
+                floats(y)[row * y_stride + 2 * k + half] = floats(scales)[token] * code
         elif kind == INT8:
             floats(y)[row * y_stride + k] = floats(scales)[token] * octets(n_block)[place + k * BLOCK_N]
         else:

@@ -12,6 +12,7 @@ from ninelives.kernels.cpu.native import (
     checksums,
     encoder_attention,
     encoder_rows,
+    fixed_point,
     lora,
     matmul,
     packing,
@@ -41,6 +42,10 @@ def _perform(operation: int, arguments: int, task: int, scratch: int) -> None:
         packing.pack(arguments, task, scratch)
     elif operation == encoding.QUANTISE:
         packing.quantise(arguments, task, scratch)
+    elif operation == encoding.PACK_FIXED:
+        fixed_point.pack(arguments, task, scratch)
+    elif operation == encoding.NARROW_FIXED:
+        fixed_point.narrow(arguments, task, scratch)
     elif operation == encoding.LOOKUP:
         packing.lookup(arguments, task, scratch)
     elif operation == encoding.RMS_NORM:

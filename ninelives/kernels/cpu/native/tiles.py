@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ninelives.kernels.cpu.encoding import BFLOAT16, FLOAT16, FLOAT32, FP8, INT8, PAIRS, bits_of_kind
+from ninelives.kernels.cpu.encoding import BFLOAT16, FIXED, FLOAT16, FLOAT32, FP8, INT8, PAIRS, bits_of_kind
 from ninelives.kernels.cpu.native.language import (
     F32,
     I8,
@@ -36,7 +36,7 @@ TRANSPOSE_TILE = 8  # the side of a block that is transposed in registers
 
 _SIZES = {FLOAT32: 4, BFLOAT16: 2, FLOAT16: 2}
 _FLOAT_KINDS = [*_SIZES, *[PAIRS] * TARGET.tiles.has_pairs]
-_PAGE_KINDS, _MATMUL_KINDS = [*_FLOAT_KINDS, FP8], [*_FLOAT_KINDS, INT8]
+_PAGE_KINDS, _MATMUL_KINDS = [*_FLOAT_KINDS, FP8], [*_FLOAT_KINDS, INT8, *[FIXED] * TARGET.tiles.has_fixed]
 Steps = Callable[[Value], Iterable[Sequence[Value]]]  # emits one turn of a loop: each input's weights
 
 
@@ -145,6 +145,18 @@ def _add_pairs(b: Builder, x: Value, weights: Value, sums: Value) -> Value:
     )
 
 
+def _add_fixed(b: Builder, x: Value, weights: Value, sums: Value) -> Value:
+    """Each lane of `x` and `weights` holds two 16-bit integers, and each of `sums` one of 32 bits."""
+    shorts = ir.VectorType(I16, 2 * LANES)
+    products = call(b, "llvm.x86.avx2.pmadd.wd", VI32, b.bitcast(x, shorts), b.bitcast(weights, shorts))
+    return b.bitcast(b.add(b.bitcast(sums, VI32), products), VF32)
+
+
+def _arithmetic(kind: int) -> tuple[int, Callable[..., Value]]:
+    """Return the kind as which weights are read, and what adds their products to a sum."""
+    return {PAIRS: (FLOAT32, _add_pairs), FIXED: (FLOAT32, _add_fixed)}.get(kind, (kind, fma))
+
+
 def _weight_reader(b: Builder, kind: int, packed: Value, ahead: Value, prefetch_step: Value) -> Steps:
     size = bits_of_kind(kind) // 8
 
@@ -172,7 +184,7 @@ def _matmul_tile(most_rows: int, kinds: Sequence[int] = _MATMUL_KINDS) -> Callab
             outputs = [
                 [b.add(sums, I64(4 * (r * BLOCK_N + v * LANES))) for v in range(2)] for r in range(known_rows)
             ]
-            read_as, multiply_add = (FLOAT32, _add_pairs) if known_kind == PAIRS else (known_kind, fma)
+            read_as, multiply_add = _arithmetic(known_kind)
             reader = _weight_reader(b, read_as, packed, ahead, prefetch_step)
             accumulate(b, inputs, outputs, resume, in_features, reader, multiply_add=multiply_add)
 
@@ -198,7 +210,7 @@ def row_tile_pair(
     """One row by two blocks, into sums[2][BLOCK_N]. One block's two chains would wait on their latency."""
     outputs = [[b.add(sums, I64(4 * v * LANES)) for v in range(4)]]
     for known_kind, _ in each_shape(b, kind, _MATMUL_KINDS, I64(1), 1):
-        read_as, multiply_add = (FLOAT32, _add_pairs) if known_kind == PAIRS else (known_kind, fma)
+        read_as, multiply_add = _arithmetic(known_kind)
         prefetch_step = I64(BLOCK_N * bits_of_kind(known_kind) // 8)
         readers = [
             _weight_reader(b, read_as, at, b.add(at, distance), prefetch_step) for at in (first, second)
