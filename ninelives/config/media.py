@@ -15,11 +15,11 @@ from ninelives.config.findings import Findings
 from ninelives.config.memory import GIB
 from ninelives.config.processors import resolve_sizes
 from ninelives.config.settings import EngineSettings, Seconds, flag
-from ninelives.specs.media import KindLimits, MediaSpec, Positive, Processing, QwenVideos, Rate
+from ninelives.specs.media import KindLimits, MediaKind, MediaSpec, Positive, Processing, QwenVideos, Rate
 from ninelives.specs.vision import VisionSpec
 
 DEFAULT_PER_PROMPT = 999
-MAX_FILE_MIB = {"image": 64, "video": 256}
+MAX_FILE_MIB: dict[MediaKind, int] = {"image": 64, "video": 256}
 
 _Count = Annotated[int, Meta(ge=0)]
 _Byte = Annotated[int, Meta(ge=0, le=255)]
@@ -97,7 +97,8 @@ def resolve_media(
                 file_bytes=(variables.max_media_download_size_mb or MAX_FILE_MIB[kind]) << 20,
                 fetch_s=fetch_s[kind],
             )
-            for kind in (("image", "video") if videos else ("image",))
+            for kind in MAX_FILE_MIB
+            if kind == "image" or videos
         },
         allowed_domains=frozenset(_domain(name, findings) for name in settings.allowed_media_domains),
         allowed_folder=_folder(settings.allowed_local_media_path, findings),
@@ -108,7 +109,9 @@ def resolve_media(
 
 def tower_for(media: MediaSpec | None, max_length: int) -> VisionSpec | None:
     """A tower is loaded only if media may come, and planned for the longest span that can."""
-    return media and replace(media.processing.vision, max_span_tokens=min(media.max_span_tokens, max_length))
+    if media is None:
+        return None
+    return replace(media.processing.vision, max_span_tokens=min(media.max_span_tokens, max_length))
 
 
 def host_of(url: URL) -> str:

@@ -47,7 +47,7 @@ class Decoder:
         try:
             placeholder, text, arrays = self._process(task, channel.receive())
             frames = [array.tobytes() for array in arrays]
-            spans = [_span(*array.shape[:3], pixels) for array, pixels in zip(arrays, frames, strict=True)]
+            spans = [_span(array.shape, pixels) for array, pixels in zip(arrays, frames, strict=True)]
             answer = Layout(placeholder, text, spans)
         except Refused as error:
             answer = error.refusal
@@ -106,7 +106,8 @@ def _from_base64(text: bytes) -> bytes:
         raise Refused("is cut short, or is not valid base64") from None
 
 
-def _span(frames: int, height: int, width: int, pixels: bytes) -> Span:
+def _span(shape: tuple[int, ...], pixels: bytes) -> Span:
+    frames, height, width, _ = shape
     digest = hashlib.sha256(struct.pack("<3I", frames, height, width))
     digest.update(pixels)
     return Span(digest.digest(), frames, height, width)

@@ -1,10 +1,10 @@
 """A picture or a video, as a client gives it and as a prompt takes it."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-MediaKind = Literal["image", "video"]
+from ninelives.specs.media import MediaKind as MediaKind
 
 
 class MediaSource(NamedTuple):

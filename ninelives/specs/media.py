@@ -10,6 +10,7 @@ from ninelives.specs.vision import VisionSpec
 
 MAX_ASPECT_RATIO = 200  # of Qwen's pictures and frames
 
+MediaKind = Literal["image", "video"]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Rate = Annotated[float, Meta(ge=1e-3, le=1e3)]  # frames a second
 Filter = Annotated[int, Meta(ge=0, le=5)]  # one of Pillow's `Resampling`
@@ -83,7 +84,7 @@ class KindLimits(msgspec.Struct, frozen=True, kw_only=True):
 
 class MediaSpec(msgspec.Struct, frozen=True, kw_only=True):
     processing: Processing
-    limits: dict[str, KindLimits]  # for each kind that the model takes
+    limits: dict[MediaKind, KindLimits]  # for each kind that the model takes
     allowed_domains: frozenset[str]  # empty for any public host
     allowed_folder: str | None  # with no links in it
     follows_redirects: bool
@@ -92,10 +93,9 @@ class MediaSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def max_span_tokens(self) -> int:
         own = self.processing
-        return max(
-            sizes.max_span_tokens(own.vision) if sizes and self.limits[kind].per_prompt else 0
-            for kind, sizes in (("image", own.images), ("video", own.videos))
-        )
+        sizes = {"image": own.images, "video": own.videos}
+        taken = [sizes[kind] for kind, limits in self.limits.items() if limits.per_prompt]
+        return max(one.max_span_tokens(own.vision) for one in taken if one)
 
 
 def _qwen_tokens(min_pixels: float, max_pixels: float, vision: VisionSpec) -> int:
