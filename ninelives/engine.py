@@ -105,7 +105,9 @@ class Engine(Controls):
         self._loop = asyncio.get_running_loop()
         self._account: Account | None = None  # by default, each call has its own
         self._presets = Presets()
-        self._line = WaitingLine(tree.requests, tree.budget, deployment.settings.queue_timeout)
+        self._line = WaitingLine(
+            tree.requests, tree.budget, deployment.settings.queue_timeout, tree.gate.shut_s
+        )
 
     @staticmethod
     def open(model: str | os.PathLike[str], **flags: Any) -> AbstractAsyncContextManager["Engine"]:

@@ -24,7 +24,8 @@ FREE_SETTINGS = frozenset((
     "max_num_queued_reqs", "enable_chunked_prefill", "scheduling_policy", "async_scheduling", "queue_timeout",
     "step_timeout", "data_parallel_size", "distributed_executor_backend", "warm_spare", "speculative_config",
     "tuning_time_limit", "enforce_eager", "compilation_config", "enable_log_requests", "disable_log_stats",
-    "otlp_traces_endpoint", "mm_processor_cache_gb",
+    "otlp_traces_endpoint", "mm_processor_cache_gb", "enable_sleep_mode", "lora_modules", "max_loras",
+    "max_cpu_loras",
 ))  # fmt: skip
 
 _DIGEST_CHARS = 12

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -61,7 +62,9 @@ def run(arguments: argparse.Namespace) -> int:
 
         async def load_and_run() -> None:
             server = ServerSettings(**{name: getattr(line.server, name) for name in REPLY_SETTINGS})
-            async with open_engine(line.model, replace(line.engine, queue_timeout=NO_TIMEOUT_S)) as engine:
+            is_quiet = line.engine.disable_log_stats or sys.stderr.isatty()  # a line would break the bar
+            flags = replace(line.engine, queue_timeout=NO_TIMEOUT_S, disable_log_stats=is_quiet)
+            async with open_engine(line.model, flags) as engine:
                 tune_process(engine)
                 await run_batch(engine, requests, output, line.engine, server)
 

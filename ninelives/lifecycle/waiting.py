@@ -21,6 +21,7 @@ T = TypeVar("T")
 Line = OrderedDict[int, asyncio.Event]  # by ticket
 
 FIRST_RETRY_S, LAST_RETRY_S = 0.01, 0.5
+SLOW_GROWTH = 1 / 8  # of a place for each request that finishes, while half the budget is in use
 STUCK_S = 3.0  # for other tasks to read the streams that have ended
 
 _HELD_BY_STREAMS = (
@@ -32,15 +33,21 @@ _HELD_BY_STREAMS = (
 class WaitingLine:
     """Only a call whose account may wait comes to stand in it. The line is as long as its callers make it."""
 
-    def __init__(self, requests: RequestSupervisor, budget: MemoryBudget, timeout_s: float) -> None:
+    def __init__(
+        self,
+        requests: RequestSupervisor,
+        budget: MemoryBudget,
+        timeout_s: float,
+        paused_s: Callable[[], float],
+    ) -> None:
         self._requests, self._places, self._budget = requests, requests.places, budget
-        self._timeout_s = timeout_s
+        self._timeout_s, self._paused_s = timeout_s, paused_s
         self._tickets = count()
         self._arrived: dict[str, Line] = {}  # by tenant
         self._prepared = Line()  # they have had their turn, and need more than the one place that it gave
         self._retrying = 0
         self._shortages = budget.shortages
-        self._memory_cap: tuple[int, int] | None = None  # so many places, when so many had finished
+        self._memory_cap: tuple[float, int] | None = None  # so many places, when so many had finished
         self._places.on_change = self._wake_first
 
     async def wait_to_prepare(self, account: Account) -> None:
@@ -57,13 +64,13 @@ class WaitingLine:
         account.gives_way = False
 
     def watch(self) -> Callable[[], bool]:
-        """A test of whether a request runs, or has finished since the test was made or last used."""
-        finished = self._finished()
+        """A test of whether a request runs, or since the last test one has finished or there was a pause."""
+        seen = self._finished(), self._paused_s()
 
         def is_moving() -> bool:
-            nonlocal finished
-            before, finished = finished, self._finished()
-            return before != finished or bool(self._requests.count(State.RUNNING))
+            nonlocal seen
+            before, seen = seen, (self._finished(), self._paused_s())
+            return before != seen or bool(self._requests.count(State.RUNNING))
 
         return is_moving
 
@@ -126,8 +133,8 @@ class WaitingLine:
     def _fits(self, wanted: int) -> bool:
         return self._places.taken + wanted <= self._most_places() or not self._places.taken
 
-    def _most_places(self) -> int:
-        """A shortage of memory halves the open requests, and each that finishes then makes room for two.
+    def _most_places(self) -> float:
+        """A shortage of memory halves the open requests, and their number grows again as they finish.
 
         Without that, calls that outgrow the budget together would evict one another for ever.
         """
@@ -137,9 +144,11 @@ class WaitingLine:
         if self._memory_cap is None:
             return limit
         places, finished_then = self._memory_cap
-        if not self._retrying and self._budget.used_bytes < self._budget.limit_bytes / 2:
-            places += finished - finished_then
-        self._memory_cap = (places, finished) if places < limit else None
+        if not self._retrying:
+            is_roomy = self._budget.used_bytes < self._budget.limit_bytes / 2
+            places += (finished - finished_then) * (1 if is_roomy else SLOW_GROWTH)
+        is_idle = not (self._places.taken or self._retrying or self._prepared or self._arrived)
+        self._memory_cap = None if is_idle or places >= limit else (places, finished)
         return min(places, limit)
 
     def _finished(self) -> int:

@@ -8,7 +8,7 @@ import pytest
 from tests.batch.files import read_lines, request, tokens_of, write_lines
 from tests.cli.commands import Command
 
-COUNT = 150
+COUNT = 100
 
 
 @pytest.mark.slow

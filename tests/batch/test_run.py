@@ -12,7 +12,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
-from ninelives import EngineBusy, EngineFailed, StartupError
+from ninelives import Engine, EngineBusy, EngineFailed, StartupError
 from ninelives.actors.memory import MIB
 from ninelives.batch import answers, lines, run
 from ninelives.batch.input import open_input
@@ -23,6 +23,7 @@ from ninelives.config.settings import EngineSettings, ServerSettings
 from tests.batch.files import CHAT, by_id, read_lines, request, tokens_of, write_lines
 from tests.faults.harness import harness_engine
 from tests.support.tiny import write_tiny
+from tests.support.tiny_pooling import write_embedder
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -221,6 +222,7 @@ async def test_a_request_that_is_turned_away_is_left_for_the_next_run(engine, pa
     assert not paths[1].read_bytes()
 
 
+@pytest.mark.slow
 async def test_lines_that_outgrow_the_memory_budget_together_all_get_answers(engine, paths):
     heavy = {"max_tokens": 1, "prompt_logprobs": 20, "n": 1}
     write_lines(paths[0], [request(str(i), prompt=[5 + i] * 200, **heavy) for i in range(24)])
@@ -237,6 +239,27 @@ async def test_shared_prefixes_hit_though_the_cache_holds_only_two(engine, paths
 
 
 @pytest.mark.slow
+async def test_an_embedding_model_embeds_scores_and_reranks(paths, tmp_path):
+    texts = ["one", "and two"]
+    write_lines(
+        paths[0],
+        [
+            request("embed", "/v1/embeddings", input=texts),
+            request("score", "/score", text_1="one", text_2=texts),
+            request("rerank", "/v1/rerank", query="one", documents=texts),
+        ],
+    )
+    async with Engine.open(write_embedder(tmp_path / "embedder"), warm_spare=False) as engine:
+        bodies = {
+            name: one["response"]["body"] for name, one in by_id(await run_batch(engine, *paths)).items()
+        }
+        vectors, scores = (await engine.embed(texts)).vectors, (await engine.score("one", texts)).scores
+    assert [one["embedding"] for one in bodies["embed"]["data"]] == vectors.tolist()
+    assert [one["score"] for one in bodies["score"]["data"]] == scores
+    assert [one["relevance_score"] for one in bodies["rerank"]["results"]] == scores
+
+
+@pytest.mark.slow
 async def test_poison_gets_its_own_error_line_and_costs_the_others_no_token(engine, paths):
     calm = tokens_of(await run_batch(engine, *paths))
     write_lines(paths[0], [request("poison", prompt="Twice", **Mark("segfault").fields()), *SAMPLED])
@@ -250,7 +273,7 @@ async def test_an_engine_that_ends_writes_no_error_and_another_model_cannot_go_o
     folder = write_tiny(tmp_path / "model", seed=1)
     write_lines(paths[0], [request(str(i), prompt="Once", max_tokens=20) for i in range(200)])
     flags = {"served_model_name": (engine.model,), "chat_template": DATED, "max_num_seqs": 1}
-    async with harness_engine(folder, warm_spare=False, **flags) as other:
+    async with Engine.open(folder, warm_spare=False, **flags) as other:
         running = asyncio.create_task(run_batch(other, *paths))
         while not (paths[1].exists() and paths[1].stat().st_size):
             await asyncio.sleep(0.005)

@@ -78,6 +78,15 @@ async def test_an_item_that_fails_as_it_runs_is_named_and_ends_the_rest(engine):
     assert not engine.open_requests()
 
 
+async def test_a_list_has_one_calls_share_so_a_newcomer_gets_a_seat_at_once(engine):
+    call = asyncio.create_task(engine.generate(["a"] * 4, **LONG))
+    await until(lambda: engine.status().requests["running"] == 4)
+    await engine.generate("b", **SHORT)
+    assert len(engine.open_requests()) == 4
+    call.cancel()
+    await until(lambda: is_empty(engine))
+
+
 async def test_map_yields_every_kind_of_item_with_its_index(engine):
     async def items():
         for item in (

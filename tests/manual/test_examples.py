@@ -414,3 +414,20 @@ async def test_a_fragment_gets_the_format_that_it_asks_for(text):
     async with open_engine(SMOL) as engine:
         await eval(code, names := {"engine": engine})
     assert [type(item) for item in json.loads(names["reply"].text)] == [int] * 3
+
+
+@pytest.mark.slow
+@runs(r"questions = ", language="python")
+async def test_a_fragment_maps_every_question(text, tiny):
+    code = compile(text, "example", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    printed = []
+    async with open_engine(tiny) as engine:
+        await eval(code, {"engine": engine, "print": lambda *words: printed.append(words)})
+    assert sorted((index, type(answer)) for index, answer in printed) == [(n, str) for n in range(100)]
+
+
+@pytest.mark.slow
+@runs(r"ask\(\) .*ninelives run-batch", adapt=shrunk)
+def test_a_batch_answers_its_requests(text, shell):
+    printed = shell.run(text)
+    assert "Name a river.: " in printed and "Name a city.: " in printed and '"errors": 0' in printed
