@@ -253,7 +253,7 @@ async def test_an_embedding_model_embeds_scores_and_reranks(paths, tmp_path):
         bodies = {
             name: one["response"]["body"] for name, one in by_id(await run_batch(engine, *paths)).items()
         }
-        vectors, scores = (await engine.embed(texts)).vectors, (await engine.score("one", texts)).scores
+        vectors, scores = (await engine.embed(texts)).embeddings, (await engine.score("one", texts)).scores
     assert [one["embedding"] for one in bodies["embed"]["data"]] == vectors.tolist()
     assert [one["score"] for one in bodies["score"]["data"]] == scores
     assert [one["relevance_score"] for one in bodies["rerank"]["results"]] == scores
