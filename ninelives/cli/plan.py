@@ -27,6 +27,7 @@ from ninelives.lifecycle.options import model_defaults
 from ninelives.models.manifest import tower_bytes
 from ninelives.selfcheck.cache import ResultCache
 from ninelives.selfcheck.tuning import remembered
+from ninelives.specs.model import ModelSpec
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
@@ -64,6 +65,7 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
     tuning = remembered(ResultCache(worker), worker) if worker.device.tuning_limit_s else None
     return {
         "model": deployment.model,
+        "pooling": _describe_pooling(worker.model),
         "dtype": worker.dtype,
         "kv_dtype": worker.model.kv_dtype or worker.dtype,
         "max_model_len": worker.max_length,
@@ -104,6 +106,18 @@ def describe(deployment: Deployment, memory: Memory) -> dict[str, Any]:
     }
 
 
+def _describe_pooling(model: ModelSpec) -> dict[str, Any]:
+    if (pooling := model.pooling) is None:
+        return {}
+    activation = "unit length" if pooling.task == "embed" else "sigmoid" if pooling.has_sigmoid else "none"
+    return {
+        "task": pooling.task,
+        "method": pooling.method,
+        "dimensions": pooling.dimensions or pooling.width(model.hidden_size),
+        "activation": activation if pooling.use_activation else "none",
+    }
+
+
 def _describe_lora(deployment: Deployment) -> dict[str, Any] | None:
     if (lora := deployment.worker.lora) is None:
         return None
@@ -120,6 +134,7 @@ def render(plan: dict[str, Any]) -> str:
     rank = plan["per_rank"]
     drafts = plan["speculation"]
     sections = {
+        "Pooling": plan["pooling"],
         "Workers": {
             "replicas": plan["replicas"],
             "ranks in each": plan["ranks"],

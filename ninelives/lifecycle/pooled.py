@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ninelives.actors.memory import Account
 from ninelives.config.fields import Natural, read_field
-from ninelives.errors import InvalidRequest
+from ninelives.errors import InvalidRequest, WeightsChanged
 from ninelives.lifecycle.options import MAX_BATCH_SIZE
 from ninelives.lifecycle.pooling import Piece, PoolingInputs
 from ninelives.lifecycle.results import Usage
@@ -25,11 +25,13 @@ Floats = NDArray[np.float32]
 class Embeddings(msgspec.Struct, frozen=True, eq=False):
     embeddings: Floats  # a row for each input
     usage: Usage
+    weight_version: str
 
 
 class Scores(msgspec.Struct, frozen=True):
     scores: list[float]  # one for each pair
     usage: Usage
+    weight_version: str
 
 
 class Ranked(msgspec.Struct, frozen=True):
@@ -40,6 +42,7 @@ class Ranked(msgspec.Struct, frozen=True):
 class Ranking(msgspec.Struct, frozen=True):
     results: list[Ranked]  # the best first
     usage: Usage
+    weight_version: str
 
 
 class PoolingCall:
@@ -57,6 +60,7 @@ class PoolingCall:
         self._account = account
         self._most_inputs = min(MAX_PIECE_INPUTS, places)
         self._prompt_tokens = self._cached_tokens = 0
+        self._version = self._fingerprint = ""  # of the weights of its first piece
 
     async def embed(self, given: object) -> Embeddings:
         if self._pooling.task != "embed":
@@ -66,7 +70,9 @@ class PoolingCall:
         is_ids = isinstance(given, list | tuple) and given and isinstance(given[0], int)
         rows = await self._run(_listed([given] if is_ids else given, "input"), [], "input", self._values)
         rows = np.ascontiguousarray(rows[:, : self._options.dimensions])
-        return Embeddings(_normalised(rows) if self._options.use_activation else rows, self._usage)
+        return Embeddings(
+            _normalised(rows) if self._options.use_activation else rows, self._usage, self._version
+        )
 
     async def score(self, queries: object, documents: object) -> Scores:
         """One query goes with every document, and several each with their own."""
@@ -79,17 +85,21 @@ class PoolingCall:
         if strays := [index for index, one in enumerate(firsts) if not isinstance(one, str)]:
             raise InvalidRequest(f"queries[{strays[0]}] must be a text.", "queries")
         if self._pooling.task == "embed":
-            return Scores((await self._cosines(firsts, seconds)).tolist(), self._usage)
+            return Scores((await self._cosines(firsts, seconds)).tolist(), self._usage, self._version)
         rows = await self._run(seconds, [*firsts] * (len(seconds) // len(firsts)), "documents", self._values)
         logits = rows[:, 0].astype(np.float64)
         has_sigmoid = self._options.use_activation and self._pooling.has_sigmoid
-        return Scores((np.exp(-np.logaddexp(0, -logits)) if has_sigmoid else logits).tolist(), self._usage)
+        return Scores(
+            (np.exp(-np.logaddexp(0, -logits)) if has_sigmoid else logits).tolist(),
+            self._usage,
+            self._version,
+        )
 
     async def rerank(self, query: object, documents: object, top_n: object) -> Ranking:
         count = read_field("top_n", top_n, Natural | None)
         scored = await self.score(read_field("query", query, str), documents)
         results = sorted(map(Ranked, range(len(scored.scores)), scored.scores), key=lambda one: -one.score)
-        return Ranking(results[: count or None], scored.usage)
+        return Ranking(results[: count or None], scored.usage, scored.weight_version)
 
     @property
     def _usage(self) -> Usage:
@@ -113,10 +123,18 @@ class PoolingCall:
                 async with self._open_stream(piece, dict(values)) as stream:
                     async for _ in stream:
                         pass
+                    self._check_weights(stream)
                     rows[some] = np.frombuffer(b"".join(stream.pooled), np.float32).reshape(-1, self._width)
                     self._prompt_tokens += stream.usage.prompt_tokens
                     self._cached_tokens += stream.usage.cached_tokens
         return rows
+
+    def _check_weights(self, stream: Stream) -> None:
+        """Vectors of two versions cannot be compared, so no result holds both. A name may be used twice."""
+        fingerprint = stream.record.fingerprint
+        if self._version and (stream.weight_version, fingerprint) != (self._version, self._fingerprint):
+            raise WeightsChanged("The weights were replaced before this call had finished; send it again.")
+        self._version, self._fingerprint = stream.weight_version, fingerprint
 
     def _pieces(self, inputs: Sequence[object], queries: Sequence[str]) -> Iterator[slice]:
         """Only one piece's tokens and requests are held at a time, so a list may be of any length."""

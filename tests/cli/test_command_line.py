@@ -57,7 +57,7 @@ def refusal(line):
         ("-tp 2 -dp=3", {"tensor_parallel_size": 2, "data_parallel_size": 3}),
         ("-ep -q fp8", {"enable_expert_parallel": True, "quantization": "fp8"}),
         ("-pp 1 -n 1 -r 0 --cpu-offload-gb 0 --no-enable-ssl-refresh", {}),
-        ("--kv-cache-dtype auto --tokenizer-mode slow --runner generate", {}),
+        ("--kv-cache-dtype auto --tokenizer-mode slow --runner generate", {"runner": "generate"}),
         ("-O0 -O3 -O=2 -O 1", {}),
         ("--chat-template '--a_b {{ x }}'", {"chat_template": "--a_b {{ x }}"}),
         (

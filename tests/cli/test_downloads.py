@@ -1,5 +1,6 @@
 """A model that cannot be fetched is refused in a sentence, and one in the cache needs no hub."""
 
+import json
 import subprocess
 import sys
 from os import environ
@@ -79,6 +80,18 @@ def test_bad_defaults_are_refused_by_plan_and_before_the_weights_are_fetched(hub
 def test_plan_fetches_every_file_that_configures_the_model(hub, file, content, words):
     hub.files[file] = content
     assert words in refusal(hub)
+
+
+def test_the_folders_of_a_models_modules_are_fetched_and_no_others(hub):
+    kinds = {"1_Pooling": "Pooling", "2_Dense": "Dense", "3_Normalize": "Normalize"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
+    wanted = ["1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"]
+    hub.files |= dict.fromkeys([*wanted, "onnx/config.json"], b"{}") | {
+        "modules.json": json.dumps(modules).encode()
+    }
+    script = "source.fetch(SMALL_FILES); at = source.fetch(WEIGHT_FILES); "
+    done = fetch(hub, script + "print(*sorted(one.relative_to(at) for one in at.glob('*/*')))")
+    assert (done.stdout.split(), done.stderr) == (wanted, "")
 
 
 def test_the_weights_are_of_the_commit_that_the_config_was(hub):

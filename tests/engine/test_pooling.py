@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 
 import numpy as np
@@ -11,8 +12,9 @@ from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.base.modules import Transformer
 from sentence_transformers.cross_encoder.modules import LogitScore
+from transformers import AutoModel
 
-from ninelives import InvalidRequest, RequestFailed
+from ninelives import InvalidRequest, RequestFailed, WeightsChanged
 from tests.support import tiny_pooling
 from tests.support.engines import open_engine, until
 from tests.support.tiny_pooling import MAX_LENGTH, RERANKER_OVERRIDES, texts
@@ -167,7 +169,47 @@ async def test_an_input_that_is_not_finite_fails_alone(tmp_path):
         ).all()
 
 
+@pytest.mark.slow
+async def test_no_result_holds_two_versions_of_the_weights(embedder, tmp_path):
+    other = shutil.copytree(embedder, tmp_path / "other")
+    tensors = load_file(other / "model.safetensors")
+    save_file(
+        {name: -one if "position" in name else one for name, one in tensors.items()},
+        other / "model.safetensors",
+    )
+    async with open_engine(embedder, calm=False, max_num_seqs=4, max_num_queued_reqs=4) as engine:
+        call = asyncio.create_task(engine.embed(TEXTS * 2000, wait=False))
+        await until(lambda: engine.status().requests["finished"])
+        await engine.update_weights(other, weight_version="second")
+        with pytest.raises(WeightsChanged):
+            await call
+        result = await engine.embed(TEXTS)
+        assert result.weight_version == "second"
+        assert_close(result.embeddings, SentenceTransformer(str(other)).encode(TEXTS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["cross-encoder", "qwen3"])
+async def test_the_triton_kernels_pool_under_the_interpreter(tmp_path, qwen3, model, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    flags = {"kernels": "triton", "max_model_len": 64, "max_num_seqs": 4, "step_timeout": 600}
+    if model == "qwen3":
+        async with open_engine(qwen3, **flags) as engine:
+            assert_close(
+                (await engine.embed(TEXTS[:3])).embeddings, SentenceTransformer(str(qwen3)).encode(TEXTS[:3])
+            )
+        return
+    folder = tiny_pooling.write_encoder(tmp_path, "BertForSequenceClassification", num_attention_heads=2)
+    async with open_engine(folder, deterministic=True, **flags) as engine:
+        expected = CrossEncoder(str(folder)).predict([("a cat", one) for one in TEXTS[:3]])
+        assert_close((await engine.score("a cat", TEXTS[:3])).scores, expected)
+
+
+@pytest.mark.slow
 async def test_a_generating_model_embeds_only_if_it_is_converted(tiny):
     async with open_engine(tiny) as engine:
         with pytest.raises(InvalidRequest, match="--convert embed"):
             await engine.embed("the cat")
+    async with open_engine(tiny, convert="embed") as engine:
+        hidden = AutoModel.from_pretrained(tiny)(torch.tensor([[5, 9, 70]])).last_hidden_state[:, -1]
+        assert_close((await engine.embed([5, 9, 70], use_activation=False)).embeddings, hidden.detach())

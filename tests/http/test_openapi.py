@@ -54,6 +54,10 @@ async def test_the_page_needs_nothing_from_elsewhere_and_its_examples_work(stage
         )
         assert examples.keys() == {*ENDPOINTS, "/invocations"}
         for path, example in examples.items():
-            assert (await post(client, path, json.loads(html.unescape(example)))).status == 200, path
+            reply = await post(client, path, json.loads(html.unescape(example)))
+            if path.endswith(("embeddings", "rerank", "score")):  # the body passes, and the model does not
+                assert "This model only generates" in reply.error()["message"], path
+            else:
+                assert reply.status == 200, path
     status, text = stage.server.get("/docs/oauth2-redirect")
     assert (status, json.loads(text)["error"]["type"]) == (501, "NotImplementedError")

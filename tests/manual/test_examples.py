@@ -218,6 +218,21 @@ def test_curl_gets_a_stream(text, shell, server):
 
 
 @pytest.mark.slow
+@runs(r"curl .*/v1/embeddings")
+@pytest.mark.parametrize("start", list(claim(r"ninelives serve sentence-transformers/")), ids=["MiniLM"])
+def test_curl_gets_embeddings(start, text, shell):
+    with shell.serve(small_server(start)) as server:
+        assert shell.run(aimed(text, server)).count('"object":"embedding"') == 2
+
+
+@pytest.mark.slow
+@runs(r"python -m benchmarks\.embeddings")
+def test_the_benchmark_of_embeddings_gives_its_figures(text, shell):
+    """Its status tells whether the targets hold, which no test may judge."""
+    assert "largest difference" in shell.run(f"{text} --texts 8 --rounds 1 || true")
+
+
+@pytest.mark.slow
 @runs(r"ninelives bench")
 def test_bench_writes_its_table(text, shell, server):
     printed = shell.run(f"{aimed(text, server)} --rounds 1 --vocab-size 256")

@@ -64,6 +64,11 @@ def pick(cells: Sequence[int], seed: int, banned: Collection[int]) -> int:
     return token
 
 
+def pooled(cells: Sequence[int], pair_start: int) -> float:
+    """A whole number, which float32 holds exactly."""
+    return float(hash((pair_start, *cells)) // 7 % 2**20)
+
+
 def logprob_after(cell: int) -> float:
     return -(cell % 1000) / 100
 

@@ -1,22 +1,23 @@
 """POST /v1/embeddings, /v1/rerank and /v1/score, in vLLM's shapes"""
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta
 
-from ninelives import InvalidRequest, Usage
+from ninelives import Embeddings, InvalidRequest, Ranking, Scores
 from ninelives.config.fields import Natural
 from ninelives.http.endpoint import Answer, Call, endpoint
-from ninelives.http.fields import Body, Json, doc
+from ninelives.http.fields import Body, Json, doc, renamed
 from ninelives.http.headers import request_id
 from ninelives.http.replies import encode, send_json, send_json_parts
 
 MAX_INPUTS = 2048  # of one call, as at OpenAI
 INLINE_VALUES = 1 << 13  # of embeddings; more are written in a thread
 VALUE_BYTES = 64  # one of them, as a float and as text
+_NAMES = {"queries": ("text_1", "data_1"), "documents": ("text_2", "data_2", "items")}
 
 Texts = str | Annotated[list[str], Meta(min_length=1, max_length=MAX_INPUTS)]
 
@@ -74,20 +75,30 @@ class RerankBody(PairsBody, kw_only=True):
 
 
 class ScoreBody(PairsBody, kw_only=True):
-    queries: Annotated[Texts | None, doc("One, or one for each document.", "Who has nine lives?")] = None
-    documents: Annotated[Texts | None, doc("The texts to score.", ["A cat.", "A dog."])] = None
-    # vLLM's other names for those two
+    queries: Annotated[Texts, doc("One, or one for each document. Also `text_1`.", "Who has nine lives?")]
+    documents: Annotated[Texts, doc("The texts to score. Also `text_2`.", ["A cat.", "A dog."])]
     text_1: Texts | None = None
     text_2: Texts | None = None
     data_1: Texts | None = None
     data_2: Texts | None = None
     items: Texts | None = None
 
+    @classmethod
+    def read(cls, fields: Mapping[str, Any]) -> Self:
+        """vLLM has several names for each side."""
+        names = {
+            own: next((one for one in (own, *others) if one in fields), own) for own, others in _NAMES.items()
+        }
+        try:
+            return super().read(
+                {**fields, **{own: fields[one] for own, one in names.items() if one in fields}}
+            )
+        except InvalidRequest as error:
+            raise renamed(error, names) from None
+
     def client_field_names(self) -> dict[str, str]:
-        spellings = {"queries": ("text_1", "data_1"), "documents": ("text_2", "data_2", "items")}
         return {
-            own: next((name for name in (own, *others) if getattr(self, name) is not None), own)
-            for own, others in spellings.items()
+            own: one for own, others in _NAMES.items() for one in others if getattr(self, one) is not None
         }
 
 
@@ -102,7 +113,7 @@ async def embed(call: Call, body: EmbeddingsBody, passed: Json) -> Answer:
     )
     rows = result.embeddings
     await call.hold(rows.nbytes)
-    parts = _embeddings_parts(_list_head(call, "embd-", result.usage), rows, body.encoding_format == "base64")
+    parts = _embeddings_parts(_list_head(call, "embd-", result), rows, body.encoding_format == "base64")
     if rows.size <= INLINE_VALUES:
         return partial(send_json, call.request, b"".join(parts))
     return partial(send_json_parts, call.request, parts, VALUE_BYTES * rows.shape[1])
@@ -125,33 +136,28 @@ async def rerank(call: Call, body: RerankBody, passed: Json) -> Answer:
         for one in ranking.results
     ]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return call.answer(
-        {"id": _reply_id(call, "rerank-"), "model": call.model, "usage": usage, "results": results}
-    )
+    return call.answer(_head(call, "rerank-", ranking) | {"usage": usage, "results": results})
 
 
 @endpoint(ScoreBody)
 async def score(call: Call, body: ScoreBody, passed: Json) -> Answer:
     """Score pairs of a query and a document."""
-    given = {own: getattr(body, name) for own, name in body.client_field_names().items()}
-    if missing := [name for name, texts in given.items() if texts is None]:
-        raise InvalidRequest(f"{missing[0]} is required.", missing[0])
-    result = await call.engine.score(**given, **body.options(passed, body.activation))
+    result = await call.engine.score(body.queries, body.documents, **body.options(passed, body.activation))
     data = [{"index": index, "object": "score", "score": one} for index, one in enumerate(result.scores)]
-    return call.answer(_list_head(call, "score-", result.usage) | {"data": data})
+    return call.answer(_list_head(call, "score-", result) | {"data": data})
 
 
-def _reply_id(call: Call, prefix: str) -> str:
-    return prefix + (call.label or request_id(call.request))
+def _head(call: Call, prefix: str, result: Embeddings | Scores | Ranking) -> Json:
+    label = call.label or request_id(call.request)
+    return {"id": prefix + label, "model": call.model, "weight_version": result.weight_version}
 
 
-def _list_head(call: Call, prefix: str, usage: Usage) -> Json:
+def _list_head(call: Call, prefix: str, result: Embeddings | Scores) -> Json:
+    usage = result.usage
     details = {"cached_tokens": usage.cached_tokens} if call.settings.enable_prompt_tokens_details else None
-    return {
-        "id": _reply_id(call, prefix),
+    return _head(call, prefix, result) | {
         "object": "list",
         "created": call.ids.created_at,
-        "model": call.model,
         "usage": {
             "prompt_tokens": usage.prompt_tokens,
             "total_tokens": usage.prompt_tokens,
