@@ -22,6 +22,8 @@ BRANCHES = (
     "replica gave up", "suspect refused", "quarantine lifted", "routes checked",
     "memory inherited", "unfinished page kept", "cache spoilt", "snapshot spoilt", "spare frozen",
     "replica came back", "replica added", "replica removed",
+    "span encoded", "encoding evicted", "encoding given up", "encoding cut short by a fault",
+    "hit inside a span", "step overdrawn for a span", "broken file", "encodings checked",
     "weights updated", "updated in place", "updated while paused", "updated asleep", "update refused",
     "update failed", "new worker killed", "call outlasted an update", "paused", "slept", "wake refused",
     "adapter replaced", "adapter crashed a worker", "adapter turns checked",
@@ -39,6 +41,7 @@ class Ledger:
     violations: list[str] = field(default_factory=list)
     branches: Counter[str] = field(default_factory=Counter)
     injected: Counter[str] = field(default_factory=Counter)  # incidents that the harness caused, by cause
+    pixels: dict[bytes, bytes] = field(default_factory=dict)  # that any worker was sent, by their digests
     requests: int = 0
     steps: int = 0
 
