@@ -64,7 +64,7 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     max_replicas: int  # that the memory has room for, as far as is known
     notices: list[str]  # each default that had to move, and why
     media: MediaSpec | None = None  # None if only text is served
-    fingerprint: str = ""  # known once the files are all there
+    fingerprint: str = ""  # of the first weights; known once the files are all there
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -118,6 +118,7 @@ def resolve(
         num_window_pages=capacity.num_window_pages,
         load_format="dummy" if settings.load_format == "dummy" else "safetensors",
         speculation=speculation,
+        logprobs_mode=settings.logprobs_mode,
         lora=lora,
         ranks=settings.tensor_parallel_size,
         expert_parallel=by_expert,

@@ -8,7 +8,7 @@ from ninelives.parsers.base import ToolCall as ToolCall
 
 
 class Logprob(msgspec.Struct, frozen=True, gc=False):
-    """A token and the model's raw log probability for it, before temperature, bias and penalties."""
+    """A token and its log probability: the model's raw one, unless `logprobs_mode` says otherwise."""
 
     token_id: int
     piece: bytes  # may be part of a character
@@ -38,6 +38,7 @@ class Delta(msgspec.Struct, kw_only=True):
     prompt_logprobs: list[Logprob] = []  # from the prompt's second token on; all come before any output
     finish_reason: Literal["stop", "length", "tool_calls"] | None = None  # set on the choice's last delta
     stop_reason: str | int | None = None  # the request's own stop string or token, if one ended it
+    weight_version: str = ""  # of the weights that made it, which are the same for a whole call
 
 
 class Choice(Delta, kw_only=True):

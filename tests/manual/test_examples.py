@@ -218,6 +218,21 @@ def test_curl_gets_a_stream(text, shell, server):
 
 
 @pytest.mark.slow
+@runs(r"curl .*/v1/embeddings")
+@pytest.mark.parametrize("start", list(claim(r"ninelives serve sentence-transformers/")), ids=["MiniLM"])
+def test_curl_gets_embeddings(start, text, shell):
+    with shell.serve(small_server(start)) as server:
+        assert shell.run(aimed(text, server)).count('"object":"embedding"') == 2
+
+
+@pytest.mark.slow
+@runs(r"python -m benchmarks\.embeddings")
+def test_the_benchmark_of_embeddings_gives_its_figures(text, shell):
+    """Its status tells whether the targets hold, which no test may judge."""
+    assert "largest difference" in shell.run(f"{text} --texts 8 --rounds 1 || true")
+
+
+@pytest.mark.slow
 @runs(r"ninelives bench")
 def test_bench_writes_its_table(text, shell, server):
     printed = shell.run(f"{aimed(text, server)} --rounds 1 --vocab-size 256")
@@ -414,3 +429,20 @@ async def test_a_fragment_gets_the_format_that_it_asks_for(text):
     async with open_engine(SMOL) as engine:
         await eval(code, names := {"engine": engine})
     assert [type(item) for item in json.loads(names["reply"].text)] == [int] * 3
+
+
+@pytest.mark.slow
+@runs(r"questions = ", language="python")
+async def test_a_fragment_maps_every_question(text, tiny):
+    code = compile(text, "example", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    printed = []
+    async with open_engine(tiny) as engine:
+        await eval(code, {"engine": engine, "print": lambda *words: printed.append(words)})
+    assert sorted((index, type(answer)) for index, answer in printed) == [(n, str) for n in range(100)]
+
+
+@pytest.mark.slow
+@runs(r"ask\(\) .*ninelives run-batch", adapt=shrunk)
+def test_a_batch_answers_its_requests(text, shell):
+    printed = shell.run(text)
+    assert "Name a river.: " in printed and "Name a city.: " in printed and '"errors": 0' in printed

@@ -18,12 +18,15 @@ from ninelives import (
     Status,
     Stream,
     TenantThrottled,
+    WeightsChanged,
 )
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.adapters import root_of
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark
+from ninelives.chaos.sim.pictures import prompt_as_seen
 from ninelives.chaos.sim.scenario import Call, Scenario
+from ninelives.errors import RequestAborted
 from ninelives.lifecycle.sampling import sample_seed
 from ninelives.lifecycle.tenants import MAX_CONVICTIONS
 
@@ -40,6 +43,7 @@ class Clients:
     glitched_seeds: set[int]  # requests that a passing fault has hit, and that may therefore fail
     revoked_seeds: set[int]
     wrongly_quarantined: list[Call] = field(default_factory=list)  # innocent, on a broken machine
+    excused: set[type[NinelivesError]] = field(default_factory=set)  # that the trainer has brought about
     repeats: list[asyncio.Task[None]] = field(default_factory=list)
     _timeouts: dict[int, asyncio.Timeout] = field(default_factory=dict)  # of the calls being read
     _victims: dict[int, set[int]] = field(default_factory=dict)  # the replicas that each call took down
@@ -56,6 +60,8 @@ class Clients:
         except NinelivesError as raised:
             error = raised
         self.ledger.note(f"call {call.number} (requests {stream.request_ids}) ends: {error or 'well'}")
+        versions = {choice.weight_version for choice in choices} - {""}
+        self._require(call, len(versions) <= 1, "has choices of two versions of the weights")
         for choice in choices:
             self._check_output(call, choice)
         if isinstance(error, EngineBusy) and call.options["wait"] and not stream.request_ids:
@@ -99,12 +105,18 @@ class Clients:
 
     async def _read(self, call: Call, stream: Stream, choices: list[Choice]) -> None:
         async with asyncio.timeout(call.leaves_after_s) as self._timeouts[call.number]:
-            before = None
+            before, shut_s = None, self.engine._tree.gate.shut_s()
             try:
                 async with stream:
                     if name := call.options.get("adapter"):
-                        call.root = root_of(self.engine.lora_adapters[name].digest)
+                        digest = self.engine.lora_adapters[name].digest
+                        may_have_waited = self.engine._tree.gate.shut_s() > shut_s or call.options.get("wait")
+                        if may_have_waited:  # since it took one
+                            digest = stream._requests[0].valid.adapter_digest
+                        call.root = root_of(digest)
                     self.ledger.note(f"call {call.number} is requests {stream.request_ids}: {call}")
+                    if call.number % 3 == 0:  # as a router does, which must know before the first token
+                        choices[0].weight_version = stream.record.weight_version
                     try:
                         async for delta in stream:
                             self._fold(call, choices[delta.index], delta)
@@ -133,6 +145,8 @@ class Clients:
 
     def _fold(self, call: Call, choice: Choice, delta: Delta) -> None:
         self._require(call, not choice.finish_reason, "went on after its end")
+        self._require(call, choice.weight_version in ("", delta.weight_version), "changed its weights")
+        choice.weight_version = delta.weight_version
         choice.text += delta.text
         choice.token_ids += delta.token_ids
         choice.logprobs += delta.logprobs
@@ -143,15 +157,16 @@ class Clients:
         """What was delivered begins the oracle's answer, and is all of it if the choice finished."""
         if call.is_invalid:
             return
-        options, prompt = call.options, call.prompt
+        options, prompt = call.options, prompt_as_seen(call.prompt)
         ends = {model.END_OF_TEXT, *options["stop_token_ids"]}
         max_tokens = min(options["max_tokens"], self.engine.max_model_len - len(prompt))
         seed = sample_seed(options["seed"], choice.index)
-        tokens = model.continuation(prompt, seed, max_tokens, options.get("min_tokens", 0), ends, call.root)
+        root = int(choice.weight_version or 0) + call.root
+        tokens = model.continuation(prompt, seed, max_tokens, options.get("min_tokens", 0), ends, root)
         stops = ends | set(map(ord, options.get("stop", ())))
         tokens = tokens[: next((i + 1 for i, token in enumerate(tokens) if token in stops), len(tokens))]
         has_stopped = bool(tokens) and tokens[-1] in stops
-        logprobs = [model.logprob_after(cell) for cell in model.cells_of(prompt + tokens, call.root)[:-1]]
+        logprobs = [model.logprob_after(cell) for cell in model.cells_of(prompt + tokens, root)[:-1]]
         expected: tuple[Sequence[object], ...] = (
             tokens,
             bytes(tokens[: len(tokens) - has_stopped]).decode(errors="replace"),
@@ -176,7 +191,7 @@ class Clients:
         machines_break = self.scenario.breaks_machines  # then the first to crash alone takes the blame
         match error:
             case InvalidRequest():
-                self.ledger.reach("invalid request")
+                self.ledger.reach("broken file" if "is cut short" in str(error) else "invalid request")
                 is_expected = call.is_invalid or call.mark in (Mark.SLOW_GRAMMAR, Mark.LARGE_GRAMMAR)
             case RequestQuarantined():
                 is_expected = machines_break or call.mark not in (None, *_FAILS_ALONE)
@@ -184,6 +199,9 @@ class Clients:
                     await self._repeat(call)
                 elif call.mark is None:
                     self.wrongly_quarantined.append(call)
+            case WeightsChanged() | RequestAborted():
+                self.ledger.branches["call outlasted an update"] += isinstance(error, WeightsChanged)
+                is_expected = type(error) in self.excused
             case RequestFailed():
                 is_expected = call.mark in _FAILS_ALONE or bool(
                     _seeds(call) & (self.glitched_seeds | self.revoked_seeds)

@@ -1,7 +1,6 @@
 """Runs one seed: inject faults, stop them, then require that every promise was kept."""
 
 import asyncio
-import dataclasses
 from collections import Counter
 from contextlib import suppress
 from functools import cache
@@ -15,42 +14,32 @@ from ninelives.chaos.sim import model
 from ninelives.chaos.sim.adapters import check_turns, draw_adapters, keep_loading
 from ninelives.chaos.sim.clients import Clients
 from ninelives.chaos.sim.clock import Deadlock, VirtualLoop
+from ninelives.chaos.sim.engine import SimulatedEngine
 from ninelives.chaos.sim.fairness import check_newcomers
 from ninelives.chaos.sim.host_faults import HostFaults
-from ninelives.chaos.sim.idle import check_hits, check_routes
+from ninelives.chaos.sim.idle import check_encodings, check_hits, check_routes
 from ninelives.chaos.sim.injector import FaultInjector
 from ninelives.chaos.sim.ledger import Ledger
-from ninelives.chaos.sim.scenario import ANCHOR_GAP, LAST_PROMPT, STEP_TIMEOUT_S, Scenario, draw_scenario
+from ninelives.chaos.sim.picture_traffic import add_pictures, has_pictures
+from ninelives.chaos.sim.scenario import LAST_PROMPT, STEP_TIMEOUT_S, Scenario, draw_scenario
+from ninelives.chaos.sim.trainer import TRAINING_SHARE, Trainer
 from ninelives.chaos.sim.watch import WatchedTree
 from ninelives.chaos.sim.workers import Machine
 from ninelives.core.recovery import MAX_RESTARTS
 from ninelives.core.replicas import MAX_RETRY_S
-from ninelives.engine import Engine, Validate
 from ninelives.errors import NinelivesError
-from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.base import Message
 from ninelives.messages.reports import Incident
-from ninelives.messages.requests import Hints
 from ninelives.observe.recorder import Recorder
 from ninelives.text.tokenizer import byte_tokenizer
 from ninelives.tree import Tree
 
 TIME_LIMIT_S = 900.0  # virtual
 SETTLE_S = 100.0  # enough to wait out a frozen worker, and then to refill the restart budget
-PREPARE_S = 0.002
 SCALING_SHARE = 0.15  # of the runs with faults that pass
 
 _OUTCOMES = ("request quarantined", "request turned away", "replica gave up")  # the clients check these
 _tokenizer = cache(byte_tokenizer)
-
-
-class SimulatedEngine(Engine):
-    async def _prepare(self, validate: Validate, *_: object) -> list[ValidRequest]:
-        await asyncio.sleep(PREPARE_S)  # in place of a thread
-        return [
-            dataclasses.replace(valid, hints=Hints(max(0, len(valid.prompt) - ANCHOR_GAP)))
-            for valid in validate()
-        ]
 
 
 def simulate(seed: int, *, trace: bool = False) -> Ledger:
@@ -72,13 +61,15 @@ async def _run(ledger: Ledger) -> None:
     asyncio.get_running_loop().set_exception_handler(escaped)
     random = Random(ledger.seed)
     scenario = draw_scenario(random)
+    if has_pictures(ledger.seed):
+        add_pictures(scenario, random)
     draw_adapters(scenario, ledger.seed)
     deployment = scenario.deployment
     ledger.note(f"faults: {scenario.fault_mode}, on {deployment.settings} and {deployment.capacity}")
     machine, host_faults = Machine(random, ledger, deployment), HostFaults(ledger)
     incidents = Counter[str]()
     actors = host_faults.actor_classes(), host_faults.request_actor(), _recorder(ledger, incidents)
-    tree = WatchedTree(deployment, _tokenizer(), machine, *actors)
+    tree = WatchedTree(deployment, _tokenizer(), machine, *actors, machine.checkpoints)
     tree.ledger = ledger
     engine = SimulatedEngine(deployment, _tokenizer(), {"eos_token_id": [model.END_OF_TEXT]}, tree)
     await tree.start()
@@ -86,7 +77,10 @@ async def _run(ledger: Ledger) -> None:
     clients = Clients(engine, scenario, ledger, machine.glitched_seeds, host_faults.revoked)
     machine.on_poisoned = clients.note_poisoning
     injector = FaultInjector(random, tree, machine, host_faults)
-    broken = await _run_traffic(scenario, clients, injector, random)
+    own, others = Random(f"trainer {ledger.seed}"), []
+    if scenario.fault_mode == "transient" and own.random() < TRAINING_SHARE:
+        others.append(asyncio.create_task(Trainer(own, tree, machine, clients).run(scenario.duration_s)))
+    broken = await _run_traffic(scenario, clients, injector, random, others)
     await asyncio.sleep(SETTLE_S)
     await clients.check_unblocked()
     await asyncio.sleep(1)
@@ -100,17 +94,23 @@ async def _run(ledger: Ledger) -> None:
     for cause, count in incidents.items():
         is_explained = cause in _OUTCOMES or count <= ledger.injected[cause]
         ledger.require(is_explained, f"{cause} {count} times, {ledger.injected[cause]} of them provoked")
+    await engine.loader.aclose()
+    ledger.require(not tree.budget.used_bytes, "the host's budget is still charged")
     tree.close()
     await asyncio.sleep(1)
     ledger.require(not machine.workers, "a worker outlived the engine")
 
 
 async def _run_traffic(
-    scenario: Scenario, clients: Clients, injector: FaultInjector, random: Random
+    scenario: Scenario,
+    clients: Clients,
+    injector: FaultInjector,
+    random: Random,
+    others: list[asyncio.Task[None]],
 ) -> list[int]:
     """Return the replicas that were broken for good."""
     replicas, broken = scenario.deployment.settings.data_parallel_size, []
-    tasks = [asyncio.create_task(clients.run_call(call)) for call in scenario.calls]
+    tasks = [asyncio.create_task(clients.run_call(call)) for call in scenario.calls] + others
     if scenario.deployment.worker.lora:
         tasks.append(asyncio.create_task(keep_loading(clients.engine, scenario.duration_s)))
     if scenario.fault_mode == "transient":
@@ -127,6 +127,7 @@ async def _run_traffic(
     if scenario.fault_mode == "none":
         await clients.engine.generate(list(LAST_PROMPT), max_tokens=1)
         await check_hits(clients.engine, scenario.deployment, clients.ledger)
+        await check_encodings(clients.engine, scenario.deployment, clients.ledger)
         await check_newcomers(clients.engine, scenario.deployment, clients.ledger)
         await check_turns(clients.engine, scenario.deployment, clients.ledger)
         await check_routes(clients.engine, scenario.deployment, clients.ledger)
