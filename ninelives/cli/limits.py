@@ -9,7 +9,7 @@ from ninelives.machine import address_limit_bytes
 
 MIN_ADDRESS_KIB = 2 << 20
 RESERVED_FILES = 96  # for the log, the listeners, the sandboxes, downloads of models and media, and traces
-FILES_PER_WORKER = 12  # its socket and its spare's, its vaults, and the pipes that start a successor
+FILES_PER_WORKER = 20  # its socket and its spare's, the vaults of two versions, and starting a successor
 MIN_CONNECTIONS = 16
 SCALING_SHARE = 16  # one file in so many is kept for the workers of replicas that an operator adds
 

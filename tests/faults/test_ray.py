@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import shutil
 import socket
 import sys
 
@@ -27,6 +28,7 @@ from tests.faults.harness import (
 from tests.faults.ray_cluster import QUIET, ray_cluster
 from tests.support.engines import open_engine, until
 from tests.support.servers import run_server
+from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.slow
 
@@ -126,6 +128,25 @@ async def test_a_command_that_goes_down_with_the_driver_gets_the_drivers_reason(
         launch._drop_driver("Ray found no place for another replica.")
         with pytest.raises(ninelives.StartupError, match="no place"):
             await running
+
+
+async def test_a_failed_update_and_a_sleep_leave_the_relays_their_weights(cluster, tmp_path):
+    folder, options = write_tiny(tmp_path), {"temperature": 0, "max_tokens": 8}
+    async with open_engine(folder, enable_sleep_mode=True, **ON_RAY) as engine:
+        old = (await engine.generate("the", **options)).token_ids
+        write_tiny(folder, seed=1, num_hidden_layers=1)
+        shutil.copy(write_tiny(tmp_path / "new", seed=1) / "config.json", folder)
+        with pytest.raises(ninelives.RequestFailed, match="lacks the tensor"):
+            await engine.update_weights(folder)
+        await engine.sleep(1)
+        await engine.wake_up()
+        assert (await engine.generate("the", **options)).token_ids == old
+        await engine.update_weights(tmp_path / "new")
+        assert (await engine.generate("the", **options)).token_ids != old
+        shutil.rmtree(tmp_path / "new")
+        await engine.sleep(2)
+        with pytest.raises(ninelives.RequestFailed, match="is missing"):
+            await engine.wake_up()
 
 
 async def test_a_cluster_that_is_too_small_is_refused_with_the_numbers(tiny, cluster):

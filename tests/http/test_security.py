@@ -21,6 +21,16 @@ from ninelives.http.tls import make_context
 from tests.http.certificates import make_certificate
 
 # Spelled out, so that opening a route takes a change here too.
+TRAINING = (
+    "/update_weights",
+    "/pause",
+    "/resume",
+    "/is_paused",
+    "/sleep",
+    "/wake_up",
+    "/is_sleeping",
+    "/reset_",
+)
 OPEN = {"/health", "/ready", "/ping", "/metrics", "/version", "/load", "/get_load"}
 OPEN |= {"/openapi.json", "/docs", "/status"}
 ORIGIN = "https://app.example"
@@ -48,7 +58,7 @@ async def test_the_key_guards_every_route_of_the_router_but_the_open_ones(root):
         for method, pattern in routes:
             path = re.sub(r"\{.*?\}", "x", pattern)
             own = path.removeprefix(root) if path.startswith(f"{root}/") else path
-            if own.startswith(("/admin/", "/scale_elastic_ep")):
+            if own.startswith((*TRAINING, "/admin/", "/scale_elastic_ep")):
                 async with client.request(method, path, headers={"x-api-key": "one"}) as reply:
                     assert reply.status == 403 and (method == "HEAD" or "--admin-key" in await reply.text())
                 continue

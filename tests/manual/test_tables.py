@@ -90,7 +90,7 @@ def test_the_kinds_and_limits_of_grammars_match_the_code():
 
 def test_every_member_and_error_of_the_library_is_listed():
     members = {re.match(r"(?:await )?(\w+)", name)[1] for name in named("docs/library.md", "Engine")}
-    assert members == {name for name in vars(ninelives.Engine) if not name.startswith("_")} - {"open"}
+    assert members == {name for name in dir(ninelives.Engine) if not name.startswith("_")} - {"open"}
     (stream,) = (row[1] for row in table("docs/library.md", "Results") if row[0] == "`Stream`")
     members = {name.partition("(")[0] for name in spans(stream)} | {"result"}
     assert members == {name for name in vars(ninelives.Stream) if not name.startswith("_")}

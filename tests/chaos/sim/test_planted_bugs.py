@@ -16,12 +16,14 @@ from ninelives.core.recovery import CrashIsolator, Quarantine, Recovery
 from ninelives.core.replicas import Replicas
 from ninelives.core.router import Router, _choice_groups
 from ninelives.core.supervisor import Core
+from ninelives.core.switchboard import Switchboard
 from ninelives.gpu.first_load import FirstLoad
 from ninelives.gpu.group import WorkerGroup
 from ninelives.gpu.step import GpuStep
 from ninelives.gpu.supervisor import WorkerSupervisor
 from ninelives.gpu.worker.verifier import PageTrust, Verifier, _check_snapshot
 from ninelives.lifecycle.request import Request
+from ninelives.lifecycle.stream import Stream
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.lifecycle.tenants import PoisonRation
 from ninelives.lifecycle.waiting import WaitingLine
@@ -270,6 +272,32 @@ BUGS = {
     ),
     "an admission under the wrong replica": (Scheduler._plan, "self._policy.replica", "0"),
     "replicas that share a device": (Tree._make_worker_supervisor, "replica * weights.spec.ranks", "0"),
+    "a call carried over to new weights": (RequestSupervisor.change_weights, "if call.is_bound", "if False"),
+    "a queued call that keeps the old version's name": (
+        RequestSupervisor.change_weights,
+        "request.weights = weights",
+        "pass",
+    ),
+    "a record of weights that the call does not get": (Stream._bind, "is_bound = True", "is_bound = False"),
+    "new workers on the old memory": (
+        Switchboard._update,
+        "FirstLoad(spec), memory",
+        "FirstLoad(spec), old.memory",
+    ),
+    "the old weights left to their folder": (
+        Switchboard._switch_in_place,
+        "await self._offload(self.weights)",
+        "self._release(self.weights, 'weights')",
+    ),
+    "the old weights never freed": (Switchboard._update, "else old.memory", "else ()"),
+    "no drain before an update": (Switchboard._drain, "is_drained, timeout_s", "is_drained, 0"),
+    "a pause that lets requests run": (Core._may_run, "self._gate.is_open or", "True or"),
+    "a watchdog that runs in a pause": (Core._set_timers, "if self._gate.is_open", "if True"),
+    "a sleep that keeps the pools": (
+        Switchboard._give_up_pools,
+        'self._release(self.weights, "pools")',
+        "pass",
+    ),
     "a step that one rank never gets": (WorkerGroup.send, "in self.ranks:", "in self.ranks[:1]:"),
     "one rank's answer believed": (
         WorkerGroup._forward_answer,
