@@ -12,14 +12,15 @@ from ninelives import RequestQuarantined
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.clock import VirtualLoop
 from ninelives.chaos.sim.device import FakeDevice, WorkerDeath
+from ninelives.chaos.sim.engine import SimulatedEngine
 from ninelives.chaos.sim.ledger import Ledger
-from ninelives.chaos.sim.run import SimulatedEngine
 from ninelives.chaos.sim.scenario import deploy
 from ninelives.chaos.sim.workers import FakeGroup, Machine
 from ninelives.config.settings import EngineSettings
 from ninelives.core.step_deadline import WIDENED_S, StepDeadline
 from ninelives.lifecycle.sampling import sample_seed
-from ninelives.messages.steps import Plan, Row
+from ninelives.messages.media import MediaSpan
+from ninelives.messages.steps import Encode, Plan, Row
 from ninelives.text.tokenizer import byte_tokenizer
 from ninelives.tree import Tree
 
@@ -40,6 +41,14 @@ def test_it_follows_the_steps_with_a_margin_a_floor_and_a_limit():
     assert [deadline.for_plans(map(plan, sizes)) for sizes in ([1], [256], [256, 256])] == [15, 40, 80]
     deadline.note_step(plan(256), 100.0)
     assert deadline.for_plans([plan(256)]) == 300
+
+
+def test_a_step_that_only_encodes_gets_the_time_of_its_work():
+    deadline = StepDeadline(300, lambda: 0.0, is_fixed=False, compiles=False)
+    deadline.note_step(plan(1), 0.01)
+    deadline.note_step(plan(256), 4.0)
+    encode = Encode(1, MediaSpan(0, 1, b"", 1, 1, 1), work=256, until=0.1)
+    assert deadline.for_plans([Plan(1, 1, [], [], [Row(1, 0, 0, ())], encodes=(encode,))]) == 40
 
 
 def test_a_gpu_may_compile_for_a_size_that_its_worker_has_not_run():

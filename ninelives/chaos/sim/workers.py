@@ -15,7 +15,7 @@ from ninelives.chaos.sim.device import Conditions, FakeDevice, WorkerDeath
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.memory import Memory
 from ninelives.config.resolve import Deployment
-from ninelives.errors import StartupError
+from ninelives.errors import InvariantError, StartupError
 from ninelives.gpu import wire
 from ninelives.gpu.group import group_ranks
 from ninelives.gpu.supervisor import Worker
@@ -249,7 +249,7 @@ class FakeGroup:
         except StartupError as error:
             self.ranks[0].emit(Dying(str(error)))
             self.ranks[0].exit(Exited(1))
-        except (LookupError, ValueError) as error:
+        except (InvariantError, LookupError, ValueError) as error:
             self._ledger.require(False, f"the device cannot run a plan: {error!r}")
             self.ranks[0].exit(Exited(-signal.SIGABRT))
         else:
@@ -344,6 +344,6 @@ class FakeGroup:
             return None
         answer, plan = executor.collect(), self._unanswered.popleft()
         if isinstance(answer, OutOfMemory):
-            tokens = sum(row.end - row.start + row.drafts for row in plan.rows)
-            self._ledger.injected["out of memory" if tokens > 1 else "worker crashed"] += 1
+            self._ledger.injected["out of memory"] += plan.tokens > 1
+            self._ledger.injected["worker crashed"] += plan.tokens <= 1 or device.has_whole_spans
         return answer

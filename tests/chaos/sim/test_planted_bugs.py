@@ -10,9 +10,10 @@ from ninelives.blocks.pages import Pages
 from ninelives.blocks.pool import BlockPool
 from ninelives.blocks.slots import Slots
 from ninelives.blocks.windows import Windows
+from ninelives.chaos.sim.picture_traffic import has_pictures
 from ninelives.chaos.sim.run import simulate
 from ninelives.core.epoch import Epoch
-from ninelives.core.recovery import CrashIsolator, Quarantine, Recovery
+from ninelives.core.recovery import CrashIsolator, Quarantine, Recovery, _identity
 from ninelives.core.replicas import Replicas
 from ninelives.core.router import Router, _choice_groups
 from ninelives.core.supervisor import Core
@@ -29,8 +30,11 @@ from ninelives.lifecycle.tenants import PoisonRation
 from ninelives.lifecycle.waiting import WaitingLine
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.scheduler.adapters import AdapterSlots
+from ninelives.scheduler.encoder import Encoder
+from ninelives.scheduler.encoder_cache import EncoderCache
 from ninelives.scheduler.scheduler import Scheduler
 from ninelives.scheduler.sequence import Sequence
+from ninelives.scheduler.spans import Spans
 from ninelives.scheduler.tenants import Tenants
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.model import ModelSpec
@@ -306,8 +310,28 @@ BUGS = {
     ),
 }
 
+PICTURE_BUGS = {
+    "two pictures that share KV": (PromptKey.extra_keys, "in self.media", "in ()"),
+    "a stale encoding of the same size": (PromptKey.scoped_media, "span.digest", "bytes([span.length])"),
+    "an encoding shared across salts": (PromptKey.scoped_media, "scope + ", ""),
+    "an encoding evicted under its reader": (EncoderCache.hold, "self._idle.pop(span.digest, None)", "False"),
+    "evictions kept from the worker": (EncoderCache.take_evictions, "return evictions", "return ()"),
+    "a cache of encodings with no bound": (EncoderCache.advance, "while self._cached_tokens >", "while 0 >"),
+    "a lane kept by a request that has gone": (Encoder.forget, "self._cache.release(encoding)", "pass"),
+    "the spans of a hit encoded": (Encoder.admit, "spans_from(scoped, cached_tokens)", "scoped"),
+    "a span cut for the step's budget": (Spans.chunk_end, "if self.is_bidirectional:", "if False:"),
+    "a span cut for window pages": (BlockPool._cut, "self._capacity.whole_span_tokens", "False"),
+    "a suspect cleared before its picture is encoded": (Epoch.in_flight, "row.lease in encoded", "False"),
+    "a quarantine that cannot tell pictures apart": (
+        _identity,
+        "job.key.prefix(job.prompt_length)",
+        "msgspec.structs.replace(job.key.prefix(job.prompt_length), media=())",
+    ),
+}
+
 # The order only saves time: after the first few come those that have caught the rarest bugs.
 SEEDS = list(dict.fromkeys([0, 1, 2, 3, 5, 43, 44, 18, 28, 33, 40, 58, 60, 65, 91, 109, *range(200)]))
+PICTURE_SEEDS = list(dict.fromkeys([6, 7, 14, 223, *filter(has_pictures, range(800))]))
 
 
 def plant(monkeypatch, function, right, wrong):
@@ -318,11 +342,12 @@ def plant(monkeypatch, function, right, wrong):
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
 
 
-@pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.parametrize("bug", BUGS | PICTURE_BUGS)
 def test_a_planted_bug_is_caught_within_200_seeds(bug, monkeypatch):
+    seeds = PICTURE_SEEDS if bug in PICTURE_BUGS else SEEDS
     with monkeypatch.context() as patch:
-        plant(patch, *BUGS[bug])
-        seed = next((seed for seed in SEEDS if simulate(seed).violations), None)
+        plant(patch, *(BUGS | PICTURE_BUGS)[bug])
+        seed = next((seed for seed in seeds if simulate(seed).violations), None)
     assert seed is not None
     assert simulate(seed).violations == []
 
