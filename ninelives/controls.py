@@ -16,7 +16,7 @@ LOAD_TIMEOUT_S = 600.0
 
 _Timeout = Annotated[float, Meta(ge=0, le=86400)]
 _Folder = Annotated[str, Meta(min_length=1, max_length=4096)]
-_Name = Annotated[str, Meta(pattern=r"^[!-~]+\Z", max_length=MAX_NAME_CHARS)]
+_Name = Annotated[str, Meta(pattern=r"^[ -~]+\Z", max_length=MAX_NAME_CHARS)]
 
 
 class Controls:

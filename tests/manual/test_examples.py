@@ -423,6 +423,14 @@ def test_a_script_prints_its_answers(text, shell):
 
 
 @pytest.mark.slow
+@runs(r"rollout = ", language="python")
+async def test_a_fragment_changes_the_weights(text, tiny, tmp_path):
+    code = compile(text, "example", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    async with open_engine(tiny) as engine:
+        await eval(code, {"engine": engine, "folder": write_tiny(tmp_path, seed=1)})
+
+
+@pytest.mark.slow
 @runs(r"primes = ", language="python")
 async def test_a_fragment_gets_the_format_that_it_asks_for(text):
     code = compile(text, "example", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
