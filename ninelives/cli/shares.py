@@ -27,8 +27,8 @@ def describe_shares(spec: ModelSpec, shares: list[Share]) -> dict[str, str]:
         rows["shared expert"] = f"width {held('shared')}"
     if spec.vision:
         heads, _, mlp = shares[0].tower_of(spec.vision, spec.quant)
-        cut = f"heads {heads.size} of {heads.whole}; MLP width up to {mlp.size:,} of {mlp.whole:,}"
-        rows["vision tower"] = f"a copy, with all {heads.whole} heads" if heads.is_whole else cut
+        own = f"heads {heads.size} of {heads.whole}; MLP width up to {mlp.size:,} of {mlp.whole:,}"
+        rows["vision tower"] = f"a copy, with all {heads.whole} heads" if heads.is_whole else own
     rows["vocabulary"] = f"tokens {held('vocab')}"
     for part, (cut, quant) in quantised_inputs(spec, shares[0]).items():
         stored, refined = scale_groups(cut, quant)

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from ninelives.kernels.batch import ForwardBatch, Ints
 from ninelives.kernels.encoders import EncoderKv
 from ninelives.kernels.interface import AttentionOptions, DeltaWeights, KvCache, StatePool, T
 from ninelives.specs.model import KvDtype
+
+T_co = TypeVar("T_co", covariant=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +54,10 @@ class DraftHead(Protocol[T]):
         """Store them too, and return hidden states that stand in for the model's own at those positions."""
 
 
-class Tower(Protocol[T]):
-    def encode(self, pixels: NDArray[np.uint8], piece_flops: float) -> Generator[float, None, tuple[T, ...]]:
+class Tower(Protocol[T_co]):
+    def encode(
+        self, pixels: NDArray[np.uint8], piece_flops: float
+    ) -> Generator[float, None, tuple[T_co, ...]]:
         """Encode one span, [frames, height, width, 3], in pieces of about so much arithmetic.
 
         Between two pieces it yields the share of the work that is queued, and steps and other spans may run.

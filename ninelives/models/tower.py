@@ -202,7 +202,7 @@ def cut_patches(pixels: NDArray[np.uint8], vision: VisionSpec, first: int, count
     token, inner = np.divmod(np.arange(first, first + count, dtype=np.int32), merge**2)
     rows, columns = np.multiply(np.divmod(token, width // merge), merge) + np.divmod(inner, merge)
     grid = pixels[:, : height * side, : width * side].reshape(len(pixels), height, side, width, side, 3)
-    values = grid[:, rows, :, columns] / np.float32(127.5) - np.float32(1)
+    values = grid[:, rows, :, columns].astype(np.float32) / 127.5 - 1
     values = np.broadcast_to(values, (count, vision.frames_per_patch, side, side, 3))
     return Patches(values, rows, columns, (height, width))
 

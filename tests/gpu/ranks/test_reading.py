@@ -57,7 +57,8 @@ def test_each_weight_is_read_by_one_rank_alone(tmp_path, reads, quant, by_expert
         stored = found.stored(name, list(STORED_BYTES))
         counts = readers[stored.offset : stored.offset + stored.size_bytes : STORED_BYTES[stored.dtype]]
         if not name.endswith(SHARED_AT_EDGES):
-            expected = 0 if "visual" in name else 4 if name.endswith(ON_EVERY_RANK) else 1
+            is_copied = "visual" in name or name.endswith(ON_EVERY_RANK)  # the tower has only two heads
+            expected = 4 if is_copied else 1
             assert set(counts) == {expected}, name
             seen[expected] += 1
     assert seen[1] > 50
