@@ -33,8 +33,10 @@ class PlanAudit:
         require = self._ledger.require
         unfinished = [other for other in waiting if isinstance(other, Plan) and other.epoch == plan.epoch]
         require(len(unfinished) < 2, "more than two steps are in flight")
-        require(plan.tokens <= self._spec.max_batch_tokens, "a step is too big")
-        self._ledger.branches["step overdrawn for a span"] += plan.tokens > self._spec.max_step_tokens
+        is_stretched = self._spec.model.is_encoder and len(plan.rows) == 1
+        require(is_stretched or plan.tokens <= self._spec.max_batch_tokens, "a step is too big")
+        branch = "step stretched for an input" if is_stretched else "step overdrawn for a span"
+        self._ledger.branches[branch] += plan.tokens > self._spec.max_step_tokens
         self._encoder.check(plan)
         in_flight = [row for other in unfinished for row in other.rows]
         openings = {opening.lease: opening for opening in plan.openings}

@@ -69,7 +69,9 @@ class FakeDevice:
         self.has_run = False
         self.weights = 0
         self._verifier = Verifier(memory, spec)
-        self.window = max(group.window for group in spec.model.attention_groups) * bool(spec.num_window_pages)
+        self.window = (
+            max(group.window for group in spec.model.attention_groups) if spec.num_window_pages else 0
+        )
         self._ledger = ledger
         self._adapters = FakeSlots(ledger)
         self.culprit: int | None = None  # the seed of the poison that stopped its last step
@@ -78,7 +80,8 @@ class FakeDevice:
         self._epoch = 0
         self._leases: dict[int, _Lease] = {}
         self._encodings = Encodings(_tower)
-        self.has_whole_spans = whole_span_tokens(spec.model) > 0
+        self.has_whole_spans = whole_span_tokens(spec.model) > 0 or spec.model.is_encoder
+        self._model = spec.model
         self._results: deque[StepResult] = deque()
         self.is_running_ahead = False  # the next plan is there before the last step has finished
         self.grammars: dict[int, int] = {}  # of leases that are not open: the steps until each is compiled
@@ -260,7 +263,12 @@ class FakeDevice:
         cells = [memory[address] for address in lease.addresses[:end]]
         if self.states:
             self._recur(lease, start, cells)
-        return _read_out(lease, start, cells)
+        if self._model.is_encoder and (start, end) != (0, len(lease.tokens)):
+            raise ValueError(f"the input of lease {lease.opening.lease} is cut, from {start} to {end}")
+        result = _read_out(lease, start, cells)
+        if self._model.pooling and result.tokens:
+            return RowResult((0,), pooled=np.float32(model.pooled(cells, lease.opening.pair_start)).tobytes())
+        return result
 
     def _attend_to_window(self, lease: _Lease, start: int, end: int, previous: int) -> int:
         """Store the row's window cells, which repeat the other cells, and then read all that it can see.

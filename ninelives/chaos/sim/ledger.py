@@ -27,6 +27,7 @@ BRANCHES = (
     "weights updated", "updated in place", "updated while paused", "updated asleep", "update refused",
     "update failed", "new worker killed", "call outlasted an update", "paused", "slept", "wake refused",
     "adapter replaced", "adapter crashed a worker", "adapter turns checked",
+    "inputs pooled", "pooled from the cache", "step stretched for an input", "pooling poison isolated",
     "invalid request", "queue full",
     "tenant throttled", "queue timeout",
     "cancelled while preparing", "cancelled while queued", "cancelled while running",

@@ -21,6 +21,7 @@ from ninelives.chaos.sim.idle import check_encodings, check_hits, check_routes
 from ninelives.chaos.sim.injector import FaultInjector
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.picture_traffic import add_pictures, has_pictures
+from ninelives.chaos.sim.pooling import PoolingClients, draw_pooling, has_pooling, pair_tokenizer
 from ninelives.chaos.sim.scenario import LAST_PROMPT, STEP_TIMEOUT_S, Scenario, draw_scenario
 from ninelives.chaos.sim.trainer import TRAINING_SHARE, Trainer
 from ninelives.chaos.sim.watch import WatchedTree
@@ -28,6 +29,7 @@ from ninelives.chaos.sim.workers import Machine
 from ninelives.core.recovery import MAX_RESTARTS
 from ninelives.core.replicas import MAX_RETRY_S
 from ninelives.errors import NinelivesError
+from ninelives.lifecycle.request import Request
 from ninelives.messages.base import Message
 from ninelives.messages.reports import Incident
 from ninelives.observe.recorder import Recorder
@@ -36,6 +38,7 @@ from ninelives.tree import Tree
 
 TIME_LIMIT_S = 900.0  # virtual
 SETTLE_S = 100.0  # enough to wait out a frozen worker, and then to refill the restart budget
+POOLING_CALLS = 16
 SCALING_SHARE = 0.15  # of the runs with faults that pass
 
 _OUTCOMES = ("request quarantined", "request turned away", "replica gave up")  # the clients check these
@@ -46,7 +49,8 @@ def simulate(seed: int, *, trace: bool = False) -> Ledger:
     """The same seed gives the same run, down to the trace."""
     ledger = Ledger(seed, [] if trace else None)
     try:
-        anyio.run(_run, ledger, backend_options={"loop_factory": VirtualLoop})
+        for run in (_run, _run_pooling) if has_pooling(seed) else (_run,):
+            anyio.run(run, ledger, backend_options={"loop_factory": VirtualLoop})
     except Deadlock:
         ledger.violations.append("deadlock: a call waits, nothing can run, and no timer is set")
     except Exception as error:
@@ -54,11 +58,15 @@ def simulate(seed: int, *, trace: bool = False) -> Ledger:
     return ledger
 
 
-async def _run(ledger: Ledger) -> None:
+def _watch_the_loop(ledger: Ledger) -> None:
     def escaped(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         ledger.require(False, f"an exception reached the event loop: {context.get('exception')!r}")
 
     asyncio.get_running_loop().set_exception_handler(escaped)
+
+
+async def _run(ledger: Ledger) -> None:
+    _watch_the_loop(ledger)
     random = Random(ledger.seed)
     scenario = draw_scenario(random)
     if has_pictures(ledger.seed):
@@ -91,6 +99,36 @@ async def _run(ledger: Ledger) -> None:
         await asyncio.sleep(MAX_RETRY_S / 2)
         ledger.require(tree.cores[broken[0]].state == "serving", "a mended replica did not come back")
         ledger.reach("replica came back")
+    await _close(engine, tree, machine, incidents)
+
+
+async def _run_pooling(ledger: Ledger) -> None:
+    """An engine has one model, so a pooling model gets a short run of its own, after the seed's first."""
+    _watch_the_loop(ledger)
+    ledger.injected.clear()
+    random, incidents = Random(f"pooling {ledger.seed}"), Counter[str]()
+    scenario = Scenario("transient", deployment := draw_pooling(random), duration_s=2.0)
+    ledger.note(f"a pooling model, on {deployment.settings} and {deployment.worker.model}")
+    machine, host_faults = Machine(random, ledger, deployment), HostFaults(ledger)
+    actors = host_faults.actor_classes(), Request, _recorder(ledger, incidents)
+    tree = WatchedTree(deployment, pair_tokenizer(), machine, *actors, machine.checkpoints)
+    tree.ledger = ledger
+    engine = SimulatedEngine(deployment, pair_tokenizer(), {}, tree)
+    await tree.start()
+    clients = PoolingClients(engine, ledger, random, machine.glitched_seeds)
+    tasks = [
+        asyncio.create_task(clients.run_call(number, scenario.duration_s)) for number in range(POOLING_CALLS)
+    ]
+    await FaultInjector(random, tree, machine, host_faults).run(scenario.duration_s)
+    await _join(tasks, ledger)
+    await asyncio.sleep(SETTLE_S)
+    _check_end(scenario, tree, ledger, [])
+    del incidents["request failed"]  # the clients check these
+    await _close(engine, tree, machine, incidents)
+
+
+async def _close(engine: SimulatedEngine, tree: Tree, machine: Machine, incidents: Counter[str]) -> None:
+    ledger = machine.ledger
     for cause, count in incidents.items():
         is_explained = cause in _OUTCOMES or count <= ledger.injected[cause]
         ledger.require(is_explained, f"{cause} {count} times, {ledger.injected[cause]} of them provoked")

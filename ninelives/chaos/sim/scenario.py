@@ -25,7 +25,7 @@ STEP_TIMEOUT_S = 2.5  # a group takes 2 s to settle why it failed
 FaultMode = Literal["none", "transient", "poison flood", "all broken", "one survivor"]
 """No faults; faults that pass; a flood of poison; or machines that break for good, all or all but one."""
 
-_SPEC = ModelSpec(
+SPEC = ModelSpec(
     family="qwen3",
     vocab_size=VOCAB_SIZE,
     hidden_size=1,
@@ -113,7 +113,7 @@ def _draw_deployment(random: Random, replicas: int) -> Deployment:
         speculative_config={"method": "ngram", "num_speculative_tokens": drafts} if drafts else None,
         enable_chunked_prefill=step_tokens < MAX_LENGTH or random.random() < 0.7,
     )
-    deployment, replace = deploy(settings, _draw_model(random)), msgspec.structs.replace
+    deployment, replace = deploy(settings, draw_model(random)), msgspec.structs.replace
     worker, capacity = deployment.worker, deployment.capacity
     span, pages = capacity.window_span, capacity.num_window_pages
     if capacity.window:  # the resolver would not make its pool so small
@@ -131,9 +131,9 @@ def window_pages_for_hits(capacity: Capacity) -> int:
     return 4 * capacity.window_span + 2 * capacity.pages_for(PROMPT_TAIL)
 
 
-def _draw_model(random: Random) -> ModelSpec:
+def draw_model(random: Random) -> ModelSpec:
     """The last layer may have a window, and then the others may have a shorter one."""
-    spec, replace = _SPEC, msgspec.structs.replace
+    spec, replace = SPEC, msgspec.structs.replace
     if has_window := random.random() < WINDOW_SHARE:
         window = random.choice(WINDOWS)
         last = AttentionSpec(layers=(2,), num_heads=6, num_kv_heads=1, head_dim=2, window=window)
@@ -143,7 +143,7 @@ def _draw_model(random: Random) -> ModelSpec:
     return spec
 
 
-def deploy(settings: EngineSettings, spec: ModelSpec = _SPEC) -> Deployment:
+def deploy(settings: EngineSettings, spec: ModelSpec = SPEC) -> Deployment:
     deployment = resolve("hashes", Path(), spec, settings, Memory(64 * GIB, 64 * GIB))
     return msgspec.structs.replace(deployment, fingerprint="0")
 

@@ -11,6 +11,7 @@ from ninelives.blocks.pool import BlockPool
 from ninelives.blocks.slots import Slots
 from ninelives.blocks.windows import Windows
 from ninelives.chaos.sim.picture_traffic import has_pictures
+from ninelives.chaos.sim.pooling import has_pooling
 from ninelives.chaos.sim.run import simulate
 from ninelives.core.epoch import Epoch
 from ninelives.core.recovery import CrashIsolator, Quarantine, Recovery, _identity
@@ -301,9 +302,16 @@ PICTURE_BUGS = {
     ),
 }
 
+POOLING_BUGS = {
+    "an encoder's input cut in two": (Scheduler._reserve, "if self._policy.keeps_rows_whole:", "if False:"),
+    "a long input that no step holds": (Scheduler._reserve, "max(spare, starting[0].length)", "spare"),
+    "a pair that loses its second token type": (Request.job, "pair_start=valid.pair_start", "pair_start=0"),
+}
+
 # The order only saves time: after the first few come those that have caught the rarest bugs.
 SEEDS = list(dict.fromkeys([0, 1, 2, 3, 5, 43, 44, 18, 28, 33, 40, 58, 60, 65, 91, 109, *range(200)]))
 PICTURE_SEEDS = list(dict.fromkeys([6, 7, 14, 223, *filter(has_pictures, range(800))]))
+POOLING_SEEDS = list(filter(has_pooling, range(1200)))
 
 
 def plant(monkeypatch, function, right, wrong):
@@ -314,11 +322,11 @@ def plant(monkeypatch, function, right, wrong):
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
 
 
-@pytest.mark.parametrize("bug", BUGS | PICTURE_BUGS)
+@pytest.mark.parametrize("bug", BUGS | PICTURE_BUGS | POOLING_BUGS)
 def test_a_planted_bug_is_caught_within_200_seeds(bug, monkeypatch):
-    seeds = PICTURE_SEEDS if bug in PICTURE_BUGS else SEEDS
+    seeds = PICTURE_SEEDS if bug in PICTURE_BUGS else POOLING_SEEDS if bug in POOLING_BUGS else SEEDS
     with monkeypatch.context() as patch:
-        plant(patch, *(BUGS | PICTURE_BUGS)[bug])
+        plant(patch, *(BUGS | PICTURE_BUGS | POOLING_BUGS)[bug])
         seed = next((seed for seed in seeds if simulate(seed).violations), None)
     assert seed is not None
     assert simulate(seed).violations == []
