@@ -200,7 +200,7 @@ async def test_the_triton_kernels_pool_under_the_interpreter(tmp_path, qwen3, mo
             )
         return
     folder = tiny_pooling.write_encoder(tmp_path, "BertForSequenceClassification", num_attention_heads=2)
-    async with open_engine(folder, deterministic=True, **flags) as engine:
+    async with open_engine(folder, **flags) as engine:
         expected = CrossEncoder(str(folder)).predict([("a cat", one) for one in TEXTS[:3]])
         assert_close((await engine.score("a cat", TEXTS[:3])).scores, expected)
 

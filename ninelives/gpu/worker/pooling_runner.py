@@ -22,9 +22,10 @@ _CANARY_VALUES = 16
 
 
 def pooled_results(rows: Floats) -> list[RowResult]:
+    failed = set(np.nonzero(~np.isfinite(rows))[0].tolist())
     return [
-        RowResult((0,), pooled=row.tobytes()) if is_finite else RowResult(fault="non-finite logits")
-        for row, is_finite in zip(rows, np.isfinite(rows).all(1).tolist(), strict=True)
+        RowResult(fault="non-finite logits") if index in failed else RowResult((0,), pooled=row.tobytes())
+        for index, row in enumerate(rows)
     ]
 
 
@@ -58,7 +59,9 @@ class PoolingRunner(Runner):
 
     def __init__(self, spec: WorkerSpec, loaded: LoadedModel[Any]) -> None:
         super().__init__(spec, loaded)
-        self.stepper = _PoolingStepper(loaded, None, writes_checksums=spec.device.outlives)
+        self.stepper = _PoolingStepper(
+            loaded, None, writes_checksums=spec.device.outlives, logprobs_mode=spec.logprobs_mode
+        )
         self._pooled: dict[Launched, dict[Lease, RowResult]] = {}  # of the steps in flight
 
     def collect(self) -> StepResult:

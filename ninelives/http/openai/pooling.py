@@ -23,7 +23,7 @@ Texts = str | Annotated[list[str], Meta(min_length=1, max_length=MAX_INPUTS)]
 
 
 class PoolingBody(Body, kw_only=True):
-    passed: ClassVar = (
+    passed: ClassVar[tuple[str, ...]] = (
         "truncate_prompt_tokens", "truncation_side", "priority", "cache_salt", "request_id", "session_id",
     )  # fmt: skip
     refused: ClassVar = (
