@@ -1,6 +1,5 @@
 """The public Engine."""
 
-import asyncio
 import os
 from collections.abc import (
     AsyncGenerator,
@@ -21,49 +20,35 @@ from typing import Annotated, Any, Concatenate, Literal, ParamSpec, Self, TypeVa
 from msgspec import Meta
 
 from ninelives.actors.memory import Account, Charge, MemoryBudget
-from ninelives.actors.threads import Lanes
 from ninelives.actors.turns import Turns
 from ninelives.actors.window import window_for
 from ninelives.config.fields import read_field
-from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings, read_settings
 from ninelives.controls import Controls
 from ninelives.errors import InvalidRequest
+from ninelives.intake import Call, Intake
 from ninelives.lifecycle.adapters import LoraAdapter
-from ninelives.lifecycle.costs import MAX_WEIGHED_ITEMS, held_bytes, weigh
-from ninelives.lifecycle.grammars import GrammarChecker
 from ninelives.lifecycle.lists import Item, ListRun, Outcome, list_items
-from ninelives.lifecycle.media import ChatMedia, MediaReader, count_parts, take_media
-from ninelives.lifecycle.options import LARGE_OPTIONS, MAX_BATCH_SIZE, MAX_TOKENIZED
+from ninelives.lifecycle.media import take_media
 from ninelives.lifecycle.pooled import Embeddings, PoolingCall, Ranking, Scores
 from ninelives.lifecycle.presets import Presets
 from ninelives.lifecycle.record import RequestRecord
-from ninelives.lifecycle.replay import check_origin, replay, replaying_bytes
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import OpenRequest, Rendered, Result
 from ninelives.lifecycle.stream import READERS_PER_PASS, Stream
-from ninelives.lifecycle.validation import Validator, ValidRequest
-from ninelives.lifecycle.waiting import WaitingLine
-from ninelives.media.items import MediaKind, MediaSource
-from ninelives.media.loader import MediaLoader
+from ninelives.media.items import MediaKind
 from ninelives.observe.lora import render_lora
 from ninelives.observe.status import Status
 from ninelives.startup import start_tree
-from ninelives.text.tokenizer import Tokenizer
-from ninelives.tree import Tree
 
 Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]  # each sequence a list or a tuple
 Texts = str | Sequence[str]
 Messages = Sequence[Mapping[str, Any]]
-Validate = Callable[[], list[ValidRequest]]
 T = TypeVar("T")
 P = ParamSpec("P")
 TenantName = Annotated[str, Meta(max_length=256)]
 
 WORKER_COMMAND = ("ninelives.gpu.worker",)
-INLINE_SIZE = 2048  # characters or token ids; a larger input is prepared in a thread
-INLINE_ITEMS = 1 << 13  # texts, lists and mappings; more are weighed in a thread
-WEIGHING_BYTES = 10  # for each of those, which also keeps the longest weighing from the threads of small work
 
 
 def _tried_again(
@@ -88,26 +73,14 @@ class Engine(Controls):
     worker raises nothing: calls pause, and then carry on.
     """
 
-    def __init__(
-        self, deployment: Deployment, tokenizer: Tokenizer, generation: Mapping[str, Any], tree: Tree
-    ) -> None:
-        self._deployment = deployment
-        self._tokenizer = tokenizer
-        self._validator = Validator(deployment, tokenizer, generation)
-        self._adapters = self._validator.adapters
-        self._adapters.in_use = tree.requests.adapters
-        self._grammars = GrammarChecker(deployment.worker.vocabulary)
-        self._media_loader = MediaLoader(deployment)
-        self._media = MediaReader(self._media_loader, self._validator.too_long)
-        self._tree = tree
+    def __init__(self, intake: Intake) -> None:
+        self._deployment, self._tokenizer, self._tree = intake.deployment, intake.tokenizer, intake.tree
+        self._intake = intake
+        self._validator, self._line = intake.validator, intake.line
+        self._adapters = intake.validator.adapters
         self._readers = Turns(READERS_PER_PASS)
-        self._threads = Lanes(tree.is_using_the_cpu)
-        self._loop = asyncio.get_running_loop()
         self._account: Account | None = None  # by default, each call has its own
         self._presets = Presets()
-        self._line = WaitingLine(
-            tree.requests, tree.budget, deployment.settings.queue_timeout, tree.gate.shut_s
-        )
 
     @staticmethod
     def open(model: str | os.PathLike[str], **flags: Any) -> AbstractAsyncContextManager["Engine"]:
@@ -155,7 +128,7 @@ class Engine(Controls):
     @property
     def media_kinds(self) -> tuple[MediaKind, ...]:
         """What a chat may hold beside text: "image", "video", both or neither."""
-        return tuple(self._deployment.media.limits) if self._deployment.media else ()
+        return self._intake.media_kinds
 
     @property
     def memory_budget(self) -> MemoryBudget:
@@ -240,27 +213,18 @@ class Engine(Controls):
         self, text: str, *, add_special_tokens: bool = True, tenant: str = "", wait: bool = True
     ) -> list[int]:
         """The token ids of a text, which need not fit the context."""
-        async with self._preparing(account := self._account_of(tenant, wait)):
-            size_bytes = await self._cost(text, {}, account, is_chat=False, must_fit=False)
-            work = partial(self._validator.tokenize, text, add_special_tokens)
-            return await self._compute(work, account, size_bytes)
+        return await self._intake.tokenize(text, add_special_tokens, self._account_of(tenant, wait))
 
     @_tried_again
     async def tokenize_chat(self, messages: Messages, **options: Any) -> list[int]:
         """The prompt of a chat, which need not fit the context."""
-        with self._account_of(options.pop("tenant", None), options.pop("wait", None)).charge() as charge:
-            async with self._preparing(account := charge.account):
-                messages, media = await self._read_media(messages, options, charge, must_fit=False)
-                size_bytes = await self._cost(messages, options, account, is_chat=True, must_fit=False)
-                work = partial(self._validator.tokenize_chat, messages, options, media)
-                return await self._compute(work, account, size_bytes + media.preparing_bytes)
+        with self._take_account(options).charge() as charge:
+            return await self._intake.tokenize_chat(messages, options, charge)
 
     async def fetch_images(self, urls: Sequence[str], *, tenant: str = "") -> dict[str, bytes]:
         """The files behind those URLs that are not data URLs, under the rules for a chat's."""
-        sources = [MediaSource("image", f"Image {n} in messages", url) for n, url in enumerate(urls, 1)]
         with self._account_of(tenant).charge() as charge:
-            async with self._preparing(charge.account):
-                return await self._media.fetch(sources, charge)
+            return await self._intake.fetch_images(urls, charge)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these tokens, special ones included. Any thread may call it."""
@@ -340,6 +304,12 @@ class Engine(Controls):
         may_wait = wait is None or read_field("wait", wait, bool)
         return self._account or Account(self._tree.budget, name, may_wait=may_wait)
 
+    def _take_account(self, options: dict[str, Any]) -> Account:
+        return self._account_of(options.pop("tenant", None), options.pop("wait", None))
+
+    def _call(self, prompt: object, options: Mapping[str, Any], charge: Charge, is_chat: bool) -> Call:
+        return Call(prompt, options, charge, is_chat, self._presets)
+
     def _with(self, presets: Presets) -> Self:
         view = copy(self)
         view._presets = presets
@@ -365,8 +335,10 @@ class Engine(Controls):
 
     @_tried_again
     async def _check_only(self, prompt: object, is_chat: bool, /, **options: Any) -> None:
-        with self._account_of(options.pop("tenant", None), options.pop("wait", None)).charge() as charge:
-            await self._check(prompt, options, charge, is_chat=is_chat, will_run=False)
+        if is_chat and take_media(prompt, self.media_kinds)[1]:
+            return  # its URLs would be fetched twice
+        with self._take_account(options).charge() as charge:
+            await self._intake.check(self._call(prompt, options, charge, is_chat), will_run=False)
 
     def _pooling_call(self, options: dict[str, Any]) -> PoolingCall:
         if not (inputs := self._validator.pooling):
@@ -374,35 +346,24 @@ class Engine(Controls):
                 "This model only generates; serve a pooling model, or use --convert embed.",
                 "model",
             )
-        account = self._account_of(options.pop("tenant", None), options.pop("wait", None))
+        account = self._take_account(options)
         deployment = self._deployment
         open_stream = partial(self.on_account(account)._stream, is_chat=False)
         places = deployment.max_running + deployment.settings.max_num_queued_reqs
         return PoolingCall(inputs, options, open_stream, account, places)
 
     def _stream(self, prompt: object, options: dict[str, Any], *, is_chat: bool) -> Stream:
-        charge = self._account_of(options.pop("tenant", None), options.pop("wait", None)).charge()
-
-        async def start(record: RequestRecord | None) -> list[Request]:
-            if record:
-                check_origin(record, self.fingerprint)
-            valids = await self._check(prompt, options, charge, is_chat=is_chat, will_run=True, record=record)
-            replayed = await self._replay(record, valids, charge.account) if record else []
-            await self._wait_to_submit(charge.account, len(valids))
-            if record:  # the weights may have changed meanwhile
-                check_origin(record, self.fingerprint)
-            charge.account.check()
-            return self._tree.submit(valids, charge.account.tenant, replayed)
+        charge = self._take_account(options).charge()
 
         async def start_with_room(record: RequestRecord | None) -> list[Request]:
-            attempt = partial(start, record)
+            attempt = partial(self._intake.submit, self._call(prompt, options, charge, is_chat), record)
             return await self._line.keep_trying(
                 attempt, lambda: charge.account.may_wait and charge.start_over()
             )
 
         is_excused = self._line.watch() if self._presets.is_item else bool
         timeout_s, timings = self._deployment.settings.queue_timeout, self._tree.requests.timings
-        stop, validate = self._tree.stop, partial(self._grammars.validate, charge.account.tenant)
+        stop, validate = self._tree.stop, partial(self._intake.grammars.validate, charge.account.tenant)
         tokenizer, readers = self._tokenizer, self._readers
         return Stream(
             start_with_room,
@@ -417,116 +378,10 @@ class Engine(Controls):
             is_excused=is_excused,
         )
 
-    async def _wait_to_submit(self, account: Account, count: int) -> None:
-        """For room and for an open gate at once, since a call gets its weights as it is submitted."""
-        await self._line.wait_to_submit(account, count)
-        while not self._tree.gate.is_open:
-            async with self._preparing(account):
-                await self._tree.gate.wait(self._deployment.settings.queue_timeout)
-            await self._line.wait_to_submit(account, count)
-
-    async def _replay(
-        self, record: RequestRecord, valids: list[ValidRequest], account: Account
-    ) -> list[Request]:
-        vocab_size = self._deployment.worker.model.vocab_size
-        async with self._preparing(account):
-            work = partial(replay, record, valids, self._tokenizer, vocab_size)
-            size_bytes = replaying_bytes(record, valids[0])
-            replayed = await self._compute(work, account, size_bytes)
-            with account.charge(size_bytes):  # until the stream charges for the logs
-                await self._grammars.check_outputs(account.tenant, replayed)
-        return replayed
-
     async def _render(self, prompt: object, options: dict[str, Any], *, is_chat: bool) -> list[Rendered]:
-        with self._account_of(options.pop("tenant", None), options.pop("wait", None)).charge() as charge:
-            valids = await self._check(prompt, options, charge, is_chat=is_chat, will_run=False)
+        with self._take_account(options).charge() as charge:
+            valids = await self._intake.check(self._call(prompt, options, charge, is_chat), will_run=False)
             return self._validator.rendered(valids, options, is_chat=is_chat)
-
-    async def _check(
-        self,
-        prompt: object,
-        options: Mapping[str, Any],
-        charge: Charge,
-        *,
-        is_chat: bool,
-        will_run: bool,
-        record: RequestRecord | None = None,
-    ) -> list[ValidRequest]:
-        """Validate a call, charge what its requests hold, and check its grammar in the sandbox."""
-        async with self._preparing(account := charge.account):
-            must_fit = options.get("truncate_prompt_tokens") is None
-            validate, size_bytes = partial(self._validator.completion, prompt, options), 0
-            if is_chat:
-                prompt, media = await self._read_media(prompt, options, charge, must_fit, record)
-                begun_s = record.local_time_s if record else self._presets.local_time_s
-                size_bytes = media.preparing_bytes
-                validate = partial(self._validator.chat, prompt, options, begun_s, media)
-            size_bytes += await self._cost(prompt, options, account, is_chat=is_chat, must_fit=must_fit)
-            valids = await self._prepare(validate, account, size_bytes)
-            charge.grow(held_bytes(valids))
-            if grammar_spec := valids[0].grammar_spec:
-                await self._grammars.check(grammar_spec, len(valids), account.tenant, will_run=will_run)
-        return self._presets.apply(valids, is_seeded=options.get("seed") is not None)
-
-    async def _read_media(
-        self,
-        messages: object,
-        options: Mapping[str, Any],
-        charge: Charge,
-        must_fit: bool,
-        record: RequestRecord | None = None,
-    ) -> tuple[Any, ChatMedia]:
-        """The messages with a mark for each picture and video, and those, decoded and charged."""
-        parts, take = count_parts(messages), partial(take_media, messages, self.media_kinds)
-        size_bytes = WEIGHING_BYTES * parts if parts > INLINE_ITEMS else 0
-        messages, sources = await self._compute(take, charge.account, size_bytes) if parts else (messages, [])
-        if not sources:
-            return messages, ChatMedia()
-        salt = read_field("cache_salt", options.get("cache_salt") or "", str)
-        max_tokens = self.max_model_len if must_fit else max(MAX_TOKENIZED, self.max_model_len)
-        files = record.files if record else None
-        media = await self._media.load(sources, charge, salt=salt, max_tokens=max_tokens, recorded=files)
-        return messages, media
-
-    async def _cost(
-        self, prompt: object, options: Mapping[str, Any], account: Account, *, is_chat: bool, must_fit: bool
-    ) -> int:
-        """The bytes that preparing an input takes, or 0 for one that is too small to count."""
-        if _is_small_call(prompt, options):
-            return 0
-        weight = weigh(prompt, options, INLINE_ITEMS)
-        for max_items in (8 * INLINE_ITEMS, MAX_WEIGHED_ITEMS // 4, MAX_WEIGHED_ITEMS):
-            if not weight.is_whole:
-                work = partial(weigh, prompt, options, max_items)
-                weight = await self._threads.run(work, account, WEIGHING_BYTES * max_items)
-        if must_fit and is_chat:
-            self._validator.check_arguments(weight.arguments)
-        is_one_text = is_chat or isinstance(prompt, str)
-        most = self.max_model_len if must_fit and is_one_text else max(MAX_TOKENIZED, MAX_BATCH_SIZE)
-        return weight.preparing_bytes(max(most, self.max_model_len), is_chat=is_chat)
-
-    async def _prepare(self, validate: Validate, account: Account, size_bytes: int) -> list[ValidRequest]:
-        """The simulator overrides this, since a thread would leave its virtual time."""
-        return await self._compute(validate, account, size_bytes)
-
-    async def _compute(self, work: Callable[[], T], account: Account, size_bytes: int) -> T:
-        return await self._threads.run(work, account, size_bytes) if size_bytes else work()
-
-    @asynccontextmanager
-    async def _preparing(self, account: Account) -> AsyncIterator[None]:
-        """Count as an open request meanwhile, so that the limit on those also bounds the threads' queue."""
-        if asyncio.get_running_loop() is not self._loop:
-            raise RuntimeError(
-                "This engine was opened on another event loop; hand the call to that one, "
-                "as with asyncio.run_coroutine_threadsafe."
-            )
-        await self._line.wait_to_prepare(account)
-        self._tree.requests.begin_preparing(account.tenant)
-        try:
-            async with account.interruptible():
-                yield
-        finally:
-            self._tree.requests.end_preparing(account.tenant)
 
 
 @asynccontextmanager
@@ -535,33 +390,8 @@ async def open_engine(
 ) -> AsyncIterator[Engine]:
     """`Engine.open`, for the commands. The chaos harness hands in a worker of its own."""
     async with start_tree(model, settings, worker_command) as (tree, prepared):
-        engine = Engine(prepared.deployment, prepared.tokenizer, prepared.generation, tree)
-        await engine._adapters.load_initial()
+        intake = Intake(prepared.deployment, prepared.tokenizer, prepared.generation, tree)
+        await intake.validator.adapters.load_initial()
         await tree.start()
-        async with aclosing(engine._grammars), aclosing(engine._media_loader):
-            yield engine
-
-
-def _is_small_call(prompt: object, options: Mapping[str, Any]) -> bool:
-    return _is_small(prompt) and not any(_has_content(options.get(name)) for name in LARGE_OPTIONS)
-
-
-def _has_content(value: object) -> bool:
-    """The value is unchecked, and an array refuses to be true or false."""
-    return bool(value) if isinstance(value, str | list | tuple | dict) else value is not None
-
-
-def _is_small(value: object, depth: int = 0) -> bool:
-    """Whether preparing an input takes less time than handing it to a thread.
-
-    That is a short text or list of token ids, or a few short prompts or plain messages.
-    """
-    if isinstance(value, str):
-        return len(value) <= INLINE_SIZE >> depth
-    if isinstance(value, Mapping) and len(value) <= 4:
-        value = [*value, *value.values()]
-    if not isinstance(value, list | tuple):
-        return not isinstance(value, Mapping)
-    if depth == 0 and len(value) <= INLINE_SIZE and set(map(type, value)) == {int}:
-        return True
-    return depth < 2 and len(value) <= 8 and all(_is_small(item, depth + 1) for item in value)
+        async with aclosing(intake.grammars), aclosing(intake.media_loader):
+            yield Engine(intake)

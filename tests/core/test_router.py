@@ -10,11 +10,11 @@ import anyio
 import pytest
 from msgspec.structs import replace
 
-from ninelives import EngineBusy, RequestQuarantined, StartupError
+from ninelives import Engine, EngineBusy, RequestQuarantined, StartupError
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.clock import VirtualLoop
 from ninelives.chaos.sim.device import FakeDevice, WorkerDeath
-from ninelives.chaos.sim.engine import SimulatedEngine
+from ninelives.chaos.sim.intake import SimulatedIntake
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.model import Mark
 from ninelives.chaos.sim.scenario import deploy
@@ -46,7 +46,7 @@ async def replicas(count=2, *, bad_starts=0, **flags):
     try:
         await tree.start()
         yield (
-            SimulatedEngine(deployment, byte_tokenizer(), generation, tree),
+            Engine(SimulatedIntake(deployment, byte_tokenizer(), generation, tree)),
             machine,
         )
     finally:

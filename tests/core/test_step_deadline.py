@@ -8,11 +8,11 @@ from random import Random
 import anyio
 import pytest
 
-from ninelives import RequestQuarantined
+from ninelives import Engine, RequestQuarantined
 from ninelives.chaos.sim import model
 from ninelives.chaos.sim.clock import VirtualLoop
 from ninelives.chaos.sim.device import FakeDevice, WorkerDeath
-from ninelives.chaos.sim.engine import SimulatedEngine
+from ninelives.chaos.sim.intake import SimulatedIntake
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.scenario import deploy
 from ninelives.chaos.sim.workers import FakeGroup, Machine
@@ -75,7 +75,7 @@ async def simulated():
     machine = Machine(Random(0), Ledger(0), deployment)
     tree = Tree(deployment, byte_tokenizer(), machine)
     await tree.start()
-    yield SimulatedEngine(deployment, byte_tokenizer(), {}, tree), machine
+    yield Engine(SimulatedIntake(deployment, byte_tokenizer(), {}, tree)), machine
     tree.close()
 
 

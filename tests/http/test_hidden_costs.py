@@ -165,7 +165,7 @@ async def test_a_background_response_does_not_keep_its_calls_headers(site, monke
 
 
 async def test_many_values_are_weighed_apart_from_small_work(site, monkeypatch):
-    small, weighed = site.service.engine._threads._lanes[0][1], []
+    small, weighed = site.service.engine._intake._threads._lanes[0][1], []
     run = small.run
 
     async def watch(work, *arguments):

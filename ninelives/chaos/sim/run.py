@@ -14,11 +14,11 @@ from ninelives.chaos.sim import model
 from ninelives.chaos.sim.adapters import check_turns, draw_adapters, keep_loading
 from ninelives.chaos.sim.clients import Clients
 from ninelives.chaos.sim.clock import Deadlock, VirtualLoop
-from ninelives.chaos.sim.engine import SimulatedEngine
 from ninelives.chaos.sim.fairness import check_newcomers
 from ninelives.chaos.sim.host_faults import HostFaults
 from ninelives.chaos.sim.idle import check_encodings, check_hits, check_routes
 from ninelives.chaos.sim.injector import FaultInjector
+from ninelives.chaos.sim.intake import SimulatedIntake
 from ninelives.chaos.sim.ledger import Ledger
 from ninelives.chaos.sim.picture_traffic import add_pictures, has_pictures
 from ninelives.chaos.sim.pooling import PoolingClients, draw_pooling, has_pooling, pair_tokenizer
@@ -28,6 +28,7 @@ from ninelives.chaos.sim.watch import WatchedTree
 from ninelives.chaos.sim.workers import Machine
 from ninelives.core.recovery import MAX_RESTARTS
 from ninelives.core.replicas import MAX_RETRY_S
+from ninelives.engine import Engine
 from ninelives.errors import NinelivesError
 from ninelives.lifecycle.request import Request
 from ninelives.messages.base import Message
@@ -79,7 +80,9 @@ async def _run(ledger: Ledger) -> None:
     actors = host_faults.actor_classes(), host_faults.request_actor(), _recorder(ledger, incidents)
     tree = WatchedTree(deployment, _tokenizer(), machine, *actors, machine.checkpoints)
     tree.ledger = ledger
-    engine = SimulatedEngine(deployment, _tokenizer(), {"eos_token_id": [model.END_OF_TEXT]}, tree)
+    engine = Engine(
+        intake := SimulatedIntake(deployment, _tokenizer(), {"eos_token_id": [model.END_OF_TEXT]}, tree)
+    )
     await tree.start()
 
     clients = Clients(engine, scenario, ledger, machine.glitched_seeds, host_faults.revoked)
@@ -99,7 +102,7 @@ async def _run(ledger: Ledger) -> None:
         await asyncio.sleep(MAX_RETRY_S / 2)
         ledger.require(tree.cores[broken[0]].state == "serving", "a mended replica did not come back")
         ledger.reach("replica came back")
-    await _close(engine, tree, machine, incidents)
+    await _close(intake, tree, machine, incidents)
 
 
 async def _run_pooling(ledger: Ledger) -> None:
@@ -113,7 +116,7 @@ async def _run_pooling(ledger: Ledger) -> None:
     actors = host_faults.actor_classes(), Request, _recorder(ledger, incidents)
     tree = WatchedTree(deployment, pair_tokenizer(), machine, *actors, machine.checkpoints)
     tree.ledger = ledger
-    engine = SimulatedEngine(deployment, pair_tokenizer(), {}, tree)
+    engine = Engine(intake := SimulatedIntake(deployment, pair_tokenizer(), {}, tree))
     await tree.start()
     clients = PoolingClients(engine, ledger, random, machine.glitched_seeds)
     tasks = [
@@ -124,15 +127,15 @@ async def _run_pooling(ledger: Ledger) -> None:
     await asyncio.sleep(SETTLE_S)
     _check_end(scenario, tree, ledger, [])
     del incidents["request failed"]  # the clients check these
-    await _close(engine, tree, machine, incidents)
+    await _close(intake, tree, machine, incidents)
 
 
-async def _close(engine: SimulatedEngine, tree: Tree, machine: Machine, incidents: Counter[str]) -> None:
+async def _close(intake: SimulatedIntake, tree: Tree, machine: Machine, incidents: Counter[str]) -> None:
     ledger = machine.ledger
     for cause, count in incidents.items():
         is_explained = cause in _OUTCOMES or count <= ledger.injected[cause]
         ledger.require(is_explained, f"{cause} {count} times, {ledger.injected[cause]} of them provoked")
-    await engine.loader.aclose()
+    await intake.loader.aclose()
     ledger.require(not tree.budget.used_bytes, "the host's budget is still charged")
     tree.close()
     await asyncio.sleep(1)

@@ -1,15 +1,13 @@
-"""The public Engine, without the threads and the processes that would leave the simulator's virtual time."""
+"""The engine's intake, without the threads and processes that would leave the simulator's virtual time."""
 
 import asyncio
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ninelives.actors.memory import Charge
 from ninelives.chaos.sim.pictures import FakeLoader, Prompt
 from ninelives.chaos.sim.scenario import ANCHOR_GAP
-from ninelives.engine import Engine, Validate
+from ninelives.intake import Call, Intake, Validate
 from ninelives.lifecycle.validation import ValidRequest
 from ninelives.media.items import MediaSource
 from ninelives.messages.media import MediaSpan
@@ -18,7 +16,7 @@ from ninelives.messages.requests import Hints
 PREPARE_S = 0.002
 
 
-class SimulatedEngine(Engine):
+class SimulatedIntake(Intake):
     @cached_property
     def loader(self) -> FakeLoader:
         return FakeLoader(self._deployment)
@@ -27,12 +25,11 @@ class SimulatedEngine(Engine):
         await asyncio.sleep(PREPARE_S)  # in place of a thread
         return [replace(valid, hints=Hints(max(0, len(valid.prompt) - ANCHOR_GAP))) for valid in validate()]
 
-    async def _check(
-        self, prompt: object, options: Mapping[str, Any], charge: Charge, **more: Any
-    ) -> list[ValidRequest]:
+    async def check(self, call: Call, **more: Any) -> list[ValidRequest]:
         """No text can spell a mark, so a prompt brings its pictures in place of a chat."""
+        prompt, options, charge, *_ = call
         if not isinstance(prompt, Prompt):
-            return await super()._check(prompt, options, charge, **more)
+            return await super().check(call, **more)
         spans, pixels, salt = [], {}, options.get("cache_salt", "")
         async with self._preparing(charge.account):
             for start, file in prompt.files.items():
@@ -40,5 +37,5 @@ class SimulatedEngine(Engine):
                 (one,) = (await self.loader.load(source, charge, salt=salt, max_tokens=len(prompt))).inputs
                 spans.append(MediaSpan(start, one.length, one.digest, one.frames, one.height, one.width))
                 pixels[one.digest] = one.pixels
-        valids = await super()._check(list(prompt), options, charge, **more)
+        valids = await super().check(call._replace(prompt=list(prompt)), **more)
         return [replace(valid, media=tuple(spans), pixels=pixels) for valid in valids]
