@@ -19,7 +19,7 @@ PREPARE_S = 0.002
 class SimulatedIntake(Intake):
     @cached_property
     def loader(self) -> FakeLoader:
-        return FakeLoader(self._deployment)
+        return FakeLoader(self.deployment)
 
     async def _prepare(self, validate: Validate, *_: object) -> list[ValidRequest]:
         await asyncio.sleep(PREPARE_S)  # in place of a thread
