@@ -10,6 +10,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MIN_WINDOW = 32
+STARTS_PER_PASS = 32  # of the event loop: more keep a worker's result unread, and fewer leave its steps thin
 
 
 def window_for(max_running: int) -> int:
@@ -36,7 +37,8 @@ async def as_finished(
             tasks.add(task := asyncio.create_task(work(index, item)))
             task.add_done_callback(ended.put_nowait)
             index += 1
-            await asyncio.sleep(0)  # a window that is prepared in one pass would keep a worker waiting
+            if not index % STARTS_PER_PASS:
+                await asyncio.sleep(0)
             await room.acquire()
 
     feeder = asyncio.create_task(feed())

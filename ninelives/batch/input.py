@@ -91,6 +91,8 @@ class InputFile:
             if line := _stripped(data):
                 self.count += 1
                 self._hash.update(line + b"\n")
+                if self.count == 1 and b"}\r{" in line:
+                    raise StartupError(f"{self.path} ends its lines with CR alone; save it with LF or CRLF.")
                 self._first, self._last = self._first or line[:2], line[-2:]
                 place = self.count, number, offset, len(data), crc32(data)
                 yield *place, find_custom_id(line), prefix_key(line)

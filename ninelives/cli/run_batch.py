@@ -59,6 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
                 log.warning(notice)
             requests = held.enter_context(open_input(source))
             output = held.enter_context(open_output(target, requests))
+            if not requests.count:
+                log.warning(f"{source} holds no requests.")
 
         async def load_and_run() -> None:
             server = ServerSettings(**{name: getattr(line.server, name) for name in REPLY_SETTINGS})

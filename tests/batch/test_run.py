@@ -147,8 +147,9 @@ async def test_an_untidy_file_is_the_same_job_as_a_clean_one(engine, paths):
         (json.dumps(SAMPLED).encode(), "one JSON array"),
         (json.dumps(SAMPLED, indent=2).encode(), "one JSON array"),
         (json.dumps(SAMPLED[0], indent=2).encode(), "several lines"),
+        ("\r".join(map(json.dumps, SAMPLED)).encode(), "CR alone"),
     ],
-    ids=["utf-16", "array", "indented array", "indented"],
+    ids=["utf-16", "array", "indented array", "indented", "cr"],
 )
 async def test_a_file_of_another_kind_is_refused_with_the_cause(paths, data, told):
     paths[0].write_bytes(data)
