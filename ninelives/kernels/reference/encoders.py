@@ -55,7 +55,7 @@ class ReferenceEncoders:
         return x.reshape(len(x) // count, -1)
 
     def mean_rows(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
-        return torch.stack([run.mean(0) for run in x[: sum(lengths)].split(list(lengths))])
+        return torch.stack([run.mean(0) for run in torch.split(x[: sum(lengths)], list(lengths))])
 
     def stack(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts))

@@ -18,7 +18,7 @@ from ninelives.kernels.cpu.native.tiles import BLOCK_N, fetch
 from ninelives.kernels.cpu.native.vectors import fma, larger
 from ninelives.kernels.projections import GELU_CUBIC, GELU_LINEAR
 
-_EXP2_SERIES = Chebyshev.interpolate(np.exp2, 5, (-0.5, 0.5)).convert(kind=Polynomial).coef.tolist()
+_EXP2_SERIES = [*map(float, Chebyshev.interpolate(np.exp2, 5, (-0.5, 0.5)).convert(kind=Polynomial).coef)]
 _TAIL_DEGREE, _TAIL_END = 8, 6.0  # from there on, a GELU is within 1e-8 of max(x, 0)
 
 
@@ -72,7 +72,7 @@ def _gelu(tail: Callable[[float], float]) -> Callable[..., None]:
     sizes = np.linspace(0, _TAIL_END, 600)
     tails = np.array([tail(size) for size in sizes])
     fitted = Polynomial.fit(sizes, np.log2(tails), _TAIL_DEGREE, w=tails * (sizes + 0.1))
-    series = fitted.convert().coef.tolist()
+    series = [*map(float, fitted.convert().coef)]
 
     def gelu(b: Builder, address: Value) -> None:
         x = fetch(b, address, ir.VectorType(F32, SLACK))
