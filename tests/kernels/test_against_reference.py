@@ -204,7 +204,9 @@ def test_scores(backends, vocab):
 
 
 SHARED_CASES = steps.CASES | {
-    name: case for name, case in (picks.CASES | pools.CASES).items() if name.startswith(("scores", "drafts"))
+    name: case
+    for name, case in (picks.CASES | pools.CASES).items()
+    if name.startswith(("score", "processed", "drafts"))
 }
 
 

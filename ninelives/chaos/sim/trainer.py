@@ -10,7 +10,7 @@ from typing import get_args
 from ninelives.chaos.sim.checkpoints import Checkpoint, Flaw
 from ninelives.chaos.sim.clients import Clients
 from ninelives.chaos.sim.scenario import STEP_TIMEOUT_S
-from ninelives.chaos.sim.workers import Machine
+from ninelives.chaos.sim.workers import FakeGroup, Machine
 from ninelives.core.switchboard import PauseMode
 from ninelives.errors import InvalidRequest, RequestAborted, RequestFailed, WeightsChanged
 from ninelives.tree import Tree
@@ -27,6 +27,7 @@ class Trainer:
         self._switchboard = tree.switchboard
         self._outlives = tree.switchboard.weights.spec.device.outlives
         self._numbers = count(1)
+        machine.is_retired = self._is_retired
 
     async def run(self, duration_s: float) -> None:
         random = self._random
@@ -38,6 +39,14 @@ class Trainer:
         is_freed = self._checkpoints.vaults.keys() <= set(served)
         is_freed &= all(pools == served.pools for _, pools in self._machine.memories)
         self._ledger.require(is_freed, "the memory of weights that are not served was kept")
+
+    def _is_retired(self, group: FakeGroup) -> bool:
+        is_asleep = any(core.state == "sleeping" for core in self._tree.cores)
+        return is_asleep or group.memory_ids.pools != self._switchboard.weights.memory.pools
+
+    def _tokens_made(self) -> int:
+        """Also by replicas that have left."""
+        return sum(one.output_tokens for one in self._tree.metrics.replicas)
 
     async def _update_twice(self) -> None:
         for task in [asyncio.create_task(self._update()) for _ in range(2)]:
@@ -134,10 +143,10 @@ class Trainer:
 
     async def _stay(self, state: str) -> None:
         """Sometimes for longer than the watchdog would wait, and sometimes with an update."""
-        made = self._engine.status().tokens.output
+        made = self._tokens_made()
         await asyncio.sleep(self._random.choice([0.05, 0.5, 2 * STEP_TIMEOUT_S]))
         if self._random.random() < 0.6:
             await self._update()
         status = self._engine.status()
-        self._ledger.require(status.tokens.output == made, f"tokens were made while the engine was {state}")
+        self._ledger.require(self._tokens_made() == made, f"tokens were made while the engine was {state}")
         self._ledger.require(status.state in (state, "stuck"), f"the engine was {status.state}, not {state}")

@@ -58,6 +58,7 @@ class Machine:
         self.checkpoints = Checkpoints(deployment.worker.folder)
         self.workers: dict[int, FakeRank] = {}  # until the host has heard of their exit
         self.on_poisoned: Callable[[int, int], None] = lambda seed, replica: None  # once the host knows
+        self.is_retired: Callable[[FakeGroup], bool] = lambda group: False  # by an update or a sleep
         self.pids = count(1)
 
     def launch(self, replica: int, memory: MemoryIds = FIRST_MEMORY) -> Worker:
@@ -229,7 +230,8 @@ class FakeGroup:
             rank.emit(message)
 
     def report_culprit(self) -> None:
-        if self._loaded and not self.is_removed and (seed := self._loaded[2].culprit) is not None:
+        is_spent = self.is_removed or self.machine.is_retired(self)
+        if self._loaded and not is_spent and (seed := self._loaded[2].culprit) is not None:
             self.machine.on_poisoned(seed, self.replica)
 
     def _schedule(self) -> None:
