@@ -101,6 +101,7 @@ async def test_each_kind_of_projection_matches_peft(tmp_path, kind, written, tar
     check_against_peft(model, [*adapters.values(), None], found)
 
 
+@pytest.mark.slow
 async def test_adapters_take_turns_and_outlive_their_names_their_files_and_their_worker(tiny, four, tmp_path):
     own = {name: shutil.copytree(path, tmp_path / name) for name, path in four.items()}
     async with open_engine(tiny, calm=False, **flags(own, max_loras=2, max_cpu_loras=4)) as engine:
@@ -144,6 +145,17 @@ async def test_a_name_with_other_weights_shares_no_page_and_resumes_no_call(tiny
                 await engine.stream(PROMPT, adapter=name).resume(record).__aenter__()
         async with engine.stream(PROMPT, adapter="again").resume(record):
             pass
+
+
+@pytest.mark.slow
+async def test_adapters_follow_their_requests_to_a_new_replica_and_outlive_new_weights(tiny, four, tmp_path):
+    newer = write_tiny(tmp_path, seed=1)
+    async with open_engine(tiny, calm=False, warm_spare=False, **flags(four)) as engine:
+        await engine.scale(2)
+        found = await together(engine, four, data_parallel_rank=1, **SCORED)
+        check_against_peft(tiny, four.values(), found)
+        await engine.update_weights(newer)
+        check_against_peft(newer, [four["every"]], await together(engine, ["every"], **SCORED))
 
 
 async def test_an_adapter_that_cannot_be_served_stops_the_start(tiny, four):
