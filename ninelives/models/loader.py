@@ -113,7 +113,7 @@ class Loader(Generic[T]):
             logits = self.linear({head: held}, hidden)
         else:
             logits = self._lora.linear(table, {HEAD: held}, hidden) if self._lora else table
-        embed = table.lookup if peers is None else partial(peers.lookup, table, held)
+        embed: Callable[[T], T] = table.lookup if peers is None else partial(peers.lookup, table, held)
         if self._lora:
             embed = self._lora.embedding(embed, name, hidden, held.whole)
         if peers is None:

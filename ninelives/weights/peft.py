@@ -168,6 +168,7 @@ def _are_equal(name: str, copy: Found, original: Found) -> bool:
     width: Dtype = "bfloat16" if dtype == "bfloat16" else "float16" if dtype == "float16" else "float32"
     for first in range(0, count, _COMPARED_VALUES):
         size = min(_COMPARED_VALUES, count - first)
-        if not np.array_equal(*(narrow(_read(name, one, first, size), width) for one in (copy, original))):
+        saved, own = (narrow(_read(name, one, first, size), width) for one in (copy, original))
+        if not np.array_equal(saved, own):
             return False
     return True
