@@ -31,7 +31,7 @@ class _EncoderKv:
         for start, end in self._sequences:
             if start < last and first < end:
                 keys, values = self._both[start:end].float().unbind(1)
-                for rows in queries[max(start - first, 0) : end - first].split(_QUERY_ROWS):
+                for rows in torch.split(queries[max(start - first, 0) : end - first], _QUERY_ROWS):
                     probs = (torch.einsum("qhgd,khd->hgqk", rows, keys) * scale).softmax(-1)
                     outputs.append(torch.einsum("hgqk,khd->qhgd", probs, values).flatten(1))
         return torch.cat(outputs)
