@@ -23,7 +23,7 @@ class PromptKey(Record, frozen=True):
     tokens: tuple[int, ...]
     salt: str = ""  # the call's `cache_salt`
     tenant: str = ""  # left empty under --share-prefix-cache
-    weights: int = 0  # the number of their version
+    weights: int = 0  # the number of their version, which the quarantine leaves out
     media: tuple[MediaSpan, ...] = ()  # in order; all pictures have the same pad token
     adapter: str = ""  # the digest of its LoRA adapter
 

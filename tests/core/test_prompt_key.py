@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from ninelives.blocks.pool import BlockPool
 from ninelives.core.affinity import Affinity
 from ninelives.core.recovery import Quarantine, are_duplicates
+from ninelives.messages.media import MediaSpan
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Job
 from ninelives.messages.scheduling import Commit, OpenLease, Release, Reserve, Retire
@@ -23,6 +24,9 @@ OTHER_VALUES = {
     "tokens": ((*TOKENS[:40], 999, *TOKENS[41:]), 32),
     "salt": ("other", 0),
     "tenant": ("other", 0),
+    "weights": (1, 0),
+    "media": ((MediaSpan(33, 1, b"cat", 1, 1, 1),), 32),
+    "adapter": ("other", 0),
 }
 
 
@@ -102,7 +106,7 @@ def test_every_field_of_the_key_is_tried():
 def test_what_separates_two_keys_separates_them_for_all_three_users(difference):
     first, second, shared = PAIRS[difference]
     assert (cached_in_pool(first, second), cached_for_router(first, second)) == (shared, shared)
-    assert not is_quarantined(first, second)
+    assert is_quarantined(first, second) == (difference == "weights")  # poison outlasts an update
 
 
 @pytest.mark.parametrize("difference", PAIRS)

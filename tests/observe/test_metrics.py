@@ -80,7 +80,8 @@ async def test_metrics_have_vllms_names_and_count_what_was_served(tiny):
     def labelled(name, label):
         return {sample.labels[label]: sample.value for sample in series if sample.name == f"vllm:{name}"}
 
-    own = [one.labels for one in series if not one.name.startswith(("ninelives:host_", "ninelives:tenant_"))]
+    of_all = ("ninelives:host_", "ninelives:tenant_", "ninelives:weight", "ninelives:paused")
+    own = [one.labels for one in series if not one.name.startswith(of_all)]
     assert {(labels["model_name"], labels["engine"]) for labels in own} == {(NAME, "0")}
     endings = {"stop": 1, "length": 1, "abort": 3, "error": 0}
     assert labelled("request_success_total", "finished_reason") == endings
