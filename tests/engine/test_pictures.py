@@ -62,7 +62,6 @@ def compare(rows, prompt_length, choice):
     expected = [float(rows[at, one.token_id]) for at, one in enumerate(found, first)]
     assert len(choice.logprobs) >= OPTIONS["max_tokens"]
     assert [one.logprob for one in found] == pytest.approx(expected, abs=2e-3)
-    print("ERR", max(abs(one.logprob - other) for one, other in zip(found, expected)))
 
 
 def rows_ending_inside(plans):
@@ -109,11 +108,11 @@ async def test_pictures_that_are_cut_cached_repeated_and_alike(tmp_path, plans, 
 
 @pytest.mark.parametrize(("kind", "method"), [("qwen3_5_moe", "mtp"), ("gemma4", "ngram")])
 async def test_drafts_and_preemption_change_nothing(tmp_path, kind, method):
-    folder, chats = write_tiny_vision(tmp_path, kind), [chat(one, "Go") for one in (WIDE, TALL, OTHER)]
+    folder, chats = write_tiny_vision(tmp_path, kind), [chat(one, "Go") for one in (WIDE, TALL)]
     flags = (
         FLAGS | drafts(method, prompt_lookup_min=1) | {"max_model_len": 200, "num_gpu_blocks_override": 56}
     )
-    options = OPTIONS | {"max_tokens": 70, "allowed_token_ids": [70, 71], "temperature": 5}
+    options = OPTIONS | {"max_tokens": 100, "n": 2, "allowed_token_ids": [70, 71], "temperature": 5}
     async with open_drafting(folder, **flags) as engine:
         results = await asyncio.gather(*(engine.chat(one, **options) for one in chats))
         metrics = scrape(engine.metrics())

@@ -26,7 +26,10 @@ from tests.faults.harness import (
 )
 from tests.faults.ray_cluster import QUIET, ray_cluster
 from tests.support.engines import open_engine, until
+from tests.support.media import noise
 from tests.support.servers import run_server
+from tests.support.tiny_vision import write_tiny_vision
+from tests.support.vision_oracle import VisionOracle
 
 pytestmark = pytest.mark.slow
 
@@ -85,6 +88,15 @@ async def test_a_lost_node_and_a_lost_driver_cost_no_token_and_nothing_outlives_
         assert len(family) >= 2
         server.process.kill()
         await until(lambda: all(map(is_gone, family)))
+
+
+async def test_a_picture_reaches_ranks_on_two_nodes(tmp_path, cluster):
+    folder, content = write_tiny_vision(tmp_path, "qwen3_vl"), [{"type": "image", "image": noise(56, 32)}]
+    messages = [{"role": "user", "content": content}]
+    async with harness_engine(folder, tensor_parallel_size=2, warm_spare=False, **ON_RAY) as engine:
+        result = await engine.chat(messages, max_tokens=1, logprobs=0)
+    (first,), (_, rows) = result.logprobs, VisionOracle(folder).chat(messages)
+    assert first.logprob == pytest.approx(float(rows[-1, first.token_id]), abs=2e-3)
 
 
 async def test_two_ranks_on_two_nodes_wait_for_a_new_node_when_one_is_lost(tiny, cluster):

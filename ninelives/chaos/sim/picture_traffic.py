@@ -55,7 +55,7 @@ def _with_tower(deployment: Deployment, random: Random) -> Deployment:
         merge_size=1,
         max_span_tokens=MAX_SPAN_TOKENS,
         image_token=PAD,
-        is_bidirectional=random.random() < 0.4,
+        is_bidirectional=random.random() < (0.7 if deployment.capacity.window else 0.25),
     )
     media = MediaSpec(
         processing=Processing(
@@ -69,7 +69,9 @@ def _with_tower(deployment: Deployment, random: Random) -> Deployment:
     )
     model = replace(deployment.worker.model, vision=vision)
     capacity = replace(deployment.capacity, whole_span_tokens=whole_span_tokens(model))
-    pages = capacity.window and max(capacity.num_window_pages, capacity.least_window_pages)
+    pages = capacity.window and max(
+        random.choice([0, capacity.num_window_pages]), capacity.least_window_pages
+    )
     worker = replace(deployment.worker, model=model, num_window_pages=pages)
     return replace(deployment, worker=worker, capacity=replace(capacity, num_window_pages=pages), media=media)
 
