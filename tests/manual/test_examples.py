@@ -25,6 +25,7 @@ from tests.manual.kubernetes import kubernetes
 from tests.manual.pages import PAGES, ROOT, examples, read
 from tests.manual.shell import Shell
 from tests.observe.collectors import run_collector
+from tests.support.adapters import write_adapter
 from tests.support.engines import SMOL, check_calm, open_engine
 from tests.support.servers import Server, free_ports
 from tests.support.tiny import write_tiny
@@ -218,6 +219,21 @@ def test_curl_gets_a_stream(text, shell, server):
 
 
 @pytest.mark.slow
+@runs(r"curl .*/v1/embeddings")
+@pytest.mark.parametrize("start", list(claim(r"ninelives serve sentence-transformers/")), ids=["MiniLM"])
+def test_curl_gets_embeddings(start, text, shell):
+    with shell.serve(small_server(start)) as server:
+        assert shell.run(aimed(text, server)).count('"object":"embedding"') == 2
+
+
+@pytest.mark.slow
+@runs(r"python -m benchmarks\.embeddings")
+def test_the_benchmark_of_embeddings_gives_its_figures(text, shell):
+    """Its status tells whether the targets hold, which no test may judge."""
+    assert "largest difference" in shell.run(f"{text} --texts 8 --rounds 1 || true")
+
+
+@pytest.mark.slow
 @runs(r"ninelives bench")
 def test_bench_writes_its_table(text, shell, server):
     printed = shell.run(f"{aimed(text, server)} --rounds 1 --vocab-size 256")
@@ -245,6 +261,15 @@ def test_a_server_sends_its_spans(text, shell):
     ):
         check_answers(server)
         assert server.wait_for(lambda: collector.spans)[0].name == "llm_request"
+
+
+@pytest.mark.slow
+@runs(r"ninelives serve .*--enable-lora", adapt=small_server)
+def test_a_server_lists_its_adapter(text, shell):
+    write_adapter(shell.folder / "dense", shell.folder / "sql-adapter", target_modules="all-linear")
+    with shell.serve(text) as server:
+        check_answers(server)
+        assert server.get("/v1/models/sql")[0] == 200
 
 
 @pytest.mark.slow
@@ -408,9 +433,34 @@ def test_a_script_prints_its_answers(text, shell):
 
 
 @pytest.mark.slow
+@runs(r"rollout = ", language="python")
+async def test_a_fragment_changes_the_weights(text, tiny, tmp_path):
+    code = compile(text, "example", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    async with open_engine(tiny) as engine:
+        await eval(code, {"engine": engine, "folder": write_tiny(tmp_path, seed=1)})
+
+
+@pytest.mark.slow
 @runs(r"primes = ", language="python")
 async def test_a_fragment_gets_the_format_that_it_asks_for(text):
     code = compile(text, "example", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     async with open_engine(SMOL) as engine:
         await eval(code, names := {"engine": engine})
     assert [type(item) for item in json.loads(names["reply"].text)] == [int] * 3
+
+
+@pytest.mark.slow
+@runs(r"questions = ", language="python")
+async def test_a_fragment_maps_every_question(text, tiny):
+    code = compile(text, "example", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    printed = []
+    async with open_engine(tiny) as engine:
+        await eval(code, {"engine": engine, "print": lambda *words: printed.append(words)})
+    assert sorted((index, type(answer)) for index, answer in printed) == [(n, str) for n in range(100)]
+
+
+@pytest.mark.slow
+@runs(r"ask\(\) .*ninelives run-batch", adapt=shrunk)
+def test_a_batch_answers_its_requests(text, shell):
+    printed = shell.run(text)
+    assert "Name a river.: " in printed and "Name a city.: " in printed and '"errors": 0' in printed

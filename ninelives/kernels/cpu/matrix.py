@@ -1,6 +1,7 @@
 """Matmuls with packed weights: projections, gated pairs and routed experts."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
@@ -10,10 +11,12 @@ from ninelives.kernels.cpu.encoding import (
     ACTIVATIONS,
     BLOCK_WORDS,
     COMBINE,
+    FIXED,
     GROUP,
     LOOKUP,
     MATMUL,
     NARROW,
+    NARROW_FIXED,
     ROUTE,
     SCORINGS,
     TAKE,
@@ -21,7 +24,7 @@ from ninelives.kernels.cpu.encoding import (
     padded,
     row_tasks,
 )
-from ninelives.kernels.cpu.lora import Lora
+from ninelives.kernels.cpu.lora import Arenas, Lora
 from ninelives.kernels.cpu.packed_weights import PackedWeight
 from ninelives.kernels.cpu.stream import Rows, Stream
 from ninelives.kernels.lora import LoraShape
@@ -52,11 +55,12 @@ class _Matmul:
         self._n_blocks = first.n_blocks
         self.out_features, self.in_features = first.out_features, first.in_features
         matrices = [matrix for members in sets for matrix in members]
-        self._is_paired = stream.uses_pairs and all(matrix.can_pair for matrix in matrices)
+        kinds = {matrix.pair_kind(stream) for matrix in matrices}
+        self._paired_as = kinds.pop() if len(kinds) == 1 else None
         for matrix in matrices:
-            matrix.is_paired = self._is_paired
+            matrix.paired_as = self._paired_as
         self._descriptors = packed_weights.load(stream, sets)
-        tile_bytes = tile_rows * first.in_features * (2 if self._is_paired else 4)
+        tile_bytes = tile_rows * first.in_features * (2 if self._paired_as else 4)
         fitting = tile_rows * max(_MIN_BLOCK_TILES, _BLOCK_BYTES // tile_bytes)
         self.block_rows = block_rows or fitting
         self._bind()
@@ -77,10 +81,10 @@ class _Matmul:
     def push_blocks(
         self, x: Rows, y: Rows, blocks: int, schedule: int, column: int = 0, add: Rows | None = None
     ) -> None:
-        if self._is_paired:
+        if self._paired_as:
             wide, x = x, self._stream.rows(x.count, x.width // 2)
             self._stream.push(
-                NARROW,
+                NARROW_FIXED if self._paired_as == FIXED else NARROW,
                 row_tasks(x.count),
                 wide.address,
                 wide.stride,
@@ -221,8 +225,12 @@ class CpuProjections:
     def glu(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> Glu:
         return Glu(self._stream, weights, biases, activation)
 
+    @cached_property
+    def _arenas(self) -> Arenas:
+        return Arenas()
+
     def lora(self, shape: LoraShape) -> Lora:
-        return Lora(self._stream, shape)
+        return Lora(self._stream, self._arenas, shape)
 
     def experts(
         self,

@@ -11,18 +11,21 @@ from ninelives.blocks.pool import BlockPool
 from ninelives.blocks.slots import Slots
 from ninelives.blocks.windows import Windows
 from ninelives.chaos.sim.picture_traffic import has_pictures
+from ninelives.chaos.sim.pooling import has_pooling
 from ninelives.chaos.sim.run import simulate
 from ninelives.core.epoch import Epoch
 from ninelives.core.recovery import CrashIsolator, Quarantine, Recovery, _identity
 from ninelives.core.replicas import Replicas
 from ninelives.core.router import Router, _choice_groups
 from ninelives.core.supervisor import Core
+from ninelives.core.switchboard import Switchboard
 from ninelives.gpu.first_load import FirstLoad
 from ninelives.gpu.group import WorkerGroup
 from ninelives.gpu.step import GpuStep
 from ninelives.gpu.supervisor import WorkerSupervisor
 from ninelives.gpu.worker.verifier import PageTrust, Verifier, _check_snapshot
 from ninelives.lifecycle.request import Request
+from ninelives.lifecycle.stream import Stream
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.lifecycle.tenants import PoisonRation
 from ninelives.lifecycle.waiting import WaitingLine
@@ -274,6 +277,32 @@ BUGS = {
     ),
     "an admission under the wrong replica": (Scheduler._plan, "self._policy.replica", "0"),
     "replicas that share a device": (Tree._make_worker_supervisor, "replica * weights.spec.ranks", "0"),
+    "a call carried over to new weights": (RequestSupervisor.change_weights, "if call.is_bound", "if False"),
+    "a queued call that keeps the old version's name": (
+        RequestSupervisor.change_weights,
+        "request.weights = weights",
+        "pass",
+    ),
+    "a record of weights that the call does not get": (Stream._bind, "is_bound = True", "is_bound = False"),
+    "new workers on the old memory": (
+        Switchboard._update,
+        "FirstLoad(spec), memory",
+        "FirstLoad(spec), old.memory",
+    ),
+    "the old weights left to their folder": (
+        Switchboard._switch_in_place,
+        "await self._offload(self.weights)",
+        "self._release(self.weights, 'weights')",
+    ),
+    "the old weights never freed": (Switchboard._update, "else old.memory", "else ()"),
+    "no drain before an update": (Switchboard._drain, "is_drained, timeout_s", "is_drained, 0"),
+    "a pause that lets requests run": (Core._may_run, "self._gate.is_open or", "True or"),
+    "a watchdog that runs in a pause": (Core._set_timers, "if self._gate.is_open", "if True"),
+    "a sleep that keeps the pools": (
+        Switchboard._give_up_pools,
+        'self._release(self.weights, "pools")',
+        "pass",
+    ),
     "a step that one rank never gets": (WorkerGroup.send, "in self.ranks:", "in self.ranks[:1]:"),
     "one rank's answer believed": (
         WorkerGroup._forward_answer,
@@ -301,9 +330,16 @@ PICTURE_BUGS = {
     ),
 }
 
+POOLING_BUGS = {
+    "an encoder's input cut in two": (Scheduler._reserve, "if self._policy.keeps_rows_whole:", "if False:"),
+    "a long input that no step holds": (Scheduler._reserve, "max(spare, starting[0].length)", "spare"),
+    "a pair that loses its second token type": (Request.job, "pair_start=valid.pair_start", "pair_start=0"),
+}
+
 # The order only saves time: after the first few come those that have caught the rarest bugs.
 SEEDS = list(dict.fromkeys([0, 1, 2, 3, 5, 43, 44, 18, 28, 33, 40, 58, 60, 65, 91, 109, *range(200)]))
 PICTURE_SEEDS = list(dict.fromkeys([6, 7, 14, 223, *filter(has_pictures, range(800))]))
+POOLING_SEEDS = list(filter(has_pooling, range(1200)))
 
 
 def plant(monkeypatch, function, right, wrong):
@@ -314,11 +350,11 @@ def plant(monkeypatch, function, right, wrong):
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
 
 
-@pytest.mark.parametrize("bug", BUGS | PICTURE_BUGS)
+@pytest.mark.parametrize("bug", BUGS | PICTURE_BUGS | POOLING_BUGS)
 def test_a_planted_bug_is_caught_within_200_seeds(bug, monkeypatch):
-    seeds = PICTURE_SEEDS if bug in PICTURE_BUGS else SEEDS
+    seeds = PICTURE_SEEDS if bug in PICTURE_BUGS else POOLING_SEEDS if bug in POOLING_BUGS else SEEDS
     with monkeypatch.context() as patch:
-        plant(patch, *(BUGS | PICTURE_BUGS)[bug])
+        plant(patch, *(BUGS | PICTURE_BUGS | POOLING_BUGS)[bug])
         seed = next((seed for seed in seeds if simulate(seed).violations), None)
     assert seed is not None
     assert simulate(seed).violations == []
