@@ -338,7 +338,7 @@ POOLING_BUGS = {
 
 # The order only saves time: after the first few come those that have caught the rarest bugs.
 SEEDS = list(dict.fromkeys([0, 1, 2, 3, 5, 43, 44, 18, 28, 33, 40, 58, 60, 65, 91, 109, *range(200)]))
-PICTURE_SEEDS = list(dict.fromkeys([6, 7, 14, 223, *filter(has_pictures, range(800))]))
+PICTURE_SEEDS = list(dict.fromkeys([6, 7, 14, 55, *filter(has_pictures, range(800))]))
 POOLING_SEEDS = list(filter(has_pooling, range(1200)))
 
 

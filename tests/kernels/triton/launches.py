@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import torch
+from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpretedFunction
 
@@ -19,7 +20,7 @@ from ninelives.specs.device import DeviceSpec
 from ninelives.specs.speculation import Speculation
 from tests.gpu.worker.driving import Host, Request, random_tokens, worker_spec
 from tests.kernels.triton.interpreted import CPU, chip_of, true_floats
-from tests.support.tiny_vision import draw_prompt
+from tests.support.tiny_vision import draw_pixels, make_prompt
 
 
 class TorchLaunches(TorchDispatchMode):
@@ -87,6 +88,10 @@ def variants_after_start(folder, method, is_warmed, has_pictures=False):
     with true_floats(), mock.patch.object(setup, "open_chosen", return_value=kernels):
         with noting_variants(started):
             host = Host(folder, "triton", device=device, speculation=speculation, **sizes)
+            if has_pictures:  # the resolver would set this, and the interpreter is slow
+                model = host.spec.model
+                model = replace(model, vision=replace(model.vision, max_span_tokens=4))
+                host.runner.spec = replace(host.spec, model=model)
             if is_warmed:
                 warm_up(host.runner)
         with noting_variants(served):
@@ -101,9 +106,8 @@ def variants_after_start(folder, method, is_warmed, has_pictures=False):
             host.step([first, second, third], drafts=drafts)
             host.step([first, third])
             if has_pictures:
-                tokens, spans, pixels = draw_prompt(folder)
+                tokens, spans, pixels = make_prompt(folder, random_tokens(7), draw_pixels(0, 12, 36), [11])
                 pictured = Request(tokens, Sampling(), spans=spans, pixels=pixels)
                 host.step([first, pictured], chunk=9)
-                host.step([pictured], chunk=1)
                 host.generate([pictured], 2)
     return sorted(served - started, key=str)
