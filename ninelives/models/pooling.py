@@ -36,6 +36,8 @@ class Head(Generic[T]):
 
 
 class PooledEncoder(Generic[T]):
+    tower = draft_head = None
+
     def __init__(self, encoder: Encoder[T], pooling: PoolingSpec, load: Loader[T]) -> None:
         self.kernels, self.encoder, self.method = load.kernels, encoder, pooling.method
         self.head = Head(pooling, load)

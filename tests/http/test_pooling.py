@@ -10,6 +10,9 @@ import openai
 import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
+from ninelives.http.routes import ENDPOINTS
+from tests.http import clients
+from tests.lifecycle.extremes import EXTREMES
 from tests.support import tiny_pooling
 from tests.support.engines import until
 from tests.support.servers import run_server
@@ -24,6 +27,11 @@ PROSE = [
     "x",
     *texts(40, 60),
 ]
+BASES = {
+    "/v1/embeddings": {"input": "a"},
+    "/v1/rerank": {"query": "a", "documents": ["b"]},
+    "/v1/score": {"queries": "a", "documents": ["b"]},
+}
 CUT = {"truncate_prompt_tokens": -1}
 
 
@@ -146,6 +154,20 @@ async def test_a_bad_call_is_a_400_that_names_what_is_wrong(client, path, body, 
     assert refusal.value.param == param
 
 
+@pytest.mark.parametrize("path", BASES)
+async def test_every_extreme_field_is_refused_by_name_or_served(server, path):
+    kind = ENDPOINTS[path].body_type
+    async with clients.connect(server) as client:
+        for field in sorted({*kind.__struct_fields__, *kind.passed} - {"model"}):
+            for value in EXTREMES:
+                reply = await clients.post(client, path, BASES[path] | {field: value})
+                case = f"{field} = {value!r:.60}: {reply.text:.300}"
+                # An instruction is a part of each input, so it is one of those that is too long.
+                is_too_long = field == "instruction" and "maximum context length" in reply.text
+                blamed = next(iter(BASES[path])) if is_too_long else field
+                assert reply.status == 200 or (reply.status, reply.error()["param"]) == (400, blamed), case
+
+
 @pytest.mark.slow
 async def test_a_routed_call_outlives_its_server(folder, server, oracle):
     with (
@@ -186,5 +208,4 @@ async def test_a_real_model_agrees_with_sentence_transformers_through_a_killed_w
         expected = CrossEncoder(model).predict([(PROSE[1], one) for one in PROSE])
     else:
         ours, expected = vectors(reply), SentenceTransformer(model).encode(PROSE)
-    print(f"{model}: {np.abs(ours - expected).max():.1e}")
     np.testing.assert_allclose(ours, expected, atol=1e-3, rtol=0)

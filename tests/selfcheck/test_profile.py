@@ -29,6 +29,7 @@ from ninelives.specs.device import DeviceSpec
 from ninelives.specs.speculation import Speculation
 from tests.gpu.worker.driving import load, worker_spec
 from tests.support.tiny import write_tiny
+from tests.support.tiny_pooling import write_encoder
 
 
 class Counting(TorchDispatchMode):
@@ -193,3 +194,8 @@ def test_a_gpu_s_warm_up_fits_a_small_pool_and_changes_no_answer(tmp_path):
     cold = canary(runner)
     warm_up(runner)
     assert canary(runner) == cold
+
+
+def test_an_encoders_profile_grows_with_its_step(tmp_path):
+    folder = write_encoder(tmp_path)
+    assert reserved(folder, max_step_tokens=2048) > reserved(folder, max_step_tokens=128) + 1920 * 3 * 72 * 4

@@ -25,6 +25,7 @@ from tests.support.parity.pools import States, drafted, in_slot, picks_accepting
 from tests.support.parity.trial import open_batches
 from tests.support.parity.weights import weight
 from tests.support.tiny import write_tiny
+from tests.support.tiny_pooling import write_encoder
 
 
 @contextlib.contextmanager
@@ -158,3 +159,16 @@ def test_the_self_check_passes_a_hybrid_moe_with_drafts_and_catches_the_usual_ke
     interpret(compare_bits, tmp_path, True)
     with pytest.raises(Disagreement, match="other logprobs in"):
         interpret(compare_bits, tmp_path, False)
+
+
+def compare_an_encoders_bits(folder, is_deterministic):
+    with ordered_sums():
+        check_invariance(worker_spec(folder, "triton", device=DeviceSpec(is_deterministic=is_deterministic)))
+
+
+@pytest.mark.slow
+def test_the_self_check_passes_an_encoder_and_catches_the_usual_kernels(interpret, tmp_path):
+    write_encoder(tmp_path, "BertModel")
+    interpret(compare_an_encoders_bits, tmp_path, True)
+    with pytest.raises(Disagreement, match="other values behind"):
+        interpret(compare_an_encoders_bits, tmp_path, False)
