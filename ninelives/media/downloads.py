@@ -5,10 +5,12 @@ Each URL is parsed once and its host resolved once, and the connection goes to t
 
 import asyncio
 import io
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from ipaddress import IPv4Address, IPv6Address, ip_address
+from urllib.parse import quote, urlsplit
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
@@ -27,8 +29,21 @@ BUFFER_BYTES = 1 << 20  # what a connection and its decompressor hold
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {"User-Agent": "ninelives", "Accept-Encoding": "identity"}
+_UNFIT = re.compile(r"[^\w.~!$&'()*+,;=:@/?\[\]%-]|%(?![0-9A-Fa-f]{2})", re.ASCII)  # for a path or a query
 
 Address = IPv4Address | IPv6Address
+
+
+def parse_url(text: str) -> URL:
+    """The path and the query keep their spelling, as a signature may cover it. Raises ValueError."""
+    url, given = URL(text), urlsplit(text)
+    path, query = (
+        _UNFIT.sub(lambda unfit: quote(unfit[0], errors="surrogateescape"), part)
+        for part in (given.path, given.query)
+    )
+    return URL.build(
+        scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True
+    )
 
 
 class _Checked(AbstractResolver):
@@ -122,7 +137,7 @@ async def _get(url: URL, addresses: list[Address], max_bytes: int, charge: Charg
             session.get(url, allow_redirects=False) as response,
         ):
             if response.status in _REDIRECTS and "Location" in response.headers:
-                return url.join(URL(response.headers["Location"]))
+                return url.join(parse_url(response.headers["Location"]))
             if response.status != 200:
                 status = f" (status {response.status})" if all(map(is_public, addresses)) else ""
                 raise Refused(f"cannot be fetched, as its host did not give the file{status}")

@@ -8,7 +8,7 @@ from yarl import URL
 from ninelives.actors.memory import Charge
 from ninelives.actors.sandbox import Line
 from ninelives.actors.threads import Threads
-from ninelives.media.downloads import Downloader
+from ninelives.media.downloads import Downloader, parse_url
 from ninelives.media.files import find_file, read_file
 from ninelives.media.protocol import Refused, file_too_large
 from ninelives.specs.media import KindLimits, MediaSpec
@@ -63,7 +63,7 @@ def _parse(text: str) -> URL:
             f"is no data URL, and has more than the {MAX_URL_CHARS} characters that another may have"
         )
     try:
-        url = URL(text := text.strip())
+        url = parse_url(text := text.strip())
         if url.scheme in ("http", "https", "file") and text.isprintable() and "\\" not in text:
             return url
     except ValueError:

@@ -7,9 +7,12 @@ import asyncio
 import gzip
 import os
 import socket
+import ssl
 from contextlib import aclosing
 from ipaddress import ip_address
+from urllib.parse import quote
 
+import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
@@ -21,6 +24,7 @@ from ninelives.media import downloads, files
 from ninelives.media.addresses import is_public
 from ninelives.media.items import MediaSource
 from ninelives.media.protocol import Refused
+from tests.http.certificates import make_certificate
 from tests.support.media import FIELD, media_loader, new_charge
 
 PUBLIC = ["93.184.216.34", "2606:2800:220:1::1", "::ffff:93.184.216.34", "64:ff9b::93.184.216.34"]
@@ -174,6 +178,38 @@ async def test_no_proxy_cookie_or_password_goes_along(tmp_path, site, monkeypatc
     assert "Authorization" in first.headers
     assert not {"Authorization", "Cookie"} & set(second.headers)
     assert second._message.path == "/file"  # a proxy would get the whole URL
+
+
+async def test_a_signed_url_keeps_its_spelling_also_through_a_redirect(tmp_path, site):
+    signed = "/%66ile?by=a%2Fb%3Ac%7E%3d&list=1,2+3&at=[4]"
+    async with aclosing(media_loader(tmp_path, allowed_media_domains=["files.test"])) as loader:
+        for path in (signed, f"/go?to={quote(signed, safe='')}"):
+            assert await fetch(loader, site.base + path) == bytes(3)
+            assert site.calls[-1].raw_path == signed
+        await fetch(loader, f"{site.base}/file?typed=é 5%#top")
+        assert site.calls[-1].raw_path == "/file?typed=%C3%A9%205%25"
+
+
+async def test_https_needs_a_trusted_certificate_for_the_urls_own_host(tmp_path, names, monkeypatch):
+    async def send(request):
+        return web.Response(body=b"file")
+
+    names["files.test"] = ["127.0.0.1"]
+    certificate, key = make_certificate(tmp_path, "site")
+    (tls := ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)).load_cert_chain(certificate, key)
+    (app := web.Application()).router.add_get("/", send)
+    await (server := TestServer(app, host="127.0.0.1")).start_server(ssl=tls)
+    loader = media_loader(tmp_path, allowed_media_domains=["127.0.0.1", "files.test"])
+    async with server, aclosing(loader):
+        with pytest.raises(InvalidRequest, match="certificate"):
+            await fetch(loader, f"https://127.0.0.1:{server.port}")
+        monkeypatch.setenv("SSL_CERT_FILE", certificate)  # aiohttp read it as it was imported
+        monkeypatch.setattr(
+            aiohttp.connector, "_SSL_CONTEXT_VERIFIED", aiohttp.connector._make_ssl_context(True)
+        )
+        assert await fetch(loader, f"https://127.0.0.1:{server.port}") == b"file"
+        with pytest.raises(InvalidRequest, match="certificate"):
+            await fetch(loader, f"https://files.test:{server.port}")
 
 
 async def test_a_fetch_keeps_to_its_limits_and_tells_no_secret(tmp_path, site, monkeypatch):
