@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from io import BufferedRWPair
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
@@ -77,6 +78,8 @@ def _run(work: Work, peer: socket.socket, control: socket.socket, parent_pid: in
     try:
         control.close()
         die_with(parent_pid)
+        with suppress(OSError):  # if memory runs out, the kernel would else kill the worker, which has more
+            Path("/proc/self/oom_score_adj").write_bytes(b"1000")
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # it may quote a client's input
         channel = Channel(peer.makefile("rwb"))
         channel.send(b"")  # the job's own time starts here

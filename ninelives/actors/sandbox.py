@@ -19,6 +19,7 @@ from ninelives.actors.child import EXIT_WAIT_S, child_environment, module_comman
 from ninelives.actors.forks import HEADER, ORDER
 from ninelives.errors import EngineFailed, NoRoom
 
+FORK_TIMEOUT_S = 10.0  # for a process that has forked before; past it, that counts as frozen
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # a process with threads cannot fork
 
 Cause = Literal["unstarted", "killed", "frozen", "timeout", "crashed"]
@@ -98,6 +99,7 @@ class _Process:
     def __init__(self, process: asyncio.subprocess.Process, control: socket.socket) -> None:
         self._process = process
         self._control = control
+        self.has_forked = False
 
     @property
     def is_stopped(self) -> bool:
@@ -141,9 +143,9 @@ class Sandbox:
         try:
             with process.order(number, is_start=True) as connection:
                 fork = Fork(connection)
-                async with asyncio.timeout(start_s):
+                async with asyncio.timeout(min(start_s, FORK_TIMEOUT_S) if process.has_forked else start_s):
                     await fork.receive(0)
-                has_started = True
+                has_started = process.has_forked = True
                 async with asyncio.timeout(run_s):
                     yield fork
         except OSError as error:  # which a timeout is

@@ -2,19 +2,20 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NamedTuple
 
 from ninelives.actors.memory import ID_BYTES, Charge
-from ninelives.errors import InvalidRequest
+from ninelives.errors import InvalidRequest, TooLarge
 from ninelives.media.content import is_data_url
 from ninelives.media.items import Media, MediaKind, MediaSource
 from ninelives.media.loader import MediaLoader
 from ninelives.text.history import MAX_MESSAGES
 from ninelives.text.media_marks import MediaMark
 
-MAX_MEDIA_S = 300.0  # to fetch all that one call has, and as long to decode it
+# For all that one call has. Each is longer than one file can take with its wait, which has its own error.
+CALL_LIMIT_S = {"fetch": 300.0, "decode": 900.0}
 MAX_FETCHES = 4  # of one call, at a time
 
 # By a part's type: its kind, and the keys that may hold its source. The forms are OpenAI's, vLLM's and
@@ -91,6 +92,8 @@ class MediaReader:
         """`recorded` are the files of a call that was begun elsewhere. A URL may give another by now."""
         items: list[Media] = []
         loaded: dict[tuple[MediaKind, object], Media] = {}
+        with _of_messages():
+            self._loader.check_counts(sources)
         files, tokens = await self.fetch(sources, charge, recorded), 0
         async with _within_limits("decode"):
             for kind, field, given in sources:
@@ -104,13 +107,17 @@ class MediaReader:
                 if (tokens := tokens + sum(one.length for one in loaded[key].inputs)) > max_tokens:
                     break
         if tokens > max_tokens:
-            raise self._too_long(tokens)
+            error = self._too_long(tokens)
+            raise TooLarge(str(error), error.param)
         return ChatMedia(items, tuple(files.values()))
 
     async def fetch(
         self, sources: Sequence[MediaSource], charge: Charge, recorded: Sequence[bytes] | None = None
     ) -> dict[str, bytes]:
-        """By URL, in the order of the sources. Those that hold their own content are left out."""
+        """By URL, in the order of the sources. Those that hold their own content are left out.
+
+        They are not yet a prompt, as truncation may drop some, so only the URLs count against its limit.
+        """
         linked = {url: one for one in sources if isinstance(url := one.source, str) and not is_data_url(url)}
         if recorded is not None and len(recorded) != len(linked):
             raise InvalidRequest("The record is not of this call: it needs a file for each URL.", "record")
@@ -121,7 +128,7 @@ class MediaReader:
                 files[url] = await self._loader.fetch(source, charge) or b""
 
         async with _within_limits("fetch"):
-            self._loader.check_counts(sources)
+            self._loader.check_counts(list(linked.values()))
             if recorded is not None:
                 return dict(zip(linked, recorded, strict=True))
             try:
@@ -135,13 +142,20 @@ class MediaReader:
 
 @asynccontextmanager
 async def _within_limits(verb: str) -> AsyncIterator[None]:
+    try:
+        with _of_messages():
+            async with asyncio.timeout(CALL_LIMIT_S[verb]):
+                yield
+    except TimeoutError:
+        message = f"The media in messages took over {CALL_LIMIT_S[verb]:g} s to {verb}; send less."
+        raise InvalidRequest(message, "messages") from None
+
+
+@contextmanager
+def _of_messages() -> Iterator[None]:
     """An error's text names the picture, and its `param` the field that holds it."""
     try:
-        async with asyncio.timeout(MAX_MEDIA_S):
-            yield
-    except TimeoutError:
-        message = f"The media in messages took over {MAX_MEDIA_S:g} s to {verb}; send less."
-        raise InvalidRequest(message, "messages") from None
+        yield
     except InvalidRequest as error:
         raise type(error)(str(error), "messages") from None
 

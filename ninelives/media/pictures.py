@@ -6,7 +6,7 @@ import warnings
 from contextlib import suppress
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import AvifImagePlugin, ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from ninelives.media.protocol import DAMAGED, Refused, check_pixels
 from ninelives.specs.media import Processing
@@ -29,6 +29,7 @@ def prepare() -> None:
     Image.init()
     importlib.import_module("PIL.ImageColor")
     warnings.simplefilter("ignore")  # PYTHONWARNINGS must not make an error of odd metadata
+    AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # the stacks of one for each core would fill a fork's memory
     Image.MAX_IMAGE_PIXELS = None  # `check_pixels` takes its place
 
 

@@ -10,8 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from ninelives.actors import sandbox as sandboxing
 from ninelives.actors.memory import MIB, MemoryBudget
 from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest, OverBudget, TooLarge
+from ninelives.lifecycle.media import CALL_LIMIT_S
 from ninelives.media import loader as loading
 from ninelives.media import videos
 from ninelives.media.items import MediaSource
@@ -29,6 +31,7 @@ from ninelives.actors.forks import serve_forks
 from ninelives.media import sandbox
 
 def prepare(setup):
+    os.sched_getaffinity = lambda pid: range(384)  # as on a large machine
     decoder = sandbox._prepare(setup)
     process = decoder._process
     def faulty(task, data):
@@ -151,6 +154,29 @@ async def test_a_decoders_fault_costs_one_request(loader, monkeypatch):
     assert await load(loader, FILES[0], salt="b") == wanted
 
 
+async def test_a_frozen_sandbox_is_replaced_and_the_kernel_would_end_a_fork_first(loader, monkeypatch):
+    monkeypatch.setattr(loading, "START_TIMEOUT_S", 600)
+    monkeypatch.setattr(sandboxing, "FORK_TIMEOUT_S", 1, raising=False)
+    wanted = await load(loader, FILES[0])
+    (frozen,) = sandboxes()
+    frozen.suspend()
+    assert await asyncio.wait_for(load(loader, FILES[0], salt="a"), 60) == wanted
+    hung, (sandbox,) = asyncio.create_task(load(loader, b"hang")), sandboxes()
+
+    def is_first_to_go():
+        with suppress(OSError):
+            return any(
+                Path(f"/proc/{one.pid}/oom_score_adj").read_text() == "1000\n" for one in sandbox.children()
+            )
+
+    await until(is_first_to_go)
+    hung.cancel()
+
+
+async def test_many_cores_do_not_make_a_decoder_outgrow_its_memory(loader):
+    assert await load(loader, saved(noise(256, 256), "AVIF", speed=10))
+
+
 async def test_one_tenants_slow_files_hold_up_no_other_and_leave_with_their_callers(loader, monkeypatch):
     monkeypatch.setattr(loading, "MAX_WAITING", 3)
     await load(loader, FILES[0])
@@ -184,4 +210,10 @@ def test_the_manual_states_the_limits_of_the_code(tmp_path):
         *loading.CPU_LIMIT_S.values(),
         loading.MAX_WAITING,
         *loading.QUEUE_TIMEOUT_S.values(),
+        *CALL_LIMIT_S.values(),
     ]
+
+
+def test_a_file_that_waits_or_hangs_gets_its_own_error_before_its_call_runs_out_of_time():
+    for kind, wait_s in loading.QUEUE_TIMEOUT_S.items():
+        assert wait_s + loading.PATIENCE * loading.CPU_LIMIT_S[kind] < CALL_LIMIT_S["decode"]
