@@ -76,11 +76,19 @@ class RelayWriter(Writer):
         return bool(self._status)
 
     async def follow(self, stream: Stream, ids: CallIds, history: bytes) -> None:
-        """Keep the router's record up to date with what is read from the stream."""
-        stream.on_record = self._deltas.append
+        """Keep the router's record up to date with what is read from the stream.
+
+        A record whose files are already too large for a router to keep is never begun.
+        """
         await self._open()
         if not self._is_resumed:
-            await self.write(part(Kind.DATA, opening(stream.record, ids, history)))
+            record = stream.record
+            if len(history) + (files_bytes := sum(map(len, record.files))) > wire.MAX_RECORD_BYTES:
+                return
+            with self.charge.account.charge() as copies:
+                await copies.reserve(2 * files_bytes)
+                await self.write(part(Kind.DATA, opening(record, ids, history)))
+        stream.on_record = self._deltas.append
         self._reporter = asyncio.create_task(self._report())
 
     async def start(self, headers: Mapping[str, str], status: int = 200) -> None:

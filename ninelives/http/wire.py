@@ -48,4 +48,4 @@ PART_HEADER = struct.Struct("<BII")  # the kind, and the sizes of the entries an
 
 
 def part(kind: Kind, entries: bytes | bytearray = b"", data: bytes = b"") -> bytes:
-    return PART_HEADER.pack(kind, len(entries), len(data)) + entries + data
+    return b"".join((PART_HEADER.pack(kind, len(entries), len(data)), entries, data))

@@ -14,6 +14,8 @@ from aiohttp.test_utils import TestServer
 from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw, ImageFont
 
+from ninelives.http import wire
+from ninelives.http.responses import store
 from tests.http.local import KEYS, open_site
 from tests.router.asking import open_sdks
 from tests.router.local import open_fleet
@@ -95,7 +97,12 @@ class Asker:
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def engine(tmp_path_factory):
     folder = write_tiny_vision(tmp_path_factory.mktemp("model"), "qwen3_5")
-    async with open_engine(folder, served_model_name="m", allowed_media_domains=["127.0.0.1"]) as engine:
+    async with open_engine(
+        folder,
+        served_model_name="m",
+        allowed_media_domains=["127.0.0.1"],
+        limit_mm_per_prompt={"image": 2, "video": 0},
+    ) as engine:
         yield engine
 
 
@@ -137,7 +144,7 @@ async def test_a_call_that_moves_to_another_server_does_not_fetch_its_picture_ag
     async with open_fleet([engine] * 2) as front, open_sdks(front.url) as sdks:
         for moved, ask in enumerate(Asker(sdks, 200, ignore_eos=True).apis, 1):
             whole = await ask(FIRST)
-            size_bytes = max(len(wire.reply) for wire in front.wires)
+            size_bytes = max(len(one.reply) for one in front.wires)
             async with changing_picture() as (url, fetches):
                 front.cuts.append(len(FIRST) + 1000 + size_bytes // 8)  # after the record's opening
                 assert await ask(url) == whole
@@ -163,6 +170,48 @@ async def test_a_stored_response_keeps_the_picture_that_it_saw(engine, tmp_path)
     async with changing_picture() as (url, fetches):
         assert await second_turn(url) == await second_turn(FIRST) != await second_turn(SECOND)
     assert len(fetches) == 1
+
+
+def turn(url):
+    return {"role": "user", "content": [{"type": "input_image", "image_url": url}]}
+
+
+async def test_files_that_no_record_can_hold_are_not_sent_to_the_router(engine, monkeypatch):
+    async with open_fleet([engine]) as front, open_sdks(front.url) as sdks:
+        monkeypatch.setattr(wire, "MAX_RECORD_BYTES", 5000)
+        for ask in (Asker(sdks, 2).chat, Asker(sdks, 2).messages):
+            async with changing_picture() as (url, _):
+                answer = await ask(url)
+            assert saved(noise(60, 40, 1)) not in front.wires[0].reply
+            assert answer == await ask(FIRST)
+        async with changing_picture() as (url, _):
+            assert (await Asker(sdks).respond(input=[turn(url)])).output
+
+
+async def test_stored_pictures_have_a_limit_of_their_own(engine, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "MAX_CONVERSATION_BYTES", len(FIRST))
+    monkeypatch.setattr(store, "MAX_IMAGE_BYTES", len(FIRST) * 3 // 2, raising=False)
+    async with open_site(engine, state_dir=str(tmp_path)) as site, open_sdks(site.url, KEYS["ann"]) as sdks:
+        first = await Asker(sdks).respond(input=[turn(FIRST)])
+        with pytest.raises(openai.BadRequestError, match=r"images in input come to .* set store to false"):
+            await Asker(sdks).respond(input=[turn(SECOND)], previous_response_id=first.id)
+        await Asker(sdks).respond(input=[turn(SECOND)], previous_response_id=first.id, store=False)
+
+
+async def test_truncation_drops_the_pictures_that_are_too_many(engine):
+    turns = [turn(FIRST), turn(FIRST), turn(SECOND)]
+    async with open_site(engine) as site, open_sdks(site.url, KEYS["ann"]) as sdks:
+        with pytest.raises(openai.BadRequestError, match="Image 3 in input is one image too many"):
+            await Asker(sdks).respond(input=turns)
+        cut, kept = [await Asker(sdks).respond(input=one, truncation="auto") for one in (turns, turns[1:])]
+    assert cut.usage.input_tokens == kept.usage.input_tokens
+
+
+async def test_a_kind_with_a_limit_of_0_is_left_out_of_a_tools_result(engine):
+    video = {"type": "video_url", "video_url": {"url": FIRST}}
+    tokens = await engine.tokenize_chat([{"role": "tool", "content": [video]}])
+    assert "video is left out" in engine.detokenize(tokens)
+    assert engine.media_kinds == ("image",)
 
 
 def drawn(words):

@@ -57,6 +57,7 @@ def test_the_routes_refused_fields_and_limits_match_the_code():
         options.MAX_COPIED_TOKENS,
         tokens.MAX_DECODED_TOKENS,
         store.MAX_CONVERSATION_BYTES,
+        store.MAX_IMAGE_BYTES,
     ]
 
 

@@ -22,6 +22,11 @@ async def inline_images(call: Call, items: list[Item], charge: Charge) -> None:
         part.image_url = urls.get(part.image_url or "", part.image_url)
 
 
+def image_bytes(items: list[Item]) -> int:
+    """Of their URLs."""
+    return sum(len(part.image_url or "") for part in _image_parts(items))
+
+
 def _image_parts(items: list[Item]) -> list[Part]:
     lists = (one for item in items for one in (item.content, item.output) if isinstance(one, list))
     return [part for parts in lists for part in parts if part.type == "input_image" and part.image_url]

@@ -18,7 +18,7 @@ from ninelives.http.outcome import Outcome, outcome_of
 from ninelives.http.relay import STORED_ID, is_handed_over
 from ninelives.http.replies import encode, send_events, send_json
 from ninelives.http.responses import routed, running
-from ninelives.http.responses.images import inline_images
+from ninelives.http.responses.images import image_bytes, inline_images
 from ninelives.http.responses.output import Response
 from ninelives.http.responses.references import with_references
 from ninelives.http.responses.request import Item, ResponsesBody
@@ -56,6 +56,7 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
             )
     response.note_weights(stream.weight_version)
     entry = Entry(response, body.store, conversation, call.account.charge(), is_background=body.background)
+    entry.image_bytes = image_bytes(items) if body.store else 0
     feed = await running.add(store, entry, stream, call.held, is_streamed=body.stream)
     if body.store:
         call.request[STORED_ID] = response.id

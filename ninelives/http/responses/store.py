@@ -20,6 +20,7 @@ from ninelives.http.responses.output import Response
 from ninelives.http.responses.request import Item, ResponsesBody
 
 MAX_CONVERSATION_BYTES = 16 << 20
+MAX_IMAGE_BYTES = 46 << 20  # beside those, and with them within a router's record
 ENTRY_BYTES = 12 << 10  # a response's objects, less their text
 VALUE_BYTES = 128  # an object, an array or a value of a conversation, once decoded
 STREAM_SAVE_S = 2.0  # how long the last event of a stream waits for its response to be stored
@@ -106,6 +107,7 @@ class Entry:
     is_kept: bool  # if not, it is only charged while it runs, and nobody can fetch it
     conversation: bytes  # the items before its output, whole, so that it needs no other entry
     charge: Charge  # on its call's account while it runs, and then on one of its own
+    image_bytes: int = 0  # of `conversation`
     decoded_bytes: int = 0  # the most that `conversation` takes as objects
     output_bytes: int = 0  # once it has ended
     uncharged_bytes: int = 0  # of the last frames of one that was refused more room
@@ -182,10 +184,16 @@ class Store:
     def add(self, entry: Entry) -> None:
         """It must be given to `end`, however its call ends."""
         size = len(entry.conversation) + entry.response.echoed_bytes
-        if size > MAX_CONVERSATION_BYTES:
+        if (text_bytes := size - entry.image_bytes) > MAX_CONVERSATION_BYTES:
             raise InvalidRequest(
-                f"input, instructions and tools come to {size} bytes, with those of earlier responses; the "
-                f"limit is {MAX_CONVERSATION_BYTES}.",
+                f"input, instructions and tools come to {text_bytes} bytes, with those of earlier responses; "
+                f"the limit is {MAX_CONVERSATION_BYTES}.",
+                "input",
+            )
+        if entry.image_bytes > MAX_IMAGE_BYTES:
+            raise InvalidRequest(
+                f"The images in input come to {entry.image_bytes} bytes in base64, with those of earlier "
+                f"responses, and a stored one may have {MAX_IMAGE_BYTES}; send fewer, or set store to false.",
                 "input",
             )
         if (marks := sum(map(entry.conversation.count, b"{[,"))) > MAX_VALUES:

@@ -17,6 +17,7 @@ from ninelives.http.responses.durable.database import Database, Row
 from ninelives.http.responses.durable.disk import FAULTS, Disk
 from ninelives.http.responses.durable.saved import Saved
 from ninelives.http.responses.durable.store import DurableStore, repeat
+from ninelives.http.responses.images import image_bytes
 from ninelives.http.responses.output import Response
 from ninelives.http.responses.request import Item
 from ninelives.http.responses.store import BackgroundCall, Entry, decoded_bytes
@@ -134,7 +135,9 @@ class Takeover:
                 )
                 response.note_weights(stream.weight_version)
                 held.enter_context(account.charge(running.DELTA_BYTES * len(record.deltas)))
-            entry = Entry(response, True, conversation, account.charge(), is_background=True)
+            entry = Entry(
+                response, True, conversation, account.charge(), image_bytes(items), is_background=True
+            )
             feed = await running.add(self._store, entry, stream, held, is_streamed=body.stream)
             self._store.attach(entry, row.number, row.deltas, row.events)
             outcome = Outcome(timings=stream.timings, requests=stream.request_ids[0])
