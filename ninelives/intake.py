@@ -58,7 +58,7 @@ class Intake:
         self.validator.adapters.in_use = tree.requests.adapters
         self.grammars = GrammarChecker(deployment.worker.vocabulary)
         self.media_loader = MediaLoader(deployment)
-        self.media_kinds = tuple(deployment.media.limits) if deployment.media else ()
+        self.media_kinds = deployment.media.kinds if deployment.media else ()
         self.line = WaitingLine(
             tree.requests, tree.budget, deployment.settings.queue_timeout, tree.gate.shut_s
         )

@@ -91,10 +91,15 @@ class MediaSpec(msgspec.Struct, frozen=True, kw_only=True):
     cache_bytes: int
 
     @property
+    def kinds(self) -> tuple[MediaKind, ...]:
+        """Those that a prompt may have."""
+        return tuple(kind for kind, limits in self.limits.items() if limits.per_prompt)
+
+    @property
     def max_span_tokens(self) -> int:
         own = self.processing
         sizes = {"image": own.images, "video": own.videos}
-        taken = [sizes[kind] for kind, limits in self.limits.items() if limits.per_prompt]
+        taken = [sizes[kind] for kind in self.kinds]
         return max(one.max_span_tokens(own.vision) for one in taken if one)
 
 
