@@ -22,6 +22,7 @@ from ninelives.chaos.live.marks import Mark
 from ninelives.config.settings import EngineSettings, ServerSettings
 from tests.batch.files import CHAT, by_id, read_lines, request, tokens_of, write_lines
 from tests.faults.harness import harness_engine
+from tests.support.adapters import write_adapter
 from tests.support.tiny import write_tiny
 from tests.support.tiny_pooling import write_embedder
 
@@ -258,6 +259,24 @@ async def test_an_embedding_model_embeds_scores_and_reranks(paths, tmp_path):
     assert [one["embedding"] for one in bodies["embed"]["data"]] == vectors.tolist()
     assert [one["score"] for one in bodies["score"]["data"]] == scores
     assert [one["relevance_score"] for one in bodies["rerank"]["results"]] == scores
+
+
+@pytest.mark.slow
+async def test_a_line_may_name_an_adapter_which_is_then_part_of_the_job(tiny, paths, tmp_path):
+    greedy = {"max_tokens": 8, "temperature": 0}
+    write_lines(
+        paths[0],
+        [request("base", prompt="Once", **greedy), request("tuned", prompt="Once", model="tuned", **greedy)],
+    )
+    async with Engine.open(tiny, enable_lora=True, warm_spare=False) as engine:
+        await engine.load_lora_adapter("tuned", str(write_adapter(tiny, tmp_path / "one")))
+        tokens = tokens_of(await run_batch(engine, *paths))
+        tuned = await engine.generate("Once", adapter="tuned", **greedy)
+        assert tokens["base"][1] != tokens["tuned"][1] == tuned.token_ids
+        engine.unload_lora_adapter("tuned")
+        await engine.load_lora_adapter("tuned", str(write_adapter(tiny, tmp_path / "two", seed=1)))
+        with pytest.raises(StartupError, match="adapter"):
+            await run_batch(engine, *paths)
 
 
 @pytest.mark.slow
