@@ -15,7 +15,7 @@ from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanage
 from copy import copy
 from functools import partial, wraps
 from types import MappingProxyType
-from typing import Annotated, Any, Concatenate, Literal, ParamSpec, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
 from msgspec import Meta
 
@@ -45,23 +45,21 @@ Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]  # each s
 Texts = str | Sequence[str]
 Messages = Sequence[Mapping[str, Any]]
 T = TypeVar("T")
-P = ParamSpec("P")
+Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
 TenantName = Annotated[str, Meta(max_length=256)]
 
 WORKER_COMMAND = ("ninelives.gpu.worker",)
 
 
-def _tried_again(
-    method: Callable[Concatenate["Engine", P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate["Engine", P], Coroutine[Any, Any, T]]:
+def _tried_again(method: Method) -> Method:
     """For a call that shows nothing before its end, and so can begin anew if it has had to give way."""
 
     @wraps(method)
-    async def call(engine: "Engine", /, *args: P.args, **options: P.kwargs) -> T:
+    async def call(engine: "Engine", /, *args: Any, **options: Any) -> Any:
         may_repeat = engine._account is None and options.get("wait") is not False
         return await engine._line.keep_trying(partial(method, engine, *args, **options), lambda: may_repeat)
 
-    return call
+    return cast(Method, call)
 
 
 class Engine(Controls):

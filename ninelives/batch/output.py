@@ -29,9 +29,10 @@ _encode = msgspec.json.Encoder().encode
 
 def output_line(line_id: str, custom_id: str | None, request_id: str, reply: bytes | HttpError) -> bytes:
     """As vLLM's: a refusal has its status and no body, and the body of the error stands beside it."""
-    status, body, error = 200, reply, b"null"
     if isinstance(reply, HttpError):
         status, body, error = reply.status, b"null", reply.body()
+    else:
+        status, body, error = 200, reply, b"null"
     response = {"status_code": status, "request_id": request_id, "body": msgspec.Raw(body)}
     return (
         _encode({"id": line_id, "custom_id": custom_id, "response": response, "error": msgspec.Raw(error)})
