@@ -31,7 +31,7 @@ class _EncoderKv:
         for start, end in self._sequences:
             if start < last and first < end:
                 keys, values = self._both[start:end].float().unbind(1)
-                for rows in queries[max(start - first, 0) : end - first].split(_QUERY_ROWS):
+                for rows in torch.split(queries[max(start - first, 0) : end - first], _QUERY_ROWS):
                     probs = (torch.einsum("qhgd,khd->hgqk", rows, keys) * scale).softmax(-1)
                     outputs.append(torch.einsum("hgqk,khd->qhgd", probs, values).flatten(1))
         return torch.cat(outputs)
@@ -55,7 +55,7 @@ class ReferenceEncoders:
         return x.reshape(len(x) // count, -1)
 
     def mean_rows(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
-        return torch.stack([run.mean(0) for run in x[: sum(lengths)].split(list(lengths))])
+        return torch.stack([run.mean(0) for run in torch.split(x[: sum(lengths)], list(lengths))])
 
     def stack(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts))
