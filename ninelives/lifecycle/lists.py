@@ -23,6 +23,7 @@ class Item(NamedTuple):
     prompt: object
     options: Mapping[str, Any]
     is_chat: bool
+    stands_alone: bool = False  # the scheduler gives a call one tenant and one priority, and it has its own
 
 
 def read_item(given: object, options: Mapping[str, Any]) -> Item:
@@ -35,7 +36,8 @@ def read_item(given: object, options: Mapping[str, Any]) -> Item:
         raise InvalidRequest(
             "An item that is a mapping needs prompt or messages, and options by name.", "items"
         )
-    return Item(own.pop("messages" if is_chat else "prompt"), {**options, **own}, is_chat)
+    prompt = own.pop("messages" if is_chat else "prompt")
+    return Item(prompt, {**options, **own}, is_chat, "tenant" in own or "priority" in own)
 
 
 def list_items(given: object, options: Mapping[str, Any], *, is_chat: bool) -> list[Item]:
@@ -104,9 +106,8 @@ class ListRun:
         return await self.complete(item, self._presets(index, item))
 
     def _presets(self, index: int, item: Item) -> Presets:
-        """The scheduler gives a call one priority, so an item that has any stands alone."""
         shared = self.shared
-        group = shared.group if item.options.get("priority") is None else 0
+        group = 0 if item.stands_alone else shared.group
         return replace(shared, seed=sample_seed(shared.seed or 0, index), group=group)
 
 

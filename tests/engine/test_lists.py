@@ -1,7 +1,7 @@
 """Lists of any length, `map`, and calls that wait for room."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 from itertools import count
 
 import msgspec
@@ -78,12 +78,25 @@ async def test_an_item_that_fails_as_it_runs_is_named_and_ends_the_rest(engine):
     assert not engine.open_requests()
 
 
-async def test_a_list_has_one_calls_share_so_a_newcomer_gets_a_seat_at_once(engine):
-    call = asyncio.create_task(engine.generate(["a"] * 4, **LONG))
+@pytest.mark.parametrize("options", [{}, {"priority": 0}], ids=["plain", "priority"])
+async def test_a_list_has_one_calls_share_so_a_newcomer_gets_a_seat_at_once(engine, options):
+    call = asyncio.create_task(engine.generate(["a"] * 4, **LONG, **options))
     await until(lambda: engine.status().requests["running"] == 4)
     await engine.generate("b", **SHORT)
     assert len(engine.open_requests()) == 4
     call.cancel()
+    await until(lambda: is_empty(engine))
+
+
+async def test_an_item_of_another_tenant_gets_that_tenants_share(engine):
+    async def items():
+        for _ in range(4):
+            yield {"prompt": "a", "tenant": "ann", **LONG}
+        await until(lambda: engine.status().requests["running"] == 4)
+        yield {"prompt": "b", "tenant": "bob", **SHORT}
+
+    async with aclosing(engine.map(items())) as outcomes:
+        assert (await anext(outcomes))[0] == 4
     await until(lambda: is_empty(engine))
 
 
