@@ -25,7 +25,7 @@ FREE_SETTINGS = frozenset((
     "step_timeout", "data_parallel_size", "distributed_executor_backend", "warm_spare", "speculative_config",
     "tuning_time_limit", "enforce_eager", "compilation_config", "enable_log_requests", "disable_log_stats",
     "otlp_traces_endpoint", "mm_processor_cache_gb", "enable_sleep_mode", "lora_modules", "max_loras",
-    "max_cpu_loras",
+    "max_cpu_loras", "allowed_media_domains", "allowed_local_media_path",
 ))  # fmt: skip
 
 _DIGEST_CHARS = 12

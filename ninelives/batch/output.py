@@ -17,6 +17,7 @@ from ninelives.http.errors import HttpError
 
 _LINE_START = f'{{"id":"{ID_START}{FORMAT_VERSION}-'.encode()
 _VERSIONED = re.compile(rb'\{"id": ?"%b([0-9]{1,9})-' % ID_START.encode())
+_WHOLE_ID = re.compile(rb'\{"id": ?"([-a-z0-9]{1,200})"')
 
 
 class _Written(msgspec.Struct, gc=False):
@@ -91,7 +92,7 @@ class OutputFile:
                 self._check_start(start, number)
                 line = start if start.endswith(b"\n") else start + file.readline()
                 if not line.endswith(b"\n"):
-                    self._check_torn(line, requests)
+                    self._check_torn(line, number, requests)
                     return
                 yield self._ordinal_of(line, number, requests)
                 self._whole_bytes += len(line)
@@ -104,10 +105,13 @@ class OutputFile:
         elif not _LINE_START.startswith(start.rstrip(b"\0")) or not (self.job or start.strip(b"\0")):
             raise self._refusal(f"has a line {number} that run-batch did not write")
 
-    def _check_torn(self, line: bytes, requests: InputFile) -> None:
-        """After a power cut, a file may end in zeros."""
-        digest = line.rstrip(b"\0")[len(_LINE_START) :].partition(b"-")[0]
-        if not requests.digest.encode().startswith(digest):
+    def _check_torn(self, line: bytes, number: int, requests: InputFile) -> None:
+        """It is dropped, so it must be this job's as far as it goes. After a power cut it ends in zeros."""
+        if (whole := _WHOLE_ID.match(line)) and (found := read_line_id(whole[1].decode())):
+            self._adopt(found[0], number, requests)
+        elif not requests.digest.encode().startswith(
+            line.rstrip(b"\0")[len(_LINE_START) :].partition(b"-")[0]
+        ):
             raise self._refusal(f"holds the answers to other requests than {requests.path} has")
 
     def _ordinal_of(self, line: bytes, number: int, requests: InputFile) -> int:
@@ -118,12 +122,15 @@ class OutputFile:
         if found is None:
             raise StartupError(f"{self.path} is damaged at line {number}; delete that line to run it again.")
         job, ordinal = found
+        self._adopt(job, number, requests)
+        return ordinal
+
+    def _adopt(self, job: Job, number: int, requests: InputFile) -> None:
         if not requests.digest.startswith(job.input):
             raise self._refusal(f"holds the answers to other requests than {requests.path} has")
         if job != (self.job or job):
             raise self._refusal(f"holds the lines of another job from line {number} on")
         self.job = job
-        return ordinal
 
     def _refusal(self, problem: str) -> StartupError:
         return StartupError(f"{self.path} {problem}. It is left as it is; name another output, or delete it.")
