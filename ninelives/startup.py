@@ -132,7 +132,9 @@ async def _prepare(model: str, settings: EngineSettings, launch: Launcher) -> Pr
     log.info("chose the parsers", tool_call_parser=text.tool_parser, reasoning_parser=text.reasoning_parser)
     notices = await _in_thread(file_notices, folder, deployment.worker.model, settings)
     deployment = text.complete(replace(deployment, notices=deployment.notices + notices))
-    served = await _fingerprint(partial(fingerprint, folder, deployment.settings, generation, text.digest))
+    served = await _fingerprint(
+        partial(fingerprint, folder, deployment.settings, generation, text.digest, pooling=text.pooling)
+    )
     declared, _ = await _in_thread(read_model, folder, deployment.settings)
     checker = CheckpointChecker(
         deployment.settings, declared, deployment.worker.model, generation, text.digest

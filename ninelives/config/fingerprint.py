@@ -17,7 +17,8 @@ from ninelives.config.files import read_config
 from ninelives.config.processors import read_processor_files
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
-from ninelives.weights.checkpoint import find_tensors
+from ninelives.specs.pooling import PoolingSpec
+from ninelives.weights.checkpoint import Found, find_inner_tensors, find_tensors
 from ninelives.weights.digest import digest
 
 _SETTINGS = (
@@ -32,10 +33,12 @@ def fingerprint(
     generation: Mapping[str, Any],
     text: bytes,
     is_abandoned: threading.Event,
+    pooling: PoolingSpec | None = None,
 ) -> str:
     """`text` is the digest of the tokenizer and the chat template. It may read all the weights."""
     try:
-        weights = b"" if settings.load_format == "dummy" else digest(find_tensors(folder), is_abandoned)
+        is_dummy = settings.load_format == "dummy"
+        weights = b"" if is_dummy else digest(all_tensors(folder, pooling), is_abandoned)
     except (StartupError, OSError):
         # The worker says what is wrong with the files. If it can read them after all, no server is its like.
         weights = secrets.token_bytes()
@@ -47,4 +50,11 @@ def fingerprint(
         parts += [read_processor_files(folder), settings.mm_processor_kwargs, settings.media_io_kwargs]
     if settings.logprobs_mode != "raw_logprobs":  # a record holds logprobs
         parts.append(settings.logprobs_mode)
+    if pooling:
+        parts.append(pooling)
     return hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()[:32]
+
+
+def all_tensors(folder: Path, pooling: PoolingSpec | None) -> dict[str, Found]:
+    """A pooling model's head may have files of its own. Raises StartupError."""
+    return find_tensors(folder) | find_inner_tensors(folder, pooling.folders if pooling else ())

@@ -120,6 +120,7 @@ def _embedder(own: PoolingSpec, files: Files, keys: _Keys) -> PoolingSpec:
     return replace(
         own,
         method=files.method or own.method,
+        includes_prompt=files.includes_prompt,
         head=files.dense,
         use_activation=files.normalises or not files.method,
         dimensions=files.model.truncate_dim,

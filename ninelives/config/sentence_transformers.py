@@ -75,6 +75,7 @@ class _LogitScoreFile(msgspec.Struct):
 
 class Files(NamedTuple):
     method: PoolingMethod | None
+    includes_prompt: bool
     dense: tuple[Dense, ...]
     normalises: bool
     label_tokens: tuple[int, ...]
@@ -102,8 +103,10 @@ def read_files(folder: Path) -> Files:
     transformer = transformer or TransformerFile()
     model = _read(folder / MODEL_FILE, ModelFile) if (folder / MODEL_FILE).exists() else ModelFile()
     has_prompts = any(model.prompts.values())
+    method, includes_prompt = next((_pooling(path, has_prompts) for path in configs["Pooling"]), (None, True))
     return Files(
-        method=next((_method(path, has_prompts) for path in configs["Pooling"]), None),
+        method=method,
+        includes_prompt=includes_prompt,
         dense=tuple(map(_dense, configs["Dense"])),
         normalises=bool(configs["Normalize"]),
         label_tokens=next(map(_label_tokens, configs["LogitScore"]), ()),
@@ -125,7 +128,8 @@ def _check_modules(modules: list[Module]) -> None:
         )
 
 
-def _method(path: Path, has_prompts: bool) -> PoolingMethod:
+def _pooling(path: Path, has_prompts: bool) -> tuple[PoolingMethod, bool]:
+    """The method, and whether it takes in the tokens of a prompt."""
     config = _read(path, dict[str, Any])
     flagged = (key for key, is_set in config.items() if key.startswith("pooling_mode_") and is_set)
     modes = config.get("pooling_mode") or [
@@ -134,11 +138,12 @@ def _method(path: Path, has_prompts: bool) -> PoolingMethod:
     mode = " and ".join(map(str, modes if isinstance(modes, list) else [modes])) or "mean"
     if mode not in _METHODS:
         raise StartupError(f"{path} asks for {mode} pooling; only one of {', '.join(_METHODS)} is supported.")
-    if config.get("include_prompt") is False and has_prompts and mode != "lasttoken":
+    includes_prompt = config.get("include_prompt") is not False or mode == "lasttoken"
+    if has_prompts and not includes_prompt:
         raise StartupError(
             f"{path} leaves the prompt out of the pooling (include_prompt), which is not supported."
         )
-    return _METHODS[mode]
+    return _METHODS[mode], includes_prompt
 
 
 def _dense(path: Path) -> Dense:

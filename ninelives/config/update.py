@@ -12,16 +12,16 @@ import anyio.to_thread
 import msgspec
 
 from ninelives.config.files import read_model
-from ninelives.config.fingerprint import fingerprint
+from ninelives.config.fingerprint import all_tensors, fingerprint
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import InvalidRequest, StartupError
 from ninelives.models.manifest import is_skipped
 from ninelives.models.registry import TRANSFORMERS
 from ninelives.specs.model import ModelSpec
-from ninelives.weights.checkpoint import find_tensors
 from ninelives.weights.digest import Stamp, stamp_of
 from ninelives.weights.finite import first_non_finite
 
+_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json")
 _BOOKKEEPING = ("transformers_version", "_name_or_path", "use_cache")  # keys that a trainer rewrites
 
 _in_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
@@ -67,7 +67,7 @@ class CheckpointChecker:
 
     async def confirm(self, checked: Checked) -> None:
         try:
-            is_same = await _in_thread(_stamps, Path(checked.folder)) == checked.stamps
+            is_same = await _in_thread(self._stamps, Path(checked.folder)) == checked.stamps
         except OSError:
             is_same = False
         if not is_same:
@@ -76,7 +76,7 @@ class CheckpointChecker:
     def _check(self, given: str, is_abandoned: threading.Event) -> Checked:
         if not (folder := Path(given).expanduser().resolve()).is_dir():
             raise StartupError(f"{given!r:.200} is not a folder on the server's machine.")
-        stamps = _stamps(folder)
+        stamps, pooling = self._stamps(folder), self.served.pooling
         served, found = _fields(self.declared), _fields(read_model(folder, self.settings)[0])
         if name := next((name for name in served | found if served.get(name) != found.get(name)), None):
             raise StartupError(
@@ -84,16 +84,23 @@ class CheckpointChecker:
                 f"{served.get(name)!r:.100}; save a checkpoint of the same model, or start another server."
             )
         tensors = {
-            name: one for name, one in find_tensors(folder).items() if not is_skipped(self.served, name)
+            name: one
+            for name, one in all_tensors(folder, pooling).items()
+            if not is_skipped(self.served, name)
         }
         if name := first_non_finite(tensors, is_abandoned):
             raise StartupError(f"The tensor {name} holds a NaN or an infinity.")
         settings = msgspec.structs.replace(self.settings, load_format="auto")
         return Checked(
             str(folder),
-            fingerprint(folder, settings, self.generation, self.text_digest, is_abandoned),
+            fingerprint(folder, settings, self.generation, self.text_digest, is_abandoned, pooling),
             stamps,
         )
+
+    def _stamps(self, folder: Path) -> dict[Path, Stamp]:
+        inner = self.served.pooling.folders if self.served.pooling else ()
+        folders = [folder, *(folder / one for one in inner)]
+        return {path: stamp_of(path) for one in folders for pattern in _FILES for path in one.glob(pattern)}
 
 
 def _fields(spec: ModelSpec) -> dict[str, object]:
@@ -103,11 +110,6 @@ def _fields(spec: ModelSpec) -> dict[str, object]:
         config = json.loads(json.loads(fields.pop("extras"))["config"])
         fields = {key: value for key, value in config.items() if key not in _BOOKKEEPING} | fields
     return fields
-
-
-def _stamps(folder: Path) -> dict[Path, Stamp]:
-    patterns = ("*.safetensors", "*.safetensors.index.json", "config.json")
-    return {path: stamp_of(path) for pattern in patterns for path in folder.glob(pattern)}
 
 
 def _refusal(reason: str) -> InvalidRequest:

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ninelives.actors.memory import Account
+from ninelives.actors.memory import Account, Charge
 from ninelives.config.fields import Natural, read_field
 from ninelives.errors import InvalidRequest, WeightsChanged
 from ninelives.lifecycle.options import MAX_BATCH_SIZE
@@ -108,15 +108,15 @@ class PoolingCall:
     async def _cosines(self, queries: Sequence[object], documents: Sequence[object]) -> Floats:
         plain = {name: value for name, value in self._values.items() if name not in _ONLY_FOR_QUERIES}
         firsts = (await self._run(queries, [], "queries", self._values))[:, : self._options.dimensions]
-        with self._account.charge(4 * len(queries) * self._width):
+        with self._charge_rows(len(queries)):
             seconds = (await self._run(documents, [], "documents", plain))[:, : self._options.dimensions]
         return np.einsum("ij,ij->i", _normalised(firsts), _normalised(seconds))  # type: ignore[no-any-return]
 
     async def _run(
         self, inputs: Sequence[object], queries: Sequence[Any], field: str, values: dict[str, Any]
     ) -> Floats:
-        """Return what the model gives for each. The charge is for that, and for the requests' copy."""
-        with self._account.charge(2 * 4 * len(inputs) * self._width):
+        """Return what the model gives for each. The charges are for that, and for the requests' copy."""
+        with self._charge_rows(len(inputs)), self._charge_rows(min(len(inputs), self._most_inputs)):
             rows = np.empty((len(inputs), self._width), np.float32)
             for some in self._pieces(inputs, queries):
                 piece = Piece(inputs[some], queries[some], field, some.start)
@@ -128,6 +128,10 @@ class PoolingCall:
                     self._prompt_tokens += stream.usage.prompt_tokens
                     self._cached_tokens += stream.usage.cached_tokens
         return rows
+
+    def _charge_rows(self, count: int) -> Charge:
+        """Only the library takes more than a piece, and its results are the program's own memory."""
+        return self._account.charge(4 * min(count, MAX_PIECE_INPUTS) * self._width)
 
     def _check_weights(self, stream: Stream) -> None:
         """Vectors of two versions cannot be compared, so no result holds both. A name may be used twice."""

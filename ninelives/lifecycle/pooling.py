@@ -11,7 +11,7 @@ from ninelives.errors import InvalidRequest, TooLarge
 from ninelives.lifecycle.options import MAX_TOKENIZED, Options, read_options
 from ninelives.lifecycle.prompts import check_text, check_token_ids
 from ninelives.specs.pooling import PoolingSpec
-from ninelives.text.pooling import PROMPT_ROLE, Frame, Ids, PoolingTokenizer, cut, cut_pair
+from ninelives.text.pooling import ALL_TOKENS, PROMPT_ROLE, Frame, Ids, PoolingTokenizer, Side, cut, cut_pair
 
 MAX_INSTRUCTION_CHARS = 1 << 14
 # Those of `Options` that apply, of which a pooling call truncates on the right by default.
@@ -76,7 +76,12 @@ class PoolingInputs:
         return PoolingOptions(shared, own["dimensions"] or pooling.dimensions, use_activation, prompt)
 
     def read(self, piece: Piece, options: PoolingOptions) -> list[Input]:
-        inputs = list((self._pairs if piece.queries else self._singles)(piece, options))
+        inputs: list[Input] = []
+        try:
+            for one in (self._pairs if piece.queries else self._singles)(piece, options):
+                inputs.append(one)
+        except TooLarge as error:  # the tokenizer's, which cannot name the text
+            raise TooLarge(f"{piece.field}[{piece.first + len(inputs)}]: {error}", piece.field) from None
         for index, (tokens, _) in enumerate(inputs, piece.first):
             if not tokens:
                 raise InvalidRequest(f"{piece.field}[{index}] has no tokens.", piece.field)
@@ -110,6 +115,12 @@ class PoolingInputs:
             raise InvalidRequest(
                 f"There is no prompt_name {name!r:.40}; this model has {known}.", "prompt_name"
             )
+        if instruction and not self.pooling.includes_prompt:
+            raise InvalidRequest(
+                "This model leaves a prompt out of its pooling (include_prompt), which is not supported; "
+                "leave out instruction.",
+                "instruction",
+            )
         check_text([instruction or ""], "instruction")
         return prompts.get(name or "", self.pooling.default_prompt) if instruction is None else instruction
 
@@ -123,10 +134,8 @@ class PoolingInputs:
         else:
             adds = options.shared.add_special_tokens is not False
             before, after = (tokenizer.before, tokenizer.after) if adds else ([], [])
-            room, bare = (
-                self._room(options, len(before) + len(after)),
-                tokenizer.encode_all([options.prompt + one for one in texts]),
-            )
+            room = self._room(options, len(before) + len(after))
+            bare = tokenizer.encode_all([options.prompt + one for one in texts], _enough(room, side))
             encoded = ([*before, *cut(ids, room, side), *after] for ids in bare)
         for one in piece.inputs:
             yield Input(
@@ -151,11 +160,18 @@ class PoolingInputs:
             yield from self._singles(piece._replace(inputs=[one + other for one, other in pairs]), options)
         else:
             room = self._room(options, tokenizer.pair_tokens)
-            firsts = dict(
-                zip(queries, tokenizer.encode_all([options.prompt + one for one in queries]), strict=True)
-            )
-            for query, second in zip(piece.queries, tokenizer.encode_all(documents), strict=True):
+            firsts = self._encode_queries(queries, options.prompt)
+            longest = max(room, *map(len, firsts.values()))  # the cut depends on which text is the longer
+            seconds = tokenizer.encode_all(documents, _enough(longest, side))
+            for query, second in zip(piece.queries, seconds, strict=True):
                 yield Input(*tokenizer.pair(*cut_pair(firsts[query], second, room, side)))
+
+    def _encode_queries(self, queries: list[str], prompt: str) -> dict[str, Ids]:
+        try:
+            encoded = self._tokenizer.encode_all([prompt + one for one in queries])
+            return dict(zip(queries, encoded, strict=True))
+        except TooLarge as error:
+            raise InvalidRequest(f"query: {error}", "queries") from None
 
     def _framed(self, texts: list[dict[str, str]], options: PoolingOptions) -> Iterator[Ids]:
         """A cut keeps what the template writes after the texts, or on the left what it writes before them."""
@@ -165,7 +181,8 @@ class PoolingInputs:
             raise InvalidRequest("This model's template has no place for an instruction.", "instruction")
         kept = tokenizer.encode(frame.pieces[0 if side == "left" else -1], add_special_tokens=False)
         room = self._room(options, len(kept))
-        for ids in tokenizer.encode_framed(frame, [one | {PROMPT_ROLE: options.prompt} for one in texts]):
+        prompted = [one | {PROMPT_ROLE: options.prompt} for one in texts]
+        for ids in tokenizer.encode_framed(frame, prompted, _enough(room + len(kept), side)):
             if len(ids) <= room + len(kept):
                 yield ids
             else:
@@ -174,7 +191,7 @@ class PoolingInputs:
     def _room(self, options: PoolingOptions, special_tokens: int) -> int:
         """For the tokens of an input's texts. Without truncation, it cuts nothing that may be tokenized."""
         if (count := options.shared.truncate_prompt_tokens) is None:
-            return 1 << 62
+            return ALL_TOKENS
         count = self._max_length if count == -1 else min(count, self._max_length)
         if count <= special_tokens:
             raise InvalidRequest(
@@ -198,3 +215,8 @@ class PoolingInputs:
                 raise InvalidRequest(f"{name} must be {forms}, not {type(one).__name__}.")
         except InvalidRequest as error:
             raise InvalidRequest(str(error), field) from None
+
+
+def _enough(room: int, side: Side) -> int:
+    """The tokens from a text's start that a cut needs, with one to show that there are more."""
+    return room + 1 if side == "right" else ALL_TOKENS

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ninelives.models.layout import Layout
 from ninelives.specs.model import ModelSpec
-from ninelives.weights.checkpoint import Checkpoint, find_tensors
+from ninelives.weights.checkpoint import Checkpoint, find_inner_tensors, find_tensors
 
 TRANSFORMERS = "transformers"  # the family of every model that has no native one
 
@@ -47,9 +47,7 @@ def open_checkpoint(spec: ModelSpec, folder: Path) -> Checkpoint:
     if spec.pooling:
         own_name = families()[spec.family].layout.own_name
         tensors = {own_name(name): found for name, found in find_tensors(folder).items()}
-        for inner in filter(None, (dense.folder for dense in spec.pooling.head)):
-            tensors |= {f"{inner}.{name}": found for name, found in find_tensors(folder / inner).items()}
-        return Checkpoint(tensors)
+        return Checkpoint(tensors | find_inner_tensors(folder, spec.pooling.folders))
     if spec.family != TRANSFORMERS:
         return Checkpoint.open(folder)
     renaming = importlib.import_module(f"{__package__}.{TRANSFORMERS}.checkpoint")  # it imports torch

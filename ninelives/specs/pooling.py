@@ -8,7 +8,7 @@ PoolingTask = Literal["embed", "score"]
 PoolingMethod = Literal["cls", "mean", "last"]
 
 
-class Dense(msgspec.Struct, frozen=True, kw_only=True):
+class Dense(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A layer of the head, which follows the pooling."""
 
     name: str  # of its module in the checkpoint
@@ -19,7 +19,9 @@ class Dense(msgspec.Struct, frozen=True, kw_only=True):
     folder: str = ""  # within the model's, if it has a weights file of its own
 
 
-class PoolingSpec(msgspec.Struct, frozen=True, kw_only=True):
+class PoolingSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """It is part of the fingerprint, which a new field with a default therefore leaves as it is."""
+
     # For the worker
     task: PoolingTask
     method: PoolingMethod
@@ -38,6 +40,12 @@ class PoolingSpec(msgspec.Struct, frozen=True, kw_only=True):
     adds_generation_prompt: bool = False  # under a template
     prompts: tuple[tuple[str, str], ...] = ()  # by name
     default_prompt: str = ""
+    includes_prompt: bool = True  # in the pooling; a model that would leave it out takes none
+
+    @property
+    def folders(self) -> list[str]:
+        """Those within the model's that have weights of the head."""
+        return [dense.folder for dense in self.head if dense.folder]
 
     def width(self, hidden_size: int) -> int:
         """Of what the worker gives for one input."""

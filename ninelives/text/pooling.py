@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 import tokenizers
 
 from ninelives.actors.threads import checkpoint
-from ninelives.text.slices import SLICE_CHARS
+from ninelives.text.slices import SLICE_CHARS, encode_in_slices
 from ninelives.text.special_tokens import LiteralTokenizer, SpecialToken
 from ninelives.text.tokenizer import Tokenizer
 
@@ -17,6 +18,7 @@ Render = Callable[[list[dict[str, str]]], str]
 Ids = list[int]
 
 PROMPT_ROLE = "system"
+ALL_TOKENS = 1 << 62
 # A template must write a text as it is, and these would show any change to its spaces, case or markup.
 _MARK = re.compile(r" \n<Text of the (\w+)> ")
 
@@ -67,8 +69,11 @@ class PoolingTokenizer(Tokenizer):
         """The special tokens that a pair has."""
         return sum(map(len, self._around_pair))
 
-    def encode_all(self, texts: Sequence[str]) -> Iterator[Ids]:
-        """With no special tokens added. Short texts go together, as much at a time as a long one's slice."""
+    def encode_all(self, texts: Sequence[str], enough: int = ALL_TOKENS) -> Iterator[Ids]:
+        """With no special tokens added. Short texts go together, as much at a time as a long one's slice.
+
+        A long text is read no further than the slice that gives it `enough` tokens.
+        """
         batch: list[str] = []
         chars = 0
         for text in texts:
@@ -76,7 +81,8 @@ class PoolingTokenizer(Tokenizer):
                 yield from self._encode_batch(batch)
                 batch, chars = [], 0
             if len(text) > SLICE_CHARS:
-                yield self.encode(text, add_special_tokens=False)
+                parts = encode_in_slices(self._backend, text, self._longest_token)
+                yield list(islice(chain.from_iterable(parts), enough))
             else:
                 batch.append(text)
                 chars += len(text)
@@ -90,12 +96,12 @@ class PoolingTokenizer(Tokenizer):
             first
         ) + own
 
-    def encode_framed(self, frame: Frame, texts: Sequence[dict[str, str]]) -> Iterator[Ids]:
+    def encode_framed(self, frame: Frame, texts: Sequence[dict[str, str]], enough: int) -> Iterator[Ids]:
         """Each input has a text for each role. Only the template's special tokens are real."""
         fills = [[*(one[role] for role in frame.roles), ""] for one in texts]
         wholes = ["".join(map(str.__add__, frame.pieces, fill)) for fill in fills]
         count = sum(len(self._special.findall(piece)) for piece in frame.pieces)
-        for fill, whole, ids in zip(fills, wholes, self.encode_all(wholes), strict=True):
+        for fill, whole, ids in zip(fills, wholes, self.encode_all(wholes, enough), strict=True):
             if len(self._special.findall(whole)) == count:
                 yield ids
             else:

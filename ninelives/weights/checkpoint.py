@@ -142,6 +142,11 @@ def find_tensors(folder: Path) -> dict[str, Found]:
     return _read_shards(folder) if _is_sharded(folder) else _read_unindexed(folder)
 
 
+def find_inner_tensors(folder: Path, inner: Sequence[str]) -> dict[str, Found]:
+    """Those of these folders within it, each named after its folder. Raises StartupError."""
+    return {f"{one}.{name}": found for one in inner for name, found in find_tensors(folder / one).items()}
+
+
 def _is_sharded(folder: Path) -> bool:
     return (folder / _INDEX).exists() and not (folder / _SINGLE).exists()
 

@@ -24,7 +24,7 @@ from tests.batch.files import CHAT, by_id, read_lines, request, tokens_of, write
 from tests.faults.harness import harness_engine
 from tests.support.adapters import write_adapter
 from tests.support.tiny import write_tiny
-from tests.support.tiny_pooling import write_embedder
+from tests.support.tiny_pooling import edit_json, write_embedder
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -136,7 +136,7 @@ async def test_a_file_cut_anywhere_is_finished_with_the_same_tokens_on_another_d
 async def test_an_untidy_file_is_the_same_job_as_a_clean_one(engine, paths):
     whole = await run_batch(engine, *paths)
     paths[0].write_bytes(codecs.BOM_UTF8 + paths[0].read_bytes().strip().replace(b"\n", b"\r\n \r\n"))
-    assert await run_batch(engine, *paths, max_num_seqs=7) == whole
+    assert await run_batch(engine, *paths, max_num_seqs=7, allowed_local_media_path="/pictures") == whole
     assert tokens_of(await run_batch(engine, paths[0], paths[1].with_name("new"))) == tokens_of(whole)
     assert set(EngineSettings.__struct_fields__) >= FREE_SETTINGS
 
@@ -169,6 +169,8 @@ async def test_the_output_of_another_job_is_left_as_it_is(engine, paths, tmp_pat
         (other, part, {}, "other requests"),
         (other, first[:70], {}, "other requests"),
         (source, part, {"seed": 1}, "other flags"),
+        (source, first.rstrip(), {"seed": 1}, "other flags"),
+        (source, first + second.replace(b"-512-", b"-256-", 1).rstrip(), {}, "another job from line 2"),
         (source, part, {"dtype": "bfloat16"}, "other flags"),
         (source, first.replace(b"-512-", b"-256-", 1), {}, "--max-model-len 256"),
         (source, first + second.replace(b"-512-", b"-256-", 1), {}, "another job from line 2"),
@@ -251,7 +253,7 @@ async def test_an_embedding_model_embeds_scores_and_reranks(paths, tmp_path):
             request("rerank", "/v1/rerank", query="one", documents=texts),
         ],
     )
-    async with Engine.open(write_embedder(tmp_path / "embedder"), warm_spare=False) as engine:
+    async with Engine.open(folder := write_embedder(tmp_path / "embedder"), warm_spare=False) as engine:
         bodies = {
             name: one["response"]["body"] for name, one in by_id(await run_batch(engine, *paths)).items()
         }
@@ -259,6 +261,10 @@ async def test_an_embedding_model_embeds_scores_and_reranks(paths, tmp_path):
     assert [one["embedding"] for one in bodies["embed"]["data"]] == vectors.tolist()
     assert [one["score"] for one in bodies["score"]["data"]] == scores
     assert [one["relevance_score"] for one in bodies["rerank"]["results"]] == scores
+    edit_json(folder / "1_Pooling" / "config.json", pooling_mode="mean")
+    async with Engine.open(folder, warm_spare=False) as engine:
+        with pytest.raises(StartupError, match="another model"):
+            await run_batch(engine, *paths)
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from sentence_transformers.cross_encoder.modules import LogitScore
 from transformers import AutoModel
 
 from ninelives import InvalidRequest, RequestFailed, WeightsChanged
+from ninelives.actors.memory import MAX_SHARE, MIB
 from tests.support import tiny_pooling
 from tests.support.engines import open_engine, until
 from tests.support.tiny_pooling import MAX_LENGTH, RERANKER_OVERRIDES, texts
@@ -82,6 +83,7 @@ async def test_a_cross_encoder_scores_and_cuts_pairs_as_sentence_transformers_do
     folder = tiny_pooling.write_encoder(tmp_path, f"{stem}ForSequenceClassification")
     oracle = CrossEncoder(str(folder))
     queries, documents = texts(60, 45, seed=1), [*texts(58, 45, seed=2), "a [SEP] b </s> c", ""]
+    documents[0] = LONG * 30
     async with open_engine(folder) as engine:
         for limit in (MAX_LENGTH, 21):
             oracle.max_seq_length = limit
@@ -93,6 +95,50 @@ async def test_a_cross_encoder_scores_and_cuts_pairs_as_sentence_transformers_do
             await engine.rerank("a cat", ["a", LONG])
         with pytest.raises(InvalidRequest, match="gives no embeddings"):
             await engine.embed("a cat")
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bert")
+    tiny_pooling.write_embedder(folder, "BertModel", "mean", dense=True)
+    tiny_pooling.edit_json(folder / "1_Pooling" / "config.json", include_prompt=False)
+    tiny_pooling.edit_json(folder / "config_sentence_transformers.json", prompts={})
+    return folder
+
+
+@pytest.mark.slow
+async def test_texts_that_no_tokenizer_takes_whole_and_prompts_that_the_model_leaves_out(bert):
+    run = "acgt" * 10_000
+    async with open_engine(bert) as engine:
+        ours = await engine.embed(LONG + run, truncate_prompt_tokens=-1)
+        assert_close(ours.embeddings[0], SentenceTransformer(str(bert)).encode(LONG + run))
+        with pytest.raises(InvalidRequest, match=r"^input\[2\]: The text has a run"):
+            await engine.embed(["a", [5], run], truncate_prompt_tokens=-1)
+        with pytest.raises(InvalidRequest, match="include_prompt"):
+            await engine.embed("the cat", instruction="the query is: ")
+
+
+@pytest.mark.slow
+async def test_an_update_checks_the_weights_of_dense_modules_and_is_named_after_them(bert, tmp_path):
+    other = shutil.copytree(bert, tmp_path / "other")
+    tensors = load_file(bert / (path := "2_Dense/model.safetensors"))
+    async with open_engine(bert, calm=False) as engine:
+        first = engine.weight_version
+        assert await engine.update_weights(other) == first
+        save_file({name: one * torch.nan for name, one in tensors.items()}, other / path)
+        with pytest.raises(InvalidRequest, match=r"2_Dense\.linear\.\w+ holds a NaN"):
+            await engine.update_weights(other)
+        save_file({name: -one for name, one in tensors.items()}, other / path)
+        assert await engine.update_weights(other) != first
+        assert_close((await engine.embed(TEXTS)).embeddings, SentenceTransformer(str(other)).encode(TEXTS))
+
+
+@pytest.mark.slow
+async def test_a_list_may_have_more_embeddings_than_the_budget_holds(tmp_path):
+    folder = tiny_pooling.write_encoder(tmp_path, "BertModel", hidden_size=768, num_hidden_layers=1)
+    async with open_engine(folder, host_memory_budget=32 * MIB, max_num_queued_reqs=0) as engine:
+        rows = (await engine.embed([[5]] * 9000)).embeddings
+        assert rows.nbytes > MAX_SHARE * 32 * MIB and (rows == rows[0]).all()
 
 
 async def test_qwen3_embeds_in_chunks_and_from_the_prefix_cache(qwen3):
