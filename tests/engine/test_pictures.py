@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import shutil
 import signal
 
+import peft
 import pytest
 
 from ninelives.gpu.step import GpuStep
@@ -11,6 +13,7 @@ from ninelives.messages.media import span_around
 from ninelives.messages.scheduling import Launch
 from tests.faults.harness import harness_engine
 from tests.observe.scraping import scrape
+from tests.support.adapters import write_adapter
 from tests.support.engines import open_engine, until
 from tests.support.media import noise, video_file
 from tests.support.speculating import drafts, open_drafting
@@ -62,7 +65,6 @@ def compare(rows, prompt_length, choice):
     expected = [float(rows[at, one.token_id]) for at, one in enumerate(found, first)]
     assert len(choice.logprobs) >= OPTIONS["max_tokens"]
     assert [one.logprob for one in found] == pytest.approx(expected, abs=2e-3)
-    print("ERR", max(abs(one.logprob - other) for one, other in zip(found, expected)))
 
 
 def rows_ending_inside(plans):
@@ -107,7 +109,13 @@ async def test_pictures_that_are_cut_cached_repeated_and_alike(tmp_path, plans, 
     assert any(encode.until < 1 for plan in plans for encode in plan.encodes)
 
 
-@pytest.mark.parametrize(("kind", "method"), [("qwen3_5_moe", "mtp"), ("gemma4", "ngram")])
+@pytest.mark.parametrize(("kind", "method"), 
+    [
+        ("qwen3_5_moe", "mtp"),
+        ("gemma4", "ngram"),
+        pytest.param("qwen3_vl", "ngram", marks=pytest.mark.slow),
+        pytest.param("smolvlm", "ngram", marks=pytest.mark.slow),
+    ])
 async def test_drafts_and_preemption_change_nothing(tmp_path, kind, method):
     folder, chats = write_tiny_vision(tmp_path, kind), [chat(one, "Go") for one in (WIDE, TALL, OTHER)]
     flags = (
@@ -128,20 +136,28 @@ async def test_drafts_and_preemption_change_nothing(tmp_path, kind, method):
         check(oracle, messages, result)
 
 
-async def test_a_video_s_frames_beside_a_picture(tmp_path, plans):
-    folder, video = (
-        write_tiny_vision(tmp_path, "qwen3_5"),
-        video_file([noise(48, 32, at) for at in range(30)]),
-    )
+@pytest.mark.slow
+async def test_a_video_s_frames_beside_a_picture_with_drafts_a_killed_worker_and_a_hit(tmp_path, plans):
+    folder = write_tiny_vision(tmp_path, "qwen3_5")
     (message,) = chat(WIDE, "What happens?")
-    message["content"].insert(0, {"type": "video", "video": video})
-    async with open_engine(folder, **FLAGS) as engine:
-        result = await engine.chat([message], **OPTIONS)
-    (spans,) = (opening.media for plan in plans for opening in plan.openings)
+    message["content"].insert(0, {"type": "video", "video": video_file([noise(48, 32, at) for at in range(30)])})
+    options = OPTIONS | {"max_tokens": 30, "allowed_token_ids": [70, 71], "temperature": 5}
+    async with harness_engine(folder, 0.02, **FLAGS | drafts("mtp")) as engine:
+        answer = asyncio.create_task(engine.chat([message], **options))
+        await until(lambda: len({one.span.digest for plan in plans for one in plan.encodes}) > 1)
+        os.kill(engine.status().workers[-1].pid, signal.SIGKILL)
+        results = [await answer, await engine.chat([message], **options)]
+        assert engine.status().worker_restarts == 1
+        assert scrape(engine.metrics())["vllm:spec_decode_num_draft_tokens_total"] > 0
+    (spans,) = {opening.media for plan in plans for opening in plan.openings if opening.media}
     pixels = {one.span.digest: one.pixels for plan in plans for one in plan.encodes if one.pixels}
     assert [span.frames for span in spans] == [2, 2, 2, 1]
-    rows = VisionOracle(folder).logprobs(result.prompt_token_ids + result.token_ids, spans, pixels)
-    compare(rows, len(result.prompt_token_ids), result.choices[0])
+    assert results[1].usage.cached_tokens > spans[2].end
+    assert any(row.end < spans[2].end for row in rows_ending_inside(plans))
+    oracle = VisionOracle(folder)
+    for result in results:
+        rows = oracle.logprobs(result.prompt_token_ids + result.token_ids, spans, pixels)
+        compare(rows, len(result.prompt_token_ids), result.choices[0])
 
 
 @pytest.mark.slow
@@ -162,3 +178,39 @@ async def test_a_worker_is_killed_as_it_encodes_and_another_as_it_decodes(tmp_pa
         assert engine.status().worker_restarts == 2
     check(VisionOracle(folder), messages, result)
     assert {plan.epoch for plan in plans if plan.encodes} == {1, 2}  # the third found every span computed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma4", "qwen3_vl"])
+async def test_an_adapter_reads_a_picture_beside_the_base_as_in_peft(tmp_path, kind):
+    folder, messages = write_tiny_vision(tmp_path / "model", kind), chat(WIDE, "What is this?")
+    targets = r".*language_model\..*(embed_tokens|[qo]_proj|down_proj)"
+    adapter = write_adapter(
+        folder, tmp_path / "adapter", load=lambda one: VisionOracle(one).model, r=4, target_modules=targets
+    )
+    async with open_engine(folder, enable_lora=True, lora_modules=[f"own={adapter}"], **FLAGS) as engine:
+        base, adapted = await asyncio.gather(
+            *(engine.chat(messages, adapter=name, **OPTIONS) for name in (None, "own"))
+        )
+    check(oracle := VisionOracle(folder), messages, base)
+    peft.PeftModel.from_pretrained(oracle.model, adapter)  # in place
+    check(oracle, messages, adapted)
+
+
+@pytest.mark.slow
+async def test_new_weights_bring_their_tower_and_keep_the_processor_s_files(tmp_path):
+    first, second = (write_tiny_vision(tmp_path / str(seed), "qwen3_5", seed=seed) for seed in (0, 1))
+    bare = shutil.copytree(second, tmp_path / "bare", ignore=shutil.ignore_patterns("*processor*"))
+    messages = chat(WIDE, "What is this?")
+    async with open_engine(first, calm=False, enable_sleep_mode=True, **FLAGS) as engine:
+        old = await engine.chat(messages, **OPTIONS)
+        await engine.update_weights(bare)
+        new, bare_fingerprint = await engine.chat(messages, **OPTIONS), engine.fingerprint
+        await engine.sleep()
+        await engine.wake_up()
+        woken = await engine.chat(messages, **OPTIONS)
+        await engine.update_weights(second)
+        assert engine.fingerprint == bare_fingerprint
+    check(VisionOracle(first), messages, old)
+    for result in (new, woken):
+        check(VisionOracle(second), messages, result)
