@@ -117,11 +117,11 @@ async def test_pictures_that_are_cut_cached_repeated_and_alike(tmp_path, plans, 
         pytest.param("smolvlm", "ngram", marks=pytest.mark.slow),
     ])
 async def test_drafts_and_preemption_change_nothing(tmp_path, kind, method):
-    folder, chats = write_tiny_vision(tmp_path, kind), [chat(one, "Go") for one in (WIDE, TALL, OTHER)]
+    folder, chats = write_tiny_vision(tmp_path, kind), [chat(one, "Go") for one in (WIDE, TALL)]
     flags = (
         FLAGS | drafts(method, prompt_lookup_min=1) | {"max_model_len": 200, "num_gpu_blocks_override": 56}
     )
-    options = OPTIONS | {"max_tokens": 70, "allowed_token_ids": [70, 71], "temperature": 5}
+    options = OPTIONS | {"max_tokens": 100, "n": 2, "allowed_token_ids": [70, 71], "temperature": 5}
     async with open_drafting(folder, **flags) as engine:
         results = await asyncio.gather(*(engine.chat(one, **options) for one in chats))
         metrics = scrape(engine.metrics())
