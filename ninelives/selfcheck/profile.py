@@ -110,7 +110,7 @@ def _verify(runner: Runner) -> None:
 def _prefill(runner: Runner) -> None:
     """Run a full step of a full batch: prompts that want every score, beside rows of one token."""
     spec, run, counts = runner.spec, DummyRun(runner, has_adapter=True), {}
-    left, rows = spec.max_step_tokens, min(_most_rows(spec), spec.max_step_tokens)
+    left, rows = spec.max_batch_tokens, min(_most_rows(spec), spec.max_step_tokens)
     for index in range(rows):
         tokens = min(left - (rows - 1 - index), spec.max_length)
         counts[run.open([0] * tokens, _costliest_sampling(spec), tokens)] = tokens

@@ -25,7 +25,7 @@ class Adapters(Generic[T]):
         self._lora = lora
         self._kernels = kernels
         self._slots: dict[str, int] = {}  # by digest, of the adapters that are whole
-        self._host_tokens: Ints = np.full(spec.max_step_tokens, -1, np.int32)
+        self._host_tokens: Ints = np.full(spec.max_batch_tokens, -1, np.int32)
         with kernels.guard():
             self._tokens, self._picks = kernels.send(self._host_tokens), kernels.send(self._host_tokens)
 
