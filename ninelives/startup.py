@@ -21,6 +21,7 @@ from ninelives.config.fingerprint import fingerprint
 from ninelives.config.memory import Memory, format_bytes, machine_memory
 from ninelives.config.placement import place
 from ninelives.config.pools import RESERVED_BYTES
+from ninelives.config.processors import read_processor_files
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings
 from ninelives.config.source import SMALL_FILES, WEIGHT_FILES, Source
@@ -134,8 +135,9 @@ async def _prepare(model: str, settings: EngineSettings, launch: Launcher) -> Pr
     deployment = text.complete(replace(deployment, notices=deployment.notices + notices))
     served = await _fingerprint(partial(fingerprint, folder, deployment.settings, generation, text.digest))
     declared, _ = await _in_thread(read_model, folder, deployment.settings)
+    processor_files = await _in_thread(read_processor_files, folder) if deployment.media else None
     checker = CheckpointChecker(
-        deployment.settings, declared, deployment.worker.model, generation, text.digest
+        deployment.settings, declared, deployment.worker.model, generation, text.digest, processor_files
     )
     return Prepared(replace(deployment, fingerprint=served), text.tokenizer, generation, checker)
 

@@ -32,8 +32,12 @@ def fingerprint(
     generation: Mapping[str, Any],
     text: bytes,
     is_abandoned: threading.Event,
+    processor_files: Mapping[str, Any] | None = None,
 ) -> str:
-    """`text` is the digest of the tokenizer and the chat template. It may read all the weights."""
+    """It may read all the weights.
+
+    `text` is the digest of the tokenizer and the chat template. `processor_files` stand in for the folder's.
+    """
     try:
         weights = b"" if settings.load_format == "dummy" else digest(find_tensors(folder), is_abandoned)
     except (StartupError, OSError):
@@ -44,7 +48,8 @@ def fingerprint(
     parts = [config, generation, rounded_to, weights, text]
     parts += [getattr(settings, name) for name in _SETTINGS]
     if "vision_config" in config:
-        parts += [read_processor_files(folder), settings.mm_processor_kwargs, settings.media_io_kwargs]
+        files = read_processor_files(folder) if processor_files is None else processor_files
+        parts += [files, settings.mm_processor_kwargs, settings.media_io_kwargs]
     if settings.logprobs_mode != "raw_logprobs":  # a record holds logprobs
         parts.append(settings.logprobs_mode)
     return hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()[:32]

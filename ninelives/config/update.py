@@ -52,6 +52,7 @@ class CheckpointChecker:
     served: ModelSpec
     generation: Mapping[str, Any]
     text_digest: bytes
+    processor_files: Mapping[str, Any] | None  # None if only text is served
 
     async def check(self, folder: str) -> Checked:
         """It reads all the weights, in a thread that stops if this is cancelled."""
@@ -91,7 +92,7 @@ class CheckpointChecker:
         settings = msgspec.structs.replace(self.settings, load_format="auto")
         return Checked(
             str(folder),
-            fingerprint(folder, settings, self.generation, self.text_digest, is_abandoned),
+            fingerprint(folder, settings, self.generation, self.text_digest, is_abandoned, self.processor_files),
             stamps,
         )
 
