@@ -92,7 +92,9 @@ class CheckpointChecker:
         settings = msgspec.structs.replace(self.settings, load_format="auto")
         return Checked(
             str(folder),
-            fingerprint(folder, settings, self.generation, self.text_digest, is_abandoned, self.processor_files),
+            fingerprint(
+                folder, settings, self.generation, self.text_digest, is_abandoned, self.processor_files
+            ),
             stamps,
         )
 

@@ -109,13 +109,15 @@ async def test_pictures_that_are_cut_cached_repeated_and_alike(tmp_path, plans, 
     assert any(encode.until < 1 for plan in plans for encode in plan.encodes)
 
 
-@pytest.mark.parametrize(("kind", "method"), 
+@pytest.mark.parametrize(
+    ("kind", "method"),
     [
         ("qwen3_5_moe", "mtp"),
         ("gemma4", "ngram"),
         pytest.param("qwen3_vl", "ngram", marks=pytest.mark.slow),
         pytest.param("smolvlm", "ngram", marks=pytest.mark.slow),
-    ])
+    ],
+)
 async def test_drafts_and_preemption_change_nothing(tmp_path, kind, method):
     folder, chats = write_tiny_vision(tmp_path, kind), [chat(one, "Go") for one in (WIDE, TALL)]
     flags = (
@@ -140,7 +142,9 @@ async def test_drafts_and_preemption_change_nothing(tmp_path, kind, method):
 async def test_a_video_s_frames_beside_a_picture_with_drafts_a_killed_worker_and_a_hit(tmp_path, plans):
     folder = write_tiny_vision(tmp_path, "qwen3_5")
     (message,) = chat(WIDE, "What happens?")
-    message["content"].insert(0, {"type": "video", "video": video_file([noise(48, 32, at) for at in range(30)])})
+    message["content"].insert(
+        0, {"type": "video", "video": video_file([noise(48, 32, at) for at in range(30)])}
+    )
     options = OPTIONS | {"max_tokens": 30, "allowed_token_ids": [70, 71], "temperature": 5}
     async with harness_engine(folder, 0.02, **FLAGS | drafts("mtp")) as engine:
         answer = asyncio.create_task(engine.chat([message], **options))
