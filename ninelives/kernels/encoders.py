@@ -58,7 +58,10 @@ class Encoders(Protocol[T]):
         """Return the mean of each run of rows. The runs lie end to end from row 0."""
 
     def stack(self, parts: Sequence[T]) -> T:
-        """Return the parts' rows, end to end."""
+        """Return a copy of the parts' rows, end to end, which may be kept for many steps.
+
+        Once it is dropped, its memory can serve a copy of any size.
+        """
 
 
 def query_runs(bounds: NDArray[np.int64], first: int, count: int, size: int) -> NDArray[np.int64]:

@@ -61,7 +61,8 @@ class Tower(Protocol[T_co]):
         """Encode one span, [frames, height, width, 3], in pieces of about so much arithmetic.
 
         Between two pieces it yields the share of the work that is queued, and steps and other spans may run.
-        With the last it returns `VisionSpec.outputs` matrices, each with a row for every token.
+        With the last it returns `VisionSpec.outputs` matrices, each with a row for every token. They come
+        from `stack`, since they are kept.
         """
 
 

@@ -1,11 +1,10 @@
 """Gives a batch what pictures add to it: the tower's outputs, and positions on three axes."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Generic, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ninelives.gpu.worker.encodings import Encodings
 from ninelives.gpu.worker.setup import LoadedModel
@@ -29,9 +28,8 @@ class MediaInputs(Generic[T]):
     """While no lease has a picture, a step costs nothing here. A table is a `row_table`."""
 
     def __init__(self, vision: VisionSpec, tower: Tower[T], loaded: LoadedModel[T]) -> None:
-        self.encodings = Encodings(self._encode)
+        self.encodings = Encodings(tower.encode)
         self._vision = vision
-        self._tower = tower
         self._kernels, self._buffers = loaded.kernels, loaded.buffers
         self._spans: dict[int, Sequence[MediaSpan]] = {}  # by seat, as are the next three
         self._offsets: dict[int, Ints] = {}  # see `rope_offsets`
@@ -84,13 +82,6 @@ class MediaInputs(Generic[T]):
             visible_ends = kernels.send(ends)
         places = kernels.send(np.concatenate([part.places for part in parts]))
         return MediaRows(places, tuple(map(kernels.stack, zip(*taken, strict=True))), visible_ends)
-
-    def _encode(self, pixels: NDArray[np.uint8], piece_flops: float) -> Generator[float, None, tuple[T, ...]]:
-        """The outputs are copied, since the tower's may be deferred, or share a larger array's memory."""
-        outputs = yield from self._tower.encode(pixels, piece_flops)
-        tokens = pixels.shape[1] * pixels.shape[2] // self._vision.token_size**2
-        rows = self._kernels.send(np.arange(tokens, dtype=np.int32))
-        return tuple(self._kernels.take(output, rows) for output in outputs)
 
     def _rows_before_ends(self, table: Ints) -> list[tuple[int, int, int, int]]:
         """Each one's seat, start, count and first place. They follow no draft, so their starts are known."""

@@ -17,7 +17,7 @@ from ninelives.kernels.cpu.encoding import (
     padded,
     row_tasks,
 )
-from ninelives.kernels.cpu.stream import Rows, Stream
+from ninelives.kernels.cpu.stream import OwnRows, Rows, Stream
 from ninelives.kernels.encoders import EncoderShape, query_runs
 from ninelives.kernels.interface import Floats
 from ninelives.kernels.memory import reserve
@@ -105,7 +105,7 @@ class CpuEncoders:
 
     def stack(self, parts: Sequence[Rows]) -> Rows:
         *firsts, total = accumulate((part.count for part in parts), initial=0)
-        y = self._stream.rows(total, parts[0].width)
+        y = OwnRows(self._stream, total, parts[0].width)
         for first, x in zip(firsts, parts, strict=True):
             target = y.address + 4 * first * y.stride
             self._stream.copy(x.address, x.stride, np.arange(x.count), x.width, target, y.stride)

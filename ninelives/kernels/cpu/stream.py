@@ -45,6 +45,20 @@ class Rows:
         self._home.append(self.address)
 
 
+class OwnRows(Rows):
+    """Their memory goes back to the system once they are dropped and the queue has run."""
+
+    __slots__ = ("_block", "_stream")
+
+    def __init__(self, stream: "Stream", count: int, width: int) -> None:
+        self._stream, self._block = stream, reserve(4 * (count * padded(width) + SLACK))
+        super().__init__([self._block.ctypes.data], count, width, padded(width))
+
+    def __del__(self) -> None:
+        if hasattr(self, "_block"):  # unless the system refused it
+            self._stream.retain(self._block)
+
+
 class Recording(NamedTuple):
     program: bytes
     held: list[object]  # what its instructions refer to

@@ -1,11 +1,14 @@
 """Pictures in the runner: replays, positions that outlast a request, and plans that break the rules."""
 
+import math
+
 import pytest
 from msgspec.structs import replace
 
 from ninelives.errors import InvariantError
 from ninelives.gpu.worker.startup import canary
 from ninelives.gpu.worker.warm_up import warm_up
+from ninelives.messages.media import MediaSpan
 from ninelives.messages.steps import Encode, Opening, Plan, Row, Sampling
 from tests.gpu.worker.driving import Host, Request, load, random_tokens, worker_spec
 from tests.support.tiny_vision import draw_prompt, write_tiny_vision
@@ -54,3 +57,20 @@ def test_plans_that_would_read_the_wrong_memory_are_refused(tmp_path):
         opening = Opening(0, tuple(tokens), len(tokens), Sampling(), len(tokens), media=media)
         with pytest.raises(InvariantError, match=words):
             runner.execute(Plan(epoch, 0, [], [opening], [Row(0, 0, end, (0, 1))], encodes=encodes))
+
+
+def test_pictures_of_ever_new_sizes_leave_no_memory_behind_on_the_cpu(qwen):
+    runner = Host(qwen, "cpu").runner
+    kernels, encodings = runner.loaded.kernels, runner.media.encodings
+
+    def fill_and_empty_the_cache(count, side):
+        """Return the bytes that the backend then keeps."""
+        for number in range(count):
+            span = MediaSpan(0, side**2, b"%d" % number, 1, 8 * side, 8 * side)
+            encodings.advance(Encode(0, span, 1, 1.0, bytes(3 * span.height * span.width), math.inf))
+        encodings.clear()
+        kernels.finish()
+        return sum(map(len, kernels._stream._blocks))
+
+    for side in (2, 4, 8):
+        assert fill_and_empty_the_cache(1, side) == fill_and_empty_the_cache(8, side)
