@@ -14,6 +14,7 @@ from base64 import b64encode
 from statistics import median
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -24,8 +25,8 @@ QUESTIONS = ("What does the text say?", "Which colour is the background?")
 
 
 def drawn(number: int) -> bytes:
-    """The background differs too, so that no tile is that of another round."""
-    picture = Image.new("RGB", (640, 480), (255, 250 - number, 240))
+    """The background is noise, since equal tiles would be encoded only once."""
+    picture = Image.fromarray(np.random.default_rng(number).integers(200, 256, (480, 640, 3), np.uint8))
     ImageDraw.Draw(picture).text((80, 180), f"ROUND {number}", "black", ImageFont.load_default(100))
     picture.save(file := io.BytesIO(), "PNG")
     return file.getvalue()
@@ -60,7 +61,7 @@ def load_faster(name: str, processor: Any) -> Any:
         tile_s = min(
             time_transformers(model, processor, drawn(0), do_image_splitting=False) for _ in range(2)
         )
-        print(f"transformers in {dtype}: {tile_s:.2f} s for one tile", flush=True)
+        print(f"transformers in {dtype}: {tile_s:.2f} s a tile, {torch.get_num_threads()} threads", flush=True)
         timed.append((tile_s, model))
     return min(timed, key=lambda pair: pair[0])[1]
 
