@@ -105,7 +105,7 @@ def _decode(
     with _open(data, max_pixels) as (container, stream):
         fps = _fps(stream, timing)
         wanted = set(videos.sample(timing.frames, fps))
-        for index, frame in enumerate(container.decode(stream)):
+        for index, frame in enumerate(_frames(container, stream)):
             check_pixels(frame.width, frame.height, max_pixels)
             if not index:
                 size = videos.frame_size(len(wanted), *_shown_size(frame, stream), max_tokens)
@@ -115,6 +115,20 @@ def _decode(
                 times_s.append(_time_s(frame, index, fps, start_s))
             count += 1
     return frames, times_s, count
+
+
+def _frames(container: InputContainer, stream: VideoStream) -> Iterator[VideoFrame]:
+    """In a clip that was trimmed with no new encoding, the first packets may refer to frames before it."""
+    has_begun = False
+    for packet in container.demux(stream):
+        try:
+            frames = stream.decode(packet)
+        except av.InvalidDataError:
+            if has_begun or packet.is_keyframe:
+                raise
+            continue
+        has_begun = has_begun or bool(frames)
+        yield from frames
 
 
 def _fps(stream: VideoStream, timing: _Timing) -> float:

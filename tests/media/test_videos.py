@@ -125,6 +125,22 @@ async def test_a_file_that_is_cut_between_frames_is_refused_though_its_index_com
 
 
 @in_module_loop
+@pytest.mark.parametrize("first", [15, 30])
+async def test_a_clip_that_was_trimmed_at_an_open_group_of_frames_is_read(loader, first):
+    frames = [noise(8, 8, at // 5).resize((64, 64)).rotate(at) for at in range(60)]
+    whole = video_file(frames, options={"x264-params": "keyint=15:scenecut=0:open-gop=1"})
+    with av.open(io.BytesIO(whole)) as source, av.open(file := io.BytesIO(), "w", "mp4") as copy:
+        stream = copy.add_stream_from_template(source.streams.video[0])
+        packets = (one for one in source.demux() if one.size)
+        for packet in itertools.dropwhile(lambda one: one.pts * one.time_base * 10 != first, packets):
+            packet.stream = stream
+            copy.mux(packet)
+    seen = pixels_of(await load(loader, file.getvalue(), "video"))
+    for frame, wanted in ((seen[0][0], frames[first]), (seen[-1][-1], frames[-1])):
+        assert np.abs(frame - np.asarray(wanted, int)).mean() < 10
+
+
+@in_module_loop
 @pytest.mark.parametrize("degrees", [90, 180, -90])
 async def test_a_video_is_turned_as_a_player_turns_it(loader, degrees):
     frame = Image.new("RGB", (96, 64))

@@ -45,10 +45,12 @@ def data_url(data, mime_type="image/png"):
     return f"data:{mime_type};base64,{base64.b64encode(data).decode()}"
 
 
-def video_file(frames, form="mp4", codec="libx264", fps=10, rotation=0, times_ms=None, sound=None):
+def video_file(
+    frames, form="mp4", codec="libx264", fps=10, rotation=0, times_ms=None, sound=None, options=None
+):
     file = io.BytesIO()
     with av.open(file, "w", form) as container:
-        stream = container.add_stream(codec, fps)
+        stream = container.add_stream(codec, fps, options)
         stream.width, stream.height = frames[0].size
         stream.pix_fmt = {"gif": "rgb8", "mjpeg": "yuvj420p"}.get(codec, "yuv420p")
         if rotation:
