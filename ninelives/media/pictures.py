@@ -6,7 +6,7 @@ import warnings
 from contextlib import suppress
 
 import numpy as np
-from PIL import AvifImagePlugin, ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import AvifImagePlugin, ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from ninelives.media.protocol import DAMAGED, Refused, check_pixels
 from ninelives.specs.media import Processing
@@ -30,6 +30,7 @@ def prepare() -> None:
     importlib.import_module("PIL.ImageColor")
     warnings.simplefilter("ignore")  # PYTHONWARNINGS must not make an error of odd metadata
     AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # the stacks of one for each core would fill a fork's memory
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # an editor's metadata can pass its 1 MiB
     Image.MAX_IMAGE_PIXELS = None  # `check_pixels` takes its place
 
 

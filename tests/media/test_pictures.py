@@ -9,7 +9,7 @@ from contextlib import aclosing
 import numpy as np
 import pytest
 import pytest_asyncio
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 from ninelives.errors import InvalidRequest, TooLarge
 from tests.support.media import FIELD, data_url, load, media_loader, noise, pixels_of, saved
@@ -86,6 +86,11 @@ async def test_broken_exif_and_a_broken_profile_are_ignored(loader):
             file = saved(PICTURE, form, **options)
             for source in (file, Image.open(io.BytesIO(file))):
                 assert np.abs(await seen(loader, source) - COLOURS).max() <= 6
+
+
+async def test_megabytes_of_an_editors_metadata_do_no_harm(loader):
+    (info := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "<rdf:li/>" * 300_000, zip=True)
+    assert np.array_equal(await seen(loader, saved(PICTURE, pnginfo=info)), COLOURS)
 
 
 async def test_the_background_shows_through_transparency(loader):
