@@ -23,6 +23,8 @@ MAX_VALUES = 1_100_000  # room for a prompt of a million token ids
 MAX_BARE_BYTES = 8 << 20  # outside strings and spaces; long integers are slow to parse
 READ_TIMEOUT_S = 120.0
 
+CHAR_BYTES = web.RequestKey("char_bytes", int)  # what each byte of its body was charged as text
+
 _OBJECT_BYTES = 256  # decoded, and copied as its type is checked
 _VALUE_BYTES = 64
 _SLICE_BYTES = 1 << 17
@@ -38,10 +40,14 @@ class JsonLimits:
         self._depth = self._objects = self._values = self._bare_bytes = 0
         self._is_ascii = True
 
+    @property
+    def char_bytes(self) -> int:
+        """One wide character widens its string, and all that is joined with that."""
+        return 1 if self._is_ascii else 4
+
     def decoded_bytes(self, size_bytes: int) -> int:
-        """The most that a text of this size takes as Python's objects. One wide character widens a string."""
-        text_bytes = size_bytes * (1 if self._is_ascii else 4)
-        return text_bytes + self._objects * _OBJECT_BYTES + self._values * _VALUE_BYTES
+        """The most that a text of this size takes as Python's objects."""
+        return size_bytes * self.char_bytes + self._objects * _OBJECT_BYTES + self._values * _VALUE_BYTES
 
     def feed(self, data: bytes) -> None:
         if self._carry or b"\\" in data:
@@ -90,6 +96,7 @@ async def read_body(request: web.Request, charge: Charge) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise InvalidRequest("The body must be a JSON object.", "body")
     charge.resize(decoded_bytes)
+    request[CHAR_BYTES] = limits.char_bytes
     return {name: value for name, value in body.items() if value is not None}
 
 

@@ -11,7 +11,7 @@ from aiohttp import web
 from ninelives import Engine, EngineFailed, InvalidRequest, RequestRecord, Stream
 from ninelives.actors.memory import MIB, Account, Charge
 from ninelives.config.settings import ServerSettings
-from ninelives.http.body import read_body
+from ninelives.http.body import CHAR_BYTES, read_body
 from ninelives.http.errors import HttpError, unknown_model
 from ninelives.http.fields import Body, Json, renamed
 from ninelives.http.headers import INTEGER_HEADERS, adopt_id, header_options, request_id
@@ -38,9 +38,11 @@ class Call:
     engine: Engine
     settings: ServerSettings
     held: AsyncExitStack  # the stream, and the place among the calls that a drain waits for
+    body_charge: Charge
     label: str = ""  # the client's own id for the call
     adapter: str = ""  # the LoRA adapter that its `model` names
     body_bytes: int = 0  # decoded
+    image_bytes: int = 0  # of those
     keeps_body: bool = False  # its reply repeats some of it
     ids: CallIds = field(default_factory=CallIds)
     record: RequestRecord | None = None  # if the call was begun elsewhere, and until its stream has it
@@ -60,6 +62,12 @@ class Call:
     def heartbeats(self) -> int:
         """Those that the client has had from other servers."""
         return self.progress.heartbeats if self.progress else 0
+
+    def note_images(self, size_bytes: int) -> None:
+        """They were charged as the body's text, and take a byte for each character."""
+        self.image_bytes = size_bytes
+        self.body_bytes -= size_bytes * (self.request[CHAR_BYTES] - 1)
+        self.body_charge.resize(self.body_bytes)
 
     async def hold(self, size_bytes: int) -> Charge:
         """Charge this much until the call ends."""
@@ -127,6 +135,8 @@ class Endpoint(Generic[B]):
         if call.settings.return_tokens_as_token_ids:
             fields.setdefault("return_tokens_as_token_ids", True)
         body = self.body_type.read(fields)
+        if image_bytes := body.image_bytes():
+            call.note_images(image_bytes)
         if body.model and body.model not in call.engine.served_model_names:
             if body.model not in call.engine.lora_adapters:
                 raise unknown_model(body.model, may_be_elsewhere=call.engine.takes_adapters)
@@ -163,11 +173,11 @@ async def serve(
     service = request.app[SERVICE]
     async with AsyncExitStack() as held:
         engine = held.enter_context(service.call()).on_account(request[ACCOUNT])
-        call = Call(request, engine, service.settings, held)
+        body = held.enter_context(request[ACCOUNT].charge())
+        call = Call(request, engine, service.settings, held, body)
         if resumed := await read_record(request, held.enter_context(call.account.charge())):
             call.record, call.ids, call.progress, call.history = resumed
         del resumed
-        body = held.enter_context(call.account.charge())
         fields = await read_body(request, body)
         call.body_bytes = body.size_bytes
         try:

@@ -58,6 +58,10 @@ class Body(msgspec.Struct, kw_only=True):
                 raise InvalidRequest(f"{field.name} is required.", field.name)
         return cls(**values)
 
+    def image_bytes(self) -> int:
+        """Of its pictures in ASCII. They are joined with no text, so no wide character widens them."""
+        return 0
+
     def client_field_names(self) -> dict[str, str]:
         """The field that the client sent, for each option that the engine knows by another name."""
         return {}

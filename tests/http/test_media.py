@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 from contextlib import asynccontextmanager
 
 import numpy as np
@@ -196,6 +197,19 @@ async def test_stored_pictures_have_a_limit_of_their_own(engine, tmp_path, monke
         with pytest.raises(openai.BadRequestError, match=r"images in input come to .* set store to false"):
             await Asker(sdks).respond(input=[turn(SECOND)], previous_response_id=first.id)
         await Asker(sdks).respond(input=[turn(SECOND)], previous_response_id=first.id, store=False)
+
+
+async def test_a_wide_character_does_not_multiply_what_a_chats_pictures_are_charged(
+    engine, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sys.modules[__name__], "QUESTION", "What is it? 🐈")
+    url = data_url(saved(noise(1200, 1200), "BMP"))
+    monkeypatch.setattr(engine.memory_budget, "limit_bytes", 11 * len(url))
+    async with open_site(engine, state_dir=str(tmp_path)) as site, open_sdks(site.url, KEYS["ann"]) as sdks:
+        for ask in Asker(sdks, 1).apis:
+            await ask(url, in_result=True)
+        first = await Asker(sdks, 1).respond(input=[turn(url), {"role": "user", "content": QUESTION}])
+        await Asker(sdks, 1).respond(input="And?", previous_response_id=first.id)
 
 
 async def test_truncation_drops_the_pictures_that_are_too_many(engine):

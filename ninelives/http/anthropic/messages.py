@@ -58,7 +58,8 @@ async def count_tokens(call: Call, body: CountBody, passed: Json) -> Answer:
 async def _chat(call: Call, body: CountBody, passed: Json) -> AsyncIterator[tuple[list[Json], Json]]:
     """The engine's messages and options. A signature decodes to a few times its size."""
     with call.account.charge() as charge:
-        yield await call.translate(partial(body.chat, passed), charge, 4 * call.body_bytes)
+        size_bytes = 4 * (call.body_bytes - call.image_bytes) + call.image_bytes
+        yield await call.translate(partial(body.chat, passed), charge, size_bytes)
 
 
 class MessageReply:

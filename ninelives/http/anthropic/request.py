@@ -122,6 +122,14 @@ class CountBody(Body, kw_only=True):
                 messages.pop()
         return messages, options
 
+    def image_bytes(self) -> int:
+        blocks = [block for one in self.messages if isinstance(one.content, list) for block in one.content]
+        blocks += [inner for one in blocks if isinstance(one.content, list) for inner in one.content]
+        sources = (one.source for one in blocks if one.type == "image" and isinstance(one.source, dict))
+        return sum(
+            len(data) for one in sources if isinstance(data := one.get("data"), str) and data.isascii()
+        )
+
     def _thinking_options(self, passed: Json) -> Json:
         """`thinking` names no effort, and an effort does not turn thinking on. The client's variables win."""
         thinking, effort = self.thinking, self.output_config and self.output_config.effort

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 from ninelives.actors.memory import Charge
 from ninelives.http.endpoint import Call
-from ninelives.http.responses.request import Item, Part
+from ninelives.http.responses.request import Item, image_parts
 
 
 async def inline_images(call: Call, items: list[Item], charge: Charge) -> None:
     """A stored response, a router's record and each try at truncation then see the same pictures."""
-    if "image" not in call.engine.media_kinds or not (parts := _image_parts(items)):
+    if "image" not in call.engine.media_kinds or not (parts := image_parts(items)):
         return
     files = await call.engine.fetch_images([part.image_url or "" for part in parts])
     if not files:
@@ -20,16 +20,6 @@ async def inline_images(call: Call, items: list[Item], charge: Charge) -> None:
     urls = await call.compute(lambda: _data_urls(files), 3 * sum(map(len, files.values())))
     for part in parts:
         part.image_url = urls.get(part.image_url or "", part.image_url)
-
-
-def image_bytes(items: list[Item]) -> int:
-    """Of their URLs."""
-    return sum(len(part.image_url or "") for part in _image_parts(items))
-
-
-def _image_parts(items: list[Item]) -> list[Part]:
-    lists = (one for item in items for one in (item.content, item.output) if isinstance(one, list))
-    return [part for parts in lists for part in parts if part.type == "input_image" and part.image_url]
 
 
 def _data_urls(files: Mapping[str, bytes]) -> dict[str, str]:

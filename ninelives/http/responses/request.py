@@ -90,6 +90,16 @@ class Item(msgspec.Struct, omit_defaults=True):
         return self.type in HOSTED_CALLS and self.execution != "client"
 
 
+def image_parts(items: list[Item]) -> list[Part]:
+    lists = (one for item in items for one in (item.content, item.output) if isinstance(one, list))
+    return [part for parts in lists for part in parts if part.type == "input_image" and part.image_url]
+
+
+def image_bytes(items: list[Item]) -> int:
+    """As `Body.image_bytes`."""
+    return sum(len(url) for part in image_parts(items) if (url := part.image_url) and url.isascii())
+
+
 class TextFormat(msgspec.Struct, omit_defaults=True):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
@@ -159,6 +169,9 @@ class ResponsesBody(Body, kw_only=True):
         own = {name: getattr(self, name) for name in ECHOED_FIELDS}
         sampling = {name: passed.get(name) for name in ("temperature", "top_p")}
         return own | sampling | {"text": Text(self._format)}
+
+    def image_bytes(self) -> int:
+        return image_bytes(self.items)
 
     def client_field_names(self) -> dict[str, str]:
         names = {"messages": "input", "max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}

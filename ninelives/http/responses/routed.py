@@ -13,7 +13,7 @@ from ninelives.http.endpoint import Call
 from ninelives.http.relay import is_relayed
 from ninelives.http.replies import encode, send_events
 from ninelives.http.responses.request import Item, ResponsesBody
-from ninelives.http.responses.store import Entry, Stored
+from ninelives.http.responses.store import Entry, Stored, read_items
 from ninelives.http.service import ACCOUNT
 
 _SLICE_BYTES = 1 << 17
@@ -45,8 +45,7 @@ async def _read_history(call: Call, charge: Charge) -> list[Item]:
 
     try:
         await call.compute(measure, 32 * _SLICE_BYTES)
-        await charge.reserve(limits.decoded_bytes(len(history)))
-        return msgspec.json.decode(history, type=list[Item])
+        return await read_items(history, charge, limits.decoded_bytes(len(history)))
     except (InvalidRequest, msgspec.DecodeError, UnicodeError):
         raise InvalidRequest(
             "The record cannot be read: its history is damaged or too large.", "record"

@@ -18,10 +18,10 @@ from ninelives.http.outcome import Outcome, outcome_of
 from ninelives.http.relay import STORED_ID, is_handed_over
 from ninelives.http.replies import encode, send_events, send_json
 from ninelives.http.responses import routed, running
-from ninelives.http.responses.images import image_bytes, inline_images
+from ninelives.http.responses.images import inline_images
 from ninelives.http.responses.output import Response
 from ninelives.http.responses.references import with_references
-from ninelives.http.responses.request import Item, ResponsesBody
+from ninelives.http.responses.request import Item, ResponsesBody, image_bytes
 from ninelives.http.responses.running import ECHO_COPIES, Feed
 from ninelives.http.responses.store import STORE, BackgroundCall, Entry, Stored
 from ninelives.http.responses.tools import Target

@@ -17,7 +17,7 @@ from ninelives.http.errors import TRY_ANOTHER, HttpError
 from ninelives.http.fields import Json
 from ninelives.http.replies import WRITE_BYTES, encode
 from ninelives.http.responses.output import Response
-from ninelives.http.responses.request import Item, ResponsesBody
+from ninelives.http.responses.request import Item, ResponsesBody, image_bytes
 
 MAX_CONVERSATION_BYTES = 16 << 20
 MAX_IMAGE_BYTES = 46 << 20  # beside those, and with them within a router's record
@@ -34,6 +34,15 @@ NOT_STORED = (
 def decoded_bytes(text: bytes) -> int:
     """The most that this JSON takes as objects."""
     return len(text) * (1 if text.isascii() else 4) + VALUE_BYTES * sum(map(text.count, b"{[,"))
+
+
+async def read_items(conversation: bytes, charge: Charge, most_bytes: int) -> list[Item]:
+    """`charge` grows by the most that they take as objects, less what their pictures prove not to."""
+    await charge.reserve(most_bytes)
+    items = msgspec.json.decode(conversation, type=list[Item])
+    if not conversation.isascii():
+        charge.grow(-3 * image_bytes(items))
+    return items
 
 
 def not_stored(response_id: str, param: str) -> HttpError:
@@ -139,8 +148,7 @@ class Entry:
         return encode(self.response.json())
 
     async def input(self, charge: Charge) -> list[Item]:
-        await charge.reserve(self.decoded_bytes)
-        return msgspec.json.decode(self.conversation, type=list[Item])
+        return await read_items(self.conversation, charge, self.decoded_bytes)
 
     async def output(self, charge: Charge) -> list[msgspec.Raw]:
         with charge.account.charge() as encoding:

@@ -14,7 +14,7 @@ from ninelives.http.responses.durable.database import Database, Kind, Row
 from ninelives.http.responses.durable.disk import Disk
 from ninelives.http.responses.output import Status, error_json
 from ninelives.http.responses.request import Item
-from ninelives.http.responses.store import VALUE_BYTES, decoded_bytes, not_stored
+from ninelives.http.responses.store import VALUE_BYTES, decoded_bytes, not_stored, read_items
 
 POLL_S = 0.25  # how often a server writes what its responses have added, and others look for it
 CANCEL_WAIT_S = 3.0  # for the server that runs it, which alone has its output so far
@@ -56,8 +56,7 @@ class Saved:
     async def input(self, charge: Charge) -> list[Item]:
         with self._account.charge() as encoded:
             conversation = await self.read("conversation", encoded)
-            await charge.reserve(decoded_bytes(conversation))
-            return msgspec.json.decode(conversation, type=list[Item])
+            return await read_items(conversation, charge, decoded_bytes(conversation))
 
     async def output(self, charge: Charge) -> list[msgspec.Raw]:
         with self._account.charge() as encoded:

@@ -17,10 +17,9 @@ from ninelives.http.responses.durable.database import Database, Row
 from ninelives.http.responses.durable.disk import FAULTS, Disk
 from ninelives.http.responses.durable.saved import Saved
 from ninelives.http.responses.durable.store import DurableStore, repeat
-from ninelives.http.responses.images import image_bytes
 from ninelives.http.responses.output import Response
-from ninelives.http.responses.request import Item
-from ninelives.http.responses.store import BackgroundCall, Entry, decoded_bytes
+from ninelives.http.responses.request import image_bytes
+from ninelives.http.responses.store import BackgroundCall, Entry, decoded_bytes, read_items
 from ninelives.http.responses.truncation import truncate_to_fit
 from ninelives.http.service import Service
 from ninelives.observe.log import log
@@ -118,7 +117,7 @@ class Takeover:
             with account.charge() as charge:
                 head, call, conversation = await self._read(row, charge)
                 body, record = call.body, await self._record(row, call.record, charge)
-                items = msgspec.json.decode(conversation, type=list[Item])
+                items = await read_items(conversation, charge, decoded_bytes(conversation))
                 await charge.reserve(size_bytes := charge.size_bytes + running.tools_bytes(body, items))
                 work = partial(body.chat, call.passed, items)
                 messages, options, targets = await self._service.threads.run(work, account, 2 * size_bytes)
@@ -149,11 +148,11 @@ class Takeover:
         )
 
     async def _read(self, row: Row, charge: Charge) -> tuple[_Head, BackgroundCall, bytes]:
-        """`charge` grows by what they take, with the conversation once it is decoded."""
+        """`charge` grows by what they take."""
         saved = Saved(self._disk, row, charge.account)
         head = msgspec.json.decode(await saved.json(charge), type=_Head)
         call, conversation = await saved.read("call", charge), await saved.read("conversation", charge)
-        await charge.reserve(decoded_bytes(call) + decoded_bytes(conversation))
+        await charge.reserve(decoded_bytes(call))
         return head, msgspec.json.decode(call, type=BackgroundCall), conversation
 
     async def _record(self, row: Row, record: RequestRecord, charge: Charge) -> RequestRecord:
