@@ -29,7 +29,7 @@ def prepare() -> None:
     Image.init()
     importlib.import_module("PIL.ImageColor")
     warnings.simplefilter("ignore")  # PYTHONWARNINGS must not make an error of odd metadata
-    AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # the stacks of one for each core would fill a fork's memory
+    AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # a thread for each core would count against a fork's memory
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # an editor's metadata can pass its 1 MiB
     Image.MAX_IMAGE_PIXELS = None  # `check_pixels` takes its place
 

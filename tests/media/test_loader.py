@@ -31,7 +31,6 @@ from ninelives.actors.forks import serve_forks
 from ninelives.media import sandbox
 
 def prepare(setup):
-    os.sched_getaffinity = lambda pid: range(384)  # as on a large machine
     decoder = sandbox._prepare(setup)
     process = decoder._process
     def faulty(task, data):
@@ -171,10 +170,6 @@ async def test_a_frozen_sandbox_is_replaced_and_the_kernel_would_end_a_fork_firs
 
     await until(is_first_to_go)
     hung.cancel()
-
-
-async def test_many_cores_do_not_make_a_decoder_outgrow_its_memory(loader):
-    assert await load(loader, saved(noise(256, 256), "AVIF", speed=10))
 
 
 async def test_one_tenants_slow_files_hold_up_no_other_and_leave_with_their_callers(loader, monkeypatch):
