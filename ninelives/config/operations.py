@@ -142,7 +142,7 @@ def _fused_experts(worker: WorkerSpec) -> limits.FusedExperts | str:
         local.experts.width,
         worker.dtype,
         capability,
-        is_quantised=local.quant is not None or local.load_as == "fp8",
+        is_quantised=local.quant is not None or local.load_as is not None,
         has_biases=local.experts.has_biases,
         activation=local.activation,
     )

@@ -29,7 +29,7 @@ from ninelives.errors import StartupError
 from ninelives.models.lora import adapter_bytes, slots_bytes
 from ninelives.models.manifest import weight_bytes
 from ninelives.specs.capacity import Capacity
-from ninelives.specs.device import is_on_cuda
+from ninelives.specs.device import CUDA_BACKENDS, is_on_cuda
 from ninelives.specs.encoder import whole_span_tokens
 from ninelives.specs.lora import LoraSpec
 from ninelives.specs.media import MediaSpec
@@ -83,6 +83,7 @@ def resolve(
         spec,
         loads_mtp=loads_mtp,
         load_as=_load_as(spec, settings, findings),
+        has_int8_tables=settings.quantization == "int4" and choose_kernels(settings) not in CUDA_BACKENDS,
         kv_dtype=None if settings.kv_cache_dtype == "auto" else "float8_e4m3fn",
     )
     max_length = _asked_length(spec, settings, findings)
@@ -169,9 +170,11 @@ def _dtype(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> Dty
 def _load_as(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> str | None:
     if settings.quantization == "int8" and (kernels := choose_kernels(settings)) != "cpu":
         findings.problems.append(
-            f"--quantization int8 needs the cpu kernels, and not {kernels}; use an FP8 or GPTQ checkpoint."
+            f"--quantization int8 needs the cpu kernels, and not {kernels}; use fp8 or int4."
         )
-    return settings.quantization if not spec.quant and settings.quantization in ("int8", "fp8") else None
+    return (
+        settings.quantization if not spec.quant and settings.quantization in ("int8", "fp8", "int4") else None
+    )
 
 
 def _asked_length(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> int:

@@ -83,6 +83,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     quantization: Annotated[
         Literal[
             "fp8",
+            "int4",
             "int8",
             "awq",
             "awq_marlin",
@@ -97,8 +98,8 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         ]
         | None,
         _model(
-            "`fp8` and `int8` quantise plain weights as they load, `int8` only on the CPU. The others only "
-            "check the checkpoint's format.",
+            "`fp8`, `int4` and `int8` quantise plain weights as they load, `int8` only on the CPU. The "
+            "others only check the checkpoint's format.",
             short="-q",
             unset=["None"],
         ),

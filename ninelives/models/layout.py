@@ -76,8 +76,8 @@ class Layout(ABC):
             yield self.vector(f"{part}_bias", count, out_features)
 
     def matrix(self, name: str, *shape: int) -> Tensor:
-        dtype, at_load, module = self.spec.stored_dtype, self._at_load, name.removesuffix(".weight")
-        if at_load and at_load.applies_to(module, shape[-1]):
+        dtype, module = self.spec.stored_dtype, name.removesuffix(".weight")
+        if at_load := self._at_load and self._at_load.for_module(self.spec, module, shape[-1]):
             held_bytes = at_load.held_bytes(math.prod(shape[:-1]), shape[-1])
             return Tensor(name, shape, dtype, "matrix", held_bytes, code_type=at_load.code_type)
         return Tensor(name, shape, dtype, "matrix", math.prod(shape) * STORED_BYTES[dtype])

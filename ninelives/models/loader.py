@@ -336,12 +336,8 @@ class Loader(Generic[T]):
     def _shard(
         self, name: str, weight: Weight, outputs: Cut, inputs: Cut, *, is_table: bool = False
     ) -> Weight:
-        at_load = self._at_load
-        if (
-            at_load
-            and isinstance(weight, Stored)
-            and at_load.applies_to(name, inputs.size, is_table=is_table)
-        ):
+        at_load = self._at_load and self._at_load.for_module(self._spec, name, inputs.size, is_table=is_table)
+        if at_load and isinstance(weight, Stored):
             return at_load.quantise(name, weight, outputs, inputs)
         part = slice_of(weight, outputs, inputs)
         return TowerWeight.of(part) if isinstance(part, Stored) and is_in_tower(name) else part

@@ -47,13 +47,11 @@ def check(operation: str, spec: WorkerSpec, kernels: Kernels[Any], reference: Ke
 def precision_of(operation: str, spec: WorkerSpec) -> Dtype:
     """Return the type whose rounding a kernel is allowed.
 
-    The reference holds no int8, and rounding to that costs about as much as rounding to bfloat16. So do the
-    FP8 codes of experts' hidden values, which the last bit of a sum may move.
+    The codes of experts' hidden values, which the last bit of a sum may move, cost about as much as bfloat16.
     """
-    is_int8 = spec.model.load_as == "int8" and ("matmul" in operation or operation == "experts")
     has_fp8 = has_fp8_arithmetic(spec.device.capability, spec.dtype)
     is_fp8 = has_fp8 and operation == "experts" and input_group(spec, of_experts=True)
-    return "bfloat16" if is_int8 or is_fp8 else spec.dtype
+    return "bfloat16" if is_fp8 else spec.dtype
 
 
 def _gains(*shape: int) -> Floats:

@@ -29,6 +29,7 @@ class TaskRunner:
         self._spec = spec
         self._gpus = gpus
         self._reference, self._fp8_reference = reference(), reference(spec.dtype)
+        self._integer_references = {bits: reference(None, bits) for bits in (0, 8, 16)}
         # The checks are small, and threads that spin for each other take minutes on a busy machine.
         torch.set_num_threads(min(torch.get_num_threads(), GPU_THREADS if is_on_cuda(spec.kernels) else 1))
         self._kernels: Kernels[Any] | None = None
@@ -73,6 +74,8 @@ class TaskRunner:
         return []
 
     def _reference_for(self, kernels: Kernels[Any]) -> Kernels[Any]:
+        if self._spec.kernels == "cpu":
+            return self._integer_references[cast(Any, kernels.context).int8_input_bits]
         has_fp8 = self._spec.kernels in CUDA_BACKENDS and cast(Any, kernels.context).has_fp8_arithmetic
         return self._fp8_reference if has_fp8 else self._reference
 

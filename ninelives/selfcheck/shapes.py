@@ -79,9 +79,9 @@ class Distinct:
 
 
 @functools.cache
-def reference(fp8_from: Dtype | None = None) -> Kernels[Any]:
+def reference(fp8_from: Dtype | None = None, int8_input_bits: int = 0) -> Kernels[Any]:
     """They are kept, since opening one sets torch's number of threads."""
-    return ReferenceKernels(fp8_from)
+    return ReferenceKernels(fp8_from, int8_input_bits)
 
 
 def shallow(model: ModelSpec) -> ModelSpec:

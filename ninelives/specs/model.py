@@ -130,7 +130,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     quant: QuantSpec | None = None
     mtp_layers: Count = 0
     loads_mtp: bool = False  # the head makes drafts, so its weights and its layer of KV are held
-    load_as: Literal["int8", "fp8"] | None = None  # plain matrices are quantised so as they load
+    load_as: Literal["int8", "fp8", "int4"] | None = None  # plain matrices are quantised so as they load
+    has_int8_tables: bool = False  # beside int4, the embedding and the head get int8, which needs the CPU
     vision: VisionSpec | None = None  # None also if the checkpoint's tower is not to be loaded
     is_encoder: bool = False  # every token sees all the others, so nothing is cached and no input is cut
     pooling: PoolingSpec | None = None  # None for a model that generates

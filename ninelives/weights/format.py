@@ -24,6 +24,7 @@ _ROUTERS_AND_GATES = (
     ".mlp.gate", ".mlp.router", ".router.proj", ".block_sparse_moe.gate", ".shared_expert_gate", ".in_proj_a",
     ".in_proj_b",
 )  # fmt: skip
+TABLES_AND_HEADS = re.compile(r"(lm_head|embed\w*|\bw[tp]e)$")
 
 
 class Projection(NamedTuple):
@@ -134,6 +135,12 @@ class LoadTimeFormat(ABC):
         `in_features` are a rank's. A table is looked up, and a forecast knows it only by its name.
         """
         return not (module.endswith(_ROUTERS_AND_GATES) or is_in_tower(module))
+
+    def for_module(
+        self, spec: ModelSpec, module: str, in_features: int, *, is_table: bool = False
+    ) -> "LoadTimeFormat | None":
+        """Return the format that a module gets under this one, or None if it stays as it is stored."""
+        return self if self.applies_to(module, in_features, is_table=is_table) else None
 
     @abstractmethod
     def held_bytes(self, out_features: int, in_features: int) -> int: ...

@@ -12,6 +12,7 @@ from ninelives.specs.tensors import StoredDtype
 from ninelives.weights.stored import FLOAT_DTYPES, Stored
 
 INT4_PER_WORD = PACK_FACTORS["int4"]
+INT8_MAX = 127
 SYMMETRIC_ZERO = 8  # the zero point of int4 codes that have no `zeros`
 FP8_MAX, LEAST_INPUT_MAX = 448.0, 1e-10  # a group of inputs is scaled so that its largest becomes FP8_MAX
 INPUT_GROUPS = (32, 64, 128)  # that an FP8 product can take in one step
@@ -136,7 +137,7 @@ class Quantised:
 
 @dataclass(frozen=True, slots=True)
 class _Marked(Stored):
-    """A plain weight, whose type tells the `cpu` backend how to pack it. Any other backend only reads it."""
+    """A plain weight, whose type tells a backend on the CPU how to hold it. Any other only reads it."""
 
     source: Stored
 

@@ -3,12 +3,15 @@
 Where a cut would run through a block or a group, its scale is repeated over smaller ones. No value changes.
 """
 
-from collections.abc import Sequence
-from concurrent.futures import Executor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ninelives import machine
 from ninelives.errors import StartupError
 from ninelives.specs.quantisation import CODE_BITS, PACK_FACTORS
 from ninelives.specs.sharding import Cut
@@ -16,6 +19,7 @@ from ninelives.weights.quantised import INT4_PER_WORD, Quantised, Weight
 from ninelives.weights.stored import Stored
 
 READ_AHEAD_BYTES = 8 << 20  # by one thread at a time
+_SLAB_VALUES = 1 << 17  # are rounded at a time, so that they stay in the cache
 
 Outputs = int | Cut | list[Cut]
 """A tensor's first axis: all of it, one run of it, or one run of each of the blocks that it stacks."""
@@ -64,6 +68,14 @@ def read_ahead(weights: Sequence[Weight], readers: Executor) -> None:
         step = max(1, READ_AHEAD_BYTES * stored.shape[0] // stored.size_bytes)
         for first in range(0, stored.shape[0], step):
             readers.submit(_touch, stored, slice(first, first + step))
+
+
+def by_slabs(matrix: Stored, compute: Callable[[NDArray[np.float32], slice], NDArray[Any]]) -> NDArray[Any]:
+    """Give each run of rows, in fp32, to one of many threads."""
+    values, step = matrix.view(), max(1, _SLAB_VALUES // matrix.shape[1])
+    slabs = [slice(first, first + step) for first in range(0, len(values), step)]
+    with ThreadPoolExecutor(machine.thread_count(), "rounding") as pool:
+        return np.concatenate(list(pool.map(lambda at: compute(matrix.widen(values[at]), at), slabs)))
 
 
 def _touch(stored: Stored, rows: slice) -> None:

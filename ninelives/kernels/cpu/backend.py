@@ -26,7 +26,7 @@ _SAMPLER_BYTES_PER_TOKEN = 20  # of scratch: three fp32 arrays and one of ids
 
 class CpuKernels(CpuProjections, CpuEncoders, HostArrays):
     def __init__(self, dtype: Dtype = "float32", threads: int | None = None) -> None:
-        self._stream = Stream(host_library(), threads or machine.thread_count(), dtype == "bfloat16")
+        self._stream = Stream(host_library(), threads or machine.thread_count(), dtype)
         self.context = self._stream
 
     def use_threads(self, count: int) -> None:

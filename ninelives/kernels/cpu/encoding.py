@@ -17,6 +17,7 @@ GATHER, IDS, PREPARE, ACCEPT, APPEND_DRAFTS, MATCH_NGRAMS, KEEP_DRAFTS = range(3
 WRITE_CHECKSUMS, READ_LABELS, HASH, ACTIVATE, SCALE, SOFT_CAP = range(39, 45)
 ENCODER_STORE, ENCODER_ATTEND, LAYER_NORM, GELU, CLAMP, MEAN_ROWS = range(22, 28)
 PACK_FIXED, NARROW_FIXED = range(28, 30)
+QUANTISE_ROWS = 30
 LORA_SHRINK, LORA_EXPAND = range(60, 62)
 
 # A kernel finds a `ForwardBatch` through a table of words: these sizes, then these arrays' addresses.
@@ -48,8 +49,10 @@ STORED_TOKENS = 64  # of one KV head, in a task that stores an encoder's keys an
 ENCODER_QUERIES = 256  # of one head and sequence, in a task of an encoder's attention
 ENCODER_KEYS = 96  # that those queries take at a time; whole tiles on every CPU
 # A matrix: its first block's weights, the step between blocks, its kind, in_features and group size, its
-# first scales, its inputs' groups and its bias, or 0, then the bits of its global scale.
-MATRIX_WORDS = 9
+# first scales, its inputs' groups and its bias, or 0, the bits of its global scale, then the block of its
+# quantised inputs, or 0.
+MATRIX_WORDS = 10
+INPUT_HEADER_BYTES = 8  # before each block of quantised inputs
 BLOCK_WORDS = 3  # of the experts' schedule: first row, end row, expert
 LORA_PART_WORDS = 3  # of a slot's part: its first row in the stacked A, its rank, the bits of its scale
 LORA_CHUNK_WORDS = 5  # a part, where it starts in B and in the result, then its first and its end column

@@ -30,7 +30,7 @@ _TURN_TIMEOUT_S = 240.0
 
 class Library:
     def __init__(self, target: Target) -> None:
-        self.tiles = target.tiles
+        self.tiles, self.int8_input_bits = target.tiles, target.int8_input_bits
         if self.tiles.has_amx and not target.is_emulated:
             _ask_for_tiles()
         code = cached_code(target)
@@ -58,7 +58,14 @@ def host_library() -> Library:
 def cache_path(target: Target) -> Path:
     """A name that changes with the CPU, the compiler and every kernel source."""
     key = hashlib.sha256(repr((target, llvmlite.__version__, importlib.metadata.version("numba"))).encode())
-    names = ("checksums.py", "draw.py", "projections.py", "cpu/encoding.py", "cpu/target.py")
+    names = (
+        "checksums.py",
+        "draw.py",
+        "integer_inputs.py",
+        "projections.py",
+        "cpu/encoding.py",
+        "cpu/target.py",
+    )
     shared = [_SOURCES / name for name in names]
     for source in [*shared, *sorted((_SOURCES / "cpu/native").glob("*.py"))]:
         key.update(hashlib.sha256(source.read_bytes()).digest())

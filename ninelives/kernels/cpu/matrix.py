@@ -1,6 +1,6 @@
 """Matmuls with packed weights: projections, gated pairs and routed experts."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -12,10 +12,12 @@ from ninelives.kernels.cpu.encoding import (
     COMBINE,
     FIXED,
     GROUP,
+    INPUT_HEADER_BYTES,
     LOOKUP,
     MATMUL,
     NARROW,
     NARROW_FIXED,
+    QUANTISE_ROWS,
     ROUTE,
     SCORINGS,
     TAKE,
@@ -26,6 +28,7 @@ from ninelives.kernels.cpu.encoding import (
 from ninelives.kernels.cpu.lora import Lora
 from ninelives.kernels.cpu.packed_weights import PackedWeight
 from ninelives.kernels.cpu.stream import Rows, Stream
+from ninelives.kernels.integer_inputs import input_codes
 from ninelives.kernels.lora import LoraShape
 from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.specs.model import Activation
@@ -56,10 +59,13 @@ class _Matmul:
         matrices = [matrix for members in sets for matrix in members]
         kinds = {matrix.pair_kind(stream) for matrix in matrices}
         self._paired_as = kinds.pop() if len(kinds) == 1 else None
+        parts = (part for matrix in matrices for part in matrix.parts)
+        self._input_codes = input_codes(parts, stream.int8_input_bits)
         for matrix in matrices:
-            matrix.paired_as = self._paired_as
+            matrix.paired_as, matrix.input_codes = self._paired_as, self._input_codes
+        self.int8_run = first.int8_run
         self._descriptors = packed_weights.load(stream, sets)
-        tile_bytes = tile_rows * first.in_features * (2 if self._paired_as else 4)
+        tile_bytes = tile_rows * first.in_features * (2 if self._paired_as or self._input_codes else 4)
         fitting = tile_rows * max(_MIN_BLOCK_TILES, _BLOCK_BYTES // tile_bytes)
         self.block_rows = block_rows or fitting
         self._bind()
@@ -74,24 +80,33 @@ class _Matmul:
         self.address = stream.hold_for_good(packed_weights.table_of(self._descriptors))
         stream.need_scratch(8 * stream.tiles.lanes * (WIDENED_INPUTS + self._members * self.block_rows))
 
+    @property
+    def input_form(self) -> Hashable:
+        """Matmuls of one form can share what `narrowed` returns."""
+        return self._input_codes or self._paired_as
+
+    def narrowed(self, x: Rows) -> Rows:
+        """Return the rows in the form that `push` takes."""
+        stream, tasks, wide = self._stream, row_tasks(x.count), (x.address, x.stride, x.count, x.width)
+        if codes := self._input_codes:
+            block_bytes = INPUT_HEADER_BYTES + codes.block * codes.bits // 8
+            y = stream.rows(x.count, x.width // codes.block * block_bytes // 4)
+            stream.push(QUANTISE_ROWS, tasks, *wide, y.address, y.stride, *codes)
+            return y
+        if self._paired_as:
+            y = stream.rows(x.count, x.width // 2)
+            stream.push(
+                NARROW_FIXED if self._paired_as == FIXED else NARROW, tasks, *wide, y.address, y.stride
+            )
+            return y
+        return x
+
     def push(self, x: Rows, y: Rows, column: int = 0, add: Rows | None = None) -> None:
         self.push_blocks(x, y, -(-x.count // self.block_rows), 0, column, add)
 
     def push_blocks(
         self, x: Rows, y: Rows, blocks: int, schedule: int, column: int = 0, add: Rows | None = None
     ) -> None:
-        if self._paired_as:
-            wide, x = x, self._stream.rows(x.count, x.width // 2)
-            self._stream.push(
-                NARROW_FIXED if self._paired_as == FIXED else NARROW,
-                row_tasks(x.count),
-                wide.address,
-                wide.stride,
-                x.count,
-                wide.width,
-                x.address,
-                x.stride,
-            )
         is_wide = self._n_blocks >= _MIN_N_BLOCKS_TO_PAIR * self._stream.threads
         run = 2 if x.count == self._members == 1 and is_wide and not schedule else 1
         runs = -(-self._n_blocks // run)
@@ -119,14 +134,17 @@ class Linear:
 
     def __call__(self, x: Rows, add: Rows | None = None) -> Rows:
         y = self._stream.rows(x.count, self._out_features)
+        inputs: dict[Hashable, Rows] = {}
         for column, matmul in self._matmuls:
-            matmul.push(x, y, column, add)
+            if matmul.input_form not in inputs:
+                inputs[matmul.input_form] = matmul.narrowed(x)
+            matmul.push(inputs[matmul.input_form], y, column, add)
         return y
 
     def lookup(self, tokens: Rows) -> Rows:
         stream, ((_, matmul),) = self._stream, self._matmuls
         y = stream.rows(tokens.count, matmul.in_features)
-        stream.push(LOOKUP, y.count, tokens.address, matmul.address, y.address, y.stride)
+        stream.push(LOOKUP, y.count, tokens.address, matmul.address, y.address, y.stride, matmul.int8_run)
         return y
 
 
@@ -141,7 +159,7 @@ class Glu:
 
     def __call__(self, x: Rows, add: Rows | None = None) -> Rows:
         y = self._stream.rows(x.count, self._matmul.out_features)
-        self._matmul.push(x, y, add=add)
+        self._matmul.push(self._matmul.narrowed(x), y, add=add)
         return y
 
 
@@ -205,8 +223,8 @@ class Experts:
             grouped.address,
             grouped.stride,
         )
-        self._gate_up.push_blocks(grouped, inner, blocks, schedule)
-        self._down.push_blocks(inner, grouped, blocks, schedule)
+        self._gate_up.push_blocks(self._gate_up.narrowed(grouped), inner, blocks, schedule)
+        self._down.push_blocks(self._down.narrowed(inner), grouped, blocks, schedule)
         y = stream.rows(x.count, x.width)
         stream.push(
             COMBINE, row_tasks(x.count), grouped.address, y.stride, x.count, x.width, top_k, places,

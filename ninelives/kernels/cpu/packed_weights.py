@@ -4,6 +4,7 @@ The outputs lie in blocks of two vectors, each stored input by input. A quantise
 each group and output: the fp32 scale, with an int4 zero point in its four lowest bits. A 16-bit scale leaves
 those empty, and a 32-bit one changes by under 2 parts in a million. For FP4 each such scale is the
 stored byte, and 16 bits of codes hold four inputs. An int8 matrix of one group has its scales apart.
+For an integer product, FP4's codes lie as int4's do, and int8's lie in runs.
 """
 
 from collections.abc import Sequence
@@ -36,6 +37,7 @@ from ninelives.kernels.cpu.encoding import (
     padded,
 )
 from ninelives.kernels.cpu.stream import Stream
+from ninelives.kernels.integer_inputs import InputCodes
 from ninelives.kernels.interface import Floats
 from ninelives.specs.quantisation import SCALE_BYTES, CodeType
 from ninelives.weights.quantised import Quantised, RoundedOnLoad, TowerWeight, Weight
@@ -51,6 +53,7 @@ _KINDS_OF_CODES: dict[CodeType, int] = {
     "mxfp4": MXFP4,
 }
 _CARRIERS_OF_TWO = {FP8: FLOAT16, PAIRS: FLOAT32}  # two inputs are transposed as one wider value
+_CARRIERS_OF_RUNS = {1: INT8, 2: FLOAT16, 4: FLOAT32}  # and so is a run of int8 codes
 
 
 class Descriptor(NamedTuple):
@@ -65,6 +68,7 @@ class Descriptor(NamedTuple):
     groups: NDArray[Any] | int  # or 0, as is the next
     bias: NDArray[Any] | int
     global_scale_bits: int
+    input_block: int
 
 
 class PackedWeight:
@@ -72,9 +76,10 @@ class PackedWeight:
 
     def __init__(self, stream: Stream, parts: Sequence[Weight], biases: Sequence[Floats] = ()) -> None:
         first, self._block_n = parts[0], 2 * stream.tiles.lanes
-        self._parts = parts
+        self.parts = parts
         self._biases = biases
         self.paired_as: int | None = None  # one of `pair_kind`'s, if its whole matmul takes that
+        self.input_codes: InputCodes | None = None  # if its whole matmul is in integers
         self.out_features, self.in_features = sum(part.shape[0] for part in parts), first.shape[1]
         self.n_blocks = -(-self.out_features // self._block_n)
         if isinstance(first, Stored):
@@ -94,11 +99,16 @@ class PackedWeight:
             self._header_bytes + self._block_n * self.in_features * bits_of_kind(self._kind) // 8
         )
 
+    @property
+    def int8_run(self) -> int:
+        """So many of an output's int8 codes lie together: as many as 32 bits of inputs meet."""
+        return 32 // self.input_codes.bits if self.input_codes else 1
+
     def pair_kind(self, stream: Stream) -> int | None:
         """Return the kind in which this stream may multiply two inputs at once, if it may."""
         if self._kind != BFLOAT16 or self.in_features % 2:
             return None
-        if stream.uses_fixed and isinstance(self._parts[0], TowerWeight):
+        if stream.uses_fixed and isinstance(self.parts[0], TowerWeight):
             return FIXED
         return PAIRS if stream.uses_pairs else None
 
@@ -107,14 +117,16 @@ class PackedWeight:
 
         Returns the mapped rows that remain to be transposed, and the inputs' groups if they are shuffled.
         """
-        first = self._parts[0]
+        first = self.parts[0]
         if isinstance(first, Stored):
-            return [part.view() for part in self._parts if isinstance(part, Stored)], None
+            return [part.view() for part in self.parts if isinstance(part, Stored)], None
         header, codes = target[:, : self._header_bytes], target[:, self._header_bytes :]
         if first.has_byte_scales:
-            shorts = first.codes.view().view(np.int16).reshape(-1, self.out_features, 2).swapaxes(1, 2)
+            words = first.codes.view()
+            if not self.input_codes:
+                words = words.view(np.int16).reshape(-1, self.out_features, 2).swapaxes(1, 2)
             self._spread(first.scales.view(), header)
-            self._spread(shorts.reshape(-1, self.out_features), codes)
+            self._spread(words.reshape(-1, self.out_features), codes)
             return [], None
         if self._kind != INT4:
             if self._header_bytes:
@@ -134,7 +146,7 @@ class PackedWeight:
         """Queue the transposition, and return the matrix's descriptor."""
         scales, step, columns = target[0], target.strides[0], self.n_blocks * self._block_n
         codes, kind = scales[self._header_bytes :], self.paired_as or self._kind
-        first = self._parts[0]
+        first = self.parts[0]
         if rows:
             sources = np.zeros(columns, np.int64)
             sources[: self.out_features] = np.concatenate(
@@ -145,13 +157,19 @@ class PackedWeight:
             if isinstance(first, RoundedOnLoad):
                 scales = stream.keep(4 * columns)
                 stream.need_scratch(4 * padded(self.in_features))
-                stream.push(QUANTISE, *common, KINDS[first.dtype], self.in_features, scales.ctypes.data)
+                stream.push(
+                    QUANTISE, *common, KINDS[first.dtype], self.in_features, scales.ctypes.data, self.int8_run
+                )
             elif kind == FIXED:
                 scales = stream.keep(4 * columns)
                 stream.need_scratch(8 * padded(self.in_features))
                 stream.push(PACK_FIXED, *common, self.in_features, scales.ctypes.data)
+            elif kind in (INT8, GROUPED_INT8):
+                stream.push(
+                    PACK, *common, _CARRIERS_OF_RUNS[self.int8_run], self.in_features // self.int8_run
+                )
             elif carrier is None:
-                stream.push(PACK, *common, INT8 if kind == GROUPED_INT8 else kind, self.in_features)
+                stream.push(PACK, *common, kind, self.in_features)
             else:
                 stream.push(PACK, *common, carrier, self.in_features // 2)
         groups = 0 if order is None else _kept(stream, order, self.in_features)
@@ -160,8 +178,9 @@ class PackedWeight:
         bias = _kept(stream, np.concatenate(self._biases, dtype=np.float32), columns) if self._biases else 0
         global_scale = first.global_scale if isinstance(first, Quantised) else 1.0
         depth = self.in_features // 2 if self.paired_as else self.in_features
+        block = self.input_codes.block if self.input_codes else 0
         return Descriptor(
-            codes, step, kind, depth, self._group, scales, groups, bias, float_bits(global_scale)
+            codes, step, kind, depth, self._group, scales, groups, bias, float_bits(global_scale), block
         )
 
     def _spread(self, words: NDArray[Any], target: NDArray[np.uint8]) -> None:

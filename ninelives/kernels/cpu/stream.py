@@ -19,6 +19,7 @@ from ninelives.kernels.cpu.library import Library
 from ninelives.kernels.draw import Ids
 from ninelives.kernels.interface import Allocate
 from ninelives.kernels.memory import reserve
+from ninelives.specs.model import Dtype
 
 _PACKERS = [
     struct.Struct(f"{count}q{8 * (INSTRUCTION_WORDS - count)}x").pack
@@ -52,10 +53,12 @@ class Recording(NamedTuple):
 
 
 class Stream:
-    def __init__(self, library: Library, threads: int, may_narrow: bool) -> None:
+    def __init__(self, library: Library, threads: int, dtype: Dtype) -> None:
+        may_narrow = dtype == "bfloat16"
         self.tiles = library.tiles
         self.uses_pairs = may_narrow and library.tiles.has_pairs
         self.uses_fixed = may_narrow and library.tiles.has_fixed
+        self.int8_input_bits = 0 if dtype == "float32" else library.int8_input_bits
         self.allocate_kept: Allocate | None = None  # in place of the arena
         self._run = library.run
         self._instructions: list[bytes] = []

@@ -1,6 +1,9 @@
 """The CPU to compile for, and the tile shapes that fit its registers."""
 
 import os
+import sys
+from pathlib import Path
+from typing import Literal
 
 import msgspec
 from llvmlite import binding
@@ -40,10 +43,27 @@ class Target(msgspec.Struct, frozen=True):
         return self.amx == "emulate"
 
     @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def dot(self) -> Literal["madd", "vnni", "sdot", "plain"]:
+        """What multiplies bytes. Under `madd` their products are summed in 16 bits."""
+        features = set(self.features.split(","))
+        if self.is_emulated or self.is_arm:
+            return "sdot" if "+dotprod" in features and not self.is_emulated else "plain"
+        return "vnni" if ("+avx512vnni" if "+avx512f" in features else "+avxvnni") in features else "madd"
+
+    @property
+    def int8_input_bits(self) -> int:
+        """Two products of full bytes would saturate 16 bits, so `madd` widens both sides first."""
+        return 16 if self.dot == "madd" else 8
+
+    @property
     def tiles(self) -> Tiles:
         if self.is_emulated:
             return AMX
-        if self.triple.startswith(("aarch64", "arm64")):
+        if self.is_arm:
             return NEON
         features = set(self.features.split(","))
         if not self.triple.startswith("x86_64") or not {"+avx2", "+fma", "+f16c"} <= features:
@@ -64,8 +84,18 @@ class Target(msgspec.Struct, frozen=True):
         )
 
 
+def _host_features() -> str:
+    """LLVM may not list NEON's dot product, which Linux calls asimddp and all of Apple's chips have."""
+    features, listing = binding.get_host_cpu_features(), Path("/proc/cpuinfo")
+    if Target(binding.get_process_triple(), "", "").is_arm:
+        features["dotprod"] = sys.platform == "darwin" or (
+            listing.exists() and "asimddp" in listing.read_text()
+        )
+    return str(features.flatten())
+
+
 def host_target() -> Target:
     """This machine, unless Numba's own variables describe a lesser one."""
     cpu = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
-    features = os.environ.get("NUMBA_CPU_FEATURES") or binding.get_host_cpu_features().flatten()
+    features = os.environ.get("NUMBA_CPU_FEATURES") or _host_features()
     return Target(binding.get_process_triple(), cpu, features, os.environ.get(AMX_VARIABLE, ""))

@@ -18,7 +18,7 @@ from ninelives.kernels.memory import HostArrays, reserve
 from ninelives.kernels.reference import sampling
 from ninelives.kernels.reference.batch import accept, append_drafts, live_rows, match_ngrams, prepare
 from ninelives.kernels.reference.encoders import ReferenceEncoders
-from ninelives.kernels.reference.projections import ReferenceProjections, activated
+from ninelives.kernels.reference.projections import Arithmetic, ReferenceProjections, activated
 from ninelives.kernels.reference.recurrence import StatePool
 from ninelives.specs.model import KV_BYTES, Activation, Dtype, RecurrentSpec
 from ninelives.weights.quantised import FP8_MAX
@@ -113,8 +113,8 @@ def _kv_scales(options: AttentionOptions) -> Tensor:
 
 
 class ReferenceKernels(ReferenceProjections, ReferenceEncoders, HostArrays):
-    def __init__(self, fp8_from: Dtype | None = None) -> None:
-        self.fp8_from = fp8_from
+    def __init__(self, fp8_from: Dtype | None = None, int8_input_bits: int = 0) -> None:
+        self.arithmetic = Arithmetic(fp8_from, int8_input_bits)
         torch.set_num_threads(machine.thread_count())
 
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[Tensor], Tensor]:

@@ -1,19 +1,29 @@
 """Projections and experts in plain torch. Weights keep their type, and are widened a slice at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ninelives.kernels.integer_inputs import LEAST_PEAK, InputCodes, input_codes
 from ninelives.kernels.lora import LoraShape
 from ninelives.kernels.projections import OAI_ALPHA, OAI_LIMIT, RENORMALISE_EPS, Expert, ExpertBiases, Routing
 from ninelives.kernels.reference.lora import Lora
 from ninelives.specs.model import Activation, Dtype
-from ninelives.weights.quantised import E2M1, FP8_MAX, LEAST_INPUT_MAX, Quantised, Weight
+from ninelives.weights.quantised import (
+    E2M1,
+    FP8_MAX,
+    INT8_MAX,
+    LEAST_INPUT_MAX,
+    Quantised,
+    RoundedOnLoad,
+    Weight,
+)
 from ninelives.weights.stored import Stored
 
 _WIDENED_ELEMENTS = 1 << 20  # of a weight, at a time
@@ -56,6 +66,8 @@ def _copied(stored: Stored) -> Tensor:
 
 
 def _reader(weight: Weight) -> _Reader:
+    if isinstance(weight, RoundedOnLoad):
+        return _RoundedReader(weight)
     if isinstance(weight, Stored):
         return partial(_read_plain, _copied(weight))
     return _Fp4Reader(weight) if weight.has_byte_scales else _QuantisedReader(weight)
@@ -67,6 +79,20 @@ def _nibbles(words: Tensor, rows: slice | Tensor) -> Tensor:
 
 def _read_plain(values: Tensor, rows: slice | Tensor) -> Tensor:
     return values[rows].float()
+
+
+class _RoundedReader:
+    def __init__(self, weight: RoundedOnLoad) -> None:
+        codes, scales = [], []
+        for rows in _copied(weight).split(max(1, _WIDENED_ELEMENTS // weight.shape[1])):
+            peaks = rows.abs().amax(1, keepdim=True).double()
+            ratios = rows * torch.full_like(peaks, INT8_MAX).div(peaks)
+            codes.append(((ratios + (INT8_MAX + 0.5)).floor() - INT8_MAX).nan_to_num().to(torch.int8))
+            scales.append((peaks / INT8_MAX).float())
+        self._codes, self._scales = torch.cat(codes), torch.cat(scales)
+
+    def __call__(self, rows: slice | Tensor) -> Tensor:
+        return self._codes[rows] * self._scales[rows]
 
 
 class _QuantisedReader:
@@ -107,14 +133,40 @@ def _as_fp8(x: Tensor, group: int, dtype: Dtype) -> Tensor:
     return ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(1)
 
 
+def _as_integers(x: Tensor, codes: InputCodes) -> Tensor:
+    blocks = x.reshape(len(x), x.shape[1] // codes.block, codes.block)
+    steps = blocks.abs().amax(2, keepdim=True).clamp(min=LEAST_PEAK) * (1 / codes.largest)
+    return ((blocks / steps).round() * steps).flatten(1)
+
+
+class Arithmetic(NamedTuple):
+    """How the backend that is being followed quantises its inputs."""
+
+    fp8_from: Dtype | None = None  # the type of its activations, if it has FP8 arithmetic
+    int8_input_bits: int = 0  # as `input_codes` takes it
+
+    def rounding(self, weight: Weight, peers: Iterable[Weight]) -> Callable[[Tensor], Tensor]:
+        """`peers` are all the weights whose inputs are quantised together, this one among them."""
+        if codes := input_codes(peers, self.int8_input_bits):
+            return partial(_as_integers, codes=codes)
+        if self.fp8_from and isinstance(weight, Quantised) and weight.input_group:
+            return partial(_as_fp8, group=weight.input_group, dtype=self.fp8_from)
+        return torch.nn.Identity()
+
+
 class Linear:
-    def __init__(self, weights: Sequence[Weight], biases: Sequence[Stored], fp8_from: Dtype | None) -> None:
+    def __init__(
+        self,
+        weights: Sequence[Weight],
+        biases: Sequence[Stored],
+        arithmetic: Arithmetic,
+        peers: Sequence[Weight] = (),
+    ) -> None:
         self._parts = [
-            (_reader(weight), weight.shape[0], 0 if isinstance(weight, Stored) else weight.input_group)
+            (_reader(weight), weight.shape[0], arithmetic.rounding(weight, peers or [weight]))
             for weight in weights
         ]
         self._bias = torch.cat([torch.from_numpy(part.widened()) for part in biases]) if biases else None
-        self._fp8_from = fp8_from
 
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
         y = torch.cat(list(self._products(x, max(1, _WIDENED_ELEMENTS // x.shape[1]))), dim=1)
@@ -127,8 +179,8 @@ class Linear:
         return read(tokens[:, 0].clamp(min=0))
 
     def _products(self, x: Tensor, rows: int) -> Iterator[Tensor]:
-        for read, out_features, group in self._parts:
-            inputs = _as_fp8(x, group, self._fp8_from) if group and self._fp8_from else x
+        for read, out_features, rounded in self._parts:
+            inputs = rounded(x)
             for at in range(0, out_features, rows):
                 yield inputs @ read(slice(at, at + rows)).T
 
@@ -151,10 +203,11 @@ class Experts:
         activation: Activation,
         first: int,
         biases: ExpertBiases | None,
-        fp8_from: Dtype | None,
+        arithmetic: Arithmetic,
     ) -> None:
+        firsts, downs = [one for expert in experts for one in expert[:2]], [expert.down for expert in experts]
         self._experts = {
-            number: (Linear([gate, up], [], fp8_from), Linear([down], [], fp8_from))
+            number: (Linear([gate, up], [], arithmetic, firsts), Linear([down], [], arithmetic, downs))
             for number, (gate, up, down) in enumerate(experts, first)
         }
         self._routing, self._activation, self._first = routing, activation, first
@@ -174,15 +227,13 @@ class Experts:
 
 
 class ReferenceProjections:
-    fp8_from: Dtype | None = (
-        None  # set to follow a backend that has FP8 arithmetic, and activations of this type
-    )
+    arithmetic = Arithmetic()
 
     def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
-        return Linear(weights, biases, self.fp8_from)
+        return Linear(weights, biases, self.arithmetic)
 
     def glu(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> Glu:
-        return Glu(self.linear(weights, biases), activation)
+        return Glu(Linear(weights, biases, self.arithmetic, weights), activation)
 
     def lora(self, shape: LoraShape) -> Lora:
         return Lora(shape)
@@ -195,4 +246,4 @@ class ReferenceProjections:
         first: int = 0,
         biases: ExpertBiases | None = None,
     ) -> Experts:
-        return Experts(experts, routing, activation, first, biases, self.fp8_from)
+        return Experts(experts, routing, activation, first, biases, self.arithmetic)

@@ -1,26 +1,19 @@
 """`--quantization fp8`: plain weights are rounded to e4m3 as they load, with one scale for each output."""
 
 import functools
-import re
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ninelives import machine
 from ninelives.errors import StartupError
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.quantisation import PACK_FACTORS, SCALE_BYTES
 from ninelives.specs.sharding import Cut
-from ninelives.weights.format import LoadTimeFormat
+from ninelives.weights.format import TABLES_AND_HEADS, LoadTimeFormat
 from ninelives.weights.quantised import E4M3, FP8_MAX, Quantised, Weight
-from ninelives.weights.slices import slice_of_plain
+from ninelives.weights.slices import by_slabs, slice_of_plain
 from ninelives.weights.stored import Stored
 
-_TABLES_AND_HEADS = re.compile(r"(lm_head|embed\w*|\bw[tp]e)$")
-_SLAB_VALUES = 1 << 17  # are rounded at a time, so that they stay in the cache
 _LEAST_PEAK = 1e-30  # a row of zeros needs a scale too
 
 
@@ -34,7 +27,7 @@ class Fp8AtLoad(LoadTimeFormat):
 
     def applies_to(self, module: str, in_features: int, *, is_table: bool = False) -> bool:
         """Only a plain table can be looked up, and the kernels take FP8 codes in pairs."""
-        is_spared = is_table or _TABLES_AND_HEADS.search(module) or in_features % PACK_FACTORS["fp8"]
+        is_spared = is_table or TABLES_AND_HEADS.search(module) or in_features % PACK_FACTORS["fp8"]
         return not is_spared and super().applies_to(module, in_features)
 
     def held_bytes(self, out_features: int, in_features: int) -> int:
@@ -48,7 +41,7 @@ class Fp8AtLoad(LoadTimeFormat):
 
         def read_codes(down: range, across: range) -> NDArray[np.uint8]:
             values, divisors = own.part(down, across), scales()[down.start : down.stop, None]
-            return _by_slabs(values, lambda slab, places: _to_e4m3(slab / divisors[places]))
+            return by_slabs(values, lambda slab, places: _to_e4m3(slab / divisors[places]))
 
         def read_scales(_: range, across: range) -> NDArray[np.float32]:
             return scales()[None, across.start : across.stop]
@@ -63,18 +56,10 @@ class Fp8AtLoad(LoadTimeFormat):
 
 
 def _scales(module: str, rows: Stored) -> NDArray[np.float32]:
-    peaks = _by_slabs(rows, lambda slab, _: np.abs(slab).max(1))
+    peaks = by_slabs(rows, lambda slab, _: np.abs(slab).max(1))
     if not np.isfinite(peaks).all():
         raise StartupError(f"{module} holds a weight that is not finite; download it again.")
     return np.asarray(np.maximum(peaks, _LEAST_PEAK) / FP8_MAX, np.float32)
-
-
-def _by_slabs(matrix: Stored, compute: Callable[[NDArray[np.float32], slice], NDArray[Any]]) -> NDArray[Any]:
-    """Give each run of rows, in fp32, to one of many threads."""
-    values, step = matrix.view(), max(1, _SLAB_VALUES // matrix.shape[1])
-    slabs = [slice(first, first + step) for first in range(0, len(values), step)]
-    with ThreadPoolExecutor(machine.thread_count(), "rounding") as pool:
-        return np.concatenate(list(pool.map(lambda at: compute(matrix.widen(values[at]), at), slabs)))
 
 
 def _to_e4m3(values: NDArray[np.float32]) -> NDArray[np.uint8]:

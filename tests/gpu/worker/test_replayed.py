@@ -46,7 +46,7 @@ def test_a_decode_step_queues_nothing_but_its_recording(method, drafts, tmp_path
 
 
 def test_a_pass_that_waits_is_refused_and_not_recorded_in_part():
-    stream = Stream(host_library(), 1, False)
+    stream = Stream(host_library(), 1, "float32")
     with pytest.raises(InvariantError, match="waited for the queue"):
         stream.record(stream.finish)
     stream.finish()

@@ -44,7 +44,9 @@ class Trial:
     def __init__(self, kernels: Backend, dtype: Dtype) -> None:
         self.kernels = kernels
         has_fp8 = getattr(kernels.context, "has_fp8_arithmetic", False)
-        self.reference: Backend = ReferenceKernels(dtype if has_fp8 else None)
+        self.reference: Backend = ReferenceKernels(
+            dtype if has_fp8 else None, getattr(kernels.context, "int8_input_bits", 0)
+        )
         self.backends = (self.kernels, self.reference)
         self.dtype = dtype
         self.rng = np.random.default_rng(0)

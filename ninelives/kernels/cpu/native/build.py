@@ -8,7 +8,7 @@ import numba
 from llvmlite import binding
 
 from ninelives.kernels.cpu.encoding import ENTRY
-from ninelives.kernels.cpu.native import program
+from ninelives.kernels.cpu.native import dots, program
 from ninelives.kernels.cpu.native.language import INT, OPTIONS, TARGET
 
 _C_LIBRARY = {"exp", "log", "sqrt", "sched_yield", "usleep"}
@@ -17,7 +17,7 @@ _FEWEST_PASSES, _MOST_PASSES = 2, 6
 
 def optimised_module(machine: Any) -> Any:
     entry = numba.cfunc(numba.void(*[INT] * 7), **OPTIONS)(program.run)
-    module = binding.parse_assembly(entry.inspect_llvm())
+    module = binding.parse_assembly(dots.with_neon(entry.inspect_llvm()))
     module.triple, module.data_layout = TARGET.triple, str(machine.target_data)
     for symbol in (*module.functions, *module.global_variables):
         if symbol.name == entry.native_name:

@@ -12,7 +12,7 @@ from ninelives.kernels.cpu.encoding import (
     NVFP4,
     WIDENED_INPUTS,
 )
-from ninelives.kernels.cpu.native import amx, fixed_point
+from ninelives.kernels.cpu.native import amx, fixed_point, integer_products
 from ninelives.kernels.cpu.native.language import (
     Pointer,
     bits_of_kind,
@@ -57,7 +57,7 @@ def _run_at(matrix: int, n_block: int, start: int, end: int) -> tuple[int, int, 
 
 @kernel
 def _multiply_short(matrix: int, n_block: int, rows: int, x: int, x_step: int, sums: int) -> None:
-    _, _, kind, in_features, _, _, _, _, global_bits = words(matrix, MATRIX_WORDS)
+    _, _, kind, in_features, _, _, _, _, global_bits, _ = words(matrix, MATRIX_WORDS)
     start = 0
     while start < in_features:
         count, codes, scales = _run_at(matrix, n_block, start, in_features)
@@ -68,7 +68,7 @@ def _multiply_short(matrix: int, n_block: int, rows: int, x: int, x_step: int, s
 
 @kernel
 def _widen(matrix: int, n_block: int, start: int, end: int, target: int) -> None:
-    _, _, kind, _, _, _, groups, _, global_bits = words(matrix, MATRIX_WORDS)
+    _, _, kind, _, _, _, groups, _, global_bits, _ = words(matrix, MATRIX_WORDS)
     while start < end:
         count, codes, scales = _run_at(matrix, n_block, start, end)
         widen(
@@ -130,7 +130,9 @@ def _sum(
 ) -> None:
     weights, step, kind, in_features, _, _, groups = words(matrix, 7)
     weights += n_block * step
-    if amx.takes(kind, in_features):
+    if integer_products.takes(matrix):
+        integer_products.multiply(matrix, n_block, rows, x, x_step, sums)
+    elif amx.takes(kind, in_features):
         amx.multiply(weights, in_features, rows, x, x_step, sums, scratch)
     elif (
         rows == 1 and kind < FP8
@@ -214,6 +216,7 @@ def matmul(arguments: int, task: int, scratch: int) -> None:
         and kind == other_kind
         and kind < FP8
         and not amx.takes(kind, in_features)
+        and not integer_products.takes(matrix)
     ):
         row_tile_pair(
             kind,

@@ -27,13 +27,17 @@ from ninelives.kernels.cpu.native.vectors import (
     splat,
     store,
 )
-
-LARGEST_CODE = 127
+from ninelives.weights.quantised import INT8_MAX
 
 
 @kernel
 def _place(kind: int, column: int) -> int:
     return column % LANES * 2 + column // LANES if kind == BFLOAT16 else column
+
+
+@kernel
+def _code_at(column: int, k: int, run: int) -> int:
+    return (k & -run) * BLOCK_N + column * run + (k & run - 1)
 
 
 @kernel
@@ -62,8 +66,8 @@ def pack(arguments: int, n_block: int, scratch: int) -> None:
 
 @kernel
 def quantise(arguments: int, n_block: int, scratch: int) -> None:
-    """`pack`, into int8 as `RoundedOnLoad` defines it."""
-    sources, weights, step, kind, in_features, scales = words(arguments, 6)
+    """`pack`, into int8 as `RoundedOnLoad` defines it. An output's codes lie in runs of `run` inputs."""
+    sources, weights, step, kind, in_features, scales, run = words(arguments, 7)
     row, codes, whole = floats(scratch), octets(weights + n_block * step), in_features - in_features % LANES
     for column in range(BLOCK_N):
         source, lane_maxima = ints(sources)[n_block * BLOCK_N + column], splat(0.0)
@@ -78,16 +82,16 @@ def quantise(arguments: int, n_block: int, scratch: int) -> None:
             lane_maxima = larger(larger(values, splat(0.0) - values), lane_maxima)
         abs_max = lane_max(lane_maxima) if is_finite(row, in_features) else math.nan
         floats(scales)[n_block * BLOCK_N + column], inverse_scale = (
-            abs_max / LARGEST_CODE,
-            LARGEST_CODE / abs_max,
+            abs_max / INT8_MAX,
+            INT8_MAX / abs_max,
         )
         for k in range(in_features if abs_max > 0 else 0):
-            codes[k * BLOCK_N + column] = int(row[k] * inverse_scale + (LARGEST_CODE + 0.5)) - LARGEST_CODE
+            codes[_code_at(column, k, run)] = int(row[k] * inverse_scale + (INT8_MAX + 0.5)) - INT8_MAX
 
 
 @kernel
 def lookup(arguments: int, row: int, scratch: int) -> None:
-    tokens, matrix, y, y_stride = words(arguments, 4)
+    tokens, matrix, y, y_stride, run = words(arguments, 5)
     weights, step, kind, in_features, _, scales = words(matrix, 6)
     token = max(0, int(floats(tokens)[row * padded(1)]))
     n_block, place = weights + token // BLOCK_N * step, _place(kind, token % BLOCK_N)
@@ -102,6 +106,6 @@ def lookup(arguments: int, row: int, scratch: int) -> None:
                 code = numba.int16(shorts(n_block)[2 * (place + k * BLOCK_N) + half])
                 floats(y)[row * y_stride + 2 * k + half] = floats(scales)[token] * code
         elif kind == INT8:
-            floats(y)[row * y_stride + k] = floats(scales)[token] * octets(n_block)[place + k * BLOCK_N]
+            floats(y)[row * y_stride + k] = floats(scales)[token] * octets(n_block)[_code_at(place, k, run)]
         else:
             floats(y)[row * y_stride + k] = read(kind, n_block, place + k * BLOCK_N)

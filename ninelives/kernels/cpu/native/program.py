@@ -13,6 +13,7 @@ from ninelives.kernels.cpu.native import (
     encoder_attention,
     encoder_rows,
     fixed_point,
+    integer_products,
     lora,
     matmul,
     packing,
@@ -32,6 +33,8 @@ _NAP_US = 50
 def _perform(operation: int, arguments: int, task: int, scratch: int) -> None:
     if operation == encoding.MATMUL:
         matmul.matmul(arguments, task, scratch)
+    elif operation == encoding.QUANTISE_ROWS:
+        integer_products.quantise(arguments, task, scratch)
     elif operation == encoding.LORA_SHRINK:
         lora.shrink(arguments, task, scratch)
     elif operation == encoding.LORA_EXPAND:

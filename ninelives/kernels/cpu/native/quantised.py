@@ -62,7 +62,7 @@ def _scaling(b: Builder, kind: int, address: Value) -> _Scaling:
     return [(scale, b.fneg(b.fmul(zero, scale))) for scale, zero in zip(scales, zeros, strict=True)]
 
 
-def _byte_scaling(b: Builder, kind: int, scales: Value, index: Value, global_bits: Value) -> _Scaling:
+def byte_scaling(b: Builder, kind: int, scales: Value, index: Value, global_bits: Value) -> _Scaling:
     """Return the scales of FP4's `index`th line. One of MXFP4 that fp32 cannot hold with its gain is NaN."""
     group = b.udiv(index, I64(_FP4_GROUPS[kind] // _INPUTS[kind]))
     halves = [plus(b, b.add(scales, I64(LANES * half)), group, I64(BLOCK_N)) for half in range(2)]
@@ -128,7 +128,7 @@ def _reader(b: Builder, kind: int, codes: Value, scales: Value, global_bits: Val
 
     def steps(index: Value) -> Iterator[list[Value]]:
         line = _open_line(b, kind, codes, index, distance)
-        scaling = shared or _byte_scaling(b, kind, scales, index, global_bits)
+        scaling = shared or byte_scaling(b, kind, scales, index, global_bits)
         return (_decode(b, kind, line, place, scaling) for place in range(_INPUTS[kind]))
 
     return steps

@@ -90,7 +90,7 @@ def load_stored(b: Builder, kind: Value, address: Value) -> Value:
     return b.load(vector)
 
 
-def _keep_rolled(b: Builder, back_edge: Value) -> None:
+def keep_rolled(b: Builder, back_edge: Value) -> None:
     """Unrolled, a short tile streams its weights from memory more slowly."""
     option = b.module.add_metadata(["llvm.loop.unroll.disable"])
     loop = ir.MDValue(b.module, [], name=str(len(b.module.metadata)))
@@ -124,7 +124,7 @@ def accumulate(
                 for total, weight in zip(totals, weights, strict=True):
                     b.store(multiply_add(b, x, weight, b.load(total)), total)
         last_block = b.block
-    _keep_rolled(b, last_block.terminator)
+    keep_rolled(b, last_block.terminator)
     for total, pointer in pairs:
         b.store(b.load(total), pointer, align=4)
 
