@@ -62,6 +62,7 @@ class Request:
     snapshot: int = -1
     spans: tuple[MediaSpan, ...] = ()
     pixels: Pixels = field(default_factory=dict)
+    adapter: str = ""
 
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)
@@ -102,6 +103,7 @@ class Host:
                         1,
                         *state,
                         media=request.spans,
+                        adapter=request.adapter,
                     )
                 )
             end = min(len(request.tokens), request.computed + chunk)
