@@ -1,6 +1,7 @@
 """Profiles the cpu kernels on one thread: where a step's time goes, by operation.
 
-python benchmarks/operations.py [--model ID_OR_FOLDER] [--repeats 3] [ROWSxCONTEXTxTOKENS ...]
+python benchmarks/operations.py [--model ID_OR_FOLDER] [--quantization int4] [--repeats 3]
+    [ROWSxCONTEXTxTOKENS ...]
 
 A workload is one step in which each of ROWS leases computes TOKENS tokens after CONTEXT that they all share.
 Each instruction counts with its fastest run, in CPU time, so other work on the machine matters little.
@@ -21,7 +22,7 @@ from ninelives.kernels.cpu import encoding
 from ninelives.kernels.cpu.stream import Stream
 from ninelives.messages.steps import Opening, Plan, Row, Sampling
 
-OPERATIONS = ("MATMUL", "NARROW", "RMS_NORM", "ROPE", "STORE_KV", "ATTEND", "SAMPLE")
+OPERATIONS = ("MATMUL", "NARROW", "QUANTISE_ROWS", "RMS_NORM", "ROPE", "STORE_KV", "ATTEND", "SAMPLE")
 
 
 def profile(runner: Runner, plan: Plan) -> list[tuple[str, float]]:
@@ -54,12 +55,13 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=["1x80x1", "16x128x1", "1x384x256", "8x1040x1"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--quantization")
     options = parser.parse_args()
     folder = options.model
     if not Path(folder).is_dir():
         folder = snapshot_download(folder, allow_patterns=["*.json", "model*.safetensors"])
     machine.thread_count = lambda: 1
-    spec = worker_spec(folder, [(4, 2048, 0)], kernels="cpu", dtype="bfloat16")
+    spec = worker_spec(folder, [(4, 2048, 0)], options.quantization, kernels="cpu", dtype="bfloat16")
     # It is given no recordings, so each instruction is queued by itself.
     runner, epoch = Runner(spec, set_up(spec, lambda done, total: None)), 0
     for workload in options.workloads:

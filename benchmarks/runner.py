@@ -1,6 +1,7 @@
 """Times the runner alone, with no host and no HTTP.
 
-python benchmarks/runner.py [--model ID_OR_FOLDER] [--kernels cpu] [--dtype bfloat16] [ROWSxPROMPTxOUTPUT ...]
+python benchmarks/runner.py [--model ID_OR_FOLDER] [--kernels cpu] [--dtype bfloat16] [--quantization int4]
+    [ROWSxPROMPTxOUTPUT ...]
 """
 
 import argparse
@@ -13,6 +14,7 @@ from typing import Any
 
 import psutil
 from huggingface_hub import snapshot_download
+from msgspec.structs import replace
 
 from ninelives.config.files import read_model
 from ninelives.gpu.worker.runner import Runner
@@ -28,12 +30,14 @@ def pages_for(prompt: int, output: int) -> int:
     return -(-(prompt + output) // PAGE_SIZE)
 
 
-def worker_spec(folder: str, shapes: list[tuple[int, ...]], **settings: Any) -> WorkerSpec:
+def worker_spec(
+    folder: str, shapes: list[tuple[int, ...]], quantization: str | None = None, **settings: Any
+) -> WorkerSpec:
     """A worker with room for each (rows, prompt, output)."""
     model, _ = read_model(Path(folder))
     return WorkerSpec(
         folder=folder,
-        model=model,
+        model=replace(model, load_as=quantization, has_int8_tables=settings.get("kernels") == "cpu"),
         page_size=PAGE_SIZE,
         num_pages=max(rows * pages_for(prompt, output) for rows, prompt, output in shapes),
         max_length=model.max_length,
@@ -78,13 +82,19 @@ def main() -> None:
     parser.add_argument("--kernels", default="cpu")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--load-format", default="safetensors")
+    parser.add_argument("--quantization")
     options = parser.parse_args()
     shapes = [tuple(map(int, workload.split("x"))) for workload in options.workloads]
     folder = options.model
     if not Path(folder).is_dir():
         folder = snapshot_download(folder, allow_patterns=["*.json", "model*.safetensors"])
     spec = worker_spec(
-        folder, shapes, kernels=options.kernels, dtype=options.dtype, load_format=options.load_format
+        folder,
+        shapes,
+        options.quantization,
+        kernels=options.kernels,
+        dtype=options.dtype,
+        load_format=options.load_format,
     )
     warm_up(spec.kernels)
     start, before = time.perf_counter(), psutil.Process().memory_info().rss

@@ -96,14 +96,18 @@ def padded_width(worker: WorkerSpec) -> int:
 
 def chosen_kernels(worker: WorkerSpec) -> dict[str, str]:
     """Name the kernel that this worker runs for each operation, unless tuning finds a faster one."""
-    table = {}
+    table, quant = {}, worker.model.quant
     for name in operations(worker.local, has_lora=worker.lora is not None):
         chosen = provider(worker, name)
         table[name] = _flashinfer_name(worker, name) if chosen == "flashinfer" else _name(name, chosen)
+    if worker.kernels == "cpu" and worker.dtype != "float32" and not (quant and quant.act_order):
+        for code_type in _TITLES.keys() - {"fp8"}:
+            if (name := f"{code_type} matmul") in table:
+                table[name] = f"cpu: packed matmul, {_TITLES[code_type]} in integer products"
     if worker.kernels in CUDA_BACKENDS:
         if worker.device.is_deterministic:
             table |= {name: f"triton: {kernel}" for name, kernel in _INVARIANT.items() if name in table}
-        has_fp8_inputs = "fp8 matmul" in table and worker.model.quant and worker.model.quant.has_fp8_inputs
+        has_fp8_inputs = "fp8 matmul" in table and quant and quant.has_fp8_inputs
         if has_fp8_inputs and has_fp8_arithmetic(worker.device.capability, worker.dtype):
             table["fp8 matmul"] = "triton: FP8 arithmetic, with inputs quantised by group"
     return table

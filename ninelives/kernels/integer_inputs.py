@@ -11,7 +11,8 @@ from typing import NamedTuple
 from ninelives.specs.quantisation import CODE_BITS
 from ninelives.weights.quantised import Quantised, RoundedOnLoad, Weight
 
-BLOCKS = (8, 16, 32)  # of inputs; one never crosses the edge of a group of weights
+BLOCKS = (8, 16, 32, 64)  # of inputs; one never crosses the edge of a group of weights
+_LONGEST_BLOCKS = {8: 32, 16: 64}  # by the inputs' bits
 LEAST_PEAK = 1e-30
 
 
@@ -42,5 +43,6 @@ def _codes_for(weight: Weight, int8_input_bits: int) -> InputCodes | None:
         bits, group_size = CODE_BITS[weight.code_type], weight.group_size
     else:
         return None
-    block = math.gcd(max(BLOCKS), group_size, weight.shape[1])
-    return InputCodes(block, int8_input_bits if bits == 8 else 8, bits) if block in BLOCKS else None
+    input_bits = int8_input_bits if bits == 8 else 8
+    block = math.gcd(_LONGEST_BLOCKS[input_bits], group_size, weight.shape[1])
+    return InputCodes(block, input_bits, bits) if block in BLOCKS else None

@@ -83,6 +83,20 @@ def test_tiles_follow_the_instruction_set():
         library.Library(replace(HASWELL, features="+avx,-avx2"))
 
 
+def test_the_integer_product_follows_the_instruction_set():
+    targets = {
+        "madd": [HASWELL, SKYLAKE],
+        "vnni": [
+            replace(HASWELL, features="+avx2,+avxvnni"),
+            replace(SKYLAKE, features="+avx512f,+avx512vnni"),
+        ],
+        "sdot": [replace(ARM, features="+neon,+dotprod")],
+        "plain": [ARM, replace(HASWELL, amx="emulate")],
+    }
+    for dot, own in targets.items():
+        assert {target.dot for target in own} == {dot}
+
+
 def test_a_failed_compile_is_one_sentence():
     with pytest.raises(StartupError, match=r"did not compile \(.*need AVX2"):
         library.compile_code(replace(HASWELL, features="+sse2"))
@@ -90,7 +104,9 @@ def test_a_failed_compile_is_one_sentence():
 
 @pytest.mark.slow
 def test_the_kernels_compile_to_neon():
-    assembly = library.compile_code(ARM, "assembly").decode()
+    assembly = library.compile_code(replace(ARM, features="+neon,+dotprod"), "assembly").decode()
+    assert re.search(r"sdot\s+v\d+\.4s", assembly)
+    assert re.search(r"tbl\s+v\d+\.16b", assembly)
     blocks = re.split(r"^\.LBB\w+:", assembly, flags=re.MULTILINE)
     tiles = [
         block for block in blocks if "prfm" in block and len(re.findall(r"fmla\s+v\d+\.4s", block)) == 24
@@ -109,7 +125,7 @@ def run_kernel_tests(files, **variables):
 def test_the_kernels_are_right_on_the_plainest_cpu_of_this_architecture():
     plainest = HASWELL if host_target().triple.startswith("x86_64") else ARM
     files = ["test_against_reference.py", "test_attention.py", "test_encoders.py"]
-    files.append("../gpu/worker/test_invariance.py")
+    files += ["test_integer_products.py", "../gpu/worker/test_invariance.py"]
     run_kernel_tests(files, NUMBA_CPU_NAME=plainest.cpu, NUMBA_CPU_FEATURES=plainest.features)
     assert library.cache_path(replace(plainest, triple=host_target().triple)).exists()
 
@@ -123,17 +139,19 @@ def test_amx_is_used_only_when_asked_for_and_present():
 
 @pytest.mark.slow
 def test_the_kernels_compile_to_amx():
-    features = SKYLAKE.features + ",+avx512bf16,+amx-tile,+amx-bf16"
+    features = SKYLAKE.features + ",+avx512bf16,+amx-tile,+amx-bf16,+avx512bw,+avx512vnni"
     assembly = library.compile_code(
         replace(SKYLAKE, cpu="sapphirerapids", features=features, amx="1"), "assembly"
     )
     products = re.findall(r"tdpbf16ps\s+%tmm(\d), %tmm(\d), %tmm(\d)", assembly.decode())
     assert {"".join(tiles) for tiles in products} == {"640", "741", "652", "753"}
     assert b"ldtilecfg" in assembly
+    assert re.search(rb"vpdpbusd.*%zmm", assembly)
 
 
 @pytest.mark.slow
 def test_the_kernels_are_right_with_the_bf16_instructions_emulated():
     run_kernel_tests(
-        ["test_against_reference.py", "test_attention.py", "test_encoders.py"], NINELIVES_AMX="emulate"
+        ["test_against_reference.py", "test_attention.py", "test_encoders.py", "test_integer_products.py"],
+        NINELIVES_AMX="emulate",
     )

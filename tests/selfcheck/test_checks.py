@@ -14,7 +14,7 @@ from ninelives.kernels.cpu.state_pool import SlotPool
 from ninelives.kernels.draw import TOP_K
 from ninelives.selfcheck.checks import check
 from ninelives.selfcheck.projections import matmul_operation
-from ninelives.selfcheck.shapes import distinct_calls
+from ninelives.selfcheck.shapes import distinct_calls, reference
 from ninelives.selfcheck.tasks import checks_for
 from tests.gpu.worker.driving import worker_spec
 from tests.support.tiny import write_tiny
@@ -122,7 +122,8 @@ def one_thread(monkeypatch):
 
 
 def run_check(operation, spec):
-    check(operation, spec, open_kernels("cpu", spec.dtype), open_kernels("reference"))
+    kernels = open_kernels("cpu", spec.dtype)
+    check(operation, spec, kernels, reference(None, kernels.context.int8_input_bits))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -133,13 +134,13 @@ def test_the_real_kernels_pass_on_each_rank(models, dtype, changes):
         run_check(operation, spec)
 
 
-def test_weights_held_in_int8_pass(tmp_path):
-    spec = worker_spec(write_tiny(tmp_path, "qwen3_moe"))
-    for operation in ("matmul", "experts"):
-        run_check(
-            operation,
-            msgspec.structs.replace(spec, model=msgspec.structs.replace(spec.model, load_as="int8")),
-        )
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("load_as", ["int8", "int4"])
+def test_weights_rounded_at_load_pass(tmp_path, load_as, dtype):
+    spec = worker_spec(write_tiny(tmp_path, "qwen3_moe", hidden_size=64), dtype=dtype)
+    model = msgspec.structs.replace(spec.model, load_as=load_as, has_int8_tables=True)
+    for operation in ("matmul", "int4 matmul", "experts"):
+        run_check(operation, msgspec.structs.replace(spec, model=model))
 
 
 def test_the_shapes_are_the_rank_s_own(models):

@@ -21,6 +21,7 @@ MODELS = {
     "hybrid": ("qwen3_5_moe", {"dtype": "bfloat16"}),
     "hybrid-fp8": ("qwen3_5_moe", {"dtype": "float16", "quant": "fp8"}),
     "hybrid-gptq": ("qwen3_5_moe", {"dtype": "float32", "quant": "gptq_asym"}),
+    "hybrid-integers": ("qwen3_5_moe", {"dtype": "float16", "quant": "gptq_asym"}),
 }
 
 

@@ -59,6 +59,13 @@ def _put(b: Builder, address: Value, value: Value) -> None:
     b.store(value, b.inttoptr(address, value.type.as_pointer()), align=1)
 
 
+def _pinned(b: Builder, value: Value, register: str) -> Value:
+    """LLVM reorders integer sums until they spill from AVX2's few registers. It cannot see through this."""
+    if LANES != 8 or language.TARGET.is_arm:
+        return value
+    return b.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], side_effect=True)
+
+
 def _all(value: int) -> Value:
     return VI32([value] * LANES)
 
@@ -188,7 +195,7 @@ def _block_products(
             for row, own in zip(inputs, totals, strict=True):
                 x = splat(b, fetch(b, b.add(row, at), I32))
                 for total, vector in zip(own, vectors, strict=True):
-                    b.store(codes.add(b.load(total), vector, x), total)
+                    b.store(_pinned(b, codes.add(b.load(total), vector, x), "x"), total)
         last_block = b.block
     keep_rolled(b, last_block.terminator)
     return [[b.load(total) for total in own] for own in totals]
@@ -218,6 +225,7 @@ def _tile(
                 plus(b, weights, line, I64(codes.line_bytes)),
                 plus(b, ahead, line, prefetch_step),
             )
+            inputs = [_pinned(b, row, "r") for row in inputs]
             products = _block_products(b, codes, inputs, header, own_weights, lines, wanted, prefetch_step)
             factors = codes.scales(header, global_bits)
             for row, own, homes in zip(inputs, products, outputs, strict=True):
