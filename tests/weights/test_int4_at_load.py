@@ -49,7 +49,7 @@ def in_int4(spec, **changes):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("qwen2", {}),  # its embedding is tied, and its MLP has an odd width
+        ("qwen2", {"hidden_size": 80}),  # its embedding is tied, and its MLP has an odd width
         ("qwen3_5_moe", {"conditional": False, "experts": "published"}),
         ("gpt_oss", {"intermediate_size": 64}),
     ],

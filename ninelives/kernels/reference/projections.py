@@ -84,7 +84,7 @@ def _read_plain(values: Tensor, rows: slice | Tensor) -> Tensor:
 class _RoundedReader:
     def __init__(self, weight: RoundedOnLoad) -> None:
         codes, scales = [], []
-        for rows in _copied(weight).split(max(1, _WIDENED_ELEMENTS // weight.shape[1])):
+        for rows in torch.split(_copied(weight), max(1, _WIDENED_ELEMENTS // weight.shape[1])):
             peaks = rows.abs().amax(1, keepdim=True).double()
             ratios = rows * torch.full_like(peaks, INT8_MAX).div(peaks)
             codes.append(((ratios + (INT8_MAX + 0.5)).floor() - INT8_MAX).nan_to_num().to(torch.int8))
