@@ -41,7 +41,7 @@ def fingerprint(
         weights = secrets.token_bytes()
     config = read_config(folder)
     rounded_to = None if config.get("quantization_config") else settings.quantization
-    parts = [config, generation, rounded_to, weights, text]
+    parts: list[object] = [config, generation, rounded_to, weights, text]
     parts += [getattr(settings, name) for name in _SETTINGS]
     if "vision_config" in config:
         parts += [read_processor_files(folder), settings.mm_processor_kwargs, settings.media_io_kwargs]

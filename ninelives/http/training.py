@@ -81,7 +81,7 @@ async def reset_prefix_cache(request: web.Request) -> web.Response:
 def _query(request: web.Request, **kinds: type) -> dict[str, Any]:
     """Those of these parameters that were given."""
     refuse_slips(request.query, kinds)
-    options = {}
+    options: dict[str, Any] = {}
     for name in kinds.keys() & request.query.keys():
         try:
             options[name] = msgspec.convert(request.query[name], kinds[name], strict=False)

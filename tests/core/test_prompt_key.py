@@ -25,7 +25,7 @@ OTHER_VALUES = {
     "salt": ("other", 0),
     "tenant": ("other", 0),
     "weights": (1, 0),
-    "media": ((MediaSpan(33, 1, b"cat", 1, 1, 1),), 32),
+    "media": ((MediaSpan(49, 1, b"cat", 1, 1, 1),), 48),
     "adapter": ("other", 0),
 }
 
