@@ -61,7 +61,9 @@ def load_faster(name: str, processor: Any) -> Any:
         tile_s = min(
             time_transformers(model, processor, drawn(0), do_image_splitting=False) for _ in range(2)
         )
-        print(f"transformers in {dtype}: {tile_s:.2f} s a tile, {torch.get_num_threads()} threads", flush=True)
+        print(
+            f"transformers in {dtype}: {tile_s:.2f} s a tile, {torch.get_num_threads()} threads", flush=True
+        )
         timed.append((tile_s, model))
     return min(timed, key=lambda pair: pair[0])[1]
 
