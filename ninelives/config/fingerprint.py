@@ -45,7 +45,7 @@ def fingerprint(
         weights = secrets.token_bytes()
     config = read_config(folder)
     rounded_to = None if config.get("quantization_config") else settings.quantization
-    parts = [config, generation, rounded_to, weights, text]
+    parts: list[object] = [config, generation, rounded_to, weights, text]
     parts += [getattr(settings, name) for name in _SETTINGS]
     if "vision_config" in config:
         files = read_processor_files(folder) if processor_files is None else processor_files
