@@ -46,6 +46,8 @@ class Clients:
     excused: set[type[NinelivesError]] = field(default_factory=set)  # that the trainer has brought about
     repeats: list[asyncio.Task[None]] = field(default_factory=list)
     _timeouts: dict[int, asyncio.Timeout] = field(default_factory=dict)  # of the calls being read
+    _sent_again: set[int] = field(default_factory=set)
+    _unproven: set[int] = field(default_factory=set)  # the calls that have ended, and not in quarantine
     _victims: dict[int, set[int]] = field(default_factory=dict)  # the replicas that each call took down
 
     async def run_call(self, call: Call) -> None:
@@ -60,6 +62,8 @@ class Clients:
         except NinelivesError as raised:
             error = raised
         self.ledger.note(f"call {call.number} (requests {stream.request_ids}) ends: {error or 'well'}")
+        if not isinstance(error, RequestQuarantined):
+            self._unproven.add(call.number)
         versions = {choice.weight_version for choice in choices} - {""}
         self._require(call, len(versions) <= 1, "has choices of two versions of the weights")
         for choice in choices:
@@ -222,9 +226,13 @@ class Clients:
         self._require(call, is_expected, f"was innocent, and failed: {error!r}")
 
     def _poison_of(self, tenant: str) -> int:
-        """A call whose client leaves may have been a suspect then, and so may count too."""
+        """A call whose client leaves may have been a suspect then, and so may count too.
+
+        Only a quarantine has its repeat refused for free. Otherwise that crashes workers of its own.
+        """
         calls = [call for call in self.scenario.calls if call.options["tenant"] == tenant]
-        return sum(
+        repeats = self._sent_again & self._unproven & {call.number for call in calls}
+        return len(repeats) + sum(
             call.mark not in (None, *_FAILS_ALONE) or call.leaves_after_s is not None for call in calls
         )
 
@@ -241,6 +249,7 @@ class Clients:
         """
         self.ledger.reach("poison sent again")
         await asyncio.sleep(call.number / 100)
+        self._sent_again.add(call.number)
         with suppress(NinelivesError):
             await self.engine.generate(call.prompt, **call.options)
 
