@@ -33,9 +33,13 @@ def fingerprint(
     generation: Mapping[str, Any],
     text: bytes,
     is_abandoned: threading.Event,
+    processor_files: Mapping[str, Any] | None = None,
     pooling: PoolingSpec | None = None,
 ) -> str:
-    """`text` is the digest of the tokenizer and the chat template. It may read all the weights."""
+    """It may read all the weights.
+
+    `text` is the digest of the tokenizer and the chat template. `processor_files` stand in for the folder's.
+    """
     try:
         is_dummy = settings.load_format == "dummy"
         weights = b"" if is_dummy else digest(all_tensors(folder, pooling), is_abandoned)
@@ -44,10 +48,11 @@ def fingerprint(
         weights = secrets.token_bytes()
     config = read_config(folder)
     rounded_to = None if config.get("quantization_config") else settings.quantization
-    parts = [config, generation, rounded_to, weights, text]
+    parts: list[object] = [config, generation, rounded_to, weights, text]
     parts += [getattr(settings, name) for name in _SETTINGS]
     if "vision_config" in config:
-        parts += [read_processor_files(folder), settings.mm_processor_kwargs, settings.media_io_kwargs]
+        files = read_processor_files(folder) if processor_files is None else processor_files
+        parts += [files, settings.mm_processor_kwargs, settings.media_io_kwargs]
     if settings.logprobs_mode != "raw_logprobs":  # a record holds logprobs
         parts.append(settings.logprobs_mode)
     if pooling:
