@@ -94,6 +94,11 @@ class Clients:
                 self._timeouts[call.number].reschedule(asyncio.get_running_loop().time())
             self.repeats.append(asyncio.create_task(self._send_again(call)))
 
+    def note_removal(self, replica: int) -> None:
+        """A repeat cannot be kept on a replica that is gone, so another may take that victim's place."""
+        for victims in self._victims.values():
+            victims.discard(replica)
+
     async def check_unblocked(self) -> None:
         with suppress(EngineFailed):
             try:

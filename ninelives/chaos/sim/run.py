@@ -86,7 +86,7 @@ async def _run(ledger: Ledger) -> None:
     await tree.start()
 
     clients = Clients(engine, scenario, ledger, machine.glitched_seeds, host_faults.revoked)
-    machine.on_poisoned = clients.note_poisoning
+    machine.on_poisoned, machine.on_removed = clients.note_poisoning, clients.note_removal
     injector = FaultInjector(random, tree, machine, host_faults)
     own, others = Random(f"trainer {ledger.seed}"), []
     if scenario.fault_mode == "transient" and own.random() < TRAINING_SHARE:

@@ -58,6 +58,7 @@ class Machine:
         self.checkpoints = Checkpoints(deployment.worker.folder)
         self.workers: dict[int, FakeRank] = {}  # until the host has heard of their exit
         self.on_poisoned: Callable[[int, int], None] = lambda seed, replica: None  # once the host knows
+        self.on_removed: Callable[[int], None] = lambda replica: None
         self.is_retired: Callable[[FakeGroup], bool] = lambda group: False  # by an update or a sleep
         self.pids = count(1)
 
@@ -75,6 +76,7 @@ class Machine:
 
     def remove(self, replica: int) -> None:
         self.drop_memory(replica)
+        self.on_removed(replica)
         for rank in self.workers.values():
             rank.group.is_removed |= rank.group.replica == replica
 
