@@ -298,11 +298,11 @@ class CrashIsolator:
         record.solo_crashes += not from_outside
         if is_repeat or record.solo_crashes >= MAX_SOLO_CRASHES:
             self._quarantine.block(job, self._replica, now)
-            return PoisonDetected(job.request, confirmed=True)
+            return PoisonDetected(job.request, confirmed=True, replica=self._replica)
         record.solo_crash_rows = first, last
         if not from_outside and self._quarantine.rate_limit.is_reached(now):
             self._quarantine.pin_to_replica(job, self._replica, now)
-            return PoisonDetected(job.request, confirmed=False)
+            return PoisonDetected(job.request, confirmed=False, replica=self._replica)
         return None
 
     def with_duplicates(self, poison: PoisonDetected, jobs: Mapping[int, Job]) -> list[PoisonDetected]:

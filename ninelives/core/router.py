@@ -235,7 +235,7 @@ class Router:
         effects = self._migrate(core, moving)
         if refusals:
             reason = "A replica crashed while this request ran, and could not be restarted; try again."
-            effects.append(Deliver([Refusal(request, reason) for request in refusals]))
+            effects.append(Deliver([Refusal(request, reason, core.replica) for request in refusals]))
         return effects
 
     def _share_queue(self, core: Core) -> list[Message]:

@@ -311,6 +311,8 @@ def _as_failure(exception: Exception) -> NinelivesError:
 def _incidents(event: RequestEvent, exception: Exception, replica: int) -> list[Incident]:
     if isinstance(exception, InvalidRequest) or (isinstance(event, PoisonDetected) and event.is_duplicate):
         return []
+    if isinstance(event, Refusal | PoisonDetected):
+        replica = event.replica
     if isinstance(event, Refusal):
         cause, detail = "request turned away", "its replica gave up while it was a suspect"
     elif isinstance(event, PoisonDetected):

@@ -102,6 +102,7 @@ class PoisonDetected(Record, frozen=True):
     request: int
     confirmed: bool
     is_duplicate: bool = False  # of a known poison request, so that this one cost no crash
+    replica: int = 0  # that it crashed, perhaps before it heard of its admission there
 
 
 class Refusal(Record, frozen=True):
@@ -109,6 +110,7 @@ class Refusal(Record, frozen=True):
 
     request: int
     reason: str
+    replica: int  # that gave up
 
 
 RequestEvent = Admission | Output | Recall | PoisonDetected | Refusal

@@ -119,6 +119,27 @@ async def test_a_hang_that_its_client_gave_up_on_keeps_the_retry_on_that_replica
 
 
 @simulated
+async def test_the_retry_of_a_hang_whose_replica_was_removed_is_quarantined_on_another():
+    async with replicas() as (engine, _):
+        poison = [1, int(Mark.HANG)]
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(engine.generate(poison, data_parallel_rank=1), 1)
+        await asyncio.sleep(10)
+        await engine.scale(1)
+        with pytest.raises(RequestQuarantined):
+            await engine.generate(poison)
+
+
+@simulated
+async def test_a_quarantine_names_the_replica_that_crashed_though_no_step_of_the_request_ended():
+    async with replicas() as (engine, _):
+        with pytest.raises(RequestQuarantined):
+            await engine.generate([1, int(Mark.CRASH)], data_parallel_rank=1)
+        incidents = engine.status().incidents
+        assert [one.replica for one in incidents if one.cause == "request quarantined"] == [1]
+
+
+@simulated
 async def test_a_rank_that_runs_out_of_memory_alone_halves_the_step_as_often_as_it_takes():
     async with replicas(tensor_parallel_size=2) as (engine, machine):
         machine.conditions[0].max_step_tokens, machine.conditions[0].one_rank_runs_out = 1, True
