@@ -11,6 +11,7 @@ from ninelives.actors.memory import Charge
 from ninelives.http import admin, operations, routes
 from ninelives.http.access import ACCESS
 from ninelives.http.body import read_bytes
+from ninelives.http.errors import HttpError
 from ninelives.http.headers import TEXT_HEADERS
 from ninelives.http.service import ACCOUNT
 from ninelives.observe.exposition import Family, labels
@@ -39,6 +40,13 @@ async def pass_on(request: web.Request) -> web.StreamResponse:
         finally:
             router.accounts.remove(account)
     return client.response
+
+
+async def pass_on_unknown(request: web.Request) -> web.StreamResponse:
+    """An admin route would change one server, and answer as if it had changed them all."""
+    if f"/v1/{request.match_info['path']}" in admin.PATHS:
+        raise HttpError(404, "NotFoundError", "The router passes on no admin route; call each server.")
+    return await pass_on(request)
 
 
 async def _read(request: web.Request, charge: Charge) -> tuple[bytearray, Traits, bool]:
@@ -100,7 +108,7 @@ ROUTES = [
     web.get("/metrics", metrics),
     web.get("/version", operations.version),
     *(web.route(route.method, route.path, pass_on) for route in _PASSED),
-    web.route("*", "/v1/{path:.+}", pass_on),  # a newer server may have more
+    web.route("*", "/v1/{path:.+}", pass_on_unknown),  # a newer server may have more
 ]
 
 

@@ -200,6 +200,9 @@ async def test_a_client_can_send_no_record_and_reach_no_operators_route(tiny):
             assert reply.status == 403
         for path in ("/engine", "/admin/requests", "/v1/../engine", "/v1/%2e%2e/engine"):
             assert (await front.ask("", path))[0] == 404
+        for path in ("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/v1/load%5Flora_adapter"):
+            status, refusal = await front.ask("", path, {"lora_name": "a", "lora_path": "/"})
+            assert status == 404 and "each server" in refusal["error"]["message"]
         assert (await front.ask("", "/v1/models"))[0] == 200
 
 
