@@ -58,15 +58,23 @@ def draw_adapters(scenario: Scenario, seed: int) -> None:
         call.options["adapter"] = random.choice(names)
 
 
-async def keep_loading(engine: Engine, duration_s: float) -> None:
-    """Load every adapter at once, and then give one name other weights again and again."""
+async def keep_loading(engine: Engine, duration_s: float, digests: dict[str, list[str]]) -> None:
+    """Load every adapter at once, and then give one name other weights again and again.
+
+    `digests` gets those that each name has had, in their order.
+    """
+
+    def load(name: str, version: int = 0) -> None:
+        engine._adapters.add(adapter := make_adapter(name, version))
+        digests.setdefault(name, []).append(adapter.digest)
+
     for name in (*NAMES, DEADLY):
-        engine._adapters.add(make_adapter(name))
+        load(name)
     for version in range(8):
-        engine._adapters.add(make_adapter(CHANGING, version))
+        load(CHANGING, version)
         await asyncio.sleep(duration_s / 7)
         engine.unload_lora_adapter(CHANGING)
-    engine._adapters.add(make_adapter(CHANGING))
+    load(CHANGING)
 
 
 class FakeSlots:

@@ -44,6 +44,7 @@ class Clients:
     revoked_seeds: set[int]
     wrongly_quarantined: list[Call] = field(default_factory=list)  # innocent, on a broken machine
     excused: set[type[NinelivesError]] = field(default_factory=set)  # that the trainer has brought about
+    digests: dict[str, list[str]] = field(default_factory=dict)  # that each adapter's name has had
     repeats: list[asyncio.Task[None]] = field(default_factory=list)
     _timeouts: dict[int, asyncio.Timeout] = field(default_factory=dict)  # of the calls being read
     _victims: dict[int, set[int]] = field(default_factory=dict)  # the replicas that each call took down
@@ -105,14 +106,13 @@ class Clients:
 
     async def _read(self, call: Call, stream: Stream, choices: list[Choice]) -> None:
         async with asyncio.timeout(call.leaves_after_s) as self._timeouts[call.number]:
-            before, shut_s = None, self.engine._tree.gate.shut_s()
+            before, name = None, call.options.get("adapter") or ""
+            replaced = len(self.digests.get(name, [])[:-1])
             try:
                 async with stream:
-                    if name := call.options.get("adapter"):
-                        digest = self.engine.lora_adapters[name].digest
-                        may_have_waited = self.engine._tree.gate.shut_s() > shut_s or call.options.get("wait")
-                        if may_have_waited:  # since it took one
-                            digest = stream._requests[0].valid.adapter_digest
+                    if name:  # it may have had several since the call arrived
+                        digest = stream._requests[0].valid.adapter_digest
+                        self._require(call, digest in self.digests[name][replaced:], "got another adapter")
                         call.root = root_of(digest)
                     self.ledger.note(f"call {call.number} is requests {stream.request_ids}: {call}")
                     if call.number % 3 == 0:  # as a router does, which must know before the first token

@@ -153,7 +153,7 @@ async def _run_traffic(
     replicas, broken = scenario.deployment.settings.data_parallel_size, []
     tasks = [asyncio.create_task(clients.run_call(call)) for call in scenario.calls] + others
     if scenario.deployment.worker.lora:
-        tasks.append(asyncio.create_task(keep_loading(clients.engine, scenario.duration_s)))
+        tasks.append(asyncio.create_task(keep_loading(clients.engine, scenario.duration_s, clients.digests)))
     if scenario.fault_mode == "transient":
         if random.random() < SCALING_SHARE:
             tasks.append(asyncio.create_task(injector.scale_at_random(scenario.duration_s)))

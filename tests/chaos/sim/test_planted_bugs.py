@@ -19,11 +19,13 @@ from ninelives.core.replicas import Replicas
 from ninelives.core.router import Router, _choice_groups
 from ninelives.core.supervisor import Core
 from ninelives.core.switchboard import Switchboard
+from ninelives.engine import Engine
 from ninelives.gpu.first_load import FirstLoad
 from ninelives.gpu.group import WorkerGroup
 from ninelives.gpu.step import GpuStep
 from ninelives.gpu.supervisor import WorkerSupervisor
 from ninelives.gpu.worker.verifier import PageTrust, Verifier, _check_snapshot
+from ninelives.lifecycle.adapters import AdapterRegistry
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.stream import Stream
 from ninelives.lifecycle.supervisor import RequestSupervisor
@@ -57,6 +59,17 @@ BUGS = {
     "a hit across adapters": (PromptKey.scope, "media=()", "media=(), adapter=''"),
     "a slot given while its adapter runs": (AdapterSlots._idle_slot, "not slot.sequences and", "True and"),
     "a row before the last piece of its adapter": (AdapterSlots.pieces, "slot.sent == len(factors)", "True"),
+    "a name that keeps its first adapter": (
+        AdapterRegistry.find,
+        "self.loaded.get(name)",
+        "vars(self).setdefault(name, self.loaded.get(name))",
+    ),
+    "another adapter for a call that may wait": (
+        Engine._stream,
+        "self._call(prompt, options,",
+        "self._call(prompt, options | {'adapter': 'one'} if charge.account.may_wait"
+        " and options.get('adapter') == 'changing' else options,",
+    ),
     "a turn that never ends": (AdapterSlots._is_over, "if not slot.is_whole or", "if True or"),
     "a hit that skips scoring": (Sequence.open_lease, "first_logits - 1", "len(self.tokens) - 1"),
     "caching a non-finite row": (Scheduler._retire, "if result.fault:", "if False:"),
