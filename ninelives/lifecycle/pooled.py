@@ -1,6 +1,7 @@
 """A call that embeds or scores. It runs its inputs a piece at a time, and puts the result together."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -68,7 +69,8 @@ class PoolingCall:
                 "This model is a reranker and gives no embeddings; score or rerank with it.", "model"
             )
         is_ids = isinstance(given, list | tuple) and given and isinstance(given[0], int)
-        rows = await self._run(_listed([given] if is_ids else given, "input"), [], "input", self._values)
+        inputs = _listed([given] if is_ids else given, "input")
+        rows = await self._on_one_version(partial(self._run, inputs, [], "input", self._values))
         rows = np.ascontiguousarray(rows[:, : self._options.dimensions])
         return Embeddings(
             _normalised(rows) if self._options.use_activation else rows, self._usage, self._version
@@ -85,8 +87,10 @@ class PoolingCall:
         if strays := [index for index, one in enumerate(firsts) if not isinstance(one, str)]:
             raise InvalidRequest(f"queries[{strays[0]}] must be a text.", "queries")
         if self._pooling.task == "embed":
-            return Scores((await self._cosines(firsts, seconds)).tolist(), self._usage, self._version)
-        rows = await self._run(seconds, [*firsts] * (len(seconds) // len(firsts)), "documents", self._values)
+            cosines = await self._on_one_version(partial(self._cosines, firsts, seconds))
+            return Scores(cosines.tolist(), self._usage, self._version)
+        paired = [*firsts] * (len(seconds) // len(firsts))
+        rows = await self._on_one_version(partial(self._run, seconds, paired, "documents", self._values))
         logits = rows[:, 0].astype(np.float64)
         has_sigmoid = self._options.use_activation and self._pooling.has_sigmoid
         return Scores(
@@ -104,6 +108,15 @@ class PoolingCall:
     @property
     def _usage(self) -> Usage:
         return Usage(self._prompt_tokens, 0, self._cached_tokens)
+
+    async def _on_one_version(self, work: Callable[[], Awaitable[Floats]]) -> Floats:
+        """An update waits only for the piece that runs. Nothing has been shown, so all begins again, once."""
+        try:
+            return await work()
+        except WeightsChanged:
+            self._prompt_tokens = self._cached_tokens = 0
+            self._version = self._fingerprint = ""
+        return await work()
 
     async def _cosines(self, queries: Sequence[object], documents: Sequence[object]) -> Floats:
         plain = {name: value for name, value in self._values.items() if name not in _ONLY_FOR_QUERIES}

@@ -14,7 +14,8 @@ from sentence_transformers.base.modules import Transformer
 from sentence_transformers.cross_encoder.modules import LogitScore
 from transformers import AutoModel
 
-from ninelives import InvalidRequest, RequestFailed, WeightsChanged
+from ninelives import InvalidRequest, RequestFailed
+from tests.faults.harness import frozen
 from tests.support import tiny_pooling
 from tests.support.engines import open_engine, until
 from tests.support.tiny_pooling import MAX_LENGTH, RERANKER_OVERRIDES, texts
@@ -177,15 +178,17 @@ async def test_no_result_holds_two_versions_of_the_weights(embedder, tmp_path):
         {name: -one if "position" in name else one for name, one in tensors.items()},
         other / "model.safetensors",
     )
-    async with open_engine(embedder, calm=False, max_num_seqs=4, max_num_queued_reqs=4) as engine:
-        call = asyncio.create_task(engine.embed(TEXTS * 2000, wait=False))
-        await until(lambda: engine.status().requests["finished"])
-        await engine.update_weights(other, weight_version="second")
-        with pytest.raises(WeightsChanged):
-            await call
-        result = await engine.embed(TEXTS)
+    async with open_engine(embedder, max_num_seqs=4, max_num_queued_reqs=4, step_timeout=300) as engine:
+        with frozen(engine.status().workers[0].pid):
+            call = asyncio.create_task(engine.embed(TEXTS * 20, wait=False))
+            update = asyncio.create_task(engine.update_weights(other, weight_version="second"))
+            await until(lambda: engine.status().state == "updating")
+        await update
+        result, once = await call, await engine.embed(TEXTS)
         assert result.weight_version == "second"
-        assert_close(result.embeddings, SentenceTransformer(str(other)).encode(TEXTS))
+        assert result.usage.prompt_tokens == 20 * once.usage.prompt_tokens
+        assert (result.embeddings == np.tile(once.embeddings, (20, 1))).all()
+        assert_close(once.embeddings, SentenceTransformer(str(other)).encode(TEXTS))
 
 
 @pytest.mark.slow
