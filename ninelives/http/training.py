@@ -32,7 +32,7 @@ async def update_weights(request: web.Request) -> web.Response:
 
 async def pause(request: web.Request) -> web.Response:
     """Run nothing until /resume. `mode` says what becomes of the open calls: abort, wait or keep."""
-    options = _query(
+    options = await _given(
         request, mode=str, wait_for_inflight_requests=bool, clear_cache=bool, drain_timeout=float
     )
     if options.pop("wait_for_inflight_requests", False):
@@ -55,15 +55,14 @@ async def is_paused(request: web.Request) -> web.Response:
 async def sleep(request: web.Request) -> web.Response:
     """Stop until /wake_up. `level` 1 frees the cache and the device, and 2 the weights too."""
     engine = request.app[SERVICE].engine
-    await engine.sleep(**_query(request, level=int, mode=str, drain_timeout=float))
+    await engine.sleep(**await _given(request, level=int, mode=str, drain_timeout=float))
     return web.json_response({"status": "sleeping", "level": engine.status().sleep_level})
 
 
 async def wake_up(request: web.Request) -> web.Response:
     """Wake the parts that `tags` name, or all of them."""
-    engine, tags = request.app[SERVICE].engine, request.query.getall("tags", [])
-    refuse_slips(request.query, ["tags"])
-    await engine.wake_up(tags)  # type: ignore[arg-type]  # it checks them
+    engine = request.app[SERVICE].engine
+    await engine.wake_up(**await _given(request, tags=list[str]))
     return web.json_response({"status": "sleeping" if engine.is_sleeping else "awake"})
 
 
@@ -74,17 +73,23 @@ async def is_sleeping(request: web.Request) -> web.Response:
 
 async def reset_prefix_cache(request: web.Request) -> web.Response:
     """Empty the prefix cache. That fails while requests run, unless `reset_running_requests` is true."""
-    options = _query(request, reset_running_requests=bool)
+    options = await _given(request, reset_running_requests=bool)
     return web.json_response({"success": request.app[SERVICE].engine.reset_prefix_cache(**options)})
 
 
-def _query(request: web.Request, **kinds: type) -> dict[str, Any]:
-    """Those of these parameters that were given."""
-    refuse_slips(request.query, kinds)
+async def _given(request: web.Request, **kinds: Any) -> dict[str, Any]:
+    """Those of these parameters that the query or a JSON body has. An unread `mode` would abort calls."""
+    given: dict[str, Any] = {}
+    if request.can_read_body:
+        with request[ACCOUNT].charge() as charge:
+            given = await read_body(request, charge)
+    query = request.query
+    given |= {name: query.getall(name) if name == "tags" else query[name] for name in query}
+    refuse_slips(given, kinds)
     options: dict[str, Any] = {}
-    for name in kinds.keys() & request.query.keys():
+    for name in kinds.keys() & given.keys():
         try:
-            options[name] = msgspec.convert(request.query[name], kinds[name], strict=False)
+            options[name] = msgspec.convert(given[name], kinds[name], strict=False)
         except msgspec.ValidationError as error:
             raise InvalidRequest(f"Invalid {name}: {error}.", name) from None
     return options

@@ -2,14 +2,15 @@
 
 import asyncio
 import signal
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import aiohttp
 import openai
 import pytest
 
 from ninelives.http.responses.durable import saved
-from tests.http.durable.sites import ended, gated_engine, stored_site
+from tests.faults.harness import frozen
+from tests.http.durable.sites import ended, gated_engine, query, stored_site
 from tests.http.durable.test_takeover import leave_unfinished
 from tests.http.local import open_site
 from tests.router.asking import HELLO, open_sdks
@@ -100,6 +101,10 @@ async def test_a_paused_or_sleeping_server_is_healthy_and_not_ready_and_its_call
         assert (await waiting)[0] == 200
         assert await probes() == (200, 200, False, False)
         assert await site.post("/reset_prefix_cache?reset_running_requests=true") == (200, {"success": True})
+        assert (await site.post("/pause", {"mode": "later"}))[0] == 400
+        assert await site.post("/sleep", {"level": 0}) == (200, {"status": "sleeping", "level": 0})
+        assert await site.post("/wake_up", {"tags": ["weights"]}) == (200, {"status": "sleeping"})
+        assert await site.post("/wake_up", {}) == (200, {"status": "awake"})
 
 
 async def test_a_routed_stream_goes_on_only_with_its_own_weights_and_keeps_their_name(tiny, other):
@@ -142,6 +147,23 @@ async def test_a_stored_response_is_not_continued_with_new_weights(other, tmp_pa
         async with stored_site(engine, tmp_path) as site:
             response = await ended(site.responses, name)
         assert (response.status, response.weight_version) == ("failed", old)
+
+
+async def test_a_stored_response_that_is_taken_over_during_an_update_is_left_to_its_weights(other, tmp_path):
+    async with gated_engine(tmp_path / "model") as engine:
+        name, _ = await leave_unfinished(engine, tmp_path)
+        async with AsyncExitStack() as stack:
+            with frozen(engine.status().workers[0].pid):
+                await stack.enter_async_context(engine.stream([5], max_tokens=1))  # the update waits for it
+                update = asyncio.create_task(engine.update_weights(other))
+                await until(lambda: engine.status().state == "updating")
+                site = await stack.enter_async_context(stored_site(engine, tmp_path))
+                await until(lambda: engine.status().requests["preparing"])
+            await update
+            await until(lambda: query(tmp_path, "SELECT is_over OR orphaned_at FROM responses") == [(1,)])
+            assert (await site.responses.retrieve(name)).status == "in_progress"
+            await engine.update_weights(tmp_path / "model")
+            assert (await ended(site.responses, name)).usage.output_tokens == 60
 
 
 async def test_sigterm_does_not_wait_for_the_calls_of_a_paused_server(tiny):

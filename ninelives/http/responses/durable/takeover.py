@@ -106,6 +106,8 @@ class Takeover:
         except (EngineBusy, EngineFailed):
             raise
         except Exception as error:
+            if self._service.engine.fingerprint != row.fingerprint:
+                raise EngineBusy("The weights have changed; another server may have its own.") from None
             if (failure := translate(error)).status == 507:
                 raise
             return failure
