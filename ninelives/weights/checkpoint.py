@@ -6,8 +6,10 @@ bfloat16 and FP8 only through torch. `benchmarks/reading_weights.py` measures wh
 
 import functools
 import math
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -23,6 +25,7 @@ _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _OTHERS = (".", "consolidated")  # hidden files, and Mistral's copy of the weights under its own names
 _LENGTH_BYTES = 8  # a file starts with the length of its header
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _SAMPLED_ROWS = 32
 _ROUNDING = 2**-8  # of bfloat16, as a copy may be stored in another dtype
 _DTYPES: dict[str, StoredDtype] = {
@@ -185,9 +188,7 @@ def read_header(path: Path) -> dict[str, Found]:
     """The package gives no offsets, but it checks that the tensors fill the file end to end."""
     tensors = {}
     try:
-        with path.open("rb") as file:
-            offset = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        with safe_open(path, "numpy") as header:
+        with _header_copy(path) as (copy, offset), safe_open(copy, "numpy") as header:
             for name in header.offset_keys():
                 entry = header.get_slice(name)
                 shape, spelling = tuple(entry.get_shape()), entry.get_dtype()
@@ -206,6 +207,26 @@ def read_header(path: Path) -> dict[str, Found]:
             f"{path} is truncated, damaged or not a safetensors file ({error}); download it again."
         ) from None
     return tensors
+
+
+@contextmanager
+def _header_copy(path: Path) -> Iterator[tuple[Path, int]]:
+    """Yield a file of the same size and header, with a hole for the values, and the header's end.
+
+    The package maps what it opens, so a trainer that cut the file short meanwhile would kill the host.
+    Where the system gives no such copy, it is the file itself.
+    """
+    with path.open("rb") as file, ExitStack() as held:
+        size_bytes, length = os.fstat(file.fileno()).st_size, file.read(_LENGTH_BYTES)
+        header_bytes = int.from_bytes(length, "little")
+        header = length + file.read(header_bytes if header_bytes <= _MAX_HEADER_BYTES else 0)
+        with suppress(AttributeError, OSError):
+            copy = held.enter_context(os.fdopen(os.memfd_create("ninelives"), "wb", buffering=0))
+            copy.truncate(size_bytes)
+            link = Path(f"/proc/self/fd/{copy.fileno()}")
+            if copy.write(header) == len(header) and link.exists():
+                path = link
+        yield path, _LENGTH_BYTES + header_bytes
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from msgspec.structs import replace
+from safetensors import safe_open
 from safetensors.torch import load_file, save, save_file
 
 from ninelives import machine
@@ -12,6 +13,7 @@ from ninelives.config.files import read_model
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.gpu.worker.setup import set_up
+from ninelives.weights import checkpoint
 from ninelives.weights.checkpoint import Checkpoint
 from tests.gpu.worker.driving import BACKENDS, canary_of, load, worker_spec
 from tests.support.memory import growth_of_a_load, in_a_new_process
@@ -69,6 +71,22 @@ def test_a_damaged_file_is_named(tmp_path, shards, file, damage, words):
     path = write_tiny(tmp_path, shards=shards) / file
     path.write_bytes(damage(path.read_bytes()))
     assert_refused(worker_spec(tmp_path), f"{file} is truncated, damaged or not a safetensors file .*{words}")
+
+
+def test_a_file_that_is_cut_short_while_its_header_is_parsed_is_not_the_one_mapped(tmp_path, monkeypatch):
+    """The package maps it, so that would be a SIGBUS in the host."""
+
+    def cut_and_open(*arguments):
+        (tmp_path / FILE).write_bytes(b"")
+        return safe_open(*arguments)
+
+    save_file({NORM: torch.ones(3)}, tmp_path / FILE)
+    expected = checkpoint.read_header(tmp_path / FILE)
+    with monkeypatch.context() as patch:
+        patch.delattr("os.memfd_create")
+        assert checkpoint.read_header(tmp_path / FILE) == expected
+    monkeypatch.setattr(checkpoint, "safe_open", cut_and_open)
+    assert checkpoint.read_header(tmp_path / FILE) == expected
 
 
 def test_tensors_are_found_among_others_of_every_size_of_dtype(tmp_path):
