@@ -119,6 +119,11 @@ class Engine(Controls):
         return self._tree.switchboard.weights.version.fingerprint
 
     @property
+    def media_fingerprint(self) -> str:
+        """Of how pictures and videos are prepared, if any are taken. A call with media needs the same too."""
+        return self._validator.media_fingerprint
+
+    @property
     def weight_version(self) -> str:
         """The name of the weights that a new call gets."""
         return self._tree.switchboard.weights.version.name

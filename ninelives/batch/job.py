@@ -52,7 +52,7 @@ class Job(NamedTuple):
         adapters = sorted((name, adapter.digest) for name, adapter in engine.lora_adapters.items())
         return cls(
             input_digest[:_DIGEST_CHARS],
-            _digest([engine.fingerprint, engine.served_model_names, *adapters]),
+            _digest([engine.fingerprint + engine.media_fingerprint, engine.served_model_names, *adapters]),
             _digest({name: value for name, value in given.items() if name not in FREE_SETTINGS}),
             engine.max_model_len,
             local_time_s,

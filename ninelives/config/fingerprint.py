@@ -14,7 +14,6 @@ from typing import Any
 import msgspec
 
 from ninelives.config.files import read_config
-from ninelives.config.processors import read_processor_files
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.weights.checkpoint import find_tensors
@@ -43,8 +42,6 @@ def fingerprint(
     rounded_to = None if config.get("quantization_config") else settings.quantization
     parts: list[object] = [config, generation, rounded_to, weights, text]
     parts += [getattr(settings, name) for name in _SETTINGS]
-    if "vision_config" in config:
-        parts += [read_processor_files(folder), settings.mm_processor_kwargs, settings.media_io_kwargs]
     if settings.logprobs_mode != "raw_logprobs":  # a record holds logprobs
         parts.append(settings.logprobs_mode)
     return hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()[:32]

@@ -37,4 +37,5 @@ class RequestRecord(msgspec.Struct, frozen=True, kw_only=True):
     weight_version: Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)] = ""  # as its results name it
     local_time_s: int | None = None  # of a chat: the server's clock as its template read it, from 1970
     files: tuple[bytes, ...] = ()  # what each distinct URL of a chat gave, so that none is fetched twice
+    media_fingerprint: str = ""  # of the processor, if the call has media
     adapter: str = ""  # the digest of its LoRA adapter

@@ -141,6 +141,7 @@ class Stream:
             weight_version=self.weight_version,
             local_time_s=local_time_s,
             files=files,
+            media_fingerprint=first.media_fingerprint if first else "",
             adapter=first.adapter_digest if first else "",
         )
 

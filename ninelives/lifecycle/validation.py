@@ -73,7 +73,8 @@ class ValidRequest:
     local_time_s: int | None = None  # that a chat's template was given
     media: tuple[MediaSpan, ...] = ()
     pixels: Pixels | None = None  # of those
-    files: tuple[bytes, ...] = ()  # as in `RequestRecord`
+    files: tuple[bytes, ...] = ()  # as in `RequestRecord`, and so is the next
+    media_fingerprint: str = ""
     pair_start: int = 0  # as in `Opening`
     adapter: LoraAdapter | None = None
 
@@ -110,6 +111,7 @@ class Validator:
         self._prompts = PromptProcessor(deployment, tokenizer)
         self._constraints = ConstraintBuilder(deployment, tokenizer)
         self.adapters = AdapterRegistry(deployment)
+        self.media_fingerprint = deployment.media.processing.fingerprint if deployment.media else ""
         self._capacity = deployment.capacity
         self._max_length = deployment.worker.max_length
         self._vocab_size = deployment.worker.model.vocab_size
@@ -146,7 +148,11 @@ class Validator:
         if not media.items:
             return choices
         pixels = {one.digest: one.pixels for item in media.items for one in item.inputs}
-        return [replace(choice, media=spans, pixels=pixels, files=media.files) for choice in choices]
+        files, processor = media.files, self.media_fingerprint
+        return [
+            replace(choice, media=spans, pixels=pixels, files=files, media_fingerprint=processor)
+            for choice in choices
+        ]
 
     def tokenize(self, text: object, add_special_tokens: object) -> list[int]:
         options = read_options({"add_special_tokens": add_special_tokens})

@@ -1,5 +1,6 @@
 """How a deployment reads pictures and videos, as data. Sizes have the names of transformers' processors."""
 
+import hashlib
 import math
 from typing import Annotated, Literal
 
@@ -74,6 +75,12 @@ class Processing(msgspec.Struct, frozen=True, kw_only=True):
     videos: QwenVideos | None
     background: tuple[int, int, int]  # shows through transparent pixels
     max_source_pixels: int  # of a picture or a frame, as its file holds it
+
+    @property
+    def fingerprint(self) -> str:
+        """Of what the model's own does not cover. It is apart, as a call with no media ignores all this."""
+        encoded = msgspec.json.encode([self.images, self.videos, self.background])
+        return hashlib.sha256(encoded).hexdigest()[:32]
 
 
 class KindLimits(msgspec.Struct, frozen=True, kw_only=True):

@@ -102,16 +102,15 @@ def test_a_key_or_a_flag_that_changes_nothing_gets_a_notice(tmp_path):
     assert notices == ["--allowed-media-domains has no effect: only text is served."]
 
 
-def test_all_that_changes_pixels_is_in_the_fingerprint(tmp_path):
+def test_all_that_changes_pixels_is_in_a_fingerprint_that_text_does_not_depend_on(tmp_path):
     def made(**settings):
-        return fingerprint(
-            tmp_path, EngineSettings(load_format="dummy", **settings), {}, b"", threading.Event()
-        )
+        own = media_spec(tmp_path, **settings)[0].processing.fingerprint
+        flags = EngineSettings(load_format="dummy", **settings)
+        return own, fingerprint(tmp_path, flags, {}, b"", threading.Event())
 
-    media_spec(tmp_path)
     assert made() == made(mm_processor_cache_gb=0, allowed_media_domains=("a.test",))
-    prints = {made(), made(mm_processor_kwargs={"fps": 1}), made(media_io_kwargs={"video": {"fps": 1}})}
+    prints = [made(), made(mm_processor_kwargs={"fps": 1}), made(media_io_kwargs={"video": {"fps": 3}})]
     for resample, name in enumerate(("preprocessor", "video_preprocessor")):
         write(tmp_path, name, resample=resample)
-        prints.add(made())
-    assert len(prints) == 5
+        prints.append(made())
+    assert [len(set(column)) for column in zip(*prints, strict=True)] == [5, 1]

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import pytest_asyncio
+from msgspec.structs import replace
 
-from ninelives import InvalidRequest, RequestRecord
+from ninelives import InvalidRequest, OtherModel, RequestRecord
 from tests.support.engines import open_engine
 from tests.support.media import data_url, noise, saved, video_file
 from tests.support.tiny_vision import write_tiny_vision
@@ -131,6 +132,17 @@ async def test_what_cannot_be_read_is_refused_by_name_and_holds_nothing(engine):
     with pytest.raises(InvalidRequest, match="a file for each URL"):
         record = RequestRecord(fingerprint=engine.fingerprint, seeds=(1,), files=(b"a",))
         await engine.stream_chat([user(image(FIRST))]).resume(record).__aenter__()
+
+
+async def test_only_a_call_with_pictures_needs_the_same_processor_to_go_on(engine):
+    for part, expected in ((text("Hi"), ""), (image(FIRST), engine.media_fingerprint)):
+        async with engine.stream_chat([user(part)], max_tokens=1) as stream:
+            record = stream.record
+        assert record.media_fingerprint == expected
+        async with engine.stream_chat([user(part)], max_tokens=1).resume(record) as stream:
+            await stream.result()
+    with pytest.raises(OtherModel, match="other settings for its pictures"):
+        await engine.stream_chat([user(part)]).resume(replace(record, media_fingerprint="other")).__aenter__()
 
 
 async def test_a_video_is_read_by_the_models_that_take_one(engine, oracle):
