@@ -13,8 +13,7 @@ from ninelives.config.files import read_model
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.gpu.worker.setup import set_up
-from ninelives.weights import checkpoint
-from ninelives.weights.checkpoint import Checkpoint
+from ninelives.weights.checkpoint import Checkpoint, read_header
 from tests.gpu.worker.driving import BACKENDS, canary_of, load, worker_spec
 from tests.support.memory import growth_of_a_load, in_a_new_process
 from tests.support.tiny import write_tiny
@@ -81,12 +80,12 @@ def test_a_file_that_is_cut_short_while_its_header_is_parsed_is_not_the_one_mapp
         return safe_open(*arguments)
 
     save_file({NORM: torch.ones(3)}, tmp_path / FILE)
-    expected = checkpoint.read_header(tmp_path / FILE)
+    expected = read_header(tmp_path / FILE)
     with monkeypatch.context() as patch:
         patch.delattr("os.memfd_create")
-        assert checkpoint.read_header(tmp_path / FILE) == expected
-    monkeypatch.setattr(checkpoint, "safe_open", cut_and_open)
-    assert checkpoint.read_header(tmp_path / FILE) == expected
+        assert read_header(tmp_path / FILE) == expected
+    monkeypatch.setattr("ninelives.weights.checkpoint.safe_open", cut_and_open)
+    assert read_header(tmp_path / FILE) == expected
 
 
 def test_tensors_are_found_among_others_of_every_size_of_dtype(tmp_path):
