@@ -14,7 +14,6 @@ from typing import Any
 import msgspec
 
 from ninelives.config.files import read_config
-from ninelives.config.processors import read_processor_files
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.weights.checkpoint import find_tensors
@@ -32,12 +31,8 @@ def fingerprint(
     generation: Mapping[str, Any],
     text: bytes,
     is_abandoned: threading.Event,
-    processor_files: Mapping[str, Any] | None = None,
 ) -> str:
-    """It may read all the weights.
-
-    `text` is the digest of the tokenizer and the chat template. `processor_files` stand in for the folder's.
-    """
+    """`text` is the digest of the tokenizer and the chat template. It may read all the weights."""
     try:
         weights = b"" if settings.load_format == "dummy" else digest(find_tensors(folder), is_abandoned)
     except (StartupError, OSError):
@@ -47,9 +42,6 @@ def fingerprint(
     rounded_to = None if config.get("quantization_config") else settings.quantization
     parts: list[object] = [config, generation, rounded_to, weights, text]
     parts += [getattr(settings, name) for name in _SETTINGS]
-    if "vision_config" in config:
-        files = read_processor_files(folder) if processor_files is None else processor_files
-        parts += [files, settings.mm_processor_kwargs, settings.media_io_kwargs]
     if settings.logprobs_mode != "raw_logprobs":  # a record holds logprobs
         parts.append(settings.logprobs_mode)
     return hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()[:32]
