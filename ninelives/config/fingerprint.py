@@ -14,7 +14,6 @@ from typing import Any
 import msgspec
 
 from ninelives.config.files import read_config
-from ninelives.config.processors import read_processor_files
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.specs.pooling import PoolingSpec
@@ -33,13 +32,9 @@ def fingerprint(
     generation: Mapping[str, Any],
     text: bytes,
     is_abandoned: threading.Event,
-    processor_files: Mapping[str, Any] | None = None,
     pooling: PoolingSpec | None = None,
 ) -> str:
-    """It may read all the weights.
-
-    `text` is the digest of the tokenizer and the chat template. `processor_files` stand in for the folder's.
-    """
+    """`text` is the digest of the tokenizer and the chat template. It may read all the weights."""
     try:
         is_dummy = settings.load_format == "dummy"
         weights = b"" if is_dummy else digest(all_tensors(folder, pooling), is_abandoned)
@@ -50,9 +45,6 @@ def fingerprint(
     rounded_to = None if config.get("quantization_config") else settings.quantization
     parts: list[object] = [config, generation, rounded_to, weights, text]
     parts += [getattr(settings, name) for name in _SETTINGS]
-    if "vision_config" in config:
-        files = read_processor_files(folder) if processor_files is None else processor_files
-        parts += [files, settings.mm_processor_kwargs, settings.media_io_kwargs]
     if settings.logprobs_mode != "raw_logprobs":  # a record holds logprobs
         parts.append(settings.logprobs_mode)
     if pooling:

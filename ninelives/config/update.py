@@ -52,7 +52,6 @@ class CheckpointChecker:
     served: ModelSpec
     generation: Mapping[str, Any]
     text_digest: bytes
-    processor_files: Mapping[str, Any] | None  # None if only text is served
 
     async def check(self, folder: str) -> Checked:
         """It reads all the weights, in a thread that stops if this is cancelled."""
@@ -94,15 +93,7 @@ class CheckpointChecker:
         settings = msgspec.structs.replace(self.settings, load_format="auto")
         return Checked(
             str(folder),
-            fingerprint(
-                folder,
-                settings,
-                self.generation,
-                self.text_digest,
-                is_abandoned,
-                self.processor_files,
-                pooling,
-            ),
+            fingerprint(folder, settings, self.generation, self.text_digest, is_abandoned, pooling),
             stamps,
         )
 
