@@ -9,6 +9,7 @@ class Tenant:
     turn: int  # the step of its last prefill; the lowest is served first
     calls: int = 0
     seats: int = 0
+    waits_since: int = 0  # see `Tenants`
     lane_turns: dict[int, int] = field(default_factory=dict)  # when it last got each of the encoder's lanes
 
 
@@ -20,6 +21,7 @@ class Call:
     seats: int = 0
     turn: int = 0  # as a tenant's, but a turn lasts several steps; 0 until it is first in line for a seat
     prefill_steps: int = 0
+    waits_since: int = 0
 
     @property
     def rank(self) -> tuple[int, int, int]:

@@ -85,7 +85,7 @@ class Scheduler:
         self._lease_ids = count(1)
         self._by_request: dict[int, Sequence] = {}
         self._by_lease: dict[int, Sequence] = {}
-        self._tenants = Tenants(by_priority=policy.by_priority)
+        self._tenants = Tenants(by_priority=policy.by_priority, in_turns=policy.keeps_rows_whole)
         self._running = self._tenants.running
         self._tenant_pacer, self._call_pacer = Pacer(), Pacer()
         self._grammar_budget = GrammarBudget()

@@ -21,7 +21,12 @@ _request, _rank = attrgetter("request"), attrgetter("rank")
 
 
 class Tenants:
-    def __init__(self, *, by_priority: bool) -> None:
+    """An encoder's seat lasts one step, so most holders have none, and the oldest would get them all. With
+    `in_turns`, the first among equals is the one that has waited through the most admissions.
+    """
+
+    def __init__(self, *, by_priority: bool, in_turns: bool = False) -> None:
+        self._in_turns, self._admissions = in_turns, 0
         self.running: dict[int, Sequence] = {}  # by lease, in the order of admission
         self.tenants: dict[str, Tenant] = {}  # those that have a request here, as with the calls
         self.calls: dict[int, Call] = {}
@@ -32,10 +37,10 @@ class Tenants:
 
     def call_of(self, job: Job, step: int) -> Call:
         if (tenant := self.tenants.get(job.tenant)) is None:
-            tenant = self.tenants[job.tenant] = Tenant(job.tenant, turn=step)
+            tenant = self.tenants[job.tenant] = Tenant(job.tenant, turn=step, waits_since=self._admissions)
         if (call := self.calls.get(number := job.call or job.request)) is None:
             call = self.calls[number] = Call(number, tenant, job.priority if self._by_priority else 0)
-            self._waiting[call], self._seated[call] = [], []
+            self._waiting[call], self._seated[call], call.waits_since = [], [], self._admissions
             tenant.calls += 1
         return call
 
@@ -50,6 +55,9 @@ class Tenants:
         insort(self._seated[call], sequence, key=_request)
         self.running[sequence.lease] = sequence
         call.tenant.seats += 1
+        if self._in_turns:
+            self._admissions += 1
+            call.waits_since = call.tenant.waits_since = self._admissions
         self._list(call)
 
     def remove(self, sequence: Sequence) -> None:
@@ -140,14 +148,14 @@ class Tenants:
             held[sequence.call.tenant] += tokens
         return held
 
-    def _line(self, tenant: Tenant, calls: list[Call]) -> Iterator[tuple[int, int, Sequence]]:
+    def _line(self, tenant: Tenant, calls: list[Call]) -> Iterator[tuple[int, int, int, Sequence]]:
         """Each request comes with the seats that its tenant would have before it."""
         for seats, (*_, one) in enumerate(heapq.merge(*map(self._call_line, calls)), tenant.seats):
-            yield seats, one.request, one
+            yield seats, tenant.waits_since, one.request, one
 
-    def _call_line(self, call: Call) -> Iterator[tuple[int, int, int, Sequence]]:
+    def _call_line(self, call: Call) -> Iterator[tuple[int, int, int, int, Sequence]]:
         for seats, one in enumerate(self._waiting[call], call.seats):
-            yield call.priority, seats, one.request, one
+            yield call.priority, seats, call.waits_since, one.request, one
 
     def _list(self, call: Call) -> None:
         call.seats = len(self._seated[call])
