@@ -78,6 +78,11 @@ class CheckpointChecker:
             raise StartupError(f"{given!r:.200} is not a folder on the server's machine.")
         stamps, pooling = self._stamps(folder), self.served.pooling
         served, found = _fields(self.declared), _fields(read_model(folder, self.settings)[0])
+        if served["pooling"] != found["pooling"]:
+            raise StartupError(
+                f"The model in {folder} does not pool as the served one does; save the same model, and an "
+                "embedder or a reranker with its sentence-transformers files."
+            )
         if name := next((name for name in served | found if served.get(name) != found.get(name)), None):
             raise StartupError(
                 f"config.json gives {name} as {found.get(name)!r:.100}, and the served model has "

@@ -132,6 +132,9 @@ async def test_an_update_checks_the_weights_of_dense_modules_and_is_named_after_
         save_file({name: -one for name, one in tensors.items()}, other / path)
         assert await engine.update_weights(other) != first
         assert_close((await engine.embed(TEXTS)).embeddings, SentenceTransformer(str(other)).encode(TEXTS))
+        (other / "modules.json").unlink()
+        with pytest.raises(InvalidRequest, match="with its sentence-transformers files"):
+            await engine.update_weights(other)
 
 
 @pytest.mark.slow
