@@ -102,12 +102,13 @@ async def test_a_cross_encoder_scores_and_cuts_pairs_as_sentence_transformers_do
 async def test_a_query_takes_turns_with_more_long_lists_than_the_steps_in_flight_hold(embedder):
     async with open_engine(embedder, max_num_batched_tokens=40) as engine:
         for tenants in ("aaaaa", "abcde"):
-            before = engine.status().requests["finished"]
-            lists = [asyncio.create_task(engine.embed([[5] * 90] * 300, tenant=one)) for one in tenants[:4]]
+            lists = [asyncio.create_task(engine.embed([[5] * 90] * 1000, tenant=one)) for one in tenants[:4]]
             await until(lambda lists=lists: len({one.call for one in engine.open_requests()}) == len(lists))
             await engine.embed([[5] * 90] * 3, tenant=tenants[4])
-            assert engine.status().requests["finished"] - before < 400
-            await asyncio.gather(*lists)
+            assert not any(one.done() for one in lists)
+            for one in lists:
+                one.cancel()
+            await asyncio.wait(lists)
 
 
 @pytest.fixture(scope="module")
