@@ -48,9 +48,9 @@ def with_the_usual_scale(real, self, batch, layer, qkv, options):
     return real(self, batch, layer, qkv, replace(options, scale=self._shape.head_dim**-0.5))
 
 
-def without_top_k(real, self, logits, batch):
+def without_top_k(real, self, logits, batch, first):
     batch.leases.int_settings[:, TOP_K] = 0
-    real(self, logits, batch)
+    real(self, logits, batch, first)
 
 
 def without_drafts(real, self, batch):
@@ -68,7 +68,9 @@ SLIPS = {
     "rope": (
         CpuKernels,
         "rope",
-        lambda real, self, x, positions, table, heads, dim: real(self, x, positions, table, heads - 1, dim),
+        lambda real, self, x, positions, table, heads, dim, axes: real(
+            self, x, positions, table, heads - 1, dim
+        ),
     ),
     "attention": (PagedCache, "attend", one_key_more),
     "attention: scale": (PagedCache, "attend", with_the_usual_scale),
