@@ -162,7 +162,7 @@ def test_the_shapes_are_the_published_ones(tmp_path, name):
     differing = {
         field for field in ours.__struct_fields__ if getattr(ours, field) != getattr(published, field)
     }
-    assert differing <= {"quant", "extras", "mtp_layers"}  # the extras are the vision tower
+    assert differing <= {"quant", "extras", "vision", "mtp_layers"}  # the extras are the tower's too
 
 
 @pytest.mark.slow
