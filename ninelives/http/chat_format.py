@@ -38,10 +38,6 @@ def tool_call(call_id: str | None, name: str | None, arguments: object) -> Json:
     return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def image_part(url: str | None) -> Json:
-    return {"type": "image_url", "image_url": url}
-
-
 def user_turn(parts: Sequence[str | Json]) -> Json:
     """Texts alone are joined, as a template that takes parts would run them together."""
     texts = [part for part in parts if isinstance(part, str)]

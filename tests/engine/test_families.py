@@ -103,10 +103,10 @@ async def test_one_slot_serves_everyone_in_turn(tmp_path):
             check(oracle, result)
 
 
-async def test_an_image_is_refused_by_name(tmp_path):
+async def test_an_image_is_refused_by_name_without_the_tower(tmp_path):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
-    async with open_engine(write_tiny(tmp_path, "qwen3_5")) as engine:
-        with pytest.raises(ninelives.InvalidRequest, match="image"):
+    async with open_engine(write_tiny(tmp_path, "qwen3_5"), language_model_only=True) as engine:
+        with pytest.raises(ninelives.InvalidRequest, match="reads no image input"):
             await engine.chat([{"role": "user", "content": [image]}])
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from ninelives import EngineFailed
 from ninelives.gpu import supervisor
-from ninelives.gpu.process import Processes
+from ninelives.gpu.vault import FIRST_MEMORY
 from ninelives.kernels.memory import libc
 from ninelives.scheduler.sequence import Sequence
 from tests.faults.harness import HARNESS, frozen, harness_engine, is_gone, kill
@@ -124,25 +124,18 @@ async def test_what_a_dying_worker_spoils_is_recomputed(tmp_path, kind, flags):
         assert await run(engine) == calm
 
 
-def drop_all(processes, replica):
-    for vaults in (processes._weights, processes._pools):
-        while vaults:
-            vaults.popitem()[1].close()
-
-
-def lose_the_memory(engine, monkeypatch):
+def lose_the_memory(engine):
     """As the loss of a node does."""
-    monkeypatch.setattr(Processes, "drop_memory", drop_all)
-    engine._tree._launcher.drop_memory(0)
+    engine._tree._launcher.release(*FIRST_MEMORY)
     kill(engine.status().workers[0].pid)
 
 
-async def test_weights_that_must_be_read_again_are_waited_for(tmp_path, monkeypatch):
+async def test_weights_that_must_be_read_again_are_waited_for(tmp_path):
     folder = write_tiny(tmp_path / "model")
     async with harness_engine(folder, warm_spare=False) as engine:
         calm, first = await run(engine), engine.status().workers[0].pid
         away = folder.rename(tmp_path / "away")
-        lose_the_memory(engine, monkeypatch)
+        lose_the_memory(engine)
         running = asyncio.create_task(run(engine))
         await until(lambda: [one for one in engine.status().workers if one.pid != first])
         await asyncio.wait([running], timeout=4)
@@ -155,18 +148,18 @@ async def test_missing_weights_are_not_waited_for_past_the_deadline(tmp_path, mo
     monkeypatch.setattr(supervisor, "STORAGE_WAIT_S", 0.1)
     async with harness_engine(folder := write_tiny(tmp_path / "model"), warm_spare=False) as engine:
         shutil.rmtree(folder)
-        lose_the_memory(engine, monkeypatch)
+        lose_the_memory(engine)
         assert "model.safetensors is missing" in await engine.wait_failed()
 
 
-async def test_other_weights_are_refused_by_name(tmp_path, monkeypatch):
+async def test_other_weights_are_refused_by_name(tmp_path):
     async with harness_engine(folder := write_tiny(tmp_path), warm_spare=False) as engine:
         with (folder / "model.safetensors").open("r+b") as file:
             file.seek(-4, os.SEEK_END)
             last = file.read(1)[0]
             file.seek(-4, os.SEEK_END)
             file.write(bytes([last ^ 1]))  # too little for the canary to show
-        lose_the_memory(engine, monkeypatch)
+        lose_the_memory(engine)
         with pytest.raises(
             EngineFailed, match=r"changed since they were first loaded: model.norm.weight differs"
         ):

@@ -12,7 +12,6 @@ from ninelives.http.anthropic.tools import Tool
 from ninelives.http.chat_format import (
     CONTINUATION,
     add_format,
-    image_part,
     named_tool,
     tool_call,
     tool_result,
@@ -215,10 +214,10 @@ def _part(block: Block) -> str | Json:
         return _text(block, "messages")
     match block.source:
         case {"type": "base64", "data": str(data)}:
-            return image_part(f"data:;base64,{data}")  # its content tells its format
+            return {"type": "image", "url": f"data:;base64,{data}"}  # its content tells its format
         case {"type": "url", "url": str(url)}:
-            return image_part(url)
-    return image_part(None)
+            return {"type": "image", "url": url}
+    return {"type": "image"}
 
 
 def _text(block: Block, field: str) -> str:

@@ -11,7 +11,6 @@ from ninelives.config.fields import Natural
 from ninelives.http.chat_format import (
     CONTINUATION,
     add_format,
-    image_part,
     json_format,
     tool_call,
     tool_result,
@@ -288,7 +287,7 @@ def _output_part(part: Part) -> str | Json:
 
 
 def _part(part: Part) -> str | Json:
-    return image_part(part.image_url) if part.type == "input_image" else _text([part])
+    return {"type": part.type, "image_url": part.image_url} if part.type == "input_image" else _text([part])
 
 
 def _text(content: str | list[Part] | None) -> str:
