@@ -210,7 +210,7 @@ BUGS = {
         "self._convictions.get(tenant, (0, now))",
         "max(self._convictions.values(), default=(0, now))",
     ),
-    "one queue for all tenants": (Tenants._line, "yield seats, one.request", "yield 0, one.request"),
+    "one queue for all tenants": (Tenants._line, "yield seats,", "yield 0,"),
     "a tenant that is never in line": (
         Tenants.next_in_line,
         "in self._queues.items()",
@@ -246,7 +246,7 @@ BUGS = {
         "self._restart_policy.put_on_trial()",
         "pass",
     ),
-    "streams left on a replica that is removed": (Core.leave, "Deliver(recalls), ", ""),
+    "streams left on a replica that is removed": (Core.leave, "[recalls, ", "["),
     "streams that wait for the restart": (Router._rebalance, "effects += self._fail_over(core)", "pass"),
     "a suspect moved": (CrashIsolator.record_fault, "not may_leave or request in self._suspects", "False"),
     "a suspect's duplicate sent elsewhere": (

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import openai
 import pytest
-from msgspec.structs import replace
 
 from ninelives import StartupError
 from ninelives.http.responses.durable.schema import PAGE_BYTES, VERSION
+from ninelives.messages.weights import weight_version
 from tests.http.durable.sites import ASK, contents, database, query, read_all, stored_site, text_of
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -29,7 +29,9 @@ async def test_the_store_of_each_version_opens_whole(engine, tmp_path, monkeypat
     copy_of(version, tmp_path)
     told = json.loads((HERE / f"version_{version}.json").read_text())
     assert len(query(tmp_path, "SELECT id FROM responses")) == len(told["responses"])
-    monkeypatch.setattr(engine, "_deployment", replace(engine._deployment, fingerprint=told["fingerprint"]))
+    tree, same = engine._tree, weight_version(0, told["fingerprint"])
+    monkeypatch.setattr(tree.switchboard.weights, "version", same)
+    monkeypatch.setattr(tree.requests, "weights", same)
     for one in told["responses"]:
         keys = {name: tuple(values) for name, values in one["settings"].items()}
         async with stored_site(engine, tmp_path, **keys) as site:
