@@ -97,7 +97,7 @@ async def test_each_limit_admits_its_bound_and_refuses_one_more(tmp_path):
             async with engine.stream(prompts, **options):
                 pass
             with pytest.raises(InvalidRequest, match="the limit is") as refusal:
-                await engine.generate([*prompts, beyond], **options)
+                await engine.stream([*prompts, beyond], **options).__aenter__()
             assert refusal.value.param == field
 
 
@@ -111,7 +111,7 @@ async def test_what_a_calls_prompts_share_is_counted_once_and_its_copies_are_lim
         assert 5000 * 32 < one_bytes < many_bytes < 3 * one_bytes
         most = limits.MAX_COPIED_TOKENS // 5000
         assert len(await engine.render([[5]] * most, **allowed)) == most
-        assert await blamed(engine.generate, [[5]] * (most + 1), **allowed) == "n"
+        assert await blamed(engine.render, [[5]] * (most + 1), **allowed) == "n"
 
 
 async def test_a_value_of_the_wrong_type_is_called_by_its_type(tiny):

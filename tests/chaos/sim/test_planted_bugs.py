@@ -351,7 +351,7 @@ POOLING_BUGS = {
 
 # The order only saves time: after the first few come those that have caught the rarest bugs.
 SEEDS = list(
-    dict.fromkeys([0, 1, 2, 3, 4, 5, 6, 43, 44, 18, 28, 33, 40, 58, 60, 65, 67, 91, 109, *range(200)])
+    dict.fromkeys([0, 1, 2, 3, 4, 5, 6, 43, 44, 18, 28, 33, 40, 58, 60, 65, 67, 91, 109, 210, *range(199)])
 )
 PICTURE_SEEDS = list(dict.fromkeys([6, 7, 14, 55, *filter(has_pictures, range(800))]))
 POOLING_SEEDS = list(filter(has_pooling, range(1200)))
