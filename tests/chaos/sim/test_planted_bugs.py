@@ -271,11 +271,7 @@ BUGS = {
         "source.handle(Withdraw([job.request for job in jobs])) + ",
         "",
     ),
-    "a quarantine for each replica": (
-        Tree._make_core,
-        "worker_supervisor, self._quarantine,",
-        "worker_supervisor, Quarantine(),",
-    ),
+    "a quarantine for each replica": (Tree._make_core, "self._quarantine,", "Quarantine(),"),
     "one replica that ends the engine": (Router._lose_replica, "all(core.has_failed", "any(core.has_failed"),
     "suspects left with a replica that gave up": (Router._fail_over, "if refusals:", "if False:"),
     "a broken machine's quarantine kept": (Recovery.on_give_up, "self._quarantine.unblock(job)", "pass"),
