@@ -22,8 +22,9 @@ from msgspec import Meta
 from ninelives.actors.memory import Account, Charge, MemoryBudget
 from ninelives.actors.turns import Turns
 from ninelives.actors.window import window_for
+from ninelives.config.declarations import read_settings
 from ninelives.config.fields import read_field
-from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.config.settings import EngineSettings
 from ninelives.controls import Controls
 from ninelives.errors import InvalidRequest
 from ninelives.intake import Call, Intake

@@ -12,7 +12,8 @@ import torch
 from benchmarks.gpu_check.options import Options, require
 from benchmarks.gpu_check.watched import STEPS_FILE, Step
 from ninelives import Choice, Engine
-from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.config.declarations import read_settings
+from ninelives.config.settings import EngineSettings
 from ninelives.engine import open_engine
 from ninelives.observe.console import configure_logging
 from tests.support.tiny_oracle import load_oracle

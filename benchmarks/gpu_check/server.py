@@ -21,7 +21,7 @@ from ninelives.bench.target import Settings, Target
 from ninelives.bench.workloads import Workload
 from ninelives.chaos.live.client import open_session
 from ninelives.chaos.live.server import POLL_S, Server, ServerLost
-from ninelives.config.settings import flag
+from ninelives.config.declarations import flag
 
 COMPILED = "was compiled while serving"
 STANDBY_WAIT_S = 120.0

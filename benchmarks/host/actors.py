@@ -18,7 +18,8 @@ from typing import Any
 from benchmarks.host.figures import Figure
 from benchmarks.host.model import FIRST_CLOCK_TOKEN, MAX_LENGTH
 from benchmarks.host.worker import command, count_steps, read_steps
-from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.config.declarations import read_settings
+from ninelives.config.settings import EngineSettings
 from ninelives.engine import Engine, open_engine
 
 RUNNING = 256

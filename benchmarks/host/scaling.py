@@ -19,7 +19,9 @@ from benchmarks.host.figures import Figure
 from benchmarks.host.model import MAX_LENGTH
 from benchmarks.host.worker import command
 from ninelives.chaos.live.hostile_clients import HostileClient, raw_call
-from ninelives.config.settings import EngineSettings, ServerSettings, read_settings
+from ninelives.config.declarations import read_settings
+from ninelives.config.server_settings import ServerSettings
+from ninelives.config.settings import EngineSettings
 from ninelives.engine import open_engine
 from ninelives.http.server import listening
 from ninelives.http.service import Service

@@ -10,7 +10,7 @@ from ninelives.batch.input import Entry
 from ninelives.batch.job import Job, line_seed
 from ninelives.batch.lines import BadLine, Line, read_line
 from ninelives.batch.output import output_line
-from ninelives.config.settings import ServerSettings
+from ninelives.config.server_settings import ServerSettings
 from ninelives.errors import NoRoom
 from ninelives.http.app import make_app
 from ninelives.http.endpoint import Answer, Call

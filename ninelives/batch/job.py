@@ -10,7 +10,8 @@ from typing import NamedTuple, Self
 import msgspec
 
 from ninelives import Engine
-from ninelives.config.settings import EngineSettings, ServerSettings
+from ninelives.config.server_settings import ServerSettings
+from ninelives.config.settings import EngineSettings
 
 FORMAT_VERSION = 1  # of the ids, and of how they and the seeds are derived
 ID_START = "batch-v"

@@ -13,7 +13,8 @@ from ninelives.batch.answers import Answered, Answerer
 from ninelives.batch.input import Entry, InputFile
 from ninelives.batch.job import Job
 from ninelives.batch.output import OutputFile
-from ninelives.config.settings import EngineSettings, ServerSettings
+from ninelives.config.server_settings import ServerSettings
+from ninelives.config.settings import EngineSettings
 from ninelives.observe.log import log
 from ninelives.text.clock import read_local_time_s
 

@@ -9,14 +9,10 @@ from ninelives.cli.flags import SETTINGS, TAKES, read_value
 from ninelives.cli.foreign import FOREIGN
 from ninelives.cli.parser import FlagUse
 from ninelives.cli.values import counts, set_key
+from ninelives.config.declarations import Settings, flag, read_settings
 from ninelives.config.generation import GENERATION_KEYS
-from ninelives.config.settings import (
-    EngineSettings,
-    ServerSettings,
-    Settings,
-    flag,
-    read_settings,
-)
+from ninelives.config.server_settings import ServerSettings
+from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 
 _NAME_A_MODEL = "Name a model, before the flags: a hub id or a folder."

@@ -13,7 +13,7 @@ from yaml.reader import ReaderError
 from ninelives.cli.flags import SETTINGS, TAKES
 from ninelives.cli.foreign import FOREIGN
 from ninelives.cli.parser import FlagUse, unknown_flag
-from ninelives.config.settings import flag
+from ninelives.config.declarations import flag
 
 MAX_FILE_BYTES = 1 << 20
 

@@ -11,7 +11,9 @@ from msgspec import inspect
 from ninelives.cli.foreign import FOREIGN, Takes
 from ninelives.cli.parser import RecordFlag
 from ninelives.cli.values import integer, json_object
-from ninelives.config.settings import Declared, EngineSettings, ServerSettings, declared, flag
+from ninelives.config.declarations import Declared, declared, flag
+from ninelives.config.server_settings import ServerSettings
+from ninelives.config.settings import EngineSettings
 
 SETTINGS = declared(EngineSettings) | declared(ServerSettings)
 

@@ -12,7 +12,9 @@ from ninelives.cli.command_line import read_command_line
 from ninelives.cli.exits import exit_on_signals, unwind_on_signals
 from ninelives.cli.flags import add_flags
 from ninelives.cli.limits import check_address_space
-from ninelives.config.settings import REPLY_SETTINGS, EngineSettings, ServerSettings, flag
+from ninelives.config.declarations import flag
+from ninelives.config.server_settings import REPLY_SETTINGS, ServerSettings
+from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 
 NO_TIMEOUT_S = 1e9  # the queue holds nothing but this batch

@@ -2,8 +2,9 @@
 
 import msgspec
 
+from ninelives.config.declarations import flag
 from ninelives.config.findings import Findings
-from ninelives.config.settings import EngineSettings, flag
+from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.models.lora import adaptable_modules
 from ninelives.models.registry import TRANSFORMERS

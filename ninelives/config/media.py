@@ -11,10 +11,11 @@ from msgspec import Meta
 from msgspec.structs import replace
 from yarl import URL
 
+from ninelives.config.declarations import Seconds, flag
 from ninelives.config.findings import Findings
 from ninelives.config.memory import GIB
 from ninelives.config.processors import resolve_sizes
-from ninelives.config.settings import EngineSettings, Seconds, flag
+from ninelives.config.settings import EngineSettings
 from ninelives.specs.media import KindLimits, MediaKind, MediaSpec, Positive, Processing, QwenVideos, Rate
 from ninelives.specs.vision import VisionSpec
 

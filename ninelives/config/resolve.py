@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from ninelives.config.backend import choose_kernels, default_step_tokens, fit_to_backend
+from ninelives.config.declarations import read_settings
 from ninelives.config.files import override_notices
 from ninelives.config.findings import Findings
 from ninelives.config.loader import resolve_load_threads
@@ -21,7 +22,6 @@ from ninelives.config.settings import (
     DEFAULT_STEP_TIMEOUT_S,
     ENCODER_MAX_NUM_SEQS,
     EngineSettings,
-    read_settings,
 )
 from ninelives.config.speculation import resolve_speculation
 from ninelives.config.vision import vision_bytes

@@ -9,7 +9,7 @@ from aiohttp import hdrs, web
 from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from ninelives.config.settings import ServerSettings
+from ninelives.config.server_settings import ServerSettings
 from ninelives.http.headers import request_id
 from ninelives.http.keys import TENANT
 from ninelives.http.outcome import CLIENT_GONE, Outcome, outcome_of

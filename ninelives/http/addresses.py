@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from ninelives import StartupError
-from ninelives.config.settings import ServerSettings
+from ninelives.config.server_settings import ServerSettings
 from ninelives.observe.log import log
 
 BACKLOG = 4096

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from ninelives import Engine, EngineFailed, InvalidRequest, RequestRecord, Stream
 from ninelives.actors.memory import MIB, Account, Charge
-from ninelives.config.settings import ServerSettings
+from ninelives.config.server_settings import ServerSettings
 from ninelives.http.body import CHAR_BYTES, read_body
 from ninelives.http.errors import HttpError, unknown_model
 from ninelives.http.fields import Body, Json, renamed

@@ -6,7 +6,7 @@ import re
 from aiohttp import web
 
 from ninelives import StartupError
-from ninelives.config.settings import ServerSettings
+from ninelives.config.server_settings import ServerSettings
 
 TENANT = web.RequestKey("tenant", str)  # unset if the call needs no key, or has none
 

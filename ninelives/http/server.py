@@ -12,7 +12,7 @@ import anyio
 from aiohttp import web
 
 from ninelives import Engine, EngineFailed
-from ninelives.config.settings import ServerSettings
+from ninelives.config.server_settings import ServerSettings
 from ninelives.http.addresses import is_loopback, open_sockets, warn_if_exposed, with_environment
 from ninelives.http.app import make_app
 from ninelives.http.connections import Listener

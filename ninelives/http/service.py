@@ -10,7 +10,8 @@ from ninelives import Engine, EngineBusy
 from ninelives.actors.memory import Account, MemoryBudget
 from ninelives.actors.threads import Lanes
 from ninelives.actors.turns import Turns
-from ninelives.config.settings import MIN_HOST_BUDGET_BYTES, ServerSettings
+from ninelives.config.server_settings import ServerSettings
+from ninelives.config.settings import MIN_HOST_BUDGET_BYTES
 from ninelives.http.addresses import is_guarded
 from ninelives.http.keys import Keys
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ninelives import StartupError
-from ninelives.config.settings import ServerSettings, flag
+from ninelives.config.declarations import flag
+from ninelives.config.server_settings import ServerSettings
 from ninelives.observe.log import log
 
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import anyio
 
-from ninelives.config.settings import ServerSettings
+from ninelives.config.server_settings import ServerSettings
 from ninelives.http.addresses import with_environment
 from ninelives.http.app import make_app
 from ninelives.http.heap import return_freed_memory

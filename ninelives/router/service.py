@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from ninelives.actors.memory import Account, MemoryBudget
-from ninelives.config.settings import ServerSettings
+from ninelives.config.server_settings import ServerSettings
 from ninelives.errors import EngineBusy
 from ninelives.http.keys import Keys, offered_digests
 from ninelives.http.service import Service

@@ -19,7 +19,8 @@ from ninelives.batch.input import open_input
 from ninelives.batch.job import FREE_SETTINGS
 from ninelives.batch.output import open_output
 from ninelives.chaos.live.marks import Mark
-from ninelives.config.settings import EngineSettings, ServerSettings
+from ninelives.config.server_settings import ServerSettings
+from ninelives.config.settings import EngineSettings
 from tests.batch.files import CHAT, by_id, read_lines, request, tokens_of, write_lines
 from tests.faults.harness import harness_engine
 from tests.support.adapters import write_adapter

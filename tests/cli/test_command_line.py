@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from ninelives import StartupError
 from ninelives.cli.flags import SETTINGS, TAKES
 from ninelives.cli.foreign import FOREIGN
-from ninelives.config.settings import EngineSettings, ServerSettings, flag, read_settings
+from ninelives.config.declarations import flag, read_settings
+from ninelives.config.server_settings import ServerSettings
+from ninelives.config.settings import EngineSettings
 from tests.cli.parsing import parse_serve_args
 
 INCIDENT_A = """Qwen/Qwen3.5-397B-A17B --trust-remote-code --served-model-name auto

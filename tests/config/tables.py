@@ -6,7 +6,8 @@ from pathlib import Path
 
 from ninelives.cli.flags import SETTINGS
 from ninelives.cli.foreign import FOREIGN
-from ninelives.config.settings import ServerSettings, flag
+from ninelives.config.declarations import flag
+from ninelives.config.server_settings import ServerSettings
 from ninelives.http import access
 from ninelives.observe import process
 from ninelives.observe.families import FAMILIES

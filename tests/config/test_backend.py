@@ -11,12 +11,13 @@ from msgspec.structs import replace
 
 from ninelives import StartupError
 from ninelives.config.backend import choose_kernels, expected_memory
+from ninelives.config.declarations import read_settings
 from ninelives.config.files import read_model
 from ninelives.config.gpus import Gpu, visible_gpus
 from ninelives.config.memory import GIB, Memory
 from ninelives.config.operations import chosen_kernels
 from ninelives.config.resolve import resolve
-from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.config.settings import EngineSettings
 from ninelives.specs.model import AttentionSpec
 from tests.support.tiny import write_tiny
 

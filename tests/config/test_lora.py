@@ -4,11 +4,12 @@ import pytest
 
 from ninelives import StartupError
 from ninelives.cli.plan import describe, render
+from ninelives.config.declarations import read_settings
 from ninelives.config.files import read_model
 from ninelives.config.lora import initial_adapters
 from ninelives.config.memory import GIB, Memory
 from ninelives.config.resolve import resolve
-from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.config.settings import EngineSettings
 
 MEMORY = Memory(8 * GIB, 8 * GIB)
 

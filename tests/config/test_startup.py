@@ -6,11 +6,12 @@ import sys
 import pytest
 
 from ninelives import Engine, StartupError, machine
+from ninelives.config.declarations import read_settings
 from ninelives.config.files import read_model
 from ninelives.config.memory import GIB, Memory, machine_memory
 from ninelives.config.pools import RESERVED_BYTES
 from ninelives.config.resolve import STEP_TIMEOUT_VARIABLE, resolve
-from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.config.settings import EngineSettings
 from ninelives.config.source import SMALL_FILES, Source
 from ninelives.models.manifest import weight_bytes
 from tests.support.engines import SMOL

@@ -11,7 +11,8 @@ from aiohttp import web
 
 from ninelives.chaos.live.catalogue import CHAT, COMPLETIONS, Call
 from ninelives.chaos.live.client import open_session, send
-from ninelives.config.settings import EngineSettings, ServerSettings
+from ninelives.config.server_settings import ServerSettings
+from ninelives.config.settings import EngineSettings
 from ninelives.engine import open_engine
 from ninelives.http.app import make_app
 from ninelives.http.service import Service

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 
-from ninelives.config.settings import ServerSettings
+from ninelives.config.server_settings import ServerSettings
 from ninelives.http.server import listening
 from ninelives.http.service import Service
 

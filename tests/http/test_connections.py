@@ -11,7 +11,7 @@ import pytest
 
 from ninelives import StartupError
 from ninelives.chaos.live.hostile_clients import Case, HostileClient, Send, raw_call
-from ninelives.config.settings import ServerSettings
+from ninelives.config.server_settings import ServerSettings
 from ninelives.http.addresses import open_sockets
 from ninelives.http.server import listening
 from ninelives.http.service import Service

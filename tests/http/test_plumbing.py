@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
-from ninelives.config.settings import ServerSettings
+from ninelives.config.server_settings import ServerSettings
 from ninelives.http.app import make_app
 from ninelives.http.service import Service
 from tests.http.clients import CHAT, COMPLETIONS, HELLO, JSON, post

@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from ninelives.actors.memory import Account
-from ninelives.config.settings import ServerSettings
+from ninelives.config.server_settings import ServerSettings
 from ninelives.http import replies
 from ninelives.http.app import make_app
 from ninelives.http.openai import choices

@@ -12,7 +12,7 @@ import pytest
 from aiohttp.test_utils import TestClient, TestServer, make_mocked_request
 
 from ninelives import StartupError
-from ninelives.config.settings import ServerSettings
+from ninelives.config.server_settings import ServerSettings
 from ninelives.http.addresses import warn_if_exposed, with_environment
 from ninelives.http.app import make_app
 from ninelives.http.keys import Keys

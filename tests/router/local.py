@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from ninelives.config.settings import ServerSettings
+from ninelives.config.server_settings import ServerSettings
 from ninelives.router.server import routing
 from ninelives.router.servers import read_url
 from ninelives.router.service import Router, RouterSettings

@@ -11,9 +11,10 @@ import numpy as np
 from PIL import Image
 
 from ninelives.actors.memory import Account, MemoryBudget
+from ninelives.config.declarations import read_settings
 from ninelives.config.findings import Findings
 from ninelives.config.media import resolve_media
-from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.config.settings import EngineSettings
 from ninelives.media.items import MediaSource
 from ninelives.media.loader import MediaLoader
 from ninelives.specs.vision import VisionSpec

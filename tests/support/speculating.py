@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.config.declarations import read_settings
+from ninelives.config.settings import EngineSettings
 from ninelives.engine import open_engine
 from tests.support.drafting import ALWAYS_DRAFTING
 from tests.support.engines import check_calm, is_at_rest, until

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from tokenizers import AddedToken, Tokenizer
 
 from ninelives.actors.turns import Turns
-from ninelives.config.settings import EngineSettings, read_settings
+from ninelives.config.declarations import read_settings
+from ninelives.config.settings import EngineSettings
 from ninelives.config.source import Source
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.states import State
