@@ -219,6 +219,13 @@ def test_curl_gets_a_stream(text, shell, server):
 
 
 @pytest.mark.slow
+@runs(r"curl \S+ \S+/engine \| jq")
+def test_curl_gets_every_field_of_the_status_that_it_asks_for(text, shell, server):
+    fields = json.loads(shell.run(aimed(text, server)))
+    assert fields["state"] == "serving" and None not in fields.values()
+
+
+@pytest.mark.slow
 @runs(r"curl .*/v1/embeddings")
 @pytest.mark.parametrize("start", list(claim(r"ninelives serve sentence-transformers/")), ids=["MiniLM"])
 def test_curl_gets_embeddings(start, text, shell):
