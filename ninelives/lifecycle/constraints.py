@@ -48,8 +48,11 @@ class ConstraintBuilder:
             self._reasoning_parser, name = None, HarmonyToolParser.names[0]
             if self._tool_parser in (None, name) and (ids := token_ids_of(*MARKERS)):
                 self._harmony, self._tool_parser = Harmony(tokenizer, ids), name
-        call_opener = tool_parser_class(self._tool_parser).opener
-        self._call_id = next(iter(token_ids_of(call_opener)), None) if call_opener else None
+        calls = tool_parser_class(self._tool_parser)
+        self._call_id, self._call_end_id = (
+            next(iter(token_ids_of(marker)), None) if marker else None
+            for marker in (calls.opener, calls.closer)
+        )
 
     @property
     def format_stops(self) -> frozenset[int]:
@@ -185,6 +188,9 @@ class ConstraintBuilder:
             parser.closer_id,
             is_open=state == "open",
             call=self._call_id if tool_config else None,
+            call_end=self._call_end_id
+            if tool_config and not spec
+            else None,  # a grammar allows no more thinking
             gap=tuple(self._tokenizer.encode(parser.gap, add_special_tokens=False)) if spec else (),
             budget=budget,
             lead=parser.lead.encode(),

@@ -12,6 +12,7 @@ class Thinking(Record, frozen=True):
     closer: int
     is_open: bool  # the prompt has opened it; otherwise only the first output token can
     call: int | None = None  # begins a tool call, which at the start of a line ends the thinking too
+    call_end: int | None = None  # ends such a call, after which the budget counts again
     gap: tuple[int, ...] = ()  # forced after the closer, and no part of the answer
     budget: int | None = None  # the closer is forced after so many tokens
     lead: bytes = b""  # may come before the opener, and is then no part of the answer

@@ -70,7 +70,7 @@ class ToolParser(ABC):
     The whitespace around a call is dropped. Text between and after the calls waits in `trailing_text`, so
     that it never comes among the pieces of one.
 
-    A marker in a code fence is text. In a code span, or amid a line of the thinking, a call counts only once
+    A marker in a code block is text. In a code span, or amid a line of the thinking, a call counts only once
     it is seen that no sentence goes on after it. In the thinking it must also name one of the tools.
     """
 
@@ -151,7 +151,7 @@ class ToolParser(ABC):
                 code.end_run()
                 if marker not in starts:  # a closer, which leaves the next call at the start of a line
                     self._trailers[-1].parts.append(marker if self.config.other_content == "text" else "")
-                elif code.is_in_fence:
+                elif code.is_in_block:
                     self.emit_text(marker)
                 elif code.is_in_span or (self.is_thinking and not code.is_at_line_start):
                     yield from self._try_doubtful_calls(marker)
@@ -197,6 +197,19 @@ class ToolParser(ABC):
         while (yield from reader.peek()) and (word := _USUAL_NAME.match(reader.unread)):
             parts.append(reader.take(word.end()))
         return "".join(parts)
+
+    def is_only_followed_by(self, *closers: str) -> Reading[bool]:
+        """Whether the answer ends by itself with these closing tags, or with the first few of them.
+
+        A value may quote a call and never close it. The last tags of the answer then belong to the real call.
+        That does not hold for an answer that was cut short, which may have ended inside the quotation.
+        """
+        offset = 0
+        for word in (*closers, self.opener):
+            following, offset = yield from self.reader.look((word,), offset)
+            if not following:
+                return following is not None and self.is_whole
+        return False
 
     def may_call(self, name: str) -> bool:
         """An answer may call a tool that does not exist, so that the client can tell the model so."""

@@ -184,20 +184,11 @@ class Gemma4ToolParser(JsonToolParser):
             elif marker == CLOSER:
                 depth = max(0, depth - 1)
             elif depth:
-                if (yield from self._ends_output()):
+                if (yield from self.is_only_followed_by("}", CLOSER)):
                     return True
             elif (yield from reader.look(_VALUE_ENDS))[0] is not None:
                 return True
             sink(marker)
-        return False
-
-    def _ends_output(self) -> Reading[bool]:
-        """Whether only the call's end is left, so that a quoted call that never closes cannot take that."""
-        offset = 0
-        for word in ("}", CLOSER, OPENER):
-            following, offset = yield from self.reader.look((word,), offset)
-            if not following:
-                return following is not None and self.is_whole
         return False
 
 

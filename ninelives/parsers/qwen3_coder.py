@@ -3,7 +3,6 @@ r"""The tool calls of Qwen3-Coder and Qwen3.5, whose values are untyped text. It
 <tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>
 """
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +12,7 @@ from ninelives.parsers.hermes import HermesToolParser
 from ninelives.parsers.input_grammars import raw_input_rule
 from ninelives.parsers.reader import Reading, Sink
 from ninelives.parsers.rules import arguments_schema, is_closed_object, raw_string_rule, raw_value_rule
-from ninelives.parsers.values import ValueWriter, declared_names, parameter_kind, quoted
+from ninelives.parsers.values import ValueWriter, declared_names, parameter_kind, quoted, untyped_texts
 
 FUNCTION, FUNCTION_END = "<function=", "</function>"
 PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
@@ -51,10 +50,7 @@ class Qwen3CoderToolParser(HermesToolParser):
     @classmethod
     def write_call(cls, name: str, arguments: Mapping[str, Any]) -> str:
         """As JSON if a key or a value holds this format's own markup, which it has no way to escape."""
-        texts = {
-            key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            for key, value in arguments.items()
-        }
+        texts = untyped_texts(arguments)
         if not all(NAME.fullmatch(key) and not _MARKUP.search(text) for key, text in texts.items()):
             return super().write_call(name, arguments)
         parameters = "".join(f"{PARAMETER}{key}>\n{text}{_VALUE_END}\n" for key, text in texts.items())
@@ -117,13 +113,19 @@ class Qwen3CoderToolParser(HermesToolParser):
             if tag == FUNCTION:
                 label = yield from reader.look_for(_LABEL, _MAX_LABEL_CHARS)
                 depth += bool(label and (yield from reader.look(_NEXT_TAGS, len(label)))[0])
-            elif (
-                yield from (self._ends_output(tag) if depth else self._ends_value(tag, awaited, has_opener))
-            ):
+                sink(marker)
+                continue
+            if depth:
+                is_end = tag == PARAMETER_END and (
+                    yield from self.is_only_followed_by(FUNCTION_END, self.closer)
+                )
+            else:
+                is_end = yield from self._ends_value(tag, awaited, has_opener)
+            if is_end:
                 if tag != PARAMETER_END:
                     reader.put_back(marker)
                 return True
-            elif tag == FUNCTION_END and depth:
+            if tag == FUNCTION_END and depth:
                 depth -= 1
                 following, end = yield from reader.look((self.closer,))
                 marker += reader.take(end) if following else ""
@@ -147,17 +149,6 @@ class Qwen3CoderToolParser(HermesToolParser):
             return following is not None
         following, _ = yield from reader.look((self.closer, self.opener, FUNCTION), offset)
         return following is not None
-
-    def _ends_output(self, tag: str) -> Reading[bool]:
-        """Whether only closing tags are left, so that a quoted call that never closes cannot take them."""
-        if tag != PARAMETER_END:
-            return False
-        offset = 0
-        for word in (FUNCTION_END, self.closer, self.opener):
-            following, offset = yield from self.reader.look((word,), offset)
-            if not following:
-                return following is not None
-        return False
 
 
 def _parameter_rule(tool: Tool, name: str, parameters: Mapping[str, Any]) -> str | None:

@@ -13,7 +13,7 @@ from ninelives.parsers.input_grammars import raw_input_rule
 from ninelives.parsers.json_calls import JsonToolParser
 from ninelives.parsers.reader import Reading, Sink
 from ninelives.parsers.rules import arguments_schema, is_closed_object, raw_value_rule
-from ninelives.parsers.values import ValueWriter, declared_names, parameter_kind, quoted
+from ninelives.parsers.values import ValueWriter, declared_names, parameter_kind, quoted, untyped_texts
 
 _MAX_LABEL_CHARS = MAX_NAME_CHARS + 32  # a name or a key, with the markup that ends it
 _UP_TO_A_TAG = re.compile(r"[^<\s]*[<\s]")
@@ -60,10 +60,7 @@ class TaggedToolParser(JsonToolParser):
     @classmethod
     def write_body(cls, arguments: Mapping[str, Any]) -> str:
         """As JSON if a key or a value holds this format's own markup, which it has no way to escape."""
-        texts = {
-            key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            for key, value in arguments.items()
-        }
+        texts = untyped_texts(arguments)
         opening, markup = cls.separator + cls.value_opener if cls.value_opener else "", cls._markup()
         if all(NAME.fullmatch(key) and not markup.search(text) for key, text in texts.items()):
             lines = [f"{cls._write_key(key)}{opening}{text}{cls.value_closer}" for key, text in texts.items()]
@@ -137,18 +134,22 @@ class TaggedToolParser(JsonToolParser):
         calls = values = 0  # that the value quotes, and has not closed
         tags = (self.value_closer, self.name_opener, opener, self.body_closer)
         markers = (*tags, f"\n{self.key_opener}", f"\n{self.body_closer}")
+        closers = dict.fromkeys((self.body_closer, self.closer))  # in some formats they are one tag
         while marker := (yield from reader.until(markers, sink)):
             tag = marker.lstrip()
             if tag == self.name_opener:
                 label = yield from reader.look_for(_UP_TO_A_TAG, _MAX_LABEL_CHARS)
                 following, _ = yield from reader.look((self.key_opener, self.body_closer), len(label[:-1]))
                 calls += bool(label and following)
-            elif marker != opener and (
-                yield from self._ends_output(tag) if calls else self._ends_value(tag, awaited, values > 0)
-            ):
-                if tag != self.value_closer:
-                    reader.put_back(marker)
-                return True
+            elif marker != opener:
+                if calls:
+                    is_end = tag == self.value_closer and (yield from self.is_only_followed_by(*closers))
+                else:
+                    is_end = yield from self._ends_value(tag, awaited, values > 0)
+                if is_end:
+                    if tag != self.value_closer:
+                        reader.put_back(marker)
+                    return True
             values = max(0, values + (tag == opener) - (tag == self.value_closer))
             calls = max(0, calls - (tag == self.body_closer))
             sink(marker)
@@ -170,14 +171,3 @@ class TaggedToolParser(JsonToolParser):
         pattern = re.compile(rf"[^\n]*?(?:{re.escape(self.key_closer)}|\n)")
         label = yield from reader.look_for(pattern, _MAX_LABEL_CHARS, offset)
         return self._unquoted(label.removesuffix(self.key_closer)) in awaited
-
-    def _ends_output(self, tag: str) -> Reading[bool]:
-        """Whether only closing tags are left, so that a quoted call that never closes cannot take them."""
-        if tag != self.value_closer:
-            return False
-        offset = 0
-        for word in (*dict.fromkeys((self.body_closer, self.closer)), self.opener):
-            following, offset = yield from self.reader.look((word,), offset)
-            if not following:
-                return following is not None and self.is_whole
-        return False

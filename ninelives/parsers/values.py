@@ -135,6 +135,14 @@ class ValueWriter:
         return None
 
 
+def untyped_texts(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """The arguments as a format without types writes them: a string as it is, and anything else as JSON."""
+    return {
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for key, value in arguments.items()
+    }
+
+
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 

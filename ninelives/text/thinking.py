@@ -18,6 +18,7 @@ class Thought:
         "_code",
         "_has_label",
         "_has_quoted_opener",
+        "_open_calls",
         "_pending_gap",
         "_pending_markup",
         "_thinking",
@@ -38,6 +39,7 @@ class Thought:
         self._has_label = False  # the model wrote it, and may think again if it wrote no more
         self._has_quoted_opener = False  # in the code that is open, whose next closer is then quoted too
         self._used_tokens = 0
+        self._open_calls: int | None = None  # a number from the first call in the thinking until the closer
         self._pending_gap: tuple[int, ...] = ()
         self._pending_markup = b"" if thinking.is_open else thinking.lead  # or what is left of the label
 
@@ -52,7 +54,8 @@ class Thought:
     def forced(self) -> int | None:
         """The token that must come next, if one must."""
         budget = self._thinking.budget
-        if self.phase == "thinking" and budget is not None and self._used_tokens >= budget:
+        is_thinking = self.phase == "thinking" or self._open_calls == 0
+        if is_thinking and budget is not None and self._used_tokens >= budget:
             return None if self._pending_markup else self._thinking.closer
         return self._pending_gap[0] if self._pending_gap else None
 
@@ -94,14 +97,15 @@ class Thought:
             return "markup"
         if self.phase != "thinking":
             self.phase = "over"
+            self._count_after_call(token)
             return "answer"
         code = self._code
         if token in (thinking.call, thinking.opener, thinking.closer):
             code.end_run()
         if token == thinking.call and code.is_at_bare_line_start:
-            self.phase, self.is_unclosed = "over", True
+            self.phase, self.is_unclosed, self._open_calls = "over", True, 1
             return "answer"
-        is_in_code = code.is_in_span or code.is_in_fence
+        is_in_code = code.is_in_span or code.is_in_block
         is_quoted = code.is_at_span_start or (is_in_code and self._has_quoted_opener)
         if token == thinking.closer and (token == self.forced or not is_quoted):
             may_reopen = self._has_label and not self._used_tokens and token != self.forced
@@ -115,6 +119,19 @@ class Thought:
             self._has_quoted_opener = token == thinking.opener
         code.push(piece.decode("latin-1"))
         return "reasoning"
+
+    def _count_after_call(self, token: int) -> None:
+        """The model may think on after a call. That counts against the budget, which never cuts a call."""
+        if self._open_calls is None:
+            return
+        if token == self._thinking.closer:
+            self._open_calls = None
+        elif token == self._thinking.call:
+            self._open_calls += 1
+        elif token == self._thinking.call_end and self._open_calls:
+            self._open_calls -= 1
+        elif not self._open_calls:
+            self._used_tokens += 1
 
 
 def follow(thinking: Thinking | None, channels: Channels | None) -> Thought | Steering | None:

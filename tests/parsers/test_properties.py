@@ -8,6 +8,7 @@ and `FAMILIES` for test_families.py.
 import json
 import random
 import re
+import textwrap
 from importlib import import_module
 from pathlib import Path
 
@@ -141,6 +142,31 @@ def test_a_stray_backtick_hides_no_call(name, text):
     written = [("f", {"text": "`ls`\n```\n"}), ("g", {})]
     found, calls = parse_with(name, *f"{text}\n{write(name, *written)}")
     assert (found, loaded(calls)) == (text, written)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("indent", ["    ", "\t"])
+def test_a_call_in_an_indented_code_block_is_text(name, indent):
+    call = write(name, ("f", {"text": "a"}))
+    text = f"For example:\n\n{textwrap.indent(call, indent)}\n\n{textwrap.indent(call, indent)}"
+    assert parse_with(name, text) == parse_with(name, *text) == (text, [])
+    assert parse_with(name, *f"{text}\n{call}") == (text, [("f", '{"text": "a"}')])
+
+
+@pytest.mark.parametrize("before", ["    ", "\n\n    ", "Now:\n    ", "Now:\n\n   "])
+def test_an_indent_that_begins_no_code_block_hides_no_call(before):
+    assert parse_with("hermes", *before, write("hermes", ("g", {})))[1] == [("g", "{}")]
+
+
+@pytest.mark.parametrize("name", ["gemma4", "glm45", "minimax_m2", "qwen3_coder"])
+def test_a_call_that_is_cut_short_is_not_closed_by_a_call_that_it_quotes(name):
+    quoted = write(name, ("g", {"text": "a"}))
+    output = write(name, ("f", {"text": "@ and more"})).replace("@", quoted)
+    assert loaded(parse_with(name, output)[1]) == [("f", {"text": f"{quoted} and more"})]
+    for cut in range(output.index(" and more") + 1):
+        for _, arguments in parse_with(name, output[:cut], is_whole=False)[1]:
+            with pytest.raises(json.JSONDecodeError):
+                json.loads(arguments)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -8,6 +8,7 @@ import pytest
 from ninelives import InvalidRequest, StartupError, ToolCall
 from ninelives.gpu.worker.constraint import Grammars
 from ninelives.parsers.base import merge_call_deltas
+from ninelives.text.thinking import Thought
 from tests.text.support import PARSERS, Host, tool
 
 TOOLS = [tool("find", city={"type": "string"}, days={"type": "integer"})]
@@ -143,6 +144,26 @@ def test_the_workers_grammar_starts_at_an_opener_only_where_that_can_be_a_call(h
     grammar = host.valid(tools=STRICT).sampling.grammar
     constraint = Grammars(host.spec)._build(grammar, host.encode(f"{talk}<tool_call>"))
     assert len(constraint.masks(host.encode(","))) == (1 if is_call else 2)
+
+
+@pytest.mark.parametrize(
+    ("output", "is_forced"),
+    [
+        (f"a\n{CALL}bc", False),
+        (f"a\n{CALL}bcd", True),
+        (f"a\n{CALL}\n{CALL}bc", True),
+        (f"a\n{CALL.removesuffix('</tool_call>')}", False),
+        (f"a\n{CALL}</think>A long answer. {CALL} And more.", False),
+    ],
+)
+def test_the_budget_counts_the_thinking_around_calls_and_never_cuts_one(host, output, is_forced):
+    tracker = Thought(host.valid(tools=TOOLS, thinking_token_budget=5).sampling.grammar.thinking)
+    for token in host.encode(output):
+        assert tracker.forced is None
+        tracker.take(token, host.tokenizer.piece(token))
+    assert list(tracker.choices) == (host.encode("</think>") if is_forced else [])
+    tracker.take(*host.encode("</think>"))
+    assert tracker.forced is None
 
 
 async def test_text_after_a_call_follows_it_even_for_a_reader_that_lags(host):
