@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Callable
 
 from ninelives.config.settings import EngineSettings
-from ninelives.errors import InvalidRequest
+from ninelives.errors import InvalidRequest, TooLarge
 from ninelives.parsers.base import ReasoningParser, ToolParser
 from ninelives.parsers.markdown import CodeTracker
 from ninelives.text.history import (
@@ -107,6 +107,8 @@ class ChatTemplate:
             text = self._renderer.render(
                 messages, context, as_parts=features.takes_parts, opens=opens, continues=continues
             )
+        except TooLarge:
+            raise
         except Exception as error:
             reason = str(error).replace(self._mark, "")
             raise InvalidRequest(

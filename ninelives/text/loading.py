@@ -22,10 +22,12 @@ from ninelives.text.clock import time_formats, with_given_time
 from ninelives.text.grammars.spec import Vocabulary
 from ninelives.text.harmony.template import HarmonyTemplate
 from ninelives.text.pooling import PROMPT_ROLE, Frame, PoolingTokenizer
+from ninelives.text.rendering import limit_output
 from ninelives.text.special_tokens import ChatTokenizer
 from ninelives.text.tokenizer import Tokenizer, byte_tokenizer, has_tokenizer
 
 _HARMONY = ParserNames(harmony.HarmonyToolParser.names[0], harmony.HarmonyReasoningParser.names[0])
+_BYTES_NOTICE = "The model has no tokenizer, so each byte of a text is one token."
 _TEMPLATE_NOTICE = "This model reads Harmony, so --chat-template writes only the system message."
 _BARE_PAIRS_NOTICE = (
     "No template writes this reranker's pairs, so a query and a document are only joined. Give "
@@ -63,93 +65,107 @@ def load_text(folder: Path, deployment: Deployment) -> LoadedText:
     settings, size = deployment.settings, deployment.worker.model.vocab_size
     if settings.tokenizer or settings.tokenizer_revision:
         revision = settings.tokenizer_revision or settings.revision
-        folder = Source(settings.tokenizer or deployment.model, revision, settings.download_dir).fetch(
-            SMALL_FILES
-        )
-    may_lack_one = settings.load_format == "dummy" and not deployment.worker.model.pooling
+        source = Source(settings.tokenizer or deployment.model, revision, settings.download_dir)
+        folder = source.fetch(SMALL_FILES)
+    pooling = deployment.worker.model.pooling
+    may_lack_one = settings.load_format == "dummy" and not pooling
     if may_lack_one and not settings.tokenizer and not has_tokenizer(folder):
-        tokenizer, notice = (
-            byte_tokenizer(),
-            "The model has no tokenizer, so each byte of a text is one token.",
-        )
-        parsers = _parsers(settings, choose_parsers("", ()))
-        return LoadedText(tokenizer, None, pack_vocabulary(tokenizer, size), *parsers, [notice])
+        tokenizer, parsers = byte_tokenizer(), _parsers(settings, choose_parsers("", ()))
+        return LoadedText(tokenizer, None, pack_vocabulary(tokenizer, size), *parsers, [_BYTES_NOTICE])
     loaded = _load(folder)
     if settings.chat_template:
         loaded.chat_template = _read_template(settings.chat_template)
     elif (of_processor := folder / "chat_template.json").is_file() and not any(folder.glob("*.jinja")):
         # A vision model's is here, and its tokenizer may have another, which knows nothing of pictures.
         loaded.chat_template = str(read_json(of_processor).get("chat_template") or "") or loaded.chat_template
-    if deployment.worker.model.pooling:
-        return _for_pooling(loaded, deployment.worker.model.pooling, settings, folder)
-    backend, named = loaded.backend_tokenizer, loaded.chat_template or ""
-    source = "\n".join(named.values()) if isinstance(named, dict) else named
-    if formats := time_formats(source):
-        loaded.chat_template = (
-            {name: with_given_time(one, formats) for name, one in named.items()}
-            if isinstance(named, dict)
-            else with_given_time(named, formats)
-        )
-    tokens = {token for token, index in backend.get_vocab().items() if index < size}
+    if pooling:
+        return _for_pooling(loaded, pooling, settings, folder)
+    return _for_generation(loaded, size, settings, folder)
+
+
+def _for_generation(loaded: Any, vocab_size: int, settings: EngineSettings, folder: Path) -> LoadedText:
+    backend, source = loaded.backend_tokenizer, _prepare_templates(loaded)
+    tokens = {token for token, index in backend.get_vocab().items() if index < vocab_size}
     found = choose_parsers(source, tokens)
     is_harmony = _is_harmony(settings, found, tokens)
-    if is_harmony or found.reasoning == _HARMONY.reasoning:
-        found = _HARMONY if is_harmony else found._replace(reasoning=None)
+    if is_harmony:
+        found = _HARMONY
+    elif found.reasoning == _HARMONY.reasoning:
+        found = found._replace(reasoning=None)
     tool_parser, reasoning_parser = _parsers(settings, found)
     # With the parser off, a history's reasoning is still written as the model would write it.
     thinking = REASONING_PARSERS.get(reasoning_parser or found.reasoning or "")
+    apply = loaded.apply_chat_template
     if source and is_harmony:
-        tokenizer = ChatTokenizer(
-            backend, tool_parser, HarmonyTemplate(loaded.apply_chat_template, source, settings)
-        )
+        tokenizer = ChatTokenizer(backend, tool_parser, HarmonyTemplate(apply, source, settings))
     elif source:
-        calls = tool_parser_class(tool_parser)
-        template = ChatTemplate(loaded.apply_chat_template, source, settings, calls, thinking)
+        template = ChatTemplate(apply, source, settings, tool_parser_class(tool_parser), thinking)
         tokenizer = ChatTokenizer(backend, tool_parser, template)
     else:
         tokenizer = Tokenizer(backend, tool_parser)
-    if thinking and not tokenizer.token_ids_of(size, thinking.opener, thinking.closer):
+    if thinking and not tokenizer.token_ids_of(vocab_size, thinking.opener, thinking.closer):
         raise StartupError(
             f"--reasoning-parser {reasoning_parser} needs the tokens {thinking.opener} and "
             f"{thinking.closer}, which this model lacks."
         )
-    vocabulary = pack_vocabulary(tokenizer, size)
-    digest = _digest(folder, source, loaded.special_tokens_map)
-    notices = [_TEMPLATE_NOTICE] if is_harmony and settings.chat_template else []
     return LoadedText(
-        tokenizer, loaded.eos_token_id, vocabulary, tool_parser, reasoning_parser, notices, digest
+        tokenizer=tokenizer,
+        end_of_text=loaded.eos_token_id,
+        vocabulary=pack_vocabulary(tokenizer, vocab_size),
+        tool_parser=tool_parser,
+        reasoning_parser=reasoning_parser,
+        notices=[_TEMPLATE_NOTICE] if is_harmony and settings.chat_template else [],
+        digest=_digest(folder, source, loaded.special_tokens_map),
     )
+
+
+def _prepare_templates(loaded: Any) -> str:
+    """Give each chat template its call's time and a limit on its output, and return their original text."""
+    given = loaded.chat_template
+    if not given:
+        return ""
+    source = "\n".join(given.values()) if isinstance(given, dict) else str(given)
+    formats = time_formats(source)
+
+    def prepare(template: str) -> str:
+        timed = with_given_time(template, formats)
+        limit_output(timed)
+        return timed
+
+    if isinstance(given, dict):
+        loaded.chat_template = {name: prepare(template) for name, template in given.items()}
+    else:
+        loaded.chat_template = prepare(given)
+    return source
 
 
 def _for_pooling(loaded: Any, pooling: PoolingSpec, settings: EngineSettings, folder: Path) -> LoadedText:
-    backend, frames = (
-        loaded.backend_tokenizer,
-        _frames(loaded, pooling, is_given=bool(settings.chat_template)),
-    )
+    backend = loaded.backend_tokenizer
+    frames = _frames(loaded, pooling, is_given=bool(settings.chat_template))
     if pooling.lower_case:
-        backend.normalizer = normalizers.Sequence(
-            [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
-        )
+        steps = [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+        backend.normalizer = normalizers.Sequence(steps)
     labels = [backend.token_to_id(one) if isinstance(one, str) else one for one in pooling.label_tokens]
     if None in labels:
         missing = pooling.label_tokens[labels.index(None)]
         raise StartupError(f"classifier_from_token names {missing!r}, which is not a token of this model.")
-    tokenizer = PoolingTokenizer(backend, frames, has_types="token_type_ids" in loaded.model_input_names)
-    notices = (
-        [_BARE_PAIRS_NOTICE] if pooling.task == "score" and pooling.method == "last" and not frames else []
-    )
-    digest = _digest(folder, repr(frames), loaded.special_tokens_map)
+    has_bare_pairs = pooling.task == "score" and pooling.method == "last" and not frames
     return LoadedText(
-        tokenizer, None, b"", None, None, notices, digest, replace(pooling, label_tokens=tuple(labels))
+        tokenizer=PoolingTokenizer(backend, frames, has_types="token_type_ids" in loaded.model_input_names),
+        end_of_text=None,
+        vocabulary=b"",
+        tool_parser=None,
+        reasoning_parser=None,
+        notices=[_BARE_PAIRS_NOTICE] if has_bare_pairs else [],
+        digest=_digest(folder, repr(frames), loaded.special_tokens_map),
+        pooling=replace(pooling, label_tokens=tuple(labels)),
     )
 
 
 def _frames(loaded: Any, pooling: PoolingSpec, *, is_given: bool) -> dict[bool, Frame]:
     """A reranker's own template is used if it knows a pair's roles. An embedder's is, if its files say so."""
-    is_needed, roles = (
-        is_given or pooling.uses_template,
-        ["user"] if pooling.task == "embed" else ["query", "document"],
-    )
+    is_needed = is_given or pooling.uses_template
+    roles = ["user"] if pooling.task == "embed" else ["query", "document"]
     if not (is_needed or (pooling.task == "score" and loaded.chat_template)):
         return {}
     render = partial(

@@ -5,8 +5,9 @@ import pytest
 
 from ninelives import InvalidRequest, StartupError
 from ninelives.config.source import Source
+from ninelives.errors import TooLarge
 from ninelives.text.history import MAX_MESSAGES, read_messages
-from ninelives.text.rendering import TemplateContext
+from ninelives.text.rendering import FREE_OUTPUT_CHARS, TemplateContext
 from tests.text.support import Host
 
 HELLO = {"role": "user", "content": "Hello"}
@@ -53,6 +54,14 @@ def test_a_template_comes_from_a_file_or_is_refused_at_the_start(tiny, tmp_path)
     ):
         with pytest.raises(StartupError, match=words):
             load(tiny, **flags)
+
+
+def test_a_template_that_multiplies_its_input_is_stopped_and_a_long_chat_is_not(tiny):
+    template = load(tiny, chat_template="{% for one in messages %}{{ note }}{{ one.content }}{% endfor %}")
+    with pytest.raises(TooLarge, match="writes more than"):
+        render(template, [HELLO] * 100, variables={"note": "a" * 2**18})
+    long = "a" * 2 * FREE_OUTPUT_CHARS
+    assert render(template, [HELLO | {"content": long}]) == long
 
 
 def test_content_is_given_as_the_template_needs_it(tiny):

@@ -47,9 +47,7 @@ class HarmonyTemplate:
     def __init__(self, apply: Callable[..., object], source: str, settings: EngineSettings) -> None:
         self.source = source
         self._defaults = settings.default_chat_template_kwargs or {}
-        self._renderer = Renderer(apply, {})
-        if reserved := self._renderer.reserved.intersection(self._defaults):
-            raise StartupError(f"--default-chat-template-kwargs cannot set {min(reserved)}.")
+        self._renderer = Renderer(apply, self._defaults)
         try:
             self._system_message(TemplateContext(self._defaults))
         except InvalidRequest as error:
