@@ -6,6 +6,7 @@ from collections.abc import (
     AsyncIterable,
     AsyncIterator,
     Callable,
+    Container,
     Coroutine,
     Iterable,
     Mapping,
@@ -291,12 +292,10 @@ class Engine(Controls):
         """New calls can no longer name it. The open requests that have it carry on."""
         self._adapters.unload(name)
 
-    def metrics(self) -> str:
-        """The metrics in Prometheus' text format."""
-        lora = self._deployment.worker.lora
-        return self._tree.metrics.render(self.status()) + (
-            render_lora(lora, self._tree.requests) if lora else ""
-        )
+    def metrics(self, *, tenants: Container[str] | None = None) -> str:
+        """The metrics in Prometheus' text format. With `tenants`, the other tenants' series are left out."""
+        text, lora = self._tree.metrics.render(self.status(), tenants), self._deployment.worker.lora
+        return text + render_lora(lora, self._tree.requests) if lora else text
 
     async def wait_failed(self) -> str:
         """Wait until the engine has given up or been closed, and return why."""

@@ -56,6 +56,13 @@ class Keys:
             own.append(f"key:{hashlib.scrypt(digest, salt=salt, n=1 << 12, r=8, p=1, dklen=16).hex()}")
         return owners
 
+    def visible_tenants(self, request: web.Request) -> list[str] | None:
+        """The tenants whose names and figures this caller may see, or None if it may see them all."""
+        if not self._tenants or self.is_admin(request):
+            return None
+        tenant = self.tenant_of(request)
+        return [] if tenant is None else [tenant]
+
     def is_admin(self, request: web.Request) -> bool:
         return self._admin in offered_digests(request)
 

@@ -30,15 +30,20 @@ async def ready(request: web.Request) -> web.Response:
 
 
 async def metrics(request: web.Request) -> web.Response:
-    """The metrics, in Prometheus' text format."""
-    text = request.app[SERVICE].engine.metrics() + request.app[ACCESS].render()
+    """The metrics, in Prometheus' text format. Those of a tenant need its own key, or the admin key."""
+    service = request.app[SERVICE]
+    text = (
+        service.engine.metrics(tenants=service.keys.visible_tenants(request)) + request.app[ACCESS].render()
+    )
     return web.Response(body=text.encode(), headers={"Content-Type": PROMETHEUS_TEXT})
 
 
 async def status(request: web.Request) -> web.StreamResponse:
     """Replicas, workers, pools, requests and recent incidents."""
     service = request.app[SERVICE]
-    fields = msgspec.structs.asdict(service.engine.status()) | {"is_draining": service.is_draining}
+    snapshot = service.engine.status()
+    memory = snapshot.host_memory.of_tenants(service.keys.visible_tenants(request))
+    fields = msgspec.structs.asdict(snapshot) | {"host_memory": memory, "is_draining": service.is_draining}
     return await send_json(request, encode(fields))
 
 

@@ -8,7 +8,7 @@ tests hold the text to the library's, and fail if the library comes near in cost
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
@@ -25,6 +25,10 @@ class Family(NamedTuple):
 
     def render_one(self, value: float) -> str:
         return self.render([f"{self.name} {float(value)}\n"])
+
+    def render_by(self, label: str, values: Mapping[str, int]) -> str:
+        """One series for each value of this label."""
+        return self.render(f"{self.name}{labels(**{label: key})} {n}.0\n" for key, n in values.items())
 
 
 def labels(**values: object) -> str:

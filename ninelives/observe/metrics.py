@@ -1,7 +1,7 @@
 """Keeps the figures behind the metrics, one set for each replica."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cache
 
 from ninelives.config.resolve import Deployment
@@ -208,17 +208,18 @@ class Metrics:
         if incident.recovery_s:
             figures.histograms["ninelives:recovery_seconds"].observe(incident.recovery_s)
 
-    def render(self, status: Status) -> str:
+    def render(self, status: Status, tenants: Container[str] | None) -> str:
         replicas = [self.replicas[one.replica].render(one, status) for one in status.replicas]
         texts = [family.render(texts[family.name] for texts in replicas) for family in REPLICA_FAMILIES]
-        return "".join(texts) + _render_weights(status) + self._render_host(status)
+        return "".join(texts) + _render_weights(status) + self._render_host(status, tenants)
 
-    def _render_host(self, status: Status) -> str:
-        memory, tenants = status.host_memory, self._tenants.values()
+    def _render_host(self, status: Status, shown: Container[str] | None) -> str:
+        memory = status.host_memory
         held, requests, tokens = families.TENANT_MEMORY, families.TENANT_REQUESTS, families.TENANT_TOKENS
         sizes = Counter[_TenantMetrics]()
         for name, size_bytes in memory.by_tenant.items():
             sizes[self.tenant(name)] += size_bytes
+        tenants = [one for name, one in self._tenants.items() if shown is None or name in shown]
         return (
             families.BUDGET.render_one(memory.budget_bytes)
             + families.USED.render_one(memory.used_bytes)
@@ -230,11 +231,8 @@ class Metrics:
 
 
 def _render_weights(status: Status) -> str:
-    weights, updates = families.WEIGHTS, families.UPDATES
     return (
-        weights.render([f"{weights.name}{labels(weight_version=status.weight_version)} 1.0\n"])
-        + updates.render(
-            f"{updates.name}{labels(outcome=one)} {n}.0\n" for one, n in status.weight_updates.items()
-        )
+        families.WEIGHTS.render_by("weight_version", {status.weight_version: 1})
+        + families.UPDATES.render_by("outcome", status.weight_updates)
         + families.PAUSED.render_one(int(status.is_paused))
     )

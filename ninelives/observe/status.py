@@ -1,7 +1,7 @@
 """A snapshot of the engine, as `Engine.status` and `GET /engine` give it."""
 
-from collections.abc import Sequence
-from typing import Literal, TypeVar, get_args
+from collections.abc import Container, Sequence
+from typing import Literal, Self, TypeVar, get_args
 
 import msgspec
 
@@ -28,6 +28,11 @@ class HostMemory(msgspec.Struct, frozen=True):
     used_bytes: int = 0
     by_tenant: dict[str, int] = {}  # of those that hold any
     refusals: int = 0  # since the start
+
+    def of_tenants(self, tenants: Container[str] | None) -> Self:
+        """The same totals, with only these tenants in `by_tenant`. None keeps them all."""
+        shown = {name: size for name, size in self.by_tenant.items() if tenants is None or name in tenants}
+        return msgspec.structs.replace(self, by_tenant=shown)
 
 
 class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):

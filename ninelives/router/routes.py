@@ -1,7 +1,6 @@
 """The router's routes: the API's, which it passes on, and its own health probes and metrics."""
 
 from collections import Counter
-from collections.abc import Mapping
 from contextlib import closing, suppress
 
 import msgspec
@@ -14,7 +13,6 @@ from ninelives.http.body import read_bytes
 from ninelives.http.errors import HttpError
 from ninelives.http.headers import TEXT_HEADERS
 from ninelives.http.service import ACCOUNT
-from ninelives.observe.exposition import Family, labels
 from ninelives.router import families
 from ninelives.router.affinity import Traits, traits_of
 from ninelives.router.call import RoutedCall
@@ -81,21 +79,19 @@ async def metrics(request: web.Request) -> web.Response:
     states = dict.fromkeys(families.SERVER_STATES, 0) | Counter(server.state for server in servers)
     text = "".join(
         [
-            _by(families.SERVERS, "state", states),
-            _by(families.CALLS, "server", {str(server.address): len(server.calls) for server in servers}),
+            families.SERVERS.render_by("state", states),
+            families.CALLS.render_by(
+                "server", {str(server.address): len(server.calls) for server in servers}
+            ),
             families.WAITING.render_one(router.waiting),
-            _by(families.MOVED, "cause", router.moves),
-            _by(families.GIVEN_UP, "cause", router.given_up),
+            families.MOVED.render_by("cause", router.moves),
+            families.GIVEN_UP.render_by("cause", router.given_up),
             families.MEMORY_USED.render_one(router.budget.used_bytes),
             families.MEMORY_BUDGET.render_one(router.budget.limit_bytes),
             request.app[ACCESS].render(),
         ]
     )
     return web.Response(body=text.encode(), headers={"Content-Type": operations.PROMETHEUS_TEXT})
-
-
-def _by(family: Family, label: str, values: Mapping[str, int]) -> str:
-    return family.render(f"{family.name}{labels(**{label: key})} {n}.0\n" for key, n in values.items())
 
 
 # An operator's routes are about one server, so they are asked of that server.

@@ -175,7 +175,7 @@ async def test_stored_responses_give_way_by_last_use_and_only_their_own_tenants(
         await make("bob", 1)
         assert (await site.ask("bob", used))[0] == 200
     assert [(await site.ask(*one))[0] for one in (("ann", other), ("bob", unused))] == [200, 404]
-    memory = (await site.ask("ann", "/engine"))[1]["host_memory"]
+    memory = (await site.ask("bob", "/engine"))[1]["host_memory"]
     assert memory["budget_bytes"] == BUDGET_BYTES and memory["by_tenant"]["bob"] > 20 * MIB
     status, reply = await site.ask("bob", COMPLETIONS, {"prompt": "x" * 10 * MIB})
     assert status == 413 and "--host-memory-budget" in reply["error"]["message"]

@@ -70,6 +70,18 @@ async def test_cached_tokens_tell_no_key_of_anothers_prompt(site, engine):
     assert [result.usage.cached_tokens for result in results] == [48, 0]
 
 
+async def test_a_tenants_name_and_figures_are_shown_only_to_itself_and_to_the_operator(site):
+    async def named_in_metrics(key):
+        found = samples((await site.ask(key, "/metrics"))[1].encode())
+        return {one.labels["tenant"] for one in found if "tenant" in one.labels}
+
+    for name in KEYS:
+        await site.ask(name, RESPONSES, {"input": "Hi", "max_output_tokens": 1})
+    assert [await named_in_metrics(key) for key in ("", "wrong", "ann")] == [set(), set(), {"ann"}]
+    assert await named_in_metrics("admin-secret") >= {"ann", "bob"}
+    assert list((await site.ask("ann", "/engine"))[1]["host_memory"]["by_tenant"]) == ["ann"]
+
+
 async def test_an_operator_lists_and_aborts_a_stream_and_its_line_says_so(site, engine):
     async with meanwhile(site.ask("ann", COMPLETIONS, LONG)) as streaming:
         pid = await running(engine)
@@ -99,7 +111,6 @@ async def test_a_calls_line_names_the_fault_that_paused_it_whose_series_began_at
     async def kills():
         found = samples((await site.ask("", "/metrics"))[1].encode())
         assert {"process_resident_memory_bytes", "process_open_fds"} <= {one.name for one in found}
-        assert "ann" in {one.labels.get("tenant") for one in found}
         return [one.value for one in found if one.labels.get("cause") == "worker killed"]
 
     await site.ask("ann", COMPLETIONS, {"prompt": "Hi"})
