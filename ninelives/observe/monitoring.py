@@ -58,7 +58,9 @@ async def _log_throughput(status: Callable[[], Status]) -> None:
     while True:
         await asyncio.sleep(THROUGHPUT_INTERVAL_S)
         after = status()
-        for old, new in zip(before.replicas, after.replicas, strict=True):
+        earlier = {one.replica: one for one in before.replicas}  # scaling may have added some or removed some
+        for new in after.replicas:
+            old = earlier.get(new.replica, new)
             if new.tokens != old.tokens or new.running or new.waiting:
                 _log_replica(old, new, after.uptime_s - before.uptime_s)
         before = after

@@ -136,7 +136,10 @@ async def test_requests_and_throughput_are_logged_without_their_text(tiny, monke
         assert not events("throughput")  # it has been idle
         await engine.generate("swordfish", max_tokens=5, ignore_eos=True, request_id="mine", top_k=7)
         await until(lambda: any(one["output_tokens_per_s"] for one in events("throughput")))
-    (arrived,), (ended,) = events("request arrived"), events("request ended")
+        (arrived,), (ended,) = events("request arrived"), events("request ended")
+        await engine.scale(2)  # the line must outlast a change in the number of replicas
+        await engine.generate("Once", max_tokens=200, ignore_eos=True, data_parallel_rank=1)
+        await until(lambda: any(one["replica"] == 1 for one in events("throughput")))
     assert (arrived["request_id"], arrived["max_tokens"], arrived["top_k"]) == ("mine", 5, 7)
     assert (ended["request_id"], ended["reason"], ended["output_tokens"]) == ("mine", "length", 5)
     assert "swordfish" not in caplog.text
