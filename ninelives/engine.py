@@ -353,7 +353,10 @@ class Engine(Controls):
         deployment = self._deployment
         open_stream = partial(self.on_account(account)._stream, is_chat=False)
         places = deployment.max_running + deployment.settings.max_num_queued_reqs
-        return PoolingCall(inputs, options, open_stream, account, places)
+        is_a_servers = self._account is not None and not account.may_wait
+        return PoolingCall(
+            inputs, options, open_stream, account, places, self._line if is_a_servers else None
+        )
 
     def _stream(self, prompt: object, options: dict[str, Any], *, is_chat: bool) -> Stream:
         charge = self._take_account(options).charge()

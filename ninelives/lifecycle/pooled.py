@@ -15,6 +15,7 @@ from ninelives.lifecycle.options import MAX_BATCH_SIZE
 from ninelives.lifecycle.pooling import Piece, PoolingInputs
 from ninelives.lifecycle.results import Usage
 from ninelives.lifecycle.stream import Stream
+from ninelives.lifecycle.waiting import WaitingLine
 
 MAX_PIECE_INPUTS = 2048
 _LEAST_NORM = 1e-12
@@ -54,11 +55,13 @@ class PoolingCall:
         open_stream: Callable[[Piece, dict[str, Any]], Stream],
         account: Account,
         places: int,  # the most requests that the engine holds
+        line: WaitingLine | None = None,  # for a server's call, whose account may not wait
     ) -> None:
         self._pooling, self._width = inputs.pooling, inputs.width
         self._values, self._options = dict(values), inputs.options(values)
         self._open_stream = open_stream
         self._account = account
+        self._line = line
         self._most_inputs = min(MAX_PIECE_INPUTS, places)
         self._prompt_tokens = self._cached_tokens = 0
         self._version = self._fingerprint = ""  # of the weights of its first piece
@@ -133,14 +136,19 @@ class PoolingCall:
             rows = np.empty((len(inputs), self._width), np.float32)
             for some in self._pieces(inputs, queries):
                 piece = Piece(inputs[some], queries[some], field, some.start)
-                async with self._open_stream(piece, dict(values)) as stream:
-                    async for _ in stream:
-                        pass
-                    self._check_weights(stream)
-                    rows[some] = np.frombuffer(b"".join(stream.pooled), np.float32).reshape(-1, self._width)
-                    self._prompt_tokens += stream.usage.prompt_tokens
-                    self._cached_tokens += stream.usage.cached_tokens
+                run = partial(self._run_piece, piece, values)
+                count = some.stop - some.start
+                rows[some] = await (self._line.run_piece(self._account, count, run) if self._line else run())
         return rows
+
+    async def _run_piece(self, piece: Piece, values: dict[str, Any]) -> Floats:
+        async with self._open_stream(piece, dict(values)) as stream:
+            async for _ in stream:
+                pass
+            self._check_weights(stream)
+            self._prompt_tokens += stream.usage.prompt_tokens
+            self._cached_tokens += stream.usage.cached_tokens
+            return np.frombuffer(b"".join(stream.pooled), np.float32).reshape(-1, self._width)
 
     def _charge_rows(self, count: int) -> Charge:
         """Only the library takes more than a piece, and its results are the program's own memory."""

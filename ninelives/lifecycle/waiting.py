@@ -100,6 +100,24 @@ class WaitingLine:
         finally:
             self._retrying -= is_retrying
 
+    async def run_piece(self, account: Account, wanted: int, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Run `wanted` inputs of a server's list, and try again while the queue has too few places for them.
+
+        A few lists fill the queue, and each leaves it soon. They do not stand in line, where they would hold
+        up other tenants. A single input, a shortage of memory and the queue's timeout still raise NoRoom.
+        """
+        clock = asyncio.get_running_loop().time
+        due, shortages = clock() + self._timeout_s, self._budget.shortages
+
+        async def attempt_if_it_fits() -> T:
+            self._places.victims(account.tenant, wanted)  # it raises before anything is tokenized
+            return await attempt()
+
+        def may_repeat() -> bool:
+            return wanted > 1 and not account.error and shortages == self._budget.shortages and clock() < due
+
+        return await self.keep_trying(attempt_if_it_fits, may_repeat)
+
     async def _wait(self, line: Line, wanted: int, account: Account) -> None:
         ticket, turn, is_moving = next(self._tickets), asyncio.Event(), self.watch()
         line[ticket] = turn

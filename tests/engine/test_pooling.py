@@ -14,8 +14,8 @@ from sentence_transformers.base.modules import Transformer
 from sentence_transformers.cross_encoder.modules import LogitScore
 from transformers import AutoModel
 
-from ninelives import InvalidRequest, RequestFailed
-from ninelives.actors.memory import MAX_SHARE, MIB
+from ninelives import EngineBusy, InvalidRequest, RequestFailed
+from ninelives.actors.memory import MAX_SHARE, MIB, Account
 from tests.faults.harness import frozen
 from tests.support import tiny_pooling
 from tests.support.engines import open_engine, until
@@ -233,6 +233,22 @@ async def test_an_input_that_is_not_finite_fails_alone(tmp_path):
 
 
 @pytest.mark.slow
+async def test_a_servers_lists_wait_for_places_and_a_single_input_is_still_refused(embedder):
+    async with open_engine(embedder, max_num_seqs=4, max_num_queued_reqs=4, step_timeout=300) as engine:
+
+        def embed(texts):
+            return engine.on_account(Account(engine.memory_budget, "")).embed(texts)
+
+        alone = await embed(TEXTS[:8])
+        with frozen(engine.status().workers[0].pid):
+            calls = [asyncio.create_task(embed(TEXTS[:8])) for _ in range(5)]
+            await until(lambda: len(engine.open_requests()) == 8)
+            with pytest.raises(EngineBusy, match="limit of 8 open requests"):
+                await embed("a")
+        for result in await asyncio.gather(*calls):
+            assert (result.embeddings == alone.embeddings).all() and result.usage == alone.usage
+
+
 async def test_no_result_holds_two_versions_of_the_weights(embedder, tmp_path):
     other = shutil.copytree(embedder, tmp_path / "other")
     tensors = load_file(other / "model.safetensors")
