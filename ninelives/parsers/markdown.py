@@ -1,4 +1,4 @@
-"""Follows a text in and out of Markdown's code spans, fences and indented blocks, where a marker is only quoted."""
+"""Follows a text in and out of Markdown's code spans and blocks, where a marker is only quoted."""
 
 import re
 

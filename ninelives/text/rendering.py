@@ -92,8 +92,8 @@ def _render_within_limit(template: Any, /, **variables: object) -> str:
             limit += MAX_GROWTH * len(repr(variables))
         if chars > limit:
             raise TooLarge(
-                f"The chat template writes more than {limit} characters for these messages, which is the limit "
-                "for their size; send fewer messages, or shorter tools and chat_template_kwargs.",
+                f"The chat template writes more than {limit} characters for these messages, which is the "
+                "limit for their size; send fewer messages, or shorter tools and chat_template_kwargs.",
                 "messages",
             )
         parts.append(part)
