@@ -9,19 +9,29 @@ OLD_TORCH := build/torch-2.11
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 # The tests of one file share servers and models, so a file stays in one process.
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+# A whole run that passes records its inputs, so that CI can leave the target out until they change.
+RECORD = $(if $(ARGS),,.ci/inputs record $@)
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow test-browser test-kubernetes soak lint flashinfer-check old-torch-check gpu-check
+.PHONY: serve soak lint flashinfer-check old-torch-check gpu-check
+.PHONY: test test-slow test-browser test-cpu-builds test-gpu-builds test-ray test-kubernetes
 
 serve: $(VENV)/.serve
 	exec $(BIN)/ninelives serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not (slow or browser or kubernetes)" $(ARGS)
+	$(PYTEST) -m "not (slow or browser or cpu_build or gpu_build or ray or kubernetes)" $(ARGS)
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow $(ARGS)
+
+# These are a few long tests that share nothing, so each goes to whichever process is free.
+test-cpu-builds test-gpu-builds: test-%-builds: $(VENV)/.dev
+	$(RECORD) $(PYTEST) --dist worksteal -m $*_build $(ARGS)
+
+test-ray: $(VENV)/.dev
+	$(RECORD) $(BIN)/pytest -q -m ray $(ARGS)
 
 # Two runs of 20 minutes; `make -j2 soak` runs them side by side.
 SOAK = $(BIN)/ninelives chaos live --duration 1200 --step-timeout 15 --report build/$@.html
@@ -43,7 +53,7 @@ test-browser: $(VENV)/.dev
 	$(BIN)/pytest -q -m browser tests/browser $(ARGS)
 
 test-kubernetes: $(VENV)/.dev $(KUBERNETES)/.installed
-	PATH="$(abspath $(KUBERNETES))/bin:$$PATH" $(BIN)/pytest -q -m kubernetes tests/manual $(ARGS)
+	PATH="$(abspath $(KUBERNETES))/bin:$$PATH" $(RECORD) $(BIN)/pytest -q -m kubernetes tests/manual $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -33,7 +33,7 @@ from tests.support.tiny import write_tiny
 from tests.support.tiny_vision import write_tiny_vision
 from tests.support.vision_oracle import VisionOracle
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ray
 
 CALLS = eight_calls()
 ON_RAY = {"distributed_executor_backend": "ray"}

@@ -102,7 +102,7 @@ def test_a_failed_compile_is_one_sentence():
         library.compile_code(replace(HASWELL, features="+sse2"))
 
 
-@pytest.mark.slow
+@pytest.mark.cpu_build
 def test_the_kernels_compile_to_neon():
     assembly = library.compile_code(replace(ARM, features="+neon,+dotprod"), "assembly").decode()
     assert re.search(r"sdot\s+v\d+\.4s", assembly)
@@ -121,7 +121,7 @@ def run_kernel_tests(files, **variables):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.cpu_build
 def test_the_kernels_are_right_on_the_plainest_cpu_of_this_architecture():
     plainest = HASWELL if host_target().triple.startswith("x86_64") else ARM
     files = ["test_against_reference.py", "test_attention.py", "test_encoders.py"]
@@ -137,7 +137,7 @@ def test_amx_is_used_only_when_asked_for_and_present():
         library.Library(replace(SKYLAKE, amx="1"))
 
 
-@pytest.mark.slow
+@pytest.mark.cpu_build
 def test_the_kernels_compile_to_amx():
     features = SKYLAKE.features + ",+avx512bf16,+amx-tile,+amx-bf16,+avx512bw,+avx512vnni"
     assembly = library.compile_code(
@@ -149,7 +149,7 @@ def test_the_kernels_compile_to_amx():
     assert re.search(rb"vpdpbusd.*%zmm", assembly)
 
 
-@pytest.mark.slow
+@pytest.mark.cpu_build
 def test_the_kernels_are_right_with_the_bf16_instructions_emulated():
     run_kernel_tests(
         ["test_against_reference.py", "test_attention.py", "test_encoders.py", "test_integer_products.py"],

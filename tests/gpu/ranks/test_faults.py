@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -65,9 +66,10 @@ def test_every_socket_is_on_loopback_and_every_group_has_its_own_rendezvous(serv
 
 def test_the_socket_thread_of_a_rank_never_displaces_the_one_that_computes(server):
     for pid in ranks_of(server):
-        threads = {
-            path.read_text().strip(): path.parent.name for path in Path("/proc").glob(f"{pid}/task/*/comm")
-        }
+        threads = {}
+        for path in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):  # a thread may end after it was listed
+                threads[(path / "comm").read_text().strip()] = path.name
         assert os.sched_getscheduler(int(threads["gloo_tcp_loop"])) == os.SCHED_BATCH
         assert os.sched_getscheduler(pid) == os.sched_getscheduler(0)
 

@@ -5,7 +5,7 @@ import pytest
 from ninelives.errors import StartupError
 from tests.kernels.triton import compiling, interpreted
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.gpu_build
 MODELS = (
     compiling.qwen3_8b,
     compiling.qwen3_30b_a3b,

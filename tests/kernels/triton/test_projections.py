@@ -57,7 +57,7 @@ def test_offsets_of_experts_pass_32_bits(interpret):
     interpret(reach_far_experts)
 
 
-@pytest.mark.slow
+@pytest.mark.gpu_build
 def test_gelu_and_sigmoid_routing_compile(natively):
     (builds,) = natively(compiling.build, 90, "bfloat16", gelu_and_sigmoid)
     assert {one.kernel for one in builds if "gelu_tanh" in one.constants} == {
@@ -67,7 +67,7 @@ def test_gelu_and_sigmoid_routing_compile(natively):
     assert {one.kernel for one in builds if "sigmoid" in one.constants} == {"choose_experts"}
 
 
-@pytest.mark.slow
+@pytest.mark.gpu_build
 @pytest.mark.parametrize(("capability", "dtype"), [(80, "float16"), (90, "bfloat16"), (100, "bfloat16")])
 def test_the_other_code_types_and_routing_by_groups_compile_without_spills(natively, capability, dtype):
     """A tile that overfills Blackwell's tensor memory compiles too, but to a kernel with no product."""
