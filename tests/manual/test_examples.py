@@ -17,6 +17,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from PIL import Image
 
 from ninelives import StartupError
 from ninelives.cli.main import make_parser
@@ -29,6 +30,9 @@ from tests.support.adapters import write_adapter
 from tests.support.engines import SMOL, check_calm, open_engine
 from tests.support.servers import Server, free_ports
 from tests.support.tiny import write_tiny
+from tests.support.tiny_transformers import write_architecture
+from tests.support.tiny_vision import write_tiny_vision
+from tests.text.harmony.support import write_harmony
 from tests.text.support import write_thinker
 
 NOT_RUN = {r"docker ": "it needs a Docker engine; test_deployment.py checks the Dockerfile"}
@@ -212,6 +216,45 @@ def aimed(command, server):
 
 
 @pytest.mark.slow
+@runs(r'curl .*"tool_choice": "required"')
+def test_curl_gets_a_tool_call(text, shell, server):
+    assert '"function":{"name":"get_weather"' in shell.run(aimed(text, server))
+
+
+@pytest.mark.slow
+@runs(r"curl .*/detokenize")
+def test_curl_shows_the_prompt_of_a_chat(text, shell, server):
+    assert "<|im_start|>user\nHi<|im_end|>" in shell.run(aimed(text, server))
+
+
+def run_client(script, server, model):
+    """Return the script's variables. It runs in this process, which may have imported `openai` already."""
+    exec(re.sub(r'HuggingFaceTB/[^"]+', model, aimed(script, server)), names := {})
+    names["client"].close()
+    return names
+
+
+@pytest.mark.slow
+@runs(r"from openai .*previous_response_id", language="python")
+def test_a_client_follows_up_a_stored_response(text, server):
+    names = run_client(text, server, "./dense")
+    assert names["second"].usage.input_tokens > names["first"].usage.input_tokens + len(
+        "My cat is called Ada."
+    )
+
+
+@pytest.mark.slow
+@runs(r"from base64 .*image_url", language="python")
+def test_a_client_sends_an_image(text, shell, monkeypatch):
+    write_tiny_vision(shell.folder / "vision", "smolvlm")
+    Image.new("RGB", (40, 30), "orange").save(shell.folder / "cat.jpg")
+    monkeypatch.chdir(shell.folder)
+    with shell.serve(small_server("ninelives serve ./vision")) as server:
+        assert run_client(text, server, "./vision")["reply"].usage.completion_tokens > 0
+        assert re.search(r"(?m)^ninelives:spans_encoded_total\S* [1-9]", server.get("/metrics")[1].decode())
+
+
+@pytest.mark.slow
 @runs(r"curl .*/v1/chat/completions")
 def test_curl_gets_a_stream(text, shell, server):
     printed = shell.run(aimed(text, server))
@@ -272,11 +315,31 @@ def test_a_server_sends_its_spans(text, shell):
 
 @pytest.mark.slow
 @runs(r"ninelives serve .*--enable-lora", adapt=small_server)
-def test_a_server_lists_its_adapter(text, shell):
+@pytest.mark.parametrize("call", list(claim(r'curl .*"model": "sql"')), ids=["and its call"])
+def test_a_server_answers_with_its_adapter(text, call, shell):
     write_adapter(shell.folder / "dense", shell.folder / "sql-adapter", target_modules="all-linear")
     with shell.serve(text) as server:
         check_answers(server)
         assert server.get("/v1/models/sql")[0] == 200
+        assert '"model":"sql"' in shell.run(aimed(call, server))
+
+
+@pytest.mark.slow
+@runs(r"ninelives serve openai/gpt-oss", adapt=small_server)
+def test_a_server_chooses_the_parsers_of_harmony(text, shell):
+    write_harmony(shell.folder / text.split()[2])
+    with shell.serve(text) as server:
+        check_answers(server)
+        assert any("openai_gptoss" in event.values() for event in server.events())
+
+
+@pytest.mark.slow
+@runs(r"ninelives serve google/gemma-2", adapt=small_server)
+def test_a_server_says_that_it_runs_the_code_of_transformers(text, shell):
+    write_architecture(shell.folder / text.split()[2], "Gemma2ForCausalLM")
+    with shell.serve(text) as server:
+        ask(server.url)
+        assert any("runs through transformers' code" in event["event"] for event in server.events())
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import ninelives
 from ninelives.bench.workloads import SIZES, WORKLOADS
 from ninelives.cli import bench
 from ninelives.cli.parser import Parser
-from ninelives.http import body, headers
+from ninelives.http import admin, body, headers
 from ninelives.http.fields import REFUSED_FIELDS
 from ninelives.http.openai import tokens
 from ninelives.http.responses import store
@@ -36,8 +36,10 @@ def test_the_generated_tables_of_flags_and_metrics_are_up_to_date(page):
 
 
 def test_the_routes_refused_fields_and_limits_match_the_code():
-    assert sorted(row[:2] for row in table("docs/api.md", "Routes")) == sorted(
-        [f"`{route.method} {route.path}`", "no" if route.path in OPEN_PATHS else "yes"] for route in ROUTES
+    keys = dict.fromkeys(OPEN_PATHS, "none") | dict.fromkeys(admin.PATHS, "admin")
+    documented = [(route, row[1]) for row in table("docs/api.md", "Routes") for route in spans(row[0])]
+    assert sorted(documented) == sorted(
+        (f"{route.method} {route.path}", keys.get(route.path, "API")) for route in ROUTES
     )
     listed = section("docs/api.md", "Refused fields").split("\n\n")[0]
     assert tuple(re.findall(r"`(\w+)`", listed)) == REFUSED_FIELDS
@@ -77,7 +79,7 @@ def test_the_option_table_has_every_default_and_bound():
 
 def test_the_kinds_and_limits_of_grammars_match_the_code():
     assert tuple(row[0].strip("`") for row in table("docs/tools.md", "Structured output")) == KINDS
-    assert [float(row[1].split()[0]) for row in table("docs/tools.md", "Bad grammars")] == [
+    assert [float(row[1].split()[0]) for row in table("docs/tools.md", "Limits on grammars")] == [
         MAX_SPEC_CHARS,
         options.MAX_TOTAL_SPEC_CHARS,
         grammars.SLOW_CPU_LIMIT_S,
