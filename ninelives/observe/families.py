@@ -15,46 +15,46 @@ STEP_TOKEN_BUCKETS = (1, *(2**power for power in range(3, 15)))
 LENGTH_BUCKETS = tuple(m * 10**power for power in range(10) for m in (1, 2, 5))  # cut at the model's length
 
 _GAUGES = {
-    "vllm:num_requests_running": "Requests that hold a lease.",
+    "vllm:num_requests_running": "Requests that are running.",
     "vllm:num_requests_waiting": "Requests in the queue.",
-    "vllm:num_requests_waiting_by_reason": "The same by reason: capacity, or deferred by a fault or a pause.",
+    "vllm:num_requests_waiting_by_reason": "Waiting requests, by reason: capacity or deferred.",
     "vllm:kv_cache_usage_perc": (
-        "Share of pages in use, 0 to 1. Cached pages that no request holds count as free."
+        "KV cache usage, from 0 to 1. Cached pages that no request holds count as free."
     ),
     "vllm:cache_config_info": "The KV cache's settings, such as block_size and num_gpu_blocks.",
-    "vllm:engine_sleep_state": "1 for the sleep_state that holds: awake, weights_offloaded or discard_all.",
+    "vllm:engine_sleep_state": "1 for the current sleep_state: awake, weights_offloaded or discard_all.",
     "ninelives:replica_up": "1 while the replica serves.",
 }
 _COUNTERS = {
     "vllm:prompt_tokens_total": "Prompt tokens served.",
-    "vllm:prompt_tokens_by_source_total": "The same by source: computed, or found in the cache.",
+    "vllm:prompt_tokens_by_source_total": "Prompt tokens, by source: computed or cached.",
     "vllm:prompt_tokens_cached_total": "Prompt tokens found in the cache.",
     "vllm:generation_tokens_total": "Tokens generated.",
     "vllm:request_success_total": "Requests ended, by finished_reason: stop, length, abort or error.",
-    "vllm:num_preemptions_total": "Leases dropped because pages ran out.",
+    "vllm:num_preemptions_total": "Preemptions of running requests.",
     "vllm:prefix_cache_queries_total": "Prompt tokens looked up in the cache.",
     "vllm:prefix_cache_hits_total": "Prompt tokens found in the cache.",
-    "vllm:spec_decode_num_drafts_total": "Rows that verified drafts.",
-    "vllm:spec_decode_num_draft_tokens_total": "Drafts verified.",
-    "vllm:spec_decode_num_accepted_tokens_total": "Drafts accepted.",
-    "vllm:spec_decode_num_accepted_tokens_per_pos_total": "Drafts accepted, by position in the row.",
-    "ninelives:spans_encoded_total": "Pictures, tiles and pairs of frames that the vision tower encoded.",
-    "ninelives:encoder_cache_hits_total": "Those whose encoding was cached, or under way already.",
+    "vllm:spec_decode_num_drafts_total": "Times that a request's draft tokens were verified.",
+    "vllm:spec_decode_num_draft_tokens_total": "Draft tokens verified.",
+    "vllm:spec_decode_num_accepted_tokens_total": "Draft tokens accepted.",
+    "vllm:spec_decode_num_accepted_tokens_per_pos_total": "Draft tokens accepted, by draft position.",
+    "ninelives:spans_encoded_total": "Images, tiles and frame pairs encoded.",
+    "ninelives:encoder_cache_hits_total": "Images, tiles and frame pairs found in the encoder cache.",
     "ninelives:faults_total": "Faults, by cause.",
     "ninelives:worker_restarts_total": "Workers replaced.",
-    "ninelives:core_restarts_total": "Cores rebuilt around a live worker.",
+    "ninelives:core_restarts_total": "Scheduler restarts that kept the worker.",
     "ninelives:requests_resumed_total": "Running requests replayed after a fault.",
-    "ninelives:requests_quarantined_total": "Requests convicted of a crash.",
+    "ninelives:requests_quarantined_total": "Poison requests quarantined.",
 }
 _HISTOGRAMS: dict[str, tuple[str, tuple[float, ...]]] = {
-    "vllm:time_to_first_token_seconds": ("Arrival to first token.", TTFT_BUCKETS_S),
-    "vllm:inter_token_latency_seconds": ("One step's tokens to the next's.", ITL_BUCKETS_S),
+    "vllm:time_to_first_token_seconds": ("Time to first token (TTFT).", TTFT_BUCKETS_S),
+    "vllm:inter_token_latency_seconds": ("Inter-token latency.", ITL_BUCKETS_S),
     "vllm:request_time_per_output_token_seconds": ("A request's mean inter-token latency.", ITL_BUCKETS_S),
-    "vllm:e2e_request_latency_seconds": ("Arrival to end.", REQUEST_BUCKETS_S),
-    "vllm:request_queue_time_seconds": ("Arrival to first step.", REQUEST_BUCKETS_S),
-    "vllm:request_inference_time_seconds": ("First step to end.", REQUEST_BUCKETS_S),
-    "vllm:request_prefill_time_seconds": ("First step to first token.", REQUEST_BUCKETS_S),
-    "vllm:request_decode_time_seconds": ("First token to end.", REQUEST_BUCKETS_S),
+    "vllm:e2e_request_latency_seconds": ("End-to-end latency.", REQUEST_BUCKETS_S),
+    "vllm:request_queue_time_seconds": ("Time from arrival to the first step.", REQUEST_BUCKETS_S),
+    "vllm:request_inference_time_seconds": ("Time from the first step to the end.", REQUEST_BUCKETS_S),
+    "vllm:request_prefill_time_seconds": ("Time from the first step to the first token.", REQUEST_BUCKETS_S),
+    "vllm:request_decode_time_seconds": ("Time from the first token to the end.", REQUEST_BUCKETS_S),
     "vllm:request_prompt_tokens": ("Prompt length.", LENGTH_BUCKETS),
     "vllm:request_generation_tokens": ("Output length.", LENGTH_BUCKETS),
     "vllm:request_max_num_generation_tokens": ("The longest output of a prompt's choices.", LENGTH_BUCKETS),
@@ -62,10 +62,10 @@ _HISTOGRAMS: dict[str, tuple[str, tuple[float, ...]]] = {
     "vllm:request_params_n": ("Choices for one prompt.", (1, 2, 5, 10, 20)),
     "vllm:request_prefill_kv_computed_tokens": ("Prompt tokens not cached.", LENGTH_BUCKETS),
     "vllm:iteration_tokens_total": (
-        "A step's new tokens, and those of the prompts it ended.",
+        "Tokens per step: those generated, and those of the prompts that it finished.",
         STEP_TOKEN_BUCKETS,
     ),
-    "ninelives:recovery_seconds": ("A fault to the next useful step.", RECOVERY_BUCKETS_S),
+    "ninelives:recovery_seconds": ("Time from a fault to the next useful step.", RECOVERY_BUCKETS_S),
 }
 
 BUCKETS = {name: edges for name, (_, edges) in _HISTOGRAMS.items()}
@@ -85,19 +85,23 @@ REPLICA_FAMILIES = [
     *_CURRENT.values(),
     *(Family(old, _CURRENT[new].type, f"The old name of {new}.") for old, new in OLD_NAMES.items()),
 ]
-BUDGET = Family("ninelives:host_memory_budget_bytes", "gauge", "What clients may fill of the host's memory.")
-USED = Family("ninelives:host_memory_used_bytes", "gauge", "What is charged to that budget.")
-REFUSALS = Family("ninelives:host_memory_refusals_total", "counter", "Calls that it refused or ended.")
-TENANT_MEMORY = Family("ninelives:tenant_memory_bytes", "gauge", "What is charged to it, by tenant.")
+BUDGET = Family("ninelives:host_memory_budget_bytes", "gauge", "The host memory budget.")
+USED = Family("ninelives:host_memory_used_bytes", "gauge", "Usage of the host memory budget.")
+REFUSALS = Family(
+    "ninelives:host_memory_refusals_total", "counter", "Calls refused or ended for lack of host memory."
+)
+TENANT_MEMORY = Family("ninelives:tenant_memory_bytes", "gauge", "Host memory in use, by tenant.")
 TENANT_REQUESTS = Family("ninelives:tenant_requests_total", "counter", "Requests ended, by tenant.")
 TENANT_TOKENS = Family(
-    "ninelives:tenant_tokens_total", "counter", "Their tokens, by tenant and kind: prompt or output."
+    "ninelives:tenant_tokens_total",
+    "counter",
+    "Tokens of ended requests, by tenant and kind: prompt or output.",
 )
 WEIGHTS = Family("ninelives:weights_info", "gauge", "The weight_version that new calls get.")
 UPDATES = Family(
     "ninelives:weight_updates_total", "counter", "Updates of the weights, by outcome: done or failed."
 )
-PAUSED = Family("ninelives:paused", "gauge", "1 from a pause to its resume.")
+PAUSED = Family("ninelives:paused", "gauge", "1 while the engine is paused.")
 FAMILIES = [
     *REPLICA_FAMILIES,
     WEIGHTS,

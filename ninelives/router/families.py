@@ -10,8 +10,10 @@ WAITING = Family("ninelives:router_calls_waiting", "gauge", "Calls that wait for
 MOVED = Family(
     "ninelives:router_calls_moved_total", "counter", "Times that a call left a server, by `cause`."
 )
-GIVEN_UP = Family("ninelives:router_calls_failed_total", "counter", "Calls that it gave up, by `cause`.")
-MEMORY_USED = Family("ninelives:router_memory_used_bytes", "gauge", "What clients make it hold.")
-MEMORY_BUDGET = Family("ninelives:router_memory_budget_bytes", "gauge", "The limit on that.")
+GIVEN_UP = Family(
+    "ninelives:router_calls_failed_total", "counter", "Calls that the router gave up, by `cause`."
+)
+MEMORY_USED = Family("ninelives:router_memory_used_bytes", "gauge", "Usage of the router's memory budget.")
+MEMORY_BUDGET = Family("ninelives:router_memory_budget_bytes", "gauge", "The router's memory budget.")
 
 FAMILIES = (SERVERS, CALLS, WAITING, MOVED, GIVEN_UP, MEMORY_USED, MEMORY_BUDGET)
