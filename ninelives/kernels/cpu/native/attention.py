@@ -13,6 +13,13 @@ from typing import NamedTuple
 
 from ninelives.kernels.cpu import encoding as at
 from ninelives.kernels.cpu.encoding import BFLOAT16, FP8, PAIRS, TILE_TOKENS
+from ninelives.kernels.cpu.native.attention_tiles import (
+    ATTENTION_ROWS,
+    ATTENTION_VECTORS,
+    RUN_WORDS,
+    key_tile,
+    value_tile,
+)
 from ninelives.kernels.cpu.native.batch import entry
 from ninelives.kernels.cpu.native.language import (
     Pointer,
@@ -29,10 +36,11 @@ from ninelives.kernels.cpu.native.language import (
     write,
 )
 from ninelives.kernels.cpu.native.rowwise import cap_values
-from ninelives.kernels.cpu.native.tiles import ATTENTION_ROWS, ATTENTION_VECTORS, key_tile, value_tile
 from ninelives.kernels.cpu.native.vectors import (
+    EXP_RUN,
     LANES,
     exp,
+    exp_run,
     lane_of,
     lane_sum,
     largest,
@@ -44,7 +52,9 @@ from ninelives.kernels.cpu.native.vectors import (
     store_narrowed,
 )
 
-_TOTALS_AT, _QUERIES_AT = 512, 1024  # in scratch, after a tile's table of addresses
+_RUNS_AT, _TOTALS_AT, _QUERIES_AT = 128, 512, 1024  # in scratch, after a tile's table of addresses
+_MAX_RUNS = 8  # whose values stay in the L1 cache while a tile passes over their columns
+_PAGES_AHEAD = 2  # of the tile's last page, which are prefetched
 _OWN_AT = 8 * 11  # in the arguments, after those that storing and attending share
 
 
@@ -120,30 +130,30 @@ def store_kv(arguments: int, task: int, scratch: int) -> None:
 
 
 @kernel
-def _vector_of(head: Head, position: int, per_page: int) -> int:
-    return position // head.page_size * per_page + position % head.page_size // LANES
-
-
-@kernel
 def _score(head: Head, rows: int, queries: int, keys: Keys, table: Pointer) -> None:
     """A vector that overruns its page gives junk, which lies past the end or which the next overwrites."""
-    size, per_page = size_of(head.kind), (head.page_size + LANES - 1) // LANES
-    last = _vector_of(head, keys.end - 1, per_page)
-    for first in range(_vector_of(head, keys.begin, per_page), last + 1, ATTENTION_VECTORS):
-        for column in range(ATTENTION_VECTORS):
-            vector = min(first + column, last)
-            page, cell = vector // per_page, vector % per_page * LANES
-            table[column] = _keys_of(head, page) + cell * size
-            table[ATTENTION_VECTORS + column] = keys.scores + 4 * (page * head.page_size + cell - keys.origin)
-            following = first + column + ATTENTION_VECTORS
-            ahead = _keys_of(head, following // per_page) if following <= last else _values_of(head, page)
-            table[2 * ATTENTION_VECTORS + column] = ahead
-        query_step, key_step = 4 * padded(head.dim), head.page_size * size
-        kind, run = (PAIRS, 2) if head.is_paired else (head.kind, 1)
-        key_tile(
-            kind, rows, queries, query_step, table, run * key_step, key_step, head.dim // run,
-            4 * keys.stride, False,
-        )  # fmt: skip
+    size, page_size = size_of(head.kind), head.page_size
+    query_step, key_step = 4 * padded(head.dim), page_size * size
+    kind, run, inputs = (PAIRS, 2, head.dim // 2) if head.is_paired else (head.kind, 1, head.dim)
+    page, cell = keys.begin // page_size, keys.begin % page_size & -LANES
+    last_page = (keys.end - 1) // page_size
+    distance = _PAGES_AHEAD * max(ATTENTION_VECTORS * LANES // page_size, 1)
+    column, position = 0, page * page_size + cell
+    while position < keys.end:
+        # A page's first vector prefetches later keys, and its others prefetch its values.
+        is_first = cell == 0 and page + distance <= last_page
+        ahead = _keys_of(head, page + distance) if is_first else _values_of(head, page)
+        source, target = _keys_of(head, page) + cell * size, keys.scores + 4 * (position - keys.origin)
+        for spare in range(column, ATTENTION_VECTORS):  # the last tile repeats its last vector
+            table[spare], table[ATTENTION_VECTORS + spare] = source, target
+            table[2 * ATTENTION_VECTORS + spare] = ahead
+        page, cell = (page, cell + LANES) if cell + LANES < page_size else (page + 1, 0)
+        column, position = column + 1, page * page_size + cell
+        if column == ATTENTION_VECTORS or position >= keys.end:
+            key_tile(
+                kind, rows, queries, query_step, table, run * key_step, key_step, inputs, 4 * keys.stride
+            )
+            column = 0
 
 
 @kernel
@@ -151,43 +161,62 @@ def _softmax(scores: Pointer, low: int, high: int, end: int, sink: float, is_pai
     """Turn the scores from `low` to `high` into weights and the rest into zeros, and return their sum."""
     for index in range(low):
         scores[index] = -math.inf
-    top, total = splat(max(largest(scores, high), sink)), splat(0.0)
+    top, total = max(largest(scores, high), sink), splat(0.0)
+    whole = high & -EXP_RUN
+    for index in range(0, whole, EXP_RUN):
+        exp_run(scores, index, top)
+    for index in range(whole, end, LANES):
+        store(scores, index, exp(load_first(scores, index, high - index, -math.inf) - splat(top)))
     for index in range(0, end, LANES):
-        weights = exp(load_first(scores, index, high - index, -math.inf) - top)
+        weights = load(scores, index)
         if is_paired:
             store_narrowed(scores, index, weights)
-        else:
-            store(scores, index, weights)
         total = total + weights
     if sink == -math.inf:
         return float(lane_sum(total))
-    return float(lane_sum(total) + lane_of(exp(splat(sink) - top), 0))
+    return float(lane_sum(total) + lane_of(exp(splat(sink) - splat(top)), 0))
 
 
 @kernel
-def _blend(head: Head, rows: int, keys: Keys, sums: int, table: Pointer) -> None:
-    begin, end, origin, scores, stride = keys
-    size, last = size_of(head.kind), (head.dim - 1) // LANES
-    kind, run, weight_size = (PAIRS, 2, 2) if head.is_paired else (head.kind, 1, 4)
-    last_page, step, start = (end - 1) // head.page_size, head.dim * size, begin & -run
-    while start < end:
-        page, cell = max(start, begin) // head.page_size, max(start, begin) % head.page_size
-        values, following = _values_of(head, page) + cell * step, _values_of(head, min(page + 1, last_page))
-        inputs, gap = min(head.page_size - cell, end - start) // run, step
+def _list_runs(head: Head, keys: Keys, start: int, runs: Pointer) -> tuple[int, int]:
+    """List runs of values from `start` on. Return their number, and the position after them."""
+    begin, end, page_size = keys.begin, keys.end, head.page_size
+    step, shift = head.dim * size_of(head.kind), int(head.is_paired)
+    page, last_page, count = max(start, begin) // page_size, (end - 1) // page_size, 0
+    while start < end and count < _MAX_RUNS:
+        while start >= (page + 1) * page_size:
+            page += 1
+        cell = max(start, begin) - page * page_size
+        values = _values_of(head, page) + cell * step
+        inputs, gap = min(page_size - cell, end - start) >> shift, step
         if start < begin:  # its partner lies before the window and may hold NaN, so it is read twice
             inputs, gap = 1, 0
         elif not inputs:  # its partner opens the next page, or lies past the end and has no weight
-            inputs, gap = 1, following - values if start + 1 < end else 0
+            inputs, gap = 1, _values_of(head, page + 1) - values if start + 1 < end else 0
+        at_run = RUN_WORDS * count
+        runs[at_run], runs[at_run + 1], runs[at_run + 2] = values, inputs, gap
+        runs[at_run + 3] = _values_of(head, min(page + _PAGES_AHEAD, last_page))
+        start, count = start + (inputs << shift), count + 1
+    return count, start
+
+
+@kernel
+def _blend(head: Head, rows: int, keys: Keys, sums: int, table: Pointer, runs: Pointer) -> None:
+    size, last = size_of(head.kind), (head.dim - 1) // LANES
+    kind, run, weight_size = (PAIRS, 2, 2) if head.is_paired else (head.kind, 1, 4)
+    start = keys.begin & -run
+    while start < keys.end:
+        weights = keys.scores + weight_size * (start - keys.origin)
+        count, following = _list_runs(head, keys, start, runs)
         for first in range(0, last + 1, ATTENTION_VECTORS):
             for column in range(ATTENTION_VECTORS):
                 d = min(first + column, last) * LANES
-                table[column], table[ATTENTION_VECTORS + column] = values + d * size, sums + 4 * d
-            table[2 * ATTENTION_VECTORS] = following + first * LANES * size
+                table[column], table[ATTENTION_VECTORS + column] = d * size, sums + 4 * d
             value_tile(
-                kind, rows, scores + weight_size * (start - origin), 4 * stride, table, run * step, gap,
-                inputs, 4 * padded(head.dim), start > begin,
+                kind, rows, weights, 4 * keys.stride, table, runs, count, run * head.dim * size,
+                4 * padded(head.dim), start > keys.begin,
             )  # fmt: skip
-        start += run * inputs
+        start = following
 
 
 @kernel
@@ -242,7 +271,7 @@ def attend(arguments: int, task: int, scratch: int) -> None:
             low = max(start + token + 1 - window, lowest)
             total = _softmax(own, low - origin, high - origin, end - origin, sink, head.is_paired)
             totals[r] = total / from_bits(v_gain_bits)
-        _blend(head, rows, keys, sums, table)
+        _blend(head, rows, keys, sums, table, ints(scratch + _RUNS_AT))
         for r in range(rows):
             token, offset = (first + r) // sharing, (index * sharing + (first + r) % sharing) * dim
             output = floats(y + 4 * ((row + token) * y_stride + offset))

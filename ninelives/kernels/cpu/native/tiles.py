@@ -18,7 +18,6 @@ from ninelives.kernels.cpu.native.language import (
     I32,
     I64,
     INT,
-    INTS,
     TARGET,
     Builder,
     Value,
@@ -29,14 +28,12 @@ from ninelives.kernels.cpu.native.language import (
 from ninelives.kernels.cpu.native.vectors import LANES, VECTOR, VF32, VI32, fma, splat
 
 MATMUL_ROWS = TARGET.tiles.matmul_rows
-ATTENTION_ROWS = TARGET.tiles.attention_rows
-ATTENTION_VECTORS = TARGET.tiles.attention_vectors
 BLOCK_N = 2 * LANES  # outputs whose weights are packed together
 TRANSPOSE_TILE = 8  # the side of a block that is transposed in registers
 
 _SIZES = {FLOAT32: 4, BFLOAT16: 2, FLOAT16: 2}
-_FLOAT_KINDS = [*_SIZES, *[PAIRS] * TARGET.tiles.has_pairs]
-_PAGE_KINDS, _MATMUL_KINDS = [*_FLOAT_KINDS, FP8], [*_FLOAT_KINDS, INT8, *[FIXED] * TARGET.tiles.has_fixed]
+FLOAT_KINDS = [*_SIZES, *[PAIRS] * TARGET.tiles.has_pairs]
+_MATMUL_KINDS = [*FLOAT_KINDS, INT8, *[FIXED] * TARGET.tiles.has_fixed]
 Steps = Callable[[Value], Iterable[Sequence[Value]]]  # emits one turn of a loop: each input's weights
 
 
@@ -135,7 +132,7 @@ def _halves(b: Builder, both: Value) -> list[Value]:
     return [b.bitcast(low, VF32), b.bitcast(high, VF32)]
 
 
-def _add_pairs(b: Builder, x: Value, weights: Value, sums: Value) -> Value:
+def add_pairs(b: Builder, x: Value, weights: Value, sums: Value) -> Value:
     """Each lane of `x` and `weights` holds two bf16 values, and both products join that lane's chain."""
     if TARGET.is_emulated:
         (x_low, x_high), (low, high) = (_halves(b, b.bitcast(both, VI32)) for both in (x, weights))
@@ -154,7 +151,7 @@ def _add_fixed(b: Builder, x: Value, weights: Value, sums: Value) -> Value:
 
 def _arithmetic(kind: int) -> tuple[int, Callable[..., Value]]:
     """Return the kind as which weights are read, and what adds their products to a sum."""
-    return {PAIRS: (FLOAT32, _add_pairs), FIXED: (FLOAT32, _add_fixed)}.get(kind, (kind, fma))
+    return {PAIRS: (FLOAT32, add_pairs), FIXED: (FLOAT32, _add_fixed)}.get(kind, (kind, fma))
 
 
 def _weight_reader(b: Builder, kind: int, packed: Value, ahead: Value, prefetch_step: Value) -> Steps:
@@ -220,54 +217,6 @@ def row_tile_pair(
             return [[vector for reader in readers for vectors in reader(k) for vector in vectors]]
 
         accumulate(b, [x], outputs, ir.IntType(1)(0), in_features, both, multiply_add=multiply_add)
-
-
-def _page_reader(
-    b: Builder, kind: int, columns: Sequence[Value], step: Value, gap: Value, ahead: Sequence[Value]
-) -> Steps:
-    shorts = ir.VectorType(I16, LANES)
-    zipped = ir.VectorType(I32, 2 * LANES)([i // 2 + i % 2 * LANES for i in range(2 * LANES)])
-
-    def read(address: Value) -> Value:
-        if kind != PAIRS:
-            return fetch_widened(b, kind, address)
-        return b.shuffle_vector(fetch(b, address, shorts), fetch(b, b.add(address, gap), shorts), zipped)
-
-    def weights_at(k: Value) -> list[list[Value]]:
-        for address in ahead:
-            emit_prefetch(b, plus(b, address, k, step))
-        if kind == PAIRS and len(ahead) == 1:  # a vector's own two rows share a line, but whole rows do not
-            emit_prefetch(b, plus(b, b.add(ahead[0], gap), k, step))
-        return [[read(plus(b, address, k, step)) for address in columns]]
-
-    return weights_at
-
-
-def _page_tile(prefetches: int) -> Callable[..., None]:
-    """A tile whose vectors lie anywhere. `table` lists their sources, their sums, then what to prefetch.
-
-    For PAIRS the sources are plain bf16, and each vector is zipped with the one `gap` bytes after it.
-    """
-
-    def page_tile(
-        b: Builder, kind: Value, rows: Value, x: Value, x_step: Value, table: Value, step: Value,
-        gap: Value, in_features: Value, sums_step: Value, resume: Value,
-    ) -> None:  # fmt: skip
-        count = ATTENTION_VECTORS
-        listed = [b.load(b.gep(table, [I64(index)])) for index in range(2 * count + prefetches)]
-        columns, sums, ahead = listed[:count], listed[count : 2 * count], listed[2 * count :]
-        for known_kind, known_rows in each_shape(b, kind, _PAGE_KINDS, rows, ATTENTION_ROWS):
-            inputs = [plus(b, x, I64(r), x_step) for r in range(known_rows)]
-            outputs = [[plus(b, output, I64(r), sums_step) for output in sums] for r in range(known_rows)]
-            reader = _page_reader(b, known_kind, columns, step, gap, ahead)
-            multiply_add = _add_pairs if known_kind == PAIRS else fma
-            accumulate(b, inputs, outputs, resume, in_features, reader, multiply_add=multiply_add)
-
-    return primitive(types.void, *[INT] * 4, INTS, *[INT] * 4, types.boolean)(page_tile)
-
-
-key_tile = _page_tile(prefetches=ATTENTION_VECTORS)
-value_tile = _page_tile(prefetches=1)
 
 
 def _transposed(b: Builder, lines: list[Value]) -> list[Value]:

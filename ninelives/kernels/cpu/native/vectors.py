@@ -29,6 +29,7 @@ from ninelives.kernels.cpu.native.language import (
 Vector = Any
 LANES = TARGET.tiles.lanes
 VF32, VI32 = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+EXP_RUN = 4 * LANES
 
 _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -150,7 +151,7 @@ def exp(b: Builder, x: Value) -> Value:
     """For x <= 0, to about one unit in the last place. It keeps NaN, and is 0 where exp is subnormal."""
 
     def constant(value: float) -> Value:
-        return VF32([value] * LANES)
+        return x.type([value] * x.type.count)
 
     # Adding 1.5 * 2**23 rounds to an integer, and leaves that integer in the low bits.
     shifted = fma(b, x, constant(_LOG2_E), constant(1.5 * 2**23))
@@ -159,9 +160,19 @@ def exp(b: Builder, x: Value) -> Value:
     series = constant(_TAYLOR[0])
     for coefficient in _TAYLOR[1:]:
         series = fma(b, series, rest, constant(coefficient))
-    scale = b.shl(b.add(b.bitcast(shifted, VI32), VI32([127] * LANES)), VI32([23] * LANES))
+    integers = ir.VectorType(I32, count := x.type.count)
+    scale = b.shl(b.add(b.bitcast(shifted, integers), integers([127] * count)), integers([23] * count))
     is_tiny = b.fcmp_ordered("<", x, constant(_LOWEST_EXPONENT))
-    return b.select(is_tiny, constant(0.0), b.fmul(series, b.bitcast(scale, VF32)))
+    return b.select(is_tiny, constant(0.0), b.fmul(series, b.bitcast(scale, x.type)))
+
+
+@primitive(types.void, FLOATS, INT, REAL)
+def exp_run(b: Builder, pointer: Value, index: Value, top: Value) -> None:
+    """Turn EXP_RUN values into exp(x - top). Their long chains interleave, and give the bits of `exp`."""
+    wide = ir.VectorType(F32, EXP_RUN)
+    home, tops = b.bitcast(b.gep(pointer, [index]), wide.as_pointer()), splat(b, top)
+    tops = b.shuffle_vector(tops, tops, ir.VectorType(I32, EXP_RUN)(None))
+    b.store(exp(b, b.fsub(b.load(home, align=4), tops)), home, align=4)
 
 
 @kernel
