@@ -34,14 +34,16 @@ test-ray: $(VENV)/.dev
 	$(RECORD) $(BIN)/pytest -q -m ray $(ARGS)
 
 # Two runs of 20 minutes; `make -j2 soak` runs them side by side.
-SOAK = $(BIN)/ninelives chaos live --duration 1200 --step-timeout 15 --report build/$@.html
-.PHONY: soak-hybrid soak-replicas
-soak: soak-hybrid soak-replicas
+SOAK = $(BIN)/ninelives chaos live --duration 1200 --step-timeout 15 --report build/$@.html --logs build/$@-logs
+.PHONY: soak-everything soak-replicas
+soak: soak-everything soak-replicas
 
-soak-hybrid: $(VENV)/.dev
-	$(BIN)/python -m tests.support.soak build/hybrid
-	$(SOAK) build/hybrid --tensor-parallel-size 2 --slots 6 \
-		--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}' $(ARGS)
+soak-everything: $(VENV)/.dev
+	$(BIN)/python -m tests.support.soak build/soak
+	$(SOAK) build/soak/model --servers 2 --tensor-parallel-size 2 --slots 6 --media video --reasoning \
+		--tenants 3 --hostile --budget 32 --admin --new-weights build/soak/trained --adapters build/soak/adapter-* \
+		--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}' \
+		--serve-args '--kv-cache-dtype fp8 --enable-expert-parallel' $(ARGS)
 
 soak-replicas: $(VENV)/.dev
 	mkdir -p build

@@ -18,7 +18,7 @@ from benchmarks.host.figures import Figure
 from benchmarks.host.model import write_model
 from benchmarks.host.streams import Call, drive
 from benchmarks.host.worker import PACE_S
-from ninelives.chaos.live.routed_run import ROUTER_COMMAND
+from ninelives.chaos.live.fleet import ROUTER_COMMAND
 from ninelives.chaos.live.server import Server, start_server
 from ninelives.cli.limits import allow_many_sockets
 from ninelives.cli.values import at_least

@@ -21,7 +21,7 @@ _FLAGS: dict[str, tuple[str, float, str]] = {
     "duration_s": ("--duration", 1, "Seconds for which new faults begin."),
     "seed": ("--seed", 0, "Picks the calls and the order of the faults."),
     "clients": ("--clients", 1, "Clients that call without a break."),
-    "calls": ("--calls", 1, "Different calls, each answered first with no faults."),
+    "calls": ("--calls", 1, "Different chats and completions. Some chats go to the other APIs too."),
     "pages": ("--pages", 32, "The server's KV pages. Few of them make it preempt."),
     "slots": ("--slots", 1, "The server's state slots, if the model is a hybrid."),
     "ranks": ("--tensor-parallel-size", 1, "Ranks in each replica. A fault strikes one of them."),
@@ -32,9 +32,10 @@ _FLAGS: dict[str, tuple[str, float, str]] = {
         0.1,
         "The server's watchdog, in seconds. Raise it for a slow model.",
     ),
-    "faults_per_minute": ("--faults-per-minute", 0, "The run fails with fewer worker faults than this."),
+    "faults_per_minute": ("--faults-per-minute", 0, "The run fails with fewer faults than this."),
     "budget_mib": ("--budget", 16, "With --hostile, the server's --host-memory-budget in MiB."),
-    "servers": ("--servers", 0, "In place of workers, fault so many whole servers behind a router."),
+    "servers": ("--servers", 0, "Put so many servers behind a router, and fault whole servers too."),
+    "tenants": ("--tenants", 0, "Give the servers keys, and share the clients' calls among so many tenants."),
 }
 
 
@@ -52,12 +53,33 @@ def add_command(parser: argparse.ArgumentParser) -> None:
         help="Put pictures, or pictures and videos, in some chats, and send broken files too.",
     )
     parser.add_argument(
+        "--reasoning", action="store_true", help="Turn thinking on in some chats, with a short budget."
+    )
+    parser.add_argument(
+        "--adapters",
+        nargs="+",
+        default=(),
+        metavar="PATH",
+        help="LoRA adapters for some calls. They are also loaded and unloaded under running streams.",
+    )
+    parser.add_argument(
+        "--new-weights",
+        default="",
+        metavar="FOLDER",
+        help="Another checkpoint of MODEL, which must be a folder too. Updates switch between the two.",
+    )
+    parser.add_argument(
+        "--admin", action="store_true", help="Also pause, sleep, add a replica and reset the prefix cache."
+    )
+    parser.add_argument("--logs", type=Path, metavar="FOLDER", help="Keep the servers' logs there.")
+    parser.add_argument(
         "--serve-args", type=shlex.split, default=(), metavar="FLAGS", help="More flags for `serve`, quoted."
     )
     parser.add_argument(
         "--hostile",
         action="store_true",
-        help="In place of the faults, send costly calls beside a bystander. The cases share the duration.",
+        help="In place of the faults, send costly calls beside a bystander. The cases share the duration. "
+        "With --tenants, one more tenant sends them among the faults.",
     )
     parser.add_argument(
         "--case", default="", metavar="TEXT", help="Only the hostile cases with this in their name."
@@ -80,21 +102,25 @@ def run(arguments: argparse.Namespace, server_command: Sequence[str] = SERVER_CO
     # aiohttp and matplotlib are slow to import, and --help has no need of them.
     from ninelives.chaos.live import report, summary, verdict
     from ninelives.chaos.live.hostile_run import run_hostile
-    from ninelives.chaos.live.routed_run import run_routed
     from ninelives.chaos.live.run import run_live
 
     options = Options(**{field.name: getattr(arguments, field.name) for field in fields(Options)})
-    if arguments.hostile and options.servers:
-        raise StartupError("--hostile and --servers are two kinds of run; pick one.")
+    is_hostile_run = options.hostile and not options.tenants
+    if is_hostile_run and options.servers:
+        raise StartupError(
+            "--hostile with --servers needs --tenants, or the costly calls would be everyone's."
+        )
+    if options.new_weights and not Path(options.model).is_dir():
+        raise StartupError("--new-weights needs MODEL to be a folder, since updates go back to it.")
+    if options.logs:
+        _make_folder(options.logs)
     if arguments.report:  # a path that cannot be written is told before the run, and an old verdict goes
         _write(arguments.report, "This run has not finished.\n")
-    if arguments.hostile:
+    if options.hostile:
         allow_many_sockets()
+    if is_hostile_run:
         checks = asyncio.run(run_hostile(options, server_command))
         text, render = summary.list_checks(checks), partial(report.render_hostile, options)
-    elif options.servers:
-        checks = asyncio.run(run_routed(options, server_command))
-        text, render = summary.list_checks(checks), partial(report.render_routed, options)
     else:
         record = asyncio.run(run_live(options, server_command))
         checks = verdict.run_checks(record)
@@ -104,6 +130,13 @@ def run(arguments: argparse.Namespace, server_command: Sequence[str] = SERVER_CO
         _write(arguments.report, render(checks))
         print(f"The report is in {arguments.report}.")
     return 0 if all(check.holds for check in checks) else 1
+
+
+def _make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StartupError(f"Cannot make {path} ({error.strerror}); use another --logs.") from None
 
 
 def _write(path: Path, text: str) -> None:

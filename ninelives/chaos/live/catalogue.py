@@ -1,20 +1,24 @@
 """The seeded requests of a run. Each has one right answer, which the baseline run records."""
 
 import json
+from collections.abc import Sequence
 from itertools import cycle
 from random import Random
 from typing import Any, NamedTuple
 
 from ninelives.chaos.live.formats import FORMATS, TOOL_CALL, Format
 from ninelives.chaos.live.marks import NO_FAULT
+from ninelives.chaos.live.record import Options
 
 Json = dict[str, Any]
 BadBody = tuple[str, bytes, int]
 """A path, a body, and the status that must refuse it."""
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 MAX_MODEL_LEN = 512  # holds every call below, even at a token a character
 FORMAT_TOKENS = 160
+THINKING_TOKENS = 12
 
 _PREFIXES = (
     "You are the keeper of a lighthouse on a cold northern coast. You have seen forty winters of storms and "
@@ -45,6 +49,13 @@ class Call(NamedTuple):
     body: Json
     replica: int | None = None  # a pin
     format: Format | None = None
+    key: str = ""  # in place of the session's
+
+    @property
+    def features(self) -> list[str]:
+        body = self.body
+        marks = {"with an adapter": body.get("model"), "in the background": body.get("background")}
+        return [f"to {self.path}", *(name for name, has in marks.items() if has)]
 
     def with_fields(self, **fields: object) -> "Call":
         return self._replace(body=self.body | fields)
@@ -75,13 +86,31 @@ BAD_BODIES: tuple[BadBody, ...] = (
 )
 
 
-def make_catalogue(seed: int, size: int) -> list[Call]:
+def adapter_names(folders: Sequence[str]) -> dict[str, str]:
+    return {f"adapter-{number}": folder for number, folder in enumerate(folders)}
+
+
+def probes(adapters: Sequence[str]) -> list[Call]:
+    """One prompt for the model and then for each adapter, so that their answers tell them apart."""
+    call = FAULT_CALL.with_fields(max_tokens=48)
+    names = (None, *adapter_names(adapters))
+    return [call.with_fields(model=name)._replace(name=f"probe of {name or 'the model'}") for name in names]
+
+
+def make_catalogue(options: Options) -> list[Call]:
     """Features come round at coprime periods, so that a short catalogue has them all and a long one mixes."""
-    random, formats = Random(seed), cycle(FORMATS)
-    return [
-        _make_call(index, random, next(formats) if index % 11 in (0, 3, 4, 7) else None)
-        for index in range(size)
-    ]
+    random, formats, adapters = Random(options.seed), cycle(FORMATS), cycle(adapter_names(options.adapters))
+    calls = []
+    for index in range(options.calls):
+        call = _make_call(index, random, next(formats) if index % 11 in (0, 3, 4, 7) else None)
+        if options.adapters and index % 13 in (1, 2, 4, 7, 8, 10):
+            call = call.with_fields(model=next(adapters))
+        if options.reasoning and call.path == CHAT:
+            thinks = index % 17 in (0, 2, 5, 6, 10, 13)
+            call = call.with_fields(chat_template_kwargs={"enable_thinking": thinks})
+            call = call.with_fields(thinking_token_budget=THINKING_TOKENS) if thinks else call
+        calls.append(call)
+    return calls
 
 
 def _make_call(index: int, random: Random, form: Format | None) -> Call:
@@ -99,6 +128,10 @@ def _make_call(index: int, random: Random, form: Format | None) -> Call:
     top = random.choice((None, 0, 3))
     if index % 2 and form is not TOOL_CALL:
         fields |= {"prompt": f"{prefix}\n{ask}", "logprobs": top}
+        if not form and index % 19 in (1, 9, 13):  # the prompt is scored, which no cached page can do
+            fields |= {"echo": True, "logprobs": 1}
+        if index % 19 in (9, 15, 17):
+            fields |= {"prompt": [fields["prompt"], ask], "bad_words": [" the", "cat"]}
         return Call(f"completion {index}", COMPLETIONS, fields, format=form)
     messages = [{"role": "system", "content": prefix}, {"role": "user", "content": ask}]
     fields |= {"messages": messages, "logprobs": top is not None, "top_logprobs": top}

@@ -7,8 +7,7 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ninelives.chaos.live.record import Record
-from ninelives.chaos.live.verdict import MIB
+from ninelives.chaos.live.record import MIB, Record
 
 COLOURS = {
     "SIGKILL": "#d55e00",
@@ -16,6 +15,8 @@ COLOURS = {
     "SIGSTOP": "#3d9bd9",
     "poison": "#7a52c7",
     "failed step": "#009e73",
+    "server": "#b8860b",
+    "admin route": "#7c8798",
 }
 # These show on a light page and on a dark one.
 GREY, BLUE = "#7c8798", "#4a7db5"
@@ -38,9 +39,13 @@ def category(fault_name: str) -> str:
     """A key of COLOURS."""
     if fault_name.startswith("poison"):
         return "poison"
+    if fault_name.startswith(("server", "rolling")):
+        return "server"
     if "kill" in fault_name.lower():
         return "SIGKILL"
-    return fault_name if fault_name in COLOURS else "failed step"
+    if fault_name.endswith(("memory", "logits")):
+        return "failed step"
+    return fault_name if fault_name in COLOURS else "admin route"
 
 
 def render_timeline(record: Record) -> str:

@@ -5,14 +5,13 @@ import gzip
 import json
 import socket
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from ninelives.chaos.live.catalogue import CHAT, COMPLETIONS, Json
+from ninelives.chaos.live.catalogue import CHAT, COMPLETIONS, RESPONSES, Json
+from ninelives.chaos.live.record import MIB
 
-MIB = 1 << 20
-RESPONSES = "/v1/responses"
 ROUND_PAUSE_S = 1.0
 CONNECT_PAUSE_S = 0.001  # the probes and the bystander share this event loop
 STORED_ID = b"resp_" + b"0" * 32  # in a call, it stands for the response that its case stored first
@@ -123,6 +122,15 @@ def worker_cases(key: str) -> list[Case]:
         case("an ambiguous grammar", 1, structured_outputs={"grammar": "start: s\ns: s s | /[a-z ]/"}),
         case("a regex of many states", 1, structured_outputs={"regex": "(?s).*e.{1000}"}),
     ]
+
+
+def costly_cases(key: str, budget_mib: int) -> list[Case]:
+    return memory_cases(key, budget_mib / 256) + worker_cases(key)
+
+
+async def run_for(duration_s: float, load: Awaitable[object]) -> None:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(load, duration_s)
 
 
 class HostileClient:

@@ -1,7 +1,6 @@
 """A run of hostile clients: each case alone and then all at once, beside a bystander with another key."""
 
 import asyncio
-import secrets
 import signal
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,19 +8,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from urllib.parse import urlsplit
 
-from ninelives.chaos.live.catalogue import COMPLETIONS, FAULT_CALL, MAX_MODEL_LEN, Call
+from ninelives.chaos.live.catalogue import COMPLETIONS, FAULT_CALL, Call
 from ninelives.chaos.live.client import Reply, difference, send
-from ninelives.chaos.live.hostile_clients import (
-    MIB,
-    Case,
-    HostileClient,
-    Send,
-    memory_cases,
-    raw_call,
-    worker_cases,
-)
+from ninelives.chaos.live.fleet import is_recovered, key_flags, make_keys, server_words
+from ninelives.chaos.live.hostile_clients import Case, HostileClient, Send, costly_cases, raw_call, run_for
 from ninelives.chaos.live.marks import Mark
-from ninelives.chaos.live.record import MAX_EXAMPLES, Options
+from ninelives.chaos.live.record import MAX_EXAMPLES, MIB, Options
 from ninelives.chaos.live.server import Server, ServerLost, start_server
 from ninelives.chaos.live.verdict import Check, is_idle
 from ninelives.lifecycle.tenants import MAX_CONVICTIONS
@@ -54,20 +46,16 @@ class Seen:
 
 async def run_hostile(options: Options, server_command: Sequence[str]) -> list[Check]:
     """Raises ServerLost if the server does not start, or fails the bystander alone."""
-    keys = {name: secrets.token_hex(16) for name in ("bystander", "hostile", "poisoner")}
-    words = [
-        *(*server_command, options.model, "--kernels=cpu", f"--max-model-len={MAX_MODEL_LEN}"),
-        f"--host-memory-budget={options.budget_mib * MIB}",
-        f"--tensor-parallel-size={options.ranks}",
-        f"--data-parallel-size={options.replicas}",
-        *("--named-api-key", *(f"{name}={key}" for name, key in keys.items())),
-        *options.serve_args,
-    ]
-    cases = memory_cases(keys["hostile"], options.budget_mib / 256) + worker_cases(keys["hostile"])
+    keys = make_keys("bystander", "hostile", "poisoner")
+    budget = f"--host-memory-budget={options.budget_mib * MIB}"
+    words = server_words(options, server_command, budget, *key_flags(keys))
+    cases = costly_cases(keys["hostile"], options.budget_mib)
     idle = Case("idle sockets", [Send(b"", MAX_FILES + 100, reads=False)])
     cases.append(idle)
     print(f"Starting a server for {options.model}.", flush=True)
-    async with start_server(words, keys["bystander"], MAX_FILES) as server:
+    async with start_server(
+        words, keys["bystander"], MAX_FILES, log_path=options.log_path("server")
+    ) as server:
         loads: dict[str, Load] = {case.name: partial(_run_cases, [case]) for case in cases}
         loads["all at once"] = partial(_run_cases, cases)
         faults: dict[str, Load] = {
@@ -102,7 +90,7 @@ class _Run:
         """A load runs for the case's time. A fault runs to its end, and a recovery may slow the bystander."""
         client = HostileClient(urlsplit(self._server.url).port or 0)
         try:
-            seen = await self._watch(load(client) if is_fault else _for(self._case_s, load(client)))
+            seen = await self._watch(load(client) if is_fault else run_for(self._case_s, load(client)))
             await self._server.wait_for("become idle", is_idle, SETTLE_TIMEOUT_S)
         except ServerLost as error:
             return Check(name, False, str(error).rstrip("."))
@@ -156,17 +144,6 @@ class _Run:
             await asyncio.sleep(SAMPLE_INTERVAL_S)
 
 
-async def _for(duration_s: float, load: Awaitable[object]) -> None:
-    task = asyncio.ensure_future(load)
-    try:
-        await asyncio.wait([task], timeout=duration_s)
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
-    if not task.cancelled():
-        task.result()
-
-
 async def _run_cases(cases: Sequence[Case], client: HostileClient) -> None:
     async with asyncio.TaskGroup() as group:
         for case in cases:
@@ -188,8 +165,7 @@ async def _kill_twice(server: Server, idle: Case, client: HostileClient) -> None
 
 
 def _is_replaced(before: Status, now: Status) -> bool:
-    is_recovered = all(incident.recovery_s is not None for incident in now.incidents)
-    return now.worker_restarts > before.worker_restarts and now.state == "serving" and is_recovered
+    return now.worker_restarts > before.worker_restarts and is_recovered(now)
 
 
 async def _send_poison(key: str, client: HostileClient) -> None:

@@ -1,4 +1,4 @@
-"""Samples the server while a run lasts, and tells each fault and violation as it comes."""
+"""Samples the servers while a run lasts, and tells each fault and violation as it comes."""
 
 import asyncio
 import sys
@@ -8,6 +8,7 @@ from contextlib import suppress
 import psutil
 from tqdm import tqdm
 
+from ninelives.chaos.live.fleet import TOKENS, Fleet
 from ninelives.chaos.live.record import Record, Sample
 from ninelives.chaos.live.server import Server, ServerLost
 from ninelives.observe.status import Status
@@ -16,16 +17,14 @@ MIN_SAMPLE_INTERVAL_S = 0.25
 MAX_SAMPLES = 600  # over the stated duration
 
 
-async def monitor(server: Server, record: Record) -> None:
+async def monitor(fleet: Fleet, record: Record) -> None:
     """Until it is cancelled. Raises ServerLost."""
     duration_s, told = record.options.duration_s, set[str]()
     with tqdm(total=duration_s, bar_format="{l_bar}{bar}| {elapsed}{postfix}", disable=None) as bar:
         while True:
-            record.samples.append(await _sample(server, record))
+            record.samples.append(await _sample(fleet, record))
             calls, violations = record.traffic["calls finished"], record.violations.total()
-            bar.set_postfix_str(
-                f"{record.worker_faults} worker faults, {calls} calls, {violations} violations", False
-            )
+            bar.set_postfix_str(f"{len(record.faults)} faults, {calls} calls, {violations} violations", False)
             bar.update(min(record.now_s(), duration_s) - bar.n)
             for line in _progress_lines(record):
                 if line not in told:
@@ -43,21 +42,27 @@ def _progress_lines(record: Record) -> Iterator[str]:
         yield from (f"FAIL  {violation} {example}" for example in examples)
 
 
-async def _sample(server: Server, record: Record) -> Sample:
-    health, _ = await server.get("/health")
-    status = await server.status()
-    tokens = await server.counter("vllm:generation_tokens_total")
-    worker_bytes = _largest_worker_bytes(server, status)
+async def _sample(fleet: Fleet, record: Record) -> Sample:
+    is_healthy, sizes = not fleet.options.servers or await _is_healthy(fleet.front), list[int]()
+    for host in fleet.in_service:
+        with host.visit() as server:
+            is_healthy &= await _is_healthy(server)
+            sizes += _worker_sizes(server, await server.status())
+    tokens = (await fleet.counters())[TOKENS]
     try:
-        return Sample(record.now_s(), tokens, server.host.memory_info().rss, worker_bytes, health == 200)
+        host_bytes = fleet.front.host.memory_info().rss
     except psutil.NoSuchProcess:
         raise ServerLost("The server exited.") from None
+    return Sample(record.now_s(), tokens, host_bytes, max(sizes, default=None), is_healthy)
 
 
-def _largest_worker_bytes(server: Server, status: Status) -> int | None:
-    largest = 0
+async def _is_healthy(server: Server) -> bool:
+    return (await server.get("/health"))[0] == 200
+
+
+def _worker_sizes(server: Server, status: Status) -> Iterator[int]:
+    serving = {replica.replica for replica in status.replicas if replica.state == "serving"}
     for worker in status.workers:
         with suppress(psutil.NoSuchProcess):
-            if status.replicas[worker.replica].state == "serving" and (process := server.child(worker.pid)):
-                largest = max(largest, process.memory_info().rss)
-    return largest or None
+            if worker.replica in serving and (process := server.child(worker.pid)):
+                yield process.memory_info().rss

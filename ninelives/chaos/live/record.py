@@ -4,14 +4,22 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
+from ninelives.core.recovery import MAX_QUARANTINES, QUARANTINE_WINDOW_S
 from ninelives.messages.reports import Incident
 from ninelives.observe.status import Status
 
+MIB = 1 << 20
 MAX_EXAMPLES = 10
+# Any faster, and suspects are refused without a solo replay.
+POISON_INTERVAL_S = QUARANTINE_WINDOW_S / (MAX_QUARANTINES - 2)
+ABORTING_PAUSE = "pause that aborts"
 
-Violation = Literal["lost", "changed", "malformed", "mishandled", "unexplained", "broken"]
+Violation = Literal[
+    "lost", "changed", "malformed", "misfiled", "mishandled", "disobeyed", "unexplained", "broken"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +42,16 @@ class Options:
     servers: int = 0
     media: Literal["image", "video"] | None = None
     serve_args: Sequence[str] = ()
+    tenants: int = 0
+    adapters: Sequence[str] = ()
+    new_weights: str = ""
+    admin: bool = False
+    reasoning: bool = False
+    hostile: bool = False
+    logs: Path | None = None
+
+    def log_path(self, name: str) -> Path | None:
+        return self.logs / f"{name}.log" if self.logs else None
 
 
 @dataclass
@@ -50,8 +68,8 @@ class Fault:
 @dataclass(frozen=True)
 class Sample:
     at_s: float
-    tokens: int  # generated since the server started
-    host_bytes: int
+    tokens: int  # generated so far
+    host_bytes: int  # of the process that the clients call
     worker_bytes: int | None  # of the largest that serves
     is_healthy: bool
 
@@ -67,10 +85,11 @@ class Record:
     traffic: Counter[str] = field(default_factory=Counter)  # as the clients counted it
     served: Counter[str] = field(default_factory=Counter)  # as the server's metrics did
     formats: Counter[str] = field(default_factory=Counter)  # the answers that were tested against each
+    features: Counter[str] = field(default_factory=Counter)  # the finished calls that had each
     violations: Counter[Violation] = field(default_factory=Counter)
     examples: dict[Violation, list[str]] = field(default_factory=dict)
-    open_files: list[int] = field(default_factory=list)  # of the host at rest, before and after
-    final: Status | None = None
+    open_files: list[int] = field(default_factory=list)  # of that process at rest, before and after
+    finals: list[Status] = field(default_factory=list)  # of each server, if the run reached its end
     origin: float = field(default_factory=time.monotonic)
 
     @property
@@ -79,6 +98,10 @@ class Record:
 
     def now_s(self) -> float:
         return time.monotonic() - self.origin
+
+    def has_aborted_since(self, since_s: float) -> bool:
+        aborts = (fault for fault in self.faults if fault.name == ABORTING_PAUSE)
+        return any(fault.ended_s is None or fault.ended_s >= since_s for fault in aborts)
 
     def add_violation(self, violation: Violation, detail: str) -> None:
         self.violations[violation] += 1

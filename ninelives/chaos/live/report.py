@@ -41,6 +41,7 @@ def render(record: Record, checks: Sequence[Check]) -> str:
         f"{options.model} · {record.elapsed_s:.0f} s · {options.clients} clients · "
         f"{options.replicas} \N{MULTIPLICATION SIGN} {options.ranks} ranks · "
         f"{options.pages} KV pages · step timeout {options.step_timeout_s:g} s · seed {options.seed}"
+        + (f" · {options.servers} servers behind a router" if options.servers else "")
         + (f" · drafts {options.speculative_config}" if options.speculative_config else "")
     )
     legend = "".join(f"<span>{_name(name)}</span>" for name in COLOURS)
@@ -64,11 +65,6 @@ The baseline run began with an empty cache, and made {record.baseline_tokens_per
 def render_hostile(options: Options, checks: Sequence[Check]) -> str:
     setting = f"{options.model} · hostile clients · a budget of {options.budget_mib} MiB"
     return f"{_head(checks, setting)}<section><h2>Cases</h2>{_checks(checks)}</section>\n</body></html>\n"
-
-
-def render_routed(options: Options, checks: Sequence[Check]) -> str:
-    setting = f"{options.model} · {options.servers} servers behind a router · seed {options.seed}"
-    return f"{_head(checks, setting)}<section><h2>Checks</h2>{_checks(checks)}</section>\n</body></html>\n"
 
 
 def _head(checks: Sequence[Check], setting: str) -> str:

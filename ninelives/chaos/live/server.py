@@ -1,15 +1,18 @@
 """A server that the harness starts, watches and ends. It signals no process but that server's children."""
 
 import asyncio
+import inspect
 import json
 import resource
 import signal
 import subprocess
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import aiohttp
 import msgspec
@@ -17,7 +20,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from ninelives.actors.child import child_environment, module_command
-from ninelives.chaos.live.client import open_session
+from ninelives.chaos.live.catalogue import Json
+from ninelives.chaos.live.client import Reply, ask, open_session
 from ninelives.errors import NinelivesError
 from ninelives.observe.status import Status
 
@@ -28,9 +32,23 @@ POLL_S = 0.05
 # The harness has keys of its own or none, and reads the log.
 NOT_INHERITED = ("VLLM_API_KEY", "NINELIVES_NAMED_API_KEY", "VLLM_LOGGING_CONFIG_PATH")
 
+T = TypeVar("T")
+
 
 class ServerLost(NinelivesError):
     """The server exited, stopped answering, or did not reach a state in time."""
+
+
+async def until(complaint: str, find: Callable[[], Awaitable[T | None] | T | None], timeout_s: float) -> T:
+    """Ask until something true is found, since another process has the state. Raises ServerLost."""
+    due = asyncio.get_running_loop().time() + timeout_s
+    while True:
+        found = find()
+        if result := await found if inspect.isawaitable(found) else found:
+            return result
+        if asyncio.get_running_loop().time() > due:
+            raise ServerLost(f"{complaint} within {timeout_s:.0f} s.")
+        await asyncio.sleep(POLL_S)
 
 
 class Server:
@@ -58,27 +76,29 @@ class Server:
             raise ServerLost(f"The server answered /engine with {code}.")
         return msgspec.json.decode(body, type=Status)
 
+    async def ask(self, method: str, path: str, key: str = "", body: Json | bytes | None = None) -> Reply:
+        return await ask(self.session, method, path, key, body)
+
+    async def counters(self, series: Mapping[str, str]) -> Counter[str]:
+        """Each is summed over the labels that it leaves open."""
+        lines, counts = (await self.get("/metrics"))[1].decode().splitlines(keepends=True), Counter[str]()
+        for name, start in series.items():
+            families = text_string_to_metric_families("".join(one for one in lines if one.startswith(start)))
+            counts[name] = round(sum(sample.value for family in families for sample in family.samples))
+        return counts
+
     async def counter(self, name: str) -> int:
-        """Summed over its labels."""
-        _, body = await self.get("/metrics")
-        lines = "".join(line for line in body.decode().splitlines(keepends=True) if line.startswith(name))
-        return round(sum(s.value for family in text_string_to_metric_families(lines) for s in family.samples))
+        return (await self.counters({name: name}))[name]
 
     async def wait_for(self, what: str, condition: Callable[[Status], object], timeout_s: float) -> Status:
-        due = asyncio.get_running_loop().time() + timeout_s
-        while not condition(status := await self.status()):
-            if asyncio.get_running_loop().time() > due:
-                raise ServerLost(f"The server did not {what} within {timeout_s:.0f} s.")
-            await asyncio.sleep(POLL_S)
-        return status
+        async def find() -> Status | None:
+            return status if condition(status := await self.status()) else None
+
+        return await until(f"The server did not {what}", find, timeout_s)
 
     async def exit_status(self, timeout_s: float) -> int:
-        due = asyncio.get_running_loop().time() + timeout_s
-        while (status := self._process.poll()) is None:
-            if asyncio.get_running_loop().time() > due:
-                raise ServerLost(f"The server did not exit within {timeout_s:.0f} s.")
-            await asyncio.sleep(POLL_S)
-        return status
+        await until("The server did not exit", lambda: self._process.poll() is not None, timeout_s)
+        return self._process.returncode
 
     def child(self, pid: int) -> psutil.Process | None:
         """The process, if it lives and is the server's own. psutil guards it against a reuse of the id."""
@@ -98,34 +118,38 @@ class Server:
 
 @asynccontextmanager
 async def start_server(
-    words: Sequence[str], key: str = "", max_files: int | None = None, port: int = 0
+    words: Sequence[str],
+    key: str = "",
+    max_files: int | None = None,
+    port: int = 0,
+    log_path: Path | None = None,
 ) -> AsyncIterator[Server]:
     """Run `python -m WORDS` on a loopback port, by default a free one, until the block ends."""
-    with _spawn([*words, "--host", "127.0.0.1", "--port", str(port)], max_files) as (process, log_path):
-        due = asyncio.get_running_loop().time() + START_TIMEOUT_S
+    with _spawn([*words, "--host", "127.0.0.1", "--port", str(port)], max_files, log_path) as (process, log):
 
-        async def pause() -> None:
-            _check_alive(process, log_path)
-            if asyncio.get_running_loop().time() > due:
-                raise ServerLost(f"The server did not start within {START_TIMEOUT_S:.0f} s.")
-            await asyncio.sleep(POLL_S)
+        def find_url() -> str | None:
+            _check_alive(process, log)
+            return _logged_url(log)
 
-        while not (url := _logged_url(log_path)):
-            await pause()
+        async def is_ready() -> bool:
+            return (await server.get("/ready"))[0] == 200
+
+        url = await until("The server did not listen", find_url, START_TIMEOUT_S)
         async with open_session(url, key) as session:
-            server = Server(process, log_path, url, session)
-            while (await server.get("/ready"))[0] != 200:
-                await pause()
+            server = Server(process, log, url, session)
+            await until("The server did not start", is_ready, START_TIMEOUT_S)
             yield server
 
 
 @contextmanager
-def _spawn(words: Sequence[str], max_files: int | None) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+def _spawn(
+    words: Sequence[str], max_files: int | None, log_path: Path | None
+) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
     environment = {k: v for k, v in child_environment().items() if k not in NOT_INHERITED}
     limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (max_files, max_files)) if max_files else None
     with (
-        tempfile.NamedTemporaryFile(prefix="ninelives-chaos-") as log,
         tempfile.TemporaryDirectory(prefix="ninelives-chaos-") as state,
+        (log_path or Path(state, "log")).open("wb") as log,
     ):
         environment["XDG_STATE_HOME"] = state  # what it stores must not land among the user's own responses
         process = subprocess.Popen(

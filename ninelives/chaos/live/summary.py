@@ -6,6 +6,14 @@ from collections.abc import Sequence
 from ninelives.chaos.live.record import Record
 from ninelives.chaos.live.verdict import Check
 
+_IN_CHECKS = (
+    "calls finished",
+    "tokens compared",
+    "bad requests",
+    "admin checks",
+    "stored responses revisited",
+)
+
 
 def summarise(record: Record, checks: Sequence[Check]) -> str:
     counts = ", ".join(f"{count:,} {name}" for name, count in other_counts(record).items())
@@ -24,12 +32,13 @@ def other_counts(record: Record) -> dict[str, int]:
     """What a run did, beyond what its checks say."""
     targets = Counter(target for fault in record.faults for target in fault.targets)
     return {
-        **{name: record.traffic[name] for name in ("disconnects", "stalled reads", "keep-alives")},
+        **{name: count for name, count in sorted(record.traffic.items()) if name not in _IN_CHECKS},
+        **{f"calls {name}": count for name, count in sorted(record.features.items())},
         **record.served,
         **{f"{name} answers": count for name, count in sorted(record.formats.items())},
         **{
             f"signals to replica {replica} rank {rank}": targets[replica, rank]
-            for replica in range(record.options.replicas)
+            for replica in range(record.options.replicas * (record.options.servers or 1))
             for rank in range(record.options.ranks)
         },
     }

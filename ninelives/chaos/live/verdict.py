@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
-from ninelives.chaos.live.record import Record, Violation
+from ninelives.chaos.live.fleet import MOVED
+from ninelives.chaos.live.record import MIB, Record, Violation
 from ninelives.observe.status import Status, total
 
-MIB = 1 << 20
 HOST_GROWTH_BYTES = 8 * MIB
 WORKER_GROWTH = 0.1  # a worker's size depends on which pages and buffers it has touched
 SPARE_FILES = 4  # a spare's socket, and connections that are still closing
@@ -37,15 +37,28 @@ def run_checks(record: Record) -> list[Check]:
 
     finished, compared = traffic["calls finished"], traffic["tokens compared"]
     incidents = sum(len(fault.incidents) for fault in record.faults)
-    wanted = options.faults_per_minute * options.duration_s / 60
+    wanted = int(options.faults_per_minute * options.duration_s / 60)
     unhealthy = sum(not sample.is_healthy for sample in record.samples)
-    tested = record.formats.total()
+    tested, revisited = record.formats.total(), traffic["stored responses revisited"]
+    checked, thought = traffic["admin checks"], record.features["with reasoning"]
+    moved = record.served[MOVED]
+    asked_for = {
+        _check_drafts(record): options.speculative_config,
+        _check_media(record): options.media,
+        Check("Reasoning is set apart", thought > 0, f"{thought:,} calls had some"): options.reasoning,
+        Check("Calls move to another server", moved > 0, f"{moved:,} moves"): options.servers,
+    }
     return [
         none_of("lost", "No innocent request is lost", f"{finished:,} finished", was_tried=finished),
         none_of("changed", "No token changes", f"{compared:,} tokens compared", was_tried=compared),
         none_of("malformed", "Structured answers are valid", f"{tested:,} tested", was_tried=tested),
-        *([_check_drafts(record)] if options.speculative_config else []),
-        *([_check_media(record)] if options.media else []),
+        *(check for check, is_wanted in asked_for.items() if is_wanted),
+        none_of("misfiled", "Stored responses are kept, private and deleted", f"{revisited:,} revisited"),
+        *(
+            [none_of("disobeyed", "Admin routes do as they say", f"{checked:,} checks", was_tried=checked)]
+            if options.admin or options.adapters or options.new_weights
+            else []
+        ),
         none_of(
             "mishandled", "Bad and poison requests fail alone", f"{traffic['bad requests']:,} bad ones sent"
         ),
@@ -56,12 +69,12 @@ def run_checks(record: Record) -> list[Check]:
             f"{len(record.samples) - unhealthy:,} of {len(record.samples):,} health probes got 200",
             record.examples.get("broken", ()),
         ),
-        _check_pool(record.final),
+        _check_pool(record.finals),
         _check_memory(record),
         Check(
             "The fault rate is met",
-            record.worker_faults >= wanted,
-            f"{record.worker_faults} worker faults, at least {wanted:g} wanted",
+            len(record.faults) >= wanted,
+            f"{len(record.faults)} faults, at least {wanted} wanted",
         ),
     ]
 
@@ -80,13 +93,13 @@ def _check_media(record: Record) -> Check:
     return Check("Pictures are encoded again", spans > 0, f"{spans:,} spans")
 
 
-def _check_pool(final: Status | None) -> Check:
-    if final is None:
+def _check_pool(finals: Sequence[Status]) -> Check:
+    if not finals:
         return Check("The pool ends whole", False, "the run did not reach its end")
-    pool = total([final.pool, final.window_pool])
-    left = sum(final.requests[state] for state in ("preparing", "queued", "running"))
+    pool = total([pool for final in finals for pool in (final.pool, final.window_pool)])
+    left = sum(final.requests[state] for final in finals for state in ("preparing", "queued", "running"))
     evidence = f"{pool.free} free and {pool.cached} cached of {pool.total} pages, {left} requests open"
-    return Check("The pool ends whole", is_idle(final), evidence)
+    return Check("The pool ends whole", all(map(is_idle, finals)), evidence)
 
 
 def _check_memory(record: Record) -> Check:

@@ -4,18 +4,22 @@ import copy
 import dataclasses
 import re
 from collections import Counter
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import msgspec
 import pytest
 
+from ninelives.chaos.live.catalogue import FAULT_CALL
 from ninelives.chaos.live.charts import draw_timeline
 from ninelives.chaos.live.client import Answer, Reply, difference
 from ninelives.chaos.live.faults import KILLED, OUT_OF_MEMORY, FaultKind, check_incidents
+from ninelives.chaos.live.fleet import MOVED
 from ninelives.chaos.live.formats import FORMATS
-from ninelives.chaos.live.record import Fault, Options, Record, Sample
+from ninelives.chaos.live.judge import Judge
+from ninelives.chaos.live.record import ABORTING_PAUSE, MIB, Fault, Options, Record, Sample
 from ninelives.chaos.live.report import render
-from ninelives.chaos.live.verdict import MIB, run_checks
+from ninelives.chaos.live.verdict import run_checks
 from ninelives.messages.reports import Incident
 from ninelives.observe.status import Status
 
@@ -38,15 +42,16 @@ def status(held=0, running=0):
 
 def good_record():
     return Record(
-        Options(model="tiny", duration_s=60, speculative_config="{}"),
+        Options(model="tiny", duration_s=60, speculative_config="{}", servers=2, reasoning=True, admin=True),
         elapsed_s=61,
         samples=[Sample(second, 100 * second, 300 * MIB, 400 * MIB, True) for second in range(60)],
         faults=[Fault("SIGKILL", 10 * index, 10 * index + 2, hits=1) for index in range(3)],
-        traffic=Counter({"calls finished": 50, "tokens compared": 2000}),
-        served=Counter({"drafts verified": 90, "drafts accepted": 30}),
+        traffic=Counter({"calls finished": 50, "tokens compared": 2000, "admin checks": 4}),
+        features=Counter({"with reasoning": 5}),
+        served=Counter({"drafts verified": 90, "drafts accepted": 30, MOVED: 7}),
         formats=Counter(regex=5),
         open_files=[10, 10],
-        final=status(),
+        finals=[status(), status()],
     )
 
 
@@ -68,6 +73,14 @@ def leak(record, name, bytes_a_second):
         (lambda record: record.formats.clear(), "Structured answers are valid"),
         (lambda record: record.served.pop("drafts accepted"), "Drafts are kept and rolled back"),
         (lambda record: record.served.update({"drafts accepted": 60}), "Drafts are kept and rolled back"),
+        (lambda record: record.features.clear(), "Reasoning is set apart"),
+        (lambda record: record.served.pop(MOVED), "Calls move to another server"),
+        (
+            lambda record: record.add_violation("misfiled", "404"),
+            "Stored responses are kept, private and deleted",
+        ),
+        (lambda record: record.add_violation("disobeyed", "a token came"), "Admin routes do as they say"),
+        (lambda record: record.traffic.pop("admin checks"), "Admin routes do as they say"),
         (lambda record: record.add_violation("mishandled", "200"), "Bad and poison requests fail alone"),
         (lambda record: record.add_violation("unexplained", "core raised"), "Every incident was injected"),
         (lambda record: record.add_violation("broken", "it exited"), "The server lives through it"),
@@ -75,9 +88,9 @@ def leak(record, name, bytes_a_second):
             lambda record: record.samples.append(Sample(60, 6000, 300 * MIB, 400 * MIB, False)),
             "The server lives through it",
         ),
-        (lambda record: setattr(record, "final", status(held=1)), "The pool ends whole"),
-        (lambda record: setattr(record, "final", status(running=1)), "The pool ends whole"),
-        (lambda record: setattr(record, "final", None), "The pool ends whole"),
+        (lambda record: record.finals.append(status(held=1)), "The pool ends whole"),
+        (lambda record: record.finals.append(status(running=1)), "The pool ends whole"),
+        (lambda record: record.finals.clear(), "The pool ends whole"),
         (lambda record: leak(record, "host_bytes", MIB // 2), "Memory is flat"),
         (lambda record: leak(record, "worker_bytes", 2 * MIB), "Memory is flat"),
         (lambda record: setattr(record, "open_files", [10, 30]), "Memory is flat"),
@@ -142,6 +155,7 @@ BASELINE = Reply(200, answers={0: Answer([1, 2, 3], "abc", [-0.1, -0.2, -0.3], (
         ({"tokens": [1, 2]}, "token 2"),
         ({"tokens": [1, 2, 3, 4]}, "token 3"),
         ({"text": "aXc"}, "character 1"),
+        ({"reasoning": "hm"}, "character of reasoning 0"),
         ({"logprobs": [-0.1, -0.2, -0.3000001]}, "logprob 2"),
         ({"ending": None}, "ended with None"),
     ],
@@ -162,6 +176,72 @@ def test_only_a_reply_that_was_cut_short_may_stop_early():
     assert "choices" in difference(Reply(200), BASELINE)
 
 
+def fold(*frames):
+    reply = Reply(200)
+    for frame in frames:
+        reply.add(frame)
+    return reply
+
+
+def test_a_streamed_response_reads_like_a_plain_one_and_may_skip_no_event():
+    items = [
+        {"content": [{"type": "reasoning_text", "text": "hm"}]},
+        {"type": "function_call", "arguments": "{}"},
+    ]
+    whole = {"object": "response", "status": "completed", "output": items, "usage": {"output_tokens": 3}}
+    events = [
+        {"type": "response.reasoning_text.delta", "delta": "hm", "sequence_number": 0},
+        {"type": "response.function_call_arguments.delta", "delta": "{}", "sequence_number": 1},
+        {"type": "response.completed", "response": whole, "sequence_number": 2},
+    ]
+    assert fold(*events).answers == fold(whole).answers == {0: Answer([], "{}", [], ("stop", 3), "hm")}
+    assert fold(*events).failure is None
+    assert fold(events[0], events[2]).failure == "event 2 came in place of event 1"
+
+
+def test_a_streamed_message_reads_like_a_plain_one():
+    ending, usage = {"stop_reason": "tool_use", "stop_sequence": None}, {"usage": {"output_tokens": 3}}
+    blocks = [{"type": "thinking", "thinking": "hm"}, {"type": "tool_use", "input": {"a": 1}}]
+    deltas = [
+        {"type": "thinking_delta", "thinking": "hm"},
+        {"type": "input_json_delta", "partial_json": '{"a":1}'},
+    ]
+    streamed = fold(
+        *({"type": "content_block_delta", "delta": delta} for delta in deltas),
+        {"type": "message_delta", "delta": ending} | usage,
+    )
+    plain = fold({"type": "message", "content": blocks} | ending | usage)
+    assert streamed.answers == plain.answers == {0: Answer([], '{"a": 1}', [], ("stop", 3), "hm")}
+
+
+async def test_a_reply_is_held_to_the_answer_of_the_weights_that_it_names(monkeypatch):
+    def answer(token, version):
+        return fold({"weight_version": version, "choices": [{"index": 0, "token_ids": [token]}]})
+
+    async def send(*_, **__):
+        return right.pop()
+
+    right, judge = [answer(1, "old"), answer(2, "new")], Judge(SimpleNamespace(session=None), good_record())
+    monkeypatch.setattr("ninelives.chaos.live.judge.send", send)
+    await judge.learn([FAULT_CALL, FAULT_CALL])
+    for token, version, changed in [(1, "old", 0), (2, "new", 0), (1, "new", 1), (1, "other", 2)]:
+        judge.compare(FAULT_CALL, answer(token, version))
+        assert judge.record.violations["changed"] == changed
+    assert "weight_version changed" in fold({"weight_version": "old"}, {"weight_version": "new"}).failure
+
+
+def test_an_aborted_call_is_lost_unless_a_pause_that_aborts_is_under_way():
+    judge = Judge(None, good_record())
+    aborted = Reply(500, error={"code": 500, "message": "A pause of the engine aborted this request."})
+    judge.record.faults.append(pause := Fault(ABORTING_PAUSE, 0))
+    judge.require_success(FAULT_CALL, aborted)
+    assert not judge.record.violations
+    judge.require_success(FAULT_CALL, Reply(500, error={"code": 500, "message": "Something else."}))
+    pause.ended_s = 0
+    judge.require_success(FAULT_CALL, aborted)
+    assert judge.record.violations == {"lost": 2}
+
+
 def test_the_report_escapes_all_text_and_fetches_nothing():
     record = good_record()
     record.options = Options(model=HOSTILE, duration_s=60)
@@ -169,7 +249,7 @@ def test_the_report_escapes_all_text_and_fetches_nothing():
     record.add_violation("changed", HOSTILE)
     page = render(record, run_checks(record))
     assert "&lt;script&gt;" in page
-    assert "1 of 9 checks failed" in page
+    assert "1 of 10 checks failed" in page
     assert not any(word in page for word in ("<script", "src=", "@import"))
     assert set(re.findall(r'(?:href="|url\()(.)', page)) == {"#"}
     svg = ElementTree.fromstring(page[page.index("<svg") : page.index("</svg>") + len("</svg>")])
