@@ -99,9 +99,7 @@ async def _check_host(request: web.Request, handler: Handler) -> web.StreamRespo
 async def _require_key(request: web.Request, handler: Handler) -> web.StreamResponse:
     service, route = request.app[SERVICE], route_of(request)
     if route in admin.PATHS:
-        if not service.keys.is_admin(request):
-            way_out = "send it as a bearer token" if service.settings.admin_key else "this server has none"
-            raise HttpError(403, "PermissionDeniedError", f"This route needs the --admin-key; {way_out}.")
+        service.require_admin_key(request)
     elif TENANT not in request and route not in OPEN_PATHS:
         outcome_of(request).end(401, "The call has no API key, or a wrong one.")
         challenge = {"WWW-Authenticate": "Bearer"}

@@ -13,6 +13,7 @@ from ninelives.actors.turns import Turns
 from ninelives.config.server_settings import ServerSettings
 from ninelives.config.settings import MIN_HOST_BUDGET_BYTES
 from ninelives.http.addresses import is_guarded
+from ninelives.http.errors import HttpError
 from ninelives.http.keys import Keys
 
 ARRIVALS_PER_PASS = 2  # each takes as long as some tens of tokens
@@ -58,6 +59,11 @@ class Service:
     @property
     def budget(self) -> MemoryBudget:
         return self.loaded.memory_budget if self.loaded else self._loading_budget
+
+    def require_admin_key(self, request: web.Request) -> None:
+        if not self.keys.is_admin(request):
+            way_out = "send it as a bearer token" if self.settings.admin_key else "this server has none"
+            raise HttpError(403, "PermissionDeniedError", f"This route needs the --admin-key; {way_out}.")
 
     def is_using_the_cpu(self) -> bool:
         return self.loaded is not None and self.loaded.is_using_the_cpu()

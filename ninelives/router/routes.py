@@ -40,11 +40,9 @@ async def pass_on(request: web.Request) -> web.StreamResponse:
     return client.response
 
 
-async def pass_on_unknown(request: web.Request) -> web.StreamResponse:
-    """An admin route would change one server, and answer as if it had changed them all."""
-    if f"/v1/{request.match_info['path']}" in admin.PATHS:
-        raise HttpError(404, "NotFoundError", "The router passes on no admin route; call each server.")
-    return await pass_on(request)
+async def refuse_admin_route(request: web.Request) -> web.StreamResponse:
+    """It would change one server, and answer as if it had changed them all."""
+    raise HttpError(404, "NotFoundError", "The router passes on no admin route; call each server.")
 
 
 async def _read(request: web.Request, charge: Charge) -> tuple[bytearray, Traits, bool]:
@@ -104,7 +102,8 @@ ROUTES = [
     web.get("/metrics", metrics),
     web.get("/version", operations.version),
     *(web.route(route.method, route.path, pass_on) for route in _PASSED),
-    web.route("*", "/v1/{path:.+}", pass_on_unknown),  # a newer server may have more
+    *(web.route("*", route.path, refuse_admin_route) for route in admin.ROUTES),
+    web.route("*", "/v1/{path:.+}", pass_on),  # a newer server may have more
 ]
 
 

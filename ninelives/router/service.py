@@ -78,6 +78,9 @@ class Router(Service):
     def budget(self) -> MemoryBudget:
         return self._budget
 
+    def require_admin_key(self, request: web.Request) -> None:
+        """It has none, and refuses the admin routes to everyone."""
+
     def stop_calls(self) -> None:
         """Those that a drain has left get an error."""
         for account in list(self.accounts):

@@ -178,6 +178,7 @@ async def test_waiting_calls_are_charged_and_the_largest_holder_gives_way():
     flags = {"budget_bytes": 16 << 20, "wait_timeout_s": 2, "named_api_key": NAMED_KEYS}
     async with open_router(urls, ready=0, **flags) as front:
         assert (await front.ask("wrong", "/v1/completions", SHORT))[0] == 401
+        assert "each server" in (await front.ask("the admin key", "/pause", {}))[1]["error"]["message"]
         assert (await front.ask("ann", "/v1/completions", {"prompt": "a" * (13 << 20)}))[0] == 413
         large = [front.ask("ann", "/v1/completions", {"prompt": "a" * (2 << 20)}) for _ in range(12)]
         small, *others = await asyncio.gather(front.ask("bob", "/v1/completions", SHORT), *large)
@@ -200,7 +201,7 @@ async def test_a_client_can_send_no_record_and_reach_no_operators_route(tiny):
             assert reply.status == 403
         for path in ("/engine", "/admin/requests", "/v1/../engine", "/v1/%2e%2e/engine"):
             assert (await front.ask("", path))[0] == 404
-        for path in ("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/v1/load%5Flora_adapter"):
+        for path in ("/v1/load_lora_adapter", "/v1/load%5Flora_adapter", "/update_weights", "/sleep?level=2"):
             status, refusal = await front.ask("", path, {"lora_name": "a", "lora_path": "/"})
             assert status == 404 and "each server" in refusal["error"]["message"]
         assert (await front.ask("", "/v1/models"))[0] == 200
