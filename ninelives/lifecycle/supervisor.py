@@ -317,7 +317,7 @@ def _incidents(event: RequestEvent, exception: Exception, replica: int) -> list[
         cause, detail = "request turned away", "its replica gave up while it was a suspect"
     elif isinstance(event, PoisonDetected):
         cause = "request quarantined" if isinstance(exception, RequestQuarantined) else "request turned away"
-        detail = "it crashed the core while it ran alone"
+        detail = "it caused a fault while it ran alone"
     else:
         cause = "request failed"
         detail = str(exception) if isinstance(exception, RequestFailed) else describe(exception)
