@@ -33,17 +33,22 @@ test-cpu-builds test-gpu-builds: test-%-builds: $(VENV)/.dev
 test-ray: $(VENV)/.dev
 	$(RECORD) $(BIN)/pytest -q -m ray $(ARGS)
 
-# Two runs of 20 minutes; `make -j2 soak` runs them side by side.
+# Three runs of 20 minutes; `make -j3 soak` runs them side by side.
 SOAK = $(BIN)/ninelives chaos live --duration 1200 --step-timeout 15 --report build/$@.html --logs build/$@-logs
-.PHONY: soak-everything soak-replicas
-soak: soak-everything soak-replicas
+TINY_HYBRID = build/soak/model --slots 6 --speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'
+.PHONY: soak-models soak-everything soak-hybrid soak-replicas
+soak: soak-everything soak-hybrid soak-replicas
 
-soak-everything: $(VENV)/.dev
+soak-models: $(VENV)/.dev
 	$(BIN)/python -m tests.support.soak build/soak
-	$(SOAK) build/soak/model --servers 2 --tensor-parallel-size 2 --slots 6 --media video --reasoning \
-		--tenants 3 --hostile --budget 32 --admin --new-weights build/soak/trained --adapters build/soak/adapter-* \
-		--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}' \
-		--serve-args '--kv-cache-dtype fp8 --enable-expert-parallel' $(ARGS)
+
+soak-everything: soak-models
+	$(SOAK) $(TINY_HYBRID) --servers 2 --data-parallel-size 2 --clients 6 --media video --reasoning \
+		--tenants 3 --hostile --budget 32 --admin --new-weights build/soak/trained \
+		--adapters build/soak/adapter-* --serve-args '--kv-cache-dtype fp8' $(ARGS)
+
+soak-hybrid: soak-models
+	$(SOAK) $(TINY_HYBRID) --tensor-parallel-size 2 $(ARGS)
 
 soak-replicas: $(VENV)/.dev
 	mkdir -p build

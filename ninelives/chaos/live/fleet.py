@@ -13,7 +13,8 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from ninelives.chaos.live.catalogue import MAX_MODEL_LEN, adapter_names
-from ninelives.chaos.live.record import MIB, POISON_INTERVAL_S, Options
+from ninelives.chaos.live.faults import POISON_INTERVAL_S
+from ninelives.chaos.live.record import MIB, Options
 from ninelives.chaos.live.server import Server, start_server, until
 from ninelives.messages.reports import Incident
 from ninelives.observe.status import Status
@@ -93,8 +94,12 @@ class Host:
     @asynccontextmanager
     async def out_of_service(self) -> AsyncIterator[None]:
         """For a fault of the whole server. If that raises, the server stays out of service."""
+
+        async def is_alone() -> bool:
+            return not self._visitors
+
         self.is_in_service = False
-        await until("A direct call to a server did not end", lambda: not self._visitors, WAIT_TIMEOUT_S)
+        await until("A direct call to a server did not end", is_alone, WAIT_TIMEOUT_S)
         yield
         self.is_in_service = True
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from random import Random
 
 from ninelives.chaos.live.admin import Admin
-from ninelives.chaos.live.faults import SPOILT, FaultKind, check_incidents
+from ninelives.chaos.live.faults import POISON_INTERVAL_S, SPOILT, FaultKind, check_incidents
 from ninelives.chaos.live.fleet import Fleet
 from ninelives.chaos.live.judge import Judge
-from ninelives.chaos.live.record import POISON_INTERVAL_S, Fault
+from ninelives.chaos.live.record import Fault
 from ninelives.chaos.live.server_faults import ServerFaults
 from ninelives.chaos.live.worker_faults import WorkerFaults
 from ninelives.messages.reports import Incident

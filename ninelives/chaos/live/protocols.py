@@ -132,7 +132,7 @@ def _block(block: Json) -> tuple[str, str]:
     """A call's arguments come whole: as an object in a plain reply, and as its text in a stream."""
     arguments = json.loads(block["partial_json"]) if "partial_json" in block else block.get("input")
     text = block.get("text", block.get("thinking", "")) if arguments is None else json.dumps(arguments)
-    return block["type"], text
+    return block["type"], str(text)
 
 
 def _ending(ending: Json, counted: Json) -> Json:

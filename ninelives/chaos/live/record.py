@@ -7,14 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ninelives.core.recovery import MAX_QUARANTINES, QUARANTINE_WINDOW_S
 from ninelives.messages.reports import Incident
 from ninelives.observe.status import Status
 
 MIB = 1 << 20
 MAX_EXAMPLES = 10
-# Any faster, and suspects are refused without a solo replay.
-POISON_INTERVAL_S = QUARANTINE_WINDOW_S / (MAX_QUARANTINES - 2)
 ABORTING_PAUSE = "pause that aborts"
 
 Violation = Literal[

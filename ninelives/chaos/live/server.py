@@ -1,7 +1,6 @@
 """A server that the harness starts, watches and ends. It signals no process but that server's children."""
 
 import asyncio
-import inspect
 import json
 import resource
 import signal
@@ -39,16 +38,14 @@ class ServerLost(NinelivesError):
     """The server exited, stopped answering, or did not reach a state in time."""
 
 
-async def until(complaint: str, find: Callable[[], Awaitable[T | None] | T | None], timeout_s: float) -> T:
+async def until(complaint: str, find: Callable[[], Awaitable[T | None]], timeout_s: float) -> T:
     """Ask until something true is found, since another process has the state. Raises ServerLost."""
     due = asyncio.get_running_loop().time() + timeout_s
-    while True:
-        found = find()
-        if result := await found if inspect.isawaitable(found) else found:
-            return result
+    while not (found := await find()):
         if asyncio.get_running_loop().time() > due:
             raise ServerLost(f"{complaint} within {timeout_s:.0f} s.")
         await asyncio.sleep(POLL_S)
+    return found
 
 
 class Server:
@@ -97,7 +94,10 @@ class Server:
         return await until(f"The server did not {what}", find, timeout_s)
 
     async def exit_status(self, timeout_s: float) -> int:
-        await until("The server did not exit", lambda: self._process.poll() is not None, timeout_s)
+        async def has_exited() -> bool:
+            return self._process.poll() is not None
+
+        await until("The server did not exit", has_exited, timeout_s)
         return self._process.returncode
 
     def child(self, pid: int) -> psutil.Process | None:
@@ -127,7 +127,7 @@ async def start_server(
     """Run `python -m WORDS` on a loopback port, by default a free one, until the block ends."""
     with _spawn([*words, "--host", "127.0.0.1", "--port", str(port)], max_files, log_path) as (process, log):
 
-        def find_url() -> str | None:
+        async def find_url() -> str | None:
             _check_alive(process, log)
             return _logged_url(log)
 

@@ -13,6 +13,7 @@ from ninelives.chaos.live.fleet import Fleet, Host, is_recovered
 from ninelives.chaos.live.judge import Judge
 from ninelives.chaos.live.marks import NO_FAULT, FaultType, Mark
 from ninelives.chaos.live.record import Fault
+from ninelives.chaos.live.server import Server
 from ninelives.observe.status import Status, WorkerStatus
 
 FITTING_STEP_TOKENS = 40
@@ -109,15 +110,19 @@ class WorkerFaults:
         call = self._marked(Mark(fault_type, self._random.randrange(5)))
         call = call._replace(key=self._fleet.keys.get(f"poisoner-{next(self._poisoners)}", ""))
         fault.hits += 1
-        before = {host: (await host.server.status()).requests_quarantined for host in self._fleet.hosts}
+        servers = [host.server for host in self._fleet.hosts]
+        before = [await server.status() for server in servers]
         self._expect(fault, await self._judge.send(call, stream=self._random.random() < 0.5), 422)
-        for self.host, quarantined in before.items():  # a quarantine is known to its own server only
-            if (status := await self._wait_for("recover", is_recovered)).requests_quarantined > quarantined:
-                self._expect(fault, await self._judge.send(call, stream=False, to=self.host.server), 422)
-                if (await self.host.server.status()).worker_restarts != status.worker_restarts:
-                    self._judge.record.add_violation(
-                        "mishandled", f"a repeat of {fault.name} crashed a worker"
-                    )
+        for server, old in zip(servers, before, strict=True):
+            new = await server.wait_for("recover", is_recovered, self._fleet.timeout_s)
+            if new.requests_quarantined > old.requests_quarantined:  # no other server knows of it
+                await self._repeat_poison(call, server, fault)
+
+    async def _repeat_poison(self, call: Call, server: Server, fault: Fault) -> None:
+        restarts = (await server.status()).worker_restarts
+        self._expect(fault, await self._judge.send(call, stream=False, to=server), 422)
+        if (await server.status()).worker_restarts != restarts:
+            self._judge.record.add_violation("mishandled", f"the repeat of {fault.name} crashed a worker")
 
     def _marked(self, mark: Mark) -> Call:
         """With a new salt, neither the cache nor the quarantine has seen it. It goes to the queue's head."""

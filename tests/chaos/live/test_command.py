@@ -13,8 +13,9 @@ import pytest
 from ninelives.cli import chaos_live
 from ninelives.cli.main import make_parser
 from tests.faults.harness import is_gone
+from tests.support.adapters import ATTENTION, write_adapter
 from tests.support.soak import write_soak_model
-from tests.support.tiny_vision import write_tiny_vision
+from tests.support.tiny import write_tiny
 
 QUICK = ("--calls", "8", "--clients", "4", "--gap", "0.2", "--step-timeout", "3")
 MTP = '{"method": "mtp", "num_speculative_tokens": 3}'
@@ -50,15 +51,6 @@ def test_a_short_run_passes_writes_its_report_and_leaves_nothing_behind(tiny, tm
 
 
 @pytest.mark.slow
-def test_a_run_passes_with_pictures_videos_and_broken_files(tmp_path):
-    folder = write_tiny_vision(tmp_path, "qwen3_5")
-    with live(folder, "--media", "video", "--duration", 10, *QUICK, "--calls", 10) as process:
-        output = process.stdout.read()
-        assert process.wait() == 0, output
-    assert re.search(r"Pictures are encoded again.* [1-9][0-9]* spans", output)
-
-
-@pytest.mark.slow
 def test_a_run_passes_on_two_replicas_of_two_ranks(tiny):
     sizes = ("--tensor-parallel-size", 2, "--data-parallel-size", 2)
     with live(
@@ -72,13 +64,23 @@ def test_a_run_passes_on_two_replicas_of_two_ranks(tiny):
 
 
 @pytest.mark.slow
-def test_a_run_passes_on_a_quantised_hybrid_with_drafts_and_two_ranks(tmp_path):
-    features = ("--tensor-parallel-size", 2, "--slots", 6, "--speculative-config", MTP)
+def test_a_run_passes_on_a_quantised_hybrid_with_drafts_pictures_thinking_and_two_ranks(tmp_path):
+    features = (
+        "--tensor-parallel-size",
+        2,
+        "--slots",
+        6,
+        "--speculative-config",
+        MTP,
+        "--media",
+        "video",
+        "--reasoning",
+    )
     patience = ("--step-timeout", 10, "--faults-per-minute", 1)
     with live(write_soak_model(tmp_path), "--duration", 20, *QUICK, *features, *patience) as process:
         output = process.stdout.read()
         assert process.wait() == 0, output
-    assert "ok    Drafts are kept and rolled back" in output
+    assert all(f"ok    {start}" in output for start in ("Drafts are", "Pictures are", "Reasoning is"))
 
 
 @pytest.mark.slow
@@ -110,6 +112,7 @@ def test_an_interrupted_run_leaves_nothing_behind(tiny, number, status):
     [
         ((), "config.json"),
         (("--report", "/no/such/folder/out.html"), "Cannot write"),
+        (("--hostile", "--servers", "2"), "needs --tenants"),
         (("--duration", "nan"), "not a finite number"),
     ],
 )
@@ -121,15 +124,26 @@ def test_what_cannot_run_is_refused_in_a_sentence(tmp_path, flags, complaint):
     assert "Traceback" not in output
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("servers", [1, 2])
-def test_whole_servers_are_killed_drained_and_frozen_behind_a_router(tiny, tmp_path, servers):
-    with live(
-        tiny, "--servers", servers, "--duration", 1, "--report", tmp_path / "out.html", *QUICK
-    ) as process:
+def run_behind_a_router(model, *words):
+    quick = (*QUICK, "--duration", 1, "--serve-args=--no-warm-spare")
+    with live(model, *quick, *words) as process:
         family = family_once_faults_begin(process)
         output = process.stdout.read()
         assert process.wait() == 0, output
     assert all(map(is_gone, family))
-    assert re.search(r"from 1 killed, \d+ from 1 drained, \d+ from 1 frozen", output)
-    assert "Every check passed" in (tmp_path / "out.html").read_text()
+    assert all(f"{name}, over in" in output for name in ("server killed", "server frozen", "rolling restart"))
+    return output
+
+
+@pytest.mark.slow
+def test_whole_servers_are_killed_drained_and_frozen_behind_a_router(tiny):
+    assert "ok    Calls move to another server" in run_behind_a_router(tiny, "--servers", 2, "--tenants", 2)
+
+
+@pytest.mark.slow
+def test_a_lone_server_behind_a_router_also_takes_every_admin_operation(tiny, tmp_path):
+    adapter = write_adapter(tiny, tmp_path / "adapter", target_modules=ATTENTION)
+    changes = ("--admin", "--adapters", adapter, "--new-weights", write_tiny(tmp_path / "trained", seed=1))
+    output = run_behind_a_router(tiny, "--servers", 1, *changes)
+    assert "ok    Admin routes do as they say" in output
+    assert "kill during an update, over in" in output and "adapters swapped" in output
