@@ -1,7 +1,11 @@
 """The simulator must be able to fail. Each case plants a bug in the real source of one function."""
 
 import inspect
+import json
 import textwrap
+from collections import Counter
+from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -351,6 +355,8 @@ SEEDS = list(
 )
 PICTURE_SEEDS = list(dict.fromkeys([6, 7, 14, 55, *filter(has_pictures, range(800))]))
 POOLING_SEEDS = list(filter(has_pooling, range(1200)))
+ALL_BUGS = BUGS | PICTURE_BUGS | POOLING_BUGS
+KNOWN_SEEDS = Path(__file__).with_name("seeds.json")  # written by seeds.py; a stale one only costs time
 
 
 def plant(monkeypatch, function, right, wrong):
@@ -361,14 +367,27 @@ def plant(monkeypatch, function, right, wrong):
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
 
 
-@pytest.mark.parametrize("bug", BUGS | PICTURE_BUGS | POOLING_BUGS)
-def test_a_planted_bug_is_caught_within_200_seeds(bug, monkeypatch):
+def find_seed(bug):
+    """The seed that caught it last time comes first, and then those that caught the most other bugs."""
     seeds = PICTURE_SEEDS if bug in PICTURE_BUGS else POOLING_SEEDS if bug in POOLING_BUGS else SEEDS
-    with monkeypatch.context() as patch:
-        plant(patch, *(BUGS | PICTURE_BUGS | POOLING_BUGS)[bug])
-        seed = next((seed for seed in seeds if simulate(seed).violations), None)
+    known = json.loads(KNOWN_SEEDS.read_text())
+    catches = Counter(known.values())
+    with pytest.MonkeyPatch.context() as patch:
+        plant(patch, *ALL_BUGS[bug])
+        ordered = sorted(seeds, key=lambda seed: (seed != known.get(bug), -catches[seed]))
+        return next((seed for seed in ordered if simulate(seed).violations), None)
+
+
+@cache
+def violations_without_a_bug(seed):
+    return simulate(seed).violations
+
+
+@pytest.mark.parametrize("bug", ALL_BUGS)
+def test_a_planted_bug_is_caught_within_200_seeds(bug):
+    seed = find_seed(bug)
     assert seed is not None
-    assert simulate(seed).violations == []
+    assert violations_without_a_bug(seed) == []
 
 
 def test_a_pool_that_fails_at_every_release_does_not_keep_an_idle_engine_busy(monkeypatch):

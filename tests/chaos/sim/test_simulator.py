@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from ninelives.chaos.sim.ledger import BRANCHES
 from ninelives.cli import chaos_sim
 from ninelives.cli.main import make_parser
@@ -18,6 +20,7 @@ def run_in_process(*flags):
     return arguments.run(arguments)
 
 
+@pytest.mark.slow
 def test_three_hundred_seeds_pass_and_reach_every_branch():
     run = sim("--seeds", "300")
     assert run.returncode == 0, run.stdout
