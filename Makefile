@@ -8,7 +8,7 @@ KUBERNETES := build/kubernetes
 OLD_TORCH := build/torch-2.11
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 # The tests of one file share servers and models, so a file stays in one process.
-PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # A whole run that passes records its inputs, so that CI can leave the target out until they change.
 RECORD = $(if $(ARGS),,.ci/inputs record $@)
 # The tests start hundreds of processes, and each would compile the source again.

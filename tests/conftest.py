@@ -6,13 +6,46 @@ import signal
 import pytest
 from hypothesis import settings
 
+from tests.support.interpreter import interpret_in_children
+
 # A shell starts its background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # so that `auto` means the CPU on a machine with a GPU too
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads crawl beside the other test process
 
+# The processes take files in this order, and then the rest, which are short, so that they end together.
+ORDER = (
+    "kernels/test_attention.py",  # on a cold cache, one process spends over a minute compiling the kernels
+    *("chaos/sim/", "kernels/triton/", "parsers/"),  # meanwhile the other has these, which do without them
+    *("manual/", "benchmarks/", "chaos/", "gpu/", "faults/", "engine/", "http/", "router/", "cli/"),
+    *("selfcheck/", "models/", "weights/", "kernels/", "incidents/", "batch/", "bench/", "test_"),
+)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports leave a million objects that live for ever, and each full collection would visit them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """The sort is stable, so each file stays together and in its own order."""
+
+    def place(item):
+        return next(
+            (at for at, start in enumerate(ORDER) if item.nodeid.startswith(f"tests/{start}")), len(ORDER)
+        )
+
+    items.sort(key=place)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,6 +67,12 @@ def state_home(state_homes):
     """No test's server continues what another's has left."""
     os.environ["XDG_STATE_HOME"] = str(folder := state_homes / secrets.token_hex(8))
     return folder
+
+
+@pytest.fixture
+def interpreter(monkeypatch, tmp_path_factory):
+    """The processes that the test starts run the Triton kernels on the CPU."""
+    interpret_in_children(monkeypatch, tmp_path_factory.mktemp("interpreter"))
 
 
 @pytest.fixture(scope="session")

@@ -185,8 +185,7 @@ def test_the_stages_that_serve_pass_on_the_cpu_kernels(run):
 
 
 @pytest.mark.slow
-def test_the_graphs_stage_replays_steps_under_the_interpreter(run, monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+def test_the_graphs_stage_replays_steps_under_the_interpreter(run, interpreter):
     code, found = run("graphs")
     assert code == 0
     assert found["graphs", "decoding and verifying as eager steps do"]["figures"]["replayed_steps"] > 0

@@ -271,8 +271,7 @@ async def test_no_result_holds_two_versions_of_the_weights(embedder, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["cross-encoder", "qwen3"])
-async def test_the_triton_kernels_pool_under_the_interpreter(tmp_path, qwen3, model, monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+async def test_the_triton_kernels_pool_under_the_interpreter(tmp_path, qwen3, model, interpreter):
     flags = {"kernels": "triton", "max_model_len": 64, "max_num_seqs": 4, "step_timeout": 600}
     if model == "qwen3":
         async with open_engine(qwen3, **flags) as engine:

@@ -18,6 +18,7 @@ from ninelives.selfcheck.tuning import Tuner, Tuning, fastest
 from ninelives.specs.device import DeviceSpec
 from ninelives.specs.tuning import Candidate
 from tests.gpu.worker.driving import worker_spec
+from tests.support.interpreter import interpret_in_children
 from tests.support.tiny import write_tiny
 
 
@@ -127,11 +128,8 @@ def test_plan_shows_the_choices_of_the_last_start(tiny, tmp_path, monkeypatch):
 async def test_a_missing_a_wrong_a_slow_and_a_crashing_candidate_lose(tmp_path, monkeypatch):
     (model := tmp_path / "model").mkdir()
     write_tiny(model, "llama3", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
-    (tmp_path / "sitecustomize.py").write_text(
-        "from tests.selfcheck.planting_candidates import take_root; take_root()\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    planting = "from tests.selfcheck.planting_candidates import take_root; take_root()"
+    interpret_in_children(monkeypatch, tmp_path, planting)
     tuner = Tuner(
         worker_spec(model, "triton", max_step_tokens=16, device=DeviceSpec(tuning_limit_s=1200)), run_tasks
     )

@@ -111,8 +111,7 @@ def test_smollm2_matches_transformers_although_its_nine_heads_do_not_divide(smol
 
 
 @pytest.mark.slow
-def test_the_triton_kernels_take_a_ranks_slices(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+def test_the_triton_kernels_take_a_ranks_slices(tmp_path, interpreter):
     shapes = HYBRID_WIDTHS | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     shapes |= {"num_experts": 3, "num_experts_per_tok": 2, "num_attention_heads": 4}
     with open_ranks(2) as group:

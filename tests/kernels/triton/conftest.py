@@ -4,24 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-
-def patch_once_a_launch():
-    """The interpreter patches Triton's modules at each call of a helper, which takes most of its time."""
-    from triton.runtime import interpreter
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch(function)
-        return None
-
-    def launch_afresh(self, *arguments, **options):
-        patched.clear()
-        launch(self, *arguments, **options)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+from tests.support.interpreter import speed_up
 
 
 @contextmanager
@@ -31,7 +14,7 @@ def child(interpret):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TRITON_INTERPRET", interpret)
             patch.setenv("OMP_NUM_THREADS", "1")
-            pool.submit(patch_once_a_launch).result()
+            pool.submit(speed_up if interpret == "1" else int).result()  # the process starts here
         yield lambda function, *args: pool.submit(function, *args).result()
 
 

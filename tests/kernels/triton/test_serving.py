@@ -1,7 +1,6 @@
 """`ninelives serve --kernels triton` under the interpreter, against transformers."""
 
 import json
-import os
 import re
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +27,7 @@ def complete(server, model, prompt):
         return json.load(reply)["choices"][0]
 
 
-def test_a_quantised_hybrid_moe_with_drafts_matches_transformers(tmp_path):
+def test_a_quantised_hybrid_moe_with_drafts_matches_transformers(tmp_path, interpreter):
     kinds = ["linear_attention", "full_attention"]
     write_tiny(tmp_path, "qwen3_5_moe", quant="fp8", num_hidden_layers=2, layer_types=kinds)
     drafts = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
@@ -45,7 +44,7 @@ def test_a_quantised_hybrid_moe_with_drafts_matches_transformers(tmp_path):
     ]
     prompts = [[3 + 37 * at % 250 for at in range(length)] for length in (70, 3)]
     with (
-        run_server(tmp_path, *flags, *sizes, env=os.environ | {"TRITON_INTERPRET": "1"}) as server,
+        run_server(tmp_path, *flags, *sizes) as server,
         ThreadPoolExecutor() as pool,
     ):
         choices = list(pool.map(partial(complete, server, str(tmp_path)), prompts))
