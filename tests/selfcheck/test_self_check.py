@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import sys
+from functools import partial
 
 import anyio
 import psutil
@@ -18,9 +19,11 @@ from ninelives.selfcheck.remote import self_check_on_cluster
 from ninelives.specs.device import DeviceSpec
 from tests.gpu.worker.driving import oracle_logprobs, random_tokens, worker_spec
 from tests.selfcheck.planting import plant
-from tests.support.engines import open_engine, until
+from tests.support import engines
+from tests.support.engines import until
 
 EXTRAS = ("triton", "fla", "flashinfer")
+open_engine = partial(engines.open_engine, isolated_check=True)
 
 
 @pytest.fixture(autouse=True)

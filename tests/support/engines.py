@@ -1,11 +1,12 @@
 """Opens engines for tests. Recovery must not hide bugs, so a calm test fails if anything was recovered."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 
 import msgspec
 
 import ninelives
+from tests.support.checking import checking_here
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECOVERY_COUNTS = ("worker_restarts", "core_restarts", "requests_resumed", "requests_quarantined")
@@ -32,10 +33,12 @@ async def until(condition, timeout_s=60):
 
 
 @asynccontextmanager
-async def open_engine(model, *, calm=True, **flags):
+async def open_engine(model, *, calm=True, isolated_check=False, **flags):
     """`Engine.open`. The pool must end whole and, if `calm`, nothing may have been recovered."""
     defaults = {"warm_spare": False, "step_timeout": 300} if calm else {}
-    async with ninelives.Engine.open(model, **(defaults | flags)) as engine:
+    async with AsyncExitStack() as stack:
+        with nullcontext() if isolated_check else checking_here():
+            engine = await stack.enter_async_context(ninelives.Engine.open(model, **(defaults | flags)))
         yield engine
         if engine.status().state != "failed":
             await until(lambda: is_at_rest(msgspec.to_builtins(engine.status())))
