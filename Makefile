@@ -7,6 +7,8 @@ FLASHINFER := build/flashinfer
 KUBERNETES := build/kubernetes
 OLD_TORCH := build/torch-2.11
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+# pip would do this on one core. Some packages hold files for other versions of Python, which pip skips too.
+BYTE_COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 $(VENV)/lib || true
 # The tests of one file share servers and models, so a file stays in one process.
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # A whole run that passes records its inputs, so that CI can leave the target out until they change.
@@ -108,5 +110,6 @@ $(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/pip
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) -e '.[dev]'
+	$(INSTALL) --no-compile -e '.[dev]'
+	$(BYTE_COMPILE)
 	touch $@ $(VENV)/.serve
