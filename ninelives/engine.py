@@ -26,7 +26,7 @@ from ninelives.actors.window import window_for
 from ninelives.config.declarations import read_settings
 from ninelives.config.fields import read_field
 from ninelives.config.settings import EngineSettings
-from ninelives.controls import Controls
+from ninelives.controls import DRAIN_TIMEOUT_S, Controls
 from ninelives.errors import InvalidRequest
 from ninelives.intake import Call, Intake
 from ninelives.lifecycle.adapters import LoraAdapter
@@ -53,7 +53,7 @@ TenantName = Annotated[str, Meta(max_length=256)]
 WORKER_COMMAND = ("ninelives.gpu.worker",)
 
 
-def _tried_again(method: Method) -> Method:
+def _retried_when_full(method: Method) -> Method:
     """For a call that shows nothing before its end, and so can begin anew if it has had to give way."""
 
     @wraps(method)
@@ -186,41 +186,41 @@ class Engine(Controls):
         """`chat`, delta by delta. Nothing is checked or queued until the stream is entered."""
         return self._stream(messages, options, is_chat=True)
 
-    @_tried_again
+    @_retried_when_full
     async def embed(self, input: Prompt, **options: Any) -> Embeddings:
         """Embed a text or a list of token ids, or each of a list of them. It takes a pooling model."""
         return await self._pooling_call(options).embed(input)
 
-    @_tried_again
+    @_retried_when_full
     async def score(self, queries: Texts, documents: Texts, **options: Any) -> Scores:
         """Score each document for the one query, or for its own. An embedding model gives their cosine."""
         return await self._pooling_call(options).score(queries, documents)
 
-    @_tried_again
+    @_retried_when_full
     async def rerank(
         self, query: str, documents: Texts, *, top_n: int | None = None, **options: Any
     ) -> Ranking:
         """`score`, with the best documents first."""
         return await self._pooling_call(options).rerank(query, documents, top_n)
 
-    @_tried_again
+    @_retried_when_full
     async def render(self, prompt: Prompt, **options: Any) -> list[Rendered]:
         """Check a call to `generate` without running it, and resolve each of its prompts."""
         return await self._render(prompt, options, is_chat=False)
 
-    @_tried_again
+    @_retried_when_full
     async def render_chat(self, messages: Messages, **options: Any) -> Rendered:
         """Check a call to `chat` without running it, and resolve it into a call to `generate`."""
         return (await self._render(messages, options, is_chat=True))[0]
 
-    @_tried_again
+    @_retried_when_full
     async def tokenize(
         self, text: str, *, add_special_tokens: bool = True, tenant: str = "", wait: bool = True
     ) -> list[int]:
         """The token ids of a text, which need not fit the context."""
         return await self._intake.tokenize(text, add_special_tokens, self._account_of(tenant, wait))
 
-    @_tried_again
+    @_retried_when_full
     async def tokenize_chat(self, messages: Messages, **options: Any) -> list[int]:
         """The prompt of a chat, which need not fit the context."""
         with self._take_account(options).charge() as charge:
@@ -255,16 +255,15 @@ class Engine(Controls):
         self._tree.post(*messages)
         return bool(messages)
 
-    async def scale(self, replicas: int, *, drain_timeout: float = 120.0) -> None:
+    async def scale(self, replicas: int, *, drain_timeout: float = DRAIN_TIMEOUT_S) -> None:
         """Change the number of replicas. Calls carry on, and move off those that leave.
 
         If it raises, nothing has changed: RequestFailed if a new replica does not start, and TimeoutError if
         for `drain_timeout` seconds the requests cannot move.
         """
         count = read_field("replicas", replicas, Annotated[int, Meta(ge=1)])
-        await self._tree.scale(
-            count, read_field("drain_timeout", drain_timeout, Annotated[float, Meta(gt=0)])
-        )
+        timeout_s = read_field("drain_timeout", drain_timeout, Annotated[float, Meta(gt=0)])
+        await self._tree.scale(count, timeout_s)
         self._validator.replicas = count
 
     @property
@@ -331,12 +330,12 @@ class Engine(Controls):
         shared = Presets(seed, own.local_time_s, self._tree.requests.new_group(), is_item=True)
         return ListRun(complete, check, window_for(self.max_running), shared)
 
-    @_tried_again
+    @_retried_when_full
     async def _complete(self, prompt: object, is_chat: bool, /, **options: Any) -> Result:
         async with self._stream(prompt, options, is_chat=is_chat) as stream:
             return await stream.result()
 
-    @_tried_again
+    @_retried_when_full
     async def _check_only(self, prompt: object, is_chat: bool, /, **options: Any) -> None:
         if is_chat and take_media(prompt, self.media_kinds)[1]:
             return  # its URLs would be fetched twice
@@ -367,21 +366,18 @@ class Engine(Controls):
                 attempt, lambda: charge.account.may_wait and charge.start_over()
             )
 
-        is_excused = self._line.watch() if self._presets.is_item else bool
-        timeout_s, timings = self._deployment.settings.queue_timeout, self._tree.requests.timings
-        stop, validate = self._tree.stop, partial(self._intake.grammars.validate, charge.account.tenant)
-        tokenizer, readers = self._tokenizer, self._readers
         return Stream(
-            start_with_room,
-            stop,
-            tokenizer,
-            timeout_s,
-            readers,
-            charge,
-            timings,
-            validate,
-            self._tree.gate.shut_s,
-            is_excused=is_excused,
+            start=start_with_room,
+            stop=self._tree.stop,
+            tokenizer=self._tokenizer,
+            queue_timeout_s=self._deployment.settings.queue_timeout,
+            turns=self._readers,
+            charge=charge,
+            timings=self._tree.requests.timings,
+            validate=partial(self._intake.grammars.validate, charge.account.tenant),
+            held_s=self._tree.gate.shut_s,
+            # An item of a list waits behind the other items, so it times out only if the engine stands still.
+            is_excused=self._line.watch() if self._presets.is_item else lambda: False,
         )
 
     async def _render(self, prompt: object, options: dict[str, Any], *, is_chat: bool) -> list[Rendered]:

@@ -52,7 +52,7 @@ class Prepared(NamedTuple):
     checker: CheckpointChecker
 
 
-class _Regrouped(Exception):
+class _LayoutChanged(Exception):
     """The workers must be laid out otherwise than they were launched."""
 
     def __init__(self, deployment: Deployment) -> None:
@@ -86,7 +86,7 @@ async def _launched(
         async with open_launcher(settings, worker_command) as launch:
             try:
                 prepared = await _prepare(model, settings, launch)
-            except _Regrouped as found:
+            except _LayoutChanged as found:
                 log.warning(found.deployment.notices[0])
                 settings = found.deployment.settings
                 continue
@@ -99,7 +99,7 @@ def _resolve(
 ) -> Deployment:
     deployment = place(model, folder, spec, settings, memory)
     if deployment.settings != settings:
-        raise _Regrouped(deployment)
+        raise _LayoutChanged(deployment)
     return deployment
 
 
@@ -115,12 +115,12 @@ def _check_least_memory() -> None:
 async def _prepare(model: str, settings: EngineSettings, launch: Launcher) -> Prepared:
     """The weights come last, so that whatever can be refused is refused before a long download."""
     source = Source(model, settings.revision, settings.download_dir)
-    folder, draft, generation = await _in_thread(read_draft, source, settings)
+    folder, provisional, generation = await _in_thread(read_provisional, source, settings)
     checking = asyncio.create_task(
-        _checked(draft, partial(_resolve, model, folder, draft.worker.model), launch)
+        _run_self_check(provisional, partial(_resolve, model, folder, provisional.worker.model), launch)
     )
     try:
-        text = await _in_thread(load_text, folder, draft)
+        text = await _in_thread(load_text, folder, provisional)
         deployment = await checking
     finally:
         checking.cancel()
@@ -153,7 +153,7 @@ async def _fingerprint(make: Callable[[threading.Event], str]) -> str:
         is_abandoned.set()
 
 
-def read_draft(source: Source, settings: EngineSettings) -> tuple[Path, Deployment, dict[str, Any]]:
+def read_provisional(source: Source, settings: EngineSettings) -> tuple[Path, Deployment, dict[str, Any]]:
     """The model's folder, its deployment as far as it is known before the self-check, and its defaults."""
     folder = source.fetch(SMALL_FILES)
     spec, generation = read_model(folder, settings)
@@ -161,11 +161,11 @@ def read_draft(source: Source, settings: EngineSettings) -> tuple[Path, Deployme
     return folder, _resolve(source.name, folder, spec, settings, expected_memory(settings)), generation
 
 
-async def _checked(draft: Deployment, resolve: Resolve, launch: Launcher) -> Deployment:
+async def _run_self_check(provisional: Deployment, resolve: Resolve, launch: Launcher) -> Deployment:
     """Keep only kernels that pass the self-check, and size a GPU's pools by what was measured on it."""
-    settings, is_named = draft.settings, draft.worker.device.is_named
+    settings, is_named = provisional.settings, provisional.worker.device.is_named
     while True:
-        worker = replace(draft.worker, device=replace(draft.worker.device, is_named=is_named))
+        worker = replace(provisional.worker, device=replace(provisional.worker.device, is_named=is_named))
         with _explaining_the_wait(worker.kernels):
             if isinstance(launch, Cluster):
                 outcome = await self_check_on_cluster(launch.run, worker)
@@ -178,9 +178,9 @@ async def _checked(draft: Deployment, resolve: Resolve, launch: Launcher) -> Dep
         if outcome.has_tuned:
             log.info("tuned the kernels", choices=len(outcome.device.choices))
         if outcome.kernels == worker.kernels:
-            return _settled(draft, outcome, resolve)
+            return _sized_by_measurement(provisional, outcome, resolve)
         settings = replace(settings, kernels=outcome.kernels)
-        draft = resolve(settings, expected_memory(settings))
+        provisional = resolve(settings, expected_memory(settings))
 
 
 @contextmanager
@@ -211,11 +211,11 @@ def _can_keep_kernels() -> bool:
         return False
 
 
-def _settled(draft: Deployment, outcome: Outcome, resolve: Resolve) -> Deployment:
+def _sized_by_measurement(provisional: Deployment, outcome: Outcome, resolve: Resolve) -> Deployment:
     device, memory = outcome.device, outcome.memory
     if memory is None:
-        return replace(draft, worker=replace(draft.worker, device=device))
-    final = resolve(draft.settings, memory)
+        return replace(provisional, worker=replace(provisional.worker, device=device))
+    final = resolve(provisional.settings, memory)
     worker, sizes = final.worker, final.sizes
     rows = min(worker.device.max_rows, final.max_running)
     device = replace(

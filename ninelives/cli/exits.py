@@ -6,7 +6,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import NoReturn
@@ -57,13 +57,8 @@ def exit_on_signals() -> Iterator[None]:
     imported, and a download waits for its threads. A container's first process also ignores SIGTERM until
     it has a handler.
     """
-    hang_up = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)  # as under nohup
-    before = {number: signal.signal(number, exit_stopped) for number in (*STOP_SIGNALS, *hang_up)}
-    try:
+    with _handling((*STOP_SIGNALS, *_not_ignored(signal.SIGHUP)), exit_stopped):
         yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 @contextmanager
@@ -76,17 +71,28 @@ def unwind_on_signals() -> Iterator[None]:
         current = signal.getsignal(signal.SIGINT)  # asyncio's, while its loop runs
         (current if callable(current) else signal.default_int_handler)(signal.SIGINT, frame)
 
-    numbers = [one for one in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(one) != signal.SIG_IGN]
-    before = {number: signal.signal(number, interrupt) for number in numbers}
+    with _handling(_not_ignored(signal.SIGTERM, signal.SIGHUP), interrupt):
+        try:
+            yield
+        except KeyboardInterrupt:
+            if received:
+                exit_stopped(received[0])
+            raise
+
+
+@contextmanager
+def _handling(numbers: Iterable[int], handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    earlier = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
-    except KeyboardInterrupt:
-        if received:
-            exit_stopped(received[0])
-        raise
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        for number, original in earlier.items():
+            signal.signal(number, original)
+
+
+def _not_ignored(*numbers: int) -> list[int]:
+    """A signal that the parent has set to be ignored, as nohup does, stays so."""
+    return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
 
 
 def exit_stopped(number: int, _frame: object = None) -> NoReturn:

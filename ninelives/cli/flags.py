@@ -17,11 +17,9 @@ from ninelives.config.settings import EngineSettings
 
 SETTINGS = declared(EngineSettings) | declared(ServerSettings)
 
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
+_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 _NARGS: dict[Takes, Any] = {"switch": 0, "value": None, "json": None, "values": "+"}
-_KEYS = frozenset(name for name, setting in SETTINGS.items() if setting.secret)
+_SECRETS = frozenset(name for name, setting in SETTINGS.items() if setting.secret)
 _FOREIGN_FLAGS = (
     "vLLM's other common flags are known too. One that cannot change an answer gets a notice, and the rest "
     "are refused by name."
@@ -89,16 +87,16 @@ def read_value(name: str, texts: list[str]) -> Any:
     if TAKES[name] == "values":
         with suppress(msgspec.DecodeError, UnicodeError):  # vLLM's CORS flags take a JSON list
             texts = texts if len(texts) != 1 else msgspec.json.decode(texts[0], type=list[str])
-        if not texts and name in _KEYS:  # or a template that lost its secret would open the server
+        if not texts and name in _SECRETS:  # or a template that lost its secret would open the server
             raise ValueError("one key at least")
         return texts
     if len(texts) != 1:
         raise ValueError("one value")
     text, setting = texts[0], SETTINGS.get(name)
     if TAKES[name] == "switch":
-        if text.strip().lower() not in _BOOLEANS:
+        if (word := text.strip().lower()) not in _TRUE + _FALSE:
             raise ValueError("true or false")
-        return _BOOLEANS[text.strip().lower()]
+        return word in _TRUE
     if TAKES[name] == "json":
         return json_object(text)
     if setting is None or text in setting.unset:

@@ -29,7 +29,9 @@ def max_connections(workers: int, *, may_scale: bool = False) -> int:
         return sys.maxsize
     if max_files < (least := reserved + MIN_CONNECTIONS):
         raise StartupError(f"The server may open only {max_files} files; raise ulimit -n to {least} or more.")
-    return max(max_files - reserved - may_scale * max_files // SCALING_SHARE, MIN_CONNECTIONS)
+    if may_scale:
+        reserved += max_files // SCALING_SHARE
+    return max(max_files - reserved, MIN_CONNECTIONS)
 
 
 def check_address_space() -> None:

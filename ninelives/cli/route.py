@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ninelives.router.servers import read_url
     from ninelives.router.service import RouterSettings
 
-    own = RouterSettings(
+    router_settings = RouterSettings(
         targets=[read_url(url) for url in arguments.urls],
         budget_bytes=engine.host_memory_budget or default_host_budget_bytes(),
         wait_timeout_s=arguments.wait_timeout,
@@ -58,5 +58,5 @@ def run(arguments: argparse.Namespace) -> int:
     )
     allow_many_sockets()
     # A call has a second socket, to its server, and a sixteenth of the files are kept for health probes.
-    asyncio.run(route(server, own, max_connections(workers=0) * 15 // 32))
+    asyncio.run(route(server, router_settings, max_connections(workers=0) * 15 // 32))
     return 0

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from aiohttp import web
 
-from ninelives.http.body import read_body
+from ninelives.http.body import read_small_body
 from ninelives.http.errors import HttpError
 from ninelives.http.fields import Body, doc
-from ninelives.http.service import ACCOUNT, SERVICE
+from ninelives.http.service import SERVICE
 from ninelives.observe.log import log
 
 
@@ -22,8 +22,7 @@ class LoadBody(UnloadBody, kw_only=True):
 
 async def load(request: web.Request) -> web.Response:
     """Load the PEFT adapter at `lora_path` as `lora_name`. With `load_inplace`, it replaces its namesake."""
-    with request[ACCOUNT].charge() as charge:
-        body = LoadBody.read(await read_body(request, charge))
+    body = LoadBody.read(await read_small_body(request))
     name, engine = body.lora_name, request.app[SERVICE].engine
     await engine.load_lora_adapter(name, body.lora_path, load_inplace=body.load_inplace)
     log.info("adapter loaded", adapter=name, digest=engine.lora_adapters[name].digest, client=request.remote)
@@ -32,8 +31,7 @@ async def load(request: web.Request) -> web.Response:
 
 async def unload(request: web.Request) -> web.Response:
     """Forget the adapter `lora_name`. The requests that have it carry on."""
-    with request[ACCOUNT].charge() as charge:
-        name = UnloadBody.read(await read_body(request, charge)).lora_name
+    name = UnloadBody.read(await read_small_body(request)).lora_name
     engine = request.app[SERVICE].engine
     if name not in engine.lora_adapters:
         message = f"No adapter named `{name:.200}` is loaded; GET /v1/models lists them."

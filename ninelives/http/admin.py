@@ -6,11 +6,11 @@ from aiohttp import web
 from msgspec import Meta
 
 from ninelives.http import adapters, training
-from ninelives.http.body import read_body
+from ninelives.http.body import read_small_body
 from ninelives.http.errors import HttpError
 from ninelives.http.fields import Body
 from ninelives.http.replies import encode, send_json
-from ninelives.http.service import ACCOUNT, SERVICE
+from ninelives.http.service import SERVICE
 from ninelives.observe.log import log
 
 
@@ -37,8 +37,7 @@ async def abort(request: web.Request) -> web.Response:
 
 async def scale(request: web.Request) -> web.Response:
     """Change the number of replicas to `new_data_parallel_size`. Streams move off those that leave."""
-    with request[ACCOUNT].charge() as charge:
-        body = ScaleBody.read(await read_body(request, charge))
+    body = ScaleBody.read(await read_small_body(request))
     count, engine = body.new_data_parallel_size, request.app[SERVICE].engine
     try:
         await engine.scale(count, drain_timeout=body.drain_timeout)

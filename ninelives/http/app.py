@@ -37,11 +37,11 @@ def make_app(
     app.middlewares.append(_limit_arrivals)
     routes = add_routes(app)
     if root := service.root_path:
-        _mount_again(app, routes, root)
+        _mount_under_root(app, routes, root)
     return app
 
 
-def _mount_again(app: web.Application, routes: Sequence[web.RouteDef], root: str) -> None:
+def _mount_under_root(app: web.Application, routes: Sequence[web.RouteDef], root: str) -> None:
     """Some proxies strip their prefix and some pass it on."""
     paths = {route.path for route in routes}
     if not re.fullmatch(r"(/[\w~-][\w.~-]*)+", root, re.ASCII) or any(root + path in paths for path in paths):

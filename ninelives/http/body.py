@@ -14,6 +14,7 @@ from ninelives import InvalidRequest
 from ninelives.actors.memory import Charge
 from ninelives.http import wire
 from ninelives.http.errors import HttpError
+from ninelives.http.service import ACCOUNT
 
 MAX_BODY_BYTES = 32 << 20
 SMALL_BODY_BYTES = 1 << 16
@@ -27,7 +28,7 @@ CHAR_BYTES = web.RequestKey("char_bytes", int)  # what each byte of its body was
 
 _OBJECT_BYTES = 256  # decoded, and copied as its type is checked
 _VALUE_BYTES = 64
-_SLICE_BYTES = 1 << 17
+SLICE_BYTES = 1 << 17
 _LENIENT_BYTES = 1 << 19
 
 
@@ -100,6 +101,12 @@ async def read_body(request: web.Request, charge: Charge) -> dict[str, Any]:
     return {name: value for name, value in body.items() if value is not None}
 
 
+async def read_small_body(request: web.Request) -> dict[str, Any]:
+    """As `read_body`, for an operator's call. Its fields are charged only while they are read."""
+    with request[ACCOUNT].charge() as charge:
+        return await read_body(request, charge)
+
+
 async def read_bytes(request: web.Request, charge: Charge) -> tuple[bytearray, JsonLimits]:
     """What is left of the body, within the limits of JSON but not yet decoded."""
     record_bytes = wire.MAX_RECORD_BYTES if wire.RECORD_BYTES in request.headers else 0
@@ -108,7 +115,7 @@ async def read_bytes(request: web.Request, charge: Charge) -> tuple[bytearray, J
     data, limits = bytearray(), JsonLimits()
     try:
         async with asyncio.timeout(READ_TIMEOUT_S):
-            while chunk := await request.content.read(_SLICE_BYTES):
+            while chunk := await request.content.read(SLICE_BYTES):
                 if len(data) + len(chunk) > MAX_BODY_BYTES:
                     raise _too_large()
                 charge.grow(len(chunk) * 9 // 8)  # a bytearray keeps an eighth in reserve

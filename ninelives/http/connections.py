@@ -192,12 +192,8 @@ class Connection(web.RequestHandler):
         size_bytes += 3 * self._unread_bytes() + min(self._lines * _LINE_BYTES, _MAX_LINES_BYTES)
         size_bytes += 0 if self._body.at_eof() else min(self._body.total_bytes, MAX_BUFFERED_BODY_BYTES)
         size_bytes += 2 * self._channel.get_write_buffer_size() if self._channel else 0
-        if (
-            account.is_idle
-            and account.tenant == ANONYMOUS
-            and size_bytes > READ_BUFFER_BYTES
-            and not account.error
-        ):
+        is_between_calls = account.is_idle and account.tenant == ANONYMOUS
+        if is_between_calls and size_bytes > READ_BUFFER_BYTES and not account.error:
             self.charge_to(BACKLOGGED)
             return
         try:

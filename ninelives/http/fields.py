@@ -8,7 +8,7 @@ import msgspec
 
 from ninelives import InvalidRequest, Options
 from ninelives.config.fields import read_field
-from ninelives.http.spelling import refuse_slips
+from ninelives.http.spelling import refuse_typos
 
 Json = dict[str, Any]
 
@@ -48,12 +48,12 @@ class Body(msgspec.Struct, kw_only=True):
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> Self:
         refuse(fields, cls.refused)
-        refuse_slips(fields, _known(cls), ALL_FIELDS)
+        refuse_typos(fields, _known(cls), ALL_FIELDS)
         values = {}
         for field in _declared(cls):
             if field.name in fields:
                 values[field.name] = read_field(field.name, fields[field.name], field.type)
-                _refuse_inner_slips(fields[field.name], values[field.name])
+                _refuse_inner_typos(fields[field.name], values[field.name])
             elif field.required:
                 raise InvalidRequest(f"{field.name} is required.", field.name)
         return cls(**values)
@@ -90,11 +90,11 @@ def renamed(error: InvalidRequest, names: Mapping[str, str]) -> InvalidRequest:
     )
 
 
-def _refuse_inner_slips(given: object, read: object) -> None:
+def _refuse_inner_typos(given: object, read: object) -> None:
     if isinstance(read, msgspec.Struct) and isinstance(given, dict):
-        refuse_slips(given, read.__struct_fields__)
+        refuse_typos(given, read.__struct_fields__)
         for name in given.keys() & read.__struct_fields__:
-            _refuse_inner_slips(given[name], getattr(read, name))
+            _refuse_inner_typos(given[name], getattr(read, name))
 
 
 @cache

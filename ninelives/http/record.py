@@ -151,9 +151,8 @@ def _decode(first: Opening, history: memoryview, entries: _Entries) -> tuple[Res
         for score in (*delta.scores, *delta.prompt_scores):
             held_bytes += _SCORE_BYTES + ID_BYTES * (len(score.top_ids) + len(score.top_logprobs))
     record = msgspec.structs.replace(first.record, deltas=tuple(deltas))
-    return Resumed(
-        record, first.ids, Progress(progress.sent, progress.heartbeats), bytes(history)
-    ), held_bytes
+    last = Progress(progress.sent, progress.heartbeats)
+    return Resumed(record, first.ids, last, bytes(history)), held_bytes
 
 
 @contextmanager

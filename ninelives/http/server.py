@@ -37,13 +37,13 @@ async def serve(
     service = Service(with_environment(settings))
     async with listening(service, max_connections) as url:  # first, so that a taken port is told at once
         with anyio.CancelScope() as scope:
-            heard = stop_on_signals(service, scope)
+            received = stop_on_signals(service, scope)
             async with opening as engine:
                 service.loaded = engine
                 tune_process(engine)
                 server_log.info("Application startup complete.", url=url, max_model_len=engine.max_model_len)
                 raise EngineFailed(await engine.wait_failed())
-        return None if service.loaded else heard[0]
+        return None if service.loaded else received[0]
 
 
 def tune_process(engine: Engine) -> None:
@@ -65,7 +65,8 @@ def _listen(listener: Listener, service: Service) -> str:
     url = f"unix:{settings.uds}"
     if hosts:
         host, port = sockets[0].getsockname()[:2]
-        url = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        scheme, name = "https" if tls else "http", f"[{host}]" if ":" in host else host
+        url = f"{scheme}://{name}:{port}"
     server_log.info("listening", url=url)
     return url
 
@@ -104,12 +105,13 @@ def stop_on_signals(service: Service, scope: anyio.CancelScope) -> list[int]:
 
     The list that is returned gets the first signal's number.
     """
-    heard: list[int] = []
+    received: list[int] = []
     loop = asyncio.get_running_loop()
     waiters: list[asyncio.Task[object]] = []  # the loop holds tasks only weakly
 
     def stop(number: int) -> None:
-        heard[:] = heard or [number]
+        if not received:
+            received.append(number)
         if service.is_draining and number == signal.SIGHUP:  # a terminal and its shell each send one
             return
         if service.is_draining or service.is_loading:
@@ -125,4 +127,4 @@ def stop_on_signals(service: Service, scope: anyio.CancelScope) -> list[int]:
         loop.add_signal_handler(number, stop, number)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         loop.add_signal_handler(signal.SIGHUP, stop, signal.SIGHUP)
-    return heard
+    return received

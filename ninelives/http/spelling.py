@@ -11,17 +11,17 @@ MAX_CHECKED = 64  # unknown fields of one body
 FOREIGN_FIELDS = frozenset({"speed", "top_a", "top_n", "mode", "models"})
 
 
-def refuse_slips(names: Iterable[str], own: Collection[str], elsewhere: Collection[str] = ()) -> None:
+def refuse_typos(names: Iterable[str], own: Collection[str], elsewhere: Collection[str] = ()) -> None:
     """Raise InvalidRequest for a name that is one slip from one of `own`, and is known nowhere."""
     unknown = (name for name in names if name not in own and name not in elsewhere)
     for name in islice(unknown, MAX_CHECKED):
         if len(name) < MIN_CHARS or name in FOREIGN_FIELDS:
             continue
-        if meant := sorted(one for one in own if _is_one_slip(name, one)):
+        if meant := sorted(one for one in own if _is_one_edit_apart(name, one)):
             raise InvalidRequest(f"There is no field {name}; did you mean {' or '.join(meant)}?", name)
 
 
-def _is_one_slip(first: str, second: str) -> bool:
+def _is_one_edit_apart(first: str, second: str) -> bool:
     """A character more, less or other, or two neighbours swapped."""
     if abs(len(first) - len(second)) > 1:
         return False

@@ -6,10 +6,10 @@ import msgspec
 from aiohttp import web
 
 from ninelives import InvalidRequest
-from ninelives.http.body import read_body
+from ninelives.http.body import read_small_body
 from ninelives.http.fields import Body
-from ninelives.http.service import ACCOUNT, SERVICE
-from ninelives.http.spelling import refuse_slips
+from ninelives.http.service import SERVICE
+from ninelives.http.spelling import refuse_typos
 from ninelives.observe.log import log
 
 
@@ -22,8 +22,7 @@ class UpdateBody(Body, kw_only=True):
 
 async def update_weights(request: web.Request) -> web.Response:
     """Switch to the checkpoint in `folder`, on the server's machine. Calls carry on."""
-    with request[ACCOUNT].charge() as charge:
-        fields = msgspec.structs.asdict(UpdateBody.read(await read_body(request, charge)))
+    fields = msgspec.structs.asdict(UpdateBody.read(await read_small_body(request)))
     given = {name: value for name, value in fields.items() if value is not None and name != "model"}
     weight_version = await request.app[SERVICE].engine.update_weights(**given)
     log.info("weights updated", weight_version=weight_version, client=request.remote)
@@ -32,7 +31,7 @@ async def update_weights(request: web.Request) -> web.Response:
 
 async def pause(request: web.Request) -> web.Response:
     """Run nothing until /resume. `mode` says what becomes of the open calls: abort, wait or keep."""
-    options = await _given(
+    options = await _read_parameters(
         request, mode=str, wait_for_inflight_requests=bool, clear_cache=bool, drain_timeout=float
     )
     if options.pop("wait_for_inflight_requests", False):
@@ -55,14 +54,14 @@ async def is_paused(request: web.Request) -> web.Response:
 async def sleep(request: web.Request) -> web.Response:
     """Stop until /wake_up. `level` 1 frees the cache and the device, and 2 the weights too."""
     engine = request.app[SERVICE].engine
-    await engine.sleep(**await _given(request, level=int, mode=str, drain_timeout=float))
+    await engine.sleep(**await _read_parameters(request, level=int, mode=str, drain_timeout=float))
     return web.json_response({"status": "sleeping", "level": engine.status().sleep_level})
 
 
 async def wake_up(request: web.Request) -> web.Response:
     """Wake the parts that `tags` name, or all of them."""
     engine = request.app[SERVICE].engine
-    await engine.wake_up(**await _given(request, tags=list[str]))
+    await engine.wake_up(**await _read_parameters(request, tags=list[str]))
     return web.json_response({"status": "sleeping" if engine.is_sleeping else "awake"})
 
 
@@ -73,19 +72,16 @@ async def is_sleeping(request: web.Request) -> web.Response:
 
 async def reset_prefix_cache(request: web.Request) -> web.Response:
     """Empty the prefix cache. That fails while requests run, unless `reset_running_requests` is true."""
-    options = await _given(request, reset_running_requests=bool)
+    options = await _read_parameters(request, reset_running_requests=bool)
     return web.json_response({"success": request.app[SERVICE].engine.reset_prefix_cache(**options)})
 
 
-async def _given(request: web.Request, **kinds: Any) -> dict[str, Any]:
+async def _read_parameters(request: web.Request, **kinds: Any) -> dict[str, Any]:
     """Those of these parameters that the query or a JSON body has. An unread `mode` would abort calls."""
-    given: dict[str, Any] = {}
-    if request.can_read_body:
-        with request[ACCOUNT].charge() as charge:
-            given = await read_body(request, charge)
+    given = await read_small_body(request) if request.can_read_body else {}
     query = request.query
     given |= {name: query.getall(name) if name == "tags" else query[name] for name in query}
-    refuse_slips(given, kinds)
+    refuse_typos(given, kinds)
     options: dict[str, Any] = {}
     for name in kinds.keys() & given.keys():
         try:

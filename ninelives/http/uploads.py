@@ -23,7 +23,7 @@ class Uploads:
         self._waiting.setdefault(tenant, deque()).append(read)
 
     def _schedule(self) -> None:
-        self._loop.call_later(PAUSE_S * self._must_rest(), self._give_turn)
+        self._loop.call_later(PAUSE_S if self._must_rest() else 0, self._give_turn)
 
     def _give_turn(self) -> None:
         line = self._waiting.pop(tenant := next(iter(self._waiting)))

@@ -138,10 +138,10 @@ class MediaLoader:
     async def _decode_in_turn(
         self, key: Key, content: Content, spec: MediaSpec, charge: Charge, max_tokens: int
     ) -> Media:
-        kind, own = key.kind, spec.processing
-        memory_bytes = BASE_MEMORY_BYTES + 4 * content.size + _BYTES_PER_PIXEL * own.max_source_pixels
-        if kind == "video" and own.videos:
-            memory_bytes += 9 * own.videos.max_pixels  # as frames, as spans and as bytes
+        kind, processing = key.kind, spec.processing
+        memory_bytes = BASE_MEMORY_BYTES + 4 * content.size + _BYTES_PER_PIXEL * processing.max_source_pixels
+        if kind == "video" and processing.videos:
+            memory_bytes += 9 * processing.videos.max_pixels  # as frames, as spans and as bytes
         task = Task(
             kind=kind,
             encoding=content.encoding,
@@ -152,7 +152,7 @@ class MediaLoader:
         async with self._lines[kind].turn(key.tenant, kind, "decoded", MAX_WAITING, QUEUE_TIMEOUT_S[kind]):
             if media := self._cache.get(key):  # the one before it in line may have been the same
                 return media
-            media = await self._decode(task, content, own.vision.token_size, charge)
+            media = await self._decode(task, content, processing.vision.token_size, charge)
             if not self._is_closed:
                 self._cache.put(key, media, charge.account.budget)
             return media

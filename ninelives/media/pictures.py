@@ -13,7 +13,7 @@ from ninelives.specs.media import Processing
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # none of them runs another program
 
-_TURNS = {
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -42,7 +42,7 @@ def read_picture(data: bytes, processing: Processing) -> Image.Image:
         image: Image.Image = Image.open(io.BytesIO(data), formats=_formats())
         check_pixels(*image.size, processing.max_source_pixels)
         image.load()
-        turn, profile = _turn(image), image.info.get("icc_profile")
+        transpose, profile = _transpose_of(image), image.info.get("icc_profile")
         image = _in_eight_bits(image)
         alpha = None
         if image.has_transparency_data:
@@ -57,7 +57,7 @@ def read_picture(data: bytes, processing: Processing) -> Image.Image:
         raise Refused(DAMAGED) from None
     if alpha:
         image = Image.composite(image, Image.new("RGB", image.size, processing.background), alpha)
-    return image if turn is None else image.transpose(turn)
+    return image if transpose is None else image.transpose(transpose)
 
 
 def _formats() -> list[str]:
@@ -87,9 +87,9 @@ def _unidentified(data: bytes) -> Refused:
     return Refused(f"is not a picture in a format that is read; send one of {', '.join(_formats())}")
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def _transpose_of(image: Image.Image) -> Image.Transpose | None:
     with suppress(Exception):  # a viewer ignores broken EXIF too
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return _TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return None
 
 
@@ -118,7 +118,6 @@ def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
         with suppress(ImageCms.PyCMSError, OSError, TypeError, ValueError):
             own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             if not ImageCms.getProfileDescription(own).startswith("sRGB"):
-                image = ImageCms.buildTransform(own, ImageCms.createProfile("sRGB"), image.mode, "RGB").apply(
-                    image
-                )
+                transform = ImageCms.buildTransform(own, ImageCms.createProfile("sRGB"), image.mode, "RGB")
+                image = transform.apply(image)
     return image if image.mode == "RGB" else image.convert("RGB")

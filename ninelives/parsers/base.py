@@ -77,9 +77,7 @@ class ToolParser(ABC):
     names: ClassVar[tuple[str, ...]] = ()  # vLLM's, for --tool-call-parser
     opener: ClassVar[str] = ""  # begins a call; as a token, it also ends the thinking
     closer: ClassVar[str] = ""
-    inner_closers: ClassVar[
-        tuple[str, ...]
-    ] = ()  # dropped, as the closer is, if they are repeated after a call
+    inner_closers: ClassVar[tuple[str, ...]] = ()  # dropped, as the closer is, if repeated after a call
     marker_tokens: ClassVar[tuple[str, ...]] = ()  # these reach the parser even if they are special tokens
     template_markers: ClassVar[tuple[str, ...]] = ()  # a chat template with all of these asks for this format
     result_markers: ClassVar[tuple[str, str]] = ("", "")  # around a tool's result
@@ -144,21 +142,23 @@ class ToolParser(ABC):
 
     def read_output(self) -> Reading[None]:
         """Read the whole answer."""
-        if self.config.other_content != "format" or (yield from self._begins_with_a_call()):
-            markers = starts = self.call_starts()
-            while not self.is_done and (marker := (yield from self.reader.until(markers, self.emit_text))):
-                code = self._code
-                code.end_run()
-                if marker not in starts:  # a closer, which leaves the next call at the start of a line
-                    self._trailers[-1].parts.append(marker if self.config.other_content == "text" else "")
-                elif code.is_in_block:
-                    self.emit_text(marker)
-                elif code.is_in_span or (self.is_thinking and not code.is_at_line_start):
-                    yield from self._try_doubtful_calls(marker)
-                else:
-                    yield from self.try_call(marker)
-                markers = (*starts, self.closer) if self.count and self.closer else starts
-            self._texts += () if self.count else self._spaces
+        if self.config.other_content == "format" and not (yield from self._begins_with_a_call()):
+            return
+        markers = starts = self.call_starts()
+        while not self.is_done and (marker := (yield from self.reader.until(markers, self.emit_text))):
+            code = self._code
+            code.end_run()
+            if marker not in starts:  # a closer, which leaves the next call at the start of a line
+                self._trailers[-1].parts.append(marker if self.config.other_content == "text" else "")
+            elif code.is_in_block:
+                self.emit_text(marker)
+            elif code.is_in_span or (self.is_thinking and not code.is_at_line_start):
+                yield from self._try_doubtful_calls(marker)
+            else:
+                yield from self.try_call(marker)
+            markers = (*starts, self.closer) if self.count and self.closer else starts
+        if not self.count:
+            self._texts += self._spaces
 
     def try_call(self, start: str) -> Reading[None]:
         """Run `read_call`. If it begins no call, all that it read is text."""

@@ -25,7 +25,7 @@ from ninelives.parsers.rules import (
     one_of,
 )
 from ninelives.parsers.schemas.dialects import BOUNDS, REFERENCE, Schema
-from ninelives.parsers.values import ANY_TYPE, Kind, ValueWriter, declared_names, parameter_kind, quoted
+from ninelives.parsers.values import ANY_TYPE, ValueKind, ValueWriter, declared_names, parameter_kind, quoted
 
 OPENER, CLOSER, CALL, QUOTE = "<|tool_call>", "<tool_call|>", "call:", '<|"|>'
 
@@ -34,7 +34,7 @@ _UP_TO_PUNCTUATION = re.compile(r"[\w$@.:+-]*+.", re.DOTALL)
 _REST_OF_KEY = re.compile(r"([^\W\d].*):(?:[<{\[]|(?:true|false|null|-?\d[\d.e+-]*)[,}])")
 _CLOSING = {"{": "}", "[": "]"}
 _VALUE_ENDS = (",", "}", "]", CLOSER)
-_ANY_KIND = Kind(ANY_TYPE)
+_ANY_KIND = ValueKind(ANY_TYPE)
 _NUMBER_KEYWORDS = {*BOUNDS, "multipleOf"}
 _KEYWORDS = {
     "object": {"properties", "required", "additionalProperties", "patternProperties"}
@@ -147,7 +147,7 @@ class Gemma4ToolParser(JsonToolParser):
         self.reader.take(found.end(1) + 1)
         return key
 
-    def _read_scalar(self, first: str, kind: Kind) -> Reading[None]:
+    def _read_scalar(self, first: str, kind: ValueKind) -> Reading[None]:
         """A string loses its quotes where no string will do, and a word gets them where only one will."""
         reader, emit, writer = self.reader, self.emit_arguments, ValueWriter(kind, self.emit_arguments)
         if first in ('"', "'") and "string" in kind.types:
@@ -158,7 +158,7 @@ class Gemma4ToolParser(JsonToolParser):
             is_over = not reader.is_exhausted
         elif (yield from reader.accept(QUOTE)):
             if "string" in kind.types:
-                writer = ValueWriter(Kind(frozenset({"string"})), emit)
+                writer = ValueWriter(ValueKind(frozenset({"string"})), emit)
             is_over = yield from self._read_text(writer.push)
         else:
             parts: list[str] = []

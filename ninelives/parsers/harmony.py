@@ -15,7 +15,7 @@ from ninelives.parsers.base import MAX_NAME_CHARS, ReasoningParser, Tool, ToolCa
 from ninelives.parsers.input_grammars import quoted_input_rule
 from ninelives.parsers.json_calls import JsonToolParser
 from ninelives.parsers.reader import Reading
-from ninelives.parsers.rules import arguments_schema, calls_after_opener, json_rule, one_of
+from ninelives.parsers.rules import SPACED, arguments_schema, calls_after_opener, json_rule, one_of
 from ninelives.parsers.values import declared_names, quoted
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
@@ -30,8 +30,6 @@ FUNCTIONS = "functions."
 
 _CALL_OPENER = f"{ASSISTANT}{CHANNEL}commentary to="
 _AS_JSON = f" {CONSTRAIN}json{MESSAGE}"
-_SPACED = {"whitespace_pattern": r" |\n[ \t]{0,32}"}  # the model writes both compact and indented JSON
-
 _MARKER = re.compile("|".join(map(re.escape, MARKERS)))
 _NAME = re.compile(rf'[^\s\x00-\x1f<>"\\{{(]{{1,{MAX_NAME_CHARS}}}')
 _RECIPIENT = re.compile(r"\bto=\s*(?!(?:assistant|user|all)(?![\w.-]))|(?=\bfunctions\.)")
@@ -105,7 +103,7 @@ class HarmonyToolParser(JsonToolParser):
         head = quoted(f"{FUNCTIONS}{tool.name}{_AS_JSON}")
         if tool.input_grammar:
             return rf'{head} "{{\"input\":" " "? {quoted_input_rule(tool.input_grammar)} "}}"'
-        return f"{head} {json_rule(arguments_schema(tool), _SPACED | {'lenient': not tool.strict})}"
+        return f"{head} {json_rule(arguments_schema(tool), SPACED | {'lenient': not tool.strict})}"
 
     @classmethod
     def write_call(cls, name: str, arguments: Mapping[str, Any]) -> str:

@@ -13,6 +13,8 @@ ANY_TEXT = r"/(?s:.*)/"
 # Text that ends outside a code span or fence, where the opener is free to be quoted.
 OUTSIDE_CODE = r"/([^`]|``?\n|`[^`\n]+[`\n]|``[^`\n](`?[^`\n])*(``|`?\n)|```+[^`](`{0,2}[^`])*```)*/"
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+MAX_INDENT = 32
+SPACED = {"whitespace_pattern": rf" |\n[ \t]{{0,{MAX_INDENT}}}"}  # bounded, so that no model can pad for ever
 
 
 def json_rule(schema: Mapping[str, Any], style: Mapping[str, Any]) -> str:

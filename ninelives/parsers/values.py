@@ -25,7 +25,7 @@ _ANY_CASE_WORDS = {word.lower(): meaning for word, meaning in _EXACT_WORDS.items
 _FIRST_CHARS = {"integer": "-0123456789", "array": "[", "object": "{"}
 
 
-class Kind(NamedTuple):
+class ValueKind(NamedTuple):
     """What a schema says of how to read a value."""
 
     types: frozenset[str]  # with "number" comes "integer"
@@ -37,7 +37,7 @@ def declared_names(parameters: Mapping[str, Any]) -> set[str]:
     return {name for properties in declared if isinstance(properties, dict) for name in properties}
 
 
-def parameter_kind(parameters: Mapping[str, Any], name: str) -> Kind:
+def parameter_kind(parameters: Mapping[str, Any], name: str) -> ValueKind:
     """A parameter that no schema describes is a string."""
     objects = _alternatives(parameters, parameters)
     declared = (schema.get("properties") for schema in objects)
@@ -45,7 +45,7 @@ def parameter_kind(parameters: Mapping[str, Any], name: str) -> Kind:
         properties[name] for properties in declared if isinstance(properties, dict) and name in properties
     ] or [extra for schema in objects if isinstance(extra := schema.get("additionalProperties"), dict)]
     if not schemas:
-        return Kind(frozenset({"string"}))
+        return ValueKind(frozenset({"string"}))
     types: set[str | None] = set()
     choices: list[str] = []
     is_nullable = False
@@ -61,7 +61,7 @@ def parameter_kind(parameters: Mapping[str, Any], name: str) -> Kind:
         is_nullable |= schema.get("nullable") is True
     known = ANY_TYPE.intersection(types) or ANY_TYPE
     known |= {"integer"} if "number" in known else set()
-    return Kind(known | {"null"} if is_nullable else known, tuple(choices))
+    return ValueKind(known | {"null"} if is_nullable else known, tuple(choices))
 
 
 def _alternatives(schema: object, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -87,7 +87,7 @@ def _listed(value: object) -> list[Any]:
 class ValueWriter:
     """Writes a string as it comes. Any other value waits for its end, as it may turn out not to be JSON."""
 
-    def __init__(self, kind: Kind, write: Callable[[str], object]) -> None:
+    def __init__(self, kind: ValueKind, write: Callable[[str], object]) -> None:
         self._types, self._choices = kind
         self._write = write
         self._held: list[str] = []

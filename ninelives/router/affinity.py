@@ -25,7 +25,7 @@ MAX_IDS = 64
 LOAD_FACTOR, LOAD_SLACK = 1.25, 4
 
 
-class Traits(NamedTuple):
+class AffinityKeys(NamedTuple):
     """Hashes of what a call may share with others that have its key."""
 
     prefixes: dict[int, int]  # each with the bytes that it adds to the one before
@@ -37,12 +37,12 @@ class Traits(NamedTuple):
         return 128 * (len(self.prefixes) + len(self.ids))
 
 
-def traits_of(caller: bytes, fields: Mapping[str, msgspec.Raw], path: str, session: str) -> Traits:
+def affinity_keys(caller: bytes, fields: Mapping[str, msgspec.Raw], path: str, session: str) -> AffinityKeys:
     longest = heapq.nlargest(MAX_FIELDS, fields, key=lambda name: len(fields[name]))
     prefixes = {key: size for name in longest for key, size in _prefixes(caller, memoryview(fields[name]))}
     short = [value for value in fields.values() if len(value) < MIN_PREFIX_BYTES][:MAX_IDS]
     ids = [bytes(value).strip(b'"').decode("latin-1") for value in short] + path.split("/")[:MAX_IDS]
-    return Traits(
+    return AffinityKeys(
         prefixes, [hash((caller, one)) for one in ids], hash((session, caller, 0)) if session else None
     )
 
@@ -59,34 +59,34 @@ class Affinity:
     """It only gives hints. A server that lacks a stored response says so, and the next is asked."""
 
     def __init__(self) -> None:
-        self._homes = OrderedDict[int, Server]()
+        self._server_of = OrderedDict[int, Server]()
 
-    def pick(self, servers: Sequence[Server], traits: Traits) -> Server:
+    def pick(self, servers: Sequence[Server], keys: AffinityKeys) -> Server:
         servers = [server for server in servers if not server.is_slow] or servers
-        homes, shared = self._homes, Counter[Server | None]()
-        best = next(iter(self.homes_among(servers, traits)), None)
+        server_of, shared = self._server_of, Counter[Server | None]()
+        best = next(iter(self.holders_among(servers, keys)), None)
         if best is None:
-            for key, size_bytes in traits.prefixes.items():
-                shared[homes.get(key)] += size_bytes
-            if traits.session is not None:
-                shared[homes.get(traits.session)] += MAX_FIELDS * MAX_PREFIX_BYTES
+            for key, size_bytes in keys.prefixes.items():
+                shared[server_of.get(key)] += size_bytes
+            if keys.session is not None:
+                shared[server_of.get(keys.session)] += MAX_FIELDS * MAX_PREFIX_BYTES
             most = LOAD_FACTOR * min(server.load for server in servers) + LOAD_SLACK
             allowed = (server for server in servers if server.load <= most)
             best = min(allowed, key=lambda server: (-shared[server], server.load, server.picked_at))
         best.picked_at = time.monotonic()
-        self._remember([*traits.prefixes, *([] if traits.session is None else [traits.session])], best)
+        self._remember([*keys.prefixes, *([] if keys.session is None else [keys.session])], best)
         return best
 
-    def homes_among(self, servers: Sequence[Server], traits: Traits) -> list[Server]:
+    def holders_among(self, servers: Sequence[Server], keys: AffinityKeys) -> list[Server]:
         """Those that have stored something which the call names."""
-        return [home for key in traits.ids if (home := self._homes.get(key)) and home in servers]
+        return [holder for key in keys.ids if (holder := self._server_of.get(key)) and holder in servers]
 
     def note_stored(self, caller: bytes, stored_id: str, server: Server) -> None:
         self._remember([hash((caller, stored_id))], server)
 
     def _remember(self, keys: Iterable[int], server: Server) -> None:
         for key in keys:
-            self._homes[key] = server
-            self._homes.move_to_end(key)
-        while len(self._homes) > MAX_KEYS:
-            self._homes.popitem(last=False)
+            self._server_of[key] = server
+            self._server_of.move_to_end(key)
+        while len(self._server_of) > MAX_KEYS:
+            self._server_of.popitem(last=False)

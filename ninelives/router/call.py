@@ -3,7 +3,6 @@
 import asyncio
 import math
 from collections.abc import Iterator
-from enum import Enum, auto
 
 import msgspec
 from aiohttp import web
@@ -16,7 +15,7 @@ from ninelives.http.replies import EVENT_HEADERS
 from ninelives.http.service import ACCOUNT
 from ninelives.http.wire import Kind
 from ninelives.observe.log import log
-from ninelives.router.affinity import Traits
+from ninelives.router.affinity import AffinityKeys
 from ninelives.router.client import Client
 from ninelives.router.headers import for_client, request_head
 from ninelives.router.search import Reply, Search
@@ -32,21 +31,16 @@ class HandedOver(Exception):
     """The call has left a server that drains."""
 
 
-class Next(Enum):
-    DONE = auto()
-    ANOTHER_SERVER = auto()
-
-
 class RoutedCall:
     def __init__(
-        self, request: web.Request, client: Client, body: bytearray, traits: Traits, *, wants_stream: bool
+        self, request: web.Request, client: Client, body: bytearray, keys: AffinityKeys, *, wants_stream: bool
     ) -> None:
         self._request = request
         self._router = request.app[ROUTER]
         self._account = request[ACCOUNT]
         self._client = client
         self._body = body
-        self._traits = traits
+        self._keys = keys
         self._wants_stream = wants_stream
         self._clock = asyncio.get_running_loop().time
 
@@ -58,7 +52,7 @@ class RoutedCall:
 
         self._upstream: Upstream | None = None
         self._lost_servers = 0
-        self._search = Search(self._router, traits)
+        self._search = Search(self._router, keys)
         self._deleted: Reply | None = None  # the answer to a DELETE, which every other server still gets
         self._keep_alive_at = self._clock() + self._router.settings.sse_keep_alive_interval
 
@@ -71,7 +65,7 @@ class RoutedCall:
         with self._record_charge, self._account.charge() as buffered:
             while True:
                 if server := self._pick():
-                    if await self._try(server, buffered) is Next.DONE:
+                    if await self._try(server, buffered):
                         return
                 elif reply := self._final_reply():
                     await self._client.send_whole(reply.status, for_client(reply.headers), reply.body)
@@ -92,7 +86,7 @@ class RoutedCall:
     def _pick(self) -> Server | None:
         search, servers = self._search, self._search.unasked
         if not self._record:
-            return search.pick(servers) if servers else search.pick_keeper(of_all=bool(self._deleted))
+            return search.pick(servers) if servers else search.pick_unready(of_all=bool(self._deleted))
         same = [one for one in servers if one.fingerprint == self._fingerprint]
         server = search.pick(same if same or self._client.has_data else servers)
         if server and not same:
@@ -109,7 +103,9 @@ class RoutedCall:
         if self._search.is_overdue:
             router.given_up["no server"] += 1
             kind = "with this call's model " if self._record else ""
-            message = f"No server {kind}has been ready for {router.own.wait_timeout_s:g} s; try again later."
+            message = (
+                f"No server {kind}has been ready for {router.routing.wait_timeout_s:g} s; try again later."
+            )
             raise HttpError(503, "ServiceUnavailableError", message, headers=RETRY_SOON)
         interval_s = router.settings.sse_keep_alive_interval
         if not (interval_s and (client.is_stream if client.has_started else self._wants_stream)):
@@ -120,16 +116,17 @@ class RoutedCall:
             await client.write_keep_alive()
             self._keep_alive_at = self._clock() + interval_s
 
-    async def _try(self, server: Server, buffered: Charge) -> Next:
+    async def _try(self, server: Server, buffered: Charge) -> bool:
+        """Send the call to this server, and return whether the client has had its whole reply."""
         upstream = Upstream(buffered)
         server.calls.add(self)
         try:
             try:
-                await upstream.connect(server.address, self._router.own.server_timeout_s)
+                await upstream.connect(server.address, self._router.routing.server_timeout_s)
             except OSError as error:
                 server.note_lost(error.strerror or "it takes no connection")
                 self._search.note_asked(server)
-                return Next.ANOTHER_SERVER
+                return False
             self._upstream = upstream
             await upstream.send(self._pieces(server))
             return await self._receive(server, upstream, await upstream.read_head())
@@ -146,7 +143,7 @@ class RoutedCall:
             self._upstream = None
             upstream.abort()
             buffered.resize(0)
-        return Next.ANOTHER_SERVER
+        return False
 
     def _pieces(self, server: Server) -> Iterator[bytes | bytearray]:
         if self._rest_at:
@@ -158,10 +155,8 @@ class RoutedCall:
 
     def _check_may_go_on(self) -> None:
         if self._lost_servers >= MAX_LOST_SERVERS:
-            cause, reason = (
-                "two servers lost",
-                "Two servers were lost while they had this call, so no third gets it.",
-            )
+            cause = "two servers lost"
+            reason = "Two servers were lost while they had this call, so no third gets it."
         elif self._client.has_data and not self._has_begun:
             cause, reason = "no record", "The server was lost, and this reply has no record to go on from."
         else:
@@ -170,7 +165,7 @@ class RoutedCall:
         raise HttpError(502, "BadGatewayError", reason, headers=DO_NOT_RETRY)
 
     def _move(self, server: Server, cause: str) -> None:
-        self._search = Search(self._router, self._traits, follows_loss=cause == "lost")
+        self._search = Search(self._router, self._keys, follows_loss=cause == "lost")
         if cause == "lost":
             self._router.servers.probe_now()
         else:
@@ -180,7 +175,8 @@ class RoutedCall:
             "call left a server", server=str(server.address), cause=cause, record_bytes=len(self._record)
         )
 
-    async def _receive(self, server: Server, upstream: Upstream, head: ReplyHead) -> Next:
+    async def _receive(self, server: Server, upstream: Upstream, head: ReplyHead) -> bool:
+        """Pass the reply on, or return False if the call must go to another server."""
         status, headers = head
         if (tenant := headers.get(wire.TENANT)) is not None:
             self._router.keys.learn(self._request, tenant)
@@ -190,7 +186,7 @@ class RoutedCall:
             if not self._record:
                 self._fingerprint, self._has_lost_record = headers.get(wire.FINGERPRINT, ""), False
             await self._relay(server, upstream, headers)
-            return Next.DONE
+            return True
         length = "0" if self._request.method == "HEAD" else headers.get("Content-Length", "")
         if not length.isdecimal():
             raise Lost("its reply has no length")
@@ -207,8 +203,8 @@ class RoutedCall:
             self._note_refusal(server, reply)
         else:
             await self._client.send_whole(status, for_client(headers), reply.body)
-            return Next.DONE
-        return Next.ANOTHER_SERVER
+            return True
+        return False
 
     def _note_refusal(self, server: Server, refusal: Reply) -> None:
         """That of a server which loads or drains says nothing of the call."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 from aiohttp import web
 
-from ninelives.http.anthropic.messages import ERROR_TYPES
+from ninelives.http.anthropic.messages import error_type
 from ninelives.http.errors import HttpError
 from ninelives.http.replies import EVENT_HEADERS, KEEP_ALIVE
 from ninelives.http.writer import WRITE_BYTES, Writer
@@ -15,8 +15,7 @@ from ninelives.http.writer import WRITE_BYTES, Writer
 
 def error_body(error: HttpError) -> bytes:
     """In a shape that OpenAI's clients and Anthropic's both read."""
-    kind = ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    fields = {"message": error.message, "type": kind, "param": error.param, "code": error.status}
+    fields = {"message": error.message, "type": error_type(error), "param": error.param, "code": error.status}
     return json.dumps({"type": "error", "error": fields}).encode()
 
 

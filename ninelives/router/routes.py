@@ -12,9 +12,10 @@ from ninelives.http.access import ACCESS
 from ninelives.http.body import read_bytes
 from ninelives.http.errors import HttpError
 from ninelives.http.headers import TEXT_HEADERS
+from ninelives.http.responses.routes import asks_for_events
 from ninelives.http.service import ACCOUNT
 from ninelives.router import families
-from ninelives.router.affinity import Traits, traits_of
+from ninelives.router.affinity import AffinityKeys, affinity_keys
 from ninelives.router.call import RoutedCall
 from ninelives.router.client import Client
 from ninelives.router.service import ROUTER, caller_of
@@ -29,8 +30,8 @@ async def pass_on(request: web.Request) -> web.StreamResponse:
         try:
             with router.work(), account.charge() as charge:
                 async with account.interruptible():
-                    body, traits, wants_stream = await _read(request, charge)
-                    await RoutedCall(request, client, body, traits, wants_stream=wants_stream).run()
+                    body, keys, wants_stream = await _read(request, charge)
+                    await RoutedCall(request, client, body, keys, wants_stream=wants_stream).run()
         except ConnectionError:
             raise
         except Exception as error:
@@ -45,7 +46,7 @@ async def refuse_admin_route(request: web.Request) -> web.StreamResponse:
     raise HttpError(404, "NotFoundError", "The router passes on no admin route; call each server.")
 
 
-async def _read(request: web.Request, charge: Charge) -> tuple[bytearray, Traits, bool]:
+async def _read(request: web.Request, charge: Charge) -> tuple[bytearray, AffinityKeys, bool]:
     """A body that is not a JSON object is the server's to refuse."""
     body, limits = await read_bytes(request, charge)
     fields: dict[str, msgspec.Raw] = {}
@@ -53,11 +54,11 @@ async def _read(request: web.Request, charge: Charge) -> tuple[bytearray, Traits
         await decoded.reserve(limits.decoded_bytes(len(body)))
         fields = _decode_fields(body)
     session = request.headers.get(TEXT_HEADERS["session_id"], "")
-    traits = traits_of(caller_of(request), fields, request.path, session)
-    charge.grow(traits.size_bytes)
+    keys = affinity_keys(caller_of(request), fields, request.path, session)
+    charge.grow(keys.size_bytes)
     if request.method == "GET":
-        return body, traits, request.query.get("stream", "").lower() == "true"
-    return body, traits, bytes(memoryview(fields.get("stream", b""))[:4]) == b"true"
+        return body, keys, asks_for_events(request)
+    return body, keys, bytes(memoryview(fields.get("stream", b""))[:4]) == b"true"
 
 
 async def health(request: web.Request) -> web.Response:

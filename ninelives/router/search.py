@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ninelives.http import wire
-from ninelives.router.affinity import Traits
+from ninelives.router.affinity import AffinityKeys
 from ninelives.router.servers import Server
 from ninelives.router.service import Router
 
 RETRY_S = 1.0  # before the servers that have refused a waiting call are asked again
-ROLL_CALL_S = 0.25  # after a loss, for all the others to answer, or the first would get every call
+PROBE_WAIT_S = 0.25  # after a loss, for all the others to answer, or the first would get every call
 
 _BUSY = (429, 503)
 
@@ -27,11 +27,11 @@ class Reply(NamedTuple):
 class Search:
     """It lasts until a server takes the call."""
 
-    def __init__(self, router: Router, traits: Traits, *, follows_loss: bool = False) -> None:
+    def __init__(self, router: Router, keys: AffinityKeys, *, follows_loss: bool = False) -> None:
         self._router = router
-        self._traits = traits
+        self._keys = keys
         self._clock = asyncio.get_running_loop().time
-        self._due = self._clock() + router.own.wait_timeout_s
+        self._due = self._clock() + router.routing.wait_timeout_s
         self._lost_at = self._clock() if follows_loss else -math.inf
         self._asked: set[Server] = set()
         self._refusal: Reply | None = None
@@ -48,15 +48,15 @@ class Search:
     def pick(self, servers: list[Server]) -> Server | None:
         """One that has not answered since the call's loss may have gone too, and would count against it."""
         answered = [server for server in servers if server.seen_at >= self._lost_at]
-        if len(answered) < len(servers) and self._clock() < self._lost_at + ROLL_CALL_S:
+        if len(answered) < len(servers) and self._clock() < self._lost_at + PROBE_WAIT_S:
             return None
-        return self._router.affinity.pick(answered, self._traits) if answered else None
+        return self._router.affinity.pick(answered, self._keys) if answered else None
 
-    def pick_keeper(self, *, of_all: bool) -> Server | None:
+    def pick_unready(self, *, of_all: bool) -> Server | None:
         """One that loads, recovers or drains takes no new call, but still answers for what it has stored."""
         servers = [one for one in self._router.servers.unready if one not in self._asked]
         if not (of_all or self._lacks_stored):
-            servers = self._router.affinity.homes_among(servers, self._traits)
+            servers = self._router.affinity.holders_among(servers, self._keys)
         return next((server for server in servers if server.seen_at >= self._lost_at), None)
 
     def note_asked(self, server: Server, refusal: Reply | None = None) -> None:
@@ -72,14 +72,17 @@ class Search:
             return refusal
         if self._awaits_answers or (has_begun and refusal.status in _BUSY):
             return None
-        may_return = router.servers.has_lost_one_since(self._clock() - router.own.wait_timeout_s)
+        may_return = router.servers.has_lost_one_since(self._clock() - router.routing.wait_timeout_s)
         return None if may_return and (has_begun or self._lacks_stored) else refusal
 
     async def wait(self, until: float) -> None:
         """For a change among the servers, or a time to try them again."""
         router, now = self._router, self._clock()
-        times = [until, self._due, now + RETRY_S if self._asked else math.inf]
-        times += [roll_call] if (roll_call := self._lost_at + ROLL_CALL_S) > now else []
+        times = [until, self._due]
+        if self._asked:
+            times.append(now + RETRY_S)
+        if self._lost_at + PROBE_WAIT_S > now:
+            times.append(self._lost_at + PROBE_WAIT_S)
         router.waiting += 1
         try:
             with suppress(TimeoutError):

@@ -17,9 +17,9 @@ from ninelives.router.routes import install
 from ninelives.router.service import ROUTER, Router, RouterSettings
 
 
-async def route(settings: ServerSettings, own: RouterSettings, max_connections: int) -> None:
+async def route(settings: ServerSettings, router_settings: RouterSettings, max_connections: int) -> None:
     """Route until SIGTERM, SIGINT or SIGHUP, and then drain as a server does. Raises StartupError."""
-    router = Router(with_environment(settings), own)
+    router = Router(with_environment(settings), router_settings)
     async with routing(router, max_connections) as (url, watching):
         with anyio.CancelScope() as scope:
             stop_on_signals(router, scope)

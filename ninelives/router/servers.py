@@ -47,7 +47,7 @@ def read_url(url: str) -> Target:
     raise StartupError(f"{shown!r:.200} is not a server's URL; write http://HOST:PORT, with no path or user.")
 
 
-class Occupant(Protocol):
+class OpenCall(Protocol):
     """A call that is open on a server."""
 
     def on_server_draining(self) -> None: ...
@@ -60,7 +60,7 @@ class Server:
         self.address = address
         self.state: State = "down"
         self.fingerprint = ""
-        self.calls: set[Occupant] = set()
+        self.calls: set[OpenCall] = set()
         self.picked_at = 0.0
         self.seen_at = -math.inf  # the start of the latest health probe that it answered
         self._others_calls = 0  # from other routers, and from clients of its own

@@ -58,17 +58,17 @@ class Router(Service):
 
     keys: LearnedKeys
 
-    def __init__(self, settings: ServerSettings, own: RouterSettings) -> None:
+    def __init__(self, settings: ServerSettings, router_settings: RouterSettings) -> None:
         super().__init__(settings)
-        self.own = own
+        self.routing = router_settings
         self.keys = LearnedKeys(settings)
-        self.servers = Servers(own.targets, own.server_timeout_s)
+        self.servers = Servers(router_settings.targets, router_settings.server_timeout_s)
         self.affinity = Affinity()
         self.waiting = 0  # calls that have no server
         self.moves = Counter({"lost": 0, "draining": 0})  # calls that left a server, by its state
         self.given_up = Counter({"two servers lost": 0, "no server": 0, "no record": 0})
         self.accounts: set[Account] = set()  # of the calls in progress
-        self._budget = MemoryBudget(own.budget_bytes)
+        self._budget = MemoryBudget(router_settings.budget_bytes)
 
     @property
     def is_loading(self) -> bool:

@@ -9,7 +9,7 @@ import socket
 import ssl
 import struct
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Self, cast
+from typing import NamedTuple, cast
 
 from ninelives.actors.memory import Charge
 from ninelives.errors import NinelivesError
@@ -68,14 +68,13 @@ class Upstream(asyncio.Protocol):
         self._error: Exception | None = None
         self._is_writable = True
 
-    async def connect(self, address: Address, timeout_s: float) -> Self:
+    async def connect(self, address: Address, timeout_s: float) -> None:
         """Raises OSError."""
         name = address.name if address.tls else None
         async with asyncio.timeout(timeout_s):
             await asyncio.get_running_loop().create_connection(
                 lambda: self, address.ip, address.port, ssl=address.tls, server_hostname=name
             )
-        return self
 
     async def send(self, pieces: Iterable[bytes | bytearray]) -> None:
         """It stops early for a server that has answered already, or has gone."""

@@ -117,7 +117,9 @@ class ChatTemplate:
         return self._empty_block.sub("", text).replace(self._mark, "") if self._mark in text else text
 
     def _check_roles(self, messages: list[Message], features: Features) -> None:
-        for role in () if features.shows_other_roles else {message["role"] for message in messages}:
+        if features.shows_other_roles:
+            return
+        for role in {message["role"] for message in messages}:
             if role not in ROLES and f"'{role}'" not in self.source and f'"{role}"' not in self.source:
                 raise InvalidRequest(
                     f"messages has the role {role!r:.40}, which the chat template does not show; "
@@ -179,9 +181,8 @@ class ChatTemplate:
             moved += REASONING_NAMES
         if not moved:
             return message
-        return {key: value for key, value in message.items() if key not in moved} | {
-            "content": ["\n".join(texts)]
-        }
+        kept = {key: value for key, value in message.items() if key not in moved}
+        return kept | {"content": ["\n".join(texts)]}
 
 
 def check_prefill(last: Message, add_generation_prompt: bool) -> None:

@@ -57,9 +57,8 @@ def with_one_system(messages: list[Message]) -> list[Message]:
     waiting: list[str] = []
     for message in messages[len(leading) :]:
         if message["role"] == "system":
-            (folded[-1]["content"] if folded[-1]["role"] != "assistant" else waiting).extend(
-                message["content"]
-            )
+            target = waiting if folded[-1]["role"] == "assistant" else folded[-1]["content"]
+            target += message["content"]
             continue
         if waiting and message["role"] == "assistant":
             folded.append({"role": "user", "content": waiting})

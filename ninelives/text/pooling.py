@@ -10,7 +10,7 @@ import tokenizers
 
 from ninelives.actors.threads import checkpoint
 from ninelives.text.slices import SLICE_CHARS, encode_in_slices
-from ninelives.text.special_tokens import LiteralTokenizer, SpecialToken
+from ninelives.text.special_tokens import LiteralTokenizer, SpecialToken, special_token_pattern
 from ninelives.text.tokenizer import Tokenizer
 
 Side = Literal["left", "right"]
@@ -59,10 +59,7 @@ class PoolingTokenizer(Tokenizer):
         # How many of the tokens between the two texts have the first one's type, if the second has another
         types = pair.type_ids[first[-1] + 1 :]
         self._first_type_tokens = types.index(1) if has_types and 1 in types else None
-        specials = [one.content for one in backend.get_added_tokens_decoder().values() if one.special]
-        self._special = re.compile(
-            "|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)"
-        )
+        self._special = special_token_pattern(backend)
 
     @property
     def pair_tokens(self) -> int:
@@ -91,10 +88,10 @@ class PoolingTokenizer(Tokenizer):
     def pair(self, first: Ids, second: Ids) -> tuple[Ids, int]:
         """Return the pair with its special tokens, and its `Opening.pair_start`."""
         before, between, after = self._around_pair
-        own = self._first_type_tokens
-        return [*before, *first, *between, *second, *after], 0 if own is None else len(before) + len(
-            first
-        ) + own
+        ids = [*before, *first, *between, *second, *after]
+        if self._first_type_tokens is None:
+            return ids, 0
+        return ids, len(before) + len(first) + self._first_type_tokens
 
     def encode_framed(self, frame: Frame, texts: Sequence[dict[str, str]], enough: int) -> Iterator[Ids]:
         """Each input has a text for each role. Only the template's special tokens are real."""

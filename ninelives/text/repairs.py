@@ -11,11 +11,10 @@ from typing import Any
 
 from ninelives.text.history import Message, leading_system
 from ninelives.text.rendering import Renderer, TemplateContext
+from ninelives.text.template_features import sample_message, sample_tool
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 _LABEL = re.compile(r"label_\d")
-_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}, "required": []}
-_TOOL = {"type": "function", "function": {"name": "f", "description": "A.", "parameters": _PARAMETERS}}
 
 
 class _HiddenTexts:
@@ -83,7 +82,9 @@ class RepairingRenderer(Renderer):
 
     def _shows(self, sample: list[Message], *, as_parts: bool) -> bool:
         """Whether the sample's labels all reach the prompt, in their order."""
-        context = TemplateContext(tools=[_TOOL] if any("tool_calls" in one for one in sample) else [])
+        context = TemplateContext(
+            tools=[sample_tool("f")] if any("tool_calls" in one for one in sample) else []
+        )
         with suppress(Exception):
             shown = _LABEL.findall(self.render(sample, context, as_parts=as_parts))
             return shown == _LABEL.findall(str(sample))
@@ -193,27 +194,24 @@ def _with_quoted_markers(messages: list[Message], hidden: _HiddenTexts) -> list[
 def _samples(call_opener: str, thinking_markers: Sequence[str]) -> list[tuple[_Repair, list[Message]]]:
     """Each repair, and a conversation that needs it."""
 
-    def said(role: str, text: str) -> Message:
-        return {"role": role, "content": [text]}
-
     def loop(text: str, *ids: str) -> list[Message]:
         function = {"name": "f", "arguments": {"a": "label_3"}}
         calls = [{"id": one, "type": "function", "function": function} for one in ids]
-        results = (said("tool", "label_4") | {"tool_call_id": one, "name": "f"} for one in ids)
-        return [asked, said("assistant", text) | {"tool_calls": calls}, *results]
+        results = (sample_message("tool", "label_4") | {"tool_call_id": one, "name": "f"} for one in ids)
+        return [asked, sample_message("assistant", text) | {"tool_calls": calls}, *results]
 
-    asked = said("user", "label_1")
+    asked = sample_message("user", "label_1")
     samples: list[tuple[_Repair, list[Message]]] = [
         (_with_short_ids, loop("", "call_1")),
-        (_with_alternating_turns, [asked, said("user", "label_2")]),
-        (_with_a_user_first, [said("assistant", "label_0"), asked]),
-        (_with_no_empty_answers, [asked, said("assistant", ""), said("user", "label_2")]),
-        (_with_system_in_last_question, [said("system", "label_0"), *loop("", "call00001")]),
+        (_with_alternating_turns, [asked, sample_message("user", "label_2")]),
+        (_with_a_user_first, [sample_message("assistant", "label_0"), asked]),
+        (_with_no_empty_answers, [asked, sample_message("assistant", ""), sample_message("user", "label_2")]),
+        (_with_system_in_last_question, [sample_message("system", "label_0"), *loop("", "call00001")]),
     ]
     if call_opener:
         samples.append((_with_text_before_calls, loop("label_2", "call00001", "call00002")))
     if thinking_markers:
-        answer = said("assistant", "label_2 `{}` label_3 `{}` label_4".format(*thinking_markers))
+        answer = sample_message("assistant", "label_2 `{}` label_3 `{}` label_4".format(*thinking_markers))
         answer |= {"reasoning": "", "reasoning_content": ""}
         samples.append((_with_quoted_markers, [asked, answer, asked]))
     return samples

@@ -36,6 +36,12 @@ class SpecialToken(NamedTuple):
     gap_hash: int  # of the text since the one before, and the same whether or not that is masked
 
 
+def special_token_pattern(backend: tokenizers.Tokenizer) -> re.Pattern[str]:
+    """Matches the text of any special token, the longest first."""
+    texts = [token.content for token in backend.get_added_tokens_decoder().values() if token.special]
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
 class ChatTokenizer(Tokenizer):
     """A tokenizer that has a chat template."""
 
@@ -47,17 +53,14 @@ class ChatTokenizer(Tokenizer):
         added = backend.get_added_tokens_decoder()
         self._specials = {token.content: index for index, token in added.items() if token.special}
         self._special_ids = frozenset(self._specials.values())
-        longest_first = sorted(self._specials, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._pattern = special_token_pattern(backend)
         starts = {text if text[0].isalnum() or text[0].isspace() else text[0] for text in self._specials}
         self._masked = sorted({*starts, *_BARS, _BRACKET_MASK} - {"<"})
         # A template may look for these in a message, and must find them in both renderings.
         self._tags = sorted(set(_TAG.findall(template.source)) - self._specials.keys())
         markers = (marker for one in REASONING_PARSERS.values() for marker in (one.opener, one.closer))
         self._assistant_tags = sorted({*self._tags, *markers}.difference(harmony.MARKERS))
-        bare, whole = (self.encode("a", add_special_tokens=adds) for adds in (False, True))
-        start = whole.index(bare[0]) if bare else len(whole)
-        self._around = whole[:start], whole[start + len(bare) :]
+        self._around = self._added_around()
 
     def mask(self, value: object) -> Any:
         """A copy of what a client sent, in which no text holds a special token or a part of one."""
@@ -65,11 +68,12 @@ class ChatTokenizer(Tokenizer):
 
     def mask_messages(self, messages: list[Message]) -> list[Message]:
         """An assistant's content keeps the markers of its thinking, which are the model's own words."""
-        return [
-            self.mask(message | {"content": []}) | {"content": self._mask(message["content"], tags)}
-            for message in messages
-            for tags in [self._assistant_tags if message["role"] == "assistant" else self._tags]
-        ]
+        masked = []
+        for message in messages:
+            tags = self._assistant_tags if message["role"] == "assistant" else self._tags
+            content = self._mask(message["content"], tags)
+            masked.append(self.mask(message | {"content": []}) | {"content": content})
+        return masked
 
     def special_tokens_in(self, masked: str) -> list[SpecialToken]:
         own, end = [], 0

@@ -34,38 +34,38 @@ class Features(NamedTuple):
 
 def find_features(renderer: Renderer, content_format: str, *, with_tools: bool) -> Features:
     """A model may have one template for chats with tools and one for the others. Raises StartupError."""
-    tools = [_tool("f")] if with_tools else []
+    tools = [sample_tool("f")] if with_tools else []
     takes_parts = content_format == "openai"
 
     def shows(*messages: Message, count: int = 1, **context: Any) -> bool:
         rendered = _sample(renderer, messages, TemplateContext(tools=tools)._replace(**context), takes_parts)
         return rendered.count(_SENTINEL) >= count
 
-    user, asked = _said("user", "a"), _said("user")
+    user, asked = sample_message("user", "a"), sample_message("user")
     if content_format == "auto" and not shows(asked):
-        takes_parts = True
+        takes_parts = True  # `shows` reads it, so the next sample is rendered as parts
         takes_parts = shows(asked)
     a_call, two_calls = _called("", _SENTINEL), _called(_SENTINEL, _SENTINEL, _SENTINEL)
     thought = {"reasoning": _SENTINEL, "reasoning_content": _SENTINEL}
     shows_a_call = shows(user, a_call, _result("a")) or shows(user, a_call)
-    before_result = _called("", "a") if shows_a_call else _said("assistant", "a")
+    before_result = _called("", "a") if shows_a_call else sample_message("assistant", "a")
 
     document = {"title": _SENTINEL, "text": _SENTINEL}
     return Features(
         takes_parts=takes_parts,
-        needs_user=not shows(_said("system")),
-        shows_system=shows(_said("system"), user) or not shows(asked),
-        shows_late_system=shows(user, _said("assistant", "a"), _said("system")),
-        shows_other_roles=shows(user, _said("narrator")) or not shows(asked),
-        shows_tools=shows(user, tools=[_tool(_SENTINEL)])
-        or shows(_said("system", "a"), user, tools=[_tool(_SENTINEL)]),
+        needs_user=not shows(sample_message("system")),
+        shows_system=shows(sample_message("system"), user) or not shows(asked),
+        shows_late_system=shows(user, sample_message("assistant", "a"), sample_message("system")),
+        shows_other_roles=shows(user, sample_message("narrator")) or not shows(asked),
+        shows_tools=shows(user, tools=[sample_tool(_SENTINEL)])
+        or shows(sample_message("system", "a"), user, tools=[sample_tool(_SENTINEL)]),
         shows_documents=shows(user, documents=[document]),
         shows_a_call=shows_a_call,
         shows_all_calls=shows(user, two_calls, _result("a"), count=3) or shows(user, two_calls, count=3),
         shows_results=shows(user, before_result, _result()),
         shows_media_of_results=_shows_picture(renderer, [user, before_result, _result()], tools),
         shows_reasoning=shows(user, _called("", "a") | thought, _result("a"))
-        or shows(user, _said("assistant", "a") | thought),
+        or shows(user, sample_message("assistant", "a") | thought),
         efforts=tuple(
             effort
             for effort in ("none", *EFFORTS)
@@ -110,11 +110,11 @@ def _shows_picture(renderer: Renderer, messages: list[Message], tools: list[dict
     return len(shown) > len(plain) and shown.count("type") == plain.count("type")
 
 
-def _said(role: str, text: str = _SENTINEL) -> Message:
+def sample_message(role: str, text: str = _SENTINEL) -> Message:
     return {"role": role, "content": [text]}
 
 
-def _tool(name: str) -> dict[str, Any]:
+def sample_tool(name: str) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "description": "A.", "parameters": _PARAMETERS}}
 
 
@@ -124,8 +124,8 @@ def _called(text: str, *values: str) -> Message:
         {"id": f"call{index:05}", "type": "function", "function": {"name": "f", "arguments": {"a": value}}}
         for index, value in enumerate(values)
     ]
-    return _said("assistant", text) | {"tool_calls": calls}
+    return sample_message("assistant", text) | {"tool_calls": calls}
 
 
 def _result(text: str = _SENTINEL) -> Message:
-    return _said("tool", text) | {"tool_call_id": "call00000", "name": "f"}
+    return sample_message("tool", text) | {"tool_call_id": "call00000", "name": "f"}

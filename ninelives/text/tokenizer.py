@@ -1,6 +1,5 @@
 """Text to token ids, and token ids to bytes."""
 
-import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -41,9 +40,7 @@ class Tokenizer:
             for index, token in backend.get_added_tokens_decoder().items()
             if token.special and token.content not in markers
         )
-        self._is_byte_level = backend.decoder is not None and "ByteLevel" in json.dumps(
-            json.loads(backend.decoder.__getstate__())
-        )
+        self._is_byte_level = backend.decoder is not None and b"ByteLevel" in backend.decoder.__getstate__()
         self._longest_token = max(map(len, backend.get_vocab()))
         self._pieces: dict[int, bytes] = {}
         self.texts: dict[int, str] = {}  # of the ordinary tokens seen so far that are whole characters
@@ -61,9 +58,8 @@ class Tokenizer:
         """Tell a hopeless text from a possible one, at a cost that follows the limit and not the text."""
         if len(text) > limit * self._longest_token:
             return True
-        if len(text) * (1 if text.isascii() else 4) <= max(
-            limit, 8 * SLICE_CHARS
-        ):  # a token has a byte or more
+        most_tokens = len(text) * (1 if text.isascii() else 4)  # a token has at least one byte
+        if most_tokens <= max(limit, 8 * SLICE_CHARS):
             return False
         tokens = 0
         for start in range(0, len(text), SLICE_CHARS):

@@ -170,10 +170,10 @@ from concurrent.futures import ThreadPoolExecutor
 from ninelives.cli.torchless import hide_torch
 from ninelives.config.settings import EngineSettings
 from ninelives.config.source import Source
-from ninelives.startup import load_text, read_draft
+from ninelives.startup import load_text, read_provisional
 
 def start(folder):
-    return load_text(*read_draft(Source(folder), EngineSettings())[:2]).end_of_text
+    return load_text(*read_provisional(Source(folder), EngineSettings())[:2]).end_of_text
 
 hide_torch()
 print(*ThreadPoolExecutor(4).map(start, [{!r}] * 4))

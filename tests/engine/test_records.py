@@ -13,7 +13,7 @@ from ninelives.config.fingerprint import fingerprint
 from ninelives.config.settings import EngineSettings
 from ninelives.config.source import Source
 from ninelives.messages.steps import Score
-from ninelives.startup import read_draft
+from ninelives.startup import read_provisional
 from ninelives.text.loading import load_text
 from tests.engine.test_structured import CALLS, HELLO, WORDS
 from tests.support.engines import open_engine
@@ -116,7 +116,7 @@ async def test_a_record_that_the_call_cannot_have_made_is_refused(tiny):
 
 
 def fingerprint_of(folder, **flags):
-    folder, draft, generation = read_draft(Source(str(folder)), EngineSettings(**flags))
+    folder, draft, generation = read_provisional(Source(str(folder)), EngineSettings(**flags))
     return fingerprint(folder, draft.settings, generation, load_text(folder, draft).digest, threading.Event())
 
 

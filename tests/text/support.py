@@ -16,7 +16,7 @@ from ninelives.lifecycle.stream import Stream
 from ninelives.lifecycle.validation import Validator
 from ninelives.messages.requests import Output
 from ninelives.messages.steps import RowResult
-from ninelives.startup import read_draft
+from ninelives.startup import read_provisional
 from ninelives.text.loading import load_text
 from tests.support.published import QWEN_FILES
 from tests.support.tiny import write_tiny
@@ -88,7 +88,7 @@ class Host:
     def __init__(self, model, unchecked=(), **flags):
         """The settings in `unchecked` may name a parser that a test has registered."""
         settings = replace(read_settings(EngineSettings, flags), **dict(unchecked))
-        folder, deployment, generation = read_draft(Source(str(model)), settings)
+        folder, deployment, generation = read_provisional(Source(str(model)), settings)
         text = load_text(folder, deployment)
         generation["eos_token_id"].append(text.end_of_text)
         deployment = text.complete(deployment)

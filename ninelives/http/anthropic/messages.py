@@ -17,12 +17,11 @@ from ninelives.http.fields import Json
 from ninelives.http.pieces import Piece, pieces
 from ninelives.http.replies import encode, named_frame, send_events, send_json
 
-ERROR_TYPES = {
+_ERROR_TYPES = {
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",
     429: "rate_limit_error",
-    500: "api_error",
     503: "overloaded_error",
 }
 # For each kind of block: the type of its deltas, and their field.
@@ -33,9 +32,14 @@ _DELTAS = {
 }
 
 
+def error_type(error: HttpError) -> str:
+    """Anthropic's name for an error of this status."""
+    return _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+
+
 def error_body(error: HttpError) -> bytes:
-    kind = ERROR_TYPES.get(error.status, "invalid_request_error")
-    return json.dumps({"type": "error", "error": {"type": kind, "message": error.message}}).encode()
+    fields = {"type": error_type(error), "message": error.message}
+    return json.dumps({"type": "error", "error": fields}).encode()
 
 
 @endpoint(MessagesBody, error_body)

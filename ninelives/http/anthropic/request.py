@@ -137,10 +137,10 @@ class CountBody(Body, kw_only=True):
         variables = {"enable_thinking": True} if thinking else {}
         own = read_field("chat_template_kwargs", passed.get("chat_template_kwargs", {}), Json)
         merged = variables | ({"reasoning_effort": effort} if effort else {}) | own
-        budget = thinking.budget_tokens if thinking else None
-        return {"chat_template_kwargs": merged} | (
-            {} if budget is None else {"thinking_token_budget": budget}
-        )
+        options: Json = {"chat_template_kwargs": merged}
+        if thinking and thinking.budget_tokens is not None:
+            options["thinking_token_budget"] = thinking.budget_tokens
+        return options
 
 
 class MessagesBody(CountBody, kw_only=True):

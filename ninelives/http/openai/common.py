@@ -73,8 +73,9 @@ class OpenAIBody(StreamedBody, kw_only=True):
 
     def _formats(self) -> dict[str, Json]:
         """The `structured_outputs` that each field given stands for."""
+        given = {field: getattr(self, field) for field in GUIDED_FIELDS}
         formats = {
-            field: {key: v} for field, key in GUIDED_FIELDS.items() if (v := getattr(self, field)) is not None
+            field: {GUIDED_FIELDS[field]: value} for field, value in given.items() if value is not None
         }
         if self.response_format:
             formats["response_format"] = self.response_format.structured_outputs()

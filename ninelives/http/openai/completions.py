@@ -44,9 +44,8 @@ class CompletionBody(OpenAIBody, kw_only=True):
         return options
 
     def client_field_names(self) -> dict[str, str]:
-        return super().client_field_names() | (
-            {"prompt_logprobs": "logprobs"} if self.prompt_logprobs is None else {}
-        )
+        implied = {"prompt_logprobs": "logprobs"} if self.prompt_logprobs is None else {}
+        return super().client_field_names() | implied
 
 
 @endpoint(CompletionBody)

@@ -13,7 +13,7 @@ from ninelives.http.openai.chat import ChatBody
 from ninelives.http.openai.choices import ChoicesReply, StreamedBody
 from ninelives.http.openai.completions import CompletionBody
 from ninelives.http.replies import encode
-from ninelives.http.spelling import refuse_slips
+from ninelives.http.spelling import refuse_typos
 
 TOP_LEVEL_OPTIONS = ("request_id", "session_id", "cache_salt", "priority")  # at the body's top level
 HEADER_OPTIONS = ("trace_headers", "data_parallel_rank")  # never in the body
@@ -32,7 +32,7 @@ class GenerateBody(StreamedBody, kw_only=True):
     def options(self, passed: Json) -> Json:
         given = self.sampling_params
         refuse(given, (*REFUSED_FIELDS, "extra_args", "guided_decoding", "adapter"))
-        refuse_slips(given, SAMPLING_PARAMS, ALL_FIELDS)
+        refuse_typos(given, SAMPLING_PARAMS, ALL_FIELDS)
         options = {name: given[name] for name in SAMPLING_PARAMS if name in given}
         options |= {name: value for name, value in passed.items() if value != ""}  # no salt is dropped
         self.check_streaming(options)
@@ -62,9 +62,8 @@ async def render_completion(call: Call, body: CompletionBody, passed: Json) -> A
     """Turn each prompt into a body for /inference/v1/generate, and run nothing."""
     prompts = await call.engine.render(body.unchecked_prompt, **body.options(passed))
     name = f"cmpl-{passed['request_id']}"
-    repeated_bytes = len(prompts) * len(
-        encode(_generate_body(call, body, Rendered([], prompts[0].options), name))
-    )
+    without_prompt = _generate_body(call, body, Rendered([], prompts[0].options), name)
+    repeated_bytes = len(prompts) * len(encode(without_prompt))
     if len(prompts) > 1 and repeated_bytes > MAX_BODY_BYTES:
         raise InvalidRequest(
             f"prompt lists {len(prompts)} prompts, and each repeats the options, which makes "

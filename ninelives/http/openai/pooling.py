@@ -17,7 +17,7 @@ from ninelives.http.replies import encode, send_json, send_json_parts
 MAX_INPUTS = 2048  # of one call, as at OpenAI
 INLINE_VALUES = 1 << 13  # of embeddings; more are written in a thread
 VALUE_BYTES = 64  # one of them, as a float and as text
-_NAMES = {"queries": ("text_1", "data_1"), "documents": ("text_2", "data_2", "items")}
+_ALIASES = {"queries": ("text_1", "data_1"), "documents": ("text_2", "data_2", "items")}
 
 Texts = str | Annotated[list[str], Meta(min_length=1, max_length=MAX_INPUTS)]
 
@@ -86,19 +86,22 @@ class ScoreBody(PairsBody, kw_only=True):
     @classmethod
     def read(cls, fields: Mapping[str, Any]) -> Self:
         """vLLM has several names for each side."""
-        names = {
-            own: next((one for one in (own, *others) if one in fields), own) for own, others in _NAMES.items()
+        sent_as = {
+            name: next((one for one in (name, *aliases) if one in fields), name)
+            for name, aliases in _ALIASES.items()
         }
+        values = {name: fields[sent] for name, sent in sent_as.items() if sent in fields}
         try:
-            return super().read(
-                {**fields, **{own: fields[one] for own, one in names.items() if one in fields}}
-            )
+            return super().read({**fields, **values})
         except InvalidRequest as error:
-            raise renamed(error, names) from None
+            raise renamed(error, sent_as) from None
 
     def client_field_names(self) -> dict[str, str]:
         return {
-            own: one for own, others in _NAMES.items() for one in others if getattr(self, one) is not None
+            name: alias
+            for name, aliases in _ALIASES.items()
+            for alias in aliases
+            if getattr(self, alias) is not None
         }
 
 

@@ -12,7 +12,7 @@ from ninelives.http.openai.chat import TEMPLATE_OPTIONS, Messages
 
 MAX_DECODED_TOKENS = 1 << 17  # or the context, if that is longer; decoding them holds the GIL
 INLINE_TOKENS = 2048  # more are decoded in a thread
-SPELLED_BYTES = 512  # one token, while it is decoded and then written
+DECODED_TOKEN_BYTES = 512  # one token, while it is decoded and then written
 
 
 class TokenizeBody(Body, kw_only=True):
@@ -47,7 +47,7 @@ async def tokenize(call: Call, body: TokenizeBody, passed: Json) -> Answer:
     strings = None
     if body.return_token_strs:
         _check_count(call, tokens, "return_token_strs")
-        strings = await call.compute(partial(engine.token_strings, tokens), SPELLED_BYTES * len(tokens))
+        strings = await call.compute(partial(engine.token_strings, tokens), DECODED_TOKEN_BYTES * len(tokens))
     reply = {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens}
     return call.answer(reply | {"token_strs": strings})
 
@@ -62,10 +62,14 @@ async def detokenize(call: Call, body: DetokenizeBody, passed: Json) -> Answer:
 async def text_of(call: Call, token_ids: Sequence[int]) -> str:
     if len(token_ids) <= INLINE_TOKENS:
         return call.engine.detokenize(token_ids)
-    return await call.compute(partial(call.engine.detokenize, token_ids), SPELLED_BYTES * len(token_ids))
+    return await call.compute(
+        partial(call.engine.detokenize, token_ids), DECODED_TOKEN_BYTES * len(token_ids)
+    )
 
 
 def _check_count(call: Call, tokens: list[int], field: str) -> None:
     limit = max(MAX_DECODED_TOKENS, call.engine.max_model_len)
     if len(tokens) > limit:
-        raise InvalidRequest(f"{field} asks to spell {len(tokens)} tokens; the limit is {limit}.", field)
+        raise InvalidRequest(
+            f"{field} asks for the text of {len(tokens)} tokens; the limit is {limit}.", field
+        )

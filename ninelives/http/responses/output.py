@@ -81,9 +81,9 @@ class _Item:
         tool, self.is_held = CLIENT_TOOLS[self.target.type], False
         if fields := tool.item_fields("".join(self.arguments)):
             self.type, self.id = f"{self.target.type}_call", f"{tool.id_prefix}_{self.id.partition('_')[2]}"
-            self._client_fields = fields | (
-                {"execution": "client"} if self.type == "tool_search_call" else {}
-            )
+            if self.type == "tool_search_call":
+                fields["execution"] = "client"
+            self._client_fields = fields
         return fields is not None
 
     def json(self) -> Json:

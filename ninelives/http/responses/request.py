@@ -77,12 +77,15 @@ class Item(msgspec.Struct, omit_defaults=True):
     tools: list[Json] | None = None
 
     @property
+    def kind(self) -> str:
+        """Its type. A message may leave that out."""
+        return self.type or "message"
+
+    @property
     def is_unfinished(self) -> bool:
         """Whether it is an assistant's text or reasoning that was cut, or that a client has begun."""
-        is_said = self.type == "reasoning" or (
-            (self.type or "message") == "message" and self.role == "assistant"
-        )
-        return is_said and self.status in ("in_progress", "incomplete")
+        is_text = self.kind == "reasoning" or (self.kind == "message" and self.role == "assistant")
+        return is_text and self.status in ("in_progress", "incomplete")
 
     @property
     def is_hosted(self) -> bool:
@@ -190,7 +193,7 @@ def to_messages(items: Iterable[Item]) -> list[Json]:
     """One assistant turn is several items, and a template needs it as one message."""
     messages: list[Json] = []
     for item in _with_continuations_joined(items):
-        match item.type or "message":
+        match item.kind:
             case "message" if item.role == "assistant":
                 _open_turn(messages)["content"].append(_text(item.content))
             case "message" if item.role == "user" and isinstance(item.content, list):
@@ -228,11 +231,7 @@ def _with_continuations_joined(items: Iterable[Item]) -> Iterator[Item]:
     """A text or reasoning that was unfinished runs on into the next item, if that is of its kind."""
     run: list[Item] = []
     for item in items:
-        is_same_kind = run and (item.type or "message", item.role) == (
-            run[-1].type or "message",
-            run[-1].role,
-        )
-        if run and not (is_same_kind and run[-1].is_unfinished):
+        if run and not (run[-1].is_unfinished and (item.kind, item.role) == (run[-1].kind, run[-1].role)):
             yield _joined(run)
             run = []
         run.append(item)

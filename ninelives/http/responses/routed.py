@@ -8,15 +8,13 @@ from aiohttp import web
 
 from ninelives import InvalidRequest
 from ninelives.actors.memory import Charge
-from ninelives.http.body import JsonLimits
+from ninelives.http.body import SLICE_BYTES, JsonLimits
 from ninelives.http.endpoint import Call
 from ninelives.http.relay import is_relayed
 from ninelives.http.replies import encode, send_events
 from ninelives.http.responses.request import Item, ResponsesBody
 from ninelives.http.responses.store import Entry, Stored, read_items
 from ninelives.http.service import ACCOUNT
-
-_SLICE_BYTES = 1 << 17
 
 
 async def conversation(
@@ -40,11 +38,11 @@ async def _read_history(call: Call, charge: Charge) -> list[Item]:
     history, limits = call.history, JsonLimits()
 
     def measure() -> None:
-        for start in range(0, len(history), _SLICE_BYTES):
-            limits.feed(history[start : start + _SLICE_BYTES])
+        for start in range(0, len(history), SLICE_BYTES):
+            limits.feed(history[start : start + SLICE_BYTES])
 
     try:
-        await call.compute(measure, 32 * _SLICE_BYTES)
+        await call.compute(measure, 32 * SLICE_BYTES)
         return await read_items(history, charge, limits.decoded_bytes(len(history)))
     except (InvalidRequest, msgspec.DecodeError, UnicodeError):
         raise InvalidRequest(

@@ -63,14 +63,22 @@ async def create(call: Call, body: ResponsesBody, passed: Json) -> Answer:
     if not body.background:
         routed.attach(call, entry)
         return partial(_send_events if body.stream else _send_whole, call.request, entry, stream, feed)
-    call_id, call.stream = request_id(call.request), None  # the store keeps its record
-    await store.begin(entry, BackgroundCall.of(body, passed, call_id, stream.record))
+    return await _start_in_background(call, body, passed, entry, stream, feed)
+
+
+async def _start_in_background(
+    call: Call, body: ResponsesBody, passed: Json, entry: Entry, stream: Stream, feed: Feed
+) -> Answer:
+    """Store the call, and hand its stream and its charges over to a task that outlives it."""
+    app, response, call_id = call.request.app, entry.response, request_id(call.request)
+    call.stream = None  # the store keeps its record, so a router need not
+    await app[STORE].begin(entry, BackgroundCall.of(body, passed, call_id, stream.record))
     reply = call.answer(response.json()) if entry.frames is None else None
     outcome = outcome_of(call.request)
     own = Outcome(timings=outcome.timings, requests=outcome.requests)
     outcome.timings = None  # they are known only once the response has ended
-    # It must not keep the request, whose headers are charged only while their connection lasts.
-    log = partial(call.request.app[ACCESS].record_background, call.account.tenant, call_id)
+    # The task must not keep the request, whose headers are charged only while their connection lasts.
+    log = partial(app[ACCESS].record_background, call.account.tenant, call_id)
     running.start(entry, stream, feed, call.held.pop_all(), own, log)
     return reply or partial(routed.follow, call.request, response.id, entry, 0)
 
@@ -88,7 +96,7 @@ async def count_tokens(call: Call, body: ResponsesBody, passed: Json) -> Answer:
 async def retrieve(request: web.Request) -> web.StreamResponse:
     """A stored response. With `stream=true`, the events of a background one, past `starting_after`."""
     stored = await _stored(request)
-    if request.query.get("stream", "").lower() not in ("true", "1"):
+    if not asks_for_events(request):
         body = await _encoded(request, stored)
         del stored  # it may be evicted while the client reads
         return await send_json(request, body)
@@ -98,6 +106,11 @@ async def retrieve(request: web.Request) -> web.StreamResponse:
     if not re.fullmatch(r"-1|[0-9]{1,18}", after):
         raise InvalidRequest("starting_after must be a sequence number.", "starting_after")
     return await routed.follow(request, request.match_info["response_id"], stored, int(after) + 1)
+
+
+def asks_for_events(request: web.Request) -> bool:
+    """Whether a GET of a stored response is for its stream."""
+    return request.query.get("stream", "").lower() in ("true", "1")
 
 
 async def cancel(request: web.Request) -> web.StreamResponse:

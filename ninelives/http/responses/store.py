@@ -33,7 +33,12 @@ NOT_STORED = (
 
 def decoded_bytes(text: bytes) -> int:
     """The most that this JSON takes as objects."""
-    return len(text) * (1 if text.isascii() else 4) + VALUE_BYTES * sum(map(text.count, b"{[,"))
+    return len(text) * (1 if text.isascii() else 4) + VALUE_BYTES * _count_values(text)
+
+
+def _count_values(text: bytes) -> int:
+    """An upper bound on the values in this JSON, as each follows a bracket or a comma."""
+    return sum(map(text.count, b"{[,"))
 
 
 async def read_items(conversation: bytes, charge: Charge, most_bytes: int) -> list[Item]:
@@ -126,9 +131,7 @@ class Entry:
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     readers: list[Charge] = field(default_factory=list)  # of those who follow its frames
     saving: asyncio.Task[None] | None = None  # a client learns of its end only once this is done
-    deltas: list[DeltaRecord] | None = (
-        None  # of a background response that is on disk: those that are not yet
-    )
+    deltas: list[DeltaRecord] | None = None  # not yet written, if it is a background response on disk
     is_suspended: bool = False  # it has stopped here, and another server is to continue it
 
     @property
@@ -204,16 +207,16 @@ class Store:
                 f"responses, and a stored one may have {MAX_IMAGE_BYTES}; send fewer, or set store to false.",
                 "input",
             )
-        if (marks := sum(map(entry.conversation.count, b"{[,"))) > MAX_VALUES:
+        if (marks := _count_values(entry.conversation)) > MAX_VALUES:
             raise InvalidRequest(
                 f"input has {marks} brackets and commas, with earlier responses; the limit is {MAX_VALUES}.",
                 "input",
             )
-        if (namesake := self._entries.get(entry.key)) and namesake.is_background:
+        if (existing := self._entries.get(entry.key)) and existing.is_background:
             raise conflict(entry.response.id)
         entry.charge.grow(ENTRY_BYTES + size)
-        if namesake and namesake.is_kept:  # a router has brought its call back
-            self.remove(namesake)
+        if existing and existing.is_kept:  # a router has brought its call back
+            self.remove(existing)
         entry.decoded_bytes = decoded_bytes(entry.conversation)
         self._entries[entry.key] = entry
 

@@ -51,11 +51,8 @@ class Videos:
         """The width and height at which so many frames share the budget of pixels."""
         vision, side = self._vision, self._vision.token_size
         spans = math.ceil(count / vision.frames_per_patch)
-        frames, least, most = (
-            spans * vision.frames_per_patch,
-            self.sizes.min_pixels,
-            self.sizes.pixel_budget(count, vision),
-        )
+        frames = spans * vision.frames_per_patch
+        least, most = self.sizes.min_pixels, self.sizes.pixel_budget(count, vision)
         _check_aspect(width, height)
         if min(width, height) < side:
             scale = side / min(width, height)

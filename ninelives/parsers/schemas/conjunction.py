@@ -98,11 +98,8 @@ class Flattener:
         """The ways for an object to fail a simple condition. Any other is left to validation."""
         if isinstance(schema, bool):
             return not schema
-        if not schema.keys() & {"required", "properties"} or schema.keys() - {
-            "required",
-            "properties",
-            "type",
-        }:
+        keywords = schema.keys() - {"type"}
+        if not keywords or not keywords <= {"required", "properties"}:
             return {"not": schema}
         ways = [_without(name) for name in schema.get("required", ())]
         for name, one in schema.get("properties", {}).items():

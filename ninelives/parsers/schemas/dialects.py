@@ -29,7 +29,7 @@ def _are_names(value: object) -> bool:
 
 _VALUES: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(BOUNDS, (_is_number, "a number")),
-    **dict.fromkeys(_COUNTS, (lambda value: _is_number(value) and value >= 0 == value % 1, "a count")),
+    **dict.fromkeys(_COUNTS, (lambda value: _is_number(value) and value >= 0 and value % 1 == 0, "a count")),
     "multipleOf": (lambda value: _is_number(value) and value > 0, "a number above 0"),
     "required": (_are_names, "a list of names"),
     "enum": (lambda value: isinstance(value, list), "a list"),

@@ -40,9 +40,8 @@ def rewrite(schema: Mapping[str, Any], *, is_lenient: bool = False) -> Rewritten
     finally:
         read_pattern.cache_clear()  # a worker must not keep what a client has made large
     if root is False and is_lenient:
-        return Rewritten(
-            {"type": "object"}, is_exact=False
-        )  # or one tool would fail every call that offers it
+        # Otherwise one tool would fail every call that offers it.
+        return Rewritten({"type": "object"}, is_exact=False)
     if root is False:
         raise ValueError("no value meets the schema")
     definitions = {"$defs": rewriter.definitions} if rewriter.definitions else {}
@@ -93,7 +92,9 @@ class _Rewriter:
         branches = [self.rewrite([branch], rest) for branch in conjunction.choices[0]]
         # Equal conjunctions give the very same object.
         kept = list({id(branch): branch for branch in branches if branch is not False}.values())
-        return {"anyOf": kept} if len(kept) > 1 else bool(kept) and kept[0]
+        if len(kept) > 1:
+            return {"anyOf": kept}
+        return kept[0] if kept else False
 
     def _merge(self, parts: Sequence[Part]) -> Schema:
         self._is_exact &= not any(part.keys() & _ONLY_VALIDATED or part.get("uniqueItems") for part in parts)

@@ -9,13 +9,10 @@ from llguidance import StructTag, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from ninelives.parsers.registry import tool_parser_class
-from ninelives.parsers.rules import ONE_LINE, json_rule
+from ninelives.parsers.rules import ONE_LINE, SPACED, json_rule
 from ninelives.parsers.schemas.rewrite import rewrite
 from ninelives.parsers.values import quoted
 from ninelives.text.grammars.spec import GrammarSpec, StructuredOutputs
-
-MAX_INDENT = 32
-_SPACED = {"whitespace_pattern": rf" |\n[ \t]{{0,{MAX_INDENT}}}"}  # so that no model can pad for ever
 
 
 class _Structure(msgspec.Struct):
@@ -53,7 +50,7 @@ def format_schemas(asked: StructuredOutputs) -> dict[str, Mapping[str, Any]]:
 
 
 def _format(asked: StructuredOutputs) -> str:
-    style = ONE_LINE if asked.disable_any_whitespace else _SPACED
+    style = ONE_LINE if asked.disable_any_whitespace else SPACED
     if asked.regex is not None:
         return f"start: /{regex_to_lark(asked.regex, 'd')}/" if asked.regex else 'start: ""'
     if asked.choice is not None:

@@ -60,31 +60,26 @@ def _check(matchers: Matchers, channel: Channel) -> None:
     if isinstance(answer, list):
         result = _follow(matchers, spec, answer)
     else:
-        result = _compile_and_walk(matchers, spec) if answer is None else _validate(spec, answer)
+        try:
+            result = _compile_and_walk(matchers, spec) if answer is None else _validate(spec, answer)
+        except (RecursionError, MemoryError):
+            raise
+        except Exception as error:
+            result = CheckResult("invalid", _reason(error, spec))
     channel.send(msgspec.json.encode(result))
 
 
 def _compile_and_walk(matchers: Matchers, spec: str) -> CheckResult:
-    try:
-        start = time.thread_time()  # under an interval timer, the clock of the process moves only in ticks
-        matcher = matchers.compile(spec)
-        compile_s = time.thread_time() - start
-        _walk(matcher, matchers.end)
-        is_partial = needs_validation(read_grammar_spec(spec))
-    except (RecursionError, MemoryError):
-        raise
-    except Exception as error:
-        return CheckResult("invalid", _reason(error, spec))
+    start = time.thread_time()  # under an interval timer, the clock of the process moves only in ticks
+    matcher = matchers.compile(spec)
+    compile_s = time.thread_time() - start
+    _walk(matcher, matchers.end)
+    is_partial = needs_validation(read_grammar_spec(spec))
     return CheckResult("valid", compile_s=compile_s, needs_validation=is_partial)
 
 
 def _validate(spec: str, answer: Answer) -> CheckResult:
-    try:
-        validate(read_grammar_spec(spec), answer)
-    except (RecursionError, MemoryError):
-        raise
-    except Exception as error:
-        return CheckResult("invalid", _reason(error, spec))
+    validate(read_grammar_spec(spec), answer)
     return CheckResult("valid")
 
 

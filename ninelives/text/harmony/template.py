@@ -76,9 +76,9 @@ class HarmonyTemplate:
         try:
             turns = _Turns(declared).write(messages[len(leading) :], is_continued=continue_final_message)
             parts = [self._system_message(context), _developer_message(leading, context), *turns]
+        except InvalidRequest:
+            raise
         except (TypeError, ValueError, RecursionError) as error:
-            if isinstance(error, InvalidRequest):
-                raise
             raise InvalidRequest(f"messages or tools are not JSON: {error!s:.200}.", "messages") from None
         text = "".join(parts)
         if continue_final_message:

@@ -97,7 +97,7 @@ class Database:
         rows = self._rows(f"id = ? AND NOT ({_IS_EXPIRED})", response_id, time.time())
         return next((row for row in rows if row.owner in owners), None)
 
-    def namesakes(self, response_id: str, owners: Sequence[str]) -> list[Row]:
+    def find_all(self, response_id: str, owners: Sequence[str]) -> list[Row]:
         """Expired or not."""
         return [row for row in self._rows("id = ?", response_id) if row.owner in owners]
 

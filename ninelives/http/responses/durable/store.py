@@ -79,7 +79,7 @@ class DurableStore(Store):
 
         def insert(database: Database) -> int:
             owners, server = self.owners[account.tenant], self._disk.folder.server
-            if database.namesakes(response.id, owners):
+            if database.find_all(response.id, owners):
                 raise conflict(response.id)
             parts = [
                 Part("conversation", entry.conversation),
@@ -108,7 +108,7 @@ class DurableStore(Store):
 
     def end(self, entry: Entry) -> None:
         """It stays in memory, and charged, until it has been written or has failed to be."""
-        is_known = entry in self._written if entry.is_background else entry.saving or entry.response.emit
+        is_known = (entry in self._written) if entry.is_background else (entry.saving or entry.response.emit)
         if not is_known:  # no client has its id, so none could ever fetch it or delete it
             entry.is_kept = False
         saving = self._start_saving(entry, STREAM_SAVE_S)
@@ -131,7 +131,7 @@ class DurableStore(Store):
 
     async def delete(self, response_id: str, account: Account) -> None:
         def delete(database: Database) -> None:
-            for row in database.namesakes(response_id, self.owners[account.tenant]):
+            for row in database.find_all(response_id, self.owners[account.tenant]):
                 database.delete(row.number)
 
         await self.get(response_id, account, "response_id")
@@ -147,7 +147,7 @@ class DurableStore(Store):
         """Until it is cancelled."""
         await asyncio.gather(
             repeat(self._write_progress, POLL_S),
-            repeat(self._heed_other_servers, POLL_S),
+            repeat(self._apply_cancellations, POLL_S),
             repeat(self._measure_room, SWEEP_S),
             repeat(self._delete_expired, SWEEP_S),
             repeat(self._disk.sync, SWEEP_S),
@@ -183,7 +183,7 @@ class DurableStore(Store):
         def insert(database: Database) -> int:
             """A call that a router has moved ends on two servers, and the one that finished it counts."""
             owners = self.owners[account.tenant]
-            for row in database.namesakes(response.id, owners):
+            for row in database.find_all(response.id, owners):
                 if row.is_background or response.status in ("failed", "cancelled"):
                     raise conflict(response.id)
                 database.delete(row.number)
@@ -252,7 +252,7 @@ class DurableStore(Store):
                 written.deltas += len(progress.deltas)
                 written.events += len(progress.events)
 
-    async def _heed_other_servers(self) -> None:
+    async def _apply_cancellations(self) -> None:
         """They cancel and delete on disk."""
         if not (running := {entry: one.number for entry, one in self._written.items() if entry.task}):
             return
@@ -272,5 +272,5 @@ class DurableStore(Store):
                 database.delete(row.number)
 
         account, due = self._disk.account(), time.monotonic() + SWEEP_S
-        while time.monotonic() < due and len(await self._disk.read(Database.expired, account)):
+        while time.monotonic() < due and await self._disk.read(Database.expired, account):
             await self._disk.write(delete, account)

@@ -32,7 +32,7 @@ SUSPECT_WAIT_S = 20.0
 MAX_DEATHS = 8
 RECORD_FACTOR = 64  # the most that a record grows as it is decoded
 
-_DEADLY = HttpError(
+_TOO_MANY_DEATHS = HttpError(
     500, "InternalServerError", f"{MAX_DEATHS} servers in a row died before it made a token; send it again."
 )
 
@@ -91,7 +91,9 @@ class Takeover:
         elif self._service.is_halted or self._must_wait(seen):
             return
         elif row := await disk.write(partial(Database.assign, seen=seen, server=disk.folder.server), account):
-            error = _DEADLY if row.deaths >= MAX_DEATHS else await self._try_to_continue(row, account)
+            error = (
+                _TOO_MANY_DEATHS if row.deaths >= MAX_DEATHS else await self._try_to_continue(row, account)
+            )
             if error:
                 await Saved(disk, row, disk.account(tenant)).end(error)
 
