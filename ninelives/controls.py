@@ -20,18 +20,18 @@ _Name = Annotated[str, Meta(pattern=r"^[ -~]+\Z", max_length=MAX_NAME_CHARS)]
 
 
 class Controls:
-    """Updates, pauses and sleeps take turns, in their order. Cancelling the caller does not stop one."""
+    """Updates, pauses and sleeps run one at a time, in order. Cancelling the caller does not stop one."""
 
     _tree: Tree
 
     @property
     def is_paused(self) -> bool:
-        """From `pause` to `resume`."""
+        """True from `pause` until `resume`."""
         return self._tree.switchboard.is_paused
 
     @property
     def is_sleeping(self) -> bool:
-        """From `sleep` until every tag has been woken."""
+        """True from `sleep` until every tag has been woken."""
         return self._tree.switchboard.sleep_level is not None
 
     async def update_weights(

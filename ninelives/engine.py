@@ -54,7 +54,7 @@ WORKER_COMMAND = ("ninelives.gpu.worker",)
 
 
 def _retried_when_full(method: Method) -> Method:
-    """For a call that shows nothing before its end, and so can begin anew if it has had to give way."""
+    """Retry a call that finds no room. That is safe only for one that shows nothing before its end."""
 
     @wraps(method)
     async def call(engine: "Engine", /, *args: Any, **options: Any) -> Any:
@@ -79,7 +79,8 @@ class Engine(Controls):
         self._validator, self._line = intake.validator, intake.line
         self._adapters = intake.validator.adapters
         self._readers = Turns(READERS_PER_PASS)
-        self._account: Account | None = None  # by default, each call has its own
+        # By default each call has an account of its own.
+        self._account: Account | None = None
         self._presets = Presets()
 
     @staticmethod
@@ -117,12 +118,18 @@ class Engine(Controls):
 
     @property
     def fingerprint(self) -> str:
-        """Of the weights, the tokenizer and the chat template. A call resumes only where it is the same."""
+        """A digest of the weights, the tokenizer and the chat template.
+
+        A call resumes only where it is the same.
+        """
         return self._tree.switchboard.weights.version.fingerprint
 
     @property
     def media_fingerprint(self) -> str:
-        """Of how pictures and videos are prepared, if any are taken. A call with media needs the same too."""
+        """A digest of how images and videos are prepared.
+
+        A call with media resumes only where it is the same.
+        """
         return self._validator.media_fingerprint
 
     @property
@@ -137,7 +144,7 @@ class Engine(Controls):
 
     @property
     def memory_budget(self) -> MemoryBudget:
-        """The host's. A server charges to it what it holds itself for a client."""
+        """The host's memory budget. A server charges to it what it holds itself for a client."""
         return self._tree.budget
 
     def is_using_the_cpu(self) -> bool:
@@ -227,7 +234,7 @@ class Engine(Controls):
             return await self._intake.tokenize_chat(messages, options, charge)
 
     async def fetch_images(self, urls: Sequence[str], *, tenant: str = "") -> dict[str, bytes]:
-        """The files behind those URLs that are not data URLs, under the rules for a chat's."""
+        """Download the files of the URLs that are not data URLs, under the same rules as in a chat."""
         with self._account_of(tenant).charge() as charge:
             return await self._intake.fetch_images(urls, charge)
 
@@ -250,7 +257,7 @@ class Engine(Controls):
         return self._tree.requests.open_requests()
 
     def abort(self, request: int) -> bool:
-        """End the call that this request is of, with RequestFailed. Returns whether the request was open."""
+        """Fail the call that this request belongs to, and return whether the request was open."""
         messages = self._tree.requests.abort(request)
         self._tree.post(*messages)
         return bool(messages)
@@ -273,7 +280,7 @@ class Engine(Controls):
 
     @property
     def lora_adapters(self) -> Mapping[str, LoraAdapter]:
-        """Those that are loaded now, by the name that a call gives as `adapter`."""
+        """The adapters that are loaded now, by the name that a call gives as `adapter`."""
         return MappingProxyType(self._adapters.loaded)
 
     async def load_lora_adapter(

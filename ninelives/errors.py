@@ -4,7 +4,7 @@
 class NinelivesError(Exception):
     """The base of the errors below."""
 
-    index: int | None = None  # of the item that it is about, in a list or in `map`
+    index: int | None = None  # the item that the error is about, in a list or in `map`
 
 
 class StartupError(NinelivesError):

@@ -35,11 +35,13 @@ T = TypeVar("T")
 
 INLINE_SIZE = 2048  # characters or token ids; a larger input is prepared in a thread
 INLINE_ITEMS = 1 << 13  # texts, lists and mappings; more are weighed in a thread
-WEIGHING_BYTES = 10  # for each of those, which also keeps the longest weighing from the threads of small work
+# This is charged for each item that is weighed, which also sends a long weighing to the threads for large
+# work.
+WEIGHING_BYTES = 10
 
 
 class Call(NamedTuple):
-    """Nothing in it has been checked."""
+    """A call as its caller made it. Nothing in it has been checked."""
 
     prompt: object  # or the messages
     options: Mapping[str, Any]
@@ -49,7 +51,7 @@ class Call(NamedTuple):
 
 
 class Intake:
-    """One for each engine, on its event loop."""
+    """Validates an engine's calls and submits their requests. It runs on the engine's event loop."""
 
     def __init__(
         self, deployment: Deployment, tokenizer: Tokenizer, generation: Mapping[str, Any], tree: Tree
@@ -71,7 +73,7 @@ class Intake:
         self._loop = asyncio.get_running_loop()
 
     async def submit(self, call: Call, record: RequestRecord | None) -> list[Request]:
-        """With a record, the requests go on from where that ends."""
+        """Validate a call and queue its requests. With a record, they go on from where that ends."""
         account = call.charge.account
         self._check_origin(record)
         valids = await self.check(call, will_run=True, record=record)
@@ -124,7 +126,7 @@ class Intake:
             check_origin(record, self.tree.switchboard.weights.version.fingerprint)
 
     async def _wait_to_submit(self, account: Account, count: int) -> None:
-        """For room and for an open gate at once, since a call gets its weights as it is submitted."""
+        """Wait for room and an open gate at once, since a call gets its weights as it is submitted."""
         await self.line.wait_to_submit(account, count)
         while not self.tree.gate.is_open:
             async with self._preparing(account):
@@ -151,7 +153,7 @@ class Intake:
         must_fit: bool,
         record: RequestRecord | None = None,
     ) -> tuple[Any, ChatMedia]:
-        """The messages with a mark for each picture and video, and those, decoded and charged."""
+        """Return the messages with a mark in place of each image and video, and the decoded media."""
         parts, take = count_parts(messages), partial(take_media, messages, self.media_kinds)
         size_bytes = WEIGHING_BYTES * parts if parts > INLINE_ITEMS else 0
         messages, sources = await self._compute(take, charge.account, size_bytes) if parts else (messages, [])
@@ -181,7 +183,7 @@ class Intake:
         return weight.preparing_bytes(max(most, self._max_length), is_chat=is_chat)
 
     async def _prepare(self, validate: Validate, account: Account, size_bytes: int) -> list[ValidRequest]:
-        """The simulator overrides this, since a thread would leave its virtual time."""
+        """Run the validation. The simulator overrides this, since a thread would leave its virtual time."""
         return await self._compute(validate, account, size_bytes)
 
     async def _compute(self, work: Callable[[], T], account: Account, size_bytes: int) -> T:
@@ -189,7 +191,7 @@ class Intake:
 
     @asynccontextmanager
     async def _preparing(self, account: Account) -> AsyncIterator[None]:
-        """Count as an open request meanwhile, so that the limit on those also bounds the threads' queue."""
+        """Hold a place in the queue meanwhile, so that the queue's limit also bounds the work for threads."""
         if asyncio.get_running_loop() is not self._loop:
             raise RuntimeError(
                 "This engine was opened on another event loop; hand the call to that one, "
@@ -209,7 +211,7 @@ def _is_small_call(prompt: object, options: Mapping[str, Any]) -> bool:
 
 
 def _has_content(value: object) -> bool:
-    """The value is unchecked, and an array refuses to be true or false."""
+    """Whether an unchecked option is set. `bool` would raise for an array."""
     return bool(value) if isinstance(value, str | list | tuple | dict) else value is not None
 
 

@@ -28,20 +28,20 @@ def available_bytes() -> int:
 
 
 def default_host_budget_bytes() -> int:
-    """An eighth of the memory, which leaves the rest to the workers, and to what no client can grow."""
+    """An eighth of the memory. The rest is for the workers, and for what no client can make grow."""
     total = min([int(psutil.virtual_memory().total), *memory_limits()])
     return min(max(total // 8, 256 << 20), 8 << 30)
 
 
 def cache_folder() -> Path:
-    """Raises RuntimeError for a user with no home folder."""
+    """The folder for compiled kernels and other caches. Raises RuntimeError if there is no home folder."""
     if chosen := os.environ.get("NINELIVES_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ninelives"
 
 
 def cpu_limits() -> Iterator[int]:
-    """In whole cores, one for each group that sets a quota."""
+    """Yield the CPU quota, in whole cores, of each cgroup that sets one."""
     for folder in _cgroup_folders("cpu"):
         quota = _numbers(folder, "cpu.max") or _numbers(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0] > 0:
@@ -49,13 +49,13 @@ def cpu_limits() -> Iterator[int]:
 
 
 def memory_limits() -> Iterator[int]:
-    """In bytes, one for each group that sets a limit."""
+    """Yield the memory limit, in bytes, of each cgroup that sets one."""
     for folder in _cgroup_folders("memory"):
         yield from _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
 
 
 def address_limit_bytes() -> int | None:
-    """`ulimit -v`, which each child gets afresh."""
+    """The limit of `ulimit -v`, which applies to each process by itself."""
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     return None if limit == resource.RLIM_INFINITY else limit
 

@@ -81,7 +81,10 @@ async def start_tree(
 async def _launched(
     model: str, settings: EngineSettings, worker_command: Sequence[str]
 ) -> AsyncIterator[tuple[Launcher, Prepared]]:
-    """Whether replicas fit may be known only once a GPU has been measured, which takes a launcher."""
+    """Open a launcher and prepare the model.
+
+    If measuring a GPU changes the layout of the workers, start again with a new launcher.
+    """
     while True:
         async with open_launcher(settings, worker_command) as launch:
             try:
@@ -104,7 +107,7 @@ def _resolve(
 
 
 def _check_least_memory() -> None:
-    """The resolver knows better, but the kernel would kill the host or a worker before it got to speak."""
+    """Refuse a machine so small that the kernel would kill the process before the resolver runs."""
     if (available := machine_memory().available_bytes) < RESERVED_BYTES:
         raise StartupError(
             f"Serving takes {format_bytes(RESERVED_BYTES)} beside the weights, but only "
@@ -143,7 +146,7 @@ async def _prepare(model: str, settings: EngineSettings, launch: Launcher) -> Pr
 
 
 async def _fingerprint(make: Callable[[threading.Event], str]) -> str:
-    """Its threads stop reading if the start is cancelled."""
+    """Compute the model's fingerprint in threads, which stop reading if the start is cancelled."""
     explain = partial(log.info, "reading the weights for the model's fingerprint")
     timer, is_abandoned = asyncio.get_running_loop().call_later(SILENT_CHECK_S, explain), threading.Event()
     try:
@@ -185,7 +188,7 @@ async def _run_self_check(provisional: Deployment, resolve: Resolve, launch: Lau
 
 @contextmanager
 def _explaining_the_wait(kernels: str) -> Iterator[None]:
-    """A check whose outcome was kept is over at once, and goes unmentioned."""
+    """Log why the start is slow, unless the self-check has a cached outcome and so ends at once."""
 
     def explain() -> None:
         log.info("checking the kernels; a first start compiles them", kernels=kernels)

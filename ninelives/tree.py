@@ -77,7 +77,7 @@ class Tree:
         self.failure = ""  # why it ended, once it has
         self.ended = asyncio.Event()
         self._started = asyncio.Event()
-        self._loading = set(replicas)  # those whose first worker is not yet ready
+        self._loading = set(replicas)  # the replicas whose first worker is not yet ready
         self._bar = LoadingBar(len(replicas))
         cores = [self._make_core(one, weights) for one in replicas]
         self._router = Router(deployment, cores, self._quarantine, clock)

@@ -59,7 +59,10 @@ class Answerer:
         return Answered(output_line(self._job.line_id(entry.ordinal), custom_id, request_id, reply), error)
 
     async def _reply(self, line: Line, request_id: str) -> bytes | HttpError:
-        """A 500 may come of a passing fault, so it stands only if it comes twice."""
+        """Call the endpoint, with retries.
+
+        A 500 may come from a passing fault, so it stands only if it comes twice.
+        """
         attempts, has_failed = count(1), False
         while True:
             try:

@@ -67,11 +67,11 @@ class InputFile:
 
     @property
     def digest(self) -> str:
-        """Of its requests. Blank lines, line ends and a BOM leave it as it is."""
+        """A digest of the requests. Blank lines, line ends and a BOM do not change it."""
         return self._hash.hexdigest()
 
     def mark_done(self, ordinals: Iterable[int]) -> int:
-        """Returns how many lines that was news for."""
+        """Mark these lines as done, and return how many were not marked before."""
         update = "UPDATE lines SET is_done = 1 WHERE ordinal = ? AND NOT is_done"
         return self._index.executemany(update, ((one,) for one in ordinals)).rowcount
 
@@ -98,7 +98,7 @@ class InputFile:
                 yield *place, find_custom_id(line), prefix_key(line)
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
-        """Of a line that is too long, only enough to show that."""
+        """Yield each line with its offset. A line that is too long is cut, but stays over the limit."""
         offset = self._file.seek(0)
         while data := self._file.readline(2 * MAX_LINE_BYTES):
             yield offset, data
@@ -132,5 +132,5 @@ def open_input(path: Path) -> Iterator[InputFile]:
 
 
 def _stripped(data: bytes) -> bytes:
-    """Files that were joined have a BOM on a later line too."""
+    """Strip whitespace and a BOM, which files that were joined have on a later line too."""
     return data.removeprefix(codecs.BOM_UTF8).strip()

@@ -81,7 +81,7 @@ def read_line_id(text: str) -> tuple[Job, int] | None:
 
 
 def line_seed(seed: int | None, custom_id: str) -> int:
-    """For a request that has none. It depends on nothing but `--seed` and the request's id."""
+    """The seed for a request that has none. It depends only on `--seed` and the request's id."""
     return int(_digest([seed or 0, custom_id]), 16)
 
 

@@ -79,7 +79,7 @@ def read_line(data: bytes) -> Line:
 
 
 def find_custom_id(data: bytes) -> str | None:
-    """Also of a bad line, if it can still be made out."""
+    """A line's custom_id, even if the line is bad, as long as it can still be made out."""
     with suppress(msgspec.MsgspecError, UnicodeError, RecursionError):
         try:
             custom_id = _decode_named(data).custom_id

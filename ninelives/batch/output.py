@@ -29,7 +29,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def output_line(line_id: str, custom_id: str | None, request_id: str, reply: bytes | HttpError) -> bytes:
-    """As vLLM's: a refusal has its status and no body, and the body of the error stands beside it."""
+    """One line in vLLM's format, where a refusal has its status, no body, and the error beside it."""
     if isinstance(reply, HttpError):
         status, body, error = reply.status, b"null", reply.body()
     else:
@@ -106,7 +106,10 @@ class OutputFile:
             raise self._refusal(f"has a line {number} that run-batch did not write")
 
     def _check_torn(self, line: bytes, number: int, requests: InputFile) -> None:
-        """It is dropped, so it must be this job's as far as it goes. After a power cut it ends in zeros."""
+        """Check a torn last line.
+
+        It is dropped, so it must be this job's as far as it goes. After a power cut it ends in zeros.
+        """
         if (whole := _WHOLE_ID.match(line)) and (found := read_line_id(whole[1].decode())):
             self._adopt(found[0], number, requests)
         elif not requests.digest.encode().startswith(

@@ -26,7 +26,7 @@ class _Loader(yaml.SafeLoader):
     """Refuses valid YAML that does not mean what it seems to. 1e6 is a number, and a date is text."""
 
     def check_printable(self, data: str) -> None:
-        """PyYAML's own error has no line."""
+        """Refuse a control character with its line number, which PyYAML's own error lacks."""
         if found := self.NON_PRINTABLE.search(data):
             line = data.count("\n", 0, found.start()) + 1
             raise ValueError(f"line {line} has {_describe(found[0])}; save the file as plain UTF-8 text")
@@ -115,7 +115,7 @@ def _texts(node: yaml.Node, loader: _Loader, is_json: bool) -> list[str]:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError) -> str:
-    """PyYAML's own text quotes the line, which may hold a key."""
+    """Describe a syntax error without PyYAML's quotation of the line, which may hold a key."""
     mark = error.problem_mark
     text = f" at line {mark.line + 1}: {error.problem}" if mark else f": {error.problem}"
     if error.context_mark:

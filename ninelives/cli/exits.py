@@ -20,7 +20,10 @@ SIGNALLED = 128  # plus the signal's number, as a shell reports it
 
 
 def reopen_closed_outputs() -> None:
-    """As after `>&-`. Python leaves such a stream None, and its descriptor to the next file or socket."""
+    """Point a closed stdout or stderr at /dev/null.
+
+    After `>&-`, Python leaves the stream None, and its descriptor goes to the next file or socket.
+    """
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
@@ -29,7 +32,7 @@ def reopen_closed_outputs() -> None:
 
 
 def run_and_exit(command: Callable[[], int]) -> NoReturn:
-    """Only a bug of ours ends in a traceback."""
+    """Run a command and exit with its status. Only a bug of ours ends in a traceback."""
     try:
         with exit_on_signals():
             from ninelives.observe.console import configure_logging
@@ -51,7 +54,7 @@ def run_and_exit(command: Callable[[], int]) -> NoReturn:
 
 @contextmanager
 def exit_on_signals() -> Iterator[None]:
-    """For work that has nothing to undo.
+    """Exit at once on a signal, for work that has nothing to undo.
 
     A KeyboardInterrupt would not do: libraries swallow it or turn it into other errors while they are being
     imported, and a download waits for its threads. A container's first process also ignores SIGTERM until
@@ -63,7 +66,7 @@ def exit_on_signals() -> Iterator[None]:
 
 @contextmanager
 def unwind_on_signals() -> Iterator[None]:
-    """For work that has results to keep or processes to end: SIGTERM and a hang-up do as Ctrl-C does."""
+    """Make SIGTERM and SIGHUP act as Ctrl-C does, for work that has results to keep or processes to end."""
     received: list[int] = []
 
     def interrupt(number: int, frame: FrameType | None) -> None:
@@ -124,7 +127,7 @@ def _may_lack_addresses(error: Exception) -> bool:
 
 
 def _exit(status: int, sentence: str = "", *, is_mid_line: bool = False) -> NoReturn:
-    """It may run as a signal's handler, in the middle of a write or an import."""
+    """Flush and exit. It may run as a signal's handler, in the middle of a write or an import."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     for flush in (logging.shutdown, sys.stdout.flush, sys.stderr.flush):  # the sentence is the last line

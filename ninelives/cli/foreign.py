@@ -43,10 +43,10 @@ _ROWS = [
     *_notice("how ranks share a vision tower is fixed", mm_encoder_tp_mode="value"),
     *_notice("a vision tower's peak is always planned for", skip_mm_profiling="switch"),
     *_notice(
-        "a prefill is cut inside a picture only where no answer changes", disable_chunked_mm_input="switch"
+        "a prefill is cut inside an image only where no answer changes", disable_chunked_mm_input="switch"
     ),
-    *_notice("a picture always keeps its place among the text", interleave_mm_strings="switch"),
-    *_refuse("a request cannot bring embeddings; send the picture", enable_mm_embeds="switch"),
+    *_notice("an image always keeps its place among the text", interleave_mm_strings="switch"),
+    *_refuse("a request cannot bring embeddings; send the image", enable_mm_embeds="switch"),
     *_refuse("a request cannot size its media; use --mm-processor-kwargs", trust_request_mm_kwargs="switch"),
     Foreign("video_pruning_rate", "value", True, "lower fps in --mm-processor-kwargs instead", ("0", "0.0")),
     *_notice("it tunes another platform", additional_config="json"),

@@ -15,7 +15,7 @@ SCALING_SHARE = 16  # one file in so many is kept for the workers of replicas th
 
 
 def allow_many_sockets() -> None:
-    """Each open stream is a socket, and the usual limit is 1,024."""
+    """Raise the limit on open files. Each open stream is a socket, and the usual limit is 1,024."""
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
@@ -35,7 +35,7 @@ def max_connections(workers: int, *, may_scale: bool = False) -> int:
 
 
 def check_address_space() -> None:
-    """With too little, native libraries abort or spin as they are imported, and nothing can be caught."""
+    """Refuse a low `ulimit -v`, under which native libraries abort or spin as they are imported."""
     limit = address_limit_bytes()
     if limit is not None and limit >> 10 < MIN_ADDRESS_KIB:
         raise StartupError(

@@ -90,7 +90,7 @@ def _local(given: str, name: str) -> Path:
 
 
 def _unused(server: ServerSettings) -> list[str]:
-    """A server's `--config` file may be used as it is."""
+    """Notices for the server's flags. They are not errors, so that its `--config` file can be reused."""
     defaults = ServerSettings()
     return [
         f"{flag(name)} has no effect: a batch opens no port."

@@ -20,7 +20,7 @@ from ninelives.observe.process import ProcessMetrics
 
 MAX_PATH_CHARS = 200
 
-# Polled many times a second. They are not counted, and are logged only at the level debug.
+# These are polled many times a second, so they are not counted, and are logged only at the level debug.
 POLLED_PATHS = frozenset(
     {"/health", "/ready", "/ping", "/metrics", "/version", "/load", "/get_load", "/engine"}
 )
@@ -85,7 +85,7 @@ class AccessLog:
             )
 
     def record_background(self, tenant: str, call_id: str, outcome: Outcome) -> None:
-        """A background response ends after its call."""
+        """Log the end of a background response, which comes after the line for its call."""
         if self._is_logging:
             server_log.info("background response", **outcome.fields(), tenant=tenant, request_id=call_id)
 
@@ -117,7 +117,7 @@ async def _record_call(request: web.Request, handler: Handler) -> web.StreamResp
     began, outcome = time.monotonic(), outcome_of(request)
     try:
         response = await handler(request)
-        if not response.prepared and response.status != CLIENT_GONE:  # a writer has its own say
+        if not response.prepared and response.status != CLIENT_GONE:  # a Writer records the outcome itself
             outcome.end(response.status)
         return response
     finally:

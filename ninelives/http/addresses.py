@@ -45,7 +45,7 @@ def is_guarded(settings: ServerSettings) -> bool:
 
 
 def open_sockets(settings: ServerSettings) -> list[socket.socket]:
-    """One for each address of the host. Raises StartupError."""
+    """Open a listening socket for each address of the host. Raises StartupError."""
     try:
         return [_unix_socket(settings.uds)] if settings.uds else _tcp_sockets(settings.host, settings.port)
     except (OSError, ValueError) as error:
@@ -103,13 +103,16 @@ def is_loopback(name: str) -> bool:
 
 
 def is_own_host(header: str, settings: ServerSettings) -> bool:
-    """Any other name may be a web page's, which its owner has pointed at this machine."""
+    """Whether a Host header names this server.
+
+    Any other name may be one that a web page has pointed at this machine, as in DNS rebinding.
+    """
     name = _host_name(header)
     allowed = {_host_name(one) for one in (*settings.allowed_hosts, settings.host or "localhost")}
     return is_loopback(name) or name in allowed or "*" in allowed
 
 
 def _host_name(text: str) -> str:
-    """Less its port, its brackets and the dot of the root."""
+    """A host's name without its port, its brackets and a trailing dot."""
     name = text[1:].partition("]")[0] if text.startswith("[") else text.partition(":")[0]
     return name.lower().removesuffix(".")

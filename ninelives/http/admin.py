@@ -25,7 +25,7 @@ async def list_requests(request: web.Request) -> web.StreamResponse:
 
 
 async def abort(request: web.Request) -> web.Response:
-    """End the call that a request is of. Its client gets an error that says so."""
+    """End the call that a request belongs to. Its client gets an error that says so."""
     given = request.match_info["id"]
     number = int(given) if given.isascii() and given.isdigit() and len(given) < 20 else 0
     if not request.app[SERVICE].engine.abort(number):

@@ -1,4 +1,4 @@
-"""The application, and what stands before every route: log, error boundary, account, Host, CORS and key."""
+"""The aiohttp application and its middleware: log, error boundary, account, Host, CORS and API key."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -42,7 +42,7 @@ def make_app(
 
 
 def _mount_under_root(app: web.Application, routes: Sequence[web.RouteDef], root: str) -> None:
-    """Some proxies strip their prefix and some pass it on."""
+    """Serve the routes under --root-path too, as some proxies strip their prefix and some pass it on."""
     paths = {route.path for route in routes}
     if not re.fullmatch(r"(/[\w~-][\w.~-]*)+", root, re.ASCII) or any(root + path in paths for path in paths):
         raise StartupError(f"--root-path cannot be {root!r}; use a plain path of its own, such as /llm.")
@@ -53,7 +53,10 @@ def _mount_under_root(app: web.Application, routes: Sequence[web.RouteDef], root
 
 @web.middleware
 async def _close_when_draining(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """A balancer picks a server for each connection, so a retry on this one would only be refused again."""
+    """Close the connection while draining.
+
+    A balancer picks a server for each connection, so a retry on this one would be refused again.
+    """
     response = await handler(request)
     if request.app[SERVICE].is_draining:
         response.force_close()
@@ -72,7 +75,7 @@ async def _handle_errors(request: web.Request, handler: Handler) -> web.StreamRe
 
 @web.middleware
 async def _open_account(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """A probe is charged to no tenant, so that none can crowd it out."""
+    """Give the call its account. A health probe is charged to no tenant, so that none can crowd it out."""
     service, route = request.app[SERVICE], route_of(request)
     needs_tenant = route not in OPEN_PATHS and route not in admin.PATHS
     if needs_tenant and (tenant := service.keys.tenant_of(request)) is not None:
@@ -109,7 +112,7 @@ async def _require_key(request: web.Request, handler: Handler) -> web.StreamResp
 
 @web.middleware
 async def _limit_arrivals(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """A health probe does not queue, unless it comes in a batch."""
+    """Let only a few calls begin in each pass of the loop. A health probe waits only if it is pipelined."""
     if TENANT in request:
         await request.app[SERVICE].arrivals.wait()
     elif isinstance(request.protocol, Connection) and request.protocol.is_pipelining:

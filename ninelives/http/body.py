@@ -43,7 +43,10 @@ class JsonLimits:
 
     @property
     def char_bytes(self) -> int:
-        """One wide character widens its string, and all that is joined with that."""
+        """The bytes that each character may take.
+
+        One that is not ASCII widens its whole string, and every string that is joined with it.
+        """
         return 1 if self._is_ascii else 4
 
     def decoded_bytes(self, size_bytes: int) -> int:
@@ -81,7 +84,7 @@ class JsonLimits:
 
 
 async def read_body(request: web.Request, charge: Charge) -> dict[str, Any]:
-    """The body's fields, less those that are null. `charge` grows as they arrive, and ends at their size."""
+    """The body's fields, without the null ones. `charge` grows as they arrive, and ends at their size."""
     if request.content_type != "application/json":
         raise InvalidRequest("The Content-Type must be application/json.", "Content-Type")
     try:
@@ -108,7 +111,7 @@ async def read_small_body(request: web.Request) -> dict[str, Any]:
 
 
 async def read_bytes(request: web.Request, charge: Charge) -> tuple[bytearray, JsonLimits]:
-    """What is left of the body, within the limits of JSON but not yet decoded."""
+    """Read the rest of the body and check it against the limits on JSON, without decoding it."""
     record_bytes = wire.MAX_RECORD_BYTES if wire.RECORD_BYTES in request.headers else 0
     if (request.content_length or 0) > MAX_BODY_BYTES + record_bytes:
         raise _too_large()

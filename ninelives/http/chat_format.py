@@ -12,7 +12,7 @@ CONTINUATION = {"continue_final_message": True, "add_generation_prompt": False} 
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
-    """A template prints a tool whole, so what the client left out stays out."""
+    """A tool in the engine's form. A template prints it whole, so what the client left out stays out."""
     fields = {"description": description, "parameters": parameters, "strict": strict}
     given = {key: value for key, value in fields.items() if value is not None}
     return {"type": "function", "function": {"name": name, **given}}
@@ -39,13 +39,16 @@ def tool_call(call_id: str | None, name: str | None, arguments: object) -> Json:
 
 
 def user_turn(parts: Sequence[str | Json]) -> Json:
-    """Texts alone are joined, as a template that takes parts would run them together."""
+    """A user's message.
+
+    Parts that are all text are joined by line breaks, as a template would run them together.
+    """
     texts = [part for part in parts if isinstance(part, str)]
     return {"role": "user", "content": "\n".join(texts) if len(texts) == len(parts) else list(parts)}
 
 
 def tool_result(call_id: str | None, content: str | Sequence[str | Json]) -> Json:
-    """A part of the content is a text, an image, or else only the type of its medium."""
+    """A tool's message. Each part is a text, an image, or only the type of a part that cannot be read."""
     return {"role": "tool", "tool_call_id": call_id or "", "content": content}
 
 

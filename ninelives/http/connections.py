@@ -24,11 +24,13 @@ READ_BUFFER_BYTES = 1 << 16
 MAX_BUFFERED_BODY_BYTES = 2 * READ_BUFFER_BYTES + (1 << 18)  # aiohttp's high-water mark, and one more read
 CONNECTION_BYTES = 12 << 10
 TLS_BYTES = 320 << 10  # asyncio's buffers and OpenSSL's, which grow by as much again with what passes
-BACKLOGGED = "(backlogged)"  # holds the connections that have much unread or unsent, so that those go first
+# Connections with much unread or unsent data are charged to this name, so that they are evicted first.
+BACKLOGGED = "(backlogged)"
 PROBE_CONNECTIONS = 32  # no call with a key may take these
 ACCEPTS_PER_PASS = 128
 MIN_ACCEPTS_AT_CAP = 2
-PASSES_TO_CALL = 12  # at the cap, a new connection has so many before it has become the oldest
+# At the cap, a new connection has this many passes of the loop to send its call before it is the oldest.
+PASSES_TO_CALL = 12
 ACCEPT_PAUSE_S = 0.1
 
 _LINE_BYTES = 1 << 10  # a parsed header, and its share of a pipelined call
@@ -37,7 +39,10 @@ _NO_CONNECTION = "The server is at its limit of connections, and this tenant has
 
 
 class Connection(web.RequestHandler):
-    """Its memory is charged to the tenant of the call in progress, and between calls to nobody's key."""
+    """One client's socket.
+
+    Its memory is charged to the tenant of the call in progress, and between calls to no tenant.
+    """
 
     def __init__(self, listener: "Listener", accepted: socket.socket, *, is_tls: bool) -> None:
         super().__init__(
@@ -54,7 +59,8 @@ class Connection(web.RequestHandler):
         self._write_deadline = Deadline(self.drop)
         self._charge: Charge | None = None
         self._body: StreamReader = EMPTY_PAYLOAD  # of the latest call
-        self._received_bytes = 0  # less the headers of the calls so far, and the bodies of the earlier ones
+        # This leaves out the headers of all the calls so far, and the bodies of all but the latest.
+        self._received_bytes = 0
         self._lines = 0  # of headers that no call has taken yet
         self._call_bytes = 0
         self._is_discarding = False
@@ -131,7 +137,7 @@ class Connection(web.RequestHandler):
         return sent, is_reset
 
     def charge_to(self, account: Account | str) -> None:
-        """A name is for the time between calls."""
+        """Move the connection's charge to a call's account, or between calls to an idle one of this name."""
         if self._charge:
             self._charge.release()
         if isinstance(account, str):
@@ -141,7 +147,10 @@ class Connection(web.RequestHandler):
 
     @contextmanager
     def serving(self, request: web.BaseRequest, account: Account) -> Iterator[None]:
-        """Raises EngineBusy at the cap, if the call's tenant has the most connections."""
+        """Charge the connection to a call until that ends.
+
+        At the cap it raises EngineBusy if the call's tenant has the most connections.
+        """
         head_bytes = sum(len(name) + len(value) + 4 for name, value in request.raw_headers)
         head_bytes += len(request.method) + len(request.raw_path) + len("  HTTP/1.1\r\n\r\n")
         self._received_bytes = max(0, self._unread_bytes() - head_bytes)
@@ -176,12 +185,12 @@ class Connection(web.RequestHandler):
         self._charge = self._channel = None
 
     def _drop_if_stalled(self) -> None:
-        """An evicted call that can still write gets to say why it ends."""
+        """Drop an evicted call only if it cannot write, as otherwise it can tell its client why it ends."""
         if self.writing_paused:
             self.drop()
 
     def _unread_bytes(self) -> int:
-        """Of unfinished headers, and of calls that were sent ahead of their turn."""
+        """The bytes of unfinished headers, and of calls that were sent ahead of their turn."""
         body_bytes = 0 if self._body is EMPTY_PAYLOAD else self._body.total_raw_bytes
         return max(0, self._received_bytes - body_bytes)
 
@@ -221,7 +230,10 @@ class Listener:
         self._connecting: set[asyncio.Task[object]] = set()
 
     def listen(self, listening: socket.socket, tls: ssl.SSLContext | None) -> None:
-        """asyncio's own server takes its whole backlog at once, whatever the limit on files."""
+        """Accept connections on this socket.
+
+        asyncio's own server would accept its whole backlog at once, whatever the limit on files.
+        """
         listening.setblocking(False)
         self._sockets.append(listening)
         self._resume(listening, tls)

@@ -32,7 +32,7 @@ Answer = Callable[[], Awaitable[web.StreamResponse]]
 
 @dataclass(slots=True)
 class Call:
-    """One HTTP request, less its body."""
+    """One HTTP request, without its body."""
 
     request: web.Request
     engine: Engine
@@ -41,14 +41,14 @@ class Call:
     body_charge: Charge
     label: str = ""  # the client's own id for the call
     adapter: str = ""  # the LoRA adapter that its `model` names
-    body_bytes: int = 0  # decoded
-    image_bytes: int = 0  # of those
+    body_bytes: int = 0  # the size of the body once it is decoded
+    image_bytes: int = 0  # the part of `body_bytes` that is images
     keeps_body: bool = False  # its reply repeats some of it
     ids: CallIds = field(default_factory=CallIds)
     record: RequestRecord | None = None  # if the call was begun elsewhere, and until its stream has it
     progress: Progress | None = None  # of such a call's reply
     history: bytes = b""  # what it took from a store, which a router keeps for it
-    stream: Stream | None = None  # that its reply is made from
+    stream: Stream | None = None  # the stream that its reply is made from
 
     @property
     def model(self) -> str:
@@ -60,11 +60,14 @@ class Call:
 
     @property
     def heartbeats(self) -> int:
-        """Those that the client has had from other servers."""
+        """How many heartbeats the client has had from other servers."""
         return self.progress.heartbeats if self.progress else 0
 
     def note_images(self, size_bytes: int) -> None:
-        """They were charged as the body's text, and take a byte for each character."""
+        """Lower the body's charge for its images.
+
+        They were charged as text that may be wide, but take one byte for each character.
+        """
         self.image_bytes = size_bytes
         self.body_bytes -= size_bytes * (self.request[CHAR_BYTES] - 1)
         self.body_charge.resize(self.body_bytes)
@@ -76,7 +79,7 @@ class Call:
         return charge
 
     async def compute(self, work: Callable[[], T], size_bytes: int) -> T:
-        """In a thread, with this much charged meanwhile."""
+        """Run the work in a thread, with this much charged meanwhile."""
         async with self.account.interruptible():
             return await self.request.app[SERVICE].threads.run(work, self.account, size_bytes)
 
@@ -96,12 +99,15 @@ class Call:
                 outcome.timings, outcome.requests = stream.timings, ids[0]
 
     def reply_id(self, prefix: str, stream: Stream) -> str:
-        """An id that the client did not choose ends with the engine's, as incidents name it."""
+        """The id of the reply.
+
+        Unless the client chose it, it ends with the engine's request id, by which incidents name the call.
+        """
         self.ids.label = self.ids.label or self.label or f"{request_id(self.request)}-{stream.request_ids[0]}"
         return prefix + self.ids.label
 
     def derive_id(self, name: str) -> str:
-        """For a part of the reply, such as a tool call."""
+        """An id for a part of the reply, such as a tool call."""
         return self.ids.derive(self.account.tenant, name)
 
     def answer(self, reply: object) -> Answer:
@@ -170,6 +176,7 @@ async def serve(
     begin: Begin,
     error_body: Callable[[HttpError], bytes] = HttpError.body,
 ) -> web.StreamResponse:
+    """Read a call's body, let `begin` start it, and answer it. A drain waits for all of this."""
     service = request.app[SERVICE]
     async with AsyncExitStack() as held:
         engine = held.enter_context(service.call()).on_account(request[ACCOUNT])
@@ -197,7 +204,10 @@ async def serve(
 async def _relay(
     call: Call, stream: Stream, answer: Answer, error_body: Callable[[HttpError], bytes]
 ) -> web.StreamResponse:
-    """The router's reply begins now, so that it has the record long before a plain reply has a status."""
+    """Answer through a router.
+
+    The reply to it begins now, so that it has the record long before a plain reply has a status.
+    """
     request = call.request
     with closing(RelayWriter(request, call.progress)) as writer, suppress(ConnectionError):
         request[RELAY_WRITER] = writer

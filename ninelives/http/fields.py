@@ -59,7 +59,10 @@ class Body(msgspec.Struct, kw_only=True):
         return cls(**values)
 
     def image_bytes(self) -> int:
-        """Of its pictures in ASCII. They are joined with no text, so no wide character widens them."""
+        """The size of the body's images, which are ASCII.
+
+        They are never joined with text, so no wide character widens them.
+        """
         return 0
 
     def client_field_names(self) -> dict[str, str]:
@@ -82,6 +85,7 @@ def unsupported_part(kind: str, field: str) -> InvalidRequest:
 
 
 def renamed(error: InvalidRequest, names: Mapping[str, str]) -> InvalidRequest:
+    """The same error, naming the field that the client sent in place of the engine's option."""
     if error.param is None or error.param not in names:
         return error
     own, message = names[error.param], str(error)

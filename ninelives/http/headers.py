@@ -28,7 +28,7 @@ def request_id(request: web.Request) -> str:
 
 
 def adopt_id(request: web.Request, given: object) -> None:
-    """A body's own id stands for the call too, unless a header gave one."""
+    """Take the body's `request_id` as the call's id. The header still wins if it gives one."""
     if isinstance(given, str) and _is_text(given):
         request[_OWN_ID] = given
 

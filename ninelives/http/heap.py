@@ -10,14 +10,19 @@ import psutil
 from ninelives.actors.memory import MIB, MemoryBudget
 
 TRIM_DELAY_S = 0.02  # what was charged is freed a moment after its charge
-TRIM_ABOVE = 0.1  # of the budget, in growth since the start that nothing is charged for
+# Trimming begins when the growth that nothing is charged for passes this share of the budget.
+TRIM_ABOVE = 0.1
 COLLECT_S = 2.0  # between collections of cycles, as closed connections leave them
-COLLECT_REST = 50  # and at least so many times as long as the last took
+# The pause is also at least this many times as long as the last collection took.
+COLLECT_REST = 50
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def return_freed_memory(budget: MemoryBudget) -> None:
-    """glibc would keep what is freed, while the next client's large blocks are mapped afresh."""
+    """Make glibc give freed memory back.
+
+    It would otherwise keep that, while it maps the next client's large blocks afresh.
+    """
     if platform.libc_ver()[0] != "glibc":
         return
     libc, process, loop = ctypes.CDLL(None), psutil.Process(), asyncio.get_running_loop()

@@ -16,10 +16,10 @@ class CallIds(msgspec.Struct, kw_only=True):
 
     nonce: Annotated[str, Meta(max_length=32)] = msgspec.field(default_factory=lambda: secrets.token_hex(16))
     created_at: Annotated[int, Meta(ge=0, lt=2**40)] = msgspec.field(default_factory=lambda: int(time.time()))
-    # The reply's id less its prefix, where a client may choose that anyway.
+    # The reply's id without its prefix, in the protocols where a client may choose it anyway.
     label: Annotated[str, Meta(max_length=MAX_HEADER_CHARS + 32)] = ""
 
     def derive(self, tenant: str, name: str, size_bytes: int = 12) -> str:
-        """So many bytes in hex. `name` tells the call's ids apart."""
+        """An id of `size_bytes` bytes, in hex. `name` tells the call's ids apart."""
         source = msgspec.msgpack.encode((self.nonce, tenant, name))
         return hashlib.blake2b(source, digest_size=size_bytes).hexdigest()

@@ -24,7 +24,7 @@ class Keys:
             self._tenants.setdefault(_digest(key), f"key-{number}")
         for number, given in enumerate(settings.named_api_key, 1):
             named = _NAMED_KEY.fullmatch(given)
-            if named is None or not named[2].strip("="):  # base64 ends so, and its start is no name
+            if named is None or not named[2].strip("="):  # a bare key in base64 may end in `=`
                 raise StartupError(
                     f"Value {number} of --named-api-key is not NAME=KEY; a name has up to 64 letters, digits "
                     "and signs of . _ @ -."
@@ -37,7 +37,10 @@ class Keys:
             raise StartupError("--admin-key is also a client's key; give the operator another.")
 
     def tenant_of(self, request: web.Request) -> str | None:
-        """None if the call shows no key of the server's. Without keys there is one tenant, with no name."""
+        """The tenant of the call's key, or None if it has no valid key.
+
+        A server without keys has one tenant, whose name is empty.
+        """
         if not self._tenants:
             return ""
         return next((self._tenants[one] for one in offered_digests(request) if one in self._tenants), None)

@@ -21,7 +21,7 @@ from ninelives.http.service import ACCOUNT
 async def call_locally(
     app: web.Application, begin: Begin, body: bytes, account: Account, request_id: str
 ) -> bytes:
-    """The body of a reply whose status is 200. Any other raises what `translate` takes."""
+    """Return the body of the reply if its status is 200, and otherwise raise the error behind it."""
     request = _Request(app, body, request_id, written := _Written())
     request[ACCOUNT] = account
     reply = await serve(request, begin)

@@ -101,7 +101,7 @@ class ApiDocs:
 
 
 def plain_path(route: web.RouteDef) -> str:
-    """Less the pattern that a parameter must match."""
+    """A route's path, without the patterns that its parameters must match."""
     return re.sub(r":.*?}", "}", route.path)
 
 
@@ -110,7 +110,7 @@ def _parameter(name: str, place: str, kind: str) -> Json:
 
 
 def _struct(name: str, fields: Sequence[msgspec.structs.FieldInfo], types: Mapping[str, Any]) -> type:
-    """A null asks for the default, so each field that has one takes null."""
+    """A struct of these fields. A null asks for the default, so each field that has one takes null."""
     declared: list[Any] = []
     for field in fields:
         kind = types.get(field.name, field.type)

@@ -18,14 +18,14 @@ _TYPE_OR_FIELD = re.compile(r"`([\w |]+)`")
 
 @dataclass(slots=True)
 class Outcome:
-    status: int = 0  # that it would have had, had its end been known at its start
+    status: int = 0  # the status that it would have had, had its end been known at its start
     reason: str = ""
     sent_status: int = 0
     timings: Timings | None = None  # if it reached the engine
     requests: int = 0  # the engine's id for its first request
 
     def fail(self, error: Exception) -> HttpError:
-        """The first failure counts."""
+        """Record an error, unless the call has ended already, and return it as an HttpError."""
         failure = translate(error)
         self.end(failure.status, without_quotations(failure.message))
         return failure
@@ -35,7 +35,7 @@ class Outcome:
             self.status, self.reason = status, reason
 
     def fields(self) -> dict[str, object]:
-        """For the log."""
+        """The fields of the call's line in the log."""
         ended = "disconnected" if self.status == CLIENT_GONE else "failed" if self.status >= 400 else "ok"
         fields: dict[str, object] = {"status": self.status, "ended": ended}
         if self.reason:
@@ -59,7 +59,7 @@ def outcome_of(request: web.Request) -> Outcome:
 
 
 def without_quotations(message: str) -> str:
-    """No log holds a user's text. What msgspec says of types is kept."""
+    """Cut a message before any quotation, as no log may hold a user's text. msgspec's types are kept."""
     if re.match(r"Invalid \w+: Expected `", message):
         return _TYPE_OR_FIELD.sub(r"\1", message.partition(" - at ")[0])[:MAX_REASON_CHARS]
     return _QUOTATION.split(message[:MAX_REASON_CHARS], maxsplit=1)[0]

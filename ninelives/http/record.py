@@ -128,7 +128,7 @@ class _Entries:
 
 
 def _decode_opening(head: memoryview, entries: _Entries) -> Opening:
-    """With the files that follow it."""
+    """Decode the Opening, and take the files that follow it from `entries`."""
     with _readable():
         first = msgspec.msgpack.decode(head, type=Opening)
     if first.files > MAX_FILES:
@@ -138,7 +138,7 @@ def _decode_opening(head: memoryview, entries: _Entries) -> Opening:
 
 
 def _decode(first: Opening, history: memoryview, entries: _Entries) -> tuple[Resumed, int]:
-    """With the size of its objects."""
+    """Decode the remaining entries. Return the record, and the size of its objects."""
     progress, deltas = Progress(), list[DeltaRecord]()
     with _readable():
         while entries.left_bytes:

@@ -39,7 +39,7 @@ ENDPOINTS: Mapping[str, Endpoint[Any]] = {
     "/v1/completions/render": generate.render_completion,
     "/inference/v1/generate": generate.generate,
 }
-INVOKED: Mapping[str, Endpoint[Any]] = {  # by the field that tells
+INVOKED: Mapping[str, Endpoint[Any]] = {  # by the field that marks a body as theirs
     "messages": chat.chat,
     "prompt": completions.complete,
     "input": responses.create,

@@ -22,7 +22,8 @@ from ninelives.http.tls import make_context
 from ninelives.observe.log import log, server_log
 
 YOUNG_OBJECTS = 10_000  # between collections; a call makes hundreds, and leaves only a few in cycles
-SWITCH_INTERVAL_S = 0.0005  # beside a busy thread, the loop waits so long for the GIL after each system call
+# Beside a busy thread, the event loop waits this long for the GIL after each system call.
+SWITCH_INTERVAL_S = 0.0005
 DRAIN_POLL_S = 0.1
 HANDLER_SHUTDOWN_S = 2.0  # for the handlers to send their errors, once the engine has ended
 
@@ -47,7 +48,7 @@ async def serve(
 
 
 def tune_process(engine: Engine) -> None:
-    """For a process that does nothing but feed this engine."""
+    """Tune the garbage collector, the GIL and malloc for a process that only feeds this engine."""
     gc.freeze()  # a full collection over the imported libraries would stall every stream
     gc.set_threshold(YOUNG_OBJECTS)
     sys.setswitchinterval(SWITCH_INTERVAL_S)
@@ -94,7 +95,7 @@ async def listening(
 
 
 async def _drained(service: Service) -> None:
-    """The calls of a paused engine would only wait out the timeout."""
+    """Wait for the open calls, unless the engine is paused, when they would only wait out the timeout."""
     while service.calls and not service.is_halted:
         with anyio.move_on_after(DRAIN_POLL_S):
             await service.idle.wait()

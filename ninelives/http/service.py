@@ -26,7 +26,7 @@ class Service:
         self.keys = Keys(settings)
         self.loaded: Engine | None = None
         self.draining = asyncio.Event()
-        self.checks_host = not is_guarded(settings)  # unless it comes to listen beyond loopback
+        self.checks_host = not is_guarded(settings)  # turned off if it listens beyond loopback
         self._loading_budget = MemoryBudget(MIN_HOST_BUDGET_BYTES)
         self.arrivals = Turns(ARRIVALS_PER_PASS)
         self.pipelined = Turns(ARRIVALS_PER_PASS)  # for calls that need no key
@@ -35,7 +35,7 @@ class Service:
         self.idle.set()
         self.calls = 0  # in progress
         self.root_path = "/" + path if (path := (settings.root_path or "").strip("/")) else ""
-        self.mounted: dict[web.AbstractResource | None, str] = {}  # the routes under it, and their own paths
+        self.mounted: dict[web.AbstractResource | None, str] = {}  # the routes under the root path
 
     @property
     def is_draining(self) -> bool:

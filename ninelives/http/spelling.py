@@ -1,18 +1,18 @@
-"""Tells a slip in a field's name from a field that is meant for another server."""
+"""Tells a typo in a field's name from a field that is meant for another server."""
 
 from collections.abc import Collection, Iterable
 from itertools import islice
 
 from ninelives import InvalidRequest
 
-MIN_CHARS = 4  # shorter names are all one slip from one another
+MIN_CHARS = 4  # shorter names are all one edit from one another
 MAX_CHECKED = 64  # unknown fields of one body
 # Clients send these on purpose, to OpenAI, Anthropic or a gateway.
 FOREIGN_FIELDS = frozenset({"speed", "top_a", "top_n", "mode", "models"})
 
 
 def refuse_typos(names: Iterable[str], own: Collection[str], elsewhere: Collection[str] = ()) -> None:
-    """Raise InvalidRequest for a name that is one slip from one of `own`, and is known nowhere."""
+    """Raise InvalidRequest for a name that is one edit from one of `own`, and is known nowhere."""
     unknown = (name for name in names if name not in own and name not in elsewhere)
     for name in islice(unknown, MAX_CHECKED):
         if len(name) < MIN_CHARS or name in FOREIGN_FIELDS:
@@ -22,7 +22,7 @@ def refuse_typos(names: Iterable[str], own: Collection[str], elsewhere: Collecti
 
 
 def _is_one_edit_apart(first: str, second: str) -> bool:
-    """A character more, less or other, or two neighbours swapped."""
+    """Whether they differ by one inserted, deleted or replaced character, or by one swap."""
     if abs(len(first) - len(second)) > 1:
         return False
     same = next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), None)

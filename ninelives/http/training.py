@@ -1,4 +1,4 @@
-"""The admin routes that a trainer uses: new weights, pause and sleep. But for the first, they are vLLM's."""
+"""The admin routes that a trainer uses: new weights, pause and sleep. All but the first are vLLM's."""
 
 from typing import Any
 
@@ -77,7 +77,10 @@ async def reset_prefix_cache(request: web.Request) -> web.Response:
 
 
 async def _read_parameters(request: web.Request, **kinds: Any) -> dict[str, Any]:
-    """Those of these parameters that the query or a JSON body has. An unread `mode` would abort calls."""
+    """Read these parameters from the query or a JSON body.
+
+    Both are read, since an overlooked `mode` would abort the open calls.
+    """
     given = await read_small_body(request) if request.can_read_body else {}
     query = request.query
     given |= {name: query.getall(name) if name == "tags" else query[name] for name in query}

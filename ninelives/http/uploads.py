@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Callable
 
 READ_BYTES = 1 << 16  # the most at a time
-FREE_BYTES = 1 << 13  # of each call, which as a rule tell its tenant
+# This much of each call is read without waiting for a turn. As a rule it holds the API key.
+FREE_BYTES = 1 << 13
 PAUSE_S = 0.002  # between reads, while a worker needs the same cores
 
 

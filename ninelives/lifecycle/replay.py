@@ -43,7 +43,7 @@ def replay(
     if record.adapter != valids[0].adapter_digest:
         raise OtherModel("The call was begun with another adapter than this one has by that name.", "record")
     if record.media_fingerprint != valids[0].media_fingerprint:
-        raise OtherModel("The call was begun with other settings for its pictures and videos.", "record")
+        raise OtherModel("The call was begun with other settings for its images and videos.", "record")
     if len(record.seeds) != len(valids) or not all(0 <= seed < 2**64 for seed in record.seeds):
         raise _refusal(f"it needs a seed of 64 bits for each of {len(valids)} choices")
     requests = [

@@ -171,7 +171,7 @@ class Validator:
         """Describe the call that made `valids` by its token ids, and the options that matter."""
         if valids[0].media:
             raise InvalidRequest(
-                "Token ids cannot stand for a picture; send these messages as a chat.", "messages"
+                "Token ids cannot stand for an image; send these messages as a chat.", "messages"
             )
         options = for_token_ids(self._options(values, is_chat=is_chat))
         first_samples = (valid for valid in valids if valid.sample == 0)

@@ -10,7 +10,7 @@ _SPAN_BYTES = 1024  # beside its pixels: its objects and its text
 
 
 class Key(NamedTuple):
-    """A hit is quick, so it would tell of another tenant's or another salt's pictures."""
+    """A key holds the tenant and the salt, since the speed of a hit would reveal another's images."""
 
     tenant: str
     salt: str
@@ -36,7 +36,10 @@ class MediaCache:
         return self._entries[key][0]
 
     def put(self, key: Key, media: Media, budget: MemoryBudget) -> None:
-        """It makes room only by dropping its own entries, least recently used first."""
+        """Cache this media if it fits.
+
+        Room is made only by dropping the cache's least recently used entries.
+        """
         size = held_bytes([len(one.pixels) for one in media.inputs]) + 4 * len(key.salt)
         room = min(self._limit_bytes, budget.limit_bytes - budget.used_bytes + self.size_bytes)
         if key in self._entries or size > min(room, budget.limit_bytes * MAX_SHARE):

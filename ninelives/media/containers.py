@@ -9,7 +9,7 @@ NAMES = "MP4, MOV, WebM, MKV, AVI, GIF"
 
 
 def container_of(data: bytes) -> str:
-    """FFmpeg's name for it. Raises Refused."""
+    """FFmpeg's name for the container. Raises Refused for an unknown one, or for a file that is cut short."""
     if data[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
         name, is_whole = "mov", _has_whole_boxes(data)
     elif data.startswith(b"\x1a\x45\xdf\xa3"):

@@ -52,7 +52,7 @@ def is_data_url(source: object) -> bool:
 
 
 def is_pillow_image(source: object) -> "TypeGuard[Image]":
-    """Whoever has one has imported Pillow."""
+    """Whether this is a Pillow image. It imports nothing, as a caller who has one has imported Pillow."""
     return (module := sys.modules.get("PIL.Image")) is not None and isinstance(source, module.Image)
 
 
@@ -72,7 +72,7 @@ def content_of(source: object, kind: MediaKind) -> Content:
 
 
 def as_file(image: "Image") -> bytes:
-    """A program's own image, uncompressed, with all that decides how it looks. It blocks."""
+    """Save a Pillow image uncompressed, with all that decides how it looks. It blocks."""
     from PIL.Image import Exif
 
     file = io.BytesIO()

@@ -98,7 +98,7 @@ class Decoder:
 
 
 def _from_base64(text: bytes) -> bytes:
-    """Line breaks, the alphabet for URLs and missing padding all pass."""
+    """Decode base64. Line breaks, the URL-safe alphabet and missing padding are all accepted."""
     text = text.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
     try:
         return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)

@@ -93,7 +93,10 @@ class Downloader:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     async def _check(self, url: URL, subject: str) -> list[Address]:
-        """An internal name gets the same answer as one that does not exist, so no client can list them."""
+        """Return the addresses that may be called for this URL.
+
+        An internal name gets the same answer as one that does not exist, so no client can list them.
+        """
         if url.scheme not in ("http", "https") or not url.raw_host:
             raise Refused(f"{subject} that is not http or https with a host")
         is_named = host_of(url) in self._spec.allowed_domains
@@ -155,7 +158,7 @@ async def _get(url: URL, addresses: list[Address], max_bytes: int, charge: Charg
 
 
 async def _read(response: aiohttp.ClientResponse, max_bytes: int, charge: Charge) -> bytes:
-    """The limit holds for the bytes as they are after any decompression."""
+    """Read the body. The limit applies to its size after any decompression."""
     if (response.content_length or 0) > max_bytes:
         raise file_too_large(max_bytes)
     file = io.BytesIO()

@@ -57,7 +57,7 @@ class Fetcher:
 
 
 def _parse(text: str) -> URL:
-    """Parsers disagree on what a backslash or a control character means, so neither passes."""
+    """Parse a URL. Parsers disagree on what a backslash or a control character means, so both are refused."""
     if len(text) > MAX_URL_CHARS:
         raise Refused(
             f"is no data URL, and has more than the {MAX_URL_CHARS} characters that another may have"

@@ -15,7 +15,7 @@ _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW | getattr(os, "O_PATH", os.O_RDONLY)
 
 
 def find_file(url: URL, folder: str) -> tuple[Path, int]:
-    """Its path, with every link followed, and its size. A refusal does not tell what exists elsewhere."""
+    """The file's real path and its size. A refusal does not tell what exists outside the folder."""
     try:
         path = Path(os.path.realpath(unquote(url.raw_path, errors="surrogateescape"), strict=True))
         is_local = url.raw_host in (None, "", "localhost") and url.raw_path.startswith("/")
@@ -27,7 +27,7 @@ def find_file(url: URL, folder: str) -> tuple[Path, int]:
 
 
 def read_file(path: Path, size_bytes: int) -> bytes:
-    """It follows no link and waits for no pipe, as either may have taken a name since `find_file`."""
+    """Read a file. It follows no link and waits for no pipe, as either may have taken the name since."""
     try:
         with ExitStack() as opened:
             descriptor = None

@@ -1,4 +1,4 @@
-"""A picture or a video, as a client gives it and as a prompt takes it."""
+"""An image or a video, as a client gives it and as a prompt takes it."""
 
 from typing import NamedTuple
 

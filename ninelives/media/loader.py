@@ -1,4 +1,4 @@
-"""Turns a client's pictures and videos into pixels, by way of the cache and the sandbox."""
+"""Turns a client's images and videos into pixels, by way of the cache and the sandbox."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -33,12 +33,13 @@ if TYPE_CHECKING:
 
 SANDBOX_MODULE = "ninelives.media.sandbox"
 CPU_LIMIT_S = {"image": 20.0, "video": 180.0}  # of processor time
-PATIENCE = 3.0  # a fork that is frozen, or gets no core, ends after so many times that by the clock
+# A fork that is frozen, or gets no core, is ended after this many times its CPU limit by the clock.
+PATIENCE = 3.0
 START_TIMEOUT_S = 60.0
 QUEUE_TIMEOUT_S = {"image": 60.0, "video": 300.0}
 MAX_WAITING = 1024  # of one tenant, for each kind
 BASE_MEMORY_BYTES = 512 * MIB  # of a fork, beside what its file and the limit on pixels add
-_BYTES_PER_PIXEL = 20  # a picture is held a few times over, at four bytes a pixel
+_BYTES_PER_PIXEL = 20  # an image is held a few times over, at four bytes a pixel
 _MAX_LAYOUT_BYTES = 4 * MIB
 
 
@@ -101,13 +102,16 @@ class MediaLoader:
 
     @cached_property
     def _lines(self) -> dict[MediaKind, Line]:
-        """No video holds up a picture, and one tenant's files leave as many places to the others."""
+        """No video holds up an image, and one tenant's files leave as many places to the others."""
         share = min(max(thread_count() // 4, 1), 4)
         return {"image": Line(2 * share, share), "video": Line(2, 1)}
 
     @cached_property
     def _thread(self) -> Threads:
-        """Only one, as two calls may have the same Pillow image, which is not safe to share."""
+        """The one thread that saves Pillow images.
+
+        Two calls may have the same image, which is not thread-safe.
+        """
         return Threads(1)
 
     def _spec_for(self, source: MediaSource) -> MediaSpec:
@@ -177,7 +181,10 @@ class MediaLoader:
 
 
 async def _receive(fork: Fork, kind: MediaKind, token_size: int, charge: Charge) -> Media:
-    """The fork has run a client's bytes, so what it sends is held to what it has announced."""
+    """Read a fork's answer.
+
+    It has decoded a client's bytes, so what it sends is checked against what it announced.
+    """
     try:
         answer = msgspec.msgpack.decode(await fork.receive(_MAX_LAYOUT_BYTES), type=Layout | Refusal)
     except msgspec.DecodeError:

@@ -1,4 +1,4 @@
-"""Decodes a picture's file to the 8-bit RGB that a viewer would show. It runs only in the sandbox."""
+"""Decodes an image's file to the 8-bit RGB that a viewer would show. It runs only in the sandbox."""
 
 import importlib
 import io
@@ -65,7 +65,7 @@ def _formats() -> list[str]:
 
 
 def _webp_size(data: bytes) -> tuple[int, int] | None:
-    """Pillow allocates a WebP's canvas before it tells the size."""
+    """Read a WebP's size from its header, since Pillow allocates the canvas before it tells the size."""
     match data[8:16] if len(data) >= 30 else None:
         case b"WEBPVP8X":
             return 1 + int.from_bytes(data[24:27], "little"), 1 + int.from_bytes(data[27:30], "little")
@@ -84,7 +84,7 @@ def _unidentified(data: bytes) -> Refused:
     signatures = [Image.OPEN[name][1] for name in _formats()]
     if not is_heic and any(accepts and accepts(data[:16]) is True for accepts in signatures):
         return Refused(DAMAGED)
-    return Refused(f"is not a picture in a format that is read; send one of {', '.join(_formats())}")
+    return Refused(f"is not an image in a format that is read; send one of {', '.join(_formats())}")
 
 
 def _transpose_of(image: Image.Image) -> Image.Transpose | None:
@@ -94,7 +94,7 @@ def _transpose_of(image: Image.Image) -> Image.Transpose | None:
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's conversion clips wide greys, and does not scale them."""
+    """Scale a 16-bit or floating-point grey image to 8 bits. Pillow's own conversion would clip it."""
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.asarray(image)
@@ -111,7 +111,10 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
 
 
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """A profile that is broken or of another mode is ignored. So is sRGB's, which would only round."""
+    """Convert to sRGB.
+
+    A profile that is broken or of another mode is ignored, and so is sRGB's, which would only add rounding.
+    """
     if image.mode not in ("RGB", "CMYK", "L"):
         image = image.convert("RGB")
     if profile:

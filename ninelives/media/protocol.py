@@ -12,7 +12,7 @@ from ninelives.media.items import MediaKind
 
 DAMAGED = "is cut short or damaged; send the whole file"
 
-Encoding = Literal["file", "base64", "frames"]  # the last is pictures in base64, with commas between
+Encoding = Literal["file", "base64", "frames"]  # the last is images in base64, with commas between
 
 
 class Task(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,7 +46,7 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
 
 
 class Refused(Exception):
-    """What is wrong with a picture, a video or its URL, in our own words, which follow the field's name."""
+    """What is wrong with an image, a video or its URL, in our own words, which follow the field's name."""
 
     def __init__(self, reason: str, *, is_too_large: bool = False) -> None:
         super().__init__(reason)

@@ -32,7 +32,7 @@ class Family(NamedTuple):
 
 
 def labels(**values: object) -> str:
-    """Sorted, as vLLM's are, for the tools that match on a line's text."""
+    """A series' labels. They are sorted, as vLLM's are, for the tools that match on a line's text."""
     text = ",".join(f'{name}="{str(value).translate(_ESCAPES)}"' for name, value in sorted(values.items()))
     return f"{{{text.encode(errors='replace').decode()}}}" if text else ""
 

@@ -145,7 +145,7 @@ class Metrics:
         self.replicas += (ReplicaMetrics(self._deployment, one) for one in range(len(self.replicas), count))
 
     def tenant(self, name: str) -> _TenantMetrics:
-        """Its series begin at 0 with the first use."""
+        """A tenant's figures. Its series begin at 0 with its first use."""
         if name not in self._tenants and len(self._tenants) >= MAX_TENANTS:
             name = OTHER_TENANTS
         return self._tenants.get(name) or self._tenants.setdefault(name, _TenantMetrics(name))

@@ -13,7 +13,7 @@ State = Literal["serving", "updating", "recovering", "paused", "sleeping", "star
 
 
 class TokenCounts(msgspec.Struct, frozen=True):
-    """Since the start. What is recomputed after a fault or a preemption is not counted again."""
+    """Totals since the start. What is recomputed after a fault or a preemption is not counted again."""
 
     prompt: int
     cached: int  # the prompt tokens that were found in the cache

@@ -212,7 +212,10 @@ class ToolParser(ABC):
         return False
 
     def may_call(self, name: str) -> bool:
-        """An answer may call a tool that does not exist, so that the client can tell the model so."""
+        """Whether this name begins a call.
+
+        An answer may call a tool that does not exist, so that the client can tell the model so.
+        """
         return name in self.config.tools if self.is_thinking else bool(NAME.fullmatch(name))
 
     def begin_call(self, name: str) -> None:
@@ -238,7 +241,10 @@ class ToolParser(ABC):
         return "".join(texts), merge_call_deltas(pieces) if pieces else []
 
     def finish(self, text: str, *, is_whole: bool) -> tuple[str, list[ToolCall]]:
-        """Arguments that were cut short stay unclosed, so that nobody takes them for the model's intent."""
+        """Take the end of the answer.
+
+        Arguments that were cut short stay unclosed, so that nobody takes them for the model's intent.
+        """
         self.reader.has_ended, self.is_whole = True, is_whole
         return self.push(text)
 
@@ -249,7 +255,10 @@ class ToolParser(ABC):
 
     @property
     def trailing_text(self) -> str:
-        """Read it at the end. What followed each call is set off from earlier text by a line break."""
+        """The text that followed the calls, for the end of the answer.
+
+        Line breaks set its parts off from earlier text.
+        """
         texts = [
             text for trailer in self._trailers if (text := trailer.text(self.closer, self.inner_closers))
         ]
@@ -307,7 +316,10 @@ class ToolParser(ABC):
         return self._opening_chars.isdisjoint(text) and text == text.rstrip()
 
     def _begins_with_a_call(self) -> Reading[bool]:
-        """Otherwise the answer is in the request's format, where a marker is only text."""
+        """Whether the answer begins with a call.
+
+        If not, it is in the request's format, where a marker is only text, and it is all read here.
+        """
         reader = self.reader
         if (yield from reader.accept(self.opener)):
             reader.put_back(self.opener)

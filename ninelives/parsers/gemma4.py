@@ -200,7 +200,7 @@ class Gemma4ReasoningParser(ReasoningParser):
 
 
 def _write_value(value: object) -> str:
-    """As the template does, which sorts the keys."""
+    """Write a value as the template does, which sorts the keys."""
     if isinstance(value, Mapping):
         members = (f"{_write_key(key)}:{_write_value(value[key])}" for key in sorted(value, key=str.lower))
         return f"{{{','.join(members)}}}"
@@ -284,7 +284,7 @@ class _ArgumentRules:
         return f"({item} {others}){'' if least else '?'}"
 
     def _members(self, schema: dict[str, Any]) -> str:
-        """In the order of the alphabet, in which the model is shown them, and writes them."""
+        """The rule for an object's members, in the alphabetical order in which the model sees them."""
         first = rest = ""  # the members from some key on, where none has come before, and where one has
         for key in sorted(schema["properties"], key=str.lower)[::-1]:
             member = f"{quoted(_write_key(key) + ':')} {self._value(schema['properties'][key])}"

@@ -14,7 +14,7 @@ from ninelives.parsers.values import quoted
 
 
 class Glm45ToolParser(TaggedToolParser):
-    """It and `Glm47ToolParser` read and allow both forms, and differ in the one that they write."""
+    """This parser and `Glm47ToolParser` read and allow both forms, and differ in the one that they write."""
 
     names: ClassVar[tuple[str, ...]] = ("glm45",)
     opener = name_opener = "<tool_call>"

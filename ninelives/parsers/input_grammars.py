@@ -155,7 +155,10 @@ def _literal(text: str) -> str:
 
 
 def _unanchored(regex: str) -> str:
-    """It matches the whole of its text anyway, and an anchor could not stand among other regexes."""
+    """Drop a regex's anchors.
+
+    It matches its whole text anyway, and an anchor could not stand among other regexes.
+    """
     return re.sub(r"^(\(\?[a-z]+\))?\^|(?<!\\)((?:\\\\)*)\$$", r"\1\2", regex)
 
 

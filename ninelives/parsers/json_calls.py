@@ -166,7 +166,7 @@ class BareJsonToolParser(JsonToolParser):
 
 
 def _loaded(string: str) -> str:
-    """Empty if it is not a whole JSON string."""
+    """The value of a JSON string, or an empty text if it is not a whole one."""
     try:
         return str(json.loads(string, strict=False)).encode(errors="replace").decode()
     except ValueError:

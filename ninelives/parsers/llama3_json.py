@@ -68,7 +68,10 @@ class Llama3JsonToolParser(JsonToolParser):
 
     @classmethod
     def _rules_among_text(cls, config: ToolCallConfig) -> list[str]:
-        """They follow `_is_call_ahead`. An object that is no call is free to the end of its line."""
+        """The rules for calls amid text, which mirror `_is_call_ahead`.
+
+        An object that is no call is free to the end of its line.
+        """
         tag, names = quoted(cls.opener), [quoted(quoted(name)) for name in config.tools]
         bare = [f'HEAD{index} ": " arguments{index} "}}"' for index in range(len(names))]
         return [

@@ -49,7 +49,7 @@ class Qwen3CoderToolParser(HermesToolParser):
 
     @classmethod
     def write_call(cls, name: str, arguments: Mapping[str, Any]) -> str:
-        """As JSON if a key or a value holds this format's own markup, which it has no way to escape."""
+        """Write a call. It is JSON if a key or a value holds this format's markup, which has no escape."""
         texts = untyped_texts(arguments)
         if not all(NAME.fullmatch(key) and not _MARKUP.search(text) for key, text in texts.items()):
             return super().write_call(name, arguments)
@@ -152,7 +152,7 @@ class Qwen3CoderToolParser(HermesToolParser):
 
 
 def _parameter_rule(tool: Tool, name: str, parameters: Mapping[str, Any]) -> str | None:
-    """None if unquoted text cannot be held to its schema."""
+    """The rule for one parameter, or None if unquoted text cannot be held to its schema."""
     if (value := raw_value_rule(tool, name, parameters, _VALUE_END, _MARKUP)) is None:
         return None
     head = quoted(f"{PARAMETER}{name}>\n")

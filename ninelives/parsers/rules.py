@@ -30,7 +30,7 @@ def parameters_of(tool: Tool) -> dict[str, Any]:
 
 
 def arguments_schema(tool: Tool) -> dict[str, Any]:
-    """As llguidance takes it. Only a strict tool is refused for a keyword that is malformed."""
+    """A tool's schema as llguidance takes it. Only a strict tool is refused for a malformed keyword."""
     return rewrite(parameters_of(tool), is_lenient=not tool.strict).schema
 
 

@@ -59,7 +59,10 @@ class TaggedToolParser(JsonToolParser):
 
     @classmethod
     def write_body(cls, arguments: Mapping[str, Any]) -> str:
-        """As JSON if a key or a value holds this format's own markup, which it has no way to escape."""
+        """Write the arguments.
+
+        They are JSON if a key or a value holds this format's markup, which has no escape.
+        """
         texts = untyped_texts(arguments)
         opening, markup = cls.separator + cls.value_opener if cls.value_opener else "", cls._markup()
         if all(NAME.fullmatch(key) and not markup.search(text) for key, text in texts.items()):
@@ -104,7 +107,7 @@ class TaggedToolParser(JsonToolParser):
         return bare[1:-1] if is_quoted else label
 
     def _read_parameters(self, tool: Tool | None, tags: tuple[str, ...]) -> Reading[str]:
-        """Return the tag that ends them."""
+        """Read a call's parameters, and return the tag that ends them."""
         reader, parameters = self.reader, (tool and tool.parameters) or {}
         awaited, comma = declared_names(parameters), ""
         self.emit_arguments("{")

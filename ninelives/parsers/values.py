@@ -38,7 +38,7 @@ def declared_names(parameters: Mapping[str, Any]) -> set[str]:
 
 
 def parameter_kind(parameters: Mapping[str, Any], name: str) -> ValueKind:
-    """A parameter that no schema describes is a string."""
+    """How to read this parameter's value. One that no schema describes is a string."""
     objects = _alternatives(parameters, parameters)
     declared = (schema.get("properties") for schema in objects)
     schemas = [
@@ -119,7 +119,10 @@ class ValueWriter:
         return is_word or any(start[:1] in _FIRST_CHARS[name] for name in others & _FIRST_CHARS.keys())
 
     def _typed(self, text: str) -> str | None:
-        """Where a string will do, only JSON's and Python's own spellings are anything else."""
+        """The text as JSON of a type that the schema allows, or None if it is a string.
+
+        Where a string is allowed, only JSON's and Python's own spellings make it anything else.
+        """
         may_be_string = "string" in self._types
         if may_be_string and (text in self._choices or not self._may_be_typed()):
             return None

@@ -56,7 +56,10 @@ def _prefixes(caller: bytes, value: memoryview) -> Iterator[tuple[int, int]]:
 
 
 class Affinity:
-    """It only gives hints. A server that lacks a stored response says so, and the next is asked."""
+    """Remembers which server has seen what.
+
+    That is only a hint: a server that lacks a stored response says so, and the next is asked.
+    """
 
     def __init__(self) -> None:
         self._server_of = OrderedDict[int, Server]()
@@ -78,7 +81,7 @@ class Affinity:
         return best
 
     def holders_among(self, servers: Sequence[Server], keys: AffinityKeys) -> list[Server]:
-        """Those that have stored something which the call names."""
+        """The servers that have stored something which the call names."""
         return [holder for key in keys.ids if (holder := self._server_of.get(key)) and holder in servers]
 
     def note_stored(self, caller: bytes, stored_id: str, server: Server) -> None:

@@ -74,7 +74,10 @@ class RoutedCall:
                     await self._wait()
 
     def on_server_draining(self) -> None:
-        """It stays only if it has no record, or if all that could take it now have another model."""
+        """Move the call off a draining server.
+
+        It stays only if it has no record, or if every ready server has another model.
+        """
         fingerprints = {server.fingerprint for server in self._router.servers.ready}
         if self._upstream and self._record and (not fingerprints or self._fingerprint in fingerprints):
             self._upstream.abort(HandedOver())
@@ -207,7 +210,10 @@ class RoutedCall:
         return False
 
     def _note_refusal(self, server: Server, refusal: Reply) -> None:
-        """That of a server which loads or drains says nothing of the call."""
+        """Note that a server has refused the call.
+
+        A refusal from one that loads or drains says nothing about the call, so it is not kept.
+        """
         is_serving = wire.FINGERPRINT in refusal.headers and wire.DRAINING not in refusal.headers
         self._search.note_asked(server, refusal if is_serving else None)
         if wire.DRAINING in refusal.headers:

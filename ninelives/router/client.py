@@ -14,7 +14,7 @@ from ninelives.http.writer import WRITE_BYTES, Writer
 
 
 def error_body(error: HttpError) -> bytes:
-    """In a shape that OpenAI's clients and Anthropic's both read."""
+    """An error in a shape that OpenAI's clients and Anthropic's both read."""
     fields = {"message": error.message, "type": error_type(error), "param": error.param, "code": error.status}
     return json.dumps({"type": "error", "error": fields}).encode()
 

@@ -20,7 +20,10 @@ _NOT_FOR_CLIENTS = _HOP_BY_HOP | {"date", "server", "vary"}
 def request_head(
     request: web.Request, address: Address, record_bytes: int, body_bytes: int, get: str = ""
 ) -> bytes:
-    """The call's own, or with `get` that of a GET with the same key. No client can send a record."""
+    """The head of the request to a server, or with `get` that of a GET with the same key.
+
+    The router's own headers are never taken from a client, so no client can send a record.
+    """
     path = request.rel_url.raw_path_qs
     if request.match_info.route.resource in (service := request.app[SERVICE]).mounted:
         path = path.removeprefix(service.root_path)
@@ -40,7 +43,7 @@ def request_head(
 
 
 def for_client(headers: Mapping[str, str], head: Mapping[str, str] | None = None) -> dict[str, str]:
-    """`head` has those of a reply that comes in parts."""
+    """The headers of a server's reply that its client gets. `head` adds those of a reply in parts."""
     passed = {name: value for name, value in headers.items() if _passes(name, _NOT_FOR_CLIENTS)}
     return passed | dict(head or {})
 

@@ -11,13 +11,14 @@ from ninelives.router.servers import Server
 from ninelives.router.service import Router
 
 RETRY_S = 1.0  # before the servers that have refused a waiting call are asked again
-PROBE_WAIT_S = 0.25  # after a loss, for all the others to answer, or the first would get every call
+# After a loss the other servers get this long to answer, or the first to do so would get every call.
+PROBE_WAIT_S = 0.25
 
 _BUSY = (429, 503)
 
 
 class Reply(NamedTuple):
-    """A server's, which came whole."""
+    """A server's reply that came whole."""
 
     status: int
     headers: dict[str, str]
@@ -25,7 +26,7 @@ class Reply(NamedTuple):
 
 
 class Search:
-    """It lasts until a server takes the call."""
+    """A search lasts until a server takes the call."""
 
     def __init__(self, router: Router, keys: AffinityKeys, *, follows_loss: bool = False) -> None:
         self._router = router
@@ -42,18 +43,24 @@ class Search:
 
     @property
     def unasked(self) -> list[Server]:
-        """Those that are ready."""
+        """The ready servers that have not been asked yet."""
         return [server for server in self._router.servers.ready if server not in self._asked]
 
     def pick(self, servers: list[Server]) -> Server | None:
-        """One that has not answered since the call's loss may have gone too, and would count against it."""
+        """Pick among the servers that have answered a health probe since the call's last server was lost.
+
+        Any other may have gone too, and would count as a second loss against the call.
+        """
         answered = [server for server in servers if server.seen_at >= self._lost_at]
         if len(answered) < len(servers) and self._clock() < self._lost_at + PROBE_WAIT_S:
             return None
         return self._router.affinity.pick(answered, self._keys) if answered else None
 
     def pick_unready(self, *, of_all: bool) -> Server | None:
-        """One that loads, recovers or drains takes no new call, but still answers for what it has stored."""
+        """Pick a server that loads, recovers or drains.
+
+        It takes no new call, but still answers for what it has stored.
+        """
         servers = [one for one in self._router.servers.unready if one not in self._asked]
         if not (of_all or self._lacks_stored):
             servers = self._router.affinity.holders_among(servers, self._keys)
@@ -66,7 +73,11 @@ class Search:
             self._refusal = refusal
 
     def final_refusal(self, *, has_begun: bool) -> Reply | None:
-        """A call that has begun waits for room. It, or one for a stored response, waits for a lost server."""
+        """The refusal to send to the client, or None if the call should wait.
+
+        A call that has begun waits for room and for a lost server to return, and a call for a stored response
+        waits for the latter.
+        """
         refusal, router = self._refusal, self._router
         if refusal is None or self.is_overdue:
             return refusal
@@ -76,7 +87,7 @@ class Search:
         return None if may_return and (has_begun or self._lacks_stored) else refusal
 
     async def wait(self, until: float) -> None:
-        """For a change among the servers, or a time to try them again."""
+        """Wait for a change among the servers, or for the time to try them again."""
         router, now = self._router, self._clock()
         times = [until, self._due]
         if self._asked:

@@ -91,7 +91,7 @@ class Server:
         self.probe_now()
 
     def probe_now(self) -> None:
-        """Its answer counts as a change."""
+        """Send a health probe now. Its answer wakes the waiting calls, even if the state stays the same."""
         self._must_probe.set()
 
     async def watch(self) -> None:
@@ -168,7 +168,7 @@ class Servers:
 
     @property
     def unready(self) -> list[Server]:
-        """Those that answer, but take no new calls."""
+        """The servers that answer, but take no new calls."""
         return [server for server in self.listed if server.state in ("unready", "draining")]
 
     def probe_now(self) -> None:
@@ -186,7 +186,10 @@ class Servers:
                 group.create_task(self._follow(target, group))
 
     async def _follow(self, target: Target, group: asyncio.TaskGroup) -> None:
-        """A resolver that fails changes nothing. It has deadlines of its own."""
+        """Resolve a name again and again.
+
+        A failing resolver, which has its own deadlines, changes nothing.
+        """
         is_failing = False
         while True:
             try:

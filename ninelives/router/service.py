@@ -82,7 +82,7 @@ class Router(Service):
         """It has none, and refuses the admin routes to everyone."""
 
     def stop_calls(self) -> None:
-        """Those that a drain has left get an error."""
+        """End the calls that are still open after a drain, with an error."""
         for account in list(self.accounts):
             account.evict(EngineBusy("The router has shut down; try again."))
 

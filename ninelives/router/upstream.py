@@ -77,7 +77,7 @@ class Upstream(asyncio.Protocol):
             )
 
     async def send(self, pieces: Iterable[bytes | bytearray]) -> None:
-        """It stops early for a server that has answered already, or has gone."""
+        """Send a request. It stops early if the server has answered already, or has gone."""
         for piece in pieces:
             for start in range(0, len(piece), WRITE_BYTES):
                 while not (self._is_writable or self._buffer or self._error):
@@ -161,7 +161,7 @@ class Upstream(asyncio.Protocol):
             self.abort(type(error)(*error.args))
 
     def _pass_data(self, on_data: OnData) -> bool:
-        """Returns whether the reader has something to do."""
+        """Pass on the DATA parts that are buffered, and return whether the reader has something to do."""
         while self._has_part():
             if self._buffer[0] != _DATA:
                 return True

@@ -53,7 +53,8 @@ class ChatTemplate:
         content_format = settings.chat_template_content_format
         self._plain = find_features(self._renderer, content_format, with_tools=False)
         self._with_tools = find_features(self._renderer, content_format, with_tools=True)
-        # It stands before the reasoning that we write. A template may put an empty block there, which goes.
+        # This marks the reasoning that we write. If the template puts an empty block before it, that is
+        # removed.
         self._mark = secrets.token_hex(8)
         opener, closer = map(re.escape, markers or ("", ""))
         self._empty_block = re.compile(rf"{opener}\s*+{closer}\s*+{self._mark}")
@@ -150,7 +151,10 @@ class ChatTemplate:
         return messages, context._replace(variables=with_a_known_effort(context.variables, features.efforts))
 
     def _with_quotes_kept(self, message: Message) -> Message:
-        """In a turn with no reasoning, a template takes all before a closer for that, and may drop it."""
+        """Protect a closer that an answer only quotes.
+
+        In a turn with no reasoning, a template takes all before a closer for reasoning, and may drop it.
+        """
         parser = self._reasoning_parser
         if parser is None or message["role"] != "assistant" or "reasoning" in message:
             return message

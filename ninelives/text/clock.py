@@ -24,7 +24,7 @@ def time_formats(source: str) -> list[str]:
 
 
 def with_given_time(template: str, formats: Sequence[str]) -> str:
-    """With no `time_variables`, it still reads the clock."""
+    """Rewrite a template to read its time from `time_variables`. Without them it still reads the clock."""
     return _READING.sub(
         lambda found: f"({_VARIABLE}[{formats.index(found['format'])}] if {_VARIABLE} else {found[0]})",
         template,

@@ -20,7 +20,7 @@ MAX_PARSED_DEPTH = 64
 MAX_PARSED_MARKS = 1 << 20  # brackets and commas in the arguments of all calls; each may make an object
 
 Message = dict[str, Any]
-"""Its content is a list of texts, among which are the marks of its pictures and videos."""
+"""Its content is a list of texts, among which are the marks of its images and videos."""
 
 ROLES = ("system", "user", "assistant", "tool")
 REASONING_NAMES = ("reasoning_content", "reasoning")
@@ -95,7 +95,10 @@ def without_system(messages: list[Message]) -> list[Message]:
 
 
 def with_results_from_the_user(messages: list[Message], write: Callable[[str], str]) -> list[Message]:
-    """Results share a turn with what the user says beside them, as turns may have to alternate."""
+    """Move tool results into user turns.
+
+    They share one with the user's text beside them, as turns may have to alternate.
+    """
     turns: list[Message] = []
     for _, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
         run = list(group)
@@ -169,7 +172,10 @@ def _parse_arguments(functions: list[dict[str, Any]]) -> None:
 
 
 def _is_too_deep(value: object) -> bool:
-    """A template that indents JSON multiplies its size by its depth."""
+    """Whether arguments are nested too deeply.
+
+    A template that indents JSON multiplies its size by its depth.
+    """
     level = [value]
     for _ in range(MAX_PARSED_DEPTH):
         members = (
@@ -181,7 +187,11 @@ def _is_too_deep(value: object) -> bool:
 
 
 def _text_of(part: object, where: str, *, is_result: bool = False) -> str:
-    """An agent cannot take back what a tool returned, so there a note takes the place of what is unread."""
+    """The text of one part.
+
+    An agent cannot take back what a tool returned, so in a result a note replaces media that the model cannot
+    read.
+    """
     if isinstance(part, str | MediaMark):
         return str(part)
     kind = part.get("type") if isinstance(part, Mapping) else None
@@ -198,13 +208,16 @@ def _text_of(part: object, where: str, *, is_result: bool = False) -> str:
 
 
 def _thinking_of(part: Mapping[str, Any], where: str) -> str:
-    """Clients name the text after the part's type, or call it `text`. Mistral's is a list of parts."""
+    """The text of a thinking part.
+
+    Clients name it after the part's type or call it `text`, and Mistral's is a list of parts.
+    """
     thinking = part.get(part["type"]) or part.get("text") or ""
     return "\n".join(_text_of(one, where) for one in (thinking if isinstance(thinking, list) else [thinking]))
 
 
 def _with_results_in_order(messages: list[Message]) -> Iterator[Message]:
-    """Templates leave out the ids, so only its place ties a result to its call."""
+    """Sort tool results into the order of their calls, since templates leave out the ids."""
     places: dict[str, int] = {}
     for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
         run = list(group)

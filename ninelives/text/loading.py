@@ -76,7 +76,7 @@ def load_text(folder: Path, deployment: Deployment) -> LoadedText:
     if settings.chat_template:
         loaded.chat_template = _read_template(settings.chat_template)
     elif (of_processor := folder / "chat_template.json").is_file() and not any(folder.glob("*.jinja")):
-        # A vision model's is here, and its tokenizer may have another, which knows nothing of pictures.
+        # A vision model's is here, and its tokenizer may have another, which knows nothing of images.
         loaded.chat_template = str(read_json(of_processor).get("chat_template") or "") or loaded.chat_template
     if pooling:
         return _for_pooling(loaded, pooling, settings, folder)
@@ -183,7 +183,10 @@ def _frames(loaded: Any, pooling: PoolingSpec, *, is_given: bool) -> dict[bool, 
 
 
 def _is_harmony(settings: EngineSettings, found: ParserNames, tokens: set[str]) -> bool:
-    """Its two parsers read one format, so neither goes with another. Raises StartupError."""
+    """Whether the model writes Harmony.
+
+    Its two parsers read one format, so mixing either with another raises StartupError.
+    """
     flags = {
         "--tool-call-parser": (settings.tool_call_parser, _HARMONY.tool),
         "--reasoning-parser": (settings.reasoning_parser, _HARMONY.reasoning),
@@ -201,7 +204,7 @@ def _is_harmony(settings: EngineSettings, found: ParserNames, tokens: set[str]) 
 
 
 def _digest(folder: Path, template: str, special_tokens: dict[str, Any]) -> bytes:
-    """Of the files, and not of what a library makes of them, which may change with its version."""
+    """A digest of the tokenizer's files, and not of the loaded object, which may change with a library."""
     named = {name: str(special_tokens.get(name)) for name in ("bos_token", "eos_token")}
     digest = hashlib.sha256(msgspec.json.encode((template, named)))
     for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"):

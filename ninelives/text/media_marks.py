@@ -1,4 +1,4 @@
-"""Carries a chat's pictures and videos past the edits of its texts, and through its template.
+"""Carries a chat's images and videos past the edits of its texts, and through its template.
 
 In a message's content each is a *mark*: a text with a secret, its kind and its number. So it keeps its place
 when turns are merged or moved. Only the template gets it as a part, and writes a placeholder for it.
@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 _SECRET = secrets.token_hex(8)
-# Texts are joined by newlines, which are not the client's and must not stand around a picture.
+# Texts are joined by newlines, which are not the client's and must not stand around an image.
 _MARK = re.compile(rf"\n?{_SECRET}(image|video)(\d+){_SECRET}\n?")
 
 
@@ -50,7 +50,7 @@ def template_parts(text: str) -> Iterator[dict[str, str]]:
 
 
 def with_media_after_results(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that drops a tool's pictures. They get a user's turn after the last of the results."""
+    """Move the images of tool results to a user turn after them, for a template that drops them."""
     moved: list[dict[str, Any]] = []
     for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
         run = list(group)

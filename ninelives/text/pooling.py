@@ -35,7 +35,7 @@ class Frame(NamedTuple):
 
     @classmethod
     def of(cls, render: Render, roles: Sequence[str]) -> "Frame | None":
-        """None unless the template writes each text once."""
+        """Render a template into a frame, or return None unless it writes each text once."""
         try:
             parts = _MARK.split(render([{"role": role, "content": _mark(role)} for role in roles]))
         except Exception:  # a template for chats may raise anything at roles that it does not know
@@ -63,11 +63,11 @@ class PoolingTokenizer(Tokenizer):
 
     @property
     def pair_tokens(self) -> int:
-        """The special tokens that a pair has."""
+        """How many special tokens a pair has."""
         return sum(map(len, self._around_pair))
 
     def encode_all(self, texts: Sequence[str], enough: int = ALL_TOKENS) -> Iterator[Ids]:
-        """With no special tokens added. Short texts go together, as much at a time as a long one's slice.
+        """Encode the texts with no special tokens added. Short ones go in batches of a slice's size.
 
         A long text is read no further than the slice that gives it `enough` tokens.
         """

@@ -34,6 +34,9 @@ def prefixes_of_later_prompts(
 
 
 def common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
-    """It takes two texts or two tuples. Comparing slices keeps the work out of Python's loop."""
+    """The length of the common prefix of two texts or tuples.
+
+    Comparing slices keeps the work out of Python's loop.
+    """
     lengths = range(1, min(len(one), len(other)) + 1)
     return bisect_left(lengths, True, key=lambda length: one[:length] != other[:length])

@@ -31,7 +31,7 @@ class Renderer:
     def __init__(self, apply: Callable[..., object], defaults: Mapping[str, Any]) -> None:
         self._apply = apply
         self._defaults = defaults
-        # These would reach the renderer and not the template. One of them replaces the template.
+        # These names would reach the renderer and not the template, and one of them replaces the template.
         self._reserved = frozenset({*inspect.signature(apply).parameters, *RENDERER_NAMES})
         if reserved := self._reserved.intersection(defaults):
             raise StartupError(f"--default-chat-template-kwargs cannot set {min(reserved)}.")

@@ -18,7 +18,7 @@ _LABEL = re.compile(r"label_\d")
 
 
 class _HiddenTexts:
-    """Takes texts past a template, which sees a secret stand-in for each. It serves one rendering."""
+    """Hides texts from a template, which sees a secret stand-in for each. It serves one rendering."""
 
     def __init__(self, call_opener: str, thinking_markers: Sequence[str]) -> None:
         self.thinking_markers = thinking_markers
@@ -27,7 +27,7 @@ class _HiddenTexts:
         self._texts: list[tuple[str, bool]] = []
 
     def hide(self, text: str, *, is_before_call: bool = False) -> str:
-        """The text comes back once: in the stand-in's place, or before the call that holds the stand-in."""
+        """Return a stand-in. The text comes back once: in its place, or before the call that holds it."""
         self._texts.append((text, is_before_call))
         return f"{self._secret}{len(self._texts) - 1}{self._secret}"
 
@@ -135,13 +135,16 @@ def _with_alternating_turns(messages: list[Message], hidden: _HiddenTexts) -> li
 
 
 def _with_a_user_first(messages: list[Message], hidden: _HiddenTexts) -> list[Message]:
-    """A chat may open with the assistant's greeting."""
+    """Put a blank user turn before a chat that opens with the assistant's greeting."""
     is_greeted = bool(messages) and messages[0]["role"] == "assistant"
     return [{"role": "user", "content": [" "]}, *messages] if is_greeted else messages
 
 
 def _with_no_empty_answers(messages: list[Message], hidden: _HiddenTexts) -> list[Message]:
-    """A client keeps an empty answer in its history, so a refusal would end the chat for good."""
+    """Make an empty answer a space.
+
+    A client keeps it in its history, so a refusal would end the chat for good.
+    """
 
     def repaired(message: Message) -> Message:
         is_empty = "tool_calls" not in message and not any(message["content"])
@@ -163,7 +166,10 @@ def _with_system_in_last_question(messages: list[Message], hidden: _HiddenTexts)
 
 
 def _with_text_before_calls(messages: list[Message], hidden: _HiddenTexts) -> list[Message]:
-    """That is where the model wrote it. Gemma 4's template puts it after the results, and ends the turn."""
+    """Keep a turn's text before its calls, where the model wrote it.
+
+    Gemma 4's template puts it after the results, and ends the turn.
+    """
 
     def repaired(message: Message) -> Message:
         if "tool_calls" not in message or not (text := "\n".join(message["content"])):
@@ -177,7 +183,10 @@ def _with_text_before_calls(messages: list[Message], hidden: _HiddenTexts) -> li
 
 
 def _with_quoted_markers(messages: list[Message], hidden: _HiddenTexts) -> list[Message]:
-    """A template may cut an answer at any marker of thinking. Thinking that is left in one is its to cut."""
+    """Hide the thinking markers that an answer only quotes, since a template may cut the answer at them.
+
+    Real thinking in an answer is left for the template to cut.
+    """
     opener, closer = hidden.thinking_markers
 
     def repaired(message: Message) -> Message:

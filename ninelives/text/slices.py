@@ -28,7 +28,7 @@ class _Slice:
         self.ids: list[int] = encoding.ids
 
     def index(self, position: int) -> int:
-        """Of the first token that starts at this position of the text, or after it."""
+        """The index of the first token that starts at this position of the text, or after it."""
         low, high = 0, len(self.ids)
         while low < high:
             middle = (low + high) // 2

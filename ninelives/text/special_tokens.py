@@ -29,7 +29,7 @@ _BRACKET_MASK, _MASK = "~", "^"
 
 
 class SpecialToken(NamedTuple):
-    """One that the template wrote."""
+    """A special token that the template wrote."""
 
     start: int
     text: str
@@ -91,7 +91,7 @@ class ChatTokenizer(Tokenizer):
 
     @cached_property
     def literal(self) -> "LiteralTokenizer":
-        """Few servers ever need it."""
+        """The tokenizer for a chat that spells a special token. It is built late, as few servers need it."""
         return LiteralTokenizer(self._backend, self._around, self._hash_gap)
 
     def _hash_gap(self, text: str) -> int:

@@ -6,12 +6,15 @@ from ninelives.messages.grammar import Channels, MessageHeader
 
 
 class Steering:
-    """What `Thought` is to an output with one block of thinking. A shallow copy is independent."""
+    """Tracks which message an output is in, as `Thought` tracks one block of thinking.
+
+    A shallow copy is independent.
+    """
 
     def __init__(self, channels: Channels) -> None:
         self._channels = channels
         self._open: MessageHeader | None = None  # of the message whose body is being written
-        self._candidates: Sequence[MessageHeader] = ()  # while a header is
+        self._candidates: Sequence[MessageHeader] = ()  # the headers that are still possible
         self._depth = self._used_tokens = 0
         self._must_end = channels.must_end
         self._begin_header()

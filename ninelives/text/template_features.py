@@ -33,7 +33,10 @@ class Features(NamedTuple):
 
 
 def find_features(renderer: Renderer, content_format: str, *, with_tools: bool) -> Features:
-    """A model may have one template for chats with tools and one for the others. Raises StartupError."""
+    """Try the template for chats with tools, or the one without, as a model may have both.
+
+    Raises StartupError.
+    """
     tools = [sample_tool("f")] if with_tools else []
     takes_parts = content_format == "openai"
 
@@ -87,7 +90,7 @@ def with_a_known_effort(variables: Mapping[str, Any], efforts: Sequence[str]) ->
 
 
 def _sample(renderer: Renderer, messages: Sequence[Message], context: TemplateContext, as_parts: bool) -> str:
-    """Empty if the template refuses it."""
+    """Render a sample. It is empty if the template refuses it."""
     from jinja2 import TemplateSyntaxError
 
     try:
@@ -101,7 +104,7 @@ def _sample(renderer: Renderer, messages: Sequence[Message], context: TemplateCo
 
 
 def _shows_picture(renderer: Renderer, messages: list[Message], tools: list[dict[str, Any]]) -> bool:
-    """In the last message. A template that prints the parts as they are does not."""
+    """Whether the template shows an image in the last message. One that only prints the parts does not."""
     *earlier, last = messages
     pictured = [*earlier, last | {"content": [*last["content"], str(MediaMark("image", 0))]}]
     plain, shown = (
@@ -119,7 +122,10 @@ def sample_tool(name: str) -> dict[str, Any]:
 
 
 def _called(text: str, *values: str) -> Message:
-    """Mistral's templates refuse an id that does not have nine characters."""
+    """An assistant's turn with calls.
+
+    Each id has nine characters, as Mistral's templates refuse any other.
+    """
     calls = [
         {"id": f"call{index:05}", "type": "function", "function": {"name": "f", "arguments": {"a": value}}}
         for index, value in enumerate(values)

@@ -81,7 +81,10 @@ class Thought:
         return (token,) if self.take(token, piece) == "answer" else ()
 
     def take(self, token: int, piece: bytes = b"") -> Part:
-        """The token's bytes tell whether a later marker is only quoted."""
+        """Take a token, and return which part of the output it is.
+
+        Its bytes tell whether a later marker is only quoted.
+        """
         thinking = self._thinking
         if self._pending_gap[:1] == (token,):
             self._pending_gap = self._pending_gap[1:]

@@ -55,7 +55,10 @@ class Tokenizer:
         return list(encoding.ids)
 
     def surely_exceeds(self, text: str, limit: int) -> bool:
-        """Tell a hopeless text from a possible one, at a cost that follows the limit and not the text."""
+        """Whether a text is sure to have more than `limit` tokens.
+
+        The cost follows the limit, not the text.
+        """
         if len(text) > limit * self._longest_token:
             return True
         most_tokens = len(text) * (1 if text.isascii() else 4)  # a token has at least one byte

@@ -127,7 +127,7 @@ async def test_what_cannot_be_read_is_refused_by_name_and_holds_nothing(engine):
     ):
         with pytest.raises(InvalidRequest, match=words):
             await engine.chat(messages, max_tokens=1)
-    with pytest.raises(InvalidRequest, match="Token ids cannot stand for a picture"):
+    with pytest.raises(InvalidRequest, match="Token ids cannot stand for an image"):
         await engine.render_chat([user(image(FIRST))])
     with pytest.raises(InvalidRequest, match="a file for each URL"):
         record = RequestRecord(fingerprint=engine.fingerprint, seeds=(1,), files=(b"a",))
@@ -141,7 +141,7 @@ async def test_only_a_call_with_pictures_needs_the_same_processor_to_go_on(engin
         assert record.media_fingerprint == expected
         async with engine.stream_chat([user(part)], max_tokens=1).resume(record) as stream:
             await stream.result()
-    with pytest.raises(OtherModel, match="other settings for its pictures"):
+    with pytest.raises(OtherModel, match="other settings for its images"):
         await engine.stream_chat([user(part)]).resume(replace(record, media_fingerprint="other")).__aenter__()
 
 

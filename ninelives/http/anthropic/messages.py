@@ -67,7 +67,10 @@ async def _chat(call: Call, body: CountBody, passed: Json) -> AsyncIterator[tupl
 
 
 class MessageReply:
-    """A call is sent when it has ended: only then is it known to be one that a client can run."""
+    """Writes a reply.
+
+    A tool call is sent once it has ended, as only then is it known to be one that a client can run.
+    """
 
     def __init__(self, call: Call, stream: Stream, *, hides_thinking: bool) -> None:
         self._call = call
@@ -108,7 +111,10 @@ class MessageReply:
             yield self._start() + b"".join(self._events(delta))
 
     def _start(self) -> bytes:
-        """It waits for the first token or ping, since only a running request knows its cached tokens."""
+        """The event `message_start`, once.
+
+        It waits for the first token or ping, since only a running request knows its cached tokens.
+        """
         if self._is_started:
             return b""
         self._is_started = True

@@ -18,7 +18,7 @@ def signature_of(reasoning: str) -> str:
 
 
 def reasoning_in(signature: str | None) -> str:
-    """Empty for a signature that carries none, such as another provider's."""
+    """The reasoning that a signature carries. It is empty for another provider's signature."""
     if not signature or not signature.startswith(_PREFIX):
         return ""
     try:

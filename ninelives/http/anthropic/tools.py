@@ -29,7 +29,7 @@ def _file_tool(*commands: str, required: tuple[str, ...] = ("command", "path"), 
 
 _INSERT_TEXT = _text("For insert: the text to add.")
 _EDITOR = "View, create and edit text files, and list directories."
-# By the start of their types, of which the first that matches counts.
+# Each key is a prefix of a tool's type, and the first that matches counts.
 _CLIENT_TOOLS = {
     "bash_": (
         "Run a command in a bash shell, whose state lasts from call to call.",

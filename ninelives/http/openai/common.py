@@ -100,7 +100,7 @@ class OpenAIReply(ChoicesReply):
         return {"id": self.id, "object": kind, "created": self._created, "model": self.call.model}
 
     def common_fields(self, delta: Delta) -> Json:
-        """Those that a choice has in both protocols, plain or streamed."""
+        """The fields that a choice has in both protocols, plain or streamed."""
         return {
             "index": delta.index,
             "finish_reason": delta.finish_reason,

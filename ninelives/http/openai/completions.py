@@ -25,7 +25,10 @@ class CompletionBody(OpenAIBody, kw_only=True):
 
     @property
     def unchecked_prompt(self) -> Any:
-        """The engine refuses a list that mixes token ids with prompts."""
+        """The prompt with its type erased.
+
+        The engine itself refuses a list that mixes token ids with prompts.
+        """
         return self.prompt
 
     @property

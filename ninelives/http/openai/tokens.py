@@ -10,7 +10,8 @@ from ninelives.http.endpoint import Answer, Call, endpoint
 from ninelives.http.fields import Body, Json, doc
 from ninelives.http.openai.chat import TEMPLATE_OPTIONS, Messages
 
-MAX_DECODED_TOKENS = 1 << 17  # or the context, if that is longer; decoding them holds the GIL
+# The context is the limit if it is longer. Decoding holds the GIL.
+MAX_DECODED_TOKENS = 1 << 17
 INLINE_TOKENS = 2048  # more are decoded in a thread
 DECODED_TOKEN_BYTES = 512  # one token, while it is decoded and then written
 

@@ -16,7 +16,7 @@ _POLICY = (
 
 
 class Page:
-    """It is rendered once, so that asking for it, which takes no key, costs the event loop nothing."""
+    """A page that is rendered once, since anyone may ask for it without a key."""
 
     def __init__(self, name: str, **context: object) -> None:
         style, script = (_read(f"shared.{kind}") + _read(f"{name}.{kind}") for kind in ("css", "js"))
@@ -38,5 +38,5 @@ def _read(name: str) -> str:
 
 
 def _source(text: str) -> str:
-    """How a policy admits this very script or style."""
+    """The entry of a Content-Security-Policy that allows just this script or style."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -35,7 +35,10 @@ class _Patch(msgspec.Struct, omit_defaults=True):
 
 
 class ClientTool(NamedTuple):
-    """Its type is also its name for the model, and with `_call` the type of its items."""
+    """A tool that OpenAI defines.
+
+    Its type is also its name for the model, and with `_call` it is the type of its items.
+    """
 
     description: str
     parameters: Json
@@ -45,7 +48,7 @@ class ClientTool(NamedTuple):
     defaults: Callable[[], Json] = dict  # what that field holds beside them
 
     def item_fields(self, arguments: str) -> Json | None:
-        """None if the model's arguments are not what the tool takes."""
+        """The fields of the call's item, or None if the model's arguments are not what the tool takes."""
         try:
             read = msgspec.json.decode(arguments, type=self.arguments)
         except (msgspec.DecodeError, RecursionError, UnicodeError):

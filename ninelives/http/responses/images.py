@@ -9,7 +9,10 @@ from ninelives.http.responses.request import Item, image_parts
 
 
 async def inline_images(call: Call, items: list[Item], charge: Charge) -> None:
-    """A stored response, a router's record and each try at truncation then see the same pictures."""
+    """Replace each image's URL with its content.
+
+    A stored response, a router's record and each try at truncation then see the same images.
+    """
     if "image" not in call.engine.media_kinds or not (parts := image_parts(items)):
         return
     files = await call.engine.fetch_images([part.image_url or "" for part in parts])

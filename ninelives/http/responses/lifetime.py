@@ -19,7 +19,7 @@ from ninelives.observe.log import log
 
 
 async def keep_store(app: web.Application) -> AsyncIterator[None]:
-    """Raises StartupError."""
+    """Open the store, run its tasks, and close it with the application. Raises StartupError."""
     service, tasks = app[SERVICE], []
     if disk := _open_disk(service):
         store = app[STORE] = DurableStore(disk, service)

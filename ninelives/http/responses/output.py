@@ -31,7 +31,7 @@ _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_([0-9]{1,9})")
 
 
 def place_of_item(item_id: str) -> tuple[str, int] | None:
-    """An item's id holds its response's and its index, so the store needs no index of items."""
+    """The response and the index that an item's id holds, so that the store needs no index of items."""
     found = _ITEM_ID.fullmatch(item_id)
     return (f"resp_{found[1]}", int(found[2])) if found else None
 
@@ -42,7 +42,10 @@ def last_event(status: Status, sequence_number: int, response: object) -> bytes:
 
 
 def error_json(error: HttpError) -> Json:
-    """Codex needs the code to be a string, and compacts its history on this one."""
+    """A response's `error`.
+
+    Codex needs the code to be a string, and compacts its history on `context_length_exceeded`.
+    """
     other = "invalid_prompt" if error.status < 500 else "server_error"
     code = "context_length_exceeded" if error.param == "input_tokens" else other
     return {"code": code, "message": error.message}
@@ -140,7 +143,7 @@ class Response:
         self._head["weight_version"] = weight_version
 
     def skip_events(self, count: int) -> None:
-        """Another server's heartbeats have taken so many sequence numbers."""
+        """Skip the sequence numbers that another server's heartbeats have taken."""
         self._events += count
 
     def create(self) -> None:
@@ -185,7 +188,10 @@ class Response:
             emit(last_event(self.status, self._events, self.json()))
 
     def _abandon(self, status: Status, error: Json | None) -> None:
-        """An open item gets no event for its end, because a client would run a call that it marks as done."""
+        """End the response early.
+
+        An open item gets no `done` event, because a client would then run its call.
+        """
         if not self.is_over:
             self.status, self._ending["error"] = status, error
             self._logprobs = []

@@ -45,7 +45,7 @@ _Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_le
 
 
 class Part(msgspec.Struct, omit_defaults=True):
-    """Of a content or an output. What one command of a shell printed has no type."""
+    """A part of an item's content or output. The output of one shell command has no type."""
 
     type: str = ""
     text: str | None = None
@@ -98,7 +98,7 @@ def image_parts(items: list[Item]) -> list[Part]:
 
 
 def image_bytes(items: list[Item]) -> int:
-    """As `Body.image_bytes`."""
+    """The size of the images in these items, as for `Body.image_bytes`."""
     return sum(len(url) for part in image_parts(items) if (url := part.image_url) and url.isascii())
 
 
@@ -228,7 +228,7 @@ def to_messages(items: Iterable[Item]) -> list[Json]:
 
 
 def _with_continuations_joined(items: Iterable[Item]) -> Iterator[Item]:
-    """A text or reasoning that was unfinished runs on into the next item, if that is of its kind."""
+    """Join each unfinished text or reasoning with the next item, if that is of the same kind."""
     run: list[Item] = []
     for item in items:
         if run and not (run[-1].is_unfinished and (item.kind, item.role) == (run[-1].kind, run[-1].role)):
@@ -258,7 +258,7 @@ def _call(item: Item) -> Json:
     name = (item.type or "").removesuffix("_call")
     if known := CLIENT_TOOLS.get(name):
         given = getattr(item, known.field)
-        if isinstance(given, dict):  # as the model wrote them
+        if isinstance(given, dict):  # give back the arguments as the model wrote them
             added = known.defaults()
             ordered = dict.fromkeys(known.parameters["properties"]) | given
             given = {key: value for key, value in ordered.items() if value not in (None, added.get(key))}

@@ -20,7 +20,10 @@ from ninelives.http.service import ACCOUNT
 async def conversation(
     call: Call, body: ResponsesBody, charge: Charge, from_store: Callable[[], Awaitable[list[Item]]]
 ) -> list[Item]:
-    """Items from a store or a URL go into the record, since the next server may not get the same."""
+    """The call's items.
+
+    Those from a store or a URL go into the record, since the next server may not get the same ones.
+    """
     if call.record and body.background:
         raise InvalidRequest("The record is not of this call: a background response has none.", "record")
     if call.history:
@@ -34,7 +37,7 @@ async def conversation(
 
 
 async def _read_history(call: Call, charge: Charge) -> list[Item]:
-    """It is held to the limits of a body, in which the client could have sent the same items."""
+    """Decode a record's history under the limits of a body, in which the client could have sent it."""
     history, limits = call.history, JsonLimits()
 
     def measure() -> None:
@@ -51,7 +54,10 @@ async def _read_history(call: Call, charge: Charge) -> list[Item]:
 
 
 def attach(call: Call, entry: Entry) -> None:
-    """For a response in the foreground. One that is left unfinished here may be finished elsewhere."""
+    """Prepare a foreground response for a router.
+
+    If it is left unfinished here it is not stored, as another server may finish it.
+    """
 
     def drop_if_unfinished() -> None:
         entry.is_kept &= entry.is_over

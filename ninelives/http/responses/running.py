@@ -24,7 +24,7 @@ TARGET_BYTES = 320  # beside its names
 
 
 def tools_bytes(body: ResponsesBody, items: Sequence[Item]) -> int:
-    """With the members of namespaces, and each time that a tool is listed."""
+    """What the call's tools may take, counting each member of a namespace and each repeat."""
     tools = [*body.tools, *(tool for item in items for tool in item.tools or ())]
     members = sum(len(members) for tool in tools if isinstance(members := tool.get("tools"), list))
     return TOOL_BYTES * (len(tools) + members)
@@ -35,7 +35,7 @@ def targets_bytes(targets: Mapping[str, Target]) -> int:
 
 
 async def add(store: Store, entry: Entry, stream: Stream, held: AsyncExitStack, *, is_streamed: bool) -> Feed:
-    """It runs until `held` closes."""
+    """Add a response to the store, where it runs until `held` closes. Return what feeds it deltas."""
     response = entry.response
     copies = held.enter_context(entry.charge.account.charge())
     store.add(entry)
@@ -56,7 +56,7 @@ def start(
     outcome: Outcome,
     log: Callable[[Outcome], None],
 ) -> None:
-    """In the background."""
+    """Run the response in a background task, which owns `held`."""
     if entry.deltas is not None:
         stream.on_record = partial(_record_delta, entry, entry.deltas)
         if entry.is_streamed:  # a client may be ahead of the disk, so another server must cut the same events
@@ -116,7 +116,10 @@ def _record_delta(entry: Entry, deltas: list[DeltaRecord], delta: DeltaRecord) -
 
 
 def _grow(entry: Entry, size_bytes: int) -> None:
-    """A response that outgrows its room is failed by its own stream."""
+    """Charge more for a response.
+
+    If that is refused, the account is evicted, and its stream then fails the response.
+    """
     try:
         entry.charge.grow(size_bytes)
     except NinelivesError as error:

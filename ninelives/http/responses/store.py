@@ -20,7 +20,8 @@ from ninelives.http.responses.output import Response
 from ninelives.http.responses.request import Item, ResponsesBody, image_bytes
 
 MAX_CONVERSATION_BYTES = 16 << 20
-MAX_IMAGE_BYTES = 46 << 20  # beside those, and with them within a router's record
+# This comes on top of the limit above, and both together fit into a router's record.
+MAX_IMAGE_BYTES = 46 << 20
 ENTRY_BYTES = 12 << 10  # a response's objects, less their text
 VALUE_BYTES = 128  # an object, an array or a value of a conversation, once decoded
 STREAM_SAVE_S = 2.0  # how long the last event of a stream waits for its response to be stored
@@ -42,7 +43,7 @@ def _count_values(text: bytes) -> int:
 
 
 async def read_items(conversation: bytes, charge: Charge, most_bytes: int) -> list[Item]:
-    """`charge` grows by the most that they take as objects, less what their pictures prove not to."""
+    """Decode a conversation. `charge` grows by `most_bytes`, less what its images turn out not to need."""
     await charge.reserve(most_bytes)
     items = msgspec.json.decode(conversation, type=list[Item])
     if not conversation.isascii():
@@ -66,7 +67,7 @@ def conflict(response_id: str) -> HttpError:
 
 
 def batch_of(frames: Sequence[bytes], cursor: int) -> Sequence[bytes]:
-    """As many as fit one write, or else one."""
+    """The frames from `cursor` on that fit into one write, and at least one."""
     end, size = cursor + 1, len(frames[cursor])
     while end < len(frames) and (size := size + len(frames[end])) <= WRITE_BYTES:
         end += 1
@@ -129,7 +130,7 @@ class Entry:
     task: asyncio.Task[None] | None = None  # while it runs in the background
     frames: list[bytes] | None = None  # of a background response that is streamed, by sequence number
     changed: asyncio.Event = field(default_factory=asyncio.Event)
-    readers: list[Charge] = field(default_factory=list)  # of those who follow its frames
+    readers: list[Charge] = field(default_factory=list)  # of the clients that follow its frames
     saving: asyncio.Task[None] | None = None  # a client learns of its end only once this is done
     deltas: list[DeltaRecord] | None = None  # not yet written, if it is a background response on disk
     is_suspended: bool = False  # it has stopped here, and another server is to continue it
@@ -193,7 +194,7 @@ class Store:
         self._entries: dict[tuple[str, str], Entry] = {}
 
     def add(self, entry: Entry) -> None:
-        """It must be given to `end`, however its call ends."""
+        """Hold a response that has begun. It must be given to `end`, however its call ends."""
         size = len(entry.conversation) + entry.response.echoed_bytes
         if (text_bytes := size - entry.image_bytes) > MAX_CONVERSATION_BYTES:
             raise InvalidRequest(
@@ -221,13 +222,16 @@ class Store:
         self._entries[entry.key] = entry
 
     async def begin(self, entry: Entry, call: BackgroundCall) -> None:
-        """Before a client learns of a background response. Raises HttpError if it cannot be stored."""
+        """Store a background response before its client learns of it. Raises HttpError if that fails."""
 
     async def save(self, entry: Entry, timeout_s: float = STREAM_SAVE_S) -> None:
-        """Before a client learns that a response is over. Its `store` then says whether it is stored."""
+        """Store a response before its client learns that it is over. Its `store` then tells the outcome."""
 
     def end(self, entry: Entry) -> None:
-        """It is forgotten at once if its tenant is the largest holder, and has no older one to give way."""
+        """Keep an ended response as idle memory.
+
+        It is forgotten at once if its tenant is the largest holder, and has no older one to give way.
+        """
         if entry.is_background and entry.is_over:
             entry.response.close()
         entry.response.emit = None
@@ -253,7 +257,7 @@ class Store:
             raise not_stored(response_id, "response_id")
 
     def remove(self, entry: Entry) -> None:
-        """A running response goes when it ends."""
+        """Stop keeping a response. One that is running is forgotten when it ends."""
         entry.is_kept = False
         if entry.charge.account.is_idle:
             size_bytes = entry.charge.size_bytes
@@ -285,7 +289,10 @@ class Store:
         return entry is not None
 
     def _forget(self, entry: Entry, size_bytes: int) -> None:
-        """Its readers keep it in memory, so they take on its charge, or are evicted with it."""
+        """Drop a response.
+
+        Its readers keep it in memory, so they take on its charge or are evicted with it.
+        """
         if self._entries.get(entry.key) is entry:  # a call that is continued here may have taken its id
             del self._entries[entry.key]
         for reader in entry.readers:

@@ -140,7 +140,7 @@ def flatten_choice(choice: str | Json, targets: dict[str, Target]) -> str | Json
 
 
 def _callable(tools: list[Tool], namespace: str | None) -> Iterator[tuple[Tool, Target]]:
-    """All but the hosted tools. A namespace's description is shown once, with its first tool."""
+    """Yield every tool but the hosted ones. A namespace's description is shown once, with its first tool."""
     for tool in tools:
         if tool.type in ("function", "custom"):
             yield tool, Target(tool.name, namespace, tool.type)
@@ -175,7 +175,10 @@ class CustomInput:
         return _SURROGATE.sub("\ufffd", json.loads(f'"{whole[0]}"', strict=False))
 
     def finish(self) -> str:
-        """A model may name the argument otherwise. Failing a single text, the tool gets all that it wrote."""
+        """Return the input if the model has given its argument another name.
+
+        Unless that is a single text, the tool gets all that the model wrote.
+        """
         if self._is_inside:
             return ""
         try:

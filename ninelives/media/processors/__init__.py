@@ -1,4 +1,4 @@
-"""One module for each `VisionSpec.processor`: from a decoded picture to its spans' pixels and its text.
+"""One module for each `VisionSpec.processor`: from a decoded image to its spans' pixels and its text.
 
 They run only in the sandbox. Each has a class `Images`, which resizes with transformers' own processor and
 stops at the 8-bit pixels, as the tower scales them and cuts the patches on its device.
@@ -20,7 +20,7 @@ class Processed(NamedTuple):
 
 
 def channels_first(picture: Image.Image) -> Array:
-    """As transformers holds a picture."""
+    """As transformers holds an image."""
     return np.asarray(picture).transpose(2, 0, 1)
 
 

@@ -1,4 +1,4 @@
-"""Gemma 4's pictures: one span, as large as its budget of tokens allows."""
+"""Gemma 4's images: one span, as large as its budget of tokens allows."""
 
 from PIL import Image
 from transformers.models.gemma4.image_processing_pil_gemma4 import (

@@ -1,4 +1,4 @@
-"""The pictures and videos of Qwen3.5 and Qwen3-VL: a span for a picture, and for each pair of frames.
+"""The images and videos of Qwen3.5 and Qwen3-VL: a span for an image, and for each pair of frames.
 
 transformers' processor for video needs torchvision, so its steps are written here.
 """

@@ -1,4 +1,4 @@
-"""SmolVLM's pictures: square tiles row by row, and then the whole picture as one more."""
+"""SmolVLM's images: square tiles row by row, and then the whole image as one more."""
 
 import math
 

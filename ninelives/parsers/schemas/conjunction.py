@@ -25,7 +25,7 @@ class Conjunction(NamedTuple):
 
 
 class Flattener:
-    """What it makes up, it makes once and keeps, so that the ids of schemas can stand for them."""
+    """Flattens schemas. It keeps each schema that it builds, so that `id` can stand for a schema."""
 
     def __init__(self, definitions: dict[str, Schema]) -> None:
         self.is_exact = True
@@ -33,7 +33,7 @@ class Flattener:
         self._made: dict[tuple[int, str], list[list[Schema]]] = {}
 
     def flatten(self, schemas: Iterable[Schema], into: Conjunction) -> Conjunction | None:
-        """None if one of them is `false`."""
+        """Add these schemas to a conjunction. The result is None if one of them is `false`."""
         result: Conjunction | None = into
         for schema in schemas:
             result = result and self._add(schema, result, ())

@@ -63,7 +63,10 @@ class _Normalizer:
         return f"{REFERENCE}{self._numbers[id(target)]}"
 
     def finish(self) -> dict[str, Schema]:
-        """The list grows while it is read, so a long chain of references needs no recursion."""
+        """Return the definitions.
+
+        Their list grows while it is read, so a long chain of references needs no recursion.
+        """
         return {str(number): self._schema(target) for number, target in enumerate(self._targets)}
 
     def _schema(self, given: object) -> Schema:

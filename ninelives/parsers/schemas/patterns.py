@@ -49,7 +49,7 @@ class Pattern:
         return self.compiled.search(text) is not None
 
     def all_matches(self) -> list[str] | None:
-        """None if they are too many to list."""
+        """Every text that matches, or None if they are too many to list."""
         texts = _list_matches(self.whole)
         return texts and [text for text in dict.fromkeys(texts) if self.matches(text)]
 
@@ -82,7 +82,10 @@ def read_pattern(source: str) -> Pattern:
 
 
 def write_chars(chars: Chars) -> str:
-    """In a syntax that Rust and Python read alike. No text has a lone surrogate, and Rust refuses one."""
+    """Write a class of characters so that Rust and Python read it alike.
+
+    Surrogates are left out, as no text has one and Rust refuses them.
+    """
     ranges = complement([*complement(chars.ranges), _SURROGATES])
     if not ranges and not chars.properties:
         return write_chars(ANY_CHAR._replace(is_negated=not chars.is_negated))

@@ -54,7 +54,7 @@ def _validate_calls(config: ToolCallConfig, calls: Sequence[ToolCall]) -> None:
 
 
 def _validate_json(schema: Mapping[str, Any], text: str, what: str) -> int:
-    """Return where the value ends."""
+    """Validate the JSON value that begins the text, and return where it ends."""
     try:
         value, end = json.JSONDecoder().raw_decode(text)
     except ValueError:

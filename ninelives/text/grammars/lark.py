@@ -27,7 +27,7 @@ class _Tags(msgspec.Struct):
 
 
 def write_grammar(spec: GrammarSpec) -> str:
-    """Raises whatever a bad spec makes it raise."""
+    """Write the grammar as llguidance's JSON. A bad spec may make it raise any error."""
     starts, rules, others = [], [], []
     if spec.format:
         starts.append("@format")

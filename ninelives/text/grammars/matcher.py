@@ -17,7 +17,10 @@ MAX_ROW_ITEMS, MAX_CLIENT_ROW_ITEMS = 2000, 500
 
 
 class Matchers:
-    """Their end-of-text token is `end`, one past the model's last, as each request has its own stops."""
+    """Compiles matchers for one vocabulary.
+
+    Their end-of-text token is `end`, one past the model's last, as each request has its own stop tokens.
+    """
 
     def __init__(self, packed_vocabulary: bytes) -> None:
         vocabulary = msgspec.msgpack.decode(packed_vocabulary, type=Vocabulary)

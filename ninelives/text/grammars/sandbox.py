@@ -42,7 +42,7 @@ _POSITION = re.compile(r"^(at )?\d+\(\d+\): ")
 def _prepare(vocabulary: bytes) -> Work:
     try:
         return partial(_check, Matchers(vocabulary))
-    except BaseException as error:  # which a panic in Rust is
+    except BaseException as error:  # a panic in Rust is not an Exception
         reason = f"llguidance cannot take this model's tokenizer: {error!s:.200}"
         return partial(_always, CheckResult("invalid", reason))
 
@@ -84,7 +84,10 @@ def _validate(spec: str, answer: Answer) -> CheckResult:
 
 
 def _follow(matchers: Matchers, spec: str, outputs: list[Output]) -> CheckResult:
-    """As a worker does: with no masks at first, since only a grammar that is short of fuel needs them."""
+    """Check a record's outputs against their grammar, as a worker would.
+
+    The first try computes no masks, since only a grammar that is short of fuel needs them.
+    """
     fresh = matchers.compile(spec)
     for output in outputs:
         answer = output.tokens
@@ -106,7 +109,7 @@ def _allows(matcher: LLMatcher, tokens: list[int], *, with_masks: bool) -> bool:
 
 
 def _reason(error: Exception, spec: str) -> str:
-    """A position helps only if the client wrote the grammar's text."""
+    """An error as one short line. It keeps a position only if the client wrote the grammar's text."""
     text = _EXCERPT.sub("", str(error))
     if not read_grammar_spec(spec).has_client_grammar:
         text = _POSITION.sub("", text)
@@ -114,7 +117,10 @@ def _reason(error: Exception, spec: str) -> str:
 
 
 def _walk(matcher: LLMatcher, end: int) -> None:
-    """Some grammars compile at once, and run out of fuel a few tokens in. A late dead end is accepted."""
+    """Take a few random tokens, since some grammars compile at once and then run out of fuel.
+
+    A late dead end is accepted.
+    """
     rng, start = random.Random(0), time.thread_time()
     for step in range(WALK_TOKENS):
         if (before := time.thread_time()) - start > WALK_S:

@@ -202,7 +202,7 @@ class _Turns:
         return HarmonyToolParser.write_message_to(self._recipient, call["function"]["arguments"])
 
     def _result(self, message: Message) -> Iterator[str]:
-        """Its id ties it to a call, and failing that its place."""
+        """Write a tool's result after its call, which is found by its id, or failing that by its place."""
         call_id, name = _id(message.get("tool_call_id")), message.get("name")
         if self._unwritten_ids[call_id]:
             waiting = self._unwritten_ids[call_id]

@@ -37,7 +37,7 @@ def _declaration(function: Mapping[str, Any]) -> str:
 
 
 def _comment(description: object, indent: str) -> str:
-    """An indented one takes one line, or its size would grow with its depth."""
+    """A description as a comment. An indented one takes one line, or its size would grow with its depth."""
     lines = str(description).splitlines() if description else []
     return "".join(f"{indent}// {line}\n" for line in ([" ".join(lines)] if indent and lines else lines))
 

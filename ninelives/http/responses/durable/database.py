@@ -23,7 +23,7 @@ Kind = Literal["conversation", "response", "call", "deltas", "events"]
 
 
 class Row(NamedTuple):
-    """Of the table of responses."""
+    """A row of the table `responses`."""
 
     number: int
     id: str
@@ -57,7 +57,7 @@ class Progress(NamedTuple):
 
 
 class NoRoom(Exception):
-    """Its message says what is full."""
+    """The quota or the disk is full, and the message says which."""
 
 
 class BadChecksum(Exception):
@@ -98,7 +98,7 @@ class Database:
         return next((row for row in rows if row.owner in owners), None)
 
     def find_all(self, response_id: str, owners: Sequence[str]) -> list[Row]:
-        """Expired or not."""
+        """The responses of these owners that have this id, expired or not."""
         return [row for row in self._rows("id = ?", response_id) if row.owner in owners]
 
     def row(self, number: int) -> Row | None:
@@ -111,7 +111,7 @@ class Database:
         return self._rows(f"{_IS_EXPIRED} LIMIT {EXPIRED_PER_COMMIT}", time.time())
 
     def parts(self, number: int, kind: Kind, start: int, max_bytes: int) -> tuple[list[Part], int]:
-        """Those that end past `start`, as many as fit, and the size of the next one or else 0."""
+        """Return as many parts past `start` as fit, and the size of the next one, or 0 if there is none."""
         parts: list[Part] = []
         query = (
             "SELECT rowid, stop, size_bytes, crc32 FROM parts WHERE response = ? AND kind = ? AND stop > ? "
@@ -146,7 +146,7 @@ class Database:
         fingerprint: str | None = None,
         is_streamed: bool = False,
     ) -> int:
-        """A response that has ended, or a background one that `server` runs. Raises NoRoom."""
+        """Add a response that has ended, or a background one that `server` runs. Raises NoRoom."""
         size_bytes = sum(PART_BYTES + len(part.data) for part in parts)
         query = f"SELECT total(size_bytes) FROM owners WHERE owner IN ({', '.join('?' * len(owners))})"
         ((held_bytes,),) = self._run(query, owners)
@@ -166,7 +166,10 @@ class Database:
         return number
 
     def append(self, progress: Progress, server: str | None) -> Row | None:
-        """None, with nothing written, if the response has ended or is no longer this server's."""
+        """Add to a running response, and return its row.
+
+        If it has ended or is no longer this server's, write nothing and return None.
+        """
         row = self.row(progress.number)
         if row is None or row.is_over or row.server != server:
             return None
@@ -209,7 +212,7 @@ class Database:
         self._update(number, is_cancelled=True)
 
     def delete(self, number: int) -> None:
-        """Its text stays in the file and the log until `truncate_log`."""
+        """Delete a response. Its text stays in the file and the write-ahead log until `truncate_log`."""
         if row := self.row(number):
             self._remove_parts(row, "TRUE")
             self._run("DELETE FROM responses WHERE number = ?", (number,))
@@ -221,7 +224,10 @@ class Database:
         return not is_busy and pages == copied
 
     def truncate_log(self) -> bool:
-        """Commits wait for this, so most of its work is done first. False if someone still reads the log."""
+        """Empty the write-ahead log, and return False if someone still reads it.
+
+        Commits wait for this, so a checkpoint does most of the work first.
+        """
         return self.checkpoint() and not self._run("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
 
     def _room_bytes(self, held_bytes: int, free_bytes: int) -> tuple[int, int]:

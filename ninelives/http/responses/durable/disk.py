@@ -65,14 +65,14 @@ class Disk:
             opened.pop_all()
 
     def account(self, tenant: str = ANONYMOUS) -> Account:
-        """For work that no call waits for, or that outlasts its call."""
+        """An account for work that no call waits for, or that outlasts its call."""
         return Account(self.service.budget, tenant)
 
     async def read(self, work: Callable[[Database], T], account: Account) -> T:
         return await self._run(self._reader, work, account, TIMEOUT_S)
 
     async def read_parts(self, number: int, kind: Kind, start: int, charge: Charge) -> list[Part]:
-        """The next few that end past `start`. `charge` grows by their size."""
+        """Read the next few parts that end past `start`. `charge` grows by their size."""
         size_bytes, parts = WRITE_BYTES, list[Part]()
         while size_bytes and not parts:
             with charge.account.charge() as reading:
@@ -90,14 +90,18 @@ class Disk:
         size_bytes: int = 0,
         timeout_s: float = TIMEOUT_S,
     ) -> T:
-        """In one transaction, which a timeout may not prevent. `size_bytes` is its largest part."""
+        """Run the work in one transaction, which may still commit after a timeout.
+
+        `size_bytes` is the size of its largest part.
+        """
         return await self._write(partial(self._commit, work), account, size_bytes, timeout_s)
 
     async def insert(
         self, work: Callable[[Database], int], account: Account, size_bytes: int, timeout_s: float
     ) -> int:
         """As `write`, for work that adds a response and gives its number. If this raises, it is undone."""
-        decided, numbers = threading.Lock(), []  # by the commit or by the deadline, whichever takes it
+        # Whichever takes the lock first, the commit or the deadline, decides whether the response stays.
+        decided, numbers = threading.Lock(), []
 
         def commit_in_time(database: Database) -> int:
             numbers.append(self._commit(work, database))
@@ -143,7 +147,7 @@ class Disk:
         return result
 
     def _undo(self, number: int, database: Database) -> None:
-        """Its caller has gone, and has told its client that it is not stored."""
+        """Delete a response that was committed after its client was told that it is not stored."""
         due = time.monotonic() + TIMEOUT_S
         while time.monotonic() < due:
             with suppress(sqlite3.OperationalError):
@@ -218,7 +222,7 @@ class Disk:
 
 
 def _retry(work: Callable[[Database], T], database: Database) -> T:
-    """While another process has the lock, and until the caller's deadline."""
+    """Retry the work while another process has the lock, until the caller's deadline."""
     while True:
         try:
             return work(database)

@@ -20,7 +20,10 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # the containers of one mach
 
 
 def default_state_dir() -> Path:
-    """Raises RuntimeError for a user with no home folder. XDG has a relative path ignored."""
+    """The state folder by XDG's rules, which ignore a relative path.
+
+    Raises RuntimeError if there is no home folder.
+    """
     given = Path(os.environ.get("XDG_STATE_HOME", ""))
     return (given if given.is_absolute() else Path.home() / ".local" / "state") / "ninelives"
 
@@ -42,7 +45,10 @@ class Folder:
 
     @contextmanager
     def opening(self) -> Iterator[None]:
-        """One server at a time creates or checks the store. It is alive from here on, until `close`."""
+        """Lock the folder while this server creates or checks the store.
+
+        The server counts as alive from here until `close`.
+        """
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
             due = time.monotonic() + OPEN_TIMEOUT_S

@@ -30,7 +30,7 @@ class _Output(msgspec.Struct):
 
 
 class Saved:
-    """A method raises a 404 if it has been deleted meanwhile."""
+    """A stored response that is read from disk. Its methods raise a 404 if it has been deleted meanwhile."""
 
     def __init__(self, disk: Disk, row: Row, account: Account, param: str = "response_id") -> None:
         self._disk = disk
@@ -82,7 +82,7 @@ class Saved:
                 yield b"".join([first.data.split(b"\n\n", sent)[-1], *(part.data for part in parts[1:])])
 
     async def cancel(self) -> None:
-        """Its server is asked to. If that one has gone or is frozen, it is done here."""
+        """Ask the response's server to cancel it. If that server has gone or is frozen, cancel it here."""
         if self.is_over:
             return
         await self._disk.write(partial(Database.mark_cancelled, number=self._row.number), self._account)
@@ -93,7 +93,7 @@ class Saved:
         await self.end()
 
     async def fail_if_abandoned(self) -> None:
-        """No client waits for ever on a model that has been replaced."""
+        """Fail a response whose model has not come back, so that no client waits for ever."""
         row, engine = self._row, self._disk.service.loaded
         is_late = row.orphaned_at is not None and time.time() - row.orphaned_at > ORPHAN_WAIT_S
         if is_late and engine and engine.fingerprint != row.fingerprint:

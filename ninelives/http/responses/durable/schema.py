@@ -67,7 +67,10 @@ def primary_code(error: sqlite3.Error) -> int:
 
 
 def prepare(path: Path) -> None:
-    """Raises StartupError for a file that must be left alone, and otherwise OSError or sqlite3.Error."""
+    """Create or check the file.
+
+    It raises StartupError for a file that must be left alone, and otherwise OSError or sqlite3.Error.
+    """
     log = path.with_name(f"{path.name}-wal")
     if not path.exists():
         if log.exists() and log.stat().st_size:  # SQLite would apply it to a new file
@@ -103,7 +106,7 @@ def connect(path: Path, *, is_read_only: bool = False) -> sqlite3.Connection:
 
 
 def _create(path: Path) -> None:
-    """It gets its name only once it is whole, so any file of that name that is not whole is damaged."""
+    """Create the file under another name first, so that an incomplete file under its own is always damage."""
     for left in path.parent.glob("new.sqlite*"):
         left.unlink()
     new = path.with_name("new.sqlite")

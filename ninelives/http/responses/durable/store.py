@@ -43,7 +43,10 @@ class _Written:
 
 
 async def repeat(work: Callable[[], Awaitable[None]], interval_s: float) -> None:
-    """The disk logs its own faults, and what they stopped is tried again."""
+    """Run the work at this interval for ever.
+
+    The disk logs its own faults, and the next round tries again.
+    """
     while True:
         try:
             await work()
@@ -63,7 +66,7 @@ class DurableStore(Store):
         self._room_bytes: dict[str, int] = {}  # of each tenant, as last measured
 
     def add(self, entry: Entry) -> None:
-        """If it is sure not to fit, even its first event says so."""
+        """Add a response. One that is sure not to fit is marked as unstored before its first event."""
         super().add(entry)
         if entry.is_kept and not entry.is_background:
             least_bytes = 2 * PART_BYTES + len(entry.conversation) + entry.response.echoed_bytes
@@ -107,7 +110,7 @@ class DurableStore(Store):
             await asyncio.wait([saving])
 
     def end(self, entry: Entry) -> None:
-        """It stays in memory, and charged, until it has been written or has failed to be."""
+        """End a response. It stays in memory, and charged, until its write has succeeded or failed."""
         is_known = (entry in self._written) if entry.is_background else (entry.saving or entry.response.emit)
         if not is_known:  # no client has its id, so none could ever fetch it or delete it
             entry.is_kept = False
@@ -144,7 +147,7 @@ class DurableStore(Store):
         await self._measure_room()
 
     async def maintain(self) -> None:
-        """Until it is cancelled."""
+        """Write progress, expire responses and sync the disk, until it is cancelled."""
         await asyncio.gather(
             repeat(self._write_progress, POLL_S),
             repeat(self._apply_cancellations, POLL_S),
@@ -199,7 +202,10 @@ class DurableStore(Store):
             self.remove(entry)
 
     async def _save_background(self, entry: Entry, timeout_s: float) -> None:
-        """If this fails, memory has the result and the disk has the call, so it is stored all the same."""
+        """Write a background response's end.
+
+        If that fails it still counts as stored, as memory has the result and the disk has the call.
+        """
         response, progress = entry.response, self._progress(entry)
         if entry.is_over and not response.emit:
             progress = progress._replace(events=progress.events[:-1])  # `finish` writes the last
@@ -214,7 +220,10 @@ class DurableStore(Store):
             self.remove(entry)
 
     def _forget(self, entry: Entry, size_bytes: int) -> None:
-        """If its end is not on disk, it is continued from there, as if its server had died."""
+        """Drop a response.
+
+        If its end is not on disk, it is continued from there, as if its server had died.
+        """
         self._written.pop(entry, None)
         entry.is_kept = False
         super()._forget(entry, size_bytes)
@@ -253,7 +262,7 @@ class DurableStore(Store):
                 written.events += len(progress.events)
 
     async def _apply_cancellations(self) -> None:
-        """They cancel and delete on disk."""
+        """Stop the responses that other servers have cancelled or deleted on disk."""
         if not (running := {entry: one.number for entry, one in self._written.items() if entry.task}):
             return
         rows: list[Row] = await self._disk.read(Database.running, self._disk.account())

@@ -38,7 +38,7 @@ _TOO_MANY_DEATHS = HttpError(
 
 
 class _Head(msgspec.Struct):
-    """Of the stored response. A server may know the same model by another name."""
+    """What is kept from the stored response, since a server may know the same model by another name."""
 
     model: str
     created_at: int
@@ -50,11 +50,11 @@ class Takeover:
         self._disk = disk
         self._service = service
         self._access = access
-        self._unready_at = time.monotonic()  # when it was last seen with no model
+        self._unready_at = time.monotonic()  # when this server last had no model loaded
         self._tenants = {owner: tenant for tenant, owners in store.owners.items() for owner in owners}
 
     async def run(self) -> None:
-        """Until it is cancelled."""
+        """Look for orphaned responses, until it is cancelled."""
         await repeat(self._take_over, SEARCH_S)
 
     async def _take_over(self) -> None:
@@ -72,7 +72,10 @@ class Takeover:
                     continue
 
     def _orphans(self, database: Database) -> list[Row]:
-        """With this server's own, some of which it may have had to let go of."""
+        """The running responses that have no other live server.
+
+        That includes this server's own, as it may have had to drop some.
+        """
         rows, folder = database.running(), self._disk.folder
         others = {row.server for row in rows if row.server not in (None, folder.server)}
         alive = {server for server in others if server and folder.is_alive(server)}
@@ -102,7 +105,7 @@ class Takeover:
         return deaths >= SUSPECT_DEATHS and time.monotonic() - self._unready_at < SUSPECT_WAIT_S
 
     async def _try_to_continue(self, row: Row, account: Account) -> HttpError | None:
-        """Returns why it never can be. Raises what may pass."""
+        """Continue a response, or return why it never can be. An error that may pass is raised."""
         try:
             await self._continue(row, account)
         except (EngineBusy, EngineFailed):
@@ -152,7 +155,7 @@ class Takeover:
         )
 
     async def _read(self, row: Row, charge: Charge) -> tuple[_Head, BackgroundCall, bytes]:
-        """`charge` grows by what they take."""
+        """Read the response's head, its call and its conversation. `charge` grows by their size."""
         saved = Saved(self._disk, row, charge.account)
         head = msgspec.json.decode(await saved.json(charge), type=_Head)
         call, conversation = await saved.read("call", charge), await saved.read("conversation", charge)
