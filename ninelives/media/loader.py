@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 SANDBOX_MODULE = "ninelives.media.sandbox"
 CPU_LIMIT_S = {"image": 20.0, "video": 180.0}  # of processor time
 # A fork that is frozen, or gets no core, is ended after this many times its CPU limit by the clock.
-PATIENCE = 3.0
+WALL_CLOCK_FACTOR = 3.0
 START_TIMEOUT_S = 60.0
 QUEUE_TIMEOUT_S = {"image": 60.0, "video": 300.0}
 MAX_WAITING = 1024  # of one tenant, for each kind
@@ -166,7 +166,7 @@ class MediaLoader:
         for _ in range(2):  # the process may have been killed, even long ago
             try:
                 charge.resize(before)
-                async with self._sandbox.fork(START_TIMEOUT_S, PATIENCE * task.cpu_s) as fork:
+                async with self._sandbox.fork(START_TIMEOUT_S, WALL_CLOCK_FACTOR * task.cpu_s) as fork:
                     await fork.send(msgspec.msgpack.encode(task))
                     await fork.send_parts(content.size, content.parts())
                     return await _receive(fork, task.kind, token_size, charge)

@@ -96,6 +96,7 @@ def _for_generation(loaded: Any, vocab_size: int, settings: EngineSettings, fold
     # With the parser off, a history's reasoning is still written as the model would write it.
     thinking = REASONING_PARSERS.get(reasoning_parser or found.reasoning or "")
     apply = loaded.apply_chat_template
+    tokenizer: Tokenizer
     if source and is_harmony:
         tokenizer = ChatTokenizer(backend, tool_parser, HarmonyTemplate(apply, source, settings))
     elif source:

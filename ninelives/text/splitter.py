@@ -10,7 +10,7 @@ from ninelives.messages.grammar import Thinking
 from ninelives.parsers.base import ToolCall, ToolCallConfig, ToolParser, merge_call_deltas
 from ninelives.parsers.markdown import CodeTracker
 from ninelives.parsers.registry import tool_parser_class
-from ninelives.text.thinking import Thought
+from ninelives.text.thinking import ThinkingTracker
 
 
 class SplitterConfig(NamedTuple):
@@ -47,7 +47,7 @@ class Splitter:
     def __init__(self, config: SplitterConfig) -> None:
         self._reasoning_tokens = 0  # they are the output's first
         self.has_calls = False
-        self._thought = Thought(config.thinking) if config.thinking else None
+        self._thought = ThinkingTracker(config.thinking) if config.thinking else None
         self._closer = config.thinking and config.thinking.closer
         self._shows_reasoning = config.shows_reasoning
         self._part: Literal["reasoning", "markup", "answer"] = "answer"  # of the latest token

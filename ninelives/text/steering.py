@@ -6,7 +6,7 @@ from ninelives.messages.grammar import Channels, MessageHeader
 
 
 class Steering:
-    """Tracks which message an output is in, as `Thought` tracks one block of thinking.
+    """Tracks which message an output is in, with the interface of `ThinkingTracker`.
 
     A shallow copy is independent.
     """

@@ -11,7 +11,7 @@ from ninelives.text.steering import Steering
 Part = Literal["reasoning", "markup", "answer"]
 
 
-class Thought:
+class ThinkingTracker:
     """Tracks whether an output is in its thinking. A shallow copy is independent."""
 
     __slots__ = (
@@ -137,6 +137,6 @@ class Thought:
             self._used_tokens += 1
 
 
-def follow(thinking: Thinking | None, channels: Channels | None) -> Thought | Steering | None:
+def follow(thinking: Thinking | None, channels: Channels | None) -> ThinkingTracker | Steering | None:
     """What tells a grammar's part of an output from the rest."""
-    return Steering(channels) if channels else Thought(thinking) if thinking else None
+    return Steering(channels) if channels else ThinkingTracker(thinking) if thinking else None

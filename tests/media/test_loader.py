@@ -143,7 +143,7 @@ async def test_a_decoders_fault_costs_one_request(loader, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(loading.CPU_LIMIT_S, "image", 0.1)
         for fault, patience in ((b"spin", 6000), (b"hang", 2)):
-            patch.setattr(loading, "PATIENCE", patience)
+            patch.setattr(loading, "WALL_CLOCK_FACTOR", patience)
             with pytest.raises(InvalidRequest, match=r"takes more than 0\.1 s to decode"):
                 await load(loader, fault)
     assert await load(loader, FILES[0], salt="a") == wanted
@@ -211,4 +211,4 @@ def test_the_manual_states_the_limits_of_the_code(tmp_path):
 
 def test_a_file_that_waits_or_hangs_gets_its_own_error_before_its_call_runs_out_of_time():
     for kind, wait_s in loading.QUEUE_TIMEOUT_S.items():
-        assert wait_s + loading.PATIENCE * loading.CPU_LIMIT_S[kind] < CALL_LIMIT_S["decode"]
+        assert wait_s + loading.WALL_CLOCK_FACTOR * loading.CPU_LIMIT_S[kind] < CALL_LIMIT_S["decode"]

@@ -22,7 +22,7 @@ import ninelives
 from ninelives.parsers.registry import REASONING_PARSERS, TOOL_PARSERS, tool_parser_class
 from ninelives.text.grammars.matcher import Matchers
 from ninelives.text.grammars.spec import GrammarSpec, Vocabulary, write_grammar_spec
-from ninelives.text.thinking import Thought
+from ninelives.text.thinking import ThinkingTracker
 from ninelives.text.tools import read_tools
 from tests.parsers.madeup import MadeUpReasoningParser, MadeUpToolParser
 from tests.parsers.support import PARSERS, TYPES, make_config, make_parser, parse_with
@@ -316,7 +316,7 @@ def test_a_spent_budget_forces_the_closer_and_then_the_gap_before_a_grammar(thin
     parser, host = thinker
     options = {"thinking_token_budget": 2, "structured_outputs": {"regex": "a"}}
     (valid,) = host.validator.completion(f"Hi{parser.opener}", options)
-    thought, forced = Thought(valid.sampling.grammar.thinking), []
+    thought, forced = ThinkingTracker(valid.sampling.grammar.thinking), []
     for token in host.encode("ab"):
         assert thought.forced is None
         thought.take(token)

@@ -8,7 +8,7 @@ import pytest
 from ninelives import InvalidRequest, StartupError, ToolCall
 from ninelives.gpu.worker.constraint import Grammars
 from ninelives.parsers.base import merge_call_deltas
-from ninelives.text.thinking import Thought
+from ninelives.text.thinking import ThinkingTracker
 from tests.text.support import PARSERS, Host, tool
 
 TOOLS = [tool("find", city={"type": "string"}, days={"type": "integer"})]
@@ -157,7 +157,7 @@ def test_the_workers_grammar_starts_at_an_opener_only_where_that_can_be_a_call(h
     ],
 )
 def test_the_budget_counts_the_thinking_around_calls_and_never_cuts_one(host, output, is_forced):
-    tracker = Thought(host.valid(tools=TOOLS, thinking_token_budget=5).sampling.grammar.thinking)
+    tracker = ThinkingTracker(host.valid(tools=TOOLS, thinking_token_budget=5).sampling.grammar.thinking)
     for token in host.encode(output):
         assert tracker.forced is None
         tracker.take(token, host.tokenizer.piece(token))

@@ -281,5 +281,5 @@ class DurableStore(Store):
                 database.delete(row.number)
 
         account, due = self._disk.account(), time.monotonic() + SWEEP_S
-        while time.monotonic() < due and await self._disk.read(Database.expired, account):
+        while time.monotonic() < due and len(await self._disk.read(Database.expired, account)):
             await self._disk.write(delete, account)
