@@ -26,7 +26,7 @@ RUNNING = 256
 TURN_STEPS = 32
 POLL_S = 0.05
 TIMEOUT_S = 300.0
-TARGET_MS = 2.0
+TARGET_MS = 1.5
 MOST_GROWTH = 1.15  # what noise may account for
 
 

@@ -12,7 +12,7 @@ from ninelives.gpu.worker.loop import run
 from ninelives.messages.steps import Plan, RowResult, StepResult
 from ninelives.messages.workers import Loaded
 
-PACE_S = 0.010
+PACE_S = 0.005
 _ENTRY = struct.Struct("ddq")
 
 

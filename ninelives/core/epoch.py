@@ -10,8 +10,9 @@ from ninelives.config.resolve import Deployment
 from ninelives.gpu.step import GpuStep
 from ninelives.machine import thread_count
 from ninelives.messages.requests import Job
+from ninelives.scheduler.policy import Policy
 from ninelives.scheduler.prefill_budget import default_prefill_budget, encoder_policy
-from ninelives.scheduler.scheduler import Policy, Scheduler
+from ninelives.scheduler.scheduler import Scheduler
 
 RowRange = tuple[int, int] | None
 """Where a request's first unretired row ends and its drafts may reach, or None for a fault in no step."""

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Set
 
 from ninelives.errors import EngineBusy
-from ninelives.lifecycle.stream import MAX_HELD_S
+from ninelives.lifecycle.queue_timeout import MAX_HELD_S
 
 
 class Gate:

@@ -49,7 +49,7 @@ from ninelives.core.request_table import RequestTable
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Job, Pardoned, PoisonDetected, SuspectLeft
 from ninelives.messages.steps import Sampling
-from ninelives.scheduler.scheduler import MAX_ADMISSIONS_PER_STEP
+from ninelives.scheduler.policy import MAX_ADMISSIONS_PER_STEP
 
 MAX_SOLO_CRASHES = 3  # quarantines a request whose crashes move from one position to the next
 

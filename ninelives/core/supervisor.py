@@ -26,7 +26,6 @@ from ninelives.messages.requests import (
     Job,
     Output,
     Recall,
-    RequestEvent,
     Stalled,
     Submit,
     TakeoverOverdue,
@@ -273,7 +272,7 @@ class Core:
                     self.epoch.owes_step = False
                     self.worker_supervisor.send(effect)
                 elif isinstance(effect, Deliver):
-                    if self._observe(effect.events) and suspect is None:
+                    if self._observe(effect) and suspect is None:
                         self._note_useful_step()
                     self._effects.append(effect)
                 elif isinstance(effect, SpansEncoded):
@@ -287,12 +286,14 @@ class Core:
         elif suspect in self.table.scheduled and suspect != self.isolator.suspect:
             self._recall([suspect], "solo replay passed")
 
-    def _observe(self, events: list[RequestEvent]) -> bool:
+    def _observe(self, delivery: Deliver) -> bool:
         """Read a delivery on its way to the requests. Return whether it brings any of them a token."""
-        has_tokens, has_records, health_check = False, bool(self.isolator.records), HEALTH_CHECK_JOB.request
-        for event in events:
+        has_tokens, has_records = bool(delivery.tokens), bool(self.isolator.records)
+        for request, position, _ in delivery.tokens if has_records else ():
+            self._recovery.on_output(request, position)
+        for event in delivery.events:
             if isinstance(event, Output):
-                if event.request == health_check:
+                if event.request == HEALTH_CHECK_JOB.request:
                     self._restart_policy.reset()
                     continue
                 has_tokens = has_tokens or bool(event.result.tokens)

@@ -68,6 +68,8 @@ class WorkerProcess:
         if self._is_connected:
             self._unsent += wire.frame(message)
             self._write()
+            if self._unsent:
+                self._loop.add_writer(self._socket, self._write_rest)
 
     def kill(self) -> None:
         if not self.has_exited:  # until it is reaped, its id cannot be another's
@@ -87,10 +89,11 @@ class WorkerProcess:
             pass
         except OSError:
             self._unsent.clear()  # it is dead, and the reader is about to find out how
-        if self._unsent:
-            self._loop.add_writer(self._socket, self._write)
-        else:
-            self._loop.remove_writer(self._socket.fileno())
+
+    def _write_rest(self) -> None:
+        self._write()
+        if not self._unsent:
+            self._loop.remove_writer(self._socket)
 
     def _read(self) -> None:
         try:

@@ -11,7 +11,7 @@ from ninelives.messages.base import Message
 from ninelives.messages.workers import FromWorker, ToWorker
 
 MAX_FRAME_BYTES = 1 << 30
-READ_BYTES = 1 << 18
+READ_BYTES = 1 << 16  # each read allocates so much, and malloc would map a larger buffer anew every time
 
 _HEADER = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode

@@ -39,8 +39,8 @@ class DeliveryStats:
             self._preempted += event.cause == "preempted"
             self._resumed += event.cause in ("recovery", "lease revoked")
 
-    def note_fast_path(self, latencies_s: list[float], replica: int) -> None:
-        """Count the tokens that took `Request.try_fast_path`, given their inter-token latencies."""
+    def note_tokens(self, latencies_s: list[float], replica: int) -> None:
+        """Count the delivery's `NextToken`s, given their inter-token latencies."""
         self.output_tokens += len(latencies_s)
         self._inter_token_latencies_s += latencies_s
         self._replica = replica

@@ -43,11 +43,20 @@ _RUNNING = State.RUNNING  # an enum's members are slow to look up
 class Request:
     """One choice of one prompt. Each token passes the detokenizer, the stop strings and the splitter."""
 
+    __slots__ = (
+        "__weakref__", "_detokenizer", "_is_replayed", "_max_tokens", "_min_tokens", "_piece",
+        "_prompt_length", "_stop_token_ids", "_stops", "_was_revoked", "admitted_at", "arrived_at",
+        "cached_tokens", "calls", "error", "finish_reason", "first_token_at", "id", "is_bound",
+        "last_token_at", "on_change", "pooled", "prompt_scores", "reasonings", "replica", "scores",
+        "splitter", "state", "stop_reason", "texts", "tokens", "valid", "wake_at", "weights",
+    )  # fmt: skip
+
     def __init__(self, number: int, valid: ValidRequest, tokenizer: Tokenizer, now: float) -> None:
         self.id = number
         self.valid = valid
         self.state = State.PREPARING
         self.on_change: Callable[[], None] = lambda: None  # wakes its reader
+        self.wake_at = 0  # a reader that is awake already need not hear of tokens until the log has so many
 
         # The log only grows, and readers keep their own cursors into it.
         self.tokens: list[int] = []
@@ -74,13 +83,12 @@ class Request:
         self.splitter = _make_splitter(valid.splitter_config)
         self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=valid.skip_special_tokens)
         self._piece = tokenizer.piece
-        self._stops = StopScanner(valid.stops, keep_match=valid.include_stop)
+        self._stops = StopScanner(valid.stops, keep_match=valid.include_stop) if valid.stops else None
         self._was_revoked = self._is_replayed = False
 
         self._prompt_length = len(valid.prompt)
         self._stop_token_ids = valid.sampling.stop_token_ids
-        self._is_text_only = not valid.stops and not self.splitter and valid.sampling.logprobs is None
-        self._fast_tokens = 0  # how many may take the fast path, which a worker's first token opens
+        self._min_tokens, self._max_tokens = valid.min_tokens, valid.max_tokens
 
     @property
     def is_whole(self) -> bool:
@@ -149,24 +157,16 @@ class Request:
         self.prompt_scores += delta.prompt_scores
         length = len(self.tokens) + len(delta.token_ids)
         if self.valid.max_tokens == 0 and delta.is_last:
-            self._finish("length", None)
+            self._finish("length")
         elif self.valid.max_tokens and not self.finish_reason:
-            self._append(delta.token_ids, delta.scores)
+            self._extend(delta.token_ids, delta.scores)
         return len(self.tokens) == length and (bool(self.finish_reason) or not delta.is_last)
 
-    def try_fast_path(self, output: Output, now: float) -> float | None:
-        """A shortcut past `handle` for one token in the middle of an output that needs only its text.
-
-        Returns the inter-token latency in seconds, or None, with nothing done, for any other output.
-        """
-        result, log = output.result, self.tokens
-        if len(result.tokens) != 1 or result.fault or result.drafted or self.state is not _RUNNING:
-            return None
-        token, count = result.tokens[0], output.end - self._prompt_length
-        if not 0 < len(log) == count < self._fast_tokens or token in self._stop_token_ids:
-            return None
-        self.texts.append(self._detokenizer.push(token))
-        log.append(token)
+    def add_token(self, position: int, token: int, now: float) -> float:
+        """Take a `NextToken`, and return its inter-token latency in seconds."""
+        if self.state is not _RUNNING or position != self._prompt_length + len(self.tokens):
+            raise InvariantError(f"a {self.state} request cannot take a token at position {position}")
+        self._append(token)
         before, self.last_token_at = self.last_token_at, now
         return now - before
 
@@ -194,65 +194,68 @@ class Request:
             raise InvariantError(f"a token came for position {output.end}, which is not the end of the log")
         if self.first_token_at is None:
             self.first_token_at = now
-            self._fast_tokens = valid.max_tokens - 1 if self._is_text_only else 0
         self.last_token_at = now
         if valid.max_tokens == 0:  # only the prompt's scores were wanted, or what it pools to
             self.pooled = result.pooled
-            self._finish("stop" if result.pooled else "length", None)
+            self._finish("stop" if result.pooled else "length")
             return
-        self._append(result.tokens, result.scores)
+        self._extend(result.tokens, result.scores)
 
-    def _append(self, tokens: Sequence[int], scores: Sequence[Score] | None) -> None:
+    def _extend(self, tokens: Sequence[int], scores: Sequence[Score] | None) -> None:
         for index, token in enumerate(tokens):
-            text, reason, stop = self._detokenize(token)
-            if self.splitter:
-                text, reason = self._split(self.splitter, text, reason, stop)
-            self.tokens.append(token)
-            self.texts.append(text)
+            self._append(token)
             if scores:
                 self.scores.append(scores[index])
-            if reason:
-                self._finish(reason, stop)
+            if self.finish_reason:
                 return  # a stop string may end it before the last accepted draft
 
-    def _detokenize(self, token: int) -> tuple[str, FinishReason | None, str | int | None]:
-        """Return the text that a new token releases, and why it ends the request, if it does."""
-        valid, count = self.valid, len(self.tokens) + 1
-        is_stop = token in valid.sampling.stop_token_ids
-        is_last = is_stop or count == valid.max_tokens
-        piece = "" if is_stop and not valid.include_stop else self._detokenizer.push(token)
-        if is_last:
-            piece += self._detokenizer.flush()
-        safe = ""
-        if splitter := self.splitter:
-            safe, piece = splitter.expect(token, self._piece(token), piece, is_last=is_last)
-            if not splitter.is_stoppable:
-                safe = self._stops.flush() + safe
-        text, stop = self._stops.push(piece, armed=count > valid.min_tokens)
-        text = safe + text
-        if stop is not None:
-            return text, "stop", stop
-        if not is_last:
-            return text, None, None
-        text += self._stops.flush()
-        if is_stop:
-            return text, "stop", None if token in valid.eos_token_ids else token
-        return text, "length", None
+    def _append(self, token: int) -> None:
+        """Any stage may set the reason why this token is the last, and the later stages heed that."""
+        if token in self._stop_token_ids or len(self.tokens) + 1 == self._max_tokens:
+            text = self._detokenize_last(token)
+        else:
+            text = self._detokenizer.push(token)
+        if self.splitter:
+            text = self._split(self.splitter, token, text)
+        elif self._stops:
+            text = self._scan(self._stops, text)
+        self.tokens.append(token)
+        self.texts.append(text)
+        if self.finish_reason:
+            self._finish(self.finish_reason)
 
-    def _split(
-        self,
-        splitter: Splitter | HarmonySplitter,
-        text: str,
-        reason: FinishReason | None,
-        stop: str | int | None,
-    ) -> tuple[str, FinishReason | None]:
-        parts = splitter.split(text, is_last=reason is not None, is_whole=reason == "stop" and stop is None)
+    def _detokenize_last(self, token: int) -> str:
+        is_stop = token in self._stop_token_ids
+        self.finish_reason = "stop" if is_stop else "length"
+        self.stop_reason = token if is_stop and token not in self.valid.eos_token_ids else None
+        text = "" if is_stop and not self.valid.include_stop else self._detokenizer.push(token)
+        return text + self._detokenizer.flush()
+
+    def _scan(self, stops: StopScanner, text: str) -> str:
+        """Return the text that is sure to be no part of a stop string."""
+        text, stop = stops.push(text, armed=len(self.tokens) >= self._min_tokens)
+        if stop is not None:
+            self.finish_reason, self.stop_reason = "stop", stop
+        elif self.finish_reason:
+            text += stops.flush()
+        return text
+
+    def _split(self, splitter: Splitter | HarmonySplitter, token: int, text: str) -> str:
+        """Log the reasoning and the calls that the token releases, and return its text."""
+        safe, text = splitter.expect(token, self._piece(token), text, is_last=self.finish_reason is not None)
+        if stops := self._stops:
+            safe = safe if splitter.is_stoppable else stops.flush() + safe
+            text = self._scan(stops, text)
+        is_whole = self.finish_reason == "stop" and self.stop_reason is None
+        parts = splitter.split(safe + text, is_last=self.finish_reason is not None, is_whole=is_whole)
         self.reasonings.append(parts.reasoning)
         self.calls.append(parts.calls)
-        return parts.text, "stop" if splitter.is_done else reason
+        if splitter.is_done:
+            self.finish_reason = "stop"
+        return parts.text
 
-    def _finish(self, reason: FinishReason, stop: str | int | None) -> None:
-        self.finish_reason, self.stop_reason = reason, stop
+    def _finish(self, reason: FinishReason) -> None:
+        self.finish_reason = reason
         self.state = after(self.state, Move.REPLAY_END if self.state is State.PREPARING else Move.FINISH)
 
 

@@ -5,48 +5,30 @@ import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
-from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import Self
 
 import msgspec
 
 from ninelives.actors.memory import ID_BYTES, Account, Charge, MemoryBudget
 from ninelives.actors.turns import Turns
-from ninelives.errors import EngineBusy, NinelivesError
-from ninelives.lifecycle.costs import CHAR_BYTES, LOGPROB_BYTES, TOKEN_BYTES, score_bytes
+from ninelives.errors import NinelivesError
+from ninelives.lifecycle.costs import LOGPROB_BYTES, TOKEN_BYTES, score_bytes
+from ninelives.lifecycle.cursor import Cursor
+from ninelives.lifecycle.queue_timeout import QueueTimeout
 from ninelives.lifecycle.record import MAX_DELTA_TOKENS, DeltaRecord, RequestRecord
 from ninelives.lifecycle.request import Request
-from ninelives.lifecycle.results import Choice, Delta, Logprob, Result, Timings, Usage
+from ninelives.lifecycle.results import Choice, Delta, Result, Timings, Usage
 from ninelives.lifecycle.states import ENDED, State
-from ninelives.messages.steps import Score
 from ninelives.messages.weights import WeightVersion
 from ninelives.parsers.base import merge_call_deltas
 from ninelives.text.tokenizer import Tokenizer
 
 REPLAYS_PER_PASS = 32  # deltas of a record, between which the loop does not run
-READERS_PER_PASS = 40  # one that waits for its turn past the next step reads both tokens at once
-CHARGED_TOKENS = 32  # of a choice's output are charged at a time, before they come
-MIN_REQUEUED_S = 3600.0  # a short queue timeout must not end a stream that waits out a recovery
-MAX_HELD_S = 3600.0  # of a pause or an update do not count as time in the queue
+READERS_PER_PASS = 16  # one that waits for its turn past the next step reads both tokens at once
 _LEFT_EARLY = "The stream was left before its end, which cancelled it; read it inside its `async with` block."
 
 Start = Callable[[RequestRecord | None], Awaitable[list[Request]]]
-
-
-@dataclass(slots=True)
-class _Cursor:
-    request: Request
-    tokens: int = 0
-    prompt_scores: int = 0
-    charged_tokens: int = 0
-    charged_texts: int = 0  # tokens whose text has been measured
-    is_validated: bool = False
-
-    @property
-    def needs_validation(self) -> bool:
-        return bool(self.request.finish_reason) and not self.is_validated
 
 
 class Stream:
@@ -74,10 +56,8 @@ class Stream:
         held_s: Callable[[], float] = lambda: 0.0,  # for how long, in all, the engine has been paused
         is_excused: Callable[[], bool] = bool,  # from the queue's timeout, for as long again
     ) -> None:
-        self._is_excused = is_excused
         self.on_record: Callable[[DeltaRecord], None] | None = None  # gets each new delta as it is read
         self.max_delta_tokens = MAX_DELTA_TOKENS  # at 1, the deltas do not depend on when they are read
-        self._held_s, self._excused_s = held_s, 0.0
         self._recorded_version = ""  # another server may have another name for the same weights
         self._resumed: RequestRecord | None = None
         self._replays: deque[DeltaRecord] = deque()
@@ -91,16 +71,15 @@ class Stream:
         self._start: Start | None = start
         self._stop = stop
         self._piece = tokenizer.piece
-        self._queue_timeout_s = queue_timeout_s
+        self._queue_timeout = QueueTimeout(queue_timeout_s, stop, held_s, is_excused)
         self._turns = turns
         self._validate = validate
         self._requests: list[Request] = []
         self._first_samples: list[Request] = []  # one choice of each prompt
         self._prompt_tokens = self._tokens_read = self._reasoning_read = 0
-        self._open: dict[int, _Cursor] = {}
+        self._open: dict[int, Cursor] = {}
         self._changed: dict[int, None] = {}  # an ordered set of choices
         self._wake = asyncio.Event()
-        self._timer: asyncio.TimerHandle | None = None
         self._is_lagging = False
 
     @property
@@ -185,17 +164,16 @@ class Stream:
         self._first_samples = [request for request in self._requests if request.valid.sample == 0]
         self._prompt_tokens = sum(len(request.valid.prompt) for request in self._first_samples)
         for index, request in enumerate(self._requests):
-            cursor = self._open[index] = _Cursor(request)
+            cursor = self._open[index] = Cursor(request, self._piece)
             request.on_change = partial(self._on_change, index, cursor)
             if self._resumed:
                 self._on_change(index, cursor)
         self._replays, self._resumed = deque(self._resumed.deltas if self._resumed else ()), None
-        self._expire_in(self._queue_timeout_s, None)
+        self._queue_timeout.start(self._requests)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        if self._timer:
-            self._timer.cancel()
+        self._queue_timeout.cancel()
         self._stop(self._requests, None)
         for request in self._requests:
             request.on_change = lambda: None  # breaks the cycle, so that the log is freed at once
@@ -267,17 +245,6 @@ class Stream:
         self._token_bytes += more
         self._charge.grow(size_bytes)
 
-    def _charge_for_output(self, cursor: _Cursor) -> None:
-        request, measured = cursor.request, cursor.charged_texts
-        chars = sum(map(len, chain(request.texts[measured:], request.reasonings[measured:])))
-        chars += sum(len(call.arguments) for calls in request.calls[measured:] for call in calls)
-        tokens = min(len(request.tokens) + CHARGED_TOKENS, request.valid.max_tokens + 1)
-        try:
-            self._charge.grow((tokens - cursor.charged_tokens) * self._token_bytes + chars * CHAR_BYTES)
-        except NinelivesError as error:
-            self._charge.account.evict(error)
-        cursor.charged_tokens, cursor.charged_texts = tokens, len(request.tokens)
-
     def _on_evict(self) -> None:
         if self._ids:  # until then, the refusal of its next charge ends it
             asyncio.get_running_loop().call_soon(self._drop_logs)  # an exchange may be under way
@@ -285,6 +252,7 @@ class Stream:
     def _drop_logs(self) -> None:
         """The memory is needed whether or not anyone reads, so what is unread is lost."""
         self._error = self._charge.account.error if self._open else None
+        self._queue_timeout.cancel()
         self._stop(self._requests, self._error)
         for request in self._requests:
             request.on_change = lambda: None
@@ -293,43 +261,20 @@ class Stream:
         self._charge.release()
         self._wake.set()
 
-    def _on_change(self, index: int, cursor: _Cursor) -> None:
+    def _on_change(self, index: int, cursor: Cursor) -> None:
         """The request supervisor calls it, within an exchange, when a choice has output or has ended."""
         request = cursor.request
         if len(request.tokens) >= cursor.charged_tokens and not request.error:
-            self._charge_for_output(cursor)
+            try:
+                self._charge.grow(cursor.next_charge_bytes(self._token_bytes))
+            except NinelivesError as error:
+                self._charge.account.evict(error)
         if request.error:
             # The call fails as a whole, so its other choices must not run on behind a slow reader.
             asyncio.get_running_loop().call_soon(self._stop, self._requests, request.error)
         if not self._changed:
             self._turns.call(self._wake.set)
-        self._changed[index] = None
-
-    def _expire(self, waited_s: float, tokens_before: int | None, held_before_s: float) -> None:
-        """End a call that never began, or that a priority has kept waiting ever since it was preempted."""
-        if (held_s := self._held_s() - held_before_s) > 0 and self._excused_s < MAX_HELD_S:
-            self._excused_s += (delay_s := max(held_s, 1.0))
-            self._timer = asyncio.get_running_loop().call_later(
-                delay_s, self._expire, waited_s, tokens_before, self._held_s()
-            )
-            return
-        requests = self._requests
-        tokens = sum(len(request.tokens) for request in requests)
-        has_begun = any(request.admitted_at is not None for request in requests)
-        is_running = any(request.state is State.RUNNING for request in requests)
-        if self._is_excused():
-            self._expire_in(waited_s, tokens_before)
-        elif not has_begun or (tokens == tokens_before and not is_running):
-            self._stop(
-                requests, EngineBusy(f"The request waited {waited_s:g} s in the queue; try again later.")
-            )
-        else:
-            self._expire_in(max(self._queue_timeout_s, MIN_REQUEUED_S), tokens)
-
-    def _expire_in(self, delay_s: float, tokens: int | None) -> None:
-        self._timer = asyncio.get_running_loop().call_later(
-            delay_s, self._expire, delay_s, tokens, self._held_s()
-        )
+        self._changed[index], request.wake_at = None, cursor.charged_tokens
 
     async def _replay(self) -> Delta | None:
         """The record's next delta, or None after a wait, in which anything may have happened."""
@@ -342,42 +287,28 @@ class Stream:
         self._replays.popleft()
         self._is_lagging = len(recorded.token_ids) > 1 or not len(self._replays) % REPLAYS_PER_PASS
         delta = Delta(index=recorded.index, weight_version=self.weight_version)
-        self._read_prompt_scores(cursor, delta, len(recorded.prompt_scores))
+        cursor.read_prompt_scores(delta, len(recorded.prompt_scores))
         self._read_tokens(cursor, delta, len(recorded.token_ids))
         if recorded.is_last:
             self._changed.pop(recorded.index, None)
             self._finish(cursor.request, delta)
         return delta
 
-    def _delta_record(self, cursor: _Cursor, delta: Delta) -> DeltaRecord:
-        """Of the delta that has just been read."""
-        request, tokens = cursor.request, cursor.tokens - len(delta.token_ids)
-        if tokens and not delta.logprobs:  # as nearly all are
-            return DeltaRecord(delta.index, tuple(delta.token_ids), delta.finish_reason is not None)
-        prompt_scores = cursor.prompt_scores - len(delta.prompt_logprobs)
-        return DeltaRecord(
-            delta.index,
-            tuple(delta.token_ids),
-            delta.finish_reason is not None,
-            0 if tokens or prompt_scores else request.cached_tokens,
-            tuple(request.scores[tokens : cursor.tokens]),
-            tuple(request.prompt_scores[prompt_scores : cursor.prompt_scores]),
-        )
-
     def _read(self, index: int) -> Delta | None:
         cursor = self._open[index]
         delta = self._read_new(index, cursor)
         if delta and self.on_record:
-            self.on_record(self._delta_record(cursor, delta))
+            self.on_record(cursor.record(delta))
         return delta
 
-    def _read_new(self, index: int, cursor: _Cursor) -> Delta | None:
+    def _read_new(self, index: int, cursor: Cursor) -> Delta | None:
         """What a choice has added, or None if that is nothing. It stays changed while more is unread."""
         del self._changed[index]
         request = cursor.request
+        request.wake_at = 0
         delta = Delta(index=index, weight_version=self._recorded_version or request.weights.name)
         if cursor.prompt_scores < len(request.prompt_scores):
-            self._read_prompt_scores(cursor, delta, MAX_DELTA_TOKENS)
+            cursor.read_prompt_scores(delta, MAX_DELTA_TOKENS)
         if cursor.prompt_scores == len(request.prompt_scores):
             end = cursor.tokens + self.max_delta_tokens
             end = request.splitter.delta_end(cursor.tokens, end) if request.splitter else end
@@ -394,26 +325,13 @@ class Stream:
                 raise copy(request.error) or RuntimeError(_LEFT_EARLY)
         return unread_delta
 
-    def _read_tokens(self, cursor: _Cursor, delta: Delta, most: int) -> None:
-        request, span = cursor.request, slice(cursor.tokens, cursor.tokens + most)
-        delta.text, delta.token_ids = "".join(request.texts[span]), request.tokens[span]
-        if request.splitter:
-            delta.reasoning = "".join(request.reasonings[span])
-            delta.tool_calls = merge_call_deltas(chain.from_iterable(request.calls[span]))
-            counts = request.splitter.counts(cursor.tokens, cursor.tokens + len(delta.token_ids))
-            self._reasoning_read += counts.reasoning
-            self.hidden_tokens = counts.hidden
-        if request.scores:
-            delta.logprobs = self._logprobs(delta.token_ids, request.scores[span])
-        cursor.tokens += len(delta.token_ids)
-        self._tokens_read += len(delta.token_ids)
-
-    def _read_prompt_scores(self, cursor: _Cursor, delta: Delta, most: int) -> None:
-        request, start = cursor.request, cursor.prompt_scores
-        scores = request.prompt_scores[start : start + most]
-        scored = request.valid.prompt[1 + start : 1 + start + len(scores)]  # the first token has no score
-        delta.prompt_logprobs = self._logprobs(scored, scores)
-        cursor.prompt_scores += len(scores)
+    def _read_tokens(self, cursor: Cursor, delta: Delta, most: int) -> None:
+        start = cursor.tokens
+        cursor.read_tokens(delta, most)
+        self._tokens_read += cursor.tokens - start
+        if splitter := cursor.request.splitter:
+            reasoning_tokens, self.hidden_tokens = splitter.counts(start, cursor.tokens)
+            self._reasoning_read += reasoning_tokens
 
     def _finish(self, request: Request, delta: Delta) -> Delta:
         if request.splitter and (trailing_text := request.splitter.trailing_text):
@@ -427,21 +345,3 @@ class Stream:
         if has_calls and (delta.finish_reason, delta.stop_reason) == ("stop", None):
             delta.finish_reason = "tool_calls"
         return delta
-
-    def _logprobs(self, token_ids: Sequence[int], scores: list[Score]) -> list[Logprob]:
-        piece = self._piece
-        return [
-            Logprob(
-                token_id,
-                piece(token_id),
-                score.logprob,
-                score.rank,
-                tuple(
-                    Logprob(other, piece(other), logprob, rank)
-                    for rank, (other, logprob) in enumerate(
-                        zip(score.top_ids, score.top_logprobs, strict=True), 1
-                    )
-                ),
-            )
-            for token_id, score in zip(token_ids, scores, strict=True)
-        ]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
+from dataclasses import dataclass, field
 from itertools import count
 from weakref import WeakKeyDictionary
 
@@ -33,7 +34,7 @@ from ninelives.messages.requests import (
     Deliver,
     GaveUp,
     Job,
-    Output,
+    NextToken,
     Pardoned,
     PoisonDetected,
     Recall,
@@ -45,6 +46,18 @@ from ninelives.messages.requests import (
 )
 from ninelives.messages.weights import WeightVersion
 from ninelives.text.tokenizer import Tokenizer
+
+
+@dataclass(slots=True)
+class _Outcome:
+    """What one delivery leads to."""
+
+    now: float
+    stats: DeliveryStats = field(default_factory=DeliveryStats)
+    reports: list[Message] = field(default_factory=list)
+    ended: list[int] = field(default_factory=list)
+    jobs: dict[int, Job] = field(default_factory=dict)  # of the recalled, which go straight back
+    convicted: dict[Call, None] = field(default_factory=dict)
 
 
 class RequestSupervisor:
@@ -183,7 +196,7 @@ class RequestSupervisor:
     def handle(self, message: Message) -> list[Message]:
         match message:
             case Deliver():
-                return self._deliver(message.events)
+                return self._deliver(message)
             case Interrupted():
                 for request in message.requests:
                     if progression := self._progressions.get(request):
@@ -220,64 +233,82 @@ class RequestSupervisor:
         refusal = self._ration.refusal(tenant, now)
         return self._stop_calls(self.places.calls_of(tenant), refusal) if refusal else []
 
-    def _deliver(self, events: list[RequestEvent]) -> list[Message]:
-        now, stats = self._clock(), DeliveryStats()
-        reports: list[Message] = []
-        ended: list[int] = []
-        jobs: dict[int, Job] = {}  # of the recalled, which go straight back
-        fast_latencies_s: list[float] = []
-        convicted: dict[Call, None] = {}
-        running, replica, progressions = State.RUNNING, 0, self._progressions
-        for event in events:
-            request = self._live.get(event.request)
-            if request is None:
+    def _deliver(self, delivery: Deliver) -> list[Message]:
+        outcome = _Outcome(self._clock())
+        self._deliver_tokens(delivery.tokens, outcome)
+        for event in delivery.events:
+            if request := self._live.get(event.request):
+                self._deliver_event(request, event, outcome)
+        to_cores: list[Message] = [Withdraw(outcome.ended)] if outcome.ended else []
+        if outcome.jobs:
+            to_cores.append(Submit(list(outcome.jobs.values())))
+        for call in outcome.convicted:
+            outcome.reports += self._convict(call.tenant, outcome.now)
+        return [*to_cores, outcome.stats.progress(), *outcome.reports]
+
+    def _deliver_tokens(self, tokens: Iterable[NextToken], outcome: _Outcome) -> None:
+        live, now, replica = self._live, outcome.now, 0
+        latencies_s: list[float] = []
+        for number, position, token in tokens:
+            if (request := live.get(number)) is None:
                 continue
-            before, error, progression = request.state, None, progressions[request.id]
-            incidents: Sequence[Incident] = ()
+            before, replica = request.state, request.replica
             try:
-                if type(event) is Output and (latency_s := request.try_fast_path(event, now)) is not None:
-                    fast_latencies_s.append(latency_s)
-                    replica = request.replica
-                    if progression.paused_at is not None:
-                        progression.resume(request, now)
+                latencies_s.append(request.add_token(position, token, now))
+                if len(request.tokens) >= request.wake_at:
                     request.on_change()
-                    continue
-                length = len(request.tokens)
-                stats.note(request, event, now)
-                stats.prefilled_tokens += progression.note(request, event, now)
-                request.handle(event, now)
-                stats.output_tokens += len(request.tokens) - length
-                if before is running and request.state is running:  # output, and no move
-                    request.on_change()
-                    continue
-                if isinstance(event, Recall):
-                    jobs[request.id] = self._job(request, progression.call)
             except Exception as exception:
-                error = _as_failure(exception)
-                incidents = _incidents(event, exception, request.replica)
-                if isinstance(event, PoisonDetected) and not event.is_duplicate:
-                    convicted[progression.call] = None
+                self._fail(request, before, exception, None, outcome)
             else:
-                if isinstance(event, Recall) and event.cause in ("lease revoked", "cache spoilt"):
-                    incidents = [Incident(event.cause, event.detail, [request.id], replica=request.replica)]
-            for incident in incidents:
-                reports.append(incident)
-                progression.call.note_incident(incident.id)
-            if error or request.state in ENDED:
-                ended.append(request.id)
-                jobs.pop(request.id, None)
-                reports.append(self._end(request, before, error))
-            else:
-                self._states[before] -= 1
-                self._states[request.state] += 1
-        if fast_latencies_s:
-            stats.note_fast_path(fast_latencies_s, replica)
-        to_cores: list[Message] = [Withdraw(ended)] if ended else []
-        if jobs:
-            to_cores.append(Submit(list(jobs.values())))
-        for call in convicted:
-            reports += self._convict(call.tenant, now)
-        return [*to_cores, stats.progress(), *reports]
+                if request.finish_reason:
+                    self._end_in_delivery(request, before, None, outcome)
+        outcome.stats.note_tokens(latencies_s, replica)
+
+    def _deliver_event(self, request: Request, event: RequestEvent, outcome: _Outcome) -> None:
+        before, length, progression = request.state, len(request.tokens), self._progressions[request.id]
+        stats, now = outcome.stats, outcome.now
+        try:
+            stats.note(request, event, now)
+            stats.prefilled_tokens += progression.note(request, event, now)
+            request.handle(event, now)
+            stats.output_tokens += len(request.tokens) - length
+            if before is request.state is State.RUNNING:  # output, and no move
+                request.on_change()
+                return
+            if isinstance(event, Recall):
+                outcome.jobs[request.id] = self._job(request, progression.call)
+        except Exception as exception:
+            if isinstance(event, PoisonDetected) and not event.is_duplicate:
+                outcome.convicted[progression.call] = None
+            self._fail(request, before, exception, event, outcome)
+            return
+        if isinstance(event, Recall) and event.cause in ("lease revoked", "cache spoilt"):
+            incident = Incident(event.cause, event.detail, [request.id], replica=request.replica)
+            self._report(request, incident, outcome)
+        if request.state in ENDED:
+            self._end_in_delivery(request, before, None, outcome)
+        else:
+            self._states[before] -= 1
+            self._states[request.state] += 1
+
+    def _fail(
+        self, request: Request, before: State, cause: Exception, event: RequestEvent | None, outcome: _Outcome
+    ) -> None:
+        error = _as_failure(cause)
+        if incident := _incident(request, event, cause):
+            self._report(request, incident, outcome)
+        self._end_in_delivery(request, before, error, outcome)
+
+    def _report(self, request: Request, incident: Incident, outcome: _Outcome) -> None:
+        outcome.reports.append(incident)
+        self._progressions[request.id].call.note_incident(incident.id)
+
+    def _end_in_delivery(
+        self, request: Request, before: State, error: NinelivesError | None, outcome: _Outcome
+    ) -> None:
+        outcome.ended.append(request.id)
+        outcome.jobs.pop(request.id, None)
+        outcome.reports.append(self._end(request, before, error))
 
     def _end(self, request: Request, before: State, error: NinelivesError | None) -> Ended:
         """The one exit. It calls none of the request's own code, which may be what failed."""
@@ -308,11 +339,10 @@ def _as_failure(exception: Exception) -> NinelivesError:
     return RequestFailed(f"An internal error ended this request: {type(exception).__name__}.")
 
 
-def _incidents(event: RequestEvent, exception: Exception, replica: int) -> list[Incident]:
+def _incident(request: Request, event: RequestEvent | None, exception: Exception) -> Incident | None:
     if isinstance(exception, InvalidRequest) or (isinstance(event, PoisonDetected) and event.is_duplicate):
-        return []
-    if isinstance(event, Refusal | PoisonDetected):
-        replica = event.replica
+        return None
+    replica = event.replica if isinstance(event, Refusal | PoisonDetected) else request.replica
     if isinstance(event, Refusal):
         cause, detail = "request turned away", "its replica gave up while it was a suspect"
     elif isinstance(event, PoisonDetected):
@@ -321,4 +351,4 @@ def _incidents(event: RequestEvent, exception: Exception, replica: int) -> list[
     else:
         cause = "request failed"
         detail = str(exception) if isinstance(exception, RequestFailed) else describe(exception)
-    return [Incident(cause, detail, [event.request], replica=replica)]
+    return Incident(cause, detail, [request.id], replica=replica)

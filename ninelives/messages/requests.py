@@ -1,5 +1,6 @@
 """Between the requests and a core."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -81,7 +82,7 @@ class Admission(Record, frozen=True):
 
 
 class Output(Record, frozen=True):
-    """One retired row."""
+    """A retired row that is more than a `NextToken`, or the first of its lease to have a token."""
 
     request: int
     end: int  # where the row truly ended, which is the position of its first token
@@ -115,9 +116,13 @@ class Refusal(Record, frozen=True):
 
 RequestEvent = Admission | Output | Recall | PoisonDetected | Refusal
 
+NextToken = tuple[int, int, int]
+"""A request, a position and the token there. That is all that most decode rows give."""
+
 
 class Deliver(Message, frozen=True):
     events: list[RequestEvent]
+    tokens: Sequence[NextToken] = ()  # they come before the events
 
 
 class CoreFailed(Message, frozen=True):

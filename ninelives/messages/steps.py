@@ -65,7 +65,7 @@ class Opening(Record, frozen=True):
     adapter: str = ""  # the digest of one that a slot holds whole, for as long as the lease has rows
 
 
-class Row(Record, frozen=True):
+class Row(Record, frozen=True, omit_defaults=True):
     """Compute the positions `start` to `end` of a lease, `end` excluded.
 
     A lease's first row starts after its cached prefix, and each later one where the last ended. A row that
@@ -137,7 +137,7 @@ class Plan(CoreMessage, frozen=True):
         return rows + sum(encode.work for encode in self.encodes)
 
 
-class RowResult(Record, frozen=True):
+class RowResult(Record, frozen=True, omit_defaults=True):
     tokens: tuple[int, ...] = ()  # if the row reached the end of the log: the accepted drafts, then one more
     scores: tuple[Score, ...] = ()  # of the tokens, if asked for
     prompt_scores: list[Score] | None = None  # of the wanted positions in (start, end]

@@ -8,7 +8,12 @@ the device's time, so it sits out no longer than that takes, even if newcomers k
 """
 
 import math
-from collections.abc import Collection, Hashable, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Mapping
+from operator import attrgetter
+
+from ninelives.scheduler.sequence import Sequence
+from ninelives.scheduler.tenants import Tenants
 
 MARGIN = 0.75  # a light holder's tokens take at most this part of what an even share would allow
 DECAY = 0.995  # of a light step's time, at each heavy one, so that it is measured again now and then
@@ -18,6 +23,74 @@ MAX_LAG_S = 4.0
 SHORT_STEP_S = 0.1  # a step of that length is efficient on any device
 SHORT_FOR_S = 10.0
 MIN_STEP_TOKENS = 32
+
+Rows = Counter[Hashable]  # of one step, by holder
+
+_call_number, _tenant_name = attrgetter("call_number"), attrgetter("call.tenant.name")
+
+
+class TimeShares:
+    """The time is shared out twice by that rule: among the tenants, and among the calls."""
+
+    def __init__(self, tenants: Tenants) -> None:
+        self._tenants, self._calls = tenants.tenants, tenants.calls
+        self._tenant_pacer, self._call_pacer = Pacer(), Pacer()
+        self._in_flight: deque[tuple[Rows, Rows, dict[Sequence, int]]] = deque()  # by call and by tenant
+
+    @property
+    def holds_a_tenant(self) -> bool:
+        return bool(self._tenant_pacer.held)
+
+    def launch(self, rows: list[Sequence], prefills: dict[Sequence, int]) -> None:
+        """Take in a plan: the owner of each row, and the tokens of those rows that are a prompt's."""
+        is_shared = len(self._tenants) > 1
+        by_tenant = Rows(map(_tenant_name, rows) if is_shared else dict.fromkeys(self._tenants, len(rows)))
+        self._in_flight.append((Rows(map(_call_number, rows)), by_tenant, prefills))
+
+    def retire(self, elapsed_s: float) -> None:
+        by_call, by_tenant, prefills = self._in_flight.popleft()
+        if not by_call:
+            return
+        if len(self._tenants) > 1:  # one that is left out with a seat or none falls behind as a stream does
+            by_tenant.update(
+                name
+                for name, tenant in self._tenants.items()
+                if not (tenant.seats > 1 or name in by_tenant or name in self._tenant_pacer.held)
+            )
+        self._call_pacer.record(elapsed_s, *_tokens(by_call, prefills, _call_number), len(self._calls))
+        self._tenant_pacer.record(elapsed_s, *_tokens(by_tenant, prefills, _tenant_name), len(self._tenants))
+
+    def unheld(self, sequences: list[Sequence]) -> list[Sequence]:
+        """A holder's only stream slows nobody, whatever its prompt did, so it never sits out."""
+        tenants, calls = self._tenant_pacer.held, self._call_pacer.held
+        if not (tenants or calls):
+            return sequences
+        return [
+            one
+            for one in sequences
+            if (one.call.tenant.name not in tenants or (one.is_decoding and one.call.tenant.seats == 1))
+            and (one.call.number not in calls or (one.is_decoding and one.call.seats == 1))
+        ]
+
+    def step_tokens(self, most: int) -> int:
+        return self._tenant_pacer.step_tokens(most)
+
+    def release(self) -> None:
+        self._tenant_pacer.release()
+        self._call_pacer.release()
+
+
+def _tokens(
+    rows: Rows, prefills: dict[Sequence, int], holder_of: Callable[[Sequence], Hashable]
+) -> tuple[Counter[Hashable], int]:
+    """Each holder's tokens in a step, and the fewest among those with a stream, or 0 if none has one."""
+    if not prefills:
+        return rows, min(rows.values())
+    tokens, prompt_rows = rows.copy(), Counter(map(holder_of, prefills))
+    for sequence, length in prefills.items():
+        tokens[holder_of(sequence)] += length - 1
+    streams = (holder for holder, count in rows.items() if count > prompt_rows.get(holder, 0))
+    return tokens, min(map(tokens.__getitem__, streams), default=0)
 
 
 class Pacer:
@@ -29,24 +102,22 @@ class Pacer:
         self._lag_s = 0.0
         self._short_step = 0, 0.0  # its tokens, and until when steps are kept to that
 
-    def record(
-        self, elapsed_s: float, tokens: Mapping[Hashable, int], streams: Collection[Hashable], holders: int
-    ) -> None:
-        """Take in a step: each holder's tokens, those that wait for a token, and how many there are."""
+    def record(self, elapsed_s: float, tokens: Mapping[Hashable, int], least: int, holders: int) -> None:
+        """Take in a step: each holder's tokens, the fewest of one with a stream, and how many there are."""
         self._now_s += elapsed_s
         self.held = {holder: until for holder, until in self.held.items() if until > self._now_s}
-        if not streams:
+        if not least:
             return
-        least, most = min(map(tokens.__getitem__, streams)), max(tokens.values())
+        most, total = max(tokens.values()), sum(tokens.values())
         limit = max(2 * least, math.sqrt(least * most))
-        size = sum(count for count in tokens.values() if count <= limit).bit_length()
+        size = (sum(one for one in tokens.values() if one <= limit) if most > limit else total).bit_length()
         if most > limit:
-            pause_s = 2 * max(holders, 2) * elapsed_s / sum(tokens.values())  # for each token
+            pause_s = 2 * max(holders, 2) * elapsed_s / total  # for each token
             for holder, count in tokens.items():
                 if count > limit:
                     self.held[holder] = self.held.get(holder, self._now_s) + pause_s * count
             if elapsed_s > SHORT_STEP_S / 2:
-                fitting = int(sum(tokens.values()) * SHORT_STEP_S / elapsed_s)
+                fitting = int(total * SHORT_STEP_S / elapsed_s)
                 self._short_step = max(fitting, MIN_STEP_TOKENS), self._now_s + SHORT_FOR_S
             self._step_s[size] = DECAY * self._step_s.get(size, 0.0)
         else:

@@ -1,10 +1,8 @@
 """The scheduler actor. It chooses the rows of each step, and whom to preempt for a seat or for pages."""
 
-from collections import Counter, deque
-from collections.abc import Hashable
-from itertools import accumulate, count
+from collections import deque
+from itertools import count
 from math import ceil
-from operator import attrgetter, itemgetter
 
 import msgspec
 
@@ -14,6 +12,7 @@ from ninelives.messages.requests import (
     Admission,
     Deliver,
     Job,
+    NextToken,
     Output,
     Recall,
     RequestEvent,
@@ -24,7 +23,6 @@ from ninelives.messages.scheduling import (
     Commit,
     ExtendLease,
     Launch,
-    PrefillBudget,
     Release,
     Reserve,
     Reserved,
@@ -34,46 +32,25 @@ from ninelives.messages.scheduling import (
 )
 from ninelives.messages.steps import CompileGrammar, Fault, Opening, Plan, Row, RowResult, StepResult
 from ninelives.scheduler.adapters import AdapterSlots, Pace
-from ninelives.scheduler.encoder import Encoder, EncoderPolicy
+from ninelives.scheduler.encoder import Encoder
 from ninelives.scheduler.grammar_budget import GrammarBudget, excess_s
-from ninelives.scheduler.pacing import Pacer
+from ninelives.scheduler.pacing import TimeShares
+from ninelives.scheduler.policy import Policy
 from ninelives.scheduler.sequence import Sequence
-from ninelives.scheduler.step_budget import note_prefills, share_tokens
+from ninelives.scheduler.step_budget import fitting, in_turns, note_prefills, share_tokens
 from ninelives.scheduler.tenants import Tenants
 
-MAX_ADMISSIONS_PER_STEP = 64  # keeps a step's cost independent of the queue's length
-MAX_ADMITTED_TOKENS = 1 << 16  # likewise, since a log is hashed and sent whole even if it is cached
+MAX_ADMITTED_TOKENS = 1 << 16  # in a step, since a log is hashed and sent whole even if it is cached
 MAX_COMPILING = 16  # grammars that the worker compiles beside its steps, for requests that wait
 MAX_GRAMMARS_PER_STEP = 4  # with nothing running, a step waits for its own grammars
 MAX_PREEMPTIONS_PER_STEP = 8  # for seats
 
-_call_number, _tenant_name = attrgetter("call.number"), attrgetter("call.tenant.name")
-
-
-class Policy(msgspec.Struct, frozen=True, kw_only=True):
-    """What stays the same for the life of a scheduler."""
-
-    max_running: int
-    max_steps_in_flight: int
-    page_size: int
-    by_priority: bool
-    drafts: int = 0  # the most draft tokens in one row
-    chunks_prompts: bool = True
-    shares_pages: bool = True  # otherwise a request's pages are cached only for its own recovery
-    prefill_budget: PrefillBudget | None = None  # for the steps that also decode
-    encoder: EncoderPolicy = EncoderPolicy()
-    replica: int = 0  # reported in each `Admission`
-    keeps_rows_whole: bool = False  # an encoder's are never cut, so a step is stretched to hold its first
-    adapter_slots: int = 0
-
-    @property
-    def max_admissions(self) -> int:
-        """An encoder's requests last one step, so a few steps' admissions are all that ever run."""
-        return max(MAX_ADMISSIONS_PER_STEP, self.max_running // 4 if self.keeps_rows_whole else 0)
-
 
 class Scheduler:
-    """A step is made in one exchange: `Reserve` to the pool, `Reserved` back, `Launch` to the device."""
+    """A step is made in one exchange: `Reserve` to the pool, `Reserved` back, `Launch` to the device.
+
+    The pool is asked only about the rows that concern it. The others decode in the middle of a page.
+    """
 
     accepts = (Submit, Withdraw, Reserved, Revoked, Retired)
     adapter_pace = Pace()
@@ -87,7 +64,7 @@ class Scheduler:
         self._by_lease: dict[int, Sequence] = {}
         self._tenants = Tenants(by_priority=policy.by_priority, in_turns=policy.keeps_rows_whole)
         self._running = self._tenants.running
-        self._tenant_pacer, self._call_pacer = Pacer(), Pacer()
+        self._time_shares = TimeShares(self._tenants)
         self._grammar_budget = GrammarBudget()
         self._encoder = Encoder(policy.encoder, policy.replica)
         self._adapters = AdapterSlots(policy.adapter_slots, self.adapter_pace)
@@ -99,7 +76,8 @@ class Scheduler:
         self._owed: Sequence | None = None  # others were preempted for its pages, so it is first in line
         self._refused: Sequence | None = None  # the pool made it wait, so no tokens are kept for it
         self._step = 0
-        self._in_flight: deque[tuple[list[Sequence], dict[Sequence, int]]] = deque()  # with prefills' tokens
+        self._in_flight: deque[list[Sequence]] = deque()  # the owner of each row
+        self._decoding: list[Sequence] = []  # the rows of the next step that its `Reserve` leaves out
         self._reserving = False  # a `Reserve` has yet to be answered
         self._admitting = True  # false from a preemption until its victim has its place in the queue again
 
@@ -197,20 +175,20 @@ class Scheduler:
         has_room = starting and starting[0] is not self._refused
         step_tokens = self.step_tokens
         if self._policy.chunks_prompts:
-            step_tokens = self._tenant_pacer.step_tokens(step_tokens)
+            step_tokens = self._time_shares.step_tokens(step_tokens)
         if step_tokens < self.step_tokens:
-            running = _in_turns(running, step_tokens * 3 // 4)  # the rest is for newcomers
-        extensions, spare, budget = share_tokens(
-            running, starting if has_room else [], step_tokens, self._policy.prefill_budget
+            running = in_turns(running, step_tokens * 3 // 4)  # the rest is for newcomers
+        self._decoding, extensions, spare, budget = share_tokens(
+            running, starting if has_room else [], step_tokens, self._policy
         )
-        if not (extensions or starting or self._adapters.is_sending):
+        if not (self._decoding or extensions or starting or self._adapters.is_sending):
             return effects
         self._reserving = True
         # Whatever the policy, a prompt is cut if no step could hold it, as when memory has run short.
         may_chunk = self._policy.chunks_prompts or any(one.length > self.step_tokens for one in starting[:1])
         if self._policy.keeps_rows_whole:
             may_chunk, spare = False, max(spare, starting[0].length)
-            starting = _fitting(starting, spare)
+            starting = fitting(starting, spare)
         new_leases = [
             sequence.open_lease(shares_pages=self._policy.shares_pages) for sequence in starting[:spare]
         ]
@@ -249,33 +227,21 @@ class Scheduler:
         """The running requests that may have a row. Nobody sits out unless someone gains by it."""
         everyone = self._encoder.runnable(list(self._running.values()), self.step_tokens)
         if all(one.is_finishing for one in self._unhindered(everyone)) and not self._can_start(ready):
-            self._tenant_pacer.release()
-            self._call_pacer.release()
+            self._time_shares.release()
             if all(one.is_finishing for one in self._unhindered(everyone)):
                 self._grammar_budget.forgive()
         return self._unhindered(everyone)
 
     def _can_start(self, ready: list[Sequence]) -> bool:
         """Whether the next step may have a newcomer, while a tenant sits out."""
-        first = self._unhindered(ready)[:1] if self._tenant_pacer.held and self._admitting else []
+        first = self._unhindered(ready)[:1] if self._time_shares.holds_a_tenant and self._admitting else []
         if not first or first[0] is self._refused:
             return False
         return bool(self._free_seats or self._tenants.seat_victims(first))
 
     def _unhindered(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Leave out those that must sit out this step, because they have been slowing others.
-
-        A holder's only stream slows nobody, whatever its prompt did.
-        """
-        tenants, calls = self._tenant_pacer.held, self._call_pacer.held
-        if tenants or calls:
-            sequences = [
-                one
-                for one in sequences
-                if (one.call.tenant.name not in tenants or (one.is_decoding and one.call.tenant.seats == 1))
-                and (one.call.number not in calls or (one.is_decoding and one.call.seats == 1))
-            ]
-        return self._grammar_budget.affordable(sequences)
+        """Leave out those that must sit out this step, because they have been slowing others."""
+        return self._grammar_budget.affordable(self._time_shares.unheld(sequences))
 
     def _first_admissions(self, sequences: list[Sequence]) -> list[Sequence]:
         chosen: list[Sequence] = []
@@ -302,10 +268,13 @@ class Scheduler:
 
     def _launch(self, reserved: Reserved) -> list[Message]:
         effects = self._preempt(self._victims(reserved))
-        rows = [row for row in reserved.rows if row.lease in self._by_lease]
-        if rows or self._adapters.is_sending:
+        by_lease = self._by_lease
+        decoding = [one for one in self._decoding if one.lease in by_lease]
+        granted = [row for row in reserved.rows if row.lease in by_lease]
+        self._decoding = []
+        if decoding or granted or self._adapters.is_sending:
             admissions: list[RequestEvent] = []
-            effects.append(self._plan(rows, reserved.slots, admissions))
+            effects.append(self._plan(decoding, granted, reserved.slots, admissions))
             if admissions:
                 effects.append(Deliver(admissions))
             effects += self._encoder.report()
@@ -330,11 +299,18 @@ class Scheduler:
             self._admitting = False
         return [victim] if victim else []
 
-    def _plan(self, rows: list[Row], slots: dict[int, tuple[int, int]], events: list[RequestEvent]) -> Launch:
-        self._step += 1
+    def _plan(
+        self,
+        decoding: list[Sequence],
+        granted: list[Row],
+        slots: dict[int, tuple[int, int]],
+        events: list[RequestEvent],
+    ) -> Launch:
+        step = self._step = self._step + 1
+        rows = [sequence.decode(step) for sequence in decoding] + granted
         openings: list[Opening] = []
-        sequences, prefills = [], {}
-        for row in rows:
+        sequences, prefills = decoding, {}
+        for row in granted:
             sequence = self._by_lease[row.lease]
             if row.start < len(sequence.tokens):
                 prefills[sequence] = row.end - row.start or (sequence.spans.work if sequence.spans else 1)
@@ -352,7 +328,8 @@ class Scheduler:
             rows = sorted(rows, key=lambda row: self._by_lease[row.lease].job.key.adapter)
             sequences = [self._by_lease[row.lease] for row in rows]
         note_prefills(list(prefills), self._step)
-        self._in_flight.append((sequences, prefills))
+        self._in_flight.append(sequences)
+        self._time_shares.launch(sequences, prefills)
         closings, self._closings = self._closings, []
         evictions, encodes = self._encoder.plan(prefills)
         plan = Plan(
@@ -369,84 +346,52 @@ class Scheduler:
         return Launch(self._epoch, plan, [sequence.request for sequence in sequences])
 
     def _retire(self, retired: Retired) -> list[Message]:
-        elapsed_s = max(retired.result.elapsed_s - excess_s(retired.result.grammar_costs), 0.0)
-        self._pace(elapsed_s, *self._in_flight.popleft())
-        plan, page_size, by_lease = retired.launch.plan, self._policy.page_size, self._by_lease
-        releases: list[Message] = []
-        commits: list[Commit] = []
-        outputs: list[RequestEvent] = []
-        for lease in retired.result.compiled:
+        plan, answer, sequences = retired.launch.plan, retired.result, self._in_flight.popleft()
+        elapsed_s = max(answer.elapsed_s - excess_s(answer.grammar_costs), 0.0)
+        self._time_shares.retire(elapsed_s)
+        for lease in answer.compiled:
             if compiled := self._compiling.pop(lease, None):
                 compiled.awaits_grammar = False
-        for row, result in zip(plan.rows, retired.result.rows, strict=True):
-            sequence = by_lease.get(row.lease)
-            if sequence is None:
+        page_size, by_lease = self._policy.page_size, self._by_lease
+        releases: list[Message] = []
+        commits: list[Commit] = []
+        events: list[RequestEvent] = []
+        tokens: list[NextToken] = []
+        for sequence, row, result in zip(sequences, plan.rows, answer.rows, strict=True):
+            if row.lease not in by_lease:
                 continue  # its request ended, or was preempted, while the step was in flight
-            if result.fault in ("draft failed", "mask skipped"):
-                if result.fault == "draft failed":
-                    self._undrafted.add(sequence.request)
-                releases.append(self._drop(sequence))
-                outputs.append(Recall(sequence.request, "preempted", result.fault))
-                continue
-            if result.fault == "cache spoilt":
-                releases.append(self._drop(sequence, spoilt_from=result.spoilt_from))
-                detail = f"its cached prefix failed its check at position {result.spoilt_from}"
-                outputs.append(Recall(sequence.request, "cache spoilt", detail))
-                continue
-            tokens = result.tokens
-            outputs.append(Output(sequence.request, sequence.known if tokens else row.end, result))
             if result.fault:
-                releases.append(self._drop(sequence, corrupt=result.fault == "non-finite logits"))
-                continue
-            sequence.retire(row, tokens)
-            if sequence.computed - sequence.committed >= page_size:
-                commits.append(sequence.commit(page_size))
-        for sequence, fault in self._charge_grammars(elapsed_s, retired.result):
-            outputs.append(Output(sequence.request, sequence.known, RowResult(fault=fault)))
+                release, event = self._drop_faulty(sequence, row, result)
+                releases.append(release)
+                events.append(event)
+            elif sequence.output and result.tokens and not (sequence.drafts or result.scores):
+                (token,) = result.tokens
+                tokens.append((sequence.request, row.end, token))
+                sequence.add_token(token)
+                if not row.end % page_size:
+                    commits.append(sequence.commit(page_size))
+            else:
+                events.append(sequence.report(row, result))
+                sequence.retire(row, result.tokens)
+                if sequence.computed - sequence.committed >= page_size:
+                    commits.append(sequence.commit(page_size))
+        for sequence, fault in self._charge_grammars(elapsed_s, answer):
+            events.append(Output(sequence.request, sequence.known, RowResult(fault=fault)))
             releases.append(self._drop(sequence))
-        return [Retire(self._epoch, plan.step, commits), *releases, Deliver(outputs)]
+        return [Retire(self._epoch, plan.step, commits), *releases, Deliver(events, tokens)]
+
+    def _drop_faulty(self, sequence: Sequence, row: Row, result: RowResult) -> tuple[Release, RequestEvent]:
+        """The request is computed again if the fault is not its own, and otherwise fails."""
+        if result.fault in ("draft failed", "mask skipped"):
+            if result.fault == "draft failed":
+                self._undrafted.add(sequence.request)
+            return self._drop(sequence), Recall(sequence.request, "preempted", result.fault)
+        if result.fault == "cache spoilt":
+            detail = f"its cached prefix failed its check at position {result.spoilt_from}"
+            recall = Recall(sequence.request, "cache spoilt", detail)
+            return self._drop(sequence, spoilt_from=result.spoilt_from), recall
+        return self._drop(sequence, corrupt=result.fault == "non-finite logits"), sequence.report(row, result)
 
     def _charge_grammars(self, others_s: float, result: StepResult) -> list[tuple[Sequence, Fault]]:
         costs = [(one, cost) for cost in result.grammar_costs if (one := self._by_lease.get(cost.lease))]
         return self._grammar_budget.record(others_s, costs)
-
-    def _pace(self, elapsed_s: float, sequences: list[Sequence], prefills: dict[Sequence, int]) -> None:
-        if not sequences:
-            return
-        tenants = self._tenants
-        by_call = Counter[Hashable](map(_call_number, sequences))
-        by_tenant = Counter[Hashable](map(_tenant_name, sequences))
-        if len(tenants.tenants) > 1:  # one that is left out with a seat or none falls behind as a stream does
-            by_tenant.update(
-                name
-                for name, tenant in tenants.tenants.items()
-                if not (tenant.seats > 1 or name in by_tenant or name in self._tenant_pacer.held)
-            )
-        for pacer, tokens, holder_of, holders in (
-            (self._call_pacer, by_call, _call_number, len(tenants.calls)),
-            (self._tenant_pacer, by_tenant, _tenant_name, len(tenants.tenants)),
-        ):
-            prompt_rows = Counter[Hashable](map(holder_of, prefills))
-            streams = (
-                [holder for holder, rows in tokens.items() if rows > prompt_rows[holder]]
-                if prefills
-                else tokens
-            )
-            for sequence, length in prefills.items():
-                tokens[holder_of(sequence)] += length - 1
-            pacer.record(elapsed_s, tokens, streams, holders)
-
-
-def _fitting(sequences: list[Sequence], tokens: int) -> list[Sequence]:
-    """The first of them, as far as their logs fit."""
-    ends = accumulate(one.length for one in sequences)
-    return [one for one, end in zip(sequences, ends, strict=True) if end <= tokens]
-
-
-def _in_turns(sequences: list[Sequence], count: int) -> list[Sequence]:
-    """So many of them. Tenants get rows evenly, each for those of its requests that have waited longest."""
-    taken, ranked = Counter[str](), []
-    for one in sorted((one for one in sequences if not one.is_finishing), key=attrgetter("last_step")):
-        taken[name := one.call.tenant.name] += 1
-        ranked.append((taken[name], one))
-    return [one for _, one in sorted(ranked, key=itemgetter(0))[:count]]

@@ -4,9 +4,9 @@ from msgspec.structs import replace
 
 from ninelives.messages.grammar import Grammar
 from ninelives.messages.media import MediaSpan
-from ninelives.messages.requests import Job
+from ninelives.messages.requests import Job, Output
 from ninelives.messages.scheduling import Commit, ExtendLease, OpenLease
-from ninelives.messages.steps import CompileGrammar, Opening, Row
+from ninelives.messages.steps import CompileGrammar, Opening, Row, RowResult
 from ninelives.scheduler.holders import Call
 from ninelives.scheduler.spans import Spans
 
@@ -17,19 +17,19 @@ class Sequence:
     __slots__ = (
         "awaits_grammar",
         "call",
+        "call_number",
         "committed",
-        "computed",
         "drafts",
         "has_given_way",
         "is_known_to_worker",
         "job",
-        "known",
         "last_step",
         "lease",
         "length",
         "max_length",
         "output",
         "planned",
+        "prefilled",
         "request",
         "slack",
         "spans",
@@ -42,14 +42,13 @@ class Sequence:
         self.request, self.stops = job.request, job.sampling.stop_token_ids  # each row needs them
         self.tokens = job.key.tokens  # the log as it was submitted
         self.lease = lease
-        self.call = call
+        self.call, self.call_number = call, call.number
         self.output: list[int] = []  # what retired steps have added to the job's log
-        self.known = len(self.tokens)  # the length of the log with that
-        self.length = self.known  # and with the steps in flight, if they accept no draft
+        self.length = len(self.tokens)  # of the log after the steps in flight, if they accept no draft
         self.slack = 0  # drafts in flight
         self.max_length = job.max_length
         self.planned = 0  # positions that are computed, or will be by the steps in flight
-        self.computed = 0  # positions that retired steps have computed
+        self.prefilled = 0  # positions of the job's log that retired chunks have computed
         self.committed = 0  # positions that the pool has been told of
         self.last_step = 0  # the last step that has a row of it; 0 while it waits
         self.drafts = 0  # the most in one row
@@ -57,6 +56,16 @@ class Sequence:
         self.is_known_to_worker = False
         self.has_given_way = False  # to a newcomer, in an earlier lease
         self.spans: Spans | None = None  # while it runs, and has pictures left to compute
+
+    @property
+    def known(self) -> int:
+        """The length of the log after the retired steps."""
+        return len(self.tokens) + len(self.output)
+
+    @property
+    def computed(self) -> int:
+        """The positions that retired steps have computed."""
+        return self.known - 1 if self.output else self.prefilled
 
     @property
     def is_finishing(self) -> bool:
@@ -89,7 +98,7 @@ class Sequence:
         snapshot: int = -1,
     ) -> Opening:
         job = self.job
-        self.computed, self.committed = cached_tokens, cached_tokens - cached_tokens % page_size
+        self.prefilled, self.committed = cached_tokens, cached_tokens - cached_tokens % page_size
         self.is_known_to_worker = True
         return Opening(
             self.lease,
@@ -113,6 +122,12 @@ class Sequence:
         slack = min(self.slack, room)
         return ExtendLease(self.lease, self.planned, end, slack, min(self.drafts, room - slack))
 
+    def decode(self, step: int) -> Row:
+        """Launch a row for the log's last token, in a page that the lease holds already."""
+        start, end = self.planned, self.length
+        self.planned, self.length, self.last_step = end, end + 1, step
+        return Row(self.lease, start, end, ())
+
     def launch(self, row: Row, step: int) -> None:
         self.slack += row.drafts
         self.planned = row.end
@@ -120,23 +135,29 @@ class Sequence:
         if row.end == self.length:
             self.length += 1
 
+    def report(self, row: Row, result: RowResult) -> Output:
+        """Call it before `retire`. Only the log tells where a row ended that drafts may have moved on."""
+        return Output(self.request, self.known if result.tokens else row.end, result)
+
     def retire(self, row: Row, tokens: tuple[int, ...]) -> None:
         self.slack -= row.drafts
         if not tokens:  # a chunk of the prompt, or a row past the end of the log
-            self.computed = row.end if row.end < len(self.tokens) else self.computed
+            self.prefilled = row.end if row.end < len(self.tokens) else self.prefilled
             return
-        self.output += tokens
-        self.known += len(tokens)
+        for token in tokens:
+            self.add_token(token)
         if row.drafts:
             self.length += len(tokens) - 1
             self.planned += len(tokens) - 1
-        if tokens[-1] in self.stops:
+
+    def add_token(self, token: int) -> None:
+        self.output.append(token)
+        if token in self.stops:
             self.max_length = self.known
-        self.computed = self.known - 1
 
     def commit(self, page_size: int) -> Commit:
         """The whole pages that are computed, and that the pool has not been told of."""
-        start, self.committed = self.committed, self.computed - self.computed % page_size
+        start, self.committed = self.committed, self.computed // page_size * page_size
         return Commit(self.lease, start, self._log(start, self.committed))
 
     def tail(self) -> tuple[int, ...]:
@@ -144,5 +165,6 @@ class Sequence:
         return tuple(self._log(self.committed, self.computed))
 
     def _log(self, start: int, end: int) -> list[int]:
-        given = len(self.tokens)
-        return [*self.tokens[start:end], *self.output[max(0, start - given) : max(0, end - given)]]
+        if start >= (given := len(self.tokens)):
+            return self.output[start - given : end - given]
+        return [*self.tokens[start:end], *self.output[: max(0, end - given)]]

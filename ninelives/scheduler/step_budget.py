@@ -1,37 +1,47 @@
 """Shares one step's tokens among the running requests and those that could start."""
 
+from collections import Counter
+from itertools import accumulate
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ninelives.messages.scheduling import ExtendLease, PrefillBudget
+from ninelives.scheduler.policy import Policy
 from ninelives.scheduler.sequence import Sequence
 
 STEPS_PER_TURN = 4  # of one call's prefill; short prompts thus finish in their order, and not all at the end
 
 
 class Shares(NamedTuple):
+    decoding: list[Sequence]  # their rows neither begin a page nor fill one, so the pool has no part in them
     extensions: list[ExtendLease]
     spare_tokens: int  # for new leases, as is the budget
     prefill_budget: PrefillBudget | None
 
 
 def share_tokens(
-    running: list[Sequence], starting: list[Sequence], step_tokens: int, prefill_budget: PrefillBudget | None
+    running: list[Sequence], starting: list[Sequence], step_tokens: int, policy: Policy
 ) -> Shares:
     """Rows of one token go first, so that a long prompt never starves the streams.
 
     Prompts then take turns: tenants step by step, and a tenant's calls every few steps. Only the pool knows
     how much of a new prompt is cached, so all of it is set aside.
     """
-    extensions, prefills = [], []
+    decoding, extensions, prefills, page_size = [], [], [], policy.page_size
     for sequence in running:
-        if sequence.length - sequence.planned > 1 or sequence.spans:
+        end = sequence.length
+        if end - sequence.planned > 1 or sequence.spans:
             prefills.append(sequence)
-        elif sequence.length < sequence.max_length:
-            extensions.append(sequence.extend_lease(sequence.length))
-    left = spare = step_tokens - len(extensions)
-    budget = spare_budget = prefill_budget if extensions else None
+        elif end >= sequence.max_length:
+            continue
+        elif end % page_size > 1 and not sequence.drafts and sequence.output:
+            decoding.append(sequence)
+        else:
+            extensions.append(sequence.extend_lease(end))
+    left = spare = step_tokens - len(decoding) - len(extensions)
+    budget = spare_budget = policy.prefill_budget if decoding or extensions else None
     for sequence in sorted(prefills + starting, key=_turn) if prefills else ():
         if not left or (budget and budget.is_spent):
             break
@@ -44,7 +54,7 @@ def share_tokens(
             if spare_budget and before and budget:
                 flops_left = spare_budget.flops_left - (before.flops_left - budget.flops_left)
                 spare_budget = replace(spare_budget, flops_left=flops_left)
-    return Shares(extensions, spare, spare_budget)
+    return Shares(decoding, extensions, spare, spare_budget)
 
 
 def _next_chunk(
@@ -65,6 +75,21 @@ def _next_chunk(
         end, budget = budget.take(start, spans.chunk_end(end) if spans else end)
     end = spans.chunk_end(end) if spans else end
     return end, min(end - start, left), budget
+
+
+def fitting(sequences: list[Sequence], tokens: int) -> list[Sequence]:
+    """The first of them, as far as their logs fit."""
+    ends = accumulate(one.length for one in sequences)
+    return [one for one, end in zip(sequences, ends, strict=True) if end <= tokens]
+
+
+def in_turns(sequences: list[Sequence], count: int) -> list[Sequence]:
+    """So many of them. Tenants get rows evenly, each for those of its requests that have waited longest."""
+    taken, ranked = Counter[str](), []
+    for one in sorted((one for one in sequences if not one.is_finishing), key=attrgetter("last_step")):
+        taken[name := one.call.tenant.name] += 1
+        ranked.append((taken[name], one))
+    return [one for _, one in sorted(ranked, key=itemgetter(0))[:count]]
 
 
 def note_prefills(sequences: list[Sequence], step: int) -> None:

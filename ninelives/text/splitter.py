@@ -47,6 +47,7 @@ class Splitter:
     def __init__(self, config: SplitterConfig) -> None:
         self._reasoning_tokens = 0  # they are the output's first
         self.has_calls = False
+        self.is_done = False  # the one call that was allowed has been made
         self._thought = ThinkingTracker(config.thinking) if config.thinking else None
         self._closer = config.thinking and config.thinking.closer
         self._shows_reasoning = config.shows_reasoning
@@ -69,11 +70,6 @@ class Splitter:
         self._has_opener = False  # the answer has one that no closer has matched
         self._label = config.thinking.label.decode() if config.thinking else ""
         self._stray_label = ""  # what is left of it, after an opener in the answer
-
-    @property
-    def is_done(self) -> bool:
-        """The one call that was allowed has been made."""
-        return any(parser.is_done for parser in (self._parser, self._thinking_parser) if parser)
 
     @property
     def trailing_text(self) -> str:
@@ -133,6 +129,7 @@ class Splitter:
                 self._late_calls += later
                 text, later = "", self._new_calls() if is_last or self._parser.is_done else []
             calls += later
+            self.is_done |= self._parser.is_done
         self.has_calls |= bool(calls)
         return SplitOutput(reasoning if self._shows_reasoning else "", text, calls or ())
 
@@ -167,6 +164,7 @@ class Splitter:
         else:
             reasoning, calls = parser.finish(text, is_whole=True) if is_last else parser.push(text)
         self._early_calls += calls
+        self.is_done = parser is self._thinking_parser and parser.is_done
         is_over = self._is_closed or is_last or parser.is_done
         return reasoning, merge_call_deltas(self._early_calls) if is_over else []
 

@@ -7,7 +7,7 @@ import pytest
 from ninelives import EngineBusy, Stream
 from ninelives.actors.turns import Turns
 from ninelives.chaos.sim.clock import VirtualLoop
-from ninelives.lifecycle.stream import MIN_REQUEUED_S
+from ninelives.lifecycle.queue_timeout import MIN_REQUEUED_S
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.requests import Admission, Deliver, Hints, Recall

@@ -10,8 +10,15 @@ from ninelives.messages.reports import SpansEncoded
 from ninelives.messages.requests import Job, Output, Recall, Submit, Withdraw
 from ninelives.messages.scheduling import Launch, Retired
 from ninelives.messages.steps import GrammarCost, RowResult, Sampling, StepResult
-from ninelives.scheduler.scheduler import Policy, Scheduler
+from ninelives.scheduler.policy import Policy
+from ninelives.scheduler.scheduler import Scheduler
 from ninelives.specs.capacity import Capacity
+
+
+def events_of(delivery):
+    """With each of its bare tokens as the `Output` that it stands for."""
+    outputs = [Output(request, end, RowResult((token,))) for request, end, token in delivery.tokens]
+    return outputs + delivery.events
 
 
 class Replica:
@@ -108,7 +115,7 @@ class Replica:
                 for request, row in zip(effect.requests, effect.plan.rows, strict=True):
                     tokens[self._names[request]] += row.end - row.start
                 continue
-            for event in () if isinstance(effect, SpansEncoded) else effect.events:
+            for event in () if isinstance(effect, SpansEncoded) else events_of(effect):
                 name = self._names[event.request]
                 if isinstance(event, Recall):
                     self.preempted[name] += 1

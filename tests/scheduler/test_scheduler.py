@@ -9,7 +9,8 @@ from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Job, Recall, Submit
 from ninelives.messages.scheduling import Launch, PrefillBudget, Retired
 from ninelives.messages.steps import RowResult, Sampling, StepResult
-from ninelives.scheduler.scheduler import Policy, Scheduler
+from ninelives.scheduler.policy import Policy
+from ninelives.scheduler.scheduler import Scheduler
 from ninelives.specs.capacity import Capacity
 
 

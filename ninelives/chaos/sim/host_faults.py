@@ -25,7 +25,8 @@ from ninelives.messages.scheduling import (
     Reserved,
     Retire,
 )
-from ninelives.scheduler.scheduler import Policy, Scheduler
+from ninelives.scheduler.policy import Policy
+from ninelives.scheduler.scheduler import Scheduler
 
 # Both are in proportion to the simulator's short logs. The budget gives chunks of 20 tokens down to 8.
 SPACING = Spacing(min_gain=4, prompt_tail=2, prompt_interval=16, output_interval=6)

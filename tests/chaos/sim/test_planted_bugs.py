@@ -42,6 +42,7 @@ from ninelives.scheduler.encoder_cache import EncoderCache
 from ninelives.scheduler.scheduler import Scheduler
 from ninelives.scheduler.sequence import Sequence
 from ninelives.scheduler.spans import Spans
+from ninelives.scheduler.step_budget import share_tokens
 from ninelives.scheduler.tenants import Tenants
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.model import ModelSpec
@@ -54,8 +55,8 @@ BUGS = {
     "a leak on cancel": (RequestSupervisor.stop, "Withdraw([request.id for request in live]), ", ""),
     "publishing before retirement": (
         Sequence.retire,
-        "self.computed = row.end if",
-        "self.computed = min(self.planned, self.known) if",
+        "self.prefilled = row.end if",
+        "self.prefilled = min(self.planned, self.known) if",
     ),
     "an evicted page left in the index": (Pages.allocate, "self.remove_from_index(page)", "pass"),
     "a call left in line when a place is free": (WaitingLine._wake_first, "turn.set()", "pass"),
@@ -180,11 +181,10 @@ BUGS = {
         "self.planned += len(tokens) - 1",
         "self.planned += row.drafts",
     ),
-    "rejected drafts published": (
-        Sequence.retire,
-        "self.computed = self.known - 1",
-        "self.computed = self.known",
-    ),
+    "rejected drafts published": (Sequence.computed.fget, "self.known - 1", "self.known"),
+    "a page that a decode row begins unasked": (share_tokens, "end % page_size > 1", "end % page_size"),
+    "a snapshot that a decode row passes unasked": (share_tokens, "page_size > 1", "page_size != 1"),
+    "a decode row for a lease that has gone": (Scheduler._launch, " if one.lease in by_lease]", "]"),
     "drafts in flight forgotten": (Sequence.launch, "self.slack += row.drafts", "self.slack = row.drafts"),
     "no pages for the drafts in flight": (
         BlockPool._extend_leases,
@@ -201,8 +201,8 @@ BUGS = {
         "max(start, lease.planned_until)",
         "start",
     ),
-    "accepted drafts read past a stop string": (Request._append, "return  # a stop string", "pass  #"),
-    "a failed draft that fails its request": (Scheduler._retire, '("draft failed", ', '("", '),
+    "accepted drafts read past a stop string": (Request._extend, "return  # a stop string", "pass  #"),
+    "a failed draft that fails its request": (Scheduler._drop_faulty, '("draft failed", ', '("", '),
     "drafts again after a failed one": (Scheduler._enqueue, "job.request in self._undrafted", "False"),
     "a step that waits for a grammar": (Scheduler._next_in_line, "and self._running", "and False"),
     "a compiled grammar never closed": (Scheduler._drop, "sequence.is_known_to_worker", "sequence.last_step"),
@@ -220,7 +220,7 @@ BUGS = {
         "in self._queues.items()",
         "in self._queues.items() if tenant.seats or not self.running",
     ),
-    "a skipped mask that fails its request": (Scheduler._retire, ', "mask skipped")', ",)"),
+    "a skipped mask that fails its request": (Scheduler._drop_faulty, ', "mask skipped")', ",)"),
     "a wrong canary accepted": (
         FirstLoad.check,
         "self._first or loaded",

@@ -24,11 +24,13 @@ from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Job, Output, Submit, Withdraw
 from ninelives.messages.steps import Opening, Plan, Row, Sampling
 from ninelives.messages.workers import Load, Loaded
-from ninelives.scheduler.scheduler import Policy, Scheduler
+from ninelives.scheduler.policy import Policy
+from ninelives.scheduler.scheduler import Scheduler
 from ninelives.specs.capacity import Capacity
 from ninelives.specs.speculation import Speculation
 from ninelives.text.grammars.matcher import Matchers
 from tests.gpu.worker.driving import Host, Request, random_tokens, worker_spec
+from tests.scheduler.playing import events_of
 from tests.support.tiny import write_tiny
 from tests.text.support import Host as TextHost
 
@@ -113,7 +115,7 @@ class Replica:
                 self._inbox.append(effect)
                 self.plans.append(effect)
                 continue
-            for event in (event for event in effect.events if isinstance(event, Output)):
+            for event in (event for event in events_of(effect) if isinstance(event, Output)):
                 output, tokens = self.outputs[event.request], event.result.tokens
                 assert not event.result.fault
                 output += tokens
