@@ -77,8 +77,9 @@ class Intake:
         account = call.charge.account
         self._check_origin(record)
         valids = await self.check(call, will_run=True, record=record)
-        replayed = await self._replay(record, valids, account) if record else []
-        await self._wait_to_submit(account, len(valids))
+        with self.validator.adapters.holding(valids[0].adapter):
+            replayed = await self._replay(record, valids, account) if record else []
+            await self._wait_to_submit(account, len(valids))
         self._check_origin(record)  # the weights may have changed meanwhile
         account.check()
         return self.tree.submit(valids, account.tenant, replayed)

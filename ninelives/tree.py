@@ -14,7 +14,7 @@ from ninelives.config.resolve import Deployment
 from ninelives.config.update import Checker
 from ninelives.core.epoch import ActorClasses
 from ninelives.core.gate import Gate
-from ninelives.core.recovery import Quarantine
+from ninelives.core.quarantine import Quarantine
 from ninelives.core.replicas import Replicas
 from ninelives.core.router import Router
 from ninelives.core.supervisor import Core

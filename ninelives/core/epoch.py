@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from ninelives.actors.mailbox import Mailbox
 from ninelives.blocks.pool import BlockPool
@@ -18,6 +19,12 @@ RowRange = tuple[int, int] | None
 """Where a request's first unretired row ends and its drafts may reach, or None for a fault in no step."""
 
 _machine_threads = cache(thread_count)  # it reads files, which an actor must not wait for
+
+
+class Withdrawal(NamedTuple):
+    last_step: int  # that may name it
+    job: Job
+    is_excused: bool  # as in `Withdraw`
 
 
 @dataclass(frozen=True)
@@ -73,16 +80,16 @@ class Epoch:
             contents=predecessor.pool.hand_over(predecessor.scheduler.suspend_all()) if predecessor else None,
         )
         self.gpu = actor_classes.gpu()
-        self.withdrawn: deque[tuple[int, Job]] = deque()  # with the last step that may name each
+        self.withdrawn: deque[Withdrawal] = deque()
         actors = (self.scheduler, self.pool, self.gpu)
         self.mailbox = Mailbox({kind: actor.handle for actor in actors for kind in actor.accepts})
 
-    def note_withdrawal(self, job: Job) -> None:
+    def note_withdrawal(self, job: Job, is_excused: bool) -> None:
         """A request that has gone may still be what crashes a step in flight."""
         if unretired := self.gpu.unretired:
-            while self.withdrawn and self.withdrawn[0][0] < unretired[0].plan.step:
+            while self.withdrawn and self.withdrawn[0].last_step < unretired[0].plan.step:
                 self.withdrawn.popleft()
-            self.withdrawn.append((unretired[-1].plan.step, job))
+            self.withdrawn.append(Withdrawal(unretired[-1].plan.step, job, is_excused))
 
     def in_flight(self) -> dict[int, RowRange]:
         """The requests that the worker is busy with, for a row or a grammar, and how far their rows go."""

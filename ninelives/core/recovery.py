@@ -17,6 +17,7 @@ other requests going meanwhile. `Recovery` applies them.
    another choice does. Poison fails with its duplicates, and every replica refuses them for an hour. In a
    flood of poison, proof costs too many workers, so a suspect is then turned away at its first solo crash.
    A suspect that leaves unproven counts against its tenant, once for each crash, or leaving would be free.
+   One that an operator or an update ends is excused.
 
 3. May it change replica? Poison must not spread, so the router keeps to these rules:
    - The choices of one prompt move together, and never while a step that names one of them is in flight.
@@ -35,29 +36,19 @@ other requests going meanwhile. `Recovery` applies them.
    they pass, since one of them may fit in no step: a step of one token that does not fit counts as a crash.
 """
 
-import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-import msgspec
-
-from ninelives.actors.budget import RateLimit, RestartBudget
+from ninelives.actors.budget import RestartBudget
 from ninelives.actors.deadline import Deadline
 from ninelives.core.epoch import Epoch, RowRange
+from ninelives.core.isolator import CrashIsolator
+from ninelives.core.quarantine import Quarantine
 from ninelives.core.request_table import RequestTable
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Job, Pardoned, PoisonDetected, SuspectLeft
 from ninelives.messages.steps import Sampling
 from ninelives.scheduler.policy import MAX_ADMISSIONS_PER_STEP
-
-MAX_SOLO_CRASHES = 3  # quarantines a request whose crashes move from one position to the next
-
-QUARANTINE_S = 3600.0
-PIN_S = 600.0
-MAX_REMEMBERED = 1024
-MAX_QUARANTINES = 10  # in the window; past that, a suspect is turned away without proof
-QUARANTINE_WINDOW_S = 600.0
 
 MAX_RESTARTS = 5  # in a row, with no useful step
 HEALTH_CHECK_TRIES = 2  # restarts left after a quarantine, so that one stray kill is not fatal
@@ -87,7 +78,7 @@ class Recovery:
         self,
         replica: int,
         table: RequestTable,
-        quarantine: "Quarantine",
+        quarantine: Quarantine,
         step_tokens: int,
         clock: Callable[[], float],
     ) -> None:
@@ -107,9 +98,11 @@ class Recovery:
         self.isolator.note_submission(job)
         return None
 
-    def on_withdraw(self, epoch: Epoch, job: Job) -> list[SuspectLeft]:
+    def on_withdraw(self, epoch: Epoch, job: Job, *, is_excused: bool = False) -> list[SuspectLeft]:
+        if is_excused:
+            self._unproven.pop(job.request, None)
         if not self.isolator.is_pinned(job.request):
-            epoch.note_withdrawal(job)
+            epoch.note_withdrawal(job, is_excused)
             return []
         self._quarantine.pin_to_replica(job, self._replica, self._clock())
         return self._count_leavers([job.request])
@@ -154,10 +147,15 @@ class Recovery:
         )
         if from_outside or may_be_slow or decision.poison:
             return decision
-        jobs = {job.request: job for _, job in epoch.withdrawn} | self._table.jobs
+        jobs = {one.job.request: one.job for one in epoch.withdrawn} | self._table.jobs
         tenants = {request: jobs[request].tenant for request in in_flight if request in jobs}
         was_alone = len(set(tenants.values())) == 1
-        self._unproven = {request: SuspectLeft(tenant, was_alone) for request, tenant in tenants.items()}
+        excused = {one.job.request for one in epoch.withdrawn if one.is_excused}
+        self._unproven = {
+            request: SuspectLeft(tenant, was_alone)
+            for request, tenant in tenants.items()
+            if request not in excused
+        }
         return decision._replace(leavers=self._count_leavers(tenants.keys() - self._table.jobs.keys()))
 
     def on_core_error(self, epoch: Epoch, max_running: int) -> Decision:
@@ -193,7 +191,7 @@ class Recovery:
         if suspect is not None and was_alone:
             rows, now = in_flight[suspect], self._clock()
             if may_be_slow:
-                isolator.records[suspect].slow_rows = _span(jobs[suspect], rows)
+                isolator.record_solo_alarm(jobs[suspect], rows)
             else:
                 poison = isolator.record_solo_crash(jobs[suspect], rows, now, from_outside=from_outside)
         if not in_flight.keys() <= jobs.keys():
@@ -222,184 +220,9 @@ class Recovery:
         return {request: rows for request, rows in in_flight.items() if request in self._table.jobs}
 
     def _pin_withdrawn(self, epoch: Epoch, in_flight: dict[int, RowRange]) -> None:
-        for _, job in epoch.withdrawn:
+        for _, job, _ in epoch.withdrawn:
             if job.request in in_flight:
                 self._quarantine.pin_to_replica(job, self._replica, self._clock())
-
-
-@dataclass(slots=True)
-class FaultRecord:
-    """The faults that one request was in flight for."""
-
-    must_reach: int | None = None  # the position that clears it; None until its log is seen again
-    faults: int = 0
-    solo_crashes: int = 0
-    solo_crash_rows: RowRange = None  # of the last fault while it ran alone
-    slow_rows: RowRange = None  # likewise of an alarm, which counts only if it hangs again at the limit
-    is_pinned: bool = False  # on its replica, because it may be the cause
-
-    def extend(self, rows: RowRange) -> None:
-        self.must_reach = None if rows is None else max(rows[1], self.must_reach or 0)
-
-
-class CrashIsolator:
-    """The fault records of one replica's requests."""
-
-    def __init__(self, quarantine: "Quarantine", replica: int) -> None:
-        self.records: dict[int, FaultRecord] = {}
-        self._suspects: dict[int, None] = {}  # an ordered set; the first is being replayed alone
-        self._quarantine = quarantine
-        self._replica = replica
-
-    @property
-    def suspect(self) -> int | None:
-        """The only request that may run now, if there is one."""
-        return next(iter(self._suspects), None)
-
-    def record_fault(
-        self, in_flight: Mapping[int, RowRange], *, at_once: bool, may_leave: bool = False
-    ) -> None:
-        """Charge each with the fault. With `may_leave`, those that are not suspects may change replica."""
-        for request, rows in in_flight.items():
-            record = self.records.setdefault(request, FaultRecord())
-            record.faults += 1
-            record.extend(rows)
-            if at_once or record.faults > 1:
-                self._suspects[request] = None
-            record.is_pinned |= not may_leave or request in self._suspects
-
-    def pin_to_replica(self, in_flight: Mapping[int, RowRange]) -> None:
-        """Keep them from other replicas until they have passed, but charge them with no fault."""
-        for request, rows in in_flight.items():
-            record = self.records.setdefault(request, FaultRecord())
-            record.extend(rows)
-            record.is_pinned = True
-
-    def is_pinned(self, request: int) -> bool:
-        return request in self.records and self.records[request].is_pinned
-
-    def confirm_hang(self) -> None:
-        """The deadline was at its limit, so the suspect's last alarm was not a false one."""
-        if self.suspect is not None:
-            record = self.records[self.suspect]
-            record.solo_crash_rows = record.solo_crash_rows or record.slow_rows
-
-    def record_solo_crash(
-        self, job: Job, rows: RowRange, now: float, *, from_outside: bool
-    ) -> PoisonDetected | None:
-        """The suspect was alone at a fault. Once may be chance; twice at one position is not.
-
-        The step before the fatal one may or may not have been read, so it is enough that the rows overlap.
-        """
-        record = self.records[job.request]
-        first, last = _span(job, rows)
-        before = record.solo_crash_rows
-        is_repeat = before is not None and first <= before[1] and before[0] <= last
-        record.solo_crashes += not from_outside
-        if is_repeat or record.solo_crashes >= MAX_SOLO_CRASHES:
-            self._quarantine.block(job, self._replica, now)
-            return PoisonDetected(job.request, confirmed=True, replica=self._replica)
-        record.solo_crash_rows = first, last
-        if not from_outside and self._quarantine.rate_limit.is_reached(now):
-            self._quarantine.pin_to_replica(job, self._replica, now)
-            return PoisonDetected(job.request, confirmed=False, replica=self._replica)
-        return None
-
-    def with_duplicates(self, poison: PoisonDetected, jobs: Mapping[int, Job]) -> list[PoisonDetected]:
-        """A poison request's duplicates fail with it, or each would crash a worker in its turn."""
-        culprit = jobs[poison.request]
-        duplicates = [job for job in jobs.values() if job is not culprit and are_duplicates(job, culprit)]
-        return [
-            poison,
-            *(PoisonDetected(job.request, poison.confirmed, is_duplicate=True) for job in duplicates),
-        ]
-
-    def note_submission(self, job: Job) -> None:
-        """A replay is a prefill. If the fault came later than that, passing takes a decode step as well."""
-        record = self.records.get(job.request)
-        if record and (record.must_reach is None or record.must_reach >= job.prompt_length):
-            record.must_reach = max(record.must_reach or 0, len(job.key.tokens) + 1)
-
-    def has_passed(self, request: int, end: int) -> bool:
-        record = self.records.get(request)
-        return record is not None and record.must_reach is not None and end >= record.must_reach
-
-    def forget(self, request: int) -> bool:
-        """Return whether the request had a record."""
-        self._suspects.pop(request, None)
-        return self.records.pop(request, None) is not None
-
-
-def _span(job: Job, rows: RowRange) -> tuple[int, int]:
-    return rows or (len(job.key.tokens), len(job.key.tokens))
-
-
-class _Entry(NamedTuple):
-    replica: int
-    expires_at: float
-
-
-class _ExpiringTable:
-    """Fingerprints that expire. When the table is full, the oldest is dropped."""
-
-    def __init__(self, ttl_s: float) -> None:
-        self.entries: dict[bytes, _Entry] = {}
-        self._ttl_s = ttl_s
-
-    def add(self, job: Job, replica: int, now: float) -> None:
-        key = fingerprint(job)
-        self.entries.pop(key, None)
-        self.entries[key] = _Entry(replica, now + self._ttl_s)
-        if len(self.entries) > MAX_REMEMBERED:
-            del self.entries[next(iter(self.entries))]
-
-    def current(self, now: float) -> dict[bytes, _Entry]:
-        while self.entries and next(iter(self.entries.values())).expires_at <= now:
-            del self.entries[next(iter(self.entries))]
-        return self.entries
-
-
-class Quarantine:
-    """The fingerprints that are blocked, and those that are pinned to a replica. All replicas share it."""
-
-    def __init__(self) -> None:
-        self.rate_limit = RateLimit(MAX_QUARANTINES, QUARANTINE_WINDOW_S)
-        self._blocked = _ExpiringTable(QUARANTINE_S)
-        self._pinned = _ExpiringTable(PIN_S)
-
-    def block(self, job: Job, replica: int, now: float) -> None:
-        self.rate_limit.record(now)
-        self._blocked.add(job, replica, now)
-
-    def is_blocked(self, job: Job, now: float) -> bool:
-        blocked = self._blocked.current(now)
-        return bool(blocked) and fingerprint(job) in blocked
-
-    def unblock(self, job: Job) -> None:
-        self._blocked.entries.pop(fingerprint(job), None)
-
-    def pin_to_replica(self, job: Job, replica: int, now: float) -> None:
-        self._pinned.add(job, replica, now)
-
-    def pins(self, now: float) -> dict[bytes, _Entry]:
-        """The replica that each pinned fingerprint must go to."""
-        return self._pinned.current(now)
-
-
-def fingerprint(job: Job) -> bytes:
-    """What duplicates share. The key's salt keeps one tenant's poison from blocking another tenant."""
-    return hashlib.sha256(msgspec.msgpack.encode(_identity(job))).digest()
-
-
-def are_duplicates(one: Job, other: Job) -> bool:
-    """Whether they have one fingerprint. Most pairs differ in length, and cost nothing more."""
-    return one.prompt_length == other.prompt_length and _identity(one) == _identity(other)
-
-
-def _identity(job: Job) -> tuple[PromptKey, Sampling]:
-    """A retry gets a new seed and has no output yet, so both are left out. Poison outlasts the weights."""
-    key = msgspec.structs.replace(job.key.prefix(job.prompt_length), weights=0)
-    return key, msgspec.structs.replace(job.sampling, seed=0)
 
 
 class RestartPolicy:

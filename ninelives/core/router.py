@@ -11,9 +11,11 @@ from functools import cached_property
 from itertools import count, groupby, islice
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from ninelives.config.resolve import Deployment
 from ninelives.core.affinity import Affinity, block_tokens
-from ninelives.core.recovery import Quarantine, fingerprint
+from ninelives.core.quarantine import Quarantine, fingerprint
 from ninelives.core.supervisor import Core
 from ninelives.messages.base import Message
 from ninelives.messages.prompt_key import PromptKey
@@ -87,7 +89,7 @@ class Router:
                 self._place_arrivals([job for job in message.jobs if job.request not in self._groups])
                 effects = self._submit(message.jobs)
             case Withdraw():
-                effects = self._withdraw(message.requests)
+                effects = self._withdraw(message)
         return effects + self._rebalance()
 
     def on_core_message(self, core: Core, message: Message) -> list[Message]:
@@ -146,14 +148,15 @@ class Router:
             shares[self._groups[job.request].core].append(job)
         return [effect for core, share in shares.items() for effect in core.handle(Submit(share))]
 
-    def _withdraw(self, requests: list[int]) -> list[Message]:
+    def _withdraw(self, message: Withdraw) -> list[Message]:
         shares: defaultdict[Core, list[int]] = defaultdict(list)
-        for request in requests:
+        for request in message.requests:
             if group := self._groups.pop(request, None):
                 del group.members[request]
                 self._loads[group.core] -= 1
                 shares[group.core].append(request)
-        return [effect for core, share in shares.items() for effect in core.handle(Withdraw(share))]
+        parts = ((core, replace(message, requests=share)) for core, share in shares.items())
+        return [effect for core, part in parts for effect in core.handle(part)]
 
     def _find_bindings(self) -> _Bindings:
         bindings = _Bindings({}, {})

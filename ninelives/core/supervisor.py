@@ -11,7 +11,8 @@ from ninelives.config.resolve import Deployment
 from ninelives.core.epoch import ActorClasses, Epoch
 from ninelives.core.gate import Gate
 from ninelives.core.incidents import Incidents
-from ninelives.core.recovery import HEALTH_CHECK_JOB, MAX_RESTARTS, Decision, Quarantine, Recovery
+from ninelives.core.quarantine import Quarantine
+from ninelives.core.recovery import HEALTH_CHECK_JOB, MAX_RESTARTS, Decision, Recovery
 from ninelives.core.request_table import RequestTable
 from ninelives.core.step_deadline import StepDeadline
 from ninelives.gpu.supervisor import WorkerSupervisor
@@ -165,7 +166,7 @@ class Core:
             case Submit():
                 self._receive(message.jobs)
             case Withdraw():
-                self._withdraw(message.requests)
+                self._withdraw(message)
             case StepResult() | OutOfMemory():
                 self._on_reply(message)
             case WorkerReady():
@@ -206,13 +207,13 @@ class Core:
             else:
                 self.table.add(job)
 
-    def _withdraw(self, requests: list[int]) -> None:
-        for request in requests:
+    def _withdraw(self, message: Withdraw) -> None:
+        for request in message.requests:
             if job := self.table.jobs.get(request):
-                self._effects += self._recovery.on_withdraw(self.epoch, job)
+                self._effects += self._recovery.on_withdraw(self.epoch, job, is_excused=message.is_excused)
             self._forget(request)
         if self._phase != "failed":
-            self._run(Withdraw(requests))
+            self._run(message)
 
     def _forget(self, request: int) -> None:
         self.table.remove(request)

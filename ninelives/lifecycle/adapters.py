@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -41,6 +42,7 @@ class AdapterRegistry:
     def __init__(self, deployment: Deployment) -> None:
         self.in_use: Callable[[], Iterable[LoraAdapter]] = tuple  # gives those of the open requests
         self.loaded: Mapping[str, LoraAdapter] = {}  # it is replaced whole, so any thread may read it
+        self._unsubmitted: dict[object, LoraAdapter] = {}  # one for each call that waits with an adapter
         self._deployment = deployment
         self._limit = max_host_adapters(deployment.settings)
         self._reading = asyncio.Lock()  # so that one adapter at most is held beyond the limit
@@ -50,6 +52,17 @@ class AdapterRegistry:
             self._require_lora("adapter")
             raise InvalidRequest(f"No adapter named {name!r:.80} is loaded.", "adapter")
         return adapter
+
+    @contextmanager
+    def holding(self, adapter: LoraAdapter | None) -> Iterator[None]:
+        """Count the adapter of a call that is valid, but has no requests yet. A pause may keep it so."""
+        call = object()
+        if adapter:
+            self._unsubmitted[call] = adapter
+        try:
+            yield
+        finally:
+            self._unsubmitted.pop(call, None)
 
     async def load_initial(self) -> None:
         for name, path in initial_adapters(self._deployment.settings):
@@ -102,7 +115,8 @@ class AdapterRegistry:
                 f"{len(kept)} adapters are loaded, which is the limit; unload one, or raise --max-cpu-loras.",
                 "lora_name",
             )
-        if len(kept) + len({adapter.digest for adapter in self.in_use()}.difference(kept)) >= self._limit:
+        used = {adapter.digest for adapter in (*self.in_use(), *self._unsubmitted.values())}
+        if len(kept) + len(used.difference(kept)) >= self._limit:
             raise EngineBusy(
                 f"With those that open requests still use, {self._limit} adapters are held, which is the "
                 "limit; try again when those end, or raise --max-cpu-loras."

@@ -173,7 +173,9 @@ class RequestSupervisor:
         """Cancel these requests, or fail them with `error`. Those that have ended are left alone."""
         live = [request for request in requests if request.id in self._live]
         effects: list[Message] = [self._end(request, request.state, error) for request in live]
-        return [Withdraw([request.id for request in live]), *effects] if live else []
+        is_excused = isinstance(error, RequestAborted | WeightsChanged)
+        withdraw = Withdraw([request.id for request in live], is_excused=is_excused)
+        return [withdraw, *effects] if live else []
 
     def calls(self) -> list[Call]:
         return list(dict.fromkeys(progression.call for progression in self._progressions.values()))

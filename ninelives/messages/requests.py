@@ -52,6 +52,7 @@ class Withdraw(Message, frozen=True):
 
     requests: list[int]
     will_return: bool = False  # so all that they have computed is worth keeping
+    is_excused: bool = False  # an operator or an update ended them, so a suspect among them has not fled
 
 
 class Stalled(Message, frozen=True):

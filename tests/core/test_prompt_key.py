@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ninelives.blocks.pool import BlockPool
 from ninelives.core.affinity import Affinity
-from ninelives.core.recovery import Quarantine, are_duplicates
+from ninelives.core.quarantine import Quarantine, are_duplicates
 from ninelives.messages.media import MediaSpan
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Job

@@ -1,17 +1,13 @@
+from operator import is_
 from types import SimpleNamespace
 
 import msgspec
 import pytest
 
-from ninelives.core.recovery import (
-    MAX_QUARANTINES,
-    MIN_GROWTH_STEPS,
-    QUARANTINE_S,
-    CrashIsolator,
-    Quarantine,
-    Recovery,
-    StepTokenLimit,
-)
+from ninelives.core.epoch import Withdrawal
+from ninelives.core.isolator import CrashIsolator
+from ninelives.core.quarantine import MAX_QUARANTINES, QUARANTINE_S, Quarantine
+from ninelives.core.recovery import MIN_GROWTH_STEPS, Recovery, StepTokenLimit
 from ninelives.core.request_table import RequestTable
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.messages.requests import Job, PoisonDetected, SuspectLeft
@@ -76,11 +72,25 @@ async def test_suspects_that_leave_count_once_against_their_tenant(others, was_a
     for one in jobs:
         table.add(one)
     in_flight = dict.fromkeys((1, 2, 3), (4, 4))
-    epoch = SimpleNamespace(in_flight=lambda: in_flight, withdrawn=[], follows_oom=False, note_withdrawal=id)
+    epoch = SimpleNamespace(in_flight=lambda: in_flight, withdrawn=[], follows_oom=False, note_withdrawal=is_)
     recovery = Recovery(0, table, Quarantine(), 64, lambda: 0.0)
     assert not recovery.on_worker_lost(epoch, from_outside=from_outside, is_recovering=False).leavers
     counted = [one for leaver in jobs[:2] for one in recovery.on_withdraw(epoch, leaver)]
     assert counted == ([] if from_outside else [SuspectLeft("bob", was_alone)])
+
+
+@pytest.mark.parametrize("is_excused", [False, True])
+async def test_a_suspect_that_the_engine_ends_does_not_count_before_its_crash_or_after(is_excused):
+    early, late = (msgspec.structs.replace(job(n), tenant=name) for n, name in enumerate(["ann", "bob"], 1))
+    table, withdrawn = RequestTable(), [Withdrawal(1, early, is_excused)]
+    table.add(late)
+    epoch = SimpleNamespace(in_flight=lambda: dict.fromkeys((1, 2)), withdrawn=withdrawn, follows_oom=False)
+    recovery = Recovery(0, table, Quarantine(), 64, lambda: 0.0)
+    counted = [
+        *recovery.on_worker_lost(epoch, from_outside=False, is_recovering=False).leavers,
+        *recovery.on_withdraw(epoch, late, is_excused=is_excused),
+    ]
+    assert counted == ([] if is_excused else [SuspectLeft("ann", False), SuspectLeft("bob", False)])
 
 
 def test_the_step_budget_is_won_back_more_slowly_after_each_relapse():

@@ -20,7 +20,7 @@ from ninelives.chaos.sim.model import Mark
 from ninelives.chaos.sim.scenario import deploy
 from ninelives.chaos.sim.workers import Machine
 from ninelives.config.settings import EngineSettings
-from ninelives.core.recovery import PIN_S
+from ninelives.core.quarantine import PIN_S
 from ninelives.gpu import oom
 from ninelives.text.tokenizer import byte_tokenizer
 from ninelives.tree import Tree

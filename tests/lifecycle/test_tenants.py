@@ -12,6 +12,7 @@ from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.reports import Interrupted
 from ninelives.messages.requests import Admission, Deliver, Hints, Output, PoisonDetected, Recall, SuspectLeft
 from ninelives.messages.steps import RowResult, Sampling
+from ninelives.messages.weights import WeightVersion
 from ninelives.text.tokenizer import byte_tokenizer
 
 VALID = ValidRequest((1,) * 16, 0, 9, Sampling(), frozenset(), (), False, True, 0, "", Hints())
@@ -104,6 +105,19 @@ def test_leaving_before_a_conviction_does_not_dodge_the_ration(was_alone, times)
         assert errors(own) == [None]
         door.supervisor.handle(SuspectLeft("bob", was_alone))
     assert errors(own) == [TenantThrottled]
+
+
+def test_only_what_an_operator_or_an_update_ends_is_excused():
+    door = Door()
+    cancelled, evicted, aborted, begun = (door.submit("bob") for _ in range(4))
+    door.deliver(0, Admission(begun[0].id, 0))
+    endings = [
+        door.supervisor.stop(cancelled),
+        door.supervisor.stop(evicted, NoRoom("It holds the most.")),
+        door.supervisor.abort(aborted[0].id),
+        door.supervisor.change_weights(WeightVersion()),
+    ]
+    assert [effects[0].is_excused for effects in endings] == [False, False, True, True]
 
 
 def test_a_calls_time_is_split_at_its_pauses_and_a_prefill_counts_chunk_by_chunk():

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from ninelives.chaos.live.record import Fault, Record
-from ninelives.core.recovery import MAX_QUARANTINES, QUARANTINE_WINDOW_S
+from ninelives.core.quarantine import MAX_QUARANTINES, QUARANTINE_WINDOW_S
 
 # Any faster, and suspects are refused without a solo replay.
 POISON_INTERVAL_S = QUARANTINE_WINDOW_S / (MAX_QUARANTINES - 2)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ninelives.chaos.sim.ledger import Ledger
-from ninelives.core.recovery import are_duplicates, fingerprint
+from ninelives.core.quarantine import are_duplicates, fingerprint
 from ninelives.core.supervisor import Core
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.states import ENDED, State

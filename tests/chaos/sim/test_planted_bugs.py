@@ -18,7 +18,9 @@ from ninelives.chaos.sim.picture_traffic import has_pictures
 from ninelives.chaos.sim.pooling import has_pooling
 from ninelives.chaos.sim.run import simulate
 from ninelives.core.epoch import Epoch
-from ninelives.core.recovery import CrashIsolator, Quarantine, Recovery, _identity
+from ninelives.core.isolator import CrashIsolator
+from ninelives.core.quarantine import Quarantine, _identity
+from ninelives.core.recovery import Recovery
 from ninelives.core.replicas import Replicas
 from ninelives.core.router import Router, _choice_groups
 from ninelives.core.supervisor import Core
@@ -52,7 +54,7 @@ BUGS = {
     "an early free": (BlockPool._drain, "lease.last_step > self._retired_step", "False"),
     "a double free": (BlockPool._release, "self._leases.pop(", "self._leases.get("),
     "a shared page freed by its first user": (Pages.deallocate, "self.ref_counts[page] > 1", "False"),
-    "a leak on cancel": (RequestSupervisor.stop, "Withdraw([request.id for request in live]), ", ""),
+    "a leak on cancel": (RequestSupervisor.stop, "[withdraw, ", "["),
     "publishing before retirement": (
         Sequence.retire,
         "self.prefilled = row.end if",
