@@ -9,7 +9,6 @@ import socket
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
 from statistics import quantiles
 
@@ -99,11 +98,11 @@ class LoadedModel:
         gc.enable()
         host_s, client_s = sum(self.host.cpu_times()[:2]) - host_s, time.thread_time() - client_s
         steps = read_steps(self.log)[before:]
-        span_s = steps[-1].ended - steps[0].began
+        span_s = steps[-1].began + PACE_S - steps[0].began
         most = max(step.rows for step in steps)
         full = [index for index, step in enumerate(steps) if step.rows >= FULL * most]
         steps = steps[full[0] : full[-1] + 1]
-        idle_s, busy_s = sum(b.began - a.ended for a, b in pairwise(steps)), PACE_S * len(steps)
+        idle_s, busy_s = sum(step.idle_s for step in steps[1:]), PACE_S * len(steps)
         waits_ms = [wait for call in calls for wait in call.waits_ms()]
         cuts = quantiles(waits_ms, n=100)
         return [

@@ -22,7 +22,7 @@ def command(log: Path | str, pace_s: float = PACE_S) -> tuple[str, ...]:
 
 class Step(NamedTuple):
     began: float
-    ended: float
+    idle_s: float  # since the end of the step before
     rows: int
 
 
@@ -36,11 +36,15 @@ def read_steps(log: Path) -> list[Step]:
 
 
 class PacedDevice:
-    """Each step takes the same time, and is logged. The time between steps is what the host wasted."""
+    """Each step takes the same time, and is logged. All the time between steps counts as idle.
+
+    That includes the time in which this process sends a result and reads a plan, which a real device hides.
+    """
 
     def __init__(self) -> None:
         self._log = Path(sys.argv[1]).open("ab", buffering=0)  # noqa: SIM115 (it lasts as long as the process)
         self._pace_s = float(sys.argv[2])
+        self._ended = time.monotonic()
         self._prompt_lengths: dict[int, int] = {}
         self._results: deque[StepResult] = deque()
 
@@ -52,6 +56,7 @@ class PacedDevice:
 
     def launch(self, plan: Plan) -> None:
         began, lengths = time.monotonic(), self._prompt_lengths
+        self._log.write(_ENTRY.pack(began, began - self._ended, len(plan.rows)))
         for lease in plan.closings:
             lengths.pop(lease, None)
         lengths |= {opening.lease: len(opening.tokens) for opening in plan.openings}
@@ -59,8 +64,8 @@ class PacedDevice:
         time.sleep(max(0.0, began + self._pace_s - time.monotonic()))
         results = (RowResult(), RowResult((clock_token(),)))
         answer = StepResult(plan.epoch, plan.step, [results[has_token] for has_token in samples])
-        self._log.write(_ENTRY.pack(began, time.monotonic(), len(plan.rows)))
         self._results.append(answer)
+        self._ended = time.monotonic()
 
 
 if __name__ == "__main__":

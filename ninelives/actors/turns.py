@@ -10,6 +10,7 @@ class Turns:
 
     The loop reads its sockets only between passes. A step that woke all its readers at once, or a crowd that
     arrived at once, would keep a worker's result unread, and the worker idle, until the last had been served.
+    A pass also runs the tasks that were woken before it handles any socket, so every second one is left free.
     """
 
     def __init__(self, per_pass: int) -> None:
@@ -31,4 +32,5 @@ class Turns:
         for _ in range(min(self._per_pass, len(self._queue))):
             self._queue.popleft()()
         if self._queue:
-            asyncio.get_running_loop().call_soon(self._serve)
+            loop = asyncio.get_running_loop()
+            loop.call_soon(loop.call_soon, self._serve)

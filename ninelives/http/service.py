@@ -16,7 +16,7 @@ from ninelives.http.addresses import is_guarded
 from ninelives.http.errors import HttpError
 from ninelives.http.keys import Keys
 
-ARRIVALS_PER_PASS = 2  # each takes as long as some tens of tokens
+ARRIVALS_PER_PASS = 1  # each takes as long as some tens of tokens
 ANONYMOUS = "(anonymous)"  # holds the connections between calls, and the calls that need or have no key
 
 
