@@ -2,8 +2,20 @@
 
 import asyncio
 from collections.abc import Callable
+from weakref import WeakMethod
 
 GRACE_S = 0.05
+
+
+def weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """For an owner that comes and goes with each call. A cycle would leave it to the collector's pauses."""
+    reference = WeakMethod(method)
+
+    def call() -> None:
+        if alive := reference():
+            alive()
+
+    return call
 
 
 class Deadline:

@@ -13,7 +13,7 @@ from aiohttp import hdrs, web
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
 from ninelives import EngineBusy, NinelivesError
-from ninelives.actors.deadline import Deadline
+from ninelives.actors.deadline import Deadline, weakly
 from ninelives.actors.memory import MIB, Account, Charge
 from ninelives.http.service import ANONYMOUS, Service
 from ninelives.http.uploads import FREE_BYTES, READ_BYTES, Uploads
@@ -56,7 +56,7 @@ class Connection(web.RequestHandler):
         self._accepted = accepted
         self._is_tls = is_tls
         self._channel: asyncio.Transport | None = None  # aiohttp forgets its own before that has closed
-        self._write_deadline = Deadline(self.drop)
+        self._write_deadline = Deadline(weakly(self.drop))
         self._charge: Charge | None = None
         self._body: StreamReader = EMPTY_PAYLOAD  # of the latest call
         # This leaves out the headers of all the calls so far, and the bodies of all but the latest.

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from aiohttp import HttpVersion11, web
 
-from ninelives.actors.deadline import Deadline
+from ninelives.actors.deadline import Deadline, weakly
 from ninelives.http.errors import HttpError
 from ninelives.http.outcome import CLIENT_GONE, outcome_of
 from ninelives.http.service import ACCOUNT, SERVICE
@@ -23,7 +23,7 @@ class Writer:
         self._transport, self._protocol = request.transport, request.protocol
         self._is_chunked = False
         self._timeout_s = request.app[SERVICE].settings.write_timeout
-        self._deadline = Deadline(self._check)
+        self._deadline = Deadline(weakly(self._check))
         self._writes = 0  # in progress
         self._in_slices = asyncio.Lock()
         self._clock = asyncio.get_running_loop().time

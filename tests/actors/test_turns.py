@@ -18,7 +18,7 @@ async def test_a_socket_is_read_in_the_middle_of_a_burst():
         loop.add_reader(ours, lambda: seen.append(ours.recv(1)))
         await asyncio.gather(*map(take_turn, range(100)))
         loop.remove_reader(ours)
-    assert seen.index(b"!") <= 8
+    assert seen.index(b"!") <= 4
     assert [one for one in seen if one != b"!"] == list(range(100))
 
 

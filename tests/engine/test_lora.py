@@ -123,6 +123,19 @@ async def test_adapters_take_turns_and_outlive_their_names_their_files_and_their
         assert engine.status().replicas[0].preemptions
 
 
+async def test_a_call_that_waits_out_a_pause_counts_its_adapter(tiny, four):
+    async with open_engine(tiny, **flags({"name": four["every"]}, max_loras=1, max_cpu_loras=1)) as engine:
+        await engine.pause()
+        waiting = asyncio.create_task(engine.generate(PROMPT, adapter="name", max_tokens=1))
+        await asyncio.sleep(0.1)
+        engine.unload_lora_adapter("name")
+        with pytest.raises(EngineBusy, match="open requests still use"):
+            await engine.load_lora_adapter("other", four["patterned"])
+        await engine.resume()
+        await waiting
+        await engine.load_lora_adapter("other", four["patterned"])
+
+
 async def test_a_name_with_other_weights_shares_no_page_and_resumes_no_call(tiny, four):
     async with open_engine(tiny, **flags({"name": four["every"]})) as engine:
 
