@@ -21,7 +21,9 @@ from ninelives.http.service import Service
 from ninelives.http.tls import make_context
 from ninelives.observe.log import log, server_log
 
-YOUNG_OBJECTS = 10_000  # between collections; a call makes hundreds, and leaves only a few in cycles
+# The young generations stay small, so that collecting them takes less than a step. The old one is seldom
+# collected, since a call makes hundreds of objects and leaves only a few in cycles.
+GC_THRESHOLDS = (700, 0, 300)
 # Beside a busy thread, the event loop waits this long for the GIL after each system call.
 SWITCH_INTERVAL_S = 0.0005
 DRAIN_POLL_S = 0.1
@@ -50,7 +52,7 @@ async def serve(
 def tune_process(engine: Engine) -> None:
     """Tune the garbage collector, the GIL and malloc for a process that only feeds this engine."""
     gc.freeze()  # a full collection over the imported libraries would stall every stream
-    gc.set_threshold(YOUNG_OBJECTS)
+    gc.set_threshold(*GC_THRESHOLDS)
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     return_freed_memory(engine.memory_budget)
 
