@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from ninelives.actors.deadline import Deadline
 from ninelives.messages.steps import Plan
 
 FLOOR_S = 15.0
@@ -63,6 +64,35 @@ class StepDeadline:
         return min(
             (time_s * 2.0 ** max(size - known, 0) for known, time_s in self._slowest_s.items()), default=0
         )
+
+
+class Watchdog:
+    """It calls `alarm` when the least deadline has passed, so that the true one is seldom worked out."""
+
+    def __init__(self, deadline: StepDeadline, clock: Callable[[], float], alarm: Callable[[], None]) -> None:
+        self._deadline = deadline
+        self._clock = clock
+        self._timer = Deadline(alarm)
+        self._since = 0.0
+
+    @property
+    def is_set(self) -> bool:
+        return self._timer.is_set
+
+    def restart(self) -> None:
+        self._since = self._clock()
+        self._timer.set(self._deadline.least_s)
+
+    def clear(self) -> None:
+        self._timer.clear()
+
+    def expired_s(self, plans: Iterable[Plan]) -> float | None:
+        """After an alarm: the deadline of these steps if it has passed. Otherwise it waits for the rest."""
+        allowed_s = self._deadline.for_plans(plans)
+        if (left_s := self._since + allowed_s - self._clock()) <= 0:
+            return allowed_s
+        self._timer.set(left_s)
+        return None
 
 
 def _work(plan: Plan) -> float:

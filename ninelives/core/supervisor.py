@@ -14,7 +14,7 @@ from ninelives.core.incidents import Incidents
 from ninelives.core.quarantine import Quarantine
 from ninelives.core.recovery import HEALTH_CHECK_JOB, MAX_RESTARTS, Decision, Recovery
 from ninelives.core.request_table import RequestTable
-from ninelives.core.step_deadline import StepDeadline
+from ninelives.core.step_deadline import StepDeadline, Watchdog
 from ninelives.gpu.supervisor import WorkerSupervisor
 from ninelives.messages.base import CoreMessage, Message
 from ninelives.messages.reports import Incident, SpansEncoded
@@ -76,8 +76,7 @@ class Core:
             is_fixed=deployment.is_step_timeout_fixed,
             compiles=deployment.worker.kernels in CUDA_BACKENDS,
         )
-        self._waiting_since = 0.0  # for the worker
-        self._watchdog = Deadline(lambda: post(Stalled()))
+        self._watchdog = Watchdog(self._deadline, self._clock, lambda: post(Stalled()))
         self._takeover = Deadline(lambda: post(TakeoverOverdue()))
         self._phase: Literal["starting", "up", "down", "sleeping", "failed"] = "starting"
         self._down_since = self._clock()
@@ -176,9 +175,7 @@ class Core:
             case Stalled():
                 self._on_stall()
             case GateMoved():
-                self._recall(
-                    [request for request in self.table.scheduled if not self._may_run(request)], "paused"
-                )
+                self._recall([one for one in self.table.scheduled if not self._may_run(one)], "paused")
             case ClearCache():
                 self._effects.append(self._start_afresh())
         epoch = None
@@ -222,7 +219,7 @@ class Core:
     def _on_reply(self, reply: CoreMessage) -> None:
         """Take the worker's answer to a plan. Even a stale one shows that the worker has not hung."""
         if self._watchdog.is_set:
-            self._wait_for_worker()
+            self._watchdog.restart()
         if reply.epoch != self.epoch.number:
             return
         if isinstance(reply, StepResult):
@@ -324,7 +321,7 @@ class Core:
         if not (is_up and has_work):
             self._watchdog.clear()
         elif not self._watchdog.is_set:
-            self._wait_for_worker()
+            self._watchdog.restart()
         if self.is_accepting or self.has_failed:
             self._takeover.clear()
         self._restart_policy.note_idleness(is_idle=is_up and not has_work)
@@ -335,11 +332,6 @@ class Core:
     def _close_idle_incidents(self) -> list[Incident]:
         """A pause may hold requests that have yet to pass a fault."""
         return [] if self.isolator.records else self._incidents.close(recovered=True)
-
-    def _wait_for_worker(self) -> None:
-        """The true deadline is worked out only if the least one passes."""
-        self._waiting_since = self._clock()
-        self._watchdog.set(self._deadline.least_s)
 
     # Recovering, by the rules of core/recovery.py
 
@@ -357,9 +349,8 @@ class Core:
         self.epoch.follows_oom = True
 
     def _on_stall(self) -> None:
-        allowed_s = self._deadline.for_plans(launch.plan for launch in self.epoch.gpu.unretired)
-        if (left_s := self._waiting_since + allowed_s - self._clock()) > 0:
-            self._watchdog.set(left_s)
+        allowed_s = self._watchdog.expired_s(launch.plan for launch in self.epoch.gpu.unretired)
+        if allowed_s is None:
             return
         detail = f"no step retired for {round(allowed_s, 2):g} s"
         if self.epoch.gpu.unretired:
@@ -409,14 +400,8 @@ class Core:
             self._give_up(f"Replica {self.replica} {summary}.")
 
     def _make_epoch(self, number: int, predecessor: Epoch | None = None) -> Epoch:
-        return Epoch(
-            number,
-            self._deployment,
-            self._step_limit.step_tokens,
-            self._actor_classes,
-            self.replica,
-            predecessor,
-        )
+        step_tokens = self._step_limit.step_tokens
+        return Epoch(number, self._deployment, step_tokens, self._actor_classes, self.replica, predecessor)
 
     def _new_epoch(self, cause: str, detail: str, *, keeps_cache: bool = False) -> None:
         recalled, number = self.table.recall_all(), self.epoch.number + 1
