@@ -209,7 +209,7 @@ class Scheduler:
     def _promised_pages(self, extensions: list[ExtendLease]) -> int:
         """Prompts take turns, so a new one could take the pages that a running one was admitted for."""
         ends, size = {one.lease: one.end for one in extensions}, self._policy.page_size
-        prefills = (one for one in self._running.values() if not one.is_decoding)
+        prefills = (one for one in self._running.values() if not (one.output or one.is_decoding))
         return sum(
             ceil(one.length / size) - ceil(ends.get(one.lease, one.planned) / size) for one in prefills
         )

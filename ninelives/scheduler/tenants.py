@@ -34,6 +34,7 @@ class Tenants:
         self._queues: dict[Tenant, list[Call]] = {}  # the calls with a waiting request, by rank
         self._waiting: dict[Call, list[Sequence]] = {}  # by request id
         self._seated: dict[Call, list[Sequence]] = {}
+        self._next: dict[int, list[Sequence]] = {}  # the answers of `next_in_line`, while no request moves
 
     def call_of(self, job: Job, step: int) -> Call:
         if (tenant := self.tenants.get(job.tenant)) is None:
@@ -76,10 +77,10 @@ class Tenants:
 
     def next_in_line(self, count: int) -> list[Sequence]:
         """The first waiting requests, in the order in which they should get seats."""
-        if not self._queues:
-            return []
-        lines = (self._line(tenant, calls[:count]) for tenant, calls in self._queues.items())
-        return [sequence for *_, sequence in islice(heapq.merge(*lines), count)]
+        if count not in self._next:
+            lines = (self._line(tenant, calls[:count]) for tenant, calls in self._queues.items())
+            self._next[count] = [sequence for *_, sequence in islice(heapq.merge(*lines), count)]
+        return self._next[count]
 
     def seat_victims(self, newcomers: Iterable[Sequence]) -> list[Sequence]:
         """The requests that should give up their seats to these, for which none is free."""
@@ -112,8 +113,12 @@ class Tenants:
     def page_victims(self, newcomer: Sequence, missing_tokens: int, window_tokens: int) -> list[Sequence]:
         """The requests that should make room in the pool, or none if that would not even out the shares."""
         own, need, victims = newcomer.call, _share(newcomer, window_tokens), list[Sequence]()
-        held, left = self._held_tokens(window_tokens), list(self.running.values())
-        seats = Counter[Tenant | Call](holder for one in left for holder in (one.call, one.call.tenant))
+        running, least = self.running.values(), own.seats + 2
+        left = [one for one in running if one.call.seats >= least or one.call.tenant is not own.tenant]
+        if not left:
+            return []
+        held = self._held_tokens(window_tokens)
+        seats = Counter[Tenant | Call](holder for one in running for holder in (one.call, one.call.tenant))
 
         def may_give_way(one: Sequence) -> bool:
             call, tenant = one.call, one.call.tenant
@@ -158,6 +163,7 @@ class Tenants:
             yield call.priority, seats, call.waits_since, one.request, one
 
     def _list(self, call: Call) -> None:
+        self._next.clear()
         call.seats = len(self._seated[call])
         if self._waiting[call]:
             insort(self._queues.setdefault(call.tenant, []), call, key=_rank)
