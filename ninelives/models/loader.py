@@ -14,12 +14,11 @@ from ninelives.models.lora import LoraLayers
 from ninelives.specs.lora import HEAD
 from ninelives.specs.model import Activation, Dtype, ModelSpec
 from ninelives.specs.sharding import Cut, Share
-from ninelives.specs.vision import is_in_tower
 from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.fingerprint import fingerprint
 from ninelives.weights.formats import load_time_format, take_stack, take_weight
 from ninelives.weights.kv_scales import kv_scale, take_kv_scales
-from ninelives.weights.quantised import TowerWeight, Weight
+from ninelives.weights.quantised import Weight
 from ninelives.weights.slices import Outputs, deinterleave, read_ahead, runs_of, slice_of, slice_of_plain
 from ninelives.weights.stored import Stored
 
@@ -339,8 +338,7 @@ class Loader(Generic[T]):
         at_load = self._at_load and self._at_load.for_module(self._spec, name, inputs.size, is_table=is_table)
         if at_load and isinstance(weight, Stored):
             return at_load.quantise(name, weight, outputs, inputs)
-        part = slice_of(weight, outputs, inputs)
-        return TowerWeight.of(part) if isinstance(part, Stored) and is_in_tower(name) else part
+        return slice_of(weight, outputs, inputs)
 
     def _weight(self, name: str, out_features: int, in_features: int, has_bias: bool = False) -> Weight:
         shape = (out_features, in_features)

@@ -150,6 +150,12 @@ class LoadTimeFormat(ABC):
         """Return one rank's slice, unread."""
 
 
+def dummy_g_idx(quant: QuantSpec, in_features: int) -> NDArray[np.int32]:
+    """Act-order follows from a module's inputs, so modules that share those get the same one."""
+    groups = np.arange(in_features, dtype=np.int32) // quant.group_for(in_features)
+    return np.random.default_rng(in_features).permutation(groups) if quant.act_order else groups
+
+
 def check_block(block: tuple[int, int]) -> tuple[int, int]:
     if min(block) < 1 or block[1] % PACK_FACTORS["fp8"]:
         raise StartupError(f"The FP8 block {list(block)} is not supported; use an even, positive size.")

@@ -136,8 +136,11 @@ class Quantised:
 
 
 @dataclass(frozen=True, slots=True)
-class _Marked(Stored):
-    """A plain weight, whose type tells a backend on the CPU how to hold it. Any other only reads it."""
+class RoundedOnLoad(Stored):
+    """A plain weight that gets its int8 codes as a backend on the CPU packs it, so that it is read only once.
+
+    An output's scale is its largest magnitude over 127, and each weight becomes the nearest multiple.
+    """
 
     source: Stored
 
@@ -150,19 +153,6 @@ class _Marked(Stored):
 
     def view(self) -> NDArray[Any]:
         return self.source.view()
-
-
-@dataclass(frozen=True, slots=True)
-class RoundedOnLoad(_Marked):
-    """It gets its int8 codes as it is packed, so that it is read only once.
-
-    An output's scale is its largest magnitude over 127, and each weight becomes the nearest multiple.
-    """
-
-
-@dataclass(frozen=True, slots=True)
-class TowerWeight(_Marked):
-    """It always meets many rows, so under `--dtype bfloat16` it is worth multiplying as 16-bit integers."""
 
 
 Weight = Stored | Quantised  # each is [out_features, in_features]
@@ -180,6 +170,12 @@ def pack_int4(codes: NDArray[np.uint8]) -> NDArray[np.int32]:
     for place in range(INT4_PER_WORD):
         words |= codes[place::INT4_PER_WORD].astype(np.uint32) << 4 * place
     return words.view(np.int32)
+
+
+def reorder_int4(words: NDArray[Any], order: NDArray[np.int64]) -> NDArray[np.int32]:
+    """Return the words that `Quantised` would hold if its inputs were taken in this order."""
+    rows, places = np.divmod(order, INT4_PER_WORD)
+    return pack_int4((words[rows] >> (4 * places[:, None]).astype(np.int32) & 15).astype(np.uint8))
 
 
 def centred_zeros(count: int, zero: int = SYMMETRIC_ZERO) -> NDArray[np.int32]:

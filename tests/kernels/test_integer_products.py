@@ -8,7 +8,7 @@ import pytest
 from ninelives.kernels.cpu.backend import CpuKernels
 from ninelives.kernels.projections import Expert, Routing
 from ninelives.kernels.reference import ReferenceKernels
-from ninelives.weights.quantised import RoundedOnLoad
+from ninelives.weights.quantised import RoundedOnLoad, pack_int4, unpack_int4
 from tests.kernels.comparing import assert_agree, noise
 from tests.support.parity.trial import Trial
 from tests.support.parity.weights import stored, weight
@@ -33,16 +33,19 @@ def product(kernels, one, x):
 @pytest.mark.parametrize(
     ("form", "in_features", "out_features", "group_size"),
     [
-        ("rounded", 1120, 857, -1), ("rounded", 24, 5, -1), ("int8", 320, 70, -1), ("int8", 416, 33, 128),
+        ("rounded", 1120, 857, -1), ("rounded", 24, 5, -1), ("int8", 320, 70, -1), ("int8", 416, 857, 128),
         ("int8", 48, 70, 16), ("int4", 1120, 857, 32), ("asymmetric", 416, 70, 128),
         ("asymmetric", 320, 1, -1), ("asymmetric", 296, 70, 24), ("asymmetric", 48, 70, 16),
-        ("nvfp4", 1104, 70, 16), ("mxfp4", 1120, 70, 32),
+        ("asymmetric", 288, 70, 24), ("act-order", 416, 70, 128), ("nvfp4", 1104, 857, 16),
+        ("mxfp4", 1120, 857, 32),
     ],
 )  # fmt: skip
 def test_they_agree_and_give_the_same_bits_at_every_height(
     trial, form, in_features, out_features, group_size
 ):
     weights = [make(trial, form, out_features, in_features, group_size) for _ in range(2)]
+    if form == "act-order":  # a gate and its up projection have the same inputs, and so the same order
+        weights[1] = replace(weights[1], g_idx=weights[0].g_idx)
     biases = [stored(trial, trial.noise(out_features)) for _ in weights]
     cpu, x, residual = trial.kernels, noise(30, in_features), noise(30, 2 * out_features)
     x[3, :32] = 0
@@ -87,12 +90,24 @@ def test_a_value_that_is_not_finite_spoils_its_own_row(trial, form):
 
 def test_weights_of_several_forms_share_their_inputs(trial):
     forms = [("int4", 32), ("plain", 0), ("int8", 32), ("nvfp4", 16), ("act-order", 32), ("asymmetric", 64)]
+    forms.append(("sliced act-order", 32))
     weights, x = [weight(trial, form, 20, 128, size) for form, size in forms], noise(7, 128)
     assert_agree(trial.backends, lambda k: k.linear(weights, [])(k.upload(x)))
     for other in weights[1:]:
         assert_agree(
             trial.backends, lambda k, other=other: k.glu([weights[0], other], [], "silu")(k.upload(x))
         )
+
+
+def test_act_order_gives_the_bits_of_its_sorted_inputs(trial):
+    plain, x = weight(trial, "asymmetric", 20, 128, 32), noise(7, 128)
+    g_idx = trial.rng.permutation(128) // 32
+    places = g_idx.argsort(kind="stable").argsort()
+    codes = unpack_int4(plain.codes.view().T).T[places]
+    shuffled = replace(
+        plain, codes=stored(trial, pack_int4(codes), "int32"), g_idx=stored(trial, g_idx, "int32")
+    )
+    assert np.array_equal(product(trial.kernels, shuffled, x[:, places]), product(trial.kernels, plain, x))
 
 
 def test_a_rounded_table_is_looked_up(trial):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from ninelives.kernels.cpu.backend import CpuKernels
+from ninelives.kernels.cpu.target import host_target
 from ninelives.kernels.projections import Expert, Routing
 from ninelives.weights.quantised import Quantised, RoundedOnLoad
 from ninelives.weights.stored import Stored
@@ -88,6 +89,8 @@ def test_every_tile_height_gives_the_same_bits(backends, store, dtype):
 
 @pytest.mark.parametrize(("in_features", "out_features"), [(2, 1), (37, 33), (2102, 47), (96, 870)])
 def test_bfloat16_products_are_exact_for_bfloat16_inputs(backends, store, in_features, out_features):
+    if host_target().tiles.has_int16 and in_features % 8 == 0:
+        in_features += 2  # the other widths are multiplied in integers, which have their own tests
     cpu, x = (
         CpuKernels("bfloat16", threads=3),
         torch.from_numpy(noise(110, in_features)).bfloat16().float().numpy(),

@@ -90,12 +90,7 @@ class CpuKernels(CpuProjections, CpuEncoders, HostArrays):
         return x
 
     def columns(self, x: Rows, chosen: Ids) -> Rows:
-        stream, y = self._stream, self._stream.rows(x.count, len(chosen))
-        stream.push(
-            encoding.COLUMNS, row_tasks(x.count), x.address, x.stride, x.count, y.width, stream.hold(chosen),
-            y.address, y.stride,
-        )  # fmt: skip
-        return y
+        return self._stream.columns(x, chosen)
 
     def rope(
         self, x: Rows, positions: Ints, table: Floats, heads: int, head_dim: int, axes: RopeAxes | None = None

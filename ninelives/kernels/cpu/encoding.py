@@ -16,8 +16,7 @@ HEAD_NORM, GATE, COLUMNS, CONVOLVE, DELTA, ROUTE, GROUP, COMBINE, NARROW, PUT, Q
 GATHER, IDS, PREPARE, ACCEPT, APPEND_DRAFTS, MATCH_NGRAMS, KEEP_DRAFTS = range(32, 39)
 WRITE_CHECKSUMS, READ_LABELS, HASH, ACTIVATE, SCALE, SOFT_CAP = range(39, 45)
 ENCODER_STORE, ENCODER_ATTEND, LAYER_NORM, GELU, CLAMP, MEAN_ROWS = range(22, 28)
-PACK_FIXED, NARROW_FIXED = range(28, 30)
-QUANTISE_ROWS = 30
+PACK_INT16, QUANTISE_ROWS = range(28, 30)
 LORA_SHRINK, LORA_EXPAND = range(60, 62)
 
 # A kernel finds a `ForwardBatch` through a table of words: these sizes, then these arrays' addresses.
@@ -30,9 +29,9 @@ STARTS, FAULTS, NUM_SAMPLED, MATCHES, GUESSES, SAMPLED = range(30, 36)
 MASKS, COUNTS, TOKENS, POSITIONS, SAVE_SLOTS, PICK_SEATS, PICK_POSITIONS, LAST_TOKENS = range(36, 44)
 
 # PAIRS is bf16 with two inputs in each 32 bits, on both sides of a product. They count as one.
-# FIXED is the same in 16-bit integers, with a scale for each output and for each row of inputs.
-# The other kinds before FP8 are plain: one has no scale, or for INT8 one for each output, applied to its sum.
-FLOAT32, BFLOAT16, FLOAT16, PAIRS, FIXED, INT8, FP8, GROUPED_INT8, INT4, NVFP4, MXFP4 = range(11)
+# INT16 is bf16 that was rounded for an integer product. It and INT8 have a scale for each output, which is
+# applied to the sum. The kinds before them have no scale.
+FLOAT32, BFLOAT16, FLOAT16, PAIRS, INT16, INT8, FP8, GROUPED_INT8, INT4, NVFP4, MXFP4 = range(11)
 KINDS: dict[str, int] = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16, "float8_e4m3fn": FP8}
 # Codes of e4m3 and e2m1 are read as fp16, which leaves them too small by these. Their scales make up for it.
 FP8_GAIN, FP4_GAIN = 1 << 8, 1 << 14
@@ -53,6 +52,7 @@ ENCODER_KEYS = 96  # that those queries take at a time; whole tiles on every CPU
 # quantised inputs, or 0.
 MATRIX_WORDS = 10
 INPUT_HEADER_BYTES = 8  # before each block of quantised inputs
+MOST_STREAMS = 3  # blocks of outputs in one task of a lone row
 BLOCK_WORDS = 3  # of the experts' schedule: first row, end row, expert
 LORA_SLOT_WORDS = 3  # the addresses of a slot's A and B, and the height of its A; its parts follow
 LORA_PART_WORDS = 3  # of a slot's part: its first row in the stacked A, its rank, the bits of its scale
@@ -77,7 +77,7 @@ def row_tasks(rows: int) -> int:
 def bits_of_kind(kind: int) -> int:
     if kind >= INT8:
         return 4 if kind >= INT4 else 8
-    return 16 if BFLOAT16 <= kind <= FLOAT16 else 32
+    return 16 if BFLOAT16 <= kind <= FLOAT16 or kind == INT16 else 32
 
 
 def float_bits(value: float) -> int:

@@ -11,13 +11,12 @@ from ninelives.kernels.cpu.encoding import (
     ACTIVATIONS,
     BLOCK_WORDS,
     COMBINE,
-    FIXED,
     GROUP,
     INPUT_HEADER_BYTES,
     LOOKUP,
     MATMUL,
+    MOST_STREAMS,
     NARROW,
-    NARROW_FIXED,
     QUANTISE_ROWS,
     ROUTE,
     SCORINGS,
@@ -29,7 +28,6 @@ from ninelives.kernels.cpu.encoding import (
 from ninelives.kernels.cpu.lora import Arenas, Lora
 from ninelives.kernels.cpu.packed_weights import PackedWeight
 from ninelives.kernels.cpu.stream import Rows, Stream
-from ninelives.kernels.integer_inputs import input_codes
 from ninelives.kernels.lora import LoraShape
 from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.specs.model import Activation
@@ -38,7 +36,7 @@ from ninelives.weights.stored import Stored
 
 _BLOCK_BYTES = 384 << 10  # of input rows, which stay in the L2 cache while all the weights pass
 _MIN_BLOCK_TILES = 4  # below this, the weights' trips from memory would cost more than the cache saves
-_MIN_N_BLOCKS_TO_PAIR = 8  # for each thread; with fewer, tasks of two blocks would be shared unevenly
+_MIN_TASKS = 4  # for each thread; with fewer, tasks of several blocks of outputs would be shared unevenly
 
 
 class _Matmul:
@@ -57,16 +55,13 @@ class _Matmul:
         self._activation = ACTIVATIONS[activation] if activation else 0
         self._n_blocks = first.n_blocks
         self.out_features, self.in_features = first.out_features, first.in_features
-        matrices = [matrix for members in sets for matrix in members]
-        kinds = {matrix.pair_kind(stream) for matrix in matrices}
-        self._paired_as = kinds.pop() if len(kinds) == 1 else None
-        parts = (part for matrix in matrices for part in matrix.parts)
-        self._input_codes = input_codes(parts, stream.int8_input_bits)
-        for matrix in matrices:
-            matrix.paired_as, matrix.input_codes = self._paired_as, self._input_codes
-        self.int8_run = first.int8_run
+        packed_weights.choose_arithmetic(stream, [matrix for members in sets for matrix in members])
+        self._is_paired, self._input_codes = first.is_paired, first.input_codes
+        self._order = self._input_codes.order() if self._input_codes else None
+        self._most_streams = MOST_STREAMS if self._input_codes else 2  # the floating-point tile takes a pair
+        self.code_run = first.code_run
         self._descriptors = packed_weights.load(stream, sets)
-        tile_bytes = tile_rows * first.in_features * (2 if self._paired_as or self._input_codes else 4)
+        tile_bytes = tile_rows * first.in_features * (2 if self._is_paired or self._input_codes else 4)
         fitting = tile_rows * max(_MIN_BLOCK_TILES, _BLOCK_BYTES // tile_bytes)
         self.block_rows = block_rows or fitting
         self._bind()
@@ -79,26 +74,30 @@ class _Matmul:
         """Do what holds only in this process."""
         stream = self._stream
         self.address = stream.hold_for_good(packed_weights.table_of(self._descriptors))
-        stream.need_scratch(8 * stream.tiles.lanes * (WIDENED_INPUTS + self._members * self.block_rows))
+        unpacked = 2 * self.in_features if self._input_codes else 0  # room for FP4's codes and scales
+        output_bytes = 4 * (WIDENED_INPUTS + self._members * self._most_streams * self.block_rows) + unpacked
+        stream.need_scratch(2 * stream.tiles.lanes * output_bytes)
 
     @property
     def input_form(self) -> Hashable:
         """Matmuls of one form can share what `narrowed` returns."""
-        return self._input_codes or self._paired_as
+        return self._input_codes or self._is_paired
 
     def narrowed(self, x: Rows) -> Rows:
         """Return the rows in the form that `push` takes."""
+        if self._order is not None:
+            x = self._stream.columns(x, self._order)
         stream, tasks, wide = self._stream, row_tasks(x.count), (x.address, x.stride, x.count, x.width)
         if codes := self._input_codes:
             block_bytes = INPUT_HEADER_BYTES + codes.block * codes.bits // 8
             y = stream.rows(x.count, x.width // codes.block * block_bytes // 4)
-            stream.push(QUANTISE_ROWS, tasks, *wide, y.address, y.stride, *codes)
-            return y
-        if self._paired_as:
-            y = stream.rows(x.count, x.width // 2)
             stream.push(
-                NARROW_FIXED if self._paired_as == FIXED else NARROW, tasks, *wide, y.address, y.stride
+                QUANTISE_ROWS, tasks, *wide, y.address, y.stride, codes.block, codes.bits, codes.weight_bits
             )
+            return y
+        if self._is_paired:
+            y = stream.rows(x.count, x.width // 2)
+            stream.push(NARROW, tasks, *wide, y.address, y.stride)
             return y
         return x
 
@@ -108,12 +107,11 @@ class _Matmul:
     def push_blocks(
         self, x: Rows, y: Rows, blocks: int, schedule: int, column: int = 0, add: Rows | None = None
     ) -> None:
-        is_wide = self._n_blocks >= _MIN_N_BLOCKS_TO_PAIR * self._stream.threads
-        run = 2 if x.count == self._members == 1 and is_wide and not schedule else 1
-        runs = -(-self._n_blocks // run)
+        most = min(self._most_streams, blocks * self._n_blocks // (_MIN_TASKS * self._stream.threads))
+        n_tasks = -(-self._n_blocks // max(most, 1)) if x.count <= blocks else self._n_blocks
         self._stream.push(
-            MATMUL, blocks * runs, x.address, x.stride, x.count, blocks, schedule,
-            self.address, self._members, self._activation, runs, run, self.out_features,
+            MATMUL, blocks * n_tasks, x.address, x.stride, x.count, blocks, schedule,
+            self.address, self._members, self._activation, n_tasks, self.out_features,
             0 if add is None else add.address + 4 * column, y.address + 4 * column, y.stride,
         )  # fmt: skip
 
@@ -145,7 +143,7 @@ class Linear:
     def lookup(self, tokens: Rows) -> Rows:
         stream, ((_, matmul),) = self._stream, self._matmuls
         y = stream.rows(tokens.count, matmul.in_features)
-        stream.push(LOOKUP, y.count, tokens.address, matmul.address, y.address, y.stride, matmul.int8_run)
+        stream.push(LOOKUP, y.count, tokens.address, matmul.address, y.address, y.stride, matmul.code_run)
         return y
 
 

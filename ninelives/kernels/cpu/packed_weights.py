@@ -4,7 +4,8 @@ The outputs lie in blocks of two vectors, each stored input by input. A quantise
 each group and output: the fp32 scale, with an int4 zero point in its four lowest bits. A 16-bit scale leaves
 those empty, and a 32-bit one changes by under 2 parts in a million. For FP4 each such scale is the
 stored byte, and 16 bits of codes hold four inputs. An int8 matrix of one group has its scales apart.
-For an integer product, FP4's codes lie as int4's do, and int8's lie in runs.
+For an integer product, FP4's codes lie as int4's do, int8's and int16's lie in runs, and inputs in
+act-order are sorted by group.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,6 @@ from numpy.typing import NDArray
 from ninelives.errors import StartupError
 from ninelives.kernels.cpu.encoding import (
     BFLOAT16,
-    FIXED,
     FLOAT16,
     FLOAT32,
     FP8,
@@ -25,11 +25,12 @@ from ninelives.kernels.cpu.encoding import (
     GROUPED_INT8,
     INT4,
     INT8,
+    INT16,
     KINDS,
     MXFP4,
     NVFP4,
     PACK,
-    PACK_FIXED,
+    PACK_INT16,
     PAIRS,
     QUANTISE,
     bits_of_kind,
@@ -37,10 +38,10 @@ from ninelives.kernels.cpu.encoding import (
     padded,
 )
 from ninelives.kernels.cpu.stream import Stream
-from ninelives.kernels.integer_inputs import InputCodes
+from ninelives.kernels.integer_inputs import InputCodes, input_codes, longest_block
 from ninelives.kernels.interface import Floats
 from ninelives.specs.quantisation import SCALE_BYTES, CodeType
-from ninelives.weights.quantised import Quantised, RoundedOnLoad, TowerWeight, Weight
+from ninelives.weights.quantised import Quantised, RoundedOnLoad, Weight, reorder_int4
 from ninelives.weights.stored import Stored
 
 _BATCH_BYTES = 8 << 20  # mapped at a time, unless one set is larger
@@ -78,8 +79,8 @@ class PackedWeight:
         first, self._block_n = parts[0], 2 * stream.tiles.lanes
         self.parts = parts
         self._biases = biases
-        self.paired_as: int | None = None  # one of `pair_kind`'s, if its whole matmul takes that
-        self.input_codes: InputCodes | None = None  # if its whole matmul is in integers
+        self.is_paired = False  # `choose_arithmetic` sets these two
+        self.input_codes: InputCodes | None = None
         self.out_features, self.in_features = sum(part.shape[0] for part in parts), first.shape[1]
         self.n_blocks = -(-self.out_features // self._block_n)
         if isinstance(first, Stored):
@@ -100,17 +101,13 @@ class PackedWeight:
         )
 
     @property
-    def int8_run(self) -> int:
-        """So many of an output's int8 codes lie together: as many as 32 bits of inputs meet."""
+    def code_run(self) -> int:
+        """So many of an output's int8 or int16 codes lie together: as many as 32 bits of inputs meet."""
         return 32 // self.input_codes.bits if self.input_codes else 1
 
-    def pair_kind(self, stream: Stream) -> int | None:
-        """Return the kind in which this stream may multiply two inputs at once, if it may."""
-        if self._kind != BFLOAT16 or self.in_features % 2:
-            return None
-        if stream.uses_fixed and isinstance(self.parts[0], TowerWeight):
-            return FIXED
-        return PAIRS if stream.uses_pairs else None
+    @property
+    def is_bfloat16(self) -> bool:
+        return self._kind == BFLOAT16
 
     def read(self, target: NDArray[np.uint8]) -> tuple[list[NDArray[Any]], NDArray[np.int32] | None]:
         """Fill what is a plain copy into `target` [block, byte]. Any thread may call this.
@@ -133,6 +130,9 @@ class PackedWeight:
                 self._spread(first.read_scales() * np.float32(FP8_GAIN if self._kind == FP8 else 1), header)
             return [first.codes.view()], None
         self._spread(first.read_scales().view(np.int32) & np.int32(~15) | first.read_zeros(), header)
+        if self.input_codes and (order := self.input_codes.order()) is not None:
+            self._spread(reorder_int4(first.codes.view(), order), codes)
+            return [], None
         self._spread(first.codes.view(), codes)
         return [], first.read_g_idx()
 
@@ -145,8 +145,9 @@ class PackedWeight:
     ) -> Descriptor:
         """Queue the transposition, and return the matrix's descriptor."""
         scales, step, columns = target[0], target.strides[0], self.n_blocks * self._block_n
-        codes, kind = scales[self._header_bytes :], self.paired_as or self._kind
-        first = self.parts[0]
+        codes, first = scales[self._header_bytes :], self.parts[0]
+        block = self.input_codes.block if self.input_codes else 0
+        kind = PAIRS if self.is_paired else INT16 if block and self.is_bfloat16 else self._kind
         if rows:
             sources = np.zeros(columns, np.int64)
             sources[: self.out_features] = np.concatenate(
@@ -158,15 +159,15 @@ class PackedWeight:
                 scales = stream.keep(4 * columns)
                 stream.need_scratch(4 * padded(self.in_features))
                 stream.push(
-                    QUANTISE, *common, KINDS[first.dtype], self.in_features, scales.ctypes.data, self.int8_run
+                    QUANTISE, *common, KINDS[first.dtype], self.in_features, scales.ctypes.data, self.code_run
                 )
-            elif kind == FIXED:
+            elif kind == INT16:
                 scales = stream.keep(4 * columns)
                 stream.need_scratch(8 * padded(self.in_features))
-                stream.push(PACK_FIXED, *common, self.in_features, scales.ctypes.data)
+                stream.push(PACK_INT16, *common, self.in_features, scales.ctypes.data, block)
             elif kind in (INT8, GROUPED_INT8):
                 stream.push(
-                    PACK, *common, _CARRIERS_OF_RUNS[self.int8_run], self.in_features // self.int8_run
+                    PACK, *common, _CARRIERS_OF_RUNS[self.code_run], self.in_features // self.code_run
                 )
             elif carrier is None:
                 stream.push(PACK, *common, kind, self.in_features)
@@ -177,8 +178,7 @@ class PackedWeight:
             scales = _kept(stream, first.read_scales()[0], columns)
         bias = _kept(stream, np.concatenate(self._biases, dtype=np.float32), columns) if self._biases else 0
         global_scale = first.global_scale if isinstance(first, Quantised) else 1.0
-        depth = self.in_features // 2 if self.paired_as else self.in_features
-        block = self.input_codes.block if self.input_codes else 0
+        depth = self.in_features // 2 if self.is_paired else self.in_features
         return Descriptor(
             codes, step, kind, depth, self._group, scales, groups, bias, float_bits(global_scale), block
         )
@@ -191,6 +191,17 @@ class PackedWeight:
             words[:, : self.out_features - rest].reshape(len(words), whole, self._block_n).swapaxes(0, 1)
         )
         blocks[whole:, :, :rest] = words[:, self.out_features - rest :]
+
+
+def choose_arithmetic(stream: Stream, matrices: Sequence[PackedWeight]) -> None:
+    """The matrices of one matmul share its inputs, so all of them take those in one form."""
+    in_features, are_bfloat16 = matrices[0].in_features, all(matrix.is_bfloat16 for matrix in matrices)
+    codes = input_codes((part for matrix in matrices for part in matrix.parts), stream.int8_input_bits)
+    if are_bfloat16 and stream.uses_int16 and (block := longest_block(16, in_features)):
+        codes = InputCodes(block, bits=16, weight_bits=16)
+    for matrix in matrices:
+        matrix.is_paired = are_bfloat16 and stream.uses_pairs and in_features % 2 == 0
+        matrix.input_codes = codes
 
 
 def stack_key(weight: Weight) -> tuple[str, bool] | None:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninelives.errors import InvariantError
-from ninelives.kernels.cpu.encoding import INSTRUCTION_WORDS, SLACK, TAKE, padded, row_tasks
+from ninelives.kernels.cpu.encoding import COLUMNS, INSTRUCTION_WORDS, SLACK, TAKE, padded, row_tasks
 from ninelives.kernels.cpu.library import Library
 from ninelives.kernels.draw import Ids
 from ninelives.kernels.interface import Allocate
@@ -71,7 +71,7 @@ class Stream:
         may_narrow = dtype == "bfloat16"
         self.tiles = library.tiles
         self.uses_pairs = may_narrow and library.tiles.has_pairs
-        self.uses_fixed = may_narrow and library.tiles.has_fixed
+        self.uses_int16 = may_narrow and library.tiles.has_int16
         self.int8_input_bits = 0 if dtype == "float32" else library.int8_input_bits
         self.allocate_kept: Allocate | None = None  # in place of the arena
         self._run = library.run
@@ -144,6 +144,14 @@ class Stream:
     def take(self, x: Rows, rows: Ids) -> Rows:
         y = self.rows(len(rows), x.width)
         self.copy(x.address, x.stride, rows, y.width, y.address, y.stride)
+        return y
+
+    def columns(self, x: Rows, chosen: Ids) -> Rows:
+        y = self.rows(x.count, len(chosen))
+        self.push(
+            COLUMNS, row_tasks(x.count), x.address, x.stride, x.count, y.width, self.hold(chosen), y.address,
+            y.stride,
+        )  # fmt: skip
         return y
 
     def copy(self, source: int, stride: int, rows: Ids, width: int, target: int, target_stride: int) -> None:

@@ -21,14 +21,14 @@ class Tiles(msgspec.Struct, frozen=True):
     attention_vectors: int
     has_pairs: bool = False  # one instruction multiplies two bf16 inputs, as fast as one in fp32
     has_amx: bool = False  # those products run on tile registers
-    has_fixed: bool = False  # with no such pairs, one instruction does that for two 16-bit integers
+    has_int16: bool = False  # with no such pairs, one instruction does that for two 16-bit integers
 
 
 AVX512 = Tiles(lanes=16, matmul_rows=12, attention_rows=6, attention_vectors=4)  # 24 sums in 32 registers
 ZEN = msgspec.structs.replace(AVX512, has_pairs=True)
 AMX = msgspec.structs.replace(ZEN, has_amx=True)
 NEON = Tiles(lanes=8, matmul_rows=6, attention_rows=6, attention_vectors=2)  # 12 sums in 16 register pairs
-AVX2 = msgspec.structs.replace(NEON, has_fixed=True)  # 12 sums in 16 registers
+AVX2 = msgspec.structs.replace(NEON, has_int16=True)  # 12 sums in 16 registers
 
 
 class Target(msgspec.Struct, frozen=True):

@@ -134,6 +134,8 @@ def _as_fp8(x: Tensor, group: int, dtype: Dtype) -> Tensor:
 
 
 def _as_integers(x: Tensor, codes: InputCodes) -> Tensor:
+    if (order := codes.order()) is not None:
+        return _as_integers(x[:, order], codes._replace(g_idx=b""))[:, order.argsort()]
     blocks = x.reshape(len(x), x.shape[1] // codes.block, codes.block)
     steps = blocks.abs().amax(2, keepdim=True).clamp(min=LEAST_PEAK) * (1 / codes.largest)
     return ((blocks / steps).round() * steps).flatten(1)

@@ -20,6 +20,7 @@ from ninelives.weights.format import (
     Projection,
     check_block,
     check_pattern,
+    dummy_g_idx,
 )
 from ninelives.weights.layouts import finite, forecast_fp4, read_scalar, take_bytes, take_fp4
 from ninelives.weights.quantised import CODE_DTYPES, INT4_PER_WORD, Quantised, centred_zeros, read_int4
@@ -151,7 +152,7 @@ class CompressedTensors(CheckpointFormat):
             case "weight_zero_point":
                 return centred_zeros(count)
             case "weight_g_idx":
-                return generator.permutation(np.arange(count, dtype=np.int32) // quant.group_for(count))
+                return dummy_g_idx(quant, count)
         return super().dummy_values(quant, tensor, generator, count)
 
 

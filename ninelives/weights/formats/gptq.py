@@ -17,6 +17,7 @@ from ninelives.weights.format import (
     Projection,
     check_int4_group,
     check_pattern,
+    dummy_g_idx,
     patterns_for,
 )
 from ninelives.weights.layouts import finite
@@ -106,8 +107,7 @@ class Gptq(CheckpointFormat):
     ) -> NDArray[Any]:
         if tensor.name.endswith("qzeros"):
             return centred_zeros(count, SYMMETRIC_ZERO - quant.read_extras(_Extras).zero_shift)
-        groups = np.arange(count, dtype=np.int32) // quant.group_for(count)
-        return generator.permutation(groups) if quant.act_order else groups
+        return dummy_g_idx(quant, count)
 
 
 def _shapes(projection: Projection) -> dict[str, tuple[int, ...]]:

@@ -1,43 +1,28 @@
 """Multiplies rows by packed weights, BLOCK_N outputs at a time."""
 
-from typing import NamedTuple
-
 from ninelives.kernels.cpu.encoding import (
     BLOCK_WORDS,
-    FIXED,
     FLOAT32,
     FP8,
-    INT8,
     MATRIX_WORDS,
     NVFP4,
     WIDENED_INPUTS,
 )
-from ninelives.kernels.cpu.native import amx, fixed_point, integer_products
+from ninelives.kernels.cpu.native import amx, integer_products
 from ninelives.kernels.cpu.native.language import (
-    Pointer,
     bits_of_kind,
     floats,
     kernel,
     padded,
-    prefetch,
     words,
 )
 from ninelives.kernels.cpu.native.quantised import SHORT_ROWS, short_tile, widen
-from ninelives.kernels.cpu.native.rowwise import activated
+from ninelives.kernels.cpu.native.results import Results, finish, finish_gated, from_output, prefetch_results
 from ninelives.kernels.cpu.native.tiles import BLOCK_N, MATMUL_ROWS, matmul_tile, row_tile, row_tile_pair
-from ninelives.kernels.cpu.native.vectors import LANES, Vector, load, splat, store, store_first
 
 _BLOCK_K = 1024  # inputs; this much of the weights stays in cache while a block's tiles pass over it
 # One row reads fast enough to keep the hardware's prefetcher running. Taller tiles must ask far ahead.
 _NEAR_BYTES, _FAR_BYTES = 512, 8192
-
-
-class Results(NamedTuple):
-    """The addresses of a task's first output and of what is added to that, or 0, and a row's bytes."""
-
-    y: int
-    add: int
-    step: int
 
 
 @kernel
@@ -81,10 +66,7 @@ def _widen(matrix: int, n_block: int, start: int, end: int, target: int) -> None
 def _multiply(
     matrix: int, n_block: int, rows: int, x: int, x_step: int, sums: int, widened: int, results: Results
 ) -> None:
-    """Set sums[rows][BLOCK_N] to the rows' products with one block of outputs.
-
-    Each row's results lie in lines of their own, which are asked for while its last inputs are multiplied.
-    """
+    """Set sums[rows][BLOCK_N] to the rows' products with one block of outputs."""
     first, step, kind, in_features = words(matrix, 4)
     row_bytes, tiles = BLOCK_N * bits_of_kind(kind) // 8, (rows + MATMUL_ROWS - 1) // MATMUL_ROWS
     k_blocks, start = (in_features + _BLOCK_K - 1) // _BLOCK_K, 0
@@ -102,11 +84,8 @@ def _multiply(
             weights, tile_kind, prefetch_at, prefetch_step = widened, FLOAT32, widened, 0
         for tile in range(tiles):
             low, high = tile * height + min(tile, taller), (tile + 1) * height + min(tile + 1, taller)
-            for row in range(low, high if start + count == in_features else low):
-                for line in range(0, 4 * BLOCK_N, 64):
-                    prefetch(results.y + row * results.step + line)
-                    if results.add:
-                        prefetch(results.add + row * results.step + line)
+            if start + count == in_features:
+                prefetch_results(results, low, high)
             inputs, tile_sums = x + low * x_step + 4 * start, sums + 4 * low * BLOCK_N
             matmul_tile(
                 tile_kind,
@@ -130,9 +109,7 @@ def _sum(
 ) -> None:
     weights, step, kind, in_features, _, _, groups = words(matrix, 7)
     weights += n_block * step
-    if integer_products.takes(matrix):
-        integer_products.multiply(matrix, n_block, rows, x, x_step, sums)
-    elif amx.takes(kind, in_features):
+    if amx.takes(kind, in_features):
         amx.multiply(weights, in_features, rows, x, x_step, sums, scratch)
     elif (
         rows == 1 and kind < FP8
@@ -146,111 +123,59 @@ def _sum(
 
 
 @kernel
-def _output(matrix: int, column: int, sums: Pointer, index: int) -> Vector:
-    _, _, kind, _, _, scales, _, bias = words(matrix, 8)
-    value = load(sums, index)
-    if kind == INT8:
-        value = value * load(floats(scales), column)
-    return value + load(floats(bias), column) if bias else value
-
-
-@kernel
-def _finish_block(matrix: int, n_block: int, rows: int, sums: Pointer, results: Results) -> None:
-    """The usual end of a task, with the bias in registers. With few inputs, it is much of the time."""
-    bias, left, right = words(matrix, 8)[7], splat(-0.0), splat(-0.0)  # adding these changes no bit
-    if bias:
-        left, right = load(floats(bias), n_block * BLOCK_N), load(floats(bias), n_block * BLOCK_N + LANES)
-    for row in range(rows):
-        low, high = load(sums, row * BLOCK_N) + left, load(sums, row * BLOCK_N + LANES) + right
-        if results.add:
-            add = floats(results.add + row * results.step)
-            low, high = low + load(add, 0), high + load(add, LANES)
-        store(floats(results.y + row * results.step), 0, low)
-        store(floats(results.y + row * results.step), LANES, high)
+def _sum_blocks(
+    matrix: int, n_block: int, count: int, spacing: int, rows: int, x: int, x_step: int, sums: int,
+    scratch: int, spare: int, results: Results,
+) -> None:  # fmt: skip
+    """Set sums[count][rows][BLOCK_N]. A lone row reads its blocks of outputs side by side where it can."""
+    weights, step, kind, in_features = words(matrix, 4)
+    is_integer, first = integer_products.takes(matrix), weights + n_block * step
+    if rows == 1 and is_integer:
+        integer_products.multiply_row(matrix, n_block, count, spacing, x, sums)
+    elif rows == 1 and count == 2 and kind < FP8 and not amx.takes(kind, in_features):
+        row_tile_pair(kind, x, first, first + spacing * step, in_features, sums, _NEAR_BYTES)
+    else:
+        for index in range(count):
+            own_n_block, own_sums = n_block + index * spacing, sums + 4 * index * rows * BLOCK_N
+            own = from_output(results, own_n_block * BLOCK_N)
+            if is_integer:
+                integer_products.multiply(matrix, own_n_block, rows, x, x_step, own_sums, spare, own)
+            else:
+                _sum(matrix, own_n_block, rows, x, x_step, own_sums, scratch, own)
 
 
 @kernel
 def matmul(arguments: int, task: int, scratch: int) -> None:
-    """One block of rows by one block of outputs, then the bias, `add` and any activation.
+    """One block of rows by its share of the blocks of outputs, then the bias, `add` and any activation.
 
-    With two members, the matrix is a gate and the next one its up projection. With a schedule, each block
-    names its rows and its expert, whose matrices follow those of the expert before. A lone row may take two
-    blocks of outputs in one task.
+    With two members, the matrix is a gate and the next one its up projection. With a schedule, each block of
+    rows names its rows and its expert, whose matrices follow those of the expert before. If there are fewer
+    `n_tasks` than blocks of outputs, a task takes several, `n_tasks` apart. Consecutive tasks then read
+    several unbroken streams, which memory serves faster than one.
     """
-    (
-        x,
-        x_stride,
-        rows,
-        m_blocks,
-        schedule,
-        matrix,
-        members,
-        activation,
-        n_tasks,
-        task_n_blocks,
-        out_features,
-        add,
-        y,
-        y_stride,
-    ) = words(arguments, 14)
-    m_block, n_block = task // n_tasks, task % n_tasks * task_n_blocks
-    first, last = rows * m_block // m_blocks, rows * (m_block + 1) // m_blocks
+    x, x_stride, all_rows, m_blocks, schedule, matrix, members, activation = words(arguments, 8)
+    n_tasks, out_features, add, y, y_stride = words(arguments + 8 * 8, 5)
+    m_block, n_block = task // n_tasks, task % n_tasks
+    first, last = all_rows * m_block // m_blocks, all_rows * (m_block + 1) // m_blocks
     if schedule:
         first, last, expert = words(schedule + 8 * BLOCK_WORDS * m_block, BLOCK_WORDS)
         matrix += 8 * MATRIX_WORDS * members * expert
-    sums, size, left = (
-        scratch + 4 * WIDENED_INPUTS * BLOCK_N,
-        (last - first) * BLOCK_N,
-        out_features - n_block * BLOCK_N,
-    )
-    # A task's second half is its up projection or its second block of outputs, if it has either.
-    other, inputs = matrix + 8 * MATRIX_WORDS * (members - 1), x + 4 * first * x_stride
-    other_n_block = n_block + 1 if task_n_blocks == 2 and left > BLOCK_N else n_block
-    (weights, step, kind, in_features), (other_weights, _, other_kind) = words(matrix, 4), words(other, 3)
-    offset = 4 * (first * y_stride + n_block * BLOCK_N)
-    results = Results(y + offset, add + offset if add and members == 1 else 0, 4 * y_stride)
-    halves = 2 if other != matrix or other_n_block != n_block else 1
-    if (
-        halves == 2
-        and size == BLOCK_N
-        and kind == other_kind
-        and kind < FP8
-        and not amx.takes(kind, in_features)
-        and not integer_products.takes(matrix)
-    ):
-        row_tile_pair(
-            kind,
-            inputs,
-            weights + n_block * step,
-            other_weights + other_n_block * step,
-            in_features,
-            sums,
-            _NEAR_BYTES,
-        )
-    else:
-        for half in range(halves if size else 0):
-            own, own_n_block = (other, other_n_block) if half else (matrix, n_block)
-            _sum(
-                own, own_n_block, last - first, inputs, 4 * x_stride, sums + 4 * half * size, scratch, results
-            )
-    for half in range(halves if kind == FIXED else 0):
-        own, own_n_block = (other, other_n_block) if half else (matrix, n_block)
-        fixed_point.widen_sums(
-            own, own_n_block, last - first, inputs, 4 * x_stride, floats(sums + 4 * half * size)
-        )
-    if members == task_n_blocks == 1 and kind != INT8 and left >= BLOCK_N:
-        _finish_block(matrix, n_block, last - first, floats(sums), results)
+    rows, count = last - first, -(-(out_features - n_block * BLOCK_N) // (n_tasks * BLOCK_N))
+    if not rows:
         return
-    for row in range(first, last):
-        for column in range(0, min(task_n_blocks * BLOCK_N, left), LANES):
-            source, output = (row - first) * BLOCK_N + column, n_block * BLOCK_N + column
-            value = _output(matrix, output, floats(sums), source)
-            if members == 2:
-                up = _output(other, output, floats(sums), size + source)
-                if add:
-                    at = row * padded(2 * out_features) + output
-                    value, up = value + load(floats(add), at), up + load(floats(add), at + out_features)
-                value = activated(activation, value, up)
-            elif add:
-                value = value + load(floats(add), row * y_stride + output)
-            store_first(floats(y), row * y_stride + output, left - column, value)
+    inputs, add_step = x + 4 * first * x_stride, 4 * (padded(2 * out_features) if members == 2 else y_stride)
+    results = Results(y + 4 * first * y_stride, 4 * y_stride, add + first * add_step if add else 0, add_step)
+    sums, member_bytes = scratch + 4 * WIDENED_INPUTS * BLOCK_N, 4 * count * rows * BLOCK_N
+    for member in range(members):
+        _sum_blocks(
+            matrix + 8 * MATRIX_WORDS * member, n_block, count, n_tasks, rows, inputs, 4 * x_stride,
+            sums + member * member_bytes, scratch, sums + members * member_bytes, results,
+        )  # fmt: skip
+    for index in range(count):
+        output, own_sums = (n_block + index * n_tasks) * BLOCK_N, sums + 4 * index * rows * BLOCK_N
+        own = from_output(results, output)
+        if members == 2:
+            gates, ups = floats(own_sums), floats(own_sums + member_bytes)
+            finish_gated(matrix, output, out_features, rows, gates, ups, own, activation)
+        else:
+            finish(matrix, output, out_features, rows, floats(own_sums), own)

@@ -4,8 +4,10 @@ import math
 
 import numba
 
-from ninelives.kernels.cpu.encoding import BFLOAT16, FIXED, FLOAT32, INT8, PAIRS
+from ninelives.kernels.cpu.encoding import BFLOAT16, FLOAT32, INT8, INT16, PAIRS
+from ninelives.kernels.cpu.native.input_codes import int16_step, to_int16
 from ninelives.kernels.cpu.native.language import (
+    Pointer,
     floats,
     ints,
     kernel,
@@ -65,18 +67,43 @@ def pack(arguments: int, n_block: int, scratch: int) -> None:
 
 
 @kernel
+def _widen_row(kind: int, source: int, count: int, row: Pointer) -> None:
+    whole = count - count % LANES
+    for k in range(0, whole, LANES):
+        store(row, k, load_stored(kind, source + k * size_of(kind)))
+    for k in range(whole, count):
+        row[k] = read(kind, source, k)
+
+
+@kernel
+def pack_int16(arguments: int, n_block: int, scratch: int) -> None:
+    """`pack`, from bf16 into pairs of int16. An output's scale is the largest step of its blocks."""
+    sources, weights, step, in_features, scales, block = words(arguments, 6)
+    codes = scratch + 4 * padded(in_features)
+    for column in range(BLOCK_N):
+        source, scale = ints(sources)[n_block * BLOCK_N + column], 0.0
+        if not source:
+            continue
+        _widen_row(BFLOAT16, source, in_features, floats(scratch))
+        for index in range(in_features // block):
+            needed = int16_step(floats(scratch + 4 * index * block), block, True)
+            scale = needed if needed > scale or math.isnan(needed) else scale
+        floats(scales)[n_block * BLOCK_N + column] = scale
+        to_int16(floats(scratch), in_features, scale, codes)
+        for pair in range(in_features // 2):
+            longs(weights + n_block * step)[pair * BLOCK_N + column] = longs(codes)[pair]
+
+
+@kernel
 def quantise(arguments: int, n_block: int, scratch: int) -> None:
     """`pack`, into int8 as `RoundedOnLoad` defines it. An output's codes lie in runs of `run` inputs."""
     sources, weights, step, kind, in_features, scales, run = words(arguments, 7)
-    row, codes, whole = floats(scratch), octets(weights + n_block * step), in_features - in_features % LANES
+    row, codes = floats(scratch), octets(weights + n_block * step)
     for column in range(BLOCK_N):
         source, lane_maxima = ints(sources)[n_block * BLOCK_N + column], splat(0.0)
         if not source:
             continue
-        for k in range(0, whole, LANES):
-            store(row, k, load_stored(kind, source + k * size_of(kind)))
-        for k in range(whole, in_features):
-            row[k] = read(kind, source, k)
+        _widen_row(kind, source, in_features, row)
         for k in range(0, in_features, LANES):
             values = load_first(row, k, in_features - k, 0.0)
             lane_maxima = larger(larger(values, splat(0.0) - values), lane_maxima)
@@ -101,10 +128,9 @@ def lookup(arguments: int, row: int, scratch: int) -> None:
                 floats(y)[row * y_stride + 2 * k + half] = read(
                     BFLOAT16, n_block, 2 * (place + k * BLOCK_N) + half
                 )
-        elif kind == FIXED:
-            for half in range(2):
-                code = numba.int16(shorts(n_block)[2 * (place + k * BLOCK_N) + half])
-                floats(y)[row * y_stride + 2 * k + half] = floats(scales)[token] * code
+        elif kind == INT16:
+            code = numba.int16(shorts(n_block)[_code_at(place, k, run)])
+            floats(y)[row * y_stride + k] = floats(scales)[token] * code
         elif kind == INT8:
             floats(y)[row * y_stride + k] = floats(scales)[token] * octets(n_block)[_code_at(place, k, run)]
         else:

@@ -12,8 +12,7 @@ from ninelives.kernels.cpu.native import (
     checksums,
     encoder_attention,
     encoder_rows,
-    fixed_point,
-    integer_products,
+    input_codes,
     lora,
     matmul,
     packing,
@@ -34,7 +33,7 @@ def _perform(operation: int, arguments: int, task: int, scratch: int) -> None:
     if operation == encoding.MATMUL:
         matmul.matmul(arguments, task, scratch)
     elif operation == encoding.QUANTISE_ROWS:
-        integer_products.quantise(arguments, task, scratch)
+        input_codes.quantise(arguments, task, scratch)
     elif operation == encoding.LORA_SHRINK:
         lora.shrink(arguments, task, scratch)
     elif operation == encoding.LORA_EXPAND:
@@ -45,10 +44,8 @@ def _perform(operation: int, arguments: int, task: int, scratch: int) -> None:
         packing.pack(arguments, task, scratch)
     elif operation == encoding.QUANTISE:
         packing.quantise(arguments, task, scratch)
-    elif operation == encoding.PACK_FIXED:
-        fixed_point.pack(arguments, task, scratch)
-    elif operation == encoding.NARROW_FIXED:
-        fixed_point.narrow(arguments, task, scratch)
+    elif operation == encoding.PACK_INT16:
+        packing.pack_int16(arguments, task, scratch)
     elif operation == encoding.LOOKUP:
         packing.lookup(arguments, task, scratch)
     elif operation == encoding.RMS_NORM:

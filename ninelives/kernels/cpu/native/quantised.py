@@ -39,6 +39,7 @@ from ninelives.kernels.cpu.native.tiles import (
     accumulate,
     each_shape,
     fetch,
+    fetch_fp8,
     fetch_widened,
     plus,
 )
@@ -62,21 +63,34 @@ def _scaling(b: Builder, kind: int, address: Value) -> _Scaling:
     return [(scale, b.fneg(b.fmul(zero, scale))) for scale, zero in zip(scales, zeros, strict=True)]
 
 
-def byte_scaling(b: Builder, kind: int, scales: Value, index: Value, global_bits: Value) -> _Scaling:
-    """Return the scales of FP4's `index`th line. One of MXFP4 that fp32 cannot hold with its gain is NaN."""
-    group = b.udiv(index, I64(_FP4_GROUPS[kind] // _INPUTS[kind]))
-    halves = [plus(b, b.add(scales, I64(LANES * half)), group, I64(BLOCK_N)) for half in range(2)]
+def byte_scaling(
+    b: Builder, kind: int, scales: Value, index: Value, global_bits: Value, gain: float = FP4_GAIN
+) -> _Scaling:
+    """Return the scales of FP4's `index`th line, times a power of two.
+
+    One of MXFP4 that fp32 cannot hold with FP4_GAIN is NaN, whatever the gain.
+    """
+    address = plus(b, scales, b.udiv(index, I64(_FP4_GROUPS[kind] // _INPUTS[kind])), I64(BLOCK_N))
     if kind == NVFP4:
-        gain = b.fmul(b.bitcast(b.trunc(global_bits, I32), F32), F32(FP8_GAIN * FP4_GAIN))
-        return [(b.fmul(fetch_widened(b, FP8, address), splat(b, gain)), None) for address in halves]
+        factor = splat(b, b.fmul(b.bitcast(b.trunc(global_bits, I32), F32), F32(FP8_GAIN * gain)))
+        return [
+            (b.fmul(vector, factor), None) for vector in _widened_halves(b, fetch_fp8(b, address, BLOCK_N))
+        ]
     scaling = []
-    for address in halves:
-        stored = b.zext(fetch(b, address, ir.VectorType(I8, LANES)), VI32)
+    for half in range(2):
+        stored = b.zext(fetch(b, b.add(address, I64(LANES * half)), ir.VectorType(I8, LANES)), VI32)
         exponents = b.add(stored, VI32([FP4_GAIN.bit_length() - 1] * LANES))
         powers = b.bitcast(b.shl(exponents, VI32([23] * LANES)), VF32)
         fits = b.icmp_signed("<", exponents, VI32([255] * LANES))
-        scaling.append((b.select(fits, powers, VF32([math.nan] * LANES)), None))
+        scale = b.select(fits, powers, VF32([math.nan] * LANES))
+        scaling.append((b.fmul(scale, VF32([gain / FP4_GAIN] * LANES)), None))
     return scaling
+
+
+def _widened_halves(b: Builder, bits: Value) -> list[Value]:
+    """Turn the bits of a block's fp16 values into its two vectors."""
+    halves = (b.shuffle_vector(bits, bits, VI32(list(range(at, at + LANES)))) for at in (0, LANES))
+    return [b.fpext(b.bitcast(half, _HALVES), VF32) for half in halves]
 
 
 def _line_bytes(kind: int) -> int:
@@ -88,11 +102,7 @@ def _decode_fp4(b: Builder, line: Value, place: int, scaling: _Scaling) -> list[
     codes = fetch(b, b.add(line, I64(2 * BLOCK_N * (place // 4))), _BLOCK_SHORTS)
     high = b.shl(codes, _BLOCK_SHORTS([12 - 4 * (place % 4)] * BLOCK_N))
     bits = b.and_(b.ashr(high, _BLOCK_SHORTS([3] * BLOCK_N)), _BLOCK_SHORTS([0x8E00 - (1 << 16)] * BLOCK_N))
-    halves = [b.shuffle_vector(bits, bits, VI32(list(range(at, at + LANES)))) for at in (0, LANES)]
-    return [
-        b.fmul(b.fpext(b.bitcast(half, _HALVES), VF32), scale)
-        for half, (scale, _) in zip(halves, scaling, strict=True)
-    ]
+    return [b.fmul(half, scale) for half, (scale, _) in zip(_widened_halves(b, bits), scaling, strict=True)]
 
 
 def _decode(b: Builder, kind: int, line: Value, place: int, scaling: _Scaling) -> list[Value]:

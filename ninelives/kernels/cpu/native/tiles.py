@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ninelives.kernels.cpu.encoding import BFLOAT16, FIXED, FLOAT16, FLOAT32, FP8, INT8, PAIRS, bits_of_kind
+from ninelives.kernels.cpu.encoding import BFLOAT16, FLOAT16, FLOAT32, FP8, INT8, PAIRS, bits_of_kind
 from ninelives.kernels.cpu.native.language import (
     F32,
     I8,
@@ -33,7 +33,7 @@ TRANSPOSE_TILE = 8  # the side of a block that is transposed in registers
 
 _SIZES = {FLOAT32: 4, BFLOAT16: 2, FLOAT16: 2}
 FLOAT_KINDS = [*_SIZES, *[PAIRS] * TARGET.tiles.has_pairs]
-_MATMUL_KINDS = [*FLOAT_KINDS, INT8, *[FIXED] * TARGET.tiles.has_fixed]
+_MATMUL_KINDS = [*FLOAT_KINDS, INT8]
 Steps = Callable[[Value], Iterable[Sequence[Value]]]  # emits one turn of a loop: each input's weights
 
 
@@ -61,14 +61,22 @@ def fetch(b: Builder, address: Value, shape: Value) -> Value:
     return b.load(b.inttoptr(address, shape.as_pointer()), align=1)
 
 
+def put(b: Builder, address: Value, value: Value) -> None:
+    b.store(value, b.inttoptr(address, value.type.as_pointer()), align=1)
+
+
+def fetch_fp8(b: Builder, address: Value, count: int) -> Value:
+    """Load e4m3 values as the bits of fp16 values that are FP8_GAIN too small."""
+    shorts = ir.VectorType(I16, count)
+    bits = b.shl(b.sext(fetch(b, address, ir.VectorType(I8, count)), shorts), shorts([7] * count))
+    # The exponent's top bit now repeats the sign. This clears it, unless a carry shows the code of NaN.
+    return b.xor(bits, b.and_(b.add(bits, shorts([0x80] * count)), shorts([0x4000] * count)))
+
+
 def fetch_widened(b: Builder, kind: int, address: Value) -> Value:
     """Load a vector of values. Those of FP8 come out FP8_GAIN too small."""
     if kind == FP8:
-        shorts = ir.VectorType(I16, LANES)
-        bits = b.shl(b.sext(fetch(b, address, ir.VectorType(I8, LANES)), shorts), shorts([7] * LANES))
-        # The exponent's top bit now repeats the sign. This clears it, unless a carry shows the code of NaN.
-        bits = b.xor(bits, b.and_(b.add(bits, shorts([0x80] * LANES)), shorts([0x4000] * LANES)))
-        return b.fpext(b.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), VF32)
+        return b.fpext(b.bitcast(fetch_fp8(b, address, LANES), ir.VectorType(ir.HalfType(), LANES)), VF32)
     if kind == FLOAT32:
         return fetch(b, address, VF32)
     if kind == INT8:
@@ -142,16 +150,9 @@ def add_pairs(b: Builder, x: Value, weights: Value, sums: Value) -> Value:
     )
 
 
-def _add_fixed(b: Builder, x: Value, weights: Value, sums: Value) -> Value:
-    """Each lane of `x` and `weights` holds two 16-bit integers, and each of `sums` one of 32 bits."""
-    shorts = ir.VectorType(I16, 2 * LANES)
-    products = call(b, "llvm.x86.avx2.pmadd.wd", VI32, b.bitcast(x, shorts), b.bitcast(weights, shorts))
-    return b.bitcast(b.add(b.bitcast(sums, VI32), products), VF32)
-
-
 def _arithmetic(kind: int) -> tuple[int, Callable[..., Value]]:
     """Return the kind as which weights are read, and what adds their products to a sum."""
-    return {PAIRS: (FLOAT32, add_pairs), FIXED: (FLOAT32, _add_fixed)}.get(kind, (kind, fma))
+    return (FLOAT32, add_pairs) if kind == PAIRS else (kind, fma)
 
 
 def _weight_reader(b: Builder, kind: int, packed: Value, ahead: Value, prefetch_step: Value) -> Steps:
@@ -237,7 +238,7 @@ def transpose_block(b: Builder, source: Value, source_step: Value, target: Value
     line = ir.VectorType(F32, TRANSPOSE_TILE)
     lines = [fetch(b, plus(b, source, I64(i), source_step), line) for i in range(TRANSPOSE_TILE)]
     for i, values in enumerate(_transposed(b, lines)):
-        b.store(values, b.inttoptr(plus(b, target, I64(i), target_step), line.as_pointer()), align=4)
+        put(b, plus(b, target, I64(i), target_step), values)
 
 
 @primitive(types.void, INT, INT, INT, INT)
@@ -248,5 +249,4 @@ def transpose(b: Builder, size: Value, sources: Value, k: Value, target: Value) 
         starts = [fetch(b, b.add(sources, I64(8 * i)), I64) for i in range(TRANSPOSE_TILE)]
         lines = [fetch(b, plus(b, start, k, size), line) for start in starts]
         for i, values in enumerate(_transposed(b, lines)):
-            output = b.add(target, I64(i * BLOCK_N * known_size))
-            b.store(values, b.inttoptr(output, line.as_pointer()), align=1)
+            put(b, b.add(target, I64(i * BLOCK_N * known_size)), values)

@@ -1,4 +1,4 @@
-"""A tower's products in 16-bit integers, which `cpu` uses under bfloat16 on AVX2."""
+"""Products of bf16 weights in 16-bit integers, which `cpu` uses under bfloat16 on AVX2."""
 
 from types import SimpleNamespace
 
@@ -9,11 +9,10 @@ import torch
 from ninelives.kernels.cpu.backend import CpuKernels
 from ninelives.kernels.cpu.target import host_target
 from ninelives.kernels.reference import ReferenceKernels
-from ninelives.weights.quantised import TowerWeight
 from tests.kernels.comparing import noise
 from tests.support.parity.weights import stored
 
-pytestmark = pytest.mark.skipif(not host_target().tiles.has_fixed, reason="this CPU's kernels have none")
+pytestmark = pytest.mark.skipif(not host_target().tiles.has_int16, reason="this CPU's kernels have none")
 
 
 def bfloat16(values):
@@ -21,14 +20,14 @@ def bfloat16(values):
 
 
 def product(kernels, weight, x):
-    return kernels.download(kernels.linear([TowerWeight.of(bfloat16(weight))], [])(kernels.upload(x)))
+    return kernels.download(kernels.linear([bfloat16(weight)], [])(kernels.upload(x)))
 
 
 def error(ours, expected):
     return (np.linalg.norm(ours - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
 
 
-@pytest.mark.parametrize("in_features", [30, 768, 4304])
+@pytest.mark.parametrize("in_features", [24, 768, 4304])
 def test_it_errs_less_than_inputs_in_bfloat16_would(in_features):
     weight, x = (
         noise(70, in_features) * np.logspace(-3, 0, 70, dtype=np.float32)[:, None],
@@ -44,11 +43,25 @@ def test_it_errs_less_than_inputs_in_bfloat16_would(in_features):
     assert error(product(CpuKernels("float32"), weight, x), expected) < 1e-5
 
 
-def test_no_sum_overflows_and_a_broken_row_stays_alone():
+def test_an_outlier_costs_only_its_own_block_any_precision():
+    weight, x = noise(70, 1024), noise(5, 1024, seed=1)
+    weight[:, :256], x[:, 3] = 0, 1e5
+    assert error(product(CpuKernels("bfloat16"), weight, x), product(ReferenceKernels(), weight, x)) < 5e-4
+
+
+def test_a_weight_that_is_not_finite_spoils_its_own_output():
+    weight = noise(20, 768)
+    weight[3, 300], weight[17, 767] = np.nan, np.inf
+    is_finite = np.isfinite(product(CpuKernels("bfloat16"), weight, noise(1, 768))[0])
+    assert np.flatnonzero(~is_finite).tolist() == [3, 17]
+
+
+@pytest.mark.parametrize("in_features", [768, 4304])
+def test_no_sum_overflows_and_a_broken_row_stays_alone(in_features):
     """A row that equals a weight gives the largest sum that there can be."""
-    weight = np.sign(noise(5, 4304))
-    weight[1], weight[2, 2:], weight[3], weight[4] = 1, 0, 0, weight[4] * np.eye(1, 4304)
-    x = np.concatenate([weight, -weight, noise(2, 4304)])
+    weight = np.sign(noise(5, in_features))
+    weight[1], weight[2, 2:], weight[3], weight[4] = 1, 0, 0, weight[4] * np.eye(1, in_features)
+    x = np.concatenate([weight, -weight, noise(2, in_features)])
     x[-2:, 7] = np.nan, np.inf
     ours = product(CpuKernels("bfloat16"), weight, x)
     np.testing.assert_allclose(ours[:-2], x[:-2] @ weight.T, rtol=2e-3, atol=1e-3)
@@ -56,8 +69,12 @@ def test_no_sum_overflows_and_a_broken_row_stays_alone():
 
 
 def test_biases_residuals_gates_and_lookups_work_and_a_row_has_the_same_bits_in_any_batch():
-    weights = [TowerWeight.of(bfloat16(noise(300, 1100, seed=seed) / 32)) for seed in range(2)]
-    biases, x, add = [bfloat16(noise(300, seed=seed)) for seed in range(2)], noise(200, 1100), noise(200, 600)
+    weights = [bfloat16(noise(900, 1120, seed=seed) / 32) for seed in range(2)]
+    biases, x, add = (
+        [bfloat16(noise(900, seed=seed)) for seed in range(2)],
+        noise(200, 1120),
+        noise(200, 1800),
+    )
 
     def layers(kernels, rows):
         linear, glu = kernels.linear(weights, biases), kernels.glu(weights, biases, "gelu_tanh")
