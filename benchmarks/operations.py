@@ -10,10 +10,8 @@ Each instruction counts with its fastest run, in CPU time, so other work on the 
 import argparse
 import time
 from collections import Counter
-from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from runner import PAGE_SIZE, pages_for, worker_spec
+from runner import PAGE_SIZE, local_folder, pages_for, worker_spec
 
 from ninelives import machine
 from ninelives.gpu.worker.runner import Runner
@@ -57,9 +55,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--quantization")
     options = parser.parse_args()
-    folder = options.model
-    if not Path(folder).is_dir():
-        folder = snapshot_download(folder, allow_patterns=["*.json", "model*.safetensors"])
+    folder = local_folder(options.model)
     machine.thread_count = lambda: 1
     spec = worker_spec(folder, [(4, 2048, 0)], options.quantization, kernels="cpu", dtype="bfloat16")
     # It is given no recordings, so each instruction is queued by itself.

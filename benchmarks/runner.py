@@ -24,6 +24,12 @@ from ninelives.messages.steps import Opening, Plan, Row, Sampling
 from ninelives.specs.worker import WorkerSpec
 
 PAGE_SIZE = 16
+WORKLOADS = ["1x16x128", "16x64x128", "1x1024x1"]
+
+
+def local_folder(model: str) -> str:
+    patterns = ["*.json", "model*.safetensors"]
+    return model if Path(model).is_dir() else snapshot_download(model, allow_patterns=patterns)
 
 
 def pages_for(prompt: int, output: int) -> int:
@@ -77,7 +83,7 @@ def summarise(seconds: list[float], rows: int, prompt: int, output: int) -> dict
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["1x16x128", "16x64x128", "1x1024x1"])
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--kernels", default="cpu")
     parser.add_argument("--dtype", default="bfloat16")
@@ -85,11 +91,8 @@ def main() -> None:
     parser.add_argument("--quantization")
     options = parser.parse_args()
     shapes = [tuple(map(int, workload.split("x"))) for workload in options.workloads]
-    folder = options.model
-    if not Path(folder).is_dir():
-        folder = snapshot_download(folder, allow_patterns=["*.json", "model*.safetensors"])
     spec = worker_spec(
-        folder,
+        local_folder(options.model),
         shapes,
         options.quantization,
         kernels=options.kernels,
