@@ -81,3 +81,19 @@ class InvariantError(NinelivesError):
 
 class PeerLost(Exception):
     """A collective has failed, so this rank can do nothing more."""
+
+
+def first_sentence(error: Exception) -> str:
+    """Cut another library's message down to a clause for one of ours."""
+    words = " ".join(str(error).split()) or type(error).__name__
+    return words.partition(". ")[0][:300].rstrip(".")
+
+
+def first_line(error: Exception) -> str:
+    """Like `first_sentence`, for torch's messages, which go on with a trace or with general advice."""
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+def last_line(output: bytes) -> str:
+    """Return the last line that a failed process printed, which is usually its error."""
+    return output.decode(errors="replace").strip().rpartition("\n")[2].rstrip(".")

@@ -3,7 +3,9 @@
 import math
 import os
 import resource
+import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -38,6 +40,16 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("NINELIVES_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ninelives"
+
+
+def write_cached(path: Path, data: bytes) -> None:
+    """Write a file of the cache, so that a reader sees all of it or none. A cache that fails is left out."""
+    with suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(data)
+            draft.replace(path)
 
 
 def cpu_limits() -> Iterator[int]:

@@ -119,7 +119,7 @@ class Cluster:
         self._numbers = count()
         self._children: dict[int, RemoteWorker] = {}
         self._driver: WorkerProcess | None = None
-        self._heartbeat_deadline = Deadline(self._give_up_on_driver)
+        self._answer_deadline = Deadline(self._give_up_on_driver)
         self._problem = ""
         self._answered = asyncio.Event()
         self._was_placed = False
@@ -182,7 +182,7 @@ class Cluster:
             self._driver, self._problem = WorkerProcess([DRIVER], messages.FROM_DRIVER), ""
             self._driver.listen(self._on_message)
             self._driver.send(self._needs)
-            self._heartbeat_deadline.set(CONNECT_TIMEOUT_S)
+            self._answer_deadline.set(CONNECT_TIMEOUT_S)
         return self._driver
 
     def _spawn(
@@ -210,13 +210,13 @@ class Cluster:
                 self._children.pop(message.child).on_exit(message.exited)
             case Connected():
                 self._answered.set()
-                self._heartbeat_deadline.set(self._needs.timeout_s + CONNECT_TIMEOUT_S)
+                self._answer_deadline.set(self._needs.timeout_s + CONNECT_TIMEOUT_S)
                 if message.shortfall:
                     self._warn(
                         f"The ranks wait {self._needs.timeout_s:g} s for a place: {message.shortfall}."
                     )
             case Placed():
-                self._heartbeat_deadline.clear()
+                self._answer_deadline.clear()
                 if not message.problem:
                     self._was_placed = True
                 elif not (message.has_joined and self._was_placed):  # later, those that have a place carry on
@@ -234,7 +234,7 @@ class Cluster:
             self._driver.kill()
 
     def _lose_driver(self, exited: Exited) -> None:
-        self._heartbeat_deadline.clear()
+        self._answer_deadline.clear()
         self._problem = self._problem or f"The Ray driver was lost: {explain_exit(exited).detail}."
         self._answered.set()
         loss = WorkerLost("worker killed", self._problem)

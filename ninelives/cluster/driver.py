@@ -31,6 +31,7 @@ from ninelives.cluster.messages import (
     Spawn,
     Spawned,
 )
+from ninelives.errors import first_line
 from ninelives.gpu import oom, wire
 from ninelives.gpu.worker.loop import HEARTBEAT_S
 from ninelives.messages.base import Message
@@ -210,8 +211,8 @@ def _connect() -> str:
     try:
         ray.init(address, logging_level=logging.ERROR)
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
-        return f"No Ray cluster can be joined at {address} ({first_line:.300}). {messages.JOIN_ADVICE}"
+        reason = first_line(error).partition(". ")[0]
+        return f"No Ray cluster can be joined at {address} ({reason:.300}). {messages.JOIN_ADVICE}"
     return ""
 
 

@@ -21,7 +21,8 @@ async def open_launcher(settings: EngineSettings, worker_command: Sequence[str])
             await cluster.join()
             yield cluster
     else:
-        ranks, is_on_one_cpu = settings.tensor_parallel_size, not is_on_cuda(choose_kernels(settings))
+        ranks = settings.tensor_parallel_size
+        is_on_one_cpu = not is_on_cuda(choose_kernels(settings))
         async with aclosing(Processes(*arguments, ranks=ranks, shares_weights=is_on_one_cpu)) as processes:
             processes.launch_early()
             yield processes

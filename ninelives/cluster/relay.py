@@ -11,6 +11,7 @@ import ray
 from ninelives.actors.child import child_environment, module_command, socket_arguments
 from ninelives.gpu import oom, wire
 from ninelives.gpu.vault import MemoryIds, VaultStore
+from ninelives.specs.worker import ADDRESS_VARIABLE
 
 # Reading, writing and killing each block, for a worker, its spare and their exiting predecessors.
 THREADS = 16
@@ -47,7 +48,7 @@ class Relay:
     ) -> tuple[int, str]:
         """Return the child's pid and its node's id."""
         own = {
-            "NINELIVES_RANK_ADDRESS": ray.util.get_node_ip_address(),  # type: ignore[no-untyped-call]
+            ADDRESS_VARIABLE: ray.util.get_node_ip_address(),  # type: ignore[no-untyped-call]
             "OMP_NUM_THREADS": str(threads),
             **self._own_gpu,
         }
@@ -55,7 +56,8 @@ class Relay:
             if child in self._cancelled:
                 self._cancelled.remove(child)
                 return 0, ""
-            vaults, (ours, theirs) = self._store.vaults(memory, 0, 0), socket.socketpair()
+            vaults = self._store.vaults(memory, 0, 0)
+            ours, theirs = socket.socketpair()
             with theirs:
                 is_worker, descriptor = stdin is None, theirs.fileno()
                 process = subprocess.Popen(
@@ -80,7 +82,7 @@ class Relay:
             self._children[child].socket.sendall(data)
 
     def read(self, child: int) -> bytes:
-        """Empty at the end."""
+        """Return the child's next bytes, or none once it has closed its end."""
         one = self._children[child]
         try:
             data = one.socket.recv(wire.READ_BYTES)
@@ -103,7 +105,7 @@ class Relay:
             one.process.kill()
 
     def cancel(self, child: int) -> None:
-        """In place of all the calls above, for a child whose start has not been answered."""
+        """Kill and forget a child whose start has not been answered, or keep it from starting."""
         with self._starting:
             if child not in self._children:
                 self._cancelled.add(child)

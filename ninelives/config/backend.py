@@ -14,7 +14,7 @@ from ninelives.config.findings import Findings
 from ninelives.config.gpus import visible_gpus
 from ninelives.config.memory import GIB, Memory, gpu_memory, machine_memory
 from ninelives.config.operations import objection, operations, padded_width
-from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, ENCODER_MAX_NUM_SEQS, EngineSettings
+from ninelives.config.settings import EngineSettings
 from ninelives.specs.device import CUDA_BACKENDS, LEAST_CAPABILITY, Backend, DeviceSpec, is_on_cuda
 from ninelives.specs.limits import triton_attention_objection
 from ninelives.specs.worker import WorkerSpec
@@ -41,11 +41,11 @@ def choose_kernels(settings: EngineSettings) -> Backend:
     if not visible_gpus() or _why_not_cuda():
         return "cpu"
     has_flashinfer = importlib.util.find_spec("flashinfer") is not None
-    return "flashinfer" if has_flashinfer and not _is_deterministic(settings) else "triton"
+    return "flashinfer" if has_flashinfer and not wants_determinism(settings) else "triton"
 
 
 def expected_memory(settings: EngineSettings) -> Memory:
-    """One worker's device, before anything has been measured on it."""
+    """Return the memory of one worker's device, as far as it is known before the self-check."""
     if not is_on_cuda(choose_kernels(settings)):
         return machine_memory(settings.tensor_parallel_size * settings.data_parallel_size)
     if settings.distributed_executor_backend == "ray":  # the host's own GPUs say nothing of the cluster's
@@ -60,10 +60,8 @@ def default_step_tokens(settings: EngineSettings, memory: Memory) -> int:
 
 
 def fit_to_backend(worker: WorkerSpec, settings: EngineSettings, findings: Findings) -> WorkerSpec:
-    """Settle what only the backend decides."""
-    leases = settings.max_num_seqs or (
-        ENCODER_MAX_NUM_SEQS if worker.model.is_encoder else DEFAULT_MAX_NUM_SEQS
-    )
+    """Fill in the worker's `DeviceSpec`, and report what its kernels cannot do."""
+    leases = settings.wanted_num_seqs(is_encoder=worker.model.is_encoder)
     leases = min(leases, worker.num_slots or leases, worker.num_pages)
     rows = min(leases, worker.max_step_tokens)
     sizes = _graph_sizes(worker, rows, settings, findings)
@@ -73,7 +71,7 @@ def fit_to_backend(worker: WorkerSpec, settings: EngineSettings, findings: Findi
         max_leases=leases,
         max_logprobs=settings.max_logprobs,
         is_named=settings.kernels != "auto",
-        is_deterministic=worker.kernels in CUDA_BACKENDS and _is_deterministic(settings),
+        is_deterministic=worker.kernels in CUDA_BACKENDS and wants_determinism(settings),
         tuning_limit_s=_tuning_limit_s(worker.kernels, settings, findings),
         outlives=sys.platform == "linux",
     )
@@ -99,12 +97,12 @@ def fit_to_backend(worker: WorkerSpec, settings: EngineSettings, findings: Findi
 
 
 def useful_sizes(sizes: Iterable[int], worker: WorkerSpec, rows: int) -> tuple[int, ...]:
-    """No graph is larger than the largest step in which so many rows decode and verify."""
+    """Cap the graphs' sizes at the largest decode step of `rows` rows, drafts included."""
     largest = min(rows * (1 + worker.max_drafts), worker.max_step_tokens)
     return tuple(sorted({min(size, largest) for size in sizes}))
 
 
-def _is_deterministic(settings: EngineSettings) -> bool:
+def wants_determinism(settings: EngineSettings) -> bool:
     if settings.deterministic is None:
         return os.environ.get(DETERMINISTIC_VARIABLE, "").strip() == "1"
     return settings.deterministic
@@ -114,7 +112,7 @@ def _check_deterministic(kernels: Backend, settings: EngineSettings, findings: F
     text = os.environ.get(DETERMINISTIC_VARIABLE, "").strip()
     if settings.deterministic is None and text not in ("", "0", "1"):
         findings.problems.append(f"{DETERMINISTIC_VARIABLE} is {text!r:.40}; use 1 or 0.")
-    if _is_deterministic(settings) and kernels in ("reference", "flashinfer"):
+    if wants_determinism(settings) and kernels in ("reference", "flashinfer"):
         asked = "--deterministic" if settings.deterministic else f"{DETERMINISTIC_VARIABLE}=1"
         findings.problems.append(
             f"{asked} needs kernels whose results do not depend on the batch, and the {kernels} kernels' do; "

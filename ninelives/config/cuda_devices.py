@@ -12,7 +12,9 @@ _NAME_BYTES = 256
 
 def list_devices() -> list[tuple[str, int, int]]:
     """Return the name, the compute capability and the bytes of each. Raises OSError."""
-    driver, count, found = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), []
+    driver = ctypes.CDLL("libcuda.so.1")
+    count = ctypes.c_int()
+    found = []
 
     def call(function: str, *arguments: object) -> None:
         if status := getattr(driver, function)(*arguments):
@@ -21,7 +23,9 @@ def list_devices() -> list[tuple[str, int, int]]:
     call("cuInit", 0)
     call("cuDeviceGetCount", ctypes.pointer(count))
     for ordinal in range(count.value):
-        device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        device = ctypes.c_int()
+        major = ctypes.c_int()
+        minor = ctypes.c_int()
         name, size = ctypes.create_string_buffer(_NAME_BYTES), ctypes.c_size_t()
         call("cuDeviceGet", ctypes.pointer(device), ordinal)
         call("cuDeviceGetName", name, _NAME_BYTES, device)

@@ -63,7 +63,9 @@ def declared(kind: type[msgspec.Struct]) -> dict[str, Declared]:
 
 def read_settings(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
     """Check settings given by name. None asks for the default. One StartupError names every bad one."""
-    known, checked, problems = declared(kind), {}, []
+    known = declared(kind)
+    checked = {}
+    problems = []
     for name, value in values.items():
         if name not in known:
             hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))

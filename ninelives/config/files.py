@@ -13,7 +13,7 @@ from ninelives.config.generation import read_defaults, unread_defaults
 from ninelives.config.overrides import omissions, override
 from ninelives.config.pooling import backbone, pooling_task, with_pooling
 from ninelives.config.settings import EngineSettings
-from ninelives.errors import NotNative, StartupError
+from ninelives.errors import NotNative, StartupError, first_sentence
 from ninelives.models.keys import check_keys, unread_keys
 from ninelives.models.reading import is_native, read_spec, read_tower
 from ninelives.models.transformers.spec import read_through_transformers
@@ -86,7 +86,7 @@ def _read_native(folder: Path, raw: dict[str, Any], settings: EngineSettings) ->
         except Exception as error:
             changed = " with --hf-overrides" if settings.hf_overrides else ""
             path = folder / "config.json"
-            raise StartupError(f"{path}{changed} is not valid: {first_line(error)}") from None
+            raise StartupError(f"{path}{changed} is not valid: {first_sentence(error)}.") from None
     spec = read_spec(config)
     check_keys(raw, spec)
     if settings.language_model_only or not raw.get("vision_config"):  # transformers would make one up
@@ -152,9 +152,3 @@ def _generation(folder: Path, raw: dict[str, Any], settings: EngineSettings) -> 
         # The operator's is a cap, and the model's a default.
         "output_limit": (chosen | overrides).get("max_new_tokens"),
     }
-
-
-def first_line(error: Exception) -> str:
-    """Another library's complaint, cut down to end one sentence of ours."""
-    words = " ".join(str(error).split()) or type(error).__name__
-    return words.split(". ")[0][:300].rstrip(".") + "."

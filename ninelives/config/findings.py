@@ -1,4 +1,4 @@
-"""What the resolver has to say. It is gathered, so that everything wrong is told at once."""
+"""The resolver's notices and problems. They are gathered, so that one error names every bad setting."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

@@ -39,7 +39,7 @@ def fingerprint(
         is_dummy = settings.load_format == "dummy"
         weights = b"" if is_dummy else digest(all_tensors(folder, pooling), is_abandoned)
     except (StartupError, OSError):
-        # The worker says what is wrong with the files. If it can read them after all, no server is its like.
+        # The worker says what is wrong with the files. If it reads them after all, no other will match.
         weights = secrets.token_bytes()
     config = read_config(folder)
     rounded_to = None if config.get("quantization_config") else settings.quantization

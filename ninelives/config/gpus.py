@@ -21,7 +21,7 @@ class Gpu(msgspec.Struct, frozen=True):
 
 
 def visible_gpus() -> list[Gpu]:
-    """Those that CUDA_VISIBLE_DEVICES leaves, in CUDA's order.
+    """Return the GPUs that CUDA_VISIBLE_DEVICES leaves, in CUDA's order.
 
     nvidia-smi lists GPUs by their place on the bus, and CUDA by default puts the fastest first. Only CUDA
     knows which that is, so it is asked where the GPUs differ.
@@ -67,7 +67,7 @@ def _shown_by_cuda(tool: str, chosen: str | None) -> list[tuple[str, int, int]]:
 
 
 def _output(command: list[str]) -> bytes:
-    """Empty if the command fails."""
+    """Return what the command prints, or nothing if it fails."""
     try:
         return subprocess.run(
             command,

@@ -16,7 +16,7 @@ from ninelives.config.findings import Findings
 from ninelives.config.memory import GIB
 from ninelives.config.processors import resolve_sizes
 from ninelives.config.settings import EngineSettings
-from ninelives.specs.media import KindLimits, MediaKind, MediaSpec, Positive, Processing, QwenVideos, Rate
+from ninelives.specs.media import KindLimits, MediaKind, MediaSpec, PositiveInt, Processing, QwenVideos, Rate
 from ninelives.specs.vision import VisionSpec
 
 DEFAULT_PER_PROMPT = 999
@@ -52,7 +52,7 @@ class _ImageIo(_Strict, frozen=True):
 
 
 class _VideoIo(_Strict, frozen=True):
-    num_frames: Annotated[int, Meta(ge=-1)] = -1  # which, like the next, sets nothing
+    num_frames: Annotated[int, Meta(ge=-1)] = -1  # -1 keeps the processor's own
     fps: Rate | None = None
 
 
@@ -65,18 +65,18 @@ class _Variables(msgspec.Struct, frozen=True, rename=lambda name: f"VLLM_{name.u
     image_fetch_timeout: Seconds = 10.0
     video_fetch_timeout: Seconds = 30.0
     media_url_allow_redirects: bool = True
-    max_media_download_size_mb: Positive | None = None
-    max_image_pixels: Positive = 1 << 26
+    max_media_download_size_mb: PositiveInt | None = None
+    max_image_pixels: PositiveInt = 1 << 26
 
 
 def resolve_media(
     folder: Path, vision: VisionSpec | None, settings: EngineSettings, findings: Findings
 ) -> MediaSpec | None:
-    """None if the model or the limits take no media, or else with a problem."""
+    """Return None if the model or the limits take no media, and also after reporting a problem."""
     counts = _counts(settings, findings)
     io = findings.read_keys("--media-io-kwargs", settings.media_io_kwargs or {}, _MediaIo) or _MediaIo()
     if vision is None or not (counts["image"] or (counts["video"] and vision.video_token is not None)):
-        idle = [flag(name) for name in _FLAGS if getattr(settings, name)]
+        idle = given_media_flags(settings)
         findings.notices += [f"{name} has no effect: only text is served." for name in idle]
         return None
     variables = _variables(findings)
@@ -106,6 +106,10 @@ def resolve_media(
         follows_redirects=variables.media_url_allow_redirects,
         cache_bytes=int(settings.mm_processor_cache_gb * GIB),
     )
+
+
+def given_media_flags(settings: EngineSettings) -> list[str]:
+    return [flag(name) for name in _FLAGS if getattr(settings, name)]
 
 
 def tower_for(media: MediaSpec | None, max_length: int) -> VisionSpec | None:
@@ -142,7 +146,7 @@ def _variables(findings: Findings) -> _Variables:
     try:
         return msgspec.convert(given, _Variables, strict=False)
     except msgspec.ValidationError as error:
-        findings.problems.append(f"A variable cannot be used: {str(error).replace('$.', '')}.")
+        findings.problems.append(f"An environment variable cannot be used: {str(error).replace('$.', '')}.")
         return _Variables()
 
 

@@ -18,7 +18,7 @@ class Memory(msgspec.Struct, frozen=True):
 
 
 def machine_memory(workers: int = 1) -> Memory:
-    """By the machine's count, or by a container's or the workers' address spaces if that is lower."""
+    """Return the machine's memory, or less if a container or the workers' address spaces allow less."""
     counts = psutil.virtual_memory()
     total = min([counts.total, *memory_limits()])
     available = min(counts.available, total - psutil.Process().memory_info().rss)

@@ -1,10 +1,8 @@
 """What changes for a model that runs through transformers' code: no graphs, one rank, and no fixed bits."""
 
-import os
-
 from msgspec.structs import replace
 
-from ninelives.config.backend import DETERMINISTIC_VARIABLE
+from ninelives.config.backend import DETERMINISTIC_VARIABLE, wants_determinism
 from ninelives.config.findings import Findings
 from ninelives.config.settings import EngineSettings
 from ninelives.models.registry import TRANSFORMERS
@@ -14,7 +12,7 @@ from ninelives.specs.worker import WorkerSpec
 
 
 def check_model_code(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> None:
-    """Raises StartupError, as nothing that is worked out for such settings would be true."""
+    """Raises StartupError at once for settings that cannot work, since later findings would mislead."""
     if spec.family != TRANSFORMERS:
         return
     structure = Structure.of(spec)
@@ -24,8 +22,7 @@ def check_model_code(spec: ModelSpec, settings: EngineSettings, findings: Findin
             f"{subject}, on one rank and not on {ranks}; leave out --tensor-parallel-size, "
             "and use more GPUs through --data-parallel-size."
         )
-    is_in_environment = os.environ.get(DETERMINISTIC_VARIABLE, "").strip() == "1"
-    if is_in_environment if settings.deterministic is None else settings.deterministic:
+    if wants_determinism(settings):
         findings.problems.append(
             f"{subject}, whose last bits depend on the batch; "
             f"leave out --deterministic and {DETERMINISTIC_VARIABLE}."

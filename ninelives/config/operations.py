@@ -53,7 +53,7 @@ _COLUMNS: tuple[Backend, ...] = ("triton", "cpu", "reference")
 
 
 def operations(spec: ModelSpec, *, has_lora: bool = False) -> list[str]:
-    """Those that this model uses."""
+    """Return the operations that this model uses."""
     code_types = {tensor.code_type for tensor in manifest(spec) if tensor.held_bytes}
     is_used = {
         **{f"{code_type} matmul": code_type in code_types for code_type in CODE_BITS},
@@ -71,7 +71,7 @@ def operations(spec: ModelSpec, *, has_lora: bool = False) -> list[str]:
 
 
 def provider(worker: WorkerSpec, operation: str) -> Backend:
-    """Who serves an operation by default. FlashInfer does if the user named it, and it takes the shapes."""
+    """Return an operation's default backend. That is FlashInfer only if it is named and takes the shapes."""
     if worker.kernels != "flashinfer":
         return worker.kernels
     is_offered = operation in ("attention", "experts") and worker.device.is_named
@@ -79,7 +79,7 @@ def provider(worker: WorkerSpec, operation: str) -> Backend:
 
 
 def objection(worker: WorkerSpec, operation: str) -> str | None:
-    """Why FlashInfer takes none of this rank's attention, or not its experts."""
+    """Say why FlashInfer cannot serve this rank's attention or experts, or return None if it can."""
     if operation == "attention":
         objections = _attention_objections(worker)
         return objections[0] if objections and all(objections) else None
@@ -130,7 +130,7 @@ def _flashinfer_name(worker: WorkerSpec, operation: str) -> str:
 
 
 def _attention_objections(worker: WorkerSpec) -> list[str | None]:
-    """FlashInfer's, for each of the rank's groups."""
+    """Return FlashInfer's objection to each of the rank's attention groups."""
     return [
         "its fa2 kernels have no attention sinks"
         if worker.model.attention_sinks

@@ -8,16 +8,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ninelives.config.media import given_media_flags
 from ninelives.config.memory import Memory
 from ninelives.config.resolve import Deployment, resolve
 from ninelives.config.settings import EngineSettings
 from ninelives.errors import StartupError
 from ninelives.specs.model import ModelSpec
-
-_MEDIA_SETTINGS = (
-    "limit_mm_per_prompt", "mm_processor_kwargs", "media_io_kwargs", "allowed_media_domains",
-    "allowed_local_media_path",
-)  # fmt: skip
 
 
 def place(model: str, folder: Path, spec: ModelSpec, settings: EngineSettings, memory: Memory) -> Deployment:
@@ -32,7 +28,7 @@ def place(model: str, folder: Path, spec: ModelSpec, settings: EngineSettings, m
         deployment = _place_replicas(model, folder, spec, replace(settings, language_model_only=True), memory)
     except StartupError:
         raise refusal from None
-    if any(getattr(settings, name) for name in _MEDIA_SETTINGS):
+    if settings.limit_mm_per_prompt or given_media_flags(settings):
         raise StartupError(f"{refusal} With --language-model-only, text alone can be served.")
     notice = f"Only text is served, as with --language-model-only. With the vision tower: {refusal}"
     return replace(deployment, notices=[notice, *deployment.notices])

@@ -34,7 +34,7 @@ class _PoolerConfig(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Keys(msgspec.Struct):
-    """Of config.json."""
+    """The keys of config.json that bear on pooling."""
 
     id2label: dict[str, Any] | None = None
     num_labels: int | None = None
@@ -45,7 +45,7 @@ class _Keys(msgspec.Struct):
 
 
 def pooling_task(folder: Path, config: Config, settings: EngineSettings) -> PoolingTask | None:
-    """None for a model that generates. Raises StartupError, as the next two do."""
+    """Return None for a model that generates. Raises StartupError."""
     architecture, converted = architecture_of(config), _CONVERTED.get(settings.convert)
     has_no_head = architecture.endswith("Model") and _native(architecture, "embed") is not None
     if settings.runner == "generate":

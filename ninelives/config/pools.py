@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from ninelives.config.backend import default_step_tokens
 from ninelives.config.findings import Findings
 from ninelives.config.memory import GIB, Memory, format_bytes
-from ninelives.config.settings import DEFAULT_MAX_NUM_SEQS, ENCODER_MAX_NUM_SEQS, EngineSettings
+from ninelives.config.settings import EngineSettings
 from ninelives.config.vision import NO_VISION, VisionBytes
 from ninelives.config.windows import PageSplit
 from ninelives.specs.capacity import Capacity
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.worker import SCRATCH_SLOTS, SCRATCH_TOKENS
 
 DEFAULT_CACHE_BYTES = 4 * GIB  # on a machine that has other work too
@@ -18,20 +19,20 @@ NEIGHBOUR_BYTES = GIB // 2  # for each further worker on a machine, as they shar
 CONTEXT_BYTES = 640 << 20  # of a CUDA process, which a measured reserve leaves out
 SEGMENT_WASTE = 0.025  # the most that kept weights leave unused of their segments
 MAX_REPLICAS = 256
-SLOTS_PER_REQUEST = 4  # its live state, and snapshots at its anchor, its prompt's end and its output's
+SLOTS_PER_REQUEST = 4  # the live state, and snapshots at its anchor and the ends of prompt and output
 MIN_PLANNED_REQUESTS = 16  # caches are sized for at least so many, which leaves room for prefixes
-USEFUL_CONTEXT = 8192  # advice leaves room for this much, where it can
+USEFUL_CONTEXT = 8192  # an error's advice leaves room for this many tokens, where it can
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """Of the rank that holds the most."""
+    """What each part takes of the memory, on the rank that holds the most."""
 
     weight_bytes: int
     page_bytes: int  # 0 if every layer is in the window pool
     slot_bytes: int  # 0 for a model with no recurrent state
-    sharers: int = 1  # the workers that draw on one memory, in equal parts
-    weight_copies: int = 1  # among those, since the replicas on one CPU share theirs
+    sharers: int = 1  # the workers that share one memory, in equal parts
+    weight_copies: int = 1  # of `weight_bytes` in that memory; the replicas on one CPU share theirs
     window: int = 0  # the largest, if the layers with a window have a pool of their own
     window_page_bytes: int = 0
     vision: VisionBytes = NO_VISION
@@ -40,7 +41,7 @@ class Sizes:
     host_adapter_bytes: int = 0  # the most that the host's adapters take
 
     def cache_bytes(self, pages: int, slots: int) -> int:
-        """With so many pages in each pool."""
+        """Return the size of a cache with this many pages in each page pool."""
         return pages * (self.page_bytes + self.window_page_bytes) + slots * self.slot_bytes
 
     def pool_bytes(self, capacity: Capacity) -> int:
@@ -51,7 +52,7 @@ class Sizes:
 def size_pools(
     settings: EngineSettings, sizes: Sizes, max_length: int, memory: Memory, findings: Findings
 ) -> Capacity | None:
-    """What the user set is met first, then the defaults take what is left. None if that cannot be done."""
+    """Meet the flags that were given, and let the defaults take what is left. Return None on a problem."""
     room = _room(settings, sizes, memory, findings)
     if not room:
         return None
@@ -93,7 +94,7 @@ def encoder_capacity(
     """An encoder has no pools. Each lease gets one page that takes no memory, and none is ever short."""
     if not _room(settings, sizes, memory, findings):
         return None
-    leases = 3 * (settings.max_num_seqs or ENCODER_MAX_NUM_SEQS)  # with those that drain for two steps
+    leases = 3 * settings.wanted_num_seqs(is_encoder=True)  # a closed lease drains for two more steps
     return Capacity(page_size=max_length, num_pages=leases, has_full_layers=False)
 
 
@@ -110,26 +111,26 @@ def _split(settings: EngineSettings, sizes: Sizes, max_length: int, memory: Memo
         sizes.page_bytes,
         sizes.window_page_bytes,
         peak=geometry.peak_pages(max_length),
-        requests=max(settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS, MIN_PLANNED_REQUESTS),
+        requests=max(settings.wanted_num_seqs(), MIN_PLANNED_REQUESTS),
         step_tokens=settings.max_num_batched_tokens or max(default_step_tokens(settings, memory), unchunked),
     )
 
 
 def standby_bytes(settings: EngineSettings, sizes: Sizes, memory: Memory) -> int:
-    """On a GPU: a second worker's context, graphs and activations, and its scratch pages and slots.
+    """On a GPU, a standby takes a second worker's context, graphs, activations and scratch pages and slots.
 
     On a CPU it maps the same code as the worker, and touches little else until it takes over.
     """
     if not (memory.is_dedicated and memory.outlives):
         return 0
-    scratch = sizes.cache_bytes(-(-SCRATCH_TOKENS // settings.block_size), SCRATCH_SLOTS)
+    scratch = sizes.cache_bytes(cdiv(SCRATCH_TOKENS, settings.block_size), SCRATCH_SLOTS)
     own = RESERVED_BYTES if memory.reserved_bytes is None else memory.reserved_bytes + CONTEXT_BYTES
     own += sizes.adapter_bytes
     return scratch + int(SEGMENT_WASTE * sizes.weight_bytes) + own * settings.warm_spare
 
 
 def max_replicas(settings: EngineSettings, sizes: Sizes, capacity: Capacity, memory: Memory) -> int:
-    """On one CPU, each further replica takes pools of the same size. A GPU or a node is tried and seen."""
+    """On one CPU, each further replica takes pools of the same size. Elsewhere only a start can tell."""
     if memory.is_dedicated or settings.distributed_executor_backend == "ray":
         return MAX_REPLICAS
     room = _allowed_bytes(settings, memory) - sizes.weight_copies * sizes.weight_bytes
@@ -145,15 +146,19 @@ def _allowed_bytes(settings: EngineSettings, memory: Memory) -> int:
 
 
 def _default_slots(sizes: Sizes, budget: int, context_bytes: int, requests: int) -> int:
+    """State takes up to half the cache, or less if the full context then fits beside enough slots.
+
+    So a little more memory can bring a much longer context, and fewer requests at once.
+    """
     if not sizes.slot_bytes:
         return 0
     slots = min(SLOTS_PER_REQUEST * requests, budget // 2 // sizes.slot_bytes)
     beside_context = (budget - context_bytes) // sizes.slot_bytes
-    # Past a few slots, the full context is worth more than further ones.
     return max(1, min(slots, beside_context) if beside_context >= MIN_PLANNED_REQUESTS else slots)
 
 
 def _room(settings: EngineSettings, sizes: Sizes, memory: Memory, findings: Findings) -> int:
+    """Return the bytes that are left for one worker's cache, or 0 on a problem."""
     allowed = _allowed_bytes(settings, memory)
     reserved = RESERVED_BYTES + (sizes.sharers - 1) * NEIGHBOUR_BYTES
     if memory.reserved_bytes is not None:

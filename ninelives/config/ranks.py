@@ -86,12 +86,12 @@ def _checked_share(spec: ModelSpec, ranks: int, by_expert: bool) -> Share:
 
 
 def quantised_inputs(spec: ModelSpec, share: Share) -> dict[str, tuple[Cut, QuantSpec]]:
-    """For each part that is quantised, the inputs of its last projection, which is where the ranks cut it."""
+    """Return, for each quantised part, the inputs of its last projection, where the ranks cut it."""
     return {part: (cut, quant) for part, cut, quant in _quantised_ends(spec, share)}
 
 
 def scale_groups(inputs: Cut, quant: QuantSpec) -> tuple[int, int]:
-    """How many inputs share a scale: as stored, and as a rank's cut needs."""
+    """Return how many inputs share a scale in the checkpoint, and how many can in a rank's slice."""
     stored = quant.group_for(inputs.whole)
     return stored, inputs.block(stored)
 

@@ -18,9 +18,7 @@ from ninelives.config.pooling import check_pooling
 from ninelives.config.pools import Sizes, encoder_capacity, max_replicas, size_pools
 from ninelives.config.ranks import count_neighbours, resolve_ranks
 from ninelives.config.settings import (
-    DEFAULT_MAX_NUM_SEQS,
     DEFAULT_STEP_TIMEOUT_S,
-    ENCODER_MAX_NUM_SEQS,
     EngineSettings,
 )
 from ninelives.config.speculation import resolve_speculation
@@ -36,6 +34,7 @@ from ninelives.specs.media import MediaSpec
 from ninelives.specs.model import Dtype, ModelSpec
 from ninelives.specs.sharding import share_out
 from ninelives.specs.worker import MAX_START_S, WorkerSpec
+from ninelives.weights.formats import load_time_formats
 
 ENCODER_STEP_TOKENS = 1024  # no stream waits for its steps, and whole inputs must fill them
 MAX_HYBRID_PAGE_SIZE = 64  # snapshots stand at the ends of pages
@@ -61,7 +60,7 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     max_running: int
     step_timeout_s: float  # the longest wait for a step
     is_step_timeout_fixed: bool  # otherwise a wait follows what such steps have taken
-    max_replicas: int  # that the memory has room for, as far as is known
+    max_replicas: int  # the most that the memory has room for, as far as is known
     notices: list[str]  # each default that had to move, and why
     media: MediaSpec | None = None  # None if only text is served
     fingerprint: str = ""  # of the first weights; known once the files are all there
@@ -92,7 +91,7 @@ def resolve(
     load_threads = resolve_load_threads(settings.model_loader_extra_config, findings)
     asked_timeout_s = _step_timeout_s(settings, findings)
     step_timeout_s = asked_timeout_s or DEFAULT_STEP_TIMEOUT_S
-    _check_pairs(spec, settings, findings)
+    _check_page_size(spec, settings, findings)
     check_model_code(spec, settings, findings)
     by_expert = resolve_ranks(spec, settings, findings)
     if by_expert is None:
@@ -100,9 +99,8 @@ def resolve(
     dtype = _dtype(spec, settings, findings)
     lora = resolve_lora(spec, settings, settings.served_model_name or (model,), dtype, findings)
     sizes = _sizes(spec, settings, dtype, by_expert, max_length, memory, lora)
-    capacity = (encoder_capacity if spec.is_encoder else size_pools)(
-        settings, sizes, max_length, memory, findings
-    )
+    size_caches = encoder_capacity if spec.is_encoder else size_pools
+    capacity = size_caches(settings, sizes, max_length, memory, findings)
     if not capacity:
         raise findings.refusal()
     max_length = _fit_context(max_length, capacity, settings, findings)
@@ -145,15 +143,15 @@ def resolve(
     )
 
 
-def _check_pairs(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> None:
-    """Settings that are each valid, and cannot go together."""
+def _check_page_size(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> None:
     if (
         spec.recurrent.layers
         and settings.enable_prefix_caching
         and settings.block_size > MAX_HYBRID_PAGE_SIZE
     ):
         findings.problems.append(
-            f"A hybrid's prefix cache needs small pages; lower --block-size to {MAX_HYBRID_PAGE_SIZE}."
+            f"Pages of {settings.block_size} tokens are too large for a hybrid model's prefix cache; "
+            f"lower --block-size to {MAX_HYBRID_PAGE_SIZE}."
         )
 
 
@@ -172,9 +170,7 @@ def _load_as(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> s
         findings.problems.append(
             f"--quantization int8 needs the cpu kernels, and not {kernels}; use fp8 or int4."
         )
-    return (
-        settings.quantization if not spec.quant and settings.quantization in ("int8", "fp8", "int4") else None
-    )
+    return settings.quantization if not spec.quant and settings.quantization in load_time_formats() else None
 
 
 def _asked_length(spec: ModelSpec, settings: EngineSettings, findings: Findings) -> int:
@@ -202,15 +198,16 @@ def _sizes(
         group.bytes_per_token(dtype) for group in local.attention_groups if window and group.window
     )
     step_tokens = settings.max_num_batched_tokens or default_step_tokens(settings, memory)
+    sharers = 1 if memory.is_dedicated else count_neighbours(settings)
     return Sizes(
-        weight_bytes(spec, share),
-        size * (local.kv_bytes_per_token(dtype) - windowed),
-        local.state_bytes(dtype),
-        1 if memory.is_dedicated else count_neighbours(settings),
-        1 if memory.is_dedicated else min(count_neighbours(settings), settings.tensor_parallel_size),
-        window,
-        size * windowed,
-        vision_bytes(local, dtype, step_tokens, is_narrow=memory.is_dedicated),
+        weight_bytes=weight_bytes(spec, share),
+        page_bytes=size * (local.kv_bytes_per_token(dtype) - windowed),
+        slot_bytes=local.state_bytes(dtype),
+        sharers=sharers,
+        weight_copies=min(sharers, settings.tensor_parallel_size),
+        window=window,
+        window_page_bytes=size * windowed,
+        vision=vision_bytes(local, dtype, step_tokens, is_narrow=memory.is_dedicated),
         whole_span_tokens=whole_span_tokens(spec),
         adapter_bytes=slots_bytes(spec, lora, share),
         host_adapter_bytes=max_host_adapters(settings) * adapter_bytes(spec, lora) if lora else 0,
@@ -256,8 +253,7 @@ def _step_tokens(
 def _max_running(
     spec: ModelSpec, capacity: Capacity, sizes: Sizes, settings: EngineSettings, findings: Findings
 ) -> int:
-    default = ENCODER_MAX_NUM_SEQS if spec.is_encoder else DEFAULT_MAX_NUM_SEQS
-    wanted, slots = settings.max_num_seqs or default, capacity.num_slots
+    wanted, slots = settings.wanted_num_seqs(is_encoder=spec.is_encoder), capacity.num_slots
     # By default, a full batch leaves a quarter of the slots to snapshots.
     most = slots if settings.max_num_seqs else slots - slots // 4
     if not slots or wanted <= most:

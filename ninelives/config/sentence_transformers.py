@@ -85,7 +85,7 @@ class Files(NamedTuple):
 
 
 def read_modules(folder: Path) -> list[Module]:
-    """Raises StartupError, as all that follows does."""
+    """Raises StartupError."""
     path = folder / MODULES_FILE
     modules = _read(path, list[Module]) if path.exists() else []
     if strays := [one.path for one in modules if one.path == ".." or "/" in one.path or "\0" in one.path]:

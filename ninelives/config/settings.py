@@ -307,3 +307,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     otlp_traces_endpoint: Annotated[
         str | None, _logs("Send a span for each request to this collector. Needs the `otlp` extra.")
     ] = None
+
+    def wanted_num_seqs(self, *, is_encoder: bool = False) -> int:
+        """Return `--max-num-seqs` or its default. The pools may turn out to allow fewer."""
+        return self.max_num_seqs or (ENCODER_MAX_NUM_SEQS if is_encoder else DEFAULT_MAX_NUM_SEQS)

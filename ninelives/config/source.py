@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ninelives.config.files import first_line
 from ninelives.config.sentence_transformers import (
     CONFIGURED,
     MODEL_FILE,
@@ -16,7 +15,7 @@ from ninelives.config.sentence_transformers import (
     TRANSFORMER_FILES,
     read_modules,
 )
-from ninelives.errors import StartupError
+from ninelives.errors import StartupError, first_sentence
 
 _POOLING_FILES = (MODULES_FILE, MODEL_FILE, TRANSFORMER_FILES)
 CONFIG_FILES = (
@@ -58,7 +57,7 @@ class Source:
         download_dir: str | None = None,
         marker: str = "config.json",
     ) -> None:
-        """`marker` is the file by which a user knows the right folder."""
+        """`marker` is the file that an error message tells the user to look for."""
         self.name = name
         self._marker = marker
         self._revision = revision
@@ -92,7 +91,7 @@ class Source:
         return folder
 
     def _ask_hub(self) -> Exception | None:
-        """Once, and without the download's retries, so that a model in the cache is soon served."""
+        """Ask once, without the download's retries, so that a cached model is served soon when offline."""
         from huggingface_hub import constants, model_info
 
         try:
@@ -149,12 +148,12 @@ class Source:
                 )
         return (
             f"{name} is neither a folder nor in the cache, and cannot be downloaded "
-            f"({first_line(error).rstrip('.')}); check the network."
+            f"({first_sentence(error)}); check the network."
         )
 
 
 def _local_folder(name: str, marker: str) -> Path | None:
-    """None for what may be a hub id. Unlike pathlib, `os.path` does not raise where a path cannot be read."""
+    """Return None for what may be a hub id. Unlike pathlib, `os.path` never raises for a forbidden path."""
     path = os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112
         return Path(path).absolute()

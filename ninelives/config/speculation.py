@@ -21,7 +21,7 @@ _Match = Annotated[int, msgspec.Meta(ge=1, le=MAX_MATCH)]
 
 class _Config(msgspec.Struct, frozen=True):
     method: str | None = None
-    model: str | None = None  # older command lines name the n-gram method here
+    model: str | None = None  # vLLM also takes the n-gram method under this key
     num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1, le=MAX_DRAFTS)] | None = None
     prompt_lookup_min: _Match | None = None
     prompt_lookup_max: _Match | None = None
@@ -75,7 +75,8 @@ def _ngram(config: _Config, findings: Findings) -> Speculation | None:
     longest = config.prompt_lookup_max or max(LONGEST_MATCH, shortest)
     if shortest > longest:
         findings.problems.append(
-            f"prompt_lookup_min is {shortest}, above prompt_lookup_max, which is {longest}."
+            f"prompt_lookup_min is {shortest}, above prompt_lookup_max, which is {longest}; "
+            "lower the first or raise the second."
         )
     elif not config.num_speculative_tokens:
         findings.problems.append(

@@ -40,12 +40,12 @@ class Checker(Protocol):
     async def check(self, folder: str) -> Checked: ...
 
     async def confirm(self, checked: Checked) -> None:
-        """Once the workers have loaded: they must have read the bytes that the fingerprint is of."""
+        """Check, after the workers have loaded, that the files are still those that were fingerprinted."""
 
 
 @dataclass(frozen=True)
 class CheckpointChecker:
-    """It holds what an update leaves as it is."""
+    """Checks real files. Its fields are what an update must leave unchanged."""
 
     settings: EngineSettings
     declared: ModelSpec  # as config.json had it, before the resolver's changes

@@ -6,8 +6,10 @@ from ninelives.specs.encoder import cache_tokens, lane_tokens
 from ninelives.specs.model import DTYPE_BYTES, Dtype, ModelSpec
 from ninelives.specs.vision import CHUNK_PATCHES, KEPT_QKV_PATCHES, VisionSpec
 
-_WIDEST_BYTES = 4  # of an activation, on any backend
-_KEEPING_LANES = 3  # two may keep all the rows that a span may, and the shorter ones less than that together
+# The CPU holds activations in fp32. A GPU holds 16 bits, but a deferred result also keeps its input alive.
+_WIDEST_BYTES = 4
+# Two lanes may each keep KEPT_QKV_PATCHES rows, and all the shorter lanes together keep fewer than that.
+_KEEPING_LANES = 3
 
 
 class VisionBytes(NamedTuple):
@@ -19,7 +21,7 @@ NO_VISION = VisionBytes()
 
 
 def vision_bytes(local: ModelSpec, dtype: Dtype, step_tokens: int, *, is_narrow: bool) -> VisionBytes:
-    """`local` is the rank's spec. Activations that are `is_narrow` have the dtype, and others are fp32."""
+    """`local` is the rank's spec. Activations are in `dtype` if `is_narrow`, and otherwise in fp32."""
     if (vision := local.vision) is None:
         return NO_VISION
     value_bytes = DTYPE_BYTES[dtype] if is_narrow else _WIDEST_BYTES

@@ -6,17 +6,18 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ninelives.specs.capacity import Capacity
+from ninelives.specs.rounding import cdiv
 
 PLANNED_WINDOWS = 4  # where memory is short, the pools fill together when logs are so many windows long
-WINDOWS_PER_REQUEST = 4  # its own, and cached ones at its hit, its prompt's end and its output's
+WINDOWS_PER_REQUEST = 4  # the live one, and cached ones at the ends of its hit, prompt and output
 STEPS_OF_ROOM = 3  # two chunks are in flight, and a chunk borrows only half of what is left
 LEAST_CHUNK = 256  # tokens of room beside a lone request's window
 MIN_WINDOWS = 16  # past so many requests' windows, the full context is worth more than further ones
-MAX_INDEX_PAGES = 1 << 19  # that take no memory but the host's
+MAX_INDEX_PAGES = 1 << 19  # the most pages that only index prefixes, and take no device memory
 
 
 class PageCost(NamedTuple):
-    """What so many pages take, when each of the first `window_pages` brings a window page with it."""
+    """Converts between pages and bytes. Each of the first `window_pages` pages also costs a window page."""
 
     page_bytes: int
     window_page_bytes: int = 0
@@ -56,7 +57,7 @@ class PageSplit:
         return PageCost(self.page_bytes, self.window_page_bytes, self._least_window)
 
     def cost(self, planned_bytes: int, spare_bytes: int) -> PageCost:
-        """With a window pool to suit a KV cache of `planned_bytes`, which takes at most `spare_bytes`."""
+        """Size the window pool for a KV cache of `planned_bytes`. It takes at most `spare_bytes`."""
         if not (self.page_bytes and self.window_page_bytes):
             return self.least_cost
         span, size_bytes = self.geometry.window_span, self.window_page_bytes
@@ -70,14 +71,14 @@ class PageSplit:
 
     def bytes_beside(self, pages: int) -> int:
         """The KV cache in which so many pages would have their planned share."""
-        window_pages = -(-pages // self._planned_pages) * self.geometry.window_span
+        window_pages = cdiv(pages, self._planned_pages) * self.geometry.window_span
         return pages * self.page_bytes + window_pages * self.window_page_bytes
 
     def capacity(self, cost: PageCost, pages: int, slots: int) -> Capacity:
         sized = replace(self.geometry, num_slots=slots)
         if self.page_bytes:
             return replace(sized, num_pages=pages, num_window_pages=min(pages, cost.window_pages))
-        logs = min(-(-pages // sized.window_span), self.requests)
+        logs = min(cdiv(pages, sized.window_span), self.requests)
         indexed = max(min(self.peak * logs, MAX_INDEX_PAGES), self.peak, pages)
         return replace(sized, num_pages=indexed, num_window_pages=pages, has_full_layers=False)
 

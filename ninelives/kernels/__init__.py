@@ -29,7 +29,7 @@ def open_chosen(spec: WorkerSpec) -> Kernels[Any]:
 
 
 def open_mapper(spec: WorkerSpec) -> Mapper:
-    """For the device of a backend that has been opened."""
+    """Return the mapper for the spec's device. Its backend must have been opened."""
     if not is_on_cuda(spec.kernels):
         return HostMapper()
     from ninelives.kernels.cuda import select_device

@@ -20,6 +20,7 @@ from ninelives.kernels.batch import (
 )
 from ninelives.kernels.draw import Mask, SamplingRow
 from ninelives.kernels.interface import Arrays
+from ninelives.specs.rounding import cdiv
 
 MAX_KEPT_SHAPES = 64  # beside those of graphs; a recording on the CPU lasts as long as its batch
 _ALIGNMENT = 4  # values; Triton compiles a kernel anew for a pointer that is no multiple of 16 bytes
@@ -63,7 +64,7 @@ class BatchBuffers:
         seats, vocab, picks, zeros = limits.seats, limits.vocab_size, limits.picks, arrays.zeros
         self.limits = limits
         self._arrays = arrays
-        self._table_width = -(-limits.length // limits.page_size)
+        self._table_width = cdiv(limits.length, limits.page_size)
         table = zeros((seats, self._table_width), np.int32)
         self.leases = LeaseArrays(
             tokens=zeros((seats, limits.length + 1 + limits.drafts), np.int32),
@@ -82,7 +83,7 @@ class BatchBuffers:
         self._inputs = zeros(self._host.shape, np.int32)
         self._outputs = zeros((_total(self._output_sizes(largest)),), np.int32)
         self._derived = zeros((_total(_derived_sizes(largest)),), np.int32)
-        self._masks = zeros((picks, -(-vocab // 32)), np.int32)
+        self._masks = zeros((picks, cdiv(vocab, 32)), np.int32)
         self._scores = self.new_scores(picks)
         # A step's and its draft batch's. They are 0 for text, and so only steps with pictures write them.
         counts = (limits.tokens, largest.rows) if limits.has_rope_axes else ()
@@ -131,8 +132,11 @@ class BatchBuffers:
     def fill(self, shape: BatchShape, table: Ints, saves: Sequence[Save] = ()) -> ForwardBatch:
         """Write a step's inputs from its `row_table`. The shape may be larger than the table's own."""
         batch, size = self.batch(shape), _total(self._input_sizes(shape))
-        host, (seats, counts, drafts, starts, reaches, slots, picks, logprobs) = batch.host, table
-        rows, ends, pick_ends = len(seats), counts.cumsum(), picks.cumsum()
+        host = batch.host
+        seats, counts, drafts, starts, reaches, slots, picks, logprobs = table
+        rows = len(seats)
+        ends = counts.cumsum()
+        pick_ends = picks.cumsum()
         self._host[:size] = -1
         if rows < shape.rows:
             host.seats[:] = host.planned_counts[:] = host.drafts[:] = host.planned_starts[:] = 0
@@ -140,7 +144,8 @@ class BatchBuffers:
         host.planned_starts[:rows], host.reaches[:rows], host.slots[:rows] = starts, reaches, slots
         host.query_starts[:rows] = ends - counts
         host.first_picks[:rows] = np.where(picks, pick_ends - picks, -1)
-        token_rows, shifts = self._host_range[:rows].repeat(counts), (ends - pick_ends).repeat(picks)
+        token_rows = self._host_range[:rows].repeat(counts)
+        shifts = (ends - pick_ends).repeat(picks)
         host.token_rows[: len(token_rows)] = token_rows
         host.picks[: len(shifts)] = self._host_range[: len(shifts)] + shifts
         host.logprobs[: len(shifts)] = logprobs.repeat(picks)
@@ -251,7 +256,9 @@ def row_table(rows: Sequence[BatchRow]) -> Ints:
 
 
 def shape_of(table: Ints) -> BatchShape:
-    sums, largest, rows = table.sum(1).tolist(), table.max(1).tolist(), table.shape[1]
+    sums = table.sum(1).tolist()
+    largest = table.max(1).tolist()
+    rows = table.shape[1]
     is_decode = sums[COUNT] - sums[DRAFTS] == rows
     return BatchShape(rows, sums[COUNT], sums[PICKS], largest[COUNT], largest[DRAFTS], is_decode)
 

@@ -46,7 +46,7 @@ class Encoders(Protocol[T]):
     ) -> Callable[[T], T]: ...
 
     def gelu(self, x: T, *, is_exact: bool) -> T:
-        """By erf, or else in the tanh approximation. It may overwrite x."""
+        """Compute GELU by erf if `is_exact`, and else by tanh. It may overwrite x."""
 
     def clamp(self, x: T, low: float, high: float) -> T:
         """It does not overwrite x."""

@@ -112,7 +112,7 @@ class KvCache(Protocol[T]):
     def zero(self, pages: Sequence[int], first_cell: int = 0) -> None: ...
 
     def write_checksums(self, batch: ForwardBatch) -> None:
-        """For the cells of the batch's tokens, once every layer has stored them."""
+        """Checksum the cells of the batch's tokens, once every layer has stored them."""
 
     def read_labels(self, pages: Sequence[int]) -> Labels:
         """Return each cell's checksum less its hash, as [pages, page size]. It waits for the device."""
@@ -140,7 +140,7 @@ class StatePool(Protocol[T]):
         """Fill each slot from its source, or with zeros for -1. Every source is read as it was before."""
 
     def write_checksums(self, labels: Mapping[int, int]) -> None:
-        """For these slots. It is never part of a replay."""
+        """Checksum these slots, each with its label. It is never part of a replay."""
 
     def read_labels(self, slots: Sequence[int]) -> Labels:
         """Return each slot's checksum less its hash. It waits for the device."""

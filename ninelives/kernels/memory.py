@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 
 from ninelives.kernels.draw import Ids
 from ninelives.kernels.interface import Allocate
+from ninelives.specs.rounding import round_up
 
 HUGE_PAGE_BYTES = 2 << 20
 _OVERRUN_BYTES = 128  # a kernel may read a whole vector at an array's last value
 _MADV_COLLAPSE = 25
+# On the host, torch tells a refused allocation from other errors only by these words.
+OUT_OF_MEMORY_WORDS = ("can't allocate memory", "not enough memory", "bad_alloc")
 
 libc = ctypes.CDLL(None, use_errno=True)
 _RANGE = [ctypes.c_size_t, ctypes.c_size_t]
@@ -98,7 +101,7 @@ def use_huge_pages(part: NDArray[np.uint8]) -> None:
     lead, flat = start % HUGE_PAGE_BYTES, part.reshape(-1)
     flat[:1] |= 0  # a huge page is made only around a small one
     flat[HUGE_PAGE_BYTES - lead :: HUGE_PAGE_BYTES] |= 0
-    advise(start - lead, lead + part.size + -(lead + part.size) % HUGE_PAGE_BYTES, _MADV_COLLAPSE)
+    advise(start - lead, round_up(lead + part.size, HUGE_PAGE_BYTES), _MADV_COLLAPSE)
 
 
 def initialise_slots(pool: NDArray[np.uint8], sources: Mapping[int, int]) -> None:

@@ -59,14 +59,14 @@ class Routing(NamedTuple):
         gains: NDArray[np.float32] | None = None,
     ) -> "Routing":
         return cls(
-            spec.per_token,
-            spec.scoring,
-            spec.renormalise,
-            spec.count,
-            bias,
-            gains,
-            spec.groups,
-            spec.top_groups,
+            top_k=spec.per_token,
+            scoring=spec.scoring,
+            renormalise=spec.renormalise,
+            num_experts=spec.count,
+            bias=bias,
+            gains=gains,
+            groups=spec.groups,
+            top_groups=spec.top_groups,
         )
 
 

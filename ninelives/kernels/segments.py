@@ -11,6 +11,7 @@ import numpy as np
 
 from ninelives.kernels.batch import Array
 from ninelives.kernels.memory import HUGE_PAGE_BYTES, advise, libc, use_huge_pages
+from ninelives.specs.rounding import round_up
 
 _PROT_NONE, _MAP_FIXED, _MAP_FAILED = 0, 0x10, 2**64 - 1
 _F_SEAL_FUTURE_WRITE = 0x10
@@ -34,7 +35,7 @@ class Mapper(Protocol):
         """Get ready a part of a new segment that is about to be filled."""
 
     def copy(self, target: Array, source: Array) -> None:
-        """Between a segment of its own and one of the host's, either way. It waits for the copy."""
+        """Copy between one of its own segments and one of the host's, either way, and wait for that."""
 
     def protect(self, segment: Segment) -> None:
         """Let nothing write to it any more. All that was queued to fill it has finished."""
@@ -44,7 +45,7 @@ class Mapper(Protocol):
 
 
 class HostMapper:
-    """Over `memfd`. A page costs nothing until it is touched."""
+    """Maps segments of host memory through `memfd`. A page costs nothing until it is touched."""
 
     def create(self, size_bytes: int) -> Segment:
         descriptor = os.memfd_create("ninelives", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -57,7 +58,7 @@ class HostMapper:
         """Huge pages need an aligned address, which Python's `mmap` cannot ask for."""
         span = size_bytes + HUGE_PAGE_BYTES
         start = _map(0, span, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        address = start + -start % HUGE_PAGE_BYTES
+        address = round_up(start, HUGE_PAGE_BYTES)
         memory = (ctypes.c_uint8 * size_bytes).from_address(address)
         weakref.finalize(memory, libc.munmap, start, span).atexit = False
         access = mmap.PROT_READ | is_writable * mmap.PROT_WRITE

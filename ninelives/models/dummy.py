@@ -21,7 +21,7 @@ from ninelives.weights.quantised import E4M3, INT4_PER_WORD
 from ninelives.weights.stored import CARRIERS, Stored
 
 _FP8_CODES = (0x30, 0x40)  # of the magnitudes from 0.5 to 2
-# Of the codes that are drawn.
+# The root mean square of the codes that `_codes` draws.
 _CODES_RMS: dict[CodeType, float] = {"fp8": 1.2, "int8": 73.6, "int4": 4.3, "nvfp4": 3.0, "mxfp4": 3.0}
 
 

@@ -77,7 +77,7 @@ class Model(Protocol[T]):
         """Get ready for the positions below `length`. It is never part of a replay."""
 
     def forward(self, batch: ForwardBatch, caches: LayerCaches) -> T:
-        """Return every token's final hidden state. Unless `Borrowed`, it calls nothing but kernels."""
+        """Return every token's final hidden state. A native model calls nothing but kernels."""
 
     def logits(self, hidden: T) -> T: ...
 
@@ -100,7 +100,7 @@ class Encoder(Protocol[T]):
         """Return the final hidden states of these tokens of the batch, or of all."""
 
 
-class Borrowed(Protocol):
+class TransformersCode(Protocol):
     """A model whose code is transformers'. That runs between the kernels, so no pass of it is replayed."""
 
     def compare(self, prompt: Sequence[int], steps: Iterator[int], kv_dtype: KvDtype) -> None:

@@ -7,7 +7,7 @@ from ninelives.errors import StartupError
 from ninelives.models.registry import TRANSFORMERS, Config, families
 from ninelives.specs.model import ModelSpec, RopeSpec
 
-# By every family, or by transformers as it completes the configuration.
+# Every family reads these, or transformers does as it completes the configuration.
 _READ = (
     "architectures", "model_type", "text_config", "quantization_config", "dtype", "torch_dtype", "vocab_size",
     "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",

@@ -26,7 +26,7 @@ class Layout(ABC):
 
     @staticmethod
     def own_name(name: str) -> str:
-        """What this layout calls a tensor of a pooling model. One with no head is saved with no prefix."""
+        """Return this layout's name for a pooling model's tensor. A model with no head has no prefix."""
         return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
 
     @staticmethod
@@ -37,6 +37,11 @@ class Layout(ABC):
             or name.endswith("rotary_emb.inv_freq")
             or (spec.tie_embeddings and name == "lm_head.weight")
         )
+
+    @staticmethod
+    def name_in_transformers(module: str) -> str:
+        """A quantiser lists modules by these names, even if transformers then saves them under others."""
+        return module
 
     @abstractmethod
     def model(self) -> Iterator[Tensor]:
@@ -51,7 +56,7 @@ class Layout(ABC):
     def projection(
         self, name: str, out_features: int, in_features: int | Cut, bias: bool = False
     ) -> Iterator[Tensor]:
-        """A module that is stored in the model's quantised format, unless config.json excludes it."""
+        """Yield a module's tensors in the model's quantised format, unless config.json excludes it."""
         inputs = Cut.all(in_features) if isinstance(in_features, int) else in_features
         if quant := self._quant_of(name):
             yield from format_of(quant).forecast(Projection(name, quant, out_features, inputs, bias))
@@ -61,7 +66,7 @@ class Layout(ABC):
             yield self.vector(f"{name}.bias", out_features)
 
     def interleaved_experts(self, name: str) -> Iterator[Tensor]:
-        """gpt-oss's experts: for each way, one tensor of weights and one of biases."""
+        """gpt-oss stacks its experts in one tensor of weights and one of biases for each projection."""
         count, hidden, width = self.share.experts.size, self.spec.hidden_size, self.share.expert
         for part, out_features, inputs in (
             (f"{name}.gate_up_proj", 2 * width.size, Cut.all(hidden)),
@@ -101,5 +106,5 @@ class Layout(ABC):
         return replace(self.vector(name, *shape), role="gain")
 
     def _quant_of(self, module: str) -> QuantSpec | None:
-        quant = self.spec.quant
-        return quant.declared_for(module.replace(EACH_EXPERT, "0")) if quant else None
+        quant, module = self.spec.quant, module.replace(EACH_EXPERT, "0")
+        return quant.declared_for(module, self.name_in_transformers(module)) if quant else None

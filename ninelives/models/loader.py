@@ -4,19 +4,19 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from typing import Generic, Protocol, TypeVar, cast
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
 from ninelives.kernels.interface import Floats, Kernels, T
-from ninelives.kernels.projections import Expert, ExpertBiases, Linear, Routing
+from ninelives.kernels.projections import Expert, ExpertBiases, Experts, Linear, Routing
 from ninelives.models.lora import LoraLayers
 from ninelives.specs.lora import HEAD
 from ninelives.specs.model import Activation, Dtype, ModelSpec
 from ninelives.specs.sharding import Cut, Share
 from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.fingerprint import fingerprint
-from ninelives.weights.formats import load_time_format, take_stack, take_weight
+from ninelives.weights.formats import has_weight, load_time_format, take_stack, take_weight
 from ninelives.weights.kv_scales import kv_scale, take_kv_scales
 from ninelives.weights.quantised import Weight
 from ninelives.weights.slices import Outputs, deinterleave, read_ahead, runs_of, slice_of, slice_of_plain
@@ -41,8 +41,6 @@ class Peers(Protocol[T]):
 
     def lookup(self, table: Linear[T], held: Cut, tokens: T) -> T:
         """Fetch each token's row from the rank that holds it."""
-
-    def zeros_like(self, x: T) -> T: ...
 
 
 class Journal(Protocol):
@@ -73,7 +71,7 @@ class Loader(Generic[T]):
         fingerprints: dict[str, int] | None = None,
         lora: LoraLayers[T] | None = None,
     ) -> None:
-        """`fingerprints` gets those of all that is read, by the names in each operation."""
+        """`fingerprints` is filled with a checksum of each operation's weights, under their names."""
         self._fingerprints = fingerprints
         self._journal = journal
         self._lora = lora
@@ -92,13 +90,17 @@ class Loader(Generic[T]):
     def has(self, name: str) -> bool:
         return self._once(lambda: self._checkpoint.has(name))
 
+    def has_weight(self, module: str) -> bool:
+        """Tell whether the checkpoint holds a module's weight, plain or quantised."""
+        return self._once(lambda: has_weight(self._checkpoint, module))
+
     def summed(self, part: Block[T]) -> Block[T]:
-        """The residual is added after the sum, so that it is rounded once however many ranks there are."""
+        """Sum a block's result over the ranks. The residual is added last, so it is rounded only once."""
         peers = self._peers
         return part if peers is None else lambda x, add=None: peers.sum(part(x), add)
 
     def side_by_side(self, width_of: Callable[[Share], int]) -> Callable[[T], T]:
-        """Return what joins every rank's columns, in the order of the ranks."""
+        """Return a function that joins every rank's columns, in the order of the ranks."""
         peers, widths = self._peers, [width_of(share) for share in self.shares]
         return (lambda part: part) if peers is None else lambda part: peers.side_by_side(part, widths)
 
@@ -143,7 +145,7 @@ class Loader(Generic[T]):
         return self._once(read).lookup
 
     def convolution(self, name: str, out_features: int, *kernel: int) -> Linear[T]:
-        """Load one whose stride is its size, which is a projection of each flattened patch."""
+        """Load a convolution whose stride is its size, as a projection of each flattened patch."""
 
         def read() -> Linear[T]:
             stored = self._checkpoint.take(f"{name}.weight", out_features, *kernel)
@@ -168,10 +170,8 @@ class Loader(Generic[T]):
     def glu(
         self, gate: str, up: str, out_features: Cut, in_features: int, activation: Activation, *, bias: bool
     ) -> Callable[[T], T]:
-        sizes, build = (
-            {gate: out_features, up: out_features},
-            partial(self.kernels.glu, activation=activation),
-        )
+        sizes = {gate: out_features, up: out_features}
+        build = partial(self.kernels.glu, activation=activation)
         base = self._once(partial(self._read_modules, sizes, in_features, bias, build))
         return self._lora.glu(base, sizes, in_features) if self._lora else base
 
@@ -182,16 +182,14 @@ class Loader(Generic[T]):
         activation: Activation,
         *,
         parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
-    ) -> Callable[[T, T, T | None], T]:
-        """The result is this rank's part: of every expert, or from the experts that it holds.
+    ) -> Experts[T]:
+        """Load this rank's experts, or its slice of each. `summed` completes their result.
 
         `parts` are the names of an expert's gate, up and down projections.
         """
         return self._routed(name, routing, activation, lambda: (self._whole_experts(name, parts), []))
 
-    def interleaved_experts(
-        self, name: str, routing: Routing, activation: Activation
-    ) -> Callable[[T, T, T | None], T]:
+    def interleaved_experts(self, name: str, routing: Routing, activation: Activation) -> Experts[T]:
         """Like `experts`, in gpt-oss's layout: with biases, and with gate and up in alternate outputs."""
         return self._routed(name, routing, activation, partial(self._whole_interleaved, name))
 
@@ -211,6 +209,10 @@ class Loader(Generic[T]):
         spec = self._spec
         gains = self.floats(f"{name}.weight", spec.hidden_size) + spec.norm_offset
         return self.kernels.rms_norm(gains, spec.norm_eps)
+
+    def layer_norm(self, name: str, width: int, eps: float) -> Callable[[T], T]:
+        weight, bias = (self.floats(f"{name}.{part}", width) for part in ("weight", "bias"))
+        return self.kernels.layer_norm(weight, bias, eps)
 
     def floats(self, name: str, rows: Outputs, *rest: int) -> Floats:
         """Read a small tensor in fp32. Only its first axis may be cut."""
@@ -243,11 +245,13 @@ class Loader(Generic[T]):
 
     def _routed(
         self, name: str, routing: Routing, activation: Activation, take: Callable[[], _WholeExperts]
-    ) -> Callable[[T, T, T | None], T]:
-        held, peers = self.share.experts, self._peers
-        inner, outer, shard = self.share.expert, Cut.all(self._spec.hidden_size), partial(self._shard, name)
+    ) -> Experts[T]:
+        held = self.share.experts
+        inner = self.share.expert
+        outer = Cut.all(self._spec.hidden_size)
+        shard = partial(self._shard, name)
 
-        def read() -> Callable[[T, T, T], T]:
+        def read() -> Experts[T]:
             whole, whole_biases = take()
             experts = [
                 Expert(shard(gate, inner, outer), shard(up, inner, outer), shard(down, outer, inner))
@@ -256,26 +260,22 @@ class Loader(Generic[T]):
             cuts = zip(whole_biases, (inner, inner, outer), strict=False)
             biases = [slice_of_plain(bias, held, cut) for bias, cut in cuts]
 
-            def build() -> Callable[[T, T, T], T]:
+            def build() -> Experts[T]:
                 if not biases:
                     return self.kernels.experts(experts, routing, activation, held.start)
                 gate, up, down = (bias.widened() for bias in biases)
-                once = down if inner.start == 0 else np.zeros_like(down)  # in a sum of parts
+                if inner.start:  # the ranks' results are summed, so only the first adds this bias
+                    down = np.zeros_like(down)
                 return self.kernels.experts(
-                    experts, routing, activation, held.start, ExpertBiases(gate, up, once)
+                    experts, routing, activation, held.start, ExpertBiases(gate, up, down)
                 )
 
             return self._load([name], [*(weight for expert in experts for weight in expert), *biases], build)
 
-        experts_forward = self._once(read)
-
-        def routed(x: T, logits: T, add: T | None) -> T:
-            return experts_forward(x, logits, peers.zeros_like(x) if peers and add is None else cast(T, add))
-
-        return routed
+        return self._once(read)
 
     def _whole_experts(self, name: str, parts: tuple[str, str, str]) -> list[Expert]:
-        """They may be stored fused, one by one, or with one projection each way. Nothing is read yet."""
+        """Find every expert's weights, which may be fused or stored one by one. Nothing is read yet."""
         hidden = self._spec.hidden_size
         count, width = self._spec.experts.count, self._spec.experts.width
         both: list[Weight] = []
@@ -293,7 +293,7 @@ class Loader(Generic[T]):
         return [Expert(*weights) for weights in zip(both[::2], both[1::2], downs, strict=True)]
 
     def _fused(self, name: str, parts: int, out_features: int, in_features: int) -> list[Stored]:
-        """Qwen3-VL's are published transposed. As in transformers, only their shape tells."""
+        """Qwen3-VL's fused experts are stored transposed, and only their shape shows that."""
         count, rows = self._spec.experts.count, parts * out_features
         if rows == in_features or self._checkpoint.shape_of(name) != (count, in_features, rows):
             return self._checkpoint.take(name, count, rows, in_features).matrices(out_features)
@@ -328,7 +328,7 @@ class Loader(Generic[T]):
             weights += (self._shard(name, weight, run, inputs) for run in runs)
             if bias:
                 stored = self._checkpoint.take(f"{name}.bias", runs[0].whole)
-                if inputs.start == 0:  # a sum of parts must hold it once
+                if inputs.start == 0:  # the ranks' results are summed, so only the first adds the bias
                     biases += (_run(stored, run) for run in runs)
         return self._load(sizes, [*weights, *biases], partial(build, weights, biases))
 

@@ -45,7 +45,7 @@ def adaptable_modules(
 
 
 def adapter_bytes(spec: ModelSpec, lora: LoraSpec, share: Share | None = None) -> int:
-    """Of the largest adapter, or of a rank's share of it."""
+    """Return the size of the largest possible adapter, or of a rank's share of it."""
     return lora.rank * DTYPE_BYTES[lora.dtype] * sum(map(sum, adaptable_modules(spec, lora, share).values()))
 
 
@@ -113,7 +113,8 @@ class LoraLayers(Generic[T]):
         runs = {without_root(name): runs_of(rows) for name, rows in sizes.items()}
         if self.modules.keys().isdisjoint(runs):
             return None
-        (inputs,), spec = runs_of(in_features), self._lora
+        (inputs,) = runs_of(in_features)
+        spec = self._lora
         parts = tuple(sum(run.size for run in outputs) for outputs in runs.values())
         lora = self._kernels.lora(LoraShape(inputs.size, parts, spec.slots, spec.rank, spec.dtype))
         self._projections.append(lora)

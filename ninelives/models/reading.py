@@ -29,7 +29,7 @@ def architecture_of(config: Config) -> str:
 
 
 def native_families() -> dict[str, str]:
-    """By the architectures that they serve."""
+    """Map each architecture that a native family serves to the name of that family."""
     return {one: name for name, family in families().items() for one in family.architectures}
 
 
@@ -59,6 +59,7 @@ def read_spec(config: Config) -> ModelSpec:
     try:
         text = _language_keys(config)
         text = {**text, **families()[family].shared_keys(config, text)}
+        text["head_dim"] = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
         _check_activation(text)
         fields = _shared_fields(text) | families()[family].architectures[architecture](text)
         extras = msgspec.json.encode(fields.get("extras", {})).decode()
@@ -76,7 +77,7 @@ def read_spec(config: Config) -> ModelSpec:
 
 
 def read_tower(config: Config, spec: ModelSpec) -> VisionSpec | None:
-    """The vision tower, if the model has one that its family serves. Raises StartupError."""
+    """Return the vision tower, if the model has one that its family serves. Raises StartupError."""
     if config.get("language_model_only") or not architecture_of(config).endswith("ForConditionalGeneration"):
         return None
     try:
@@ -121,11 +122,11 @@ def _check_activation(config: Config) -> None:
 
 
 def _check_windows(spec: ModelSpec, config: Config, architecture: str) -> None:
-    kinds, is_used = (
-        config.get("layer_types"),
-        config.get("use_sliding_window") and config.get("sliding_window"),
-    )
-    if (SLIDING in kinds if kinds else is_used) and not spec.window:
+    if kinds := config.get("layer_types"):
+        is_asked = SLIDING in kinds
+    else:
+        is_asked = bool(config.get("use_sliding_window") and config.get("sliding_window"))
+    if is_asked and not spec.window:
         raise StartupError(f"config.json asks for a sliding window, which {architecture} does not have.")
 
 
@@ -165,15 +166,14 @@ def _shared_fields(config: Config) -> dict[str, Any]:
     max_length = config["max_position_embeddings"]
     if rope["rope_type"] == "yarn":
         max_length = max(max_length, int(rope["factor"] * rope["original_max_position_embeddings"]))
-    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     return {
         "vocab_size": config["vocab_size"],
         "hidden_size": config["hidden_size"],
         "num_layers": config["num_hidden_layers"],
         "num_heads": config["num_attention_heads"],
         "num_kv_heads": config["num_key_value_heads"],
-        "head_dim": head_dim,
-        "rotary_dim": head_dim,
+        "head_dim": config["head_dim"],
+        "rotary_dim": config["head_dim"],
         "mlp_width": config.get("intermediate_size") or 0,
         "activation": _ACTIVATIONS[config["hidden_act"]],
         "norm_eps": config["rms_norm_eps"],
@@ -200,5 +200,5 @@ def _rope(config: Config) -> dict[str, Any]:
 
 
 def _stored_dtype(name: object) -> object:
-    """transformers puts torch's short names in full only if it has torch."""
+    """transformers expands `half` and `float` only if it has torch, which the host does not."""
     return "float16" if name == "half" else "float32" if name == "float" else name or "float32"

@@ -14,19 +14,19 @@ from ninelives.weights.checkpoint import Checkpoint, find_inner_tensors, find_te
 TRANSFORMERS = "transformers"  # the family of every model that has no native one
 
 Config = Mapping[str, Any]
-"""The language model's keys of config.json, with transformers' defaults."""
+"""The language model's keys of config.json, with transformers' defaults. `head_dim` is always set."""
 Fields = dict[str, Any]
-"""Of a `ModelSpec`, where they differ from the defaults. `extras` may be any msgspec struct."""
+"""The fields of a `ModelSpec` that differ from the defaults. `extras` may be any msgspec struct."""
 
 
 class Family(NamedTuple):
     architectures: Mapping[str, Callable[[Config], Fields]]  # by their names in config.json
     layout: type[Layout]
-    # Of config.json, beyond the shared ones: those that it reads, or knows to be harmless.
+    # The keys of config.json, beyond the shared ones, that the family reads or knows to be harmless.
     keys: tuple[str, ...] = ()
-    # From all of config.json and its language keys, gives shared keys that the family has in another form.
+    # Takes all of config.json and its language keys, and returns shared keys that it spells differently.
     shared_keys: Callable[[Config, Config], Config] = lambda whole, text: {}
-    # From all of config.json and the language model's spec, gives the fields of a `VisionSpec`, if any.
+    # Takes all of config.json and the language model's spec, and returns a `VisionSpec`'s fields, or None.
     read_tower: Callable[[Config, ModelSpec], Fields | None] = lambda whole, spec: None
 
 

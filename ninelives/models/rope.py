@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ninelives.kernels.batch import ForwardBatch, RopeAxes
 from ninelives.kernels.interface import Floats, Kernels, T
 from ninelives.specs.model import RopeSpec
+from ninelives.specs.rounding import round_up
 
 _BLOCK = 256
 
@@ -25,7 +26,7 @@ class Rope(Generic[T]):
         self._kernels = kernels
         self._frequencies = frequencies(rope, rotary_dim)
         self._gain = rope.attention_factor if rope.rope_type == "yarn" else 1.0
-        self._table = kernels.zeros((max_length + -max_length % _BLOCK, rotary_dim), np.float32)
+        self._table = kernels.zeros((round_up(max_length, _BLOCK), rotary_dim), np.float32)
         self._filled = 0
         self._axes = kernels.send(np.array(axes, np.int32)) if axes else None
 

@@ -34,7 +34,7 @@ class Patches(NamedTuple):
     grid: tuple[int, int]  # the span's rows and columns
 
     def channels_first(self) -> Floats:
-        """As a convolution's weights have them."""
+        """Flatten each patch in the order of a convolution's weights."""
         return self.values.transpose(0, 4, 1, 2, 3).reshape(len(self.values), -1)
 
 
@@ -49,7 +49,7 @@ class TowerBlock(ABC, Generic[T]):
 
 
 class PreNormBlock(TowerBlock[T]):
-    """A plain vision transformer's: layer norms, biases and a tanh GELU."""
+    """The block of a plain vision transformer, with layer norms, biases and a tanh GELU."""
 
     def __init__(
         self, tower: "ChunkedTower[T]", load: Loader[T], qkv: Block[T], names: Sequence[str]
@@ -58,9 +58,9 @@ class PreNormBlock(TowerBlock[T]):
         vision, share, width = tower.vision, tower.share, tower.vision.hidden_size
         norm, out, mlp_norm, up, down = names
         self.kernels, self.qkv = load.kernels, qkv
-        self.norm = layer_norm(load, norm, width, vision.norm_eps)
+        self.norm = load.layer_norm(norm, width, vision.norm_eps)
         self.out = tower.summed(load.linear({out: width}, share.heads.times(vision.head_dim), bias=True))
-        self.mlp_norm = layer_norm(load, mlp_norm, width, vision.norm_eps)
+        self.mlp_norm = load.layer_norm(mlp_norm, width, vision.norm_eps)
         self.up = load.linear({up: share.mlp}, width, bias=True)
         self.down = tower.summed(load.linear({down: width}, share.mlp, bias=True))
 
@@ -71,11 +71,6 @@ class PreNormBlock(TowerBlock[T]):
         x = self.out(attended, add=x)
         y = self.kernels.gelu(self.up(self.mlp_norm(x)), is_exact=False)
         return self.down(y, add=x)
-
-
-def layer_norm(load: Loader[T], name: str, width: int, eps: float) -> Callable[[T], T]:
-    weight, bias = (load.floats(f"{name}.{part}", width) for part in ("weight", "bias"))
-    return load.kernels.layer_norm(weight, bias, eps)
 
 
 def find_tower(load: Loader[T], roots: Sequence[str], tensor: str) -> str:
@@ -135,7 +130,10 @@ class ChunkedTower(ABC, Generic[T]):
         vision, outputs = self.vision, [list[T]() for _ in range(self.vision.outputs)]
         tokens = (pixels.shape[1] // vision.token_size) * (pixels.shape[2] // vision.token_size)
         piece_flops *= vision.num_heads // self.share.heads.size  # each rank does only its part
-        total, done, piece, uploads = vision.flops(tokens), 0, 0, 0
+        total = vision.flops(tokens)
+        done = 0
+        piece = 0
+        uploads = 0
         for work in self._run(pixels, tokens, piece_flops, outputs):
             # The host prepares the patches, and holds them until the piece has run.
             if piece and (piece + work.flops > piece_flops or uploads + work.uploads > CHUNK_PATCHES[-1]):
@@ -188,7 +186,9 @@ class ChunkedTower(ABC, Generic[T]):
     def _rotation(self, patches: Patches, table: Array | None) -> Rotate[T]:
         if table is None:
             return lambda qkv: qkv
-        kernels, dim, zeros = self.kernels, self.vision.head_dim, np.zeros_like(patches.rows)
+        kernels = self.kernels
+        dim = self.vision.head_dim
+        zeros = np.zeros_like(patches.rows)
         offsets = kernels.send(np.stack([zeros, patches.rows, patches.columns], 1))
         axes = RopeAxes(offsets, kernels.send(np.repeat(self.rope_axes, dim // 4).astype(np.int32)))
         positions, heads = kernels.send(zeros), self.share.heads.size + self.share.kv_heads.size

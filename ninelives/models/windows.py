@@ -16,12 +16,12 @@ def layer_types(config: Config) -> list[str]:
 
 
 def read_one_window(config: Config) -> Fields:
-    """For an architecture whose layers all have the window, if there is one."""
+    """Read the window of an architecture in which every layer has the same one, or none."""
     return {"window": config.get("sliding_window") or 0}
 
 
 def read_windows(config: Config, **full_heads: int) -> Fields:
-    """For one that goes by `layer_types`. `full_heads` is where the layers without a window differ."""
+    """Read the windows from `layer_types`. `full_heads` overrides the shapes of the full-attention layers."""
     kinds = layer_types(config)
     if SLIDING not in kinds:
         return dict(full_heads)
@@ -29,6 +29,6 @@ def read_windows(config: Config, **full_heads: int) -> Fields:
         "layers": [index for index, kind in enumerate(kinds) if kind == FULL],
         "num_heads": config["num_attention_heads"],
         "num_kv_heads": config["num_key_value_heads"],
-        "head_dim": config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"],
+        "head_dim": config["head_dim"],
     }
     return read_one_window(config) | {"other_attention": [full | full_heads] if FULL in kinds else []}

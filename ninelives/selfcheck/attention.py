@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ninelives.gpu.worker.caches import cache_shape_of
 from ninelives.kernels.batch import Array, ForwardBatch, RopeAxes
 from ninelives.kernels.buffers import BatchLimits
 from ninelives.kernels.interface import AttentionOptions, CacheShape, Floats, Kernels
@@ -15,6 +16,7 @@ from ninelives.selfcheck.encoders import rope_axes
 from ninelives.selfcheck.noise import ROWS, Results, noise
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.model import AttentionSpec
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.worker import WorkerSpec
 
 MAX_WINDOW = 4096  # a longer one is tried at this length; no kernel is compiled for a window's length
@@ -26,21 +28,14 @@ _LOUD = 64  # times the usual size; among a window's many values, no other would
 
 
 def cache_shape(spec: WorkerSpec, group: AttentionSpec, *, num_layers: int, num_pages: int) -> CacheShape:
-    return CacheShape(
-        num_layers=num_layers,
-        num_heads=group.num_heads,
-        num_kv_heads=group.num_kv_heads,
-        head_dim=group.head_dim,
-        page_size=spec.page_size,
-        num_pages=num_pages,
-        dtype=group.dtype or spec.dtype,
-        window=min(group.window, MAX_WINDOW),
-    )
+    shape = cache_shape_of(spec, group)
+    return replace(shape, num_layers=num_layers, num_pages=num_pages, window=min(group.window, MAX_WINDOW))
 
 
 def options_for(kernels: Kernels[Any], spec: WorkerSpec, group: AttentionSpec) -> AttentionOptions:
     """The heaviest sink outweighs a long row's keys together, so that it shows there too."""
-    model, sinks = spec.model, np.linspace(math.log(MAX_WINDOW), -1, group.num_heads, dtype=np.float32)
+    model = spec.model
+    sinks = np.linspace(math.log(MAX_WINDOW), -1, group.num_heads, dtype=np.float32)
     return AttentionOptions(
         scale=0.8 * group.head_dim**-0.5,
         soft_cap=_SOFT_CAP if model.attention_soft_cap else 0.0,
@@ -111,11 +106,9 @@ class _Rows:
 
     def __init__(self, kernels: Kernels[Any], spec: WorkerSpec, group: AttentionSpec, length: int) -> None:
         """The first lease stays short, and the second may grow to `length`."""
-        short, count = -(-16 // spec.page_size), -(-length // spec.page_size)
-        pages, cells = (
-            np.random.default_rng(0).permutation(short + count).tolist(),
-            (short + count) * spec.page_size,
-        )
+        short, count = cdiv(16, spec.page_size), cdiv(length, spec.page_size)
+        pages = np.random.default_rng(0).permutation(short + count).tolist()
+        cells = (short + count) * spec.page_size
         limits = BatchLimits(
             seats=_PADDED_ROWS,
             tokens=cells,
@@ -144,7 +137,9 @@ class _Rows:
         visible_ends: Sequence[int] = (),
     ) -> Floats:
         """Return a layer's result, and under it that of a layer which shares its KV, if any does."""
-        kernels, group, total = self._kernels, self._group, sum(counts)
+        kernels = self._kernels
+        group = self._group
+        total = sum(counts)
         spans = [
             Span(end, end + new, pages, drafts=is_padded * (new - 1))
             for end, new, pages in zip(self.ends, counts, self._pages, strict=True)

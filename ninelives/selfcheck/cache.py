@@ -1,6 +1,6 @@
 """Remembers on disk what has passed, under a key of the code, the machine and the shapes.
 
-A failure is never kept, so a machine that was mended is believed at its next start.
+A failure is never kept, so a machine that was repaired is checked again at its next start.
 """
 
 import contextlib
@@ -8,7 +8,6 @@ import hashlib
 import importlib.metadata
 import os
 import platform
-import tempfile
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ninelives.config.gpus import visible_gpus
-from ninelives.machine import cache_folder
+from ninelives.machine import cache_folder, write_cached
 from ninelives.specs.device import CUDA_BACKENDS
 from ninelives.specs.tuning import tuned_rows
 from ninelives.specs.worker import WorkerSpec
@@ -70,7 +69,7 @@ class ResultCache:
         return self._key((_shapes(spec), "tuning", tuned_rows(spec.max_step_tokens)))
 
     def machine_key(self, spec: WorkerSpec) -> str:
-        """For what depends on no model."""
+        """Return the key of the checks that depend on no model."""
         return self._key((spec.kernels, platform.release()))
 
     def steps_key(self, spec: WorkerSpec) -> str:
@@ -87,13 +86,8 @@ class ResultCache:
 
     def write(self, key: str, values: object) -> None:
         body = msgspec.json.encode(values)
-        with contextlib.suppress(OSError, RuntimeError):
-            path = _path(key)
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                draft = Path(folder, key)
-                draft.write_bytes(_seal(key, body) + body)
-                draft.replace(path)
+        with contextlib.suppress(RuntimeError):  # the user has no home folder
+            write_cached(_path(key), _seal(key, body) + body)
 
     def _key(self, subject: object) -> str:
         key = self._origin.copy()

@@ -10,7 +10,7 @@ from ninelives.errors import InvariantError
 from ninelives.kernels.buffers import BatchLimits
 from ninelives.kernels.compare import require_close
 from ninelives.kernels.draw import LEAST_KEPT_SCORE, SamplingRow
-from ninelives.kernels.interface import DeltaWeights, Floats, Kernels
+from ninelives.kernels.interface import Floats, Kernels
 from ninelives.kernels.scoring import sample_and_score
 from ninelives.selfcheck import projections, tasks
 from ninelives.selfcheck.attention import (
@@ -24,10 +24,11 @@ from ninelives.selfcheck.attention import (
 from ninelives.selfcheck.batches import Batches, Span
 from ninelives.selfcheck.encoders import encoder
 from ninelives.selfcheck.lora import lora
-from ninelives.selfcheck.noise import ROWS, Case, Results, noise
+from ninelives.selfcheck.noise import ROWS, Case, Results, delta_weights, gains, noise
 from ninelives.selfcheck.shapes import input_group
 from ninelives.specs.device import has_fp8_arithmetic, is_on_cuda
 from ninelives.specs.model import Dtype
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.worker import WorkerSpec
 
 _SEATS, _DRAFTS, _LOGPROBS = 10, 2, 3
@@ -36,7 +37,7 @@ _SEATS, _DRAFTS, _LOGPROBS = 10, 2, 3
 def check(operation: str, spec: WorkerSpec, kernels: Kernels[Any], reference: Kernels[Any]) -> None:
     """Raises Disagreement, or whatever the kernel raises. Ranks of equal shapes are checked once."""
     case = _CASES[operation]
-    for rank in {rank.local: rank for rank in reversed(spec.each_rank())}.values():
+    for rank in spec.distinct_ranks():
         with kernels.guard():
             for ours, expected in zip(case(kernels, rank), case(reference, rank), strict=True):
                 if not np.isfinite(expected).all():
@@ -52,10 +53,6 @@ def precision_of(operation: str, spec: WorkerSpec) -> Dtype:
     has_fp8 = has_fp8_arithmetic(spec.device.capability, spec.dtype)
     is_fp8 = has_fp8 and operation == "experts" and input_group(spec, of_experts=True)
     return "bfloat16" if is_fp8 else spec.dtype
-
-
-def _gains(*shape: int) -> Floats:
-    return noise(*shape, spread=0.25) + np.float32(1)
 
 
 def _batches(kernels: Kernels[Any], spec: WorkerSpec, length: int, drafts: int = 0) -> Batches:
@@ -97,7 +94,7 @@ def _rows(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
 
 def _norm(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     width = spec.local.hidden_size
-    norm = kernels.rms_norm(_gains(width), spec.local.norm_eps)
+    norm = kernels.rms_norm(gains(width), spec.local.norm_eps)
     yield kernels.download(norm(kernels.upload(noise(ROWS, width, spread=4))))
 
 
@@ -112,10 +109,10 @@ def _elementwise(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
 
 
 def _head_norm(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
-    """Over q and k, and over v too."""
+    """Norm the heads of q and k, and then those of v too."""
     for group in spec.local.attention_groups:
         for heads in (group.num_heads + parts * group.num_kv_heads for parts in (1, 2)):
-            norm = kernels.head_norm(_gains(heads, group.head_dim), spec.local.norm_eps)
+            norm = kernels.head_norm(gains(heads, group.head_dim), spec.local.norm_eps)
             yield kernels.download(norm(kernels.upload(noise(ROWS, qkv_width(group), spread=2))))
 
 
@@ -130,34 +127,26 @@ def _gate(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
 def _rope(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     for group in spec.local.attention_groups:
         table, heads = rope_table(kernels, spec, group, 5), group.num_heads + group.num_kv_heads
-        x, positions = (
-            kernels.upload(noise(3, qkv_width(group))),
-            kernels.send(np.array([4, -1, 2], np.int32)),
-        )
+        x = kernels.upload(noise(3, qkv_width(group)))
+        positions = kernels.send(np.array([4, -1, 2], np.int32))
         yield kernels.download(
             kernels.rope(x, positions, table, heads, group.head_dim, model_axes(kernels, spec, 3))
         )
 
 
 def _recurrence(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
-    shape, long = replace(spec.local.recurrent, layers=(0, 1)), 300 if is_on_cuda(spec.kernels) else 40
+    shape = replace(spec.local.recurrent, layers=(0, 1))
+    long = 300 if is_on_cuda(spec.kernels) else 40
     pool, saved = kernels.state_pool(shape, 4, spec.dtype), long // 32 * 16
-    # The state is slow to fade, so that a wrong one shows, and the norm does not blow up a tiny result.
-    weights = DeltaWeights(
-        taps=kernels.upload(noise(shape.taps, shape.channels, spread=0.5)),
-        decay=kernels.upload(abs(noise(2, shape.value_heads, spread=0.06))),
-        gain=kernels.upload(_gains(1, shape.value_dim)),
-        eps=1e-3,
-    )
+    weights = delta_weights(kernels, shape)
     batches = _batches(kernels, spec, long + 4, _DRAFTS)
-    width = shape.channels + shape.value_width + 2 * shape.value_heads
 
     def step(*spans: Span, is_padded: bool = False) -> Floats:
         """The first of a row's drafts is accepted, as every token is 0, and the second is not."""
         pool.plan(batch := make_batch(batches, spec, spans, is_padded))
         count, results = sum(one.end - one.start for one in spans), []
         for layer in (0, 1):
-            x = kernels.upload(padded_noise(batch, count, width, 2 * spans[0].end + layer))
+            x = kernels.upload(padded_noise(batch, count, shape.input_width, 2 * spans[0].end + layer))
             results.append(kernels.download(pool.recur(batch, layer, weights, x))[:count])
         if batch.shape.drafts:
             kernels.write(batch.outputs.sampled, np.array([0, 1, 0], np.int32))
@@ -195,7 +184,7 @@ def _sampling(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     batch = batches.make(
         [changed(span, sampling=SamplingRow(seed=row, **own)) for row, own in enumerate(options)]
     )
-    mask = np.random.default_rng(0).integers(-(2**31), 2**31, -(-vocab // 32)).astype(np.int32)
+    mask = np.random.default_rng(0).integers(-(2**31), 2**31, cdiv(vocab, 32)).astype(np.int32)
     batches.buffers.set_masks(batch, {6: mask})
     sample_and_score(kernels, spec.logprobs_mode, logits, batch, slice(0, len(options)))
     yield from kernels.fetch(batch.outputs.sampled, batch.scores.ids).wait()

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from ninelives.kernels.buffers import BatchLimits
 from ninelives.kernels.checksums import cell_labels
 from ninelives.kernels.compare import Disagreement
-from ninelives.kernels.interface import DeltaWeights, Kernels
+from ninelives.kernels.interface import Kernels
 from ninelives.selfcheck.attention import cache_shape, options_for, qkv_width
 from ninelives.selfcheck.batches import Batches, Span
-from ninelives.selfcheck.noise import noise
+from ninelives.selfcheck.noise import delta_weights, noise
 from ninelives.specs.model import AttentionSpec
 from ninelives.specs.worker import WorkerSpec
 
@@ -71,19 +71,10 @@ def _check_cells(spec: WorkerSpec, group: AttentionSpec, batches: Batches) -> No
 
 def _check_slots(spec: WorkerSpec, batches: Batches) -> None:
     kernels, shape = batches.kernels, replace(spec.local.recurrent, layers=(0, 1))
-    pool, width = (
-        kernels.state_pool(shape, 2, spec.dtype),
-        shape.channels + shape.value_width + 2 * shape.value_heads,
-    )
-    weights = DeltaWeights(
-        taps=kernels.upload(noise(shape.taps, shape.channels)),
-        decay=kernels.upload(abs(noise(2, shape.value_heads, spread=0.06))),
-        gain=kernels.upload(noise(1, shape.value_dim)),
-        eps=1e-3,
-    )
+    pool, weights = kernels.state_pool(shape, 2, spec.dtype), delta_weights(kernels, shape)
     pool.initialise({0: -1, 1: -1})
     pool.write_checksums({0: 5, 1: 6})
     pool.plan(batch := batches.make([Span(0, 1, slot=1)]))
-    pool.recur(batch, 1, weights, kernels.upload(noise(1, width)))
+    pool.recur(batch, 1, weights, kernels.upload(noise(1, shape.input_width)))
     if (pool.read_labels([0, 1]) == [5, 6]).tolist() != [True, False]:
         raise Disagreement("a snapshot that is sound fails its checksum, or a changed one passes")

@@ -20,11 +20,11 @@ from ninelives.specs.worker import WorkerSpec
 TASK_TIMEOUT_S = 600.0
 FLASHINFER_TIMEOUT_S = 1800.0  # it builds its kernels with nvcc
 # Under `auto`, a backend that cannot be opened is replaced whole, but only on the same device.
-_SUCCESSORS: dict[Backend, Backend] = {"flashinfer": "triton", "cpu": "reference"}
+_FALLBACKS: dict[Backend, Backend] = {"flashinfer": "triton", "cpu": "reference"}
 
 
 class Outcome(msgspec.Struct, frozen=True):
-    """If `kernels` is not the backend that was checked, that one cannot run at all, and this is untried."""
+    """If `kernels` differs from the backend that was checked, it is a fallback that still needs its check."""
 
     kernels: Backend
     device: DeviceSpec
@@ -46,11 +46,11 @@ class _SelfCheck:
         self._gpus = gpus
         self._has_gpu = is_on_cuda(spec.kernels)
         self._cache = ResultCache(spec)
-        self._unchecked: list[Task] = [
-            *tasks.checks_for(spec),
-            *[tasks.FUSIONS] * (spec.kernels in CUDA_BACKENDS),
-            *[tasks.CHECKSUMS] * spec.device.outlives,
-        ]
+        self._unchecked: list[Task] = [*tasks.checks_for(spec)]
+        if spec.kernels in CUDA_BACKENDS:
+            self._unchecked.append(tasks.FUSIONS)
+        if spec.device.outlives:
+            self._unchecked.append(tasks.CHECKSUMS)
         self._values: dict[Task, list[int]] = {}
         self._notices: list[str] = []
         self._failed_graphs = 0
@@ -59,7 +59,7 @@ class _SelfCheck:
             self._choose(known.choices)
 
     async def run(self) -> Outcome:
-        """Each failure takes away some kernels or a graph, or is the last, so this ends."""
+        """The loop ends, because each failure either stops it or removes some kernels or a graph."""
         while (failure := await self._run_pending()) or self._must_tune:
             if failure is None:
                 await self._tune()
@@ -87,7 +87,8 @@ class _SelfCheck:
         spec = self._spec
         if not self._has_gpu:
             return Outcome(spec.kernels, spec.device, self._notices, has_tuned=self._has_tuned)
-        (free, total), (reserved,) = self._values[tasks.MEMORY], self._values[tasks.PROFILE]
+        free, total = self._values[tasks.MEMORY]
+        (reserved,) = self._values[tasks.PROFILE]
         memory = Memory(
             total, free, is_dedicated=True, reserved_bytes=reserved, outlives=spec.device.outlives
         )
@@ -111,28 +112,15 @@ class _SelfCheck:
         spec, cache = self._spec, self._cache
         kernels_key, steps_key = cache.kernels_key(spec), cache.steps_key(spec)
         checks = [] if cache.read(kernels_key, list[int]) is not None else list(self._unchecked)
-        compares_bits = spec.device.is_deterministic and spec.kernels in CUDA_BACKENDS
-        steps: list[Task] = [
-            *[tasks.INVARIANCE] * compares_bits,
-            *reversed(spec.device.graph_sizes),
-            *[tasks.PROFILE] * self._has_gpu,
-        ]
-        if self._must_tune:
-            steps = []
-        elif steps and (known := cache.read(steps_key, list[int])) is not None:
+        steps = [] if self._must_tune else self._step_tasks()
+        if steps and (known := cache.read(steps_key, list[int])) is not None:
             steps, self._values[tasks.PROFILE] = [], known
-        kills = (
-            [tasks.OUTLIVING]
-            if spec.device.outlives and cache.read(cache.machine_key(spec), list[int]) is None
-            else []
-        )
+        must_kill = spec.device.outlives and cache.read(cache.machine_key(spec), list[int]) is None
+        kills = [tasks.OUTLIVING] if must_kill else []
         if not (checks or steps or kills or self._has_gpu):
             return None
-        order = TaskList(
-            spec,
-            self._gpus,
-            [tasks.START, tasks.OPEN, *[tasks.MEMORY] * self._has_gpu, *checks, *steps, *kills],
-        )
+        memory = [tasks.MEMORY] if self._has_gpu else []
+        order = TaskList(spec, self._gpus, [tasks.START, tasks.OPEN, *memory, *checks, *steps, *kills])
         answered = list(zip(order.tasks, await run_tasks(order, self._timeout_s), strict=False))
         passed = {task: answer.values for task, answer in answered if not answer.problem}
         self._values |= passed
@@ -147,9 +135,19 @@ class _SelfCheck:
             cache.write(steps_key, self._values.get(tasks.PROFILE, []))
         return None
 
+    def _step_tasks(self) -> list[Task]:
+        """Return the tasks that run whole steps, and so depend on which kernels tuning has chosen."""
+        device = self._spec.device
+        steps: list[Task] = [*reversed(device.graph_sizes)]
+        if device.is_deterministic and self._spec.kernels in CUDA_BACKENDS:
+            steps.insert(0, tasks.INVARIANCE)
+        if self._has_gpu:
+            steps.append(tasks.PROFILE)
+        return steps
+
     def _timeout_s(self, task: Task) -> float:
-        is_built = isinstance(task, str) and provider(self._spec, task) == "flashinfer"
-        return FLASHINFER_TIMEOUT_S if is_built else TASK_TIMEOUT_S
+        needs_nvcc = isinstance(task, str) and provider(self._spec, task) == "flashinfer"
+        return FLASHINFER_TIMEOUT_S if needs_nvcc else TASK_TIMEOUT_S
 
     def _refuse_if_hopeless(self, task: Task, answer: Answer) -> None:
         if answer.is_shortage and not isinstance(task, int):
@@ -166,13 +164,13 @@ class _SelfCheck:
             raise StartupError(f"{what}: {answer.problem}.")
 
     def _replace_backend(self, problem: str) -> Outcome:
-        spec, successor = self._spec, _SUCCESSORS.get(self._spec.kernels)
-        if spec.device.is_named or successor is None or spec.device.is_deterministic:
+        spec, fallback = self._spec, _FALLBACKS.get(self._spec.kernels)
+        if spec.device.is_named or fallback is None or spec.device.is_deterministic:
             is_told = spec.kernels == "cpu" or "--kernels cpu" in problem
             way_out = "" if is_told else "; to serve without the GPU, use --kernels cpu"
             raise StartupError(f"The {spec.kernels} kernels cannot run: {problem}{way_out}.")
-        notice = f"The {successor} kernels replace the {spec.kernels} kernels, which cannot run: {problem}."
-        return Outcome(successor, spec.device, [notice])
+        notice = f"The {fallback} kernels replace the {spec.kernels} kernels, which cannot run: {problem}."
+        return Outcome(fallback, spec.device, [notice])
 
     def _replace_cpu_backend(self, operation: str, problem: str) -> Outcome:
         """One pass never mixes backends, so the reference takes all of it."""
@@ -188,8 +186,8 @@ class _SelfCheck:
     def _replace_library_kernel(self, operation: str, problem: str) -> None:
         """Triton's own kernels replace fla-core's, which is no backend and so was not named by the user."""
         device, failed = self._spec.device, provider(self._spec, operation)
-        is_fla = operation == "recurrence" and self._has_gpu and operation not in device.replaced
-        is_fla = is_fla and not device.is_deterministic and importlib.util.find_spec("fla") is not None
+        may_use_fla = self._has_gpu and not device.is_deterministic and importlib.util.find_spec("fla")
+        is_fla = may_use_fla and operation == "recurrence" and operation not in device.replaced
         failure = f"The {'fla-core' if is_fla else failed} kernel for {operation} failed its check: {problem}"
         if not is_fla:
             way_out = (

@@ -48,7 +48,8 @@ def rope_axes(kernels: Kernels[Any], tokens: int, of_pairs: Sequence[int]) -> Ro
 
 
 def _rotated(kernels: Kernels[Any], shape: EncoderShape, qkv: Any) -> Any:
-    angles, heads = noise(ROWS, shape.head_dim // 2, spread=3), shape.num_heads + shape.num_kv_heads
+    angles = noise(ROWS, shape.head_dim // 2, spread=3)
+    heads = shape.num_heads + shape.num_kv_heads
     table = kernels.send(np.hstack([np.cos(angles), np.sin(angles)]))
     axes = rope_axes(kernels, ROWS, [pair % 3 for pair in range(shape.head_dim // 2)])
     return kernels.rope(
@@ -58,7 +59,8 @@ def _rotated(kernels: Kernels[Any], shape: EncoderShape, qkv: Any) -> Any:
 
 def _rowwise(kernels: Kernels[Any], width: int, mlp_width: int) -> Results:
     """The rows have a mean, and pass both ends of the clamp."""
-    x, (gains, biases) = noise(ROWS + 1, width, spread=4), noise(2, width, spread=0.25)
+    x = noise(ROWS + 1, width, spread=4)
+    gains, biases = noise(2, width, spread=0.25)
     x[:, ::2] = abs(x[:, ::2])
     yield kernels.download(kernels.layer_norm(gains + 1, biases, 1e-6)(kernels.upload(x)))
     for is_exact in (False, True):

@@ -13,10 +13,11 @@ from ninelives.kernels.triton.backend import TritonKernels
 from ninelives.kernels.triton.rowwise import fp8_of
 from ninelives.selfcheck.attention import cache_shape, model_axes, options_for, qkv_width, rope_table
 from ninelives.selfcheck.batches import Batches, Span
-from ninelives.selfcheck.noise import ROWS, noise
+from ninelives.selfcheck.noise import ROWS, gains, noise
 from ninelives.selfcheck.shapes import input_group
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.model import AttentionSpec, Dtype
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.worker import WorkerSpec
 
 _GPU_CONTEXT = 4500  # the stripes of keys then come round to the first split again
@@ -32,7 +33,8 @@ def check_fusions(spec: WorkerSpec, kernels: TritonKernels, reference: Kernels[A
         for chain, precision in _chains(spec, kernels, reference):
             ours = chain(kernels)
             if group and ours.shape[1] % group == 0:
-                fused, apart = fp8_of(device, ours, group), fp8_of(device, kernels.as_tensor(ours), group)
+                fused = fp8_of(device, ours, group)
+                apart = fp8_of(device, kernels.as_tensor(ours), group)
                 pairs = ((fused.codes.float(), apart.codes.float()), (fused.scales.T, apart.scales.T))
                 if not all(one[: len(ours)].equal(other[: len(ours)]) for one, other in pairs):
                     raise Disagreement("it quantises otherwise than a launch of its own")
@@ -53,7 +55,7 @@ def _chains(
 
     def norm(k: Any) -> Any:
         total = k.add(k.upload(x), k.upload(residual)) if k is kernels else k.upload(x + residual)
-        return k.rms_norm(1 + noise(model.hidden_size, spread=0.25), model.norm_eps)(total)
+        return k.rms_norm(gains(model.hidden_size), model.norm_eps)(total)
 
     yield norm, spec.dtype
     yield (lambda k: k.scale(norm(k), 0.7, k.upload(x))), spec.dtype
@@ -69,10 +71,11 @@ def _attention(spec: WorkerSpec, group: AttentionSpec, backends: tuple[Any, ...]
     """
     model, context = spec.local, _GPU_CONTEXT if is_on_cuda(spec.kernels) else 5
     heads, dim, length = group.num_heads + group.num_kv_heads, group.head_dim, context + 1 + ROWS
-    width, pages = qkv_width(group), range(-(-length // spec.page_size))
+    width, pages = qkv_width(group), range(cdiv(length, spec.page_size))
     shape = cache_shape(spec, group, num_layers=1, num_pages=len(pages))
     limits = BatchLimits(seats=1, tokens=length, length=length, page_size=spec.page_size, vocab_size=2)
-    caches, batches = {k: k.kv_cache(shape) for k in backends}, {k: Batches(k, limits) for k in backends}
+    caches = {k: k.kv_cache(shape) for k in backends}
+    batches = {k: Batches(k, limits) for k in backends}
     earlier, options = noise(context, width), {k: options_for(k, spec, group) for k in backends}
     columns = np.random.default_rng(0).permutation(width + group.num_heads * dim * model.attention_gate)
     for k in backends:
@@ -84,7 +87,7 @@ def _attention(spec: WorkerSpec, group: AttentionSpec, backends: tuple[Any, ...]
         qkv = k.columns(projected, columns[:width]) if model.attention_gate or is_rearranged else projected
         if model.qk_norm:
             normed = heads + group.num_kv_heads * is_rearranged
-            qkv = k.head_norm(1 + noise(normed, dim, spread=0.25), model.norm_eps)(qkv)
+            qkv = k.head_norm(gains(normed, dim), model.norm_eps)(qkv)
         qkv = k.rope(
             qkv,
             batch.positions,

@@ -9,8 +9,9 @@ from ninelives.kernels.lora import Lora, LoraShape
 from ninelives.selfcheck.noise import ROWS, Results, noise
 from ninelives.selfcheck.shapes import distinct_calls
 from ninelives.specs.lora import LoraSpec
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.worker import WorkerSpec
-from ninelives.weights.peft import narrow
+from ninelives.weights.stored import narrow
 
 _SLOTS = np.resize(np.array([0, 0, -1, 1, 1, 1, 0, -1], np.int32), ROWS)
 
@@ -22,8 +23,10 @@ def lora(kernels: Kernels[Any], spec: WorkerSpec) -> Results:
     for call in distinct_calls(spec):
         if call.method == "experts":
             continue
-        parts, in_features = tuple(weight.shape[0] for weight in call.weights), call.weights[0].shape[1]
-        factors, x = _filled(kernels, spec.lora, in_features, parts), kernels.upload(noise(ROWS, in_features))
+        parts = tuple(weight.shape[0] for weight in call.weights)
+        in_features = call.weights[0].shape[1]
+        factors = _filled(kernels, spec.lora, in_features, parts)
+        x = kernels.upload(noise(ROWS, in_features))
         yield kernels.download(factors(x, slots, kernels.upload(noise(ROWS, sum(parts), seed=1))))
         if call.method == "glu":
             yield kernels.download(kernels.glu(call.weights, *call.others)(x, factors(x, slots)))
@@ -38,7 +41,7 @@ def _filled(
 ) -> Lora[Any]:
     """The first slot has the largest rank, and the second a smaller one in its last part alone."""
     factors = kernels.lora(LoraShape(in_features, parts, spec.slots, spec.rank, spec.dtype))
-    wanted = [(0, part, spec.rank) for part in range(len(parts))] + [(1, len(parts) - 1, -(-spec.rank // 3))]
+    wanted = [(0, part, spec.rank) for part in range(len(parts))] + [(1, len(parts) - 1, cdiv(spec.rank, 3))]
     for slot, part, rank in wanted:
         if slot < spec.slots:
             a = noise(rank, in_features, seed=part, spread=spread or in_features**-0.5)

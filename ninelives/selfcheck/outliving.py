@@ -14,6 +14,7 @@ import torch
 from msgspec.structs import replace
 
 from ninelives.actors.child import child_environment, die_with, module_command
+from ninelives.errors import last_line
 from ninelives.gpu.vault import Deposit, Vault, Vaults
 from ninelives.kernels import open_mapper
 from ninelives.kernels.compare import Disagreement
@@ -36,8 +37,7 @@ def check_outliving(spec: WorkerSpec) -> None:
         check=False,
     )
     if done.returncode != -signal.SIGKILL:
-        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise Disagreement(f"a process could not share its memory ({last_line})")
+        raise Disagreement(f"a process could not share its memory ({last_line(done.stderr)})")
     mapper = open_mapper(spec)
     for vault, is_writable in ((vaults.weights, False), (vaults.pools, True)):
         with vault.locked() as (deposit,):

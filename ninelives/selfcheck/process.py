@@ -13,12 +13,12 @@ from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from ninelives.actors.child import EXIT_WAIT_S, child_environment, module_command
-from ninelives.errors import StartupError
+from ninelives.errors import StartupError, last_line
 from ninelives.gpu.supervisor import OUTSIDE_SIGNALS
 from ninelives.selfcheck.tasks import ANSWER_MARK, Answer, Task, TaskList
 
 MAX_LINE_BYTES = 1 << 22
-LAST_WORDS_BYTES = 300
+STDERR_TAIL_BYTES = 300
 
 OnAnswer = Callable[[Task, Answer], None]
 
@@ -84,6 +84,6 @@ def _explain(code: int, printed: IO[bytes]) -> str:
         raise StartupError(f"The self-check was ended by signal {-code}; is the machine short of memory?")
     if code < 0:
         return f"it crashed with signal {-code} ({signal.strsignal(-code)})"
-    printed.seek(max(printed.seek(0, os.SEEK_END) - LAST_WORDS_BYTES, 0))
-    last = printed.read().decode(errors="replace").strip().rpartition("\n")[2].rstrip(".")
+    printed.seek(max(printed.seek(0, os.SEEK_END) - STDERR_TAIL_BYTES, 0))
+    last = last_line(printed.read())
     return f"it exited with status {code}" + (f" ({last})" if last else "")

@@ -4,7 +4,6 @@ Layers of one shape share made-up weights. So the model has its real depth, and 
 """
 
 import gc
-import sys
 from typing import Any, Protocol, cast
 
 from msgspec.structs import replace
@@ -14,7 +13,7 @@ from ninelives.gpu.worker.dummy_run import DummyRun
 from ninelives.gpu.worker.encoder_runner import EncoderRunner
 from ninelives.gpu.worker.graphs import open_graphs, padded_shapes
 from ninelives.gpu.worker.runner import Runner
-from ninelives.gpu.worker.setup import assemble
+from ninelives.gpu.worker.setup import assemble_alone
 from ninelives.gpu.worker.warm_up import warm_up
 from ninelives.kernels import open_chosen
 from ninelives.kernels.interface import Kernels
@@ -46,9 +45,7 @@ class ProfileRun:
             meter.restart()
         self._backend = open_chosen(spec)
         self._kernels = Distinct(self._backend, self._load)
-        loaded = assemble(
-            spec, cast(Kernels[Any], self._kernels), lambda done, total: None, sys.maxsize, alone=True
-        )
+        loaded = assemble_alone(spec, cast(Kernels[Any], self._kernels))
         self._runner = Runner(spec, loaded)
         self._graphs = open_graphs(self._runner)
 
@@ -109,7 +106,9 @@ def _verify(runner: Runner) -> None:
 
 def _prefill(runner: Runner) -> None:
     """Run a full step of a full batch: prompts that want every score, beside rows of one token."""
-    spec, run, counts = runner.spec, DummyRun(runner, has_adapter=True), {}
+    spec = runner.spec
+    run = DummyRun(runner, has_adapter=True)
+    counts = {}
     left, rows = spec.max_batch_tokens, min(_most_rows(spec), spec.max_step_tokens)
     for index in range(rows):
         tokens = min(left - (rows - 1 - index), spec.max_length)

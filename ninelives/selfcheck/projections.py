@@ -41,13 +41,11 @@ def _matmuls(operation: str, kernels: Kernels[Any], spec: WorkerSpec) -> Results
         if call.method == "experts" or matmul_operation(call.weights) != operation:
             continue
         project = getattr(kernels, call.method)(call.weights, *call.others)
-        out_features, in_features = sum(weight.shape[0] for weight in call.weights), call.weights[0].shape[1]
+        out_features = sum(weight.shape[0] for weight in call.weights)
+        in_features = call.weights[0].shape[1]
         for rows in _row_counts(spec):
-            add = (
-                [kernels.upload(noise(rows, out_features))]
-                if call.method == "linear" and rows == ROWS
-                else []
-            )
+            has_residual = call.method == "linear" and rows == ROWS
+            add = [kernels.upload(noise(rows, out_features))] if has_residual else []
             yield kernels.download(project(kernels.upload(noise(rows, in_features, seed=1)), *add))
         if (
             operation == "matmul"
@@ -55,11 +53,8 @@ def _matmuls(operation: str, kernels: Kernels[Any], spec: WorkerSpec) -> Results
             and len(call.weights) == 1
             and not call.others[0]
         ):
-            yield kernels.download(
-                project.lookup(
-                    kernels.ids(kernels.send(np.array([out_features - 1, 0, out_features // 2], np.int32)))
-                )
-            )
+            tokens = np.array([out_features - 1, 0, out_features // 2], np.int32)
+            yield kernels.download(project.lookup(kernels.ids(kernels.send(tokens))))
 
 
 def expert_inputs(call: Call, rows: int, count: int) -> list[Floats]:

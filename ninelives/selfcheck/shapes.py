@@ -28,7 +28,7 @@ _Group = TypeVar("_Group", AttentionSpec, RecurrentSpec, ExpertsSpec)
 
 
 class Call(NamedTuple):
-    """One of `Kernels.linear`, `glu` and `experts`."""
+    """The arguments of one call of `Kernels.linear`, `glu` or `experts`."""
 
     method: str
     weights: Sequence[Any]
@@ -80,7 +80,7 @@ class Distinct:
 
 @functools.cache
 def reference(fp8_from: Dtype | None = None, int8_input_bits: int = 0) -> Kernels[Any]:
-    """They are kept, since opening one sets torch's number of threads."""
+    """The kernels are cached, because opening them sets torch's number of threads."""
     return ReferenceKernels(fp8_from, int8_input_bits)
 
 
@@ -114,7 +114,7 @@ def shallow(model: ModelSpec) -> ModelSpec:
 
 @functools.lru_cache(_KEPT_SPECS)
 def distinct_calls(spec: WorkerSpec, *, cuts_vocabulary: bool = True) -> tuple[Call, ...]:
-    """With the whole vocabulary, a table that is only looked up is left out, as it may take gigabytes."""
+    """Without `cuts_vocabulary`, a table that is only looked up is left out, as it may take gigabytes."""
     # A width may depend on the number of layers, and only layers of experts are slow to list.
     model = shallow(spec.model) if spec.model.experts.layers else spec.model
     calls, period = list[Call](), VOCABULARY_PERIOD * spec.ranks
@@ -123,7 +123,7 @@ def distinct_calls(spec: WorkerSpec, *, cuts_vocabulary: bool = True) -> tuple[C
 
     def note(call: Call) -> object:
         if call.method == "experts":
-            calls.append(_with_telling_values(call))
+            calls.append(_with_sensitive_values(call))
         elif cuts_vocabulary or not _is_second_table(call, spec):
             calls.append(call)
         return SimpleNamespace(lookup=None)  # the model is never run
@@ -148,8 +148,8 @@ def _is_second_table(call: Call, spec: WorkerSpec) -> bool:
     return bool(rows == spec.share.vocab.size > VOCABULARY_PERIOD and width != spec.model.hidden_size)
 
 
-def _with_telling_values(call: Call) -> Call:
-    """Make each vector large enough that a slip shows, and the router's bias too small to decide alone."""
+def _with_sensitive_values(call: Call) -> Call:
+    """Make each vector large enough that a mistake shows, and the router's bias too small to decide alone."""
     routing, activation, first, biases = call.others
     if routing.bias is not None:
         count = len(routing.bias)

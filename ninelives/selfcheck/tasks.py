@@ -19,14 +19,14 @@ PROFILE = "profile"  # gives the bytes that a worker takes beside its weights an
 CHECKSUMS = "checksums"  # this and the next are what it takes for memory to outlive a worker
 OUTLIVING = "outliving"
 FUSIONS = "fusions"  # check the chains that the Triton kernels run as one launch
-CANDIDATES = "candidates"  # lists them
+CANDIDATES = "candidates"  # list the kernels that tuning may time
 INVARIANCE = "invariance"  # compare a request's bits under many schedules
 
 Task = str | int | Candidate
 
 
 def checks_for(spec: WorkerSpec) -> list[str]:
-    """All that a worker's kernels must pass. The recurrence's check takes in the convolution."""
+    """Return the checks that a worker's kernels must pass. The recurrence's includes the convolution."""
     names = operations(spec.local, has_lora=spec.lora is not None)
     return [ROWS, ELEMENTWISE, *(name for name in names if name != "convolution")]
 
@@ -38,7 +38,7 @@ class TaskList(msgspec.Struct, frozen=True):
 
 
 class Answer(msgspec.Struct, frozen=True):
-    """To the next task. The process ends at its first problem, as it may have spoilt its device."""
+    """The answer to one task. The process ends at its first problem, which may have spoilt its device."""
 
     values: list[int] = []
     problem: str = ""

@@ -27,6 +27,7 @@ from ninelives.selfcheck.projections import expert_inputs
 from ninelives.selfcheck.shapes import Call, distinct_calls
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.model import AttentionSpec
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.tuning import PREFILL_ATTENTION, TUNED_ROWS, Candidate, fewest_rows, tuned_rows
 from ninelives.specs.worker import WorkerSpec
 
@@ -45,7 +46,7 @@ class Trials:
         self._subjects: dict[Candidate, _Projection | _Attention] = {}
         kernels.choose(())
         with kernels.guard():
-            for rank in {rank.local: rank for rank in reversed(spec.each_rank())}.values():
+            for rank in spec.distinct_ranks():
                 calls = distinct_calls(rank, cuts_vocabulary=False)
                 subjects: list[_Projection | _Attention] = [
                     *(_Projection(rank, kernels, reference, call) for call in calls),
@@ -70,7 +71,7 @@ class Trials:
 
 
 def _time_once(work: _Work) -> int:
-    """Under Triton's interpreter."""
+    """Triton's interpreter has no graphs to replay."""
     began = time.perf_counter_ns()
     work()
     return time.perf_counter_ns() - began
@@ -88,7 +89,7 @@ class _Projection:
         return loaded.candidates() if isinstance(loaded, Linear | Experts) else []
 
     def check(self, candidate: Candidate) -> None:
-        """At both ends of the candidate's rows. Under --deterministic it must give the default's bits."""
+        """Check the fewest and the most rows. Under --deterministic it must give the default's bits."""
         expected, bits = self._expected, self._bits if self._spec.device.is_deterministic else None
         self._kernels.choose([candidate])
         if candidate.layout not in self._by_layout:
@@ -122,7 +123,8 @@ class _Projection:
         method, weights, _ = self._call
         if method == "experts":
             return expert_inputs(self._call, _DISTINCT_ROWS, self._spec.model.experts.count)
-        x, out_features = noise(_DISTINCT_ROWS, weights[0].shape[1]), sum(one.shape[0] for one in weights)
+        x = noise(_DISTINCT_ROWS, weights[0].shape[1])
+        out_features = sum(one.shape[0] for one in weights)
         has_residual = method == "linear" and out_features == self._spec.model.hidden_size
         return [x, noise(_DISTINCT_ROWS, out_features, seed=1, spread=0.5)] if has_residual else [x]
 
@@ -146,7 +148,7 @@ class _Attention:
         self._context, tokens = (
             (_CONTEXT, _CACHED_TOKENS) if is_on_cuda(spec.kernels) else (8, TUNED_ROWS[-1])
         )
-        self._shape = cache_shape(spec, group, num_layers=1, num_pages=-(-tokens // spec.page_size))
+        self._shape = cache_shape(spec, group, num_layers=1, num_pages=cdiv(tokens, spec.page_size))
         self._options = options_for(kernels, spec, group)
         self._passed: set[tuple[str, str]] = set()
 
@@ -167,7 +169,7 @@ class _Attention:
         is_prefill = candidate.operation == PREFILL_ATTENTION
         count, length = (1, rows) if is_prefill else (rows, min(self._context, _CACHED_TOKENS // rows))
         pages = np.resize(
-            np.random.default_rng(0).permutation(shape.num_pages), (count, -(-length // shape.page_size))
+            np.random.default_rng(0).permutation(shape.num_pages), (count, cdiv(length, shape.page_size))
         )
         spans = [Span(0 if is_prefill else length - 1, length, own) for own in pages.tolist()]
         limits = BatchLimits(seats=count, tokens=rows, length=length, page_size=shape.page_size, vocab_size=2)

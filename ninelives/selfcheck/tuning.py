@@ -18,7 +18,7 @@ from ninelives.selfcheck.tasks import Answer, Task, TaskList
 from ninelives.specs.tuning import Candidate
 from ninelives.specs.worker import WorkerSpec
 
-CANDIDATE_TIMEOUT_S = 90.0  # but for FlashInfer's, which nvcc may have to build
+CANDIDATE_TIMEOUT_S = 90.0  # FlashInfer's candidates have none, since nvcc may have to build them
 
 RunTasks = Callable[[TaskList, Callable[[Task], float], OnAnswer], Awaitable[list[Answer]]]
 _Case = tuple[str, str, int]
@@ -31,7 +31,7 @@ class Tuning(msgspec.Struct, frozen=True):
 
 
 def remembered(cache: ResultCache, spec: WorkerSpec) -> Tuning | None:
-    """Return what an earlier start chose, unless that ran out of less time than this one has."""
+    """Return what an earlier start chose, unless it ran out of time and this start allows more."""
     known = cache.read(cache.tuning_key(spec), Tuning)
     limit_s = spec.device.tuning_limit_s
     return known if known and limit_s and not (known.untried and known.limit_s < limit_s) else None
@@ -59,7 +59,7 @@ def _case(candidate: Candidate) -> _Case:
     return candidate.operation, candidate.shape, candidate.rows
 
 
-def _is_built(candidate: Candidate) -> bool:
+def _needs_nvcc(candidate: Candidate) -> bool:
     return candidate.kernel.startswith("FlashInfer")
 
 
@@ -105,7 +105,7 @@ class Tuner:
         return Tuning(choices, untried + self._unjudged, limit_s)
 
     def _timeout_s(self, task: Task) -> float:
-        return CANDIDATE_TIMEOUT_S if isinstance(task, Candidate) and not _is_built(task) else math.inf
+        return CANDIDATE_TIMEOUT_S if isinstance(task, Candidate) and not _needs_nvcc(task) else math.inf
 
     def _note(self, task: Task, answer: Answer) -> None:
         if isinstance(task, Candidate):
@@ -131,7 +131,7 @@ class Tuner:
             one for one in before if one != candidate and (one in self._defaults or self._is_trusted(one))
         ]
         if answer.problem and candidate in self._defaults:  # its stand-ins must not wait for their turn
-            self._pending.sort(key=lambda one: _is_built(one) or _case(one) != _case(candidate))
+            self._pending.sort(key=lambda one: _needs_nvcc(one) or _case(one) != _case(candidate))
         self._bar.update(len(before) - len(self._pending))
 
     def _is_trusted(self, candidate: Candidate) -> bool:
@@ -147,4 +147,4 @@ class Tuner:
             ranks[one] = counts[_case(one)]
             counts[_case(one)] += 1
         self._defaults = {one for one, rank in ranks.items() if not rank}
-        return sorted(ranks, key=lambda one: (_is_built(one), ranks[one]))
+        return sorted(ranks, key=lambda one: (_needs_nvcc(one), ranks[one]))

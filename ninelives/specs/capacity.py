@@ -2,7 +2,7 @@
 
 import msgspec
 
-HEADROOM_PARTS = 16
+HEADROOM_PARTS = 16  # one in so many window pages is left for chunks to borrow
 
 
 class Capacity(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,7 +28,7 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def least_window_pages(self) -> int:
-        """With which a request that runs alone can always go on, also into a span that cannot be cut."""
+        """The window pages that a lone request needs to make progress, even into a span that is not cut."""
         return self.window_span + self.pages_for(self.whole_span_tokens)
 
     @property

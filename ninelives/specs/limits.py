@@ -3,6 +3,7 @@
 import msgspec
 
 from ninelives.specs.model import DTYPE_BYTES, Activation, AttentionSpec, Dtype, KvDtype
+from ninelives.specs.rounding import round_up
 
 # Triton's attention holds in shared memory all the queries of a token that share a KV head.
 WIDE_HEAD, MAX_HEAD_DIM = 256, 512  # a head that is wider than the first has tiles of its own
@@ -22,10 +23,10 @@ class FusedExperts(msgspec.Struct, frozen=True, kw_only=True):
     width_multiple: int
 
     def padded(self, width: int) -> int:
-        return -(-width // self.width_multiple) * self.width_multiple
+        return round_up(width, self.width_multiple)
 
 
-# Its weights lie in blocks of 64 values, but its launcher asks for widths of twice that.
+# This kernel's weights lie in blocks of 64 values, but its launcher asks for widths of twice that.
 BLOCK_EXPERTS = FusedExperts(
     name="trtllm", capabilities=(100, 103), dtypes=("bfloat16",), hidden_multiple=128, width_multiple=128
 )

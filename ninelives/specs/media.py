@@ -12,14 +12,14 @@ from ninelives.specs.vision import VisionSpec
 MAX_ASPECT_RATIO = 200  # of Qwen's pictures and frames
 
 MediaKind = Literal["image", "video"]
-Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+PositiveInt = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Rate = Annotated[float, Meta(ge=1e-3, le=1e3)]  # frames a second
 Filter = Annotated[int, Meta(ge=0, le=5)]  # one of Pillow's `Resampling`
 
 
 class QwenImages(msgspec.Struct, frozen=True, kw_only=True, tag=True):
-    min_pixels: Positive = 65_536
-    max_pixels: Positive = 16_777_216
+    min_pixels: PositiveInt = 65_536
+    max_pixels: PositiveInt = 16_777_216
     resample: Filter = 3
 
     def max_span_tokens(self, vision: VisionSpec) -> int:
@@ -27,8 +27,8 @@ class QwenImages(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
 
 class SmolVlmImages(msgspec.Struct, frozen=True, kw_only=True, tag=True):
-    tile_size: Positive
-    longest_edge: Positive
+    tile_size: PositiveInt
+    longest_edge: PositiveInt
     do_image_splitting: bool = True
     resample: Filter = 1
 
@@ -45,14 +45,14 @@ class Gemma4Images(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
 
 class QwenVideos(msgspec.Struct, frozen=True, kw_only=True):
-    min_pixels: Positive = 4096  # of all the sampled frames together, as is the next
-    max_pixels: Positive = 25_165_824
+    min_pixels: PositiveInt = 4096  # of all the sampled frames together, as is the next
+    max_pixels: PositiveInt = 25_165_824
     fps: Rate = 2.0
-    num_frames: Positive | None = None  # takes the place of `fps`
-    min_frames: Positive = 4
-    max_frames: Positive = 768
+    num_frames: PositiveInt | None = None  # takes the place of `fps`
+    min_frames: PositiveInt = 4
+    max_frames: PositiveInt = 768
     cap_pixels_per_frame: bool = False
-    max_video_tokens: Positive = 768  # for one frame, under that cap
+    max_video_tokens: PositiveInt = 768  # for one frame, under that cap
     resample: Filter = 3
     frame_list_fps: Rate = 1.0  # of a video that comes as a list of pictures
 
@@ -78,7 +78,7 @@ class Processing(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def fingerprint(self) -> str:
-        """Of what the model's own does not cover. It is apart, as a call with no media ignores all this."""
+        """It is separate from the model's fingerprint, since a call with no media does not depend on it."""
         encoded = msgspec.json.encode([self.images, self.videos, self.background])
         return hashlib.sha256(encoded).hexdigest()[:32]
 
@@ -99,7 +99,7 @@ class MediaSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def kinds(self) -> tuple[MediaKind, ...]:
-        """Those that a prompt may have."""
+        """The kinds of media that a prompt may have."""
         return tuple(kind for kind, limits in self.limits.items() if limits.per_prompt)
 
     @property

@@ -70,8 +70,13 @@ class RecurrentSpec(msgspec.Struct, frozen=True, kw_only=True):
         """The width of [q | k | v], which is what the convolution sees."""
         return 2 * self.key_heads * self.key_dim + self.value_width
 
+    @property
+    def input_width(self) -> int:
+        """The width of [q | k | v | z | b | a], which is what a layer's projection gives."""
+        return self.channels + self.value_width + 2 * self.value_heads
+
     def bytes_per_slot(self, dtype: Dtype) -> int:
-        """For each layer, fp32 matrices and a convolution window in `dtype`."""
+        """Each layer has fp32 matrices, and a convolution window in `dtype`."""
         window_bytes = (self.taps - 1) * self.channels * DTYPE_BYTES[dtype]
         return len(self.layers) * (4 * self.key_dim * self.value_width + window_bytes)
 
@@ -129,8 +134,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     experts: ExpertsSpec = ExpertsSpec()
     quant: QuantSpec | None = None
     mtp_layers: Count = 0
-    loads_mtp: bool = False  # the head makes drafts, so its weights and its layer of KV are held
-    load_as: Literal["int8", "fp8", "int4"] | None = None  # plain matrices are quantised so as they load
+    loads_mtp: bool = False  # the MTP head makes drafts, so its weights and its layer of KV are held
+    load_as: Literal["int8", "fp8", "int4"] | None = None  # quantises plain matrices as they load
     has_int8_tables: bool = False  # beside int4, the embedding and the head get int8, which needs the CPU
     vision: VisionSpec | None = None  # None also if the checkpoint's tower is not to be loaded
     is_encoder: bool = False  # every token sees all the others, so nothing is cached and no input is cut
@@ -146,7 +151,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def attention_groups(self) -> list[AttentionSpec]:
-        """Of the layers that store keys and values. The draft head's layer counts as one past the last."""
+        """The groups of layers that store keys and values. The draft head counts as one more layer."""
         if self.is_encoder:
             return []
         others = set(self.recurrent.layers).union(*(group.layers for group in self.other_attention))
@@ -161,7 +166,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def largest_window(self) -> int:
-        """0 if every layer attends to the whole log."""
+        """The largest sliding window, or 0 if no layer has one."""
         return max((group.window for group in self.attention_groups), default=0)
 
     @property

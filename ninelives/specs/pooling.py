@@ -20,7 +20,7 @@ class Dense(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class PoolingSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """It is part of the fingerprint, which a new field with a default therefore leaves as it is."""
+    """This is part of the fingerprint. Defaults are omitted, so that a new field does not change that."""
 
     # For the worker
     task: PoolingTask
@@ -44,9 +44,9 @@ class PoolingSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
 
     @property
     def folders(self) -> list[str]:
-        """Those within the model's that have weights of the head."""
+        """The subfolders of the model that hold weights of the head."""
         return [dense.folder for dense in self.head if dense.folder]
 
     def width(self, hidden_size: int) -> int:
-        """Of what the worker gives for one input."""
+        """Return how many values the worker gives for one input."""
         return self.head[-1].out_features if self.head else 1 if self.label_tokens else hidden_size

@@ -21,14 +21,14 @@ _Extras = TypeVar("_Extras")
 
 
 class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
-    """The format alone is binding. Which modules are in it is for the tensors to say."""
+    """The loader trusts only the format. It goes by a module's tensors to tell whether that is quantised."""
 
     method: str  # its module in `weights/formats`
     pack_factor: int  # ranks cut a projection's inputs at multiples of this
     group_size: int  # inputs that share a scale; -1 for all of them
     block_rows: int = 1  # outputs that share a scale
     act_order: bool = False  # a group's inputs are not neighbours, so every rank holds all the scales
-    has_fp8_inputs: bool = False  # blocks of FP8 weights are declared to meet FP8 inputs, scaled as they come
+    has_fp8_inputs: bool = False  # config.json asks for dynamic FP8 activations beside block FP8 weights
     ignored: tuple[str, ...] = ()  # patterns of the modules that are declared unquantised
     targets: tuple[str, ...] = ("",)  # patterns of the others that it is declared for
     schemes: tuple["QuantSpec", ...] = ()  # where a format can mix several; the first that fits counts
@@ -51,14 +51,15 @@ class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def name(self) -> str:
-        """As `quant_method` has it."""
+        """The format's name, as `quant_method` spells it."""
         return self.method.replace("_", "-")
 
-    def declared_for(self, module: str) -> "QuantSpec | None":
-        """Return the scheme that config.json gives a module, or None if it leaves it plain."""
+    def declared_for(self, module: str, *aliases: str) -> "QuantSpec | None":
+        """Return the scheme that config.json gives a module under any of its names, or None for plain."""
+        names = (module, *aliases)
 
         def is_among(patterns: tuple[str, ...]) -> bool:
-            return any(re.match(pattern, module) for pattern in patterns)
+            return any(re.match(pattern, name) for pattern in patterns for name in names)
 
         declared = (one for one in self.schemes or (self,) if is_among(one.targets))
         return None if is_among(self.ignored) else next(declared, None)

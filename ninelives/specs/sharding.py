@@ -14,15 +14,16 @@ from msgspec.structs import replace
 
 from ninelives.specs.model import AttentionSpec, ModelSpec
 from ninelives.specs.quantisation import QuantSpec
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.vision import VisionSpec
 
 PLAIN_BLOCK = 128  # kernels like unquantised widths in multiples of this
-PLAIN_MULTIPLE = 16  # and are content with these
+PLAIN_MULTIPLE = 16  # and need only multiples of this
 MAX_IMBALANCE = 1 / 16  # by which the widest share may exceed the mean, to keep larger blocks whole
 
 
 class Cut(NamedTuple):
-    """One rank's run of an axis."""
+    """One rank's shard of an axis: `start` to `stop`, out of `whole`."""
 
     start: int
     stop: int
@@ -50,7 +51,7 @@ class Cut(NamedTuple):
 
 
 class TowerShare(NamedTuple):
-    """Of each block of a vision tower. Every rank holds all that comes before and after the blocks."""
+    """A rank's part of each block of a vision tower. Every rank holds the rest of the tower whole."""
 
     heads: Cut
     kv_heads: Cut
@@ -58,6 +59,8 @@ class TowerShare(NamedTuple):
 
 
 class Share(NamedTuple):
+    """One rank's shard of every axis that tensor parallelism splits."""
+
     heads: Cut
     kv_heads: Cut
     value_heads: Cut  # of the Gated DeltaNet
@@ -133,7 +136,9 @@ def share_out(spec: ModelSpec, ranks: int, by_expert: bool = False) -> list[Shar
         linear_heads = _split_heads(
             recurrent.value_heads, recurrent.key_heads, ranks, "linear heads", "key heads"
         )
-    mlp, numbers, expert = uncut(spec.mlp_width), uncut(experts.count), uncut(experts.width)
+    mlp = uncut(spec.mlp_width)
+    numbers = uncut(experts.count)
+    expert = uncut(experts.width)
     if len(experts.layers) < spec.num_layers:
         mlp = _split_features(spec.mlp_width, ranks, quant, "an MLP")
     if experts.layers and by_expert:
@@ -176,7 +181,7 @@ def _split_features(whole: int, ranks: int, quant: QuantSpec | None, name: str) 
         return _split_evenly(whole, ranks, 1)
     block = quant.group_size if quant and 0 < quant.group_size < whole else PLAIN_BLOCK
     units = [unit for unit in range(block, 0, -quant.pack_factor if quant else -1) if block % unit == 0]
-    ways = [_split_evenly(whole, ranks, unit) for unit in units if -(-whole // unit) >= ranks]
+    ways = [_split_evenly(whole, ranks, unit) for unit in units if cdiv(whole, unit) >= ranks]
     if not ways:
         raise Indivisible(f"{name} that is {whole} wide")
     most = max((1 + MAX_IMBALANCE) * whole / ranks, ways[-1][0].size)
@@ -184,7 +189,7 @@ def _split_features(whole: int, ranks: int, quant: QuantSpec | None, name: str) 
 
 
 def _split_evenly(whole: int, ranks: int, unit: int) -> list[Cut]:
-    each, spare = divmod(-(-whole // unit), ranks)
+    each, spare = divmod(cdiv(whole, unit), ranks)
     starts: Sequence[int] = [0, *accumulate(unit * (each + (rank < spare)) for rank in range(ranks - 1))]
     common = math.gcd(*starts)
     return [Cut(start, stop, whole, common) for start, stop in zip(starts, [*starts[1:], whole], strict=True)]

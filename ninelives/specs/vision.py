@@ -50,11 +50,11 @@ class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def outputs(self) -> int:
-        """Of the language model's width, for each token."""
+        """How many rows of the language model's width the tower gives for each token."""
         return 1 + len(self.deepstack_layers)
 
     def flops(self, tokens: int) -> int:
-        """Of the tower's blocks, for one span."""
+        """Return the arithmetic of the tower's blocks for one span of this length."""
         patches, heads = tokens * self.merge_size**2, 2 * (self.num_heads + self.num_kv_heads)
         weights = self.hidden_size * (heads * self.head_dim + self.mlp_matrices * self.mlp_width)
         return self.num_layers * patches * (2 * weights + 4 * patches * self.num_heads * self.head_dim)

@@ -8,12 +8,14 @@ from ninelives.specs.device import Backend, DeviceSpec
 from ninelives.specs.encoder import whole_span_tokens
 from ninelives.specs.lora import LoraSpec
 from ninelives.specs.model import AttentionSpec, Dtype, ModelSpec
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.sharding import Share, share_out
 from ninelives.specs.speculation import Speculation
 
 MAX_START_S = 3600.0  # from starting a worker to its being ready, however steadily it loads
 SCRATCH_TOKENS = 256
 SCRATCH_SLOTS = 2
+ADDRESS_VARIABLE = "NINELIVES_RANK_ADDRESS"  # set by a transport whose ranks lie on several machines
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
@@ -40,15 +42,15 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     expert_parallel: bool = False  # a rank holds whole experts, and not a slice of each
     device_index: int = 0  # among the GPUs that its process sees
     neighbours: int = 1  # the workers that share this machine's threads, itself included
-    load_threads: int = 0  # that read the weights ahead of the backend
-    collective_timeout_s: float = 3600.0  # the host's deadlines come first, and explain more
+    load_threads: int = 0  # the threads that read the weights ahead of the backend
+    collective_timeout_s: float = 3600.0  # the host's deadlines pass first, and give a better message
     offloads: bool = False  # it leaves a copy of its weights in the host's memory
-    storage_wait_s: float = 0.0  # for weights files that cannot be read
+    storage_wait_s: float = 0.0  # how long to wait for weights files that cannot be read
 
     @property
     def scratch_pages(self) -> int:
-        """Past the host's pages, for a standby to warm up on while those are in use."""
-        return -(-SCRATCH_TOKENS // self.page_size) if self.device.outlives else 0
+        """The pages past the host's, on which a standby warms up while the others are in use."""
+        return cdiv(SCRATCH_TOKENS, self.page_size) if self.device.outlives else 0
 
     @property
     def scratch_slots(self) -> int:
@@ -67,7 +69,7 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def kv_bytes(self) -> int:
-        """Of this rank's pages, without the scratch ones."""
+        """The size of this rank's pages, without the scratch pages."""
         return self.page_size * sum(
             (self.num_window_pages if self.uses_window_pool(group) else self.num_pages)
             * group.bytes_per_token(self.dtype)
@@ -94,7 +96,7 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def shares(self) -> list[Share]:
-        """By rank."""
+        """Every rank's share, in the order of the ranks."""
         return share_out(self.model, self.ranks, self.expert_parallel)
 
     @property
@@ -105,6 +107,10 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     def local(self) -> ModelSpec:
         """The heads and widths that this rank computes."""
         return self.share.narrow(self.model)
+
+    def distinct_ranks(self) -> list["WorkerSpec"]:
+        """Return one rank for each shape that some rank has."""
+        return list({rank.local: rank for rank in reversed(self.each_rank())}.values())
 
     def each_rank(self) -> list["WorkerSpec"]:
         return [msgspec.structs.replace(self, rank=rank) for rank in range(self.ranks)]

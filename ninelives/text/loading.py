@@ -9,11 +9,11 @@ import msgspec
 from msgspec.structs import replace
 from tokenizers import normalizers
 
-from ninelives.config.files import TRANSFORMERS_LOCK, first_line, read_json
+from ninelives.config.files import TRANSFORMERS_LOCK, read_json
 from ninelives.config.resolve import Deployment
 from ninelives.config.settings import EngineSettings
 from ninelives.config.source import SMALL_FILES, Source
-from ninelives.errors import StartupError
+from ninelives.errors import StartupError, first_sentence
 from ninelives.parsers import harmony
 from ninelives.parsers.registry import REASONING_PARSERS, ParserNames, choose_parsers, tool_parser_class
 from ninelives.specs.pooling import PoolingSpec
@@ -233,7 +233,9 @@ def _load(folder: Path) -> Any:
         except Exception as error:
             for path in sorted(folder.glob("*.json")):
                 read_json(path)  # names the file, if one is damaged
-            raise StartupError(f"The tokenizer in {folder} cannot be loaded: {first_line(error)}") from None
+            raise StartupError(
+                f"The tokenizer in {folder} cannot be loaded: {first_sentence(error)}."
+            ) from None
     if not isinstance(loaded, PreTrainedTokenizerFast):
         raise StartupError(f"The tokenizer in {folder} cannot be loaded: it needs a tokenizer.json.")
     return loaded

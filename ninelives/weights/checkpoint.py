@@ -83,7 +83,7 @@ class Checkpoint:
         return self._left[name].shape
 
     def likeness(self, forecast: Tensor) -> int:
-        """Count what a tensor has of a forecast: its name, its kind of values and its shape."""
+        """Score a stored tensor against a forecast: one point each for the name, the dtype and the shape."""
         if (found := self._left.get(forecast.name)) is None:
             return 0
         dtype = found.dtype if isinstance(found, Stored) else _DTYPES.get(found.spelling)
@@ -146,7 +146,7 @@ def find_tensors(folder: Path) -> dict[str, Found]:
 
 
 def find_inner_tensors(folder: Path, inner: Sequence[str]) -> dict[str, Found]:
-    """Those of these folders within it, each named after its folder. Raises StartupError."""
+    """Find the tensors in these subfolders, and prefix each name with its folder. Raises StartupError."""
     return {f"{one}.{name}": found for one in inner for name, found in find_tensors(folder / one).items()}
 
 

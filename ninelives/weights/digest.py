@@ -1,7 +1,6 @@
 """The digest of every byte of a checkpoint's tensors. That of a large one is kept for the next start."""
 
 import hashlib
-import tempfile
 import threading
 import time
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from ninelives.errors import UnreadableWeights
-from ninelives.machine import cache_folder, thread_count
+from ninelives.machine import cache_folder, thread_count, write_cached
 from ninelives.weights.checkpoint import Found
 
 PIECE_BYTES = 64 << 20  # of a tensor, for one thread; to change it changes every digest
@@ -43,7 +42,7 @@ class Stamp(NamedTuple):
 
 
 def digest(tensors: Mapping[str, Found], is_abandoned: threading.Event) -> bytes:
-    """How the tensors are cut into files does not count. Raises UnreadableWeights or OSError."""
+    """The result does not depend on how the checkpoint is sharded. Raises UnreadableWeights or OSError."""
     named = sorted(tensors.items())
     heads = msgspec.json.encode([(name, found.spelling, found.shape) for name, found in named])
     pieces = [
@@ -58,7 +57,7 @@ def digest(tensors: Mapping[str, Found], is_abandoned: threading.Event) -> bytes
     with ThreadPoolExecutor(min(thread_count(), MAX_THREADS)) as pool:
         result = hashlib.sha256(heads + b"".join(pool.map(partial(_read, is_abandoned), pieces))).digest()
     if kept:
-        _keep(kept, result)
+        write_cached(kept, result)
     return result
 
 
@@ -92,11 +91,3 @@ def _kept_at(heads: bytes, pieces: list[_Piece]) -> Path | None:
 def stamp_of(path: Path) -> Stamp:
     status = path.stat()
     return Stamp(bytes(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-def _keep(path: Path, result: bytes) -> None:
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(result)
-        Path(file.name).replace(path)

@@ -13,7 +13,7 @@ _LINE_WORDS = 512
 
 
 def fingerprint(weights: Iterable[Weight]) -> int:
-    """Of every byte. It is made against accidents, and at the speed of memory: no forger is expected."""
+    """Checksum every byte at the speed of memory. It catches accidents, and is no defence against forgery."""
     total = 0
     for weight in weights:
         if isinstance(weight, Stored):

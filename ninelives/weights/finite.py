@@ -20,7 +20,7 @@ _FORMATS = {
 
 
 def first_non_finite(tensors: Mapping[str, Found], is_abandoned: threading.Event) -> str | None:
-    """The tensor's name. A single number is left out, since a bound may be infinite. Raises OSError."""
+    """Return the tensor's name. Scalars are skipped, as a clipping bound may be infinite. Raises OSError."""
     for name, found in tensors.items():
         if found.shape and found.spelling in _FORMATS and not _is_finite(found, is_abandoned):
             return name

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ninelives.errors import StartupError
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.quantisation import CODE_BITS, PACK_FACTORS, SCALE_BYTES, CodeType, QuantSpec
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.sharding import Cut
 from ninelives.specs.tensors import StoredDtype, Tensor
 from ninelives.specs.vision import is_in_tower
@@ -28,13 +29,13 @@ TABLES_AND_HEADS = re.compile(r"(lm_head|embed\w*|\bw[tp]e)$")
 
 
 class Projection(NamedTuple):
-    """A quantised module: a rank's slice of it in a forecast, and all of it when it is taken."""
+    """A quantised module. `forecast` is given one rank's slice of it, and `take` all of it."""
 
     name: str
     quant: QuantSpec
     out_features: int
     inputs: Cut
-    has_bias: bool  # in the model; its caller forecasts and takes that tensor
+    has_bias: bool  # the model has one, which the caller forecasts and takes
 
     @property
     def in_features(self) -> int:
@@ -47,7 +48,7 @@ class Projection(NamedTuple):
     @property
     def blocks(self) -> tuple[int, int]:
         """The shape of scales that are stored by output."""
-        return -(-self.out_features // self.quant.block_rows), self.num_groups
+        return cdiv(self.out_features, self.quant.block_rows), self.num_groups
 
     @property
     def group_size(self) -> int:
@@ -56,8 +57,8 @@ class Projection(NamedTuple):
     @property
     def num_groups(self) -> int:
         if self.quant.act_order:
-            return -(-self.inputs.whole // self.group_size)
-        return -(-self.in_features // self.inputs.block(self.group_size))
+            return cdiv(self.inputs.whole, self.group_size)
+        return cdiv(self.in_features, self.inputs.block(self.group_size))
 
     def codes(self, suffix: str, shape: tuple[int, ...], dtype: StoredDtype, code_type: CodeType) -> Tensor:
         held_bytes = self.out_features * self.in_features * CODE_BITS[code_type] // 8
@@ -122,25 +123,20 @@ class CheckpointFormat(ABC):
 class LoadTimeFormat(ABC):
     """A way to quantise plain weights as they load."""
 
-    flags: tuple[str, ...]  # the values of --quantization that ask for it
-    bits: int
-    code_type: CodeType | None = None  # of the `Quantised` weights that it gives, if it gives such
-
-    @abstractmethod
-    def is_chosen(self, spec: ModelSpec) -> bool: ...
-
-    def applies_to(self, module: str, in_features: int, *, is_table: bool = False) -> bool:
-        """Routers, gates and towers stay as they are stored: they are small, and a slight error changes much.
-
-        `in_features` are a rank's. A table is looked up, and a forecast knows it only by its name.
-        """
-        return not (module.endswith(_ROUTERS_AND_GATES) or is_in_tower(module))
+    flag: str  # the value of --quantization that asks for it
+    bits: int  # that a weight takes, rounded up
+    code_type: CodeType | None = None  # set if `quantise` returns a `Quantised`
 
     def for_module(
         self, spec: ModelSpec, module: str, in_features: int, *, is_table: bool = False
     ) -> "LoadTimeFormat | None":
-        """Return the format that a module gets under this one, or None if it stays as it is stored."""
-        return self if self.applies_to(module, in_features, is_table=is_table) else None
+        """Return the format that a module gets under this flag, or None if it stays as it is stored.
+
+        Routers, gates and towers stay as they are: they are small, and a slight error in them changes much.
+        `in_features` are one rank's. The loader says which modules are embedding tables, but a forecast
+        can tell those only by their names.
+        """
+        return None if module.endswith(_ROUTERS_AND_GATES) or is_in_tower(module) else self
 
     @abstractmethod
     def held_bytes(self, out_features: int, in_features: int) -> int: ...

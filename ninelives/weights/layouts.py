@@ -49,7 +49,8 @@ def take_fp4(
     global_scale: float = 1.0,
 ) -> Quantised:
     """A byte's low nibble is the even input, so four bytes are one of the kernels' words."""
-    name, (rows, columns) = projection.name, projection.shape
+    name = projection.name
+    rows, columns = projection.shape
     octets = checkpoint.take(f"{name}.{suffix}", rows, columns // 2, dtypes=["uint8"])
     scales = checkpoint.take(f"{name}.weight_scale", *projection.blocks, dtypes=[BYTE_SCALES[code_type]])
     return Quantised(

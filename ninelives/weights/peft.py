@@ -19,8 +19,9 @@ from ninelives.messages.adapters import Adapter, Factors
 from ninelives.specs.lora import EMBEDDING, HEAD, LoraSpec, without_root
 from ninelives.specs.model import Dtype
 from ninelives.weights.checkpoint import Found, read_header
+from ninelives.weights.digest import Stamp, stamp_of
 from ninelives.weights.peft_config import CONFIG_FILE, PeftConfig
-from ninelives.weights.stored import CARRIERS, FLOAT_DTYPES
+from ninelives.weights.stored import CARRIERS, FLOAT_DTYPES, narrow
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 FILES = (CONFIG_FILE, WEIGHTS_FILE)
@@ -41,7 +42,7 @@ def read_adapter(
     """`base` gives the model's own tensors. Raises StartupError, with a clause that says why."""
     path = folder / WEIGHTS_FILE
     try:
-        before, config = _versions(folder), PeftConfig(folder)
+        before, config = _stamps(folder), PeftConfig(folder)
         if not path.is_file():
             raise StartupError(
                 f"it has no {WEIGHTS_FILE}; adapter_model.bin is a pickle and is never read, so save the "
@@ -49,7 +50,7 @@ def read_adapter(
             )
         pairs = _pairs(read_header(path), modules, lora, base)
         factors = tuple(_factors(*pairs[name], config, modules, lora) for name in modules if name in pairs)
-        if _versions(folder) != before:
+        if _stamps(folder) != before:
             raise StartupError("its files changed while they were read; load it again.")
     except OSError as error:
         raise StartupError(f"its files cannot be read: {error.strerror or error}.") from None
@@ -63,23 +64,14 @@ def read_adapter(
     return Adapter(digest.hexdigest(), factors)
 
 
-def narrow(values: NDArray[np.float32], dtype: Dtype) -> NDArray[np.generic]:
-    """Round values that the dtype can hold to the nearest even. bfloat16 comes as its bits."""
-    if dtype != "bfloat16":
-        return values.astype(CARRIERS[dtype])
-    bits = values.view(np.uint32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
-
-
-def _versions(folder: Path) -> list[tuple[int, int, int]]:
-    found = [path.stat() for name in FILES if (path := folder / name).exists()]
-    return [(one.st_ino, one.st_size, one.st_mtime_ns) for one in found]
+def _stamps(folder: Path) -> list[Stamp]:
+    return [stamp_of(path) for name in FILES if (path := folder / name).exists()]
 
 
 def _pairs(
     tensors: Mapping[str, Found], modules: Shapes, lora: LoraSpec, base: Callable[[], Mapping[str, Found]]
 ) -> dict[str, tuple[str, dict[str, tuple[str, Found]]]]:
-    """For each module of the decoder: its name in the adapter, and the names and places of its A and B."""
+    """Map each module of the decoder to its name in the adapter, and to its tensors A and B."""
     pairs: dict[str, tuple[str, dict[str, tuple[str, Found]]]] = {}
     for name, found in tensors.items():
         own = name.removeprefix(_PREFIX)
@@ -120,7 +112,8 @@ def _factors(
         raise StartupError(f"it has only the factor {min(pair)} of {trained_as}.")
     if not config.targets(trained_as):
         raise StartupError(f"it has factors for {trained_as}, which its {CONFIG_FILE} does not target.")
-    (rank, scale), (outputs, inputs) = config.rank_and_scale(trained_as), modules[module]
+    rank, scale = config.rank_and_scale(trained_as)
+    outputs, inputs = modules[module]
     if rank > lora.rank:
         raise StartupError(
             f"{trained_as} has rank {rank}, above the limit of {lora.rank}; raise --max-lora-rank."

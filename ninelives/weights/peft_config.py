@@ -50,7 +50,7 @@ _Names = list[str] | str | None
 
 
 class _Fields(msgspec.Struct, kw_only=True):
-    """With PEFT's defaults."""
+    """The defaults are PEFT's."""
 
     peft_type: str
     task_type: str | None = None

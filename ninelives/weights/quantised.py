@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ninelives.errors import InvariantError, StartupError
 from ninelives.specs.quantisation import CODE_BITS, PACK_FACTORS, CodeType
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.tensors import StoredDtype
 from ninelives.weights.stored import FLOAT_DTYPES, Stored
 
@@ -53,9 +54,10 @@ class Quantised:
 
     def __post_init__(self) -> None:
         """The kernels take addresses on trust, so a format's slip must stop here."""
-        (out_features, in_features), is_int4 = self.shape, self.code_type == "int4"
-        groups = self.scales.shape[0] if self.g_idx else -(-in_features // self.group_size)
-        scales = (groups, -(-out_features // self.block_rows))
+        out_features, in_features = self.shape
+        is_int4 = self.code_type == "int4"
+        groups = self.scales.shape[0] if self.g_idx else cdiv(in_features, self.group_size)
+        scales = (groups, cdiv(out_features, self.block_rows))
         if self.group_size > in_features or (groups > 1 and self.group_size % PACK_FACTORS[self.code_type]):
             raise InvariantError(f"{self.name} has groups of {self.group_size} of {in_features} inputs")
         if not is_int4 and (self.zeros or self.g_idx):
@@ -186,5 +188,5 @@ def centred_zeros(count: int, zero: int = SYMMETRIC_ZERO) -> NDArray[np.int32]:
 def read_int4(words: Stored, rows: range, columns: range) -> NDArray[np.uint8]:
     """Read a window of the codes of a matrix whose int32 words each hold eight neighbouring columns."""
     first, skipped = divmod(columns.start, INT4_PER_WORD)
-    window = words.part(rows, range(first, -(-columns.stop // INT4_PER_WORD)))
+    window = words.part(rows, range(first, cdiv(columns.stop, INT4_PER_WORD)))
     return unpack_int4(window.view())[:, skipped : skipped + len(columns)]

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ninelives import machine
 from ninelives.errors import StartupError
 from ninelives.specs.quantisation import CODE_BITS, PACK_FACTORS
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.sharding import Cut
 from ninelives.weights.quantised import INT4_PER_WORD, Quantised, Weight
 from ninelives.weights.stored import Stored
@@ -29,7 +30,9 @@ def runs_of(rows: Outputs) -> list[Cut]:
     """Give the runs their places in the whole tensor."""
     if not isinstance(rows, list):
         return [Cut.all(rows) if isinstance(rows, int) else rows]
-    whole, offset, runs = sum(cut.whole for cut in rows), 0, []
+    whole = sum(cut.whole for cut in rows)
+    offset = 0
+    runs = []
     if all(cut.is_whole for cut in rows):
         return [Cut.all(whole)]
     for cut in rows:
@@ -96,7 +99,7 @@ def _outputs_at(weight: Weight, outputs: range) -> Weight:
 def _codes_at(weight: Quantised, outputs: range, inputs: range) -> Stored:
     if CODE_BITS[weight.code_type] == 8:
         return weight.codes.part(outputs, inputs)
-    return weight.codes.part(range(inputs.start // INT4_PER_WORD, -(-inputs.stop // INT4_PER_WORD)), outputs)
+    return weight.codes.part(range(inputs.start // INT4_PER_WORD, cdiv(inputs.stop, INT4_PER_WORD)), outputs)
 
 
 def _quantised_slice(weight: Quantised, outputs: Cut, inputs: Cut) -> Quantised:
@@ -122,7 +125,7 @@ def _refined(cut: Cut, size: int) -> tuple[int, Sequence[int]]:
     """Return the size of the slice's blocks, and for each the stored block that it lies in."""
     finer = cut.block(size)
     if finer == size:
-        return size, range(cut.start // size, -(-cut.stop // size))
+        return size, range(cut.start // size, cdiv(cut.stop, size))
     return finer, [place // size for place in range(cut.start, cut.stop, finer)]
 
 

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ninelives.errors import InvariantError, UnreadableWeights
+from ninelives.specs.model import Dtype
 from ninelives.specs.tensors import STORED_BYTES, StoredDtype
 
-# numpy has no bfloat16 or FP8, so such values travel as their bits.
+# The numpy type that carries each dtype. numpy has no bfloat16 or FP8, so those travel as their bits.
 CARRIERS: dict[StoredDtype, type[np.generic]] = {
     "float32": np.float32,
     "float16": np.float16,
@@ -141,10 +142,8 @@ class _Transposed(Stored):
 
     def read(self, rows: slice, columns: slice | None = None) -> NDArray[Any]:
         down, across = range(self.shape[0])[rows], range(self.shape[1])[columns or slice(None)]
-        stored, values = (
-            self.source.part(across, down).view(),
-            np.empty((len(down), len(across)), CARRIERS[self.dtype]),
-        )
+        stored = self.source.part(across, down).view()
+        values = np.empty((len(down), len(across)), CARRIERS[self.dtype])
         for first in range(0, len(stored), _TRANSPOSED_ROWS):
             values[:, first : first + _TRANSPOSED_ROWS] = stored[first : first + _TRANSPOSED_ROWS].T
         return values
@@ -164,6 +163,14 @@ class _Computed(Stored):
         if values.shape != (len(down), len(across)) or values.dtype != CARRIERS[self.dtype]:
             raise InvariantError(f"a computed {self.dtype} matrix came as {values.dtype} {values.shape}")
         return values
+
+
+def narrow(values: NDArray[np.float32], dtype: Dtype) -> NDArray[np.generic]:
+    """Round values that the dtype can hold to the nearest even. bfloat16 comes as its bits."""
+    if dtype != "bfloat16":
+        return values.astype(CARRIERS[dtype])
+    bits = values.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
 
 def _span(places: Sequence[int]) -> slice:

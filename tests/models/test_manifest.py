@@ -155,3 +155,11 @@ def test_skipped_tensors_take_no_memory(tmp_path):
     settings = EngineSettings(language_model_only=True)
     whole, text = (weight_bytes(read_model(folder, settings)[0]) for folder in folders)
     assert whole == text == sum(t.nbytes for t in load_file(folders[1] / "model.safetensors").values())
+
+
+@pytest.mark.parametrize("quant", ["ct_w4a16", "modelopt_nvfp4"])
+def test_a_head_that_is_excluded_under_transformers_name_is_forecast_plain(tmp_path, quant):
+    write_tiny(tmp_path, "mistral", conditional=True, quant=quant, tie_word_embeddings=False)
+    stored = load_file(tmp_path / "model.safetensors")["language_model.lm_head.weight"]
+    head = [tensor for tensor in manifest(read_model(tmp_path)[0]) if "lm_head" in tensor.name]
+    assert [(one.name, one.held_bytes) for one in head] == [("language_model.lm_head.weight", stored.nbytes)]

@@ -1,6 +1,7 @@
 """Checkpoints that load, and the one sentence that each broken one gets."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from ninelives.weights.checkpoint import Checkpoint, read_header
 from tests.gpu.worker.driving import BACKENDS, canary_of, load, worker_spec
 from tests.support.memory import growth_of_a_load, in_a_new_process
 from tests.support.tiny import write_tiny
+from tests.support.tiny_quant import quantise
 
 FILE, INDEX, SHARD = "model.safetensors", "model.safetensors.index.json", "model-00002-of-00002.safetensors"
 NORM = "model.norm.weight"
@@ -171,6 +173,29 @@ def test_gemma_s_experts_are_also_found_under_vllm_s_name(tmp_path, quant):
         {name.replace(".experts.", ".moe.experts."): one.clone() for name, one in tensors}, tmp_path / FILE
     )
     assert canary_of(spec) == expected
+
+
+def quantise_module(folder, module, quant):
+    name = f"{module}.weight"
+    plain = {name: load_file(folder / FILE)[name]}
+    edit(folder, {name: None} | quantise(plain, quant, torch.Generator().manual_seed(0), re.compile(".*")))
+
+
+def test_mistral_3_uses_a_quantised_head_although_it_is_tied_by_default(tmp_path):
+    write_tiny(tmp_path, "mistral", conditional=True, quant="ct_w4a16", tie_word_embeddings=False)
+    quantise_module(tmp_path, "language_model.lm_head", "ct_w4a16")
+    untied, _ = read_model(tmp_path, EngineSettings(hf_overrides={"tie_word_embeddings": False}))
+    spec = worker_spec(tmp_path, "reference")
+    assert spec.model != untied
+    assert canary_of(spec) == canary_of(replace(spec, model=untied))
+
+
+def test_a_draft_head_is_found_when_its_first_projection_is_quantised(tmp_path):
+    write_tiny(tmp_path, "qwen3_5", quant="ct_w4a16")
+    quantise_module(tmp_path, "mtp.fc", "ct_w4a16")
+    spec = worker_spec(tmp_path, "reference")
+    spec = replace(spec, model=replace(spec.model, loads_mtp=True))
+    assert set_up(spec, lambda done, total: None).model.draft_head
 
 
 @pytest.mark.parametrize("kernels", BACKENDS)

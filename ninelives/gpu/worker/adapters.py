@@ -14,7 +14,7 @@ from ninelives.messages.adapters import AdapterPiece, Factors
 from ninelives.models.lora import LoraLayers
 from ninelives.specs.lora import LoraSpec
 from ninelives.specs.worker import WorkerSpec
-from ninelives.weights.peft import narrow
+from ninelives.weights.stored import narrow
 
 
 class Adapters(Generic[T]):
@@ -27,7 +27,8 @@ class Adapters(Generic[T]):
         self._slots: dict[str, int] = {}  # by digest, of the adapters that are whole
         self._host_tokens: Ints = np.full(spec.max_batch_tokens, -1, np.int32)
         with kernels.guard():
-            self._tokens, self._picks = kernels.send(self._host_tokens), kernels.send(self._host_tokens)
+            self._tokens = kernels.send(self._host_tokens)
+            self._picks = kernels.send(self._host_tokens)
 
     def receive(self, pieces: Sequence[AdapterPiece]) -> None:
         """The steps that have been launched still read what the slot held."""
@@ -62,7 +63,7 @@ class Adapters(Generic[T]):
         return self.layers.applied(self._picks[picks])
 
     def on_places(self, places: Ints) -> AbstractContextManager[None]:
-        """For some tokens of the last step that was filled. It is never part of a replay."""
+        """Apply the adapters of some tokens of the last step. It is never part of a replay."""
         return self.layers.applied(self._kernels.send(self._host_tokens[places]))
 
     def made_up(self) -> AdapterPiece:

@@ -1,6 +1,6 @@
 """The pools of one rank: one for each cache group.
 
-The groups that keep pages number them alike, but those with a window may have numbers of their own.
+A page has the same number in every attention group, unless the groups with a window have their own pages.
 """
 
 from collections.abc import Mapping, Sequence
@@ -72,10 +72,8 @@ class Caches(Generic[T]):
             pool.initialise(sources)
 
 
-def _reserve_pages(
-    spec: WorkerSpec, group: AttentionSpec, kernels: Kernels[T], allocate: Allocate | None
-) -> KvCache[T]:
-    shape = CacheShape(
+def cache_shape_of(spec: WorkerSpec, group: AttentionSpec) -> CacheShape:
+    return CacheShape(
         num_layers=len(group.layers),
         num_heads=group.num_heads,
         num_kv_heads=group.num_kv_heads,
@@ -85,9 +83,14 @@ def _reserve_pages(
         dtype=group.dtype or spec.dtype,
         window=group.window,
     )
+
+
+def _reserve_pages(
+    spec: WorkerSpec, group: AttentionSpec, kernels: Kernels[T], allocate: Allocate | None
+) -> KvCache[T]:
     try:
         with kernels.guard():
-            return kernels.kv_cache(shape, allocate)
+            return kernels.kv_cache(cache_shape_of(spec, group), allocate)
     except MemoryError:
         size = format_bytes(spec.kv_bytes)
         raise StartupError(

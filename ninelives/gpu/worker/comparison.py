@@ -7,12 +7,13 @@ import numpy as np
 from ninelives.gpu.worker.dummy_run import DummyRun
 from ninelives.gpu.worker.runner import Runner
 from ninelives.messages.steps import Sampling
-from ninelives.models.interface import Borrowed
+from ninelives.models.interface import TransformersCode
+from ninelives.specs.rounding import cdiv
 
 PROMPT_TOKENS, NEIGHBOUR_TOKENS = 24, 9
 
 
-def compare(runner: Runner, model: Borrowed) -> None:
+def compare(runner: Runner, model: TransformersCode) -> None:
     """Raises StartupError. Pools or steps that are too small for the two prompts shorten them."""
     spec, run = runner.spec, DummyRun(runner)
     generator, room = np.random.default_rng(0), min(run.room, spec.max_length - 1)
@@ -35,7 +36,7 @@ def _steps(run: DummyRun, prompt: Sequence[int], neighbour: Sequence[int], most:
     left, own = dict(lengths), max(lengths)
     while left[own]:
         counts = {
-            lease: min(left[lease], -(-length // 2), most // len(lengths))
+            lease: min(left[lease], cdiv(length, 2), most // len(lengths))
             for lease, length in lengths.items()
             if left[lease]
         }

@@ -19,6 +19,7 @@ from ninelives.gpu.worker.grammar_meter import GrammarMeter
 from ninelives.kernels.draw import Mask
 from ninelives.messages.grammar import Grammar
 from ninelives.messages.steps import CompileGrammar, GrammarCost, Opening
+from ninelives.specs.rounding import round_up
 from ninelives.specs.worker import WorkerSpec
 from ninelives.text.grammars.matcher import Matchers
 from ninelives.text.grammars.spec import Vocabulary
@@ -77,7 +78,8 @@ class Grammars:
         count = 1 + self._has_drafts + bool(output) if grammar.spec else 0
         if count:
             _ = self._matchers  # all leases share the vocabulary, so none is charged for it
-        pieces, meter = self._pieces if grammar.thinking or grammar.channels else (), GrammarMeter()
+        pieces = self._pieces if grammar.thinking or grammar.channels else ()
+        meter = GrammarMeter()
         matchers = [meter.run(self._compile, grammar.spec) for _ in range(count)]
         constraint = Constraint(grammar, self._vocab_size, matchers.pop, output, pieces, meter)
         meter.forget_time()  # no step has waited for it
@@ -229,7 +231,8 @@ class _GrammarState:
 
     def copy(self) -> Self:
         other = copy.copy(self)
-        other.thought, other._matcher = copy.copy(self.thought), self._matcher and self._matcher.deep_copy()
+        other.thought = copy.copy(self.thought)
+        other._matcher = self._matcher and self._matcher.deep_copy()
         return other
 
     def has_failed(self) -> bool:
@@ -259,7 +262,7 @@ class _GrammarState:
 
 
 def _mask_of(tokens: Sequence[int] | np.ndarray, vocab_size: int) -> Mask:
-    bits = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
+    bits = np.zeros(round_up(vocab_size, 32), np.bool_)
     bits[np.asarray(tokens, np.int64)] = True
     return np.packbits(bits, bitorder="little").view(np.int32)
 

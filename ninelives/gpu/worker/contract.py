@@ -47,10 +47,8 @@ def check_plan(
         raise InvariantError(f"Step {plan.step}: {count} tokens exceed the limit of {spec.max_batch_tokens}.")
     for encode in plan.encodes:
         span = encode.span
-        if not _is_span(span, spec) or len(encode.pixels) not in (
-            0,
-            3 * span.frames * span.height * span.width,
-        ):
+        size_bytes = 3 * span.frames * span.height * span.width
+        if not _is_span(span, spec) or len(encode.pixels) not in (0, size_bytes):
             raise InvariantError(f"Step {plan.step}: lease {encode.lease} has pixels unlike their span.")
     if spec.num_slots and (problem := tags.problem(plan.rows, owners)):
         raise InvariantError(f"Step {plan.step}: {problem}.")
@@ -153,12 +151,10 @@ def _place_problem(row: Row, lease: Lease) -> str | None:
 def _is_span(span: MediaSpan, spec: WorkerSpec) -> bool:
     if (vision := spec.model.vision) is None:
         return False
-    (rows, rest), (columns, other_rest) = (
-        divmod(side, vision.token_size) for side in (span.height, span.width)
-    )
-    return (
-        rows > 0 and 0 < span.length == rows * columns <= vision.max_span_tokens and not (rest or other_rest)
-    )
+    if span.height % vision.token_size or span.width % vision.token_size:
+        return False
+    rows, columns = span.height // vision.token_size, span.width // vision.token_size
+    return rows > 0 and 0 < span.length == rows * columns <= vision.max_span_tokens
 
 
 def _usable_slots(spec: WorkerSpec) -> int:

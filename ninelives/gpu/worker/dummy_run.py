@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from ninelives.gpu.worker.runner import Runner
 from ninelives.messages.steps import Opening, Plan, Row, RowResult, Sampling
+from ninelives.specs.rounding import cdiv
 
-_epochs = itertools.count(-2, -1)  # none of the host's, so its first plan makes the worker forget these
+_epochs = itertools.count(-2, -1)  # the host uses none of these, so its first plan clears our leases
 
 
 @dataclass(slots=True)
@@ -39,16 +40,16 @@ class DummyRun:
         """Return a lease with pages for `reach` positions."""
         spec, lease = self._runner.spec, len(self._requests)
         opening = Opening(
-            lease,
-            tuple(tokens),
-            len(tokens),
-            sampling,
-            1,
-            self.slots[lease] if self.slots else -1,
+            lease=lease,
+            tokens=tuple(tokens),
+            prompt_length=len(tokens),
+            sampling=sampling,
+            score_from=1,
+            slot=self.slots[lease] if self.slots else -1,
             adapter=self._pieces[0].digest if self._pieces else "",
         )
         self._requests.append(
-            _Request(opening, tuple(itertools.islice(self._pages, -(-reach // spec.page_size))), 0)
+            _Request(opening, tuple(itertools.islice(self._pages, cdiv(reach, spec.page_size))), 0)
         )
         return lease
 
@@ -80,7 +81,9 @@ class DummyRun:
         finally:
             self._runner.takes_every_draft = before
         for request, row, result in zip(requests, rows, results, strict=True):
-            request.opening, request.pages, request.computed = None, (), row.end + len(result.tokens[1:])
+            request.opening = None
+            request.pages = ()
+            request.computed = row.end + len(result.tokens[1:])
         return results
 
     def _beside(self, pages: Sequence[int]) -> tuple[int, ...]:

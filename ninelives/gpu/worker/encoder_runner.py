@@ -15,6 +15,7 @@ from ninelives.kernels.encoders import EncoderShape
 from ninelives.messages.steps import Opening, Plan, RowResult, StepResult
 from ninelives.models.interface import EncoderBatch
 from ninelives.models.pooling import PooledEncoder
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.tuning import TUNED_ROWS, fewest_rows
 from ninelives.specs.worker import WorkerSpec
 
@@ -66,7 +67,7 @@ class EncoderRunner:
         for size in sorted({min(size, most) for size in (*map(fewest_rows, TUNED_ROWS), most)}):
             for length in {
                 min(size, spec.max_length),
-                min(-(-size // spec.device.max_rows), spec.max_length),
+                min(cdiv(size, spec.device.max_rows), spec.max_length),
             }:
                 self.encode([[0] * min(length, size - first) for first in range(0, size, length)])
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from ninelives.errors import InvariantError, StartupError
+from ninelives.errors import InvariantError, StartupError, first_line
 from ninelives.gpu.worker.dummy_run import DummyRun
 from ninelives.gpu.worker.peers import least
 from ninelives.gpu.worker.runner import Runner
@@ -18,6 +18,7 @@ from ninelives.kernels.interface import Floats
 from ninelives.messages.grammar import Grammar
 from ninelives.messages.steps import Sampling
 from ninelives.specs.device import is_on_cuda
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.worker import WorkerSpec
 
 Replay = Callable[[], Tensor]
@@ -71,10 +72,9 @@ class Graphs:
         except (RuntimeError, MemoryError) as error:
             if not self._has_peers:
                 raise
-            reason = str(error).partition("\n")[0].rstrip(".")
             raise StartupError(
-                f"The graph of {shape.tokens} tokens failed on rank {self._runner.spec.rank}: {reason}; "
-                "use --enforce-eager."
+                f"The graph of {shape.tokens} tokens failed on rank {self._runner.spec.rank}: "
+                f"{first_line(error)}; use --enforce-eager."
             ) from None
         finally:
             self._replays = kept
@@ -142,8 +142,8 @@ class Graphs:
         if drafts < 0:
             return [], []
         reach = _CHECKED_STEPS * (1 + drafts)
-        most = min(len(run.pages) // -(-reach // spec.page_size), len(run.slots) or shape.rows, shape.rows)
-        count = min(most, -(-shape.tokens // (1 + drafts)))
+        most = min(len(run.pages) // cdiv(reach, spec.page_size), len(run.slots) or shape.rows, shape.rows)
+        count = min(most, cdiv(shape.tokens, 1 + drafts))
         tokens = np.random.default_rng(shape.tokens).integers(spec.model.vocab_size, size=(count, 2)).tolist()
         leases = [
             run.open([one], Sampling(logit_bias=((other, _DECISIVE_BIAS),)), reach) for one, other in tokens

@@ -17,11 +17,13 @@ from ninelives.gpu.vault import Deposit, Vault
 from ninelives.kernels.batch import Array
 from ninelives.kernels.interface import Kernels
 from ninelives.kernels.segments import Mapper, Segment
+from ninelives.specs.rounding import round_up
 
 ALIGNMENT_BYTES = 256  # also left after the last array, since a kernel may read a whole vector there
 MIN_SEGMENT_BYTES = 32 << 20
-PADDING = 1.005  # of packed weights, as a rule
-GROWTH_STEPS = 48  # a further segment is so small a part, as a GPU pays for all of it, and a vault holds 253
+PADDING = 1.005  # packed weights are usually this much larger than forecast
+# A further segment adds 1/48. It is small because a GPU pays for all of it, but a vault holds only 253.
+GROWTH_STEPS = 48
 
 X = TypeVar("X")
 
@@ -93,7 +95,8 @@ class NewWeights(KeptWeights):
             built = build()
         finally:
             self._kernels.place_weights(None)
-        start, pickler = self._journal.tell(), pickle.Pickler(self._journal, pickle.HIGHEST_PROTOCOL)
+        start = self._journal.tell()
+        pickler = pickle.Pickler(self._journal, pickle.HIGHEST_PROTOCOL)
         pickler.persistent_id = self._reference  # type: ignore[method-assign]
         pickler.dump(built)
         self._copies.clear()
@@ -111,7 +114,7 @@ class NewWeights(KeptWeights):
             vault.fill([Deposit(file.fileno(), size_bytes), *rest])
 
     def _allocate(self, size_bytes: int) -> _Place:
-        padded = size_bytes + -size_bytes % ALIGNMENT_BYTES
+        padded = round_up(size_bytes, ALIGNMENT_BYTES)
         rooms = [len(one.bytes) - used for one, used in zip(self._segments, self._used, strict=True)]
         index = next((at for at, room in enumerate(rooms) if room >= padded + ALIGNMENT_BYTES), len(rooms))
         if index == len(rooms):
@@ -137,7 +140,7 @@ class NewWeights(KeptWeights):
         return "context" if value is not None and value is self._kernels.context else None
 
     def _view_of_array(self, array: Any) -> _View | None:
-        """One that the backend has not placed in a segment is small."""
+        """Return None for an array outside the segments. Such an array is small, and is pickled whole."""
         for index, segment in enumerate(self._segments):
             if 0 <= (offset := array.ctypes.data - segment.address) < len(segment.bytes):
                 place = _Place(index, offset, len(segment.bytes) - offset)

@@ -72,7 +72,9 @@ class Lease:
 
     def take_seat(self, seat: int, start: int) -> NewLease:
         opening = self.opening
-        self.seat, self.start, self.pending = seat, start, len(opening.tokens) - start
+        self.seat = seat
+        self.start = start
+        self.pending = len(opening.tokens) - start
         return NewLease(seat, opening.tokens, opening.prompt_length, start, _sampling_row(opening))
 
     def scored_positions(self, start: int, end: int) -> range:

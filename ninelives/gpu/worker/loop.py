@@ -76,7 +76,7 @@ class Executor:
             self._owed.append(None)
 
     def should_collect(self) -> bool:
-        """While one step runs, the next plan is worth waiting for. With two, the device has work enough."""
+        """With one step running, wait for the next plan instead. With two, the device has enough work."""
         return self.in_flight > 1 or (self.in_flight == 1 and (bool(self._owed[0]) or self.device.is_ready()))
 
     def collect(self) -> StepResult | OutOfMemory:
@@ -139,12 +139,12 @@ def run(warm_up: Callable[[], OpenDevice]) -> NoReturn:
         pass
     except Exception as error:
         with suppress(OSError):
-            host.send(_last_words(error))
+            host.send(_exit_message(error))
         os._exit(1)
     os._exit(0)
 
 
-def _last_words(error: Exception) -> Message:
+def _exit_message(error: Exception) -> Message:
     if isinstance(error, PeerLost):
         return Stranded(str(error))
     return Dying(str(error) if isinstance(error, StartupError) else describe(error))

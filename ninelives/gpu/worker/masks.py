@@ -38,7 +38,9 @@ def compute_masks(
         first = int(host.query_starts[row]) + 1
         return [*constraint.masks(tokens[first : first + int(host.drafts[row])])]
 
-    found, spent_s, total_s = {}, defaultdict[str, float](float), 0.0
+    found = {}
+    spent_s = defaultdict[str, float](float)
+    total_s = 0.0
     for row, constraint in constraints.items():
         if spent_s[constraint.spec] < MAX_GRAMMAR_S and total_s < MAX_STEP_S:
             found[row] = masks_of(row, constraint)
@@ -51,7 +53,11 @@ def compute_masks(
     step.skipped.update(leases[row] for row in skipped)
     masks: dict[int, Mask] = {}
     for row, constraint in constraints.items():
-        own = [] if leases[row] in step.skipped else found[row] if row in found else masks_of(row, constraint)
+        if leases[row] in step.skipped:
+            found[row] = []
+        elif row not in found:  # another rank had time for a row that this one left out
+            found[row] = masks_of(row, constraint)
+        own = found[row]
         if not own:
             step.unmasked.add(leases[row])
         padded = [*own, *[nothing] * (1 + int(host.drafts[row]) - len(own))]

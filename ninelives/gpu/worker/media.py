@@ -84,7 +84,10 @@ class MediaInputs(Generic[T]):
         return MediaRows(places, tuple(map(kernels.stack, zip(*taken, strict=True))), visible_ends)
 
     def _rows_before_ends(self, table: Ints) -> list[tuple[int, int, int, int]]:
-        """Each one's seat, start, count and first place. They follow no draft, so their starts are known."""
+        """Return the seat, start, count and first place of each row that starts before its last span ends.
+
+        Such a row follows no draft, so the host knows its start.
+        """
         seats, starts, counts = table[SEAT], table[START], table[COUNT]
         if not len(rows := np.flatnonzero(starts < self._ends[seats])):
             return []
@@ -120,7 +123,9 @@ def rope_offsets(spans: Sequence[MediaSpan], token_size: int) -> Ints:
     A span that rope counts from p has its tokens at (p, p + row, p + column), and text goes on from p plus
     its longer side.
     """
-    offsets, text_start, text_offset = np.empty((spans[-1].end + 1, 3), np.int32), 0, 0
+    offsets = np.empty((spans[-1].end + 1, 3), np.int32)
+    text_start = 0
+    text_offset = 0
     for span in spans:
         height, width = span.height // token_size, span.width // token_size
         index = np.arange(span.length)

@@ -11,10 +11,11 @@ from ninelives.kernels.segments import HostMapper, Mapper
 
 
 def offload(weights: Vault, offloaded: Vault, device: Mapper) -> None:
-    """Unless another replica has done it. Raises StartupError."""
+    """Copy the weights to the host, unless another replica has. Raises StartupError."""
     with weights.locked() as deposits, offloaded.locked() as copies:
         if not copies:
-            size_bytes, free_bytes = sum(one.size_bytes for one in deposits), machine.available_bytes()
+            size_bytes = sum(one.size_bytes for one in deposits)
+            free_bytes = machine.available_bytes()
             if size_bytes > free_bytes:
                 raise StartupError(
                     f"The host has {format_bytes(free_bytes)} available, and the weights that leave the GPU "
@@ -37,7 +38,8 @@ def _copy(deposits: Sequence[Deposit], source: Mapper, target: Mapper, vault: Va
     journal, *rest = deposits
     copies = []
     for deposit in rest:
-        copy, original = target.create(deposit.size_bytes), source.attach(*deposit, is_writable=False)
+        copy = target.create(deposit.size_bytes)
+        original = source.attach(*deposit, is_writable=False)
         device.copy(copy.bytes[: deposit.size_bytes], original.bytes)
         target.protect(copy)
         copies.append(Deposit(copy.descriptor, len(copy.bytes)))

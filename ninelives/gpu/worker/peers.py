@@ -19,22 +19,21 @@ import torch
 from torch import Tensor, distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from ninelives.errors import PeerLost, StartupError
+from ninelives.errors import PeerLost, StartupError, first_line
 from ninelives.kernels import cuda
 from ninelives.kernels.interface import Kernels, T
 from ninelives.kernels.projections import Linear
 from ninelives.messages.workers import Join, Rendezvous
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.sharding import Cut
-from ninelives.specs.worker import WorkerSpec
+from ninelives.specs.worker import ADDRESS_VARIABLE, WorkerSpec
 
-ADDRESS_VARIABLE = "NINELIVES_RANK_ADDRESS"  # set by a transport whose ranks lie on several machines
 LOOPBACK = "127.0.0.1"
 RENDEZVOUS_TIMEOUT = timedelta(hours=1)  # a peer may still be compiling its kernels
 
 
 class ProcessGroup:
-    """How a process comes to be a rank. It may load one model after another with the same peers."""
+    """Joins this process to its peers. It may load one model after another with the same peers."""
 
     def __init__(self, join: Join) -> None:
         self._join = join
@@ -56,7 +55,7 @@ class ProcessGroup:
         # Left to itself, torch may bind NCCL to the GPU with the rank's number, which is another replica's.
         device = cuda.select_device(spec.device_index) if backend == "nccl" else None
         try:
-            with _patient_threads() if backend == "gloo" else nullcontext():
+            with _batch_scheduled_threads() if backend == "gloo" else nullcontext():
                 distributed.init_process_group(
                     backend,
                     store=self._store or self._open_store(rendezvous, None),
@@ -66,7 +65,7 @@ class ProcessGroup:
                     device_id=device,
                 )
         except RuntimeError as error:
-            raise PeerLost(_first_line(error)) from None
+            raise PeerLost(first_line(error)) from None
 
     def drain(self) -> None:
         """Wait for the collectives that were queued. Ranks that all get past this are still in step."""
@@ -128,9 +127,6 @@ class TorchPeers(Generic[T]):
         rows = self._tensor(table.lookup(self._own(own)))
         return self._own(self._total(rows.masked_fill(own != places, 0)))
 
-    def zeros_like(self, x: T) -> T:
-        return self._own(torch.zeros_like(self._tensor(x)))
-
     def _total(self, part: Tensor) -> Tensor:
         if self._may_all_reduce(part):
             part = part.contiguous()
@@ -182,7 +178,7 @@ def first_proposal(number: int, own: list[int]) -> list[int]:
             store.delete_key(key)
             store.delete_key(f"{key} readers")
     except RuntimeError as error:
-        raise PeerLost(_first_line(error)) from None
+        raise PeerLost(first_line(error)) from None
     return cast(list[int], json.loads(first))
 
 
@@ -192,12 +188,12 @@ def least(own: list[int]) -> list[int]:
     try:
         distributed.all_reduce(values, distributed.ReduceOp.MIN)
     except RuntimeError as error:
-        raise PeerLost(_first_line(error)) from None
+        raise PeerLost(first_line(error)) from None
     return cast(list[int], values.tolist())
 
 
 def _exchange(parts: list[Tensor], part: Tensor) -> None:
-    """An all-gather from this thread. Gloo's own goes through another, which a busy machine makes dear."""
+    """An all-gather from this thread. Gloo's own uses another thread, which is slow on a busy machine."""
     own = distributed.get_rank()
     peers = [rank for rank in range(len(parts)) if rank != own]
     parts[own].copy_(part)
@@ -207,11 +203,11 @@ def _exchange(parts: list[Tensor], part: Tensor) -> None:
         for transfer in filter(None, pending):
             transfer.wait()
     except RuntimeError as error:
-        raise PeerLost(_first_line(error)) from None
+        raise PeerLost(first_line(error)) from None
 
 
 @contextmanager
-def _patient_threads() -> Iterator[None]:
+def _batch_scheduled_threads() -> Iterator[None]:
     """Threads that start in here never take the core from another when they wake.
 
     Gloo's socket thread spins while a connection is locked. On a busy machine it would displace the very
@@ -243,7 +239,3 @@ def _interface_of(address: str) -> str:
         if any(each.address == wanted for each in addresses):
             return name
     raise StartupError(f"No network interface of this machine has the address {wanted}.")
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".")

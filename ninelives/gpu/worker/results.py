@@ -49,7 +49,9 @@ def read_rows(
 
     A lease that fails is handed to `taint`.
     """
-    sampled, results, pick = outputs.sampled.tolist(), [], 0
+    sampled = outputs.sampled.tolist()
+    results = []
+    pick = 0
     scores = step.scores.wait() if step.scores else []
     prompt_scores = (pair for fetch in step.prompt_scores for pair in zip(*fetch.wait(), strict=True))
     columns = (outputs.starts, outputs.faults, outputs.num_sampled, table[PICKS])

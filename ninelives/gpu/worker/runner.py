@@ -42,12 +42,12 @@ from ninelives.specs.worker import WorkerSpec
 
 
 class Runner:
-    takes_every_draft = False  # that it may, whether or not it pays
+    takes_every_draft = False  # a dummy run verifies every draft that is allowed, even if it does not pay
 
     def __init__(self, spec: WorkerSpec, loaded: LoadedModel[Any]) -> None:
         self.spec = spec
         self.loaded = loaded
-        self.agree: Agree | None = None  # only a rank with peers has to
+        self.agree: Agree | None = None  # set for a rank that has peers
         self._drafter = open_drafter(spec, loaded)
         self.stepper = Stepper(
             loaded, self._drafter, writes_checksums=spec.device.outlives, logprobs_mode=spec.logprobs_mode
@@ -86,13 +86,13 @@ class Runner:
                 if self.verifier and plan.openings:
                     self._verify(step, self.verifier)
                 self._admit(step, horizon)
-                for ahead in plan.grammars:  # behind those that the step itself waits for
+                for ahead in plan.grammars:  # they queue behind the step's own grammars
                     self._grammars.compile_ahead(ahead)
                 if self.media:
                     self.media.encodings.apply(plan)
                 if step.rows:
                     self._run(step)
-                elif plan.encodes:  # anything will do, to learn when they have run
+                elif plan.encodes:  # any fetch will do, since it only shows when they have run
                     step.outputs = self.loaded.kernels.fetch(self.loaded.buffers.leases.lengths[:1])
         except MemoryError:
             for row, lease in zip(plan.rows, owners, strict=True):
@@ -162,7 +162,7 @@ class Runner:
         """Write the new leases and pages to the device, and leave out the rows that are empty or over."""
         new: list[tuple[Lease, NewLease]] = []
         growing = []
-        is_any_over = False
+        has_idle_rows = False
         for row, lease in zip(step.rows, step.leases, strict=True):
             if lease.seat < 0:
                 new.append((lease, lease.take_seat(heapq.heappop(self._free_seats), row.start)))
@@ -174,12 +174,12 @@ class Runner:
                 if self.verifier:
                     self.verifier.claim_slots(slot for _, slot in row.saves)
             if lease.ended_at <= horizon or row.start == row.end:
-                is_any_over = True
+                has_idle_rows = True
         if growing:
             self._tables.extend(growing)
         if new:
             self._open(step.number, new)
-        if is_any_over:
+        if has_idle_rows:
             pairs = zip(step.rows, step.leases, strict=True)
             live = [(row, lease) for row, lease in pairs if lease.ended_at > horizon and row.start < row.end]
             step.rows, step.leases = [row for row, _ in live], [lease for _, lease in live]
@@ -211,6 +211,7 @@ class Runner:
             lease.pending = left or 1
             if lease.saves or lease.constraint or start < lease.score_until:
                 unusual.append((len(rows), row, lease))
+            # A plain tuple is cheaper than a named one. `BatchRow` gives the order of its fields.
             rows.append(
                 (
                     lease.seat,

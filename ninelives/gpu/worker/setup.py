@@ -1,5 +1,6 @@
 """Opens a backend, reserves the caches and the batch's arrays on it, and loads the model."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -63,7 +64,7 @@ def set_up(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> LoadedM
 def _assemble_in(
     vaults: Vaults, spec: WorkerSpec, on_progress: Callable[[int, int], None]
 ) -> LoadedModel[Any]:
-    """In memory that outlives the worker. What an earlier one has left there is taken over."""
+    """Load into memory that outlives the worker, or take over what an earlier worker left there."""
     free_bytes = _free_bytes(spec) if vaults.weights.is_empty else 0
     kernels = open_chosen(spec)
     mapper, buffers = open_mapper(spec), _reserve_buffers(spec, kernels)
@@ -76,7 +77,8 @@ def _assemble_in(
         fingerprints: dict[str, int] = {}
         if deposits:
             kept = KeptWeights.attach(kernels, mapper, deposits)
-            model, fingerprints = inherit_model(_for_loading(spec), kernels, kept, lora), kept.once(dict)
+            model = inherit_model(_for_loading(spec), kernels, kept, lora)
+            fingerprints = kept.once(dict)  # the journal's last entry
         else:
             new = NewWeights(kernels, mapper, weight_bytes(spec.model, spec.share))
             model = load_model(
@@ -108,8 +110,9 @@ def assemble(
     *,
     alone: bool = False,
 ) -> LoadedModel[Any]:
-    """In the worker's own memory. The pools come first, because they fail sooner."""
-    caches, buffers, fingerprints = Caches(spec, kernels), _reserve_buffers(spec, kernels), dict[str, int]()
+    """Load into the worker's own memory. The pools come first, because they fail sooner."""
+    caches, buffers = Caches(spec, kernels), _reserve_buffers(spec, kernels)
+    fingerprints: dict[str, int] = {}
     adapters = Adapters(spec, spec.lora, kernels) if spec.lora else None
     lora = adapters.layers if adapters else None
     model = load_model(
@@ -124,8 +127,13 @@ def assemble(
     return LoadedModel(kernels, model, caches, buffers, _logits_rows(spec), fingerprints, "own", adapters)
 
 
+def assemble_alone(spec: WorkerSpec, kernels: Kernels[Any]) -> LoadedModel[Any]:
+    """Load one rank without its peers, and with no limit on memory, so that it can be checked or measured."""
+    return assemble(spec, kernels, lambda done, total: None, sys.maxsize, alone=True)
+
+
 def _for_loading(spec: WorkerSpec) -> WorkerSpec:
-    """The model's length sizes the rope table."""
+    """The rope table is sized by the model's length, so that is cut down to the worker's."""
     return replace(spec, model=replace(spec.model, max_length=spec.max_length))
 
 

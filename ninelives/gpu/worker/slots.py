@@ -37,7 +37,7 @@ class SlotTags:
         self._snapshots.update((slot, position) for position, slot in saves)
 
     def forget(self, slots: Iterable[int]) -> None:
-        """They are about to be overwritten, or a failed row was to write them."""
+        """Forget slots that are about to be overwritten, or that a failed row was to write."""
         for slot in slots:
             self._snapshots.pop(slot, None)
             self._owners.pop(slot, None)

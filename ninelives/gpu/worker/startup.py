@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from msgspec.structs import replace
 
-from ninelives.errors import StartupError
+from ninelives.errors import StartupError, first_line
 from ninelives.gpu.worker.comparison import compare
 from ninelives.gpu.worker.dummy_run import DummyRun
 from ninelives.gpu.worker.encoder_runner import EncoderRunner
@@ -18,7 +18,7 @@ from ninelives.gpu.worker.warm_up import warm_up
 from ninelives.kernels.compare import Disagreement
 from ninelives.messages.steps import Sampling
 from ninelives.messages.workers import Loaded
-from ninelives.models.interface import Borrowed
+from ninelives.models.interface import TransformersCode
 from ninelives.models.registry import TRANSFORMERS
 from ninelives.specs.device import is_on_cuda
 from ninelives.specs.worker import WorkerSpec
@@ -61,7 +61,7 @@ def prepare(runner: Runner) -> None:
     if is_on_cuda(spec.kernels):
         warm_up(runner)
     if spec.model.family == TRANSFORMERS:
-        compare(runner, cast(Borrowed, runner.loaded.model))
+        compare(runner, cast(TransformersCode, runner.loaded.model))
     elif spec.kernels == "cpu" and spec.ranks == 1 and not spec.model.pooling:
         runner.stepper.replays = cast(Any, runner.loaded.kernels).recordings()
     elif spec.device.graph_sizes:
@@ -77,7 +77,8 @@ def canary(runner: Runner | EncoderRunner) -> list[float]:
     tokens = [token % spec.model.vocab_size for token in _CANARY_TOKENS[: min(run.room, spec.max_length - 1)]]
     # Processed scores would jump if rounding moved a token across the cut of top_p.
     sampling = replace(_CANARY_SAMPLING, top_p=1.0) if "processed" in spec.logprobs_mode else _CANARY_SAMPLING
-    lease, results = run.open(tokens, Sampling() if spec.model.pooling else sampling, len(tokens)), []
+    lease = run.open(tokens, Sampling() if spec.model.pooling else sampling, len(tokens))
+    results = []
     for first in range(0, len(tokens), spec.max_step_tokens):
         results += run.step({lease: min(spec.max_step_tokens, len(tokens) - first)})
     if spec.model.pooling:
@@ -100,8 +101,7 @@ def _capture_all(runner: Runner) -> None:
             try:
                 opened.add(shape)
             except (RuntimeError, MemoryError, Disagreement) as error:
-                reason = str(error).partition("\n")[0].rstrip(".")
-                failure = f"The graph of {size} tokens failed its check: {reason}"
+                failure = f"The graph of {size} tokens failed its check: {first_line(error)}"
                 if spec.device.is_named:
                     raise StartupError(f"{failure}; use --enforce-eager.") from None
                 logging.getLogger("ninelives").warning("%s; such steps run without one.", failure)

@@ -77,7 +77,9 @@ class Stepper(Generic[T]):
         return hidden
 
     def score_prompts(self, batch: ForwardBatch, hidden: T, wanted: Sequence[PromptScore]) -> Iterator[Fetch]:
-        kernels, size, adapters = self._kernels, self._loaded.logits_rows, self._adapters_of(batch)
+        kernels = self._kernels
+        size = self._loaded.logits_rows
+        adapters = self._adapters_of(batch)
         for first in range(0, len(wanted), size):
             columns = np.array(wanted[first : first + size], np.int32).T
             places, tokens, counts = map(kernels.send, columns)
@@ -97,7 +99,9 @@ class Stepper(Generic[T]):
         self._kernels.prepare(batch)
 
     def _sample(self, batch: ForwardBatch, hidden: T) -> None:
-        kernels, inputs, adapters = self._kernels, batch.inputs, self._adapters_of(batch)
+        kernels = self._kernels
+        inputs = batch.inputs
+        adapters = self._adapters_of(batch)
         for picks in self._loaded.slices(batch.shape.picks):
             with adapters.on_picks(picks) if adapters else nullcontext():
                 logits = self._model.logits(kernels.take(hidden, inputs.picks[picks]))

@@ -7,6 +7,7 @@ from ninelives.gpu.worker.lease import Lease
 from ninelives.gpu.worker.setup import LoadedModel
 from ninelives.gpu.worker.verifier import Verifier
 from ninelives.messages.steps import Row
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.worker import WorkerSpec
 
 
@@ -37,12 +38,14 @@ class PageTables:
 
     def _write(self, rows: Sequence[tuple[Row, Lease]], *, in_window: bool) -> None:
         """A page is fresh unless it holds a cached prefix, which other leases may be reading."""
-        additions, fresh, size = [], list[int](), self._spec.page_size
+        additions = []
+        fresh = list[int]()
+        size = self._spec.page_size
         for row, lease in rows:
             pages = row.window_pages if in_window else row.new_pages
             place = len(lease.pages) + len(row.new_pages) - len(pages)
             additions.append((lease.seat, place, pages))
-            fresh += pages[max(-(-row.start // size) - place, 0) :]
+            fresh += pages[max(cdiv(row.start, size) - place, 0) :]
         if (tainted := self._tainted[in_window]) and (reused := tainted.intersection(fresh)):
             self._loaded.caches.zero(sorted(reused), in_window=in_window)
             tainted -= reused

@@ -1,4 +1,4 @@
-"""Checks what an earlier worker left in the pools, before a step reads it. That worker may have run wild.
+"""Checks what an earlier worker left in the pools, before a step reads it. It may have been corrupted.
 
 A page is trusted once it has been verified, or zeroed for a new use. A snapshot is verified when a lease
 starts from it. A live recurrent state has no checksum, and the host never names one after a death.
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ninelives.kernels.checksums import Labels, cell_labels, snapshot_label
 from ninelives.messages.steps import Row
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.worker import WorkerSpec
 
 Least = Callable[[list[int]], list[int]]
@@ -22,7 +23,7 @@ _SOUND = 2**62
 
 class Pools(Protocol):
     def page_labels(self, pages: Sequence[int], *, in_window: bool = False) -> list[Labels]:
-        """For each pool of such pages, as [pages, page size]."""
+        """Return each pool's labels for these pages, as [pages, page size]."""
 
     def slot_labels(self, slots: Sequence[int]) -> list[Labels]: ...
     def zero(self, pages: Sequence[int], first_cell: int = 0, *, in_window: bool = False) -> None: ...
@@ -46,7 +47,7 @@ class Verifier:
             self._pages.append(PageTrust(pools, spec.page_size, spec.pool_window_pages, in_window=True))
 
     def claim_pages(self, pages: Sequence[int], *, in_window: bool = False) -> None:
-        """They are lent for new tokens. Some kernels read a whole page, and so it must hold no NaN."""
+        """Prepare pages for new tokens. Some kernels read a whole page, so it must hold no NaN."""
         self._pages[in_window].claim(pages)
 
     def claim_slots(self, slots: Iterable[int]) -> None:
@@ -72,7 +73,7 @@ class Verifier:
 
 
 class PageTrust:
-    """Which of the pages are trusted, or which of the window pages."""
+    """Tracks which pages of one pool are trusted."""
 
     def __init__(self, pools: Pools, page_size: int, num_pages: int, *, in_window: bool) -> None:
         self._pools = pools
@@ -107,15 +108,17 @@ class PageTrust:
         """The cached pages. They end with the prefix, and only window pages may begin after its start."""
         row = hit.row
         pages = row.window_pages if self._in_window else row.new_pages
-        fresh = len(row.new_pages) - -(-row.start // self._page_size)
+        fresh = len(row.new_pages) - cdiv(row.start, self._page_size)
         return np.array(pages[: len(pages) - fresh], np.int64)
 
     def _first_wrong_cell(
         self, hit: Hit, table: NDArray[np.int64], pages: NDArray[np.int64], labels: Labels
     ) -> int:
         """`labels` are those of `pages`, which are sorted."""
-        size, length, places = self._page_size, hit.row.start, np.flatnonzero(~self._is_trusted[table])
-        first = -(-length // size) - len(table)
+        size = self._page_size
+        length = hit.row.start
+        places = np.flatnonzero(~self._is_trusted[table])
+        first = cdiv(length, size) - len(table)
         positions = np.add.outer((first + places) * size, np.arange(size)).ravel()
         found = labels[np.searchsorted(pages, table[places])].ravel()[positions < length]
         positions = positions[positions < length]

@@ -18,13 +18,16 @@ from ninelives.gpu.worker.step import PromptScore
 from ninelives.kernels.buffers import row_table, shape_of
 from ninelives.messages.media import MediaSpan
 from ninelives.messages.steps import Encode
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.tuning import TUNED_ROWS, fewest_rows, tuned_rows
 from ninelives.specs.vision import CHUNK_PATCHES, VisionSpec
 from ninelives.specs.worker import WorkerSpec
 
 
 def warm_up(runner: Runner) -> None:
-    spec, loaded, run = runner.spec, runner.loaded, DummyRun(runner)
+    spec = runner.spec
+    loaded = runner.loaded
+    run = DummyRun(runner)
     slot = run.slots[0] if run.slots else -1
     with loaded.kernels.guard():
         for counts in _prefills(spec):
@@ -53,13 +56,13 @@ def _launch_pictures(runner: Runner, media: MediaInputs[Any], vision: VisionSpec
 
 
 def _spans(vision: VisionSpec) -> Iterator[MediaSpan]:
-    """For each of TUNED_ROWS, one with so many patches and one with so many tokens."""
+    """Yield, for each of TUNED_ROWS, a span with that many patches and one with that many tokens."""
     merged, size = vision.merge_size**2, vision.token_size
-    counts = {-(-fewest_rows(tuned) // patches) for tuned in TUNED_ROWS for patches in (1, merged)}
+    counts = {cdiv(fewest_rows(tuned), patches) for tuned in TUNED_ROWS for patches in (1, merged)}
     for count in sorted(counts):
         if count <= min(vision.max_span_tokens, CHUNK_PATCHES[-1] // merged):
             height = math.isqrt(count)
-            width = -(-count // height)
+            width = cdiv(count, height)
             yield MediaSpan(0, height * width, b"%d" % count, 1, height * size, width * size)
 
 
@@ -90,7 +93,7 @@ def _launch(
 
 
 def _prefills(spec: WorkerSpec) -> Iterator[list[int]]:
-    """For each of TUNED_ROWS, prompts beside a row of one token."""
+    """Yield, for each of TUNED_ROWS, the token counts of prompts beside a row of one token."""
     most_rows = spec.device.max_rows
     most = min(spec.max_batch_tokens, most_rows * spec.max_length)
     for tuned in TUNED_ROWS[1:]:

@@ -37,7 +37,8 @@ class FlashinferKernels(TritonKernels):
         first: int = 0,
         biases: ExpertBiases | None = None,
     ) -> Callable[[Rows, Rows, Rows | None], Rows]:
-        device, (intermediate_size, hidden_size) = self._on, experts[0].gate.shape
+        device = self.context
+        intermediate_size, hidden_size = experts[0].gate.shape
         kernel = limits.fused_experts(
             hidden_size,
             intermediate_size,
@@ -58,4 +59,5 @@ class FlashinferKernels(TritonKernels):
         libraries, default = super()._attention_libraries(shape)
         if limits.attention_objection(shape.head_dim, self._dtype_name, shape.dtype):
             return libraries, default
-        return {**libraries, PagedAttention.NAME: PagedAttention}, PagedAttention.NAME * self._spec.is_named
+        default = PagedAttention.NAME if self._spec.is_named else ""
+        return {**libraries, PagedAttention.NAME: PagedAttention}, default

@@ -14,6 +14,7 @@ from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.packing import mapped
 from ninelives.kernels.triton.routing import Router
 from ninelives.specs import limits
+from ninelives.specs.rounding import cdiv
 from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
 
@@ -29,7 +30,9 @@ class _Fused:
     ) -> None:
         """Pad the experts to `intermediate_size`. A padded unit has weights of zero, so it adds nothing."""
         unpadded, hidden_size = experts[0].gate.shape
-        self._num_local, self._intermediate_size, self._first = len(experts), intermediate_size, first
+        self._num_local = len(experts)
+        self._intermediate_size = intermediate_size
+        self._first = first
         self._device, self._router = device, Router(device, routing)
         up_gate = device.zeros(len(experts), 2 * intermediate_size, hidden_size)
         down = device.zeros(len(experts), hidden_size, intermediate_size)
@@ -64,7 +67,7 @@ class CutlassExperts(_Fused):
             fc2_expert_weights=self._down,
             output_dtype=y.dtype,
             quant_scales=[],
-            ep_size=-(-num_experts // self._num_local),
+            ep_size=cdiv(num_experts, self._num_local),
             ep_rank=0,
             output=y,
             use_fused_finalize=False,  # it would add with atomics, in no fixed order

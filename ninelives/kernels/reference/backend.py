@@ -14,7 +14,7 @@ from ninelives.kernels.batch import ForwardBatch, Ints, RopeAxes, Scores
 from ninelives.kernels.checksums import Labels, cell_labels
 from ninelives.kernels.draw import DROPPED, NO_TOKEN, NON_FINITE, Ids
 from ninelives.kernels.interface import Allocate, AttentionOptions, CacheShape, Floats
-from ninelives.kernels.memory import HostArrays, reserve
+from ninelives.kernels.memory import OUT_OF_MEMORY_WORDS, HostArrays, reserve
 from ninelives.kernels.reference import sampling
 from ninelives.kernels.reference.batch import accept, append_drafts, live_rows, match_ngrams, prepare
 from ninelives.kernels.reference.encoders import ReferenceEncoders
@@ -236,8 +236,7 @@ class ReferenceKernels(ReferenceProjections, ReferenceEncoders, HostArrays):
         try:
             yield
         except RuntimeError as error:
-            # On the CPU, torch tells a refused allocation from other errors only by its words.
-            words = ("can't allocate memory", "not enough memory", "bad_alloc")
-            if isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words):
+            is_refused = any(words in str(error) for words in OUT_OF_MEMORY_WORDS)
+            if is_refused or isinstance(error, torch.OutOfMemoryError):
                 raise MemoryError(str(error)) from error
             raise

@@ -49,7 +49,9 @@ def accept(batch: ForwardBatch) -> None:
     outputs.num_sampled[:] = batch.last_tokens[:] = 0
     for row, seat, tokens, start, end in live_rows(batch):
         drafts = min(int(inputs.drafts[row]), end - start - 1)
-        kept, log, length = end - start - drafts, leases.tokens[seat], int(leases.lengths[seat])
+        kept = end - start - drafts
+        log = leases.tokens[seat]
+        length = int(leases.lengths[seat])
         if (first := int(inputs.first_picks[row])) >= 0:
             picked, count = outputs.sampled[first : first + 1 + drafts], 1
             while count <= drafts and picked[count - 1] == log[length + count - 1] and picked[count] >= 0:

@@ -25,7 +25,9 @@ class _EncoderKv:
         self._both[first : first + len(qkv)] = both.reshape(-1, *self._both.shape[1:])
 
     def attend(self, first: int, qkv: Tensor, scale: float) -> Tensor:
-        shape, last, outputs = self._shape, first + len(qkv), []
+        shape = self._shape
+        last = first + len(qkv)
+        outputs = []
         queries = qkv[:, : shape.num_heads * shape.head_dim]
         queries = queries.reshape(len(qkv), shape.num_kv_heads, -1, shape.head_dim)
         for start, end in self._sequences:

@@ -99,10 +99,8 @@ class _QuantisedReader:
     def __init__(self, weight: Quantised) -> None:
         g_idx = weight.read_g_idx()
         in_order = torch.arange(weight.shape[1]) // weight.group_size
-        self._codes, self._groups = (
-            _copied(weight.codes),
-            in_order if g_idx is None else torch.from_numpy(g_idx),
-        )
+        self._codes = _copied(weight.codes)
+        self._groups = in_order if g_idx is None else torch.from_numpy(g_idx)
         self._scales = torch.from_numpy(weight.read_scales()).T.to(getattr(torch, weight.scales.dtype))
         self._zeros = torch.from_numpy(weight.read_zeros().copy()).T if weight.code_type == "int4" else None
 
@@ -142,7 +140,7 @@ def _as_integers(x: Tensor, codes: InputCodes) -> Tensor:
 
 
 class Arithmetic(NamedTuple):
-    """How the backend that is being followed quantises its inputs."""
+    """How the backend under test quantises its inputs, so that the reference can round alike."""
 
     fp8_from: Dtype | None = None  # the type of its activations, if it has FP8 arithmetic
     int8_input_bits: int = 0  # as `input_codes` takes it

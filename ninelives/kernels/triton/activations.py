@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.language import inline
+from ninelives.specs.rounding import round_up
 from ninelives.weights.quantised import FP8_MAX, LEAST_INPUT_MAX
 
 _FP8_MAX, _LEAST_INPUT_MAX = tl.constexpr(FP8_MAX), tl.constexpr(LEAST_INPUT_MAX)
@@ -64,7 +65,7 @@ class Quantisable(Deferred):
         """Return None if it is too late for that, or the kernel cannot."""
         if self.is_pending and self._run % group == 0:
             (rows, width), empty = self.shape, self._device.empty
-            padded = rows + -rows % _FP8_ROWS
+            padded = round_up(rows, _FP8_ROWS)
             fp8 = Fp8Rows(
                 empty(padded, width, dtype=torch.float8_e4m3fn),
                 empty(width // group, padded, dtype=torch.float32),
@@ -128,8 +129,8 @@ def source_of(device: Device, x: Rows) -> tuple[Tensor, Tensor | None]:
     return (x.source, x.columns) if isinstance(x, Columns) and x.is_pending else (tensor_of(device, x), None)
 
 
-def gates_of(device: Device, gates: Rows | None) -> tuple[Tensor | None, Tensor | None]:
-    return (None, None) if gates is None else source_of(device, gates)
+def optional_source_of(device: Device, x: Rows | None) -> tuple[Tensor | None, Tensor | None]:
+    return (None, None) if x is None else source_of(device, x)
 
 
 @inline

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from ninelives.kernels.batch import ForwardBatch, Ints, split_rows, tile_counts
 from ninelives.kernels.interface import AttentionOptions, CacheShape
-from ninelives.kernels.triton.activations import Quantisable, Rows, gates_of
+from ninelives.kernels.triton.activations import Quantisable, Rows, optional_source_of
 from ninelives.kernels.triton.attention import LOG2_E, STRIPE_BLOCKS, attend_tiles
 from ninelives.kernels.triton.device import COUNTERS, Device
-from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
+from ninelives.kernels.triton.language import LEAST_TILE, next_power_of_2
 from ninelives.specs.device import FP8_CAPABILITY
 from ninelives.specs.limits import WIDE_HEAD
+from ninelives.specs.rounding import cdiv
 
 _SHORT_TOKENS = 16  # a row of no more has too few tiles to fill the chip, so its splits get a program each
 _LEAST_SPLITS, _MOST_SPLITS = 4, 32  # even in a full batch, one long context must not run alone
@@ -50,7 +51,7 @@ class Planner:
         self._device = device
         self._kv_heads, self._group = shape.num_kv_heads, shape.num_heads // shape.num_kv_heads
         self._dim, self._window = next_power_of_2(shape.head_dim, LEAST_TILE), shape.window
-        self._is_roomy = device.chip.shared_bytes > 128 << 10
+        self._is_roomy = device.chip.has_large_shared_memory
         self.long, self.short = (self._wide_tilings if self._dim > WIDE_HEAD else self._tilings)()
 
     def _tilings(self) -> tuple[list[Tiling], list[Tiling]]:
@@ -95,10 +96,8 @@ class Planner:
         launches = (
             [Launch(long, self._device.stager.send(tiles), tokens, splits, False)] if len(tiles) else []
         )
-        for is_own in (
-            counts == 1,
-            is_short & (counts > 1),
-        ):  # a launch has room for its longest row in every tile
+        # Every tile of a launch has room for its longest row, so rows of one token are launched apart.
+        for is_own in (counts == 1, is_short & (counts > 1)):
             launches += self._cut_short(counts * is_own, self.short[0], _SHORT_TOKENS, _PARTS_BYTES)
         return launches
 
@@ -156,14 +155,22 @@ class Attention(Quantisable):
         super().__init__(device, len(queries), queries.shape[1], run=pool.shape[-1])
         self._batch, self._launches, self._queries, self._pool = batch, launches, queries, pool
         self._options, self._window = options, window
-        self._gates, self._gate_columns = gates_of(device, gates)
+        self._gates, self._gate_columns = optional_source_of(device, gates)
 
     def gated(self, gates: Rows) -> "Attention | None":
         """Return this times the sigmoid of the gates, if the same launch can still do that."""
         if not self.is_pending or self._gates is not None or gates.shape[1] != self.shape[1]:
             return None
-        given = (self._device, self._batch, self._launches, self._queries, self._pool, self._options)
-        return Attention(*given, window=self._window, gates=gates)
+        return Attention(
+            device=self._device,
+            batch=self._batch,
+            launches=self._launches,
+            queries=self._queries,
+            pool=self._pool,
+            options=self._options,
+            window=self._window,
+            gates=gates,
+        )
 
     def _launch(self, outputs: dict[str, Any]) -> None:
         device, batch, (_, _, page_size, kv_heads, dim) = self._device, self._batch, self._pool.shape

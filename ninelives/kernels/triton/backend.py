@@ -12,6 +12,7 @@ from ninelives.kernels.batch import ForwardBatch, RopeAxes, Scores
 from ninelives.kernels.draw import Ids
 from ninelives.kernels.interface import Allocate, CacheShape, Floats
 from ninelives.kernels.lora import LoraShape
+from ninelives.kernels.memory import OUT_OF_MEMORY_WORDS
 from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.kernels.triton import batch as batches
 from ninelives.kernels.triton import rowwise, sampling
@@ -36,7 +37,7 @@ from ninelives.weights.quantised import Weight
 from ninelives.weights.stored import Stored
 
 # Only torch's own CUDA allocator has an error type for it. None of these leaves the context broken.
-_OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory", "not enough memory", "bad_alloc")
+_OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", *OUT_OF_MEMORY_WORDS)
 
 
 class TritonKernels(TritonEncoders, Stager):
@@ -56,7 +57,7 @@ class TritonKernels(TritonEncoders, Stager):
         super().__init__(device)
         self.dtype: torch.dtype = getattr(torch, dtype)
         self._spec = spec = spec or DeviceSpec()
-        self.context = self._on = Device(
+        self.context = Device(
             stager=self,
             chip=chip,
             dtype=self.dtype,
@@ -72,29 +73,29 @@ class TritonKernels(TritonEncoders, Stager):
 
     def choose(self, chosen: Iterable[Candidate]) -> None:
         """A layout holds for the weights that are loaded from now on, and a kernel for all."""
-        self._on.choices.replace(chosen)
+        self.context.choices.replace(chosen)
 
     def as_tensor(self, x: Rows) -> Tensor:
         return x.values() if isinstance(x, Deferred) else x
 
     def add(self, x: Rows, residual: Rows) -> Rows:
         """Return the sum, which may overwrite x."""
-        return Sum(self._on, tensor_of(self._on, x), tensor_of(self._on, residual))
+        return Sum(self.context, tensor_of(self.context, x), tensor_of(self.context, residual))
 
     def use_threads(self, count: int) -> None:
         pass
 
     def place_weights(self, allocate: Allocate | None) -> None:
-        """They are packed by torch, in its own memory."""
+        """torch packs the weights in its own memory, so this backend cannot place them."""
 
     def linear(self, weights: Sequence[Weight], biases: Sequence[Stored]) -> Linear:
-        return Linear(self._on, weights, biases, self._products)
+        return Linear(self.context, weights, biases, self._products)
 
     def glu(self, weights: Sequence[Weight], biases: Sequence[Stored], activation: Activation) -> Linear:
-        return Linear(self._on, weights, biases, self._products, activation)
+        return Linear(self.context, weights, biases, self._products, activation)
 
     def lora(self, shape: LoraShape) -> Lora:
-        return Lora(self._on, shape)
+        return Lora(self.context, shape)
 
     def experts(
         self,
@@ -104,35 +105,37 @@ class TritonKernels(TritonEncoders, Stager):
         first: int = 0,
         biases: ExpertBiases | None = None,
     ) -> Callable[[Rows, Rows, Rows | None], Rows]:
-        return Experts(self._on, experts, routing, activation, first, biases)
+        return Experts(self.context, experts, routing, activation, first, biases)
 
     def rms_norm(self, weight: Floats, eps: float) -> Callable[[Rows], Rows]:
-        return rowwise.Norm(self._on, weight, eps)
+        return rowwise.Norm(self.context, weight, eps)
 
     def head_norm(self, weights: Floats, eps: float) -> Callable[[Rows], Rows]:
-        return HeadNorm(self._on, weights, eps)
+        return HeadNorm(self.context, weights, eps)
 
     def sigmoid_gate(self, x: Rows, gates: Rows) -> Rows:
         fused = x.gated(gates) if isinstance(x, Attention) else None
-        return rowwise.Scaled(self._on, tensor_of(self._on, x), gates=gates) if fused is None else fused
+        return (
+            rowwise.Scaled(self.context, tensor_of(self.context, x), gates=gates) if fused is None else fused
+        )
 
     def activate(self, gate: Rows, up: Rows, activation: Activation) -> Rows:
-        return Mapped(self._on, activation, gate, up)
+        return Mapped(self.context, activation, gate, up)
 
     def scale(self, x: Rows, factor: float, add: Rows | None = None) -> Rows:
-        added = None if add is None else tensor_of(self._on, add)
+        added = None if add is None else tensor_of(self.context, add)
         fused = x.scaled(factor, added) if isinstance(x, rowwise.Normed) else None
-        return Mapped(self._on, "scale", x, added, factor) if fused is None else fused
+        return Mapped(self.context, "scale", x, added, factor) if fused is None else fused
 
     def soft_cap(self, x: Rows, cap: float) -> Rows:
-        return Mapped(self._on, "soft_cap", x, constant=cap)
+        return Mapped(self.context, "soft_cap", x, constant=cap)
 
     def columns(self, x: Rows, chosen: Ids) -> Rows:
         """A model has few choices, and each is sent once, since a captured pass can send nothing."""
         key = chosen.tobytes()
         if key not in self._columns:
             self._columns[key] = self.send(chosen.astype(np.int32))
-        return Columns(self._on, tensor_of(self._on, x), self._columns[key])
+        return Columns(self.context, tensor_of(self.context, x), self._columns[key])
 
     def rope(
         self,
@@ -143,20 +146,22 @@ class TritonKernels(TritonEncoders, Stager):
         head_dim: int,
         axes: RopeAxes | None = None,
     ) -> Rows:
-        return rotated(self._on, x, positions, table, heads, head_dim, axes)
+        return rotated(self.context, x, positions, table, heads, head_dim, axes)
 
     def kv_cache(self, shape: CacheShape, allocate: Allocate | None = None) -> KvCache:
-        return KvCache(self._on, shape, allocate, *self._attention_libraries(shape))
+        return KvCache(self.context, shape, allocate, *self._attention_libraries(shape))
 
     def _attention_libraries(self, shape: CacheShape) -> tuple[Libraries, str]:
         """Return those that take this shape, and the name of the one that is the default, if any is."""
-        is_offered = not self._on.is_deterministic and FlashAttention.takes(self._on, shape)
+        is_offered = not self.context.is_deterministic and FlashAttention.takes(self.context, shape)
         return {FlashAttention.NAME: FlashAttention} if is_offered else {}, ""
 
     def state_pool(
         self, shape: RecurrentSpec, num_slots: int, dtype: Dtype, allocate: Allocate | None = None
     ) -> StatePool:
-        return StatePool(self._on, shape, num_slots, dtype, "recurrence" not in self._spec.replaced, allocate)
+        return StatePool(
+            self.context, shape, num_slots, dtype, "recurrence" not in self._spec.replaced, allocate
+        )
 
     def take(self, x: Rows, rows: Tensor) -> Tensor:
         source = self.as_tensor(x)
@@ -166,7 +171,7 @@ class TritonKernels(TritonEncoders, Stager):
         rowwise.copy(self.as_tensor(source), self.as_tensor(target), rows, is_scatter=True)
 
     def join(self, left: Rows, right: Rows) -> Tensor:
-        return torch.cat([tensor_of(self._on, left), tensor_of(self._on, right)], 1)
+        return torch.cat([tensor_of(self.context, left), tensor_of(self.context, right)], 1)
 
     def ids(self, tokens: Tensor) -> Tensor:
         return tokens[:, None]
@@ -178,13 +183,13 @@ class TritonKernels(TritonEncoders, Stager):
         batches.flag_non_finite(self.as_tensor(x), batch)
 
     def sample(self, logits: Rows, batch: ForwardBatch, first: int = 0) -> None:
-        sampling.sample(self._on, self.as_tensor(logits), batch, first, processes=False)
+        sampling.sample(self.context, self.as_tensor(logits), batch, first, processes=False)
 
     def score(self, logits: Rows, tokens: Tensor, counts: Tensor, scores: Scores) -> None:
         sampling.score(self.as_tensor(logits), tokens, counts, scores, normalises=True)
 
     def sample_processed(self, logits: Rows, batch: ForwardBatch, first: int = 0) -> Rows:
-        return sampling.sample(self._on, self.as_tensor(logits), batch, first, processes=True)
+        return sampling.sample(self.context, self.as_tensor(logits), batch, first, processes=True)
 
     def score_logits(self, logits: Rows, tokens: Tensor, counts: Tensor, scores: Scores) -> None:
         sampling.score(self.as_tensor(logits), tokens, counts, scores, normalises=False)
@@ -203,7 +208,7 @@ class TritonKernels(TritonEncoders, Stager):
 
     def upload(self, values: Floats) -> Tensor:
         """The values stay in fp32, which the recurrence's weights need. Operations narrow their inputs."""
-        return self._on.constant(values).float()
+        return self.context.constant(values).float()
 
     def download(self, x: Rows) -> Floats:
         return self.fetch(self.as_tensor(x).float()).wait()[0].copy()

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ninelives.kernels import draw
 from ninelives.kernels.batch import ForwardBatch
-from ninelives.kernels.triton.language import cdiv, inline, kernel, next_power_of_2
+from ninelives.kernels.triton.language import inline, kernel, next_power_of_2
+from ninelives.specs.rounding import cdiv
 
 _BLOCK = 1024
 _NON_FINITE = tl.constexpr(draw.NON_FINITE)

@@ -5,10 +5,8 @@ import triton.language as tl
 from ninelives.kernels import checksums
 from ninelives.kernels.triton.language import inline, kernel
 
-_TOKEN_FACTOR, _POSITION_FACTOR = (
-    tl.constexpr(checksums.TOKEN_FACTOR),
-    tl.constexpr(checksums.POSITION_FACTOR),
-)
+_TOKEN_FACTOR = tl.constexpr(checksums.TOKEN_FACTOR)
+_POSITION_FACTOR = tl.constexpr(checksums.POSITION_FACTOR)
 _LABEL_OFFSET = tl.constexpr(checksums.LABEL_OFFSET)
 
 

@@ -74,13 +74,13 @@ def solve_chunks(
     own_keys = tl.load(k + places, live[:, None] & (keys < KEY_DIM), 0.0)
     running = tl.cumsum(tl.load(g + tokens * HEADS + head, live, 0.0), 0)
     rates = tl.load(beta + tokens * HEADS + head, live, 0.0)
-    fades = tl.exp(tl.where(i >= j, running[:, None] - running[None, :], float("-inf")))
+    decays = tl.exp(tl.where(i >= j, running[:, None] - running[None, :], float("-inf")))
     cells = (tokens[:, None] * HEADS + head) * CHUNK + j
     tl.store(sums + tokens * HEADS + head, running, live)
     tl.store(
-        scores + cells, tl.dot(queries, tl.trans(own_keys), input_precision="ieee") * fades, live[:, None]
+        scores + cells, tl.dot(queries, tl.trans(own_keys), input_precision="ieee") * decays, live[:, None]
     )
-    lower = tl.dot(own_keys, tl.trans(own_keys), input_precision="ieee") * fades * rates[:, None]
+    lower = tl.dot(own_keys, tl.trans(own_keys), input_precision="ieee") * decays * rates[:, None]
     # The inverses of the diagonal blocks of one size give those of twice the size. A power series would
     # take as many products, and would cancel badly where keys repeat.
     inverse, size = tl.where(i == j, 1.0, tl.where((i > j) & (i // 2 == j // 2), -lower, 0.0)), 2
@@ -135,8 +135,8 @@ def scan_chunks(
         own_scores = tl.load(scores + heads * CHUNK + lanes[None, :], live, 0.0)
         y = tl.dot(own_scores, changes.to(DTYPE), y, input_precision="ieee")
         tl.store(out + heads * DIM + dims, y * KEY_DIM**-0.5, live & (dims < DIM))
-        faded = (changes * tl.exp(last - running)).to(DTYPE)
-        state = tl.dot(tl.trans(own_keys), faded, state * tl.exp(last), input_precision="ieee")
+        decayed = (changes * tl.exp(last - running)).to(DTYPE)
+        state = tl.dot(tl.trans(own_keys), decayed, state * tl.exp(last), input_precision="ieee")
     tl.store(after + cells, state, (keys < KEY_DIM)[:, None] & (dims < DIM))
 
 

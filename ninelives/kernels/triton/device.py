@@ -24,6 +24,11 @@ class Chip:
     shared_bytes: int  # that one program may use
     capability: int = 0  # such as 90
 
+    @property
+    def has_large_shared_memory(self) -> bool:
+        """Data-centre GPUs do, and so have room for one more pipeline stage."""
+        return self.shared_bytes > 128 << 10
+
     @classmethod
     def of(cls, device: torch.device) -> Self:
         if device.type != "cuda":

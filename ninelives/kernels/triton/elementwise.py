@@ -5,10 +5,18 @@ from typing import Any, Literal
 
 import triton.language as tl
 
-from ninelives.kernels.triton.activations import Quantisable, Rows, emit, gates_of, load_columns, source_of
+from ninelives.kernels.triton.activations import (
+    Quantisable,
+    Rows,
+    emit,
+    load_columns,
+    optional_source_of,
+    source_of,
+)
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import activate, cdiv, kernel, tanh
+from ninelives.kernels.triton.language import activate, kernel, tanh
 from ninelives.specs.model import Activation
+from ninelives.specs.rounding import cdiv
 
 _BLOCK = 1024  # values of one program
 _SQRT_HALF = tl.constexpr(math.sqrt(0.5))
@@ -75,7 +83,7 @@ class Mapped(Quantisable):
         super().__init__(device, len(x), x.shape[1], run=_BLOCK)
         self._operation, self._constant, self._low = operation, float(constant), float(low)
         self._x, self._x_columns = source_of(device, x)
-        self._other, self._other_columns = gates_of(device, other)
+        self._other, self._other_columns = optional_source_of(device, other)
 
     def _launch(self, outputs: dict[str, Any]) -> None:
         rows, width = self.shape

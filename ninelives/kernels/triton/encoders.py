@@ -14,8 +14,9 @@ from ninelives.kernels.triton.activations import Rows, tensor_of
 from ninelives.kernels.triton.attention import LOG2_E
 from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.elementwise import Mapped
-from ninelives.kernels.triton.language import LEAST_TILE, cdiv, inline, kernel, next_power_of_2
+from ninelives.kernels.triton.language import LEAST_TILE, inline, kernel, next_power_of_2
 from ninelives.kernels.triton.rowwise import Norm
+from ninelives.specs.rounding import cdiv
 
 _MEAN_ROWS, _MEAN_COLUMNS = 16, 128  # of a tile
 
@@ -54,10 +55,8 @@ def attend_sequences(
     queries = qkv + rows * (HEADS * DIM + 2 * CELL) + head * DIM
     q, total = _load_dims(queries, live, 0, MAIN, DIM), tl.full([HEIGHT, MAIN], 0, tl.float32)
     if REST:
-        q_rest, total_rest = (
-            _load_dims(queries, live, MAIN, REST, DIM),
-            tl.full([HEIGHT, REST], 0, tl.float32),
-        )
+        q_rest = _load_dims(queries, live, MAIN, REST, DIM)
+        total_rest = tl.full([HEIGHT, REST], 0, tl.float32)
     row_max, row_sum = tl.full([HEIGHT], float("-inf"), tl.float32), tl.full([HEIGHT], 0, tl.float32)
     for first in range(tl.load(run + 2), end, KEYS):
         keys = first + tl.arange(0, KEYS)
@@ -111,7 +110,7 @@ def _tiling(device: Device, head_dim: int) -> dict[str, int]:
     if (past_half := next_power_of_2(head_dim - main // 2, LEAST_TILE)) < main // 2:
         main, rest = main // 2, past_half
     height, keys = (128, 64) if device.dtype.itemsize == 2 else (32, 32)
-    stages = 3 if device.chip.shared_bytes > 128 << 10 else 2
+    stages = 3 if device.chip.has_large_shared_memory else 2
     return {"MAIN": main, "REST": rest, "HEIGHT": height, "KEYS": keys, "num_warps": 8, "num_stages": stages}
 
 
@@ -151,26 +150,26 @@ class EncoderKv:
 
 
 class TritonEncoders:
-    _on: Device
+    context: Device
 
     def encoder_kv(self, shape: EncoderShape, lengths: Sequence[int]) -> EncoderKv:
-        return EncoderKv(self._on, shape, lengths)
+        return EncoderKv(self.context, shape, lengths)
 
     def layer_norm(self, weight: Floats, bias: Floats, eps: float) -> Callable[[Rows], Rows]:
-        return Norm(self._on, weight, eps, bias)
+        return Norm(self.context, weight, eps, bias)
 
     def gelu(self, x: Rows, *, is_exact: bool) -> Rows:
-        return Mapped(self._on, "gelu" if is_exact else "gelu_tanh", x)
+        return Mapped(self.context, "gelu" if is_exact else "gelu_tanh", x)
 
     def clamp(self, x: Rows, low: float, high: float) -> Rows:
-        return Mapped(self._on, "clamp", x, constant=high, low=low)
+        return Mapped(self.context, "clamp", x, constant=high, low=low)
 
     def merge_rows(self, x: Rows, count: int) -> Rows:
-        return tensor_of(self._on, x).view(len(x) // count, -1)
+        return tensor_of(self.context, x).view(len(x) // count, -1)
 
     def mean_rows(self, x: Rows, lengths: Sequence[int]) -> Rows:
         """The means stay in fp32, as an upload does."""
-        device, width = self._on, x.shape[1]
+        device, width = self.context, x.shape[1]
         out = device.empty(len(lengths), width, dtype=torch.float32)
         average_rows[len(lengths), cdiv(width, _MEAN_COLUMNS)](
             x=tensor_of(device, x),
@@ -183,4 +182,4 @@ class TritonEncoders:
         return out
 
     def stack(self, parts: Sequence[Rows]) -> Rows:
-        return torch.cat([tensor_of(self._on, part) for part in parts])
+        return torch.cat([tensor_of(self.context, part) for part in parts])

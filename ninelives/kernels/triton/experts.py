@@ -10,7 +10,6 @@ from torch import Tensor
 from ninelives.kernels.projections import Expert, ExpertBiases, Routing
 from ninelives.kernels.triton.activations import Rows, tensor_of
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import cdiv
 from ninelives.kernels.triton.libraries import GROUPED_MM, run_grouped_mm, takes_grouped_mm
 from ninelives.kernels.triton.matrix import ExpertSchedule, multiply
 from ninelives.kernels.triton.packing import Packing, pack, packing_of
@@ -19,6 +18,7 @@ from ninelives.kernels.triton.routing import Router, schedule_pairs, sum_choices
 from ninelives.kernels.triton.rowwise import Scaled
 from ninelives.kernels.triton.tilings import Tiling, block_m_for, tilings_of
 from ninelives.specs.model import Activation
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.tuning import EXPERTS, TUNED_ROWS, Candidate, tuned_rows
 
 _BLOCK = 1024
@@ -126,10 +126,8 @@ class Experts:
 
     def __call__(self, x: Rows, logits: Rows, add: Rows | None) -> Tensor:
         device, (rows, hidden_size), pairs = self._device, x.shape, len(x) * self._top_k
-        name, offered = (
-            device.choices.kernel(EXPERTS, self._shape, tuned_rows(rows)),
-            self._tilings[tuned_rows(rows)],
-        )
+        name = device.choices.kernel(EXPERTS, self._shape, tuned_rows(rows))
+        offered = self._tilings[tuned_rows(rows)]
         tilings = offered.get(name) or next(iter(offered.values()))
         block_m, is_grouped = next(iter(tilings.values())).block_m, name in self._libraries
         topk_ids, weights, routed = self._route(

@@ -14,7 +14,8 @@ from ninelives.kernels.interface import AttentionOptions, Floats
 from ninelives.kernels.triton.activations import Deferred, Rows, load_columns, source_of
 from ninelives.kernels.triton.device import Device
 from ninelives.kernels.triton.kv_codes import encode
-from ninelives.kernels.triton.language import cdiv, kernel, next_power_of_2
+from ninelives.kernels.triton.language import kernel, next_power_of_2
+from ninelives.specs.rounding import cdiv
 
 _BLOCK = 512  # values of one program
 

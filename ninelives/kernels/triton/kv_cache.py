@@ -135,10 +135,8 @@ class KvCache:
         )
 
     def read_labels(self, pages: Sequence[int]) -> Labels:
-        stager, labels = (
-            self._device.stager,
-            self._device.empty(len(pages), self.shape.page_size, dtype=torch.int32),
-        )
+        stager = self._device.stager
+        labels = self._device.empty(len(pages), self.shape.page_size, dtype=torch.int32)
         numbers = stager.send(np.array(pages, np.int32))
         read_cell_labels[labels.numel(),](pages=numbers, labels=labels, **self._hashing())
         return stager.fetch(labels).wait()[0].view(np.uint32)

@@ -41,10 +41,6 @@ def next_power_of_2(size: int, least: int = 1) -> int:
     return max(1 << (size - 1).bit_length(), least)
 
 
-def cdiv(size: int, block: int) -> int:
-    return -(-size // block)
-
-
 @inline
 def arrives_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
     """Whether the other programs that share a counter are all past this point. The last one resets it.

@@ -15,7 +15,8 @@ from torch import Tensor
 from ninelives.kernels.lora import LoraShape
 from ninelives.kernels.triton.activations import Rows, tensor_of
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import LEAST_TILE, cdiv, kernel
+from ninelives.kernels.triton.language import LEAST_TILE, kernel
+from ninelives.specs.rounding import cdiv, round_up
 
 _BLOCK_K, _BLOCK_N = 128, 128
 _SPLIT_INPUTS = 1024  # a decode step has few tiles, so a long row is shared among programs
@@ -116,7 +117,7 @@ def expand_rows(
 class Lora:
     def __init__(self, device: Device, shape: LoraShape) -> None:
         self._device, self._shape, self._dtype = device, shape, getattr(torch, shape.dtype)
-        self._rank = shape.rank + -shape.rank % LEAST_TILE
+        self._rank = round_up(shape.rank, LEAST_TILE)
         self._starts = starts = [0, *accumulate(shape.parts)]
         slots, parts = shape.slots, len(shape.parts)
         self._a = device.empty(slots, parts, self._rank, shape.in_features, dtype=self._dtype)

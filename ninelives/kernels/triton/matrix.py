@@ -7,12 +7,12 @@ from torch import Tensor
 
 from ninelives.kernels.triton.activations import Rows, tensor_of
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import cdiv
 from ninelives.kernels.triton.matmul import multiply_tiles
 from ninelives.kernels.triton.packing import PackedWeight
 from ninelives.kernels.triton.rowwise import fp8_of
 from ninelives.kernels.triton.tilings import Tiling
 from ninelives.specs.model import Activation
+from ninelives.specs.rounding import cdiv
 
 _GROUP_M = 8  # tiles of rows that run together, so that they and their weights meet in the L2 cache
 
@@ -48,10 +48,8 @@ def multiply(
     )
     if packed.perm is not None and routed is None:
         inputs = inputs[:, packed.perm[0]].contiguous()
-    tiles, blocks = (
-        routed.tiles if routed else cdiv(len(x), tiling.block_m),
-        cdiv(out_features, tiling.block_n),
-    )
+    tiles = routed.tiles if routed else cdiv(len(x), tiling.block_m)
+    blocks = cdiv(out_features, tiling.block_n)
     group_m, splits = min(tiles, _GROUP_M), tiling.splits
     part_sizes = (tiles * blocks * splits, tiling.block_n, tiling.block_m)
     multiply_tiles[group_m, blocks * splits, cdiv(tiles, group_m)](

@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
+from ninelives.kernels.triton.language import LEAST_TILE, next_power_of_2
 from ninelives.specs.quantisation import CodeType
+from ninelives.specs.rounding import cdiv
 from ninelives.weights.quantised import Quantised, Weight
 from ninelives.weights.stored import Stored
 
@@ -106,13 +107,13 @@ def packing_of(weight: Weight, device: Device) -> Packing:
     groups = weight.read_g_idx()
     is_even = groups is None or np.array_equal(np.sort(groups), np.arange(in_features) // size)
     group_size *= is_even
+    # A block of inputs must lie within one group, so small groups get narrow words.
+    has_wide_words = group_size and group_size % (4 * LEAST_TILE) == 0
     return Packing(
-        torch.int16
-        if group_size and group_size % (4 * LEAST_TILE) == 0
-        else torch.uint8,  # a block must lie in one group
-        4,
-        code_type,
-        getattr(torch, weight.scales.dtype),
+        words=torch.int16 if has_wide_words else torch.uint8,
+        bits=4,
+        code_type=code_type,
+        scales=getattr(torch, weight.scales.dtype),
         group_size=group_size,
         num_groups=weight.num_groups,
         has_zeros=weight.zeros is not None,
@@ -150,14 +151,14 @@ def pack(device: Device, packing: Packing, matrices: Sequence[Sequence[Weight]])
             [np.concatenate([part.read_zeros().T[::rows] for part in parts]) for parts in quantised]
         )
     return PackedWeight(
-        packing,
-        in_features,
-        codes,
-        device.constant(scales).to(packing.scales),
-        rows,
-        None if zeros is None else device.constant(zeros),
-        None if packing.group_size else device.constant(np.sort(groups)),
-        perm,
+        packing=packing,
+        in_features=in_features,
+        codes=codes,
+        scales=device.constant(scales).to(packing.scales),
+        rows_per_scale=rows,
+        zeros=None if zeros is None else device.constant(zeros),
+        g_idx=None if packing.group_size else device.constant(np.sort(groups)),
+        perm=perm,
     )
 
 

@@ -32,7 +32,7 @@ _PENALISED = tl.constexpr(128)  # tokens at a time
 
 
 @inline
-def _held(values: tl.tensor) -> tl.tensor:
+def _clamped(values: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(values.to(tl.float32), -_LIMIT), _LIMIT)
 
 
@@ -58,7 +58,7 @@ def _times_seen(
 def _penalised(values: tl.tensor, seen: tl.tensor, floats: tl.tensor) -> tl.tensor:
     wide, count, penalty = values.to(tl.float64), seen & _COUNT_MASK, tl.load(floats + _REPETITION)
     wide = tl.where(wide > 0, wide / penalty, wide * penalty)
-    return _held(
+    return _clamped(
         wide - (count * tl.load(floats + _FREQUENCY) + tl.minimum(count, 1) * tl.load(floats + _PRESENCE))
     )
 
@@ -103,7 +103,7 @@ def process_logits(
         )
         is_kept = (ids < vocab) & is_finite & ((words >> (ids % 32)) & 1 != 0) & (shifts > float("-inf"))
         is_kept &= entries & tl.where(is_early, _IS_STOP, 0) == 0
-        values = _held(_held(values) + shifts)
+        values = _clamped(_clamped(values) + shifts)
         if is_penalised:
             log, length = logs + seat * log_width, tl.load(lengths + seat)
             is_seen = (ids < vocab) & (_times_seen(ids, entries, log, length, position) > 0)
@@ -115,12 +115,12 @@ def process_logits(
             for start in range(0, total, _PENALISED):
                 each = start + tl.arange(0, _PENALISED)
                 own = tl.load(listed + each, each < total, 0.0).to(tl.int32)
-                raw = _held(tl.load(logits + row * vocab + own)) + tl.load(
+                raw = _clamped(tl.load(logits + row * vocab + own)) + tl.load(
                     bias + seat * vocab + own, own < biased, 0.0
                 )
                 seen = _times_seen(own, tl.load(token_counts + seat * vocab + own), log, length, position)
                 tl.debug_barrier()
-                tl.store(listed + each, _penalised(_held(raw), seen, floats), each < total)
+                tl.store(listed + each, _penalised(_clamped(raw), seen, floats), each < total)
             tl.debug_barrier()
             values = tl.where(is_seen, tl.load(listed + ranks - 1, is_seen, 0.0), values)
             tl.debug_barrier()
@@ -268,10 +268,8 @@ def score_blocks(
 ) -> None:
     """Turn a block's largest logit into its best score, in fp32. For a greedy pick they are the same."""
     row, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    seat, own = (
-        tl.load(pick_seats + first + row).to(tl.int64),
-        block_scores + row * tl.num_programs(1) + tl.program_id(1),
-    )
+    seat = tl.load(pick_seats + first + row).to(tl.int64)
+    own = block_scores + row * tl.num_programs(1) + tl.program_id(1)
     temperature = tl.load(float_settings + seat * _FLOATS + _TEMPERATURE, seat >= 0, 0.0)
     if temperature > 0:
         cut, best = tl.load(cuts + row), tl.full([], float("-inf"), tl.float32)
@@ -344,11 +342,11 @@ def keep_processed(
     seat = tl.load(pick_seats + first + row).to(tl.int64)
     if seat >= 0:
         values = tl.load(work + row * vocab + ids, ids < vocab, 0.0)
-        is_kept, values = _key(values) >= tl.load(cuts + row), _held(values)
+        is_kept, values = _key(values) >= tl.load(cuts + row), _clamped(values)
         temperature = tl.load(float_settings + seat * _FLOATS + _TEMPERATURE)
         if temperature > 0:
             root = tl.sqrt(1 / temperature).to(tl.float32)  # 1 / temperature itself may not fit fp32
-            values = _held(_held(values * root) * root)
+            values = _clamped(_clamped(values * root) * root)
         tl.store(work + row * vocab + ids, tl.where(is_kept, values, _DROPPED), ids < vocab)
 
 

@@ -16,8 +16,9 @@ from ninelives.kernels.batch import split_rows
 from ninelives.kernels.interface import DeltaWeights
 from ninelives.kernels.triton.chunks import gate_heads, scan_chunks, solve_chunks, split_heads
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
+from ninelives.kernels.triton.language import LEAST_TILE, next_power_of_2
 from ninelives.specs.model import RecurrentSpec
+from ninelives.specs.rounding import cdiv
 
 FlaRule = Callable[..., tuple[Tensor, Tensor]]
 _FLA_CHUNK = 64
@@ -168,7 +169,7 @@ class Round:
             TILE_KEY=tile_key,
             STRIP=_STRIP,
             CHUNK=self._chunk,
-            num_stages=2 if self._device.chip.shared_bytes > 128 << 10 and tile_key <= 128 else 1,
+            num_stages=2 if self._device.chip.has_large_shared_memory and tile_key <= 128 else 1,
             **shared,
         )
         return y, after

@@ -34,14 +34,13 @@ class Matrix:
         activation: Activation | None,
         is_whole: bool,
     ) -> None:
-        """One that is not the whole of its projection writes in place by default, which libraries cannot."""
+        """A matrix that is only part of its projection defaults to Triton, which can write in place."""
         first, packing = weights[0], packing_of(weights[0], device)
         self.out_features, in_features = sum(one.shape[0] for one in weights), first.shape[1]
         self._device, self._activation = device, activation
         self._operation = "matmul" if isinstance(first, Stored) else f"{first.code_type} matmul"
-        self._shape = f"{self.out_features} x {in_features}{packing.describe()}" + ", gated" * bool(
-            activation
-        )
+        gated = ", gated" if activation else ""
+        self._shape = f"{self.out_features} x {in_features}{packing.describe()}{gated}"
         offered = [one for one in products if one.takes(device, packing, weights)]
         self._kernels: dict[int, dict[str, Tiling | Product]] = {}  # each with its default first
         for rows in TUNED_ROWS:
@@ -76,11 +75,8 @@ class Matrix:
         kernels, name = self._kernels[rows], device.choices.kernel(self._operation, self._shape, rows)
         kernel = self._sole or kernels.get(name) or next(iter(kernels.values()))
         if isinstance(kernel, Tiling):
-            out = (
-                device.empty(len(x), self.out_features // (2 if self._activation else 1))
-                if out is None
-                else out
-            )
+            if out is None:
+                out = device.empty(len(x), self.out_features // (2 if self._activation else 1))
             multiply(
                 device, self.packed, kernel, x, out, add=add, bias=self._bias, activation=self._activation
             )

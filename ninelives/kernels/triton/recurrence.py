@@ -195,11 +195,9 @@ def recur(
         place = tl.load(slots + owner).to(tl.int64) * LAYERS + layer
         cells, inside = keys[:, None] * DIM + dims[None, :], is_key[:, None] & is_dim[None, :]
         own, window = matrices + (place * HEADS + head) * KEY_DIM * DIM, windows + place * SIZE
-        inputs, stride, own_taps = (
-            x + (first * deep + depth) * width,
-            deep * width,
-            taps + layer * TAPS * CHANNELS,
-        )
+        inputs = x + (first * deep + depth) * width
+        stride = deep * width
+        own_taps = taps + layer * TAPS * CHANNELS
         state = tl.load(own + cells, inside, 0.0)
         rate = tl.load(decay + 2 * layer * HEADS + head)
         bias = tl.load(decay + (2 * layer + 1) * HEADS + head)

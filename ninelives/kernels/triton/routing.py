@@ -140,10 +140,8 @@ def choose_experts(
     tl.store(topk_ids + pairs, picks, mask)
     tl.store(topk_weights + pairs, scores, mask)
     if UNSORTED_BLOCK_M > 0:
-        entries, lanes = (
-            schedule + 1 + pairs * (UNSORTED_BLOCK_M + 1),
-            tl.arange(0, UNSORTED_BLOCK_M)[None, :],
-        )
+        entries = schedule + 1 + pairs * (UNSORTED_BLOCK_M + 1)
+        lanes = tl.arange(0, UNSORTED_BLOCK_M)[None, :]
         tl.store(entries, picks, mask)
         tl.store(entries[:, None] + 1 + lanes, tl.where(lanes == 0, pairs[:, None], -1), mask[:, None])
         tl.store(schedule, tl.num_programs(0) * TOP_K, row == 0)

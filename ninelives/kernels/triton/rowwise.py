@@ -14,13 +14,14 @@ from ninelives.kernels.triton.activations import (
     Rows,
     Sum,
     emit,
-    gates_of,
     load_columns,
+    optional_source_of,
     tensor_of,
 )
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import activate, cdiv, kernel, next_power_of_2, sigmoid
+from ninelives.kernels.triton.language import activate, kernel, next_power_of_2, sigmoid
 from ninelives.specs.model import Activation
+from ninelives.specs.rounding import cdiv
 
 _BLOCK = 1024  # values of one program
 
@@ -184,7 +185,7 @@ class Scaled(Quantisable):
     ) -> None:
         super().__init__(device, len(x), x.shape[1] // (2 if activation else 1), run=_BLOCK)
         self._x, self._activation = x, activation
-        self._gates, self._gate_columns = gates_of(device, gates)
+        self._gates, self._gate_columns = optional_source_of(device, gates)
         self._is_shared = gates is not None and gates.shape[1] == 1
 
     def _launch(self, outputs: dict[str, Any]) -> None:

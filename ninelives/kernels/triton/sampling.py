@@ -6,7 +6,8 @@ from torch import Tensor
 from ninelives.kernels.batch import ForwardBatch, Scores
 from ninelives.kernels.triton import picking
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import cdiv, next_power_of_2
+from ninelives.kernels.triton.language import next_power_of_2
+from ninelives.specs.rounding import cdiv
 
 _BLOCK = 1024  # tokens of a program, where a row has many programs
 _ROW_BLOCK = 4096  # tokens of a step, where it has one

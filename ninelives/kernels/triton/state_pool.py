@@ -14,10 +14,11 @@ from ninelives.kernels.interface import Allocate, DeltaWeights
 from ninelives.kernels.triton.activations import Rows, tensor_of
 from ninelives.kernels.triton.checksums import hash_parts
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import cdiv, next_power_of_2
+from ninelives.kernels.triton.language import next_power_of_2
 from ninelives.kernels.triton.prefill import Piece, Round, find_fla
 from ninelives.kernels.triton.recurrence import convolve, keep_inputs, recur
 from ninelives.specs.model import Dtype, RecurrentSpec
+from ninelives.specs.rounding import cdiv
 
 # So many last tokens of a row go one by one, if they start at a save or at the row's start. A prompt's
 # snapshots lie near its end, and each would otherwise cost a round.

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ninelives.kernels.triton.device import Device
-from ninelives.kernels.triton.language import LEAST_TILE, cdiv, next_power_of_2
+from ninelives.kernels.triton.language import LEAST_TILE, next_power_of_2
 from ninelives.kernels.triton.packing import Packing
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.tuning import TUNED_ROWS
 
 _PROGRAMS_PER_PROCESSOR = 2  # fewer leave too few loads in flight to use the memory's bandwidth
@@ -38,7 +39,7 @@ def block_m_for(device: Device, rows: int, packings: Iterable[Packing]) -> int:
 
 
 def tilings_of(device: Device, packing: Packing, block_m: int) -> list[Tiling]:
-    """For tiles of about this height. Under --deterministic, all of a packing's sum in the same order."""
+    """Return tilings of about this height. Under --deterministic, they all sum in the same order."""
     if device.dtype.itemsize == 4:
         sizes = [(block_m, 64, 64, 4, 2)]
     elif packing.scales is not None and not packing.group_size:

@@ -15,10 +15,7 @@ from ninelives.specs.model import ModelSpec
 
 
 def _layer_norm(spec: ModelSpec, load: Loader[T], module: str) -> Callable[[T], T]:
-    weight, bias = (
-        load.floats(f"{module}.LayerNorm.{part}", spec.hidden_size) for part in ("weight", "bias")
-    )
-    return load.kernels.layer_norm(weight, bias, spec.norm_eps)
+    return load.layer_norm(f"{module}.LayerNorm", spec.hidden_size, spec.norm_eps)
 
 
 class Embeddings(Generic[T]):
@@ -44,7 +41,7 @@ class Embeddings(Generic[T]):
         return self.norm(x)
 
     def _past_padding(self, tokens: Ints, firsts: Ints) -> Ints:
-        """A text may spell out the pad token, which has a position of its own and takes no other's."""
+        """Count RoBERTa's positions. A text may hold the pad token, which they skip."""
         counts = tokens != self.extras.pad_token
         totals = np.cumsum(counts)
         within = totals - (totals - counts)[firsts]
@@ -64,7 +61,7 @@ class Layer(Generic[T]):
         self.mlp_norm = _layer_norm(spec, load, f"{name}.output")
 
     def __call__(self, x: T, kv: EncoderKv[T], rows: Ints | None = None) -> T:
-        """With `rows`, only those go on after attention."""
+        """If `rows` are given, only those tokens are computed past attention."""
         kernels, qkv = self.kernels, self.qkv(x)
         kv.store(0, qkv)
         y = kv.attend(0, qkv, self.scale)

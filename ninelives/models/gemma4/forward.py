@@ -18,11 +18,9 @@ from ninelives.models.rope import Rope
 from ninelives.models.tower import place_media
 from ninelives.specs.model import ModelSpec
 
-_CODES = ("weight", "weight_packed", "qweight")
 
-
-def turned_first(head_dim: int, rotary_dim: int) -> Ids:
-    """Reorder a head so that the pairs which turn, i and i + head_dim / 2, lead it, as the kernels expect.
+def rotary_first(head_dim: int, rotary_dim: int) -> Ids:
+    """Reorder a head so that the pairs which rotate, i and i + head_dim / 2, lead it, as the kernels expect.
 
     q and k are reordered alike, which leaves their products as they were.
     """
@@ -34,7 +32,8 @@ class Attention(Generic[T]):
 
     def __init__(self, spec: ModelSpec, load: Loader[T], name: str, index: int, rope: Rope[T]) -> None:
         own, parts = spec.of_layer(index), kv_projections(spec, index)
-        (heads, kv_heads), dim = load.share.heads_of(own), own.head_dim
+        heads, kv_heads = load.share.heads_of(own)
+        dim = own.head_dim
         stored = kv_heads.size if parts else 0
         widths = {
             f"{name}.{part}_proj": (heads if part == "q" else kv_heads).times(dim) for part in f"q{parts}"
@@ -42,9 +41,10 @@ class Attention(Generic[T]):
         self.kernels = load.kernels
         self.qkv = load.linear(widths, spec.hidden_size, bias=spec.qkv_bias)
 
-        order = turned_first(dim, rope.rotary_dim)
+        order = rotary_first(dim, rope.rotary_dim)
         projected = np.arange(sum(width.size for width in widths.values())).reshape(-1, dim)
-        turned, values = projected[: heads.size + stored, order], projected[len(projected) - stored :]
+        turned = projected[: heads.size + stored, order]
+        values = projected[len(projected) - stored :]
         columns = np.concatenate([turned, values]).ravel()
         self.columns = None if np.array_equal(columns, projected.ravel()) else columns
 
@@ -72,7 +72,7 @@ class Attention(Generic[T]):
         return self.out(y)
 
 
-class Mixture(Generic[T]):
+class MoeBlock(Generic[T]):
     """The routed experts, which run beside the layer's MLP. They and their router have norms of their own."""
 
     def __init__(self, spec: ModelSpec, load: Loader[T], layer: str) -> None:
@@ -82,8 +82,8 @@ class Mixture(Generic[T]):
         self.router_norm = load.kernels.rms_norm(router_gains, spec.norm_eps)
         self.router = load.linear({f"{layer}.router.proj": count}, hidden)
         self.norm = load.rms_norm(f"{layer}.pre_feedforward_layernorm_2")
-        is_moved = any(load.has(f"{layer}.moe.experts.0.down_proj.{codes}") for codes in _CODES)
-        name = f"{layer}.moe.experts" if is_moved else f"{layer}.experts"  # some quantisers write vLLM's name
+        vllm_name = f"{layer}.moe.experts"  # some quantisers store the experts under it
+        name = vllm_name if load.has_weight(f"{vllm_name}.0.down_proj") else f"{layer}.experts"
         self.experts = load.experts(name, routing, spec.activation)
 
     def __call__(self, x: T, add: T | None = None) -> T:
@@ -96,18 +96,18 @@ class FeedForward(Generic[T]):
         self.kernels = load.kernels
         self.mlp_norm = load.rms_norm(f"{layer}.pre_feedforward_layernorm")
         self.mlp = load.summed(Mlp(spec, load, f"{layer}.mlp", mlp_width(spec, load.share, index)))
-        self.mixture: Block[T] | None = None
+        self.moe: Block[T] | None = None
         if spec.experts.layers:
-            self.mixture = load.summed(Mixture(spec, load, layer))
+            self.moe = load.summed(MoeBlock(spec, load, layer))
             self.dense_norm = load.rms_norm(f"{layer}.post_feedforward_layernorm_1")
             self.routed_norm = load.rms_norm(f"{layer}.post_feedforward_layernorm_2")
 
     def __call__(self, x: T) -> T:
         y = self.mlp(self.mlp_norm(x))
-        if self.mixture is None:
+        if self.moe is None:
             return y
         dense = self.dense_norm(y)
-        return self.kernels.scale(self.routed_norm(self.mixture(x)), 1.0, add=dense)
+        return self.kernels.scale(self.routed_norm(self.moe(x)), 1.0, add=dense)
 
 
 class PerLayerInputs(Generic[T]):
@@ -116,11 +116,9 @@ class PerLayerInputs(Generic[T]):
     def __init__(self, spec: ModelSpec, load: Loader[T], root: str, width: int) -> None:
         whole = spec.num_layers * width
         gains = load.floats(f"{root}.per_layer_projection_norm.weight", width)
-        self.kernels, self.table_scale, self.projection_scale = (
-            load.kernels,
-            width**0.5,
-            spec.hidden_size**-0.5,
-        )
+        self.kernels = load.kernels
+        self.table_scale = width**0.5
+        self.projection_scale = spec.hidden_size**-0.5
         self.pad_token = spec.read_extras(Extras).pad_token_id or 0
         self.table = load.table(f"{root}.embed_tokens_per_layer", spec.vocab_size, whole)
         self.project = load.linear({f"{root}.per_layer_model_projection": whole}, spec.hidden_size)
@@ -128,7 +126,9 @@ class PerLayerInputs(Generic[T]):
 
     def __call__(self, tokens: T, embedded: T, media: MediaRows | None) -> T:
         """A picture's tokens take the row of the text's padding token."""
-        kernels, scale, rows = self.kernels, self.kernels.scale, self.table(tokens)
+        kernels = self.kernels
+        scale = self.kernels.scale
+        rows = self.table(tokens)
         if media:
             pads = kernels.send(np.full(len(media.places), self.pad_token, np.int32))
             kernels.put(rows, media.places, self.table(kernels.ids(pads)))
@@ -177,11 +177,9 @@ class Gemma4(Generic[T]):
         extras, kernels = spec.read_extras(Extras), load.kernels
         root = NESTED_ROOT if load.has(f"{NESTED_ROOT}.embed_tokens.weight") else "model"
         width = extras.hidden_size_per_layer_input
-        self.kernels, self.embedding_scale, self.cap = (
-            kernels,
-            spec.hidden_size**0.5,
-            extras.final_logit_softcapping,
-        )
+        self.kernels = kernels
+        self.embedding_scale = spec.hidden_size**0.5
+        self.cap = extras.final_logit_softcapping
         self.tower: Tower[T] | None = GemmaTower(spec, spec.vision, load) if spec.vision else None
         self.window_rope = Rope(kernels, spec.rope, spec.rotary_dim, spec.max_length)
         self.full_rope = Rope(kernels, extras.full_rope, extras.full_rotary_dim, spec.max_length)

@@ -31,7 +31,7 @@ class Extras(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def kv_projections(spec: ModelSpec, index: int) -> str:
-    """Which of k and v a layer projects. One that has no v takes its k for it."""
+    """Return which of k and v a layer projects. A layer with no v uses its k as values."""
     extras = spec.read_extras(Extras)
     if index in dict(spec.shared_kv):
         return ""

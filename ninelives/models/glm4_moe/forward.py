@@ -13,7 +13,7 @@ from ninelives.models.qwen3.forward import NormedAttention
 from ninelives.specs.model import ModelSpec
 
 
-class Mixture(Generic[T]):
+class MoeBlock(Generic[T]):
     def __init__(self, spec: ModelSpec, load: Loader[T], name: str) -> None:
         count, shared = spec.experts.count, load.share.shared
         bias = load.floats(f"{name}.gate.e_score_correction_bias", count)
@@ -34,7 +34,7 @@ class Glm4Moe(Llama[T]):
 
     def load_mlp(self, load: Loader[T], layer: str, index: int) -> Block[T]:
         if index in self.spec.experts.layers:
-            return Mixture(self.spec, load, f"{layer}.mlp")
+            return MoeBlock(self.spec, load, f"{layer}.mlp")
         return super().load_mlp(load, layer, index)
 
 

@@ -15,7 +15,6 @@ _KEYS = (
 
 
 def read_glm4_moe(config: Config) -> Fields:
-    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     experts = {
         "layers": list(range(max(config["first_k_dense_replace"], 0), config["num_hidden_layers"])),
         "count": config["n_routed_experts"],
@@ -30,7 +29,7 @@ def read_glm4_moe(config: Config) -> Fields:
         "has_gains": True,
     }
     return {
-        "rotary_dim": int(head_dim * config["rope_parameters"].get("partial_rotary_factor", 1.0)),
+        "rotary_dim": int(config["head_dim"] * config["rope_parameters"].get("partial_rotary_factor", 1.0)),
         "qkv_bias": config["attention_bias"],
         "qk_norm": config["use_qk_norm"],
         "experts": experts,

@@ -10,7 +10,7 @@ from ninelives.models.loader import Block, Loader
 from ninelives.specs.model import ModelSpec
 
 
-class Mixture(Generic[T]):
+class MoeBlock(Generic[T]):
     def __init__(self, spec: ModelSpec, load: Loader[T], name: str) -> None:
         self.router = load.linear({f"{name}.router": spec.experts.count}, spec.hidden_size, bias=True)
         self.experts = load.interleaved_experts(f"{name}.experts", Routing.of(spec.experts), spec.activation)
@@ -27,7 +27,7 @@ class GptOss(Llama[T]):
         return attention
 
     def load_mlp(self, load: Loader[T], layer: str, index: int) -> Block[T]:
-        return Mixture(self.spec, load, f"{layer}.mlp")
+        return MoeBlock(self.spec, load, f"{layer}.mlp")
 
 
 MODEL = GptOss

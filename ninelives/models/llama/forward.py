@@ -58,7 +58,8 @@ class Mlp(Generic[T]):
 class Layer(Generic[T]):
     def __init__(self, load: Loader[T], name: str, mixer: Mixer[T], mlp: Block[T]) -> None:
         self.mixer_norm, self.mixer = load.rms_norm(f"{name}.input_layernorm"), mixer
-        self.mlp_norm, self.mlp = load.rms_norm(f"{name}.post_attention_layernorm"), load.summed(mlp)
+        self.mlp_norm = load.rms_norm(f"{name}.post_attention_layernorm")
+        self.mlp = load.summed(mlp)
 
     def __call__(self, x: T, batch: ForwardBatch, cache: Any) -> T:
         x = self.mixer(self.mixer_norm(x), batch, cache, add=x)

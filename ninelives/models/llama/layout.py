@@ -51,7 +51,9 @@ class LlamaLayout(Layout):
             yield from (self.norm(f"{name}.{part}_norm", spec.head_dim) for part in "qk")
 
     def mlp(self, name: str, intermediate: Cut, parts: tuple[str, str, str] = MLP_PARTS) -> Iterator[Tensor]:
-        hidden, bias, (gate, up, down) = self.spec.hidden_size, self.spec.mlp_bias, parts
+        hidden = self.spec.hidden_size
+        bias = self.spec.mlp_bias
+        gate, up, down = parts
         yield from self.projection(f"{name}.{gate}", intermediate.size, hidden, bias)
         yield from self.projection(f"{name}.{up}", intermediate.size, hidden, bias)
         yield from self.projection(f"{name}.{down}", hidden, intermediate, bias)

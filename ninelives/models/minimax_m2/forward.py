@@ -32,7 +32,9 @@ class NormedAttention(Attention[T]):
         self.k_norm = kernels.rms_norm(load.floats(f"{name}.k_norm.weight", k_width), spec.norm_eps)
         self.gather = load.side_by_side(lambda share: _width(share, dim))
 
-        self.q_columns, self.k_columns, first = np.zeros(q_width, np.int64), np.zeros(k_width, np.int64), 0
+        self.q_columns = np.zeros(q_width, np.int64)
+        self.k_columns = np.zeros(k_width, np.int64)
+        first = 0
         for share in load.shares:
             q, k = share.heads.times(dim), share.kv_heads.times(dim)
             self.q_columns[q.start : q.stop] = first + np.arange(q.size)
@@ -54,7 +56,7 @@ class NormedAttention(Attention[T]):
         return self.out(y, add=add)
 
 
-class Mixture(Generic[T]):
+class MoeBlock(Generic[T]):
     def __init__(self, spec: ModelSpec, load: Loader[T], name: str) -> None:
         count = spec.experts.count
         routing = Routing.of(spec.experts, bias=load.floats(f"{name}.e_score_correction_bias", count))
@@ -70,7 +72,7 @@ class MiniMaxM2(Llama[T]):
         return NormedAttention(self.spec, load, f"{layer}.self_attn", self.rope)
 
     def load_mlp(self, load: Loader[T], layer: str, index: int) -> Block[T]:
-        return Mixture(self.spec, load, f"{layer}.block_sparse_moe")
+        return MoeBlock(self.spec, load, f"{layer}.block_sparse_moe")
 
 
 MODEL = MiniMaxM2

@@ -46,7 +46,8 @@ class Mistral(Llama[T]):
         self.query_scale = QueryScale(load.kernels, spec) if extras.beta else None
         nested = (names for names in NESTED_NAMES if load.has(f"{names[0]}.embed_tokens.weight"))
         root, head = next(nested, ("model", "lm_head"))
-        super().__init__(spec, load, root, head if load.has(f"{head}.weight") or not extras.may_tie else None)
+        is_tied = extras.may_tie and not load.has_weight(head)
+        super().__init__(spec, load, root, None if is_tied else head)
 
     def load_mixer(self, load: Loader[T], layer: str, index: int) -> Mixer[T]:
         if self.query_scale is None:

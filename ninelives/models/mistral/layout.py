@@ -26,6 +26,13 @@ class MistralLayout(LlamaLayout):
             self.root, self.head = NESTED_NAMES[0]
 
     @staticmethod
+    def name_in_transformers(module: str) -> str:
+        for published, renamed in zip(*NESTED_NAMES, strict=True):
+            if module.startswith(published):
+                return renamed + module.removeprefix(published)
+        return module
+
+    @staticmethod
     def is_skipped(spec: ModelSpec, name: str) -> bool:
         is_tower = name.removeprefix("model.").startswith(_SKIPPED)
         return is_tower or LlamaLayout.is_skipped(spec, name.removeprefix("language_model."))

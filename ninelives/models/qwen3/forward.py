@@ -27,7 +27,8 @@ class NormedAttention(Attention[T]):
         self, spec: ModelSpec, load: Loader[T], name: str, rope: Rope[T], *, skips_first: bool = False
     ) -> None:
         super().__init__(spec, load, name, rope)
-        dim, (heads, kv_heads) = spec.head_dim, (cut.size for cut in load.share.heads_of(spec))
+        dim = spec.head_dim
+        heads, kv_heads = (cut.size for cut in load.share.heads_of(spec))
         gains = [load.floats(f"{name}.{part}_norm.weight", dim) + spec.norm_offset for part in "qk"]
         self.kernels = load.kernels
         self.is_gated = spec.attention_gate
@@ -86,7 +87,7 @@ class SharedExpert(Generic[T]):
         return self.mlp.down(self.kernels.sigmoid_gate(self.mlp.glu(x), self.gate(x)), add=add)
 
 
-class Mixture(Generic[T]):
+class MoeBlock(Generic[T]):
     def __init__(self, spec: ModelSpec, load: Loader[T], name: str) -> None:
         hidden, shared = spec.hidden_size, load.share.shared
         self.router = load.linear({f"{name}.gate": spec.experts.count}, hidden)
@@ -99,7 +100,7 @@ class Mixture(Generic[T]):
 
 
 def feed_forward(spec: ModelSpec, load: Loader[T], name: str, is_routed: bool) -> Block[T]:
-    return Mixture(spec, load, name) if is_routed else Mlp(spec, load, name, load.share.mlp)
+    return MoeBlock(spec, load, name) if is_routed else Mlp(spec, load, name, load.share.mlp)
 
 
 class Qwen3(Llama[T]):
@@ -125,7 +126,7 @@ class Mtp(Generic[T]):
 
     def __init__(self, model: Qwen3[T], load: Loader[T]) -> None:
         spec, hidden, name = model.spec, model.spec.hidden_size, "mtp.layers.0"
-        if not load.has("mtp.fc.weight"):
+        if not load.has_weight("mtp.fc"):
             raise StartupError(
                 "The speculative method mtp needs the mtp.* head, and this checkpoint has no mtp.fc.weight; "
                 "use the method ngram."

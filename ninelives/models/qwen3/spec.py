@@ -71,7 +71,8 @@ def read_qwen3_5(config: Config) -> Fields:
 
 
 def read_qwen3_5_moe(config: Config) -> Fields:
-    layers, shared = list(range(config["num_hidden_layers"])), config["shared_expert_intermediate_size"]
+    layers = list(range(config["num_hidden_layers"]))
+    shared = config["shared_expert_intermediate_size"]
     return read_qwen3_5(config) | {"experts": _experts(config) | {"layers": layers, "shared_width": shared}}
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from ninelives.kernels.interface import Floats, T
 from ninelives.models.loader import Loader
 from ninelives.models.qwen3.layout import TOWER_ROOTS
-from ninelives.models.tower import COLUMN, ROW, ChunkedTower, Patches, PreNormBlock, find_tower, layer_norm
+from ninelives.models.tower import COLUMN, ROW, ChunkedTower, Patches, PreNormBlock, find_tower
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.vision import VisionSpec
 
@@ -32,8 +32,8 @@ class Merger(Generic[T]):
     ) -> None:
         self.kernels, self.count, self.joins_first = load.kernels, vision.merge_size**2, joins_first
         joined = vision.hidden_size * self.count
-        self.norm = layer_norm(
-            load, f"{name}.norm", joined if joins_first else vision.hidden_size, vision.norm_eps
+        self.norm = load.layer_norm(
+            f"{name}.norm", joined if joins_first else vision.hidden_size, vision.norm_eps
         )
         self.up = load.linear({f"{name}.linear_fc1": joined}, joined, bias=True)
         self.down = load.linear({f"{name}.linear_fc2": spec.hidden_size}, joined, bias=True)
@@ -72,7 +72,8 @@ class QwenTower(ChunkedTower[T]):
 
     def _positions(self, patches: Patches) -> Floats:
         """The table is resampled to the span's grid, bilinearly."""
-        table, (height, width) = self.table, patches.grid
+        table = self.table
+        height, width = patches.grid
         top, bottom, down = neighbours(patches.rows, height, len(table))
         left, right, across = neighbours(patches.columns, width, len(table))
         upper, lower = (table[row, left] * (1 - across) + table[row, right] * across for row in (top, bottom))

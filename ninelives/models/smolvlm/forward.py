@@ -7,7 +7,7 @@ from ninelives.kernels.interface import T
 from ninelives.models.llama.forward import Llama
 from ninelives.models.loader import Loader
 from ninelives.models.smolvlm.layout import CONNECTOR, TEXT_ROOT, TOWER_ROOT
-from ninelives.models.tower import ChunkedTower, Patches, PreNormBlock, find_tower, layer_norm
+from ninelives.models.tower import ChunkedTower, Patches, PreNormBlock, find_tower
 from ninelives.specs.model import ModelSpec
 from ninelives.specs.vision import VisionSpec
 
@@ -31,7 +31,7 @@ class SiglipTower(ChunkedTower[T]):
             f"{root}.embeddings.position_embedding.weight", vision.table_side**2, width
         )
         self.blocks = [self._block(load, f"{root}.encoder.layers.{at}") for at in range(vision.num_layers)]
-        self.norm = layer_norm(load, f"{root}.post_layernorm", width, vision.norm_eps)
+        self.norm = load.layer_norm(f"{root}.post_layernorm", width, vision.norm_eps)
         self.connector = load.linear({CONNECTOR: spec.hidden_size}, width * vision.merge_size**2)
 
     def _block(self, load: Loader[T], name: str) -> PreNormBlock[T]:
@@ -41,7 +41,9 @@ class SiglipTower(ChunkedTower[T]):
         return PreNormBlock(self, load, qkv, [f"{name}.{part}" for part in _BLOCK_PARTS])
 
     def embed(self, patches: Patches) -> T:
-        kernels, side, (height, width) = self.kernels, self.vision.table_side, patches.grid
+        kernels = self.kernels
+        side = self.vision.table_side
+        height, width = patches.grid
         places = table_places(patches.rows, height, side) * side + table_places(patches.columns, width, side)
         positions = self.table(kernels.ids(kernels.send(places)))
         return self.project(kernels.upload(patches.channels_first()), add=positions)

@@ -93,7 +93,9 @@ class _Renamer:
 
     def _sort(self, name: str) -> Iterator[tuple[str, _Entry]]:
         """A format's tensors go where its module's weight would. The loader refuses what has no place."""
-        found, (target, pattern), suffix = self._found[name], self._rename(name), "weight"
+        found = self._found[name]
+        target, pattern = self._rename(name)
+        suffix = "weight"
         if target not in self._state:
             module, _, suffix = name.rpartition(".")
             stray, (target, pattern) = target, self._rename(f"{module}.weight")
@@ -126,7 +128,7 @@ class _Renamer:
         return re.compile("|".join([*_NEEDLESS, *own, *patterns]))
 
     def _expert_module(self, name: str, target: str, pattern: str) -> str | None:
-        """For a projection of one expert, which transformers would only stack."""
+        """Return the module's name if the tensor is one expert's projection, which is only stacked."""
         experts, converter = self._stacks.get(target), self._by_pattern[pattern]
         steps = [(type(one), getattr(one, "dim", None)) for one in converter.operations]
         stacking = [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]

@@ -19,7 +19,7 @@ from ninelives.models.transformers.structure import Refusal
 from ninelives.specs.model import KvDtype
 from ninelives.weights.quantised import FP8_MAX
 
-# Of a token's error, as a share of its values' length. A wrong position or mask gives about 1.
+# The limits on a token's error, relative to its norm. A wrong position or mask gives about 1.
 FLOAT32_LIMIT, NARROW_LIMIT = 2e-3, 0.1
 AGREEING_SHARE = 0.75  # of the tokens; rounding may send a few to other experts
 

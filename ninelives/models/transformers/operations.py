@@ -21,7 +21,7 @@ from ninelives.specs.model import ModelSpec
 
 
 class Bridge(Generic[T]):
-    """Between a backend's activations and tensors. Only a backend that does not use torch needs copies."""
+    """Converts between a backend's activations and tensors. Only a backend without torch needs copies."""
 
     def __init__(self, kernels: Kernels[T]) -> None:
         self.kernels = kernels
@@ -118,7 +118,7 @@ class FusedExperts(Generic[T]):
 
 
 class LoopedExperts(Generic[T]):
-    """For an activation, a bias or a norm that is the model's own. The projections are still the kernels'."""
+    """Runs experts one by one, where the model has its own activation, bias or norm between projections."""
 
     def __init__(self, load: Loader[T], bridge: Bridge[T], experts: Experts) -> None:
         self._bridge = bridge
@@ -135,7 +135,8 @@ class LoopedExperts(Generic[T]):
         bridge, ids = self._bridge, topk_ids.flatten()
         y = x.new_empty(len(ids), x.shape[1])
         for number in ids.unique().tolist():  # type: ignore[no-untyped-call]
-            (inward, down), (pairs,) = self._projections[number], torch.where(ids == number)
+            inward, down = self._projections[number]
+            (pairs,) = torch.where(ids == number)
             inner = bridge.tensor(inward(bridge.rows(x[pairs // topk_ids.shape[1]])))
             if module.has_bias:
                 inner += (module.gate_up_proj_bias if module.has_gate else module.up_proj_bias)[number]

@@ -18,10 +18,10 @@ from ninelives.models.transformers import skeleton
 from ninelives.models.transformers.inventory import Inventory
 from ninelives.models.transformers.structure import ANSWER_MARK, Attention, Refusal, Structure
 from ninelives.models.transformers.tracing import AttentionCall, ForgetfulCache, MaskFunction, Pass, Tracer
+from ninelives.specs.limits import MAX_HEAD_DIM
 from ninelives.specs.model import DTYPE_BYTES
 
 DEFAULT_MAX_LENGTH = 2048  # for a config.json that gives none
-MAX_HEAD_DIM = 512
 _TOKENS = (3, 4, 5, 6, 7)
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length")
 _READ_OPTIONS = ("scaling", "softcap", *skeleton.SINK_KEYS)
@@ -49,7 +49,8 @@ def probe(text: str) -> Structure:
     model = skeleton.build(config, torch.float32)
     if len(config.sub_configs) < 2 and not model._can_set_attn_implementation():  # a tower need not
         raise Refusal(_NO_INTERFACE)
-    (max_length, has_long_rope), tracer = _max_length(language), Tracer(model)
+    max_length, has_long_rope = _max_length(language)
+    tracer = Tracer(model)
     tokens = torch.tensor([_TOKENS[:max_length]])
     first, trunk = _first_pass(tracer, tokens)
     modules = {module: name for name, module in tracer.model.named_modules()}
@@ -175,7 +176,9 @@ def _window(allows: MaskFunction | None, length: int) -> int:
 
 def _check_independence(tracer: Tracer, first: Pass, tokens: Tensor, max_length: int) -> None:
     """Outside attention, a token's results may depend on nothing but its id and the position it is given."""
-    count, expected, config = tokens.shape[1], first.by_token(), tracer.model.config
+    count = tokens.shape[1]
+    expected = first.by_token()
+    config = tracer.model.config
     positions = torch.arange(count)[None]
 
     def run(ids: Tensor, seen: int) -> Tensor:

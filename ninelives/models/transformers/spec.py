@@ -9,7 +9,7 @@ from collections import defaultdict
 import msgspec
 
 from ninelives.actors.child import child_environment, module_command
-from ninelives.errors import StartupError
+from ninelives.errors import StartupError, last_line
 from ninelives.models.reading import architecture_of, native_families, quantisation_of
 from ninelives.models.registry import TRANSFORMERS, Config, Family
 from ninelives.models.transformers.layout import TransformersLayout
@@ -81,7 +81,7 @@ def ask_probe(config: str) -> bytes:
         raise StartupError(f"The process that reads the model cannot start: {error}.") from None
     _, mark, answer = done.stdout.rpartition(ANSWER_MARK)
     if done.returncode or not mark:
-        *_, last = ["it said nothing", *done.stderr.decode(errors="replace").strip().splitlines()]
+        last = last_line(done.stderr) or "it said nothing"
         raise StartupError(
             f"The process that reads the model ended with the status {done.returncode} ({last:.300}); "
             "check that torch and transformers can be imported, and that there is memory for them."

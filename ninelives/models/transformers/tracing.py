@@ -35,7 +35,7 @@ class AttentionCall(NamedTuple):
 
     @property
     def mask_function(self) -> MaskFunction | None:
-        """None if the mask is not one that transformers' masking functions made."""
+        """The function behind the mask, or None if transformers' masking functions did not make it."""
         return getattr(self.mask, _MASK_ATTRIBUTE, None)
 
 

@@ -14,8 +14,8 @@ from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.format import CheckpointFormat, LoadTimeFormat, Projection
 from ninelives.weights.quantised import Weight
 
-# Static scales of activations, which are never quantised by them.
-_OF_INPUTS = ("input_scale", "input_zero_point", "input_global_scale", "activation_scale")
+# These are skipped, because activations are never quantised with static scales.
+_INPUT_SCALES = ("input_scale", "input_zero_point", "input_global_scale", "activation_scale")
 
 
 @functools.cache
@@ -25,7 +25,7 @@ def _formats() -> Mapping[str, object]:
 
 
 def checkpoint_formats() -> dict[str, CheckpointFormat]:
-    """By the name of the module, which is the `quant_method` with underscores for its hyphens."""
+    """Return the formats by their modules' names. Each is a `quant_method`, with underscores for hyphens."""
     return {name: one for name, one in _formats().items() if isinstance(one, CheckpointFormat)}
 
 
@@ -35,8 +35,11 @@ def format_of(quant: QuantSpec) -> CheckpointFormat:
 
 def load_time_format(spec: ModelSpec) -> LoadTimeFormat | None:
     """The format that this model's plain weights are given as they load, if any."""
-    chosen = (one for one in _formats().values() if isinstance(one, LoadTimeFormat) and one.is_chosen(spec))
-    return next(chosen, None)
+    return load_time_formats()[spec.load_as] if spec.load_as else None
+
+
+def load_time_formats() -> dict[str, LoadTimeFormat]:
+    return {one.flag: one for one in _formats().values() if isinstance(one, LoadTimeFormat)}
 
 
 def read_quantisation(config: Mapping[str, Any] | None) -> QuantSpec | None:
@@ -53,11 +56,17 @@ def read_quantisation(config: Mapping[str, Any] | None) -> QuantSpec | None:
     return found.read_config(config)
 
 
+def has_weight(checkpoint: Checkpoint, module: str) -> bool:
+    """Tell whether the checkpoint holds a module's weight, plain or in any format."""
+    formats = checkpoint_formats().values()
+    return checkpoint.has(f"{module}.weight") or any(one.is_stored_in(checkpoint, module) for one in formats)
+
+
 def take_weight(
     checkpoint: Checkpoint, quant: QuantSpec | None, name: str, shape: tuple[int, int], *, has_bias: bool
 ) -> Weight:
     """Take a module's weight: in the declared format if it has that format's tensors, and else plain."""
-    checkpoint.drop(*(f"{name}.{suffix}" for suffix in _OF_INPUTS))
+    checkpoint.drop(*(f"{name}.{suffix}" for suffix in _INPUT_SCALES))
     if projection := _quantised(checkpoint, quant, name, shape, has_bias):
         return format_of(projection.quant).take(checkpoint, projection)
     return checkpoint.take(f"{name}.weight", *shape)
@@ -105,19 +114,18 @@ def _with_scheme(checkpoint: Checkpoint, projection: Projection) -> Projection:
         return options[0]
     declared = quant.declared_for(projection.name)
 
-    def merit(option: Projection) -> tuple[int, bool, int]:
+    def likeness_of(option: Projection) -> tuple[int, bool, int]:
         tensors = list(format_of(quant).forecast(option))
         likeness = sum(checkpoint.likeness(tensor) for tensor in tensors if tensor.role != "other")
         others = sum(1 if checkpoint.has(tensor.name) else -1 for tensor in tensors if tensor.role == "other")
         return likeness, option.quant is declared, others
 
-    return max(options, key=merit)
+    return max(options, key=likeness_of)
 
 
 def check_flag(quant: QuantSpec | None, asked: str) -> None:
     """--quantization must name the checkpoint's format, or one that plain weights can be given."""
-    for_plain = [flag for one in _formats().values() if isinstance(one, LoadTimeFormat) for flag in one.flags]
-    if asked not in (format_of(quant).flags if quant else for_plain):
+    if asked not in (format_of(quant).flags if quant else load_time_formats()):
         raise StartupError(
             f"--quantization is {asked}, but the checkpoint is {quant.name if quant else 'not quantised'}; "
             "drop the flag, or use another checkpoint."

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ninelives.errors import StartupError
 from ninelives.specs.quantisation import QuantSpec
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.tensors import Tensor
 from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.format import CheckpointFormat, Projection, check_int4_group
@@ -80,12 +81,12 @@ class Awq(CheckpointFormat):
 
 
 def _as_pattern(part: str) -> str:
-    """Those who exclude a router, as `gate` or `mlp.gate`, do not mean `gate_proj`."""
+    """A config that excludes a router, as `gate` or `mlp.gate`, does not mean `gate_proj`."""
     return re.escape(part) + ("(?!_proj)" if part.endswith("gate") else "")
 
 
 def _shapes(projection: Projection) -> dict[str, tuple[int, ...]]:
-    words, groups = -(-projection.out_features // INT4_PER_WORD), projection.num_groups
+    words, groups = cdiv(projection.out_features, INT4_PER_WORD), projection.num_groups
     return {
         "qweight": (projection.in_features, words),
         "scales": (groups, projection.out_features),
@@ -96,7 +97,7 @@ def _shapes(projection: Projection) -> dict[str, tuple[int, ...]]:
 def _words_of(outputs: range) -> tuple[range, slice]:
     """Return the words that hold these outputs, and where the outputs lie among theirs."""
     first, skipped = divmod(outputs.start, INT4_PER_WORD)
-    return range(first, -(-outputs.stop // INT4_PER_WORD)), slice(skipped, skipped + len(outputs))
+    return range(first, cdiv(outputs.stop, INT4_PER_WORD)), slice(skipped, skipped + len(outputs))
 
 
 def _zero_points(qzeros: Stored, groups: range, outputs: range) -> NDArray[np.uint8]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ninelives.errors import StartupError
 from ninelives.specs.quantisation import CODE_BITS, PACK_FACTORS, CodeType, QuantSpec
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.tensors import StoredDtype, Tensor
 from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.format import (
@@ -242,7 +243,7 @@ def _words(projection: Projection, code_type: CodeType) -> tuple[int, int]:
 
 
 def _zero_words(projection: Projection) -> tuple[int, int]:
-    return -(-projection.out_features // INT4_PER_WORD), projection.num_groups
+    return cdiv(projection.out_features, INT4_PER_WORD), projection.num_groups
 
 
 def _forecast_codes(projection: Projection, extras: _Extras) -> Iterator[Tensor]:

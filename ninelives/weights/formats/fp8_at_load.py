@@ -14,21 +14,20 @@ from ninelives.weights.quantised import E4M3, FP8_MAX, Quantised, Weight
 from ninelives.weights.slices import by_slabs, slice_of_plain
 from ninelives.weights.stored import Stored
 
-_LEAST_PEAK = 1e-30  # a row of zeros needs a scale too
+_MIN_ROW_MAX = 1e-30  # a row of zeros needs a scale too
 
 
 class Fp8AtLoad(LoadTimeFormat):
-    flags = ("fp8",)
+    flag = "fp8"
     bits = 8
     code_type = "fp8"
 
-    def is_chosen(self, spec: ModelSpec) -> bool:
-        return spec.load_as == "fp8"
-
-    def applies_to(self, module: str, in_features: int, *, is_table: bool = False) -> bool:
+    def for_module(
+        self, spec: ModelSpec, module: str, in_features: int, *, is_table: bool = False
+    ) -> LoadTimeFormat | None:
         """Only a plain table can be looked up, and the kernels take FP8 codes in pairs."""
         is_spared = is_table or TABLES_AND_HEADS.search(module) or in_features % PACK_FACTORS["fp8"]
-        return not is_spared and super().applies_to(module, in_features)
+        return None if is_spared else super().for_module(spec, module, in_features)
 
     def held_bytes(self, out_features: int, in_features: int) -> int:
         return out_features * (in_features + SCALE_BYTES["fp8"])
@@ -56,10 +55,10 @@ class Fp8AtLoad(LoadTimeFormat):
 
 
 def _scales(module: str, rows: Stored) -> NDArray[np.float32]:
-    peaks = by_slabs(rows, lambda slab, _: np.abs(slab).max(1))
-    if not np.isfinite(peaks).all():
+    row_max = by_slabs(rows, lambda slab, _: np.abs(slab).max(1))
+    if not np.isfinite(row_max).all():
         raise StartupError(f"{module} holds a weight that is not finite; download it again.")
-    return np.asarray(np.maximum(peaks, _LEAST_PEAK) / FP8_MAX, np.float32)
+    return np.asarray(np.maximum(row_max, _MIN_ROW_MAX) / FP8_MAX, np.float32)
 
 
 def _to_e4m3(values: NDArray[np.float32]) -> NDArray[np.uint8]:

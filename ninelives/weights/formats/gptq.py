@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ninelives.errors import StartupError
 from ninelives.specs.quantisation import QuantSpec
+from ninelives.specs.rounding import cdiv
 from ninelives.specs.tensors import Tensor
 from ninelives.weights.checkpoint import Checkpoint
 from ninelives.weights.format import (
@@ -64,7 +65,8 @@ class Gptq(CheckpointFormat):
         )
 
     def forecast(self, projection: Projection) -> Iterator[Tensor]:
-        shapes, g_idx_bytes = _shapes(projection), 4 * projection.in_features * projection.quant.act_order
+        shapes = _shapes(projection)
+        g_idx_bytes = 4 * projection.in_features * projection.quant.act_order
         yield projection.codes("qweight", shapes["qweight"], "int32", "int4")
         yield projection.scales("scales", shapes["scales"], "float16", "int4")
         yield projection.other("qzeros", shapes["qzeros"], "int32")
@@ -74,7 +76,9 @@ class Gptq(CheckpointFormat):
         return checkpoint.has(f"{module}.qweight")
 
     def take(self, checkpoint: Checkpoint, projection: Projection) -> Quantised:
-        name, shapes, extras = projection.name, _shapes(projection), projection.quant.read_extras(_Extras)
+        name = projection.name
+        shapes = _shapes(projection)
+        extras = projection.quant.read_extras(_Extras)
 
         def take_words(suffix: str) -> Stored:
             return checkpoint.take(f"{name}.{suffix}", *shapes[suffix], dtypes=["int32"])
@@ -115,7 +119,7 @@ def _shapes(projection: Projection) -> dict[str, tuple[int, ...]]:
     return {
         "qweight": (in_features // INT4_PER_WORD, out_features),
         "scales": (groups, out_features),
-        "qzeros": (groups, -(-out_features // INT4_PER_WORD)),
+        "qzeros": (groups, cdiv(out_features, INT4_PER_WORD)),
         "g_idx": (in_features,),
     }
 

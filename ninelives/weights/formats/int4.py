@@ -23,12 +23,9 @@ _LEAST_SCALE = 1e-30  # a group of zeros needs one too
 
 
 class Int4(LoadTimeFormat):
-    flags = ("int4",)
+    flag = "int4"
     bits = 5  # with the scales
     code_type = "int4"
-
-    def is_chosen(self, spec: ModelSpec) -> bool:
-        return spec.load_as == "int4"
 
     def for_module(
         self, spec: ModelSpec, module: str, in_features: int, *, is_table: bool = False

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ninelives.kernels.lora import LoraShape
-from ninelives.weights.peft import narrow
+from ninelives.weights.stored import narrow
 from tests.support.parity.trial import Backend, Case, Trial, bound, ints
 from tests.support.parity.weights import weight
 

@@ -37,12 +37,15 @@ class MtpDrafter(Generic[T]):
 
     def open(self, number: int, seats: Sequence[int], sources: Mapping[int, int]) -> None:
         self._policy.open(number, seats)
-        kernels, origins = self._loaded.kernels, [self._blank if one < 0 else one for one in sources.values()]
+        kernels = self._loaded.kernels
+        origins = [self._blank if one < 0 else one for one in sources.values()]
         slots, rows = (kernels.send(np.array(one, np.int32)) for one in (list(sources), origins))
         kernels.put(self._last, slots, kernels.take(self._last, rows))
 
     def choose(self, table: Ints) -> tuple[Ints, Ints | None]:
-        seats, allowed, tokens = table[SEAT], table[DRAFTS], int(table[COUNT].sum())
+        seats = table[SEAT]
+        allowed = table[DRAFTS]
+        tokens = int(table[COUNT].sum())
         counts = np.zeros_like(allowed)
         if allowed.any() and self._policy.has_room(tokens):
             counts = self._policy.choose(tokens, seats, self._offer(allowed), HEAD_SHARE)

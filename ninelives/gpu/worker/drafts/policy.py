@@ -78,12 +78,11 @@ class DraftPolicy:
             np.bincount(offer[is_open], own, self._worker.shape[1]) for own in (None, is_hit[is_open])
         )
         left = WORKER_MEMORY**tries
-        self._worker = left * self._worker + [hits, tries] / np.maximum(tries, 1) * (1 - left) / (
-            1 - WORKER_MEMORY
-        )
+        per_try = [hits, tries] / np.maximum(tries, 1)
+        self._worker = left * self._worker + per_try * (1 - left) / (1 - WORKER_MEMORY)
 
     def decay(self, seats: Ints) -> None:
-        """For a drafter that learns only by trying: an old record wears off, and it tries again."""
+        """Let old records wear off, so that a drafter that learns only by trying tries again."""
         self._worker *= IDLE_MEMORY
         self._leases[:, seats] *= IDLE_MEMORY
 
