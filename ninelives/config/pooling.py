@@ -72,7 +72,7 @@ def backbone(config: Config, task: PoolingTask, settings: EngineSettings) -> Con
     if (native := _native(architecture, task)) is None:
         raise StartupError(
             f"{architecture} cannot be served to {task}; that takes BERT, RoBERTa, XLM-RoBERTa or a decoder "
-            "with a native family, such as Qwen3."
+            "with a native family, such as Qwen3, in a checkpoint for text alone."
         )
     if settings.model_impl == "transformers":
         raise StartupError("A pooling model runs only natively; leave out --model-impl transformers.")

@@ -109,6 +109,7 @@ def test_the_plan_tells_what_the_files_and_the_flags_decide(deploy, model, edits
         ("encoder", {"3_Dense/config.json": {"in_features": 9}}, {}, "takes 9 values, but is given 40"),
         ("encoder", {"config.json": {"position_embedding_type": "relative_key"}}, {}, "not relative_key"),
         ("encoder", {"config.json": {"architectures": ["MPNetModel"]}}, {}, "MPNetModel cannot be served"),
+        ("qwen3", {"config.json": {"architectures": ["Qwen3VLForConditionalGeneration"]}}, {}, "text alone"),
         ("encoder", {}, {"tensor_parallel_size": 3}, "An encoder runs on one rank"),
         ("encoder", {}, {"runner": "generate"}, "XLMRobertaModel cannot generate"),
         ("encoder", {}, {"max_model_len": 129}, "takes 2 to 128"),
