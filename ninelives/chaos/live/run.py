@@ -23,8 +23,8 @@ VISIT_INTERVAL_S = 15.0
 async def run_live(options: Options, server_command: Sequence[str]) -> Record:
     """Raises ServerLost if a server does not start, or fails a call before any fault."""
     record = Record(options)
-    what = f"{options.servers} servers and a router" if options.servers else "a server"
-    print(f"Starting {what} for {options.model}.", flush=True)
+    what = f"{options.servers} servers" if options.servers > 1 else "a server"
+    print(f"Starting {what} for {options.model}{', and a router' if options.servers else ''}.", flush=True)
     async with start_fleet(options, server_command) as fleet:
         print("Recording the right answers, with no faults.", flush=True)
         judge = Judge(fleet.front, record)
