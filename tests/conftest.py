@@ -70,6 +70,12 @@ def state_home(state_homes):
 
 
 @pytest.fixture
+def unweighed_grammars(monkeypatch):
+    """The meter walks the heap's free lists at each token, and in this process they grow very long."""
+    monkeypatch.setattr("ninelives.gpu.worker.grammar_meter._heap_bytes", lambda: 0)
+
+
+@pytest.fixture
 def interpreter(monkeypatch, tmp_path_factory):
     """The processes that the test starts run the Triton kernels on the CPU."""
     interpret_in_children(monkeypatch, tmp_path_factory.mktemp("interpreter"))

@@ -153,7 +153,7 @@ async def test_a_call_in_the_thinking_counts_only_on_a_line_of_its_own(model):
 
 
 @each_family
-async def test_the_worker_and_the_host_agree_on_a_forced_call(model):
+async def test_the_worker_and_the_host_agree_on_a_forced_call(model, unweighed_grammars):
     """The model picks at random among the tokens that the worker's masks allow."""
     small = tool("f", unit={"enum": ["c", "12"]}, count={"type": "integer", "minimum": 1, "maximum": 50})
     budget = {"thinking_token_budget": 3} if model.family.thinking else {}

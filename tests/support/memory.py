@@ -5,10 +5,11 @@ import gc
 import multiprocessing
 import platform
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import psutil
 
-from tests.gpu.worker.driving import load
+from ninelives.gpu.worker.startup import start
 
 
 def in_a_new_process(function, *arguments):
@@ -26,6 +27,7 @@ def resident_bytes() -> int:
 
 def growth_of_a_load(spec):
     """Return the bytes that a worker adds as it loads and answers, and the files that it leaves mapped."""
+    load = partial(start, on_progress=lambda done, total: None)  # `driving.load` would import transformers
     load(spec)  # whatever a first load imports is not counted
     before = resident_bytes()
     _runner = load(spec)

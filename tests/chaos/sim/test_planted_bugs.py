@@ -4,6 +4,7 @@ import inspect
 import json
 import textwrap
 from collections import Counter
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -358,7 +359,7 @@ SEEDS = list(
 PICTURE_SEEDS = list(dict.fromkeys([6, 7, 14, 55, *filter(has_pictures, range(800))]))
 POOLING_SEEDS = list(filter(has_pooling, range(1200)))
 ALL_BUGS = BUGS | PICTURE_BUGS | POOLING_BUGS
-KNOWN_SEEDS = Path(__file__).with_name("seeds.json")  # written by seeds.py; a stale one only costs time
+KNOWN_SEEDS = Path(__file__).with_name("seeds.json")  # the tests keep it true; a stale seed only costs time
 
 
 def plant(monkeypatch, function, right, wrong):
@@ -369,10 +370,9 @@ def plant(monkeypatch, function, right, wrong):
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
 
 
-def find_seed(bug):
+def find_seed(bug, known):
     """The seed that caught it last time comes first, and then those that caught the most other bugs."""
     seeds = PICTURE_SEEDS if bug in PICTURE_BUGS else POOLING_SEEDS if bug in POOLING_BUGS else SEEDS
-    known = json.loads(KNOWN_SEEDS.read_text())
     catches = Counter(known.values())
     with pytest.MonkeyPatch.context() as patch:
         plant(patch, *ALL_BUGS[bug])
@@ -387,9 +387,13 @@ def violations_without_a_bug(seed):
 
 @pytest.mark.parametrize("bug", ALL_BUGS)
 def test_a_planted_bug_is_caught_within_200_seeds(bug):
-    seed = find_seed(bug)
+    known = {name: seed for name, seed in json.loads(KNOWN_SEEDS.read_text()).items() if name in ALL_BUGS}
+    seed = find_seed(bug, known)
     assert seed is not None
     assert violations_without_a_bug(seed) == []
+    if seed != known.get(bug):
+        with suppress(OSError):  # the checkout may be read-only
+            KNOWN_SEEDS.write_text(json.dumps(known | {bug: seed}, indent=0, sort_keys=True) + "\n")
 
 
 def test_a_pool_that_fails_at_every_release_does_not_keep_an_idle_engine_busy(monkeypatch):

@@ -15,6 +15,8 @@ from ninelives.specs.speculation import Speculation
 from ninelives.text.grammars import matcher
 from tests.text.support import PARSERS, Host, tool, write_thinker
 
+pytestmark = pytest.mark.usefixtures("unweighed_grammars")
+
 SCHEMA = {
     "type": "object",
     "properties": {

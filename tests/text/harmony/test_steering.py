@@ -15,6 +15,8 @@ from ninelives.text.thinking import follow
 from tests.gpu.worker.test_constraint import SCHEMA, TOOLS, allowed, check_calls, resume
 from tests.text.harmony.support import ANSWER, MARKERS, NEXT, THINK, call_to, spelled
 
+pytestmark = pytest.mark.usefixtures("unweighed_grammars")
+
 HELLO = {"role": "user", "content": "Hello"}
 CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 FORMAT = {"structured_outputs": {"json": SCHEMA}}
