@@ -16,7 +16,12 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads crawl be
 # The processes take files in this order, and then the rest, which are short, so that they end together.
 ORDER = (
     "kernels/test_attention.py",  # on a cold cache, one process spends over a minute compiling the kernels
-    *("chaos/sim/", "kernels/triton/", "parsers/"),  # meanwhile the other has these, which do without them
+    *(
+        "chaos/sim/",
+        "kernels/triton/",
+        "parsers/",
+        "text/",
+    ),  # meanwhile the other has these, which do without them
     *("manual/", "benchmarks/", "chaos/", "gpu/", "faults/", "engine/", "http/", "router/", "cli/"),
     *("selfcheck/", "models/", "weights/", "kernels/", "incidents/", "batch/", "bench/", "test_"),
 )

@@ -364,7 +364,7 @@ KNOWN_SEEDS = Path(__file__).with_name("seeds.json")  # the tests keep it true; 
 
 def plant(monkeypatch, function, right, wrong):
     source = textwrap.dedent(inspect.getsource(function))
-    assert source.count(right) == 1
+    assert source.count(right) == 1, f"{right!r} must stand once in {function.__qualname__}"
     scope = {}
     exec(source.removeprefix("@property\n").replace(right, wrong), function.__globals__, scope)
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
@@ -385,6 +385,13 @@ def violations_without_a_bug(seed):
     return simulate(seed).violations
 
 
+def test_every_bug_still_fits_the_source():
+    for bug in ALL_BUGS.values():
+        with pytest.MonkeyPatch.context() as patch:
+            plant(patch, *bug)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("bug", ALL_BUGS)
 def test_a_planted_bug_is_caught_within_200_seeds(bug):
     known = {name: seed for name, seed in json.loads(KNOWN_SEEDS.read_text()).items() if name in ALL_BUGS}

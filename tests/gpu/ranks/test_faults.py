@@ -19,7 +19,7 @@ from tests.support.servers import run_server
 from tests.support.tiny import write_tiny
 
 CALLS = eight_calls(max_tokens=40)[:4]
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -78,8 +78,8 @@ def test_the_socket_thread_of_a_rank_never_displaces_the_one_that_computes(serve
     ("rank", "number", "cause", "detail"),
     [
         (1, signal.SIGKILL, "worker killed", "rank 1: it got signal 9"),
-        pytest.param(0, signal.SIGSEGV, "worker crashed", "rank 0: it got signal 11", marks=slow),
-        pytest.param(1, signal.SIGSTOP, "worker hung", "", marks=slow),
+        (0, signal.SIGSEGV, "worker crashed", "rank 0: it got signal 11"),
+        (1, signal.SIGSTOP, "worker hung", ""),
     ],
 )
 async def test_streams_outlive_a_signalled_rank(server, calm, rank, number, cause, detail):
@@ -91,7 +91,6 @@ async def test_streams_outlive_a_signalled_rank(server, calm, rank, number, caus
     assert ranks_of(server) == spares
 
 
-@slow
 @pytest.mark.parametrize(
     ("rank", "number", "cause"),
     [
@@ -111,7 +110,6 @@ async def test_streams_outlive_a_signal_inside_a_collective(server, calm, rank, 
     check_replaced(server, before, ranks, cause, f"rank {rank}" if number == signal.SIGKILL else "")
 
 
-@slow
 async def test_a_rank_killed_at_the_rendezvous_is_replaced_too(server, calm):
     before, ranks, spares = server.status(), ranks_of(server), ranks_of(server, "spares")
     streams = await Streams(server.url, CALLS).grow()
@@ -134,7 +132,6 @@ async def test_ranks_that_run_out_of_memory_together_are_kept(server):
     assert ranks_of(server) == ranks
 
 
-@slow
 async def test_a_request_that_crashes_one_rank_is_quarantined(server, calm):
     before, streams = server.status(), await Streams(server.url, CALLS).grow()
     body = {"prompt": "poison", "max_tokens": 9, "ignore_eos": True} | Mark("segfault", 2).fields()

@@ -25,6 +25,8 @@ from tests.support.parity.pools import count_rows
 from tests.support.parity.trial import open_batches
 from tests.support.tiny import write_tiny
 
+pytestmark = pytest.mark.slow
+
 FP8 = "float8_e4m3fn"
 
 
@@ -237,13 +239,11 @@ def self_check(folder):
         return {one.shape for one in trials.candidates() if "attention" in one.operation}
 
 
-@pytest.mark.slow
 def test_the_self_check_passes_every_option_and_tunes_each_group(interpret, tmp_path):
     write_tiny(tmp_path, "gemma4_e2b", dtype="bfloat16", num_attention_heads=2, num_key_value_heads=1)
     assert interpret(self_check, tmp_path) == {"2 heads of 12 on 1, windowed, FP8", "2 heads of 40 on 1, FP8"}
 
 
-@pytest.mark.slow
 def test_gemma_4_replays_as_the_reference_runs_it(interpret, tmp_path):
     layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 3}

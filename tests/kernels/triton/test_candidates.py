@@ -33,6 +33,8 @@ from tests.support.parity.trial import open_batches
 from tests.support.parity.weights import stored, weight
 from tests.support.tiny import write_tiny
 
+pytestmark = pytest.mark.slow
+
 HAS_PAGES = "block_table" in inspect.signature(varlen.varlen_attn).parameters
 
 
@@ -154,7 +156,6 @@ def try_experts():
     return [one.kernel for one in candidates]
 
 
-@pytest.mark.slow
 def test_experts(interpret):
     kernels = interpret(try_experts)
     assert "torch grouped_mm" in kernels and len(kernels) > 5

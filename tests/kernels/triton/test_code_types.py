@@ -19,6 +19,8 @@ from tests.kernels.triton.tape import capture
 from tests.kernels.triton.test_deterministic import ordered_sums
 from tests.support.parity.weights import stored
 
+pytestmark = pytest.mark.slow
+
 DTYPES = ("float32", "float16", "bfloat16")
 FORMS = (*FP4_TYPES, "int8 by output", "int8 by group", "fp8 by tensor", "int4 by output")
 

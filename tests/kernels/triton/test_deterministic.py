@@ -27,6 +27,8 @@ from tests.support.parity.weights import weight
 from tests.support.tiny import write_tiny
 from tests.support.tiny_pooling import write_encoder
 
+pytestmark = pytest.mark.slow
+
 
 @contextlib.contextmanager
 def ordered_sums():
@@ -152,7 +154,6 @@ def compare_bits(folder, is_deterministic):
         check_invariance(worker_spec(folder, "triton", device=device, speculation=speculation))
 
 
-@pytest.mark.slow
 def test_the_self_check_passes_a_hybrid_moe_with_drafts_and_catches_the_usual_kernels(interpret, tmp_path):
     kinds = ["linear_attention", "full_attention"]
     write_tiny(tmp_path, "qwen3_5_moe", num_hidden_layers=2, layer_types=kinds)
@@ -166,7 +167,6 @@ def compare_an_encoders_bits(folder, is_deterministic):
         check_invariance(worker_spec(folder, "triton", device=DeviceSpec(is_deterministic=is_deterministic)))
 
 
-@pytest.mark.slow
 def test_the_self_check_passes_an_encoder_and_catches_the_usual_kernels(interpret, tmp_path):
     write_encoder(tmp_path, "BertModel")
     interpret(compare_an_encoders_bits, tmp_path, True)

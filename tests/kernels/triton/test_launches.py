@@ -8,6 +8,8 @@ from tests.kernels.triton import launches
 from tests.support.tiny import write_tiny
 from tests.support.tiny_vision import write_tiny_vision
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"hidden_size": 192, "intermediate_size": 1152, "head_dim": 128}
 MODELS = {
     "llama": ("llama3", {}, 0),
@@ -80,14 +82,12 @@ def test_a_gated_delta_net_decodes_in_one_launch_between_its_projections(interpr
     assert sorted(names) == [*["mm"] * 4, *["normalise"] * 2, "recur", "scale_values"]
 
 
-@pytest.mark.slow
 def test_no_kernel_is_left_to_compile_after_the_warm_up(interpret, tmp_path):
     kinds = ["linear_attention", "full_attention"]
     write_tiny(tmp_path, "qwen3_5_moe", quant="fp8", dtype="float16", num_hidden_layers=2, layer_types=kinds)
     assert interpret(launches.variants_after_start, tmp_path, "mtp", True) == []
 
 
-@pytest.mark.slow
 def test_nor_is_one_left_for_pictures(interpret, tmp_path):
     kinds = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
     write_tiny_vision(tmp_path, "gemma4", dtype="float16", tower={"num_hidden_layers": 1}, **kinds)
