@@ -17,7 +17,7 @@ from llvmlite import binding
 
 from ninelives import machine
 from ninelives.actors.child import child_environment, module_command
-from ninelives.errors import StartupError
+from ninelives.errors import StartupError, last_line
 from ninelives.kernels.cpu.encoding import ENTRY
 from ninelives.kernels.cpu.target import AMX_VARIABLE, TARGET_VARIABLE, Target, host_target
 
@@ -106,11 +106,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, code: bytes) -> bytes:
-    """The rename is atomic, so a reader sees a whole file or none."""
-    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(hashlib.sha256(code).digest() + code)
-        draft.replace(path)
+    machine.write_cached(path, hashlib.sha256(code).digest() + code)
     return code
 
 
@@ -132,7 +128,6 @@ def compile_code(target: Target, form: str = "object") -> bytes:
             [*command, output.name], env=environment, stdin=subprocess.DEVNULL, capture_output=True
         )
         if done.returncode:
-            last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            reason = last or f"exit status {done.returncode}"
+            reason = last_line(done.stderr) or f"exit status {done.returncode}"
             raise StartupError(f"The cpu kernels did not compile ({reason}); use --kernels reference.")
         return output.read()
