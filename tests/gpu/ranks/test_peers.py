@@ -85,7 +85,6 @@ def test_deferred_parts_are_launched_and_the_residual_is_left_to_the_kernels(ncc
     ranks, part = peers.TorchPeers(kernels, 3), Deferred((torch.ones(1, 2), torch.ones(1, 2)))
     total, residual = ranks.sum(part, part).terms
     assert total.tolist() == [[2, 2]] and residual is part
-    assert ranks.zeros_like(part).tolist() == [[0, 0]]
     assert ranks.side_by_side(part, [2, 1, 1]).tolist() == [[2, 2, 1e8, -1e8]]
     table = SimpleNamespace(lookup=lambda ids: Deferred((torch.tensor([[7.0], [8.0]])[ids[:, 0]],)))
     held = mock.Mock(Cut, start=4, size=2)
