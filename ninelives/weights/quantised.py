@@ -175,9 +175,19 @@ def pack_int4(codes: NDArray[np.uint8]) -> NDArray[np.int32]:
 
 
 def reorder_int4(words: NDArray[Any], order: NDArray[np.int64]) -> NDArray[np.int32]:
-    """Return the words that `Quantised` would hold if its inputs were taken in this order."""
-    rows, places = np.divmod(order, INT4_PER_WORD)
-    return pack_int4((words[rows] >> (4 * places[:, None]).astype(np.int32) & 15).astype(np.uint8))
+    """Return the words that `Quantised` would hold if its inputs were taken in this order.
+
+    It moves one code of each word at a time, so that no array is larger than the words.
+    """
+    unsigned, reordered = words.view(np.uint32), np.zeros(words.shape, np.uint32)
+    for place in range(INT4_PER_WORD):
+        rows, old_places = np.divmod(order[place::INT4_PER_WORD], INT4_PER_WORD)
+        codes = unsigned[rows]
+        codes >>= 4 * old_places[:, None].astype(np.uint32)
+        codes &= 15
+        codes <<= 4 * place
+        reordered |= codes
+    return reordered.view(np.int32)
 
 
 def centred_zeros(count: int, zero: int = SYMMETRIC_ZERO) -> NDArray[np.int32]:

@@ -1,5 +1,6 @@
 """Quantised weights by quantised rows on `cpu`, against the reference that quantises its rows alike."""
 
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -108,6 +109,19 @@ def test_act_order_gives_the_bits_of_its_sorted_inputs(trial):
         plain, codes=stored(trial, pack_int4(codes), "int32"), g_idx=stored(trial, g_idx, "int32")
     )
     assert np.array_equal(product(trial.kernels, shuffled, x[:, places]), product(trial.kernels, plain, x))
+
+
+def test_act_order_is_sorted_without_widening_the_codes(trial):
+    """A large model's matrix has 100 MiB of codes, and no plan leaves room for many times that."""
+    one = weight(trial, "act-order", 1024, 1024, 128)
+    codes_bytes = one.codes.view().nbytes
+    tracemalloc.start()
+    try:
+        trial.kernels.linear([one], [])
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert codes_bytes < peak_bytes < 4 * codes_bytes
 
 
 def test_a_rounded_table_is_looked_up(trial):
