@@ -100,10 +100,12 @@ def chosen_kernels(worker: WorkerSpec) -> dict[str, str]:
     for name in operations(worker.local, has_lora=worker.lora is not None):
         chosen = provider(worker, name)
         table[name] = _flashinfer_name(worker, name) if chosen == "flashinfer" else _name(name, chosen)
-    if worker.kernels == "cpu" and worker.dtype != "float32" and not (quant and quant.act_order):
+    if worker.kernels == "cpu" and worker.dtype != "float32":
         for code_type in _TITLES.keys() - {"fp8"}:
             if (name := f"{code_type} matmul") in table:
                 table[name] = f"cpu: packed matmul, {_TITLES[code_type]} in integer products"
+        if "int4 matmul" in table and quant and quant.act_order and worker.ranks > 1:
+            table["int4 matmul"] += ", but widened where the ranks split the inputs"
     if worker.kernels in CUDA_BACKENDS:
         if worker.device.is_deterministic:
             table |= {name: f"triton: {kernel}" for name, kernel in _INVARIANT.items() if name in table}

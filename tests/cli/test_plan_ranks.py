@@ -71,6 +71,20 @@ def test_the_plan_says_how_an_awkward_width_is_served(plan, config_folder, quant
     assert any("holds whole experts" in notice for notice in planned["notices"]) == (16 in flags)
 
 
+@pytest.mark.parametrize(
+    ("flags", "ending"),
+    [
+        ([], "int4 in integer products"),
+        (["-tp", 2], "int4 in integer products, but widened where the ranks split the inputs"),
+        (["--dtype", "float32"], "int4 widened in the kernel"),
+    ],
+)
+def test_the_plan_says_how_the_cpu_multiplies_weights_in_act_order(plan, tmp_path, flags, ending):
+    folder = real(tmp_path, "Qwen3-0.6B", QWEN3_GPTQ | {"desc_act": True})
+    planned = plan(folder, *flags, "--kernels", "cpu", "--max-model-len", 512, "--json")
+    assert planned["kernels"]["int4 matmul"].endswith(ending)
+
+
 def test_the_plan_shows_ranks_replicas_and_drafts(plan, config_folder):
     drafts = '{"method": "ngram", "num_speculative_tokens": 4}'
     text = plan(
