@@ -8,6 +8,7 @@ import torch
 
 from ninelives.kernels.cpu.backend import CpuKernels
 from ninelives.kernels.cpu.target import host_target
+from ninelives.kernels.projections import Expert, Routing
 from ninelives.kernels.reference import ReferenceKernels
 from tests.kernels.comparing import noise
 from tests.support.parity.weights import stored
@@ -47,6 +48,17 @@ def test_an_outlier_costs_only_its_own_block_any_precision():
     weight, x = noise(70, 1024), noise(5, 1024, seed=1)
     weight[:, :256], x[:, 3] = 0, 1e5
     assert error(product(CpuKernels("bfloat16"), weight, x), product(ReferenceKernels(), weight, x)) < 5e-4
+
+
+@pytest.mark.parametrize("gain", [400, 1 / 150])
+def test_an_outlier_that_meets_small_values_errs_less_than_inputs_in_bfloat16_would(gain):
+    """The other terms then decide the result, and they share the outlier's scale."""
+    weight, x = noise(70, 4096), noise(5, 4096, seed=1)
+    weight[:, 3], x[:, 3] = 1 / gain, gain
+    expected, rounded = (
+        product(ReferenceKernels(), weight, one) for one in (x, torch.tensor(x).bfloat16().float().numpy())
+    )
+    assert error(product(CpuKernels("bfloat16"), weight, x), expected) < error(rounded, expected)
 
 
 def test_a_weight_that_is_not_finite_spoils_its_own_output():
@@ -89,3 +101,22 @@ def test_biases_residuals_gates_and_lookups_work_and_a_row_has_the_same_bits_in_
     for whole, row, expected in zip(ours, alone, layers(ReferenceKernels(), slice(None)), strict=True):
         assert error(whole, expected) < 1e-3
         np.testing.assert_array_equal(whole[7:8], row)
+
+
+def test_experts_agree_and_give_a_row_the_same_bits_in_any_batch():
+    """With few tokens a task takes several blocks of outputs, whether its expert has one row or more."""
+    shapes = [(200, 264), (200, 264), (264, 200)]
+    experts = [
+        Expert(*(bfloat16(noise(*shape, seed=3 * e + i) / 16) for i, shape in enumerate(shapes)))
+        for e in range(8)
+    ]
+    x, logits, cpu = noise(40, 264), noise(40, 8), CpuKernels("bfloat16", 2)
+
+    def run(kernels, rows):
+        layer = kernels.experts(experts, Routing(2, "softmax", True), "silu")
+        return kernels.download(layer(kernels.upload(x[:rows]), kernels.upload(logits[:rows]), None))
+
+    whole = run(cpu, 40)
+    assert error(whole, run(ReferenceKernels(), 40)) < 1e-3
+    for rows in (1, 4, 9):
+        np.testing.assert_array_equal(run(cpu, rows), whole[:rows])
