@@ -31,3 +31,15 @@ async def test_a_waiter_that_leaves_holds_nobody_up():
         await asyncio.wait(waiters)
         await turns.wait()
     assert [waiter.cancelled() for waiter in waiters] == [False, False, True, False, False]
+
+
+async def test_waiters_that_have_left_use_up_no_turns():
+    """Clients can hang up faster than turns come, so their places would pile up ahead of everyone else."""
+    turns = Turns(1)
+    *leavers, last = (asyncio.create_task(turns.wait()) for _ in range(200))
+    await asyncio.sleep(0)
+    for leaver in leavers:
+        leaver.cancel()
+    for _ in range(10):
+        await asyncio.sleep(0)
+    assert last.done()
