@@ -113,11 +113,12 @@ async def test_a_response_that_two_servers_have_stored_is_deleted_on_both(tiny):
         assert (await front.ask("", path))[0] == (await front.ask("", path, method="DELETE"))[0] == 404
 
 
-async def test_a_stream_that_is_fetched_again_waits_under_keep_alives():
+@pytest.mark.parametrize("value", ["true", "True", "1"])
+async def test_a_stream_that_is_fetched_again_waits_under_keep_alives(value):
     urls = [f"127.0.0.1:{free_ports(1)[0]}"]
     async with (
         open_router(urls, ready=0, sse_keep_alive_interval=0.01) as front,
-        front.session.get("/v1/responses/resp_1?stream=true") as reply,
+        front.session.get(f"/v1/responses/resp_1?stream={value}") as reply,
     ):
         assert await reply.content.readexactly(14) == b": keep-alive\n\n"
 
