@@ -1,7 +1,7 @@
 """The host's CPU time for a step of 256 rows: every actor, the codec, the socket and the event loop.
 
-Nobody reads the streams. The engines run in turns, each with its worker stopped meanwhile, since a machine's
-speed drifts.
+Nobody reads the streams, so no reader is woken; streams.py has that cost. The engines run in turns, each with
+its worker stopped meanwhile, since a machine's speed drifts.
 """
 
 import asyncio

@@ -188,9 +188,8 @@ class ConstraintBuilder:
             parser.closer_id,
             is_open=state == "open",
             call=self._call_id if tool_config else None,
-            call_end=self._call_end_id
-            if tool_config and not spec
-            else None,  # a grammar allows no more thinking
+            # A grammar allows no more thinking after a call.
+            call_end=self._call_end_id if tool_config and not spec else None,
             gap=tuple(self._tokenizer.encode(parser.gap, add_special_tokens=False)) if spec else (),
             budget=budget,
             lead=parser.lead.encode(),
