@@ -10,6 +10,9 @@ from ninelives.text.steering import Steering
 
 Part = Literal["reasoning", "markup", "answer"]
 
+# The arguments of a call end in one of these. After anything else, its closer is quoted in a value.
+_ARGUMENT_ENDS = (b"}", b"]", b">", b"\n")
+
 
 class ThinkingTracker:
     """Tracks whether an output is in its thinking. A shallow copy is independent."""
@@ -18,6 +21,7 @@ class ThinkingTracker:
         "_code",
         "_has_label",
         "_has_quoted_opener",
+        "_may_end_call",
         "_open_calls",
         "_pending_gap",
         "_pending_markup",
@@ -40,6 +44,7 @@ class ThinkingTracker:
         self._has_quoted_opener = False  # in the code that is open, whose next closer is then quoted too
         self._used_tokens = 0
         self._open_calls: int | None = None  # a number from the first call in the thinking until the closer
+        self._may_end_call = False
         self._pending_gap: tuple[int, ...] = ()
         self._pending_markup = b"" if thinking.is_open else thinking.lead  # or what is left of the label
 
@@ -100,7 +105,7 @@ class ThinkingTracker:
             return "markup"
         if self.phase != "thinking":
             self.phase = "over"
-            self._count_after_call(token)
+            self._count_after_call(token, piece)
             return "answer"
         code = self._code
         if token in (thinking.call, thinking.opener, thinking.closer):
@@ -123,7 +128,7 @@ class ThinkingTracker:
         code.push(piece.decode("latin-1"))
         return "reasoning"
 
-    def _count_after_call(self, token: int) -> None:
+    def _count_after_call(self, token: int, piece: bytes) -> None:
         """The model may think on after a call. That counts against the budget, which never cuts a call."""
         if self._open_calls is None:
             return
@@ -132,9 +137,10 @@ class ThinkingTracker:
         elif token == self._thinking.call:
             self._open_calls += 1
         elif token == self._thinking.call_end and self._open_calls:
-            self._open_calls -= 1
+            self._open_calls -= self._may_end_call
         elif not self._open_calls:
             self._used_tokens += 1
+        self._may_end_call = piece.endswith(_ARGUMENT_ENDS)
 
 
 def follow(thinking: Thinking | None, channels: Channels | None) -> ThinkingTracker | Steering | None:

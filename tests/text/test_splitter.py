@@ -153,6 +153,7 @@ def test_the_workers_grammar_starts_at_an_opener_only_where_that_can_be_a_call(h
         (f"a\n{CALL}bcd", True),
         (f"a\n{CALL}\n{CALL}bc", True),
         (f"a\n{CALL.removesuffix('</tool_call>')}", False),
+        ('a\n<tool_call>\n{"name": "find", "arguments": {"city": "It ends in </tool_call>, I read."', False),
         (f"a\n{CALL}</think>A long answer. {CALL} And more.", False),
     ],
 )
