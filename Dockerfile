@@ -10,13 +10,13 @@ COPY constraints.txt /opt/
 FROM base AS cpu
 ARG TORCH_INDEX
 RUN pip install -c /opt/constraints.txt ${TORCH_INDEX:+--no-deps --index-url $TORCH_INDEX} torch
-ENV EXTRAS=otlp
+ENV EXTRAS=otlp,video
 
 # Triton builds its launchers with a C compiler as it runs.
 FROM base AS cuda
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 RUN pip install -c /opt/constraints.txt torch
-ENV EXTRAS=otlp,cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV EXTRAS=otlp,video,cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 FROM ${DEVICE}
 COPY pyproject.toml README.md LICENSE /opt/source/
