@@ -118,7 +118,7 @@ def start(tiny, tmp_path, monkeypatch):
         draft = replace(
             draft, worker=replace(draft.worker, device=replace(draft.worker.device, is_named=is_named))
         )
-        return await startup._checked(draft, partial(resolve, "m", Path(), spec), None)
+        return await startup._run_self_check(draft, partial(resolve, "m", Path(), spec), None)
 
     start.orders = []
     return start

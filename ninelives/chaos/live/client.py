@@ -57,7 +57,7 @@ class Reply:
     broken: str | None = None  # how the exchange fell short of the protocol
     keep_alives: int = 0
     is_abandoned: bool = False
-    id: str = ""
+    id: str = field(default="", compare=False)  # no two replies share one
     weight_version: str = ""
     cached_tokens: int = 0
     frames: int = 0  # that had a part of an answer
