@@ -20,6 +20,8 @@ from tests.bench.mock import frame, honest, prompt_length, serve, token, usage
 from tests.observe.scraping import scrape
 from tests.support.servers import run_server
 
+pytestmark = pytest.mark.slow
+
 SMALL = "single:output=5"
 
 

@@ -11,6 +11,8 @@ from tests.cli.commands import Command
 from tests.cli.hub import MODEL
 from tests.support.servers import run_server
 
+pytestmark = pytest.mark.slow
+
 IMPATIENT = {"HF_HUB_ETAG_TIMEOUT": "1"}
 
 
@@ -53,7 +55,6 @@ def fetch(hub, script):
     return subprocess.run(command, env=environ | hub.env, capture_output=True, text=True, timeout=120)
 
 
-@pytest.mark.slow
 def test_a_hub_that_falls_silent_while_it_lists_the_files_is_blamed(hub):
     hub.stalls_at, hub.env["HF_HUB_ETAG_TIMEOUT"] = "/tree/", "1"
     done = fetch(hub, "import time; time.sleep = bool; source.fetch(SMALL_FILES)")  # no pause between tries
@@ -109,7 +110,6 @@ def test_a_cache_without_the_weights_does_not_pass_for_the_model(hub):
     assert done.stderr.endswith("Connection refused); check the network.\n")
 
 
-@pytest.mark.slow
 def test_a_model_in_the_cache_is_served_on_a_silent_network(hub):
     assert fetch(hub, "source.fetch(SMALL_FILES); source.fetch(WEIGHT_FILES)").returncode == 0
     hub.stalls_at = "/"

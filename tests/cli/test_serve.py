@@ -10,6 +10,8 @@ from ninelives.cli.limits import MIN_ADDRESS_KIB
 from tests.cli.commands import Command
 from tests.support.tiny import write_tiny
 
+pytestmark = pytest.mark.slow
+
 
 def refusal(*words, port=0, levels=("info",), **options):
     with Command("serve", "--port", port, *words, **options) as command:
@@ -39,9 +41,7 @@ def test_a_taken_port_is_named_before_the_model_is_looked_at(tmp_path):
     ("flags", "words"),
     [
         (["--hf-overrides.vocab_size", 10**12], "of memory is available; use more memory"),
-        pytest.param(
-            ["--kv-cache-memory-bytes", "900T"], "lower --kv-cache-memory-bytes", marks=pytest.mark.slow
-        ),
+        (["--kv-cache-memory-bytes", "900T"], "lower --kv-cache-memory-bytes"),
     ],
 )
 def test_what_does_not_fit_the_memory_is_refused(tiny, flags, words):
@@ -52,7 +52,6 @@ def test_an_address_space_too_small_for_the_libraries_is_refused(tiny):
     assert f"raise ulimit -v to {MIN_ADDRESS_KIB}" in refusal(tiny, address_kib=300_000)
 
 
-@pytest.mark.slow
 def test_a_cache_beyond_the_address_space_is_refused(tiny):
     flags = ("--kv-cache-memory-bytes", MIN_ADDRESS_KIB << 11)
     assert "lower --kv-cache-memory-bytes" in refusal(tiny, *flags, address_kib=2 * MIN_ADDRESS_KIB)

@@ -6,11 +6,14 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from tests.models.test_parity import TINY
 from tests.support.published import QWEN_FILES
 from tests.support.servers import run_server
 from tests.support.tiny import write_tiny
+
+pytestmark = pytest.mark.slow
 
 READING = """
 from pathlib import Path

@@ -111,6 +111,7 @@ def test_quantization_is_checked_against_the_checkpoint(tiny, tmp_path):
         read(tiny, quantization="awq")
 
 
+@pytest.mark.slow
 async def test_a_models_own_code_is_never_run(tmp_path):
     code = {
         "AutoConfig": "own.Config",

@@ -14,6 +14,8 @@ from tests.support.engines import open_engine
 from tests.support.tiny import write_tiny
 from tests.support.tiny_oracle import load_oracle
 
+pytestmark = pytest.mark.slow
+
 CHECKPOINTS = [
     ("qwen3", {}),
     ("qwen3", {"quant": "fp8"}),
@@ -27,23 +29,18 @@ CHECKPOINTS = [
     ("qwen3_5_moe", {"conditional": False}),
     ("qwen3_5_moe", {"quant": "fp8", "shards": 3}),
     ("qwen3_5_moe", {"quant": "gptq"}),
-    *(
-        pytest.param(kind, layout, marks=pytest.mark.slow)
-        for kind, layout in [
-            ("gemma4", {"quant": "modelopt_nvfp4", "conditional": True}),
-            ("gemma4_moe", {"conditional": True, "dtype": "bfloat16"}),
-            ("gemma4_moe", {"quant": "ct_w4a16"}),
-            ("gemma4_e2b", {"quant": "ct_mxfp4"}),
-            ("gpt_oss", {"quant": "mxfp4"}),
-            ("mistral", {"quant": "awq"}),
-            ("ministral", {"quant": "ct_w8a8"}),
-            ("ministral3", {"quant": "fp8_mistral", "conditional": True}),
-            ("glm4_moe", {"quant": "ct_fp8_channel"}),
-            ("glm4_moe", {"quant": "ct_nvfp4"}),
-            ("minimax_m2", {"quant": "fp8"}),
-            ("qwen3_5_moe", {"quant": "modelopt_mixed"}),
-        ]
-    ),
+    ("gemma4", {"quant": "modelopt_nvfp4", "conditional": True}),
+    ("gemma4_moe", {"conditional": True, "dtype": "bfloat16"}),
+    ("gemma4_moe", {"quant": "ct_w4a16"}),
+    ("gemma4_e2b", {"quant": "ct_mxfp4"}),
+    ("gpt_oss", {"quant": "mxfp4"}),
+    ("mistral", {"quant": "awq"}),
+    ("ministral", {"quant": "ct_w8a8"}),
+    ("ministral3", {"quant": "fp8_mistral", "conditional": True}),
+    ("glm4_moe", {"quant": "ct_fp8_channel"}),
+    ("glm4_moe", {"quant": "ct_nvfp4"}),
+    ("minimax_m2", {"quant": "fp8"}),
+    ("qwen3_5_moe", {"quant": "modelopt_mixed"}),
 ]
 TIGHT = {"max_model_len": 160, "num_gpu_blocks_override": 14, "max_num_batched_tokens": 23}
 OPTIONS = {"max_tokens": 40, "ignore_eos": True, "seed": 3, "logprobs": 0}

@@ -20,6 +20,8 @@ from tests.support.speculating import drafts, open_drafting
 from tests.support.tiny_vision import write_tiny_vision
 from tests.support.vision_oracle import VisionOracle
 
+pytestmark = pytest.mark.slow
+
 STEP = 12  # shorter than a span
 FLAGS = {"dtype": "float32", "block_size": 4, "max_num_batched_tokens": STEP, "max_model_len": 400}
 OPTIONS = {"max_tokens": 12, "ignore_eos": True, "logprobs": 0, "seed": 2}
@@ -114,8 +116,8 @@ async def test_pictures_that_are_cut_cached_repeated_and_alike(tmp_path, plans, 
     [
         ("qwen3_5_moe", "mtp"),
         ("gemma4", "ngram"),
-        pytest.param("qwen3_vl", "ngram", marks=pytest.mark.slow),
-        pytest.param("smolvlm", "ngram", marks=pytest.mark.slow),
+        ("qwen3_vl", "ngram"),
+        ("smolvlm", "ngram"),
     ],
 )
 async def test_drafts_and_preemption_change_nothing(tmp_path, kind, method):
@@ -138,7 +140,6 @@ async def test_drafts_and_preemption_change_nothing(tmp_path, kind, method):
         check(oracle, messages, result)
 
 
-@pytest.mark.slow
 async def test_a_video_s_frames_beside_a_picture_with_drafts_a_killed_worker_and_a_hit(tmp_path, plans):
     folder = write_tiny_vision(tmp_path, "qwen3_5")
     (message,) = chat(WIDE, "What happens?")
@@ -164,7 +165,6 @@ async def test_a_video_s_frames_beside_a_picture_with_drafts_a_killed_worker_and
         compare(rows, len(result.prompt_token_ids), result.choices[0])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "ranks"), [("smolvlm", 1), ("qwen3_5", 2), ("gemma4", 1), ("qwen3_vl", 1)])
 async def test_a_worker_is_killed_as_it_encodes_and_another_as_it_decodes(tmp_path, plans, kind, ranks):
     folder, messages = write_tiny_vision(tmp_path, kind), chat(WIDE, "and", TALL, "are these.")
@@ -184,7 +184,6 @@ async def test_a_worker_is_killed_as_it_encodes_and_another_as_it_decodes(tmp_pa
     assert {plan.epoch for plan in plans if plan.encodes} == {1, 2}  # the third found every span computed
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gemma4", "qwen3_vl"])
 async def test_an_adapter_reads_a_picture_beside_the_base_as_in_peft(tmp_path, kind):
     folder, messages = write_tiny_vision(tmp_path / "model", kind), chat(WIDE, "What is this?")
@@ -201,7 +200,6 @@ async def test_an_adapter_reads_a_picture_beside_the_base_as_in_peft(tmp_path, k
     check(oracle, messages, adapted)
 
 
-@pytest.mark.slow
 async def test_new_weights_bring_their_tower_and_keep_the_processor_s_files(tmp_path):
     first, second = (write_tiny_vision(tmp_path / str(seed), "qwen3_5", seed=seed) for seed in (0, 1))
     bare = shutil.copytree(second, tmp_path / "bare", ignore=shutil.ignore_patterns("*processor*"))

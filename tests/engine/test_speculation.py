@@ -14,6 +14,8 @@ from tests.support.speculating import counters, drafts, open_drafting
 from tests.support.tiny import write_tiny, write_weights
 from tests.support.tiny_mtp import sentence, write_trained
 
+pytestmark = pytest.mark.slow
+
 K, CONTEXT = 3, 96
 FEW = list(range(70, 74))  # letters; so few that n-grams often hit
 VARIANTS = [
@@ -89,7 +91,6 @@ async def test_streams_with_drafts_survive_a_killed_worker(tmp_path):
         assert engine.status().requests_resumed == 3
 
 
-@pytest.mark.slow
 async def test_a_trained_head_is_accepted_cold_and_after_a_hit(tmp_path):
     text = sentence(random.Random(1), 120)
     async with open_engine(write_trained(tmp_path), **drafts("qwen3_5_mtp")) as engine:

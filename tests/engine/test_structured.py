@@ -42,6 +42,7 @@ def counted(engine, name):
     return sum(map(float, re.findall(rf"^vllm:{name}_total\S* (\S+)", engine.metrics(), re.MULTILINE)))
 
 
+@pytest.mark.slow
 async def test_answers_are_valid_and_the_same_with_drafts_preemption_and_a_killed_worker(tmp_path):
     folder = write_thinker(tmp_path, "qwen3_5", max_position_embeddings=768)
     async with open_engine(folder, **PARSERS) as engine:

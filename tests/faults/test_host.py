@@ -26,6 +26,8 @@ from tests.http.clients import connect
 from tests.support.engines import open_engine, until
 from tests.support.servers import run_server
 
+pytestmark = pytest.mark.slow
+
 CALLS = eight_calls()
 
 
@@ -62,7 +64,6 @@ async def test_the_health_probes_follow_the_server_from_loading_to_stuck_and_bac
         assert health_probes(server) == (200, 200)
 
 
-@pytest.mark.slow
 async def test_the_server_gives_up_after_five_restarts_in_a_row(tiny):
     with paced_server(tiny) as server:
         streams = await Streams(server.url, CALLS).grow()
@@ -115,7 +116,6 @@ async def test_sigterm_drains_even_through_the_death_of_a_worker(tiny):
 
 
 @pytest.mark.parametrize(("timeout_s", "signals"), [(0.3, 1), (600, 2)])
-@pytest.mark.slow
 async def test_the_shutdown_timeout_or_a_second_signal_ends_a_drain(tiny, timeout_s, signals):
     with paced_server(tiny, "--shutdown-timeout", timeout_s) as server:
         streams = await Streams(server.url, CALLS).grow()

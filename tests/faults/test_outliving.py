@@ -22,6 +22,8 @@ from tests.support.engines import until
 from tests.support.servers import run_server
 from tests.support.tiny import write_tiny
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [random_tokens(length, length) for length in (3, 37, 110, 200)]
 OPTIONS = {"max_tokens": 120, "seed": 1, "ignore_eos": True, "logprobs": 1}
 IN_DELETE_SELF = 0x400
@@ -75,8 +77,8 @@ def segments(pid, access):
         ("llama", {}, 0),
         ("llama", {"enable_prefix_caching": False, "warm_spare": False}, 0),
         ("qwen3_5", DRAFTS, 64),
-        pytest.param("qwen3_5", {"enable_prefix_caching": False}, 64, marks=pytest.mark.slow),
-        pytest.param("llama", {"tensor_parallel_size": 2}, 0, marks=pytest.mark.slow),
+        ("qwen3_5", {"enable_prefix_caching": False}, 64),
+        ("llama", {"tensor_parallel_size": 2}, 0),
     ],
 )
 async def test_a_death_costs_no_reload_and_no_recompute(tmp_path, recomputed, kind, flags, most):
@@ -102,7 +104,7 @@ async def test_a_death_costs_no_reload_and_no_recompute(tmp_path, recomputed, ki
     [
         ("llama", {}),
         ("qwen3_5", {}),
-        pytest.param("llama", {"tensor_parallel_size": 2}, marks=pytest.mark.slow),
+        ("llama", {"tensor_parallel_size": 2}),
     ],
 )
 async def test_what_a_dying_worker_spoils_is_recomputed(tmp_path, kind, flags):

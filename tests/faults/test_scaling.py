@@ -35,6 +35,7 @@ async def is_scaling(url):
     return (await post(url, "/is_scaling_elastic_ep"))[1]["is_scaling_elastic_ep"]
 
 
+@pytest.mark.slow
 async def test_streams_go_on_while_replicas_are_added_and_removed(tmp_path):
     async with (
         harness_engine(folder := write_tiny(tmp_path / "model"), 0.005, warm_spare=False) as engine,

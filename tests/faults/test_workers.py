@@ -50,6 +50,7 @@ async def test_streams_end_as_if_the_worker_had_not_been_signalled(server, calm,
     assert not psutil.pid_exists(pid)
 
 
+@pytest.mark.slow
 async def test_more_kills_than_the_budget_lose_nothing_if_steps_come_between(server):
     calls = eight_calls(max_tokens=200)
     calm, before = await calm_answers(server, calls), server.status()
@@ -113,6 +114,7 @@ async def test_a_fault_is_one_log_event_and_shows_in_the_metrics_and_the_status(
     assert SECRET not in server.log() + str(after)
 
 
+@pytest.mark.slow
 async def test_a_real_model_holds_its_streams_open_and_queues_new_ones_while_it_recovers():
     calls = eight_calls(max_tokens=40)
     with run_server(SMOL, "--sse-keep-alive-interval", 0.1, calm=False) as server:

@@ -27,6 +27,8 @@ from tests.support.engines import is_at_rest
 from tests.support.servers import run_server
 from tests.support.tiny import IM_END, write_tiny
 
+pytestmark = pytest.mark.slow
+
 PLACES = 160
 SMALL = {"prompt": "Hi", "max_tokens": 1}
 ENDLESS = {"input": "Hi", "messages": HELLO, "max_tokens": 30_000, "ignore_eos": True}

@@ -21,7 +21,7 @@ from tests.http.clients import CHAT, COMPLETIONS, HELLO
 from tests.http.local import KEYS, meanwhile, open_site
 from tests.support.engines import open_engine, until
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 BUDGET_BYTES = 32 * MIB
 UNCHARGED_BYTES = 3 * MIB  # the test's own client, a call's scratch on the loop, and caches that fill once
@@ -65,9 +65,7 @@ async def settle(site):
         await asyncio.sleep(0.03)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.slow) if "logprobs" in name else name for name in CASES]
-)
+@pytest.mark.parametrize("name", CASES)
 async def test_a_hostile_client_stays_within_the_budget_and_costs_a_bystander_nothing(site, name):
     _, stored = await site.ask("ann", RESPONSES, {"input": "Hi", "max_output_tokens": 1})
     _, alone = await site.ask("ann", COMPLETIONS, BYSTANDER)
@@ -130,7 +128,7 @@ def calls_just_under_the_limits(random):
     ]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
+@pytest.mark.parametrize("seed", range(4))
 async def test_charges_cover_what_is_allocated_and_return_to_zero(site, monkeypatch, seed):
     """Each call alone, and then mixes of them. The first seed takes a sample, and the others all."""
     random, budget, charged = Random(seed), site.service.budget, [0]

@@ -4,6 +4,8 @@ import asyncio
 import os
 import signal
 
+import pytest
+
 from ninelives.chaos.live.catalogue import CHAT, Call
 from ninelives.chaos.live.client import difference, open_session, send
 from ninelives.cli.limits import allow_many_sockets
@@ -25,6 +27,7 @@ CALLS = [
 ]
 
 
+@pytest.mark.slow
 async def test_a_thousand_open_streams_finish_with_none_lost(tiny):
     allow_many_sockets()
     with run_server(tiny) as server:

@@ -34,6 +34,7 @@ def test_any_step_budget_starts_and_finishes_a_hybrid_with_prefix_caching(tmp_pa
     assert len(texts) == 1
 
 
+@pytest.mark.slow
 async def test_its_own_command_line_starts_and_matches_transformers(tmp_path):
     model, prompt = write_hybrid(tmp_path, quant="gptq"), random_tokens(100)
     with run_server(model, *lines.with_value(lines.B, "--port", "0")) as server:

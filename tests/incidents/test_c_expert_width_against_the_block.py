@@ -12,17 +12,15 @@ from tests.support.tiny import write_tiny
 
 SHAPES = {"num_attention_heads": 32, "num_key_value_heads": 4, "moe_intermediate_size": 768}
 SHAPES |= {"hidden_size": 256, "head_dim": 32, "num_experts": 8, "num_hidden_layers": 1}
-slow = pytest.mark.slow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stored", "flags", "tolerance"),
     [
-        pytest.param(
-            {"dtype": "bfloat16"}, [], 0.05, id="bf16", marks=slow
-        ),  # the cache has 8 bits of precision
-        pytest.param({"dtype": "bfloat16"}, ["--dtype", "float32"], 1e-3, id="bf16 widened", marks=slow),
-        pytest.param({"quant": "fp8"}, [], 1e-3, id="fp8", marks=slow),
+        pytest.param({"dtype": "bfloat16"}, [], 0.05, id="bf16"),  # the cache has 8 bits of precision
+        pytest.param({"dtype": "bfloat16"}, ["--dtype", "float32"], 1e-3, id="bf16 widened"),
+        pytest.param({"quant": "fp8"}, [], 1e-3, id="fp8"),
         pytest.param({"quant": "gptq_zero7"}, [], 1e-3, id="gptq"),
     ],
 )

@@ -20,7 +20,8 @@ from tests.support.engines import open_engine, until
 from tests.support.tiny import write_tiny
 from tests.text.support import PARSERS
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK, of completions
+# The SDK warns of its completions.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
 CUTS = 5  # spread over each reply
 ENDLESS = {"model": "m", "prompt": "the", "max_tokens": 1000, "extra_body": {"ignore_eos": True}, "seed": 1}
@@ -30,7 +31,7 @@ def open_thinker(folder):
     return open_engine(folder, served_model_name="m", **PARSERS)
 
 
-@pytest.mark.parametrize("stream", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stream", [True, False])
 async def test_every_kind_of_call_is_the_same_wherever_it_is_cut(thinker, stream, monkeypatch):
     """Heartbeats come between most tokens, as they take sequence numbers and may start a message."""
     monkeypatch.setattr(relay, "REPORT_INTERVAL_S", 0.005)

@@ -22,6 +22,8 @@ from tests.selfcheck.planting import plant
 from tests.support import engines
 from tests.support.engines import until
 
+pytestmark = pytest.mark.slow
+
 EXTRAS = ("triton", "fla", "flashinfer")
 open_engine = partial(engines.open_engine, isolated_check=True)
 
@@ -156,7 +158,6 @@ def test_a_pass_holds_for_one_code_machine_and_shape(tiny, tmp_path, monkeypatch
     assert len(set(keys)) == len(keys)
 
 
-@pytest.mark.slow
 async def test_a_kernel_that_hangs_is_replaced(tiny, tmp_path, monkeypatch):
     plant(monkeypatch, tmp_path, "hanging attention")
     monkeypatch.setattr(
@@ -170,7 +171,6 @@ async def test_a_kernel_that_hangs_is_replaced(tiny, tmp_path, monkeypatch):
     assert not running_checks()
 
 
-@pytest.mark.slow
 async def test_a_shortage_of_memory_is_no_kernel_s_fault(tiny, tmp_path, monkeypatch):
     plant(monkeypatch, tmp_path, "starving matmul")
     with pytest.raises(StartupError, match="too little memory for the self-check"):

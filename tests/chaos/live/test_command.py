@@ -17,6 +17,8 @@ from tests.support.adapters import ATTENTION, write_adapter
 from tests.support.soak import write_soak_model
 from tests.support.tiny import write_tiny
 
+pytestmark = pytest.mark.slow
+
 QUICK = ("--calls", "8", "--clients", "4", "--gap", "0.2", "--step-timeout", "3")
 MTP = '{"method": "mtp", "num_speculative_tokens": 3}'
 
@@ -50,7 +52,6 @@ def test_a_short_run_passes_writes_its_report_and_leaves_nothing_behind(tiny, tm
     assert "poison: " in page
 
 
-@pytest.mark.slow
 def test_a_run_passes_on_two_replicas_of_two_ranks(tiny):
     sizes = ("--tensor-parallel-size", 2, "--data-parallel-size", 2)
     with live(
@@ -63,7 +64,6 @@ def test_a_run_passes_on_two_replicas_of_two_ranks(tiny):
     assert all(map(is_gone, family))
 
 
-@pytest.mark.slow
 def test_a_run_passes_on_a_quantised_hybrid_with_drafts_pictures_thinking_and_two_ranks(tmp_path):
     features = (
         "--tensor-parallel-size",
@@ -83,7 +83,6 @@ def test_a_run_passes_on_a_quantised_hybrid_with_drafts_pictures_thinking_and_tw
     assert all(f"ok    {start}" in output for start in ("Drafts are", "Pictures are", "Reasoning is"))
 
 
-@pytest.mark.slow
 def test_a_server_that_changes_tokens_on_resume_fails_the_run(tiny, capsys, monkeypatch, request):
     monkeypatch.chdir(request.config.rootpath)
     arguments = make_parser().parse_args(["chaos", "live", str(tiny), "--duration", "4", *QUICK])
@@ -94,7 +93,6 @@ def test_a_server_that_changes_tokens_on_resume_fails_the_run(tiny, capsys, monk
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -signal.SIGKILL)]
 )
-@pytest.mark.slow
 def test_an_interrupted_run_leaves_nothing_behind(tiny, number, status):
     with live(tiny, *QUICK) as process:
         family = family_once_faults_begin(process)
@@ -135,12 +133,10 @@ def run_behind_a_router(model, *words):
     return output
 
 
-@pytest.mark.slow
 def test_whole_servers_are_killed_drained_and_frozen_behind_a_router(tiny):
     assert "ok    Calls move to another server" in run_behind_a_router(tiny, "--servers", 2, "--tenants", 2)
 
 
-@pytest.mark.slow
 def test_a_lone_server_behind_a_router_also_takes_every_admin_operation(tiny, tmp_path):
     adapter = write_adapter(tiny, tmp_path / "adapter", target_modules=ATTENTION)
     changes = ("--admin", "--adapters", adapter, "--new-weights", write_tiny(tmp_path / "trained", seed=1))

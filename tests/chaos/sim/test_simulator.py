@@ -31,6 +31,7 @@ def test_three_hundred_seeds_pass_and_reach_every_branch():
     assert steps >= 200
 
 
+@pytest.mark.slow
 def test_a_seed_replays_exactly_in_another_process():
     first, second = (sim("--seed", "7", PYTHONHASHSEED=salt) for salt in "12")
     assert first.stdout == second.stdout

@@ -15,6 +15,8 @@ from ninelives.messages.workers import Join
 from ninelives.specs.device import DeviceSpec
 from tests.gpu.worker.driving import Host, Request, worker_spec
 
+pytestmark = pytest.mark.slow
+
 DEVICE = DeviceSpec(max_rows=1, max_leases=2)
 groups = []  # of a rank's process
 

@@ -6,6 +6,8 @@ from tests.kernels.triton.conftest import child
 from tests.support.adapters import FOUR, write_adapter
 from tests.support.tiny import write_tiny
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
@@ -31,14 +33,12 @@ def test_a_step_replays_with_its_sampler_as_rows_join_leave_and_change_their_set
     assert scene("replay_against_the_reference", dense, method) == 7
 
 
-@pytest.mark.slow
 def test_a_step_replays_with_the_drafts_of_a_hybrid_s_own_head(scene, tmp_path):
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     folder = write_tiny(tmp_path, "qwen3_5_moe", num_experts=3, num_experts_per_tok=2, **layers, **SMALL)
     assert scene("replay_against_the_reference", folder, "mtp") == 7
 
 
-@pytest.mark.slow
 def test_a_step_replays_as_its_rows_and_its_slots_change_their_adapters(scene, dense, tmp_path):
     configs = (FOUR["every"], FOUR["vocabulary"], {"r": 2, "target_modules": ["up_proj"]})
     adapters = [write_adapter(dense, tmp_path / str(at), at, **one) for at, one in enumerate(configs)]
@@ -61,6 +61,5 @@ def test_a_rank_whose_capture_fails_stays_in_step_with_its_peers(scene, dense):
     assert scene("count_passes", dense, True) == scene("count_passes", dense, False) == [2] * 10 + [4]
 
 
-@pytest.mark.slow
 def test_the_self_check_passes_triton_s_padded_kernels_in_bfloat16(scene, tmp_path):
     scene("check_in_bfloat16", write_tiny(tmp_path, "qwen3_5_moe", dtype="bfloat16", quant="fp8", **SMALL))

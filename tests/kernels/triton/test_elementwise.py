@@ -8,6 +8,8 @@ from tests.kernels.triton.interpreted import open_trial
 from tests.kernels.triton.test_attention_options import Pools
 from tests.support.parity.weights import weight
 
+pytestmark = pytest.mark.slow
+
 
 def single_operations(trial):
     x, wide = trial.noise(2, 1030, spread=6), trial.noise(2, 1100, spread=6)

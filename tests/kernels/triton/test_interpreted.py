@@ -10,13 +10,14 @@ from ninelives.kernels.compare import Disagreement
 from tests.kernels.triton import interpreted
 from tests.support.parity import CASES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", CASES)
 def test_float32(interpret, name):
     interpret(interpreted.run_case, name, "float32")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [name for name in CASES if not re.match("sampling|common|scores|.*steps|far|.*w8a8", name)]
 )
@@ -31,7 +32,7 @@ def test_float16(interpret, name):
     interpret(interpreted.run_case, name, "float16")
 
 
-@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", [name for name in CASES if "w8a8" in name])
 def test_fp8_arithmetic(interpret, name, dtype):
     interpret(interpreted.run_case, name, dtype, 89)
