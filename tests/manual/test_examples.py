@@ -446,13 +446,17 @@ def test_the_live_harness_passes(text, shell):
     assert "ok    No token changes" in printed
 
 
+@pytest.mark.cpu_build
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="this CPU cannot run Haswell's code")
+@runs(r"NUMBA_CPU_NAME=haswell .* python benchmarks/runner\.py")
+def test_the_runners_benchmark_runs_on_an_older_instruction_set(text, shell):
+    assert "tokens_per_s" in shell.run(f"{text} --model ./dense 1x16x4")
+
+
 @pytest.mark.slow
-@runs(r"(\w+=\S+\s+)*python benchmarks/(runner|versus_transformers)\.py", adapt=shrunk)
-def test_a_benchmark_gives_its_figures(text, shell):
-    if "haswell" in text and platform.machine() != "x86_64":
-        pytest.skip("this CPU cannot run Haswell's code")
-    sizes = "--model ./dense 1x16x4" if "runner" in text else "--prompt 16 --output 4 --rounds 1"
-    assert "tokens_per_s" in shell.run(f"{text} {sizes}")
+@runs(r"python benchmarks/versus_transformers\.py", adapt=shrunk)
+def test_the_comparison_with_transformers_gives_its_figures(text, shell):
+    assert "tokens_per_s" in shell.run(f"{text} --prompt 16 --output 4 --rounds 1")
 
 
 @pytest.mark.slow
