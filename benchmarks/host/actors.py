@@ -91,6 +91,7 @@ async def open_case(model: str, case: Case, log: Path) -> AsyncIterator[EngineUn
         "load_format": "dummy",
         "kernels": "cpu",
         "warm_spare": False,
+        "step_timeout": TIMEOUT_S,  # or a worker that waits for its turn would be taken for hung
         "enable_auto_tool_choice": True,
         "tool_call_parser": "hermes",
         "max_num_seqs": RUNNING + (64 if case.blocked else 0),
