@@ -1,7 +1,10 @@
 import gc
 import os
 import secrets
+import shutil
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -22,8 +25,8 @@ ORDER = (
         "parsers/",
         "text/",
     ),  # meanwhile the other has these, which do without them
-    *("manual/", "benchmarks/", "chaos/", "gpu/", "faults/", "engine/", "http/", "router/", "cli/"),
-    *("selfcheck/", "models/", "weights/", "kernels/", "incidents/", "batch/", "bench/", "test_"),
+    *("manual/", "benchmarks/", "browser/", "chaos/", "gpu/", "faults/", "engine/", "http/", "router/"),
+    *("cli/", "selfcheck/", "models/", "weights/", "kernels/", "incidents/", "batch/", "bench/", "test_"),
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -58,6 +61,15 @@ def state_homes(tmp_path_factory):
     """No server of a fixture stores responses in the real home folder."""
     os.environ["XDG_STATE_HOME"] = str(folder := tmp_path_factory.mktemp("state"))
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts(tmp_path_factory):
+    """A child gets its module path in one of two ways. A test's own `sitecustomize` comes first in both."""
+    folder = tmp_path_factory.mktemp("site")
+    shutil.copy(Path(__file__).parent / "support" / "start_up.py", folder / "sitecustomize.py")
+    sys.path.append(str(folder))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(folder))))
 
 
 @pytest.fixture(scope="module", autouse=True)
