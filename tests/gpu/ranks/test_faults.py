@@ -5,6 +5,7 @@ import ipaddress
 import os
 import signal
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -64,13 +65,21 @@ def test_every_socket_is_on_loopback_and_every_group_has_its_own_rendezvous(serv
                 assert ipaddress.ip_address(address.ip.removeprefix("::ffff:")).is_loopback
 
 
+def socket_threads(pid):
+    """A thread that ends meanwhile may be listed and then missing, or make the kernel skip another."""
+    found = []
+    for path in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if (path / "comm").read_text() == "gloo_tcp_loop\n":
+                found.append(int(path.name))
+    return found
+
+
 def test_the_socket_thread_of_a_rank_never_displaces_the_one_that_computes(server):
+    server.wait_for(lambda: server.get("/ready")[0] == 200)  # all of a rank is batch work while it joins
     for pid in ranks_of(server):
-        threads = {}
-        for path in Path(f"/proc/{pid}/task").iterdir():
-            with suppress(FileNotFoundError, ProcessLookupError):  # a thread may end after it was listed
-                threads[(path / "comm").read_text().strip()] = path.name
-        assert os.sched_getscheduler(int(threads["gloo_tcp_loop"])) == os.SCHED_BATCH
+        threads = server.wait_for(partial(socket_threads, pid), timeout_s=30)
+        assert set(map(os.sched_getscheduler, threads)) == {os.SCHED_BATCH}
         assert os.sched_getscheduler(pid) == os.sched_getscheduler(0)
 
 
