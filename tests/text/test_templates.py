@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import hf_hub_download
 
 from ninelives import InvalidRequest
 from ninelives.text.history import read_messages
@@ -69,11 +69,11 @@ for _name, _roles in {"pictures": "('user', 'tool')", "only a user's pictures": 
 PUBLISHED = ("qwen3", "qwen3_5_think", "qwen3_5_nothink", "SmolLM3")
 
 
+@cache
 def source_of(name):
     if name != "SmolLM3":
         return TEMPLATES.get(name) or real_template(name)
-    path = try_to_load_from_cache("HuggingFaceTB/SmolLM3-3B", "chat_template.jinja")
-    return Path(path).read_text() if isinstance(path, str) else pytest.skip("SmolLM3 is not in the cache")
+    return Path(hf_hub_download("HuggingFaceTB/SmolLM3-3B", "chat_template.jinja")).read_text()
 
 
 @pytest.fixture(scope="module")
