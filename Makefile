@@ -8,7 +8,8 @@ KUBERNETES := build/kubernetes
 OLD_TORCH := build/torch-2.11
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 # pip would do this on one core. Some packages hold files for other versions of Python, which pip skips too.
-BYTE_COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 $(VENV)/lib || true
+# Nothing imports the packages' own tests, or the files from which transformers generates its models.
+BYTE_COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 -x 'site-packages/.*/(tests/|modular_)' $(VENV)/lib || true
 # The tests of one file share servers and models, so a file stays in one process.
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # A whole run that passes records its inputs, so that CI can leave the target out until they change.
@@ -17,7 +18,7 @@ RECORD = $(if $(ARGS),,.ci/inputs record $@)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve soak lint flashinfer-check old-torch-check gpu-check
-.PHONY: test test-slow test-browser test-cpu-builds test-gpu-builds test-ray test-kubernetes
+.PHONY: test test-slow test-browser test-ci test-cpu-builds test-gpu-builds test-ray test-kubernetes
 
 serve: $(VENV)/.serve
 	exec $(BIN)/ninelives serve $(MODEL) $(ARGS)
@@ -27,6 +28,10 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow $(ARGS)
+
+# The quick, the slow and the browser's tests in one run, in which they share imports and servers.
+test-ci: $(VENV)/.dev
+	$(PYTEST) -m "not (cpu_build or gpu_build or ray or kubernetes)" $(ARGS)
 
 # These are a few long tests that share nothing, so each goes to whichever process is free.
 test-cpu-builds test-gpu-builds: test-%-builds: $(VENV)/.dev

@@ -56,7 +56,7 @@ def test_a_record_does_not_outlive(checkout, change):
     assert not succeeds(checkout, "unchanged")
 
 
-def test_every_marker_that_the_quick_tests_leave_out_has_a_target_in_ci():
-    left_out = re.search(r'-m "not \((.*)\)"', (ROOT / "Makefile").read_text())[1].split(" or ")
-    targets = {f"test-{marker.replace('_build', '-builds')}" for marker in left_out}
-    assert targets == set(re.findall(r"\btest-[\w-]+", (ROOT / ".ci/run").read_text()))
+def test_every_marker_that_the_main_run_of_ci_leaves_out_has_a_target_there():
+    markers = re.search(r'(?m)^test-ci:.*\n.*-m "not \((.*)\)"', (ROOT / "Makefile").read_text())[1]
+    targets = {f"test-{marker.replace('_build', '-builds')}" for marker in markers.split(" or ")}
+    assert targets | {"test-ci"} == set(re.findall(r"\btest-[\w-]+", (ROOT / ".ci/run").read_text()))
