@@ -47,6 +47,7 @@ async def check_cold_and_cached(engine, model, prompts):
             assert [one.logprob for one in entry.top] == pytest.approx(row.topk(3).values.tolist(), abs=1e-3)
 
 
+@pytest.mark.slow
 async def test_smollm2_in_float32_matches_transformers_cold_and_cached():
     prose = transformers.AutoTokenizer.from_pretrained(SMOL).encode(PROSE * 2)
     prompts = [prose[start : start + length] for start, length in enumerate(LENGTHS)]
@@ -74,6 +75,7 @@ async def test_an_fp8_cache_raises_the_perplexity_of_smollm2_by_under_two_percen
     assert math.exp(sum(gaps) / len(gaps)) < 1.02
 
 
+@pytest.mark.slow
 async def test_smollm2_at_default_settings_keeps_its_perplexity_and_chats_as_transformers_does():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     messages = [{"role": "user", "content": "What is the capital of France?"}]

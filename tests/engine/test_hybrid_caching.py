@@ -114,6 +114,7 @@ async def test_requests_that_arrive_together_share_a_prefix_from_the_third_on(hy
     assert [result.usage.cached_tokens for result in results[2:]] == [992] * 4
 
 
+@pytest.mark.slow
 async def test_many_conversations_and_their_system_prompt_outlast_one_another(hybrid):
     (hybrid / "chat_template.jinja").write_text(FORGETFUL)
     chats = [[{"role": "system", "content": words(0, 300)}] for _ in range(13)]

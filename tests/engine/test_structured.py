@@ -89,6 +89,7 @@ async def test_a_rendered_call_gives_the_same_answer(tmp_path):
             await engine.render("a", structured_outputs={"regex": "("})
 
 
+@pytest.mark.slow
 async def test_a_real_model_with_no_parser_obeys_formats_forced_tools_and_bad_words():
     weather = tool("weather", city={"type": "string", "maxLength": 20}, unit={"enum": ["c", "f"]})
     ask = [{"role": "user", "content": "What is the capital of France?"}]

@@ -5,6 +5,8 @@ import json
 import socket
 from contextlib import contextmanager
 
+import pytest
+
 from ninelives.chaos.live.client import Reply
 from tests.faults.harness import Streams, ask, eight_calls, serving
 from tests.support.engines import open_engine, until
@@ -29,6 +31,7 @@ def buffered_bytes(server):
     return sum(one.transport.get_write_buffer_size() for one in server.connections if one.transport)
 
 
+@pytest.mark.slow
 async def test_a_stalled_reader_holds_a_bounded_buffer_delays_nobody_and_loses_nothing(tiny):
     async with open_engine(tiny) as engine, serving(engine) as (url, server):
         with stalled_reader(url) as reader:

@@ -22,6 +22,8 @@ from tests.faults.harness import (
 from tests.support.engines import is_at_rest, until
 from tests.support.servers import run_server
 
+pytestmark = pytest.mark.slow
+
 CALLS = eight_calls()
 
 
@@ -92,7 +94,6 @@ async def test_poison_its_choices_and_its_repeats_crash_one_replica_only(pair, c
     assert pid_of(pair, "workers", 1) == safe
 
 
-@pytest.mark.slow
 async def test_the_engine_outlives_one_replica_but_not_both(tiny):
     async with (
         harness_engine(tiny, data_parallel_size=2, warm_spare=False) as engine,

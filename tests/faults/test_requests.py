@@ -30,6 +30,7 @@ def calm(shared_server):
     return asyncio.run(calm_answers(shared_server, CALLS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mark", "stream"), [(Mark("segfault"), False), (Mark("raise", 3), True), (Mark("sigkill", 2), True)]
 )
@@ -57,6 +58,7 @@ async def test_poison_fails_alone_and_its_repeat_crashes_nothing(server, calm, m
     assert SECRET not in server.log()
 
 
+@pytest.mark.slow
 async def test_a_request_that_hangs_the_worker_is_quarantined(tiny):
     options = {"max_tokens": 30, "ignore_eos": True, "seed": 3}
     async with harness_engine(tiny, step_timeout=1) as engine:

@@ -157,6 +157,7 @@ async def test_the_watchdog_obeys_the_flag_or_else_the_variable(tiny, monkeypatc
         assert "0.75 s" in incident.detail
 
 
+@pytest.mark.slow
 async def test_a_stalled_host_loop_is_not_taken_for_a_hung_worker(tiny):
     async with harness_engine(tiny, pace_s=0.01, step_timeout=1, warm_spare=False) as engine:
         async with engine.stream("Once upon", **LONG) as stream:

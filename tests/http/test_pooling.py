@@ -18,6 +18,8 @@ from tests.support.engines import until
 from tests.support.servers import run_server
 from tests.support.tiny_pooling import MAX_LENGTH, texts
 
+pytestmark = pytest.mark.slow
+
 TEXTS = texts(9)
 PROSE = [
     "A cat sleeps for twelve to sixteen hours a day.",
@@ -168,7 +170,6 @@ async def test_every_extreme_field_is_refused_by_name_or_served(server, path):
                 assert reply.status == 200 or (reply.status, reply.error()["param"]) == (400, blamed), case
 
 
-@pytest.mark.slow
 async def test_a_routed_call_outlives_its_server(folder, server, oracle):
     with (
         run_server(folder, "--served-model-name", "m", calm=False) as doomed,
@@ -185,7 +186,6 @@ async def test_a_routed_call_outlives_its_server(folder, server, oracle):
             assert len((await post(client, "/rerank", query="a", documents=TEXTS))["results"]) == len(TEXTS)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"],

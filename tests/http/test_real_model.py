@@ -14,7 +14,7 @@ from tests.support.engines import SMOL
 from tests.support.servers import run_server
 
 # The package marks its completions resource as deprecated.
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = "Once upon a time there was a small café in 東京"

@@ -49,6 +49,7 @@ def messages(stage):
         assert stream.get_final_message().stop_reason == "end_turn"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the package says so of completions
 def test_a_stream_with_a_schema_survives_a_killed_worker_on_each_api(tmp_path):
     apis = (chat, completions, responses, messages)

@@ -46,6 +46,7 @@ async def leave_early(engine, number):
             await anext(stream)
 
 
+@pytest.mark.slow
 async def test_needing_fewer_pages_than_are_held_costs_nothing(hybrid, monkeypatch):
     async with open_engine(hybrid) as engine:
         expected = await asyncio.gather(*(generate(engine, number) for number in range(48)))

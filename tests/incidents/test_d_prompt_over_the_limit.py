@@ -12,6 +12,8 @@ from tests.observe.scraping import GAUGES
 from tests.support.engines import is_at_rest
 from tests.support.servers import run_server
 
+pytestmark = pytest.mark.slow
+
 L = 256
 CHAT_OVERHEAD = 8  # the tokens that the template puts around one message
 
@@ -76,7 +78,6 @@ async def test_a_pool_too_small_for_its_load_finishes_every_request_unchanged(se
     check_at_rest(server)
 
 
-@pytest.mark.slow
 async def test_its_own_command_line_refuses_131073_tokens_and_serves_the_next_request(tmp_path):
     model = write_hybrid(tmp_path, quant="fp8")
     with run_server(model, *lines.D) as ranked:

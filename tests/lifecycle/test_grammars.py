@@ -65,6 +65,7 @@ def patient(monkeypatch):
     monkeypatch.setattr(grammars, "QUEUE_TIMEOUT_S", 300.0)
 
 
+@pytest.mark.slow
 async def test_bad_grammars_are_refused_while_others_are_served(tiny):
     async def refusal(**options):
         with pytest.raises(InvalidRequest, match="cannot be enforced") as caught:

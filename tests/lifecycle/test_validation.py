@@ -48,6 +48,7 @@ async def blamed(call, subject, /, **options):
     return None
 
 
+@pytest.mark.slow
 async def test_every_extreme_option_is_refused_by_name_or_served_alone_and_in_combination(tiny):
     values, served = EXTREMES + NOT_JSON, {}
     async with open_engine(tiny, max_model_len=32) as engine:

@@ -131,6 +131,7 @@ async def test_the_cache_is_apart_by_tenant_and_salt_and_gives_way_to_any_reques
     assert last.account.budget.used_bytes == HELD
 
 
+@pytest.mark.slow
 async def test_a_decoders_fault_costs_one_request(loader, monkeypatch):
     wanted = await load(loader, FILES[0])
     (sandbox,) = sandboxes()

@@ -67,11 +67,12 @@ def largest_error(folder: Path, requests: list[Request]) -> float:
 def error_against(logprobs: list[torch.Tensor], requests: list[Request]) -> float:
     errors = []
     for request, expected in zip(requests, logprobs, strict=True):
+        rows, tops = expected.numpy(), expected.topk(3).values.numpy()
         for position, score in request.scores.items():
-            row = expected[position - 1]
+            row = rows[position - 1]
             errors.append(score.logprob - row[request.tokens[position]])
-            errors += [a - b for a, b in zip(score.top_logprobs, row.topk(3).values, strict=True)]
-            errors += [a - b for a, b in zip(score.top_logprobs, row[score.top_ids], strict=True)]
+            errors += [a - b for a, b in zip(score.top_logprobs, tops[position - 1], strict=True)]
+            errors += [a - b for a, b in zip(score.top_logprobs, row[list(score.top_ids)], strict=True)]
     assert all(math.isfinite(error) for error in errors)
     return max(abs(float(error)) for error in errors)
 
@@ -108,6 +109,7 @@ def test_smollm2_matches_transformers_in_float32(smol, kernels):
     assert largest_error(smol, serve_cold_and_cached(Host(smol, kernels), prompts)) < 1e-3
 
 
+@pytest.mark.slow
 def test_smollm2_keeps_its_perplexity_in_bfloat16(smol):
     tokens = AutoTokenizer.from_pretrained(smol).encode(PROSE)
     request = Request(tokens)

@@ -9,6 +9,7 @@ import json
 import random
 import re
 import textwrap
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -54,6 +55,7 @@ def write(name, *calls):
     return module_of(name).write_calls(calls)
 
 
+@cache
 def fragments_of(name):
     """Markup, and its starts, ends and words."""
     whole = write(name, ("f", {"text": "a b", "count": 1, "tags": []}), ("g", {}))

@@ -15,7 +15,7 @@ from tests.router.local import port_of
 from tests.support.engines import until
 from tests.support.servers import run_server
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK, of completions
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]  # the SDK, of completions
 
 FLAGS = ("--served-model-name", "m", "--no-warm-spare", "--kernels", "cpu", "--kv-cache-memory-bytes", "64M")
 
@@ -71,7 +71,7 @@ def fleet(thinker, tmp_path):
         yield Fleet(thinker, tmp_path, stack)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 async def test_a_server_is_lost_under_eight_streams_on_each_api_and_no_byte_changes(fleet, number):
     await asyncio.gather(*(asyncio.to_thread(fleet.start, index) for index in (0, 1)))
     victim, other = fleet.servers
@@ -98,7 +98,6 @@ async def test_a_server_is_lost_under_eight_streams_on_each_api_and_no_byte_chan
     assert other.status()["tokens"]["output"] < before - 40 * 20  # it went on, and did not begin again
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("count", "rounds"), [(2, 3), (1, 1)])
 async def test_rolling_restarts_under_load_fail_no_call(fleet, count, rounds):
     await asyncio.gather(*(asyncio.to_thread(fleet.start, index) for index in range(count)))
@@ -127,7 +126,6 @@ async def test_rolling_restarts_under_load_fail_no_call(fleet, count, rounds):
     assert "handler raised" not in fleet.router.log()
 
 
-@pytest.mark.slow
 async def test_a_background_stream_goes_on_when_its_server_is_back(fleet):
     await asyncio.to_thread(fleet.start, 0)
     fleet.route()
