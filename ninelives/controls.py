@@ -61,7 +61,7 @@ class Controls:
     ) -> None:
         """Run nothing until `resume`. New calls wait.
 
-        "abort" fails the open calls with RequestAborted. "keep" holds them, and clears no cache. "wait" lets
+        "abort" fails the open calls with RequestFailed. "keep" holds them, and clears no cache. "wait" lets
         those that have begun finish, and holds what is left after `drain_timeout` seconds.
         """
         await self._tree.switchboard.pause(

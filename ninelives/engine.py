@@ -28,7 +28,7 @@ from ninelives.config.fields import read_field
 from ninelives.config.settings import EngineSettings
 from ninelives.controls import DRAIN_TIMEOUT_S, Controls
 from ninelives.errors import InvalidRequest
-from ninelives.intake import Call, Intake
+from ninelives.intake import Intake, UncheckedCall
 from ninelives.lifecycle.adapters import LoraAdapter
 from ninelives.lifecycle.lists import Item, ListRun, Outcome, list_items
 from ninelives.lifecycle.media import take_media
@@ -316,8 +316,10 @@ class Engine(Controls):
     def _take_account(self, options: dict[str, Any]) -> Account:
         return self._account_of(options.pop("tenant", None), options.pop("wait", None))
 
-    def _call(self, prompt: object, options: Mapping[str, Any], charge: Charge, is_chat: bool) -> Call:
-        return Call(prompt, options, charge, is_chat, self._presets)
+    def _call(
+        self, prompt: object, options: Mapping[str, Any], charge: Charge, is_chat: bool
+    ) -> UncheckedCall:
+        return UncheckedCall(prompt, options, charge, is_chat, self._presets)
 
     def _with(self, presets: Presets) -> Self:
         view = copy(self)

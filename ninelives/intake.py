@@ -40,7 +40,7 @@ INLINE_ITEMS = 1 << 13  # texts, lists and mappings; more are weighed in a threa
 WEIGHING_BYTES = 10
 
 
-class Call(NamedTuple):
+class UncheckedCall(NamedTuple):
     """A call as its caller made it. Nothing in it has been checked."""
 
     prompt: object  # or the messages
@@ -72,7 +72,7 @@ class Intake:
         self._threads = Lanes(tree.is_using_the_cpu)
         self._loop = asyncio.get_running_loop()
 
-    async def submit(self, call: Call, record: RequestRecord | None) -> list[Request]:
+    async def submit(self, call: UncheckedCall, record: RequestRecord | None) -> list[Request]:
         """Validate a call and queue its requests. With a record, they go on from where that ends."""
         account = call.charge.account
         self._check_origin(record)
@@ -85,7 +85,7 @@ class Intake:
         return self.tree.submit(valids, account.tenant, replayed)
 
     async def check(
-        self, call: Call, *, will_run: bool, record: RequestRecord | None = None
+        self, call: UncheckedCall, *, will_run: bool, record: RequestRecord | None = None
     ) -> list[ValidRequest]:
         """Validate a call, charge what its requests hold, and check its grammar in the sandbox."""
         prompt, options, charge, is_chat, presets = call

@@ -123,7 +123,7 @@ class Tree:
             self._on_supervisor_error(error)
 
     def submit(
-        self, valids: Sequence[ValidRequest], tenant: str = "", replayed: Sequence[Request] = ()
+        self, valids: Sequence[ValidRequest], tenant: str, replayed: Sequence[Request]
     ) -> list[Request]:
         self.post(*self.requests.make_room(tenant, len(valids)))
         if self.failure:

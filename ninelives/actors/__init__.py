@@ -1,1 +1,1 @@
-"""Mailbox, timer and restart budget. Nothing here knows of models."""
+"""The mailbox, deadlines, budgets, threads and sandboxes. Nothing here knows of models."""

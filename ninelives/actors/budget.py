@@ -17,7 +17,7 @@ class RestartBudget:
         return True
 
     def refill(self, at_least: int | None = None) -> None:
-        """To the full, or only until so many restarts are left."""
+        """Give all the restarts back, or only as many as leave `at_least` of them."""
         self.spent = 0 if at_least is None else min(self.spent, self.limit - at_least)
 
 

@@ -9,6 +9,7 @@ from ninelives.messages.base import Message
 Handler = Callable[[Message], Iterable[Message]]
 """An actor's `handle`: it takes one message and returns the messages that it sends."""
 
+# A message that leads to no other does not count, since ending a whole queue takes one for each request.
 MAX_EXCHANGE = 100_000
 
 
@@ -25,20 +26,22 @@ class Mailbox:
 
         A handler's exception ends the exchange and drops what was queued: its supervisor takes over.
         """
-        self._queue.extend(messages)
+        queue, answered = self._queue, 0
+        queue.extend(messages)
         if self._busy:
             return
         self._busy = True
         try:
-            for _ in range(MAX_EXCHANGE):
-                if not self._queue:
+            while answered < MAX_EXCHANGE:
+                if not queue:
                     return
-                message = self._queue.popleft()
+                message, waiting = queue.popleft(), len(queue)
                 if handle := self._routes.get(type(message)):
-                    self._queue.extend(handle(message))
+                    queue.extend(handle(message))
                 else:
                     yield message
+                answered += len(queue) > waiting
             raise InvariantError(f"the actors exchanged {MAX_EXCHANGE} messages without coming to rest")
         finally:
             self._busy = False
-            self._queue.clear()
+            queue.clear()

@@ -18,7 +18,7 @@ from ninelives.errors import NinelivesError, NoRoom, OverBudget
 MIB = 1 << 20
 ID_BYTES = 56  # what to charge for a token id: an integer, and its place in a few lists
 MAX_SHARE = 0.75  # of the budget, for one account, and for all the charges that cannot be evicted
-MUCH_MOVED = 1 / 16  # of the budget
+MUCH_MOVED = 1 / 16  # of the budget; `on_much_moved` is called each time so much is charged or freed
 EVICTION_WAIT_S = 5.0
 
 _FULL = "The host's memory budget is used up, and this call holds the most of it; try again shortly."
@@ -39,7 +39,7 @@ class MemoryBudget:
         self.shortages = 0  # the refusals of calls that would have fitted alone
         self.on_much_moved: Callable[[], None] = lambda: None
         self.drop_cached: Callable[[], bool] = bool  # frees one entry of a cache, unless that is empty
-        self._moved_bytes = 0  # charged or freed since that was last called
+        self._moved_bytes = 0  # charged or freed since `on_much_moved` was last called
         self._leaving_bytes = 0  # of evicted accounts, whose owners are about to let go
         self._pinned_bytes = 0
         self._tenants: dict[str, _Tenant] = {}
@@ -119,7 +119,7 @@ class MemoryBudget:
 
 
 class Account:
-    """An idle one holds what nobody is waiting for, such as a stored response."""
+    """The charges of one call, connection or stored response. Nobody waits for what an idle one holds."""
 
     def __init__(
         self, budget: MemoryBudget, tenant: str, *, is_idle: bool = False, may_wait: bool = False
@@ -205,7 +205,7 @@ class Charge:
         self.release()
 
     def grow(self, size_bytes: int) -> None:
-        """Raises EngineBusy for the largest holder, and OverBudget for more than one account may hold."""
+        """Raises NoRoom for the largest holder, and OverBudget for more than one account may hold."""
         if size_bytes > 0:
             self.account.check()
             self.account.budget._make_room(self.account, size_bytes)

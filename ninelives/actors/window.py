@@ -14,7 +14,7 @@ STARTS_PER_PASS = 32  # of the event loop: more keep a worker's result unread, a
 
 
 def window_for(max_running: int) -> int:
-    """All that run may end in one step, and as many must be ready for the next."""
+    """Every running request may end in one step, so as many again must be ready to take their seats."""
     return max(2 * max_running, MIN_WINDOW)
 
 

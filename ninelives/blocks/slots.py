@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ninelives.blocks.snapshots import Kind, Snapshots
+from ninelives.blocks.windows import PROMPT_TAIL
 from ninelives.errors import InvariantError
 from ninelives.messages.scheduling import OpenLease
 
@@ -19,7 +20,7 @@ class Spacing:
     """Distances between snapshots, in tokens."""
 
     min_gain: int = 32  # a second snapshot, or a wait for one, must save this much
-    prompt_tail: int = 16  # in a tool loop, the next call may rewrite this much of a prompt's end
+    prompt_tail: int = PROMPT_TAIL  # in a tool loop, the next call may rewrite this much of a prompt's end
     prompt_interval: int = 4096  # between the expendable snapshots of a long prompt
     output_interval: int = 48  # between those that follow a log, each replacing the last, for a recovery
 

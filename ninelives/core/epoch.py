@@ -22,7 +22,7 @@ _machine_threads = cache(thread_count)  # it reads files, which an actor must no
 
 
 class Withdrawal(NamedTuple):
-    last_step: int  # that may name it
+    last_step: int  # the last step that may have a row of the request
     job: Job
     is_excused: bool  # as in `Withdraw`
 

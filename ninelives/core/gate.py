@@ -19,7 +19,10 @@ class Gate:
         self._shut_at = self._shut_s = 0.0
 
     def lets(self, request: int, *, is_suspect: bool) -> bool:
-        """While it is not open. No other request runs before a suspect has, so a drain lets that through."""
+        """Whether a request may run though the gate is not open.
+
+        A drain lets a suspect through, because no other request runs until it has been replayed.
+        """
         return self.is_draining and (is_suspect or request in self._passing)
 
     def shut_s(self) -> float:

@@ -63,7 +63,7 @@ class CrashIsolator:
 
     def record_solo_alarm(self, job: Job, rows: RowRange) -> None:
         """The suspect was alone in a step that may have been only slow."""
-        self.records[job.request].slow_rows = _span(job, rows)
+        self.records[job.request].slow_rows = _row_range(job, rows)
 
     def confirm_hang(self) -> None:
         """The deadline was at its limit, so the suspect's last alarm was not a false one."""
@@ -79,7 +79,7 @@ class CrashIsolator:
         The step before the fatal one may or may not have been read, so it is enough that the rows overlap.
         """
         record = self.records[job.request]
-        first, last = _span(job, rows)
+        first, last = _row_range(job, rows)
         before = record.solo_crash_rows
         is_repeat = before is not None and first <= before[1] and before[0] <= last
         record.solo_crashes += not from_outside
@@ -117,5 +117,5 @@ class CrashIsolator:
         return self.records.pop(request, None) is not None
 
 
-def _span(job: Job, rows: RowRange) -> tuple[int, int]:
+def _row_range(job: Job, rows: RowRange) -> tuple[int, int]:
     return rows or (len(job.key.tokens), len(job.key.tokens))

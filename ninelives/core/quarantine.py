@@ -70,7 +70,7 @@ class Quarantine:
 
 
 def fingerprint(job: Job) -> bytes:
-    """What duplicates share. The key's salt keeps one tenant's poison from blocking another tenant."""
+    """What duplicates share. It covers the tenant, except under --share-prefix-cache."""
     return hashlib.sha256(msgspec.msgpack.encode(_identity(job))).digest()
 
 

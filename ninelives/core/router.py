@@ -105,8 +105,7 @@ class Router:
         if not self._is_routing:
             self._is_routing = True
             for group in _choice_groups(self.cores[0].table.jobs.values()):
-                self._place(group, group.job, self.cores)
-                self._groups.update(dict.fromkeys(group.members, group))
+                self._add_group(group, self.cores)
         for old in self.cores[core.replica : core.replica + 1]:
             self._forget(old)
         self.cores[core.replica : core.replica + 1] = [core]
@@ -139,8 +138,11 @@ class Router:
         groups = _choice_groups(jobs)
         bindings = self._find_bindings() if groups else _Bindings({}, {})
         for group in groups:
-            self._place(group, group.job, self._candidates(group, bindings) or self.cores)
-            self._groups.update(dict.fromkeys(group.members, group))
+            self._add_group(group, self._candidates(group, bindings) or self.cores)
+
+    def _add_group(self, group: _ChoiceGroup, candidates: Sequence[Core]) -> None:
+        self._place(group, group.job, candidates)
+        self._groups.update(dict.fromkeys(group.members, group))
 
     def _submit(self, jobs: Iterable[Job]) -> list[Message]:
         shares: defaultdict[Core, list[Job]] = defaultdict(list)

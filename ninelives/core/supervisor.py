@@ -99,9 +99,9 @@ class Core:
 
     @property
     def is_taking_over(self) -> bool:
-        """A standby is, and has the requests' pages. So they are better off here than on another replica.
+        """Whether its requests should stay, because a standby that has their pages is about to serve.
 
-        The same goes for one that sleeps or has just woken, since all do that together.
+        They also stay while it sleeps or has just woken, since all replicas do that together.
         """
         return self._takeover.is_set or self._phase == "sleeping"
 

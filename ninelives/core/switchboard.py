@@ -290,9 +290,7 @@ class Switchboard:
     async def _check(self, folder: str, timeout_s: float) -> Checked:
         if self._checker is None:
             raise RequestFailed("This engine reads no checkpoints.")
-        with anyio.move_on_after(timeout_s):
-            return await self._checker.check(folder)
-        raise RequestFailed(f"Their files were not read within {timeout_s:g} s; raise load_timeout.")
+        return await _read_within(timeout_s, self._checker.check(folder))
 
     async def _drain(self, timeout_s: float, unless: Callable[[], bool] = lambda: False) -> None:
         """Let only the bound calls run, until they have ended. A pause lets none."""
@@ -334,7 +332,7 @@ class Switchboard:
         if not await self._until(lambda: trial.is_ready or bool(trial.failure), timeout_s):
             raise RequestFailed(f"A worker did not load them within {timeout_s:g} s; raise load_timeout.")
         if checked and self._checker:
-            await self._checker.confirm(checked)
+            await _read_within(timeout_s, self._checker.confirm(checked))
         if trial.failure:
             raise RequestFailed(trial.failure)
 
@@ -393,3 +391,10 @@ class Switchboard:
             if core.state == "sleeping":
                 self.weights.is_on_device = True
                 core.wake(self._make_supervisor(core.replica, self.weights, core.post, False))
+
+
+async def _read_within(timeout_s: float, reading: Awaitable[T]) -> T:
+    """Storage that stops answering must not hold up the engine, or the operations that wait."""
+    with anyio.move_on_after(timeout_s):
+        return await reading
+    raise RequestFailed(f"Their files were not read within {timeout_s:g} s; raise load_timeout.")

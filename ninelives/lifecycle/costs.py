@@ -26,7 +26,7 @@ _UNCHECKED_TOKENS = 1 << 18  # a text is tokenized unless it is surely this far 
 
 
 @dataclass(slots=True)
-class Weight:
+class InputSize:
     """The size of an unchecked input."""
 
     chars: int = 0
@@ -53,7 +53,7 @@ class Weight:
         )
 
 
-def weigh(prompt: object, options: Mapping[str, Any], max_items: int = MAX_WEIGHED_ITEMS) -> Weight:
+def weigh(prompt: object, options: Mapping[str, Any], max_items: int = MAX_WEIGHED_ITEMS) -> InputSize:
     """It stops after so many items, so it also ends on a value that holds itself."""
     weight = _weigh([prompt, options], max_items)
     variables = options.get("chat_template_kwargs")
@@ -65,8 +65,8 @@ def weigh(prompt: object, options: Mapping[str, Any], max_items: int = MAX_WEIGH
     return weight
 
 
-def _weigh(level: list[Any], max_items: int) -> Weight:
-    weight, indent = Weight(items=len(level)), 0
+def _weigh(level: list[Any], max_items: int) -> InputSize:
+    weight, indent = InputSize(items=len(level)), 0
     while level:
         inner: list[Any] = []
         weight.json_chars += indent * len(level)
@@ -100,7 +100,7 @@ def _is_numbers(item: object) -> bool:
     return isinstance(item, list | tuple) and set(map(type, item)) == {int}
 
 
-def _weigh_arguments(arguments: object, weight: Weight) -> None:
+def _weigh_arguments(arguments: object, weight: InputSize) -> None:
     """Those of a tool call are JSON, which is parsed."""
     if isinstance(arguments, str):
         weight.marks += sum(map(arguments.count, "[{,"))
@@ -118,9 +118,8 @@ def held_bytes(valids: Sequence[ValidRequest]) -> int:
     first = valids[0]
     tools_chars = first.splitter_config.size_chars if first.splitter_config else 0
     shared = 3 * ID_BYTES * first.listed_tokens + 4 * len(first.grammar_spec) + 24 * tools_chars
-    shared += 8 * sum(map(len, (*first.stops, first.salt, first.label, first.session))) + 64 * len(
-        first.stops
-    )
+    texts = (*first.stops, first.salt, first.label, first.session)
+    shared += 8 * sum(map(len, texts)) + 64 * len(first.stops)
     each_token = 8 + score_bytes(first.sampling.prompt_logprobs)  # a recalled request has a copy of its own
     return shared + sum(
         REQUEST_BYTES + len(valid.prompt) * (each_token + ID_BYTES * (valid.sample == 0)) for valid in valids

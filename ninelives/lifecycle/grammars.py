@@ -16,6 +16,7 @@ import msgspec
 
 from ninelives.actors.sandbox import ForkFailed, Line, Sandbox
 from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest, NoRoom
+from ninelives.lifecycle.record import record_mismatch
 from ninelives.lifecycle.request import Request
 from ninelives.text.grammars.protocol import MAX_MEMORY_BYTES, CheckRequest, CheckResult, Output, Subject
 from ninelives.text.grammars.spec import field_of
@@ -166,7 +167,7 @@ class GrammarChecker:
         result = await self._result_of(tenant, replayed[0].valid.grammar_spec, outputs)
         if result.outcome != "valid":
             reason = result.reason or f"its tokens take more than {SLOW_CPU_LIMIT_S} s to follow"
-            raise InvalidRequest(f"The record is not of this call: {reason}.", "record")
+            raise record_mismatch(reason)
 
     async def aclose(self) -> None:
         self._is_closed = True

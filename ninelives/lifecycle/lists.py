@@ -11,6 +11,7 @@ import msgspec
 from ninelives.actors.window import as_finished
 from ninelives.errors import EngineFailed, InvalidRequest, NinelivesError
 from ninelives.lifecycle.presets import Presets
+from ninelives.lifecycle.prompts import PROMPT_TYPES, is_list_of
 from ninelives.lifecycle.results import Result, Usage
 from ninelives.lifecycle.sampling import sample_seed
 
@@ -29,8 +30,7 @@ class Item(NamedTuple):
 def read_item(given: object, options: Mapping[str, Any]) -> Item:
     """An item of `map`. Its own options beat the shared ones. Raises InvalidRequest."""
     if not isinstance(given, Mapping):
-        is_chat = isinstance(given, list | tuple) and bool(given) and isinstance(given[0], Mapping)
-        return Item(given, options, is_chat)
+        return Item(given, options, is_chat=is_list_of(given, (Mapping,)))
     own = dict(given)
     if ("prompt" in own) == (is_chat := "messages" in own) or set(map(type, own)) != {str}:
         raise InvalidRequest(
@@ -42,8 +42,7 @@ def read_item(given: object, options: Mapping[str, Any]) -> Item:
 
 def list_items(given: object, options: Mapping[str, Any], *, is_chat: bool) -> list[Item]:
     """The items of a list of prompts or conversations, or none if it is one prompt or conversation."""
-    kinds = (list, tuple) if is_chat else (str, list, tuple)
-    if not isinstance(given, list | tuple) or not given or not isinstance(given[0], kinds):
+    if not is_list_of(given, (list, tuple) if is_chat else PROMPT_TYPES):
         return []
     return [Item(one, options, is_chat) for one in given]
 
@@ -112,7 +111,7 @@ class ListRun:
 
 
 def _check_single(item: Item) -> None:
-    if not item.is_chat and list_items(item.prompt, {}, is_chat=False):
+    if not item.is_chat and is_list_of(item.prompt, PROMPT_TYPES):
         raise InvalidRequest(
             "prompt must be one text or one list of token ids, and not a list of those.", "prompt"
         )

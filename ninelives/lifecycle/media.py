@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ninelives.actors.memory import ID_BYTES, Charge
 from ninelives.errors import InvalidRequest, TooLarge
+from ninelives.lifecycle.record import record_mismatch
 from ninelives.media.content import is_data_url
 from ninelives.media.items import Media, MediaKind, MediaSource
 from ninelives.media.loader import MediaLoader
@@ -120,7 +121,7 @@ class MediaReader:
         """
         linked = {url: one for one in sources if isinstance(url := one.source, str) and not is_data_url(url)}
         if recorded is not None and len(recorded) != len(linked):
-            raise InvalidRequest("The record is not of this call: it needs a file for each URL.", "record")
+            raise record_mismatch("it needs a file for each URL")
         waiting, files = iter(linked.items()), dict.fromkeys(linked, b"")
 
         async def fetch_in_turn() -> None:

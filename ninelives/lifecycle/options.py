@@ -106,7 +106,10 @@ def read_options(values: Mapping[str, Any]) -> Options:
     """Check each field's type and range. None asks for the default."""
     if unknown := values.keys() - _TYPES.keys():
         raise InvalidRequest(f"There is no option {min(unknown)}.", min(unknown))
-    return Options(**{name: read_field(name, v, _TYPES[name]) for name, v in values.items() if v is not None})
+    given = {name: read_field(name, v, _TYPES[name]) for name, v in values.items() if v is not None}
+    if given.get("truncate_prompt_tokens") == 0:
+        raise InvalidRequest("truncate_prompt_tokens must be -1, or at least 1.", "truncate_prompt_tokens")
+    return Options(**given)
 
 
 def model_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from ninelives.config.fields import Natural, read_field
 from ninelives.errors import InvalidRequest, WeightsChanged
 from ninelives.lifecycle.options import MAX_BATCH_SIZE
 from ninelives.lifecycle.pooling import Piece, PoolingInputs
+from ninelives.lifecycle.prompts import is_list_of
 from ninelives.lifecycle.results import Usage
 from ninelives.lifecycle.stream import Stream
 from ninelives.lifecycle.waiting import WaitingLine
@@ -71,8 +72,7 @@ class PoolingCall:
             raise InvalidRequest(
                 "This model is a reranker and gives no embeddings; score or rerank with it.", "model"
             )
-        is_ids = isinstance(given, list | tuple) and given and isinstance(given[0], int)
-        inputs = _listed([given] if is_ids else given, "input")
+        inputs = _listed([given] if is_list_of(given, (int,)) else given, "input")
         rows = await self._on_one_version(partial(self._run, inputs, [], "input", self._values))
         rows = np.ascontiguousarray(rows[:, : self._options.dimensions])
         return Embeddings(

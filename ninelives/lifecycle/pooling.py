@@ -66,10 +66,6 @@ class PoolingInputs:
             raise InvalidRequest(f"There is no option {min(unknown)} for a pooling model.", min(unknown))
         own = {name: read_field(name, given.pop(name, None), kind) for name, kind in _OWN_OPTIONS.items()}
         shared = read_options({"truncation_side": "right"} | given)
-        if shared.truncate_prompt_tokens == 0:
-            raise InvalidRequest(
-                "truncate_prompt_tokens must be -1, or at least 1.", "truncate_prompt_tokens"
-            )
         self._check_dimensions(own["dimensions"])
         use_activation = pooling.use_activation if own["use_activation"] is None else own["use_activation"]
         prompt = self._prompt(own["instruction"], own["prompt_name"])

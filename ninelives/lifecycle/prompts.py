@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from ninelives.config.resolve import Deployment
 from ninelives.errors import InvalidRequest, TooLarge
@@ -20,6 +20,8 @@ from ninelives.text.special_tokens import ChatTokenizer
 from ninelives.text.tokenizer import Tokenizer
 
 Tokens = tuple[int, ...]
+
+PROMPT_TYPES = (str, list, tuple)  # a text, or token ids
 
 
 class _EncodedChat(NamedTuple):
@@ -48,13 +50,12 @@ class PromptProcessor:
 
     def batch(self, prompt: object, options: Options) -> list[Tokens]:
         """`prompt` is a text, a list of token ids, or a list of either."""
-        is_batch = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple)
-        prompts = prompt if is_batch and isinstance(prompt, list | tuple) else [prompt]
+        prompts = prompt if is_list_of(prompt, PROMPT_TYPES) else [prompt]
         if len(prompts) * options.n > MAX_CHOICES:
             raise InvalidRequest(
                 f"prompt and n make {len(prompts) * options.n} choices; the limit is {MAX_CHOICES}.", "prompt"
             )
-        sizes = [len(one) if isinstance(one, str | list | tuple) else 0 for one in prompts]
+        sizes = [len(one) if isinstance(one, PROMPT_TYPES) else 0 for one in prompts]
         if len(prompts) > 1 and sum(sizes) > MAX_BATCH_SIZE:
             raise InvalidRequest(
                 f"prompt lists {sum(sizes)} characters and token ids; the limit is {MAX_BATCH_SIZE}.",
@@ -101,6 +102,9 @@ class PromptProcessor:
             f"The prompt is too long: {length} tokens > {maximum or self._max_length} maximum.{remark}",
             "input_tokens",
         )
+
+    def at_least_too_long(self, least_tokens: int) -> InvalidRequest:
+        return self.too_long(least_tokens, " That count is a lower bound.")
 
     def _chat_tokenizer(self) -> ChatTokenizer:
         if not isinstance(self._tokenizer, ChatTokenizer):
@@ -208,7 +212,7 @@ class PromptProcessor:
         if not tokenizer.surely_exceeds(text, limit):
             return tokenizer.encode(text, add_special_tokens=adds)
         if must_fit:
-            raise self.too_long(limit + 1, " That count is a lower bound.")
+            raise self.at_least_too_long(limit + 1)
         raise TooLarge(f"{field} has more than {limit} tokens, which is the limit.", field)
 
     def _tokens_of(self, prompt: object, field: str, add_special_tokens: bool, options: Options) -> Tokens:
@@ -230,10 +234,6 @@ class PromptProcessor:
     def _truncated_length(self, options: Options) -> int | None:
         """-1 keeps as much as leaves room for `max_tokens`, or else for one token."""
         count, reply = options.truncate_prompt_tokens, options.max_tokens
-        if count == 0:
-            raise InvalidRequest(
-                "truncate_prompt_tokens must be -1, or at least 1.", "truncate_prompt_tokens"
-            )
         if count == -1:
             return self._max_length - (1 if reply is None or reply >= self._max_length else reply)
         return count
@@ -251,6 +251,11 @@ def _without_input_grammar(tool: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(function, dict) or "input_grammar" not in function:
         return tool
     return tool | {"function": {key: value for key, value in function.items() if key != "input_grammar"}}
+
+
+def is_list_of(given: object, kinds: tuple[type, ...]) -> TypeGuard[Sequence[object]]:
+    """Only the first item is looked at. Validation refuses any other that is of the wrong type."""
+    return isinstance(given, list | tuple) and bool(given) and isinstance(given[0], kinds)
 
 
 def check_token_ids(token_ids: Collection[Any], vocab_size: int, field: str) -> None:

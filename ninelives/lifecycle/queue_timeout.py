@@ -8,7 +8,7 @@ from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.states import State
 
 MIN_REQUEUED_S = 3600.0  # a short queue timeout must not end a stream that waits out a recovery
-MAX_HELD_S = 3600.0  # of a pause or an update do not count as time in the queue
+MAX_HELD_S = 3600.0  # so much time in pauses and updates does not count as time in the queue
 
 
 class QueueTimeout:
@@ -19,7 +19,7 @@ class QueueTimeout:
         timeout_s: float,
         fail: Callable[[Sequence[Request], EngineBusy], None],
         held_s: Callable[[], float],  # for how long, in all, the engine has been paused
-        is_excused: Callable[[], bool],  # for as long again
+        is_excused: Callable[[], bool],  # if it is true when the time is up, the wait starts again
     ) -> None:
         self._timeout_s = timeout_s
         self._fail = fail

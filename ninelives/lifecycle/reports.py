@@ -3,6 +3,7 @@
 from typing import Literal
 
 from ninelives.errors import RequestAborted
+from ninelives.lifecycle.calls import Call
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.states import State
 from ninelives.messages.reports import Arrived, Ended, Progress
@@ -77,14 +78,16 @@ def arrival(request: Request, tenant: str) -> Arrived:
     )
 
 
-def ending(request: Request, tenant: str, now: float) -> Ended:
+def ending(request: Request, call: Call, now: float) -> Ended:
+    """The request must have left `call.live`. A choice that a record had finished was never in it."""
+    first_choice = request.id - request.valid.sample
     admitted = now if request.admitted_at is None else request.admitted_at
     first = now if request.first_token_at is None else request.first_token_at
     unfinished: Literal["error", "abort"] = (
         "abort" if isinstance(request.error, RequestAborted | None) else "error"
     )
     return Ended(
-        arrived=arrival(request, tenant),
+        arrived=arrival(request, call.tenant),
         reason=request.finish_reason or unfinished,
         cached_tokens=request.cached_tokens,
         output_tokens=len(request.tokens),
@@ -92,4 +95,5 @@ def ending(request: Request, tenant: str, now: float) -> Ended:
         prefill_s=first - admitted,
         decode_s=now - first,
         replica=request.replica,
+        is_last_choice=call.live.keys().isdisjoint(range(first_choice, first_choice + request.valid.samples)),
     )

@@ -31,7 +31,7 @@ from ninelives.text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
 
-_GRAMMAR_LIMITS: dict[Fault | None, str] = {
+_GRAMMAR_LIMITS: dict[Fault, str] = {
     "grammar too slow": f"it takes more than {MAX_MASK_S} s for one token there. Simplify it",
     "grammar too large": f"it is the largest of the grammars, which may hold {MAX_GRAMMAR_BYTES >> 20} "
     "MiB. Simplify it, or ask for fewer choices",
@@ -128,6 +128,8 @@ class Request:
         """Raises a NinelivesError for a fault that ends this request."""
         match event:
             case Output():
+                if event.result.fault:  # a grammar that was compiled ahead may fail while its request waits
+                    raise self._failure(event.result.fault)
                 self.state = after(self.state, Move.ADVANCE)
                 self._advance(event, now)
             case Admission():
@@ -170,22 +172,17 @@ class Request:
         before, self.last_token_at = self.last_token_at, now
         return now - before
 
+    def _failure(self, fault: Fault) -> NinelivesError:
+        spec, reason = self.valid.grammar_spec, _GRAMMAR_LIMITS.get(fault)
+        if spec and fault in ("grammar failed", "no token to pick"):
+            reason = "the grammar is too complex there, or has a dead end. Simplify it"
+        if reason is None:
+            return RequestFailed(f"The model failed on this request: {fault}.")
+        field = field_of(spec)
+        return InvalidRequest(f"{field} cannot be enforced past {len(self.tokens)} tokens: {reason}.", field)
+
     def _advance(self, output: Output, now: float) -> None:
         result, valid = output.result, self.valid
-        if result.fault in _GRAMMAR_LIMITS:
-            field, limit = field_of(valid.grammar_spec), _GRAMMAR_LIMITS[result.fault]
-            raise InvalidRequest(
-                f"{field} cannot be enforced past {len(self.tokens)} tokens: {limit}.", field
-            )
-        if valid.grammar_spec and result.fault in ("grammar failed", "no token to pick"):
-            field = field_of(valid.grammar_spec)
-            raise InvalidRequest(
-                f"{field} cannot be enforced past {len(self.tokens)} tokens: the grammar is too complex "
-                "there, or has a dead end. Simplify it.",
-                field,
-            )
-        if result.fault:
-            raise RequestFailed(f"The model failed on this request: {result.fault}.")
         if result.prompt_scores:
             self.prompt_scores += result.prompt_scores
         if not result.tokens:

@@ -326,7 +326,7 @@ class RequestSupervisor:
         self._states[before] -= 1
         self._states[request.state] += 1
         request.on_change()
-        ended, timings = ending(request, call.tenant, now), call.timings
+        ended, timings = ending(request, call, now), call.timings
         progression.resume(request, now)
         timings.queue_s = ended.queued_s
         timings.prefill_s = ended.prefill_s - progression.paused_in_prefill_s

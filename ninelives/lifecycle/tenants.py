@@ -1,4 +1,4 @@
-"""The rules that keep tenants apart at the queue's door: its places, and the ration of poison."""
+"""Limits on a tenant's new calls: its share of the open requests, and how many crashes it may cause."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator

@@ -186,7 +186,7 @@ class Validator:
             raise self.too_long(count)
 
     def too_long(self, least_tokens: int) -> InvalidRequest:
-        return self._prompts.too_long(least_tokens, " That count is a lower bound.")
+        return self._prompts.at_least_too_long(least_tokens)
 
     def check_token_ids(self, token_ids: object, field: str) -> None:
         if not isinstance(token_ids, Sequence):

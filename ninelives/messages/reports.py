@@ -66,6 +66,7 @@ class Ended(Message, frozen=True):
     prefill_s: float
     decode_s: float
     replica: int = 0
+    is_last_choice: bool = True  # no other choice of its prompt is still open
 
 
 class Interrupted(Message, frozen=True):

@@ -48,13 +48,13 @@ class Recorder:
         first = ended.arrived.request - ended.arrived.sample
         choices = self._choices.setdefault(first, [])
         choices.append(ended)
-        if len(choices) >= ended.arrived.samples:
+        if ended.is_last_choice:
             del self._choices[first]
             self._metrics.record_choices(choices)
         self._metrics.record_end(ended)
         if self.logs_requests:
             _log_end(ended)
-        if self.trace and first not in self._choices:
+        if self.trace and ended.is_last_choice:
             self.trace(choices)
 
 

@@ -13,9 +13,8 @@ class Spans:
     pixels: Pixels
     is_bidirectional: bool
     turn: int  # the lowest is the next to get a lane
-    held: deque[Encoding] = field(
-        default_factory=deque
-    )  # of the first of them; all but the last are finished
+    # The encodings of the first spans in `left`. All but the last are finished.
+    held: deque[Encoding] = field(default_factory=deque)
     work: int = 0  # the encoding that its next row stands for, in tokens; with none, that row is a chunk
 
     @property

@@ -21,7 +21,9 @@ _request, _rank = attrgetter("request"), attrgetter("rank")
 
 
 class Tenants:
-    """An encoder's seat lasts one step, so most holders have none, and the oldest would get them all. With
+    """The waiting and the running requests, by tenant and by call.
+
+    An encoder's seat lasts one step, so most holders have none, and the oldest would get them all. With
     `in_turns`, the first among equals is the one that has waited through the most admissions.
     """
 

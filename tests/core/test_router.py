@@ -42,7 +42,7 @@ async def replicas(count=2, *, bad_starts=0, **flags):
     ledger, generation = Ledger(0), {"eos_token_id": [model.END_OF_TEXT]}
     machine = Machine(Random(0), ledger, deployment)
     machine.conditions[count - 1].bad_starts = bad_starts
-    tree = Tree(deployment, byte_tokenizer(), machine)
+    tree = Tree(deployment, byte_tokenizer(), machine, checker=machine.checkpoints)
     try:
         await tree.start()
         yield (

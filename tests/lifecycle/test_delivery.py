@@ -1,10 +1,11 @@
 """A step's bare tokens, on their way to the requests and their readers. The test plays the core."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
-from ninelives import RequestFailed, Stream
+from ninelives import InvalidRequest, RequestFailed, Stream
 from ninelives.actors.memory import Account, MemoryBudget
 from ninelives.actors.turns import Turns
 from ninelives.chaos.sim.clock import VirtualLoop
@@ -12,8 +13,10 @@ from ninelives.lifecycle.costs import TOKEN_BYTES
 from ninelives.lifecycle.states import State
 from ninelives.lifecycle.supervisor import RequestSupervisor
 from ninelives.lifecycle.validation import ValidRequest
+from ninelives.messages.grammar import Grammar
 from ninelives.messages.requests import Admission, Deliver, Hints, Output, Withdraw
 from ninelives.messages.steps import RowResult, Sampling
+from ninelives.text.grammars.spec import GrammarSpec, read_structured_outputs, write_grammar_spec
 from ninelives.text.tokenizer import byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
@@ -37,6 +40,15 @@ def test_a_token_that_cannot_be_taken_fails_only_its_own_request(bad):
     assert ["".join(one.texts) for one in requests] == ["ab", "a", "ac"]
     assert isinstance(requests[1].error, RequestFailed)
     assert (withdrawal, progress.output_tokens, incident.requests) == (Withdraw([2]), 2, [2])
+
+
+def test_a_grammar_that_is_too_large_while_its_request_waits_is_the_clients_fault():
+    spec = write_grammar_spec(GrammarSpec(read_structured_outputs({"regex": "a"}), None))
+    supervisor = RequestSupervisor(TOKENIZER, 9, lambda: 0.0)
+    (waiting,), _ = supervisor.spawn([replace(VALID, sampling=Sampling(grammar=Grammar(spec)))])
+    supervisor.handle(Deliver([Output(waiting.id, 1, RowResult(fault="grammar too large"))]))
+    assert isinstance(waiting.error, InvalidRequest)
+    assert "the largest of the grammars" in str(waiting.error)
 
 
 def test_a_reader_hears_of_each_token_when_it_waits_and_is_charged_for_each_when_it_does_not():

@@ -7,7 +7,7 @@ from typing import Any
 
 from ninelives.chaos.sim.pictures import FakeLoader, Prompt
 from ninelives.chaos.sim.scenario import ANCHOR_GAP
-from ninelives.intake import Call, Intake, Validate
+from ninelives.intake import Intake, UncheckedCall, Validate
 from ninelives.lifecycle.validation import ValidRequest
 from ninelives.media.items import MediaSource
 from ninelives.messages.media import MediaSpan
@@ -25,7 +25,7 @@ class SimulatedIntake(Intake):
         await asyncio.sleep(PREPARE_S)  # in place of a thread
         return [replace(valid, hints=Hints(max(0, len(valid.prompt) - ANCHOR_GAP))) for valid in validate()]
 
-    async def check(self, call: Call, **more: Any) -> list[ValidRequest]:
+    async def check(self, call: UncheckedCall, **more: Any) -> list[ValidRequest]:
         """No text can spell a mark, so a prompt brings its pictures in place of a chat."""
         prompt, options, charge, *_ = call
         if not isinstance(prompt, Prompt):
