@@ -17,7 +17,7 @@ from typing import Any
 
 from benchmarks.host.figures import Figure
 from benchmarks.host.model import FIRST_CLOCK_TOKEN, MAX_LENGTH
-from benchmarks.host.worker import command, count_steps, read_steps
+from benchmarks.host.worker import PACE_S, command, count_steps, read_steps
 from ninelives.config.declarations import read_settings
 from ninelives.config.settings import EngineSettings
 from ninelives.engine import Engine, open_engine
@@ -36,10 +36,13 @@ class Case:
     context: int = 400  # past 256, below which Python makes no new integers
     pages: int = 32_768
     waiting: int = 0
-    options: dict[str, Any] = field(default_factory=dict)  # they add work, and have no target
-    blocked: int = (
-        0  # the length of a prompt at the queue's head that is within max_num_seqs, but lacks pages
-    )
+    options: dict[str, Any] = field(default_factory=dict)
+    blocked: int = 0  # the length of a prompt at the queue's head that has a seat, but lacks pages
+    pace_s: float = PACE_S
+
+    @property
+    def has_target(self) -> bool:
+        return not self.options and self.pace_s == PACE_S
 
 
 CASES = (
@@ -50,6 +53,7 @@ CASES = (
     Case("4,000 waiting for pages", waiting=4000, pages=14_400, blocked=130_000),
     Case("with stop strings", options={"stop": ["\n\n", "</answer>"]}),
     Case("with a tool parser", options={"tools": [{"type": "function", "function": {"name": "f"}}]}),
+    Case("with no sleep between steps", pace_s=0.0),  # a core that has slept runs the same code more slowly
 )
 
 
@@ -99,7 +103,7 @@ async def open_case(model: str, case: Case, log: Path) -> AsyncIterator[EngineUn
         "num_gpu_blocks_override": case.pages,
     }
     settings = read_settings(EngineSettings, flags)
-    async with open_engine(model, settings, command(log)) as engine, AsyncExitStack() as streams:
+    async with open_engine(model, settings, command(log, case.pace_s)) as engine, AsyncExitStack() as streams:
 
         async def submit(number: int, length: int) -> None:
             prompt = [FIRST_CLOCK_TOKEN + number] + [number % 16] * (length - 1)
@@ -127,9 +131,9 @@ async def measure(model: str, folder: Path, turns: int, cases: tuple[Case, ...] 
     figures = []
     for case, costs in zip(cases, (tested.costs_ms for tested in engines), strict=True):
         spread = f"{min(costs):.2f} to {max(costs):.2f} in {turns} turns"
-        limit = None if case.options else TARGET_MS
+        limit = TARGET_MS if case.has_target else None
         figures.append(Figure(f"A step, {case.name}", median(costs), "ms", limit, spread))
-        if case is not cases[0] and not case.options:
+        if case is not cases[0] and case.has_target:
             growth = median(cost / plain for cost, plain in zip(costs, engines[0].costs_ms, strict=True))
             figures.append(Figure("  against the first", growth, "x", MOST_GROWTH))
     return figures

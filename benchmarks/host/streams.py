@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import quantiles
+from statistics import median, quantiles
 
 import psutil
 
@@ -102,7 +102,8 @@ class LoadedModel:
         most = max(step.rows for step in steps)
         full = [index for index, step in enumerate(steps) if step.rows >= FULL * most]
         steps = steps[full[0] : full[-1] + 1]
-        idle_s, busy_s = sum(step.idle_s for step in steps[1:]), PACE_S * len(steps)
+        gaps_s = [step.idle_s for step in steps[1:]]
+        idle_s, busy_s = sum(gaps_s), PACE_S * len(steps)
         waits_ms = [wait for call in calls for wait in call.waits_ms()]
         cuts = quantiles(waits_ms, n=100)
         return [
@@ -118,7 +119,7 @@ class LoadedModel:
                 100 * idle_s / (idle_s + busy_s),
                 "%",
                 TARGET_IDLE_PERCENT if has_targets else None,
-                f"the host took {host_s / span_s:.0%} of a core "
+                f"median gap {1000 * median(gaps_s):.2f} ms; the host took {host_s / span_s:.0%} of a core "
                 f"({1e6 * host_s / len(waits_ms):.0f} µs a token), the client {client_s / span_s:.0%}",
             ),
             Figure(
