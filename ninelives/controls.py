@@ -13,8 +13,9 @@ from ninelives.tree import Tree
 
 DRAIN_TIMEOUT_S = 120.0
 LOAD_TIMEOUT_S = 600.0
+MAX_TIMEOUT_S = 86400
 
-_Timeout = Annotated[float, Meta(ge=0, le=86400)]
+_Timeout = Annotated[float, Meta(ge=0, le=MAX_TIMEOUT_S)]
 _Folder = Annotated[str, Meta(min_length=1, max_length=4096)]
 _Name = Annotated[str, Meta(pattern=r"^[ -~]+\Z", max_length=MAX_NAME_CHARS)]
 

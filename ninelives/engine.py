@@ -26,7 +26,7 @@ from ninelives.actors.window import window_for
 from ninelives.config.declarations import read_settings
 from ninelives.config.fields import read_field
 from ninelives.config.settings import EngineSettings
-from ninelives.controls import DRAIN_TIMEOUT_S, Controls
+from ninelives.controls import DRAIN_TIMEOUT_S, MAX_TIMEOUT_S, Controls
 from ninelives.errors import InvalidRequest
 from ninelives.intake import Intake, UncheckedCall
 from ninelives.lifecycle.adapters import LoraAdapter
@@ -269,7 +269,7 @@ class Engine(Controls):
         for `drain_timeout` seconds the requests cannot move.
         """
         count = read_field("replicas", replicas, Annotated[int, Meta(ge=1)])
-        timeout_s = read_field("drain_timeout", drain_timeout, Annotated[float, Meta(gt=0)])
+        timeout_s = read_field("drain_timeout", drain_timeout, Annotated[float, Meta(gt=0, le=MAX_TIMEOUT_S)])
         await self._tree.scale(count, timeout_s)
         self._validator.replicas = count
 

@@ -258,8 +258,14 @@ class Tree:
             self._started.set()
 
     def _on_supervisor_error(self, error: Exception) -> None:
-        """A supervisor itself has failed, and there is none above it. Nobody may be left waiting."""
-        self._end(GaveUp(f"A supervisor failed: {describe(error)}."))
+        """A supervisor itself has failed, and there is none above it. Nobody may be left waiting.
+
+        Only the recorder gets what remains to be delivered, since any other actor may be the one that failed.
+        """
+        dropped, self._mailbox.dropped = self._mailbox.dropped, []
+        for message in (*dropped, *self._end(GaveUp(f"A supervisor failed: {describe(error)}."))):
+            if isinstance(message, self.recorder.accepts):
+                self.recorder.handle(message)
 
     def _end(self, message: Message) -> list[Message]:
         if isinstance(message, GaveUp):

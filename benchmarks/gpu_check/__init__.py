@@ -1,1 +1,1 @@
-"""`make gpu-check`: tries the CUDA path on this machine's GPU, and times it. See docs/gpu.md."""
+"""`make gpu-check`: tries the CUDA path on this machine's GPU, and times it. See docs/gpu-check.md."""

@@ -20,6 +20,7 @@ class Mailbox:
         self._routes = routes
         self._queue: deque[Message] = deque()
         self._busy = False
+        self.dropped: list[Message] = []  # what was queued when an exchange failed
 
     def exchange(self, *messages: Message) -> Iterator[Message]:
         """Deliver messages and all that follows from them. Yield those with no route here, as they come.
@@ -42,6 +43,9 @@ class Mailbox:
                     yield message
                 answered += len(queue) > waiting
             raise InvariantError(f"the actors exchanged {MAX_EXCHANGE} messages without coming to rest")
+        except Exception:
+            self.dropped = list(queue)
+            raise
         finally:
             self._busy = False
             queue.clear()

@@ -141,7 +141,10 @@ class Account:
         return charge
 
     async def pin(self, size_bytes: int) -> "Charge":
-        """A charge for work in a thread, which cannot be told to let go. A large one waits for others."""
+        """A charge for work in a thread, which cannot be told to let go. A large one waits for others.
+
+        Smaller ones may overtake it for ever, so the caller sets a deadline.
+        """
         budget = self.budget
         most = budget.limit_bytes * MAX_SHARE
         if MIB < size_bytes <= most:

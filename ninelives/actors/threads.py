@@ -12,11 +12,13 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from ninelives.actors.memory import MIB, Account
+from ninelives.errors import NoRoom
 
 T = TypeVar("T")
 
 LANES = ((8 * MIB, 2), (48 * MIB, 2), (float("inf"), 1))  # the most memory that its work takes; its threads
 REST_FACTOR = 5.0  # while a worker needs the same cores, large work rests so many times as long as it ran
+QUEUE_TIMEOUT_S = 600.0  # for a thread and its memory, which a steady flow of smaller work may never leave
 
 _current = threading.local()
 
@@ -70,13 +72,26 @@ class Threads:
         self._tenants = WeakValueDictionary[str, asyncio.Semaphore]()
 
     async def run(self, work: Callable[[], T], account: Account, size_bytes: int) -> T:
-        """`size_bytes` is charged while the work runs. Tenants take turns, as few of each wait in line."""
+        """`size_bytes` is charged while the work runs. Raises NoRoom if the work cannot start in time."""
+        try:
+            async with asyncio.timeout(QUEUE_TIMEOUT_S) as waiting:
+                return await self._run(work, account, size_bytes, waiting)
+        except TimeoutError:
+            if not waiting.expired():
+                raise
+        raise NoRoom(f"The call waited {QUEUE_TIMEOUT_S:g} s for a thread and its memory; try again shortly.")
+
+    async def _run(
+        self, work: Callable[[], T], account: Account, size_bytes: int, waiting: asyncio.Timeout
+    ) -> T:
+        """Tenants take turns, as few of each wait in line."""
         async with self._tenants.setdefault(account.tenant, asyncio.Semaphore(self._count)):
             job = _Job(self._must_rest)
             with ExitStack() as held:
                 await self._places.acquire()
                 held.callback(self._release_place, job)
                 held.enter_context(await account.pin(size_bytes))
+                waiting.reschedule(None)
                 future = asyncio.get_running_loop().run_in_executor(self._pool, job.run, work)
                 future.add_done_callback(partial(_release, held.pop_all()))
             try:

@@ -73,12 +73,14 @@ def resolve_media(
     folder: Path, vision: VisionSpec | None, settings: EngineSettings, findings: Findings
 ) -> MediaSpec | None:
     """Return None if the model or the limits take no media, and also after reporting a problem."""
-    counts = _counts(settings, findings)
-    io = findings.read_keys("--media-io-kwargs", settings.media_io_kwargs or {}, _MediaIo) or _MediaIo()
+    counts = _counts(settings, findings) if vision else {}
     if vision is None or not (counts["image"] or (counts["video"] and vision.video_token is not None)):
         idle = given_media_flags(settings)
+        if vision is None and settings.limit_mm_per_prompt:
+            idle.append(flag("limit_mm_per_prompt"))
         findings.notices += [f"{name} has no effect: only text is served." for name in idle]
         return None
+    io = findings.read_keys("--media-io-kwargs", settings.media_io_kwargs or {}, _MediaIo) or _MediaIo()
     variables = _variables(findings)
     images, videos = resolve_sizes(folder, vision, settings, findings)
     if images is None:

@@ -56,7 +56,8 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
         _model(
-            "Data type of the KV cache, and the lowest precision of activations. Weights are never widened. "
+            "Data type of the KV cache and of activations. Unless it is `float32`, integer products and W8A8 "
+            "may round a matrix's inputs to 8 bits. Weights are never widened. "
             "`auto` is the model's own type, except that a float32 model gets bfloat16 on a GPU."
         ),
     ] = "auto"

@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 import pytest
 
+from ninelives import EngineBusy
 from ninelives.actors.memory import MIB, Account, MemoryBudget
 from ninelives.actors.threads import LANES, Lanes, Threads
 from tests.support.engines import until
@@ -94,3 +95,20 @@ async def test_an_error_does_not_keep_what_its_work_made():
         await runner(Threads(1))(work)
     gc.collect()
     assert isinstance(raised.value.__context__, KeyError) and not made
+
+
+async def test_work_that_cannot_start_in_time_is_refused_and_work_that_has_started_is_not(monkeypatch):
+    monkeypatch.setattr("ninelives.actors.threads.QUEUE_TIMEOUT_S", 0.01)
+    budget, threads, gate = MemoryBudget(100 * MIB), Threads(1), threading.Event()
+    running = asyncio.create_task(runner(threads, budget, "ann", 50 * MIB)(gate.wait, 60))
+    await until(lambda: budget.used_bytes)
+    no_turn, no_thread = runner(threads, budget, "ann"), runner(threads, budget, "bob")
+    no_memory = runner(Threads(1), budget, "bob", 50 * MIB)
+    for run in (no_turn, no_thread, no_memory):
+        with pytest.raises(EngineBusy, match="for a thread"):
+            await run(int)
+    gate.set()
+    assert await running is True
+    assert [await run(int) for run in (no_turn, no_thread, no_memory)] == [0, 0, 0]
+    with pytest.raises(TimeoutError, match="its own"):
+        await no_turn(Mock(side_effect=TimeoutError("its own")))

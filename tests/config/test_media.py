@@ -64,7 +64,7 @@ def test_the_flags_win_over_the_files_and_the_newer_file_over_the_older(tmp_path
             "--media-io-kwargs .*video_backend",
         ),
         ("qwen", {"media_io_kwargs": {"video": {"num_frames": 0}}}, "video.num_frames"),
-        ("text", {"limit_mm_per_prompt": {"images": 1}}, "--limit-mm-per-prompt .*images"),
+        ("qwen", {"limit_mm_per_prompt": {"images": 1}}, "--limit-mm-per-prompt .*images"),
         ("qwen", {"allowed_media_domains": ["*.a.test"]}, "whole name"),
         ("qwen", {"allowed_media_domains": ["https://a.test"]}, "whole name"),
         ("qwen", {"allowed_media_domains": ["a.test:80"]}, "whole name"),
@@ -100,6 +100,22 @@ def test_a_key_or_a_flag_that_changes_nothing_gets_a_notice(tmp_path):
     assert notice.endswith("have no effect: audio, image.width.")
     _, notices = media_spec(tmp_path, "text", allowed_media_domains="a.test")
     assert notices == ["--allowed-media-domains has no effect: only text is served."]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "flag"),
+    [
+        ("text", {"media_io_kwargs": {"audio": {}}}, "--media-io-kwargs"),
+        ("text", {"limit_mm_per_prompt": {"images": 1}}, "--limit-mm-per-prompt"),
+        (
+            "gemma4",
+            {"limit_mm_per_prompt": {"image": 0}, "media_io_kwargs": {"video": {"video_backend": "opencv"}}},
+            "--media-io-kwargs",
+        ),
+    ],
+)
+def test_a_server_of_text_alone_starts_whatever_its_media_flags_hold(tmp_path, family, settings, flag):
+    assert media_spec(tmp_path, family, **settings) == (None, [f"{flag} has no effect: only text is served."])
 
 
 def test_all_that_changes_pixels_is_in_a_fingerprint_that_text_does_not_depend_on(tmp_path):

@@ -78,6 +78,15 @@ async def test_the_records_tokens_are_replayed_and_not_sampled_again(tiny):
         assert (result.text, result.token_ids) == ("the cat" + rest.text, tokens + rest.token_ids)
 
 
+async def test_a_stream_is_replaying_while_its_next_delta_is_one_of_the_records(tiny):
+    async with open_engine(tiny) as engine:
+        deltas = (DeltaRecord(0, (7,)), DeltaRecord(0, (8,)))
+        record = RequestRecord(fingerprint=engine.fingerprint, seeds=(1,), deltas=deltas)
+        async with engine.stream([5, 6], max_tokens=3, ignore_eos=True).resume(record) as stream:
+            assert stream.is_replaying
+            assert [stream.is_replaying async for _ in stream] == [True, False, False]
+
+
 async def test_a_record_that_the_call_cannot_have_made_is_refused(tiny):
     score = Score(-1.0, 1, [7], [-1.0])
     forged = [
