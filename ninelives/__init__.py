@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from ninelives.engine import Engine
     from ninelives.lifecycle.adapters import LoraAdapter
     from ninelives.lifecycle.options import Options
-    from ninelives.lifecycle.pooled import Embeddings, Ranked, Ranking, Scores
+    from ninelives.lifecycle.pooling_call import Embeddings, Ranked, Ranking, Scores
     from ninelives.lifecycle.record import DeltaRecord, RequestRecord
     from ninelives.lifecycle.results import (
         Choice,
@@ -70,7 +70,7 @@ if TYPE_CHECKING:
     from ninelives.observe.status import Status
 else:
     _HOMES = {
-        **dict.fromkeys(("Embeddings", "Ranked", "Ranking", "Scores"), "lifecycle.pooled"),
+        **dict.fromkeys(("Embeddings", "Ranked", "Ranking", "Scores"), "lifecycle.pooling_call"),
         "DeltaRecord": "lifecycle.record",
         "Engine": "engine",
         "LoraAdapter": "lifecycle.adapters",

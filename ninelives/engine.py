@@ -32,7 +32,7 @@ from ninelives.intake import Intake, UncheckedCall
 from ninelives.lifecycle.adapters import LoraAdapter
 from ninelives.lifecycle.lists import Item, ListRun, Outcome, list_items
 from ninelives.lifecycle.media import take_media
-from ninelives.lifecycle.pooled import Embeddings, PoolingCall, Ranking, Scores
+from ninelives.lifecycle.pooling_call import Embeddings, PoolingCall, Ranking, Scores
 from ninelives.lifecycle.presets import Presets
 from ninelives.lifecycle.record import RequestRecord
 from ninelives.lifecycle.request import Request
@@ -42,6 +42,7 @@ from ninelives.media.items import MediaKind
 from ninelives.observe.lora import render_lora
 from ninelives.observe.status import Status
 from ninelives.startup import start_tree
+from ninelives.status import read_status
 
 Prompt = str | Sequence[int] | Sequence[str] | Sequence[Sequence[int]]  # each sequence a list or a tuple
 Texts = str | Sequence[str]
@@ -250,7 +251,7 @@ class Engine(Controls):
 
     def status(self) -> Status:
         """Workers, pool, requests and recent incidents. It never waits for a step."""
-        return self._tree.status()
+        return read_status(self._tree)
 
     def open_requests(self) -> list[OpenRequest]:
         """The requests that wait or run, oldest first, without their text."""
@@ -384,7 +385,7 @@ class Engine(Controls):
             charge=charge,
             timings=self._tree.requests.timings,
             validate=partial(self._intake.grammars.validate, charge.account.tenant),
-            held_s=self._tree.gate.shut_s,
+            paused_s=self._tree.gate.paused_s,
             # An item of a list waits behind the other items, so it times out only if the engine stands still.
             is_excused=self._line.watch() if self._presets.is_item else lambda: False,
         )

@@ -97,3 +97,7 @@ def first_line(error: Exception) -> str:
 def last_line(output: bytes) -> str:
     """Return the last line that a failed process printed, which is usually its error."""
     return output.decode(errors="replace").strip().rpartition("\n")[2].rstrip(".")
+
+
+def record_mismatch(reason: str) -> InvalidRequest:
+    return InvalidRequest(f"The record is not of this call: {reason}.", "record")

@@ -62,7 +62,7 @@ class Intake:
         self.media_loader = MediaLoader(deployment)
         self.media_kinds = deployment.media.kinds if deployment.media else ()
         self.line = WaitingLine(
-            tree.requests, tree.budget, deployment.settings.queue_timeout, tree.gate.shut_s
+            tree.requests, tree.budget, deployment.settings.queue_timeout, tree.gate.paused_s
         )
         self.deployment = deployment
         self.tokenizer = tokenizer

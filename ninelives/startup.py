@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import anyio
-import anyio.to_thread
 from msgspec.structs import replace
 
+from ninelives.actors.threads import in_thread
 from ninelives.cluster.cluster import Cluster
 from ninelives.cluster.launcher import open_launcher
 from ninelives.config.backend import expected_memory, useful_sizes
@@ -34,6 +34,7 @@ from ninelives.observe.monitoring import open_monitoring
 from ninelives.selfcheck.driver import Outcome, self_check
 from ninelives.selfcheck.remote import self_check_on_cluster
 from ninelives.specs.model import ModelSpec
+from ninelives.status import read_status
 from ninelives.text.loading import load_text
 from ninelives.text.tokenizer import Tokenizer
 from ninelives.tree import Tree
@@ -41,8 +42,6 @@ from ninelives.tree import Tree
 Resolve = Callable[[EngineSettings, Memory], Deployment]
 
 SILENT_CHECK_S = 1.0
-
-_in_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
 
 
 class Prepared(NamedTuple):
@@ -71,7 +70,7 @@ async def start_tree(
             log.warning(notice)
         tree = Tree(prepared.deployment, prepared.tokenizer, launch, checker=prepared.checker)
         try:
-            watch(tree.recorder, tree.status)
+            watch(tree.recorder, partial(read_status, tree))
             yield tree, prepared
         finally:
             tree.close()
@@ -118,12 +117,12 @@ def _check_least_memory() -> None:
 async def _prepare(model: str, settings: EngineSettings, launch: Launcher) -> Prepared:
     """The weights come last, so that whatever can be refused is refused before a long download."""
     source = Source(model, settings.revision, settings.download_dir)
-    folder, provisional, generation = await _in_thread(read_provisional, source, settings)
+    folder, provisional, generation = await in_thread(read_provisional, source, settings)
     checking = asyncio.create_task(
         _run_self_check(provisional, partial(_resolve, model, folder, provisional.worker.model), launch)
     )
     try:
-        text = await _in_thread(load_text, folder, provisional)
+        text = await in_thread(load_text, folder, provisional)
         deployment = await checking
     finally:
         checking.cancel()
@@ -131,14 +130,14 @@ async def _prepare(model: str, settings: EngineSettings, launch: Launcher) -> Pr
             await asyncio.gather(checking, return_exceptions=True)  # its process must be gone
     generation["eos_token_id"].append(text.end_of_text)
     if settings.load_format != "dummy":
-        await _in_thread(source.fetch, WEIGHT_FILES)
+        await in_thread(source.fetch, WEIGHT_FILES)
     log.info("chose the parsers", tool_call_parser=text.tool_parser, reasoning_parser=text.reasoning_parser)
-    notices = await _in_thread(file_notices, folder, deployment.worker.model, settings)
+    notices = await in_thread(file_notices, folder, deployment.worker.model, settings)
     deployment = text.complete(replace(deployment, notices=deployment.notices + notices))
     served = await _fingerprint(
         partial(fingerprint, folder, deployment.settings, generation, text.digest, pooling=text.pooling)
     )
-    declared, _ = await _in_thread(read_model, folder, deployment.settings)
+    declared, _ = await in_thread(read_model, folder, deployment.settings)
     checker = CheckpointChecker(
         deployment.settings, declared, deployment.worker.model, generation, text.digest
     )
@@ -150,7 +149,7 @@ async def _fingerprint(make: Callable[[threading.Event], str]) -> str:
     explain = partial(log.info, "reading the weights for the model's fingerprint")
     timer, is_abandoned = asyncio.get_running_loop().call_later(SILENT_CHECK_S, explain), threading.Event()
     try:
-        return await _in_thread(make, is_abandoned)
+        return await in_thread(make, is_abandoned)
     finally:
         timer.cancel()
         is_abandoned.set()

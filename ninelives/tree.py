@@ -1,7 +1,6 @@
 """The root of the supervision tree. It wires the supervisors to one mailbox, and ends them in order."""
 
 import asyncio
-import time
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
@@ -22,8 +21,7 @@ from ninelives.core.switchboard import Switchboard
 from ninelives.core.versions import Weights
 from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest, NinelivesError, StartupError
 from ninelives.gpu.first_load import FirstLoad
-from ninelives.gpu.group import WorkerGroup
-from ninelives.gpu.supervisor import Launcher, Worker, WorkerSupervisor
+from ninelives.gpu.supervisor import Launcher, WorkerSupervisor
 from ninelives.gpu.vault import FIRST_MEMORY
 from ninelives.lifecycle.reports import arrival
 from ninelives.lifecycle.request import Request
@@ -37,9 +35,8 @@ from ninelives.messages.weights import weight_version
 from ninelives.messages.workers import Starting, WorkerReady
 from ninelives.observe.loading import LoadingBar
 from ninelives.observe.log import log
-from ninelives.observe.metrics import Metrics, ReplicaMetrics
+from ninelives.observe.metrics import Metrics
 from ninelives.observe.recorder import Recorder
-from ninelives.observe.status import HostMemory, ReplicaStatus, State, Status, WorkerStatus, best_state, total
 from ninelives.specs.device import is_on_cuda
 from ninelives.text.tokenizer import Tokenizer
 
@@ -72,7 +69,7 @@ class Tree:
         self.metrics = Metrics(deployment)
         self.budget = MemoryBudget(settings.host_memory_budget or default_host_budget_bytes())
         self._is_on_the_cpu = not is_on_cuda(deployment.worker.kernels)
-        self._model = deployment.names[0]
+        self.model = deployment.names[0]
         self._clock, self._began = clock, clock()
         self.failure = ""  # why it ended, once it has
         self.ended = asyncio.Event()
@@ -102,6 +99,10 @@ class Tree:
         actors = (self.requests, self._router, self.recorder)
         routes = {kind: actor.handle for actor in actors for kind in actor.accepts}
         self._mailbox = Mailbox(routes | {CoreFailed: self.replicas.on_give_up, GaveUp: self._end})
+
+    @property
+    def uptime_s(self) -> float:
+        return self._clock() - self._began
 
     async def start(self) -> None:
         """Load every replica. The worker supervisors' deadlines bound the wait."""
@@ -158,54 +159,8 @@ class Tree:
         """Whether a worker computes on the host's own cores now. Any thread may ask."""
         return self._is_on_the_cpu and any(core.running for core in self.cores)
 
-    def status(self) -> Status:
-        figures, budget = self.metrics.replicas, self.budget
-        replicas = [_replica_status(core, figures[core.replica]) for core in self.cores]
-        unclosed = [incident for core in self.cores for incident in core.open_incidents()]
-        return Status(
-            model=self._model,
-            unix_time=time.time(),
-            uptime_s=self._clock() - self._began,
-            state=self._state(best_state(replicas)),
-            weight_version=self.switchboard.weights.version.name,
-            weight_updates=dict(self.switchboard.updates),
-            is_updating=self.switchboard.is_updating,
-            is_paused=self.switchboard.is_paused,
-            sleep_level=self.switchboard.sleep_level,
-            epoch=1 + sum(replica.epoch - 1 for replica in replicas),
-            replicas=replicas,
-            workers=[
-                one for core in self.cores for one in _processes(core.replica, core.worker_supervisor.worker)
-            ],
-            spares=[
-                one for core in self.cores for one in _processes(core.replica, core.worker_supervisor.spare)
-            ],
-            pool=total([replica.pool for replica in replicas]),
-            window_pool=total([replica.window_pool for replica in replicas]),
-            slots=total([replica.slots for replica in replicas]),
-            tokens=total([replica.tokens for replica in replicas]),
-            requests=self.requests.counts(),
-            worker_restarts=sum(replica.worker_restarts for replica in replicas),
-            core_restarts=sum(replica.core_restarts for replica in replicas),
-            requests_resumed=sum(one.resumed for one in figures),
-            requests_quarantined=sum(one.quarantined for one in figures),
-            host_memory=HostMemory(
-                budget.limit_bytes, budget.used_bytes, budget.by_tenant(), budget.refusals
-            ),
-            is_scaling=self.replicas.is_scaling,
-            incidents=[*self.recorder.incidents, *unclosed],
-        )
-
     def _places(self) -> int:
         return self._deployment.max_running * len(self.cores) + self._deployment.settings.max_num_queued_reqs
-
-    def _state(self, best: State) -> State:
-        switchboard = self.switchboard
-        if self.gate.is_open or best in ("stuck", "failed"):
-            return best
-        if switchboard.sleep_level is not None:
-            return "sleeping"
-        return "updating" if switchboard.is_updating and not switchboard.is_paused else "paused"
 
     def _make_core(self, replica: int, weights: Weights | None = None) -> Core:
         def post(message: Message) -> None:
@@ -279,31 +234,3 @@ class Tree:
         self._started.set()
         self.ended.set()
         return self.requests.handle(message)
-
-
-def _replica_status(core: Core, figures: ReplicaMetrics) -> ReplicaStatus:
-    return ReplicaStatus(
-        replica=core.replica,
-        state=core.state,
-        epoch=core.epoch.number,
-        pool=core.epoch.pool.counts(),
-        window_pool=core.epoch.pool.window_counts(),
-        slots=core.epoch.pool.slot_counts(),
-        running=core.running,
-        waiting=len(core.table.jobs) - core.running,
-        steps_in_flight=len(core.epoch.gpu.unretired),
-        tokens=figures.tokens,
-        prefilled_tokens=figures.prefilled_tokens,
-        preemptions=figures.preempted,
-        worker_restarts=core.restarts["worker"],
-        core_restarts=core.restarts["core"],
-        has_standby=core.worker_supervisor.has_standby,
-    )
-
-
-def _processes(replica: int, worker: Worker | None) -> list[WorkerStatus]:
-    ranks = worker.ranks if isinstance(worker, WorkerGroup) else [worker] if worker else []
-    return [
-        WorkerStatus(replica=replica, rank=rank, pid=one.pid, node=getattr(one, "node", ""))
-        for rank, one in enumerate(ranks)
-    ]

@@ -32,7 +32,7 @@ class ForkFailed(Exception):
         self.cause = cause
 
 
-class Line:
+class FairQueue:
     """Who may run a job next. Tenants take turns, as each has only `per_tenant` jobs running or in line."""
 
     def __init__(self, places: int = 1, per_tenant: int = 1) -> None:

@@ -11,6 +11,8 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+import anyio.to_thread
+
 from ninelives.actors.memory import MIB, Account
 from ninelives.errors import NoRoom
 
@@ -21,6 +23,9 @@ REST_FACTOR = 5.0  # while a worker needs the same cores, large work rests so ma
 QUEUE_TIMEOUT_S = 600.0  # for a thread and its memory, which a steady flow of smaller work may never leave
 
 _current = threading.local()
+
+# For the operator's own work, which needs no turn and no charge. A cancelled caller leaves it running.
+in_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
 
 
 class _Job:

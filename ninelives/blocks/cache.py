@@ -113,8 +113,8 @@ class PrefixCache:
                 self._slots.commit(lease.slots, lease.committed_pages * size, digest)
 
     def release(self, lease: Lease, message: Release) -> None:
-        """The lease will add nothing more. If it is corrupt, all that it read or wrote leaves the cache."""
-        spoilt_from = 0 if message.corrupt else message.spoilt_from
+        """The lease will add nothing more. With `evicts_pages`, all that it used leaves the cache."""
+        spoilt_from = 0 if message.evicts_pages else message.spoilt_from
         if spoilt_from is not None:
             self._forget(lease, spoilt_from // self._capacity.page_size)
         elif message.tail and self._enabled and not self._has_state:
@@ -122,7 +122,7 @@ class PrefixCache:
         decrement(self._pending, lease.pending)
         if lease.slots:
             is_spoilt = message.spoilt_from == lease.cached_tokens
-            self._slots.release(lease.slots, corrupt=message.corrupt, has_spoilt_hit=is_spoilt)
+            self._slots.release(lease.slots, evicts_all=message.evicts_pages, has_spoilt_hit=is_spoilt)
 
     def audit_idle(self) -> None:
         if self._pending:

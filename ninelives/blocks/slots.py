@@ -196,12 +196,12 @@ class Slots:
         elif is_new:
             lease.expendable.append(digest)
 
-    def release(self, lease: LeaseSlots, *, corrupt: bool, has_spoilt_hit: bool) -> None:
+    def release(self, lease: LeaseSlots, *, evicts_all: bool, has_spoilt_hit: bool) -> None:
         """The lease will make nothing more. Its slots come back once it has drained."""
         self._pending.difference_update(lease.pending.values())
         decrement(self._open_digests, lease.digests)
         self._touch(lease.kept)
-        if corrupt:
+        if evicts_all:
             self._evict([*lease.kept, *lease.expendable, lease.hit, lease.last_chunk, lease.last_output])
         elif has_spoilt_hit:
             self._evict([lease.hit])

@@ -237,7 +237,7 @@ class Cluster:
         self._answer_deadline.clear()
         self._problem = self._problem or f"The Ray driver was lost: {explain_exit(exited).detail}."
         self._answered.set()
-        loss = WorkerLost("worker killed", self._problem)
+        loss = WorkerLost("worker killed", self._problem, is_startup_error=True)
         orphans, self._children, self._driver = self._children, {}, None
         for orphan in orphans.values():
             orphan.on_exit(Exited(-signal.SIGKILL, loss))

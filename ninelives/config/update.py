@@ -4,13 +4,12 @@ import json
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-import anyio.to_thread
 import msgspec
 
+from ninelives.actors.threads import in_thread
 from ninelives.config.files import read_model
 from ninelives.config.fingerprint import all_tensors, fingerprint
 from ninelives.config.settings import EngineSettings
@@ -23,8 +22,6 @@ from ninelives.weights.finite import first_non_finite
 
 _FILES = ("*.safetensors", "*.safetensors.index.json", "config.json")
 _BOOKKEEPING = ("transformers_version", "_name_or_path", "use_cache")  # keys that a trainer rewrites
-
-_in_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ class CheckpointChecker:
         """It reads all the weights, in a thread that stops if this is cancelled."""
         is_abandoned = threading.Event()
         try:
-            return await _in_thread(self._check, folder, is_abandoned)
+            return await in_thread(self._check, folder, is_abandoned)
         except StartupError as error:
             raise _refusal(str(error)) from None
         except (OSError, ValueError, RuntimeError) as error:
@@ -67,7 +64,7 @@ class CheckpointChecker:
 
     async def confirm(self, checked: Checked) -> None:
         try:
-            is_same = await _in_thread(self._stamps, Path(checked.folder)) == checked.stamps
+            is_same = await in_thread(self._stamps, Path(checked.folder)) == checked.stamps
         except OSError:
             is_same = False
         if not is_same:

@@ -93,7 +93,7 @@ class Epoch:
 
     def in_flight(self) -> dict[int, RowRange]:
         """The requests that the worker is busy with, for a row or a grammar, and how far their rows go."""
-        in_flight: dict[int, RowRange] = dict.fromkeys(self.scheduler.compiling())
+        in_flight: dict[int, RowRange] = dict.fromkeys(self.scheduler.compiling_or_loading())
         for launch in self.gpu.unretired:
             # A request has got past an encoding only when it has computed a token of that span.
             encoded = {encode.lease: encode.span.start for encode in launch.plan.encodes}

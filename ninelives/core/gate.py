@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Set
 
 from ninelives.errors import EngineBusy
-from ninelives.lifecycle.queue_timeout import MAX_HELD_S
+from ninelives.lifecycle.queue_timeout import MAX_PAUSED_S
 
 
 class Gate:
@@ -16,7 +16,7 @@ class Gate:
         self._passing: Set[int] = frozenset()
         self._opened = asyncio.Event()
         self._clock = asyncio.get_running_loop().time
-        self._shut_at = self._shut_s = 0.0
+        self._paused_at = self._paused_s = 0.0
 
     def lets(self, request: int, *, is_suspect: bool) -> bool:
         """Whether a request may run though the gate is not open.
@@ -25,12 +25,12 @@ class Gate:
         """
         return self.is_draining and (is_suspect or request in self._passing)
 
-    def shut_s(self) -> float:
+    def paused_s(self) -> float:
         """For how long, in all, it has not been open."""
-        return self._shut_s + (0.0 if self.is_open else self._clock() - self._shut_at)
+        return self._paused_s + (0.0 if self.is_open else self._clock() - self._paused_at)
 
     def open(self) -> None:
-        self._shut_s, self.is_open, self.is_draining = self.shut_s(), True, False
+        self._paused_s, self.is_open, self.is_draining = self.paused_s(), True, False
         self._opened.set()
 
     def drain(self, passing: Set[int]) -> None:
@@ -39,14 +39,14 @@ class Gate:
 
     def shut(self) -> None:
         if self.is_open:
-            self._shut_at = self._clock()
+            self._paused_at = self._clock()
         self.is_open = self.is_draining = False
         self._opened.clear()
 
     async def wait(self, queue_timeout_s: float) -> None:
         """Until it is open. Raises EngineBusy."""
         try:
-            async with asyncio.timeout(timeout_s := queue_timeout_s + MAX_HELD_S):
+            async with asyncio.timeout(timeout_s := queue_timeout_s + MAX_PAUSED_S):
                 while not self.is_open:
                     await self._opened.wait()
         except TimeoutError:

@@ -11,7 +11,7 @@ other requests going meanwhile. `Recovery` applies them.
    suspect is replayed alone while the others are held, and is cleared when it passes the position of the
    fault. One that crashes alone twice at one position, or three times anywhere, is poison. There is no
    bisection: a solo replay that passes costs a step or two, and one that fails costs a worker. A hang may
-   be only a slow step, so it convicts only when the deadline has widened to its limit.
+   be only a slow step, so it counts as poison only when the deadline has widened to its limit.
 
 2. Will it come back? (`Quarantine`) A duplicate differs from a request only in its seed, as a retry or
    another choice does. Poison fails with its duplicates, and every replica refuses them for an hour. In a
@@ -46,7 +46,7 @@ from ninelives.core.isolator import CrashIsolator
 from ninelives.core.quarantine import Quarantine
 from ninelives.core.request_table import RequestTable
 from ninelives.messages.prompt_key import PromptKey
-from ninelives.messages.requests import Job, Pardoned, PoisonDetected, SuspectLeft
+from ninelives.messages.requests import Job, PoisonDetected, StrikesRevoked, SuspectLeft
 from ninelives.messages.steps import Sampling
 from ninelives.scheduler.policy import MAX_ADMISSIONS_PER_STEP
 
@@ -170,10 +170,10 @@ class Recovery:
         charged = dict.fromkeys(by_priority[:near] + by_age[:near] + by_age[-MAX_ADMISSIONS_PER_STEP:])
         return self._charge(epoch, charged, from_outside=False, at_once=False)
 
-    def on_give_up(self) -> Pardoned:
+    def on_give_up(self) -> StrikesRevoked:
         for job in self.restart_policy.quarantined:
             self._quarantine.unblock(job)
-        return Pardoned([job.tenant for job in self.restart_policy.quarantined])
+        return StrikesRevoked([job.tenant for job in self.restart_policy.quarantined])
 
     def _charge(
         self,

@@ -19,7 +19,7 @@ WIDENING_IN_A_ROW = 2.5  # and this much more, until a step is useful again
 class StepDeadline:
     """It follows the times of steps, by the log2 of their work. A new size is scaled from the others.
 
-    It cannot tell a hang from a slow step. So an alarm widens it, and only the limit can convict a request.
+    It cannot tell a hang from a slow step. So an alarm widens it, and only the limit can prove poison.
     """
 
     def __init__(self, limit_s: float, clock: Callable[[], float], *, is_fixed: bool, compiles: bool) -> None:

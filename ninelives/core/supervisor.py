@@ -362,8 +362,9 @@ class Core:
 
     def _replace_worker(self, loss: WorkerLost) -> None:
         if self._phase == "starting":
-            is_sentence = loss.detail.endswith(".")
-            self._give_up(loss.detail if is_sentence else f"The worker did not start: {loss.detail}.")
+            self._give_up(
+                loss.detail if loss.is_startup_error else f"The worker did not start: {loss.detail}."
+            )
             return
         if self._phase == "up":
             self._phase, self._down_since = "down", self._clock()

@@ -59,7 +59,7 @@ class Trial:
             self._ready.add(replica)
         elif isinstance(message, WorkerLost) and not self._is_closed:
             self._ready.discard(replica)
-            if message.detail.endswith("."):  # the worker has said what is wrong, and would say it again
+            if message.is_startup_error:
                 self.failure = message.detail
             elif self._tries[replica] == MAX_TRIES:
                 self.failure = f"The worker that loaded them was lost {MAX_TRIES} times: {message.detail}."

@@ -2,7 +2,7 @@
 
 import math
 
-from ninelives.messages.workers import Loaded
+from ninelives.messages.workers import Loaded, WorkerLost
 from ninelives.specs.device import CUDA_BACKENDS
 from ninelives.specs.worker import WorkerSpec
 
@@ -20,21 +20,23 @@ class FirstLoad:
     def is_known(self) -> bool:
         return self._first is not None
 
-    def check(self, loaded: Loaded) -> str | None:
+    def check(self, loaded: Loaded) -> WorkerLost | None:
         """Say what is wrong with a worker, if anything. The first that passes is remembered."""
         first = self._first or loaded
         for name, value in loaded.fingerprints.items():
             if first.fingerprints.get(name) != value:
-                return (
+                detail = (
                     f"The weights in {self._folder} have changed since they were first loaded: {name} "
                     "differs; put them back, or serve the new ones with update_weights."
                 )
+                return WorkerLost("worker crashed", detail, is_startup_error=True)
         if not all(map(math.isfinite, loaded.canary)):
-            return "The model's output is not finite; check its weights."
+            detail = "The model's output is not finite; check its weights."
+            return WorkerLost("worker crashed", detail, is_startup_error=True)
         if (
             len(first.canary) != len(loaded.canary)
             or math.dist(first.canary, loaded.canary) > self._tolerance
         ):
-            return "its answer to the canary is not the first worker's"
+            return WorkerLost("worker crashed", "its answer to the canary is not the first worker's")
         self._first = first
         return None

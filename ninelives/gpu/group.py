@@ -32,6 +32,7 @@ from ninelives.messages.workers import (
     Stranded,
     ToWorker,
     WorkerLost,
+    reported_loss,
 )
 from ninelives.specs.worker import WorkerSpec
 
@@ -118,7 +119,7 @@ class WorkerGroup:
             case Exited():
                 self._on_exit(rank, message)
             case Dying():
-                self._fail(rank, _Certainty.CRASH, WorkerLost("worker crashed", message.reason))
+                self._fail(rank, _Certainty.CRASH, reported_loss(message))
             case Stranded():
                 detail = f"it lost touch with its peers: {message.reason}"
                 self._fail(rank, _Certainty.COLLECTIVE_FAILED, WorkerLost("worker killed", detail))
@@ -185,9 +186,8 @@ class WorkerGroup:
             return
         self._failed.add(rank)
         if self._blamed is None or certainty > self._blamed[0]:
-            is_sentence = loss.detail.endswith(".")
-            detail = f"{'Rank' if is_sentence else 'rank'} {rank}: {loss.detail}"
-            self._blamed = certainty, WorkerLost(loss.cause, detail)
+            detail = f"{'Rank' if loss.is_startup_error else 'rank'} {rank}: {loss.detail}"
+            self._blamed = certainty, WorkerLost(loss.cause, detail, is_startup_error=loss.is_startup_error)
             self._blame_deadline.set(_WAIT_S.get(certainty, 0.0))
         if certainty == _Certainty.CERTAIN or len(self._failed) == len(self.ranks):
             self.kill()

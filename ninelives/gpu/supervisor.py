@@ -28,6 +28,7 @@ from ninelives.messages.workers import (
     ToWorker,
     WorkerLost,
     WorkerReady,
+    reported_loss,
 )
 from ninelives.specs.worker import MAX_START_S, WorkerSpec
 
@@ -156,7 +157,8 @@ class WorkerSupervisor:
         try:
             self._active, self._spare = (child := self._spare or self._launch()), None
         except OSError as error:
-            loss = WorkerLost("worker failed to start", f"A worker process cannot be started: {error}.")
+            detail = f"A worker process cannot be started: {error}."
+            loss = WorkerLost("worker failed to start", detail, is_startup_error=True)
             self._loop.call_soon(self._post, loss)
             return
         if child.loaded:
@@ -223,7 +225,7 @@ class WorkerSupervisor:
             case _ if child.loss:
                 pass  # messages from an abandoned worker are dropped
             case Dying():
-                child.loss = WorkerLost("worker crashed", message.reason)
+                child.loss = reported_loss(message)
             case Starting() if child.loaded is None:
                 child.silence.set(self._silence_s)
                 if self._loop.time() > (child.load_due or math.inf):
@@ -245,9 +247,9 @@ class WorkerSupervisor:
                     self._start_spare()
 
     def _on_loaded(self, child: _Child, loaded: Loaded) -> None:
-        if problem := self._first_load.check(loaded):
+        if loss := self._first_load.check(loaded):
             child.has_bad_memory = True
-            self._kill(child, WorkerLost("worker crashed", problem))
+            self._kill(child, loss)
             return
         if not self._has_loaded:
             self._has_loaded, self._silence_s = True, MIN_HEARTBEAT_TIMEOUT_S
@@ -273,7 +275,9 @@ class WorkerSupervisor:
         if (exited.drops_memory or child.has_bad_memory) and not self._is_on_trial:
             self._drop_spare()
             self._launcher.drop_memory(self._replica)
-        self._post(loss if child.is_serving else WorkerLost("worker failed to start", loss.detail))
+        if not child.is_serving:
+            loss = WorkerLost("worker failed to start", loss.detail, is_startup_error=loss.is_startup_error)
+        self._post(loss)
 
     # The spare
 

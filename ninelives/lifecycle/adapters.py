@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import anyio.to_thread
-
+from ninelives.actors.threads import in_thread
 from ninelives.config.fields import read_field
 from ninelives.config.lora import initial_adapters, max_host_adapters, name_problem
 from ninelives.config.resolve import Deployment
@@ -80,7 +79,7 @@ class AdapterRegistry:
         try:
             async with asyncio.timeout(MAX_LOAD_S), self._reading:
                 read = partial(self._read, path, lora, Path(base))
-                weights = await anyio.to_thread.run_sync(read, abandon_on_cancel=True)
+                weights = await in_thread(read)
         except StartupError as error:
             raise InvalidRequest(f"The adapter {name} cannot be loaded: {error}", "lora_path") from None
         except TimeoutError:

@@ -30,7 +30,7 @@ class Call:
 
 
 @dataclass(slots=True)
-class Progression:
+class RequestProgress:
     """One open request's place in its call, its prefill and its pauses."""
 
     call: Call

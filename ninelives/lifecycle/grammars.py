@@ -14,9 +14,8 @@ from dataclasses import dataclass
 import anyio
 import msgspec
 
-from ninelives.actors.sandbox import ForkFailed, Line, Sandbox
-from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest, NoRoom
-from ninelives.lifecycle.record import record_mismatch
+from ninelives.actors.sandbox import FairQueue, ForkFailed, Sandbox
+from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest, NoRoom, record_mismatch
 from ninelives.lifecycle.request import Request
 from ninelives.text.grammars.protocol import MAX_MEMORY_BYTES, CheckRequest, CheckResult, Output, Subject
 from ninelives.text.grammars.spec import field_of
@@ -34,18 +33,18 @@ MAX_CACHED_RESULTS = 4096
 MAX_RESULT_BYTES = 1 << 16
 
 
-class _Lane:
+class _SandboxChecker:
     """One sandbox, which runs one check at a time."""
 
     def __init__(self, vocabulary: bytes, cpu_s: float) -> None:
         self.sandbox = Sandbox(SANDBOX_MODULE, vocabulary)
         self._cpu_s = cpu_s
-        self._line = Line()
+        self._queue = FairQueue()
         self.sender: asyncio.Task[object] | None = None  # it is left to finish, so that its result is kept
 
     async def check(self, tenant: str, spec: str, answer: Subject | None) -> CheckResult:
         kind, limit = ("grammar", MAX_WAITING) if answer is None else ("answer", MAX_WAITING_ANSWERS)
-        async with self._line.turn(tenant, kind, "checked", limit, QUEUE_TIMEOUT_S):
+        async with self._queue.turn(tenant, kind, "checked", limit, QUEUE_TIMEOUT_S):
             self.sender = asyncio.current_task()
             try:
                 for _ in range(2):  # the process may have been killed, even long ago
@@ -105,8 +104,8 @@ class GrammarChecker:
 
     def __init__(self, vocabulary: bytes) -> None:
         self._fast, self._slow = (
-            _Lane(vocabulary, FAST_CPU_LIMIT_S),
-            _Lane(vocabulary, SLOW_CPU_LIMIT_S),
+            _SandboxChecker(vocabulary, FAST_CPU_LIMIT_S),
+            _SandboxChecker(vocabulary, SLOW_CPU_LIMIT_S),
         )
         self._results: OrderedDict[bytes, CheckResult] = OrderedDict()
         self._running: dict[bytes, _Check] = {}

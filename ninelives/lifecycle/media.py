@@ -7,8 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NamedTuple
 
 from ninelives.actors.memory import ID_BYTES, Charge
-from ninelives.errors import InvalidRequest, TooLarge
-from ninelives.lifecycle.record import record_mismatch
+from ninelives.errors import InvalidRequest, TooLarge, record_mismatch
 from ninelives.media.content import is_data_url
 from ninelives.media.items import Media, MediaKind, MediaSource
 from ninelives.media.loader import MediaLoader

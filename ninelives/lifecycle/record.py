@@ -8,7 +8,6 @@ from typing import Annotated
 import msgspec
 
 from ninelives.config.fields import Natural
-from ninelives.errors import InvalidRequest
 from ninelives.messages.steps import Score
 from ninelives.messages.weights import MAX_NAME_CHARS
 
@@ -39,7 +38,3 @@ class RequestRecord(msgspec.Struct, frozen=True, kw_only=True):
     files: tuple[bytes, ...] = ()  # what each distinct URL of a chat gave, so that none is fetched twice
     media_fingerprint: str = ""  # of the processor, if the call has media
     adapter: str = ""  # the digest of its LoRA adapter
-
-
-def record_mismatch(reason: str) -> InvalidRequest:
-    return InvalidRequest(f"The record is not of this call: {reason}.", "record")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import msgspec
 
 from ninelives.actors.threads import checkpoint
-from ninelives.errors import OtherModel
+from ninelives.errors import OtherModel, record_mismatch
 from ninelives.lifecycle.costs import CHAR_BYTES, TOKEN_BYTES, score_bytes
 from ninelives.lifecycle.prompts import check_token_ids
 from ninelives.lifecycle.record import (
@@ -14,7 +14,6 @@ from ninelives.lifecycle.record import (
     RECORD_VERSION,
     DeltaRecord,
     RequestRecord,
-    record_mismatch,
 )
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.validation import ValidRequest

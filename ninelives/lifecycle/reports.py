@@ -50,7 +50,7 @@ class DeliveryStats:
         return Progress(
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
-            first_token_waits_s=self._ttfts_s,
+            ttfts_s=self._ttfts_s,
             inter_token_latencies_s=self._inter_token_latencies_s,
             preempted=self._preempted,
             resumed=self._resumed,

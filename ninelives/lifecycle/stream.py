@@ -1,7 +1,6 @@
 """A reader of requests' logs. The engine never waits for it, and it holds nothing but cursors."""
 
 import asyncio
-import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
@@ -10,7 +9,7 @@ from typing import Self
 
 import msgspec
 
-from ninelives.actors.memory import ID_BYTES, Account, Charge, MemoryBudget
+from ninelives.actors.memory import ID_BYTES, Charge
 from ninelives.actors.turns import Turns
 from ninelives.errors import NinelivesError
 from ninelives.lifecycle.costs import LOGPROB_BYTES, TOKEN_BYTES, score_bytes
@@ -50,18 +49,18 @@ class Stream:
         tokenizer: Tokenizer,
         queue_timeout_s: float,
         turns: Turns,
-        charge: Charge | None = None,  # `start` adds the prompts to it, and the stream the outputs
-        timings: Callable[[Request], Timings] = lambda first: Timings(),
-        validate: Callable[[Request], Awaitable[None]] | None = None,
-        held_s: Callable[[], float] = lambda: 0.0,  # for how long, in all, the engine has been paused
-        is_excused: Callable[[], bool] = bool,  # from the queue's timeout, for as long again
+        charge: Charge,  # `start` adds the prompts to it, and the stream the outputs
+        timings: Callable[[Request], Timings],
+        validate: Callable[[Request], Awaitable[None]],
+        paused_s: Callable[[], float],  # for how long, in all, the engine has been paused
+        is_excused: Callable[[], bool],  # from the queue's timeout, for as long again
     ) -> None:
         self.on_record: Callable[[DeltaRecord], None] | None = None  # gets each new delta as it is read
         self.max_delta_tokens = MAX_DELTA_TOKENS  # at 1, the deltas do not depend on when they are read
         self._recorded_version = ""  # another server may have another name for the same weights
         self._resumed: RequestRecord | None = None
         self._replays: deque[DeltaRecord] = deque()
-        self._charge = charge or Account(MemoryBudget(sys.maxsize), "").charge()
+        self._charge = charge
         self._charge.on_evict = self._on_evict
         self._token_bytes = TOKEN_BYTES
         self._find_timings = timings
@@ -71,7 +70,7 @@ class Stream:
         self._start: Start | None = start
         self._stop = stop
         self._piece = tokenizer.piece
-        self._queue_timeout = QueueTimeout(queue_timeout_s, stop, held_s, is_excused)
+        self._queue_timeout = QueueTimeout(queue_timeout_s, stop, paused_s, is_excused)
         self._turns = turns
         self._validate = validate
         self._requests: list[Request] = []
@@ -173,11 +172,7 @@ class Stream:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._queue_timeout.cancel()
-        self._stop(self._requests, None)
-        for request in self._requests:
-            request.on_change = lambda: None  # breaks the cycle, so that the log is freed at once
-        self._charge.release()
+        self._release(None)
 
     def __aiter__(self) -> Self:
         if not self._ids:
@@ -195,9 +190,8 @@ class Stream:
             elif not self._changed:
                 self._wake.clear()
                 await self._wake.wait()
-            elif self._validate and (cursor := self._open[next(iter(self._changed))]).needs_validation:
-                await self._validate(cursor.request)
-                cursor.is_validated = True
+            elif (cursor := self._open[next(iter(self._changed))]).needs_validation:
+                await self._validate_answer(cursor)
             elif delta := self._read(next(iter(self._changed))):
                 return delta
         if self._error:
@@ -252,14 +246,21 @@ class Stream:
     def _drop_logs(self) -> None:
         """The memory is needed whether or not anyone reads, so what is unread is lost."""
         self._error = self._charge.account.error if self._open else None
-        self._queue_timeout.cancel()
-        self._stop(self._requests, self._error)
-        for request in self._requests:
-            request.on_change = lambda: None
+        self._release(self._error)
         self._requests, self._first_samples, self._open, self._changed = [], [], {}, {}
         self._replays.clear()
-        self._charge.release()
         self._wake.set()
+
+    def _release(self, error: NinelivesError | None) -> None:
+        self._queue_timeout.cancel()
+        self._stop(self._requests, error)
+        for request in self._requests:
+            request.on_change = lambda: None  # breaks the cycle, so that the log is freed at once
+        self._charge.release()
+
+    async def _validate_answer(self, cursor: Cursor) -> None:
+        await self._validate(cursor.request)
+        cursor.is_validated = True
 
     def _on_change(self, index: int, cursor: Cursor) -> None:
         """The request supervisor calls it, within an exchange, when a choice has output or has ended."""
@@ -280,9 +281,8 @@ class Stream:
         """The record's next delta, or None after a wait, in which anything may have happened."""
         recorded = self._replays[0]
         cursor = self._open[recorded.index]
-        if recorded.is_last and self._validate and cursor.needs_validation:
-            await self._validate(cursor.request)
-            cursor.is_validated = True
+        if recorded.is_last and cursor.needs_validation:
+            await self._validate_answer(cursor)
             return None
         self._replays.popleft()
         self._is_lagging = len(recorded.token_ids) > 1 or not len(self._replays) % REPLAYS_PER_PASS

@@ -21,12 +21,12 @@ from ninelives.errors import (
     WeightsChanged,
 )
 from ninelives.lifecycle.adapters import LoraAdapter
-from ninelives.lifecycle.calls import Call, Progression
+from ninelives.lifecycle.calls import Call, RequestProgress
 from ninelives.lifecycle.reports import DeliveryStats, ending
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.results import OpenRequest, Timings
 from ninelives.lifecycle.states import ENDED, Move, State, after
-from ninelives.lifecycle.tenants import SHARED_SUSPICION, Places, PoisonRation
+from ninelives.lifecycle.tenants import SHARED_SUSPICION, CrashLimiter, Places
 from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.base import Message
 from ninelives.messages.reports import Ended, Incident, Interrupted
@@ -35,11 +35,11 @@ from ninelives.messages.requests import (
     GaveUp,
     Job,
     NextToken,
-    Pardoned,
     PoisonDetected,
     Recall,
     Refusal,
     RequestEvent,
+    StrikesRevoked,
     Submit,
     SuspectLeft,
     Withdraw,
@@ -57,13 +57,13 @@ class _Outcome:
     reports: list[Message] = field(default_factory=list)
     ended: list[int] = field(default_factory=list)
     jobs: dict[int, Job] = field(default_factory=dict)  # of the recalled, which go straight back
-    convicted: dict[Call, None] = field(default_factory=dict)
+    poison_calls: dict[Call, None] = field(default_factory=dict)
 
 
 class RequestSupervisor:
     """It numbers the requests and bounds how many are open. Only it tells a core to submit or withdraw."""
 
-    accepts = (Deliver, Interrupted, SuspectLeft, Pardoned, GaveUp)
+    accepts = (Deliver, Interrupted, SuspectLeft, StrikesRevoked, GaveUp)
 
     def __init__(
         self,
@@ -76,12 +76,12 @@ class RequestSupervisor:
     ) -> None:
         self._tokenizer = tokenizer
         self.places = Places(limit)
-        self._ration = PoisonRation()
+        self._crash_limiter = CrashLimiter()
         self._clock = clock
         self._actor = actor
         self._ids = count(1)
         self._live: dict[int, Request] = {}
-        self._progressions: dict[int, Progression] = {}  # of the live requests
+        self._progress: dict[int, RequestProgress] = {}  # of the live requests
         self._timings = WeakKeyDictionary[Request, Timings]()  # by a call's first request
         self._shares_prefixes = shares_prefixes
         self._states: Counter[State] = Counter()
@@ -104,16 +104,16 @@ class RequestSupervisor:
         return [
             OpenRequest(
                 id=request.id,
-                call=progression.call.id,
+                call=progress.call.id,
                 request_id=request.valid.label,
-                tenant=progression.call.tenant,
+                tenant=progress.call.tenant,
                 state=request.state.value,
                 replica=request.replica if request.state is State.RUNNING else None,
                 prompt_tokens=len(request.valid.prompt),
                 output_tokens=len(request.tokens),
                 age_s=round(now - request.arrived_at, 3),
             )
-            for request, progression in zip(self._live.values(), self._progressions.values(), strict=True)
+            for request, progress in zip(self._live.values(), self._progress.values(), strict=True)
         ]
 
     def adapters(self, state: State | None = None) -> list[LoraAdapter]:
@@ -156,7 +156,7 @@ class RequestSupervisor:
         submit = Submit([self._job(request, call) for request in live])
         for request in live:
             request.state = after(request.state, Move.SUBMIT)
-            self._live[request.id], self._progressions[request.id] = request, Progression(call)
+            self._live[request.id], self._progress[request.id] = request, RequestProgress(call)
         self._timings[requests[0]] = call.timings
         if live:
             self._states[State.QUEUED] += len(live)
@@ -166,7 +166,7 @@ class RequestSupervisor:
 
     def abort(self, request: int) -> list[Message]:
         """End the whole call of this request. Nothing comes of one that is not open."""
-        calls = [self._progressions[request].call] if request in self._live else []
+        calls = [self._progress[request].call] if request in self._live else []
         return self._stop_calls(calls, RequestAborted("An operator aborted this request."))
 
     def stop(self, requests: Iterable[Request], error: NinelivesError | None = None) -> list[Message]:
@@ -178,7 +178,7 @@ class RequestSupervisor:
         return [withdraw, *effects] if live else []
 
     def calls(self) -> list[Call]:
-        return list(dict.fromkeys(progression.call for progression in self._progressions.values()))
+        return list(dict.fromkeys(progress.call for progress in self._progress.values()))
 
     def change_weights(self, weights: WeightVersion) -> list[Message]:
         """While no request runs. The calls that are bound to the old weights end, and the rest begin anew."""
@@ -201,14 +201,14 @@ class RequestSupervisor:
                 return self._deliver(message)
             case Interrupted():
                 for request in message.requests:
-                    if progression := self._progressions.get(request):
-                        progression.call.note_incident(message.incident)
+                    if progress := self._progress.get(request):
+                        progress.call.note_incident(message.incident)
             case SuspectLeft():
                 share = 1.0 if message.was_alone else SHARED_SUSPICION
-                return self._convict(message.tenant, self._clock(), share)
-            case Pardoned():
+                return self._add_strike(message.tenant, self._clock(), share)
+            case StrikesRevoked():
                 for tenant in message.tenants:
-                    self._ration.pardon(tenant)
+                    self._crash_limiter.revoke(tenant)
             case GaveUp():
                 self._closed_because = self._closed_because or message.reason
                 return self.stop(list(self._live.values()), EngineFailed(message.reason))
@@ -222,17 +222,17 @@ class RequestSupervisor:
     def _victims(self, tenant: str, wanted: int) -> list[Call]:
         if self._closed_because:
             raise EngineFailed(self._closed_because)
-        if refusal := self._ration.refusal(tenant, self._clock()):
+        if refusal := self._crash_limiter.refusal(tenant, self._clock()):
             raise copy(refusal)  # one that this frame holds would make a cycle with its traceback
         return self.places.victims(tenant, wanted)
 
     def _stop_calls(self, calls: Iterable[Call], error: NinelivesError) -> list[Message]:
         return self.stop([request for call in calls for request in call.live.values()], error)
 
-    def _convict(self, tenant: str, now: float, share: float = 1.0) -> list[Message]:
-        """A tenant that has used up its ration loses its open calls too, as they may be more poison."""
-        self._ration.record(tenant, now, share)
-        refusal = self._ration.refusal(tenant, now)
+    def _add_strike(self, tenant: str, now: float, share: float = 1.0) -> list[Message]:
+        """A tenant that has reached its crash limit loses its open calls too, as they may be more poison."""
+        self._crash_limiter.record(tenant, now, share)
+        refusal = self._crash_limiter.refusal(tenant, now)
         return self._stop_calls(self.places.calls_of(tenant), refusal) if refusal else []
 
     def _deliver(self, delivery: Deliver) -> list[Message]:
@@ -244,8 +244,8 @@ class RequestSupervisor:
         to_cores: list[Message] = [Withdraw(outcome.ended)] if outcome.ended else []
         if outcome.jobs:
             to_cores.append(Submit(list(outcome.jobs.values())))
-        for call in outcome.convicted:
-            outcome.reports += self._convict(call.tenant, outcome.now)
+        for call in outcome.poison_calls:
+            outcome.reports += self._add_strike(call.tenant, outcome.now)
         return [*to_cores, outcome.stats.progress(), *outcome.reports]
 
     def _deliver_tokens(self, tokens: Iterable[NextToken], outcome: _Outcome) -> None:
@@ -267,21 +267,21 @@ class RequestSupervisor:
         outcome.stats.note_tokens(latencies_s, replica)
 
     def _deliver_event(self, request: Request, event: RequestEvent, outcome: _Outcome) -> None:
-        before, length, progression = request.state, len(request.tokens), self._progressions[request.id]
+        before, length, progress = request.state, len(request.tokens), self._progress[request.id]
         stats, now = outcome.stats, outcome.now
         try:
             stats.note(request, event, now)
-            stats.prefilled_tokens += progression.note(request, event, now)
+            stats.prefilled_tokens += progress.note(request, event, now)
             request.handle(event, now)
             stats.output_tokens += len(request.tokens) - length
             if before is request.state is State.RUNNING:  # output, and no move
                 request.on_change()
                 return
             if isinstance(event, Recall):
-                outcome.jobs[request.id] = self._job(request, progression.call)
+                outcome.jobs[request.id] = self._job(request, progress.call)
         except Exception as exception:
             if isinstance(event, PoisonDetected) and not event.is_duplicate:
-                outcome.convicted[progression.call] = None
+                outcome.poison_calls[progress.call] = None
             self._fail(request, before, exception, event, outcome)
             return
         if isinstance(event, Recall) and event.cause in ("lease revoked", "cache spoilt"):
@@ -303,7 +303,7 @@ class RequestSupervisor:
 
     def _report(self, request: Request, incident: Incident, outcome: _Outcome) -> None:
         outcome.reports.append(incident)
-        self._progressions[request.id].call.note_incident(incident.id)
+        self._progress[request.id].call.note_incident(incident.id)
 
     def _end_in_delivery(
         self, request: Request, before: State, error: NinelivesError | None, outcome: _Outcome
@@ -314,8 +314,8 @@ class RequestSupervisor:
 
     def _end(self, request: Request, before: State, error: NinelivesError | None) -> Ended:
         """The one exit. It calls none of the request's own code, which may be what failed."""
-        progression = self._progressions.pop(request.id)
-        call, now = progression.call, self._clock()
+        progress = self._progress.pop(request.id)
+        call, now = progress.call, self._clock()
         del self._live[request.id], call.live[request.id]
         self.places.take(call.tenant, -1)
         if not call.live:
@@ -327,11 +327,11 @@ class RequestSupervisor:
         self._states[request.state] += 1
         request.on_change()
         ended, timings = ending(request, call, now), call.timings
-        progression.resume(request, now)
+        progress.resume(request, now)
         timings.queue_s = ended.queued_s
-        timings.prefill_s = ended.prefill_s - progression.paused_in_prefill_s
-        timings.decode_s = ended.decode_s - progression.paused_in_decode_s
-        timings.paused_s = progression.paused_in_prefill_s + progression.paused_in_decode_s
+        timings.prefill_s = ended.prefill_s - progress.paused_in_prefill_s
+        timings.decode_s = ended.decode_s - progress.paused_in_decode_s
+        timings.paused_s = progress.paused_in_prefill_s + progress.paused_in_decode_s
         return ended
 
 

@@ -7,9 +7,9 @@ from math import ceil
 from ninelives.errors import NoRoom, TenantThrottled
 from ninelives.lifecycle.calls import Call
 
-MAX_CONVICTIONS = 3
-SHARED_SUSPICION = 0.25  # of a conviction, for leaving unproven a crash that other tenants were in
-THROTTLE_S = 600.0  # a tenant's convictions are forgotten so long after its latest
+MAX_STRIKES = 3
+SHARED_SUSPICION = 0.25  # of a strike, for leaving unproven a crash that other tenants were in
+THROTTLE_S = 600.0  # a tenant's strikes are forgotten so long after its latest
 
 
 class Places:
@@ -77,28 +77,28 @@ class Places:
             yield from (call for call in reversed(calls) if call.has_begun)
 
 
-class PoisonRation:
-    """Each poison request costs every tenant a few restarts, so a tenant may send only so many.
+class CrashLimiter:
+    """Each poison request costs every tenant a few restarts, so each is a strike against its sender.
 
-    The tenant without a name is everyone, and to refuse it would be the outage that the ration prevents.
+    The tenant without a name is everyone, and to refuse it would be the outage that the limit prevents.
     """
 
     def __init__(self) -> None:
-        self._convictions: dict[str, tuple[float, float]] = {}  # how many, and when they are forgotten
+        self._strikes: dict[str, tuple[float, float]] = {}  # how many, and when they are forgotten
 
     def record(self, tenant: str, now: float, share: float) -> None:
-        self._convictions = {name: one for name, one in self._convictions.items() if one[1] > now}
+        self._strikes = {name: one for name, one in self._strikes.items() if one[1] > now}
         if tenant:
-            self._convictions[tenant] = self._convictions.get(tenant, (0, now))[0] + share, now + THROTTLE_S
+            self._strikes[tenant] = self._strikes.get(tenant, (0, now))[0] + share, now + THROTTLE_S
 
-    def pardon(self, tenant: str) -> None:
-        if tenant in self._convictions:
-            count, until = self._convictions[tenant]
-            self._convictions[tenant] = max(count - 1, 0), until
+    def revoke(self, tenant: str) -> None:
+        if tenant in self._strikes:
+            count, until = self._strikes[tenant]
+            self._strikes[tenant] = max(count - 1, 0), until
 
     def refusal(self, tenant: str, now: float) -> TenantThrottled | None:
-        count, until = self._convictions.get(tenant, (0, now))
-        if count < MAX_CONVICTIONS or until <= now:
+        count, until = self._strikes.get(tenant, (0, now))
+        if count < MAX_STRIKES or until <= now:
             return None
         wait_s = ceil(until - now)
         return TenantThrottled(

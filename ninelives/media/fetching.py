@@ -6,7 +6,7 @@ from functools import partial
 from yarl import URL
 
 from ninelives.actors.memory import Charge
-from ninelives.actors.sandbox import Line
+from ninelives.actors.sandbox import FairQueue
 from ninelives.actors.threads import Threads
 from ninelives.media.downloads import Downloader, parse_url
 from ninelives.media.files import find_file, read_file
@@ -25,13 +25,13 @@ class Fetcher:
     def __init__(self, spec: MediaSpec) -> None:
         self._folder = spec.allowed_folder
         self._downloader = Downloader(spec, MAX_FETCHES)
-        self._line = Line(MAX_FETCHES, MAX_TENANT_FETCHES)
+        self._queue = FairQueue(MAX_FETCHES, MAX_TENANT_FETCHES)
         self._threads = Threads(4)
 
     async def fetch(self, text: str, limits: KindLimits, charge: Charge) -> bytes:
         """`charge` grows by the file's size. Raises Refused, or as `charge` does."""
         url, account = _parse(text), charge.account
-        async with self._line.turn(account.tenant, "URL", "fetched", MAX_WAITING, QUEUE_TIMEOUT_S):
+        async with self._queue.turn(account.tenant, "URL", "fetched", MAX_WAITING, QUEUE_TIMEOUT_S):
             with account.charge() as meanwhile:
                 try:
                     async with asyncio.timeout(limits.fetch_s):

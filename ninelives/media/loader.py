@@ -9,7 +9,7 @@ import anyio
 import msgspec
 
 from ninelives.actors.memory import MIB, Charge
-from ninelives.actors.sandbox import Fork, ForkFailed, Line, Sandbox
+from ninelives.actors.sandbox import FairQueue, Fork, ForkFailed, Sandbox
 from ninelives.actors.threads import Threads
 from ninelives.config.resolve import Deployment
 from ninelives.errors import EngineBusy, EngineFailed, InvalidRequest, TooLarge
@@ -101,10 +101,10 @@ class MediaLoader:
         self._cache.clear()
 
     @cached_property
-    def _lines(self) -> dict[MediaKind, Line]:
+    def _queues(self) -> dict[MediaKind, FairQueue]:
         """No video holds up an image, and one tenant's files leave as many places to the others."""
         share = min(max(thread_count() // 4, 1), 4)
-        return {"image": Line(2 * share, share), "video": Line(2, 1)}
+        return {"image": FairQueue(2 * share, share), "video": FairQueue(2, 1)}
 
     @cached_property
     def _thread(self) -> Threads:
@@ -153,7 +153,7 @@ class MediaLoader:
             cpu_s=CPU_LIMIT_S[kind],
             memory_bytes=memory_bytes,
         )
-        async with self._lines[kind].turn(key.tenant, kind, "decoded", MAX_WAITING, QUEUE_TIMEOUT_S[kind]):
+        async with self._queues[kind].turn(key.tenant, kind, "decoded", MAX_WAITING, QUEUE_TIMEOUT_S[kind]):
             if media := self._cache.get(key):  # the one before it in line may have been the same
                 return media
             media = await self._decode(task, content, processing.vision.token_size, charge)

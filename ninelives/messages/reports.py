@@ -23,7 +23,7 @@ class Progress(Message, frozen=True):
 
     prompt_tokens: int
     cached_tokens: int
-    first_token_waits_s: list[float]
+    ttfts_s: list[float]
     inter_token_latencies_s: list[float]
     preempted: int
     resumed: int

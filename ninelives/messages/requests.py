@@ -141,8 +141,8 @@ class SuspectLeft(Message, frozen=True):
     was_alone: bool  # no other tenant had a request in the steps of the crash
 
 
-class Pardoned(Message, frozen=True):
-    """A replica's machine was at fault, so these convictions do not count against their tenants."""
+class StrikesRevoked(Message, frozen=True):
+    """A replica's machine was at fault, so these strikes do not count against their tenants."""
 
     tenants: list[str]  # one for each
 

@@ -107,7 +107,7 @@ class Release(CoreMessage, frozen=True):
 
     lease: int
     last_step: int  # the lease drains until this step has retired
-    corrupt: bool = False  # its pages leave the prefix index
+    evicts_pages: bool = False  # from the prefix index, as they are corrupt or are not to be shared
     spoilt_from: int | None = None  # those of its hit do, from this position on; see `RowResult`
     tail: tuple[int, ...] = ()  # the computed tokens after its last commit, if its request will come back
 

@@ -58,6 +58,7 @@ class Dying(Message, frozen=True):
     """The error that a worker reports just before it exits."""
 
     reason: str
+    is_startup_error: bool = False  # see `WorkerLost`
 
 
 class Stranded(Message, frozen=True):
@@ -82,6 +83,13 @@ class WorkerLost(Message, frozen=True):
     cause: Literal["worker killed", "worker crashed", "worker hung", "worker failed to start"]
     detail: str
     may_be_slow: bool = False  # a hang that a longer wait might have disproved
+    is_startup_error: bool = (
+        False  # `detail` is a whole sentence for the user, and another try would end alike
+    )
+
+
+def reported_loss(dying: Dying) -> WorkerLost:
+    return WorkerLost("worker crashed", dying.reason, is_startup_error=dying.is_startup_error)
 
 
 class Exited(Message, frozen=True):

@@ -163,7 +163,7 @@ class Metrics:
             figures.draft_tokens += drafted
             for position in range(accepted):
                 figures.accepted[str(position)] += 1
-        figures.histograms["vllm:time_to_first_token_seconds"].observe(*progress.first_token_waits_s)
+        figures.histograms["vllm:time_to_first_token_seconds"].observe(*progress.ttfts_s)
         figures.histograms["vllm:inter_token_latency_seconds"].observe(*progress.inter_token_latencies_s)
         if tokens := progress.prompt_tokens - progress.cached_tokens + progress.output_tokens:
             figures.histograms["vllm:iteration_tokens_total"].observe(tokens)

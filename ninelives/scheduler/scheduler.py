@@ -111,7 +111,7 @@ class Scheduler:
                     return []  # the pool has nothing to give until a step retires or a request leaves
         return effects + self._reserve()
 
-    def compiling(self) -> list[int]:
+    def compiling_or_loading(self) -> list[int]:
         """The requests whose grammars or adapters the worker may be working on."""
         sent_for = self._adapters.sent_for(self._step - len(self._in_flight))
         return [sequence.request for sequence in self._compiling.values()] + sent_for
@@ -145,11 +145,11 @@ class Scheduler:
             self._grammar_budget.close(sequence.call)
         if sequence.is_known_to_worker:
             self._closings.append(sequence.lease)
-        is_useless = corrupt or not self._policy.shares_pages
-        return Release(self._epoch, sequence.lease, sequence.last_step, is_useless, spoilt_from)
+        evicts_pages = corrupt or not self._policy.shares_pages
+        return Release(self._epoch, sequence.lease, sequence.last_step, evicts_pages, spoilt_from)
 
     def _suspend(self, sequence: Sequence) -> Release:
-        return msgspec.structs.replace(self._drop(sequence), corrupt=False, tail=sequence.tail())
+        return msgspec.structs.replace(self._drop(sequence), evicts_pages=False, tail=sequence.tail())
 
     def _preempt(self, victims: list[Sequence]) -> list[Message]:
         recalls: list[RequestEvent] = [Recall(victim.request, "preempted") for victim in victims]

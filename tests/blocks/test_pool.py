@@ -75,7 +75,7 @@ def test_a_corrupt_lease_leaves_nothing_cached():
     pool = make_pool()
     admit(pool, 1, range(12))
     pool.handle(Retire(1, 1, [Commit(1, 0, list(range(12)))]))
-    pool.handle(Release(1, 1, 1, corrupt=True))
+    pool.handle(Release(1, 1, 1, evicts_pages=True))
     assert pool.counts().free == 8
 
 

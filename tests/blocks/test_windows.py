@@ -133,7 +133,7 @@ def test_a_shortage_of_window_pages_is_told_with_what_a_request_holds_of_them():
 def test_a_corrupt_lease_also_takes_the_windows_that_it_has_passed_out_of_the_cache():
     driver = Driver(100)
     driver.prefill(1, text(0, 101))
-    driver.pool.handle(Release(1, 1, 0, corrupt=True))
+    driver.pool.handle(Release(1, 1, 0, evicts_pages=True))
     assert driver.pool.window_counts().free == 100
 
 
@@ -141,7 +141,7 @@ def test_a_corrupt_lease_leaves_no_window_of_a_prefix_that_it_computed_beside_an
     driver = Driver(30)
     driver.prefill(1, text(0, 400))
     driver.prefill(2, text(0, 150) + text(900, 99), Hints(preamble=150), max_cached=0)
-    driver.pool.handle(Release(1, 2, 0, corrupt=True))
+    driver.pool.handle(Release(1, 2, 0, evicts_pages=True))
     assert driver.serve(text(0, 150) + text(2000, 9)) < 148
 
 

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from ninelives import InvalidRequest, RequestFailed, Stream
+from ninelives import InvalidRequest, RequestFailed
 from ninelives.actors.memory import Account, MemoryBudget
-from ninelives.actors.turns import Turns
 from ninelives.chaos.sim.clock import VirtualLoop
 from ninelives.lifecycle.costs import TOKEN_BYTES
 from ninelives.lifecycle.states import State
@@ -18,6 +17,7 @@ from ninelives.messages.requests import Admission, Deliver, Hints, Output, Withd
 from ninelives.messages.steps import RowResult, Sampling
 from ninelives.text.grammars.spec import GrammarSpec, read_structured_outputs, write_grammar_spec
 from ninelives.text.tokenizer import byte_tokenizer
+from tests.support.streams import bare_stream
 
 TOKENIZER = byte_tokenizer()
 VALID = ValidRequest((1,), 0, 200, Sampling(), frozenset(), (), False, True, 0, "", Hints())
@@ -59,7 +59,7 @@ def test_a_reader_hears_of_each_token_when_it_waits_and_is_charged_for_each_when
             return requests
 
         charge = Account(budget, "").charge()
-        async with Stream(start, supervisor.stop, TOKENIZER, 60.0, Turns(1), charge) as stream:
+        async with bare_stream(start, supervisor.stop, TOKENIZER, charge=charge) as stream:
             for position, text in enumerate(["ab", "c", "d"], 2):
                 reading = asyncio.create_task(anext(stream))
                 await asyncio.sleep(1)

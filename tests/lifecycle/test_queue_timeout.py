@@ -4,8 +4,7 @@ import asyncio
 
 import pytest
 
-from ninelives import EngineBusy, Stream
-from ninelives.actors.turns import Turns
+from ninelives import EngineBusy
 from ninelives.chaos.sim.clock import VirtualLoop
 from ninelives.lifecycle.queue_timeout import MIN_REQUEUED_S
 from ninelives.lifecycle.supervisor import RequestSupervisor
@@ -13,6 +12,7 @@ from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.requests import Admission, Deliver, Hints, Recall
 from ninelives.messages.steps import Sampling
 from ninelives.text.tokenizer import byte_tokenizer
+from tests.support.streams import bare_stream
 
 VALID = ValidRequest((1,), 0, 9, Sampling(), frozenset(), (), False, True, 0, "", Hints())
 
@@ -24,7 +24,7 @@ async def wait_in_vain(events):
     async def start(record):
         return supervisor.spawn([VALID])[0]
 
-    async with Stream(start, supervisor.stop, tokenizer, queue_timeout_s=5, turns=Turns(1)) as stream:
+    async with bare_stream(start, supervisor.stop, tokenizer, queue_timeout_s=5) as stream:
         supervisor.handle(Deliver(events))
         with pytest.raises(EngineBusy, match="in the queue"):
             await anext(stream)

@@ -7,7 +7,7 @@ from ninelives.errors import NoRoom
 from ninelives.http.errors import translate
 from ninelives.lifecycle.calls import Timings
 from ninelives.lifecycle.supervisor import RequestSupervisor
-from ninelives.lifecycle.tenants import MAX_CONVICTIONS, THROTTLE_S
+from ninelives.lifecycle.tenants import MAX_STRIKES, THROTTLE_S
 from ninelives.lifecycle.validation import ValidRequest
 from ninelives.messages.reports import Interrupted
 from ninelives.messages.requests import Admission, Deliver, Hints, Output, PoisonDetected, Recall, SuspectLeft
@@ -80,7 +80,7 @@ def test_within_a_tenant_a_small_call_displaces_only_a_larger_one_that_has_not_b
 def test_poison_is_rationed_by_tenant_for_a_while():
     door = Door()
     own, other = door.submit("bob"), door.submit("ann")
-    for _ in range(MAX_CONVICTIONS):
+    for _ in range(MAX_STRIKES):
         assert errors(own) == [None]
         door.poison("bob", is_duplicate=True)  # it cost no crash
         door.poison("bob")
@@ -98,7 +98,7 @@ def test_poison_is_rationed_by_tenant_for_a_while():
 
 
 @pytest.mark.parametrize(("was_alone", "times"), [(True, 3), (False, 12)])
-def test_leaving_before_a_conviction_does_not_dodge_the_ration(was_alone, times):
+def test_leaving_before_a_solo_replay_does_not_dodge_the_crash_limit(was_alone, times):
     door = Door()
     own = door.submit("bob")
     for _ in range(times):

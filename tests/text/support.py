@@ -6,19 +6,18 @@ import pytest
 from msgspec.structs import replace
 from tokenizers import AddedToken, Tokenizer
 
-from ninelives.actors.turns import Turns
 from ninelives.config.declarations import read_settings
 from ninelives.config.settings import EngineSettings
 from ninelives.config.source import Source
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.states import State
-from ninelives.lifecycle.stream import Stream
 from ninelives.lifecycle.validation import Validator
 from ninelives.messages.requests import Output
 from ninelives.messages.steps import RowResult
 from ninelives.startup import read_provisional
 from ninelives.text.loading import load_text
 from tests.support.published import QWEN_FILES
+from tests.support.streams import bare_stream
 from tests.support.tiny import write_tiny
 
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
@@ -118,7 +117,7 @@ class Host:
                 request.handle(Output(1, end, RowResult(tuple(tokens))), 0.0)
                 request.on_change()
 
-        return Stream(start, lambda requests, error: None, self.tokenizer, 60.0, Turns(1)), feed
+        return bare_stream(start, lambda requests, error: None, self.tokenizer), feed
 
     async def read(self, valid, tokens):
         """The result of a model that says these tokens."""

@@ -16,7 +16,7 @@ from ninelives.chaos.live.marks import Mark
 from ninelives.chaos.live.record import MAX_EXAMPLES, MIB, Options
 from ninelives.chaos.live.server import Server, ServerLost, start_server
 from ninelives.chaos.live.verdict import Check, is_idle
-from ninelives.lifecycle.tenants import MAX_CONVICTIONS
+from ninelives.lifecycle.tenants import MAX_STRIKES
 from ninelives.observe.status import Status
 
 MAX_FILES = 2048  # of the server
@@ -169,8 +169,8 @@ def _is_replaced(before: Status, now: Status) -> bool:
 
 
 async def _send_poison(key: str, client: HostileClient) -> None:
-    for number in range(MAX_CONVICTIONS + 1):
+    for number in range(MAX_STRIKES + 1):
         body = FAULT_CALL.body | Mark("segfault").fields() | {"cache_salt": str(number)}
         await client.exchange(raw_call(COMPLETIONS, key, body, "Connection: close"))
-    if client.endings != {"422": MAX_CONVICTIONS, "429": 1}:
-        raise ServerLost(f"The poison got {dict(client.endings)}, and not a 429 after its ration.")
+    if client.endings != {"422": MAX_STRIKES, "429": 1}:
+        raise ServerLost(f"The poison got {dict(client.endings)}, and not a 429 at the crash limit.")

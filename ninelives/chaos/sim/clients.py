@@ -28,7 +28,7 @@ from ninelives.chaos.sim.pictures import prompt_as_seen
 from ninelives.chaos.sim.scenario import Call, Scenario
 from ninelives.errors import RequestAborted
 from ninelives.lifecycle.sampling import sample_seed
-from ninelives.lifecycle.tenants import MAX_CONVICTIONS
+from ninelives.lifecycle.tenants import MAX_STRIKES
 
 _FAILS_ALONE = (Mark.NON_FINITE, Mark.RAISE_IN_REQUEST, Mark.ILLEGAL_EXTENSION)
 # The marked ones finish if they need few rows.
@@ -217,7 +217,7 @@ class Clients:
                 )
             case TenantThrottled():
                 self.ledger.reach("tenant throttled")
-                is_expected = machines_break or self._poison_of(call.options["tenant"]) >= MAX_CONVICTIONS
+                is_expected = machines_break or self._poison_of(call.options["tenant"]) >= MAX_STRIKES
             case EngineBusy() if "in the queue" in str(error):
                 self.ledger.reach("queue timeout")
                 is_expected = settings.queue_timeout < 60

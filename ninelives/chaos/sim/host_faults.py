@@ -128,14 +128,16 @@ def _pool(host_faults: HostFaults) -> type[BlockPool]:
                     message = msgspec.structs.replace(
                         message, extensions=list(map(self._make_illegal, message.extensions))
                     )
-            corrupt = (
-                self._leases.get(message.lease) if isinstance(message, Release) and message.corrupt else None
+            evicted = (
+                self._leases.get(message.lease)
+                if isinstance(message, Release) and message.evicts_pages
+                else None
             )
             effects = super().handle(message)
             host_faults.ledger.branches["more pages held than needed"] += self.over_allocations
             self.over_allocations = 0
-            if corrupt:
-                self._check_scrubbed(corrupt)
+            if evicted:
+                self._check_scrubbed(evicted)
             if self._windows:
                 self._check_windows(message, effects)
             if not self.is_leaky:

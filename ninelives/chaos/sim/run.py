@@ -34,6 +34,7 @@ from ninelives.lifecycle.request import Request
 from ninelives.messages.base import Message
 from ninelives.messages.reports import Incident
 from ninelives.observe.recorder import Recorder
+from ninelives.status import read_status
 from ninelives.text.tokenizer import byte_tokenizer
 from ninelives.tree import Tree
 
@@ -191,7 +192,7 @@ async def _join(tasks: list[asyncio.Task[None]], ledger: Ledger) -> None:
 
 
 def _check_end(scenario: Scenario, tree: Tree, ledger: Ledger, broken: list[int]) -> None:
-    status, require = tree.status(), ledger.require
+    status, require = read_status(tree), ledger.require
     is_left = any(status.requests[state] for state in ("preparing", "queued", "running"))
     require(
         not is_left and not any(one.running or one.waiting for one in status.replicas), "a request is left"

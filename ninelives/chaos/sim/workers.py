@@ -251,7 +251,7 @@ class FakeGroup:
         except WorkerDeath as death:
             self.machine.random.choice(self.ranks).receive_signal(death.signal)
         except StartupError as error:
-            self.ranks[0].emit(Dying(str(error)))
+            self.ranks[0].emit(Dying(str(error), is_startup_error=True))
             self.ranks[0].exit(Exited(1))
         except (InvariantError, LookupError, ValueError) as error:
             self._ledger.require(False, f"the device cannot run a plan: {error!r}")

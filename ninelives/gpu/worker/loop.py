@@ -147,7 +147,9 @@ def run(warm_up: Callable[[], OpenDevice]) -> NoReturn:
 def _exit_message(error: Exception) -> Message:
     if isinstance(error, PeerLost):
         return Stranded(str(error))
-    return Dying(str(error) if isinstance(error, StartupError) else describe(error))
+    if isinstance(error, StartupError):
+        return Dying(str(error), is_startup_error=True)
+    return Dying(describe(error))
 
 
 def _serve(host: HostSocket, warm_up: Callable[[], OpenDevice]) -> None:

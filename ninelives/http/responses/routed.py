@@ -8,6 +8,7 @@ from aiohttp import web
 
 from ninelives import InvalidRequest
 from ninelives.actors.memory import Charge
+from ninelives.errors import record_mismatch
 from ninelives.http.body import SLICE_BYTES, JsonLimits
 from ninelives.http.endpoint import Call
 from ninelives.http.relay import is_relayed
@@ -25,7 +26,7 @@ async def conversation(
     Those from a store or a URL go into the record, since the next server may not get the same ones.
     """
     if call.record and body.background:
-        raise InvalidRequest("The record is not of this call: a background response has none.", "record")
+        raise record_mismatch("a background response has none")
     if call.history:
         return await _read_history(call, charge)
     items = await from_store()

@@ -36,7 +36,7 @@ from ninelives.lifecycle.adapters import AdapterRegistry
 from ninelives.lifecycle.request import Request
 from ninelives.lifecycle.stream import Stream
 from ninelives.lifecycle.supervisor import RequestSupervisor
-from ninelives.lifecycle.tenants import PoisonRation
+from ninelives.lifecycle.tenants import CrashLimiter
 from ninelives.lifecycle.waiting import WaitingLine
 from ninelives.messages.prompt_key import PromptKey
 from ninelives.scheduler.adapters import AdapterSlots
@@ -120,8 +120,8 @@ BUGS = {
         "snapshots.add(digest, slot, Kind.EXPENDABLE)",
         "snapshots.add(digest, lease.slot, Kind.EXPENDABLE); lease.slot = slot",
     ),
-    "a non-finite row's earlier pages kept": (PrefixCache.release, "0 if message.corrupt", "0 if False"),
-    "a non-finite row's snapshots kept": (Slots.release, "if corrupt:", "if False:"),
+    "a non-finite row's earlier pages kept": (PrefixCache.release, "0 if message.evicts_pages", "0 if False"),
+    "a non-finite row's snapshots kept": (Slots.release, "if evicts_all:", "if False:"),
     "no snapshot at a branch point": (Slots._branch_points, ">= self.spacing.min_gain", "< 0"),
     "a window page freed one too early": (
         Windows.slide,
@@ -209,13 +209,17 @@ BUGS = {
     "drafts again after a failed one": (Scheduler._enqueue, "job.request in self._undrafted", "False"),
     "a step that waits for a grammar": (Scheduler._next_in_line, "and self._running", "and False"),
     "a compiled grammar never closed": (Scheduler._drop, "sequence.is_known_to_worker", "sequence.last_step"),
-    "a crash in a compile charged to others": (Epoch.in_flight, "self.scheduler.compiling()", "()"),
+    "a crash in a compile charged to others": (
+        Epoch.in_flight,
+        "self.scheduler.compiling_or_loading()",
+        "()",
+    ),
     "a newcomer that waits for a seat": (Scheduler._reserve, "and not self._free_seats:", "and False:"),
     "a newcomer that waits for pages": (Scheduler._victims, "if pages else", "if False else"),
-    "one ration of poison for all tenants": (
-        PoisonRation.refusal,
-        "self._convictions.get(tenant, (0, now))",
-        "max(self._convictions.values(), default=(0, now))",
+    "one crash limit for all tenants": (
+        CrashLimiter.refusal,
+        "self._strikes.get(tenant, (0, now))",
+        "max(self._strikes.values(), default=(0, now))",
     ),
     "one queue for all tenants": (Tenants._line, "yield seats,", "yield 0,"),
     "a tenant that is never in line": (

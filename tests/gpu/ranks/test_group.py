@@ -155,7 +155,7 @@ def test_a_rank_that_runs_out_alone_shrinks_the_step_and_makes_no_suspect(scene,
         ([(0, Stranded("reset")), 1.0, (1, CRASHED)], "worker crashed", "rank 1: it got signal 11"),
         ([(2, Dying("a bug")), (1, Dying("another"))], "worker crashed", "rank 2: a bug"),
         ([(1, Dying("a damaged message")), (1, KILLED)], "worker crashed", "rank 1: a damaged message"),
-        ([(1, Dying("A file is missing."))], "worker crashed", "Rank 1: A file is missing."),
+        ([(1, Dying("A file is missing.", True))], "worker crashed", "Rank 1: A file is missing."),
         ([(1, Stranded("reset"))], "worker killed", "rank 1: it lost touch with its peers: reset"),
     ],
 )
