@@ -14,7 +14,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 from ninelives.kernels.cpu.encoding import SLACK
 from ninelives.kernels.cpu.native.language import F32, I32, I64, INT, Builder, Value, call, primitive
-from ninelives.kernels.cpu.native.tiles import BLOCK_N, fetch
+from ninelives.kernels.cpu.native.tiles import BLOCK_N, fetch, put
 from ninelives.kernels.cpu.native.vectors import fma, larger
 from ninelives.kernels.projections import GELU_CUBIC, GELU_LINEAR
 
@@ -24,10 +24,6 @@ _TAIL_DEGREE, _TAIL_END = 8, 6.0  # from there on, a GELU is within 1e-8 of max(
 
 def _like(x: Value, value: float) -> Value:
     return x.type([value] * x.type.count)
-
-
-def _put(b: Builder, address: Value, vector: Value) -> None:
-    b.store(vector, b.inttoptr(address, vector.type.as_pointer()), align=4)
 
 
 def _polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
@@ -54,9 +50,9 @@ def _weigher(lines: int) -> Callable[..., None]:
         lanes = ir.VectorType(I32, lines * BLOCK_N)([*range(BLOCK_N)] * lines)
         tops = b.shuffle_vector(top, top, lanes)
         x = b.fsub(fetch(b, scores, tops.type), tops)
-        _put(b, scores, _exp2(b, larger(b, _like(x, -127.0), x)))
+        put(b, scores, _exp2(b, larger(b, _like(x, -127.0), x)))
         weights = [fetch(b, b.add(scores, I64(4 * BLOCK_N * at)), line) for at in range(lines)]
-        _put(b, row_sum, b.fadd(total, b.fadd(*weights) if lines == 2 else weights[0]))
+        put(b, row_sum, b.fadd(total, b.fadd(*weights) if lines == 2 else weights[0]))
 
     return primitive(types.void, INT, INT, INT)(weigh)
 
@@ -79,7 +75,7 @@ def _gelu(tail: Callable[[float], float]) -> Callable[..., None]:
         size, end = call(b, f"llvm.fabs.v{SLACK}f32", x.type, x), _like(x, _TAIL_END)
         size = b.select(b.fcmp_ordered("<", end, size), end, size)  # NaN fails each comparison, and so stays
         tails = _exp2(b, _polynomial(b, size, series))
-        _put(b, address, fma(b, b.fneg(size), tails, larger(b, _like(x, 0.0), x)))
+        put(b, address, fma(b, b.fneg(size), tails, larger(b, _like(x, 0.0), x)))
 
     return primitive(types.void, INT)(gelu)
 

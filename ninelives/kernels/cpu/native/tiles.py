@@ -5,6 +5,7 @@ and the same when the chain is paused in memory and taken up again.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 
 from llvmlite import ir
 from numba import types
@@ -103,6 +104,35 @@ def keep_rolled(b: Builder, back_edge: Value) -> None:
     back_edge.set_metadata("llvm.loop", loop)
 
 
+class Sums:
+    """A tile's sums. They start at zero, and stay in registers until `store`."""
+
+    def __init__(
+        self, b: Builder, homes: Sequence[Sequence[Value]], multiply_add: Callable[..., Value] = fma
+    ) -> None:
+        """`homes` has the address of each vector of sums, row by row."""
+        self._b, self._multiply_add = b, multiply_add
+        self._rows = [[cgutils.alloca_once_value(b, VF32(None)) for _ in row] for row in homes]
+        self._homes = list(zip(chain(*self._rows), chain(*homes), strict=True))
+
+    def load_if(self, resume: Value) -> None:
+        with self._b.if_then(resume):
+            for total, home in self._homes:
+                self._b.store(fetch(self._b, home, VF32), total)
+
+    def add_products(self, inputs: Sequence[Value], k: Value, weights: Sequence[Value]) -> None:
+        """Add input `k` of the row at each address, times each vector of weights."""
+        b = self._b
+        for address, totals in zip(inputs, self._rows, strict=True):
+            x = splat(b, b.load(b.gep(b.inttoptr(address, F32.as_pointer()), [k])))
+            for total, weight in zip(totals, weights, strict=True):
+                b.store(self._multiply_add(b, x, weight, b.load(total)), total)
+
+    def store(self) -> None:
+        for total, home in self._homes:
+            put(self._b, home, self._b.load(total))
+
+
 def accumulate(
     b: Builder,
     inputs: Sequence[Value],
@@ -114,24 +144,14 @@ def accumulate(
     multiply_add: Callable[..., Value] = fma,
 ) -> None:
     """Emit the loop. `inputs` are the rows' addresses and `outputs` those of their sums, stored in order."""
-    pointers = [[b.inttoptr(output, VF32.as_pointer()) for output in row] for row in outputs]
-    sums = [[cgutils.alloca_once_value(b, VF32(None)) for _ in row] for row in outputs]
-    pairs = [pair for row in zip(sums, pointers, strict=True) for pair in zip(*row, strict=True)]
-    with b.if_then(resume):
-        for total, pointer in pairs:
-            b.store(b.load(pointer, align=4), total)
-    rows = [b.inttoptr(address, F32.as_pointer()) for address in inputs]
+    sums = Sums(b, outputs, multiply_add)
+    sums.load_if(resume)
     with cgutils.for_range(b, b.sdiv(in_features, I64(inputs_per_turn))) as loop:
         for place, weights in enumerate(weights_at(loop.index)):
-            k = plus(b, I64(place), loop.index, I64(inputs_per_turn))
-            for row, totals in zip(rows, sums, strict=True):
-                x = splat(b, b.load(b.gep(row, [k])))
-                for total, weight in zip(totals, weights, strict=True):
-                    b.store(multiply_add(b, x, weight, b.load(total)), total)
+            sums.add_products(inputs, plus(b, I64(place), loop.index, I64(inputs_per_turn)), weights)
         last_block = b.block
     keep_rolled(b, last_block.terminator)
-    for total, pointer in pairs:
-        b.store(b.load(total), pointer, align=4)
+    sums.store()
 
 
 def _halves(b: Builder, both: Value) -> list[Value]:
