@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Barrier
 
+import grimp
 import pytest
 from msgspec.structs import replace
 
@@ -37,13 +38,18 @@ def test_code_is_compiled_once_for_each_cpu(compiles):
     assert library.cache_path(HASWELL) != library.cache_path(replace(HASWELL, features=SKYLAKE.features))
 
 
-@pytest.mark.parametrize("source", ["draw.py", "cpu/encoding.py", "cpu/target.py", "cpu/native/tiles.py"])
-def test_an_edit_of_a_source_changes_the_key(tmp_path, monkeypatch, source):
-    before = library.cache_path(HASWELL)
-    monkeypatch.setattr(library, "_SOURCES", shutil.copytree(library._SOURCES, tmp_path / "copy"))
+def test_an_edit_of_a_kernel_or_of_a_module_that_it_imports_changes_the_key(tmp_path, monkeypatch):
+    before, copy = library.cache_path(HASWELL), tmp_path / "ninelives"
+    shutil.copytree(library._SOURCES, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(library, "_SOURCES", copy)
     assert library.cache_path(HASWELL) == before
-    (library._SOURCES / source).write_text("edited")
-    assert library.cache_path(HASWELL) != before
+    graph = grimp.build_graph("ninelives", cache_dir=None)
+    kernels = graph.find_children("ninelives.kernels.cpu.native")
+    imported = {module for kernel in kernels for module in graph.find_modules_directly_imported_by(kernel)}
+    assert "ninelives.weights.quantised" in imported
+    for module in kernels | imported:
+        (tmp_path / f"{module.replace('.', '/')}.py").write_text("edited")
+        assert before != (before := library.cache_path(HASWELL)), module
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])

@@ -21,7 +21,11 @@ from ninelives.errors import StartupError, last_line
 from ninelives.kernels.cpu.encoding import ENTRY
 from ninelives.kernels.cpu.target import AMX_VARIABLE, TARGET_VARIABLE, Target, host_target
 
-_SOURCES = Path(__file__).parent.parent
+_SOURCES = Path(__file__).parents[2]
+_SHARED_SOURCES = (  # the files outside `native` whose constants are compiled in
+    "kernels/checksums.py", "kernels/draw.py", "kernels/integer_inputs.py", "kernels/projections.py",
+    "kernels/cpu/encoding.py", "kernels/cpu/target.py", "weights/quantised.py",
+)  # fmt: skip
 _COMPILER = "ninelives.kernels.cpu.native.build"
 _TILE_PERMISSION = (158, 0x1023, 18)  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 _SEAL_BYTES = hashlib.sha256().digest_size
@@ -58,16 +62,8 @@ def host_library() -> Library:
 def cache_path(target: Target) -> Path:
     """A name that changes with the CPU, the compiler and every kernel source."""
     key = hashlib.sha256(repr((target, llvmlite.__version__, importlib.metadata.version("numba"))).encode())
-    names = (
-        "checksums.py",
-        "draw.py",
-        "integer_inputs.py",
-        "projections.py",
-        "cpu/encoding.py",
-        "cpu/target.py",
-    )
-    shared = [_SOURCES / name for name in names]
-    for source in [*shared, *sorted((_SOURCES / "cpu/native").glob("*.py"))]:
+    shared = [_SOURCES / name for name in _SHARED_SOURCES]
+    for source in [*shared, *sorted((_SOURCES / "kernels/cpu/native").glob("*.py"))]:
         key.update(hashlib.sha256(source.read_bytes()).digest())
     return machine.cache_folder() / "kernels" / f"{target.cpu}-{key.hexdigest()[:32]}.bin"
 
