@@ -47,7 +47,11 @@ class Vault:
 
     @contextmanager
     def locked(self) -> Iterator[list[Deposit]]:
-        """Yield what it holds. If that is nothing, nobody else fills it before the block ends."""
+        """Yield what it holds. If that is nothing, nobody else fills it before the block ends.
+
+        Run no collective in the block. A peer may be waiting for the lock of its own vault, and another
+        replica that holds that one may be waiting for this one.
+        """
         fcntl.lockf(self._sending, fcntl.LOCK_EX)  # the host's deadline for a start bounds the wait
         try:
             yield [] if self.is_empty else self._peek()

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ninelives.config.memory import format_bytes
 from ninelives.errors import StartupError, UnreadableWeights
 from ninelives.kernels.interface import Kernels
@@ -95,6 +97,13 @@ def inherit_model(
             lora=lora,
         )
         return build_model(spec.model, loader)
+
+
+def warm_up_collectives(spec: WorkerSpec, kernels: Kernels[Any]) -> None:
+    """NCCL loads its kernels at the first collective. Loading a model runs none."""
+    with kernels.guard():
+        if peers := _peers(spec, kernels, alone=False):
+            peers.sum(kernels.upload(np.zeros((1, 1), np.float32)), None)
 
 
 def _await_checkpoint(spec: WorkerSpec) -> Checkpoint:

@@ -102,11 +102,9 @@ class TorchPeers(Generic[T]):
         self._is_deterministic = is_deterministic
         # From Python 3.12, isinstance misses the methods that a wrapper such as the self-check's passes on.
         self._deferring = cast(Deferring[T], kernels) if hasattr(kernels, "as_tensor") else None
-        sample = kernels.upload(np.zeros((1, 1), np.float32))
-        self._is_torch = isinstance(sample, Tensor)
+        self._is_torch = isinstance(kernels.upload(np.zeros((1, 1), np.float32)), Tensor)
         if not self._is_torch:
             torch.set_num_threads(1)  # its idle threads would spin, and starve those of the kernels
-        self.sum(sample, None)  # NCCL loads its kernels at the first collective
 
     def sum(self, part: T, add: T | None) -> T:
         total = self._total(self._tensor(part))

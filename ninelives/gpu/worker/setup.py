@@ -17,7 +17,7 @@ from ninelives.gpu.worker.adapters import Adapters
 from ninelives.gpu.worker.caches import Caches
 from ninelives.gpu.worker.kept_pools import KeptPools
 from ninelives.gpu.worker.kept_weights import KeptWeights, NewWeights
-from ninelives.gpu.worker.loading import inherit_model, load_model
+from ninelives.gpu.worker.loading import inherit_model, load_model, warm_up_collectives
 from ninelives.gpu.worker.offloading import offload, restore
 from ninelives.kernels import open_chosen, open_mapper
 from ninelives.kernels.buffers import BatchBuffers, BatchLimits
@@ -56,9 +56,15 @@ def set_up(spec: WorkerSpec, on_progress: Callable[[int, int], None]) -> LoadedM
     vaults = Vaults.inherit() if spec.device.outlives else None
     if vaults is None:
         free_bytes = _free_bytes(spec)
-        return assemble(spec, open_chosen(spec), on_progress, free_bytes)
+        return assemble(spec, _open_kernels(spec), on_progress, free_bytes)
     with closing(vaults):
         return _assemble_in(vaults, spec, on_progress)
+
+
+def _open_kernels(spec: WorkerSpec) -> Kernels[Any]:
+    kernels = open_chosen(spec)
+    warm_up_collectives(spec, kernels)
+    return kernels
 
 
 def _assemble_in(
@@ -66,7 +72,7 @@ def _assemble_in(
 ) -> LoadedModel[Any]:
     """Load into memory that outlives the worker, or take over what an earlier worker left there."""
     free_bytes = _free_bytes(spec) if vaults.weights.is_empty else 0
-    kernels = open_chosen(spec)
+    kernels = _open_kernels(spec)
     mapper, buffers = open_mapper(spec), _reserve_buffers(spec, kernels)
     adapters = Adapters(spec, spec.lora, kernels) if spec.lora else None
     lora = adapters.layers if adapters else None
