@@ -49,14 +49,19 @@ class Vault:
     def locked(self) -> Iterator[list[Deposit]]:
         """Yield what it holds. If that is nothing, nobody else fills it before the block ends.
 
+        It is filled only once, so a reader takes no lock, and holds up no other replica if it freezes.
         Run no collective in the block. A peer may be waiting for the lock of its own vault, and another
         replica that holds that one may be waiting for this one.
         """
-        fcntl.lockf(self._sending, fcntl.LOCK_EX)  # the host's deadline for a start bounds the wait
-        try:
-            yield [] if self.is_empty else self._peek()
-        finally:
-            fcntl.lockf(self._sending, fcntl.LOCK_UN)
+        if self.is_empty:
+            fcntl.lockf(self._sending, fcntl.LOCK_EX)  # the host's deadline for a start bounds the wait
+            try:
+                if self.is_empty:
+                    yield []
+                    return
+            finally:
+                fcntl.lockf(self._sending, fcntl.LOCK_UN)
+        yield self._peek()
 
     def fill(self, deposits: Sequence[Deposit]) -> None:
         descriptors, sizes = zip(*deposits, strict=True)
