@@ -36,6 +36,9 @@ MIN_HEARTBEAT_TIMEOUT_S = 20.0  # imports can hold back a heartbeat for seconds
 PING_S = 3.0
 PING_TIMEOUT_S = 10.0
 STORAGE_WAIT_S = 600.0  # for the weights files, once they have been read before
+# A standby reads no file. It may take this many times as long as the slowest load so far, finished or not.
+STANDBY_LOAD_FACTOR = 4.0
+MIN_STANDBY_LOAD_S = 120.0
 SPARE_RETRY_S = 2.0
 MAX_SPARE_RETRY_S = 300.0
 OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -71,7 +74,8 @@ class Launcher(Protocol):
 class _Child:
     worker: Worker
     silence: Deadline = field(init=False)
-    load_due: float | None = None  # once it has been sent a `Load`
+    load_began: float | None = None  # once it has been sent a `Load`
+    load_limit_s: float = math.inf
     loaded: Loaded | None = None  # once that has passed its checks
     loss: WorkerLost | None = None  # known before the process is gone
     is_serving: bool = False
@@ -120,6 +124,7 @@ class WorkerSupervisor:
         self._spare_retry_s = SPARE_RETRY_S
         self._spare_lost_at = 0.0
         self._has_loaded = False
+        self._slowest_load_s = 0.0
         self._is_first_step_due = False  # of a standby that has taken over
 
     @property
@@ -164,8 +169,8 @@ class WorkerSupervisor:
         if child.loaded:
             child.silence.set(MIN_HEARTBEAT_TIMEOUT_S)
             child.worker.send(Ping())  # had it frozen since the last, its first step would be blamed
-        elif child.load_due is None:
-            self._load(child)
+        elif child.load_began is None:
+            self._load(child, MAX_START_S)
 
     def send(self, plan: Plan) -> None:
         if self._active:
@@ -197,8 +202,8 @@ class WorkerSupervisor:
         child.silence.set(self._silence_s)
         return child
 
-    def _load(self, child: _Child) -> None:
-        child.load_due = self._loop.time() + MAX_START_S
+    def _load(self, child: _Child, limit_s: float) -> None:
+        child.load_began, child.load_limit_s = self._loop.time(), limit_s
         child.silence.set(self._silence_s)
         waits = self._first_load.is_known and not self._is_on_trial
         spec = replace(self._spec, storage_wait_s=STORAGE_WAIT_S if waits else 0.0)
@@ -228,8 +233,7 @@ class WorkerSupervisor:
                 child.loss = reported_loss(message)
             case Starting() if child.loaded is None:
                 child.silence.set(self._silence_s)
-                if self._loop.time() > (child.load_due or math.inf):
-                    self._kill(child, WorkerLost("worker hung", f"it took over {MAX_START_S:.0f} s to load"))
+                self._time_load(child)
                 if child is self._active:
                     self._post(message)
             case Loaded():
@@ -245,6 +249,14 @@ class WorkerSupervisor:
                 self._post(message)
                 if self._is_first_step_due:
                     self._start_spare()
+
+    def _time_load(self, child: _Child) -> None:
+        """A heartbeat comes from a thread of its own, and so goes on when the load hangs."""
+        if child.load_began is not None:
+            elapsed_s = self._loop.time() - child.load_began
+            self._slowest_load_s = max(self._slowest_load_s, elapsed_s)
+            if elapsed_s > (limit_s := child.load_limit_s):
+                self._kill(child, WorkerLost("worker hung", f"it took over {limit_s:.0f} s to load"))
 
     def _on_loaded(self, child: _Child, loaded: Loaded) -> None:
         if loss := self._first_load.check(loaded):
@@ -294,7 +306,8 @@ class WorkerSupervisor:
         if active.loaded.memory == "own":
             self._spare.worker.send(Ping())  # it is answered after the imports
         else:
-            self._load(self._spare)
+            limit_s = max(MIN_STANDBY_LOAD_S, STANDBY_LOAD_FACTOR * self._slowest_load_s)
+            self._load(self._spare, min(limit_s, MAX_START_S))
 
     def _note_idle(self, spare: _Child) -> None:
         spare.silence.set(PING_S + PING_TIMEOUT_S)

@@ -58,3 +58,29 @@ async def test_a_spares_last_words_are_its_incidents_detail(worker_supervisor, p
     spare.say(Dying("a package is missing"))
     spare.say(Exited(1))
     assert (posted[-1].cause, posted[-1].detail) == ("spare lost", "a package is missing")
+
+
+@pytest.mark.parametrize(("first_load_s", "limit_s"), [(10, 120), (100, 400)])
+async def test_a_standby_that_hangs_in_its_load_is_replaced_soon_though_it_has_taken_over(
+    worker_supervisor, posted, monkeypatch, first_load_s, limit_s
+):
+    def beat_at(seconds):
+        clock.time = lambda: seconds
+        worker_supervisor.worker.say(Starting(0, 0))
+
+    def replace_worker():
+        worker_supervisor.worker.say(Exited(-9))
+        worker_supervisor.start()
+
+    monkeypatch.setattr(module, "MAX_START_S", 3600)
+    worker_supervisor._loop = clock = SimpleNamespace(time=lambda: 0.0)
+    replace_worker()
+    beat_at(first_load_s)
+    worker_supervisor.worker.say(Loaded([0.0], memory="kept"))
+    replace_worker()
+    beat_at(first_load_s + limit_s - 1)
+    await asyncio.sleep(0)
+    assert worker_supervisor.worker
+    beat_at(first_load_s + limit_s + 1)
+    await asyncio.sleep(0)
+    assert posted[-1].detail == f"it took over {limit_s} s to load"
