@@ -49,10 +49,11 @@ soak: soak-everything soak-hybrid soak-replicas
 soak-models: $(VENV)/.dev
 	$(BIN)/python -m tests.support.soak build/soak
 
+# Its 16 worker processes take about 25 s to get over each fault on two cores, so it expects fewer faults.
 soak-everything: soak-models
-	$(SOAK) $(TINY_HYBRID) --servers 2 --data-parallel-size 2 --clients 6 --media video --reasoning \
-		--tenants 3 --hostile --budget 32 --admin --new-weights build/soak/trained \
-		--adapters build/soak/adapter-* --serve-args '--kv-cache-dtype fp8' $(ARGS)
+	$(SOAK) $(TINY_HYBRID) --servers 2 --data-parallel-size 2 --tensor-parallel-size 2 --clients 6 \
+		--media video --reasoning --tenants 3 --hostile --budget 32 --admin --new-weights build/soak/trained \
+		--adapters build/soak/adapter-* --serve-args '--kv-cache-dtype fp8' --faults-per-minute 1.5 $(ARGS)
 
 soak-hybrid: soak-models
 	$(SOAK) $(TINY_HYBRID) --tensor-parallel-size 2 $(ARGS)
