@@ -4,6 +4,7 @@ import asyncio
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NoReturn
 
 import psutil
 from tqdm import tqdm
@@ -21,17 +22,24 @@ async def monitor(fleet: Fleet, record: Record) -> None:
     """Until it is cancelled. Raises ServerLost."""
     duration_s, told = record.options.duration_s, set[str]()
     with tqdm(total=duration_s, bar_format="{l_bar}{bar}| {elapsed}{postfix}", disable=None) as bar:
-        while True:
-            record.samples.append(await _sample(fleet, record))
-            calls, violations = record.traffic["calls finished"], record.violations.total()
-            bar.set_postfix_str(f"{len(record.faults)} faults, {calls} calls, {violations} violations", False)
-            bar.update(min(record.now_s(), duration_s) - bar.n)
-            for line in _progress_lines(record):
-                if line not in told:
-                    told.add(line)
-                    bar.write(line)
-            sys.stdout.flush()
-            await asyncio.sleep(max(MIN_SAMPLE_INTERVAL_S, duration_s / MAX_SAMPLES))
+        try:
+            while True:
+                record.samples.append(await _sample(fleet, record))
+                _show_progress(bar, record, told)
+                await asyncio.sleep(max(MIN_SAMPLE_INTERVAL_S, duration_s / MAX_SAMPLES))
+        finally:
+            _show_progress(bar, record, told)  # the last fault may have ended since the last sample
+
+
+def _show_progress(bar: "tqdm[NoReturn]", record: Record, told: set[str]) -> None:
+    calls, violations = record.traffic["calls finished"], record.violations.total()
+    bar.set_postfix_str(f"{len(record.faults)} faults, {calls} calls, {violations} violations", False)
+    bar.update(min(record.now_s(), record.options.duration_s) - bar.n)
+    for line in _progress_lines(record):
+        if line not in told:
+            told.add(line)
+            bar.write(line)
+    sys.stdout.flush()
 
 
 def _progress_lines(record: Record) -> Iterator[str]:
