@@ -25,6 +25,8 @@ TINY = {
     "smollm3": ("smollm3", {}),
     "smollm3-listed-yarn": ("smollm3", {"no_rope_layers": [0, 1, 1, 0], "rope_parameters": YARN}),
     **{kind: (kind, {}) for kind in tiny_families.KINDS},
+    # Under seed 0, two experts' scores tie in fp32 for one token, and the CPU's rounding picks between them.
+    "minimax_m2": ("minimax_m2", {"seed": 1}),
     "gemma4_moe-nested": ("gemma4_moe", {"conditional": True, "dtype": "bfloat16", "global_head_dim": 512}),
     "mistral3": ("mistral", {"conditional": True, "sliding_window": None}),
     "ministral3-nested": ("ministral3", {"conditional": True, "tie_word_embeddings": True}),
