@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from ninelives.errors import StartupError
 from ninelives.kernels.cpu import library
-from ninelives.kernels.cpu.target import AMX, AVX2, AVX512, NEON, ZEN, Target, host_target
+from ninelives.kernels.cpu.target import AMX, AVX2, AVX512, NEON, ZEN, ZEN5, Target, host_target
 
 HASWELL = Target("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c")
 SKYLAKE = replace(HASWELL, cpu="skylake-avx512", features=HASWELL.features + ",+avx512f")
@@ -85,6 +85,7 @@ def test_tiles_follow_the_instruction_set():
     assert ARM.tiles is NEON
     with_bf16 = replace(SKYLAKE, features=SKYLAKE.features + ",+avx512bf16")
     assert (with_bf16.tiles, replace(with_bf16, cpu="znver4").tiles) == (AVX512, ZEN)
+    assert replace(with_bf16, cpu="znver5").tiles == ZEN5
     with pytest.raises(StartupError, match="use --kernels reference"):
         library.Library(replace(HASWELL, features="+avx,-avx2"))
 

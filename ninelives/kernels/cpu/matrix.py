@@ -59,6 +59,8 @@ class _Matmul:
         self._is_paired, self._input_codes = first.is_paired, first.input_codes
         self._order = self._input_codes.order() if self._input_codes else None
         self._most_streams = MOST_STREAMS if self._input_codes else 2  # the floating-point tile takes a pair
+        if stream.tiles.prefers_one_stream:
+            self._most_streams = 1
         self.code_run = first.code_run
         self._descriptors = packed_weights.load(stream, sets)
         tile_bytes = tile_rows * first.in_features * (2 if self._is_paired or self._input_codes else 4)

@@ -22,10 +22,12 @@ class Tiles(msgspec.Struct, frozen=True):
     has_pairs: bool = False  # one instruction multiplies two bf16 inputs, as fast as one in fp32
     has_amx: bool = False  # those products run on tile registers
     has_int16: bool = False  # with no such pairs, one instruction does that for two 16-bit integers
+    prefers_one_stream: bool = False  # a core reads memory faster in one stream than in several side by side
 
 
 AVX512 = Tiles(lanes=16, matmul_rows=12, attention_rows=6, attention_vectors=4)  # 24 sums in 32 registers
 ZEN = msgspec.structs.replace(AVX512, has_pairs=True)
+ZEN5 = msgspec.structs.replace(ZEN, prefers_one_stream=True)
 AMX = msgspec.structs.replace(ZEN, has_amx=True)
 NEON = Tiles(lanes=8, matmul_rows=6, attention_rows=6, attention_vectors=2)  # 12 sums in 16 register pairs
 AVX2 = msgspec.structs.replace(NEON, has_int16=True)  # 12 sums in 16 registers
@@ -73,7 +75,7 @@ class Target(msgspec.Struct, frozen=True):
                 raise StartupError(f"{AMX_VARIABLE} is 1, but this CPU has no AMX for bf16; unset it.")
             return AMX
         if self.cpu.startswith("znver") and {"+avx512f", "+avx512bf16"} <= features:
-            return ZEN
+            return ZEN if self.cpu == "znver4" else ZEN5
         return AVX512 if "+avx512f" in features else AVX2
 
     def machine(self) -> binding.TargetMachine:

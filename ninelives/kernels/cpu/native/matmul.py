@@ -10,6 +10,7 @@ from ninelives.kernels.cpu.encoding import (
 )
 from ninelives.kernels.cpu.native import amx, integer_products
 from ninelives.kernels.cpu.native.language import (
+    TARGET,
     bits_of_kind,
     floats,
     kernel,
@@ -21,8 +22,9 @@ from ninelives.kernels.cpu.native.results import Results, finish, finish_gated, 
 from ninelives.kernels.cpu.native.tiles import BLOCK_N, MATMUL_ROWS, matmul_tile, row_tile, row_tile_pair
 
 _BLOCK_K = 1024  # inputs; this much of the weights stays in cache while a block's tiles pass over it
-# One row reads fast enough to keep the hardware's prefetcher running. Taller tiles must ask far ahead.
-_NEAR_BYTES, _FAR_BYTES = 512, 8192
+# One row reads fast enough to keep the hardware's prefetcher running, except that a lone stream needs help.
+_NEAR_BYTES = 4096 if TARGET.tiles.prefers_one_stream else 512
+_FAR_BYTES = 8192  # taller tiles must ask far ahead
 
 
 @kernel
