@@ -15,7 +15,14 @@ TARGET_PERCENT = 0.02  # the log of throughput wakes now and then, to find nothi
 
 
 async def measure(model: str) -> list[Figure]:
-    async with start_server(["ninelives", "serve", model]) as server:
+    return [
+        await _watch("An idle server", model),  # its response store polls the disk for other servers' work
+        await _watch("  with --state-dir none", model, "--state-dir", "none"),
+    ]
+
+
+async def _watch(name: str, *arguments: str) -> Figure:
+    async with start_server(["ninelives", "serve", *arguments]) as server:
         async with server.session.post("/v1/completions", json={"prompt": "Once upon"}) as reply:
             reply.raise_for_status()
             await reply.read()
@@ -25,7 +32,7 @@ async def measure(model: str) -> list[Figure]:
         await asyncio.sleep(WATCH_S)
         spent_s, span_s = _cpu_s(processes) - before_s, time.monotonic() - began
     detail = f"of a core: {1000 * spent_s:.1f} ms in {span_s:.0f} s, by {len(processes)} processes"
-    return [Figure("An idle server", 100 * spent_s / span_s, "%", TARGET_PERCENT, detail)]
+    return Figure(name, 100 * spent_s / span_s, "%", TARGET_PERCENT, detail)
 
 
 def _cpu_s(processes: list[psutil.Process]) -> float:

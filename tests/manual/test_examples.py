@@ -462,7 +462,7 @@ def test_the_comparison_with_transformers_gives_its_figures(text, shell):
 @pytest.mark.slow
 @runs(r"python -m benchmarks\.host")
 @pytest.mark.parametrize(
-    ("target", "status", "verdict"), [(1e9, 0, "Every target holds."), (-1, 1, "Targets missed: 1.")]
+    ("target", "status", "verdict"), [(1e9, 0, "Every target holds."), (-1, 1, "Targets missed: 2.")]
 )
 def test_the_hosts_benchmark_tells_a_met_target_from_a_missed_one(text, shell, target, status, verdict):
     """No machine's speed can change either verdict. The other parts are in tests/benchmarks/test_host.py."""
@@ -471,8 +471,9 @@ def test_the_hosts_benchmark_tells_a_met_target_from_a_missed_one(text, shell, t
         f"idle.TARGET_PERCENT, idle.SETTLE_S, idle.WATCH_S = {target}, 0, 0.1\n"
         f"runpy.run_module({text.split()[2]!r}, run_name='__main__')\n"
     )
-    figure, *rest = shell.run("python with_target.py --only idle --model ./dense", status).splitlines()
-    assert figure.startswith("An idle server")
+    first, second, *rest = shell.run("python with_target.py --only idle --model ./dense", status).splitlines()
+    assert first.startswith("An idle server")
+    assert second.startswith("  with --state-dir none")
     assert rest == ["", verdict]
 
 
