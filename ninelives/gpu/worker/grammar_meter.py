@@ -29,7 +29,7 @@ class GrammarMeter:
         result = call(*args, **kwargs)
         seconds = time.thread_time() - start
         grown = _heap_bytes() - before - (len(result) if isinstance(result, bytes) else 0)
-        most = int(seconds * MAX_BYTES_PER_S)
+        most = int(seconds * MAX_BYTES_PER_S) + max(self._size_bytes, 0)  # a table doubles in no time
         self._size_bytes += min(max(grown, -most), most)
         self.spent_s, self._slowest_s = self.spent_s + seconds, max(self._slowest_s, seconds)
         return result

@@ -84,6 +84,7 @@ class Stream:
         self._arena: NDArray[np.uint8] = np.empty(0, np.uint8)
         self._scratch = [reserve(1)]
         self._inboxes: list[queue.SimpleQueue[_Job | None]] = []
+        self._finished: list[_Job] = []  # by the other threads, for this one to free
         self.use_threads(threads)
 
     def use_threads(self, count: int) -> None:
@@ -94,7 +95,8 @@ class Stream:
         self._scratch_addresses = [block.ctypes.data for block in self._scratch]
         while len(self._inboxes) < count - 1:
             self._inboxes.append(inbox := queue.SimpleQueue[_Job | None]())
-            threading.Thread(target=_assist, args=(self._run, inbox), name="kernels", daemon=True).start()
+            arguments = (self._run, inbox, self._finished)
+            threading.Thread(target=_assist, args=arguments, name="kernels", daemon=True).start()
             weakref.finalize(self, inbox.put, None)
 
     def push(self, *words: int) -> None:
@@ -179,6 +181,7 @@ class Stream:
         if self._free is self._free_for_recordings:  # it would run ahead of the queue, and go unrecorded
             raise InvariantError("a pass that is being recorded waited for the queue")
         self._join()
+        self._finished.clear()
         if not self._instructions:
             return
         program = np.frombuffer(b"".join(self._instructions), np.int64)
@@ -209,6 +212,9 @@ class Stream:
             self._run(*job[0])
 
 
-def _assist(run: Callable[..., None], inbox: "queue.SimpleQueue[_Job | None]") -> None:
+def _assist(run: Callable[..., None], inbox: "queue.SimpleQueue[_Job | None]", finished: list[_Job]) -> None:
+    """It frees no job. Grammars are weighed by the heap's growth meanwhile, and would be credited with it."""
     while job := inbox.get():
         run(*job[0])
+        finished.append(job)
+        del job
