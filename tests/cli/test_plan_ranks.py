@@ -79,8 +79,8 @@ def test_the_plan_says_how_an_awkward_width_is_served(plan, config_folder, quant
         (["--dtype", "float32"], "int4 widened in the kernel"),
     ],
 )
-def test_the_plan_says_how_the_cpu_multiplies_weights_in_act_order(plan, tmp_path, flags, ending):
-    folder = real(tmp_path, "Qwen3-0.6B", QWEN3_GPTQ | {"desc_act": True})
+def test_the_plan_says_how_the_cpu_multiplies_weights_in_act_order(plan, config_folder, flags, ending):
+    folder = config_folder(QWEN3_GPTQ | {"desc_act": True}, dtype="bfloat16")
     planned = plan(folder, *flags, "--kernels", "cpu", "--max-model-len", 512, "--json")
     assert planned["kernels"]["int4 matmul"].endswith(ending)
 
