@@ -43,7 +43,7 @@ def test_a_matcher_that_grows_is_told_from_one_that_does_not(tiny, text):
 def test_no_kernel_thread_frees_a_step_while_a_matcher_may_be_weighed():
     stream = Stream(SimpleNamespace(tiles=AVX2, int8_input_bits=8, run=lambda *_: None), 2, "float32")
     freed_by = []
-    while len(freed_by) < 10:
+    for _ in range(100):
         stream.push(0)
         stream.start()
         program = stream._started[1][0]
@@ -51,6 +51,7 @@ def test_no_kernel_thread_frees_a_step_while_a_matcher_may_be_weighed():
         del program
         stream.finish()
         time.sleep(0.001)
+    assert len(freed_by) >= 10
     assert "kernels" not in freed_by
 
 
